@@ -1,0 +1,22 @@
+"""The expert MLP of a mixture-of-experts layer on one device. It knows nothing of ranks or of transformers."""
+
+from moe_kernels.activations import ACTIVATIONS
+from moe_kernels.backends import BACKEND_NAMES, BackendUnavailableError, choose_backend
+from moe_kernels.interface import Experts, LoRA, Projection
+from moe_kernels.op import expert_mlp
+from moe_kernels.reference import reference_mlp
+from moe_kernels.rows import sum_rows, take_rows
+
+__all__ = [
+    "ACTIVATIONS",
+    "BACKEND_NAMES",
+    "BackendUnavailableError",
+    "Experts",
+    "LoRA",
+    "Projection",
+    "choose_backend",
+    "expert_mlp",
+    "reference_mlp",
+    "sum_rows",
+    "take_rows",
+]

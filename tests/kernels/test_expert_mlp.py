@@ -1,0 +1,198 @@
+import random
+from dataclasses import dataclass, replace
+
+import pytest
+import torch
+
+from moe_kernels import ACTIVATIONS, Experts, LoRA, Projection, expert_mlp, grouped_mm, reference_mlp, sum_rows, take_rows
+
+
+@dataclass(frozen=True)
+class Case:
+    tokens: int = 37
+    experts: int = 5
+    top_k: int = 2
+    hidden: int = 24
+    width: int = 20
+    activation: str = "swiglu"
+    bias: bool = False
+    ranks: tuple = (0, 0)
+    elsewhere: int = 0  # experts that tokens may choose but that are not here
+    idle: int = 0  # experts that no token chooses
+    frozen: tuple = ()
+    dropout: float = 0.0
+    seed: int = 0
+
+
+def make(case, device="cpu", dtype=torch.float32, weight_dtype=None):
+    """Return the arguments of the expert MLP, and its differentiable inputs by name."""
+    generator = torch.Generator().manual_seed(case.seed)
+
+    def normal(*shape, dtype=weight_dtype or dtype):
+        return (torch.randn(shape, generator=generator) / shape[-1] ** 0.5).to(device, dtype)
+
+    def projection(out, inner, rank):
+        count = case.experts
+        lora = LoRA(normal(count, rank, inner), normal(count, out, rank), 0.7, case.dropout) if rank else None
+        return Projection(normal(count, out, inner), normal(count, out) if case.bias else None, lora)
+
+    up = projection(case.width * (1 + ACTIVATIONS[case.activation].gated), case.hidden, case.ranks[0])
+    experts = Experts(up, projection(case.hidden, case.width, case.ranks[1]), case.activation)
+    scores = torch.rand(case.tokens, case.experts + case.elsewhere, generator=generator)
+    scores[:, 1 : 1 + case.idle] = -1
+    weight, index = scores.to(device).topk(case.top_k)
+    x = normal(case.tokens, case.hidden, dtype=dtype) * case.hidden**0.5
+    inputs = {"x": x, "routing": weight, **experts.tensors()}
+    inputs = {name: tensor.requires_grad_() for name, tensor in inputs.items() if name not in case.frozen}
+    return (x, index, weight, experts), inputs
+
+
+def run(x, index, weight, experts, **options):
+    return expert_mlp(x, index, weight, experts, num_pairs=int((index < len(experts.up.weight)).sum()), **options)
+
+
+def results(function, arguments, inputs):
+    out = function(*arguments)
+    grad = torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).bfloat16().to(out)
+    return {"out": out, **dict(zip(inputs, torch.autograd.grad(out, list(inputs.values()), grad), strict=True))}
+
+
+def check(case, backend="grouped_mm", device="cpu", dtype=torch.float32, tolerance=1e-5):
+    arguments, inputs = make(case, device, dtype)
+    actual = results(lambda *args: run(*args, backend=backend), arguments, inputs)
+    expected = results(lambda x, *rest: reference_mlp(x.double(), *rest), arguments, inputs)
+    for name, value in expected.items():
+        assert actual[name].shape == value.shape
+        assert (actual[name] - value).double().norm() <= tolerance * value.double().norm(), name
+
+
+BASE = ("up.weight", "down.weight")
+CASES = {
+    "plain": Case(),
+    "square": Case(hidden=16, width=8),
+    "odd sizes": Case(hidden=19, width=13, tokens=1),
+    "top-1": Case(top_k=1),
+    "top-8": Case(experts=9, top_k=8),
+    "idle experts": Case(idle=2),
+    "experts elsewhere": Case(elsewhere=7, top_k=3),
+    "no tokens": Case(tokens=0, ranks=(2, 2)),
+    "bias": Case(bias=True, idle=1),
+    "lora": Case(ranks=(16, 16), frozen=BASE),
+    "lora of odd ranks": Case(ranks=(1, 6), frozen=BASE, idle=1, elsewhere=2),
+    "lora, no input gradient": Case(ranks=(4, 4), frozen=(*BASE, "x", "routing")),
+    "lora on down alone": Case(ranks=(0, 4), frozen=(*BASE, "x", "routing")),
+    "lora on up alone": Case(ranks=(4, 0), frozen=BASE),
+    "all frozen": Case(frozen=BASE),
+    "everything": Case(bias=True, ranks=(3, 5), elsewhere=1),
+    **{name: Case(activation=name) for name in ACTIVATIONS},
+}
+
+
+@pytest.fixture(params=["loop", "loop in small blocks", "grouped", "grouped in small blocks"])
+def path(request, monkeypatch):
+    """Both paths of the backend. The grouped one is what a GPU runs."""
+    monkeypatch.setattr(grouped_mm, "loops_over_experts", lambda device: "loop" in request.param)
+    if "small" in request.param:
+        monkeypatch.setattr(grouped_mm, "CPU_BLOCK_ELEMENTS", 200)
+        monkeypatch.setattr(grouped_mm, "GROUPED_BLOCK_ELEMENTS", 700)
+
+
+@pytest.fixture(autouse=True)
+def unwritten_memory_is_nan():
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_output_and_gradients_match_the_reference(name, path):
+    check(CASES[name])
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_shapes_match_the_reference(seed, path):
+    draw = random.Random(seed).randint
+    experts = draw(1, 9)
+    sizes = {"tokens": draw(1, 60), "hidden": draw(2, 40), "width": draw(2, 40), "top_k": draw(1, experts)}
+    check(Case(experts=experts, bias=seed % 2, ranks=(draw(0, 9), draw(0, 9)), elsewhere=draw(0, 4), seed=seed, **sizes))
+
+
+def test_bf16_is_within_its_rounding(path):
+    check(CASES["everything"], dtype=torch.bfloat16, tolerance=2e-2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2)])
+def test_cuda_matches_the_reference(name, dtype, tolerance):
+    check(CASES[name], device="cuda", dtype=dtype, tolerance=tolerance)
+
+
+def test_bf16_weights_compute_in_the_dtype_of_the_input(path):
+    arguments, inputs = make(Case(), weight_dtype=torch.bfloat16)
+    actual, expected = results(run, arguments, inputs), results(reference_mlp, arguments, inputs)
+    torch.testing.assert_close(actual["out"], expected["out"])
+    torch.testing.assert_close(actual["up.weight"], expected["up.weight"], atol=0.05, rtol=0.02)
+
+
+def test_gradient_scale_reaches_the_experts_alone(path):
+    arguments, inputs = make(CASES["everything"])
+    scaled = results(lambda *args: run(*args, gradient_scale=1 / 3), arguments, inputs)
+    for name, value in results(reference_mlp, arguments, inputs).items():
+        torch.testing.assert_close(scaled[name], value / 3 if "." in name else value, atol=1e-4, rtol=1e-5)
+
+
+def test_only_the_input_the_pre_activation_and_the_routing_are_saved():
+    case = Case(tokens=64, elsewhere=5, top_k=4)
+    arguments, inputs = make(case)
+    given, saved = {tensor.data_ptr() for tensor in inputs.values()}, []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        run(*arguments)
+    pairs = int((arguments[1] < case.experts).sum())
+    extra = sum(t.untyped_storage().nbytes() for t in saved if t.data_ptr() not in given)
+    assert extra == pairs * (2 * case.width * 4 + 8) + case.experts * 4
+
+
+def test_dropout_uses_one_mask_in_the_forward_and_the_backward(path):
+    arguments, inputs = make(Case(ranks=(3, 4), dropout=0.4))
+
+    def seeded(*args):
+        torch.manual_seed(0)
+        return run(*args)
+
+    found = results(seeded, arguments, inputs)
+    assert not torch.allclose(found["out"], run(*arguments))
+    grad = torch.randn(found["out"].shape, generator=torch.Generator().manual_seed(1)).bfloat16().float()
+    for name, tensor in inputs.items():
+        step = found[name] / found[name].norm() * 1e-2
+        with torch.no_grad():
+            tensor += step
+            above = seeded(*arguments)
+            tensor -= 2 * step
+            below = seeded(*arguments)
+            tensor += step
+        assert float(((above - below) * grad).sum() / 2e-2) == pytest.approx(float(found[name].norm()), rel=2e-3), name
+
+
+def test_dropout_keeps_the_mean():
+    case = Case(tokens=4, ranks=(0, 4))
+    torch.manual_seed(0)
+    with torch.no_grad():
+        arguments, _ = make(replace(case, dropout=0.3))
+        mean = sum(run(*arguments) for _ in range(400)) / 400
+        expected = run(*make(case)[0])
+    assert (mean - expected).norm() < 0.04 * expected.norm()
+
+
+def test_it_compiles_whole():
+    arguments, inputs = make(Case(bias=True, ranks=(2, 3)))
+    compiled = results(torch.compile(expert_mlp, fullgraph=True, backend="aot_eager"), arguments, inputs)
+    torch.testing.assert_close(compiled, results(expert_mlp, arguments, inputs))
+
+
+@pytest.mark.parametrize("token", [[], [3, 0, 3, 1, 3]])
+def test_taking_and_summing_rows_are_each_others_backward(token):
+    token = torch.tensor(token, dtype=torch.long)
+    x = torch.randn(5, 3, dtype=torch.float64, requires_grad=True)
+    torch.testing.assert_close(sum_rows(take_rows(x, token), token, 5), x * token.bincount(minlength=5)[:, None])
+    assert torch.autograd.gradcheck(lambda x: sum_rows(take_rows(x, token).square(), token, 5), x)
