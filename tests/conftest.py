@@ -1,7 +1,27 @@
+import functools
+import os
+from pathlib import Path
+
 import pytest
 import torch
+
+ROOT = Path(__file__).parents[1]
+os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(ROOT / "kernels")])
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def saved(tmp_path_factory):
+    """`saved(name, **config)` is the folder of a tiny model. Qwen's come in many files, and the others in one."""
+    from tests import models
+
+    @functools.cache
+    def saved(name, **overrides):
+        size = "20KB" if name.startswith("qwen") else "1GB"
+        return models.save(models.build(name, **overrides), tmp_path_factory.mktemp(name), max_shard_size=size)
+
+    return saved

@@ -4,7 +4,17 @@ from dataclasses import dataclass, replace
 import pytest
 import torch
 
-from moe_kernels import ACTIVATIONS, Experts, LoRA, Projection, expert_mlp, grouped_mm, reference_mlp, sum_rows, take_rows
+from moe_kernels import (
+    ACTIVATIONS,
+    Experts,
+    LoRA,
+    Projection,
+    expert_mlp,
+    grouped_mm,
+    reference_mlp,
+    sum_rows,
+    take_rows,
+)
 
 
 @dataclass(frozen=True)
@@ -114,7 +124,9 @@ def test_random_shapes_match_the_reference(seed, path):
     draw = random.Random(seed).randint
     experts = draw(1, 9)
     sizes = {"tokens": draw(1, 60), "hidden": draw(2, 40), "width": draw(2, 40), "top_k": draw(1, experts)}
-    check(Case(experts=experts, bias=seed % 2, ranks=(draw(0, 9), draw(0, 9)), elsewhere=draw(0, 4), seed=seed, **sizes))
+    check(
+        Case(experts=experts, bias=seed % 2, ranks=(draw(0, 9), draw(0, 9)), elsewhere=draw(0, 4), seed=seed, **sizes)
+    )
 
 
 def test_bf16_is_within_its_rounding(path):

@@ -1,0 +1,1 @@
+"""Weights on disk: reading each rank's slices of a checkpoint, and writing a model out."""

@@ -1,0 +1,86 @@
+"""Building a transformers model with no weights, and giving its tensors memory once they are sharded."""
+
+import copy
+import re
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+from torch import Tensor, nn
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, PreTrainedModel
+
+from moe_parallel import private
+from moe_parallel.messages import UsageError, first_line, some
+
+
+def build_empty(config: Any, dtype: torch.dtype, attn_implementation: str | None = None) -> Any:
+    """Parameters are on the meta device. Buffers are real, because no checkpoint has the rotary tables."""
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise UsageError(f"{config.name_or_path} is a {config.model_type} model. Name a causal language model.")
+    try:
+        with init_empty_weights(include_buffers=False):
+            model = AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation=attn_implementation)
+    except (ValueError, ImportError) as error:
+        if attn_implementation is None:
+            raise
+        raise UsageError(
+            f"--attn_implementation {attn_implementation} cannot be used. Leave it out. ({first_line(error)})"
+        ) from error
+    model.tie_weights()
+    for name in float32_names(model, dtype):
+        retype(model.get_parameter_or_buffer(name), torch.float32)
+    return model
+
+
+def truncate(config: Any, layers: int) -> None:
+    """Keep a config's first layers, in every setting that has an entry for each layer."""
+    text = config.get_text_config()
+    total = text.num_hidden_layers
+    if layers >= total:
+        return
+    for name, value in text.to_dict().items():
+        if name == "mlp_only_layers" and value:
+            text.mlp_only_layers = [layer for layer in value if layer < layers]
+        elif isinstance(value, list | tuple) and len(value) == total and re.search("layer|block|pattern", name):
+            setattr(text, name, value[:layers])
+    text.num_hidden_layers = layers
+
+
+def float32_names(model: nn.Module, dtype: torch.dtype) -> list[str]:
+    """The tensors that the model keeps in fp32 when the rest is in `dtype`."""
+    patterns = [pattern.replace("*", ".*") for pattern in private.float32_patterns(model, dtype)]
+    tensors = model.state_dict().items() if patterns else ()
+    return [name for name, tensor in tensors if tensor.is_floating_point() and re.search("|".join(patterns), name)]
+
+
+def retype(tensor: Tensor, dtype: torch.dtype) -> None:
+    """Change a parameter's or buffer's dtype in place, so that ties hold."""
+    if tensor.dtype != dtype:
+        _replace(tensor, tensor.detach().to(dtype))
+
+
+def materialize(tensor: Tensor, device: torch.device) -> None:
+    _replace(tensor, torch.empty_like(tensor, device=device))
+
+
+def rebuild_buffers(model: nn.Module) -> None:
+    """Compute the unsaved buffers of a model that was built on the meta device, by building it once more."""
+    stored = model.state_dict().keys()
+    lost = [name for name, buffer in model.named_buffers(remove_duplicate=False) if buffer.is_meta]
+    lost = [name for name in lost if name not in stored]
+    if lost and isinstance(model, PreTrainedModel):
+        with init_empty_weights(include_buffers=False):
+            fresh = dict(type(model)(copy.deepcopy(model.config)).named_buffers(remove_duplicate=False))
+        for name in fresh.keys() & lost:
+            owner, _, leaf = name.rpartition(".")
+            setattr(model.get_submodule(owner), leaf, fresh[name])
+        lost = [name for name in lost if name not in fresh]
+    if lost:
+        raise UsageError(f"The buffers {some(lost)} are on the meta device, and no checkpoint has them. Fill them in.")
+
+
+def _replace(tensor: Tensor, value: Tensor) -> None:
+    if isinstance(tensor, nn.Parameter):
+        value = nn.Parameter(value, tensor.requires_grad)
+    value.__dict__.update(tensor.__dict__)
+    torch.utils.swap_tensors(tensor, value)

@@ -1,0 +1,98 @@
+"""Filling a sharded model from a checkpoint. Each rank reads only its own slices."""
+
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moe_parallel.checkpoint.build import materialize
+from moe_parallel.checkpoint.keys import Piece, map_keys
+from moe_parallel.checkpoint.origin import Origin, remember
+from moe_parallel.checkpoint.source import Checkpoint, read_config
+from moe_parallel.messages import UsageError, some
+from moe_parallel.shards import local, local_box
+
+
+@dataclass(frozen=True)
+class LoadPlan:
+    origin: Origin
+    names: list[str]  # the tensors to fill, each once
+
+
+def plan_load(model: Any, checkpoint: Checkpoint, everything: bool = False) -> LoadPlan:
+    """Check that the checkpoint has every tensor that is on the meta device, or `everything`. Reads no weights."""
+    tensors = model.state_dict(keep_vars=True)
+    shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+    keys = map_keys(model, shapes, checkpoint.files, checkpoint.shape)
+    for target, pieces in keys.pieces.items():
+        for piece in pieces if tensors[target].is_floating_point() else ():
+            checkpoint.require_unquantised(piece.key)
+
+    aliases: dict[Tensor, list[str]] = {}
+    for name, tensor in tensors.items():
+        if everything or tensor.is_meta:
+            aliases.setdefault(tensor, []).append(name)
+    available, names, missing = keys.targets(), [], []
+    for tied in aliases.values():
+        stored = [name for name in tied if name in available]
+        _require_equal(checkpoint, [keys.pieces[name][0].key for name in stored if name in keys.pieces])
+        names += stored[:1]
+        missing += [] if stored else tied[:1]
+    if missing:
+        raise UsageError(f"{checkpoint.name} has no weights for {some(missing)}. Use a whole checkpoint of this model.")
+    # What a truncated model leaves unused are its lost layers, which its export must not bring back.
+    whole = _depth(model.config) >= _depth(read_config(checkpoint.name))
+    return LoadPlan(Origin(checkpoint, keys, keys.unused if whole else []), names)
+
+
+def load_weights(model: Any, plan: LoadPlan, tensors: dict[str, Tensor], device: torch.device) -> None:
+    """Carry out the plan. `tensors` holds the model's tensors, sharded by now, under the plan's names."""
+    checkpoint, keys = plan.origin.checkpoint, plan.origin.keys
+    for name in plan.names:
+        if tensors[name].is_meta:
+            materialize(tensors[name], device)
+        if name in keys.pieces:
+            read_pieces(checkpoint, keys.pieces[name], tensors[name])
+    for conversion in keys.conversions:
+        if names := set(conversion.targets).intersection(plan.names):
+            converted = conversion.run(model, lambda key: read_whole(checkpoint, key))
+            for name in names:
+                local(tensors[name]).copy_(converted[name][local_box(tensors[name]).index()])
+    remember(model, plan.origin)
+
+
+def read_pieces(checkpoint: Checkpoint, pieces: list[Piece], tensor: Tensor) -> None:
+    mine, part = local_box(tensor), local(tensor)
+    wanted = [(piece, shared) for piece in pieces if (shared := piece.box.overlap(mine))]
+    for file, group in itertools.groupby(wanted, lambda item: checkpoint.files[item[0].key]):
+        with checkpoint.open(file) as opened:
+            for piece, shared in group:
+                index = shared.index(within=piece.box)[len(shared.shape) - len(piece.shape) :]
+                stored = opened.get_slice(piece.key)[index] if index else opened.get_tensor(piece.key)
+                part[shared.index(within=mine)].copy_(stored)
+
+
+def read_whole(checkpoint: Checkpoint, key: str) -> Tensor:
+    with checkpoint.open(checkpoint.files[key]) as opened:
+        return opened.get_tensor(key)
+
+
+def _require_equal(checkpoint: Checkpoint, keys: list[str]) -> None:
+    """A checkpoint may store both names of a tied weight. If they differ, tying would throw one away."""
+    if len(keys) < 2:
+        return
+    samples = []
+    for key in keys:
+        with checkpoint.open(checkpoint.files[key]) as opened:
+            samples.append(opened.get_slice(key)[: min(64, checkpoint.shape(key)[0])].float())
+    if not all(torch.equal(samples[0], sample) for sample in samples):
+        raise UsageError(
+            f"The config ties {some(keys)}, but {checkpoint.name} stores different values for them. "
+            "Set tie_word_embeddings to false in its config.json."
+        )
+
+
+def _depth(config: Any) -> int:
+    return getattr(config.get_text_config(), "num_hidden_layers", 0)

@@ -1,0 +1,62 @@
+"""The `moe-parallel` command. It reads its flags before it imports torch, so that --help and typos cost no time."""
+
+import os
+import sys
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from moe_parallel import flags
+from moe_parallel.messages import MoeParallelWarning, UsageError, either
+from moe_parallel.train.options import Options
+
+
+def main(argv: list[str] | None = None) -> None:
+    argv = sys.argv[1:] if argv is None else argv
+    _shorten_warnings()
+    reports = os.environ.get("LOCAL_RANK", "0") == "0"
+    try:
+        if not argv or argv[0] in ("-h", "--help"):
+            print("usage: moe-parallel COMMAND [--help]\n")
+            print("\n".join(f"  {name:8}{cls.__doc__}" for name, (cls, _) in _COMMANDS.items()))
+            return
+        if argv[0] not in _COMMANDS:
+            raise UsageError(f"There is no command {argv[0]!r}. Use {either(_COMMANDS)}.")
+        cls, command = _COMMANDS[argv[0]]
+        if not {"-h", "--help"} & set(argv):
+            command(flags.parse(cls, argv[1:]), argv)
+        elif reports:
+            print(flags.help_text(cls, f"moe-parallel {argv[0]}"))
+    except UsageError as error:
+        if reports:
+            print(f"error: {error}", file=sys.stderr)
+        else:
+            # The launcher ends all ranks when one exits, and the reporting one may not have got here yet.
+            time.sleep(5)
+        sys.exit(2)
+
+
+def _train(options: Options, argv: list[str]) -> None:
+    from moe_parallel.layout import Layout, ranks_needed
+    from moe_parallel.train import launch
+
+    needed = ranks_needed(Layout(expert=options.expert_degree, replicate=options.replicate_degree))
+    if launch.is_lone_process() and needed > 1:
+        launch.start_local_ranks(needed, argv)
+    from moe_parallel.train.run import run
+
+    launch.run_rank(lambda device: run(options, device))
+
+
+def _shorten_warnings() -> None:
+    format_other = warnings.formatwarning
+
+    def format_warning(message: Any, category: type[Warning], *where: Any, **line: Any) -> str:
+        ours = issubclass(category, MoeParallelWarning)
+        return f"warning: {message}\n" if ours else format_other(message, category, *where, **line)
+
+    warnings.formatwarning = format_warning
+
+
+_COMMANDS: dict[str, tuple[type, Callable[[Any, list[str]], None]]] = {"train": (Options, _train)}

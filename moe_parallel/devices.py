@@ -1,0 +1,77 @@
+"""This process's device, what it can compute in, and its process group."""
+
+import os
+
+import torch
+import torch.distributed as dist
+
+from moe_parallel.messages import UsageError
+
+_CPU_INSTRUCTIONS = {
+    torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"),
+    torch.float16: ("avx512_fp16", "amx_fp16", "fp16_arith"),
+}
+
+
+def default_device_type() -> str:
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def require_devices(device_type: str, ranks: int) -> None:
+    """Refuse to put `ranks` processes on this node if they would have to share a GPU."""
+    if device_type != "cpu" and (found := torch.get_device_module(device_type).device_count()) < ranks:
+        raise UsageError(
+            f"This run needs {ranks} {device_type} devices on this node, one for each rank, and finds {found}. "
+            "Lower --expert_degree, --replicate_degree or --nproc_per_node, "
+            'or set CUDA_VISIBLE_DEVICES="" to run on the CPU.'
+        )
+
+
+def join_process_group(
+    device_type: str | None = None,
+    rank: int | None = None,
+    world_size: int | None = None,
+    store: dist.Store | None = None,
+) -> torch.device:
+    """Start the default process group unless it runs already, and return this rank's device."""
+    device = torch.device(device_type or default_device_type())
+    if device.type != "cpu":
+        module = torch.get_device_module(device.type)
+        if not dist.is_initialized():
+            require_devices(device.type, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+        if "LOCAL_RANK" in os.environ and module.device_count() > 1 and module.current_device() == 0:
+            module.set_device(int(os.environ["LOCAL_RANK"]))
+        device = torch.device(device.type, module.current_device())
+
+    if not dist.is_initialized():
+        size = world_size or int(os.environ.get("WORLD_SIZE", 1))
+        if size == 1:
+            store = dist.HashStore()
+        elif store is None and "MASTER_ADDR" not in os.environ:
+            raise UsageError(f"{size} ranks need a launcher to find each other. Start the script with torchrun.")
+        dist.init_process_group(
+            dist.get_default_backend_for_device(device),
+            rank=int(os.environ.get("RANK", 0)) if rank is None else rank,
+            world_size=size,
+            store=store,
+            device_id=None if device.type == "cpu" else device,
+        )
+    for name, given, actual in (("rank", rank, dist.get_rank()), ("world_size", world_size, dist.get_world_size())):
+        if given not in (None, actual):
+            raise UsageError(f"{name}={given}, but the process group says {actual}. Leave {name} out.")
+    return device
+
+
+def has_instructions(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether the device multiplies matrices of `dtype` in hardware."""
+    if dtype not in _CPU_INSTRUCTIONS:
+        return True
+    if device.type == "cpu":
+        capabilities = torch.cpu.get_capabilities()
+        return any(capabilities.get(name) for name in _CPU_INSTRUCTIONS[dtype])
+    return device.type != "cuda" or dtype != torch.bfloat16 or torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+def default_compute_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
+    """Emulated 16-bit matmuls are many times slower than fp32 ones, so such weights are cast up as they are used."""
+    return dtype if has_instructions(device, dtype) else torch.float32

@@ -1,0 +1,1 @@
+"""Experts over ranks: finding them, placing them, and sending tokens to them."""

@@ -1,0 +1,86 @@
+"""Every use of a private torch or transformers API. tests/test_private.py fails when one of them moves."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed import DeviceMesh, ProcessGroup
+from torch.distributed import _functional_collectives as functional_collectives
+from torch.distributed._composable.contract import REGISTRY_KEY, RegistryItem
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp._fully_shard import _fsdp_common
+from torch.distributed.tensor import Shard
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__all__ = ["TorchDispatchMode"]
+
+ALL_TO_ALL = torch.ops._c10d_functional.all_to_all_single.default
+FSDP_TAKES_A_MESH_PER_PARAMETER = hasattr(_fsdp_common, "ShardPlacementResult")
+
+
+def all_to_all(tensor: Tensor, receive: list[int], send: list[int], group: ProcessGroup) -> Tensor:
+    """A functional collective, which the compiler can see and order. So is `all_reduce`."""
+    sent = torch.ops._c10d_functional.all_to_all_single(tensor.contiguous(), receive, send, group.group_name)
+    return functional_collectives.wait_tensor(sent)
+
+
+def all_reduce(tensor: Tensor, group: ProcessGroup) -> Tensor:
+    summed = torch.ops._c10d_functional.all_reduce(tensor.contiguous(), "sum", group.group_name)
+    return functional_collectives.wait_tensor(summed)
+
+
+def assume(condition: Any) -> None:
+    """Tell the compiler a fact about sizes that depend on data."""
+    torch._check(condition)
+
+
+def describe_operation(operation: Any) -> tuple[str, list[str], bool]:
+    """Return an operator's name, its arguments' names, and whether it writes to one of them."""
+    schema = operation._schema
+    return schema.name, [argument.name for argument in schema.arguments], schema.is_mutable
+
+
+def hide_from_fsdp(module: nn.Module) -> None:
+    """`fully_shard` does not descend into a module that the composable registry lists as replicated."""
+    module.__dict__.setdefault(REGISTRY_KEY, {})["replicate"] = RegistryItem()
+
+
+def fsdp_mesh_info(mesh: DeviceMesh) -> Any:
+    if mesh.ndim == 1:
+        return _fsdp_common.FSDPMeshInfo(mesh, shard_mesh_dim=0)
+    return _fsdp_common.HSDPMeshInfo(mesh, shard_mesh_dim=1, replicate_mesh_dim=0)
+
+
+def fsdp_placement(dim: int, mesh_info: Any) -> Any:
+    """What a `shard_placement_fn` returns to shard a parameter over a mesh of its own."""
+    return _fsdp_common.ShardPlacementResult(Shard(dim), mesh_info)
+
+
+def fsdp_managed(model: nn.Module) -> set[Tensor]:
+    """The parameters, as they stand now, of the FSDP units in `model` and of a running root around it."""
+    states: set[Any] = set()
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            state = module._get_fsdp_state()
+            states.update([state, *state._state_ctx.all_states])
+    managed = set()
+    for state in states:
+        groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+        for group in filter(None, groups):
+            managed.update(getattr(p._module_info.module, p._module_info.param_name) for p in group.fsdp_params)
+    return managed
+
+
+def gate_function(experts: Any) -> Any:
+    """What a transformers experts module applies between its two projections."""
+    return experts._apply_gate
+
+
+def layer_class_names(model: nn.Module) -> set[str]:
+    """The classes that a transformers model calls its indivisible blocks."""
+    return {name for module in model.modules() for name in getattr(module, "_no_split_modules", None) or ()}
+
+
+def float32_patterns(model: Any, dtype: torch.dtype) -> list[str]:
+    """Patterns of the tensors that a transformers model keeps in fp32 when it is loaded in `dtype`."""
+    return list(model._get_dtype_plan(dtype)) if hasattr(model, "_get_dtype_plan") else []

@@ -1,0 +1,1 @@
+"""The training job: its options, launch, loop, loss, optimizer and metrics."""

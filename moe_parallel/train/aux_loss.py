@@ -1,0 +1,27 @@
+"""transformers' load-balancing loss, over one micro-batch of all ranks."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+def balance_loss_share(router_logits: Sequence[Tensor], attention_mask: Tensor, top_k: int) -> Tensor:
+    """Return this rank's term of the loss. The terms of all ranks, and their gradients, add up to the whole.
+
+    The loss is `experts * sum(share of choices * mean probability)`, pooled over layers. The choices carry no
+    gradient, so one all-reduce of their counts makes the rest local.
+    """
+    mask = attention_mask.to(router_logits[0].device, non_blocking=True).flatten().float()
+    num_experts = router_logits[0].shape[-1]
+    counts, probability = mask.new_zeros(num_experts + 1, dtype=torch.int64), mask.new_zeros(num_experts)
+    real = mask.long()[:, None].expand(-1, top_k).flatten()
+    for logits in router_logits:
+        probabilities = logits.reshape(-1, num_experts).softmax(dim=-1, dtype=torch.float32)
+        counts.scatter_add_(0, probabilities.topk(top_k).indices.flatten(), real)
+        probability = probability + (probabilities * mask[:, None]).sum(0)
+    counts[-1] = mask.long().sum() * len(router_logits)
+    dist.all_reduce(counts)
+    rows = counts[-1].clamp(min=1)
+    return num_experts * (counts[:-1] / rows * probability / rows).sum()

@@ -1,0 +1,71 @@
+"""The useful arithmetic of a step, and the most that a device can do: the two halves of MFU."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from moe_parallel.experts.find import count_experts, find_experts
+
+# Dense 16-bit TFLOP/s from the makers' data sheets. The first name that the card's contains counts.
+_GPU_PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312, "L40S": 362}
+
+
+@dataclass(frozen=True)
+class FlopCounter:
+    """Counts the matmuls of active parameters and of causal attention: no recompute, padding or frozen gradient."""
+
+    per_token: float
+    per_target: float
+    per_attended_pair: float
+
+    @classmethod
+    def of(cls, model: Any) -> "FlopCounter":
+        config = model.config.get_text_config()
+        experts = find_experts(model)
+        routed = {p for module in experts.values() for p in module.parameters()}
+        head, embedding = (
+            set(model.get_output_embeddings().parameters()),
+            set(model.get_input_embeddings().parameters()),
+        )
+        active = getattr(config, "num_experts_per_tok", 1) / max(count_experts(experts), 1)
+
+        def flops(parameters: Any) -> float:
+            return sum(p.numel() * (6 if p.requires_grad else 4) for p in parameters if p.ndim > 1)
+
+        heads = getattr(config, "num_attention_heads", 0)
+        width = heads and heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)
+        dense = set(model.parameters()) - routed - head - embedding
+        return cls(flops(dense) + active * flops(routed), flops(head), 12 * width * config.num_hidden_layers)
+
+    def count(self, lengths: Sequence[int], num_targets: int) -> float:
+        pairs = sum(length * (length + 1) // 2 for length in lengths)
+        return self.per_token * sum(lengths) + self.per_target * num_targets + self.per_attended_pair * pairs
+
+
+def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
+    """The FLOP/s of all ranks together: the data sheet's for a known GPU, or else measured."""
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" and dtype.itemsize == 2 else ""
+    listed = next((tflops * 1e12 for card, tflops in _GPU_PEAKS.items() if card in name), None)
+    dist.barrier()
+    total = torch.tensor(listed or measure_matmul(device, dtype), device=device)
+    dist.all_reduce(total)
+    return float(total)
+
+
+def measure_matmul(device: torch.device, dtype: torch.dtype, seconds: float = 0.5) -> float:
+    """This rank's FLOP/s on square matmuls. Ranks that share a processor must measure at the same time."""
+    size = 1024 if device.type == "cpu" else 8192
+    matrix = torch.randn(size, size, device=device, generator=torch.Generator(device)).to(dtype)
+    out = matrix @ matrix
+    synchronize = torch.get_device_module(device.type).synchronize
+    synchronize()
+    start, count = time.perf_counter(), 0
+    while (elapsed := time.perf_counter() - start) < seconds:
+        torch.mm(matrix, matrix, out=out)
+        synchronize()
+        count += 1
+    return 2 * size**3 * count / elapsed

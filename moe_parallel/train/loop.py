@@ -1,0 +1,86 @@
+"""The training loop."""
+
+import itertools
+import math
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from transformers import get_scheduler
+
+from moe_parallel.data.loader import Loader, Step
+from moe_parallel.messages import UsageError, notice
+from moe_parallel.parallel.grad_norm import clip_factor, total_norm
+from moe_parallel.train.aux_loss import balance_loss_share
+from moe_parallel.train.loss import forward_with_loss
+from moe_parallel.train.metrics import Metrics
+from moe_parallel.train.optimizer import AdamW
+from moe_parallel.train.options import Options
+from moe_parallel.train.stability import Stability
+
+
+def train(
+    model: Any, optimizer: AdamW, loader: Loader, steps: int, options: Options, stability: Stability, metrics: Metrics
+) -> None:
+    schedule = get_scheduler(options.lr_scheduler_type, optimizer, options.num_warmup_steps, steps)
+    updates = 0
+    for number, step in enumerate(itertools.islice(loader, steps), 1):
+        learning_rate = schedule.get_last_lr()[0]
+        values = train_step(
+            model, optimizer, step, options.router_aux_loss_coef, options.max_grad_norm, stability.scale
+        )
+        schedule.step()
+        updates += not values.get("skipped")
+
+        metrics.count(step)
+        if number % options.logging_steps == 0 or number == steps:
+            epoch = number / loader.steps_per_epoch
+            metrics.log({"step": number, "epoch": epoch, **values, "learning_rate": learning_rate})
+        if not step.num_targets:
+            notice(f"Step {number} is skipped: none of its rows has a target.")
+        stability.record(number, math.isfinite(values["grad_norm"]))
+    metrics.finish()
+    if not updates:
+        raise UsageError("Every step was skipped, so nothing was learned and nothing is saved. See the reasons above.")
+
+
+def train_step(
+    model: Any, optimizer: AdamW, step: Step, aux_coef: float, max_grad_norm: float, loss_scale: float = 1.0
+) -> dict[str, Any]:
+    """Take one step, unless it has no targets or its gradient is not finite. Return its metrics."""
+    losses = accumulate_gradients(model, step, aux_coef, loss_scale)
+    norm = total_norm([p.grad for p in model.parameters() if p.grad is not None]) / loss_scale
+    loss, aux_loss, grad_norm = torch.cat([losses, norm[None]]).tolist()
+    values: dict[str, Any] = {"loss": loss, **({"aux_loss": aux_loss} if aux_coef else {}), "grad_norm": grad_norm}
+    if not (step.num_targets and math.isfinite(grad_norm)):
+        values["skipped"] = True
+        optimizer.zero_grad()
+    optimizer.step(clip_factor(norm, max_grad_norm or math.inf) / loss_scale)
+    optimizer.zero_grad()
+    return values
+
+
+def accumulate_gradients(model: Any, step: Step, aux_coef: float, loss_scale: float = 1.0) -> Tensor:
+    """Add the gradient of the step's loss, and return that loss and the auxiliary one.
+
+    The loss is the mean over the target tokens of all ranks and micro-batches. The auxiliary loss is the mean over the
+    micro-batches.
+    """
+    shares = []
+    for batch in step.batches:
+        # Padding is on the right, where no real token looks. With no mask, attention takes its causal fast path.
+        inputs = {name: tensor for name, tensor in batch.items() if name != "attention_mask"}
+        summed, _, router_logits = forward_with_loss(model, inputs, router_logits=aux_coef > 0)
+        loss, aux_loss = summed / max(step.num_targets, 1), torch.zeros_like(summed)
+        if aux_coef:
+            if not router_logits:
+                raise UsageError("This model does not return its router logits. Set --router_aux_loss_coef 0.")
+            top_k = model.config.get_text_config().num_experts_per_tok
+            aux_loss = balance_loss_share(router_logits, batch["attention_mask"], top_k) / len(step.batches)
+        # The ranks' shares add up to the loss, and their gradients are averaged.
+        ((loss + aux_coef * aux_loss) * (dist.get_world_size() * loss_scale)).backward()
+        shares.append(torch.stack([loss, aux_loss]).detach())
+    losses = torch.stack(shares).sum(0)
+    dist.all_reduce(losses)
+    return losses

@@ -1,0 +1,89 @@
+"""Tiny models with random weights, and a tokenizer for them."""
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers.utils import logging
+
+logging.disable_progress_bar()
+
+VOCAB = 263
+COMMON = {
+    "vocab_size": VOCAB,
+    "hidden_size": 24,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "initializer_range": 0.15,
+    "pad_token_id": None,
+    "bos_token_id": 0,
+    "eos_token_id": 1,
+}
+QWEN = {"intermediate_size": 28, "moe_intermediate_size": 10}
+# Mixtral's gate_up_proj is square, where a transpose hides. Qwen2's shared gate has fewer rows than there are ranks.
+CONFIGS = {
+    "mixtral": ("mixtral", {"intermediate_size": 12, "num_local_experts": 4, "num_experts_per_tok": 2}),
+    "qwen2": ("qwen2_moe", {**QWEN, "shared_expert_intermediate_size": 20, "num_experts": 6, "num_experts_per_tok": 3}),
+    "qwen3": (
+        "qwen3_moe",
+        {**QWEN, "num_experts": 5, "num_experts_per_tok": 2, "norm_topk_prob": True, "head_dim": 8}
+        | {"num_hidden_layers": 4, "mlp_only_layers": [2]},
+    ),
+    "granite": (
+        "granitemoe",
+        {"intermediate_size": 18, "num_local_experts": 8, "num_experts_per_tok": 4, "tie_word_embeddings": True}
+        | {"logits_scaling": 6.0, "embedding_multiplier": 3.0, "residual_multiplier": 0.5, "attention_multiplier": 0.3},
+    ),
+    "sixty": (
+        "qwen2_moe",
+        {**QWEN, "shared_expert_intermediate_size": 20, "num_experts": 60, "num_experts_per_tok": 4},
+    ),
+    "dense": ("llama", {"intermediate_size": 28}),
+    "capped": ("gemma2", {"intermediate_size": 28, "head_dim": 8, "final_logit_softcapping": 1.5}),
+    "gpt_oss": ("gpt_oss", {"intermediate_size": 10, "num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 8}),
+    "llama4": (
+        "llama4_text",
+        {"intermediate_size": 10, "intermediate_size_mlp": 20, "num_local_experts": 4, "head_dim": 8},
+    ),
+    "deepseek": (
+        "deepseek_v3",
+        {**QWEN, "n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 2, "topk_group": 1}
+        | {"first_k_dense_replace": 1, "num_key_value_heads": 4, "q_lora_rank": 12, "kv_lora_rank": 8}
+        | {"qk_rope_head_dim": 4, "qk_nope_head_dim": 4, "v_head_dim": 8},
+    ),
+}
+FAMILIES = ("mixtral", "qwen2", "qwen3", "granite")
+CHAT_TEMPLATE = (
+    "<s>{{ strftime_now('%d %b') }}{% for m in messages %}<turn>{{ m.role }}\n{{ m.content | trim }}<end>\n{% endfor %}"
+    "{% if add_generation_prompt %}<turn>assistant\n{% endif %}"
+)
+
+
+def build(name, **overrides):
+    model_type, settings = CONFIGS[name]
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **{**COMMON, **settings, **overrides}))
+    with torch.no_grad():
+        # Norms, biases and a router's correction start as constants, which a loader that skipped them would match.
+        for tensor in model.state_dict().values():
+            if tensor.ndim == 1:
+                tensor += 0.1 * torch.randn_like(tensor)
+    return model
+
+
+def tokenizer():
+    """Bytes, with one merge that can span the end of a prompt, and a start token."""
+    alphabet = ["<s>", "</s>", "<turn>", "<end>", *sorted(pre_tokenizers.ByteLevel.alphabet()), ":Ġ"]
+    core = Tokenizer(models.BPE({token: number for number, token in enumerate(alphabet)}, [(":", "Ġ")]))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    core.decoder = decoders.ByteLevel()
+    core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
+    core.add_special_tokens(alphabet[:4])
+    special = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "</s>"}
+    return PreTrainedTokenizerFast(tokenizer_object=core, chat_template=CHAT_TEMPLATE, **special)
+
+
+def save(model, folder, **options):
+    model.save_pretrained(folder, **options)
+    tokenizer().save_pretrained(folder)
+    return str(folder)

@@ -1,0 +1,13 @@
+"""What the fork server imports, so that no rank has to."""
+
+import importlib
+
+for name in (
+    "torch._dynamo.testing",
+    "peft",
+    "moe_parallel.train.run",
+    "moe_kernels.grouped_mm",
+    "tests.models",
+    *(f"transformers.models.{f}.modeling_{f}" for f in ("mixtral", "qwen2_moe", "qwen3_moe", "granitemoe", "llama")),
+):
+    importlib.import_module(name)

@@ -1,0 +1,80 @@
+"""The independent reference, plain transformers on one process, and the comparison with it."""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch.distributed.tensor import DTensor
+from transformers import AutoModelForCausalLM
+
+from moe_parallel.data.examples import Example
+from tests.models import VOCAB
+
+STEPS = 3
+LEARNING_RATE = 0.05
+MAX_NORM = 0.5
+
+
+def make_examples(count, seed=0):
+    """Rows of unequal length, with unequal numbers of targets. The second has none."""
+    generator, examples = np.random.default_rng(seed), []
+    for row in range(count):
+        input_ids = generator.integers(2, VOCAB, generator.integers(3, 14))
+        labels = np.where(np.arange(len(input_ids)) >= generator.integers(0, len(input_ids) - 1), input_ids, -100)
+        examples.append(Example(input_ids, np.full_like(labels, -100) if row == 1 else labels))
+    return examples
+
+
+def load_plain(folder, **options):
+    options = {"dtype": torch.float32, "experts_implementation": "eager", "attn_implementation": "eager", **options}
+    return AutoModelForCausalLM.from_pretrained(folder, **options).train()
+
+
+def mean_loss(model, examples):
+    """Row by row, with full logits and no padding."""
+    total, count = 0, 0
+    for example in examples:
+        input_ids, labels = torch.tensor(example.input_ids).long(), torch.tensor(example.labels).long()
+        logits = model(input_ids=input_ids[None]).logits[0]
+        total = total + F.cross_entropy(logits[:-1].float(), labels[1:], reduction="sum")
+        count += int((labels[1:] != -100).sum())
+    return total / count
+
+
+def reference_steps(model, examples, rows_per_step, extra_loss=None, steps=STEPS):
+    """Each step's loss, norm and gradients, under clipped SGD, which unlike Adam shows a wrong scale."""
+    records = []
+    for start in range(0, len(examples), rows_per_step)[:steps]:
+        rows = examples[start : start + rows_per_step]
+        loss = mean_loss(model, rows)
+        (loss + (extra_loss(model, rows) if extra_loss else 0)).backward()
+        records.append(finish_step(model, loss, torch.nn.utils.clip_grad_norm_))
+    return records
+
+
+def finish_step(model, loss, clip, optimizer=None):
+    grads = {name: whole(p.grad).clone() for name, p in model.named_parameters() if p.requires_grad}
+    norm = whole(clip(model.parameters(), MAX_NORM))
+    if optimizer:
+        optimizer.step()
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.grad is not None and not optimizer:
+                parameter -= LEARNING_RATE * parameter.grad
+            parameter.grad = None
+    return {"loss": float(loss.detach()), "norm": float(norm), "grads": grads}
+
+
+def whole(tensor):
+    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().cpu()
+
+
+def assert_same_steps(actual, expected, tolerance=1e-5):
+    """Each gradient is judged against its own size, so that a small one cannot hide behind a large one."""
+    assert len(actual) == len(expected) > 0
+    for step, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
+        for name in ("loss", "norm"):
+            assert abs(ours[name] - theirs[name]) <= tolerance * theirs[name], (step, name, ours[name], theirs[name])
+        assert ours["grads"].keys() == theirs["grads"].keys()
+        for name, grad in theirs["grads"].items():
+            error, size = float((ours["grads"][name] - grad).norm()), float(grad.norm())
+            assert error <= tolerance * size + 1e-3 * tolerance * theirs["norm"], (step, name, error, size)

@@ -1,0 +1,204 @@
+"""`load_model` and the training step give the loss, norm and gradients of one process, at every layout."""
+
+import importlib
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from moe_parallel import Layout, clip_grad_norm_, load_model, parallelize, private
+from moe_parallel.data.loader import Loader, collate
+from moe_parallel.experts.find import find_experts
+from moe_parallel.messages import MoeParallelWarning
+from moe_parallel.parallel.layers import find_layers
+from moe_parallel.train.loop import accumulate_gradients
+from tests.models import FAMILIES
+from tests.ranks import on_ranks
+from tests.reference import STEPS, assert_same_steps, finish_step, load_plain, make_examples, reference_steps
+
+# 12 rows a step, and a last step of 5: a short accumulation window in which some ranks have no rows.
+ROWS_PER_STEP = 12
+EXAMPLES = make_examples(29)
+BATCH_AND_ACCUMULATION = {1: (4, 3), 2: (3, 2), 3: (2, 2), 4: (1, 3)}
+LAYOUTS = [
+    *((ranks, Layout(expert=degree)) for ranks in (1, 2, 3, 4) for degree in (1, 2, 3, 4) if ranks % degree == 0),
+    (2, Layout(expert=1, replicate=2)),
+    (4, Layout(expert=1, replicate=2)),
+    (4, Layout(expert=2, replicate=2)),
+]
+
+
+def layout_id(value):
+    return f"expert{value.expert}-replicate{value.replicate}" if isinstance(value, Layout) else None
+
+
+def our_steps(model, examples=EXAMPLES, aux_coef=0.0, sizes=None):
+    sizes = sizes or BATCH_AND_ACCUMULATION[dist.get_world_size()]
+    loader = Loader(examples, *sizes, dist.get_rank(), dist.get_world_size(), shuffle=False, seed=0)
+    records = []
+    for _, step in zip(range(STEPS), loader, strict=False):
+        loss, aux_loss = accumulate_gradients(model, step, aux_coef)
+        records.append(finish_step(model, loss, clip_grad_norm_) | {"aux_loss": float(aux_loss)})
+    return records
+
+
+def train(folder, layout, change=None, steps=None, **options):
+    model = load_model(folder, layout, dtype=torch.float32, **options)
+    if change:
+        change(model)
+    return our_steps(model, **(steps or {}))
+
+
+def check(ranks, folder, layout, change=None, **options):
+    plain = load_plain(folder)
+    if change:
+        change(plain)
+    expected = reference_steps(plain, EXAMPLES, ROWS_PER_STEP)
+    for actual in on_ranks(ranks, train, folder, layout, change, **options):
+        assert_same_steps(actual, expected)
+
+
+@pytest.mark.parametrize(("ranks", "layout"), LAYOUTS, ids=layout_id)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_layout_matches_one_process(saved, family, ranks, layout):
+    check(ranks, saved(family), layout)
+
+
+@pytest.mark.parametrize("mode", ["full", "none"])
+@pytest.mark.parametrize(("family", "ranks", "degree"), [("mixtral", 1, 1), ("qwen2", 4, 4), ("qwen3", 4, 2)])
+def test_every_recompute_mode_matches(saved, family, ranks, degree, mode):
+    check(ranks, saved(family), Layout(expert=degree), activation_checkpointing=mode)
+
+
+@pytest.mark.parametrize("name", ["dense", "capped", "deepseek"])
+def test_other_models_match(saved, name):
+    check(2, saved(name), Layout(), attn_implementation="eager")
+
+
+@pytest.mark.parametrize("name", ["gpt_oss", "llama4"])
+def test_experts_of_another_form_train_under_plain_fsdp(saved, name):
+    check(2, saved(name), Layout(expert=1))
+
+
+def route_to_the_first_experts(model):
+    """Every token picks experts 0 and 1, so the other ranks receive nothing and their experts idle."""
+    for module in find_experts(model).values():
+        module.register_forward_pre_hook(lambda _, args: (args[0], torch.arange(2).expand_as(args[1]), args[2]))
+
+
+@pytest.mark.parametrize(("ranks", "degree"), [(2, 2), (4, 2), (4, 4)])
+@pytest.mark.parametrize("family", ["mixtral", "qwen3"])
+def test_all_tokens_may_go_to_one_rank(saved, family, ranks, degree):
+    check(ranks, saved(family), Layout(expert=degree), route_to_the_first_experts)
+
+
+def test_replicas_that_own_no_expert_keep_in_step(saved):
+    # 2 experts on 3 ranks, twice over, with a dense layer between sparse ones.
+    folder = saved("qwen3", num_experts=2)
+    expected = reference_steps(load_plain(folder), EXAMPLES, ROWS_PER_STEP)
+    for actual in on_ranks(6, train, folder, Layout(expert=3), steps={"sizes": (1, 2)}):
+        assert_same_steps(actual, expected)
+
+
+@pytest.mark.parametrize("layout", [Layout(expert=8), Layout(expert=2, replicate=2)], ids=layout_id)
+def test_sixty_experts_on_eight_ranks(saved, layout):
+    examples = make_examples(20)
+    expected = reference_steps(load_plain(saved("sixty")), examples, 8)
+    for actual in on_ranks(8, train, saved("sixty"), layout, steps={"examples": examples, "sizes": (1, 1)}):
+        assert_same_steps(actual, expected)
+
+
+def train_with_whole_replicas(folder, old_torch):
+    private.FSDP_TAKES_A_MESH_PER_PARAMETER = not old_torch
+    if dist.get_rank():
+        return train(folder, Layout(expert=2))
+    with pytest.warns(MoeParallelWarning, match="Each replica holds them whole"):
+        return train(folder, Layout(expert=2))
+
+
+@pytest.mark.parametrize("old_torch", [False, True])
+def test_replicas_that_cannot_be_sharded_are_reduced_and_named(saved, old_torch):
+    folder = saved("qwen3", hidden_size=25, moe_intermediate_size=9)
+    expected = reference_steps(load_plain(folder), EXAMPLES, ROWS_PER_STEP)
+    for actual in on_ranks(4, train_with_whole_replicas, folder, old_torch):
+        assert_same_steps(actual, expected)
+
+
+def train_compiled(folder, mode, backend):
+    model = load_model(folder, Layout(expert=2), dtype=torch.float32, activation_checkpointing=mode)
+    counter = torch._dynamo.testing.CompileCounterWithBackend(backend)
+    for layer in find_layers(model):
+        layer.forward = torch.compile(layer.forward, fullgraph=True, dynamic=True, backend=counter)
+    return our_steps(model, make_examples(36)), counter.frame_count
+
+
+@pytest.mark.parametrize(
+    ("family", "mode", "backend"),
+    [
+        ("mixtral", "selective", "aot_eager"),
+        ("qwen2", "full", "aot_eager"),
+        *(pytest.param(family, "selective", "inductor", marks=pytest.mark.slow) for family in FAMILIES),
+    ],
+)
+def test_layers_compile_whole(saved, family, mode, backend):
+    expected = reference_steps(load_plain(saved(family)), make_examples(36), ROWS_PER_STEP)
+    for actual, graphs in on_ranks(4, train_compiled, saved(family), mode, backend):
+        assert_same_steps(actual, expected)
+        assert graphs == (2 if family == "qwen3" else 1)
+
+
+@pytest.mark.parametrize(("family", "ranks", "degree"), [("mixtral", 1, 1), ("granite", 3, 3), ("qwen3", 4, 2)])
+def test_the_auxiliary_loss_is_that_of_transformers_over_each_micro_batch(saved, family, ranks, degree):
+    size, values = BATCH_AND_ACCUMULATION[ranks][0] * ranks, []
+
+    def aux_loss(model, rows):
+        batches = [collate(rows[start : start + size]) for start in range(0, len(rows), size)]
+        losses = [model(**batch, output_router_logits=True).aux_loss for batch in batches]
+        values.append(torch.stack(losses).mean())
+        return 0.7 * values[-1]
+
+    expected = reference_steps(load_plain(saved(family)), EXAMPLES, ROWS_PER_STEP, aux_loss)
+    for actual in on_ranks(ranks, train, saved(family), Layout(expert=degree), steps={"aux_coef": 0.7}):
+        assert_same_steps(actual, expected)
+        assert [step["aux_loss"] for step in actual] == pytest.approx([value.item() for value in values], rel=1e-5)
+
+
+def train_own_model(folder, on_meta):
+    model = load_plain(folder)
+    if on_meta:
+        with torch.device("meta"):
+            model = type(model)(model.config)
+    return our_steps(parallelize(model, Layout(expert=2), checkpoint_name_or_path=folder if on_meta else None))
+
+
+@pytest.mark.parametrize("on_meta", [False, True])
+def test_parallelize_takes_a_model_that_the_user_built(saved, on_meta):
+    expected = reference_steps(load_plain(saved("granite")), EXAMPLES, ROWS_PER_STEP)
+    for actual in on_ranks(4, train_own_model, saved("granite"), on_meta):
+        assert_same_steps(actual, expected)
+
+
+def train_with_fault(folder, fault):
+    module = importlib.import_module("moe_parallel.experts.module")
+    right = module.expert_mlp
+    module.expert_mlp = {
+        "unscaled": lambda *args, **options: right(*args, **options | {"gradient_scale": 1.0}),
+        "detached": lambda x, index, weight, *args, **options: right(
+            x, index, weight.detach() + 0 * weight, *args, **options
+        ),
+    }[fault]
+    return train(folder, Layout(expert=2))
+
+
+@pytest.mark.parametrize("fault", ["unscaled", "detached"])
+def test_the_comparison_catches_a_planted_fault(saved, fault):
+    expected = reference_steps(load_plain(saved("mixtral")), EXAMPLES, ROWS_PER_STEP)
+    actual = on_ranks(2, train_with_fault, saved("mixtral"), fault)[0]
+    with pytest.raises(AssertionError, match="norm"):
+        assert_same_steps(actual, expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", FAMILIES)
+def test_cuda_and_nccl_match(saved, family):
+    check(min(torch.cuda.device_count(), 4), saved(family), Layout(), backend="nccl")
