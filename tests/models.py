@@ -40,7 +40,7 @@ CONFIGS = {
     ),
     "dense": ("llama", {"intermediate_size": 28}),
     "capped": ("gemma2", {"intermediate_size": 28, "head_dim": 8, "final_logit_softcapping": 1.5}),
-    "gpt_oss": ("gpt_oss", {"intermediate_size": 10, "num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 8}),
+    "gpt_oss": ("gpt_oss", {"intermediate_size": 16, "num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 8}),
     "llama4": (
         "llama4_text",
         {"intermediate_size": 10, "intermediate_size_mlp": 20, "num_local_experts": 4, "head_dim": 8},

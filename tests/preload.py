@@ -3,7 +3,7 @@
 import importlib
 
 for name in (
-    "torch._dynamo.testing",
+    "torch._dynamo",
     "peft",
     "moe_parallel.train.run",
     "moe_kernels.grouped_mm",

@@ -126,10 +126,11 @@ def test_replicas_that_cannot_be_sharded_are_reduced_and_named(saved, old_torch)
 
 def train_compiled(folder, mode, backend):
     model = load_model(folder, Layout(expert=2), dtype=torch.float32, activation_checkpointing=mode)
-    counter = torch._dynamo.testing.CompileCounterWithBackend(backend)
+    # transformers' attention sets and resets a context variable.
+    torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
     for layer in find_layers(model):
-        layer.forward = torch.compile(layer.forward, fullgraph=True, dynamic=True, backend=counter)
-    return our_steps(model, make_examples(36)), counter.frame_count
+        layer.forward = torch.compile(layer.forward, fullgraph=True, dynamic=True, backend=backend)
+    return our_steps(model, make_examples(36)), torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
 
 @pytest.mark.parametrize(

@@ -51,4 +51,6 @@ def publish(staging: Path, folder: Path) -> None:
         if file.is_file():
             destination = folder / file.relative_to(staging)
             destination.parent.mkdir(exist_ok=True)
+            # safetensors makes files that only their owner can read.
+            file.chmod(folder.stat().st_mode & 0o666)
             file.replace(destination)

@@ -14,12 +14,14 @@ from moe_parallel.experts.module import sharded_experts
 from moe_parallel.experts.placement import place
 from moe_parallel.layout import Meshes
 from moe_parallel.messages import some, warn
+from moe_parallel.parallel import gloo
 from moe_parallel.parallel.layers import find_layers
 from moe_parallel.shards import box_on_mesh, distribute
 
 
 def apply_fsdp(model: nn.Module, meshes: Meshes, compute_dtype: torch.dtype, float32: set[nn.Parameter]) -> None:
     """Shard every parameter, the experts' included. Those in `float32` are not cast to `compute_dtype`."""
+    layers = find_layers(model)
     ignored, shard_dims = _place_experts(model, meshes)
     expert_mesh_info = private.fsdp_mesh_info(meshes.expert_fsdp) if shard_dims else None
 
@@ -39,6 +41,11 @@ def apply_fsdp(model: nn.Module, meshes: Meshes, compute_dtype: torch.dtype, flo
         )
         # Other reductions become pre-multiplied sums, which have given zeros in bf16 on NCCL.
         unit.set_force_sum_reduction_for_comms(True)
+        # FSDP2 takes no custom collectives for a layer with two meshes. Every rank must decide alike.
+        two_meshes = (module in layers or not layers) and meshes.expert.size() > 1 and meshes.expert_fsdp.size() > 1
+        if meshes.dense.device_type == "cpu" and not two_meshes:
+            unit.set_custom_all_gather(cast(Any, gloo.AllGather()))
+            unit.set_custom_reduce_scatter(cast(Any, gloo.ReduceScatter()))
         return unit
 
     # A unit has one dtype. So what stays in fp32 is left whole if it is frozen, and else gets a unit of its own.
@@ -48,7 +55,6 @@ def apply_fsdp(model: nn.Module, meshes: Meshes, compute_dtype: torch.dtype, flo
             shard(module, torch.float32)
 
     # The last layer and the root, which holds the head, are the first that the backward needs.
-    layers = find_layers(model)
     units = [shard(layer, reshard=layer is not layers[-1]) for layer in layers]
     if (embedding := _untied_embedding(model)) is not None:
         shard(embedding)

@@ -40,7 +40,8 @@ def apply_recompute(model: Any, mode: str) -> None:
         warn(f"{problem}, so all activations are kept.")
         return
     options = {"use_reentrant": False, "context_fn": _full_contexts if mode == "full" else _selective_contexts}
-    model.gradient_checkpointing_enable(gradient_checkpointing_kwargs=options)
+    # The second is the name in older releases of transformers.
+    (getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable)(options)
     # Only reentrant checkpointing needs the input gradient that transformers has just turned on.
     model.disable_input_require_grads()
 

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from moe_parallel.train.logits import LogitTransform
 
 # The most logits that exist at a time.
-CPU_CHUNK_ELEMENTS = 2**24
+CPU_CHUNK_ELEMENTS = 2**26
 GPU_CHUNK_ELEMENTS = 2**28
 
 
@@ -49,32 +49,14 @@ class _FusedLinear(torch.autograd.Function):
         loss = hidden.new_zeros((), dtype=wide)
         for start in range(0, max(len(hidden), 1), rows):
             chunk, target = hidden[start : start + rows], targets[start : start + rows, None]
-            if transform.cap is None:
-                # Scaling [rows, H] is cheaper than scaling [rows, V], but in bf16 it would round.
-                exact = chunk.dtype == wide or transform.scale == 1
-                logits = (
-                    (chunk * transform.scale) @ weight.T if exact else (chunk @ weight.T).to(wide).mul_(transform.scale)
-                )
-            else:
-                logits = transform((chunk @ weight.T).to(wide))
-            log_probs = logits.log_softmax(dim=1, dtype=wide)
-            loss -= log_probs.gather(1, target).sum()
-
-            grad = log_probs.exp_().scatter_add_(1, target, log_probs.new_full(target.shape, -1))
-            if transform.cap is not None:
-                grad *= logits.div_(transform.cap).square_().neg_().add_(1)
-            del logits
+            grad, chunk_loss = _logit_gradient((chunk @ weight.T).to(wide), target, transform)
+            loss += chunk_loss
             grad = grad.to(hidden.dtype)
             if grad_hidden is not None:
                 torch.mm(grad, weight, out=grad_hidden[start : start + rows])
-            if not ctx.needs_input_grad[1]:
-                continue
-            if grad_weight is None:
-                grad_weight = (grad.T @ chunk).to(wide)
-            elif grad.dtype == wide:
-                grad_weight.addmm_(grad.T, chunk)
-            else:
-                grad_weight += grad.T @ chunk
+            if ctx.needs_input_grad[1]:
+                grad_weight = _add_product(grad_weight, grad.T, chunk, wide)
+            del grad
         ctx.grads, ctx.scale, ctx.dtype = (grad_hidden, grad_weight), transform.scale, hidden.dtype
         return loss
 
@@ -87,3 +69,23 @@ class _FusedLinear(torch.autograd.Function):
         # In fp32, because a 16-bit tensor would round the factor first.
         scaled = (None if grad is None else grad.to(factor.dtype).mul_(factor).to(ctx.dtype) for grad in grads)
         return *scaled, None, None, None
+
+
+def _logit_gradient(logits: Tensor, target: Tensor, transform: LogitTransform) -> tuple[Tensor, Tensor]:
+    """Overwrite the head's output with the loss's gradient, short of the transform's scale. Return it and the loss."""
+    slope = None
+    if transform.cap is not None:
+        slope = 1 - logits.mul_(transform.scale / transform.cap).tanh_().square()
+        logits *= transform.cap
+    elif transform.scale != 1:
+        logits *= transform.scale
+    torch.log_softmax(logits, dim=1, out=logits)
+    loss = -logits.gather(1, target).sum()
+    logits.exp_().scatter_(1, target, logits.gather(1, target) - 1)
+    return logits if slope is None else logits.mul_(slope), loss
+
+
+def _add_product(total: Tensor | None, left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
+    if total is None:
+        return (left @ right).to(dtype)
+    return total.addmm_(left, right) if left.dtype == dtype else total.add_(left @ right)
