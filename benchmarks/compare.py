@@ -56,7 +56,9 @@ def report(results: dict[str, list[dict[str, Any]]], settings: Settings) -> None
         f"{settings.model_name_or_path}, {settings.layers} layers, {ours['dtype']}, {settings.ranks} ranks of "
         f"{settings.tokens} tokens on {ours['device']}. Measured matmul peak of all ranks: {peak / 1e9:,.0f} GFLOP/s.\n"
     )
-    print("| | tokens/s | peak GiB a rank | our speed over its | our memory over its | share of peak | first, last loss |")
+    print(
+        "| | tokens/s | peak GiB a rank | our speed over its | our memory over its | share of peak | first, last loss |"
+    )
     print("|---|---|---|---|---|---|---|")
     seconds = {name: statistics.median(s for run in runs for s in run["seconds"]) for name, runs in results.items()}
     memory = {name: max(run["peak_bytes"] for run in runs) for name, runs in results.items()}

@@ -33,12 +33,16 @@ Contender = tuple[Any, Callable[[Tensor], float]]  # the model, and a function t
 
 def ours(settings: Settings, dtype: torch.dtype) -> Contender:
     """The step of the training script, with its defaults."""
-    model = load_model(settings.model_name_or_path, Layout(expert=settings.ranks), dtype=dtype, num_layers=settings.layers)
+    model = load_model(
+        settings.model_name_or_path, Layout(expert=settings.ranks), dtype=dtype, num_layers=settings.layers
+    )
     optimizer = AdamW(parameter_groups(model, 0.01), LEARNING_RATE, (0.9, 0.999), seed=0)
     lengths, targets = [settings.tokens] * settings.ranks, (settings.tokens - 1) * settings.ranks
 
     def step(row: Tensor) -> float:
-        return train_step(model, optimizer, Step([{"input_ids": row, "labels": row}], lengths, targets), 0.0, 1.0)["loss"]
+        return train_step(model, optimizer, Step([{"input_ids": row, "labels": row}], lengths, targets), 0.0, 1.0)[
+            "loss"
+        ]
 
     return model, step
 
@@ -94,7 +98,9 @@ def peak_memory(device: torch.device) -> int:
 
 def work(device: torch.device) -> None:
     name, folder, settings = sys.argv[1], Path(sys.argv[2]), flags.parse(Settings, sys.argv[3:])
-    dtype = default_compute_dtype(device, torch.bfloat16) if settings.dtype == "auto" else getattr(torch, settings.dtype)
+    dtype = (
+        default_compute_dtype(device, torch.bfloat16) if settings.dtype == "auto" else getattr(torch, settings.dtype)
+    )
     dist.barrier()
     peak_flops = torch.tensor(measure_matmul(device, dtype, seconds=2), device=device)
     dist.all_reduce(peak_flops)
@@ -120,7 +126,9 @@ def work(device: torch.device) -> None:
             "flops": flops,
             "peak_flops": float(peak_flops),
             "dtype": str(dtype).removeprefix("torch."),
-            "device": torch.cuda.get_device_name() if device.type == "cuda" else torch.cpu.get_capabilities()["cpu_name"],
+            "device": torch.cuda.get_device_name()
+            if device.type == "cuda"
+            else torch.cpu.get_capabilities()["cpu_name"],
         }
         (folder / "result.json").write_text(json.dumps(result))
 

@@ -14,7 +14,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 __all__ = ["TorchDispatchMode"]
 
-ALL_TO_ALL = torch.ops._c10d_functional.all_to_all_single.default
 FSDP_TAKES_A_MESH_PER_PARAMETER = hasattr(_fsdp_common, "ShardPlacementResult")
 
 

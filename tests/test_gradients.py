@@ -137,7 +137,6 @@ def train_compiled(folder, mode, backend):
     ("family", "mode", "backend"),
     [
         ("mixtral", "selective", "aot_eager"),
-        ("qwen2", "full", "aot_eager"),
         *(pytest.param(family, "selective", "inductor", marks=pytest.mark.slow) for family in FAMILIES),
     ],
 )

@@ -22,7 +22,9 @@ class AllGather(_Collective):
 
 
 class ReduceScatter(_Collective):
-    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: Any, op: Any, async_op: bool = False) -> None:
+    def __call__(
+        self, output_tensor: Tensor, input_tensor: Tensor, group: Any, op: Any, async_op: bool = False
+    ) -> None:
         if op != dist.ReduceOp.SUM:
             raise NotImplementedError(f"This reduce-scatter sums, and cannot take {op}.")
         parts = input_tensor.view(group.size(), -1)

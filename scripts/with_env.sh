@@ -1,0 +1,14 @@
+#!/usr/bin/env bash
+# Run a command in the project's virtual environment (.venv, or $VENV), which is set up on first use.
+set -euo pipefail
+root="$(cd "$(dirname "$0")/.." && pwd)"
+venv="${VENV:-$root/.venv}"
+
+if ! cmp -s "$root/setup.py" "$venv/installed"; then
+    "${PYTHON:-python3}" -m venv "$venv"
+    # The version that the tests and figures were made with. The package itself takes any from 2.11.
+    "$venv/bin/pip" install --quiet "torch==${TORCH_VERSION:-2.13.0}" >&2
+    "$venv/bin/pip" install --quiet --editable "$root[dev]" >&2
+    cp "$root/setup.py" "$venv/installed"
+fi
+PATH="$venv/bin:$PATH" exec "$@"

@@ -1,0 +1,86 @@
+import subprocess
+import sys
+
+import pytest
+
+from moe_parallel import UsageError, flags
+from moe_parallel.train.options import Options
+from tests.conftest import ROOT
+
+
+def parse(*argv):
+    return flags.parse(Options, list(argv))
+
+
+@pytest.mark.parametrize(
+    ("argv", "name", "value"),
+    [
+        (["--shuffle", "false"], "shuffle", False),
+        (["--noshuffle"], "shuffle", False),
+        (["--tf32", "--seed", "1"], "tf32", True),
+        (["--max-steps=3"], "max_steps", 3),
+        (["--truncate_model_for_debug"], "num_layers", 2),
+        (["--truncate_model_for_debug", "true"], "num_layers", 2),
+        (["--truncate_model_for_debug", "1"], "num_layers", 1),
+        (["--truncate_model_for_debug", "False"], "num_layers", None),
+        (["--response_template", "[INST]"], "response_template", "[INST]"),
+        (["--output_dir", "1e5"], "output_dir", "1e5"),
+        (["--betas", "(0.8, 0.95)"], "betas", (0.8, 0.95)),
+        (["--mixed_precision", "no"], "mixed_precision", "no"),
+        (["--mixed_precision", "False"], "mixed_precision", False),
+    ],
+)
+def test_values_get_their_types(argv, name, value):
+    assert getattr(parse(*argv), name) == value
+
+
+@pytest.mark.parametrize(
+    ("argv", "message"),
+    [
+        (["--expert_degre", "2"], "Did you mean --expert_degree"),
+        (["--max_steps", "1.5"], "takes a whole number, not '1.5'"),
+        (["--max_steps"], "has no value"),
+        (["--data_path", "--tf32"], "has no value"),
+        (["--learning_rate", "nan"], "takes a number"),
+        (["--learning_rate", "-1"], "at least 0"),
+        (["--betas", "0.9,1"], "below 1"),
+        (["--betas", "0.9"], "2 numbers"),
+        (["--load_model_dtype", "int8"], "bfloat16, float16 or float32"),
+        (["--shuffle", "maybe"], "True or False"),
+        (["data.json"], "belongs to no flag"),
+        (["--", "--interactive"], "not a flag"),
+        (["--config", "absent.yaml"], "cannot be read"),
+        (["--lr_scheduler_type", "constant", "--num_warmup_steps", "3"], "constant_with_warmup"),
+    ],
+)
+def test_bad_flags_are_refused(argv, message):
+    with pytest.raises(UsageError, match=message):
+        parse(*argv)
+
+
+def test_flags_override_the_yaml_file(tmp_path):
+    path = tmp_path / "run.yaml"
+    path.write_text("learning_rate: 1e-4\nseed: 1\nmixed_precision: no\nbetas: [0.5, 0.6]\nmax_steps: null\n")
+    assert parse("--seed", "2", "--config", str(path)) == Options(
+        learning_rate=1e-4, seed=2, mixed_precision="no", betas=(0.5, 0.6)
+    )
+    path.write_text("sead: 1")
+    with pytest.raises(UsageError, match=r"run.yaml: sead .* --seed"):
+        parse("--config", str(path))
+
+
+def test_help_needs_no_torch():
+    code = "import sys; from moe_parallel.cli import main; main(['train', '--help']); assert 'torch' not in sys.modules"
+    assert (
+        "--expert_degree"
+        in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    )
+
+
+def test_the_docs_list_every_flag_as_it_is():
+    page = (ROOT / "docs/flags.md").read_text()
+    rows = [
+        f"| `{name}` | {f'`{default}`' if default else ''} | {text} |"
+        for _, name, default, text in flags.describe(Options)
+    ]
+    assert [row for row in rows if row not in page] == []

@@ -1,0 +1,50 @@
+"""Each private API that we lean on still does what we take it to do."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Shard
+
+from moe_parallel import private
+from tests import models
+from tests.ranks import on_ranks
+
+
+def distributed_parts():
+    rank = dist.get_rank()
+    sent = torch.tensor([2.0 * rank, 2.0 * rank + 1])
+    assert private.all_to_all(sent, [1, 1], [1, 1], dist.group.WORLD).tolist() == [rank, rank + 2]
+    assert private.all_reduce(sent, dist.group.WORLD).tolist() == [2, 4]
+
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    private.hide_from_fsdp(model[1])
+    mesh = init_device_mesh("cpu", (2,))
+    assert hasattr(torch.distributed.fsdp._fully_shard._fsdp_common, "ShardPlacementResult") == (
+        torch.__version__ >= "2.12"
+    )
+    info = private.fsdp_mesh_info(mesh)
+    place = private.fsdp_placement if private.FSDP_TAKES_A_MESH_PER_PARAMETER else lambda dim, info: Shard(dim)
+    fully_shard(model, mesh=mesh, shard_placement_fn=lambda parameter: place(parameter.ndim - 1, info))
+    assert model[0].weight.placements == (Shard(1),)
+    assert not isinstance(model[1].weight, DTensor)
+    assert private.fsdp_managed(model) == set(model[0].parameters())
+
+
+def test_torch_distributed():
+    on_ranks(2, distributed_parts)
+
+
+def test_torch_operators():
+    assert private.describe_operation(torch.ops.aten.add_.Tensor) == ("aten::add_", ["self", "other", "alpha"], True)
+    with pytest.raises(RuntimeError):
+        private.assume(False)
+
+
+def test_transformers():
+    model = models.build("deepseek")
+    assert private.layer_class_names(model) == {"DeepseekV3DecoderLayer"}
+    assert private.float32_patterns(model, torch.bfloat16) == ["e_score_correction_bias"]
+    assert private.gate_function(model.model.layers[1].mlp.experts)(torch.tensor([100.0, 2.0])) == 200
