@@ -53,7 +53,7 @@ def report(results: dict[str, list[dict[str, Any]]], settings: Settings) -> None
     ours = results["moe_parallel"][0]
     peak = max(run["peak_flops"] for runs in results.values() for run in runs)
     print(
-        f"{settings.model_name_or_path}, {settings.layers} layers, {ours['dtype']}, {settings.ranks} ranks of "
+        f"{settings.model_name_or_path}, {settings.layers} layers, {'LoRA' if settings.lora else 'full'}, {ours['dtype']}, {settings.ranks} ranks of "
         f"{settings.tokens} tokens on {ours['device']}. Measured matmul peak of all ranks: {peak / 1e9:,.0f} GFLOP/s.\n"
     )
     print(

@@ -18,6 +18,7 @@ class Settings:
     dtype: Literal["auto", "bfloat16", "float32"] = flag(
         "auto", "Of every contender. auto is bfloat16 where the device has instructions for it, and else float32."
     )
+    lora: bool = flag(False, "Train adapters of rank 16 on the attention and the experts, beside PEFT under FSDP2.")
     data_path: str | None = flag(None, "Any file that training reads. By default the bundled sample.")
     response_template: str = flag("### Response", "As in training. Here every token is a target.")
     ranks: int = flag(2, "Processes, which is also the expert degree.", least=1)

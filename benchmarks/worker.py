@@ -11,8 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
+from peft import LoraConfig, get_peft_model
 from settings import Settings
 from torch import Tensor
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers import AutoModelForCausalLM
 from transformers.distributed import DistributedConfig
 
@@ -21,6 +23,7 @@ from moe_parallel.checkpoint.build import truncate
 from moe_parallel.checkpoint.source import read_config
 from moe_parallel.data.loader import Step
 from moe_parallel.devices import default_compute_dtype
+from moe_parallel.parallel.layers import find_layers
 from moe_parallel.train.flops import FlopCounter, measure_matmul
 from moe_parallel.train.launch import run_rank
 from moe_parallel.train.loop import train_step
@@ -31,11 +34,17 @@ LEARNING_RATE = 1e-5
 Contender = tuple[Any, Callable[[Tensor], float]]  # the model, and a function that trains it on a row
 
 
+def lora_config(settings: Settings) -> Any:
+    attention, experts = ["q_proj", "k_proj", "v_proj", "o_proj"], ["experts.gate_up_proj", "experts.down_proj"]
+    return (
+        LoraConfig(r=16, lora_alpha=16, target_modules=attention, target_parameters=experts) if settings.lora else None
+    )
+
+
 def ours(settings: Settings, dtype: torch.dtype) -> Contender:
     """The step of the training script, with its defaults."""
-    model = load_model(
-        settings.model_name_or_path, Layout(expert=settings.ranks), dtype=dtype, num_layers=settings.layers
-    )
+    name, layout = settings.model_name_or_path, Layout(expert=settings.ranks)
+    model = load_model(name, layout, dtype=dtype, num_layers=settings.layers, peft_config=lora_config(settings))
     optimizer = AdamW(parameter_groups(model, 0.01), LEARNING_RATE, (0.9, 0.999), seed=0)
     lengths, targets = [settings.tokens] * settings.ranks, (settings.tokens - 1) * settings.ranks
 
@@ -48,20 +57,25 @@ def ours(settings: Settings, dtype: torch.dtype) -> Contender:
 
 
 def peer(settings: Settings, dtype: torch.dtype, device: torch.device, checkpointing: bool) -> Contender:
-    """transformers' own expert parallelism and FSDP2, with its grouped matmul and torch's fused AdamW."""
+    """transformers' grouped matmul and torch's fused AdamW, under its own expert parallelism and FSDP2.
+
+    That takes no LoRA on experts, so with adapters the peer is PEFT under FSDP2 alone.
+    """
     config = read_config(settings.model_name_or_path)
     truncate(config, settings.layers)
-    model = AutoModelForCausalLM.from_pretrained(
-        settings.model_name_or_path,
-        config=config,
-        dtype=dtype,
-        experts_implementation="grouped_mm",
-        distributed_config=DistributedConfig(
-            fsdp_size=settings.ranks, ep_size=settings.ranks, ep_implementation="all_to_all"
-        ),
-    ).train()
+    options = {"config": config, "dtype": dtype, "experts_implementation": "grouped_mm"}
+    if not settings.lora:
+        sizes = {"fsdp_size": settings.ranks, "ep_size": settings.ranks}
+        options["distributed_config"] = DistributedConfig(**sizes, ep_implementation="all_to_all")
+    model = AutoModelForCausalLM.from_pretrained(settings.model_name_or_path, **options).train()
     if checkpointing:
         model.gradient_checkpointing_enable()
+    if settings.lora:
+        model = get_peft_model(model, lora_config(settings))
+        # The run without checkpointing spends memory on speed, so it does not gather its weights twice either.
+        for layer in find_layers(model):
+            fully_shard(layer, mp_policy=MixedPrecisionPolicy(dtype), reshard_after_forward=checkpointing)
+        fully_shard(model, mp_policy=MixedPrecisionPolicy(dtype))
     # A fused update takes tensors of one mesh. torch's own clipping fails on two, so the peer borrows ours.
     by_mesh: dict[Any, list[Tensor]] = {}
     for parameter in model.parameters():

@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from moe_parallel.adapters.prepare import prepare_peft
     from moe_parallel.checkpoint.export import save_pretrained
     from moe_parallel.layout import Layout
     from moe_parallel.messages import UsageError
@@ -22,6 +23,7 @@ _HOMES = {
     "get_moe_kwargs": "shard",
     "load_model": "shard",
     "parallelize": "shard",
+    "prepare_peft": "adapters.prepare",
     "save_pretrained": "checkpoint.export",
     "shard_moe": "shard",
 }
@@ -34,6 +36,7 @@ __all__ = [
     "get_moe_kwargs",
     "load_model",
     "parallelize",
+    "prepare_peft",
     "save_pretrained",
     "shard_moe",
 ]

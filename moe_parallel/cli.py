@@ -5,10 +5,12 @@ import sys
 import time
 import warnings
 from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from moe_parallel import flags
-from moe_parallel.messages import MoeParallelWarning, UsageError, either
+from moe_parallel.messages import MoeParallelWarning, UsageError, either, notice
 from moe_parallel.train.options import Options
 
 # Huge pages for large CPU tensors. Faulting fresh ones in 4 KiB at a time takes longer than filling them.
@@ -53,6 +55,26 @@ def _train(options: Options, argv: list[str]) -> None:
     launch.run_rank(lambda device: run(options, device))
 
 
+@dataclass(frozen=True)
+class ExportOptions:
+    """Merge a LoRA adapter into its base model, in one process."""
+
+    adapter: str | None = flags.flag(None, "The adapter's folder, or its name on the hub.", group="export")
+    output_dir: str | None = flags.flag(None, "Where to write the merged model.")
+    model_name_or_path: str | None = flags.flag(None, "The base model. By default the one that the adapter names.")
+    overwrite_output_dir: bool = flags.flag(False, "Replace the model in a folder that is not empty.")
+
+
+def _export(options: ExportOptions, argv: list[str]) -> None:
+    if options.adapter is None or options.output_dir is None:
+        raise UsageError("export needs --adapter DIR and --output_dir OUT.")
+    from moe_parallel.adapters.export import export_merged
+
+    folder = Path(options.output_dir).expanduser()
+    export_merged(options.adapter, options.model_name_or_path, folder, options.overwrite_output_dir)
+    notice(f"Saved to {folder}.")
+
+
 def _shorten_warnings() -> None:
     format_other = warnings.formatwarning
 
@@ -63,4 +85,7 @@ def _shorten_warnings() -> None:
     warnings.formatwarning = format_warning
 
 
-_COMMANDS: dict[str, tuple[type, Callable[[Any, list[str]], None]]] = {"train": (Options, _train)}
+_COMMANDS: dict[str, tuple[type, Callable[[Any, list[str]], None]]] = {
+    "train": (Options, _train),
+    "export": (ExportOptions, _export),
+}

@@ -1,12 +1,19 @@
 """This process's device, what it can compute in, and its process group."""
 
+import contextlib
+import math
 import os
+from datetime import timedelta
+from pathlib import Path
 
+import psutil
 import torch
 import torch.distributed as dist
 
 from moe_parallel.messages import UsageError
 
+# Ranks wait for one that is downloading a model or writing it out, which can outlast NCCL's 10 minutes.
+_TIMEOUT = timedelta(hours=2)
 _CPU_INSTRUCTIONS = {
     torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"),
     torch.float16: ("avx512_fp16", "amx_fp16", "fp16_arith"),
@@ -54,6 +61,7 @@ def join_process_group(
             rank=int(os.environ.get("RANK", 0)) if rank is None else rank,
             world_size=size,
             store=store,
+            timeout=_TIMEOUT,
             device_id=None if device.type == "cpu" else device,
         )
     for name, given, actual in (("rank", rank, dist.get_rank()), ("world_size", world_size, dist.get_world_size())):
@@ -75,3 +83,23 @@ def has_instructions(device: torch.device, dtype: torch.dtype) -> bool:
 def default_compute_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
     """Emulated 16-bit matmuls are many times slower than fp32 ones, so such weights are cast up as they are used."""
     return dtype if has_instructions(device, dtype) else torch.float32
+
+
+def usable_cores() -> int:
+    """The cores that this process may run on, within its container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        cores = min(cores, math.ceil(int(quota) / int(period)))
+    return cores
+
+
+def free_memory(device: torch.device) -> int:
+    """Bytes. On a CPU, what is free within the container's limit."""
+    if device.type != "cpu":
+        return torch.get_device_module(device.type).mem_get_info(device)[0]
+    free = psutil.virtual_memory().available
+    for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        with contextlib.suppress(OSError, ValueError):
+            free = min(free, int(Path(limit).read_text()))
+    return free

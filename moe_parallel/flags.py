@@ -100,7 +100,7 @@ def _read_yaml(path: Any) -> dict[str, Any]:
 
 def _convert(given: Any, item: Field[Any], label: str) -> Any:
     kinds = get_args(item.type) if get_origin(item.type) in (Union, types.UnionType) else (item.type,)
-    if type(None) in kinds and given in ("None", "null", "~", ""):
+    if type(None) in kinds and given in ("None", "null", "~"):
         return None
     for kind in sorted((kind for kind in kinds if kind is not type(None)), key=lambda kind: kind is bool):
         with contextlib.suppress(ValueError, KeyError):
@@ -120,6 +120,13 @@ def _as(kind: Any, given: Any) -> Any:
     if get_origin(kind) is tuple:
         parts = given if isinstance(given, list) else re.split(r"[,\s]+", str(given).strip("()[] "))
         return tuple(_as(part_kind, part) for part_kind, part in zip(get_args(kind), parts, strict=True))
+    if get_origin(kind) is dict:
+        if not isinstance(given, dict):
+            entries = [re.fullmatch(r"(.+)[=:]([^=:]+)", entry) for entry in str(given).strip("{} ").split(",")]
+            if not all(entries):
+                raise ValueError
+            given = {entry[1].strip("\"' "): entry[2] for entry in entries if entry}
+        return {key: _as(get_args(kind)[1], value) for key, value in given.items()}
     if kind is bool:
         return _BOOLEANS[str(given).lower()]
     if get_origin(kind) is Literal:
@@ -137,4 +144,6 @@ def _name(kind: Any) -> str:
         return either(get_args(kind))
     if get_origin(kind) is tuple:
         return f"{len(get_args(kind))} numbers with a comma between them"
+    if get_origin(kind) is dict:
+        return "pattern=number pairs with commas between them"
     return {bool: "True or False", int: "a whole number", float: "a number", str: "a text"}[kind]

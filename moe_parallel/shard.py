@@ -1,6 +1,7 @@
 """The public ways to shard a model: the parts of the library, put together in order."""
 
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,22 +10,25 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
-from transformers import GenerationConfig
 
 from moe_kernels import BACKEND_NAMES, BackendUnavailableError, choose_backend
 from moe_parallel import private
-from moe_parallel.checkpoint.build import build_empty, float32_names, rebuild_buffers, retype, truncate
+from moe_parallel.adapters.prepare import add_adapters
+from moe_parallel.adapters.start import share_adapters, start_adapters
+from moe_parallel.checkpoint.adapter import Adapter, check_adapter, load_adapter, open_adapter
+from moe_parallel.checkpoint.build import build_empty, float32_names, main_dtype, rebuild_buffers, retype, truncate
 from moe_parallel.checkpoint.load import LoadPlan, load_weights, plan_load
-from moe_parallel.checkpoint.source import Checkpoint, find_file, read_config
+from moe_parallel.checkpoint.source import Checkpoint, read_config, read_generation_config
+from moe_parallel.checkpoint.wrapped import adapter_tensors, base_tensors, is_adapted, require_no_stock_peft, unwrap
 from moe_parallel.devices import default_compute_dtype, join_process_group
-from moe_parallel.experts.find import PROJECTIONS, count_experts, find_experts, obstacle, require_shardable
-from moe_parallel.experts.module import ShardedExperts, sharded_experts
+from moe_parallel.experts.find import count_experts, find_experts, obstacle, require_shardable
+from moe_parallel.experts.module import ShardedExperts, sharded_experts, take_over
 from moe_parallel.experts.placement import place
 from moe_parallel.layout import Layout, build_flat_mesh, build_meshes, resolve
 from moe_parallel.messages import UsageError, either, some, warn
 from moe_parallel.parallel.fsdp import apply_fsdp
 from moe_parallel.parallel.recompute import apply_recompute
-from moe_parallel.parallel.unreduced import watch_for_unreduced
+from moe_parallel.parallel.unreduced import watch_first_step
 
 PathLike = str | os.PathLike[str]
 
@@ -99,20 +103,23 @@ def shard_moe(
 
     device = join_process_group(device_type, rank, world_size)
     degree = resolve(Layout(expert=ep_size), dist.get_world_size(), count_experts(experts)).expert or 1
-    plan = _plan_meta_weights(model, checkpoint_name_or_path)
+    source = _prepare_meta_weights(model, checkpoint_name_or_path)
     stored = next(iter(experts.values())).get_parameter("down_proj").dtype
     dtype = torch.float16 if settings["fp16"] else torch.bfloat16 if settings["bf16"] else stored
     backend = _backend_or_auto(settings["mlp_impl"].replace("sparse", "megablocks"), device, dtype)
 
+    plan = plan_load(model, Checkpoint(source)) if source else None
+
     mesh = build_flat_mesh(degree, dist.get_world_size(), device.type, key_dp, key_ep)
-    for module in _swap_experts(model, experts, backend, mesh[key_ep]):
-        for name in PROJECTIONS:
-            module.register_parameter(name, place(module.get_parameter(name), mesh))
+    if is_adapted(model):
+        share_adapters(model, device)
+    for module in _claim_experts(model, experts, backend, mesh[key_ep]):
+        for owner in module.modules():
+            for name, parameter in list(owner.named_parameters(recurse=False)):
+                owner.register_parameter(name, place(parameter, mesh))
         private.hide_from_fsdp(module)
-    if plan:
-        load_weights(model, plan, model.state_dict(keep_vars=True), device)
-    model.to(device)
-    watch_for_unreduced(model)
+    _load(model, plan, device)
+    watch_first_step(unwrap(model))
     return mesh
 
 
@@ -138,8 +145,8 @@ def parallelize(
     """
     _require_unsharded(model)
     device = join_process_group(device_type)
-    plan = _plan_meta_weights(model, checkpoint_name_or_path)
-    return fill(_shard(model, plan, layout, device, compute_dtype, experts_backend, activation_checkpointing))
+    source = _prepare_meta_weights(model, checkpoint_name_or_path)
+    return fill(shard_unloaded(model, source, layout, device, compute_dtype, experts_backend, activation_checkpointing))
 
 
 def load_model(
@@ -147,6 +154,8 @@ def load_model(
     layout: Layout | None = None,
     *,
     dtype: torch.dtype = torch.bfloat16,
+    peft_config: Any = None,
+    adapter_name_or_path: PathLike | None = None,
     compute_dtype: torch.dtype | None = None,
     attn_implementation: str | None = None,
     num_layers: int | None = None,
@@ -158,141 +167,140 @@ def load_model(
 
     Args:
         dtype: what the weights are stored in. With float16, those that train are stored in fp32.
+        peft_config: a `LoraConfig`, as for `prepare_peft`. The adapters are fp32, and the result is a `PeftModel`.
+        adapter_name_or_path: a PEFT adapter to go on training, in place of `peft_config`.
         attn_implementation: transformers' name. By default "sdpa", or what the model needs.
         num_layers: keep only the first layers, for debugging.
 
     The other arguments are those of `parallelize`.
     """
-    return fill(
-        prepare_model(
-            name,
-            layout,
-            dtype=dtype,
-            compute_dtype=compute_dtype,
-            attn_implementation=attn_implementation,
-            num_layers=num_layers,
-            experts_backend=experts_backend,
-            activation_checkpointing=activation_checkpointing,
-            device=join_process_group(device_type),
-        )
+    if peft_config is not None and adapter_name_or_path is not None:
+        raise UsageError("The adapter brings its own config. Pass peft_config or adapter_name_or_path, not both.")
+    device = join_process_group(device_type)
+    model = build_model(name, dtype, attn_implementation, num_layers)
+    adapter = None if adapter_name_or_path is None else open_adapter(str(adapter_name_or_path))
+    if adapter or peft_config is not None:
+        model = add_adapters(model, adapter.config if adapter else peft_config, as_stock=adapter is not None)
+    prepared = shard_unloaded(
+        model, str(name), layout, device, compute_dtype, experts_backend, activation_checkpointing
     )
+    return fill(prepared, adapter)
 
 
 @dataclass(frozen=True)
 class Prepared:
-    """A model that is sharded and checked, but whose weights are not read yet."""
+    """A model that is sharded, but whose checkpoint is not opened yet, for that may start a long download."""
 
     model: Any
-    plan: LoadPlan | None
+    source: str | None
     layout: Layout
     device: torch.device
     compute_dtype: torch.dtype
 
 
-def prepare_model(
-    name: PathLike,
-    layout: Layout | None,
-    *,
-    dtype: torch.dtype,
-    compute_dtype: torch.dtype | None,
-    attn_implementation: str | None,
-    num_layers: int | None,
-    experts_backend: str,
-    activation_checkpointing: str,
-    device: torch.device,
-) -> Prepared:
-    """All of `load_model` that can refuse its input."""
+def build_model(name: PathLike, dtype: torch.dtype, attn_implementation: str | None, num_layers: int | None) -> Any:
     config = read_config(str(name))
     if num_layers is not None:
         truncate(config, num_layers)
     model = build_empty(config, dtype, attn_implementation)
-    # Before the checkpoint is opened, which may start a long download.
-    _resolve(model, layout)
-    if find_file(str(name), "generation_config.json"):
-        model.generation_config = GenerationConfig.from_pretrained(name)
-    plan = plan_load(model, Checkpoint(name), everything=True)
-    compute_dtype = compute_dtype or default_compute_dtype(device, dtype)
-    return _shard(model, plan, layout, device, compute_dtype, experts_backend, activation_checkpointing)
+    read_generation_config(model, str(name))
+    return model
 
 
-def fill(prepared: Prepared) -> Any:
-    if prepared.plan:
-        load_weights(prepared.model, prepared.plan, prepared.model.state_dict(keep_vars=True), prepared.device)
-    return prepared.model.to(prepared.device).train()
+def fill(prepared: Prepared, adapter: Adapter | None = None) -> Any:
+    """Check the checkpoint and the adapter against the model, and then read them."""
+    model, device = prepared.model, prepared.device
+    if adapter:
+        check_adapter(model, adapter)
+    _load(model, plan_load(model, Checkpoint(prepared.source)) if prepared.source else None, device)
+    if adapter:
+        load_adapter(model, adapter, device)
+    return model.train()
 
 
-def _shard(
+def _load(model: nn.Module, plan: LoadPlan | None, device: torch.device) -> None:
+    if plan:
+        load_weights(model, plan, device)
+    if is_adapted(model):
+        start_adapters(model, device)
+    model.to(device)
+
+
+def shard_unloaded(
     model: nn.Module,
-    plan: LoadPlan | None,
+    source: str | None,
     layout: Layout | None,
     device: torch.device,
     compute_dtype: torch.dtype | None,
     experts_backend: str,
     activation_checkpointing: str,
 ) -> Prepared:
-    layout = _resolve(model, layout)
-    dtype = max(model.parameters(), key=torch.numel).dtype
+    experts = find_experts(model)
+    layout = resolve(layout or Layout(), dist.get_world_size(), count_experts(experts))
+    if layout.expert != 1:
+        require_shardable(experts, "Use --expert_degree 1 to train the model under plain FSDP2.")
+    dtype = main_dtype(model)
     compute_dtype = compute_dtype or default_compute_dtype(device, dtype)
     try:
         backend = choose_backend(experts_backend, device, compute_dtype)
     except BackendUnavailableError as error:
         raise UsageError(f"--experts_backend {experts_backend} cannot run: {error}. Use auto.") from error
 
-    experts = find_experts(model)
     if reasons := {obstacle(module) for module in experts.values()} - {None}:
         if experts_backend != "auto":
             require_shardable(experts, "Use --experts_backend auto.")
         warn(f"This model's experts {reasons.pop()}, so they run on transformers' own code, under plain FSDP2.")
         experts = {}
     meshes = build_meshes(layout, dist.get_world_size(), device.type)
-    _swap_experts(model, experts, backend, meshes.expert)
+    _claim_experts(model, experts, backend, meshes.expert)
+    if is_adapted(model):
+        share_adapters(model, device)
 
-    parameters = dict(model.named_parameters())
-    float32 = {parameters[name] for name in float32_names(model, compute_dtype) if name in parameters}
-    float32 |= {p for p in parameters.values() if p.dtype == torch.float32 and dtype == torch.bfloat16}
-    for parameter in parameters.values():
-        # Adam's updates and second moment underflow in fp16.
-        if parameter.requires_grad and parameter.dtype == torch.float16:
+    tensors = base_tensors(model)
+    float32 = {tensors[name] for name in float32_names(model, compute_dtype)}
+    float32 |= {tensor for tensor in tensors.values() if tensor.dtype == torch.float32 and dtype == torch.bfloat16}
+    # Adam's updates and second moment underflow in fp16. And beside fp32 adapters, FSDP2 wants all that trains in fp32.
+    wide_adapters = any(tensor.dtype == torch.float32 for tensor in adapter_tensors(model).values())
+    for parameter in model.parameters():
+        if parameter.requires_grad and (wide_adapters or parameter.dtype == torch.float16):
             retype(parameter, torch.float32)
-    apply_recompute(model, activation_checkpointing)
-    apply_fsdp(model, meshes, compute_dtype, float32)
-    watch_for_unreduced(model)
-    return Prepared(model, plan, layout, device, compute_dtype)
+    apply_recompute(unwrap(model), activation_checkpointing)
+    apply_fsdp(model, meshes, compute_dtype, {parameter for parameter in model.parameters() if parameter in float32})
+    watch_first_step(unwrap(model))
+    return Prepared(model, source, layout, device, compute_dtype)
 
 
-def _resolve(model: nn.Module, layout: Layout | None) -> Layout:
-    experts = find_experts(model)
-    layout = resolve(layout or Layout(), dist.get_world_size(), count_experts(experts))
-    if layout.expert != 1:
-        require_shardable(experts, "Use --expert_degree 1 to train the model under plain FSDP2.")
-    return layout
+def _claim_experts(model: nn.Module, names: Iterable[str], backend: str, mesh: DeviceMesh) -> list[ShardedExperts]:
+    modules = [take_over(model, name, backend) for name in names]
+    for module in modules:
+        module.backend, module.group, module.claimed = backend, mesh.get_group() if mesh.size() > 1 else None, True
+    return modules
 
 
-def _swap_experts(model: nn.Module, experts: dict[str, nn.Module], backend: str, mesh: DeviceMesh) -> list[nn.Module]:
-    group = mesh.get_group() if mesh.size() > 1 else None
-    for name, module in experts.items():
-        model.set_submodule(name, ShardedExperts(module, backend, group))
-    return [model.get_submodule(name) for name in experts]
-
-
-def _plan_meta_weights(model: nn.Module, checkpoint: PathLike | None) -> LoadPlan | None:
-    empty = [name for name, tensor in model.state_dict().items() if tensor.is_meta]
+def _prepare_meta_weights(model: nn.Module, checkpoint: PathLike | None) -> str | None:
+    """Make a model that the user built with no weights like one of ours. Return the checkpoint if it is needed."""
+    base, tensors = unwrap(model), base_tensors(model)
+    empty = [name for name, tensor in tensors.items() if tensor.is_meta]
     if empty and checkpoint is None:
         raise UsageError(f"{some(empty)} are on the meta device. Pass checkpoint_name_or_path to fill them in.")
-    rebuild_buffers(model)
-    if not empty or checkpoint is None:
+    rebuild_buffers(base)
+    if not empty:
+        if checkpoint is not None and str(checkpoint) != getattr(base, "name_or_path", None):
+            warn(f"No weight is on the meta device, so nothing is read from {checkpoint}.")
         return None
-    # Building under accelerate's init_empty_weights unties them.
-    if hasattr(model, "tie_weights"):
-        model.tie_weights()  # type: ignore[operator]
-    tensors = model.state_dict(keep_vars=True)
-    for name in float32_names(model, max(model.parameters(), key=torch.numel).dtype):
+    if not is_adapted(model):
+        base.tie_weights()  # building under accelerate's init_empty_weights unties them
+    for name in float32_names(model, main_dtype(model)):
         retype(tensors[name], torch.float32)
-    return plan_load(model, Checkpoint(checkpoint))
+    read_generation_config(base, str(checkpoint))
+    return str(checkpoint)
 
 
 def _require_unsharded(model: nn.Module) -> None:
-    if sharded_experts(model) or any(isinstance(module, FSDPModule) for module in model.modules()):
+    require_no_stock_peft(model)
+    if any(experts.claimed for experts in sharded_experts(model)) or any(
+        isinstance(m, FSDPModule) for m in model.modules()
+    ):
         raise UsageError("The model is sharded already. Shard its experts once, and before fully_shard.")
 
 

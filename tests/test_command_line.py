@@ -1,7 +1,6 @@
 """The script as users start it, through real launchers."""
 
 import json
-import os
 import socket
 import subprocess
 import sys
@@ -105,7 +104,7 @@ def test_ranks_share_the_cores(monkeypatch, cores, ranks, threads):
     from moe_parallel.train import launch
 
     asked = []
-    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(cores), raising=False)
+    monkeypatch.setattr(launch, "usable_cores", lambda: cores)
     monkeypatch.setattr(launch.torch, "set_num_threads", asked.append)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", str(ranks))
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
@@ -114,10 +113,15 @@ def test_ranks_share_the_cores(monkeypatch, cores, ranks, threads):
 
 
 @pytest.mark.slow
-def test_the_example_and_the_benchmark_run(saved):
+def test_the_example_runs(saved):
     done = finish(*TORCHRUN, *LOCAL, "--nproc-per-node=2", str(ROOT / "examples/own_loop.py"), saved("mixtral"))
     assert done.stdout.count("loss") == 5, done.stderr
-    small = ["--tokens=32", "--steps=1", "--rounds=1", "--dtype=float32"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lora", [False, True])
+def test_the_benchmarks_contenders_start_at_one_loss(saved, lora):
+    small = [f"--lora={lora}", "--tokens=32", "--steps=1", "--rounds=1", "--dtype=float32"]
     done = finish(sys.executable, str(ROOT / "benchmarks/compare.py"), "--model_name_or_path", saved("mixtral"), *small)
     rows = [line.split("|") for line in done.stdout.splitlines() if line.startswith(("| moe", "| peer"))]
     assert len(rows) == 3, done.stderr

@@ -49,10 +49,10 @@ def train_checkpointed(folder, reentrant):
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_stock_checkpointing_with_all_tokens_on_one_rank(saved, reentrant):
-    plain = load_plain(saved("qwen2"))
+    plain = load_plain(saved("qwen3"))
     route_to_the_first_experts(plain)
     expected = reference_steps(plain, EXAMPLES, ROWS_PER_STEP)
-    for actual in on_ranks(4, train_checkpointed, saved("qwen2"), reentrant):
+    for actual in on_ranks(4, train_checkpointed, saved("qwen3"), reentrant):
         assert_same_steps(actual, expected)
 
 
@@ -150,7 +150,7 @@ def refusals():
     sharded = models.build("mixtral")
     shard_moe(sharded)
     clamped = models.build("mixtral")
-    clamped.model.layers[1].mlp.experts.act_fn = lambda x: torch.nn.functional.silu(x.clamp(max=10))
+    clamped.model.layers[1].mlp.experts.act_fn = torch.nn.ReLU6()
     for model, options, message in [
         (models.build("dense"), {}, "has no experts"),
         (models.build("qwen2"), {"moe_cls": MixtralSparseMoeBlock}, "no experts in a MixtralSparseMoeBlock"),

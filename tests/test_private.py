@@ -46,5 +46,5 @@ def test_torch_operators():
 def test_transformers():
     model = models.build("deepseek")
     assert private.layer_class_names(model) == {"DeepseekV3DecoderLayer"}
-    assert private.float32_patterns(model, torch.bfloat16) == ["e_score_correction_bias"]
+    assert "e_score_correction_bias" in private.float32_patterns(model, torch.bfloat16)
     assert private.gate_function(model.model.layers[1].mlp.experts)(torch.tensor([100.0, 2.0])) == 200

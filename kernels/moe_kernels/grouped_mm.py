@@ -1,4 +1,4 @@
-"""The `grouped_mm` backend: torch's grouped matmul on an accelerator, and one expert at a time on a CPU."""
+"""The `grouped_mm` backend: torch's grouped matmul where it has a kernel, and elsewhere one expert at a time."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -13,29 +13,32 @@ from moe_kernels.rows import sum_by_bags
 
 # The most elements in one temporary. Skewed routing then costs more blocks, not more memory.
 CPU_BLOCK_ELEMENTS = 2**23
-GROUPED_BLOCK_ELEMENTS = 2**28
+GPU_BLOCK_ELEMENTS = 2**28
 
 
 def forward(x: Tensor, pairs: Pairs, experts: Experts, saved: Saved | None) -> Tensor:
-    return blockwise.forward(_blocks(pairs, experts), x, pairs, experts, saved)
+    return blockwise.forward(_blocks(pairs, experts, x.dtype), x, pairs, experts, saved)
 
 
 def backward(
     grad: Tensor, x: Tensor, pairs: Pairs, experts: Experts, saved: Saved, wanted: Collection[str]
 ) -> dict[str, Tensor]:
-    return blockwise.backward(_blocks(pairs, experts), grad, x, pairs, experts, saved, wanted)
+    return blockwise.backward(_blocks(pairs, experts, x.dtype), grad, x, pairs, experts, saved, wanted)
 
 
-def _blocks(pairs: Pairs, experts: Experts) -> Iterator[blockwise.Block]:
-    width = max(experts.up.weight.shape[1:])
-    if loops_over_experts(pairs.ends.device):
-        return _expert_blocks(pairs, max(1, CPU_BLOCK_ELEMENTS // width))
-    return _grouped_blocks(pairs, max(1, GROUPED_BLOCK_ELEMENTS // width))
+def _blocks(pairs: Pairs, experts: Experts, dtype: torch.dtype) -> Iterator[blockwise.Block]:
+    elements = CPU_BLOCK_ELEMENTS if pairs.ends.is_cpu else GPU_BLOCK_ELEMENTS
+    most_rows = max(1, elements // max(experts.up.weight.shape[1:]))
+    return (_grouped_blocks if has_native_kernel(pairs.ends.device, dtype) else _expert_blocks)(pairs, most_rows)
 
 
-def loops_over_experts(device: torch.device) -> bool:
-    """On a CPU an expert's rows stay in cache from the gather to the scatter, which beats the grouped matmul."""
-    return device.type == "cpu"
+def has_native_kernel(device: torch.device, dtype: torch.dtype) -> bool:
+    """Without one, torch loops over the experts in each matmul, with a host sync each time.
+
+    One loop of our own syncs once, and on a CPU it keeps an expert's rows in cache from the gather to the scatter.
+    """
+    nvidia = device.type == "cuda" and torch.version.hip is None
+    return nvidia and dtype == torch.bfloat16 and torch.cuda.get_device_capability(device)[0] in (9, 10)
 
 
 def _expert_blocks(pairs: Pairs, most_rows: int) -> Iterator["ExpertBlock"]:

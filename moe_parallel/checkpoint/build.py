@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, PreTrainedModel
 
 from moe_parallel import private
+from moe_parallel.checkpoint.wrapped import base_tensors, unwrap
 from moe_parallel.messages import UsageError, first_line, some
 
 
@@ -46,10 +47,14 @@ def truncate(config: Any, layers: int) -> None:
     text.num_hidden_layers = layers
 
 
+def main_dtype(model: nn.Module) -> torch.dtype:
+    return max(base_tensors(model).values(), key=torch.numel).dtype
+
+
 def float32_names(model: nn.Module, dtype: torch.dtype) -> list[str]:
     """The tensors that the model keeps in fp32 when the rest is in `dtype`."""
-    patterns = [pattern.replace("*", ".*") for pattern in private.float32_patterns(model, dtype)]
-    tensors = model.state_dict().items() if patterns else ()
+    patterns = [pattern.replace("*", ".*") for pattern in private.float32_patterns(unwrap(model), dtype)]
+    tensors = base_tensors(model).items() if patterns else ()
     return [name for name, tensor in tensors if tensor.is_floating_point() and re.search("|".join(patterns), name)]
 
 

@@ -1,4 +1,4 @@
-"""Writing a sharded model as an ordinary transformers folder."""
+"""Writing a sharded model as an ordinary transformers or PEFT folder."""
 
 import copy
 import os
@@ -10,58 +10,91 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from safetensors import SafetensorError
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from transformers.core_model_loading import revert_weight_conversion
 
+from moe_parallel.checkpoint.adapter import gather_adapter, write_adapter
 from moe_parallel.checkpoint.build import float32_names
 from moe_parallel.checkpoint.gather import Gatherer
 from moe_parallel.checkpoint.keys import KeyMap, map_keys
 from moe_parallel.checkpoint.load import read_whole
+from moe_parallel.checkpoint.merge import Fetch, merged_tensors, with_deltas
 from moe_parallel.checkpoint.origin import origin_of
 from moe_parallel.checkpoint.source import read_tokenizer
+from moe_parallel.checkpoint.wrapped import base_tensors, is_adapted, original_class, require_no_stock_peft, unwrap
 from moe_parallel.checkpoint.writer import publish, write_shards
 from moe_parallel.messages import UsageError, some
-from moe_parallel.shards import Box
 
 MAX_SHARD_BYTES = 10**9
-
-Fetch = Callable[[str, Box | None], Tensor]
 
 
 def save_pretrained(
     model: nn.Module,
     path: str | os.PathLike[str],
     *,
+    merge_lora: bool = False,
     tokenizer: Any = None,
     dtype: torch.dtype | None = None,
     max_shard_bytes: int = MAX_SHARD_BYTES,
 ) -> None:
-    """Write the model in its source checkpoint's key format. All ranks call it, and rank 0 writes.
+    """Write the model in its source checkpoint's key format, or its adapter in PEFT's. All ranks call it.
 
     Args:
+        merge_lora: write the model with its adapter merged in, and not the adapter.
         tokenizer: saved beside the model. By default it is the source's.
-        dtype: what to store the weights in. By default they stay as they are.
+        dtype: what to store a model's weights in. By default they stay as they are, and an adapter's always do.
         max_shard_bytes: the size of a file, and so of what rank 0 holds at a time. A larger tensor gets a file alone.
     """
+    require_no_stock_peft(model)
+    if merge_lora and not is_adapted(model):
+        raise UsageError("merge_lora is set, but the model has no adapter. Leave it out.")
     # A forward with no backward leaves some units gathered.
     for module in model.modules():
         if isinstance(module, FSDPModule):
             module.reshard()
-    tensors = model.state_dict(keep_vars=True)
+    base = unwrap(model)
+    if is_adapted(model) and not merge_lora:
+        adapter = gather_adapter(model)
+
+        def write(folder: Path) -> None:
+            write_adapter(model, adapter, folder)
+            _write_tokenizer(base, folder, tokenizer)
+
+        _export_from_rank_zero(path, write, adapter)
+        return
+
+    tensors, originals = merged_tensors(model), base_tensors(model)
     gatherer = Gatherer(tensors)
-    dtypes = stored_dtypes(model, tensors, dtype)
-    stream = stored_tensors(model, tensors, lambda name, box: gatherer.fetch(name, box, dtypes[name]))
+    kept = set(float32_names(base, dtype)) if dtype else set()
+    dtypes = {
+        n: dtype if dtype and isinstance(t, nn.Parameter) and n not in kept else t.dtype for n, t in originals.items()
+    }
+    fetch = with_deltas(model, lambda name, box: gatherer.fetch(name, box, dtypes[name]))
+    write_model(base, tensors, fetch, dtypes, path, tokenizer, max_shard_bytes)
+
+
+def write_model(
+    model: Any,
+    tensors: dict[str, Tensor],
+    fetch: Fetch,
+    dtypes: dict[str, torch.dtype],
+    path: str | os.PathLike[str],
+    tokenizer: Any,
+    max_shard_bytes: int,
+) -> None:
+    """`tensors` gives the names, shapes and ties, and `fetch` the values."""
+    stream = _stored_tensors(model, tensors, fetch)
 
     def write(folder: Path) -> None:
         write_shards(stream, folder, max_shard_bytes)
-        write_configs(model, folder, dtypes, tokenizer)
+        _write_configs(model, tensors, dtypes, folder)
+        _write_tokenizer(model, folder, tokenizer)
 
-    export_from_rank_zero(path, write, stream)
+    _export_from_rank_zero(path, write, stream)
 
 
-def export_from_rank_zero(path: str | os.PathLike[str], write: Callable[[Path], None], stream: Iterator[Any]) -> None:
+def _export_from_rank_zero(path: str | os.PathLike[str], write: Callable[[Path], None], stream: Iterator[Any]) -> None:
     """Rank 0 writes and consumes the stream, while the others feed it. If that fails, all ranks raise."""
     failure: list[str | None] = [None]
     if not dist.is_initialized() or dist.get_rank() == 0:
@@ -70,8 +103,8 @@ def export_from_rank_zero(path: str | os.PathLike[str], write: Callable[[Path], 
             with tempfile.TemporaryDirectory(dir=path, prefix=".export-") as staging:
                 write(Path(staging))
                 publish(Path(staging), Path(path))
-        except (OSError, SafetensorError, UsageError) as error:
-            failure = [f"The model could not be written to {path}: {error}"]
+        except Exception as error:
+            failure = [f"The model could not be written to {path}: {error!r}"]
     deque(stream, maxlen=0)
     if dist.is_initialized():
         dist.broadcast_object_list(failure, src=0)
@@ -79,15 +112,7 @@ def export_from_rank_zero(path: str | os.PathLike[str], write: Callable[[Path], 
         raise UsageError(failure[0])
 
 
-def stored_dtypes(model: nn.Module, tensors: dict[str, Tensor], dtype: torch.dtype | None) -> dict[str, torch.dtype]:
-    kept = set(float32_names(model, dtype)) if dtype else set()
-    return {
-        name: dtype if dtype and isinstance(tensor, nn.Parameter) and name not in kept else tensor.dtype
-        for name, tensor in tensors.items()
-    }
-
-
-def stored_tensors(model: Any, tensors: dict[str, Tensor], fetch: Fetch) -> Iterator[tuple[str, Tensor]]:
+def _stored_tensors(model: Any, tensors: dict[str, Tensor], fetch: Fetch) -> Iterator[tuple[str, Tensor]]:
     """Yield each tensor of the export under its key, fetching it only when it is asked for."""
     origin = origin_of(model)
     keys = origin.keys if origin and _describes(origin.keys, tensors) else _default_keys(model, tensors)
@@ -95,30 +120,37 @@ def stored_tensors(model: Any, tensors: dict[str, Tensor], fetch: Fetch) -> Iter
         for piece in pieces:
             yield piece.key, fetch(target, piece.box).view(piece.shape)
     for conversion in keys.conversions:
-        yield from revert_weight_conversion(model, {name: fetch(name, None) for name in conversion.targets}).items()
+        yield from _revert(model, {name: fetch(name, None) for name in conversion.targets}).items()
     # Last, and on the writing rank alone: no other rank waits for these, or needs their files.
     if origin and (not dist.is_initialized() or dist.get_rank() == 0):
         for key in origin.carried:
             yield key, read_whole(origin.checkpoint, key)
 
 
-def write_configs(model: Any, folder: Path, dtypes: dict[str, torch.dtype], tokenizer: Any) -> None:
+def _write_configs(model: Any, tensors: dict[str, Tensor], dtypes: dict[str, torch.dtype], folder: Path) -> None:
     config = copy.deepcopy(model.config)
-    config.dtype = dtypes[max(model.named_parameters(), key=lambda item: item[1].numel())[0]]
-    config.architectures = [next(c for c in type(model).__mro__ if not issubclass(c, FSDPModule)).__name__]
+    config.dtype = dtypes[max(tensors, key=lambda name: tensors[name].numel())]
+    with original_class(model):
+        config.architectures = [type(model).__name__]
+    if len(set(tensors.values())) == len(tensors) and getattr(config, "tie_word_embeddings", False):
+        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
     config.save_pretrained(folder)
     if generation := getattr(model, "generation_config", None):
         # Its own save_pretrained refuses settings that many released models have, and would lose a finished run.
         generation.to_json_file(folder / "generation_config.json")
-    write_tokenizer(model, folder, tokenizer)
 
 
-def write_tokenizer(model: Any, folder: Path, tokenizer: Any) -> None:
+def _write_tokenizer(model: Any, folder: Path, tokenizer: Any) -> None:
     source = origin.checkpoint.name if (origin := origin_of(model)) else model.name_or_path
     if tokenizer is None and source:
         tokenizer = read_tokenizer(source)
     if tokenizer is not None:
         tokenizer.save_pretrained(folder)
+
+
+def _revert(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    with original_class(model):
+        return revert_weight_conversion(model, tensors)
 
 
 def _describes(keys: KeyMap, tensors: dict[str, Tensor]) -> bool:
@@ -133,7 +165,7 @@ def _default_keys(model: Any, tensors: dict[str, Tensor]) -> KeyMap:
     """The format in which transformers itself would save the model."""
     untied = {tensor: name for name, tensor in reversed(tensors.items())}
     empty = {name: torch.empty(tensor.shape, device="meta") for tensor, name in untied.items()}
-    shapes = {key: tuple(tensor.shape) for key, tensor in revert_weight_conversion(model, empty).items()}
+    shapes = {key: tuple(tensor.shape) for key, tensor in _revert(model, empty).items()}
     keys = map_keys(model, {name: tuple(tensor.shape) for name, tensor in empty.items()}, shapes, shapes.__getitem__)
     if lost := empty.keys() - keys.targets():
         raise UsageError(f"transformers has no stored form for {some(sorted(lost))}, so the model cannot be exported.")

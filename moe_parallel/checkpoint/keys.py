@@ -21,6 +21,7 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
+from moe_parallel.checkpoint.wrapped import original_class
 from moe_parallel.messages import UsageError, first_line
 from moe_parallel.shards import Box
 
@@ -65,7 +66,8 @@ class KeyMap:
 
 def map_keys(model: Any, shapes: dict[str, Shape], keys: Iterable[str], shape_of: Callable[[str], Shape]) -> KeyMap:
     """Match stored `keys` to the model's tensors, whose `shapes` are given by name, and refuse a misshapen one."""
-    transforms = get_model_conversion_mapping(model)
+    with original_class(model):
+        transforms = get_model_conversion_mapping(model)
     renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
     converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}

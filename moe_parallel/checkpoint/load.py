@@ -5,14 +5,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from moe_parallel.checkpoint.build import materialize
-from moe_parallel.checkpoint.keys import Piece, map_keys
+from moe_parallel.checkpoint.keys import map_keys
 from moe_parallel.checkpoint.origin import Origin, remember
 from moe_parallel.checkpoint.source import Checkpoint, read_config
+from moe_parallel.checkpoint.wrapped import base_tensors, unwrap
 from moe_parallel.messages import UsageError, some
-from moe_parallel.shards import local, local_box
+from moe_parallel.shards import Box, local, local_box
 
 
 @dataclass(frozen=True)
@@ -21,18 +22,22 @@ class LoadPlan:
     names: list[str]  # the tensors to fill, each once
 
 
-def plan_load(model: Any, checkpoint: Checkpoint, everything: bool = False) -> LoadPlan:
-    """Check that the checkpoint has every tensor that is on the meta device, or `everything`. Reads no weights."""
-    tensors = model.state_dict(keep_vars=True)
+def plan_load(model: Any, checkpoint: Checkpoint) -> LoadPlan:
+    """Check that the checkpoint has every tensor that is on the meta device. Reads no weights."""
+    model, tensors = unwrap(model), base_tensors(model)
     shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
     keys = map_keys(model, shapes, checkpoint.files, checkpoint.shape)
     for target, pieces in keys.pieces.items():
         for piece in pieces if tensors[target].is_floating_point() else ():
             checkpoint.require_unquantised(piece.key)
 
+    # Under accelerate's init_empty_weights, the buffers beside meta weights are real, but hold only their start.
+    unread = {name.rpartition(".")[0] for name, tensor in tensors.items() if tensor.is_meta}
+    everything = all(t.is_meta for t in tensors.values() if isinstance(t, nn.Parameter))
     aliases: dict[Tensor, list[str]] = {}
     for name, tensor in tensors.items():
-        if everything or tensor.is_meta:
+        beside = not isinstance(tensor, nn.Parameter) and name.rpartition(".")[0] in unread
+        if everything or tensor.is_meta or beside:
             aliases.setdefault(tensor, []).append(name)
     available, names, missing = keys.targets(), [], []
     for tied in aliases.values():
@@ -44,34 +49,35 @@ def plan_load(model: Any, checkpoint: Checkpoint, everything: bool = False) -> L
         raise UsageError(f"{checkpoint.name} has no weights for {some(missing)}. Use a whole checkpoint of this model.")
     # What a truncated model leaves unused are its lost layers, which its export must not bring back.
     whole = _depth(model.config) >= _depth(read_config(checkpoint.name))
-    return LoadPlan(Origin(checkpoint, keys, keys.unused if whole else []), names)
+    carried = keys.unused if whole else []
+    for key in carried:
+        checkpoint.shape(key)  # fetches its file now, and not after the training
+    return LoadPlan(Origin(checkpoint, keys, carried), names)
 
 
-def load_weights(model: Any, plan: LoadPlan, tensors: dict[str, Tensor], device: torch.device) -> None:
-    """Carry out the plan. `tensors` holds the model's tensors, sharded by now, under the plan's names."""
-    checkpoint, keys = plan.origin.checkpoint, plan.origin.keys
+def load_weights(model: Any, plan: LoadPlan, device: torch.device) -> None:
+    model, tensors = unwrap(model), base_tensors(model)
     for name in plan.names:
         if tensors[name].is_meta:
             materialize(tensors[name], device)
-        if name in keys.pieces:
-            read_pieces(checkpoint, keys.pieces[name], tensors[name])
-    for conversion in keys.conversions:
-        if names := set(conversion.targets).intersection(plan.names):
-            converted = conversion.run(model, lambda key: read_whole(checkpoint, key))
-            for name in names:
-                local(tensors[name]).copy_(converted[name][local_box(tensors[name]).index()])
+        read_box(model, plan.origin, name, local_box(tensors[name]), local(tensors[name]))
     remember(model, plan.origin)
 
 
-def read_pieces(checkpoint: Checkpoint, pieces: list[Piece], tensor: Tensor) -> None:
-    mine, part = local_box(tensor), local(tensor)
-    wanted = [(piece, shared) for piece in pieces if (shared := piece.box.overlap(mine))]
+def read_box(model: Any, origin: Origin, name: str, box: Box, out: Tensor) -> Tensor:
+    """Fill `out` with one block of the model's tensor `name`."""
+    checkpoint, keys = origin.checkpoint, origin.keys
+    if name not in keys.pieces:
+        conversion = next(conversion for conversion in keys.conversions if name in conversion.targets)
+        return out.copy_(conversion.run(model, lambda key: read_whole(checkpoint, key))[name][box.index()])
+    wanted = [(piece, shared) for piece in keys.pieces[name] if (shared := piece.box.overlap(box))]
     for file, group in itertools.groupby(wanted, lambda item: checkpoint.files[item[0].key]):
         with checkpoint.open(file) as opened:
             for piece, shared in group:
                 index = shared.index(within=piece.box)[len(shared.shape) - len(piece.shape) :]
                 stored = opened.get_slice(piece.key)[index] if index else opened.get_tensor(piece.key)
-                part[shared.index(within=mine)].copy_(stored)
+                out[shared.index(within=box)].copy_(stored)
+    return out
 
 
 def read_whole(checkpoint: Checkpoint, key: str) -> Tensor:

@@ -8,33 +8,40 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
 from moe_parallel.messages import UsageError, first_line
 
 
 def read_config(name: str) -> Any:
-    if os.path.isabs(name) or name.startswith(".") or Path(name).exists():  # noqa: PTH117
-        if not Path(name, "config.json").is_file():
-            raise UsageError(
-                f"{name} is not a folder with a config.json. Name a model's folder, or a model on the hub."
-            )
+    if (name.startswith((".", "/")) or Path(name).exists()) and not Path(name, "config.json").is_file():
+        raise UsageError(f"{name} is not a folder with a config.json. Name a model's folder, or a model on the hub.")
     try:
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-    except OSError as error:
-        raise UsageError(
-            f"The model {name} cannot be read. Check its name or path, and that you may access it. ({first_line(error)})"
-        ) from error
     except ValueError as error:
         raise UsageError(
             f"{name} is not a model that this transformers has built in, and remote code is not run. "
             f"Upgrade transformers, or pick another model. ({first_line(error)})"
         ) from error
+    except Exception as error:
+        raise UsageError(
+            f"The model {name} cannot be read. Check its name, its config.json and that you may access it. "
+            f"({first_line(error)})"
+        ) from error
     if quantization := getattr(config, "quantization_config", None):
         method = quantization.get("quant_method", "unknown") if isinstance(quantization, dict) else quantization
         raise _quantised(name, f"its method is {method}")
     return config
+
+
+def read_generation_config(model: Any, name: str) -> None:
+    """A model that is built from its config has default settings, and would be exported with them."""
+    if path := find_file(name, "generation_config.json"):
+        try:
+            model.generation_config = GenerationConfig.from_pretrained(name)
+        except Exception as error:
+            raise UsageError(f"{path} cannot be read ({first_line(error)}). Repair or remove it.") from error
 
 
 def read_tokenizer(name: str) -> Any | None:
@@ -61,14 +68,14 @@ def find_file(name: str, file: str) -> str | None:
 class Checkpoint:
     """The safetensors files of a model. A file on the hub is fetched when one of its tensors is first asked for."""
 
-    def __init__(self, name: str | os.PathLike[str]) -> None:
+    def __init__(self, name: str | os.PathLike[str], single_file: str = SAFE_WEIGHTS_NAME) -> None:
         self.name = str(Path(name).resolve()) if Path(name).exists() else str(name)
         self._paths: dict[str, str] = {}
         self._headers: dict[str, tuple[tuple[int, ...], str]] = {}
         self.files: dict[str, str]
-        if find_file(self.name, SAFE_WEIGHTS_NAME):
-            with self.open(SAFE_WEIGHTS_NAME) as opened:
-                self.files = dict.fromkeys(opened.keys(), SAFE_WEIGHTS_NAME)
+        if find_file(self.name, single_file):
+            with self.open(single_file) as opened:
+                self.files = dict.fromkeys(opened.keys(), single_file)
         elif index := find_file(self.name, SAFE_WEIGHTS_INDEX_NAME):
             try:
                 self.files = dict(json.loads(Path(index).read_bytes())["weight_map"])
@@ -76,8 +83,8 @@ class Checkpoint:
                 raise UsageError(f"{index} is damaged ({first_line(error)}). Fetch it again.") from error
         else:
             raise UsageError(
-                f"{name} has no {SAFE_WEIGHTS_NAME} and no index of such files. If its weights have another format, "
-                "load it with transformers and call save_pretrained."
+                f"{name} has no {single_file} and no index of such files. If its weights have another format, "
+                "load them with transformers or PEFT and call save_pretrained."
             )
 
     @contextmanager

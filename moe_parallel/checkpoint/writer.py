@@ -1,13 +1,17 @@
-"""Writing a stream of tensors as sharded safetensors, with one shard in memory at a time."""
+"""The output folder: checking it, and filling it with sharded safetensors, one shard in memory at a time."""
 
 import json
+import os
 import re
+import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
 from safetensors.torch import save_file
 from torch import Tensor
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+
+from moe_parallel.messages import UsageError
 
 
 def write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path, max_shard_bytes: int) -> None:
@@ -54,3 +58,16 @@ def publish(staging: Path, folder: Path) -> None:
             # safetensors makes files that only their owner can read.
             file.chmod(folder.stat().st_mode & 0o666)
             file.replace(destination)
+
+
+def check_output_dir(folder: Path, overwrite: bool, sources: list[str]) -> None:
+    """Refuse now, not after the training, a folder that is in use or that cannot be written."""
+    if any(Path(source).exists() and Path(source).resolve() == folder.resolve() for source in sources):
+        raise UsageError(f"--output_dir {folder} is the folder that the run reads from. Choose another.")
+    if folder.is_dir() and any(folder.iterdir()) and not overwrite:
+        raise UsageError(f"--output_dir {folder} is not empty. Choose another, or pass --overwrite_output_dir.")
+    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
+    try:
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        raise UsageError(f"--output_dir {folder} cannot be written: {error.strerror}. Choose another.") from error

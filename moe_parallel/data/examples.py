@@ -37,7 +37,7 @@ def load_examples(path: Path, encoder: Encoder, max_length: int) -> list[Example
         fix = f"Raise --max_seq_length above {max_length}" if truncated else "Check its labels"
         raise UsageError(f"No row of {path} has a token to train on. {fix}.")
     notice(
-        f"Data: {len(examples):,} rows of {' and '.join(shapes)}, with {sum(len(e.input_ids) for e in examples):,} "
+        f"Data: {len(examples):,} rows of {' and '.join(shapes)} in {path}, with {sum(len(e.input_ids) for e in examples):,} "
         f"tokens, of which {sum(targets):,} are targets. {truncated:,} rows are cut to {max_length:,} tokens, and "
         f"{targets.count(0):,} have no target."
     )

@@ -40,6 +40,8 @@ def count_experts(experts: dict[str, nn.Module]) -> int:
 
 def obstacle(module: nn.Module) -> str | None:
     """Complete "These experts ...", if there is a reason why they cannot be sharded."""
+    if getattr(module, "runs_on_our_kernels", False):
+        return None
     if not _has_interface(module):
         return "do not use transformers' experts interface"
     for flag, (default, otherwise) in _DEFAULT_FORM.items():

@@ -1,5 +1,7 @@
 """The module that stands in for a transformers experts module."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
@@ -17,18 +19,21 @@ class ShardedExperts(nn.Module):
     The gradient of an expert is the mean over the group's ranks of what each rank's tokens contribute.
     """
 
-    has_gate = True
+    # What `find_experts` and `obstacle` go by.
+    runs_on_our_kernels = has_gate = True
     is_transposed = False
 
-    def __init__(self, source: nn.Module, backend: str, group: ProcessGroup | None) -> None:
-        """Take over the parameters of `source` as they are. With no `group`, all experts are on this rank."""
+    def __init__(self, source: nn.Module, backend: str) -> None:
+        """Take over the parameters of `source` as they are. Until it has a `group`, all experts are on this rank."""
         super().__init__()
         self.gate_up_proj = source.get_parameter("gate_up_proj")
         self.down_proj = source.get_parameter("down_proj")
         self.num_experts = self.down_proj.shape[0]
         self.activation = str(activation_name(source))
         self.backend = backend
-        self.group = group
+        self.group: ProcessGroup | None = None
+        self.claimed = False  # by shard_moe or parallelize
+        self.adapters: Any = nn.ModuleDict()  # an ExpertLoRA for each adapted projection
         self.train(source.training)
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
@@ -49,11 +54,21 @@ class ShardedExperts(nn.Module):
         return dispatch.combine(rows, plan, self.group).to(hidden_states.dtype)
 
     def _projection(self, name: str) -> Projection:
-        return Projection(own_experts(getattr(self, name)))
+        return Projection(
+            own_experts(getattr(self, name)), None, self.adapters[name].factors() if name in self.adapters else None
+        )
 
     def extra_repr(self) -> str:
         ranks = self.group.size() if self.group else 1
         return f"{self.num_experts} experts on {ranks} ranks, {self.activation}, backend={self.backend}"
+
+
+def take_over(model: nn.Module, name: str, backend: str) -> ShardedExperts:
+    """Put our module in the place of the experts `name`, unless it is there already."""
+    module = model.get_submodule(name)
+    if not isinstance(module, ShardedExperts):
+        model.set_submodule(name, module := ShardedExperts(module, backend))
+    return module
 
 
 def sharded_experts(model: nn.Module) -> list[ShardedExperts]:

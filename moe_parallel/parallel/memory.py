@@ -1,16 +1,14 @@
 """Refusing a run whose weights and optimizer state cannot fit, before they are loaded."""
 
-import contextlib
 import os
-from pathlib import Path
 
-import psutil
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
 from moe_parallel import private
+from moe_parallel.devices import free_memory
 from moe_parallel.messages import UsageError, either
 from moe_parallel.shards import local
 
@@ -39,7 +37,8 @@ def require_memory(model: nn.Module, device: torch.device, compute_dtype: torch.
     needed = state_bytes(model) + gathered_bytes(model, compute_dtype)
     node = os.environ.get("GROUP_RANK", "0") if device.type == "cpu" else str(dist.get_rank())
     reports: list[tuple[str, int, int]] = [(node, 0, 0)] * dist.get_world_size()
-    dist.all_gather_object(reports, (node, needed, _free_bytes(device)))
+    usable = int(free_memory(device) * (_USABLE_HOST_SHARE if device.type == "cpu" else 1))
+    dist.all_gather_object(reports, (node, needed, usable))
     for node, _, free in reports:
         if (total := sum(need for other, need, _ in reports if other == node)) > free:
             place = "node" if device.type == "cpu" else "GPU"
@@ -53,13 +52,3 @@ def _gathered(parameter: torch.Tensor) -> int:
     mesh = getattr(parameter, "device_mesh", None)
     split = mesh is not None and "expert" in mesh.mesh_dim_names
     return parameter.numel() // (mesh.shape[-1] if mesh is not None and split else 1)
-
-
-def _free_bytes(device: torch.device) -> int:
-    if device.type != "cpu":
-        return torch.get_device_module(device.type).mem_get_info(device)[0]
-    free = psutil.virtual_memory().available
-    for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-        with contextlib.suppress(OSError, ValueError):
-            free = min(free, int(Path(limit).read_text()))
-    return int(free * _USABLE_HOST_SHARE)

@@ -39,6 +39,7 @@ def apply_recompute(model: Any, mode: str) -> None:
             raise UsageError(f"{problem}. Use --activation_checkpointing none.")
         warn(f"{problem}, so all activations are kept.")
         return
+    model.disable_input_require_grads()
     options = {"use_reentrant": False, "context_fn": _full_contexts if mode == "full" else _selective_contexts}
     # The second is the name in older releases of transformers.
     (getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable)(options)
@@ -92,11 +93,20 @@ class _Entry:
     device: torch.device
 
 
-class _Record(private.TorchDispatchMode):
+class _TapeMode(private.TorchDispatchMode):
+    # These two let flex attention, and whatever else a layer compiles for itself, run as usual.
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
     def __init__(self, tape: deque[_Entry], selective: bool) -> None:
         super().__init__()
         self.tape, self.selective = tape, selective
 
+
+class _Record(_TapeMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name, _, mutates = _describe(func)
@@ -121,11 +131,7 @@ class _Record(private.TorchDispatchMode):
             entry.outputs = [out.clone() if _aliases(out, target) else out for out in entry.outputs]
 
 
-class _Replay(private.TorchDispatchMode):
-    def __init__(self, tape: deque[_Entry], selective: bool) -> None:
-        super().__init__()
-        self.tape, self.selective = tape, selective
-
+class _Replay(_TapeMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if not _is_kept(func, args, kwargs, self.selective):

@@ -8,19 +8,23 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from moe_parallel import private
+from moe_parallel.checkpoint.wrapped import require_no_stock_peft
 from moe_parallel.messages import UsageError, some, warn
 
 
-def watch_for_unreduced(model: nn.Module) -> None:
+def watch_first_step(model: nn.Module) -> None:
+    """`model` is the transformers model, without PEFT's wrapper."""
+
     @torch.compiler.disable
     def check(module: nn.Module, args: Any) -> None:
         if torch.is_grad_enabled():
-            _check(model)
+            require_no_stock_peft(model)
+            if dist.get_world_size() > 1:
+                _check(model)
             handle.remove()
 
     # On the decoder, because PEFT calls the model's `forward` directly, past the model's own hooks.
-    if dist.get_world_size() > 1:
-        handle = getattr(model, "base_model", model).register_forward_pre_hook(check)
+    handle = getattr(model, "base_model", model).register_forward_pre_hook(check)
 
 
 def _check(model: nn.Module) -> None:

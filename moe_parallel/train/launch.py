@@ -4,15 +4,16 @@ import contextlib
 import logging
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NoReturn
 
 import torch
 import torch.distributed as dist
 
-from moe_parallel.devices import default_device_type, join_process_group, require_devices
+from moe_parallel.devices import default_device_type, free_memory, join_process_group, require_devices, usable_cores
 from moe_parallel.messages import UsageError
 
+_BYTES_TO_START_A_RANK = 2**29
 _LAUNCHER_VARIABLES = (
     "TORCHELASTIC_",
     "MASTER_",
@@ -36,6 +37,11 @@ def start_local_ranks(count: int, argv: list[str]) -> NoReturn:
     from torch.distributed.run import main as torchrun
 
     require_devices(default_device_type(), count)
+    if count > (most := free_memory(torch.device("cpu")) // _BYTES_TO_START_A_RANK):
+        raise UsageError(
+            f"The layout needs {count} ranks, and this machine has the memory to start {most}. "
+            "--expert_degree counts ranks, not experts: lower it."
+        )
     # Those of a torchrun that started this lone process would send the new ranks to its store.
     for name in [name for name in os.environ if name.startswith(_LAUNCHER_VARIABLES)]:
         del os.environ[name]
@@ -77,8 +83,22 @@ def run_rank(job: Callable[[torch.device], None]) -> None:
     dist.destroy_process_group()
 
 
+@contextlib.contextmanager
+def refusing_together() -> Iterator[None]:
+    """Raise on all ranks what the block, which must have no collectives, refuses on any. So each node says why."""
+    refusals: list[str | None] = [None] * dist.get_world_size()
+    try:
+        yield
+    except UsageError as error:
+        dist.all_gather_object(refusals, str(error))
+    else:
+        dist.all_gather_object(refusals, None)
+    if refusal := next(filter(None, refusals), None):
+        raise UsageError(refusal)
+
+
 def _share_cores() -> None:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = usable_cores()
     ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     # torchrun sets OMP_NUM_THREADS to 1 for several ranks, which would leave cores idle. Any other limit holds.
     limit = cores if ranks > 1 and os.environ.get("OMP_NUM_THREADS") == "1" else torch.get_num_threads()

@@ -26,11 +26,12 @@ def train(
     schedule = get_scheduler(options.lr_scheduler_type, optimizer, options.num_warmup_steps, steps)
     updates = 0
     for number, step in enumerate(itertools.islice(loader, steps), 1):
-        learning_rate = schedule.get_last_lr()[0]
+        learning_rate = schedule.get_last_lr()[0]  # of the first group, which follows --learning_rate
         values = train_step(
             model, optimizer, step, options.router_aux_loss_coef, options.max_grad_norm, stability.scale
         )
-        schedule.step()
+        if number < steps:
+            schedule.step()
         updates += not values.get("skipped")
 
         metrics.count(step)

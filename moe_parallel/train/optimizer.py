@@ -1,6 +1,10 @@
 """AdamW on each rank's shards, with stochastic rounding for weights that are stored in bf16."""
 
+import contextlib
+import fnmatch
 import random
+import re
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
+from moe_parallel.messages import UsageError, some
 from moe_parallel.shards import local
 
 # Elements updated at a time in fp32: what fits a CPU's cache, and what keeps a GPU busy.
@@ -15,17 +20,35 @@ CPU_CHUNK = 2**16
 GPU_CHUNK = 2**24
 
 
-def parameter_groups(model: nn.Module, weight_decay: float) -> list[dict[str, Any]]:
-    """Norms and biases, which are all that has one dimension or is named so, get no weight decay."""
-    groups: dict[float, list[tuple[str, nn.Parameter]]] = {}
+def parameter_groups(
+    model: nn.Module, weight_decay: float, learning_rates: dict[str, float] | None = None
+) -> list[dict[str, Any]]:
+    """Norms and biases get no weight decay. The groups that follow the optimizer's own rate come first."""
+    rates, groups = learning_rates or {}, defaultdict(list)
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
             owner, _, leaf = name.rpartition(".")
             plain = (
                 parameter.ndim > 1 and "bias" not in leaf and "Norm" not in type(model.get_submodule(owner)).__name__
             )
-            groups.setdefault(weight_decay if plain else 0.0, []).append((name, parameter))
-    return [{"params": named, "weight_decay": decay} for decay, named in groups.items()]
+            pattern = next((pattern for pattern in rates if _matches(pattern, name)), "")
+            groups[pattern, weight_decay if plain else 0.0].append((name, parameter))
+    if idle := rates.keys() - {pattern for pattern, _ in groups}:
+        examples = some(name for named in groups.values() for name, _ in named[:2])
+        raise UsageError(
+            f"No trained parameter takes its rate from {some(idle)} in --learning_rates. Names are like {examples}."
+        )
+    return [
+        {"params": groups[pattern, decay], "weight_decay": decay} | ({"lr": rates[pattern]} if pattern else {})
+        for pattern, decay in sorted(groups)
+    ]
+
+
+def _matches(pattern: str, name: str) -> bool:
+    with contextlib.suppress(re.error):
+        if re.search(pattern, name):
+            return True
+    return fnmatch.fnmatchcase(name, f"*{pattern}*")
 
 
 class AdamW(torch.optim.Optimizer):

@@ -1,12 +1,14 @@
 """The options of a training run. They are its flags, the keys of its YAML file, its --help and the docs' table."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from moe_parallel.flags import flag
 from moe_parallel.messages import UsageError
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+DEFAULT_DATA = "data.json"
 
 Schedule = Literal[
     "linear", "cosine", "cosine_with_restarts", "polynomial", "constant", "constant_with_warmup", "inverse_sqrt"
@@ -17,7 +19,11 @@ Schedule = Literal[
 class Options:
     """Fine-tune a model, with its experts sharded over ranks and the rest under FSDP2."""
 
-    model_name_or_path: str = flag(DEFAULT_MODEL, "A model on the hub, or its folder.", group="model")
+    model_name_or_path: str | None = flag(
+        None,
+        f"A model on the hub, or its folder. By default the base of adapter_name_or_path, or {DEFAULT_MODEL}.",
+        group="model",
+    )
     load_model_dtype: Literal["bfloat16", "float16", "float32"] = flag(
         "bfloat16",
         "How weights and optimizer state are stored. bfloat16 rounds updates stochastically. float16 scales the loss "
@@ -62,13 +68,37 @@ class Options:
     gradient_accumulation_steps: int = flag(1, "Micro-batches in a step.", least=1)
     num_epochs: float = flag(1, "Passes over the data.", above=0)
     max_steps: int | None = flag(None, "Take this many steps, however many epochs that is.", least=1)
-    learning_rate: float = flag(1e-5, "The peak learning rate of AdamW.", least=0)
+    learning_rate: float | None = flag(
+        None, "The peak learning rate of AdamW. By default 1e-5, or 1e-4 with LoRA.", least=0
+    )
+    learning_rates: dict[str, float] | None = flag(
+        None,
+        "Other rates, as in experts=2e-5,norm=0. A parameter gets the first whose pattern, a regular expression or a "
+        "glob, is found in its name.",
+        least=0,
+    )
     lr_scheduler_type: Schedule = flag("linear", "transformers' schedule of this name.")
     num_warmup_steps: int = flag(0, "Steps in which the rate rises from 0.", least=0)
     max_grad_norm: float = flag(1.0, "Clip the global gradient norm to this. 0 does not clip.", least=0)
     weight_decay: float = flag(0.01, "Not applied to norms and biases.", least=0)
     betas: tuple[float, float] = flag((0.9, 0.999), "AdamW's. Its epsilon is 1e-8.", least=0, below=1)
     router_aux_loss_coef: float = flag(0, "The weight of the load-balancing loss.", least=0)
+    freeze_router: bool = flag(False, "Do not train the routers.")
+
+    use_lora: Literal["none", "attn-only", "mlp-only", "all"] | None = flag(
+        None,
+        "Train adapters only: none, attn-only, mlp-only (routed and shared experts and dense MLPs) or all. By default "
+        "none, or all in a demonstration that names neither data nor a model.",
+        group="LoRA",
+    )
+    lora_r: int = flag(16, "The adapters' rank. An expert's fused gate and up projection is one layer.", least=1)
+    lora_alpha: float = flag(16, "An adapter's output is scaled by this over the rank.", above=0)
+    lora_dropout: float = flag(0, "Dropout on the adapters' input.", least=0, below=1)
+    use_rslora: bool = flag(False, "Scale by the square root of the rank instead.")
+    merge_lora: bool = flag(False, "Save the merged model, with the adapter in its subfolder adapter.")
+    adapter_name_or_path: str | None = flag(
+        None, "A PEFT adapter to go on training. Its config sets targets and ranks."
+    )
 
     output_dir: str | None = flag(None, "By default a new folder under runs/.", group="output")
     overwrite_output_dir: bool = flag(False, "Replace the model and metrics in a folder that is not empty.")
@@ -78,10 +108,35 @@ class Options:
     def __post_init__(self) -> None:
         if self.lr_scheduler_type == "constant" and self.num_warmup_steps:
             raise UsageError("--lr_scheduler_type constant has no warm-up. Use constant_with_warmup.")
-        if self.lr_scheduler_type == "polynomial" and self.learning_rate <= 1e-7:
+        if self.lr_scheduler_type == "polynomial" and self.peak_learning_rate <= 1e-7:
             raise UsageError("--lr_scheduler_type polynomial decays to 1e-7. Give a --learning_rate above that.")
         if self.mixed_precision == "bf16" and self.load_model_dtype == "float16":
             raise UsageError("--mixed_precision bf16 conflicts with --load_model_dtype float16. Use float32 weights.")
+        for name in ("lora_r", "lora_alpha", "lora_dropout", "use_rslora", "merge_lora"):
+            if not self.trains_adapters and getattr(self, name) != getattr(Options, name):
+                raise UsageError(f"--{name} has no effect without LoRA. Add --use_lora all, or leave it out.")
+        if self.adapter_name_or_path and self.use_lora == "none":
+            raise UsageError(
+                "--adapter_name_or_path conflicts with --use_lora none. Merge it with moe-parallel export."
+            )
+        if self.merge_lora and not self.save_model:
+            raise UsageError("--merge_lora conflicts with --save_model False. Leave one out.")
+
+    @property
+    def is_demonstration(self) -> bool:
+        return self.data_path is None and not Path(DEFAULT_DATA).exists()
+
+    @property
+    def lora_scope(self) -> str:
+        return self.use_lora or ("all" if self.is_demonstration and self.model_name_or_path is None else "none")
+
+    @property
+    def trains_adapters(self) -> bool:
+        return self.lora_scope != "none" or self.adapter_name_or_path is not None
+
+    @property
+    def peak_learning_rate(self) -> float:
+        return self.learning_rate if self.learning_rate is not None else 1e-4 if self.trains_adapters else 1e-5
 
     @property
     def num_layers(self) -> int | None:

@@ -109,7 +109,7 @@ DAMAGE = [
 
 
 def load_damaged(original, scratch):
-    load.read_pieces = None  # every refusal comes before a weight is read
+    load.read_box = None  # every refusal comes before a weight is read
     for number, (damage, message) in enumerate(DAMAGE):
         folder = Path(shutil.copytree(original, scratch / str(number)))
         damage(folder)

@@ -101,10 +101,9 @@ CASES = {
 @pytest.fixture(params=["loop", "loop in small blocks", "grouped", "grouped in small blocks"])
 def path(request, monkeypatch):
     """Both paths of the backend. The grouped one is what a GPU runs."""
-    monkeypatch.setattr(grouped_mm, "loops_over_experts", lambda device: "loop" in request.param)
+    monkeypatch.setattr(grouped_mm, "has_native_kernel", lambda device, dtype: "grouped" in request.param)
     if "small" in request.param:
-        monkeypatch.setattr(grouped_mm, "CPU_BLOCK_ELEMENTS", 200)
-        monkeypatch.setattr(grouped_mm, "GROUPED_BLOCK_ELEMENTS", 700)
+        monkeypatch.setattr(grouped_mm, "CPU_BLOCK_ELEMENTS", 700 if "grouped" in request.param else 200)
 
 
 @pytest.fixture(autouse=True)

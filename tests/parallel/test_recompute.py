@@ -22,7 +22,7 @@ def count_backward_work(folder, mode):
         loss.backward()
     # What really ran: a kept operation is called too, but has no matmul, sort or transfer below it.
     names = Counter(event.name for event in profile.events())
-    return names["c10d::alltoall_base_"], names["aten::nonzero_static"], names["aten::silu"]
+    return names["c10d::alltoall_base_"], names["aten::nonzero_static"], names["aten::index_add_"]
 
 
 def test_what_each_mode_repeats(saved):
@@ -31,8 +31,8 @@ def test_what_each_mode_repeats(saved):
     layers, local_experts = 2, 3
     assert none[:2] == selective[:2] == (3 * layers, 0)
     assert full[:2] == (6 * layers, 0)
-    assert selective[2] == none[2] + layers  # the shared expert
-    assert full[2] == selective[2] + layers * local_experts
+    # Each pass over an expert ends in one scatter.
+    assert full[2] - layers * local_experts == selective[2] == none[2] > 0
 
 
 def kept_bytes(folder, mode):

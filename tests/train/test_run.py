@@ -105,7 +105,7 @@ def test_a_step_with_no_targets_is_skipped_and_lines_come_as_asked(saved, tmp_pa
 
 
 def refusals(folders, data, scratch):
-    load.read_pieces = None  # every refusal comes before a weight is read
+    load.read_box = None  # every refusal comes before a weight is read
     mixtral, out = folders["mixtral"], scratch / "out"
     for arguments, message in [
         ((mixtral, scratch / "absent", out), "absent cannot be read"),
@@ -121,7 +121,7 @@ def refusals(folders, data, scratch):
     ]:
         with pytest.raises(UsageError, match=message):
             job(*arguments)
-    memory._free_bytes = lambda device: 300_000
+    memory.free_memory = lambda device: 300_000
     with pytest.raises(UsageError, match=r"optimizer state need .* --load_model_dtype bfloat16"):
         job(mixtral, data, out, "--load_model_dtype float32")
     assert not out.exists()

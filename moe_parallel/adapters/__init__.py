@@ -1,0 +1,1 @@
+"""LoRA through PEFT: what a config names, putting adapters there, and their starting values."""

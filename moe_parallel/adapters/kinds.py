@@ -1,0 +1,46 @@
+"""Sorting a model's parameters into attention, MLP, experts and routers: for `--use_lora`, and to say what trains."""
+
+from collections import Counter
+
+from torch import nn
+
+from moe_parallel.experts.find import PROJECTIONS, find_experts
+from moe_parallel.experts.structure import find_routers, is_attention
+from moe_parallel.parallel.layers import find_layers
+
+ATTENTION, MLP, EXPERTS, ROUTERS, OTHER = "attention", "shared experts and MLPs", "routed experts", "routers", "other"
+
+
+def module_kinds(model: nn.Module) -> dict[nn.Module, str]:
+    kinds = dict.fromkeys(model.modules(), OTHER)
+    for layer in find_layers(model):
+        for block in layer.children():
+            if any(parameter.ndim > 1 for parameter in block.parameters()):
+                kinds.update(dict.fromkeys(block.modules(), ATTENTION if is_attention(block) else MLP))
+    for found, kind in ((find_routers(model), ROUTERS), (find_experts(model), EXPERTS)):
+        for module in found.values():
+            kinds.update(dict.fromkeys(module.modules(), kind))
+    return kinds
+
+
+def targets_of(model: nn.Module, use_lora: str) -> dict[str, list[str]]:
+    """The `target_modules` and `target_parameters` that "attn-only", "mlp-only" or "all" means."""
+    wanted = {"attn-only": [ATTENTION], "mlp-only": [MLP], "all": [ATTENTION, MLP]}[use_lora]
+    kinds = module_kinds(model)
+    # A projection to one value is a shared expert's gate, which belongs to the routing.
+    linear = [(n, m) for n, m in model.named_modules() if isinstance(m, nn.Linear) and m.out_features > 1]
+    experts = find_experts(model) if MLP in wanted else {}
+    return {
+        "target_modules": [name for name, module in linear if kinds[module] in wanted],
+        "target_parameters": [f"{name}.{projection}" for name in experts for projection in PROJECTIONS],
+    }
+
+
+def describe_trainable(model: nn.Module) -> str:
+    counts: Counter[str] = Counter()
+    kinds = {p: kind for module, kind in module_kinds(model).items() for p in module.parameters(recurse=False)}
+    for parameter, kind in kinds.items():
+        counts[kind] += parameter.numel() * parameter.requires_grad
+    total = sum(parameter.numel() for parameter in kinds)
+    parts = ", ".join(f"{kind} {counts[kind]:,}" for kind in (ATTENTION, EXPERTS, MLP, ROUTERS, OTHER) if counts[kind])
+    return f"{counts.total():,} of {total:,} parameters: {parts}"

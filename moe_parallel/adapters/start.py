@@ -1,0 +1,53 @@
+"""The adapters' starting values: PEFT's distributions, drawn from the seed and each tensor's name, on any layout."""
+
+import random
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from moe_parallel.checkpoint.build import materialize
+from moe_parallel.checkpoint.wrapped import PREPARED, adapter_tensors, base_tensors, saved_copies, unwrap
+from moe_parallel.experts.lora import ADAPTER
+from moe_parallel.shards import local, local_box
+
+
+@torch.no_grad()
+def start_adapters(model: Any, device: torch.device, everything: bool = False) -> None:
+    """Write the factors and `modules_to_save` copies that are on the meta device, or `everything`."""
+    seed = [unwrap(model).__dict__[PREPARED]]
+    if dist.is_initialized():
+        dist.broadcast_object_list(seed, src=0)
+    method = model.peft_config[ADAPTER].init_lora_weights
+    for name, tensor in adapter_tensors(model).items():
+        if tensor.is_meta or everything:
+            if tensor.is_meta:
+                materialize(tensor, device)
+            generator = torch.Generator().manual_seed(random.Random(f"{seed[0]} {name}").getrandbits(63))
+            local(tensor).copy_(_draw(name, tensor.shape, method, generator)[local_box(tensor).index()])
+    originals = base_tensors(model)
+    for name, tensor in saved_copies(model).items():
+        if tensor.is_meta:
+            materialize(tensor, device)
+            local(tensor).copy_(local(originals[name]))
+
+
+@torch.no_grad()
+def share_adapters(model: Any, device: torch.device) -> None:
+    """Give all ranks rank 0's factors. Those drawn before there was a process group followed each rank's own seed."""
+    for tensor in adapter_tensors(model).values():
+        if not tensor.is_meta:
+            dist.broadcast(shared := tensor.detach().to(device), src=0)
+            tensor.copy_(shared)
+
+
+def _draw(name: str, shape: torch.Size, method: bool | str, generator: torch.Generator) -> Tensor:
+    values = torch.zeros(shape, dtype=torch.float32, device="cpu")
+    if ".lora_embedding_" in name:
+        return values.normal_(generator=generator) if "_B." in name or method is False else values
+    if ".lora_B." in name and method is not False:
+        return values
+    if method == "gaussian":
+        return values.normal_(std=1 / shape[-2], generator=generator)
+    return values.uniform_(-(shape[-1] ** -0.5), shape[-1] ** -0.5, generator=generator)

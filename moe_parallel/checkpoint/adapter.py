@@ -1,0 +1,128 @@
+"""PEFT's adapter folder, in both directions.
+
+PEFT stores a projection's expert adapters as two matrices: A as [E * R, in], expert after expert, and B as
+[out, R * E], with the experts interleaved. If both projections are adapted, gate_up_proj's keys have `.base_layer`.
+"""
+
+import copy
+import dataclasses
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, get_peft_model_state_dict
+from peft.utils import CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME
+from safetensors.torch import save_file
+from torch import Tensor
+
+from moe_parallel.checkpoint.build import materialize
+from moe_parallel.checkpoint.gather import Gatherer
+from moe_parallel.checkpoint.load import read_whole
+from moe_parallel.checkpoint.source import Checkpoint, find_file
+from moe_parallel.checkpoint.wrapped import without_wrappers
+from moe_parallel.experts.lora import ADAPTER
+from moe_parallel.experts.module import ShardedExperts
+from moe_parallel.messages import UsageError, first_line, some
+from moe_parallel.shards import local, local_box
+
+
+@dataclass(frozen=True)
+class Adapter:
+    config: Any
+    weights: Checkpoint
+
+
+def open_adapter(name: str) -> Adapter:
+    if not (path := find_file(name, CONFIG_NAME)):
+        raise UsageError(f"{name} has no {CONFIG_NAME}. Name an adapter's folder, or an adapter on the hub.")
+    try:
+        settings = json.loads(Path(path).read_bytes())
+        known = {field.name for field in dataclasses.fields(LoraConfig)}
+        # A newer PEFT writes each feature that it has, and leaves those that are off empty.
+        config = LoraConfig(**{key: value for key, value in settings.items() if key in known or value})
+    except (ValueError, TypeError, AttributeError) as error:
+        raise UsageError(f"{path} is not a LoRA config that this PEFT reads ({first_line(error)}).") from error
+    if settings.get("peft_type") != "LORA":
+        raise UsageError(f"{name} is an adapter of type {settings.get('peft_type')}. Use a LoRA adapter.")
+    config.inference_mode = False
+    return Adapter(config, Checkpoint(name, SAFETENSORS_WEIGHTS_NAME))
+
+
+def check_adapter(model: Any, adapter: Adapter) -> dict[str, str]:
+    """Return the name in the model of each stored key, if the file has exactly the model's adapters."""
+    tensors, names = model.state_dict(keep_vars=True), stored_names(model, embeddings=True)
+    stored = adapter.weights.files.keys()
+    for problem, keys in (
+        ("has no place for", stored - names.keys()),
+        ("also needs", stored_names(model).keys() - stored),
+    ):
+        if keys:
+            raise UsageError(
+                f"The adapter {adapter.weights.name} does not fit: the model {problem} {some(sorted(keys))}. Use the "
+                "model that it was trained on. If it has a tensor for each expert, load and save it with PEFT first."
+            )
+    for key in stored:
+        expected = tuple(_to_peft(key, torch.empty(tensors[names[key]].shape, device="meta")).shape)
+        if adapter.weights.shape(key) != expected:
+            raise UsageError(
+                f"The adapter {adapter.weights.name} does not fit: {key} is stored as {list(adapter.weights.shape(key))}"
+                f", and the model needs {list(expected)}. Use the model that it was trained on."
+            )
+    return {key: names[key] for key in stored}
+
+
+def load_adapter(model: Any, adapter: Adapter, device: torch.device) -> None:
+    tensors = model.state_dict(keep_vars=True)
+    model.adapter_keys = check_adapter(model, adapter)
+    for key, name in model.adapter_keys.items():
+        tensor = tensors[name]
+        if tensor.is_meta:
+            materialize(tensor, device)
+        local(tensor).copy_(_from_peft(key, read_whole(adapter.weights, key), tensor.shape)[local_box(tensor).index()])
+
+
+def gather_adapter(model: Any) -> Iterator[tuple[str, Tensor]]:
+    tensors = model.state_dict(keep_vars=True)
+    names = stored_names(model) | model.__dict__.get("adapter_keys", {})
+    gatherer = Gatherer({name: tensors[name] for name in names.values()})
+    return ((key, _to_peft(key, gatherer.fetch(name)).contiguous()) for key, name in sorted(names.items()))
+
+
+def write_adapter(model: Any, tensors: Iterator[tuple[str, Tensor]], folder: Path) -> None:
+    save_file(dict(tensors), folder / SAFETENSORS_WEIGHTS_NAME, metadata={"format": "pt"})
+    config = copy.deepcopy(model.peft_config[ADAPTER])
+    config.inference_mode = True
+    if config.target_parameters:
+        config.lora_dropout = 0.0  # PEFT refuses any other beside them
+    config.save_pretrained(str(folder))
+
+
+def stored_names(model: Any, embeddings: bool = False) -> dict[str, str]:
+    """The model's tensor for each key. With `embeddings`, also for the frozen ones that PEFT sometimes stores."""
+    names = {}
+    for prefix, module in model.named_modules():
+        for projection in module.adapters if isinstance(module, ShardedExperts) else ():
+            inner = ".base_layer" if projection == "gate_up_proj" and len(module.adapters) == 2 else ""
+            for factor in ("lora_A", "lora_B"):
+                names[f"{prefix}{inner}.{factor}.weight"] = f"{prefix}.adapters.{projection}.{factor}.{ADAPTER}"
+    # PEFT picks and renames the rest. It is handed a number for each tensor, so that it gathers nothing.
+    rest = sorted(model.state_dict().keys() - names.values())
+    numbers = {name: torch.tensor(number) for number, name in enumerate(rest)}
+    picked = get_peft_model_state_dict(model, numbers, save_embedding_layers=embeddings)
+    names |= {key: rest[int(number)] for key, number in picked.items()}
+    return {without_wrappers(key): name for key, name in names.items()}
+
+
+def _to_peft(key: str, tensor: Tensor) -> Tensor:
+    if tensor.ndim != 3 or ".lora_" not in key:
+        return tensor
+    return tensor.flatten(0, 1) if ".lora_A." in key else tensor.permute(1, 2, 0).flatten(1)
+
+
+def _from_peft(key: str, tensor: Tensor, shape: torch.Size) -> Tensor:
+    if len(shape) != 3 or ".lora_" not in key:
+        return tensor
+    return tensor.view(shape) if ".lora_A." in key else tensor.view(*shape[1:], shape[0]).permute(2, 0, 1)

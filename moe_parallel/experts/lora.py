@@ -1,0 +1,52 @@
+"""One LoRA adapter for each expert of one projection."""
+
+import math
+from typing import Any, NoReturn
+
+import torch
+from peft.tuners.tuners_utils import BaseTunerLayer
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from moe_kernels import LoRA
+from moe_parallel.experts.placement import own_experts, place
+from moe_parallel.messages import UsageError
+
+ADAPTER = "default"
+
+
+class ExpertLoRA(nn.Module, BaseTunerLayer):
+    """Holds the factors, A as [E, R, in] and B as [E, out, R], placed like the weight. The kernels apply them.
+
+    It is a tuner layer so that PEFT's own switches, such as `disable_adapter`, reach it.
+    """
+
+    adapter_layer_names = ("lora_A", "lora_B")
+
+    def __init__(
+        self, weight: Tensor, rank: int, alpha: float, rslora: bool, dropout: float, dtype: torch.dtype
+    ) -> None:
+        """The factors are left unwritten."""
+        super().__init__()
+        experts, outputs, inputs = weight.shape
+
+        def factor(*shape: int) -> nn.ParameterDict:
+            empty = torch.empty(experts, *shape, dtype=dtype, device="meta")
+            placed = place(empty, weight.device_mesh) if isinstance(weight, DTensor) else nn.Parameter(empty)
+            return nn.ParameterDict({ADAPTER: placed.requires_grad_()})
+
+        self.lora_A, self.lora_B = factor(rank, inputs), factor(outputs, rank)
+        self.scale = alpha / (math.sqrt(rank) if rslora else rank)
+        self.dropout = dropout
+        self.merged_adapters: list[str] = []
+
+    def factors(self) -> LoRA | None:
+        if self.disable_adapters or ADAPTER not in self.active_adapters:
+            return None
+        a, b = own_experts(self.lora_A[ADAPTER]), own_experts(self.lora_B[ADAPTER])
+        return LoRA(a, b, self.scale, self.dropout if self.training else 0.0)
+
+    def merge(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise UsageError(
+            "Expert adapters cannot be merged in place. Use save_pretrained(model, path, merge_lora=True)."
+        )

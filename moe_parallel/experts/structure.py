@@ -1,0 +1,27 @@
+"""The parts around the experts, known by their structure and not by their names."""
+
+import inspect
+
+from torch import nn
+
+from moe_parallel.experts.find import count_experts, find_experts
+
+# A block that takes any of these looks at other tokens.
+_MIXER_ARGUMENTS = {"attention_mask", "position_embeddings", "cache", "past_key_values", "cache_params", "layer_past"}
+
+
+def find_routers(model: nn.Module) -> dict[str, nn.Module]:
+    """A router stands beside the experts, and its only matrix has a row for each of them."""
+    routers = {}
+    for name, experts in find_experts(model).items():
+        block = name.rpartition(".")[0]
+        for child, module in model.get_submodule(block).named_children():
+            matrices = [p for key, p in module.named_parameters() if p.ndim == 2 and "lora_" not in key]
+            if module is not experts and len(matrices) == 1 and len(matrices[0]) == count_experts({name: experts}):
+                routers[f"{block}.{child}"] = module
+    return routers
+
+
+def is_attention(block: nn.Module) -> bool:
+    """Whether a child of a decoder layer mixes tokens: fused, latent and linear attention alike."""
+    return not _MIXER_ARGUMENTS.isdisjoint(inspect.signature(block.forward).parameters)

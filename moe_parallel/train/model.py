@@ -1,0 +1,63 @@
+"""From a run's options to its model: sharded and checked, with its weights still unread."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from peft import LoraConfig
+
+from moe_parallel.adapters.kinds import targets_of
+from moe_parallel.adapters.prepare import add_adapters
+from moe_parallel.checkpoint.adapter import Adapter
+from moe_parallel.devices import default_compute_dtype, has_instructions
+from moe_parallel.experts.structure import find_routers
+from moe_parallel.layout import Layout
+from moe_parallel.messages import UsageError
+from moe_parallel.parallel.memory import require_memory
+from moe_parallel.shard import Prepared, build_model, shard_unloaded
+from moe_parallel.train.options import Options
+
+
+def prepare_model(options: Options, name: str, adapter: Adapter | None, device: torch.device) -> Prepared:
+    dtype = getattr(torch, options.load_model_dtype)
+    compute_dtype = default_compute_dtype(device, dtype)
+    mixes = options.mixed_precision in ("auto", True) and has_instructions(device, torch.bfloat16)
+    if options.mixed_precision == "bf16" or (mixes and dtype == torch.float32):
+        compute_dtype = torch.bfloat16
+
+    model = build_model(name, dtype, options.attn_implementation, options.num_layers)
+    routers = find_routers(model)
+    for flag in ("router_aux_loss_coef", "freeze_router"):
+        if getattr(options, flag) and not routers:
+            raise UsageError(f"--{flag} is set, but the model has no routers. Leave it out.")
+    if options.trains_adapters:
+        torch.manual_seed(options.seed)
+        model = _adapt(model, options, adapter)
+    for router in find_routers(model).values() if options.freeze_router else ():
+        router.requires_grad_(False)
+
+    layout = Layout(expert=options.expert_degree, replicate=options.replicate_degree)
+    backend, recompute = options.experts_backend, options.activation_checkpointing
+    prepared = shard_unloaded(model, name, layout, device, compute_dtype, backend, recompute)
+    remedies = {
+        "--load_model_dtype bfloat16": dtype != torch.bfloat16,
+        "--use_lora all": not options.trains_adapters,
+        "--replicate_degree 1": options.replicate_degree > 1,
+        "--truncate_model_for_debug": True,
+    }
+    require_memory(model, device, compute_dtype, [flag for flag, helps in remedies.items() if helps])
+    return prepared
+
+
+def _adapt(model: Any, options: Options, adapter: Adapter | None) -> Any:
+    alpha = int(options.lora_alpha) if options.lora_alpha % 1 == 0 else options.lora_alpha
+    settings = {"r": options.lora_r, "lora_alpha": alpha, "use_rslora": options.use_rslora}
+    if adapter is None:
+        targets = targets_of(model, options.lora_scope)
+        config = LoraConfig(task_type="CAUSAL_LM", lora_dropout=options.lora_dropout, **settings, **targets)
+        return add_adapters(model, config)
+    for (field, value), flag in zip(settings.items(), ("lora_r", "lora_alpha", "use_rslora"), strict=True):
+        if value not in (getattr(Options, flag), theirs := getattr(adapter.config, field)):
+            raise UsageError(f"--{flag} is {value}, but the adapter was made with {theirs}. Leave the flag out.")
+    config = dataclasses.replace(adapter.config, lora_dropout=options.lora_dropout or adapter.config.lora_dropout)
+    return add_adapters(model, config, as_stock=True)
