@@ -27,6 +27,10 @@ setup(
         "pyyaml",
         "tqdm",
     ],
-    extras_require={"dev": ["pytest", "ruff", "mypy", "types-psutil", "types-PyYAML", "types-tqdm"]},
+    extras_require={
+        "triton": ["triton"],
+        "megablocks": ["stanford-stk"],
+        "dev": ["triton", "stanford-stk", "pytest", "ruff", "mypy", "types-psutil", "types-PyYAML", "types-tqdm"],
+    },
     entry_points={"console_scripts": ["moe-parallel = moe_parallel.cli:main"]},
 )

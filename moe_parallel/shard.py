@@ -106,7 +106,7 @@ def shard_moe(
     source = _prepare_meta_weights(model, checkpoint_name_or_path)
     stored = next(iter(experts.values())).get_parameter("down_proj").dtype
     dtype = torch.float16 if settings["fp16"] else torch.bfloat16 if settings["bf16"] else stored
-    backend = _backend_or_auto(settings["mlp_impl"].replace("sparse", "megablocks"), device, dtype)
+    backend = backend_or_auto(settings["mlp_impl"].replace("sparse", "megablocks"), device, dtype)
 
     plan = plan_load(model, Checkpoint(source)) if source else None
 
@@ -304,7 +304,7 @@ def _require_unsharded(model: nn.Module) -> None:
         raise UsageError("The model is sharded already. Shard its experts once, and before fully_shard.")
 
 
-def _backend_or_auto(name: str, device: torch.device, dtype: torch.dtype) -> str:
+def backend_or_auto(name: str, device: torch.device, dtype: torch.dtype) -> str:
     try:
         return choose_backend(name, device, dtype)
     except BackendUnavailableError as error:

@@ -177,7 +177,7 @@ def test_what_cannot_be_sharded_is_refused_with_the_reason():
 def ask_for_megablocks():
     model = models.build("mixtral")
     with pytest.warns(MoeParallelWarning, match="megablocks backend cannot run: .* on grouped_mm instead"):
-        shard_moe(model, moe_kwargs=get_moe_kwargs(model.config, mlp_impl="sparse"))
+        shard_moe(model, moe_kwargs=get_moe_kwargs(model.config, bf16=True, mlp_impl="sparse"))
 
 
 def test_a_backend_that_cannot_run_gives_way_with_a_warning():

@@ -1,7 +1,7 @@
 """The expert MLP of a mixture-of-experts layer on one device. It knows nothing of ranks or of transformers."""
 
 from moe_kernels.activations import ACTIVATIONS
-from moe_kernels.backends import BACKEND_NAMES, BackendUnavailableError, choose_backend
+from moe_kernels.choice import BACKEND_NAMES, BackendUnavailableError, choose_backend
 from moe_kernels.interface import Experts, LoRA, Projection
 from moe_kernels.op import expert_mlp
 from moe_kernels.reference import reference_mlp

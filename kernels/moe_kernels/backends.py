@@ -1,30 +1,18 @@
-"""Which backends exist, and which of them can run here."""
+"""Which backends exist, and how one is loaded."""
 
 import importlib
 from typing import cast
 
-import torch
-
 from moe_kernels.interface import Backend
 
-BACKEND_NAMES = ("auto", "grouped_mm", "triton", "scattermoe", "megablocks")
-_MODULES = {"grouped_mm": "moe_kernels.grouped_mm"}
-
-
-class BackendUnavailableError(RuntimeError):
-    """The named backend cannot run here. The message says why."""
-
-
-def choose_backend(name: str, device: torch.device, dtype: torch.dtype) -> str:
-    """Resolve "auto" to a backend, or check that the named one can compute in `dtype` on `device`."""
-    if name not in BACKEND_NAMES:
-        raise ValueError(f"There is no experts backend {name!r}. Use one of {', '.join(BACKEND_NAMES)}.")
-    if name == "auto":
-        return "grouped_mm"
-    if name not in _MODULES:
-        raise BackendUnavailableError(f"this version has no {name} backend")
-    return name
+# Each backend's module, and how to get what it needs beside torch.
+BACKENDS = {
+    "grouped_mm": ("grouped_mm", ""),
+    "triton": ("triton_backend", "pip install triton"),
+    "scattermoe": ("scattermoe_backend", "pip install -r requirements-scattermoe.txt"),
+    "megablocks": ("megablocks_backend", "pip install stanford-stk"),
+}
 
 
 def load_backend(name: str) -> Backend:
-    return cast(Backend, importlib.import_module(_MODULES[name]))
+    return cast(Backend, importlib.import_module(f"moe_kernels.{BACKENDS[name][0]}"))

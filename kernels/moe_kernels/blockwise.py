@@ -10,7 +10,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from moe_kernels.activations import ACTIVATIONS
+from moe_kernels import fused
 from moe_kernels.interface import Experts, LoRA, Pairs, Projection, Saved
 
 
@@ -37,7 +37,7 @@ def forward(blocks: Iterable[Block], x: Tensor, pairs: Pairs, experts: Experts, 
     up, down = experts.up, experts.down
     out = _accumulator(x)
     for block in blocks:
-        token, weight = pairs.token[block.span], pairs.weight[block.span, None]
+        token, weight = pairs.token[block.span], pairs.weight[block.span]
         rows = x.index_select(0, token)
 
         pre = block.matmul(rows, up.weight.mT)
@@ -51,16 +51,17 @@ def forward(blocks: Iterable[Block], x: Tensor, pairs: Pairs, experts: Experts, 
         if saved:
             saved.pre[block.span] = pre
 
-        hidden = ACTIVATIONS[experts.activation](pre)
+        hidden = fused.activate(pre, None if down.lora else weight, experts.activation)
         if down.lora:
             thin = block.matmul(_masked(hidden, _mask(hidden, down.lora, pairs, block, 1)), down.lora.a.mT)
             if saved:
                 saved.down_thin[block.span] = thin
-        rows = block.matmul(hidden.mul_(weight), down.weight.mT)
+            hidden *= weight[:, None]
+        rows = block.matmul(hidden, down.weight.mT)
         if down.lora:
-            rows = block.matmul(thin.mul_(weight * down.lora.scale), down.lora.b.mT, add_to=rows)
+            rows = block.matmul(fused.weighted(thin, weight * down.lora.scale), down.lora.b.mT, add_to=rows)
         if down.bias is not None:
-            rows += weight * block.pick(down.bias)
+            rows += weight[:, None] * block.pick(down.bias)
         block.scatter(rows, token, out)
     return out.to(x.dtype)
 
@@ -75,30 +76,28 @@ def backward(
     wanted: Collection[str],
 ) -> dict[str, Tensor]:
     up, down = experts.up, experts.down
-    grads = {name: tensor.new_empty(tensor.shape) for name, tensor in experts.tensors().items() if name in wanted}
-    if "routing" in wanted:
-        grads["routing"] = torch.empty_like(pairs.weight)
+    grads = empty_gradients(pairs, experts, wanted)
     if "x" in wanted:
         grads["x"] = _accumulator(x)
     reaches_up = any(not name.startswith("down.") for name in wanted)
 
     for block in blocks:
-        token, weight = pairs.token[block.span], pairs.weight[block.span, None]
+        token, weight = pairs.token[block.span], pairs.weight[block.span]
         grad_rows, pre = grad.index_select(0, token), saved.pre[block.span]
 
         mask = _mask(pre[:, : down.weight.shape[2]], down.lora, pairs, block, 1)
         grad_thin = _thin_gradient(block, grad_rows, down.lora)
         if reaches_up:
             unweighted = _input_gradient(block, grad_rows, grad_thin, down, mask)
-            hidden, grad_pre = ACTIVATIONS[experts.activation].backward(pre, _weighted(unweighted, weight))
+            hidden, grad_pre, grad_weight = fused.activate_backward(pre, unweighted, weight, experts.activation)
             if "routing" in wanted:
-                grads["routing"][block.span] = unweighted.mul_(hidden).sum(-1, dtype=pairs.weight.dtype)
                 if down.bias is not None:
-                    grads["routing"][block.span] += (grad_rows * block.pick(down.bias)).sum(-1)
+                    grad_weight += (grad_rows * block.pick(down.bias)).sum(-1)
+                grads["routing"][block.span] = grad_weight
         else:
-            hidden = ACTIVATIONS[experts.activation](pre)
-        thin = _weighted(saved.down_thin[block.span], weight)
-        _parameter_gradients(block, grads, "down", down, hidden.mul_(weight), mask, thin, weight, grad_rows, grad_thin)
+            hidden = fused.activate(pre, weight, experts.activation)
+        thin = fused.weighted(saved.down_thin[block.span], weight)
+        _parameter_gradients(block, grads, "down", down, hidden, mask, thin, weight, grad_rows, grad_thin)
         if not reaches_up:
             continue
 
@@ -113,6 +112,12 @@ def backward(
     if "x" in wanted:
         grads["x"] = grads["x"].to(x.dtype)
     return grads
+
+
+def empty_gradients(pairs: Pairs, experts: Experts, wanted: Collection[str]) -> dict[str, Tensor]:
+    """Unwritten room for the wanted gradients, but for that of x."""
+    tensors = {"routing": pairs.weight, **experts.tensors()}
+    return {name: tensor.new_empty(tensor.shape) for name, tensor in tensors.items() if name in wanted}
 
 
 def _thin_gradient(block: Block, grad: Tensor, lora: LoRA | None) -> Tensor | None:
@@ -146,7 +151,7 @@ def _parameter_gradients(
     if (total := grads.get(f"{prefix}.weight")) is not None:
         block.outer(grad, rows, total)
     if (total := grads.get(f"{prefix}.bias")) is not None:
-        block.outer(grad, bias_input.to(grad.dtype), total.unsqueeze(-1))
+        block.outer(grad, bias_input[:, None].to(grad.dtype), total.unsqueeze(-1))
     if projection.lora is None or grad_thin is None:
         return
     if (total := grads.get(f"{prefix}.a")) is not None:
@@ -157,11 +162,6 @@ def _parameter_gradients(
 
 def _accumulator(x: Tensor) -> Tensor:
     return x.new_zeros(x.shape, dtype=torch.promote_types(x.dtype, torch.float32))
-
-
-def _weighted(rows: Tensor, weight: Tensor) -> Tensor:
-    """Multiply by fp32 weights with no fp32 copy of the rows."""
-    return torch.mul(rows, weight, out=torch.empty_like(rows))
 
 
 def _mask(like: Tensor, lora: LoRA | None, pairs: Pairs, block: Block, stream: int) -> Tensor | None:

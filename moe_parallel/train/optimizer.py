@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
+from moe_kernels import fused
 from moe_parallel.messages import UsageError, some
 from moe_parallel.shards import local
 
@@ -76,11 +77,22 @@ class AdamW(torch.optim.Optimizer):
                 state = self.state[parameter] or self._start(parameter)
                 tensors = [local(t) for t in (parameter, state["exp_avg"], state["exp_avg_sq"], parameter.grad)]
                 state["step"] += 1
-                if parameter.dtype == torch.bfloat16:
-                    rounding = rounding or _Rounding(tensors[0].device, self.seed + (state["step"] << 32))
-                    rounding.update(tensors, state["step"], group, divisor, f"{number} {position}")
-                elif tensors[0].numel():
+                if not tensors[0].numel():
+                    continue
+                key = f"{self.seed} {state['step']} {number} {position}"
+                flat = [*(tensor.view(-1) for tensor in tensors[:3]), tensors[3].reshape(-1)]
+                if parameter.dtype != torch.bfloat16:
                     exact.append((tensors, state["step"]))
+                elif fused.runs_triton(parameter.device):
+                    from moe_kernels.triton_kernels.adamw import adamw_step
+
+                    settings = {name: group[name] for name in ("lr", "betas", "eps", "weight_decay")}
+                    adamw_step(
+                        flat, state["step"], **settings, divisor=divisor, seed=random.Random(key).getrandbits(62)
+                    )
+                else:
+                    rounding = rounding or _Rounding(parameter.device, self.seed + (state["step"] << 32))
+                    rounding.update(flat, state["step"], group, divisor, key)
             _fused_update(exact, group, divisor)
 
     def _start(self, parameter: Tensor) -> dict[str, Any]:
@@ -94,16 +106,13 @@ class _Rounding:
     each from an offset of its own: every value still meets bits that are uniform, and new in every step."""
 
     def __init__(self, device: torch.device, seed: int) -> None:
-        self.seed, self.size = seed, CPU_CHUNK if device.type == "cpu" else GPU_CHUNK
+        self.size = CPU_CHUNK if device.type == "cpu" else GPU_CHUNK
         generator = torch.Generator(device).manual_seed(random.Random(seed).getrandbits(63))
         self.bits = torch.randint(2**16, (2 * self.size,), generator=generator, device=device, dtype=torch.int32)
         self.scratch = torch.empty(4, self.size, device=device, dtype=torch.float32)
 
-    def update(self, tensors: list[Tensor], step: int, group: dict[str, Any], divisor: Tensor | None, key: str) -> None:
-        if not tensors[0].numel():
-            return
-        offsets = random.Random(f"{self.seed} {key}")
-        flat = [*(tensor.view(-1) for tensor in tensors[:3]), tensors[3].reshape(-1)]
+    def update(self, flat: list[Tensor], step: int, group: dict[str, Any], divisor: Tensor | None, key: str) -> None:
+        offsets = random.Random(key)
         for chunks in zip(*(tensor.split(self.size) for tensor in flat), strict=True):
             count = len(chunks[0])
             wide = [row.copy_(chunk) for row, chunk in zip(self.scratch[:, :count], chunks, strict=True)]

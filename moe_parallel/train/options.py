@@ -52,6 +52,10 @@ class Options:
     experts_backend: Literal["auto", "grouped_mm", "triton", "scattermoe", "megablocks"] = flag(
         "auto", "The experts' kernels. The named backend runs, or the run is refused.", group="kernels"
     )
+    use_scattermoe: bool = flag(False, "Ask for scattermoe. Where it cannot run, auto does, and one line says why.")
+    use_megablocks_sharding: bool = flag(
+        False, "Ask for megablocks in the same way. scattermoe wins if both are given."
+    )
     activation_checkpointing: Literal["auto", "selective", "full", "none"] = flag(
         "auto",
         "selective, which auto means, repeats no expert matmul, attention or exchange. full keeps only a layer's input "
@@ -115,12 +119,20 @@ class Options:
         for name in ("lora_r", "lora_alpha", "lora_dropout", "use_rslora", "merge_lora"):
             if not self.trains_adapters and getattr(self, name) != getattr(Options, name):
                 raise UsageError(f"--{name} has no effect without LoRA. Add --use_lora all, or leave it out.")
+        if self.preferred_backend and self.experts_backend not in ("auto", self.preferred_backend):
+            raise UsageError(
+                f"--experts_backend {self.experts_backend} conflicts with asking for {self.preferred_backend}. Give one."
+            )
         if self.adapter_name_or_path and self.use_lora == "none":
             raise UsageError(
                 "--adapter_name_or_path conflicts with --use_lora none. Merge it with moe-parallel export."
             )
         if self.merge_lora and not self.save_model:
             raise UsageError("--merge_lora conflicts with --save_model False. Leave one out.")
+
+    @property
+    def preferred_backend(self) -> str | None:
+        return "scattermoe" if self.use_scattermoe else "megablocks" if self.use_megablocks_sharding else None
 
     @property
     def is_demonstration(self) -> bool:

@@ -3,6 +3,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from moe_kernels import fused
 from moe_parallel import Layout, UsageError, load_model
 from moe_parallel.data.loader import Loader
 from moe_parallel.shards import local
@@ -10,14 +11,27 @@ from moe_parallel.train.loop import train_step
 from moe_parallel.train.optimizer import AdamW, parameter_groups
 from moe_parallel.train.stability import GROWTH_INTERVAL, INITIAL_SCALE, PATIENCE, Stability
 from tests import models
+from tests.kernels.test_backends import require
 from tests.ranks import on_ranks
 from tests.reference import make_examples
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_it_follows_torchs_adamw_on_average(dtype, device):
+@pytest.mark.parametrize(
+    ("dtype", "device"),
+    [
+        (torch.float32, "cpu"),
+        (torch.bfloat16, "cpu"),
+        (torch.bfloat16, "interpreter"),
+        *(pytest.param(dtype, "cuda", marks=pytest.mark.gpu) for dtype in (torch.float32, torch.bfloat16)),
+    ],
+)
+def test_it_follows_torchs_adamw_on_average(dtype, device, monkeypatch):
     """In bf16, each update is 1/800 of the gap between neighbouring values, and 0.999 * v rounds back to v."""
+    if device == "interpreter":
+        require("triton")
+        monkeypatch.setattr(fused, "runs_triton", lambda device: True)
+        monkeypatch.setattr("moe_kernels.triton_kernels.adamw._BLOCK", 2**16)
+        device = "cpu"
     ours, theirs = (
         nn.Parameter(torch.full((70_001,), 1.5, dtype=dtype, device=device)),
         nn.Parameter(torch.tensor([1.5])),

@@ -114,7 +114,7 @@ def refusals(folders, data, scratch):
         ((mixtral, data, data / "below"), "cannot be written"),
         ((mixtral, data, mixtral, "--overwrite_output_dir"), "the folder that the run reads from"),
         ((mixtral, data, out, "--replicate_degree 2"), "does not divide"),
-        ((mixtral, data, out, "--experts_backend scattermoe"), "scattermoe cannot run"),
+        ((mixtral, data, out, "--experts_backend triton --mixed_precision bf16"), "triton cannot run"),
         ((mixtral, data, out, "--attn_implementation nonsense"), "--attn_implementation nonsense cannot be used"),
         ((folders["dense"], data, out, "--router_aux_loss_coef 1"), "no routers"),
         ((folders["llama4"], data, out, "--experts_backend grouped_mm"), "cannot be sharded"),

@@ -1,0 +1,68 @@
+"""The steps between the matmuls: in one Triton pass each on a GPU, and in plain torch elsewhere."""
+
+import functools
+import warnings
+
+import torch
+from torch import Tensor
+
+from moe_kernels.activations import ACTIVATIONS
+from moe_kernels.rows import sum_by_bags
+
+
+@functools.cache
+def runs_triton(device: torch.device) -> bool:
+    """Whether Triton works here, which takes a compiler too. One small kernel is checked against torch, once."""
+    if device.type != "cuda":
+        return False
+    try:
+        from moe_kernels.triton_kernels import rowwise
+
+        pre = torch.linspace(-3, 3, 60, device=device).view(5, 12)
+        torch.testing.assert_close(rowwise.activate(pre, None, "swiglu"), ACTIVATIONS["swiglu"](pre))
+    except Exception as error:
+        warnings.warn(f"Triton does not work on {device}, so slower, unfused steps run: {error!r}", stacklevel=2)
+        return False
+    return True
+
+
+def activate(pre: Tensor, weight: Tensor | None, activation: str) -> Tensor:
+    """The activation, times each row's weight [P] if there is one."""
+    if ACTIVATIONS[activation].gated and _fuses(pre):
+        from moe_kernels.triton_kernels import rowwise
+
+        return rowwise.activate(pre, weight, activation)
+    hidden = ACTIVATIONS[activation](pre)
+    return hidden if weight is None else hidden.mul_(weight[:, None])
+
+
+def activate_backward(
+    pre: Tensor, unweighted: Tensor, weight: Tensor, activation: str
+) -> tuple[Tensor, Tensor, Tensor]:
+    """From `grad @ W_down`, which it may overwrite: the weighted activation, and the gradients of `pre` and `weight`."""
+    if ACTIVATIONS[activation].gated and _fuses(pre):
+        from moe_kernels.triton_kernels import rowwise
+
+        return rowwise.activate_backward(pre, unweighted, weight, activation)
+    hidden, grad_pre = ACTIVATIONS[activation].backward(pre, weighted(unweighted, weight))
+    grad_weight = unweighted.mul_(hidden).sum(-1, dtype=weight.dtype)
+    return hidden.mul_(weight[:, None]), grad_pre, grad_weight
+
+
+def add_rows(total: Tensor, rows: Tensor, slot: Tensor, top_k: int) -> None:
+    """Add each row to its token's total, in a fixed order."""
+    if _fuses(rows):
+        from moe_kernels.triton_kernels import rowwise
+
+        rowwise.combine(total, rows, slot, top_k, add=True)
+    else:
+        total += sum_by_bags(rows, slot // top_k, len(total))
+
+
+def weighted(rows: Tensor, weight: Tensor) -> Tensor:
+    """Multiply by fp32 weights with no fp32 copy of the rows."""
+    return torch.mul(rows, weight[:, None], out=torch.empty_like(rows))
+
+
+def _fuses(rows: Tensor) -> bool:
+    return len(rows) > 0 and rows.dtype != torch.float64 and runs_triton(rows.device)

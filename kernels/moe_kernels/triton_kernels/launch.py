@@ -1,0 +1,128 @@
+"""Launching the grouped matmuls: tile sizes, their tuning, tensor descriptors and the grid."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+from triton.runtime.errors import OutOfResources
+from triton.testing import do_bench
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from moe_kernels.triton_kernels import matmuls
+
+
+class Config(NamedTuple):
+    rows: int
+    columns: int
+    depth: int  # in 16-bit values
+    warps: int
+    stages: int
+
+
+# The first is the default, and fits the 99 KiB of shared memory that the smallest cards since Ampere have.
+BACKWARD_COLUMNS = 64
+CONFIGS = {
+    "project": (Config(128, 128, 32, 8, 4), Config(128, 128, 64, 8, 4), Config(128, 256, 64, 8, 3)),
+    "project_up": (Config(128, 64, 32, 8, 4), Config(128, 64, 64, 8, 4), Config(128, 128, 64, 8, 3)),
+    "project_down_backward": tuple(
+        Config(rows, BACKWARD_COLUMNS, 64, warps, stages)
+        for rows, warps, stages in ((64, 8, 4), (128, 8, 4), (64, 4, 4))
+    ),
+    "outer": (Config(128, 128, 32, 8, 4), Config(128, 128, 64, 8, 4), Config(128, 256, 64, 8, 3)),
+}
+# Timing fewer rows would measure the launch, and fix a poor choice for the whole run.
+FEWEST_ROWS_TO_TUNE = 4096
+
+_tuned: dict[tuple[Any, ...], Config] = {}
+
+
+class Card(NamedTuple):
+    processors: int
+    has_descriptors: bool  # and with them gets a persistent grid
+
+
+@functools.cache
+def describe_card(device: torch.device) -> Card:
+    if device.type != "cuda":
+        return Card(3, has_descriptors=True)  # the interpreter
+    properties = torch.cuda.get_device_properties(device)
+    return Card(properties.multi_processor_count, torch.version.hip is None and properties.major >= 9)
+
+
+def run_over_rows(name: str, num_rows: int, columns: int, stack: Tensor, transposed: bool, **arguments: Any) -> None:
+    """Launch a kernel that multiplies rows by their expert's matrix in `stack`: [E, out, in] if `transposed`."""
+    card, experts, depth = describe_card(stack.device), len(stack), stack.shape[2 if transposed else 1]
+    descriptor = card.has_descriptors and stack.shape[2] * stack.itemsize % 16 == 0 and stack.data_ptr() % 16 == 0
+    rank = 0 if arguments["thin"] is None else arguments["thin"].shape[1]
+    arguments.update(E=experts, E_PADDED=triton.next_power_of_2(experts), K=depth, N=columns, R=rank)
+    arguments.update(TRANSPOSED=transposed, DESCRIPTOR=descriptor)
+
+    def run(config: Config) -> None:
+        sizes = _sizes(config, stack, config.rows, columns, depth)
+        block = [1, sizes["BN"], sizes["BK"]] if transposed else [1, sizes["BK"], sizes["BN"]]
+        matrices = TensorDescriptor.from_tensor(stack, block) if descriptor else stack
+        # The counts are on the device. Each expert adds at most one partly filled tile, and spare programs do nothing.
+        programs = (num_rows // config.rows + min(experts, num_rows)) * triton.cdiv(columns, sizes["BN"])
+        if card.has_descriptors:
+            programs = min(programs, 2 * card.processors)
+        launch(getattr(matmuls, name), (programs,), stack=matrices, **arguments, **sizes)
+
+    run(_choose(name, run, num_rows, stack, arguments))
+
+
+def run_outer(out: Tensor, left: Tensor, right: Tensor, num_rows: int, add: bool, **arguments: Any) -> None:
+    experts, height, width = out.shape
+    arguments.update(out=out, left=left, right=right, M=height, N=width)
+
+    def run(config: Config, add: bool = False) -> None:
+        sizes = _sizes(config, left, height, width, config.depth)
+        grid = (triton.cdiv(height, sizes["BM"]) * triton.cdiv(width, sizes["BN"]), experts)
+        launch(matmuls.outer, grid, ADD=add, **arguments, **sizes)
+
+    # Tuning overwrites the output, so a launch that adds to it does not tune.
+    run(_choose("outer", run, 0 if add else num_rows, left, arguments), add)
+
+
+def launch(kernel: Any, grid: tuple[int, ...], **arguments: Any) -> None:
+    """Every launch of ours goes through here."""
+    device = next(value.device for value in arguments.values() if isinstance(value, Tensor))
+    with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+        kernel[grid](**arguments)
+
+
+def _sizes(config: Config, like: Tensor, rows: int, columns: int, depth: int) -> dict[str, Any]:
+    def fitted(block: int, size: int) -> int:
+        return max(16, min(block, triton.next_power_of_2(size)))
+
+    allows_tf32 = like.dtype != torch.float32 or torch.get_float32_matmul_precision() != "highest"
+    return {
+        "BM": fitted(config.rows, rows),
+        "BN": fitted(config.columns, columns),
+        "BK": fitted(config.depth * 2 // like.itemsize, depth),
+        "PRECISION": None if allows_tf32 else "ieee",
+        "num_warps": config.warps,
+        "num_stages": config.stages,
+    }
+
+
+def _choose(name: str, run: Callable[[Config], None], num_rows: int, like: Tensor, arguments: dict[str, Any]) -> Config:
+    """Time the configs once for each kernel, dtype and size of the model. The number of rows is no part of the key."""
+    key = (name, like.device, *(getattr(value, "dtype", value) for value in arguments.values()))
+    if key not in _tuned and num_rows >= FEWEST_ROWS_TO_TUNE and can_time(like.device):
+        _tuned[key] = min(CONFIGS[name], key=lambda config: _milliseconds(functools.partial(run, config)))
+    return _tuned.get(key, CONFIGS[name][0])
+
+
+def can_time(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def _milliseconds(run: Callable[[], None]) -> float:
+    try:
+        return float(do_bench(run, warmup=3, rep=15))
+    except OutOfResources:
+        return float("inf")

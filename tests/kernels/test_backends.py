@@ -1,0 +1,169 @@
+"""Every backend against the reference: in Triton's interpreter here, and for real on a GPU."""
+
+import os
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+import torch
+
+from moe_kernels import BackendUnavailableError, blocks, choice, choose_backend, fused, grouped_mm
+from tests.kernels.test_expert_mlp import BASE, CASES, Case, check, make, results, run, unwritten_memory_is_nan  # noqa: F401
+
+PACKAGES = {"grouped_mm": "triton", "triton": "triton", "scattermoe": "scattermoe", "megablocks": "stk"}
+CPU = torch.device("cpu")
+LARGE = Case(tokens=300, experts=3, hidden=136, width=72, ranks=(17, 8), elsewhere=1)
+
+
+def require(backend, interpreted=True):
+    if interpreted and os.environ.get("TRITON_INTERPRET") != "1":
+        pytest.skip("needs Triton's interpreter")
+    return pytest.importorskip(PACKAGES[backend])
+
+
+@pytest.fixture(params=PACKAGES)
+def backend(request, monkeypatch):
+    """grouped_mm is as on a GPU: grouped, with Triton between the matmuls."""
+    require(request.param)
+    if request.param == "grouped_mm":
+        monkeypatch.setattr(grouped_mm, "has_native_kernel", lambda device, dtype: True)
+        monkeypatch.setattr(fused, "runs_triton", lambda device: True)
+    return request.param
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_every_backend_matches_the_reference(backend, name):
+    check(replace(CASES[name], tokens=min(CASES[name].tokens, 13)), backend)
+
+
+def test_several_tiles_and_several_blocks(backend, monkeypatch):
+    monkeypatch.setattr(blocks, "CPU_BLOCK_ELEMENTS", 144 * 350)
+    check(LARGE, backend)
+
+
+def test_fp16(backend):
+    check(Case(tokens=13, ranks=(3, 8)), backend, dtype=torch.float16, tolerance=3e-3)
+
+
+def test_triton_without_descriptors_or_a_persistent_grid(monkeypatch):
+    require("triton")
+    from moe_kernels.triton_kernels import launch
+
+    monkeypatch.setattr(launch, "describe_card", lambda device: launch.Card(108, has_descriptors=False))
+    check(replace(LARGE, experts=11, tokens=100, top_k=3), "triton")
+
+
+def test_dropout_draws_the_same_masks_on_each_backend(backend, monkeypatch):
+    arguments, inputs = make(Case(tokens=13, ranks=(3, 4), dropout=0.4))
+    monkeypatch.setattr(grouped_mm, "has_native_kernel", lambda device, dtype: True)
+
+    def seeded(name):
+        torch.manual_seed(0)
+        return results(lambda *args: run(*args, backend=name), arguments, inputs)
+
+    torch.testing.assert_close(seeded(backend), seeded("grouped_mm"), atol=1e-4, rtol=1e-5)
+
+
+def test_stk_past_32768_padded_rows():
+    require("megablocks")
+    check(Case(tokens=33_000, experts=2, top_k=1, hidden=8, width=4, frozen=("x", "down.weight")), "megablocks")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", ["odd sizes", "no tokens", "everything", "large"])
+@pytest.mark.parametrize("real", PACKAGES)
+def test_every_backend_on_a_gpu(real, name, dtype):
+    require(real, interpreted=False)
+    check(CASES.get(name, replace(LARGE, tokens=4000, idle=1)), real, "cuda", dtype, tolerance=2e-2)
+
+
+@pytest.mark.gpu
+def test_auto_has_no_host_sync():
+    name = choose_backend("auto", torch.device("cuda"), torch.bfloat16)
+    arguments, _ = make(replace(LARGE, elsewhere=0), "cuda", torch.bfloat16)
+    for mode in ("default", "error"):
+        torch.cuda.set_sync_debug_mode(mode)
+        try:
+            choice.expert_mlp(*arguments, backend=name).sum().backward()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+
+def launches_and_saved_bytes(backend, case, monkeypatch):
+    from triton.runtime.interpreter import GridExecutor
+
+    launched, saved = Counter(), []
+    arguments, inputs = make(case)
+    given = {tensor.data_ptr() for tensor in (arguments[0], arguments[2], *arguments[3].tensors().values())}
+    with monkeypatch.context() as patch:
+        patch.setattr(GridExecutor, "__call__", lambda self, *args, **kwargs: launched.update([self.fn.__name__]))
+        patch.setattr(torch.nn.functional, "grouped_mm", counted(torch.nn.functional.grouped_mm, launched))
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+            out = run(*arguments, backend=backend)
+        torch.autograd.grad(out.sum(), list(inputs.values()))
+    return launched, sum(t.untyped_storage().nbytes() for t in saved if t.data_ptr() not in given)
+
+
+def counted(function, counter):
+    return lambda *args, **kwargs: counter.update([function.__name__]) or function(*args, **kwargs)
+
+
+# Launches for a forward and a backward: in full, with LoRA on frozen weights, and on frozen weights alone.
+LAUNCHES = {"triton": (8, 14, 6), "grouped_mm": (10, 20, 8), "scattermoe": (6, 16, 4), "megablocks": (6, 16, 4)}
+
+
+@pytest.mark.parametrize("experts", [2, 40])
+def test_launches_do_not_grow_with_the_experts_and_little_is_saved(backend, experts, monkeypatch):
+    full = Case(experts=experts)
+    cases = (full, replace(full, ranks=(3, 5), frozen=BASE), replace(full, frozen=BASE))
+    for case, expected in zip(cases, LAUNCHES[backend], strict=True):
+        launched, saved = launches_and_saved_bytes(backend, case, monkeypatch)
+        assert launched.total() == expected, launched
+        assert saved == case.tokens * case.top_k * (4 * (2 * case.width + sum(case.ranks)) + 8) + 4 * experts
+
+
+def test_a_new_token_count_is_not_tuned_again(monkeypatch):
+    require("triton")
+    from moe_kernels.triton_kernels import launch
+
+    timed = []
+    monkeypatch.setattr(launch, "_tuned", {})
+    monkeypatch.setattr(launch, "FEWEST_ROWS_TO_TUNE", 10)
+    monkeypatch.setattr(launch, "can_time", lambda device: True)
+    monkeypatch.setattr(launch, "do_bench", lambda run, **options: run() or timed.append(1) or -len(timed))
+    counts = []
+    for tokens in (2, 9, 30):
+        check(Case(tokens=tokens, experts=2), "triton")
+        counts.append(len(timed))
+    assert 0 == counts[0] < counts[1] == counts[2]
+
+
+def test_a_backend_that_computes_wrongly_is_refused(monkeypatch):
+    require("triton")
+    from moe_kernels import triton_backend
+
+    assert choose_backend("triton", CPU, torch.float32) == "triton"
+    right = triton_backend.backward
+    monkeypatch.setattr(triton_backend, "backward", lambda *args: (g := right(*args)) | {"up.b": 1.01 * g["up.b"]})
+    monkeypatch.setattr(choice, "check_itself", choice.check_itself.__wrapped__)
+    with pytest.raises(BackendUnavailableError, match="off the reference"):
+        choose_backend("triton", CPU, torch.float32)
+
+
+@pytest.mark.parametrize(("interpret", "message"), [("0", "needs a GPU"), ("1", "bfloat16 wrongly")])
+def test_a_cpu_needs_the_interpreter_and_no_bf16(monkeypatch, interpret, message):
+    monkeypatch.setenv("TRITON_INTERPRET", interpret)
+    assert choose_backend("auto", CPU, torch.bfloat16) == "grouped_mm"
+    with pytest.raises(BackendUnavailableError, match=message):
+        choose_backend("triton", CPU, torch.bfloat16)
+
+
+@pytest.mark.parametrize(
+    ("major", "dtype", "expected"),
+    [(9, torch.bfloat16, "grouped_mm"), (9, torch.float16, "triton"), (8, torch.bfloat16, "triton")],
+)
+def test_auto_takes_grouped_mm_where_torch_has_a_kernel(monkeypatch, major, dtype, expected):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (major, 0))
+    monkeypatch.setattr(choice, "_obstacle", lambda *args: None)
+    assert choose_backend("auto", torch.device("cuda"), dtype) == expected

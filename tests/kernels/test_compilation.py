@@ -1,0 +1,30 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+# What one block may use. The default configs also fit the 99 KiB of sm86 and sm89.
+SHARED_KIB = {80: 163, 90: 227, 100: 227}
+MATMULS = {"project", "project_up", "project_down_backward", "outer"}
+
+
+@pytest.mark.parametrize(
+    ("capability", "configs"), [(90, "default"), *(pytest.param(c, "all", marks=pytest.mark.slow) for c in SHARED_KIB)]
+)
+def test_kernels_compile_for_each_card_and_fit_it(capability, configs):
+    pytest.importorskip("triton")
+    command = [sys.executable, "-m", "tests.kernels.compile_for_gpus", str(capability), configs]
+    done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    kernels = list(map(json.loads, done.stdout.splitlines()))
+    assert {k["kernel"] for k in kernels} == MATMULS | {"_activate", "_activate_backward", "_combine", "_adamw"}
+    for kernel in kernels:
+        assert kernel["tensor_cores"] == (kernel["kernel"] in MATMULS), kernel
+        assert kernel["descriptors"] or capability < 90 or kernel["kernel"] != "project_up", kernel
+        assert kernel["shared"] <= 1024 * (99 if kernel["default"] and capability == 80 else SHARED_KIB[capability]), (
+            kernel
+        )
+        assert not kernel["atomics"], kernel
+        assert not (kernel["default"] and kernel["spilled"]), kernel
