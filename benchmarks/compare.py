@@ -53,8 +53,9 @@ def report(results: dict[str, list[dict[str, Any]]], settings: Settings) -> None
     ours = results["moe_parallel"][0]
     peak = max(run["peak_flops"] for runs in results.values() for run in runs)
     print(
-        f"{settings.model_name_or_path}, {settings.layers} layers, {'LoRA' if settings.lora else 'full'}, {ours['dtype']}, {settings.ranks} ranks of "
-        f"{settings.tokens} tokens on {ours['device']}. Measured matmul peak of all ranks: {peak / 1e9:,.0f} GFLOP/s.\n"
+        f"{settings.model_name_or_path}, {settings.layers} layers, {'LoRA' if settings.lora else 'full'}, "
+        f"{ours['dtype']}, {settings.ranks} ranks of {settings.tokens} tokens on {ours['device']}. "
+        f"Measured matmul peak of all ranks: {peak / 1e9:,.0f} GFLOP/s.\n"
     )
     print(
         "| | tokens/s | peak GiB a rank | our speed over its | our memory over its | share of peak | first, last loss |"

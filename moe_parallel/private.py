@@ -62,7 +62,7 @@ def fsdp_managed(model: nn.Module) -> set[Tensor]:
         if isinstance(module, FSDPModule):
             state = module._get_fsdp_state()
             states.update([state, *state._state_ctx.all_states])
-    managed = set()
+    managed: set[Tensor] = set()
     for state in states:
         groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
         for group in filter(None, groups):

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed import DeviceMesh
-from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 
 from moe_kernels import BACKEND_NAMES, BackendUnavailableError, choose_backend
 from moe_parallel import private
@@ -266,6 +266,8 @@ def shard_unloaded(
             retype(parameter, torch.float32)
     apply_recompute(unwrap(model), activation_checkpointing)
     apply_fsdp(model, meshes, compute_dtype, {parameter for parameter in model.parameters() if parameter in float32})
+    if unwrap(model) is not model and hasattr(model, "generate"):
+        register_fsdp_forward_method(model, "generate")  # PEFT's goes past the root's forward, which gathers the head
     watch_first_step(unwrap(model))
     return Prepared(model, source, layout, device, compute_dtype)
 

@@ -137,7 +137,9 @@ def train_compiled(folder, mode, backend):
     ("family", "mode", "backend"),
     [
         ("mixtral", "selective", "aot_eager"),
-        *(pytest.param(family, "selective", "inductor", marks=pytest.mark.slow) for family in FAMILIES),
+        pytest.param("qwen2", "none", "aot_eager", marks=pytest.mark.slow),
+        pytest.param("qwen3", "selective", "aot_eager", marks=pytest.mark.slow),
+        pytest.param("granite", "selective", "inductor", marks=pytest.mark.slow),
     ],
 )
 def test_layers_compile_whole(saved, family, mode, backend):

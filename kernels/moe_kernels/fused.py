@@ -39,7 +39,7 @@ def activate(pre: Tensor, weight: Tensor | None, activation: str) -> Tensor:
 def activate_backward(
     pre: Tensor, unweighted: Tensor, weight: Tensor, activation: str
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """From `grad @ W_down`, which it may overwrite: the weighted activation, and the gradients of `pre` and `weight`."""
+    """From `grad @ W_down`, which it may reuse: the weighted activation, and the gradients of `pre` and `weight`."""
     if ACTIVATIONS[activation].gated and _fuses(pre):
         from moe_kernels.triton_kernels import rowwise
 

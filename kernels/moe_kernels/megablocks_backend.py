@@ -1,7 +1,7 @@
 """The `megablocks` backend: MegaBlocks' block-sparse dropless MoE, on its kernels in the stanford-stk package.
 
-Each expert's rows are padded to whole blocks. A product over all experts is then one matmul with a block-diagonal matrix
-of [padded rows, E * width], in which a row has values only in its own expert's columns.
+Each expert's rows are padded to whole blocks. A product over all experts is then one matmul with a block-diagonal
+matrix of [padded rows, E * width], in which a row has values only in its own expert's columns.
 """
 
 from collections.abc import Collection
@@ -73,7 +73,7 @@ class SparseBlock(MixedBlock):
         self.write_or_add(total, product[:, : total.shape[1], : total.shape[2]])
 
     def _sparse(self, rows: Tensor) -> Any:
-        """The block-diagonal matrix of padded rows. Its indices are int32: with int16, stk is wrong from 32,768 rows."""
+        """The block-diagonal matrix of padded rows. With int16 indices, stk is wrong from 32,768 rows."""
         height, width = len(rows) // BLOCK, rows.shape[1] // BLOCK
         down = torch.arange(height + 1, device=self.ends.device, dtype=torch.int32)
         across = torch.arange(width, device=self.ends.device, dtype=torch.int32)

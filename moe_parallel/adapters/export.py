@@ -13,16 +13,15 @@ from moe_parallel.checkpoint.load import plan_load, read_box
 from moe_parallel.checkpoint.merge import merged_tensors, with_deltas
 from moe_parallel.checkpoint.origin import remember
 from moe_parallel.checkpoint.source import Checkpoint, read_config, read_generation_config, read_tokenizer
+from moe_parallel.checkpoint.wrapped import saved_copies
 from moe_parallel.checkpoint.writer import check_output_dir
-from moe_parallel.messages import UsageError
 from moe_parallel.shards import Box
 
 
 def export_merged(adapter_name: str, base: str | None, folder: Path, overwrite: bool) -> None:
     """The merged model has its base's dtype. The base's weights are read as they are written, and never kept."""
     adapter = open_adapter(adapter_name)
-    if not (base := base or adapter.config.base_model_name_or_path):
-        raise UsageError(f"The adapter {adapter_name} does not name its base model. Give --model_name_or_path.")
+    base = base or adapter.base_model()
     check_output_dir(folder, overwrite, [adapter_name, base])
     config = read_config(base)
     model = build_empty(config, config.dtype or torch.float32)
@@ -34,12 +33,12 @@ def export_merged(adapter_name: str, base: str | None, folder: Path, overwrite: 
 
     adapted = add_adapters(model, adapter.config, as_stock=True)
     load_adapter(adapted, adapter, torch.device("cpu"))
-    tensors = merged_tensors(adapted)
+    tensors, copies = merged_tensors(adapted), saved_copies(adapted)
 
     def fetch(name: str, box: Box | None) -> Tensor:
         tensor = tensors[name]
         box = box or Box.whole(tensor.shape)
-        if isinstance(tensor, torch.nn.Parameter) and not tensor.is_meta:  # the adapter holds it
+        if name in copies or (isinstance(tensor, torch.nn.Parameter) and not tensor.is_meta):  # the adapter holds it
             return tensor.detach()[box.index()].clone()
         return read_box(model, plan.origin, stored[aliases[name]], box, torch.empty(box.shape, dtype=tensor.dtype))
 

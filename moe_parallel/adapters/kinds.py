@@ -29,9 +29,12 @@ def targets_of(model: nn.Module, use_lora: str) -> dict[str, list[str]]:
     kinds = module_kinds(model)
     # A projection to one value is a shared expert's gate, which belongs to the routing.
     linear = [(n, m) for n, m in model.named_modules() if isinstance(m, nn.Linear) and m.out_features > 1]
+    # A state-space mixer reads these two layers' weights without calling them, which would pass an adapter by.
+    mixers = [module for module in model.modules() if hasattr(module, "conv1d") and hasattr(module, "D")]
+    bypassed = {getattr(mixer, name, None) for mixer in mixers for name in ("out_proj", "dt_proj")}
     experts = find_experts(model) if MLP in wanted else {}
     return {
-        "target_modules": [name for name, module in linear if kinds[module] in wanted],
+        "target_modules": [name for name, module in linear if kinds[module] in wanted and module not in bypassed],
         "target_parameters": [f"{name}.{projection}" for name in experts for projection in PROJECTIONS],
     }
 

@@ -23,6 +23,7 @@ from moe_parallel.experts.find import PROJECTIONS, require_shardable
 from moe_parallel.experts.lora import ADAPTER, ExpertLoRA
 from moe_parallel.experts.module import take_over
 from moe_parallel.messages import UsageError, warn
+from moe_parallel.parallel.layers import find_layers
 from moe_parallel.parallel.recompute import apply_recompute
 
 
@@ -48,6 +49,11 @@ def prepare_peft(
             "or pass peft_config to load_model."
         )
     adapted = add_adapters(model, peft_config, autocast_adapter_dtype, torch.bfloat16 if bf16 else None)
+    if any(len({p.dtype for p in layer.parameters() if p.requires_grad}) > 1 for layer in find_layers(model)):
+        warn(
+            "Some layers train 16-bit weights beside fp32 adapters, which your own fully_shard will refuse. "
+            "Pass autocast_adapter_dtype=False, or use load_model or parallelize, which train both in fp32."
+        )
     if gradient_checkpointing:
         apply_recompute(model, "auto")
     return adapted
@@ -76,6 +82,7 @@ def add_adapters(
             dtype = torch.promote_types(base.dtype, torch.float32) if float32 else base.dtype
             size = targets.experts[f"{name}.{projection}"]
             adapter = ExpertLoRA(base, *size, config.use_rslora, config.lora_dropout, dtype)
+            module.register_load_state_dict_pre_hook(_refuse_pefts_layout)
             module.adapters[projection] = adapter.train(module.training).requires_grad_(not config.inference_mode)
 
     whole = explicit_config(config, targets.modules, targets.parameters | targets.experts)
@@ -107,6 +114,11 @@ def _adapt_dense(model: Any, config: Any, targets: Targets, float32: bool) -> An
     return adapted
 
 
+def _refuse_pefts_layout(module: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+    if any(key.startswith((f"{prefix}lora_", f"{prefix}base_layer.")) for key in state):
+        raise UsageError("PEFT cannot load adapters into sharded experts. Pass load_model(adapter_name_or_path=).")
+
+
 def _unwrite(model: Any) -> None:
     """Where only some weights are on the meta device, PEFT has drawn the others' adapters in its own way."""
     for tensor in adapter_tensors(model).values():
@@ -117,8 +129,16 @@ def _unwrite(model: Any) -> None:
 class _Sharded:
     """What a `PeftModel` has to do differently when it is sharded."""
 
-    def save_pretrained(self: Any, save_directory: str | os.PathLike[str]) -> None:
-        """All ranks call it. PEFT's own would not know our experts' adapters."""
+    def save_pretrained(self: Any, save_directory: str | os.PathLike[str], **options: Any) -> None:
+        """All ranks call it, and rank 0 writes. PEFT's own would not know our experts' adapters."""
+        usual: dict[str, list[Any]] = {
+            "safe_serialization": [True],
+            "selected_adapters": [None, [ADAPTER]],
+            "save_embedding_layers": ["auto"],
+        }
+        for name, value in options.items():
+            if name != "is_main_process" and value not in usual.get(name, [None]):
+                raise UsageError(f"A sharded model's save_pretrained does not support {name}. Leave it out.")
         save_pretrained(self, save_directory)
 
     @contextmanager

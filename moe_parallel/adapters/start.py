@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from moe_parallel.checkpoint.build import materialize
 from moe_parallel.checkpoint.wrapped import PREPARED, adapter_tensors, base_tensors, saved_copies, unwrap
@@ -17,7 +18,8 @@ from moe_parallel.shards import local, local_box
 def start_adapters(model: Any, device: torch.device, everything: bool = False) -> None:
     """Write the factors and `modules_to_save` copies that are on the meta device, or `everything`."""
     seed = [unwrap(model).__dict__[PREPARED]]
-    if dist.is_initialized():
+    # Before the model is sharded this rank may not have picked its GPU, and `share_adapters` is still to come.
+    if any(isinstance(parameter, DTensor) for parameter in model.parameters()):
         dist.broadcast_object_list(seed, src=0)
     method = model.peft_config[ADAPTER].init_lora_weights
     for name, tensor in adapter_tensors(model).items():
@@ -26,11 +28,12 @@ def start_adapters(model: Any, device: torch.device, everything: bool = False) -
                 materialize(tensor, device)
             generator = torch.Generator().manual_seed(random.Random(f"{seed[0]} {name}").getrandbits(63))
             local(tensor).copy_(_draw(name, tensor.shape, method, generator)[local_box(tensor).index()])
-    originals = base_tensors(model)
-    for name, tensor in saved_copies(model).items():
+    # A copy of a module with no weights has real buffers, but they were not loaded yet either.
+    originals, copies = base_tensors(model), saved_copies(model)
+    for name, tensor in copies.items() if any(tensor.is_meta for tensor in copies.values()) else ():
         if tensor.is_meta:
             materialize(tensor, device)
-            local(tensor).copy_(local(originals[name]))
+        local(tensor).copy_(local(originals[name]))
 
 
 @torch.no_grad()

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import re
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 from peft import LoraConfig
@@ -58,7 +59,7 @@ def require_supported(config: Any) -> None:
 
 
 def find_targets(model: Any, config: Any, as_stock: bool = False) -> Targets:
-    """`as_stock` adapts exactly what PEFT would, as a trained adapter needs. Otherwise every name for experts counts."""
+    """`as_stock` adapts just what PEFT would, as a trained adapter needs. Otherwise every name for experts counts."""
     config = _spelled_out(model, config, as_stock)
     experts, routers = find_experts(model), find_routers(model)
     inside_experts = tuple(f"{name}." for name in experts)
@@ -86,6 +87,7 @@ def find_targets(model: Any, config: Any, as_stock: bool = False) -> Targets:
             (found.experts if name.startswith(inside_experts) else found.parameters)[name] = _size(config, name)
     if not as_stock:
         _add_experts_named_as_modules(config, experts, found)
+        _warn_of_idle_names(config, experts, found)
     if not (found.modules or found.parameters or found.experts):
         raise UsageError(f"The LoRA targets {config.target_modules} match nothing in the model. Try all-linear.")
     return found
@@ -127,7 +129,7 @@ def _spelled_out(model: Any, config: Any, as_stock: bool) -> Any:
     elif str(config.target_modules).lower() == "all-linear":
         head = model.get_output_embeddings()
         linear = [n for n, m in model.named_modules() if isinstance(m, nn.Linear | Conv1D) and m is not head]
-        # Where PEFT knows the family's older layout, its experts' gate and up count as two layers, and its router as one.
+        # Where PEFT knows the family's older layout, the experts' gate and up are two layers, and the router is one.
         routers = list(find_routers(model)) if rewritten else []
         parts = ("gate_proj", "up_proj", "down_proj") if rewritten else PROJECTIONS
         experts = [] if as_stock else [f"{name}.{part}" for name in find_experts(model) for part in parts]
@@ -140,17 +142,20 @@ def _add_experts_named_as_modules(config: Any, experts: dict[str, nn.Module], fo
     doubled, halves = {}, {}
     for name, module in experts.items():
         count = count_experts({name: module})
+        exclusions = SimpleNamespace(target_modules=".*", exclude_modules=config.exclude_modules)
+        if not check_target_module_exists(exclusions, name):
+            continue
         for projection, (whole, parts) in _NAMES.items():
-            key = f"{name}.{projection}"
+            key, size = f"{name}.{projection}", _size(config, name)
             named = [alias for aliases in parts if (alias := _named(config, name, aliases, count))]
             if len(named) == 2:
-                ranks, alphas = zip(*(_size(config, f"{name}.{alias}") for alias in named), strict=True)
+                ranks, alphas = zip(*(_size(config, f"{name}.{alias}", size) for alias in named), strict=True)
                 found.experts[key] = doubled[" and ".join(named)] = _size(config, key, (sum(ranks), sum(alphas)))
             elif alias := _named(config, name, whole, count) or next(iter(named), None):
-                found.experts[key] = _size(config, key, _size(config, f"{name}.{alias}"))
+                found.experts[key] = _size(config, key, _size(config, f"{name}.{alias}", size))
                 halves.update(dict.fromkeys(set(named) & {alias}))
             elif check_target_module_exists(config, name):
-                found.experts[key] = _size(config, key, _size(config, name))
+                found.experts[key] = _size(config, key, size)
     for names, (rank, alpha) in doubled.items():
         warn(
             f"The experts' {names} are one fused projection, so they share an adapter of rank {rank} and alpha {alpha}."
@@ -160,12 +165,19 @@ def _add_experts_named_as_modules(config: Any, experts: dict[str, nn.Module], fo
             f"The experts' {alias} is half of a fused projection, so its adapter covers both the gate and the up half."
         )
 
-    if not isinstance(config.target_modules, str):
-        aliases = [alias for whole, parts in _NAMES.values() for names in (whole, *parts) for alias in names]
-        reached = [*found.modules, *(name.removesuffix(".weight") for name in found.parameters), *experts]
-        reached += [f"{name}.{alias}" for name in experts for alias in aliases]
-        if idle := sorted(k for k in config.target_modules if not any(f".{n}".endswith(f".{k}") for n in reached)):
-            warn(f"The LoRA targets {some(idle)} adapt nothing in this model.")
+
+def _warn_of_idle_names(config: Any, experts: dict[str, nn.Module], found: Targets) -> None:
+    aliases = [alias for whole, parts in _NAMES.values() for names in (whole, *parts) for alias in names]
+    reached = [*found.modules, *(name.removesuffix(".weight") for name in found.parameters), *experts]
+    reached += [f"{name}.{alias}" for name in experts for alias in aliases]
+    listed = () if isinstance(config.target_modules, str) else config.target_modules
+    if idle := sorted(key for key in listed if not any(f".{name}".endswith(f".{key}") for name in reached)):
+        warn(f"The LoRA targets {some(idle)} adapt nothing in this model.")
+    names = [*reached, *found.parameters]
+    if idle := [
+        k for k in config.rank_pattern | config.alpha_pattern if not any(re.match(rf"(.*\.)?({k})$", n) for n in names)
+    ]:
+        warn(f"The keys {some(idle)} of rank_pattern or alpha_pattern match nothing that is adapted.")
 
 
 def _named(config: Any, experts: str, aliases: tuple[str, ...], count: int) -> str | None:

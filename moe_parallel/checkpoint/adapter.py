@@ -4,6 +4,7 @@ PEFT stores a projection's expert adapters as two matrices: A as [E * R, in], ex
 [out, R * E], with the experts interleaved. If both projections are adapted, gate_up_proj's keys have `.base_layer`.
 """
 
+import contextlib
 import copy
 import dataclasses
 import json
@@ -21,7 +22,7 @@ from torch import Tensor
 from moe_parallel.checkpoint.build import materialize
 from moe_parallel.checkpoint.gather import Gatherer
 from moe_parallel.checkpoint.load import read_whole
-from moe_parallel.checkpoint.source import Checkpoint, find_file
+from moe_parallel.checkpoint.source import Checkpoint, find_file, read_config
 from moe_parallel.checkpoint.wrapped import without_wrappers
 from moe_parallel.experts.lora import ADAPTER
 from moe_parallel.experts.module import ShardedExperts
@@ -33,6 +34,15 @@ from moe_parallel.shards import local, local_box
 class Adapter:
     config: Any
     weights: Checkpoint
+
+    def base_model(self) -> str:
+        name, revision = self.config.base_model_name_or_path, self.config.revision
+        if not name or revision not in (None, "main"):
+            problem = f"was trained on revision {revision} of {name}" if name else "does not name its base model"
+            raise UsageError(
+                f"The adapter {self.weights.name} {problem}. Give that model's folder as --model_name_or_path."
+            )
+        return name
 
 
 def open_adapter(name: str) -> Adapter:
@@ -68,8 +78,8 @@ def check_adapter(model: Any, adapter: Adapter) -> dict[str, str]:
         expected = tuple(_to_peft(key, torch.empty(tensors[names[key]].shape, device="meta")).shape)
         if adapter.weights.shape(key) != expected:
             raise UsageError(
-                f"The adapter {adapter.weights.name} does not fit: {key} is stored as {list(adapter.weights.shape(key))}"
-                f", and the model needs {list(expected)}. Use the model that it was trained on."
+                f"The adapter {adapter.weights.name} does not fit: {key} is stored as "
+                f"{list(adapter.weights.shape(key))}, and the model needs {list(expected)}. Use its own base model."
             )
     return {key: names[key] for key in stored}
 
@@ -86,7 +96,7 @@ def load_adapter(model: Any, adapter: Adapter, device: torch.device) -> None:
 
 def gather_adapter(model: Any) -> Iterator[tuple[str, Tensor]]:
     tensors = model.state_dict(keep_vars=True)
-    names = stored_names(model) | model.__dict__.get("adapter_keys", {})
+    names = stored_names(model, embeddings=_is_resized(model)) | model.__dict__.get("adapter_keys", {})
     gatherer = Gatherer({name: tensors[name] for name in names.values()})
     return ((key, _to_peft(key, gatherer.fetch(name)).contiguous()) for key, name in sorted(names.items()))
 
@@ -114,6 +124,14 @@ def stored_names(model: Any, embeddings: bool = False) -> dict[str, str]:
     picked = get_peft_model_state_dict(model, numbers, save_embedding_layers=embeddings)
     names |= {key: rest[int(number)] for key, number in picked.items()}
     return {without_wrappers(key): name for key, name in names.items()}
+
+
+def _is_resized(model: Any) -> bool:
+    """New tokens' rows are in no base model, so the adapter has to bring the embeddings."""
+    with contextlib.suppress(UsageError):
+        source = read_config(model.name_or_path) if model.name_or_path else model.config
+        return source.get_text_config().vocab_size != model.config.get_text_config().vocab_size
+    return False
 
 
 def _to_peft(key: str, tensor: Tensor) -> Tensor:

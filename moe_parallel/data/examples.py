@@ -36,9 +36,10 @@ def load_examples(path: Path, encoder: Encoder, max_length: int) -> list[Example
     if not any(targets):
         fix = f"Raise --max_seq_length above {max_length}" if truncated else "Check its labels"
         raise UsageError(f"No row of {path} has a token to train on. {fix}.")
+    tokens = sum(len(example.input_ids) for example in examples)
     notice(
-        f"Data: {len(examples):,} rows of {' and '.join(shapes)} in {path}, with {sum(len(e.input_ids) for e in examples):,} "
-        f"tokens, of which {sum(targets):,} are targets. {truncated:,} rows are cut to {max_length:,} tokens, and "
+        f"Data: {len(examples):,} rows of {' and '.join(shapes)} in {path}, with {tokens:,} tokens, of which "
+        f"{sum(targets):,} are targets. {truncated:,} rows are cut to {max_length:,} tokens, and "
         f"{targets.count(0):,} have no target."
     )
     return examples

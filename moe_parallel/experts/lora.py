@@ -21,6 +21,7 @@ class ExpertLoRA(nn.Module, BaseTunerLayer):
     It is a tuner layer so that PEFT's own switches, such as `disable_adapter`, reach it.
     """
 
+    active_adapters: list[str]
     adapter_layer_names = ("lora_A", "lora_B")
 
     def __init__(

@@ -1,6 +1,7 @@
 """The parts around the experts, known by their structure and not by their names."""
 
 import inspect
+import re
 
 from torch import nn
 
@@ -16,7 +17,9 @@ def find_routers(model: nn.Module) -> dict[str, nn.Module]:
     for name, experts in find_experts(model).items():
         block = name.rpartition(".")[0]
         for child, module in model.get_submodule(block).named_children():
-            matrices = [p for key, p in module.named_parameters() if p.ndim == 2 and "lora_" not in key]
+            matrices = [
+                p for key, p in module.named_parameters() if p.ndim == 2 and not re.search("lora_|modules_to_save", key)
+            ]
             if module is not experts and len(matrices) == 1 and len(matrices[0]) == count_experts({name: experts}):
                 routers[f"{block}.{child}"] = module
     return routers

@@ -24,7 +24,8 @@ def state_bytes(model: nn.Module) -> int:
 
 def gathered_bytes(model: nn.Module, compute_dtype: torch.dtype) -> int:
     """The least that FSDP2 holds beside that: its largest unit gathered, and that unit's fp32 gradient."""
-    managed, seen, largest = private.fsdp_managed(model), set(), 0
+    managed, largest = private.fsdp_managed(model), 0
+    seen: set[torch.Tensor] = set()
     for unit in reversed([module for module in model.modules() if isinstance(module, FSDPModule)]):
         own = managed.intersection(unit.parameters()) - seen
         seen |= own

@@ -1,5 +1,6 @@
 """A check, in the first training step, that every trainable parameter's gradient is reduced over the ranks."""
 
+import functools
 from typing import Any
 
 import torch
@@ -18,13 +19,18 @@ def watch_first_step(model: nn.Module) -> None:
     @torch.compiler.disable
     def check(module: nn.Module, args: Any) -> None:
         if torch.is_grad_enabled():
-            require_no_stock_peft(model)
-            if dist.get_world_size() > 1:
-                _check(model)
+            _check(model)
             handle.remove()
 
     # On the decoder, because PEFT calls the model's `forward` directly, past the model's own hooks.
-    handle = getattr(model, "base_model", model).register_forward_pre_hook(check)
+    decoder: Any = getattr(model, "base_model", model)
+    decoder.register_forward_pre_hook(functools.partial(_refuse_stock_peft, model))
+    if dist.get_world_size() > 1:
+        handle = decoder.register_forward_pre_hook(check)
+
+
+def _refuse_stock_peft(model: nn.Module, *call: Any) -> None:
+    require_no_stock_peft(model)
 
 
 def _check(model: nn.Module) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import get_scheduler
 
 from moe_parallel.data.loader import Loader, Step
-from moe_parallel.messages import UsageError, notice
+from moe_parallel.messages import UsageError, notice, some, warn
 from moe_parallel.parallel.grad_norm import clip_factor, total_norm
 from moe_parallel.train.aux_loss import balance_loss_share
 from moe_parallel.train.loss import forward_with_loss
@@ -51,6 +51,8 @@ def train_step(
 ) -> dict[str, Any]:
     """Take one step, unless it has no targets or its gradient is not finite. Return its metrics."""
     losses = accumulate_gradients(model, step, aux_coef, loss_scale)
+    if idle := [name for name, p in model.named_parameters() if p.requires_grad and p.grad is None]:
+        warn(f"The loss does not depend on {some(idle)}, so they are not trained.")
     norm = total_norm([p.grad for p in model.parameters() if p.grad is not None]) / loss_scale
     loss, aux_loss, grad_norm = torch.cat([losses, norm[None]]).tolist()
     values: dict[str, Any] = {"loss": loss, **({"aux_loss": aux_loss} if aux_coef else {}), "grad_norm": grad_norm}

@@ -12,7 +12,7 @@ from moe_parallel.checkpoint.adapter import Adapter
 from moe_parallel.devices import default_compute_dtype, has_instructions
 from moe_parallel.experts.structure import find_routers
 from moe_parallel.layout import Layout
-from moe_parallel.messages import UsageError
+from moe_parallel.messages import UsageError, notice
 from moe_parallel.parallel.memory import require_memory
 from moe_parallel.shard import Prepared, backend_or_auto, build_model, shard_unloaded
 from moe_parallel.train.options import Options
@@ -37,10 +37,10 @@ def prepare_model(options: Options, name: str, adapter: Adapter | None, device: 
         router.requires_grad_(False)
 
     layout = Layout(expert=options.expert_degree, replicate=options.replicate_degree)
-    backend, recompute = options.experts_backend, options.activation_checkpointing
+    backend: str = options.experts_backend
     if backend == "auto" and options.preferred_backend:
         backend = backend_or_auto(options.preferred_backend, device, compute_dtype)
-    prepared = shard_unloaded(model, name, layout, device, compute_dtype, backend, recompute)
+    prepared = shard_unloaded(model, name, layout, device, compute_dtype, backend, options.activation_checkpointing)
     remedies = {
         "--load_model_dtype bfloat16": dtype != torch.bfloat16,
         "--use_lora all": not options.trains_adapters,
@@ -61,5 +61,7 @@ def _adapt(model: Any, options: Options, adapter: Adapter | None) -> Any:
     for (field, value), flag in zip(settings.items(), ("lora_r", "lora_alpha", "use_rslora"), strict=True):
         if value not in (getattr(Options, flag), theirs := getattr(adapter.config, field)):
             raise UsageError(f"--{flag} is {value}, but the adapter was made with {theirs}. Leave the flag out.")
+    ignored = f", not --use_lora {options.use_lora}," if options.use_lora else ""
+    notice(f"The adapter's own config{ignored} sets what is adapted. Its rank is {adapter.config.r}.")
     config = dataclasses.replace(adapter.config, lora_dropout=options.lora_dropout or adapter.config.lora_dropout)
     return add_adapters(model, config, as_stock=True)

@@ -121,7 +121,8 @@ class Options:
                 raise UsageError(f"--{name} has no effect without LoRA. Add --use_lora all, or leave it out.")
         if self.preferred_backend and self.experts_backend not in ("auto", self.preferred_backend):
             raise UsageError(
-                f"--experts_backend {self.experts_backend} conflicts with asking for {self.preferred_backend}. Give one."
+                f"--experts_backend {self.experts_backend} conflicts with the flag for {self.preferred_backend}. "
+                "Give one of them."
             )
         if self.adapter_name_or_path and self.use_lora == "none":
             raise UsageError(

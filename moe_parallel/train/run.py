@@ -35,7 +35,7 @@ def run(options: Options, device: torch.device) -> None:
     now, folder = _agree_on_run(options)
     with refusing_together():
         adapter = open_adapter(options.adapter_name_or_path) if options.adapter_name_or_path else None
-        name = options.model_name_or_path or (adapter and adapter.config.base_model_name_or_path) or DEFAULT_MODEL
+        name = options.model_name_or_path or (adapter.base_model() if adapter else DEFAULT_MODEL)
         if dist.get_rank() == 0:
             check_output_dir(folder, options.overwrite_output_dir, [name, options.adapter_name_or_path or name])
         tokenizer, examples = _read_data(options, name, now)
@@ -80,7 +80,8 @@ def _read_data(options: Options, name: str, now: datetime) -> tuple[Any, list[Ex
         notice("This run is a demonstration on the bundled sample. Give --data_path to train on your own data.")
     path = SAMPLE if options.is_demonstration else Path(options.data_path or DEFAULT_DATA).expanduser()
     vocab_size = getattr(read_config(name).get_text_config(), "vocab_size", 0)
-    tokenizer = read_tokenizer(name)
+    tokenizer = read_tokenizer(options.adapter_name_or_path) if options.adapter_name_or_path else None
+    tokenizer = read_tokenizer(name) if tokenizer is None else tokenizer
     encoder = Encoder(tokenizer, vocab_size, options.response_template, now)
     return tokenizer, load_examples(path, encoder, options.max_seq_length)
 

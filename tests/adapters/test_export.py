@@ -6,7 +6,7 @@ import torch
 from peft import LoraConfig, PeftModel
 from safetensors.torch import save_file
 
-from moe_parallel import Layout, UsageError, cli, load_model, save_pretrained
+from moe_parallel import Layout, UsageError, cli, load_model, prepare_peft, save_pretrained
 from moe_parallel.checkpoint import load
 from tests.adapters.stock import stock_config, stock_model
 from tests.checkpoint.test_export import load_strictly, stored
@@ -35,7 +35,9 @@ def with_stock_peft(folder, adapter):
 
 def train_and_save(folder, config, layout, out):
     model = load_model(folder, layout, dtype=torch.float32, peft_config=config)
-    our_steps(model)
+    torch.testing.assert_close(logits(model), logits(load_plain(folder)), atol=2e-5, rtol=1e-5)
+    our_steps(model.train())
+    assert model.generate(input_ids=ROW, min_new_tokens=2, max_new_tokens=2).shape[1] == ROW.shape[1] + 2
     trained = logits(model)
     model.save_pretrained(out / "adapter")
     save_pretrained(model, out / "merged", merge_lora=True, max_shard_bytes=30_000)
@@ -49,6 +51,7 @@ def train_and_save(folder, config, layout, out):
         ("qwen2", 4, Layout(4), {"target_modules": ["gate_proj", "up_proj", "down_proj", "q_proj"], "bias": "all"}),
         ("qwen3", 2, Layout(1), {"target_parameters": ["gate_up_proj"], "modules_to_save": ["lm_head", "norm"]}),
         ("granite", 3, Layout(3), {"target_modules": ["experts", "lm_head", "embed_tokens"]}),
+        ("deepseek", 2, Layout(2), {"target_modules": ["o_proj"], "modules_to_save": ["gate"]}),
         ("granite", 2, Layout(2), {"target_modules": ["w2"], "modules_to_save": ["lm_head"]}),
     ],
     ids=str,
@@ -149,3 +152,10 @@ def test_an_adapter_that_does_not_fit_is_refused(saved, tmp_path):
     stock_model(saved("mixtral"), stock_config(load_plain(saved("mixtral")), "all")).save_pretrained(tmp_path / "a")
     other = saved("mixtral", intermediate_size=16)
     on_ranks(1, refusals, saved("mixtral"), other, tmp_path / "a", write_rows(tmp_path / "rows"), tmp_path / "out")
+
+
+def test_resized_embeddings_go_with_the_adapter(saved, tmp_path):
+    model = load_plain(saved("mixtral"))
+    model.resize_token_embeddings(270, mean_resizing=False)
+    prepare_peft(model, LoraConfig(target_modules=["experts"])).save_pretrained(tmp_path, safe_serialization=True)
+    assert torch.equal(stored(tmp_path)["base_model.model.lm_head.weight"], model.lm_head.weight)

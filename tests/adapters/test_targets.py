@@ -3,7 +3,7 @@ import warnings
 
 import pytest
 import torch
-from peft import IA3Config, LoraConfig, get_peft_model
+from peft import IA3Config, LoraConfig, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
 
 from moe_parallel import UsageError, causal_lm_loss, parallelize, prepare_peft, shard_moe
 from moe_parallel.adapters.kinds import describe_trainable, targets_of
@@ -43,8 +43,6 @@ def expert_sizes(model):
     ids=str,
 )
 def test_a_config_means_what_it_means_to_stock_peft(family, settings):
-    from peft import get_peft_model_state_dict, set_peft_model_state_dict
-
     config = LoraConfig(r=3, lora_alpha=7, init_lora_weights=False, **settings)
     ours = prepare_peft(models.build(family, experts_implementation="eager"), config)
     assert config == LoraConfig(r=3, lora_alpha=7, init_lora_weights=False, **settings)
@@ -118,7 +116,8 @@ def misuse():
         return LoraConfig(target_modules=["q_proj"], target_parameters=["experts.down_proj"])
 
     shard_moe(model := models.build("granite"))
-    with pytest.raises(UsageError, match=r"Call moe_parallel\.prepare_peft"):
+    causal_lm_loss(model, collate(make_examples(1)))
+    with torch.no_grad(), pytest.raises(UsageError, match=r"Call moe_parallel\.prepare_peft"):
         causal_lm_loss(get_peft_model(model, config()), collate(make_examples(1)))
     with pytest.raises(UsageError, match=r"Call moe_parallel\.prepare_peft"):
         shard_moe(get_peft_model(models.build("granite"), config()))
@@ -128,6 +127,8 @@ def misuse():
         prepare_peft(models.build("gpt_oss"), config())
     model = prepare_peft(models.build("granite"), config())
     for call, message in [
+        (lambda: set_peft_model_state_dict(model, dict(gather_adapter(model))), "cannot load adapters"),
+        (lambda: model.save_pretrained("out", safe_serialization=False), "safe_serialization"),
         (model.merge_and_unload, "merge_lora=True"),
         (lambda: model.add_adapter("other", config()), "one adapter"),
         (lambda: prepare_peft(model, config()), "has adapters already"),
@@ -162,3 +163,19 @@ def test_what_trains_is_told_by_kind():
     assert told.endswith(
         f"attention {2 * (96 + 72)}, routed experts {2 * 6 * (44 + 34)}, shared experts and MLPs {2 * 3 * 44}"
     )
+
+
+def test_exclusions_and_patterns_reach_the_experts():
+    def adapt(**settings):
+        return expert_sizes(prepare_peft(models.build("granite"), LoraConfig(target_modules="all-linear", **settings)))
+
+    assert adapt(exclude_modules=["experts"]) == {}
+    with pytest.warns(MoeParallelWarning, match="keys qproj of rank_pattern"):
+        assert set(adapt(rank_pattern={"experts": 2, "qproj": 1}).values()) == {(2, 4.0)}
+
+
+def test_layers_that_a_mamba_mixer_does_not_call_are_not_targets(monkeypatch):
+    settings = {"intermediate_size": 16, "num_experts": 2, "mamba_dt_rank": 4, "use_mamba_kernels": False}
+    monkeypatch.setitem(models.CONFIGS, "jamba", ("jamba", settings | {"attn_layer_period": 2, "attn_layer_offset": 1}))
+    names = targets_of(models.build("jamba"), "attn-only")["target_modules"]
+    assert {name.split(".")[-1] for name in names if "mamba" in name} == {"in_proj", "x_proj"}

@@ -1,7 +1,7 @@
 """Compile every kernel for a GPU that is not here: `python -m tests.kernels.compile_for_gpus 90 [all]`.
 
-The backends run on meta tensors of real sizes, and each launch is compiled in place of being run. Prints a JSON line for
-each, in the default config or in `all`.
+The backends run on meta tensors of real sizes, and each launch is compiled in place of being run. Prints a JSON line
+for each, in the default config or in `all`.
 """
 
 import json
