@@ -8,9 +8,12 @@ leaves out to end in time. `TRITON_INTERPRET=1 python benchmarks/gpu.py --tiny` 
 
 import argparse
 import importlib.util
+import itertools
 import os
+import signal
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -23,7 +26,7 @@ from kernel_contenders import CONTENDERS, Problem, Unavailable, make_problem  # 
 
 from moe_parallel.train.flops import measure_matmul  # noqa: E402
 
-SECONDS, TEST_SECONDS = 440, 150
+SECONDS, TEST_SECONDS = 460, 200
 # experts, top-k, hidden, width. GPT-OSS lends its sizes alone: these experts have no bias and a plain SwiGLU.
 SHAPES = {"Qwen3-30B-A3B": (128, 8, 2048, 768), "Mixtral": (8, 2, 4096, 14336), "GPT-OSS-20B": (32, 4, 2880, 2880)}
 
@@ -43,11 +46,19 @@ def run_tests() -> bool:
         "tests/train",
         "tests/test_gradients.py",
     ]
+    tests = subprocess.Popen(command, cwd=ROOT, start_new_session=True)
     try:
-        return subprocess.run(command, cwd=ROOT, timeout=TEST_SECONDS).returncode == 0
+        return tests.wait(TEST_SECONDS) == 0
     except subprocess.TimeoutExpired:
-        print(f"\nThe gpu tests did not end in {TEST_SECONDS} s. Run `pytest -m gpu` for all of them.")
+        os.killpg(tests.pid, signal.SIGKILL)
+        print(f"\nThe gpu tests did not end in {TEST_SECONDS} s. Run this again: what has been compiled is cached.")
         return False
+
+
+def stop_in_time() -> None:
+    """From a timer, since one contender's compilation can outlast the time that is left."""
+    print("\nOut of time: the other rows are left out. Run this again: what has been compiled is cached.", flush=True)
+    os._exit(1)
 
 
 def measure(problem: Problem, forward: Callable[[], torch.Tensor]) -> tuple[float, float, float, float]:
@@ -81,7 +92,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, default=16384)
     parser.add_argument("--tiny", action="store_true", help="toy sizes and no tests, to try the command itself")
-    arguments, deadline = parser.parse_args(), time.monotonic() + SECONDS
+    arguments, timer = parser.parse_args(), threading.Timer(SECONDS, stop_in_time)
+    timer.daemon = True
+    timer.start()
     if not (torch.cuda.is_available() or (arguments.tiny and os.environ.get("TRITON_INTERPRET") == "1")):
         sys.exit("error: there is no GPU. To try the command on a CPU, use TRITON_INTERPRET=1 and --tiny.")
     device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
@@ -95,12 +108,10 @@ def main() -> int:
     print(
         "| sizes | routing | trains | contender | TFLOP/s | share of dense | kept MiB | peak MiB |\n" + "|---" * 8 + "|"
     )
-    for routing, trains, shape in ((r, t, s) for r in ("even", "skewed") for t in ("full", "LoRA") for s in shapes):
+    for shape, trains, routing in itertools.product(shapes, ("full", "LoRA"), ("even", "skewed")):
         problem = make_problem(shapes[shape], tokens, routing == "skewed", trains == "LoRA", device, dtype)
         for contender, build in CONTENDERS.items():
             try:
-                if time.monotonic() > deadline:
-                    raise Unavailable("out of time")
                 seconds, kept, peak, error = measure(problem, build(problem))
                 if not error < 3e-2:
                     raise RuntimeError(f"off the reference by {error:.1e}")

@@ -21,10 +21,10 @@ from moe_parallel.checkpoint.load import LoadPlan, load_weights, plan_load
 from moe_parallel.checkpoint.source import Checkpoint, read_config, read_generation_config
 from moe_parallel.checkpoint.wrapped import adapter_tensors, base_tensors, is_adapted, require_no_stock_peft, unwrap
 from moe_parallel.devices import default_compute_dtype, join_process_group
-from moe_parallel.experts.find import count_experts, find_experts, obstacle, require_shardable
+from moe_parallel.experts.find import PROJECTIONS, count_experts, find_experts, obstacle, require_shardable
 from moe_parallel.experts.module import ShardedExperts, sharded_experts, take_over
 from moe_parallel.experts.placement import place
-from moe_parallel.layout import Layout, build_flat_mesh, build_meshes, resolve
+from moe_parallel.layout import Layout, build_flat_mesh, build_meshes, experts_per_rank, resolve
 from moe_parallel.messages import UsageError, either, some, warn
 from moe_parallel.parallel.fsdp import apply_fsdp
 from moe_parallel.parallel.recompute import apply_recompute
@@ -106,7 +106,9 @@ def shard_moe(
     source = _prepare_meta_weights(model, checkpoint_name_or_path)
     stored = next(iter(experts.values())).get_parameter("down_proj").dtype
     dtype = torch.float16 if settings["fp16"] else torch.bfloat16 if settings["bf16"] else stored
-    backend = backend_or_auto(settings["mlp_impl"].replace("sparse", "megablocks"), device, dtype)
+    backend = _choose_backend(
+        settings["mlp_impl"].replace("sparse", "megablocks"), False, experts, degree, device, dtype
+    )
 
     plan = plan_load(model, Checkpoint(source)) if source else None
 
@@ -234,6 +236,7 @@ def shard_unloaded(
     compute_dtype: torch.dtype | None,
     experts_backend: str,
     activation_checkpointing: str,
+    strict_backend: bool = True,
 ) -> Prepared:
     experts = find_experts(model)
     layout = resolve(layout or Layout(), dist.get_world_size(), count_experts(experts))
@@ -241,16 +244,12 @@ def shard_unloaded(
         require_shardable(experts, "Use --expert_degree 1 to train the model under plain FSDP2.")
     dtype = main_dtype(model)
     compute_dtype = compute_dtype or default_compute_dtype(device, dtype)
-    try:
-        backend = choose_backend(experts_backend, device, compute_dtype)
-    except BackendUnavailableError as error:
-        raise UsageError(f"--experts_backend {experts_backend} cannot run: {error}. Use auto.") from error
-
     if reasons := {obstacle(module) for module in experts.values()} - {None}:
-        if experts_backend != "auto":
+        if experts_backend != "auto" and strict_backend:
             require_shardable(experts, "Use --experts_backend auto.")
         warn(f"This model's experts {reasons.pop()}, so they run on transformers' own code, under plain FSDP2.")
         experts = {}
+    backend = _choose_backend(experts_backend, strict_backend, experts, layout.expert or 1, device, compute_dtype)
     meshes = build_meshes(layout, dist.get_world_size(), device.type)
     _claim_experts(model, experts, backend, meshes.expert)
     if is_adapted(model):
@@ -306,10 +305,16 @@ def _require_unsharded(model: nn.Module) -> None:
         raise UsageError("The model is sharded already. Shard its experts once, and before fully_shard.")
 
 
-def backend_or_auto(name: str, device: torch.device, dtype: torch.dtype) -> str:
+def _choose_backend(
+    name: str, strict: bool, experts: dict[str, nn.Module], degree: int, device: torch.device, dtype: torch.dtype
+) -> str:
+    shapes = [module.get_parameter(PROJECTIONS[0]).shape for module in experts.values()]
+    largest = max((experts_per_rank(shape[0], degree) * shape[1:].numel() for shape in shapes), default=0)
     try:
-        return choose_backend(name, device, dtype)
+        return choose_backend(name, device, dtype, largest)
     except BackendUnavailableError as error:
-        backend = choose_backend("auto", device, dtype)
+        if strict:
+            raise UsageError(f"--experts_backend {name} cannot run: {error}. Use auto.") from error
+        backend = choose_backend("auto", device, dtype, largest)
         warn(f"The {name} backend cannot run: {error}. The experts run on {backend} instead.")
         return backend

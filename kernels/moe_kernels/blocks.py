@@ -36,7 +36,7 @@ class MixedBlock:
 
     def write_or_add(self, total: Tensor, product: Tensor) -> None:
         if self.span.start == 0:
-            total.copy_(product)
+            fill(total, product)
         else:
             total.add_(product)
 
@@ -46,7 +46,9 @@ B = TypeVar("B", bound=MixedBlock)
 
 def most_rows(pairs: Pairs, experts: Experts) -> int:
     elements = CPU_BLOCK_ELEMENTS if pairs.ends.is_cpu else GPU_BLOCK_ELEMENTS
-    return max(1, elements // max(experts.up.weight.shape[1:]))
+    rows = max(1, elements // max(experts.up.weight.shape[1:]))
+    # Triton compiles anew for a pointer of another alignment, which an odd size would give the later blocks.
+    return rows // 128 * 128 or rows
 
 
 def mixed_blocks(cls: type[B], pairs: Pairs, experts: Experts) -> Iterator[B]:
@@ -54,6 +56,16 @@ def mixed_blocks(cls: type[B], pairs: Pairs, experts: Experts) -> Iterator[B]:
     for start in range(0, total, size):
         span = slice(start, min(start + size, total))
         yield cls(span, (pairs.ends - start).clamp_(0, span.stop - start), pairs.slot[span], pairs.top_k)
+
+
+def fill(target: Tensor, values: Tensor) -> None:
+    """Write `values`, which the caller is done with, to `target`: if possible by taking over their memory."""
+    alike = values.shape == target.shape and values.dtype == target.dtype and values.is_contiguous()
+    # A bias's gradient comes as a view with one column, and has to be written through.
+    if alike and values.shape[-1] > 1 and values.untyped_storage().nbytes() == values.nbytes:
+        target.set_(values)
+    else:
+        target.copy_(values)
 
 
 def padded(tensor: Tensor, multiple: int, dims: int) -> Tensor:

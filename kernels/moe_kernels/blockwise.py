@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from moe_kernels import fused
+from moe_kernels.blocks import fill
 from moe_kernels.interface import Experts, LoRA, Pairs, Projection, Saved
 
 
@@ -48,7 +49,9 @@ def forward(blocks: Iterable[Block], x: Tensor, pairs: Pairs, experts: Experts, 
             pre = block.matmul(thin * up.lora.scale, up.lora.b.mT, add_to=pre)
             if saved:
                 saved.up_thin[block.span] = thin
-        if saved:
+        if saved and len(pre) == len(saved.pre):
+            fill(saved.pre, pre)
+        elif saved:
             saved.pre[block.span] = pre
 
         hidden = fused.activate(pre, None if down.lora else weight, experts.activation)

@@ -19,10 +19,15 @@ class BackendUnavailableError(RuntimeError):
     """The named backend cannot run here. The message says why."""
 
 
-def choose_backend(name: str, device: torch.device, dtype: torch.dtype) -> str:
-    """Resolve "auto" to a backend, or check that the named one can compute in `dtype` on `device`."""
+def choose_backend(name: str, device: torch.device, dtype: torch.dtype, num_weights: int = 0) -> str:
+    """Resolve "auto" to a backend, or check that the named one can compute in `dtype` on `device`.
+
+    Every backend takes every form of `Experts`. `num_weights` is the size of the largest projection on this device.
+    """
     if name not in BACKEND_NAMES:
         raise ValueError(f"There is no experts backend {name!r}. Use one of {', '.join(BACKEND_NAMES)}.")
+    if name in ("scattermoe", "megablocks") and num_weights >= 2**31:
+        raise BackendUnavailableError(f"its 32-bit offsets cannot address a projection of {num_weights:,} weights")
     if name == "auto":
         name = "triton" if device.type == "cuda" and not has_native_kernel(device, dtype) else "grouped_mm"
         if reason := _obstacle(name, device, dtype):

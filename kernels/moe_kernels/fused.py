@@ -12,14 +12,18 @@ from moe_kernels.rows import sum_by_bags
 
 @functools.cache
 def runs_triton(device: torch.device) -> bool:
-    """Whether Triton works here, which takes a compiler too. One small kernel is checked against torch, once."""
+    """Whether Triton works here, which takes a compiler too. Two small kernels are checked, once."""
     if device.type != "cuda":
         return False
     try:
-        from moe_kernels.triton_kernels import rowwise
+        from moe_kernels.triton_kernels import adamw, rowwise
 
         pre = torch.linspace(-3, 3, 60, device=device).view(5, 12)
         torch.testing.assert_close(rowwise.activate(pre, None, "swiglu"), ACTIVATIONS["swiglu"](pre))
+        # With no momentum, a weight moves by the learning rate against its gradient's sign.
+        state = [torch.full((16,), value, device=device, dtype=torch.bfloat16) for value in (2, 0, 0, 3)]
+        adamw.adamw_step(state, 1, 0.5, (0.0, 0.0), 1e-8, 0.0, None, seed=0)
+        torch.testing.assert_close(state[0], torch.full_like(state[0], 1.5))
     except Exception as error:
         warnings.warn(f"Triton does not work on {device}, so slower, unfused steps run: {error!r}", stacklevel=2)
         return False

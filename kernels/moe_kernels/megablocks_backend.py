@@ -58,7 +58,6 @@ class SparseBlock(MixedBlock):
 
     def matmul(self, rows: Tensor, matrices: Tensor, add_to: Tensor | None = None) -> Tensor:
         stack, rows = padded(matrices.to(rows.dtype), BLOCK, dims=2), self._pad(rows)
-        _require_32_bit_offsets(stack)
         if stack.mT.is_contiguous():
             topology = self._sparse(rows.new_empty(len(rows), stack.shape[2], device="meta"))
             blocks = stk.ops.sdd(rows, stack.mT.flatten(0, 1).T, topology).data
@@ -101,11 +100,3 @@ class SparseBlock(MixedBlock):
     def _bins(self) -> tuple[Tensor | None, ...]:
         order = torch.arange(len(self.slot), device=self.slot.device, dtype=torch.int32)
         return order, self.padding.expert.int(), None, self.ends, self.padding.ends
-
-
-def _require_32_bit_offsets(stack: Tensor) -> None:
-    if stack.numel() >= 2**31:
-        raise ValueError(
-            f"stk cannot address the {stack.numel():,} weights of one projection on this device. "
-            "Raise the expert degree, or use another backend."
-        )

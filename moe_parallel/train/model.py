@@ -14,7 +14,7 @@ from moe_parallel.experts.structure import find_routers
 from moe_parallel.layout import Layout
 from moe_parallel.messages import UsageError, notice
 from moe_parallel.parallel.memory import require_memory
-from moe_parallel.shard import Prepared, backend_or_auto, build_model, shard_unloaded
+from moe_parallel.shard import Prepared, build_model, shard_unloaded
 from moe_parallel.train.options import Options
 
 
@@ -37,10 +37,9 @@ def prepare_model(options: Options, name: str, adapter: Adapter | None, device: 
         router.requires_grad_(False)
 
     layout = Layout(expert=options.expert_degree, replicate=options.replicate_degree)
-    backend: str = options.experts_backend
-    if backend == "auto" and options.preferred_backend:
-        backend = backend_or_auto(options.preferred_backend, device, compute_dtype)
-    prepared = shard_unloaded(model, name, layout, device, compute_dtype, backend, options.activation_checkpointing)
+    wish = options.preferred_backend if options.experts_backend == "auto" else None
+    backend, recompute = wish or options.experts_backend, options.activation_checkpointing
+    prepared = shard_unloaded(model, name, layout, device, compute_dtype, backend, recompute, strict_backend=not wish)
     remedies = {
         "--load_model_dtype bfloat16": dtype != torch.bfloat16,
         "--use_lora all": not options.trains_adapters,

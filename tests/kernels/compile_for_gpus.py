@@ -16,11 +16,18 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from moe_kernels import Experts, LoRA, Projection, triton_backend
+from moe_kernels import Experts, LoRA, Projection, blocks, triton_backend
 from moe_kernels.interface import Pairs, Saved
 from moe_kernels.triton_kernels import adamw, launch, rowwise
 
-TYPES = {torch.bfloat16: "bf16", torch.float32: "fp32", torch.int16: "i16", torch.int32: "i32", torch.int64: "i64"}
+TYPES = {
+    torch.bfloat16: "bf16",
+    torch.float16: "fp16",
+    torch.float32: "fp32",
+    torch.int16: "i16",
+    torch.int32: "i32",
+    torch.int64: "i64",
+}
 
 
 def compile_launch(kernel, capability, arguments):
@@ -44,6 +51,7 @@ def compile_launch(kernel, capability, arguments):
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
     return {
         "kernel": kernel.__name__,
+        "fp32": "*fp32" in (signature.get("source"), signature.get("left")),
         "sizes": {name: constants.get(name) for name in ("K", "M", "N", "R", "BM", "BN", "BK")},
         "shared": compiled.metadata.shared,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
@@ -54,27 +62,30 @@ def compile_launch(kernel, capability, arguments):
     }
 
 
-def run_backend(hidden, width, rank):
-    def empty(*shape, dtype=torch.bfloat16):
+def run_backend(count, hidden, width, rank, dtype=torch.bfloat16):
+    def empty(*shape, dtype=dtype):
         return torch.empty(shape, dtype=dtype, device="meta")
 
     def projection(outputs, inputs):
-        lora = LoRA(empty(16, rank, inputs), empty(16, outputs, rank)) if rank else None
-        return Projection(empty(16, outputs, inputs), lora=lora)
+        lora = LoRA(empty(count, rank, inputs), empty(count, outputs, rank)) if rank else None
+        return Projection(empty(count, outputs, inputs), lora=lora)
 
     experts, x = Experts(projection(2 * width, hidden), projection(hidden, width)), empty(1024, hidden)
     slot, weight = empty(8192, dtype=torch.int64), empty(8192, dtype=torch.float32)
-    pairs = Pairs(slot, slot, weight, empty(16, dtype=torch.int32), 8, 0)
+    pairs = Pairs(slot, slot, weight, empty(count, dtype=torch.int32), 8, 0)
     saved = Saved(empty(8192, 2 * width), empty(8192, rank), empty(8192, rank))
     triton_backend.forward(x, pairs, experts, saved)
     trained = [name for name in experts.tensors() if name.endswith("weight") != bool(rank)]
     triton_backend.backward(x, x, pairs, experts, saved, ["x", "routing", *trained])
     rowwise.activate(saved.pre, weight, "swiglu")
     rowwise.activate_backward(saved.pre, empty(8192, width), weight, "swiglu")
-    adamw.adamw_step([empty(4096)] * 4, 1, 1e-5, (0.9, 0.999), 1e-8, 0.0, empty(dtype=torch.float32), 0)
+    adamw.adamw_step(
+        [empty(4096, dtype=torch.bfloat16)] * 4, 1, 1e-5, (0.9, 0.999), 1e-8, 0.0, empty(dtype=torch.float32), 0
+    )
 
 
 def main(capability, everything):
+    blocks.CPU_BLOCK_ELEMENTS = blocks.GPU_BLOCK_ELEMENTS = 2**27
     launch.describe_card = lambda device: launch.Card(100, has_descriptors=capability >= 90)
     for number in range(3 if everything else 1):
         launch._choose = lambda name, *rest, number=number: launch.CONFIGS[name][number]
@@ -82,9 +93,12 @@ def main(capability, everything):
             json.dumps(compile_launch(kernel, capability, arguments) | {"default": number == 0}), flush=True
         )
         # Qwen3-30B-A3B's sizes with LoRA, and GPT-OSS's, which no tile divides, without.
-        run_backend(2048, 768, 16)
+        run_backend(16, 2048, 768, 16)
         if everything:
-            run_backend(2880, 2880, 0)
+            run_backend(4, 2880, 2880, 0)
+        if everything and number == 0:
+            run_backend(1, 4096, 14336, 0, torch.float16)  # Mixtral on 8 GPUs, in several blocks
+            run_backend(16, 2048, 768, 0, torch.float32)
 
 
 if __name__ == "__main__":

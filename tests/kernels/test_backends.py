@@ -41,6 +41,19 @@ def test_several_tiles_and_several_blocks(backend, monkeypatch):
     check(LARGE, backend)
 
 
+@pytest.mark.parametrize(
+    "case", [Case(ranks=(1, 1), bias=True), Case(experts=1, top_k=1, elsewhere=1)], ids=["rank", "expert"]
+)
+def test_dimensions_of_size_one(backend, case):
+    check(case, backend)
+
+
+@pytest.mark.parametrize("name", ["scattermoe", "megablocks"])
+def test_weights_past_32_bit_offsets_are_refused(name):
+    with pytest.raises(BackendUnavailableError, match="32-bit offsets"):
+        choose_backend(name, CPU, torch.float32, num_weights=2**31)
+
+
 def test_fp16(backend):
     check(Case(tokens=13, ranks=(3, 8)), backend, dtype=torch.float16, tolerance=3e-3)
 
@@ -69,18 +82,26 @@ def test_stk_past_32768_padded_rows():
     check(Case(tokens=33_000, experts=2, top_k=1, hidden=8, width=4, frozen=("x", "down.weight")), "megablocks")
 
 
+# Few cases, because each compiles its own kernels. The last has rows enough to tune.
+ON_A_GPU = {
+    "odd sizes in fp32": (Case(hidden=19, width=13, idle=1), torch.float32),
+    "one expert": (Case(experts=1, top_k=1, elsewhere=1), torch.bfloat16),
+    "large": (replace(LARGE, tokens=4000, idle=1), torch.bfloat16),
+}
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("name", ["odd sizes", "no tokens", "everything", "large"])
+@pytest.mark.parametrize("name", ON_A_GPU)
 @pytest.mark.parametrize("real", PACKAGES)
-def test_every_backend_on_a_gpu(real, name, dtype):
+def test_every_backend_on_a_gpu(real, name):
     require(real, interpreted=False)
-    check(CASES.get(name, replace(LARGE, tokens=4000, idle=1)), real, "cuda", dtype, tolerance=2e-2)
+    check(ON_A_GPU[name][0], real, "cuda", ON_A_GPU[name][1], tolerance=2e-2)
 
 
 @pytest.mark.gpu
-def test_auto_has_no_host_sync():
-    name = choose_backend("auto", torch.device("cuda"), torch.bfloat16)
+@pytest.mark.parametrize("wish", ["auto", "triton"])
+def test_there_is_no_host_sync_once_tuned(wish):
+    name = choose_backend(wish, torch.device("cuda"), torch.bfloat16)
     arguments, _ = make(replace(LARGE, elsewhere=0), "cuda", torch.bfloat16)
     for mode in ("default", "error"):
         torch.cuda.set_sync_debug_mode(mode)

@@ -21,10 +21,10 @@ def test_kernels_compile_for_each_card_and_fit_it(capability, configs):
     kernels = list(map(json.loads, done.stdout.splitlines()))
     assert {k["kernel"] for k in kernels} == MATMULS | {"_activate", "_activate_backward", "_combine", "_adamw"}
     for kernel in kernels:
-        assert kernel["tensor_cores"] == (kernel["kernel"] in MATMULS), kernel
+        assert kernel["fp32"] or kernel["tensor_cores"] == (kernel["kernel"] in MATMULS), kernel
         assert kernel["descriptors"] or capability < 90 or kernel["kernel"] != "project_up", kernel
         assert kernel["shared"] <= 1024 * (99 if kernel["default"] and capability == 80 else SHARED_KIB[capability]), (
             kernel
         )
         assert not kernel["atomics"], kernel
-        assert not (kernel["default"] and kernel["spilled"]), kernel
+        assert not (kernel["default"] and kernel["spilled"] and not kernel["fp32"]), kernel

@@ -55,7 +55,9 @@ def _widen(bits):
 @triton.jit
 def _round(value, noise):
     """bf16 is the upper half of fp32: add random lower bits, and cut them off."""
-    return ((value.to(tl.int32, bitcast=True) + (noise & 0xFFFF).to(tl.int32)) >> 16).to(tl.int16)
+    rounded = (value.to(tl.int32, bitcast=True) + (noise & 0xFFFF).to(tl.int32)) >> 16
+    # A GPU's NaN has all bits set, and would carry over into -0.
+    return tl.where(value == value, rounded, 0x7FC0).to(tl.int16)
 
 
 @triton.jit(do_not_specialize=["seed"])

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 import triton
 from torch import Tensor
-from triton.runtime.errors import OutOfResources
+from triton.errors import TritonError
 from triton.testing import do_bench
 from triton.tools.tensor_descriptor import TensorDescriptor
 
@@ -57,6 +57,7 @@ def run_over_rows(name: str, num_rows: int, columns: int, stack: Tensor, transpo
     """Launch a kernel that multiplies rows by their expert's matrix in `stack`: [E, out, in] if `transposed`."""
     card, experts, depth = describe_card(stack.device), len(stack), stack.shape[2 if transposed else 1]
     descriptor = card.has_descriptors and stack.shape[2] * stack.itemsize % 16 == 0 and stack.data_ptr() % 16 == 0
+    strides = [stack[0].numel(), stack.shape[2], 1]  # torch's own are arbitrary for a dimension of size 1
     rank = 0 if arguments["thin"] is None else arguments["thin"].shape[1]
     arguments.update(E=experts, E_PADDED=triton.next_power_of_2(experts), K=depth, N=columns, R=rank)
     arguments.update(TRANSPOSED=transposed, DESCRIPTOR=descriptor)
@@ -64,7 +65,7 @@ def run_over_rows(name: str, num_rows: int, columns: int, stack: Tensor, transpo
     def run(config: Config) -> None:
         sizes = _sizes(config, stack, config.rows, columns, depth)
         block = [1, sizes["BN"], sizes["BK"]] if transposed else [1, sizes["BK"], sizes["BN"]]
-        matrices = TensorDescriptor.from_tensor(stack, block) if descriptor else stack
+        matrices = TensorDescriptor(stack, list(stack.shape), strides, block) if descriptor else stack
         # The counts are on the device. Each expert adds at most one partly filled tile, and spare programs do nothing.
         programs = (num_rows // config.rows + min(experts, num_rows)) * triton.cdiv(columns, sizes["BN"])
         if card.has_descriptors:
@@ -79,6 +80,8 @@ def run_outer(out: Tensor, left: Tensor, right: Tensor, num_rows: int, add: bool
     arguments.update(out=out, left=left, right=right, M=height, N=width)
 
     def run(config: Config, add: bool = False) -> None:
+        if min(height, width) <= 32:  # a LoRA factor, whose few tiles would leave most of the card idle
+            config = config._replace(rows=64, columns=64, depth=2 * config.depth, warps=4)
         sizes = _sizes(config, left, height, width, config.depth)
         grid = (triton.cdiv(height, sizes["BM"]) * triton.cdiv(width, sizes["BN"]), experts)
         launch(matmuls.outer, grid, ADD=add, **arguments, **sizes)
@@ -124,5 +127,5 @@ def can_time(device: torch.device) -> bool:
 def _milliseconds(run: Callable[[], None]) -> float:
     try:
         return float(do_bench(run, warmup=3, rep=15))
-    except OutOfResources:
+    except (TritonError, torch.OutOfMemoryError):  # too large for this card, or no room to time it
         return float("inf")

@@ -169,6 +169,9 @@ def outer(
     COLUMN_TILES: tl.constexpr = (N + BN - 1) // BN
     expert, m, n = tl.program_id(1), tl.program_id(0) // COLUMN_TILES * BM, tl.program_id(0) % COLUMN_TILES * BN
     start, stop = tl.load(ends + expert - 1, mask=expert > 0, other=0), tl.load(ends + expert)
+    if ADD:  # noqa: SIM102
+        if start == stop:
+            return
     total = tl.zeros((BM, BN), tl.float32)
     for first in range(start, stop, BK):
         rows = (first + tl.arange(0, BK)).to(tl.int64)
