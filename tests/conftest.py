@@ -9,6 +9,8 @@ ROOT = Path(__file__).parents[1]
 os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(ROOT / "kernels")])
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+# The models are tiny, and threads that spin while they wait crawl when the cores are shared.
+torch.set_num_threads(1)
 
 
 def pytest_runtest_setup(item):

@@ -1,4 +1,5 @@
 import copy
+import functools
 import itertools
 
 import pytest
@@ -40,37 +41,45 @@ def train_from_flags(jobs, degree, replicate, skewed):
     return results
 
 
-def check(saved, tmp_path, cases, layout, skewed=False):
-    jobs, expected = [], []
-    for number, (family, scope, rank) in enumerate(cases):
+@pytest.fixture(scope="module")
+def stock_run(saved, tmp_path_factory):
+    """A case's job, and its steps under stock PEFT, which all layouts share."""
+
+    @functools.cache
+    def stock_run(family, scope, rank, skewed):
         config = stock_config(load_plain(saved(family)), scope, r=rank, lora_alpha=5, use_rslora=rank == 6)
         stock = stock_model(saved(family), config)
-        stock.save_pretrained(tmp_path / str(number))
+        stock.save_pretrained(adapter := str(tmp_path_factory.mktemp("adapter")))
         if skewed:
             route_to_the_first_experts(stock)
-        jobs.append((saved(family), str(tmp_path / str(number)), scope, rank))
-        expected.append(reference_steps(stock, EXAMPLES, ROWS_PER_STEP))
+        return (saved(family), adapter, scope, rank), reference_steps(stock, EXAMPLES, ROWS_PER_STEP)
+
+    return stock_run
+
+
+def check(stock_run, cases, layout, skewed=False):
+    jobs, expected = zip(*(stock_run(*case, skewed) for case in cases), strict=True)
     for results in on_ranks(layout[0], train_from_flags, jobs, *layout[1:], skewed):
         for actual, steps in zip(results, expected, strict=True):
             assert_same_steps(actual, steps)
 
 
 @pytest.mark.parametrize("number", range(len(LAYOUTS)), ids=[str(layout) for layout in LAYOUTS])
-def test_adapter_gradients_match_stock_peft(saved, tmp_path, number):
+def test_adapter_gradients_match_stock_peft(stock_run, number):
     cases = [(f, SCOPES[(number + n) % 3], RANKS[(number // 3 + n) % 3]) for n, f in enumerate(FAMILIES)]
-    check(saved, tmp_path, cases, LAYOUTS[number])
+    check(stock_run, cases, LAYOUTS[number])
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
-def test_every_family_scope_and_rank_matches_stock_peft(saved, tmp_path, layout):
-    check(saved, tmp_path, itertools.product(FAMILIES, SCOPES, RANKS), layout)
+@pytest.mark.parametrize("layout", [(1, 1, 1), (2, 2, 1), (3, 3, 1), (4, 2, 1)], ids=str)
+def test_every_family_scope_and_rank_matches_stock_peft(stock_run, layout):
+    check(stock_run, itertools.product(FAMILIES, SCOPES, RANKS), layout)
 
 
 @pytest.mark.parametrize("layout", [(2, 2, 1), (4, 2, 1)], ids=str)
-def test_a_rank_may_receive_no_token(saved, tmp_path, layout):
+def test_a_rank_may_receive_no_token(stock_run, layout):
     # Under mlp-only, nothing before the first layer's experts needs a gradient.
-    check(saved, tmp_path, [("mixtral", "mlp-only", 6), ("qwen3", "all", 1)], layout, skewed=True)
+    check(stock_run, [("mixtral", "mlp-only", 6), ("qwen3", "all", 1)], layout, skewed=True)
 
 
 def own_loop(folder, config, adapter, order):

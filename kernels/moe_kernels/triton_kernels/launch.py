@@ -67,7 +67,7 @@ def run_over_rows(name: str, num_rows: int, columns: int, stack: Tensor, transpo
         block = [1, sizes["BN"], sizes["BK"]] if transposed else [1, sizes["BK"], sizes["BN"]]
         matrices = TensorDescriptor(stack, list(stack.shape), strides, block) if descriptor else stack
         # The counts are on the device. Each expert adds at most one partly filled tile, and spare programs do nothing.
-        programs = (num_rows // config.rows + min(experts, num_rows)) * triton.cdiv(columns, sizes["BN"])
+        programs = (num_rows // sizes["BM"] + min(experts, num_rows)) * triton.cdiv(columns, sizes["BN"])
         if card.has_descriptors:
             programs = min(programs, 2 * card.processors)
         launch(getattr(matmuls, name), (programs,), stack=matrices, **arguments, **sizes)
@@ -102,6 +102,8 @@ def _sizes(config: Config, like: Tensor, rows: int, columns: int, depth: int) ->
         return max(16, min(block, triton.next_power_of_2(size)))
 
     allows_tf32 = like.dtype != torch.float32 or torch.get_float32_matmul_precision() != "highest"
+    if not allows_tf32:  # no tensor cores, and larger tiles spill registers
+        config = config._replace(rows=min(config.rows, 64), columns=min(config.columns, 64))
     return {
         "BM": fitted(config.rows, rows),
         "BN": fitted(config.columns, columns),
