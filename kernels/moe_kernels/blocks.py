@@ -63,7 +63,7 @@ def fill(target: Tensor, values: Tensor) -> None:
     alike = values.shape == target.shape and values.dtype == target.dtype and values.is_contiguous()
     # A bias's gradient comes as a view with one column, and has to be written through.
     if alike and values.shape[-1] > 1 and values.untyped_storage().nbytes() == values.nbytes:
-        target.set_(values)
+        target.set_(values)  # type: ignore[call-overload]
     else:
         target.copy_(values)
 
