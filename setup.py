@@ -20,6 +20,9 @@ setup(
         "peft>=0.19",
         "safetensors",
         "huggingface_hub",
+        "datasets>=4",
+        "pyarrow",
+        "xxhash",
         "fire",
         "jinja2",
         "numpy",
@@ -30,7 +33,17 @@ setup(
     extras_require={
         "triton": ["triton"],
         "megablocks": ["stanford-stk"],
-        "dev": ["triton", "stanford-stk", "pytest", "ruff", "mypy", "types-psutil", "types-PyYAML", "types-tqdm"],
+        "dev": [
+            "triton",
+            "stanford-stk",
+            "pytest",
+            "pytest-xdist",
+            "ruff",
+            "mypy",
+            "types-psutil",
+            "types-PyYAML",
+            "types-tqdm",
+        ],
     },
     entry_points={"console_scripts": ["moe-parallel = moe_parallel.cli:main"]},
 )

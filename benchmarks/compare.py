@@ -16,14 +16,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from moe_parallel.data.files import SAMPLE
+from moe_parallel.data.formats import Encoder
 from settings import CONTENDERS, Settings
 
 from moe_parallel import flags
 from moe_parallel.checkpoint.source import read_config, read_tokenizer
 from moe_parallel.cli import CPU_ALLOCATOR_SETTINGS
 from moe_parallel.data.examples import load_examples
-from moe_parallel.data.files import SAMPLE
-from moe_parallel.data.formats import Encoder
 from moe_parallel.messages import UsageError, notice
 
 

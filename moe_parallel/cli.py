@@ -56,6 +56,24 @@ def _train(options: Options, argv: list[str]) -> None:
 
 
 @dataclass(frozen=True)
+class DataOptions(Options):
+    """Show what a model would learn from the data. It takes the flags of train, and loads no weights."""
+
+    json: bool = flags.flag(False, "Print only each example's input_ids and labels, as JSON lines.", group="display")
+    num_examples: int = flags.flag(3, "How many examples to show.", least=0)
+
+
+def _data(options: DataOptions, argv: list[str]) -> None:
+    from moe_parallel.tools.data import show_data
+
+    try:
+        show_data(options, options.json, options.num_examples)
+        sys.stdout.flush()
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+@dataclass(frozen=True)
 class ExportOptions:
     """Merge a LoRA adapter into its base model, in one process."""
 
@@ -87,5 +105,6 @@ def _shorten_warnings() -> None:
 
 _COMMANDS: dict[str, tuple[type, Callable[[Any, list[str]], None]]] = {
     "train": (Options, _train),
+    "data": (DataOptions, _data),
     "export": (ExportOptions, _export),
 }

@@ -15,6 +15,7 @@ from moe_parallel.messages import UsageError, either
 T = TypeVar("T")
 
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_BETWEEN_WORDS = "\x1f"
 _BOUNDS = {"least": "at least", "above": "above", "below": "below"}
 
 
@@ -26,7 +27,8 @@ def flag(default: Any, help: str, group: str | None = None, **bounds: float) -> 
 def parse(cls: type[T], argv: list[str]) -> T:
     """Flags override the file that --config names. Anything unknown or ill-typed is refused."""
     known = {item.name: item for item in fields(cls)}  # type: ignore[arg-type]
-    given = {name: (value, f"--{name}") for name, value in _split(argv).items()}
+    lists = {name for name, item in known.items() if tuple[str, ...] in get_args(item.type)}
+    given = {name: (value, f"--{name}") for name, value in _split(argv, lists).items()}
     if "config" in given:
         path = given.pop("config")[0]
         given = {name: (value, f"{path}: {name}") for name, value in _read_yaml(path).items()} | given
@@ -61,10 +63,17 @@ def help_text(cls: type, command: str) -> str:
     return "\n".join(lines)
 
 
-def _split(argv: list[str]) -> dict[str, Any]:
-    """Return each flag's text, or True for a flag that stands alone."""
+def _split(words: list[str], lists: set[str]) -> dict[str, Any]:
+    """Return each flag's text, or True for a flag that stands alone. A flag in `lists` may have several words."""
     import fire
 
+    argv: list[str] = []
+    for word in words:
+        more = len(argv) > 1 and argv[-2].lstrip("-").replace("-", "_") in lists and argv[-2].startswith("-")
+        if more and not word.startswith("-") and not argv[-1].startswith("-"):
+            argv[-1] += _BETWEEN_WORDS + word
+        else:
+            argv.append(word)
     found: dict[str, Any] = {}
 
     # As text: fire would make a list of the marker "[INST]", and a number of the folder "1e5".
@@ -117,6 +126,9 @@ def _convert(given: Any, item: Field[Any], label: str) -> Any:
 
 
 def _as(kind: Any, given: Any) -> Any:
+    if kind == tuple[str, ...]:
+        words = given.split(_BETWEEN_WORDS) if isinstance(given, str) else given if isinstance(given, list) else []
+        return tuple(_as(str, word) for word in words or [None])
     if get_origin(kind) is tuple:
         parts = given if isinstance(given, list) else re.split(r"[,\s]+", str(given).strip("()[] "))
         return tuple(_as(part_kind, part) for part_kind, part in zip(get_args(kind), parts, strict=True))
@@ -126,7 +138,7 @@ def _as(kind: Any, given: Any) -> Any:
             if not all(entries):
                 raise ValueError
             given = {entry[1].strip("\"' "): entry[2] for entry in entries if entry}
-        return {key: _as(get_args(kind)[1], value) for key, value in given.items()}
+        return {key: _as(get_args(kind)[1], str(value).strip("\"' ")) for key, value in given.items()}
     if kind is bool:
         return _BOOLEANS[str(given).lower()]
     if get_origin(kind) is Literal:
@@ -142,8 +154,10 @@ def _as(kind: Any, given: Any) -> Any:
 def _name(kind: Any) -> str:
     if get_origin(kind) is Literal:
         return either(get_args(kind))
+    if kind == tuple[str, ...]:
+        return "one or more names"
     if get_origin(kind) is tuple:
         return f"{len(get_args(kind))} numbers with a comma between them"
     if get_origin(kind) is dict:
-        return "pattern=number pairs with commas between them"
+        return f"{'name=name' if get_args(kind)[1] is str else 'pattern=number'} pairs with commas between them"
     return {bool: "True or False", int: "a whole number", float: "a number", str: "a text"}[kind]

@@ -39,6 +39,15 @@ def describe_operation(operation: Any) -> tuple[str, list[str], bool]:
     return schema.name, [argument.name for argument in schema.arguments], schema.is_mutable
 
 
+def cpu_causal_attention(*tensors: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    """The kernel behind `scaled_dot_product_attention`, which also returns the logsumexp that its backward needs."""
+    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*tensors, 0.0, True, scale=scale)
+
+
+def cpu_causal_attention_backward(*tensors: Tensor, scale: float) -> tuple[Tensor, Tensor, Tensor]:
+    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(*tensors, 0.0, True, scale=scale)
+
+
 def hide_from_fsdp(module: nn.Module) -> None:
     """`fully_shard` does not descend into a module that the composable registry lists as replicated."""
     module.__dict__.setdefault(REGISTRY_KEY, {})["replicate"] = RegistryItem()
@@ -78,6 +87,14 @@ def gate_function(experts: Any) -> Any:
 def layer_class_names(model: nn.Module) -> set[str]:
     """The classes that a transformers model calls its indivisible blocks."""
     return {name for module in model.modules() for name in getattr(module, "_no_split_modules", None) or ()}
+
+
+def attention_implementation(config: Any) -> str:
+    return config._attn_implementation
+
+
+def set_attention_implementation(config: Any, name: str) -> None:
+    config._attn_implementation = name
 
 
 def float32_patterns(model: Any, dtype: torch.dtype) -> list[str]:

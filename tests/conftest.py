@@ -1,5 +1,6 @@
 import functools
 import os
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,12 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 # The models are tiny, and threads that spin while they wait crawl when the cores are shared.
 torch.set_num_threads(1)
+
+
+def pytest_configure(config):
+    caches = tempfile.TemporaryDirectory()
+    config.add_cleanup(caches.cleanup)
+    os.environ.update(MOE_PARALLEL_CACHE=caches.name, HF_DATASETS_CACHE=caches.name)
 
 
 def pytest_runtest_setup(item):

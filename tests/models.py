@@ -45,6 +45,11 @@ CONFIGS = {
         "llama4_text",
         {"intermediate_size": 10, "intermediate_size_mlp": 20, "num_local_experts": 4, "head_dim": 8},
     ),
+    "hybrid": (
+        "lfm2_moe",
+        {**QWEN, "num_experts": 4, "num_experts_per_tok": 2, "num_dense_layers": 0}
+        | {"layer_types": ["conv", "full_attention"]},
+    ),
     "deepseek": (
         "deepseek_v3",
         {**QWEN, "n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 2, "topk_group": 1}

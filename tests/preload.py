@@ -1,5 +1,6 @@
 """What the fork server imports, so that no rank has to."""
 
+import gc
 import importlib
 
 for name in (
@@ -11,3 +12,5 @@ for name in (
     *(f"transformers.models.{f}.modeling_{f}" for f in ("mixtral", "qwen2_moe", "qwen3_moe", "granitemoe", "llama")),
 ):
     importlib.import_module(name)
+# A collection in a forked rank would visit, and so copy, every page of these modules.
+gc.freeze()

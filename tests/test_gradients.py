@@ -7,10 +7,13 @@ import torch
 import torch.distributed as dist
 
 from moe_parallel import Layout, clip_grad_norm_, load_model, parallelize, private
-from moe_parallel.data.loader import Loader, collate
+from moe_parallel.checkpoint.wrapped import unwrap
+from moe_parallel.data.loader import Loader, collate, share_out
+from moe_parallel.data.packing import Unpacked
 from moe_parallel.experts.find import find_experts
 from moe_parallel.messages import MoeParallelWarning
 from moe_parallel.parallel.layers import find_layers
+from moe_parallel.parallel.packed import packing_obstacle
 from moe_parallel.train.loop import accumulate_gradients
 from tests.models import FAMILIES
 from tests.ranks import on_ranks
@@ -34,7 +37,10 @@ def layout_id(value):
 
 def our_steps(model, examples=EXAMPLES, aux_coef=0.0, sizes=None):
     sizes = sizes or BATCH_AND_ACCUMULATION[dist.get_world_size()]
-    loader = Loader(examples, *sizes, dist.get_rank(), dist.get_world_size(), shuffle=False, seed=0)
+    flat = packing_obstacle(unwrap(model)) is None
+    loader = Loader(
+        Unpacked(examples), *sizes, dist.get_rank(), dist.get_world_size(), shuffle=False, seed=0, flat=flat
+    )
     records = []
     for _, step in zip(range(STEPS), loader, strict=False):
         loss, aux_loss = accumulate_gradients(model, step, aux_coef)
@@ -151,10 +157,12 @@ def test_layers_compile_whole(saved, family, mode, backend):
 
 @pytest.mark.parametrize(("family", "ranks", "degree"), [("mixtral", 1, 1), ("granite", 3, 3), ("qwen3", 4, 2)])
 def test_the_auxiliary_loss_is_that_of_transformers_over_each_micro_batch(saved, family, ranks, degree):
-    size, values = BATCH_AND_ACCUMULATION[ranks][0] * ranks, []
+    values = []
 
     def aux_loss(model, rows):
-        batches = [collate(rows[start : start + size]) for start in range(0, len(rows), size)]
+        shares = share_out(list(map(len, rows)), BATCH_AND_ACCUMULATION[ranks][0], ranks)
+        together = [shares[start : start + ranks] for start in range(0, len(shares), ranks)]
+        batches = [collate([rows[row] for share in group for row in share]) for group in together]
         losses = [model(**batch, output_router_logits=True).aux_loss for batch in batches]
         values.append(torch.stack(losses).mean())
         return 0.7 * values[-1]

@@ -10,6 +10,7 @@ from transformers.models.mixtral.modeling_mixtral import MixtralSparseMoeBlock
 from examples import own_loop
 from moe_parallel import UsageError, causal_lm_loss, clip_grad_norm_, get_moe_kwargs, shard_moe
 from moe_parallel.data.loader import Loader, collate
+from moe_parallel.data.packing import Unpacked
 from moe_parallel.messages import MoeParallelWarning
 from tests import models
 from tests.ranks import on_ranks
@@ -19,7 +20,9 @@ from tests.test_gradients import BATCH_AND_ACCUMULATION, EXAMPLES, ROWS_PER_STEP
 
 def stock_steps(model, optimizer=None, clip=torch.nn.utils.clip_grad_norm_):
     ranks = dist.get_world_size()
-    loader = Loader(EXAMPLES, *BATCH_AND_ACCUMULATION[ranks], dist.get_rank(), ranks, shuffle=False, seed=0)
+    loader = Loader(
+        Unpacked(EXAMPLES), *BATCH_AND_ACCUMULATION[ranks], dist.get_rank(), ranks, shuffle=False, seed=0, flat=False
+    )
     return [
         finish_step(model, own_loop.accumulate_gradients(model, step.batches), clip, optimizer)
         for _, step in zip(range(STEPS), loader, strict=False)

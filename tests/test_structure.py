@@ -8,6 +8,7 @@ from tests.conftest import ROOT
 ORDER = [
     ["__main__", "__init__"],
     ["cli"],
+    ["tools"],
     ["train"],
     ["shard", "adapters", "data"],
     ["checkpoint", "parallel"],

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
 from transformers.core_model_loading import revert_weight_conversion
 
 from moe_parallel.checkpoint.adapter import gather_adapter, write_adapter
@@ -25,6 +24,7 @@ from moe_parallel.checkpoint.source import read_tokenizer
 from moe_parallel.checkpoint.wrapped import base_tensors, is_adapted, original_class, require_no_stock_peft, unwrap
 from moe_parallel.checkpoint.writer import publish, write_shards
 from moe_parallel.messages import UsageError, some
+from moe_parallel.parallel.fsdp import reshard
 
 MAX_SHARD_BYTES = 10**9
 
@@ -49,10 +49,7 @@ def save_pretrained(
     require_no_stock_peft(model)
     if merge_lora and not is_adapted(model):
         raise UsageError("merge_lora is set, but the model has no adapter. Leave it out.")
-    # A forward with no backward leaves some units gathered.
-    for module in model.modules():
-        if isinstance(module, FSDPModule):
-            module.reshard()
+    reshard(model)
     base = unwrap(model)
     if is_adapted(model) and not merge_lora:
         adapter = gather_adapter(model)

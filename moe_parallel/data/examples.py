@@ -1,14 +1,13 @@
-"""A data file as tokenised examples."""
+"""Tokenised examples, and a memory-mapped sequence of them."""
 
-from collections import Counter
-from dataclasses import dataclass
-from pathlib import Path
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
-from moe_parallel.data.files import read_rows
-from moe_parallel.data.formats import IGNORE, Encoder
-from moe_parallel.messages import UsageError, notice
+from moe_parallel.data.shapes import IGNORE
 
 
 @dataclass(frozen=True)
@@ -16,30 +15,57 @@ class Example:
     input_ids: np.ndarray
     labels: np.ndarray  # unshifted, and IGNORE where there is no loss
 
+    def __len__(self) -> int:
+        return len(self.input_ids)
+
+    def cut(self, start: int, stop: int | None) -> "Example":
+        return Example(self.input_ids[start:stop], self.labels[start:stop])
+
     @property
     def num_targets(self) -> int:
         """Nothing predicts the first token."""
         return int(np.count_nonzero(self.labels[1:] != IGNORE))
 
 
-def load_examples(path: Path, encoder: Encoder, max_length: int) -> list[Example]:
-    examples, shapes, truncated = [], Counter[str](), 0
-    for row in read_rows(path):
-        shape, (input_ids, labels) = encoder.encode(row)
-        shapes[shape] += 1
-        truncated += len(input_ids) > max_length
-        examples.append(Example(np.array(input_ids[:max_length], np.int32), np.array(labels[:max_length], np.int32)))
-    if not examples:
-        raise UsageError(f"{path} has no rows. Give --data_path a file with one JSON object on each line.")
+@dataclass(frozen=True)
+class Examples(Sequence[Example]):
+    """Only the four numbers of each example are in memory. Its tokens are read when it is asked for."""
 
-    targets = [example.num_targets for example in examples]
-    if not any(targets):
-        fix = f"Raise --max_seq_length above {max_length}" if truncated else "Check its labels"
-        raise UsageError(f"No row of {path} has a token to train on. {fix}.")
-    tokens = sum(len(example.input_ids) for example in examples)
-    notice(
-        f"Data: {len(examples):,} rows of {' and '.join(shapes)} in {path}, with {tokens:,} tokens, of which "
-        f"{sum(targets):,} are targets. {truncated:,} rows are cut to {max_length:,} tokens, and "
-        f"{targets.count(0):,} have no target."
-    )
-    return examples
+    blocks: list[Example]  # runs of examples, end to end
+    block: np.ndarray
+    start: np.ndarray  # within its block
+    whole_lengths: np.ndarray
+    whole_targets: np.ndarray
+    max_length: int | None = None
+
+    def __len__(self) -> int:
+        return len(self.block)
+
+    def __getitem__(self, index: Any) -> Any:
+        start = int(self.start[index])
+        return self.blocks[self.block[index]].cut(start, start + int(self.lengths[index]))
+
+    def select(self, indices: np.ndarray) -> "Examples":
+        names = ("block", "start", "whole_lengths", "whole_targets")
+        return replace(self, **{name: getattr(self, name)[indices] for name in names})
+
+    def cut_to(self, max_length: int | None) -> "Examples":
+        return replace(self, max_length=max_length)
+
+    @functools.cached_property
+    def lengths(self) -> np.ndarray:
+        return self.whole_lengths if self.max_length is None else np.minimum(self.whole_lengths, self.max_length)
+
+    @functools.cached_property
+    def targets(self) -> np.ndarray:
+        targets = self.whole_targets.copy()
+        for index in np.flatnonzero(self.lengths < self.whole_lengths):
+            targets[index] = self[index].num_targets
+        return targets
+
+
+def join(examples: Sequence[Example]) -> Example:
+    """End to end. No example's last token is trained to predict the next one's first."""
+    input_ids, labels = (np.concatenate([getattr(e, name) for e in examples]) for name in ("input_ids", "labels"))
+    labels[np.cumsum([0, *map(len, examples[:-1])])] = IGNORE
+    return Example(input_ids, labels)

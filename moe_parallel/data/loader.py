@@ -1,15 +1,18 @@
-"""Which examples make each step, and which of them each rank takes."""
+"""Which rows make each step, and which of them each rank takes."""
 
+import heapq
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
-from moe_parallel.data.examples import Example
-from moe_parallel.data.formats import IGNORE
+from moe_parallel.data.examples import Example, join
+from moe_parallel.data.packing import Rows
+from moe_parallel.data.shapes import IGNORE
 
 Batch = dict[str, torch.Tensor]
 
@@ -23,15 +26,16 @@ class Step:
 
 @dataclass(frozen=True)
 class Loader:
-    """A step's examples depend on the seed and the global batch size alone. An epoch's last step may be short."""
+    """A step's rows depend on the seed and the global batch size alone. An epoch's last step may be short."""
 
-    examples: Sequence[Example]
+    rows: Rows
     batch_size: int
     accumulation: int
     rank: int
     world_size: int
     shuffle: bool
     seed: int
+    flat: bool = True  # whether the model can take a micro-batch as one row, and needs no padding
 
     @property
     def global_batch_size(self) -> int:
@@ -39,30 +43,85 @@ class Loader:
 
     @property
     def steps_per_epoch(self) -> int:
-        return math.ceil(len(self.examples) / self.global_batch_size)
+        return math.ceil(len(self.rows) / self.global_batch_size)
 
     def __iter__(self) -> Iterator[Step]:
-        """Go on for ever, epoch after epoch."""
-        count = len(self.examples)
-        for epoch in itertools.count():
-            order = np.random.default_rng([self.seed, epoch]).permutation(count) if self.shuffle else np.arange(count)
-            for start in range(0, count, self.global_batch_size):
-                yield self._step([self.examples[index] for index in order[start : start + self.global_batch_size]])
+        return self.steps()
 
-    def _step(self, examples: list[Example]) -> Step:
-        size = self.batch_size * self.world_size
-        shares = [
-            examples[start : start + size][self.rank :: self.world_size] for start in range(0, len(examples), size)
+    def steps(self, epoch: int = 0, row: int = 0) -> Iterator[Step]:
+        """Go on for ever, epoch after epoch, from the given row of the given epoch's order."""
+        count = len(self.rows)
+        for number in itertools.count(epoch):
+            order = np.random.default_rng([self.seed, number]).permutation(count) if self.shuffle else np.arange(count)
+            for start in range(row if number == epoch else 0, count, self.global_batch_size):
+                yield self._step([self.rows[index] for index in order[start : start + self.global_batch_size]])
+
+    def _step(self, rows: list[list[Example]]) -> Step:
+        shares = share_out([sum(map(len, row)) for row in rows], self.batch_size, self.world_size)
+        mine = [
+            [example for index in share for example in rows[index]] for share in shares[self.rank :: self.world_size]
         ]
-        lengths = [len(example.input_ids) for example in examples]
-        return Step([collate(share) for share in shares], lengths, sum(example.num_targets for example in examples))
+        examples = [example for row in rows for example in row]
+        batches = list(map(flatten if self.flat else collate, mine))
+        return Step(batches, list(map(len, examples)), sum(example.num_targets for example in examples))
+
+
+def share_out(lengths: list[int], batch_size: int, ranks: int) -> list[list[int]]:
+    """Split a step's rows into shares of at most `batch_size`, of which each `ranks` in turn run at the same time.
+
+    Every layer waits for the slowest rank, so shares that run together get token counts that are close.
+    """
+    shares: list[list[int]] = [[] for _ in range(math.ceil(len(lengths) / (batch_size * ranks)) * ranks)]
+    emptiest = [(0, number) for number in range(len(shares))]
+    for row in sorted(range(len(lengths)), key=lambda row: -lengths[row]):
+        load, number = heapq.heappop(emptiest)
+        shares[number].append(row)
+        if len(shares[number]) < batch_size:
+            heapq.heappush(emptiest, (load + lengths[row], number))
+
+    sizes = np.array(lengths)
+    loads = np.array([sizes[share].sum() if share else 0 for share in shares])
+    for _ in range(len(shares) if batch_size > 1 and ranks > 1 else 0):
+        # Swap the two rows that bring the fullest and the emptiest share closest.
+        full, empty = shares[loads.argmax()], shares[loads.argmin()]
+        gap = loads.max() - loads.min()
+        moved = sizes[full][:, None] - sizes[empty or full][None]
+        give, take = np.unravel_index(np.abs(gap - 2 * moved).argmin(), moved.shape)
+        if not empty or not 0 < moved[give, take] < gap:
+            break
+        loads[[loads.argmax(), loads.argmin()]] += [-moved[give, take], moved[give, take]]
+        full[give], empty[take] = empty[take], full[give]
+    return [sorted(shares[number]) for number in np.argsort(-loads, kind="stable")]
+
+
+def flatten(examples: Sequence[Example]) -> Batch:
+    """One row, in which `position_ids` start anew with each example."""
+    batch = collate([join(examples)] if examples else [])
+    return batch | {"position_ids": torch.cat([torch.arange(n) for n in list(map(len, examples)) or [1]])[None]}
 
 
 def collate(examples: Sequence[Example]) -> Batch:
     """Pad on the right. With no examples, give one token of padding, for the rank must still join the exchanges."""
-    shape = (len(examples) or 1, max((len(example.input_ids) for example in examples), default=1))
+    shape = (len(examples) or 1, max(map(len, examples), default=1))
     input_ids, labels, mask = np.zeros(shape, np.int64), np.full(shape, IGNORE, np.int64), np.zeros(shape, np.int64)
     for row, example in enumerate(examples):
-        length = len(example.input_ids)
+        length = len(example)
         input_ids[row, :length], labels[row, :length], mask[row, :length] = example.input_ids, example.labels, 1
     return {"input_ids": torch.tensor(input_ids), "labels": torch.tensor(labels), "attention_mask": torch.tensor(mask)}
+
+
+def prefetched(steps: Iterator[Step], device: torch.device) -> Iterator[Step]:
+    """Make each step in a thread while the one before it trains. For a GPU, in memory that copies with no sync."""
+
+    def make() -> Step | None:
+        if (step := next(steps, None)) is not None and device.type == "cuda":
+            torch.cuda.set_device(device)
+            for batch in step.batches:
+                batch.update({name: tensor.pin_memory() for name, tensor in batch.items()})
+        return step
+
+    with ThreadPoolExecutor(1) as pool:
+        coming = pool.submit(make)
+        while (step := coming.result()) is not None:
+            coming = pool.submit(make)
+            yield step

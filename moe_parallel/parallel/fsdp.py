@@ -69,6 +69,13 @@ def apply_fsdp(model: nn.Module, meshes: Meshes, compute_dtype: torch.dtype, flo
         units[0].set_modules_to_backward_prefetch([cast(FSDPModule, model)])
 
 
+def reshard(model: nn.Module) -> None:
+    """A forward with no backward leaves some units gathered."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
+
+
 def _place_experts(model: nn.Module, meshes: Meshes) -> tuple[set[nn.Parameter], dict[nn.Parameter, int]]:
     """Split the experts over their mesh. Return those that FSDP2 must ignore, and its dimension for the others."""
     ignored, shard_dims, left_whole = set(), {}, []

@@ -78,7 +78,7 @@ def _is_kept(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any], sele
         return True
     if name == _EXCHANGE:
         return selective or not args[0].is_floating_point()
-    if selective and not mutates and ("_attention" in name or "flash_attn" in name):
+    if selective and not mutates and ("_attention" in name or "_attn" in name):
         # Skipping a dropout would shift the random numbers of all that follows it.
         return not {**dict(zip(parameters, args, strict=False)), **kwargs}.get("dropout_p")
     return selective and name in (_EXPERTS, _COMBINE)

@@ -9,11 +9,12 @@ import torch.distributed as dist
 from torch import Tensor
 from transformers import get_scheduler
 
-from moe_parallel.data.loader import Loader, Step
+from moe_parallel.data.loader import Loader, Step, prefetched
 from moe_parallel.messages import UsageError, notice, some, warn
 from moe_parallel.parallel.grad_norm import clip_factor, total_norm
 from moe_parallel.train.aux_loss import balance_loss_share
-from moe_parallel.train.loss import forward_with_loss
+from moe_parallel.train.evaluation import evaluate
+from moe_parallel.train.loss import forward_with_loss, model_inputs
 from moe_parallel.train.metrics import Metrics
 from moe_parallel.train.optimizer import AdamW
 from moe_parallel.train.options import Options
@@ -21,11 +22,18 @@ from moe_parallel.train.stability import Stability
 
 
 def train(
-    model: Any, optimizer: AdamW, loader: Loader, steps: int, options: Options, stability: Stability, metrics: Metrics
+    model: Any,
+    optimizer: AdamW,
+    loader: Loader,
+    held_out: Loader | None,
+    steps: int,
+    options: Options,
+    stability: Stability,
+    metrics: Metrics,
 ) -> None:
     schedule = get_scheduler(options.lr_scheduler_type, optimizer, options.num_warmup_steps, steps)
     updates = 0
-    for number, step in enumerate(itertools.islice(loader, steps), 1):
+    for number, step in enumerate(prefetched(itertools.islice(loader, steps), metrics.device), 1):
         learning_rate = schedule.get_last_lr()[0]  # of the first group, which follows --learning_rate
         values = train_step(
             model, optimizer, step, options.router_aux_loss_coef, options.max_grad_norm, stability.scale
@@ -35,7 +43,10 @@ def train(
         updates += not values.get("skipped")
 
         metrics.count(step)
-        if number % options.logging_steps == 0 or number == steps:
+        if held_out and (number == steps or number % (options.eval_steps or steps) == 0):
+            with metrics.paused():
+                values["eval_loss"] = evaluate(model, held_out, metrics.device)
+        if number % options.logging_steps == 0 or number == steps or "eval_loss" in values:
             epoch = number / loader.steps_per_epoch
             metrics.log({"step": number, "epoch": epoch, **values, "learning_rate": learning_rate})
         if not step.num_targets:
@@ -72,9 +83,7 @@ def accumulate_gradients(model: Any, step: Step, aux_coef: float, loss_scale: fl
     """
     shares = []
     for batch in step.batches:
-        # Padding is on the right, where no real token looks. With no mask, attention takes its causal fast path.
-        inputs = {name: tensor for name, tensor in batch.items() if name != "attention_mask"}
-        summed, _, router_logits = forward_with_loss(model, inputs, router_logits=aux_coef > 0)
+        summed, _, router_logits = forward_with_loss(model, model_inputs(batch), router_logits=aux_coef > 0)
         loss, aux_loss = summed / max(step.num_targets, 1), torch.zeros_like(summed)
         if aux_coef:
             if not router_logits:

@@ -12,8 +12,10 @@ from weakref import WeakKeyDictionary
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from moe_parallel.data.formats import IGNORE
+from moe_parallel.checkpoint.wrapped import unwrap
+from moe_parallel.data.shapes import IGNORE
 from moe_parallel.messages import UsageError
+from moe_parallel.parallel.packed import example_starts, isolating
 from moe_parallel.train.cross_entropy import chunked_cross_entropy
 from moe_parallel.train.logits import LogitTransform, fit_transform, probe_logits
 
@@ -25,9 +27,16 @@ def causal_lm_loss(model: nn.Module, batch: Mapping[str, Any]) -> tuple[Tensor, 
 
     `batch` holds unshifted `labels`, with -100 where there is no loss, and the model's inputs. It is moved to the
     model's device. Leave it on the CPU, and finding the targets costs no host sync.
+
+    Where `position_ids` start anew within a row, a new example starts, which does not see the one before it.
     """
     loss, count, _ = forward_with_loss(model, batch, router_logits=False)
     return loss, count
+
+
+def model_inputs(batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Our own batches are padded on the right, where no real token looks. With no mask, attention is plainly causal."""
+    return {name: tensor for name, tensor in batch.items() if name != "attention_mask"}
 
 
 def forward_with_loss(model: Any, batch: Mapping[str, Any], router_logits: bool) -> tuple[Tensor, Tensor, Any]:
@@ -36,7 +45,10 @@ def forward_with_loss(model: Any, batch: Mapping[str, Any], router_logits: bool)
         raise UsageError("The batch has no labels. Give a copy of input_ids, with -100 where there is to be no loss.")
     head = model.get_output_embeddings()
     device, vocab_size = head.weight.device, head.weight.shape[0]
-    shifted = F.pad(batch["labels"][..., 1:], (0, 1), value=IGNORE).flatten()
+    labels, starts = batch["labels"], example_starts(batch)
+    if starts is not None:
+        labels = labels.masked_fill(starts.to(labels.device), IGNORE)
+    shifted = F.pad(labels[..., 1:], (0, 1), value=IGNORE).flatten()
     positions = (shifted != IGNORE).nonzero()[:, 0]
     count = shifted.new_full((), len(positions), device=device)
     positions, targets = (t.to(device, non_blocking=True) for t in (positions, shifted[positions].long()))
@@ -64,8 +76,12 @@ def forward_with_loss(model: Any, batch: Mapping[str, Any], router_logits: bool)
         with _forward_replaced(head, loss):
             return head(noted.pop().flatten(0, -2).index_select(0, positions)), output.get("router_logits")
 
-    with _forward_replaced(head, note_input), model.register_forward_hook(add_loss, prepend=True):
-        loss, logits = model(**inputs)
+    with (
+        isolating(unwrap(model), starts, device) as packing,
+        _forward_replaced(head, note_input),
+        model.register_forward_hook(add_loss, prepend=True),
+    ):
+        loss, logits = model(**inputs | packing)
     return loss, count, logits
 
 

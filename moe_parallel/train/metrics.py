@@ -1,10 +1,12 @@
 """The run's JSON lines and its progress bar."""
 
+import contextlib
 import json
 import math
 import resource
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +38,15 @@ class Metrics:
         self.window_tokens += sum(step.lengths)
         self.window_flops += self.flops.count(step.lengths, step.num_targets)
         self.bar.update()
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """The time of this block does not count against the training's speed."""
+        start = time.perf_counter()
+        yield
+        seconds = time.perf_counter() - start
+        self.started += seconds
+        self.window_started += seconds
 
     def log(self, values: dict[str, Any]) -> None:
         """Write a step's line. Its rates are those since the line before, and its memory is the fullest rank's."""

@@ -8,14 +8,19 @@ from peft import LoraConfig
 
 from moe_parallel.adapters.kinds import targets_of
 from moe_parallel.adapters.prepare import add_adapters
-from moe_parallel.checkpoint.adapter import Adapter
+from moe_parallel.checkpoint.adapter import Adapter, open_adapter
 from moe_parallel.devices import default_compute_dtype, has_instructions
 from moe_parallel.experts.structure import find_routers
 from moe_parallel.layout import Layout
 from moe_parallel.messages import UsageError, notice
 from moe_parallel.parallel.memory import require_memory
 from moe_parallel.shard import Prepared, build_model, shard_unloaded
-from moe_parallel.train.options import Options
+from moe_parallel.train.options import DEFAULT_MODEL, Options
+
+
+def name_model(options: Options) -> tuple[str, Adapter | None]:
+    adapter = open_adapter(options.adapter_name_or_path) if options.adapter_name_or_path else None
+    return options.model_name_or_path or (adapter.base_model() if adapter else DEFAULT_MODEL), adapter
 
 
 def prepare_model(options: Options, name: str, adapter: Adapter | None, device: torch.device) -> Prepared:

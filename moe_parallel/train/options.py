@@ -32,11 +32,29 @@ class Options:
     attn_implementation: str | None = flag(None, "transformers' name. By default sdpa, or what the model needs.")
     truncate_model_for_debug: bool | int = flag(False, "True keeps the first 2 layers, and N the first N.", least=0)
 
-    data_path: str | None = flag(
-        None, "A JSON-lines file. By default data.json if it exists, or else the bundled sample.", group="data"
+    data_path: tuple[str, ...] | None = flag(
+        None,
+        "Files, globs, folders, or a data set on the hub as OWNER/NAME[:SUBSET][:SPLIT]. By default data.json if it "
+        "exists, or else the bundled sample.",
+        group="data",
     )
-    max_seq_length: int = flag(4096, "Longer examples are cut to this many tokens.", least=2)
-    response_template: str = flag("### Response", "In an output text, the marker after which the loss counts.")
+    eval_data_path: tuple[str, ...] | None = flag(None, "Rows to evaluate on, named in the same way.")
+    eval_fraction: float = flag(0, "Hold out this share of the rows to evaluate on.", least=0, below=1)
+    columns: dict[str, str] | None = flag(None, "The file's names for ours, as in question=problem,answer=solution.")
+    skip_bad_rows: bool = flag(False, "Count broken rows and go on without them.")
+    train_on_prompt: bool = flag(False, "Train on every token.")
+    response_template: str | None = flag(
+        None, "The marker in an output or text column after which the loss counts. For output, ### Response by default."
+    )
+    chat_template: str | None = flag(
+        None, "In place of the model's: a Jinja file or text, another model's name, alpaca or chatml."
+    )
+    eos_token: str | None = flag(None, "In place of the tokenizer's end token. It must be one token.")
+    max_seq_length: int = flag(4096, "Longer examples are cut to this many tokens, which fill a packed row.", least=2)
+    packing: bool = flag(False, "Fill each row with several examples.")
+    packing_strategy: Literal["bfd", "wrapped"] = flag(
+        "bfd", "bfd keeps examples whole and isolated. wrapped cuts one stream to length, and does not isolate them."
+    )
     shuffle: bool = flag(True, "Shuffle the rows anew in each epoch.")
     seed: int = flag(42, "Of the order of the rows and of all other randomness.", least=0, below=2**32)
 
@@ -108,8 +126,15 @@ class Options:
     overwrite_output_dir: bool = flag(False, "Replace the model and metrics in a folder that is not empty.")
     save_model: bool = flag(True, "Write the model to the output folder at the end.")
     logging_steps: int = flag(1, "Print a line every this many steps, and for the last.", least=1)
+    eval_steps: int | None = flag(None, "Evaluate every this many steps, as well as after the last.", least=1)
 
     def __post_init__(self) -> None:
+        if self.eval_data_path and self.eval_fraction:
+            raise UsageError("--eval_data_path conflicts with --eval_fraction. Give one of them.")
+        if self.eval_steps and not (self.eval_data_path or self.eval_fraction):
+            raise UsageError("--eval_steps has no rows to evaluate on. Add --eval_data_path or --eval_fraction.")
+        if self.packing_strategy != "bfd" and not self.packing:
+            raise UsageError("--packing_strategy has no effect without packing. Add --packing, or leave it out.")
         if self.lr_scheduler_type == "constant" and self.num_warmup_steps:
             raise UsageError("--lr_scheduler_type constant has no warm-up. Use constant_with_warmup.")
         if self.lr_scheduler_type == "polynomial" and self.peak_learning_rate <= 1e-7:
@@ -134,6 +159,10 @@ class Options:
     @property
     def preferred_backend(self) -> str | None:
         return "scattermoe" if self.use_scattermoe else "megablocks" if self.use_megablocks_sharding else None
+
+    @property
+    def packs(self) -> str | None:
+        return self.packing_strategy if self.packing else None
 
     @property
     def is_demonstration(self) -> bool:

@@ -10,38 +10,36 @@ import torch
 import torch.distributed as dist
 
 from moe_parallel.adapters.kinds import describe_trainable
-from moe_parallel.checkpoint.adapter import open_adapter
 from moe_parallel.checkpoint.export import save_pretrained
-from moe_parallel.checkpoint.source import read_config, read_tokenizer
+from moe_parallel.checkpoint.wrapped import unwrap
 from moe_parallel.checkpoint.writer import check_output_dir
-from moe_parallel.data.examples import Example, load_examples
-from moe_parallel.data.files import SAMPLE
-from moe_parallel.data.formats import Encoder
 from moe_parallel.data.loader import Loader
+from moe_parallel.data.packing import Rows
 from moe_parallel.experts.module import sharded_experts
 from moe_parallel.messages import UsageError, notice
+from moe_parallel.parallel.packed import packing_obstacle
 from moe_parallel.shard import Prepared, fill
+from moe_parallel.train.data import Data, read_data, training_rows, whole_rows
 from moe_parallel.train.flops import FlopCounter, peak_flops
 from moe_parallel.train.launch import refusing_together
 from moe_parallel.train.loop import train
 from moe_parallel.train.metrics import Metrics
-from moe_parallel.train.model import prepare_model
+from moe_parallel.train.model import name_model, prepare_model
 from moe_parallel.train.optimizer import AdamW, parameter_groups
-from moe_parallel.train.options import DEFAULT_DATA, DEFAULT_MODEL, Options
+from moe_parallel.train.options import Options
 from moe_parallel.train.stability import Stability
 
 
 def run(options: Options, device: torch.device) -> None:
     now, folder = _agree_on_run(options)
     with refusing_together():
-        adapter = open_adapter(options.adapter_name_or_path) if options.adapter_name_or_path else None
-        name = options.model_name_or_path or (adapter.base_model() if adapter else DEFAULT_MODEL)
+        name, adapter = name_model(options)
         if dist.get_rank() == 0:
             check_output_dir(folder, options.overwrite_output_dir, [name, options.adapter_name_or_path or name])
-        tokenizer, examples = _read_data(options, name, now)
-    loader = _make_loader(options, examples)
-    steps = options.max_steps or math.ceil(options.num_epochs * loader.steps_per_epoch)
+    data = read_data(options, name, now, device)
     prepared = prepare_model(options, name, adapter, device)
+    loader, held_out = _make_loaders(options, data, unwrap(prepared.model))
+    steps = options.max_steps or math.ceil(options.num_epochs * loader.steps_per_epoch)
     groups = parameter_groups(prepared.model, options.weight_decay, options.learning_rates)
     _announce(options, prepared, loader, steps)
 
@@ -55,15 +53,19 @@ def run(options: Options, device: torch.device) -> None:
         folder.mkdir(parents=True, exist_ok=True)
     peak = peak_flops(device, prepared.compute_dtype)
     metrics = Metrics(folder / "metrics.jsonl", steps, FlopCounter.of(model), peak, device)
-    train(model, optimizer, loader, steps, options, Stability(prepared.compute_dtype == torch.float16), metrics)
+    train(
+        model, optimizer, loader, held_out, steps, options, Stability(prepared.compute_dtype == torch.float16), metrics
+    )
 
     if options.save_model:
         optimizer.state.clear()
+        if options.eos_token:
+            _stop_at(unwrap(model), data.tokenizer.eos_token_id)
         # Not beside the merged model, where transformers would apply the adapter a second time.
         if options.merge_lora:
-            save_pretrained(model, folder / "adapter", tokenizer=tokenizer)
+            save_pretrained(model, folder / "adapter", tokenizer=data.tokenizer)
         dtype = getattr(torch, options.load_model_dtype)
-        save_pretrained(model, folder, merge_lora=options.merge_lora, tokenizer=tokenizer, dtype=dtype)
+        save_pretrained(model, folder, merge_lora=options.merge_lora, tokenizer=data.tokenizer, dtype=dtype)
         notice(f"Saved to {folder}.")
 
 
@@ -75,25 +77,38 @@ def _agree_on_run(options: Options) -> tuple[datetime, Path]:
     return shared[0], shared[1]
 
 
-def _read_data(options: Options, name: str, now: datetime) -> tuple[Any, list[Example]]:
-    if options.is_demonstration:
-        notice("This run is a demonstration on the bundled sample. Give --data_path to train on your own data.")
-    path = SAMPLE if options.is_demonstration else Path(options.data_path or DEFAULT_DATA).expanduser()
-    vocab_size = getattr(read_config(name).get_text_config(), "vocab_size", 0)
-    tokenizer = read_tokenizer(options.adapter_name_or_path) if options.adapter_name_or_path else None
-    tokenizer = read_tokenizer(name) if tokenizer is None else tokenizer
-    encoder = Encoder(tokenizer, vocab_size, options.response_template, now)
-    return tokenizer, load_examples(path, encoder, options.max_seq_length)
+def _make_loaders(options: Options, data: Data, model: Any) -> tuple[Loader, Loader | None]:
+    obstacle = packing_obstacle(model)
+    if obstacle and options.packs == "bfd":
+        raise UsageError(
+            f"The model {obstacle}, so it cannot isolate the examples of a packed row. "
+            "Leave --packing out, or use --packing_strategy wrapped, which does not isolate them."
+        )
+    if obstacle and options.per_device_train_batch_size > 1 and not options.packing:
+        notice(f"The model {obstacle}, so a micro-batch is padded and not flattened into one row.")
+
+    def loader(rows: Rows, accumulation: int, shuffle: bool) -> Loader:
+        sizes = options.per_device_train_batch_size, accumulation, dist.get_rank(), dist.get_world_size()
+        return Loader(rows, *sizes, shuffle, options.seed, flat=not obstacle)
+
+    rows = training_rows(data.training, options)
+    if options.packing:
+        share = data.training.lengths.sum() / (len(rows) * options.max_seq_length)
+        notice(
+            f"Packing with {options.packs}: {len(rows):,} rows of {options.max_seq_length:,} tokens, {share:.1%} full."
+        )
+    training = loader(rows, options.gradient_accumulation_steps, options.shuffle)
+    if data.evaluation is None:
+        return training, None
+    capacity = options.max_seq_length if options.packing and not obstacle else None
+    return training, loader(whole_rows(data.evaluation, capacity), 1, shuffle=False)
 
 
-def _make_loader(options: Options, examples: list[Example]) -> Loader:
-    # Each node reads its own copy. Copies of different lengths would hang the run.
-    summaries: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(summaries, hash(tuple((int(e.input_ids.sum()), e.num_targets) for e in examples)))
-    if len(set(summaries)) > 1:
-        raise UsageError("The data is not the same on all nodes. Copy one file to each.")
-    sizes = options.per_device_train_batch_size, options.gradient_accumulation_steps
-    return Loader(examples, *sizes, dist.get_rank(), dist.get_world_size(), options.shuffle, options.seed)
+def _stop_at(model: Any, token: int) -> None:
+    """Generation from the export must stop at the end token that was trained."""
+    if config := getattr(model, "generation_config", None):
+        others = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
+        config.eos_token_id = [token, *(other for other in others if other not in (None, token))]
 
 
 def _announce(options: Options, prepared: Prepared, loader: Loader, steps: int) -> None:

@@ -1,22 +1,31 @@
 import itertools
+import threading
 
 import numpy as np
 import pytest
+import torch
 
 from moe_parallel.data.examples import Example
-from moe_parallel.data.loader import Loader
+from moe_parallel.data.loader import Loader, flatten, prefetched, share_out
+from moe_parallel.data.packing import BestFit, Unpacked, Wrapped
 
-EXAMPLES = [Example(np.full(2 + row % 3, row), np.full(2 + row % 3, row)) for row in range(29)]
+
+def numbered(lengths):
+    return [Example(np.full(length, row), np.full(length, row)) for row, length in enumerate(lengths)]
+
+
+EXAMPLES = numbered([2 + row % 3 for row in range(29)])
 
 
 def rows_of_each_step(batch_size, accumulation, ranks, shuffle=True, seed=0):
-    loaders = [Loader(EXAMPLES, batch_size, accumulation, rank, ranks, shuffle, seed) for rank in range(ranks)]
+    rows = Unpacked(EXAMPLES)
+    loaders = [Loader(rows, batch_size, accumulation, rank, ranks, shuffle, seed) for rank in range(ranks)]
     found = []
     for steps in itertools.islice(zip(*loaders, strict=True), 6):
         assert len({len(step.batches) for step in steps}) == 1
         batches = [batch for step in steps for batch in step.batches]
-        assert sum(int((batch["labels"][:, 1:] != -100).sum()) for batch in batches) == steps[0].num_targets
-        found.append(sorted(int(row[0]) for batch in batches for row in batch["labels"] if row[0] != -100))
+        assert sum(int((batch["labels"] != -100).sum()) for batch in batches) == steps[0].num_targets
+        found.append(sorted(row for b in batches for row in b["labels"][b["position_ids"] == 1].tolist()))
     return found
 
 
@@ -33,3 +42,62 @@ def test_each_epoch_has_every_row_once_in_an_order_of_its_own():
 
 def test_unshuffled_steps_take_the_next_rows():
     assert rows_of_each_step(2, 2, 3, shuffle=False)[1] == list(range(12, 24))
+
+
+def test_shares_hold_every_row_once_and_are_even():
+    generator = np.random.default_rng(0)
+    for _ in range(200):
+        size, ranks, count = generator.integers(1, [9, 9, 70]).tolist()
+        shares = share_out(generator.integers(1, 600, count).tolist(), size, ranks)
+        assert sorted(itertools.chain(*shares)) == list(range(count))
+        assert max(map(len, shares)) <= size
+        assert len(shares) % ranks == 0
+        lengths = generator.integers(100, 600, 8 * ranks)
+        loads = [lengths[share].sum() for share in share_out(lengths.tolist(), 8, ranks)]
+        assert max(loads) < 1.03 * np.mean(loads)
+    assert share_out([9, 1, 8, 2], 1, 2) == [[0], [2], [3], [1]]
+
+
+def test_packing_keeps_every_token_and_overfills_no_row():
+    generator = np.random.default_rng(0)
+    for _ in range(100):
+        capacity = int(generator.integers(2, 50))
+        examples = numbered(lengths := generator.integers(1, capacity + 1, generator.integers(1, 60)))
+        rows = list(BestFit(examples, lengths, capacity))
+        assert sorted(example.input_ids[0] for row in rows for example in row) == list(range(len(examples)))
+        loads = sorted(sum(map(len, row)) for row in rows)
+        assert loads[-1] <= capacity
+        assert len(rows) == 1 or loads[0] + loads[1] > capacity
+
+        pieces = [piece for [piece] in Wrapped(examples, lengths, capacity)]
+        assert {len(piece) for piece in pieces[:-1]} <= {capacity}
+        assert (
+            np.concatenate([p.input_ids for p in pieces]).tolist() == np.repeat(range(len(lengths)), lengths).tolist()
+        )
+        for piece in pieces:
+            assert ((piece.labels[1:] == -100) == (np.diff(piece.input_ids) != 0)).all()
+
+
+def test_best_fit_takes_the_fullest_row_with_room():
+    rows = BestFit(numbered(lengths := np.array([1, 6, 5, 4, 4])), lengths, 10)
+    assert [list(map(len, row)) for row in rows] == [[1, 5, 4], [6, 4]]
+
+
+def test_no_example_predicts_the_next_ones_first_token():
+    batch = flatten(numbered([2, 3]))
+    assert batch["labels"].tolist() == [[-100, 0, -100, 1, 1]]
+    assert batch["position_ids"].tolist() == [[0, 1, 0, 1, 2]]
+
+
+def test_the_next_step_is_made_while_one_trains():
+    made = threading.Event()
+
+    def steps():
+        yield 1
+        made.set()
+        yield 2
+
+    coming = prefetched(steps(), torch.device("cpu"))
+    assert next(coming) == 1
+    assert made.wait(60)
+    assert list(coming) == [2]

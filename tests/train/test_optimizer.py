@@ -6,6 +6,7 @@ from torch import nn
 from moe_kernels import fused
 from moe_parallel import Layout, UsageError, load_model
 from moe_parallel.data.loader import Loader
+from moe_parallel.data.packing import Unpacked
 from moe_parallel.shards import local
 from moe_parallel.train.loop import train_step
 from moe_parallel.train.optimizer import AdamW, parameter_groups
@@ -62,7 +63,7 @@ def steps_in_bf16(folder, poisoned_rank=None):
     if dist.get_rank() == poisoned_rank:
         model.model.norm.register_forward_hook(lambda module, args, out: out * torch.nan)
     optimizer = AdamW(parameter_groups(model, 0.01), 1e-4, (0.9, 0.999), seed=0)
-    loader = Loader(make_examples(24), 2, 1, dist.get_rank(), 4, shuffle=False, seed=0)
+    loader = Loader(Unpacked(make_examples(24)), 2, 1, dist.get_rank(), 4, shuffle=False, seed=0)
     lines = [train_step(model, optimizer, step, 0.0, 1.0) for _, step in zip(range(3), loader, strict=False)]
     after = [local(parameter) for parameter in model.parameters()]
     return after, all(map(torch.equal, before, after)), [line.get("skipped", False) for line in lines]

@@ -21,6 +21,7 @@ from tests.ranks import on_ranks
 from tests.reference import load_plain, make_examples, mean_loss
 
 EXAMPLES = make_examples(20)
+EXACT = "--load_model_dtype float32 --mixed_precision no"
 
 
 def write_rows(path, examples=EXAMPLES):
@@ -108,7 +109,7 @@ def refusals(folders, data, scratch):
     load.read_box = None  # every refusal comes before a weight is read
     mixtral, out = folders["mixtral"], scratch / "out"
     for arguments, message in [
-        ((mixtral, scratch / "absent", out), "absent cannot be read"),
+        ((mixtral, scratch / "absent", out), "absent does not exist"),
         ((scratch / "absent", data, out), "not a folder with a config.json"),
         ((mixtral, data, scratch), "is not empty"),
         ((mixtral, data, data / "below"), "cannot be written"),
@@ -116,6 +117,7 @@ def refusals(folders, data, scratch):
         ((mixtral, data, out, "--replicate_degree 2"), "does not divide"),
         ((mixtral, data, out, "--experts_backend triton --mixed_precision bf16"), "triton cannot run"),
         ((mixtral, data, out, "--attn_implementation nonsense"), "--attn_implementation nonsense cannot be used"),
+        ((folders["llama4"], data, out, "--packing"), "cannot isolate the examples"),
         ((folders["dense"], data, out, "--router_aux_loss_coef 1"), "no routers"),
         ((folders["llama4"], data, out, "--experts_backend grouped_mm"), "cannot be sharded"),
     ]:

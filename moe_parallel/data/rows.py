@@ -1,0 +1,49 @@
+"""A row of a data file, and the limits on one."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from moe_parallel.messages import UsageError
+
+MAX_ROW_CHARACTERS = 2**24
+MAX_NESTING = 64
+
+TOO_LONG = f"the row has more than {MAX_ROW_CHARACTERS:,} characters. Split it."
+TOO_DEEP = f"the row is nested more than {MAX_NESTING} levels deep. Flatten it."
+
+
+class BrokenRow(UsageError):
+    """A fault of one row, which --skip_bad_rows may skip. Whoever knows the row's place adds it to the message."""
+
+
+@dataclass(frozen=True)
+class Row:
+    place: str  # "train.jsonl, line 212"
+    value: Any  # a dict, or the BrokenRow that says why there is none
+
+
+def checked_fields(row: Row) -> dict[str, Any]:
+    if isinstance(row.value, BrokenRow):
+        raise row.value
+    if not isinstance(row.value, dict):
+        raise BrokenRow('this is not a JSON object. Write each row as {"column": value, ...}.')
+    check_size(row.value)
+    return row.value
+
+
+def check_size(value: Any) -> None:
+    level, size = [value], 0
+    for _ in range(MAX_NESTING + 1):
+        size += len(level) + sum(len(item) for item in level if type(item) is str)
+        if size > MAX_ROW_CHARACTERS:
+            raise BrokenRow(TOO_LONG)
+        containers = [item.values() if type(item) is dict else item for item in level if type(item) in (dict, list)]
+        if not containers:
+            return
+        level = [item for container in containers for item in container]
+    raise BrokenRow(TOO_DEEP)
+
+
+def plain_name(name: Any) -> str:
+    """A column or a role, whatever its case and spacing."""
+    return "_".join(str(name).replace("\ufeff", "").lower().split())

@@ -1,0 +1,207 @@
+"""Recognising a row's shape by its columns, and reading it as a conversation, a text or tokens."""
+
+import contextlib
+import itertools
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from moe_parallel.data.conversations import Conversation, conversation, exchange, structure, text_of
+from moe_parallel.data.rows import BrokenRow, plain_name
+from moe_parallel.messages import UsageError, either, some
+
+IGNORE = -100
+DEFAULT_RESPONSE_TEMPLATE = "### Response"
+
+Fields = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Text:
+    text: str
+    start: int  # of what is trained
+
+
+@dataclass(frozen=True)
+class Tokens:
+    input_ids: list[int]
+    labels: list[int]  # unshifted
+
+
+Content = Conversation | Text | list[Tokens]
+
+
+class Shapes:
+    def __init__(self, columns: dict[str, str] | None, response_template: str | None, train_on_prompt: bool) -> None:
+        """`columns` gives the file's name for some of ours. The other way round works where it is unambiguous."""
+        self.response_template, self.train_on_prompt = response_template, train_on_prompt
+        self.columns: dict[str, str] = {}
+        self.keys: dict[str, str] = {}
+        for ours, theirs in (map(plain_name, pair) for pair in (columns or {}).items()):
+            ours, theirs = (ours, theirs) if ours in _KNOWN else (theirs, ours)
+            if ours not in _KNOWN:
+                raise UsageError(f"--columns {theirs}={ours} names nothing that is read. Map {either(_KNOWN)}.")
+            if ours in ("role", "content"):
+                self.keys[theirs] = ours
+            else:
+                self.columns[ours] = theirs
+
+    def is_header(self, cells: list[str]) -> bool:
+        return bool(self._fitting(self._renamed(dict.fromkeys(cells))))
+
+    def read(self, row: Fields) -> tuple[str, Content] | None:
+        """Return the name of the row's shape and its content, or None if every column is empty."""
+        if all(value is None or value == "" or value == [] for value in row.values()):
+            return None
+        named = {plain_name(column): value for column, value in row.items()}
+        fields = self._renamed(named)
+        fitting = self._fitting(column for column, value in fields.items() if value is not None)
+        # A text often stands beside the columns that it was made from. It must not stand in for an empty one.
+        shapes = [shape for shape in fitting if shape not in _WEAK]
+        for shape in self._fitting(fields) if not shapes else ():
+            empty = [column for column in _SHAPES[shape][0] if fields[column] is None]
+            if empty and (not fitting or (len(empty) == 1 < len(_SHAPES[shape][0]) and "output" not in fitting)):
+                raise BrokenRow(f"{self.columns.get(empty[0], empty[0])} is empty. Fill it in, or remove the row.")
+        shapes = ["input_ids"] if "input_ids" in shapes else shapes or fitting
+        if len(shapes) != 1:
+            raise BrokenRow(self._unclear(named, shapes))
+        unused = [shape for shape in fitting if not set(_SHAPES[shape][0]) <= set(_SHAPES[shapes[0]][0])]
+        name = shapes[0] + (f" (not {either(unused)}, which --columns can choose)" if unused else "")
+        return name, _SHAPES[shapes[0]][1](self, fields)
+
+    def _renamed(self, named: Fields) -> Fields:
+        taken = {*self.columns, *self.columns.values()}
+        kept = {column: value for column, value in named.items() if column not in taken}
+        return kept | {ours: named[theirs] for ours, theirs in self.columns.items() if theirs in named}
+
+    def _fitting(self, columns: Iterable[str]) -> list[str]:
+        """Once --columns maps a column that a shape needs, only such shapes count."""
+        present, mapped = set(columns), _REQUIRED.intersection(self.columns)
+        return [
+            shape
+            for shape, (needed, _) in _SHAPES.items()
+            if present.issuperset(needed) and (not mapped or mapped.intersection(needed))
+        ]
+
+    def _unclear(self, named: Fields, shapes: list[str]) -> str:
+        found = f"the columns are {some((column[:40] for column in named), 12)}"
+        if shapes:
+            choices = (f"--columns {_SHAPES[shape][0][0]}={_SHAPES[shape][0][0]}" for shape in shapes)
+            return f"{found}, which could be read as {either(shapes)}. Choose with {either(choices)}."
+        if absent := [theirs for theirs in self.columns.values() if theirs not in named]:
+            return f"{found}, without the {some(absent)} that --columns names. Write it as OURS=YOURS."
+        known = either("/".join(needed) for needed, _ in _SHAPES.values())
+        return f"{found}. Name them {known}, or map them, as in --columns question=YOURS,answer=YOURS."
+
+
+def _pretokenised(shapes: Shapes, fields: Fields) -> list[Tokens]:
+    names = ("input_ids", "labels", "attention_mask", "completion_mask", "assistant_masks", "position_ids")
+    columns = {name: _numbers(fields[name], name) for name in names if fields.get(name) is not None}
+    input_ids = columns["input_ids"]
+    for name, values in columns.items():
+        if len(values) != len(input_ids):
+            raise BrokenRow(f"there are {len(input_ids)} input_ids and {len(values)} {name}. Give one for each token.")
+    labels = columns.get("labels", input_ids)
+    for mask in filter(None, map(columns.get, ("completion_mask", "assistant_masks"))):
+        labels = [label if kept else IGNORE for label, kept in zip(labels, mask, strict=True)]
+    labels = input_ids if shapes.train_on_prompt else labels
+
+    # A row that is packed already comes apart, so that its examples stay isolated.
+    starts = {place for place, position in enumerate(columns.get("position_ids", ())) if position == 0}
+    if fields.get("seq_lengths") is not None:
+        starts = set(itertools.accumulate(_numbers(fields["seq_lengths"], "seq_lengths"), initial=0))
+    edges = sorted({0, len(input_ids), *(start for start in starts if 0 < start < len(input_ids))})
+    seen = columns.get("attention_mask") or [1] * len(input_ids)
+    parts = [[place for place in range(*edge) if seen[place]] for edge in itertools.pairwise(edges)]
+    if not any(parts):
+        raise BrokenRow("the row has no tokens. Remove it.")
+    return [Tokens([input_ids[at] for at in part], [labels[at] for at in part]) for part in parts if part]
+
+
+def _numbers(value: Any, name: str) -> list[int]:
+    values = structure(value, name, list)
+    if not set(map(type, values)) <= {int, bool if "mask" in name else int}:
+        raise BrokenRow(f"{name} is not a list of whole numbers. Give one flat list for each row.")
+    return values
+
+
+def _messages(column: str) -> Callable[[Shapes, Fields], Conversation]:
+    return lambda shapes, fields: conversation(structure(fields[column], column, list), fields, shapes.keys)
+
+
+def _completion(shapes: Shapes, fields: Fields) -> Content:
+    prompt, completion = (_as_turns(fields[column]) for column in ("prompt", "completion"))
+    if prompt is None and completion is None:
+        if fields.get("system"):
+            raise BrokenRow(
+                "a prompt and a completion are joined with no chat template, which leaves out the system column. "
+                "Use --columns question=prompt,answer=completion."
+            )
+        text = text_of(fields["prompt"], "prompt")
+        return Text(text + text_of(fields["completion"], "completion"), len(text))
+    user, assistant = exchange(fields["prompt"], fields["completion"])
+    prompt, completion = prompt or [user], completion or [assistant]
+    return conversation(prompt + completion, fields, shapes.keys, context=len(prompt))
+
+
+def _as_turns(value: Any) -> list[Any] | None:
+    if isinstance(value, str) and re.match(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']""", value):
+        with contextlib.suppress(BrokenRow):
+            turns = structure(value, "", list)
+            return turns if all(isinstance(turn, dict) and {"role", "from"} & turn.keys() for turn in turns) else None
+    return value if isinstance(value, list) else None
+
+
+def _question(shapes: Shapes, fields: Fields) -> Conversation:
+    return conversation(exchange(*(text_of(fields[name], name) for name in ("question", "answer"))), fields, {})
+
+
+def _alpaca(shapes: Shapes, fields: Fields) -> Conversation:
+    history = structure(fields.get("history") or [], "history", list)
+    if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in history):
+        raise BrokenRow("history is not a list of pairs. Write it as [[question, answer], ...].")
+    parts = [text_of(fields[name], name) for name in ("instruction", "input") if fields.get(name) is not None]
+    last = exchange("\n".join(filter(None, parts)), text_of(fields["output"], "output"))
+    return conversation([turn for pair in history for turn in exchange(*pair)] + last, fields, {})
+
+
+def _output(shapes: Shapes, fields: Fields) -> Text:
+    text, marker = text_of(fields["output"], "output"), shapes.response_template or DEFAULT_RESPONSE_TEMPLATE
+    if marker not in text and fields.get("input"):
+        raise BrokenRow(
+            f"the row has an input, and an output with no {marker!r}. Use --columns question=input,answer=output "
+            "for the chat template, or --columns prompt=input,completion=output to join them as they are."
+        )
+    return _marked(text, None if shapes.train_on_prompt else marker)
+
+
+def _text(shapes: Shapes, fields: Fields) -> Text:
+    return _marked(text_of(fields["text"], "text"), None if shapes.train_on_prompt else shapes.response_template)
+
+
+def _marked(text: str, marker: str | None) -> Text:
+    """The marker is looked for in the text, where its tokens in context do not matter."""
+    if marker is None:
+        return Text(text, 0)
+    # A shell hands over the two characters \n.
+    if found := next((m for m in (marker, marker.replace("\\n", "\n")) if m in text), None):
+        return Text(text, text.rindex(found) + len(found))
+    raise BrokenRow(
+        f"the text has no {marker!r} to show where the response starts. Set --response_template, or --train_on_prompt."
+    )
+
+
+_SHAPES: dict[str, tuple[tuple[str, ...], Callable[[Shapes, Fields], Content]]] = {
+    "input_ids": (("input_ids",), _pretokenised),
+    "OpenAI messages": (("messages",), _messages("messages")),
+    "ShareGPT": (("conversations",), _messages("conversations")),
+    "prompt/completion": (("prompt", "completion"), _completion),
+    "question/answer": (("question", "answer"), _question),
+    "Alpaca": (("instruction", "output"), _alpaca),
+    "output": (("output",), _output),
+    "text": (("text",), _text),
+}
+_WEAK = ("output", "text")
+_REQUIRED = {column for needed, _ in _SHAPES.values() for column in needed}
+_KNOWN = (*sorted(_REQUIRED), "input", "system", "history", "tools", "labels", "role", "content")

@@ -1,0 +1,53 @@
+"""Giving a tokenizer the chat template and the end token that a run asks for."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from moe_parallel.messages import UsageError, either
+
+# For models that come with no template.
+BUILT_IN_TEMPLATES = {
+    "alpaca": (
+        "{{ bos_token or '' }}{% for m in messages %}"
+        "{% if m.role == 'system' %}{{ m.content + '\\n\\n' }}"
+        "{% elif m.role == 'assistant' %}{{ '### Response:\\n' + m.content + eos_token + '\\n\\n' }}"
+        "{% else %}{{ '### Instruction:\\n' + m.content + '\\n\\n' }}{% endif %}"
+        "{% endfor %}{% if add_generation_prompt %}{{ '### Response:\\n' }}{% endif %}"
+    ),
+    "chatml": (
+        "{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' + m.content + '<|im_end|>\\n' }}{% endfor %}"
+        "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+    ),
+}
+
+
+def set_chat_template(tokenizer: Any, template: str, read_tokenizer: Callable[[str], Any]) -> None:
+    """`template` is Jinja text, a built-in name, a file, or a model whose template to take."""
+    if "{{" in template or "{%" in template:
+        tokenizer.chat_template = template
+    elif template in BUILT_IN_TEMPLATES:
+        tokenizer.chat_template = BUILT_IN_TEMPLATES[template]
+    elif (path := Path(template).expanduser()).is_file():
+        try:
+            tokenizer.chat_template = path.read_text(encoding="utf-8-sig")
+        except (OSError, UnicodeError) as error:
+            raise UsageError(f"--chat_template {template} cannot be read ({error}). Save it as UTF-8.") from error
+    else:
+        is_model = path.is_dir() or (template.count("/") == 1 and path.suffix not in (".jinja", ".j2", ".txt"))
+        tokenizer.chat_template = getattr(read_tokenizer(template) if is_model else None, "chat_template", None)
+    if not tokenizer.chat_template:
+        raise UsageError(
+            f"--chat_template {template} gives no template. Give a Jinja file or text, a model that has one, "
+            f"{either(BUILT_IN_TEMPLATES)}."
+        )
+
+
+def set_eos_token(tokenizer: Any, token: str) -> None:
+    count = len(tokenizer.encode(token, add_special_tokens=False))
+    if token not in tokenizer.get_vocab():
+        raise UsageError(
+            f"--eos_token {token!r} is not one token of the model's vocabulary: it comes apart into {count}. "
+            f"Use one that is, such as {either(map(repr, tokenizer.all_special_tokens[:4] or ['.']))}."
+        )
+    tokenizer.eos_token = token

@@ -1,0 +1,209 @@
+import csv
+import gzip
+import io
+import json
+import random
+import shutil
+
+import datasets
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from moe_parallel import UsageError
+from moe_parallel.data import cache, text_files
+from moe_parallel.data.encoding import Encoder
+from tests import models
+from tests.data.reading import chat, read, tokenise, write
+
+PAIRS = [("Café, or\u2028tea?", 'Say "tea";\nthen go.'), ("None", "007")]
+ROWS = [{"question": question, "answer": answer} for question, answer in PAIRS]
+EXPECTED = [f"<s>03 Feb<turn>user\n{q}<end>\n<turn>assistant\n«{a}<end>»\n" for q, a in PAIRS]
+
+
+def table(rows, cell=json.dumps, **dialect):
+    writer = csv.DictWriter(text := io.StringIO(), rows[0], **{"lineterminator": "\n", **dialect})
+    writer.writeheader()
+    writer.writerows({k: v if isinstance(v, str) else cell(v) for k, v in row.items()} for row in rows)
+    return text.getvalue()
+
+
+def write_arrow(path, rows):
+    with pa.ipc.new_file(path, (data := pa.Table.from_pylist(rows)).schema) as writer:
+        writer.write(data)
+
+
+WRITERS = {
+    "rows.json": write,
+    "array.jsonl": lambda path, rows: path.write_text(json.dumps(rows, indent=2)),
+    "indented.txt": lambda path, rows: path.write_text("".join(json.dumps(row, indent=1) for row in rows)),
+    "rows.jsonl.gz": lambda path, rows: path.write_bytes(gzip.compress(write(path, rows).read_bytes())),
+    "rows.csv": lambda path, rows: path.write_text(table(rows)),
+    "rows.TSV": lambda path, rows: path.write_text(table(rows, repr, delimiter="\t")),
+    "rows.parquet": lambda path, rows: pq.write_table(pa.Table.from_pylist(rows), path),
+    "rows.arrow": write_arrow,
+    "saved": lambda path, rows: datasets.Dataset.from_list(rows).save_to_disk(path),
+}
+SHAPES = {
+    "messages": lambda s, h, q, a: chat(f"s:{s}", f"u:{h[0]}", f"a:{h[1]}", f"u:{q}\n!", f"a:{a}"),
+    "parts": lambda s, h, q, a: chat(
+        *(
+            {"role": role, "content": [{"type": "text", "text": text[:1]}, {"type": "text", "text": text[1:]}]}
+            for role, text in zip(["Developer", *["USER", "Assistant"] * 2], [s, *h, f"{q}\n!", a], strict=True)
+        )
+    ),
+    "sharegpt": lambda s, h, q, a: {
+        "conversations": [
+            {"from": f, "value": v} for f, v in zip(["human", "gpt"] * 2, [*h, f"{q}\n!", a], strict=True)
+        ],
+        "system": s,
+    },
+    "alpaca": lambda s, h, q, a: {"instruction": q, "input": "!", "output": a, "system": s, "history": [h]},
+    "completion": lambda s, h, q, a: {
+        "prompt": chat(f"s:{s}", f"u:{h[0]}")["messages"],
+        "completion": chat(f"a:{h[1]}", f"u:{q}\n!", f"a:{a}")["messages"],
+    },
+}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_the_same_conversations_in_every_shape_and_file_type_give_the_same_tokens(tmp_path, name):
+    before = "<turn>system\nS<end>\n<turn>user\nH<end>\n<turn>assistant\n«I<end>»\n"
+    expected = [f"<s>03 Feb{before}<turn>user\n{q}\n!<end>\n<turn>assistant\n«{a}<end>»\n" for q, a in PAIRS]
+    for shape, make in SHAPES.items():
+        WRITERS[name](path := tmp_path / f"{shape} {name}", [make("S", ["H", "I"], *pair) for pair in PAIRS])
+        assert read(path) == expected, shape
+    examples = tokenise(path).examples
+    WRITERS[name](path := tmp_path / name, [{k: v.tolist() for k, v in vars(e).items()} for e in examples])
+    assert read(path) == expected
+
+
+JSON = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+CSV = table(ROWS)
+RESAVINGS = [
+    lambda text: text.encode("utf-8-sig"),
+    lambda text: text.encode("utf-16"),
+    lambda text: text.encode("utf-16-be"),
+    lambda text: text.replace("\n", "\r\n").encode(),
+    lambda text: text.replace("\n", "\r").encode(),
+    lambda text: f"\n \n{text}\n\n".encode(),
+    lambda text: text.rstrip().replace("question", "Question ").replace("answer", "ANSWER").encode(),
+]
+TEXTS = [
+    ("a.jsonl", JSON),
+    ("a.jsonl", JSON + '{}\n{"question": null, "answer": ""}\n'),
+    ("a.jsonl", "[" + JSON.replace("\n", ",\n") + "]"),
+    ("a.csv", CSV),
+    ("a.csv", f"Export, 2024\n,\n{CSV},\n,,\n"),
+    ("a.csv", "sep=;\n" + table(ROWS, delimiter=";")),
+    ("a.csv", table(ROWS, delimiter="\t", quoting=csv.QUOTE_ALL)),
+    ("a.csv", CSV + "question,answer\n"),
+    ("a.csv", table([{"": "1", **row, "notes": ""} for row in ROWS])),
+]
+
+
+@pytest.mark.parametrize(("name", "text"), TEXTS, ids=range(len(TEXTS)))
+def test_a_file_as_people_save_it_gives_the_same_examples(tmp_path, name, text):
+    for number, resave in enumerate(RESAVINGS):
+        (tmp_path / name).write_bytes(resave(text))
+        assert read(tmp_path / name) == EXPECTED, number
+
+
+def test_a_spreadsheets_own_formats_are_read(tmp_path, capsys):
+    rows = [{"instruction": "Café?", "input": "", "output": "Oui"}]
+    (tmp_path / "a.csv").write_bytes(table(rows).encode("cp1252"))
+    (tmp_path / "a.txt").write_bytes(table(rows, delimiter="\t").encode("utf-16"))
+    assert read(tmp_path / "a.*") == ["<s>03 Feb<turn>user\nCafé?<end>\n<turn>assistant\n«Oui<end>»\n"] * 2
+    assert "read as Windows-1252" in capsys.readouterr().err
+
+
+def test_plain_text_has_an_example_on_each_line(tmp_path):
+    (tmp_path / "a.txt").write_text("text\n\n[1] b, c\n")
+    assert read(tmp_path / "a.txt") == ["<s>«text</s>»", "<s>«[1] b, c</s>»"]
+
+
+def test_an_array_is_read_alike_wherever_its_blocks_end(tmp_path, monkeypatch):
+    generator = random.Random(0)
+    rows = [{"text": "".join(generator.choices('a"\\]é,{😀', k=9)), "n": -1.5e10, "b": None} for _ in range(30)]
+    for block in range(3, 40):
+        monkeypatch.setattr(text_files, "BLOCK", block)
+        stream = io.BytesIO(json.dumps(rows, indent=block % 2 or None).encode())
+        assert [row.value for row in text_files.read_text_file(stream, "a", ".json", bool)] == rows
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", b'T\nquestion,answer\n"a\nb",c\nd,e,f\n', "a.csv, line 5: the row has 3 cells"),
+        ("a.csv", b"question,answer\na,\n", "line 2: answer is empty"),
+        ("a.csv", b'question,answer\na,"b\nc,d\n', "line 2: the quoting is broken"),
+        ("a.csv", b"text,Text\na,b\n", "two columns are named text"),
+        ("a.csv", b"x,y\na,b\n", "the columns are x, y"),
+        ("a.csv", "text\n你好世界\n".encode("gbk"), "line 2: this is not UTF-8"),
+        ("a.json", b'[\n{"text": "a"},\n{"text": }\n]', "line 3: this is not valid JSON"),
+        ("a.json", b'[\n{"text": "a"},\n', "no closing"),
+        ("a.json", b"[" * 100_000, "nested more than"),
+        ("a.json.gz", gzip.compress(JSON.encode())[:-9], "cannot be read"),
+        ("a.parquet", b"PAR1 and no more", "cannot be read"),
+        ("a.xlsx", b"PK\x03\x04\x14\x00\x00\xff", "export a spreadsheet as CSV"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_broken_file_is_named(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(UsageError, match=message):
+        read(tmp_path / name)
+
+
+def test_several_files_a_glob_and_a_folder_are_read_in_order(tmp_path):
+    first, second = write(tmp_path / "a [1].jsonl", ROWS[:1]), tmp_path / "b.csv"
+    second.write_text(table(ROWS[1:]))
+    assert read(first, second) == read(f"{first},{second}") == read(tmp_path / "*") == read(tmp_path) == EXPECTED
+    with pytest.raises(UsageError, match="does not exist"):
+        read(tmp_path / "*.parquet")
+
+
+def test_a_data_set_gives_the_split_that_is_asked_for(tmp_path, monkeypatch):
+    splits = {"train": datasets.Dataset.from_list(ROWS), "test": datasets.Dataset.from_list(ROWS[1:])}
+    datasets.DatasetDict(splits).save_to_disk(tmp_path / "saved")
+    (repository := tmp_path / "repository").mkdir()
+    for split, dataset in splits.items():
+        dataset.to_parquet(repository / f"{split}.parquet")
+    for folder in (tmp_path / "saved", repository):
+        assert (read(folder), read(f"{folder}:test")) == (EXPECTED, EXPECTED[1:])
+    with pytest.raises(UsageError, match=r"no split dev.*train or test"):
+        read(f"{tmp_path}/saved:dev")
+
+    asked, load = [], datasets.load_dataset
+    monkeypatch.setattr(
+        datasets, "load_dataset", lambda *name, **options: asked.append(name) or load(str(repository), **options)
+    )
+    assert [read(f"owner/name{end}") for end in ("", ":train[:1]", ":main:test")] == [
+        EXPECTED,
+        EXPECTED[:1],
+        EXPECTED[1:],
+    ]
+    assert asked == [("owner/name", None), ("owner/name", None), ("owner/name", "main")]
+
+
+def test_the_cache_goes_by_content_and_settings(tmp_path, monkeypatch):
+    monkeypatch.setenv("MOE_PARALLEL_CACHE", str(tmp_path / "cache"))
+    runs, encode = [], Encoder.encode
+    monkeypatch.setattr(Encoder, "encode", lambda *args: runs.append(1) or encode(*args))
+    path = write(tmp_path / "a.jsonl", ROWS)
+    assert read(path) == read(shutil.copy(path, tmp_path / "b.jsonl")) == EXPECTED
+    assert len(runs) == 1
+
+    [file] = (tmp_path / "cache").iterdir()
+    file.write_bytes(file.read_bytes()[:-20])
+    assert read(path) == EXPECTED
+    assert read(path, train_on_prompt=True) != EXPECTED
+    (other := models.tokenizer()).chat_template += "."
+    assert read(path, tokenizer=other) != EXPECTED
+    assert read(write(path, ROWS[::-1])) == EXPECTED[::-1]
+    assert len(runs) == 5
+
+    monkeypatch.setenv("MOE_PARALLEL_CACHE", str(path / "below a file"))
+    with pytest.raises(UsageError, match="set MOE_PARALLEL_CACHE"):
+        read(path)
+    assert not cache.is_cached("absent")
