@@ -26,8 +26,8 @@ from moe_parallel.devices import default_compute_dtype
 from moe_parallel.parallel.layers import find_layers
 from moe_parallel.train.flops import FlopCounter, measure_matmul
 from moe_parallel.train.launch import run_rank
-from moe_parallel.train.loop import train_step
 from moe_parallel.train.optimizer import AdamW, parameter_groups
+from moe_parallel.train.step import train_step
 
 LEARNING_RATE = 1e-5
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from moe_parallel.adapters.prepare import prepare_peft
     from moe_parallel.checkpoint.export import save_pretrained
+    from moe_parallel.checkpoint.state import load_checkpoint, save_checkpoint
     from moe_parallel.layout import Layout
     from moe_parallel.messages import UsageError
     from moe_parallel.parallel.grad_norm import clip_grad_norm_
@@ -21,9 +22,11 @@ _HOMES = {
     "causal_lm_loss": "train.loss",
     "clip_grad_norm_": "parallel.grad_norm",
     "get_moe_kwargs": "shard",
+    "load_checkpoint": "checkpoint.state",
     "load_model": "shard",
     "parallelize": "shard",
     "prepare_peft": "adapters.prepare",
+    "save_checkpoint": "checkpoint.state",
     "save_pretrained": "checkpoint.export",
     "shard_moe": "shard",
 }
@@ -34,9 +37,11 @@ __all__ = [
     "causal_lm_loss",
     "clip_grad_norm_",
     "get_moe_kwargs",
+    "load_checkpoint",
     "load_model",
     "parallelize",
     "prepare_peft",
+    "save_checkpoint",
     "save_pretrained",
     "shard_moe",
 ]

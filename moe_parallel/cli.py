@@ -41,6 +41,8 @@ def main(argv: list[str] | None = None) -> None:
             # The launcher ends all ranks when one exits, and the reporting one may not have got here yet.
             time.sleep(5)
         sys.exit(2)
+    except KeyboardInterrupt:
+        sys.exit(130)
 
 
 def _train(options: Options, argv: list[str]) -> None:
@@ -75,21 +77,27 @@ def _data(options: DataOptions, argv: list[str]) -> None:
 
 @dataclass(frozen=True)
 class ExportOptions:
-    """Merge a LoRA adapter into its base model, in one process."""
+    """Make a model or an adapter from a checkpoint, or merge an adapter into its base, in one process."""
 
-    adapter: str | None = flags.flag(None, "The adapter's folder, or its name on the hub.", group="export")
-    output_dir: str | None = flags.flag(None, "Where to write the merged model.")
-    model_name_or_path: str | None = flags.flag(None, "The base model. By default the one that the adapter names.")
+    checkpoint: str | None = flags.flag(None, "A checkpoint's folder.", group="export")
+    adapter: str | None = flags.flag(None, "In place of a checkpoint: an adapter to merge, as a folder or a hub name.")
+    output_dir: str | None = flags.flag(None, "Where to write.")
+    merge_lora: bool = flags.flag(False, "Of a LoRA checkpoint, write the merged model and not the adapter.")
+    model_name_or_path: str | None = flags.flag(None, "The base model. By default the one that was trained on.")
     overwrite_output_dir: bool = flags.flag(False, "Replace the model in a folder that is not empty.")
 
 
 def _export(options: ExportOptions, argv: list[str]) -> None:
-    if options.adapter is None or options.output_dir is None:
-        raise UsageError("export needs --adapter DIR and --output_dir OUT.")
-    from moe_parallel.adapters.export import export_merged
+    if (options.checkpoint is None) == (options.adapter is None) or options.output_dir is None:
+        raise UsageError("export needs --output_dir OUT, and either --checkpoint DIR or --adapter DIR.")
+    from moe_parallel.tools.export import export_checkpoint, export_merged
 
     folder = Path(options.output_dir).expanduser()
-    export_merged(options.adapter, options.model_name_or_path, folder, options.overwrite_output_dir)
+    target = options.model_name_or_path, folder, options.overwrite_output_dir
+    if options.checkpoint:
+        export_checkpoint(Path(options.checkpoint).expanduser(), *target, options.merge_lora)
+    elif options.adapter:
+        export_merged(options.adapter, *target)
     notice(f"Saved to {folder}.")
 
 

@@ -16,6 +16,7 @@ T = TypeVar("T")
 
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _BETWEEN_WORDS = "\x1f"
+_TRIED = {bool: 1, str: 2}  # of a union's types, a number first and a text last
 _BOUNDS = {"least": "at least", "above": "above", "below": "below"}
 
 
@@ -69,6 +70,10 @@ def _split(words: list[str], lists: set[str]) -> dict[str, Any]:
 
     argv: list[str] = []
     for word in words:
+        name, equals, value = word.partition("=")
+        if equals and name.startswith("--") and name[2:].replace("-", "_") in lists and not value.startswith("-"):
+            argv += [name, value]
+            continue
         more = len(argv) > 1 and argv[-2].lstrip("-").replace("-", "_") in lists and argv[-2].startswith("-")
         if more and not word.startswith("-") and not argv[-1].startswith("-"):
             argv[-1] += _BETWEEN_WORDS + word
@@ -111,7 +116,7 @@ def _convert(given: Any, item: Field[Any], label: str) -> Any:
     kinds = get_args(item.type) if get_origin(item.type) in (Union, types.UnionType) else (item.type,)
     if type(None) in kinds and given in ("None", "null", "~"):
         return None
-    for kind in sorted((kind for kind in kinds if kind is not type(None)), key=lambda kind: kind is bool):
+    for kind in sorted((kind for kind in kinds if kind is not type(None)), key=lambda kind: _TRIED.get(kind, 0)):
         with contextlib.suppress(ValueError, KeyError):
             value = _as(kind, given)
             break

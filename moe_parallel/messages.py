@@ -1,5 +1,6 @@
 """How the library speaks to its user: one error for bad input, and notices from one rank."""
 
+import contextlib
 import os
 import sys
 import warnings
@@ -20,7 +21,8 @@ def is_main_process() -> bool:
 
 def notice(message: str) -> None:
     if is_main_process():
-        print(message, file=sys.stderr, flush=True)
+        with contextlib.suppress(BrokenPipeError):
+            print(message, file=sys.stderr, flush=True)
 
 
 def warn(message: str) -> None:

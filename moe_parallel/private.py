@@ -1,5 +1,6 @@
 """Every use of a private torch or transformers API. tests/test_private.py fails when one of them moves."""
 
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -26,6 +27,11 @@ def all_to_all(tensor: Tensor, receive: list[int], send: list[int], group: Proce
 def all_reduce(tensor: Tensor, group: ProcessGroup) -> Tensor:
     summed = torch.ops._c10d_functional.all_reduce(tensor.contiguous(), "sum", group.group_name)
     return functional_collectives.wait_tensor(summed)
+
+
+def gloo_timeout(group: ProcessGroup) -> timedelta:
+    backend: Any = group._get_backend(torch.device("cpu"))
+    return backend.options._timeout
 
 
 def assume(condition: Any) -> None:

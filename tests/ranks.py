@@ -17,10 +17,10 @@ CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["tests.preload"])
 
 
-def on_ranks(world_size, function, *args, timeout=600, backend="gloo", **kwargs):
-    """Return each rank's result. A failure or a hang on any rank fails the test."""
+def on_ranks(world_size, function, *args, timeout=600, backend="gloo", end=True, **kwargs):
+    """Return each rank's result. A failure or a hang on any rank fails the test. `end` waits for all ranks."""
     with tempfile.TemporaryDirectory() as folder:
-        job = (world_size, folder, backend, function, args, kwargs)
+        job = (world_size, folder, backend, end, function, args, kwargs)
         processes = [CONTEXT.Process(target=_rank_main, args=(rank, *job)) for rank in range(world_size)]
         for process in processes:
             process.start()
@@ -39,7 +39,7 @@ def on_ranks(world_size, function, *args, timeout=600, backend="gloo", **kwargs)
         return [pickle.loads(Path(folder, f"result{rank}").read_bytes()) for rank in range(world_size)]
 
 
-def _rank_main(rank, world_size, folder, backend, function, args, kwargs):
+def _rank_main(rank, world_size, folder, backend, end, function, args, kwargs):
     os.environ.update(
         RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world_size), LOCAL_WORLD_SIZE=str(world_size)
     )
@@ -51,7 +51,8 @@ def _rank_main(rank, world_size, folder, backend, function, args, kwargs):
         options = {"rank": rank, "world_size": world_size, "timeout": timedelta(minutes=5)}
         dist.init_process_group(backend, init_method=f"file://{folder}/store", **options)
         result = function(*args, **kwargs)
-        dist.barrier()
+        if end:
+            dist.barrier()
     except BaseException:
         Path(folder, f"error{rank}").write_text(f"rank {rank}: {traceback.format_exc()}")
         os._exit(1)

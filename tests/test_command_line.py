@@ -1,14 +1,19 @@
 """The script as users start it, through real launchers."""
 
 import json
+import random
+import signal
 import socket
 import subprocess
 import sys
+import time
 
 import psutil
 import pytest
+import torch
 
 from tests.conftest import ROOT
+from tests.train.test_resume import history, names, weights
 from tests.train.test_run import write_rows
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
@@ -41,16 +46,77 @@ def test_a_lone_torchrun_starts_its_ranks_and_learns_the_sample(saved, tmp_path)
     assert len(list(tmp_path.glob("runs/*/model.safetensors"))) == 1
 
 
-def test_two_nodes_train_on_data_json(saved, tmp_path):
+def test_two_nodes_train_on_data_json_save_and_resume(saved, tmp_path):
     write_rows(tmp_path / "data.json")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    launch = [*TORCHRUN, "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    job = [SCRIPT, "--model_name_or_path", saved("mixtral"), "--output_dir", "out"]
-    nodes = [subprocess.Popen([*launch, f"--node-rank={node}", *job], **PIPES) for node in (0, 1)]
+
+    def start(*extra):
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        launch = [*TORCHRUN, "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+        job = [SCRIPT, "--model_name_or_path", saved("mixtral"), "--output_dir=out", "--resume_from_checkpoint", *extra]
+        return [subprocess.Popen([*launch, f"--node-rank={node}", *job], **PIPES) for node in (0, 1)]
+
+    nodes = start("--max_steps=9999", "--save_steps=1000")
+    nodes[0].stdout.readline()
+    nodes[1].terminate()
+    outputs = [node.communicate(timeout=600) for node in nodes]
+    assert "Stopped by SIGTERM" in outputs[0][1]
+    last = len(history(tmp_path / "out"))
+
+    nodes = start(f"--max_steps={last + 2}")
     outputs = [node.communicate(timeout=600) for node in nodes]
     assert [node.returncode for node in nodes] == [0, 0], outputs
-    assert [len(output[0].splitlines()) for output in outputs] == [11, 0]
+    assert [len(output[0].splitlines()) for output in outputs] == [3, 0]
+    assert history(tmp_path / "out", ["step"]) == [[step + 1] for step in range(last + 2)]
+
+
+@pytest.mark.parametrize(
+    "number", [signal.SIGUSR1, *(pytest.param(n, marks=pytest.mark.slow) for n in (signal.SIGTERM, signal.SIGINT))]
+)
+def test_a_signal_to_the_self_started_launcher_saves_and_exits(saved, tmp_path, number):
+    job = ["--model_name_or_path", saved("mixtral"), "--expert_degree=2", "--max_steps=99999", "--output_dir=out"]
+    launcher = subprocess.Popen([sys.executable, SCRIPT, *job], **PIPES)
+    launcher.stdout.readline()
+    launcher.send_signal(number)
+    notices = launcher.communicate(timeout=120)[1]
+    assert (launcher.returncode, "Traceback" in notices) == (128 + number, False), notices
+    assert names(tmp_path / "out") == [f"checkpoint-{len(history(tmp_path / 'out'))}"]
+
+
+@pytest.mark.slow
+def test_twenty_kills_under_max_restarts_change_nothing(saved, tmp_path):
+    """Every other kill waits for a checkpoint that is half written."""
+    write_rows(tmp_path / "data.json")
+    job = [SCRIPT, "--model_name_or_path", saved("mixtral", attention_dropout=0.1), "--max_steps=160", "--save_steps=2"]
+    job += ["--save_total_limit=2", "--learning_rate=1e-3"]
+    launch = [*TORCHRUN, *LOCAL, "--nproc-per-node=2", "--max-restarts=20", "--monitor-interval=0.1"]
+    assert finish(*launch, *job, "--output_dir=unbroken").returncode == 0
+
+    generator, out, during_a_save = random.Random(0), tmp_path / "out", 0
+    with (tmp_path / "notices").open("w") as notices:
+        launcher = subprocess.Popen(
+            [*launch, *job, "--output_dir=out"], **PIPES | {"stdout": notices, "stderr": notices}
+        )
+        old = []
+        for kill in range(20):
+            while len(ranks := [p for p in psutil.Process(launcher.pid).children() if p not in old]) < 2:
+                time.sleep(0.05)
+            printed = (tmp_path / "notices").read_text().count('"step"')
+            target = printed + generator.randint(1, 5)
+            while (tmp_path / "notices").read_text().count('"step"') < target or (
+                kill % 2 and not [*out.glob(".part*")]
+            ):
+                assert launcher.poll() is None
+                time.sleep(0.002)
+            time.sleep(generator.uniform(0, 0.01 if kill % 2 else 0.1))
+            during_a_save += bool([*out.glob(".part*")])
+            generator.choice(sorted(old := ranks, key=lambda rank: rank.pid)).kill()
+        assert launcher.wait(600) == 0
+    assert during_a_save >= 5
+    assert "damaged" not in (tmp_path / "notices").read_text()
+    assert history(out) == history(tmp_path / "unbroken")
+    torch.testing.assert_close(weights(out), weights(tmp_path / "unbroken"), rtol=0, atol=0)
+    assert names(out) == ["checkpoint-158", "checkpoint-160"]
 
 
 def test_bad_input_on_all_ranks_gives_one_message(saved):
@@ -88,8 +154,6 @@ def test_a_killed_rank_ends_the_run(saved):
 
 
 def test_too_few_gpus_are_refused(monkeypatch):
-    import torch
-
     from moe_parallel import UsageError
     from moe_parallel.train import launch
 

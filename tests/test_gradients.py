@@ -14,7 +14,7 @@ from moe_parallel.experts.find import find_experts
 from moe_parallel.messages import MoeParallelWarning
 from moe_parallel.parallel.layers import find_layers
 from moe_parallel.parallel.packed import packing_obstacle
-from moe_parallel.train.loop import accumulate_gradients
+from moe_parallel.train.step import accumulate_gradients
 from tests.models import FAMILIES
 from tests.ranks import on_ranks
 from tests.reference import STEPS, assert_same_steps, finish_step, load_plain, make_examples, reference_steps

@@ -88,7 +88,7 @@ def add_adapters(
     whole = explicit_config(config, targets.modules, targets.parameters | targets.experts)
     whole.base_model_name_or_path = adapted.peft_config[ADAPTER].base_model_name_or_path
     whole.modules_to_save = adapted.peft_config[ADAPTER].modules_to_save
-    adapted.peft_config[ADAPTER] = whole
+    adapted.peft_config[ADAPTER] = model.peft_config[ADAPTER] = whole
     adapted.__class__ = type(type(adapted).__name__, (_Sharded, type(adapted)), {})
     model.__dict__[PREPARED] = torch.initial_seed()
     if not any(parameter.is_meta for name, parameter in model.named_parameters() if ".lora_" not in name):

@@ -46,6 +46,10 @@ class Adapter:
 
 
 def open_adapter(name: str) -> Adapter:
+    return Adapter(read_adapter_config(name), Checkpoint(name, SAFETENSORS_WEIGHTS_NAME))
+
+
+def read_adapter_config(name: str) -> Any:
     if not (path := find_file(name, CONFIG_NAME)):
         raise UsageError(f"{name} has no {CONFIG_NAME}. Name an adapter's folder, or an adapter on the hub.")
     try:
@@ -58,7 +62,7 @@ def open_adapter(name: str) -> Adapter:
     if settings.get("peft_type") != "LORA":
         raise UsageError(f"{name} is an adapter of type {settings.get('peft_type')}. Use a LoRA adapter.")
     config.inference_mode = False
-    return Adapter(config, Checkpoint(name, SAFETENSORS_WEIGHTS_NAME))
+    return config
 
 
 def check_adapter(model: Any, adapter: Adapter) -> dict[str, str]:
@@ -103,6 +107,10 @@ def gather_adapter(model: Any) -> Iterator[tuple[str, Tensor]]:
 
 def write_adapter(model: Any, tensors: Iterator[tuple[str, Tensor]], folder: Path) -> None:
     save_file(dict(tensors), folder / SAFETENSORS_WEIGHTS_NAME, metadata={"format": "pt"})
+    write_adapter_config(model, folder)
+
+
+def write_adapter_config(model: Any, folder: Path) -> None:
     config = copy.deepcopy(model.peft_config[ADAPTER])
     config.inference_mode = True
     if config.target_parameters:

@@ -22,11 +22,11 @@ from moe_parallel.checkpoint.merge import Fetch, merged_tensors, with_deltas
 from moe_parallel.checkpoint.origin import origin_of
 from moe_parallel.checkpoint.source import read_tokenizer
 from moe_parallel.checkpoint.wrapped import base_tensors, is_adapted, original_class, require_no_stock_peft, unwrap
-from moe_parallel.checkpoint.writer import publish, write_shards
-from moe_parallel.messages import UsageError, some
+from moe_parallel.checkpoint.writer import PARTIAL, publish, write_shards
+from moe_parallel.messages import UsageError, first_line, some
 from moe_parallel.parallel.fsdp import reshard
 
-MAX_SHARD_BYTES = 10**9
+MAX_SHARD_BYTES = 5 * 10**8
 
 
 def save_pretrained(
@@ -97,11 +97,11 @@ def _export_from_rank_zero(path: str | os.PathLike[str], write: Callable[[Path],
     if not dist.is_initialized() or dist.get_rank() == 0:
         try:
             Path(path).mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=path, prefix=".export-") as staging:
+            with tempfile.TemporaryDirectory(dir=path, prefix=PARTIAL) as staging:
                 write(Path(staging))
                 publish(Path(staging), Path(path))
         except Exception as error:
-            failure = [f"The model could not be written to {path}: {error!r}"]
+            failure = [f"The model could not be written to {path}: {first_line(error)}. Check the folder and its disk."]
     deque(stream, maxlen=0)
     if dist.is_initialized():
         dist.broadcast_object_list(failure, src=0)
@@ -139,7 +139,7 @@ def _write_configs(model: Any, tensors: dict[str, Tensor], dtypes: dict[str, tor
 
 def _write_tokenizer(model: Any, folder: Path, tokenizer: Any) -> None:
     source = origin.checkpoint.name if (origin := origin_of(model)) else model.name_or_path
-    if tokenizer is None and source:
+    if tokenizer is None and source and (Path(source).exists() or not Path(source).is_absolute()):
         tokenizer = read_tokenizer(source)
     if tokenizer is not None:
         tokenizer.save_pretrained(folder)

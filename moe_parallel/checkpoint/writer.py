@@ -1,5 +1,6 @@
 """The output folder: checking it, and filling it with sharded safetensors, one shard in memory at a time."""
 
+import errno
 import json
 import os
 import re
@@ -13,25 +14,28 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from moe_parallel.messages import UsageError
 
+LOCK = ".lock"
+PARTIAL = ".partial-"  # starts the name of a folder that is being written or removed
+
 
 def write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path, max_shard_bytes: int) -> None:
     shards: list[list[str]] = []
     pending: dict[str, Tensor] = {}
     pending_bytes = total_bytes = 0
 
-    def flush() -> None:
+    def write_pending() -> None:
         save_file(pending, folder / f"{len(shards)}.partial", metadata={"format": "pt"})
         shards.append(list(pending))
         pending.clear()
 
     for key, tensor in tensors:
         if pending and pending_bytes + tensor.nbytes > max_shard_bytes:
-            flush()
+            write_pending()
             pending_bytes = 0
         pending[key] = tensor.contiguous()
         pending_bytes += tensor.nbytes
         total_bytes += tensor.nbytes
-    flush()
+    write_pending()
 
     count = len(shards)
     files = (
@@ -46,25 +50,45 @@ def write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path, max_shard_
 
 
 def publish(staging: Path, folder: Path) -> None:
-    """Move a finished export into place, and remove the weights of an earlier one, which loaders might prefer."""
-    earlier = r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|adapter_model\.safetensors|adapter_config\.json"
+    """Move a finished export into place once it is on disk. The file that loaders start from comes last."""
+    entries = (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME, "adapter_model.safetensors")
+    files = sorted((f for f in staging.rglob("*") if f.is_file()), key=lambda file: file.name in entries)
+    for file in files:
+        # safetensors makes files that only their owner can read.
+        file.chmod(folder.stat().st_mode & 0o666)
+        flush(file)
+    # An earlier export must not be loadable while its shards or configs are being replaced.
+    for name in entries:
+        (folder / name).unlink(missing_ok=True)
     for file in folder.iterdir():
-        if re.fullmatch(earlier, file.name):
+        if re.fullmatch(r"model-\d+-of-\d+\.safetensors|adapter_config\.json", file.name):
             file.unlink()
-    for file in sorted(staging.rglob("*"), key=lambda file: file.name.endswith("config.json")):
-        if file.is_file():
-            destination = folder / file.relative_to(staging)
-            destination.parent.mkdir(exist_ok=True)
-            # safetensors makes files that only their owner can read.
-            file.chmod(folder.stat().st_mode & 0o666)
-            file.replace(destination)
+    for file in files:
+        destination = folder / file.relative_to(staging)
+        destination.parent.mkdir(exist_ok=True)
+        if file is files[-1]:
+            flush(folder)
+        file.replace(destination)
+    flush(folder)
+
+
+def flush(path: Path) -> None:
+    """Wait until a file's bytes, or a folder's names, are on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some file systems cannot, for a folder
+            raise
+    finally:
+        os.close(descriptor)
 
 
 def check_output_dir(folder: Path, overwrite: bool, sources: list[str]) -> None:
     """Refuse now, not after the training, a folder that is in use or that cannot be written."""
     if any(Path(source).exists() and Path(source).resolve() == folder.resolve() for source in sources):
         raise UsageError(f"--output_dir {folder} is the folder that the run reads from. Choose another.")
-    if folder.is_dir() and any(folder.iterdir()) and not overwrite:
+    if folder.is_dir() and any(file.name != LOCK for file in folder.iterdir()) and not overwrite:
         raise UsageError(f"--output_dir {folder} is not empty. Choose another, or pass --overwrite_output_dir.")
     nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
     try:

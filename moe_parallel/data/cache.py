@@ -46,7 +46,7 @@ def ensure_cached(sources: Sequence[Source], encoder: Encoder) -> str:
         return key
 
     report, digest = Report(), xxhash.xxh3_128()
-    rows = (row for source in sources for row in source.rows(encoder.shapes.is_header))
+    rows = (row for source in sources for row in source.rows(encoder.shapes.rate_header))
     with (
         writing(key) as path,
         pa.ipc.new_file(str(path), _SCHEMA) as writer,

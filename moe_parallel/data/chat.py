@@ -10,6 +10,7 @@ conversation is rendered whole, and once more with a marker at both ends of ever
 A turn starts after the generation prompt that follows the content before it, and stops with its end token.
 """
 
+import contextlib
 import inspect
 import json
 import os
@@ -40,6 +41,7 @@ class Chat:
         special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
         names = sorted(filter(None, {*special, tokenizer.eos_token}), key=len, reverse=True)
         self.special = re.compile("|".join(map(re.escape, names)) or "(?!)")
+        self.call_ends: list[str] | None = None
         try:
             self.header, self.closing = self._probe()
         except BrokenRow as error:
@@ -55,10 +57,13 @@ class Chat:
         except BrokenRow as error:
             first_error = error
         if any("tool_calls" in message for message in messages):
-            try:
+            with contextlib.suppress(BrokenRow):
                 return self._render_turns([_with_text_arguments(m) for m in messages], trained, variables)
-            except BrokenRow:
-                pass
+            if "tool_calls" not in self.templates["tools" in variables]:
+                as_text = [_with_text_calls(message, "<|tool_call|>" in self.templates[True]) for message in messages]
+                rendered = self.render(Conversation(as_text, trained, variables))
+                self.notes["have tool calls, which the chat template lacks, so they are trained as JSON text"] += 1
+                return rendered
         if [message["role"] for message in messages[:2]] == ["system", "user"]:
             joined = {**messages[1], "content": f"{messages[0]['content']}\n\n{messages[1]['content']}"}
             rendered = self.render(Conversation([joined, *messages[2:]], trained[1:], variables))
@@ -87,7 +92,8 @@ class Chat:
                     raise _unsuited(f"leaves out the tool calls of turn {number + 1}")
                 spans.append((start, end))
 
-        if any("reasoning_content" in m and f"{n}r" not in marks for n, m in enumerate(messages) if trained[n]):
+        thinks = (n for n, m in enumerate(messages) if trained[n] and ("reasoning_content" in m or _inline_thought(m)))
+        if any(f"{number}r" not in marks for number in thinks):
             self.notes["have reasoning that the chat template leaves out, and that is not learned"] += 1
         if "tools" in variables and "tools" not in self.templates[True]:
             self.notes["list tools that the chat template leaves out"] += 1
@@ -120,9 +126,10 @@ class Chat:
         ends = [self._end_token(self.closing)]
         if "tool_calls" in marked[n]:
             # A call may have an end token of its own, and follows or precedes what was said with it.
-            alone = self._apply(marked[: n + 1], variables).rstrip()
-            ends = [ends[0] or self.closing.strip()]
-            ends += [token for token in self.special.findall(alone[-100:])[-1:] if alone.endswith(token)]
+            if self.call_ends is None:
+                alone = self._apply(marked[: n + 1], variables).rstrip()
+                self.call_ends = [token for token in self.special.findall(alone[-100:])[-1:] if alone.endswith(token)]
+            ends = [ends[0] or self.closing.strip(), *self.call_ends]
         found = [place + len(end) for end in ends if end and (place := text.find(end, after, limit)) >= 0]
         if found:
             return min(found)
@@ -191,11 +198,19 @@ def _mark(message: Message, number: int) -> Message:
     if start < end:
         first, last = (_MARKER.format(f"{number}{part}") for part in "se")
         marked["content"] = content[:start] + first + content[start:end] + last + content[end:]
+    if place := message["role"] == "assistant" and _inline_thought(message):
+        marked["content"] = marked["content"][:place] + _MARKER.format(f"{number}r") + marked["content"][place:]
     if thought := message.get("reasoning_content", "").rstrip():
         marked["reasoning_content"] = (
             thought + _MARKER.format(f"{number}r") + message["reasoning_content"][len(thought) :]
         )
     return marked
+
+
+def _inline_thought(message: Message) -> int:
+    """Where the reasoning ends that stands in the content itself, or 0."""
+    thought = message["content"].partition("</think>")[0].rstrip() if "</think>" in message["content"] else ""
+    return len(thought) if thought.strip() not in ("", "<think>") else 0
 
 
 def _find_marks(marked: str) -> tuple[str, Marks]:
@@ -220,6 +235,16 @@ def _with_text_arguments(message: Message) -> Message:
 
     calls = [{**call, "function": as_text(call["function"])} for call in message.get("tool_calls", ())]
     return {**message, "tool_calls": calls} if calls else message
+
+
+def _with_text_calls(message: Message, as_list: bool) -> Message:
+    """As a list after <|tool_call|> if the template asks the model for that, and else each in <tool_call> tags."""
+    if not (calls := [call["function"] for call in message.get("tool_calls", ())]):
+        return message
+    texts = [json.dumps(call, ensure_ascii=False, default=str) for call in calls]
+    parts = [f"<|tool_call|>[{', '.join(texts)}]"] if as_list else [f"<tool_call>{text}</tool_call>" for text in texts]
+    rest = {key: value for key, value in message.items() if key != "tool_calls"}
+    return {**rest, "content": "\n".join(filter(None, [message["content"], *parts]))}
 
 
 def _unsuited(problem: str) -> BrokenRow:

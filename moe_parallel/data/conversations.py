@@ -21,7 +21,7 @@ _ROLES = {
 }
 _ROLE_OF = {alias: role for role, aliases in _ROLES.items() for alias in aliases}
 _KEYS = {"from": "role", "value": "content", "reasoning": "reasoning_content", "thinking": "reasoning_content"}
-_SWITCHES = ("weight", "train", "training")
+_SWITCHES = ("weight", "train", "training", "loss")
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,8 @@ def structure(value: Any, name: str, kind: type) -> Any:
         # Python's parser takes a hundred times the memory of its input.
         if isinstance(value, str) and (parse is json.loads or len(value) < 2**20):
             with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                value = parse(value)
+                # numpy prints an array of objects with a line break for each comma.
+                value = parse(value if parse is json.loads else value.replace("}\n {", "}, {"))
             check_size(value)
     if kind is list and isinstance(value, dict):
         return [value]
@@ -96,14 +97,19 @@ def _message(turn: Any, number: int, keys: dict[str, str]) -> tuple[Message, boo
         raise BrokenRow(f"turn {number} has no role. Map its keys with --columns role=KEY,content=KEY.")
     if (name := plain_name(given["role"])) not in _ROLE_OF:
         raise BrokenRow(f"turn {number} has the role {str(given['role'])[:30]!r}. Use {either(_ROLES)}.")
+    if given.get("train_detail"):
+        raise BrokenRow(f"turn {number} has train_detail, and a turn is trained whole or not at all. Use weight.")
     calls = given.pop("content", None) if name == "function_call" else None
+    if isinstance(calls, str) and calls.lstrip().startswith("<think>"):
+        thought, _, calls = calls.lstrip().removeprefix("<think>").partition("</think>")
+        given["reasoning_content"] = thought.strip()
     calls = _objects(calls or given.get("tool_calls") or given.get("function_call"), "tool_calls")
-    content, thought = _content(given.get("content", ""), number)
+    content, thought = _content(given.get("content", ""), number, _ROLE_OF[name] == "tool")
     thought = text_of(given.get("reasoning_content", ""), f"the reasoning of turn {number}") or thought
     if "content" not in given and not (calls or thought):
         raise BrokenRow(f"turn {number} has no content. Add it, or map its key with --columns content=KEY.")
 
-    message = {"role": _ROLE_OF[name], "content": content}
+    message: Message = {"role": _ROLE_OF[name], "content": content}
     message |= {key: given[key] for key in ("name", "tool_call_id") if key in given}
     if calls:
         message["tool_calls"] = [_call(call, number) for call in calls]
@@ -115,16 +121,19 @@ def _message(turn: Any, number: int, keys: dict[str, str]) -> tuple[Message, boo
     return message, message["role"] == "assistant" and str(switch).lower()[0] in "1t"
 
 
-def _content(content: Any, number: int) -> tuple[str, str]:
+def _content(content: Any, number: int, from_tool: bool) -> tuple[str, str]:
     """Return the text and the reasoning."""
-    if not isinstance(content, list) or (content and all(isinstance(p, dict) and "type" not in p for p in content)):
-        # A tool answers with data.
-        data = isinstance(content, dict | list)
-        return json.dumps(content, ensure_ascii=False, default=str) if data else text_of(content, f"turn {number}"), ""
+    is_parts = isinstance(content, list) and all(isinstance(p, dict) and p.get("type") == "text" for p in content)
+    if isinstance(content, dict | list) and from_tool and not (content and is_parts):
+        return json.dumps(content, ensure_ascii=False, default=str), ""
+    if not isinstance(content, list):
+        return text_of(content, f"turn {number}"), ""
     text, thought = [], []
     for part in content:
         part = part if isinstance(part, dict) else {"type": "text", "text": part}
-        kind = plain_name(part.get("type"))
+        kind = plain_name(part.get("type", "text"))
+        if any(part.get(key) in (0, False) for key in _SWITCHES):
+            raise BrokenRow(f"a part of turn {number} is not to be trained, and a turn is trained whole. Split it.")
         value = next((part[key] for key in ("text", kind, "value", "content") if part.get(key) is not None), None)
         if kind in ("text", "input_text", "output_text", "refusal"):
             text.append(text_of(value, f"a part of turn {number}"))

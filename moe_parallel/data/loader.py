@@ -45,6 +45,14 @@ class Loader:
     def steps_per_epoch(self) -> int:
         return math.ceil(len(self.rows) / self.global_batch_size)
 
+    def steps_before(self, epoch: int, row: int) -> int:
+        return epoch * self.steps_per_epoch + math.ceil(row / self.global_batch_size)
+
+    def after(self, epoch: int, row: int) -> tuple[int, int]:
+        """Where the next step starts, after the one that starts here."""
+        row += self.global_batch_size
+        return (epoch, row) if row < len(self.rows) else (epoch + 1, 0)
+
     def __iter__(self) -> Iterator[Step]:
         return self.steps()
 

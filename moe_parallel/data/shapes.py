@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -41,21 +42,30 @@ class Shapes:
         for ours, theirs in (map(plain_name, pair) for pair in (columns or {}).items()):
             ours, theirs = (ours, theirs) if ours in _KNOWN else (theirs, ours)
             if ours not in _KNOWN:
-                raise UsageError(f"--columns {theirs}={ours} names nothing that is read. Map {either(_KNOWN)}.")
+                raise UsageError(f"--columns {theirs}={ours} names nothing that is read. Map {either(sorted(_KNOWN))}.")
             if ours in ("role", "content"):
                 self.keys[theirs] = ours
             else:
                 self.columns[ours] = theirs
 
-    def is_header(self, cells: list[str]) -> bool:
-        return bool(self._fitting(self._renamed(dict.fromkeys(cells))))
+    def rate_header(self, cells: list[str]) -> int:
+        return max(
+            (1 if shape in _WEAK else 2 for shape in self._fitting(self._renamed(dict.fromkeys(cells)))), default=0
+        )
 
     def read(self, row: Fields) -> tuple[str, Content] | None:
         """Return the name of the row's shape and its content, or None if every column is empty."""
-        if all(value is None or value == "" or value == [] for value in row.values()):
+        # pandas writes NaN for an absent value.
+        named = {plain_name(column): None if value != value else value for column, value in row.items()}
+        if all(
+            value is None or value == [] or (isinstance(value, str) and not value.strip()) for value in named.values()
+        ):
             return None
-        named = {plain_name(column): value for column, value in row.items()}
+        if len(named) < len(row) and (twice := _KNOWN & {n for n, c in Counter(map(plain_name, row)).items() if c > 1}):
+            raise BrokenRow(f"two columns are named {min(twice)}. Rename one.")
         fields = self._renamed(named)
+        if fields.get("instruction", "") is None and fields.get("input"):
+            fields["instruction"] = ""
         fitting = self._fitting(column for column, value in fields.items() if value is not None)
         # A text often stands beside the columns that it was made from. It must not stand in for an empty one.
         shapes = [shape for shape in fitting if shape not in _WEAK]
@@ -66,13 +76,18 @@ class Shapes:
         shapes = ["input_ids"] if "input_ids" in shapes else shapes or fitting
         if len(shapes) != 1:
             raise BrokenRow(self._unclear(named, shapes))
-        unused = [shape for shape in fitting if not set(_SHAPES[shape][0]) <= set(_SHAPES[shapes[0]][0])]
-        name = shapes[0] + (f" (not {either(unused)}, which --columns can choose)" if unused else "")
-        return name, _SHAPES[shapes[0]][1](self, fields)
+        if fields.get("label") is False:
+            raise BrokenRow("its label is false, which marks an answer that is not to be imitated. Remove the row.")
+        needed, optional, read = _SHAPES[shapes[0]]
+        unused = sorted(column[:40] for column in fields if column and column not in (*needed, *optional))
+        return shapes[0] + (f" (without {some(unused, 6)})" if unused else ""), read(self, fields)
 
     def _renamed(self, named: Fields) -> Fields:
         taken = {*self.columns, *self.columns.values()}
         kept = {column: value for column, value in named.items() if column not in taken}
+        for beside, theirs, ours in _USUAL_NAMES:
+            if theirs in kept and ours not in {*kept, *self.columns} and beside in {*kept, *self.columns}:
+                kept[ours] = kept.pop(theirs)
         return kept | {ours: named[theirs] for ours, theirs in self.columns.items() if theirs in named}
 
     def _fitting(self, columns: Iterable[str]) -> list[str]:
@@ -80,7 +95,7 @@ class Shapes:
         present, mapped = set(columns), _REQUIRED.intersection(self.columns)
         return [
             shape
-            for shape, (needed, _) in _SHAPES.items()
+            for shape, (needed, *_) in _SHAPES.items()
             if present.issuperset(needed) and (not mapped or mapped.intersection(needed))
         ]
 
@@ -91,12 +106,12 @@ class Shapes:
             return f"{found}, which could be read as {either(shapes)}. Choose with {either(choices)}."
         if absent := [theirs for theirs in self.columns.values() if theirs not in named]:
             return f"{found}, without the {some(absent)} that --columns names. Write it as OURS=YOURS."
-        known = either("/".join(needed) for needed, _ in _SHAPES.values())
+        known = either("/".join(needed) for needed, *_ in _SHAPES.values())
         return f"{found}. Name them {known}, or map them, as in --columns question=YOURS,answer=YOURS."
 
 
 def _pretokenised(shapes: Shapes, fields: Fields) -> list[Tokens]:
-    names = ("input_ids", "labels", "attention_mask", "completion_mask", "assistant_masks", "position_ids")
+    names = ("input_ids", *_BESIDE_TOKENS)
     columns = {name: _numbers(fields[name], name) for name in names if fields.get(name) is not None}
     input_ids = columns["input_ids"]
     for name, values in columns.items():
@@ -109,6 +124,8 @@ def _pretokenised(shapes: Shapes, fields: Fields) -> list[Tokens]:
 
     # A row that is packed already comes apart, so that its examples stay isolated.
     starts = {place for place, position in enumerate(columns.get("position_ids", ())) if position == 0}
+    numbers = columns.get("attention_mask", [])
+    starts |= {place + 1 for place, pair in enumerate(itertools.pairwise(numbers)) if 0 < pair[0] < pair[1]}
     if fields.get("seq_lengths") is not None:
         starts = set(itertools.accumulate(_numbers(fields["seq_lengths"], "seq_lengths"), initial=0))
     edges = sorted({0, len(input_ids), *(start for start in starts if 0 < start < len(input_ids))})
@@ -127,7 +144,14 @@ def _numbers(value: Any, name: str) -> list[int]:
 
 
 def _messages(column: str) -> Callable[[Shapes, Fields], Conversation]:
-    return lambda shapes, fields: conversation(structure(fields[column], column, list), fields, shapes.keys)
+    def read(shapes: Shapes, fields: Fields) -> Conversation:
+        turns = structure(fields[column], column, list)
+        if isinstance(lists := fields[column], dict) and all(isinstance(values, list) for values in lists.values()):
+            # Older releases of `datasets` store a list of objects as an object of lists.
+            turns = [dict(zip(lists, values, strict=True)) for values in itertools.zip_longest(*lists.values())]
+        return conversation(turns, fields, shapes.keys)
+
+    return read
 
 
 def _completion(shapes: Shapes, fields: Fields) -> Content:
@@ -192,16 +216,26 @@ def _marked(text: str, marker: str | None) -> Text:
     )
 
 
-_SHAPES: dict[str, tuple[tuple[str, ...], Callable[[Shapes, Fields], Content]]] = {
-    "input_ids": (("input_ids",), _pretokenised),
-    "OpenAI messages": (("messages",), _messages("messages")),
-    "ShareGPT": (("conversations",), _messages("conversations")),
-    "prompt/completion": (("prompt", "completion"), _completion),
-    "question/answer": (("question", "answer"), _question),
-    "Alpaca": (("instruction", "output"), _alpaca),
-    "output": (("output",), _output),
-    "text": (("text",), _text),
+_BESIDE_TOKENS = ("labels", "attention_mask", "completion_mask", "assistant_masks", "position_ids")
+_BESIDE_TURNS = ("system", "tools", "functions", "documents", "chat_template_kwargs")
+# The columns that each shape needs, those that it may have, and its reader.
+_SHAPES: dict[str, tuple[tuple[str, ...], tuple[str, ...], Callable[[Shapes, Fields], Content]]] = {
+    "input_ids": (("input_ids",), (*_BESIDE_TOKENS, "seq_lengths"), _pretokenised),
+    "OpenAI messages": (("messages",), _BESIDE_TURNS, _messages("messages")),
+    "ShareGPT": (("conversations",), _BESIDE_TURNS, _messages("conversations")),
+    "prompt/completion": (("prompt", "completion"), _BESIDE_TURNS, _completion),
+    "question/answer": (("question", "answer"), _BESIDE_TURNS, _question),
+    "Alpaca": (("instruction", "output"), ("input", "history", *_BESIDE_TURNS), _alpaca),
+    "output": (("output",), (), _output),
+    "text": (("text",), (), _text),
 }
 _WEAK = ("output", "text")
-_REQUIRED = {column for needed, _ in _SHAPES.values() for column in needed}
-_KNOWN = (*sorted(_REQUIRED), "input", "system", "history", "tools", "labels", "role", "content")
+_REQUIRED = {column for needed, *_ in _SHAPES.values() for column in needed}
+_KNOWN = {*_REQUIRED, "input", "system", "history", "tools", "labels", "role", "content"}
+# Beside the first column, the second stands for the third.
+_USUAL_NAMES = (
+    ("question", "response", "answer"),
+    ("question", "system_prompt", "system"),
+    ("instruction", "response", "output"),
+    ("instruction", "context", "input"),
+)

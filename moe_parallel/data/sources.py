@@ -3,6 +3,7 @@
 import contextlib
 import glob
 import gzip
+import os
 import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -16,13 +17,14 @@ import xxhash
 
 from moe_parallel.data.rows import Row
 from moe_parallel.data.text_files import BLOCK, read_text_file
-from moe_parallel.messages import UsageError, either, first_line, notice
+from moe_parallel.messages import UsageError, either, first_line, notice, some
 
 SAMPLE = Path(__file__).with_name("sample.jsonl")
 TRAINING_SPLITS = ("train",)
 EVALUATION_SPLITS = ("validation", "eval", "test")
 
 _SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".txt", ".parquet", ".arrow")
+_METADATA = re.compile(r"\.|dataset_infos?\.json|(readme|license)\.", re.IGNORECASE)
 _ROWS_AT_A_TIME = 256
 
 
@@ -42,7 +44,7 @@ class Source:
                     digest.update(block)
         return digest.hexdigest()
 
-    def rows(self, is_header: Callable[[list[str]], bool]) -> Iterator[Row]:
+    def rows(self, rate_header: Callable[[list[str]], int]) -> Iterator[Row]:
         if self.dataset is not None:
             yield from _arrow_rows(self.dataset.with_format("arrow").iter(_ROWS_AT_A_TIME), self.name)
             return
@@ -58,7 +60,7 @@ class Source:
             elif magic.startswith(b"\xff\xff\xff\xff"):
                 yield from _arrow_rows(pa.ipc.open_stream(stream), self.name)
             else:
-                yield from read_text_file(stream, self.name, _suffix(path), is_header)
+                yield from read_text_file(stream, self.name, _suffix(path), rate_header)
 
 
 def find_sources(names: Sequence[str], splits: Sequence[str]) -> list[Source]:
@@ -68,13 +70,13 @@ def find_sources(names: Sequence[str], splits: Sequence[str]) -> list[Source]:
 
 def _find(name: str, splits: Sequence[str]) -> list[Source]:
     path = Path(name).expanduser()
-    if path.is_file():
+    if os.path.isfile(path):  # noqa: PTH113
         return [Source(name, [path])]
     if path.is_dir():
         return _folder(path, None, splits)
     if path.exists():
         raise UsageError(f"{name} is a pipe or a device, and the data is read twice. Save it as a file.")
-    if matches := sorted(glob.glob(str(path), recursive=True)):  # noqa: PTH207
+    if matches := sorted(filter(os.path.exists, glob.glob(str(path), recursive=True))):  # noqa: PTH207
         return find_sources([match for match in matches if Path(match).is_file()] or matches, splits)
     if "," in name:
         return find_sources([part.strip() for part in name.split(",") if part.strip()], splits)
@@ -99,14 +101,27 @@ def _folder(path: Path, split: str | None, splits: Sequence[str]) -> list[Source
         except Exception as error:
             raise UsageError(f"The data set in {path} cannot be read ({first_line(error)}). Save it again.") from error
         return [_one_split(str(path), dataset, split, splits)]
-    files = sorted(f for f in path.rglob("*") if f.is_file() and _suffix(f) in _SUFFIXES and f.name[0] != ".")
-    # A folder that is laid out like a data set's repository must not give its test split to the training.
-    names = r"(^|[\W_])(train|training|test|testing|validation|valid|val|dev|eval|evaluation)([\W\d_]|$)"
-    if split or any(re.search(names, str(file.relative_to(path))) for file in files):
-        return [_loaded(str(path), [split] if split else [], splits)]
+    files = [
+        f for f in sorted(path.rglob("*")) if f.is_file() and _suffix(f) in _SUFFIXES and not _METADATA.match(f.name)
+    ]
     if not files:
         raise UsageError(f"The folder {path} has no {either(_SUFFIXES)} file. Name the data file itself.")
+    # A folder that is laid out like a data set's repository must not give its test split to the training.
+    named = {file: _split_of(str(file.relative_to(path))) for file in files}
+    if split or any(named.values()):
+        chosen = (_split_of(split) or split) if split else next((s for s in splits if s in named.values()), splits[0])
+        if not (files := [file for file in files if named[file] == chosen]):
+            raise UsageError(f"{path} has files that are named after splits, and none after {chosen}. Name the files.")
+        if left_out := [file.name for file in named if named[file] != chosen]:
+            notice(f"Of {path}, the {chosen} split is used, without {some(left_out)}.")
     return [Source(str(file), [file]) for file in files]
+
+
+def _split_of(name: str) -> str | None:
+    words = {"train": "train(ing)?", "test": "test(ing)?", "validation": "val(id|idation)?|dev|eval(uation)?"}
+    return next(
+        (s for s, word in words.items() if re.search(rf"(?<![a-z])({word})(set)?(?![a-z])", name.lower())), None
+    )
 
 
 def _loaded(name: str, parts: list[str], splits: Sequence[str]) -> Source:
@@ -140,6 +155,10 @@ def _one_split(name: str, dataset: Any, split: str | None, splits: Sequence[str]
 def _arrow_rows(batches: Iterable[Any], name: str) -> Iterator[Row]:
     number = 0
     for batch in batches:
+        # No shape has times or bytes, which Python may fail to convert or take long over.
+        batch = batch.select(
+            [n for n, column in enumerate(batch.schema) if not re.search("^time|^dat|binary", str(column.type))]
+        )
         for start in range(0, len(batch), _ROWS_AT_A_TIME):
             for fields in batch.slice(start, _ROWS_AT_A_TIME).to_pylist():
                 number += 1

@@ -22,17 +22,25 @@ _UNDECODED = re.compile("[\udc80-\udcff]")
 _NOT_UTF8 = "this is not UTF-8 text. Save the file as UTF-8."
 
 
-def read_text_file(stream: IO[bytes], name: str, suffix: str, is_header: Callable[[list[str]], bool]) -> Iterator[Row]:
-    """The content decides the format. Only plain text, which could hold anything, needs its extension."""
+def read_text_file(stream: IO[bytes], name: str, suffix: str, rate_header: Callable[[list[str]], int]) -> Iterator[Row]:
+    """The content decides the format. Only plain text, which could hold anything, needs its extension.
+
+    `rate_header` gives 2 for columns that make a shape, 1 if that is a lone text, and else 0.
+    """
     # Universal newlines: they make CRLF vanish, in a cell too, and do not split at the U+2028 that a string may hold.
     text = io.TextIOWrapper(stream, _encoding(stream, name), errors="surrogateescape")
     head = text.read(BLOCK)
     text.seek(0)
     start, prose = head.lstrip(), suffix in (".txt", ".text", ".md")
-    if suffix in (".json", ".jsonl", ".ndjson") or re.match(r'(\[\s*)?\{\s*["}]|\[\s*\]\s*$', start):
-        return _json_values(text, name) if _spans_lines(start) else _json_lines(text, name)
-    # A line of prose may well read "text".
-    header = _find_header(head, lambda cells: is_header(cells) and (len(cells) > 1 or not prose), prose)
+    like_json = re.match(r'(\[\s*)?\{\s*["}]|\[\s*\]\s*$', start)
+    if prose and like_json and "Extra data" in _problem(start.partition("\n")[0]):
+        like_json = None
+    if like_json or suffix in (".json", ".jsonl", ".ndjson"):
+        return _unwrapped(_json_values(text, name) if _spans_lines(start) else _json_lines(text, name))
+    # A title or a line of prose may well read "text".
+    header = _find_header(head, lambda cells: rate_header(cells) == 2, prose)
+    if header is None and (not prose or "\t" in head.partition("\n")[0]):
+        header = _find_header(head, lambda cells: rate_header(cells) == 1, prose)
     if header is None and suffix in (".csv", ".tsv"):
         header = _find_header(head, lambda cells: sum(map(bool, cells)) > 1) or _find_header(head, any)
     if header:
@@ -46,15 +54,19 @@ def read_text_file(stream: IO[bytes], name: str, suffix: str, is_header: Callabl
 
 
 def _encoding(stream: IO[bytes], name: str) -> str:
-    encoding = json.detect_encoding(stream.read(4))
+    start = stream.read(256)
     stream.seek(0)
-    if encoding != "utf-8":
+    if (encoding := json.detect_encoding(start)) != "utf-8" or start.lstrip().startswith((b"{", b"[")):
         return encoding
-    western = False
+    # Windows-1252 has lone accents among ASCII letters. Other code pages have runs, and UTF-8 has valid letters.
+    lone = other = 0
     for block in codecs.iterdecode(iter(lambda: stream.read(BLOCK), b""), "utf-8", "surrogateescape"):
-        # Windows-1252 has lone accents among ASCII letters. Other code pages have runs, and UTF-8 has valid letters.
-        if not block.isascii() and not (western := not re.search("[^\0-\x7f\udc80-\udcff]|[\udc80-\udcff]{4}", block)):
+        runs = [] if block.isascii() else re.findall("[^\0-\x7f]+", block)
+        count = sum(len(run) < 4 and bool(_UNDECODED.match(run)) for run in runs)
+        lone, other = lone + count, other + len(runs) - count
+        if other > lone + 10:
             break
+    western = lone > other
     stream.seek(0)
     if western:
         notice(f"{name} is not UTF-8, so it is read as Windows-1252. If it is in another encoding, save it as UTF-8.")
@@ -89,7 +101,27 @@ def _plain_lines(text: IO[str], name: str) -> Iterator[Row]:
 def _spans_lines(start: str) -> bool:
     """Whether this is an array, or indented objects, and not one object a line."""
     first, _, rest = start.partition("\n")
-    return first.rstrip() == "{" or (first.startswith("[") and not (first.rstrip()[-1] == "]" and rest.strip()))
+    if first.startswith("["):
+        return not (first.rstrip()[-1] == "]" and rest.strip())
+    return first.rstrip() == "{" or bool(re.match(r'.*(,\s*\n\s*"|\[\s*\n\s*\{)', start))
+
+
+def _problem(text: str) -> str:
+    try:
+        _JSON.decode(text.rstrip().removesuffix(","))
+    except (ValueError, RecursionError) as error:
+        return str(error)
+    return ""
+
+
+def _unwrapped(rows: Iterator[Row]) -> Iterator[Row]:
+    """Some files hold their rows in one object, as {"data": [...]}."""
+    first = list(itertools.islice(rows, 2))
+    value = first[0].value if len(first) == 1 and isinstance(first[0].value, dict) else {}
+    inner = next((value[key] for key in ("data", "rows", "instances", "examples") if key in value), None)
+    if isinstance(inner, list) and inner and all(isinstance(item, dict) for item in inner):
+        return (Row(f"{first[0].place}, row {number}", item) for number, item in enumerate(inner, 1))
+    return itertools.chain(first, rows)
 
 
 def _json_lines(text: IO[str], name: str) -> Iterator[Row]:
@@ -158,8 +190,16 @@ def _find_header(
         for delimiter in sorted((d for d in _DELIMITERS if d in line), key=line.count, reverse=True) or "\x1f":
             dialect: Any = {"delimiter": delimiter, "skipinitialspace": f"{delimiter} " in line}
             if accepts([plain_name(cell) for cell in next(csv.reader([line[: 2**16]], **dialect))]):
-                return skipped, dialect
+                unquoted = delimiter == "\t" and _has_no_quoting(head.split("\n")[skipped:-1])
+                return skipped, dialect | ({"quoting": csv.QUOTE_NONE} if unquoted else {})
     return None
+
+
+def _has_no_quoting(lines: list[str]) -> bool:
+    """In many TSV files a quote is a character like any other. Then every line is a row, and some quote stays open."""
+    rows = [line.split("\t") for line in lines if line.strip()]
+    opened = (cell for row in rows for cell in row if cell.startswith('"'))
+    return len(set(map(len, rows))) == 1 and any(not re.fullmatch('"[^"]*(""[^"]*)*"', cell) for cell in opened)
 
 
 def _table(text: IO[str], name: str, skipped: int, dialect: dict[str, Any]) -> Iterator[Row]:
@@ -189,6 +229,6 @@ def _table(text: IO[str], name: str, skipped: int, dialect: dict[str, Any]) -> I
         elif any(cell.strip() for cell in cells[len(header) :]):
             counts = f"the row has {len(cells)} cells and the header {len(header)}"
             yield Row(place, BrokenRow(f"{counts}. Put a cell that holds {dialect['delimiter']!r} in quotes."))
-        elif names != header and any(cell.strip() for cell in cells):
+        elif (names != header or len(header) == 1) and any(cell.strip() for cell in cells):
             fields = {column: cell or None for column, cell in itertools.zip_longest(header, cells) if column}
             yield Row(place, _fault("".join(cells)) or fields)

@@ -1,5 +1,6 @@
 """Giving a tokenizer the chat template and the end token that a run asks for."""
 
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -28,13 +29,13 @@ def set_chat_template(tokenizer: Any, template: str, read_tokenizer: Callable[[s
         tokenizer.chat_template = template
     elif template in BUILT_IN_TEMPLATES:
         tokenizer.chat_template = BUILT_IN_TEMPLATES[template]
-    elif (path := Path(template).expanduser()).is_file():
+    elif os.path.isfile(path := Path(template).expanduser()):  # noqa: PTH113
         try:
             tokenizer.chat_template = path.read_text(encoding="utf-8-sig")
         except (OSError, UnicodeError) as error:
             raise UsageError(f"--chat_template {template} cannot be read ({error}). Save it as UTF-8.") from error
     else:
-        is_model = path.is_dir() or (template.count("/") == 1 and path.suffix not in (".jinja", ".j2", ".txt"))
+        is_model = os.path.isdir(path) or (template.count("/") == 1 and path.suffix not in (".jinja", ".j2", ".txt"))  # noqa: PTH112
         tokenizer.chat_template = getattr(read_tokenizer(template) if is_model else None, "chat_template", None)
     if not tokenizer.chat_template:
         raise UsageError(

@@ -7,6 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from moe_parallel import private
+
 
 class _Collective:
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -38,6 +40,7 @@ class ReduceScatter(_Collective):
 def _shift(sent: Tensor, received: Tensor, step: int, group: Any) -> None:
     """Send to the rank `step` ahead, and receive from the one `step` behind."""
     sending = dist.isend(sent, group=group, group_dst=(group.rank() + step) % group.size())
-    dist.recv(received, group=group, group_src=(group.rank() - step) % group.size())
-    if sending is not None:
-        sending.wait()
+    receiving = dist.irecv(received, group=group, group_src=(group.rank() - step) % group.size())
+    for work in filter(None, (receiving, sending)):
+        # By default a send keeps the timeout that its group was created with.
+        work.wait(private.gloo_timeout(group))

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from moe_parallel.checkpoint.source import read_config, read_tokenizer
 from moe_parallel.data import cache
 from moe_parallel.data.encoding import Encoder
 from moe_parallel.data.examples import Examples
+from moe_parallel.data.loader import Loader
 from moe_parallel.data.packing import BestFit, Rows, Unpacked, Wrapped
 from moe_parallel.data.sources import EVALUATION_SPLITS, SAMPLE, TRAINING_SPLITS, find_sources
 from moe_parallel.data.tokenizer import set_chat_template, set_eos_token
@@ -42,8 +44,8 @@ def read_data(options: Options, name: str, now: datetime, device: torch.device |
     if options.is_demonstration:
         notice("This run is a demonstration on the bundled sample. Give --data_path to train on your own data.")
     with together():
-        tokenizer = _read_tokenizer(options, name)
         vocab_size = getattr(read_config(name).get_text_config(), "vocab_size", 0)
+        tokenizer = _read_tokenizer(options, name)
         settings = options.response_template, options.train_on_prompt, options.columns, options.skip_bad_rows
         encoder = Encoder(tokenizer, vocab_size, now, *settings)
 
@@ -61,21 +63,53 @@ def read_data(options: Options, name: str, now: datetime, device: torch.device |
     main = read("Data", paths, TRAINING_SPLITS, None if options.packs == "wrapped" else options.max_seq_length)
     training, evaluation = main.examples, None
     if options.eval_data_path:
-        evaluation = read("Evaluation data", options.eval_data_path, EVALUATION_SPLITS, options.max_seq_length).examples
+        other = read("Evaluation data", options.eval_data_path, EVALUATION_SPLITS, options.max_seq_length)
+        evaluation = other.examples
+        if other.digest == main.digest:
+            notice("warning: the evaluation data is the training data.")
     elif options.eval_fraction:
         training, evaluation = _hold_out(main.examples, options)
+    if options.eos_token and not any(tokenizer.eos_token_id in e.labels for e in itertools.islice(training, 1000)):
+        notice(f"warning: --eos_token {options.eos_token} is not trained, as the rows end with another token.")
     return Data(tokenizer, main.examples, training, evaluation, main.digest)
 
 
-def training_rows(examples: Examples, options: Options) -> Rows:
+def make_loaders(options: Options, data: Data, obstacle: str | None) -> tuple[Loader, Loader | None]:
+    """Those of the training and of the evaluation. `obstacle` says why the model cannot isolate examples."""
+    if obstacle and options.packs == "bfd":
+        raise UsageError(
+            f"The model {obstacle}, so it cannot isolate the examples of a packed row. "
+            "Leave --packing out, or use --packing_strategy wrapped, which does not isolate them."
+        )
+    if obstacle and options.per_device_train_batch_size > 1 and not options.packing:
+        notice(f"The model {obstacle}, so a micro-batch is padded and not flattened into one row.")
+
+    def loader(rows: Rows, accumulation: int, shuffle: bool) -> Loader:
+        sizes = options.per_device_train_batch_size, accumulation, dist.get_rank(), dist.get_world_size()
+        return Loader(rows, *sizes, shuffle, options.seed, flat=not obstacle)
+
+    rows = _training_rows(data.training, options)
+    if options.packing:
+        share = data.training.lengths.sum() / (len(rows) * options.max_seq_length)
+        notice(
+            f"Packing with {options.packs}: {len(rows):,} rows of {options.max_seq_length:,} tokens, {share:.1%} full."
+        )
+    training = loader(rows, options.gradient_accumulation_steps, options.shuffle)
+    if data.evaluation is None:
+        return training, None
+    capacity = options.max_seq_length if options.packing and not obstacle else None
+    return training, loader(_whole_rows(data.evaluation, capacity), 1, shuffle=False)
+
+
+def _training_rows(examples: Examples, options: Options) -> Rows:
     if options.packs != "wrapped":
-        return whole_rows(examples, options.max_seq_length if options.packs else None)
+        return _whole_rows(examples, options.max_seq_length if options.packs else None)
     if options.shuffle:
         examples = examples.select(np.random.default_rng(options.seed).permutation(len(examples)))
     return Wrapped(examples, examples.lengths, options.max_seq_length)
 
 
-def whole_rows(examples: Examples, capacity: int | None) -> Rows:
+def _whole_rows(examples: Examples, capacity: int | None) -> Rows:
     return BestFit(examples, examples.lengths, capacity) if capacity else Unpacked(examples)
 
 
@@ -115,8 +149,8 @@ def _report(title: str, name: str, tokenised: cache.Tokenised) -> None:
 
 def _hold_out(examples: Examples, options: Options) -> tuple[Examples, Examples]:
     """Which rows are held out depends on the seed alone."""
-    held = np.random.default_rng([options.seed, 2**32]).permutation(len(examples))
-    held = held < max(1, round(options.eval_fraction * len(examples)))
+    places = np.random.default_rng([options.seed, 2**32]).permutation(len(examples))
+    held = places < max(1, round(options.eval_fraction * len(examples)))
     training = examples.select(np.flatnonzero(~held))
     evaluation = examples.select(np.flatnonzero(held)).cut_to(options.max_seq_length)
     if not (training.targets.any() and evaluation.targets.any()):

@@ -3,16 +3,29 @@
 import contextlib
 import logging
 import os
+import re
+import signal
 import sys
 from collections.abc import Callable, Iterator
+from datetime import timedelta
 from typing import NoReturn
 
 import torch
 import torch.distributed as dist
+from torch import nn
+from torch.distributed.tensor import DTensor
 
 from moe_parallel.devices import default_device_type, free_memory, join_process_group, require_devices, usable_cores
-from moe_parallel.messages import UsageError
+from moe_parallel.messages import UsageError, first_line, notice
 
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
+LESS_MEMORY = (
+    "Try --activation_checkpointing full, a lower --per_device_train_batch_size with more "
+    "--gradient_accumulation_steps, a lower --max_seq_length, --load_model_dtype bfloat16, --use_lora all, "
+    "or more ranks."
+)
+
+_SECONDS_TO_SAVE = 1800
 _BYTES_TO_START_A_RANK = 2**29
 _LAUNCHER_VARIABLES = (
     "TORCHELASTIC_",
@@ -24,6 +37,18 @@ _LAUNCHER_VARIABLES = (
     "RANK",
     "WORLD_SIZE",
 )
+_CAUSES = {
+    "SIGKILL": f" That is how the system ends a process when memory runs out. {LESS_MEMORY}",
+    "SIGABRT": " That is how NCCL ends a rank that has waited for longer than --ddp_timeout.",
+}
+
+
+class Stopped(Exception):
+    """All ranks raise this once they have saved upon a signal."""
+
+    def __init__(self, number: int, advice: str) -> None:
+        super().__init__(f"Stopped by {signal.Signals(number).name}. {advice}")
+        self.number = number
 
 
 def is_lone_process() -> bool:
@@ -42,19 +67,27 @@ def start_local_ranks(count: int, argv: list[str]) -> NoReturn:
             f"The layout needs {count} ranks, and this machine has the memory to start {most}. "
             "--expert_degree counts ranks, not experts: lower it."
         )
+    restarts = int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)) - int(
+        os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
+    )
     # Those of a torchrun that started this lone process would send the new ranks to its store.
     for name in [name for name in os.environ if name.startswith(_LAUNCHER_VARIABLES)]:
         del os.environ[name]
     os.environ["PYTHONPATH"] = os.pathsep.join(path for path in sys.path if path)
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+    # By default torchrun would die of SIGUSR1, and give the ranks 30 seconds to save.
+    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(_SECONDS_TO_SAVE))
+    signals = ",".join(number.name for number in (*STOP_SIGNALS, signal.SIGQUIT))
+    launch = ["--standalone", "--local-addr=127.0.0.1", f"--signals-to-handle={signals}", f"--max-restarts={restarts}"]
     # A rank that fails has said why. The launcher's own report would bury that.
     logging.disable(logging.ERROR)
     try:
-        torchrun(["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={count}", "-m", "moe_parallel", *argv])
+        torchrun([*launch, f"--nproc-per-node={count}", "-m", "moe_parallel", *argv])
     except ChildFailedError as error:
         rank, failure = error.get_first_failure()
         if not any(other.exitcode > 0 for other in error.failures.values()) or failure.exitcode == -9:
-            print(f"error: rank {rank} was ended by {failure.signal_name()}.", file=sys.stderr)
+            cause = _CAUSES.get(failure.signal_name(), "")
+            print(f"error: rank {rank} was ended by {failure.signal_name()}.{cause}", file=sys.stderr)
         sys.exit(max(1, *(other.exitcode for other in error.failures.values())))
     except SignalException as error:
         sys.exit(128 + error.sigval)
@@ -72,15 +105,47 @@ def run_rank(job: Callable[[torch.device], None]) -> None:
         if device.type == "cpu":
             _share_cores()
         job(device)
+    except Stopped as stopped:
+        notice(str(stopped))
+        dist.barrier()
+        _exit_now(128 + stopped.number)
+    except KeyboardInterrupt:
+        _exit_now(128 + signal.SIGINT)
     except Exception as error:
-        if _someone_failed_first(store, error):
+        message = explain(error)
+        if _someone_failed_first(store, reports=message is not None):
             _exit_now(2)
-        if not isinstance(error, UsageError):
+        if message is None:
             raise
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {message}", file=sys.stderr)
         _exit_now(2)
     dist.barrier()
     dist.destroy_process_group()
+
+
+def explain(error: Exception) -> str | None:
+    """One message for a failure that the user can do something about, and None for a bug."""
+    text, rank = first_line(error), os.environ.get("RANK", 0)
+    if isinstance(error, UsageError):
+        return str(error)
+    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in text:
+        return f"Rank {rank} ran out of memory ({text[:160]}). {LESS_MEMORY}"
+    if isinstance(error, RuntimeError) and re.search("timed out|timeout", text, re.IGNORECASE):
+        return (
+            f"Rank {rank} timed out waiting for the others, so one of them is stuck or far slower. Resume from the "
+            "last checkpoint, with a higher --ddp_timeout if a step can take that long."
+        )
+    if isinstance(error, RuntimeError) and re.search("Connection (closed|reset) by peer|remote process exited", text):
+        return f"Rank {rank} lost another rank, which has failed or was killed. Resume from the last checkpoint."
+    return None
+
+
+def set_timeout(model: nn.Module, seconds: float) -> None:
+    """On the default process group and on those of the model's meshes."""
+    meshes = {parameter.device_mesh for parameter in model.parameters() if isinstance(parameter, DTensor)}
+    for group in {dist.group.WORLD, *(group for mesh in meshes for group in mesh.get_all_groups())}:
+        if group is not None:
+            group.set_timeout(timedelta(seconds=seconds))
 
 
 @contextlib.contextmanager
@@ -105,13 +170,13 @@ def _share_cores() -> None:
     torch.set_num_threads(max(1, min(limit, cores // ranks)))
 
 
-def _someone_failed_first(store: dist.Store | None, error: Exception) -> bool:
+def _someone_failed_first(store: dist.Store | None, reports: bool) -> bool:
     """One rank on each node reports bad input. Ranks whose collectives break once it has left add nothing."""
     if store is None:
         return False
     with contextlib.suppress(dist.DistError):
         key = f"refused on node {os.environ.get('GROUP_RANK', 0)}"
-        if isinstance(error, UsageError):
+        if reports:
             return store.add(key, 1) > 1
         return store.add(key, 0) > 0
     return False
@@ -119,6 +184,7 @@ def _someone_failed_first(store: dist.Store | None, error: Exception) -> bool:
 
 def _exit_now(code: int) -> NoReturn:
     """A normal exit would wait for the process group, whose other ranks may be stuck in a collective."""
-    sys.stdout.flush()
-    sys.stderr.flush()
+    with contextlib.suppress(OSError):
+        sys.stderr.flush()
+        sys.stdout.flush()
     os._exit(code)

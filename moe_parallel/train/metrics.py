@@ -16,18 +16,33 @@ import torch.distributed as dist
 from tqdm import tqdm
 
 from moe_parallel.data.loader import Step
+from moe_parallel.messages import UsageError
 from moe_parallel.train.flops import FlopCounter
 
 
 class Metrics:
-    """All ranks call every method. Rank 0 writes each line to standard output and to `path`."""
+    """All ranks call every method. Rank 0 writes each line to standard output and to `path`.
 
-    def __init__(self, path: Path, total_steps: int, flops: FlopCounter, peak: float, device: torch.device) -> None:
+    `history` holds the lines up to the checkpoint that the run resumes from.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        history: Path | None,
+        done: int,
+        total_steps: int,
+        flops: FlopCounter,
+        peak: float,
+        device: torch.device,
+    ) -> None:
         self.path, self.flops, self.peak, self.device = path, flops, peak, device
         self.writes = dist.get_rank() == 0
         if self.writes:
-            path.write_text("")
-        self.bar = tqdm(total=total_steps, disable=not self.writes, unit="step", dynamic_ncols=True)
+            self._store(history.read_text() if history else "", "w")
+        self.bar = tqdm(
+            initial=done, total=max(total_steps, done), disable=not self.writes, unit="step", dynamic_ncols=True
+        )
         self.started = self.window_started = time.perf_counter()
         self.steps = self.tokens = self.window_tokens = 0
         self.window_flops = 0.0
@@ -71,10 +86,19 @@ class Metrics:
             return
         # JSON has no NaN.
         line = json.dumps({k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in values.items()})
-        with self.path.open("a") as file:
-            print(line, file=file)
-        with tqdm.external_write_mode():
+        self._store(line + "\n", "a")
+        # The reader of a pipe may have died of the signal that asks the run to save.
+        with tqdm.external_write_mode(), contextlib.suppress(BrokenPipeError):
             print(line, flush=True)
+
+    def _store(self, text: str, mode: str) -> None:
+        try:
+            with self.path.open(mode) as file:
+                file.write(text)
+        except OSError as error:
+            raise UsageError(
+                f"{self.path} cannot be written: {error.strerror}. The checkpoints are whole. Check the disk."
+            ) from error
 
 
 def memory_used(device: torch.device) -> tuple[int, int]:

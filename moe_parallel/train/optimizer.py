@@ -66,7 +66,10 @@ class AdamW(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self, gradient_factor: Tensor | None = None) -> None:  # type: ignore[override]
-        """Update from the gradients times `gradient_factor`, so that clipping needs no pass of its own."""
+        """Update from the gradients times `gradient_factor`, so that clipping needs no pass of its own.
+
+        A factor of NaN changes no tensor. Call `uncount_step` once the host knows that it was.
+        """
         divisor = None if gradient_factor is None else 1 / gradient_factor.float()
         rounding = None
         for number, group in enumerate(self.param_groups):
@@ -94,6 +97,10 @@ class AdamW(torch.optim.Optimizer):
                     rounding = rounding or _Rounding(parameter.device, self.seed + (state["step"] << 32))
                     rounding.update(flat, state["step"], group, divisor, key)
             _fused_update(exact, group, divisor)
+
+    def uncount_step(self) -> None:
+        for parameter, state in self.state.items():
+            state["step"] -= parameter.grad is not None
 
     def _start(self, parameter: Tensor) -> dict[str, Any]:
         moments = {"exp_avg": torch.zeros_like(parameter), "exp_avg_sq": torch.zeros_like(parameter)}
@@ -139,6 +146,7 @@ def _fused_update(updates: list[tuple[list[Tensor], int]], group: dict[str, Any]
         steps,
         fused=True,
         grad_scale=divisor,
+        found_inf=None if divisor is None else divisor.isnan().float(),
         amsgrad=False,
         beta1=group["betas"][0],
         beta2=group["betas"][1],

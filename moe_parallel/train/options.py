@@ -66,6 +66,7 @@ class Options:
         least=1,
     )
     replicate_degree: int = flag(1, "How many whole copies of the model there are (hybrid sharding).", least=1)
+    ddp_timeout: float = flag(1800, "Once training has begun, how many seconds a rank waits for the others.", above=0)
 
     experts_backend: Literal["auto", "grouped_mm", "triton", "scattermoe", "megablocks"] = flag(
         "auto", "The experts' kernels. The named backend runs, or the run is refused.", group="kernels"
@@ -123,12 +124,26 @@ class Options:
     )
 
     output_dir: str | None = flag(None, "By default a new folder under runs/.", group="output")
-    overwrite_output_dir: bool = flag(False, "Replace the model and metrics in a folder that is not empty.")
+    overwrite_output_dir: bool = flag(
+        False, "Replace the model, checkpoints and metrics in a folder that is not empty."
+    )
     save_model: bool = flag(True, "Write the model to the output folder at the end.")
+    save_steps: int | None = flag(None, "Write a checkpoint every this many steps.", least=1)
+    save_total_limit: int | None = flag(None, "Keep only this many checkpoints, the newest.", least=1)
+    resume_from_checkpoint: bool | str = flag(
+        False, "A checkpoint's folder, or True for the newest whole one in output_dir, if there is any."
+    )
+    resume_despite_changes: bool = flag(
+        False, "Resume although the model, data, LoRA shape or global batch has changed."
+    )
     logging_steps: int = flag(1, "Print a line every this many steps, and for the last.", least=1)
     eval_steps: int | None = flag(None, "Evaluate every this many steps, as well as after the last.", least=1)
 
     def __post_init__(self) -> None:
+        if self.resume_from_checkpoint is True and not self.output_dir:
+            raise UsageError(
+                "--resume_from_checkpoint True looks in --output_dir. Give that, or a checkpoint's folder."
+            )
         if self.eval_data_path and self.eval_fraction:
             raise UsageError("--eval_data_path conflicts with --eval_fraction. Give one of them.")
         if self.eval_steps and not (self.eval_data_path or self.eval_fraction):
@@ -159,6 +174,10 @@ class Options:
     @property
     def preferred_backend(self) -> str | None:
         return "scattermoe" if self.use_scattermoe else "megablocks" if self.use_megablocks_sharding else None
+
+    @property
+    def named_checkpoint(self) -> Path | None:
+        return Path(self.resume_from_checkpoint).expanduser() if isinstance(self.resume_from_checkpoint, str) else None
 
     @property
     def packs(self) -> str | None:

@@ -2,6 +2,8 @@
 
 import math
 import os
+import time
+from dataclasses import asdict
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -10,98 +12,143 @@ import torch
 import torch.distributed as dist
 
 from moe_parallel.adapters.kinds import describe_trainable
+from moe_parallel.checkpoint.adapter import Adapter
 from moe_parallel.checkpoint.export import save_pretrained
+from moe_parallel.checkpoint.folder import gather
+from moe_parallel.checkpoint.state import restore
 from moe_parallel.checkpoint.wrapped import unwrap
-from moe_parallel.checkpoint.writer import check_output_dir
+from moe_parallel.checkpoint.writer import LOCK
 from moe_parallel.data.loader import Loader
-from moe_parallel.data.packing import Rows
 from moe_parallel.experts.module import sharded_experts
 from moe_parallel.messages import UsageError, notice
 from moe_parallel.parallel.packed import packing_obstacle
 from moe_parallel.shard import Prepared, fill
-from moe_parallel.train.data import Data, read_data, training_rows, whole_rows
+from moe_parallel.train.data import make_loaders, read_data
 from moe_parallel.train.flops import FlopCounter, peak_flops
-from moe_parallel.train.launch import refusing_together
-from moe_parallel.train.loop import train
+from moe_parallel.train.launch import refusing_together, set_timeout
+from moe_parallel.train.loop import Training
 from moe_parallel.train.metrics import Metrics
 from moe_parallel.train.model import name_model, prepare_model
 from moe_parallel.train.optimizer import AdamW, parameter_groups
 from moe_parallel.train.options import Options
+from moe_parallel.train.output import METRICS, OutputFolder, checkpoints, may_restart
+from moe_parallel.train.resume import Resume, check_same_run, find_checkpoint, identity, weights_digest
+from moe_parallel.train.saving import Saver, stop_requests
 from moe_parallel.train.stability import Stability
+
+SHARING_SECONDS = 65
 
 
 def run(options: Options, device: torch.device) -> None:
     now, folder = _agree_on_run(options)
-    with refusing_together():
-        name, adapter = name_model(options)
-        if dist.get_rank() == 0:
-            check_output_dir(folder, options.overwrite_output_dir, [name, options.adapter_name_or_path or name])
+    held, finished = None, False
+    try:
+        with refusing_together():
+            name, adapter = name_model(options)
+            if dist.get_rank() == 0:
+                held = OutputFolder(folder, options, [name, options.adapter_name_or_path or name])
+                held.check(options.named_checkpoint)
+        resume = _find_resume(options, folder, held)
+        now = datetime.fromisoformat(resume.saved["started"]) if resume.stored else now
+        _train(options, device, name, adapter, now, folder, held, resume)
+        finished = True
+    finally:
+        if held:
+            held.release(finished)
+
+
+def _train(
+    options: Options,
+    device: torch.device,
+    name: str,
+    adapter: Adapter | None,
+    now: datetime,
+    folder: Path,
+    held: OutputFolder | None,
+    resume: Resume,
+) -> None:
     data = read_data(options, name, now, device)
     prepared = prepare_model(options, name, adapter, device)
-    loader, held_out = _make_loaders(options, data, unwrap(prepared.model))
-    steps = options.max_steps or math.ceil(options.num_epochs * loader.steps_per_epoch)
+    loader, held_out = make_loaders(options, data, packing_obstacle(unwrap(prepared.model)))
     groups = parameter_groups(prepared.model, options.weight_decay, options.learning_rates)
+    with refusing_together():
+        weights = weights_digest(name) if dist.get_rank() == 0 else None
+    this_run = identity(options, prepared.model, gather(weights)[0], data.digest, loader.global_batch_size)
+    progress, unfit = check_same_run(resume, this_run, prepared.model, options)
+    by_epochs = math.ceil(options.num_epochs * loader.steps_per_epoch) - loader.steps_before(
+        progress.epoch, progress.row
+    )
+    steps = options.max_steps or progress.step + by_epochs
     _announce(options, prepared, loader, steps)
 
     model = fill(prepared, adapter)
+    if options.eos_token:
+        _stop_at(unwrap(model), data.tokenizer.eos_token_id)
     optimizer = AdamW(groups, options.peak_learning_rate, options.betas, options.seed)
+    stability = Stability(prepared.compute_dtype == torch.float16)
     # Ranks see different rows, so they get different dropout and router noise.
     torch.manual_seed(options.seed + dist.get_rank())
+    if resume.stored:
+        restore(model, resume.stored, optimizer, hyperparameters=False, skipped=unfit)
+        stability.restore(resume.saved["stability"])
+        notice(f"Resumed from {resume.stored.path}, after step {progress.step:,}.")
     if options.tf32 and device.type == "cuda":
         torch.set_float32_matmul_precision("high")
-    if dist.get_rank() == 0:
-        folder.mkdir(parents=True, exist_ok=True)
-    peak = peak_flops(device, prepared.compute_dtype)
-    metrics = Metrics(folder / "metrics.jsonl", steps, FlopCounter.of(model), peak, device)
-    train(
-        model, optimizer, loader, held_out, steps, options, Stability(prepared.compute_dtype == torch.float16), metrics
-    )
+    with refusing_together():
+        if held:
+            held.start(progress.step, resume.damaged)
+    set_timeout(model, options.ddp_timeout)
 
-    if options.save_model:
+    def describe() -> dict[str, Any]:
+        parts = {"progress": progress, "stability": stability, "options": options}
+        return {"started": now.isoformat(), "identity": this_run, **{k: asdict(part) for k, part in parts.items()}}
+
+    peak, history = peak_flops(device, prepared.compute_dtype), resume.stored and resume.stored.path / "run" / METRICS
+    metrics = Metrics(folder / METRICS, history, progress.step, steps, FlopCounter.of(model), peak, device)
+    training = Training(options, model, optimizer, loader, held_out, steps, progress, stability, device)
+    with stop_requests() as stop_request:  # one that comes during the export lets it finish
+        training.run(metrics, Saver(model, optimizer, data.tokenizer, folder, held, describe), stop_request)
         optimizer.state.clear()
-        if options.eos_token:
-            _stop_at(unwrap(model), data.tokenizer.eos_token_id)
-        # Not beside the merged model, where transformers would apply the adapter a second time.
-        if options.merge_lora:
-            save_pretrained(model, folder / "adapter", tokenizer=data.tokenizer)
-        dtype = getattr(torch, options.load_model_dtype)
-        save_pretrained(model, folder, merge_lora=options.merge_lora, tokenizer=data.tokenizer, dtype=dtype)
-        notice(f"Saved to {folder}.")
+        if options.save_model:
+            _export(options, model, data.tokenizer, folder)
+
+
+def _export(options: Options, model: Any, tokenizer: Any, folder: Path) -> None:
+    # Not beside the merged model, where transformers would apply the adapter a second time.
+    if options.merge_lora:
+        save_pretrained(model, folder / "adapter", tokenizer=tokenizer)
+    dtype = getattr(torch, options.load_model_dtype)
+    save_pretrained(model, folder, merge_lora=options.merge_lora, tokenizer=tokenizer, dtype=dtype)
+    notice(f"Saved to {folder}.")
 
 
 def _agree_on_run(options: Options) -> tuple[datetime, Path]:
     """Rank 0's clock and output folder hold for all."""
+    if may_restart() and options.save_steps and not options.output_dir:
+        raise UsageError("A run that torchrun restarts must find its checkpoints again. Give --output_dir.")
     now = datetime.now()
-    shared: list[Any] = [now, Path(options.output_dir or f"runs/{now:%Y%m%d-%H%M%S}-{os.getpid()}").expanduser()]
-    dist.broadcast_object_list(shared, src=0)
-    return shared[0], shared[1]
+    return gather((now, Path(options.output_dir or f"runs/{now:%Y%m%d-%H%M%S}-{os.getpid()}").expanduser()))[0]
 
 
-def _make_loaders(options: Options, data: Data, model: Any) -> tuple[Loader, Loader | None]:
-    obstacle = packing_obstacle(model)
-    if obstacle and options.packs == "bfd":
-        raise UsageError(
-            f"The model {obstacle}, so it cannot isolate the examples of a packed row. "
-            "Leave --packing out, or use --packing_strategy wrapped, which does not isolate them."
-        )
-    if obstacle and options.per_device_train_batch_size > 1 and not options.packing:
-        notice(f"The model {obstacle}, so a micro-batch is padded and not flattened into one row.")
+def _find_resume(options: Options, folder: Path, held: OutputFolder | None) -> Resume:
+    newest = held is not None and (held.restarted or options.resume_from_checkpoint is True)
+    newest, candidates = gather((newest, checkpoints(folder) if newest else []))[0]
+    if options.save_steps:
+        _require_shared(folder)
+    resume = find_checkpoint(candidates, options.named_checkpoint)
+    if newest and not resume.stored:
+        notice(f"{folder} has no checkpoint yet, so the run starts from the beginning.")
+    return resume
 
-    def loader(rows: Rows, accumulation: int, shuffle: bool) -> Loader:
-        sizes = options.per_device_train_batch_size, accumulation, dist.get_rank(), dist.get_world_size()
-        return Loader(rows, *sizes, shuffle, options.seed, flat=not obstacle)
 
-    rows = training_rows(data.training, options)
-    if options.packing:
-        share = data.training.lengths.sum() / (len(rows) * options.max_seq_length)
-        notice(
-            f"Packing with {options.packs}: {len(rows):,} rows of {options.max_seq_length:,} tokens, {share:.1%} full."
-        )
-    training = loader(rows, options.gradient_accumulation_steps, options.shuffle)
-    if data.evaluation is None:
-        return training, None
-    capacity = options.max_seq_length if options.packing and not obstacle else None
-    return training, loader(whole_rows(data.evaluation, capacity), 1, shuffle=False)
+def _require_shared(folder: Path) -> None:
+    """Refuse now, and not at the first checkpoint. A network file system may take a moment to show a new file."""
+    with refusing_together():
+        deadline = time.monotonic() + SHARING_SECONDS
+        while not (folder / LOCK).exists():
+            if time.monotonic() > deadline:
+                raise UsageError(f"Rank {dist.get_rank()} cannot see {folder}. Put --output_dir on a shared disk.")
+            time.sleep(0.5)
 
 
 def _stop_at(model: Any, token: int) -> None:

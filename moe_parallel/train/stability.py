@@ -1,6 +1,7 @@
 """Loss scaling for fp16, and what to do about a gradient that is not finite."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from moe_parallel.messages import UsageError, notice
 
@@ -21,6 +22,10 @@ class Stability:
     def __post_init__(self) -> None:
         if self.scales_loss:
             self.scale = INITIAL_SCALE
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        if saved["scales_loss"] == self.scales_loss:
+            self.scale, self.good_steps, self.bad_steps = saved["scale"], saved["good_steps"], saved["bad_steps"]
 
     def record(self, step: int, finite: bool) -> None:
         if finite:

@@ -76,12 +76,17 @@ def with_template(template):
             chat("a:Hi", "u:Q", "u:", {"role": "assistant", "content": "no", "weight": 0}, "a:<end>A", "u:R", "a:"),
             "<turn>«Hi<end>»<turn>Q<end><turn><end><turn>no<end><turn>«<end>A<end>»<turn>R<end><turn>«<end>»",
         ),
+        (
+            NO_SYSTEM,
+            chat("u:Q", {"role": "assistant", "tool_calls": [CALL]}, {"role": "tool", "content": [1, 2]}),
+            '<turn>Q<end><turn>«<tool_call>{"name": "add", "arguments": {"a": 1}}</tool_call><end>»<turn>[1, 2]<end>',
+        ),
         (NO_SYSTEM, chat("s:S", "u:Q", "a:A"), "<turn>S\n\nQ<end><turn>«A<end>»"),
         (NO_END_TOKEN, chat("u:Q", "a:A", "u:R", "a:B"), "user: Q\nassistant«: A»\nuser: R\nassistant«: B</s>»"),
         ("alpaca", chat("s:S", "u:Q", "a:A"), "<s>S\n\n### Instruction:\nQ\n\n### Response:\n«A</s>»\n\n"),
         ("chatml", chat("u:Q", "a:A"), "<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n«A<|im_end|></s>»"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_each_assistant_turn_and_its_end_token_is_trained(tmp_path, template, row, expected):
     assert read(write(tmp_path / "rows", [row]), tokenizer=with_template(template)) == [expected]
@@ -106,8 +111,10 @@ def test_what_a_template_drops_is_reported_or_refused(tmp_path):
     row = chat("s:S", "u:Q", {"role": "assistant", "content": "A", "reasoning_content": "T"}, tools=[TOOL])
     notes = tokenise(write(tmp_path / "rows", [row]), tokenizer=with_template(NO_SYSTEM)).report.notes
     assert [re.search("reasoning|tools|system", note)[0] for note in notes] == ["reasoning", "tools", "system"]
+    rows = [chat("u:Q", "a:<think>T</think>A", "u:R", "a:B"), chat("u:Q", "a:<think>T</think>A")]
+    assert [*tokenise(write(tmp_path / "rows", rows), tokenizer=with_template(REWRITING)).report.notes.values()] == [1]
     for template, row, message in [
-        (NO_SYSTEM, chat("u:Q", {"role": "assistant", "tool_calls": [CALL]}), "line 1: .*leaves out the tool calls"),
+        (NO_SYSTEM + "{# tool_calls #}", chat("u:Q", {"role": "assistant", "tool_calls": [CALL]}), "the tool calls"),
         (NO_SYSTEM, chat("u:Q", "s:S", "a:A"), "line 1: .*leaves out turn 2, the system's"),
         (MOVING, chat("u:Q", "u:R", "a:A"), "line 1: .*Roles must alternate"),
         ("{{ ''.__class__.__mro__[1].__subclasses__() }}", chat("u:Q", "a:A"), "unsafe"),

@@ -42,6 +42,9 @@ TURNS = "<turn>user\nQ<end>\n<turn>assistant\n«A<end>»\n"
             {},
             f"<s>03 Feb<turn>user\nP<end>\n<turn>assistant\nB<end>\n{TURNS}",
         ),
+        ({"instruction": None, "input": "Q", "response": "A"}, {}, f"<s>03 Feb{TURNS}"),
+        ({"instruction": "Q", "input": float("nan"), "output": "A"}, {}, f"<s>03 Feb{TURNS}"),
+        ({"conversations": {"from": ["human", "gpt"], "value": ["Q", "A"]}}, {}, f"<s>03 Feb{TURNS}"),
         ({"input_ids": [0, 2, 3], "labels": [-100, -100, 3]}, {}, "<s><turn>«<end>»"),
         ({"input_ids": [0, 2, 3], "completion_mask": [0, 1, 1], "text": "T"}, {}, "<s>«<turn><end>»"),
         ({"input_ids": [2, 3, 1], "attention_mask": [1, 1, 0]}, {}, "«<turn><end>»"),
@@ -51,7 +54,9 @@ def test_each_shape_trains_on_its_response_and_end_token(tmp_path, row, settings
     assert read(write(tmp_path / "rows", [row]), **settings) == [expected]
 
 
-@pytest.mark.parametrize("column", [{"seq_lengths": [2, 1]}, {"position_ids": [0, 1, 0]}])
+@pytest.mark.parametrize(
+    "column", [{"seq_lengths": [2, 1]}, {"position_ids": [0, 1, 0]}, {"attention_mask": [1, 1, 2]}]
+)
 def test_a_row_that_is_packed_already_comes_apart(tmp_path, column):
     assert read(write(tmp_path / "rows", [{"input_ids": [0, 2, 3], **column}])) == ["«<s><turn>»", "«<end>»"]
 
@@ -68,7 +73,10 @@ def test_a_row_that_is_packed_already_comes_apart(tmp_path, column):
         (b'{"body": "a", "title": "b"}', "the columns are body, title.*--columns"),
         (b'{"prompt": "a", "completion": null, "text": "a"}', "completion is empty"),
         (b'{"text": ["a"]}', "text is a list"),
-        (b'{"prompt": "a", "completion": NaN}', "completion is a float"),
+        (b'{"prompt": "a", "completion": NaN}', "completion is empty"),
+        (b'{"prompt": "a", "completion": "b", "label": false}', "label is false"),
+        (b'{"text": "a", "Text": "b"}', "two columns are named text"),
+        (json.dumps(chat({"role": "assistant", "content": "a", "train_detail": [1]})).encode(), "train_detail"),
         (b'{"prompt": "\\ud800", "completion": "b"}', "surrogate"),
         (b'{"prompt": "a", "completion": "b", "system": "c"}', "leaves out the system"),
         (b'{"prompt": "a", "completion": "b", "messages": []}', "could be read as.*--columns messages=messages"),

@@ -93,7 +93,10 @@ TEXTS = [
     ("a.jsonl", JSON),
     ("a.jsonl", JSON + '{}\n{"question": null, "answer": ""}\n'),
     ("a.jsonl", "[" + JSON.replace("\n", ",\n") + "]"),
+    ("a.json", json.dumps({"version": 1, "data": ROWS}, indent=1)),
+    ("a.json", JSON.replace('", "answer', '",\n "answer')),
     ("a.csv", CSV),
+    ("a.csv", f"Text\n{CSV}"),
     ("a.csv", f"Export, 2024\n,\n{CSV},\n,,\n"),
     ("a.csv", "sep=;\n" + table(ROWS, delimiter=";")),
     ("a.csv", table(ROWS, delimiter="\t", quoting=csv.QUOTE_ALL)),
@@ -118,8 +121,13 @@ def test_a_spreadsheets_own_formats_are_read(tmp_path, capsys):
 
 
 def test_plain_text_has_an_example_on_each_line(tmp_path):
-    (tmp_path / "a.txt").write_text("text\n\n[1] b, c\n")
-    assert read(tmp_path / "a.txt") == ["<s>«text</s>»", "<s>«[1] b, c</s>»"]
+    (tmp_path / "a.txt").write_text("Text, or not\n\n[1] b, c\n")
+    assert read(tmp_path / "a.txt") == ["<s>«Text, or not</s>»", "<s>«[1] b, c</s>»"]
+
+
+def test_a_tsv_file_may_have_no_quoting(tmp_path):
+    (tmp_path / "a.tsv").write_text('prompt\tcompletion\n"a\tb\nc"\td\n')
+    assert read(tmp_path / "a.tsv") == ['<s>"a«b</s>»', '<s>c"«d</s>»']
 
 
 def test_an_array_is_read_alike_wherever_its_blocks_end(tmp_path, monkeypatch):
@@ -159,6 +167,7 @@ def test_several_files_a_glob_and_a_folder_are_read_in_order(tmp_path):
     first, second = write(tmp_path / "a [1].jsonl", ROWS[:1]), tmp_path / "b.csv"
     second.write_text(table(ROWS[1:]))
     assert read(first, second) == read(f"{first},{second}") == read(tmp_path / "*") == read(tmp_path) == EXPECTED
+    (tmp_path / "dangling.parquet").symlink_to(tmp_path / "absent")
     with pytest.raises(UsageError, match="does not exist"):
         read(tmp_path / "*.parquet")
 
@@ -168,13 +177,15 @@ def test_a_data_set_gives_the_split_that_is_asked_for(tmp_path, monkeypatch):
     datasets.DatasetDict(splits).save_to_disk(tmp_path / "saved")
     (repository := tmp_path / "repository").mkdir()
     for split, dataset in splits.items():
-        dataset.to_parquet(repository / f"{split}.parquet")
+        dataset.to_parquet(repository / f"{split.title()}set.parquet")
     for folder in (tmp_path / "saved", repository):
         assert (read(folder), read(f"{folder}:test")) == (EXPECTED, EXPECTED[1:])
     with pytest.raises(UsageError, match=r"no split dev.*train or test"):
         read(f"{tmp_path}/saved:dev")
 
     asked, load = [], datasets.load_dataset
+    for split in splits:
+        (repository / f"{split.title()}set.parquet").rename(repository / f"{split}.parquet")
     monkeypatch.setattr(
         datasets, "load_dataset", lambda *name, **options: asked.append(name) or load(str(repository), **options)
     )

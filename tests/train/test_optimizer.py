@@ -8,9 +8,9 @@ from moe_parallel import Layout, UsageError, load_model
 from moe_parallel.data.loader import Loader
 from moe_parallel.data.packing import Unpacked
 from moe_parallel.shards import local
-from moe_parallel.train.loop import train_step
 from moe_parallel.train.optimizer import AdamW, parameter_groups
 from moe_parallel.train.stability import GROWTH_INTERVAL, INITIAL_SCALE, PATIENCE, Stability
+from moe_parallel.train.step import train_step
 from tests import models
 from tests.kernels.test_backends import require
 from tests.ranks import on_ranks

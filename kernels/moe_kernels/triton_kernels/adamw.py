@@ -21,7 +21,10 @@ def adamw_step(
     divisor: Tensor | None,
     seed: int,
 ) -> None:
-    """`tensors` are the flat weight, first moment, second moment and gradient. The gradient is divided by `divisor`."""
+    """`tensors` are the flat weight, first moment, second moment and gradient.
+
+    The gradient is divided by `divisor`. If that is NaN, nothing is written.
+    """
     scalars = {
         "decay": lr * weight_decay,
         "step_size": lr / (1 - betas[0] ** step),
@@ -81,7 +84,9 @@ def _adamw(
     mask = at < size
     g = _widen(tl.load(grad + at, mask=mask, other=0))
     if divisor is not None:
-        g /= tl.load(divisor)
+        by = tl.load(divisor)
+        g /= by
+        mask &= by == by
     m, v = _widen(tl.load(average + at, mask=mask, other=0)), _widen(tl.load(square + at, mask=mask, other=0))
     m += rate1 * (g - m)
     v += rate2 * (g * g - v)

@@ -1,0 +1,131 @@
+"""`moe-parallel export`: a model or an adapter from a checkpoint, or a merged model, in one process.
+
+Weights are read as they are written, and never kept.
+"""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft.utils import CONFIG_NAME
+from torch import Tensor
+
+from moe_parallel.adapters.prepare import add_adapters
+from moe_parallel.checkpoint.adapter import load_adapter, open_adapter, read_adapter_config
+from moe_parallel.checkpoint.build import build_empty, materialize, retype
+from moe_parallel.checkpoint.export import MAX_SHARD_BYTES, save_pretrained, write_model
+from moe_parallel.checkpoint.folder import Stored
+from moe_parallel.checkpoint.load import LoadPlan, plan_load, read_box
+from moe_parallel.checkpoint.merge import merged_tensors, with_deltas
+from moe_parallel.checkpoint.origin import remember
+from moe_parallel.checkpoint.source import Checkpoint, read_config, read_generation_config, read_tokenizer
+from moe_parallel.checkpoint.state import WEIGHTS, misfits
+from moe_parallel.checkpoint.wrapped import saved_copies
+from moe_parallel.checkpoint.writer import check_output_dir
+from moe_parallel.messages import UsageError, notice, some
+from moe_parallel.shards import Box
+
+_CPU = torch.device("cpu")
+
+
+def export_merged(adapter_name: str, base: str | None, folder: Path, overwrite: bool) -> None:
+    """The merged model has its base's dtype."""
+    adapter = open_adapter(adapter_name)
+    base = base or adapter.base_model()
+    check_output_dir(folder, overwrite, [adapter_name, base])
+    model = _build(base)
+
+    def adapt() -> Any:
+        adapted = add_adapters(model, adapter.config, as_stock=True)
+        load_adapter(adapted, adapter, _CPU)
+        return adapted
+
+    _write(model, plan_load(model, Checkpoint(base)), folder, read_tokenizer(adapter_name), adapt=adapt)
+
+
+def export_checkpoint(path: Path, base: str | None, folder: Path, overwrite: bool, merge_lora: bool) -> None:
+    stored, run = Stored(path), str(path / "run")
+    source = base or stored.state["source"]
+    check_output_dir(folder, overwrite, [str(path), source or str(path)])
+    if not Path(run, "config.json").exists():
+        raise UsageError(f"{path} is not of a transformers model. Open it with load_checkpoint.")
+    model, tokenizer = _build(run), read_tokenizer(run)
+    model.name_or_path = model.config.name_or_path = source
+    if not Path(run, CONFIG_NAME).exists():
+        if merge_lora:
+            raise UsageError(f"--merge_lora is set, but {path} has no adapter. Leave it out.")
+        _write(model, _plan_base(model, stored, source, named=base is not None), folder, tokenizer, stored=stored)
+        return
+
+    def adapt() -> Any:
+        adapted = add_adapters(model, read_adapter_config(run), as_stock=True)
+        adapted.adapter_keys = stored.state["adapter_keys"]
+        if problems := misfits(adapted, stored):
+            raise UsageError(f"{path} does not fit its own config: {some(problems.values(), 2)}. Use load_checkpoint.")
+        for name, tensor in model.state_dict(keep_vars=True).items():
+            if WEIGHTS + name in stored.tensors:
+                materialize(tensor, _CPU)
+                retype(tensor, stored.empty(WEIGHTS + name, "meta").dtype)
+                tensor.detach().copy_(stored.read(WEIGHTS + name))
+        return adapted
+
+    if merge_lora:
+        _write(model, _plan_base(model, stored, source, named=True), folder, tokenizer, adapt=adapt)
+    else:
+        save_pretrained(adapt(), folder, tokenizer=tokenizer)
+
+
+def _build(name: str) -> Any:
+    config = read_config(name)
+    model = build_empty(config, config.dtype or torch.float32)
+    read_generation_config(model, name)
+    return model
+
+
+def _plan_base(model: Any, stored: Stored, source: str | None, named: bool) -> LoadPlan | None:
+    """The base gives the frozen weights and the keys' format. A checkpoint with every weight can do without it."""
+    whole = all(
+        stored.tensors.get(WEIGHTS + name, {}).get("shape") == list(p.shape) for name, p in model.named_parameters()
+    )
+    try:
+        return plan_load(model, Checkpoint(source or "?"))
+    except UsageError as error:
+        if named or not whole:
+            raise UsageError(f"The export needs the base model. Give --model_name_or_path. {error}") from error
+        notice(f"The base model {source} cannot be used, so the export has transformers' keys, and only its tensors.")
+        return None
+
+
+def _write(
+    model: Any,
+    plan: LoadPlan | None,
+    folder: Path,
+    tokenizer: Any,
+    stored: Stored | None = None,
+    adapt: Callable[[], Any] | None = None,
+) -> None:
+    """Each tensor comes from `stored` if that has it, and else from the base, with the adapter's delta added."""
+    aliases = model.state_dict(keep_vars=True)
+    in_base = {aliases[name]: name for name in plan.names} if plan else {}
+    in_checkpoint = {t: WEIGHTS + name for name, t in aliases.items() if stored and WEIGHTS + name in stored.tensors}
+    dtypes = {name: tensor.dtype for name, tensor in aliases.items()}
+    if plan:
+        remember(model, plan.origin)
+    else:
+        model.name_or_path = ""
+    adapted = adapt() if adapt else None
+    tensors, copies = (merged_tensors(adapted), saved_copies(adapted)) if adapted else (aliases, {})
+
+    def fetch(name: str, box: Box | None) -> Tensor:
+        tensor = tensors[name]
+        box = box or Box.whole(tensor.shape)
+        if stored and aliases[name] in in_checkpoint:
+            return stored.read(in_checkpoint[aliases[name]], box).to(dtypes[name])
+        if not plan or name in copies or (isinstance(tensor, torch.nn.Parameter) and not tensor.is_meta):
+            return tensor.detach()[box.index()].to(dtypes[name], copy=True)
+        return read_box(model, plan.origin, in_base[aliases[name]], box, torch.empty(box.shape, dtype=dtypes[name]))
+
+    write_model(
+        model, tensors, with_deltas(adapted, fetch) if adapted else fetch, dtypes, folder, tokenizer, MAX_SHARD_BYTES
+    )

@@ -1,0 +1,128 @@
+"""Finding the checkpoint to resume from, and telling whether the run is still the same run."""
+
+import dataclasses
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+import xxhash
+
+from moe_parallel.checkpoint.folder import DamagedCheckpoint, Stored
+from moe_parallel.checkpoint.source import Checkpoint
+from moe_parallel.checkpoint.state import misfits
+from moe_parallel.checkpoint.values import decode
+from moe_parallel.checkpoint.wrapped import is_adapted, unwrap
+from moe_parallel.experts.lora import ADAPTER
+from moe_parallel.messages import UsageError, notice, some
+from moe_parallel.train.options import Options
+
+_ORDER_OF_THE_DATA = ("max_seq_length", "packing", "packing_strategy", "shuffle", "seed", "eval_fraction")
+_FOLLOWED = ("learning_rate", "learning_rates", "lr_scheduler_type", "num_warmup_steps", "weight_decay", "betas")
+_FOLLOWED += ("max_grad_norm", "router_aux_loss_coef", "lora_dropout")  # type: ignore[assignment]
+_SAMPLED_TENSORS = 256
+
+
+@dataclass
+class Progress:
+    step: int = 0  # how many are done
+    epoch: int = 0
+    row: int = 0  # the next, in that epoch's order
+    updates: int = 0  # steps that were not skipped
+
+
+@dataclass(frozen=True)
+class Resume:
+    stored: Stored | None = None
+    damaged: list[Path] = field(default_factory=list)  # newer ones, which were passed over
+
+    @property
+    def saved(self) -> dict[str, Any]:
+        """What the run put into the checkpoint beside the model and the optimizer."""
+        return decode(self.stored.state["extra"]) if self.stored else {}
+
+
+def find_checkpoint(candidates: list[Path], named: Path | None) -> Resume:
+    """Open the first of `candidates` that is whole, or else the `named` one. All ranks call this."""
+    problems: dict[Path, DamagedCheckpoint] = {}
+    for path in [*candidates, *filter(None, [named])]:
+        try:
+            resume = Resume(Stored(path), list(problems))
+        except DamagedCheckpoint as error:
+            if path == named:
+                raise
+            problems[path] = error
+            continue
+        if not isinstance(resume.saved, dict) or "identity" not in resume.saved:
+            raise UsageError(f"{path} is from a loop of your own. Make a model of it with moe-parallel export.")
+        for problem in problems.values():
+            notice(f"warning: {str(problem).rpartition('. ')[0]}. The run falls back to {path.name}.")
+        return resume
+    if problems:
+        raise UsageError(f"No checkpoint is whole. {str(problems[candidates[0]]).rpartition('. ')[0]}. Remove them.")
+    return Resume()
+
+
+def identity(options: Options, model: Any, weights: str, data: str, global_batch: int) -> dict[str, dict[str, Any]]:
+    """What makes a run the same run, by topic. `weights` and `data` are digests."""
+    base = unwrap(model)
+    config = json.loads(base.config.to_json_string())
+    shape = {k: v for k, v in config.items() if k not in ("transformers_version", "architectures") and k[0] != "_"}
+    lora = base.peft_config[ADAPTER] if is_adapted(model) else None
+    return {
+        "model": {"weights": weights, "--load_model_dtype": options.load_model_dtype, **shape},
+        "LoRA shape": {
+            "--use_lora": lora is not None,
+            **{flag: getattr(lora, name, None) for flag, name in (("--lora_r", "r"), ("--lora_alpha", "lora_alpha"))},
+            "--use_rslora": getattr(lora, "use_rslora", None),
+        },
+        "data": {"tokens": data, **{f"--{name}": getattr(options, name) for name in _ORDER_OF_THE_DATA}},
+        "global batch": {"rows": global_batch},
+    }
+
+
+def weights_digest(source: str) -> str:
+    """Of the start of a spread of tensors: enough to tell two models apart, wherever their files lie."""
+    checkpoint, digest = Checkpoint(source), xxhash.xxh3_64()
+    keys = sorted(checkpoint.files)
+    for key in keys[:: -(-len(keys) // _SAMPLED_TENSORS)]:
+        with checkpoint.open(checkpoint.files[key]) as opened:
+            start = opened.get_slice(key)[:1] if checkpoint.shape(key) else opened.get_tensor(key)
+            digest.update(key.encode() + start.flatten()[:4096].contiguous().view(torch.uint8).numpy().tobytes())
+    return digest.hexdigest()
+
+
+def check_same_run(
+    resume: Resume, now: dict[str, dict[str, Any]], model: Any, options: Options
+) -> tuple[Progress, set[str]]:
+    """Return where the run goes on, and the weights that cannot be taken from the checkpoint."""
+    if resume.stored is None:
+        return Progress(), set()
+    saved, changes = resume.saved, {}
+    for topic, before in saved["identity"].items():
+        # A setting that only one release of transformers knows is no change.
+        if changed := [name for name in before if now[topic].get(name, before[name]) != before[name]]:
+            changes[topic] = some((_change(name, before[name], now[topic][name]) for name in changed), 3)
+    if (unfit := misfits(model, resume.stored)) and not changes.keys() & {"model", "LoRA shape"}:
+        changes["LoRA shape" if is_adapted(model) else "set of trained weights"] = some(unfit.values(), 1)
+    progress = Progress(**saved["progress"])
+    if changes:
+        listed = "; ".join(f"the {topic} has changed ({how})" for topic, how in changes.items())
+        if not options.resume_despite_changes:
+            raise UsageError(
+                f"Since {resume.stored.path} was saved, {listed}. Undo that, or pass --resume_despite_changes. "
+                + "The global batch is the per-device batch times accumulation times ranks."
+                * ("global batch" in changes)
+            )
+        notice(f"warning: {listed}." + f" These weights start anew: {some(unfit)}." * bool(unfit))
+        if "data" in changes:
+            progress = dataclasses.replace(progress, row=0)
+    for name in _FOLLOWED:
+        if (before := saved["options"].get(name)) != getattr(options, name):
+            notice(f"--{name} was {before}, and is {getattr(options, name)} from here on.")
+    return progress, set(unfit)
+
+
+def _change(name: str, before: Any, now: Any) -> str:
+    return f"its {name} differ" if name in ("weights", "tokens") else f"{name} was {before} and is {now}"

@@ -1,0 +1,76 @@
+"""When a run saves: every so many steps, and when it is told to stop."""
+
+import contextlib
+import os
+import shutil
+import signal
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from moe_parallel.checkpoint.folder import Writing
+from moe_parallel.checkpoint.state import start_saving
+from moe_parallel.messages import notice
+from moe_parallel.train.launch import STOP_SIGNALS, refusing_together
+from moe_parallel.train.output import METRICS, OutputFolder
+
+
+@dataclass
+class Saver:
+    """All ranks call every method. A checkpoint is written while the next steps train."""
+
+    model: Any
+    optimizer: Any
+    tokenizer: Any
+    folder: Path
+    held: OutputFolder | None  # on rank 0
+    describe: Callable[[], dict[str, Any]]  # the run's own state, as it is now
+    writing: Writing | None = None
+
+    @property
+    def busy(self) -> bool:
+        return self.writing is not None and self.writing.busy
+
+    def save(self, step: int) -> None:
+        self.finish()
+        path = self.folder / f"checkpoint-{step}"
+        self.writing = start_saving(self.model, path, self.optimizer, None, self.describe(), self._add_files, True)
+
+    def finish(self) -> None:
+        if self.writing is None:
+            return
+        writing, self.writing = self.writing, None
+        writing.finish()
+        notice(f"Saved {writing.path}.")
+        with refusing_together():
+            if self.held:
+                self.held.prune()
+
+    def _add_files(self, folder: Path) -> None:
+        shutil.copyfile(self.folder / METRICS, folder / METRICS)
+        if self.tokenizer is not None:
+            self.tokenizer.save_pretrained(folder)
+
+
+@contextlib.contextmanager
+def stop_requests() -> Iterator[Callable[[], int]]:
+    """Yield a function that returns the signal that has asked this rank to stop, or 0."""
+    received: list[int] = []
+    parent = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
+
+    def note(number: int, frame: Any) -> None:
+        if number == signal.SIGINT and number in received:
+            os._exit(128 + number)
+        received.append(number)
+
+    def requested() -> int:
+        # torchrun dies of a signal that it was not told to pass on, and its ranks would train on unseen.
+        return received[0] if received else signal.SIGHUP if parent not in (None, os.getppid()) else 0
+
+    previous = {number: signal.signal(number, note) for number in STOP_SIGNALS}
+    try:
+        yield requested
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
