@@ -32,12 +32,15 @@ setup(
     ],
     extras_require={
         "triton": ["triton"],
+        "tensorboard": ["tensorboard"],
+        "wandb": ["wandb"],
         "megablocks": ["stanford-stk"],
         "dev": [
             "triton",
             "stanford-stk",
             "pytest",
             "pytest-xdist",
+            "tensorboard",
             "ruff",
             "mypy",
             "types-psutil",

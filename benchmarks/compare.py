@@ -1,10 +1,11 @@
-"""Train with moe_parallel and with its peer in turn, on the same rows, and print their speed and memory.
+"""Train with moe_parallel and with its peers in turn, on the same rows, and print their speed and memory.
 
-    python benchmarks/compare.py [--data_path FILE] [--help]
+    python benchmarks/compare.py [--help]
 
 Each contender gets fresh processes. Rounds interleave them, so that a change in the machine's speed reaches all.
 """
 
+import dataclasses
 import json
 import os
 import statistics
@@ -16,74 +17,115 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from moe_parallel.data.files import SAMPLE
-from moe_parallel.data.formats import Encoder
-from settings import CONTENDERS, Settings
+import torch
+from settings import CHECKPOINTED, OURS, Settings
+from shapes import SHAPES, save_shape
 
 from moe_parallel import flags
-from moe_parallel.checkpoint.source import read_config, read_tokenizer
+from moe_parallel.checkpoint.source import read_config
 from moe_parallel.cli import CPU_ALLOCATOR_SETTINGS
-from moe_parallel.data.examples import load_examples
 from moe_parallel.messages import UsageError, notice
+from moe_parallel.train.data import read_data
+from moe_parallel.train.options import DEFAULT_MODEL, Options
+
+Results = dict[str, list[dict[str, Any]]]  # each contender's rounds
 
 
-def make_rows(settings: Settings) -> np.ndarray:
-    """Join the file's examples, over again if they are too few, and cut them into [steps, ranks, tokens]."""
-    name = settings.model_name_or_path
-    vocab_size = read_config(name).get_text_config().vocab_size
-    encoder = Encoder(read_tokenizer(name), vocab_size, settings.response_template, datetime(2026, 1, 1))
-    examples = load_examples(Path(settings.data_path or SAMPLE), encoder, 2**20)
-    stream = np.concatenate([example.input_ids for example in examples])
-    return np.resize(stream, (settings.warmup_steps + settings.steps, settings.ranks, settings.tokens))
+def make_rows(settings: Settings, tokenised_for: str) -> list[list[list[int]]]:
+    """The input ids and labels of every row of every step: the first examples, or all joined and cut to length."""
+    options = Options(data_path=settings.data_path, max_seq_length=2**20)
+    examples = read_data(options, tokenised_for, datetime(2026, 1, 1)).examples
+    count = (settings.warmup_steps + settings.steps) * settings.ranks * (settings.rows or 1)
+    vocab_size = read_config(settings.model_name_or_path).get_text_config().vocab_size
+    if settings.rows:
+        rows = [(e.input_ids, e.labels) for e in (examples[index % len(examples)] for index in range(count))]
+    else:
+        stream = np.concatenate([example.input_ids for example in examples])
+        rows = [(row, row) for row in np.resize(stream, (count, settings.tokens))]
+    return [[np.where(part < 0, part, part % vocab_size).tolist() for part in row] for row in rows]
 
 
-def measure(contender: str, settings: Settings, folder: Path) -> dict[str, Any]:
+def measure(contender: str, settings: Settings, folder: Path) -> dict[str, Any] | None:
+    """None if a peer cannot run like this, as when it runs out of memory."""
+    (folder / "settings.json").write_text(json.dumps(dataclasses.asdict(settings)))
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    worker = [str(Path(__file__).with_name("worker.py")), contender, str(folder), *sys.argv[1:]]
-    # The peer gets our allocator settings too.
+    worker = [str(Path(__file__).with_name("worker.py")), contender, str(folder)]
+    # The peers get our allocator settings too.
     environment = {**CPU_ALLOCATOR_SETTINGS, **os.environ}
     command = [*launcher, f"--nproc-per-node={settings.ranks}", *worker]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    if done.returncode:
+    if done.returncode and contender == OURS:
         sys.exit(f"{done.stderr}\nerror: {contender} failed.")
+    if done.returncode:
+        reasons = [line for line in done.stderr.splitlines() if "Error" in line or line.startswith("error")]
+        notice(f"{contender} ({settings.peer_setting}) failed: {(reasons or ['it was killed'])[0][:300]}")
+        return None
     return json.loads((folder / "result.json").read_text())
 
 
-def report(results: dict[str, list[dict[str, Any]]], settings: Settings) -> None:
-    ours = results["moe_parallel"][0]
+def best_for_the_peer(settings: Settings, folder: Path) -> Any:
+    speeds = {}
+    for setting in ("grouped_mm", "eager", "compiled"):
+        if result := measure(CHECKPOINTED, dataclasses.replace(settings, peer_setting=setting), folder):
+            speeds[setting] = statistics.median(result["speeds"])
+    print("The peer's settings, in tokens/s: " + ", ".join(f"{name} {speed:,.0f}" for name, speed in speeds.items()))
+    return max(speeds, key=speeds.__getitem__, default="grouped_mm")
+
+
+def report(results: Results, settings: Settings, name: str) -> None:
+    ours = results[OURS][0]
     peak = max(run["peak_flops"] for runs in results.values() for run in runs)
+    size = f"{settings.rows} examples" if settings.rows else f"{settings.tokens} tokens"
     print(
-        f"{settings.model_name_or_path}, {settings.layers} layers, {'LoRA' if settings.lora else 'full'}, "
-        f"{ours['dtype']}, {settings.ranks} ranks of {settings.tokens} tokens on {ours['device']}. "
+        f"\n{name}, {settings.layers} layers, {'LoRA' if settings.lora else 'full'}, {ours['dtype']}, "
+        f"{settings.ranks} ranks of {size} on {ours['device']}. The peers run {settings.peer_setting}. "
         f"Measured matmul peak of all ranks: {peak / 1e9:,.0f} GFLOP/s.\n"
     )
     print(
         "| | tokens/s | peak GiB a rank | our speed over its | our memory over its | share of peak | first, last loss |"
     )
     print("|---|---|---|---|---|---|---|")
-    seconds = {name: statistics.median(s for run in runs for s in run["seconds"]) for name, runs in results.items()}
-    memory = {name: max(run["peak_bytes"] for run in runs) for name, runs in results.items()}
+    speed = {
+        name: statistics.median(s for run in runs for s in run["speeds"]) for name, runs in results.items() if runs
+    }
+    memory = {name: max(run["peak_bytes"] for run in runs) for name, runs in results.items() if runs}
     for name, runs in results.items():
+        if not runs:
+            print(f"| {name} | failed | | | | | |")
+            continue
         print(
-            f"| {name} | {settings.ranks * settings.tokens / seconds[name]:,.0f} | {memory[name] / 2**30:.2f} "
-            f"| {seconds[name] / seconds['moe_parallel']:.2f} | {memory['moe_parallel'] / memory[name]:.2f} "
-            f"| {ours['flops'] / seconds[name] / peak:.0%} | {runs[0]['losses'][0]:.4f}, {runs[0]['losses'][-1]:.4f} |"
+            f"| {name} | {speed[name]:,.0f} | {memory[name] / 2**30:.2f} | {speed[OURS] / speed[name]:.2f} "
+            f"| {memory[OURS] / memory[name]:.2f} | {ours['flops_per_token'] * speed[name] / peak:.0%} "
+            f"| {runs[0]['losses'][0]:.4f}, {runs[0]['losses'][-1]:.4f} |",
+            flush=True,
         )
+
+
+def compare(settings: Settings, folder: Path) -> None:
+    name = tokenised_for = settings.model_name_or_path
+    if name in SHAPES:
+        save_shape(name, settings.layers, settings.shrink or (1 if torch.cuda.is_available() else 4), folder / name)
+        settings, tokenised_for = dataclasses.replace(settings, model_name_or_path=str(folder / name)), DEFAULT_MODEL
+    tokens = settings.tokens
+    for multiple in ["1"] if settings.rows else " ".join(settings.multiples or "124").replace(",", " ").split():
+        settings = dataclasses.replace(settings, tokens=tokens * int(multiple))
+        (folder / "rows.json").write_text(json.dumps(make_rows(settings, tokenised_for)))
+        if settings.peer_setting == "best":
+            settings = dataclasses.replace(settings, peer_setting=best_for_the_peer(settings, folder))
+        results: Results = {contender: [] for contender in settings.contenders}
+        for number in range(settings.rounds):
+            for contender, runs in results.items():
+                notice(f"Round {number + 1} of {settings.rounds}: {contender}")
+                runs.extend(filter(None, [measure(contender, settings, folder)]))
+        report(results, settings, name)
 
 
 def main() -> None:
     if "--help" in sys.argv:
         print(flags.help_text(Settings, "python benchmarks/compare.py"))
         return
-    settings = flags.parse(Settings, sys.argv[1:])
-    results: dict[str, list[dict[str, Any]]] = {name: [] for name in CONTENDERS}
     with tempfile.TemporaryDirectory() as folder:
-        np.save(Path(folder, "rows.npy"), make_rows(settings))
-        for number in range(settings.rounds):
-            for name in CONTENDERS:
-                notice(f"Round {number + 1} of {settings.rounds}: {name}")
-                results[name].append(measure(name, settings, Path(folder)))
-    report(results, settings)
+        compare(flags.parse(Settings, sys.argv[1:]), Path(folder))
 
 
 if __name__ == "__main__":

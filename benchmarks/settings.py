@@ -1,4 +1,4 @@
-"""What the benchmark can be asked for."""
+"""What the benchmark can be asked for, and its contenders."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -6,23 +6,39 @@ from typing import Literal
 from moe_parallel.flags import flag
 from moe_parallel.train.options import DEFAULT_MODEL
 
-CONTENDERS = ("moe_parallel", "peer, gradient checkpointing", "peer, no checkpointing")
+OURS = "moe_parallel"
+CHECKPOINTED, UNCHECKPOINTED, PLAIN_FSDP = "peer", "peer, no checkpointing", "plain FSDP2"
 
 
 @dataclass(frozen=True)
 class Settings:
-    """Compare the speed and memory of moe_parallel with those of its peer."""
+    """Compare the speed and memory of moe_parallel with those of its peers."""
 
-    model_name_or_path: str = flag(DEFAULT_MODEL, "A model on the hub, or its folder.", group="benchmark")
+    model_name_or_path: str = flag(
+        DEFAULT_MODEL, "A model on the hub or its folder, or mixtral or qwen3 for random weights.", group="benchmark"
+    )
     layers: int = flag(6, "Keep the model's first layers.", least=1)
+    shrink: int | None = flag(
+        None, "Divide the widths and vocabulary of mixtral or qwen3 by this. By default 1 on a GPU, and 4 on a CPU."
+    )
     dtype: Literal["auto", "bfloat16", "float32"] = flag(
         "auto", "Of every contender. auto is bfloat16 where the device has instructions for it, and else float32."
     )
     lora: bool = flag(False, "Train adapters of rank 16 on the attention and the experts, beside PEFT under FSDP2.")
-    data_path: str | None = flag(None, "Any file that training reads. By default the bundled sample.")
-    response_template: str = flag("### Response", "As in training. Here every token is a target.")
+    torch_compile: bool = flag(False, "Compile our layers.")
+    data_path: tuple[str, ...] | None = flag(None, "Anything that training reads. By default the bundled sample.")
     ranks: int = flag(2, "Processes, which is also the expert degree.", least=1)
-    tokens: int = flag(1024, "In each rank's row.", least=2)
+    tokens: int = flag(1024, "In each rank's row, with every token a target.", least=2)
+    multiples: tuple[str, ...] | None = flag(None, "Measure at these multiples of the tokens. By default 1 2 4.")
+    rows: int | None = flag(None, "In place of full rows: this many examples a rank, which the peers pad.", least=1)
+    peer_setting: Literal["best", "grouped_mm", "eager", "compiled"] = flag(
+        "best", "transformers' experts, or grouped_mm with compiled layers. best tries each first."
+    )
     warmup_steps: int = flag(2, "Steps that are not timed.", least=0)
-    steps: int = flag(4, "Timed steps in each round.", least=1)
-    rounds: int = flag(2, "How often each contender runs.", least=1)
+    steps: int = flag(3, "Timed steps in each round.", least=1)
+    rounds: int = flag(3, "How often each contender runs.", least=1)
+
+    @property
+    def contenders(self) -> list[str]:
+        """Under LoRA the peer is plain FSDP2 itself."""
+        return [OURS, CHECKPOINTED, UNCHECKPOINTED, *([] if self.lora else [PLAIN_FSDP])]

@@ -1,6 +1,7 @@
 """One rank of one contender. compare.py starts it."""
 
 import contextlib
+import gc
 import json
 import sys
 import time
@@ -12,26 +13,31 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from peft import LoraConfig, get_peft_model
-from settings import Settings
+from settings import OURS, PLAIN_FSDP, UNCHECKPOINTED, Settings
 from torch import Tensor
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers import AutoModelForCausalLM
 from transformers.distributed import DistributedConfig
 
-from moe_parallel import Layout, clip_grad_norm_, flags, load_model
+from moe_parallel import Layout, clip_grad_norm_, load_model
 from moe_parallel.checkpoint.build import truncate
 from moe_parallel.checkpoint.source import read_config
-from moe_parallel.data.loader import Step
+from moe_parallel.data.examples import Example
+from moe_parallel.data.loader import Loader, collate
+from moe_parallel.data.packing import Unpacked
 from moe_parallel.devices import default_compute_dtype
 from moe_parallel.parallel.layers import find_layers
 from moe_parallel.train.flops import FlopCounter, measure_matmul
 from moe_parallel.train.launch import run_rank
+from moe_parallel.train.loss import model_inputs
 from moe_parallel.train.optimizer import AdamW, parameter_groups
 from moe_parallel.train.step import train_step
 
 LEARNING_RATE = 1e-5
 
-Contender = tuple[Any, Callable[[Tensor], float]]  # the model, and a function that trains it on a row
+Contender = tuple[
+    Any, Callable[[list[Example]], float]
+]  # the model, and a function that takes a step on all ranks' rows
 
 
 def lora_config(settings: Settings) -> Any:
@@ -41,30 +47,36 @@ def lora_config(settings: Settings) -> Any:
     )
 
 
-def ours(settings: Settings, dtype: torch.dtype) -> Contender:
+def ours(settings: Settings, dtype: torch.dtype, longest: int) -> Contender:
     """The step of the training script, with its defaults."""
-    name, layout = settings.model_name_or_path, Layout(expert=settings.ranks)
-    model = load_model(name, layout, dtype=dtype, num_layers=settings.layers, peft_config=lora_config(settings))
+    size = settings.rows or 1
+    options: Any = {
+        "num_layers": settings.layers,
+        "max_tokens": size * longest,
+        "torch_compile": settings.torch_compile,
+    }
+    layout, config = Layout(expert=settings.ranks), lora_config(settings)
+    model = load_model(settings.model_name_or_path, layout, dtype=dtype, peft_config=config, **options)
     optimizer = AdamW(parameter_groups(model, 0.01), LEARNING_RATE, (0.9, 0.999), seed=0)
-    lengths, targets = [settings.tokens] * settings.ranks, (settings.tokens - 1) * settings.ranks
 
-    def step(row: Tensor) -> float:
-        return train_step(model, optimizer, Step([{"input_ids": row, "labels": row}], lengths, targets), 0.0, 1.0)[
-            "loss"
-        ]
+    def step(rows: list[Example]) -> float:
+        loader = Loader(Unpacked(rows), size, 1, dist.get_rank(), settings.ranks, shuffle=False, seed=0)
+        return train_step(model, optimizer, next(iter(loader)), 0.0, 1.0)["loss"]
 
     return model, step
 
 
-def peer(settings: Settings, dtype: torch.dtype, device: torch.device, checkpointing: bool) -> Contender:
-    """transformers' grouped matmul and torch's fused AdamW, under its own expert parallelism and FSDP2.
+def peer(name: str, settings: Settings, dtype: torch.dtype, device: torch.device) -> Contender:
+    """transformers with torch's fused AdamW, under its own expert parallelism and FSDP2, or under FSDP2 alone.
 
-    That takes no LoRA on experts, so with adapters the peer is PEFT under FSDP2 alone.
+    Its expert parallelism takes no LoRA on experts, so with adapters the peer is PEFT under FSDP2 alone.
     """
+    checkpointing, plain_fsdp = name != UNCHECKPOINTED, settings.lora or name == PLAIN_FSDP
     config = read_config(settings.model_name_or_path)
     truncate(config, settings.layers)
-    options = {"config": config, "dtype": dtype, "experts_implementation": "grouped_mm"}
-    if not settings.lora:
+    experts = "eager" if settings.peer_setting == "eager" else "grouped_mm"
+    options = {"config": config, "dtype": dtype, "experts_implementation": experts}
+    if not plain_fsdp and settings.ranks > 1:
         sizes = {"fsdp_size": settings.ranks, "ep_size": settings.ranks}
         options["distributed_config"] = DistributedConfig(**sizes, ep_implementation="all_to_all")
     model = AutoModelForCausalLM.from_pretrained(settings.model_name_or_path, **options).train()
@@ -72,10 +84,16 @@ def peer(settings: Settings, dtype: torch.dtype, device: torch.device, checkpoin
         model.gradient_checkpointing_enable()
     if settings.lora:
         model = get_peft_model(model, lora_config(settings))
-        # The run without checkpointing spends memory on speed, so it does not gather its weights twice either.
-        for layer in find_layers(model):
+    for layer in find_layers(model):
+        if settings.peer_setting == "compiled":
+            layer.forward = torch.compile(layer.forward)
+        if plain_fsdp:
+            # The run without checkpointing spends memory on speed, so it does not gather its weights twice either.
             fully_shard(layer, mp_policy=MixedPrecisionPolicy(dtype), reshard_after_forward=checkpointing)
+    if plain_fsdp:
         fully_shard(model, mp_policy=MixedPrecisionPolicy(dtype))
+    elif settings.ranks == 1:
+        model.to(device)
     # A fused update takes tensors of one mesh. torch's own clipping fails on two, so the peer borrows ours.
     by_mesh: dict[Any, list[Tensor]] = {}
     for parameter in model.parameters():
@@ -83,9 +101,11 @@ def peer(settings: Settings, dtype: torch.dtype, device: torch.device, checkpoin
             by_mesh.setdefault(getattr(parameter, "device_mesh", None), []).append(parameter)
     optimizer = torch.optim.AdamW([{"params": group} for group in by_mesh.values()], LEARNING_RATE, fused=True)
 
-    def step(row: Tensor) -> float:
-        row = row.to(device)
-        loss = model(input_ids=row, labels=row, use_cache=False).loss
+    def step(rows: list[Example]) -> float:
+        # Padding is on the right, so the peer needs no mask, and its attention takes the causal fast path.
+        batch = model_inputs(collate(rows[dist.get_rank() :: settings.ranks]))
+        targets = sum(row.num_targets for row in rows) / settings.ranks
+        loss = model(**{k: t.to(device) for k, t in batch.items()}, num_items_in_batch=targets, use_cache=False).loss
         loss.backward()
         clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
@@ -111,33 +131,36 @@ def peak_memory(device: torch.device) -> int:
 
 
 def work(device: torch.device) -> None:
-    name, folder, settings = sys.argv[1], Path(sys.argv[2]), flags.parse(Settings, sys.argv[3:])
+    name, folder = sys.argv[1], Path(sys.argv[2])
+    settings = Settings(**json.loads((folder / "settings.json").read_text()))
+    rows = [Example(*map(np.array, row)) for row in json.loads((folder / "rows.json").read_text())]
     dtype = (
         default_compute_dtype(device, torch.bfloat16) if settings.dtype == "auto" else getattr(torch, settings.dtype)
     )
     dist.barrier()
-    peak_flops = torch.tensor(measure_matmul(device, dtype, seconds=2), device=device)
+    peak_flops = torch.tensor(measure_matmul(device, dtype, seconds=1), device=device)
     dist.all_reduce(peak_flops)
-    model, step = ours(settings, dtype) if name == "moe_parallel" else peer(settings, dtype, device, "gradient" in name)
-    flops = FlopCounter.of(model).count([settings.tokens] * settings.ranks, (settings.tokens - 1) * settings.ranks)
+    model, step = ours(settings, dtype, max(map(len, rows))) if name == OURS else peer(name, settings, dtype, device)
+    flops = FlopCounter.of(model).count(list(map(len, rows)), sum(row.num_targets for row in rows))
 
+    gc.freeze()
     reset_peak_memory(device)
-    seconds, losses = [], []
-    for row in torch.tensor(np.load(folder / "rows.npy"))[:, dist.get_rank(), None].long():
+    speeds, losses, size = [], [], settings.ranks * (settings.rows or 1)
+    for first in range(0, len(rows), size):
         start = time.perf_counter()
-        losses.append(step(row))
+        losses.append(step(rows[first : first + size]))
         torch.get_device_module(device.type).synchronize()
         dist.barrier()
-        seconds.append(time.perf_counter() - start)
+        speeds.append(sum(map(len, rows[first : first + size])) / (time.perf_counter() - start))
     peak_bytes = torch.tensor(peak_memory(device), device=device)
     dist.all_reduce(peak_bytes, dist.ReduceOp.MAX)
 
     if dist.get_rank() == 0:
         result = {
-            "seconds": seconds[settings.warmup_steps :],
+            "speeds": speeds[settings.warmup_steps :],
             "losses": losses,
             "peak_bytes": int(peak_bytes),
-            "flops": flops,
+            "flops_per_token": flops / sum(map(len, rows)),
             "peak_flops": float(peak_flops),
             "dtype": str(dtype).removeprefix("torch."),
             "device": torch.cuda.get_device_name()

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+from collections.abc import Iterator
 from datetime import timedelta
 from pathlib import Path
 
@@ -13,7 +14,7 @@ import torch.distributed as dist
 from moe_parallel.messages import UsageError
 
 # Ranks wait for one that is downloading a model or writing it out, which can outlast NCCL's 10 minutes.
-_TIMEOUT = timedelta(hours=2)
+TIMEOUT = timedelta(hours=2)
 _CPU_INSTRUCTIONS = {
     torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"),
     torch.float16: ("avx512_fp16", "amx_fp16", "fp16_arith"),
@@ -61,7 +62,7 @@ def join_process_group(
             rank=int(os.environ.get("RANK", 0)) if rank is None else rank,
             world_size=size,
             store=store,
-            timeout=_TIMEOUT,
+            timeout=TIMEOUT,
             device_id=None if device.type == "cpu" else device,
         )
     for name, given, actual in (("rank", rank, dist.get_rank()), ("world_size", world_size, dist.get_world_size())):
@@ -98,8 +99,19 @@ def free_memory(device: torch.device) -> int:
     """Bytes. On a CPU, what is free within the container's limit."""
     if device.type != "cpu":
         return torch.get_device_module(device.type).mem_get_info(device)[0]
-    free = psutil.virtual_memory().available
-    for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-        with contextlib.suppress(OSError, ValueError):
-            free = min(free, int(Path(limit).read_text()))
-    return free
+    return min(psutil.virtual_memory().available, *_room_in_control_groups(), 2**62)
+
+
+def _room_in_control_groups() -> Iterator[int]:
+    """A limit may be on any group above this process's. Cached files can be dropped, so they count as free."""
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            if controllers not in ("", "memory"):
+                continue
+            limit, used = ("memory.limit_in_bytes", "total_rss") if controllers else ("memory.max", "anon")
+            for name in (Path(group), *Path(group).parents):
+                folder = Path(f"/sys/fs/cgroup/{controllers}/{name}")
+                with contextlib.suppress(OSError, ValueError, KeyError):
+                    usage = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                    yield int((folder / limit).read_text()) - int(usage[used])

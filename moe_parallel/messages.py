@@ -21,12 +21,15 @@ def is_main_process() -> bool:
 
 def notice(message: str) -> None:
     if is_main_process():
-        with contextlib.suppress(BrokenPipeError):
+        with contextlib.suppress(OSError):
             print(message, file=sys.stderr, flush=True)
 
 
-def warn(message: str) -> None:
-    if is_main_process():
+def warn(message: str, every_rank: bool = False) -> None:
+    """`every_rank` is for what may befall any rank alone."""
+    if every_rank and not is_main_process():
+        message = f"Rank {os.environ['RANK']}: {message}"
+    if every_rank or is_main_process():
         warnings.warn(message, MoeParallelWarning, stacklevel=3)
 
 

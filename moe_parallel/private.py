@@ -1,32 +1,45 @@
 """Every use of a private torch or transformers API. tests/test_private.py fails when one of them moves."""
 
+import logging
 from datetime import timedelta
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed import DeviceMesh, ProcessGroup
-from torch.distributed import _functional_collectives as functional_collectives
+from torch._dynamo import exc as dynamo_errors
+from torch.distributed import (
+    DeviceMesh,
+    ProcessGroup,
+    _functional_collectives,  # noqa: F401 - it registers the operations
+)
 from torch.distributed._composable.contract import REGISTRY_KEY, RegistryItem
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp._fully_shard import _fsdp_common
 from torch.distributed.tensor import Shard
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers.utils import output_capturing
 
 __all__ = ["TorchDispatchMode"]
 
 FSDP_TAKES_A_MESH_PER_PARAMETER = hasattr(_fsdp_common, "ShardPlacementResult")
+COMPILE_ERRORS = (dynamo_errors.TorchDynamoException, dynamo_errors.FailOnRecompileLimitHit)
+# These passes would move the exchanges away from the work that hides them.
+INDUCTOR_OPTIONS: dict[str, Any] = {"reorder_for_peak_memory": False, "reorder_for_locality": False}
+OUTPUT_COLLECTOR = output_capturing._active_collector
 
 
-def all_to_all(tensor: Tensor, receive: list[int], send: list[int], group: ProcessGroup) -> Tensor:
+def start_all_to_all(tensor: Tensor, receive: list[int], send: list[int], group: ProcessGroup) -> Tensor:
     """A functional collective, which the compiler can see and order. So is `all_reduce`."""
-    sent = torch.ops._c10d_functional.all_to_all_single(tensor.contiguous(), receive, send, group.group_name)
-    return functional_collectives.wait_tensor(sent)
+    return torch.ops._c10d_functional.all_to_all_single(tensor.contiguous(), receive, send, group.group_name)
+
+
+def wait(tensor: Tensor) -> Tensor:
+    return torch.ops._c10d_functional.wait_tensor(tensor)
 
 
 def all_reduce(tensor: Tensor, group: ProcessGroup) -> Tensor:
     summed = torch.ops._c10d_functional.all_reduce(tensor.contiguous(), "sum", group.group_name)
-    return functional_collectives.wait_tensor(summed)
+    return wait(summed)
 
 
 def gloo_timeout(group: ProcessGroup) -> timedelta:
@@ -37,6 +50,25 @@ def gloo_timeout(group: ProcessGroup) -> timedelta:
 def assume(condition: Any) -> None:
     """Tell the compiler a fact about sizes that depend on data."""
     torch._check(condition)
+
+
+def compiler_settings() -> Any:
+    """A context in which dynamo takes sizes that depend on data, and transformers' use of context variables."""
+    names = (
+        "capture_scalar_outputs",
+        "capture_dynamic_output_shape_ops",
+        "skip_fwd_side_effects_in_bwd_under_checkpoint",
+    )
+    logging.getLogger("torch.utils.checkpoint").addFilter(_is_news)
+    return torch._dynamo.config.patch(dict.fromkeys(names, True))
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    return "Detected that context_fn" not in record.getMessage()
+
+
+def mark_dynamic(tensor: Tensor, dim: int) -> None:
+    torch._dynamo.maybe_mark_dynamic(tensor, dim)
 
 
 def describe_operation(operation: Any) -> tuple[str, list[str], bool]:

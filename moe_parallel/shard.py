@@ -27,7 +27,7 @@ from moe_parallel.experts.placement import place
 from moe_parallel.layout import Layout, build_flat_mesh, build_meshes, experts_per_rank, resolve
 from moe_parallel.messages import UsageError, either, some, warn
 from moe_parallel.parallel.fsdp import apply_fsdp
-from moe_parallel.parallel.recompute import apply_recompute
+from moe_parallel.parallel.speed import Choice, Speed, apply_speed
 from moe_parallel.parallel.unreduced import watch_first_step
 
 PathLike = str | os.PathLike[str]
@@ -133,6 +133,8 @@ def parallelize(
     compute_dtype: torch.dtype | None = None,
     experts_backend: str = "auto",
     activation_checkpointing: str = "auto",
+    max_tokens: int | None = None,
+    torch_compile: bool = False,
     device_type: str | None = None,
 ) -> Any:
     """Shard a model that you built, in place, and return it ready to train.
@@ -143,12 +145,16 @@ def parallelize(
             with no instructions for it.
         experts_backend: the named backend runs, or the call is refused.
         activation_checkpointing: "auto", "selective", "full" or "none".
+        max_tokens: the most in one rank's micro-batch. With it, "auto" is the fastest mode that fits, and FSDP2 keeps
+            the weights gathered until the backward if there is room. Without it, "auto" is "selective".
+        torch_compile: compile each layer as one graph. Do not compile the model yourself as well.
         device_type: by default "cuda" if there is a GPU.
     """
     _require_unsharded(model)
     device = join_process_group(device_type)
     source = _prepare_meta_weights(model, checkpoint_name_or_path)
-    return fill(shard_unloaded(model, source, layout, device, compute_dtype, experts_backend, activation_checkpointing))
+    speed = Speed(activation_checkpointing, torch_compile, max_tokens)
+    return fill(shard_unloaded(model, source, layout, device, compute_dtype, experts_backend, speed))
 
 
 def load_model(
@@ -163,6 +169,8 @@ def load_model(
     num_layers: int | None = None,
     experts_backend: str = "auto",
     activation_checkpointing: str = "auto",
+    max_tokens: int | None = None,
+    torch_compile: bool = False,
     device_type: str | None = None,
 ) -> Any:
     """Load a causal language model from the hub or a folder, sharded and ready to train. No rank holds all of it.
@@ -183,9 +191,8 @@ def load_model(
     adapter = None if adapter_name_or_path is None else open_adapter(str(adapter_name_or_path))
     if adapter or peft_config is not None:
         model = add_adapters(model, adapter.config if adapter else peft_config, as_stock=adapter is not None)
-    prepared = shard_unloaded(
-        model, str(name), layout, device, compute_dtype, experts_backend, activation_checkpointing
-    )
+    speed = Speed(activation_checkpointing, torch_compile, max_tokens)
+    prepared = shard_unloaded(model, str(name), layout, device, compute_dtype, experts_backend, speed)
     return fill(prepared, adapter)
 
 
@@ -198,6 +205,7 @@ class Prepared:
     layout: Layout
     device: torch.device
     compute_dtype: torch.dtype
+    choice: Choice
 
 
 def build_model(name: PathLike, dtype: torch.dtype, attn_implementation: str | None, num_layers: int | None) -> Any:
@@ -235,7 +243,7 @@ def shard_unloaded(
     device: torch.device,
     compute_dtype: torch.dtype | None,
     experts_backend: str,
-    activation_checkpointing: str,
+    speed: Speed,
     strict_backend: bool = True,
 ) -> Prepared:
     experts = find_experts(model)
@@ -263,12 +271,12 @@ def shard_unloaded(
     for parameter in model.parameters():
         if parameter.requires_grad and (wide_adapters or parameter.dtype == torch.float16):
             retype(parameter, torch.float32)
-    apply_recompute(unwrap(model), activation_checkpointing)
     apply_fsdp(model, meshes, compute_dtype, {parameter for parameter in model.parameters() if parameter in float32})
     if unwrap(model) is not model and hasattr(model, "generate"):
         register_fsdp_forward_method(model, "generate")  # PEFT's goes past the root's forward, which gathers the head
     watch_first_step(unwrap(model))
-    return Prepared(model, source, layout, device, compute_dtype)
+    choice = apply_speed(model, unwrap(model), speed, device, compute_dtype, layout.expert or 1)
+    return Prepared(model, source, layout, device, compute_dtype, choice)
 
 
 def _claim_experts(model: nn.Module, names: Iterable[str], backend: str, mesh: DeviceMesh) -> list[ShardedExperts]:

@@ -84,6 +84,21 @@ def test_a_signal_to_the_self_started_launcher_saves_and_exits(saved, tmp_path, 
 
 
 @pytest.mark.slow
+def test_a_lone_torchrun_restarts_its_run_and_its_death_stops_the_ranks(saved, tmp_path):
+    job = ["--model_name_or_path", saved("mixtral"), "--expert_degree=2", "--max_steps=99999", "--save_steps=2"]
+    job += ["--output_dir=out", "--overwrite_output_dir"]
+    launcher = subprocess.Popen([*TORCHRUN, *LOCAL, "--max-restarts=1", SCRIPT, *job], **PIPES)
+    steps = (json.loads(line)["step"] for line in launcher.stdout)
+    assert 6 in steps
+    psutil.Process(launcher.pid).children()[0].children()[-1].kill()
+    assert 60 in steps
+    launcher.send_signal(signal.SIGUSR1)
+    notices = launcher.communicate(timeout=300)[1]
+    assert "Resumed from" in notices
+    assert "Stopped by SIGTERM" in notices
+
+
+@pytest.mark.slow
 def test_twenty_kills_under_max_restarts_change_nothing(saved, tmp_path):
     """Every other kill waits for a checkpoint that is half written."""
     write_rows(tmp_path / "data.json")
@@ -185,10 +200,10 @@ def test_the_example_runs(saved):
 @pytest.mark.slow
 @pytest.mark.parametrize("lora", [False, True])
 def test_the_benchmarks_contenders_start_at_one_loss(saved, lora):
-    small = [f"--lora={lora}", "--tokens=32", "--steps=1", "--rounds=1", "--dtype=float32"]
+    small = [f"--lora={lora}", "--tokens=32", "--steps=1", "--rounds=1", "--multiples=1", "--peer_setting=eager"]
     done = finish(sys.executable, str(ROOT / "benchmarks/compare.py"), "--model_name_or_path", saved("mixtral"), *small)
-    rows = [line.split("|") for line in done.stdout.splitlines() if line.startswith(("| moe", "| peer"))]
-    assert len(rows) == 3, done.stderr
+    rows = [line.split("|") for line in done.stdout.splitlines() if line.startswith(("| moe", "| peer", "| plain"))]
+    assert len(rows) == 4 - lora, done.stderr
     assert len({row[-2].split(",")[0] for row in rows}) == 1
 
 

@@ -1,18 +1,17 @@
 """`load_model` and the training step give the loss, norm and gradients of one process, at every layout."""
 
-import importlib
-
 import pytest
 import torch
 import torch.distributed as dist
 
+from moe_kernels import passes
 from moe_parallel import Layout, clip_grad_norm_, load_model, parallelize, private
 from moe_parallel.checkpoint.wrapped import unwrap
 from moe_parallel.data.loader import Loader, collate, share_out
 from moe_parallel.data.packing import Unpacked
+from moe_parallel.experts import module
 from moe_parallel.experts.find import find_experts
 from moe_parallel.messages import MoeParallelWarning
-from moe_parallel.parallel.layers import find_layers
 from moe_parallel.parallel.packed import packing_obstacle
 from moe_parallel.train.step import accumulate_gradients
 from tests.models import FAMILIES
@@ -64,10 +63,30 @@ def check(ranks, folder, layout, change=None, **options):
         assert_same_steps(actual, expected)
 
 
-@pytest.mark.parametrize(("ranks", "layout"), LAYOUTS, ids=layout_id)
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    ("family", "ranks", "layout"),
+    [
+        # The quick run takes each layout on one family, in turn.
+        pytest.param(family, *layout, marks=[pytest.mark.slow] * bool((place - number) % len(FAMILIES)))
+        for place, layout in enumerate(LAYOUTS)
+        for number, family in enumerate(FAMILIES)
+    ],
+    ids=layout_id,
+)
 def test_every_layout_matches_one_process(saved, family, ranks, layout):
     check(ranks, saved(family), layout)
+
+
+def train_overlapped(*args, **options):
+    module.OVERLAPPING_DEVICES = ("cpu",)
+    return train(*args, **options)
+
+
+@pytest.mark.parametrize(("family", "ranks", "mode"), [("qwen2", 4, "selective"), ("granite", 2, "full")])
+def test_the_schedule_of_a_gpu_matches(saved, family, ranks, mode):
+    expected = reference_steps(load_plain(saved(family)), EXAMPLES, ROWS_PER_STEP)
+    for actual in on_ranks(ranks, train_overlapped, saved(family), Layout(), activation_checkpointing=mode):
+        assert_same_steps(actual, expected)
 
 
 @pytest.mark.parametrize("mode", ["full", "none"])
@@ -88,8 +107,8 @@ def test_experts_of_another_form_train_under_plain_fsdp(saved, name):
 
 def route_to_the_first_experts(model):
     """Every token picks experts 0 and 1, so the other ranks receive nothing and their experts idle."""
-    for module in find_experts(model).values():
-        module.register_forward_pre_hook(lambda _, args: (args[0], torch.arange(2).expand_as(args[1]), args[2]))
+    for experts in find_experts(model).values():
+        experts.register_forward_pre_hook(lambda _, args: (args[0], torch.arange(2).expand_as(args[1]), args[2]))
 
 
 @pytest.mark.parametrize(("ranks", "degree"), [(2, 2), (4, 2), (4, 4)])
@@ -130,31 +149,6 @@ def test_replicas_that_cannot_be_sharded_are_reduced_and_named(saved, old_torch)
         assert_same_steps(actual, expected)
 
 
-def train_compiled(folder, mode, backend):
-    model = load_model(folder, Layout(expert=2), dtype=torch.float32, activation_checkpointing=mode)
-    # transformers' attention sets and resets a context variable.
-    torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
-    for layer in find_layers(model):
-        layer.forward = torch.compile(layer.forward, fullgraph=True, dynamic=True, backend=backend)
-    return our_steps(model, make_examples(36)), torch._dynamo.utils.counters["stats"]["unique_graphs"]
-
-
-@pytest.mark.parametrize(
-    ("family", "mode", "backend"),
-    [
-        ("mixtral", "selective", "aot_eager"),
-        pytest.param("qwen2", "none", "aot_eager", marks=pytest.mark.slow),
-        pytest.param("qwen3", "selective", "aot_eager", marks=pytest.mark.slow),
-        pytest.param("granite", "selective", "inductor", marks=pytest.mark.slow),
-    ],
-)
-def test_layers_compile_whole(saved, family, mode, backend):
-    expected = reference_steps(load_plain(saved(family)), make_examples(36), ROWS_PER_STEP)
-    for actual, graphs in on_ranks(4, train_compiled, saved(family), mode, backend):
-        assert_same_steps(actual, expected)
-        assert graphs == (2 if family == "qwen3" else 1)
-
-
 @pytest.mark.parametrize(("family", "ranks", "degree"), [("mixtral", 1, 1), ("granite", 3, 3), ("qwen3", 4, 2)])
 def test_the_auxiliary_loss_is_that_of_transformers_over_each_micro_batch(saved, family, ranks, degree):
     values = []
@@ -189,14 +183,13 @@ def test_parallelize_takes_a_model_that_the_user_built(saved, on_meta):
 
 
 def train_with_fault(folder, fault):
-    module = importlib.import_module("moe_parallel.experts.module")
-    right = module.expert_mlp
-    module.expert_mlp = {
-        "unscaled": lambda *args, **options: right(*args, **options | {"gradient_scale": 1.0}),
-        "detached": lambda x, index, weight, *args, **options: right(
-            x, index, weight.detach() + 0 * weight, *args, **options
-        ),
-    }[fault]
+    right, unpack = module.parallel_expert_mlp, passes.unpack_experts
+    if fault == "unscaled":
+        passes.unpack_experts = lambda experts, backend, scale: unpack(experts, backend, 1.0)
+    else:
+        module.parallel_expert_mlp = lambda x, index, weight, *rest: right(
+            x, index, weight.detach() + 0 * weight, *rest
+        )
     return train(folder, Layout(expert=2))
 
 

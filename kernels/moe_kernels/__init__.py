@@ -5,7 +5,7 @@ from moe_kernels.choice import BACKEND_NAMES, BackendUnavailableError, choose_ba
 from moe_kernels.interface import Experts, LoRA, Projection
 from moe_kernels.op import expert_mlp
 from moe_kernels.reference import reference_mlp
-from moe_kernels.rows import sum_rows, take_rows
+from moe_kernels.rows import sum_rows
 
 __all__ = [
     "ACTIVATIONS",
@@ -18,5 +18,4 @@ __all__ = [
     "expert_mlp",
     "reference_mlp",
     "sum_rows",
-    "take_rows",
 ]

@@ -34,9 +34,11 @@ class Block(Protocol):
         """Add each row to `total[token]`, deterministically."""
 
 
-def forward(blocks: Iterable[Block], x: Tensor, pairs: Pairs, experts: Experts, saved: Saved | None) -> Tensor:
+def forward(
+    blocks: Iterable[Block], x: Tensor, pairs: Pairs, experts: Experts, saved: Saved | None, output: bool
+) -> Tensor:
     up, down = experts.up, experts.down
-    out = _accumulator(x)
+    out = _accumulator(x if output else x[:0])
     for block in blocks:
         token, weight = pairs.token[block.span], pairs.weight[block.span]
         rows = x.index_select(0, token)
@@ -49,17 +51,19 @@ def forward(blocks: Iterable[Block], x: Tensor, pairs: Pairs, experts: Experts, 
             pre = block.matmul(thin * up.lora.scale, up.lora.b.mT, add_to=pre)
             if saved:
                 saved.up_thin[block.span] = thin
-        if saved and len(pre) == len(saved.pre):
-            fill(saved.pre, pre)
-        elif saved:
-            saved.pre[block.span] = pre
+        if saved:
+            _store(saved.pre, block.span, pre)
 
+        if not (output or down.lora):
+            continue
         hidden = fused.activate(pre, None if down.lora else weight, experts.activation)
         if down.lora:
             thin = block.matmul(_masked(hidden, _mask(hidden, down.lora, pairs, block, 1)), down.lora.a.mT)
             if saved:
                 saved.down_thin[block.span] = thin
             hidden *= weight[:, None]
+        if not output:
+            continue
         rows = block.matmul(hidden, down.weight.mT)
         if down.lora:
             rows = block.matmul(fused.weighted(thin, weight * down.lora.scale), down.lora.b.mT, add_to=rows)
@@ -79,7 +83,7 @@ def backward(
     wanted: Collection[str],
 ) -> dict[str, Tensor]:
     up, down = experts.up, experts.down
-    grads = empty_gradients(pairs, experts, wanted)
+    grads = empty_gradients(pairs, experts, saved, wanted)
     if "x" in wanted:
         grads["x"] = _accumulator(x)
     reaches_up = any(not name.startswith("down.") for name in wanted)
@@ -90,9 +94,13 @@ def backward(
 
         mask = _mask(pre[:, : down.weight.shape[2]], down.lora, pairs, block, 1)
         grad_thin = _thin_gradient(block, grad_rows, down.lora)
-        if reaches_up:
+        if saved.grad_pre is not None:
+            hidden, grad_pre = fused.activate(pre, weight, experts.activation), saved.grad_pre[block.span]
+        elif reaches_up:
             unweighted = _input_gradient(block, grad_rows, grad_thin, down, mask)
             hidden, grad_pre, grad_weight = fused.activate_backward(pre, unweighted, weight, experts.activation)
+            if "pre" in wanted:
+                _store(grads["pre"], block.span, grad_pre)
             if "routing" in wanted:
                 if down.bias is not None:
                     grad_weight += (grad_rows * block.pick(down.bias)).sum(-1)
@@ -117,10 +125,17 @@ def backward(
     return grads
 
 
-def empty_gradients(pairs: Pairs, experts: Experts, wanted: Collection[str]) -> dict[str, Tensor]:
+def empty_gradients(pairs: Pairs, experts: Experts, saved: Saved, wanted: Collection[str]) -> dict[str, Tensor]:
     """Unwritten room for the wanted gradients, but for that of x."""
-    tensors = {"routing": pairs.weight, **experts.tensors()}
+    tensors = {"routing": pairs.weight, "pre": saved.pre, **experts.tensors()}
     return {name: tensor.new_empty(tensor.shape) for name, tensor in tensors.items() if name in wanted}
+
+
+def _store(total: Tensor, span: slice, rows: Tensor) -> None:
+    if len(rows) == len(total):
+        fill(total, rows)
+    else:
+        total[span] = rows
 
 
 def _thin_gradient(block: Block, grad: Tensor, lora: LoRA | None) -> Tensor | None:

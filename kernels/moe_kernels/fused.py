@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from moe_kernels.activations import ACTIVATIONS
-from moe_kernels.rows import sum_by_bags
+from moe_kernels.rows import sum_rows
 
 
 @functools.cache
@@ -60,7 +60,7 @@ def add_rows(total: Tensor, rows: Tensor, slot: Tensor, top_k: int) -> None:
 
         rowwise.combine(total, rows, slot, top_k, add=True)
     else:
-        total += sum_by_bags(rows, slot // top_k, len(total))
+        total += sum_rows(rows, slot // top_k, len(total))
 
 
 def weighted(rows: Tensor, weight: Tensor) -> Tensor:

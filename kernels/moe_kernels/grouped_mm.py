@@ -12,8 +12,8 @@ from moe_kernels.blocks import MixedBlock, mixed_blocks, most_rows, padded
 from moe_kernels.interface import Experts, Pairs, Saved
 
 
-def forward(x: Tensor, pairs: Pairs, experts: Experts, saved: Saved | None) -> Tensor:
-    return blockwise.forward(_blocks(pairs, experts, x.dtype), x, pairs, experts, saved)
+def forward(x: Tensor, pairs: Pairs, experts: Experts, saved: Saved | None, output: bool = True) -> Tensor:
+    return blockwise.forward(_blocks(pairs, experts, x.dtype), x, pairs, experts, saved, output)
 
 
 def backward(

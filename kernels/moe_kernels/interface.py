@@ -79,19 +79,23 @@ class Saved(NamedTuple):
     pre: Tensor  # [P, U] the pre-activation
     up_thin: Tensor  # [P, R] dropout(x) @ a.T, with R = 0 if there is no adapter
     down_thin: Tensor  # [P, R] dropout(activation) @ a.T
+    grad_pre: Tensor | None = None  # [P, U] if an earlier backward has returned it, as "pre"
 
 
 class Backend(Protocol):
     """A backend is a module with these two functions. Both compute in the dtype of `x`."""
 
-    def forward(self, x: Tensor, pairs: Pairs, experts: Experts, saved: Saved | None) -> Tensor:
-        """Return the weighted sum of each token's expert outputs, [T, H], and fill in `saved` if it is given."""
+    def forward(self, x: Tensor, pairs: Pairs, experts: Experts, saved: Saved | None, output: bool = True) -> Tensor:
+        """Return the weighted sum of each token's expert outputs, [T, H], and fill in `saved` if it is given.
+
+        Without `output`, only `saved` is made, with no down projection, and the result has no meaning.
+        """
 
     def backward(
         self, grad: Tensor, x: Tensor, pairs: Pairs, experts: Experts, saved: Saved, wanted: Collection[str]
     ) -> dict[str, Tensor]:
         """Return the `wanted` gradients, and compute no others.
 
-        The names are "x" ([T, H]), "routing" ([P], fp32) and those of `Experts.tensors`. Each gradient has its
-        tensor's dtype, and is zero for an expert with no pairs.
+        The names are "x" ([T, H]), "routing" ([P], fp32), "pre" ([P, U]) and those of `Experts.tensors`. Each gradient
+        has its tensor's dtype, and is zero for an expert with no pairs.
         """

@@ -25,8 +25,8 @@ except ImportError:  # it needs a compiled extension, which recent CUDA releases
 BLOCK = 128
 
 
-def forward(x: Tensor, pairs: Pairs, experts: Experts, saved: Saved | None) -> Tensor:
-    return blockwise.forward(mixed_blocks(SparseBlock, pairs, experts), x, pairs, experts, saved)
+def forward(x: Tensor, pairs: Pairs, experts: Experts, saved: Saved | None, output: bool = True) -> Tensor:
+    return blockwise.forward(mixed_blocks(SparseBlock, pairs, experts), x, pairs, experts, saved, output)
 
 
 def backward(

@@ -17,8 +17,8 @@ from moe_kernels.blocks import MixedBlock, mixed_blocks
 from moe_kernels.interface import Experts, Pairs, Saved
 
 
-def forward(x: Tensor, pairs: Pairs, experts: Experts, saved: Saved | None) -> Tensor:
-    return blockwise.forward(mixed_blocks(ScatterBlock, pairs, experts), x, pairs, experts, saved)
+def forward(x: Tensor, pairs: Pairs, experts: Experts, saved: Saved | None, output: bool = True) -> Tensor:
+    return blockwise.forward(mixed_blocks(ScatterBlock, pairs, experts), x, pairs, experts, saved, output)
 
 
 def backward(

@@ -60,12 +60,12 @@ class TritonBlock(MixedBlock):
         return out
 
 
-def forward(x: Tensor, pairs: Pairs, experts: Experts, saved: Saved | None) -> Tensor:
+def forward(x: Tensor, pairs: Pairs, experts: Experts, saved: Saved | None, output: bool = True) -> Tensor:
     blocks = list(mixed_blocks(TritonBlock, pairs, experts))
     if not _is_fused(experts):
-        return blockwise.forward(blocks, x, pairs, experts, saved)
+        return blockwise.forward(blocks, x, pairs, experts, saved, output)
     (up, up_a, up_b), (down, down_a, down_b) = _operands(experts.up, x.dtype), _operands(experts.down, x.dtype)
-    out = _total(x, blocks)
+    out = _total(x if output else x[:0], blocks)
     for block, token, weight in _with_routing(blocks, pairs):
         up_thin = None if up_a is None else block.project(x, token, up_a, True)
         hidden = x.new_empty(len(token), down.shape[2])
@@ -75,9 +75,10 @@ def forward(x: Tensor, pairs: Pairs, experts: Experts, saved: Saved | None) -> T
             "project_up", len(token), down.shape[2], up, True, **inputs, **outputs, ACTIVATION=experts.activation
         )
         down_thin = None if down_a is None else block.project(hidden, None, down_a, True)
-        rows = block.project(hidden, None, down, True, (down_thin, down_b), weight)
-        rowwise.combine(out, rows, block.slot, pairs.top_k, add=block.span.start > 0)
-        for kept, thin in zip(saved[1:], (up_thin, down_thin), strict=True) if saved else ():
+        if output:
+            rows = block.project(hidden, None, down, True, (down_thin, down_b), weight)
+            rowwise.combine(out, rows, block.slot, pairs.top_k, add=block.span.start > 0)
+        for kept, thin in zip(saved[1:3], (up_thin, down_thin), strict=True) if saved else ():
             if thin is not None:
                 kept[block.span] = thin
     return out.to(x.dtype)
@@ -90,22 +91,28 @@ def backward(
     if not _is_fused(experts):
         return blockwise.backward(blocks, grad, x, pairs, experts, saved, wanted)
     (up, up_a, up_b), (down, down_a, down_b) = _operands(experts.up, x.dtype), _operands(experts.down, x.dtype)
-    grads = blockwise.empty_gradients(pairs, experts, wanted)
+    grads = blockwise.empty_gradients(pairs, experts, saved, wanted)
     if "x" in wanted:
         grads["x"] = _total(x, blocks)
     width = down.shape[2]
 
     for block, token, weight in _with_routing(blocks, pairs):
         grad_thin = None if down_b is None else block.project(grad, token, down_b, False)
-        grad_pre = x.new_empty(len(token), 2 * width)
-        hidden = x.new_empty(len(token), width) if "down.weight" in wanted or "down.a" in wanted else None
-        shares = weight.new_empty(len(token), triton.cdiv(width, launch.BACKWARD_COLUMNS))
-        inputs = {"source": grad, "index": token, "thin": grad_thin, "factors": down_a, "ends": block.ends}
-        epilogue = {"pre": saved.pre[block.span], "weight": weight, "ACTIVATION": experts.activation}
-        outputs = {"grad_pre": grad_pre, "hidden": hidden, "grad_weight": shares}
-        launch.run_over_rows("project_down_backward", len(token), width, down, False, **inputs, **epilogue, **outputs)
-        if "routing" in wanted:
-            torch.sum(shares, dim=1, out=grads["routing"][block.span])
+        needs_hidden, pre = "down.weight" in wanted or "down.a" in wanted, saved.pre[block.span]
+        if saved.grad_pre is not None:
+            grad_pre = saved.grad_pre[block.span]
+            hidden = rowwise.activate(pre, weight, experts.activation) if needs_hidden else None
+        else:
+            grad_pre = grads["pre"][block.span] if "pre" in wanted else x.new_empty(len(token), 2 * width)
+            hidden = x.new_empty(len(token), width) if needs_hidden else None
+            shares = weight.new_empty(len(token), triton.cdiv(width, launch.BACKWARD_COLUMNS))
+            inputs = {"source": grad, "index": token, "thin": grad_thin, "factors": down_a, "ends": block.ends}
+            inputs |= {"pre": pre, "weight": weight, "grad_pre": grad_pre, "hidden": hidden, "grad_weight": shares}
+            launch.run_over_rows(
+                "project_down_backward", len(token), width, down, False, **inputs, ACTIVATION=experts.activation
+            )
+            if "routing" in wanted:
+                torch.sum(shares, dim=1, out=grads["routing"][block.span])
         if "down.weight" in wanted and hidden is not None:
             block.outer(grad, hidden, grads["down.weight"], left_index=token)
         if "down.a" in wanted and grad_thin is not None and hidden is not None:

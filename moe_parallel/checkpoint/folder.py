@@ -3,12 +3,14 @@
 torch.distributed.checkpoint decides which rank writes which shard, and which shards a rank reads.
 """
 
+import contextlib
+import glob
 import json
 import os
 import shutil
 import uuid
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -44,7 +46,7 @@ class Writing:
         self.path, self.state = path, state
         self.staging = path.with_name(gather(f"{PARTIAL}{path.name}-{uuid.uuid4().hex[:8]}")[0])
         self.writer = ShardWriter(_rank())
-        with warnings.catch_warnings(action="ignore"):  # that it runs in one process
+        with _plain_errors():
             dcp.save(tensors, storage_writer=self.writer, no_dist=not dist.is_initialized())
         size = sum(tensor.nbytes for shards in self.writer.files.values() for tensor in shards.values())
         # The copies of a node's ranks may take a third of what is free, for the next step needs memory too.
@@ -125,7 +127,8 @@ class Writing:
             self.path.rename(_replaced(self.path))
         self.staging.rename(self.path)
         flush(self.path.parent)
-        shutil.rmtree(_replaced(self.path), ignore_errors=True)
+        for left in (_replaced(self.path), *self.path.parent.glob(f"{PARTIAL}{glob.escape(self.path.name)}-{'?' * 8}")):
+            shutil.rmtree(left, ignore_errors=True)
 
 
 class Stored:
@@ -154,7 +157,11 @@ class Stored:
             raise
         except FileNotFoundError as error:
             raise self._damaged(MANIFEST, "is missing") from error
-        except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        except OSError as error:
+            raise UsageError(
+                f"{self.path} cannot be read ({error.strerror}). Check its disk and permissions."
+            ) from error
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise self._damaged(MANIFEST, "cannot be read") from error
         self.tensors, self.state, files = manifest["tensors"], manifest["state"], manifest["files"]
         named = {*files, *(shard["file"] for entry in self.tensors.values() for shard in entry["shards"])}
@@ -180,7 +187,7 @@ class Stored:
 
     def load(self, tensors: dict[str, Tensor]) -> None:
         """Fill this rank's part of each tensor, however it was sharded when it was saved."""
-        with warnings.catch_warnings(action="ignore"):
+        with _plain_errors():
             dcp.load(tensors, storage_reader=ShardReader(self.path, self.tensors), no_dist=True)
 
     def read(self, key: str, box: Box | None = None) -> Tensor:
@@ -203,6 +210,16 @@ def gather(value: Any) -> list[Any]:
     if len(values) > 1:
         dist.all_gather_object(values, value)
     return values
+
+
+@contextlib.contextmanager
+def _plain_errors() -> Iterator[None]:
+    """torch wraps a failure in something that is no `Exception`, and warns when it runs in one process."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except dcp.CheckpointException as error:
+        raise next(iter(error.failures.values()))[0] from None
 
 
 def _on_cpu(shards: dict[str, Tensor], copy: bool) -> dict[str, Tensor]:

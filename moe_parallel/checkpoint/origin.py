@@ -1,12 +1,16 @@
 """What a model remembers of the checkpoint that it was loaded from, for its export."""
 
+import functools
 from dataclasses import dataclass
 
+import torch
+import xxhash
 from torch import nn
 
 from moe_parallel.checkpoint.keys import KeyMap
 from moe_parallel.checkpoint.source import Checkpoint
 
+_SAMPLED_TENSORS = 256
 _ATTRIBUTE = "_moe_parallel_origin"
 
 
@@ -15,6 +19,17 @@ class Origin:
     checkpoint: Checkpoint
     keys: KeyMap
     carried: list[str]  # stored tensors that the model does not load, and that an export keeps
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """Of the start of a spread of the loaded tensors: enough to tell two models apart, wherever their files lie."""
+        checkpoint, digest = self.checkpoint, xxhash.xxh3_64()
+        keys = sorted(checkpoint.files.keys() - self.keys.unused)
+        for key in keys[:: -(-len(keys) // _SAMPLED_TENSORS)]:
+            with checkpoint.open(checkpoint.files[key]) as opened:
+                start = opened.get_slice(key)[:1] if checkpoint.shape(key) else opened.get_tensor(key)
+                digest.update(key.encode() + start.flatten()[:4096].contiguous().view(torch.uint8).numpy().tobytes())
+        return digest.hexdigest()
 
 
 def remember(model: nn.Module, origin: Origin) -> None:

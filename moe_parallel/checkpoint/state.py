@@ -1,5 +1,6 @@
 """What a checkpoint holds of a model, an optimizer and the random generators, under names that no layout changes."""
 
+import contextlib
 import os
 import random
 from collections.abc import Callable, Collection
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from moe_parallel.checkpoint.adapter import write_adapter_config
-from moe_parallel.checkpoint.folder import Stored, Writing
+from moe_parallel.checkpoint.folder import Stored, Writing, gather
 from moe_parallel.checkpoint.origin import origin_of
 from moe_parallel.checkpoint.values import decode, encode
 from moe_parallel.checkpoint.wrapped import is_adapted, require_no_stock_peft, unwrap, without_wrappers
@@ -21,6 +22,8 @@ from moe_parallel.messages import UsageError, some
 from moe_parallel.parallel.fsdp import reshard
 
 WEIGHTS = "model."
+
+_RESTORED = "_moe_parallel_restored"
 
 
 def save_checkpoint(
@@ -57,6 +60,9 @@ def load_checkpoint(
     stored = Stored(Path(path).expanduser())
     if problems := misfits(model, stored):
         raise UsageError(f"{stored.path} does not fit the model: {some(problems.values(), 2)}. Build it as before.")
+    digests = {gather(_source_digest(model))[0], stored.state["source_digest"]} - {None}
+    if len(digests) > 1 and not all(parameter.requires_grad for parameter in model.parameters()):
+        raise UsageError(f"{stored.path} was trained over other frozen weights. Load {stored.state['source']}.")
     for name, given in (("optimizer", optimizer), ("scheduler", scheduler)):
         if given is not None and stored.state[name] is None:
             raise UsageError(f"{stored.path} was saved with no {name}. Leave it out.")
@@ -81,6 +87,7 @@ def start_saving(
     tensors = {WEIGHTS + name: tensor.detach() for name, tensor in _weights(model).items()} | _random_state(model)
     state = {
         "source": origin.checkpoint.name if (origin := origin_of(base)) else getattr(base, "name_or_path", None),
+        "source_digest": _source_digest(model),
         "adapter_keys": model.__dict__.get("adapter_keys", {}),
         "optimizer": optimizer and _describe_optimizer(model, optimizer, tensors),
         "scheduler": scheduler and encode(scheduler.state_dict()),
@@ -129,6 +136,16 @@ def restore(
     if optimizer and state:
         optimizer.load_state_dict(state[0])
     _restore_random_state(model, stored)
+    # One that is frozen from now on must stay in the checkpoints.
+    model.__dict__[_RESTORED] = {key.removeprefix(WEIGHTS) for key in named if key in stored.tensors}
+
+
+def _source_digest(model: nn.Module) -> str | None:
+    """On rank 0, if the source's files are still there."""
+    origin = origin_of(unwrap(model))
+    with contextlib.suppress(UsageError, OSError):
+        return origin.digest if origin and (not dist.is_initialized() or dist.get_rank() == 0) else None
+    return None
 
 
 def _tensors(model: nn.Module) -> dict[str, Tensor]:
@@ -138,8 +155,9 @@ def _tensors(model: nn.Module) -> dict[str, Tensor]:
 
 
 def _weights(model: Any) -> dict[str, Tensor]:
-    """What the source checkpoint cannot give back: what trains, buffers, and all that an adapter file brought."""
+    """What the source checkpoint cannot give back: what trains, buffers, and all that other files brought."""
     brought = {name.removeprefix("base_model.model.") for name in model.__dict__.get("adapter_keys", {}).values()}
+    brought |= model.__dict__.get(_RESTORED, set())
     return {
         name: tensor
         for name, tensor in _tensors(model).items()
@@ -203,7 +221,7 @@ def _empty_optimizer_state(
 
 
 def _random_state(model: nn.Module) -> dict[str, Tensor]:
-    prefix, numpy_state = _random_prefix(), np.random.get_state(legacy=False)["state"]  # type: ignore[call-overload]
+    prefix, numpy_state = _random_prefix(), np.random.get_state(legacy=False)["state"]
     states = {
         "cpu": torch.get_rng_state(),
         "python": torch.tensor(random.getstate()[1]),

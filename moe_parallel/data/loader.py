@@ -9,10 +9,13 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+import xxhash
 
 from moe_parallel.data.examples import Example, join
 from moe_parallel.data.packing import Rows
 from moe_parallel.data.shapes import IGNORE
+
+_FILLER = 2  # tokens. The compiler would make a graph of its own for a length of 1.
 
 Batch = dict[str, torch.Tensor]
 
@@ -53,6 +56,11 @@ class Loader:
         row += self.global_batch_size
         return (epoch, row) if row < len(self.rows) else (epoch + 1, 0)
 
+    def fingerprint(self, epoch: int, row: int) -> str:
+        """Of the rows' number and the next few rows, which another release might pack or shuffle differently."""
+        coming = [example for index in self._order(epoch)[row : row + 8] for example in self.rows[index]]
+        return xxhash.xxh3_64_hexdigest(str([len(self.rows), *(e.input_ids.tolist() for e in coming)]).encode())
+
     def __iter__(self) -> Iterator[Step]:
         return self.steps()
 
@@ -60,9 +68,13 @@ class Loader:
         """Go on for ever, epoch after epoch, from the given row of the given epoch's order."""
         count = len(self.rows)
         for number in itertools.count(epoch):
-            order = np.random.default_rng([self.seed, number]).permutation(count) if self.shuffle else np.arange(count)
+            order = self._order(number)
             for start in range(row if number == epoch else 0, count, self.global_batch_size):
                 yield self._step([self.rows[index] for index in order[start : start + self.global_batch_size]])
+
+    def _order(self, epoch: int) -> np.ndarray:
+        count = len(self.rows)
+        return np.random.default_rng([self.seed, epoch]).permutation(count) if self.shuffle else np.arange(count)
 
     def _step(self, rows: list[list[Example]]) -> Step:
         shares = share_out([sum(map(len, row)) for row in rows], self.batch_size, self.world_size)
@@ -105,12 +117,12 @@ def share_out(lengths: list[int], batch_size: int, ranks: int) -> list[list[int]
 def flatten(examples: Sequence[Example]) -> Batch:
     """One row, in which `position_ids` start anew with each example."""
     batch = collate([join(examples)] if examples else [])
-    return batch | {"position_ids": torch.cat([torch.arange(n) for n in list(map(len, examples)) or [1]])[None]}
+    return batch | {"position_ids": torch.cat([torch.arange(n) for n in list(map(len, examples)) or [_FILLER]])[None]}
 
 
 def collate(examples: Sequence[Example]) -> Batch:
-    """Pad on the right. With no examples, give one token of padding, for the rank must still join the exchanges."""
-    shape = (len(examples) or 1, max(map(len, examples), default=1))
+    """Pad on the right. With no examples, give padding alone, for the rank must still join the exchanges."""
+    shape = (len(examples) or 1, max(map(len, examples), default=_FILLER))
     input_ids, labels, mask = np.zeros(shape, np.int64), np.full(shape, IGNORE, np.int64), np.zeros(shape, np.int64)
     for row, example in enumerate(examples):
         length = len(example)

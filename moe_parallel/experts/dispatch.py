@@ -1,113 +1,125 @@
-"""Sending each token once to every rank that owns one of its experts, and bringing the results back.
+"""The expert MLP over ranks, with its exchanges hidden behind work that does not need them.
 
-With experts 0 and 1 on rank 0, and 2 and 3 on rank 1:
+                travelling                          computed meanwhile
+    forward     rows and their routing              this rank's own tokens
+                results
+    backward    the results' gradients              this rank's own tokens
+                the rows' and routing's gradients   the experts' gradients
 
-    rank 0's tokens    rows to rank 0    rows to rank 1    results
-    a -> 0, 1          a (0, 1)                            a = a0
-    b -> 1, 3          b (1, -)          b (-, 1)          b = b0 + b1
-    c -> 2, 3                            c (0, 1)          c = c1
-
-A row carries its routing, in the owner's numbering. The owner weights and sums its experts' outputs before it answers.
-Every rank joins every exchange, even with no rows to send: a rank that skipped one would hang the others.
-
-Shapes: T tokens, K choices a token, N ranks, S rows sent, H hidden size.
+To recompute, the backward sends the rows once more beside the results' gradients, so it has two exchanges in any mode.
 """
 
+import itertools
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from moe_kernels import sum_rows, take_rows
+from moe_kernels import Experts, passes
+from moe_kernels.passes import Settings, Work
 from moe_parallel import private
+from moe_parallel.experts.exchange import arrive, combine, pack, unpack
+from moe_parallel.experts.plan import Plan, make_plan
 
 
-class Plan(NamedTuple):
-    token: Tensor  # [S] the token in each row to send, grouped by destination
-    expert_index: Tensor  # [S, K] its experts as the destination numbers them, and past them where they are elsewhere
-    send: list[int]  # rows for each rank
-    receive: list[int]  # rows from each rank
-    num_pairs: int  # pairs of a received row and an expert of this rank
-    num_tokens: int
+class Schedule(NamedTuple):
+    overlap: bool
+    recompute: bool  # keep nothing but the inputs
 
 
-def make_plan(expert_index: Tensor, experts_per_rank: int, group: ProcessGroup) -> Plan:
-    ranks = group.size()
-    counts = _count(expert_index, experts_per_rank, ranks)
-    incoming = private.all_to_all(counts, [1] * ranks, [1] * ranks, group)
-    sizes, token, local_index = _plan(expert_index, counts, incoming, experts_per_rank)
-    *rows, num_pairs = sizes.tolist()
-    for size in (*rows, num_pairs):
-        private.assume(size >= 0)
-    private.assume(token.shape[0] == sum(rows[:ranks]))
-    return Plan(token, local_index, rows[:ranks], rows[ranks:], num_pairs, expert_index.shape[0])
+class _Call(NamedTuple):
+    plan: Plan
+    settings: Settings
+    seed: Tensor | None
+    needed: list[bool]  # the gradients of x, the routing weights and each of the experts' tensors
+    schedule: Schedule
+
+    def own_work(self, x: Tensor, weight: Tensor) -> Work:
+        seed = None if self.seed is None else self.seed ^ 2**40
+        return Work(x, self.plan.own_index, weight, self.plan.own_pairs, seed)
+
+    def remote_work(self, rows: Tensor, weight: Tensor, index: Tensor) -> Work:
+        return Work(rows, index, weight, self.plan.num_pairs, self.seed)
 
 
-def dispatch(x: Tensor, routing_weight: Tensor, plan: Plan, group: ProcessGroup) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the rows that this rank's experts have to serve, their expert indices and their routing weights."""
-    # The indices ride with the weights as floats, which are exact up to 2**24.
-    weight = take_rows(routing_weight.to(torch.promote_types(x.dtype, torch.float32)), plan.token)
-    routing = torch.cat([weight, plan.expert_index.to(weight.dtype)], dim=1)
-    routing = _Exchange.apply(routing, plan.receive, plan.send, group)
-    rows = _Exchange.apply(take_rows(x, plan.token), plan.receive, plan.send, group)
-    top_k = routing_weight.shape[1]
-    return rows, routing[:, top_k:].int(), routing[:, :top_k]
-
-
-def combine(rows: Tensor, plan: Plan, group: ProcessGroup) -> Tensor:
-    """Send the results back, and sum each token's."""
-    return sum_rows(_Exchange.apply(rows, plan.send, plan.receive, group), plan.token, plan.num_tokens)
-
-
-class _Exchange(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, receive: list[int], send: list[int], group: ProcessGroup) -> Tensor:
-        ctx.receive, ctx.send, ctx.group = receive, send, group
-        return private.all_to_all(rows, receive, send, group)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None, None]:
-        return private.all_to_all(grads[0], ctx.send, ctx.receive, ctx.group), None, None, None
-
-
-def _choices_by_rank(expert_index: Tensor, experts_per_rank: int, ranks: int) -> Tensor:
-    """How many of each token's experts each rank owns, [N, T]."""
-    owner = expert_index.T.long() // experts_per_rank
-    return owner.new_zeros(ranks, owner.shape[1]).scatter_add_(0, owner, torch.ones_like(owner))
-
-
-@torch.library.custom_op("moe_parallel::count", mutates_args=())
-def _count(expert_index: Tensor, experts_per_rank: int, ranks: int) -> Tensor:
-    """The rows and the pairs that each rank will get from this one, [N, 2]."""
-    choices = _choices_by_rank(expert_index, experts_per_rank, ranks)
-    return torch.stack([choices.count_nonzero(dim=1), choices.sum(dim=1)], dim=1)
-
-
-@_count.register_fake
-def _(expert_index: Tensor, experts_per_rank: int, ranks: int) -> Tensor:
-    return expert_index.new_empty(ranks, 2, dtype=torch.int64)
-
-
-@torch.library.custom_op("moe_parallel::plan", mutates_args=())
-def _plan(
-    expert_index: Tensor, counts: Tensor, incoming: Tensor, experts_per_rank: int
-) -> tuple[Tensor, Tensor, Tensor]:
-    ranks = len(counts)
-    wanted = _choices_by_rank(expert_index, experts_per_rank, ranks)
-    # The layer's one host sync. The sizes stay on the CPU, where the backward and a recompute read them for free.
-    sizes = torch.cat([counts[:, 0], incoming[:, 0], incoming[:, 1].sum(0, keepdim=True)]).cpu()
-    rank, token = torch.nonzero_static(wanted, size=int(sizes[:ranks].sum())).unbind(1)
-    local_index = expert_index[token] - rank[:, None] * experts_per_rank
-    local_index = local_index.masked_fill_(local_index < 0, experts_per_rank).int()
-    return sizes, token.clone(memory_format=torch.contiguous_format), local_index.contiguous()
-
-
-@_plan.register_fake
-def _(expert_index: Tensor, counts: Tensor, incoming: Tensor, experts_per_rank: int) -> tuple[Tensor, Tensor, Tensor]:
-    rows = torch.library.get_ctx().new_dynamic_size()
-    return (
-        torch.empty(2 * counts.shape[0] + 1, dtype=torch.int64, device="cpu"),
-        expert_index.new_empty(rows, dtype=torch.int64),
-        expert_index.new_empty(rows, expert_index.shape[1], dtype=torch.int32),
+def parallel_expert_mlp(
+    x: Tensor,
+    expert_index: Tensor,
+    routing_weight: Tensor,
+    experts: Experts,
+    experts_per_rank: int,
+    group: ProcessGroup,
+    backend: str,
+    schedule: Schedule,
+) -> Tensor:
+    """`expert_mlp`, with this rank's share as `experts`. Their gradient is the mean over the group's ranks."""
+    tensors, settings = passes.unpack_experts(experts, backend, 1 / group.size())
+    weight = routing_weight.to(torch.promote_types(x.dtype, torch.float32))
+    needed = [torch.is_grad_enabled() and tensor.requires_grad for tensor in (x, weight, *tensors)]
+    plan = make_plan(expert_index, experts_per_rank, group, schedule.overlap)
+    return _Parallel.apply(
+        _Call(plan, settings, passes.draw_seed(settings), needed, schedule), group, x, weight, *tensors
     )
+
+
+class _Parallel(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: _Call, group: ProcessGroup, x: Tensor, weight: Tensor, *parameters: Tensor) -> Tensor:
+        plan, settings, tensors = call.plan, call.settings, list(parameters)
+        keep = any(call.needed) and not call.schedule.recompute
+
+        rows = private.start_all_to_all(
+            pack([x, weight], plan.token, [plan.expert_index]), plan.receive, plan.send, group
+        )
+        own: Tensor | None = None
+        own_kept: list[Tensor] = []
+        if call.schedule.overlap:
+            own, own_kept = passes.forward(call.own_work(x, weight), tensors, settings, keep)
+        received = unpack(arrive(rows, [] if own is None else [own]), [x, weight, plan.expert_index])
+        results, kept = passes.forward(call.remote_work(*received), tensors, settings, keep)
+        results = private.start_all_to_all(results, plan.send, plan.receive, group)
+
+        inputs = [x, weight] if call.schedule.overlap or not keep else []
+        parts = [tensors, inputs, own_kept, received if keep else [], kept]
+        ctx.call, ctx.group, ctx.edges = call, group, [sum(map(len, parts[:n])) for n in range(len(parts) + 1)]
+        ctx.save_for_backward(*[tensor for part in parts for tensor in part])
+        return combine(*arrive(results, []), plan.token, x.shape[0], own)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        call, group, grad, saved = ctx.call, ctx.group, grads[0], list(ctx.saved_tensors)
+        tensors, inputs, own_kept, received, kept = (saved[a:b] for a, b in itertools.pairwise(ctx.edges))
+        plan, settings, needed = call.plan, call.settings, call.needed
+
+        by_token, by_row = ([grad], []) if kept else ([grad, *inputs], [plan.expert_index])
+        rows = private.start_all_to_all(pack(by_token, plan.token, by_row), plan.receive, plan.send, group)
+        own: list[Any] = [None] * len(needed)
+        if call.schedule.overlap:
+            work = call.own_work(*inputs)
+            own_kept = own_kept or passes.recompute(grad, work, tensors, settings)
+            own = passes.backward(grad, work, tensors, settings, own_kept, [*needed, False])[:-1]
+        grad_rows, *resent = unpack(arrive(rows, _present(own)), by_token + by_row)
+        work = call.remote_work(*(received or resent))
+        kept = kept or passes.recompute(grad_rows, work, tensors, settings)
+
+        later = call.schedule.overlap and any(needed[:2]) and any(needed[2:])
+        first = [*needed[:2], *[need and not later for need in needed[2:]], later]
+        *remote, grad_pre = passes.backward(grad_rows, work, tensors, settings, kept, first)
+        going = _present(remote[:2])
+        back = private.start_all_to_all(pack([], None, going), plan.send, plan.receive, group) if going else None
+        if later:
+            rest = [False, False, *needed[2:], False]
+            remote[2:] = passes.backward(grad_rows, work, tensors, settings, kept, rest, grad_pre)[2:-1]
+        of_experts = [a if a is None or b is None else a.add_(b) for a, b in zip(remote[2:], own[2:], strict=True)]
+
+        returned = [] if back is None else unpack(arrive(back, _present(remote[2:])), going)
+        of_inputs = [
+            combine(returned[place], None, plan.token, grad.shape[0], mine) if need else None
+            for place, need, mine in zip((0, -1), needed[:2], own[:2], strict=True)
+        ]
+        return None, None, *of_inputs, *of_experts
+
+
+def _present(tensors: list[Any]) -> list[Tensor]:
+    return [tensor for tensor in tensors if tensor is not None]

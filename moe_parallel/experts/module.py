@@ -1,5 +1,7 @@
 """The module that stands in for a transformers experts module."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -7,10 +9,13 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from moe_kernels import Experts, Projection, expert_mlp
-from moe_parallel.experts import dispatch
+from moe_parallel.experts.dispatch import Schedule, parallel_expert_mlp
 from moe_parallel.experts.find import activation_name
 from moe_parallel.experts.placement import own_experts
 from moe_parallel.layout import experts_per_rank
+
+# On a CPU the cores that compute also copy, so nothing is hidden, and two smaller passes are slower than one.
+OVERLAPPING_DEVICES = ("cuda",)
 
 
 class ShardedExperts(nn.Module):
@@ -32,6 +37,8 @@ class ShardedExperts(nn.Module):
         self.activation = str(activation_name(source))
         self.backend = backend
         self.group: ProcessGroup | None = None
+        self.recomputes = False
+        self.bound_experts: Experts | None = None
         self.claimed = False  # by shard_moe or parallelize
         self.adapters: Any = nn.ModuleDict()  # an ExpertLoRA for each adapted projection
         self.train(source.training)
@@ -41,17 +48,26 @@ class ShardedExperts(nn.Module):
         x = hidden_states
         if torch.is_autocast_enabled(device_type):
             x = x.to(torch.get_autocast_dtype(device_type))
-        experts = Experts(self._projection("gate_up_proj"), self._projection("down_proj"), self.activation)
+        experts = self.bound_experts or self._experts()
         if self.group is None:
-            return expert_mlp(x, top_k_index, top_k_weights, experts, backend=self.backend).to(hidden_states.dtype)
+            out = expert_mlp(x, top_k_index, top_k_weights, experts, backend=self.backend, recompute=self.recomputes)
+        else:
+            share = experts_per_rank(self.num_experts, self.group.size())
+            schedule = Schedule(device_type in OVERLAPPING_DEVICES, self.recomputes)
+            out = parallel_expert_mlp(x, top_k_index, top_k_weights, experts, share, self.group, self.backend, schedule)
+        return out.to(hidden_states.dtype)
 
-        ranks = self.group.size()
-        plan = dispatch.make_plan(top_k_index, experts_per_rank(self.num_experts, ranks), self.group)
-        rows, index, weight = dispatch.dispatch(x, top_k_weights, plan, self.group)
-        rows = expert_mlp(
-            rows, index, weight, experts, backend=self.backend, num_pairs=plan.num_pairs, gradient_scale=1 / ranks
-        )
-        return dispatch.combine(rows, plan, self.group).to(hidden_states.dtype)
+    @contextlib.contextmanager
+    def bound(self) -> Iterator[None]:
+        """Take this rank's part of the weights now, so that a compiled forward sees plain tensors and no mesh."""
+        self.bound_experts = self._experts()
+        try:
+            yield
+        finally:
+            self.bound_experts = None
+
+    def _experts(self) -> Experts:
+        return Experts(self._projection("gate_up_proj"), self._projection("down_proj"), self.activation)
 
     def _projection(self, name: str) -> Projection:
         return Projection(

@@ -1,6 +1,7 @@
-"""Refusing a run whose weights and optimizer state cannot fit, before they are loaded."""
+"""The memory of the weights and the optimizer state, known before they are loaded."""
 
 import os
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -22,31 +23,42 @@ def state_bytes(model: nn.Module) -> int:
     return sum(local(p).numel() * p.element_size() * (4 if p.requires_grad else 1) for p in model.parameters())
 
 
-def gathered_bytes(model: nn.Module, compute_dtype: torch.dtype) -> int:
-    """The least that FSDP2 holds beside that: its largest unit gathered, and that unit's fp32 gradient."""
-    managed, largest = private.fsdp_managed(model), 0
-    seen: set[torch.Tensor] = set()
+def gathered_bytes(model: nn.Module, compute_dtype: torch.dtype) -> list[int]:
+    """For each of FSDP2's units, its gathered weights and their fp32 gradient."""
+    managed, sizes = private.fsdp_managed(model), [0]
     for unit in reversed([module for module in model.modules() if isinstance(module, FSDPModule)]):
-        own = managed.intersection(unit.parameters()) - seen
-        seen |= own
-        largest = max(largest, sum(_gathered(p) * (compute_dtype.itemsize + 4 * p.requires_grad) for p in own))
-    return largest
+        own = managed.intersection(unit.parameters())
+        managed -= own
+        sizes.append(sum(_gathered(p) * (compute_dtype.itemsize + 4 * p.requires_grad) for p in own))
+    return sizes
+
+
+def spare_bytes(model: nn.Module, device: torch.device, compute_dtype: torch.dtype) -> int:
+    """What is left for activations on the rank that has the least."""
+    return min((free - needed) // ranks for needed, free, ranks in _budgets(model, device, compute_dtype))
 
 
 def require_memory(model: nn.Module, device: torch.device, compute_dtype: torch.dtype, remedies: list[str]) -> None:
     """Raise, on all ranks, if the sharded meta `model` cannot be trained on some rank's device."""
-    needed = state_bytes(model) + gathered_bytes(model, compute_dtype)
-    node = os.environ.get("GROUP_RANK", "0") if device.type == "cpu" else str(dist.get_rank())
-    reports: list[tuple[str, int, int]] = [(node, 0, 0)] * dist.get_world_size()
-    usable = int(free_memory(device) * (_USABLE_HOST_SHARE if device.type == "cpu" else 1))
-    dist.all_gather_object(reports, (node, needed, usable))
-    for node, _, free in reports:
-        if (total := sum(need for other, need, _ in reports if other == node)) > free:
+    for needed, free, _ in _budgets(model, device, compute_dtype):
+        if needed > free:
             place = "node" if device.type == "cpu" else "GPU"
             raise UsageError(
-                f"The weights, gradients and optimizer state need {total / GIB:.1f} GiB on one {place}, before any "
+                f"The weights, gradients and optimizer state need {needed / GIB:.1f} GiB on one {place}, before any "
                 f"activations, and {free / GIB:.1f} GiB are usable. Try {either([*remedies, f'more {place}s'])}."
             )
+
+
+def _budgets(model: nn.Module, device: torch.device, compute_dtype: torch.dtype) -> list[tuple[int, int, int]]:
+    """For each GPU or CPU node: the bytes needed before any activations, those usable, and how many ranks it has."""
+    needed = state_bytes(model) + max(gathered_bytes(model, compute_dtype))
+    node = os.environ.get("GROUP_RANK", "0") if device.type == "cpu" else str(dist.get_rank())
+    usable = int(free_memory(device) * (_USABLE_HOST_SHARE if device.type == "cpu" else 1))
+    usable += sum(local(p).nbytes for p in model.parameters() if not p.is_meta and p.device == device)
+    reports: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(reports, (node, needed, usable))
+    nodes = [[report for report in reports if report[0] == node] for node in {node for node, *_ in reports}]
+    return [(sum(r[1] for r in ranks), min(r[2] for r in ranks), len(ranks)) for ranks in nodes]
 
 
 def _gathered(parameter: torch.Tensor) -> int:

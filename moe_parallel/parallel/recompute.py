@@ -1,11 +1,11 @@
 """Activation checkpointing that keeps what is costly or unsafe to repeat.
 
-Both modes keep the routing, so that a recompute cannot choose other experts and needs no host sync. `selective` also
-keeps the received rows, the experts' pre-activations and the attention output.
+Both modes keep the routing, so that a recompute cannot choose other experts and needs no host sync. Neither repeats an
+exchange, a down projection or a combine. `selective` also keeps the received rows, the experts' pre-activations and the
+attention output. In `full` the experts keep nothing, and their own backward redoes the up projection.
 
 A compiled layer gets torch's selective policy. An eager one gets the tape below, because there torch's policy would
-also hold every result on its way back from the experts, which doubles the memory, and it refuses a router that
-normalises its top-k values in place.
+also hold every buffer of the exchanges, and it refuses a router that normalises its top-k values in place.
 """
 
 import functools
@@ -14,23 +14,28 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
 
 from moe_parallel import private
+from moe_parallel.experts.module import sharded_experts
 from moe_parallel.messages import UsageError, either, warn
 
 MODES = ("auto", "selective", "full", "none")
 
-_EXCHANGE = "_c10d_functional::all_to_all_single"
-_EXPERTS = "moe_kernels::expert_mlp"
-_COMBINE = "moe_kernels::sum_rows"
 _ROUTING = ("aten::topk", "moe_parallel::plan")
+_UNPACK = "moe_parallel::unpack"
+# The first output of these is the experts' result, which most layers only add to the residual stream.
+_RESULTS = ("moe_kernels::expert_mlp", "moe_parallel::combine")
+_IN_TRANSIT = {"moe_parallel::count", "moe_parallel::pack", "moe_parallel::wait"}
+_IN_TRANSIT |= {"_c10d_functional::all_to_all_single", "_c10d_functional::wait_tensor"}
+# The backward of these needs no value of their input.
+_LINEAR = {f"aten::{name}" for name in ("add", "add_", "view", "_unsafe_view", "_to_copy", "detach", "alias", "clone")}
 
 
 def apply_recompute(model: Any, mode: str) -> None:
-    if mode not in MODES:
-        raise UsageError(f"There is no activation checkpointing mode {mode!r}. Use {either(MODES)}.")
+    """For layers that run eagerly. Here "auto" is "selective"."""
+    require_mode(mode)
     if mode == "none":
         return
     if not getattr(model, "supports_gradient_checkpointing", False):
@@ -39,12 +44,23 @@ def apply_recompute(model: Any, mode: str) -> None:
             raise UsageError(f"{problem}. Use --activation_checkpointing none.")
         warn(f"{problem}, so all activations are kept.")
         return
+    set_expert_recompute(model, mode)
     model.disable_input_require_grads()
-    options = {"use_reentrant": False, "context_fn": _full_contexts if mode == "full" else _selective_contexts}
+    options = {"use_reentrant": False, "context_fn": CONTEXTS.get(mode, _selective_contexts)}
     # The second is the name in older releases of transformers.
     (getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable)(options)
     # Only reentrant checkpointing needs the input gradient that transformers has just turned on.
     model.disable_input_require_grads()
+
+
+def require_mode(mode: str) -> None:
+    if mode not in MODES:
+        raise UsageError(f"There is no activation checkpointing mode {mode!r}. Use {either(MODES)}.")
+
+
+def set_expert_recompute(model: nn.Module, mode: str) -> None:
+    for experts in sharded_experts(model):
+        experts.recomputes = mode == "full"
 
 
 def _full_contexts() -> tuple[Any, Any]:
@@ -55,11 +71,14 @@ def _selective_contexts() -> tuple[Any, Any]:
     return _contexts(selective=True)
 
 
+CONTEXTS = {"full": _full_contexts, "selective": _selective_contexts}
+
+
 def _contexts(selective: bool) -> tuple[Any, Any]:
     if torch.compiler.is_compiling():
 
         def policy(context: Any, operation: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
-            kept = _is_kept(operation, args, kwargs, selective)
+            kept = _is_taped(operation, args, kwargs, selective) and _describe(operation)[0] not in _IN_TRANSIT
             return CheckpointPolicy.MUST_SAVE if kept else CheckpointPolicy.PREFER_RECOMPUTE
 
         return create_selective_checkpoint_contexts(policy)
@@ -72,25 +91,33 @@ def _describe(operation: Any) -> tuple[str, list[str], bool]:
     return private.describe_operation(operation) if hasattr(operation, "overloadpacket") else ("", [], False)
 
 
-def _is_kept(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any], selective: bool) -> bool:
+def _is_taped(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any], selective: bool) -> bool:
+    """Whether a recompute leaves this operation out."""
     name, parameters, mutates = _describe(operation)
-    if name in _ROUTING:
-        return True
-    if name == _EXCHANGE:
-        return selective or not args[0].is_floating_point()
     if selective and not mutates and ("_attention" in name or "_attn" in name):
         # Skipping a dropout would shift the random numbers of all that follows it.
         return not {**dict(zip(parameters, args, strict=False)), **kwargs}.get("dropout_p")
-    return selective and name in (_EXPERTS, _COMBINE)
+    return name in _ROUTING or name in _RESULTS or name in _IN_TRANSIT or name == _UNPACK
+
+
+@dataclass(frozen=True)
+class _Hollow:
+    """An output whose values the recompute will not use, so that any memory of its shape will do."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "_Hollow":
+        return cls(tensor.shape, tensor.dtype, tensor.device)
 
 
 @dataclass
 class _Entry:
     name: str
     outputs: list[Any]
-    single: bool
-    returning: bool  # its first output is the experts' result, which only the next kept operation reads
-    device: torch.device
+    container: type | None
 
 
 class _TapeMode(private.TorchDispatchMode):
@@ -104,6 +131,8 @@ class _TapeMode(private.TorchDispatchMode):
     def __init__(self, tape: deque[_Entry], selective: bool) -> None:
         super().__init__()
         self.tape, self.selective = tape, selective
+        # For each result of the experts that nothing has yet needed the values of, the tensors made from it.
+        self.unneeded: list[tuple[_Entry, list[Tensor]]] = []
 
 
 class _Record(_TapeMode):
@@ -113,28 +142,44 @@ class _Record(_TapeMode):
         if mutates and args and type(args[0]) is Tensor:
             self._copy_before_write(args[0])
         result = func(*args, **kwargs)
-        if not _is_kept(func, args, kwargs, self.selective):
+        if not _is_taped(func, args, kwargs, self.selective):
+            self._follow(name, [*args, *kwargs.values()], result)
             return result
 
-        last = self.tape[-1] if self.tape else None
-        passed_on = name in (_EXCHANGE, _COMBINE) and last and last.returning and _aliases(last.outputs[0], args[0])
-        if last and passed_on:
-            last.outputs[0] = last.outputs[0].to("meta")
-        single = isinstance(result, Tensor)
-        outputs = [out.detach() if isinstance(out, Tensor) else out for out in ([result] if single else result)]
-        returning = name == _EXPERTS or (name == _EXCHANGE and bool(passed_on))
-        self.tape.append(_Entry(name, outputs, single, returning, args[0].device))
+        outputs = [result] if isinstance(result, Tensor) else list(result)
+        hollow = name in _IN_TRANSIT or (name == _UNPACK and not self.selective)
+        kept = [out if not isinstance(out, Tensor) else _Hollow.of(out) if hollow else out.detach() for out in outputs]
+        self.tape.append(entry := _Entry(name, kept, None if isinstance(result, Tensor) else type(result)))
+        if name in _RESULTS:
+            self.unneeded.append((entry, outputs[:1]))
         return result
+
+    def _follow(self, name: str, args: list[Any], result: Any) -> None:
+        if not self.unneeded:
+            return
+        tensors = [
+            t for arg in args for t in (arg if isinstance(arg, list | tuple) else [arg]) if isinstance(t, Tensor)
+        ]
+        linear = name in _LINEAR or (name == "aten::mul" and len(tensors) == 1)
+        for position, (_, made) in reversed(list(enumerate(self.unneeded))):
+            if any(_aliases(tensor, other) for tensor in tensors for other in made):
+                made.append(result) if linear else self.unneeded.pop(position)
 
     def _copy_before_write(self, target: Tensor) -> None:
         for entry in self.tape:
             entry.outputs = [out.clone() if _aliases(out, target) else out for out in entry.outputs]
 
+    def __exit__(self, *exception: Any) -> None:
+        for entry, _ in self.unneeded:
+            entry.outputs[0] = _Hollow.of(entry.outputs[0])
+        self.unneeded.clear()
+        super().__exit__(*exception)
+
 
 class _Replay(_TapeMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not _is_kept(func, args, kwargs, self.selective):
+        if not _is_taped(func, args, kwargs, self.selective):
             return func(*args, **kwargs)
         if not self.tape or self.tape[0].name != _describe(func)[0]:
             raise RuntimeError(
@@ -142,14 +187,17 @@ class _Replay(_TapeMode):
                 'layer takes one backward for each forward. Use activation_checkpointing="none" for more.'
             )
         entry = self.tape.popleft()
-        if entry.returning and entry.outputs[0].is_meta:
-            entry.outputs[0] = torch.empty_like(entry.outputs[0], device=entry.device)
-        return entry.outputs[0] if entry.single else tuple(entry.outputs)
+        outputs = [
+            torch.empty(out.shape, dtype=out.dtype, device=out.device) if isinstance(out, _Hollow) else out
+            for out in entry.outputs
+        ]
+        return outputs[0] if entry.container is None else outputs if entry.container is list else tuple(outputs)
 
     def __exit__(self, *exception: Any) -> None:
         self.tape.clear()
         super().__exit__(*exception)
 
 
-def _aliases(kept: Any, tensor: Tensor) -> bool:
-    return type(kept) is Tensor and kept.untyped_storage() is tensor.untyped_storage()
+def _aliases(first: Any, second: Any) -> bool:
+    plain = type(first) is Tensor and type(second) is Tensor
+    return plain and first.untyped_storage() is second.untyped_storage()

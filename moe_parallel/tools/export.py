@@ -45,7 +45,8 @@ def export_merged(adapter_name: str, base: str | None, folder: Path, overwrite: 
 
 
 def export_checkpoint(path: Path, base: str | None, folder: Path, overwrite: bool, merge_lora: bool) -> None:
-    stored, run = Stored(path), str(path / "run")
+    stored = Stored(path)
+    run = str(stored.path / "run")
     source = base or stored.state["source"]
     check_output_dir(folder, overwrite, [str(path), source or str(path)])
     if not Path(run, "config.json").exists():
@@ -89,7 +90,10 @@ def _plan_base(model: Any, stored: Stored, source: str | None, named: bool) -> L
         stored.tensors.get(WEIGHTS + name, {}).get("shape") == list(p.shape) for name, p in model.named_parameters()
     )
     try:
-        return plan_load(model, Checkpoint(source or "?"))
+        plan = plan_load(model, Checkpoint(source or "?"))
+        if stored.state["source_digest"] not in (None, plan.origin.digest):
+            raise UsageError(f"{source} has other weights than the model that was trained on.")
+        return plan
     except UsageError as error:
         if named or not whole:
             raise UsageError(f"The export needs the base model. Give --model_name_or_path. {error}") from error

@@ -74,6 +74,15 @@ def read_data(options: Options, name: str, now: datetime, device: torch.device |
     return Data(tokenizer, main.examples, training, evaluation, main.digest)
 
 
+def most_tokens(options: Options, data: Data) -> int:
+    """In one rank's micro-batch, padded or not."""
+    lengths = data.training.lengths
+    return (
+        min(options.max_seq_length, int(lengths.sum() if options.packing else lengths.max()))
+        * options.per_device_train_batch_size
+    )
+
+
 def make_loaders(options: Options, data: Data, obstacle: str | None) -> tuple[Loader, Loader | None]:
     """Those of the training and of the evaluation. `obstacle` says why the model cannot isolate examples."""
     if obstacle and options.packs == "bfd":

@@ -6,6 +6,8 @@ import os
 import re
 import signal
 import sys
+import threading
+import time
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import NoReturn
@@ -17,6 +19,7 @@ from torch.distributed.tensor import DTensor
 
 from moe_parallel.devices import default_device_type, free_memory, join_process_group, require_devices, usable_cores
 from moe_parallel.messages import UsageError, first_line, notice
+from moe_parallel.train.restarts import LAUNCH_VARIABLE, fresh_store, is_orphaned, launch_name
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 LESS_MEMORY = (
@@ -67,9 +70,8 @@ def start_local_ranks(count: int, argv: list[str]) -> NoReturn:
             f"The layout needs {count} ranks, and this machine has the memory to start {most}. "
             "--expert_degree counts ranks, not experts: lower it."
         )
-    restarts = int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)) - int(
-        os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
-    )
+    os.environ[LAUNCH_VARIABLE] = launch_name()
+    threading.Thread(target=_stop_when_orphaned, daemon=True).start()
     # Those of a torchrun that started this lone process would send the new ranks to its store.
     for name in [name for name in os.environ if name.startswith(_LAUNCHER_VARIABLES)]:
         del os.environ[name]
@@ -78,14 +80,18 @@ def start_local_ranks(count: int, argv: list[str]) -> NoReturn:
     # By default torchrun would die of SIGUSR1, and give the ranks 30 seconds to save.
     os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(_SECONDS_TO_SAVE))
     signals = ",".join(number.name for number in (*STOP_SIGNALS, signal.SIGQUIT))
-    launch = ["--standalone", "--local-addr=127.0.0.1", f"--signals-to-handle={signals}", f"--max-restarts={restarts}"]
+    launch = ["--standalone", "--local-addr=127.0.0.1", f"--signals-to-handle={signals}"]
     # A rank that fails has said why. The launcher's own report would bury that.
     logging.disable(logging.ERROR)
     try:
         torchrun([*launch, f"--nproc-per-node={count}", "-m", "moe_parallel", *argv])
     except ChildFailedError as error:
-        rank, failure = error.get_first_failure()
-        if not any(other.exitcode > 0 for other in error.failures.values()) or failure.exitcode == -9:
+        # The launcher itself ends the other ranks with SIGTERM.
+        killed = [item for item in error.failures.items() if item[1].exitcode < 0]
+        killed.sort(key=lambda item: item[1].exitcode == -signal.SIGTERM)
+        for rank, failure in killed[:1]:
+            if failure.exitcode == -signal.SIGTERM and len(killed) < len(error.failures):
+                break
             cause = _CAUSES.get(failure.signal_name(), "")
             print(f"error: rank {rank} was ended by {failure.signal_name()}.{cause}", file=sys.stderr)
         sys.exit(max(1, *(other.exitcode for other in error.failures.values())))
@@ -98,8 +104,7 @@ def run_rank(job: Callable[[torch.device], None]) -> None:
     """Run one rank's job. When it fails the process exits, upon which the launcher ends the other ranks."""
     store = None
     if not is_lone_process() and "MASTER_ADDR" in os.environ:
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        store = dist.PrefixStore(f"attempt {attempt}", next(dist.rendezvous("env://"))[0])
+        store = fresh_store(*next(dist.rendezvous("env://")))
     try:
         device = join_process_group(store=store)
         if device.type == "cpu":
@@ -160,6 +165,12 @@ def refusing_together() -> Iterator[None]:
         dist.all_gather_object(refusals, None)
     if refusal := next(filter(None, refusals), None):
         raise UsageError(refusal)
+
+
+def _stop_when_orphaned() -> None:
+    while not is_orphaned():
+        time.sleep(0.5)
+    os.kill(os.getpid(), signal.SIGTERM)
 
 
 def _share_cores() -> None:

@@ -10,13 +10,16 @@ import torch
 import torch.distributed as dist
 from transformers import get_scheduler
 
+from moe_parallel.checkpoint.wrapped import unwrap
 from moe_parallel.data.loader import Loader, Step, prefetched
-from moe_parallel.messages import UsageError, notice
+from moe_parallel.messages import notice
+from moe_parallel.parallel.compile import compilations
 from moe_parallel.train.evaluation import evaluate
 from moe_parallel.train.launch import Stopped
-from moe_parallel.train.metrics import Metrics
+from moe_parallel.train.meters import Meters
 from moe_parallel.train.optimizer import AdamW
 from moe_parallel.train.options import Options
+from moe_parallel.train.reports import Reports
 from moe_parallel.train.resume import Progress
 from moe_parallel.train.saving import Saver
 from moe_parallel.train.stability import Stability
@@ -35,22 +38,26 @@ class Training:
     stability: Stability
     device: torch.device
 
-    def run(self, metrics: Metrics, saver: Saver, stop_request: Callable[[], int]) -> None:
+    def run(
+        self, meters: Meters, reports: Reports, saver: Saver, stop_request: Callable[[], int], tick: Callable[[], None]
+    ) -> None:
         options, progress = self.options, self.progress
         set_learning_rates = _schedule(self.optimizer, options, self.steps)
         remaining = itertools.islice(
             self.loader.steps(progress.epoch, progress.row), max(self.steps - progress.step, 0)
         )
-        for step in prefetched(remaining, self.device):
+        for step in meters.timing(prefetched(remaining, self.device)):
             values = {"learning_rate": set_learning_rates(progress.step)}
             values |= self._take(step)
-            metrics.count(step)
+            meters.count(step, compilations(unwrap(self.model)))
+            reports.bar.update()
+            tick()
             if self.held_out and self._due(options.eval_steps, or_last=True):
-                with metrics.paused():
+                with meters.paused():
                     values["eval_loss"] = evaluate(self.model, self.held_out, self.device)
             if self._due(options.logging_steps, or_last=True) or "eval_loss" in values:
                 epoch = self.loader.steps_before(progress.epoch, progress.row) / self.loader.steps_per_epoch
-                metrics.log({"step": progress.step, "epoch": epoch, **values})
+                reports.log({"step": progress.step, "epoch": epoch, **values, **meters.read()})
             self.stability.record(progress.step, math.isfinite(values["grad_norm"]))
 
             stop, writing = self._most_of_any_rank(stop_request(), saver.busy)
@@ -62,11 +69,6 @@ class Training:
                 saver.finish()
                 raise Stopped(stop, f"Go on with --output_dir {saver.folder} --resume_from_checkpoint True.")
         saver.finish()
-        metrics.finish()
-        if not progress.updates:
-            raise UsageError(
-                "Every step was skipped, so nothing was learned and nothing is saved. See the reasons above."
-            )
 
     def _take(self, step: Step) -> dict[str, Any]:
         settings = self.options.router_aux_loss_coef, self.options.max_grad_norm, self.stability.scale

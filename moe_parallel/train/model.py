@@ -14,6 +14,7 @@ from moe_parallel.experts.structure import find_routers
 from moe_parallel.layout import Layout
 from moe_parallel.messages import UsageError, notice
 from moe_parallel.parallel.memory import require_memory
+from moe_parallel.parallel.speed import Speed
 from moe_parallel.shard import Prepared, build_model, shard_unloaded
 from moe_parallel.train.options import DEFAULT_MODEL, Options
 
@@ -23,7 +24,9 @@ def name_model(options: Options) -> tuple[str, Adapter | None]:
     return options.model_name_or_path or (adapter.base_model() if adapter else DEFAULT_MODEL), adapter
 
 
-def prepare_model(options: Options, name: str, adapter: Adapter | None, device: torch.device) -> Prepared:
+def prepare_model(
+    options: Options, name: str, adapter: Adapter | None, device: torch.device, max_tokens: int
+) -> Prepared:
     dtype = getattr(torch, options.load_model_dtype)
     compute_dtype = default_compute_dtype(device, dtype)
     mixes = options.mixed_precision in ("auto", True) and has_instructions(device, torch.bfloat16)
@@ -43,8 +46,9 @@ def prepare_model(options: Options, name: str, adapter: Adapter | None, device: 
 
     layout = Layout(expert=options.expert_degree, replicate=options.replicate_degree)
     wish = options.preferred_backend if options.experts_backend == "auto" else None
-    backend, recompute = wish or options.experts_backend, options.activation_checkpointing
-    prepared = shard_unloaded(model, name, layout, device, compute_dtype, backend, recompute, strict_backend=not wish)
+    backend = wish or options.experts_backend
+    speed = Speed(options.activation_checkpointing, options.torch_compile, max_tokens)
+    prepared = shard_unloaded(model, name, layout, device, compute_dtype, backend, speed, strict_backend=not wish)
     remedies = {
         "--load_model_dtype bfloat16": dtype != torch.bfloat16,
         "--use_lora all": not options.trains_adapters,

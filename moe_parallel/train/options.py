@@ -77,9 +77,10 @@ class Options:
     )
     activation_checkpointing: Literal["auto", "selective", "full", "none"] = flag(
         "auto",
-        "selective, which auto means, repeats no expert matmul, attention or exchange. full keeps only a layer's input "
-        "and routing.",
+        "auto is the fastest mode that fits. selective repeats no expert matmul or attention. full keeps only a "
+        "layer's input and routing.",
     )
+    torch_compile: bool = flag(False, "Compile each layer as one graph.")
     mixed_precision: Literal["auto", "bf16", "no"] | bool = flag(
         "auto",
         "Compute in bf16 over float32 weights: auto or True where the device has bf16 instructions, bf16 always, and "
@@ -138,8 +139,14 @@ class Options:
     )
     logging_steps: int = flag(1, "Print a line every this many steps, and for the last.", least=1)
     eval_steps: int | None = flag(None, "Evaluate every this many steps, as well as after the last.", least=1)
+    report_to: tuple[str, ...] | None = flag(None, "Also log to tensorboard, wandb or both.")
+    profile: bool = flag(False, "Write a profiler trace of a few warm steps to the output folder.")
+    results_csv: str | None = flag(None, "Append the run's speed and memory to this table.")
+    label: str | None = flag(None, "The run's name in results_csv and wandb. By default the output folder's.")
 
     def __post_init__(self) -> None:
+        if unknown := self.trackers - {"tensorboard", "wandb"}:
+            raise UsageError(f"--report_to takes tensorboard and wandb, not {min(unknown)!r}.")
         if self.resume_from_checkpoint is True and not self.output_dir:
             raise UsageError(
                 "--resume_from_checkpoint True looks in --output_dir. Give that, or a checkpoint's folder."
@@ -178,6 +185,10 @@ class Options:
     @property
     def named_checkpoint(self) -> Path | None:
         return Path(self.resume_from_checkpoint).expanduser() if isinstance(self.resume_from_checkpoint, str) else None
+
+    @property
+    def trackers(self) -> set[str]:
+        return {name.strip().lower() for word in self.report_to or () for name in word.split(",")} - {"none"}
 
     @property
     def packs(self) -> str | None:

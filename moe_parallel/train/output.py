@@ -3,10 +3,8 @@
 import contextlib
 import errno
 import fcntl
-import os
 import re
 import shutil
-import socket
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -21,8 +19,9 @@ METRICS = "metrics.jsonl"
 class OutputFolder:
     """Rank 0's hold on the folder. The system lets go of the lock when the process ends, however it ends."""
 
-    def __init__(self, path: Path, options: Options, sources: list[str]) -> None:
-        self.path, self.options, self.started = path, options, False
+    def __init__(self, path: Path, options: Options, sources: list[str], launches: set[str]) -> None:
+        """`launches` names each node's torchrun, if it may restart the run."""
+        self.path, self.options, self.launches, self.started = path, options, launches, False
         check_output_dir(path, True, sources)
         self.created = [folder for folder in (path, *path.parents) if not folder.exists()]
         path.mkdir(parents=True, exist_ok=True)
@@ -38,19 +37,13 @@ class OutputFolder:
         self.lock.seek(0)
         self.holder = self.lock.read()
         # torchrun starts a failed run anew with the same flags. The folder is then its own.
-        self.restarted = may_restart() and self.holder == _launch()
+        self.restarted = not launches.isdisjoint(self.holder.split())
 
     def check(self, resumed: Path | None) -> None:
         """Refuse to replace another run's results, unless told to. `resumed` is the checkpoint that is named."""
         if self.restarted or self.options.overwrite_output_dir:
             return
-        if resumed is not None and resumed.resolve().parent == self.path.resolve():
-            names = [checkpoint.name for checkpoint in checkpoints(self.path)]
-            if resumed.name in names[1:]:
-                raise UsageError(
-                    f"{self.path} has a checkpoint after {resumed.name}, which this run would replace. "
-                    "Choose another --output_dir, or pass --overwrite_output_dir."
-                )
+        if self._holds(resumed):
             return
         if self.options.resume_from_checkpoint is True:
             ours = {LOCK, METRICS, "logs", "profile"}
@@ -58,8 +51,16 @@ class OutputFolder:
                 return
         check_output_dir(self.path, False, [])
 
-    def start(self, step: int, damaged: list[Path]) -> None:
-        """Clear away what comes after `step`, now that nothing can refuse the run."""
+    def check_later(self, resumed: Path, step: int, damaged: list[Path]) -> None:
+        later = [path for path in checkpoints(self.path) if _step(path) > step and path not in damaged]
+        if later and not (self.restarted or self.options.overwrite_output_dir):
+            raise UsageError(
+                f"{self.path} has a checkpoint after {resumed.name}, which this run would replace. "
+                "Choose another --output_dir, or pass --overwrite_output_dir."
+            )
+
+    def start(self, resumed: Path | None, step: int, damaged: list[Path]) -> None:
+        """Clear away what comes after `step`, or all of another run, now that nothing can refuse this one."""
         with self._writing():
             for path in damaged:
                 shutil.rmtree(aside := path.with_name(f"damaged-{path.name}"), ignore_errors=True)
@@ -67,10 +68,10 @@ class OutputFolder:
             for path in self.path.glob(f"{PARTIAL}*"):
                 shutil.rmtree(path, ignore_errors=True)
             for path in checkpoints(self.path):
-                if _step(path) > step:
+                if _step(path) > step or not self._holds(resumed):
                     remove(path)
             self.lock.truncate(0)
-            self.lock.write(_launch())
+            self.lock.write("\n".join(self.launches))
             self.lock.flush()
         self.started = True
 
@@ -81,14 +82,20 @@ class OutputFolder:
             ):
                 remove(path)
 
-    def release(self, finished: bool) -> None:
-        """After a failure the lock file stays, to tell a restart that the folder is its own."""
+    def release(self) -> None:
+        """The lock file stays if it has to tell a restart that the folder is its own."""
         with contextlib.suppress(OSError):
-            if finished or not (self.started or self.holder):
+            if not (self.launches if self.started else self.holder):
                 (self.path / LOCK).unlink()
             self.lock.close()
             for folder in () if self.started else self.created:
                 folder.rmdir()
+
+    def _holds(self, checkpoint: Path | None) -> bool:
+        return checkpoint is not None and self.path.resolve() in (
+            checkpoint.parent.resolve(),
+            checkpoint.resolve().parent,
+        )
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
@@ -102,16 +109,6 @@ def checkpoints(folder: Path) -> list[Path]:
     """The newest first."""
     found = [path for path in folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
     return sorted(found, key=_step, reverse=True)
-
-
-def may_restart() -> bool:
-    return int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)) > 0
-
-
-def _launch() -> str:
-    """What the attempts of one torchrun have in common."""
-    name = os.environ.get("TORCHELASTIC_RUN_ID", "none")
-    return name if name != "none" else f"{socket.gethostname()} {os.getppid()}"
 
 
 def _step(checkpoint: Path) -> int:

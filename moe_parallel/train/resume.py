@@ -6,22 +6,22 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
-import xxhash
-
 from moe_parallel.checkpoint.folder import DamagedCheckpoint, Stored
+from moe_parallel.checkpoint.load import plan_load
 from moe_parallel.checkpoint.source import Checkpoint
 from moe_parallel.checkpoint.state import misfits
 from moe_parallel.checkpoint.values import decode
 from moe_parallel.checkpoint.wrapped import is_adapted, unwrap
+from moe_parallel.data.loader import Loader
 from moe_parallel.experts.lora import ADAPTER
 from moe_parallel.messages import UsageError, notice, some
 from moe_parallel.train.options import Options
 
 _ORDER_OF_THE_DATA = ("max_seq_length", "packing", "packing_strategy", "shuffle", "seed", "eval_fraction")
-_FOLLOWED = ("learning_rate", "learning_rates", "lr_scheduler_type", "num_warmup_steps", "weight_decay", "betas")
-_FOLLOWED += ("max_grad_norm", "router_aux_loss_coef", "lora_dropout")  # type: ignore[assignment]
-_SAMPLED_TENSORS = 256
+_FOLLOWED = (
+    "learning_rate learning_rates lr_scheduler_type num_warmup_steps weight_decay betas max_grad_norm "
+    "router_aux_loss_coef freeze_router lora_dropout"
+)
 
 
 @dataclass
@@ -60,18 +60,18 @@ def find_checkpoint(candidates: list[Path], named: Path | None) -> Resume:
             notice(f"warning: {str(problem).rpartition('. ')[0]}. The run falls back to {path.name}.")
         return resume
     if problems:
-        raise UsageError(f"No checkpoint is whole. {str(problems[candidates[0]]).rpartition('. ')[0]}. Remove them.")
+        raise UsageError(f"No checkpoint is whole. {str(problems[candidates[0]]).rpartition('. ')[0]}. Move them away.")
     return Resume()
 
 
-def identity(options: Options, model: Any, weights: str, data: str, global_batch: int) -> dict[str, dict[str, Any]]:
-    """What makes a run the same run, by topic. `weights` and `data` are digests."""
+def identity(options: Options, model: Any, data: str, global_batch: int) -> dict[str, dict[str, Any]]:
+    """What makes a run the same run, by topic. `data` is a digest. These names are part of the stored format."""
     base = unwrap(model)
     config = json.loads(base.config.to_json_string())
     shape = {k: v for k, v in config.items() if k not in ("transformers_version", "architectures") and k[0] != "_"}
     lora = base.peft_config[ADAPTER] if is_adapted(model) else None
     return {
-        "model": {"weights": weights, "--load_model_dtype": options.load_model_dtype, **shape},
+        "model": {"--load_model_dtype": options.load_model_dtype, **shape},
         "LoRA shape": {
             "--use_lora": lora is not None,
             **{flag: getattr(lora, name, None) for flag, name in (("--lora_r", "r"), ("--lora_alpha", "lora_alpha"))},
@@ -82,19 +82,8 @@ def identity(options: Options, model: Any, weights: str, data: str, global_batch
     }
 
 
-def weights_digest(source: str) -> str:
-    """Of the start of a spread of tensors: enough to tell two models apart, wherever their files lie."""
-    checkpoint, digest = Checkpoint(source), xxhash.xxh3_64()
-    keys = sorted(checkpoint.files)
-    for key in keys[:: -(-len(keys) // _SAMPLED_TENSORS)]:
-        with checkpoint.open(checkpoint.files[key]) as opened:
-            start = opened.get_slice(key)[:1] if checkpoint.shape(key) else opened.get_tensor(key)
-            digest.update(key.encode() + start.flatten()[:4096].contiguous().view(torch.uint8).numpy().tobytes())
-    return digest.hexdigest()
-
-
 def check_same_run(
-    resume: Resume, now: dict[str, dict[str, Any]], model: Any, options: Options
+    resume: Resume, now: dict[str, dict[str, Any]], model: Any, name: str, loader: Loader, options: Options
 ) -> tuple[Progress, set[str]]:
     """Return where the run goes on, and the weights that cannot be taken from the checkpoint."""
     if resume.stored is None:
@@ -102,11 +91,16 @@ def check_same_run(
     saved, changes = resume.saved, {}
     for topic, before in saved["identity"].items():
         # A setting that only one release of transformers knows is no change.
-        if changed := [name for name in before if now[topic].get(name, before[name]) != before[name]]:
-            changes[topic] = some((_change(name, before[name], now[topic][name]) for name in changed), 3)
+        if changed := [key for key in before if now[topic].get(key, before[key]) != before[key]]:
+            changes[topic] = some((_change(key, before[key], now[topic][key]) for key in changed), 3)
+    source = plan_load(model, Checkpoint(name)).origin.digest if "model" not in changes else None
+    if len({source, resume.stored.state["source_digest"]} - {None}) > 1:
+        changes["model"] = "its weights differ"
+    progress = Progress(**saved["progress"])
+    if "data" not in changes and loader.fingerprint(progress.epoch, progress.row) != saved["order"]:
+        changes["data"] = "its rows come in another order"
     if (unfit := misfits(model, resume.stored)) and not changes.keys() & {"model", "LoRA shape"}:
         changes["LoRA shape" if is_adapted(model) else "set of trained weights"] = some(unfit.values(), 1)
-    progress = Progress(**saved["progress"])
     if changes:
         listed = "; ".join(f"the {topic} has changed ({how})" for topic, how in changes.items())
         if not options.resume_despite_changes:
@@ -118,11 +112,11 @@ def check_same_run(
         notice(f"warning: {listed}." + f" These weights start anew: {some(unfit)}." * bool(unfit))
         if "data" in changes:
             progress = dataclasses.replace(progress, row=0)
-    for name in _FOLLOWED:
-        if (before := saved["options"].get(name)) != getattr(options, name):
-            notice(f"--{name} was {before}, and is {getattr(options, name)} from here on.")
+    for flag in _FOLLOWED.split():
+        if (before := saved["options"].get(flag)) != getattr(options, flag):
+            notice(f"--{flag} was {before}, and is {getattr(options, flag)} from here on.")
     return progress, set(unfit)
 
 
 def _change(name: str, before: Any, now: Any) -> str:
-    return f"its {name} differ" if name in ("weights", "tokens") else f"{name} was {before} and is {now}"
+    return "its tokens differ" if name == "tokens" else f"{name} was {before} and is {now}"

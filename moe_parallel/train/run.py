@@ -1,5 +1,6 @@
 """One rank's training job: check everything, load, train and export."""
 
+import gc
 import math
 import os
 import time
@@ -19,20 +20,24 @@ from moe_parallel.checkpoint.state import restore
 from moe_parallel.checkpoint.wrapped import unwrap
 from moe_parallel.checkpoint.writer import LOCK
 from moe_parallel.data.loader import Loader
+from moe_parallel.devices import TIMEOUT
 from moe_parallel.experts.module import sharded_experts
 from moe_parallel.messages import UsageError, notice
+from moe_parallel.parallel.memory import GIB
 from moe_parallel.parallel.packed import packing_obstacle
 from moe_parallel.shard import Prepared, fill
-from moe_parallel.train.data import make_loaders, read_data
+from moe_parallel.train.data import make_loaders, most_tokens, read_data
 from moe_parallel.train.flops import FlopCounter, peak_flops
-from moe_parallel.train.launch import refusing_together, set_timeout
+from moe_parallel.train.launch import LESS_MEMORY, refusing_together, set_timeout
 from moe_parallel.train.loop import Training
-from moe_parallel.train.metrics import Metrics
+from moe_parallel.train.meters import Meters
 from moe_parallel.train.model import name_model, prepare_model
 from moe_parallel.train.optimizer import AdamW, parameter_groups
 from moe_parallel.train.options import Options
-from moe_parallel.train.output import METRICS, OutputFolder, checkpoints, may_restart
-from moe_parallel.train.resume import Resume, check_same_run, find_checkpoint, identity, weights_digest
+from moe_parallel.train.output import METRICS, OutputFolder, checkpoints
+from moe_parallel.train.reports import Reports, check_reports, profiling
+from moe_parallel.train.restarts import launch_name
+from moe_parallel.train.resume import Resume, check_same_run, find_checkpoint, identity
 from moe_parallel.train.saving import Saver, stop_requests
 from moe_parallel.train.stability import Stability
 
@@ -41,20 +46,20 @@ SHARING_SECONDS = 65
 
 def run(options: Options, device: torch.device) -> None:
     now, folder = _agree_on_run(options)
-    held, finished = None, False
+    held, launches = None, set(gather(launch_name())) - {""}
     try:
         with refusing_together():
             name, adapter = name_model(options)
+            check_reports(options)
             if dist.get_rank() == 0:
-                held = OutputFolder(folder, options, [name, options.adapter_name_or_path or name])
+                held = OutputFolder(folder, options, [name, options.adapter_name_or_path or name], launches)
                 held.check(options.named_checkpoint)
         resume = _find_resume(options, folder, held)
         now = datetime.fromisoformat(resume.saved["started"]) if resume.stored else now
         _train(options, device, name, adapter, now, folder, held, resume)
-        finished = True
     finally:
         if held:
-            held.release(finished)
+            held.release()
 
 
 def _train(
@@ -68,13 +73,14 @@ def _train(
     resume: Resume,
 ) -> None:
     data = read_data(options, name, now, device)
-    prepared = prepare_model(options, name, adapter, device)
+    prepared = prepare_model(options, name, adapter, device, most_tokens(options, data))
     loader, held_out = make_loaders(options, data, packing_obstacle(unwrap(prepared.model)))
     groups = parameter_groups(prepared.model, options.weight_decay, options.learning_rates)
+    this_run = identity(options, prepared.model, data.digest, loader.global_batch_size)
     with refusing_together():
-        weights = weights_digest(name) if dist.get_rank() == 0 else None
-    this_run = identity(options, prepared.model, gather(weights)[0], data.digest, loader.global_batch_size)
-    progress, unfit = check_same_run(resume, this_run, prepared.model, options)
+        progress, unfit = check_same_run(resume, this_run, prepared.model, name, loader, options)
+        if held and resume.stored:
+            held.check_later(resume.stored.path, progress.step, resume.damaged)
     by_epochs = math.ceil(options.num_epochs * loader.steps_per_epoch) - loader.steps_before(
         progress.epoch, progress.row
     )
@@ -96,19 +102,38 @@ def _train(
         torch.set_float32_matmul_precision("high")
     with refusing_together():
         if held:
-            held.start(progress.step, resume.damaged)
+            held.start(resume.stored.path if resume.stored else None, progress.step, resume.damaged)
     set_timeout(model, options.ddp_timeout)
 
     def describe() -> dict[str, Any]:
-        parts = {"progress": progress, "stability": stability, "options": options}
-        return {"started": now.isoformat(), "identity": this_run, **{k: asdict(part) for k, part in parts.items()}}
+        parts = {"progress": asdict(progress), "stability": asdict(stability), "options": asdict(options)}
+        order = loader.fingerprint(progress.epoch, progress.row)
+        return {"started": now.isoformat(), "identity": this_run, "order": order, **parts}
 
-    peak, history = peak_flops(device, prepared.compute_dtype), resume.stored and resume.stored.path / "run" / METRICS
-    metrics = Metrics(folder / METRICS, history, progress.step, steps, FlopCounter.of(model), peak, device)
+    history = resume.stored.path / "run" / METRICS if resume.stored else None
+    with refusing_together():
+        reports = Reports(options, folder, history, device)
+    meters = Meters(FlopCounter.of(model), peak_flops(device, prepared.compute_dtype), device)
     training = Training(options, model, optimizer, loader, held_out, steps, progress, stability, device)
+    # What has been loaded lives on, and each full collection would pause to visit it.
+    gc.freeze()
     with stop_requests() as stop_request:  # one that comes during the export lets it finish
-        training.run(metrics, Saver(model, optimizer, data.tokenizer, folder, held, describe), stop_request)
+        with (
+            reports.progress_bar(progress.step, steps),
+            profiling(options.profile, folder, steps - progress.step) as tick,
+        ):
+            training.run(
+                meters, reports, Saver(model, optimizer, data.tokenizer, folder, held, describe), stop_request, tick
+            )
+        reports.finish(
+            meters.summary(), meters.steady_tokens_per_second, meters.peak_memory, loader, prepared.choice.recompute
+        )
+        if not progress.updates:
+            raise UsageError(
+                "Every step was skipped, so nothing was learned and nothing is saved. See the reasons above."
+            )
         optimizer.state.clear()
+        set_timeout(model, max(options.ddp_timeout, TIMEOUT.total_seconds()))
         if options.save_model:
             _export(options, model, data.tokenizer, folder)
 
@@ -124,7 +149,7 @@ def _export(options: Options, model: Any, tokenizer: Any, folder: Path) -> None:
 
 def _agree_on_run(options: Options) -> tuple[datetime, Path]:
     """Rank 0's clock and output folder hold for all."""
-    if may_restart() and options.save_steps and not options.output_dir:
+    if launch_name() and options.save_steps and not options.output_dir:
         raise UsageError("A run that torchrun restarts must find its checkpoints again. Give --output_dir.")
     now = datetime.now()
     return gather((now, Path(options.output_dir or f"runs/{now:%Y%m%d-%H%M%S}-{os.getpid()}").expanduser()))[0]
@@ -171,5 +196,13 @@ def _announce(options: Options, prepared: Prepared, loader: Loader, steps: int) 
         f"Layout: {dist.get_world_size()} {prepared.device.type} ranks, replicate degree {layout.replicate}"
         + (f", expert degree {layout.expert}, experts on {experts[0].backend}." if experts else ", FSDP2 alone.")
     )
+    choice = prepared.choice
+    notice(
+        f"Activation checkpointing: {choice.recompute}, which needs about {choice.activations / GIB:.1f} GiB of the "
+        f"{choice.spare / GIB:.1f} that a rank has left. Layers are {'compiled' if options.torch_compile else 'eager'}"
+        + (", and stay gathered through a step." if choice.stays_gathered else ".")
+    )
+    if choice.activations > choice.spare:
+        notice(f"warning: that may not fit. {LESS_MEMORY}")
     notice(f"Trained{' as LoRA adapters' if options.trains_adapters else ''}: {describe_trainable(model)}.")
     notice(f"Steps: {steps:,} of {loader.global_batch_size:,} rows.")

@@ -14,6 +14,7 @@ from moe_parallel.checkpoint.state import start_saving
 from moe_parallel.messages import notice
 from moe_parallel.train.launch import STOP_SIGNALS, refusing_together
 from moe_parallel.train.output import METRICS, OutputFolder
+from moe_parallel.train.restarts import is_orphaned
 
 
 @dataclass
@@ -57,7 +58,6 @@ class Saver:
 def stop_requests() -> Iterator[Callable[[], int]]:
     """Yield a function that returns the signal that has asked this rank to stop, or 0."""
     received: list[int] = []
-    parent = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
 
     def note(number: int, frame: Any) -> None:
         if number == signal.SIGINT and number in received:
@@ -65,10 +65,10 @@ def stop_requests() -> Iterator[Callable[[], int]]:
         received.append(number)
 
     def requested() -> int:
-        # torchrun dies of a signal that it was not told to pass on, and its ranks would train on unseen.
-        return received[0] if received else signal.SIGHUP if parent not in (None, os.getppid()) else 0
+        return received[0] if received else signal.SIGHUP if is_orphaned() else 0
 
-    previous = {number: signal.signal(number, note) for number in STOP_SIGNALS}
+    nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    previous = {n: signal.signal(n, note) for n in STOP_SIGNALS if not (nohup and n == signal.SIGHUP)}
     try:
         yield requested
     finally:

@@ -6,10 +6,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.profiler import record_function
 
 from moe_parallel.data.loader import Step
 from moe_parallel.messages import UsageError, some, warn
 from moe_parallel.parallel.grad_norm import clip_factor, total_norm
+from moe_parallel.parallel.speed import accumulating
 from moe_parallel.train.aux_loss import balance_loss_share
 from moe_parallel.train.loss import forward_with_loss, model_inputs
 from moe_parallel.train.optimizer import AdamW
@@ -25,7 +27,8 @@ def train_step(
     ]
     if idle := [name for name, parameter in named if parameter.grad is None]:
         warn(f"The loss does not depend on {some(idle)}, so they are not trained.")
-    norm = total_norm([parameter.grad for _, parameter in named if parameter.grad is not None]) / loss_scale
+    with record_function("gradient norm"):
+        norm = total_norm([parameter.grad for _, parameter in named if parameter.grad is not None]) / loss_scale
     factor = clip_factor(norm, max_grad_norm or math.inf) / loss_scale
     # The device decides whether to skip, so the host reads nothing back until all the step's work is launched.
     optimizer.step(factor.where(norm.isfinite() & (step.num_targets > 0), math.nan))
@@ -46,16 +49,22 @@ def accumulate_gradients(model: Any, step: Step, aux_coef: float, loss_scale: fl
     """
     shares = []
     for batch in step.batches:
-        summed, _, router_logits = forward_with_loss(model, model_inputs(batch), router_logits=aux_coef > 0)
-        loss, aux_loss = summed / max(step.num_targets, 1), torch.zeros_like(summed)
-        if aux_coef:
-            if not router_logits:
-                raise UsageError("This model does not return its router logits. Set --router_aux_loss_coef 0.")
-            top_k = model.config.get_text_config().num_experts_per_tok
-            aux_loss = balance_loss_share(router_logits, batch["attention_mask"], top_k) / len(step.batches)
-        # The ranks' shares add up to the loss, and their gradients are averaged.
-        ((loss + aux_coef * aux_loss) * (dist.get_world_size() * loss_scale)).backward()
+        with accumulating(model, last=batch is step.batches[-1]):
+            with record_function("forward"):
+                summed, _, router_logits = forward_with_loss(model, model_inputs(batch), router_logits=aux_coef > 0)
+                loss, aux_loss = summed / max(step.num_targets, 1), torch.zeros_like(summed)
+                if aux_coef:
+                    aux_loss = _aux_loss(model, router_logits, batch["attention_mask"]) / len(step.batches)
+            with record_function("backward"):
+                # The ranks' shares add up to the loss, and their gradients are averaged.
+                ((loss + aux_coef * aux_loss) * (dist.get_world_size() * loss_scale)).backward()
         shares.append(torch.stack([loss, aux_loss]).detach())
     losses = torch.stack(shares).sum(0)
     dist.all_reduce(losses)
     return losses
+
+
+def _aux_loss(model: Any, router_logits: Any, mask: Tensor) -> Tensor:
+    if not router_logits:
+        raise UsageError("This model does not return its router logits. Set --router_aux_loss_coef 0.")
+    return balance_loss_share(router_logits, mask, model.config.get_text_config().num_experts_per_tok)

@@ -14,7 +14,6 @@ from moe_kernels import (
     grouped_mm,
     reference_mlp,
     sum_rows,
-    take_rows,
 )
 
 
@@ -150,7 +149,7 @@ def test_gradient_scale_reaches_the_experts_alone(path):
 def test_only_the_input_the_pre_activation_and_the_routing_are_saved():
     case = Case(tokens=64, elsewhere=5, top_k=4)
     arguments, inputs = make(case)
-    given, saved = {tensor.data_ptr() for tensor in inputs.values()}, []
+    given, saved = {tensor.data_ptr() for tensor in (*inputs.values(), arguments[1])}, []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         run(*arguments)
     pairs = int((arguments[1] < case.experts).sum())
@@ -196,8 +195,6 @@ def test_it_compiles_whole():
 
 
 @pytest.mark.parametrize("token", [[], [3, 0, 3, 1, 3]])
-def test_taking_and_summing_rows_are_each_others_backward(token):
-    token = torch.tensor(token, dtype=torch.long)
-    x = torch.randn(5, 3, dtype=torch.float64, requires_grad=True)
-    torch.testing.assert_close(sum_rows(take_rows(x, token), token, 5), x * token.bincount(minlength=5)[:, None])
-    assert torch.autograd.gradcheck(lambda x: sum_rows(take_rows(x, token).square(), token, 5), x)
+def test_each_tokens_rows_are_summed(token):
+    token, x = torch.tensor(token, dtype=torch.int64), torch.randn(5, 3)
+    torch.testing.assert_close(sum_rows(x[token], token, 5), x * token.bincount(minlength=5)[:, None])

@@ -3,8 +3,9 @@ from collections import Counter
 import pytest
 import torch
 
+from moe_kernels import grouped_mm
 from moe_parallel import Layout, causal_lm_loss, clip_grad_norm_, load_model
-from moe_parallel.data.loader import collate
+from moe_parallel.data.loader import collate, flatten
 from moe_parallel.parallel import recompute
 from tests.ranks import on_ranks
 from tests.reference import assert_same_steps, finish_step, make_examples
@@ -16,40 +17,69 @@ def load(folder, mode):
     return load_model(folder, Layout(expert=2), dtype=torch.float32, activation_checkpointing=mode)
 
 
-def count_backward_work(folder, mode):
-    loss, _ = causal_lm_loss(load(folder, mode), BATCH)
-    with torch.profiler.profile() as profile:
-        loss.backward()
-    # What really ran: a kept operation is called too, but has no matmul, sort or transfer below it.
-    names = Counter(event.name for event in profile.events())
-    return names["c10d::alltoall_base_"], names["aten::nonzero_static"], names["aten::index_add_"]
+def count_work(model):
+    """The exchanges, host syncs and passes over the experts that really run, in the forward and in the backward."""
+    counts, backend = Counter(), grouped_mm.forward
+
+    def forward(x, pairs, experts, saved, output):
+        counts.update(["up", "down"] if output else ["up"])
+        return backend(x, pairs, experts, saved, output)
+
+    grouped_mm.forward, work = forward, []
+    batch = flatten(make_examples(8, seed=5))
+    for run in (lambda: work.append(causal_lm_loss(model, batch)[0]), lambda: work.pop(0).backward()):
+        with torch.profiler.profile() as profile:
+            run()
+        # An operation that a recompute leaves out is called too, but has nothing below it.
+        names = Counter(event.name for event in profile.events())
+        kinds = {"exchange": "c10d::alltoall_base_", "sync": "aten::nonzero_static", "sum": "aten::embedding_bag"}
+        work.append({**counts, **{kind: names[name] for kind, name in kinds.items() if names[name]}})
+        counts.clear()
+    grouped_mm.forward = backend
+    return work
+
+
+def assert_work(work, mode, layers, passes=1):
+    # The backward's sums are of the rows' and the routing weights' gradients. There is no second combine.
+    forward = {"exchange": 3, "sync": 1, "up": passes, "down": passes, "sum": 1}
+    backward = {"exchange": 2, "sum": 2} | ({"up": passes} if mode == "full" else {})
+    assert work == [{kind: layers * count for kind, count in part.items()} for part in (forward, backward)]
+
+
+def work_of_each_mode(folder):
+    return {mode: count_work(load(folder, mode)) for mode in ("none", "selective", "full")}
 
 
 def test_what_each_mode_repeats(saved):
-    # Qwen2 uses the experts' output, so its recompute runs to the end of the layer.
-    none, selective, full = (on_ranks(2, count_backward_work, saved("qwen2"), m)[0] for m in ("none", "auto", "full"))
-    layers, local_experts = 2, 3
-    assert none[:2] == selective[:2] == (3 * layers, 0)
-    assert full[:2] == (6 * layers, 0)
-    # Each pass over an expert ends in one scatter.
-    assert full[2] - layers * local_experts == selective[2] == none[2] > 0
+    # Qwen2's recompute runs on past the experts, to its shared expert's gate.
+    for mode, work in on_ranks(2, work_of_each_mode, saved("qwen2"))[0].items():
+        assert_work(work, mode, layers=2)
 
 
-def kept_bytes(folder, mode):
+def kept_widths(folder, mode, uses_result=False):
     tapes, contexts = [], recompute._contexts
     recompute._contexts = lambda selective: tapes.append(pair := contexts(selective)) or pair
-    loss, _ = causal_lm_loss(load(folder, mode), BATCH)
-    outputs = [out for entry in tapes[0][0].tape for out in entry.outputs]
-    wide = [out for out in outputs if not out.is_meta and out.is_floating_point() and out.shape[-1] in (24, 36)]
+    model = load(folder, mode)
+    if uses_result:
+        model.model.layers[0].mlp.register_forward_hook(lambda module, args, out: out.tanh())
+    loss, _ = causal_lm_loss(model, BATCH)
+    outputs = [out for entry in tapes[0][0].tape for out in entry.outputs if isinstance(out, torch.Tensor)]
+    wide = [out for out in outputs if out.is_floating_point() and out.numel() and out.shape[-1] in (24, 36)]
     loss.backward()
     assert not tapes[0][0].tape
-    return [out.shape[-1] for out in wide]
+    return [out.shape[-1] for out in wide], [finish_step(model, loss, clip_grad_norm_)]
 
 
-def test_results_on_their_way_back_are_not_kept(saved):
-    # The received rows, the pre-activation, and the combined output.
-    assert on_ranks(2, kept_bytes, saved("granite"), "selective")[0] == [24, 36, 24]
-    assert on_ranks(2, kept_bytes, saved("granite"), "full")[0] == []
+def kept_by_each_mode(folder):
+    cases = [("selective", False), ("full", False), ("selective", True), ("full", True)]
+    return [kept_widths(folder, *case) for case in cases]
+
+
+def test_the_experts_result_is_kept_only_if_the_backward_needs_its_values(saved):
+    widths, steps = zip(*on_ranks(2, kept_by_each_mode, saved("mixtral", intermediate_size=18))[0], strict=True)
+    # The received rows, the pre-activation, and the combined result.
+    assert widths == ([24, 36], [], [24, 36, 24], [24])
+    assert_same_steps(steps[2], steps[3])
 
 
 def noisy_step(folder, mode):

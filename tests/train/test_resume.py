@@ -6,6 +6,7 @@ import shutil
 import signal
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,8 @@ from safetensors.torch import load_file
 
 from moe_parallel import UsageError, cli, devices
 from moe_parallel.checkpoint import folder
-from moe_parallel.train import launch, loop, output, stability
+from moe_parallel.tools import export
+from moe_parallel.train import launch, loop, output, restarts, stability
 from moe_parallel.train.options import Options
 from tests.data.reading import chat, write
 from tests.ranks import on_ranks
@@ -158,6 +160,29 @@ def test_changes_and_damage_are_named(saved, tmp_path):
     on_ranks(1, changed_runs, saved("mixtral"), other, tmp_path)
 
 
+def freeze_on_resume(source, data, out):
+    extra = f"{EXACT} --learning_rate 1e-2 --save_steps 1 --resume_from_checkpoint True --max_steps"
+    job(source, data, out, f"{extra} 1")
+    job(source, data, out, f"{extra} 3 --freeze_router")
+
+
+def test_a_weight_that_is_frozen_on_resume_keeps_its_training_and_an_export_checks_its_base(saved, tmp_path):
+    on_ranks(1, freeze_on_resume, saved("mixtral"), write_rows(tmp_path / "rows"), tmp_path / "out")
+    export.export_checkpoint(tmp_path / "out/checkpoint-3", None, tmp_path / "export", False, False)
+    torch.testing.assert_close(weights(tmp_path / "export"), weights(tmp_path / "out"), rtol=0, atol=0)
+    with pytest.raises(UsageError, match="has other weights"):
+        other = saved("mixtral", initializer_range=0.1)
+        export.export_checkpoint(tmp_path / "out/checkpoint-3", other, tmp_path / "other", False, False)
+
+
+def test_ranks_meet_whatever_an_earlier_attempt_left_in_the_store():
+    store = dist.HashStore()
+    for attempt in range(3):
+        with ThreadPoolExecutor(3) as pool:
+            parts = list(pool.map(lambda rank: restarts.fresh_store(store, rank, 3), range(3)))
+        assert [part.add("count", 1) for part in parts] == [1, 2, 3], attempt
+
+
 def resume_on_another_day(source, data, out):
     from moe_parallel.train import run
 
@@ -198,10 +223,10 @@ def test_training_goes_on_while_a_checkpoint_is_written_and_pruning_waits_for_it
 
 
 def test_two_runs_cannot_write_one_folder(saved, tmp_path):
-    held = output.OutputFolder(tmp_path / "out", Options(), [])
+    held = output.OutputFolder(tmp_path / "out", Options(), [], set())
     with pytest.raises(AssertionError, match="Another run is writing"):
         on_ranks(1, job, saved("dense"), write_rows(tmp_path / "rows"), tmp_path / "out", "--overwrite_output_dir")
-    held.release(finished=False)
+    held.release()
 
 
 def one_rank_is_stuck(source, data, out):

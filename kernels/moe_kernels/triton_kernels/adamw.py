@@ -86,7 +86,7 @@ def _adamw(
     if divisor is not None:
         by = tl.load(divisor)
         g /= by
-        mask &= by == by
+        mask = at < tl.where(by == by, size, 0)
     m, v = _widen(tl.load(average + at, mask=mask, other=0)), _widen(tl.load(square + at, mask=mask, other=0))
     m += rate1 * (g - m)
     v += rate2 * (g * g - v)

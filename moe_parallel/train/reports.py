@@ -1,0 +1,155 @@
+"""Where a run's figures go: JSON lines, a progress bar, trackers, a table of results and a profile."""
+
+import contextlib
+import csv
+import dataclasses
+import importlib.util
+import io
+import json
+import math
+import os
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from tqdm import tqdm
+
+from moe_parallel.data.loader import Loader
+from moe_parallel.messages import UsageError, first_line, notice
+from moe_parallel.train.options import Options
+from moe_parallel.train.output import METRICS
+
+COLUMNS = "label,world_size,per_gpu_batch,grad_accum,effective_batch,tokens_per_sec,peak_mem_gb,activation_ckpt"
+PROFILED_STEPS = 3
+
+
+def check_reports(options: Options) -> None:
+    """Refuse now what would fail after the model has loaded, or after the training."""
+    for name in options.trackers:
+        if importlib.util.find_spec(name) is None:
+            raise UsageError(f"--report_to {name} needs that package. Run pip install {name}.")
+    if options.results_csv and dist.get_rank() == 0:
+        path = Path(options.results_csv).expanduser()
+        nearest = next(place for place in (path, *path.absolute().parents) if place.exists())
+        if not os.access(nearest, os.W_OK) or nearest.is_dir() == (nearest == path):
+            raise UsageError(f"--results_csv {path} cannot be written. Choose another file.")
+        if nearest == path and path.read_text("utf-8-sig", "replace").partition("\n")[0].replace('"', "") not in (
+            "",
+            COLUMNS,
+        ):
+            raise UsageError(f"--results_csv {path} has other columns than {COLUMNS}. Choose another file.")
+
+
+class Reports:
+    """All ranks call every method, and rank 0 writes. `history` has the lines up to the checkpoint that is resumed."""
+
+    def __init__(self, options: Options, folder: Path, history: Path | None, device: torch.device) -> None:
+        self.options, self.path, self.writes = options, folder / METRICS, dist.get_rank() == 0
+        self.label = options.label or folder.absolute().name
+        self.bar: Any = None
+        if self.writes:
+            _write(self.path, history.read_text() if history else "", "w")
+        self.trackers = _start_trackers(options, folder, self.label, device) if options.trackers else []
+
+    @contextlib.contextmanager
+    def progress_bar(self, done: int, steps: int) -> Iterator[None]:
+        total = max(steps, done)
+        with tqdm(initial=done, total=total, disable=not self.writes, unit="step", dynamic_ncols=True) as self.bar:
+            try:
+                yield
+            finally:
+                with contextlib.redirect_stdout(sys.stderr):
+                    for tracker in self.trackers:
+                        tracker.finish()
+
+    def log(self, values: dict[str, Any]) -> None:
+        self.bar.set_postfix(loss=f"{values['loss']:.4f}", refresh=False)
+        self._print(values)
+        for tracker in self.trackers:
+            tracker.log({name: value for name, value in values.items() if name != "step"}, step=values["step"])
+
+    def finish(self, summary: dict[str, float], speed: float, memory: int, loader: Loader, recompute: str) -> None:
+        self._print(summary)
+        if not (self.writes and self.options.results_csv and speed):
+            return
+        path = Path(self.options.results_csv).expanduser()
+        before = path.read_bytes() if path.exists() else b""
+        table = io.StringIO()
+        table.write(f"{COLUMNS}\n" if not before.strip(b"\xef\xbb\xbf") else "" if before.endswith(b"\n") else "\n")
+        # A spreadsheet would run a cell that starts like a formula.
+        label = "'" * self.label.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r", "\n")) + self.label
+        sizes = loader.world_size, loader.batch_size, loader.accumulation, loader.global_batch_size
+        csv.writer(table).writerow([label, *sizes, f"{speed:.1f}", f"{memory / 2**30:.2f}", recompute])
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            _write(path, table.getvalue().removesuffix("\r\n") + "\n", "a")
+        except (OSError, UsageError) as error:  # the model is still to be saved
+            notice(f"warning: {error} The row is {table.getvalue().splitlines()[-1]}")
+
+    def _print(self, values: dict[str, Any]) -> None:
+        if not self.writes:
+            return
+        # JSON has no NaN.
+        line = json.dumps({k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in values.items()})
+        _write(self.path, line + "\n", "a")
+        # A terminal, or the reader of a pipe, may have died of the signal that asks the run to save.
+        with contextlib.suppress(OSError), tqdm.external_write_mode():
+            print(line, flush=True)
+
+
+@contextlib.contextmanager
+def profiling(wanted: bool, folder: Path, steps: int) -> Iterator[Callable[[], None]]:
+    """Yield a function to call after each step. Rank 0 records, from the third step on if the run has that many."""
+    if not wanted or dist.get_rank() != 0 or steps < 1:
+        yield lambda: None
+        return
+
+    def write(profiler: Any) -> None:
+        (path := folder / "profile" / "trace.json").parent.mkdir(exist_ok=True)
+        profiler.export_chrome_trace(str(path))
+        notice(f"The profile is in {path}. Open it in Perfetto or chrome://tracing.")
+
+    before = min(2, steps - 1)
+    schedule = torch.profiler.schedule(wait=before // 2, warmup=min(before, 1), active=PROFILED_STEPS, repeat=1)
+    with torch.profiler.profile(schedule=schedule, on_trace_ready=write) as profiler:
+        yield profiler.step
+
+
+def _start_trackers(options: Options, folder: Path, label: str, device: torch.device) -> list[Any]:
+    from accelerate import PartialState
+    from accelerate.tracking import TensorBoardTracker, WandBTracker
+
+    # The trackers need accelerate's state, which joins our process group, and may set the threads.
+    threads = torch.get_num_threads()
+    PartialState(cpu=device.type == "cpu")
+    torch.set_num_threads(threads)
+    makers = {
+        "tensorboard": lambda: TensorBoardTracker("tensorboard", folder / "logs"),
+        "wandb": lambda: WandBTracker(os.environ.get("WANDB_PROJECT", "moe_parallel"), name=label, dir=folder / "logs"),
+    }
+    trackers = []
+    for name in sorted(options.trackers) if dist.get_rank() == 0 else ():
+        try:
+            (folder / "logs").mkdir(exist_ok=True)
+            with contextlib.redirect_stdout(sys.stderr):
+                trackers.append(tracker := makers[name]())
+                tracker.start()
+                tracker.store_init_configuration({k: str(v) for k, v in dataclasses.asdict(options).items()})
+        except Exception as error:
+            raise UsageError(
+                f"--report_to {name} cannot start ({first_line(error)}). Set it up, or leave it out."
+            ) from error
+    return trackers
+
+
+def _write(path: Path, text: str, mode: str) -> None:
+    try:
+        with path.open(mode, encoding="utf-8", errors="replace", newline="") as file:
+            file.write(text)
+    except OSError as error:
+        raise UsageError(
+            f"{path} cannot be written: {error.strerror}. Any checkpoints are whole. Check the disk."
+        ) from error

@@ -1,0 +1,104 @@
+"""Compiled layers: their graphs, their gradients, and what they repeat."""
+
+import functools
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+from peft import LoraConfig
+
+from moe_parallel import Layout, causal_lm_loss, clip_grad_norm_, load_model
+from moe_parallel.data.loader import Loader, flatten
+from moe_parallel.data.packing import Unpacked
+from moe_parallel.experts import module
+from moe_parallel.messages import MoeParallelWarning
+from moe_parallel.parallel import compile as compiling
+from moe_parallel.parallel import speed
+from moe_parallel.train.step import accumulate_gradients
+from tests.parallel.test_recompute import assert_work, count_work
+from tests.ranks import on_ranks
+from tests.reference import assert_same_steps, finish_step, make_examples
+
+# Five steps an epoch, of which the last leaves one rank with no row.
+EXAMPLES = make_examples(25)
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
+
+
+def load(folder, backend, lora=False, degree=2, **options):
+    speed.apply_compile = functools.partial(compiling.apply_compile, backend=backend)
+    torch.manual_seed(0)
+    config = LoraConfig(r=3, target_modules="all-linear", init_lora_weights=False) if lora else None
+    options |= {"dtype": torch.float32, "peft_config": config, "torch_compile": backend is not None}
+    return load_model(folder, Layout(expert=degree), **options)
+
+
+def ten_steps(model, aux_coef, flat):
+    loader = Loader(Unpacked(EXAMPLES), 3, 1, dist.get_rank(), dist.get_world_size(), True, 0, flat)
+    losses = (accumulate_gradients(model, step, aux_coef).sum() for _, step in zip(range(10), loader, strict=False))
+    return [finish_step(model, loss, clip_grad_norm_) for loss in losses]
+
+
+def compiled_beside_eager(folder, mode, backend, lora=False, overlap=False, aux_coef=0.0, degree=2, flat=True):
+    module.OVERLAPPING_DEVICES = ("cpu",) if overlap else ()
+    eager, model = (load(folder, name, lora, degree, activation_checkpointing=mode) for name in (None, backend))
+    assert list(model.state_dict()) == list(eager.state_dict())
+    expected = ten_steps(eager, aux_coef, flat)
+    with warnings.catch_warnings(action="error", category=MoeParallelWarning):
+        assert_same_steps(ten_steps(model, aux_coef, flat), expected, 1e-4 if backend == "inductor" else 2e-5)
+    graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    return graphs, None if aux_coef or not flat else count_work(model)
+
+
+@pytest.mark.parametrize(
+    ("family", "mode", "backend", "options"),
+    [
+        ("mixtral", "full", "aot_eager", {"overlap": True}),
+        ("granite", "selective", "aot_eager", {"lora": True}),
+        slow("qwen2", "none", "aot_eager", {"lora": True}),
+        slow("qwen3", "selective", "aot_eager", {"aux_coef": 0.5}),
+        slow("mixtral", "full", "aot_eager", {"degree": 1, "flat": False}),
+        slow("granite", "selective", "inductor", {}),
+        slow("qwen2", "full", "inductor", {"lora": True, "overlap": True}),
+    ],
+    ids=str,
+)
+def test_like_layers_share_one_graph_that_ten_steps_do_not_recompile(saved, family, mode, backend, options):
+    for graphs, work in on_ranks(2, compiled_beside_eager, saved(family), mode, backend, **options):
+        # Qwen3 has a dense layer too. A padded batch of one row has a graph of its own.
+        assert graphs == (2 if family == "qwen3" else 1) or not options.get("flat", True)
+        if work:
+            assert_work(work, mode, layers=2, passes=2 if options.get("overlap") else 1)
+
+
+@pytest.mark.slow
+def test_replicas_and_ranks_with_no_expert_compile_too(saved):
+    on_ranks(4, compiled_beside_eager, saved("mixtral"), "selective", "aot_eager", aux_coef=0.1)
+    on_ranks(3, compiled_beside_eager, saved("mixtral"), "full", "aot_eager", degree=3, aux_coef=0.1)
+
+
+def one_rank_cannot_compile(folder):
+    def step(model):
+        (loss := causal_lm_loss(model, flatten(EXAMPLES[:3]))[0]).backward()
+        return [finish_step(model, loss, clip_grad_norm_)]
+
+    def broken(graph, inputs):
+        raise OSError("no C++ compiler")
+
+    eager, model = (
+        load(folder, name, activation_checkpointing="full") for name in (None, broken if dist.get_rank() else "eager")
+    )
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        assert_same_steps(step(model), step(eager))
+        model.model.layers[1].post_attention_layernorm.forward = lambda x: x
+        model.model.layers[1].post_attention_layernorm.requires_grad_(False)
+        causal_lm_loss(model, flatten(EXAMPLES[:3]))
+    return [str(warning.message) for warning in caught if "compile" in str(warning.message)]
+
+
+def test_a_late_recompile_and_a_fallback_are_reported_with_their_reasons(saved):
+    [recompiled], [failed] = on_ranks(2, one_rank_cannot_compile, saved("mixtral"))
+    assert "compiled again" in recompiled
+    assert "post_attention_layernorm" in recompiled
+    assert failed.startswith("Rank 1: --torch_compile failed, so the layers run eagerly")
+    assert "no C++ compiler" in failed

@@ -1,0 +1,90 @@
+import csv
+import itertools
+import json
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from moe_parallel import UsageError
+from moe_parallel.data.loader import Loader, Step
+from moe_parallel.experts import dispatch
+from moe_parallel.train import meters, reports
+from moe_parallel.train.flops import FlopCounter
+from tests.ranks import on_ranks
+from tests.train.test_run import job, write_rows
+
+
+def read_meters():
+    now = [0.0]
+    meters.time = type("Clock", (), {"perf_counter": lambda: now[0]})
+    meter, seen = meters.Meters(FlopCounter(3, 0, 0), 60, torch.device("cpu")), []
+    for seconds, compilations in [(100, 1), (1, 1), (50, 2), (3, 2), *[(5, 2)] * meters.WINDOW]:
+        now[0] += seconds
+        meter.count(Step([], [4, 6], 5), compilations)
+        with meter.paused():
+            now[0] += 1000
+        seen.append(meter.read())
+    return [(line["tokens_per_second"], line["mfu"]) for line in seen]
+
+
+def test_the_window_moves_and_skips_warm_up_compilation_and_pauses():
+    [seen] = on_ranks(1, read_meters)
+    assert [*seen[:4], seen[-1]] == pytest.approx([(rate, rate / 20) for rate in (0.1, 10, 10, 5, 2)])
+
+
+def slow_job(what, *args):
+    owner, name = (dispatch.passes, "forward") if what == "exchange" else (Loader, "_step")
+    plain = getattr(owner, name)
+    if dist.get_rank() == 1:
+        setattr(owner, name, lambda *args: (time.sleep(0.4), plain(*args))[1])
+    return job(*args)[0]
+
+
+@pytest.mark.parametrize(("what", "other"), itertools.permutations(["exchange", "data"]))
+def test_a_slow_rank_shows_as_waiting(saved, tmp_path, what, other):
+    """The waits are sleeps, which outlast a tiny step on any machine."""
+    extra = "--max_steps 3 --per_device_train_batch_size 2 --save_model False"
+    *_, line, _ = on_ranks(2, slow_job, what, saved("mixtral"), write_rows(tmp_path / "rows"), tmp_path / "out", extra)[
+        0
+    ]
+    assert 1 > line[f"{what}_wait_share"] > 0.05
+    assert other == "exchange" or line["data_wait_share"] < line["exchange_wait_share"]
+
+
+def reported_jobs(source, data, scratch):
+    table = f"--results_csv {scratch}/tables/results.csv --max_steps 4 --per_device_train_batch_size 2"
+    job(source, data, scratch / "out", f"{table} --profile --report_to tensorboard --gradient_accumulation_steps 3")
+    job(source, data, scratch / "other", f'{table} --label =1,"a" --activation_checkpointing full')
+    with pytest.raises(UsageError, match="has other columns"):
+        job(source, data, scratch / "third", f"--results_csv {data}")
+
+
+def test_the_table_the_profile_and_tensorboard(saved, tmp_path):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    on_ranks(2, reported_jobs, saved("mixtral"), write_rows(tmp_path / "rows"), tmp_path)
+    header, *rows = csv.reader((tmp_path / "tables/results.csv").open())
+    assert ",".join(header) == reports.COLUMNS
+    assert [row[:5] + row[7:] for row in rows] == [["out", *"223", "12", "none"], ['\'=1,"a"', *"2214", "full"]]
+    assert all(float(cell) > 0 for row in rows for cell in row[5:7])
+
+    names = [event["name"] for event in json.loads((tmp_path / "out/profile/trace.json").read_text())["traceEvents"]]
+    assert {"data", "forward", "backward", "gradient norm", "moe_parallel::wait", "ProfilerStep#2"} <= set(names)
+    assert "ProfilerStep#1" not in names
+    losses = [line["loss"] for line in map(json.loads, (tmp_path / "out/metrics.jsonl").open()) if "loss" in line]
+    logged = events.EventAccumulator(str(tmp_path / "out/logs/tensorboard")).Reload().Scalars("loss")
+    assert [(event.step, pytest.approx(event.value)) for event in logged] == list(enumerate(losses, 1))
+
+
+@pytest.mark.slow
+def test_wandb_offline(saved, tmp_path, monkeypatch):
+    pytest.importorskip("wandb")
+    on_ranks(1, offline_job, saved("dense"), write_rows(tmp_path / "rows"), tmp_path / "out", "--report_to wandb")
+    [record] = (tmp_path / "out/logs/wandb").glob("offline-run*/*.wandb")
+    assert b"grad_norm" in record.read_bytes()
+
+
+def offline_job(*args):
+    reports.os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+    job(*args)
