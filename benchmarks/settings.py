@@ -34,6 +34,7 @@ class Settings:
     peer_setting: Literal["best", "grouped_mm", "eager", "compiled"] = flag(
         "best", "transformers' experts, or grouped_mm with compiled layers. best tries each first."
     )
+    peers: int = flag(3, "How many to run, of the peer, the peer with no checkpointing and plain FSDP2.", least=1)
     warmup_steps: int = flag(2, "Steps that are not timed.", least=0)
     steps: int = flag(3, "Timed steps in each round.", least=1)
     rounds: int = flag(3, "How often each contender runs.", least=1)
@@ -41,4 +42,4 @@ class Settings:
     @property
     def contenders(self) -> list[str]:
         """Under LoRA the peer is plain FSDP2 itself."""
-        return [OURS, CHECKPOINTED, UNCHECKPOINTED, *([] if self.lora else [PLAIN_FSDP])]
+        return [OURS, CHECKPOINTED, UNCHECKPOINTED, *([] if self.lora else [PLAIN_FSDP])][: self.peers + 1]

@@ -152,6 +152,7 @@ def work(device: torch.device) -> None:
         torch.get_device_module(device.type).synchronize()
         dist.barrier()
         speeds.append(sum(map(len, rows[first : first + size])) / (time.perf_counter() - start))
+    gc.unfreeze()
     peak_bytes = torch.tensor(peak_memory(device), device=device)
     dist.all_reduce(peak_bytes, dist.ReduceOp.MAX)
 

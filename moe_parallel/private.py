@@ -59,7 +59,7 @@ def compiler_settings() -> Any:
         "capture_dynamic_output_shape_ops",
         "skip_fwd_side_effects_in_bwd_under_checkpoint",
     )
-    logging.getLogger("torch.utils.checkpoint").addFilter(_is_news)
+    logging.getLogger("torch._higher_order_ops.wrap").addFilter(_is_news)
     return torch._dynamo.config.patch(dict.fromkeys(names, True))
 
 

@@ -24,7 +24,7 @@ from moe_parallel.experts.plan import Plan, make_plan
 
 
 class Schedule(NamedTuple):
-    overlap: bool
+    overlap: bool  # compute this rank's own tokens apart from the others
     recompute: bool  # keep nothing but the inputs
 
 
@@ -103,7 +103,8 @@ class _Parallel(torch.autograd.Function):
         work = call.remote_work(*(received or resent))
         kept = kept or passes.recompute(grad_rows, work, tensors, settings)
 
-        later = call.schedule.overlap and any(needed[:2]) and any(needed[2:])
+        # On a CPU too, a rank with few rows can then go on. But adapters alone have too little work to put off there.
+        later = any(needed[:2]) and any(needed[2:] if call.schedule.overlap else needed[2:3])
         first = [*needed[:2], *[need and not later for need in needed[2:]], later]
         *remote, grad_pre = passes.backward(grad_rows, work, tensors, settings, kept, first)
         going = _present(remote[:2])

@@ -11,10 +11,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from peft.tuners.lora.layer import ParamWrapper
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from moe_parallel import private
+from moe_parallel.experts.lora import ADAPTER
 from moe_parallel.experts.module import sharded_experts
 from moe_parallel.messages import first_line, warn
 from moe_parallel.parallel.layers import find_layers
@@ -33,12 +35,26 @@ def apply_compile(model: nn.Module, recompute: str, backend: str = "inductor") -
     compiler = _Compiler(torch.compile(run, fullgraph=True, backend=backend, options=options), CONTEXTS.get(recompute))
     for layer in find_layers(model):
         layer.forward = functools.wraps(layer.forward)(functools.partial(compiler.call, layer))
+    for module in model.modules():
+        if type(module) is ParamWrapper:
+            module.__class__ = _TraceableParamWrapper
     model.__dict__["_moe_parallel_compiler"] = compiler
 
 
 def compilations(model: nn.Module) -> int:
     """How often a layer of the model has been compiled so far."""
     return getattr(model.__dict__.get("_moe_parallel_compiler"), "count", 0)
+
+
+class _TraceableParamWrapper(ParamWrapper):
+    """PEFT adapts a router by rebuilding its module in every call, which cannot be traced."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        weight = getattr(self.base_layer, self.parameter_name)
+        if not self.disable_adapters:
+            a, b = self.lora_A[ADAPTER].weight, self.lora_B[ADAPTER].weight
+            weight = weight + (self.scaling[ADAPTER] * b @ a).to(weight.dtype)
+        return torch.func.functional_call(self.base_layer, {self.parameter_name: weight}, args, kwargs)
 
 
 def _run(layer: nn.Module, contexts: Any, wants_logits: bool, args: Any, kwargs: Any) -> tuple[Any, list[Tensor]]:

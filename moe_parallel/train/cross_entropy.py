@@ -3,7 +3,7 @@
 Shapes: N rows with a target, H hidden size, V vocabulary.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +15,8 @@ from moe_parallel.train.logits import LogitTransform
 # The most logits that exist at a time.
 CPU_CHUNK_ELEMENTS = 2**26
 GPU_CHUNK_ELEMENTS = 2**28
+# A CPU multiplies narrow blocks of the vocabulary faster than all of it, and finds each in its cache afterwards.
+CPU_BLOCK_COLUMNS = 1024
 
 
 def chunked_cross_entropy(
@@ -44,19 +46,27 @@ class _FusedLinear(torch.autograd.Function):
         ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, transform: LogitTransform, rows: int
     ) -> Tensor:
         wide = torch.promote_types(hidden.dtype, torch.float32)
-        grad_hidden = torch.empty_like(hidden) if ctx.needs_input_grad[0] else None
-        grad_weight = None
+        columns = CPU_BLOCK_COLUMNS if hidden.is_cpu else len(weight)
+        grad_hidden = torch.zeros_like(hidden, dtype=wide) if ctx.needs_input_grad[0] else None
+        grad_weight = torch.empty_like(weight, dtype=wide) if ctx.needs_input_grad[1] else None
         loss = hidden.new_zeros((), dtype=wide)
         for start in range(0, max(len(hidden), 1), rows):
             chunk, target = hidden[start : start + rows], targets[start : start + rows, None]
-            grad, chunk_loss = _logit_gradient((chunk @ weight.T).to(wide), target, transform)
-            loss += chunk_loss
-            grad = grad.to(hidden.dtype)
-            if grad_hidden is not None:
-                torch.mm(grad, weight, out=grad_hidden[start : start + rows])
-            if ctx.needs_input_grad[1]:
-                grad_weight = _add_product(grad_weight, grad.T, chunk, wide)
-            del grad
+            blocks = [
+                _Block.of((chunk @ part.T).to(wide), target - number * columns, transform)
+                for number, part in enumerate(weight.split(columns))
+            ]
+            normaliser = torch.cat([block.top + block.total.log() for block in blocks], dim=1).logsumexp(
+                1, keepdim=True
+            )
+            loss += (normaliser - sum(block.of_target for block in blocks)).sum()
+            for first in range(0, len(weight), columns):
+                grad, part = blocks.pop(0).gradient(normaliser).to(hidden.dtype), slice(first, first + columns)
+                if grad_hidden is not None:
+                    _multiply_into(grad_hidden[start : start + rows], grad, weight[part], add=True)
+                if grad_weight is not None:
+                    _multiply_into(grad_weight[part], grad.T, chunk, add=start > 0)
+                del grad
         ctx.grads, ctx.scale, ctx.dtype = (grad_hidden, grad_weight), transform.scale, hidden.dtype
         return loss
 
@@ -71,21 +81,42 @@ class _FusedLinear(torch.autograd.Function):
         return *scaled, None, None, None
 
 
-def _logit_gradient(logits: Tensor, target: Tensor, transform: LogitTransform) -> tuple[Tensor, Tensor]:
-    """Overwrite the head's output with the loss's gradient, short of the transform's scale. Return it and the loss."""
-    slope = None
-    if transform.cap is not None:
-        slope = 1 - logits.mul_(transform.scale / transform.cap).tanh_().square()
-        logits *= transform.cap
-    elif transform.scale != 1:
-        logits *= transform.scale
-    torch.log_softmax(logits, dim=1, out=logits)
-    loss = -logits.gather(1, target).sum()
-    logits.exp_().scatter_(1, target, logits.gather(1, target) - 1)
-    return logits if slope is None else logits.mul_(slope), loss
+class _Block(NamedTuple):
+    """Some columns of a chunk's logits."""
+
+    exponentials: Tensor  # of the logits less `top`
+    top: Tensor  # each row's largest logit
+    total: Tensor
+    column: Tensor  # the target's, if it is among these
+    has_target: Tensor
+    of_target: Tensor  # its logit, or 0
+    slope: Tensor | None  # of the soft cap
+
+    @classmethod
+    def of(cls, logits: Tensor, target: Tensor, transform: LogitTransform) -> "_Block":
+        """Overwrites the head's output."""
+        slope = None
+        if transform.cap is not None:
+            slope = 1 - logits.mul_(transform.scale / transform.cap).tanh_().square()
+            logits *= transform.cap
+        elif transform.scale != 1:
+            logits *= transform.scale
+        column = target.clamp(0, logits.shape[1] - 1)
+        of_target, top = logits.gather(1, column) * (column == target), logits.amax(1, keepdim=True)
+        logits.sub_(top).exp_()
+        return cls(logits, top, logits.sum(1, keepdim=True), column, column == target, of_target, slope)
+
+    def gradient(self, normaliser: Tensor) -> Tensor:
+        """The loss's, short of the transform's scale."""
+        grad = self.exponentials.mul_((self.top - normaliser).exp())
+        grad.scatter_(1, self.column, grad.gather(1, self.column) - self.has_target.to(grad.dtype))
+        return grad if self.slope is None else grad.mul_(self.slope)
 
 
-def _add_product(total: Tensor | None, left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
-    if total is None:
-        return (left @ right).to(dtype)
-    return total.addmm_(left, right) if left.dtype == dtype else total.add_(left @ right)
+def _multiply_into(total: Tensor, left: Tensor, right: Tensor, add: bool) -> None:
+    if left.dtype == total.dtype:
+        total.addmm_(left, right, beta=int(add))
+    elif add:
+        total.add_(left @ right)
+    else:
+        total.copy_(left @ right)

@@ -1,5 +1,6 @@
 """One rank's training job: check everything, load, train and export."""
 
+import atexit
 import gc
 import math
 import os
@@ -117,6 +118,7 @@ def _train(
     training = Training(options, model, optimizer, loader, held_out, steps, progress, stability, device)
     # What has been loaded lives on, and each full collection would pause to visit it.
     gc.freeze()
+    atexit.register(gc.unfreeze)
     with stop_requests() as stop_request:  # one that comes during the export lets it finish
         with (
             reports.progress_bar(progress.step, steps),

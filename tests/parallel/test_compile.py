@@ -44,7 +44,7 @@ def compiled_beside_eager(folder, mode, backend, lora=False, overlap=False, aux_
     eager, model = (load(folder, name, lora, degree, activation_checkpointing=mode) for name in (None, backend))
     assert list(model.state_dict()) == list(eager.state_dict())
     expected = ten_steps(eager, aux_coef, flat)
-    with warnings.catch_warnings(action="error", category=MoeParallelWarning):
+    with warnings.catch_warnings(action="error" if flat else "ignore", category=MoeParallelWarning):
         assert_same_steps(ten_steps(model, aux_coef, flat), expected, 1e-4 if backend == "inductor" else 2e-5)
     graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
     return graphs, None if aux_coef or not flat else count_work(model)

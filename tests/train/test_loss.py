@@ -35,6 +35,7 @@ def biased_head():
 )
 def test_the_chunked_loss_is_the_models_own(build, chunk_rows, monkeypatch):
     monkeypatch.setattr(cross_entropy, "CPU_CHUNK_ELEMENTS", chunk_rows * models.VOCAB)
+    monkeypatch.setattr(cross_entropy, "CPU_BLOCK_COLUMNS", 100)
     model = build()
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     expected = mean_loss(model, EXAMPLES)

@@ -31,7 +31,7 @@ def read_meters():
 
 def test_the_window_moves_and_skips_warm_up_compilation_and_pauses():
     [seen] = on_ranks(1, read_meters)
-    assert [*seen[:4], seen[-1]] == pytest.approx([(rate, rate / 20) for rate in (0.1, 10, 10, 5, 2)])
+    assert [*seen[:4], seen[-1]] == [pytest.approx((rate, rate / 20)) for rate in (0.1, 10, 10, 5, 2)]
 
 
 def slow_job(what, *args):
