@@ -18,31 +18,37 @@ from typing import Any
 
 import numpy as np
 import torch
-from settings import CHECKPOINTED, OURS, Settings
+from settings import OURS, Settings
 from shapes import SHAPES, save_shape
 
 from moe_parallel import flags
-from moe_parallel.checkpoint.source import read_config
+from moe_parallel.checkpoint.source import read_config, read_tokenizer
 from moe_parallel.cli import CPU_ALLOCATOR_SETTINGS
 from moe_parallel.messages import UsageError, notice
 from moe_parallel.train.data import read_data
-from moe_parallel.train.options import DEFAULT_MODEL, Options
+from moe_parallel.train.options import Options
 
 Results = dict[str, list[dict[str, Any]]]  # each contender's rounds
 
 
-def make_rows(settings: Settings, tokenised_for: str) -> list[list[list[int]]]:
+def make_rows(settings: Settings) -> list[list[list[int]]]:
     """The input ids and labels of every row of every step: the first examples, or all joined and cut to length."""
-    options = Options(data_path=settings.data_path, max_seq_length=2**20)
-    examples = read_data(options, tokenised_for, datetime(2026, 1, 1)).examples
     count = (settings.warmup_steps + settings.steps) * settings.ranks * (settings.rows or 1)
-    vocab_size = read_config(settings.model_name_or_path).get_text_config().vocab_size
+    name = settings.model_name_or_path
+    if read_tokenizer(name) is None and not (settings.rows or settings.data_path):
+        vocab_size = read_config(name).get_text_config().vocab_size
+        return [
+            [row, row] for row in np.random.default_rng(0).integers(vocab_size, size=(count, settings.tokens)).tolist()
+        ]
+    examples = read_data(
+        Options(data_path=settings.data_path, max_seq_length=2**20), name, datetime(2026, 1, 1)
+    ).examples
     if settings.rows:
         rows = [(e.input_ids, e.labels) for e in (examples[index % len(examples)] for index in range(count))]
     else:
         stream = np.concatenate([example.input_ids for example in examples])
         rows = [(row, row) for row in np.resize(stream, (count, settings.tokens))]
-    return [[np.where(part < 0, part, part % vocab_size).tolist() for part in row] for row in rows]
+    return [[part.tolist() for part in row] for row in rows]
 
 
 def measure(contender: str, settings: Settings, folder: Path) -> dict[str, Any] | None:
@@ -63,13 +69,18 @@ def measure(contender: str, settings: Settings, folder: Path) -> dict[str, Any] 
     return json.loads((folder / "result.json").read_text())
 
 
-def best_for_the_peer(settings: Settings, folder: Path) -> Any:
+def best_settings(contender: str, settings: Settings, folder: Path) -> Settings:
+    if contender == OURS or settings.peer_setting != "best":
+        return settings
+    names: list[Any] = ["grouped_mm", "eager", "compiled"]
     speeds = {}
-    for setting in ("grouped_mm", "eager", "compiled"):
-        if result := measure(CHECKPOINTED, dataclasses.replace(settings, peer_setting=setting), folder):
-            speeds[setting] = statistics.median(result["speeds"])
-    print("The peer's settings, in tokens/s: " + ", ".join(f"{name} {speed:,.0f}" for name, speed in speeds.items()))
-    return max(speeds, key=speeds.__getitem__, default="grouped_mm")
+    for name in names:
+        if result := measure(contender, dataclasses.replace(settings, peer_setting=name), folder):
+            speeds[name] = statistics.median(result["speeds"])
+    print(
+        f"Settings of {contender}, in tokens/s: " + ", ".join(f"{name} {speed:,.0f}" for name, speed in speeds.items())
+    )
+    return dataclasses.replace(settings, peer_setting=max(speeds, key=speeds.__getitem__, default=names[0]))
 
 
 def report(results: Results, settings: Settings, name: str) -> None:
@@ -78,12 +89,10 @@ def report(results: Results, settings: Settings, name: str) -> None:
     size = f"{settings.rows} examples" if settings.rows else f"{settings.tokens} tokens"
     print(
         f"\n{name}, {settings.layers} layers, {'LoRA' if settings.lora else 'full'}, {ours['dtype']}, "
-        f"{settings.ranks} ranks of {size} on {ours['device']}. The peers run {settings.peer_setting}. "
-        f"Measured matmul peak of all ranks: {peak / 1e9:,.0f} GFLOP/s.\n"
+        f"{settings.ranks} ranks of {size} on {ours['device']}. "
+        f"Peak of all ranks: {peak / 1e9:,.0f} GFLOP/s.\n"
     )
-    print(
-        "| | tokens/s | peak GiB a rank | our speed over its | our memory over its | share of peak | first, last loss |"
-    )
+    print("| | tokens/s | peak GiB a rank | our speed over its | our memory over its | MFU | first, last loss |")
     print("|---|---|---|---|---|---|---|")
     speed = {
         name: statistics.median(s for run in runs for s in run["speeds"]) for name, runs in results.items() if runs
@@ -102,21 +111,21 @@ def report(results: Results, settings: Settings, name: str) -> None:
 
 
 def compare(settings: Settings, folder: Path) -> None:
-    name = tokenised_for = settings.model_name_or_path
+    name = settings.model_name_or_path
     if name in SHAPES:
         save_shape(name, settings.layers, settings.shrink or (1 if torch.cuda.is_available() else 4), folder / name)
-        settings, tokenised_for = dataclasses.replace(settings, model_name_or_path=str(folder / name)), DEFAULT_MODEL
+        settings = dataclasses.replace(settings, model_name_or_path=str(folder / name))
+    settings = dataclasses.replace(settings, ranks=min(settings.ranks, torch.cuda.device_count() or settings.ranks))
     tokens = settings.tokens
     for multiple in ["1"] if settings.rows else " ".join(settings.multiples or "124").replace(",", " ").split():
         settings = dataclasses.replace(settings, tokens=tokens * int(multiple))
-        (folder / "rows.json").write_text(json.dumps(make_rows(settings, tokenised_for)))
-        if settings.peer_setting == "best":
-            settings = dataclasses.replace(settings, peer_setting=best_for_the_peer(settings, folder))
+        (folder / "rows.json").write_text(json.dumps(make_rows(settings)))
+        best = {contender: best_settings(contender, settings, folder) for contender in settings.contenders}
         results: Results = {contender: [] for contender in settings.contenders}
         for number in range(settings.rounds):
             for contender, runs in results.items():
                 notice(f"Round {number + 1} of {settings.rounds}: {contender}")
-                runs.extend(filter(None, [measure(contender, settings, folder)]))
+                runs.extend(filter(None, [measure(contender, best[contender], folder)]))
         report(results, settings, name)
 
 

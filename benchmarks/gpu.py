@@ -43,6 +43,7 @@ def run_tests() -> bool:
         "-m",
         "gpu",
         "tests/kernels",
+        "tests/parallel",
         "tests/train",
         "tests/test_gradients.py",
     ]

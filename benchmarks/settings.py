@@ -22,12 +22,12 @@ class Settings:
         None, "Divide the widths and vocabulary of mixtral or qwen3 by this. By default 1 on a GPU, and 4 on a CPU."
     )
     dtype: Literal["auto", "bfloat16", "float32"] = flag(
-        "auto", "Of every contender. auto is bfloat16 where the device has instructions for it, and else float32."
+        "auto", "Of every contender. auto is our default, and for the peers bfloat16 only if the device has it."
     )
     lora: bool = flag(False, "Train adapters of rank 16 on the attention and the experts, beside PEFT under FSDP2.")
     torch_compile: bool = flag(False, "Compile our layers.")
     data_path: tuple[str, ...] | None = flag(None, "Anything that training reads. By default the bundled sample.")
-    ranks: int = flag(2, "Processes, which is also the expert degree.", least=1)
+    ranks: int = flag(2, "Processes, which is also the expert degree. One for each GPU at most.", least=1)
     tokens: int = flag(1024, "In each rank's row, with every token a target.", least=2)
     multiples: tuple[str, ...] | None = flag(None, "Measure at these multiples of the tokens. By default 1 2 4.")
     rows: int | None = flag(None, "In place of full rows: this many examples a rank, which the peers pad.", least=1)

@@ -27,7 +27,7 @@ from moe_parallel.data.loader import Loader, collate
 from moe_parallel.data.packing import Unpacked
 from moe_parallel.devices import default_compute_dtype
 from moe_parallel.parallel.layers import find_layers
-from moe_parallel.train.flops import FlopCounter, measure_matmul
+from moe_parallel.train.flops import FlopCounter, peak_flops
 from moe_parallel.train.launch import run_rank
 from moe_parallel.train.loss import model_inputs
 from moe_parallel.train.optimizer import AdamW, parameter_groups
@@ -56,7 +56,8 @@ def ours(settings: Settings, dtype: torch.dtype, longest: int) -> Contender:
         "torch_compile": settings.torch_compile,
     }
     layout, config = Layout(expert=settings.ranks), lora_config(settings)
-    model = load_model(settings.model_name_or_path, layout, dtype=dtype, peft_config=config, **options)
+    stored = torch.bfloat16 if settings.dtype == "auto" else dtype
+    model = load_model(settings.model_name_or_path, layout, dtype=stored, peft_config=config, **options)
     optimizer = AdamW(parameter_groups(model, 0.01), LEARNING_RATE, (0.9, 0.999), seed=0)
 
     def step(rows: list[Example]) -> float:
@@ -117,7 +118,7 @@ def peer(name: str, settings: Settings, dtype: torch.dtype, device: torch.device
 
 
 def reset_peak_memory(device: torch.device) -> None:
-    """So that neither loading nor the measurement of the matmul counts."""
+    """So that neither loading nor the warm-up counts."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
     with contextlib.suppress(OSError):
@@ -137,16 +138,15 @@ def work(device: torch.device) -> None:
     dtype = (
         default_compute_dtype(device, torch.bfloat16) if settings.dtype == "auto" else getattr(torch, settings.dtype)
     )
-    dist.barrier()
-    peak_flops = torch.tensor(measure_matmul(device, dtype, seconds=1), device=device)
-    dist.all_reduce(peak_flops)
+    peak = peak_flops(device, dtype)
     model, step = ours(settings, dtype, max(map(len, rows))) if name == OURS else peer(name, settings, dtype, device)
     flops = FlopCounter.of(model).count(list(map(len, rows)), sum(row.num_targets for row in rows))
 
     gc.freeze()
-    reset_peak_memory(device)
     speeds, losses, size = [], [], settings.ranks * (settings.rows or 1)
     for first in range(0, len(rows), size):
+        if first == settings.warmup_steps * size:
+            reset_peak_memory(device)
         start = time.perf_counter()
         losses.append(step(rows[first : first + size]))
         torch.get_device_module(device.type).synchronize()
@@ -162,7 +162,7 @@ def work(device: torch.device) -> None:
             "losses": losses,
             "peak_bytes": int(peak_bytes),
             "flops_per_token": flops / sum(map(len, rows)),
-            "peak_flops": float(peak_flops),
+            "peak_flops": peak,
             "dtype": str(dtype).removeprefix("torch."),
             "device": torch.cuda.get_device_name()
             if device.type == "cuda"

@@ -12,7 +12,8 @@ tokens are neighbours. With 8 ranks and `Layout(expert=2, replicate=2)`:
 
 from dataclasses import dataclass, fields, replace
 
-from torch.distributed import DeviceMesh, init_device_mesh
+import torch.distributed as dist
+from torch.distributed import DeviceMesh, ProcessGroup, init_device_mesh
 
 from moe_parallel.messages import UsageError, either
 
@@ -91,6 +92,11 @@ def build_flat_mesh(degree: int, world_size: int, device_type: str, key_dp: str,
     if key_dp == key_ep:
         raise UsageError(f"key_dp and key_ep are both {key_dp!r}. Give the mesh's two dimensions different names.")
     return _mesh(device_type, {key_dp: world_size // degree, key_ep: degree})
+
+
+def exchange_group(mesh: DeviceMesh) -> ProcessGroup | None:
+    """A group of the expert mesh's ranks for tokens alone, which would queue behind FSDP2's prefetch in its group."""
+    return dist.new_subgroups(mesh.size())[0] if mesh.size() > 1 else None
 
 
 def experts_per_rank(num_experts: int, degree: int) -> int:

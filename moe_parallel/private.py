@@ -1,12 +1,15 @@
 """Every use of a private torch or transformers API. tests/test_private.py fails when one of them moves."""
 
+import contextlib
 import logging
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch._dynamo import exc as dynamo_errors
+from torch._functorch import config as autograd_config
 from torch.distributed import (
     DeviceMesh,
     ProcessGroup,
@@ -52,7 +55,8 @@ def assume(condition: Any) -> None:
     torch._check(condition)
 
 
-def compiler_settings() -> Any:
+@contextlib.contextmanager
+def compiler_settings() -> Iterator[None]:
     """A context in which dynamo takes sizes that depend on data, and transformers' use of context variables."""
     names = (
         "capture_scalar_outputs",
@@ -60,7 +64,12 @@ def compiler_settings() -> Any:
         "skip_fwd_side_effects_in_bwd_under_checkpoint",
     )
     logging.getLogger("torch._higher_order_ops.wrap").addFilter(_is_news)
-    return torch._dynamo.config.patch(dict.fromkeys(names, True))
+    # A backward that fails to compile must fail in the forward, where the layer can still run eagerly.
+    with (
+        torch._dynamo.config.patch(dict.fromkeys(names, True)),
+        autograd_config.patch(force_non_lazy_backward_lowering=True),
+    ):
+        yield
 
 
 def _is_news(record: logging.LogRecord) -> bool:

@@ -24,7 +24,7 @@ from moe_parallel.devices import default_compute_dtype, join_process_group
 from moe_parallel.experts.find import PROJECTIONS, count_experts, find_experts, obstacle, require_shardable
 from moe_parallel.experts.module import ShardedExperts, sharded_experts, take_over
 from moe_parallel.experts.placement import place
-from moe_parallel.layout import Layout, build_flat_mesh, build_meshes, experts_per_rank, resolve
+from moe_parallel.layout import Layout, build_flat_mesh, build_meshes, exchange_group, experts_per_rank, resolve
 from moe_parallel.messages import UsageError, either, some, warn
 from moe_parallel.parallel.fsdp import apply_fsdp
 from moe_parallel.parallel.speed import Choice, Speed, apply_speed
@@ -281,8 +281,9 @@ def shard_unloaded(
 
 def _claim_experts(model: nn.Module, names: Iterable[str], backend: str, mesh: DeviceMesh) -> list[ShardedExperts]:
     modules = [take_over(model, name, backend) for name in names]
+    group = exchange_group(mesh)
     for module in modules:
-        module.backend, module.group, module.claimed = backend, mesh.get_group() if mesh.size() > 1 else None, True
+        module.backend, module.group, module.claimed = backend, group, True
     return modules
 
 

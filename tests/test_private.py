@@ -1,5 +1,7 @@
 """Each private API that we lean on still does what we take it to do."""
 
+from datetime import timedelta
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -16,8 +18,10 @@ from tests.ranks import on_ranks
 def distributed_parts():
     rank = dist.get_rank()
     sent = torch.tensor([2.0 * rank, 2.0 * rank + 1])
-    assert private.all_to_all(sent, [1, 1], [1, 1], dist.group.WORLD).tolist() == [rank, rank + 2]
+    assert private.wait(private.start_all_to_all(sent, [1, 1], [1, 1], dist.group.WORLD)).tolist() == [rank, rank + 2]
     assert private.all_reduce(sent, dist.group.WORLD).tolist() == [2, 4]
+    dist.group.WORLD.set_timeout(timedelta(seconds=77))
+    assert private.gloo_timeout(dist.group.WORLD) == timedelta(seconds=77)
 
     model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
     private.hide_from_fsdp(model[1])
@@ -43,7 +47,24 @@ def test_torch_operators():
         private.assume(False)
 
 
+def test_the_cpus_attention_kernel():
+    tensors = [torch.randn(1, heads, 5, 4, requires_grad=True) for heads in (4, 2, 2)]
+    expected = nn.functional.scaled_dot_product_attention(*tensors, is_causal=True, scale=0.3, enable_gqa=True)
+    out, logsumexp = private.cpu_causal_attention(*tensors, scale=0.3)
+    grads = private.cpu_causal_attention_backward(out, *tensors, out, logsumexp, scale=0.3)
+    torch.testing.assert_close([out, *grads], [expected, *torch.autograd.grad(expected, tensors, out)])
+
+
+def test_the_compilers_settings():
+    assert private.INDUCTOR_OPTIONS.keys() <= set(torch._inductor.list_options())
+    with private.compiler_settings():
+        assert torch._dynamo.config.capture_scalar_outputs
+
+
 def test_transformers():
+    assert private.OUTPUT_COLLECTOR.get() is None
+    private.set_attention_implementation((model := models.build("dense")).config, "eager")
+    assert model.get_correct_attn_implementation(private.attention_implementation(model.config)) == "eager"
     model = models.build("deepseek")
     assert private.layer_class_names(model) == {"DeepseekV3DecoderLayer"}
     assert "e_score_correction_bias" in private.float32_patterns(model, torch.bfloat16)

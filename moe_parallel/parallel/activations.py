@@ -22,7 +22,15 @@ def activation_bytes(model: Any, mode: str, tokens: int, dtype: torch.dtype, dev
     widest = max((kept_per_token(layer, config, "none", dtype, degree) for layer in layers), default=0) * tokens
     block = min(CPU_BLOCK_ELEMENTS if device.type == "cpu" else GPU_BLOCK_ELEMENTS, widest / dtype.itemsize)
     logits = min(tokens * config.vocab_size, _LOGITS_AT_A_TIME.get(device.type, 2**28))
-    return int(kept + max(2 * widest + 3 * block * dtype.itemsize, logits * (4 + 2 * dtype.itemsize)))
+    # A layer's experts may be cast, and get a gradient from the rank's own tokens and another from the others'.
+    weights = [sum(p.numel() for m in find_experts(layer).values() for p in m.parameters()) for layer in layers]
+    in_a_layer = 2 * widest + (3 * block + 2 * max(weights, default=0) / degree) * dtype.itemsize
+    head = (
+        config.vocab_size
+        * config.hidden_size
+        * any(p.requires_grad for p in model.get_output_embeddings().parameters())
+    )
+    return int(kept + max(in_a_layer, logits * (4 + 2 * dtype.itemsize) + head * (4 + dtype.itemsize)))
 
 
 def kept_per_token(layer: nn.Module, config: Any, mode: str, dtype: torch.dtype, degree: int) -> float:

@@ -121,15 +121,12 @@ def _mask(wrapped: str, **settings: Any) -> Any:
         return _MASKS[wrapped](**settings)
     if not settings.get("allow_is_causal_skip"):
         raise UsageError("This model's mask is not plainly causal, so it cannot take a packed batch. Pad the examples.")
-    longest, window, sliding = int(edges.diff().max()), settings.get("local_size"), True
-    if not window or window >= longest:
-        window = None
-    elif window > 1:
-        # A chunk's first token does not see the one before it.
-        sliding = bool(settings["mask_function"](*torch.tensor([0, 0, window, window - 1], device=settings["device"])))
+    longest, window = int(edges.diff().max()), settings.get("local_size")
+    window = window if window and window < longest else None
+    sliding = window is None or window != getattr(settings["config"], "attention_chunk_size", None)
     blocks = functools.cache(functools.partial(_blocks, wrapped, edges.diff().tolist(), window, settings))
     on_device = edges.to(settings["device"], non_blocking=True)
-    return PackedMask(on_device, torch.empty(longest, 0), window, blocks, sliding)
+    return PackedMask(on_device, torch.empty(max(longest, 2), 0), window, blocks, sliding)
 
 
 def _blocks(wrapped: str, lengths: list[int], window: int | None, settings: dict[str, Any]) -> list[tuple[int, Any]]:

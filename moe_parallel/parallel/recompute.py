@@ -142,8 +142,8 @@ class _Record(_TapeMode):
         if mutates and args and type(args[0]) is Tensor:
             self._copy_before_write(args[0])
         result = func(*args, **kwargs)
+        self._follow(name, [*args, *kwargs.values()], result)
         if not _is_taped(func, args, kwargs, self.selective):
-            self._follow(name, [*args, *kwargs.values()], result)
             return result
 
         outputs = [result] if isinstance(result, Tensor) else list(result)
@@ -161,9 +161,16 @@ class _Record(_TapeMode):
             t for arg in args for t in (arg if isinstance(arg, list | tuple) else [arg]) if isinstance(t, Tensor)
         ]
         linear = name in _LINEAR or (name == "aten::mul" and len(tensors) == 1)
-        for position, (_, made) in reversed(list(enumerate(self.unneeded))):
-            if any(_aliases(tensor, other) for tensor in tensors for other in made):
-                made.append(result) if linear else self.unneeded.pop(position)
+        for position, (entry, made) in reversed(list(enumerate(self.unneeded))):
+            reads = any(_aliases(tensor, other) for tensor in tensors for other in made)
+            if reads and name in _IN_TRANSIT and entry.name == _RESULTS[0] and len(made) == 1:
+                entry.outputs[0] = _Hollow.of(entry.outputs[0])  # it is on its way to a combine
+                self.unneeded.pop(position)
+            # With gradients off, this is inside a function that may hand any tensor to a kernel that we cannot see.
+            elif (reads and not linear) or not torch.is_grad_enabled():
+                self.unneeded.pop(position)
+            elif reads:
+                made.append(result)
 
     def _copy_before_write(self, target: Tensor) -> None:
         for entry in self.tape:

@@ -1,6 +1,7 @@
 """Spending the memory that is left on speed: the recompute mode, and whether FSDP2 lets go of what it has gathered."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -11,13 +12,12 @@ from torch.distributed.fsdp import FSDPModule
 
 from moe_parallel.parallel.activations import activation_bytes
 from moe_parallel.parallel.compile import apply_compile
-from moe_parallel.parallel.layers import find_layers
 from moe_parallel.parallel.memory import gathered_bytes, spare_bytes
 from moe_parallel.parallel.recompute import apply_recompute, require_mode
 
 # The estimate is rough, and an allocator wastes some memory.
 _MARGIN = 1.3
-_ATTRIBUTE = "_moe_parallel_stays_gathered"
+_ATTRIBUTE = "_moe_parallel_accumulates"
 
 
 @dataclass(frozen=True)
@@ -55,23 +55,30 @@ def apply_speed(
         apply_compile(base, "selective" if choice.recompute == "auto" else choice.recompute)
     else:
         apply_recompute(base, choice.recompute)
-    model.__dict__[_ATTRIBUTE] = choice.stays_gathered
-    for layer in find_layers(base) if choice.stays_gathered else ():
-        if isinstance(layer, FSDPModule):
-            layer.set_reshard_after_forward(False)
+    for unit in model.modules() if choice.stays_gathered else ():
+        if isinstance(unit, FSDPModule):
+            unit.set_reshard_after_forward(False, recurse=False)
+            unit.register_forward_pre_hook(functools.partial(_hold, model))
     return choice
 
 
 @contextlib.contextmanager
 def accumulating(model: Any, last: bool) -> Iterator[None]:
     """Around a micro-batch. Where memory allows, only a step's first gathers, and only its last reduces."""
-    holds = not last and model.__dict__.get(_ATTRIBUTE, False)
-    if holds:
-        model.set_requires_gradient_sync(False)
-        model.set_reshard_after_backward(False)
+    held: list[Any] | None = None if last else []
+    model.__dict__[_ATTRIBUTE] = held
     try:
         yield
     finally:
-        if holds:
-            model.set_requires_gradient_sync(True)
-            model.set_reshard_after_backward(True)
+        model.__dict__[_ATTRIBUTE] = None
+        for unit in held or ():
+            unit.set_requires_gradient_sync(True, recurse=False)
+            unit.set_reshard_after_backward(True, recurse=False)
+
+
+def _hold(model: nn.Module, unit: Any, args: Any) -> None:
+    """For each unit as it runs, since FSDP2 fails to hold back the gradients of one that never has."""
+    if (held := model.__dict__.get(_ATTRIBUTE)) is not None:
+        unit.set_requires_gradient_sync(False, recurse=False)
+        unit.set_reshard_after_backward(False, recurse=False)
+        held.append(unit)

@@ -1,6 +1,7 @@
 """The useful arithmetic of a step, and the most that a device can do: the two halves of MFU."""
 
 import time
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -20,7 +21,8 @@ class FlopCounter:
 
     per_token: float
     per_target: float
-    per_attended_pair: float
+    per_attended_pair: float  # in one layer
+    windows: tuple[tuple[int, bool], ...] = ()  # of each attention layer: its size, and whether it slides
 
     @classmethod
     def of(cls, model: Any) -> "FlopCounter":
@@ -37,13 +39,26 @@ class FlopCounter:
             return sum(p.numel() * (6 if p.requires_grad else 4) for p in parameters if p.ndim > 1)
 
         heads = getattr(config, "num_attention_heads", 0)
-        width = heads and heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)
+        size = heads and (getattr(config, "head_dim", None) or config.hidden_size // heads)
+        width = heads * ((getattr(config, "qk_head_dim", None) or size) + (getattr(config, "v_head_dim", None) or size))
+        sliding = getattr(config, "sliding_window", None)
+        kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+        sizes = {"full_attention": None, "sliding_attention": sliding}
+        sizes["chunked_attention"] = getattr(config, "attention_chunk_size", None)
+        windows = tuple((sizes[kind] or 2**62, kind != "chunked_attention") for kind in kinds if kind in sizes)
         dense = set(model.parameters()) - routed - head - embedding
-        return cls(flops(dense) + active * flops(routed), flops(head), 12 * width * config.num_hidden_layers)
+        return cls(flops(dense) + active * flops(routed), flops(head), 6 * width, windows)
 
     def count(self, lengths: Sequence[int], num_targets: int) -> float:
-        pairs = sum(length * (length + 1) // 2 for length in lengths)
+        layers = Counter(self.windows).items()
+        pairs = sum(count * _pairs(length, *window) for window, count in layers for length in lengths)
         return self.per_token * sum(lengths) + self.per_target * num_targets + self.per_attended_pair * pairs
+
+
+def _pairs(length: int, window: int, slides: bool) -> int:
+    """Of a token and one that it attends to."""
+    whole, rest = (0, min(length, window)) if slides else divmod(length, window)
+    return (whole * window * (window + 1) + rest * (rest + 1)) // 2 + slides * (length - rest) * window
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:

@@ -18,6 +18,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from moe_parallel.devices import default_device_type, free_memory, join_process_group, require_devices, usable_cores
+from moe_parallel.experts.module import sharded_experts
 from moe_parallel.messages import UsageError, first_line, notice
 from moe_parallel.train.restarts import LAUNCH_VARIABLE, fresh_store, is_orphaned, launch_name
 
@@ -146,9 +147,10 @@ def explain(error: Exception) -> str | None:
 
 
 def set_timeout(model: nn.Module, seconds: float) -> None:
-    """On the default process group and on those of the model's meshes."""
+    """On the default process group and on all of the model's."""
     meshes = {parameter.device_mesh for parameter in model.parameters() if isinstance(parameter, DTensor)}
-    for group in {dist.group.WORLD, *(group for mesh in meshes for group in mesh.get_all_groups())}:
+    exchanges = {experts.group for experts in sharded_experts(model)}
+    for group in {dist.group.WORLD, *exchanges, *(group for mesh in meshes for group in mesh.get_all_groups())}:
         if group is not None:
             group.set_timeout(timedelta(seconds=seconds))
 

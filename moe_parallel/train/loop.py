@@ -51,7 +51,8 @@ class Training:
             values |= self._take(step)
             meters.count(step, compilations(unwrap(self.model)))
             reports.bar.update()
-            tick()
+            with meters.paused():
+                tick()
             if self.held_out and self._due(options.eval_steps, or_last=True):
                 with meters.paused():
                     values["eval_loss"] = evaluate(self.model, self.held_out, self.device)
@@ -61,10 +62,11 @@ class Training:
             self.stability.record(progress.step, math.isfinite(values["grad_norm"]))
 
             stop, writing = self._most_of_any_rank(stop_request(), saver.busy)
-            if stop or self._due(options.save_steps):
-                saver.save(progress.step)
-            elif not writing:
-                saver.finish()
+            with meters.paused():
+                if stop or self._due(options.save_steps):
+                    saver.save(progress.step)
+                elif not writing:
+                    saver.finish()
             if stop:
                 saver.finish()
                 raise Stopped(stop, f"Go on with --output_dir {saver.folder} --resume_from_checkpoint True.")

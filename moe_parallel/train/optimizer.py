@@ -17,7 +17,7 @@ from moe_parallel.messages import UsageError, some
 from moe_parallel.shards import local
 
 # Elements updated at a time in fp32: what fits a CPU's cache, and what keeps a GPU busy.
-CPU_CHUNK = 2**16
+CPU_CHUNK = 2**18
 GPU_CHUNK = 2**24
 
 

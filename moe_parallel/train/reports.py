@@ -8,6 +8,7 @@ import io
 import json
 import math
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -79,8 +80,8 @@ class Reports:
         before = path.read_bytes() if path.exists() else b""
         table = io.StringIO()
         table.write(f"{COLUMNS}\n" if not before.strip(b"\xef\xbb\xbf") else "" if before.endswith(b"\n") else "\n")
-        # A spreadsheet would run a cell that starts like a formula.
-        label = "'" * self.label.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r", "\n")) + self.label
+        # A spreadsheet would run a cell that starts like a formula, and convert one like a number or a date.
+        label = "'" * bool(re.match(r" *[-=+@\t\r\n]|[ .]*\d[-\d .,:/%eE+]*$", self.label)) + self.label
         sizes = loader.world_size, loader.batch_size, loader.accumulation, loader.global_batch_size
         csv.writer(table).writerow([label, *sizes, f"{speed:.1f}", f"{memory / 2**30:.2f}", recompute])
         try:

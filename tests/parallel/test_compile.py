@@ -1,6 +1,7 @@
 """Compiled layers: their graphs, their gradients, and what they repeat."""
 
 import functools
+import itertools
 import warnings
 
 import pytest
@@ -25,10 +26,12 @@ EXAMPLES = make_examples(25)
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
-def load(folder, backend, lora=False, degree=2, **options):
+def load(folder, backend, lora=False, degree=2, dropout=0.0, **options):
     speed.apply_compile = functools.partial(compiling.apply_compile, backend=backend)
     torch.manual_seed(0)
-    config = LoraConfig(r=3, target_modules="all-linear", init_lora_weights=False) if lora else None
+    config = (
+        LoraConfig(r=3, target_modules="all-linear", init_lora_weights=False, lora_dropout=dropout) if lora else None
+    )
     options |= {"dtype": torch.float32, "peft_config": config, "torch_compile": backend is not None}
     return load_model(folder, Layout(expert=degree), **options)
 
@@ -39,6 +42,22 @@ def ten_steps(model, aux_coef, flat):
     return [finish_step(model, loss, clip_grad_norm_) for loss in losses]
 
 
+def order_of_a_layer(model):
+    """The launches, waits and passes over the experts that run, in order."""
+    with torch.profiler.profile() as profile:
+        causal_lm_loss(model, flatten(EXAMPLES[:4]))[0].backward()
+    model.zero_grad()
+    events = sorted(profile.events(), key=lambda event: event.time_range.start)
+    # These run only below an operation that a recompute has not left out.
+    marks = {"c10d::alltoall_base_": "launch", "aten::silu": "experts", "aten::silu_backward": "experts"}
+    names = [marks.get(event.name) for event in events if event.name == "c10d::alltoall_base_" or below_experts(event)]
+    return [name for name, _ in itertools.groupby(filter(None, names))]
+
+
+def below_experts(event):
+    return event is not None and ("expert_mlp" in event.name or below_experts(event.cpu_parent))
+
+
 def compiled_beside_eager(folder, mode, backend, lora=False, overlap=False, aux_coef=0.0, degree=2, flat=True):
     module.OVERLAPPING_DEVICES = ("cpu",) if overlap else ()
     eager, model = (load(folder, name, lora, degree, activation_checkpointing=mode) for name in (None, backend))
@@ -46,6 +65,8 @@ def compiled_beside_eager(folder, mode, backend, lora=False, overlap=False, aux_
     expected = ten_steps(eager, aux_coef, flat)
     with warnings.catch_warnings(action="error" if flat else "ignore", category=MoeParallelWarning):
         assert_same_steps(ten_steps(model, aux_coef, flat), expected, 1e-4 if backend == "inductor" else 2e-5)
+    if overlap:
+        assert order_of_a_layer(model) == order_of_a_layer(eager)
     graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
     return graphs, None if aux_coef or not flat else count_work(model)
 
@@ -102,3 +123,34 @@ def test_a_late_recompile_and_a_fallback_are_reported_with_their_reasons(saved):
     assert "post_attention_layernorm" in recompiled
     assert failed.startswith("Rank 1: --torch_compile failed, so the layers run eagerly")
     assert "no C++ compiler" in failed
+
+
+def noisy_steps(folder):
+    steps = []
+    for mode in ("none", "full"):
+        model = load(folder, "aot_eager", lora=True, dropout=0.3, activation_checkpointing=mode)
+        with warnings.catch_warnings(action="error", category=MoeParallelWarning):
+            for _ in range(2):
+                torch.manual_seed(0)
+                (loss := causal_lm_loss(model, flatten(EXAMPLES[:3]))[0]).backward()
+        steps.append([finish_step(model, loss, clip_grad_norm_)])
+    assert_same_steps(*steps)
+
+
+@pytest.mark.slow
+def test_router_noise_and_dropout_repeat_in_a_compiled_recompute(saved):
+    on_ranks(2, noisy_steps, saved("mixtral", router_jitter_noise=0.5))
+
+
+@pytest.mark.gpu
+def test_layers_compile_on_cuda(saved):
+    on_ranks(min(torch.cuda.device_count(), 2), compiled_on_cuda, saved("mixtral", hidden_size=32), backend="nccl")
+
+
+def compiled_on_cuda(folder):
+    eager, model = (load_model(folder, torch_compile=flag) for flag in (False, True))
+    with warnings.catch_warnings(action="error", category=MoeParallelWarning):
+        steps = [ten_steps(each, 0.0, True)[:1] for each in (model, eager)]
+    assert steps[0][0]["loss"] == pytest.approx(steps[1][0]["loss"], rel=2e-2)
+    assert steps[0][0]["norm"] == pytest.approx(steps[1][0]["norm"], rel=1e-1)
+    assert compiling.compilations(model) == 1

@@ -1,5 +1,6 @@
 from collections import Counter
 
+import numpy as np
 import pytest
 import torch
 
@@ -61,7 +62,7 @@ def kept_widths(folder, mode, uses_result=False):
     recompute._contexts = lambda selective: tapes.append(pair := contexts(selective)) or pair
     model = load(folder, mode)
     if uses_result:
-        model.model.layers[0].mlp.register_forward_hook(lambda module, args, out: out.tanh())
+        model.model.layers[0].mlp.register_forward_hook(lambda module, args, out: uses_result(out))
     loss, _ = causal_lm_loss(model, BATCH)
     outputs = [out for entry in tapes[0][0].tape for out in entry.outputs if isinstance(out, torch.Tensor)]
     wide = [out for out in outputs if out.is_floating_point() and out.numel() and out.shape[-1] in (24, 36)]
@@ -70,8 +71,23 @@ def kept_widths(folder, mode, uses_result=False):
     return [out.shape[-1] for out in wide], [finish_step(model, loss, clip_grad_norm_)]
 
 
+class Opaque(torch.autograd.Function):
+    """tanh, by a kernel that torch does not see."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        out = torch.empty(x.shape)
+        np.tanh(np.from_dlpack(x.data), out=np.from_dlpack(out))
+        return out
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad / ctx.saved_tensors[0].cosh().square()
+
+
 def kept_by_each_mode(folder):
-    cases = [("selective", False), ("full", False), ("selective", True), ("full", True)]
+    cases = [("selective", False), ("full", False), ("selective", torch.tanh), ("full", Opaque.apply)]
     return [kept_widths(folder, *case) for case in cases]
 
 

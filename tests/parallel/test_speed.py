@@ -75,10 +75,13 @@ def accumulate(folder, degree, max_tokens):
 
 @pytest.mark.parametrize(("ranks", "degree"), [(2, 2), (4, 2)])
 def test_with_room_a_step_gathers_and_reduces_each_layer_once(saved, ranks, degree):
-    steps, counts = on_ranks(ranks, accumulate, saved("granite"), degree, 64)[0]
-    assert_same_steps(steps, reference_steps(load_plain(saved("granite")), EXAMPLES, ROWS_PER_STEP))
+    steps, counts = on_ranks(ranks, accumulate, saved("mixtral"), degree, 64)[0]
+    assert_same_steps(steps, reference_steps(load_plain(saved("mixtral")), EXAMPLES, ROWS_PER_STEP))
     if ranks == 2:
-        assert counts == {"AllGather": 3 * 3, "ReduceScatter": 3 * 3}  # two layers and the root, in three steps
+        assert counts == {
+            "AllGather": 12,
+            "ReduceScatter": 12,
+        }  # the embedding, two layers and the root, in three steps
 
 
 def host_syncs(folder):

@@ -147,3 +147,5 @@ def test_flops_count_active_parameters_and_causal_attention(saved):
     counter = flops.FlopCounter.of(load_plain(saved("mixtral")))
     layer = 24 * (24 + 12 + 12 + 24) + 4 * 24 + 2 * 3 * 24 * 12
     assert counter.count([3], 2) == 6 * (3 * 2 * layer + 2 * 24 * 263) + 12 * 24 * 2 * (1 + 2 + 3)
+    sliding = flops.FlopCounter.of(load_plain(saved("mixtral"), sliding_window=2))
+    assert counter.count([4], 0) - sliding.count([4], 0) == 12 * 24 * 2 * ((1 + 2 + 3 + 4) - (1 + 2 + 2 + 2))
