@@ -157,6 +157,7 @@ def test_an_unknown_flag_gives_one_message():
     assert errors(done) == ["error: --max_stpes is not a known option. Did you mean --max_steps?"]
 
 
+@pytest.mark.slow
 def test_a_killed_rank_ends_the_run(saved):
     job = ["--model_name_or_path", saved("mixtral"), "--expert_degree", "2", "--max_steps", "99999"]
     launcher = subprocess.Popen([sys.executable, "-m", "moe_parallel", "train", *job], **PIPES)

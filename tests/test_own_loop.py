@@ -33,7 +33,16 @@ def train_families(folders, degree):
     return [stock_steps(own_loop.build(folder, degree)) for folder in folders]
 
 
-@pytest.mark.parametrize(("ranks", "degree"), [(r, d) for r in (1, 2, 3, 4) for d in (1, 2, 3, 4) if r % d == 0])
+@pytest.mark.parametrize(
+    ("ranks", "degree"),
+    [
+        (1, 1),
+        (2, 2),
+        (3, 3),
+        (4, 2),
+        *(pytest.param(*pair, marks=pytest.mark.slow) for pair in [(2, 1), (3, 1), (4, 1), (4, 4)]),
+    ],
+)
 def test_the_example_matches_one_process(saved, ranks, degree):
     folders = [saved(family) for family in models.FAMILIES]
     results = on_ranks(ranks, train_families, folders, degree)

@@ -25,7 +25,7 @@ def name_model(options: Options) -> tuple[str, Adapter | None]:
 
 
 def prepare_model(
-    options: Options, name: str, adapter: Adapter | None, device: torch.device, max_tokens: int
+    options: Options, name: str, adapter: Adapter | None, device: torch.device, max_tokens: int | None = None
 ) -> Prepared:
     dtype = getattr(torch, options.load_model_dtype)
     compute_dtype = default_compute_dtype(device, dtype)

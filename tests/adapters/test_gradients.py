@@ -64,7 +64,11 @@ def check(stock_run, cases, layout, skewed=False):
             assert_same_steps(actual, steps)
 
 
-@pytest.mark.parametrize("number", range(len(LAYOUTS)), ids=[str(layout) for layout in LAYOUTS])
+@pytest.mark.parametrize(
+    "number",
+    [pytest.param(n, marks=[pytest.mark.slow] * (n in (2, 4, 6))) for n in range(len(LAYOUTS))],
+    ids=[str(layout) for layout in LAYOUTS],
+)
 def test_adapter_gradients_match_stock_peft(stock_run, number):
     cases = [(f, SCOPES[(number + n) % 3], RANKS[(number // 3 + n) % 3]) for n, f in enumerate(FAMILIES)]
     check(stock_run, cases, LAYOUTS[number])

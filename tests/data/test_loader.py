@@ -25,7 +25,7 @@ def rows_of_each_step(batch_size, accumulation, ranks, shuffle=True, seed=0):
         assert len({len(step.batches) for step in steps}) == 1
         batches = [batch for step in steps for batch in step.batches]
         assert sum(int((batch["labels"] != -100).sum()) for batch in batches) == steps[0].num_targets
-        found.append(sorted(row for b in batches for row in b["labels"][b["position_ids"] == 1].tolist()))
+        found.append(sorted(row for b in batches for row in b["labels"][b["position_ids"] == 1].tolist() if row >= 0))
     return found
 
 

@@ -77,6 +77,7 @@ def test_dropout_draws_the_same_masks_on_each_backend(backend, monkeypatch):
     torch.testing.assert_close(seeded(backend), seeded("grouped_mm"), atol=1e-4, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_stk_past_32768_padded_rows():
     require("megablocks")
     check(Case(tokens=33_000, experts=2, top_k=1, hidden=8, width=4, frozen=("x", "down.weight")), "megablocks")
@@ -116,7 +117,7 @@ def launches_and_saved_bytes(backend, case, monkeypatch):
 
     launched, saved = Counter(), []
     arguments, inputs = make(case)
-    given = {tensor.data_ptr() for tensor in (arguments[0], arguments[2], *arguments[3].tensors().values())}
+    given = {tensor.data_ptr() for tensor in (*arguments[:3], *arguments[3].tensors().values())}
     with monkeypatch.context() as patch:
         patch.setattr(GridExecutor, "__call__", lambda self, *args, **kwargs: launched.update([self.fn.__name__]))
         patch.setattr(torch.nn.functional, "grouped_mm", counted(torch.nn.functional.grouped_mm, launched))
