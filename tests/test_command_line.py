@@ -202,6 +202,7 @@ def test_the_example_runs(saved):
 @pytest.mark.parametrize("lora", [False, True])
 def test_the_benchmarks_contenders_start_at_one_loss(saved, lora):
     small = [f"--lora={lora}", "--tokens=32", "--steps=1", "--rounds=1", "--multiples=1", "--peer_setting=eager"]
+    small += ["--dtype=float32"]
     done = finish(sys.executable, str(ROOT / "benchmarks/compare.py"), "--model_name_or_path", saved("mixtral"), *small)
     rows = [line.split("|") for line in done.stdout.splitlines() if line.startswith(("| moe", "| peer", "| plain"))]
     assert len(rows) == 4 - lora, done.stderr

@@ -6,6 +6,7 @@ Only `forward` is replaced, so names and state-dict keys stay. The root is never
 import contextlib
 import functools
 import re
+import types
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -30,7 +31,7 @@ def apply_compile(model: nn.Module, recompute: str, backend: str = "inductor") -
     """`recompute` is "selective", "full" or "none"."""
     set_expert_recompute(model, recompute)
     # Each model gets a code object of its own, so that one's graphs do not count against another's limit.
-    run = type(_run)(_run.__code__.replace(), _run.__globals__)
+    run = types.FunctionType(_run.__code__.replace(), globals())
     options = private.INDUCTOR_OPTIONS if backend == "inductor" else None
     compiler = _Compiler(torch.compile(run, fullgraph=True, backend=backend, options=options), CONTEXTS.get(recompute))
     for layer in find_layers(model):

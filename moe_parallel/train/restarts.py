@@ -8,6 +8,8 @@ import uuid
 import psutil
 import torch.distributed as dist
 
+from moe_parallel.devices import TIMEOUT
+
 # A lone process hands this to the ranks that it starts, for it is its own torchrun that restarts them.
 LAUNCH_VARIABLE = "MOE_PARALLEL_LAUNCH"
 
@@ -35,7 +37,7 @@ def fresh_store(store: dist.Store, rank: int, world_size: int) -> dist.Store:
         attempt = store.get(f"answer {mine}").decode()
         store.add(f"joined {attempt}", 1)
         return dist.PrefixStore(attempt, store)
-    deadline = time.monotonic() + store.timeout.total_seconds()
+    deadline = time.monotonic() + TIMEOUT.total_seconds()
     while store.add(f"joined {mine}", 0) < world_size - 1:
         if time.monotonic() > deadline:
             raise RuntimeError("Timed out while the ranks were starting.")
