@@ -80,14 +80,12 @@ def compiled_beside_eager(folder, mode, backend, lora=False, overlap=False, aux_
         slow("qwen3", "selective", "aot_eager", {"aux_coef": 0.5}),
         slow("mixtral", "full", "aot_eager", {"degree": 1, "flat": False}),
         slow("granite", "selective", "inductor", {}),
-        slow("qwen2", "full", "inductor", {"lora": True, "overlap": True}),
+        slow("mixtral", "full", "inductor", {"lora": True, "overlap": True}),
     ],
     ids=str,
 )
 def test_like_layers_share_one_graph_that_ten_steps_do_not_recompile(saved, family, mode, backend, options):
-    # Below a hidden size of 32, inductor specialises a matmul with one column on the tokens.
-    folder = saved(family, hidden_size=40)
-    for graphs, work in on_ranks(2, compiled_beside_eager, folder, mode, backend, **options):
+    for graphs, work in on_ranks(2, compiled_beside_eager, saved(family), mode, backend, **options):
         # Qwen3 has a dense layer too. A padded batch of one row has a graph of its own.
         assert graphs == (2 if family == "qwen3" else 1) or not options.get("flat", True)
         if work:
