@@ -1,5 +1,4 @@
 import csv
-import itertools
 import json
 import time
 
@@ -42,7 +41,7 @@ def slow_job(what, *args):
     return job(*args)[0]
 
 
-@pytest.mark.parametrize(("what", "other"), itertools.permutations(["exchange", "data"]))
+@pytest.mark.parametrize(("what", "other"), [("exchange", "data"), ("data", "exchange")])
 def test_a_slow_rank_shows_as_waiting(saved, tmp_path, what, other):
     """The waits are sleeps, which outlast a tiny step on any machine."""
     extra = "--max_steps 3 --per_device_train_batch_size 2 --save_model False"
