@@ -154,3 +154,13 @@ def compiled_on_cuda(folder):
     assert steps[0][0]["loss"] == pytest.approx(steps[1][0]["loss"], rel=2e-2)
     assert steps[0][0]["norm"] == pytest.approx(steps[1][0]["norm"], rel=1e-1)
     assert compiling.compilations(model) == 1
+
+
+def with_a_window(folder):
+    eager, model = (load(folder, backend, degree=1) for backend in (None, "eager"))
+    with pytest.warns(MoeParallelWarning, match="the layers run eagerly"):
+        assert_same_steps(ten_steps(model, 0.0, True), ten_steps(eager, 0.0, True))
+
+
+def test_attention_that_runs_example_by_example_falls_back(saved):
+    on_ranks(1, with_a_window, saved("mixtral", sliding_window=3))
