@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -71,6 +72,14 @@ def join_process_group(
     return device
 
 
+def gather(value: Any) -> list[Any]:
+    """Every rank's value, in the order of the ranks. It works with no process group too."""
+    values = [value] * (dist.get_world_size() if dist.is_initialized() else 1)
+    if len(values) > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
 def has_instructions(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether the device multiplies matrices of `dtype` in hardware."""
     if dtype not in _CPU_INSTRUCTIONS:
@@ -99,7 +108,7 @@ def free_memory(device: torch.device) -> int:
     """Bytes. On a CPU, what is free within the container's limit."""
     if device.type != "cpu":
         return torch.get_device_module(device.type).mem_get_info(device)[0]
-    return min(psutil.virtual_memory().available, *_room_in_control_groups(), 2**62)
+    return min([psutil.virtual_memory().available, *_room_in_control_groups()])
 
 
 def _room_in_control_groups() -> Iterator[int]:

@@ -24,7 +24,7 @@ from torch import Tensor
 
 from moe_parallel.checkpoint.storage import ShardReader, ShardWriter, copy_block
 from moe_parallel.checkpoint.writer import PARTIAL, flush
-from moe_parallel.devices import free_memory
+from moe_parallel.devices import free_memory, gather
 from moe_parallel.messages import UsageError, first_line
 from moe_parallel.shards import Box
 
@@ -181,9 +181,8 @@ class Stored:
     def _damaged(self, name: str, problem: str) -> DamagedCheckpoint:
         return DamagedCheckpoint(f"The checkpoint {self.path} is damaged: {name} {problem}. Use another checkpoint.")
 
-    def empty(self, key: str, device: torch.device | str = "cpu") -> Tensor:
-        entry = self.tensors[key]
-        return torch.empty(entry["shape"], dtype=getattr(torch, entry["dtype"]), device=device)
+    def dtype(self, key: str) -> torch.dtype:
+        return getattr(torch, self.tensors[key]["dtype"])
 
     def load(self, tensors: dict[str, Tensor]) -> None:
         """Fill this rank's part of each tensor, however it was sharded when it was saved."""
@@ -192,7 +191,7 @@ class Stored:
 
     def read(self, key: str, box: Box | None = None) -> Tensor:
         box = box or Box.whole(tuple(self.tensors[key]["shape"]))
-        out = torch.empty(box.shape, dtype=self.empty(key, "meta").dtype)
+        out = torch.empty(box.shape, dtype=self.dtype(key))
         for shard in self.tensors[key]["shards"]:
             held = Box(tuple(shard["start"]), tuple(map(sum, zip(shard["start"], shard["shape"], strict=True))))
             if shared := held.overlap(box):
@@ -203,13 +202,6 @@ class Stored:
 def remove(path: Path) -> None:
     """Out of sight first, so that no half of a checkpoint is ever seen."""
     shutil.rmtree(path.rename(path.with_name(f"{PARTIAL}{path.name}-{uuid.uuid4().hex[:8]}")), ignore_errors=True)
-
-
-def gather(value: Any) -> list[Any]:
-    values = [value] * (dist.get_world_size() if dist.is_initialized() else 1)
-    if len(values) > 1:
-        dist.all_gather_object(values, value)
-    return values
 
 
 @contextlib.contextmanager

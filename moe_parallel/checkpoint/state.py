@@ -14,10 +14,11 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from moe_parallel.checkpoint.adapter import write_adapter_config
-from moe_parallel.checkpoint.folder import Stored, Writing, gather
+from moe_parallel.checkpoint.folder import Stored, Writing
 from moe_parallel.checkpoint.origin import origin_of
 from moe_parallel.checkpoint.values import decode, encode
 from moe_parallel.checkpoint.wrapped import is_adapted, require_no_stock_peft, unwrap, without_wrappers
+from moe_parallel.devices import gather
 from moe_parallel.messages import UsageError, some
 from moe_parallel.parallel.fsdp import reshard
 

@@ -14,7 +14,7 @@ from moe_parallel.experts.find import activation_name
 from moe_parallel.experts.placement import own_experts
 from moe_parallel.layout import experts_per_rank
 
-# On a CPU the cores that compute also copy, so nothing is hidden, and two smaller passes are slower than one.
+# On a CPU the cores that compute also copy, so a second pass over the experts would hide nothing.
 OVERLAPPING_DEVICES = ("cuda",)
 
 

@@ -1,7 +1,6 @@
 """The memory of the weights and the optimizer state, known before they are loaded."""
 
 import os
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -9,7 +8,7 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
 from moe_parallel import private
-from moe_parallel.devices import free_memory
+from moe_parallel.devices import free_memory, gather
 from moe_parallel.messages import UsageError, either
 from moe_parallel.shards import local
 
@@ -55,8 +54,7 @@ def _budgets(model: nn.Module, device: torch.device, compute_dtype: torch.dtype)
     node = os.environ.get("GROUP_RANK", "0") if device.type == "cpu" else str(dist.get_rank())
     usable = int(free_memory(device) * (_USABLE_HOST_SHARE if device.type == "cpu" else 1))
     usable += sum(local(p).nbytes for p in model.parameters() if not p.is_meta and p.device == device)
-    reports: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(reports, (node, needed, usable))
+    reports = gather((node, needed, usable))
     nodes = [[report for report in reports if report[0] == node] for node in {node for node, *_ in reports}]
     return [(sum(r[1] for r in ranks), min(r[2] for r in ranks), len(ranks)) for ranks in nodes]
 

@@ -67,7 +67,7 @@ def export_checkpoint(path: Path, base: str | None, folder: Path, overwrite: boo
         for name, tensor in model.state_dict(keep_vars=True).items():
             if WEIGHTS + name in stored.tensors:
                 materialize(tensor, _CPU)
-                retype(tensor, stored.empty(WEIGHTS + name, "meta").dtype)
+                retype(tensor, stored.dtype(WEIGHTS + name))
                 tensor.detach().copy_(stored.read(WEIGHTS + name))
         return adapted
 

@@ -22,6 +22,7 @@ from moe_parallel.data.loader import Loader
 from moe_parallel.data.packing import BestFit, Rows, Unpacked, Wrapped
 from moe_parallel.data.sources import EVALUATION_SPLITS, SAMPLE, TRAINING_SPLITS, find_sources
 from moe_parallel.data.tokenizer import set_chat_template, set_eos_token
+from moe_parallel.devices import gather
 from moe_parallel.messages import UsageError, notice, some
 from moe_parallel.train.launch import refusing_together
 from moe_parallel.train.options import DEFAULT_DATA, Options
@@ -173,9 +174,7 @@ def _hold_out(examples: Examples, options: Options) -> tuple[Examples, Examples]
 
 def _spread(key: str, device: torch.device) -> str:
     """Give rank 0's cache to the ranks that cannot see it, and return its key."""
-    shared: list[Any] = [key, cache.cache_path(key).stat().st_size if key else 0]
-    dist.broadcast_object_list(shared, src=0)
-    key, size = shared
+    key, size = gather((key, cache.cache_path(key).stat().st_size if key else 0))[0]
     # First one rank of each node writes. If others still lack the file, they have folders of their own.
     for writes in (os.environ.get("LOCAL_RANK", "0") == "0", True):
         lacks = not cache.is_cached(key)

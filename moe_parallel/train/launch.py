@@ -17,7 +17,14 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from moe_parallel.devices import default_device_type, free_memory, join_process_group, require_devices, usable_cores
+from moe_parallel.devices import (
+    default_device_type,
+    free_memory,
+    gather,
+    join_process_group,
+    require_devices,
+    usable_cores,
+)
 from moe_parallel.experts.module import sharded_experts
 from moe_parallel.messages import UsageError, first_line, notice
 from moe_parallel.train.restarts import LAUNCH_VARIABLE, fresh_store, is_orphaned, launch_name
@@ -158,14 +165,12 @@ def set_timeout(model: nn.Module, seconds: float) -> None:
 @contextlib.contextmanager
 def refusing_together() -> Iterator[None]:
     """Raise on all ranks what the block, which must have no collectives, refuses on any. So each node says why."""
-    refusals: list[str | None] = [None] * dist.get_world_size()
+    mine = None
     try:
         yield
     except UsageError as error:
-        dist.all_gather_object(refusals, str(error))
-    else:
-        dist.all_gather_object(refusals, None)
-    if refusal := next(filter(None, refusals), None):
+        mine = str(error)
+    if refusal := next(filter(None, gather(mine)), None):
         raise UsageError(refusal)
 
 

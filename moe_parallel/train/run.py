@@ -16,12 +16,11 @@ import torch.distributed as dist
 from moe_parallel.adapters.kinds import describe_trainable
 from moe_parallel.checkpoint.adapter import Adapter
 from moe_parallel.checkpoint.export import save_pretrained
-from moe_parallel.checkpoint.folder import gather
 from moe_parallel.checkpoint.state import restore
 from moe_parallel.checkpoint.wrapped import unwrap
 from moe_parallel.checkpoint.writer import LOCK
 from moe_parallel.data.loader import Loader
-from moe_parallel.devices import TIMEOUT
+from moe_parallel.devices import TIMEOUT, gather
 from moe_parallel.experts.module import sharded_experts
 from moe_parallel.messages import UsageError, notice
 from moe_parallel.parallel.memory import GIB
