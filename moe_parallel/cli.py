@@ -46,10 +46,10 @@ def main(argv: list[str] | None = None) -> None:
 
 
 def _train(options: Options, argv: list[str]) -> None:
-    from moe_parallel.layout import Layout, ranks_needed
+    from moe_parallel.layout import ranks_needed
     from moe_parallel.train import launch
 
-    needed = ranks_needed(Layout(expert=options.expert_degree, replicate=options.replicate_degree))
+    needed = ranks_needed(launch.layout_of(options))
     if launch.is_lone_process() and needed > 1:
         launch.start_local_ranks(needed, argv)
     from moe_parallel.train.run import run

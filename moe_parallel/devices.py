@@ -23,7 +23,9 @@ _CPU_INSTRUCTIONS = {
 
 
 def default_device_type() -> str:
-    return "cuda" if torch.cuda.is_available() else "cpu"
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    # Apple's GPUs have no collectives.
+    return "cpu" if accelerator is None or accelerator.type == "mps" else accelerator.type
 
 
 def require_devices(device_type: str, ranks: int) -> None:
@@ -31,7 +33,7 @@ def require_devices(device_type: str, ranks: int) -> None:
     if device_type != "cpu" and (found := torch.get_device_module(device_type).device_count()) < ranks:
         raise UsageError(
             f"This run needs {ranks} {device_type} devices on this node, one for each rank, and finds {found}. "
-            "Lower --expert_degree, --replicate_degree or --nproc_per_node, "
+            "Lower --expert_degree, the other degrees or --nproc_per_node, "
             'or set CUDA_VISIBLE_DEVICES="" to run on the CPU.'
         )
 

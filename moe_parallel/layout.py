@@ -1,21 +1,36 @@
 """From degrees of parallelism to device meshes: the only place that knows rank arithmetic.
 
-Ranks are laid out as (replicate, expert_shard, expert), the last varying fastest, so that the ranks that exchange
-tokens are neighbours. With 8 ranks and `Layout(expert=2, replicate=2)`:
+Ranks are laid out as (replicate, shard, context, tensor), the last varying fastest, and the experts' mesh lies over the
+same ranks. So the ranks that talk most are neighbours. With 8 ranks and `Layout(expert=4, context=2, tensor=2)`:
 
-    rank                0 1 2 3   4 5 6 7
-    copy of the model   0 0 0 0   1 1 1 1
-    dense shard         0 1 2 3   0 1 2 3
-    half of experts     0 1 0 1   0 1 0 1
-    shard of that half  0 0 1 1   0 0 1 1
+    rank                  0 1 2 3 4 5 6 7
+    batch                 0 0 0 0 1 1 1 1
+    half of its positions 0 0 1 1 0 0 1 1
+    half of the heads     0 1 0 1 0 1 0 1
+    quarter of experts    0 1 2 3 0 1 2 3
+    shard of that quarter 0 0 0 0 1 1 1 1
 """
 
-from dataclasses import dataclass, fields, replace
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
+import torch
 import torch.distributed as dist
+from torch import nn
 from torch.distributed import DeviceMesh, ProcessGroup, init_device_mesh
 
 from moe_parallel.messages import UsageError, either
+
+DEGREES = ("replicate", "tensor", "context", "expert")
+SWITCHES = {
+    "split_experts": "--use_tp_sharding",
+    "sequence_parallel": "--sequence_parallel",
+    "loss_parallel": "--loss_parallel",
+}
+
+_ATTRIBUTE = "_moe_parallel_meshes"
 
 
 @dataclass(frozen=True)
@@ -25,8 +40,11 @@ class Layout:
     Args:
         expert: how many ranks share out a layer's experts. None takes as many as fit, and 1 is plain FSDP2.
         replicate: how many whole copies of the model there are (hybrid sharding).
-
-    The other fields are reserved, and refused at any value but their default.
+        tensor: how many ranks share out the attention heads, the dense MLPs and the embedding. They get one batch.
+        context: how many ranks share out a row's positions. They get one batch too.
+        split_experts: give each of the `expert` ranks a slice of every expert's width, in place of whole experts.
+        sequence_parallel: between blocks, the `tensor` ranks share out the positions.
+        loss_parallel: the `tensor` ranks share out the head's vocabulary.
     """
 
     expert: int | None = None
@@ -38,53 +56,122 @@ class Layout:
     loss_parallel: bool = False
 
     def __post_init__(self) -> None:
-        for name, degree in (("expert", 1 if self.expert is None else self.expert), ("replicate", self.replicate)):
-            if type(degree) is not int or degree < 1:
+        for name in DEGREES:
+            degree = getattr(self, name)
+            if (type(degree) is not int or degree < 1) and (name, degree) != ("expert", None):
                 raise UsageError(f"The {name} degree must be a whole number from 1 up, not {degree!r}.")
-        for field in fields(self)[2:]:
-            if getattr(self, field.name) != field.default:
-                raise UsageError(f"This version does not support Layout({field.name}=...). Leave it out.")
+        for name in ("sequence_parallel", "loss_parallel"):
+            if getattr(self, name) and self.tensor == 1:
+                raise UsageError(f"--{name} works within a tensor group. Add --tensor_degree 2, or leave it out.")
+
+    def batch_share(self, rank: int, world_size: int) -> tuple[int, int]:
+        """Which batch `rank` takes, and of how many: the `rank` and `num_replicas` of a sampler."""
+        return rank // (self.tensor * self.context), world_size // (self.tensor * self.context)
+
+
+def target_share(layout: Layout, rank: int) -> tuple[int, int]:
+    """Which part of its batch's targets `rank` computes the loss of, and of how many parts."""
+    ranks = layout.tensor * layout.context
+    return (rank % ranks // layout.tensor, layout.context) if layout.loss_parallel else (rank % ranks, ranks)
+
+
+def random_stream(layout: Layout, rank: int) -> int:
+    """Ranks that hold the same activations must drop the same values. All others draw numbers of their own."""
+    return rank if layout.sequence_parallel else rank // layout.tensor
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """What a model offers to divide. 0 is for what it lacks."""
+
+    experts: int = 0
+    expert_width: int = 0
+    heads: int = 0
+    key_value_heads: int = 0
+
+
+@dataclass(frozen=True)
+class Axis:
+    """The meshes of the parameters that one kind of parallelism splits."""
+
+    split: DeviceMesh  # 1-D: the ranks that hold different parts
+    fsdp: DeviceMesh  # FSDP2's mesh over the ranks that hold the same part
+    whole: DeviceMesh  # all ranks, `split` last: for the parts that FSDP2 does not manage
 
 
 @dataclass(frozen=True)
 class Meshes:
-    dense: DeviceMesh  # FSDP2's mesh for all but the experts
-    expert: DeviceMesh  # 1-D: the ranks that exchange tokens
-    expert_fsdp: DeviceMesh  # FSDP2's mesh over the ranks that own the same experts
-    expert_whole: DeviceMesh  # all ranks, "expert" last: for experts that FSDP2 does not manage
+    layout: Layout
+    dense: DeviceMesh  # FSDP2's mesh for all that no axis splits
+    expert: Axis
+    tensor: Axis | None
+    groups: dict[str, ProcessGroup]  # for activations, by kind: "expert", "tensor" and "context", above degree 1
 
 
-def resolve(layout: Layout, world_size: int, num_experts: int) -> Layout:
-    """Check the degrees against the ranks and fill in the expert degree. `num_experts` is 0 for a dense model."""
-    if world_size % layout.replicate:
-        raise UsageError(
-            f"--replicate_degree {layout.replicate} does not divide the {world_size} ranks. "
-            f"Use {either(_divisors(world_size))}."
-        )
-    ranks = world_size // layout.replicate
-    if layout.expert is None:
-        return replace(layout, expert=max(degree for degree in _divisors(ranks) if degree <= max(num_experts, 1)))
-    if ranks % layout.expert:
-        scope = " of each replica" if layout.replicate > 1 else ""
-        raise UsageError(
-            f"--expert_degree {layout.expert} does not divide the {ranks} ranks{scope}. Use {either(_divisors(ranks))}."
-        )
-    if layout.expert > 1 and not num_experts:
-        raise UsageError(f"--expert_degree is {layout.expert}, but the model has no experts. Leave it out.")
-    return layout
+def remember_meshes(model: nn.Module, meshes: Meshes) -> None:
+    model.__dict__[_ATTRIBUTE] = meshes
+
+
+def meshes_of(model: nn.Module) -> Meshes | None:
+    """Those of a model from `load_model` or `parallelize`, in any wrapper."""
+    return next((m.__dict__[_ATTRIBUTE] for m in model.modules() if _ATTRIBUTE in m.__dict__), None)
+
+
+def resolve(layout: Layout, world_size: int, sizes: Sizes) -> Layout:
+    """Check the degrees against the ranks and the model, and fill in the expert degree."""
+    layout = _with_expert_degree(layout, world_size, sizes)
+    if not (problem := _problem(layout, world_size, sizes)):
+        return layout
+    name, cause = problem
+    alone = [d for d in _divisors(world_size) if not _problem(_changed(layout, **{name: d}), world_size, sizes)]
+    switched = name == "tensor" and (layout.sequence_parallel or layout.loss_parallel)
+    if alone := [degree for degree in alone if degree > 1 or not switched]:
+        raise UsageError(f"--{name}_degree {getattr(layout, name)} {cause}. Use {either(alone)}.")
+
+    def distance(other: Layout) -> float:
+        return sum(abs(math.log(getattr(other, name) / getattr(layout, name))) for name in DEGREES)
+
+    nearest = [as_flags(other) for other in sorted(possible_layouts(layout, world_size, sizes), key=distance)[:3]]
+    raise UsageError(f"--{name}_degree {getattr(layout, name)} {cause}. These work: {'; '.join(nearest)}.")
+
+
+def possible_layouts(like: Layout, world_size: int, sizes: Sizes) -> Iterator[Layout]:
+    """All degrees that work, with the switches of `like` where they apply."""
+    for degrees in itertools.product(_divisors(world_size), repeat=len(DEGREES)):
+        layout = _changed(like, **dict(zip(DEGREES, degrees, strict=True)))
+        if not _problem(layout, world_size, sizes):
+            yield layout
+
+
+def as_flags(layout: Layout) -> str:
+    degrees = [
+        f"--{n}_degree {getattr(layout, n)}" for n in DEGREES[::-1] if (getattr(layout, n) or 0) > (n != "expert")
+    ]
+    return " ".join(degrees + [flag for name, flag in SWITCHES.items() if getattr(layout, name)])
 
 
 def ranks_needed(layout: Layout) -> int:
     """The fewest ranks on which a layout can run."""
-    return (layout.expert or 1) * layout.replicate
+    return math.lcm(layout.expert or 1, layout.tensor * layout.context) * layout.replicate
 
 
 def build_meshes(layout: Layout, world_size: int, device_type: str) -> Meshes:
-    degree, ranks = layout.expert or 1, world_size // layout.replicate
+    ranks = world_size // layout.replicate
     outer = {"replicate": layout.replicate} if layout.replicate > 1 else {}
-    whole = _mesh(device_type, {**outer, "expert_shard": ranks // degree, "expert": degree})
-    dense = _mesh(device_type, {**outer, "shard": ranks})
-    return Meshes(dense, whole["expert"], whole[(*outer, "expert_shard")], whole)
+
+    def axis(name: str, degree: int) -> Axis:
+        whole = _mesh(device_type, {**outer, f"{name}_shard": ranks // degree, name: degree})
+        return Axis(whole[name], whole[(*outer, f"{name}_shard")], whole)
+
+    tensor = axis("tensor", layout.tensor) if layout.tensor > 1 else None
+    dense, expert = _mesh(device_type, {**outer, "shard": ranks}), axis("expert", layout.expert or 1)
+    members = {
+        "expert": (layout.expert or 1, 1),
+        "tensor": (layout.tensor, 1),
+        "context": (layout.context, layout.tensor),
+    }
+    groups = {kind: group for kind, sizes in members.items() if (group := activation_group(kind, *sizes))}
+    return Meshes(layout, dense, expert, tensor, groups)
 
 
 def build_flat_mesh(degree: int, world_size: int, device_type: str, key_dp: str, key_ep: str) -> DeviceMesh:
@@ -94,14 +181,64 @@ def build_flat_mesh(degree: int, world_size: int, device_type: str, key_dp: str,
     return _mesh(device_type, {key_dp: world_size // degree, key_ep: degree})
 
 
-def exchange_group(mesh: DeviceMesh) -> ProcessGroup | None:
-    """A group of the expert mesh's ranks for tokens alone, which would queue behind FSDP2's prefetch in its group."""
-    return dist.new_subgroups(mesh.size())[0] if mesh.size() > 1 else None
+def activation_group(kind: str, size: int, stride: int = 1) -> ProcessGroup | None:
+    """A group for activations alone, which would queue behind FSDP2's prefetch in a mesh's group."""
+    if size == 1:
+        return None
+    members = torch.arange(dist.get_world_size(), device="cpu").view(-1, size, stride).mT.flatten(0, 1).tolist()
+    return dist.new_subgroups_by_enumeration(members, group_desc=kind)[0]
 
 
 def experts_per_rank(num_experts: int, degree: int) -> int:
     """Experts are split as `torch.chunk` splits, so the last ranks may own fewer than this, or none."""
     return -(-num_experts // degree)
+
+
+def _with_expert_degree(layout: Layout, world_size: int, sizes: Sizes) -> Layout:
+    if layout.expert is not None:
+        return layout
+    degrees = _divisors(max(world_size // layout.replicate, 1)) if sizes.experts else [1]
+    if layout.split_experts:
+        return replace(layout, expert=max(degree for degree in degrees if sizes.expert_width % degree == 0))
+    return replace(layout, expert=max(degree for degree in degrees if degree <= max(sizes.experts, 1)))
+
+
+def _changed(layout: Layout, **degrees: int) -> Layout:
+    alone = {"sequence_parallel": False, "loss_parallel": False} if degrees.get("tensor") == 1 else {}
+    return replace(layout, **{**degrees, **alone})  # type: ignore[arg-type]
+
+
+def _problem(layout: Layout, world_size: int, sizes: Sizes) -> tuple[str, str] | None:
+    """The degree at fault, and what is wrong with it."""
+    ranks, expert, tensor, context = world_size // layout.replicate, layout.expert or 1, layout.tensor, layout.context
+    scope = f"the {ranks} ranks" + " of each replica" * (layout.replicate > 1)
+    heads, shared = sizes.heads, sizes.key_value_heads or sizes.heads
+    for name, wrong, cause in (
+        ("replicate", world_size % layout.replicate, f"does not divide the {world_size} ranks"),
+        ("tensor", ranks % tensor, f"does not divide {scope}"),
+        (
+            "context",
+            ranks % (tensor * context),
+            f"times the tensor degree {tensor} " * (tensor > 1) + f"does not divide {scope}",
+        ),
+        ("expert", ranks % expert, f"does not divide {scope}"),
+        ("expert", expert > 1 and not sizes.experts, "is set, but the model has no experts"),
+        (
+            "expert",
+            layout.split_experts and sizes.expert_width % expert,
+            f"does not divide the experts' width of {sizes.expert_width}, which --use_tp_sharding splits",
+        ),
+        ("tensor", heads % tensor, f"does not divide the {heads} attention heads"),
+        (
+            "tensor",
+            shared % tensor and tensor % shared,
+            f"is neither a divisor nor a multiple of the {shared} key-value heads",
+        ),
+        ("context", heads // tensor % context, f"does not divide the {heads // tensor} attention heads of a rank"),
+    ):
+        if wrong:
+            return name, cause
+    return None
 
 
 def _mesh(device_type: str, sizes: dict[str, int]) -> DeviceMesh:

@@ -1,8 +1,9 @@
 """Every use of a private torch or transformers API. tests/test_private.py fails when one of them moves."""
 
 import contextlib
+import importlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -18,7 +19,8 @@ from torch.distributed import (
 from torch.distributed._composable.contract import REGISTRY_KEY, RegistryItem
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp._fully_shard import _fsdp_common
-from torch.distributed.tensor import Shard
+from torch.distributed.tensor import Placement, Shard
+from torch.distributed.tensor.placement_types import _StridedShard
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.utils import output_capturing
 
@@ -26,13 +28,11 @@ __all__ = ["TorchDispatchMode"]
 
 FSDP_TAKES_A_MESH_PER_PARAMETER = hasattr(_fsdp_common, "ShardPlacementResult")
 COMPILE_ERRORS = (dynamo_errors.TorchDynamoException, dynamo_errors.FailOnRecompileLimitHit)
-# These passes would move the exchanges away from the work that hides them.
-INDUCTOR_OPTIONS: dict[str, Any] = {"reorder_for_peak_memory": False, "reorder_for_locality": False}
 OUTPUT_COLLECTOR = output_capturing._active_collector
 
 
 def start_all_to_all(tensor: Tensor, receive: list[int], send: list[int], group: ProcessGroup) -> Tensor:
-    """A functional collective, which the compiler can see and order. So is `all_reduce`."""
+    """A functional collective, which the compiler can see and order."""
     return torch.ops._c10d_functional.all_to_all_single(tensor.contiguous(), receive, send, group.group_name)
 
 
@@ -40,9 +40,9 @@ def wait(tensor: Tensor) -> Tensor:
     return torch.ops._c10d_functional.wait_tensor(tensor)
 
 
-def all_reduce(tensor: Tensor, group: ProcessGroup) -> Tensor:
-    summed = torch.ops._c10d_functional.all_reduce(tensor.contiguous(), "sum", group.group_name)
-    return wait(summed)
+def paired_shard(dim: int) -> Placement:
+    """Each rank has its share of the first half of `dim`, and then the same share of the second half."""
+    return _StridedShard(dim, split_factor=2)
 
 
 def gloo_timeout(group: ProcessGroup) -> timedelta:
@@ -70,6 +70,57 @@ def compiler_settings() -> Iterator[None]:
         autograd_config.patch(force_non_lazy_backward_lowering=True),
     ):
         yield
+
+
+def inductor_options(graph_pass: Callable[[Any], None] | None = None) -> dict[str, Any]:
+    """`graph_pass` sees each forward and backward graph last before it is lowered."""
+    # These passes would move the exchanges away from the work that hides them.
+    options: dict[str, Any] = {"reorder_for_peak_memory": False, "reorder_for_locality": False}
+    if graph_pass is None:
+        return options
+    from torch._inductor.custom_graph_pass import CustomGraphPass
+
+    class Pass(CustomGraphPass):
+        def __call__(self, graph: Any) -> None:
+            graph_pass(graph)
+
+        def uuid(self) -> None:
+            """With none, no cached graph goes past the pass."""
+
+        def __deepcopy__(self, memo: Any) -> "Pass":
+            return self
+
+    return options | {"post_grad_custom_post_pass": Pass()}
+
+
+def overlap_pass() -> Callable[..., Any] | None:
+    """The compiler's pass that buckets FSDP's collectives by a plan and moves their waits, if this torch has it."""
+    try:
+        return importlib.import_module("torch._inductor.fx_passes.overlap_manual_scheduling").manual_overlap_bucketing
+    except (ImportError, AttributeError):
+        return None
+
+
+def collective_of(node: Any) -> tuple[str, ProcessGroup] | None:
+    """The name and the group of the collective that a graph's node starts."""
+    if getattr(node.target, "namespace", None) != "_c10d_functional" or is_wait(node):
+        return None
+    name, arguments, _ = describe_operation(node.target)
+    if "group_name" not in arguments:
+        return None
+    group = {**dict(zip(arguments, node.args, strict=False)), **node.kwargs}["group_name"]
+    group = group.meta["val"] if isinstance(group, torch.fx.Node) else group
+    resolved = torch.distributed.distributed_c10d._resolve_process_group(group) if isinstance(group, str) else group
+    return name.partition("::")[2], resolved
+
+
+def is_wait(node: Any) -> bool:
+    return node.target is torch.ops._c10d_functional.wait_tensor.default
+
+
+def size_hint(size: Any) -> int | None:
+    """A size in a graph as it is for the example inputs, and None if it depends on data."""
+    return size.node.hint if isinstance(size, torch.SymInt) else size
 
 
 def _is_news(record: logging.LogRecord) -> bool:
@@ -129,6 +180,11 @@ def fsdp_managed(model: nn.Module) -> set[Tensor]:
 def gate_function(experts: Any) -> Any:
     """What a transformers experts module applies between its two projections."""
     return experts._apply_gate
+
+
+def post_norm_function(experts: Any) -> Any:
+    """What it applies to each expert's output, as a function of a module with a `post_expert_norm`."""
+    return type(experts)._apply_post_expert_norm
 
 
 def layer_class_names(model: nn.Module) -> set[str]:

@@ -1,36 +1,31 @@
 """The public ways to shard a model: the parts of the library, put together in order."""
 
-import os
-from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed import DeviceMesh
-from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
+from torch.distributed.fsdp import FSDPModule
 
-from moe_kernels import BACKEND_NAMES, BackendUnavailableError, choose_backend
+from moe_kernels import BACKEND_NAMES
 from moe_parallel import private
 from moe_parallel.adapters.prepare import add_adapters
-from moe_parallel.adapters.start import share_adapters, start_adapters
-from moe_parallel.checkpoint.adapter import Adapter, check_adapter, load_adapter, open_adapter
-from moe_parallel.checkpoint.build import build_empty, float32_names, main_dtype, rebuild_buffers, retype, truncate
-from moe_parallel.checkpoint.load import LoadPlan, load_weights, plan_load
-from moe_parallel.checkpoint.source import Checkpoint, read_config, read_generation_config
-from moe_parallel.checkpoint.wrapped import adapter_tensors, base_tensors, is_adapted, require_no_stock_peft, unwrap
-from moe_parallel.devices import default_compute_dtype, join_process_group
-from moe_parallel.experts.find import PROJECTIONS, count_experts, find_experts, obstacle, require_shardable
-from moe_parallel.experts.module import ShardedExperts, sharded_experts, take_over
-from moe_parallel.experts.placement import place
-from moe_parallel.layout import Layout, build_flat_mesh, build_meshes, exchange_group, experts_per_rank, resolve
+from moe_parallel.adapters.start import share_adapters
+from moe_parallel.checkpoint.adapter import open_adapter
+from moe_parallel.checkpoint.build import float32_names, main_dtype, rebuild_buffers, retype
+from moe_parallel.checkpoint.load import plan_load
+from moe_parallel.checkpoint.source import Checkpoint, read_generation_config
+from moe_parallel.checkpoint.wrapped import base_tensors, is_adapted, require_no_stock_peft, unwrap
+from moe_parallel.devices import join_process_group
+from moe_parallel.experts.find import find_experts, require_shardable
+from moe_parallel.experts.form import Form
+from moe_parallel.experts.module import sharded_experts
+from moe_parallel.layout import Layout, activation_group, build_flat_mesh, resolve
 from moe_parallel.messages import UsageError, either, some, warn
-from moe_parallel.parallel.fsdp import apply_fsdp
-from moe_parallel.parallel.speed import Choice, Speed, apply_speed
+from moe_parallel.parallel.speed import Speed
 from moe_parallel.parallel.unreduced import watch_first_step
-
-PathLike = str | os.PathLike[str]
+from moe_parallel.stages import PathLike, build_model, claim_experts, fill, load, pick_backend, shard_unloaded, sizes_of
 
 
 def get_moe_kwargs(
@@ -45,10 +40,10 @@ def get_moe_kwargs(
 
     Args:
         config: the model's config. Sizes are read from the experts themselves.
-        has_bias: must agree with the model.
+        has_bias: refused if the experts have none. Biases are found without it.
         fp16, bf16: what the run computes in, for the choice of a backend. Neither changes the stored weights.
         mlp_impl: the backend. One that cannot run here gives way to "auto", with a warning.
-        use_tensor_parallelism: reserved.
+        use_tensor_parallelism: split the experts by width, like `shard_moe`'s `parallize_tensor`.
     """
     if fp16 and bf16:
         raise UsageError("fp16 and bf16 are both set. Set one of them, or neither.")
@@ -86,41 +81,37 @@ def shard_moe(
         rank, world_size: by default those of the process group, which is started if need be.
         ep_size: how many ranks share out a layer's experts. By default as many as fit.
         moe_kwargs: from `get_moe_kwargs`.
-        device_type: by default "cuda" if there is a GPU.
-        parallize_tensor, parallelize_tensor: reserved.
+        device_type: by default that of `torch.accelerator`, or else "cpu".
+        parallize_tensor, parallelize_tensor: give each of the `ep_size` ranks a slice of every expert's width.
     """
     settings = get_moe_kwargs(**(moe_kwargs or {}))
-    if parallize_tensor or parallelize_tensor or settings["use_tensor_parallelism"]:
-        raise UsageError("This version cannot split experts by width. Leave tensor parallelism off.")
+    by_width = bool(parallize_tensor or parallelize_tensor or settings["use_tensor_parallelism"])
     _require_unsharded(model)
     experts = find_experts(model, moe_cls)
     if not experts:
         where = f" in a {moe_cls.__name__}" if moe_cls else ""
         raise UsageError(f"{type(model).__name__} has no experts{where}. Use fully_shard alone on a dense model.")
     require_shardable(experts, "Use fully_shard alone.")
-    if settings["has_bias"]:
+    if settings["has_bias"] and not any(Form.of(module).has_bias for module in experts.values()):
         raise UsageError("has_bias is set, but this model's experts have no biases. Leave it out.")
 
     device = join_process_group(device_type, rank, world_size)
-    degree = resolve(Layout(expert=ep_size), dist.get_world_size(), count_experts(experts)).expert or 1
+    layout = Layout(expert=ep_size, split_experts=by_width)
+    degree = resolve(layout, dist.get_world_size(), sizes_of(model, experts)).expert or 1
     source = _prepare_meta_weights(model, checkpoint_name_or_path)
     stored = next(iter(experts.values())).get_parameter("down_proj").dtype
     dtype = torch.float16 if settings["fp16"] else torch.bfloat16 if settings["bf16"] else stored
-    backend = _choose_backend(
-        settings["mlp_impl"].replace("sparse", "megablocks"), False, experts, degree, device, dtype
-    )
+    backend = pick_backend(settings["mlp_impl"].replace("sparse", "megablocks"), False, experts, degree, device, dtype)
 
     plan = plan_load(model, Checkpoint(source)) if source else None
 
     mesh = build_flat_mesh(degree, dist.get_world_size(), device.type, key_dp, key_ep)
     if is_adapted(model):
         share_adapters(model, device)
-    for module in _claim_experts(model, experts, backend, mesh[key_ep]):
-        for owner in module.modules():
-            for name, parameter in list(owner.named_parameters(recurse=False)):
-                owner.register_parameter(name, place(parameter, mesh))
+    for module in claim_experts(model, experts, backend, activation_group("expert", degree), by_width):
+        module.place_on(mesh)
         private.hide_from_fsdp(module)
-    _load(model, plan, device)
+    load(model, plan, device)
     watch_first_step(unwrap(model))
     return mesh
 
@@ -135,6 +126,9 @@ def parallelize(
     activation_checkpointing: str = "auto",
     max_tokens: int | None = None,
     torch_compile: bool = False,
+    fsdp_mode: str = "hooks",
+    enable_overlap: bool = False,
+    inspect_graph: bool = False,
     device_type: str | None = None,
 ) -> Any:
     """Shard a model that you built, in place, and return it ready to train.
@@ -148,12 +142,15 @@ def parallelize(
         max_tokens: the most in one rank's micro-batch. With it, "auto" is the fastest mode that fits, and FSDP2 keeps
             the weights gathered until the backward if there is room. Without it, "auto" is "selective".
         torch_compile: compile each layer as one graph. Do not compile the model yourself as well.
-        device_type: by default "cuda" if there is a GPU.
+        fsdp_mode: "hooks" is FSDP2. "graph" compiles all layers as one graph, with FSDP's collectives in it.
+        enable_overlap: in graph mode, have the compiler bucket those collectives and move their waits.
+        inspect_graph: print the collectives of each compiled graph.
+        device_type: by default that of `torch.accelerator`, or else "cpu".
     """
     _require_unsharded(model)
     device = join_process_group(device_type)
     source = _prepare_meta_weights(model, checkpoint_name_or_path)
-    speed = Speed(activation_checkpointing, torch_compile, max_tokens)
+    speed = Speed(activation_checkpointing, torch_compile, max_tokens, fsdp_mode, enable_overlap, inspect_graph)
     return fill(shard_unloaded(model, source, layout, device, compute_dtype, experts_backend, speed))
 
 
@@ -171,6 +168,9 @@ def load_model(
     activation_checkpointing: str = "auto",
     max_tokens: int | None = None,
     torch_compile: bool = False,
+    fsdp_mode: str = "hooks",
+    enable_overlap: bool = False,
+    inspect_graph: bool = False,
     device_type: str | None = None,
 ) -> Any:
     """Load a causal language model from the hub or a folder, sharded and ready to train. No rank holds all of it.
@@ -191,100 +191,9 @@ def load_model(
     adapter = None if adapter_name_or_path is None else open_adapter(str(adapter_name_or_path))
     if adapter or peft_config is not None:
         model = add_adapters(model, adapter.config if adapter else peft_config, as_stock=adapter is not None)
-    speed = Speed(activation_checkpointing, torch_compile, max_tokens)
+    speed = Speed(activation_checkpointing, torch_compile, max_tokens, fsdp_mode, enable_overlap, inspect_graph)
     prepared = shard_unloaded(model, str(name), layout, device, compute_dtype, experts_backend, speed)
     return fill(prepared, adapter)
-
-
-@dataclass(frozen=True)
-class Prepared:
-    """A model that is sharded, but whose checkpoint is not opened yet, for that may start a long download."""
-
-    model: Any
-    source: str | None
-    layout: Layout
-    device: torch.device
-    compute_dtype: torch.dtype
-    choice: Choice
-
-
-def build_model(name: PathLike, dtype: torch.dtype, attn_implementation: str | None, num_layers: int | None) -> Any:
-    config = read_config(str(name))
-    if num_layers is not None:
-        truncate(config, num_layers)
-    model = build_empty(config, dtype, attn_implementation)
-    read_generation_config(model, str(name))
-    return model
-
-
-def fill(prepared: Prepared, adapter: Adapter | None = None) -> Any:
-    """Check the checkpoint and the adapter against the model, and then read them."""
-    model, device = prepared.model, prepared.device
-    if adapter:
-        check_adapter(model, adapter)
-    _load(model, plan_load(model, Checkpoint(prepared.source)) if prepared.source else None, device)
-    if adapter:
-        load_adapter(model, adapter, device)
-    return model.train()
-
-
-def _load(model: nn.Module, plan: LoadPlan | None, device: torch.device) -> None:
-    if plan:
-        load_weights(model, plan, device)
-    if is_adapted(model):
-        start_adapters(model, device)
-    model.to(device)
-
-
-def shard_unloaded(
-    model: nn.Module,
-    source: str | None,
-    layout: Layout | None,
-    device: torch.device,
-    compute_dtype: torch.dtype | None,
-    experts_backend: str,
-    speed: Speed,
-    strict_backend: bool = True,
-) -> Prepared:
-    experts = find_experts(model)
-    layout = resolve(layout or Layout(), dist.get_world_size(), count_experts(experts))
-    if layout.expert != 1:
-        require_shardable(experts, "Use --expert_degree 1 to train the model under plain FSDP2.")
-    dtype = main_dtype(model)
-    compute_dtype = compute_dtype or default_compute_dtype(device, dtype)
-    if reasons := {obstacle(module) for module in experts.values()} - {None}:
-        if experts_backend != "auto" and strict_backend:
-            require_shardable(experts, "Use --experts_backend auto.")
-        warn(f"This model's experts {reasons.pop()}, so they run on transformers' own code, under plain FSDP2.")
-        experts = {}
-    backend = _choose_backend(experts_backend, strict_backend, experts, layout.expert or 1, device, compute_dtype)
-    meshes = build_meshes(layout, dist.get_world_size(), device.type)
-    _claim_experts(model, experts, backend, meshes.expert)
-    if is_adapted(model):
-        share_adapters(model, device)
-
-    tensors = base_tensors(model)
-    float32 = {tensors[name] for name in float32_names(model, compute_dtype)}
-    float32 |= {tensor for tensor in tensors.values() if tensor.dtype == torch.float32 and dtype == torch.bfloat16}
-    # Adam's updates and second moment underflow in fp16. And beside fp32 adapters, FSDP2 wants all that trains in fp32.
-    wide_adapters = any(tensor.dtype == torch.float32 for tensor in adapter_tensors(model).values())
-    for parameter in model.parameters():
-        if parameter.requires_grad and (wide_adapters or parameter.dtype == torch.float16):
-            retype(parameter, torch.float32)
-    apply_fsdp(model, meshes, compute_dtype, {parameter for parameter in model.parameters() if parameter in float32})
-    if unwrap(model) is not model and hasattr(model, "generate"):
-        register_fsdp_forward_method(model, "generate")  # PEFT's goes past the root's forward, which gathers the head
-    watch_first_step(unwrap(model))
-    choice = apply_speed(model, unwrap(model), speed, device, compute_dtype, layout.expert or 1)
-    return Prepared(model, source, layout, device, compute_dtype, choice)
-
-
-def _claim_experts(model: nn.Module, names: Iterable[str], backend: str, mesh: DeviceMesh) -> list[ShardedExperts]:
-    modules = [take_over(model, name, backend) for name in names]
-    group = exchange_group(mesh)
-    for module in modules:
-        module.backend, module.group, module.claimed = backend, group, True
-    return modules
 
 
 def _prepare_meta_weights(model: nn.Module, checkpoint: PathLike | None) -> str | None:
@@ -312,18 +221,3 @@ def _require_unsharded(model: nn.Module) -> None:
         isinstance(m, FSDPModule) for m in model.modules()
     ):
         raise UsageError("The model is sharded already. Shard its experts once, and before fully_shard.")
-
-
-def _choose_backend(
-    name: str, strict: bool, experts: dict[str, nn.Module], degree: int, device: torch.device, dtype: torch.dtype
-) -> str:
-    shapes = [module.get_parameter(PROJECTIONS[0]).shape for module in experts.values()]
-    largest = max((experts_per_rank(shape[0], degree) * shape[1:].numel() for shape in shapes), default=0)
-    try:
-        return choose_backend(name, device, dtype, largest)
-    except BackendUnavailableError as error:
-        if strict:
-            raise UsageError(f"--experts_backend {name} cannot run: {error}. Use auto.") from error
-        backend = choose_backend("auto", device, dtype, largest)
-        warn(f"The {name} backend cannot run: {error}. The experts run on {backend} instead.")
-        return backend

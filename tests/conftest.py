@@ -36,3 +36,26 @@ def saved(tmp_path_factory):
         return models.save(models.build(name, **overrides), tmp_path_factory.mktemp(name), max_shard_size=size)
 
     return saved
+
+
+@pytest.fixture(scope="session")
+def case(saved, tmp_path_factory):
+    """A model's job, and its steps under plain transformers or PEFT."""
+    from peft import LoraConfig
+
+    from tests.adapters.stock import stock_config, stock_model
+    from tests.reference import load_plain, reference_steps
+    from tests.test_gradients import EXAMPLES, ROWS_PER_STEP
+
+    @functools.cache
+    def case(name, **config):
+        folder, adapter = saved(name.rstrip("+*"), **config), None
+        model = load_plain(folder)
+        if "+" in name:
+            everything = LoraConfig(target_modules="all-linear", r=3)
+            dense = name.startswith(("dense", "capped"))
+            model = stock_model(folder, everything if dense else stock_config(model, "all", r=3))
+            model.save_pretrained(adapter := str(tmp_path_factory.mktemp("adapter")))
+        return (folder, adapter, "*" not in name), reference_steps(model, EXAMPLES, ROWS_PER_STEP)
+
+    return case

@@ -11,6 +11,7 @@ from moe_parallel.data.loader import Loader, collate, share_out
 from moe_parallel.data.packing import Unpacked
 from moe_parallel.experts import module
 from moe_parallel.experts.find import find_experts
+from moe_parallel.layout import meshes_of
 from moe_parallel.messages import MoeParallelWarning
 from moe_parallel.parallel.packed import packing_obstacle
 from moe_parallel.train.step import accumulate_gradients
@@ -34,12 +35,11 @@ def layout_id(value):
     return f"expert{value.expert}-replicate{value.replicate}" if isinstance(value, Layout) else None
 
 
-def our_steps(model, examples=EXAMPLES, aux_coef=0.0, sizes=None):
-    sizes = sizes or BATCH_AND_ACCUMULATION[dist.get_world_size()]
-    flat = packing_obstacle(unwrap(model)) is None
-    loader = Loader(
-        Unpacked(examples), *sizes, dist.get_rank(), dist.get_world_size(), shuffle=False, seed=0, flat=flat
-    )
+def our_steps(model, examples=EXAMPLES, aux_coef=0.0, sizes=None, flat=True):
+    share = meshes_of(model).layout.batch_share(dist.get_rank(), dist.get_world_size())
+    sizes = sizes or BATCH_AND_ACCUMULATION[share[1]]
+    flat = flat and packing_obstacle(unwrap(model)) is None
+    loader = Loader(Unpacked(examples), *sizes, *share, shuffle=False, seed=0, flat=flat)
     records = []
     for _, step in zip(range(STEPS), loader, strict=False):
         loss, aux_loss = accumulate_gradients(model, step, aux_coef)
@@ -78,7 +78,7 @@ def test_every_layout_matches_one_process(saved, family, ranks, layout):
 
 
 def train_overlapped(*args, **options):
-    module.OVERLAPPING_DEVICES = ("cpu",)
+    module.DEVICES_WITHOUT_OVERLAP = ()
     return train(*args, **options)
 
 

@@ -19,7 +19,6 @@ def distributed_parts():
     rank = dist.get_rank()
     sent = torch.tensor([2.0 * rank, 2.0 * rank + 1])
     assert private.wait(private.start_all_to_all(sent, [1, 1], [1, 1], dist.group.WORLD)).tolist() == [rank, rank + 2]
-    assert private.all_reduce(sent, dist.group.WORLD).tolist() == [2, 4]
     dist.group.WORLD.set_timeout(timedelta(seconds=77))
     assert private.gloo_timeout(dist.group.WORLD) == timedelta(seconds=77)
 
@@ -56,7 +55,7 @@ def test_the_cpus_attention_kernel():
 
 
 def test_the_compilers_settings():
-    assert private.INDUCTOR_OPTIONS.keys() <= set(torch._inductor.list_options())
+    assert private.inductor_options(print).keys() <= set(torch._inductor.list_options())
     with private.compiler_settings():
         assert torch._dynamo.config.capture_scalar_outputs
 

@@ -10,11 +10,12 @@ ORDER = [
     ["cli"],
     ["tools"],
     ["train"],
-    ["shard", "adapters", "data"],
+    ["shard"],
+    ["stages", "adapters", "data"],
     ["checkpoint", "parallel"],
     ["experts"],
-    ["layout", "devices", "shards", "flags"],
-    ["messages", "private"],
+    ["layout", "devices", "shards", "flags", "local_weights"],
+    ["messages", "private", "collectives"],
 ]
 LEVEL = {name: level for level, names in enumerate(ORDER) for name in names}
 

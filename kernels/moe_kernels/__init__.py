@@ -1,6 +1,6 @@
 """The expert MLP of a mixture-of-experts layer on one device. It knows nothing of ranks or of transformers."""
 
-from moe_kernels.activations import ACTIVATIONS
+from moe_kernels.activations import ACTIVATIONS, name_activation
 from moe_kernels.choice import BACKEND_NAMES, BackendUnavailableError, choose_backend
 from moe_kernels.interface import Experts, LoRA, Projection
 from moe_kernels.op import expert_mlp
@@ -16,6 +16,7 @@ __all__ = [
     "Projection",
     "choose_backend",
     "expert_mlp",
+    "name_activation",
     "reference_mlp",
     "sum_rows",
 ]

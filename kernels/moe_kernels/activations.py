@@ -15,6 +15,11 @@ class Activation:
     derivative: Callable[[Tensor, Tensor], Tensor]  # (gradient of the output, input) -> gradient of the input
     gated: bool
 
+    @property
+    def fusable(self) -> bool:
+        """Whether the Triton kernels have it built in."""
+        return self.gated
+
     def __call__(self, pre: Tensor) -> Tensor:
         if not self.gated:
             return self.function(pre)
@@ -31,7 +36,23 @@ class Activation:
         return opened.mul_(up), grad_pre
 
 
-ACTIVATIONS = {
+@dataclass(frozen=True)
+class CustomActivation:
+    """A caller's own function of the whole pre-activation. Autograd finds its derivative."""
+
+    function: Callable[[Tensor], Tensor]
+    gated: bool
+    fusable = False
+
+    def __call__(self, pre: Tensor) -> Tensor:
+        return self.function(pre.clone())  # it may work in place
+
+    def backward(self, pre: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
+        hidden, derivative, *_ = torch.func.vjp(self, pre)
+        return hidden, derivative(grad)[0]
+
+
+ACTIVATIONS: dict[str, Activation | CustomActivation] = {
     "swiglu": Activation(F.silu, torch.ops.aten.silu_backward, gated=True),
     "geglu": Activation(F.gelu, torch.ops.aten.gelu_backward, gated=True),
     "geglu_tanh": Activation(
@@ -40,3 +61,25 @@ ACTIVATIONS = {
     "reglu": Activation(F.relu, lambda grad, x: grad * (x > 0), gated=True),
     "relu2": Activation(lambda x: F.relu(x).square(), lambda grad, x: 2 * grad * F.relu(x), gated=False),
 }
+
+
+def name_activation(function: Callable[[Tensor], Tensor], gated: bool, interleaved: bool = False) -> str | None:
+    """Return the name in `ACTIVATIONS` that computes `function`, which is added if it is new.
+
+    It is recognised by its values, so that a clamp or a scale of its own cannot slip through. The result is None if a
+    unit's output depends on other units. With `interleaved`, each unit's gate and up values are neighbours.
+    """
+    points = torch.tensor([-1e3, -20, -2.7, -0.6, 0.3, 1.7, 20, 1e3], dtype=torch.float64)
+    units = torch.cartesian_prod(points, points) if gated else points[:, None]
+    pre = (units if interleaved else units.T).reshape(1, -1)
+    try:
+        together, alone = function(pre.clone()).double(), function(units.clone()).double()
+    except RuntimeError:  # it has a size of its own
+        return None
+    if together.shape != alone.T.shape or not torch.allclose(together, alone.T, rtol=1e-6, atol=1e-6):
+        return None
+    for name, known in ACTIVATIONS.items():
+        if known.gated == gated and torch.allclose(together, known(pre).double(), rtol=1e-6, atol=1e-6):
+            return name
+    ACTIVATIONS[name := f"custom{len(ACTIVATIONS)}"] = CustomActivation(function, gated)
+    return name

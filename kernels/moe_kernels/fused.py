@@ -32,7 +32,7 @@ def runs_triton(device: torch.device) -> bool:
 
 def activate(pre: Tensor, weight: Tensor | None, activation: str) -> Tensor:
     """The activation, times each row's weight [P] if there is one."""
-    if ACTIVATIONS[activation].gated and _fuses(pre):
+    if ACTIVATIONS[activation].fusable and _fuses(pre):
         from moe_kernels.triton_kernels import rowwise
 
         return rowwise.activate(pre, weight, activation)
@@ -44,7 +44,7 @@ def activate_backward(
     pre: Tensor, unweighted: Tensor, weight: Tensor, activation: str
 ) -> tuple[Tensor, Tensor, Tensor]:
     """From `grad @ W_down`, which it may reuse: the weighted activation, and the gradients of `pre` and `weight`."""
-    if ACTIVATIONS[activation].gated and _fuses(pre):
+    if ACTIVATIONS[activation].fusable and _fuses(pre):
         from moe_kernels.triton_kernels import rowwise
 
         return rowwise.activate_backward(pre, unweighted, weight, activation)

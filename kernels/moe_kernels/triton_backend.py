@@ -2,7 +2,7 @@
 
 A forward is three launches (up with the gather and the activation, down with the routing weight, combine) and a full
 backward is five. Each of LoRA's first, thin products and each of its gradients is one small launch more. Biases, LoRA
-dropout and ungated activations take the general blockwise path, on the same matmul kernels.
+dropout and ungated or custom activations take the general blockwise path, on the same matmul kernels.
 """
 
 from collections.abc import Collection, Iterator
@@ -141,7 +141,7 @@ def backward(
 
 def _is_fused(experts: Experts) -> bool:
     plain = all(part.bias is None and not (part.lora and part.lora.dropout) for part in (experts.up, experts.down))
-    return plain and ACTIVATIONS[experts.activation].gated
+    return plain and ACTIVATIONS[experts.activation].fusable
 
 
 def _operands(projection: Projection, dtype: torch.dtype) -> tuple[Tensor, Tensor | None, Tensor | None]:

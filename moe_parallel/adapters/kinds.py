@@ -4,7 +4,7 @@ from collections import Counter
 
 from torch import nn
 
-from moe_parallel.experts.find import PROJECTIONS, find_experts
+from moe_parallel.experts.find import find_experts, projections_of
 from moe_parallel.experts.structure import find_routers, is_attention
 from moe_parallel.parallel.layers import find_layers
 
@@ -35,7 +35,9 @@ def targets_of(model: nn.Module, use_lora: str) -> dict[str, list[str]]:
     experts = find_experts(model) if MLP in wanted else {}
     return {
         "target_modules": [name for name, module in linear if kinds[module] in wanted and module not in bypassed],
-        "target_parameters": [f"{name}.{projection}" for name in experts for projection in PROJECTIONS],
+        "target_parameters": [
+            f"{name}.{projection}" for name in experts for projection in projections_of(experts[name])
+        ],
     }
 
 

@@ -19,7 +19,7 @@ from moe_parallel.adapters.targets import Targets, explicit_config, find_targets
 from moe_parallel.checkpoint.build import materialize
 from moe_parallel.checkpoint.export import save_pretrained
 from moe_parallel.checkpoint.wrapped import PREPARED, adapter_tensors, require_no_stock_peft
-from moe_parallel.experts.find import PROJECTIONS, require_shardable
+from moe_parallel.experts.find import require_shardable
 from moe_parallel.experts.lora import ADAPTER, ExpertLoRA
 from moe_parallel.experts.module import take_over
 from moe_parallel.messages import UsageError, warn
@@ -77,13 +77,17 @@ def add_adapters(
     adapted = _adapt_dense(model, config, targets, float32)
     for name in experts:
         module = take_over(model, name, choose_backend("auto", weight.device, compute_dtype or weight.dtype))
-        for projection in (projection for projection in PROJECTIONS if f"{name}.{projection}" in targets.experts):
+        for projection in (
+            projection for projection in module.form.projections if f"{name}.{projection}" in targets.experts
+        ):
             base = module.get_parameter(projection)
             dtype = torch.promote_types(base.dtype, torch.float32) if float32 else base.dtype
             size = targets.experts[f"{name}.{projection}"]
-            adapter = ExpertLoRA(base, *size, config.use_rslora, config.lora_dropout, dtype)
+            adapter = ExpertLoRA(module.form.shape(base), *size, config.use_rslora, config.lora_dropout, dtype)
             module.register_load_state_dict_pre_hook(_refuse_pefts_layout)
             module.adapters[projection] = adapter.train(module.training).requires_grad_(not config.inference_mode)
+        if module.mesh is not None:
+            module.place_on(module.mesh)
 
     whole = explicit_config(config, targets.modules, targets.parameters | targets.experts)
     whole.base_model_name_or_path = adapted.peft_config[ADAPTER].base_model_name_or_path

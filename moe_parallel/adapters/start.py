@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 from moe_parallel.checkpoint.build import materialize
 from moe_parallel.checkpoint.wrapped import PREPARED, adapter_tensors, base_tensors, saved_copies, unwrap
 from moe_parallel.experts.lora import ADAPTER
-from moe_parallel.shards import local, local_box
+from moe_parallel.shards import fill_from, local
 
 
 @torch.no_grad()
@@ -27,7 +27,7 @@ def start_adapters(model: Any, device: torch.device, everything: bool = False) -
             if tensor.is_meta:
                 materialize(tensor, device)
             generator = torch.Generator().manual_seed(random.Random(f"{seed[0]} {name}").getrandbits(63))
-            local(tensor).copy_(_draw(name, tensor.shape, method, generator)[local_box(tensor).index()])
+            fill_from(tensor, _draw(name, tensor.shape, method, generator))
     # A copy of a module with no weights has real buffers, but they were not loaded yet either.
     originals, copies = base_tensors(model), saved_copies(model)
     for name, tensor in copies.items() if any(tensor.is_meta for tensor in copies.values()) else ():

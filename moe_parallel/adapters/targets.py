@@ -15,13 +15,14 @@ from peft.utils.transformers_weight_conversion import convert_peft_config_for_tr
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from moe_parallel.experts.find import PROJECTIONS, count_experts, find_experts
+from moe_parallel.experts.find import count_experts, find_experts, projections_of
 from moe_parallel.experts.structure import find_routers
 from moe_parallel.messages import UsageError, some, warn
 
 # For each stored projection: the names of all of it, and those of each of its halves.
 _NAMES = {
     "gate_up_proj": (("gate_up_proj", "input_linear"), (("w1", "gate_proj"), ("w3", "up_proj"))),
+    "up_proj": (("up_proj",), ()),
     "down_proj": (("down_proj", "w2", "output_linear"), ()),
 }
 # Any other field must have its default, so that a feature of a newer PEFT is refused too, and never ignored.
@@ -82,7 +83,8 @@ def find_targets(model: Any, config: Any, as_stock: bool = False) -> Targets:
     for key in sorted(config.target_parameters or ()):
         names = [name for name in parameters if f".{name}".endswith(f".{key}")]
         if not names:
-            raise UsageError(f"target_parameters names {key}, which the model lacks. Experts have {some(PROJECTIONS)}.")
+            held = dict.fromkeys(name for module in experts.values() for name in projections_of(module))
+            raise UsageError(f"target_parameters names {key}, which the model lacks. Experts have {some(held)}.")
         for name in names:
             (found.experts if name.startswith(inside_experts) else found.parameters)[name] = _size(config, name)
     if not as_stock:
@@ -131,8 +133,9 @@ def _spelled_out(model: Any, config: Any, as_stock: bool) -> Any:
         linear = [n for n, m in model.named_modules() if isinstance(m, nn.Linear | Conv1D) and m is not head]
         # Where PEFT knows the family's older layout, the experts' gate and up are two layers, and the router is one.
         routers = list(find_routers(model)) if rewritten else []
-        parts = ("gate_proj", "up_proj", "down_proj") if rewritten else PROJECTIONS
-        experts = [] if as_stock else [f"{name}.{part}" for name in find_experts(model) for part in parts]
+        parts = ("gate_proj", "up_proj", "down_proj") if rewritten else ()
+        held = {} if as_stock else find_experts(model)
+        experts = [f"{name}.{part}" for name in held for part in parts or projections_of(held[name])]
         config.target_modules = {name.rpartition(".")[2] for name in linear}
         config.target_modules |= {".".join(name.split(".")[-2:]) for name in (*routers, *experts)}
     return config
@@ -145,7 +148,8 @@ def _add_experts_named_as_modules(config: Any, experts: dict[str, nn.Module], fo
         exclusions = SimpleNamespace(target_modules=".*", exclude_modules=config.exclude_modules)
         if not check_target_module_exists(exclusions, name):
             continue
-        for projection, (whole, parts) in _NAMES.items():
+        for projection in projections_of(module):
+            whole, parts = _NAMES[projection]
             key, size = f"{name}.{projection}", _size(config, name)
             named = [alias for aliases in parts if (alias := _named(config, name, aliases, count))]
             if len(named) == 2:

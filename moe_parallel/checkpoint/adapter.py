@@ -27,7 +27,7 @@ from moe_parallel.checkpoint.wrapped import without_wrappers
 from moe_parallel.experts.lora import ADAPTER
 from moe_parallel.experts.module import ShardedExperts
 from moe_parallel.messages import UsageError, first_line, some
-from moe_parallel.shards import local, local_box
+from moe_parallel.shards import fill_from
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ def load_adapter(model: Any, adapter: Adapter, device: torch.device) -> None:
         tensor = tensors[name]
         if tensor.is_meta:
             materialize(tensor, device)
-        local(tensor).copy_(_from_peft(key, read_whole(adapter.weights, key), tensor.shape)[local_box(tensor).index()])
+        fill_from(tensor, _from_peft(key, read_whole(adapter.weights, key), tensor.shape))
 
 
 def gather_adapter(model: Any) -> Iterator[tuple[str, Tensor]]:
@@ -123,7 +123,7 @@ def stored_names(model: Any, embeddings: bool = False) -> dict[str, str]:
     names = {}
     for prefix, module in model.named_modules():
         for projection in module.adapters if isinstance(module, ShardedExperts) else ():
-            inner = ".base_layer" if projection == "gate_up_proj" and len(module.adapters) == 2 else ""
+            inner = ".base_layer" if projection != "down_proj" and len(module.adapters) == 2 else ""
             for factor in ("lora_A", "lora_B"):
                 names[f"{prefix}{inner}.{factor}.weight"] = f"{prefix}.adapters.{projection}.{factor}.{ADAPTER}"
     # PEFT picks and renames the rest. It is handed a number for each tensor, so that it gathers nothing.

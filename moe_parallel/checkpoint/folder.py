@@ -22,11 +22,11 @@ import xxhash
 from safetensors.torch import save_file
 from torch import Tensor
 
-from moe_parallel.checkpoint.storage import ShardReader, ShardWriter, copy_block
+from moe_parallel.checkpoint.storage import ShardReader, ShardWriter, copy_block, piece_key
 from moe_parallel.checkpoint.writer import PARTIAL, flush
 from moe_parallel.devices import free_memory, gather
 from moe_parallel.messages import UsageError, first_line
-from moe_parallel.shards import Box
+from moe_parallel.shards import Box, local_pieces
 
 FORMAT = 1
 MANIFEST = "checkpoint.json"
@@ -46,6 +46,8 @@ class Writing:
         self.path, self.state = path, state
         self.staging = path.with_name(gather(f"{PARTIAL}{path.name}-{uuid.uuid4().hex[:8]}")[0])
         self.writer = ShardWriter(_rank())
+        tensors, scattered = _apart(tensors)
+        tensors |= {piece_key(key, shape, box): piece for key, shape, box, piece in scattered if piece.numel()}
         with _plain_errors():
             dcp.save(tensors, storage_writer=self.writer, no_dist=not dist.is_initialized())
         size = sum(tensor.nbytes for shards in self.writer.files.values() for tensor in shards.values())
@@ -186,6 +188,9 @@ class Stored:
 
     def load(self, tensors: dict[str, Tensor]) -> None:
         """Fill this rank's part of each tensor, however it was sharded when it was saved."""
+        tensors, scattered = _apart(tensors)
+        for key, _, box, piece in scattered:
+            piece.copy_(self.read(key, box))
         with _plain_errors():
             dcp.load(tensors, storage_reader=ShardReader(self.path, self.tensors), no_dist=True)
 
@@ -195,13 +200,21 @@ class Stored:
         for shard in self.tensors[key]["shards"]:
             held = Box(tuple(shard["start"]), tuple(map(sum, zip(shard["start"], shard["shape"], strict=True))))
             if shared := held.overlap(box):
-                copy_block(self.path / shard["file"], key, shared.index(within=held), out[shared.index(within=box)])
+                target = out[shared.index(within=box)]
+                copy_block(self.path / shard["file"], shard.get("key", key), shared.index(within=held), target)
         return out
 
 
 def remove(path: Path) -> None:
     """Out of sight first, so that no half of a checkpoint is ever seen."""
     shutil.rmtree(path.rename(path.with_name(f"{PARTIAL}{path.name}-{uuid.uuid4().hex[:8]}")), ignore_errors=True)
+
+
+def _apart(tensors: dict[str, Tensor]) -> tuple[dict[str, Tensor], list[tuple[str, tuple[int, ...], Box, Tensor]]]:
+    """The tensors of which a rank holds one block, and each block of the others, with the whole's key and shape."""
+    pieces = {key: found for key, tensor in tensors.items() if len(found := local_pieces(tensor)) > 1}
+    scattered = [(key, tuple(tensors[key].shape), *piece) for key in pieces for piece in pieces[key].items()]
+    return {key: tensor for key, tensor in tensors.items() if key not in pieces}, scattered
 
 
 @contextlib.contextmanager

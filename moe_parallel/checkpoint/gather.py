@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from moe_parallel.shards import Box, local, local_box
+from moe_parallel.shards import Box, local, local_pieces
 
 
 class Gatherer:
@@ -16,28 +16,29 @@ class Gatherer:
     def __init__(self, tensors: dict[str, Tensor]) -> None:
         self.tensors = tensors
         self.rank = dist.get_rank() if dist.is_initialized() else 0
-        mine = {name: local_box(tensor) for name, tensor in tensors.items()}
+        mine = {name: list(local_pieces(tensor)) for name, tensor in tensors.items()}
         everyones: list[Any] = [mine]
         if any(isinstance(tensor, DTensor) for tensor in tensors.values()):
             everyones *= dist.get_world_size()
             dist.all_gather_object(everyones, mine)
         # Of the ranks that hold the same block, the lowest sends it.
         self.holders = {
-            name: {boxes[name]: rank for rank, boxes in reversed(list(enumerate(everyones)))} for name in tensors
+            name: {box: rank for rank, boxes in reversed(list(enumerate(everyones))) for box in boxes[name]}
+            for name in tensors
         }
 
     def fetch(self, name: str, box: Box | None = None, dtype: torch.dtype | None = None) -> Tensor:
         """Return the block, or the whole tensor: on the CPU on rank 0, and on the meta device elsewhere."""
-        part = local(self.tensors[name])
+        part, pieces = local(self.tensors[name]), local_pieces(self.tensors[name])
         box, dtype = box or Box.whole(self.tensors[name].shape), dtype or part.dtype
         result = torch.empty(box.shape, dtype=dtype, device="cpu" if self.rank == 0 else "meta")
         for held, rank in self.holders[name].items():
             if not (shared := held.overlap(box)):
                 continue
             if self.rank == rank == 0:
-                result[shared.index(within=box)] = part[shared.index(within=held)]
+                result[shared.index(within=box)] = pieces[held][shared.index(within=held)]
             elif self.rank == rank:
-                dist.send(part[shared.index(within=held)].to(dtype).contiguous(), dst=0)
+                dist.send(pieces[held][shared.index(within=held)].to(dtype).contiguous(), dst=0)
             elif self.rank == 0:
                 received = part.new_empty(shared.shape, dtype=dtype)
                 dist.recv(received, src=rank)

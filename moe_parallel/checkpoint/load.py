@@ -13,7 +13,7 @@ from moe_parallel.checkpoint.origin import Origin, remember
 from moe_parallel.checkpoint.source import Checkpoint, read_config
 from moe_parallel.checkpoint.wrapped import base_tensors, unwrap
 from moe_parallel.messages import UsageError, some
-from moe_parallel.shards import Box, local, local_box
+from moe_parallel.shards import Box, local_pieces
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,8 @@ def load_weights(model: Any, plan: LoadPlan, device: torch.device) -> None:
     for name in plan.names:
         if tensors[name].is_meta:
             materialize(tensors[name], device)
-        read_box(model, plan.origin, name, local_box(tensors[name]), local(tensors[name]))
+        for box, piece in local_pieces(tensors[name]).items():
+            read_box(model, plan.origin, name, box, piece)
     remember(model, plan.origin)
 
 

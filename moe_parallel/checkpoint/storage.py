@@ -3,6 +3,7 @@
 torch's own storage keeps its index in a pickle, which runs code when it is opened.
 """
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,15 @@ from torch import Tensor
 from torch.distributed.checkpoint.metadata import TensorProperties
 from torch.futures import Future
 
+from moe_parallel.shards import Box
+
 MAX_FILE_BYTES = 2**29
+_PIECE = "@"
+
+
+def piece_key(key: str, shape: tuple[int, ...], box: Box) -> str:
+    """torch takes one block of a tensor from each rank. So where a rank has several, each goes as a tensor itself."""
+    return key + _PIECE + json.dumps([list(shape), box.start], separators=(",", ":"))
 
 
 class _Planless:
@@ -58,10 +67,17 @@ class ShardWriter(_Planless, dcp.StorageWriter):
 
     def finish(self, metadata: Any, results: list[list[Any]]) -> None:
         for key, entry in metadata.state_dict_metadata.items():
-            dtype = str(entry.properties.dtype).removeprefix("torch.")
-            self.tensors[key] = {"shape": list(entry.size), "dtype": dtype, "shards": []}
+            name, _, place = key.partition(_PIECE)
+            shape = json.loads(place)[0] if place else list(entry.size)
+            self.tensors[name] = {
+                "shape": shape,
+                "dtype": str(entry.properties.dtype).removeprefix("torch."),
+                "shards": [],
+            }
         for result in (result for rank in results for result in rank):
-            self.tensors[result.index.fqn]["shards"].append(result.storage_data)
+            name, _, place = result.index.fqn.partition(_PIECE)
+            piece = {"key": result.index.fqn, "start": json.loads(place)[1]} if place else {}
+            self.tensors[name]["shards"].append(result.storage_data | piece)
 
 
 class ShardReader(_Planless, dcp.StorageReader):
@@ -82,9 +98,11 @@ class ShardReader(_Planless, dcp.StorageReader):
     def read_data(self, plan: Any, planner: Any) -> Future[None]:
         for item in (item for item in plan.items if all(item.lengths)):
             key = item.storage_index.fqn
-            file = self.tensors[key]["shards"][item.storage_index.index]["file"]
+            shard = self.tensors[key]["shards"][item.storage_index.index]
             index = tuple(slice(a, a + n) for a, n in zip(item.storage_offsets, item.lengths, strict=True))
-            copy_block(self.path / file, key, index, target := planner.resolve_tensor(item).detach())
+            copy_block(
+                self.path / shard["file"], shard.get("key", key), index, target := planner.resolve_tensor(item).detach()
+            )
             planner.commit_tensor(item, target)
         return _resolved(None)
 

@@ -134,8 +134,8 @@ def prefetched(steps: Iterator[Step], device: torch.device) -> Iterator[Step]:
     """Make each step in a thread while the one before it trains. For a GPU, in memory that copies with no sync."""
 
     def make() -> Step | None:
-        if (step := next(steps, None)) is not None and device.type == "cuda":
-            torch.cuda.set_device(device)
+        if (step := next(steps, None)) is not None and device.type != "cpu":
+            torch.accelerator.set_device_index(device)
             for batch in step.batches:
                 batch.update({name: tensor.pin_memory() for name, tensor in batch.items()})
         return step

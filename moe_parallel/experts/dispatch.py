@@ -48,7 +48,7 @@ def parallel_expert_mlp(
     expert_index: Tensor,
     routing_weight: Tensor,
     experts: Experts,
-    experts_per_rank: int,
+    experts_per_rank: int | None,
     group: ProcessGroup,
     backend: str,
     schedule: Schedule,

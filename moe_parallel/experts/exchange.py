@@ -29,8 +29,8 @@ class WaitClock:
 
     @contextlib.contextmanager
     def waiting(self, device: torch.device) -> Iterator[None]:
-        if self.running and device.type == "cuda":
-            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        if self.running and device.type != "cpu":
+            start, end = (torch.Event(device, enable_timing=True) for _ in range(2))
             start.record()
             yield
             end.record()

@@ -2,22 +2,10 @@
 
 from typing import Any
 
-import torch
 from torch import nn
 
-from moe_kernels import ACTIVATIONS
-from moe_parallel import private
-from moe_parallel.messages import UsageError
-
-# transformers' `use_experts_implementation` sets these flags, here with the values of the default form.
-_DEFAULT_FORM = {
-    "has_gate": (True, "have no gate"),
-    "has_bias": (False, "have biases"),
-    "is_transposed": (False, "store their weights transposed"),
-    "is_concatenated": (True, "interleave their gate and up weights"),
-    "has_post_expert_norm": (False, "apply a norm after each expert"),
-}
-PROJECTIONS = ("gate_up_proj", "down_proj")
+from moe_parallel.experts.form import Form, activation_of
+from moe_parallel.messages import UsageError, some
 
 
 def find_experts(model: nn.Module, block_class: type | None = None) -> dict[str, nn.Module]:
@@ -38,21 +26,24 @@ def count_experts(experts: dict[str, nn.Module]) -> int:
     return min((_count(module) for module in experts.values()), default=0)
 
 
+def projections_of(module: nn.Module) -> tuple[str, str]:
+    return Form.of(module).projections if has_interface(module) else ("gate_up_proj", "down_proj")
+
+
 def obstacle(module: nn.Module) -> str | None:
     """Complete "These experts ...", if there is a reason why they cannot be sharded."""
     if getattr(module, "runs_on_our_kernels", False):
         return None
-    if not _has_interface(module):
+    if not has_interface(module):
         return "do not use transformers' experts interface"
-    for flag, (default, otherwise) in _DEFAULT_FORM.items():
-        if getattr(module, flag, default) != default:
-            return otherwise
-    if set(module.state_dict()) != set(PROJECTIONS):
-        return f"hold other tensors than {' and '.join(PROJECTIONS)}"
-    if any(getattr(module, name).dtype.itemsize < 2 for name in PROJECTIONS):
+    form = Form.of(module)
+    held = {name for name in module.state_dict() if not (form.has_norm and name.startswith("post_expert_norm."))}
+    if held != set(form.tensors):
+        return f"hold {some(sorted(held), 5)}, and not just {some(form.tensors, 4)}"
+    if any(getattr(module, name).dtype.itemsize < 2 for name in form.projections):
         return "are quantised"
-    if activation_name(module) is None:
-        return "have an activation that the kernels lack"
+    if activation_of(module) is None:
+        return "have an activation that mixes their units"
     return None
 
 
@@ -64,29 +55,17 @@ def require_shardable(experts: dict[str, nn.Module], way_out: str) -> None:
             )
 
 
-def activation_name(module: nn.Module) -> str | None:
-    """Recognise the activation by its values, so that a clamp or a scale of the model's own cannot slip through."""
-    width = module.get_parameter("down_proj").shape[2]
-    points = torch.tensor([-1e3, -20, -2.7, -0.6, 0.3, 1.7, 20, 1e3], device="cpu", dtype=torch.float64)
-    pre = torch.cartesian_prod(points, points).repeat_interleave(width, dim=1)
-    actual = private.gate_function(module)(pre.clone())
-    for name, activation in ACTIVATIONS.items():
-        if activation.gated and torch.allclose(actual.double(), activation(pre), rtol=1e-6, atol=1e-6):
-            return name
-    return None
-
-
-def _has_interface(module: nn.Module) -> bool:
+def has_interface(module: nn.Module) -> bool:
     return hasattr(module, "has_gate") and hasattr(module, "is_transposed")
 
 
 def _holds_experts(name: str, module: nn.Module) -> bool:
     # Experts of other forms are known by name only so that they are refused, and not taken for a dense layer.
     named = name.rpartition(".")[2] == "experts" or type(module).__name__.endswith("Experts")
-    return _has_interface(module) or named
+    return has_interface(module) or (named and "shared" not in name.rpartition(".")[2])
 
 
 def _count(module: Any) -> int:
-    if _has_interface(module):
+    if has_interface(module):
         return int(module.down_proj.shape[0])
     return len(module) if isinstance(module, nn.ModuleList) else int(getattr(module, "num_experts", 2**30))

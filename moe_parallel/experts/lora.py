@@ -5,11 +5,10 @@ from typing import Any, NoReturn
 
 import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
-from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
+from torch import nn
 
 from moe_kernels import LoRA
-from moe_parallel.experts.placement import own_experts, place
+from moe_parallel.local_weights import own_part
 from moe_parallel.messages import UsageError
 
 ADAPTER = "default"
@@ -25,16 +24,14 @@ class ExpertLoRA(nn.Module, BaseTunerLayer):
     adapter_layer_names = ("lora_A", "lora_B")
 
     def __init__(
-        self, weight: Tensor, rank: int, alpha: float, rslora: bool, dropout: float, dtype: torch.dtype
+        self, shape: tuple[int, int, int], rank: int, alpha: float, rslora: bool, dropout: float, dtype: torch.dtype
     ) -> None:
-        """The factors are left unwritten."""
+        """`shape` is the experts, outputs and inputs. The factors are left unwritten."""
         super().__init__()
-        experts, outputs, inputs = weight.shape
+        experts, outputs, inputs = shape
 
-        def factor(*shape: int) -> nn.ParameterDict:
-            empty = torch.empty(experts, *shape, dtype=dtype, device="meta")
-            placed = place(empty, weight.device_mesh) if isinstance(weight, DTensor) else nn.Parameter(empty)
-            return nn.ParameterDict({ADAPTER: placed.requires_grad_()})
+        def factor(*sizes: int) -> nn.ParameterDict:
+            return nn.ParameterDict({ADAPTER: nn.Parameter(torch.empty(experts, *sizes, dtype=dtype, device="meta"))})
 
         self.lora_A, self.lora_B = factor(rank, inputs), factor(outputs, rank)
         self.scale = alpha / (math.sqrt(rank) if rslora else rank)
@@ -44,7 +41,7 @@ class ExpertLoRA(nn.Module, BaseTunerLayer):
     def factors(self) -> LoRA | None:
         if self.disable_adapters or ADAPTER not in self.active_adapters:
             return None
-        a, b = own_experts(self.lora_A[ADAPTER]), own_experts(self.lora_B[ADAPTER])
+        a, b = (own_part(getattr(factor, ADAPTER), prescaled=True) for factor in (self.lora_A, self.lora_B))
         return LoRA(a, b, self.scale, self.dropout if self.training else 0.0)
 
     def merge(self, *args: Any, **kwargs: Any) -> NoReturn:

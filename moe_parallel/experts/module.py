@@ -1,21 +1,24 @@
 """The module that stands in for a transformers experts module."""
 
-import contextlib
-from collections.abc import Iterator
+import math
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed import ProcessGroup
+from torch.distributed import DeviceMesh, ProcessGroup
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from moe_kernels import Experts, Projection, expert_mlp
+from moe_parallel import private
+from moe_parallel.collectives import all_gather
 from moe_parallel.experts.dispatch import Schedule, parallel_expert_mlp
-from moe_parallel.experts.find import activation_name
-from moe_parallel.experts.placement import own_experts
+from moe_parallel.experts.form import Form, activation_of
 from moe_parallel.layout import experts_per_rank
+from moe_parallel.local_weights import Place, distributed_parameters, own_part, showing
+from moe_parallel.shards import place
 
 # On a CPU the cores that compute also copy, so a second pass over the experts would hide nothing.
-OVERLAPPING_DEVICES = ("cuda",)
+DEVICES_WITHOUT_OVERLAP: tuple[str, ...] = ("cpu",)
 
 
 class ShardedExperts(nn.Module):
@@ -25,58 +28,101 @@ class ShardedExperts(nn.Module):
     """
 
     # What `find_experts` and `obstacle` go by.
-    runs_on_our_kernels = has_gate = True
-    is_transposed = False
+    runs_on_our_kernels = True
 
-    def __init__(self, source: nn.Module, backend: str) -> None:
+    def __init__(self, source: Any, backend: str) -> None:
         """Take over the parameters of `source` as they are. Until it has a `group`, all experts are on this rank."""
         super().__init__()
-        self.gate_up_proj = source.get_parameter("gate_up_proj")
-        self.down_proj = source.get_parameter("down_proj")
-        self.num_experts = self.down_proj.shape[0]
-        self.activation = str(activation_name(source))
+        self.form = Form.of(source)
+        self.has_gate, self.is_transposed = source.has_gate, source.is_transposed
+        for name, parameter in source.named_parameters(recurse=False):
+            self.register_parameter(name, parameter)
+        if self.form.has_norm:
+            self.post_expert_norm = source.post_expert_norm
+            self.apply_norm = private.post_norm_function(source)
+        self.num_experts, _, self.width = self.form.shape(source.down_proj)
+        self.activation = str(activation_of(source))
         self.backend = backend
         self.group: ProcessGroup | None = None
+        self.by_width = False  # each rank of the group has a slice of every expert
+        self.peers: ProcessGroup | None = None  # the ranks that call with the same tokens, of which each takes a slice
+        self.mesh: DeviceMesh | None = None  # that of shard_moe, for adapters that come later
         self.recomputes = False
-        self.bound_experts: Experts | None = None
         self.claimed = False  # by shard_moe or parallelize
         self.adapters: Any = nn.ModuleDict()  # an ExpertLoRA for each adapted projection
         self.train(source.training)
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        inputs = hidden_states, top_k_index, top_k_weights
+        if self.peers is None:
+            return self._weighted_sum(*inputs)
+        # The last token fills up the last slices. Its extra results are dropped, and so carry no gradient.
+        tokens, ranks = hidden_states.shape[0], self.peers.size()
+        size = (tokens + ranks - 1) // ranks
+        mine = (torch.arange(size, device=hidden_states.device) + size * self.peers.rank()).clamp(max=tokens - 1)
+        out = self._weighted_sum(*(tensor.index_select(0, mine) for tensor in inputs))
+        return all_gather(out, 0, self.peers).narrow(0, 0, tokens)
+
+    def placement(self, name: str) -> Placement:
+        """Of the parameter `name` over the group."""
+        if name.startswith("post_expert_norm."):
+            return Replicate()
+        return self.form.width_placement(name) if self.by_width else Shard(0)
+
+    def place_on(self, mesh: DeviceMesh) -> None:
+        """Split the parameters that are still whole over the mesh's last dimension."""
+        self.mesh = mesh
+        for name, parameter in list(self.named_parameters()):
+            if not isinstance(parameter, DTensor):
+                owner, _, leaf = name.rpartition(".")
+                self.get_submodule(owner).register_parameter(leaf, place(parameter, mesh, self.placement(name)))
+
+    def prescaled(self) -> set[nn.Module]:
+        """The owners of the parameters whose gradient the kernels divide by the size of the group."""
+        return {self, *self.adapters.modules()}
+
+    def _weighted_sum(self, x: Tensor, index: Tensor, weight: Tensor) -> Tensor:
+        if not self.form.has_norm:
+            return self._run(x, index, weight)
+        # The norm comes between an expert and its routing weight, so each choice travels as a token of its own.
+        choices = index.reshape(-1, 1)
+        out = self._run(x.repeat_interleave(index.shape[1], dim=0), choices, torch.ones_like(weight).reshape(-1, 1))
+        if torch.compiler.is_compiling():
+            out = self.apply_norm(self, out, choices[:, 0])
+        else:
+            with showing(self._norm_weights(out.dtype)):
+                out = self.apply_norm(self, out, choices[:, 0])
+        return (out.unflatten(0, index.shape) * weight[..., None]).sum(1).to(x.dtype)
+
+    def _norm_weights(self, dtype: torch.dtype) -> dict[Place, Tensor]:
+        places = distributed_parameters(self.post_expert_norm)
+        return {(owner, name): own_part(getattr(owner, name)).to(dtype) for owner, name in places}
+
+    def _run(self, hidden_states: Tensor, index: Tensor, weight: Tensor) -> Tensor:
         device_type = hidden_states.device.type
         x = hidden_states
         if torch.is_autocast_enabled(device_type):
             x = x.to(torch.get_autocast_dtype(device_type))
-        experts = self.bound_experts or self._experts()
+        experts = Experts(*(self._projection(name) for name in self.form.projections), self.activation)
         if self.group is None:
-            out = expert_mlp(x, top_k_index, top_k_weights, experts, backend=self.backend, recompute=self.recomputes)
+            out = expert_mlp(x, index, weight, experts, backend=self.backend, recompute=self.recomputes)
         else:
-            share = experts_per_rank(self.num_experts, self.group.size())
-            schedule = Schedule(device_type in OVERLAPPING_DEVICES, self.recomputes)
-            out = parallel_expert_mlp(x, top_k_index, top_k_weights, experts, share, self.group, self.backend, schedule)
+            share = None if self.by_width else experts_per_rank(self.num_experts, self.group.size())
+            schedule = Schedule(device_type not in DEVICES_WITHOUT_OVERLAP, self.recomputes)
+            out = parallel_expert_mlp(x, index, weight, experts, share, self.group, self.backend, schedule)
         return out.to(hidden_states.dtype)
 
-    @contextlib.contextmanager
-    def bound(self) -> Iterator[None]:
-        """Take this rank's part of the weights now, so that a compiled forward sees plain tensors and no mesh."""
-        self.bound_experts = self._experts()
-        try:
-            yield
-        finally:
-            self.bound_experts = None
-
-    def _experts(self) -> Experts:
-        return Experts(self._projection("gate_up_proj"), self._projection("down_proj"), self.activation)
-
     def _projection(self, name: str) -> Projection:
-        return Projection(
-            own_experts(getattr(self, name)), None, self.adapters[name].factors() if name in self.adapters else None
-        )
+        weight = own_part(getattr(self, name), prescaled=True)
+        bias = own_part(getattr(self, f"{name}_bias"), prescaled=True) if self.form.has_bias else None
+        if bias is not None and name == "down_proj" and self.by_width and self.group is not None:
+            bias = bias.float() / self.group.size()  # the ranks' results are summed, and must have it once
+        lora = self.adapters[name].factors() if name in self.adapters else None
+        return Projection(weight.mT if self.form.transposed else weight, bias, lora)
 
     def extra_repr(self) -> str:
-        ranks = self.group.size() if self.group else 1
-        return f"{self.num_experts} experts on {ranks} ranks, {self.activation}, backend={self.backend}"
+        ranks = f"{self.group.size() if self.group else 1} ranks" + " by width" * self.by_width
+        return f"{self.num_experts} experts on {ranks}, {self.activation}, backend={self.backend}"
 
 
 def take_over(model: nn.Module, name: str, backend: str) -> ShardedExperts:
@@ -89,3 +135,12 @@ def take_over(model: nn.Module, name: str, backend: str) -> ShardedExperts:
 
 def sharded_experts(model: nn.Module) -> list[ShardedExperts]:
     return [module for module in model.modules() if isinstance(module, ShardedExperts)]
+
+
+def prescaled_owners(model: nn.Module) -> set[nn.Module]:
+    return {owner for experts in sharded_experts(model) for owner in experts.prescaled()}
+
+
+def common_width(experts: dict[str, nn.Module]) -> int:
+    """The largest number that divides the width of all these experts, which must have a form that we shard."""
+    return math.gcd(*(Form.of(module).shape(module.get_parameter("down_proj"))[2] for module in experts.values()))

@@ -8,6 +8,7 @@ With experts 0 and 1 on rank 0, and 2 and 3 on rank 1:
     c -> 2, 3                            c (0, 1)          c = c1
 
 A row carries its routing, in the owner's numbering. The owner weights and sums its experts' outputs before it answers.
+Where the experts are split by width, `experts_per_rank` is None: every rank owns a part of each, and gets every token.
 
 Shapes: T tokens, K choices a token, N ranks, S rows sent.
 """
@@ -32,7 +33,7 @@ class Plan(NamedTuple):
     own_pairs: int  # of a token that stays and an expert of this rank
 
 
-def make_plan(expert_index: Tensor, experts_per_rank: int, group: ProcessGroup, keeps_own: bool) -> Plan:
+def make_plan(expert_index: Tensor, experts_per_rank: int | None, group: ProcessGroup, keeps_own: bool) -> Plan:
     """With `keeps_own`, a rank sends itself no rows."""
     ranks = group.size()
     counts = _count(expert_index, experts_per_rank, ranks)
@@ -45,29 +46,38 @@ def make_plan(expert_index: Tensor, experts_per_rank: int, group: ProcessGroup, 
     return Plan(indices[0], indices[1], indices[2], rows[:ranks], rows[ranks:], num_pairs, own_pairs)
 
 
-def _choices_by_rank(expert_index: Tensor, experts_per_rank: int, ranks: int) -> Tensor:
+def _choices_by_rank(expert_index: Tensor, experts_per_rank: int | None, ranks: int) -> Tensor:
     """How many of each token's experts each rank owns, [N, T]."""
+    if experts_per_rank is None:
+        return expert_index.new_full((ranks, len(expert_index)), expert_index.shape[1], dtype=torch.int64)
     owner = expert_index.T.long() // experts_per_rank
     return owner.new_zeros(ranks, owner.shape[1]).scatter_add_(0, owner, torch.ones_like(owner))
 
 
 @torch.library.custom_op("moe_parallel::count", mutates_args=())
-def _count(expert_index: Tensor, experts_per_rank: int, ranks: int) -> Tensor:
+def _count(expert_index: Tensor, experts_per_rank: int | None, ranks: int) -> Tensor:
     """The rows and the pairs that each rank will get from this one, [N, 2]."""
     choices = _choices_by_rank(expert_index, experts_per_rank, ranks)
     return torch.stack([choices.count_nonzero(dim=1), choices.sum(dim=1)], dim=1)
 
 
 @_count.register_fake
-def _(expert_index: Tensor, experts_per_rank: int, ranks: int) -> Tensor:
+def _(expert_index: Tensor, experts_per_rank: int | None, ranks: int) -> Tensor:
     return expert_index.new_empty(ranks, 2, dtype=torch.int64)
 
 
 @torch.library.custom_op("moe_parallel::plan", mutates_args=())
 def _plan(
-    expert_index: Tensor, counts: Tensor, incoming: Tensor, ticket: Tensor, experts_per_rank: int, own: int | None
+    expert_index: Tensor,
+    counts: Tensor,
+    incoming: Tensor,
+    ticket: Tensor,
+    experts_per_rank: int | None,
+    own: int | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     def numbered(index: Tensor, rank: Tensor | int) -> Tensor:
+        if experts_per_rank is None:
+            return index.to(torch.int32, copy=True).contiguous()
         index = index - rank * experts_per_rank
         return index.masked_fill_(index < 0, experts_per_rank).int().contiguous()
 
@@ -87,7 +97,12 @@ def _plan(
 
 @_plan.register_fake
 def _(
-    expert_index: Tensor, counts: Tensor, incoming: Tensor, ticket: Tensor, experts_per_rank: int, own: int | None
+    expert_index: Tensor,
+    counts: Tensor,
+    incoming: Tensor,
+    ticket: Tensor,
+    experts_per_rank: int | None,
+    own: int | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     rows, (tokens, top_k) = torch.library.get_ctx().new_dynamic_size(), expert_index.shape
     return (

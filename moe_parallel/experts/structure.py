@@ -27,4 +27,11 @@ def find_routers(model: nn.Module) -> dict[str, nn.Module]:
 
 def is_attention(block: nn.Module) -> bool:
     """Whether a child of a decoder layer mixes tokens: fused, latent and linear attention alike."""
-    return not _MIXER_ARGUMENTS.isdisjoint(inspect.signature(block.forward).parameters)
+    return not _MIXER_ARGUMENTS.isdisjoint(inspect.signature(type(block).forward).parameters)
+
+
+def find_attention(layer: nn.Module) -> list[nn.Module]:
+    """The outermost blocks in a decoder layer that mix tokens."""
+    return [
+        block for child in layer.children() for block in ([child] if is_attention(child) else find_attention(child))
+    ]

@@ -12,7 +12,12 @@ from moe_parallel.parallel.layers import find_layers
 
 # The busiest rank's load over the mean. Granite's is 1.5 on 8 ranks, in one layer, and less over all layers.
 _SKEW = 1.3
-_LOGITS_AT_A_TIME = {"cpu": 2**26, "cuda": 2**28}
+CPU_LOGITS, GPU_LOGITS = 2**26, 2**28
+
+
+def logits_at_a_time(device: torch.device) -> int:
+    """The most that the loss makes."""
+    return CPU_LOGITS if device.type == "cpu" else GPU_LOGITS
 
 
 def activation_bytes(model: Any, mode: str, tokens: int, dtype: torch.dtype, device: torch.device, degree: int) -> int:
@@ -21,7 +26,7 @@ def activation_bytes(model: Any, mode: str, tokens: int, dtype: torch.dtype, dev
     kept = sum(kept_per_token(layer, config, mode, dtype, degree) for layer in layers) * tokens
     widest = max((kept_per_token(layer, config, "none", dtype, degree) for layer in layers), default=0) * tokens
     block = min(CPU_BLOCK_ELEMENTS if device.type == "cpu" else GPU_BLOCK_ELEMENTS, widest / dtype.itemsize)
-    logits = min(tokens * config.vocab_size, _LOGITS_AT_A_TIME.get(device.type, 2**28))
+    logits = min(tokens * config.vocab_size, logits_at_a_time(device))
     # A layer's experts may be cast, and get a gradient from the rank's own tokens and another from the others'.
     weights = [sum(p.numel() for m in find_experts(layer).values() for p in m.parameters()) for layer in layers]
     in_a_layer = 2 * widest + (3 * block + 2 * max(weights, default=0) / degree) * dtype.itemsize

@@ -3,12 +3,10 @@
 Only `forward` is replaced, so names and state-dict keys stay. The root is never compiled.
 """
 
-import contextlib
-import functools
 import re
 import types
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -18,33 +16,35 @@ from torch.utils.checkpoint import checkpoint
 
 from moe_parallel import private
 from moe_parallel.experts.lora import ADAPTER
-from moe_parallel.experts.module import sharded_experts
-from moe_parallel.messages import first_line, warn
-from moe_parallel.parallel.layers import find_layers
+from moe_parallel.experts.module import prescaled_owners
+from moe_parallel.local_weights import distributed_parameters, own_part, showing
+from moe_parallel.messages import UsageError, first_line, warn
+from moe_parallel.parallel.graph_pass import GraphPass
+from moe_parallel.parallel.layers import find_layers, wrap_forward
 from moe_parallel.parallel.packed import PackedMask
 from moe_parallel.parallel.recompute import CONTEXTS, set_expert_recompute
 
 _REASON_CHARACTERS = 400
+_ATTRIBUTE = "_moe_parallel_compiler"
 
 
-def apply_compile(model: nn.Module, recompute: str, backend: str = "inductor") -> None:
-    """`recompute` is "selective", "full" or "none"."""
-    set_expert_recompute(model, recompute)
-    # Each model gets a code object of its own, so that one's graphs do not count against another's limit.
-    run = types.FunctionType(_run.__code__.replace(), globals())
-    options = private.INDUCTOR_OPTIONS if backend == "inductor" else None
-    compiler = _Compiler(torch.compile(run, fullgraph=True, backend=backend, options=options), CONTEXTS.get(recompute))
+@dataclass(frozen=True)
+class Compilation:
+    recompute: str  # "selective", "full" or "none"
+    graph_pass: GraphPass | None = None
+    may_fall_back: bool = True  # False where a recompute has collectives, which all ranks must repeat alike
+    backend: Any = "inductor"
+
+
+def apply_compile(model: nn.Module, settings: Compilation) -> None:
+    compiler = Compiler(model, run_layer, settings)
     for layer in find_layers(model):
-        layer.forward = functools.wraps(layer.forward)(functools.partial(compiler.call, layer))
-    for module in model.modules():
-        if type(module) is ParamWrapper:
-            module.__class__ = _TraceableParamWrapper
-    model.__dict__["_moe_parallel_compiler"] = compiler
+        wrap_forward(layer, _call_layer, compiler, layer)
 
 
 def compilations(model: nn.Module) -> int:
-    """How often a layer of the model has been compiled so far."""
-    return getattr(model.__dict__.get("_moe_parallel_compiler"), "count", 0)
+    """How often a graph of the model has been compiled so far."""
+    return getattr(model.__dict__.get(_ATTRIBUTE), "count", 0)
 
 
 class _TraceableParamWrapper(ParamWrapper):
@@ -58,71 +58,92 @@ class _TraceableParamWrapper(ParamWrapper):
         return torch.func.functional_call(self.base_layer, {self.parameter_name: weight}, args, kwargs)
 
 
-def _run(layer: nn.Module, contexts: Any, wants_logits: bool, args: Any, kwargs: Any) -> tuple[Any, list[Tensor]]:
+def run_layer(
+    layer: nn.Module, contexts: Any, wants_logits: bool, args: Any, kwargs: Any, run: Any = None
+) -> tuple[Any, list[Tensor]]:
+    """Return the layer's output and its router logits. `run` stands in for its `forward`."""
+
     def forward(*args: Any) -> tuple[Any, list[Tensor]]:
         # transformers collects router logits by a side effect, which cannot leave a compiled recompute.
         found: dict[str, list[Tensor]] = {"router_logits": []}
         token = private.OUTPUT_COLLECTOR.set(found if wants_logits else None)
-        out = type(layer).forward(layer, *args, **kwargs)
+        out = (type(layer).forward if run is None else run)(layer, *args, **kwargs)
         private.OUTPUT_COLLECTOR.reset(token)
         return out, found["router_logits"]
 
     return checkpoint(forward, *args, use_reentrant=False, context_fn=contexts) if contexts else forward(*args)
 
 
-@dataclass
-class _Compiler:
-    compiled: Callable[..., Any]
-    contexts: Any
-    count: int = 0
-    failed: bool = False
-    seen: set[nn.Module] = field(default_factory=set)
+def _call_layer(forward: Any, compiler: "Compiler", layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Evaluation and generation run eagerly: their own graphs would take longer to compile than to run."""
+    if not (torch.is_grad_enabled() and layer.training):
+        return forward(*args, **kwargs)
+    # Under LoRA the first layer's input needs no gradient, which would cost it a graph of its own.
+    if args and not args[0].requires_grad:
+        args = (args[0].detach().requires_grad_(), *args[1:])
+    mark_lengths_dynamic(args, kwargs)
+    prescaled = prescaled_owners(layer)
+    with showing({at: own_part(p, at[0] in prescaled) for at, p in distributed_parameters(layer).items()}):
+        return compiler(layer, args, kwargs)
 
-    def call(self, layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        """Evaluation and generation run eagerly: their own graphs would take longer to compile than to run."""
-        if not (torch.is_grad_enabled() and layer.training):
-            return type(layer).forward(layer, *args, **kwargs)
-        # Under LoRA the first layer's input needs no gradient, which would cost it a graph of its own.
-        if args and not args[0].requires_grad:
-            args = (args[0].detach().requires_grad_(), *args[1:])
+
+class Compiler:
+    """Calls `function(module, contexts, wants_logits, ...)` as one graph, and says when and why it compiles anew."""
+
+    def __init__(self, model: nn.Module, function: Callable[..., Any], settings: Compilation) -> None:
+        set_expert_recompute(model, settings.recompute)
+        for module in model.modules():
+            if type(module) is ParamWrapper:
+                module.__class__ = _TraceableParamWrapper
+        # Each model gets a code object of its own, so that one's graphs do not count against another's limit.
+        own = types.FunctionType(function.__code__.replace(), function.__globals__, None, function.__defaults__)
+        takes_options = settings.backend == "inductor" or callable(settings.backend)
+        options = private.inductor_options(settings.graph_pass) if takes_options else None
+        self.compiled = torch.compile(own, fullgraph=True, backend=settings.backend, options=options)
+        self.function, self.settings, self.count, self.failed = function, settings, 0, False
+        self.seen: set[nn.Module] = set()
+        model.__dict__[_ATTRIBUTE] = self
+
+    def __call__(self, module: nn.Module, *inputs: Any) -> Any:
         collector = private.OUTPUT_COLLECTOR.get() or {}
-        arguments = layer, self.contexts, "router_logits" in collector, args, kwargs
-        out, logits = _run(*arguments) if self.failed else self._compiled(*arguments)
+        arguments = module, CONTEXTS.get(self.settings.recompute), "router_logits" in collector, *inputs
+        out, logits = (None if self.failed else self._compiled(*arguments)) or self.function(*arguments)
         collector.get("router_logits", []).extend(logits)
         return out
 
-    def _compiled(self, layer: nn.Module, *arguments: Any) -> Any:
-        """Compiled or not, a layer has the same collectives in the same order, so each rank may decide alone."""
-        _mark_lengths_dynamic(*arguments[-2:])
-        late = layer in self.seen
-        self.seen.add(layer)
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(private.compiler_settings())
-            for experts in sharded_experts(layer):
-                stack.enter_context(experts.bound())
+    def _compiled(self, module: nn.Module, *arguments: Any) -> Any:
+        late = module in self.seen
+        self.seen.add(module)
+        with private.compiler_settings():
             try:
                 with torch.compiler.set_stance("fail_on_recompile"):
-                    return self.compiled(layer, *arguments)
+                    return self.compiled(module, *arguments)
             except RuntimeError as error:
                 if "fail_on_recompile" not in str(error):
                     raise
                 if late:
                     reason = " ".join(str(error).partition("failure(s):")[2].split())[:_REASON_CHARACTERS]
-                    warn(f"{type(layer).__name__} is compiled again, which takes time: {reason}", every_rank=True)
+                    warn(f"{type(module).__name__} is compiled again, which takes time: {reason}", every_rank=True)
             try:
                 self.count += 1
-                return self.compiled(layer, *arguments)
+                return self.compiled(module, *arguments)
             except private.COMPILE_ERRORS as error:
-                self.failed = True
-                reason = " ".join(re.split(r"\n\s*\n|Hint:", str(error))[0].split()) or first_line(error)
-        warn(
-            f"--torch_compile failed, so the layers run eagerly, and slower: {reason[:_REASON_CHARACTERS]}",
-            every_rank=True,
-        )
-        return _run(layer, *arguments)
+                self._fail(error)
+        return None
+
+    def _fail(self, error: Exception) -> None:
+        """Where it may, each rank falls back alone: compiled or not, a layer has the same collectives in one order."""
+        reason = (" ".join(re.split(r"\n\s*\n|Hint:", str(error))[0].split()) or first_line(error))[:_REASON_CHARACTERS]
+        if not self.settings.may_fall_back:
+            raise UsageError(
+                "The layers cannot be compiled, and at this layout no rank can go on eagerly alone. Leave out "
+                f"--torch_compile and --fsdp_mode graph. The compiler says: {reason}"
+            ) from error
+        self.failed = True
+        warn(f"--torch_compile failed, so the layers run eagerly, and slower: {reason}", every_rank=True)
 
 
-def _mark_lengths_dynamic(args: Any, kwargs: dict[str, Any]) -> None:
+def mark_lengths_dynamic(args: Any, kwargs: dict[str, Any]) -> None:
     """The batch and token dimensions of every input, from the first call on."""
     hidden = args[0] if args else kwargs["hidden_states"]
     for value in (*args, *kwargs.values()):

@@ -1,49 +1,57 @@
-"""FSDP2 over a model: one unit a layer, in which the experts have a mesh of their own."""
+"""FSDP2 over a model: one unit a layer, in which the parameters that an axis splits have a mesh of their own."""
 
 import itertools
-from collections.abc import Callable
 from typing import Any, cast
 
 import torch
 from torch import nn
+from torch.distributed import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor import Shard
 
 from moe_parallel import private
-from moe_parallel.experts.module import sharded_experts
-from moe_parallel.experts.placement import place
 from moe_parallel.layout import Meshes
-from moe_parallel.messages import some, warn
 from moe_parallel.parallel import gloo
 from moe_parallel.parallel.layers import find_layers
-from moe_parallel.shards import box_on_mesh, distribute
+from moe_parallel.parallel.placement import Splits, replace_parameters, warn_of_whole_replicas
+from moe_parallel.shards import local, place
 
 
-def apply_fsdp(model: nn.Module, meshes: Meshes, compute_dtype: torch.dtype, float32: set[nn.Parameter]) -> None:
-    """Shard every parameter, the experts' included. Those in `float32` are not cast to `compute_dtype`."""
+def apply_fsdp(
+    model: nn.Module, meshes: Meshes, splits: Splits, compute_dtype: torch.dtype, float32: set[nn.Parameter]
+) -> None:
+    """Shard every parameter. Those in `float32` are not cast to `compute_dtype`."""
     layers = find_layers(model)
-    ignored, shard_dims = _place_experts(model, meshes)
-    expert_mesh_info = private.fsdp_mesh_info(meshes.expert_fsdp) if shard_dims else None
+    new, sharded = _place_splits(model, splits)
+    float32 = {new.get(parameter, parameter) for parameter in float32}
+    # FSDP2 cannot gather nothing, as on a rank that owns no expert.
+    ignored = {parameter for parameter in new.values() if parameter not in sharded or not local(parameter).numel()}
+    infos = {mesh: private.fsdp_mesh_info(mesh) for _, mesh in sharded.values()}
 
     def placement(parameter: nn.Parameter) -> Any:
-        return private.fsdp_placement(shard_dims[parameter], expert_mesh_info) if parameter in shard_dims else None
+        return (
+            private.fsdp_placement(sharded[parameter][0], infos[sharded[parameter][1]])
+            if parameter in sharded
+            else None
+        )
 
     def shard(module: nn.Module, dtype: torch.dtype = compute_dtype, reshard: bool = True) -> FSDPModule:
+        own_meshes = [parameter for parameter in module.parameters() if parameter in sharded]
         policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=module is model)
-        placement_fn: Callable[[nn.Parameter], Any] | None = placement if shard_dims else None
         unit = fully_shard(
             module,
             mesh=meshes.dense,
             mp_policy=policy,
             reshard_after_forward=reshard,
-            shard_placement_fn=placement_fn,
+            shard_placement_fn=placement if own_meshes else None,
             ignored_params=ignored,
         )
         # Other reductions become pre-multiplied sums, which have given zeros in bf16 on NCCL.
         unit.set_force_sum_reduction_for_comms(True)
-        # FSDP2 takes no custom collectives for a layer with two meshes. Every rank must decide alike.
-        two_meshes = (module in layers or not layers) and meshes.expert.size() > 1 and meshes.expert_fsdp.size() > 1
-        if meshes.dense.device_type == "cpu" and not two_meshes:
+        for parameter in own_meshes:
+            del sharded[parameter]
+        # FSDP2 takes no custom collectives for a unit with several meshes. Every rank must decide alike.
+        if meshes.dense.device_type == "cpu" and not own_meshes:
             unit.set_custom_all_gather(cast(Any, gloo.AllGather()))
             unit.set_custom_reduce_scatter(cast(Any, gloo.ReduceScatter()))
         return unit
@@ -76,35 +84,23 @@ def reshard(model: nn.Module) -> None:
             module.reshard()
 
 
-def _place_experts(model: nn.Module, meshes: Meshes) -> tuple[set[nn.Parameter], dict[nn.Parameter, int]]:
-    """Split the experts over their mesh. Return those that FSDP2 must ignore, and its dimension for the others."""
-    ignored, shard_dims, left_whole = set(), {}, []
-    replicas = meshes.expert_fsdp.size()
-    shards = meshes.expert_fsdp.shape[-1]
-    if meshes.expert.size() == 1 and replicas > 1:
-        return set(), {}
-    for module in (module for experts in sharded_experts(model) for module in experts.modules()):
-        for name, whole in list(module.named_parameters(recurse=False)):
-            # FSDP2 shards unevenly only on dimension 0, which the expert mesh has taken.
-            dim = next((dim for dim in range(1, whole.ndim) if whole.shape[dim] % shards == 0), None)
-            if replicas == 1 or dim is None or not private.FSDP_TAKES_A_MESH_PER_PARAMETER:
-                ignored.add(parameter := place(whole, meshes.expert_whole))
-                left_whole += [f"{name} {list(whole.shape)}"] * (shards > 1)
-            elif box_on_mesh(whole.shape, meshes.expert, (Shard(0),)).shape[0] == 0:
-                # FSDP2 cannot gather nothing. This is the placement that it gives on the ranks that own experts.
-                placements = (*[Replicate()] * (meshes.expert_whole.ndim - 2), Shard(dim), Shard(0))
-                parameter = nn.Parameter(distribute(whole, meshes.expert_whole, placements), whole.requires_grad)
-                ignored.add(parameter)
-            else:
-                shard_dims[parameter := place(whole, meshes.expert)] = dim
-            module.register_parameter(name, parameter)
-    if left_whole:
-        cause = "no dimension divides by that" if private.FSDP_TAKES_A_MESH_PER_PARAMETER else "this torch is too old"
-        warn(
-            f"The experts' {some(dict.fromkeys(left_whole))} cannot be sharded over their {shards} replicas, because "
-            f"{cause}. Each replica holds them whole, which takes more memory. A higher expert degree avoids it."
-        )
-    return ignored, shard_dims
+def _place_splits(
+    model: nn.Module, splits: Splits
+) -> tuple[dict[nn.Parameter, nn.Parameter], dict[nn.Parameter, tuple[int, DeviceMesh]]]:
+    """Return what replaces each split parameter, and the dimension and mesh of those whose replicas FSDP2 shards."""
+    new, sharded, whole = {}, {}, {}
+    for parameter, split in splits.items():
+        axis, dim = split.axis, split.shard_dim(parameter)
+        if axis.fsdp.size() == 1 or dim is None or not private.FSDP_TAKES_A_MESH_PER_PARAMETER:
+            new[parameter], whole[parameter] = place(parameter, axis.whole, split.placement), split
+            continue
+        part = place(parameter, axis.split, split.placement)
+        if not local(part).numel():  # it gets the placement that FSDP2 gives on the other ranks
+            part = place(parameter, axis.whole, Shard(dim), split.placement)
+        new[parameter], sharded[part] = part, (dim, axis.fsdp)
+    warn_of_whole_replicas(model, whole, *["this torch is too old"] * (not private.FSDP_TAKES_A_MESH_PER_PARAMETER))
+    replace_parameters(model, new)
+    return new, sharded
 
 
 def _untied_embedding(model: Any) -> nn.Module | None:

@@ -1,9 +1,17 @@
-"""Finding a model's layers: the units of FSDP2, of recompute and of compilation."""
+"""Finding a model's layers, the units of FSDP2, of recompute and of compilation, and getting between them."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from moe_parallel import private
+from moe_parallel.local_weights import showing
+from moe_parallel.messages import UsageError
 
 
 def find_layers(model: nn.Module) -> list[nn.Module]:
@@ -16,3 +24,46 @@ def find_layers(model: nn.Module) -> list[nn.Module]:
         return [layer for child in module.children() for layer in search(child)]
 
     return list(dict.fromkeys(layer for child in model.children() for layer in search(child)))
+
+
+def wrap_forward(module: nn.Module, function: Callable[..., Any], *settings: Any) -> None:
+    """Have the module call `function(forward, *settings, ...)`. Unlike hooks, this lets layers share a graph."""
+    wrapped = functools.partial(function, module.forward, *settings)
+    wrapped.__signature__ = inspect.signature(module.forward)  # type: ignore[attr-defined]
+    module.forward = wrapped
+
+
+class Stack(NamedTuple):
+    """The module that runs a model's layers, and the name of their list in it."""
+
+    decoder: nn.Module
+    name: str
+
+    @classmethod
+    def of(cls, model: nn.Module, flag: str) -> "Stack":
+        layers = find_layers(model)
+        for decoder in model.modules():
+            for name, child in decoder.named_children():
+                if layers and isinstance(child, nn.ModuleList) and list(child) == layers:
+                    return cls(decoder, name)
+        raise UsageError(f"{flag} needs a text model with one stack of layers, and this is none. Leave it out.")
+
+    @property
+    def layers(self) -> list[nn.Module]:
+        return list(dict(self.decoder.named_children())[self.name].children())
+
+    def through(self, call: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
+        """A context in which the decoder runs `call(number, layer, ...)` in the place of each `layer(...)`."""
+        layers = enumerate(getattr(self.decoder, self.name))
+        return showing({self: [_StandIn(layer, functools.partial(call, n, layer)) for n, layer in layers]})
+
+
+class _StandIn:
+    def __init__(self, layer: Any, call: Callable[..., Any]) -> None:
+        self.layer, self.call = layer, call
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.call(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.layer, name)

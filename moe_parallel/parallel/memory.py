@@ -5,11 +5,10 @@ import os
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import FSDPModule
 
-from moe_parallel import private
 from moe_parallel.devices import free_memory, gather
 from moe_parallel.messages import UsageError, either
+from moe_parallel.parallel.layers import find_layers
 from moe_parallel.shards import local
 
 GIB = 2**30
@@ -23,13 +22,10 @@ def state_bytes(model: nn.Module) -> int:
 
 
 def gathered_bytes(model: nn.Module, compute_dtype: torch.dtype) -> list[int]:
-    """For each of FSDP2's units, its gathered weights and their fp32 gradient."""
-    managed, sizes = private.fsdp_managed(model), [0]
-    for unit in reversed([module for module in model.modules() if isinstance(module, FSDPModule)]):
-        own = managed.intersection(unit.parameters())
-        managed -= own
-        sizes.append(sum(_gathered(p) * (compute_dtype.itemsize + 4 * p.requires_grad) for p in own))
-    return sizes
+    """For each layer and for the rest, the gathered weights and their fp32 gradient."""
+    units = [set(layer.parameters()) for layer in find_layers(model)]
+    units.append(set(model.parameters()).difference(*units))
+    return [sum(_gathered(p) * (compute_dtype.itemsize + 4 * p.requires_grad) for p in unit) for unit in units]
 
 
 def spare_bytes(model: nn.Module, device: torch.device, compute_dtype: torch.dtype) -> int:
@@ -60,6 +56,8 @@ def _budgets(model: nn.Module, device: torch.device, compute_dtype: torch.dtype)
 
 
 def _gathered(parameter: torch.Tensor) -> int:
-    mesh = getattr(parameter, "device_mesh", None)
-    split = mesh is not None and "expert" in mesh.mesh_dim_names
-    return parameter.numel() // (mesh.shape[-1] if mesh is not None and split else 1)
+    if (mesh := getattr(parameter, "device_mesh", None)) is None:
+        return 0
+    if mesh.mesh_dim_names[-1] == "shard":
+        return parameter.numel()
+    return 0 if mesh.size() == mesh.shape[-1] else parameter.numel() // mesh.shape[-1]

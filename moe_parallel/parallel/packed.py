@@ -22,6 +22,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from moe_parallel import private
 from moe_parallel.messages import UsageError
 from moe_parallel.parallel import varlen
+from moe_parallel.parallel.context import attend_across
 from moe_parallel.parallel.layers import find_layers
 
 _PREFIX = "moe_parallel_"
@@ -100,11 +101,30 @@ def isolating(model: Any, starts: Tensor | None, device: torch.device) -> Iterat
         hints = {f"{name}_{side}": value for name, value in sizes.items() for side in "qk"}
         yield {"attention_mask": None, **(hints if "flash" in implementation else {})}
         return
-    private.set_attention_implementation(model.config.get_text_config(), _PREFIX + implementation)
-    token = _edges.set(edges)
-    try:
+    wrap_attention(model)
+    with _edges_set(edges):
         # With a mask, transformers does not search the position ids for packing, which takes a host sync.
         yield {"attention_mask": torch.ones(starts.shape, dtype=torch.bool, device=device)}
+
+
+def wrap_attention(model: Any) -> bool:
+    """Have the model call our attention, if its own is one that we wrap."""
+    if wraps := attention_of(model) in _WRAPPED:
+        private.set_attention_implementation(model.config.get_text_config(), _PREFIX + attention_of(model))
+    return wraps
+
+
+def stretching(length: int, extra: int) -> contextlib.AbstractContextManager[None]:
+    """A context in which each packed row of `length` tokens has `extra` more in its last example."""
+    edges = _edges.get()
+    return _edges_set(None if edges is None else edges + edges // length * extra)
+
+
+@contextlib.contextmanager
+def _edges_set(edges: Tensor | None) -> Iterator[None]:
+    token = _edges.set(edges)
+    try:
+        yield
     finally:
         _edges.reset(token)
 
@@ -151,8 +171,25 @@ def _attention(
     wrapped: str, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
 ) -> tuple[Tensor, Any]:
     """The three are [batch, heads, tokens, size], and the result is [batch, tokens, heads, size]."""
-    if not isinstance(mask := attention_mask, PackedMask):
-        return _wrapped_attention(wrapped, module)(module, query, key, value, mask, **options)
+    attend = functools.partial(_attend, wrapped, _wrapped_attention(wrapped, module))
+    positions = getattr(module, "spread_positions", None)
+    if positions is not None and positions.spread:
+        return attend_across(positions.context, attend, module, [query, key, value], attention_mask, options)
+    return attend(module, query, key, value, attention_mask, **options)
+
+
+def _attend(
+    wrapped: str,
+    own: Callable[..., Any],
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Any,
+    **options: Any,
+) -> tuple[Tensor, Any]:
+    if not isinstance(mask, PackedMask):
+        return own(module, query, key, value, mask, **options)
     batch = query.shape[0]
     if torch.is_autocast_enabled(query.device.type):
         query, key, value = (t.to(torch.get_autocast_dtype(query.device.type)) for t in (query, key, value))
@@ -162,9 +199,7 @@ def _attention(
     if plain and varlen.has_kernel(query.device, query.dtype, max(query.shape[2], value.shape[2]), mask.window):
         out = varlen.attend(query, key, value, mask.edges, mask.longest.shape[0], mask.window, options.get("scaling"))
     else:
-        out = _block_by_block(
-            functools.partial(_wrapped_attention(wrapped, module), module), query, key, value, mask, options
-        )
+        out = _block_by_block(functools.partial(own, module), query, key, value, mask, options)
     return out.unflatten(0, (batch, -1)), None
 
 
@@ -186,7 +221,11 @@ def _block_by_block(
 
 def _wrapped_attention(wrapped: str, module: nn.Module) -> Callable[..., Any]:
     """Each family has an eager attention of its own, beside its modules."""
-    return _ATTENTIONS[wrapped] if wrapped == "sdpa" else sys.modules[module.forward.__module__].eager_attention_forward
+    return (
+        _ATTENTIONS[wrapped]
+        if wrapped == "sdpa"
+        else sys.modules[type(module).forward.__module__].eager_attention_forward
+    )
 
 
 for _name in _WRAPPED:

@@ -10,8 +10,12 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
+from moe_parallel.layout import Layout
+from moe_parallel.messages import UsageError
 from moe_parallel.parallel.activations import activation_bytes
-from moe_parallel.parallel.compile import apply_compile
+from moe_parallel.parallel.compile import Compilation, apply_compile
+from moe_parallel.parallel.graph import Weights, apply_graph
+from moe_parallel.parallel.graph_pass import GraphPass
 from moe_parallel.parallel.memory import gathered_bytes, spare_bytes
 from moe_parallel.parallel.recompute import apply_recompute, require_mode
 
@@ -25,6 +29,22 @@ class Speed:
     recompute: str = "auto"
     compile: bool = False
     max_tokens: int | None = None  # in one rank's micro-batch. Without it, nothing is estimated.
+    fsdp_mode: str = "hooks"
+    overlap: bool = False
+    inspect: bool = False
+
+    def __post_init__(self) -> None:
+        require_mode(self.recompute)
+        if self.fsdp_mode not in ("hooks", "graph"):
+            raise UsageError(f"There is no FSDP mode {self.fsdp_mode!r}. Use hooks or graph.")
+        if self.overlap and self.fsdp_mode != "graph":
+            raise UsageError("--enable_overlap works on the graph of --fsdp_mode graph. Add that, or leave it out.")
+        if self.inspect and not self.compiles:
+            raise UsageError("--inspect_graph has no graph to show. Add --torch_compile or --fsdp_mode graph.")
+
+    @property
+    def compiles(self) -> bool:
+        return self.compile or self.fsdp_mode == "graph"
 
 
 @dataclass(frozen=True)
@@ -35,31 +55,42 @@ class Choice:
     spare: int = 0  # bytes beside the weights and the optimizer, on the rank that has the fewest
 
 
-def apply_speed(
-    model: nn.Module, base: Any, speed: Speed, device: torch.device, dtype: torch.dtype, degree: int
+def choose(
+    model: nn.Module, base: Any, speed: Speed, layout: Layout, device: torch.device, dtype: torch.dtype
 ) -> Choice:
     """`model` is sharded, and `base` is the transformers model in it. All ranks choose alike."""
-    require_mode(speed.recompute)
-    choice = Choice(speed.recompute)
-    if speed.max_tokens:
-        spare = spare_bytes(model, device, dtype)
-        modes = ["none", "selective", "full"] if speed.recompute == "auto" else [speed.recompute]
-        if speed.recompute == "auto" and not getattr(base, "supports_gradient_checkpointing", False):
-            modes = ["none"]
-        needs = {mode: activation_bytes(base, mode, speed.max_tokens, dtype, device, degree) for mode in modes}
-        mode = next((mode for mode in modes if _MARGIN * needs[mode] <= spare), modes[-1])
-        # Only when all else fits with ease, since it saves little.
-        stays = _MARGIN * needs[mode] + 4 * sum(gathered_bytes(model, dtype)) <= spare
-        choice = Choice(mode, stays, needs[mode], spare)
-    if speed.compile:
-        apply_compile(base, "selective" if choice.recompute == "auto" else choice.recompute)
+    if not speed.max_tokens:
+        return Choice(speed.recompute)
+    spare = spare_bytes(model, device, dtype)
+    modes = ["none", "selective", "full"] if speed.recompute == "auto" else [speed.recompute]
+    if speed.recompute == "auto" and not getattr(base, "supports_gradient_checkpointing", False):
+        modes = ["none"]
+    tokens = speed.max_tokens // (layout.context * (layout.tensor if layout.sequence_parallel else 1))
+    needs = {mode: activation_bytes(base, mode, tokens, dtype, device, layout.expert or 1) for mode in modes}
+    mode = next((mode for mode in modes if _MARGIN * needs[mode] <= spare), modes[-1])
+    # Only when all else fits with ease, since it saves little.
+    stays = _MARGIN * needs[mode] + 4 * sum(gathered_bytes(model, dtype)) <= spare
+    return Choice(mode, stays, needs[mode], spare)
+
+
+def apply_speed(
+    model: nn.Module, base: Any, speed: Speed, choice: Choice, layout: Layout, graph: Weights | None
+) -> None:
+    """`graph` is the sharded weights of graph mode."""
+    if speed.compiles:
+        graph_pass = GraphPass(speed.overlap, speed.inspect, graph is not None) if graph or speed.inspect else None
+        alone = graph is None and layout.tensor * layout.context == 1
+        settings = Compilation("selective" if choice.recompute == "auto" else choice.recompute, graph_pass, alone)
+        if graph:
+            apply_graph(model, base, graph, settings, regathers=not choice.stays_gathered)
+        else:
+            apply_compile(base, settings)
     else:
         apply_recompute(base, choice.recompute)
     for unit in model.modules() if choice.stays_gathered else ():
         if isinstance(unit, FSDPModule):
             unit.set_reshard_after_forward(False, recurse=False)
             unit.register_forward_pre_hook(functools.partial(_hold, model))
-    return choice
 
 
 @contextlib.contextmanager

@@ -3,18 +3,20 @@
 Shapes: N rows with a target, H hidden size, V vocabulary.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 from torch.utils.checkpoint import checkpoint
 
+from moe_parallel.collectives import all_gather, all_reduce, gathered
+from moe_parallel.local_weights import own_part, showing
+from moe_parallel.parallel.activations import logits_at_a_time
+from moe_parallel.parallel.tensor import vocabulary_of
 from moe_parallel.train.logits import LogitTransform
 
-# The most logits that exist at a time.
-CPU_CHUNK_ELEMENTS = 2**26
-GPU_CHUNK_ELEMENTS = 2**28
 # A CPU multiplies narrow blocks of the vocabulary faster than all of it, and finds each in its cache afterwards.
 CPU_BLOCK_COLUMNS = 1024
 
@@ -22,20 +24,41 @@ CPU_BLOCK_COLUMNS = 1024
 def chunked_cross_entropy(
     head: nn.Module, forward: Any, hidden: Tensor, targets: Tensor, transform: LogitTransform, vocab_size: int
 ) -> Tensor:
-    """Return the summed loss of `hidden` [N, H] on `targets` [N]. `forward` is the head's own."""
-    rows = max(1, (CPU_CHUNK_ELEMENTS if hidden.is_cpu else GPU_CHUNK_ELEMENTS) // vocab_size)
-    plain = getattr(forward, "__func__", None) is nn.Linear.forward and head.bias is None
-    if plain and not torch.is_autocast_enabled(hidden.device.type):
-        weight = head.get_parameter("weight")
-        # Under loss scaling the gradient must be made in the backward, where the scale is known.
-        if weight.dtype == hidden.dtype != torch.float16 and torch.is_grad_enabled():
-            return _FusedLinear.apply(hidden, weight, targets, transform, rows)
+    """Return the summed loss of `hidden` [N, H] on `targets` [N]. `forward` is the head's own.
 
-    def chunk_loss(hidden: Tensor, targets: Tensor) -> Tensor:
-        return F.cross_entropy(transform(forward(hidden).float()), targets, reduction="sum")
+    The ranks that share out a head's vocabulary call this with the same rows, and each gets an equal part of the loss.
+    """
+    group, fusable = None, getattr(forward, "__func__", None) is nn.Linear.forward
+    if vocabulary := vocabulary_of(head):
+        group, fusable, forward = vocabulary.group, isinstance(head, nn.Linear), vocabulary.forward
+        targets, vocab_size = targets - vocabulary.start, -(-vocab_size // group.size())
+    rows = max(1, logits_at_a_time(hidden.device) // vocab_size)
+    fusable = fusable and head.bias is None and not torch.is_autocast_enabled(hidden.device.type)
+    # Under loss scaling the gradient must be made in the backward, where the scale is known.
+    if (
+        fusable
+        and torch.is_grad_enabled()
+        and hidden.dtype != torch.float16
+        and (group or head.weight.dtype == hidden.dtype)
+    ):
+        weight = own_part(cast(Tensor, head.weight)).to(hidden.dtype)
+        loss = _FusedLinear.apply(hidden, weight, targets, transform, rows, group)
+    else:
+        # As they are now: without FSDP2's hooks, nothing puts them back for the recompute.
+        weights = {(m, name): getattr(m, name) for m in head.modules() for name, _ in m.named_parameters(recurse=False)}
 
-    chunks = zip(hidden.split(rows), targets.split(rows), strict=True)
-    return torch.stack([checkpoint(chunk_loss, *chunk, use_reentrant=False) for chunk in chunks]).sum()
+        def chunk_loss(hidden: Tensor, targets: Tensor) -> Tensor:
+            with showing(weights):
+                logits = transform(forward(hidden).float())
+            if group is None:
+                return F.cross_entropy(logits, targets, reduction="sum")
+            column = targets.clamp(0, logits.shape[1] - 1)
+            normaliser = all_gather(logits.logsumexp(1)[None], 0, group).logsumexp(0)
+            return (normaliser / group.size() - logits.gather(1, column[:, None])[:, 0] * (column == targets)).sum()
+
+        chunks = zip(hidden.split(rows), targets.split(rows), strict=True)
+        loss = torch.stack([checkpoint(chunk_loss, *chunk, use_reentrant=False) for chunk in chunks]).sum()
+    return loss if group is None else all_reduce(loss, group) / group.size()
 
 
 class _FusedLinear(torch.autograd.Function):
@@ -43,7 +66,13 @@ class _FusedLinear(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, transform: LogitTransform, rows: int
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        targets: Tensor,
+        transform: LogitTransform,
+        rows: int,
+        group: ProcessGroup | None,
     ) -> Tensor:
         wide = torch.promote_types(hidden.dtype, torch.float32)
         columns = CPU_BLOCK_COLUMNS if hidden.is_cpu else len(weight)
@@ -59,7 +88,9 @@ class _FusedLinear(torch.autograd.Function):
             normaliser = torch.cat([block.top + block.total.log() for block in blocks], dim=1).logsumexp(
                 1, keepdim=True
             )
-            loss += (normaliser - sum(block.of_target for block in blocks)).sum()
+            if group is not None:
+                normaliser = gathered(normaliser[None], group).logsumexp(0)
+            loss += (normaliser / (group.size() if group else 1) - sum(block.of_target for block in blocks)).sum()
             for first in range(0, len(weight), columns):
                 grad, part = blocks.pop(0).gradient(normaliser).to(hidden.dtype), slice(first, first + columns)
                 if grad_hidden is not None:
@@ -78,7 +109,7 @@ class _FusedLinear(torch.autograd.Function):
         factor = grad_loss[0] * ctx.scale
         # In fp32, because a 16-bit tensor would round the factor first.
         scaled = (None if grad is None else grad.to(factor.dtype).mul_(factor).to(ctx.dtype) for grad in grads)
-        return *scaled, None, None, None
+        return *scaled, None, None, None, None
 
 
 class _Block(NamedTuple):

@@ -24,7 +24,7 @@ from moe_parallel.data.sources import EVALUATION_SPLITS, SAMPLE, TRAINING_SPLITS
 from moe_parallel.data.tokenizer import set_chat_template, set_eos_token
 from moe_parallel.devices import gather
 from moe_parallel.messages import UsageError, notice, some
-from moe_parallel.train.launch import refusing_together
+from moe_parallel.train.launch import layout_of, refusing_together
 from moe_parallel.train.options import DEFAULT_DATA, Options
 
 _BYTES_AT_A_TIME = 2**26
@@ -95,8 +95,10 @@ def make_loaders(options: Options, data: Data, obstacle: str | None) -> tuple[Lo
         notice(f"The model {obstacle}, so a micro-batch is padded and not flattened into one row.")
 
     def loader(rows: Rows, accumulation: int, shuffle: bool) -> Loader:
-        sizes = options.per_device_train_batch_size, accumulation, dist.get_rank(), dist.get_world_size()
-        return Loader(rows, *sizes, shuffle, options.seed, flat=not obstacle)
+        share = layout_of(options).batch_share(dist.get_rank(), dist.get_world_size())
+        return Loader(
+            rows, options.per_device_train_batch_size, accumulation, *share, shuffle, options.seed, flat=not obstacle
+        )
 
     rows = _training_rows(data.training, options)
     if options.packing:

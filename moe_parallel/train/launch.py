@@ -25,8 +25,9 @@ from moe_parallel.devices import (
     require_devices,
     usable_cores,
 )
-from moe_parallel.experts.module import sharded_experts
+from moe_parallel.layout import Layout, meshes_of
 from moe_parallel.messages import UsageError, first_line, notice
+from moe_parallel.train.options import Options
 from moe_parallel.train.restarts import LAUNCH_VARIABLE, fresh_store, is_orphaned, launch_name
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
@@ -62,6 +63,11 @@ class Stopped(Exception):
         self.number = number
 
 
+def layout_of(options: Options) -> Layout:
+    degrees = options.expert_degree, options.replicate_degree, options.tensor_degree, options.context_degree
+    return Layout(*degrees, options.use_tp_sharding, options.sequence_parallel, options.loss_parallel)
+
+
 def is_lone_process() -> bool:
     return os.environ.get("WORLD_SIZE", "1") == "1"
 
@@ -76,7 +82,7 @@ def start_local_ranks(count: int, argv: list[str]) -> NoReturn:
     if count > (most := free_memory(torch.device("cpu")) // _BYTES_TO_START_A_RANK):
         raise UsageError(
             f"The layout needs {count} ranks, and this machine has the memory to start {most}. "
-            "--expert_degree counts ranks, not experts: lower it."
+            "--expert_degree counts ranks, not experts: lower the degrees."
         )
     os.environ[LAUNCH_VARIABLE] = launch_name()
     threading.Thread(target=_stop_when_orphaned, daemon=True).start()
@@ -156,7 +162,7 @@ def explain(error: Exception) -> str | None:
 def set_timeout(model: nn.Module, seconds: float) -> None:
     """On the default process group and on all of the model's."""
     meshes = {parameter.device_mesh for parameter in model.parameters() if isinstance(parameter, DTensor)}
-    exchanges = {experts.group for experts in sharded_experts(model)}
+    exchanges = ours.groups.values() if (ours := meshes_of(model)) else ()
     for group in {dist.group.WORLD, *exchanges, *(group for mesh in meshes for group in mesh.get_all_groups())}:
         if group is not None:
             group.set_timeout(timedelta(seconds=seconds))

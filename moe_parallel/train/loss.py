@@ -4,16 +4,19 @@ The model runs as it is, but its head only notes its input and returns a few pro
 does to logits. The loss is then computed in a hook on the root module, before FSDP2 lets go of the head's weight.
 """
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moe_parallel.checkpoint.wrapped import unwrap
+from moe_parallel.collectives import own_chunk
 from moe_parallel.data.shapes import IGNORE
+from moe_parallel.layout import meshes_of, target_share
+from moe_parallel.local_weights import showing
 from moe_parallel.messages import UsageError
 from moe_parallel.parallel.packed import example_starts, isolating
 from moe_parallel.train.cross_entropy import chunked_cross_entropy
@@ -29,6 +32,8 @@ def causal_lm_loss(model: nn.Module, batch: Mapping[str, Any]) -> tuple[Tensor, 
     model's device. Leave it on the CPU, and finding the targets costs no host sync.
 
     Where `position_ids` start anew within a row, a new example starts, which does not see the one before it.
+
+    Under a tensor or context degree, the ranks that have the same batch each return a part of its loss and its count.
     """
     loss, count, _ = forward_with_loss(model, batch, router_logits=False)
     return loss, count
@@ -50,7 +55,8 @@ def forward_with_loss(model: Any, batch: Mapping[str, Any], router_logits: bool)
         labels = labels.masked_fill(starts.to(labels.device), IGNORE)
     shifted = F.pad(labels[..., 1:], (0, 1), value=IGNORE).flatten()
     positions = (shifted != IGNORE).nonzero()[:, 0]
-    count = shifted.new_full((), len(positions), device=device)
+    positions, own = _own_targets(model, positions)
+    count = shifted.new_full((), own, device=device)
     positions, targets = (t.to(device, non_blocking=True) for t in (positions, shifted[positions].long()))
 
     inputs = {k: v.to(device, non_blocking=True) if isinstance(v, Tensor) else v for k, v in batch.items()}
@@ -73,25 +79,24 @@ def forward_with_loss(model: Any, batch: Mapping[str, Any], router_logits: bool)
             return chunked_cross_entropy(head, head_forward, hidden, targets, _TRANSFORMS[model], vocab_size)
 
         # Through the head's own call, in case it is an FSDP2 unit of its own.
-        with _forward_replaced(head, loss):
+        with showing({(head, "forward"): loss}):
             return head(noted.pop().flatten(0, -2).index_select(0, positions)), output.get("router_logits")
 
     with (
         isolating(unwrap(model), starts, device) as packing,
-        _forward_replaced(head, note_input),
+        showing({(head, "forward"): note_input}),
         model.register_forward_hook(add_loss, prepend=True),
     ):
         loss, logits = model(**inputs | packing)
     return loss, count, logits
 
 
-@contextmanager
-def _forward_replaced(module: nn.Module, forward: Callable[[Tensor], Tensor]) -> Iterator[None]:
-    previous = module.__dict__.get("forward")
-    module.__dict__["forward"] = forward
-    try:
-        yield
-    finally:
-        del module.__dict__["forward"]
-        if previous is not None:
-            module.__dict__["forward"] = previous
+def _own_targets(model: nn.Module, positions: Tensor) -> tuple[Tensor, int]:
+    """The ranks that have the same batch share out its targets. Return this rank's, and how many it is to count."""
+    if (meshes := meshes_of(model)) is None:
+        return positions, len(positions)
+    part, parts = target_share(meshes.layout, dist.get_rank())
+    positions = positions.tensor_split(parts)[part]
+    if not meshes.layout.loss_parallel:
+        return positions, len(positions)
+    return positions, len(range(len(positions))[own_chunk(len(positions), meshes.groups["tensor"])])

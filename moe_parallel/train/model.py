@@ -11,12 +11,17 @@ from moe_parallel.adapters.prepare import add_adapters
 from moe_parallel.checkpoint.adapter import Adapter, open_adapter
 from moe_parallel.devices import default_compute_dtype, has_instructions
 from moe_parallel.experts.structure import find_routers
-from moe_parallel.layout import Layout
 from moe_parallel.messages import UsageError, notice
 from moe_parallel.parallel.memory import require_memory
 from moe_parallel.parallel.speed import Speed
-from moe_parallel.shard import Prepared, build_model, shard_unloaded
+from moe_parallel.stages import Prepared, build_model, shard_unloaded
+from moe_parallel.train.launch import layout_of
 from moe_parallel.train.options import DEFAULT_MODEL, Options
+
+
+def speed_of(options: Options, max_tokens: int | None = None) -> Speed:
+    graph = options.fsdp_mode, options.enable_overlap, options.inspect_graph
+    return Speed(options.activation_checkpointing, options.torch_compile, max_tokens, *graph)
 
 
 def name_model(options: Options) -> tuple[str, Adapter | None]:
@@ -44,10 +49,9 @@ def prepare_model(
     for router in find_routers(model).values() if options.freeze_router else ():
         router.requires_grad_(False)
 
-    layout = Layout(expert=options.expert_degree, replicate=options.replicate_degree)
     wish = options.preferred_backend if options.experts_backend == "auto" else None
     backend = wish or options.experts_backend
-    speed = Speed(options.activation_checkpointing, options.torch_compile, max_tokens)
+    layout, speed = layout_of(options), speed_of(options, max_tokens)
     prepared = shard_unloaded(model, name, layout, device, compute_dtype, backend, speed, strict_backend=not wish)
     remedies = {
         "--load_model_dtype bfloat16": dtype != torch.bfloat16,

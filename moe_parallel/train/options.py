@@ -66,6 +66,17 @@ class Options:
         least=1,
     )
     replicate_degree: int = flag(1, "How many whole copies of the model there are (hybrid sharding).", least=1)
+    use_tp_sharding: bool = flag(False, "Give each of the expert_degree ranks a slice of every expert's width.")
+    tensor_degree: int = flag(
+        1, "How many ranks share out the attention heads, dense MLPs and embedding. They get one batch.", least=1
+    )
+    sequence_parallel: bool = flag(False, "Between blocks, the tensor ranks share out the positions.")
+    loss_parallel: bool = flag(False, "The tensor ranks share out the head's vocabulary.")
+    context_degree: int = flag(1, "How many ranks share out a row's positions. They get one batch.", least=1)
+    fsdp_mode: Literal["hooks", "graph"] = flag(
+        "hooks", "hooks is FSDP2. graph compiles all layers as one graph, with FSDP's collectives in it."
+    )
+    enable_overlap: bool = flag(False, "In graph mode, have the compiler bucket the collectives and move their waits.")
     ddp_timeout: float = flag(1800, "Once training has begun, how many seconds a rank waits for the others.", above=0)
 
     experts_backend: Literal["auto", "grouped_mm", "triton", "scattermoe", "megablocks"] = flag(
@@ -88,7 +99,9 @@ class Options:
     )
     tf32: bool = flag(False, "Let float32 matmuls use TF32 on a GPU.")
 
-    per_device_train_batch_size: int = flag(1, "Rows on each rank in a micro-batch.", group="optimizer", least=1)
+    per_device_train_batch_size: int = flag(
+        1, "Rows in a micro-batch, on each rank or on each group that shares a batch.", group="optimizer", least=1
+    )
     gradient_accumulation_steps: int = flag(1, "Micro-batches in a step.", least=1)
     num_epochs: float = flag(1, "Passes over the data.", above=0)
     max_steps: int | None = flag(None, "Take this many steps, however many epochs that is.", least=1)
@@ -141,6 +154,7 @@ class Options:
     eval_steps: int | None = flag(None, "Evaluate every this many steps, as well as after the last.", least=1)
     report_to: tuple[str, ...] | None = flag(None, "Also log to tensorboard, wandb or both.")
     profile: bool = flag(False, "Write a profiler trace of a few warm steps to the output folder.")
+    inspect_graph: bool = flag(False, "Print the collectives of each compiled graph.")
     results_csv: str | None = flag(None, "Append the run's speed and memory to this table.")
     label: str | None = flag(None, "The run's name in results_csv and wandb. By default the output folder's.")
 

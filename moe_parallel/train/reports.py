@@ -82,7 +82,7 @@ class Reports:
         table.write(f"{COLUMNS}\n" if not before.strip(b"\xef\xbb\xbf") else "" if before.endswith(b"\n") else "\n")
         # A spreadsheet would run a cell that starts like a formula, and convert one like a number or a date.
         label = "'" * bool(re.match(r" *[-=+@\t\r\n]|[ .]*\d[-\d .,:/%eE+]*$", self.label)) + self.label
-        sizes = loader.world_size, loader.batch_size, loader.accumulation, loader.global_batch_size
+        sizes = dist.get_world_size(), loader.batch_size, loader.accumulation, loader.global_batch_size
         csv.writer(table).writerow([label, *sizes, f"{speed:.1f}", f"{memory / 2**30:.2f}", recompute])
         try:
             path.parent.mkdir(parents=True, exist_ok=True)

@@ -106,7 +106,7 @@ def check_same_run(
         if not options.resume_despite_changes:
             raise UsageError(
                 f"Since {resume.stored.path} was saved, {listed}. Undo that, or pass --resume_despite_changes. "
-                + "The global batch is the per-device batch times accumulation times ranks."
+                + "The global batch is batch size times accumulation times ranks, over the tensor and context degrees."
                 * ("global batch" in changes)
             )
         notice(f"warning: {listed}." + f" These weights start anew: {some(unfit)}." * bool(unfit))

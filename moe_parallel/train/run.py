@@ -22,16 +22,17 @@ from moe_parallel.checkpoint.writer import LOCK
 from moe_parallel.data.loader import Loader
 from moe_parallel.devices import TIMEOUT, gather
 from moe_parallel.experts.module import sharded_experts
+from moe_parallel.layout import as_flags, random_stream
 from moe_parallel.messages import UsageError, notice
 from moe_parallel.parallel.memory import GIB
 from moe_parallel.parallel.packed import packing_obstacle
-from moe_parallel.shard import Prepared, fill
+from moe_parallel.stages import Prepared, fill
 from moe_parallel.train.data import make_loaders, most_tokens, read_data
 from moe_parallel.train.flops import FlopCounter, peak_flops
 from moe_parallel.train.launch import LESS_MEMORY, refusing_together, set_timeout
 from moe_parallel.train.loop import Training
 from moe_parallel.train.meters import Meters
-from moe_parallel.train.model import name_model, prepare_model
+from moe_parallel.train.model import name_model, prepare_model, speed_of
 from moe_parallel.train.optimizer import AdamW, parameter_groups
 from moe_parallel.train.options import Options
 from moe_parallel.train.output import METRICS, OutputFolder, checkpoints
@@ -51,6 +52,7 @@ def run(options: Options, device: torch.device) -> None:
         with refusing_together():
             name, adapter = name_model(options)
             check_reports(options)
+            speed_of(options)
             if dist.get_rank() == 0:
                 held = OutputFolder(folder, options, [name, options.adapter_name_or_path or name], launches)
                 held.check(options.named_checkpoint)
@@ -92,8 +94,7 @@ def _train(
         _stop_at(unwrap(model), data.tokenizer.eos_token_id)
     optimizer = AdamW(groups, options.peak_learning_rate, options.betas, options.seed)
     stability = Stability(prepared.compute_dtype == torch.float16)
-    # Ranks see different rows, so they get different dropout and router noise.
-    torch.manual_seed(options.seed + dist.get_rank())
+    torch.manual_seed(options.seed + random_stream(prepared.layout, dist.get_rank()))
     if resume.stored:
         restore(model, resume.stored, optimizer, hyperparameters=False, skipped=unfit)
         stability.restore(resume.saved["stability"])
@@ -194,13 +195,14 @@ def _announce(options: Options, prepared: Prepared, loader: Loader, steps: int) 
     )
     experts = sharded_experts(model)
     notice(
-        f"Layout: {dist.get_world_size()} {prepared.device.type} ranks, replicate degree {layout.replicate}"
-        + (f", expert degree {layout.expert}, experts on {experts[0].backend}." if experts else ", FSDP2 alone.")
+        f"Layout: {dist.get_world_size()} {prepared.device.type} ranks, {as_flags(layout)}"
+        + (f", experts on {experts[0].backend}." if experts else ", no sharded experts.")
     )
     choice = prepared.choice
+    layers = "one graph" if options.fsdp_mode == "graph" else "compiled" if options.torch_compile else "eager"
     notice(
         f"Activation checkpointing: {choice.recompute}, which needs about {choice.activations / GIB:.1f} GiB of the "
-        f"{choice.spare / GIB:.1f} that a rank has left. Layers are {'compiled' if options.torch_compile else 'eager'}"
+        f"{choice.spare / GIB:.1f} that a rank has left. Layers are {layers}"
         + (", and stay gathered through a step." if choice.stays_gathered else ".")
     )
     if choice.activations > choice.spare:

@@ -12,8 +12,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from moe_parallel import Layout, causal_lm_loss, clip_grad_norm_, flags, load_model, prepare_peft, shard_moe
 from moe_parallel.checkpoint.adapter import load_adapter, open_adapter
 from moe_parallel.data.loader import collate
-from moe_parallel.shard import fill
 from moe_parallel.shards import local
+from moe_parallel.stages import fill
 from moe_parallel.train.model import prepare_model
 from moe_parallel.train.options import Options
 from tests.adapters.stock import ATTENTION, in_stock_layout, stock_config, stock_model

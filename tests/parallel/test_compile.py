@@ -27,7 +27,7 @@ slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
 def load(folder, backend, lora=False, degree=2, dropout=0.0, **options):
-    speed.apply_compile = functools.partial(compiling.apply_compile, backend=backend)
+    speed.Compilation = functools.partial(compiling.Compilation, backend=backend)
     torch.manual_seed(0)
     config = (
         LoraConfig(r=3, target_modules="all-linear", init_lora_weights=False, lora_dropout=dropout) if lora else None
@@ -59,7 +59,7 @@ def below_experts(event):
 
 
 def compiled_beside_eager(folder, mode, backend, lora=False, overlap=False, aux_coef=0.0, degree=2, flat=True):
-    module.OVERLAPPING_DEVICES = ("cpu",) if overlap else ()
+    module.DEVICES_WITHOUT_OVERLAP = () if overlap else ("cpu",)
     eager, model = (load(folder, name, lora, degree, activation_checkpointing=mode) for name in (None, backend))
     assert list(model.state_dict()) == list(eager.state_dict())
     expected = ten_steps(eager, aux_coef, flat)
@@ -103,7 +103,7 @@ def one_rank_cannot_compile(folder):
         (loss := causal_lm_loss(model, flatten(EXAMPLES[:3]))[0]).backward()
         return [finish_step(model, loss, clip_grad_norm_)]
 
-    def broken(graph, inputs):
+    def broken(graph, inputs, **options):
         raise OSError("no C++ compiler")
 
     eager, model = (

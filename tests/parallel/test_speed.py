@@ -12,7 +12,7 @@ from moe_parallel import Layout, causal_lm_loss, load_model
 from moe_parallel.data.examples import Example
 from moe_parallel.data.loader import flatten
 from moe_parallel.parallel import activations, gloo, speed
-from moe_parallel.shard import build_model, shard_unloaded
+from moe_parallel.stages import build_model, shard_unloaded
 from tests.ranks import on_ranks
 from tests.reference import assert_same_steps, load_plain, make_examples, reference_steps
 from tests.test_gradients import EXAMPLES, ROWS_PER_STEP, our_steps

@@ -1,0 +1,63 @@
+"""Attention over a row whose positions are spread over ranks: heads are exchanged for positions, and back.
+
+    before and after    rank 0: heads 0 1 2 3, first half     rank 1: heads 0 1 2 3, second half
+    in attention        rank 0: heads 0 1, whole row          rank 1: heads 2 3, whole row
+
+Every rank then has whole rows, so any mask and any packing work as on one rank, and the causal work is even.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from moe_parallel.collectives import all_to_all, own_chunk
+from moe_parallel.messages import UsageError
+
+
+def attend_across(
+    group: ProcessGroup,
+    attend: Callable[..., Any],
+    module: Any,
+    tensors: list[Tensor],
+    mask: Any,
+    options: dict[str, Any],
+) -> tuple[Tensor, None]:
+    """`tensors` are the query, key and value as [batch, heads, tokens, size]. The result has tokens before heads."""
+    query, key, value = tensors
+    ranks, heads, shared = group.size(), query.shape[1], key.shape[1]
+    if heads % ranks or options.get("position_bias") is not None:
+        raise UsageError(
+            f"This attention's {heads} heads cannot be shared out over {ranks} ranks. Lower --context_degree."
+        )
+    # With too few key-value heads, each goes to all the ranks whose queries use it.
+    if (copies := ranks // math.gcd(shared, ranks)) > 1:
+        key, value = key.repeat_interleave(copies, dim=1), value.repeat_interleave(copies, dim=1)
+
+    parts = [tensor.unflatten(1, (ranks, -1)).permute(1, 3, 0, 2, 4) for tensor in (query, key, value)]
+    widths = [part.shape[3] * part.shape[4] for part in parts]
+    rows = all_to_all(torch.cat([part.flatten(3) for part in parts], dim=3), group).flatten(0, 1)
+    query, key, value = (
+        row.unflatten(2, part.shape[3:]).permute(1, 2, 0, 3).to(part.dtype)
+        for row, part in zip(rows.split(widths, dim=2), parts, strict=True)
+    )
+
+    sinks = options.get("s_aux")
+    sinks = None if sinks is None else sinks[own_chunk(heads, group)]
+    view = _OwnHeads(module, heads // (shared * copies), sinks)
+    out = attend(view, query, key, value, mask, **(options if sinks is None else {**options, "s_aux": sinks}))[0]
+    returned = all_to_all(out.unflatten(1, (ranks, -1)).transpose(0, 1), group)
+    return returned.permute(1, 2, 0, 3, 4).flatten(2, 3), None
+
+
+class _OwnHeads:
+    """An attention module, as it would be with this rank's heads alone."""
+
+    def __init__(self, module: Any, groups: int, sinks: Tensor | None) -> None:
+        self.module, self.num_key_value_groups, self.sinks = module, groups, sinks
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.module, name)

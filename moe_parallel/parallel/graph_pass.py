@@ -1,0 +1,110 @@
+"""Our pass over each compiled graph: it has the collectives overlapped, checks their order, and lists them."""
+
+import contextlib
+import math
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.fx import Graph, Node
+from torch.fx.traceback import annotate
+
+from moe_parallel import private
+from moe_parallel.devices import gather
+from moe_parallel.messages import UsageError, notice
+
+_KINDS = ("FSDP", "tensor", "context", "expert")
+_LAYER = "moe_parallel_layer"
+
+
+class Collective(NamedTuple):
+    kind: str
+    operation: str
+    size: int  # bytes of the larger of what it takes and gives, for the example inputs
+    per_row: bool  # the size is that of one row, and the routing decides how many there are
+    work: int  # the matmuls, attentions and expert passes between its launch and its wait
+
+
+def in_bucket(layer: int) -> contextlib.AbstractContextManager[Any]:
+    """Marks the collectives of a layer's parameters, in the forward and the backward graph."""
+    return annotate({_LAYER: layer})
+
+
+@dataclass
+class GraphPass:
+    overlaps: bool = False
+    inspects: bool = False
+    checks_order: bool = False
+    graphs: list[list[Collective]] = field(default_factory=list)  # a forward's, then its backward's, and so on
+
+    def __post_init__(self) -> None:
+        if self.overlaps and private.overlap_pass() is None:
+            raise UsageError(
+                f"torch {torch.__version__} has no pass for --enable_overlap. Upgrade it, or leave that out."
+            )
+
+    def __call__(self, graph: Graph) -> None:
+        if self.overlaps and (overlap := private.overlap_pass()):
+            plans = sorted({path for node in graph.nodes for path, _ in _bucket_of(node)})
+            overlap(graph.owning_module, plans, insert_overlap_deps=False, module_stack_fn=_bucket_of)
+        self.graphs.append(found := list_collectives(graph))
+        if self.checks_order:
+            self._check_order(found)
+        if self.inspects:
+            notice(
+                describe(found, f"{('Backward', 'Forward')[len(self.graphs) % 2]} graph {(len(self.graphs) + 1) // 2}")
+            )
+
+    def _check_order(self, found: list[Collective]) -> None:
+        """All ranks compile their first two graphs at once. A rank may compile later ones alone."""
+        first = self.graphs[(len(self.graphs) - 1) % 2]
+        orders = [[collective[:2] for collective in graph] for graph in (found, first)]
+        if any(order != orders[0] for order in (gather(orders[0]) if found is first else orders)):
+            raise RuntimeError("The ranks' graphs would have their collectives in different orders, and hang.")
+
+
+def list_collectives(graph: Graph) -> list[Collective]:
+    done, work = {}, 0
+    for node in graph.nodes:
+        work += _is_work(node)
+        done[node] = work
+    found = []
+    for node in graph.nodes:
+        if started := private.collective_of(node):
+            operation, group = started
+            kind = group.group_desc.removeprefix("mesh_")
+            sizes = [_size(each.meta["val"]) for each in (node, node.all_input_nodes[0])]
+            waited = min((done[user] for user in node.users if private.is_wait(user)), default=done[node])
+            short = operation.removesuffix("_out").removesuffix("_single").removesuffix("_tensor").removesuffix("_into")
+            found.append(Collective(kind if kind in _KINDS else "FSDP", short, *max(sizes), waited - done[node]))
+    return found
+
+
+def describe(collectives: list[Collective], title: str) -> str:
+    rows = defaultdict(list)
+    for collective in collectives:
+        rows[_KINDS.index(collective.kind), collective.operation, collective.per_row].append(collective)
+    lines = [f"{title}: {len(collectives)} collectives.", f"  {'group':9}{'collective':16}count  overlapped  bytes"]
+    for (kind, operation, per_row), alike in sorted(rows.items()):
+        size = f"{sum(collective.size for collective in alike):,}" + " a routed row" * per_row
+        overlapped = sum(collective.work > 0 for collective in alike)
+        lines.append(f"  {_KINDS[kind]:9}{operation:16}{len(alike):5}  {overlapped:10}  {size}")
+    return "\n".join(lines if collectives else lines[:1])
+
+
+def _bucket_of(node: Node) -> list[tuple[str, type]]:
+    layer = node.meta.get("custom", {}).get(_LAYER)
+    return [] if layer is None or not private.collective_of(node) else [(f"layers.{layer}", nn.Module)]
+
+
+def _is_work(node: Node) -> bool:
+    return node.op == "call_function" and any(
+        word in str(node.target) for word in ("mm.", "attention", "attn", "expert_mlp")
+    )
+
+
+def _size(tensor: torch.Tensor) -> tuple[int, bool]:
+    sizes = [private.size_hint(size) for size in tensor.shape]
+    return math.prod(size for size in sizes if size is not None) * tensor.element_size(), None in sizes

@@ -1,0 +1,54 @@
+"""The parameters that an axis splits, and the dimension along which their replicas are sharded."""
+
+from typing import NamedTuple
+
+from torch import Tensor, nn
+from torch.distributed.tensor import Placement
+
+from moe_parallel.experts.module import sharded_experts
+from moe_parallel.layout import Axis, Meshes
+from moe_parallel.messages import some, warn
+
+
+class Split(NamedTuple):
+    axis: Axis
+    placement: Placement
+
+    @property
+    def shards(self) -> int:
+        """How many ranks of a replica hold the same part."""
+        return self.axis.fsdp.shape[-1]
+
+    def shard_dim(self, parameter: Tensor) -> int | None:
+        """One that is not split already. FSDP2 shards unevenly only on dimension 0."""
+        free = (dim for dim in range(parameter.ndim) if dim != getattr(self.placement, "dim", None))
+        return next((dim for dim in free if dim == 0 or parameter.shape[dim] % self.shards == 0), None)
+
+
+Splits = dict[nn.Parameter, Split]
+
+
+def expert_splits(model: nn.Module, meshes: Meshes) -> Splits:
+    """At degree 1 the experts are sharded with all else."""
+    if meshes.expert.split.size() == 1 and meshes.expert.fsdp.size() > 1:
+        return {}
+    named = ((experts, *pair) for experts in sharded_experts(model) for pair in experts.named_parameters())
+    return {parameter: Split(meshes.expert, experts.placement(name)) for experts, name, parameter in named}
+
+
+def replace_parameters(model: nn.Module, new: dict[nn.Parameter, nn.Parameter]) -> None:
+    """In every module that holds them, so that ties hold."""
+    for module in model.modules():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            if parameter in new:
+                module.register_parameter(name, new[parameter])
+
+
+def warn_of_whole_replicas(model: nn.Module, whole: Splits, cause: str = "no dimension divides by that") -> None:
+    named = [(name, p) for name, p in model.named_parameters() if p in whole and whole[p].shards > 1]
+    if named:
+        warn(
+            f"{some(f'{name} {list(p.shape)}' for name, p in named)} cannot be sharded over their "
+            f"{whole[named[0][1]].shards} replicas, because {cause}. Each replica holds them whole, which takes more "
+            "memory. A higher expert or tensor degree avoids it."
+        )

@@ -1,0 +1,169 @@
+"""The stages of making a model ready to train: build it empty, shard it, and fill it."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed import ProcessGroup
+from torch.distributed.fsdp import register_fsdp_forward_method
+
+from moe_kernels import BackendUnavailableError, choose_backend
+from moe_parallel.adapters.start import share_adapters, start_adapters
+from moe_parallel.checkpoint.adapter import Adapter, check_adapter, load_adapter
+from moe_parallel.checkpoint.build import build_empty, float32_names, main_dtype, retype, truncate
+from moe_parallel.checkpoint.load import LoadPlan, load_weights, plan_load
+from moe_parallel.checkpoint.source import Checkpoint, read_config, read_generation_config
+from moe_parallel.checkpoint.wrapped import adapter_tensors, base_tensors, is_adapted, unwrap
+from moe_parallel.devices import default_compute_dtype
+from moe_parallel.experts.find import count_experts, find_experts, obstacle, require_shardable
+from moe_parallel.experts.form import Form
+from moe_parallel.experts.module import ShardedExperts, common_width, take_over
+from moe_parallel.layout import (
+    Layout,
+    Sizes,
+    build_meshes,
+    experts_per_rank,
+    remember_meshes,
+    resolve,
+)
+from moe_parallel.messages import UsageError, warn
+from moe_parallel.parallel.fsdp import apply_fsdp
+from moe_parallel.parallel.graph import Weights
+from moe_parallel.parallel.placement import expert_splits
+from moe_parallel.parallel.positions import spread_positions
+from moe_parallel.parallel.speed import Choice, Speed, apply_speed, choose
+from moe_parallel.parallel.tensor import apply_tensor
+from moe_parallel.parallel.unreduced import watch_first_step
+
+PathLike = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A model that is sharded, but whose checkpoint is not opened yet, for that may start a long download."""
+
+    model: Any
+    source: str | None
+    layout: Layout
+    device: torch.device
+    compute_dtype: torch.dtype
+    choice: Choice
+
+
+def build_model(name: PathLike, dtype: torch.dtype, attn_implementation: str | None, num_layers: int | None) -> Any:
+    config = read_config(str(name))
+    if num_layers is not None:
+        truncate(config, num_layers)
+    model = build_empty(config, dtype, attn_implementation)
+    read_generation_config(model, str(name))
+    return model
+
+
+def fill(prepared: Prepared, adapter: Adapter | None = None) -> Any:
+    """Check the checkpoint and the adapter against the model, and then read them."""
+    model, device = prepared.model, prepared.device
+    if adapter:
+        check_adapter(model, adapter)
+    load(model, plan_load(model, Checkpoint(prepared.source)) if prepared.source else None, device)
+    if adapter:
+        load_adapter(model, adapter, device)
+    return model.train()
+
+
+def load(model: nn.Module, plan: LoadPlan | None, device: torch.device) -> None:
+    if plan:
+        load_weights(model, plan, device)
+    if is_adapted(model):
+        start_adapters(model, device)
+    model.to(device)
+
+
+def shard_unloaded(
+    model: nn.Module,
+    source: str | None,
+    layout: Layout | None,
+    device: torch.device,
+    compute_dtype: torch.dtype | None,
+    experts_backend: str,
+    speed: Speed,
+    strict_backend: bool = True,
+) -> Prepared:
+    experts = find_experts(model)
+    layout = resolve(layout or Layout(), dist.get_world_size(), sizes_of(model, experts))
+    if layout.expert != 1:
+        require_shardable(experts, "Use --expert_degree 1 to train the model under plain FSDP2.")
+    dtype = main_dtype(model)
+    compute_dtype = compute_dtype or default_compute_dtype(device, dtype)
+    if reasons := {obstacle(module) for module in experts.values()} - {None}:
+        if experts_backend != "auto" and strict_backend:
+            require_shardable(experts, "Use --experts_backend auto.")
+        warn(f"This model's experts {reasons.pop()}, so they run on transformers' own code, under plain FSDP2.")
+        experts = {}
+    backend = pick_backend(experts_backend, strict_backend, experts, layout.expert or 1, device, compute_dtype)
+    meshes = build_meshes(layout, dist.get_world_size(), device.type)
+    claim_experts(model, experts, backend, meshes.groups.get("expert"), layout.split_experts)
+    if is_adapted(model):
+        share_adapters(model, device)
+
+    base, float32 = unwrap(model), _settle_dtypes(model, dtype, compute_dtype)
+    remember_meshes(base, meshes)
+    positions = spread_positions(base, meshes)
+    splits = expert_splits(model, meshes) | apply_tensor(base, meshes, positions, compute_dtype)
+    graph = Weights(model, meshes, splits, compute_dtype, float32) if speed.fsdp_mode == "graph" else None
+    if graph is None:
+        apply_fsdp(model, meshes, splits, compute_dtype, float32)
+        if base is not model and hasattr(model, "generate"):
+            # PEFT's goes past the root's forward, which gathers the head.
+            register_fsdp_forward_method(model, "generate")
+    watch_first_step(base)
+    choice = choose(model, base, speed, layout, device, compute_dtype)
+    apply_speed(model, base, speed, choice, layout, graph)
+    return Prepared(model, source, layout, device, compute_dtype, choice)
+
+
+def sizes_of(model: Any, experts: dict[str, nn.Module]) -> Sizes:
+    config = model.config.get_text_config() if hasattr(getattr(model, "config", None), "get_text_config") else None
+    heads = [getattr(config, name, None) for name in ("num_attention_heads", "num_key_value_heads")]
+    width = 0 if any(map(obstacle, experts.values())) else common_width(experts)
+    return Sizes(count_experts(experts), width, *(count if isinstance(count, int) else 0 for count in heads))
+
+
+def claim_experts(
+    model: nn.Module, names: Iterable[str], backend: str, group: ProcessGroup | None, by_width: bool
+) -> list[ShardedExperts]:
+    modules = [take_over(model, name, backend) for name in names]
+    for module in modules:
+        module.backend, module.group, module.by_width, module.claimed = backend, group, by_width, True
+    return modules
+
+
+def _settle_dtypes(model: nn.Module, dtype: torch.dtype, compute_dtype: torch.dtype) -> set[nn.Parameter]:
+    """Widen what must train in fp32. Return the parameters that the model also computes with in fp32."""
+    tensors = base_tensors(model)
+    float32 = {tensors[name] for name in float32_names(model, compute_dtype)}
+    float32 |= {tensor for tensor in tensors.values() if tensor.dtype == torch.float32 and dtype == torch.bfloat16}
+    # Adam's updates and second moment underflow in fp16. And beside fp32 adapters, FSDP2 wants all that trains in fp32.
+    wide_adapters = any(tensor.dtype == torch.float32 for tensor in adapter_tensors(model).values())
+    for parameter in model.parameters():
+        if parameter.requires_grad and (wide_adapters or parameter.dtype == torch.float16):
+            retype(parameter, torch.float32)
+    return {parameter for parameter in model.parameters() if parameter in float32}
+
+
+def pick_backend(
+    name: str, strict: bool, experts: dict[str, nn.Module], degree: int, device: torch.device, dtype: torch.dtype
+) -> str:
+    shapes = [module.get_parameter(Form.of(module).up).shape for module in experts.values()]
+    largest = max((experts_per_rank(shape[0], degree) * shape[1:].numel() for shape in shapes), default=0)
+    try:
+        return choose_backend(name, device, dtype, largest)
+    except BackendUnavailableError as error:
+        if strict:
+            raise UsageError(f"--experts_backend {name} cannot run: {error}. Use auto.") from error
+        backend = choose_backend("auto", device, dtype, largest)
+        warn(f"The {name} backend cannot run: {error}. The experts run on {backend} instead.")
+        return backend
