@@ -3,7 +3,8 @@
 So a backward gives every copy of a tensor its own share of the gradient of all ranks' losses, and one rule is right for
 every parameter at every layout: sum the gradients of its copies, and divide by the number of ranks.
 
-Inside a compiled graph, the compiler turns these calls into functional collectives.
+A compiled graph gets functional collectives, which the compiler can see and order. Eager code gets the plain ones,
+which an eager recompute repeats.
 """
 
 from typing import Any
@@ -13,6 +14,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed import ProcessGroup
+
+from moe_parallel import private
 
 # Older releases of torch have only the second names, which newer ones deprecate.
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
@@ -53,24 +56,32 @@ def pad_to(tensor: Tensor, dim: int, length: int, value: float = 0) -> Tensor:
 
 
 def summed(tensor: Tensor, group: ProcessGroup) -> Tensor:
+    if torch.compiler.is_compiling():
+        return private.functional(group, "all_reduce", tensor, "sum")
     total = tensor.clone(memory_format=torch.contiguous_format)
     dist.all_reduce(total, group=group)
     return total
 
 
 def gathered(tensor: Tensor, group: ProcessGroup) -> Tensor:
+    if torch.compiler.is_compiling():
+        return private.functional(group, "all_gather_into_tensor", tensor, group.size())
     whole = tensor.new_empty(tensor.shape[0] * group.size(), *tensor.shape[1:])
     _all_gather(whole, tensor.contiguous(), group=group)
     return whole
 
 
 def scattered(tensor: Tensor, group: ProcessGroup) -> Tensor:
+    if torch.compiler.is_compiling():
+        return private.functional(group, "reduce_scatter_tensor", tensor, "sum", group.size())
     part = tensor.new_empty(tensor.shape[0] // group.size(), *tensor.shape[1:])
     _reduce_scatter(part, tensor.contiguous(), group=group)
     return part
 
 
 def _exchanged(tensor: Tensor, group: ProcessGroup) -> Tensor:
+    if torch.compiler.is_compiling():
+        return private.functional(group, "all_to_all_single", tensor, [1] * group.size(), [1] * group.size())
     received = tensor.new_empty(tensor.shape)
     dist.all_to_all_single(received, tensor.contiguous(), group=group)
     return received

@@ -1,11 +1,12 @@
 """Every use of a private torch or transformers API. tests/test_private.py fails when one of them moves."""
 
 import contextlib
-import importlib
 import logging
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -21,7 +22,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp._fully_shard import _fsdp_common
 from torch.distributed.tensor import Placement, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from transformers.utils import output_capturing
 
 __all__ = ["TorchDispatchMode"]
@@ -38,6 +39,11 @@ def start_all_to_all(tensor: Tensor, receive: list[int], send: list[int], group:
 
 def wait(tensor: Tensor) -> Tensor:
     return torch.ops._c10d_functional.wait_tensor(tensor)
+
+
+def functional(group: ProcessGroup, name: str, tensor: Tensor, *settings: Any) -> Tensor:
+    """The result of the functional collective of that name."""
+    return wait(getattr(torch.ops._c10d_functional, name)(tensor.contiguous(), *settings, group.group_name))
 
 
 def paired_shard(dim: int) -> Placement:
@@ -96,9 +102,19 @@ def inductor_options(graph_pass: Callable[[Any], None] | None = None) -> dict[st
 def overlap_pass() -> Callable[..., Any] | None:
     """The compiler's pass that buckets FSDP's collectives by a plan and moves their waits, if this torch has it."""
     try:
-        return importlib.import_module("torch._inductor.fx_passes.overlap_manual_scheduling").manual_overlap_bucketing
-    except (ImportError, AttributeError):
+        from torch._inductor.fx_passes import overlap_scheduling
+        from torch._inductor.fx_passes.overlap_manual_scheduling import manual_overlap_bucketing
+    except ImportError:
         return None
+    # It would time every node, which it can on a GPU alone, and then go by the plan and not by the times.
+    untimed = mock.Mock(return_value=defaultdict(float))
+    patch = mock.patch.object(overlap_scheduling, "gather_node_runtime_estimations", untimed, create=True)
+    return patch(manual_overlap_bucketing)
+
+
+def real_tensors() -> contextlib.AbstractContextManager[Any]:
+    """A context for real work in the middle of a compilation, where new tensors are otherwise fake."""
+    return _disable_current_modes()
 
 
 def collective_of(node: Any) -> tuple[str, ProcessGroup] | None:

@@ -135,7 +135,7 @@ def test_twenty_kills_under_max_restarts_change_nothing(saved, tmp_path):
 
 
 def test_bad_input_on_all_ranks_gives_one_message(saved):
-    done = finish(sys.executable, SCRIPT, "--model_name_or_path", saved("gpt_oss"), "--expert_degree", "2")
+    done = finish(sys.executable, SCRIPT, "--model_name_or_path", saved("llama4"), "--expert_degree", "2")
     assert (done.returncode, len(errors(done))) == (2, 1)
     assert "--expert_degree 1" in errors(done)[0]
     assert "Traceback" not in done.stderr

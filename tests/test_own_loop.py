@@ -161,18 +161,17 @@ def refusals():
         empty = models.build("mixtral")
     sharded = models.build("mixtral")
     shard_moe(sharded)
-    clamped = models.build("mixtral")
-    clamped.model.layers[1].mlp.experts.act_fn = torch.nn.ReLU6()
+    mixing = models.build("mixtral")
+    mixing.model.layers[1].mlp.experts.act_fn = torch.nn.Softmax(-1)
     for model, options, message in [
         (models.build("dense"), {}, "has no experts"),
         (models.build("qwen2"), {"moe_cls": MixtralSparseMoeBlock}, "no experts in a MixtralSparseMoeBlock"),
-        (models.build("gpt_oss"), {}, "they have biases"),
         (models.build("llama4"), {}, "do not use transformers' experts interface"),
-        (clamped, {}, "layers.1.mlp.experts .* activation"),
+        (mixing, {}, "layers.1.mlp.experts .* activation"),
         (models.build("mixtral"), {"ep_size": 3}, "3 does not divide the 2 ranks. Use 1 or 2."),
         (models.build("mixtral"), {"ep_size": 0}, "from 1 up"),
         (models.build("mixtral"), {"world_size": 8}, "process group says 2"),
-        (models.build("mixtral"), {"parallize_tensor": True}, "cannot split experts"),
+        (models.build("mixtral", intermediate_size=9), {"parallize_tensor": True, "ep_size": 2}, "width of 9"),
         (models.build("mixtral"), {"moe_kwargs": {"has_bias": True}}, "no biases"),
         (models.build("mixtral"), {"moe_kwargs": {"mlp_impl": "fast"}}, "no mlp_impl 'fast'"),
         (empty, {}, "Pass checkpoint_name_or_path"),

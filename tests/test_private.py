@@ -11,6 +11,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard
 
 from moe_parallel import private
+from moe_parallel.shards import distribute
 from tests import models
 from tests.ranks import on_ranks
 
@@ -68,3 +69,20 @@ def test_transformers():
     assert private.layer_class_names(model) == {"DeepseekV3DecoderLayer"}
     assert "e_score_correction_bias" in private.float32_patterns(model, torch.bfloat16)
     assert private.gate_function(model.model.layers[1].mlp.experts)(torch.tensor([100.0, 2.0])) == 200
+
+
+def test_the_halves_of_a_paired_shard():
+    on_ranks(2, paired)
+
+
+def paired():
+    whole, mesh = torch.arange(8.0)[None], init_device_mesh("cpu", (2,))
+    part = distribute(whole, mesh, (private.paired_shard(1),))
+    assert part.to_local().tolist() == [[[0, 1, 4, 5]], [[2, 3, 6, 7]]][dist.get_rank()]
+    assert torch.equal(part.full_tensor(), whole)
+
+
+def test_the_parts_of_our_graph_pass():
+    assert private.overlap_pass() is not None
+    with torch._subclasses.FakeTensorMode(), private.real_tensors():
+        assert torch.ones(2).tolist() == [1, 1]

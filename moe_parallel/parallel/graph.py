@@ -20,7 +20,7 @@ from moe_parallel.layout import Meshes
 from moe_parallel.local_weights import Place, Use, distributed_parameters, showing, use_of
 from moe_parallel.messages import UsageError, warn
 from moe_parallel.parallel.compile import Compilation, Compiler, mark_lengths_dynamic, run_layer
-from moe_parallel.parallel.graph_pass import in_bucket
+from moe_parallel.parallel.graph_pass import in_layer
 from moe_parallel.parallel.layers import Stack, wrap_forward
 from moe_parallel.parallel.placement import Splits, replace_parameters, warn_of_whole_replicas
 from moe_parallel.shards import place
@@ -137,21 +137,21 @@ def _run_stack(
 ) -> tuple[Tensor, list[Tensor]]:
     logits = []
     for number, (layer, (args, kwargs)) in enumerate(zip(layers, calls, strict=True)):
-        gather = functools.partial(_gather, number, uses[number])
-        # What a checkpoint computes, the backward computes again.
-        if not regathers:
-            gather = functools.partial(list, gather())
-        elif contexts is None:
-            gather = functools.partial(checkpoint, gather, use_reentrant=False)
-        run = functools.partial(_run_with, uses[number], gather)
-        hidden, found = run_layer(layer, contexts, wants_logits, (hidden, *args), kwargs, run)
+        with in_layer(number):
+            gather = functools.partial(_gather, uses[number])
+            # What a checkpoint computes, the backward computes again.
+            if not regathers:
+                gather = functools.partial(list, gather())
+            elif contexts is None:
+                gather = functools.partial(checkpoint, gather, use_reentrant=False)
+            run = functools.partial(_run_with, uses[number], gather)
+            hidden, found = run_layer(layer, contexts, wants_logits, (hidden, *args), kwargs, run)
         logits += found
     return hidden, logits
 
 
-def _gather(number: int, uses: Uses) -> list[Tensor]:
-    with in_bucket(number):
-        return [use(getattr(owner, name)) for owner, name, use in uses]
+def _gather(uses: Uses) -> list[Tensor]:
+    return [use(getattr(owner, name)) for owner, name, use in uses]
 
 
 def _run_with(uses: Uses, gather: Callable[[], list[Tensor]], layer: nn.Module, *args: Any, **kwargs: Any) -> Any:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.distributed import ProcessGroup
 from torch.fx import Graph, Node
 from torch.fx.traceback import annotate
 
@@ -27,9 +28,9 @@ class Collective(NamedTuple):
     work: int  # the matmuls, attentions and expert passes between its launch and its wait
 
 
-def in_bucket(layer: int) -> contextlib.AbstractContextManager[Any]:
-    """Marks the collectives of a layer's parameters, in the forward and the backward graph."""
-    return annotate({_LAYER: layer})
+def in_layer(number: int) -> contextlib.AbstractContextManager[Any]:
+    """Marks a layer's nodes, in the forward and the backward graph."""
+    return annotate({_LAYER: number})
 
 
 @dataclass
@@ -47,8 +48,9 @@ class GraphPass:
 
     def __call__(self, graph: Graph) -> None:
         if self.overlaps and (overlap := private.overlap_pass()):
-            plans = sorted({path for node in graph.nodes for path, _ in _bucket_of(node)})
-            overlap(graph.owning_module, plans, insert_overlap_deps=False, module_stack_fn=_bucket_of)
+            buckets = _buckets(graph)
+            paths = {node: [(path, nn.Module)] for path, nodes in buckets.items() for node in nodes}
+            overlap(graph.owning_module, list(buckets), module_stack_fn=lambda node: paths.get(node, []))
         self.graphs.append(found := list_collectives(graph))
         if self.checks_order:
             self._check_order(found)
@@ -61,7 +63,10 @@ class GraphPass:
         """All ranks compile their first two graphs at once. A rank may compile later ones alone."""
         first = self.graphs[(len(self.graphs) - 1) % 2]
         orders = [[collective[:2] for collective in graph] for graph in (found, first)]
-        if any(order != orders[0] for order in (gather(orders[0]) if found is first else orders)):
+        if found is first:
+            with private.real_tensors():
+                orders = gather(orders[0])
+        if any(order != orders[0] for order in orders):
             raise RuntimeError("The ranks' graphs would have their collectives in different orders, and hang.")
 
 
@@ -74,11 +79,10 @@ def list_collectives(graph: Graph) -> list[Collective]:
     for node in graph.nodes:
         if started := private.collective_of(node):
             operation, group = started
-            kind = group.group_desc.removeprefix("mesh_")
             sizes = [_size(each.meta["val"]) for each in (node, node.all_input_nodes[0])]
             waited = min((done[user] for user in node.users if private.is_wait(user)), default=done[node])
             short = operation.removesuffix("_out").removesuffix("_single").removesuffix("_tensor").removesuffix("_into")
-            found.append(Collective(kind if kind in _KINDS else "FSDP", short, *max(sizes), waited - done[node]))
+            found.append(Collective(_kind(group), short, *max(sizes), waited - done[node]))
     return found
 
 
@@ -94,9 +98,31 @@ def describe(collectives: list[Collective], title: str) -> str:
     return "\n".join(lines if collectives else lines[:1])
 
 
-def _bucket_of(node: Node) -> list[tuple[str, type]]:
-    layer = node.meta.get("custom", {}).get(_LAYER)
-    return [] if layer is None or not private.collective_of(node) else [(f"layers.{layer}", nn.Module)]
+def _buckets(graph: Graph) -> dict[str, list[Node]]:
+    """FSDP's collectives by layer. A bucket's gathers all start at the first, so their inputs move before it."""
+    buckets, first, layer = defaultdict(list), {}, 0
+    places = {node: place for place, node in enumerate(graph.nodes)}
+
+    def hoist(node: Node, before: Node) -> None:
+        for needed in node.all_input_nodes:
+            if places[needed] > places[before]:
+                hoist(needed, before)
+                before.prepend(needed)
+                places[needed] = places[before]
+
+    for node in list(graph.nodes):
+        # The backward of an autograd function carries no mark, and follows the nodes that make its input.
+        layer = node.meta.get("custom", {}).get(_LAYER, layer)
+        if (started := private.collective_of(node)) and _kind(started[1]) == "FSDP":
+            buckets[f"layers.{layer}"].append(node)
+            if "all_gather" in started[0]:
+                hoist(node, first.setdefault(layer, node))
+    return buckets
+
+
+def _kind(group: ProcessGroup) -> str:
+    kind = group.group_desc.removeprefix("mesh_")
+    return kind if kind in _KINDS else "FSDP"
 
 
 def _is_work(node: Node) -> bool:

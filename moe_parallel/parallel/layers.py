@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-import inspect
+import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -28,9 +28,18 @@ def find_layers(model: nn.Module) -> list[nn.Module]:
 
 def wrap_forward(module: nn.Module, function: Callable[..., Any], *settings: Any) -> None:
     """Have the module call `function(forward, *settings, ...)`. Unlike hooks, this lets layers share a graph."""
-    wrapped = functools.partial(function, module.forward, *settings)
-    wrapped.__signature__ = inspect.signature(module.forward)  # type: ignore[attr-defined]
-    module.forward = wrapped
+    module.__dict__["wrapped_forward"] = functools.partial(function, forward_of(module), *settings)
+    # The compiler would guard on the identity of any callable but a method.
+    module.forward = types.MethodType(_call_wrapped, module)
+
+
+def forward_of(module: nn.Module) -> Callable[..., Any]:
+    """As it is now, whatever wraps it later."""
+    return module.__dict__.get("wrapped_forward", module.forward)
+
+
+def _call_wrapped(module: Any, *args: Any, **kwargs: Any) -> Any:
+    return module.wrapped_forward(*args, **kwargs)
 
 
 class Stack(NamedTuple):

@@ -7,7 +7,6 @@ The matrices are stored split. Biases, LoRA's factors and key-value heads that s
 sharded like any other parameter, and sliced as they are used, so FSDP2's reduction is all that their gradients need.
 """
 
-import functools
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -26,7 +25,7 @@ from moe_parallel.experts.structure import find_attention
 from moe_parallel.layout import Meshes
 from moe_parallel.local_weights import own_part, showing
 from moe_parallel.messages import UsageError, some, warn
-from moe_parallel.parallel.layers import find_layers, wrap_forward
+from moe_parallel.parallel.layers import find_layers, forward_of, wrap_forward
 from moe_parallel.parallel.placement import Split, Splits
 from moe_parallel.parallel.positions import Positions
 
@@ -130,7 +129,7 @@ def apply_tensor(model: Any, meshes: Meshes, positions: Positions | None, dtype:
     if meshes.layout.loss_parallel:
         head = model.get_output_embeddings()
         cut, size = _cut_linear(head, 0, group)
-        head.__dict__[_VOCABULARY] = Vocabulary(group, cut.start, head.forward)
+        head.__dict__[_VOCABULARY] = Vocabulary(group, cut.start, forward_of(head))
         wrap_forward(head, _gather_output, group, size)
     return {parameter: Split(meshes.tensor, Shard(dim)) for parameter, dim in dims.items()}
 
@@ -189,11 +188,11 @@ def _cut_linear(layer: nn.Module, dim: int, group: ProcessGroup, shared: int = 0
     for name, linear in layer.named_modules():
         if isinstance(linear, nn.Linear) and ("lora_B", "lora_A")[1 - dim] not in name:
             cut = _Cut(dim, part.start, part.stop, group.size(), stored=not shared and "lora_" not in name)
-            linear.forward = functools.partial(_linear, linear, cut)  # type: ignore[method-assign]
+            wrap_forward(linear, _linear, linear, cut)
     return _Cut(dim, part.start, part.stop, group.size()), size
 
 
-def _linear(module: Any, cut: _Cut, x: Tensor) -> Tensor:
+def _linear(whole: Any, module: Any, cut: _Cut, x: Tensor) -> Tensor:
     weight = own_part(module.weight) if cut.stored else module.weight.narrow(cut.dim, cut.start, cut.stop - cut.start)
     bias = module.bias
     if bias is not None:

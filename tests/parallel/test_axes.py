@@ -1,14 +1,22 @@
 """Width, tensor, sequence, loss and context parallelism give the loss, norm and gradients of one process."""
 
+import warnings
+
 import pytest
 import torch
+import torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
 
-from moe_parallel import Layout, load_model
+from moe_parallel import Layout, UsageError, causal_lm_loss, clip_grad_norm_, load_model, prepare_peft, shard_moe
+from moe_parallel.checkpoint.adapter import load_adapter, open_adapter
+from moe_parallel.data.loader import collate
 from moe_parallel.layout import as_flags
+from moe_parallel.parallel.layers import find_layers
 from tests.adapters.stock import in_stock_layout
 from tests.ranks import on_ranks
-from tests.reference import assert_same_steps
-from tests.test_gradients import our_steps
+from tests.reference import assert_same_steps, finish_step, load_plain
+from tests.test_gradients import EXAMPLES, ROWS_PER_STEP, our_steps
+from tests.test_own_loop import stock_steps
 
 WIDTH, SEQUENCE, LOSS = {"split_experts": True}, {"sequence_parallel": True}, {"loss_parallel": True}
 # Ranks, layout, and the models that it trains. A plus is LoRA, and a star pads the rows and does not pack them.
@@ -66,3 +74,84 @@ def check(cases, ranks, layout, function=train_jobs, tolerance=1e-5, **options):
 )
 def test_every_axis_matches_one_process(case, ranks, layout, names):
     check(map(case, names.split()), ranks, layout)
+
+
+def test_each_of_four_heads_may_share_one_key_and_value(case):
+    cases = [
+        case("qwen2", num_key_value_heads=1),
+        case("dense+", num_key_value_heads=1, attention_bias=True, mlp_bias=True),
+    ]
+    check(cases, 2, Layout(tensor=2))
+
+
+def called_directly(folder, layout):
+    model = load_model(folder, layout, dtype=torch.float32)
+    results = []
+    for length in (1, 7, 8):
+        output = model(**padded_batch(length), output_router_logits=True, output_hidden_states=True)
+        results.append([output.logits, output.aux_loss, *output.hidden_states, *output.router_logits])
+    output.loss.backward()
+    steps = [finish_step(model, output.loss, clip_grad_norm_)]
+    counts = [int(causal_lm_loss(model, padded_batch(length))[1]) for length in (1, 2, 7)]
+    return [[tensor.detach() for tensor in result] for result in results], steps, counts
+
+
+def padded_batch(length):
+    ids = torch.randint(2, 263, (2, length), generator=torch.Generator().manual_seed(length))
+    mask = torch.ones_like(ids)
+    mask[1, length // 2 + 1 :] = 0
+    return {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)}
+
+
+def test_a_direct_call_returns_whole_rows_of_any_length(saved):
+    plain = load_plain(saved("mixtral"))
+    outputs = [plain(**padded_batch(n), output_router_logits=True, output_hidden_states=True) for n in (1, 7, 8)]
+    expected = [[out.logits, out.aux_loss, *out.hidden_states, *out.router_logits] for out in outputs]
+    outputs[-1].loss.backward()
+    steps = [finish_step(plain, outputs[-1].loss, torch.nn.utils.clip_grad_norm_)]
+    ranks = on_ranks(4, called_directly, saved("mixtral"), Layout(tensor=2, context=2, **SEQUENCE, **LOSS))
+    for actual, our_step, _ in ranks:
+        torch.testing.assert_close(actual, expected)
+        assert_same_steps(our_step, steps)
+    assert [sum(counts) for counts in zip(*(rank[2] for rank in ranks), strict=True)] == [0, 2, 9]
+
+
+def own_loop_by_width(folder, adapter, same_batch):
+    model = load_plain(folder)
+    mesh = shard_moe(model, ep_size=2, parallize_tensor=True)
+    model = prepare_peft(model, open_adapter(adapter).config) if adapter else model
+    if adapter:
+        load_adapter(model, open_adapter(adapter), torch.device("cpu"))
+    for module in (*find_layers(model), model):
+        fully_shard(module, mesh=mesh)
+    if not same_batch:
+        return in_stock_layout(stock_steps(model))
+    loss, count = causal_lm_loss(model, collate(EXAMPLES[:ROWS_PER_STEP]))
+    (loss / count).backward()
+    return in_stock_layout([finish_step(model, loss / count, torch.nn.utils.clip_grad_norm_)])
+
+
+@pytest.mark.parametrize(("name", "ranks", "same_batch"), [("mixtral+", 4, False), ("qwen2", 2, True)])
+def test_shard_moe_splits_by_width_under_stock_clipping(case, name, ranks, same_batch):
+    (folder, adapter, _), expected = case(name)
+    for actual in on_ranks(ranks, own_loop_by_width, folder, adapter, same_batch):
+        assert_same_steps(actual, expected[: len(actual)])
+
+
+def refusals(folders):
+    for name, layout, options, message in [
+        ("hybrid", Layout(context=2), {}, "layers of type conv, so its rows cannot be spread"),
+        ("mixtral", Layout(context=2), {"attn_implementation": "flex_attention"}, "Use --attn_implementation sdpa"),
+        ("mixtral", Layout(tensor=2, context=2), {}, "times the tensor degree 2 does not divide the 2 ranks"),
+    ]:
+        with pytest.raises(UsageError, match=message):
+            load_model(folders[name], layout, **options)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        model = load_model(folders["gpt_oss"], Layout(tensor=2, **SEQUENCE))
+    assert dist.get_rank() or any("no usable split of model.layers.*.self_attn" in str(w.message) for w in caught)
+    with pytest.raises(UsageError, match="no square mask"):
+        model(input_ids=torch.ones(1, 3).long(), attention_mask=torch.ones(1, 1, 3, 3))
+
+
+def test_what_an_axis_cannot_split_is_refused_or_named(saved):
+    on_ranks(2, refusals, {name: saved(name) for name in ("hybrid", "mixtral", "gpt_oss")})

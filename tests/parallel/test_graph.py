@@ -22,6 +22,7 @@ from tests.test_gradients import EXAMPLES
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 GRAPH, OVERLAP = {"fsdp_mode": "graph"}, {"fsdp_mode": "graph", "enable_overlap": True}
+FULL, NONE = ({"activation_checkpointing": mode} for mode in ("full", "none"))
 
 
 def without_code_generation(graph, inputs, options):
@@ -41,8 +42,8 @@ def use_backend(backend=without_code_generation):
     speed.Compilation = functools.partial(compiling.Compilation, backend=backend)
 
 
-def train_compiled(jobs, layout, backend=without_code_generation, **options):
-    use_backend(backend)
+def train_compiled(jobs, layout, compiler=without_code_generation, **options):
+    use_backend(compiler)
     results = train_jobs(jobs, layout, **options)
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == len(jobs)
     return results
@@ -52,21 +53,19 @@ def train_compiled(jobs, layout, backend=without_code_generation, **options):
     ("ranks", "layout", "name", "options"),
     [
         (2, Layout(expert=2), "granite", OVERLAP),
-        slow(2, Layout(expert=1), "dense+", GRAPH | {"activation_checkpointing": "none"}),
+        slow(2, Layout(expert=1), "dense+", GRAPH | NONE),
         slow(2, Layout(expert=2), "qwen3+", OVERLAP | {"max_tokens": 64}),
-        slow(
-            4, Layout(expert=2, tensor=2, **SEQUENCE, **LOSS), "qwen2", OVERLAP | {"activation_checkpointing": "full"}
-        ),
-        slow(4, Layout(expert=2, context=2, **WIDTH), "mixtral+", OVERLAP | {"activation_checkpointing": "none"}),
+        slow(4, Layout(expert=2, tensor=2, **SEQUENCE, **LOSS), "qwen2", OVERLAP | FULL),
+        slow(4, Layout(expert=2, context=2, **WIDTH), "mixtral+", OVERLAP | NONE),
         slow(4, Layout(replicate=2, tensor=2, **LOSS), "dense+", OVERLAP),
         slow(2, Layout(expert=2, tensor=2), "qwen2+", {"torch_compile": True}),
         slow(4, Layout(expert=2, tensor=2, context=2, **WIDTH, **SEQUENCE), "granite", {"torch_compile": True}),
-        slow(2, Layout(tensor=2, **SEQUENCE), "granite", OVERLAP | {"backend": "inductor"}),
+        slow(2, Layout(tensor=2, **SEQUENCE), "granite", OVERLAP | {"compiler": "inductor"}),
     ],
     ids=table_id,
 )
 def test_one_graph_matches_one_process(case, ranks, layout, name, options):
-    check([case(name)], ranks, layout, train_compiled, 1e-4 if "backend" in options else 1e-5, **options)
+    check([case(name)], ranks, layout, train_compiled, 1e-4 if "compiler" in options else 1e-5, **options)
 
 
 def inspect(folder, layout, **options):
@@ -83,11 +82,11 @@ def inspect(folder, layout, **options):
 
 @pytest.mark.slow
 def test_overlap_buckets_each_layer_and_moves_the_waits(saved):
-    folder, settings = saved("dense", num_hidden_layers=3), {"activation_checkpointing": "full"}
-    (forward, backward), parameters = on_ranks(2, inspect, folder, Layout(), **GRAPH, **settings)[0]
+    folder = saved("dense", num_hidden_layers=3)
+    (forward, backward), parameters = on_ranks(2, inspect, folder, Layout(), **GRAPH, **FULL)[0]
     assert forward == {("FSDP", "all_gather"): [27, 0, 4 * parameters]}
     assert backward["FSDP", "reduce_scatter"] == [27, 0, 4 * parameters]
-    (forward, backward), _ = on_ranks(2, inspect, folder, Layout(), **OVERLAP, **settings)[0]
+    (forward, backward), _ = on_ranks(2, inspect, folder, Layout(), **OVERLAP, **FULL)[0]
     # Nothing comes before the first gather, or after the last reduction, to hide them behind.
     assert forward == {("FSDP", "all_gather"): [3, 2, 4 * parameters]}
     assert backward["FSDP", "all_gather"][:2] == [3, 2]

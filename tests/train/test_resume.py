@@ -20,6 +20,7 @@ from moe_parallel.tools import export
 from moe_parallel.train import launch, loop, output, restarts, stability
 from moe_parallel.train.options import Options
 from tests.data.reading import chat, write
+from tests.parallel.test_graph import use_backend
 from tests.ranks import on_ranks
 from tests.reference import load_plain, mean_loss
 from tests.train.test_run import EXACT, EXAMPLES, job, write_rows
@@ -261,3 +262,39 @@ def test_a_checkpoint_of_format_1_resumes_and_exports(tmp_path, kind):
     cli.main(command + ["--merge_lora", "--model_name_or_path", str(FORMAT_1 / "base")] * (kind == "lora"))
     rows = [type(EXAMPLES[0])(**json.loads(line)) for line in (FORMAT_1 / "rows.jsonl").read_text().splitlines()]
     assert mean_loss(load_plain(tmp_path / "export"), rows).item() == pytest.approx(expected["losses"][2], rel=1e-5)
+
+
+def graph_job(*args):
+    use_backend()
+    return job(*args)
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ("--tensor_degree 2 --expert_degree 2 --use_tp_sharding --loss_parallel --per_device_train_batch_size 2", ""),
+        pytest.param("--tensor_degree 2 --expert_degree 2 --per_device_train_batch_size 2", "", marks=pytest.mark.slow),
+        pytest.param(
+            "--tensor_degree 2 --expert_degree 2 --per_device_train_batch_size 2",
+            "--fsdp_mode graph --enable_overlap",
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(
+            "--context_degree 2 --expert_degree 2 --use_tp_sharding --per_device_train_batch_size 2 --use_lora all",
+            "--fsdp_mode graph --use_lora all",
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_a_checkpoint_of_other_axes_resumes_under_expert_parallelism(saved, tmp_path, first, second):
+    source, data, a, b = saved("qwen2"), write_rows(tmp_path / "rows"), tmp_path / "first", tmp_path / "second"
+    common = f"{EXACT} --max_steps 4 --learning_rate 1e-3 --eval_fraction 0.2 --packing --max_seq_length 20"
+    on_ranks(4, job, source, data, a, f"{common} {first} --save_steps 2")
+    resumed = f"{common} {second} --per_device_train_batch_size 2 --resume_from_checkpoint {a}/checkpoint-2"
+    on_ranks(2, graph_job, source, data, b, resumed)
+    torch.testing.assert_close(history(b), history(a), rtol=1e-5, atol=0)
+    last = [json.loads((out / "metrics.jsonl").read_text().splitlines()[-2])["eval_loss"] for out in (a, b)]
+    assert last[0] == pytest.approx(last[1], rel=1e-5)
+    torch.testing.assert_close(weights(b), weights(a), rtol=0, atol=5e-5)
+    export.export_checkpoint(a / "checkpoint-4", None, tmp_path / "exported", False, False)
+    torch.testing.assert_close(weights(tmp_path / "exported"), weights(a), rtol=0, atol=0)

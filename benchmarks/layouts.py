@@ -1,0 +1,132 @@
+"""What the other axes save in activations, and FSDP as a graph beside its hooks.
+
+torchrun --nproc_per_node 2 benchmarks/layouts.py [--help]
+"""
+
+import dataclasses
+import gc
+import statistics
+import sys
+import time
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from moe_parallel import Layout, causal_lm_loss, flags, load_model
+from moe_parallel.data.examples import Example
+from moe_parallel.data.loader import Loader, flatten
+from moe_parallel.data.packing import Unpacked
+from moe_parallel.devices import gather
+from moe_parallel.flags import flag
+from moe_parallel.layout import as_flags
+from moe_parallel.messages import is_main_process
+from moe_parallel.train.launch import run_rank
+from moe_parallel.train.loss import model_inputs
+from moe_parallel.train.optimizer import AdamW, parameter_groups
+from moe_parallel.train.options import DEFAULT_MODEL
+from moe_parallel.train.step import train_step
+
+MODES = ("none", "selective", "full")
+WAYS: dict[str, dict[str, Any]] = {
+    "hooks, eager": {},
+    "hooks, compiled": {"torch_compile": True},
+    "graph": {"fsdp_mode": "graph", "inspect_graph": True},
+    "graph with overlap": {"fsdp_mode": "graph", "inspect_graph": True, "enable_overlap": True},
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Measure the activations that each axis keeps, and the speed of graph mode."""
+
+    model_name_or_path: str = flag(DEFAULT_MODEL, "A model on the hub, or its folder.", group="benchmark")
+    layers: int = flag(6, "Keep the model's first layers.", least=1)
+    tokens: int = flag(512, "In a row, of random ids.", least=8)
+    steps: int = flag(5, "Timed steps, after two that are not.", least=1)
+    only: Literal["activations", "speed"] | None = flag(None, "Run one of the two parts.")
+
+
+def make_row(model: Any, tokens: int, seed: int) -> Example:
+    ids = np.random.default_rng(seed).integers(model.config.vocab_size, size=tokens)
+    return Example(ids, ids)
+
+
+def kept_bytes(model: Any, tokens: int, device: torch.device) -> int:
+    """What a forward allocates and leaves allocated."""
+    with torch.profiler.profile(profile_memory=True) as profile:
+        loss, _ = causal_lm_loss(model, model_inputs(flatten([make_row(model, tokens, 0)])))
+    loss.backward()
+    model.zero_grad()
+    used = "self_cpu_memory_usage" if device.type == "cpu" else "self_device_memory_usage"
+    return sum(getattr(event, used) for event in profile.events())
+
+
+def activations(settings: Settings, device: torch.device) -> None:
+    """Per token, from rows of two lengths, so that gathered weights and the head's gradient cancel."""
+    ranks = dist.get_world_size()
+    plain = Layout(expert=ranks)
+    tensor = dataclasses.replace(plain, tensor=ranks)
+    layouts = [
+        plain,
+        tensor,
+        dataclasses.replace(tensor, sequence_parallel=True),
+        dataclasses.replace(plain, context=ranks),
+    ]
+    show(f"| KiB a token of a row, on the fullest rank | {' | '.join(MODES)} |\n|---|---|---|---|")
+    first: dict[str, float] = {}
+    for layout in layouts:
+        cells = []
+        for mode in MODES:
+            model = load_model(
+                settings.model_name_or_path, layout, num_layers=settings.layers, activation_checkpointing=mode
+            )
+            _, short, long = (kept_bytes(model, n, device) for n in (8, settings.tokens // 2, settings.tokens))
+            size = max(gather(long - short)) / (settings.tokens - settings.tokens // 2)
+            cells.append(f"{size / 1024:,.1f} ({size / first.setdefault(mode, size):.2f})")
+            del model
+            gc.collect()
+        show(f"| `{as_flags(layout)}` | {' | '.join(cells)} |")
+
+
+def speed(settings: Settings, device: torch.device) -> None:
+    """The ways take their steps in turn, so that a change in the machine's speed reaches all."""
+    ranks, runs = dist.get_world_size(), {}
+    for name, options in WAYS.items():
+        model = load_model(settings.model_name_or_path, num_layers=settings.layers, **options)
+        runs[name] = model, AdamW(parameter_groups(model, 0.01), 1e-5, (0.9, 0.999), seed=0)
+    seconds: dict[str, list[float]] = {name: [] for name in runs}
+    losses = {}
+    for number in range(settings.steps + 2):
+        rows = Unpacked([make_row(model, settings.tokens, number * ranks + rank) for rank in range(ranks)])
+        step = next(iter(Loader(rows, 1, 1, dist.get_rank(), ranks, shuffle=False, seed=0)))
+        for name, (model, optimizer) in runs.items():
+            dist.barrier()
+            start = time.perf_counter()
+            losses[name] = train_step(model, optimizer, step, 0.0, 1.0)["loss"]
+            seconds[name].append(time.perf_counter() - start)
+    show("| | tokens a second | first step, in seconds | last loss |\n|---|---|---|---|")
+    for name, times in seconds.items():
+        rate = ranks * settings.tokens / statistics.median(times[2:])
+        show(f"| {name} | {rate:,.0f} | {times[0]:.0f} | {losses[name]:.4f} |")
+
+
+def show(line: str) -> None:
+    if is_main_process():
+        print(line, flush=True)
+
+
+def work(device: torch.device) -> None:
+    settings = flags.parse(Settings, sys.argv[1:])
+    for part in (activations, speed):
+        if settings.only in (None, part.__name__):
+            part(settings, device)
+
+
+if __name__ == "__main__":
+    if "--help" in sys.argv:
+        print(flags.help_text(Settings, "torchrun --nproc_per_node 2 benchmarks/layouts.py"))
+    else:
+        run_rank(work)
