@@ -34,6 +34,7 @@ setup(
         "triton": ["triton"],
         "tensorboard": ["tensorboard"],
         "wandb": ["wandb"],
+        "trl": ["trl"],
         "megablocks": ["stanford-stk"],
         "dev": [
             "triton",
@@ -41,6 +42,8 @@ setup(
             "pytest",
             "pytest-xdist",
             "tensorboard",
+            "trl",
+            "pillow",
             "ruff",
             "mypy",
             "types-psutil",

@@ -45,16 +45,43 @@ def main(argv: list[str] | None = None) -> None:
         sys.exit(130)
 
 
-def _train(options: Options, argv: list[str]) -> None:
+def _on_ranks(options: Options, argv: list[str], job: Callable[[Any], None]) -> None:
+    """Run `job(device)` on this rank, or start the ranks that a lone process needs."""
     from moe_parallel.layout import ranks_needed
     from moe_parallel.train import launch
 
     needed = ranks_needed(launch.layout_of(options))
     if launch.is_lone_process() and needed > 1:
         launch.start_local_ranks(needed, argv)
-    from moe_parallel.train.run import run
+    launch.run_rank(job)
 
-    launch.run_rank(lambda device: run(options, device))
+
+def _train(options: Options, argv: list[str]) -> None:
+    def job(device: Any) -> None:
+        from moe_parallel.train.run import run
+
+        run(options, device)
+
+    _on_ranks(options, argv, job)
+
+
+@dataclass(frozen=True)
+class VerifyOptions(Options):
+    """Compare real steps on these ranks with plain transformers and PEFT on one process. It takes the flags of train."""
+
+    shrink: bool = flags.flag(
+        False, "Use a narrow model with random weights, so that only the config is read.", group="verify"
+    )
+    steps: int = flags.flag(3, "How many steps to compare.", least=1)
+
+
+def _verify(options: VerifyOptions, argv: list[str]) -> None:
+    def job(device: Any) -> None:
+        from moe_parallel.tools.verify import show_verdicts, verify
+
+        show_verdicts(verify(options, device, options.shrink, options.steps))
+
+    _on_ranks(options, argv, job)
 
 
 @dataclass(frozen=True)
@@ -85,6 +112,7 @@ class ExportOptions:
     merge_lora: bool = flags.flag(False, "Of a LoRA checkpoint, write the merged model and not the adapter.")
     model_name_or_path: str | None = flags.flag(None, "The base model. By default the one that was trained on.")
     overwrite_output_dir: bool = flags.flag(False, "Replace the model in a folder that is not empty.")
+    trust_remote_code: bool = flags.flag(False, "Run the code that the model or the checkpoint brings.")
 
 
 def _export(options: ExportOptions, argv: list[str]) -> None:
@@ -95,9 +123,9 @@ def _export(options: ExportOptions, argv: list[str]) -> None:
     folder = Path(options.output_dir).expanduser()
     target = options.model_name_or_path, folder, options.overwrite_output_dir
     if options.checkpoint:
-        export_checkpoint(Path(options.checkpoint).expanduser(), *target, options.merge_lora)
+        export_checkpoint(Path(options.checkpoint).expanduser(), *target, options.merge_lora, options.trust_remote_code)
     elif options.adapter:
-        export_merged(options.adapter, *target)
+        export_merged(options.adapter, *target, options.trust_remote_code)
     notice(f"Saved to {folder}.")
 
 
@@ -114,5 +142,6 @@ def _shorten_warnings() -> None:
 _COMMANDS: dict[str, tuple[type, Callable[[Any, list[str]], None]]] = {
     "train": (Options, _train),
     "data": (DataOptions, _data),
+    "verify": (VerifyOptions, _verify),
     "export": (ExportOptions, _export),
 }

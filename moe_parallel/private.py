@@ -22,7 +22,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp._fully_shard import _fsdp_common
 from torch.distributed.tensor import Placement, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.utils import output_capturing
 
 __all__ = ["TorchDispatchMode"]
@@ -110,11 +110,6 @@ def overlap_pass() -> Callable[..., Any] | None:
     untimed = mock.Mock(return_value=defaultdict(float))
     patch = mock.patch.object(overlap_scheduling, "gather_node_runtime_estimations", untimed, create=True)
     return patch(manual_overlap_bucketing)
-
-
-def real_tensors() -> contextlib.AbstractContextManager[Any]:
-    """A context for real work in the middle of a compilation, where new tensors are otherwise fake."""
-    return _disable_current_modes()
 
 
 def collective_of(node: Any) -> tuple[str, ProcessGroup] | None:

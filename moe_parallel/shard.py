@@ -6,26 +6,36 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed import DeviceMesh
-from torch.distributed.fsdp import FSDPModule
 
 from moe_kernels import BACKEND_NAMES
 from moe_parallel import private
 from moe_parallel.adapters.prepare import add_adapters
-from moe_parallel.adapters.start import share_adapters
+from moe_parallel.adapters.start import share_new_weights
 from moe_parallel.checkpoint.adapter import open_adapter
-from moe_parallel.checkpoint.build import float32_names, main_dtype, rebuild_buffers, retype
 from moe_parallel.checkpoint.load import plan_load
-from moe_parallel.checkpoint.source import Checkpoint, read_generation_config
-from moe_parallel.checkpoint.wrapped import base_tensors, is_adapted, require_no_stock_peft, unwrap
+from moe_parallel.checkpoint.source import Checkpoint
+from moe_parallel.checkpoint.wrapped import pretrained_in, unwrap
 from moe_parallel.devices import join_process_group
 from moe_parallel.experts.find import find_experts, require_shardable
 from moe_parallel.experts.form import Form
-from moe_parallel.experts.module import sharded_experts
 from moe_parallel.layout import Layout, activation_group, build_flat_mesh, resolve
-from moe_parallel.messages import UsageError, either, some, warn
+from moe_parallel.messages import UsageError, either
+from moe_parallel.parallel.idle import tie_idle_parameters
 from moe_parallel.parallel.speed import Speed
+from moe_parallel.parallel.together import keep_together
 from moe_parallel.parallel.unreduced import watch_first_step
-from moe_parallel.stages import PathLike, build_model, claim_experts, fill, load, pick_backend, shard_unloaded, sizes_of
+from moe_parallel.stages import (
+    PathLike,
+    build_model,
+    claim_experts,
+    fill,
+    load,
+    pick_backend,
+    prepare_meta_weights,
+    require_unsharded,
+    shard_unloaded,
+    sizes_of,
+)
 
 
 def get_moe_kwargs(
@@ -86,7 +96,7 @@ def shard_moe(
     """
     settings = get_moe_kwargs(**(moe_kwargs or {}))
     by_width = bool(parallize_tensor or parallelize_tensor or settings["use_tensor_parallelism"])
-    _require_unsharded(model)
+    require_unsharded(model)
     experts = find_experts(model, moe_cls)
     if not experts:
         where = f" in a {moe_cls.__name__}" if moe_cls else ""
@@ -98,20 +108,21 @@ def shard_moe(
     device = join_process_group(device_type, rank, world_size)
     layout = Layout(expert=ep_size, split_experts=by_width)
     degree = resolve(layout, dist.get_world_size(), sizes_of(model, experts)).expert or 1
-    source = _prepare_meta_weights(model, checkpoint_name_or_path)
+    source = prepare_meta_weights(model, checkpoint_name_or_path)
     stored = next(iter(experts.values())).get_parameter("down_proj").dtype
     dtype = torch.float16 if settings["fp16"] else torch.bfloat16 if settings["bf16"] else stored
     backend = pick_backend(settings["mlp_impl"].replace("sparse", "megablocks"), False, experts, degree, device, dtype)
 
-    plan = plan_load(model, Checkpoint(source)) if source else None
+    plan = plan_load(pretrained_in(model), Checkpoint(source)) if source else None
 
     mesh = build_flat_mesh(degree, dist.get_world_size(), device.type, key_dp, key_ep)
-    if is_adapted(model):
-        share_adapters(model, device)
+    share_new_weights(model, device)
     for module in claim_experts(model, experts, backend, activation_group("expert", degree), by_width):
         module.place_on(mesh)
         private.hide_from_fsdp(module)
     load(model, plan, device)
+    tie_idle_parameters(model)
+    keep_together(unwrap(pretrained_in(model)), layout)
     watch_first_step(unwrap(model))
     return mesh
 
@@ -133,6 +144,8 @@ def parallelize(
 ) -> Any:
     """Shard a model that you built, in place, and return it ready to train.
 
+    It may be a module of your own around a language model, with a vision tower that some batches do not reach.
+
     Args:
         checkpoint_name_or_path: fills in the weights that are on the meta device, after they are sharded.
         compute_dtype: what weights are cast to as they are used. By default their own dtype, or fp32 on a device
@@ -147,9 +160,9 @@ def parallelize(
         inspect_graph: print the collectives of each compiled graph.
         device_type: by default that of `torch.accelerator`, or else "cpu".
     """
-    _require_unsharded(model)
+    require_unsharded(model)
     device = join_process_group(device_type)
-    source = _prepare_meta_weights(model, checkpoint_name_or_path)
+    source = prepare_meta_weights(model, checkpoint_name_or_path)
     speed = Speed(activation_checkpointing, torch_compile, max_tokens, fsdp_mode, enable_overlap, inspect_graph)
     return fill(shard_unloaded(model, source, layout, device, compute_dtype, experts_backend, speed))
 
@@ -164,6 +177,7 @@ def load_model(
     compute_dtype: torch.dtype | None = None,
     attn_implementation: str | None = None,
     num_layers: int | None = None,
+    trust_remote_code: bool = False,
     experts_backend: str = "auto",
     activation_checkpointing: str = "auto",
     max_tokens: int | None = None,
@@ -181,43 +195,17 @@ def load_model(
         adapter_name_or_path: a PEFT adapter to go on training, in place of `peft_config`.
         attn_implementation: transformers' name. By default "sdpa", or what the model needs.
         num_layers: keep only the first layers, for debugging.
+        trust_remote_code: run the code that the model brings. Its experts then need `Layout(expert=1)`.
 
     The other arguments are those of `parallelize`.
     """
     if peft_config is not None and adapter_name_or_path is not None:
         raise UsageError("The adapter brings its own config. Pass peft_config or adapter_name_or_path, not both.")
     device = join_process_group(device_type)
-    model = build_model(name, dtype, attn_implementation, num_layers)
+    model = build_model(name, dtype, attn_implementation, num_layers, trust_remote_code)
     adapter = None if adapter_name_or_path is None else open_adapter(str(adapter_name_or_path))
     if adapter or peft_config is not None:
         model = add_adapters(model, adapter.config if adapter else peft_config, as_stock=adapter is not None)
     speed = Speed(activation_checkpointing, torch_compile, max_tokens, fsdp_mode, enable_overlap, inspect_graph)
     prepared = shard_unloaded(model, str(name), layout, device, compute_dtype, experts_backend, speed)
     return fill(prepared, adapter)
-
-
-def _prepare_meta_weights(model: nn.Module, checkpoint: PathLike | None) -> str | None:
-    """Make a model that the user built with no weights like one of ours. Return the checkpoint if it is needed."""
-    base, tensors = unwrap(model), base_tensors(model)
-    empty = [name for name, tensor in tensors.items() if tensor.is_meta]
-    if empty and checkpoint is None:
-        raise UsageError(f"{some(empty)} are on the meta device. Pass checkpoint_name_or_path to fill them in.")
-    rebuild_buffers(base)
-    if not empty:
-        if checkpoint is not None and str(checkpoint) != getattr(base, "name_or_path", None):
-            warn(f"No weight is on the meta device, so nothing is read from {checkpoint}.")
-        return None
-    if not is_adapted(model):
-        base.tie_weights()  # building under accelerate's init_empty_weights unties them
-    for name in float32_names(model, main_dtype(model)):
-        retype(tensors[name], torch.float32)
-    read_generation_config(base, str(checkpoint))
-    return str(checkpoint)
-
-
-def _require_unsharded(model: nn.Module) -> None:
-    require_no_stock_peft(model)
-    if any(experts.claimed for experts in sharded_experts(model)) or any(
-        isinstance(m, FSDPModule) for m in model.modules()
-    ):
-        raise UsageError("The model is sharded already. Shard its experts once, and before fully_shard.")

@@ -1,5 +1,6 @@
 """The stages of making a model ready to train: build it empty, shard it, and fill it."""
 
+import math
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -9,34 +10,52 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed import ProcessGroup
-from torch.distributed.fsdp import register_fsdp_forward_method
+from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 
 from moe_kernels import BackendUnavailableError, choose_backend
-from moe_parallel.adapters.start import share_adapters, start_adapters
+from moe_parallel.adapters.start import share_new_weights, start_adapters
 from moe_parallel.checkpoint.adapter import Adapter, check_adapter, load_adapter
-from moe_parallel.checkpoint.build import build_empty, float32_names, main_dtype, retype, truncate
+from moe_parallel.checkpoint.build import (
+    build_empty,
+    float32_names,
+    layer_configs,
+    main_dtype,
+    rebuild_buffers,
+    retype,
+    truncate,
+)
 from moe_parallel.checkpoint.load import LoadPlan, load_weights, plan_load
 from moe_parallel.checkpoint.source import Checkpoint, read_config, read_generation_config
-from moe_parallel.checkpoint.wrapped import adapter_tensors, base_tensors, is_adapted, unwrap
+from moe_parallel.checkpoint.wrapped import (
+    adapter_tensors,
+    base_tensors,
+    is_adapted,
+    pretrained_in,
+    require_no_stock_peft,
+    unwrap,
+)
 from moe_parallel.devices import default_compute_dtype
 from moe_parallel.experts.find import count_experts, find_experts, obstacle, require_shardable
 from moe_parallel.experts.form import Form
-from moe_parallel.experts.module import ShardedExperts, common_width, take_over
+from moe_parallel.experts.module import ShardedExperts, common_width, sharded_experts, take_over
 from moe_parallel.layout import (
     Layout,
     Sizes,
     build_meshes,
     experts_per_rank,
+    meshes_of,
     remember_meshes,
     resolve,
 )
-from moe_parallel.messages import UsageError, warn
+from moe_parallel.messages import UsageError, some, warn
 from moe_parallel.parallel.fsdp import apply_fsdp
 from moe_parallel.parallel.graph import Weights
+from moe_parallel.parallel.idle import tie_idle_parameters
 from moe_parallel.parallel.placement import expert_splits
 from moe_parallel.parallel.positions import spread_positions
 from moe_parallel.parallel.speed import Choice, Speed, apply_speed, choose
 from moe_parallel.parallel.tensor import apply_tensor
+from moe_parallel.parallel.together import keep_together
 from moe_parallel.parallel.unreduced import watch_first_step
 
 PathLike = str | os.PathLike[str]
@@ -54,11 +73,18 @@ class Prepared:
     choice: Choice
 
 
-def build_model(name: PathLike, dtype: torch.dtype, attn_implementation: str | None, num_layers: int | None) -> Any:
-    config = read_config(str(name))
+def build_model(
+    name: PathLike,
+    dtype: torch.dtype | None,
+    attn_implementation: str | None = None,
+    num_layers: int | None = None,
+    trust_remote_code: bool = False,
+) -> Any:
+    """With no `dtype`, it has the checkpoint's."""
+    config = read_config(str(name), trust_remote_code)
     if num_layers is not None:
         truncate(config, num_layers)
-    model = build_empty(config, dtype, attn_implementation)
+    model = build_empty(config, dtype or config.dtype or torch.float32, attn_implementation)
     read_generation_config(model, str(name))
     return model
 
@@ -68,7 +94,7 @@ def fill(prepared: Prepared, adapter: Adapter | None = None) -> Any:
     model, device = prepared.model, prepared.device
     if adapter:
         check_adapter(model, adapter)
-    load(model, plan_load(model, Checkpoint(prepared.source)) if prepared.source else None, device)
+    load(model, plan_load(pretrained_in(model), Checkpoint(prepared.source)) if prepared.source else None, device)
     if adapter:
         load_adapter(model, adapter, device)
     return model.train()
@@ -76,9 +102,9 @@ def fill(prepared: Prepared, adapter: Adapter | None = None) -> Any:
 
 def load(model: nn.Module, plan: LoadPlan | None, device: torch.device) -> None:
     if plan:
-        load_weights(model, plan, device)
-    if is_adapted(model):
-        start_adapters(model, device)
+        load_weights(pretrained_in(model), plan, device)
+    if is_adapted(pretrained_in(model)):
+        start_adapters(pretrained_in(model), device)
     model.to(device)
 
 
@@ -106,30 +132,35 @@ def shard_unloaded(
     backend = pick_backend(experts_backend, strict_backend, experts, layout.expert or 1, device, compute_dtype)
     meshes = build_meshes(layout, dist.get_world_size(), device.type)
     claim_experts(model, experts, backend, meshes.groups.get("expert"), layout.split_experts)
-    if is_adapted(model):
-        share_adapters(model, device)
+    share_new_weights(model, device)
 
-    base, float32 = unwrap(model), _settle_dtypes(model, dtype, compute_dtype)
+    base, float32 = unwrap(pretrained_in(model)), _settle_dtypes(model, dtype, compute_dtype)
     remember_meshes(base, meshes)
-    positions = spread_positions(base, meshes)
+    tie_idle_parameters(model)
+    keep_together(base, layout)
+    positions = spread_positions(unwrap(model), meshes)
     splits = expert_splits(model, meshes) | apply_tensor(base, meshes, positions, compute_dtype)
     graph = Weights(model, meshes, splits, compute_dtype, float32) if speed.fsdp_mode == "graph" else None
     if graph is None:
         apply_fsdp(model, meshes, splits, compute_dtype, float32)
         if base is not model and hasattr(model, "generate"):
-            # PEFT's goes past the root's forward, which gathers the head.
+            # PEFT's, and a user's own, go past the root's forward, which gathers the head.
             register_fsdp_forward_method(model, "generate")
-    watch_first_step(base)
+    watch_first_step(unwrap(model))
     choice = choose(model, base, speed, layout, device, compute_dtype)
     apply_speed(model, base, speed, choice, layout, graph)
     return Prepared(model, source, layout, device, compute_dtype, choice)
 
 
 def sizes_of(model: Any, experts: dict[str, nn.Module]) -> Sizes:
-    config = model.config.get_text_config() if hasattr(getattr(model, "config", None), "get_text_config") else None
-    heads = [getattr(config, name, None) for name in ("num_attention_heads", "num_key_value_heads")]
+    config = getattr(pretrained_in(model), "config", None)
+    layers = layer_configs(config) if hasattr(config, "get_text_config") else []
+    counts = (
+        [getattr(layer, name, None) for layer in layers] for name in ("num_attention_heads", "num_key_value_heads")
+    )
+    heads = [math.gcd(*(count for count in each if isinstance(count, int))) for each in counts]
     width = 0 if any(map(obstacle, experts.values())) else common_width(experts)
-    return Sizes(count_experts(experts), width, *(count if isinstance(count, int) else 0 for count in heads))
+    return Sizes(count_experts(experts), width, *heads)
 
 
 def claim_experts(
@@ -167,3 +198,36 @@ def pick_backend(
         backend = choose_backend("auto", device, dtype, largest)
         warn(f"The {name} backend cannot run: {error}. The experts run on {backend} instead.")
         return backend
+
+
+def prepare_meta_weights(model: nn.Module, checkpoint: PathLike | None) -> str | None:
+    """Make a model that the user built with no weights like one of ours. Return the checkpoint if it is needed."""
+    inner = pretrained_in(model)
+    inside = set(inner.parameters())
+    if outside := [name for name, p in model.named_parameters() if p.is_meta and p not in inside]:
+        raise UsageError(f"{some(outside)} are on the meta device, and outside the language model. Fill them in.")
+    model, base, tensors = inner, unwrap(inner), base_tensors(inner)
+    empty = [name for name, tensor in tensors.items() if tensor.is_meta]
+    if empty and checkpoint is None:
+        raise UsageError(f"{some(empty)} are on the meta device. Pass checkpoint_name_or_path to fill them in.")
+    rebuild_buffers(base)
+    if not empty:
+        if checkpoint is not None and str(checkpoint) != getattr(base, "name_or_path", None):
+            warn(f"No weight is on the meta device, so nothing is read from {checkpoint}.")
+        return None
+    if not is_adapted(model):
+        base.tie_weights()  # building under accelerate's init_empty_weights unties them
+    for name in float32_names(model, main_dtype(model)):
+        retype(tensors[name], torch.float32)
+    read_generation_config(base, str(checkpoint))
+    return str(checkpoint)
+
+
+def require_unsharded(model: nn.Module) -> None:
+    require_no_stock_peft(model)
+    if (
+        meshes_of(model)
+        or any(experts.claimed for experts in sharded_experts(model))
+        or any(isinstance(m, FSDPModule) for m in model.modules())
+    ):
+        raise UsageError("The model is sharded already. Shard its experts once, and before fully_shard.")

@@ -17,7 +17,8 @@ torch.set_num_threads(1)
 def pytest_configure(config):
     caches = tempfile.TemporaryDirectory()
     config.add_cleanup(caches.cleanup)
-    os.environ.update(MOE_PARALLEL_CACHE=caches.name, HF_DATASETS_CACHE=caches.name)
+    os.environ.update(MOE_PARALLEL_CACHE=caches.name, HF_DATASETS_CACHE=caches.name, HF_MODULES_CACHE=caches.name)
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 
 def pytest_runtest_setup(item):

@@ -2,11 +2,11 @@
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch.distributed.tensor import DTensor
 from transformers import AutoModelForCausalLM
 
 from moe_parallel.data.examples import Example
+from moe_parallel.tools.reference import mean_loss, relative_errors
 from tests.models import VOCAB
 
 STEPS = 3
@@ -27,17 +27,6 @@ def make_examples(count, seed=0):
 def load_plain(folder, **options):
     options = {"dtype": torch.float32, "experts_implementation": "eager", "attn_implementation": "eager", **options}
     return AutoModelForCausalLM.from_pretrained(folder, **options).train()
-
-
-def mean_loss(model, examples):
-    """Row by row, with full logits and no padding."""
-    total, count = 0, 0
-    for example in examples:
-        input_ids, labels = torch.tensor(example.input_ids).long(), torch.tensor(example.labels).long()
-        logits = model(input_ids=input_ids[None]).logits[0]
-        total = total + F.cross_entropy(logits[:-1].float(), labels[1:], reduction="sum")
-        count += int((labels[1:] != -100).sum())
-    return total / count
 
 
 def reference_steps(model, examples, rows_per_step, extra_loss=None, steps=STEPS):
@@ -69,12 +58,7 @@ def whole(tensor):
 
 
 def assert_same_steps(actual, expected, tolerance=1e-5):
-    """Each gradient is judged against its own size, so that a small one cannot hide behind a large one."""
     assert len(actual) == len(expected) > 0
     for step, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
-        for name in ("loss", "norm"):
-            assert abs(ours[name] - theirs[name]) <= tolerance * theirs[name], (step, name, ours[name], theirs[name])
-        assert ours["grads"].keys() == theirs["grads"].keys()
-        for name, grad in theirs["grads"].items():
-            error, size = float((ours["grads"][name] - grad).norm()), float(grad.norm())
-            assert error <= tolerance * size + 1e-3 * tolerance * theirs["norm"], (step, name, error, size)
+        name, error = max(relative_errors(ours, theirs).items(), key=lambda item: item[1])
+        assert error <= tolerance, (step, name, error, ours["norm"], theirs["norm"])

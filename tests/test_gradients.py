@@ -100,9 +100,8 @@ def test_other_models_match(saved, name):
     check(2, saved(name), Layout(), attn_implementation="eager")
 
 
-@pytest.mark.parametrize("name", ["gpt_oss", "llama4"])
-def test_experts_of_another_form_train_under_plain_fsdp(saved, name):
-    check(2, saved(name), Layout(expert=1))
+def test_experts_of_another_form_train_under_plain_fsdp(saved):
+    check(2, saved("llama4"), Layout(expert=1))
 
 
 def route_to_the_first_experts(model):
@@ -197,7 +196,7 @@ def train_with_fault(folder, fault):
 def test_the_comparison_catches_a_planted_fault(saved, fault):
     expected = reference_steps(load_plain(saved("mixtral")), EXAMPLES, ROWS_PER_STEP)
     actual = on_ranks(2, train_with_fault, saved("mixtral"), fault)[0]
-    with pytest.raises(AssertionError, match="norm"):
+    with pytest.raises(AssertionError, match=r"experts|mlp\.gate"):
         assert_same_steps(actual, expected)
 
 

@@ -84,5 +84,3 @@ def paired():
 
 def test_the_parts_of_our_graph_pass():
     assert private.overlap_pass() is not None
-    with torch._subclasses.FakeTensorMode(), private.real_tensors():
-        assert torch.ones(2).tolist() == [1, 1]

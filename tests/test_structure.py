@@ -8,7 +8,7 @@ from tests.conftest import ROOT
 ORDER = [
     ["__main__", "__init__"],
     ["cli"],
-    ["tools"],
+    ["tools", "integrations"],
     ["train"],
     ["shard"],
     ["stages", "adapters", "data"],

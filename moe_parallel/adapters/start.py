@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 from moe_parallel.checkpoint.build import materialize
 from moe_parallel.checkpoint.wrapped import PREPARED, adapter_tensors, base_tensors, saved_copies, unwrap
 from moe_parallel.experts.lora import ADAPTER
+from moe_parallel.parallel.layers import find_towers
 from moe_parallel.shards import fill_from, local
 
 
@@ -18,7 +19,7 @@ from moe_parallel.shards import fill_from, local
 def start_adapters(model: Any, device: torch.device, everything: bool = False) -> None:
     """Write the factors and `modules_to_save` copies that are on the meta device, or `everything`."""
     seed = [unwrap(model).__dict__[PREPARED]]
-    # Before the model is sharded this rank may not have picked its GPU, and `share_adapters` is still to come.
+    # Before the model is sharded this rank may not have picked its GPU, and `share_new_weights` is still to come.
     if any(isinstance(parameter, DTensor) for parameter in model.parameters()):
         dist.broadcast_object_list(seed, src=0)
     method = model.peft_config[ADAPTER].init_lora_weights
@@ -37,11 +38,12 @@ def start_adapters(model: Any, device: torch.device, everything: bool = False) -
 
 
 @torch.no_grad()
-def share_adapters(model: Any, device: torch.device) -> None:
-    """Give all ranks rank 0's factors. Those drawn before there was a process group followed each rank's own seed."""
-    for tensor in adapter_tensors(model).values():
+def share_new_weights(model: Any, device: torch.device) -> None:
+    """Give all ranks rank 0's adapters and projectors, for which each may have drawn values from a seed of its own."""
+    towers = [parameter for tower in find_towers(model) for parameter in tower.parameters()]
+    for tensor in dict.fromkeys([*adapter_tensors(model).values(), *towers]):
         if not tensor.is_meta:
-            dist.broadcast(shared := tensor.detach().to(device), src=0)
+            dist.broadcast(shared := tensor.detach().to(device).contiguous(), src=0)
             tensor.copy_(shared)
 
 

@@ -21,8 +21,7 @@ from torch import Tensor
 
 from moe_parallel.checkpoint.build import materialize
 from moe_parallel.checkpoint.gather import Gatherer
-from moe_parallel.checkpoint.load import read_whole
-from moe_parallel.checkpoint.source import Checkpoint, find_file, read_config
+from moe_parallel.checkpoint.source import Checkpoint, find_file, is_remote, read_config
 from moe_parallel.checkpoint.wrapped import without_wrappers
 from moe_parallel.experts.lora import ADAPTER
 from moe_parallel.experts.module import ShardedExperts
@@ -79,7 +78,7 @@ def check_adapter(model: Any, adapter: Adapter) -> dict[str, str]:
                 "model that it was trained on. If it has a tensor for each expert, load and save it with PEFT first."
             )
     for key in stored:
-        expected = tuple(_to_peft(key, torch.empty(tensors[names[key]].shape, device="meta")).shape)
+        expected = tuple(to_peft(key, torch.empty(tensors[names[key]].shape, device="meta")).shape)
         if adapter.weights.shape(key) != expected:
             raise UsageError(
                 f"The adapter {adapter.weights.name} does not fit: {key} is stored as "
@@ -95,14 +94,14 @@ def load_adapter(model: Any, adapter: Adapter, device: torch.device) -> None:
         tensor = tensors[name]
         if tensor.is_meta:
             materialize(tensor, device)
-        fill_from(tensor, _from_peft(key, read_whole(adapter.weights, key), tensor.shape))
+        fill_from(tensor, _from_peft(key, adapter.weights.read(key), tensor.shape))
 
 
 def gather_adapter(model: Any) -> Iterator[tuple[str, Tensor]]:
     tensors = model.state_dict(keep_vars=True)
     names = stored_names(model, embeddings=_is_resized(model)) | model.__dict__.get("adapter_keys", {})
     gatherer = Gatherer({name: tensors[name] for name in names.values()})
-    return ((key, _to_peft(key, gatherer.fetch(name)).contiguous()) for key, name in sorted(names.items()))
+    return ((key, to_peft(key, gatherer.fetch(name)).contiguous()) for key, name in sorted(names.items()))
 
 
 def write_adapter(model: Any, tensors: Iterator[tuple[str, Tensor]], folder: Path) -> None:
@@ -137,12 +136,12 @@ def stored_names(model: Any, embeddings: bool = False) -> dict[str, str]:
 def _is_resized(model: Any) -> bool:
     """New tokens' rows are in no base model, so the adapter has to bring the embeddings."""
     with contextlib.suppress(UsageError):
-        source = read_config(model.name_or_path) if model.name_or_path else model.config
+        source = read_config(model.name_or_path, is_remote(model.config)) if model.name_or_path else model.config
         return source.get_text_config().vocab_size != model.config.get_text_config().vocab_size
     return False
 
 
-def _to_peft(key: str, tensor: Tensor) -> Tensor:
+def to_peft(key: str, tensor: Tensor) -> Tensor:
     if tensor.ndim != 3 or ".lora_" not in key:
         return tensor
     return tensor.flatten(0, 1) if ".lora_A." in key else tensor.permute(1, 2, 0).flatten(1)

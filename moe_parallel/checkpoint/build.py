@@ -7,20 +7,35 @@ from typing import Any
 import torch
 from accelerate import init_empty_weights
 from torch import Tensor, nn
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, PreTrainedModel
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedModel,
+)
 
 from moe_parallel import private
-from moe_parallel.checkpoint.wrapped import base_tensors, unwrap
+from moe_parallel.checkpoint.source import is_remote
+from moe_parallel.checkpoint.wrapped import base_tensors, pretrained_in, unwrap
 from moe_parallel.messages import UsageError, first_line, some
+
+
+def auto_class(config: Any) -> Any:
+    if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in getattr(config, "auto_map", {}):
+        return AutoModelForCausalLM
+    if type(config) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING or config.is_encoder_decoder:
+        raise UsageError(f"{config.name_or_path} is a {config.model_type} model. Name a causal language model.")
+    return AutoModelForImageTextToText
 
 
 def build_empty(config: Any, dtype: torch.dtype, attn_implementation: str | None = None) -> Any:
     """Parameters are on the meta device. Buffers are real, because no checkpoint has the rotary tables."""
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise UsageError(f"{config.name_or_path} is a {config.model_type} model. Name a causal language model.")
+    builder = auto_class(config)
+    options = {"dtype": dtype, "attn_implementation": attn_implementation, "trust_remote_code": is_remote(config)}
     try:
         with init_empty_weights(include_buffers=False):
-            model = AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation=attn_implementation)
+            model = builder.from_config(config, **options)
     except (ValueError, ImportError) as error:
         if attn_implementation is None:
             raise
@@ -39,12 +54,23 @@ def truncate(config: Any, layers: int) -> None:
     total = text.num_hidden_layers
     if layers >= total:
         return
-    for name, value in text.to_dict().items():
+    settings = text.to_dict()
+    for name, value in settings.items():
         if name == "mlp_only_layers" and value:
             text.mlp_only_layers = [layer for layer in value if layer < layers]
         elif isinstance(value, list | tuple) and len(value) == total and re.search("layer|block|pattern", name):
             setattr(text, name, value[:layers])
+    if own := settings.get("per_layer_config"):
+        text.per_layer_config = None
     text.num_hidden_layers = layers
+    if own:
+        text.per_layer_config = {number: values for number, values in own.items() if int(number) < layers}
+
+
+def layer_configs(config: Any) -> list[Any]:
+    """The text model's config as each layer sees it."""
+    text = config.get_text_config()
+    return list(text.per_layer_config) if getattr(text, "is_heterogeneous", False) else [text] * text.num_hidden_layers
 
 
 def main_dtype(model: nn.Module) -> torch.dtype:
@@ -53,8 +79,10 @@ def main_dtype(model: nn.Module) -> torch.dtype:
 
 def float32_names(model: nn.Module, dtype: torch.dtype) -> list[str]:
     """The tensors that the model keeps in fp32 when the rest is in `dtype`."""
-    patterns = [pattern.replace("*", ".*") for pattern in private.float32_patterns(unwrap(model), dtype)]
-    tensors = base_tensors(model).items() if patterns else ()
+    patterns = [pattern.replace("*", ".*") for pattern in private.float32_patterns(unwrap(pretrained_in(model)), dtype)]
+    # A router's balancing bias moves in steps that 16 bits would lose, and not every family says so.
+    patterns.append(r"(score_correction|\bexpert)_bias$")
+    tensors = base_tensors(model).items()
     return [name for name, tensor in tensors if tensor.is_floating_point() and re.search("|".join(patterns), name)]
 
 

@@ -11,18 +11,18 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from moe_parallel.checkpoint.adapter import gather_adapter, write_adapter
 from moe_parallel.checkpoint.build import float32_names
 from moe_parallel.checkpoint.gather import Gatherer
 from moe_parallel.checkpoint.keys import KeyMap, map_keys
-from moe_parallel.checkpoint.load import read_whole
 from moe_parallel.checkpoint.merge import Fetch, merged_tensors, with_deltas
 from moe_parallel.checkpoint.origin import origin_of
-from moe_parallel.checkpoint.source import read_tokenizer
+from moe_parallel.checkpoint.source import drop_quantization, is_remote, read_tokenizer
 from moe_parallel.checkpoint.wrapped import base_tensors, is_adapted, original_class, require_no_stock_peft, unwrap
-from moe_parallel.checkpoint.writer import PARTIAL, publish, write_shards
+from moe_parallel.checkpoint.writer import PARTIAL, publish, write_configs, write_shards
 from moe_parallel.messages import UsageError, first_line, some
 from moe_parallel.parallel.fsdp import reshard
 
@@ -50,7 +50,8 @@ def save_pretrained(
     if merge_lora and not is_adapted(model):
         raise UsageError("merge_lora is set, but the model has no adapter. Leave it out.")
     reshard(model)
-    base = unwrap(model)
+    if not isinstance(base := unwrap(model), PreTrainedModel):
+        raise UsageError(f"{type(base).__name__} is no transformers model. Save the one in it, or use save_checkpoint.")
     if is_adapted(model) and not merge_lora:
         adapter = gather_adapter(model)
 
@@ -121,7 +122,8 @@ def _stored_tensors(model: Any, tensors: dict[str, Tensor], fetch: Fetch) -> Ite
     # Last, and on the writing rank alone: no other rank waits for these, or needs their files.
     if origin and (not dist.is_initialized() or dist.get_rank() == 0):
         for key in origin.carried:
-            yield key, read_whole(origin.checkpoint, key)
+            tensor = origin.checkpoint.read(key)
+            yield key, tensor.bfloat16() if key in origin.checkpoint.scales else tensor
 
 
 def _write_configs(model: Any, tensors: dict[str, Tensor], dtypes: dict[str, torch.dtype], folder: Path) -> None:
@@ -131,16 +133,14 @@ def _write_configs(model: Any, tensors: dict[str, Tensor], dtypes: dict[str, tor
         config.architectures = [type(model).__name__]
     if len(set(tensors.values())) == len(tensors) and getattr(config, "tie_word_embeddings", False):
         config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
-    config.save_pretrained(folder)
-    if generation := getattr(model, "generation_config", None):
-        # Its own save_pretrained refuses settings that many released models have, and would lose a finished run.
-        generation.to_json_file(folder / "generation_config.json")
+    drop_quantization(config)
+    write_configs(model, config, folder)
 
 
 def _write_tokenizer(model: Any, folder: Path, tokenizer: Any) -> None:
     source = origin.checkpoint.name if (origin := origin_of(model)) else model.name_or_path
     if tokenizer is None and source and (Path(source).exists() or not Path(source).is_absolute()):
-        tokenizer = read_tokenizer(source)
+        tokenizer = read_tokenizer(source, is_remote(model))
     if tokenizer is not None:
         tokenizer.save_pretrained(folder)
 

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from moe_parallel.checkpoint.build import materialize
 from moe_parallel.checkpoint.keys import map_keys
 from moe_parallel.checkpoint.origin import Origin, remember
-from moe_parallel.checkpoint.source import Checkpoint, read_config
+from moe_parallel.checkpoint.source import Checkpoint, is_remote, read_config
 from moe_parallel.checkpoint.wrapped import base_tensors, unwrap
-from moe_parallel.messages import UsageError, some
+from moe_parallel.messages import UsageError, notice, some
 from moe_parallel.shards import Box, local_pieces
 
 
@@ -29,7 +29,10 @@ def plan_load(model: Any, checkpoint: Checkpoint) -> LoadPlan:
     keys = map_keys(model, shapes, checkpoint.files, checkpoint.shape)
     for target, pieces in keys.pieces.items():
         for piece in pieces if tensors[target].is_floating_point() else ():
-            checkpoint.require_unquantised(piece.key)
+            checkpoint.require_floats(piece.key)
+
+    for key in (key for conversion in keys.conversions for listed in conversion.keys.values() for key in listed):
+        checkpoint.require_floats(key)
 
     # Under accelerate's init_empty_weights, the buffers beside meta weights are real, but hold only their start.
     unread = {name.rpartition(".")[0] for name, tensor in tensors.items() if tensor.is_meta}
@@ -48,7 +51,7 @@ def plan_load(model: Any, checkpoint: Checkpoint) -> LoadPlan:
     if missing:
         raise UsageError(f"{checkpoint.name} has no weights for {some(missing)}. Use a whole checkpoint of this model.")
     # What a truncated model leaves unused are its lost layers, which its export must not bring back.
-    whole = _depth(model.config) >= _depth(read_config(checkpoint.name))
+    whole = _depth(model.config) >= _depth(read_config(checkpoint.name, is_remote(model)))
     carried = keys.unused if whole else []
     for key in carried:
         checkpoint.shape(key)  # fetches its file now, and not after the training
@@ -57,6 +60,8 @@ def plan_load(model: Any, checkpoint: Checkpoint) -> LoadPlan:
 
 def load_weights(model: Any, plan: LoadPlan, device: torch.device) -> None:
     model, tensors = unwrap(model), base_tensors(model)
+    if plan.origin.checkpoint.scales:
+        notice(f"{plan.origin.checkpoint.name} is quantised. It is dequantised as it loads, and exported so.")
     for name in plan.names:
         if tensors[name].is_meta:
             materialize(tensors[name], device)
@@ -70,30 +75,22 @@ def read_box(model: Any, origin: Origin, name: str, box: Box, out: Tensor) -> Te
     checkpoint, keys = origin.checkpoint, origin.keys
     if name not in keys.pieces:
         conversion = next(conversion for conversion in keys.conversions if name in conversion.targets)
-        return out.copy_(conversion.run(model, lambda key: read_whole(checkpoint, key))[name][box.index()])
+        return out.copy_(conversion.run(model, checkpoint.read)[name][box.index()])
     wanted = [(piece, shared) for piece in keys.pieces[name] if (shared := piece.box.overlap(box))]
     for file, group in itertools.groupby(wanted, lambda item: checkpoint.files[item[0].key]):
         with checkpoint.open(file) as opened:
             for piece, shared in group:
                 index = shared.index(within=piece.box)[len(shared.shape) - len(piece.shape) :]
-                stored = opened.get_slice(piece.key)[index] if index else opened.get_tensor(piece.key)
-                out[shared.index(within=box)].copy_(stored)
+                stored = Box(tuple(part.start for part in index), tuple(part.stop for part in index))
+                out[shared.index(within=box)].copy_(checkpoint.read(piece.key, stored, opened))
     return out
-
-
-def read_whole(checkpoint: Checkpoint, key: str) -> Tensor:
-    with checkpoint.open(checkpoint.files[key]) as opened:
-        return opened.get_tensor(key)
 
 
 def _require_equal(checkpoint: Checkpoint, keys: list[str]) -> None:
     """A checkpoint may store both names of a tied weight. If they differ, tying would throw one away."""
     if len(keys) < 2:
         return
-    samples = []
-    for key in keys:
-        with checkpoint.open(checkpoint.files[key]) as opened:
-            samples.append(opened.get_slice(key)[: min(64, checkpoint.shape(key)[0])].float())
+    samples = [checkpoint.first_rows(key, 64).float() for key in keys]
     if not all(torch.equal(samples[0], sample) for sample in samples):
         raise UsageError(
             f"The config ties {some(keys)}, but {checkpoint.name} stores different values for them. "

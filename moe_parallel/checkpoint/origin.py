@@ -26,9 +26,8 @@ class Origin:
         checkpoint, digest = self.checkpoint, xxhash.xxh3_64()
         keys = sorted(checkpoint.files.keys() - self.keys.unused)
         for key in keys[:: -(-len(keys) // _SAMPLED_TENSORS)]:
-            with checkpoint.open(checkpoint.files[key]) as opened:
-                start = opened.get_slice(key)[:1] if checkpoint.shape(key) else opened.get_tensor(key)
-                digest.update(key.encode() + start.flatten()[:4096].contiguous().view(torch.uint8).numpy().tobytes())
+            start = checkpoint.first_rows(key, 1).flatten()[:4096]
+            digest.update(key.encode() + start.contiguous().view(torch.uint8).numpy().tobytes())
         return digest.hexdigest()
 
 

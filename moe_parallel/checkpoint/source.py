@@ -1,38 +1,59 @@
 """A pretrained model's files, in a local folder or on the hub."""
 
+import functools
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
+from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, TRANSFORMERS_DYNAMIC_MODULE_NAME, cached_file
 
+from moe_parallel.checkpoint import quantised
 from moe_parallel.messages import UsageError, first_line
+from moe_parallel.shards import Box
+
+_FLOATS = ("BF16", "F16", "F32", "F64")
 
 
-def read_config(name: str) -> Any:
+def read_config(name: str, trust_remote_code: bool = False) -> Any:
+    """The config of the model as it will be once it is loaded, which is not quantised."""
     if (name.startswith((".", "/")) or Path(name).exists()) and not Path(name, "config.json").is_file():
         raise UsageError(f"{name} is not a folder with a config.json. Name a model's folder, or a model on the hub.")
     try:
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
     except ValueError as error:
+        if "trust_remote_code" in str(error):
+            raise UsageError(
+                f"{name} brings its own code, whose experts cannot be sharded. If you trust that code, "
+                "--trust_remote_code --expert_degree 1 runs it, and trains the model under plain FSDP2."
+            ) from error
         raise UsageError(
-            f"{name} is not a model that this transformers has built in, and remote code is not run. "
-            f"Upgrade transformers, or pick another model. ({first_line(error)})"
+            f"{name} is not a model that this transformers has built in. Upgrade transformers, or pick another model. "
+            f"({first_line(error)})"
         ) from error
     except Exception as error:
         raise UsageError(
             f"The model {name} cannot be read. Check its name, its config.json and that you may access it. "
             f"({first_line(error)})"
         ) from error
-    if quantization := getattr(config, "quantization_config", None):
-        method = quantization.get("quant_method", "unknown") if isinstance(quantization, dict) else quantization
-        raise _quantised(name, f"its method is {method}")
+    if (quantization := drop_quantization(config)) and quantization.get("quant_method") not in quantised.METHODS:
+        raise _quantised(name, f"its method is {quantization.get('quant_method', 'unknown')}")
     return config
+
+
+def drop_quantization(config: Any) -> Any:
+    found = [part.__dict__.pop("quantization_config", None) for part in (config, config.get_text_config())]
+    return found[0] or found[1]
+
+
+def is_remote(model_or_config: Any) -> bool:
+    """Whether its class came with the checkpoint, so that the user has agreed to run that code."""
+    return any(cls.__module__.startswith(TRANSFORMERS_DYNAMIC_MODULE_NAME) for cls in type(model_or_config).__mro__)
 
 
 def read_generation_config(model: Any, name: str) -> None:
@@ -44,12 +65,12 @@ def read_generation_config(model: Any, name: str) -> None:
             raise UsageError(f"{path} cannot be read ({first_line(error)}). Repair or remove it.") from error
 
 
-def read_tokenizer(name: str) -> Any | None:
+def read_tokenizer(name: str, trust_remote_code: bool = False) -> Any | None:
     """Return None if the model comes without one. transformers would make up an empty tokenizer."""
     if not any(find_file(name, file) for file in ("tokenizer.json", "tokenizer_config.json", "tokenizer.model")):
         return None
     try:
-        return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        return AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
     except Exception as error:
         raise UsageError(f"The tokenizer of {name} cannot be read ({first_line(error)}). Fetch it again.") from error
 
@@ -66,7 +87,10 @@ def find_file(name: str, file: str) -> str | None:
 
 
 class Checkpoint:
-    """The safetensors files of a model. A file on the hub is fetched when one of its tensors is first asked for."""
+    """The safetensors files of a model. A file on the hub is fetched when one of its tensors is first asked for.
+
+    A quantised tensor and its scales show as one tensor of floats.
+    """
 
     def __init__(self, name: str | os.PathLike[str], single_file: str = SAFE_WEIGHTS_NAME) -> None:
         self.name = str(Path(name).resolve()) if Path(name).exists() else str(name)
@@ -86,6 +110,18 @@ class Checkpoint:
                 f"{name} has no {single_file} and no index of such files. If its weights have another format, "
                 "load them with transformers or PEFT and call save_pretrained."
             )
+        self._stored = dict(self.files)
+        self.scales: dict[str, str] = {}  # the key of each quantised tensor's
+        for key in self._stored:
+            if (
+                stem := key.removesuffix(quantised.MXFP4_VALUES)
+            ) != key and stem + quantised.MXFP4_SCALES in self._stored:
+                self.files[stem], self.scales[stem] = self.files.pop(key), stem + quantised.MXFP4_SCALES
+            elif key + quantised.FP8_SCALES in self._stored:
+                self.scales[key] = key + quantised.FP8_SCALES
+        if self.scales:
+            dropped, of_inputs = set(self.scales.values()), ("activation_scale", "input_scale")
+            self.files = {k: file for k, file in self.files.items() if k not in dropped and not k.endswith(of_inputs)}
 
     @contextmanager
     def open(self, file: str) -> Iterator[Any]:
@@ -101,15 +137,54 @@ class Checkpoint:
             raise UsageError(f"{self._paths[file]} is damaged ({first_line(error)}). Fetch it again.") from error
 
     def shape(self, key: str) -> tuple[int, ...]:
+        if key not in self._stored:
+            return quantised.mxfp4_shape(self._header(key + quantised.MXFP4_VALUES)[0])
         return self._header(key)[0]
 
-    def require_unquantised(self, key: str) -> None:
-        if (dtype := self._header(key)[1]) not in ("BF16", "F16", "F32", "F64"):
-            raise _quantised(self.name, f"{key} is stored as {dtype}")
+    def require_floats(self, key: str) -> None:
+        """Refuse a tensor that is neither stored as floats nor in a form that we can turn into them."""
+        if key not in self._stored:
+            values, scales = self._header(key + quantised.MXFP4_VALUES), self._header(self.scales[key])
+            if values[0] != (*scales[0], 16) or len(values[0]) != 4 or {values[1], scales[1]} != {"U8"}:
+                raise _quantised(self.name, f"{key} is not in MXFP4's layout")
+            return
+        dtype = self._header(key)[1]
+        if not (dtype.startswith("F8") and self._fp8_block(key) if key in self.scales else dtype in _FLOATS):
+            raise _quantised(self.name, f"{key} is stored as {dtype}, with no scales that fit it")
+
+    def read(self, key: str, box: Box | None = None, opened: Any = None) -> Tensor:
+        """A block of a tensor, or all of it. `opened` is its file, for a caller that reads many from one."""
+        if opened is None:
+            with self.open(self.files[key]) as opened:
+                return self.read(key, box, opened)
+        box = box or Box.whole(self.shape(key))
+        if key not in self.scales:
+            return opened.get_slice(key)[box.index()] if box.shape else opened.get_tensor(key)
+        self.require_floats(key)
+        beside = self._stored[self.scales[key]] == self.files[key]
+        with nullcontext(opened) if beside else self.open(self._stored[self.scales[key]]) as other:
+            if key in self._stored:
+                values, scales = opened.get_slice(key)[box.index()], other.get_tensor(self.scales[key])
+                return quantised.dequantise_fp8(values, scales, self._fp8_block(key) or [], box)
+            values, scales = opened.get_slice(key + quantised.MXFP4_VALUES), other.get_slice(self.scales[key])
+            return quantised.dequantise_mxfp4(values.__getitem__, scales.__getitem__, box)
+
+    def first_rows(self, key: str, count: int) -> Tensor:
+        shape = self.shape(key)
+        return self.read(key, Box.whole((min(count, shape[0]), *shape[1:]) if shape else ()))
+
+    def _fp8_block(self, key: str) -> list[int] | None:
+        return quantised.fp8_block(self.shape(key), self._header(self.scales[key])[0], self._stated_block)
+
+    @functools.cached_property
+    def _stated_block(self) -> list[int] | None:
+        config = json.loads(Path(path).read_bytes()) if (path := find_file(self.name, "config.json")) else {}
+        parts = (part.get("quantization_config") for part in (config, config.get("text_config", {})))
+        return next(filter(None, parts), {}).get("weight_block_size")
 
     def _header(self, key: str) -> tuple[tuple[int, ...], str]:
         if key not in self._headers:
-            with self.open(self.files[key]) as opened:
+            with self.open(self._stored[key]) as opened:
                 for name in {key, *opened.keys()}:
                     part = opened.get_slice(name)
                     self._headers[name] = tuple(part.get_shape()), part.get_dtype()
@@ -117,4 +192,4 @@ class Checkpoint:
 
 
 def _quantised(name: str, evidence: str) -> UsageError:
-    return UsageError(f"{name} is quantised ({evidence}), and cannot be trained. Use the model's bf16 release.")
+    return UsageError(f"{name} is quantised ({evidence}). Use the model's bf16, block-FP8 or MXFP4 release.")

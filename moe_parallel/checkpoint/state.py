@@ -18,6 +18,7 @@ from moe_parallel.checkpoint.folder import Stored, Writing
 from moe_parallel.checkpoint.origin import origin_of
 from moe_parallel.checkpoint.values import decode, encode
 from moe_parallel.checkpoint.wrapped import is_adapted, require_no_stock_peft, unwrap, without_wrappers
+from moe_parallel.checkpoint.writer import write_configs
 from moe_parallel.devices import gather
 from moe_parallel.messages import UsageError, some
 from moe_parallel.parallel.fsdp import reshard
@@ -69,7 +70,7 @@ def load_checkpoint(
             raise UsageError(f"{stored.path} was saved with no {name}. Leave it out.")
     restore(model, stored, optimizer, hyperparameters=True)
     if scheduler is not None:
-        scheduler.load_state_dict(decode(stored.state["scheduler"]))
+        scheduler.load_state_dict(_regrouped(decode(stored.state["scheduler"]), model, optimizer, stored))
     return decode(stored.state["extra"])
 
 
@@ -98,9 +99,7 @@ def start_saving(
     def add_all_files(folder: Path) -> None:
         """What an export needs beside the weights."""
         if hasattr(getattr(base, "config", None), "save_pretrained"):
-            base.config.save_pretrained(folder)
-        if generation := getattr(base, "generation_config", None):
-            generation.to_json_file(folder / "generation_config.json")
+            write_configs(base, base.config, folder)
         if is_adapted(model):
             write_adapter_config(base, folder)
         if add_files:
@@ -195,6 +194,17 @@ def _describe_optimizer(model: nn.Module, optimizer: torch.optim.Optimizer, tens
         {k: v for k, v in group.items() if k not in ("params", "param_names")} for group in optimizer.param_groups
     ]
     return {"class": type(optimizer).__name__, "groups": encode(groups), "parameters": parameters}
+
+
+def _regrouped(state: Any, model: nn.Module, optimizer: torch.optim.Optimizer | None, stored: Stored) -> Any:
+    """A scheduler's state has lists with an entry for each group, and another layout may have other groups."""
+    if optimizer is None or not isinstance(state, dict):
+        return state
+    saved = stored.state["optimizer"]
+    firsts = [saved["parameters"].get(next(iter(group), None), {"group": 0}) for group in _groups(model, optimizer)]
+    lists = {key for key, value in state.items() if isinstance(value, list) and len(value) == len(saved["groups"])}
+    per_group = {key for key in lists if "lr" in key or "momentum" in key}
+    return state | {key: [state[key][first["group"]] for first in firsts] for key in per_group}
 
 
 def _empty_optimizer_state(

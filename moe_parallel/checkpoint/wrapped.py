@@ -8,6 +8,7 @@ from typing import Any
 from peft import PeftModel
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
+from transformers import PreTrainedModel
 
 from moe_parallel.experts.lora import ADAPTER
 from moe_parallel.messages import UsageError
@@ -21,6 +22,14 @@ _COPY = f".modules_to_save.{ADAPTER}."
 def unwrap(model: Any) -> Any:
     model = dict(model.named_children()).get(_COMPILED, model)
     return model.get_base_model() if isinstance(model, PeftModel) else model
+
+
+def pretrained_in(model: Any) -> Any:
+    """The model itself, or the language model in a module of the user's own, with its PEFT wrapper if it has one."""
+    if isinstance(unwrap(model), PreTrainedModel):
+        return model
+    inner = (module for module in model.modules() if isinstance(module, PeftModel | PreTrainedModel))
+    return next((module for module in inner if unwrap(module).can_generate()), model)
 
 
 @contextmanager
@@ -58,7 +67,7 @@ def adapter_tensors(model: nn.Module) -> dict[str, Tensor]:
 
 
 def require_no_stock_peft(model: nn.Module) -> None:
-    base = unwrap(model)
+    base = unwrap(pretrained_in(model))
     if getattr(base, "peft_config", None) and PREPARED not in base.__dict__:
         raise UsageError(
             "This model's adapters come from PEFT's own get_peft_model, which cannot adapt sharded experts. "

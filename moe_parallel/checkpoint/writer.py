@@ -7,11 +7,15 @@ import re
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from safetensors.torch import save_file
 from torch import Tensor
+from transformers.dynamic_module_utils import custom_object_save
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
+from moe_parallel.checkpoint.source import is_remote
+from moe_parallel.checkpoint.wrapped import original_class
 from moe_parallel.messages import UsageError
 
 LOCK = ".lock"
@@ -47,6 +51,17 @@ def write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path, max_shard_
         weight_map = {key: file for file, keys in zip(files, shards, strict=True) for key in keys}
         index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
         (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2) + "\n")
+
+
+def write_configs(model: Any, config: Any, folder: Path) -> None:
+    """With the model's own code, if it came with any."""
+    if is_remote(model):
+        with original_class(model):
+            custom_object_save(model, folder, config=config)
+    config.save_pretrained(folder)
+    if generation := getattr(model, "generation_config", None):
+        # Its own save_pretrained refuses settings that many released models have, and would lose a finished run.
+        generation.to_json_file(folder / "generation_config.json")
 
 
 def publish(staging: Path, folder: Path) -> None:

@@ -23,8 +23,12 @@ Batch = dict[str, torch.Tensor]
 @dataclass(frozen=True)
 class Step:
     batches: list[Batch]  # this rank's micro-batches: as many on every rank
-    lengths: list[int]  # of the examples on all ranks
+    examples: list[Example]  # of all ranks
     num_targets: int  # on all ranks
+
+    @property
+    def lengths(self) -> list[int]:
+        return list(map(len, self.examples))
 
 
 @dataclass(frozen=True)
@@ -83,7 +87,7 @@ class Loader:
         ]
         examples = [example for row in rows for example in row]
         batches = list(map(flatten if self.flat else collate, mine))
-        return Step(batches, list(map(len, examples)), sum(example.num_targets for example in examples))
+        return Step(batches, examples, sum(example.num_targets for example in examples))
 
 
 def share_out(lengths: list[int], batch_size: int, ranks: int) -> list[list[int]]:

@@ -19,6 +19,7 @@ from moe_parallel.shards import place
 
 # On a CPU the cores that compute also copy, so a second pass over the experts would hide nothing.
 DEVICES_WITHOUT_OVERLAP: tuple[str, ...] = ("cpu",)
+LOAD = "moe_parallel_load"  # the key under which a compiled layer collects its experts' counts
 
 
 class ShardedExperts(nn.Module):
@@ -47,6 +48,9 @@ class ShardedExperts(nn.Module):
         self.by_width = False  # each rank of the group has a slice of every expert
         self.peers: ProcessGroup | None = None  # the ranks that call with the same tokens, of which each takes a slice
         self.mesh: DeviceMesh | None = None  # that of shard_moe, for adapters that come later
+        self.slots: Tensor | None = None  # where each expert is stored, while they are placed by their load
+        self.load: Tensor | None = None  # how often each has been chosen in training, if anyone counts
+        self.register_state_dict_pre_hook(_require_original_order)
         self.recomputes = False
         self.claimed = False  # by shard_moe or parallelize
         self.adapters: Any = nn.ModuleDict()  # an ExpertLoRA for each adapted projection
@@ -82,6 +86,8 @@ class ShardedExperts(nn.Module):
         return {self, *self.adapters.modules()}
 
     def _weighted_sum(self, x: Tensor, index: Tensor, weight: Tensor) -> Tensor:
+        if self.load is not None and torch.is_grad_enabled():
+            self._count(index.flatten(), self.load)
         if not self.form.has_norm:
             return self._run(x, index, weight)
         # The norm comes between an expert and its routing weight, so each choice travels as a token of its own.
@@ -94,13 +100,21 @@ class ShardedExperts(nn.Module):
                 out = self.apply_norm(self, out, choices[:, 0])
         return (out.unflatten(0, index.shape) * weight[..., None]).sum(1).to(x.dtype)
 
+    def _count(self, chosen: Tensor, load: Tensor) -> None:
+        """A recompute counts again, which changes no share."""
+        if not torch.compiler.is_compiling():
+            load.index_add_(0, chosen, torch.ones_like(chosen, dtype=load.dtype))
+        else:  # a compiled recompute may change nothing outside it
+            counts = torch.zeros_like(load).index_add(0, chosen, torch.ones_like(chosen, dtype=load.dtype))
+            private.OUTPUT_COLLECTOR.get()[LOAD].append(counts)
+
     def _norm_weights(self, dtype: torch.dtype) -> dict[Place, Tensor]:
         places = distributed_parameters(self.post_expert_norm)
         return {(owner, name): own_part(getattr(owner, name)).to(dtype) for owner, name in places}
 
     def _run(self, hidden_states: Tensor, index: Tensor, weight: Tensor) -> Tensor:
         device_type = hidden_states.device.type
-        x = hidden_states
+        x, index = hidden_states, index if self.slots is None else self.slots[index]
         if torch.is_autocast_enabled(device_type):
             x = x.to(torch.get_autocast_dtype(device_type))
         experts = Experts(*(self._projection(name) for name in self.form.projections), self.activation)
@@ -123,6 +137,11 @@ class ShardedExperts(nn.Module):
     def extra_repr(self) -> str:
         ranks = f"{self.group.size() if self.group else 1} ranks" + " by width" * self.by_width
         return f"{self.num_experts} experts on {ranks}, {self.activation}, backend={self.backend}"
+
+
+def _require_original_order(experts: ShardedExperts, *call: Any) -> None:
+    if experts.slots is not None:
+        raise RuntimeError("The experts are placed by their load. Read them within `Balancer.original_order`.")
 
 
 def take_over(model: nn.Module, name: str, backend: str) -> ShardedExperts:

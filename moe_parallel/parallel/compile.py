@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 from moe_parallel import private
 from moe_parallel.experts.lora import ADAPTER
-from moe_parallel.experts.module import prescaled_owners
+from moe_parallel.experts.module import LOAD, prescaled_owners, sharded_experts
 from moe_parallel.local_weights import distributed_parameters, own_part, showing
 from moe_parallel.messages import UsageError, first_line, warn
 from moe_parallel.parallel.graph_pass import GraphPass
@@ -42,6 +42,10 @@ def apply_compile(model: nn.Module, settings: Compilation) -> None:
         wrap_forward(layer, _call_layer, compiler, layer)
 
 
+def is_compiled(model: nn.Module) -> bool:
+    return any(_ATTRIBUTE in module.__dict__ for module in model.modules())
+
+
 def compilations(model: nn.Module) -> int:
     """How often a graph of the model has been compiled so far."""
     return getattr(model.__dict__.get(_ATTRIBUTE), "count", 0)
@@ -60,16 +64,19 @@ class _TraceableParamWrapper(ParamWrapper):
 
 def run_layer(
     layer: nn.Module, contexts: Any, wants_logits: bool, args: Any, kwargs: Any, run: Any = None
-) -> tuple[Any, list[Tensor]]:
-    """Return the layer's output and its router logits. `run` stands in for its `forward`."""
+) -> tuple[Any, list[Tensor], list[Tensor]]:
+    """Return the layer's output, its router logits and its experts' counts. `run` stands in for its `forward`."""
 
-    def forward(*args: Any) -> tuple[Any, list[Tensor]]:
+    def forward(*args: Any) -> tuple[Any, list[Tensor], list[Tensor]]:
         # transformers collects router logits by a side effect, which cannot leave a compiled recompute.
-        found: dict[str, list[Tensor]] = {"router_logits": []}
-        token = private.OUTPUT_COLLECTOR.set(found if wants_logits else None)
+        logits: list[Tensor] = []
+        counts: list[Tensor] = []
+        token = private.OUTPUT_COLLECTOR.set(
+            {"router_logits": logits, LOAD: counts} if wants_logits else {LOAD: counts}
+        )
         out = (type(layer).forward if run is None else run)(layer, *args, **kwargs)
         private.OUTPUT_COLLECTOR.reset(token)
-        return out, found["router_logits"]
+        return out, logits, counts
 
     return checkpoint(forward, *args, use_reentrant=False, context_fn=contexts) if contexts else forward(*args)
 
@@ -107,8 +114,10 @@ class Compiler:
     def __call__(self, module: nn.Module, *inputs: Any) -> Any:
         collector = private.OUTPUT_COLLECTOR.get() or {}
         arguments = module, CONTEXTS.get(self.settings.recompute), "router_logits" in collector, *inputs
-        out, logits = (None if self.failed else self._compiled(*arguments)) or self.function(*arguments)
+        out, logits, counts = (None if self.failed else self._compiled(*arguments)) or self.function(*arguments)
         collector.get("router_logits", []).extend(logits)
+        for experts, count in zip(sharded_experts(module), counts, strict=True) if counts else ():
+            experts.load += count
         return out
 
     def _compiled(self, module: nn.Module, *arguments: Any) -> Any:

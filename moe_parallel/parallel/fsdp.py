@@ -12,7 +12,7 @@ from torch.distributed.tensor import Shard
 from moe_parallel import private
 from moe_parallel.layout import Meshes
 from moe_parallel.parallel import gloo
-from moe_parallel.parallel.layers import find_layers
+from moe_parallel.parallel.layers import find_layers, find_towers
 from moe_parallel.parallel.placement import Splits, replace_parameters, warn_of_whole_replicas
 from moe_parallel.shards import local, place
 
@@ -64,7 +64,8 @@ def apply_fsdp(
 
     # The last layer and the root, which holds the head, are the first that the backward needs.
     units = [shard(layer, reshard=layer is not layers[-1]) for layer in layers]
-    if (embedding := _untied_embedding(model)) is not None:
+    # Around a tower, ranks may look up embeddings a different number of times.
+    if not find_towers(model) and (embedding := _untied_embedding(model)) is not None:
         shard(embedding)
     shard(model, reshard=False)
 

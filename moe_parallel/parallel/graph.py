@@ -134,8 +134,8 @@ def _run_stack(
     regathers: bool,
     hidden: Tensor,
     calls: list[Any],
-) -> tuple[Tensor, list[Tensor]]:
-    logits = []
+) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+    logits, counts = [], []
     for number, (layer, (args, kwargs)) in enumerate(zip(layers, calls, strict=True)):
         with in_layer(number):
             gather = functools.partial(_gather, uses[number])
@@ -145,9 +145,9 @@ def _run_stack(
             elif contexts is None:
                 gather = functools.partial(checkpoint, gather, use_reentrant=False)
             run = functools.partial(_run_with, uses[number], gather)
-            hidden, found = run_layer(layer, contexts, wants_logits, (hidden, *args), kwargs, run)
-        logits += found
-    return hidden, logits
+            hidden, found, counted = run_layer(layer, contexts, wants_logits, (hidden, *args), kwargs, run)
+        logits, counts = logits + found, counts + counted
+    return hidden, logits, counts
 
 
 def _gather(uses: Uses) -> list[Tensor]:

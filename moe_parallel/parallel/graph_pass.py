@@ -1,23 +1,25 @@
 """Our pass over each compiled graph: it has the collectives overlapped, checks their order, and lists them."""
 
 import contextlib
+import itertools
 import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed import ProcessGroup
 from torch.fx import Graph, Node
 from torch.fx.traceback import annotate
 
 from moe_parallel import private
-from moe_parallel.devices import gather
 from moe_parallel.messages import UsageError, notice
 
 _KINDS = ("FSDP", "tensor", "context", "expert")
 _LAYER = "moe_parallel_layer"
+_checks = itertools.count()
 
 
 class Collective(NamedTuple):
@@ -62,11 +64,13 @@ class GraphPass:
     def _check_order(self, found: list[Collective]) -> None:
         """All ranks compile their first two graphs at once. A rank may compile later ones alone."""
         first = self.graphs[(len(self.graphs) - 1) % 2]
-        orders = [[collective[:2] for collective in graph] for graph in (found, first)]
+        orders = [str([collective[:2] for collective in graph]).encode() for graph in (found, first)]
         if found is first:
-            with private.real_tensors():
-                orders = gather(orders[0])
-        if any(order != orders[0] for order in orders):
+            # Through the store: in the middle of a compilation, a collective can deadlock with the compiler's dispatcher.
+            store, check = dist.GroupMember.WORLD.get_group_store(), next(_checks)  # type: ignore[union-attr]
+            store.set(f"collectives {check} {dist.get_rank()}", orders[0])
+            orders = [store.get(f"collectives {check} {rank}") for rank in range(dist.get_world_size())]
+        if len(set(orders)) > 1:
             raise RuntimeError("The ranks' graphs would have their collectives in different orders, and hang.")
 
 

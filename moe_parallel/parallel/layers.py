@@ -7,23 +7,44 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import nn
+from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from moe_parallel import private
+from moe_parallel.checkpoint.wrapped import pretrained_in, unwrap
 from moe_parallel.local_weights import showing
 from moe_parallel.messages import UsageError
 
 
 def find_layers(model: nn.Module) -> list[nn.Module]:
-    """The outermost blocks that transformers itself marks as layers, in order."""
-    classes = private.layer_class_names(model)
+    """The outermost blocks that transformers itself marks as layers, in order, but for those of a vision tower."""
+    classes, towers = private.layer_class_names(model), find_towers(model)
 
     def search(module: nn.Module) -> list[nn.Module]:
+        if module in towers:
+            return []
         if isinstance(module, GradientCheckpointingLayer) or type(module).__name__ in classes:
             return [module]
         return [layer for child in module.children() for layer in search(child)]
 
     return list(dict.fromkeys(layer for child in model.children() for layer in search(child)))
+
+
+def find_towers(model: nn.Module) -> list[nn.Module]:
+    """The outermost modules with weights beside a language model's decoder and head. A batch may not reach them."""
+    language = unwrap(pretrained_in(model))
+    if not isinstance(language, PreTrainedModel) or language.config.is_encoder_decoder:
+        return []
+    if language is unwrap(model) and language.config.get_text_config() is language.config:
+        return []
+    text = {language.get_decoder(), language.get_input_embeddings(), language.get_output_embeddings()}
+
+    def search(module: nn.Module) -> list[nn.Module]:
+        if text.isdisjoint(module.modules()):
+            return [module] if any(True for _ in module.parameters()) else []
+        return [] if module in text else [tower for child in module.children() for tower in search(child)]
+
+    return search(model)
 
 
 def wrap_forward(module: nn.Module, function: Callable[..., Any], *settings: Any) -> None:
@@ -53,7 +74,7 @@ class Stack(NamedTuple):
         layers = find_layers(model)
         for decoder in model.modules():
             for name, child in decoder.named_children():
-                if layers and isinstance(child, nn.ModuleList) and list(child) == layers:
+                if layers and not find_towers(model) and isinstance(child, nn.ModuleList) and list(child) == layers:
                     return cls(decoder, name)
         raise UsageError(f"{flag} needs a text model with one stack of layers, and this is none. Leave it out.")
 

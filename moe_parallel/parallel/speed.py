@@ -1,6 +1,7 @@
 """Spending the memory that is left on speed: the recompute mode, and whether FSDP2 lets go of what it has gathered."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -32,6 +33,7 @@ class Speed:
     fsdp_mode: str = "hooks"
     overlap: bool = False
     inspect: bool = False
+    compiler: str | None = None  # a backend of torch.compile other than inductor
 
     def __post_init__(self) -> None:
         require_mode(self.recompute)
@@ -81,6 +83,7 @@ def apply_speed(
         graph_pass = GraphPass(speed.overlap, speed.inspect, graph is not None) if graph or speed.inspect else None
         alone = graph is None and layout.tensor * layout.context == 1
         settings = Compilation("selective" if choice.recompute == "auto" else choice.recompute, graph_pass, alone)
+        settings = dataclasses.replace(settings, backend=speed.compiler or settings.backend)
         if graph:
             apply_graph(model, base, graph, settings, regathers=not choice.stays_gathered)
         else:

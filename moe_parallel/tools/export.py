@@ -13,45 +13,48 @@ from torch import Tensor
 
 from moe_parallel.adapters.prepare import add_adapters
 from moe_parallel.checkpoint.adapter import load_adapter, open_adapter, read_adapter_config
-from moe_parallel.checkpoint.build import build_empty, materialize, retype
+from moe_parallel.checkpoint.build import materialize, retype
 from moe_parallel.checkpoint.export import MAX_SHARD_BYTES, save_pretrained, write_model
 from moe_parallel.checkpoint.folder import Stored
 from moe_parallel.checkpoint.load import LoadPlan, plan_load, read_box
 from moe_parallel.checkpoint.merge import merged_tensors, with_deltas
 from moe_parallel.checkpoint.origin import remember
-from moe_parallel.checkpoint.source import Checkpoint, read_config, read_generation_config, read_tokenizer
+from moe_parallel.checkpoint.source import Checkpoint, read_tokenizer
 from moe_parallel.checkpoint.state import WEIGHTS, misfits
 from moe_parallel.checkpoint.wrapped import saved_copies
 from moe_parallel.checkpoint.writer import check_output_dir
 from moe_parallel.messages import UsageError, notice, some
 from moe_parallel.shards import Box
+from moe_parallel.stages import build_model
 
 _CPU = torch.device("cpu")
 
 
-def export_merged(adapter_name: str, base: str | None, folder: Path, overwrite: bool) -> None:
+def export_merged(adapter_name: str, base: str | None, folder: Path, overwrite: bool, trust: bool = False) -> None:
     """The merged model has its base's dtype."""
     adapter = open_adapter(adapter_name)
     base = base or adapter.base_model()
     check_output_dir(folder, overwrite, [adapter_name, base])
-    model = _build(base)
+    model = build_model(base, None, trust_remote_code=trust)
 
     def adapt() -> Any:
         adapted = add_adapters(model, adapter.config, as_stock=True)
         load_adapter(adapted, adapter, _CPU)
         return adapted
 
-    _write(model, plan_load(model, Checkpoint(base)), folder, read_tokenizer(adapter_name), adapt=adapt)
+    _write(model, plan_load(model, Checkpoint(base)), folder, read_tokenizer(adapter_name, trust), adapt=adapt)
 
 
-def export_checkpoint(path: Path, base: str | None, folder: Path, overwrite: bool, merge_lora: bool) -> None:
+def export_checkpoint(
+    path: Path, base: str | None, folder: Path, overwrite: bool, merge_lora: bool, trust: bool = False
+) -> None:
     stored = Stored(path)
     run = str(stored.path / "run")
     source = base or stored.state["source"]
     check_output_dir(folder, overwrite, [str(path), source or str(path)])
     if not Path(run, "config.json").exists():
         raise UsageError(f"{path} is not of a transformers model. Open it with load_checkpoint.")
-    model, tokenizer = _build(run), read_tokenizer(run)
+    model, tokenizer = build_model(run, None, trust_remote_code=trust), read_tokenizer(run, trust)
     model.name_or_path = model.config.name_or_path = source
     if not Path(run, CONFIG_NAME).exists():
         if merge_lora:
@@ -75,13 +78,6 @@ def export_checkpoint(path: Path, base: str | None, folder: Path, overwrite: boo
         _write(model, _plan_base(model, stored, source, named=True), folder, tokenizer, adapt=adapt)
     else:
         save_pretrained(adapt(), folder, tokenizer=tokenizer)
-
-
-def _build(name: str) -> Any:
-    config = read_config(name)
-    model = build_empty(config, config.dtype or torch.float32)
-    read_generation_config(model, name)
-    return model
 
 
 def _plan_base(model: Any, stored: Stored, source: str | None, named: bool) -> LoadPlan | None:

@@ -45,7 +45,7 @@ def read_data(options: Options, name: str, now: datetime, device: torch.device |
     if options.is_demonstration:
         notice("This run is a demonstration on the bundled sample. Give --data_path to train on your own data.")
     with together():
-        vocab_size = getattr(read_config(name).get_text_config(), "vocab_size", 0)
+        vocab_size = getattr(read_config(name, options.trust_remote_code).get_text_config(), "vocab_size", 0)
         tokenizer = _read_tokenizer(options, name)
         settings = options.response_template, options.train_on_prompt, options.columns, options.skip_bad_rows
         encoder = Encoder(tokenizer, vocab_size, now, *settings)
@@ -126,8 +126,9 @@ def _whole_rows(examples: Examples, capacity: int | None) -> Rows:
 
 
 def _read_tokenizer(options: Options, name: str) -> Any:
-    tokenizer = read_tokenizer(options.adapter_name_or_path) if options.adapter_name_or_path else None
-    tokenizer = read_tokenizer(name) if tokenizer is None else tokenizer
+    trust = options.trust_remote_code
+    tokenizer = read_tokenizer(options.adapter_name_or_path, trust) if options.adapter_name_or_path else None
+    tokenizer = read_tokenizer(name, trust) if tokenizer is None else tokenizer
     if tokenizer is None and (options.chat_template or options.eos_token):
         raise UsageError(f"{name} has no tokenizer for --chat_template or --eos_token. Add one to its folder.")
     if options.chat_template:

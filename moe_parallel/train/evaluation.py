@@ -1,6 +1,8 @@
 """The loss on held-out rows."""
 
+import contextlib
 import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,17 +13,25 @@ from moe_parallel.parallel.fsdp import reshard
 from moe_parallel.train.loss import causal_lm_loss, model_inputs
 
 
-@torch.no_grad()
 def evaluate(model: Any, loader: Loader, device: torch.device) -> float:
-    """The mean cross-entropy over every target token. It leaves the training's random numbers as they were."""
+    """The mean cross-entropy over every target token."""
     total, targets = torch.zeros((), dtype=torch.float64, device=device), 0
-    model.eval()
-    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+    with evaluating(model, device):
         for step in prefetched(itertools.islice(loader, loader.steps_per_epoch), device):
             targets += step.num_targets
             for batch in step.batches:
                 total += causal_lm_loss(model, model_inputs(batch))[0]
-    model.train()
-    reshard(model)
     dist.all_reduce(total)
     return float(total) / targets
+
+
+@contextlib.contextmanager
+def evaluating(model: Any, device: torch.device) -> Iterator[None]:
+    """It leaves the model's modes and the training's random numbers as they were."""
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    with torch.no_grad(), torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+        yield
+    for module, training in modes.items():
+        module.training = training
+    reshard(model)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from moe_parallel.checkpoint.build import layer_configs
 from moe_parallel.experts.find import count_experts, find_experts
 
 # Dense 16-bit TFLOP/s from the makers' data sheets. The first name that the card's contains counts.
@@ -26,7 +27,7 @@ class FlopCounter:
 
     @classmethod
     def of(cls, model: Any) -> "FlopCounter":
-        config = model.config.get_text_config()
+        config = layer_configs(model.config)[-1]
         experts = find_experts(model)
         routed = {p for module in experts.values() for p in module.parameters()}
         head, embedding = (

@@ -14,6 +14,7 @@ from moe_parallel.checkpoint.wrapped import unwrap
 from moe_parallel.data.loader import Loader, Step, prefetched
 from moe_parallel.messages import notice
 from moe_parallel.parallel.compile import compilations
+from moe_parallel.train.balance import Balancer
 from moe_parallel.train.evaluation import evaluate
 from moe_parallel.train.launch import Stopped
 from moe_parallel.train.meters import Meters
@@ -36,6 +37,7 @@ class Training:
     steps: int  # in all
     progress: Progress
     stability: Stability
+    balancer: Balancer
     device: torch.device
 
     def run(
@@ -58,19 +60,22 @@ class Training:
                     values["eval_loss"] = evaluate(self.model, self.held_out, self.device)
             if self._due(options.logging_steps, or_last=True) or "eval_loss" in values:
                 epoch = self.loader.steps_before(progress.epoch, progress.row) / self.loader.steps_per_epoch
-                reports.log({"step": progress.step, "epoch": epoch, **values, **meters.read()})
+                reports.log({"step": progress.step, "epoch": epoch, **values, **meters.read(self.balancer.owners)})
+                reports.log_load(meters.load, force=self._due(options.save_steps, or_last=True))
             self.stability.record(progress.step, math.isfinite(values["grad_norm"]))
 
             stop, writing = self._most_of_any_rank(stop_request(), saver.busy)
             with meters.paused():
                 if stop or self._due(options.save_steps):
-                    saver.save(progress.step)
+                    with self.balancer.original_order():
+                        saver.save(progress.step)
                 elif not writing:
                     saver.finish()
             if stop:
                 saver.finish()
                 raise Stopped(stop, f"Go on with --output_dir {saver.folder} --resume_from_checkpoint True.")
         saver.finish()
+        self.balancer.restore()
 
     def _take(self, step: Step) -> dict[str, Any]:
         settings = self.options.router_aux_loss_coef, self.options.max_grad_norm, self.stability.scale

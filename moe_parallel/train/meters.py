@@ -16,6 +16,7 @@ from torch.profiler import record_function
 from moe_parallel.data.loader import Step
 from moe_parallel.experts.exchange import CLOCK
 from moe_parallel.train.flops import FlopCounter
+from moe_parallel.train.load import ExpertLoad
 
 WINDOW = 20
 
@@ -31,8 +32,8 @@ class _Reading(NamedTuple):
 class Meters:
     """All ranks call every method. A run's first step, and any that compiles, count only until a warm one has run."""
 
-    def __init__(self, flops: FlopCounter, peak: float, device: torch.device) -> None:
-        self.flops, self.peak, self.device = flops, peak, device
+    def __init__(self, flops: FlopCounter, peak: float, load: ExpertLoad, device: torch.device) -> None:
+        self.flops, self.peak, self.load, self.device = flops, peak, load, device
         self.window: deque[_Reading] = deque(maxlen=WINDOW)
         self.warm = False
         self.steps = self.tokens = self.warm_tokens = self.compilations = self.peak_memory = 0
@@ -79,13 +80,14 @@ class Meters:
         self.started += seconds
         self.step_started += seconds
 
-    def read(self) -> dict[str, float]:
+    def read(self, owners: list[list[int]] | None = None) -> dict[str, float]:
         """The memory is the fullest rank's, and the shares are those of the rank that waits the longest."""
         total = _Reading(*map(sum, zip(*self.window, strict=True)))
         mine = [*memory_used(self.device), total.exchange_seconds / total.seconds, total.data_seconds / total.seconds]
         most = torch.tensor(mine, dtype=torch.float64, device=self.device)
         dist.all_reduce(most, dist.ReduceOp.MAX)
-        used_now, used_peak, exchange, data = most.tolist()
+        readings = torch.cat([most, self.load.take()]).cpu()
+        used_now, used_peak, exchange, data = readings[:4].tolist()
         self.peak_memory = int(used_peak)
         return {
             "tokens_per_second": total.tokens / total.seconds,
@@ -94,6 +96,7 @@ class Meters:
             "data_wait_share": data,
             "gpu_mem_used_now": int(used_now),
             "gpu_mem_used_peak": self.peak_memory,
+            **(self.load.read(readings[4:], owners) if self.load.layers else {}),
         }
 
     @property

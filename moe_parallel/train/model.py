@@ -12,6 +12,7 @@ from moe_parallel.checkpoint.adapter import Adapter, open_adapter
 from moe_parallel.devices import default_compute_dtype, has_instructions
 from moe_parallel.experts.structure import find_routers
 from moe_parallel.messages import UsageError, notice
+from moe_parallel.parallel.layers import find_towers
 from moe_parallel.parallel.memory import require_memory
 from moe_parallel.parallel.speed import Speed
 from moe_parallel.stages import Prepared, build_model, shard_unloaded
@@ -38,7 +39,7 @@ def prepare_model(
     if options.mixed_precision == "bf16" or (mixes and dtype == torch.float32):
         compute_dtype = torch.bfloat16
 
-    model = build_model(name, dtype, options.attn_implementation, options.num_layers)
+    model = build_model(name, dtype, options.attn_implementation, options.num_layers, options.trust_remote_code)
     routers = find_routers(model)
     for flag in ("router_aux_loss_coef", "freeze_router"):
         if getattr(options, flag) and not routers:
@@ -48,11 +49,15 @@ def prepare_model(
         model = _adapt(model, options, adapter)
     for router in find_routers(model).values() if options.freeze_router else ():
         router.requires_grad_(False)
+    for tower in find_towers(model):  # the rows are text
+        tower.requires_grad_(False)
 
     wish = options.preferred_backend if options.experts_backend == "auto" else None
     backend = wish or options.experts_backend
     layout, speed = layout_of(options), speed_of(options, max_tokens)
     prepared = shard_unloaded(model, name, layout, device, compute_dtype, backend, speed, strict_backend=not wish)
+    if options.balance_experts and prepared.layout.expert == 1:
+        raise UsageError("--balance_experts moves experts between ranks, and the expert degree is 1. Leave it out.")
     remedies = {
         "--load_model_dtype bfloat16": dtype != torch.bfloat16,
         "--use_lora all": not options.trains_adapters,

@@ -45,6 +45,16 @@ def parameter_groups(
     ]
 
 
+def by_mesh(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Split a stock optimizer's groups, since its `foreach` and `fused` updates take tensors of one mesh."""
+    parts: dict[Any, dict[str, Any]] = {}
+    for number, group in enumerate(groups):
+        for parameter in group["params"]:
+            mesh = getattr(parameter, "device_mesh", None)
+            parts.setdefault((number, mesh), {**group, "params": []})["params"].append(parameter)
+    return list(parts.values())
+
+
 def _matches(pattern: str, name: str) -> bool:
     with contextlib.suppress(re.error):
         if re.search(pattern, name):

@@ -30,6 +30,7 @@ class Options:
         "and keeps the weights that train in float32.",
     )
     attn_implementation: str | None = flag(None, "transformers' name. By default sdpa, or what the model needs.")
+    trust_remote_code: bool = flag(False, "Run the code that the model brings. Its experts then need expert_degree 1.")
     truncate_model_for_debug: bool | int = flag(False, "True keeps the first 2 layers, and N the first N.", least=0)
 
     data_path: tuple[str, ...] | None = flag(
@@ -77,6 +78,7 @@ class Options:
         "hooks", "hooks is FSDP2. graph compiles all layers as one graph, with FSDP's collectives in it."
     )
     enable_overlap: bool = flag(False, "In graph mode, have the compiler bucket the collectives and move their waits.")
+    balance_experts: bool = flag(False, "Place the experts on ranks by their load in the first batches.")
     ddp_timeout: float = flag(1800, "Once training has begun, how many seconds a rank waits for the others.", above=0)
 
     experts_backend: Literal["auto", "grouped_mm", "triton", "scattermoe", "megablocks"] = flag(
@@ -156,7 +158,7 @@ class Options:
     profile: bool = flag(False, "Write a profiler trace of a few warm steps to the output folder.")
     inspect_graph: bool = flag(False, "Print the collectives of each compiled graph.")
     results_csv: str | None = flag(None, "Append the run's speed and memory to this table.")
-    label: str | None = flag(None, "The run's name in results_csv and wandb. By default the output folder's.")
+    label: str | None = flag(None, "The run's name in reports, results_csv and wandb. By default the output folder's.")
 
     def __post_init__(self) -> None:
         if unknown := self.trackers - {"tensorboard", "wandb"}:
@@ -165,6 +167,8 @@ class Options:
             raise UsageError(
                 "--resume_from_checkpoint True looks in --output_dir. Give that, or a checkpoint's folder."
             )
+        if self.balance_experts and self.use_tp_sharding:
+            raise UsageError("Under --use_tp_sharding the load is even already. Leave --balance_experts out.")
         if self.eval_data_path and self.eval_fraction:
             raise UsageError("--eval_data_path conflicts with --eval_fraction. Give one of them.")
         if self.eval_steps and not (self.eval_data_path or self.eval_fraction):

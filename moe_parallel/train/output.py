@@ -5,15 +5,20 @@ import errno
 import fcntl
 import re
 import shutil
+import time
 from collections.abc import Iterator
 from pathlib import Path
+
+import torch.distributed as dist
 
 from moe_parallel.checkpoint.folder import remove
 from moe_parallel.checkpoint.writer import LOCK, PARTIAL, check_output_dir
 from moe_parallel.messages import UsageError, notice
+from moe_parallel.train.launch import refusing_together
 from moe_parallel.train.options import Options
 
-METRICS = "metrics.jsonl"
+SHARING_SECONDS = 65
+METRICS, LOAD, RUN = "metrics.jsonl", "expert_load.json", "run.json"
 
 
 class OutputFolder:
@@ -46,7 +51,7 @@ class OutputFolder:
         if self._holds(resumed):
             return
         if self.options.resume_from_checkpoint is True:
-            ours = {LOCK, METRICS, "logs", "profile"}
+            ours = {LOCK, METRICS, LOAD, f".{LOAD}", RUN, "logs", "profile"}
             if checkpoints(self.path) or all(f.name in ours or f.name.startswith(PARTIAL) for f in self.path.iterdir()):
                 return
         check_output_dir(self.path, False, [])
@@ -113,3 +118,13 @@ def checkpoints(folder: Path) -> list[Path]:
 
 def _step(checkpoint: Path) -> int:
     return int(checkpoint.name.removeprefix("checkpoint-"))
+
+
+def require_shared(path: Path) -> None:
+    """Refuse now, and not at the first checkpoint. A network file system may take a moment to show a new file."""
+    with refusing_together():
+        deadline = time.monotonic() + SHARING_SECONDS
+        while not path.exists():
+            if time.monotonic() > deadline:
+                raise UsageError(f"Rank {dist.get_rank()} cannot see {path.parent}. Put --output_dir on a shared disk.")
+            time.sleep(0.5)

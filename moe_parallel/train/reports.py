@@ -10,6 +10,7 @@ import math
 import os
 import re
 import sys
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -20,11 +21,13 @@ from tqdm import tqdm
 
 from moe_parallel.data.loader import Loader
 from moe_parallel.messages import UsageError, first_line, notice
+from moe_parallel.train.load import ExpertLoad
 from moe_parallel.train.options import Options
-from moe_parallel.train.output import METRICS
+from moe_parallel.train.output import LOAD, METRICS, RUN
 
 COLUMNS = "label,world_size,per_gpu_batch,grad_accum,effective_batch,tokens_per_sec,peak_mem_gb,activation_ckpt"
 PROFILED_STEPS = 3
+_SECONDS_BETWEEN_LOADS = 30
 
 
 def check_reports(options: Options) -> None:
@@ -51,8 +54,10 @@ class Reports:
         self.options, self.path, self.writes = options, folder / METRICS, dist.get_rank() == 0
         self.label = options.label or folder.absolute().name
         self.bar: Any = None
+        self.load_due = 0.0
         if self.writes:
             _write(self.path, history.read_text() if history else "", "w")
+            _write(folder / RUN, json.dumps({"label": self.label, "options": dataclasses.asdict(options)}), "w")
         self.trackers = _start_trackers(options, folder, self.label, device) if options.trackers else []
 
     @contextlib.contextmanager
@@ -71,6 +76,13 @@ class Reports:
         self._print(values)
         for tracker in self.trackers:
             tracker.log({name: value for name, value in values.items() if name != "step"}, step=values["step"])
+
+    def log_load(self, load: ExpertLoad, force: bool) -> None:
+        """For the report's heat map. It is rewritten now and then, and not in every step."""
+        if self.writes and load.layers and (force or time.monotonic() > self.load_due):
+            _write(partial := self.path.with_name(f".{LOAD}"), json.dumps(load.shares()), "w")
+            partial.replace(self.path.with_name(LOAD))
+            self.load_due = time.monotonic() + _SECONDS_BETWEEN_LOADS
 
     def finish(self, summary: dict[str, float], speed: float, memory: int, loader: Loader, recompute: str) -> None:
         self._print(summary)

@@ -2,9 +2,9 @@
 
 import atexit
 import gc
+import itertools
 import math
 import os
-import time
 from dataclasses import asdict
 from datetime import datetime
 from pathlib import Path
@@ -27,22 +27,22 @@ from moe_parallel.messages import UsageError, notice
 from moe_parallel.parallel.memory import GIB
 from moe_parallel.parallel.packed import packing_obstacle
 from moe_parallel.stages import Prepared, fill
+from moe_parallel.train.balance import Balancer
 from moe_parallel.train.data import make_loaders, most_tokens, read_data
 from moe_parallel.train.flops import FlopCounter, peak_flops
 from moe_parallel.train.launch import LESS_MEMORY, refusing_together, set_timeout
+from moe_parallel.train.load import ExpertLoad
 from moe_parallel.train.loop import Training
 from moe_parallel.train.meters import Meters
 from moe_parallel.train.model import name_model, prepare_model, speed_of
 from moe_parallel.train.optimizer import AdamW, parameter_groups
 from moe_parallel.train.options import Options
-from moe_parallel.train.output import METRICS, OutputFolder, checkpoints
+from moe_parallel.train.output import METRICS, OutputFolder, checkpoints, require_shared
 from moe_parallel.train.reports import Reports, check_reports, profiling
 from moe_parallel.train.restarts import launch_name
 from moe_parallel.train.resume import Resume, check_same_run, find_checkpoint, identity
 from moe_parallel.train.saving import Saver, stop_requests
 from moe_parallel.train.stability import Stability
-
-SHARING_SECONDS = 65
 
 
 def run(options: Options, device: torch.device) -> None:
@@ -104,18 +104,22 @@ def _train(
     with refusing_together():
         if held:
             held.start(resume.stored.path if resume.stored else None, progress.step, resume.damaged)
+    balancer = _balance(options, model, optimizer, loader, resume)
+    placement = {"ranks": balancer.ranks, "owners": balancer.owners}
     set_timeout(model, options.ddp_timeout)
 
     def describe() -> dict[str, Any]:
         parts = {"progress": asdict(progress), "stability": asdict(stability), "options": asdict(options)}
         order = loader.fingerprint(progress.epoch, progress.row)
-        return {"started": now.isoformat(), "identity": this_run, "order": order, **parts}
+        return {"started": now.isoformat(), "identity": this_run, "order": order, "placement": placement, **parts}
 
     history = resume.stored.path / "run" / METRICS if resume.stored else None
     with refusing_together():
         reports = Reports(options, folder, history, device)
-    meters = Meters(FlopCounter.of(model), peak_flops(device, prepared.compute_dtype), device)
-    training = Training(options, model, optimizer, loader, held_out, steps, progress, stability, device)
+    meters = Meters(
+        FlopCounter.of(model), peak_flops(device, prepared.compute_dtype), ExpertLoad(model, device), device
+    )
+    training = Training(options, model, optimizer, loader, held_out, steps, progress, stability, balancer, device)
     # What has been loaded lives on, and each full collection would pause to visit it.
     gc.freeze()
     atexit.register(gc.unfreeze)
@@ -140,6 +144,21 @@ def _train(
             _export(options, model, data.tokenizer, folder)
 
 
+def _balance(options: Options, model: Any, optimizer: AdamW, loader: Loader, resume: Resume) -> Balancer:
+    """A resumed run keeps its placement if it can, and then goes on bit for bit."""
+    balancer, before = Balancer(model, optimizer), resume.saved.get("placement", {})
+    sizes = [len(owners) for owners in before.get("owners") or ()]
+    if (
+        options.balance_experts
+        and before.get("ranks") == balancer.ranks
+        and sizes == [e.num_experts for e in balancer.layers]
+    ):
+        balancer.place(before["owners"])
+    elif options.balance_experts:
+        balancer.measure(itertools.islice(loader, loader.steps_per_epoch))
+    return balancer
+
+
 def _export(options: Options, model: Any, tokenizer: Any, folder: Path) -> None:
     # Not beside the merged model, where transformers would apply the adapter a second time.
     if options.merge_lora:
@@ -161,21 +180,11 @@ def _find_resume(options: Options, folder: Path, held: OutputFolder | None) -> R
     newest = held is not None and (held.restarted or options.resume_from_checkpoint is True)
     newest, candidates = gather((newest, checkpoints(folder) if newest else []))[0]
     if options.save_steps:
-        _require_shared(folder)
+        require_shared(folder / LOCK)
     resume = find_checkpoint(candidates, options.named_checkpoint)
     if newest and not resume.stored:
         notice(f"{folder} has no checkpoint yet, so the run starts from the beginning.")
     return resume
-
-
-def _require_shared(folder: Path) -> None:
-    """Refuse now, and not at the first checkpoint. A network file system may take a moment to show a new file."""
-    with refusing_together():
-        deadline = time.monotonic() + SHARING_SECONDS
-        while not (folder / LOCK).exists():
-            if time.monotonic() > deadline:
-                raise UsageError(f"Rank {dist.get_rank()} cannot see {folder}. Put --output_dir on a shared disk.")
-            time.sleep(0.5)
 
 
 def _stop_at(model: Any, token: int) -> None:

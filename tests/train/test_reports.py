@@ -11,17 +11,20 @@ from moe_parallel.data.loader import Loader, Step
 from moe_parallel.experts import dispatch
 from moe_parallel.train import meters, reports
 from moe_parallel.train.flops import FlopCounter
+from moe_parallel.train.load import ExpertLoad
 from tests.ranks import on_ranks
 from tests.train.test_run import job, write_rows
+
+CPU = torch.device("cpu")
 
 
 def read_meters():
     now = [0.0]
     meters.time = type("Clock", (), {"perf_counter": lambda: now[0]})
-    meter, seen = meters.Meters(FlopCounter(3, 0, 0), 60, torch.device("cpu")), []
+    meter, seen = meters.Meters(FlopCounter(3, 0, 0), 60, ExpertLoad(torch.nn.Module(), CPU), CPU), []
     for seconds, compilations in [(100, 1), (1, 1), (50, 2), (3, 2), *[(5, 2)] * meters.WINDOW]:
         now[0] += seconds
-        meter.count(Step([], [4, 6], 5), compilations)
+        meter.count(Step([], [range(4), range(6)], 5), compilations)
         with meter.paused():
             now[0] += 1000
         seen.append(meter.read())

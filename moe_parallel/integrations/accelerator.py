@@ -1,0 +1,116 @@
+"""An `Accelerator` around a model that is sharded already."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch.distributed as dist
+from accelerate.data_loader import DataLoaderDispatcher
+from accelerate.utils import TorchDynamoPlugin, recursively_apply
+from torch import Tensor, nn
+
+from moe_parallel.checkpoint.origin import origin_of
+from moe_parallel.checkpoint.wrapped import pretrained_in, unwrap
+from moe_parallel.experts.module import sharded_experts
+from moe_parallel.integrations.settings import LOADED_ON_RANK_ZERO, Wishes, take_settings
+from moe_parallel.layout import Layout, meshes_of
+from moe_parallel.messages import UsageError
+from moe_parallel.parallel.compile import Compilation, apply_compile, is_compiled
+from moe_parallel.parallel.grad_norm import clip_grad_norm_
+from moe_parallel.parallel.recompute import apply_recompute
+
+
+def prepare_model(accelerator: Any, model: nn.Module) -> Any:
+    """Prepare a model from `shard_moe`, `load_model` or `parallelize`, before the loader, optimizer and scheduler.
+
+    The model gets the accelerator's mixed precision and no wrapper. This one accelerator learns the model's layout.
+    """
+    if not is_sharded(model):
+        raise UsageError("The model is not sharded. Call shard_moe, load_model or parallelize first.")
+    honour(take_settings(accelerator, model), model)
+    adapt(accelerator, model)
+    return accelerator.prepare_model(model)
+
+
+def is_sharded(model: nn.Module) -> bool:
+    return meshes_of(model) is not None or any(experts.claimed for experts in sharded_experts(model))
+
+
+def honour(wishes: Wishes, model: nn.Module) -> None:
+    """For a model that the user has sharded. One from `load_model` or `parallelize` has its own recompute mode."""
+    base = unwrap(pretrained_in(model))
+    if wishes.loads_on_rank_zero and origin_of(base) is None:
+        raise UsageError(LOADED_ON_RANK_ZERO)
+    if meshes_of(model):
+        if wishes.compiler and not is_compiled(model):
+            raise UsageError("This model was sharded to run eagerly. Pass torch_compile=True to load_model too.")
+    elif wishes.compiler and not is_compiled(model):
+        apply_compile(base, Compilation("full" if wishes.recompute else "none", backend=wishes.compiler))
+    elif wishes.recompute:
+        apply_recompute(base, "full")
+    wishes.apply_to(model)
+
+
+def adapt(accelerator: Any, model: nn.Module) -> None:
+    accelerator.layout = meshes.layout if (meshes := meshes_of(model)) else Layout()
+    if not isinstance(accelerator, _Sharded):
+        accelerator.__class__ = type(type(accelerator).__name__, (_Sharded, type(accelerator)), {})
+
+
+class _Sharded:
+    """What an `Accelerator` has to do differently. The ranks that share a batch count as one process."""
+
+    layout: Layout
+    state: Any
+
+    @property
+    def process_index(self) -> int:
+        return self.layout.batch_share(dist.get_rank(), dist.get_world_size())[0]
+
+    @property
+    def num_processes(self) -> int:
+        return self.layout.batch_share(dist.get_rank(), dist.get_world_size())[1]
+
+    def gather(self, tensor: Any) -> Any:
+        def once(whole: Tensor) -> Tensor:
+            return whole.unflatten(0, (self.num_processes, self._sharing, -1))[:, 0].flatten(0, 1)
+
+        gathered = super().gather(tensor)  # type: ignore[misc]
+        return gathered if self._sharing == 1 else recursively_apply(once, gathered)
+
+    def prepare_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if not is_sharded(model):
+            return super().prepare_model(model, *args, **kwargs)  # type: ignore[misc]
+        # Evaluation mode only leaves out the wrapper. And the root must not be compiled over FSDP2's hooks.
+        compiler, self.state.dynamo_plugin = self.state.dynamo_plugin, TorchDynamoPlugin(backend="no")
+        try:
+            return super().prepare_model(model, device_placement=False, evaluation_mode=True)  # type: ignore[misc]
+        finally:
+            self.state.dynamo_plugin = compiler
+
+    def prepare_data_loader(self, *args: Any, **kwargs: Any) -> Any:
+        loader = super().prepare_data_loader(*args, **kwargs)  # type: ignore[misc]
+        if self._sharing > 1 and isinstance(loader, DataLoaderDispatcher):
+            raise UsageError("Dispatched batches differ within a tensor or context group. Set dispatch_batches=False.")
+        return loader
+
+    def prepare_scheduler(self: Any, scheduler: Any) -> Any:
+        if self._sharing > 1 and self.step_scheduler_with_optimizer and not self.split_batches:
+            raise UsageError(
+                "accelerate would step this scheduler once for every rank, and ranks share their batches. "
+                "Pass step_scheduler_with_optimizer=False, and step it when accelerator.sync_gradients is set."
+            )
+        return super().prepare_scheduler(scheduler)  # type: ignore[misc]
+
+    def clip_grad_norm_(self, parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2) -> Tensor:
+        return clip_grad_norm_(parameters, max_norm, norm_type)
+
+    def save_state(self, *args: Any, **kwargs: Any) -> None:
+        raise UsageError(
+            "accelerate would keep one rank's experts. Use save_checkpoint, load_checkpoint or save_pretrained."
+        )
+
+    load_state = save_model = save_state
+
+    @property
+    def _sharing(self) -> int:
+        return self.layout.tensor * self.layout.context

@@ -1,0 +1,78 @@
+"""How a trainer saves and resumes a sharded model.
+
+Beside what any Trainer checkpoint has, and the model as plain transformers or PEFT loads it, a folder `sharded` holds a
+checkpoint of ours, with the optimizer and the schedule, which resumes at any layout.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from accelerate.optimizer import AcceleratedOptimizer
+from transformers.trainer import TRAINER_STATE_NAME, TRAINING_ARGS_NAME
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
+
+from moe_parallel.checkpoint.export import save_pretrained
+from moe_parallel.checkpoint.state import load_checkpoint, save_checkpoint
+from moe_parallel.devices import gather
+from moe_parallel.messages import UsageError
+
+SHARDED = "sharded"
+
+
+class Checkpoints:
+    """Overrides of `transformers.Trainer`. tests/integrations fails if it loses one of these private methods."""
+
+    args: Any
+    model: Any
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if resume_from_checkpoint is True:
+            # The trainer's state is written last, so a folder without it was cut short.
+            states = Path(self.args.output_dir).glob(f"{PREFIX_CHECKPOINT_DIR}-*/{TRAINER_STATE_NAME}")
+            steps = {int(step): str(s.parent) for s in states if (step := s.parent.name.partition("-")[2]).isdigit()}
+            resume_from_checkpoint = gather(steps[max(steps)] if steps else True)[0]
+        return super().train(resume_from_checkpoint, *args, **kwargs)  # type: ignore[misc]
+
+    def save_model(self: Any, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """All ranks call it."""
+        folder = Path(output_dir or self.args.output_dir)
+        save_pretrained(self.model, folder, tokenizer=self.processing_class)
+        if self.args.should_save:
+            torch.save(self.args, folder / TRAINING_ARGS_NAME)
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        super()._save_checkpoint(*args, **kwargs)  # type: ignore[misc]
+        dist.barrier()
+
+    def _save_optimizer_and_scheduler(self: Any, output_dir: str) -> None:
+        extra = {"global_batch": self.get_total_train_batch_size(self.args)}
+        save_checkpoint(self.model, Path(output_dir, SHARDED), **self._stepped(), extra=extra)
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        """The weights come later, with the optimizer."""
+        if not Path(resume_from_checkpoint, SHARDED).exists():
+            raise UsageError(
+                f"{resume_from_checkpoint} was saved with save_only_model or by another trainer, so it cannot be "
+                "resumed. Start a new run from its model."
+            )
+
+    def _load_optimizer_and_scheduler(self: Any, checkpoint: str) -> None:
+        before = load_checkpoint(self.model, Path(checkpoint, SHARDED), **self._stepped())["global_batch"]
+        if before != (now := self.get_total_train_batch_size(self.args)) and not self.args.ignore_data_skip:
+            raise UsageError(
+                f"The global batch was {before} and is {now}, so the run would go on at the wrong rows. Change the "
+                "batch size or the accumulation to match, or set ignore_data_skip."
+            )
+
+    def _load_best_model(self: Any) -> None:
+        load_checkpoint(self.model, Path(self.state.best_model_checkpoint, SHARDED))
+
+    def _stepped(self: Any) -> dict[str, Any]:
+        optimizer = self.optimizer
+        while isinstance(optimizer, AcceleratedOptimizer):
+            optimizer = optimizer.optimizer
+        return {"optimizer": optimizer, "scheduler": self.lr_scheduler}

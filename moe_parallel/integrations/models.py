@@ -1,0 +1,83 @@
+"""From what a trainer is given as its model to a sharded one."""
+
+import copy
+import dataclasses
+from typing import Any
+
+import torch
+from peft.tuners.tuners_utils import BaseTunerLayer
+
+from moe_parallel.adapters.prepare import add_adapters
+from moe_parallel.checkpoint.wrapped import pretrained_in, unwrap
+from moe_parallel.devices import has_instructions, join_process_group
+from moe_parallel.integrations.accelerator import honour, is_sharded
+from moe_parallel.integrations.settings import LOADED_ON_RANK_ZERO, Wishes
+from moe_parallel.layout import Layout
+from moe_parallel.messages import UsageError, some
+from moe_parallel.parallel.fsdp import reshard
+from moe_parallel.parallel.speed import Speed
+from moe_parallel.stages import build_model, fill, prepare_meta_weights, require_unsharded, shard_unloaded
+
+# The second is the name in older releases of transformers.
+_SWITCHES = [f"{name}_checkpointing_{to}" for name in ("activation", "gradient") for to in ("enable", "disable")]
+
+
+def build_named(name: str, args: Any) -> Any:
+    """With no weights yet, so that no rank ever holds all of them."""
+    options = dict(getattr(args, "model_init_kwargs", None) or {})
+    dtype = options.pop("dtype", "float32")
+    dtype = None if dtype == "auto" else getattr(torch, dtype) if isinstance(dtype, str) else dtype
+    trust = options.pop("trust_remote_code", getattr(args, "trust_remote_code", False))
+    attention = options.pop("attn_implementation", None)
+    if others := [key for key, value in options.items() if value is not None]:
+        raise UsageError(f"model_init_kwargs has {some(others)}. Leave that out, or load the model and pass it.")
+    return build_model(name, dtype, attention, None, trust)
+
+
+def shard_for(
+    trainer: Any, model: Any, layout: Layout | None, peft_config: Any, wishes: Wishes, selective: bool
+) -> Any:
+    args = trainer.args
+    recomputes = wishes.recompute or args.gradient_checkpointing or getattr(args, "activation_checkpointing", False)
+    base = unwrap(pretrained_in(model))
+    if is_sharded(model):
+        if layout is not None or peft_config is not None:
+            raise UsageError("The model is sharded already, so it takes no layout or peft_config. Leave them out.")
+        honour(dataclasses.replace(wishes, recompute=recomputes), model)
+    else:
+        if wishes.loads_on_rank_zero and not all(parameter.is_meta for parameter in base.parameters()):
+            raise UsageError(LOADED_ON_RANK_ZERO)
+        mode = ("selective" if selective else "full") if recomputes else "none"
+        speed = Speed(mode, wishes.compiler is not None, compiler=wishes.compiler)
+        model = _shard(model, layout, copy.deepcopy(peft_config), speed, args)
+        wishes.apply_to(model)
+    # The trainer, and TRL around a reference model's forward, would put transformers' own recompute in the place of ours.
+    base.__dict__.update(dict.fromkeys(_SWITCHES, lambda *args, **kwargs: None))
+    return model
+
+
+def shard_reference(model: Any, layout: Layout | None, args: Any) -> Any:
+    """A frozen model beside the one that trains."""
+    if not is_sharded(model):
+        model = _shard(model.requires_grad_(False), layout, None, Speed("none"), args)
+    model.register_forward_hook(lambda module, *call: reshard(module))
+    return model.eval()
+
+
+def require_plain_head(model: Any, layout: Layout) -> None:
+    """TRL's trainers compute their loss from the head's whole weight."""
+    if layout.loss_parallel:
+        raise UsageError("TRL's loss gathers the head, so loss_parallel would save nothing. Leave it out.")
+    if isinstance(model.get_output_embeddings(), BaseTunerLayer):
+        raise UsageError("TRL's loss would never train an adapter on the head. Put the head in modules_to_save.")
+
+
+def _shard(model: Any, layout: Layout | None, peft_config: Any, speed: Speed, args: Any) -> Any:
+    require_unsharded(model)
+    device, inner = join_process_group(args.device.type), pretrained_in(model)
+    empty = any(parameter.is_meta for parameter in inner.parameters())
+    source = prepare_meta_weights(model, inner.name_or_path if empty else None)
+    if peft_config is not None:
+        model = add_adapters(model, peft_config)
+    compute_dtype = torch.bfloat16 if args.bf16 and has_instructions(device, torch.bfloat16) else None
+    return fill(shard_unloaded(model, source, layout, device, compute_dtype, "auto", speed))

@@ -1,0 +1,88 @@
+"""What accelerate has been told about sharding: each setting is honoured or refused, and accelerate shards nothing."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import torch.distributed as dist
+from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
+from torch import nn
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule
+
+from moe_parallel.messages import UsageError
+from moe_parallel.parallel.layers import find_layers
+
+LOADED_ON_RANK_ZERO = (
+    "With fsdp_cpu_ram_efficient_loading, from_pretrained gives weights to one rank alone. Set it to false, or give the "
+    "model's name to the trainer or to load_model, and each rank reads its own share."
+)
+
+
+@dataclass(frozen=True)
+class Wishes:
+    recompute: bool = False
+    stays_gathered: bool = False
+    loads_on_rank_zero: bool = False  # from_pretrained has left the other ranks' weights unwritten
+    compiler: str | None = None
+
+    def apply_to(self, model: nn.Module) -> None:
+        for unit in model.modules() if self.stays_gathered else ():
+            if isinstance(unit, FSDPModule):
+                unit.set_reshard_after_forward(False, recurse=False)
+
+
+def take_settings(accelerator: Any, model: nn.Module, plugin_arguments: dict[str, Any] | None = None) -> Wishes:
+    """From here on the accelerator takes the ranks for plain data-parallel ones."""
+    state = accelerator.state
+    if dist.is_initialized() and PartialState().num_processes != dist.get_world_size():
+        raise UsageError(
+            "accelerate does not see the other ranks. On a CPU, pass cpu=True, or use_cpu=True to a trainer."
+        )
+    for wrong, setting, fix in (
+        (getattr(state, "deepspeed_plugin", None), "DeepSpeed", "Leave it out"),
+        (getattr(state, "parallelism_config", None), "A parallelism_config", "Give the degrees as a Layout"),
+        (
+            accelerator.mixed_precision not in ("no", "bf16"),
+            f"Mixed precision {accelerator.mixed_precision}",
+            "Use bf16",
+        ),
+    ):
+        if wrong:
+            raise UsageError(f"{setting} does not work with sharded experts. {fix}.")
+    backend = state.dynamo_plugin.backend.value.lower()
+    compiler = None if backend == "no" else backend
+
+    # On a CPU, accelerate drops the plugin and says nothing.
+    plugin = getattr(state, "fsdp_plugin", None)
+    if plugin is None and (plugin_arguments or os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"):
+        plugin = FullyShardedDataParallelPlugin(**plugin_arguments or {})
+    if plugin is None:
+        return Wishes(compiler=compiler)
+    _require_supported(plugin, model)
+    if state.distributed_type == DistributedType.FSDP:
+        state.distributed_type, state.fsdp_plugin = PartialState().distributed_type, None
+    loads = bool(plugin.cpu_ram_efficient_loading)
+    return Wishes(bool(plugin.activation_checkpointing), not plugin.reshard_after_forward, loads, compiler)
+
+
+def _require_supported(plugin: Any, model: nn.Module) -> None:
+    policy = os.environ.get("FSDP_AUTO_WRAP_POLICY", "") + getattr(plugin.auto_wrap_policy, "__name__", "").upper()
+    layers = {cls.__name__ for layer in find_layers(model) for cls in type(layer).__mro__}
+    for wrong, setting, fix in (
+        (plugin.fsdp_version != 2, "fsdp_version", "Set it to 2"),
+        (isinstance(plugin.cpu_offload, CPUOffloadPolicy), "fsdp_offload_params", "Set it to false"),
+        (
+            getattr(plugin, "activation_checkpointing_offload", None),
+            "fsdp_activation_checkpointing_offload",
+            "Set it to false",
+        ),
+        (plugin.ignored_modules, "fsdp_ignored_modules", "Leave it out"),
+        ("NO_WRAP" in policy or "SIZE_BASED" in policy, "fsdp_auto_wrap_policy", "Use TRANSFORMER_BASED_WRAP"),
+        (
+            set(plugin.transformer_cls_names_to_wrap or ()) - layers,
+            "fsdp_transformer_layer_cls_to_wrap",
+            "Leave it out",
+        ),
+    ):
+        if wrong:
+            raise UsageError(f"This {setting} of accelerate's FSDP config does not work with sharded experts. {fix}.")

@@ -1,0 +1,202 @@
+"""transformers' Trainer, and any trainer that is built on it, over a sharded model."""
+
+import contextlib
+import inspect
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from transformers import Trainer
+
+from moe_parallel.checkpoint.wrapped import pretrained_in, unwrap
+from moe_parallel.integrations.accelerator import adapt
+from moe_parallel.integrations.checkpoints import Checkpoints
+from moe_parallel.integrations.models import build_named, require_plain_head, shard_for, shard_reference
+from moe_parallel.integrations.settings import take_settings
+from moe_parallel.layout import Layout
+from moe_parallel.messages import UsageError
+from moe_parallel.parallel.fsdp import reshard
+from moe_parallel.parallel.grad_norm import clip_grad_norm_
+from moe_parallel.parallel.packed import example_starts, isolating, packing_obstacle
+from moe_parallel.train.aux_loss import balance_loss_share
+from moe_parallel.train.loss import forward_with_loss
+from moe_parallel.train.optimizer import AdamW, by_mesh
+
+# Others look at a whole matrix, or keep state that does not follow its shards.
+_OPTIMIZERS = (torch.optim.AdamW, torch.optim.Adam, torch.optim.SGD, torch.optim.Adagrad, torch.optim.RMSprop)
+_REFUSED = {
+    "auto_find_batch_size": "a rank that runs out of memory cannot retry alone",
+    "use_liger_kernel": "it replaces the model's modules",
+    "save_on_each_node": "all ranks write one checkpoint, to a shared disk",
+}
+
+
+class MoETrainerMixin(Checkpoints):
+    """List it before a trainer, as in `class MoEDPOTrainer(MoETrainerMixin, DPOTrainer)`.
+
+    The trainer takes its parent's arguments, a `layout` and a `peft_config`. A model that is given by name is never
+    whole on any rank. One that is sharded already is taken as it is.
+    """
+
+    accelerator: Any
+    optimizer: Any
+
+    def __init__(self, *args: Any, layout: Layout | None = None, **kwargs: Any) -> None:
+        parent = inspect.signature(super().__init__).parameters
+        given = dict(zip(parent, args, strict=False)) | kwargs
+        if given.get("model") is None or given.get("quantization_config") is not None:
+            raise UsageError("This trainer takes no model_init and no quantization_config. Pass a model, or its name.")
+        settings, peft_config = given.get("args"), given.pop("peft_config", None)
+        if isinstance(given["model"], str):
+            given["model"] = build_named(given["model"], settings)
+        if "ref_model" in parent:
+            given["ref_model"] = _reference(given, peft_config, layout)
+        selective = (getattr(settings, "gradient_checkpointing_kwargs", None) or {}).pop("selective", False)
+        self._given, self._sharded, self._wanted = given["model"], None, (layout, peft_config, selective)
+        self._vocabulary = _vocabulary(self._given)
+        super().__init__(**given)
+        if any(cls.__module__.startswith("trl.") for cls in type(self).__mro__):
+            require_plain_head(self.model, self.accelerator.layout)
+
+    @property
+    def model(self) -> Any:
+        return self._model
+
+    @model.setter
+    def model(self, model: Any) -> None:
+        """The parent sets the model that it was given, around which there may be PEFT's wrapper by then."""
+        self._model = self._sharded if model is self._given and self._sharded is not None else model
+
+    def create_accelerator_and_postprocess(self) -> None:
+        """This is when the parent has made its own changes to the model, and has not yet moved it to a device."""
+        super().create_accelerator_and_postprocess()  # type: ignore[misc]
+        for name, reason in _REFUSED.items():
+            if getattr(self.args, name, False):
+                raise UsageError(f"{name} does not work with sharded experts, as {reason}. Leave it out.")
+        if self.args.save_only_model and self.args.load_best_model_at_end:
+            raise UsageError("load_best_model_at_end needs a whole checkpoint. Leave save_only_model out.")
+        layout, peft_config, selective = self._wanted
+        if peft_config and not peft_config.modules_to_save and _vocabulary(self._given) != self._vocabulary:
+            raise UsageError("The chat template adds tokens. Put the embedding and the head in modules_to_save.")
+        wishes = take_settings(self.accelerator, self._given, getattr(self.args, "fsdp_plugin_args", None))
+        self.is_fsdp_enabled = False
+        self._sharded = self.model = shard_for(self, self._given, layout, peft_config, wishes, selective)
+        adapt(self.accelerator, self.model)
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        reshard(self.model)
+        self.model_wrapped, created = self.model, self.optimizer is None
+        optimizer = super().create_optimizer(*args, **kwargs)  # type: ignore[misc]
+        parameters = set(self.model.parameters())
+        if any(parameter not in parameters for group in optimizer.param_groups for parameter in group["params"]):
+            raise UsageError("The optimizer is from before the sharding. Pass optimizer_cls_and_kwargs in its place.")
+        if created and not isinstance(optimizer, _OPTIMIZERS):
+            raise UsageError(f"{type(optimizer).__name__} does not work on shards. Use optim adamw_torch.")
+        if created and type(optimizer) is torch.optim.AdamW and not optimizer.defaults["amsgrad"]:
+            # Ours takes any meshes, and does not round small updates to bf16 weights away.
+            keys = ("params", "lr", "betas", "eps", "weight_decay")
+            groups = [{key: group[key] for key in keys} for group in optimizer.param_groups]
+            self.optimizer = AdamW(groups, optimizer.defaults["lr"], optimizer.defaults["betas"], self.args.seed)
+        elif created:
+            optimizer.param_groups = by_mesh(optimizer.param_groups)
+        return self.optimizer
+
+    def compute_loss(
+        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        """The parent's, with no square mask over a packed row, and with the auxiliary loss of all ranks' tokens."""
+        base = unwrap(model)
+        packed = "attention_mask" not in inputs and "labels" in inputs and base is unwrap(pretrained_in(model))
+        starts = example_starts(inputs) if packed and "position_ids" in inputs and not packing_obstacle(base) else None
+        averages = self.args.average_tokens_across_devices and num_items_in_batch is not None
+        scale = self.accelerator.num_processes if averages else 1
+        with isolating(base, starts, self.args.device) as packing, _pooling_aux_loss(model, inputs, scale):
+            inputs = {**inputs, **{name: value for name, value in packing.items() if value is not None}}
+            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)  # type: ignore[misc]
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        output = super().evaluation_loop(*args, **kwargs)  # type: ignore[misc]
+        reshard(self.model)
+        return output
+
+    def get_total_train_batch_size(self, args: Any) -> int:
+        return args.train_batch_size * args.gradient_accumulation_steps * self.accelerator.num_processes
+
+    def _clip_grad_norm(self, model: Any) -> Tensor:
+        return clip_grad_norm_(model.parameters(), self.args.max_grad_norm)
+
+    def _get_grad_norm(self, model: Any, grad_norm: Tensor | None = None) -> Tensor:
+        return clip_grad_norm_(model.parameters(), math.inf) if grad_norm is None else grad_norm
+
+
+class MoETrainer(MoETrainerMixin, Trainer):
+    """`transformers.Trainer`, with its arguments, a `layout` and a `peft_config`. It trains with no full logits."""
+
+    def compute_loss(
+        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        base = unwrap(model)
+        causal = base is unwrap(pretrained_in(model)) and type(base).__name__.endswith("ForCausalLM")
+        own = self.label_smoother or self.compute_loss_func or "shift_labels" in inputs or "labels" not in inputs
+        if own or return_outputs or num_items_in_batch is None or not causal:
+            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+        balances = getattr(base.config, "output_router_logits", False)
+        summed, _, router_logits = forward_with_loss(model, inputs, balances)
+        # Each rank has a share of the loss, and their gradients are averaged.
+        ranks = dist.get_world_size() // (
+            1 if self.args.average_tokens_across_devices else self.accelerator.num_processes
+        )
+        loss = summed * ranks / torch.as_tensor(num_items_in_batch).clamp(min=1)
+        return loss + base.config.router_aux_loss_coef * _aux_loss(base, router_logits, inputs) if balances else loss
+
+
+def _reference(given: dict[str, Any], peft_config: Any, layout: Layout | None) -> Any:
+    """The parent would load one whole on every rank."""
+    model, settings, reference = given["model"], given.get("args"), given.get("ref_model")
+    if settings is None:
+        raise UsageError("This trainer needs its args.")
+    if reference is None and (peft_config or unwrap(model) is not model):
+        return None
+    return shard_reference(
+        build_named(model.name_or_path, settings) if reference is None else reference, layout, settings
+    )
+
+
+def _vocabulary(model: Any) -> int | None:
+    config = getattr(model, "config", None)
+    return config and getattr(config.get_text_config(), "vocab_size", None)
+
+
+def _aux_loss(base: Any, router_logits: Any, inputs: Any) -> Tensor:
+    """Its mean over the ranks is the loss of one process that has the micro-batches of all."""
+    mask = inputs.get("attention_mask")
+    mask = torch.ones(router_logits[0].shape[:-1]) if mask is None else mask
+    top_k = base.config.get_text_config().num_experts_per_tok
+    return balance_loss_share(router_logits, mask, top_k) * dist.get_world_size()
+
+
+@contextlib.contextmanager
+def _pooling_aux_loss(model: Any, inputs: Any, scale: int) -> Iterator[None]:
+    """The trainer multiplies the model's loss by `scale`, which is meant for the cross-entropy alone."""
+    base, noted = unwrap(pretrained_in(model)), []
+
+    def pool(module: Any, args: Any, output: Any) -> None:
+        if noted and noted[-1] and getattr(output, "aux_loss", None) is not None:
+            pooled = _aux_loss(base, noted[-1], inputs)
+            if getattr(output, "loss", None) is not None:
+                coefficient = getattr(base.config.get_text_config(), "router_aux_loss_coef", 0.0)
+                output.loss = output.loss + coefficient * (pooled / scale - output.aux_loss)
+            output.aux_loss = pooled
+        noted.clear()
+
+    decoder = getattr(base, "base_model", base)
+    with (
+        decoder.register_forward_hook(
+            lambda module, args, output: noted.append(getattr(output, "router_logits", None))
+        ),
+        model.register_forward_hook(pool),
+    ):
+        yield

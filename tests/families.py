@@ -1,0 +1,108 @@
+"""Every causal language model with experts in the installed transformers, built tiny and verified.
+
+    python -m tests.families [MODEL_TYPE ...]
+
+prints the table in docs/models.md.
+"""
+
+import dataclasses
+import re
+import sys
+import tempfile
+import warnings
+from pathlib import Path
+
+import torch
+import transformers
+from transformers import CONFIG_MAPPING
+from transformers.models.auto.configuration_auto import model_type_to_module_name
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from moe_parallel import UsageError
+from moe_parallel.tools.shrink import shrunk
+from moe_parallel.tools.verify import save_random_model, verify
+from moe_parallel.train.options import Options
+from tests.ranks import on_ranks
+
+GEMMA4 = {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 32}
+INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_budget": 64}
+INDEXER |= {"indexer_compress_ratio": 4}
+# What a family's default config leaves open, or has no experts without.
+SETTINGS = {
+    "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8}, "d_model": 64},
+    "deepseek_v2": {"num_experts_per_tok": 2, "n_group": 2, "topk_group": 1},
+    "dots1": {"n_shared_experts": 1, "n_routed_experts": 8, "num_experts_per_tok": 2},
+    "gemma4": {"text_config": GEMMA4},
+    "gemma4_text": GEMMA4,
+    "hunyuan_v1_moe": {"head_dim": 16, "num_experts": 8, "moe_topk": 2},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 16},
+    "qwen4_exp": {"text_config": INDEXER},
+    "qwen4_exp_text": INDEXER,
+}
+CHECKS = {
+    "experts": {},
+    "LoRA": {"use_lora": "all", "lora_r": 3},
+    "width, tensor, sequence, loss": {"use_tp_sharding": True, "tensor_degree": 2, "sequence_parallel": True}
+    | {"loss_parallel": True},
+    "context": {"context_degree": 2},
+}
+
+
+def find_families():
+    def has_experts(name):
+        files = (Path(transformers.__file__).parent / "models" / model_type_to_module_name(name)).glob("modeling_*.py")
+        return any(re.search(r"class \w*Experts\w*\(nn\.Module", file.read_text()) for file in files)
+
+    return sorted(filter(has_experts, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES))
+
+
+def check_family(name):
+    """For each check: "passes", or what it was refused with. A mismatch or a crash raises."""
+    with tempfile.TemporaryDirectory() as folder:
+        save_random_model(
+            shrunk(CONFIG_MAPPING[name](**SETTINGS.get(name, {})), counts=True), Path(folder), torch.float32
+        )
+        return on_ranks(2, _run_checks, folder)[0]
+
+
+def _run_checks(folder):
+    warnings.simplefilter("ignore")
+    exact = {"load_model_dtype": "float32", "mixed_precision": "no", "activation_checkpointing": "auto"}
+    sizes = {"max_seq_length": 20, "per_device_train_batch_size": 2, "truncate_model_for_debug": 99}
+    options, results = Options(model_name_or_path=folder, expert_degree=2, **exact, **sizes), {}
+    for check, changes in CHECKS.items():
+        try:
+            results[check] = _passes(check, dataclasses.replace(options, **changes))
+        except UsageError as error:
+            results[check] = str(error)
+            if "--expert_degree 1" in str(error):
+                _passes("plain FSDP2", dataclasses.replace(options, expert_degree=1))
+                return results
+    return results
+
+
+def _passes(check, options):
+    wrong = [verdict for verdict in verify(options, torch.device("cpu"), False, 1) if not verdict.passes]
+    assert not wrong, (check, wrong)
+    return "passes"
+
+
+def table_row(name, results):
+    cells = [{"passes": "yes", None: ""}.get(results.get(check), "refused") for check in CHECKS]
+    reasons = [re.search(r"(?:: they|The model) (.*?)(?:, so|\. )|$", text)[1] or text for text in results.values()]
+    return f"| `{name}` | {' | '.join(cells)} | {'; '.join(dict.fromkeys(r for r in reasons if r != 'passes'))} |"
+
+
+def _row_or_failure(name):
+    try:
+        return table_row(name, check_family(name))
+    except Exception as error:
+        return f"| `{name}` | FAILS: {' '.join(str(error).split())[-900:]} |"
+
+
+if __name__ == "__main__":
+    from tests.families import _row_or_failure as row  # so that the ranks can import what they are to run
+
+    torch.set_num_threads(1)
+    for family in sys.argv[1:] or find_families():
+        print(row(family), flush=True)

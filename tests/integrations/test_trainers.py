@@ -1,0 +1,205 @@
+"""Each trainer logs what the stock one does on one process, resumes at another layout, and saves an ordinary model."""
+
+import functools
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+from datasets import Dataset
+from peft import LoraConfig, PeftModel
+from transformers import DataCollatorForSeq2Seq, Trainer, TrainingArguments
+
+from moe_parallel import Layout, UsageError
+from moe_parallel.integrations import MoETrainer, MoETrainerMixin
+from moe_parallel.integrations.checkpoints import Checkpoints
+from moe_parallel.parallel.compile import compilations
+from tests import models
+from tests.ranks import on_ranks
+from tests.reference import load_plain, make_examples
+
+trl = pytest.importorskip("trl")
+from moe_parallel.integrations import MoESFTTrainer  # noqa: E402
+
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
+GLOBAL_BATCH = 8
+LORA = {
+    "r": 3,
+    "target_modules": ["q_proj", "v_proj"],
+    "target_parameters": ["experts.gate_up_proj", "experts.down_proj"],
+}
+
+
+class MoEDPOTrainer(MoETrainerMixin, trl.DPOTrainer):
+    pass
+
+
+KINDS = {
+    "plain": (Trainer, MoETrainer, TrainingArguments),
+    "sft": (trl.SFTTrainer, MoESFTTrainer, trl.SFTConfig),
+    "dpo": (trl.DPOTrainer, MoEDPOTrainer, trl.DPOConfig),
+}
+
+
+def rows_for(kind):
+    if kind == "plain":
+        examples = [example for example in make_examples(33) if example.num_targets]
+        return Dataset.from_list([{"input_ids": e.input_ids.tolist(), "labels": e.labels.tolist()} for e in examples])
+    answers = ("chosen", "rejected") if kind == "dpo" else ("completion",)
+    rows = [{"prompt": f"{n * n} is", **{key: f" {key[0]}{'!' * (n % 5)}" for key in answers}} for n in range(32)]
+    return Dataset.from_list(rows)
+
+
+def build(kind, model, out, layout=None, stock=False, trainer=None, **changes):
+    batches = (layout or Layout()).batch_share(0, dist.get_world_size())[1]
+    settings = {"use_cpu": True, "bf16": False, "max_steps": 4, "logging_steps": 1, "save_steps": 2, "report_to": []}
+    settings |= {
+        "learning_rate": 1e-2,
+        "adam_epsilon": 1e-3,
+        "weight_decay": 0.1,
+        "max_grad_norm": 0.5,
+        "disable_tqdm": True,
+    }
+    settings |= {"per_device_train_batch_size": GLOBAL_BATCH // 2 // batches, "gradient_accumulation_steps": 2}
+    settings |= {"per_device_eval_batch_size": 1} | ({} if kind == "plain" else {"pad_to_multiple_of": None})
+    rows, tokenizer = rows_for(kind), models.tokenizer()
+    parts = {"train_dataset": rows, "eval_dataset": rows.select(range(5)), "processing_class": tokenizer}
+    parts |= {"data_collator": DataCollatorForSeq2Seq(tokenizer)} if kind == "plain" else {}
+    parts |= {"args": KINDS[kind][2](str(out), **settings | changes), **({} if stock else {"layout": layout})}
+    return KINDS[kind][not stock](model, **parts | (trainer or {}))
+
+
+def finish(trainer, resume=None):
+    trainer.train(resume)
+    steps = [[line["loss"], line["grad_norm"]] for line in trainer.state.log_history if "loss" in line]
+    result = {"steps": steps, "eval": trainer.evaluate()["eval_loss"]}
+    trainer.save_model()
+    return result
+
+
+def run_ours(kind, folder, out, layout, lora, resume=None, **changes):
+    adapters = {"peft_config": LoraConfig(**LORA)} if lora else {}
+    trainer = build(kind, folder, out, layout, trainer=adapters, **changes)
+    if lora:
+        trainer.save_model(out / "start")
+    return finish(trainer, resume) | {
+        "compilations": compilations(trainer._given),
+        "class": type(trainer.model_wrapped).__name__,
+    }
+
+
+def run_stock(kind, folder, out, start, **changes):
+    model = load_plain(folder)
+    if start:
+        model = PeftModel.from_pretrained(model, start, is_trainable=True)
+    return finish(build(kind, model, out, stock=True, **changes))
+
+
+def saved_weights(folder, out, lora):
+    return (PeftModel.from_pretrained(load_plain(folder), out) if lora else load_plain(out)).state_dict()
+
+
+@pytest.mark.parametrize(
+    ("kind", "lora", "ranks", "layout", "changes"),
+    [
+        ("plain", False, 2, None, {}),
+        ("sft", True, 2, None, {}),
+        slow("dpo", True, 2, None, {}),
+        slow("plain", True, 4, Layout(expert=2, tensor=2, sequence_parallel=True, loss_parallel=True), {}),
+        slow("plain", False, 4, Layout(expert=2), {"optim": "sgd", "max_grad_norm": 0}),
+        slow("sft", False, 4, Layout(expert=2), {"padding_free": True, "max_length": None}),
+        slow("sft", False, 4, Layout(context=2), {"gradient_checkpointing_kwargs": {"selective": True}}),
+        slow("dpo", False, 4, Layout(expert=2), {}),
+    ],
+    ids=str,
+)
+def test_a_trainer_is_the_stock_one_at_any_layout(saved, tmp_path, kind, lora, ranks, layout, changes):
+    folder = saved("qwen2", output_router_logits=True, router_aux_loss_coef=0.3)
+    ours = on_ranks(ranks, run_ours, kind, folder, tmp_path / "ours", layout, lora, **changes)[0]
+    start = tmp_path / "ours/start" if lora else None
+    [stock] = on_ranks(1, run_stock, kind, folder, tmp_path / "stock", start, **changes)
+    assert len(stock["steps"]) == 4
+    torch.testing.assert_close(ours["steps"], stock["steps"], rtol=2e-5, atol=0)
+    # The auxiliary loss in it pools the rows of all ranks, and the stock trainer has one at a time.
+    assert ours["eval"] == pytest.approx(stock["eval"], rel=0.1)
+    expected = saved_weights(folder, tmp_path / "stock", lora)
+    torch.testing.assert_close(saved_weights(folder, tmp_path / "ours", lora), expected, rtol=0, atol=2e-5)
+
+    other = (4, Layout(expert=2)) if ranks == 2 and lora else (2, Layout(expert=1))
+    resume = str(tmp_path / "ours/checkpoint-2")
+    resumed = on_ranks(other[0], run_ours, kind, folder, tmp_path / "resumed", other[1], lora, resume, **changes)[0]
+    torch.testing.assert_close(resumed["steps"], stock["steps"], rtol=2e-5, atol=0)
+    torch.testing.assert_close(saved_weights(folder, tmp_path / "resumed", lora), expected, rtol=0, atol=2e-5)
+
+
+def best_of_a_run(folder, out, layout):
+    settings = {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True, "greater_is_better": True}
+    trainer = build("plain", folder, out, layout, **settings)
+    result = finish(trainer)
+    (out / "checkpoint-9").mkdir(exist_ok=True)  # as a crash while saving would leave it
+    dist.barrier()
+    again = build("plain", folder, out, layout, max_steps=5)
+    again.train(True)
+    return result["eval"], trainer.state.best_metric, again.state.global_step
+
+
+@pytest.mark.slow
+def test_evaluation_counts_each_row_once_and_the_best_model_comes_back(saved, tmp_path):
+    last, best, steps = on_ranks(4, best_of_a_run, saved("mixtral"), tmp_path / "ours", Layout(tensor=2))[0]
+    assert (last, steps) == (pytest.approx(best, rel=1e-6), 5)
+    stock = on_ranks(
+        1, run_stock, "plain", saved("mixtral"), tmp_path / "stock", None, eval_strategy="steps", eval_steps=2
+    )
+    ours = on_ranks(4, run_ours, "plain", saved("mixtral"), tmp_path / "again", Layout(tensor=2), False)
+    assert ours[0]["eval"] == pytest.approx(stock[0]["eval"], rel=0.02)
+
+
+@pytest.mark.slow
+def test_torch_compile_compiles_the_layers_and_never_the_model(saved, tmp_path):
+    changes = {"packing": True, "packing_strategy": "wrapped", "max_length": 8, "max_steps": 3}
+    compiled = {"torch_compile": True, "torch_compile_backend": "aot_eager"}
+    ours = on_ranks(2, run_ours, "sft", saved("mixtral"), tmp_path / "ours", None, False, **changes, **compiled)[0]
+    [stock] = on_ranks(1, run_stock, "sft", saved("mixtral"), tmp_path / "stock", None, **changes)
+    torch.testing.assert_close(ours["steps"], stock["steps"], rtol=2e-5, atol=0)
+    assert (ours["compilations"], ours["class"]) == (1, "FSDPMixtralForCausalLM")
+
+
+def refusals(folder, out):
+    stale = torch.optim.AdamW((model := load_plain(folder)).parameters())
+    for kind, options, message in [
+        ("plain", {"model": model, "trainer": {"optimizers": (stale, None)}}, "from before the sharding"),
+        ("plain", {"optim": "adafactor"}, "Adafactor does not work on shards"),
+        ("plain", {"auto_find_batch_size": True}, "cannot retry alone"),
+        ("sft", {"layout": Layout(tensor=2, loss_parallel=True)}, "gathers the head"),
+        ("sft", {"trainer": {"peft_config": LoraConfig(target_modules=["lm_head"])}}, "adapter on the head"),
+        ("sft", {"model_init_kwargs": {"revision": "old"}}, "model_init_kwargs has revision"),
+    ]:
+        with pytest.raises(UsageError, match=message):
+            build(kind, **{"model": folder, "out": out} | options).train()
+
+    os.environ.update(ACCELERATE_USE_FSDP="true", FSDP_VERSION="2", FSDP_AUTO_WRAP_POLICY="TRANSFORMER_BASED_WRAP")
+    for name, value, message in [
+        ("FSDP_VERSION", "1", "fsdp_version"),
+        ("FSDP_OFFLOAD_PARAMS", "true", "fsdp_offload_params"),
+        ("FSDP_AUTO_WRAP_POLICY", "SIZE_BASED_WRAP", "fsdp_auto_wrap_policy"),
+        ("FSDP_TRANSFORMER_CLS_TO_WRAP", "MixtralAttention", "fsdp_transformer_layer_cls_to_wrap"),
+        ("FSDP_CPU_RAM_EFFICIENT_LOADING", "true", "gives weights to one rank alone"),
+    ]:
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(UsageError, match=message):
+            patch.setenv(name, value)
+            build("plain", models.build("mixtral"), out)
+    os.environ.update(FSDP_ACTIVATION_CHECKPOINTING="true", FSDP_CPU_RAM_EFFICIENT_LOADING="true")
+    trainer = build("plain", folder, out, max_steps=1)
+    assert trainer.model.model.layers[0].mlp.experts.recomputes
+    trainer.train()
+    with pytest.raises(UsageError, match="global batch was 8 and is 4"):
+        build("plain", folder, out, gradient_accumulation_steps=1).train(True)
+
+
+def test_settings_are_honoured_or_refused(saved, tmp_path):
+    on_ranks(2, refusals, saved("mixtral"), tmp_path)
+
+
+def test_the_methods_that_we_override_still_exist():
+    names = {name for cls in (Checkpoints, MoETrainerMixin) for name, value in vars(cls).items() if callable(value)}
+    assert {name for name in names if not hasattr(Trainer, name)} == {"_stepped"}

@@ -1,0 +1,25 @@
+"""Each family passes `verify` or is refused with a reason, and docs/models.md says which."""
+
+import pytest
+import transformers
+
+from tests.conftest import ROOT
+from tests.families import check_family, find_families, table_row
+
+PROMISED = """mixtral qwen2_moe qwen3_moe qwen3_next qwen3_5_moe_text deepseek_v2 deepseek_v3 glm4_moe gpt_oss olmoe
+granitemoe phimoe ernie4_5_moe minimax_m2 nemotron_h""".split()  # noqa: SIM905
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name != "nemotron_h")) for name in find_families()]
+)
+def test_a_family_is_right_or_refused(name):
+    results, page = check_family(name), (ROOT / "docs/models.md").read_text()
+    if name in PROMISED:
+        assert (results["experts"], results["LoRA"]) == ("passes", "passes")
+    if f"transformers {transformers.__version__}" in page:
+        assert table_row(name, results) in page
+
+
+def test_the_search_finds_the_promised_families():
+    assert set(PROMISED) <= set(find_families())
