@@ -31,7 +31,7 @@ def main(argv: list[str] | None = None) -> None:
             raise UsageError(f"There is no command {argv[0]!r}. Use {either(_COMMANDS)}.")
         cls, command = _COMMANDS[argv[0]]
         if not {"-h", "--help"} & set(argv):
-            command(flags.parse(cls, argv[1:]), argv)
+            command(flags.parse(cls, _runs_as_a_flag(argv[1:]) if cls is ReportOptions else argv[1:]), argv)
         elif reports:
             print(flags.help_text(cls, f"moe-parallel {argv[0]}"))
     except UsageError as error:
@@ -67,7 +67,7 @@ def _train(options: Options, argv: list[str]) -> None:
 
 @dataclass(frozen=True)
 class VerifyOptions(Options):
-    """Compare real steps on these ranks with plain transformers and PEFT on one process. It takes the flags of train."""
+    """Compare real steps on these ranks with plain transformers on one process. It takes the flags of train."""
 
     shrink: bool = flags.flag(
         False, "Use a narrow model with random weights, so that only the config is read.", group="verify"
@@ -129,6 +129,51 @@ def _export(options: ExportOptions, argv: list[str]) -> None:
     notice(f"Saved to {folder}.")
 
 
+@dataclass(frozen=True)
+class PlanOptions(Options):
+    """List the layouts that fit, from the model's config alone. It takes the flags of train."""
+
+    gpus: int = flags.flag(8, "How many there are in all.", group="plan", least=1, below=2**16)
+    gpu: str = flags.flag("H100", "Their kind, such as H100, H200, B200, A100, A100-40GB or L40S.")
+    gpu_memory_gb: float | None = flags.flag(None, "The GiB of each, in place of that kind's.", above=2)
+    gpus_per_node: int = flags.flag(8, "How many share fast links.", least=1)
+    top: int = flags.flag(5, "How many layouts to list.", least=1)
+    json: bool = flags.flag(False, "Print one JSON object.")
+
+
+def _plan(options: PlanOptions, argv: list[str]) -> None:
+    from moe_parallel.tools.plan import Cluster, show_plan
+
+    cluster = Cluster.of(options.gpus, options.gpus_per_node, options.gpu, options.gpu_memory_gb)
+    if not show_plan(options, cluster, options.top, options.json):
+        sys.exit(1)
+
+
+@dataclass(frozen=True)
+class ReportOptions:
+    """Write one HTML page that compares runs, as in: moe-parallel report RUN [RUN ...]"""
+
+    runs: tuple[str, ...] | None = flags.flag(None, "The runs' output folders.", group="report")
+    output: str = flags.flag("report.html", "The file to write.")
+
+
+def _runs_as_a_flag(words: list[str]) -> list[str]:
+    """The folders may come before or after the flags."""
+    taken = {n + 1 for n, word in enumerate(words) if word.startswith("-") and "=" not in word and word != "--runs"}
+    runs = [n for n, word in enumerate(words) if n not in taken and not word.startswith("-")]
+    rest = [word for n, word in enumerate(words) if n not in runs and word != "--runs"]
+    return [*rest, *(["--runs", *(words[n] for n in runs)] if runs else [])]
+
+
+def _report(options: ReportOptions, argv: list[str]) -> None:
+    from moe_parallel.tools.report import write_report
+
+    if not options.runs:
+        raise UsageError("report needs a run's output folder, as in: moe-parallel report runs/first runs/second")
+    write_report(options.runs, Path(options.output).expanduser())
+    notice(f"The report is in {options.output}.")
+
+
 def _shorten_warnings() -> None:
     format_other = warnings.formatwarning
 
@@ -143,5 +188,7 @@ _COMMANDS: dict[str, tuple[type, Callable[[Any, list[str]], None]]] = {
     "train": (Options, _train),
     "data": (DataOptions, _data),
     "verify": (VerifyOptions, _verify),
+    "plan": (PlanOptions, _plan),
+    "report": (ReportOptions, _report),
     "export": (ExportOptions, _export),
 }

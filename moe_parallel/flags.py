@@ -43,6 +43,18 @@ def parse(cls: type[T], argv: list[str]) -> T:
     return cls(**values)
 
 
+def unparse(options: Any, names: list[str]) -> list[str]:
+    """The words that give those of `names` that differ from their defaults."""
+    words = []
+    for item in fields(options):
+        if item.name in names and (value := getattr(options, item.name)) != item.default:
+            values = [",".join(f"{k}={v}" for k, v in value.items())] if isinstance(value, dict) else [value]
+            if isinstance(value, tuple):
+                values = list(value) if tuple[str, ...] in get_args(item.type) else [",".join(map(str, value))]
+            words += [f"--{item.name}", *([] if value is True else map(str, values))]
+    return words
+
+
 def describe(cls: type) -> list[tuple[str, str, str, str]]:
     """Each option's group, name, default and meaning."""
     rows, group = [], ""

@@ -48,12 +48,14 @@ from moe_parallel.layout import (
     resolve,
 )
 from moe_parallel.messages import UsageError, some, warn
+from moe_parallel.parallel.footprint import Footprint, Run
 from moe_parallel.parallel.fsdp import apply_fsdp
 from moe_parallel.parallel.graph import Weights
 from moe_parallel.parallel.idle import tie_idle_parameters
+from moe_parallel.parallel.memory import Choice, choose, usable_bytes
 from moe_parallel.parallel.placement import expert_splits
 from moe_parallel.parallel.positions import spread_positions
-from moe_parallel.parallel.speed import Choice, Speed, apply_speed, choose
+from moe_parallel.parallel.speed import Speed, apply_speed
 from moe_parallel.parallel.tensor import apply_tensor
 from moe_parallel.parallel.together import keep_together
 from moe_parallel.parallel.unreduced import watch_first_step
@@ -134,7 +136,13 @@ def shard_unloaded(
     claim_experts(model, experts, backend, meshes.groups.get("expert"), layout.split_experts)
     share_new_weights(model, device)
 
-    base, float32 = unwrap(pretrained_in(model)), _settle_dtypes(model, dtype, compute_dtype)
+    base, float32 = unwrap(pretrained_in(model)), settle_dtypes(model, dtype, compute_dtype)
+    choice = Choice(speed.recompute)
+    if speed.max_tokens:
+        sizes = dist.get_world_size(), speed.max_tokens, compute_dtype, device.type
+        choice = choose(
+            Footprint(model), Run(layout, *sizes, speed.recompute, speed.accumulation), usable_bytes(model, device)
+        )
     remember_meshes(base, meshes)
     tie_idle_parameters(model)
     keep_together(base, layout)
@@ -147,7 +155,6 @@ def shard_unloaded(
             # PEFT's, and a user's own, go past the root's forward, which gathers the head.
             register_fsdp_forward_method(model, "generate")
     watch_first_step(unwrap(model))
-    choice = choose(model, base, speed, layout, device, compute_dtype)
     apply_speed(model, base, speed, choice, layout, graph)
     return Prepared(model, source, layout, device, compute_dtype, choice)
 
@@ -172,7 +179,7 @@ def claim_experts(
     return modules
 
 
-def _settle_dtypes(model: nn.Module, dtype: torch.dtype, compute_dtype: torch.dtype) -> set[nn.Parameter]:
+def settle_dtypes(model: nn.Module, dtype: torch.dtype, compute_dtype: torch.dtype) -> set[nn.Parameter]:
     """Widen what must train in fp32. Return the parameters that the model also computes with in fp32."""
     tensors = base_tensors(model)
     float32 = {tensors[name] for name in float32_names(model, compute_dtype)}

@@ -25,7 +25,7 @@ from moe_parallel.train.options import Options
 from tests.ranks import on_ranks
 
 GEMMA4 = {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 32}
-INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_budget": 64}
+INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 256, "indexer_budget": 64}
 INDEXER |= {"indexer_compress_ratio": 4}
 # What a family's default config leaves open, or has no experts without.
 SETTINGS = {
@@ -78,6 +78,7 @@ def _run_checks(folder):
             if "--expert_degree 1" in str(error):
                 _passes("plain FSDP2", dataclasses.replace(options, expert_degree=1))
                 return results
+            assert check != "experts", error
     return results
 
 

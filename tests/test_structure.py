@@ -15,7 +15,7 @@ ORDER = [
     ["checkpoint", "parallel"],
     ["experts"],
     ["layout", "devices", "shards", "flags", "local_weights"],
-    ["messages", "private", "collectives"],
+    ["messages", "private", "collectives", "gpus", "run_files"],
 ]
 LEVEL = {name: level for level, names in enumerate(ORDER) for name in names}
 

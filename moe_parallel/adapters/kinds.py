@@ -32,6 +32,8 @@ def targets_of(model: nn.Module, use_lora: str) -> dict[str, list[str]]:
     # A state-space mixer reads these two layers' weights without calling them, which would pass an adapter by.
     mixers = [module for module in model.modules() if hasattr(module, "conv1d") and hasattr(module, "D")]
     bypassed = {getattr(mixer, name, None) for mixer in mixers for name in ("out_proj", "dt_proj")}
+    # A block-diagonal layer's weight is not the matrix that it multiplies by.
+    bypassed |= {module for _, module in linear if hasattr(module, "n_groups")}
     experts = find_experts(model) if MLP in wanted else {}
     return {
         "target_modules": [name for name, module in linear if kinds[module] in wanted and module not in bypassed],

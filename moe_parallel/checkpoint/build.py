@@ -58,7 +58,11 @@ def truncate(config: Any, layers: int) -> None:
     for name, value in settings.items():
         if name == "mlp_only_layers" and value:
             text.mlp_only_layers = [layer for layer in value if layer < layers]
-        elif isinstance(value, list | tuple) and len(value) == total and re.search("layer|block|pattern", name):
+        elif (
+            isinstance(value, list | tuple)
+            and len(value) == total
+            and re.search("layer|block|pattern|limits|ratios", name)
+        ):
             setattr(text, name, value[:layers])
     if own := settings.get("per_layer_config"):
         text.per_layer_config = None

@@ -51,7 +51,7 @@ def shard_for(
         speed = Speed(mode, wishes.compiler is not None, compiler=wishes.compiler)
         model = _shard(model, layout, copy.deepcopy(peft_config), speed, args)
         wishes.apply_to(model)
-    # The trainer, and TRL around a reference model's forward, would put transformers' own recompute in the place of ours.
+    # The trainer, and TRL around a reference model's forward, would replace our recompute with transformers'.
     base.__dict__.update(dict.fromkeys(_SWITCHES, lambda *args, **kwargs: None))
     return model
 

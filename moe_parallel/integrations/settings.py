@@ -13,8 +13,8 @@ from moe_parallel.messages import UsageError
 from moe_parallel.parallel.layers import find_layers
 
 LOADED_ON_RANK_ZERO = (
-    "With fsdp_cpu_ram_efficient_loading, from_pretrained gives weights to one rank alone. Set it to false, or give the "
-    "model's name to the trainer or to load_model, and each rank reads its own share."
+    "With fsdp_cpu_ram_efficient_loading, from_pretrained gives weights to one rank alone. Set it to false, or give "
+    "the model's name to the trainer or to load_model, and each rank reads its own share."
 )
 
 

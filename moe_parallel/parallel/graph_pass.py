@@ -66,7 +66,7 @@ class GraphPass:
         first = self.graphs[(len(self.graphs) - 1) % 2]
         orders = [str([collective[:2] for collective in graph]).encode() for graph in (found, first)]
         if found is first:
-            # Through the store: in the middle of a compilation, a collective can deadlock with the compiler's dispatcher.
+            # Through the store: in the middle of a compilation, a collective can deadlock on Python's lock.
             store, check = dist.GroupMember.WORLD.get_group_store(), next(_checks)  # type: ignore[union-attr]
             store.set(f"collectives {check} {dist.get_rank()}", orders[0])
             orders = [store.get(f"collectives {check} {rank}") for rank in range(dist.get_world_size())]

@@ -23,6 +23,9 @@ from moe_parallel.messages import UsageError
 from moe_parallel.parallel.layers import Stack, wrap_forward
 from moe_parallel.parallel.packed import attention_of, packing_obstacle, stretching, wrap_attention
 
+_OF_WHOLE_ROWS = ("attention_mask", "position_embeddings", "position_ids", "seq_idx")
+_WAY_OUT = "Leave --sequence_parallel and --context_degree out."
+
 
 @dataclass
 class Positions:
@@ -84,8 +87,13 @@ def _run_decoder(forward: Callable[..., Any], stack: Stack, positions: Positions
     def call(number: int, layer: Any, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
         if number == 0:
             hidden = _own_slice(hidden, positions.groups).clone()  # so that the layer does not keep the whole
+        names = _argument_names(stack.layers[number])[1:]
+        for name, value in (*zip(names, args, strict=False), *kwargs.items()):
+            if isinstance(value, Tensor) and value.shape[:2] == (batch, length + extra) and name not in _OF_WHOLE_ROWS:
+                raise UsageError(
+                    f"The model hands its layers a {name} for each token, so its rows cannot be spread. {_WAY_OUT}"
+                )
         if positions.context:
-            names = _argument_names(stack.layers[number])[1:]
             args = tuple(_for_own_slice(*pair, positions.context) for pair in zip(names, args, strict=False))
             kwargs = {name: _for_own_slice(name, value, positions.context) for name, value in kwargs.items()}
         return layer(hidden, *args, **kwargs)

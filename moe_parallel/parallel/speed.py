@@ -1,4 +1,4 @@
-"""Spending the memory that is left on speed: the recompute mode, and whether FSDP2 lets go of what it has gathered."""
+"""Applying what makes a step fast: recompute, compilation, and keeping what FSDP2 has gathered."""
 
 import contextlib
 import dataclasses
@@ -7,21 +7,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
 from moe_parallel.layout import Layout
 from moe_parallel.messages import UsageError
-from moe_parallel.parallel.activations import activation_bytes
 from moe_parallel.parallel.compile import Compilation, apply_compile
 from moe_parallel.parallel.graph import Weights, apply_graph
 from moe_parallel.parallel.graph_pass import GraphPass
-from moe_parallel.parallel.memory import gathered_bytes, spare_bytes
+from moe_parallel.parallel.memory import Choice
 from moe_parallel.parallel.recompute import apply_recompute, require_mode
 
-# The estimate is rough, and an allocator wastes some memory.
-_MARGIN = 1.3
 _ATTRIBUTE = "_moe_parallel_accumulates"
 
 
@@ -33,6 +29,7 @@ class Speed:
     fsdp_mode: str = "hooks"
     overlap: bool = False
     inspect: bool = False
+    accumulation: int = 2  # for the estimate, to which it matters only whether there is any
     compiler: str | None = None  # a backend of torch.compile other than inductor
 
     def __post_init__(self) -> None:
@@ -47,32 +44,6 @@ class Speed:
     @property
     def compiles(self) -> bool:
         return self.compile or self.fsdp_mode == "graph"
-
-
-@dataclass(frozen=True)
-class Choice:
-    recompute: str
-    stays_gathered: bool = False
-    activations: int = 0  # estimated bytes
-    spare: int = 0  # bytes beside the weights and the optimizer, on the rank that has the fewest
-
-
-def choose(
-    model: nn.Module, base: Any, speed: Speed, layout: Layout, device: torch.device, dtype: torch.dtype
-) -> Choice:
-    """`model` is sharded, and `base` is the transformers model in it. All ranks choose alike."""
-    if not speed.max_tokens:
-        return Choice(speed.recompute)
-    spare = spare_bytes(model, device, dtype)
-    modes = ["none", "selective", "full"] if speed.recompute == "auto" else [speed.recompute]
-    if speed.recompute == "auto" and not getattr(base, "supports_gradient_checkpointing", False):
-        modes = ["none"]
-    tokens = speed.max_tokens // (layout.context * (layout.tensor if layout.sequence_parallel else 1))
-    needs = {mode: activation_bytes(base, mode, tokens, dtype, device, layout.expert or 1) for mode in modes}
-    mode = next((mode for mode in modes if _MARGIN * needs[mode] <= spare), modes[-1])
-    # Only when all else fits with ease, since it saves little.
-    stays = _MARGIN * needs[mode] + 4 * sum(gathered_bytes(model, dtype)) <= spare
-    return Choice(mode, stays, needs[mode], spare)
 
 
 def apply_speed(

@@ -64,6 +64,7 @@ def plan_blocks(model: Any, degree: int) -> tuple[dict[nn.Module, dict[str, str]
     }
     inside = {module for layer in find_layers(model) for module in layer.modules()}
     attention = {block for layer in find_layers(model) for block in find_attention(layer)}
+    mixing = {module for block in attention for module in block.modules()}
     blocks, whole = {}, []
     for path, block in model.named_modules():
         if block not in inside:
@@ -74,7 +75,9 @@ def plan_blocks(model: Any, degree: int) -> tuple[dict[nn.Module, dict[str, str]
         parts = {**dict(block.named_parameters(recurse=False)), **dict(block.named_children())}
         found = ({part: plan[f"{owner}.{part}"] for part in parts if f"{owner}.{part}" in plan} for owner in owners)
         styles = {part: style for part, style in next(filter(None, found), {}).items() if part != "experts"}
-        if styles and all(_can_split(parts[part], style, degree) for part, style in styles.items()):
+        # Outside attention, only an MLP is sure to treat each token alone from its first projection to its last.
+        whole_block = block in mixing or {_DIMS.get(style) for style in styles.values()} == {0, 1}
+        if styles and whole_block and all(_can_split(parts[part], style, degree) for part, style in styles.items()):
             shared = _shared_heads(block, styles, degree)
             if not shared or degree % shared == 0:
                 blocks[block] = styles

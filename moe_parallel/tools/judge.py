@@ -92,7 +92,7 @@ class Judge:
         return sorted(self.worst.values(), key=lambda verdict: (verdict.name not in ("loss", "norm"), verdict.name))
 
     def export(self, folder: Path) -> Verdict:
-        """As plain transformers or PEFT loads it, it must have exactly the weights that the reference was last given."""
+        """As plain transformers or PEFT loads it, it must have exactly the reference's last weights."""
         expected = self.models[0].state_dict()
         del self.models[1:]
         loaded = self._adapted(self._base(torch.float32), folder) if self.adapter else self._load(str(folder), None)
@@ -153,6 +153,8 @@ def _write_random_adapter(model: Any, config: Any, folder: Path) -> None:
         for name, parameter in adapted.named_parameters():
             if "lora_B" in name:
                 parameter.normal_(std=0.02)
+    # PEFT shortens a long list of names, to some that it would take for the experts' when it loads them.
+    adapted.peft_config[ADAPTER].target_modules = set(config.target_modules)
     adapted.save_pretrained(str(folder), save_embedding_layers=False)
 
 

@@ -34,7 +34,7 @@ def summed_loss(model: Any, example: Example) -> Tensor:
 
 
 def relative_errors(actual: dict[str, Any], expected: dict[str, Any]) -> dict[str, float]:
-    """Of a step's loss, norm and each gradient. Each is judged against its own size, so that none hides behind another."""
+    """Of a step's loss, norm and each gradient. Each is judged by its own size, so that none hides behind another."""
     errors = {name: abs(actual[name] - expected[name]) / (abs(expected[name]) or 1) for name in ("loss", "norm")}
     floor = _FLOOR * expected["norm"] or 1
     for name in expected["grads"].keys() | actual["grads"].keys():
@@ -51,7 +51,7 @@ def kind_of(name: str) -> str:
 
 
 class Routing(TorchFunctionMode):
-    """Notes the scores behind each top-k choice. Given those of a rounded run, it makes every near-tie go the other way.
+    """Notes the scores behind each top-k choice. Given those of a rounded run, it flips every near-tie.
 
     A router that rounds differently may flip any of them, and none is at fault.
     """

@@ -28,7 +28,7 @@ _COUNTS = {
     r"^(num|n)_(local_|routed_)?experts$|moe_num_experts|zero_expert_num": 8,
     r"^(num_experts_per_tok|moe_topk|moe_k|top_k_experts|topk_group|n_group|num_(expert_)?group)": 2,
     r"^num_(attention_)?heads$|^n_heads$|linear_num_value_heads": 4,
-    r"num_key_value_heads|linear_num_key_heads": 2,
+    r"num_key_value_heads|linear_num_key_heads|index_num_heads": 2,
 }
 
 
@@ -65,7 +65,7 @@ def _narrowed(before: dict[Any, Any], limits: dict[str, int]) -> dict[Any, Any]:
     heads = next((settings[name] for name in ("num_attention_heads", "num_heads", "n_heads") if name in settings), 4)
     width = _HEAD * (heads if isinstance(heads, int) else 4)
     rotary = settings.get("qk_rope_head_dim") or 0
-    derived = dict.fromkeys(("hidden_size", "d_model", "out_hidden_size"), width)
+    derived = dict.fromkeys(("hidden_size", "d_model", "out_hidden_size", "adapter_in_dim"), width)
     derived |= dict.fromkeys(("mamba_n_heads", "mamba_num_heads"), width * before.get("mamba_expand", 2) // _HEAD)
     derived["qk_head_dim"] = rotary + (settings.get("qk_nope_head_dim") or 0)
     derived["first_k_dense_replace"] = min(before.get("first_k_dense_replace") or 0, 1)

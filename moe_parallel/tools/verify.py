@@ -121,9 +121,7 @@ def _verify(options: Options, device: torch.device, shrink: bool, steps: int, sc
     prepared = prepare_model(
         options, name, adapter, device, options.max_seq_length * options.per_device_train_batch_size
     )
-    notice(
-        f"Verifying {len(find_layers(prepared.model))} layers on {dist.get_world_size()} ranks, {as_flags(prepared.layout)}."
-    )
+    notice(f"Verifying {len(find_layers(prepared.model))} layers with {as_flags(prepared.layout)}.")
     judge = None
     with refusing_together():
         if dist.get_rank() == 0:
@@ -161,7 +159,7 @@ def _verify(options: Options, device: torch.device, shrink: bool, steps: int, sc
 
 
 def _without_noise(model: Any) -> Any:
-    """No dropout and no router noise. The layers themselves go on training, which turns on recompute and compilation."""
+    """No dropout and no router noise. The layers themselves go on training, for recompute and compilation."""
     model.eval()
     for layer in find_layers(model):
         layer.training = True

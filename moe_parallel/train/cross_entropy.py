@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from moe_parallel.collectives import all_gather, all_reduce, gathered
 from moe_parallel.local_weights import own_part, showing
-from moe_parallel.parallel.activations import logits_at_a_time
+from moe_parallel.parallel.estimate import logits_at_a_time
 from moe_parallel.parallel.tensor import vocabulary_of
 from moe_parallel.train.logits import LogitTransform
 
@@ -32,7 +32,7 @@ def chunked_cross_entropy(
     if vocabulary := vocabulary_of(head):
         group, fusable, forward = vocabulary.group, isinstance(head, nn.Linear), vocabulary.forward
         targets, vocab_size = targets - vocabulary.start, -(-vocab_size // group.size())
-    rows = max(1, logits_at_a_time(hidden.device) // vocab_size)
+    rows = max(1, logits_at_a_time(hidden.device.type) // vocab_size)
     fusable = fusable and head.bias is None and not torch.is_autocast_enabled(hidden.device.type)
     # Under loss scaling the gradient must be made in the backward, where the scale is known.
     if (

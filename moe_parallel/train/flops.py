@@ -11,9 +11,7 @@ import torch.distributed as dist
 
 from moe_parallel.checkpoint.build import layer_configs
 from moe_parallel.experts.find import count_experts, find_experts
-
-# Dense 16-bit TFLOP/s from the makers' data sheets. The first name that the card's contains counts.
-_GPU_PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312, "L40S": 362}
+from moe_parallel.gpus import find_gpu
 
 
 @dataclass(frozen=True)
@@ -65,7 +63,7 @@ def _pairs(length: int, window: int, slides: bool) -> int:
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     """The FLOP/s of all ranks together: the data sheet's for a known GPU, or else measured."""
     name = torch.cuda.get_device_name(device) if device.type == "cuda" and dtype.itemsize == 2 else ""
-    listed = next((tflops * 1e12 for card, tflops in _GPU_PEAKS.items() if card in name), None)
+    listed = gpu.teraflops * 1e12 if (gpu := find_gpu(name)) else None
     dist.barrier()
     total = torch.tensor(listed or measure_matmul(device, dtype), device=device)
     dist.all_reduce(total)

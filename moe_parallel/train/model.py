@@ -11,9 +11,9 @@ from moe_parallel.adapters.prepare import add_adapters
 from moe_parallel.checkpoint.adapter import Adapter, open_adapter
 from moe_parallel.devices import default_compute_dtype, has_instructions
 from moe_parallel.experts.structure import find_routers
-from moe_parallel.messages import UsageError, notice
+from moe_parallel.messages import UsageError, either, notice
 from moe_parallel.parallel.layers import find_towers
-from moe_parallel.parallel.memory import require_memory
+from moe_parallel.parallel.memory import GIB
 from moe_parallel.parallel.speed import Speed
 from moe_parallel.stages import Prepared, build_model, shard_unloaded
 from moe_parallel.train.launch import layout_of
@@ -22,7 +22,9 @@ from moe_parallel.train.options import DEFAULT_MODEL, Options
 
 def speed_of(options: Options, max_tokens: int | None = None) -> Speed:
     graph = options.fsdp_mode, options.enable_overlap, options.inspect_graph
-    return Speed(options.activation_checkpointing, options.torch_compile, max_tokens, *graph)
+    return Speed(
+        options.activation_checkpointing, options.torch_compile, max_tokens, *graph, options.gradient_accumulation_steps
+    )
 
 
 def name_model(options: Options) -> tuple[str, Adapter | None]:
@@ -30,15 +32,9 @@ def name_model(options: Options) -> tuple[str, Adapter | None]:
     return options.model_name_or_path or (adapter.base_model() if adapter else DEFAULT_MODEL), adapter
 
 
-def prepare_model(
-    options: Options, name: str, adapter: Adapter | None, device: torch.device, max_tokens: int | None = None
-) -> Prepared:
+def build_trainable(options: Options, name: str, adapter: Adapter | None) -> Any:
+    """With its adapters, and with no weights."""
     dtype = getattr(torch, options.load_model_dtype)
-    compute_dtype = default_compute_dtype(device, dtype)
-    mixes = options.mixed_precision in ("auto", True) and has_instructions(device, torch.bfloat16)
-    if options.mixed_precision == "bf16" or (mixes and dtype == torch.float32):
-        compute_dtype = torch.bfloat16
-
     model = build_model(name, dtype, options.attn_implementation, options.num_layers, options.trust_remote_code)
     routers = find_routers(model)
     for flag in ("router_aux_loss_coef", "freeze_router"):
@@ -51,20 +47,37 @@ def prepare_model(
         router.requires_grad_(False)
     for tower in find_towers(model):  # the rows are text
         tower.requires_grad_(False)
+    return model
 
+
+def prepare_model(
+    options: Options, name: str, adapter: Adapter | None, device: torch.device, max_tokens: int | None = None
+) -> Prepared:
+    dtype = getattr(torch, options.load_model_dtype)
+    compute_dtype = default_compute_dtype(device, dtype)
+    mixes = options.mixed_precision in ("auto", True) and has_instructions(device, torch.bfloat16)
+    if options.mixed_precision == "bf16" or (mixes and dtype == torch.float32):
+        compute_dtype = torch.bfloat16
+
+    model = build_trainable(options, name, adapter)
     wish = options.preferred_backend if options.experts_backend == "auto" else None
     backend = wish or options.experts_backend
     layout, speed = layout_of(options), speed_of(options, max_tokens)
     prepared = shard_unloaded(model, name, layout, device, compute_dtype, backend, speed, strict_backend=not wish)
     if options.balance_experts and prepared.layout.expert == 1:
         raise UsageError("--balance_experts moves experts between ranks, and the expert degree is 1. Leave it out.")
-    remedies = {
-        "--load_model_dtype bfloat16": dtype != torch.bfloat16,
-        "--use_lora all": not options.trains_adapters,
-        "--replicate_degree 1": options.replicate_degree > 1,
-        "--truncate_model_for_debug": True,
-    }
-    require_memory(model, device, compute_dtype, [flag for flag, helps in remedies.items() if helps])
+    if (choice := prepared.choice).least > choice.usable:
+        remedies = {
+            "--load_model_dtype bfloat16": dtype != torch.bfloat16,
+            "--use_lora all": not options.trains_adapters,
+            "--replicate_degree 1": options.replicate_degree > 1,
+            "--truncate_model_for_debug": True,
+            "more nodes" if device.type == "cpu" else "more GPUs": True,
+        }
+        raise UsageError(
+            f"The weights, gradients and optimizer state need {choice.least / GIB:.1f} GiB on each rank, before any "
+            f"activations, and {choice.usable / GIB:.1f} GiB are usable. Try {either(filter(remedies.get, remedies))}."
+        )
     return prepared
 
 

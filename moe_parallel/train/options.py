@@ -124,10 +124,10 @@ class Options:
     router_aux_loss_coef: float = flag(0, "The weight of the load-balancing loss.", least=0)
     freeze_router: bool = flag(False, "Do not train the routers.")
 
-    use_lora: Literal["none", "attn-only", "mlp-only", "all"] | None = flag(
+    use_lora: Literal["none", "attn-only", "mlp-only", "all"] | bool | None = flag(
         None,
-        "Train adapters only: none, attn-only, mlp-only (routed and shared experts and dense MLPs) or all. By default "
-        "none, or all in a demonstration that names neither data nor a model.",
+        "Train adapters only: none, attn-only, mlp-only (routed and shared experts and dense MLPs) or all, which "
+        "True means too. By default none, or all in a demonstration that names neither data nor a model.",
         group="LoRA",
     )
     lora_r: int = flag(16, "The adapters' rank. An expert's fused gate and up projection is one layer.", least=1)
@@ -161,6 +161,8 @@ class Options:
     label: str | None = flag(None, "The run's name in reports, results_csv and wandb. By default the output folder's.")
 
     def __post_init__(self) -> None:
+        if isinstance(self.use_lora, bool):
+            object.__setattr__(self, "use_lora", "all" if self.use_lora else "none")
         if unknown := self.trackers - {"tensorboard", "wandb"}:
             raise UsageError(f"--report_to takes tensorboard and wandb, not {min(unknown)!r}.")
         if self.resume_from_checkpoint is True and not self.output_dir:
@@ -218,7 +220,9 @@ class Options:
 
     @property
     def lora_scope(self) -> str:
-        return self.use_lora or ("all" if self.is_demonstration and self.model_name_or_path is None else "none")
+        return str(self.use_lora or "") or (
+            "all" if self.is_demonstration and self.model_name_or_path is None else "none"
+        )
 
     @property
     def trains_adapters(self) -> bool:

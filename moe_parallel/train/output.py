@@ -14,11 +14,11 @@ import torch.distributed as dist
 from moe_parallel.checkpoint.folder import remove
 from moe_parallel.checkpoint.writer import LOCK, PARTIAL, check_output_dir
 from moe_parallel.messages import UsageError, notice
+from moe_parallel.run_files import LOAD, METRICS, RUN
 from moe_parallel.train.launch import refusing_together
 from moe_parallel.train.options import Options
 
 SHARING_SECONDS = 65
-METRICS, LOAD, RUN = "metrics.jsonl", "expert_load.json", "run.json"
 
 
 class OutputFolder:

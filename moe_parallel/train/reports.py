@@ -21,9 +21,9 @@ from tqdm import tqdm
 
 from moe_parallel.data.loader import Loader
 from moe_parallel.messages import UsageError, first_line, notice
+from moe_parallel.run_files import LOAD, METRICS, RUN
 from moe_parallel.train.load import ExpertLoad
 from moe_parallel.train.options import Options
-from moe_parallel.train.output import LOAD, METRICS, RUN
 
 COLUMNS = "label,world_size,per_gpu_batch,grad_accum,effective_batch,tokens_per_sec,peak_mem_gb,activation_ckpt"
 PROFILED_STEPS = 3
@@ -50,14 +50,18 @@ def check_reports(options: Options) -> None:
 class Reports:
     """All ranks call every method, and rank 0 writes. `history` has the lines up to the checkpoint that is resumed."""
 
-    def __init__(self, options: Options, folder: Path, history: Path | None, device: torch.device) -> None:
+    def __init__(self, options: Options, folder: Path, history: Path | None, about: str, device: torch.device) -> None:
         self.options, self.path, self.writes = options, folder / METRICS, dist.get_rank() == 0
         self.label = options.label or folder.absolute().name
         self.bar: Any = None
         self.load_due = 0.0
         if self.writes:
             _write(self.path, history.read_text() if history else "", "w")
-            _write(folder / RUN, json.dumps({"label": self.label, "options": dataclasses.asdict(options)}), "w")
+            _write(
+                folder / RUN,
+                json.dumps({"label": self.label, "about": about, "options": dataclasses.asdict(options)}),
+                "w",
+            )
         self.trackers = _start_trackers(options, folder, self.label, device) if options.trackers else []
 
     @contextlib.contextmanager

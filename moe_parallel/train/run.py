@@ -26,6 +26,7 @@ from moe_parallel.layout import as_flags, random_stream
 from moe_parallel.messages import UsageError, notice
 from moe_parallel.parallel.memory import GIB
 from moe_parallel.parallel.packed import packing_obstacle
+from moe_parallel.run_files import METRICS
 from moe_parallel.stages import Prepared, fill
 from moe_parallel.train.balance import Balancer
 from moe_parallel.train.data import make_loaders, most_tokens, read_data
@@ -37,7 +38,7 @@ from moe_parallel.train.meters import Meters
 from moe_parallel.train.model import name_model, prepare_model, speed_of
 from moe_parallel.train.optimizer import AdamW, parameter_groups
 from moe_parallel.train.options import Options
-from moe_parallel.train.output import METRICS, OutputFolder, checkpoints, require_shared
+from moe_parallel.train.output import OutputFolder, checkpoints, require_shared
 from moe_parallel.train.reports import Reports, check_reports, profiling
 from moe_parallel.train.restarts import launch_name
 from moe_parallel.train.resume import Resume, check_same_run, find_checkpoint, identity
@@ -113,9 +114,10 @@ def _train(
         order = loader.fingerprint(progress.epoch, progress.row)
         return {"started": now.isoformat(), "identity": this_run, "order": order, "placement": placement, **parts}
 
+    about = f"{name} on {dist.get_world_size()} ranks, {as_flags(prepared.layout)}"
     history = resume.stored.path / "run" / METRICS if resume.stored else None
     with refusing_together():
-        reports = Reports(options, folder, history, device)
+        reports = Reports(options, folder, history, about, device)
     meters = Meters(
         FlopCounter.of(model), peak_flops(device, prepared.compute_dtype), ExpertLoad(model, device), device
     )
@@ -209,12 +211,14 @@ def _announce(options: Options, prepared: Prepared, loader: Loader, steps: int) 
     )
     choice = prepared.choice
     layers = "one graph" if options.fsdp_mode == "graph" else "compiled" if options.torch_compile else "eager"
+    assert choice.memory is not None
     notice(
-        f"Activation checkpointing: {choice.recompute}, which needs about {choice.activations / GIB:.1f} GiB of the "
-        f"{choice.spare / GIB:.1f} that a rank has left. Layers are {layers}"
+        f"Activation checkpointing: {choice.recompute}, so a rank needs about {choice.memory.peak / GIB:.1f} GiB "
+        f"of its {choice.usable / GIB:.1f}. Layers are {layers}"
         + (", and stay gathered through a step." if choice.stays_gathered else ".")
     )
-    if choice.activations > choice.spare:
-        notice(f"warning: that may not fit. {LESS_MEMORY}")
+    if not choice.memory.fits(choice.usable):
+        verdict = "will not" if choice.memory.peak > choice.usable else "may not"
+        notice(f"warning: that {verdict} fit. {LESS_MEMORY} moe-parallel plan lists the layouts that do.")
     notice(f"Trained{' as LoRA adapters' if options.trains_adapters else ''}: {describe_trainable(model)}.")
     notice(f"Steps: {steps:,} of {loader.global_batch_size:,} rows.")

@@ -12,8 +12,9 @@ from typing import Any
 from moe_parallel.checkpoint.folder import Writing
 from moe_parallel.checkpoint.state import start_saving
 from moe_parallel.messages import notice
+from moe_parallel.run_files import METRICS
 from moe_parallel.train.launch import STOP_SIGNALS, refusing_together
-from moe_parallel.train.output import METRICS, OutputFolder
+from moe_parallel.train.output import OutputFolder
 from moe_parallel.train.restarts import is_orphaned
 
 

@@ -92,7 +92,8 @@ def run_stock(kind, folder, out, start, **changes):
     model = load_plain(folder)
     if start:
         model = PeftModel.from_pretrained(model, start, is_trainable=True)
-    return finish(build(kind, model, out, stock=True, **changes))
+    reference = {"ref_model": load_plain(folder)} if kind == "dpo" and not start else {}
+    return finish(build(kind, model, out, stock=True, trainer=reference, **changes))
 
 
 def saved_weights(folder, out, lora):
@@ -161,7 +162,8 @@ def test_torch_compile_compiles_the_layers_and_never_the_model(saved, tmp_path):
     ours = on_ranks(2, run_ours, "sft", saved("mixtral"), tmp_path / "ours", None, False, **changes, **compiled)[0]
     [stock] = on_ranks(1, run_stock, "sft", saved("mixtral"), tmp_path / "stock", None, **changes)
     torch.testing.assert_close(ours["steps"], stock["steps"], rtol=2e-5, atol=0)
-    assert (ours["compilations"], ours["class"]) == (1, "FSDPMixtralForCausalLM")
+    assert ours["compilations"] in (1, 2)  # a batch with the one short row has a mask, and a graph of its own
+    assert ours["class"] == "FSDPMixtralForCausalLM"
 
 
 def refusals(folder, out):

@@ -7,7 +7,8 @@ from torch.distributed.tensor import DTensor
 
 from moe_parallel import Layout, causal_lm_loss, clip_grad_norm_, load_model
 from moe_parallel.data.loader import collate
-from moe_parallel.parallel.memory import state_bytes
+from moe_parallel.parallel.estimate import estimate
+from moe_parallel.parallel.footprint import Footprint, Run
 from moe_parallel.shards import local
 from tests.ranks import on_ranks
 from tests.reference import load_plain, make_examples, mean_loss, whole
@@ -16,15 +17,16 @@ EXAMPLES = make_examples(4)
 
 
 def held(folder, layout):
-    model = load_model(folder, layout, dtype=torch.float32)
-    return sum(local(parameter).numel() for parameter in model.parameters()), state_bytes(model)
+    model, whole = load_model(folder, layout, dtype=torch.float32), Footprint(load_plain(folder))
+    memory = estimate(whole, Run(layout, 4, 0, torch.float32, "cpu"))
+    return sum(local(parameter).numel() for parameter in model.parameters()), sum(memory[:3])
 
 
 @pytest.mark.parametrize("layout", [Layout(1), Layout(2), Layout(4), Layout(2, replicate=2)], ids=str)
 def test_each_parameter_exists_once_in_each_copy_of_the_model(saved, layout):
     counts, estimates = zip(*on_ranks(4, held, saved("qwen3"), layout), strict=True)
     assert sum(counts) == load_plain(saved("qwen3")).num_parameters() * layout.replicate
-    assert sum(estimates) == 16 * sum(counts)
+    assert estimates[0] == pytest.approx(16 * max(counts), rel=0.01)
 
 
 def gathered_after_forward(folder):

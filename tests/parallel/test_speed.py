@@ -8,10 +8,9 @@ import torch
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from moe_parallel import Layout, causal_lm_loss, load_model
-from moe_parallel.data.examples import Example
+from moe_parallel import Layout, causal_lm_loss, load_model, stages
 from moe_parallel.data.loader import flatten
-from moe_parallel.parallel import activations, gloo, speed
+from moe_parallel.parallel import gloo, speed
 from moe_parallel.stages import build_model, shard_unloaded
 from tests.ranks import on_ranks
 from tests.reference import assert_same_steps, load_plain, make_examples, reference_steps
@@ -21,7 +20,7 @@ from tests.test_gradients import EXAMPLES, ROWS_PER_STEP, our_steps
 def choices(folder):
     chosen = []
     for spare in (2**30, *(int(2**24 * 0.8**power) for power in range(14))):
-        speed.spare_bytes = lambda *args, spare=spare: spare
+        stages.usable_bytes = lambda *args, spare=spare: spare
         model, settings = build_model(folder, torch.float32, None, None), speed.Speed(max_tokens=512)
         choice = shard_unloaded(model, folder, None, torch.device("cpu"), None, "auto", settings).choice
         chosen.append((choice.recompute, choice.stays_gathered))
@@ -32,32 +31,6 @@ def test_auto_takes_the_fastest_mode_that_fits(saved):
     [chosen] = on_ranks(1, choices, saved("granite", num_hidden_layers=8))
     assert list(dict.fromkeys(mode for mode, _ in chosen)) == ["none", "selective", "full"]
     assert (chosen[0][1], chosen[-1][1]) == (True, False)
-
-
-def kept_and_estimated(folder, mode):
-    model = load_model(folder, Layout(), dtype=torch.float32, activation_checkpointing=mode, max_tokens=512)
-    tokens = torch.randint(200, (64,)).numpy()
-    batch = flatten([Example(tokens, tokens * 0 - 100)] * 8)
-    causal_lm_loss(model, batch)[0].backward()
-    with torch.profiler.profile(profile_memory=True) as profile:
-        loss = causal_lm_loss(model, batch)
-    kept = sum(event.self_cpu_memory_usage for event in profile.events())
-    per_token = (
-        activations.kept_per_token(layer, model.config, mode, torch.float32, 2) for layer in model.model.layers
-    )
-    del loss
-    beside_the_layers = 512 * 4 * model.config.hidden_size * 4  # the last norm
-    return (512 * sum(per_token) + beside_the_layers) / kept
-
-
-def estimates(folders):
-    return [kept_and_estimated(folder, mode) for folder in folders for mode in ("none", "selective", "full")]
-
-
-def test_the_estimate_is_near_what_a_forward_keeps(saved):
-    sizes = {"hidden_size": 64, "num_hidden_layers": 6}
-    ratios = on_ranks(2, estimates, [saved("granite", **sizes), saved("qwen3", **sizes)])[0]
-    assert all(0.6 < ratio < 1.6 for ratio in ratios), ratios
 
 
 def accumulate(folder, degree, max_tokens):

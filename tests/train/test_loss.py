@@ -4,7 +4,7 @@ from peft import LoraConfig, get_peft_model
 
 from moe_parallel import UsageError, causal_lm_loss
 from moe_parallel.data.loader import collate
-from moe_parallel.parallel import activations
+from moe_parallel.parallel import estimate
 from moe_parallel.train import cross_entropy
 from tests import models
 from tests.reference import make_examples, mean_loss
@@ -35,7 +35,7 @@ def biased_head():
     ids=["plain", "scaled and tied", "capped", "adapted head", "biased head"],
 )
 def test_the_chunked_loss_is_the_models_own(build, chunk_rows, monkeypatch):
-    monkeypatch.setattr(activations, "CPU_LOGITS", chunk_rows * models.VOCAB)
+    monkeypatch.setattr(estimate, "CPU_LOGITS", chunk_rows * models.VOCAB)
     monkeypatch.setattr(cross_entropy, "CPU_BLOCK_COLUMNS", 100)
     model = build()
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -50,7 +50,7 @@ def test_the_chunked_loss_is_the_models_own(build, chunk_rows, monkeypatch):
 
 
 def test_only_target_positions_meet_the_vocabulary_a_chunk_at_a_time(monkeypatch):
-    monkeypatch.setattr(activations, "CPU_LOGITS", 4 * models.VOCAB)
+    monkeypatch.setattr(estimate, "CPU_LOGITS", 4 * models.VOCAB)
     with torch.profiler.profile(record_shapes=True) as profile:
         _, count = causal_lm_loss(models.build("dense"), collate(EXAMPLES))
     products = [event.input_shapes for event in profile.events() if event.name == "aten::mm"]

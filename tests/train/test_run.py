@@ -66,6 +66,7 @@ def test_a_run_is_that_of_stock_adamw_on_one_process(saved, tmp_path, ranks, spl
         assert {name: line.pop(name) for name in expected} == pytest.approx(expected, rel=1e-4)
         assert 0 <= line.pop("exchange_wait_share") < 1
         assert 0 <= line.pop("data_wait_share") < 1
+        assert line.pop("expert_load_imbalance") >= 1 >= line.pop("routing_entropy") > line.pop("dead_experts") == 0
         assert line.keys() == {"tokens_per_second", "mfu", "gpu_mem_used_now", "gpu_mem_used_peak"}
         assert min(line.values()) > 0
         optimizer.step()

@@ -1,0 +1,181 @@
+"""`moe-parallel plan`'s estimates beside what a step really allocates and sends.
+
+    torchrun --nproc_per_node 2 benchmarks/estimates.py FLAGS    # real ranks
+    python benchmarks/estimates.py --fake_ranks 16 FLAGS         # one rank of many, with fake tensors
+
+FLAGS are those of train. The rows are `max_seq_length` random tokens. With fake tensors the routing is even, and the
+loss and the exchanges take a GPU's paths, but the temporaries inside the experts' kernels are not seen.
+"""
+
+import contextlib
+import itertools
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.distributed._tools.fsdp2_mem_tracker import FSDPMemTracker
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from moe_parallel import flags
+from moe_parallel.checkpoint.wrapped import unwrap
+from moe_parallel.data.examples import Example
+from moe_parallel.data.loader import Loader
+from moe_parallel.data.packing import Unpacked
+from moe_parallel.devices import gather
+from moe_parallel.experts import dispatch, module
+from moe_parallel.experts.plan import Plan
+from moe_parallel.messages import is_main_process
+from moe_parallel.parallel import estimate, packed
+from moe_parallel.parallel.footprint import Footprint, Run, rows_per_token
+from moe_parallel.parallel.traffic import traffic
+from moe_parallel.shards import local
+from moe_parallel.stages import Prepared, fill, settle_dtypes
+from moe_parallel.train import cross_entropy, loss
+from moe_parallel.train.launch import run_rank
+from moe_parallel.train.logits import LogitTransform
+from moe_parallel.train.model import build_trainable, name_model, prepare_model
+from moe_parallel.train.optimizer import AdamW, parameter_groups
+from moe_parallel.train.options import Options
+from moe_parallel.train.step import train_step
+
+
+@dataclass(frozen=True)
+class Settings(Options):
+    """Compare the estimates with a step."""
+
+    fake_ranks: int | None = flags.flag(None, "Trace one rank of this many, with fake tensors.", group="benchmark")
+
+
+class SentBytes(TorchDispatchMode):
+    """Counts as `traffic` does: by a ring for the reductions and gathers, and row by row for an exchange."""
+
+    total = 0.0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = str(func).split(".")[1]
+        if func.namespace == "_c10d_functional" and name == "all_to_all_single":
+            rank = dist.distributed_c10d._resolve_process_group(args[3]).rank()
+            self.total += (sum(args[2]) - args[2][rank]) * args[0].shape[1] * args[0].element_size()
+        elif func.namespace == "c10d" and name != "recv_":
+            ranks = dist.ProcessGroup.unbox(next(arg for arg in args if isinstance(arg, torch.ScriptObject))).size()
+            size = max(
+                t.nbytes for arg in args[:2] for t in (arg if isinstance(arg, list) else [arg]) if torch.is_tensor(t)
+            )
+            self.total += size if name == "send" else size * (ranks - 1) / ranks * (2 if name == "allreduce_" else 1)
+        return func(*args, **kwargs or {})
+
+
+def prepare(options: Options, device: torch.device, device_type: str) -> tuple[Prepared, Footprint, Run]:
+    name, tokens = name_model(options)[0], options.max_seq_length * options.per_device_train_batch_size
+    prepared, whole = prepare_model(options, name, None, device, tokens), build_trainable(options, name, None)
+    settle_dtypes(whole, getattr(torch, options.load_model_dtype), prepared.compute_dtype)
+    choice = prepared.choice.recompute, options.gradient_accumulation_steps, prepared.choice.stays_gathered
+    return (
+        prepared,
+        Footprint(whole),
+        Run(prepared.layout, dist.get_world_size(), tokens, prepared.compute_dtype, device_type, *choice),
+    )
+
+
+def measure(options: Options, device: torch.device) -> dict[str, tuple[float, float]]:
+    """The estimate and the measure of the fullest rank's peak, and of the mean bytes that a rank sends."""
+    prepared, footprint, run = prepare(options, device, device.type)
+    model = fill(prepared)
+    optimizer = AdamW(parameter_groups(model, 0.0), 1e-6, (0.9, 0.999), 0)
+    sizes = options.per_device_train_batch_size, options.gradient_accumulation_steps
+    share = prepared.layout.batch_share(dist.get_rank(), dist.get_world_size())
+    ids = np.random.default_rng(0).integers(
+        footprint.vocabulary, size=(sizes[0] * sizes[1] * share[1], options.max_seq_length)
+    )
+    step = next(iter(Loader(Unpacked([Example(row, row) for row in ids]), *sizes, *share, shuffle=False, seed=0)))
+    with SentBytes() as sent:
+        train_step(model, optimizer, step, 0.0, 1.0)
+    moments = [tensor for state in optimizer.state.values() for tensor in state.values() if torch.is_tensor(tensor)]
+    state = sum(local(tensor).nbytes for tensor in (*model.parameters(), *moments))
+    with torch.profiler.profile(profile_memory=True) as profile:
+        train_step(model, optimizer, step, 0.0, 1.0)
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]  # type: ignore[union-attr]
+    changes = sorted((e.start_ns(), e.nbytes()) for e in events if e.device_type().name.lower() == device.type)
+    peak = state + max(itertools.accumulate(size for _, size in changes))
+    return {
+        "peak": (estimate.estimate(footprint, run).peak, max(gather(peak))),
+        "sent": (sum(flow.sent for flow in traffic(footprint, run)), float(np.mean(gather(sent.total)))),
+    }
+
+
+def trace(options: Options, ranks: int) -> dict[str, tuple[float, float]]:
+    dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
+    stays = estimate.Memory.fits
+    with (
+        mock.patch("moe_parallel.stages.usable_bytes", return_value=2**50),
+        mock.patch.object(estimate.Memory, "fits", lambda memory, usable: usable == 2**50 and stays(memory, usable)),
+        mock.patch("moe_parallel.train.model.default_compute_dtype", return_value=torch.bfloat16),
+    ):
+        prepared, footprint, run = prepare(options, torch.device("cpu"), "cuda")
+    model, fake = prepared.model, torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True)
+    with fake, _without_data(model, footprint, run):
+        model.to_empty(device="cpu")
+        ids = torch.zeros(1, run.tokens, dtype=torch.int64)
+        moments = [torch.empty_like(local(p)) for p in model.parameters() if p.requires_grad for _ in range(2)]
+        with FSDPMemTracker(model) as tracker:
+            for _ in range(run.accumulation):
+                loss.causal_lm_loss(model, {"input_ids": ids, "labels": ids})[0].backward()
+                tracker.reset_mod_stats()
+    peak = tracker.get_tracker_snapshot("peak")[torch.device("cpu")]["Total"] + sum(moment.nbytes for moment in moments)
+    return {"peak": (estimate.estimate(footprint, run).peak, peak)}
+
+
+@contextlib.contextmanager
+def _without_data(model: Any, footprint: Footprint, run: Run) -> Iterator[None]:
+    """Stand-ins for all that reads a tensor's values, and a GPU's settings."""
+    widths = next((widths for widths in footprint.widths if widths.experts), footprint.widths[0])
+
+    def even_plan(index: Any, share: int | None, group: Any, keeps_own: bool) -> Plan:
+        ranks, (tokens, top_k) = group.size(), index.shape
+        rows = [0] + [int(tokens * rows_per_token(widths, run.layout) / ranks)] * (ranks - 1)
+        pairs, sent = tokens * top_k // (ranks if share else 1), sum(rows)
+        return Plan(
+            index.new_empty(sent),
+            index.new_empty(sent, top_k).int(),
+            index.int(),
+            rows,
+            rows,
+            pairs * (ranks - 1),
+            pairs,
+        )
+
+    mask = packed.PackedMask(torch.zeros(2, dtype=torch.int32), torch.empty(run.tokens, 0), None, None, True)
+    packed.wrap_attention(unwrap(model))
+    loss._TRANSFORMS[model] = LogitTransform()
+    with (
+        mock.patch.object(dispatch, "make_plan", even_plan),
+        mock.patch.dict(packed._MASKS._global_mapping, {"moe_parallel_sdpa": lambda **settings: mask}),
+        mock.patch("transformers.masking_utils.find_packed_sequence_indices", return_value=None),
+        mock.patch.object(torch.Tensor, "nonzero", lambda tensor: torch.zeros(len(tensor), 1, dtype=torch.int64)),
+        mock.patch.multiple("moe_parallel.parallel.gloo", _shift=lambda *args: None),
+        mock.patch.object(module, "DEVICES_WITHOUT_OVERLAP", ()),
+        mock.patch.object(estimate, "CPU_LOGITS", estimate.GPU_LOGITS),
+        mock.patch.object(cross_entropy, "CPU_BLOCK_COLUMNS", 2**30),
+    ):
+        yield
+
+
+def show(results: dict[str, tuple[float, float]]) -> None:
+    for name, (estimated, found) in results.items() if is_main_process() else ():
+        print(
+            f"{name}: estimated {estimated / 2**30:.3f} GiB, found {found / 2**30:.3f}: {estimated / (found or 1):.3f}"
+        )
+
+
+if __name__ == "__main__":
+    settings = flags.parse(Settings, sys.argv[1:])
+    if settings.fake_ranks:
+        show(trace(settings, settings.fake_ranks))
+    else:
+        run_rank(lambda device: show(measure(settings, device)))

@@ -1,0 +1,5 @@
+"""The files in which a run describes itself, in its output folder."""
+
+METRICS = "metrics.jsonl"
+LOAD = "expert_load.json"  # for each layer, each expert's tokens over the layer's mean
+RUN = "run.json"  # the label, a line about the run, and its options

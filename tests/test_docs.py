@@ -1,0 +1,95 @@
+"""The docs' links lead somewhere, their flags exist, and their commands and code run on a tiny model."""
+
+import os
+import re
+import shlex
+import sys
+
+import pytest
+import torch
+from datasets import Dataset
+from torch.distributed.fsdp import fully_shard
+
+import moe_parallel
+from moe_parallel import cli, flags, load_model
+from moe_parallel.data.sources import SAMPLE
+from tests.conftest import ROOT
+from tests.ranks import on_ranks
+from tests.reference import load_plain
+from tests.test_command_line import LOCAL, SCRIPT, TORCHRUN, finish, in_scratch_on_cpu  # noqa: F401
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def commands(page):
+    """Each is whether it is a whole command for one node, and its words after the program."""
+    for line in "".join(blocks(page, "bash")).replace("\\\n", " ").splitlines():
+        if (found := re.search(r"(?:^moe-parallel|(train)_moe.py) (.*)", line)) and not re.search(
+            r"\.\.\.|\bDIR\b", line
+        ):
+            yield "--nnodes" not in line, [*filter(None, [found[1]]), *shlex.split(found[2], comments=True)]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_and_flags(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles], (
+            anchor
+        )
+    for _, (command, *words) in commands(page):
+        flags.parse(cli._COMMANDS[command][0], cli._runs_as_a_flag(words) if command == "report" else words)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", [page for page in PAGES if any(commands(page))], ids=lambda page: page.name)
+def test_the_commands_run(page, saved):
+    smaller = {
+        "--expert_degree": "2",
+        "--save_steps": "1",
+        "--checkpoint": "out/checkpoint-2",
+        "--data_path": str(SAMPLE),
+    }
+    for local, (command, *words) in commands(page):
+        words = [smaller.get(before, word) for before, word in zip(["", *words], words, strict=False)]
+        words += ["--model_name_or_path", saved("granite")] * (command != "report")
+        words += ["--max_steps", "2"] * (command == "train")
+        program = [*TORCHRUN, *LOCAL, SCRIPT] if command == "train" else [sys.executable, "-m", "moe_parallel", command]
+        if local:
+            done = finish(*program, *words)
+            assert done.returncode == 0, (words, done.stderr[-2000:])
+
+
+def run_blocks(codes, folder, scratch):
+    os.chdir(scratch)
+    batch = dict.fromkeys(["input_ids", "labels"], torch.arange(2, 12)[None])
+    for code in codes:
+        given = {
+            "torch": torch,
+            "fully_shard": fully_shard,
+            "name": folder,
+            "batch": batch,
+            "batches": [batch],
+            "step": 1,
+        }
+        given |= {"rows": Dataset.from_dict({"text": ["one two"] * 32}), "settings": {"use_cpu": True, "bf16": False}}
+        given["model"] = load_plain(folder) if "shard_moe(" in code else load_model(folder)
+        given["optimizer"] = torch.optim.AdamW(given["model"].parameters())
+        given["scheduler"] = torch.optim.lr_scheduler.LinearLR(given["optimizer"])
+        given["shard_moe"] = moe_parallel.shard_moe
+        exec(code.replace("expert=8", "expert=2"), given)
+
+
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(p, marks=[pytest.mark.slow] * (p.name != "README.md")) for p in PAGES if blocks(p, "python")],
+    ids=lambda page: page.name,
+)
+def test_the_code_runs(page, saved, tmp_path):
+    on_ranks(2, run_blocks, blocks(page, "python"), saved("granite"), tmp_path)
