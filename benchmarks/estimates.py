@@ -8,13 +8,13 @@ loss and the exchanges take a GPU's paths, but the temporaries inside the expert
 """
 
 import contextlib
-import itertools
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
 
+import memory
 import numpy as np
 import torch
 import torch.distributed as dist
@@ -85,9 +85,11 @@ def prepare(options: Options, device: torch.device, device_type: str) -> tuple[P
 
 def measure(options: Options, device: torch.device) -> dict[str, tuple[float, float]]:
     """The estimate and the measure of the fullest rank's peak, and of the mean bytes that a rank sends."""
+    memory.return_freed_memory()
     prepared, footprint, run = prepare(options, device, device.type)
     model = fill(prepared)
-    optimizer = AdamW(parameter_groups(model, 0.0), 1e-6, (0.9, 0.999), 0)
+    # The routing must stay as it is, or a CPU would make kernels for new shapes in the step that is measured.
+    optimizer = AdamW(parameter_groups(model, 0.0), 0.0, (0.9, 0.999), 0)
     sizes = options.per_device_train_batch_size, options.gradient_accumulation_steps
     share = prepared.layout.batch_share(dist.get_rank(), dist.get_world_size())
     ids = np.random.default_rng(0).integers(
@@ -98,11 +100,9 @@ def measure(options: Options, device: torch.device) -> dict[str, tuple[float, fl
         train_step(model, optimizer, step, 0.0, 1.0)
     moments = [tensor for state in optimizer.state.values() for tensor in state.values() if torch.is_tensor(tensor)]
     state = sum(local(tensor).nbytes for tensor in (*model.parameters(), *moments))
-    with torch.profiler.profile(profile_memory=True) as profile:
-        train_step(model, optimizer, step, 0.0, 1.0)
-    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]  # type: ignore[union-attr]
-    changes = sorted((e.start_ns(), e.nbytes()) for e in events if e.device_type().name.lower() == device.type)
-    peak = state + max(itertools.accumulate(size for _, size in changes))
+    before = memory.reset_peak(device)
+    train_step(model, optimizer, step, 0.0, 1.0)
+    peak = state + memory.peak(device) - before
     return {
         "peak": (estimate.estimate(footprint, run).peak, max(gather(peak))),
         "sent": (sum(flow.sent for flow in traffic(footprint, run)), float(np.mean(gather(sent.total)))),
@@ -111,10 +111,9 @@ def measure(options: Options, device: torch.device) -> dict[str, tuple[float, fl
 
 def trace(options: Options, ranks: int) -> dict[str, tuple[float, float]]:
     dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
-    stays = estimate.Memory.fits
     with (
         mock.patch("moe_parallel.stages.usable_bytes", return_value=2**50),
-        mock.patch.object(estimate.Memory, "fits", lambda memory, usable: usable == 2**50 and stays(memory, usable)),
+        mock.patch.object(estimate.Memory, "fits", lambda needs, usable: usable == 2**50),
         mock.patch("moe_parallel.train.model.default_compute_dtype", return_value=torch.bfloat16),
     ):
         prepared, footprint, run = prepare(options, torch.device("cpu"), "cuda")

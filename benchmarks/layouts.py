@@ -1,6 +1,8 @@
 """What the other axes save in activations, and FSDP as a graph beside its hooks.
 
-torchrun --nproc_per_node 2 benchmarks/layouts.py [--help]
+    torchrun --nproc_per_node 2 benchmarks/layouts.py [--help]
+
+On a CPU, set THP_MEM_ALLOC_ENABLE=1 for the speed, as the command line does, and not for the activations.
 """
 
 import dataclasses
@@ -11,6 +13,7 @@ import time
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import memory
 import numpy as np
 import torch
 import torch.distributed as dist
@@ -56,17 +59,18 @@ def make_row(model: Any, tokens: int, seed: int) -> Example:
 
 def kept_bytes(model: Any, tokens: int, device: torch.device) -> int:
     """What a forward allocates and leaves allocated."""
-    with torch.profiler.profile(profile_memory=True) as profile:
-        loss, _ = causal_lm_loss(model, model_inputs(flatten([make_row(model, tokens, 0)])))
+    before = memory.in_use(device)
+    loss, _ = causal_lm_loss(model, model_inputs(flatten([make_row(model, tokens, 0)])))
+    kept = memory.in_use(device) - before
     loss.backward()
     model.zero_grad()
-    used = "self_cpu_memory_usage" if device.type == "cpu" else "self_device_memory_usage"
-    return sum(getattr(event, used) for event in profile.events())
+    return kept
 
 
 def activations(settings: Settings, device: torch.device) -> None:
     """Per token, from rows of two lengths, so that gathered weights and the head's gradient cancel."""
     ranks = dist.get_world_size()
+    memory.return_freed_memory()
     plain = Layout(expert=ranks)
     tensor = dataclasses.replace(plain, tensor=ranks)
     layouts = [
@@ -83,7 +87,8 @@ def activations(settings: Settings, device: torch.device) -> None:
             model = load_model(
                 settings.model_name_or_path, layout, num_layers=settings.layers, activation_checkpointing=mode
             )
-            _, short, long = (kept_bytes(model, n, device) for n in (8, settings.tokens // 2, settings.tokens))
+            # The first pass of each length also fills the caches of the CPU's kernels.
+            *_, short, long = (kept_bytes(model, n, device) for n in (settings.tokens // 2, settings.tokens) * 2)
             size = max(gather(long - short)) / (settings.tokens - settings.tokens // 2)
             cells.append(f"{size / 1024:,.1f} ({size / first.setdefault(mode, size):.2f})")
             del model
@@ -120,7 +125,7 @@ def show(line: str) -> None:
 
 def work(device: torch.device) -> None:
     settings = flags.parse(Settings, sys.argv[1:])
-    for part in (activations, speed):
+    for part in (speed, activations):
         if settings.only in (None, part.__name__):
             part(settings, device)
 

@@ -1,6 +1,5 @@
 """One rank of one contender. compare.py starts it."""
 
-import contextlib
 import gc
 import json
 import sys
@@ -9,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import memory
 import numpy as np
 import torch
 import torch.distributed as dist
@@ -117,20 +117,6 @@ def peer(name: str, settings: Settings, dtype: torch.dtype, device: torch.device
     return model, step
 
 
-def reset_peak_memory(device: torch.device) -> None:
-    """So that neither loading nor the warm-up counts."""
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-    with contextlib.suppress(OSError):
-        Path("/proc/self/clear_refs").write_text("5")
-
-
-def peak_memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated()
-    return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
-
-
 def work(device: torch.device) -> None:
     name, folder = sys.argv[1], Path(sys.argv[2])
     settings = Settings(**json.loads((folder / "settings.json").read_text()))
@@ -146,14 +132,14 @@ def work(device: torch.device) -> None:
     speeds, losses, size = [], [], settings.ranks * (settings.rows or 1)
     for first in range(0, len(rows), size):
         if first == settings.warmup_steps * size:
-            reset_peak_memory(device)
+            memory.reset_peak(device)  # so that neither loading nor the warm-up counts
         start = time.perf_counter()
         losses.append(step(rows[first : first + size]))
         torch.get_device_module(device.type).synchronize()
         dist.barrier()
         speeds.append(sum(map(len, rows[first : first + size])) / (time.perf_counter() - start))
     gc.unfreeze()
-    peak_bytes = torch.tensor(peak_memory(device), device=device)
+    peak_bytes = torch.tensor(memory.peak(device), device=device)
     dist.all_reduce(peak_bytes, dist.ReduceOp.MAX)
 
     if dist.get_rank() == 0:

@@ -29,12 +29,13 @@ class Captioner(nn.Module):
         super().__init__()
         self.encoder, self.language = encoder.requires_grad_(False), language
         self.projector = nn.Linear(encoder.config.hidden_size, language.config.hidden_size)
+        self.marker = nn.Parameter(torch.zeros(language.config.hidden_size))  # says that this is an image
 
     def forward(self, input_ids: Tensor, pixel_values: Tensor | None = None) -> Tensor:
         """An image takes the place of its row's first token."""
         embeddings = self.language.get_input_embeddings()(input_ids)
         if pixel_values is not None:
-            seen = self.projector(self.encoder(pixel_values).pooler_output)
+            seen = self.projector(self.encoder(pixel_values).pooler_output) + self.marker
             embeddings = torch.cat([seen[:, None], embeddings[:, 1:]], dim=1)
         return self.language(inputs_embeds=embeddings, labels=input_ids, use_cache=False).loss
 
@@ -67,7 +68,7 @@ def main(
     model = parallelize(Captioner(AutoModel.from_pretrained(encoder), language))
 
     adapters = [parameter for parameter in model.language.parameters() if parameter.requires_grad]
-    groups = [{"params": list(model.projector.parameters()), "lr": 1e-3}, {"params": adapters, "lr": 3e-3}]
+    groups = [{"params": [*model.projector.parameters(), model.marker], "lr": 1e-3}, {"params": adapters, "lr": 3e-3}]
     optimizer = torch.optim.AdamW(groups, foreach=False)  # foreach takes tensors of one mesh alone
     tokenizer, chance, device = AutoTokenizer.from_pretrained(name), random.Random(dist.get_rank()), adapters[0].device
     for step in range(1, steps + 1):

@@ -50,8 +50,9 @@ def join_process_group(
         module = torch.get_device_module(device.type)
         if not dist.is_initialized():
             require_devices(device.type, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
-        if "LOCAL_RANK" in os.environ and module.device_count() > 1 and module.current_device() == 0:
-            module.set_device(int(os.environ["LOCAL_RANK"]))
+        if module.device_count() > 1 and module.current_device() == 0:
+            known = dist.get_rank() if dist.is_initialized() else rank or int(os.environ.get("RANK", 0))
+            module.set_device(int(os.environ.get("LOCAL_RANK", known % module.device_count())))
         device = torch.device(device.type, module.current_device())
 
     if not dist.is_initialized():
@@ -109,7 +110,8 @@ def usable_cores() -> int:
 def free_memory(device: torch.device) -> int:
     """Bytes. On a CPU, what is free within the container's limit."""
     if device.type != "cpu":
-        return torch.get_device_module(device.type).mem_get_info(device)[0]
+        module = torch.get_device_module(device.type)
+        return module.mem_get_info(device)[0] + module.memory_reserved(device) - module.memory_allocated(device)
     return min([psutil.virtual_memory().available, *_room_in_control_groups()])
 
 

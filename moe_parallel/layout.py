@@ -75,9 +75,9 @@ def target_share(layout: Layout, rank: int) -> tuple[int, int]:
     return (rank % ranks // layout.tensor, layout.context) if layout.loss_parallel else (rank % ranks, ranks)
 
 
-def random_stream(layout: Layout, rank: int) -> int:
-    """Ranks that hold the same activations must drop the same values. All others draw numbers of their own."""
-    return rank if layout.sequence_parallel else rank // layout.tensor
+def ranks_of_one_seed(layout: Layout) -> int:
+    """Neighbours that hold the same activations must drop the same values. All others draw numbers of their own."""
+    return 1 if layout.sequence_parallel else layout.tensor
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,7 @@ from moe_parallel.checkpoint.wrapped import (
     require_no_stock_peft,
     unwrap,
 )
-from moe_parallel.devices import default_compute_dtype
+from moe_parallel.devices import default_compute_dtype, gather
 from moe_parallel.experts.find import count_experts, find_experts, obstacle, require_shardable
 from moe_parallel.experts.form import Form
 from moe_parallel.experts.module import ShardedExperts, common_width, sharded_experts, take_over
@@ -81,12 +81,13 @@ def build_model(
     attn_implementation: str | None = None,
     num_layers: int | None = None,
     trust_remote_code: bool = False,
+    whole: bool = False,
 ) -> Any:
-    """With no `dtype`, it has the checkpoint's."""
+    """With no `dtype`, it has the checkpoint's. With `whole`, it has its vision tower even if it can do without."""
     config = read_config(str(name), trust_remote_code)
     if num_layers is not None:
         truncate(config, num_layers)
-    model = build_empty(config, dtype or config.dtype or torch.float32, attn_implementation)
+    model = build_empty(config, dtype or config.dtype or torch.float32, attn_implementation, whole)
     read_generation_config(model, str(name))
     return model
 
@@ -108,6 +109,7 @@ def load(model: nn.Module, plan: LoadPlan | None, device: torch.device) -> None:
     if is_adapted(pretrained_in(model)):
         start_adapters(pretrained_in(model), device)
     model.to(device)
+    gather(None)  # a rank that is slow to load must not make the others time out in their first exchange
 
 
 def shard_unloaded(

@@ -161,7 +161,9 @@ def test_the_auxiliary_loss_is_that_of_transformers_over_each_micro_batch(saved,
         return 0.7 * values[-1]
 
     expected = reference_steps(load_plain(saved(family)), EXAMPLES, ROWS_PER_STEP, aux_loss)
-    for actual in on_ranks(ranks, train, saved(family), Layout(expert=degree), steps={"aux_coef": 0.7}):
+    for actual in on_ranks(
+        ranks, train, saved(family), Layout(expert=degree), steps={"aux_coef": 0.7, "flat": ranks != 3}
+    ):
         assert_same_steps(actual, expected)
         assert [step["aux_loss"] for step in actual] == pytest.approx([value.item() for value in values], rel=1e-5)
 

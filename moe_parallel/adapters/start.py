@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 from moe_parallel.checkpoint.build import materialize
 from moe_parallel.checkpoint.wrapped import PREPARED, adapter_tensors, base_tensors, saved_copies, unwrap
 from moe_parallel.experts.lora import ADAPTER
-from moe_parallel.parallel.layers import find_towers
+from moe_parallel.parallel.layers import tower_parameters
 from moe_parallel.shards import fill_from, local
 
 
@@ -40,8 +40,7 @@ def start_adapters(model: Any, device: torch.device, everything: bool = False) -
 @torch.no_grad()
 def share_new_weights(model: Any, device: torch.device) -> None:
     """Give all ranks rank 0's adapters and projectors, for which each may have drawn values from a seed of its own."""
-    towers = [parameter for tower in find_towers(model) for parameter in tower.parameters()]
-    for tensor in dict.fromkeys([*adapter_tensors(model).values(), *towers]):
+    for tensor in dict.fromkeys([*adapter_tensors(model).values(), *tower_parameters(model)]):
         if not tensor.is_meta:
             dist.broadcast(shared := tensor.detach().to(device).contiguous(), src=0)
             tensor.copy_(shared)

@@ -21,7 +21,10 @@ from moe_parallel.checkpoint.wrapped import base_tensors, pretrained_in, unwrap
 from moe_parallel.messages import UsageError, first_line, some
 
 
-def auto_class(config: Any) -> Any:
+def auto_class(config: Any, whole: bool = False) -> Any:
+    released = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None) if whole else None
+    if released and released.__name__ in (config.architectures or ()):
+        return AutoModelForImageTextToText
     if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in getattr(config, "auto_map", {}):
         return AutoModelForCausalLM
     if type(config) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING or config.is_encoder_decoder:
@@ -29,9 +32,9 @@ def auto_class(config: Any) -> Any:
     return AutoModelForImageTextToText
 
 
-def build_empty(config: Any, dtype: torch.dtype, attn_implementation: str | None = None) -> Any:
+def build_empty(config: Any, dtype: torch.dtype, attn_implementation: str | None = None, whole: bool = False) -> Any:
     """Parameters are on the meta device. Buffers are real, because no checkpoint has the rotary tables."""
-    builder = auto_class(config)
+    builder = auto_class(config, whole)
     options = {"dtype": dtype, "attn_implementation": attn_implementation, "trust_remote_code": is_remote(config)}
     try:
         with init_empty_weights(include_buffers=False):

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import shutil
 import tempfile
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -20,13 +21,15 @@ from moe_parallel.checkpoint.gather import Gatherer
 from moe_parallel.checkpoint.keys import KeyMap, map_keys
 from moe_parallel.checkpoint.merge import Fetch, merged_tensors, with_deltas
 from moe_parallel.checkpoint.origin import origin_of
-from moe_parallel.checkpoint.source import drop_quantization, is_remote, read_tokenizer
+from moe_parallel.checkpoint.source import drop_quantization, find_file, is_remote, read_tokenizer
 from moe_parallel.checkpoint.wrapped import base_tensors, is_adapted, original_class, require_no_stock_peft, unwrap
 from moe_parallel.checkpoint.writer import PARTIAL, publish, write_configs, write_shards
 from moe_parallel.messages import UsageError, first_line, some
 from moe_parallel.parallel.fsdp import reshard
+from moe_parallel.parallel.layers import find_towers
 
 MAX_SHARD_BYTES = 5 * 10**8
+_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
 
 def save_pretrained(
@@ -140,6 +143,9 @@ def _write_configs(model: Any, tensors: dict[str, Tensor], dtypes: dict[str, tor
 def _write_tokenizer(model: Any, folder: Path, tokenizer: Any) -> None:
     source = origin.checkpoint.name if (origin := origin_of(model)) else model.name_or_path
     if tokenizer is None and source and (Path(source).exists() or not Path(source).is_absolute()):
+        for name in _PROCESSOR_FILES if find_towers(model) else ():
+            if file := find_file(source, name):
+                shutil.copyfile(file, folder / name)
         tokenizer = read_tokenizer(source, is_remote(model))
     if tokenizer is not None:
         tokenizer.save_pretrained(folder)

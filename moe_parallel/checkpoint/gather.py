@@ -39,6 +39,8 @@ class Gatherer:
                 result[shared.index(within=box)] = pieces[held][shared.index(within=held)]
             elif self.rank == rank:
                 dist.send(pieces[held][shared.index(within=held)].to(dtype).contiguous(), dst=0)
+                if not part.is_cpu:  # NCCL would queue all sends at once, and time each out from then
+                    torch.accelerator.current_stream().synchronize()
             elif self.rank == 0:
                 received = part.new_empty(shared.shape, dtype=dtype)
                 dist.recv(received, src=rank)

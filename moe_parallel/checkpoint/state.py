@@ -20,6 +20,7 @@ from moe_parallel.checkpoint.values import decode, encode
 from moe_parallel.checkpoint.wrapped import is_adapted, require_no_stock_peft, unwrap, without_wrappers
 from moe_parallel.checkpoint.writer import write_configs
 from moe_parallel.devices import gather
+from moe_parallel.layout import meshes_of, ranks_of_one_seed
 from moe_parallel.messages import UsageError, some
 from moe_parallel.parallel.fsdp import reshard
 
@@ -94,6 +95,7 @@ def start_saving(
         "optimizer": optimizer and _describe_optimizer(model, optimizer, tensors),
         "scheduler": scheduler and encode(scheduler.state_dict()),
         "extra": encode(extra),
+        "ranks_of_one_seed": _sharing(model),
     }
 
     def add_all_files(folder: Path) -> None:
@@ -232,7 +234,7 @@ def _empty_optimizer_state(
 
 
 def _random_state(model: nn.Module) -> dict[str, Tensor]:
-    prefix, numpy_state = _random_prefix(), np.random.get_state(legacy=False)["state"]
+    prefix, numpy_state = f"random.{_rank()}.", np.random.get_state(legacy=False)["state"]
     states = {
         "cpu": torch.get_rng_state(),
         "python": torch.tensor(random.getstate()[1]),
@@ -244,7 +246,8 @@ def _random_state(model: nn.Module) -> dict[str, Tensor]:
 
 
 def _restore_random_state(model: nn.Module, stored: Stored) -> None:
-    prefix, device = _random_prefix(), next(model.parameters()).device
+    sharing, before, device = _sharing(model), stored.state.get("ranks_of_one_seed", 1), next(model.parameters()).device
+    prefix = f"random.{_rank() // sharing * before}."
     # A rank or a device that the saved run did not have gets numbers of its own.
     seed = random.Random(prefix.encode() + stored.read("random.0.cpu").numpy().tobytes()).getrandbits(32)
     torch.manual_seed(seed)
@@ -260,5 +263,9 @@ def _restore_random_state(model: nn.Module, stored: Stored) -> None:
         torch.get_device_module(device.type).set_rng_state(stored.read(prefix + device.type), device)
 
 
-def _random_prefix() -> str:
-    return f"random.{dist.get_rank() if dist.is_initialized() else 0}."
+def _sharing(model: nn.Module) -> int:
+    return ranks_of_one_seed(meshes.layout) if (meshes := meshes_of(model)) else 1
+
+
+def _rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0

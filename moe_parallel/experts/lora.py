@@ -35,14 +35,14 @@ class ExpertLoRA(nn.Module, BaseTunerLayer):
 
         self.lora_A, self.lora_B = factor(rank, inputs), factor(outputs, rank)
         self.scale = alpha / (math.sqrt(rank) if rslora else rank)
-        self.dropout = dropout
+        self.dropout = nn.Dropout(dropout)  # the kernels apply it. It is a module so that a trainer can turn it off.
         self.merged_adapters: list[str] = []
 
     def factors(self) -> LoRA | None:
         if self.disable_adapters or ADAPTER not in self.active_adapters:
             return None
         a, b = (own_part(getattr(factor, ADAPTER), prescaled=True) for factor in (self.lora_A, self.lora_B))
-        return LoRA(a, b, self.scale, self.dropout if self.training else 0.0)
+        return LoRA(a, b, self.scale, self.dropout.p if self.training else 0.0)
 
     def merge(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise UsageError(

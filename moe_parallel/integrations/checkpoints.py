@@ -15,6 +15,7 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from moe_parallel.checkpoint.export import save_pretrained
 from moe_parallel.checkpoint.state import load_checkpoint, save_checkpoint
+from moe_parallel.checkpoint.wrapped import pretrained_in
 from moe_parallel.devices import gather
 from moe_parallel.messages import UsageError
 
@@ -38,7 +39,9 @@ class Checkpoints:
     def save_model(self: Any, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """All ranks call it."""
         folder = Path(output_dir or self.args.output_dir)
-        save_pretrained(self.model, folder, tokenizer=self.processing_class)
+        save_pretrained(language := pretrained_in(self.model), folder, tokenizer=self.processing_class)
+        if language is not self.model and not _internal_call:  # a module of the user's own has more than that
+            save_checkpoint(self.model, folder / SHARDED)
         if self.args.should_save:
             torch.save(self.args, folder / TRAINING_ARGS_NAME)
         if self.args.push_to_hub and not _internal_call:

@@ -31,7 +31,11 @@ def build_named(name: str, args: Any) -> Any:
     attention = options.pop("attn_implementation", None)
     if others := [key for key, value in options.items() if value is not None]:
         raise UsageError(f"model_init_kwargs has {some(others)}. Leave that out, or load the model and pass it.")
-    return build_model(name, dtype, attention, None, trust)
+    if not (getattr(args, "chat_template_path", None) or ".jinja").endswith((".jinja", ".j2")):
+        raise UsageError(
+            "Another model's chat template may add tokens. Give a .jinja file, or load the model and pass it."
+        )
+    return build_model(name, dtype, attention, None, trust, whole=True)
 
 
 def shard_for(

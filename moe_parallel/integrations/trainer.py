@@ -1,6 +1,7 @@
 """transformers' Trainer, and any trainer that is built on it, over a sharded model."""
 
 import contextlib
+import functools
 import inspect
 import math
 from collections.abc import Iterator
@@ -11,7 +12,8 @@ import torch.distributed as dist
 from torch import Tensor
 from transformers import Trainer
 
-from moe_parallel.checkpoint.wrapped import pretrained_in, unwrap
+from moe_parallel.checkpoint.source import is_remote
+from moe_parallel.checkpoint.wrapped import original_class, pretrained_in, unwrap
 from moe_parallel.integrations.accelerator import adapt
 from moe_parallel.integrations.checkpoints import Checkpoints
 from moe_parallel.integrations.models import build_named, require_plain_head, shard_for, shard_reference
@@ -20,7 +22,8 @@ from moe_parallel.layout import Layout
 from moe_parallel.messages import UsageError
 from moe_parallel.parallel.fsdp import reshard
 from moe_parallel.parallel.grad_norm import clip_grad_norm_
-from moe_parallel.parallel.packed import example_starts, isolating, packing_obstacle
+from moe_parallel.parallel.packed import attention_of, example_starts, isolating, packing_obstacle
+from moe_parallel.stages import build_model
 from moe_parallel.train.aux_loss import balance_loss_share
 from moe_parallel.train.loss import forward_with_loss
 from moe_parallel.train.optimizer import AdamW, by_mesh
@@ -30,6 +33,7 @@ _OPTIMIZERS = (torch.optim.AdamW, torch.optim.Adam, torch.optim.SGD, torch.optim
 _REFUSED = {
     "auto_find_batch_size": "a rank that runs out of memory cannot retry alone",
     "use_liger_kernel": "it replaces the model's modules",
+    "precompute_ref_log_probs": "TRL would hash the whole model",
     "save_on_each_node": "all ranks write one checkpoint, to a shared disk",
 }
 
@@ -51,6 +55,8 @@ class MoETrainerMixin(Checkpoints):
             raise UsageError("This trainer takes no model_init and no quantization_config. Pass a model, or its name.")
         settings, peft_config = given.get("args"), given.pop("peft_config", None)
         if isinstance(given["model"], str):
+            if any(cls.__name__ in ("RewardTrainer", "PRMTrainer") for cls in type(self).__mro__):
+                raise UsageError("This trainer puts another head on a model. Load it with that head, and pass it.")
             given["model"] = build_named(given["model"], settings)
         if "ref_model" in parent:
             given["ref_model"] = _reference(given, peft_config, layout)
@@ -85,6 +91,9 @@ class MoETrainerMixin(Checkpoints):
         self.is_fsdp_enabled = False
         self._sharded = self.model = shard_for(self, self._given, layout, peft_config, wishes, selective)
         adapt(self.accelerator, self.model)
+        # The trainer goes by this name to shift the labels for its label smoothing.
+        with original_class(base := unwrap(self.model)):
+            base._get_name = functools.partial(str, base._get_name())
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         reshard(self.model)
@@ -125,6 +134,11 @@ class MoETrainerMixin(Checkpoints):
     def get_total_train_batch_size(self, args: Any) -> int:
         return args.train_batch_size * args.gradient_accumulation_steps * self.accelerator.num_processes
 
+    def _get_num_items_in_batch(self, *args: Any, **kwargs: Any) -> Any:
+        """A whole number, since FSDP2 casts a model's floating inputs to the dtype that it computes in."""
+        count = super()._get_num_items_in_batch(*args, **kwargs)  # type: ignore[misc]
+        return count.long() if isinstance(count, Tensor) else count
+
     def _clip_grad_norm(self, model: Any) -> Tensor:
         return clip_grad_norm_(model.parameters(), self.args.max_grad_norm)
 
@@ -158,11 +172,13 @@ def _reference(given: dict[str, Any], peft_config: Any, layout: Layout | None) -
     model, settings, reference = given["model"], given.get("args"), given.get("ref_model")
     if settings is None:
         raise UsageError("This trainer needs its args.")
-    if reference is None and (peft_config or unwrap(model) is not model):
-        return None
-    return shard_reference(
-        build_named(model.name_or_path, settings) if reference is None else reference, layout, settings
-    )
+    if reference is None and unwrap(model) is not model:
+        raise UsageError(
+            "TRL would add a second adapter as the reference. Give the trainer the peft_config, or a ref_model."
+        )
+    if reference is None and not peft_config:
+        reference = build_model(model.name_or_path, model.dtype, attention_of(model), None, is_remote(model))
+    return None if reference is None else shard_reference(reference, layout, settings)
 
 
 def _vocabulary(model: Any) -> int | None:

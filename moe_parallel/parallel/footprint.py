@@ -57,6 +57,7 @@ class Widths(NamedTuple):
     attended: int
     mixed: int  # outputs of other projections in blocks that mix tokens
     mlps: tuple[int, ...]  # the width of each dense MLP and shared expert
+    gated_mlps: int  # those whose output is multiplied by a gate, and so is needed in the backward
     experts: int
     top_k: int
     pre: int  # an expert's pre-activation
@@ -165,6 +166,7 @@ def _widths(layer: nn.Module, config: Any) -> Widths:
         *(attends * wide for wide in (heads * size, shared * size, shared * value, heads * value)),
         mixed,
         tuple(m.in_features for m in plain if m not in mixing and m.out_features == hidden != m.in_features),
+        sum(module.out_features == 1 for module in plain if module not in mixing),
         count,
         min(getattr(config, "num_experts_per_tok", None) or 1, count) if count else 0,
         weights * (1 + gated) // ((2 + gated) * hidden * count) if count else 0,

@@ -6,6 +6,7 @@ note their arguments, and the last runs the graph. The embedding, the last norm 
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -87,7 +88,7 @@ def _shard(parameter: nn.Parameter, meshes: Meshes, splits: Splits) -> nn.Parame
     if split.placement == Shard(0) and -(-len(parameter) // ranks) * (ranks - 1) >= len(parameter):
         raise UsageError(
             f"With {len(parameter)} experts on {ranks} ranks, some own none, and their graphs would differ from the "
-            f"others'. Lower --expert_degree, or leave {_FLAG} out."
+            f"others'. Use --expert_degree {math.gcd(len(parameter), ranks)}, or leave {_FLAG} out."
         )
     return place(parameter, split.axis.whole, Replicate() if dim is None else Shard(dim), split.placement)
 

@@ -71,7 +71,10 @@ class GraphPass:
             store.set(f"collectives {check} {dist.get_rank()}", orders[0])
             orders = [store.get(f"collectives {check} {rank}") for rank in range(dist.get_world_size())]
         if len(set(orders)) > 1:
-            raise RuntimeError("The ranks' graphs would have their collectives in different orders, and hang.")
+            raise RuntimeError(
+                "The ranks' graphs could have their collectives in different orders, and hang. In graph mode, "
+                "every rank must freeze the same parameters, and before its first step."
+            )
 
 
 def list_collectives(graph: Graph) -> list[Collective]:

@@ -5,7 +5,6 @@ is tied to a tensor that every rank computes, and gets a gradient of zero from t
 """
 
 import functools
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -13,25 +12,27 @@ from torch import Tensor, nn
 
 from moe_parallel.checkpoint.wrapped import pretrained_in
 from moe_parallel.experts.find import find_experts, obstacle
-from moe_parallel.parallel.layers import find_towers
+from moe_parallel.local_weights import Place
+from moe_parallel.parallel.layers import tower_parameters
 
 
 def tie_idle_parameters(model: nn.Module) -> None:
-    if towers := find_towers(model):
+    if towers := tower_parameters(model):
         # At the embedding, so that the layers' input needs a gradient on all ranks alike too.
-        _tie(pretrained_in(model).get_input_embeddings(), towers)
+        _tie(pretrained_in(model).get_input_embeddings(), model, set(towers))
     for name, experts in find_experts(model).items():
         if obstacle(experts) and any(True for _ in experts.children()):
-            _tie(model.get_submodule(name.rpartition(".")[0]), [experts])
+            _tie(model.get_submodule(name.rpartition(".")[0]), experts, set(experts.parameters()))
 
 
-def _tie(module: nn.Module, idle: Iterable[nn.Module]) -> None:
-    module.register_forward_hook(functools.partial(_tie_output, idle))
+def _tie(module: nn.Module, holder: nn.Module, idle: set[nn.Parameter]) -> None:
+    places = [(m, name) for m in holder.modules() for name, p in m.named_parameters(recurse=False) if p in idle]
+    module.register_forward_hook(functools.partial(_tie_output, places))
 
 
-def _tie_output(idle: Iterable[nn.Module], module: nn.Module, args: Any, output: Any) -> Any:
+def _tie_output(places: list[Place], module: nn.Module, args: Any, output: Any) -> Any:
     # As they are now, which under FSDP2 is gathered.
-    parameters = [parameter for owner in idle for parameter in owner.parameters() if parameter.requires_grad]
+    parameters = [parameter for place in places if (parameter := getattr(*place)).requires_grad]
     if not (parameters and torch.is_grad_enabled()):
         return output
     if isinstance(output, tuple):

@@ -47,6 +47,13 @@ def find_towers(model: nn.Module) -> list[nn.Module]:
     return search(model)
 
 
+def tower_parameters(model: nn.Module) -> list[nn.Parameter]:
+    """The towers', and those of the modules around them, such as a learned separator between image and text."""
+    towers = set(find_towers(model))
+    around = [module for module in model.modules() if not towers.isdisjoint(module.modules())] if towers else []
+    return [parameter for module in around for parameter in module.parameters(recurse=module in towers)]
+
+
 def wrap_forward(module: nn.Module, function: Callable[..., Any], *settings: Any) -> None:
     """Have the module call `function(forward, *settings, ...)`. Unlike hooks, this lets layers share a graph."""
     module.__dict__["wrapped_forward"] = functools.partial(function, forward_of(module), *settings)

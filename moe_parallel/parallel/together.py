@@ -15,7 +15,7 @@ from moe_parallel.messages import UsageError
 def keep_together(model: Any, layout: Layout) -> None:
     """`model` is the transformers model."""
     if dist.get_world_size() > 1 and hasattr(model, "generate"):
-        model.generate = functools.partial(_generate, model.generate, layout)
+        model.generate = functools.partial(_generate, model, model.generate, layout)
     if layout.tensor * layout.context > 1:
 
         def check(module: Any, args: Any) -> None:
@@ -26,11 +26,18 @@ def keep_together(model: Any, layout: Layout) -> None:
         handle = model.get_input_embeddings().register_forward_pre_hook(check)
 
 
-def _generate(generate: Any, layout: Layout, *args: Any, **kwargs: Any) -> Any:
+def _generate(model: Any, generate: Any, layout: Layout, *args: Any, **kwargs: Any) -> Any:
     """A rank that has finished must still serve its experts and its shards to the others."""
-    if layout.tensor * layout.context > 1:
-        _require_same(args[0] if args else kwargs.get("input_ids", kwargs.get("inputs")), layout)
-    return generate(*args, **kwargs | {"synced_gpus": True})
+    kwargs["synced_gpus"], sharing = True, layout.tensor * layout.context
+    if sharing == 1:
+        return generate(*args, **kwargs)
+    _require_same(args[0] if args else kwargs.get("input_ids", kwargs.get("inputs")), layout)
+    # The ranks of a group must sample the same tokens, whatever their seeds.
+    seed = gather(int(torch.randint(2**62, (), device="cpu")))[dist.get_rank() // sharing * sharing]
+    device = model.device
+    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+        torch.manual_seed(seed)
+        return generate(*args, **kwargs)
 
 
 def _require_same(ids: Any, layout: Layout) -> None:

@@ -55,6 +55,7 @@ def _of_activations(model: Footprint, run: Run) -> Iterator[Flow]:
         yield Flow("expert", tokens / layout.tensor * rows_per_token(widths, layout) * sent, layout.expert or 1, 1)
         # Each block sums its output. A recompute repeats that for the attention, and gathers an MLP's input again.
         blocks = 4 * (1 + len(widths.mlps)) + again * (2 + len(widths.mlps) * layout.sequence_parallel)
+        blocks += again * widths.gated_mlps * (2 - layout.sequence_parallel)
         yield Flow(
             "tensor", row * (blocks + 2 * bool(widths.experts) * (not layout.sequence_parallel)), layout.tensor, 1
         )

@@ -24,7 +24,10 @@ from moe_parallel.checkpoint.quantised import FP8_SCALES
 from moe_parallel.checkpoint.source import Checkpoint, read_config
 from moe_parallel.checkpoint.wrapped import is_adapted, unwrap
 from moe_parallel.data.examples import Example
+from moe_parallel.devices import free_memory
 from moe_parallel.experts.lora import ADAPTER
+from moe_parallel.messages import UsageError
+from moe_parallel.parallel.memory import GIB
 from moe_parallel.stages import Prepared
 from moe_parallel.tools.reference import Routing, kind_of, relative_errors, summed_loss
 from moe_parallel.train.options import Options
@@ -54,11 +57,23 @@ class Judge:
         rounds = options.tf32 and prepared.device.type == "cuda" and prepared.compute_dtype == torch.float32
         dtypes = {torch.float32, torch.bfloat16 if rounds else prepared.compute_dtype}
         self.floor = max(_EXACT, torch.finfo(self.stored).eps, *(torch.finfo(dtype).eps for dtype in dtypes))
+        # Its weights in each precision, with their gradients.
+        needed = sum(p.numel() * (1 + p.requires_grad) for p in prepared.model.parameters()) * sum(
+            d.itemsize for d in dtypes
+        )
+        if needed > (
+            free := free_memory(prepared.device) - (prepared.choice.memory.peak if prepared.choice.memory else 0)
+        ):
+            raise UsageError(
+                f"The reference needs {needed / GIB:.1f} GiB on rank 0, and {free / GIB:.1f} are left. "
+                "Pass --shrink, or fewer layers as --truncate_model_for_debug."
+            )
         self.adapter = options.adapter_name_or_path or (adapter_folder if is_adapted(prepared.model) else None)
         if self.adapter == adapter_folder:
             _write_random_adapter(self._base(torch.float32), prepared.model.peft_config[ADAPTER], adapter_folder)
         self.models = [
-            self._adapted(self._base(dtype), self.adapter) for dtype in sorted(dtypes, key=lambda d: -d.itemsize)
+            self._adapted(self._base(dtype), self.adapter).to(prepared.device)
+            for dtype in sorted(dtypes, key=lambda d: -d.itemsize)
         ]
         self.worst: dict[str, Verdict] = {}
 
@@ -95,6 +110,7 @@ class Judge:
         """As plain transformers or PEFT loads it, it must have exactly the reference's last weights."""
         expected = self.models[0].state_dict()
         del self.models[1:]
+        self.models[0].zero_grad()
         loaded = self._adapted(self._base(torch.float32), folder) if self.adapter else self._load(str(folder), None)
         found = loaded.state_dict()
         fits = {name: name in found and found[name].shape == tensor.shape for name, tensor in expected.items()}
@@ -111,7 +127,7 @@ class Judge:
         model = self._load(str(self.prepared.source), config, self.stored if dtype == torch.float32 else dtype)
         for parameter in model.parameters() if dtype == torch.float32 else ():
             parameter.data = parameter.data.float()
-        return model.to(self.prepared.device)
+        return model
 
     def _load(self, name: str, config: Any, dtype: torch.dtype = torch.float32) -> Any:
         options = {"dtype": dtype, "attn_implementation": "eager", "experts_implementation": "eager"}

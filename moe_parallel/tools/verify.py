@@ -4,10 +4,12 @@ The reference reads the model's files itself for the first step. After each upda
 are compared at the same point, and rounding does not add up.
 """
 
+import contextlib
 import dataclasses
 import itertools
 import shutil
 import tempfile
+from collections.abc import Iterator
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -138,7 +140,8 @@ def _verify(options: Options, device: torch.device, shrink: bool, steps: int, sc
 
     scale = _FLOAT16_SCALE if prepared.compute_dtype == torch.float16 else 1.0
     for step in itertools.islice(loader, steps):
-        loss = float(accumulate_gradients(model, step, 0.0, scale)[0])
+        with _tf32(options.tf32 and device.type == "cuda"):
+            loss = float(accumulate_gradients(model, step, 0.0, scale)[0])
         norm = total_norm([p.grad for p in model.parameters() if p.grad is not None]) / scale
         with balancer.original_order():
             grads = {key: grad / scale for key, grad in _gathered(model, gradients=True).items()}
@@ -156,6 +159,15 @@ def _verify(options: Options, device: torch.device, shrink: bool, steps: int, sc
     save_pretrained(model, scratch / "export")
     verdicts = [*judge.verdicts(), Verdict("checkpoint", lost, 0), judge.export(scratch / "export")] if judge else []
     return gather(verdicts)[0]
+
+
+@contextlib.contextmanager
+def _tf32(wanted: bool) -> Iterator[None]:
+    """For our steps, and not the reference's."""
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("high" if wanted else before)
+    yield
+    torch.set_float32_matmul_precision(before)
 
 
 def _without_noise(model: Any) -> Any:

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
+from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
 from moe_parallel.collectives import all_gather, all_reduce, gathered
@@ -32,6 +33,12 @@ def chunked_cross_entropy(
     if vocabulary := vocabulary_of(head):
         group, fusable, forward = vocabulary.group, isinstance(head, nn.Linear), vocabulary.forward
         targets, vocab_size = targets - vocabulary.start, -(-vocab_size // group.size())
+    if (
+        hidden.dtype == torch.float32
+        and type(head.weight) is not DTensor
+        and not torch.is_autocast_enabled(hidden.device.type)
+    ):
+        hidden = hidden.to(cast(Tensor, head.weight).dtype)  # under autocast, a LayerNorm gives fp32
     rows = max(1, logits_at_a_time(hidden.device.type) // vocab_size)
     fusable = fusable and head.bias is None and not torch.is_autocast_enabled(hidden.device.type)
     # Under loss scaling the gradient must be made in the backward, where the scale is known.
@@ -44,8 +51,12 @@ def chunked_cross_entropy(
         weight = own_part(cast(Tensor, head.weight)).to(hidden.dtype)
         loss = _FusedLinear.apply(hidden, weight, targets, transform, rows, group)
     else:
-        # As they are now: without FSDP2's hooks, nothing puts them back for the recompute.
-        weights = {(m, name): getattr(m, name) for m in head.modules() for name, _ in m.named_parameters(recurse=False)}
+        # Once for all chunks, whose number differs between ranks. And in graph mode nothing else keeps them gathered.
+        weights = {
+            (m, name): own_part(getattr(m, name))
+            for m in head.modules()
+            for name, _ in m.named_parameters(recurse=False)
+        }
 
         def chunk_loss(hidden: Tensor, targets: Tensor) -> Tensor:
             with showing(weights):

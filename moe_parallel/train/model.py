@@ -12,7 +12,7 @@ from moe_parallel.checkpoint.adapter import Adapter, open_adapter
 from moe_parallel.devices import default_compute_dtype, has_instructions
 from moe_parallel.experts.structure import find_routers
 from moe_parallel.messages import UsageError, either, notice
-from moe_parallel.parallel.layers import find_towers
+from moe_parallel.parallel.layers import tower_parameters
 from moe_parallel.parallel.memory import GIB
 from moe_parallel.parallel.speed import Speed
 from moe_parallel.stages import Prepared, build_model, shard_unloaded
@@ -45,8 +45,8 @@ def build_trainable(options: Options, name: str, adapter: Adapter | None) -> Any
         model = _adapt(model, options, adapter)
     for router in find_routers(model).values() if options.freeze_router else ():
         router.requires_grad_(False)
-    for tower in find_towers(model):  # the rows are text
-        tower.requires_grad_(False)
+    for parameter in tower_parameters(model):  # the rows are text
+        parameter.requires_grad_(False)
     return model
 
 

@@ -146,7 +146,8 @@ def _fused_update(updates: list[tuple[list[Tensor], int]], group: dict[str, Any]
         return
     params, averages, squares, grads = (list(column) for column in zip(*(t for t, _ in updates), strict=True))
     # torch counts the step itself before it uses it.
-    steps = [torch.full((), step - 1.0, device=params[0].device) for _, step in updates]
+    counts = torch.tensor([step - 1.0 for _, step in updates], device="cpu", pin_memory=not params[0].is_cpu)
+    steps = list(counts.to(params[0].device, non_blocking=True).unbind())
     adamw(
         params,
         [grad.contiguous() for grad in grads],

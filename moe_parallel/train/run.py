@@ -22,7 +22,7 @@ from moe_parallel.checkpoint.writer import LOCK
 from moe_parallel.data.loader import Loader
 from moe_parallel.devices import TIMEOUT, gather
 from moe_parallel.experts.module import sharded_experts
-from moe_parallel.layout import as_flags, random_stream
+from moe_parallel.layout import as_flags, ranks_of_one_seed
 from moe_parallel.messages import UsageError, notice
 from moe_parallel.parallel.memory import GIB
 from moe_parallel.parallel.packed import packing_obstacle
@@ -95,7 +95,7 @@ def _train(
         _stop_at(unwrap(model), data.tokenizer.eos_token_id)
     optimizer = AdamW(groups, options.peak_learning_rate, options.betas, options.seed)
     stability = Stability(prepared.compute_dtype == torch.float16)
-    torch.manual_seed(options.seed + random_stream(prepared.layout, dist.get_rank()))
+    torch.manual_seed(options.seed + dist.get_rank() // ranks_of_one_seed(prepared.layout))
     if resume.stored:
         restore(model, resume.stored, optimizer, hyperparameters=False, skipped=unfit)
         stability.restore(resume.saved["stability"])

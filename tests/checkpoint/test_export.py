@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from moe_parallel import Layout, UsageError, causal_lm_loss, load_model, parallelize, save_pretrained, shard_moe
 from moe_parallel.checkpoint import writer
+from moe_parallel.checkpoint.gather import Gatherer
 from moe_parallel.data.loader import collate
 from moe_parallel.shards import local
 from tests import models
@@ -108,3 +109,20 @@ def test_a_failed_export_raises_on_all_ranks_and_leaves_the_earlier_one(saved, t
     on_ranks(2, save_on_a_full_disk, saved("mixtral"), tmp_path)
     assert {file.name for file in tmp_path.iterdir()} == {file.name for file in Path(saved("dense")).iterdir()}
     load_strictly(tmp_path)
+
+
+def most_held_in_an_export(folder, out):
+    model, fetch, alive, held = load_model(folder, dtype=torch.float32), Gatherer.fetch, weakref.WeakSet(), []
+
+    def counting(*args):
+        alive.add((tensor := fetch(*args)).untyped_storage())
+        held.append(sum(storage.nbytes() for storage in alive))
+        return tensor
+
+    Gatherer.fetch = counting
+    save_pretrained(model, out, max_shard_bytes=4000)
+    return max(held) / (4 * model.num_parameters())
+
+
+def test_no_rank_gathers_the_whole_model(saved, tmp_path):
+    assert max(on_ranks(2, most_held_in_an_export, saved("sixty"), tmp_path)) < 0.15

@@ -218,3 +218,8 @@ def test_the_cache_goes_by_content_and_settings(tmp_path, monkeypatch):
     with pytest.raises(UsageError, match="set MOE_PARALLEL_CACHE"):
         read(path)
     assert not cache.is_cached("absent")
+
+
+def test_a_column_may_mix_numbers_and_text(tmp_path):
+    rows = [{"prompt": "a", "completion": value} for value in (42, "b", 0.5)]
+    assert read(write(tmp_path / "rows", rows)) == ["<s>a«42</s>»", "<s>a«b</s>»", "<s>a«0.5</s>»"]

@@ -1,6 +1,7 @@
 """Each trainer logs what the stock one does on one process, resumes at another layout, and saves an ordinary model."""
 
 import functools
+import math
 import os
 
 import pytest
@@ -106,6 +107,7 @@ def saved_weights(folder, out, lora):
         ("plain", False, 2, None, {}),
         ("sft", True, 2, None, {}),
         slow("dpo", True, 2, None, {}),
+        slow("plain", False, 2, None, {"label_smoothing_factor": 0.1}),
         slow("plain", True, 4, Layout(expert=2, tensor=2, sequence_parallel=True, loss_parallel=True), {}),
         slow("plain", False, 4, Layout(expert=2), {"optim": "sgd", "max_grad_norm": 0}),
         slow("sft", False, 4, Layout(expert=2), {"padding_free": True, "max_length": None}),
@@ -205,3 +207,19 @@ def test_settings_are_honoured_or_refused(saved, tmp_path):
 def test_the_methods_that_we_override_still_exist():
     names = {name for cls in (Checkpoints, MoETrainerMixin) for name, value in vars(cls).items() if callable(value)}
     assert {name for name in names if not hasattr(Trainer, name)} == {"_stepped"}
+
+
+def as_trl_runs_by_default(folder, out):
+    config = LoraConfig(**LORA, lora_dropout=0.5)
+    trainer = build("dpo", folder, out, bf16=True, max_steps=2, trainer={"peft_config": config})
+    assert trainer.model.get_base_model().model.layers[0].mlp.experts.adapters["down_proj"].factors().dropout == 0
+    plain = build("plain", folder, out, bf16=True, max_steps=2)
+    count = plain._get_num_items_in_batch([{"labels": torch.ones(1, 130)}], torch.device("cpu"))
+    assert (count.dtype, count.item()) == (torch.int64, 258)
+    return finish(trainer)["steps"][0][0], finish(plain)["steps"][0][0]
+
+
+@pytest.mark.slow
+def test_under_bf16_dpo_has_no_dropout_and_counts_stay_whole(saved, tmp_path):
+    first, plain = on_ranks(2, as_trl_runs_by_default, saved("mixtral"), tmp_path)[0]
+    assert (first, plain) == (pytest.approx(math.log(2), abs=0.01), pytest.approx(math.log(models.VOCAB), abs=1))

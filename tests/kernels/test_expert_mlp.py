@@ -198,3 +198,16 @@ def test_it_compiles_whole():
 def test_each_tokens_rows_are_summed(token):
     token, x = torch.tensor(token, dtype=torch.int64), torch.randn(5, 3)
     torch.testing.assert_close(sum_rows(x[token], token, 5), x * token.bincount(minlength=5)[:, None])
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+def test_all_tokens_on_one_expert_make_no_large_temporary(monkeypatch, grouped):
+    monkeypatch.setattr(blocks, "CPU_BLOCK_ELEMENTS", 16 * 40)
+    monkeypatch.setattr(grouped_mm, "has_native_kernel", lambda device, dtype: grouped)
+    block, seen = grouped_mm.GroupedBlock if grouped else grouped_mm.ExpertBlock, []
+    matmul = block.matmul
+    monkeypatch.setattr(block, "matmul", lambda self, rows, *rest: seen.append(len(rows)) or matmul(self, rows, *rest))
+    experts = Experts(Projection(torch.randn(3, 16, 8)), Projection(torch.randn(3, 8, 8)))
+    x = torch.randn(300, 8, requires_grad=True)
+    expert_mlp(x, torch.ones(300, 1).long(), torch.ones(300, 1), experts, backend="grouped_mm").sum().backward()
+    assert max(seen) == 40

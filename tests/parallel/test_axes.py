@@ -5,16 +5,30 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
+from peft import LoraConfig
 from torch.distributed.fsdp import fully_shard
 
-from moe_parallel import Layout, UsageError, causal_lm_loss, clip_grad_norm_, load_model, prepare_peft, shard_moe
+from moe_parallel import (
+    Layout,
+    UsageError,
+    causal_lm_loss,
+    clip_grad_norm_,
+    load_checkpoint,
+    load_model,
+    prepare_peft,
+    private,
+    save_checkpoint,
+    shard_moe,
+)
 from moe_parallel.checkpoint.adapter import load_adapter, open_adapter
 from moe_parallel.data.loader import collate
+from moe_parallel.devices import gather
 from moe_parallel.layout import as_flags
+from moe_parallel.parallel import estimate
 from moe_parallel.parallel.layers import find_layers
-from tests.adapters.stock import in_stock_layout
+from tests.adapters.stock import in_stock_layout, stock_model
 from tests.ranks import on_ranks
-from tests.reference import assert_same_steps, finish_step, load_plain
+from tests.reference import assert_same_steps, finish_step, load_plain, reference_steps
 from tests.test_gradients import EXAMPLES, ROWS_PER_STEP, our_steps
 from tests.test_own_loop import stock_steps
 
@@ -155,3 +169,28 @@ def refusals(folders):
 
 def test_what_an_axis_cannot_split_is_refused_or_named(saved):
     on_ranks(2, refusals, {name: saved(name) for name in ("hybrid", "mixtral", "gpt_oss")})
+
+
+def draws_after_a_resume(folder, path):
+    torch.manual_seed(dist.get_rank())
+    for layout in (Layout(tensor=2), Layout()):
+        save_checkpoint(load_model(folder, Layout() if layout.tensor > 1 else Layout(tensor=2)), path)
+        load_checkpoint(load_model(folder, layout), path)
+        assert len(set(gather(float(torch.rand(()))))) == 2 // layout.tensor
+
+
+def test_a_resume_gives_a_tensor_group_one_seed_and_other_ranks_their_own(saved, tmp_path):
+    on_ranks(2, draws_after_a_resume, saved("mixtral"), tmp_path / "checkpoint")
+
+
+def unequal_chunks(jobs, layout):
+    private.FSDP_TAKES_A_MESH_PER_PARAMETER, estimate.CPU_LOGITS = False, 300
+    return train_jobs(jobs, layout)
+
+
+@pytest.mark.slow
+def test_a_head_whose_replicas_stay_whole_is_reduced_once_for_all_chunks(saved, tmp_path):
+    config = LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"])
+    (stock := stock_model(saved("dense"), config)).save_pretrained(tmp_path)
+    job = saved("dense"), tmp_path, True
+    check([(job, reference_steps(stock, EXAMPLES, ROWS_PER_STEP))], 4, Layout(tensor=2, **LOSS), unequal_chunks)

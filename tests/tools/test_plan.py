@@ -5,11 +5,11 @@ import dataclasses
 import json
 import shlex
 
+import estimates
 import pytest
 import torch
 from transformers import AutoConfig
 
-from benchmarks import estimates
 from moe_parallel import cli, flags, stages
 from moe_parallel.parallel.traffic import Flow
 from moe_parallel.train.launch import layout_of

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -8,13 +10,14 @@ from moe_parallel import Layout, UsageError, load_model
 from moe_parallel.data.loader import Loader
 from moe_parallel.data.packing import Unpacked
 from moe_parallel.shards import local
-from moe_parallel.train.optimizer import AdamW, parameter_groups
+from moe_parallel.train import optimizer as optimizer_module
+from moe_parallel.train.optimizer import AdamW, by_mesh, parameter_groups
 from moe_parallel.train.stability import GROWTH_INTERVAL, INITIAL_SCALE, PATIENCE, Stability
 from moe_parallel.train.step import train_step
 from tests import models
 from tests.kernels.test_backends import require
 from tests.ranks import on_ranks
-from tests.reference import make_examples
+from tests.reference import make_examples, whole
 
 
 @pytest.mark.parametrize(
@@ -59,7 +62,8 @@ def test_norms_and_biases_do_not_decay():
     assert {"norm.weight", "q_proj.bias", "experts.down_proj_bias"} <= leaves[0.0]
 
 
-def steps_in_bf16(folder, poisoned_rank=None):
+def steps_in_bf16(folder, poisoned_rank=None, triton=False):
+    optimizer_module.fused = SimpleNamespace(runs_triton=lambda device: triton)
     model = load_model(folder, Layout(expert=2, replicate=2), dtype=torch.bfloat16)
     torch.manual_seed(dist.get_rank())
     before = [local(parameter).clone() for parameter in model.parameters()]
@@ -72,8 +76,9 @@ def steps_in_bf16(folder, poisoned_rank=None):
     return after, all(map(torch.equal, before, after)), [line.get("skipped", False) for line in lines]
 
 
-def test_replicas_round_alike(saved):
-    results = on_ranks(4, steps_in_bf16, saved("qwen2"))
+@pytest.mark.parametrize("triton", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_replicas_round_alike(saved, triton):
+    results = on_ranks(4, steps_in_bf16, saved("qwen2"), triton=triton)
     assert results[0][1:] == (False, [False] * 3)
     for rank in (0, 1):
         torch.testing.assert_close(results[rank][0], results[rank + 2][0], rtol=0, atol=0)
@@ -94,3 +99,18 @@ def test_the_loss_scale_falls_on_overflow_grows_back_and_gives_up_at_one():
         stability.record(step, finite=False)
     with pytest.raises(UsageError, match="in a row"):
         stability.record(0, finite=False)
+
+
+def stock_updates(folder):
+    results = []
+    for options in ({"foreach": False}, {"foreach": True}, {"fused": True}):
+        model = load_model(folder, Layout(expert=2, tensor=2), dtype=torch.float32)
+        for parameter in model.parameters():
+            parameter.grad = parameter.detach().clone()
+        torch.optim.AdamW(by_mesh([{"params": list(model.parameters())}]), **options).step()
+        results.append([whole(parameter) for parameter in model.parameters()])
+    torch.testing.assert_close(results[1:], results[:1] * 2)
+
+
+def test_stock_foreach_and_fused_updates_take_groups_by_mesh(saved):
+    on_ranks(4, stock_updates, saved("mixtral"))
