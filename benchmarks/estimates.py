@@ -9,6 +9,7 @@ loss and the exchanges take a GPU's paths, but the temporaries inside the expert
 
 import contextlib
 import sys
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -18,9 +19,10 @@ import memory
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch.distributed._tools.fsdp2_mem_tracker import FSDPMemTracker
+from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from moe_parallel import flags
 from moe_parallel.checkpoint.wrapped import unwrap
@@ -31,7 +33,7 @@ from moe_parallel.devices import gather
 from moe_parallel.experts import dispatch, module
 from moe_parallel.experts.plan import Plan
 from moe_parallel.messages import is_main_process
-from moe_parallel.parallel import estimate, packed
+from moe_parallel.parallel import estimate, packed, recompute
 from moe_parallel.parallel.footprint import Footprint, Run, rows_per_token
 from moe_parallel.parallel.traffic import traffic
 from moe_parallel.shards import local
@@ -69,6 +71,34 @@ class SentBytes(TorchDispatchMode):
             )
             self.total += size if name == "send" else size * (ranks - 1) / ranks * (2 if name == "allreduce_" else 1)
         return func(*args, **kwargs or {})
+
+
+class LiveBytes(TorchDispatchMode):
+    """The most that the storages of all operations' results hold at one time."""
+
+    def __init__(self, tensors: list[torch.Tensor]) -> None:
+        super().__init__()
+        self.sizes: dict[int, int] = {}
+        self.total = self.peak = 0
+        for tensor in tensors:
+            self.note(tensor.untyped_storage())
+
+    def note(self, storage: Any) -> Any:
+        if id(storage) not in self.sizes:
+            weakref.finalize(storage, self._drop, id(storage))
+        self.total += storage.nbytes() - self.sizes.get(id(storage), 0)
+        self.sizes[id(storage)], self.peak = storage.nbytes(), max(self.peak, self.total)
+        return storage
+
+    def _drop(self, key: int) -> None:
+        self.total -= self.sizes.pop(key)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        for tensor in tree_leaves(result):
+            if type(tensor) is FakeTensor:
+                self.note(tensor.untyped_storage())
+        return result
 
 
 def prepare(options: Options, device: torch.device, device_type: str) -> tuple[Prepared, Footprint, Run]:
@@ -117,17 +147,17 @@ def trace(options: Options, ranks: int) -> dict[str, tuple[float, float]]:
         mock.patch("moe_parallel.train.model.default_compute_dtype", return_value=torch.bfloat16),
     ):
         prepared, footprint, run = prepare(options, torch.device("cpu"), "cuda")
-    model, fake = prepared.model, torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True)
+    model, fake = prepared.model, FakeTensorMode(allow_non_fake_inputs=True)
     with fake, _without_data(model, footprint, run):
         model.to_empty(device="cpu")
         ids = torch.zeros(1, run.tokens, dtype=torch.int64)
         moments = [torch.empty_like(local(p)) for p in model.parameters() if p.requires_grad for _ in range(2)]
-        with FSDPMemTracker(model) as tracker:
+        live, resize = LiveBytes([*map(local, model.parameters()), *moments]), torch.UntypedStorage.resize_
+        # FSDP2 frees and refills its gathered weights in place.
+        with live, mock.patch.object(torch.UntypedStorage, "resize_", lambda s, size: live.note(resize(s, size))):
             for _ in range(run.accumulation):
                 loss.causal_lm_loss(model, {"input_ids": ids, "labels": ids})[0].backward()
-                tracker.reset_mod_stats()
-    peak = tracker.get_tracker_snapshot("peak")[torch.device("cpu")]["Total"] + sum(moment.nbytes for moment in moments)
-    return {"peak": (estimate.estimate(footprint, run).peak, peak)}
+    return {"peak": (estimate.estimate(footprint, run).peak, live.peak)}
 
 
 @contextlib.contextmanager
@@ -149,6 +179,9 @@ def _without_data(model: Any, footprint: Footprint, run: Run) -> Iterator[None]:
             pairs,
         )
 
+    def aliases(*pair: Any) -> bool:
+        return all(type(t) is FakeTensor for t in pair) and pair[0].untyped_storage() is pair[1].untyped_storage()
+
     mask = packed.PackedMask(torch.zeros(2, dtype=torch.int32), torch.empty(run.tokens, 0), None, None, True)
     packed.wrap_attention(unwrap(model))
     loss._TRANSFORMS[model] = LogitTransform()
@@ -158,6 +191,7 @@ def _without_data(model: Any, footprint: Footprint, run: Run) -> Iterator[None]:
         mock.patch("transformers.masking_utils.find_packed_sequence_indices", return_value=None),
         mock.patch.object(torch.Tensor, "nonzero", lambda tensor: torch.zeros(len(tensor), 1, dtype=torch.int64)),
         mock.patch.multiple("moe_parallel.parallel.gloo", _shift=lambda *args: None),
+        mock.patch.object(recompute, "_aliases", aliases),
         mock.patch.object(module, "DEVICES_WITHOUT_OVERLAP", ()),
         mock.patch.object(estimate, "CPU_LOGITS", estimate.GPU_LOGITS),
         mock.patch.object(cross_entropy, "CPU_BLOCK_COLUMNS", 2**30),
