@@ -86,9 +86,11 @@ def inductor_options(graph_pass: Callable[[Any], None] | None = None) -> dict[st
         return options
     from torch._inductor.custom_graph_pass import CustomGraphPass
 
+    run = graph_pass
+
     class Pass(CustomGraphPass):
         def __call__(self, graph: Any) -> None:
-            graph_pass(graph)
+            run(graph)
 
         def uuid(self) -> None:
             """With none, no cached graph goes past the pass."""
@@ -121,7 +123,11 @@ def collective_of(node: Any) -> tuple[str, ProcessGroup] | None:
         return None
     group = {**dict(zip(arguments, node.args, strict=False)), **node.kwargs}["group_name"]
     group = group.meta["val"] if isinstance(group, torch.fx.Node) else group
-    resolved = torch.distributed.distributed_c10d._resolve_process_group(group) if isinstance(group, str) else group
+    resolved = (
+        torch.distributed.distributed_c10d._resolve_process_group(group)
+        if not isinstance(group, ProcessGroup)
+        else group
+    )
     return name.partition("::")[2], resolved
 
 

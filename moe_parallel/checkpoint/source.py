@@ -180,7 +180,7 @@ class Checkpoint:
     def _stated_block(self) -> list[int] | None:
         config = json.loads(Path(path).read_bytes()) if (path := find_file(self.name, "config.json")) else {}
         parts = (part.get("quantization_config") for part in (config, config.get("text_config", {})))
-        return next(filter(None, parts), {}).get("weight_block_size")
+        return next((part.get("weight_block_size") for part in parts if part), None)
 
     def _header(self, key: str) -> tuple[tuple[int, ...], str]:
         if key not in self._headers:

@@ -117,7 +117,7 @@ class ShardedExperts(nn.Module):
         x, index = hidden_states, index if self.slots is None else self.slots[index]
         if torch.is_autocast_enabled(device_type):
             x = x.to(torch.get_autocast_dtype(device_type))
-        experts = Experts(*(self._projection(name) for name in self.form.projections), self.activation)
+        experts = Experts(self._projection(self.form.up), self._projection("down_proj"), self.activation)
         if self.group is None:
             out = expert_mlp(x, index, weight, experts, backend=self.backend, recompute=self.recomputes)
         else:

@@ -197,7 +197,8 @@ def _aux_loss(base: Any, router_logits: Any, inputs: Any) -> Tensor:
 @contextlib.contextmanager
 def _pooling_aux_loss(model: Any, inputs: Any, scale: int) -> Iterator[None]:
     """The trainer multiplies the model's loss by `scale`, which is meant for the cross-entropy alone."""
-    base, noted = unwrap(pretrained_in(model)), []
+    base = unwrap(pretrained_in(model))
+    noted: list[Any] = []
 
     def pool(module: Any, args: Any, output: Any) -> None:
         if noted and noted[-1] and getattr(output, "aux_loss", None) is not None:

@@ -113,7 +113,7 @@ class Compiler:
 
     def __call__(self, module: nn.Module, *inputs: Any) -> Any:
         collector = private.OUTPUT_COLLECTOR.get() or {}
-        arguments = module, CONTEXTS.get(self.settings.recompute), "router_logits" in collector, *inputs
+        arguments: Any = module, CONTEXTS.get(self.settings.recompute), "router_logits" in collector, *inputs
         out, logits, counts = (None if self.failed else self._compiled(*arguments)) or self.function(*arguments)
         collector.get("router_logits", []).extend(logits)
         for experts, count in zip(sharded_experts(module), counts, strict=True) if counts else ():

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections import Counter
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -39,9 +39,9 @@ class Part(NamedTuple):
     axis: str  # "expert" or "tensor" if that splits them, and else "dense"
     trains: bool
     itemsize: int
-    elements: float  # that the rank computes with
-    shards: int  # how many ranks share out those
+    shards: int  # how many ranks share out the elements
     copies: int  # how many ranks hold each shard
+    elements: float  # that the rank computes with
 
 
 class Widths(NamedTuple):
@@ -102,7 +102,7 @@ class Footprint:
         ranks, degree = world_size // layout.replicate, layout.expert or 1
         split, found = self._split(layout.tensor, layout.loss_parallel), []
         for unit in self.units:
-            sizes: Counter[Any] = Counter()
+            sizes: dict[Any, float] = defaultdict(float)
             for parameter in unit:
                 axis, share, over, copies = "dense", 1.0, 1, layout.replicate
                 if parameter in self.of_experts and (degree > 1 or world_size == 1):
@@ -115,7 +115,7 @@ class Footprint:
                 sizes[axis, parameter.requires_grad, parameter.element_size(), ranks // over, copies] += (
                     share * parameter.numel()
                 )
-            found.append([Part(*key[:3], size, *key[3:]) for key, size in sizes.items()])
+            found.append([Part._make((*key, size)) for key, size in sizes.items()])
         return found
 
 
@@ -159,17 +159,20 @@ def _widths(layer: nn.Module, config: Any) -> Widths:
     weights = sum(p.numel() for module in experts for name, p in module.named_parameters() if "lora_" not in name)
     gated = all(getattr(module, "has_gate", True) for module in experts)
     return Widths(
-        hidden,
-        heads,
-        tuple(wide for module, wide in norms.items() if module not in mixing),
-        sum(wide for module, wide in norms.items() if module in mixing),
-        *(attends * wide for wide in (heads * size, shared * size, shared * value, heads * value)),
-        mixed,
-        tuple(m.in_features for m in plain if m not in mixing and m.out_features == hidden != m.in_features),
-        sum(module.out_features == 1 for module in plain if module not in mixing),
-        count,
-        min(getattr(config, "num_experts_per_tok", None) or 1, count) if count else 0,
-        weights * (1 + gated) // ((2 + gated) * hidden * count) if count else 0,
-        sum(module.out_features for name, module in linear.items() if "lora_A" in name),
-        sum(p.shape[1] for module in experts for name, p in module.named_parameters() if "lora_A" in name),
+        hidden=hidden,
+        heads=heads,
+        norms=tuple(wide for module, wide in norms.items() if module not in mixing),
+        attention_norms=sum(wide for module, wide in norms.items() if module in mixing),
+        queries=attends * heads * size,
+        keys=attends * shared * size,
+        values=attends * shared * value,
+        attended=attends * heads * value,
+        mixed=mixed,
+        mlps=tuple(m.in_features for m in plain if m not in mixing and m.out_features == hidden != m.in_features),
+        gated_mlps=sum(module.out_features == 1 for module in plain if module not in mixing),
+        experts=count,
+        top_k=min(getattr(config, "num_experts_per_tok", None) or 1, count),
+        pre=weights * (1 + gated) // ((2 + gated) * hidden * count) if count else 0,
+        adapters=sum(module.out_features for name, module in linear.items() if "lora_A" in name),
+        expert_adapters=sum(p.shape[1] for m in experts for name, p in m.named_parameters() if "lora_A" in name),
     )

@@ -40,7 +40,7 @@ class Weights:
         new = {parameter: _shard(parameter, meshes, splits) for parameter in model.parameters()}
         warn_of_whole_replicas(model, {p: split for p, split in splits.items() if split.shard_dim(p) is None})
         replace_parameters(model, new)
-        self.dtypes = {new[p]: torch.float32 if p in float32 else compute_dtype for p in new}
+        self.dtypes: dict[Tensor, torch.dtype] = {new[p]: torch.float32 if p in float32 else compute_dtype for p in new}
         # The kernels cast an expert as they use it, so one that needs no gather is not copied.
         self.uncast = {new[p] for p, split in splits.items() if split.axis is meshes.expert and split.shards == 1}
         self.split = {new[parameter] for parameter in splits}
@@ -96,8 +96,8 @@ def _shard(parameter: nn.Parameter, meshes: Meshes, splits: Splits) -> nn.Parame
 def _run_decoder(
     forward: Callable[..., Any], weights: Weights, compiler: Compiler, regathers: bool, *args: Any, **kwargs: Any
 ) -> Any:
-    stack, calls, first = weights.stack, [], []
-    layers = stack.layers
+    stack, layers, first = weights.stack, weights.stack.layers, []
+    calls: list[Any] = []
 
     def call(number: int, layer: nn.Module, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
         others = (private.OUTPUT_COLLECTOR.get() or {}).keys() - {"router_logits"}
@@ -136,7 +136,8 @@ def _run_stack(
     hidden: Tensor,
     calls: list[Any],
 ) -> tuple[Tensor, list[Tensor], list[Tensor]]:
-    logits, counts = [], []
+    logits: list[Tensor] = []
+    counts: list[Tensor] = []
     for number, (layer, (args, kwargs)) in enumerate(zip(layers, calls, strict=True)):
         with in_layer(number):
             gather = functools.partial(_gather, uses[number])

@@ -64,12 +64,12 @@ class GraphPass:
     def _check_order(self, found: list[Collective]) -> None:
         """All ranks compile their first two graphs at once. A rank may compile later ones alone."""
         first = self.graphs[(len(self.graphs) - 1) % 2]
-        orders = [str([collective[:2] for collective in graph]).encode() for graph in (found, first)]
+        orders = [str([collective[:2] for collective in graph]) for graph in (found, first)]
         if found is first:
             # Through the store: in the middle of a compilation, a collective can deadlock on Python's lock.
             store, check = dist.GroupMember.WORLD.get_group_store(), next(_checks)  # type: ignore[union-attr]
             store.set(f"collectives {check} {dist.get_rank()}", orders[0])
-            orders = [store.get(f"collectives {check} {rank}") for rank in range(dist.get_world_size())]
+            orders = [store.get(f"collectives {check} {rank}").decode() for rank in range(dist.get_world_size())]
         if len(set(orders)) > 1:
             raise RuntimeError(
                 "The ranks' graphs could have their collectives in different orders, and hang. In graph mode, "
@@ -107,7 +107,8 @@ def describe(collectives: list[Collective], title: str) -> str:
 
 def _buckets(graph: Graph) -> dict[str, list[Node]]:
     """FSDP's collectives by layer. A bucket's gathers all start at the first, so their inputs move before it."""
-    buckets, first, layer = defaultdict(list), {}, 0
+    buckets, layer = defaultdict(list), 0
+    first: dict[int, Node] = {}
     places = {node: place for place, node in enumerate(graph.nodes)}
 
     def hoist(node: Node, before: Node) -> None:

@@ -91,7 +91,7 @@ def split_weights(
     model: Any, blocks: dict[nn.Module, dict[str, str]], degree: int, head: bool
 ) -> dict[nn.Parameter, int]:
     """The dimension along which each matrix is stored split."""
-    dims = {}
+    dims: dict[nn.Parameter, int] = {}
     for block, styles in blocks.items():
         for name, style in styles.items():
             if not (name in ("k_proj", "v_proj") and _shared_heads(block, styles, degree)):

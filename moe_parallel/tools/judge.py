@@ -33,7 +33,7 @@ from moe_parallel.tools.reference import Routing, kind_of, relative_errors, summ
 from moe_parallel.train.options import Options
 
 _EXACT = 1e-4
-_ROUNDINGS, _FLIPS = 3, 1.5
+_ROUNDINGS, _FLIPS = 3.0, 1.5
 
 
 class Verdict(NamedTuple):

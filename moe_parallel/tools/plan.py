@@ -209,11 +209,9 @@ def _remedies(planner: Planner, cluster: Cluster) -> Iterator[str]:
     if card := next((name for _, name in larger if planner.fits(cluster._replace(gpu=GPUS[name]))), None):
         yield f"--gpu {card}"
     lengths = [options.max_seq_length >> power for power in range(1, 8) if options.max_seq_length >> power >= 256]
-    for name, values in {
-        "max_seq_length": lengths,
-        "per_device_train_batch_size": [1],
-        "activation_checkpointing": ["full"],
-    }.items():
+    smaller: dict[str, list[Any]] = {"max_seq_length": lengths, "per_device_train_batch_size": [1]}
+    smaller["activation_checkpointing"] = ["full"]
+    for name, values in smaller.items():
         for value in values:
             planner.options = dataclasses.replace(options, **{name: value})
             if planner.fits(cluster):

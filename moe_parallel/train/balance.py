@@ -116,13 +116,17 @@ class Balancer:
             leaving[target[leaving].argsort(stable=True)],
             arriving[source[arriving].argsort(stable=True)],
         )
-        sizes = [ranks.bincount(minlength=self.ranks).tolist() for ranks in (source[arriving], target[leaving])]
+        received_from, sent_to = [
+            ranks.bincount(minlength=self.ranks).tolist() for ranks in (source[arriving], target[leaving])
+        ]
         for name, parameter in layer.named_parameters():
             if name.startswith("post_expert_norm."):
                 continue
             moments = [v for v in self.optimizer.state.get(parameter, {}).values() if isinstance(v, Tensor) and v.ndim]
             for part in map(local, [parameter, *moments, *([] if parameter.grad is None else [parameter.grad])]):
                 received = torch.empty_like(part, memory_format=torch.contiguous_format)
-                dist.all_to_all_single(received, part[old[leaving] - first].contiguous(), *sizes, group=layer.group)
+                dist.all_to_all_single(
+                    received, part[old[leaving] - first].contiguous(), received_from, sent_to, layer.group
+                )
                 part[new[arriving] - first] = received
         layer.slots = None if slots is None else slots.to(self.device)

@@ -74,9 +74,10 @@ def prepare_model(
             "--truncate_model_for_debug": True,
             "more nodes" if device.type == "cpu" else "more GPUs": True,
         }
+        helpful = [remedy for remedy, helps in remedies.items() if helps]
         raise UsageError(
             f"The weights, gradients and optimizer state need {choice.least / GIB:.1f} GiB on each rank, before any "
-            f"activations, and {choice.usable / GIB:.1f} GiB are usable. Try {either(filter(remedies.get, remedies))}."
+            f"activations, and {choice.usable / GIB:.1f} GiB are usable. Try {either(helpful)}."
         )
     return prepared
 

@@ -13,7 +13,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from moe_parallel.adapters.kinds import describe_trainable
 from moe_parallel.checkpoint.adapter import Adapter
 from moe_parallel.checkpoint.export import save_pretrained
 from moe_parallel.checkpoint.state import restore
@@ -21,17 +20,16 @@ from moe_parallel.checkpoint.wrapped import unwrap
 from moe_parallel.checkpoint.writer import LOCK
 from moe_parallel.data.loader import Loader
 from moe_parallel.devices import TIMEOUT, gather
-from moe_parallel.experts.module import sharded_experts
 from moe_parallel.layout import as_flags, ranks_of_one_seed
 from moe_parallel.messages import UsageError, notice
-from moe_parallel.parallel.memory import GIB
 from moe_parallel.parallel.packed import packing_obstacle
 from moe_parallel.run_files import METRICS
-from moe_parallel.stages import Prepared, fill
+from moe_parallel.stages import fill
+from moe_parallel.train.announce import announce
 from moe_parallel.train.balance import Balancer
 from moe_parallel.train.data import make_loaders, most_tokens, read_data
 from moe_parallel.train.flops import FlopCounter, peak_flops
-from moe_parallel.train.launch import LESS_MEMORY, refusing_together, set_timeout
+from moe_parallel.train.launch import refusing_together, set_timeout
 from moe_parallel.train.load import ExpertLoad
 from moe_parallel.train.loop import Training
 from moe_parallel.train.meters import Meters
@@ -88,7 +86,7 @@ def _train(
         progress.epoch, progress.row
     )
     steps = options.max_steps or progress.step + by_epochs
-    _announce(options, prepared, loader, steps)
+    announce(options, prepared, loader, steps)
 
     model = fill(prepared, adapter)
     if options.eos_token:
@@ -194,31 +192,3 @@ def _stop_at(model: Any, token: int) -> None:
     if config := getattr(model, "generation_config", None):
         others = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
         config.eos_token_id = [token, *(other for other in others if other not in (None, token))]
-
-
-def _announce(options: Options, prepared: Prepared, loader: Loader, steps: int) -> None:
-    model, layout = prepared.model, prepared.layout
-    computed = str(prepared.compute_dtype).removeprefix("torch.")
-    slow = prepared.compute_dtype.itemsize > getattr(torch, options.load_model_dtype).itemsize
-    notice(
-        f"Model: {prepared.source} in {options.load_model_dtype}, computed in {computed}"
-        + (f", because this device has no {options.load_model_dtype} instructions." if slow else ".")
-    )
-    experts = sharded_experts(model)
-    notice(
-        f"Layout: {dist.get_world_size()} {prepared.device.type} ranks, {as_flags(layout)}"
-        + (f", experts on {experts[0].backend}." if experts else ", no sharded experts.")
-    )
-    choice = prepared.choice
-    layers = "one graph" if options.fsdp_mode == "graph" else "compiled" if options.torch_compile else "eager"
-    assert choice.memory is not None
-    notice(
-        f"Activation checkpointing: {choice.recompute}, so a rank needs about {choice.memory.peak / GIB:.1f} GiB "
-        f"of its {choice.usable / GIB:.1f}. Layers are {layers}"
-        + (", and stay gathered through a step." if choice.stays_gathered else ".")
-    )
-    if not choice.memory.fits(choice.usable):
-        verdict = "will not" if choice.memory.peak > choice.usable else "may not"
-        notice(f"warning: that {verdict} fit. {LESS_MEMORY} moe-parallel plan lists the layouts that do.")
-    notice(f"Trained{' as LoRA adapters' if options.trains_adapters else ''}: {describe_trainable(model)}.")
-    notice(f"Steps: {steps:,} of {loader.global_batch_size:,} rows.")

@@ -8,6 +8,7 @@ import shlex
 import estimates
 import pytest
 import torch
+import torch.distributed as dist
 from transformers import AutoConfig
 
 from moe_parallel import cli, flags, stages
@@ -112,3 +113,28 @@ def test_where_nothing_fits_each_remedy_does(plan):
         assert plan(f"--gpus 2 --gpu L40S --json {remedy}")["layouts"]
     assert "Give --gpu_memory_gb" in plan("--gpu T4", code=2)
     assert "does not divide the 8 ranks" in plan("--expert_degree 3", code=2)
+
+
+QWEN3_30B = {"hidden_size": 2048, "num_hidden_layers": 48, "num_attention_heads": 32, "num_key_value_heads": 4}
+QWEN3_30B |= {"head_dim": 128, "moe_intermediate_size": 768, "num_experts": 128, "norm_topk_prob": True}
+
+
+def trace(argv, ranks):
+    dist.destroy_process_group()
+    return estimates.trace(flags.parse(Options, argv.split()), ranks)["peak"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "sizes", "ranks", "extra"),
+    [
+        ("mixtral", {}, 8, "selective"),
+        ("qwen3_moe", QWEN3_30B, 16, "selective --max_seq_length 16384"),
+        ("qwen2_moe", {}, 8, "selective --max_seq_length 8192 --expert_degree 4"),
+    ],
+)
+def test_the_peak_is_near_that_of_a_trace_of_a_large_model(tmp_path, family, sizes, ranks, extra):
+    AutoConfig.for_model(family, **sizes).save_pretrained(tmp_path)
+    argv = f"--model_name_or_path {tmp_path} --activation_checkpointing {extra}"
+    [(estimated, traced)] = on_ranks(1, trace, argv, ranks, end=False)
+    assert estimated == pytest.approx(traced, rel=0.1)
