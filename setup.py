@@ -37,8 +37,8 @@ setup(
         "trl": ["trl"],
         "megablocks": ["stanford-stk"],
         "dev": [
-            "triton",
-            "stanford-stk",
+            "triton; sys_platform == 'linux'",
+            "stanford-stk; sys_platform == 'linux'",
             "pytest",
             "pytest-xdist",
             "tensorboard",

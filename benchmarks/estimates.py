@@ -25,7 +25,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from moe_parallel import flags
-from moe_parallel.checkpoint.wrapped import unwrap
 from moe_parallel.data.examples import Example
 from moe_parallel.data.loader import Loader
 from moe_parallel.data.packing import Unpacked
@@ -41,10 +40,11 @@ from moe_parallel.stages import Prepared, fill, settle_dtypes
 from moe_parallel.train import cross_entropy, loss
 from moe_parallel.train.launch import run_rank
 from moe_parallel.train.logits import LogitTransform
-from moe_parallel.train.model import build_trainable, name_model, prepare_model
+from moe_parallel.train.model import build_trainable, name_model, shard_for_run
 from moe_parallel.train.optimizer import AdamW, parameter_groups
 from moe_parallel.train.options import Options
 from moe_parallel.train.step import train_step
+from moe_parallel.wrapped import unwrap
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ class LiveBytes(TorchDispatchMode):
 
 def prepare(options: Options, device: torch.device, device_type: str) -> tuple[Prepared, Footprint, Run]:
     name, tokens = name_model(options)[0], options.max_seq_length * options.per_device_train_batch_size
-    prepared, whole = prepare_model(options, name, None, device, tokens), build_trainable(options, name, None)
+    prepared, whole = shard_for_run(options, name, None, device, tokens), build_trainable(options, name, None)
     settle_dtypes(whole, getattr(torch, options.load_model_dtype), prepared.compute_dtype)
     choice = prepared.choice.recompute, options.gradient_accumulation_steps, prepared.choice.stays_gathered
     return (

@@ -19,7 +19,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers import AutoModelForCausalLM
 from transformers.distributed import DistributedConfig
 
-from moe_parallel import Layout, clip_grad_norm_, load_model
+from moe_parallel import Layout, UsageError, clip_grad_norm_, load_model
 from moe_parallel.checkpoint.build import truncate
 from moe_parallel.checkpoint.source import read_config
 from moe_parallel.data.examples import Example
@@ -78,6 +78,8 @@ def peer(name: str, settings: Settings, dtype: torch.dtype, device: torch.device
     experts = "eager" if settings.peer_setting == "eager" else "grouped_mm"
     options = {"config": config, "dtype": dtype, "experts_implementation": experts}
     if not plain_fsdp and settings.ranks > 1:
+        if not hasattr(DistributedConfig, "ep_size"):
+            raise UsageError("This transformers has no expert parallelism beside FSDP2. Upgrade it for that peer.")
         sizes = {"fsdp_size": settings.ranks, "ep_size": settings.ranks}
         options["distributed_config"] = DistributedConfig(**sizes, ep_implementation="all_to_all")
     model = AutoModelForCausalLM.from_pretrained(settings.model_name_or_path, **options).train()

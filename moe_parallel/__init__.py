@@ -11,13 +11,14 @@ if TYPE_CHECKING:
     from moe_parallel.checkpoint.export import save_pretrained
     from moe_parallel.checkpoint.state import load_checkpoint, save_checkpoint
     from moe_parallel.layout import Layout
-    from moe_parallel.messages import UsageError
+    from moe_parallel.messages import MoeParallelWarning, UsageError
     from moe_parallel.parallel.grad_norm import clip_grad_norm_
     from moe_parallel.shard import get_moe_kwargs, load_model, parallelize, shard_moe
     from moe_parallel.train.loss import causal_lm_loss
 
 _HOMES = {
     "Layout": "layout",
+    "MoeParallelWarning": "messages",
     "UsageError": "messages",
     "causal_lm_loss": "train.loss",
     "clip_grad_norm_": "parallel.grad_norm",
@@ -33,6 +34,7 @@ _HOMES = {
 
 __all__ = [
     "Layout",
+    "MoeParallelWarning",
     "UsageError",
     "causal_lm_loss",
     "clip_grad_norm_",

@@ -75,6 +75,11 @@ def join_process_group(
     return device
 
 
+def own_rank() -> int:
+    """0 with no process group."""
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
 def gather(value: Any) -> list[Any]:
     """Every rank's value, in the order of the ranks. It works with no process group too."""
     values = [value] * (dist.get_world_size() if dist.is_initialized() else 1)

@@ -1,6 +1,7 @@
 """Every use of a private torch or transformers API. tests/test_private.py fails when one of them moves."""
 
 import contextlib
+import functools
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -23,12 +24,16 @@ from torch.distributed.fsdp._fully_shard import _fsdp_common
 from torch.distributed.tensor import Placement, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 from torch.utils._python_dispatch import TorchDispatchMode
-from transformers.utils import output_capturing
+from transformers.utils import cached_file, output_capturing
 
 __all__ = ["TorchDispatchMode"]
 
 FSDP_TAKES_A_MESH_PER_PARAMETER = hasattr(_fsdp_common, "ShardPlacementResult")
 COMPILE_ERRORS = (dynamo_errors.TorchDynamoException, dynamo_errors.FailOnRecompileLimitHit)
+# What `torch.compile` and `checkpoint_wrapper` call the module in them.
+COMPILED_CHILD, CHECKPOINTED_CHILD = "_orig_mod", "_checkpoint_wrapped_module"
+EXCHANGE_OPERATIONS = {"_c10d_functional::all_to_all_single", "_c10d_functional::wait_tensor"}
+CAST_AND_VIEW_OPERATIONS = {"aten::_to_copy", "aten::_unsafe_view"}
 OUTPUT_COLLECTOR = output_capturing._active_collector
 
 
@@ -202,6 +207,16 @@ def gate_function(experts: Any) -> Any:
 def post_norm_function(experts: Any) -> Any:
     """What it applies to each expert's output, as a function of a module with a `post_expert_norm`."""
     return type(experts)._apply_post_expert_norm
+
+
+def hub_file(name: str, file: str) -> str | None:
+    """The path of a model's file, fetched if need be, or None if the model has no such file."""
+    return cached_file(name, file, _raise_exceptions_for_missing_entries=False)
+
+
+def call_by_name(module: nn.Module, name: str) -> None:
+    """Have the module give this as its class's name when it is asked."""
+    module.__dict__["_get_name"] = functools.partial(str, name)
 
 
 def layer_class_names(model: nn.Module) -> set[str]:

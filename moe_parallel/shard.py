@@ -14,7 +14,6 @@ from moe_parallel.adapters.start import share_new_weights
 from moe_parallel.checkpoint.adapter import open_adapter
 from moe_parallel.checkpoint.load import plan_load
 from moe_parallel.checkpoint.source import Checkpoint
-from moe_parallel.checkpoint.wrapped import pretrained_in, unwrap
 from moe_parallel.devices import join_process_group
 from moe_parallel.experts.find import find_experts, require_shardable
 from moe_parallel.experts.form import Form
@@ -36,6 +35,7 @@ from moe_parallel.stages import (
     shard_unloaded,
     sizes_of,
 )
+from moe_parallel.wrapped import pretrained_in, unwrap
 
 
 def get_moe_kwargs(

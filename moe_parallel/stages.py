@@ -18,7 +18,6 @@ from moe_parallel.checkpoint.adapter import Adapter, check_adapter, load_adapter
 from moe_parallel.checkpoint.build import (
     build_empty,
     float32_names,
-    layer_configs,
     main_dtype,
     rebuild_buffers,
     retype,
@@ -26,14 +25,6 @@ from moe_parallel.checkpoint.build import (
 )
 from moe_parallel.checkpoint.load import LoadPlan, load_weights, plan_load
 from moe_parallel.checkpoint.source import Checkpoint, read_config, read_generation_config
-from moe_parallel.checkpoint.wrapped import (
-    adapter_tensors,
-    base_tensors,
-    is_adapted,
-    pretrained_in,
-    require_no_stock_peft,
-    unwrap,
-)
 from moe_parallel.devices import default_compute_dtype, gather
 from moe_parallel.experts.find import count_experts, find_experts, obstacle, require_shardable
 from moe_parallel.experts.form import Form
@@ -52,6 +43,7 @@ from moe_parallel.parallel.footprint import Footprint, Run
 from moe_parallel.parallel.fsdp import apply_fsdp
 from moe_parallel.parallel.graph import Weights
 from moe_parallel.parallel.idle import tie_idle_parameters
+from moe_parallel.parallel.layers import layer_configs
 from moe_parallel.parallel.memory import Choice, choose, usable_bytes
 from moe_parallel.parallel.placement import expert_splits
 from moe_parallel.parallel.positions import spread_positions
@@ -59,6 +51,14 @@ from moe_parallel.parallel.speed import Speed, apply_speed
 from moe_parallel.parallel.tensor import apply_tensor
 from moe_parallel.parallel.together import keep_together
 from moe_parallel.parallel.unreduced import watch_first_step
+from moe_parallel.wrapped import (
+    adapter_tensors,
+    base_tensors,
+    is_adapted,
+    pretrained_in,
+    require_no_stock_peft,
+    unwrap,
+)
 
 PathLike = str | os.PathLike[str]
 

@@ -14,13 +14,16 @@ from pathlib import Path
 
 import torch
 import transformers
-from transformers import CONFIG_MAPPING
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM
 from transformers.models.auto.configuration_auto import model_type_to_module_name
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from moe_parallel import UsageError
+from moe_parallel.experts.find import find_experts, has_interface
+from moe_parallel.parallel.footprint import Footprint
 from moe_parallel.tools.shrink import shrunk
 from moe_parallel.tools.verify import save_random_model, verify
+from moe_parallel.train.flops import FlopCounter
 from moe_parallel.train.options import Options
 from tests.ranks import on_ranks
 
@@ -39,9 +42,15 @@ SETTINGS = {
     "qwen4_exp": {"text_config": INDEXER},
     "qwen4_exp_text": INDEXER,
 }
+COUNTS = {
+    r"^(num|n)_(local_|routed_)?experts$|moe_num_experts|zero_expert_num": 8,
+    r"^(num_experts_per_tok|moe_topk|moe_k|top_k_experts|topk_group|n_group|num_(expert_)?group)": 2,
+    r"^num_(attention_)?heads$|^n_heads$|linear_num_value_heads": 4,
+    r"num_key_value_heads|linear_num_key_heads|index_num_heads": 2,
+}
 CHECKS = {
     "experts": {},
-    "LoRA": {"use_lora": "all", "lora_r": 3},
+    "LoRA": {"use_lora": "all", "lora_r": 3, "merge_lora": True},
     "width, tensor, sequence, loss": {"use_tp_sharding": True, "tensor_degree": 2, "sequence_parallel": True}
     | {"loss_parallel": True},
     "context": {"context_degree": 2},
@@ -59,9 +68,7 @@ def find_families():
 def check_family(name):
     """For each check: "passes", or what it was refused with. A mismatch or a crash raises."""
     with tempfile.TemporaryDirectory() as folder:
-        save_random_model(
-            shrunk(CONFIG_MAPPING[name](**SETTINGS.get(name, {})), counts=True), Path(folder), torch.float32
-        )
+        save_random_model(shrunk(CONFIG_MAPPING[name](**SETTINGS.get(name, {})), COUNTS), Path(folder), torch.float32)
         return on_ranks(2, _run_checks, folder)[0]
 
 
@@ -69,6 +76,7 @@ def _run_checks(folder):
     warnings.simplefilter("ignore")
     exact = {"load_model_dtype": "float32", "mixed_precision": "no", "activation_checkpointing": "auto"}
     sizes = {"max_seq_length": 20, "per_device_train_batch_size": 2, "truncate_model_for_debug": 99}
+    _check_sizes(folder)
     options, results = Options(model_name_or_path=folder, expert_degree=2, **exact, **sizes), {}
     for check, changes in CHECKS.items():
         try:
@@ -80,6 +88,16 @@ def _run_checks(folder):
                 return results
             assert check != "experts", error
     return results
+
+
+def _check_sizes(folder):
+    """What `plan` and the meters read off the config is what the experts are called with."""
+    model, chosen = AutoModelForCausalLM.from_pretrained(folder, experts_implementation="eager"), set()
+    for experts in filter(has_interface, find_experts(model).values()):
+        experts.register_forward_pre_hook(lambda _, args: chosen.add(args[1].shape[-1]))
+    model(input_ids=torch.arange(2, 10)[None], use_cache=False)
+    assert chosen <= {widths.top_k for widths in Footprint(model).widths}
+    assert FlopCounter.of(model).count([8], 8) > 0
 
 
 def _passes(check, options):

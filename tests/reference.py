@@ -6,7 +6,7 @@ from torch.distributed.tensor import DTensor
 from transformers import AutoModelForCausalLM
 
 from moe_parallel.data.examples import Example
-from moe_parallel.tools.reference import mean_loss, relative_errors
+from moe_parallel.tools.reference import relative_errors, summed_loss
 from tests.models import VOCAB
 
 STEPS = 3
@@ -27,6 +27,10 @@ def make_examples(count, seed=0):
 def load_plain(folder, **options):
     options = {"dtype": torch.float32, "experts_implementation": "eager", "attn_implementation": "eager", **options}
     return AutoModelForCausalLM.from_pretrained(folder, **options).train()
+
+
+def mean_loss(model, examples):
+    return sum(summed_loss(model, example) for example in examples) / sum(example.num_targets for example in examples)
 
 
 def reference_steps(model, examples, rows_per_step, extra_loss=None, steps=STEPS):

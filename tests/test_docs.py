@@ -21,6 +21,10 @@ from tests.test_command_line import LOCAL, SCRIPT, TORCHRUN, finish, in_scratch_
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
+def pages_with(found):
+    return [pytest.param(p, id=p.name, marks=[pytest.mark.slow] * (p.name != "README.md")) for p in PAGES if found(p)]
+
+
 def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
@@ -47,8 +51,7 @@ def test_links_and_flags(page):
         flags.parse(cli._COMMANDS[command][0], cli._runs_as_a_flag(words) if command == "report" else words)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("page", [page for page in PAGES if any(commands(page))], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", pages_with(lambda page: any(commands(page))))
 def test_the_commands_run(page, saved):
     smaller = {
         "--expert_degree": "2",
@@ -86,10 +89,6 @@ def run_blocks(codes, folder, scratch):
         exec(code.replace("expert=8", "expert=2"), given)
 
 
-@pytest.mark.parametrize(
-    "page",
-    [pytest.param(p, marks=[pytest.mark.slow] * (p.name != "README.md")) for p in PAGES if blocks(p, "python")],
-    ids=lambda page: page.name,
-)
+@pytest.mark.parametrize("page", pages_with(lambda page: blocks(page, "python")))
 def test_the_code_runs(page, saved, tmp_path):
     on_ranks(2, run_blocks, blocks(page, "python"), saved("granite"), tmp_path)

@@ -6,7 +6,6 @@ import torch.distributed as dist
 
 from moe_kernels import passes
 from moe_parallel import Layout, clip_grad_norm_, load_model, parallelize, private
-from moe_parallel.checkpoint.wrapped import unwrap
 from moe_parallel.data.loader import Loader, collate, share_out
 from moe_parallel.data.packing import Unpacked
 from moe_parallel.experts import module
@@ -15,6 +14,7 @@ from moe_parallel.layout import meshes_of
 from moe_parallel.messages import MoeParallelWarning
 from moe_parallel.parallel.packed import packing_obstacle
 from moe_parallel.train.step import accumulate_gradients
+from moe_parallel.wrapped import unwrap
 from tests.models import FAMILIES
 from tests.ranks import on_ranks
 from tests.reference import STEPS, assert_same_steps, finish_step, load_plain, make_examples, reference_steps

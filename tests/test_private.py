@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed import init_device_mesh
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard
 
@@ -84,3 +85,14 @@ def paired():
 
 def test_the_parts_of_our_graph_pass():
     assert private.overlap_pass() is not None
+
+
+def test_names(tmp_path):
+    module = nn.Linear(1, 1)
+    assert dict(torch.compile(module).named_children()) == {private.COMPILED_CHILD: module}
+    assert dict(checkpoint_wrapper(module).named_children()) == {private.CHECKPOINTED_CHILD: module}
+    for name in private.EXCHANGE_OPERATIONS | private.CAST_AND_VIEW_OPERATIONS:
+        assert hasattr(getattr(torch.ops, name.partition("::")[0]), name.partition("::")[2])
+    private.call_by_name(module, "Other")
+    assert repr(module).startswith("Other(")
+    assert private.hub_file(str(tmp_path), "absent.json") is None

@@ -9,7 +9,7 @@ from moe_kernels.interface import Backend
 BACKENDS = {
     "grouped_mm": ("grouped_mm", ""),
     "triton": ("triton_backend", "pip install triton"),
-    "scattermoe": ("scattermoe_backend", "pip install -r requirements-scattermoe.txt"),
+    "scattermoe": ("scattermoe_backend", "pip install git+https://github.com/shawntan/scattermoe"),
     "megablocks": ("megablocks_backend", "pip install stanford-stk"),
 }
 

@@ -18,13 +18,13 @@ from moe_parallel.adapters.start import start_adapters
 from moe_parallel.adapters.targets import Targets, explicit_config, find_targets, require_supported
 from moe_parallel.checkpoint.build import materialize
 from moe_parallel.checkpoint.export import save_pretrained
-from moe_parallel.checkpoint.wrapped import PREPARED, adapter_tensors, require_no_stock_peft
 from moe_parallel.experts.find import require_shardable
 from moe_parallel.experts.lora import ADAPTER, ExpertLoRA
 from moe_parallel.experts.module import take_over
 from moe_parallel.messages import UsageError, warn
 from moe_parallel.parallel.layers import find_layers
 from moe_parallel.parallel.recompute import apply_recompute
+from moe_parallel.wrapped import PREPARED, adapter_tensors, require_no_stock_peft
 
 
 def prepare_peft(

@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from moe_parallel.checkpoint.build import materialize
-from moe_parallel.checkpoint.wrapped import PREPARED, adapter_tensors, base_tensors, saved_copies, unwrap
 from moe_parallel.experts.lora import ADAPTER
 from moe_parallel.parallel.layers import tower_parameters
 from moe_parallel.shards import fill_from, local
+from moe_parallel.wrapped import PREPARED, adapter_tensors, base_tensors, saved_copies, unwrap
 
 
 @torch.no_grad()

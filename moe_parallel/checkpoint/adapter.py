@@ -22,11 +22,11 @@ from torch import Tensor
 from moe_parallel.checkpoint.build import materialize
 from moe_parallel.checkpoint.gather import Gatherer
 from moe_parallel.checkpoint.source import Checkpoint, find_file, is_remote, read_config
-from moe_parallel.checkpoint.wrapped import without_wrappers
 from moe_parallel.experts.lora import ADAPTER
 from moe_parallel.experts.module import ShardedExperts
 from moe_parallel.messages import UsageError, first_line, some
 from moe_parallel.shards import fill_from
+from moe_parallel.wrapped import without_wrappers
 
 
 @dataclass(frozen=True)

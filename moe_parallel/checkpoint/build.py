@@ -17,8 +17,8 @@ from transformers import (
 
 from moe_parallel import private
 from moe_parallel.checkpoint.source import is_remote
-from moe_parallel.checkpoint.wrapped import base_tensors, pretrained_in, unwrap
 from moe_parallel.messages import UsageError, first_line, some
+from moe_parallel.wrapped import base_tensors, pretrained_in, unwrap
 
 
 def auto_class(config: Any, whole: bool = False) -> Any:
@@ -72,12 +72,6 @@ def truncate(config: Any, layers: int) -> None:
     text.num_hidden_layers = layers
     if own:
         text.per_layer_config = {number: values for number, values in own.items() if int(number) < layers}
-
-
-def layer_configs(config: Any) -> list[Any]:
-    """The text model's config as each layer sees it."""
-    text = config.get_text_config()
-    return list(text.per_layer_config) if getattr(text, "is_heterogeneous", False) else [text] * text.num_hidden_layers
 
 
 def main_dtype(model: nn.Module) -> torch.dtype:

@@ -22,11 +22,12 @@ from moe_parallel.checkpoint.keys import KeyMap, map_keys
 from moe_parallel.checkpoint.merge import Fetch, merged_tensors, with_deltas
 from moe_parallel.checkpoint.origin import origin_of
 from moe_parallel.checkpoint.source import drop_quantization, find_file, is_remote, read_tokenizer
-from moe_parallel.checkpoint.wrapped import base_tensors, is_adapted, original_class, require_no_stock_peft, unwrap
 from moe_parallel.checkpoint.writer import PARTIAL, publish, write_configs, write_shards
+from moe_parallel.devices import own_rank
 from moe_parallel.messages import UsageError, first_line, some
 from moe_parallel.parallel.fsdp import reshard
 from moe_parallel.parallel.layers import find_towers
+from moe_parallel.wrapped import base_tensors, is_adapted, original_class, require_no_stock_peft, unwrap
 
 MAX_SHARD_BYTES = 5 * 10**8
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
@@ -98,7 +99,7 @@ def write_model(
 def _export_from_rank_zero(path: str | os.PathLike[str], write: Callable[[Path], None], stream: Iterator[Any]) -> None:
     """Rank 0 writes and consumes the stream, while the others feed it. If that fails, all ranks raise."""
     failure: list[str | None] = [None]
-    if not dist.is_initialized() or dist.get_rank() == 0:
+    if own_rank() == 0:
         try:
             Path(path).mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=path, prefix=PARTIAL) as staging:
@@ -123,7 +124,7 @@ def _stored_tensors(model: Any, tensors: dict[str, Tensor], fetch: Fetch) -> Ite
     for conversion in keys.conversions:
         yield from _revert(model, {name: fetch(name, None) for name in conversion.targets}).items()
     # Last, and on the writing rank alone: no other rank waits for these, or needs their files.
-    if origin and (not dist.is_initialized() or dist.get_rank() == 0):
+    if origin and own_rank() == 0:
         for key in origin.carried:
             tensor = origin.checkpoint.read(key)
             yield key, tensor.bfloat16() if key in origin.checkpoint.scales else tensor

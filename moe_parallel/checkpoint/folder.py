@@ -24,7 +24,7 @@ from torch import Tensor
 
 from moe_parallel.checkpoint.storage import ShardReader, ShardWriter, copy_block, piece_key
 from moe_parallel.checkpoint.writer import PARTIAL, flush
-from moe_parallel.devices import free_memory, gather
+from moe_parallel.devices import free_memory, gather, own_rank
 from moe_parallel.messages import UsageError, first_line
 from moe_parallel.shards import Box, local_pieces
 
@@ -45,7 +45,7 @@ class Writing:
         """Rank 0's `state` and `add_files` count. With `background` and the memory for a copy, this returns at once."""
         self.path, self.state = path, state
         self.staging = path.with_name(gather(f"{PARTIAL}{path.name}-{uuid.uuid4().hex[:8]}")[0])
-        self.writer = ShardWriter(_rank())
+        self.writer = ShardWriter(own_rank())
         tensors, scattered = _apart(tensors)
         tensors |= {piece_key(key, shape, box): piece for key, shape, box, piece in scattered if piece.numel()}
         with _plain_errors():
@@ -74,7 +74,7 @@ class Writing:
             self.thread.result()
         reports = gather((self.files, self.failure and first_line(self.failure)))
         failure = next((failure for _, failure in reports if failure), None)
-        if _rank() == 0 and not failure:
+        if own_rank() == 0 and not failure:
             self._attempt(self._publish, {name: file for files, _ in reports for name, file in files.items()})
         if failure := failure or gather(self.failure and first_line(self.failure))[0]:
             shutil.rmtree(self.staging, ignore_errors=True)
@@ -94,10 +94,10 @@ class Writing:
             self.failure = error
 
     def _start(self, add_files: Callable[[Path], None]) -> None:
-        if _rank() == 0 and self.path.exists() and not (self.path / MANIFEST).exists() and any(self.path.iterdir()):
+        if own_rank() == 0 and self.path.exists() and not (self.path / MANIFEST).exists() and any(self.path.iterdir()):
             raise FileExistsError("the folder holds something else")
         self.staging.mkdir(parents=True, exist_ok=True)
-        if _rank() == 0:
+        if own_rank() == 0:
             (added := self.staging / "run").mkdir()
             add_files(added)
             for file in (file for file in added.rglob("*") if file.is_file()):
@@ -169,7 +169,7 @@ class Stored:
         named = {*files, *(shard["file"] for entry in self.tensors.values() for shard in entry["shards"])}
         if outside := [name for name in named if name not in files or Path(name).is_absolute() or ".." in name]:
             raise self._damaged(MANIFEST, f"names {outside[0]}, which is none of its files")
-        for name in sorted(files)[_rank() :: dist.get_world_size() if dist.is_initialized() else 1]:
+        for name in sorted(files)[own_rank() :: dist.get_world_size() if dist.is_initialized() else 1]:
             if not (file := self.path / name).is_file():
                 raise self._damaged(name, "is missing")
             if file.stat().st_size < files[name]["bytes"]:
@@ -248,7 +248,3 @@ def _content_checksum(content: dict[str, Any]) -> str:
 
 def _replaced(path: Path) -> Path:
     return path.with_name(f".replaced-{path.name}")
-
-
-def _rank() -> int:
-    return dist.get_rank() if dist.is_initialized() else 0

@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from moe_parallel.devices import own_rank
 from moe_parallel.shards import Box, local, local_pieces
 
 
@@ -15,7 +16,7 @@ class Gatherer:
 
     def __init__(self, tensors: dict[str, Tensor]) -> None:
         self.tensors = tensors
-        self.rank = dist.get_rank() if dist.is_initialized() else 0
+        self.rank = own_rank()
         mine = {name: list(local_pieces(tensor)) for name, tensor in tensors.items()}
         everyones: list[Any] = [mine]
         if any(isinstance(tensor, DTensor) for tensor in tensors.values()):

@@ -21,9 +21,9 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
-from moe_parallel.checkpoint.wrapped import original_class
 from moe_parallel.messages import UsageError, first_line
 from moe_parallel.shards import Box
+from moe_parallel.wrapped import original_class
 
 Shape = tuple[int, ...]
 

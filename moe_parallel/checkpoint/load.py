@@ -11,9 +11,9 @@ from moe_parallel.checkpoint.build import materialize
 from moe_parallel.checkpoint.keys import map_keys
 from moe_parallel.checkpoint.origin import Origin, remember
 from moe_parallel.checkpoint.source import Checkpoint, is_remote, read_config
-from moe_parallel.checkpoint.wrapped import base_tensors, unwrap
 from moe_parallel.messages import UsageError, notice, some
 from moe_parallel.shards import Box, local_pieces
+from moe_parallel.wrapped import base_tensors, unwrap
 
 
 @dataclass(frozen=True)

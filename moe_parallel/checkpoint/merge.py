@@ -10,10 +10,10 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor
 
 from moe_parallel.checkpoint.gather import Gatherer
-from moe_parallel.checkpoint.wrapped import base_name, base_tensors, saved_copies, unwrap
 from moe_parallel.experts.lora import ADAPTER
 from moe_parallel.experts.module import ShardedExperts
 from moe_parallel.shards import Box
+from moe_parallel.wrapped import base_name, base_tensors, saved_copies, unwrap
 
 Fetch = Callable[[str, Box | None], Tensor]
 

@@ -11,8 +11,9 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, TRANSFORMERS_DYNAMIC_MODULE_NAME, cached_file
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, TRANSFORMERS_DYNAMIC_MODULE_NAME
 
+from moe_parallel import private
 from moe_parallel.checkpoint import quantised
 from moe_parallel.messages import UsageError, first_line
 from moe_parallel.shards import Box
@@ -79,7 +80,7 @@ def find_file(name: str, file: str) -> str | None:
     if Path(name).is_dir():
         return str(Path(name, file)) if Path(name, file).is_file() else None
     try:
-        return cached_file(name, file, _raise_exceptions_for_missing_entries=False)
+        return private.hub_file(name, file)
     except OSError as error:
         raise UsageError(
             f"{file} of {name} cannot be fetched. Check the name or path. ({first_line(error)})"

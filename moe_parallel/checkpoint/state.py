@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
@@ -17,12 +16,12 @@ from moe_parallel.checkpoint.adapter import write_adapter_config
 from moe_parallel.checkpoint.folder import Stored, Writing
 from moe_parallel.checkpoint.origin import origin_of
 from moe_parallel.checkpoint.values import decode, encode
-from moe_parallel.checkpoint.wrapped import is_adapted, require_no_stock_peft, unwrap, without_wrappers
 from moe_parallel.checkpoint.writer import write_configs
-from moe_parallel.devices import gather
+from moe_parallel.devices import gather, own_rank
 from moe_parallel.layout import meshes_of, ranks_of_one_seed
 from moe_parallel.messages import UsageError, some
 from moe_parallel.parallel.fsdp import reshard
+from moe_parallel.wrapped import is_adapted, require_no_stock_peft, unwrap, without_wrappers
 
 WEIGHTS = "model."
 
@@ -146,7 +145,7 @@ def _source_digest(model: nn.Module) -> str | None:
     """On rank 0, if the source's files are still there."""
     origin = origin_of(unwrap(model))
     with contextlib.suppress(UsageError, OSError):
-        return origin.digest if origin and (not dist.is_initialized() or dist.get_rank() == 0) else None
+        return origin.digest if origin and own_rank() == 0 else None
     return None
 
 
@@ -234,7 +233,7 @@ def _empty_optimizer_state(
 
 
 def _random_state(model: nn.Module) -> dict[str, Tensor]:
-    prefix, numpy_state = f"random.{_rank()}.", np.random.get_state(legacy=False)["state"]
+    prefix, numpy_state = f"random.{own_rank()}.", np.random.get_state(legacy=False)["state"]
     states = {
         "cpu": torch.get_rng_state(),
         "python": torch.tensor(random.getstate()[1]),
@@ -247,7 +246,7 @@ def _random_state(model: nn.Module) -> dict[str, Tensor]:
 
 def _restore_random_state(model: nn.Module, stored: Stored) -> None:
     sharing, before, device = _sharing(model), stored.state.get("ranks_of_one_seed", 1), next(model.parameters()).device
-    prefix = f"random.{_rank() // sharing * before}."
+    prefix = f"random.{own_rank() // sharing * before}."
     # A rank or a device that the saved run did not have gets numbers of its own.
     seed = random.Random(prefix.encode() + stored.read("random.0.cpu").numpy().tobytes()).getrandbits(32)
     torch.manual_seed(seed)
@@ -265,7 +264,3 @@ def _restore_random_state(model: nn.Module, stored: Stored) -> None:
 
 def _sharing(model: nn.Module) -> int:
     return ranks_of_one_seed(meshes.layout) if (meshes := meshes_of(model)) else 1
-
-
-def _rank() -> int:
-    return dist.get_rank() if dist.is_initialized() else 0

@@ -15,8 +15,8 @@ from transformers.dynamic_module_utils import custom_object_save
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from moe_parallel.checkpoint.source import is_remote
-from moe_parallel.checkpoint.wrapped import original_class
 from moe_parallel.messages import UsageError
+from moe_parallel.wrapped import original_class
 
 LOCK = ".lock"
 PARTIAL = ".partial-"  # starts the name of a folder that is being written or removed

@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from typing import Any
 
 from torch import nn
 
@@ -23,6 +24,19 @@ def find_routers(model: nn.Module) -> dict[str, nn.Module]:
             if module is not experts and len(matrices) == 1 and len(matrices[0]) == count_experts({name: experts}):
                 routers[f"{block}.{child}"] = module
     return routers
+
+
+def top_k_of(config: Any) -> int:
+    """How many experts a token gets, which the families' configs name in several ways."""
+    names = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k", "moe_top_k")
+    found = next(
+        filter(
+            None,
+            (getattr(part, name, None) for part in (config, getattr(config, "ffn_config", None)) for name in names),
+        ),
+        1,
+    )
+    return max(found) if isinstance(found, list | tuple) else found
 
 
 def is_attention(block: nn.Module) -> bool:

@@ -15,9 +15,9 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from moe_parallel.checkpoint.export import save_pretrained
 from moe_parallel.checkpoint.state import load_checkpoint, save_checkpoint
-from moe_parallel.checkpoint.wrapped import pretrained_in
 from moe_parallel.devices import gather
 from moe_parallel.messages import UsageError
+from moe_parallel.wrapped import pretrained_in
 
 SHARDED = "sharded"
 

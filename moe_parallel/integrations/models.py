@@ -8,7 +8,6 @@ import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
 
 from moe_parallel.adapters.prepare import add_adapters
-from moe_parallel.checkpoint.wrapped import pretrained_in, unwrap
 from moe_parallel.devices import has_instructions, join_process_group
 from moe_parallel.integrations.accelerator import honour, is_sharded
 from moe_parallel.integrations.settings import LOADED_ON_RANK_ZERO, Wishes
@@ -17,6 +16,7 @@ from moe_parallel.messages import UsageError, some
 from moe_parallel.parallel.fsdp import reshard
 from moe_parallel.parallel.speed import Speed
 from moe_parallel.stages import build_model, fill, prepare_meta_weights, require_unsharded, shard_unloaded
+from moe_parallel.wrapped import pretrained_in, unwrap
 
 # The second is the name in older releases of transformers.
 _SWITCHES = [f"{name}_checkpointing_{to}" for name in ("activation", "gradient") for to in ("enable", "disable")]

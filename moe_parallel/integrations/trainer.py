@@ -1,7 +1,6 @@
 """transformers' Trainer, and any trainer that is built on it, over a sharded model."""
 
 import contextlib
-import functools
 import inspect
 import math
 from collections.abc import Iterator
@@ -12,8 +11,9 @@ import torch.distributed as dist
 from torch import Tensor
 from transformers import Trainer
 
+from moe_parallel import private
 from moe_parallel.checkpoint.source import is_remote
-from moe_parallel.checkpoint.wrapped import original_class, pretrained_in, unwrap
+from moe_parallel.experts.structure import top_k_of
 from moe_parallel.integrations.accelerator import adapt
 from moe_parallel.integrations.checkpoints import Checkpoints
 from moe_parallel.integrations.models import build_named, require_plain_head, shard_for, shard_reference
@@ -27,6 +27,7 @@ from moe_parallel.stages import build_model
 from moe_parallel.train.aux_loss import balance_loss_share
 from moe_parallel.train.loss import forward_with_loss
 from moe_parallel.train.optimizer import AdamW, by_mesh
+from moe_parallel.wrapped import original_class, pretrained_in, unwrap
 
 # Others look at a whole matrix, or keep state that does not follow its shards.
 _OPTIMIZERS = (torch.optim.AdamW, torch.optim.Adam, torch.optim.SGD, torch.optim.Adagrad, torch.optim.RMSprop)
@@ -93,7 +94,7 @@ class MoETrainerMixin(Checkpoints):
         adapt(self.accelerator, self.model)
         # The trainer goes by this name to shift the labels for its label smoothing.
         with original_class(base := unwrap(self.model)):
-            base._get_name = functools.partial(str, base._get_name())
+            private.call_by_name(base, type(base).__name__)
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         reshard(self.model)
@@ -190,7 +191,7 @@ def _aux_loss(base: Any, router_logits: Any, inputs: Any) -> Tensor:
     """Its mean over the ranks is the loss of one process that has the micro-batches of all."""
     mask = inputs.get("attention_mask")
     mask = torch.ones(router_logits[0].shape[:-1]) if mask is None else mask
-    top_k = base.config.get_text_config().num_experts_per_tok
+    top_k = top_k_of(base.config.get_text_config())
     return balance_loss_share(router_logits, mask, top_k) * dist.get_world_size()
 
 

@@ -9,14 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from moe_parallel.checkpoint.build import layer_configs
-from moe_parallel.checkpoint.wrapped import pretrained_in, unwrap
 from moe_parallel.experts.find import count_experts, find_experts, obstacle
 from moe_parallel.experts.form import Form
-from moe_parallel.experts.structure import find_attention, find_routers
+from moe_parallel.experts.structure import find_attention, find_routers, top_k_of
 from moe_parallel.layout import Layout, experts_per_rank
-from moe_parallel.parallel.layers import find_layers, find_towers
+from moe_parallel.parallel.layers import find_layers, find_towers, layer_configs
 from moe_parallel.parallel.tensor import plan_blocks, split_weights
+from moe_parallel.wrapped import pretrained_in, unwrap
 
 
 @dataclass(frozen=True)
@@ -171,7 +170,7 @@ def _widths(layer: nn.Module, config: Any) -> Widths:
         mlps=tuple(m.in_features for m in plain if m not in mixing and m.out_features == hidden != m.in_features),
         gated_mlps=sum(module.out_features == 1 for module in plain if module not in mixing),
         experts=count,
-        top_k=min(getattr(config, "num_experts_per_tok", None) or 1, count),
+        top_k=min(top_k_of(config), count),
         pre=weights * (1 + gated) // ((2 + gated) * hidden * count) if count else 0,
         adapters=sum(module.out_features for name, module in linear.items() if "lora_A" in name),
         expert_adapters=sum(p.shape[1] for m in experts for name, p in m.named_parameters() if "lora_A" in name),

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from moe_parallel.checkpoint.wrapped import pretrained_in
 from moe_parallel.experts.find import find_experts, obstacle
 from moe_parallel.local_weights import Place
 from moe_parallel.parallel.layers import tower_parameters
+from moe_parallel.wrapped import pretrained_in
 
 
 def tie_idle_parameters(model: nn.Module) -> None:

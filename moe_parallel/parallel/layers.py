@@ -11,9 +11,9 @@ from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from moe_parallel import private
-from moe_parallel.checkpoint.wrapped import pretrained_in, unwrap
 from moe_parallel.local_weights import showing
 from moe_parallel.messages import UsageError
+from moe_parallel.wrapped import pretrained_in, unwrap
 
 
 def find_layers(model: nn.Module) -> list[nn.Module]:
@@ -28,6 +28,12 @@ def find_layers(model: nn.Module) -> list[nn.Module]:
         return [layer for child in module.children() for layer in search(child)]
 
     return list(dict.fromkeys(layer for child in model.children() for layer in search(child)))
+
+
+def layer_configs(config: Any) -> list[Any]:
+    """The text model's config as each layer sees it."""
+    text = config.get_text_config()
+    return list(text.per_layer_config) if getattr(text, "is_heterogeneous", False) else [text] * text.num_hidden_layers
 
 
 def find_towers(model: nn.Module) -> list[nn.Module]:

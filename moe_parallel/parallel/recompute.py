@@ -27,10 +27,10 @@ _ROUTING = ("aten::topk", "moe_parallel::plan")
 _UNPACK = "moe_parallel::unpack"
 # The first output of these is the experts' result, which most layers only add to the residual stream.
 _RESULTS = ("moe_kernels::expert_mlp", "moe_parallel::combine")
-_IN_TRANSIT = {"moe_parallel::count", "moe_parallel::pack", "moe_parallel::wait"}
-_IN_TRANSIT |= {"_c10d_functional::all_to_all_single", "_c10d_functional::wait_tensor"}
+_IN_TRANSIT = {"moe_parallel::count", "moe_parallel::pack", "moe_parallel::wait", *private.EXCHANGE_OPERATIONS}
 # The backward of these needs no value of their input.
-_LINEAR = {f"aten::{name}" for name in ("add", "add_", "view", "_unsafe_view", "_to_copy", "detach", "alias", "clone")}
+_LINEAR = {f"aten::{name}" for name in ("add", "add_", "view", "detach", "alias", "clone")}
+_LINEAR |= private.CAST_AND_VIEW_OPERATIONS
 
 
 def apply_recompute(model: Any, mode: str) -> None:

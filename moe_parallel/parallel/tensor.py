@@ -18,7 +18,6 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.distributed.tensor import Shard
 
-from moe_parallel.checkpoint.wrapped import base_name
 from moe_parallel.collectives import all_gather, all_reduce, own_chunk, reduce_scatter
 from moe_parallel.experts.module import sharded_experts
 from moe_parallel.experts.structure import find_attention
@@ -28,6 +27,7 @@ from moe_parallel.messages import UsageError, some, warn
 from moe_parallel.parallel.layers import find_layers, forward_of, wrap_forward
 from moe_parallel.parallel.placement import Split, Splits
 from moe_parallel.parallel.positions import Positions
+from moe_parallel.wrapped import base_name
 
 # The dimension of the weight that each of transformers' styles splits.
 _DIMS = {"colwise": 0, "colwise_gather_output": 0, "rowwise": 1, "rowwise_split_input": 1}

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from moe_parallel import private
-from moe_parallel.checkpoint.wrapped import require_no_stock_peft
 from moe_parallel.messages import UsageError, some, warn
+from moe_parallel.wrapped import require_no_stock_peft
 
 
 def watch_first_step(model: nn.Module) -> None:

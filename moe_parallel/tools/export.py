@@ -21,11 +21,11 @@ from moe_parallel.checkpoint.merge import merged_tensors, with_deltas
 from moe_parallel.checkpoint.origin import remember
 from moe_parallel.checkpoint.source import Checkpoint, read_tokenizer
 from moe_parallel.checkpoint.state import WEIGHTS, misfits
-from moe_parallel.checkpoint.wrapped import saved_copies
 from moe_parallel.checkpoint.writer import check_output_dir
 from moe_parallel.messages import UsageError, notice, some
 from moe_parallel.shards import Box
 from moe_parallel.stages import build_model
+from moe_parallel.wrapped import saved_copies
 
 _CPU = torch.device("cpu")
 

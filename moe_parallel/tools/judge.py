@@ -22,17 +22,19 @@ from transformers.utils import logging
 from moe_parallel.checkpoint.build import auto_class, truncate
 from moe_parallel.checkpoint.quantised import FP8_SCALES
 from moe_parallel.checkpoint.source import Checkpoint, read_config
-from moe_parallel.checkpoint.wrapped import is_adapted, unwrap
 from moe_parallel.data.examples import Example
 from moe_parallel.devices import free_memory
 from moe_parallel.experts.lora import ADAPTER
 from moe_parallel.messages import UsageError
 from moe_parallel.parallel.memory import GIB
+from moe_parallel.shards import local
 from moe_parallel.stages import Prepared
 from moe_parallel.tools.reference import Routing, kind_of, relative_errors, summed_loss
 from moe_parallel.train.options import Options
+from moe_parallel.wrapped import is_adapted, unwrap
 
 _EXACT = 1e-4
+_MOST = 0.4  # however noisy the reference is, since half or twice a gradient must never pass
 _ROUNDINGS, _FLIPS = 3.0, 1.5
 
 
@@ -43,7 +45,11 @@ class Verdict(NamedTuple):
 
     @property
     def passes(self) -> bool:
-        return self.error <= self.allowed
+        return self.error <= min(self.allowed, _MOST) and math.isfinite(self.allowed)
+
+    @property
+    def word(self) -> str:
+        return "ok" if self.passes else "UNCLEAR" if self.error <= self.allowed else "MISMATCH"
 
 
 class Judge:
@@ -62,11 +68,11 @@ class Judge:
             d.itemsize for d in dtypes
         )
         if needed > (
-            free := free_memory(prepared.device) - (prepared.choice.memory.peak if prepared.choice.memory else 0)
+            free := free_memory(prepared.device) - 4 * sum(local(p).nbytes for p in prepared.model.parameters())
         ):
             raise UsageError(
                 f"The reference needs {needed / GIB:.1f} GiB on rank 0, and {free / GIB:.1f} are left. "
-                "Pass --shrink, or fewer layers as --truncate_model_for_debug."
+                "Pass --shrink or fewer layers as --truncate_model_for_debug, and no trained adapter."
             )
         self.adapter = options.adapter_name_or_path or (adapter_folder if is_adapted(prepared.model) else None)
         if self.adapter == adapter_folder:
@@ -94,7 +100,7 @@ class Judge:
                 allowed[kind_of(name)] = max(allowed[kind_of(name)], factor * error)
         for name, error in relative_errors(ours, exact).items():
             new = Verdict(kind := kind_of(name), error, self.floor + allowed[kind])
-            self.worst[kind] = max(new, self.worst.get(kind, new), key=lambda verdict: verdict.error / verdict.allowed)
+            self.worst[kind] = max(new, self.worst.get(kind, new), key=lambda v: (not v.passes, v.error / v.allowed))
 
     @torch.no_grad()
     def take_weights(self, weights: dict[str, Tensor]) -> None:
@@ -120,6 +126,14 @@ class Judge:
             if tensor.numel()
         ]
         return Verdict("export", max(changes), 0)
+
+    def merged(self, folder: Path) -> Verdict:
+        """Against PEFT's own merge, by the size of the deltas. This is the reference's last use."""
+        before, found = self._base(torch.float32).state_dict(), self._load(str(folder), None).state_dict()
+        expected = self.models.pop().merge_and_unload().cpu().state_dict()
+        moved = [name for name in expected if not torch.equal(expected[name], before[name])]
+        errors = ((found[n] - expected[n]).norm() / (expected[n] - before[n]).norm() for n in moved)
+        return Verdict("merged export", float(max(errors, default=math.inf)), 10 * _EXACT)
 
     def _base(self, dtype: torch.dtype) -> Any:
         config = read_config(str(self.prepared.source), self.trust)

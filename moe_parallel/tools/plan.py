@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import torch
 
 from moe_parallel import flags
-from moe_parallel.checkpoint.wrapped import unwrap
 from moe_parallel.experts.find import find_experts, obstacle
 from moe_parallel.gpus import GPUS, Gpu, find_gpu
 from moe_parallel.layout import DEGREES, SWITCHES, Layout, as_flags, possible_layouts, resolve
@@ -24,8 +23,9 @@ from moe_parallel.parallel.traffic import traffic
 from moe_parallel.stages import settle_dtypes, sizes_of
 from moe_parallel.train.flops import FlopCounter
 from moe_parallel.train.launch import layout_of
-from moe_parallel.train.model import build_trainable, name_model
+from moe_parallel.train.model import build_trainable, name_model, speed_of
 from moe_parallel.train.options import Options
+from moe_parallel.wrapped import unwrap
 
 # CUDA's context and NCCL's buffers.
 _RESERVED = 2 * GIB
@@ -67,6 +67,7 @@ class Candidate(NamedTuple):
 
 class Planner:
     def __init__(self, options: Options) -> None:
+        speed_of(options)  # which refuses what train would
         self.options, (name, adapter) = options, name_model(options)
         model, dtype = build_trainable(options, name, adapter), getattr(torch, options.load_model_dtype)
         mixes = dtype == torch.float32 and options.mixed_precision not in ("no", False)
@@ -97,6 +98,7 @@ class Planner:
                 expert = layout.expert or 1
                 useful = expert > 1 if by_width else expert <= max(self.sizes.experts * self.shards_experts, 1)
                 works = layout.context == 1 or (self.packs and self.spreads)
+                works = works and not (self.options.balance_experts and (by_width or expert == 1))
                 if (
                     works
                     and all(getattr(layout, name) == getattr(wanted, name) for name in given)
@@ -207,7 +209,7 @@ def _remedies(planner: Planner, cluster: Cluster) -> Iterator[str]:
         if gpu.memory_gib > cluster.gpu.memory_gib and " " not in name
     )
     if card := next((name for _, name in larger if planner.fits(cluster._replace(gpu=GPUS[name]))), None):
-        yield f"--gpu {card}"
+        yield f"--gpu {card}" + ", and no --gpu_memory_gb" * (cluster.gpu not in GPUS.values())
     lengths = [options.max_seq_length >> power for power in range(1, 8) if options.max_seq_length >> power >= 256]
     smaller: dict[str, list[Any]] = {"max_seq_length": lengths, "per_device_train_batch_size": [1]}
     smaller["activation_checkpointing"] = ["full"]

@@ -4,7 +4,6 @@
 """
 
 import re
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -21,13 +20,8 @@ _FLOOR = 1e-3
 _TIE = 8
 
 
-def mean_loss(model: Any, examples: Sequence[Example]) -> Tensor:
-    """Row by row, with full logits and no padding."""
-    losses = [summed_loss(model, example) for example in examples]
-    return torch.stack(losses).sum() / max(sum(example.num_targets for example in examples), 1)
-
-
 def summed_loss(model: Any, example: Example) -> Tensor:
+    """Of one row, with full logits and no padding."""
     ids, labels = (torch.tensor(part, device=model.device).long() for part in (example.input_ids, example.labels))
     logits = model(input_ids=ids[None], use_cache=False).logits[0]
     return F.cross_entropy(logits[:-1].float(), labels[1:], reduction="sum", ignore_index=IGNORE)

@@ -103,11 +103,14 @@ def _table(runs: list[Recorded]) -> Iterator[str]:
     yield "<tr><th>run<th>steps<th>last loss<th>held-out loss<th>tokens a second<th>peak GiB"
     for place, run in enumerate(runs):
         metrics = (("loss", 1), ("eval_loss", 1), ("tokens_per_second", 1), ("gpu_mem_used_peak", 2**30))
-        cells = "".join(f"<td>{number(points[-1][1]) if (points := run.points(*each)) else ''}" for each in metrics)
+        cells = [number(points[-1][1]) if (points := run.points(*each)) else "" for each in metrics]
+        if run.lines[max(run.lines)].get("loss", 0) is None:
+            cells[0] = "not finite"
+        skipped = sum(bool(line.get("skipped")) for line in run.lines.values())
         name = (
             f'<i style="background:{_colour(place)}"></i><b>{escape(run.label)}</b><small>{escape(run.about)}</small>'
         )
-        yield f"<tr><td>{name}<td>{max(run.lines):,}{cells}"
+        yield f"<tr><td>{name}<td>{max(run.lines):,}{f', {skipped} skipped' * bool(skipped)}<td>{'<td>'.join(cells)}"
 
 
 def _colour(place: int) -> str:

@@ -24,12 +24,6 @@ _WIDTHS = {
     r"sliding_window$": 12,
     r"^depth$": 1,
 }
-_COUNTS = {
-    r"^(num|n)_(local_|routed_)?experts$|moe_num_experts|zero_expert_num": 8,
-    r"^(num_experts_per_tok|moe_topk|moe_k|top_k_experts|topk_group|n_group|num_(expert_)?group)": 2,
-    r"^num_(attention_)?heads$|^n_heads$|linear_num_value_heads": 4,
-    r"num_key_value_heads|linear_num_key_heads|index_num_heads": 2,
-}
 
 
 def layers_needed(config: Any) -> int:
@@ -41,9 +35,9 @@ def layers_needed(config: Any) -> int:
     return max(2, sparse + 1, *(kinds.index(kind) + 1 for kind in kinds[:_MOST_LAYERS]))
 
 
-def shrunk(config: Any, counts: bool = False) -> Any:
-    """Narrow, with a small vocabulary. The heads and experts stay as many, which a layout needs, unless `counts`."""
-    config = type(config).from_dict(_narrowed(config.to_dict(), _WIDTHS | (_COUNTS if counts else {})))
+def shrunk(config: Any, limits: dict[str, int] | None = None) -> Any:
+    """Narrow, with a small vocabulary. The heads and experts stay as many, for the layout, unless in `limits`."""
+    config = type(config).from_dict(_narrowed(config.to_dict(), _WIDTHS | (limits or {})))
     truncate(config, layers_needed(config))
     return config
 

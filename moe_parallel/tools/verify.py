@@ -7,7 +7,10 @@ are compared at the same point, and rounding does not add up.
 import contextlib
 import dataclasses
 import itertools
+import math
 import shutil
+import signal
+import sys
 import tempfile
 from collections.abc import Iterator
 from datetime import datetime
@@ -25,7 +28,6 @@ from moe_parallel.checkpoint.export import save_pretrained
 from moe_parallel.checkpoint.gather import Gatherer
 from moe_parallel.checkpoint.source import is_remote, read_config
 from moe_parallel.checkpoint.state import load_checkpoint, save_checkpoint
-from moe_parallel.checkpoint.wrapped import is_adapted, unwrap
 from moe_parallel.checkpoint.writer import check_output_dir
 from moe_parallel.data.examples import Example
 from moe_parallel.data.loader import Loader
@@ -44,11 +46,12 @@ from moe_parallel.tools.shrink import layers_needed, shrunk
 from moe_parallel.train.balance import Balancer
 from moe_parallel.train.data import make_loaders, read_data
 from moe_parallel.train.launch import refusing_together
-from moe_parallel.train.model import name_model, prepare_model
+from moe_parallel.train.model import name_model, shard_for_run
 from moe_parallel.train.optimizer import AdamW, parameter_groups
 from moe_parallel.train.options import Options
 from moe_parallel.train.output import require_shared
 from moe_parallel.train.step import accumulate_gradients
+from moe_parallel.wrapped import is_adapted, unwrap
 
 _LONGEST_RANDOM_ROW = 48
 _FLOAT16_SCALE = 256.0
@@ -60,10 +63,13 @@ def verify(options: Options, device: torch.device, shrink: bool, steps: int) -> 
     with refusing_together():
         scratch = _make_scratch(parent) if dist.get_rank() == 0 else None
     scratch = gather(scratch)[0]
+    # That is how the launcher ends this rank when another fails.
+    before = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     try:
         require_shared(scratch)
         return _verify(options, device, shrink, steps, scratch)
     finally:
+        signal.signal(signal.SIGTERM, before)
         if dist.get_rank() == 0:
             shutil.rmtree(scratch, ignore_errors=True)
 
@@ -72,13 +78,16 @@ def show_verdicts(verdicts: list[Verdict]) -> None:
     """Raises on all ranks if any fails."""
     width = max(len(verdict.name) for verdict in verdicts) + 2
     lines = [f"{'':{width}}worst error  allowed"]
-    lines += [
-        f"{v.name:{width}}{v.error:11.1e}  {v.allowed:7.1e}  {'ok' if v.passes else 'MISMATCH'}" for v in verdicts
-    ]
+    lines += [f"{v.name:{width}}{v.error:11.1e}  {v.allowed:7.1e}  {v.word}" for v in verdicts]
     if dist.get_rank() == 0:
         print("\n".join(lines), flush=True)
     dist.barrier()
-    if wrong := [verdict.name for verdict in verdicts if not verdict.passes]:
+    if all(verdict.word != "MISMATCH" for verdict in verdicts) and not all(verdict.passes for verdict in verdicts):
+        raise UsageError(
+            "The reference itself is too noisy, or not finite, to judge this run by. Verify again with "
+            "--load_model_dtype float32 --mixed_precision no."
+        )
+    if wrong := [verdict.name for verdict in verdicts if verdict.word == "MISMATCH"]:
         raise UsageError(
             f"This run does not match one process in {some(wrong, 5)}. Do not train with it. To find the cause, verify "
             "again with --experts_backend grouped_mm, with no compilation, or with fewer axes."
@@ -89,7 +98,7 @@ def show_verdicts(verdicts: list[Verdict]) -> None:
 def save_random_model(config: Any, folder: Path, dtype: torch.dtype) -> None:
     torch.manual_seed(0)
     for part in (config, config.get_text_config()):
-        part.initializer_range = 0.1
+        part.initializer_range = 0.8 / math.sqrt(config.get_text_config().hidden_size)
     model = auto_class(config).from_config(config, dtype=dtype, trust_remote_code=is_remote(config))
     with torch.no_grad():
         # Norms, biases and some routers start as constants, which a loader that skipped them would match.
@@ -120,10 +129,10 @@ def _verify(options: Options, device: torch.device, shrink: bool, steps: int, sc
     if options.lora_dropout or options.router_aux_loss_coef:
         notice("Dropout and the auxiliary loss depend on how a step is split, so they are off for the comparison.")
 
-    prepared = prepare_model(
-        options, name, adapter, device, options.max_seq_length * options.per_device_train_batch_size
-    )
-    notice(f"Verifying {len(find_layers(prepared.model))} layers with {as_flags(prepared.layout)}.")
+    # With no count of tokens, "auto" is "selective" and weights are gathered anew, as in a large run.
+    mode = options.activation_checkpointing.replace("auto", "selective")
+    prepared = shard_for_run(options, name, adapter, device)
+    notice(f"Verifying {len(find_layers(prepared.model))} layers with {as_flags(prepared.layout)}, recompute {mode}.")
     judge = None
     with refusing_together():
         if dist.get_rank() == 0:
@@ -158,6 +167,9 @@ def _verify(options: Options, device: torch.device, shrink: bool, steps: int, sc
     lost = max(gather(_lost_in_a_checkpoint(model, optimizer, scratch / "checkpoint")))
     save_pretrained(model, scratch / "export")
     verdicts = [*judge.verdicts(), Verdict("checkpoint", lost, 0), judge.export(scratch / "export")] if judge else []
+    if options.merge_lora:
+        save_pretrained(model, scratch / "merged", merge_lora=True, dtype=torch.float32)
+        verdicts += [judge.merged(scratch / "merged")] if judge else []
     return gather(verdicts)[0]
 
 

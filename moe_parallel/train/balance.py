@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from moe_parallel.data.loader import Step
+from moe_parallel.data.shapes import IGNORE
 from moe_parallel.devices import gather
 from moe_parallel.experts.arrange import arrange, default_owners, imbalance, rows_sent
 from moe_parallel.experts.module import ShardedExperts, sharded_experts
@@ -93,7 +94,7 @@ class Balancer:
                         for layer in self.layers:
                             hooks.enter_context(layer.register_forward_pre_hook(noting))
                         causal_lm_loss(
-                            self.model, model_inputs(batch) | {"labels": torch.full_like(batch["labels"], -100)}
+                            self.model, model_inputs(batch) | {"labels": torch.full_like(batch["labels"], IGNORE)}
                         )
                 tokens, examples = tokens + sum(step.lengths), examples + len(step.examples)
                 if tokens >= SAMPLE_TOKENS and examples >= _LEAST_EXAMPLES:

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from moe_parallel.checkpoint.build import layer_configs
 from moe_parallel.experts.find import count_experts, find_experts
+from moe_parallel.experts.structure import top_k_of
 from moe_parallel.gpus import find_gpu
+from moe_parallel.parallel.layers import layer_configs
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class FlopCounter:
             set(model.get_output_embeddings().parameters()),
             set(model.get_input_embeddings().parameters()),
         )
-        active = getattr(config, "num_experts_per_tok", 1) / max(count_experts(experts), 1)
+        active = top_k_of(config) / max(count_experts(experts), 1)
 
         def flops(parameters: Any) -> float:
             return sum(p.numel() * (6 if p.requires_grad else 4) for p in parameters if p.ndim > 1)

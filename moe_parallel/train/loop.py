@@ -10,7 +10,6 @@ import torch
 import torch.distributed as dist
 from transformers import get_scheduler
 
-from moe_parallel.checkpoint.wrapped import unwrap
 from moe_parallel.data.loader import Loader, Step, prefetched
 from moe_parallel.messages import notice
 from moe_parallel.parallel.compile import compilations
@@ -25,6 +24,7 @@ from moe_parallel.train.resume import Progress
 from moe_parallel.train.saving import Saver
 from moe_parallel.train.stability import Stability
 from moe_parallel.train.step import train_step
+from moe_parallel.wrapped import unwrap
 
 
 @dataclass

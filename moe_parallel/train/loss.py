@@ -12,7 +12,6 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from moe_parallel.checkpoint.wrapped import unwrap
 from moe_parallel.collectives import own_chunk
 from moe_parallel.data.shapes import IGNORE
 from moe_parallel.layout import meshes_of, target_share
@@ -21,6 +20,7 @@ from moe_parallel.messages import UsageError
 from moe_parallel.parallel.packed import example_starts, isolating
 from moe_parallel.train.cross_entropy import chunked_cross_entropy
 from moe_parallel.train.logits import LogitTransform, fit_transform, probe_logits
+from moe_parallel.wrapped import unwrap
 
 _TRANSFORMS: WeakKeyDictionary[nn.Module, LogitTransform] = WeakKeyDictionary()
 

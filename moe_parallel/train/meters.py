@@ -15,8 +15,8 @@ from torch.profiler import record_function
 
 from moe_parallel.data.loader import Step
 from moe_parallel.experts.exchange import CLOCK
+from moe_parallel.train.expert_load import ExpertLoad
 from moe_parallel.train.flops import FlopCounter
-from moe_parallel.train.load import ExpertLoad
 
 WINDOW = 20
 

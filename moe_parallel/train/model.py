@@ -50,7 +50,7 @@ def build_trainable(options: Options, name: str, adapter: Adapter | None) -> Any
     return model
 
 
-def prepare_model(
+def shard_for_run(
     options: Options, name: str, adapter: Adapter | None, device: torch.device, max_tokens: int | None = None
 ) -> Prepared:
     dtype = getattr(torch, options.load_model_dtype)

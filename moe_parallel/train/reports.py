@@ -22,7 +22,7 @@ from tqdm import tqdm
 from moe_parallel.data.loader import Loader
 from moe_parallel.messages import UsageError, first_line, notice
 from moe_parallel.run_files import LOAD, METRICS, RUN
-from moe_parallel.train.load import ExpertLoad
+from moe_parallel.train.expert_load import ExpertLoad
 from moe_parallel.train.options import Options
 
 COLUMNS = "label,world_size,per_gpu_batch,grad_accum,effective_batch,tokens_per_sec,peak_mem_gb,activation_ckpt"

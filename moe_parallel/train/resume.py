@@ -11,11 +11,11 @@ from moe_parallel.checkpoint.load import plan_load
 from moe_parallel.checkpoint.source import Checkpoint
 from moe_parallel.checkpoint.state import misfits
 from moe_parallel.checkpoint.values import decode
-from moe_parallel.checkpoint.wrapped import is_adapted, unwrap
 from moe_parallel.data.loader import Loader
 from moe_parallel.experts.lora import ADAPTER
 from moe_parallel.messages import UsageError, notice, some
 from moe_parallel.train.options import Options
+from moe_parallel.wrapped import is_adapted, unwrap
 
 _ORDER_OF_THE_DATA = ("max_seq_length", "packing", "packing_strategy", "shuffle", "seed", "eval_fraction")
 _FOLLOWED = (

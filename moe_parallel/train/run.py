@@ -16,7 +16,6 @@ import torch.distributed as dist
 from moe_parallel.checkpoint.adapter import Adapter
 from moe_parallel.checkpoint.export import save_pretrained
 from moe_parallel.checkpoint.state import restore
-from moe_parallel.checkpoint.wrapped import unwrap
 from moe_parallel.checkpoint.writer import LOCK
 from moe_parallel.data.loader import Loader
 from moe_parallel.devices import TIMEOUT, gather
@@ -28,12 +27,12 @@ from moe_parallel.stages import fill
 from moe_parallel.train.announce import announce
 from moe_parallel.train.balance import Balancer
 from moe_parallel.train.data import make_loaders, most_tokens, read_data
+from moe_parallel.train.expert_load import ExpertLoad
 from moe_parallel.train.flops import FlopCounter, peak_flops
 from moe_parallel.train.launch import refusing_together, set_timeout
-from moe_parallel.train.load import ExpertLoad
 from moe_parallel.train.loop import Training
 from moe_parallel.train.meters import Meters
-from moe_parallel.train.model import name_model, prepare_model, speed_of
+from moe_parallel.train.model import name_model, shard_for_run, speed_of
 from moe_parallel.train.optimizer import AdamW, parameter_groups
 from moe_parallel.train.options import Options
 from moe_parallel.train.output import OutputFolder, checkpoints, require_shared
@@ -42,6 +41,7 @@ from moe_parallel.train.restarts import launch_name
 from moe_parallel.train.resume import Resume, check_same_run, find_checkpoint, identity
 from moe_parallel.train.saving import Saver, stop_requests
 from moe_parallel.train.stability import Stability
+from moe_parallel.wrapped import unwrap
 
 
 def run(options: Options, device: torch.device) -> None:
@@ -74,7 +74,7 @@ def _train(
     resume: Resume,
 ) -> None:
     data = read_data(options, name, now, device)
-    prepared = prepare_model(options, name, adapter, device, most_tokens(options, data))
+    prepared = shard_for_run(options, name, adapter, device, most_tokens(options, data))
     loader, held_out = make_loaders(options, data, packing_obstacle(unwrap(prepared.model)))
     groups = parameter_groups(prepared.model, options.weight_decay, options.learning_rates)
     this_run = identity(options, prepared.model, data.digest, loader.global_batch_size)

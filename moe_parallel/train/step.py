@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.profiler import record_function
 
 from moe_parallel.data.loader import Step
+from moe_parallel.experts.structure import top_k_of
 from moe_parallel.messages import UsageError, some, warn
 from moe_parallel.parallel.grad_norm import clip_factor, total_norm
 from moe_parallel.parallel.speed import accumulating
@@ -67,4 +68,4 @@ def accumulate_gradients(model: Any, step: Step, aux_coef: float, loss_scale: fl
 def _aux_loss(model: Any, router_logits: Any, mask: Tensor) -> Tensor:
     if not router_logits:
         raise UsageError("This model does not return its router logits. Set --router_aux_loss_coef 0.")
-    return balance_loss_share(router_logits, mask, model.config.get_text_config().num_experts_per_tok)
+    return balance_loss_share(router_logits, mask, top_k_of(model.config.get_text_config()))

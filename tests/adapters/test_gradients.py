@@ -14,7 +14,7 @@ from moe_parallel.checkpoint.adapter import load_adapter, open_adapter
 from moe_parallel.data.loader import collate
 from moe_parallel.shards import local
 from moe_parallel.stages import fill
-from moe_parallel.train.model import prepare_model
+from moe_parallel.train.model import shard_for_run
 from moe_parallel.train.options import Options
 from tests.adapters.stock import ATTENTION, in_stock_layout, stock_config, stock_model
 from tests.models import FAMILIES
@@ -34,7 +34,7 @@ def train_from_flags(jobs, degree, replicate, skewed):
     for folder, adapter, scope, rank in jobs:
         argv = f"--use_lora {scope} --lora_r {rank} --lora_alpha 5 --use_rslora {rank == 6} --expert_degree {degree} "
         argv += f"--replicate_degree {replicate} --load_model_dtype float32 --mixed_precision no"
-        model = fill(prepare_model(flags.parse(Options, argv.split()), folder, None, CPU), open_adapter(adapter))
+        model = fill(shard_for_run(flags.parse(Options, argv.split()), folder, None, CPU), open_adapter(adapter))
         if skewed:
             route_to_the_first_experts(model)
         results.append(in_stock_layout(our_steps(model)))

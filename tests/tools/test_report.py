@@ -84,3 +84,9 @@ def test_what_is_no_run_is_refused(tmp_path, capsys, content, message):
     with pytest.raises(SystemExit, match="2"):
         cli.main(["report", str(tmp_path)])
     assert message in capsys.readouterr().err
+
+
+def test_a_run_that_has_diverged_says_so(tmp_path):
+    (tmp_path / "metrics.jsonl").write_text('{"step": 1, "loss": 1.5}\n{"step": 2, "loss": null, "skipped": true}\n')
+    cli.main(["report", str(tmp_path), "--output", str(tmp_path / "page.html")])
+    assert {"not finite", "2, 1 skipped"} <= set(Page((tmp_path / "page.html").read_text()).texts)

@@ -1,5 +1,6 @@
 """`verify` passes a right run, in 16 bits too, and catches each planted fault."""
 
+import math
 import sys
 
 import pytest
@@ -101,6 +102,11 @@ def test_the_command_shrinks_a_model_of_which_there_is_only_a_config(tmp_path):
 def with_a_mismatch():
     with pytest.raises(UsageError, match="does not match one process in norm"):
         verify.show_verdicts([Verdict("loss", 0, 1e-4), Verdict("norm", float("inf"), 1e-4)])
+
+
+def test_no_noise_in_the_reference_lets_a_large_error_pass():
+    cases = [(0.3, 1.1), (0.99, 1.1), (math.inf, math.inf), (0.1, math.inf), (0.3, 0.2)]
+    assert [Verdict("", *case).word for case in cases] == ["ok", *["UNCLEAR"] * 3, "MISMATCH"]
 
 
 def test_a_mismatch_fails_on_all_ranks():

@@ -10,8 +10,8 @@ from moe_parallel import UsageError
 from moe_parallel.data.loader import Loader, Step
 from moe_parallel.experts import dispatch
 from moe_parallel.train import meters, reports
+from moe_parallel.train.expert_load import ExpertLoad
 from moe_parallel.train.flops import FlopCounter
-from moe_parallel.train.load import ExpertLoad
 from tests.ranks import on_ranks
 from tests.train.test_run import job, write_rows
 

@@ -10,17 +10,17 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedModel
 
+from moe_parallel import private
 from moe_parallel.experts.lora import ADAPTER
 from moe_parallel.messages import UsageError
 
 PREPARED = "_moe_parallel_adapted"  # the adapters' seed, on a model that got them from prepare_peft
 
-_COMPILED = "_orig_mod"
 _COPY = f".modules_to_save.{ADAPTER}."
 
 
 def unwrap(model: Any) -> Any:
-    model = dict(model.named_children()).get(_COMPILED, model)
+    model = dict(model.named_children()).get(private.COMPILED_CHILD, model)
     return model.get_base_model() if isinstance(model, PeftModel) else model
 
 
@@ -45,7 +45,7 @@ def original_class(model: Any) -> Iterator[None]:
 
 def without_wrappers(name: str) -> str:
     """Drop what `torch.compile` and `checkpoint_wrapper` add to a name."""
-    return re.sub(rf"\b({_COMPILED}|_checkpoint_wrapped_module)\.", "", f"{name}.")[:-1]
+    return re.sub(rf"\b({private.COMPILED_CHILD}|{private.CHECKPOINTED_CHILD})\.", "", f"{name}.")[:-1]
 
 
 def base_name(name: str) -> str:
