@@ -30,7 +30,9 @@ def load_plain(folder, **options):
 
 
 def mean_loss(model, examples):
-    return sum(summed_loss(model, example) for example in examples) / sum(example.num_targets for example in examples)
+    return sum(summed_loss(model, example) for example in examples) / sum(
+        label != -100 for e in examples for label in e.labels[1:]
+    )
 
 
 def reference_steps(model, examples, rows_per_step, extra_loss=None, steps=STEPS):

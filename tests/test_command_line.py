@@ -173,7 +173,7 @@ def test_too_few_gpus_are_refused(monkeypatch):
     from moe_parallel import UsageError
     from moe_parallel.train import launch
 
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **options: torch.device("cuda"))
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     with pytest.raises(UsageError, match=r"needs 8 cuda devices .* finds 2"):
         launch.start_local_ranks(8, [])

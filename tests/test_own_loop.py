@@ -38,9 +38,8 @@ def train_families(folders, degree):
     [
         (1, 1),
         (2, 2),
-        (3, 3),
         (4, 2),
-        *(pytest.param(*pair, marks=pytest.mark.slow) for pair in [(2, 1), (3, 1), (4, 1), (4, 4)]),
+        *(pytest.param(*pair, marks=pytest.mark.slow) for pair in [(2, 1), (3, 1), (3, 3), (4, 1), (4, 4)]),
     ],
 )
 def test_the_example_matches_one_process(saved, ranks, degree):

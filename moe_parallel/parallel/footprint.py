@@ -111,6 +111,8 @@ class Footprint:
                         share, copies = (1.0, copies * degree) if whole else (1 / degree, copies)
                 elif parameter in split:
                     axis, share, over = "tensor", 1 / layout.tensor, layout.tensor
+                elif parameter.ndim:  # FSDP pads dimension 0, which for experts may be shorter than the ranks
+                    share = -(-len(parameter) // ranks) * ranks / len(parameter)
                 sizes[axis, parameter.requires_grad, parameter.element_size(), ranks // over, copies] += (
                     share * parameter.numel()
                 )

@@ -66,7 +66,7 @@ def check(stock_run, cases, layout, skewed=False):
 
 @pytest.mark.parametrize(
     "number",
-    [pytest.param(n, marks=[pytest.mark.slow] * (n in (2, 4, 6))) for n in range(len(LAYOUTS))],
+    [pytest.param(n, marks=[pytest.mark.slow] * (n in (2, 3, 4, 6))) for n in range(len(LAYOUTS))],
     ids=[str(layout) for layout in LAYOUTS],
 )
 def test_adapter_gradients_match_stock_peft(stock_run, number):

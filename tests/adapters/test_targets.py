@@ -124,7 +124,7 @@ def misuse():
     with pytest.raises(UsageError, match="before fully_shard"):
         prepare_peft(parallelize(models.build("granite")), config())
     with pytest.raises(UsageError, match="attn-only"):
-        prepare_peft(models.build("llama4"), config(target_parameters=["experts.down_proj"]))
+        prepare_peft(models.build("llama4"), config())
     model = prepare_peft(models.build("granite"), config())
     for call, message in [
         (lambda: set_peft_model_state_dict(model, dict(gather_adapter(model))), "cannot load adapters"),

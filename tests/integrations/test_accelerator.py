@@ -50,7 +50,11 @@ def loop(folder, how):
     return norms, accelerator.gather(ids), {name: whole(parameter) for name, parameter in model.named_parameters()}
 
 
-@pytest.mark.parametrize(("ranks", "how"), [(2, "fully_shard"), (4, {"layout": Layout(tensor=2)})], ids=str)
+@pytest.mark.parametrize(
+    ("ranks", "how"),
+    [(2, "fully_shard"), pytest.param(4, {"layout": Layout(tensor=2)}, marks=pytest.mark.slow)],
+    ids=str,
+)
 def test_the_accelerators_calls_give_the_steps_of_one_process(saved, ranks, how):
     [expected] = on_ranks(1, loop, saved("qwen2"), None)
     assert len(expected[0]) == 3

@@ -105,7 +105,7 @@ def saved_weights(folder, out, lora):
     ("kind", "lora", "ranks", "layout", "changes"),
     [
         ("plain", False, 2, None, {}),
-        ("sft", True, 2, None, {}),
+        slow("sft", True, 2, None, {}),
         slow("dpo", True, 2, None, {}),
         slow("plain", False, 2, None, {"label_smoothing_factor": 0.1}),
         slow("plain", True, 4, Layout(expert=2, tensor=2, sequence_parallel=True, loss_parallel=True), {}),

@@ -75,7 +75,7 @@ def compiled_beside_eager(folder, mode, backend, lora=False, overlap=False, aux_
     ("family", "mode", "backend", "options"),
     [
         ("mixtral", "full", "aot_eager", {"overlap": True}),
-        ("granite", "selective", "aot_eager", {"lora": True}),
+        slow("granite", "selective", "aot_eager", {"lora": True}),
         slow("qwen2", "none", "aot_eager", {"lora": True}),
         slow("qwen3", "selective", "aot_eager", {"aux_coef": 0.5}),
         slow("mixtral", "full", "aot_eager", {"degree": 1, "flat": False}),

@@ -105,7 +105,7 @@ def test_a_step_with_no_targets_is_skipped_and_lines_come_as_asked(saved, tmp_pa
     assert third["step"] == 3
     assert third["aux_loss"] > 0
     assert "Step 2 is skipped" in notices
-    assert [file.name for file in (tmp_path / "out").iterdir()] == ["metrics.jsonl"]
+    assert {file.name for file in (tmp_path / "out").iterdir()} == {"metrics.jsonl", "expert_load.json", "run.json"}
 
 
 def refusals(folders, data, scratch):
