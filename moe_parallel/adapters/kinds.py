@@ -3,9 +3,12 @@
 from collections import Counter
 
 from torch import nn
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from moe_parallel.experts.find import find_experts, projections_of
 from moe_parallel.experts.structure import find_routers, is_attention
+from moe_parallel.messages import some, warn
 from moe_parallel.parallel.layers import find_layers
 
 ATTENTION, MLP, EXPERTS, ROUTERS, OTHER = "attention", "shared experts and MLPs", "routed experts", "routers", "other"
@@ -34,6 +37,9 @@ def targets_of(model: nn.Module, use_lora: str) -> dict[str, list[str]]:
     bypassed = {getattr(mixer, name, None) for mixer in mixers for name in ("out_proj", "dt_proj")}
     # A block-diagonal layer's weight is not the matrix that it multiplies by.
     bypassed |= {module for _, module in linear if hasattr(module, "n_groups")}
+    if lost := _renamed_on_load(model, {name: module for name, module in linear if kinds[module] in wanted}):
+        warn(f"PEFT would not find an adapter of {some(lost)} when it loads one, so they get none.")
+    bypassed |= set(lost.values())
     experts = find_experts(model) if MLP in wanted else {}
     return {
         "target_modules": [name for name, module in linear if kinds[module] in wanted and module not in bypassed],
@@ -51,3 +57,10 @@ def describe_trainable(model: nn.Module) -> str:
     total = sum(parameter.numel() for parameter in kinds)
     parts = ", ".join(f"{kind} {counts[kind]:,}" for kind in (ATTENTION, EXPERTS, MLP, ROUTERS, OTHER) if counts[kind])
     return f"{counts.total():,} of {total:,} parameters: {parts}"
+
+
+def _renamed_on_load(model: nn.Module, layers: dict[str, nn.Module]) -> dict[str, nn.Module]:
+    """PEFT applies a family's renamings of old checkpoints to an adapter's keys, and a few match today's names too."""
+    renamings = [rule for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightRenaming)]
+    keys = {name: f"base_model.model.{name}.lora_A.weight" for name in layers}
+    return {name: layers[name] for name, key in keys.items() if rename_source_key(key, renamings, [])[0] != key}

@@ -59,14 +59,12 @@ def truncate(config: Any, layers: int) -> None:
         return
     settings = text.to_dict()
     for name, value in settings.items():
-        if name == "mlp_only_layers" and value:
-            text.mlp_only_layers = [layer for layer in value if layer < layers]
-        elif (
-            isinstance(value, list | tuple)
-            and len(value) == total
-            and re.search("layer|block|pattern|limits|ratios", name)
-        ):
+        if not isinstance(value, list | tuple):
+            continue
+        if len(value) == total and re.search("layer|block|pattern|limit|ratios", name):
             setattr(text, name, value[:layers])
+        elif re.search("_layers$|_layer_ids$", name) and all(type(layer) is int for layer in value):
+            setattr(text, name, [layer for layer in value if layer < layers])
     if own := settings.get("per_layer_config"):
         text.per_layer_config = None
     text.num_hidden_layers = layers

@@ -84,14 +84,18 @@ def _run_decoder(forward: Callable[..., Any], stack: Stack, positions: Positions
     # The compiler would make a graph of its own for a slice of 1.
     extra = max(length + -length % ranks, 2 * ranks) - length
 
+    def of_tokens(value: Tensor) -> bool:
+        """Under sequence parallelism alone, attention has whole rows, and its inputs have heads before tokens."""
+        return length + extra in value.shape[1 : None if positions.context else 2]
+
     def call(number: int, layer: Any, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
         if number == 0:
             hidden = _own_slice(hidden, positions.groups).clone()  # so that the layer does not keep the whole
         names = _argument_names(stack.layers[number])[1:]
         for name, value in (*zip(names, args, strict=False), *kwargs.items()):
-            if isinstance(value, Tensor) and value.shape[:2] == (batch, length + extra) and name not in _OF_WHOLE_ROWS:
+            if isinstance(value, Tensor) and name not in _OF_WHOLE_ROWS and of_tokens(value):
                 raise UsageError(
-                    f"The model hands its layers a {name} for each token, so its rows cannot be spread. {_WAY_OUT}"
+                    f"The model hands its layers {name} for each token, so its rows cannot be spread. {_WAY_OUT}"
                 )
         if positions.context:
             args = tuple(_for_own_slice(*pair, positions.context) for pair in zip(names, args, strict=False))

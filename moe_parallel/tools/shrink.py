@@ -59,7 +59,9 @@ def _narrowed(before: dict[Any, Any], limits: dict[str, int]) -> dict[Any, Any]:
     heads = next((settings[name] for name in ("num_attention_heads", "num_heads", "n_heads") if name in settings), 4)
     width = _HEAD * (heads if isinstance(heads, int) else 4)
     rotary = settings.get("qk_rope_head_dim") or 0
-    derived = dict.fromkeys(("hidden_size", "d_model", "out_hidden_size", "adapter_in_dim"), width)
+    derived = dict.fromkeys(
+        ("hidden_size", "d_model", "out_hidden_size", "adapter_in_dim", "adapter_input_size"), width
+    )
     derived |= dict.fromkeys(("mamba_n_heads", "mamba_num_heads"), width * before.get("mamba_expand", 2) // _HEAD)
     derived["qk_head_dim"] = rotary + (settings.get("qk_nope_head_dim") or 0)
     derived["first_k_dense_replace"] = min(before.get("first_k_dense_replace") or 0, 1)
