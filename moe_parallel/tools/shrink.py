@@ -60,7 +60,7 @@ def _narrowed(before: dict[Any, Any], limits: dict[str, int]) -> dict[Any, Any]:
     width = _HEAD * (heads if isinstance(heads, int) else 4)
     rotary = settings.get("qk_rope_head_dim") or 0
     derived = dict.fromkeys(
-        ("hidden_size", "d_model", "out_hidden_size", "adapter_in_dim", "adapter_input_size"), width
+        ("hidden_size", "d_model", "out_hidden_size", "adapter_in_dim", "adapter_out_dim", "adapter_input_size"), width
     )
     derived |= dict.fromkeys(("mamba_n_heads", "mamba_num_heads"), width * before.get("mamba_expand", 2) // _HEAD)
     derived["qk_head_dim"] = rotary + (settings.get("qk_nope_head_dim") or 0)
