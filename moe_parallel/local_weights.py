@@ -89,9 +89,12 @@ class _Used(torch.autograd.Function):
     def forward(ctx: Any, part: Tensor, use: Use) -> Tensor:
         ctx.use, ctx.dtype, ctx.padded = use, part.dtype, part.shape[use.dim] * (use.shards.size() if use.shards else 1)
         part = part.to(use.dtype or part.dtype)
-        if use.shards is None:
-            return part.view_as(part)
-        return gathered(part.movedim(use.dim, 0), use.shards)[: use.length].movedim(0, use.dim).contiguous()
+        if use.shards is not None:
+            part = gathered(part.movedim(use.dim, 0), use.shards)[: use.length].movedim(0, use.dim)
+        # torch 2.11 compiles a zero gradient for a result that is also an earlier one. The compiler drops the copy.
+        if torch.compiler.is_compiling():
+            return part.clone(memory_format=torch.contiguous_format)
+        return part.view_as(part).contiguous()
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:

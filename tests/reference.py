@@ -6,6 +6,8 @@ from torch.distributed.tensor import DTensor
 from transformers import AutoModelForCausalLM
 
 from moe_parallel.data.examples import Example
+from moe_parallel.devices import gather
+from moe_parallel.shards import local_pieces
 from moe_parallel.tools.reference import relative_errors, summed_loss
 from tests.models import VOCAB
 
@@ -60,6 +62,11 @@ def finish_step(model, loss, clip, optimizer=None):
 
 
 def whole(tensor):
+    if torch.__version__ < "2.12" and len(pieces := local_pieces(tensor)) == 2:  # it cannot gather paired halves
+        result = torch.empty(tensor.shape, dtype=tensor.dtype)
+        for box, piece in (pair for rank in gather(list(pieces.items())) for pair in rank):
+            result[box.index()] = piece
+        return result
     return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().cpu()
 
 

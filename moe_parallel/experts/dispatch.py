@@ -111,7 +111,7 @@ class _Parallel(torch.autograd.Function):
         back = private.start_all_to_all(pack([], None, going), plan.send, plan.receive, group) if going else None
         if later:
             rest = [False, False, *needed[2:], False]
-            remote[2:] = passes.backward(grad_rows, work, tensors, settings, kept, rest, grad_pre)[2:-1]
+            remote = [*remote[:2], *passes.backward(grad_rows, work, tensors, settings, kept, rest, grad_pre)[2:-1]]
         of_experts = [a if a is None or b is None else a.add_(b) for a, b in zip(remote[2:], own[2:], strict=True)]
 
         returned = [] if back is None else unpack(arrive(back, _present(remote[2:])), going)

@@ -60,6 +60,7 @@ def test_each_ranks_slices_are_those_of_transformers(saved, tmp_path, family, me
     folder = release(saved(family, **WIDE), tmp_path / "release", method)
     config = FineGrainedFP8Config(dequantize=True) if method == "fp8" else Mxfp4Config(dequantize=True)
     expected = load_plain(folder, dtype=torch.bfloat16, quantization_config=config).state_dict()
+    expected = {name: tensor.bfloat16() for name, tensor in expected.items()}  # older releases leave some in fp32
     actual = on_ranks(4, load_and_export, folder, tmp_path / "out", layout)[0]
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
     config = json.loads((tmp_path / "out/config.json").read_text())

@@ -99,7 +99,7 @@ def test_fp16_backs_its_loss_scale_off_and_learns(saved, tmp_path):
 def test_a_step_with_no_targets_is_skipped_and_lines_come_as_asked(saved, tmp_path):
     extra = "--shuffle False --max_steps 3 --logging_steps 2 --save_model False --router_aux_loss_coef 0.1"
     (second, third, _), notices = on_ranks(
-        1, job, saved("granite"), write_rows(tmp_path / "rows"), tmp_path / "out", extra
+        1, job, saved("mixtral"), write_rows(tmp_path / "rows"), tmp_path / "out", extra
     )[0]
     assert (second["step"], second["loss"], second["skipped"]) == (2, 0, True)
     assert third["step"] == 3
