@@ -19,7 +19,7 @@ _CHARTS = (
     ("Gradient norm", "grad_norm", 1),
     ("Tokens a second", "tokens_per_second", 1),
     ("Peak memory of a rank, GiB", "gpu_mem_used_peak", 2**30),
-    ("Busiest rank's expert load over the mean", "expert_load_imbalance", 1),
+    ("Busiest rank's load over the mean", "expert_load_imbalance", 1),
     ("Routing entropy, where 1 is even", "routing_entropy", 1),
     ("Auxiliary loss", "aux_loss", 1),
 )
