@@ -1,5 +1,7 @@
 """Models with more than text, where one rank's batch has no image."""
 
+from pathlib import Path
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -9,8 +11,12 @@ from transformers import AutoConfig, AutoModel, AutoModelForImageTextToText
 from examples.vision import Captioner
 from moe_parallel import Layout, UsageError, clip_grad_norm_, load_model, parallelize, prepare_peft, save_pretrained
 from moe_parallel.checkpoint.adapter import load_adapter, open_adapter
+from moe_parallel.integrations.models import build_named
+from moe_parallel.stages import build_model
+from moe_parallel.tools.shrink import shrunk
 from tests import models
 from tests.adapters.stock import in_stock_layout
+from tests.families import COUNTS
 from tests.ranks import on_ranks
 from tests.reference import assert_same_steps, finish_step, load_plain
 
@@ -32,7 +38,9 @@ def qwen_vl(tmp_path_factory):
     tokens = {"image_token_id": IMAGE, "vision_start_token_id": START}
     torch.manual_seed(0)
     config = AutoConfig.for_model("qwen3_vl_moe", text_config=text, vision_config=vision, **tokens)
-    return models.save(AutoModelForImageTextToText.from_config(config), tmp_path_factory.mktemp("vision"))
+    folder = models.save(AutoModelForImageTextToText.from_config(config), tmp_path_factory.mktemp("vision"))
+    Path(folder, "preprocessor_config.json").write_text("{}")
+    return folder
 
 
 def batch_for(kind, step, number):
@@ -82,6 +90,7 @@ def test_qwen3_vl_matches_one_process(qwen_vl, tmp_path, ranks, layout):
     for actual in on_ranks(ranks, train_qwen, qwen_vl, tmp_path, layout):
         assert_same_steps(actual, expected)
     torch.testing.assert_close(load_qwen(tmp_path).state_dict(), plain.state_dict())
+    assert (tmp_path / "preprocessor_config.json").exists()
 
 
 def train_captioner(folder, adapter):
@@ -103,3 +112,10 @@ def test_a_module_of_the_users_own_matches_one_process(case, name):
     expected = steps_of(Captioner(tiny_encoder(), language), "own", [0, 1], torch.nn.utils.clip_grad_norm_)
     for actual in on_ranks(2, train_captioner, folder, adapter):
         assert_same_steps(actual, expected)
+
+
+def test_a_trainer_builds_the_class_that_was_released(tmp_path):
+    config = shrunk(AutoConfig.for_model("qwen3_5_moe", architectures=["Qwen3_5MoeForConditionalGeneration"]), COUNTS)
+    config.save_pretrained(tmp_path)
+    assert type(build_named(str(tmp_path), None)).__name__ == config.architectures[0]
+    assert type(build_model(tmp_path, None)).__name__ == "Qwen3_5MoeForCausalLM"

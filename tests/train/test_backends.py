@@ -7,10 +7,14 @@ import warnings
 from pathlib import Path
 
 import pytest
+import torch
 
+from moe_parallel import flags
+from moe_parallel.tools.verify import verify
+from moe_parallel.train.options import Options
 from tests.kernels.test_backends import require
 from tests.ranks import on_ranks
-from tests.train.test_run import job, write_rows
+from tests.train.test_run import EXACT, job, write_rows
 
 FLAGS = "--use_lora all --lora_r 6 --max_steps 3 --learning_rate 0.05 --load_model_dtype float32 --mixed_precision no "
 FLAGS += "--per_device_train_batch_size 2 --save_model False "
@@ -53,3 +57,16 @@ def test_asking_for_a_library_that_cannot_run_says_why_once(saved, tmp_path):
     assert said.startswith("The scattermoe backend cannot run: it needs a GPU")
     assert said.endswith("on grouped_mm instead.")
     assert not silent
+
+
+def mismatches(folder, backend):
+    argv = f"--model_name_or_path {folder} {EXACT} --experts_backend {backend} --max_seq_length 8 --use_lora mlp-only"
+    verdicts = verify(flags.parse(Options, argv.split()), torch.device("cpu"), False, 1)
+    return [verdict for verdict in verdicts if not verdict.passes]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["triton", "megablocks", "scattermoe"])
+def test_each_backend_takes_biases_interleaved_weights_and_a_gate_of_the_familys_own(saved, backend):
+    require(backend)
+    assert on_ranks(2, mismatches, saved("gpt_oss", num_hidden_layers=1), backend)[0] == []
