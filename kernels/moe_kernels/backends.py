@@ -1,6 +1,8 @@
 """Which backends exist, and how one is loaded."""
 
 import importlib
+import sys
+import types
 from typing import cast
 
 from moe_kernels.interface import Backend
@@ -15,4 +17,7 @@ BACKENDS = {
 
 
 def load_backend(name: str) -> Backend:
+    if name == "scattermoe":
+        # Its import would put code for an older transformers in the place of that library's own experts.
+        sys.modules.setdefault("scattermoe.utils.replace_moe", types.ModuleType("replace_moe"))
     return cast(Backend, importlib.import_module(f"moe_kernels.{BACKENDS[name][0]}"))

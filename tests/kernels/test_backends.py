@@ -1,5 +1,6 @@
 """Every backend against the reference: in Triton's interpreter here, and for real on a GPU."""
 
+import contextlib
 import os
 from collections import Counter
 from dataclasses import replace
@@ -18,6 +19,8 @@ LARGE = Case(tokens=300, experts=3, hidden=136, width=72, ranks=(17, 8), elsewhe
 def require(backend, interpreted=True):
     if interpreted and os.environ.get("TRITON_INTERPRET") != "1":
         pytest.skip("needs Triton's interpreter")
+    with contextlib.suppress(ImportError):
+        load_backend(backend)  # first, so that scattermoe leaves the reference alone
     return pytest.importorskip(PACKAGES[backend])
 
 
