@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from moe_kernels import BackendUnavailableError, blocks, choice, choose_backend, fused, grouped_mm
+from moe_kernels.backends import load_backend
 from tests.kernels.test_expert_mlp import BASE, CASES, Case, check, make, results, run, unwritten_memory_is_nan  # noqa: F401
 
 PACKAGES = {"grouped_mm": "triton", "triton": "triton", "scattermoe": "scattermoe", "megablocks": "stk"}
