@@ -21,11 +21,6 @@ def pytest_configure(config):
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
-
-
 @pytest.fixture(scope="session")
 def saved(tmp_path_factory):
     """`saved(name, **config)` is the folder of a tiny model. Qwen's come in many files, and the others in one."""

@@ -1,7 +1,6 @@
 """Each family passes `verify` or is refused with a reason, and docs/models.md says which."""
 
 import pytest
-import transformers
 
 from tests.conftest import ROOT
 from tests.families import check_family, find_families, table_row
@@ -17,8 +16,7 @@ def test_a_family_is_right_or_refused(name):
     results, page = check_family(name), (ROOT / "docs/models.md").read_text()
     if name in PROMISED:
         assert (results["experts"], results["LoRA"]) == ("passes", "passes")
-    if f"transformers {transformers.__version__}" in page:
-        assert table_row(name, results) in page
+    assert table_row(name, results) in page, "`python -m tests.families` prints the table for docs/models.md"
 
 
 def test_the_search_finds_the_promised_families():

@@ -1,5 +1,7 @@
 """`load_model` and the training step give the loss, norm and gradients of one process, at every layout."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -15,8 +17,9 @@ from moe_parallel.messages import MoeParallelWarning
 from moe_parallel.parallel.packed import packing_obstacle
 from moe_parallel.train.step import accumulate_gradients
 from moe_parallel.wrapped import unwrap
+from tests.marks import slow
 from tests.models import FAMILIES
-from tests.ranks import on_ranks
+from tests.ranks import gpus_up_to, on_gpus, on_ranks
 from tests.reference import STEPS, assert_same_steps, finish_step, load_plain, make_examples, reference_steps
 
 # 12 rows a step, and a last step of 5: a short accumulation window in which some ranks have no rows.
@@ -54,12 +57,12 @@ def train(folder, layout, change=None, steps=None, **options):
     return our_steps(model, **(steps or {}))
 
 
-def check(ranks, folder, layout, change=None, **options):
+def check(ranks, folder, layout, change=None, on=on_ranks, **options):
     plain = load_plain(folder)
     if change:
         change(plain)
     expected = reference_steps(plain, EXAMPLES, ROWS_PER_STEP)
-    for actual in on_ranks(ranks, train, folder, layout, change, **options):
+    for actual in on(ranks, train, folder, layout, change, **options):
         assert_same_steps(actual, expected)
 
 
@@ -78,7 +81,7 @@ def test_every_layout_matches_one_process(saved, family, ranks, layout):
 
 
 def train_overlapped(*args, **options):
-    module.DEVICES_WITHOUT_OVERLAP = ()
+    mock.patch.object(module, "DEVICES_WITHOUT_OVERLAP", ()).start()
     return train(*args, **options)
 
 
@@ -107,7 +110,9 @@ def test_experts_of_another_form_train_under_plain_fsdp(saved):
 def route_to_the_first_experts(model):
     """Every token picks experts 0 and 1, so the other ranks receive nothing and their experts idle."""
     for experts in find_experts(model).values():
-        experts.register_forward_pre_hook(lambda _, args: (args[0], torch.arange(2).expand_as(args[1]), args[2]))
+        experts.register_forward_pre_hook(
+            lambda _, args: (args[0], torch.arange(2).to(args[1]).expand_as(args[1]), args[2])
+        )
 
 
 @pytest.mark.parametrize(("ranks", "degree"), [(2, 2), (4, 2), (4, 4)])
@@ -133,7 +138,7 @@ def test_sixty_experts_on_eight_ranks(saved, layout):
 
 
 def train_with_whole_replicas(folder, old_torch):
-    private.FSDP_TAKES_A_MESH_PER_PARAMETER = not old_torch
+    mock.patch.object(private, "FSDP_TAKES_A_MESH_PER_PARAMETER", not old_torch).start()
     if dist.get_rank():
         return train(folder, Layout(expert=2))
     with pytest.warns(MoeParallelWarning, match="Each replica holds them whole"):
@@ -186,11 +191,15 @@ def test_parallelize_takes_a_model_that_the_user_built(saved, on_meta):
 def train_with_fault(folder, fault):
     right, unpack = module.parallel_expert_mlp, passes.unpack_experts
     if fault == "unscaled":
-        passes.unpack_experts = lambda experts, backend, scale: unpack(experts, backend, 1.0)
+        mock.patch.object(
+            passes, "unpack_experts", lambda experts, backend, scale: unpack(experts, backend, 1.0)
+        ).start()
     else:
-        module.parallel_expert_mlp = lambda x, index, weight, *rest: right(
-            x, index, weight.detach() + 0 * weight, *rest
-        )
+        mock.patch.object(
+            module,
+            "parallel_expert_mlp",
+            lambda x, index, weight, *rest: right(x, index, weight.detach() + 0 * weight, *rest),
+        ).start()
     return train(folder, Layout(expert=2))
 
 
@@ -203,6 +212,6 @@ def test_the_comparison_catches_a_planted_fault(saved, fault):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [FAMILIES[0], *map(slow, FAMILIES[1:])])
 def test_cuda_and_nccl_match(saved, family):
-    check(min(torch.cuda.device_count(), 4), saved(family), Layout(), backend="nccl")
+    check(gpus_up_to(4), saved(family), Layout(), on=on_gpus)

@@ -44,3 +44,14 @@ def test_the_kernels_know_nothing_of_ranks_or_models():
     assert not (ROOT / "kernels/__init__.py").exists()
     for path in (ROOT / "kernels").rglob("*.py"):
         assert not [name for name in imports(path) if name.startswith(("moe_parallel", "transformers", "torch.dist"))]
+
+
+def test_no_test_patches_by_a_bare_assignment():
+    """That would go on passing once the name has moved. `mock.patch.object` refuses a name that is not there."""
+    paths = [path for path in (ROOT / "tests").rglob("*.py") if path.parent.name != "simulated_gpu"]
+    for path in paths:
+        nodes = list(ast.walk(ast.parse(path.read_text())))
+        imported = {(node.asname or node.name).partition(".")[0] for node in nodes if isinstance(node, ast.alias)}
+        stores = [node for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)]
+        patched = [target for target in map(ast.unparse, stores) if target.partition(".")[0] in imported]
+        assert not patched, path

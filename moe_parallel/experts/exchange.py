@@ -7,7 +7,7 @@ to send: a rank that skipped one would hang the others.
 import contextlib
 import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -26,6 +26,12 @@ class WaitClock:
         self.running = False
         self.seconds = 0.0
         self.events: list[tuple[Any, Any]] = []
+        self.now: Callable[[], float] = time.perf_counter
+
+    def start(self, clock: Callable[[], float]) -> None:
+        """`clock` times the waits of a CPU."""
+        self.running, self.now = True, clock
+        self.take()
 
     @contextlib.contextmanager
     def waiting(self, device: torch.device) -> Iterator[None]:
@@ -36,14 +42,14 @@ class WaitClock:
             end.record()
             self.events.append((start, end))
             return
-        started = time.perf_counter()
+        started = self.now()
         yield
-        self.seconds += time.perf_counter() - started
+        self.seconds += self.now() - started
 
     def take(self) -> float:
-        """The seconds since the last call, which also starts the clock. The device must have caught up."""
+        """The seconds since the last call. The device must have caught up."""
         seconds = self.seconds + sum(start.elapsed_time(end) for start, end in self.events) / 1000
-        self.running, self.seconds, self.events = True, 0.0, []
+        self.seconds, self.events = 0.0, []
         return seconds
 
 

@@ -14,6 +14,8 @@ from moe_parallel.experts.structure import top_k_of
 from moe_parallel.gpus import find_gpu
 from moe_parallel.parallel.layers import layer_configs
 
+MEASURING_SECONDS = 0.5
+
 
 @dataclass(frozen=True)
 class FlopCounter:
@@ -71,7 +73,7 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     return float(total)
 
 
-def measure_matmul(device: torch.device, dtype: torch.dtype, seconds: float = 0.5) -> float:
+def measure_matmul(device: torch.device, dtype: torch.dtype) -> float:
     """This rank's FLOP/s on square matmuls. Ranks that share a processor must measure at the same time."""
     size = 1024 if device.type == "cpu" else 8192
     matrix = torch.randn(size, size, device=device, generator=torch.Generator(device)).to(dtype)
@@ -79,7 +81,7 @@ def measure_matmul(device: torch.device, dtype: torch.dtype, seconds: float = 0.
     synchronize = torch.get_device_module(device.type).synchronize
     synchronize()
     start, count = time.perf_counter(), 0
-    while (elapsed := time.perf_counter() - start) < seconds:
+    while (elapsed := time.perf_counter() - start) < MEASURING_SECONDS:
         torch.mm(matrix, matrix, out=out)
         synchronize()
         count += 1

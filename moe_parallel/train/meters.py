@@ -5,7 +5,7 @@ import resource
 import sys
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import psutil
@@ -32,27 +32,34 @@ class _Reading(NamedTuple):
 class Meters:
     """All ranks call every method. A run's first step, and any that compiles, count only until a warm one has run."""
 
-    def __init__(self, flops: FlopCounter, peak: float, load: ExpertLoad, device: torch.device) -> None:
-        self.flops, self.peak, self.load, self.device = flops, peak, load, device
+    def __init__(
+        self,
+        flops: FlopCounter,
+        peak: float,
+        load: ExpertLoad,
+        device: torch.device,
+        clock: Callable[[], float] = time.perf_counter,
+    ) -> None:
+        self.flops, self.peak, self.load, self.device, self.clock = flops, peak, load, device, clock
         self.window: deque[_Reading] = deque(maxlen=WINDOW)
         self.warm = False
         self.steps = self.tokens = self.warm_tokens = self.compilations = self.peak_memory = 0
         self.data_seconds = self.warm_seconds = 0.0
-        self.started = self.step_started = time.perf_counter()
-        CLOCK.take()
+        self.started = self.step_started = self.clock()
+        CLOCK.start(clock)
 
     def timing(self, steps: Iterator[Step]) -> Iterator[Step]:
         while True:
-            start = time.perf_counter()
+            start = self.clock()
             with record_function("data"):
                 step = next(steps, None)
-            self.data_seconds = time.perf_counter() - start
+            self.data_seconds = self.clock() - start
             if step is None:
                 return
             yield step
 
     def count(self, step: Step, compilations: int) -> None:
-        now, tokens = time.perf_counter(), sum(step.lengths)
+        now, tokens = self.clock(), sum(step.lengths)
         flops = self.flops.count(step.lengths, step.num_targets)
         reading = _Reading(now - self.step_started, tokens, flops, CLOCK.take(), self.data_seconds)
         warm = self.steps > 0 and compilations == self.compilations
@@ -73,10 +80,10 @@ class Meters:
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         """The time of this block does not count against the training's speed."""
-        start = time.perf_counter()
+        start = self.clock()
         yield
         CLOCK.take()
-        seconds = time.perf_counter() - start
+        seconds = self.clock() - start
         self.started += seconds
         self.step_started += seconds
 
@@ -105,7 +112,7 @@ class Meters:
         return self.warm_tokens / self.warm_seconds if self.warm else sum(r.tokens / r.seconds for r in self.window)
 
     def summary(self) -> dict[str, float]:
-        runtime = time.perf_counter() - self.started
+        runtime = self.clock() - self.started
         rates = {"train_steps_per_second": self.steps / runtime, "train_tokens_per_second": self.tokens / runtime}
         return {"train_runtime": runtime, **rates}
 

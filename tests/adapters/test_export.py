@@ -1,5 +1,6 @@
 import json
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -128,7 +129,7 @@ def test_freeze_router_freezes_the_routers_alone(saved, tmp_path, family):
 
 
 def refusals(folder, other, adapter, rows, out):
-    load.read_box = None  # every refusal comes before a weight is read
+    mock.patch.object(load, "read_box", None).start()  # every refusal comes before a weight is read
     for model, extra, message in [
         (other, f"--adapter_name_or_path {adapter}", "does not fit"),
         (folder, f"--adapter_name_or_path {adapter} --truncate_model_for_debug 1", "has no place for"),

@@ -2,6 +2,7 @@ import json
 import shutil
 import weakref
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -99,7 +100,7 @@ def save_on_a_full_disk(folder, out):
     def fail(*args, **options):
         raise OSError("No space left on device")
 
-    writer.save_file = fail
+    mock.patch.object(writer, "save_file", fail).start()
     with pytest.raises(UsageError, match="No space left"):
         double_and_save(folder, out, Layout())
 
@@ -119,7 +120,7 @@ def most_held_in_an_export(folder, out):
         held.append(sum(storage.nbytes() for storage in alive))
         return tensor
 
-    Gatherer.fetch = counting
+    mock.patch.object(Gatherer, "fetch", counting).start()
     save_pretrained(model, out, max_shard_bytes=4000)
     return max(held) / (4 * model.num_parameters())
 

@@ -1,6 +1,7 @@
 import json
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -39,7 +40,7 @@ def load_and_count(folder, layout):
             taken.append(self.inner[index].numel())
             return self.inner[index]
 
-    source.safe_open = lambda *args, **options: Counted(safe_open(*args, **options))
+    mock.patch.object(source, "safe_open", lambda *args, **options: Counted(safe_open(*args, **options))).start()
     model = load_model(folder, layout, dtype=torch.float32)
     assert sum(taken) == sum(local(parameter).numel() for parameter in model.parameters())
     assert (model.lm_head.weight is model.model.embed_tokens.weight) == model.config.tie_word_embeddings
@@ -109,7 +110,7 @@ DAMAGE = [
 
 
 def load_damaged(original, scratch):
-    load.read_box = None  # every refusal comes before a weight is read
+    mock.patch.object(load, "read_box", None).start()  # every refusal comes before a weight is read
     for number, (damage, message) in enumerate(DAMAGE):
         folder = Path(shutil.copytree(original, scratch / str(number)))
         damage(folder)

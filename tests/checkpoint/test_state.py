@@ -5,6 +5,7 @@ import json
 import random
 import shutil
 from collections import Counter
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -98,7 +99,7 @@ def test_a_crash_while_a_checkpoint_is_replaced_leaves_the_earlier_one(checkpoin
 
 
 def save_to_a_disk_that_fills(source, path):
-    storage.MAX_FILE_BYTES = 5000
+    mock.patch.object(storage, "MAX_FILE_BYTES", 5000).start()
     save_checkpoint(model := load_model(source, Layout(), dtype=torch.float32), path, extra="first")
     save_file = folder.save_file
 
@@ -107,7 +108,7 @@ def save_to_a_disk_that_fills(source, path):
             raise OSError(errno.ENOSPC, "No space left on device")
         save_file(tensors, file)
 
-    folder.save_file = full
+    mock.patch.object(folder, "save_file", full).start()
     with pytest.raises(UsageError, match="the disk is full"):
         save_checkpoint(model, path, extra="second")
     return load_checkpoint(model, path)

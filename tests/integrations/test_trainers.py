@@ -1,6 +1,5 @@
 """Each trainer logs what the stock one does on one process, resumes at another layout, and saves an ordinary model."""
 
-import functools
 import math
 import os
 
@@ -16,13 +15,13 @@ from moe_parallel.integrations import MoETrainer, MoETrainerMixin
 from moe_parallel.integrations.checkpoints import Checkpoints
 from moe_parallel.parallel.compile import compilations
 from tests import models
+from tests.marks import slow
 from tests.ranks import on_ranks
 from tests.reference import load_plain, make_examples
 
 trl = pytest.importorskip("trl")
 from moe_parallel.integrations import MoESFTTrainer  # noqa: E402
 
-slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 GLOBAL_BATCH = 8
 LORA = {
     "r": 3,
@@ -105,8 +104,8 @@ def saved_weights(folder, out, lora):
     ("kind", "lora", "ranks", "layout", "changes"),
     [
         ("plain", False, 2, None, {}),
-        slow("sft", True, 2, None, {}),
-        slow("dpo", True, 2, None, {}),
+        ("sft", True, 2, None, {}),
+        ("dpo", True, 2, None, {}),
         slow("plain", False, 2, None, {"label_smoothing_factor": 0.1}),
         slow("plain", True, 4, Layout(expert=2, tensor=2, sequence_parallel=True, loss_parallel=True), {}),
         slow("plain", False, 4, Layout(expert=2), {"optim": "sgd", "max_grad_norm": 0}),

@@ -9,6 +9,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from unittest import mock
 
 import torch
 import triton
@@ -85,13 +86,20 @@ def run_backend(count, hidden, width, rank, dtype=torch.bfloat16):
 
 
 def main(capability, everything):
-    blocks.CPU_BLOCK_ELEMENTS = blocks.GPU_BLOCK_ELEMENTS = 2**27
-    launch.describe_card = lambda device: launch.Card(100, has_descriptors=capability >= 90)
+    mock.patch.object(blocks, "CPU_BLOCK_ELEMENTS", 2**27).start()
+    mock.patch.object(blocks, "GPU_BLOCK_ELEMENTS", 2**27).start()
+    mock.patch.object(
+        launch, "describe_card", lambda device: launch.Card(100, has_descriptors=capability >= 90)
+    ).start()
     for number in range(3 if everything else 1):
-        launch._choose = lambda name, *rest, number=number: launch.CONFIGS[name][number]
-        launch.launch = lambda kernel, grid, number=number, **arguments: print(
-            json.dumps(compile_launch(kernel, capability, arguments) | {"default": number == 0}), flush=True
-        )
+        mock.patch.object(launch, "_choose", lambda name, *rest, number=number: launch.CONFIGS[name][number]).start()
+        mock.patch.object(
+            launch,
+            "launch",
+            lambda kernel, grid, number=number, **arguments: print(
+                json.dumps(compile_launch(kernel, capability, arguments) | {"default": number == 0}), flush=True
+            ),
+        ).start()
         # Qwen3-30B-A3B's sizes with LoRA, and GPT-OSS's, which no tile divides, without.
         run_backend(16, 2048, 768, 16)
         if everything:

@@ -11,6 +11,8 @@ import torch
 from moe_kernels import BackendUnavailableError, blocks, choice, choose_backend, fused, grouped_mm
 from moe_kernels.backends import load_backend
 from tests.kernels.test_expert_mlp import BASE, CASES, Case, check, make, results, run, unwritten_memory_is_nan  # noqa: F401
+from tests.marks import slow
+from tests.ranks import on_gpus
 
 PACKAGES = {"grouped_mm": "triton", "triton": "triton", "scattermoe": "scattermoe", "megablocks": "stk"}
 CPU = torch.device("cpu")
@@ -96,16 +98,20 @@ ON_A_GPU = {
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ON_A_GPU)
+@pytest.mark.parametrize("name", ["odd sizes in fp32", "one expert", slow("large")])
 @pytest.mark.parametrize("real", PACKAGES)
 def test_every_backend_on_a_gpu(real, name):
     require(real, interpreted=False)
-    check(ON_A_GPU[name][0], real, "cuda", ON_A_GPU[name][1], tolerance=2e-2)
+    on_gpus(1, check, ON_A_GPU[name][0], real, "cuda", ON_A_GPU[name][1], tolerance=2e-2)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("wish", ["auto", "triton"])
+@pytest.mark.parametrize("wish", ["auto", slow("triton")])
 def test_there_is_no_host_sync_once_tuned(wish):
+    on_gpus(1, run_with_syncs_forbidden, wish)
+
+
+def run_with_syncs_forbidden(wish):
     name = choose_backend(wish, torch.device("cuda"), torch.bfloat16)
     arguments, _ = make(replace(LARGE, elsewhere=0), "cuda", torch.bfloat16)
     for mode in ("default", "error"):

@@ -1,6 +1,7 @@
 """Width, tensor, sequence, loss and context parallelism give the loss, norm and gradients of one process."""
 
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -184,7 +185,8 @@ def test_a_resume_gives_a_tensor_group_one_seed_and_other_ranks_their_own(saved,
 
 
 def unequal_chunks(jobs, layout):
-    private.FSDP_TAKES_A_MESH_PER_PARAMETER, estimate.CPU_LOGITS = False, 300
+    mock.patch.object(private, "FSDP_TAKES_A_MESH_PER_PARAMETER", False).start()
+    mock.patch.object(estimate, "CPU_LOGITS", 300).start()
     return train_jobs(jobs, layout)
 
 

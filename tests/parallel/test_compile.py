@@ -3,6 +3,7 @@
 import functools
 import itertools
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -17,17 +18,17 @@ from moe_parallel.messages import MoeParallelWarning
 from moe_parallel.parallel import compile as compiling
 from moe_parallel.parallel import speed
 from moe_parallel.train.step import accumulate_gradients
+from tests.marks import slow
 from tests.parallel.test_recompute import assert_work, count_work
-from tests.ranks import on_ranks
+from tests.ranks import gpus_up_to, on_gpus, on_ranks
 from tests.reference import assert_same_steps, finish_step, make_examples
 
 # Five steps an epoch, of which the last leaves one rank with no row.
 EXAMPLES = make_examples(25)
-slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
 def load(folder, backend, lora=False, degree=2, dropout=0.0, **options):
-    speed.Compilation = functools.partial(compiling.Compilation, backend=backend)
+    mock.patch.object(speed, "Compilation", functools.partial(compiling.Compilation, backend=backend)).start()
     torch.manual_seed(0)
     config = (
         LoraConfig(r=3, target_modules="all-linear", init_lora_weights=False, lora_dropout=dropout) if lora else None
@@ -59,7 +60,7 @@ def below_experts(event):
 
 
 def compiled_beside_eager(folder, mode, backend, lora=False, overlap=False, aux_coef=0.0, degree=2, flat=True):
-    module.DEVICES_WITHOUT_OVERLAP = () if overlap else ("cpu",)
+    mock.patch.object(module, "DEVICES_WITHOUT_OVERLAP", () if overlap else ("cpu",)).start()
     eager, model = (load(folder, name, lora, degree, activation_checkpointing=mode) for name in (None, backend))
     assert list(model.state_dict()) == list(eager.state_dict())
     expected = ten_steps(eager, aux_coef, flat)
@@ -68,7 +69,7 @@ def compiled_beside_eager(folder, mode, backend, lora=False, overlap=False, aux_
     if overlap:
         assert order_of_a_layer(model) == order_of_a_layer(eager)
     graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
-    return graphs, None if aux_coef or not flat else count_work(model)
+    return graphs, count_work(model)
 
 
 @pytest.mark.parametrize(
@@ -78,7 +79,7 @@ def compiled_beside_eager(folder, mode, backend, lora=False, overlap=False, aux_
         slow("granite", "selective", "aot_eager", {"lora": True}),
         slow("qwen2", "none", "aot_eager", {"lora": True}),
         slow("qwen3", "selective", "aot_eager", {"aux_coef": 0.5}),
-        slow("mixtral", "full", "aot_eager", {"degree": 1, "flat": False}),
+        slow("mixtral", "full", "aot_eager", {"flat": False}),
         slow("granite", "selective", "inductor", {}),
         slow("mixtral", "full", "inductor", {"lora": True, "overlap": True}),
     ],
@@ -87,15 +88,15 @@ def compiled_beside_eager(folder, mode, backend, lora=False, overlap=False, aux_
 def test_like_layers_share_one_graph_that_ten_steps_do_not_recompile(saved, family, mode, backend, options):
     for graphs, work in on_ranks(2, compiled_beside_eager, saved(family), mode, backend, **options):
         # Qwen3 has a dense layer too. A padded batch of one row has a graph of its own.
-        assert graphs == (2 if family == "qwen3" else 1) or not options.get("flat", True)
-        if work:
-            assert_work(work, mode, layers=2, passes=2 if options.get("overlap") else 1)
+        assert graphs == (2 if family == "qwen3" or not options.get("flat", True) else 1)
+        assert_work(work, mode, layers=3 if family == "qwen3" else 2, passes=2 if options.get("overlap") else 1)
 
 
 @pytest.mark.slow
-def test_replicas_and_ranks_with_no_expert_compile_too(saved):
-    on_ranks(4, compiled_beside_eager, saved("mixtral"), "selective", "aot_eager", aux_coef=0.1)
-    on_ranks(3, compiled_beside_eager, saved("mixtral"), "full", "aot_eager", degree=3, aux_coef=0.1)
+@pytest.mark.parametrize(("ranks", "degree", "mode"), [(4, 2, "selective"), (3, 3, "full"), (2, 1, "full")])
+def test_replicas_ranks_with_no_expert_and_plain_fsdp_compile_too(saved, ranks, degree, mode):
+    results = on_ranks(ranks, compiled_beside_eager, saved("mixtral"), mode, "aot_eager", degree=degree, aux_coef=0.1)
+    assert [graphs for graphs, _ in results] == [1] * ranks
 
 
 def one_rank_cannot_compile(folder):
@@ -111,7 +112,7 @@ def one_rank_cannot_compile(folder):
     )
     with warnings.catch_warnings(record=True, action="always") as caught:
         assert_same_steps(step(model), step(eager))
-        model.model.layers[1].post_attention_layernorm.forward = lambda x: x
+        mock.patch.object(model.model.layers[1].post_attention_layernorm, "forward", lambda x: x).start()
         model.model.layers[1].post_attention_layernorm.requires_grad_(False)
         causal_lm_loss(model, flatten(EXAMPLES[:3]))
     return [str(warning.message) for warning in caught if "compile" in str(warning.message)]
@@ -144,13 +145,13 @@ def test_router_noise_and_dropout_repeat_in_a_compiled_recompute(saved):
 
 @pytest.mark.gpu
 def test_layers_compile_on_cuda(saved):
-    on_ranks(min(torch.cuda.device_count(), 2), compiled_on_cuda, saved("mixtral", hidden_size=32), backend="nccl")
+    on_gpus(gpus_up_to(2), compiled_on_cuda, saved("mixtral", hidden_size=32))
 
 
 def compiled_on_cuda(folder):
     eager, model = (load_model(folder, torch_compile=flag) for flag in (False, True))
     with warnings.catch_warnings(action="error", category=MoeParallelWarning):
-        steps = [ten_steps(each, 0.0, True)[:1] for each in (model, eager)]
+        steps = [ten_steps(each, 0.0, True) for each in (model, eager)]
     assert steps[0][0]["loss"] == pytest.approx(steps[1][0]["loss"], rel=2e-2)
     assert steps[0][0]["norm"] == pytest.approx(steps[1][0]["norm"], rel=1e-1)
     assert compiling.compilations(model) == 1

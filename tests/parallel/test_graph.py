@@ -4,42 +4,28 @@ import contextlib
 import functools
 import io
 import re
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
-from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.aot_autograd import make_boxed_func
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from moe_parallel import Layout, UsageError, causal_lm_loss, load_model
 from moe_parallel.data.loader import flatten
 from moe_parallel.parallel import compile as compiling
 from moe_parallel.parallel import graph_pass, speed
+from tests.compiling import without_code_generation
+from tests.marks import slow
 from tests.parallel.test_axes import LOSS, SEQUENCE, WIDTH, check, table_id, train_jobs
 from tests.ranks import on_ranks
 from tests.test_gradients import EXAMPLES
 
-slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 GRAPH, OVERLAP = {"fsdp_mode": "graph"}, {"fsdp_mode": "graph", "enable_overlap": True}
 FULL, NONE = ({"activation_checkpointing": mode} for mode in ("full", "none"))
 
 
-def without_code_generation(graph, inputs, options):
-    """Inductor's tracing, partitioning and call of our pass, with the graphs run as they are."""
-
-    def finish(module, inputs):
-        if ours := options.get("post_grad_custom_post_pass"):
-            with torch._guards.detect_fake_mode(inputs):
-                ours(module.graph)
-            module.recompile()
-        return make_boxed_func(module)
-
-    return aot_autograd(fw_compiler=finish, partition_fn=min_cut_rematerialization_partition)(graph, inputs)
-
-
 def use_backend(backend=without_code_generation):
-    speed.Compilation = functools.partial(compiling.Compilation, backend=backend)
+    mock.patch.object(speed, "Compilation", functools.partial(compiling.Compilation, backend=backend)).start()
 
 
 def train_compiled(jobs, layout, compiler=without_code_generation, **options):
@@ -104,7 +90,7 @@ def test_the_listing_names_every_axis(saved):
 
 def graphs_that_differ():
     listed = [graph_pass.Collective(kind, "all_gather", 8, False, 0) for kind in ("FSDP", "tensor")]
-    graph_pass.list_collectives = lambda graph: listed[:: 1 - 2 * dist.get_rank()]
+    mock.patch.object(graph_pass, "list_collectives", lambda graph: listed[:: 1 - 2 * dist.get_rank()]).start()
     with pytest.raises(RuntimeError, match="different orders"):
         graph_pass.GraphPass(checks_order=True)(torch.fx.Graph())
 

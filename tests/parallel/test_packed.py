@@ -15,6 +15,7 @@ from moe_parallel.data.examples import Example
 from moe_parallel.data.loader import collate, flatten
 from moe_parallel.parallel import packed, varlen
 from tests import models
+from tests.ranks import on_gpus
 from tests.reference import assert_same_steps, finish_step, make_examples, reference_steps
 
 EXAMPLES = make_examples(7)
@@ -104,12 +105,15 @@ def test_the_gpu_kernel_is_called_as_torch_defines_it():
     assert varlen.attend(query, key, value, edges, 5, 3, None).shape == (9, 4, 6)
 
 
+def packed_steps_on_cuda(dtype):
+    return [packed_step(build(name, **settings).to("cuda", dtype), flatten(EXAMPLES)) for name, settings in CASES]
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize(("name", "settings"), CASES)
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.float16, 5e-2)])
-def test_a_packed_row_on_cuda(name, settings, dtype, tolerance):
-    expected = reference_steps(build(name, **settings), EXAMPLES, len(EXAMPLES))
-    assert_same_steps(packed_step(build(name, **settings).to("cuda", dtype), flatten(EXAMPLES)), expected, tolerance)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.float16, 5e-2)], ids=str)
+def test_a_packed_row_on_cuda(dtype, tolerance):
+    for (name, settings), actual in zip(CASES, on_gpus(1, packed_steps_on_cuda, dtype)[0], strict=True):
+        assert_same_steps(actual, reference_steps(build(name, **settings), EXAMPLES, len(EXAMPLES)), tolerance)
 
 
 SMALL = {"vocab_size": models.VOCAB, "hidden_size": 64, "intermediate_size": 32, "moe_intermediate_size": 16}

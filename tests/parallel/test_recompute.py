@@ -1,4 +1,5 @@
 from collections import Counter
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -26,17 +27,16 @@ def count_work(model):
         counts.update(["up", "down"] if output else ["up"])
         return backend(x, pairs, experts, saved, output)
 
-    grouped_mm.forward, work = forward, []
+    work = []
     batch = flatten(make_examples(8, seed=5))
     for run in (lambda: work.append(causal_lm_loss(model, batch)[0]), lambda: work.pop(0).backward()):
-        with torch.profiler.profile() as profile:
+        with mock.patch.object(grouped_mm, "forward", forward), torch.profiler.profile() as profile:
             run()
         # An operation that a recompute leaves out is called too, but has nothing below it.
         names = Counter(event.name for event in profile.events())
         kinds = {"exchange": "c10d::alltoall_base_", "sync": "aten::nonzero_static", "sum": "aten::embedding_bag"}
         work.append({**counts, **{kind: names[name] for kind, name in kinds.items() if names[name]}})
         counts.clear()
-    grouped_mm.forward = backend
     return work
 
 
@@ -59,7 +59,9 @@ def test_what_each_mode_repeats(saved):
 
 def kept_widths(folder, mode, uses_result=False):
     tapes, contexts = [], recompute._contexts
-    recompute._contexts = lambda selective: tapes.append(pair := contexts(selective)) or pair
+    mock.patch.object(
+        recompute, "_contexts", lambda selective: tapes.append(pair := contexts(selective)) or pair
+    ).start()
     model = load(folder, mode)
     if uses_result:
         model.model.layers[0].mlp.register_forward_hook(lambda module, args, out: uses_result(out))

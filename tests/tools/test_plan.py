@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import shlex
+from unittest import mock
 
 import estimates
 import pytest
@@ -48,10 +49,10 @@ CASES = [
 
 
 def measure(folder, extra, roomy):
-    stages.usable_bytes = lambda *args: 2**40
+    mock.patch.object(stages, "usable_bytes", lambda *args: 2**40).start()
     if not roomy:
         choose = stages.choose
-        stages.choose = lambda *args: choose(*args)._replace(stays_gathered=False)
+        mock.patch.object(stages, "choose", lambda *args: choose(*args)._replace(stays_gathered=False)).start()
     options = flags.parse(Options, f"--model_name_or_path {folder} --max_seq_length 1024 {extra}".split())
     return estimates.measure(options, torch.device("cpu"))
 

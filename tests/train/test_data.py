@@ -2,6 +2,7 @@
 
 import json
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -21,9 +22,10 @@ HELD_OUT = make_examples(7, seed=1)
 
 def job_on_nodes_that_share_no_disk(scratch, *args):
     os.environ.update(MOE_PARALLEL_CACHE=str(scratch / f"cache{dist.get_rank()}"), LOCAL_RANK=str(dist.get_rank() % 2))
-    data._BYTES_AT_A_TIME = 500
+    mock.patch.object(data, "_BYTES_AT_A_TIME", 500).start()
     if dist.get_rank():
-        cache.ensure_cached = data.find_sources = None
+        mock.patch.object(cache, "ensure_cached", None).start()
+        mock.patch.object(data, "find_sources", None).start()
     return job(*args)
 
 

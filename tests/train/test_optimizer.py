@@ -1,4 +1,5 @@
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -16,26 +17,28 @@ from moe_parallel.train.stability import GROWTH_INTERVAL, INITIAL_SCALE, PATIENC
 from moe_parallel.train.step import train_step
 from tests import models
 from tests.kernels.test_backends import require
-from tests.ranks import on_ranks
+from tests.marks import slow
+from tests.ranks import on_gpus, on_ranks
 from tests.reference import make_examples, whole
 
 
-@pytest.mark.parametrize(
-    ("dtype", "device"),
-    [
-        (torch.float32, "cpu"),
-        (torch.bfloat16, "cpu"),
-        (torch.bfloat16, "interpreter"),
-        *(pytest.param(dtype, "cuda", marks=pytest.mark.gpu) for dtype in (torch.float32, torch.bfloat16)),
-    ],
-)
-def test_it_follows_torchs_adamw_on_average(dtype, device, monkeypatch):
-    """In bf16, each update is 1/800 of the gap between neighbouring values, and 0.999 * v rounds back to v."""
-    if device == "interpreter":
+@pytest.mark.parametrize(("dtype", "triton"), [(torch.float32, False), (torch.bfloat16, False), (torch.bfloat16, True)])
+def test_it_follows_torchs_adamw_on_average(dtype, triton, monkeypatch):
+    if triton:
         require("triton")
         monkeypatch.setattr(fused, "runs_triton", lambda device: True)
         monkeypatch.setattr("moe_kernels.triton_kernels.adamw._BLOCK", 2**16)
-        device = "cpu"
+    follow_torchs_adamw(dtype, "cpu")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, slow(torch.bfloat16)], ids=str)
+def test_it_follows_torchs_adamw_on_a_gpu(dtype):
+    on_gpus(1, follow_torchs_adamw, dtype, "cuda")
+
+
+def follow_torchs_adamw(dtype, device):
+    """In bf16, each update is 1/800 of the gap between neighbouring values, and 0.999 * v rounds back to v."""
     ours, theirs = (
         nn.Parameter(torch.full((70_001,), 1.5, dtype=dtype, device=device)),
         nn.Parameter(torch.tensor([1.5])),
@@ -63,7 +66,7 @@ def test_norms_and_biases_do_not_decay():
 
 
 def steps_in_bf16(folder, poisoned_rank=None, triton=False):
-    optimizer_module.fused = SimpleNamespace(runs_triton=lambda device: triton)
+    mock.patch.object(optimizer_module, "fused", SimpleNamespace(runs_triton=lambda device: triton)).start()
     model = load_model(folder, Layout(expert=2, replicate=2), dtype=torch.bfloat16)
     torch.manual_seed(dist.get_rank())
     before = [local(parameter).clone() for parameter in model.parameters()]

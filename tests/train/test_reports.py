@@ -1,15 +1,15 @@
 import csv
+import functools
 import json
-import time
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
-from moe_parallel import UsageError
-from moe_parallel.data.loader import Loader, Step
-from moe_parallel.experts import dispatch
-from moe_parallel.train import meters, reports
+from moe_parallel import UsageError, private
+from moe_parallel.data.loader import Step
+from moe_parallel.train import loop, meters, reports, run
 from moe_parallel.train.expert_load import ExpertLoad
 from moe_parallel.train.flops import FlopCounter
 from tests.ranks import on_ranks
@@ -18,15 +18,30 @@ from tests.train.test_run import job, write_rows
 CPU = torch.device("cpu")
 
 
+class Clock:
+    """It moves only when it is told to."""
+
+    now = 0.0
+
+    def __call__(self):
+        return self.now
+
+    def taking(self, seconds, function):
+        def timed(*args):
+            self.now += seconds
+            return function(*args)
+
+        return timed
+
+
 def read_meters():
-    now = [0.0]
-    meters.time = type("Clock", (), {"perf_counter": lambda: now[0]})
-    meter, seen = meters.Meters(FlopCounter(3, 0, 0), 60, ExpertLoad(torch.nn.Module(), CPU), CPU), []
+    clock, seen = Clock(), []
+    meter = meters.Meters(FlopCounter(3, 0, 0), 60, ExpertLoad(torch.nn.Module(), CPU), CPU, clock)
     for seconds, compilations in [(100, 1), (1, 1), (50, 2), (3, 2), *[(5, 2)] * meters.WINDOW]:
-        now[0] += seconds
+        clock.now += seconds
         meter.count(Step([], [range(4), range(6)], 5), compilations)
         with meter.paused():
-            now[0] += 1000
+            clock.now += 1000
         seen.append(meter.read())
     return [(line["tokens_per_second"], line["mfu"]) for line in seen]
 
@@ -36,23 +51,32 @@ def test_the_window_moves_and_skips_warm_up_compilation_and_pauses():
     assert [*seen[:4], seen[-1]] == [pytest.approx((rate, rate / 20)) for rate in (0.1, 10, 10, 5, 2)]
 
 
-def slow_job(what, *args):
-    owner, name = (dispatch.passes, "forward") if what == "exchange" else (Loader, "_step")
-    plain = getattr(owner, name)
-    if dist.get_rank() == 1:
-        setattr(owner, name, lambda *args: (time.sleep(0.4), plain(*args))[1])
-    return job(*args)[0]
+def job_with_a_slow_rank(*args):
+    """A step takes 20 s. Rank 1 waits 4 s for its data and computes for 16, and rank 0 waits 10 s of those for it."""
+    clock, slow = Clock(), dist.get_rank() == 1
+    wait, prefetched, arrived = private.wait, loop.prefetched, []
+
+    def wait_once(tensor):
+        """Each of the two layers has five all-to-alls, and a second wait for one finds it over."""
+        if not slow and not any(tensor is other for other in arrived):
+            arrived.append(tensor)
+            clock.now += 1
+        return wait(tensor)
+
+    with (
+        mock.patch.object(run, "Meters", functools.partial(meters.Meters, clock=clock)),
+        mock.patch.object(private, "wait", wait_once),
+        mock.patch.object(loop, "prefetched", lambda *a: map(clock.taking(4 * slow, lambda s: s), prefetched(*a))),
+        mock.patch.object(loop, "train_step", clock.taking(16 if slow else 10, loop.train_step)),
+    ):
+        return job(*args)[0]
 
 
-@pytest.mark.parametrize(("what", "other"), [("exchange", "data"), ("data", "exchange")])
-def test_a_slow_rank_shows_as_waiting(saved, tmp_path, what, other):
-    """The waits are sleeps, which outlast a tiny step on any machine."""
-    extra = "--max_steps 3 --per_device_train_batch_size 2 --save_model False"
-    *_, line, _ = on_ranks(2, slow_job, what, saved("mixtral"), write_rows(tmp_path / "rows"), tmp_path / "out", extra)[
-        0
-    ]
-    assert 1 > line[f"{what}_wait_share"] > 0.05
-    assert other == "exchange" or line["data_wait_share"] < line["exchange_wait_share"]
+def test_a_slow_rank_shows_as_waiting(saved, tmp_path):
+    extra = "--max_steps 3 --per_device_train_batch_size 2 --save_model False --activation_checkpointing none"
+    arguments = saved("mixtral"), write_rows(tmp_path / "rows"), tmp_path / "out", extra
+    *lines, _ = on_ranks(2, job_with_a_slow_rank, *arguments)[0]
+    assert [(line["exchange_wait_share"], line["data_wait_share"]) for line in lines] == [(10 / 20, 4 / 20)] * 3
 
 
 def reported_jobs(source, data, scratch):

@@ -8,6 +8,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -50,15 +51,14 @@ def stopped_job(step, *args):
             os.kill(os.getpid(), signal.SIGUSR1)
         return take(self, batch)
 
-    loop.Training._take = signalled
-    with pytest.raises(launch.Stopped, match="SIGUSR1"):
+    with mock.patch.object(loop.Training, "_take", signalled), pytest.raises(launch.Stopped, match="SIGUSR1"):
         job(*args)
-    loop.Training._take = take
 
 
 def unbroken_and_broken(source, data, scratch, extra):
-    devices.has_instructions = lambda device, dtype: dtype != torch.bfloat16
-    stability.INITIAL_SCALE, stability.GROWTH_INTERVAL = 2.0**20, 2
+    mock.patch.object(devices, "has_instructions", lambda device, dtype: dtype != torch.bfloat16).start()
+    mock.patch.object(stability, "INITIAL_SCALE", 2.0**20).start()
+    mock.patch.object(stability, "GROWTH_INTERVAL", 2).start()
     job(source, data, scratch / "unbroken", extra)
     extra += " --resume_from_checkpoint True"
     for step in (2, 3):  # within an epoch, and at its end
@@ -188,7 +188,9 @@ def resume_on_another_day(source, data, out):
     from moe_parallel.train import run
 
     job(source, data, out, "--max_steps 1 --save_steps 1")
-    run.datetime = type("Later", (run.datetime,), {"now": classmethod(lambda cls: cls(2040, 2, 29))})
+    mock.patch.object(
+        run, "datetime", type("Later", (run.datetime,), {"now": classmethod(lambda cls: cls(2040, 2, 29))})
+    ).start()
     job(source, data, out, "--max_steps 2 --resume_from_checkpoint True")
 
 
@@ -207,11 +209,12 @@ def slow_writes(source, data, out):
         third_step.set() if self.progress.step % 2 else third_step.clear()
         return values
 
-    loop.Training._take = watched
-    folder.save_file = lambda *args: (third_step.wait(60), save_file(*args))
-    job(source, data, out, f"{EXACT} --max_steps 5 --save_steps 2 --save_total_limit 1 --learning_rate 1e-2")
-    loop.Training._take, folder.save_file = take, save_file
-    folder.free_memory = lambda device: 0  # so that it writes in the foreground
+    with (
+        mock.patch.object(loop.Training, "_take", watched),
+        mock.patch.object(folder, "save_file", lambda *args: (third_step.wait(60), save_file(*args))),
+    ):
+        job(source, data, out, f"{EXACT} --max_steps 5 --save_steps 2 --save_total_limit 1 --learning_rate 1e-2")
+    mock.patch.object(folder, "free_memory", lambda device: 0).start()  # so that it writes in the foreground
     job(source, data, out.with_name("direct"), f"{EXACT} --max_steps 5 --save_steps 4 --learning_rate 1e-2")
     return seen
 
@@ -232,7 +235,7 @@ def test_two_runs_cannot_write_one_folder(saved, tmp_path):
 
 def one_rank_is_stuck(source, data, out):
     if dist.get_rank() == 1:
-        loop.Training._take = lambda self, step: (time.sleep(3), 1 / 0)
+        mock.patch.object(loop.Training, "_take", lambda self, step: (time.sleep(3), 1 / 0)).start()
     try:
         job(source, data, out, "--ddp_timeout 1.5")
     except Exception as error:

@@ -5,6 +5,7 @@ import io
 import json
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -32,10 +33,10 @@ def write_rows(path, examples=EXAMPLES):
 
 def job(folder, data, out, extra=""):
     """Return the JSON lines and the notices."""
-    flops.measure_matmul.__defaults__ = (0.01,)
+    mock.patch.object(flops, "MEASURING_SECONDS", 0.01).start()
     argv = ["--model_name_or_path", str(folder), "--data_path", str(data), "--output_dir", str(out), *extra.split()]
     with contextlib.redirect_stdout(io.StringIO()) as lines, contextlib.redirect_stderr(io.StringIO()) as notices:
-        run(flags.parse(Options, argv), torch.device("cpu"))
+        run(flags.parse(Options, argv), devices.join_process_group())
     return [json.loads(line) for line in lines.getvalue().splitlines()], notices.getvalue()
 
 
@@ -76,8 +77,8 @@ def test_a_run_is_that_of_stock_adamw_on_one_process(saved, tmp_path, ranks, spl
 
 
 def job_in_fp16(*args):
-    devices.has_instructions = lambda device, dtype: True
-    stability.INITIAL_SCALE = 2.0**22
+    mock.patch.object(devices, "has_instructions", lambda device, dtype: True).start()
+    mock.patch.object(stability, "INITIAL_SCALE", 2.0**22).start()
     return job(*args)
 
 
@@ -109,7 +110,7 @@ def test_a_step_with_no_targets_is_skipped_and_lines_come_as_asked(saved, tmp_pa
 
 
 def refusals(folders, data, scratch):
-    load.read_box = None  # every refusal comes before a weight is read
+    mock.patch.object(load, "read_box", None).start()  # every refusal comes before a weight is read
     mixtral, out = folders["mixtral"], scratch / "out"
     for arguments, message in [
         ((mixtral, scratch / "absent", out), "absent does not exist"),
@@ -126,7 +127,7 @@ def refusals(folders, data, scratch):
     ]:
         with pytest.raises(UsageError, match=message):
             job(*arguments)
-    memory.free_memory = lambda device: 300_000
+    mock.patch.object(memory, "free_memory", lambda device: 300_000).start()
     with pytest.raises(UsageError, match=r"optimizer state need .* --load_model_dtype bfloat16"):
         job(mixtral, data, out, "--load_model_dtype float32")
     assert not out.exists()

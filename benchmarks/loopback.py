@@ -1,0 +1,64 @@
+"""One process as rank 0 of many. Its collectives go nowhere, and what they return is made from its own data.
+
+The all-to-all is looped back: from each rank comes what would have gone to it. So this rank's experts get as many
+tokens as an average rank's, and a step has the kernels and the memory of a real one, with no time on the wire.
+"""
+
+import warnings
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch._C._distributed_c10d import FakeWork
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+_LIBRARY = torch.library.Library("c10d", "IMPL")
+
+
+def join_as_rank_zero(world_size: int) -> None:
+    """From here on, this process can run no real collective."""
+    kernels = {
+        "alltoall_base_": _all_to_all,
+        "_allgather_base_": _all_gather,
+        "_reduce_scatter_base_": _reduce_scatter,
+        "allgather_into_tensor_coalesced_": lambda *args: _for_each(_all_gather, *args),
+        "reduce_scatter_tensor_coalesced_": lambda *args: _for_each(_reduce_scatter, *args),
+    }
+    with warnings.catch_warnings(action="ignore"):  # of overriding torch's kernels
+        for name, kernel in kernels.items():
+            for key in ("CPU", "CUDA"):
+                _LIBRARY.impl(name, kernel, key)
+    dist.init_process_group("fake", rank=0, world_size=world_size, store=FakeStore())
+
+
+def _done() -> Any:
+    return FakeWork().boxed()
+
+
+def _all_to_all(output: Tensor, sent: Tensor, *settings: Any) -> Any:
+    output.detach().copy_(sent)
+    return _done()
+
+
+def _all_gather(output: Tensor, shard: Tensor, *settings: Any) -> tuple[Tensor, Any]:
+    """Rank n's shard is ours, moved up by n places. With equal shards, a router would pick one expert on every rank."""
+    shard = shard.detach().flatten()
+    shards = output.detach().view(-1, len(shard))
+    moved = len(shard) - len(shards) if shard.is_floating_point() and len(shard) > len(shards) else 0
+    # FSDP2 gathers in place, so the first shard may be `shard` itself.
+    shards[0].copy_(shard)
+    shards[1:, :moved].copy_(shard[1:].as_strided((len(shards) - 1, moved), (1, 1)))
+    shards[1:, moved:].copy_(shard[moved:])
+    return output, _done()
+
+
+def _reduce_scatter(output: Tensor, whole: Tensor, *settings: Any) -> tuple[Tensor, Any]:
+    output.detach().view(-1).copy_(whole.detach().flatten()[: output.numel()])
+    return output, _done()
+
+
+def _for_each(collective: Any, outputs: list[Tensor], inputs: list[Tensor], *settings: Any) -> Any:
+    for pair in zip(outputs, inputs, strict=True):
+        collective(*pair)
+    return _done()

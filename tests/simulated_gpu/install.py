@@ -1,0 +1,16 @@
+"""Importing this puts the simulated device into torch. `use` then says what cards there are."""
+
+from tests.simulated_gpu import native  # noqa: F401 - before anything that imports torch
+
+# isort: split
+from tests.simulated_gpu import attention, compilers, cuda_module, matmuls, nccl
+
+for part in (cuda_module, matmuls, attention, nccl, compilers):
+    part.install()
+
+
+def use(card):
+    """Call it once, before the process's first CUDA tensor."""
+    cuda_module.use(card)
+    nccl.use(card)
+    compilers.use(card)
