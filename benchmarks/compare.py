@@ -22,8 +22,8 @@ from settings import OURS, Settings
 from shapes import SHAPES, save_shape
 
 from moe_parallel import flags
+from moe_parallel.allocator import with_allocator_settings
 from moe_parallel.checkpoint.source import read_config, read_tokenizer
-from moe_parallel.cli import CPU_ALLOCATOR_SETTINGS
 from moe_parallel.messages import UsageError, notice
 from moe_parallel.train.data import read_data
 from moe_parallel.train.options import Options
@@ -57,7 +57,7 @@ def measure(contender: str, settings: Settings, folder: Path) -> dict[str, Any] 
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     worker = [str(Path(__file__).with_name("worker.py")), contender, str(folder)]
     # The peers get our allocator settings too.
-    environment = {**CPU_ALLOCATOR_SETTINGS, **os.environ}
+    environment = with_allocator_settings(os.environ)
     command = [*launcher, f"--nproc-per-node={settings.ranks}", *worker]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     if done.returncode and contender == OURS:

@@ -2,6 +2,7 @@
 
     torchrun --nproc_per_node 2 benchmarks/estimates.py FLAGS    # real ranks
     python benchmarks/estimates.py --fake_ranks 16 FLAGS         # one rank of many, with fake tensors
+    python benchmarks/estimates.py --kept_on_ranks 8 FLAGS       # one rank of many on a GPU: what its layers keep
 
 FLAGS are those of train. The rows are `max_seq_length` random tokens. With fake tensors the routing is even, and the
 loss and the exchanges take a GPU's paths, but the temporaries inside the experts' kernels are not seen.
@@ -15,10 +16,12 @@ from dataclasses import dataclass
 from typing import Any
 from unittest import mock
 
+import loopback
 import memory
 import numpy as np
 import torch
 import torch.distributed as dist
+from random_weights import fill_randomly, random_loader
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -28,12 +31,14 @@ from moe_parallel import flags
 from moe_parallel.data.examples import Example
 from moe_parallel.data.loader import Loader
 from moe_parallel.data.packing import Unpacked
-from moe_parallel.devices import gather
+from moe_parallel.devices import gather, join_process_group
 from moe_parallel.experts import dispatch, module
 from moe_parallel.experts.plan import Plan
 from moe_parallel.messages import is_main_process
 from moe_parallel.parallel import estimate, packed, recompute
 from moe_parallel.parallel.footprint import Footprint, Run, rows_per_token
+from moe_parallel.parallel.fsdp import reshard
+from moe_parallel.parallel.layers import find_layers
 from moe_parallel.parallel.traffic import traffic
 from moe_parallel.shards import local
 from moe_parallel.stages import Prepared, fill, settle_dtypes
@@ -52,6 +57,7 @@ class Settings(Options):
     """Compare the estimates with a step."""
 
     fake_ranks: int | None = flags.flag(None, "Trace one rank of this many, with fake tensors.", group="benchmark")
+    kept_on_ranks: int | None = flags.flag(None, "Run a forward as rank 0 of this many, with random weights.")
 
 
 class SentBytes(TorchDispatchMode):
@@ -102,14 +108,15 @@ class LiveBytes(TorchDispatchMode):
 
 
 def prepare(options: Options, device: torch.device, device_type: str) -> tuple[Prepared, Footprint, Run]:
-    name, tokens = name_model(options)[0], options.max_seq_length * options.per_device_train_batch_size
-    prepared, whole = shard_for_run(options, name, None, device, tokens), build_trainable(options, name, None)
+    name, length = name_model(options)[0], options.max_seq_length
+    tokens = length * options.per_device_train_batch_size
+    prepared, whole = shard_for_run(options, name, None, device, tokens, length), build_trainable(options, name, None)
     settle_dtypes(whole, getattr(torch, options.load_model_dtype), prepared.compute_dtype)
     choice = prepared.choice.recompute, options.gradient_accumulation_steps, prepared.choice.stays_gathered
     return (
         prepared,
         Footprint(whole),
-        Run(prepared.layout, dist.get_world_size(), tokens, prepared.compute_dtype, device_type, *choice),
+        Run(prepared.layout, dist.get_world_size(), tokens, prepared.compute_dtype, device_type, *choice, length),
     )
 
 
@@ -137,6 +144,26 @@ def measure(options: Options, device: torch.device) -> dict[str, tuple[float, fl
         "peak": (estimate.estimate(footprint, run).peak, max(gather(peak))),
         "sent": (sum(flow.sent for flow in traffic(footprint, run)), float(np.mean(gather(sent.total)))),
     }
+
+
+def measure_kept(options: Options, device: torch.device) -> dict[str, tuple[float, float]]:
+    """The estimate and the measure of what the layers keep on a GPU: the bytes that they add to those of 2 tokens."""
+    prepared, footprint, run = prepare(options, device, device.type)
+    model, readings = fill_randomly(prepared), []
+    layers = find_layers(model)
+    layers[0].register_forward_pre_hook(lambda *call: readings.append(memory.in_use(device)))
+    layers[-1].register_forward_hook(lambda *call: readings.append(memory.in_use(device)))
+
+    def added(examples: int, length: int) -> int:
+        batch = next(iter(random_loader(prepared, examples, length))).batches[0]
+        # With no targets, the head takes no time.
+        loss.causal_lm_loss(model, loss.model_inputs(batch) | {"labels": torch.full_like(batch["labels"], -100)})
+        reshard(model)
+        return readings[-1] - readings[-2]
+
+    weights = added(1, 2)  # that FSDP2 has gathered
+    found = added(options.per_device_train_batch_size, options.max_seq_length) - weights
+    return {"kept": (estimate.estimate(footprint, run).activations, found)}
 
 
 def trace(options: Options, ranks: int) -> dict[str, tuple[float, float]]:
@@ -190,7 +217,6 @@ def _without_data(model: Any, footprint: Footprint, run: Run) -> Iterator[None]:
         mock.patch.dict(packed._MASKS._global_mapping, {"moe_parallel_sdpa": lambda **settings: mask}),
         mock.patch("transformers.masking_utils.find_packed_sequence_indices", return_value=None),
         mock.patch.object(torch.Tensor, "nonzero", lambda tensor: torch.zeros(len(tensor), 1, dtype=torch.int64)),
-        mock.patch.multiple("moe_parallel.parallel.gloo", _shift=lambda *args: None),
         mock.patch.object(recompute, "_aliases", aliases),
         mock.patch.object(module, "DEVICES_WITHOUT_OVERLAP", ()),
         mock.patch.object(estimate, "CPU_LOGITS", estimate.GPU_LOGITS),
@@ -210,5 +236,8 @@ if __name__ == "__main__":
     settings = flags.parse(Settings, sys.argv[1:])
     if settings.fake_ranks:
         show(trace(settings, settings.fake_ranks))
+    elif settings.kept_on_ranks:
+        loopback.join_as_rank_zero(settings.kept_on_ranks)
+        show(measure_kept(settings, join_process_group()))
     else:
         run_rank(lambda device: show(measure(settings, device)))

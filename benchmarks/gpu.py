@@ -1,131 +1,156 @@
-"""The expert MLP on one GPU: the `gpu` tests, then every backend beside its peers.
+"""Learn the most from one GPU in half an hour: three parts of at most 8 minutes each.
 
-    python benchmarks/gpu.py
+    python benchmarks/gpu.py --output results
 
-It needs torch, Triton, transformers and PEFT, and pytest for the tests. It downloads nothing, and names whatever it
-leaves out to end in time. `TRITON_INTERPRET=1 python benchmarks/gpu.py --tiny` tries it on a CPU.
+    1  Whole training steps at Qwen3-30B-A3B's sizes, LoRA beside PEFT, and a tiny run over NCCL.
+    2  The `gpu` tests, and then the experts' kernels beside their peers'.
+    3  GPT-OSS and Qwen3.5.
+
+Each case has a process and a time limit of its own, and adds a line to results.jsonl as it ends. The cases that tell
+the most come first. A second run with the same --output goes on with those that have not passed. It downloads nothing.
 """
 
 import argparse
+import contextlib
+import dataclasses
+import fnmatch
 import importlib.util
-import itertools
+import json
 import os
 import signal
 import subprocess
 import sys
-import threading
+import tempfile
 import time
-from collections.abc import Callable
+from datetime import datetime
 from pathlib import Path
+from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
 sys.path[:0] = [str(ROOT), str(ROOT / "kernels")]
 
-import torch  # noqa: E402
-from kernel_contenders import CONTENDERS, Problem, Unavailable, make_problem  # noqa: E402
+from gpu_cases import PARTS, Case, list_cases  # noqa: E402
+from gpu_table import print_tables  # noqa: E402
 
-from moe_parallel.train.flops import measure_matmul  # noqa: E402
+from moe_parallel.allocator import with_allocator_settings  # noqa: E402
 
-SECONDS, TEST_SECONDS = 460, 200
-# experts, top-k, hidden, width. GPT-OSS lends its sizes alone: these experts have no bias and a plain SwiGLU.
-SHAPES = {"Qwen3-30B-A3B": (128, 8, 2048, 768), "Mixtral": (8, 2, 4096, 14336), "GPT-OSS-20B": (32, 4, 2880, 2880)}
-
-
-def run_tests() -> bool:
-    if importlib.util.find_spec("pytest") is None:
-        print("The gpu tests are left out: pytest is not installed. Results are still checked against the reference.")
-        return True
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "-m",
-        "gpu",
-        "tests/kernels",
-        "tests/parallel",
-        "tests/train",
-        "tests/test_gradients.py",
-    ]
-    tests = subprocess.Popen(command, cwd=ROOT, start_new_session=True)
-    try:
-        return tests.wait(TEST_SECONDS) == 0
-    except subprocess.TimeoutExpired:
-        os.killpg(tests.pid, signal.SIGKILL)
-        print(f"\nThe gpu tests did not end in {TEST_SECONDS} s. Run this again: what has been compiled is cached.")
-        return False
+PART_SECONDS = 470
+_LEAST_SECONDS_TO_START = 20
+_LOG_CHARACTERS = 4000
 
 
-def stop_in_time() -> None:
-    """From a timer, since one contender's compilation can outlast the time that is left."""
-    print("\nOut of time: the other rows are left out. Run this again: what has been compiled is cached.", flush=True)
-    os._exit(1)
+class Worker:
+    """A process that imports torch and then waits for its case, so that the next one can start while a case runs."""
+
+    def __init__(self, environment: dict[str, str], scratch: Path) -> None:
+        self.folder = Path(tempfile.mkdtemp(dir=scratch))
+        command = [sys.executable, str(Path(__file__).with_name("gpu_worker.py")), str(self.folder)]
+        with (self.folder / "log").open("wb") as log:
+            streams: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": log, "stderr": log}
+            self.process = subprocess.Popen(command, env=environment, cwd=ROOT, start_new_session=True, **streams)
+
+    def run(self, case: Case, seconds: float) -> dict[str, Any]:
+        """Return the status and all that the case has reported, which it does as it goes."""
+        try:
+            self.process.communicate(json.dumps(dataclasses.asdict(case) | {"seconds": seconds}).encode(), seconds)
+            result = {"status": "failed" if self.process.returncode else "ok"}
+        except subprocess.TimeoutExpired:
+            result = {"status": "timed out"}
+        finally:
+            self.stop()
+        if (figures := self.folder / "figures.json").exists():
+            result |= json.loads(figures.read_text())
+        if result["status"] != "ok":
+            result["log"] = (self.folder / "log").read_text(errors="replace")[-_LOG_CHARACTERS:]
+        return result
+
+    def stop(self) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
 
 
-def measure(problem: Problem, forward: Callable[[], torch.Tensor]) -> tuple[float, float, float, float]:
-    """Return the seconds of a forward and a backward, the bytes kept between them and at the peak, and the error."""
-    cuda = problem.x.is_cuda
+def run_part(cases: list[Case], seconds: float, environment: dict[str, str], path: Path) -> None:
+    deadline = time.monotonic() + seconds
+    with tempfile.TemporaryDirectory() as scratch:
+        spare = Worker(environment, Path(scratch))
+        try:
+            for case in cases:
+                start = time.monotonic()
+                if case.package and importlib.util.find_spec(case.package) is None:
+                    result = {"status": "not installed"}
+                elif deadline - start < _LEAST_SECONDS_TO_START:
+                    result = {"status": "out of time"}
+                else:
+                    worker, spare = spare, Worker(environment, Path(scratch))
+                    result = worker.run(case, min(case.seconds, deadline - start))
+                    if result["status"] == "timed out" and deadline - start < case.seconds:
+                        result["status"] = "out of time"
+                line = {"case": case.name, "part": case.part, "seconds": round(time.monotonic() - start, 1)}
+                with path.open("a") as file:
+                    file.write(json.dumps(line | {"settings": case.settings} | result) + "\n")
+                print(f"{case.name}: {result['status']} after {line['seconds']} s", flush=True)
+        finally:
+            spare.stop()
 
-    def step() -> tuple[torch.Tensor, int]:
-        out = forward()
-        kept = torch.cuda.memory_allocated() - out.nbytes if cuda else 0
-        out.backward(problem.x.detach())
-        problem.drop_gradients()
-        return out.detach(), kept
 
-    error = float((step()[0] - problem.expected).float().norm() / problem.expected.float().norm())
-    if cuda:
-        torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated() if cuda else 0
-    kept = step()[1] - before
-    peak = torch.cuda.max_memory_allocated() - before if cuda else 0
-    times = []
-    for _ in range(5 if cuda else 1):
-        torch.get_device_module(problem.x.device).synchronize()
-        start = time.perf_counter()
-        step()
-        torch.get_device_module(problem.x.device).synchronize()
-        times.append(time.perf_counter() - start)
-    return sorted(times)[len(times) // 2], kept, peak, error
+def read_results(path: Path) -> dict[str, dict[str, Any]]:
+    """Each case's last line."""
+    lines = path.read_text().splitlines() if path.exists() else []
+    return {result["case"]: result for result in map(json.loads, lines)}
+
+
+def parse_arguments() -> tuple[argparse.Namespace, list[Case]]:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--output", type=Path, help="a folder for results.jsonl. By default a new one under runs/.")
+    parser.add_argument("--part", type=int, nargs="+", action="extend", choices=PARTS, help="by default all")
+    parser.add_argument(
+        "--case", nargs="+", action="extend", help="names or globs. These run even if they have passed."
+    )
+    parser.add_argument("--list", action="store_true", help="print the cases' names, and run nothing")
+    parser.add_argument("--tokens", type=int, default=4096, help="on each rank, for the single kernels")
+    parser.add_argument("--tiny", action="store_true", help="toy sizes, to try the command itself, also on a CPU")
+    arguments = parser.parse_args()
+    if arguments.tokens < 1:
+        parser.error("--tokens must be at least 1")
+    cases = [case for case in list_cases(arguments.tiny, arguments.tokens) if case.part in (arguments.part or PARTS)]
+    for pattern in arguments.case or ():
+        if not fnmatch.filter([case.name for case in cases], pattern):
+            parser.error(f"no case matches {pattern!r}. --list prints their names.")
+    patterns = arguments.case or ["*"]
+    return arguments, [case for case in cases if any(fnmatch.fnmatch(case.name, pattern) for pattern in patterns)]
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tokens", type=int, default=16384)
-    parser.add_argument("--tiny", action="store_true", help="toy sizes and no tests, to try the command itself")
-    arguments, timer = parser.parse_args(), threading.Timer(SECONDS, stop_in_time)
-    timer.daemon = True
-    timer.start()
-    if not (torch.cuda.is_available() or (arguments.tiny and os.environ.get("TRITON_INTERPRET") == "1")):
-        sys.exit("error: there is no GPU. To try the command on a CPU, use TRITON_INTERPRET=1 and --tiny.")
-    device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
-    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
-    passed = arguments.tiny or run_tests()
+    arguments, cases = parse_arguments()
+    if arguments.list:
+        print("\n".join(f"{case.part} {case.name}" for case in cases))
+        return 0
+    import torch
 
-    shapes, tokens = ({"tiny": (4, 2, 32, 16)}, 24) if arguments.tiny else (SHAPES, arguments.tokens)
-    dense = measure_matmul(device, dtype)
-    name = torch.cuda.get_device_name() if device.type == "cuda" else "CPU"
-    print(f"\n{name}, {dtype}, {tokens} tokens, forward and backward. A dense matmul: {dense / 1e12:.1f} TFLOP/s.\n")
-    print(
-        "| sizes | routing | trains | contender | TFLOP/s | share of dense | kept MiB | peak MiB |\n" + "|---" * 8 + "|"
-    )
-    for shape, trains, routing in itertools.product(shapes, ("full", "LoRA"), ("even", "skewed")):
-        problem = make_problem(shapes[shape], tokens, routing == "skewed", trains == "LoRA", device, dtype)
-        for contender, build in CONTENDERS.items():
-            try:
-                seconds, kept, peak, error = measure(problem, build(problem))
-                if not error < 3e-2:
-                    raise RuntimeError(f"off the reference by {error:.1e}")
-                rate = problem.flops / seconds
-                cells = f"{rate / 1e12:.1f} | {rate / dense:.0%} | {kept / 2**20:.0f} | {peak / 2**20:.0f}"
-            except (Unavailable, torch.OutOfMemoryError) as reason:
-                cells = f"left out: {str(reason).splitlines()[0][:80]} | | |"
-            except Exception as failure:
-                cells, passed = f"FAILED: {failure!r:.200} | | |", passed and not contender.startswith("ours")
-            problem.drop_gradients()
-            print(f"| {shape} | {routing} | {trains} | {contender} | {cells} |", flush=True)
-        del problem
-    return 0 if passed else 1
+    environment = with_allocator_settings(os.environ)
+    environment["PYTHONPATH"] = os.pathsep.join([*sys.path[:2], *filter(None, [os.environ.get("PYTHONPATH")])])
+    if not torch.cuda.device_count():
+        if not arguments.tiny:
+            sys.exit("error: there is no GPU. To try the command on a CPU, add --tiny.")
+        environment["TRITON_INTERPRET"] = "1"
+    path = (arguments.output or Path(f"runs/gpu-{datetime.now():%Y%m%d-%H%M%S}")).expanduser() / "results.jsonl"
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+    except OSError as error:
+        sys.exit(f"error: {path} cannot be written: {error.strerror}. Choose another --output.")
+
+    before = {} if arguments.case else read_results(path)
+    passed = {name: result["settings"] for name, result in before.items() if result["status"] == "ok"}
+    for part in PARTS:
+        if remaining := [case for case in cases if case.part == part and passed.get(case.name) != case.settings]:
+            run_part(remaining, float("inf") if arguments.tiny else PART_SECONDS, environment, path)
+    results = read_results(path)
+    print_tables([results[case.name] for case in cases])
+    print(f"\nAll figures, and the logs of what failed, are in {path}.")
+    ours = [results[case.name]["status"] for case in cases if not case.is_peer]
+    return int(any(status in ("failed", "timed out", "out of memory") for status in ours))
 
 
 if __name__ == "__main__":

@@ -1,10 +1,8 @@
-"""One expert MLP, and each library's way to compute it."""
+"""One rank's expert MLP, and each library's way to compute it."""
 
-import functools
 import importlib
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -12,35 +10,48 @@ from torch import Tensor, nn
 from transformers import MixtralConfig
 from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 
-from moe_kernels import BackendUnavailableError, Experts, LoRA, Projection, choose_backend, expert_mlp, reference_mlp
+from moe_kernels import Experts, LoRA, Projection, choose_backend, expert_mlp
 
 RANK = 16
 Forward = Callable[[], Tensor]
+Shape = tuple[int, int, int, int]  # experts, top-k, hidden size and intermediate size
 
 
-class Unavailable(Exception):
-    """This contender cannot take this problem here."""
-
-
-@dataclass
+@dataclass(frozen=True)
 class Problem:
+    """What one rank's experts are called with. An index past their number is an expert of another rank."""
+
     x: Tensor
     index: Tensor
     weight: Tensor
     experts: Experts
-    flops: float  # of the base weights' matmuls, with no weight gradient if they are frozen
-    expected: Tensor = field(init=False)
+    num_pairs: int
 
-    def drop_gradients(self) -> None:
-        for tensor in (self.x, self.weight, *self.experts.tensors().values()):
-            tensor.grad = None
+    @property
+    def flops(self) -> float:
+        """Of the base weights' matmuls, with no weight gradient if they are frozen."""
+        up, down = self.experts.up.weight, self.experts.down.weight
+        return (6 if up.requires_grad else 4) * self.num_pairs * (up[0].numel() + down[0].numel())
+
+    @property
+    def inputs(self) -> dict[str, Tensor]:
+        """Those that get a gradient."""
+        tensors = {"x": self.x, "routing": self.weight, **self.experts.tensors()}
+        return {name: tensor for name, tensor in tensors.items() if tensor.requires_grad}
+
+    def by_pair(self) -> "Problem":
+        """As the peers' expert parallelism delivers the same work: a row for each pair of a token and an expert."""
+        token, choice = torch.where(self.index < len(self.experts.up.weight))
+        x, weight = (tensor.detach().requires_grad_() for tensor in (self.x[token], self.weight[token, choice, None]))
+        return Problem(x, self.index[token, choice, None], weight, self.experts, self.num_pairs)
 
 
 def make_problem(
-    shape: tuple[int, int, int, int], tokens: int, skewed: bool, lora: bool, device: torch.device, dtype: torch.dtype
+    shape: Shape, ranks: int, tokens: int, skewed: bool, lora: bool, device: torch.device, dtype: torch.dtype
 ) -> Problem:
-    """Skewed routing follows Zipf's law."""
+    """The share of the first of `ranks`, each of which has `tokens`. Skewed routing follows a power law."""
     count, top_k, hidden, width = shape
+    own = count // ranks
     torch.manual_seed(0)
 
     def normal(*size: int, trains: bool) -> nn.Parameter:
@@ -48,31 +59,27 @@ def make_problem(
 
     def projection(outputs: int, inputs: int) -> Projection:
         factors = (
-            LoRA(normal(count, RANK, inputs, trains=True), normal(count, outputs, RANK, trains=True)) if lora else None
+            LoRA(normal(own, RANK, inputs, trains=True), normal(own, outputs, RANK, trains=True)) if lora else None
         )
-        return Projection(normal(count, outputs, inputs, trains=not lora), lora=factors)
+        return Projection(normal(own, outputs, inputs, trains=not lora), lora=factors)
 
-    odds = torch.arange(1.0, count + 1, device=device) ** (-1.0 if skewed else 0.0)
-    problem = Problem(
-        torch.randn(tokens, hidden, device=device, dtype=dtype, requires_grad=True),
-        torch.multinomial(odds.expand(tokens, count), top_k),
-        torch.rand(tokens, top_k, device=device, dtype=dtype, requires_grad=True),
+    # Each rank has popular and unpopular experts, and the first has the most popular one.
+    popularity = torch.arange(1.0, count + 1, device=device).view(own, ranks).T.flatten()
+    index = torch.multinomial((popularity ** (-0.7 if skewed else 0.0)).expand(ranks * tokens, count), top_k)
+    index = index[(index < own).any(dim=1)]
+    return Problem(
+        torch.randn(len(index), hidden, device=device, dtype=dtype, requires_grad=True),
+        index,
+        torch.rand(index.shape, device=device, dtype=dtype, requires_grad=True),
         Experts(projection(2 * width, hidden), projection(hidden, width)),
-        flops=(4 if lora else 6) * tokens * top_k * 3 * hidden * width,
+        int((index < own).sum()),
     )
-    with torch.no_grad():
-        problem.expected = reference_mlp(problem.x, problem.index, problem.weight, problem.experts)
-    return problem
 
 
 def ours(name: str, problem: Problem) -> Forward:
-    try:
-        backend = choose_backend(name, problem.x.device, problem.x.dtype)
-    except BackendUnavailableError as error:
-        if "cannot be imported" not in str(error):
-            raise
-        raise Unavailable(str(error)) from error
-    return lambda: expert_mlp(problem.x, problem.index, problem.weight, problem.experts, backend=backend)
+    backend = choose_backend(name, problem.x.device, problem.x.dtype)
+    arguments = problem.x, problem.index, problem.weight, problem.experts
+    return lambda: expert_mlp(*arguments, backend=backend, num_pairs=problem.num_pairs)
 
 
 def transformers_grouped_mm(problem: Problem) -> Forward:
@@ -92,7 +99,7 @@ def transformers_grouped_mm(problem: Problem) -> Forward:
 
 def scattermoe(problem: Problem) -> Forward:
     """As its own gated MLP: the gather fused into the first matmul, and the scatter into the second."""
-    package, top_k = _installed("scattermoe"), problem.index.shape[1]
+    package, top_k = importlib.import_module("scattermoe"), problem.index.shape[1]
 
     def forward() -> Tensor:
         up, down = _with_deltas(problem.experts)
@@ -106,7 +113,7 @@ def scattermoe(problem: Problem) -> Forward:
 
 
 def liger(problem: Problem) -> Forward:
-    function = _installed("liger_kernel.ops.fused_moe").LigerFusedMoEFunction
+    function = importlib.import_module("liger_kernel.ops.fused_moe").LigerFusedMoEFunction
     return lambda: function.apply(problem.x, *_with_deltas(problem.experts), problem.index.int(), problem.weight)
 
 
@@ -117,19 +124,8 @@ def _with_deltas(experts: Experts) -> list[Tensor]:
     ]
 
 
-def _installed(name: str) -> Any:
-    try:
-        return importlib.import_module(name)
-    except ImportError as error:
-        raise Unavailable("not installed") from error
-
-
-CONTENDERS: dict[str, Callable[[Problem], Forward]] = {
-    **{
-        f"ours, {name}": functools.partial(ours, name)
-        for name in ("auto", "grouped_mm", "triton", "scattermoe", "megablocks")
-    },
-    "transformers grouped_mm": transformers_grouped_mm,
+PEERS: dict[str, Callable[[Problem], Forward]] = {
+    "transformers": transformers_grouped_mm,
     "scattermoe": scattermoe,
-    "liger-kernel": liger,
+    "liger": liger,
 }

@@ -16,18 +16,18 @@ def return_freed_memory() -> None:
 def reset_peak(device: torch.device) -> int:
     """Return the bytes in use."""
     if device.type != "cpu":
-        torch.accelerator.reset_peak_memory_stats()
+        torch.get_device_module(device).reset_peak_memory_stats()
     else:
         Path("/proc/self/clear_refs").write_text("5")
     return in_use(device)
 
 
 def in_use(device: torch.device) -> int:
-    return _status("VmRSS") if device.type == "cpu" else torch.accelerator.memory_allocated()
+    return _status("VmRSS") if device.type == "cpu" else torch.get_device_module(device).memory_allocated()
 
 
 def peak(device: torch.device) -> int:
-    return _status("VmHWM") if device.type == "cpu" else torch.accelerator.max_memory_allocated()
+    return _status("VmHWM") if device.type == "cpu" else torch.get_device_module(device).max_memory_allocated()
 
 
 def _status(name: str) -> int:

@@ -10,16 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from moe_parallel import flags
+from moe_parallel.allocator import with_allocator_settings
 from moe_parallel.messages import MoeParallelWarning, UsageError, either, notice
 from moe_parallel.train.options import Options
-
-# Huge pages for large CPU tensors. Faulting fresh ones in 4 KiB at a time takes longer than filling them.
-CPU_ALLOCATOR_SETTINGS = {"THP_MEM_ALLOC_ENABLE": "1"} if sys.platform == "linux" else {}
 
 
 def main(argv: list[str] | None = None) -> None:
     argv = sys.argv[1:] if argv is None else argv
-    os.environ.update({**CPU_ALLOCATOR_SETTINGS, **os.environ})
+    os.environ.update(with_allocator_settings(os.environ))
     _shorten_warnings()
     reports = os.environ.get("LOCAL_RANK", "0") == "0"
     try:

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
+from moe_parallel import private
 from moe_parallel.messages import UsageError
 
 # Ranks wait for one that is downloading a model or writing it out, which can outlast NCCL's 10 minutes.
@@ -72,7 +73,29 @@ def join_process_group(
     for name, given, actual in (("rank", rank, dist.get_rank()), ("world_size", world_size, dist.get_world_size())):
         if given not in (None, actual):
             raise UsageError(f"{name}={given}, but the process group says {actual}. Leave {name} out.")
+    if device.type != "cpu" and dist.get_world_size() > 1:
+        _connect_to_rank_zero(device)
     return device
+
+
+def _connect_to_rank_zero(device: torch.device) -> None:
+    """Use the point-to-point connections that a checkpoint and an export need.
+
+    NCCL allocates a connection's buffers at its first use, outside torch's cache. By the first save, that cache may
+    hold the whole card.
+    """
+    own = torch.zeros(1, device=device)
+    everyones = [own.clone() for _ in range(dist.get_world_size())] if dist.get_rank() == 0 else None
+    dist.gather(own, everyones, dst=0)
+    dist.scatter(own, everyones, src=0)
+
+
+def inherit_timeout(groups: Iterable[dist.ProcessGroup]) -> None:
+    """Give these groups the default group's timeout. torch gives a new group its backend's, which for NCCL is short."""
+    world = dist.group.WORLD
+    if world is not None and any(name in dist.get_backend_config() for name in ("nccl", "gloo")):
+        for group in groups:
+            group.set_timeout(private.group_timeout(world))
 
 
 def own_rank() -> int:

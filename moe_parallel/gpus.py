@@ -1,6 +1,10 @@
-"""Figures from the makers' data sheets."""
+"""What the GPUs offer, by their makers' data sheets."""
 
 from typing import NamedTuple
+
+# Bytes of a card that torch's allocator cannot have. These are allowances, and not measured.
+CONTEXT_BYTES = 2**29
+NCCL_BYTES = 3 * 2**29  # for the groups' buffers, most of which NCCL allocates in the first step
 
 
 class Gpu(NamedTuple):

@@ -21,6 +21,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed import DeviceMesh, ProcessGroup, init_device_mesh
 
+from moe_parallel.devices import inherit_timeout
 from moe_parallel.messages import UsageError, either
 
 DEGREES = ("replicate", "tensor", "context", "expert")
@@ -186,7 +187,9 @@ def activation_group(kind: str, size: int, stride: int = 1) -> ProcessGroup | No
     if size == 1:
         return None
     members = torch.arange(dist.get_world_size(), device="cpu").view(-1, size, stride).mT.flatten(0, 1).tolist()
-    return dist.new_subgroups_by_enumeration(members, group_desc=kind)[0]
+    group = dist.new_subgroups_by_enumeration(members, group_desc=kind)[0]
+    inherit_timeout([group])
+    return group
 
 
 def experts_per_rank(num_experts: int, degree: int) -> int:
@@ -242,7 +245,9 @@ def _problem(layout: Layout, world_size: int, sizes: Sizes) -> tuple[str, str] |
 
 
 def _mesh(device_type: str, sizes: dict[str, int]) -> DeviceMesh:
-    return init_device_mesh(device_type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+    mesh = init_device_mesh(device_type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+    inherit_timeout(mesh.get_all_groups())
+    return mesh
 
 
 def _divisors(number: int) -> list[int]:

@@ -56,8 +56,8 @@ def paired_shard(dim: int) -> Placement:
     return _StridedShard(dim, split_factor=2)
 
 
-def gloo_timeout(group: ProcessGroup) -> timedelta:
-    backend: Any = group._get_backend(torch.device("cpu"))
+def group_timeout(group: ProcessGroup) -> timedelta:
+    backend: Any = group._get_backend(group._device_types[0])
     return backend.options._timeout
 
 
@@ -212,6 +212,11 @@ def post_norm_function(experts: Any) -> Any:
 def hub_file(name: str, file: str) -> str | None:
     """The path of a model's file, fetched if need be, or None if the model has no such file."""
     return cached_file(name, file, _raise_exceptions_for_missing_entries=False)
+
+
+def use_one_gpu(training_arguments: Any) -> None:
+    """As Trainer does for a model that is spread over GPUs by layer: it then neither widens a batch nor wraps."""
+    training_arguments._n_gpu = 1
 
 
 def call_by_name(module: nn.Module, name: str) -> None:

@@ -142,9 +142,8 @@ def shard_unloaded(
     choice = Choice(speed.recompute)
     if speed.max_tokens:
         sizes = dist.get_world_size(), speed.max_tokens, compute_dtype, device.type
-        choice = choose(
-            Footprint(model), Run(layout, *sizes, speed.recompute, speed.accumulation), usable_bytes(model, device)
-        )
+        run = Run(layout, *sizes, speed.recompute, speed.accumulation, longest=speed.longest)
+        choice = choose(Footprint(model), run, usable_bytes(model, device))
     remember_meshes(base, meshes)
     tie_idle_parameters(model)
     keep_together(base, layout)

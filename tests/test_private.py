@@ -22,7 +22,7 @@ def distributed_parts():
     sent = torch.tensor([2.0 * rank, 2.0 * rank + 1])
     assert private.wait(private.start_all_to_all(sent, [1, 1], [1, 1], dist.group.WORLD)).tolist() == [rank, rank + 2]
     dist.group.WORLD.set_timeout(timedelta(seconds=77))
-    assert private.gloo_timeout(dist.group.WORLD) == timedelta(seconds=77)
+    assert private.group_timeout(dist.group.WORLD) == timedelta(seconds=77)
 
     model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
     private.hide_from_fsdp(model[1])

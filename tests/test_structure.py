@@ -17,7 +17,7 @@ ORDER = [
     ["wrapped"],
     ["experts"],
     ["layout", "devices", "shards", "flags", "local_weights"],
-    ["messages", "private", "collectives", "gpus", "run_files"],
+    ["messages", "private", "collectives", "gpus", "run_files", "allocator"],
 ]
 LEVEL = {name: level for level, names in enumerate(ORDER) for name in names}
 

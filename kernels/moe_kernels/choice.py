@@ -58,6 +58,8 @@ def _obstacle(name: str, device: torch.device, dtype: torch.dtype) -> str | None
 def check_itself(name: str, device: torch.device, dtype: torch.dtype) -> str | None:
     """Say what is wrong, if a small case with odd sizes, LoRA and an idle expert does not match the reference."""
     generator = torch.Generator().manual_seed(0)
+    # torch has one kernel for groups with over 128 rows and columns, as real weights have, and one for LoRA's.
+    tokens, hidden, width = (201, 136, 144) if name == "grouped_mm" else (21, 72, 40)
 
     def normal(*shape: int) -> torch.Tensor:
         values = torch.randn(shape, generator=generator, device="cpu") / shape[-1] ** 0.5
@@ -67,8 +69,9 @@ def check_itself(name: str, device: torch.device, dtype: torch.dtype) -> str | N
         return Projection(normal(3, outputs, inputs), lora=LoRA(normal(3, 6, inputs), normal(3, outputs, 6), 0.5))
 
     with torch.inference_mode(False), torch.enable_grad():
-        x, weight, experts = normal(21, 72), normal(21, 2), Experts(projection(80, 72), projection(72, 40))
-        index, inputs = torch.tensor([[2, 0]] * 21, device=device), [x, weight, *experts.tensors().values()]
+        x, weight = normal(tokens, hidden), normal(tokens, 2)
+        experts = Experts(projection(2 * width, hidden), projection(hidden, width))
+        index, inputs = torch.tensor([[2, 0]] * tokens, device=device), [x, weight, *experts.tensors().values()]
         expected = reference_mlp(8 * x.float(), index, weight, experts)
         try:
             actual = expert_mlp(8 * x, index, weight, experts, backend=name).float()

@@ -87,4 +87,8 @@ class GroupedBlock(MixedBlock):
 
     def outer(self, left: Tensor, right: Tensor, total: Tensor) -> None:
         product = F.grouped_mm(padded(left, 8, dims=1).T, padded(right, 8, dims=1), offs=self.ends)
+        if product.is_cuda and torch.cuda.get_device_capability(product.device)[0] >= 10:
+            # There CUTLASS writes whatever its accumulator held for a group with no rows.
+            idle = self.ends.diff(prepend=self.ends.new_zeros(1)) == 0
+            product.masked_fill_(idle[:, None, None], 0)
         self.write_or_add(total, product[:, : total.shape[1], : total.shape[2]])

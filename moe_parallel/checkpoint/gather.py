@@ -1,5 +1,6 @@
 """Bringing blocks of sharded tensors to rank 0, and to no other rank."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -39,11 +40,17 @@ class Gatherer:
             if self.rank == rank == 0:
                 result[shared.index(within=box)] = pieces[held][shared.index(within=held)]
             elif self.rank == rank:
-                dist.send(pieces[held][shared.index(within=held)].to(dtype).contiguous(), dst=0)
+                _transfer(dist.isend, pieces[held][shared.index(within=held)].to(dtype).contiguous(), 0)
                 if not part.is_cpu:  # NCCL would queue all sends at once, and time each out from then
                     torch.accelerator.current_stream().synchronize()
             elif self.rank == 0:
                 received = part.new_empty(shared.shape, dtype=dtype)
-                dist.recv(received, src=rank)
+                _transfer(dist.irecv, received, rank)
                 result[shared.index(within=box)] = received
         return result
+
+
+def _transfer(operation: Callable[..., Any], tensor: Tensor, peer: int) -> None:
+    """A batch uses the connections that `join_process_group` has made. A lone send may make a new communicator."""
+    for work in dist.batch_isend_irecv([dist.P2POp(operation, tensor, peer)]):
+        work.wait()

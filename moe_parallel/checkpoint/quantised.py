@@ -29,10 +29,12 @@ def fp8_block(shape: tuple[int, ...], grid: tuple[int, ...], stated: list[int] |
 
 
 def dequantise_fp8(values: Tensor, scales: Tensor, block: list[int], box: Box) -> Tensor:
-    """`values` is the box of the stored tensor, and `scales` has all its blocks'."""
+    """`values` is the box of the stored tensor, and `scales` has all its blocks'. The result is on their device."""
     scales = torch.exp2(scales.float() - 127) if scales.dtype == torch.uint8 else scales.float()
     scales = scales.reshape(1, 1) if scales.ndim < 2 else scales[box.index()[:-2]]
-    rows, columns = (torch.arange(box.start[dim], box.stop[dim], device="cpu") // block[dim] for dim in (-2, -1))
+    rows, columns = (
+        torch.arange(box.start[dim], box.stop[dim], device=values.device) // block[dim] for dim in (-2, -1)
+    )
     return values.float().mul_(scales[..., rows, :][..., columns])
 
 
@@ -41,13 +43,13 @@ def mxfp4_shape(stored: tuple[int, ...]) -> tuple[int, ...]:
     return stored[0], stored[2] * _MXFP4_BLOCK, stored[1]
 
 
-def dequantise_mxfp4(values: Read, scales: Read, box: Box) -> Tensor:
-    (_, inputs, outputs), out = box.index(), torch.empty(box.shape, dtype=torch.bfloat16, device="cpu")
+def dequantise_mxfp4(values: Read, scales: Read, box: Box, device: torch.device) -> Tensor:
+    (_, inputs, outputs), out = box.index(), torch.empty(box.shape, dtype=torch.bfloat16, device=device)
     blocks, skipped = slice(inputs.start // _MXFP4_BLOCK, -(-inputs.stop // _MXFP4_BLOCK)), inputs.start % _MXFP4_BLOCK
-    table = torch.tensor([*_E2M1, *(-value for value in _E2M1)], device="cpu")
+    table = torch.tensor([*_E2M1, *(-value for value in _E2M1)], device=device)
     for matrix, expert in zip(out, range(box.start[0], box.stop[0]), strict=True):
         index = slice(expert, expert + 1), outputs, blocks
-        packed, exponents = values(index)[0].int(), scales(index)[0].float() - 127
+        packed, exponents = values(index)[0].to(device).int(), scales(index)[0].to(device).float() - 127
         # Each byte has two values, the first in its lower half.
         floats = table[torch.stack([packed & 15, packed >> 4], dim=-1)].flatten(2) * exponents.exp2()[..., None]
         matrix.copy_(floats.flatten(1)[:, skipped : skipped + box.shape[1]].T)

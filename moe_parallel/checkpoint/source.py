@@ -8,6 +8,7 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
@@ -18,6 +19,7 @@ from moe_parallel.checkpoint import quantised
 from moe_parallel.messages import UsageError, first_line
 from moe_parallel.shards import Box
 
+_CPU = torch.device("cpu")
 _FLOATS = ("BF16", "F16", "F32", "F64")
 
 
@@ -153,11 +155,14 @@ class Checkpoint:
         if not (dtype.startswith("F8") and self._fp8_block(key) if key in self.scales else dtype in _FLOATS):
             raise _quantised(self.name, f"{key} is stored as {dtype}, with no scales that fit it")
 
-    def read(self, key: str, box: Box | None = None, opened: Any = None) -> Tensor:
-        """A block of a tensor, or all of it. `opened` is its file, for a caller that reads many from one."""
+    def read(self, key: str, box: Box | None = None, opened: Any = None, device: torch.device = _CPU) -> Tensor:
+        """A block of a tensor, or all of it. `opened` is its file, for a caller that reads many from one.
+
+        A quantised tensor goes to `device` as it is stored, and is dequantised there. Any other stays on the CPU.
+        """
         if opened is None:
             with self.open(self.files[key]) as opened:
-                return self.read(key, box, opened)
+                return self.read(key, box, opened, device)
         box = box or Box.whole(self.shape(key))
         if key not in self.scales:
             return opened.get_slice(key)[box.index()] if box.shape else opened.get_tensor(key)
@@ -166,9 +171,9 @@ class Checkpoint:
         with nullcontext(opened) if beside else self.open(self._stored[self.scales[key]]) as other:
             if key in self._stored:
                 values, scales = opened.get_slice(key)[box.index()], other.get_tensor(self.scales[key])
-                return quantised.dequantise_fp8(values, scales, self._fp8_block(key) or [], box)
+                return quantised.dequantise_fp8(values.to(device), scales.to(device), self._fp8_block(key) or [], box)
             values, scales = opened.get_slice(key + quantised.MXFP4_VALUES), other.get_slice(self.scales[key])
-            return quantised.dequantise_mxfp4(values.__getitem__, scales.__getitem__, box)
+            return quantised.dequantise_mxfp4(values.__getitem__, scales.__getitem__, box, device)
 
     def first_rows(self, key: str, count: int) -> Tensor:
         shape = self.shape(key)

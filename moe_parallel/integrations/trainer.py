@@ -19,7 +19,7 @@ from moe_parallel.integrations.checkpoints import Checkpoints
 from moe_parallel.integrations.models import build_named, require_plain_head, shard_for, shard_reference
 from moe_parallel.integrations.settings import take_settings
 from moe_parallel.layout import Layout
-from moe_parallel.messages import UsageError
+from moe_parallel.messages import UsageError, warn
 from moe_parallel.parallel.fsdp import reshard
 from moe_parallel.parallel.grad_norm import clip_grad_norm_
 from moe_parallel.parallel.packed import attention_of, example_starts, isolating, packing_obstacle
@@ -85,6 +85,13 @@ class MoETrainerMixin(Checkpoints):
                 raise UsageError(f"{name} does not work with sharded experts, as {reason}. Leave it out.")
         if self.args.save_only_model and self.args.load_best_model_at_end:
             raise UsageError("load_best_model_at_end needs a whole checkpoint. Leave save_only_model out.")
+        if (gpus := self.args.n_gpu) > 1:
+            warn(
+                f"This process sees {gpus} GPUs, and nn.DataParallel cannot run a sharded model. So it trains on "
+                f"{self.args.device} alone, with {self.args.per_device_train_batch_size} examples in a micro-batch. "
+                f"To use them all, start the script with torchrun --nproc_per_node {gpus}."
+            )
+            private.use_one_gpu(self.args)
         layout, peft_config, selective = self._wanted
         if peft_config and not peft_config.modules_to_save and _vocabulary(self._given) != self._vocabulary:
             raise UsageError("The chat template adds tokens. Put the embedding and the head in modules_to_save.")

@@ -50,7 +50,7 @@ def estimate(model: Footprint, run: Run) -> Memory:
     if run.stays_gathered:
         always += sum(4 * accumulates * whole(unit, True) for unit in units)
     held = [size * whole(unit) * run.stays_gathered for unit in layers]
-    kept = [kept_bytes(widths, run, run.recompute, model.frozen_base) for widths in model.widths]
+    kept = [kept_bytes(model, widths, run, run.recompute) for widths in model.widths]
 
     rows = run.tokens / layout.context / (1 if layout.loss_parallel else layout.tensor)
     vocabulary = model.vocabulary / (layout.tensor if layout.loss_parallel else 1)
@@ -71,10 +71,9 @@ def estimate(model: Footprint, run: Run) -> Memory:
         direct = sum(part.elements * part.itemsize for part in unit if part.trains and not gathers(part, layout))
         # With the schedule of a GPU, an expert gets one gradient from the rank's own tokens and one from the others'.
         twice = sum(part.elements * size for part in unit if part.trains and part.axis == "expert") * _overlaps(run)
-        again = (
-            kept_bytes(widths, run, "none", model.frozen_base) - kept[number] + _positions(run) * model.hidden * size
-        )
-        working = again * (run.recompute != "none") + _backward_bytes(widths, run) + twice + reducing
+        again = kept_bytes(model, widths, run, "none") - kept[number] + _positions(run) * model.hidden * size
+        temporaries = max(_backward_bytes(widths, run) + twice, _eager_attention_bytes(model, widths, run)[1])
+        working = again * (run.recompute != "none") + temporaries + reducing
         new = size * whole(unit, True)
         moments.append(done + sum(kept[: number + 1]) + gathered + size * head + direct + new + working)
         reducing = 4 * whole(unit, True)
@@ -91,8 +90,9 @@ def estimate(model: Footprint, run: Run) -> Memory:
     return Memory(*map(int, (weights, gradients, 2 * gradients, sum(kept), always + max(moments))))
 
 
-def kept_bytes(widths: Widths, run: Run, mode: str, frozen: bool) -> float:
+def kept_bytes(model: Footprint, widths: Widths, run: Run, mode: str) -> float:
     """What a layer keeps for its backward."""
+    frozen = model.frozen_base
     layout, size, hidden = run.layout, run.compute_dtype.itemsize, widths.hidden
     own, row = _positions(run), run.tokens / layout.context
     dispatched, rows = row / layout.tensor, rows_per_token(widths, layout)
@@ -103,7 +103,8 @@ def kept_bytes(widths: Widths, run: Run, mode: str, frozen: bool) -> float:
     thin = widths.expert_adapters * ((layout.expert or 1) if layout.split_experts else 1)
     routed = dispatched * (inputs * hidden + widths.top_k * (widths.pre + thin)) * size + routing
     if mode == "selective":
-        return (own * hidden + row * widths.attended / layout.tensor) * size + routed
+        attended = 0 if widths.eager else widths.attended  # eager attention is repeated
+        return (own * hidden + row * attended / layout.tensor) * size + routed
     # A norm keeps its input in fp32, and its output and, if its weight trains, what that multiplies.
     norms = (
         own * sum(widths.norms) * (4 + size * (2 - frozen))
@@ -111,9 +112,21 @@ def kept_bytes(widths: Widths, run: Run, mode: str, frozen: bool) -> float:
     )
     inner = widths.queries + widths.keys + widths.values + widths.attended + widths.mixed + 4 * sum(widths.mlps)
     gathered = (row - own) * hidden * (1 + len(widths.mlps))
-    return (
-        norms + (row * (inner / layout.tensor + widths.adapters) + gathered) * size + own * 4 * widths.experts + routed
-    )
+    dense = (row * (inner / layout.tensor + widths.adapters) + gathered) * size
+    return norms + dense + own * 4 * widths.experts + routed + _eager_attention_bytes(model, widths, run)[0]
+
+
+def _eager_attention_bytes(model: Footprint, widths: Widths, run: Run) -> tuple[float, float]:
+    """What it keeps on a rank, and its temporaries."""
+    if widths.eager is None or not run.tokens:
+        return 0, 0
+    size, ranks = run.compute_dtype.itemsize, model.attention_ranks(run.layout)
+    if model.packs or run.longest is None:
+        kept, temporaries = widths.eager.bytes_for(run.tokens, run.longest, size)
+        return kept / ranks, temporaries / ranks
+    padded_rows = run.tokens / run.longest
+    kept, temporaries = widths.eager.bytes_for(run.longest, None, size)
+    return padded_rows * kept / ranks, padded_rows * temporaries / ranks
 
 
 def _backward_bytes(widths: Widths, run: Run) -> float:

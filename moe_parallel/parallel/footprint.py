@@ -13,7 +13,9 @@ from moe_parallel.experts.find import count_experts, find_experts, obstacle
 from moe_parallel.experts.form import Form
 from moe_parallel.experts.structure import find_attention, find_routers, top_k_of
 from moe_parallel.layout import Layout, experts_per_rank
+from moe_parallel.parallel.eager_attention import EagerAttention
 from moe_parallel.parallel.layers import find_layers, find_towers, layer_configs
+from moe_parallel.parallel.packed import attention_of, packing_obstacle
 from moe_parallel.parallel.tensor import plan_blocks, split_weights
 from moe_parallel.wrapped import pretrained_in, unwrap
 
@@ -30,6 +32,7 @@ class Run:
     recompute: str = "selective"
     accumulation: int = 1
     stays_gathered: bool = False
+    longest: int | None = None  # of the examples in the script's batches. With None, a batch may be one square.
 
 
 class Part(NamedTuple):
@@ -62,6 +65,7 @@ class Widths(NamedTuple):
     pre: int  # an expert's pre-activation
     adapters: int  # the ranks of all dense adapters
     expert_adapters: int
+    eager: EagerAttention | None
 
 
 class Footprint:
@@ -69,7 +73,10 @@ class Footprint:
         self.base = base = unwrap(pretrained_in(model))
         layers = find_layers(model)
         configs = layer_configs(base.config)
-        self.widths = [_widths(layer, configs[min(n, len(configs) - 1)]) for n, layer in enumerate(layers)]
+        eager = attention_of(base) == "eager"
+        self.widths = [_widths(layer, configs[min(n, len(configs) - 1)], eager) for n, layer in enumerate(layers)]
+        self.packs = packing_obstacle(base) is None
+        self._attention = {p for layer in layers for block in find_attention(layer) for p in block.parameters()}
         head, embedding = base.get_output_embeddings(), base.get_input_embeddings()
         self.vocabulary, self.hidden = embedding.weight.shape
         self.head_trains = head is not None and any(
@@ -92,6 +99,11 @@ class Footprint:
         }
         self._split = functools.cache(self._find_split)
         self.parts = functools.cache(self._parts)
+
+    def attention_ranks(self, layout: Layout) -> int:
+        """How many ranks share out the heads. A model's `tp_plan` may leave its attention whole."""
+        whole = self._attention.isdisjoint(self._split(layout.tensor, layout.loss_parallel))
+        return layout.context * (1 if whole else layout.tensor)
 
     def _find_split(self, degree: int, head: bool) -> set[nn.Parameter]:
         return set(split_weights(self.base, plan_blocks(self.base, degree)[0], degree, head)) if degree > 1 else set()
@@ -135,7 +147,7 @@ def rows_per_token(widths: Widths, layout: Layout) -> float:
     return widths.experts / each * (1 - missed)
 
 
-def _widths(layer: nn.Module, config: Any) -> Widths:
+def _widths(layer: nn.Module, config: Any, eager: bool) -> Widths:
     hidden, experts = config.hidden_size, list(find_experts(layer).values())
     blocks = find_attention(layer)
     mixing = {module for block in blocks for module in block.modules()}
@@ -147,7 +159,9 @@ def _widths(layer: nn.Module, config: Any) -> Widths:
     shared = heads if hasattr(config, "kv_lora_rank") else getattr(config, "num_key_value_heads", None) or heads
     size = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None) or hidden // heads
     value = getattr(config, "v_head_dim", None) or size
-    attends = sum(not any(isinstance(module, nn.Conv1d) for module in block.modules()) for block in blocks)
+    attending = [block for block in blocks if not any(isinstance(module, nn.Conv1d) for module in block.modules())]
+    attends = len(attending)
+    repeated = attends * heads * (size + value) if shared < heads else 0
     # A recurrent block keeps several tensors as wide as its projections, most of them in fp32.
     mixed = 0 if attends == len(blocks) else 6 * sum(module.out_features for module in plain if module in mixing)
 
@@ -176,4 +190,5 @@ def _widths(layer: nn.Module, config: Any) -> Widths:
         pre=weights * (1 + gated) // ((2 + gated) * hidden * count) if count else 0,
         adapters=sum(module.out_features for name, module in linear.items() if "lora_A" in name),
         expert_adapters=sum(p.shape[1] for m in experts for name, p in m.named_parameters() if "lora_A" in name),
+        eager=EagerAttention.of(attending[0], config, attends * heads, repeated) if eager and attending else None,
     )

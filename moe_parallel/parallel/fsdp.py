@@ -4,6 +4,7 @@ import itertools
 from typing import Any, cast
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
@@ -28,6 +29,8 @@ def apply_fsdp(
     ignored = {parameter for parameter in new.values() if parameter not in sharded or not local(parameter).numel()}
     infos = {mesh: private.fsdp_mesh_info(mesh) for _, mesh in sharded.values()}
 
+    over_gloo = meshes.dense.device_type == "cpu" and "gloo" in dist.get_backend_config()
+
     def placement(parameter: nn.Parameter) -> Any:
         return (
             private.fsdp_placement(sharded[parameter][0], infos[sharded[parameter][1]])
@@ -51,7 +54,7 @@ def apply_fsdp(
         for parameter in own_meshes:
             del sharded[parameter]
         # FSDP2 takes no custom collectives for a unit with several meshes. Every rank must decide alike.
-        if meshes.dense.device_type == "cpu" and not own_meshes:
+        if over_gloo and not own_meshes:
             unit.set_custom_all_gather(cast(Any, gloo.AllGather()))
             unit.set_custom_reduce_scatter(cast(Any, gloo.ReduceScatter()))
         return unit

@@ -43,4 +43,4 @@ def _shift(sent: Tensor, received: Tensor, step: int, group: Any) -> None:
     receiving = dist.irecv(received, group=group, group_src=(group.rank() - step) % group.size())
     for work in filter(None, (receiving, sending)):
         # By default a send keeps the timeout that its group was created with.
-        work.wait(private.gloo_timeout(group))
+        work.wait(private.group_timeout(group))

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 from moe_parallel.devices import free_memory, gather
+from moe_parallel.gpus import NCCL_BYTES
 from moe_parallel.parallel.estimate import Memory, estimate
 from moe_parallel.parallel.footprint import Footprint, Run
 
@@ -41,7 +42,11 @@ def choose(model: Footprint, run: Run, usable: int) -> Choice:
 def usable_bytes(model: nn.Module, device: torch.device) -> int:
     """On the rank that has the fewest, counting what the model already takes. A node's CPU ranks share its memory."""
     node = os.environ.get("GROUP_RANK", "0") if device.type == "cpu" else str(dist.get_rank())
-    usable = int(free_memory(device) * (_USABLE_HOST_SHARE if device.type == "cpu" else 1))
+    usable = free_memory(device)
+    if device.type == "cpu":
+        usable = int(usable * _USABLE_HOST_SHARE)
+    elif dist.get_world_size() > 1:
+        usable = max(usable - NCCL_BYTES, 0)
     taken = sum(p.nbytes for p in model.parameters() if not p.is_meta and p.device == device)
     reports = gather((node, usable, taken))
     return min(usable // sum(other == node for other, *_ in reports) + taken for node, usable, taken in reports)

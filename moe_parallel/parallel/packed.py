@@ -149,20 +149,29 @@ def _mask(wrapped: str, **settings: Any) -> Any:
     return PackedMask(on_device, torch.empty(max(longest, 2), 0), window, blocks, sliding)
 
 
+def query_blocks(length: int, window: int | None) -> list[tuple[range, range]]:
+    """How attention with a mask takes one example of a packed row: some queries at a time, with the keys they see."""
+    bounds = itertools.pairwise([*range(0, length, _QUERY_BLOCK), length])
+    return [(range(start, stop), range(max(start - window + 1, 0) if window else 0, stop)) for start, stop in bounds]
+
+
 def _blocks(wrapped: str, lengths: list[int], window: int | None, settings: dict[str, Any]) -> list[tuple[int, Any]]:
     """For each example, its length and its blocks: the queries, the keys that they can see, and their mask."""
 
-    def block(start: int, stop: int) -> tuple[slice, slice, Tensor | None]:
-        first = max(start - window + 1, 0) if window else 0
-        sizes = {"q_length": stop - start, "kv_length": stop - first, "q_offset": start, "kv_offset": first}
+    def block(queries: range, keys: range) -> tuple[slice, slice, Tensor | None]:
+        sizes = {"q_length": len(queries), "kv_length": len(keys), "q_offset": queries.start, "kv_offset": keys.start}
         alone = {"batch_size": 1, "attention_mask": None, "allow_is_causal_skip": False}
-        return slice(start, stop), slice(first, stop), _MASKS[wrapped](**settings | sizes | alone)
+        return (
+            slice(queries.start, queries.stop),
+            slice(keys.start, keys.stop),
+            _MASKS[wrapped](**settings | sizes | alone),
+        )
 
     @functools.cache
     def blocks(length: int) -> list[tuple[slice, slice, Tensor | None]]:
         if wrapped == "sdpa" and length <= (window or length):
             return [(slice(None), slice(None), None)]
-        return [block(*edge) for edge in itertools.pairwise([*range(0, length, _QUERY_BLOCK), length])]
+        return [block(queries, keys) for queries, keys in query_blocks(length, window)]
 
     return [(length, blocks(length)) for length in lengths]
 

@@ -31,6 +31,7 @@ class Speed:
     inspect: bool = False
     accumulation: int = 2  # for the estimate, to which it matters only whether there is any
     compiler: str | None = None  # a backend of torch.compile other than inductor
+    longest: int | None = None  # of the examples in the script's batches, for the estimate
 
     def __post_init__(self) -> None:
         require_mode(self.recompute)

@@ -11,7 +11,7 @@ import torch
 
 from moe_parallel import flags
 from moe_parallel.experts.find import find_experts, obstacle
-from moe_parallel.gpus import GPUS, Gpu, find_gpu
+from moe_parallel.gpus import CONTEXT_BYTES, GPUS, NCCL_BYTES, Gpu, find_gpu
 from moe_parallel.layout import DEGREES, SWITCHES, Layout, as_flags, possible_layouts, resolve
 from moe_parallel.messages import UsageError, either
 from moe_parallel.parallel.estimate import Memory
@@ -27,8 +27,6 @@ from moe_parallel.train.model import build_trainable, name_model, speed_of
 from moe_parallel.train.options import Options
 from moe_parallel.wrapped import unwrap
 
-# CUDA's context and NCCL's buffers.
-_RESERVED = 2 * GIB
 # These only put the layouts in order. None of them is measured.
 _EFFICIENCY = 0.45
 _RECOMPUTE = {"none": 1.0, "selective": 1.1, "full": 1.25}
@@ -54,7 +52,7 @@ class Cluster(NamedTuple):
 
     @property
     def usable(self) -> int:
-        return int(self.gpu.memory_gib * GIB) - _RESERVED
+        return int(self.gpu.memory_gib * GIB) - CONTEXT_BYTES - NCCL_BYTES
 
 
 class Candidate(NamedTuple):
@@ -112,7 +110,7 @@ class Planner:
             options.per_device_train_batch_size,
             (options.activation_checkpointing, options.gradient_accumulation_steps),
         )
-        run = Run(layout, cluster.gpus, rows * length, self.dtype, "cuda", *settings)
+        run = Run(layout, cluster.gpus, rows * length, self.dtype, "cuda", *settings, longest=length)
         choice = choose(self.footprint, run, cluster.usable)
         run = dataclasses.replace(run, recompute=choice.recompute, stays_gathered=choice.stays_gathered)
         flows = [(flow, flow.between_nodes(cluster.per_node)) for flow in traffic(self.footprint, run)]

@@ -84,6 +84,11 @@ def most_tokens(options: Options, data: Data) -> int:
     )
 
 
+def longest_example(options: Options, data: Data) -> int:
+    """The most tokens that attend to each other."""
+    return options.max_seq_length if options.packs == "wrapped" else int(data.training.lengths.max())
+
+
 def make_loaders(options: Options, data: Data, obstacle: str | None) -> tuple[Loader, Loader | None]:
     """Those of the training and of the evaluation. `obstacle` says why the model cannot isolate examples."""
     if obstacle and options.packs == "bfd":

@@ -12,14 +12,17 @@ import torch.distributed as dist
 from moe_parallel.experts.find import count_experts, find_experts
 from moe_parallel.experts.structure import top_k_of
 from moe_parallel.gpus import find_gpu
-from moe_parallel.parallel.layers import layer_configs
+from moe_parallel.parallel.layers import layer_configs, tower_parameters
 
 MEASURING_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
 class FlopCounter:
-    """Counts the matmuls of active parameters and of causal attention: no recompute, padding or frozen gradient."""
+    """Counts the matmuls of active parameters and of causal attention: no recompute, padding or frozen gradient.
+
+    The tokens are text, which passes through no vision tower.
+    """
 
     per_token: float
     per_target: float
@@ -48,7 +51,7 @@ class FlopCounter:
         sizes = {"full_attention": None, "sliding_attention": sliding}
         sizes["chunked_attention"] = getattr(config, "attention_chunk_size", None)
         windows = tuple((sizes[kind] or 2**62, kind != "chunked_attention") for kind in kinds if kind in sizes)
-        dense = set(model.parameters()) - routed - head - embedding
+        dense = set(model.parameters()) - routed - head - embedding - set(tower_parameters(model))
         return cls(flops(dense) + active * flops(routed), flops(head), 6 * width, windows)
 
     def count(self, lengths: Sequence[int], num_targets: int) -> float:

@@ -8,9 +8,9 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -38,6 +38,7 @@ LESS_MEMORY = (
 )
 
 _SECONDS_TO_SAVE = 1800
+_SECONDS_TO_NOTICE = 15  # half of what torchrun leaves between its SIGTERM and its SIGKILL
 _BYTES_TO_START_A_RANK = 2**29
 _LAUNCHER_VARIABLES = (
     "TORCHELASTIC_",
@@ -100,18 +101,29 @@ def start_local_ranks(count: int, argv: list[str]) -> NoReturn:
     try:
         torchrun([*launch, f"--nproc-per-node={count}", "-m", "moe_parallel", *argv])
     except ChildFailedError as error:
-        # The launcher itself ends the other ranks with SIGTERM.
-        killed = [item for item in error.failures.items() if item[1].exitcode < 0]
-        killed.sort(key=lambda item: item[1].exitcode == -signal.SIGTERM)
-        for rank, failure in killed[:1]:
-            if failure.exitcode == -signal.SIGTERM and len(killed) < len(error.failures):
-                break
-            cause = _CAUSES.get(failure.signal_name(), "")
-            print(f"error: rank {rank} was ended by {failure.signal_name()}.{cause}", file=sys.stderr)
+        if message := explain_killed_rank(error.failures):
+            print(f"error: {message}", file=sys.stderr)
         sys.exit(max(1, *(other.exitcode for other in error.failures.values())))
     except SignalException as error:
         sys.exit(128 + error.sigval)
     sys.exit(0)
+
+
+def explain_killed_rank(failures: Mapping[int, Any]) -> str | None:
+    """Name the rank that a signal has ended, if that is why the run failed. A rank that exited has said why itself.
+
+    `failures` are torchrun's, in the order in which it saw them. Once one rank has failed, it sends the others SIGTERM,
+    and later SIGKILL to those that are stuck in a collective. Neither is a cause.
+    """
+    first = next(iter(failures.values()))
+    for rank, failure in failures.items():
+        # The ranks that lose a killed one can exit before torchrun has looked.
+        killed_at_once = (
+            failure.exitcode == -signal.SIGKILL and failure.timestamp < first.timestamp + _SECONDS_TO_NOTICE
+        )
+        if killed_at_once or (failure is first and failure.exitcode < 0):
+            return f"rank {rank} was ended by {failure.signal_name()}.{_CAUSES.get(failure.signal_name(), '')}"
+    return None
 
 
 def run_rank(job: Callable[[torch.device], None]) -> None:
@@ -149,7 +161,7 @@ def explain(error: Exception) -> str | None:
         return str(error)
     if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in text:
         return f"Rank {rank} ran out of memory ({text[:160]}). {LESS_MEMORY}"
-    if isinstance(error, RuntimeError) and re.search("timed out|timeout", text, re.IGNORECASE):
+    if _is_collective_timeout(error, text):
         return (
             f"Rank {rank} timed out waiting for the others, so one of them is stuck or far slower. Resume from the "
             "last checkpoint, with a higher --ddp_timeout if a step can take that long."
@@ -157,6 +169,13 @@ def explain(error: Exception) -> str | None:
     if isinstance(error, RuntimeError) and re.search("Connection (closed|reset) by peer|remote process exited", text):
         return f"Rank {rank} lost another rank, which has failed or was killed. Resume from the last checkpoint."
     return None
+
+
+def _is_collective_timeout(error: Exception, text: str) -> bool:
+    if isinstance(error, dist.DistError):
+        return re.search("timed out|timeout", text, re.IGNORECASE) is not None
+    # gloo's has no class of its own.
+    return isinstance(error, RuntimeError) and re.search(r"Timed out waiting \d+ms for (send|recv)", text) is not None
 
 
 def set_timeout(model: nn.Module, seconds: float) -> None:

@@ -90,20 +90,22 @@ class Meters:
     def read(self, owners: list[list[int]] | None = None) -> dict[str, float]:
         """The memory is the fullest rank's, and the shares are those of the rank that waits the longest."""
         total = _Reading(*map(sum, zip(*self.window, strict=True)))
-        mine = [*memory_used(self.device), total.exchange_seconds / total.seconds, total.data_seconds / total.seconds]
-        most = torch.tensor(mine, dtype=torch.float64, device=self.device)
+        mine = {
+            "exchange_wait_share": total.exchange_seconds / total.seconds,
+            "data_wait_share": total.data_seconds / total.seconds,
+            **memory_used(self.device),
+        }
+        most = torch.tensor(list(mine.values()), dtype=torch.float64, device=self.device)
         dist.all_reduce(most, dist.ReduceOp.MAX)
         readings = torch.cat([most, self.load.take()]).cpu()
-        used_now, used_peak, exchange, data = readings[:4].tolist()
-        self.peak_memory = int(used_peak)
+        most, counts = readings.split([len(mine), len(readings) - len(mine)])
+        of_any_rank = {name: type(mine[name])(value) for name, value in zip(mine, most.tolist(), strict=True)}
+        self.peak_memory = int(of_any_rank["gpu_mem_used_peak"])
         return {
             "tokens_per_second": total.tokens / total.seconds,
             "mfu": total.flops / total.seconds / self.peak,
-            "exchange_wait_share": exchange,
-            "data_wait_share": data,
-            "gpu_mem_used_now": int(used_now),
-            "gpu_mem_used_peak": self.peak_memory,
-            **(self.load.read(readings[4:], owners) if self.load.layers else {}),
+            **of_any_rank,
+            **(self.load.read(counts, owners) if self.load.layers else {}),
         }
 
     @property
@@ -117,11 +119,15 @@ class Meters:
         return {"train_runtime": runtime, **rates}
 
 
-def memory_used(device: torch.device) -> tuple[int, int]:
-    """This rank's bytes now and at their peak: allocated on a GPU, and resident on a CPU."""
+def memory_used(device: torch.device) -> dict[str, int]:
+    """This rank's bytes, now and at their peak: allocated on a GPU, and resident on a CPU. A GPU adds its cache's."""
     if device.type != "cpu":
         module = torch.get_device_module(device.type)
-        return module.memory_allocated(device), module.max_memory_allocated(device)
+        return {
+            "gpu_mem_used_now": module.memory_allocated(device),
+            "gpu_mem_used_peak": module.max_memory_allocated(device),
+            "gpu_mem_reserved_peak": module.max_memory_reserved(device),
+        }
     now = psutil.Process().memory_info().rss
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return now, max(now, peak)
+    return {"gpu_mem_used_now": now, "gpu_mem_used_peak": max(now, peak)}

@@ -20,10 +20,16 @@ from moe_parallel.train.launch import layout_of
 from moe_parallel.train.options import DEFAULT_MODEL, Options
 
 
-def speed_of(options: Options, max_tokens: int | None = None) -> Speed:
-    graph = options.fsdp_mode, options.enable_overlap, options.inspect_graph
+def speed_of(options: Options, max_tokens: int | None = None, longest: int | None = None) -> Speed:
     return Speed(
-        options.activation_checkpointing, options.torch_compile, max_tokens, *graph, options.gradient_accumulation_steps
+        recompute=options.activation_checkpointing,
+        compile=options.torch_compile,
+        max_tokens=max_tokens,
+        fsdp_mode=options.fsdp_mode,
+        overlap=options.enable_overlap,
+        inspect=options.inspect_graph,
+        accumulation=options.gradient_accumulation_steps,
+        longest=longest,
     )
 
 
@@ -51,7 +57,12 @@ def build_trainable(options: Options, name: str, adapter: Adapter | None) -> Any
 
 
 def shard_for_run(
-    options: Options, name: str, adapter: Adapter | None, device: torch.device, max_tokens: int | None = None
+    options: Options,
+    name: str,
+    adapter: Adapter | None,
+    device: torch.device,
+    max_tokens: int | None = None,
+    longest: int | None = None,
 ) -> Prepared:
     dtype = getattr(torch, options.load_model_dtype)
     compute_dtype = default_compute_dtype(device, dtype)
@@ -62,7 +73,7 @@ def shard_for_run(
     model = build_trainable(options, name, adapter)
     wish = options.preferred_backend if options.experts_backend == "auto" else None
     backend = wish or options.experts_backend
-    layout, speed = layout_of(options), speed_of(options, max_tokens)
+    layout, speed = layout_of(options), speed_of(options, max_tokens, longest)
     prepared = shard_unloaded(model, name, layout, device, compute_dtype, backend, speed, strict_backend=not wish)
     if options.balance_experts and prepared.layout.expert == 1:
         raise UsageError("--balance_experts moves experts between ranks, and the expert degree is 1. Leave it out.")

@@ -40,7 +40,7 @@ def fresh_store(store: dist.Store, rank: int, world_size: int) -> dist.Store:
     deadline = time.monotonic() + TIMEOUT.total_seconds()
     while store.add(f"joined {mine}", 0) < world_size - 1:
         if time.monotonic() > deadline:
-            raise RuntimeError("Timed out while the ranks were starting.")
+            raise dist.DistStoreError("Timed out while the ranks were starting.")
         # A greeting may still be that of a dead rank, so each is answered until all have joined.
         for other in range(1, world_size):
             store.set(f"answer {store.get(f'hello {other}').decode()}", mine)

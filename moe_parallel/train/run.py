@@ -26,7 +26,7 @@ from moe_parallel.run_files import METRICS
 from moe_parallel.stages import fill
 from moe_parallel.train.announce import announce
 from moe_parallel.train.balance import Balancer
-from moe_parallel.train.data import make_loaders, most_tokens, read_data
+from moe_parallel.train.data import longest_example, make_loaders, most_tokens, read_data
 from moe_parallel.train.expert_load import ExpertLoad
 from moe_parallel.train.flops import FlopCounter, peak_flops
 from moe_parallel.train.launch import refusing_together, set_timeout
@@ -74,7 +74,7 @@ def _train(
     resume: Resume,
 ) -> None:
     data = read_data(options, name, now, device)
-    prepared = shard_for_run(options, name, adapter, device, most_tokens(options, data))
+    prepared = shard_for_run(options, name, adapter, device, most_tokens(options, data), longest_example(options, data))
     loader, held_out = make_loaders(options, data, packing_obstacle(unwrap(prepared.model)))
     groups = parameter_groups(prepared.model, options.weight_decay, options.learning_rates)
     this_run = identity(options, prepared.model, data.digest, loader.global_batch_size)

@@ -1,0 +1,92 @@
+"""The cases of gpu.py, in the order in which they run."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+PARTS = (1, 2, 3)
+# Each backend and each peer, and the package that it needs beside ours.
+BACKENDS = {"grouped_mm": None, "triton": None, "scattermoe": "scattermoe", "megablocks": "stk"}
+PEERS = {"transformers": None, "scattermoe": "scattermoe", "liger": "liger_kernel"}
+# Examples on a rank, and the tokens of each.
+BATCHES = {"8x512": (8, 512), "4k": (1, 4096), "8k": (1, 8192), "4x4k": (4, 4096), "16k": (1, 16384)}
+_SECONDS_ON_A_CPU = 900
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    part: int
+    function: str  # in gpu_worker.FUNCTIONS
+    settings: dict[str, Any]
+    seconds: float = 120
+    package: str | None = None
+    is_peer: bool = False  # whose failure is none of ours
+    repeats_a_size: bool = False  # at toy sizes it would be another case once more
+
+
+def list_cases(tiny: bool, kernel_tokens: int) -> list[Case]:
+    cases = [*_part_one(), *_part_two(kernel_tokens), *_part_three()]
+    return [
+        dataclasses.replace(
+            case, settings=case.settings | {"tiny": tiny}, seconds=_SECONDS_ON_A_CPU if tiny else case.seconds
+        )
+        for case in cases
+        if not (tiny and case.repeats_a_size)
+    ]
+
+
+def _step(part: int, model: str, batch: str, trains: str, layers: str = "eager", backend: str = "auto") -> Case:
+    examples, length = BATCHES[batch]
+    settings = {"model": model, "examples": examples, "length": length, "lora": trains == "lora"}
+    settings |= {"compiled": layers == "compiled", "backend": backend}
+    return Case(
+        f"{model}-{batch}-{trains}-{layers}-{backend}",
+        part,
+        "our_steps",
+        settings,
+        seconds=180 if layers == "compiled" else 120,
+        package=BACKENDS.get(backend),
+        repeats_a_size=batch != "4k",
+    )
+
+
+def _part_one() -> Iterator[Case]:
+    choices = [("4k", "4x4k"), ("full", "lora"), ("eager", "compiled"), tuple(BACKENDS)]
+
+    def distance(values: tuple[str, ...]) -> int:
+        """From the defaults. The two backends from other packages come after all the rest."""
+        changes = sum(value != among[0] for value, among in zip(values, choices, strict=True))
+        return changes + len(choices) * (BACKENDS[values[3]] is not None)
+
+    steps = [
+        (distance(values), _step(1, "qwen3", *values)) for values in sorted(itertools.product(*choices), key=distance)
+    ]
+    yield from (case for changes, case in steps if changes <= 1)
+    yield Case("script-over-nccl", 1, "script_run", {})
+    one_gpu = {"model": "qwen3", "examples": 1, "length": 4096, "layers": 8}
+    yield Case("one-gpu-lora", 1, "our_steps", one_gpu | {"lora": True, "ranks": 1})
+    for name, checkpointing in (("one-gpu-lora-peft", False), ("one-gpu-lora-peft-checkpointed", True)):
+        yield Case(name, 1, "peft_steps", one_gpu | {"checkpointing": checkpointing}, is_peer=True)
+    yield _step(1, "qwen3", "16k", "full")
+    yield from (case for changes, case in steps if changes > 1)
+
+
+def _part_two(tokens: int) -> Iterator[Case]:
+    yield Case("gpu-tests", 2, "gpu_tests", {}, seconds=240)
+    for model in ("qwen3", "mixtral", "gpt-oss"):
+        for is_peer, packages in ((False, BACKENDS), (True, PEERS)):
+            for contender, package in packages.items():
+                name = f"kernels-{model}-{'peer' if is_peer else 'ours'}-{contender}"
+                settings = {"model": model, "contender": contender, "is_peer": is_peer, "tokens": tokens}
+                yield Case(name, 2, "kernels", settings, 90, package, is_peer, repeats_a_size=model != "qwen3")
+
+
+def _part_three() -> Iterator[Case]:
+    models = ("gpt-oss", "qwen3.5")
+    yield from (_step(3, model, "4k", "full") for model in models)
+    yield from (Case(f"{model}-verify", 3, "verify_shrunk", {"model": model}) for model in models)
+    for batch, trains in (("8x512", "full"), ("4k", "lora"), ("8k", "full")):
+        yield from (_step(3, model, batch, trains) for model in models)

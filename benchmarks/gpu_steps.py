@@ -1,0 +1,197 @@
+"""Whole training steps on one GPU, with random weights: ours as rank 0 of many, and PEFT's."""
+
+import gc
+import json
+import math
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import loopback
+import memory
+import torch
+from peft import LoraConfig, get_peft_model
+from random_weights import fill_randomly, random_loader
+from shapes import released_config
+from torch.profiler import ProfilerActivity
+from transformers import AutoModelForCausalLM
+
+from moe_parallel.checkpoint.build import truncate
+from moe_parallel.data.loader import prefetched
+from moe_parallel.devices import join_process_group
+from moe_parallel.experts.module import sharded_experts
+from moe_parallel.parallel.compile import compilations
+from moe_parallel.tools.shrink import shrunk
+from moe_parallel.train.expert_load import ExpertLoad
+from moe_parallel.train.flops import FlopCounter, peak_flops
+from moe_parallel.train.model import shard_for_run
+from moe_parallel.train.optimizer import AdamW, parameter_groups
+from moe_parallel.train.options import Options
+from moe_parallel.train.step import train_step
+from moe_parallel.wrapped import unwrap
+
+Report = Callable[..., None]
+
+WARM_UP_STEPS, TIMED_STEPS = 2, 3
+TINY_LENGTH = 16
+_TINY_COUNTS = {
+    r"^num_(local_)?experts$": 8,
+    "num_experts_per_tok": 2,
+    "(attention|value)_heads$": 4,
+    "key_(value_)?heads": 2,
+}
+_KERNELS_LISTED = 40
+
+
+def make_config(model: str, tiny: bool, layers: int | None = None) -> Any:
+    config = released_config(model)
+    if layers:
+        truncate(config, layers)
+    return shrunk(config, _TINY_COUNTS) if tiny else config
+
+
+def our_steps(
+    report: Report,
+    folder: Path,
+    *,
+    model: str,
+    examples: int,
+    length: int,
+    lora: bool,
+    tiny: bool,
+    compiled: bool = False,
+    backend: Any = "auto",
+    ranks: int = 8,
+    layers: int | None = None,
+) -> None:
+    """The script's step with its defaults. Several `ranks` are looped back, so no time goes into communication."""
+    if ranks > 1:
+        loopback.join_as_rank_zero(ranks)
+    device, length = join_process_group(), TINY_LENGTH if tiny else length
+    make_config(model, tiny, layers).save_pretrained(folder)
+    options = Options(
+        model_name_or_path=str(folder),
+        use_lora="all" if lora else "none",
+        torch_compile=compiled,
+        experts_backend=backend,
+        load_model_dtype="float32" if device.type == "cpu" else "bfloat16",
+        mixed_precision="no",
+    )
+    prepared = shard_for_run(options, str(folder), None, device, examples * length, length)
+    assert prepared.choice.memory is not None
+    report(
+        backend=sharded_experts(prepared.model)[0].backend,
+        recompute=prepared.choice.recompute,
+        estimated_peak_bytes=prepared.choice.memory.peak,
+    )
+    trained = fill_randomly(prepared)
+    optimizer = AdamW(parameter_groups(trained, options.weight_decay), options.peak_learning_rate, options.betas, 0)
+    load, steps = ExpertLoad(trained, device), prefetched(iter(random_loader(prepared, examples, length)), device)
+
+    def step() -> float:
+        values = train_step(trained, optimizer, next(steps), 0.0, options.max_grad_norm)
+        return math.nan if values.get("skipped") else values["loss"] * ranks
+
+    flops = FlopCounter.of(trained).count([length] * examples, examples * (length - 1))
+    _measure(report, step, examples * length, flops / peak_flops(device, prepared.compute_dtype), device, folder)
+    report(compilations=compilations(unwrap(trained)), **load.read(load.take().cpu(), None))
+
+
+def peft_steps(
+    report: Report,
+    folder: Path,
+    *,
+    model: str,
+    examples: int,
+    length: int,
+    layers: int,
+    checkpointing: bool,
+    tiny: bool,
+) -> None:
+    """transformers with its `grouped_mm` experts, the same adapters from PEFT, and torch's fused AdamW."""
+    device, length = join_process_group(), TINY_LENGTH if tiny else length
+    config, dtype = make_config(model, tiny, layers), torch.float32 if device.type == "cpu" else torch.bfloat16
+    config.initializer_range = 0.005
+    with device:
+        base = AutoModelForCausalLM.from_config(config, dtype=dtype, experts_implementation="grouped_mm").train()
+    torch.nn.init.normal_(base.get_input_embeddings().weight)
+    if checkpointing:
+        base.gradient_checkpointing_enable()
+    targets = {
+        "target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"],
+        "target_parameters": ["experts.gate_up_proj", "experts.down_proj"],
+    }
+    trained = get_peft_model(base, LoraConfig(r=Options.lora_r, lora_alpha=Options.lora_alpha, **targets))
+    parameters = [parameter for parameter in trained.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(parameters, 1e-4, fused=True)
+
+    def step() -> float:
+        ids = torch.randint(config.vocab_size, (examples, length), device=device)
+        loss = trained(input_ids=ids, labels=ids, use_cache=False).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(parameters, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.item()
+
+    flops = FlopCounter.of(trained).count([length] * examples, examples * (length - 1))
+    _measure(report, step, examples * length, flops / peak_flops(device, dtype), device, folder)
+
+
+def _measure(
+    report: Report, step: Callable[[], float], tokens: int, seconds_at_peak: float, device: torch.device, folder: Path
+) -> None:
+    def timed_step() -> float:
+        start = time.perf_counter()
+        loss = step()
+        torch.get_device_module(device).synchronize()
+        if not math.isfinite(loss):
+            raise FloatingPointError("The step's loss or gradient is not finite.")
+        return time.perf_counter() - start
+
+    report(warm_up_seconds=[timed_step() for _ in range(WARM_UP_STEPS)])
+    gc.freeze()
+    memory.reset_peak(device)
+    seconds = statistics.median(timed_step() for _ in range(TIMED_STEPS))
+    report(step_seconds=seconds, tokens_per_second=tokens / seconds, mfu=seconds_at_peak / seconds)
+    report(peak_bytes=memory.peak(device))
+    if device.type == "cuda":
+        report(reserved_bytes=torch.cuda.max_memory_reserved())
+
+    traces_kernels = device.type == "cuda" and ProfilerActivity.CUDA in torch.profiler.supported_activities()
+    with torch.profiler.profile(
+        activities=[ProfilerActivity.CUDA if traces_kernels else ProfilerActivity.CPU]
+    ) as profile:
+        seconds = timed_step()
+    # Reading the file takes a fraction of the time that the profiler's own summary would.
+    profile.export_chrome_trace(str(folder / "trace.json"))
+    events = json.loads((folder / "trace.json").read_text())["traceEvents"]
+    report(
+        **summarize_trace(events, seconds, ("kernel", "gpu_memcpy", "gpu_memset") if traces_kernels else ("cpu_op",))
+    )
+
+
+def summarize_trace(events: list[dict[str, Any]], seconds: float, categories: tuple[str, ...]) -> dict[str, Any]:
+    """The device's time is that in which any kernel ran. The host's is the step's, less its waits for the device."""
+    kernels = sorted((event for event in events if event.get("cat") in categories), key=lambda event: event["ts"])
+    if not kernels:
+        return {"summary": "the profiler saw no kernel. It needs CUPTI, and the permission to use it."}
+    busy, busy_until, by_name = 0.0, 0.0, defaultdict(list)
+    for kernel in kernels:
+        end = max(kernel["ts"] + kernel["dur"], busy_until)
+        busy, busy_until = busy + end - max(kernel["ts"], busy_until), end
+        by_name[kernel["name"][:160]].append(kernel["dur"])
+    calls = [event for event in events if event.get("cat") == "cuda_runtime"]
+    # A copy to the host's pageable memory waits within the call.
+    waited = sum(call["dur"] for call in calls if "Synchronize" in call["name"] or "Memcpy" in call["name"])
+    longest = sorted(by_name, key=lambda name: -sum(by_name[name]))[:_KERNELS_LISTED]
+    return {
+        "profiled_step_seconds": seconds,
+        "host_seconds": seconds - waited / 1e6,
+        "device_seconds": busy / 1e6,
+        "kernel_launches": len(kernels),
+        "kernels": {name: {"launches": len(by_name[name]), "seconds": sum(by_name[name]) / 1e6} for name in longest},
+    }

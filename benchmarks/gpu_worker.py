@@ -1,0 +1,67 @@
+"""The process of one case of gpu.py. It reads the case from its standard input, once its imports are done."""
+
+import json
+import os
+import sys
+import time
+import traceback
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import gpu_checks
+import gpu_kernels
+import gpu_steps
+import torch
+import transformers
+
+from moe_parallel.devices import default_device_type
+
+# Each takes a function to report figures to, and its case's settings.
+FUNCTIONS: dict[str, Callable[..., None]] = {
+    "our_steps": gpu_steps.our_steps,
+    "peft_steps": gpu_steps.peft_steps,
+    "kernels": gpu_kernels.measure_contender,
+    "gpu_tests": gpu_checks.gpu_tests,
+    "script_run": gpu_checks.script_run,
+    "verify_shrunk": gpu_checks.verify_shrunk,
+}
+
+
+def main(folder: Path) -> int:
+    case = json.load(sys.stdin)
+    figures: dict[str, Any] = {}
+    notices: list[str] = []
+
+    def report(**values: Any) -> None:
+        """Written at once, so that they outlive a crash or the time limit."""
+        figures.update(values, warnings=notices)
+        (folder / "partial").write_text(json.dumps(figures))
+        (folder / "partial").replace(folder / "figures.json")
+
+    def note_warning(message: Any, *where: Any) -> None:
+        """A fallback to another backend or to eager layers belongs beside the figures."""
+        notices.append(str(message)[:400])
+
+    warnings.showwarning = note_warning  # type: ignore[assignment]
+    card = torch.cuda.get_device_name() if default_device_type() == "cuda" else "CPU"
+    report(machine=f"{card}, torch {torch.__version__}, transformers {transformers.__version__}")
+    settings = case["settings"]
+    if case["function"] == "gpu_tests":
+        settings["deadline"] = time.monotonic() + case["seconds"]
+    try:
+        FUNCTIONS[case["function"]](report, folder, **settings)
+    except Exception as error:
+        report(status="out of memory" if isinstance(error, torch.OutOfMemoryError) else "failed")
+        traceback.print_exc()
+        return 1
+    report()
+    return 0
+
+
+if __name__ == "__main__":
+    code = main(Path(sys.argv[1]))
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(code)  # tearing down a process group and a compiler's workers takes seconds
