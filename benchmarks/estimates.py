@@ -28,9 +28,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from moe_parallel import flags
-from moe_parallel.data.examples import Example
-from moe_parallel.data.loader import Loader
-from moe_parallel.data.packing import Unpacked
 from moe_parallel.devices import gather, join_process_group
 from moe_parallel.experts import dispatch, module
 from moe_parallel.experts.plan import Plan
@@ -120,30 +117,29 @@ def prepare(options: Options, device: torch.device, device_type: str) -> tuple[P
     )
 
 
-def measure(options: Options, device: torch.device) -> dict[str, tuple[float, float]]:
-    """The estimate and the measure of the fullest rank's peak, and of the mean bytes that a rank sends."""
+def measure(options: Options, device: torch.device, counts_sent: bool = True) -> dict[str, tuple[float, float]]:
+    """The estimate and the measure of the fullest rank's peak, and of the mean bytes that a rank sends.
+
+    Counting those takes a dispatch mode, under which torch cannot differentiate a family's own activation.
+    """
     memory.return_freed_memory()
     prepared, footprint, run = prepare(options, device, device.type)
     model = fill(prepared)
     # The routing must stay as it is, or a CPU would make kernels for new shapes in the step that is measured.
     optimizer = AdamW(parameter_groups(model, 0.0), 0.0, (0.9, 0.999), 0)
-    sizes = options.per_device_train_batch_size, options.gradient_accumulation_steps
-    share = prepared.layout.batch_share(dist.get_rank(), dist.get_world_size())
-    ids = np.random.default_rng(0).integers(
-        footprint.vocabulary, size=(sizes[0] * sizes[1] * share[1], options.max_seq_length)
-    )
-    step = next(iter(Loader(Unpacked([Example(row, row) for row in ids]), *sizes, *share, shuffle=False, seed=0)))
-    with SentBytes() as sent:
+    sizes = options.per_device_train_batch_size, options.max_seq_length, options.gradient_accumulation_steps
+    step, sent = next(iter(random_loader(prepared, *sizes))), SentBytes()
+    with sent if counts_sent else contextlib.nullcontext():
         train_step(model, optimizer, step, 0.0, 1.0)
     moments = [tensor for state in optimizer.state.values() for tensor in state.values() if torch.is_tensor(tensor)]
     state = sum(local(tensor).nbytes for tensor in (*model.parameters(), *moments))
     before = memory.reset_peak(device)
     train_step(model, optimizer, step, 0.0, 1.0)
     peak = state + memory.peak(device) - before
-    return {
-        "peak": (estimate.estimate(footprint, run).peak, max(gather(peak))),
-        "sent": (sum(flow.sent for flow in traffic(footprint, run)), float(np.mean(gather(sent.total)))),
-    }
+    results = {"peak": (float(estimate.estimate(footprint, run).peak), max(gather(peak)))}
+    if counts_sent:
+        results["sent"] = sum(flow.sent for flow in traffic(footprint, run)), float(np.mean(gather(sent.total)))
+    return results
 
 
 def measure_kept(options: Options, device: torch.device) -> dict[str, tuple[float, float]]:

@@ -56,7 +56,7 @@ def gpu_tests(report: Report, folder: Path, *, tiny: bool, deadline: float) -> N
     """Only their own files are collected, since others import packages that this machine need not have."""
     import pytest
 
-    files = sorted(str(path) for path in TESTS.rglob("test_*.py") if "pytest.mark.gpu" in path.read_text())
+    files = sorted(str(path) for path in TESTS.rglob("test_*.py") if "@pytest.mark.gpu" in path.read_text())
     selection = ["-k", "test_it_follows_torchs_adamw_on_a_gpu and float32"] if tiny else []
     progress = _Progress(report, deadline)
     code = pytest.main([*files, "-m", "gpu", *selection, "-o", "addopts=", "-q", "--tb=short"], plugins=[progress])

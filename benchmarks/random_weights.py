@@ -31,10 +31,10 @@ def fill_randomly(prepared: Prepared) -> Any:
     return fill(dataclasses.replace(prepared, source=None))
 
 
-def random_loader(prepared: Prepared, examples: int, length: int) -> Loader:
-    """Each step gives each rank that many examples, with every token a target."""
+def random_loader(prepared: Prepared, examples: int, length: int, accumulation: int = 1) -> Loader:
+    """Each micro-batch gives each rank that many examples, with every token a target."""
     rank, ranks = prepared.layout.batch_share(dist.get_rank(), dist.get_world_size())
     vocabulary = prepared.model.config.get_text_config().vocab_size
-    rows = np.random.default_rng(0).integers(vocabulary, size=(8 * ranks * examples, length))
+    rows = np.random.default_rng(0).integers(vocabulary, size=(8 * ranks * examples * accumulation, length))
     flat = packing_obstacle(unwrap(prepared.model)) is None
-    return Loader(Unpacked([Example(row, row) for row in rows]), examples, 1, rank, ranks, False, 0, flat)
+    return Loader(Unpacked([Example(row, row) for row in rows]), examples, accumulation, rank, ranks, False, 0, flat)

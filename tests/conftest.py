@@ -6,10 +6,15 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.interpreter import speed_up_interpreter
+
 ROOT = Path(__file__).parents[1]
 os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(ROOT / "kernels")])
+# A fork server that had asked CUDA itself whether there is a GPU could start no rank on one.
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+    speed_up_interpreter()
 # The models are tiny, and threads that spin while they wait crawl when the cores are shared.
 torch.set_num_threads(1)
 

@@ -3,6 +3,9 @@
 import gc
 import importlib
 
+from tests.interpreter import speed_up_interpreter
+
+speed_up_interpreter()
 for name in (
     "torch._dynamo",
     "peft",

@@ -64,7 +64,9 @@ def finish_step(model, loss, clip, optimizer=None):
 def whole(tensor):
     if torch.__version__ < "2.12" and len(pieces := local_pieces(tensor)) == 2:  # it cannot gather paired halves
         result = torch.empty(tensor.shape, dtype=tensor.dtype)
-        for box, piece in (pair for rank in gather(list(pieces.items())) for pair in rank):
+        for box, piece in (
+            pair for rank in gather([(box, piece.cpu()) for box, piece in pieces.items()]) for pair in rank
+        ):
             result[box.index()] = piece
         return result
     return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().cpu()

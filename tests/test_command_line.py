@@ -207,13 +207,3 @@ def test_the_benchmarks_contenders_start_at_one_loss(saved, lora):
     rows = [line.split("|") for line in done.stdout.splitlines() if line.startswith(("| moe", "| peer", "| plain"))]
     assert len(rows) == 4 - lora, done.stderr
     assert len({row[-2].split(",")[0] for row in rows}) == 1
-
-
-@pytest.mark.slow
-def test_the_gpu_command_runs_in_the_interpreter(monkeypatch):
-    pytest.importorskip("triton")
-    monkeypatch.setenv("TRITON_INTERPRET", "1")
-    done = finish(sys.executable, str(ROOT / "benchmarks/gpu.py"), "--tiny")
-    assert done.returncode == 0, done.stdout + done.stderr
-    for contender in ("ours, triton", "transformers grouped_mm"):
-        assert sum(f"| {contender} | 0.0 |" in line for line in done.stdout.splitlines()) == 4

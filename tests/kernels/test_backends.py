@@ -12,7 +12,8 @@ from moe_kernels import BackendUnavailableError, blocks, choice, choose_backend,
 from moe_kernels.backends import load_backend
 from tests.kernels.test_expert_mlp import BASE, CASES, Case, check, make, results, run, unwritten_memory_is_nan  # noqa: F401
 from tests.marks import slow
-from tests.ranks import on_gpus
+from tests.ranks import on_gpus, on_simulated_gpus
+from tests.simulated_gpu.card import Card
 
 PACKAGES = {"grouped_mm": "triton", "triton": "triton", "scattermoe": "scattermoe", "megablocks": "stk"}
 CPU = torch.device("cpu")
@@ -120,6 +121,23 @@ def run_with_syncs_forbidden(wish):
             choice.expert_mlp(*arguments, backend=name).sum().backward()
         finally:
             torch.cuda.set_sync_debug_mode("default")
+
+
+def test_an_idle_expert_gets_a_zero_gradient_on_sm100():
+    case = Case(idle=2, bias=True, ranks=(3, 8))
+    on_simulated_gpus(Card("sm100"), 1, check, case, "grouped_mm", "cuda", torch.bfloat16, tolerance=2e-2)
+
+
+def tiles_of_the_self_check():
+    from tests.simulated_gpu.matmuls import launched_tiles
+
+    choose_backend("auto", torch.device("cuda"), torch.bfloat16)
+    return launched_tiles
+
+
+def test_the_self_check_runs_the_kernels_of_real_weights_and_of_lora():
+    [tiles] = on_simulated_gpus(Card(), 1, tiles_of_the_self_check)
+    assert tiles == {(dimensions, size) for dimensions in (2, 3) for size in ("small", "large")}
 
 
 def launches_and_saved_bytes(backend, case, monkeypatch):

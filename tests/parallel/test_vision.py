@@ -14,6 +14,7 @@ from moe_parallel.checkpoint.adapter import load_adapter, open_adapter
 from moe_parallel.integrations.models import build_named
 from moe_parallel.stages import build_model
 from moe_parallel.tools.shrink import shrunk
+from moe_parallel.train.flops import FlopCounter
 from tests import models
 from tests.adapters.stock import in_stock_layout
 from tests.families import COUNTS
@@ -119,3 +120,9 @@ def test_a_trainer_builds_the_class_that_was_released(tmp_path):
     config.save_pretrained(tmp_path)
     assert type(build_named(str(tmp_path), None)).__name__ == config.architectures[0]
     assert type(build_model(tmp_path, None)).__name__ == "Qwen3_5MoeForCausalLM"
+
+
+def test_a_tower_adds_nothing_to_the_flops_of_text(qwen_vl):
+    model = AutoModelForImageTextToText.from_pretrained(qwen_vl)
+    text_only = models.build("qwen3", head_dim=12)
+    assert FlopCounter.of(model).count([9], 5) == FlopCounter.of(text_only).count([9], 5)

@@ -9,6 +9,7 @@ from unittest import mock
 import numpy as np
 import torch
 
+from tests.interpreter import speed_up_interpreter
 from tests.simulated_gpu.native import require
 
 _triton_works = True
@@ -24,6 +25,8 @@ def install():
 def use(card):
     global _triton_works
     _triton_works = card.triton
+    # The product reads it, and would know that this is no GPU.
+    os.environ.pop("TRITON_INTERPRET", None)
 
 
 def _compile_graph(inductor, graph, inputs, **patches):
@@ -33,14 +36,13 @@ def _compile_graph(inductor, graph, inputs, **patches):
 
 
 def _install_triton():
-    # Triton reads the variable as it is imported. The product reads it too, and would know that this is no GPU.
-    os.environ.pop("TRITON_INTERPRET", None)
-    with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
+    with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):  # which Triton reads as it is imported
         import triton
         import triton.testing
         from triton.runtime.interpreter import GridExecutor, InterpreterBuilder
 
         triton.knobs.runtime.interpret = True
+    speed_up_interpreter()
     GridExecutor._init_args_hst = _check_launch
     GridExecutor._restore_args_dev = lambda *args: None
     triton.testing.do_bench = _milliseconds

@@ -1,0 +1,121 @@
+"""benchmarks/gpu.py, at toy sizes."""
+
+import json
+import os
+import sys
+
+import gpu
+import loopback
+import pytest
+import torch
+import torch.distributed as dist
+from gpu_cases import PARTS, Case, list_cases
+from gpu_steps import summarize_trace
+
+from tests.conftest import ROOT
+from tests.ranks import on_ranks, require_simulated_gpu
+from tests.simulated_gpu.card import Card
+from tests.simulated_gpu.commands import run_on_cards
+from tests.test_command_line import PIPES, finish
+
+COMMAND = [sys.executable, str(ROOT / "benchmarks/gpu.py")]
+# One case for each function, with both of part 3's models.
+SAMPLE = [
+    "qwen3-4k-lora-compiled-grouped_mm",
+    "script-over-nccl",
+    "one-gpu-lora-peft",
+    "gpu-tests",
+    "kernels-qwen3-ours-triton",
+    "kernels-qwen3-peer-transformers",
+    "gpt-oss-4k-full-eager-auto",
+    "qwen3.5-verify",
+]
+NOT_NEEDED = ("fire", "datasets", "xdist", "trl")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["cpu", "simulated"])
+def test_every_part_runs_with_few_packages_and_no_network(tmp_path, monkeypatch, device):
+    for name in NOT_NEEDED:
+        (tmp_path / f"{name}.py").write_text("raise ImportError('this machine lacks it')")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    command = [*COMMAND, "--tiny", "--output", tmp_path / "out", "--case", *SAMPLE]
+    if device == "cpu":
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+        done = finish(*command)
+    else:
+        require_simulated_gpu()
+        done = run_on_cards(Card(), command, timeout=1200, **PIPES)
+    results = gpu.read_results(tmp_path / "out/results.jsonl")
+    assert {name: result.get("log", "ok") for name, result in results.items()} == dict.fromkeys(SAMPLE, "ok")
+    assert (done.returncode, {result["part"] for result in results.values()}) == (0, set(PARTS))
+    step = results[SAMPLE[0]]
+    assert min(step[key] for key in ("tokens_per_second", "mfu", "peak_bytes", "estimated_peak_bytes")) > 0
+    assert (step["compilations"], step["backend"]) == (1, "grouped_mm")
+    assert f"| {SAMPLE[0]} | {step['tokens_per_second']:,.0f} |" in done.stdout
+    assert {"x", "routing", "up.a", "down.b"} < results[SAMPLE[4]]["problems"]["LoRA, skewed"]["errors"].keys()
+
+
+@pytest.mark.slow
+def test_a_case_that_hangs_or_fails_costs_only_itself(tmp_path):
+    settings = {"model": "qwen3", "contender": "grouped_mm", "is_peer": False, "tokens": 8, "tiny": True}
+    cases = [
+        Case("slow", 2, "kernels", settings, seconds=0.1),
+        Case("broken", 2, "kernels", settings | {"contender": "nonsense"}),
+        Case("absent", 2, "kernels", settings, package="no_such_package"),
+        Case("right", 2, "kernels", settings),
+    ]
+    gpu.run_part(cases, 600, dict(os.environ), path := tmp_path / "results.jsonl")
+    gpu.run_part(cases[-1:], 1, dict(os.environ), path)
+    lines = list(map(json.loads, path.read_text().splitlines()))
+    assert [line["status"] for line in lines] == ["timed out", "failed", "not installed", "ok", "out of time"]
+    assert "There is no experts backend 'nonsense'" in lines[1]["log"]
+
+
+def test_a_second_run_leaves_out_what_has_passed(tmp_path, monkeypatch):
+    cases, asked = list_cases(True, 4096), []
+
+    def run_part(cases, seconds, environment, path):
+        asked.append([case.name for case in cases])
+        with path.open("a") as file:
+            for case in cases:
+                status = "failed" if case.name == "gpt-oss-verify" else "ok"
+                file.write(json.dumps({"case": case.name, "status": status, "settings": case.settings}) + "\n")
+
+    monkeypatch.setattr(gpu, "run_part", run_part)
+    codes = []
+    for extra in (["--part", "3"], ["--part", "3"], ["--case", "qwen3.5-v*"]):
+        monkeypatch.setattr(sys, "argv", ["gpu.py", "--tiny", "--output", str(tmp_path), *extra])
+        codes.append(gpu.main())
+    assert asked == [[case.name for case in cases if case.part == 3], ["gpt-oss-verify"], ["qwen3.5-verify"]]
+    assert codes == [1, 1, 0]
+
+
+def test_kernels_that_overlap_count_once_and_the_hosts_waits_not_at_all():
+    def event(category, name, start, length):
+        return {"cat": category, "name": name, "ts": start * 1e6, "dur": length * 1e6}
+
+    events = [event("kernel", "mm", 0, 4), event("kernel", "copy", 1, 1), event("kernel", "mm", 6, 2), {"name": "?"}]
+    events += [event("cuda_runtime", "cudaLaunchKernel", 0, 1), event("cuda_runtime", "cudaStreamSynchronize", 1, 3)]
+    summary = summarize_trace(events, 10, ("kernel",))
+    assert (summary["device_seconds"], summary["host_seconds"], summary["kernel_launches"]) == (6, 7, 3)
+    assert summary["kernels"] == {"mm": {"launches": 2, "seconds": 6}, "copy": {"launches": 1, "seconds": 1}}
+    assert "saw no kernel" in summarize_trace([], 10, ("kernel",))["summary"]
+
+
+def looped_back():
+    dist.destroy_process_group()
+    loopback.join_as_rank_zero(3)
+    own, gathered, scattered, received = torch.arange(6.0), torch.empty(18), torch.empty(2), torch.empty(6)
+    dist.all_gather_into_tensor(gathered, own)
+    dist.reduce_scatter_tensor(scattered, own)
+    dist.all_to_all_single(received, own, [1, 2, 3], [1, 2, 3])
+    return [tensor.tolist() for tensor in (gathered.view(3, 6), scattered, received)]
+
+
+def test_the_loopback_makes_unlike_shards_and_returns_what_is_sent():
+    [(gathered, scattered, received)] = on_ranks(1, looped_back, end=False)
+    assert gathered == [[0, 1, 2, 3, 4, 5], [1, 2, 3, 3, 4, 5], [2, 3, 4, 3, 4, 5]]
+    assert (scattered, received) == ([0, 1], [0, 1, 2, 3, 4, 5])

@@ -1,0 +1,116 @@
+"""A card's memory: what NCCL needs of it, what the estimate says of it, and what is computed in it."""
+
+from unittest import mock
+
+import estimates
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from moe_parallel import load_model, save_checkpoint, save_pretrained, shard_moe, stages
+from moe_parallel.devices import join_process_group
+from moe_parallel.gpus import NCCL_BYTES
+from moe_parallel.parallel import packed
+from moe_parallel.parallel.memory import usable_bytes
+from moe_parallel.train.options import Options
+from tests.checkpoint.test_quantised import WIDE, release
+from tests.marks import slow
+from tests.ranks import on_gpus, on_ranks, on_simulated_gpus
+from tests.reference import load_plain, whole
+from tests.simulated_gpu.card import Card
+
+NO_TRITON = Card(triton=False)
+
+
+def save_with_a_full_cache(folder, out, own_loop):
+    from tests.simulated_gpu.native import state
+
+    if own_loop:
+        shard_moe(model := load_plain(folder))
+    else:
+        model = load_model(folder)
+    state.reserved = state.capacity - state.outside_cache  # as the steps before a save may leave it
+    save_checkpoint(model, out / "checkpoint")
+    save_pretrained(model, out / "export")
+
+
+@pytest.mark.parametrize("own_loop", [False, slow(True)])
+def test_a_save_and_an_export_need_no_memory_outside_torchs_cache(saved, tmp_path, own_loop):
+    on_simulated_gpus(NO_TRITON, 3, save_with_a_full_cache, saved("qwen2"), tmp_path, own_loop)
+    dtype = torch.float32 if own_loop else torch.bfloat16
+    weights = (load_plain(folder, dtype=dtype).state_dict() for folder in (tmp_path / "export", saved("qwen2")))
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
+def bytes_left_aside():
+    usable = usable_bytes(torch.nn.Module(), join_process_group())
+    return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - usable
+
+
+@pytest.mark.parametrize(("ranks", "reserve"), [(1, 0), (2, NCCL_BYTES)])
+def test_several_ranks_leave_room_for_nccl(ranks, reserve):
+    assert on_simulated_gpus(NO_TRITON, ranks, bytes_left_aside)[0] == pytest.approx(reserve, abs=2**22)
+
+
+def kept_and_peak(options):
+    mock.patch.object(packed, "_QUERY_BLOCK", 128).start()
+    device = join_process_group()
+    return estimates.measure_kept(options, device) | estimates.measure(options, device, counts_sent=False)
+
+
+NARROW = {"hidden_size": 64, "num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 16, "sliding_window": 32}
+
+
+@pytest.mark.parametrize(
+    ("name", "ranks", "changes"),
+    [
+        ("gpt_oss", 1, {"max_seq_length": 512}),
+        slow("gpt_oss", 1, {"max_seq_length": 64, "per_device_train_batch_size": 8}),
+        slow("gpt_oss", 1, {"max_seq_length": 1024, "activation_checkpointing": "selective"}),
+        slow("gpt_oss", 2, {"max_seq_length": 512, "context_degree": 2}),
+        slow("gpt_oss", 2, {"max_seq_length": 512, "tensor_degree": 2}),
+        slow("mixtral", 2, {"max_seq_length": 512, "tensor_degree": 2, "attn_implementation": "eager"}),
+        slow("capped", 1, {"max_seq_length": 512, "attn_implementation": "eager"}),
+        slow("hybrid", 1, {"max_seq_length": 512, "per_device_train_batch_size": 2, "attn_implementation": "eager"}),
+    ],
+    ids=str,
+)
+def test_the_estimate_counts_eager_attention(saved, name, ranks, changes):
+    sizes = {key: size for key, size in NARROW.items() if (key, name) != ("sliding_window", "hybrid")}
+    options = Options(model_name_or_path=saved(name, **sizes), **{"activation_checkpointing": "none"} | changes)
+    results = on_simulated_gpus(NO_TRITON, ranks, kept_and_peak, options)[0]
+    ratios = {what: estimated / found for what, (estimated, found) in results.items()}
+    assert ratios == {"kept": pytest.approx(1, abs=0.15), "peak": pytest.approx(1, abs=0.15)}
+
+
+class Decoding(TorchDispatchMode):
+    """Notes where fp32 values are scaled, which loading does only to dequantize."""
+
+    def __init__(self):
+        super().__init__()
+        self.devices = set()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.overloadpacket in (torch.ops.aten.mul, torch.ops.aten.mul_) and args[0].dtype == torch.float32:
+            self.devices.add(args[0].device.type)
+        return func(*args, **kwargs or {})
+
+
+def load_quantized(folder):
+    def load_watched(*args):
+        with decoding:
+            load_weights(*args)
+
+    decoding, load_weights = Decoding(), stages.load_weights
+    with mock.patch.object(stages, "load_weights", load_watched):
+        model = load_model(folder)
+    return {name: whole(tensor) for name, tensor in model.state_dict().items()}, decoding.devices
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("family", "method"), [("mixtral", "fp8"), ("gpt_oss", "mxfp4")])
+def test_a_release_is_dequantized_on_the_gpu_to_the_cpus_bits(saved, tmp_path, family, method):
+    folder = release(saved(family, **WIDE), tmp_path / "release", method)
+    (weights, devices), [(expected, _)] = on_gpus(1, load_quantized, folder)[0], on_ranks(1, load_quantized, folder)
+    assert devices == {"cuda"}
+    torch.testing.assert_close(weights, expected, rtol=0, atol=0)

@@ -1,0 +1,26 @@
+"""NCCL's groups."""
+
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from moe_parallel import Layout, load_model, private, shard_moe
+from moe_parallel.experts.module import sharded_experts
+from moe_parallel.layout import meshes_of
+from tests.ranks import on_simulated_gpus
+from tests.reference import load_plain
+from tests.simulated_gpu.card import Card
+
+
+def timeouts(folder):
+    dist.group.WORLD.set_timeout(timedelta(minutes=77))
+    meshes = meshes_of(load_model(folder, Layout(expert=2, tensor=2)))
+    mesh = shard_moe(model := load_plain(folder), ep_size=2, moe_kwargs={"bf16": True})
+    groups = [*meshes.groups.values(), sharded_experts(model)[0].group]
+    groups += [group for each in (mesh, meshes.expert.whole, meshes.tensor.whole) for group in each.get_all_groups()]
+    return [private.group_timeout(group) for group in groups], private.group_timeout(dist.new_group())
+
+
+def test_our_groups_wait_as_long_as_the_default_group_does(saved):
+    ours, torchs = on_simulated_gpus(Card(triton=False), 4, timeouts, saved("mixtral"))[0]
+    assert (ours, torchs) == ([timedelta(minutes=77)] * 9, timedelta(minutes=10))
