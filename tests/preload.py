@@ -1,5 +1,6 @@
 """What the fork server imports, so that no rank has to."""
 
+import atexit
 import gc
 import importlib
 
@@ -17,3 +18,4 @@ for name in (
     importlib.import_module(name)
 # A collection in a forked rank would visit, and so copy, every page of these modules.
 gc.freeze()
+atexit.register(gc.unfreeze)

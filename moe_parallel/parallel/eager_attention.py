@@ -7,7 +7,13 @@ from torch import nn
 from moe_parallel.parallel.packed import query_blocks
 
 # While a block's scores are made, or their gradient is, about this many tensors of that size exist beside what is kept.
-_TEMPORARIES = 3
+_TEMPORARIES = 2
+
+
+class Bytes(NamedTuple):
+    kept: float = 0  # for the backward, unless it is recomputed
+    temporaries: float = 0
+    mask: float = 0  # which all layers with the same window share, and keep in every mode
 
 
 class EagerAttention(NamedTuple):
@@ -26,20 +32,24 @@ class EagerAttention(NamedTuple):
         caps, drops = (bool(getattr(config, name, None)) for name in ("attn_logit_softcapping", "attention_dropout"))
         return cls(heads, repeated, window, has_sinks, extra_copies=caps + 2 * drops)
 
-    def bytes_for(self, tokens: int, longest: int | None, itemsize: int) -> tuple[float, float]:
-        """What the layer keeps for its backward, and its largest temporaries, for all heads.
+    def bytes_for(self, tokens: int, longest: int, packed: bool, itemsize: int) -> Bytes:
+        """For all heads, on examples of `longest` tokens. Unless they are `packed`, each is one whole square."""
+        blocks = query_blocks if packed else lambda length, window: [(range(length), range(length))]
+        examples, rest = divmod(tokens, longest)
+        one_example = blocks(longest, self.window)
+        everything = examples * one_example + blocks(rest, self.window)
+        scores = [self.heads * len(queries) * len(keys) for queries, keys in everything]
+        repeated = self.repeated * sum(len(keys) for _, keys in everything)
 
-        `longest` is that of a packed row's examples, which run one by one. With None, all tokens are one square.
-        """
-        if longest is None:
-            blocks = [(range(tokens), range(tokens))]
-        else:
-            whole, rest = divmod(tokens, longest)
-            blocks = whole * query_blocks(longest, self.window) + query_blocks(rest, self.window)
         softmax_size = itemsize if self.has_sinks else 4
-        kept_size = softmax_size + self.extra_copies * itemsize
-        if softmax_size > itemsize:
-            kept_size += itemsize  # the probabilities once more, as they multiply the values
-        scores = [self.heads * len(queries) * len(keys) for queries, keys in blocks]
-        repeated = self.repeated * sum(len(keys) for _, keys in blocks)
-        return kept_size * sum(scores) + itemsize * repeated, _TEMPORARIES * softmax_size * max(scores, default=0)
+        # The probabilities once more, as they multiply the values. The softmax's backward finds that copy freed.
+        narrowed_size = itemsize if softmax_size > itemsize else 0
+        kept_size = softmax_size + narrowed_size + self.extra_copies * itemsize
+        # Packed examples run in turn, and those of one length share their masks.
+        at_once = max(scores) if packed else sum(scores)
+        mask = sum(len(queries) * len(keys) for queries, keys in (one_example if packed else everything))
+        return Bytes(
+            kept=kept_size * sum(scores) + itemsize * repeated,
+            temporaries=(_TEMPORARIES * softmax_size - narrowed_size) * at_once,
+            mask=itemsize * mask,
+        )

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from moe_kernels.blocks import CPU_BLOCK_ELEMENTS, GPU_BLOCK_ELEMENTS
 from moe_parallel.experts import module
+from moe_parallel.parallel import eager_attention
 from moe_parallel.parallel.footprint import Footprint, Part, Run, Widths, gathers, rows_per_token
 
 # The most logits that the loss makes at a time.
@@ -44,6 +45,11 @@ def estimate(model: Footprint, run: Run) -> Memory:
         """Elements that FSDP gathers."""
         return sum(part.elements for part in unit if gathers(part, layout) and (part.trains or not trained))
 
+    def cast(unit: list[Part]) -> float:
+        """Bytes of the copies of split matrices that FSDP does not gather, and so does not cast."""
+        own = (part for part in unit if part.axis == "tensor" and not gathers(part, layout))
+        return sum(size * part.elements for part in own if part.itemsize != size)
+
     weights, gradients = sum(map(stored, units)), sum(stored(unit, True) for unit in units)
     accumulates = run.accumulation > 1
     always = weights + 2 * gradients + size * whole(root) + gradients * accumulates
@@ -51,6 +57,11 @@ def estimate(model: Footprint, run: Run) -> Memory:
         always += sum(4 * accumulates * whole(unit, True) for unit in units)
     held = [size * whole(unit) * run.stays_gathered for unit in layers]
     kept = [kept_bytes(model, widths, run, run.recompute) for widths in model.widths]
+    if run.recompute == "none":
+        kept = [activations + cast(unit) for activations, unit in zip(kept, layers, strict=True)]
+
+    by_window = {widths.eager.window: widths for widths in model.widths if widths.eager}
+    masks = sum(_eager_attention_bytes(model, widths, run).mask for widths in by_window.values())
 
     rows = run.tokens / layout.context / (1 if layout.loss_parallel else layout.tensor)
     vocabulary = model.vocabulary / (layout.tensor if layout.loss_parallel else 1)
@@ -61,7 +72,7 @@ def estimate(model: Footprint, run: Run) -> Memory:
     in_blocks = run.device_type == "cpu" or size == 4
     loss = 4 * head + max(4 * logits + (0 if in_blocks else size * max(logits, head)), size * head * (size < 4))
     ends = model.hidden * (rows * (4 + size) + _positions(run) * (4 + size) + run.tokens * size)
-    moments = [sum(kept) + (sum(held) or size * whole((layers or [[]])[-1])) + ends + loss]
+    moments = [sum(kept) + (sum(held) or size * whole((layers or [[]])[-1])) + ends + loss + cast(root)]
 
     done, reducing = 0.0, 0.0
     for number in reversed(range(len(layers))):
@@ -72,8 +83,8 @@ def estimate(model: Footprint, run: Run) -> Memory:
         # With the schedule of a GPU, an expert gets one gradient from the rank's own tokens and one from the others'.
         twice = sum(part.elements * size for part in unit if part.trains and part.axis == "expert") * _overlaps(run)
         again = kept_bytes(model, widths, run, "none") - kept[number] + _positions(run) * model.hidden * size
-        temporaries = max(_backward_bytes(widths, run) + twice, _eager_attention_bytes(model, widths, run)[1])
-        working = again * (run.recompute != "none") + temporaries + reducing
+        temporaries = max(_backward_bytes(widths, run) + twice, _eager_attention_bytes(model, widths, run).temporaries)
+        working = (again + cast(unit)) * (run.recompute != "none") + temporaries + reducing
         new = size * whole(unit, True)
         moments.append(done + sum(kept[: number + 1]) + gathered + size * head + direct + new + working)
         reducing = 4 * whole(unit, True)
@@ -87,7 +98,7 @@ def estimate(model: Footprint, run: Run) -> Memory:
     moments.append(done + reducing + size * whole(root, True) + lookup)
     moments.append(done + size * whole(root, True) + (size + 4) * whole(embedding, True))
     moments.append(done + rest + (size + 4) * whole(root, True) - size * whole(root))
-    return Memory(*map(int, (weights, gradients, 2 * gradients, sum(kept), always + max(moments))))
+    return Memory(*map(int, (weights, gradients, 2 * gradients, sum(kept) + masks, always + masks + max(moments))))
 
 
 def kept_bytes(model: Footprint, widths: Widths, run: Run, mode: str) -> float:
@@ -113,20 +124,17 @@ def kept_bytes(model: Footprint, widths: Widths, run: Run, mode: str) -> float:
     inner = widths.queries + widths.keys + widths.values + widths.attended + widths.mixed + 4 * sum(widths.mlps)
     gathered = (row - own) * hidden * (1 + len(widths.mlps))
     dense = (row * (inner / layout.tensor + widths.adapters) + gathered) * size
-    return norms + dense + own * 4 * widths.experts + routed + _eager_attention_bytes(model, widths, run)[0]
+    return norms + dense + own * 4 * widths.experts + routed + _eager_attention_bytes(model, widths, run).kept
 
 
-def _eager_attention_bytes(model: Footprint, widths: Widths, run: Run) -> tuple[float, float]:
-    """What it keeps on a rank, and its temporaries."""
+def _eager_attention_bytes(model: Footprint, widths: Widths, run: Run) -> eager_attention.Bytes:
+    """On a rank."""
     if widths.eager is None or not run.tokens:
-        return 0, 0
-    size, ranks = run.compute_dtype.itemsize, model.attention_ranks(run.layout)
-    if model.packs or run.longest is None:
-        kept, temporaries = widths.eager.bytes_for(run.tokens, run.longest, size)
-        return kept / ranks, temporaries / ranks
-    padded_rows = run.tokens / run.longest
-    kept, temporaries = widths.eager.bytes_for(run.longest, None, size)
-    return padded_rows * kept / ranks, padded_rows * temporaries / ranks
+        return eager_attention.Bytes()
+    packed, longest = model.packs and run.longest is not None, min(run.longest or run.tokens, run.tokens)
+    whole = widths.eager.bytes_for(run.tokens, longest, packed, run.compute_dtype.itemsize)
+    ranks = model.attention_ranks(run.layout)
+    return whole._replace(kept=whole.kept / ranks, temporaries=whole.temporaries / ranks)
 
 
 def _backward_bytes(widths: Widths, run: Run) -> float:
@@ -142,9 +150,9 @@ def _backward_bytes(widths: Widths, run: Run) -> float:
     sent = dispatched * rows * hidden * size * (layout.expert != 1)
     arrived = sent * (3 if run.recompute == "full" else 2) + pairs * widths.pre * size * (layout.expert != 1)
     experts = arrived + max(dispatched * rows * hidden * (4 + size) + 4 * block * size, 3 * sent)
-    return 2 * _positions(run) * hidden * size + max(
-        experts, 2 * row * max(widths.mlps, default=0) * size / layout.tensor
-    )
+    # Under sequence parallelism, a block's output and input have whole gradients between the gather and the scatter.
+    streams = _positions(run) + (row if layout.sequence_parallel else 0)
+    return 2 * streams * hidden * size + max(experts, 2 * row * max(widths.mlps, default=0) * size / layout.tensor)
 
 
 def _positions(run: Run) -> float:

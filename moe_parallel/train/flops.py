@@ -15,6 +15,7 @@ from moe_parallel.gpus import find_gpu
 from moe_parallel.parallel.layers import layer_configs, tower_parameters
 
 MEASURING_SECONDS = 0.5
+CPU_MATMUL_SIZE, GPU_MATMUL_SIZE = 1024, 8192
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
 
 def measure_matmul(device: torch.device, dtype: torch.dtype) -> float:
     """This rank's FLOP/s on square matmuls. Ranks that share a processor must measure at the same time."""
-    size = 1024 if device.type == "cpu" else 8192
+    size = CPU_MATMUL_SIZE if device.type == "cpu" else GPU_MATMUL_SIZE
     matrix = torch.randn(size, size, device=device, generator=torch.Generator(device)).to(dtype)
     out = matrix @ matrix
     synchronize = torch.get_device_module(device.type).synchronize

@@ -36,8 +36,8 @@ NOT_NEEDED = ("fire", "datasets", "xdist", "trl")
 @pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", "simulated"])
 def test_every_part_runs_with_few_packages_and_no_network(tmp_path, monkeypatch, device):
-    for name in NOT_NEEDED:
-        (tmp_path / f"{name}.py").write_text("raise ImportError('this machine lacks it')")
+    # On the CPU, for the simulated card has a sitecustomize of its own.
+    (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.modules.update(dict.fromkeys({NOT_NEEDED}))")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")

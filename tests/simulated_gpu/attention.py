@@ -183,9 +183,11 @@ def _efficient_backward(
 def _choose_kernel(query, key, value, mask=None, dropout=0.0, causal=False, *, scale=None, enable_gqa=False):
     """`scaled_dot_product_attention`: flash if it can, then the memory-efficient kernel, and then plain maths."""
     size, fused = query.shape[-1], query.ndim == 4 and not dropout
-    flash = fused and mask is None and query.dtype in _HALF and size == value.shape[-1] and size % 8 == 0
+    flash = fused and mask is None and query.dtype in _HALF and size == value.shape[-1]
     if flash and size <= _MOST_FLASH_HEAD_SIZE and (not causal or query.shape[2] == key.shape[2]):
-        return aten._scaled_dot_product_flash_attention(query, key, value, 0.0, causal, scale=scale)[0]
+        padded = (F.pad(tensor, (0, -size % 8)) if size % 8 else tensor for tensor in (query, key, value))
+        out = aten._scaled_dot_product_flash_attention(*padded, 0.0, causal, scale=scale or size**-0.5)[0]
+        return out[..., :size] if size % 8 else out
     if mask is not None and mask.dtype == torch.bool:
         mask = torch.zeros_like(mask, dtype=query.dtype).masked_fill(~mask, -torch.inf)
     efficient = fused and query.shape[1] == key.shape[1] and size * query.itemsize % 16 == 0

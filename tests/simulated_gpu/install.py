@@ -3,9 +3,9 @@
 from tests.simulated_gpu import native  # noqa: F401 - before anything that imports torch
 
 # isort: split
-from tests.simulated_gpu import attention, compilers, cuda_module, matmuls, nccl
+from tests.simulated_gpu import attention, compilers, cuda_module, matmuls, nccl, other_kernels
 
-for part in (cuda_module, matmuls, attention, nccl, compilers):
+for part in (cuda_module, matmuls, attention, other_kernels, nccl, compilers):
     part.install()
 
 

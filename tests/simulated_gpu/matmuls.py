@@ -1,4 +1,4 @@
-"""Matmuls and softmax as a GPU has them: 16-bit inputs with fp32 sums, and `grouped_mm` with its contract."""
+"""Matmuls as a GPU has them: 16-bit inputs with fp32 sums, and `grouped_mm` with its contract."""
 
 import functools
 import itertools
@@ -22,10 +22,6 @@ def install():
         stand_in(packet.out, functools.partial(_matmul, packet.default))
     stand_in(aten.addmm_.default, lambda total, *args, **kwargs: _matmul(aten.addmm, total, *args, **kwargs, out=total))
     stand_in(aten._grouped_mm.default, _grouped_mm)
-    for name in ("_softmax", "_log_softmax"):
-        stand_in(getattr(aten, name).default, functools.partial(_softmax, getattr(aten, name)))
-        backward = getattr(aten, f"{name}_backward_data")
-        stand_in(backward.default, functools.partial(_softmax_backward, backward))
 
 
 def _widened(tensor):
@@ -39,14 +35,6 @@ def _matmul(operator, *tensors, out=None, **scalars):
     require(tensors[0].is_floating_point(), f"CUDA has no matmul for {tensors[0].dtype}")
     product = operator(*map(_widened, tensors), **scalars).to(tensors[0].dtype)
     return product if out is None else out.resize_(product.shape).copy_(product)
-
-
-def _softmax(operator, tensor, dim, half_to_float):
-    return operator(tensor.float() if half_to_float else tensor, dim, False)
-
-
-def _softmax_backward(operator, grad, output, dim, input_dtype):
-    return operator(grad, output, dim, grad.dtype).to(input_dtype)
 
 
 def _is_row_major(matrix):
