@@ -23,13 +23,13 @@ NO_TRITON = Card(triton=False)
 
 
 def save_with_a_full_cache(folder, out, own_loop):
-    from tests.simulated_gpu.native import state
+    from tests.simulated_gpu.native import fill_cache
 
     if own_loop:
         shard_moe(model := load_plain(folder))
     else:
         model = load_model(folder)
-    state.reserved = state.capacity - state.outside_cache  # as the steps before a save may leave it
+    fill_cache()
     save_checkpoint(model, out / "checkpoint")
     save_pretrained(model, out / "export")
 

@@ -52,3 +52,8 @@ def set_default_generator(index, generator):
 def resize_storage(storage, size):
     if not _library.simulated_resize_storage(ctypes.c_void_p(storage._cdata), ctypes.c_size_t(size)):
         raise torch.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {size} bytes beside {state.allocated}.")
+
+
+def fill_cache():
+    """Have torch's allocator hold all that is free, as the steps of a run may leave it."""
+    state.reserved = state.capacity - state.outside_cache
