@@ -4,4 +4,10 @@ import functools
 
 import pytest
 
+from moe_parallel.private import FSDP_TAKES_A_MESH_PER_PARAMETER
+
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
+with_sharded_replicas = functools.partial(
+    pytest.param,
+    marks=pytest.mark.skipif(not FSDP_TAKES_A_MESH_PER_PARAMETER, reason="this torch cannot shard experts' replicas"),
+)

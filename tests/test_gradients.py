@@ -17,7 +17,7 @@ from moe_parallel.messages import MoeParallelWarning
 from moe_parallel.parallel.packed import packing_obstacle
 from moe_parallel.train.step import accumulate_gradients
 from moe_parallel.wrapped import unwrap
-from tests.marks import slow
+from tests.marks import slow, with_sharded_replicas
 from tests.models import FAMILIES
 from tests.ranks import gpus_up_to, on_gpus, on_ranks
 from tests.reference import STEPS, assert_same_steps, finish_step, load_plain, make_examples, reference_steps
@@ -145,7 +145,7 @@ def train_with_whole_replicas(folder, old_torch):
         return train(folder, Layout(expert=2))
 
 
-@pytest.mark.parametrize("old_torch", [False, True])
+@pytest.mark.parametrize("old_torch", [with_sharded_replicas(False), True])
 def test_replicas_that_cannot_be_sharded_are_reduced_and_named(saved, old_torch):
     folder = saved("qwen3", hidden_size=25, moe_intermediate_size=9)
     expected = reference_steps(load_plain(folder), EXAMPLES, ROWS_PER_STEP)
@@ -155,6 +155,8 @@ def test_replicas_that_cannot_be_sharded_are_reduced_and_named(saved, old_torch)
 
 @pytest.mark.parametrize(("family", "ranks", "degree"), [("mixtral", 1, 1), ("granite", 3, 3), ("qwen3", 4, 2)])
 def test_the_auxiliary_loss_is_that_of_transformers_over_each_micro_batch(saved, family, ranks, degree):
+    if not load_plain(saved(family))(torch.tensor([[1, 2]]), output_router_logits=True).router_logits:
+        pytest.skip("this release of transformers has no auxiliary loss for the family")
     values = []
 
     def aux_loss(model, rows):

@@ -10,6 +10,7 @@ from moe_parallel.data.loader import collate
 from moe_parallel.parallel.estimate import estimate
 from moe_parallel.parallel.footprint import Footprint, Run
 from moe_parallel.shards import local
+from tests.marks import with_sharded_replicas
 from tests.ranks import on_ranks
 from tests.reference import load_plain, make_examples, mean_loss, whole
 
@@ -22,7 +23,9 @@ def held(folder, layout):
     return sum(local(parameter).numel() for parameter in model.parameters()), sum(memory[:3])
 
 
-@pytest.mark.parametrize("layout", [Layout(1), Layout(2), Layout(4), Layout(2, replicate=2)], ids=str)
+@pytest.mark.parametrize(
+    "layout", [Layout(1), with_sharded_replicas(Layout(2)), Layout(4), Layout(2, replicate=2)], ids=str
+)
 def test_each_parameter_exists_once_in_each_copy_of_the_model(saved, layout):
     counts, estimates = zip(*on_ranks(4, held, saved("qwen3"), layout), strict=True)
     assert sum(counts) == load_plain(saved("qwen3")).num_parameters() * layout.replicate
