@@ -49,10 +49,14 @@ class Worker:
             streams: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": log, "stderr": log}
             self.process = subprocess.Popen(command, env=environment, cwd=ROOT, start_new_session=True, **streams)
 
-    def run(self, case: Case, seconds: float) -> dict[str, Any]:
-        """Return the status and all that the case has reported, which it does as it goes."""
+    def run(self, case: Case, seconds: float, earlier: dict[str, Any]) -> dict[str, Any]:
+        """Return the status and all that the case has reported, which it does as it goes.
+
+        `earlier` is the case's last result in this folder.
+        """
+        job = dataclasses.asdict(case) | {"seconds": seconds, "earlier": earlier}
         try:
-            self.process.communicate(json.dumps(dataclasses.asdict(case) | {"seconds": seconds}).encode(), seconds)
+            self.process.communicate(json.dumps(job).encode(), seconds)
             result = {"status": "failed" if self.process.returncode else "ok"}
         except subprocess.TimeoutExpired:
             result = {"status": "timed out"}
@@ -71,7 +75,7 @@ class Worker:
 
 
 def run_part(cases: list[Case], seconds: float, environment: dict[str, str], path: Path) -> None:
-    deadline = time.monotonic() + seconds
+    deadline, earlier = time.monotonic() + seconds, read_results(path)
     with tempfile.TemporaryDirectory() as scratch:
         spare = Worker(environment, Path(scratch))
         try:
@@ -83,7 +87,7 @@ def run_part(cases: list[Case], seconds: float, environment: dict[str, str], pat
                     result = {"status": "out of time"}
                 else:
                     worker, spare = spare, Worker(environment, Path(scratch))
-                    result = worker.run(case, min(case.seconds, deadline - start))
+                    result = worker.run(case, min(case.seconds, deadline - start), earlier.get(case.name, {}))
                     if result["status"] == "timed out" and deadline - start < case.seconds:
                         result["status"] = "out of time"
                 line = {"case": case.name, "part": case.part, "seconds": round(time.monotonic() - start, 1)}
@@ -128,6 +132,8 @@ def main() -> int:
         return 0
     import torch
 
+    # Through `finally`, so that no case stays on the card.
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     environment = with_allocator_settings(os.environ)
     environment["PYTHONPATH"] = os.pathsep.join([*sys.path[:2], *filter(None, [os.environ.get("PYTHONPATH")])])
     if not torch.cuda.device_count():

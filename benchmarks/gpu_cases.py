@@ -64,13 +64,18 @@ def _part_one() -> Iterator[Case]:
     steps = [
         (distance(values), _step(1, "qwen3", *values)) for values in sorted(itertools.product(*choices), key=distance)
     ]
-    yield from (case for changes, case in steps if changes <= 1)
+    # What compiles nothing comes first, since a cold inductor or Triton's tuning may use up the part's time.
+    near = [case for changes, case in steps if changes <= 1]
+    at_once = [case for case in near if case.settings["backend"] == "grouped_mm" and not case.settings["compiled"]]
+    yield at_once[0]
     yield Case("script-over-nccl", 1, "script_run", {})
+    yield from at_once[1:]
     one_gpu = {"model": "qwen3", "examples": 1, "length": 4096, "layers": 8}
     yield Case("one-gpu-lora", 1, "our_steps", one_gpu | {"lora": True, "ranks": 1})
     for name, checkpointing in (("one-gpu-lora-peft", False), ("one-gpu-lora-peft-checkpointed", True)):
         yield Case(name, 1, "peft_steps", one_gpu | {"checkpointing": checkpointing}, is_peer=True)
     yield _step(1, "qwen3", "16k", "full")
+    yield from (case for case in near if case not in at_once)
     yield from (case for changes, case in steps if changes > 1)
 
 

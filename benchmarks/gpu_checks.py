@@ -26,15 +26,18 @@ _SECONDS_FOR_A_TEST = 40
 class _Progress:
     """A plugin of pytest that reports each test as it ends, and starts none close to the time limit."""
 
-    def __init__(self, report: Report, deadline: float) -> None:
-        self.report, self.deadline = report, deadline
-        self.counts: Counter[str] = Counter()
+    def __init__(self, report: Report, deadline: float, passed: list[str]) -> None:
+        """The tests that have `passed` in an earlier run are left out."""
+        self.report, self.deadline, self.passed = report, deadline, passed
+        self.counts: Counter[str] = Counter(passed=len(passed))
         self.failures: dict[str, str] = {}
 
     def pytest_collection_modifyitems(self, items: list[Any]) -> None:
         items.sort(key=lambda item: item.get_closest_marker("slow") is not None)
 
     def pytest_runtest_protocol(self, item: Any) -> bool | None:
+        if item.nodeid in self.passed:
+            return True
         if time.monotonic() < self.deadline - _SECONDS_FOR_A_TEST:
             return None
         self._count("left out for time")
@@ -43,22 +46,25 @@ class _Progress:
     def pytest_runtest_logreport(self, report: Any) -> None:
         if report.failed:
             self.failures[report.nodeid] = report.longreprtext[-2000:]
+        if report.when == "call" and report.passed:
+            self.passed.append(report.nodeid)
         if report.when == "call" or not report.passed:
             self._count(report.outcome)
 
     def _count(self, outcome: str) -> None:
         self.counts[outcome] += 1
         summary = ", ".join(f"{count} {outcome}" for outcome, count in self.counts.items())
-        self.report(summary=summary, failures=self.failures)
+        self.report(summary=summary, failures=self.failures, passed=self.passed)
 
 
-def gpu_tests(report: Report, folder: Path, *, tiny: bool, deadline: float) -> None:
+def gpu_tests(report: Report, folder: Path, *, tiny: bool, deadline: float, passed: list[str]) -> None:
     """Only their own files are collected, since others import packages that this machine need not have."""
     import pytest
 
     files = sorted(str(path) for path in TESTS.rglob("test_*.py") if "@pytest.mark.gpu" in path.read_text())
     selection = ["-k", "test_it_follows_torchs_adamw_on_a_gpu and float32"] if tiny else []
-    progress = _Progress(report, deadline)
+    report(passed=passed)
+    progress = _Progress(report, deadline, passed)
     code = pytest.main([*files, "-m", "gpu", *selection, "-o", "addopts=", "-q", "--tb=short"], plugins=[progress])
     if progress.counts["left out for time"] and not progress.failures:
         report(status="out of time")

@@ -35,7 +35,8 @@ def measure_contender(
     for trains, routing in itertools.product(("full", "LoRA"), ("even", "skewed")):
         problem = make_problem(shape, RANKS, tokens, routing == "skewed", trains == "LoRA", device, dtype)
         problem = problem.by_pair() if is_peer else problem
-        figures = measure(problem, PEERS[contender](problem) if is_peer else ours(contender, problem))
+        forward = PEERS[contender](problem) if is_peer else ours(contender, problem)
+        figures = measure(problem, forward, rounds=1 if tiny else 3, repeats=1 if tiny else 10)
         if dense:
             figures["share_of_dense"] = figures["flops_per_second"] / dense
         problems[f"{trains}, {routing}"] = figures
@@ -44,7 +45,7 @@ def measure_contender(
             raise AssertionError(f"With {trains} and {routing} routing, {', '.join(wrong)} miss the reference.")
 
 
-def measure(problem: Problem, forward: Forward) -> dict[str, Any]:
+def measure(problem: Problem, forward: Forward, rounds: int, repeats: int) -> dict[str, Any]:
     """Of a forward and a backward."""
     device, inputs, grad = problem.x.device, problem.inputs, torch.randn_like(problem.x)
 
@@ -52,12 +53,14 @@ def measure(problem: Problem, forward: Forward) -> dict[str, Any]:
         grads = torch.autograd.grad(out, list(inputs.values()), grad.to(out.dtype))
         return {"output": out.detach(), **dict(zip(inputs, grads, strict=True))}
 
-    def timed() -> float:
+    def timed(repeats: int) -> float:
+        """The passes are queued, as a model's layers are, so the launches hide behind the kernels."""
         torch.get_device_module(device).synchronize()
         start = time.perf_counter()
-        with_gradients(forward())
+        for _ in range(repeats):
+            with_gradients(forward())
         torch.get_device_module(device).synchronize()
-        return time.perf_counter() - start
+        return (time.perf_counter() - start) / repeats
 
     expected = with_gradients(reference_mlp(problem.x.float(), problem.index, problem.weight, problem.experts))
     errors = {name: _error(found, expected.pop(name)) for name, found in with_gradients(forward()).items()}
@@ -66,7 +69,7 @@ def measure(problem: Problem, forward: Forward) -> dict[str, Any]:
     kept = memory.in_use(device) - before - out.nbytes
     with_gradients(out)
     peak = memory.peak(device) - before
-    seconds = statistics.median(timed() for _ in range(5 if device.type == "cuda" else 1))
+    seconds = statistics.median(timed(repeats) for _ in range(rounds))
     figures = {"rows": len(problem.x), "pairs": problem.num_pairs, "flops_per_second": problem.flops / seconds}
     return figures | {"kept_bytes": kept, "peak_bytes": peak, "worst_error": max(errors.values()), "errors": errors}
 

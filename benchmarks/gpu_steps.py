@@ -5,6 +5,7 @@ import json
 import math
 import statistics
 import time
+import warnings
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
@@ -14,7 +15,7 @@ import loopback
 import memory
 import torch
 from peft import LoraConfig, get_peft_model
-from random_weights import fill_randomly, random_loader
+from random_weights import fill_randomly, give_routers_distinct_rows, random_loader
 from shapes import released_config
 from torch.profiler import ProfilerActivity
 from transformers import AutoModelForCausalLM
@@ -44,6 +45,7 @@ _TINY_COUNTS = {
     "key_(value_)?heads": 2,
 }
 _KERNELS_LISTED = 40
+_BLOCKED_LAUNCH = 3  # times the median launch
 
 
 def make_config(model: str, tiny: bool, layers: int | None = None) -> Any:
@@ -68,6 +70,7 @@ def our_steps(
     layers: int | None = None,
 ) -> None:
     """The script's step with its defaults. Several `ranks` are looped back, so no time goes into communication."""
+    warnings.filterwarnings("error", "--torch_compile failed")  # or eager figures would pass for compiled ones
     if ranks > 1:
         loopback.join_as_rank_zero(ranks)
     device, length = join_process_group(), TINY_LENGTH if tiny else length
@@ -88,6 +91,8 @@ def our_steps(
         estimated_peak_bytes=prepared.choice.memory.peak,
     )
     trained = fill_randomly(prepared)
+    if ranks > 1:
+        give_routers_distinct_rows(trained, device)
     optimizer = AdamW(parameter_groups(trained, options.weight_decay), options.peak_learning_rate, options.betas, 0)
     load, steps = ExpertLoad(trained, device), prefetched(iter(random_loader(prepared, examples, length)), device)
 
@@ -184,9 +189,7 @@ def summarize_trace(events: list[dict[str, Any]], seconds: float, categories: tu
         end = max(kernel["ts"] + kernel["dur"], busy_until)
         busy, busy_until = busy + end - max(kernel["ts"], busy_until), end
         by_name[kernel["name"][:160]].append(kernel["dur"])
-    calls = [event for event in events if event.get("cat") == "cuda_runtime"]
-    # A copy to the host's pageable memory waits within the call.
-    waited = sum(call["dur"] for call in calls if "Synchronize" in call["name"] or "Memcpy" in call["name"])
+    waited = _microseconds_waited([event for event in events if event.get("cat") in ("cuda_runtime", "cuda_driver")])
     longest = sorted(by_name, key=lambda name: -sum(by_name[name]))[:_KERNELS_LISTED]
     return {
         "profiled_step_seconds": seconds,
@@ -195,3 +198,11 @@ def summarize_trace(events: list[dict[str, Any]], seconds: float, categories: tu
         "kernel_launches": len(kernels),
         "kernels": {name: {"launches": len(by_name[name]), "seconds": sum(by_name[name]) / 1e6} for name in longest},
     }
+
+
+def _microseconds_waited(calls: list[dict[str, Any]]) -> float:
+    """A copy to the host's pageable memory waits within the call, and so does a launch once the queue is full."""
+    syncs = sum(call["dur"] for call in calls if "Synchronize" in call["name"] or "Memcpy" in call["name"])
+    launches = [call["dur"] for call in calls if "Launch" in call["name"]]
+    usual = statistics.median(launches or [0])
+    return syncs + sum(launch - usual for launch in launches if launch > _BLOCKED_LAUNCH * usual)

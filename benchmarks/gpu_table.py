@@ -9,11 +9,14 @@ _STEP_COLUMNS = (
     ("tokens/s", "tokens_per_second", 1, ",.0f"),
     ("MFU", "mfu", 1, ".1%"),
     ("step ms", "step_seconds", 1e-3, ",.0f"),
+    ("profiled", "profiled_step_seconds", 1e-3, ",.0f"),
     ("host ms", "host_seconds", 1e-3, ",.0f"),
     ("device ms", "device_seconds", 1e-3, ",.0f"),
     ("kernels", "kernel_launches", 1, ",.0f"),
     ("peak GiB", "peak_bytes", GIB, ".1f"),
     ("estimate", "estimated_peak_bytes", GIB, ".1f"),
+    ("backend", "backend", None, ""),
+    ("recompute", "recompute", None, ""),
 )
 _KERNEL_COLUMNS = (
     ("TFLOP/s", "flops_per_second", 1e12, ".1f"),
@@ -37,14 +40,18 @@ def print_tables(results: list[dict[str, Any]]) -> None:
     for result in results:
         if "summary" in result:
             print(f"{result['case']}: {result['summary']}")
+        for warning in dict.fromkeys(result.get("warnings", ())):
+            print(f"{result['case']} warns: {warning[:200]}")
     for status, names in by_status.items():
         print(f"{status}: {' '.join(names)}")
 
 
-def _print_table(rows: dict[str, dict[str, Any]], columns: tuple[tuple[str, str, float, str], ...]) -> None:
+def _print_table(rows: dict[str, dict[str, Any]], columns: tuple[tuple[str, str, float | None, str], ...]) -> None:
     if not rows:
         return
     print(f"\n| case | {' | '.join(title for title, *_ in columns)} |\n|{'---|' * (len(columns) + 1)}")
     for name, row in rows.items():
-        cells = (format(row[key] / unit, form) if key in row else "" for _, key, unit, form in columns)
+        cells = (
+            format(row[key] / unit if unit else row[key], form) if key in row else "" for _, key, unit, form in columns
+        )
         print(f"| {name} | {' | '.join(cells)} |")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import sys
 import time
 import traceback
@@ -18,6 +19,7 @@ import transformers
 
 from moe_parallel.devices import default_device_type
 
+_SECONDS_OF_GRACE = 10
 # Each takes a function to report figures to, and its case's settings.
 FUNCTIONS: dict[str, Callable[..., None]] = {
     "our_steps": gpu_steps.our_steps,
@@ -31,6 +33,7 @@ FUNCTIONS: dict[str, Callable[..., None]] = {
 
 def main(folder: Path) -> int:
     case = json.load(sys.stdin)
+    signal.alarm(int(case["seconds"]) + _SECONDS_OF_GRACE)  # in case gpu.py itself is killed
     figures: dict[str, Any] = {}
     notices: list[str] = []
 
@@ -50,6 +53,7 @@ def main(folder: Path) -> int:
     settings = case["settings"]
     if case["function"] == "gpu_tests":
         settings["deadline"] = time.monotonic() + case["seconds"]
+        settings["passed"] = [] if case["earlier"].get("status") == "ok" else case["earlier"].get("passed", [])
     try:
         FUNCTIONS[case["function"]](report, folder, **settings)
     except Exception as error:

@@ -42,14 +42,10 @@ def _all_to_all(output: Tensor, sent: Tensor, *settings: Any) -> Any:
 
 
 def _all_gather(output: Tensor, shard: Tensor, *settings: Any) -> tuple[Tensor, Any]:
-    """Rank n's shard is ours, moved up by n places. With equal shards, a router would pick one expert on every rank."""
-    shard = shard.detach().flatten()
-    shards = output.detach().view(-1, len(shard))
-    moved = len(shard) - len(shards) if shard.is_floating_point() and len(shard) > len(shards) else 0
-    # FSDP2 gathers in place, so the first shard may be `shard` itself.
-    shards[0].copy_(shard)
-    shards[1:, :moved].copy_(shard[1:].as_strided((len(shards) - 1, moved), (1, 1)))
-    shards[1:, moved:].copy_(shard[moved:])
+    """Every rank's shard is ours. FSDP2 gathers in place, so the first may be `shard` itself."""
+    shards = output.detach().view(-1, shard.numel())
+    shards[0].copy_(shard.detach().flatten())
+    shards[1:].copy_(shards[0])
     return output, _done()
 
 

@@ -1,20 +1,26 @@
 """A sharded model with no checkpoint, and batches for it."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from moe_parallel.checkpoint.build import materialize
 from moe_parallel.data.examples import Example
 from moe_parallel.data.loader import Loader
 from moe_parallel.data.packing import Unpacked
+from moe_parallel.experts.structure import find_routers
+from moe_parallel.parallel.layers import find_layers
 from moe_parallel.parallel.packed import packing_obstacle
 from moe_parallel.shards import local
 from moe_parallel.stages import Prepared, fill
 from moe_parallel.wrapped import base_tensors, unwrap
+
+_STD = 0.005
 
 
 def fill_randomly(prepared: Prepared) -> Any:
@@ -27,8 +33,31 @@ def fill_randomly(prepared: Prepared) -> Any:
             if "norm" in name:
                 local(tensor).fill_(1)
             else:
-                local(tensor).normal_(std=1.0 if tensor is embedding else 0.005)
+                local(tensor).normal_(std=1.0 if tensor is embedding else _STD)
     return fill(dataclasses.replace(prepared, source=None))
+
+
+def give_routers_distinct_rows(model: Any, device: torch.device) -> None:
+    """Under the loopback a gathered router is one shard many times, and would pick the same expert on every rank."""
+
+    def overwrite(routers: dict[Any, dict[str, Tensor]], *hook_arguments: Any) -> None:
+        for router, values in routers.items():
+            for name, parameter in router.named_parameters():
+                parameter.data.copy_(values[name])
+
+    def draw(parameter: Tensor) -> Tensor:
+        """A bias stays zero."""
+        values = torch.zeros(parameter.shape, dtype=parameter.dtype, device=device)
+        return values.normal_(std=_STD) if parameter.ndim == 2 else values
+
+    everywhere = set(find_routers(model).values())
+    for layer in find_layers(model):
+        routers = {
+            router: {name: draw(parameter) for name, parameter in router.named_parameters()}
+            for router in everywhere.intersection(layer.modules())
+        }
+        # After FSDP2's hook, which gathers the layer.
+        layer.register_forward_pre_hook(functools.partial(overwrite, routers))
 
 
 def random_loader(prepared: Prepared, examples: int, length: int, accumulation: int = 1) -> Loader:

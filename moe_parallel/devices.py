@@ -95,7 +95,7 @@ def inherit_timeout(groups: Iterable[dist.ProcessGroup]) -> None:
     world = dist.group.WORLD
     if world is not None and any(name in dist.get_backend_config() for name in ("nccl", "gloo")):
         for group in groups:
-            group.set_timeout(private.group_timeout(world))
+            private.set_group_timeout(group, private.group_timeout(world))
 
 
 def own_rank() -> int:

@@ -57,8 +57,18 @@ def paired_shard(dim: int) -> Placement:
 
 
 def group_timeout(group: ProcessGroup) -> timedelta:
-    backend: Any = group._get_backend(group._device_types[0])
-    return backend.options._timeout
+    return _backends(group)[0].options._timeout
+
+
+def set_group_timeout(group: ProcessGroup, timeout: timedelta) -> None:
+    for backend in _backends(group):
+        backend.set_timeout(timeout)
+
+
+def _backends(group: ProcessGroup) -> list[Any]:
+    """TORCH_DISTRIBUTED_DEBUG=DETAIL puts a wrapper around each, which in torch 2.11 knows no timeout."""
+    backends = map(group._get_backend, group._device_types)
+    return [getattr(backend, "wrapped_pg", backend) for backend in backends]
 
 
 def assume(condition: Any) -> None:

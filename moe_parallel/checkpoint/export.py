@@ -125,8 +125,9 @@ def _stored_tensors(model: Any, tensors: dict[str, Tensor], fetch: Fetch) -> Ite
         yield from _revert(model, {name: fetch(name, None) for name in conversion.targets}).items()
     # Last, and on the writing rank alone: no other rank waits for these, or needs their files.
     if origin and own_rank() == 0:
+        device = next((tensor.device for tensor in tensors.values() if not tensor.is_meta), torch.device("cpu"))
         for key in origin.carried:
-            tensor = origin.checkpoint.read(key)
+            tensor = origin.checkpoint.read_whole(key, device)
             yield key, tensor.bfloat16() if key in origin.checkpoint.scales else tensor
 
 

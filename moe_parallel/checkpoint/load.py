@@ -75,7 +75,7 @@ def read_box(model: Any, origin: Origin, name: str, box: Box, out: Tensor) -> Te
     checkpoint, keys = origin.checkpoint, origin.keys
     if name not in keys.pieces:
         conversion = next(conversion for conversion in keys.conversions if name in conversion.targets)
-        converted = conversion.run(model, lambda key: _read_whole(checkpoint, key, out.device))
+        converted = conversion.run(model, lambda key: checkpoint.read_whole(key, out.device))
         return out.copy_(converted[name][box.index()])
     wanted = [(piece, shared) for piece in keys.pieces[name] if (shared := piece.box.overlap(box))]
     for file, group in itertools.groupby(wanted, lambda item: checkpoint.files[item[0].key]):
@@ -85,16 +85,6 @@ def read_box(model: Any, origin: Origin, name: str, box: Box, out: Tensor) -> Te
                 stored = Box(tuple(part.start for part in index), tuple(part.stop for part in index))
                 out[shared.index(within=box)].copy_(checkpoint.read(piece.key, stored, opened, out.device))
     return out
-
-
-def _read_whole(checkpoint: Checkpoint, key: str, device: torch.device) -> Tensor:
-    """On the CPU. The device dequantises one expert at a time, since it may have no room for all ranks' experts."""
-    shape = checkpoint.shape(key)
-    if key not in checkpoint.scales or len(shape) < 3:
-        return checkpoint.read(key, device=device).cpu()
-    first = Box.whole((1, *shape[1:]))
-    with checkpoint.open(checkpoint.files[key]) as opened:
-        return torch.cat([checkpoint.read(key, first.moved(0, n), opened, device).cpu() for n in range(shape[0])])
 
 
 def _require_equal(checkpoint: Checkpoint, keys: list[str]) -> None:

@@ -175,6 +175,15 @@ class Checkpoint:
             values, scales = opened.get_slice(key + quantised.MXFP4_VALUES), other.get_slice(self.scales[key])
             return quantised.dequantise_mxfp4(values.__getitem__, scales.__getitem__, box, device)
 
+    def read_whole(self, key: str, device: torch.device) -> Tensor:
+        """On the CPU. The device dequantises one expert at a time, since it may have no room for all of them."""
+        shape = self.shape(key)
+        if key not in self.scales or len(shape) < 3:
+            return self.read(key, device=device).cpu()
+        first = Box.whole((1, *shape[1:]))
+        with self.open(self.files[key]) as opened:
+            return torch.cat([self.read(key, first.moved(0, n), opened, device).cpu() for n in range(shape[0])])
+
     def first_rows(self, key: str, count: int) -> Tensor:
         shape = self.shape(key)
         return self.read(key, Box.whole((min(count, shape[0]), *shape[1:]) if shape else ()))

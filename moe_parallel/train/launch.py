@@ -17,6 +17,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from moe_parallel import private
 from moe_parallel.devices import (
     default_device_type,
     free_memory,
@@ -50,6 +51,7 @@ _LAUNCHER_VARIABLES = (
     "RANK",
     "WORLD_SIZE",
 )
+_CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
 _CAUSES = {
     "SIGKILL": f" That is how the system ends a process when memory runs out. {LESS_MEMORY}",
     "SIGABRT": " That is how NCCL ends a rank that has waited for longer than --ddp_timeout.",
@@ -121,7 +123,7 @@ def explain_killed_rank(failures: Mapping[int, Any]) -> str | None:
         killed_at_once = (
             failure.exitcode == -signal.SIGKILL and failure.timestamp < first.timestamp + _SECONDS_TO_NOTICE
         )
-        if killed_at_once or (failure is first and failure.exitcode < 0):
+        if killed_at_once or -failure.exitcode in _CRASHES or (failure is first and failure.exitcode < 0):
             return f"rank {rank} was ended by {failure.signal_name()}.{_CAUSES.get(failure.signal_name(), '')}"
     return None
 
@@ -184,7 +186,7 @@ def set_timeout(model: nn.Module, seconds: float) -> None:
     exchanges = ours.groups.values() if (ours := meshes_of(model)) else ()
     for group in {dist.group.WORLD, *exchanges, *(group for mesh in meshes for group in mesh.get_all_groups())}:
         if group is not None:
-            group.set_timeout(timedelta(seconds=seconds))
+            private.set_group_timeout(group, timedelta(seconds=seconds))
 
 
 @contextlib.contextmanager

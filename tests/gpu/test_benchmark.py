@@ -3,15 +3,23 @@
 import json
 import os
 import sys
+from types import SimpleNamespace
 
 import gpu
+import gpu_checks
 import loopback
 import pytest
 import torch
 import torch.distributed as dist
 from gpu_cases import PARTS, Case, list_cases
 from gpu_steps import summarize_trace
+from random_weights import fill_randomly, give_routers_distinct_rows
+from shapes import released_config
 
+from moe_parallel.experts.module import sharded_experts
+from moe_parallel.tools.shrink import shrunk
+from moe_parallel.train.model import shard_for_run
+from moe_parallel.train.options import Options
 from tests.conftest import ROOT
 from tests.ranks import on_ranks, require_simulated_gpu
 from tests.simulated_gpu.card import Card
@@ -85,6 +93,7 @@ def test_a_second_run_leaves_out_what_has_passed(tmp_path, monkeypatch):
                 file.write(json.dumps({"case": case.name, "status": status, "settings": case.settings}) + "\n")
 
     monkeypatch.setattr(gpu, "run_part", run_part)
+    monkeypatch.setattr(gpu.signal, "signal", lambda number, handler: None)
     codes = []
     for extra in (["--part", "3"], ["--part", "3"], ["--case", "qwen3.5-v*"]):
         monkeypatch.setattr(sys, "argv", ["gpu.py", "--tiny", "--output", str(tmp_path), *extra])
@@ -99,8 +108,9 @@ def test_kernels_that_overlap_count_once_and_the_hosts_waits_not_at_all():
 
     events = [event("kernel", "mm", 0, 4), event("kernel", "copy", 1, 1), event("kernel", "mm", 6, 2), {"name": "?"}]
     events += [event("cuda_runtime", "cudaLaunchKernel", 0, 1), event("cuda_runtime", "cudaStreamSynchronize", 1, 3)]
+    events += [event("cuda_driver", "cuLaunchKernel", 4, 1), event("cuda_driver", "cuLaunchKernel", 5, 5)]  # blocked
     summary = summarize_trace(events, 10, ("kernel",))
-    assert (summary["device_seconds"], summary["host_seconds"], summary["kernel_launches"]) == (6, 7, 3)
+    assert (summary["device_seconds"], summary["host_seconds"], summary["kernel_launches"]) == (6, 3, 3)
     assert summary["kernels"] == {"mm": {"launches": 2, "seconds": 6}, "copy": {"launches": 1, "seconds": 1}}
     assert "saw no kernel" in summarize_trace([], 10, ("kernel",))["summary"]
 
@@ -115,7 +125,39 @@ def looped_back():
     return [tensor.tolist() for tensor in (gathered.view(3, 6), scattered, received)]
 
 
-def test_the_loopback_makes_unlike_shards_and_returns_what_is_sent():
+def test_the_loopback_repeats_its_shard_and_returns_what_is_sent():
     [(gathered, scattered, received)] = on_ranks(1, looped_back, end=False)
-    assert gathered == [[0, 1, 2, 3, 4, 5], [1, 2, 3, 3, 4, 5], [2, 3, 4, 3, 4, 5]]
+    assert gathered == 3 * [[0, 1, 2, 3, 4, 5]]
     assert (scattered, received) == ([0, 1], [0, 1, 2, 3, 4, 5])
+
+
+def pairs_of_each_expert(folder):
+    dist.destroy_process_group()
+    loopback.join_as_rank_zero(8)
+    options = Options(model_name_or_path=folder, load_model_dtype="float32", mixed_precision="no")
+    model, chosen = fill_randomly(shard_for_run(options, folder, None, torch.device("cpu"))), []
+    give_routers_distinct_rows(model, torch.device("cpu"))
+    sharded_experts(model)[0].register_forward_pre_hook(lambda module, args: chosen.append(args[1]))
+    model(input_ids=torch.arange(512)[None], use_cache=False)
+    return torch.bincount(chosen[0].flatten(), minlength=16), (chosen[0] % 2).float().std(1).mean()
+
+
+@pytest.mark.parametrize("model", ["qwen3", "gpt-oss"])
+def test_the_looped_back_routing_is_even(tmp_path, model):
+    config = shrunk(released_config(model), {r"^num_(local_)?experts$": 16, "num_experts_per_tok": 4})
+    config.update({"hidden_size": 512, "vocab_size": 4096})
+    config.save_pretrained(tmp_path)
+    [(pairs, spread_within_a_token)] = on_ranks(1, pairs_of_each_expert, str(tmp_path), end=False)
+    assert pairs.tolist() == pytest.approx(16 * [512 * 4 / 16], rel=0.3)
+    assert spread_within_a_token > 0.3
+
+
+def test_tests_that_have_passed_are_not_run_again():
+    figures = {}
+    progress = gpu_checks._Progress(lambda **values: figures.update(values), float("inf"), ["first"])
+    items = [SimpleNamespace(nodeid=name) for name in ("first", "second")]
+    assert [progress.pytest_runtest_protocol(item) for item in items] == [True, None]
+    progress.pytest_runtest_logreport(
+        SimpleNamespace(nodeid="second", when="call", passed=True, failed=False, outcome="passed")
+    )
+    assert (figures["passed"], figures["summary"]) == (["first", "second"], "2 passed")

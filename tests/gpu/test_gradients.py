@@ -28,6 +28,11 @@ GRAPH = {"fsdp_mode": "graph", "enable_overlap": True}
 FP32_TOLERANCE, BF16_TOLERANCE = 1e-4, 0.1
 
 
+def ranks_for(layout, wanted):
+    """On a machine with one card, the default layout is still worth its run."""
+    return gpus_up_to(wanted) if layout == Layout() else wanted
+
+
 def train_in_fp32(job, layout, **options):
     folder, adapter, flat = job
     model = load_model(folder, layout, dtype=torch.float32, adapter_name_or_path=adapter, **options)
@@ -60,7 +65,7 @@ def train_in_fp32(job, layout, **options):
 def test_fp32_matches_one_process(case, ranks, layout, name, options):
     job, expected = case(name)
     options = {"experts_backend": "grouped_mm"} | options
-    for steps in on_gpus(ranks, train_in_fp32, job, layout, **options):
+    for steps in on_gpus(ranks_for(layout, ranks), train_in_fp32, job, layout, **options):
         assert_same_steps(steps, expected, FP32_TOLERANCE)
 
 
@@ -101,7 +106,7 @@ def with_every_expert(case, name):
 )
 def test_bf16_through_flash_attention_matches_one_process(case, ranks, layout, name, options):
     job, expected = with_every_expert(case, name)
-    for steps, _, compiled, operators in on_gpus(ranks, train_in_bf16, job, layout, **options):
+    for steps, _, compiled, operators in on_gpus(ranks_for(layout, ranks), train_in_bf16, job, layout, **options):
         assert_same_steps(steps, expected[:1], BF16_TOLERANCE)
         assert compiled == ("torch_compile" in options or "fsdp_mode" in options)
         assert {"torch_attn::_varlen_attn", "aten::_scaled_dot_product_flash_attention"} & operators

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from moe_parallel import Layout, load_model, private, shard_moe
 from moe_parallel.experts.module import sharded_experts
 from moe_parallel.layout import meshes_of
-from tests.ranks import on_simulated_gpus
+from tests.ranks import on_ranks, on_simulated_gpus
 from tests.reference import load_plain
 from tests.simulated_gpu.card import Card
 
@@ -24,3 +24,13 @@ def timeouts(folder):
 def test_our_groups_wait_as_long_as_the_default_group_does(saved):
     ours, torchs = on_simulated_gpus(Card(triton=False), 4, timeouts, saved("mixtral"))[0]
     assert (ours, torchs) == ([timedelta(minutes=77)] * 9, timedelta(minutes=10))
+
+
+def timeout_in_debug_mode(folder):
+    dist.set_debug_level(dist.DebugLevel.DETAIL)
+    dist.group.WORLD.set_timeout(timedelta(minutes=77))
+    return [private.group_timeout(group) for group in meshes_of(load_model(folder)).groups.values()]
+
+
+def test_torchs_debug_wrapper_hides_no_timeout(saved):
+    assert on_ranks(2, timeout_in_debug_mode, saved("mixtral"))[0] == [timedelta(minutes=77)]

@@ -1,6 +1,7 @@
 """The script's job on the CUDA path: its steps, checkpoints and export, and `verify`."""
 
 import dataclasses
+import warnings
 
 import pytest
 import torch
@@ -49,6 +50,7 @@ def plain_steps(model):
 
 
 def train_and_resume(options):
+    warnings.filterwarnings("error", "--torch_compile failed")
     run(options, device := join_process_group())
     resume = {"resume_from_checkpoint": f"{options.output_dir}/checkpoint-2", "output_dir": f"{options.output_dir}2"}
     run(dataclasses.replace(options, **resume), device)

@@ -1,5 +1,6 @@
 """The simulated card keeps CUDA's rules, counts rightly, and catches the faults that it is there for."""
 
+import math
 import sys
 from unittest import mock
 
@@ -13,12 +14,11 @@ from moe_kernels import blocks, grouped_mm
 from moe_parallel import load_model
 from moe_parallel.train import step
 from tests.ranks import on_simulated_gpus, require_simulated_gpu
-from tests.reference import assert_same_steps, load_plain, reference_steps
 from tests.simulated_gpu import build
 from tests.simulated_gpu.card import MODELS, Card
 from tests.simulated_gpu.commands import run_on_cards
 from tests.simulated_gpu.order import Entry, append_entry, assert_same_order
-from tests.test_gradients import EXAMPLES, ROWS_PER_STEP, our_steps
+from tests.test_gradients import our_steps
 
 
 def on_a_card(function, *args, **card):
@@ -204,16 +204,19 @@ def train_with_fault(folder, fault):
     ("fault", "message"),
     [
         ("a CPU tensor in a collective", "No backend type associated with device type cpu"),
-        ("a read of unwritten memory", "inf"),
         ("a misaligned grouped_mm", "strides should be multiple of 16 bytes"),
         ("a collective on one rank", "Ranks 0 and 1 differ in their collective number"),
     ],
 )
 def test_a_planted_fault_is_caught(saved, fault, message):
-    expected = reference_steps(load_plain(saved("mixtral")), EXAMPLES, ROWS_PER_STEP)
     with pytest.raises(AssertionError, match=message):
-        actual = on_simulated_gpus(Card(triton=False), 2, train_with_fault, saved("mixtral"), fault)[0]
-        assert_same_steps(actual, expected, tolerance=1e9)
+        on_simulated_gpus(Card(triton=False), 2, train_with_fault, saved("mixtral"), fault)
+
+
+def test_a_planted_read_of_unwritten_memory_is_caught(saved):
+    for fault, is_finite in ((None, True), ("a read of unwritten memory", False)):
+        steps = on_simulated_gpus(Card(triton=False), 2, train_with_fault, saved("mixtral"), fault)[0]
+        assert math.isfinite(steps[0]["norm"]) == is_finite
 
 
 def wait_in_different_groups():

@@ -10,12 +10,15 @@ import estimates
 import pytest
 import torch
 import torch.distributed as dist
+from shapes import released_config
 from transformers import AutoConfig
 
-from moe_parallel import cli, flags, stages
+from moe_parallel import Layout, cli, flags, stages
 from moe_parallel.parallel.traffic import Flow
+from moe_parallel.train.data import longest_example, read_data
 from moe_parallel.train.launch import layout_of
 from moe_parallel.train.options import Options
+from tests.data.reading import NOW, write
 from tests.ranks import on_ranks
 
 SIZES = {
@@ -114,6 +117,27 @@ def test_where_nothing_fits_each_remedy_does(plan):
         assert plan(f"--gpus 2 --gpu L40S --json {remedy}")["layouts"]
     assert "Give --gpu_memory_gb" in plan("--gpu T4", code=2)
     assert "does not divide the 8 ranks" in plan("--expert_degree 3", code=2)
+
+
+def test_gpt_oss_recomputes_once_the_squares_of_its_attention_do_not_fit(tmp_path, capsys):
+    """The same 8,192 tokens, as short examples and as one."""
+    released_config("gpt-oss").save_pretrained(tmp_path)
+    modes = []
+    for batch in ("--max_seq_length 512 --per_device_train_batch_size 16", "--max_seq_length 8192"):
+        cli.main(f"plan --model_name_or_path {tmp_path} --expert_degree 8 --use_lora --top 50 --json {batch}".split())
+        layouts = json.loads(capsys.readouterr().out)["layouts"]
+        plain = next(row for row in layouts if row["layout"] == dataclasses.asdict(Layout(expert=8)))
+        modes.append(plain["activation_checkpointing"])
+    assert modes == ["none", "selective"]
+
+
+@pytest.mark.parametrize(
+    ("packing", "longest"), [("", 9), ("--packing", 9), ("--packing --packing_strategy wrapped", 64)]
+)
+def test_a_run_is_estimated_for_the_tokens_that_attend_to_each_other(saved, tmp_path, packing, longest):
+    rows = write(tmp_path / "rows.jsonl", [{"input_ids": [5] * length} for length in (4, 9, 6)])
+    options = flags.parse(Options, f"--data_path {rows} --max_seq_length 64 {packing}".split())
+    assert longest_example(options, read_data(options, saved("mixtral"), NOW)) == longest
 
 
 QWEN3_30B = {"hidden_size": 2048, "num_hidden_layers": 48, "num_attention_heads": 32, "num_key_value_heads": 4}
