@@ -23,6 +23,7 @@ setup(
         "datasets>=4",
         "pyarrow",
         "xxhash",
+        "charset-normalizer",
         "fire",
         "jinja2",
         "numpy",

@@ -11,7 +11,7 @@ from typing import Any
 
 from moe_parallel import flags
 from moe_parallel.allocator import with_allocator_settings
-from moe_parallel.messages import MoeParallelWarning, UsageError, either, notice
+from moe_parallel.messages import MoeParallelWarning, UsageError, either, explain_os_error, notice
 from moe_parallel.train.options import Options
 
 
@@ -29,18 +29,34 @@ def main(argv: list[str] | None = None) -> None:
             raise UsageError(f"There is no command {argv[0]!r}. Use {either(_COMMANDS)}.")
         cls, command = _COMMANDS[argv[0]]
         if not {"-h", "--help"} & set(argv):
-            command(flags.parse(cls, _runs_as_a_flag(argv[1:]) if cls is ReportOptions else argv[1:]), argv)
+            command(_parse(cls, argv[1:]), argv)
         elif reports:
             print(flags.help_text(cls, f"moe-parallel {argv[0]}"))
-    except UsageError as error:
+    except (UsageError, OSError) as error:
+        if isinstance(error, OSError) and not error.filename:
+            raise
         if reports:
-            print(f"error: {error}", file=sys.stderr)
+            print(f"error: {explain_os_error(error) if isinstance(error, OSError) else error}", file=sys.stderr)
         else:
             # The launcher ends all ranks when one exits, and the reporting one may not have got here yet.
             time.sleep(5)
         sys.exit(2)
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def _parse(cls: type, words: list[str]) -> Any:
+    try:
+        return flags.parse(cls, _runs_as_a_flag(words) if cls is ReportOptions else words)
+    except UsageError as error:
+        has_other_nodes = os.environ.get("GROUP_WORLD_SIZE", "1") != "1"
+        if has_other_nodes and cls in (Options, VerifyOptions):
+            from moe_parallel.train.launch import run_rank
+            from moe_parallel.train.same_run import refuse_start
+
+            refusal = error
+            run_rank(lambda device: refuse_start(refusal))
+        raise
 
 
 def _on_ranks(options: Options, argv: list[str], job: Callable[[Any], None]) -> None:
@@ -94,7 +110,7 @@ def _data(options: DataOptions, argv: list[str]) -> None:
     from moe_parallel.tools.data import show_data
 
     try:
-        show_data(options, options.json, options.num_examples)
+        show_data(options.with_default_data(), options.json, options.num_examples)
         sys.stdout.flush()
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -104,11 +120,15 @@ def _data(options: DataOptions, argv: list[str]) -> None:
 class ExportOptions:
     """Make a model or an adapter from a checkpoint, or merge an adapter into its base, in one process."""
 
-    checkpoint: str | None = flags.flag(None, "A checkpoint's folder.", group="export")
-    adapter: str | None = flags.flag(None, "In place of a checkpoint: an adapter to merge, as a folder or a hub name.")
-    output_dir: str | None = flags.flag(None, "Where to write.")
+    checkpoint: str | None = flags.flag(None, "A checkpoint's folder.", group="export", path=True)
+    adapter: str | None = flags.flag(
+        None, "In place of a checkpoint: an adapter to merge, as a folder or a hub name.", path=True
+    )
+    output_dir: str | None = flags.flag(None, "Where to write.", path=True)
     merge_lora: bool = flags.flag(False, "Of a LoRA checkpoint, write the merged model and not the adapter.")
-    model_name_or_path: str | None = flags.flag(None, "The base model. By default the one that was trained on.")
+    model_name_or_path: str | None = flags.flag(
+        None, "The base model. By default the one that was trained on.", path=True
+    )
     overwrite_output_dir: bool = flags.flag(False, "Replace the model in a folder that is not empty.")
     trust_remote_code: bool = flags.flag(False, "Run the code that the model or the checkpoint brings.")
 
@@ -143,7 +163,7 @@ def _plan(options: PlanOptions, argv: list[str]) -> None:
     from moe_parallel.tools.plan import Cluster, show_plan
 
     cluster = Cluster.of(options.gpus, options.gpus_per_node, options.gpu, options.gpu_memory_gb)
-    if not show_plan(options, cluster, options.top, options.json):
+    if not show_plan(options.with_default_data(), cluster, options.top, options.json):
         sys.exit(1)
 
 
@@ -151,8 +171,8 @@ def _plan(options: PlanOptions, argv: list[str]) -> None:
 class ReportOptions:
     """Write one HTML page that compares runs, as in: moe-parallel report RUN [RUN ...]"""
 
-    runs: tuple[str, ...] | None = flags.flag(None, "The runs' output folders.", group="report")
-    output: str = flags.flag("report.html", "The file to write.")
+    runs: tuple[str, ...] | None = flags.flag(None, "The runs' output folders.", group="report", path=True)
+    output: str = flags.flag("report.html", "The file to write.", path=True)
 
 
 def _runs_as_a_flag(words: list[str]) -> list[str]:

@@ -3,43 +3,62 @@
 import contextlib
 import difflib
 import math
+import os
 import re
+import reprlib
 import textwrap
 import types
 from dataclasses import Field, field, fields
-from pathlib import Path
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin
 
+from moe_parallel.config_file import read_config_file
 from moe_parallel.messages import UsageError, either
 
 T = TypeVar("T")
 
-_BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
-_BETWEEN_WORDS = "\x1f"
+_BOOLEANS = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(["false", "no", "off", "0"], False)
+_FLAG = re.compile("--|-[a-zA-Z]")
+_UNSET = ("None", "null", "Null", "NULL", "~")
+_LONGEST_NAME, _LONGEST_PATH = 255, 2**16
 _TRIED = {bool: 1, str: 2}  # of a union's types, a number first and a text last
 _BOUNDS = {"least": "at least", "above": "above", "below": "below"}
 
 
-def flag(default: Any, help: str, group: str | None = None, **bounds: float) -> Any:
-    """A field of an options class. `group` starts a new group, and `bounds` may be least, above and below."""
-    return field(default=default, metadata={"help": help, "group": group, "bounds": bounds})
+def flag(default: Any, help: str, group: str | None = None, path: bool = False, **bounds: float) -> Any:
+    """A field of an options class. `group` starts a new group, and `bounds` may be least, above and below.
+
+    In a `path`, ~ stands for the home folder.
+    """
+    return field(default=default, metadata={"help": help, "group": group, "path": path, "bounds": bounds})
 
 
 def parse(cls: type[T], argv: list[str]) -> T:
-    """Flags override the file that --config names. Anything unknown or ill-typed is refused."""
+    """Anything unknown or ill-typed is refused.
+
+    Flags override the files that --config names, and a later file an earlier one. A flag that takes a list or pairs
+    adds to its own earlier uses.
+    """
     known = {item.name: item for item in fields(cls)}  # type: ignore[arg-type]
-    lists = {name for name, item in known.items() if tuple[str, ...] in get_args(item.type)}
-    given = {name: (value, f"--{name}") for name, value in _split(argv, lists).items()}
-    if "config" in given:
-        path = given.pop("config")[0]
-        given = {name: (value, f"{path}: {name}") for name, value in _read_yaml(path).items()} | given
-    values = {}
-    for name, (value, label) in given.items():
+    given = _split(argv, lists={name for name, item in known.items() if _takes_a_list(item)})
+
+    def field_of(name: str, label: str) -> Field[Any]:
         if name not in known:
-            nearest = difflib.get_close_matches(name, [*known, "config"], n=1, cutoff=0.5)
+            nearest = difflib.get_close_matches(name[:100], [*known, "config"], n=1, cutoff=0.5)
             hint = f"Did you mean --{nearest[0]}?" if nearest else "See --help."
             raise UsageError(f"{label} is not a known option. {hint}")
-        values[name] = _convert(value, known[name], label)
+        return known[name]
+
+    in_files: dict[str, tuple[Any, str]] = {}
+    for path in (value for name, value in given if name == "config"):
+        in_files |= {name: (value, f"{path}: {name}") for name, value in read_config_file(path).items()}
+    values: dict[str, Any] = {}
+    for name, value in given:
+        if name != "config":
+            values[name] = _added(values.get(name), _convert(value, field_of(name, f"--{name}"), f"--{name}"))
+    for name, (value, label) in in_files.items():
+        item = field_of(name, label)
+        if name not in values and value not in ("", [], {}):  # a key with no value is not set
+            values[name] = _convert(value, item, label)
     return cls(**values)
 
 
@@ -50,7 +69,7 @@ def unparse(options: Any, names: list[str]) -> list[str]:
         if item.name in names and (value := getattr(options, item.name)) != item.default:
             values = [",".join(f"{k}={v}" for k, v in value.items())] if isinstance(value, dict) else [value]
             if isinstance(value, tuple):
-                values = list(value) if tuple[str, ...] in get_args(item.type) else [",".join(map(str, value))]
+                values = list(value) if _takes_a_list(item) else [",".join(map(str, value))]
             words += [f"--{item.name}", *([] if value is True else map(str, values))]
     return words
 
@@ -76,57 +95,64 @@ def help_text(cls: type, command: str) -> str:
     return "\n".join(lines)
 
 
-def _split(words: list[str], lists: set[str]) -> dict[str, Any]:
-    """Return each flag's text, or True for a flag that stands alone. A flag in `lists` may have several words."""
+def _takes_a_list(item: Field[Any]) -> bool:
+    return tuple[str, ...] in get_args(item.type)
+
+
+def _added(earlier: Any, later: Any) -> Any:
+    if isinstance(earlier, dict) and isinstance(later, dict):
+        return earlier | later
+    is_list = isinstance(earlier, tuple) and isinstance(later, tuple) and isinstance(later[0], str)
+    return earlier + later if is_list else later
+
+
+def _split(words: list[str], lists: set[str]) -> list[tuple[str, Any]]:
+    """Each flag's name in turn, with its text, its words if it is in `lists`, or True if it stands alone."""
+    groups: list[list[str]] = []
+    for word in words:
+        if re.fullmatch(r"-+(=.*)?", word, re.DOTALL):
+            raise UsageError(f"{word!r} is not a flag. Write --name value, or --name=value if the value starts with -.")
+        if _FLAG.match(word) or not groups:
+            groups.append([])
+        groups[-1].append(word)
+
+    given: list[tuple[str, Any]] = []
+    for first, *rest in groups:
+        own = [] if "=" in first else rest[:1]
+        name, text = _read_flag([first, *own])
+        more = rest[len(own) :]
+        if more and name not in lists:
+            raise _stray(more[0])
+        if not own and "=" not in first and text == "True":
+            given.append((name, True))
+        else:
+            given.append((name, [text, *more] if name in lists else text))
+    return given
+
+
+def _read_flag(words: list[str]) -> tuple[str, str]:
     import fire
 
-    argv: list[str] = []
-    for word in words:
-        name, equals, value = word.partition("=")
-        if equals and name.startswith("--") and name[2:].replace("-", "_") in lists and not value.startswith("-"):
-            argv += [name, value]
-            continue
-        more = len(argv) > 1 and argv[-2].lstrip("-").replace("-", "_") in lists and argv[-2].startswith("-")
-        if more and not word.startswith("-") and not argv[-1].startswith("-"):
-            argv[-1] += _BETWEEN_WORDS + word
-        else:
-            argv.append(word)
-    found: dict[str, Any] = {}
+    found: list[tuple[str, str]] = []
 
     # As text: fire would make a list of the marker "[INST]", and a number of the folder "1e5".
     @fire.decorators.SetParseFn(str)
-    def collect(*stray: str, **flags: str) -> None:
-        if stray:
-            raise UsageError(f"{stray[0]!r} belongs to no flag. Write --name value, and quote a value with spaces.")
-        found.update(flags)
+    def collect(**flags: str) -> None:
+        found.extend(flags.items())
 
-    for word in argv:
-        if re.fullmatch(r"-+(=.*)?", word):
-            raise UsageError(f"{word!r} is not a flag. Write --name value, or --name=value if the value starts with -.")
-    fire.Fire(collect, command=argv)
-    ends = zip(argv, [*argv[1:], "--"], strict=False)
-    alone = {word.lstrip("-").replace("-", "_") for word, after in ends if re.match("--|-[a-zA-Z]", after)}
-    return {name: True if name in alone and value == "True" else value for name, value in found.items()}
+    if not _FLAG.match(words[0]):
+        raise _stray(words[0])
+    fire.Fire(collect, command=words)
+    return found[0]
 
 
-def _read_yaml(path: Any) -> dict[str, Any]:
-    import yaml
-
-    try:
-        # Every scalar as text, as on the command line: YAML itself reads `no` as false and `1e-5` as a string.
-        content = yaml.load(Path(str(path)).read_bytes(), yaml.BaseLoader)
-    except OSError as error:
-        raise UsageError(f"--config {path} cannot be read: {error.strerror}. Check the path.") from error
-    except yaml.YAMLError as error:
-        raise UsageError(f"--config {path} is not valid YAML: {' '.join(str(error).split())}") from error
-    if not isinstance(content, dict | None):
-        raise UsageError(f"--config {path} is not a mapping. Write one `name: value` on each line.")
-    return {name.replace("-", "_"): value for name, value in (content or {}).items()}
+def _stray(word: str) -> UsageError:
+    return UsageError(f"{word!r} belongs to no flag. Write --name value, and quote a value with spaces.")
 
 
 def _convert(given: Any, item: Field[Any], label: str) -> Any:
     kinds = get_args(item.type) if get_origin(item.type) in (Union, types.UnionType) else (item.type,)
-    if type(None) in kinds and given in ("None", "null", "~"):
+    if type(None) in kinds and given in _UNSET:
         return None
     for kind in sorted((kind for kind in kinds if kind is not type(None)), key=lambda kind: _TRIED.get(kind, 0)):
         with contextlib.suppress(ValueError, KeyError):
@@ -134,34 +160,51 @@ def _convert(given: Any, item: Field[Any], label: str) -> Any:
             break
     else:
         wanted = either(_name(kind) for kind in kinds if kind is not type(None))
-        raise UsageError(f"{label} takes {wanted}, " + ("and has no value." if given is True else f"not {given!r}."))
-    for bound, limit in item.metadata["bounds"].items():
+        raise UsageError(
+            f"{label} takes {wanted}, " + ("and has no value." if given is True else f"not {reprlib.repr(given)}.")
+        )
+    # A larger count overflows somewhere in torch or numpy.
+    bounds = ({"below": 2**31} if type(value) is int else {}) | item.metadata["bounds"]
+    for bound, limit in bounds.items():
         for number in value.values() if isinstance(value, dict) else value if isinstance(value, tuple) else [value]:
             if not {"least": number >= limit, "above": number > limit, "below": number < limit}[bound]:
-                raise UsageError(f"{label} must be {_BOUNDS[bound]} {limit}, not {number}.")
+                raise UsageError(f"{label} must be {_BOUNDS[bound]} {limit}, not {reprlib.repr(number)}.")
+    if item.metadata["path"] and not isinstance(value, bool):
+        return tuple(_path(each, label) for each in value) if isinstance(value, tuple) else _path(value, label)
     return value
+
+
+def _path(given: str, label: str) -> str:
+    path = os.path.expanduser(given)  # noqa: PTH111 - Path's would drop the ./ that tells a folder from a hub name
+    if path.startswith("~") and not os.path.lexists(path):
+        raise UsageError(f"{label} {given[:60]} starts with ~, and there is no such user. Write ~/ for your home.")
+    # A comma may stand between several paths.
+    if len(path) > _LONGEST_PATH or any(len(os.fsencode(name)) > _LONGEST_NAME for name in re.split("[/,]", path)):
+        raise UsageError(f"{label} {given[:60]}... is too long for a path. Choose a shorter one.")
+    return f"./{path}" if path.startswith("~") else path
 
 
 def _as(kind: Any, given: Any) -> Any:
     if kind == tuple[str, ...]:
-        words = given.split(_BETWEEN_WORDS) if isinstance(given, str) else given if isinstance(given, list) else []
-        return tuple(_as(str, word) for word in words or [None])
+        words = given if isinstance(given, list) else [given]
+        return tuple(_as(str, word) for word in words)
     if get_origin(kind) is tuple:
         parts = given if isinstance(given, list) else re.split(r"[,\s]+", str(given).strip("()[] "))
         return tuple(_as(part_kind, part) for part_kind, part in zip(get_args(kind), parts, strict=True))
     if get_origin(kind) is dict:
         if not isinstance(given, dict):
             entries = [re.fullmatch(r"(.+)[=:]([^=:]+)", entry) for entry in str(given).strip("{} ").split(",")]
-            if not all(entries):
-                raise ValueError
             given = {entry[1].strip("\"' "): entry[2] for entry in entries if entry}
+            if len(given) < len(entries):  # one is no pair, or a name comes twice
+                raise ValueError
         return {key: _as(get_args(kind)[1], str(value).strip("\"' ")) for key, value in given.items()}
     if kind is bool:
         return _BOOLEANS[str(given).lower()]
     if get_origin(kind) is Literal:
         return {choice: choice for choice in get_args(kind)}[str(given).lower()]
-    if not isinstance(given, str) or not given:
+    if not isinstance(given, str) or not given or "\0" in given:
         raise ValueError
+    os.fsencode(given)  # half of a surrogate pair, from an escape in YAML, is no text
     value = kind(given)
     if kind is float and not math.isfinite(value):
         raise ValueError
@@ -176,5 +219,6 @@ def _name(kind: Any) -> str:
     if get_origin(kind) is tuple:
         return f"{len(get_args(kind))} numbers with a comma between them"
     if get_origin(kind) is dict:
-        return f"{'name=name' if get_args(kind)[1] is str else 'pattern=number'} pairs with commas between them"
+        pair = "name=name" if get_args(kind)[1] is str else "pattern=number"
+        return f"{pair} pairs, each name once, with commas between them"
     return {bool: "True or False", int: "a whole number", float: "a number", str: "a text"}[kind]

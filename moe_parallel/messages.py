@@ -47,3 +47,10 @@ def some(names: Iterable[str], shown: int = 3) -> str:
 
 def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def explain_os_error(error: OSError) -> str:
+    """For one that names a path."""
+    path = str(error.filename)
+    shown = path if len(path) < 120 else f"{path[:60]}...{path[-40:]}"
+    return f"{shown} cannot be used: {error.strerror}. Check the path."

@@ -25,6 +25,7 @@ from torch.distributed.tensor import Placement, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.utils import cached_file, output_capturing
+from transformers.utils.chat_template_utils import _compile_jinja_template
 
 __all__ = ["TorchDispatchMode"]
 
@@ -222,6 +223,17 @@ def post_norm_function(experts: Any) -> Any:
 def hub_file(name: str, file: str) -> str | None:
     """The path of a model's file, fetched if need be, or None if the model has no such file."""
     return cached_file(name, file, _raise_exceptions_for_missing_entries=False)
+
+
+@contextlib.contextmanager
+def chat_template_global(template: str, name: str, value: Any) -> Iterator[None]:
+    """Replace one of the functions that transformers offers a template. Keyword arguments can only be plain data."""
+    names = _compile_jinja_template(template).globals
+    before, names[name] = names[name], value
+    try:
+        yield
+    finally:
+        names[name] = before
 
 
 def use_one_gpu(training_arguments: Any) -> None:

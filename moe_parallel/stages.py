@@ -14,7 +14,8 @@ from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 
 from moe_kernels import BackendUnavailableError, choose_backend
 from moe_parallel.adapters.start import share_new_weights, start_adapters
-from moe_parallel.checkpoint.adapter import Adapter, check_adapter, load_adapter
+from moe_parallel.agreement import raise_on_all_ranks, require_same, require_same_content, require_same_versions
+from moe_parallel.checkpoint.adapter import Adapter, check_adapter, load_adapter, require_same_adapter
 from moe_parallel.checkpoint.build import (
     build_empty,
     float32_names,
@@ -24,7 +25,7 @@ from moe_parallel.checkpoint.build import (
     truncate,
 )
 from moe_parallel.checkpoint.load import LoadPlan, load_weights, plan_load
-from moe_parallel.checkpoint.source import Checkpoint, read_config, read_generation_config
+from moe_parallel.checkpoint.source import Checkpoint, read_config, read_generation_config, require_same_config
 from moe_parallel.devices import default_compute_dtype, gather
 from moe_parallel.experts.find import count_experts, find_experts, obstacle, require_shardable
 from moe_parallel.experts.form import Form
@@ -96,8 +97,12 @@ def fill(prepared: Prepared, adapter: Adapter | None = None) -> Any:
     """Check the checkpoint and the adapter against the model, and then read them."""
     model, device = prepared.model, prepared.device
     if adapter:
-        check_adapter(model, adapter)
-    load(model, plan_load(pretrained_in(model), Checkpoint(prepared.source)) if prepared.source else None, device)
+        require_same_adapter(adapter)
+    with raise_on_all_ranks():
+        if adapter:
+            check_adapter(model, adapter)
+        plan = plan_load(pretrained_in(model), Checkpoint(prepared.source)) if prepared.source else None
+    load(model, plan, device)
     if adapter:
         load_adapter(model, adapter, device)
     return model.train()
@@ -105,6 +110,8 @@ def fill(prepared: Prepared, adapter: Adapter | None = None) -> Any:
 
 def load(model: nn.Module, plan: LoadPlan | None, device: torch.device) -> None:
     if plan:
+        checkpoint = plan.origin.checkpoint
+        require_same_content("the model's weights", checkpoint.name, checkpoint.fingerprint)
         load_weights(pretrained_in(model), plan, device)
     if is_adapted(pretrained_in(model)):
         start_adapters(pretrained_in(model), device)
@@ -122,6 +129,10 @@ def shard_unloaded(
     speed: Speed,
     strict_backend: bool = True,
 ) -> Prepared:
+    require_same_versions()
+    require_same({"the layout": layout or Layout()}, "Give every rank the same.")
+    if hasattr(config := getattr(pretrained_in(model), "config", None), "to_json_string"):
+        require_same_config(config)
     experts = find_experts(model)
     layout = resolve(layout or Layout(), dist.get_world_size(), sizes_of(model, experts))
     if layout.expert != 1:

@@ -16,8 +16,9 @@ ORDER = [
     ["parallel"],
     ["wrapped"],
     ["experts"],
+    ["agreement"],
     ["layout", "devices", "shards", "flags", "local_weights"],
-    ["messages", "private", "collectives", "gpus", "run_files", "allocator"],
+    ["messages", "private", "collectives", "gpus", "run_files", "allocator", "config_file"],
 ]
 LEVEL = {name: level for level, names in enumerate(ORDER) for name in names}
 

@@ -19,7 +19,9 @@ from peft.utils import CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME
 from safetensors.torch import save_file
 from torch import Tensor
 
+from moe_parallel.agreement import Lockstep, require_same, require_same_content
 from moe_parallel.checkpoint.build import materialize
+from moe_parallel.checkpoint.finite import require_finite
 from moe_parallel.checkpoint.gather import Gatherer
 from moe_parallel.checkpoint.source import Checkpoint, find_file, is_remote, read_config
 from moe_parallel.experts.lora import ADAPTER
@@ -97,11 +99,27 @@ def load_adapter(model: Any, adapter: Adapter, device: torch.device) -> None:
         fill_from(tensor, _from_peft(key, adapter.weights.read(key), tensor.shape))
 
 
-def gather_adapter(model: Any) -> Iterator[tuple[str, Tensor]]:
+def require_same_adapter(adapter: Adapter) -> None:
+    """On all ranks, which call it together."""
+    settings = {
+        f"the adapter's {name}": sorted(value) if isinstance(value, set) else value
+        for name, value in adapter.config.to_dict().items()
+        if name not in ("base_model_name_or_path", "peft_version", "auto_mapping", "revision")
+    }
+    require_same(settings, "Give every node the same adapter.")
+    require_same_content("the adapter's weights", adapter.weights.name, adapter.weights.fingerprint)
+
+
+def gather_adapter(model: Any, lockstep: Lockstep) -> Iterator[tuple[str, Tensor]]:
     tensors = model.state_dict(keep_vars=True)
     names = stored_names(model, embeddings=_is_resized(model)) | model.__dict__.get("adapter_keys", {})
-    gatherer = Gatherer({name: tensors[name] for name in names.values()})
-    return ((key, to_peft(key, gatherer.fetch(name)).contiguous()) for key, name in sorted(names.items()))
+    gatherer = Gatherer({name: tensors[name] for name in names.values()}, lockstep)
+
+    def fetch(key: str) -> Tensor:
+        require_finite({key: (tensor := gatherer.fetch(names[key]))}, "The adapter")
+        return to_peft(key, tensor).contiguous()
+
+    return ((key, fetch(key)) for key in sorted(names))
 
 
 def write_adapter(model: Any, tensors: Iterator[tuple[str, Tensor]], folder: Path) -> None:

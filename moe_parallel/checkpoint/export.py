@@ -10,27 +10,29 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
+from moe_parallel.agreement import Lockstep
 from moe_parallel.checkpoint.adapter import gather_adapter, write_adapter
 from moe_parallel.checkpoint.build import float32_names
+from moe_parallel.checkpoint.finite import require_finite
 from moe_parallel.checkpoint.gather import Gatherer
 from moe_parallel.checkpoint.keys import KeyMap, map_keys
 from moe_parallel.checkpoint.merge import Fetch, merged_tensors, with_deltas
 from moe_parallel.checkpoint.origin import origin_of
+from moe_parallel.checkpoint.output_dir import PARTIAL, PROCESSOR_FILES
 from moe_parallel.checkpoint.source import drop_quantization, find_file, is_remote, read_tokenizer
-from moe_parallel.checkpoint.writer import PARTIAL, publish, write_configs, write_shards
+from moe_parallel.checkpoint.writer import publish, write_configs, write_shards
 from moe_parallel.devices import own_rank
 from moe_parallel.messages import UsageError, first_line, some
 from moe_parallel.parallel.fsdp import reshard
 from moe_parallel.parallel.layers import find_towers
+from moe_parallel.shards import Box
 from moe_parallel.wrapped import base_tensors, is_adapted, original_class, require_no_stock_peft, unwrap
 
 MAX_SHARD_BYTES = 5 * 10**8
-_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
 
 def save_pretrained(
@@ -56,24 +58,29 @@ def save_pretrained(
     reshard(model)
     if not isinstance(base := unwrap(model), PreTrainedModel):
         raise UsageError(f"{type(base).__name__} is no transformers model. Save the one in it, or use save_checkpoint.")
+    lockstep = Lockstep()
     if is_adapted(model) and not merge_lora:
-        adapter = gather_adapter(model)
+        adapter = gather_adapter(model, lockstep)
 
         def write(folder: Path) -> None:
+            if (source := _source_of(base)) and Path(source).exists() and Path(source).samefile(path):
+                raise UsageError(
+                    f"{path} holds the base model, which the adapter would replace. Choose another folder."
+                )
             write_adapter(model, adapter, folder)
             _write_tokenizer(base, folder, tokenizer)
 
-        _export_from_rank_zero(path, write, adapter)
+        _export_from_rank_zero(path, write, adapter, lockstep)
         return
 
     tensors, originals = merged_tensors(model), base_tensors(model)
-    gatherer = Gatherer(tensors)
+    gatherer = Gatherer(tensors, lockstep)
     kept = set(float32_names(base, dtype)) if dtype else set()
     dtypes = {
         n: dtype if dtype and isinstance(t, nn.Parameter) and n not in kept else t.dtype for n, t in originals.items()
     }
     fetch = with_deltas(model, lambda name, box: gatherer.fetch(name, box, dtypes[name]))
-    write_model(base, tensors, fetch, dtypes, path, tokenizer, max_shard_bytes)
+    write_model(base, tensors, fetch, dtypes, path, tokenizer, max_shard_bytes, lockstep)
 
 
 def write_model(
@@ -84,37 +91,50 @@ def write_model(
     path: str | os.PathLike[str],
     tokenizer: Any,
     max_shard_bytes: int,
+    lockstep: Lockstep,
 ) -> None:
     """`tensors` gives the names, shapes and ties, and `fetch` the values."""
-    stream = _stored_tensors(model, tensors, fetch)
+
+    def fetch_finite(name: str, box: Box | None) -> Tensor:
+        block = fetch(name, box)
+        if isinstance(tensors[name], nn.Parameter):  # a buffer may be a bound that is infinite
+            require_finite({name: block}, "The model")
+        return block
+
+    stream = _stored_tensors(model, tensors, fetch_finite, lockstep)
 
     def write(folder: Path) -> None:
         write_shards(stream, folder, max_shard_bytes)
         _write_configs(model, tensors, dtypes, folder)
         _write_tokenizer(model, folder, tokenizer)
 
-    _export_from_rank_zero(path, write, stream)
+    _export_from_rank_zero(path, write, stream, lockstep)
 
 
-def _export_from_rank_zero(path: str | os.PathLike[str], write: Callable[[Path], None], stream: Iterator[Any]) -> None:
-    """Rank 0 writes and consumes the stream, while the others feed it. If that fails, all ranks raise."""
-    failure: list[str | None] = [None]
-    if own_rank() == 0:
-        try:
-            Path(path).mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=path, prefix=PARTIAL) as staging:
-                write(Path(staging))
-                publish(Path(staging), Path(path))
-        except Exception as error:
-            failure = [f"The model could not be written to {path}: {first_line(error)}. Check the folder and its disk."]
-    deque(stream, maxlen=0)
-    if dist.is_initialized():
-        dist.broadcast_object_list(failure, src=0)
-    if failure[0]:
-        raise UsageError(failure[0])
+def _export_from_rank_zero(
+    path: str | os.PathLike[str], write: Callable[[Path], None], stream: Iterator[Any], lockstep: Lockstep
+) -> None:
+    """Rank 0 writes and consumes the stream, while the others feed it. If that fails on any rank, all raise."""
+
+    def work() -> None:
+        if own_rank():
+            deque(stream, maxlen=0)
+            return
+        Path(path).mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path, prefix=PARTIAL) as staging:
+            write(Path(staging))
+            publish(Path(staging), Path(path))
+
+    def describe(error: Exception) -> str:
+        advice = "Check that rank's memory." if own_rank() else "Check the folder and its disk."
+        return f"The model could not be written to {path}: {first_line(error)} (rank {own_rank()}). {advice}"
+
+    lockstep.run(work, describe)
 
 
-def _stored_tensors(model: Any, tensors: dict[str, Tensor], fetch: Fetch) -> Iterator[tuple[str, Tensor]]:
+def _stored_tensors(
+    model: Any, tensors: dict[str, Tensor], fetch: Fetch, lockstep: Lockstep
+) -> Iterator[tuple[str, Tensor]]:
     """Yield each tensor of the export under its key, fetching it only when it is asked for."""
     origin = origin_of(model)
     keys = origin.keys if origin and _describes(origin.keys, tensors) else _default_keys(model, tensors)
@@ -123,12 +143,16 @@ def _stored_tensors(model: Any, tensors: dict[str, Tensor], fetch: Fetch) -> Ite
             yield piece.key, fetch(target, piece.box).view(piece.shape)
     for conversion in keys.conversions:
         yield from _revert(model, {name: fetch(name, None) for name in conversion.targets}).items()
-    # Last, and on the writing rank alone: no other rank waits for these, or needs their files.
-    if origin and own_rank() == 0:
-        device = next((tensor.device for tensor in tensors.values() if not tensor.is_meta), torch.device("cpu"))
-        for key in origin.carried:
+    if origin is None:
+        return
+    device = next((tensor.device for tensor in tensors.values() if not tensor.is_meta), torch.device("cpu"))
+    for key in origin.carried:
+        with lockstep.step():
+            pass  # so that no rank waits for more than one of these
+        if own_rank() == 0:
             tensor = origin.checkpoint.read_whole(key, device)
             yield key, tensor.bfloat16() if key in origin.checkpoint.scales else tensor
+    origin.checkpoint.close()
 
 
 def _write_configs(model: Any, tensors: dict[str, Tensor], dtypes: dict[str, torch.dtype], folder: Path) -> None:
@@ -142,10 +166,14 @@ def _write_configs(model: Any, tensors: dict[str, Tensor], dtypes: dict[str, tor
     write_configs(model, config, folder)
 
 
+def _source_of(model: Any) -> str:
+    return origin.checkpoint.name if (origin := origin_of(model)) else model.name_or_path or ""
+
+
 def _write_tokenizer(model: Any, folder: Path, tokenizer: Any) -> None:
-    source = origin.checkpoint.name if (origin := origin_of(model)) else model.name_or_path
+    source = _source_of(model)
     if tokenizer is None and source and (Path(source).exists() or not Path(source).is_absolute()):
-        for name in _PROCESSOR_FILES if find_towers(model) else ():
+        for name in PROCESSOR_FILES if find_towers(model) else ():
             if file := find_file(source, name):
                 shutil.copyfile(file, folder / name)
         tokenizer = read_tokenizer(source, is_remote(model))

@@ -22,14 +22,16 @@ import xxhash
 from safetensors.torch import save_file
 from torch import Tensor
 
+from moe_parallel.agreement import require_same
+from moe_parallel.checkpoint.output_dir import PARTIAL
+from moe_parallel.checkpoint.ownership import MANIFEST, is_ours, move_foreign_files
 from moe_parallel.checkpoint.storage import ShardReader, ShardWriter, copy_block, piece_key
-from moe_parallel.checkpoint.writer import PARTIAL, flush
+from moe_parallel.checkpoint.writer import flush
 from moe_parallel.devices import free_memory, gather, own_rank
 from moe_parallel.messages import UsageError, first_line
 from moe_parallel.shards import Box, local_pieces
 
 FORMAT = 1
-MANIFEST = "checkpoint.json"
 
 
 class DamagedCheckpoint(UsageError):
@@ -58,7 +60,7 @@ class Writing:
         self._attempt(self._start, add_files)
         self.thread = None
         if background and size < room:
-            self.writer.files = {name: _on_cpu(shards, copy=True) for name, shards in self.writer.files.items()}
+            self._attempt(self._copy_to_host)
             pool = ThreadPoolExecutor(1)
             self.thread = pool.submit(self._attempt, self._write)
             pool.shutdown(wait=False)
@@ -94,7 +96,7 @@ class Writing:
             self.failure = error
 
     def _start(self, add_files: Callable[[Path], None]) -> None:
-        if own_rank() == 0 and self.path.exists() and not (self.path / MANIFEST).exists() and any(self.path.iterdir()):
+        if own_rank() == 0 and self.path.exists() and not is_ours(self.path):
             raise FileExistsError("the folder holds something else")
         self.staging.mkdir(parents=True, exist_ok=True)
         if own_rank() == 0:
@@ -103,6 +105,9 @@ class Writing:
             for file in (file for file in added.rglob("*") if file.is_file()):
                 self._record(file)
             flush(added)
+
+    def _copy_to_host(self) -> None:
+        self.writer.files = {name: _on_cpu(shards, copy=True) for name, shards in self.writer.files.items()}
 
     def _write(self) -> None:
         while self.writer.files:
@@ -129,6 +134,9 @@ class Writing:
             self.path.rename(_replaced(self.path))
         self.staging.rename(self.path)
         flush(self.path.parent)
+        if _replaced(self.path).is_symlink():
+            _replaced(self.path).unlink()
+        move_foreign_files(_replaced(self.path), self.path)
         for left in (_replaced(self.path), *self.path.parent.glob(f"{PARTIAL}{glob.escape(self.path.name)}-{'?' * 8}")):
             shutil.rmtree(left, ignore_errors=True)
 
@@ -145,6 +153,7 @@ class Stored:
             problem = error
         if problem := next(filter(None, gather(problem)), None):
             raise problem
+        require_same({"the checkpoint": f"fingerprint {self.checksum[:16]}"}, "Give every node the same one.")
 
     def _open(self) -> None:
         if not self.path.is_dir():
@@ -153,7 +162,7 @@ class Stored:
             manifest = json.loads((self.path / MANIFEST).read_bytes())
             if (version := manifest.pop("format")) != FORMAT and manifest["xxh3"] and version > FORMAT:
                 raise UsageError(f"{self.path} has checkpoint format {version}. Upgrade moe_parallel to open it.")
-            if version != FORMAT or manifest.pop("xxh3") != _content_checksum(manifest):
+            if version != FORMAT or (checksum := manifest.pop("xxh3")) != _content_checksum(manifest):
                 raise self._damaged(MANIFEST, "is altered")
         except UsageError:
             raise
@@ -165,6 +174,7 @@ class Stored:
             ) from error
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise self._damaged(MANIFEST, "cannot be read") from error
+        self.checksum: str = checksum
         self.tensors, self.state, files = manifest["tensors"], manifest["state"], manifest["files"]
         named = {*files, *(shard["file"] for entry in self.tensors.values() for shard in entry["shards"])}
         if outside := [name for name in named if name not in files or Path(name).is_absolute() or ".." in name]:
@@ -203,11 +213,6 @@ class Stored:
                 target = out[shared.index(within=box)]
                 copy_block(self.path / shard["file"], shard.get("key", key), shared.index(within=held), target)
         return out
-
-
-def remove(path: Path) -> None:
-    """Out of sight first, so that no half of a checkpoint is ever seen."""
-    shutil.rmtree(path.rename(path.with_name(f"{PARTIAL}{path.name}-{uuid.uuid4().hex[:8]}")), ignore_errors=True)
 
 
 def _apart(tensors: dict[str, Tensor]) -> tuple[dict[str, Tensor], list[tuple[str, tuple[int, ...], Box, Tensor]]]:

@@ -1,5 +1,6 @@
 """Bringing blocks of sharded tensors to rank 0, and to no other rank."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from moe_parallel.agreement import Lockstep
 from moe_parallel.devices import own_rank
 from moe_parallel.shards import Box, local, local_pieces
 
@@ -15,8 +17,8 @@ from moe_parallel.shards import Box, local, local_pieces
 class Gatherer:
     """All ranks build one over the same tensors, and then call `fetch` with the same arguments in the same order."""
 
-    def __init__(self, tensors: dict[str, Tensor]) -> None:
-        self.tensors = tensors
+    def __init__(self, tensors: dict[str, Tensor], lockstep: Lockstep | None = None) -> None:
+        self.tensors, self.lockstep = tensors, lockstep or Lockstep()
         self.rank = own_rank()
         mine = {name: list(local_pieces(tensor)) for name, tensor in tensors.items()}
         everyones: list[Any] = [mine]
@@ -34,19 +36,23 @@ class Gatherer:
         part, pieces = local(self.tensors[name]), local_pieces(self.tensors[name])
         box, dtype = box or Box.whole(self.tensors[name].shape), dtype or part.dtype
         result = torch.empty(box.shape, dtype=dtype, device="cpu" if self.rank == 0 else "meta")
-        for held, rank in self.holders[name].items():
-            if not (shared := held.overlap(box)):
-                continue
-            if self.rank == rank == 0:
-                result[shared.index(within=box)] = pieces[held][shared.index(within=held)]
-            elif self.rank == rank:
-                _transfer(dist.isend, pieces[held][shared.index(within=held)].to(dtype).contiguous(), 0)
-                if not part.is_cpu:  # NCCL would queue all sends at once, and time each out from then
-                    torch.accelerator.current_stream().synchronize()
-            elif self.rank == 0:
-                received = part.new_empty(shared.shape, dtype=dtype)
-                _transfer(dist.irecv, received, rank)
-                result[shared.index(within=box)] = received
+        blocks = [(held, rank, shared) for held, rank in self.holders[name].items() if (shared := held.overlap(box))]
+        # Whatever may run out of memory comes before the transfers, which the other ranks wait for.
+        own = {held: pieces[held][shared.index(within=held)] for held, rank, shared in blocks if rank == self.rank}
+        if self.rank:
+            own = {held: block.to(dtype).contiguous() for held, block in own.items()}
+        largest = max((math.prod(shared.shape) for _, rank, shared in blocks if rank), default=0)
+        buffer = part.new_empty(0 if self.rank else largest, dtype=dtype)
+        with self.lockstep.step():
+            for held, rank, shared in blocks:
+                if self.rank == rank == 0:
+                    result[shared.index(within=box)] = own[held]
+                elif self.rank == rank:
+                    _transfer(dist.isend, own[held], 0)
+                elif self.rank == 0:
+                    received = buffer[: math.prod(shared.shape)].view(shared.shape)
+                    _transfer(dist.irecv, received, rank)
+                    result[shared.index(within=box)] = received
         return result
 
 

@@ -1,6 +1,5 @@
 """Filling a sharded model from a checkpoint. Each rank reads only its own slices."""
 
-import itertools
 from dataclasses import dataclass
 from typing import Any
 
@@ -67,6 +66,7 @@ def load_weights(model: Any, plan: LoadPlan, device: torch.device) -> None:
             materialize(tensors[name], device)
         for box, piece in local_pieces(tensors[name]).items():
             read_box(model, plan.origin, name, box, piece)
+    plan.origin.checkpoint.close()
     remember(model, plan.origin)
 
 
@@ -77,13 +77,11 @@ def read_box(model: Any, origin: Origin, name: str, box: Box, out: Tensor) -> Te
         conversion = next(conversion for conversion in keys.conversions if name in conversion.targets)
         converted = conversion.run(model, lambda key: checkpoint.read_whole(key, out.device))
         return out.copy_(converted[name][box.index()])
-    wanted = [(piece, shared) for piece in keys.pieces[name] if (shared := piece.box.overlap(box))]
-    for file, group in itertools.groupby(wanted, lambda item: checkpoint.files[item[0].key]):
-        with checkpoint.open(file) as opened:
-            for piece, shared in group:
-                index = shared.index(within=piece.box)[len(shared.shape) - len(piece.shape) :]
-                stored = Box(tuple(part.start for part in index), tuple(part.stop for part in index))
-                out[shared.index(within=box)].copy_(checkpoint.read(piece.key, stored, opened, out.device))
+    for piece in keys.pieces[name]:
+        if shared := piece.box.overlap(box):
+            index = shared.index(within=piece.box)[len(shared.shape) - len(piece.shape) :]
+            stored = Box(tuple(part.start for part in index), tuple(part.stop for part in index))
+            out[shared.index(within=box)].copy_(checkpoint.read(piece.key, stored, out.device))
     return out
 
 

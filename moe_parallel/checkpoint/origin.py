@@ -28,6 +28,7 @@ class Origin:
         for key in keys[:: -(-len(keys) // _SAMPLED_TENSORS)]:
             start = checkpoint.first_rows(key, 1).flatten()[:4096]
             digest.update(key.encode() + start.contiguous().view(torch.uint8).numpy().tobytes())
+        checkpoint.close()
         return digest.hexdigest()
 
 

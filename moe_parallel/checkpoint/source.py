@@ -2,25 +2,30 @@
 
 import functools
 import json
+import math
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
+import xxhash
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, TRANSFORMERS_DYNAMIC_MODULE_NAME
 
 from moe_parallel import private
+from moe_parallel.agreement import require_same
 from moe_parallel.checkpoint import quantised
 from moe_parallel.messages import UsageError, first_line
 from moe_parallel.shards import Box
 
 _CPU = torch.device("cpu")
 _FLOATS = ("BF16", "F16", "F32", "F64")
+_MOST_BYTES_MAPPED = 2**26
+_FINGERPRINT_BYTES = 2**28
 
 
 def read_config(name: str, trust_remote_code: bool = False) -> Any:
@@ -47,6 +52,19 @@ def read_config(name: str, trust_remote_code: bool = False) -> Any:
     if (quantization := drop_quantization(config)) and quantization.get("quant_method") not in quantised.METHODS:
         raise _quantised(name, f"its method is {quantization.get('quant_method', 'unknown')}")
     return config
+
+
+def require_same_config(config: Any) -> None:
+    """On all ranks, which call it together."""
+
+    def settings(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+        for key, value in values.items():
+            if isinstance(value, dict):
+                yield from settings(value, f"{prefix}{key}.")
+            elif not key.startswith("_") and key != "transformers_version":
+                yield f"the model config's {prefix}{key}", str(value)
+
+    require_same(dict(settings(json.loads(config.to_json_string(use_diff=False)))), "Give every node the same model.")
 
 
 def drop_quantization(config: Any) -> Any:
@@ -99,9 +117,11 @@ class Checkpoint:
         self.name = str(Path(name).resolve()) if Path(name).exists() else str(name)
         self._paths: dict[str, str] = {}
         self._headers: dict[str, tuple[tuple[int, ...], str]] = {}
+        self._open_files: dict[str, Any] = {}
+        self._bytes_mapped = 0
         self.files: dict[str, str]
         if find_file(self.name, single_file):
-            with self.open(single_file) as opened:
+            with self._open(single_file) as opened:
                 self.files = dict.fromkeys(opened.keys(), single_file)
         elif index := find_file(self.name, SAFE_WEIGHTS_INDEX_NAME):
             try:
@@ -126,16 +146,28 @@ class Checkpoint:
             dropped, of_inputs = set(self.scales.values()), ("activation_scale", "input_scale")
             self.files = {k: file for k, file in self.files.items() if k not in dropped and not k.endswith(of_inputs)}
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A model that remembers its source can still be copied."""
+        return self.__dict__ | {"_open_files": {}}
+
+    def close(self) -> None:
+        """What was read counts as this process's memory until its file is closed. A later read opens it again."""
+        self._open_files.clear()
+        self._bytes_mapped = 0
+
     @contextmanager
-    def open(self, file: str) -> Iterator[Any]:
-        """Map a file into memory. What is read counts as this process's memory until the file is closed."""
+    def _open(self, file: str) -> Iterator[Any]:
+        """Map a file into memory. It stays open, since reading a header of thousands of tensors takes long."""
         if file not in self._paths:
             if not (path := find_file(self.name, file)):
                 raise UsageError(f"{self.name} lacks {file}, which its index lists. Fetch it again.")
             self._paths[file] = path
+        if self._bytes_mapped > _MOST_BYTES_MAPPED:
+            self.close()
         try:
-            with safe_open(self._paths[file], framework="pt") as opened:
-                yield opened
+            if file not in self._open_files:
+                self._open_files[file] = safe_open(self._paths[file], framework="pt")
+            yield self._open_files[file]
         except SafetensorError as error:
             raise UsageError(f"{self._paths[file]} is damaged ({first_line(error)}). Fetch it again.") from error
 
@@ -155,25 +187,22 @@ class Checkpoint:
         if not (dtype.startswith("F8") and self._fp8_block(key) if key in self.scales else dtype in _FLOATS):
             raise _quantised(self.name, f"{key} is stored as {dtype}, with no scales that fit it")
 
-    def read(self, key: str, box: Box | None = None, opened: Any = None, device: torch.device = _CPU) -> Tensor:
-        """A block of a tensor, or all of it. `opened` is its file, for a caller that reads many from one.
+    def read(self, key: str, box: Box | None = None, device: torch.device = _CPU) -> Tensor:
+        """A block of a tensor, or all of it.
 
         A quantised tensor goes to `device` as it is stored, and is dequantised there. Any other stays on the CPU.
         """
-        if opened is None:
-            with self.open(self.files[key]) as opened:
-                return self.read(key, box, opened, device)
         box = box or Box.whole(self.shape(key))
         if key not in self.scales:
-            return opened.get_slice(key)[box.index()] if box.shape else opened.get_tensor(key)
+            return self._read_stored(key, box.index())
         self.require_floats(key)
-        beside = self._stored[self.scales[key]] == self.files[key]
-        with nullcontext(opened) if beside else self.open(self._stored[self.scales[key]]) as other:
-            if key in self._stored:
-                values, scales = opened.get_slice(key)[box.index()], other.get_tensor(self.scales[key])
-                return quantised.dequantise_fp8(values.to(device), scales.to(device), self._fp8_block(key) or [], box)
-            values, scales = opened.get_slice(key + quantised.MXFP4_VALUES), other.get_slice(self.scales[key])
-            return quantised.dequantise_mxfp4(values.__getitem__, scales.__getitem__, box, device)
+        if key in self._stored:
+            values, scales = self._read_stored(key, box.index()), self._read_stored(self.scales[key], ())
+            return quantised.dequantise_fp8(values.to(device), scales.to(device), self._fp8_block(key) or [], box)
+        read_values = functools.partial(self._read_stored, key + quantised.MXFP4_VALUES)
+        return quantised.dequantise_mxfp4(
+            read_values, functools.partial(self._read_stored, self.scales[key]), box, device
+        )
 
     def read_whole(self, key: str, device: torch.device) -> Tensor:
         """On the CPU. The device dequantises one expert at a time, since it may have no room for all of them."""
@@ -181,8 +210,27 @@ class Checkpoint:
         if key not in self.scales or len(shape) < 3:
             return self.read(key, device=device).cpu()
         first = Box.whole((1, *shape[1:]))
-        with self.open(self.files[key]) as opened:
-            return torch.cat([self.read(key, first.moved(0, n), opened, device).cpu() for n in range(shape[0])])
+        return torch.cat([self.read(key, first.moved(0, n), device).cpu() for n in range(shape[0])])
+
+    def fingerprint(self) -> str:
+        """Of every tensor's name, shape and type, and of its start, middle and end. That is all of a small model."""
+        digest, window = xxhash.xxh3_64(), max(_FINGERPRINT_BYTES // (3 * len(self._stored) or 1), 2**12)
+        for key in sorted(self._stored):
+            digest.update(f"{key} {self._header(key)}".encode())
+            with self._open(self._stored[key]) as opened:
+                stored = opened.get_tensor(key).flatten().view(torch.uint8).numpy()
+            for start in (0, (len(stored) - window) // 2, len(stored) - window) if len(stored) > window else (0,):
+                digest.update(stored[start : start + window])
+            self._bytes_mapped += min(len(stored), 3 * window)
+        self.close()
+        return digest.hexdigest()
+
+    def _read_stored(self, key: str, index: Any) -> Tensor:
+        with self._open(self._stored[key]) as opened:
+            block = opened.get_slice(key)[index] if index else opened.get_tensor(key)
+        # A block of columns touches the pages of whole rows.
+        self._bytes_mapped += math.prod([*block.shape[:1], *self._header(key)[0][1:]]) * block.itemsize
+        return block
 
     def first_rows(self, key: str, count: int) -> Tensor:
         shape = self.shape(key)
@@ -199,7 +247,7 @@ class Checkpoint:
 
     def _header(self, key: str) -> tuple[tuple[int, ...], str]:
         if key not in self._headers:
-            with self.open(self._stored[key]) as opened:
+            with self._open(self._stored[key]) as opened:
                 for name in {key, *opened.keys()}:
                     part = opened.get_slice(name)
                     self._headers[name] = tuple(part.get_shape()), part.get_dtype()

@@ -12,7 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from moe_parallel.agreement import raise_on_all_ranks
 from moe_parallel.checkpoint.adapter import write_adapter_config
+from moe_parallel.checkpoint.finite import require_finite
 from moe_parallel.checkpoint.folder import Stored, Writing
 from moe_parallel.checkpoint.origin import origin_of
 from moe_parallel.checkpoint.values import decode, encode
@@ -86,16 +88,18 @@ def start_saving(
     require_no_stock_peft(model)
     reshard(model)
     base = unwrap(model)
-    tensors = {WEIGHTS + name: tensor.detach() for name, tensor in _weights(model).items()} | _random_state(model)
-    state = {
-        "source": origin.checkpoint.name if (origin := origin_of(base)) else getattr(base, "name_or_path", None),
-        "source_digest": _source_digest(model),
-        "adapter_keys": model.__dict__.get("adapter_keys", {}),
-        "optimizer": optimizer and _describe_optimizer(model, optimizer, tensors),
-        "scheduler": scheduler and encode(scheduler.state_dict()),
-        "extra": encode(extra),
-        "ranks_of_one_seed": _sharing(model),
-    }
+    with raise_on_all_ranks():
+        require_finite({n: t for n, t in _weights(model).items() if t.requires_grad}, f"The checkpoint {path}")
+        tensors = {WEIGHTS + name: tensor.detach() for name, tensor in _weights(model).items()} | _random_state(model)
+        state = {
+            "source": origin.checkpoint.name if (origin := origin_of(base)) else getattr(base, "name_or_path", None),
+            "source_digest": _source_digest(model),
+            "adapter_keys": model.__dict__.get("adapter_keys", {}),
+            "optimizer": optimizer and _describe_optimizer(model, optimizer, tensors),
+            "scheduler": scheduler and encode(scheduler.state_dict()),
+            "extra": encode(extra),
+            "ranks_of_one_seed": _sharing(model),
+        }
 
     def add_all_files(folder: Path) -> None:
         """What an export needs beside the weights."""

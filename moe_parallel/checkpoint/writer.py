@@ -1,10 +1,8 @@
-"""The output folder: checking it, and filling it with sharded safetensors, one shard in memory at a time."""
+"""Filling a folder with sharded safetensors, one shard in memory at a time."""
 
 import errno
 import json
 import os
-import re
-import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -14,12 +12,9 @@ from torch import Tensor
 from transformers.dynamic_module_utils import custom_object_save
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
+from moe_parallel.checkpoint.output_dir import ENTRY_FILES, superseded_files
 from moe_parallel.checkpoint.source import is_remote
-from moe_parallel.messages import UsageError
 from moe_parallel.wrapped import original_class
-
-LOCK = ".lock"
-PARTIAL = ".partial-"  # starts the name of a folder that is being written or removed
 
 
 def write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path, max_shard_bytes: int) -> None:
@@ -28,7 +23,8 @@ def write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path, max_shard_
     pending_bytes = total_bytes = 0
 
     def write_pending() -> None:
-        save_file(pending, folder / f"{len(shards)}.partial", metadata={"format": "pt"})
+        save_file(pending, path := folder / f"{len(shards)}.partial", metadata={"format": "pt"})
+        flush(path)  # now, so that the other ranks never wait for more than one file
         shards.append(list(pending))
         pending.clear()
 
@@ -66,18 +62,14 @@ def write_configs(model: Any, config: Any, folder: Path) -> None:
 
 def publish(staging: Path, folder: Path) -> None:
     """Move a finished export into place once it is on disk. The file that loaders start from comes last."""
-    entries = (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME, "adapter_model.safetensors")
-    files = sorted((f for f in staging.rglob("*") if f.is_file()), key=lambda file: file.name in entries)
+    files = sorted((f for f in staging.rglob("*") if f.is_file()), key=lambda file: file.name in ENTRY_FILES)
     for file in files:
         # safetensors makes files that only their owner can read.
         file.chmod(folder.stat().st_mode & 0o666)
         flush(file)
     # An earlier export must not be loadable while its shards or configs are being replaced.
-    for name in entries:
-        (folder / name).unlink(missing_ok=True)
-    for file in folder.iterdir():
-        if re.fullmatch(r"model-\d+-of-\d+\.safetensors|adapter_config\.json", file.name):
-            file.unlink()
+    for file in superseded_files(folder, with_tokenizer=(staging / "tokenizer_config.json").exists()):
+        file.unlink(missing_ok=True)
     for file in files:
         destination = folder / file.relative_to(staging)
         destination.parent.mkdir(exist_ok=True)
@@ -97,16 +89,3 @@ def flush(path: Path) -> None:
             raise
     finally:
         os.close(descriptor)
-
-
-def check_output_dir(folder: Path, overwrite: bool, sources: list[str]) -> None:
-    """Refuse now, not after the training, a folder that is in use or that cannot be written."""
-    if any(Path(source).exists() and Path(source).resolve() == folder.resolve() for source in sources):
-        raise UsageError(f"--output_dir {folder} is the folder that the run reads from. Choose another.")
-    if folder.is_dir() and any(file.name != LOCK for file in folder.iterdir()) and not overwrite:
-        raise UsageError(f"--output_dir {folder} is not empty. Choose another, or pass --overwrite_output_dir.")
-    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
-    try:
-        tempfile.TemporaryFile(dir=nearest).close()
-    except OSError as error:
-        raise UsageError(f"--output_dir {folder} cannot be written: {error.strerror}. Choose another.") from error

@@ -1,10 +1,10 @@
-"""The tokens of some sources as one Arrow file, named after the sources' content and the settings."""
+"""The tokens of some sources as one Arrow file and its checksum, named after their content and the settings."""
 
 import contextlib
+import itertools
 import json
 import os
 import uuid
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,13 +15,17 @@ import xxhash
 from huggingface_hub.constants import HF_HOME
 from tqdm import tqdm
 
-from moe_parallel.data.encoding import Encoder, Report
+from moe_parallel.data.encoding import Encoded, Encoder, NumberedRow, library_versions
 from moe_parallel.data.examples import Example, Examples
+from moe_parallel.data.lines import BLOCK
+from moe_parallel.data.report import Report
 from moe_parallel.data.sources import Source
+from moe_parallel.data.text_files import ReadOptions
 from moe_parallel.messages import UsageError, first_line, notice
 
 _TOKENS = pa.list_(pa.int32())
 _SCHEMA = pa.schema({"input_ids": _TOKENS, "labels": _TOKENS, "targets": pa.int32()})
+_CHECKSUM_BYTES = 16
 
 
 @dataclass(frozen=True)
@@ -29,46 +33,75 @@ class Tokenised:
     examples: Examples
     report: Report
     digest: str  # of the tokens and labels alone
+    inputs: str  # a digest of the sources and the settings, which no release changes
 
 
 def cache_path(key: str) -> Path:
     return Path(os.environ.get("MOE_PARALLEL_CACHE") or Path(HF_HOME, "moe_parallel")).expanduser() / f"{key}.arrow"
 
 
-def ensure_cached(sources: Sequence[Source], encoder: Encoder) -> str:
+def ensure_cached(sources: Sequence[Source], encoder: Encoder, cores: int = 1) -> str:
     """Tokenise the sources unless that has been done, and return the key of their cache."""
+    inputs = xxhash.xxh3_128_hexdigest("\0".join([encoder.describe(), *(source.digest for source in sources)]).encode())
     # With this package's own source in the key, no release reads the masks of another.
-    code = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
-    parts = [*code, encoder.describe().encode(), *(source.digest().encode() for source in sources)]
-    key = xxhash.xxh3_128_hexdigest(b"\0".join(parts))
+    code = [path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))]
+    key = xxhash.xxh3_128_hexdigest(b"\0".join([*code, *map(str.encode, [inputs, *library_versions()])]))
     if is_cached(key):
         notice(f"The tokens are read from the cache {cache_path(key)}.")
         return key
 
     report, digest = Report(), xxhash.xxh3_128()
-    rows = (row for source in sources for row in source.rows(encoder.shapes.rate_header))
-    with (
-        writing(key) as path,
-        pa.ipc.new_file(str(path), _SCHEMA) as writer,
-        tqdm(rows, "Tokenising", unit=" rows", leave=False, mininterval=1, dynamic_ncols=True) as progress,
-    ):
-        for examples in filter(None, encoder.encode(progress, report)):
-            for example in examples:
-                digest.update(len(example).to_bytes(8) + example.input_ids.tobytes() + example.labels.tobytes())
-            columns = [[getattr(e, name) for e in examples] for name in ("input_ids", "labels", "num_targets")]
-            writer.write_batch(pa.record_batch(columns, _SCHEMA))
-        # What is known only at the end rides on an empty last batch.
-        summary = {"report": json.dumps(vars(report)), "digest": digest.hexdigest()}
-        writer.write_batch(pa.record_batch([[], [], []], _SCHEMA), custom_metadata=summary)
+    rows = _read_rows(sources, ReadOptions(encoder.shapes.rate_header, encoder.data_encoding), report)
+    with writing(key) as path:
+        with (
+            pa.ipc.new_file(str(path), _SCHEMA) as writer,
+            tqdm(rows, "Tokenising", unit=" rows", leave=False, mininterval=1, dynamic_ncols=True) as progress,
+        ):
+            for encoded in encoder.encode(progress, report, cores):
+                writer.write_batch(_as_batch(encoded, digest))
+            # What is known only at the end rides on an empty last batch.
+            summary = {"report": json.dumps(vars(report)), "digest": digest.hexdigest(), "inputs": inputs}
+            writer.write_batch(pa.record_batch([[], [], []], _SCHEMA), custom_metadata=summary)
+        checksum = _checksum(path, path.stat().st_size)
+        with path.open("ab") as file:
+            file.write(checksum)
     return key
 
 
 def is_cached(key: str) -> bool:
-    """A file that was cut short has no footer, and counts as absent."""
+    """A file that was cut short or altered counts as absent."""
     try:
-        return pa.ipc.open_file(pa.memory_map(str(cache_path(key)))).num_record_batches > 0
-    except (OSError, pa.ArrowException):
+        with (path := cache_path(key)).open("rb") as file:
+            size = file.seek(-_CHECKSUM_BYTES, os.SEEK_END)
+            return file.read() == _checksum(path, size)
+    except OSError:
         return False
+
+
+def _checksum(path: Path, size: int) -> bytes:
+    """Of the file's first `size` bytes."""
+    digest = xxhash.xxh3_128()
+    with path.open("rb") as file:
+        for start in range(0, size, BLOCK):
+            digest.update(file.read(min(BLOCK, size - start)))
+    return digest.digest()
+
+
+def _read_rows(sources: Sequence[Source], options: ReadOptions, report: Report) -> Iterator[NumberedRow]:
+    for number, source in enumerate(sources):
+        remarks: list[str] = []
+        yield from ((number, row) for row in source.rows(options, remarks.append))
+        report.remarks += [(number, remark) for remark in remarks]
+
+
+def _as_batch(encoded: Encoded, digest: xxhash.xxh3_128) -> pa.RecordBatch:
+    """It also adds the examples to `digest`, in the form that checkpoints have recorded."""
+    offsets = np.cumsum([0, *encoded.lengths], dtype=np.int32)
+    for start, stop in itertools.pairwise(offsets.tolist()):
+        input_ids, labels = encoded.input_ids[start:stop], encoded.labels[start:stop]
+        digest.update((stop - start).to_bytes(8) + input_ids.tobytes() + labels.tobytes())
+    columns = [pa.ListArray.from_arrays(offsets, values) for values in (encoded.input_ids, encoded.labels)]
+    return pa.record_batch([*columns, encoded.targets], schema=_SCHEMA)
 
 
 @contextlib.contextmanager
@@ -93,7 +126,8 @@ def writing(key: str) -> Iterator[Path]:
 
 
 def open_cache(key: str) -> Tokenised:
-    file = pa.ipc.open_file(pa.memory_map(str(cache_path(key))))
+    mapped = pa.memory_map(str(cache_path(key)))
+    file = pa.ipc.open_file(mapped.read_buffer(mapped.size() - _CHECKSUM_BYTES))
     blocks, columns = [], []
     for number in range(file.num_record_batches):
         input_ids, labels, targets = file.get_batch(number).columns
@@ -102,6 +136,6 @@ def open_cache(key: str) -> Tokenised:
         columns.append([np.full(len(targets), number, np.int32), offsets[:-1], np.diff(offsets), targets.to_numpy()])
     block, start, lengths, counts = (np.concatenate(column) for column in zip(*columns, strict=True))
     summary = file.get_batch_with_custom_metadata(file.num_record_batches - 1).custom_metadata
-    report = {k: Counter(v) if isinstance(v, dict) else v for k, v in json.loads(summary["report"]).items()}
     examples = Examples(blocks, block, start, lengths.astype(np.int64), counts.astype(np.int64))
-    return Tokenised(examples, Report(**report), summary["digest"].decode())  # type: ignore[arg-type]
+    report = Report.from_json(json.loads(summary["report"]))
+    return Tokenised(examples, report, summary["digest"].decode(), summary["inputs"].decode())

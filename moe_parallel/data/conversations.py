@@ -1,27 +1,36 @@
 """Conversations as OpenAI, ShareGPT and Alpaca write them, turned into the messages that chat templates take."""
 
-import ast
-import contextlib
+import dataclasses
 import json
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-from moe_parallel.data.rows import BrokenRow, check_size, plain_name
+from moe_parallel.data.rows import BrokenRow, UnsupportedRow, plain_name
+from moe_parallel.data.values import objects, structure, text_of
 from moe_parallel.messages import either
 
 MAX_TURNS = 4096
 
 Message = dict[str, Any]
 
+# A turn with such a role has a tool call as its content.
+_CALLING_ROLES = ("function_call", "tool_call")
 _ROLES = {
     "system": ("system", "developer"),
     "user": ("user", "human", "prompter"),
-    "assistant": ("assistant", "gpt", "chatgpt", "model", "bot", "ai", "function_call"),
-    "tool": ("tool", "function", "observation", "function_response", "tool_response", "ipython"),
+    "assistant": ("assistant", "gpt", "chatgpt", "model", "bot", "ai", *_CALLING_ROLES),
+    "tool": ("tool", "function", "observation", "function_response", "tool_response", "tool_result", "ipython"),
 }
 _ROLE_OF = {alias: role for role, aliases in _ROLES.items() for alias in aliases}
 _KEYS = {"from": "role", "value": "content", "reasoning": "reasoning_content", "thinking": "reasoning_content"}
-_SWITCHES = ("weight", "train", "training", "loss")
+# Each says whether a turn is trained, but for `masked`, which says that it is not.
+_SWITCHES: tuple[str, ...] = ("weight", "train", "training", "trainable", "masked")
+_SWITCHES += ("loss", "loss_weight", "loss_mask", "step_loss_mask", "loss_scale")
+_READ_ON_ANY_TURN = {"role", "content", "name", "tool_call_id", "train_detail", *_SWITCHES}
+_READ_ON_ASSISTANTS = {*_READ_ON_ANY_TURN, "reasoning_content", "tool_calls", "function_call", "tool_responses"}
+_TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
+_MEDIA = ("image", "video", "audio", "file")
+_CALL_PARTS = ("tool_call", "tool_use", "function_call")
 
 
 @dataclass(frozen=True)
@@ -29,126 +38,212 @@ class Conversation:
     messages: list[Message]
     trained: list[bool]
     variables: dict[str, Any] = field(default_factory=dict)  # for the template: tools and the like
+    ignored_keys: frozenset[str] = frozenset()  # of its turns
+    switches: frozenset[str] = frozenset()  # the keys with which turns are switched off
+
+
+class _Turn(NamedTuple):
+    message: Message
+    switched_off_by: set[str]
+    ignored_keys: set[str]
+    continues: bool = False  # it is a call in a turn of its own, which belongs to the assistant's turn before it
+
+
+class _Content(NamedTuple):
+    text: str = ""
+    reasoning: str = ""
+    calls: tuple[dict[str, Any], ...] = ()
 
 
 def conversation(turns: list[Any], fields: dict[str, Any], keys: dict[str, str], context: int = 0) -> Conversation:
     """The first `context` turns are not trained. `keys` maps a message's own names to role and content."""
     if len(turns) > MAX_TURNS:
         raise BrokenRow(f"the conversation has more than {MAX_TURNS:,} turns. Split it.")
-    read = [_message(turn, number, keys) for number, turn in enumerate(turns, 1)]
-    messages = [message for message, _ in read]
-    trained = [wanted and position >= context for position, (_, wanted) in enumerate(read)]
+    messages: list[Message] = []
+    trained: list[bool] = []
+    read = [
+        (number, _read_turn(piece, number, keys))
+        for number, turn in enumerate(turns, 1)
+        for piece in _results_apart(structure(turn, f"turn {number}", dict))
+    ]
+    for number, turn in read:
+        is_trained = turn.message["role"] == "assistant" and not turn.switched_off_by and number > context
+        if turn.continues and messages and messages[-1]["role"] == "assistant" and trained[-1] == is_trained:
+            messages[-1]["tool_calls"] = [*messages[-1].get("tool_calls", ()), *turn.message["tool_calls"]]
+        else:
+            messages.append(turn.message)
+            trained.append(is_trained)
     if fields.get("system") and (system := text_of(fields["system"], "system")).strip():
         if not messages or messages[0]["role"] != "system":
             messages, trained = [{"role": "system", "content": system}, *messages], [False, *trained]
         elif messages[0]["content"] != system:
             raise BrokenRow("the system column and the first turn are different system messages. Keep one.")
 
-    variables = dict(structure(fields.get("chat_template_kwargs") or {}, "chat_template_kwargs", dict))
-    if documents := _objects(fields.get("documents"), "documents", required=False):
-        variables["documents"] = documents
-    if tools := _objects(fields.get("tools") or fields.get("functions"), "tools"):
-        variables["tools"] = [tool if "type" in tool else {"type": "function", "function": tool} for tool in tools]
-    return Conversation(messages, trained, variables)
+    ignored = frozenset(key for _, turn in read for key in turn.ignored_keys)
+    switches = frozenset(key for _, turn in read for key in turn.switched_off_by)
+    return Conversation(messages, trained, _variables(fields), ignored, switches)
 
 
 def exchange(question: Any, answer: Any) -> list[Message]:
     return [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
 
 
-def text_of(value: Any, name: str) -> str:
-    if type(value) in (int, float, bool) and value == value:
-        return json.dumps(value)
-    if not isinstance(value, str):
-        raise BrokenRow(f"{name} is a {type(value).__name__} ({str(value)[:20]}), not text. Give it as one string.")
-    return value
+def as_tool_turns(original: Conversation) -> Conversation:
+    """Gemma writes a call, its `tool_responses` and the answer to them as one turn. Other templates take three."""
+    messages: list[Message] = []
+    trained: list[bool] = []
+    for message, is_trained in zip(original.messages, original.trained, strict=True):
+        turns = [message]
+        if "tool_responses" in message:
+            calls = message.get("tool_calls", [])
+            calling = {key: value for key, value in message.items() if key != "tool_responses"} | {"content": ""}
+            turns = [calling] if calls or "reasoning_content" in message else []
+            for number, response in enumerate(message["tool_responses"]):
+                call = calls[number] if number < len(calls) else {}
+                result = {"role": "tool", "content": _result_text(response.get("response", response), "tool_responses")}
+                names = {"name": response.get("name"), "tool_call_id": call.get("id")}
+                turns.append(result | {key: value for key, value in names.items() if value})
+            if message["content"]:
+                turns.append({"role": "assistant", "content": message["content"]})
+        messages += turns
+        trained += [is_trained and turn["role"] == "assistant" for turn in turns]
+    return dataclasses.replace(original, messages=messages, trained=trained)
 
 
-def structure(value: Any, name: str, kind: type) -> Any:
-    """A list or an object, which a table's cell holds as JSON or as Python wrote it."""
-    for parse in (json.loads, ast.literal_eval):
-        # Python's parser takes a hundred times the memory of its input.
-        if isinstance(value, str) and (parse is json.loads or len(value) < 2**20):
-            with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                # numpy prints an array of objects with a line break for each comma.
-                value = parse(value if parse is json.loads else value.replace("}\n {", "}, {"))
-            check_size(value)
-    if kind is list and isinstance(value, dict):
-        return [value]
-    if not isinstance(value, kind):
-        wanted = "list" if kind is list else "object"
-        raise BrokenRow(f"{name} is not a JSON {wanted}, but {str(value)[:30]!r}. Give it as one.")
-    return value
+def _variables(fields: dict[str, Any]) -> dict[str, Any]:
+    variables = dict(structure(fields.get("chat_template_kwargs") or {}, "chat_template_kwargs", dict))
+    if documents := objects(fields.get("documents"), "documents", required=False):
+        variables["documents"] = documents
+    if tools := objects(fields.get("tools") or fields.get("functions"), "tools"):
+        variables["tools"] = [tool if "type" in tool else {"type": "function", "function": tool} for tool in tools]
+    return variables
 
 
-def _objects(value: Any, name: str, required: bool = True) -> list[dict[str, Any]]:
-    try:
-        return [structure(item, f"an entry of {name}", dict) for item in structure(value or [], name, list)]
-    except BrokenRow:
-        if required:
-            raise
-        return []
+def _results_apart(turn: dict[str, Any]) -> list[dict[str, Any]]:
+    """Anthropic's format has the results of tools as parts of a user's turn."""
+    parts = turn["content"] if isinstance(turn.get("content"), list) else []
+    results = [part for part in parts if isinstance(part, dict) and part.get("type") == "tool_result"]
+    if not results:
+        return [turn]
+    turns = [
+        {"role": "tool", "tool_call_id": part.get("tool_use_id"), "content": part.get("content") or ""}
+        | {key: value for key, value in part.items() if key not in ("type", "tool_use_id", "content", "role")}
+        for part in results
+    ]
+    others = [part for part in parts if part not in results]
+    return [*turns, {**turn, "content": others}] if others else turns
 
 
-def _message(turn: Any, number: int, keys: dict[str, str]) -> tuple[Message, bool]:
-    names = ((plain_name(key), value) for key, value in structure(turn, f"turn {number}", dict).items())
-    given = {keys.get(key) or _KEYS.get(key, key): value for key, value in names if value is not None}
+def _read_turn(turn: dict[str, Any], number: int, keys: dict[str, str]) -> _Turn:
+    given: dict[str, Any] = {}
+    ignored = set()
+    for key, value in turn.items():
+        if value is not None:
+            name = keys.get(plain_name(key)) or _KEYS.get(plain_name(key), plain_name(key))
+            if given.get(name, value) != value:
+                ignored.add(f"a second {name}")
+            given[name] = value
     if "role" not in given:
         raise BrokenRow(f"turn {number} has no role. Map its keys with --columns role=KEY,content=KEY.")
-    if (name := plain_name(given["role"])) not in _ROLE_OF:
+    if (alias := plain_name(given["role"])) not in _ROLE_OF:
         raise BrokenRow(f"turn {number} has the role {str(given['role'])[:30]!r}. Use {either(_ROLES)}.")
     if given.get("train_detail"):
         raise BrokenRow(f"turn {number} has train_detail, and a turn is trained whole or not at all. Use weight.")
-    calls = given.pop("content", None) if name == "function_call" else None
-    if isinstance(calls, str) and calls.lstrip().startswith("<think>"):
-        thought, _, calls = calls.lstrip().removeprefix("<think>").partition("</think>")
-        given["reasoning_content"] = thought.strip()
-    calls = _objects(calls or given.get("tool_calls") or given.get("function_call"), "tool_calls")
-    content, thought = _content(given.get("content", ""), number, _ROLE_OF[name] == "tool")
-    thought = text_of(given.get("reasoning_content", ""), f"the reasoning of turn {number}") or thought
-    if "content" not in given and not (calls or thought):
+    role = _ROLE_OF[alias]
+    if media := [key for key in ("images", "image", "videos", "audio") if given.get(key)]:
+        raise refers_to_media(f"turn {number} has {media[0]}")
+    read = _READ_ON_ASSISTANTS if role == "assistant" else _READ_ON_ANY_TURN
+    ignored |= {key[:40] for key, value in given.items() if key not in read and value not in ("", [], {})}
+    given = {key: value for key, value in given.items() if key in read}
+
+    content = _calls_as_content(given) if alias in _CALLING_ROLES else _content(given.get("content", ""), number, role)
+    calls = [*content.calls, *objects(given.get("tool_calls") or given.get("function_call"), "tool_calls")]
+    beside = text_of(given.get("reasoning_content", ""), f"the reasoning of turn {number}")
+    if beside and content.reasoning and beside != content.reasoning:
+        ignored.add("a second reasoning_content")
+    reasoning, responses = beside or content.reasoning, objects(given.get("tool_responses"), "tool_responses")
+    if "content" not in given and not (calls or reasoning or responses):
         raise BrokenRow(f"turn {number} has no content. Add it, or map its key with --columns content=KEY.")
 
-    message: Message = {"role": _ROLE_OF[name], "content": content}
+    message: Message = {"role": role, "content": content.text}
     message |= {key: given[key] for key in ("name", "tool_call_id") if key in given}
     if calls:
         message["tool_calls"] = [_call(call, number) for call in calls]
-    if thought:
-        message["reasoning_content"] = thought
-    switch = next((given[key] for key in _SWITCHES if key in given), 1)
-    if str(switch).lower() not in ("0", "0.0", "false", "1", "1.0", "true"):
-        raise BrokenRow(f"turn {number} has the weight {str(switch)[:30]}. Use 0 to leave a turn untrained, or 1.")
-    return message, message["role"] == "assistant" and str(switch).lower()[0] in "1t"
+    if reasoning:
+        message["reasoning_content"] = reasoning
+    if responses:
+        message["tool_responses"] = responses
+    continues = alias == "tool_call" and message.keys() == {"role", "content", "tool_calls"}
+    return _Turn(message, _switched_off_by(given, f"turn {number}"), ignored, continues)
 
 
-def _content(content: Any, number: int, from_tool: bool) -> tuple[str, str]:
-    """Return the text and the reasoning."""
+def _switched_off_by(given: dict[str, Any], name: str) -> set[str]:
+    keys = set()
+    for key in _SWITCHES:
+        if (value := given.get(key)) is None:
+            continue
+        if str(value).lower() not in ("0", "0.0", "false", "1", "1.0", "true"):
+            raise BrokenRow(f"{name} has the {key} {str(value)[:30]}. A turn is trained whole or not: use 1 or 0.")
+        if (str(value).lower()[0] in "1t") == (key == "masked"):
+            keys.add(key)
+    return keys
+
+
+def _calls_as_content(given: dict[str, Any]) -> _Content:
+    calls, reasoning = given.get("content"), ""
+    if isinstance(calls, str) and calls.lstrip().startswith("<think>"):
+        reasoning, _, calls = calls.lstrip().removeprefix("<think>").partition("</think>")
+    return _Content(reasoning=reasoning.strip(), calls=tuple(objects(calls, "tool_calls")))
+
+
+def _content(content: Any, number: int, role: str) -> _Content:
     is_parts = isinstance(content, list) and all(isinstance(p, dict) and p.get("type") == "text" for p in content)
-    if isinstance(content, dict | list) and from_tool and not (content and is_parts):
-        return json.dumps(content, ensure_ascii=False, default=str), ""
+    if role == "tool" and not (content and is_parts):
+        for part in content if isinstance(content, list) else ():
+            if isinstance(part, dict) and part.get("type") in ("image", "image_url", "input_image"):
+                raise refers_to_media(f"turn {number} has a part of type {part['type']}")
+        return _Content(_result_text(content, f"turn {number}"))
     if not isinstance(content, list):
-        return text_of(content, f"turn {number}"), ""
-    text, thought = [], []
+        return _Content(text_of(content, f"turn {number}"))
+    text, reasoning, name = [], [], f"a part of turn {number}"
+    calls: list[dict[str, Any]] = []
     for part in content:
         part = part if isinstance(part, dict) else {"type": "text", "text": part}
-        kind = plain_name(part.get("type", "text"))
-        if any(part.get(key) in (0, False) for key in _SWITCHES):
-            raise BrokenRow(f"a part of turn {number} is not to be trained, and a turn is trained whole. Split it.")
+        kind = plain_name(part.get("type") or next((key for key in _MEDIA if part.get(key)), "text"))
+        if _switched_off_by(part, name) and role == "assistant":
+            raise BrokenRow(f"{name} is not to be trained, and a turn is trained whole. Split it.")
         value = next((part[key] for key in ("text", kind, "value", "content") if part.get(key) is not None), None)
-        if kind in ("text", "input_text", "output_text", "refusal"):
-            text.append(text_of(value, f"a part of turn {number}"))
-        elif kind in ("thinking", "reasoning"):
-            thought.append(text_of(value, f"a part of turn {number}"))
+        if kind in _TEXT_PARTS:
+            text.append(text_of(value, name))
+        elif kind in ("thinking", "reasoning") and role == "assistant":
+            reasoning.append(text_of(value, name))
+        elif kind in _CALL_PARTS and role == "assistant":
+            calls += [part] if value is None else objects(value, f"the tool call of turn {number}")
+        elif any(medium in kind for medium in _MEDIA):
+            raise refers_to_media(f"turn {number} has a part of type {kind[:30]}")
         else:
-            raise BrokenRow(f"turn {number} has a part of type {kind[:30]}, and only text is trained. Remove it.")
-    return "".join(text), "".join(thought)
+            raise BrokenRow(f"turn {number}, the {role}'s, has a part of type {kind[:30]}. Give it as text.")
+    return _Content("".join(text), "".join(reasoning), tuple(calls))
+
+
+def _result_text(result: Any, name: str) -> str:
+    if isinstance(result, dict | list) or result is None:
+        return json.dumps(result, ensure_ascii=False, default=str)
+    return text_of(result, name)
 
 
 def _call(call: dict[str, Any], number: int) -> dict[str, Any]:
     function = structure(call.get("function", call), f"a tool call of turn {number}", dict)
     if not isinstance(function.get("name"), str):
         raise BrokenRow(f"a tool call of turn {number} has no name. Give its function's name and arguments.")
-    arguments = function.get("arguments") or function.get("parameters") or {}
-    arguments = structure(arguments, f"the arguments value of a tool call in turn {number}", dict)
+    given = [function[key] for key in ("arguments", "parameters", "args", "input") if function.get(key)]
+    arguments = structure(given[0] if given else {}, f"the arguments value of a tool call in turn {number}", dict)
     identity = {"id": call["id"]} if call.get("id") else {}
     return {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
+
+
+def refers_to_media(evidence: str) -> UnsupportedRow:
+    return UnsupportedRow(
+        f"{evidence}, so the data refers to images or other media, and this script trains on text alone. "
+        "Train on it in a loop of your own, as in examples/vision.py."
+    )

@@ -1,34 +1,45 @@
 """From rows to tokens and labels."""
 
+import contextlib
 import functools
+import importlib.metadata
 import itertools
 import json
-from collections import Counter
+import os
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from moe_parallel.data.chat import Chat, Span, dated_template
-from moe_parallel.data.conversations import Conversation
+from moe_parallel.data import chat
+from moe_parallel.data.chat_template import ChatTemplate
+from moe_parallel.data.conversations import Conversation, exchange
+from moe_parallel.data.corrections import correction_of_columns, correction_of_conversation
 from moe_parallel.data.examples import Example
-from moe_parallel.data.rows import BrokenRow, Row, checked_fields
-from moe_parallel.data.shapes import IGNORE, Shapes, Text, Tokens
+from moe_parallel.data.masks import Span
+from moe_parallel.data.report import Report
+from moe_parallel.data.rows import BrokenRow, Row, UnsupportedRow, checked
+from moe_parallel.data.shapes import IGNORE, Shaped, Shapes, Text, Tokens
 from moe_parallel.data.tokenizer import BUILT_IN_TEMPLATES
+from moe_parallel.data.workers import map_on_cores
 from moe_parallel.messages import UsageError, either
 
-# What is tokenised at a time: enough to keep all cores busy, and little enough to leave memory flat.
-_BATCH_CHARACTERS = 2**19
+# What one core tokenizes at a time: a fraction of a second of work.
+CHUNK_CHARACTERS = 2**17
+_CHARACTERS_FOR_A_ROW = 256  # what a row costs, however short it is
+
+NumberedRow = tuple[int, Row]  # with the number of its source
 
 
-@dataclass
-class Report:
-    shapes: Counter[str] = field(default_factory=Counter)
-    notes: Counter[str] = field(default_factory=Counter)  # each completes "3 rows ..."
-    skipped: int = 0
-    first_skipped: str = ""
+class Encoded(NamedTuple):
+    """A run of examples, end to end."""
+
+    input_ids: np.ndarray
+    labels: np.ndarray
+    lengths: np.ndarray
+    targets: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -49,42 +60,79 @@ class Encoder:
     train_on_prompt: bool = False
     columns: dict[str, str] | None = None
     skip_bad_rows: bool = False
+    data_encoding: str | None = None
 
     def __post_init__(self) -> None:
         self.shapes = Shapes(self.columns, self.response_template, self.train_on_prompt)
-        self._notes: Counter[str] = Counter()
 
     def describe(self) -> str:
-        """All that the tokens depend on, beside the rows."""
+        """All that the user has chosen and that the tokens depend on, beside the rows."""
         settings = [self.vocab_size, self.response_template, self.train_on_prompt, self.columns, self.skip_bad_rows]
+        settings += [self.data_encoding]
         if (tokenizer := self.tokenizer) is not None and tokenizer.is_fast:
             tokenizer("")  # this resets the truncation and padding that the next line would record
-            settings += [tokenizer.backend_tokenizer.to_str(), tokenizer.special_tokens_map]
-            settings += [
-                dated_template(tokenizer, self.now, tools) for tools in (False, True) if tokenizer.chat_template
-            ]
+            settings += [tokenizer.backend_tokenizer.to_str(), tokenizer.special_tokens_map, tokenizer.chat_template]
+            settings += [tokenizer.split_special_tokens, type(tokenizer).__name__]
+            if "strftime_now" in str(tokenizer.chat_template):
+                settings += [str(self.now.date()), self._rendered_exchange()]
         return json.dumps(settings, sort_keys=True, default=str)
 
-    def encode(self, rows: Iterable[Row], report: Report) -> Iterator[list[Example]]:
-        """Yield the examples in order, a batch at a time."""
-        batch: list[tuple[Row, str, _Draft | list[Tokens]]] = []
-        size = 0
-        for row in rows:
-            try:
-                read = self.shapes.read(checked_fields(row))
-                draft = read and self._draft(read[1])
-            except BrokenRow as error:
-                self._reject(row, error, report)
-                continue
-            if read and draft:
-                batch.append((Row(row.place, None), read[0], draft))
-                size += len(draft.text) + 64 if isinstance(draft, _Draft) else 4 * sum(len(t.labels) for t in draft)
-            if size >= _BATCH_CHARACTERS:
-                yield self._finish(batch, report)
-                batch, size = [], 0
-        yield self._finish(batch, report)
+    def encode(self, rows: Iterable[NumberedRow], report: Report, cores: int = 1) -> Iterator[Encoded]:
+        """Yield the examples in order, a chunk at a time."""
+        with _one_thread_for_the_tokenizer():
+            for encoded, of_chunk in map_on_cores(self._encode_chunk, _chunks(rows), cores):
+                report.add(of_chunk)
+                if encoded:
+                    yield encoded
 
-    def _draft(self, content: Conversation | Text | list[Tokens]) -> _Draft | list[Tokens]:
+    def _rendered_exchange(self) -> str:
+        """It shows the time of day, if the template does."""
+        with contextlib.suppress(UsageError):
+            return self._template.apply(exchange("a", "b"), {})
+        return ""
+
+    def _encode_chunk(self, rows: list[NumberedRow]) -> tuple[Encoded | None, Report]:
+        examples: list[Example] = []
+        report = Report()
+        for source, row in rows:
+            try:
+                of_row = self._encode_row(row, report)
+            except BrokenRow as error:
+                self._reject(row, error)
+                report.skipped[source] += 1
+                report.first_skipped = report.first_skipped or f"{row.place}: {error}"
+            else:
+                examples += of_row
+                report.examples[source] += len(of_row)
+        if not examples:
+            return None, report
+        return Encoded(
+            input_ids=np.concatenate([example.input_ids for example in examples]),
+            labels=np.concatenate([example.labels for example in examples]),
+            lengths=np.array([len(example) for example in examples], np.int32),
+            targets=np.array([example.num_targets for example in examples], np.int32),
+        ), report
+
+    def _encode_row(self, row: Row, report: Report) -> list[Example]:
+        """It counts in the report only once all of it is known to be sound."""
+        if isinstance(row.value, BrokenRow):
+            raise row.value
+        shaped, notes = self.shapes.read(row.value), set[str]()
+        examples = [self._checked(tokens) for each in shaped for tokens in self._tokenize(each, notes)]
+        corrections = {correction_of_columns(row.value)}
+        for each in shaped:
+            if isinstance(each.content, Conversation):
+                corrections.add(correction_of_conversation(each.content, self._template))
+        report.shapes.update({each.shape for each in shaped})
+        report.unused_columns.update(sorted({column for each in shaped for column in each.unused_columns}))
+        report.notes.update(sorted(notes))
+        report.corrected.update(filter(None, corrections))
+        return examples
+
+    def _tokenize(self, shaped: Shaped, notes: set[str]) -> list[Tokens]:
+        content = shaped.content
+        if shaped.has_media:
+            notes.add("refer to images or other media, which are left out: this script trains on text alone")
         if isinstance(content, list):
             return content
         if self.tokenizer is None or not self.tokenizer.is_fast:
@@ -93,9 +141,11 @@ class Encoder:
                 "Add a tokenizer.json to its folder, or give rows of input_ids and labels."
             )
         if isinstance(content, Text):
-            draft = _Draft(content.text, [(content.start, len(content.text))], plain=True)
+            draft = _Draft(content.text, [Span(content.start, len(content.text))], plain=True)
         elif self.train_on_prompt or any(message["role"] == "assistant" for message in content.messages):
-            draft = _Draft(*self._chat.render(content), plain=False)
+            rendered = chat.render(self._template, content)
+            draft = _Draft(rendered.text, rendered.spans, plain=False)
+            notes |= rendered.notes | {f"have {key} on a turn, which is ignored" for key in content.ignored_keys}
         else:
             raise BrokenRow(
                 "the conversation has no assistant turn, so there is nothing to learn from it. "
@@ -105,44 +155,28 @@ class Encoder:
             draft.text.encode()
         except UnicodeEncodeError as error:
             raise BrokenRow("the row holds half of a surrogate pair, which is not text. Remove it.") from error
-        return draft
+        options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
+        return [self._labelled(draft, self.tokenizer([draft.text], **options).encodings[0])]
 
     @functools.cached_property
-    def _chat(self) -> Chat:
+    def _template(self) -> ChatTemplate:
         if not self.tokenizer.chat_template:
             raise UsageError(
                 "The rows are conversations, and the model has no chat template. Give --chat_template a Jinja file, "
                 f"a model that has one, {either(BUILT_IN_TEMPLATES)}."
             )
-        return Chat(self.tokenizer, self.now, self._notes)
+        return ChatTemplate(self.tokenizer, self.now)
 
     @functools.cached_property
     def _start_tokens(self) -> list[int]:
         encoded = self.tokenizer("a", return_special_tokens_mask=True)
         return encoded["input_ids"][: [*encoded["special_tokens_mask"], 0].index(0)]
 
-    def _finish(self, batch: list[tuple[Row, str, _Draft | list[Tokens]]], report: Report) -> list[Example]:
-        texts = [draft.text for _, _, draft in batch if isinstance(draft, _Draft)]
-        options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
-        encodings = iter(self.tokenizer(texts, **options).encodings if texts else ())
-        examples = []
-        for row, shape, draft in batch:
-            try:
-                parts = [self._labelled(draft, next(encodings))] if isinstance(draft, _Draft) else draft
-                examples += [self._checked(tokens) for tokens in parts]
-            except BrokenRow as error:
-                self._reject(row, error, report)
-            else:
-                report.shapes[shape] += 1
-        report.notes += self._notes
-        self._notes.clear()
-        return examples
-
     def _labelled(self, draft: _Draft, encoding: Any) -> Tokens:
         """Train on each token that reaches into a span. The text is tokenised whole, as it is at inference."""
         input_ids, labels = encoding.ids, [IGNORE] * len(encoding)
         offsets = np.fromiter(itertools.chain.from_iterable(encoding.offsets), np.int64).reshape(-1, 2)
-        for start, end in draft.spans:
+        for start, end, _ in draft.spans:
             first = int(offsets[:, 1].searchsorted(start, "right"))
             last = len(labels) if end == len(draft.text) else int(offsets[:, 0].searchsorted(end))
             labels[first:last] = input_ids[first:last]
@@ -166,8 +200,38 @@ class Encoder:
                 raise BrokenRow(f"token {token} is not among the model's {self.vocab_size}. Use the model's tokenizer.")
         return Example(np.array(tokens.input_ids, np.int32), np.array(tokens.labels, np.int32))
 
-    def _reject(self, row: Row, error: BrokenRow, report: Report) -> None:
+    def _reject(self, row: Row, error: BrokenRow) -> None:
         if not self.skip_bad_rows:
-            raise UsageError(f"{row.place}: {error} (--skip_bad_rows goes on without such rows.)") from error
-        report.skipped += 1
-        report.first_skipped = report.first_skipped or f"{row.place}: {error}"
+            hint = "" if isinstance(error, UnsupportedRow) else " (--skip_bad_rows goes on without such rows.)"
+            raise UsageError(f"{row.place}: {error}{hint}") from error
+
+
+def library_versions() -> list[str]:
+    """Of what renders and tokenizes."""
+    return [importlib.metadata.version(name) for name in ("transformers", "tokenizers", "jinja2")]
+
+
+def _chunks(rows: Iterable[NumberedRow]) -> Iterator[list[NumberedRow]]:
+    chunk, characters = [], 0
+    for source, unchecked in rows:
+        row, size = checked(unchecked)
+        chunk.append((source, row))
+        characters += size + _CHARACTERS_FOR_A_ROW
+        if characters >= CHUNK_CHARACTERS:
+            yield chunk
+            chunk, characters = [], 0
+    if chunk:
+        yield chunk
+
+
+@contextlib.contextmanager
+def _one_thread_for_the_tokenizer() -> Iterator[None]:
+    """Each core has a process, and the tokenizer's own threads would not outlive the fork."""
+    before = os.environ.get("TOKENIZERS_PARALLELISM")
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    try:
+        yield
+    finally:
+        del os.environ["TOKENIZERS_PARALLELISM"]
+        if before is not None:
+            os.environ["TOKENIZERS_PARALLELISM"] = before

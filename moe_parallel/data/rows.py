@@ -16,22 +16,30 @@ class BrokenRow(UsageError):
     """A fault of one row, which --skip_bad_rows may skip. Whoever knows the row's place adds it to the message."""
 
 
+class UnsupportedRow(BrokenRow):
+    """A sound row of a kind of data that needs another trainer. Skipping it is no way to train on that data."""
+
+
 @dataclass(frozen=True)
 class Row:
     place: str  # "train.jsonl, line 212"
     value: Any  # a dict, or the BrokenRow that says why there is none
 
 
-def checked_fields(row: Row) -> dict[str, Any]:
-    if isinstance(row.value, BrokenRow):
-        raise row.value
-    if not isinstance(row.value, dict):
-        raise BrokenRow('this is not a JSON object. Write each row as {"column": value, ...}.')
-    check_size(row.value)
-    return row.value
+def checked(row: Row) -> tuple[Row, int]:
+    """Return the row with a dict or a BrokenRow as its value, and its size in characters."""
+    try:
+        if isinstance(row.value, BrokenRow):
+            raise row.value
+        if not isinstance(row.value, dict):
+            raise BrokenRow('this is not a JSON object. Write each row as {"column": value, ...}.')
+        return row, check_size(row.value)
+    except BrokenRow as error:
+        return Row(row.place, error.with_traceback(None)), 0
 
 
-def check_size(value: Any) -> None:
+def check_size(value: Any) -> int:
+    """Return about how many characters it has."""
     level, size = [value], 0
     for _ in range(MAX_NESTING + 1):
         size += len(level) + sum(len(item) for item in level if type(item) is str)
@@ -39,7 +47,7 @@ def check_size(value: Any) -> None:
             raise BrokenRow(TOO_LONG)
         containers = [item.values() if type(item) is dict else item for item in level if type(item) in (dict, list)]
         if not containers:
-            return
+            return size
         level = [item for container in containers for item in container]
     raise BrokenRow(TOO_DEEP)
 

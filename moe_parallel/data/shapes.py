@@ -6,10 +6,11 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from moe_parallel.data.conversations import Conversation, conversation, exchange, structure, text_of
-from moe_parallel.data.rows import BrokenRow, plain_name
+from moe_parallel.data.conversations import Conversation, conversation, exchange, refers_to_media
+from moe_parallel.data.rows import BrokenRow, UnsupportedRow, plain_name
+from moe_parallel.data.values import objects, structure, text_of
 from moe_parallel.messages import UsageError, either, some
 
 IGNORE = -100
@@ -33,6 +34,13 @@ class Tokens:
 Content = Conversation | Text | list[Tokens]
 
 
+class Shaped(NamedTuple):
+    shape: str
+    content: Content
+    unused_columns: list[str]
+    has_media: bool  # in a column, to which the text does not refer
+
+
 class Shapes:
     def __init__(self, columns: dict[str, str] | None, response_template: str | None, train_on_prompt: bool) -> None:
         """`columns` gives the file's name for some of ours. The other way round works where it is unambiguous."""
@@ -49,38 +57,59 @@ class Shapes:
                 self.columns[ours] = theirs
 
     def rate_header(self, cells: list[str]) -> int:
-        return max(
-            (1 if shape in _WEAK else 2 for shape in self._fitting(self._renamed(dict.fromkeys(cells)))), default=0
-        )
+        """2 for columns that make a shape or preference data, 1 if the shape is a lone text, and else 0."""
+        fields = self._renamed(dict.fromkeys(cells, "x"))
+        if {"instruction", "instances"} <= fields.keys() or {"chosen", "rejected"} <= fields.keys():
+            return 2
+        return max((1 if shape in _WEAK else 2 for shape in self._fitting(fields)), default=0)
 
-    def read(self, row: Fields) -> tuple[str, Content] | None:
-        """Return the name of the row's shape and its content, or None if every column is empty."""
+    def read(self, row: Fields) -> list[Shaped]:
+        """Nothing if every column is empty, and one for each of its `instances` if it has those."""
         # pandas writes NaN for an absent value.
         named = {plain_name(column): None if value != value else value for column, value in row.items()}
-        if all(
-            value is None or value == [] or (isinstance(value, str) and not value.strip()) for value in named.values()
-        ):
-            return None
+        if all(map(_is_empty, named.values())):
+            return []
         if len(named) < len(row) and (twice := _KNOWN & {n for n, c in Counter(map(plain_name, row)).items() if c > 1}):
             raise BrokenRow(f"two columns are named {min(twice)}. Rename one.")
+        fields = self._renamed(named)
+        if fields.get("instruction") is None or fields.get("output") is not None or not fields.get("instances"):
+            return [self._read_one(named)]
+        if not (instances := objects(named.pop("instances"), "instances")):
+            raise BrokenRow("instances is empty. Fill it in, or remove the row.")
+        return [self._read_one(named | {plain_name(key): value for key, value in each.items()}) for each in instances]
+
+    def _read_one(self, named: Fields) -> Shaped:
         fields = self._renamed(named)
         if fields.get("instruction", "") is None and fields.get("input"):
             fields["instruction"] = ""
         fitting = self._fitting(column for column, value in fields.items() if value is not None)
         # A text often stands beside the columns that it was made from. It must not stand in for an empty one.
         shapes = [shape for shape in fitting if shape not in _WEAK]
-        for shape in self._fitting(fields) if not shapes else ():
-            empty = [column for column in _SHAPES[shape][0] if fields[column] is None]
-            if empty and (not fitting or (len(empty) == 1 < len(_SHAPES[shape][0]) and "output" not in fitting)):
-                raise BrokenRow(f"{self.columns.get(empty[0], empty[0])} is empty. Fill it in, or remove the row.")
+        preferences = _preference_columns(fields)
+        if preferences and not shapes:
+            raise _preference_data(preferences)
+        if not shapes:
+            self._refuse_empty_columns(fields, fitting)
         shapes = ["input_ids"] if "input_ids" in shapes else shapes or fitting
         if len(shapes) != 1:
             raise BrokenRow(self._unclear(named, shapes))
-        if fields.get("label") is False:
-            raise BrokenRow("its label is false, which marks an answer that is not to be imitated. Remove the row.")
+        _refuse_rejected_answer(fields, has_answer=shapes[0] not in (*_WEAK, "input_ids"))
         needed, optional, read = _SHAPES[shapes[0]]
-        unused = sorted(column[:40] for column in fields if column and column not in (*needed, *optional))
-        return shapes[0] + (f" (without {some(unused, 6)})" if unused else ""), read(self, fields)
+        content = read(self, fields)
+        if preferences and isinstance(content, Conversation) and not _ends_with_an_answer(content):
+            raise _preference_data(preferences)
+        media = [column for column in _MEDIA_COLUMNS if not _is_empty(fields.get(column))]
+        if media and (placeholder := _MEDIA_PLACEHOLDER.search(_all_text(content))):
+            raise refers_to_media(f"the row has {media[0]} and the text has {placeholder[0]}")
+        unused = [column[:40] for column in fields if column and column not in (*needed, *optional)]
+        return Shaped(shapes[0], content, unused, bool(media))
+
+    def _refuse_empty_columns(self, fields: Fields, fitting: list[str]) -> None:
+        """Name the column for lack of which the row has no shape, or only that of a lone text."""
+        for shape in self._fitting(fields):
+            empty = [column for column in _SHAPES[shape][0] if fields[column] is None]
+            if empty and (not fitting or (len(empty) == 1 < len(_SHAPES[shape][0]) and "output" not in fitting)):
+                raise BrokenRow(f"{self.columns.get(empty[0], empty[0])} is empty. Fill it in, or remove the row.")
 
     def _renamed(self, named: Fields) -> Fields:
         taken = {*self.columns, *self.columns.values()}
@@ -110,6 +139,49 @@ class Shapes:
         return f"{found}. Name them {known}, or map them, as in --columns question=YOURS,answer=YOURS."
 
 
+def _is_empty(value: Any) -> bool:
+    return value is None or value == [] or (isinstance(value, str) and not value.strip())
+
+
+def _preference_columns(fields: Fields) -> list[str]:
+    """A column for the chosen answer and one for the rejected one, or nothing."""
+    chosen, rejected = (
+        [column[:40] for column, value in fields.items() if word in column.split("_") and value is not None]
+        for word in ("chosen", "rejected")
+    )
+    return [chosen[0], rejected[0]] if chosen and rejected else []
+
+
+def _preference_data(columns: list[str]) -> UnsupportedRow:
+    return UnsupportedRow(
+        f"the row has {' and '.join(columns)}, so this is preference data. Train on it with TRL's DPOTrainer and "
+        f"MoETrainerMixin. To imitate the chosen answers alone, map them, as in --columns completion={columns[0]}."
+    )
+
+
+def _refuse_rejected_answer(fields: Fields, has_answer: bool) -> None:
+    """Beside a lone text, a label of 0 is the number of a class."""
+    for column in ("label", "kto_tag"):
+        if isinstance(label := fields.get(column), str | int | float):
+            word = str(label).strip().lower()
+            if word == "false" or (has_answer and word in ("0", "0.0")):
+                raise UnsupportedRow(
+                    f"its {column} is {word}, which marks a rejected answer, so this is preference data. Train on it "
+                    f"with TRL's KTOTrainer and MoETrainerMixin, or remove those rows. Rename {column} if it means "
+                    "something else."
+                )
+
+
+def _ends_with_an_answer(content: Conversation) -> bool:
+    return bool(content.messages) and content.messages[-1]["role"] == "assistant"
+
+
+def _all_text(content: Content) -> str:
+    if isinstance(content, Conversation):
+        return "".join(message["content"] for message in content.messages)
+    return content.text if isinstance(content, Text) else ""
+
+
 def _pretokenised(shapes: Shapes, fields: Fields) -> list[Tokens]:
     names = ("input_ids", *_BESIDE_TOKENS)
     columns = {name: _numbers(fields[name], name) for name in names if fields.get(name) is not None}
@@ -118,7 +190,7 @@ def _pretokenised(shapes: Shapes, fields: Fields) -> list[Tokens]:
         if len(values) != len(input_ids):
             raise BrokenRow(f"there are {len(input_ids)} input_ids and {len(values)} {name}. Give one for each token.")
     labels = columns.get("labels", input_ids)
-    for mask in filter(None, map(columns.get, ("completion_mask", "assistant_masks"))):
+    for mask in filter(None, map(columns.get, _LOSS_MASKS)):
         labels = [label if kept else IGNORE for label, kept in zip(labels, mask, strict=True)]
     labels = input_ids if shapes.train_on_prompt else labels
 
@@ -216,7 +288,12 @@ def _marked(text: str, marker: str | None) -> Text:
     )
 
 
-_BESIDE_TOKENS = ("labels", "attention_mask", "completion_mask", "assistant_masks", "position_ids")
+_MEDIA_COLUMNS = tuple(
+    f"{medium}{ending}" for medium in ("image", "video", "audio") for ending in ("", "s", "_url", "_urls", "_path")
+)
+_MEDIA_PLACEHOLDER = re.compile(r"<\|?(image|img|video|audio)[\w ]{0,12}\|?>")
+_LOSS_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
+_BESIDE_TOKENS = ("labels", "attention_mask", *_LOSS_MASKS, "position_ids")
 _BESIDE_TURNS = ("system", "tools", "functions", "documents", "chat_template_kwargs")
 # The columns that each shape needs, those that it may have, and its reader.
 _SHAPES: dict[str, tuple[tuple[str, ...], tuple[str, ...], Callable[[Shapes, Fields], Content]]] = {

@@ -12,7 +12,9 @@ import numpy as np
 from moe_parallel.data.examples import Example, Examples
 from moe_parallel.data.packing import BestFit
 from moe_parallel.data.shapes import IGNORE
-from moe_parallel.train.data import read_data
+from moe_parallel.parallel.packed import packing_obstacle
+from moe_parallel.stages import build_model
+from moe_parallel.train.data import check_packing, read_data
 from moe_parallel.train.model import name_model
 from moe_parallel.train.options import Options
 
@@ -21,7 +23,11 @@ _MOST_CHARACTERS = 2000
 
 
 def show_data(options: Options, as_json: bool, count: int) -> None:
-    data = read_data(options, name_model(options)[0], datetime.now())
+    name, _ = name_model(options)
+    if options.packs == "bfd":
+        model = build_model(name, None, options.attn_implementation, options.num_layers, options.trust_remote_code)
+        check_packing(options, packing_obstacle(model))
+    data = read_data(options, name, datetime.now())
     if as_json:
         for example in data.examples:
             print(json.dumps({"input_ids": example.input_ids.tolist(), "labels": example.labels.tolist()}))

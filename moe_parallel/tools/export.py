@@ -12,6 +12,7 @@ from peft.utils import CONFIG_NAME
 from torch import Tensor
 
 from moe_parallel.adapters.prepare import add_adapters
+from moe_parallel.agreement import Lockstep
 from moe_parallel.checkpoint.adapter import load_adapter, open_adapter, read_adapter_config
 from moe_parallel.checkpoint.build import materialize, retype
 from moe_parallel.checkpoint.export import MAX_SHARD_BYTES, save_pretrained, write_model
@@ -19,9 +20,9 @@ from moe_parallel.checkpoint.folder import Stored
 from moe_parallel.checkpoint.load import LoadPlan, plan_load, read_box
 from moe_parallel.checkpoint.merge import merged_tensors, with_deltas
 from moe_parallel.checkpoint.origin import remember
+from moe_parallel.checkpoint.output_dir import check_output_dir, replacing_model
 from moe_parallel.checkpoint.source import Checkpoint, read_tokenizer
 from moe_parallel.checkpoint.state import WEIGHTS, misfits
-from moe_parallel.checkpoint.writer import check_output_dir
 from moe_parallel.messages import UsageError, notice, some
 from moe_parallel.shards import Box
 from moe_parallel.stages import build_model
@@ -42,16 +43,22 @@ def export_merged(adapter_name: str, base: str | None, folder: Path, overwrite: 
         load_adapter(adapted, adapter, _CPU)
         return adapted
 
-    _write(model, plan_load(model, Checkpoint(base)), folder, read_tokenizer(adapter_name, trust), adapt=adapt)
+    with replacing_model(folder, [adapter_name, base]):
+        _write(model, plan_load(model, Checkpoint(base)), folder, read_tokenizer(adapter_name, trust), adapt=adapt)
 
 
 def export_checkpoint(
     path: Path, base: str | None, folder: Path, overwrite: bool, merge_lora: bool, trust: bool = False
 ) -> None:
     stored = Stored(path)
-    run = str(stored.path / "run")
-    source = base or stored.state["source"]
-    check_output_dir(folder, overwrite, [str(path), source or str(path)])
+    sources = [str(path), str(stored.path / "run"), *filter(None, [base or stored.state["source"]])]
+    check_output_dir(folder, overwrite, sources)
+    with replacing_model(folder, sources):
+        _export_stored(stored, base, folder, merge_lora, trust)
+
+
+def _export_stored(stored: Stored, base: str | None, folder: Path, merge_lora: bool, trust: bool) -> None:
+    path, run, source = stored.path, str(stored.path / "run"), base or stored.state["source"]
     if not Path(run, "config.json").exists():
         raise UsageError(f"{path} is not of a transformers model. Open it with load_checkpoint.")
     model, tokenizer = build_model(run, None, trust_remote_code=trust), read_tokenizer(run, trust)
@@ -126,6 +133,5 @@ def _write(
             return tensor.detach()[box.index()].to(dtypes[name], copy=True)
         return read_box(model, plan.origin, in_base[aliases[name]], box, torch.empty(box.shape, dtype=dtypes[name]))
 
-    write_model(
-        model, tensors, with_deltas(adapted, fetch) if adapted else fetch, dtypes, folder, tokenizer, MAX_SHARD_BYTES
-    )
+    fetch_merged = with_deltas(adapted, fetch) if adapted else fetch
+    write_model(model, tensors, fetch_merged, dtypes, folder, tokenizer, MAX_SHARD_BYTES, Lockstep())

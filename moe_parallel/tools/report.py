@@ -11,6 +11,7 @@ from moe_parallel.messages import UsageError, notice
 from moe_parallel.run_files import LOAD, METRICS, RUN
 from moe_parallel.tools.charts import COLOURS, Series, heat_map, line_chart, number
 
+_START = '<!doctype html><html lang=en><meta charset=utf-8><meta name=viewport content="width=device-width">'
 # Each chart's title, its metric and what to divide that by.
 _CHARTS = (
     ("Loss", "loss", 1),
@@ -40,21 +41,27 @@ class Recorded(NamedTuple):
 def write_report(folders: Sequence[str], output: Path) -> None:
     page = render([read_run(Path(folder).expanduser()) for folder in folders])
     try:
+        _refuse_to_replace(output)
         output.parent.mkdir(parents=True, exist_ok=True)
         output.write_text(page, encoding="utf-8", errors="replace")
     except OSError as error:
         raise UsageError(f"{output} cannot be written: {error.strerror}. Choose another --output.") from error
 
 
+def _refuse_to_replace(output: Path) -> None:
+    """Only an earlier report may be replaced."""
+    if output.is_file():
+        with output.open(encoding="utf-8", errors="replace") as file:
+            start = file.read(len(_START))
+        if start not in ("", _START):
+            raise UsageError(f"{output} exists, and is no earlier report. Choose another --output.")
+
+
 def read_run(path: Path) -> Recorded:
     """`path` is a run's folder or its metrics file. The run may be going on, so a broken line is passed over."""
     file = path / METRICS if path.is_dir() else path
     try:
-        texts = [
-            text
-            for text in file.read_bytes().decode("utf-8-sig", "replace").replace("\r", "\n").split("\n")
-            if text.strip()
-        ]
+        texts = [text for text in file.read_text("utf-8-sig", "replace").split("\n") if text.strip()]
     except OSError as error:
         raise UsageError(f"{file} cannot be read: {error.strerror}. Name a run's output folder.") from error
     parsed = [line for line in map(_parsed, texts) if isinstance(line, dict)]
@@ -89,8 +96,7 @@ def render(runs: list[Recorded]) -> str:
         f"times. The first layer is at the top.</p><section class=maps>{''.join(maps)}</section>"
     )
     return (
-        '<!doctype html><html lang=en><meta charset=utf-8><meta name=viewport content="width=device-width">'
-        "<meta http-equiv=Content-Security-Policy "
+        f"{_START}<meta http-equiv=Content-Security-Policy "
         "content=\"default-src 'none'; style-src 'unsafe-inline'; img-src data:\">"
         f'<link rel=icon href="data:,"><title>{escape(", ".join(run.label for run in runs))}</title>'
         f"<style>{files('moe_parallel.tools').joinpath('report.css').read_text()}</style>"

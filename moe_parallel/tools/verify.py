@@ -22,13 +22,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from moe_parallel.agreement import raise_on_all_ranks
 from moe_parallel.checkpoint.adapter import open_adapter, stored_names, to_peft
 from moe_parallel.checkpoint.build import auto_class
 from moe_parallel.checkpoint.export import save_pretrained
 from moe_parallel.checkpoint.gather import Gatherer
+from moe_parallel.checkpoint.output_dir import check_output_dir
 from moe_parallel.checkpoint.source import is_remote, read_config
 from moe_parallel.checkpoint.state import load_checkpoint, save_checkpoint
-from moe_parallel.checkpoint.writer import check_output_dir
 from moe_parallel.data.examples import Example
 from moe_parallel.data.loader import Loader
 from moe_parallel.data.packing import BestFit, Unpacked
@@ -45,11 +46,11 @@ from moe_parallel.tools.judge import Judge, Verdict
 from moe_parallel.tools.shrink import layers_needed, shrunk
 from moe_parallel.train.balance import Balancer
 from moe_parallel.train.data import make_loaders, read_data
-from moe_parallel.train.launch import refusing_together
 from moe_parallel.train.model import name_model, shard_for_run
 from moe_parallel.train.optimizer import AdamW, parameter_groups
 from moe_parallel.train.options import Options
-from moe_parallel.train.output import require_shared
+from moe_parallel.train.output import check_shared
+from moe_parallel.train.same_run import agree_on_options
 from moe_parallel.train.step import accumulate_gradients
 from moe_parallel.wrapped import is_adapted, unwrap
 
@@ -59,14 +60,17 @@ _FLOAT16_SCALE = 256.0
 
 def verify(options: Options, device: torch.device, shrink: bool, steps: int) -> list[Verdict]:
     """All ranks call it, and get the same verdicts. Its files go into a folder that it removes."""
+    as_in_training = agree_on_options(options)
+    if options.adapter_name_or_path is None:  # data.json decides what trains, but is not read
+        options = dataclasses.replace(options, use_lora=as_in_training.lora_scope)  # type: ignore[arg-type]
     parent = Path(options.output_dir or tempfile.gettempdir()).expanduser()
-    with refusing_together():
+    with raise_on_all_ranks():
         scratch = _make_scratch(parent) if dist.get_rank() == 0 else None
     scratch = gather(scratch)[0]
     # That is how the launcher ends this rank when another fails.
     before = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     try:
-        require_shared(scratch)
+        check_shared(scratch, required=True)
         return _verify(options, device, shrink, steps, scratch)
     finally:
         signal.signal(signal.SIGTERM, before)
@@ -134,7 +138,7 @@ def _verify(options: Options, device: torch.device, shrink: bool, steps: int, sc
     prepared = shard_for_run(options, name, adapter, device)
     notice(f"Verifying {len(find_layers(prepared.model))} layers with {as_flags(prepared.layout)}, recompute {mode}.")
     judge = None
-    with refusing_together():
+    with raise_on_all_ranks():
         if dist.get_rank() == 0:
             judge = Judge(prepared, options, scratch / "adapter")
     if adapter is None and is_adapted(prepared.model):

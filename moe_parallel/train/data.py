@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import os
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -13,19 +14,22 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
+import xxhash
 
+from moe_parallel.agreement import raise_on_all_ranks, require_same_content
 from moe_parallel.checkpoint.source import read_config, read_tokenizer
 from moe_parallel.data import cache
 from moe_parallel.data.encoding import Encoder
 from moe_parallel.data.examples import Examples
 from moe_parallel.data.loader import Loader
 from moe_parallel.data.packing import BestFit, Rows, Unpacked, Wrapped
-from moe_parallel.data.sources import EVALUATION_SPLITS, SAMPLE, TRAINING_SPLITS, find_sources
+from moe_parallel.data.sources import EVALUATION_SPLITS, SAMPLE, TRAINING_SPLITS, Source, find_sources
+from moe_parallel.data.summary import report_data
 from moe_parallel.data.tokenizer import set_chat_template, set_eos_token
-from moe_parallel.devices import gather
+from moe_parallel.devices import gather, usable_cores
 from moe_parallel.messages import UsageError, notice, some
-from moe_parallel.train.launch import layout_of, refusing_together
-from moe_parallel.train.options import DEFAULT_DATA, Options
+from moe_parallel.train.launch import layout_of
+from moe_parallel.train.options import Options
 
 _BYTES_AT_A_TIME = 2**26
 
@@ -37,30 +41,46 @@ class Data:
     training: Examples
     evaluation: Examples | None
     digest: str  # of the examples
+    inputs: str  # a digest of their sources and settings
+    corrected: Counter[str]  # how many rows release 0.1.0 may have masked otherwise
 
 
 def read_data(options: Options, name: str, now: datetime, device: torch.device | None = None) -> Data:
     """All ranks call this, with their device. Without one it runs in a lone process."""
-    together: Callable[[], Any] = refusing_together if device else contextlib.nullcontext
+    together: Callable[[], Any] = raise_on_all_ranks if device else contextlib.nullcontext
     if options.is_demonstration:
         notice("This run is a demonstration on the bundled sample. Give --data_path to train on your own data.")
     with together():
         vocab_size = getattr(read_config(name, options.trust_remote_code).get_text_config(), "vocab_size", 0)
         tokenizer = _read_tokenizer(options, name)
-        settings = options.response_template, options.train_on_prompt, options.columns, options.skip_bad_rows
-        encoder = Encoder(tokenizer, vocab_size, now, *settings)
+        encoder = Encoder(
+            tokenizer,
+            vocab_size,
+            now,
+            response_template=options.response_template,
+            train_on_prompt=options.train_on_prompt,
+            columns=options.columns,
+            skip_bad_rows=options.skip_bad_rows,
+            data_encoding=options.data_encoding,
+        )
 
     def read(title: str, paths: Sequence[str], splits: Sequence[str], length: int | None) -> cache.Tokenised:
-        key = ""
+        key, tokenizes = "", device is None or dist.get_rank() == 0
         with together():
-            if device is None or dist.get_rank() == 0:
-                key = cache.ensure_cached(find_sources(paths, splits), encoder)
+            sources = find_sources(paths, splits) if tokenizes else []
+        if device:
+            require_same_content(
+                f"the {title.lower()}", tuple(paths), lambda: _fingerprint(sources or _local_sources(paths, splits))
+            )
+        with together():
+            if tokenizes:
+                key = cache.ensure_cached(sources, encoder, usable_cores())
         tokenised = cache.open_cache(_spread(key, device) if device else key)
         tokenised = dataclasses.replace(tokenised, examples=tokenised.examples.cut_to(length))
-        _report(title, some(paths), tokenised)
+        report_data(title, some(paths), [source.name for source in sources], tokenised)
         return tokenised
 
-    paths = [str(SAMPLE)] if options.is_demonstration else options.data_path or [DEFAULT_DATA]
+    paths = options.data_path or [str(SAMPLE)]
     main = read("Data", paths, TRAINING_SPLITS, None if options.packs == "wrapped" else options.max_seq_length)
     training, evaluation = main.examples, None
     if options.eval_data_path:
@@ -72,7 +92,7 @@ def read_data(options: Options, name: str, now: datetime, device: torch.device |
         training, evaluation = _hold_out(main.examples, options)
     if options.eos_token and not any(tokenizer.eos_token_id in e.labels for e in itertools.islice(training, 1000)):
         notice(f"warning: --eos_token {options.eos_token} is not trained, as the rows end with another token.")
-    return Data(tokenizer, main.examples, training, evaluation, main.digest)
+    return Data(tokenizer, main.examples, training, evaluation, main.digest, main.inputs, main.report.corrected)
 
 
 def most_tokens(options: Options, data: Data) -> int:
@@ -89,13 +109,17 @@ def longest_example(options: Options, data: Data) -> int:
     return options.max_seq_length if options.packs == "wrapped" else int(data.training.lengths.max())
 
 
-def make_loaders(options: Options, data: Data, obstacle: str | None) -> tuple[Loader, Loader | None]:
-    """Those of the training and of the evaluation. `obstacle` says why the model cannot isolate examples."""
+def check_packing(options: Options, obstacle: str | None) -> None:
     if obstacle and options.packs == "bfd":
         raise UsageError(
             f"The model {obstacle}, so it cannot isolate the examples of a packed row. "
             "Leave --packing out, or use --packing_strategy wrapped, which does not isolate them."
         )
+
+
+def make_loaders(options: Options, data: Data, obstacle: str | None) -> tuple[Loader, Loader | None]:
+    """Those of the training and of the evaluation. `obstacle` says why the model cannot isolate examples."""
+    check_packing(options, obstacle)
     if obstacle and options.per_device_train_batch_size > 1 and not options.packing:
         notice(f"The model {obstacle}, so a micro-batch is padded and not flattened into one row.")
 
@@ -143,26 +167,16 @@ def _read_tokenizer(options: Options, name: str) -> Any:
     return tokenizer
 
 
-def _report(title: str, name: str, tokenised: cache.Tokenised) -> None:
-    examples, report = tokenised.examples, tokenised.report
-    if not len(examples):
-        if report.skipped:
-            raise UsageError(f"All {report.skipped:,} rows of {name} are broken. The first: {report.first_skipped}")
-        raise UsageError(f"{name} has no rows. Check that the file is whole.")
-    cut = np.count_nonzero(examples.lengths < examples.whole_lengths)
-    if not examples.targets.any():
-        fix = f"Raise --max_seq_length above {examples.max_length}" if cut else "Check its labels and weights"
-        raise UsageError(f"No row of {name} has a token to train on. {fix}.")
-    shapes = " and ".join(f"{count:,} rows of {shape}" for shape, count in report.shapes.items())
-    truncated = f"{cut:,} rows are truncated to {examples.max_length:,} tokens, and " if examples.max_length else ""
-    notice(
-        f"{title}: {shapes} in {name}, with {examples.lengths.sum():,} tokens, of which {examples.targets.sum():,} are "
-        f"targets. {truncated}{np.count_nonzero(examples.targets == 0):,} have no target."
-    )
-    for note, count in report.notes.items():
-        notice(f"warning: {count:,} rows {note}.")
-    if report.skipped:
-        notice(f"warning: {report.skipped:,} broken rows are skipped. The first: {report.first_skipped}")
+def _local_sources(paths: Sequence[str], splits: Sequence[str]) -> list[Source]:
+    """On a node that need not have the data, or may have an empty folder in its place."""
+    with contextlib.suppress(UsageError):
+        return find_sources(paths, splits, local_only=True)
+    return []
+
+
+def _fingerprint(sources: list[Source]) -> str | None:
+    names = " ".join(source.hub_name or source.digest for source in sources)
+    return xxhash.xxh3_64_hexdigest(names.encode(errors="replace")) if sources else None
 
 
 def _hold_out(examples: Examples, options: Options) -> tuple[Examples, Examples]:
@@ -191,7 +205,7 @@ def _spread(key: str, device: torch.device) -> str:
         if not lacking:
             break
         chunks = _broadcast_file(cache.cache_path(key), size, device)
-        with refusing_together():
+        with raise_on_all_ranks():
             try:
                 if lacks and writes:
                     with cache.writing(key) as path, path.open("wb") as file:

@@ -8,7 +8,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from datetime import timedelta
 from typing import Any, NoReturn
 
@@ -21,13 +21,12 @@ from moe_parallel import private
 from moe_parallel.devices import (
     default_device_type,
     free_memory,
-    gather,
     join_process_group,
     require_devices,
     usable_cores,
 )
 from moe_parallel.layout import Layout, meshes_of
-from moe_parallel.messages import UsageError, first_line, notice
+from moe_parallel.messages import UsageError, explain_os_error, first_line, notice
 from moe_parallel.train.options import Options
 from moe_parallel.train.restarts import LAUNCH_VARIABLE, fresh_store, is_orphaned, launch_name
 
@@ -161,6 +160,8 @@ def explain(error: Exception) -> str | None:
     text, rank = first_line(error), os.environ.get("RANK", 0)
     if isinstance(error, UsageError):
         return str(error)
+    if isinstance(error, OSError) and error.filename:
+        return explain_os_error(error)
     if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in text:
         return f"Rank {rank} ran out of memory ({text[:160]}). {LESS_MEMORY}"
     if _is_collective_timeout(error, text):
@@ -187,18 +188,6 @@ def set_timeout(model: nn.Module, seconds: float) -> None:
     for group in {dist.group.WORLD, *exchanges, *(group for mesh in meshes for group in mesh.get_all_groups())}:
         if group is not None:
             private.set_group_timeout(group, timedelta(seconds=seconds))
-
-
-@contextlib.contextmanager
-def refusing_together() -> Iterator[None]:
-    """Raise on all ranks what the block, which must have no collectives, refuses on any. So each node says why."""
-    mine = None
-    try:
-        yield
-    except UsageError as error:
-        mine = str(error)
-    if refusal := next(filter(None, gather(mine)), None):
-        raise UsageError(refusal)
 
 
 def _stop_when_orphaned() -> None:

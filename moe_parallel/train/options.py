@@ -1,8 +1,9 @@
 """The options of a training run. They are its flags, the keys of its YAML file, its --help and the docs' table."""
 
-from dataclasses import dataclass
+import io
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
 from moe_parallel.flags import flag
 from moe_parallel.messages import UsageError
@@ -23,6 +24,7 @@ class Options:
         None,
         f"A model on the hub, or its folder. By default the base of adapter_name_or_path, or {DEFAULT_MODEL}.",
         group="model",
+        path=True,
     )
     load_model_dtype: Literal["bfloat16", "float16", "float32"] = flag(
         "bfloat16",
@@ -38,8 +40,10 @@ class Options:
         "Files, globs, folders, or a data set on the hub as OWNER/NAME[:SUBSET][:SPLIT]. By default data.json if it "
         "exists, or else the bundled sample.",
         group="data",
+        path=True,
     )
-    eval_data_path: tuple[str, ...] | None = flag(None, "Rows to evaluate on, named in the same way.")
+    eval_data_path: tuple[str, ...] | None = flag(None, "Rows to evaluate on, named in the same way.", path=True)
+    data_encoding: str | None = flag(None, "Of a table or a text that is not in Unicode, such as cp1250 or shift_jis.")
     eval_fraction: float = flag(0, "Hold out this share of the rows to evaluate on.", least=0, below=1)
     columns: dict[str, str] | None = flag(None, "The file's names for ours, as in question=problem,answer=solution.")
     skip_bad_rows: bool = flag(False, "Count broken rows and go on without them.")
@@ -79,7 +83,9 @@ class Options:
     )
     enable_overlap: bool = flag(False, "In graph mode, have the compiler bucket the collectives and move their waits.")
     balance_experts: bool = flag(False, "Place the experts on ranks by their load in the first batches.")
-    ddp_timeout: float = flag(1800, "Once training has begun, how many seconds a rank waits for the others.", above=0)
+    ddp_timeout: float = flag(
+        1800, "Once training has begun, how many seconds a rank waits for the others.", above=0, below=2**31
+    )
 
     experts_backend: Literal["auto", "grouped_mm", "triton", "scattermoe", "megablocks"] = flag(
         "auto", "The experts' kernels. The named backend runs, or the run is refused.", group="kernels"
@@ -105,7 +111,7 @@ class Options:
         1, "Rows in a micro-batch, on each rank or on each group that shares a batch.", group="optimizer", least=1
     )
     gradient_accumulation_steps: int = flag(1, "Micro-batches in a step.", least=1)
-    num_epochs: float = flag(1, "Passes over the data.", above=0)
+    num_epochs: float = flag(1, "Passes over the data.", above=0, below=2**31)
     max_steps: int | None = flag(None, "Take this many steps, however many epochs that is.", least=1)
     learning_rate: float | None = flag(
         None, "The peak learning rate of AdamW. By default 1e-5, or 1e-4 with LoRA.", least=0
@@ -136,10 +142,10 @@ class Options:
     use_rslora: bool = flag(False, "Scale by the square root of the rank instead.")
     merge_lora: bool = flag(False, "Save the merged model, with the adapter in its subfolder adapter.")
     adapter_name_or_path: str | None = flag(
-        None, "A PEFT adapter to go on training. Its config sets targets and ranks."
+        None, "A PEFT adapter to go on training. Its config sets targets and ranks.", path=True
     )
 
-    output_dir: str | None = flag(None, "By default a new folder under runs/.", group="output")
+    output_dir: str | None = flag(None, "By default a new folder under runs/.", group="output", path=True)
     overwrite_output_dir: bool = flag(
         False, "Replace the model, checkpoints and metrics in a folder that is not empty."
     )
@@ -147,7 +153,7 @@ class Options:
     save_steps: int | None = flag(None, "Write a checkpoint every this many steps.", least=1)
     save_total_limit: int | None = flag(None, "Keep only this many checkpoints, the newest.", least=1)
     resume_from_checkpoint: bool | str = flag(
-        False, "A checkpoint's folder, or True for the newest whole one in output_dir, if there is any."
+        False, "A checkpoint's folder, or True for the newest whole one in output_dir, if there is any.", path=True
     )
     resume_despite_changes: bool = flag(
         False, "Resume although the model, data, LoRA shape or global batch has changed."
@@ -157,7 +163,7 @@ class Options:
     report_to: tuple[str, ...] | None = flag(None, "Also log to tensorboard, wandb or both.")
     profile: bool = flag(False, "Write a profiler trace of a few warm steps to the output folder.")
     inspect_graph: bool = flag(False, "Print the collectives of each compiled graph.")
-    results_csv: str | None = flag(None, "Append the run's speed and memory to this table.")
+    results_csv: str | None = flag(None, "Append the run's speed and memory to this table.", path=True)
     label: str | None = flag(None, "The run's name in reports, results_csv and wandb. By default the output folder's.")
 
     def __post_init__(self) -> None:
@@ -165,6 +171,12 @@ class Options:
             object.__setattr__(self, "use_lora", "all" if self.use_lora else "none")
         if unknown := self.trackers - {"tensorboard", "wandb"}:
             raise UsageError(f"--report_to takes tensorboard and wandb, not {min(unknown)!r}.")
+        try:
+            io.TextIOWrapper(io.BytesIO(), self.data_encoding or "utf-8")
+        except (LookupError, ValueError) as error:
+            raise UsageError(
+                f"--data_encoding {self.data_encoding} is no encoding. Use Python's name, such as cp1250 or shift_jis."
+            ) from error
         if self.resume_from_checkpoint is True and not self.output_dir:
             raise UsageError(
                 "--resume_from_checkpoint True looks in --output_dir. Give that, or a checkpoint's folder."
@@ -198,6 +210,11 @@ class Options:
         if self.merge_lora and not self.save_model:
             raise UsageError("--merge_lora conflicts with --save_model False. Leave one out.")
 
+    def with_default_data(self, exists: bool | None = None) -> Self:
+        """Name data.json if no data is named and it `exists`, which is by default looked up in the working folder."""
+        exists = Path(DEFAULT_DATA).exists() if exists is None else exists
+        return replace(self, data_path=(DEFAULT_DATA,)) if self.data_path is None and exists else self
+
     @property
     def preferred_backend(self) -> str | None:
         return "scattermoe" if self.use_scattermoe else "megablocks" if self.use_megablocks_sharding else None
@@ -216,7 +233,7 @@ class Options:
 
     @property
     def is_demonstration(self) -> bool:
-        return self.data_path is None and not Path(DEFAULT_DATA).exists()
+        return self.data_path is None
 
     @property
     def lora_scope(self) -> str:

@@ -3,31 +3,37 @@
 import contextlib
 import errno
 import fcntl
+import itertools
+import os
 import re
 import shutil
 import time
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
 import torch.distributed as dist
 
-from moe_parallel.checkpoint.folder import remove
-from moe_parallel.checkpoint.writer import LOCK, PARTIAL, check_output_dir
-from moe_parallel.messages import UsageError, notice
-from moe_parallel.run_files import LOAD, METRICS, RUN
-from moe_parallel.train.launch import refusing_together
+from moe_parallel.agreement import raise_on_all_ranks
+from moe_parallel.checkpoint.output_dir import ADAPTER_FOLDER, LOCK, PARTIAL, check_output_dir, is_model_file
+from moe_parallel.checkpoint.ownership import foreign_files, is_ours, remove
+from moe_parallel.devices import gather
+from moe_parallel.messages import UsageError, notice, some
+from moe_parallel.run_files import LOAD, METRICS, RUN, TRACE
 from moe_parallel.train.options import Options
 
 SHARING_SECONDS = 65
+_SHARING_SECONDS_BEFORE_A_WARNING = 3
+_CHECKPOINT = re.compile(r"checkpoint-([0-9]{1,18})")
 
 
 class OutputFolder:
     """Rank 0's hold on the folder. The system lets go of the lock when the process ends, however it ends."""
 
     def __init__(self, path: Path, options: Options, sources: list[str], launches: set[str]) -> None:
-        """`launches` names each node's torchrun, if it may restart the run."""
+        """`sources` are the paths that the run reads. `launches` names each node's torchrun, if it may restart it."""
         self.path, self.options, self.launches, self.started = path, options, launches, False
-        check_output_dir(path, True, sources)
+        check_output_dir(path, True, sources, _may_be_replaced)
         self.created = [folder for folder in (path, *path.parents) if not folder.exists()]
         path.mkdir(parents=True, exist_ok=True)
         self.lock = (path / LOCK).open("a+")
@@ -54,7 +60,7 @@ class OutputFolder:
             ours = {LOCK, METRICS, LOAD, f".{LOAD}", RUN, "logs", "profile"}
             if checkpoints(self.path) or all(f.name in ours or f.name.startswith(PARTIAL) for f in self.path.iterdir()):
                 return
-        check_output_dir(self.path, False, [])
+        check_output_dir(self.path, False)
 
     def check_later(self, resumed: Path, step: int, damaged: list[Path]) -> None:
         later = [path for path in checkpoints(self.path) if _step(path) > step and path not in damaged]
@@ -64,17 +70,32 @@ class OutputFolder:
                 "Choose another --output_dir, or pass --overwrite_output_dir."
             )
 
+    def check_room(self, step: int, last_step: int) -> None:
+        """Refuse what is not ours and has the name of a checkpoint that the steps after `step` may write."""
+        foreign = [path for path in _named_like_checkpoints(self.path) if not is_ours(path)]
+        for path in _named_like_checkpoints(self.path):
+            if step < _step(path) <= last_step and (path in foreign or foreign_files(path)):
+                raise UsageError(
+                    f"{path} is or holds something that is no part of a checkpoint of moe_parallel, and this run may "
+                    "save under that name. Move it away, or choose another --output_dir."
+                )
+        if foreign:
+            notice(f"warning: {some(map(str, foreign))} is no checkpoint of moe_parallel, and is left alone.")
+
     def start(self, resumed: Path | None, step: int, damaged: list[Path]) -> None:
         """Clear away what comes after `step`, or all of another run, now that nothing can refuse this one."""
         with self._writing():
             for path in damaged:
-                shutil.rmtree(aside := path.with_name(f"damaged-{path.name}"), ignore_errors=True)
-                path.rename(aside)
+                names = (f"damaged-{path.name}{f'.{number}' if number else ''}" for number in itertools.count())
+                path.rename(next(aside for aside in map(path.with_name, names) if not os.path.lexists(aside)))
             for path in self.path.glob(f"{PARTIAL}*"):
                 shutil.rmtree(path, ignore_errors=True)
             for path in checkpoints(self.path):
                 if _step(path) > step or not self._holds(resumed):
                     remove(path)
+            if not self._holds(resumed):
+                for name in (LOAD, TRACE):
+                    (self.path / name).unlink(missing_ok=True)
             self.lock.truncate(0)
             self.lock.write("\n".join(self.launches))
             self.lock.flush()
@@ -111,8 +132,12 @@ class OutputFolder:
 
 
 def checkpoints(folder: Path) -> list[Path]:
-    """The newest first."""
-    found = [path for path in folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
+    """Ours, whole or damaged, the newest first."""
+    return list(filter(is_ours, _named_like_checkpoints(folder)))
+
+
+def _named_like_checkpoints(folder: Path) -> list[Path]:
+    found = [path for path in folder.glob("checkpoint-*") if _CHECKPOINT.fullmatch(path.name)]
     return sorted(found, key=_step, reverse=True)
 
 
@@ -120,11 +145,31 @@ def _step(checkpoint: Path) -> int:
     return int(checkpoint.name.removeprefix("checkpoint-"))
 
 
-def require_shared(path: Path) -> None:
-    """Refuse now, and not at the first checkpoint. A network file system may take a moment to show a new file."""
-    with refusing_together():
-        deadline = time.monotonic() + SHARING_SECONDS
-        while not path.exists():
-            if time.monotonic() > deadline:
-                raise UsageError(f"Rank {dist.get_rank()} cannot see {path.parent}. Put --output_dir on a shared disk.")
-            time.sleep(0.5)
+def _may_be_replaced(name: str) -> bool:
+    ours = name in (ADAPTER_FOLDER, METRICS, LOAD, RUN) or name.startswith(PARTIAL)
+    return ours or is_model_file(name) or bool(_CHECKPOINT.fullmatch(name))
+
+
+def check_shared(folder: Path, required: bool) -> None:
+    """Say now, and not at the first checkpoint, that a rank cannot see the folder. All ranks call it.
+
+    It is `required` if checkpoints are planned. Any run writes one when it is told to stop.
+    """
+    token = folder / gather(f"{PARTIAL}{uuid.uuid4().hex}")[0]
+    with raise_on_all_ranks():
+        if dist.get_rank() == 0:
+            token.mkdir()
+    # A network file system may take a moment to show it.
+    deadline = time.monotonic() + (SHARING_SECONDS if required else _SHARING_SECONDS_BEFORE_A_WARNING)
+    while not (visible := os.path.isdir(token)) and time.monotonic() < deadline:  # noqa: PTH112
+        time.sleep(0.2)
+    blind = [rank for rank, sees in enumerate(gather(visible)) if not sees]
+    if dist.get_rank() == 0:
+        token.rmdir()
+    if blind and required:
+        raise UsageError(f"Rank {blind[0]} cannot see {folder}. Put --output_dir on a shared disk.")
+    if blind:
+        notice(
+            f"warning: rank {blind[0]} cannot see {folder}, so no checkpoint can be written, and a signal that stops "
+            "this run loses all its progress. Put --output_dir on a shared disk."
+        )

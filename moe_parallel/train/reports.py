@@ -1,14 +1,11 @@
 """Where a run's figures go: JSON lines, a progress bar, trackers, a table of results and a profile."""
 
 import contextlib
-import csv
 import dataclasses
 import importlib.util
-import io
 import json
 import math
 import os
-import re
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -21,11 +18,11 @@ from tqdm import tqdm
 
 from moe_parallel.data.loader import Loader
 from moe_parallel.messages import UsageError, first_line, notice
-from moe_parallel.run_files import LOAD, METRICS, RUN
+from moe_parallel.run_files import LOAD, METRICS, RUN, TRACE
 from moe_parallel.train.expert_load import ExpertLoad
 from moe_parallel.train.options import Options
+from moe_parallel.train.results_table import append_result, check_results_table
 
-COLUMNS = "label,world_size,per_gpu_batch,grad_accum,effective_batch,tokens_per_sec,peak_mem_gb,activation_ckpt"
 PROFILED_STEPS = 3
 _SECONDS_BETWEEN_LOADS = 30
 
@@ -36,15 +33,7 @@ def check_reports(options: Options) -> None:
         if importlib.util.find_spec(name) is None:
             raise UsageError(f"--report_to {name} needs that package. Run pip install {name}.")
     if options.results_csv and dist.get_rank() == 0:
-        path = Path(options.results_csv).expanduser()
-        nearest = next(place for place in (path, *path.absolute().parents) if place.exists())
-        if not os.access(nearest, os.W_OK) or nearest.is_dir() == (nearest == path):
-            raise UsageError(f"--results_csv {path} cannot be written. Choose another file.")
-        if nearest == path and path.read_text("utf-8-sig", "replace").partition("\n")[0].replace('"', "") not in (
-            "",
-            COLUMNS,
-        ):
-            raise UsageError(f"--results_csv {path} has other columns than {COLUMNS}. Choose another file.")
+        check_results_table(Path(options.results_csv).expanduser())
 
 
 class Reports:
@@ -92,19 +81,9 @@ class Reports:
         self._print(summary)
         if not (self.writes and self.options.results_csv and speed):
             return
-        path = Path(self.options.results_csv).expanduser()
-        before = path.read_bytes() if path.exists() else b""
-        table = io.StringIO()
-        table.write(f"{COLUMNS}\n" if not before.strip(b"\xef\xbb\xbf") else "" if before.endswith(b"\n") else "\n")
-        # A spreadsheet would run a cell that starts like a formula, and convert one like a number or a date.
-        label = "'" * bool(re.match(r" *[-=+@\t\r\n]|[ .]*\d[-\d .,:/%eE+]*$", self.label)) + self.label
         sizes = dist.get_world_size(), loader.batch_size, loader.accumulation, loader.global_batch_size
-        csv.writer(table).writerow([label, *sizes, f"{speed:.1f}", f"{memory / 2**30:.2f}", recompute])
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            _write(path, table.getvalue().removesuffix("\r\n") + "\n", "a")
-        except (OSError, UsageError) as error:  # the model is still to be saved
-            notice(f"warning: {error} The row is {table.getvalue().splitlines()[-1]}")
+        figures = [*sizes, f"{speed:.1f}", f"{memory / 2**30:.2f}", recompute]
+        append_result(Path(self.options.results_csv).expanduser(), self.label, figures)
 
     def _print(self, values: dict[str, Any]) -> None:
         if not self.writes:
@@ -125,7 +104,7 @@ def profiling(wanted: bool, folder: Path, steps: int) -> Iterator[Callable[[], N
         return
 
     def write(profiler: Any) -> None:
-        (path := folder / "profile" / "trace.json").parent.mkdir(exist_ok=True)
+        (path := folder / TRACE).parent.mkdir(exist_ok=True)
         profiler.export_chrome_trace(str(path))
         notice(f"The profile is in {path}. Open it in Perfetto or chrome://tracing.")
 

@@ -11,9 +11,11 @@ from moe_parallel.checkpoint.load import plan_load
 from moe_parallel.checkpoint.source import Checkpoint
 from moe_parallel.checkpoint.state import misfits
 from moe_parallel.checkpoint.values import decode
+from moe_parallel.data.corrections import Correction
 from moe_parallel.data.loader import Loader
 from moe_parallel.experts.lora import ADAPTER
 from moe_parallel.messages import UsageError, notice, some
+from moe_parallel.train.data import Data
 from moe_parallel.train.options import Options
 from moe_parallel.wrapped import is_adapted, unwrap
 
@@ -83,7 +85,7 @@ def identity(options: Options, model: Any, data: str, global_batch: int) -> dict
 
 
 def check_same_run(
-    resume: Resume, now: dict[str, dict[str, Any]], model: Any, name: str, loader: Loader, options: Options
+    resume: Resume, now: dict[str, dict[str, Any]], model: Any, name: str, data: Data, loader: Loader, options: Options
 ) -> tuple[Progress, set[str]]:
     """Return where the run goes on, and the weights that cannot be taken from the checkpoint."""
     if resume.stored is None:
@@ -97,7 +99,14 @@ def check_same_run(
     if len({source, resume.stored.state["source_digest"]} - {None}) > 1:
         changes["model"] = "its weights differ"
     progress = Progress(**saved["progress"])
-    if "data" not in changes and loader.fingerprint(progress.epoch, progress.row) != saved["order"]:
+    same_order = loader.fingerprint(progress.epoch, progress.row) == saved["order"]
+    only_tokens_differ = saved["identity"]["data"] | {"tokens": data.digest} == now["data"]
+    if "data" in changes and only_tokens_differ and (correction := _corrected_masks(saved, data, same_order)):
+        del changes["data"]
+        notice(f"warning: {correction} The run goes on at its place in the data, with the corrected masks.")
+        if progress.row >= len(loader.rows):  # corrected examples may pack into fewer rows
+            progress = dataclasses.replace(progress, epoch=progress.epoch + 1, row=0)
+    elif "data" not in changes and not same_order:
         changes["data"] = "its rows come in another order"
     if (unfit := misfits(model, resume.stored)) and not changes.keys() & {"model", "LoRA shape"}:
         changes["LoRA shape" if is_adapted(model) else "set of trained weights"] = some(unfit.values(), 1)
@@ -116,6 +125,19 @@ def check_same_run(
         if (before := saved["options"].get(flag)) != getattr(options, flag):
             notice(f"--{flag} was {before}, and is {getattr(options, flag)} from here on.")
     return progress, set(unfit)
+
+
+def _corrected_masks(saved: dict[str, Any], data: Data, same_order: bool) -> str | None:
+    """Why the same data gives other tokens or labels than the checkpoint knows. None if the data itself differs."""
+    if "data_inputs" in saved:
+        same = saved["data_inputs"] == data.inputs
+        return "The data is unchanged, but an earlier release tokenized or masked it otherwise." if same else None
+    if not (data.corrected[Correction.TOKENS] or (data.corrected[Correction.LABELS] and same_order)):
+        return None
+    return (
+        f"The checkpoint is from a release that masked up to {data.corrected.total():,} of these rows otherwise, "
+        "and it cannot show whether the data has also changed."
+    )
 
 
 def _change(name: str, before: Any, now: Any) -> str:

@@ -13,12 +13,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from moe_parallel.agreement import raise_on_all_ranks
 from moe_parallel.checkpoint.adapter import Adapter
 from moe_parallel.checkpoint.export import save_pretrained
+from moe_parallel.checkpoint.finite import non_finite
+from moe_parallel.checkpoint.output_dir import ADAPTER_FOLDER, replacing_model
 from moe_parallel.checkpoint.state import restore
-from moe_parallel.checkpoint.writer import LOCK
 from moe_parallel.data.loader import Loader
-from moe_parallel.devices import TIMEOUT, gather
+from moe_parallel.devices import gather
 from moe_parallel.layout import as_flags, ranks_of_one_seed
 from moe_parallel.messages import UsageError, notice
 from moe_parallel.parallel.packed import packing_obstacle
@@ -29,32 +31,35 @@ from moe_parallel.train.balance import Balancer
 from moe_parallel.train.data import longest_example, make_loaders, most_tokens, read_data
 from moe_parallel.train.expert_load import ExpertLoad
 from moe_parallel.train.flops import FlopCounter, peak_flops
-from moe_parallel.train.launch import refusing_together, set_timeout
+from moe_parallel.train.launch import set_timeout
 from moe_parallel.train.loop import Training
 from moe_parallel.train.meters import Meters
 from moe_parallel.train.model import name_model, shard_for_run, speed_of
 from moe_parallel.train.optimizer import AdamW, parameter_groups
 from moe_parallel.train.options import Options
-from moe_parallel.train.output import OutputFolder, checkpoints, require_shared
+from moe_parallel.train.output import OutputFolder, check_shared, checkpoints
 from moe_parallel.train.reports import Reports, check_reports, profiling
 from moe_parallel.train.restarts import launch_name
 from moe_parallel.train.resume import Resume, check_same_run, find_checkpoint, identity
+from moe_parallel.train.same_run import agree_on_options, require_same_source
 from moe_parallel.train.saving import Saver, stop_requests
 from moe_parallel.train.stability import Stability
 from moe_parallel.wrapped import unwrap
 
 
 def run(options: Options, device: torch.device) -> None:
+    options = agree_on_options(options)
     now, folder = _agree_on_run(options)
     held, launches = None, set(gather(launch_name())) - {""}
     try:
-        with refusing_together():
+        with raise_on_all_ranks():
             name, adapter = name_model(options)
             check_reports(options)
             speed_of(options)
             if dist.get_rank() == 0:
-                held = OutputFolder(folder, options, [name, options.adapter_name_or_path or name], launches)
+                held = OutputFolder(folder, options, _paths_read(options, name), launches)
                 held.check(options.named_checkpoint)
+        require_same_source(options, name, adapter)
         resume = _find_resume(options, folder, held)
         now = datetime.fromisoformat(resume.saved["started"]) if resume.stored else now
         _train(options, device, name, adapter, now, folder, held, resume)
@@ -78,14 +83,17 @@ def _train(
     loader, held_out = make_loaders(options, data, packing_obstacle(unwrap(prepared.model)))
     groups = parameter_groups(prepared.model, options.weight_decay, options.learning_rates)
     this_run = identity(options, prepared.model, data.digest, loader.global_batch_size)
-    with refusing_together():
-        progress, unfit = check_same_run(resume, this_run, prepared.model, name, loader, options)
+    with raise_on_all_ranks():
+        progress, unfit = check_same_run(resume, this_run, prepared.model, name, data, loader, options)
         if held and resume.stored:
             held.check_later(resume.stored.path, progress.step, resume.damaged)
     by_epochs = math.ceil(options.num_epochs * loader.steps_per_epoch) - loader.steps_before(
         progress.epoch, progress.row
     )
     steps = options.max_steps or progress.step + by_epochs
+    with raise_on_all_ranks():
+        if held:
+            held.check_room(progress.step, steps)
     announce(options, prepared, loader, steps)
 
     model = fill(prepared, adapter)
@@ -96,11 +104,14 @@ def _train(
     torch.manual_seed(options.seed + dist.get_rank() // ranks_of_one_seed(prepared.layout))
     if resume.stored:
         restore(model, resume.stored, optimizer, hyperparameters=False, skipped=unfit)
+        with raise_on_all_ranks():
+            if non_finite({name: weight for name, weight in model.named_parameters() if weight.requires_grad}):
+                raise UsageError(f"{resume.stored.path} has weights that are not finite. Name an earlier checkpoint.")
         stability.restore(resume.saved["stability"])
         notice(f"Resumed from {resume.stored.path}, after step {progress.step:,}.")
     if options.tf32 and device.type == "cuda":
         torch.set_float32_matmul_precision("high")
-    with refusing_together():
+    with raise_on_all_ranks():
         if held:
             held.start(resume.stored.path if resume.stored else None, progress.step, resume.damaged)
     balancer = _balance(options, model, optimizer, loader, resume)
@@ -110,11 +121,18 @@ def _train(
     def describe() -> dict[str, Any]:
         parts = {"progress": asdict(progress), "stability": asdict(stability), "options": asdict(options)}
         order = loader.fingerprint(progress.epoch, progress.row)
-        return {"started": now.isoformat(), "identity": this_run, "order": order, "placement": placement, **parts}
+        return {
+            "started": now.isoformat(),
+            "identity": this_run,
+            "order": order,
+            "placement": placement,
+            **parts,
+            "data_inputs": data.inputs,
+        }
 
     about = f"{name} on {dist.get_world_size()} ranks, {as_flags(prepared.layout)}"
     history = resume.stored.path / "run" / METRICS if resume.stored else None
-    with refusing_together():
+    with raise_on_all_ranks():
         reports = Reports(options, folder, history, about, device)
     meters = Meters(
         FlopCounter.of(model), peak_flops(device, prepared.compute_dtype), ExpertLoad(model, device), device
@@ -139,7 +157,6 @@ def _train(
                 "Every step was skipped, so nothing was learned and nothing is saved. See the reasons above."
             )
         optimizer.state.clear()
-        set_timeout(model, max(options.ddp_timeout, TIMEOUT.total_seconds()))
         if options.save_model:
             _export(options, model, data.tokenizer, folder)
 
@@ -160,12 +177,19 @@ def _balance(options: Options, model: Any, optimizer: AdamW, loader: Loader, res
 
 
 def _export(options: Options, model: Any, tokenizer: Any, folder: Path) -> None:
-    # Not beside the merged model, where transformers would apply the adapter a second time.
-    if options.merge_lora:
-        save_pretrained(model, folder / "adapter", tokenizer=tokenizer)
-    dtype = getattr(torch, options.load_model_dtype)
-    save_pretrained(model, folder, merge_lora=options.merge_lora, tokenizer=tokenizer, dtype=dtype)
+    with replacing_model(folder):
+        # Not beside the merged model, where transformers would apply the adapter a second time.
+        if options.merge_lora:
+            save_pretrained(model, folder / ADAPTER_FOLDER, tokenizer=tokenizer)
+        dtype = getattr(torch, options.load_model_dtype)
+        save_pretrained(model, folder, merge_lora=options.merge_lora, tokenizer=tokenizer, dtype=dtype)
     notice(f"Saved to {folder}.")
+
+
+def _paths_read(options: Options, name: str) -> list[str]:
+    data = [*(options.data_path or ()), *(options.eval_data_path or ())]
+    named = [name, options.adapter_name_or_path, options.chat_template, options.results_csv]
+    return [*filter(None, named), *data, *(part for path in data for part in path.split(","))]
 
 
 def _agree_on_run(options: Options) -> tuple[datetime, Path]:
@@ -179,8 +203,7 @@ def _agree_on_run(options: Options) -> tuple[datetime, Path]:
 def _find_resume(options: Options, folder: Path, held: OutputFolder | None) -> Resume:
     newest = held is not None and (held.restarted or options.resume_from_checkpoint is True)
     newest, candidates = gather((newest, checkpoints(folder) if newest else []))[0]
-    if options.save_steps:
-        require_shared(folder / LOCK)
+    check_shared(folder, required=options.save_steps is not None)
     resume = find_checkpoint(candidates, options.named_checkpoint)
     if newest and not resume.stored:
         notice(f"{folder} has no checkpoint yet, so the run starts from the beginning.")

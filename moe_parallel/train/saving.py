@@ -9,11 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from moe_parallel.agreement import raise_on_all_ranks
 from moe_parallel.checkpoint.folder import Writing
 from moe_parallel.checkpoint.state import start_saving
 from moe_parallel.messages import notice
 from moe_parallel.run_files import METRICS
-from moe_parallel.train.launch import STOP_SIGNALS, refusing_together
+from moe_parallel.train.launch import STOP_SIGNALS
 from moe_parallel.train.output import OutputFolder
 from moe_parallel.train.restarts import is_orphaned
 
@@ -29,13 +30,16 @@ class Saver:
     held: OutputFolder | None  # on rank 0
     describe: Callable[[], dict[str, Any]]  # the run's own state, as it is now
     writing: Writing | None = None
+    prunes: bool = True  # once that is written
 
     @property
     def busy(self) -> bool:
         return self.writing is not None and self.writing.busy
 
-    def save(self, step: int) -> None:
+    def save(self, step: int, healthy: bool = True) -> None:
+        """Weights that give no finite gradient are not `healthy`, and their checkpoint displaces no earlier one."""
         self.finish()
+        self.prunes = healthy
         path = self.folder / f"checkpoint-{step}"
         self.writing = start_saving(self.model, path, self.optimizer, None, self.describe(), self._add_files, True)
 
@@ -45,8 +49,8 @@ class Saver:
         writing, self.writing = self.writing, None
         writing.finish()
         notice(f"Saved {writing.path}.")
-        with refusing_together():
-            if self.held:
+        with raise_on_all_ranks():
+            if self.held and self.prunes:
                 self.held.prune()
 
     def _add_files(self, folder: Path) -> None:

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from transformers import FineGrainedFP8Config, Mxfp4Config
 
 from moe_parallel import Layout, UsageError, load_model, save_pretrained
-from moe_parallel.checkpoint import load, quantised
+from moe_parallel.checkpoint import quantised
 from moe_parallel.checkpoint.source import Checkpoint
 from moe_parallel.shards import Box
 from tests.ranks import on_ranks
@@ -99,6 +99,6 @@ def test_a_stack_that_is_read_whole_is_dequantised_expert_by_expert(saved, tmp_p
     checkpoint = Checkpoint(release(saved("gpt_oss", **WIDE), tmp_path / "release", "mxfp4"))
     key = min(checkpoint.scales)
     with mock.patch.object(quantised, "dequantise_mxfp4", wraps=quantised.dequantise_mxfp4) as dequantise:
-        stack = load._read_whole(checkpoint, key, torch.device("cpu"))
+        stack = checkpoint.read_whole(key, torch.device("cpu"))
     assert [call.args[2].shape[0] for call in dequantise.call_args_list] == [1] * 4
     assert torch.equal(stack, checkpoint.read(key))

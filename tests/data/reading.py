@@ -13,9 +13,9 @@ TOKENIZER = models.tokenizer()
 NOW = datetime(2001, 2, 3)
 
 
-def tokenise(*paths, tokenizer=TOKENIZER, **settings):
+def tokenise(*paths, tokenizer=TOKENIZER, cores=1, **settings):
     encoder = Encoder(tokenizer, len(tokenizer), NOW, **settings)
-    return cache.open_cache(cache.ensure_cached(find_sources(list(map(str, paths)), TRAINING_SPLITS), encoder))
+    return cache.open_cache(cache.ensure_cached(find_sources(list(map(str, paths)), TRAINING_SPLITS), encoder, cores))
 
 
 def read(*paths, tokenizer=TOKENIZER, **settings):

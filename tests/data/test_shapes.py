@@ -47,6 +47,7 @@ TURNS = "<turn>user\nQ<end>\n<turn>assistant\n«A<end>»\n"
         ({"conversations": {"from": ["human", "gpt"], "value": ["Q", "A"]}}, {}, f"<s>03 Feb{TURNS}"),
         ({"input_ids": [0, 2, 3], "labels": [-100, -100, 3]}, {}, "<s><turn>«<end>»"),
         ({"input_ids": [0, 2, 3], "completion_mask": [0, 1, 1], "text": "T"}, {}, "<s>«<turn><end>»"),
+        ({"input_ids": [0, 2, 3], "loss_mask": [0, 0, 1]}, {}, "<s><turn>«<end>»"),
         ({"input_ids": [2, 3, 1], "attention_mask": [1, 1, 0]}, {}, "«<turn><end>»"),
     ],
 )
@@ -104,7 +105,7 @@ def test_a_broken_row_is_named_by_its_line_or_skipped_and_counted(tmp_path, line
     with pytest.raises(UsageError, match=f"rows.jsonl, line 3: .*{message}"):
         read(path)
     kept = tokenise(path, skip_bad_rows=True)
-    assert (len(kept.examples), kept.report.skipped) == (2, 1)
+    assert (len(kept.examples), kept.report.skipped.total()) == (2, 1)
 
 
 def test_columns_that_map_nothing_are_refused(tmp_path):
@@ -113,3 +114,10 @@ def test_columns_that_map_nothing_are_refused(tmp_path):
         read(path, columns={"x": "y"})
     with pytest.raises(UsageError, match="without the body that --columns names"):
         read(path, columns={"text": "body"})
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_each_instance_of_an_instruction_is_an_example(tmp_path, count):
+    row = {"instruction": "Add one.", "instances": [{"input": "6", "output": "7"}, {"Input": "", "output": "1"}]}
+    form = "<s>03 Feb<turn>user\n{}<end>\n<turn>assistant\n«{}<end>»\n".format
+    assert read(write(tmp_path / "rows", [row] * count)) == [form("Add one.\n6", 7), form("Add one.", 1)] * count

@@ -3,6 +3,7 @@ import gzip
 import io
 import json
 import random
+import re
 import shutil
 
 import datasets
@@ -11,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from moe_parallel import UsageError
-from moe_parallel.data import cache, text_files
+from moe_parallel.data import cache
 from moe_parallel.data.encoding import Encoder
 from tests import models
 from tests.data.reading import chat, read, tokenise, write
@@ -112,12 +113,56 @@ def test_a_file_as_people_save_it_gives_the_same_examples(tmp_path, name, text):
         assert read(tmp_path / name) == EXPECTED, number
 
 
-def test_a_spreadsheets_own_formats_are_read(tmp_path, capsys):
+def test_a_spreadsheets_own_formats_are_read(tmp_path):
     rows = [{"instruction": "Café?", "input": "", "output": "Oui"}]
     (tmp_path / "a.csv").write_bytes(table(rows).encode("cp1252"))
     (tmp_path / "a.txt").write_bytes(table(rows, delimiter="\t").encode("utf-16"))
     assert read(tmp_path / "a.*") == ["<s>03 Feb<turn>user\nCafé?<end>\n<turn>assistant\n«Oui<end>»\n"] * 2
-    assert "read as Windows-1252" in capsys.readouterr().err
+    [(source, remark)] = tokenise(tmp_path / "a.*").report.remarks
+    assert source == 0
+    assert re.search("read as Windows-1252, with words such as 'Café\\?'.*--data_encoding", remark)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text"), [("cp1250", "Zażółć gęślą jaźń"), ("cp1251", "Привет всем"), ("gbk", "今天天气很好")]
+)
+def test_another_encoding_is_refused_until_it_is_named(tmp_path, encoding, text):
+    (tmp_path / "a.csv").write_bytes(f"text\n{text}\n".encode(encoding))
+    with pytest.raises(UsageError, match="--data_encoding"):
+        read(tmp_path / "a.csv")
+    # Files in Unicode beside it are still read as that.
+    (tmp_path / "b.txt").write_text(text)
+    (tmp_path / "c.txt").write_text(text, "utf-16")
+    (tmp_path / "d.jsonl").write_text(json.dumps({"text": text}, ensure_ascii=False))
+    assert read(tmp_path, data_encoding=encoding) == [f"<s>«{text}</s>»"] * 4
+
+
+def test_valid_utf8_is_never_taken_for_another_encoding_and_a_late_accent_counts(tmp_path):
+    generator = random.Random(0)
+    for _ in range(40):
+        text = "a" + "".join(chr(generator.choice([*range(0xA1, 0x200), *range(0x2190, 0x2300)])) for _ in range(4))
+        (tmp_path / "a.txt").write_text(text)
+        assert read(tmp_path / "a.txt") == [f"<s>«{text}</s>»"]
+    (tmp_path / "a.txt").write_bytes(("\n" * 2**21 + "¿Qué? ¡Sí!").encode("cp1252"))
+    assert read(tmp_path / "a.txt") == ["<s>«¿Qué? ¡Sí!</s>»"]
+
+
+@pytest.mark.parametrize("form", [b"%s\n%s\n", b"[\n%s,\n%s\n]"])
+def test_a_stray_byte_in_json_is_one_broken_row(tmp_path, form):
+    (tmp_path / "a.json").write_bytes(form % (b'{"text": "caf\xe9"}', '{"text": "café"}'.encode()))
+    assert read(tmp_path / "a.json", skip_bad_rows=True, data_encoding="cp1252") == ["<s>«café</s>»"]
+
+
+@pytest.mark.parametrize("form", ["%s", "[\n%s]"])
+def test_a_number_is_trained_as_it_was_typed(tmp_path, form):
+    rows = [f'{{"prompt": "a", "completion": {number}}}' for number in ("3.10", "1e5", "-0.0", "1.5")]
+    (tmp_path / "a.json").write_text(form % ",\n".join(rows))
+    assert read(tmp_path / "a.json") == [f"<s>a«{number}</s>»" for number in ("3.10", "1e5", "-0.0", "1.5")]
+
+
+def test_a_row_of_one_column_is_not_taken_for_the_header(tmp_path):
+    (tmp_path / "a.csv").write_text("text\nFirst\nquestion, answer\nThird, fourth\n")
+    assert read(tmp_path / "a.csv") == [f"<s>«{row}</s>»" for row in ("First", "question, answer", "Third, fourth")]
 
 
 def test_plain_text_has_an_example_on_each_line(tmp_path):
@@ -130,13 +175,12 @@ def test_a_tsv_file_may_have_no_quoting(tmp_path):
     assert read(tmp_path / "a.tsv") == ['<s>"a«b</s>»', '<s>c"«d</s>»']
 
 
-def test_an_array_is_read_alike_wherever_its_blocks_end(tmp_path, monkeypatch):
+def test_brackets_and_commas_inside_an_arrays_strings_are_text(tmp_path):
     generator = random.Random(0)
-    rows = [{"text": "".join(generator.choices('a"\\]é,{😀', k=9)), "n": -1.5e10, "b": None} for _ in range(30)]
-    for block in range(3, 40):
-        monkeypatch.setattr(text_files, "BLOCK", block)
-        stream = io.BytesIO(json.dumps(rows, indent=block % 2 or None).encode())
-        assert [row.value for row in text_files.read_text_file(stream, "a", ".json", bool)] == rows
+    rows = [{"text": "".join(generator.choices('a"\\]é,{😀', k=9)), "n": [-1.5e10], "b": None} for _ in range(30)]
+    for indent in (None, 1):
+        (tmp_path / "a.json").write_text(json.dumps(rows, indent=indent))
+        assert read(tmp_path / "a.json") == [f"<s>«{row['text']}</s>»" for row in rows]
 
 
 @pytest.mark.parametrize(
@@ -147,10 +191,11 @@ def test_an_array_is_read_alike_wherever_its_blocks_end(tmp_path, monkeypatch):
         ("a.csv", b'question,answer\na,"b\nc,d\n', "line 2: the quoting is broken"),
         ("a.csv", b"text,Text\na,b\n", "two columns are named text"),
         ("a.csv", b"x,y\na,b\n", "the columns are x, y"),
-        ("a.csv", "text\n你好世界\n".encode("gbk"), "line 2: this is not UTF-8"),
+        ("a.csv", b"instruction,output,input\nQ,one\ntwo, with a comma\n", "line 3: .*the rest of a cell above"),
+        ("a.txt", b"version https://git-lfs.github.com/spec/v1\noid sha256:a\n", "Git LFS pointer"),
         ("a.json", b'[\n{"text": "a"},\n{"text": }\n]', "line 3: this is not valid JSON"),
         ("a.json", b'[\n{"text": "a"},\n', "no closing"),
-        ("a.json", b"[" * 100_000, "nested more than"),
+        ("a.json", b'[{"a":' * 100_000, "nested more than"),
         ("a.json.gz", gzip.compress(JSON.encode())[:-9], "cannot be read"),
         ("a.parquet", b"PAR1 and no more", "cannot be read"),
         ("a.xlsx", b"PK\x03\x04\x14\x00\x00\xff", "export a spreadsheet as CSV"),
@@ -208,11 +253,15 @@ def test_the_cache_goes_by_content_and_settings(tmp_path, monkeypatch):
     [file] = (tmp_path / "cache").iterdir()
     file.write_bytes(file.read_bytes()[:-20])
     assert read(path) == EXPECTED
+    file.write_bytes(file.read_bytes()[:500] + bytes(200) + file.read_bytes()[700:])
+    assert read(path) == EXPECTED
+    (splitting := models.tokenizer()).split_special_tokens = True
+    assert tokenise(path, tokenizer=splitting).digest != tokenise(path).digest
     assert read(path, train_on_prompt=True) != EXPECTED
     (other := models.tokenizer()).chat_template += "."
     assert read(path, tokenizer=other) != EXPECTED
     assert read(write(path, ROWS[::-1])) == EXPECTED[::-1]
-    assert len(runs) == 5
+    assert len(runs) == 7
 
     monkeypatch.setenv("MOE_PARALLEL_CACHE", str(path / "below a file"))
     with pytest.raises(UsageError, match="set MOE_PARALLEL_CACHE"):

@@ -1,0 +1,118 @@
+"""A folder that a model is written to: whether it may be, and which of its files are an earlier model's."""
+
+import contextlib
+import os
+import re
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+from moe_parallel.devices import own_rank
+from moe_parallel.messages import UsageError
+
+LOCK = ".lock"
+PARTIAL = ".partial-"  # starts the name of a folder that is being written or removed
+ADAPTER_FOLDER = "adapter"  # beside a merged model
+
+# The files that loaders start from.
+ENTRY_FILES = ("model.safetensors", "model.safetensors.index.json", "adapter_model.safetensors")
+_WEIGHT_SHARD = re.compile(r"model-\d+-of-\d+\.safetensors")
+_CONFIG_FILES = ("config.json", "generation_config.json", "adapter_config.json")
+_TEMPLATE_FILE, _TEMPLATE_FOLDER = "chat_template.jinja", "additional_chat_templates"
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+_TOKENIZER_FILES = (
+    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "merges.txt"),
+    *("special_tokens_map.json", "added_tokens.json", "chat_template.json", _TEMPLATE_FILE, _TEMPLATE_FOLDER),
+)
+
+
+def is_model_file(name: str) -> bool:
+    known = name in (*ENTRY_FILES, *_CONFIG_FILES, *_TOKENIZER_FILES, *PROCESSOR_FILES)
+    return known or bool(_WEIGHT_SHARD.fullmatch(name))
+
+
+def holds_model(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in ENTRY_FILES)
+
+
+def superseded_files(folder: Path, with_tokenizer: bool) -> list[Path]:
+    """What a loader would take for a part of the model that is written there next. The entry files come first."""
+    files = [folder / name for name in (*ENTRY_FILES, "adapter_config.json")]
+    files += [file for file in folder.iterdir() if _WEIGHT_SHARD.fullmatch(file.name)]
+    if holds_model(folder):
+        files += [folder / name for name in _CONFIG_FILES]
+        if with_tokenizer:
+            files += [folder / _TEMPLATE_FILE, *(folder / _TEMPLATE_FOLDER).glob("*.jinja")]
+    return files
+
+
+@contextlib.contextmanager
+def replacing_model(folder: Path, sources: Iterable[str] = ()) -> Iterator[None]:
+    """Once the block has written a model, rank 0 removes what is left of the earlier one, and of its adapter.
+
+    Other files stay, and so does an adapter that is among the `sources`.
+    """
+    folders = [folder]
+    if not (adapter := folder / ADAPTER_FOLDER).is_symlink() and ADAPTER_FOLDER not in _entries_read(folder, sources):
+        folders.append(adapter)
+    folders = list(filter(holds_model, folders)) if own_rank() == 0 else []
+    earlier = {file: _identity(file) for each in folders for file in _model_files(each)}
+    yield
+    for file, identity in earlier.items():
+        if _identity(file) == identity:
+            file.unlink(missing_ok=True)
+    for each in reversed(folders):
+        for emptied in (each / _TEMPLATE_FOLDER, each):
+            with contextlib.suppress(OSError):
+                emptied.rmdir()
+
+
+def check_output_dir(
+    folder: Path, overwrite: bool, sources: Iterable[str] = (), replaces: Callable[[str], bool] = is_model_file
+) -> None:
+    """Refuse now, not after the training, a folder that is in use or that cannot be written.
+
+    `sources` are the paths that are read, and `replaces` says of a name in the folder whether it may be replaced.
+    """
+    for source in sources:
+        if os.path.exists(source) and os.path.realpath(source) == os.path.realpath(folder):  # noqa: PTH110
+            raise UsageError(f"--output_dir {folder} is the folder that the run reads from. Choose another.")
+        if doomed := sorted(filter(replaces, _entries_read(folder, [source]))):
+            raise UsageError(
+                f"The run reads {source}, and would replace or delete {folder / doomed[0]}. "
+                "Choose another --output_dir, or move that out of it."
+            )
+    if folder.is_dir() and any(file.name != LOCK for file in folder.iterdir()) and not overwrite:
+        raise UsageError(f"--output_dir {folder} is not empty. Choose another, or pass --overwrite_output_dir.")
+    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
+    try:
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        raise UsageError(f"--output_dir {folder} cannot be written: {error.strerror}. Choose another.") from error
+
+
+def _entries_read(folder: Path, sources: Iterable[str]) -> set[str]:
+    """The names in `folder` through which these paths lead, or the files in them, also by way of links."""
+    paths = [Path(source).absolute() for source in sources if os.path.exists(source)]  # noqa: PTH110
+    paths += [file for path in paths if path.is_dir() for file in path.iterdir()]
+    real = os.path.realpath(folder)
+    return {
+        step.name
+        for path in paths
+        for route in (path, Path(os.path.realpath(path)))
+        for step in (route, *route.parents)
+        if os.path.realpath(step.parent) == real
+    }
+
+
+def _model_files(folder: Path) -> list[Path]:
+    files = [file for file in folder.iterdir() if is_model_file(file.name) and not file.is_dir()]
+    return [*files, *(folder / _TEMPLATE_FOLDER).glob("*.jinja")]
+
+
+def _identity(file: Path) -> tuple[int, int] | None:
+    try:
+        status = file.lstat()
+    except FileNotFoundError:
+        return None
+    return status.st_ino, status.st_mtime_ns

@@ -1,0 +1,60 @@
+"""The rows of Parquet and Arrow files, as JSON would have them."""
+
+from collections.abc import Iterable, Iterator
+from typing import IO, Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from moe_parallel.data.rows import Row
+from moe_parallel.messages import UsageError, first_line
+
+ROWS_AT_A_TIME = 256
+
+# No shape has times or bytes, which Python may fail to convert or take long over. This shows that a value was there.
+_NOT_TEXT = b"not text"
+
+
+def read_arrow_file(stream: IO[bytes], name: str) -> Iterator[Row] | None:
+    """None if the file is in neither format."""
+    magic = stream.read(6)
+    stream.seek(0)
+    if magic.startswith(b"PAR1"):
+        return read_batches(pq.ParquetFile(stream).iter_batches(ROWS_AT_A_TIME), name)
+    if magic == b"ARROW1":
+        file = pa.ipc.open_file(stream)
+        return read_batches(map(file.get_batch, range(file.num_record_batches)), name)
+    return read_batches(pa.ipc.open_stream(stream), name) if magic.startswith(b"\xff\xff\xff\xff") else None
+
+
+def read_batches(batches: Iterable[Any], name: str) -> Iterator[Row]:
+    number = 0
+    for batch in batches:
+        batch.validate(full=True)  # pyarrow trusts a file's offsets, and would crash on damaged ones
+        for start in range(0, len(batch), ROWS_AT_A_TIME):
+            part = batch.slice(start, ROWS_AT_A_TIME)
+            columns = {column: _values(part.column(n), column, name) for n, column in enumerate(part.schema.names)}
+            for values in zip(*columns.values(), strict=True):
+                number += 1
+                yield Row(f"{name}, row {number}", dict(zip(columns, map(_as_in_json, values), strict=True)))
+
+
+def _values(column: Any, column_name: str, name: str) -> list[Any]:
+    if pa.types.is_temporal(column.type) or pa.types.is_binary(column.type) or pa.types.is_large_binary(column.type):
+        return [_NOT_TEXT if valid else None for valid in pc.is_valid(column).to_pylist()]
+    try:
+        return column.to_pylist()
+    except (ValueError, OverflowError, KeyError) as error:
+        raise UsageError(
+            f"{name}: the column {column_name} cannot be read ({first_line(error)}). Remove it."
+        ) from error
+
+
+def _as_in_json(value: Any) -> Any:
+    """Arrow gives each struct the keys of all its column's structs, which a template would print."""
+    if isinstance(value, dict):
+        return {key: _as_in_json(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list) and value and not isinstance(value[0], int):
+        return [_as_in_json(item) for item in value]
+    return _NOT_TEXT if isinstance(value, bytes) else value

@@ -1,0 +1,39 @@
+"""What reading some data has found, beside its examples."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+# Rows may each have keys of their own, and must not fill the memory with them.
+_MOST_KINDS = 100
+
+
+@dataclass
+class Report:
+    shapes: Counter[str] = field(default_factory=Counter)
+    unused_columns: Counter[str] = field(default_factory=Counter)
+    notes: Counter[str] = field(default_factory=Counter)  # each completes "3 rows ..."
+    corrected: Counter[str] = field(default_factory=Counter)  # by `corrections.Correction`
+    # These three go by the number of the source.
+    examples: Counter[int] = field(default_factory=Counter)
+    skipped: Counter[int] = field(default_factory=Counter)
+    remarks: list[tuple[int, str]] = field(default_factory=list)
+    first_skipped: str = ""
+
+    def add(self, later: "Report") -> None:
+        for name in ("shapes", "corrected", "examples", "skipped"):
+            getattr(self, name).update(getattr(later, name))
+        for ours, theirs in ((self.unused_columns, later.unused_columns), (self.notes, later.notes)):
+            for kind, count in theirs.items():
+                if kind in ours or len(ours) < _MOST_KINDS:
+                    ours[kind] += count
+        self.first_skipped = self.first_skipped or later.first_skipped
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Report":
+        report = cls(remarks=list(map(tuple, stored["remarks"])), first_skipped=stored["first_skipped"])
+        for name in ("shapes", "unused_columns", "notes", "corrected"):
+            getattr(report, name).update(stored[name])
+        for name in ("examples", "skipped"):
+            getattr(report, name).update({int(source): count for source, count in stored[name].items()})
+        return report

@@ -1,0 +1,68 @@
+"""A cell's or a key's value as text, as a list or as an object."""
+
+import ast
+import contextlib
+import json
+from typing import Any
+
+from moe_parallel.data.rows import BrokenRow, check_size
+
+
+class TypedNumber(float):
+    """A number in JSON, which remembers how it was typed: the answer 3.10 is not the answer 3.1."""
+
+    text: str
+
+    @classmethod
+    def parse(cls, text: str) -> float:
+        if repr(number := float(text)) == text:
+            return number
+        typed = cls(number)
+        typed.text = text
+        return typed
+
+
+# Not strict, so that a string may hold a tab or a line break as it is.
+JSON = json.JSONDecoder(strict=False, parse_float=TypedNumber.parse)
+
+
+def text_of(value: Any, name: str) -> str:
+    if isinstance(value, TypedNumber):
+        return value.text
+    if type(value) in (int, float, bool) and value == value:
+        return json.dumps(value)
+    if not isinstance(value, str):
+        raise BrokenRow(f"{name} is a {type(value).__name__} ({str(value)[:20]}), not text. Give it as one string.")
+    return value
+
+
+def structure(value: Any, name: str, kind: type) -> Any:
+    """A list or an object, which a table's cell holds as JSON or as Python wrote it."""
+    for parse in (JSON.decode, _python_literal):
+        if isinstance(value, str):
+            with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                value = parse(value)
+            check_size(value)
+    if kind is list and isinstance(value, dict):
+        return [value]
+    if not isinstance(value, kind):
+        wanted = "list" if kind is list else "object"
+        raise BrokenRow(f"{name} is not a JSON {wanted}, but {str(value)[:30]!r}. Give it as one.")
+    return value
+
+
+def objects(value: Any, name: str, required: bool = True) -> list[dict[str, Any]]:
+    try:
+        return [structure(item, f"an entry of {name}", dict) for item in structure(value or [], name, list)]
+    except BrokenRow:
+        if required:
+            raise
+        return []
+
+
+def _python_literal(text: str) -> Any:
+    # Python's parser takes a hundred times the memory of its input.
+    if len(text) >= 2**20:
+        return text
+    # numpy prints an array of objects with a line break for each comma.
+    return ast.literal_eval(text.replace("}\n {", "}, {"))

@@ -1,0 +1,228 @@
+"""In conversations with tools, only what the assistant writes is a target, and nothing is dropped unsaid."""
+
+import json
+import random
+import re
+from unittest import mock
+
+import pytest
+
+from moe_parallel import UsageError
+from moe_parallel.data.chat_template import ChatTemplate
+from moe_parallel.data.encoding import Encoder
+from moe_parallel.data.report import Report
+from moe_parallel.data.rows import Row
+from tests.data.reading import NOW, chat, read, tokenise, write
+from tests.data.templates import ENDS_WITH_A_ROLE, FIRST_CALL_ONLY, RESULTS_INSIDE, tokenizer_for, trl_templates
+from tests.marks import slow
+
+
+def call(name="tide", **arguments):
+    return {"id": "call00001", "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def calling(*calls, content="", **keys):
+    return {"role": "assistant", "content": content, "tool_calls": list(calls) or [call()], **keys}
+
+
+@pytest.fixture
+def shown(tmp_path):
+    def shown(template, *turns):
+        """The text with its targets in «», and the notes."""
+        path, tokenizer = write(tmp_path / "rows", [chat(*turns)]), tokenizer_for(template)
+        return read(path, tokenizer=tokenizer)[0], " ".join(tokenise(path, tokenizer=tokenizer).report.notes)
+
+    return shown
+
+
+ASKED = "<|turn|>user:Q<|end|><|turn|>assistant:"
+
+
+@pytest.mark.parametrize(
+    ("turns", "expected"),
+    [
+        ([calling(content="Look."), "t:SIX"], "«<|call|>tide{}<|result|>»(SIX)<|/|>«Look.<|end|>»"),
+        ([calling(content="Look."), "t:"], "«<|call|>tide{}<|result|>»()<|/|>«Look.<|end|>»"),
+        (
+            [calling(call(at="<|result|>"), call("wind"), content="Look."), "t:SIX", "t:<|end|>", "a:High."],
+            '«<|call|>tide{"at": "<|result|>"}<|call|>wind{}<|result|>»(SIX)<|/|><|result|>(<|end|>)<|/|>'
+            "«Look.<|end|>»<|turn|>assistant:«High.<|end|>»",
+        ),
+        (
+            [calling(content="High.", tool_responses=[{"name": "tide", "response": 6}])],
+            "«<|call|>tide{}<|result|>»tide(6)<|/|>«High.<|end|>»",
+        ),
+        (
+            [calling(content="Look.", weight=0), "t:SIX", "a:High."],
+            "<|call|>tide{}<|result|>(SIX)<|/|>Look.<|end|><|turn|>assistant:«High.<|end|>»",
+        ),
+    ],
+    ids=range(5),
+)
+def test_a_result_inside_the_assistants_turn_is_no_target(shown, turns, expected):
+    assert shown(RESULTS_INSIDE, "u:Q", *turns) == (ASKED + expected, "")
+
+
+def test_tool_responses_become_turns_for_a_template_that_lacks_the_key(shown):
+    turn = calling(content="High.", tool_responses=[{"name": "tide", "response": {"m": 6}}])
+    expected = '«to=tide<|call|>»<|turn|>tide:{"m": 6}<|end|><|turn|>assistant:«High.<|end|>»'
+    assert shown(FIRST_CALL_ONLY, "u:Q", turn) == (ASKED + expected, "")
+
+
+@pytest.mark.parametrize(
+    ("turns", "expected"),
+    [
+        (["a:A", "u:R", "a:B"], "«A<|user|>»R<|assistant|>«B<|user|>»"),
+        ([calling(call(), call("wind"))], "«<|call|>tide<|/|><|call|>wind<|/|><|observation|>»"),
+        ([calling(), "t:6"], "«<|call|>tide<|/|><|observation|>»6"),
+    ],
+    ids=range(3),
+)
+def test_a_last_turn_ends_with_the_role_token_that_ends_it_elsewhere(shown, turns, expected):
+    assert shown(ENDS_WITH_A_ROLE, "u:Q", *turns)[0] == f"<|user|>Q<|assistant|>{expected}"
+
+
+def test_reasoning_goes_under_the_key_that_the_template_reads(shown):
+    turn = {"role": "assistant", "content": "A", "reasoning_content": "T"}
+    assert shown(FIRST_CALL_ONLY, "u:Q", turn) == (f"{ASKED}«(T)A<|end|>»", "")
+
+
+@pytest.mark.parametrize(
+    ("template", "turn", "note"),
+    [
+        (FIRST_CALL_ONLY, calling(call(), call()), "have a tool call that the chat template leaves out"),
+        (FIRST_CALL_ONLY, calling(content="Checking."), "have text beside a tool call"),
+        (FIRST_CALL_ONLY, calling(reasoning="T"), "have reasoning that"),
+        (FIRST_CALL_ONLY, calling(call(port="Hull")), "have arguments of a tool call"),
+        (FIRST_CALL_ONLY.replace("m.content", "m.content | replace('aside', '')"), "a:an aside here", "shortens"),
+        (FIRST_CALL_ONLY, {"role": "assistant", "content": "A", "Channel": "final"}, "have channel on a turn"),
+        (FIRST_CALL_ONLY, {"role": "assistant", "content": "A", "value": "B"}, "have a second content on a turn"),
+    ],
+    ids=range(7),
+)
+def test_what_is_dropped_or_ignored_is_reported(shown, template, turn, note):
+    notes = shown(template, "u:Q", turn)[1]
+    assert (note in notes, len(re.findall(r"\bhave\b", notes))) == (True, 1)
+
+
+@pytest.mark.parametrize("switch", [{"loss_weight": 0.0}, {"loss_mask": 0}, {"masked": True}, {"train": 1, "loss": 0}])
+def test_a_turn_that_is_switched_off_is_no_target(shown, switch):
+    text, notes = shown(FIRST_CALL_ONLY, "u:Q", {"role": "assistant", "content": "Five.", **switch}, "u:R", "a:Four.")
+    assert (re.findall("«(.*?)»", text), notes) == (["Four.<|end|>"], "")
+
+
+CALLS = [{"name": "tide", "arguments": {"at": "Hull"}}, {"name": "wind", "arguments": {"at": "Leith"}}]
+SAID = {"type": "text", "text": "Look."}
+
+
+@pytest.mark.parametrize(
+    "turns",
+    [
+        [
+            {"role": "assistant", "content": [SAID, *({"type": "tool_call", "value": json.dumps(c)} for c in CALLS)]},
+            *("t:6", "t:4"),
+        ],
+        [
+            "a:Look.",
+            *({"role": "tool_call", "content": json.dumps(each)} for each in CALLS),
+            *({"role": "tool_response", "content": result} for result in "64"),
+        ],
+        [
+            {
+                "role": "assistant",
+                "content": [SAID, *({"type": "tool_use", "name": c["name"], "input": c["arguments"]} for c in CALLS)],
+            },
+            {"role": "user", "content": [{"type": "tool_result", "content": result} for result in "64"]},
+        ],
+    ],
+    ids=["parts", "roles", "Anthropic"],
+)
+def test_calls_as_parts_or_as_roles_read_like_openais(shown, turns):
+    assert shown(RESULTS_INSIDE, "u:Q", *turns) == shown(
+        RESULTS_INSIDE, "u:Q", calling(*CALLS, content="Look."), "t:6", "t:4"
+    )
+
+
+@pytest.mark.parametrize("result", ["t:", "t:6"])
+@pytest.mark.parametrize("template", [FIRST_CALL_ONLY, FIRST_CALL_ONLY.replace(":{% endif %}", ":<think>{% endif %}")])
+def test_the_turns_that_are_rendered_grow_linearly(shown, template, result):
+    rendered = []
+    for rounds in (50, 200):
+        with mock.patch.object(ChatTemplate, "apply", autospec=True, side_effect=ChatTemplate.apply) as apply:
+            shown(template, "u:Q", *(turn for n in range(rounds) for turn in (calling(call(f"f{n}")), result)))
+        rendered.append(sum(len(each.args[1]) for each in apply.call_args_list))
+    assert rendered[1] < 4.2 * rendered[0]
+
+
+def test_the_date_is_the_runs_however_the_template_asks_for_it(shown):
+    template = "{% set form = '%Y' %}{% set ask = strftime_now %}{{ ask(form ~ '-%m') }}" + FIRST_CALL_ONLY
+    assert shown(template, "u:Q", "a:A")[0].startswith("2001-02<|turn|>")
+    assert not tokenizer_for(template).apply_chat_template(chat("u:Q")["messages"], tokenize=False).startswith("2001")
+
+
+def random_conversation(generator):
+    """Return a row, and for each word that is planted in it, whether it is to be trained and what it is part of."""
+    words = {}
+
+    def word(part, trained=False):
+        words[text := f"Word{len(words)}q"] = trained, part
+        return text
+
+    def reply(calls):
+        trained = generator.random() > 0.2
+        turn = {"role": "assistant", "content": "", **({} if trained else {"weight": 0})}
+        if not calls or generator.random() < 0.4:
+            turn["content"] = word("text", trained)
+        if (draw := generator.random()) < 0.25:
+            turn["reasoning_content"] = word("reasoning", trained)
+        elif draw < 0.35 and turn["content"]:
+            turn["content"] = f"<think>\n{word('reasoning', trained)}\n</think>\n\n{turn['content']}"
+        names = generator.choices(["tide", "wind"], k=calls)
+        calls = [call(name, at=word("call", trained)) | {"id": f"call{len(words):05d}"} for name in names]
+        return turn | ({"tool_calls": calls} if calls else {})
+
+    uses_tools = generator.random() < 0.7
+    turns = [{"role": "system", "content": word("system")}] if generator.random() < 0.5 else []
+    for _ in range(generator.choice([1, 1, 2, 3])):
+        turns.append({"role": "user", "content": word("user")})
+        for _ in range(generator.choice([0, 1, 1, 2]) if uses_tools else 0):
+            turns.append(turn := reply(calls=generator.choice([1, 1, 2])))
+            for each in turn["tool_calls"]:
+                result = word("result") if generator.random() < 0.8 else ""
+                turns.append(
+                    {"role": "tool", "content": result, "tool_call_id": each["id"], "name": each["function"]["name"]}
+                )
+        if turns[-1]["role"] == "user" or generator.random() < 0.8:
+            turns.append(reply(calls=0))
+    parameters = {"type": "object", "properties": {"at": {"type": "string", "description": "Where."}}}
+    offered = ("tide", "wind") if uses_tools else ()
+    tools = [{"name": name, "description": word("tools"), "parameters": parameters} for name in offered]
+    return {"messages": turns, "tools": tools}, words
+
+
+# What a note says that accounts for a missing word. A missing word of any other part has to be refused.
+REPORTED_AS = {"text": "have text", "reasoning": "reasoning", "call": "tool call that|arguments", "tools": "list tools"}
+SAMPLE = ("gemma4", "gemma4_v9", "gemma4_v10", "glm4_7", "gptoss", "qwen3", "qwen3_5_think", "deepseekv3", "mistral")
+
+
+@pytest.mark.parametrize("name", [name if name in SAMPLE else slow(name) for name in trl_templates()])
+def test_only_the_assistants_words_are_targets_and_each_word_is_rendered_reported_or_refused(name):
+    tokenizer, generator = tokenizer_for(trl_templates()[name].read_text()), random.Random(name)
+    encoder, refused, count = Encoder(tokenizer, len(tokenizer), NOW), 0, 40
+    for _ in range(count):
+        (row, words), report = random_conversation(generator), Report()
+        try:
+            [encoded] = encoder.encode([(0, Row("here", row))], report)
+        except UsageError as error:
+            assert "the chat template" in str(error)
+            refused += 1
+            continue
+        text, targets = tokenizer.decode(encoded.input_ids), tokenizer.decode(encoded.labels[encoded.labels >= 0])
+        for word, (trained, part) in words.items():
+            if word in text:
+                assert (word in targets) == trained, (word, row, targets)
+            else:
+                assert re.search(REPORTED_AS[part], " ".join(report.notes)), (word, row, text, report.notes)
+    # Some templates take no tool's result, and those of a few vision models no plain text at all.
+    assert refused < count or name.startswith(("idefics", "llava", "smolvlm"))
+    assert refused < count / 4 or name not in SAMPLE or name == "mistral"

@@ -1,0 +1,117 @@
+"""Nothing is dropped or added unsaid."""
+
+import json
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from moe_parallel import UsageError, cli
+from tests.data.reading import chat, read, tokenise, write
+
+ROW = {"prompt": "a", "completion": "b"}
+
+
+@pytest.fixture
+def said(saved, capsys):
+    def said(*words, family="mixtral"):
+        cli.main(["data", "--model_name_or_path", saved(family), "--data_path", *map(str, words)])
+        return capsys.readouterr().err
+
+    return said
+
+
+@pytest.mark.parametrize("pattern", ["", "/**/*"])
+def test_a_folders_files_are_listed_with_their_examples_and_so_is_all_that_is_left_out(tmp_path, said, pattern):
+    (tmp_path / ".ipynb_checkpoints").mkdir()
+    write(tmp_path / ".ipynb_checkpoints/part-checkpoint.jsonl", [ROW])
+    write(tmp_path / "a.jsonl", [ROW | {"id": 1}, ROW | {"source": "x"}])
+    write(tmp_path / "empty.jsonl", [])
+    (tmp_path / "broken.csv").write_text("prompt,completion\na,\n")
+    for name in ("requirements.txt", "README.md", "config.json"):
+        (tmp_path / name).write_text("{}")
+    for notices in [said(f"{tmp_path}{pattern}", "--skip_bad_rows") for _ in ("tokenized", "from the cache")]:
+        assert "2 rows of prompt/completion (without id, source)" in notices
+        assert "a.jsonl: 2 examples\n" in notices
+        assert "broken.csv: 0 examples, and 1 rows skipped" in notices
+        assert f"no example in {tmp_path}/broken.csv, {tmp_path}/empty.jsonl." in notices
+        [left_out] = [line for line in notices.splitlines() if "are not read" in line]
+        assert all(name in left_out for name in ("requirements.txt", "README.md", "config.json"))
+        assert ".ipynb_checkpoints" in left_out or pattern
+
+
+def test_split_names_still_count_and_a_file_of_an_unknown_kind_is_named(tmp_path, said):
+    for name in ("Train.jsonl", "Test.jsonl", "extra.jsonl", "more.jsonl.zst"):
+        write(tmp_path / name, [ROW])
+    notices = said(tmp_path)
+    assert "the train split is used, without Test.jsonl, extra.jsonl." in notices
+    assert "not read: more.jsonl.zst." in notices
+    assert "1 rows of prompt/completion" in notices
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "remark"),
+    [
+        ("a.csv", "Export\nprompt,completion\na,b\n", "has its header in line 2. What is above it, from 'Export'"),
+        ("a.csv", "prompt,completion,note\na,b\n", "has short rows: line 2 has 2 cells and the header 3"),
+        ("a.json", json.dumps({"system": "S", "data": [ROW]}), "is read from its key data, without system"),
+    ],
+)
+def test_what_a_file_has_beside_its_rows_is_named(tmp_path, said, name, text, remark):
+    (path := tmp_path / name).write_text(text)
+    assert f"warning: {path} {remark}" in said(path)
+    assert read(path) == ["<s>a«b</s>»"]
+
+
+PAIR = {"chosen": "good", "rejected": "bad"}
+IMAGE = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "a.png"}}]}
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"prompt": "Q", **PAIR}, "preference data.*DPOTrainer"),
+        ({"text": "Q", **PAIR}, "preference data.*DPOTrainer"),
+        (chat("u:Q", "a:A", "u:R", **PAIR), "preference data.*DPOTrainer"),
+        ({"question": "Q", "response_chosen": "a", "response_rejected": "b"}, "preference data.*DPOTrainer"),
+        *((ROW | {"label": label}, "preference data.*KTOTrainer") for label in (False, "False", " FALSE", 0, "0")),
+        (chat("u:Q", "a:A", kto_tag=False), "preference data.*KTOTrainer"),
+        (chat(IMAGE, "a:A"), "refers to images"),
+        (chat("u:<image>What is it?", "a:A", images=["a.png"]), "refers to images"),
+    ],
+    ids=range(12),
+)
+def test_data_for_another_trainer_is_named_and_never_trained(tmp_path, row, message):
+    with pytest.raises(UsageError, match=message) as caught:
+        read(path := write(tmp_path / "rows", [row]))
+    assert "skip_bad_rows" not in str(caught.value)
+    assert read(path, skip_bad_rows=True) == []
+
+
+def test_preference_data_that_holds_an_answer_to_imitate_is_read(tmp_path):
+    path = write(tmp_path / "rows", [{"prompt": "Q", **PAIR}])
+    assert read(path, columns={"completion": "chosen"}) == ["<s>Q«good</s>»"]
+    rows = [chat("u:Q", "a:good", **PAIR), ROW | {"label": 1}, {"text": "A dull film.", "label": 0}]
+    assert len(read(write(path, rows))) == 3
+
+
+def test_parquet_gives_the_examples_and_the_report_of_json(tmp_path, said):
+    tool = {"name": "convert", "parameters": {"properties": {"binary_number": {"type": "string"}}}}
+    turn = {"role": "assistant", "content": "", "tool_calls": [{"name": "convert", "arguments": {"binary": "101"}}]}
+    row = chat("u:Q", turn, tools=[tool], images=[{"path": "a.png"}], made="2001")
+    table = pa.Table.from_pylist([row | {"images": [{"path": None, "bytes": b"\xff"}]}])
+    pq.write_table(table.set_column(3, "made", pa.array([2**62], pa.timestamp("ns"))), tmp_path / "rows.parquet")
+    from_json, from_parquet = tokenise(write(tmp_path / "rows", [row])), tokenise(tmp_path / "rows.parquet")
+    assert (from_parquet.digest, from_parquet.report) == (from_json.digest, from_json.report)
+    assert '"binary": "101"' in read(tmp_path / "rows.parquet")[0]
+    notices = said(tmp_path / "rows.parquet")
+    assert "(without images, made)" in notices
+    assert "1 rows refer to images" in notices
+
+
+def test_data_refuses_the_packing_that_train_refuses(tmp_path, said, capsys):
+    path = write(tmp_path / "rows", [ROW])
+    assert "1 rows" in said(path, "--packing")
+    with pytest.raises(SystemExit, match="2"):
+        said(path, "--packing", family="hybrid")
+    assert "cannot isolate the examples of a packed row" in capsys.readouterr().err
