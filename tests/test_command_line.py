@@ -46,15 +46,32 @@ def test_a_lone_torchrun_starts_its_ranks_and_learns_the_sample(saved, tmp_path)
     assert len(list(tmp_path.glob("runs/*/model.safetensors"))) == 1
 
 
+def start_nodes(*jobs):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    launch = [*TORCHRUN, f"--nnodes={len(jobs)}", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    return [subprocess.Popen([*launch, f"--node-rank={node}", SCRIPT, *job], **PIPES) for node, job in enumerate(jobs)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [("--max_steps=3", "The ranks differ in --max_steps"), ("--max_stpes=2", "--max_stpes is not a known option")],
+)
+def test_a_node_with_other_flags_ends_all_nodes_with_one_message_each(saved, flag, message):
+    job = ["--model_name_or_path", saved("mixtral"), "--max_steps=2"]
+    for node in start_nodes(job, [*job, flag]):
+        [error] = [line for line in node.communicate(timeout=120)[1].splitlines() if line.startswith("error: ")]
+        assert message in error
+        assert node.returncode != 0
+
+
 def test_two_nodes_train_on_data_json_save_and_resume(saved, tmp_path):
     write_rows(tmp_path / "data.json")
 
     def start(*extra):
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
-        launch = [*TORCHRUN, "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-        job = [SCRIPT, "--model_name_or_path", saved("mixtral"), "--output_dir=out", "--resume_from_checkpoint", *extra]
-        return [subprocess.Popen([*launch, f"--node-rank={node}", *job], **PIPES) for node in (0, 1)]
+        job = ["--model_name_or_path", saved("mixtral"), "--output_dir=out", "--resume_from_checkpoint", *extra]
+        return start_nodes(job, job)
 
     nodes = start("--max_steps=9999", "--save_steps=1000")
     nodes[0].stdout.readline()

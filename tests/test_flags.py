@@ -46,6 +46,9 @@ def test_values_get_their_types(argv, name, value):
         (["--betas", "0.9,1"], "below 1"),
         (["--betas", "0.9"], "2 numbers"),
         (["--load_model_dtype", "int8"], "bfloat16, float16 or float32"),
+        (["--max_steps", str(10**20)], "must be below 2147483648"),
+        (["--output_dir", "x" * 300], "too long for a path"),
+        (["--data_path", "a", "b/" + "x" * 300], "too long for a path"),
         (["--shuffle", "maybe"], "True or False"),
         (["data.json"], "belongs to no flag"),
         (["--", "--interactive"], "not a flag"),
@@ -84,3 +87,32 @@ def test_the_docs_list_every_flag_as_it_is():
         for _, name, default, text in flags.describe(Options)
     ]
     assert [row for row in rows if row not in page] == []
+
+
+def test_a_repeated_list_flag_adds_up_and_replaces_a_configs_list(tmp_path):
+    (config := tmp_path / "run.yaml").write_text("data_path: [x, y]\ncolumns: {text: body}\n")
+    assert parse("--config", str(config)).data_path == ("x", "y")
+    assert parse("--data_path", "a", "b", "--config", str(config), "--data_path=c").data_path == ("a", "b", "c")
+    assert parse("--columns", "question=q", "--columns", "answer=a").columns == {"question": "q", "answer": "a"}
+    assert parse("--seed", "1", "--seed", "2", "--betas", "0.1,0.2", "--betas", "0.3,0.4") == Options(
+        seed=2, betas=(0.3, 0.4)
+    )
+
+
+def test_a_later_config_overrides_an_earlier_one_and_a_duplicate_key_is_refused(tmp_path):
+    (first := tmp_path / "first.yaml").write_text("seed: 1\nmax_steps: 5\n")
+    (second := tmp_path / "second.yaml").write_text("seed: 2\n")
+    assert parse("--config", str(first), "--config", str(second)) == Options(seed=2, max_steps=5)
+    for text in ("max_steps: 1\nseed: 1\nmax-steps: 2", "columns:\n  text: a\n  text: b"):
+        second.write_text(text)
+        with pytest.raises(UsageError, match=r"second.yaml has (max-steps|text) twice, again in line 3"):
+            parse("--config", str(second))
+
+
+def test_a_config_is_read_as_it_is_meant(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    text = "model_name_or_path: ~/model\ndata_path: [~/a, b]\neval_data_path:\nreport_to: []\npacking: on\nshuffle: off"
+    (tmp_path / "run.yaml").write_text(text)
+    assert parse("--config", "~/run.yaml") == Options(
+        model_name_or_path=f"{tmp_path}/model", data_path=(f"{tmp_path}/a", "b"), packing=True, shuffle=False
+    )

@@ -96,3 +96,14 @@ def test_names(tmp_path):
     private.call_by_name(module, "Other")
     assert repr(module).startswith("Other(")
     assert private.hub_file(str(tmp_path), "absent.json") is None
+
+
+def test_a_chat_templates_function_can_be_replaced_for_a_while():
+    tokenizer, template = models.tokenizer(), "{{ strftime_now('%Y') }}"
+
+    def render():
+        return tokenizer.apply_chat_template([{"role": "user", "content": ""}], chat_template=template, tokenize=False)
+
+    with private.chat_template_global(template, "strftime_now", lambda form: f"[{form}]"):
+        assert render() == "[%Y]"
+    assert render().isdigit()

@@ -160,3 +160,16 @@ def test_resized_embeddings_go_with_the_adapter(saved, tmp_path):
     model.resize_token_embeddings(270, mean_resizing=False)
     prepare_peft(model, LoraConfig(target_modules=["experts"])).save_pretrained(tmp_path, safe_serialization=True)
     assert torch.equal(stored(tmp_path)["base_model.model.lm_head.weight"], model.lm_head.weight)
+
+
+def save_into_the_base(folder):
+    model = load_model(folder, Layout(expert=2), peft_config=LoraConfig(target_modules=["q_proj"]))
+    with pytest.raises(UsageError, match="holds the base model"):
+        save_pretrained(model, folder)
+
+
+def test_an_adapter_does_not_replace_its_base(saved, tmp_path):
+    load_plain(saved("mixtral")).save_pretrained(tmp_path)
+    before = sorted(tmp_path.iterdir())
+    on_ranks(2, save_into_the_base, str(tmp_path))
+    assert sorted(tmp_path.iterdir()) == before

@@ -120,3 +120,13 @@ def load_damaged(original, scratch):
 
 def test_a_checkpoint_that_does_not_fit_is_refused(saved, tmp_path):
     on_ranks(1, load_damaged, saved("mixtral"), tmp_path)
+
+
+def count_openings(folder):
+    with mock.patch.object(source, "safe_open", wraps=source.safe_open) as safe_open:
+        load_model(folder, Layout(expert=1))
+    return safe_open.call_count
+
+
+def test_a_file_of_many_small_tensors_is_opened_once(saved):
+    assert on_ranks(1, count_openings, saved("sixty")) == [1]

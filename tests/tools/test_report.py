@@ -90,3 +90,16 @@ def test_a_run_that_has_diverged_says_so(tmp_path):
     (tmp_path / "metrics.jsonl").write_text('{"step": 1, "loss": 1.5}\n{"step": 2, "loss": null, "skipped": true}\n')
     cli.main(["report", str(tmp_path), "--output", str(tmp_path / "page.html")])
     assert {"not finite", "2, 1 skipped"} <= set(Page((tmp_path / "page.html").read_text()).texts)
+
+
+def test_only_an_earlier_report_is_replaced(tmp_path, capsys):
+    run, metrics = write_run(tmp_path / "run"), tmp_path / "run/metrics.jsonl"
+    before = metrics.read_bytes()
+    for output, message in [(metrics, "is no earlier report"), (run, "cannot be written")]:
+        with pytest.raises(SystemExit, match="2"):
+            cli.main(["report", run, "--output", str(output)])
+        assert message in capsys.readouterr().err
+    assert metrics.read_bytes() == before
+    for label in ("first", "second"):
+        cli.main(["report", write_run(tmp_path / label), "--output", str(tmp_path / "page.html")])
+    assert "second" in Page((tmp_path / "page.html").read_text()).texts

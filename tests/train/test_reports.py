@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from moe_parallel import UsageError, private
 from moe_parallel.data.loader import Step
-from moe_parallel.train import loop, meters, reports, run
+from moe_parallel.train import loop, meters, reports, results_table, run
 from moe_parallel.train.expert_load import ExpertLoad
 from moe_parallel.train.flops import FlopCounter
 from tests.ranks import on_ranks
@@ -91,7 +91,7 @@ def test_the_table_the_profile_and_tensorboard(saved, tmp_path):
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     on_ranks(2, reported_jobs, saved("mixtral"), write_rows(tmp_path / "rows"), tmp_path)
     header, *rows = csv.reader((tmp_path / "tables/results.csv").open())
-    assert ",".join(header) == reports.COLUMNS
+    assert ",".join(header) == results_table.COLUMNS
     assert [row[:5] + row[7:] for row in rows] == [["out", *"223", "12", "none"], ['\'=1,"a"', *"2214", "full"]]
     assert all(float(cell) > 0 for row in rows for cell in row[5:7])
 
@@ -101,6 +101,15 @@ def test_the_table_the_profile_and_tensorboard(saved, tmp_path):
     losses = [line["loss"] for line in map(json.loads, (tmp_path / "out/metrics.jsonl").open()) if "loss" in line]
     logged = events.EventAccumulator(str(tmp_path / "out/logs/tensorboard")).Reload().Scalars("loss")
     assert [(event.step, pytest.approx(event.value)) for event in logged] == list(enumerate(losses, 1))
+
+
+def test_a_label_that_a_spreadsheet_would_convert_stays_text(tmp_path):
+    converted = ["TRUE", "Mar-1", "$5", "1e5", "007", "3/4", "12:30 pm", "5%", "-x", "@a", "2026-01-02", "(3)"]
+    plain = ["baseline", "ep8-lr1e-5", "march", "run 2"]
+    for label in converted + plain:
+        results_table.append_result(tmp_path / "results.csv", label, [1])
+    _, *rows = csv.reader((tmp_path / "results.csv").open())
+    assert [row[0] for row in rows] == [f"'{label}" for label in converted] + plain
 
 
 @pytest.mark.slow
