@@ -1,10 +1,11 @@
 """The `moe-parallel` command. It reads its flags before it imports torch, so that --help and typos cost no time."""
 
+import contextlib
 import os
 import sys
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -45,9 +46,11 @@ def main(argv: list[str] | None = None) -> None:
         sys.exit(130)
 
 
-def _parse(cls: type, words: list[str]) -> Any:
+@contextlib.contextmanager
+def _refusing_on_all_nodes(cls: type) -> Iterator[None]:
+    """Around a check that comes before the ranks have met. The other nodes would wait for one that left."""
     try:
-        return flags.parse(cls, _runs_as_a_flag(words) if cls is ReportOptions else words)
+        yield
     except UsageError as error:
         has_other_nodes = os.environ.get("GROUP_WORLD_SIZE", "1") != "1"
         if has_other_nodes and cls in (Options, VerifyOptions):
@@ -59,12 +62,18 @@ def _parse(cls: type, words: list[str]) -> Any:
         raise
 
 
+def _parse(cls: type, words: list[str]) -> Any:
+    with _refusing_on_all_nodes(cls):
+        return flags.parse(cls, _runs_as_a_flag(words) if cls is ReportOptions else words)
+
+
 def _on_ranks(options: Options, argv: list[str], job: Callable[[Any], None]) -> None:
     """Run `job(device)` on this rank, or start the ranks that a lone process needs."""
     from moe_parallel.layout import ranks_needed
     from moe_parallel.train import launch
 
-    needed = ranks_needed(launch.layout_of(options))
+    with _refusing_on_all_nodes(type(options)):
+        needed = ranks_needed(launch.layout_of(options))
     if launch.is_lone_process() and needed > 1:
         launch.start_local_ranks(needed, argv)
     launch.run_rank(job)
@@ -74,7 +83,7 @@ def _train(options: Options, argv: list[str]) -> None:
     def job(device: Any) -> None:
         from moe_parallel.train.run import run
 
-        run(options, device)
+        run(options, device, flags.config_files(argv))
 
     _on_ranks(options, argv, job)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import difflib
+import itertools
 import math
 import os
 import re
@@ -50,16 +51,25 @@ def parse(cls: type[T], argv: list[str]) -> T:
 
     in_files: dict[str, tuple[Any, str]] = {}
     for path in (value for name, value in given if name == "config"):
-        in_files |= {name: (value, f"{path}: {name}") for name, value in read_config_file(path).items()}
+        for name, value in read_config_file(path).items():
+            field_of(name, label := f"{path}: {name}")
+            if value != "":  # a key with no value is not set
+                in_files[name] = value, label
     values: dict[str, Any] = {}
     for name, value in given:
         if name != "config":
             values[name] = _added(values.get(name), _convert(value, field_of(name, f"--{name}"), f"--{name}"))
     for name, (value, label) in in_files.items():
-        item = field_of(name, label)
-        if name not in values and value not in ("", [], {}):  # a key with no value is not set
-            values[name] = _convert(value, item, label)
+        if name not in values and value not in ([], {}):
+            values[name] = _convert(value, known[name], label)
     return cls(**values)
+
+
+def config_files(argv: list[str]) -> list[str]:
+    """Those that --config names, in a command line that has been parsed."""
+    words = [part for word in argv for part in word.split("=", 1)]
+    paths = [path for word, path in itertools.pairwise(words) if re.fullmatch("-+config", word)]
+    return list(map(os.path.expanduser, paths))
 
 
 def unparse(options: Any, names: list[str]) -> list[str]:
@@ -152,7 +162,7 @@ def _stray(word: str) -> UsageError:
 
 def _convert(given: Any, item: Field[Any], label: str) -> Any:
     kinds = get_args(item.type) if get_origin(item.type) in (Union, types.UnionType) else (item.type,)
-    if type(None) in kinds and given in _UNSET:
+    if type(None) in kinds and any(given in (word, [word]) for word in _UNSET):
         return None
     for kind in sorted((kind for kind in kinds if kind is not type(None)), key=lambda kind: _TRIED.get(kind, 0)):
         with contextlib.suppress(ValueError, KeyError):

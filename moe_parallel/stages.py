@@ -111,7 +111,9 @@ def fill(prepared: Prepared, adapter: Adapter | None = None) -> Any:
 def load(model: nn.Module, plan: LoadPlan | None, device: torch.device) -> None:
     if plan:
         checkpoint = plan.origin.checkpoint
-        require_same_content("the model's weights", checkpoint.name, checkpoint.fingerprint)
+        require_same_content(
+            "the model's weights", checkpoint.name, lambda: checkpoint.fingerprint(plan.origin.keys.unused)
+        )
         load_weights(pretrained_in(model), plan, device)
     if is_adapted(pretrained_in(model)):
         start_adapters(pretrained_in(model), device)

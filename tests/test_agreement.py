@@ -17,6 +17,7 @@ from safetensors.torch import load_file, save_file
 
 from moe_parallel import Layout, UsageError, agreement, devices, flags, load_model, save_checkpoint, save_pretrained
 from moe_parallel.checkpoint import export, folder, gather
+from moe_parallel.checkpoint import source as hf_weights
 from moe_parallel.train import launch
 from moe_parallel.train.options import Options
 from moe_parallel.train.run import run
@@ -107,7 +108,10 @@ def nodes_that_agree(source, scratch):
     job(model, rows, scratch / "other-paths", common)
 
     if rank == 0:
+        Path("corpus/chat").mkdir(parents=True)
+        shutil.copy(rows, "corpus/chat/rows.jsonl")
         rows.rename("data.json")
+    job(model, "corpus/chat", scratch / "like-a-hub-name", common)
     with (
         mock.patch("moe_parallel.train.model.DEFAULT_MODEL", source),
         contextlib.redirect_stdout(io.StringIO()),
@@ -120,9 +124,36 @@ def nodes_that_agree(source, scratch):
 def test_paths_may_differ_and_rank_0_alone_needs_the_default_data(saved, tmp_path):
     write_rows(tmp_path / "rows")
     on_ranks(2, nodes_that_agree, saved("mixtral"), tmp_path)
-    for name in ("other-paths", "data-on-0"):
+    for name in ("other-paths", "like-a-hub-name", "data-on-0"):
         assert history(tmp_path / name) == history(tmp_path / "one-node")
         torch.testing.assert_close(weights(tmp_path / name), weights(tmp_path / "one-node"), rtol=0, atol=0)
+
+
+def test_the_fingerprint_covers_all_of_a_small_model_and_samples_a_large_one_by_size(tmp_path):
+    def fingerprint(changed):
+        tensors = {str(number): torch.zeros(4) for number in range(300)} | {"table": torch.zeros(2**20)}
+        tensors["table"][changed] = 1
+        save_file(tensors, tmp_path / "model.safetensors")
+        return hf_weights.Checkpoint(tmp_path).fingerprint()
+
+    assert len({fingerprint(place) for place in ([], 2**18, 2**18 + 1)}) == 3
+    with mock.patch.object(hf_weights, "_FINGERPRINT_BYTES", 2**20):
+        assert fingerprint([]) == fingerprint(2**18) != fingerprint(2**16)
+
+
+def truncated_on_two_nodes(model, scratch):
+    enter_own_node(scratch, model)
+    index = json.loads(Path("model/model.safetensors.index.json").read_text())["weight_map"]
+    needed = {file for key, file in index.items() if ".layers." not in key or ".layers.0." in key}
+    unneeded = set(index.values()) - needed
+    for file in unneeded:
+        Path("model", file).unlink()
+    job("model", "rows", scratch / "out", "--truncate_model_for_debug 1 --max_steps 1")
+    return unneeded
+
+
+def test_a_truncated_model_needs_no_file_of_its_later_layers(saved, tmp_path):
+    assert on_ranks(2, truncated_on_two_nodes, saved("qwen3"), tmp_path)[0]
 
 
 def failing(owner, name, rank, call):

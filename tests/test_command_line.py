@@ -56,7 +56,11 @@ def start_nodes(*jobs):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("flag", "message"),
-    [("--max_steps=3", "The ranks differ in --max_steps"), ("--max_stpes=2", "--max_stpes is not a known option")],
+    [
+        ("--max_steps=3", "The ranks differ in --max_steps"),
+        ("--max_stpes=2", "--max_stpes is not a known option"),
+        ("--sequence_parallel", "--tensor_degree 2"),
+    ],
 )
 def test_a_node_with_other_flags_ends_all_nodes_with_one_message_each(saved, flag, message):
     job = ["--model_name_or_path", saved("mixtral"), "--max_steps=2"]

@@ -24,6 +24,8 @@ def parse(*argv):
         (["--truncate_model_for_debug", "1"], "num_layers", 1),
         (["--truncate_model_for_debug", "False"], "num_layers", None),
         (["--response_template", "[INST]"], "response_template", "[INST]"),
+        (["--save_steps", "9999999999"], "save_steps", 9999999999),
+        (["--eval_data_path", "a", "--eval_data_path", "None"], "eval_data_path", None),
         (["--output_dir", "1e5"], "output_dir", "1e5"),
         (["--betas", "(0.8, 0.95)"], "betas", (0.8, 0.95)),
         (["--mixed_precision", "no"], "mixed_precision", "no"),
@@ -46,7 +48,7 @@ def test_values_get_their_types(argv, name, value):
         (["--betas", "0.9,1"], "below 1"),
         (["--betas", "0.9"], "2 numbers"),
         (["--load_model_dtype", "int8"], "bfloat16, float16 or float32"),
-        (["--max_steps", str(10**20)], "must be below 2147483648"),
+        (["--max_steps", str(10**20)], "must be below"),
         (["--output_dir", "x" * 300], "too long for a path"),
         (["--data_path", "a", "b/" + "x" * 300], "too long for a path"),
         (["--shuffle", "maybe"], "True or False"),
@@ -92,6 +94,7 @@ def test_the_docs_list_every_flag_as_it_is():
 def test_a_repeated_list_flag_adds_up_and_replaces_a_configs_list(tmp_path):
     (config := tmp_path / "run.yaml").write_text("data_path: [x, y]\ncolumns: {text: body}\n")
     assert parse("--config", str(config)).data_path == ("x", "y")
+    assert parse("--config", str(config), "--data_path", "null").data_path is None
     assert parse("--data_path", "a", "b", "--config", str(config), "--data_path=c").data_path == ("a", "b", "c")
     assert parse("--columns", "question=q", "--columns", "answer=a").columns == {"question": "q", "answer": "a"}
     assert parse("--seed", "1", "--seed", "2", "--betas", "0.1,0.2", "--betas", "0.3,0.4") == Options(
@@ -101,7 +104,7 @@ def test_a_repeated_list_flag_adds_up_and_replaces_a_configs_list(tmp_path):
 
 def test_a_later_config_overrides_an_earlier_one_and_a_duplicate_key_is_refused(tmp_path):
     (first := tmp_path / "first.yaml").write_text("seed: 1\nmax_steps: 5\n")
-    (second := tmp_path / "second.yaml").write_text("seed: 2\n")
+    (second := tmp_path / "second.yaml").write_text("seed: 2\nmax_steps:\n")
     assert parse("--config", str(first), "--config", str(second)) == Options(seed=2, max_steps=5)
     for text in ("max_steps: 1\nseed: 1\nmax-steps: 2", "columns:\n  text: a\n  text: b"):
         second.write_text(text)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from moe_parallel.devices import own_rank
 from moe_parallel.messages import UsageError
+from moe_parallel.run_files import RUN
 
 LOCK = ".lock"
 PARTIAL = ".partial-"  # starts the name of a folder that is being written or removed
@@ -50,11 +51,11 @@ def superseded_files(folder: Path, with_tokenizer: bool) -> list[Path]:
 def replacing_model(folder: Path, sources: Iterable[str] = ()) -> Iterator[None]:
     """Once the block has written a model, rank 0 removes what is left of the earlier one, and of its adapter.
 
-    Other files stay, and so does an adapter that is among the `sources`.
+    Other files stay. So does an adapter with no merged model beside it, another run's, or one among the `sources`.
     """
     folders = [folder]
-    if not (adapter := folder / ADAPTER_FOLDER).is_symlink() and ADAPTER_FOLDER not in _entries_read(folder, sources):
-        folders.append(adapter)
+    if _has_companion_adapter(folder) and ADAPTER_FOLDER not in _entries_read(folder, sources):
+        folders.append(folder / ADAPTER_FOLDER)
     folders = list(filter(holds_model, folders)) if own_rank() == 0 else []
     earlier = {file: _identity(file) for each in folders for file in _model_files(each)}
     yield
@@ -89,6 +90,13 @@ def check_output_dir(
         tempfile.TemporaryFile(dir=nearest).close()
     except OSError as error:
         raise UsageError(f"--output_dir {folder} cannot be written: {error.strerror}. Choose another.") from error
+
+
+def _has_companion_adapter(folder: Path) -> bool:
+    """Whether the folder looks as --merge_lora leaves it."""
+    adapter = folder / ADAPTER_FOLDER
+    is_merged = holds_model(folder) and not (folder / "adapter_config.json").exists()
+    return is_merged and not adapter.is_symlink() and not (adapter / RUN).exists()
 
 
 def _entries_read(folder: Path, sources: Iterable[str]) -> set[str]:

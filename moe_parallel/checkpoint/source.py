@@ -4,11 +4,12 @@ import functools
 import json
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import xxhash
 from safetensors import SafetensorError, safe_open
@@ -212,16 +213,25 @@ class Checkpoint:
         first = Box.whole((1, *shape[1:]))
         return torch.cat([self.read(key, first.moved(0, n), device).cpu() for n in range(shape[0])])
 
-    def fingerprint(self) -> str:
-        """Of every tensor's name, shape and type, and of its start, middle and end. That is all of a small model."""
-        digest, window = xxhash.xxh3_64(), max(_FINGERPRINT_BYTES // (3 * len(self._stored) or 1), 2**12)
-        for key in sorted(self._stored):
-            digest.update(f"{key} {self._header(key)}".encode())
+    def fingerprint(self, without: Collection[str] = ()) -> str:
+        """Of each tensor's name, shape, type and values. Of a large model's, the start, the middle and the end count.
+
+        The files of the tensors `without` need not be there.
+        """
+        skipped = {stored for key in without for stored in (key, key + quantised.MXFP4_VALUES, self.scales.get(key))}
+        headers = {key: self._header(key) for key in sorted(self._stored.keys() - skipped)}
+        total = sum(Path(self._paths[file]).stat().st_size for file in {self._stored[key] for key in headers})
+        digest = xxhash.xxh3_64()
+        for key, header in headers.items():
+            digest.update(f"{key} {header}".encode())
             with self._open(self._stored[key]) as opened:
                 stored = opened.get_tensor(key).flatten().view(torch.uint8).numpy()
-            for start in (0, (len(stored) - window) // 2, len(stored) - window) if len(stored) > window else (0,):
-                digest.update(stored[start : start + window])
-            self._bytes_mapped += min(len(stored), 3 * window)
+            window = max(math.ceil(len(stored) / 3 * _FINGERPRINT_BYTES / total), 2**12)
+            if len(stored) > 3 * window:
+                starts = 0, (len(stored) - window) // 2, len(stored) - window
+                stored = np.concatenate([stored[start : start + window] for start in starts])
+            digest.update(stored)
+            self._bytes_mapped += len(stored)
         self.close()
         return digest.hexdigest()
 

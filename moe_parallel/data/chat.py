@@ -17,6 +17,7 @@ from moe_parallel.data.rows import BrokenRow
 _DROPPED_REASONING = "have reasoning that the chat template leaves out, and that is not learned"
 _DROPPED_WORDS = "have text beside a tool call or a thought that the chat template leaves out, and that is not learned"
 _DROPPED_CALLS = "have a tool call that the chat template leaves out, and that is not learned"
+_DROPPED_NAME = "have a name on a turn that the chat template leaves out"
 _SHORTENED = "have a turn that the chat template shortens"
 _DROPPED = {
     Part.REASONING_START: _DROPPED_REASONING,
@@ -42,6 +43,10 @@ def render(template: ChatTemplate, conversation: Conversation) -> Rendered:
         raise BrokenRow(f"chat_template_kwargs sets {min(clash)}, which is no variable of a template. Remove it.")
     if _any_has(messages, "tool_responses") and not template.mentions("tool_responses", with_tools):
         return render(template, as_tool_turns(conversation))
+    for turn, message in enumerate(messages, 1):
+        # Its name is the one text that a result is sure to have, and so what shows where the template puts it.
+        if not all(isinstance(name := r.get("name"), str) and name.strip() for r in message.get("tool_responses", ())):
+            raise BrokenRow(f"one of the tool_responses of turn {turn} has no name. Give it its function's name.")
     errors = []
     for respell in _spellings(template, messages):
         try:
@@ -104,6 +109,8 @@ def _render_as(template: ChatTemplate, conversation: Conversation, respell: Call
         for name in ("tools", "documents")
         if variables.get(name) and not template.mentions(name, "tools" in variables)
     }
+    if any(str(message.get("name", "")) not in text for message in messages if message["role"] != "tool"):
+        notes.add(_DROPPED_NAME)
     finder = SpanFinder(template, marked, text, marks)
     spans = finder.find()
     notes |= _dropped_calls(messages, finder.text, spans, marks)

@@ -85,6 +85,13 @@ class ChatTemplate:
         return Ending()
 
     @functools.cached_property
+    def tokens_after_call(self) -> list[str]:
+        """The special tokens that close a last turn's call. Where a result follows, only the first few may be there."""
+        with contextlib.suppress(BrokenRow):
+            return self.special_tokens.findall(self._after_reply([_QUESTION, _CALLING]))
+        return []
+
+    @functools.cached_property
     def reasoning_key(self) -> str:
         """Under which key the template reads a turn's reasoning. Some show it only beside a tool call."""
         for key in REASONING_KEYS:

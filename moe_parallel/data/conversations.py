@@ -5,7 +5,7 @@ import json
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from moe_parallel.data.rows import BrokenRow, UnsupportedRow, plain_name
+from moe_parallel.data.rows import BrokenRow, UnsupportedRow, plain_name, printable
 from moe_parallel.data.values import objects, structure, text_of
 from moe_parallel.messages import either
 
@@ -31,6 +31,9 @@ _READ_ON_ASSISTANTS = {*_READ_ON_ANY_TURN, "reasoning_content", "tool_calls", "f
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _MEDIA = ("image", "video", "audio", "file")
 _CALL_PARTS = ("tool_call", "tool_use", "function_call")
+_ARGUMENT_KEYS = ("arguments", "parameters", "params", "args", "input")
+_READ_ON_CALLS = {"id", "index", "type", "function", "name", *_ARGUMENT_KEYS, *_SWITCHES}
+_READ_ON_PARTS = {"type", "text", "value", "content", *_SWITCHES}
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,7 @@ class _Content(NamedTuple):
     text: str = ""
     reasoning: str = ""
     calls: tuple[dict[str, Any], ...] = ()
+    ignored_keys: frozenset[str] = frozenset()  # of its parts
 
 
 def conversation(turns: list[Any], fields: dict[str, Any], keys: dict[str, str], context: int = 0) -> Conversation:
@@ -153,11 +157,14 @@ def _read_turn(turn: dict[str, Any], number: int, keys: dict[str, str]) -> _Turn
     if media := [key for key in ("images", "image", "videos", "audio") if given.get(key)]:
         raise refers_to_media(f"turn {number} has {media[0]}")
     read = _READ_ON_ASSISTANTS if role == "assistant" else _READ_ON_ANY_TURN
-    ignored |= {key[:40] for key, value in given.items() if key not in read and value not in ("", [], {})}
+    ignored |= _unread_keys(given, read)
     given = {key: value for key, value in given.items() if key in read}
 
     content = _calls_as_content(given) if alias in _CALLING_ROLES else _content(given.get("content", ""), number, role)
     calls = [*content.calls, *objects(given.get("tool_calls") or given.get("function_call"), "tool_calls")]
+    ignored |= content.ignored_keys | {key for call in calls for key in _unread_keys_of_call(call)}
+    if given.get("tool_calls") and given.get("function_call"):
+        ignored.add("a function_call beside tool_calls")
     beside = text_of(given.get("reasoning_content", ""), f"the reasoning of turn {number}")
     if beside and content.reasoning and beside != content.reasoning:
         ignored.add("a second reasoning_content")
@@ -174,13 +181,23 @@ def _read_turn(turn: dict[str, Any], number: int, keys: dict[str, str]) -> _Turn
     if responses:
         message["tool_responses"] = responses
     continues = alias == "tool_call" and message.keys() == {"role", "content", "tool_calls"}
-    return _Turn(message, _switched_off_by(given, f"turn {number}"), ignored, continues)
+    switches = _switched_off_by(given, f"turn {number}") if role == "assistant" else set()
+    return _Turn(message, switches, ignored, continues)
+
+
+def _unread_keys(given: dict[str, Any], read: set[str]) -> set[str]:
+    return {printable(key) for key, value in given.items() if key not in read and value not in (None, "", [], {})}
+
+
+def _unread_keys_of_call(call: dict[str, Any]) -> set[str]:
+    levels = [call, call["function"]] if isinstance(call.get("function"), dict) else [call]
+    return {f"a tool call's {key}" for level in levels for key in _unread_keys(level, _READ_ON_CALLS)}
 
 
 def _switched_off_by(given: dict[str, Any], name: str) -> set[str]:
     keys = set()
     for key in _SWITCHES:
-        if (value := given.get(key)) is None:
+        if (value := given.get(key)) in (None, ""):
             continue
         if str(value).lower() not in ("0", "0.0", "false", "1", "1.0", "true"):
             raise BrokenRow(f"{name} has the {key} {str(value)[:30]}. A turn is trained whole or not: use 1 or 0.")
@@ -207,12 +224,15 @@ def _content(content: Any, number: int, role: str) -> _Content:
         return _Content(text_of(content, f"turn {number}"))
     text, reasoning, name = [], [], f"a part of turn {number}"
     calls: list[dict[str, Any]] = []
+    ignored: set[str] = set()
     for part in content:
         part = part if isinstance(part, dict) else {"type": "text", "text": part}
         kind = plain_name(part.get("type") or next((key for key in _MEDIA if part.get(key)), "text"))
-        if _switched_off_by(part, name) and role == "assistant":
+        if role == "assistant" and _switched_off_by(part, name):
             raise BrokenRow(f"{name} is not to be trained, and a turn is trained whole. Split it.")
         value = next((part[key] for key in ("text", kind, "value", "content") if part.get(key) is not None), None)
+        if kind not in _CALL_PARTS:
+            ignored |= {f"a part's {key}" for key in _unread_keys(part, {kind, *_READ_ON_PARTS})}
         if kind in _TEXT_PARTS:
             text.append(text_of(value, name))
         elif kind in ("thinking", "reasoning") and role == "assistant":
@@ -223,7 +243,7 @@ def _content(content: Any, number: int, role: str) -> _Content:
             raise refers_to_media(f"turn {number} has a part of type {kind[:30]}")
         else:
             raise BrokenRow(f"turn {number}, the {role}'s, has a part of type {kind[:30]}. Give it as text.")
-    return _Content("".join(text), "".join(reasoning), tuple(calls))
+    return _Content("".join(text), "".join(reasoning), tuple(calls), frozenset(ignored))
 
 
 def _result_text(result: Any, name: str) -> str:
@@ -236,7 +256,9 @@ def _call(call: dict[str, Any], number: int) -> dict[str, Any]:
     function = structure(call.get("function", call), f"a tool call of turn {number}", dict)
     if not isinstance(function.get("name"), str):
         raise BrokenRow(f"a tool call of turn {number} has no name. Give its function's name and arguments.")
-    given = [function[key] for key in ("arguments", "parameters", "args", "input") if function.get(key)]
+    if _switched_off_by(call, name := f"a tool call of turn {number}"):
+        raise BrokenRow(f"{name} is not to be trained, and a turn is trained whole. Split it.")
+    given = [function[key] for key in _ARGUMENT_KEYS if function.get(key)]
     arguments = structure(given[0] if given else {}, f"the arguments value of a tool call in turn {number}", dict)
     identity = {"id": call["id"]} if call.get("id") else {}
     return {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}

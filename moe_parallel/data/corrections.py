@@ -28,7 +28,7 @@ def correction_of_conversation(conversation: Conversation, template: ChatTemplat
     ):
         return Correction.TOKENS
     uses_tools = "tool_calls" in keys or any(message["role"] == "tool" for message in conversation.messages)
-    has_empty_turn = any(not message["content"].strip() for message in conversation.messages)
+    has_empty_turn = any(not message["content"].split("</think>")[-1].strip() for message in conversation.messages)
     has_new_switch = bool(conversation.switches - _SWITCHES_THAT_WERE_READ)
     return Correction.LABELS if uses_tools or has_empty_turn or has_new_switch else None
 

@@ -11,11 +11,11 @@ SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".txt", ".parquet", ".
 
 _NAMES_SHOWN = 20
 _SPLIT_WORDS = {"train": "train(ing)?", "test": "test(ing)?", "validation": "val(id|idation)?|dev|eval(uation)?"}
-_HIDDEN = re.compile(r"\.|~\$|__MACOSX$|__pycache__$|node_modules$")
+_HIDDEN = re.compile(r"\.|~\$|__MACOSX$|__pycache__$|node_modules$|venv$|site-packages$|.*\.(dist|egg)-info$|wandb$")
 # What a repository, a model or a run keeps beside its data.
 _NOT_DATA = re.compile(
-    r"(readme|licen[cs]e|copying|changelog|citation)([-_.].*)?"
-    r"|(.*[-_])?(requirements|constraints)([-_].*)?\.txt"
+    r"(readme|licen[cs]e|copying|changelog|citation)([-_.].*)?\.txt|(readme|licen[cs]e|changelog)\.\w+"
+    r"|((dev|test|docs?|extra)[-_])?(requirements|constraints)([-_].*)?\.txt"
     r"|(notice|authors|contributors|changes|notes|manifest|robots|cmakelists|vocab|merges|\w*sums)\.txt"
     r"|(dataset_infos?|dataset[-_]metadata|metadata|manifest|package(-lock)?|(\w+_)?config|stats|statistics)\.json"
     r"|(tokenizer|vocab|special_tokens_map|added_tokens|run|expert_load)\.json|metrics\.jsonl",

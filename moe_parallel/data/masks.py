@@ -25,6 +25,8 @@ from moe_parallel.data.markers import Mark, MarkedConversation, Marker, Part, fi
 from moe_parallel.data.rows import BrokenRow
 from moe_parallel.messages import UsageError
 
+_END_OF_THOUGHT = re.compile(r"\s*</think>")
+
 
 class Span(NamedTuple):
     start: int
@@ -101,6 +103,7 @@ class SpanFinder:
 
     def _start(self, passage: _Passage, lowest: int) -> int:
         highest = passage.marks[0].position if passage.marks else passage.limit
+        lowest = max(lowest, passage.previous.position if passage.previous else 0)
         if (length := self._prompt_length(passage, highest)) is not None and passage.previous:
             return min(passage.previous.position + length, highest)
         if passage.turn:
@@ -141,6 +144,8 @@ class SpanFinder:
     def _end(self, passage: _Passage, start: int) -> int:
         template, text, limit = self.template, self.text, passage.limit
         after = max(start, passage.marks[-1].position) if passage.marks else start
+        if passage.marks and passage.marks[-1].marker.part is Part.REASONING_END:
+            after = closed.end() if (closed := _END_OF_THOUGHT.match(text, after, limit)) else after
         calls = any(map(_is_of_call, passage.marks)) or (
             "tool_calls" in self.messages[passage.turn] and passage.turn not in self._turns_with_marked_calls
         )
@@ -158,7 +163,10 @@ class SpanFinder:
             return len(self.text)
         token = template.special_tokens.search(text, after, limit)
         if token and (calls or not text[after : token.start()].strip()):
-            return limit if calls and is_last else token.end()
+            if calls and is_last:
+                return limit
+            closers = [closer for closer in template.tokens_after_call if calls and closer in text[after:limit]]
+            return text.index(closers[-1], after) + len(closers[-1]) if closers else token.end()
         if is_last:
             return self._close_with_end_token()
         if calls:

@@ -55,3 +55,8 @@ def check_size(value: Any) -> int:
 def plain_name(name: Any) -> str:
     """A column or a role, whatever its case and spacing."""
     return "_".join(str(name).replace("\ufeff", "").lower().split())
+
+
+def printable(name: Any) -> str:
+    """A column or a key for a message: short, and with nothing that would steer a terminal."""
+    return repr(str(name)[:40])[1:-1]

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from moe_parallel.data.conversations import Conversation, conversation, exchange, refers_to_media
-from moe_parallel.data.rows import BrokenRow, UnsupportedRow, plain_name
+from moe_parallel.data.rows import BrokenRow, UnsupportedRow, plain_name, printable
 from moe_parallel.data.values import objects, structure, text_of
 from moe_parallel.messages import UsageError, either, some
 
@@ -67,7 +67,7 @@ class Shapes:
         """Nothing if every column is empty, and one for each of its `instances` if it has those."""
         # pandas writes NaN for an absent value.
         named = {plain_name(column): None if value != value else value for column, value in row.items()}
-        if all(map(_is_empty, named.values())):
+        if all(_is_empty(value) or isinstance(value, bytes) for value in named.values()):  # a date is no content
             return []
         if len(named) < len(row) and (twice := _KNOWN & {n for n, c in Counter(map(plain_name, row)).items() if c > 1}):
             raise BrokenRow(f"two columns are named {min(twice)}. Rename one.")
@@ -87,7 +87,10 @@ class Shapes:
         shapes = [shape for shape in fitting if shape not in _WEAK]
         preferences = _preference_columns(fields)
         if preferences and not shapes:
-            raise _preference_data(preferences)
+            raise _preference_data(preferences, fields)
+        media = [column for column in _MEDIA_COLUMNS if not _is_empty(fields.get(column))]
+        if media and not fitting:
+            raise refers_to_media(f"the row has {media[0]} and no columns of text that we know")
         if not shapes:
             self._refuse_empty_columns(fields, fitting)
         shapes = ["input_ids"] if "input_ids" in shapes else shapes or fitting
@@ -97,11 +100,10 @@ class Shapes:
         needed, optional, read = _SHAPES[shapes[0]]
         content = read(self, fields)
         if preferences and isinstance(content, Conversation) and not _ends_with_an_answer(content):
-            raise _preference_data(preferences)
-        media = [column for column in _MEDIA_COLUMNS if not _is_empty(fields.get(column))]
+            raise _preference_data(preferences, fields)
         if media and (placeholder := _MEDIA_PLACEHOLDER.search(_all_text(content))):
             raise refers_to_media(f"the row has {media[0]} and the text has {placeholder[0]}")
-        unused = [column[:40] for column in fields if column and column not in (*needed, *optional)]
+        unused = [printable(column) for column in fields if column and column not in (*needed, *optional)]
         return Shaped(shapes[0], content, unused, bool(media))
 
     def _refuse_empty_columns(self, fields: Fields, fitting: list[str]) -> None:
@@ -129,7 +131,7 @@ class Shapes:
         ]
 
     def _unclear(self, named: Fields, shapes: list[str]) -> str:
-        found = f"the columns are {some((column[:40] for column in named), 12)}"
+        found = f"the columns are {some(map(printable, named), 12)}"
         if shapes:
             choices = (f"--columns {_SHAPES[shape][0][0]}={_SHAPES[shape][0][0]}" for shape in shapes)
             return f"{found}, which could be read as {either(shapes)}. Choose with {either(choices)}."
@@ -145,26 +147,37 @@ def _is_empty(value: Any) -> bool:
 
 def _preference_columns(fields: Fields) -> list[str]:
     """A column for the chosen answer and one for the rejected one, or nothing."""
-    chosen, rejected = (
-        [column[:40] for column, value in fields.items() if word in column.split("_") and value is not None]
-        for word in ("chosen", "rejected")
-    )
-    return [chosen[0], rejected[0]] if chosen and rejected else []
+    for column in fields:
+        for preferred, other in _PREFERENCE_WORDS:
+            partner = re.sub(rf"(?<![^_]){preferred}(?![^_])", other, column)
+            if partner != column and partner in fields and not (fields[column] is fields[partner] is None):
+                return [column, partner]
+    return []
 
 
-def _preference_data(columns: list[str]) -> UnsupportedRow:
+def _preference_data(columns: list[str], fields: Fields) -> UnsupportedRow:
+    chosen, shown = fields[columns[0]], list(map(printable, columns))
+    advice = ""
+    if isinstance(chosen, list) and len(chosen) > 1:
+        ours = "messages"
+    elif isinstance(chosen, str) and fields.get("question"):
+        ours = "answer"
+    else:
+        ours = "completion" if chosen and fields.get("prompt") else ""
+    if ours:
+        advice = f" To imitate the chosen answers alone, map them, as in --columns {ours}={shown[0]}."
     return UnsupportedRow(
-        f"the row has {' and '.join(columns)}, so this is preference data. Train on it with TRL's DPOTrainer and "
-        f"MoETrainerMixin. To imitate the chosen answers alone, map them, as in --columns completion={columns[0]}."
+        f"the row has {' and '.join(shown)}, so this is preference data. Train on it with TRL's DPOTrainer and "
+        f"MoETrainerMixin.{advice}"
     )
 
 
 def _refuse_rejected_answer(fields: Fields, has_answer: bool) -> None:
-    """Beside a lone text, a label of 0 is the number of a class."""
+    """Beside a lone text, a table's 0 or False is the name of a class."""
     for column in ("label", "kto_tag"):
         if isinstance(label := fields.get(column), str | int | float):
             word = str(label).strip().lower()
-            if word == "false" or (has_answer and word in ("0", "0.0")):
+            if label is False or (has_answer and word in ("false", "0", "0.0")):
                 raise UnsupportedRow(
                     f"its {column} is {word}, which marks a rejected answer, so this is preference data. Train on it "
                     f"with TRL's KTOTrainer and MoETrainerMixin, or remove those rows. Rename {column} if it means "
@@ -288,6 +301,7 @@ def _marked(text: str, marker: str | None) -> Text:
     )
 
 
+_PREFERENCE_WORDS = (("chosen", "rejected"), ("preferred", "non_preferred"))
 _MEDIA_COLUMNS = tuple(
     f"{medium}{ending}" for medium in ("image", "video", "audio") for ending in ("", "s", "_url", "_urls", "_path")
 )

@@ -19,6 +19,7 @@ _NO_DELIMITER = "\x1f"  # for a table of one column. No text has it.
 class Header(NamedTuple):
     lines_above: int
     dialect: dict[str, Any]
+    rival: int | None = None  # the number of a later line that could be the header too
 
 
 def find_header(
@@ -35,7 +36,9 @@ def find_header(
         # "Text" right above a header is a title. With rows under it, it is the header, whatever a later row reads.
         between = lines[of_a_text.lines_above + 1 : of_a_shape.lines_above]
         has_rows = any(_has_cells(line) for line in between)
-        return of_a_text if has_rows and not any(map(_has_cells, lines[: of_a_text.lines_above])) else of_a_shape
+        if has_rows and not any(map(_has_cells, lines[: of_a_text.lines_above])):
+            return of_a_text._replace(rival=of_a_shape.lines_above + 1)
+        return of_a_shape
     if of_a_shape or of_a_text or not is_table:
         return of_a_shape or of_a_text
     of_several = _first_accepted(lines, most_above, lambda cells: sum(map(bool, cells)) > 1)
@@ -47,6 +50,11 @@ def read_table(text: IO[str], name: str, header: Header, remark: Callable[[str],
     if above := [line.strip() for line in itertools.islice(lines, header.lines_above) if _has_cells(line)]:
         remark(
             f"has its header in line {header.lines_above + 1}. What is above it, from {above[0][:30]!r}, is left out."
+        )
+    if header.rival:
+        remark(
+            f"is read with line {header.lines_above + 1} as its header, though line {header.rival} looks like one too. "
+            "If that is the header, remove the lines above it."
         )
     columns: list[str] | None = None
     has_short_rows = False
@@ -68,7 +76,7 @@ def read_table(text: IO[str], name: str, header: Header, remark: Callable[[str],
         if any(cell.strip() for cell in cells[len(columns) :]):
             fix = f"Put a cell that holds {header.dialect['delimiter']!r} in quotes."
             yield Row(place, BrokenRow(f"the row has {counts}. {fix}"))
-        elif is_short and any(cell.startswith(" ") for cell in cells[1:]):
+        elif is_short and header.dialect["delimiter"] != "\t" and any(cell.startswith(" ") for cell in cells[1:]):
             fix = "Put a cell that holds a line break in quotes."
             yield Row(place, BrokenRow(f"the row has {counts}, and reads like the rest of a cell above it. {fix}"))
         else:

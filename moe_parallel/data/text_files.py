@@ -1,5 +1,6 @@
 """Reading a file of JSON, a table or plain text, whichever it is."""
 
+import codecs
 import io
 import json
 import math
@@ -20,8 +21,8 @@ _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _PROSE_SUFFIXES = (".txt", ".text", ".md")
 _LFS_POINTER = "version https://git-lfs.github.com/spec/"
 _WORDS_SHOWN = 4
-# A short Western text full of symbols comes close to this, and other scripts that are misread as one lie above it.
-_MOST_CHAOS = 0.6
+# Finnish comes close to this, and other scripts that are misread as Windows-1252 lie above it.
+_MOST_CHAOS = 1.0
 
 
 @dataclass(frozen=True)
@@ -68,23 +69,26 @@ def _head(text: IO[str]) -> str:
 
 def _settle_encoding(text: io.TextIOWrapper, name: str, given: str | None, remark: Callable[[str], None]) -> None:
     """Switch `text` from UTF-8 to the file's own encoding."""
-    sample = bytearray()
+    lines, size = [], 0
     for line in read_lines(text, name):
         if not line.isascii():
-            sample += line.encode(errors="surrogateescape")
-        if len(sample) > BLOCK:
+            lines.append(line)
+            size += len(line)
+        if size > BLOCK:
             break
     text.seek(0)
-    # Among all code pages it often guesses wrongly. With its own threshold, it would turn down valid UTF-8 too.
-    matches = charset_normalizer.from_bytes(sample, cp_isolation=["utf_8", "cp1252"], threshold=math.inf)
-    chaos = {match.encoding: match.chaos for match in matches}
-    if "utf_8" in chaos and (sample or not given):
+    undecoded = list(filter(fault_of, lines))
+    # A stray byte in UTF-8 is one broken row. Only a 7-bit encoding, such as ISO-2022-JP, passes for ASCII.
+    is_utf8 = 2 * len(undecoded) <= len(lines) if lines else not given
+    if is_utf8 or (given and codecs.lookup(given).name.startswith("utf")):
         return
-    encoding = given or "cp1252"
-    if not given and chaos.get(encoding, math.inf) > _MOST_CHAOS:
+    sample, encoding = "".join(undecoded).encode(errors="surrogateescape"), given or "cp1252"
+    # Among all code pages it often guesses wrongly.
+    match = charset_normalizer.from_bytes(sample, cp_isolation=["cp1252"], threshold=math.inf).best()
+    if not given and (match is None or match.chaos > _MOST_CHAOS):
         raise UsageError(
-            f"{name} is not in Unicode or Windows-1252. Name its encoding, as in --data_encoding cp1250, "
-            "or save it as UTF-8."
+            f"{name} is not in Unicode, and does not look like Windows-1252. Name its encoding, as in "
+            "--data_encoding cp1250 or --data_encoding cp1252, or save it as UTF-8."
         )
     text.reconfigure(encoding=encoding, errors="surrogateescape")
     words = [word[:30] for word in re.findall(r"[^\s,;]+", sample.decode(encoding, "replace")) if not word.isascii()]

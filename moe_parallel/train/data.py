@@ -69,9 +69,7 @@ def read_data(options: Options, name: str, now: datetime, device: torch.device |
         with together():
             sources = find_sources(paths, splits) if tokenizes else []
         if device:
-            require_same_content(
-                f"the {title.lower()}", tuple(paths), lambda: _fingerprint(sources or _local_sources(paths, splits))
-            )
+            _require_same_data(f"the {title.lower()}", paths, splits, sources)
         with together():
             if tokenizes:
                 key = cache.ensure_cached(sources, encoder, usable_cores())
@@ -167,11 +165,17 @@ def _read_tokenizer(options: Options, name: str) -> Any:
     return tokenizer
 
 
-def _local_sources(paths: Sequence[str], splits: Sequence[str]) -> list[Source]:
-    """On a node that need not have the data, or may have an empty folder in its place."""
-    with contextlib.suppress(UsageError):
-        return find_sources(paths, splits, local_only=True)
-    return []
+def _require_same_data(name: str, paths: Sequence[str], splits: Sequence[str], of_rank_zero: list[Source]) -> None:
+    """Another node need not have the data. It may have an empty folder, or take a path that it lacks for a hub name."""
+    uses_hub = gather(any(source.hub_name for source in of_rank_zero))[0]
+
+    def own_sources() -> list[Source]:
+        with contextlib.suppress(UsageError):
+            sources = find_sources(paths, splits, local_only=True)
+            return sources if uses_hub or not any(source.hub_name for source in sources) else []
+        return []
+
+    require_same_content(name, tuple(paths), lambda: _fingerprint(of_rank_zero or own_sources()))
 
 
 def _fingerprint(sources: list[Source]) -> str | None:

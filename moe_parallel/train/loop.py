@@ -68,7 +68,7 @@ class Training:
             with meters.paused():
                 if stop or self._due(options.save_steps):
                     with self.balancer.original_order():
-                        saver.save(progress.step, healthy=not self.stability.bad_steps)
+                        saver.save(progress.step, healthy=math.isfinite(values["grad_norm"]))
                 elif not writing:
                     saver.finish()
             if stop:

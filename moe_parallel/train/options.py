@@ -10,6 +10,7 @@ from moe_parallel.messages import UsageError
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 DEFAULT_DATA = "data.json"
+_NEVER = 2**53  # the bound of a count that people set very high to switch something off
 
 Schedule = Literal[
     "linear", "cosine", "cosine_with_restarts", "polynomial", "constant", "constant_with_warmup", "inverse_sqrt"
@@ -55,7 +56,9 @@ class Options:
         None, "In place of the model's: a Jinja file or text, another model's name, alpaca or chatml."
     )
     eos_token: str | None = flag(None, "In place of the tokenizer's end token. It must be one token.")
-    max_seq_length: int = flag(4096, "Longer examples are cut to this many tokens, which fill a packed row.", least=2)
+    max_seq_length: int = flag(
+        4096, "Longer examples are cut to this many tokens, which fill a packed row.", least=2, below=_NEVER
+    )
     packing: bool = flag(False, "Fill each row with several examples.")
     packing_strategy: Literal["bfd", "wrapped"] = flag(
         "bfd", "bfd keeps examples whole and isolated. wrapped cuts one stream to length, and does not isolate them."
@@ -112,7 +115,7 @@ class Options:
     )
     gradient_accumulation_steps: int = flag(1, "Micro-batches in a step.", least=1)
     num_epochs: float = flag(1, "Passes over the data.", above=0, below=2**31)
-    max_steps: int | None = flag(None, "Take this many steps, however many epochs that is.", least=1)
+    max_steps: int | None = flag(None, "Take this many steps, however many epochs that is.", least=1, below=_NEVER)
     learning_rate: float | None = flag(
         None, "The peak learning rate of AdamW. By default 1e-5, or 1e-4 with LoRA.", least=0
     )
@@ -150,16 +153,18 @@ class Options:
         False, "Replace the model, checkpoints and metrics in a folder that is not empty."
     )
     save_model: bool = flag(True, "Write the model to the output folder at the end.")
-    save_steps: int | None = flag(None, "Write a checkpoint every this many steps.", least=1)
-    save_total_limit: int | None = flag(None, "Keep only this many checkpoints, the newest.", least=1)
+    save_steps: int | None = flag(None, "Write a checkpoint every this many steps.", least=1, below=_NEVER)
+    save_total_limit: int | None = flag(None, "Keep only this many checkpoints, the newest.", least=1, below=_NEVER)
     resume_from_checkpoint: bool | str = flag(
         False, "A checkpoint's folder, or True for the newest whole one in output_dir, if there is any.", path=True
     )
     resume_despite_changes: bool = flag(
         False, "Resume although the model, data, LoRA shape or global batch has changed."
     )
-    logging_steps: int = flag(1, "Print a line every this many steps, and for the last.", least=1)
-    eval_steps: int | None = flag(None, "Evaluate every this many steps, as well as after the last.", least=1)
+    logging_steps: int = flag(1, "Print a line every this many steps, and for the last.", least=1, below=_NEVER)
+    eval_steps: int | None = flag(
+        None, "Evaluate every this many steps, as well as after the last.", least=1, below=_NEVER
+    )
     report_to: tuple[str, ...] | None = flag(None, "Also log to tensorboard, wandb or both.")
     profile: bool = flag(False, "Write a profiler trace of a few warm steps to the output folder.")
     inspect_graph: bool = flag(False, "Print the collectives of each compiled graph.")

@@ -70,11 +70,11 @@ class OutputFolder:
                 "Choose another --output_dir, or pass --overwrite_output_dir."
             )
 
-    def check_room(self, step: int, last_step: int) -> None:
+    def check_room(self, step: int, last_step: int, damaged: list[Path]) -> None:
         """Refuse what is not ours and has the name of a checkpoint that the steps after `step` may write."""
         foreign = [path for path in _named_like_checkpoints(self.path) if not is_ours(path)]
         for path in _named_like_checkpoints(self.path):
-            if step < _step(path) <= last_step and (path in foreign or foreign_files(path)):
+            if step < _step(path) <= last_step and path not in damaged and (path in foreign or foreign_files(path)):
                 raise UsageError(
                     f"{path} is or holds something that is no part of a checkpoint of moe_parallel, and this run may "
                     "save under that name. Move it away, or choose another --output_dir."
@@ -91,7 +91,8 @@ class OutputFolder:
             for path in self.path.glob(f"{PARTIAL}*"):
                 shutil.rmtree(path, ignore_errors=True)
             for path in checkpoints(self.path):
-                if _step(path) > step or not self._holds(resumed):
+                is_resumed = resumed is not None and path.resolve() == resumed.resolve()
+                if not is_resumed and (_step(path) > step or not self._holds(resumed)):
                     remove(path)
             if not self._holds(resumed):
                 for name in (LOAD, TRACE):

@@ -2,9 +2,11 @@
 
 import atexit
 import gc
+import glob
 import itertools
 import math
 import os
+from collections.abc import Sequence
 from dataclasses import asdict
 from datetime import datetime
 from pathlib import Path
@@ -47,7 +49,8 @@ from moe_parallel.train.stability import Stability
 from moe_parallel.wrapped import unwrap
 
 
-def run(options: Options, device: torch.device) -> None:
+def run(options: Options, device: torch.device, config_files: Sequence[str] = ()) -> None:
+    """`config_files` are those that the options were read from."""
     options = agree_on_options(options)
     now, folder = _agree_on_run(options)
     held, launches = None, set(gather(launch_name())) - {""}
@@ -57,7 +60,7 @@ def run(options: Options, device: torch.device) -> None:
             check_reports(options)
             speed_of(options)
             if dist.get_rank() == 0:
-                held = OutputFolder(folder, options, _paths_read(options, name), launches)
+                held = OutputFolder(folder, options, [*config_files, *_paths_read(options, name)], launches)
                 held.check(options.named_checkpoint)
         require_same_source(options, name, adapter)
         resume = _find_resume(options, folder, held)
@@ -93,7 +96,7 @@ def _train(
     steps = options.max_steps or progress.step + by_epochs
     with raise_on_all_ranks():
         if held:
-            held.check_room(progress.step, steps)
+            held.check_room(progress.step, steps, resume.damaged)
     announce(options, prepared, loader, steps)
 
     model = fill(prepared, adapter)
@@ -189,7 +192,9 @@ def _export(options: Options, model: Any, tokenizer: Any, folder: Path) -> None:
 def _paths_read(options: Options, name: str) -> list[str]:
     data = [*(options.data_path or ()), *(options.eval_data_path or ())]
     named = [name, options.adapter_name_or_path, options.chat_template, options.results_csv]
-    return [*filter(None, named), *data, *(part for path in data for part in path.split(","))]
+    data += [part.strip() for path in data for part in path.split(",")]
+    matches = [match for pattern in data for match in glob.glob(pattern, recursive=True)]  # noqa: PTH207
+    return list(dict.fromkeys([*filter(None, named), *data, *matches]))
 
 
 def _agree_on_run(options: Options) -> tuple[datetime, Path]:
@@ -197,7 +202,8 @@ def _agree_on_run(options: Options) -> tuple[datetime, Path]:
     if launch_name() and options.save_steps and not options.output_dir:
         raise UsageError("A run that torchrun restarts must find its checkpoints again. Give --output_dir.")
     now = datetime.now()
-    return gather((now, Path(options.output_dir or f"runs/{now:%Y%m%d-%H%M%S}-{os.getpid()}").expanduser()))[0]
+    default = Path(f"runs/{now:%Y%m%d-%H%M%S}-{os.getpid()}").absolute()
+    return gather((now, Path(options.output_dir).expanduser() if options.output_dir else default))[0]
 
 
 def _find_resume(options: Options, folder: Path, held: OutputFolder | None) -> Resume:

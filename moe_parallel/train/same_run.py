@@ -41,12 +41,12 @@ def refuse_start(error: Exception) -> None:
 
 
 def require_same_source(options: Options, name: str, adapter: Adapter | None) -> None:
-    """Weights that are still to be downloaded are compared when they load."""
+    """Weights that are still to be downloaded, or of which only some layers are needed, are compared as they load."""
     with raise_on_all_ranks():
         config = read_config(name, options.trust_remote_code)
     require_same_config(config)
-    is_local = Path(name).is_dir()
-    require_same_content("the model's weights", name, lambda: Checkpoint(name).fingerprint() if is_local else None)
+    is_at_hand = Path(name).is_dir() and options.num_layers is None
+    require_same_content("the model's weights", name, lambda: Checkpoint(name).fingerprint() if is_at_hand else None)
     if adapter:
         require_same_adapter(adapter)
 
@@ -54,6 +54,8 @@ def require_same_source(options: Options, name: str, adapter: Adapter | None) ->
 def _comparable(name: str, value: Any) -> Any:
     if name in _PATHS and isinstance(value, str | tuple):
         return "a path"
+    if name == "chat_template" and value and os.path.isdir(os.path.expanduser(value)):  # noqa: PTH111, PTH112
+        return "a model's folder"
     if name == "chat_template" and value and os.path.isfile(path := os.path.expanduser(value)):  # noqa: PTH111, PTH113
         with open(path, encoding="utf-8-sig", errors="replace") as file:  # noqa: PTH123
             return file.read()

@@ -53,14 +53,33 @@ ASKED = "<|turn|>user:Q<|end|><|turn|>assistant:"
             "«<|call|>tide{}<|result|>»tide(6)<|/|>«High.<|end|>»",
         ),
         (
+            [calling(), {"role": "assistant", "content": "High.", "tool_responses": [{"name": "tide", "response": 6}]}],
+            "«<|call|>tide{}<|result|>»<|turn|>assistant:<|result|>tide(6)<|/|>«High.<|end|>»",
+        ),
+        (
             [calling(content="Look.", weight=0), "t:SIX", "a:High."],
             "<|call|>tide{}<|result|>(SIX)<|/|>Look.<|end|><|turn|>assistant:«High.<|end|>»",
         ),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_a_result_inside_the_assistants_turn_is_no_target(shown, turns, expected):
     assert shown(RESULTS_INSIDE, "u:Q", *turns) == (ASKED + expected, "")
+
+
+def test_a_result_that_no_marker_could_find_is_refused(shown):
+    with pytest.raises(UsageError, match="tool_responses of turn 2 has no name"):
+        shown(RESULTS_INSIDE, "u:Q", calling(content="High.", tool_responses=[{"response": {"metres": 6}}]))
+
+
+@pytest.mark.parametrize("name", [name for name in ("gptoss", "gemma4_v2") if name in trl_templates()])
+def test_a_span_reaches_the_end_of_its_thought_or_its_call(shown, name):
+    answered = calling(call(at="Hull"), tool_responses=[{"name": "tide", "response": "six"}])
+    turns, ending = {
+        "gptoss": (["a:<think>\nHm\n</think>", "u:R", "a:B"], "</think><|end|>»"),
+        "gemma4_v2": ([answered, "a:B"], "}<tool_call|>»"),
+    }[name]
+    assert ending in shown(trl_templates()[name].read_text(), "u:Q", *turns)[0]
 
 
 def test_tool_responses_become_turns_for_a_template_that_lacks_the_key(shown):
@@ -97,8 +116,12 @@ def test_reasoning_goes_under_the_key_that_the_template_reads(shown):
         (FIRST_CALL_ONLY.replace("m.content", "m.content | replace('aside', '')"), "a:an aside here", "shortens"),
         (FIRST_CALL_ONLY, {"role": "assistant", "content": "A", "Channel": "final"}, "have channel on a turn"),
         (FIRST_CALL_ONLY, {"role": "assistant", "content": "A", "value": "B"}, "have a second content on a turn"),
+        (RESULTS_INSIDE, {"role": "assistant", "content": "A", "name": "Ada"}, "have a name on a turn"),
+        (RESULTS_INSIDE, calling(call() | {"result": "six"}), "have a tool call's result on a turn"),
+        (RESULTS_INSIDE, calling(function_call={"name": "wind"}), "have a function_call beside tool_calls"),
+        (RESULTS_INSIDE, {"role": "assistant", "content": [{"text": "A", "lang": "en"}]}, "have a part's lang"),
     ],
-    ids=range(7),
+    ids=range(11),
 )
 def test_what_is_dropped_or_ignored_is_reported(shown, template, turn, note):
     notes = shown(template, "u:Q", turn)[1]
@@ -187,6 +210,12 @@ def random_conversation(generator):
         turns.append({"role": "user", "content": word("user")})
         for _ in range(generator.choice([0, 1, 1, 2]) if uses_tools else 0):
             turns.append(turn := reply(calls=generator.choice([1, 1, 2])))
+            if (draw := generator.random()) < 0.25:
+                holder = turn if draw < 0.15 else reply(calls=0)
+                turns += [] if holder is turn else [holder]
+                names = [each["function"]["name"] for each in turn["tool_calls"]]
+                holder["tool_responses"] = [{"name": name, "response": {word("result"): 6}} for name in names]
+                continue
             for each in turn["tool_calls"]:
                 result = word("result") if generator.random() < 0.8 else ""
                 turns.append(
@@ -202,6 +231,7 @@ def random_conversation(generator):
 
 # What a note says that accounts for a missing word. A missing word of any other part has to be refused.
 REPORTED_AS = {"text": "have text", "reasoning": "reasoning", "call": "tool call that|arguments", "tools": "list tools"}
+REPORTED_AS["result"] = "have tool_responses"
 SAMPLE = ("gemma4", "gemma4_v9", "gemma4_v10", "glm4_7", "gptoss", "qwen3", "qwen3_5_think", "deepseekv3", "mistral")
 
 

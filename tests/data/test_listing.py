@@ -76,10 +76,13 @@ IMAGE = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": 
         ({"question": "Q", "response_chosen": "a", "response_rejected": "b"}, "preference data.*DPOTrainer"),
         *((ROW | {"label": label}, "preference data.*KTOTrainer") for label in (False, "False", " FALSE", 0, "0")),
         (chat("u:Q", "a:A", kto_tag=False), "preference data.*KTOTrainer"),
+        ({"text": "Q", "chosen": "a", "rejected": None}, "preference data.*DPOTrainer"),
+        ({"input": "Q", "preferred_output": "a", "non_preferred_output": "b"}, "preference data.*DPOTrainer"),
+        ({"image": "a.png", "caption": "A cat."}, "refers to images"),
         (chat(IMAGE, "a:A"), "refers to images"),
         (chat("u:<image>What is it?", "a:A", images=["a.png"]), "refers to images"),
     ],
-    ids=range(12),
+    ids=range(15),
 )
 def test_data_for_another_trainer_is_named_and_never_trained(tmp_path, row, message):
     with pytest.raises(UsageError, match=message) as caught:
@@ -88,11 +91,33 @@ def test_data_for_another_trainer_is_named_and_never_trained(tmp_path, row, mess
     assert read(path, skip_bad_rows=True) == []
 
 
-def test_preference_data_that_holds_an_answer_to_imitate_is_read(tmp_path):
-    path = write(tmp_path / "rows", [{"prompt": "Q", **PAIR}])
-    assert read(path, columns={"completion": "chosen"}) == ["<s>Q«good</s>»"]
-    rows = [chat("u:Q", "a:good", **PAIR), ROW | {"label": 1}, {"text": "A dull film.", "label": 0}]
-    assert len(read(write(path, rows))) == 3
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": "Q", **PAIR},
+        {"question": "Q", "system": "S", **PAIR},
+        {"prompt": "Q", **{name: chat("u:Q", f"a:{answer}")["messages"] for name, answer in PAIR.items()}},
+    ],
+)
+def test_the_advice_for_imitating_the_chosen_answers_works(tmp_path, row):
+    with pytest.raises(UsageError) as caught:
+        read(path := write(tmp_path / "rows", [row]))
+    ours, theirs = str(caught.value).rpartition("--columns ")[2].rstrip(".").split("=")
+    [text] = read(path, columns={ours: theirs})
+    assert (text.count("Q"), text.count("«"), "«good" in text) == (1, 1, True)
+
+
+def test_what_only_resembles_preference_data_is_read(tmp_path):
+    rows = [chat("u:Q", "a:good", **PAIR), ROW | {"label": 1}, {"text": "A", "chosen_by": "B", "rejected_count": 1}]
+    rows += [{"text": "A dull film.", "label": label} for label in (0, "False")]
+    assert len(read(write(tmp_path / "rows", rows))) == 5
+
+
+def test_data_that_is_named_like_a_repositorys_file_is_read_and_an_environment_is_not(tmp_path):
+    for name in ("citation_qa.jsonl", "readme_qa.jsonl", "venv/lib/rows.jsonl", "wandb/rows.jsonl"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        write(tmp_path / name, [ROW])
+    assert len(read(tmp_path)) == 2
 
 
 def test_parquet_gives_the_examples_and_the_report_of_json(tmp_path, said):

@@ -137,6 +137,19 @@ def test_another_encoding_is_refused_until_it_is_named(tmp_path, encoding, text)
     assert read(tmp_path, data_encoding=encoding) == [f"<s>«{text}</s>»"] * 4
 
 
+@pytest.mark.parametrize("text", ["Hyvää päivää 0, älä välitä", "ÉTÉ À NOËL", "Q €"])
+def test_windows_1252_that_is_rich_in_accents_is_read(tmp_path, text):
+    (tmp_path / "a.txt").write_bytes(text.encode("cp1252"))
+    assert read(tmp_path / "a.txt") == [f"<s>«{text}</s>»"]
+
+
+@pytest.mark.parametrize("given", [None, "utf-8", "utf-16"])
+@pytest.mark.parametrize("text", ["Wie groß?", "Привет"])
+def test_a_stray_byte_in_a_utf8_table_is_one_broken_row(tmp_path, text, given):
+    (tmp_path / "a.csv").write_bytes(f"text\n{text}\n{text}\n".encode() + b"caf\xe9\n")
+    assert read(tmp_path / "a.csv", skip_bad_rows=True, data_encoding=given) == [f"<s>«{text}</s>»"] * 2
+
+
 def test_valid_utf8_is_never_taken_for_another_encoding_and_a_late_accent_counts(tmp_path):
     generator = random.Random(0)
     for _ in range(40):
@@ -163,6 +176,12 @@ def test_a_number_is_trained_as_it_was_typed(tmp_path, form):
 def test_a_row_of_one_column_is_not_taken_for_the_header(tmp_path):
     (tmp_path / "a.csv").write_text("text\nFirst\nquestion, answer\nThird, fourth\n")
     assert read(tmp_path / "a.csv") == [f"<s>«{row}</s>»" for row in ("First", "question, answer", "Third, fourth")]
+    assert "though line 3 looks like one too" in tokenise(tmp_path / "a.csv").report.remarks[0][1]
+
+
+def test_a_columns_name_is_reported_with_nothing_that_steers_a_terminal(tmp_path):
+    (tmp_path / "a.csv").write_bytes(b"text,a\x1b[2J" + b"\x9b\n" + "é,b\n".encode() * 2)
+    assert list(tokenise(tmp_path / "a.csv").report.unused_columns) == ["a\\x1b[2j\\udc9b"]
 
 
 def test_plain_text_has_an_example_on_each_line(tmp_path):

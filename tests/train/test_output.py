@@ -10,11 +10,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from moe_parallel import UsageError, cli
-from moe_parallel.train import output
+from moe_parallel import UsageError, cli, devices
+from moe_parallel.train import output, stability
 from tests.ranks import on_ranks
 from tests.reference import load_plain
-from tests.train.test_resume import names, weights
+from tests.train.test_resume import history, names, weights
 from tests.train.test_run import EXACT, job, write_rows
 
 OVERWRITE = "--overwrite_output_dir --max_steps 2"
@@ -33,6 +33,7 @@ def sources_in_the_output_folder(source, data, scratch):
     (scratch / "of-links").mkdir()
     for file in (out / "checkpoint-500").iterdir():
         (scratch / "of-links" / file.name).symlink_to(file)
+    (out / "config.json").write_text('{"seed": 1}')
     before = contents(out)
     for model, rows, extra, doomed in [
         (out / "checkpoint-500", data, "", "checkpoint-500"),
@@ -41,6 +42,8 @@ def sources_in_the_output_folder(source, data, scratch):
         (source, data, f"--adapter_name_or_path {out}/adapter", "adapter"),
         (source, data, f"--adapter_name_or_path {out}/checkpoint-600", "checkpoint-600"),
         (source, out / "metrics.jsonl", "", "metrics.jsonl"),
+        (source, out / "m*.jsonl", "", "metrics.jsonl"),
+        (source, data, f"--config {out}/config.json", "config.json"),
         (source, data, f"--chat_template {out}/chat_template.jinja", "chat_template.jinja"),
     ]:
         with pytest.raises(UsageError, match=f"The run reads .* would replace or delete {out / doomed}"):
@@ -68,6 +71,25 @@ def test_an_overwritten_folder_holds_what_a_new_one_would_and_the_users_files(sa
     on_ranks(1, overwritten, saved("mixtral"), write_rows(tmp_path / "rows"), tmp_path)
 
 
+def beside_other_adapters(source, data, scratch):
+    lora = "--use_lora all --save_steps 1 --resume_from_checkpoint True"
+    job(source, data, scratch / "resumed", f"{lora} --max_steps 1")
+    cli.main(["export", f"--checkpoint={scratch}/resumed/checkpoint-1", f"--output_dir={scratch}/resumed/adapter"])
+    job(source, data, scratch / "resumed", f"{lora} --max_steps 2")
+    job(source, data, scratch / "outer", "--max_steps 1")
+    job(source, data, scratch / "outer/adapter", f"{lora} --max_steps 1")
+    job(source, data, scratch / "outer", OVERWRITE)
+    assert all(weights(scratch / name / "adapter") for name in ("resumed", "outer"))
+
+    shutil.copytree(scratch / "resumed/checkpoint-1", copied := scratch / "copied/checkpoint-500")
+    job(source, data, copied.parent, f"--use_lora all {OVERWRITE} --resume_from_checkpoint {copied}")
+    assert contents(copied) == contents(scratch / "resumed/checkpoint-1")
+
+
+def test_an_adapter_of_the_users_own_and_the_resumed_checkpoint_stay(saved, tmp_path):
+    on_ranks(1, beside_other_adapters, saved("mixtral"), write_rows(tmp_path / "rows"), tmp_path)
+
+
 def beside_foreign_files(source, data, out):
     job(source, data, out, "--max_steps 4 --save_steps 2 --save_model False")
     (out / "checkpoint-2/scores.json").write_text("{}")
@@ -81,6 +103,10 @@ def beside_foreign_files(source, data, out):
     notices = job(source, data, out, f"{resume} --max_steps 6")[1]
     assert f"Resumed from {out}/checkpoint-4" in notices
     assert f"{out}/checkpoint-30, {out}/checkpoint-12 is no checkpoint of moe_parallel, and is left alone" in notices
+    job(source, data, out, f"{resume} --max_steps 8 --save_total_limit 2")
+    (out / "checkpoint-8/scores.json").write_text("{}")
+    next((out / "checkpoint-8").glob("rank*")).write_text("cut")
+    assert "falls back to checkpoint-6" in job(source, data, out, f"{resume} --max_steps 8")[1]
     job(source, data, out, "--overwrite_output_dir --max_steps 1 --save_model False")
     left = {name for name in contents(out) if name.startswith("checkpoint")}
     assert left == {"checkpoint-2/scores.json", "checkpoint-12", "checkpoint-30/optimizer.pt"}
@@ -112,6 +138,19 @@ def test_a_run_that_diverges_keeps_its_last_finite_checkpoint_and_exports_nothin
     assert "checkpoint-2" in names(tmp_path / "large")
     stored = [tensor for file in tmp_path.rglob("*.safetensors") for tensor in load_file(file).values()]
     assert all(tensor.isfinite().all() for tensor in stored)
+
+
+def test_in_fp16_steps_that_overflow_prune_no_checkpoint(saved, tmp_path):
+    extra = "--load_model_dtype float16 --learning_rate 1000 --save_steps 1 --save_total_limit 1 --save_model False"
+    on_ranks(1, diverging_in_fp16, saved("mixtral"), write_rows(tmp_path / "rows"), tmp_path / "out", extra)
+    assert [norm is None for [norm] in history(tmp_path / "out", ["grad_norm"])] == [False, True, True]
+    assert "checkpoint-1" in names(tmp_path / "out")
+
+
+def diverging_in_fp16(source, data, out, extra):
+    mock.patch.object(devices, "has_instructions", lambda device, dtype: True).start()
+    mock.patch.object(stability, "INITIAL_SCALE", 64.0).start()
+    job(source, data, out, f"{extra} --max_steps 3 --per_device_train_batch_size 4")
 
 
 def test_a_merge_that_overflows_its_dtype_is_not_written(saved, tmp_path, capsys):

@@ -36,7 +36,7 @@ def job(folder, data, out, extra=""):
     mock.patch.object(flops, "MEASURING_SECONDS", 0.01).start()
     argv = ["--model_name_or_path", str(folder), "--data_path", str(data), "--output_dir", str(out), *extra.split()]
     with contextlib.redirect_stdout(io.StringIO()) as lines, contextlib.redirect_stderr(io.StringIO()) as notices:
-        run(flags.parse(Options, argv), devices.join_process_group())
+        run(flags.parse(Options, argv), devices.join_process_group(), flags.config_files(argv))
     return [json.loads(line) for line in lines.getvalue().splitlines()], notices.getvalue()
 
 
