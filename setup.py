@@ -12,7 +12,10 @@ setup(
     python_requires=">=3.11",
     packages=find_packages(include=["moe_parallel*"]) + find_packages("kernels"),
     package_dir={"moe_parallel": "moe_parallel", "moe_kernels": "kernels/moe_kernels"},
-    package_data={"moe_parallel": ["py.typed", "data/sample.jsonl", "tools/report.css"], "moe_kernels": ["py.typed"]},
+    package_data={
+        "moe_parallel": ["py.typed", "data/sample.jsonl", "cli/report/report.css"],
+        "moe_kernels": ["py.typed"],
+    },
     install_requires=[
         "torch>=2.11",
         "transformers>=5.17",

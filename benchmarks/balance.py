@@ -12,11 +12,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from moe_parallel import Layout, flags, load_model
-from moe_parallel.experts.arrange import arrange, default_owners, imbalance, rows_sent
+from moe_parallel import Layout, load_model
+from moe_parallel.cli import args
+from moe_parallel.experts.load_balance import arrange, default_owners, imbalance, rows_sent
 from moe_parallel.experts.module import sharded_experts
-from moe_parallel.train.balance import SAMPLE_TOKENS
 from moe_parallel.train.data import read_data
+from moe_parallel.train.expert_balancer import SAMPLE_TOKENS
 from moe_parallel.train.model import name_model
 from moe_parallel.train.options import Options
 
@@ -50,4 +51,4 @@ def main(options: Options) -> None:
 
 
 if __name__ == "__main__":
-    main(flags.parse(Options, sys.argv[1:]))
+    main(args.parse(Options, sys.argv[1:]))

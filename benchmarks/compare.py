@@ -21,10 +21,10 @@ import torch
 from settings import OURS, Settings
 from shapes import SHAPES, save_shape
 
-from moe_parallel import flags
-from moe_parallel.allocator import with_allocator_settings
-from moe_parallel.checkpoint.source import read_config, read_tokenizer
-from moe_parallel.messages import UsageError, notice
+from moe_parallel.checkpoint.hf.files import read_config, read_tokenizer
+from moe_parallel.cli import args
+from moe_parallel.distributed.allocator import with_allocator_settings
+from moe_parallel.errors import UsageError, notice
 from moe_parallel.train.data import read_data
 from moe_parallel.train.options import Options
 
@@ -131,10 +131,10 @@ def compare(settings: Settings, folder: Path) -> None:
 
 def main() -> None:
     if "--help" in sys.argv:
-        print(flags.help_text(Settings, "python benchmarks/compare.py"))
+        print(args.help_text(Settings, "python benchmarks/compare.py"))
         return
     with tempfile.TemporaryDirectory() as folder:
-        compare(flags.parse(Settings, sys.argv[1:]), Path(folder))
+        compare(args.parse(Settings, sys.argv[1:]), Path(folder))
 
 
 if __name__ == "__main__":

@@ -27,34 +27,37 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from moe_parallel import flags
-from moe_parallel.devices import gather, join_process_group
+from moe_parallel.apply import Prepared, fill, settle_dtypes
+from moe_parallel.cli import args
+from moe_parallel.distributed.process_group import gather, join_process_group
+from moe_parallel.distributed.shards import local
+from moe_parallel.errors import is_main_process
 from moe_parallel.experts import dispatch, module
 from moe_parallel.experts.plan import Plan
-from moe_parallel.messages import is_main_process
-from moe_parallel.parallel import estimate, packed, recompute
-from moe_parallel.parallel.footprint import Footprint, Run, rows_per_token
+from moe_parallel.loss import causal_lm, cross_entropy
+from moe_parallel.loss.logit_transform import LogitTransform
+from moe_parallel.models import attention
+from moe_parallel.models.layers import find_layers
+from moe_parallel.models.wrappers import unwrap
+from moe_parallel.optim.adamw import AdamW
+from moe_parallel.optim.groups import parameter_groups
+from moe_parallel.parallel import activation_checkpoint
 from moe_parallel.parallel.fsdp import reshard
-from moe_parallel.parallel.layers import find_layers
-from moe_parallel.parallel.traffic import traffic
-from moe_parallel.shards import local
-from moe_parallel.stages import Prepared, fill, settle_dtypes
-from moe_parallel.train import cross_entropy, loss
+from moe_parallel.planner import memory as estimate
+from moe_parallel.planner.profile import Footprint, Run, rows_per_token
+from moe_parallel.planner.traffic import traffic
 from moe_parallel.train.launch import run_rank
-from moe_parallel.train.logits import LogitTransform
 from moe_parallel.train.model import build_trainable, name_model, shard_for_run
-from moe_parallel.train.optimizer import AdamW, parameter_groups
-from moe_parallel.train.options import Options
+from moe_parallel.train.options import Options, flag
 from moe_parallel.train.step import train_step
-from moe_parallel.wrapped import unwrap
 
 
 @dataclass(frozen=True)
 class Settings(Options):
     """Compare the estimates with a step."""
 
-    fake_ranks: int | None = flags.flag(None, "Trace one rank of this many, with fake tensors.", group="benchmark")
-    kept_on_ranks: int | None = flags.flag(None, "Run a forward as rank 0 of this many, with random weights.")
+    fake_ranks: int | None = flag(None, "Trace one rank of this many, with fake tensors.", group="benchmark")
+    kept_on_ranks: int | None = flag(None, "Run a forward as rank 0 of this many, with random weights.")
 
 
 class SentBytes(TorchDispatchMode):
@@ -153,7 +156,9 @@ def measure_kept(options: Options, device: torch.device) -> dict[str, tuple[floa
     def added(examples: int, length: int) -> int:
         batch = next(iter(random_loader(prepared, examples, length))).batches[0]
         # With no targets, the head takes no time.
-        loss.causal_lm_loss(model, loss.model_inputs(batch) | {"labels": torch.full_like(batch["labels"], -100)})
+        causal_lm.causal_lm_loss(
+            model, causal_lm.model_inputs(batch) | {"labels": torch.full_like(batch["labels"], -100)}
+        )
         reshard(model)
         return readings[-1] - readings[-2]
 
@@ -165,7 +170,7 @@ def measure_kept(options: Options, device: torch.device) -> dict[str, tuple[floa
 def trace(options: Options, ranks: int) -> dict[str, tuple[float, float]]:
     dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
     with (
-        mock.patch("moe_parallel.stages.usable_bytes", return_value=2**50),
+        mock.patch("moe_parallel.apply.usable_bytes", return_value=2**50),
         mock.patch.object(estimate.Memory, "fits", lambda needs, usable: usable == 2**50),
         mock.patch("moe_parallel.train.model.default_compute_dtype", return_value=torch.bfloat16),
     ):
@@ -179,7 +184,7 @@ def trace(options: Options, ranks: int) -> dict[str, tuple[float, float]]:
         # FSDP2 frees and refills its gathered weights in place.
         with live, mock.patch.object(torch.UntypedStorage, "resize_", lambda s, size: live.note(resize(s, size))):
             for _ in range(run.accumulation):
-                loss.causal_lm_loss(model, {"input_ids": ids, "labels": ids})[0].backward()
+                causal_lm.causal_lm_loss(model, {"input_ids": ids, "labels": ids})[0].backward()
     return {"peak": (estimate.estimate(footprint, run).peak, live.peak)}
 
 
@@ -205,15 +210,15 @@ def _without_data(model: Any, footprint: Footprint, run: Run) -> Iterator[None]:
     def aliases(*pair: Any) -> bool:
         return all(type(t) is FakeTensor for t in pair) and pair[0].untyped_storage() is pair[1].untyped_storage()
 
-    mask = packed.PackedMask(torch.zeros(2, dtype=torch.int32), torch.empty(run.tokens, 0), None, None, True)
-    packed.wrap_attention(unwrap(model))
-    loss._TRANSFORMS[model] = LogitTransform()
+    mask = attention.PackedMask(torch.zeros(2, dtype=torch.int32), torch.empty(run.tokens, 0), None, None, True)
+    attention.wrap_attention(unwrap(model))
+    causal_lm._TRANSFORMS[model] = LogitTransform()
     with (
         mock.patch.object(dispatch, "make_plan", even_plan),
-        mock.patch.dict(packed._MASKS._global_mapping, {"moe_parallel_sdpa": lambda **settings: mask}),
+        mock.patch.dict(attention._MASKS._global_mapping, {"moe_parallel_sdpa": lambda **settings: mask}),
         mock.patch("transformers.masking_utils.find_packed_sequence_indices", return_value=None),
         mock.patch.object(torch.Tensor, "nonzero", lambda tensor: torch.zeros(len(tensor), 1, dtype=torch.int64)),
-        mock.patch.object(recompute, "_aliases", aliases),
+        mock.patch.object(activation_checkpoint, "_aliases", aliases),
         mock.patch.object(module, "DEVICES_WITHOUT_OVERLAP", ()),
         mock.patch.object(estimate, "CPU_LOGITS", estimate.GPU_LOGITS),
         mock.patch.object(cross_entropy, "CPU_BLOCK_COLUMNS", 2**30),
@@ -229,7 +234,7 @@ def show(results: dict[str, tuple[float, float]]) -> None:
 
 
 if __name__ == "__main__":
-    settings = flags.parse(Settings, sys.argv[1:])
+    settings = args.parse(Settings, sys.argv[1:])
     if settings.fake_ranks:
         show(trace(settings, settings.fake_ranks))
     elif settings.kept_on_ranks:

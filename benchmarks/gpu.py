@@ -32,7 +32,7 @@ sys.path[:0] = [str(ROOT), str(ROOT / "kernels")]
 from gpu_cases import PARTS, Case, list_cases  # noqa: E402
 from gpu_table import print_tables  # noqa: E402
 
-from moe_parallel.allocator import with_allocator_settings  # noqa: E402
+from moe_parallel.distributed.allocator import with_allocator_settings  # noqa: E402
 
 PART_SECONDS = 470
 _LEAST_SECONDS_TO_START = 20

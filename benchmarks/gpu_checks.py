@@ -13,9 +13,9 @@ import torch
 from gpu_steps import Report, make_config
 from transformers import AutoModelForCausalLM
 
-from moe_parallel.devices import join_process_group
+from moe_parallel.cli.verify.run import save_random_model, verify
+from moe_parallel.distributed.process_group import join_process_group
 from moe_parallel.run_files import METRICS
-from moe_parallel.tools.verify import save_random_model, verify
 from moe_parallel.train.options import Options
 from moe_parallel.train.run import run
 

@@ -13,8 +13,8 @@ from kernel_contenders import PEERS, Forward, Problem, make_problem, ours
 from torch import Tensor
 
 from moe_kernels import reference_mlp
-from moe_parallel.devices import default_device_type
-from moe_parallel.train.flops import measure_matmul
+from moe_parallel.distributed.devices import default_device_type
+from moe_parallel.planner.flops import measure_matmul
 
 RANKS = 8
 # GPT-OSS lends its sizes alone here, since no peer has its biases and its gate. Part 3 runs the real thing.

@@ -20,19 +20,20 @@ from shapes import released_config
 from torch.profiler import ProfilerActivity
 from transformers import AutoModelForCausalLM
 
-from moe_parallel.checkpoint.build import truncate
+from moe_parallel.cli.verify.shrink import shrunk
 from moe_parallel.data.loader import prefetched
-from moe_parallel.devices import join_process_group
+from moe_parallel.distributed.process_group import join_process_group
 from moe_parallel.experts.module import sharded_experts
+from moe_parallel.models.build import truncate
+from moe_parallel.models.wrappers import unwrap
+from moe_parallel.optim.adamw import AdamW
+from moe_parallel.optim.groups import parameter_groups
 from moe_parallel.parallel.compile import compilations
-from moe_parallel.tools.shrink import shrunk
-from moe_parallel.train.expert_load import ExpertLoad
-from moe_parallel.train.flops import FlopCounter, peak_flops
+from moe_parallel.planner.flops import FlopCounter, peak_flops
+from moe_parallel.train.metrics.expert_load import ExpertLoad
 from moe_parallel.train.model import shard_for_run
-from moe_parallel.train.optimizer import AdamW, parameter_groups
 from moe_parallel.train.options import Options
 from moe_parallel.train.step import train_step
-from moe_parallel.wrapped import unwrap
 
 Report = Callable[..., None]
 

@@ -17,7 +17,7 @@ import gpu_steps
 import torch
 import transformers
 
-from moe_parallel.devices import default_device_type
+from moe_parallel.distributed.devices import default_device_type
 
 _SECONDS_OF_GRACE = 10
 # Each takes a function to report figures to, and its case's settings.

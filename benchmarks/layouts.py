@@ -18,18 +18,19 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from moe_parallel import Layout, causal_lm_loss, flags, load_model
+from moe_parallel import Layout, causal_lm_loss, load_model
+from moe_parallel.cli import args
 from moe_parallel.data.examples import Example
 from moe_parallel.data.loader import Loader, flatten
 from moe_parallel.data.packing import Unpacked
-from moe_parallel.devices import gather
-from moe_parallel.flags import flag
-from moe_parallel.layout import as_flags
-from moe_parallel.messages import is_main_process
+from moe_parallel.distributed.layout import as_flags
+from moe_parallel.distributed.process_group import gather
+from moe_parallel.errors import is_main_process
+from moe_parallel.loss.causal_lm import model_inputs
+from moe_parallel.optim.adamw import AdamW
+from moe_parallel.optim.groups import parameter_groups
 from moe_parallel.train.launch import run_rank
-from moe_parallel.train.loss import model_inputs
-from moe_parallel.train.optimizer import AdamW, parameter_groups
-from moe_parallel.train.options import DEFAULT_MODEL
+from moe_parallel.train.options import DEFAULT_MODEL, flag
 from moe_parallel.train.step import train_step
 
 MODES = ("none", "selective", "full")
@@ -124,7 +125,7 @@ def show(line: str) -> None:
 
 
 def work(device: torch.device) -> None:
-    settings = flags.parse(Settings, sys.argv[1:])
+    settings = args.parse(Settings, sys.argv[1:])
     for part in (speed, activations):
         if settings.only in (None, part.__name__):
             part(settings, device)
@@ -132,6 +133,6 @@ def work(device: torch.device) -> None:
 
 if __name__ == "__main__":
     if "--help" in sys.argv:
-        print(flags.help_text(Settings, "torchrun --nproc_per_node 2 benchmarks/layouts.py"))
+        print(args.help_text(Settings, "torchrun --nproc_per_node 2 benchmarks/layouts.py"))
     else:
         run_rank(work)

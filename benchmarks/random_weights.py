@@ -9,16 +9,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from moe_parallel.checkpoint.build import materialize
+from moe_parallel.apply import Prepared, fill
 from moe_parallel.data.examples import Example
 from moe_parallel.data.loader import Loader
 from moe_parallel.data.packing import Unpacked
-from moe_parallel.experts.structure import find_routers
-from moe_parallel.parallel.layers import find_layers
-from moe_parallel.parallel.packed import packing_obstacle
-from moe_parallel.shards import local
-from moe_parallel.stages import Prepared, fill
-from moe_parallel.wrapped import base_tensors, unwrap
+from moe_parallel.distributed.shards import local
+from moe_parallel.models.attention import packing_obstacle
+from moe_parallel.models.build import materialize
+from moe_parallel.models.layers import find_layers
+from moe_parallel.models.structure import find_routers
+from moe_parallel.models.wrappers import base_tensors, unwrap
 
 _STD = 0.005
 

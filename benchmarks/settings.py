@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from moe_parallel.flags import flag
-from moe_parallel.train.options import DEFAULT_MODEL
+from moe_parallel.train.options import DEFAULT_MODEL, flag
 
 OURS = "moe_parallel"
 CHECKPOINTED, UNCHECKPOINTED, PLAIN_FSDP = "peer", "peer, no checkpointing", "plain FSDP2"

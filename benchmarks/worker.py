@@ -20,17 +20,18 @@ from transformers import AutoModelForCausalLM
 from transformers.distributed import DistributedConfig
 
 from moe_parallel import Layout, UsageError, clip_grad_norm_, load_model
-from moe_parallel.checkpoint.build import truncate
-from moe_parallel.checkpoint.source import read_config
+from moe_parallel.checkpoint.hf.files import read_config
 from moe_parallel.data.examples import Example
 from moe_parallel.data.loader import Loader, collate
 from moe_parallel.data.packing import Unpacked
-from moe_parallel.devices import default_compute_dtype
-from moe_parallel.parallel.layers import find_layers
-from moe_parallel.train.flops import FlopCounter, peak_flops
+from moe_parallel.distributed.devices import default_compute_dtype
+from moe_parallel.loss.causal_lm import model_inputs
+from moe_parallel.models.build import truncate
+from moe_parallel.models.layers import find_layers
+from moe_parallel.optim.adamw import AdamW
+from moe_parallel.optim.groups import parameter_groups
+from moe_parallel.planner.flops import FlopCounter, peak_flops
 from moe_parallel.train.launch import run_rank
-from moe_parallel.train.loss import model_inputs
-from moe_parallel.train.optimizer import AdamW, parameter_groups
 from moe_parallel.train.step import train_step
 
 LEARNING_RATE = 1e-5

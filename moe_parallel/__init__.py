@@ -7,29 +7,29 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from moe_parallel.adapters.prepare import prepare_peft
-    from moe_parallel.checkpoint.export import save_pretrained
-    from moe_parallel.checkpoint.state import load_checkpoint, save_checkpoint
-    from moe_parallel.layout import Layout
-    from moe_parallel.messages import MoeParallelWarning, UsageError
-    from moe_parallel.parallel.grad_norm import clip_grad_norm_
-    from moe_parallel.shard import get_moe_kwargs, load_model, parallelize, shard_moe
-    from moe_parallel.train.loss import causal_lm_loss
+    from moe_parallel.api import get_moe_kwargs, load_model, parallelize, shard_moe
+    from moe_parallel.checkpoint.hf.export import save_pretrained
+    from moe_parallel.checkpoint.resume.state import load_checkpoint, save_checkpoint
+    from moe_parallel.distributed.layout import Layout
+    from moe_parallel.errors import MoeParallelWarning, UsageError
+    from moe_parallel.lora.prepare import prepare_peft
+    from moe_parallel.loss.causal_lm import causal_lm_loss
+    from moe_parallel.optim.grad_norm import clip_grad_norm_
 
 _HOMES = {
-    "Layout": "layout",
-    "MoeParallelWarning": "messages",
-    "UsageError": "messages",
-    "causal_lm_loss": "train.loss",
-    "clip_grad_norm_": "parallel.grad_norm",
-    "get_moe_kwargs": "shard",
-    "load_checkpoint": "checkpoint.state",
-    "load_model": "shard",
-    "parallelize": "shard",
-    "prepare_peft": "adapters.prepare",
-    "save_checkpoint": "checkpoint.state",
-    "save_pretrained": "checkpoint.export",
-    "shard_moe": "shard",
+    "Layout": "distributed.layout",
+    "MoeParallelWarning": "errors",
+    "UsageError": "errors",
+    "causal_lm_loss": "loss.causal_lm",
+    "clip_grad_norm_": "optim.grad_norm",
+    "get_moe_kwargs": "api",
+    "load_checkpoint": "checkpoint.resume.state",
+    "load_model": "api",
+    "parallelize": "api",
+    "prepare_peft": "lora.prepare",
+    "save_checkpoint": "checkpoint.resume.state",
+    "save_pretrained": "checkpoint.hf.export",
+    "shard_moe": "api",
 }
 
 __all__ = [

@@ -29,12 +29,14 @@ def pytest_configure(config):
 @pytest.fixture(scope="session")
 def saved(tmp_path_factory):
     """`saved(name, **config)` is the folder of a tiny model. Qwen's come in many files, and the others in one."""
-    from tests import models
+    from tests import tiny_models
 
     @functools.cache
     def saved(name, **overrides):
         size = "20KB" if name.startswith("qwen") else "1GB"
-        return models.save(models.build(name, **overrides), tmp_path_factory.mktemp(name), max_shard_size=size)
+        return tiny_models.save(
+            tiny_models.build(name, **overrides), tmp_path_factory.mktemp(name), max_shard_size=size
+        )
 
     return saved
 
@@ -44,7 +46,7 @@ def case(saved, tmp_path_factory):
     """A model's job, and its steps under plain transformers or PEFT."""
     from peft import LoraConfig
 
-    from tests.adapters.stock import stock_config, stock_model
+    from tests.lora.stock import stock_config, stock_model
     from tests.reference import load_plain, reference_steps
     from tests.test_gradients import EXAMPLES, ROWS_PER_STEP
 

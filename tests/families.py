@@ -19,11 +19,11 @@ from transformers.models.auto.configuration_auto import model_type_to_module_nam
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from moe_parallel import UsageError
+from moe_parallel.cli.verify.run import save_random_model, verify
+from moe_parallel.cli.verify.shrink import shrunk
 from moe_parallel.experts.find import find_experts, has_interface
-from moe_parallel.parallel.footprint import Footprint
-from moe_parallel.tools.shrink import shrunk
-from moe_parallel.tools.verify import save_random_model, verify
-from moe_parallel.train.flops import FlopCounter
+from moe_parallel.planner.flops import FlopCounter
+from moe_parallel.planner.profile import Footprint
 from moe_parallel.train.options import Options
 from tests.ranks import on_ranks
 

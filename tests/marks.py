@@ -4,7 +4,7 @@ import functools
 
 import pytest
 
-from moe_parallel.private import FSDP_TAKES_A_MESH_PER_PARAMETER
+from moe_parallel._compat import FSDP_TAKES_A_MESH_PER_PARAMETER
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 with_sharded_replicas = functools.partial(

@@ -12,7 +12,7 @@ for name in (
     "peft",
     "moe_parallel.train.run",
     "moe_kernels.grouped_mm",
-    "tests.models",
+    "tests.tiny_models",
     *(f"transformers.models.{f}.modeling_{f}" for f in ("mixtral", "qwen2_moe", "qwen3_moe", "granitemoe", "llama")),
 ):
     importlib.import_module(name)

@@ -140,5 +140,5 @@ def _simulate(card):
     mock.patch("moe_kernels.triton_kernels.rowwise._ROWS", 256).start()
     mock.patch("moe_kernels.triton_kernels.adamw._BLOCK", 2**13).start()
     # These two would take a CPU many seconds, whatever the model's size.
-    mock.patch("moe_parallel.train.flops.GPU_MATMUL_SIZE", 64).start()
-    mock.patch("moe_parallel.train.optimizer.GPU_CHUNK", 2**13).start()
+    mock.patch("moe_parallel.planner.flops.GPU_MATMUL_SIZE", 64).start()
+    mock.patch("moe_parallel.optim.adamw.GPU_CHUNK", 2**13).start()

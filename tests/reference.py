@@ -5,11 +5,11 @@ import torch
 from torch.distributed.tensor import DTensor
 from transformers import AutoModelForCausalLM
 
+from moe_parallel.cli.verify.reference import relative_errors, summed_loss
 from moe_parallel.data.examples import Example
-from moe_parallel.devices import gather
-from moe_parallel.shards import local_pieces
-from moe_parallel.tools.reference import relative_errors, summed_loss
-from tests.models import VOCAB
+from moe_parallel.distributed.process_group import gather
+from moe_parallel.distributed.shards import local_pieces
+from tests.tiny_models import VOCAB
 
 STEPS = 3
 LEARNING_RATE = 0.05

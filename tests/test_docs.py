@@ -11,12 +11,13 @@ from datasets import Dataset
 from torch.distributed.fsdp import fully_shard
 
 import moe_parallel
-from moe_parallel import cli, flags, load_model
+from moe_parallel import load_model
+from moe_parallel.cli import app, args
 from moe_parallel.data.sources import SAMPLE
+from tests.cli.test_command_line import LOCAL, SCRIPT, TORCHRUN, finish, in_scratch_on_cpu  # noqa: F401
 from tests.conftest import ROOT
 from tests.ranks import on_ranks
 from tests.reference import load_plain
-from tests.test_command_line import LOCAL, SCRIPT, TORCHRUN, finish, in_scratch_on_cpu  # noqa: F401
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -48,7 +49,7 @@ def test_links_and_flags(page):
             anchor
         )
     for _, (command, *words) in commands(page):
-        flags.parse(cli._COMMANDS[command][0], cli._runs_as_a_flag(words) if command == "report" else words)
+        args.parse(app._COMMANDS[command][0], app._runs_as_a_flag(words) if command == "report" else words)
 
 
 @pytest.mark.parametrize("page", pages_with(lambda page: any(commands(page))))

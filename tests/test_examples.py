@@ -7,10 +7,10 @@ import sys
 import pytest
 from peft import PeftModel
 
+from tests.cli.test_command_line import LOCAL, TORCHRUN, finish, in_scratch_on_cpu  # noqa: F401
 from tests.conftest import ROOT
 from tests.parallel.test_vision import tiny_encoder
 from tests.reference import load_plain
-from tests.test_command_line import LOCAL, TORCHRUN, finish, in_scratch_on_cpu  # noqa: F401
 
 pytestmark = pytest.mark.slow
 TWO_RANKS = [*TORCHRUN, *LOCAL, "--nproc-per-node=2"]

@@ -7,20 +7,20 @@ import torch
 import torch.distributed as dist
 
 from moe_kernels import passes
-from moe_parallel import Layout, clip_grad_norm_, load_model, parallelize, private
+from moe_parallel import Layout, _compat, clip_grad_norm_, load_model, parallelize
 from moe_parallel.data.loader import Loader, collate, share_out
 from moe_parallel.data.packing import Unpacked
+from moe_parallel.distributed.meshes import meshes_of
+from moe_parallel.errors import MoeParallelWarning
 from moe_parallel.experts import module
 from moe_parallel.experts.find import find_experts
-from moe_parallel.layout import meshes_of
-from moe_parallel.messages import MoeParallelWarning
-from moe_parallel.parallel.packed import packing_obstacle
+from moe_parallel.models.attention import packing_obstacle
+from moe_parallel.models.wrappers import unwrap
 from moe_parallel.train.step import accumulate_gradients
-from moe_parallel.wrapped import unwrap
 from tests.marks import slow, with_sharded_replicas
-from tests.models import FAMILIES
 from tests.ranks import gpus_up_to, on_gpus, on_ranks
 from tests.reference import STEPS, assert_same_steps, finish_step, load_plain, make_examples, reference_steps
+from tests.tiny_models import FAMILIES
 
 # 12 rows a step, and a last step of 5: a short accumulation window in which some ranks have no rows.
 ROWS_PER_STEP = 12
@@ -138,7 +138,7 @@ def test_sixty_experts_on_eight_ranks(saved, layout):
 
 
 def train_with_whole_replicas(folder, old_torch):
-    mock.patch.object(private, "FSDP_TAKES_A_MESH_PER_PARAMETER", not old_torch).start()
+    mock.patch.object(_compat, "FSDP_TAKES_A_MESH_PER_PARAMETER", not old_torch).start()
     if dist.get_rank():
         return train(folder, Layout(expert=2))
     with pytest.warns(MoeParallelWarning, match="Each replica holds them whole"):

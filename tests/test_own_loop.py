@@ -11,8 +11,8 @@ from examples import own_loop
 from moe_parallel import UsageError, causal_lm_loss, clip_grad_norm_, get_moe_kwargs, shard_moe
 from moe_parallel.data.loader import Loader, collate
 from moe_parallel.data.packing import Unpacked
-from moe_parallel.messages import MoeParallelWarning
-from tests import models
+from moe_parallel.errors import MoeParallelWarning
+from tests import tiny_models
 from tests.ranks import on_ranks
 from tests.reference import STEPS, assert_same_steps, finish_step, load_plain, mean_loss, reference_steps, whole
 from tests.test_gradients import BATCH_AND_ACCUMULATION, EXAMPLES, ROWS_PER_STEP, route_to_the_first_experts
@@ -43,7 +43,7 @@ def train_families(folders, degree):
     ],
 )
 def test_the_example_matches_one_process(saved, ranks, degree):
-    folders = [saved(family) for family in models.FAMILIES]
+    folders = [saved(family) for family in tiny_models.FAMILIES]
     results = on_ranks(ranks, train_families, folders, degree)
     for number, folder in enumerate(folders):
         expected = reference_steps(load_plain(folder), EXAMPLES, ROWS_PER_STEP)
@@ -157,22 +157,22 @@ def test_a_parameter_that_nothing_reduces_is_named_in_the_first_step(saved, how,
 
 def refusals():
     with torch.device("meta"):
-        empty = models.build("mixtral")
-    sharded = models.build("mixtral")
+        empty = tiny_models.build("mixtral")
+    sharded = tiny_models.build("mixtral")
     shard_moe(sharded)
-    mixing = models.build("mixtral")
+    mixing = tiny_models.build("mixtral")
     mixing.model.layers[1].mlp.experts.act_fn = torch.nn.Softmax(-1)
     for model, options, message in [
-        (models.build("dense"), {}, "has no experts"),
-        (models.build("qwen2"), {"moe_cls": MixtralSparseMoeBlock}, "no experts in a MixtralSparseMoeBlock"),
-        (models.build("llama4"), {}, "do not use transformers' experts interface"),
+        (tiny_models.build("dense"), {}, "has no experts"),
+        (tiny_models.build("qwen2"), {"moe_cls": MixtralSparseMoeBlock}, "no experts in a MixtralSparseMoeBlock"),
+        (tiny_models.build("llama4"), {}, "do not use transformers' experts interface"),
         (mixing, {}, "layers.1.mlp.experts .* activation"),
-        (models.build("mixtral"), {"ep_size": 3}, "3 does not divide the 2 ranks. Use 1 or 2."),
-        (models.build("mixtral"), {"ep_size": 0}, "from 1 up"),
-        (models.build("mixtral"), {"world_size": 8}, "process group says 2"),
-        (models.build("mixtral", intermediate_size=9), {"parallize_tensor": True, "ep_size": 2}, "width of 9"),
-        (models.build("mixtral"), {"moe_kwargs": {"has_bias": True}}, "no biases"),
-        (models.build("mixtral"), {"moe_kwargs": {"mlp_impl": "fast"}}, "no mlp_impl 'fast'"),
+        (tiny_models.build("mixtral"), {"ep_size": 3}, "3 does not divide the 2 ranks. Use 1 or 2."),
+        (tiny_models.build("mixtral"), {"ep_size": 0}, "from 1 up"),
+        (tiny_models.build("mixtral"), {"world_size": 8}, "process group says 2"),
+        (tiny_models.build("mixtral", intermediate_size=9), {"parallize_tensor": True, "ep_size": 2}, "width of 9"),
+        (tiny_models.build("mixtral"), {"moe_kwargs": {"has_bias": True}}, "no biases"),
+        (tiny_models.build("mixtral"), {"moe_kwargs": {"mlp_impl": "fast"}}, "no mlp_impl 'fast'"),
         (empty, {}, "Pass checkpoint_name_or_path"),
         (sharded, {}, "sharded already"),
     ]:
@@ -185,7 +185,7 @@ def test_what_cannot_be_sharded_is_refused_with_the_reason():
 
 
 def ask_for_megablocks():
-    model = models.build("mixtral")
+    model = tiny_models.build("mixtral")
     with pytest.warns(MoeParallelWarning, match="megablocks backend cannot run: .* on grouped_mm instead"):
         shard_moe(model, moe_kwargs=get_moe_kwargs(model.config, bf16=True, mlp_impl="sparse"))
 

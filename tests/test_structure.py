@@ -1,44 +1,53 @@
 """Imports point one way, and private APIs stay in one file."""
 
 import ast
+import graphlib
 
 from tests.conftest import ROOT
 
-# A module may import those on its own line and on later lines.
-ORDER = [
-    ["__main__", "__init__"],
-    ["cli"],
-    ["tools", "integrations"],
-    ["train"],
-    ["shard"],
-    ["stages", "adapters", "data"],
-    ["checkpoint"],
+# From the top down. A module may import from its own level and from later ones.
+LEVELS = [
+    ["__main__", "__init__", "cli"],
+    ["train", "integrations"],
+    ["api", "apply"],
+    ["lora", "checkpoint", "loss", "optim", "planner"],
     ["parallel"],
-    ["wrapped"],
-    ["experts"],
-    ["agreement"],
-    ["layout", "devices", "shards", "flags", "local_weights"],
-    ["messages", "private", "collectives", "gpus", "run_files", "allocator", "config_file"],
+    ["experts", "models", "state", "config"],
+    ["distributed", "data"],
+    ["errors", "_compat", "run_files"],
 ]
-LEVEL = {name: level for level, names in enumerate(ORDER) for name in names}
+LEVEL = {name: level for level, names in enumerate(LEVELS) for name in names}
+PACKAGE = ROOT / "moe_parallel"
 
 
 def imports(path):
-    for node in ast.walk(ast.parse(path.read_text())):
+    """Those that run, and so not those for the type checker."""
+    tree = ast.parse(path.read_text())
+    tree.body = [node for node in tree.body if ast.unparse(getattr(node, "test", ast.Pass())) != "TYPE_CHECKING"]
+    for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-def test_imports_point_one_way():
-    for path in (ROOT / "moe_parallel").rglob("*.py"):
-        part = path.relative_to(ROOT / "moe_parallel").parts[0].removesuffix(".py")
-        for name in imports(path):
-            package, *rest = name.split(".")
-            assert package != "moe_parallel" or LEVEL[rest[0]] >= LEVEL[part], (path, name)
-            assert part != "data" or not name.startswith(("moe_parallel.experts", "moe_parallel.shard")), (path, name)
-            assert part == "private" or not any(word.startswith("_") for word in rest), (path, name)
+def test_imports_point_down_the_levels():
+    for path in PACKAGE.rglob("*.py"):
+        part = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        for package, *rest in (name.split(".") for name in imports(path)):
+            assert package != "moe_parallel" or LEVEL[rest[0]] >= LEVEL[part], (path, rest)
+            private = [word for word in rest if word.startswith("_") and word != "_compat"]
+            assert part == "_compat" or not private, (path, rest)
+
+
+def test_no_modules_import_each_other_in_a_ring():
+    modules = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
+    graph = {
+        module: {other for name in imports(path) for other in (name, name.rpartition(".")[0]) if other in modules}
+        for module, path in modules.items()
+    }
+    assert sum(map(len, graph.values())) > len(modules)
+    graphlib.TopologicalSorter(graph).prepare()
 
 
 def test_the_kernels_know_nothing_of_ranks_or_models():

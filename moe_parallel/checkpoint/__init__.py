@@ -1,1 +1,1 @@
-"""Weights on disk: reading each rank's slices of a checkpoint, and writing a model out."""
+"""Weights on disk: Hugging Face folders in `hf`, and our resumable format in `resume`."""

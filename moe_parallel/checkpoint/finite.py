@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from moe_parallel.messages import UsageError, some
-from moe_parallel.shards import local
+from moe_parallel.distributed.shards import local
+from moe_parallel.errors import UsageError, some
 
 
 def non_finite(tensors: dict[str, Tensor]) -> list[str]:

@@ -9,9 +9,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from moe_parallel.agreement import Lockstep
-from moe_parallel.devices import own_rank
-from moe_parallel.shards import Box, local, local_pieces
+from moe_parallel.distributed.agreement import Lockstep
+from moe_parallel.distributed.process_group import own_rank
+from moe_parallel.distributed.shards import Box, local, local_pieces
 
 
 class Gatherer:

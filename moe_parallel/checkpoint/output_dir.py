@@ -7,8 +7,8 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from moe_parallel.devices import own_rank
-from moe_parallel.messages import UsageError
+from moe_parallel.distributed.process_group import own_rank
+from moe_parallel.errors import UsageError
 from moe_parallel.run_files import RUN
 
 LOCK = ".lock"

@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from moe_parallel.data.rows import Row
-from moe_parallel.messages import UsageError, first_line
+from moe_parallel.errors import UsageError, first_line
 
 ROWS_AT_A_TIME = 256
 

@@ -21,7 +21,7 @@ from moe_parallel.data.lines import BLOCK
 from moe_parallel.data.report import Report
 from moe_parallel.data.sources import Source
 from moe_parallel.data.text_files import ReadOptions
-from moe_parallel.messages import UsageError, first_line, notice
+from moe_parallel.errors import UsageError, first_line, notice
 
 _TOKENS = pa.list_(pa.int32())
 _SCHEMA = pa.schema({"input_ids": _TOKENS, "labels": _TOKENS, "targets": pa.int32()})

@@ -9,11 +9,11 @@ import re
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from moe_parallel import private
+from moe_parallel import _compat
 from moe_parallel.data.conversations import Message, exchange
 from moe_parallel.data.markers import Detail, MarkedConversation, Part, find_marks
 from moe_parallel.data.rows import BrokenRow
-from moe_parallel.messages import UsageError, first_line
+from moe_parallel.errors import UsageError, first_line
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
@@ -49,7 +49,7 @@ class ChatTemplate:
         """transformers renders in Jinja's sandbox."""
         try:
             source = self._source(variables.get("tools") is not None)
-            with private.chat_template_global(source, "strftime_now", lambda form: self.now.strftime(form)):
+            with _compat.chat_template_global(source, "strftime_now", lambda form: self.now.strftime(form)):
                 return self.tokenizer.apply_chat_template(
                     messages, chat_template=source, tokenize=False, add_generation_prompt=generation_prompt, **variables
                 )

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from moe_parallel.data.rows import BrokenRow, UnsupportedRow, plain_name, printable
 from moe_parallel.data.values import objects, structure, text_of
-from moe_parallel.messages import either
+from moe_parallel.errors import either
 
 MAX_TURNS = 4096
 

@@ -24,7 +24,7 @@ from moe_parallel.data.rows import BrokenRow, Row, UnsupportedRow, checked
 from moe_parallel.data.shapes import IGNORE, Shaped, Shapes, Text, Tokens
 from moe_parallel.data.tokenizer import BUILT_IN_TEMPLATES
 from moe_parallel.data.workers import map_on_cores
-from moe_parallel.messages import UsageError, either
+from moe_parallel.errors import UsageError, either
 
 # What one core tokenizes at a time: a fraction of a second of work.
 CHUNK_CHARACTERS = 2**17

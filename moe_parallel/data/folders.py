@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from moe_parallel.messages import UsageError, either, notice, some
+from moe_parallel.errors import UsageError, either, notice, some
 
 SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".txt", ".parquet", ".arrow")
 

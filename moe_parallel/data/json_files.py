@@ -9,7 +9,7 @@ from typing import IO
 from moe_parallel.data.lines import fault_of, read_lines
 from moe_parallel.data.rows import TOO_DEEP, BrokenRow, Row, plain_name
 from moe_parallel.data.values import JSON
-from moe_parallel.messages import UsageError, some
+from moe_parallel.errors import UsageError, some
 
 _ROW_START = re.compile(r"[^\s,\[\]\ufeff]")
 _WRAPPERS = ("data", "rows", "instances", "examples")

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import IO
 
 from moe_parallel.data.rows import MAX_ROW_CHARACTERS, TOO_LONG, BrokenRow
-from moe_parallel.messages import UsageError
+from moe_parallel.errors import UsageError
 
 BLOCK = 2**20
 

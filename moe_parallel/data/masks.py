@@ -23,7 +23,7 @@ from typing import NamedTuple
 from moe_parallel.data.chat_template import ChatTemplate, unsuited
 from moe_parallel.data.markers import Mark, MarkedConversation, Marker, Part, find_marks
 from moe_parallel.data.rows import BrokenRow
-from moe_parallel.messages import UsageError
+from moe_parallel.errors import UsageError
 
 _END_OF_THOUGHT = re.compile(r"\s*</think>")
 

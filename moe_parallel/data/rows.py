@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from moe_parallel.messages import UsageError
+from moe_parallel.errors import UsageError
 
 MAX_ROW_CHARACTERS = 2**24
 MAX_NESTING = 64

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from moe_parallel.data.conversations import Conversation, conversation, exchange, refers_to_media
 from moe_parallel.data.rows import BrokenRow, UnsupportedRow, plain_name, printable
 from moe_parallel.data.values import objects, structure, text_of
-from moe_parallel.messages import UsageError, either, some
+from moe_parallel.errors import UsageError, either, some
 
 IGNORE = -100
 DEFAULT_RESPONSE_TEMPLATE = "### Response"

@@ -21,7 +21,7 @@ from moe_parallel.data.folders import SUFFIXES, files_of_folder, files_of_glob, 
 from moe_parallel.data.lines import BLOCK
 from moe_parallel.data.rows import Row
 from moe_parallel.data.text_files import ReadOptions, read_text_file
-from moe_parallel.messages import UsageError, either, first_line, notice
+from moe_parallel.errors import UsageError, either, first_line, notice
 
 SAMPLE = Path(__file__).with_name("sample.jsonl")
 TRAINING_SPLITS = ("train",)

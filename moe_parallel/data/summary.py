@@ -4,7 +4,7 @@ import numpy as np
 
 from moe_parallel.data.cache import Tokenised
 from moe_parallel.data.report import Report
-from moe_parallel.messages import UsageError, notice, some
+from moe_parallel.errors import UsageError, notice, some
 
 _MOST_FILES_LISTED = 50
 

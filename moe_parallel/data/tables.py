@@ -8,7 +8,7 @@ from typing import IO, Any, NamedTuple
 
 from moe_parallel.data.lines import fault_of, read_lines
 from moe_parallel.data.rows import MAX_ROW_CHARACTERS, TOO_LONG, BrokenRow, Row, plain_name
-from moe_parallel.messages import UsageError
+from moe_parallel.errors import UsageError
 
 MOST_LINES_ABOVE_A_HEADER = 20
 

@@ -15,7 +15,7 @@ from moe_parallel.data.json_files import looks_like_json, read_json
 from moe_parallel.data.lines import BLOCK, fault_of, read_lines
 from moe_parallel.data.rows import Row
 from moe_parallel.data.tables import find_header, read_table
-from moe_parallel.messages import UsageError
+from moe_parallel.errors import UsageError
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _PROSE_SUFFIXES = (".txt", ".text", ".md")

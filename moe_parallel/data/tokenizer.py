@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from moe_parallel.messages import UsageError, either
+from moe_parallel.errors import UsageError, either
 
 # For models that come with no template.
 BUILT_IN_TEMPLATES = {

@@ -11,7 +11,7 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any, TypeVar
 
-from moe_parallel.messages import UsageError
+from moe_parallel.errors import UsageError
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

@@ -1,1 +1,1 @@
-"""Experts over ranks: finding them, placing them, and sending tokens to them."""
+"""Expert parallelism: finding the experts, the all-to-all dispatch and combine, and load balancing."""

@@ -18,8 +18,8 @@ from torch.distributed import ProcessGroup
 
 from moe_kernels import Experts, passes
 from moe_kernels.passes import Settings, Work
-from moe_parallel import private
-from moe_parallel.experts.exchange import arrive, combine, pack, unpack
+from moe_parallel import _compat
+from moe_parallel.experts.all_to_all import arrive, combine, pack, unpack
 from moe_parallel.experts.plan import Plan, make_plan
 
 
@@ -69,7 +69,7 @@ class _Parallel(torch.autograd.Function):
         plan, settings, tensors = call.plan, call.settings, list(parameters)
         keep = any(call.needed) and not call.schedule.recompute
 
-        rows = private.start_all_to_all(
+        rows = _compat.start_all_to_all(
             pack([x, weight], plan.token, [plan.expert_index]), plan.receive, plan.send, group
         )
         own: Tensor | None = None
@@ -78,7 +78,7 @@ class _Parallel(torch.autograd.Function):
             own, own_kept = passes.forward(call.own_work(x, weight), tensors, settings, keep)
         received = unpack(arrive(rows, [] if own is None else [own]), [x, weight, plan.expert_index])
         results, kept = passes.forward(call.remote_work(*received), tensors, settings, keep)
-        results = private.start_all_to_all(results, plan.send, plan.receive, group)
+        results = _compat.start_all_to_all(results, plan.send, plan.receive, group)
 
         inputs = [x, weight] if call.schedule.overlap or not keep else []
         parts = [tensors, inputs, own_kept, received if keep else [], kept]
@@ -93,7 +93,7 @@ class _Parallel(torch.autograd.Function):
         plan, settings, needed = call.plan, call.settings, call.needed
 
         by_token, by_row = ([grad], []) if kept else ([grad, *inputs], [plan.expert_index])
-        rows = private.start_all_to_all(pack(by_token, plan.token, by_row), plan.receive, plan.send, group)
+        rows = _compat.start_all_to_all(pack(by_token, plan.token, by_row), plan.receive, plan.send, group)
         own: list[Any] = [None] * len(needed)
         if call.schedule.overlap:
             work = call.own_work(*inputs)
@@ -108,7 +108,7 @@ class _Parallel(torch.autograd.Function):
         first = [*needed[:2], *[need and not later for need in needed[2:]], later]
         *remote, grad_pre = passes.backward(grad_rows, work, tensors, settings, kept, first)
         going = _present(remote[:2])
-        back = private.start_all_to_all(pack([], None, going), plan.send, plan.receive, group) if going else None
+        back = _compat.start_all_to_all(pack([], None, going), plan.send, plan.receive, group) if going else None
         if later:
             rest = [False, False, *needed[2:], False]
             remote = [*remote[:2], *passes.backward(grad_rows, work, tensors, settings, kept, rest, grad_pre)[2:-1]]

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import nn
 
-from moe_parallel.experts.form import Form, activation_of
-from moe_parallel.messages import UsageError, some
+from moe_parallel.errors import UsageError, some
+from moe_parallel.experts.spec import Form, activation_of
 
 
 def find_experts(model: nn.Module, block_class: type | None = None) -> dict[str, nn.Module]:

@@ -8,8 +8,8 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 
 from moe_kernels import LoRA
-from moe_parallel.local_weights import own_part
-from moe_parallel.messages import UsageError
+from moe_parallel.distributed.local_weights import own_part
+from moe_parallel.errors import UsageError
 
 ADAPTER = "default"
 

@@ -9,13 +9,14 @@ from torch.distributed import DeviceMesh, ProcessGroup
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from moe_kernels import Experts, Projection, expert_mlp
-from moe_parallel import private
-from moe_parallel.collectives import all_gather
+from moe_parallel import _compat
+from moe_parallel.distributed.collectives import all_gather
+from moe_parallel.distributed.layout import experts_per_rank
+from moe_parallel.distributed.local_weights import Place, distributed_parameters, own_part
+from moe_parallel.distributed.shards import place
 from moe_parallel.experts.dispatch import Schedule, parallel_expert_mlp
-from moe_parallel.experts.form import Form, activation_of
-from moe_parallel.layout import experts_per_rank
-from moe_parallel.local_weights import Place, distributed_parameters, own_part, showing
-from moe_parallel.shards import place
+from moe_parallel.experts.spec import Form, activation_of
+from moe_parallel.models.patching import showing
 
 # On a CPU the cores that compute also copy, so a second pass over the experts would hide nothing.
 DEVICES_WITHOUT_OVERLAP: tuple[str, ...] = ("cpu",)
@@ -40,7 +41,7 @@ class ShardedExperts(nn.Module):
             self.register_parameter(name, parameter)
         if self.form.has_norm:
             self.post_expert_norm = source.post_expert_norm
-            self.apply_norm = private.post_norm_function(source)
+            self.apply_norm = _compat.post_norm_function(source)
         self.num_experts, _, self.width = self.form.shape(source.down_proj)
         self.activation = str(activation_of(source))
         self.backend = backend
@@ -106,7 +107,7 @@ class ShardedExperts(nn.Module):
             load.index_add_(0, chosen, torch.ones_like(chosen, dtype=load.dtype))
         else:  # a compiled recompute may change nothing outside it
             counts = torch.zeros_like(load).index_add(0, chosen, torch.ones_like(chosen, dtype=load.dtype))
-            private.OUTPUT_COLLECTOR.get()[LOAD].append(counts)
+            _compat.OUTPUT_COLLECTOR.get()[LOAD].append(counts)
 
     def _norm_weights(self, dtype: torch.dtype) -> dict[Place, Tensor]:
         places = distributed_parameters(self.post_expert_norm)

@@ -19,8 +19,8 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from moe_parallel import private
-from moe_parallel.experts.exchange import arrive
+from moe_parallel import _compat
+from moe_parallel.experts.all_to_all import arrive
 
 
 class Plan(NamedTuple):
@@ -37,12 +37,12 @@ def make_plan(expert_index: Tensor, experts_per_rank: int | None, group: Process
     """With `keeps_own`, a rank sends itself no rows."""
     ranks = group.size()
     counts = _count(expert_index, experts_per_rank, ranks)
-    incoming = arrive(private.start_all_to_all(counts, [1] * ranks, [1] * ranks, group), [])
+    incoming = arrive(_compat.start_all_to_all(counts, [1] * ranks, [1] * ranks, group), [])
     sizes, *indices = _plan(expert_index, counts, *incoming, experts_per_rank, group.rank() if keeps_own else None)
     *rows, num_pairs, own_pairs = sizes.tolist()
     for size in (*rows, num_pairs, own_pairs):
-        private.assume(size >= 0)
-    private.assume(indices[0].shape[0] == sum(rows[:ranks]))
+        _compat.assume(size >= 0)
+    _compat.assume(indices[0].shape[0] == sum(rows[:ranks]))
     return Plan(indices[0], indices[1], indices[2], rows[:ranks], rows[ranks:], num_pairs, own_pairs)
 
 

@@ -8,15 +8,16 @@ from accelerate.data_loader import DataLoaderDispatcher
 from accelerate.utils import TorchDynamoPlugin, recursively_apply
 from torch import Tensor, nn
 
-from moe_parallel.checkpoint.origin import origin_of
+from moe_parallel.checkpoint.hf.origin import origin_of
+from moe_parallel.distributed.layout import Layout
+from moe_parallel.distributed.meshes import meshes_of
+from moe_parallel.errors import UsageError
 from moe_parallel.experts.module import sharded_experts
 from moe_parallel.integrations.settings import LOADED_ON_RANK_ZERO, Wishes, take_settings
-from moe_parallel.layout import Layout, meshes_of
-from moe_parallel.messages import UsageError
+from moe_parallel.models.wrappers import pretrained_in, unwrap
+from moe_parallel.optim.grad_norm import clip_grad_norm_
+from moe_parallel.parallel.activation_checkpoint import apply_recompute
 from moe_parallel.parallel.compile import Compilation, apply_compile, is_compiled
-from moe_parallel.parallel.grad_norm import clip_grad_norm_
-from moe_parallel.parallel.recompute import apply_recompute
-from moe_parallel.wrapped import pretrained_in, unwrap
 
 
 def prepare_model(accelerator: Any, model: nn.Module) -> Any:

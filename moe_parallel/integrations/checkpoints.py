@@ -13,11 +13,11 @@ from accelerate.optimizer import AcceleratedOptimizer
 from transformers.trainer import TRAINER_STATE_NAME, TRAINING_ARGS_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
-from moe_parallel.checkpoint.export import save_pretrained
-from moe_parallel.checkpoint.state import load_checkpoint, save_checkpoint
-from moe_parallel.devices import gather
-from moe_parallel.messages import UsageError
-from moe_parallel.wrapped import pretrained_in
+from moe_parallel.checkpoint.hf.export import save_pretrained
+from moe_parallel.checkpoint.resume.state import load_checkpoint, save_checkpoint
+from moe_parallel.distributed.process_group import gather
+from moe_parallel.errors import UsageError
+from moe_parallel.models.wrappers import pretrained_in
 
 SHARDED = "sharded"
 

@@ -7,16 +7,18 @@ from typing import Any
 import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
 
-from moe_parallel.adapters.prepare import add_adapters
-from moe_parallel.devices import has_instructions, join_process_group
+from moe_parallel.apply import fill, require_unsharded, shard_unloaded
+from moe_parallel.checkpoint.hf.pretrained import build_model, prepare_meta_weights
+from moe_parallel.distributed.devices import has_instructions
+from moe_parallel.distributed.layout import Layout
+from moe_parallel.distributed.process_group import join_process_group
+from moe_parallel.errors import UsageError, some
 from moe_parallel.integrations.accelerator import honour, is_sharded
 from moe_parallel.integrations.settings import LOADED_ON_RANK_ZERO, Wishes
-from moe_parallel.layout import Layout
-from moe_parallel.messages import UsageError, some
+from moe_parallel.lora.prepare import add_adapters
+from moe_parallel.models.wrappers import pretrained_in, unwrap
 from moe_parallel.parallel.fsdp import reshard
 from moe_parallel.parallel.speed import Speed
-from moe_parallel.stages import build_model, fill, prepare_meta_weights, require_unsharded, shard_unloaded
-from moe_parallel.wrapped import pretrained_in, unwrap
 
 # The second is the name in older releases of transformers.
 _SWITCHES = [f"{name}_checkpointing_{to}" for name in ("activation", "gradient") for to in ("enable", "disable")]

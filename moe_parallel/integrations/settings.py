@@ -9,8 +9,8 @@ from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialS
 from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule
 
-from moe_parallel.messages import UsageError
-from moe_parallel.parallel.layers import find_layers
+from moe_parallel.errors import UsageError
+from moe_parallel.models.layers import find_layers
 
 LOADED_ON_RANK_ZERO = (
     "With fsdp_cpu_ram_efficient_loading, from_pretrained gives weights to one rank alone. Set it to false, or give "

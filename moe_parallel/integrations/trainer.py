@@ -11,23 +11,23 @@ import torch.distributed as dist
 from torch import Tensor
 from transformers import Trainer
 
-from moe_parallel import private
-from moe_parallel.checkpoint.source import is_remote
-from moe_parallel.experts.structure import top_k_of
+from moe_parallel import _compat
+from moe_parallel.checkpoint.hf.pretrained import build_model
+from moe_parallel.distributed.layout import Layout
+from moe_parallel.errors import UsageError, warn
 from moe_parallel.integrations.accelerator import adapt
 from moe_parallel.integrations.checkpoints import Checkpoints
 from moe_parallel.integrations.models import build_named, require_plain_head, shard_for, shard_reference
 from moe_parallel.integrations.settings import take_settings
-from moe_parallel.layout import Layout
-from moe_parallel.messages import UsageError, warn
+from moe_parallel.loss.aux_loss import balance_loss_share
+from moe_parallel.loss.causal_lm import forward_with_loss
+from moe_parallel.models.attention import attention_of, example_starts, isolating, packing_obstacle
+from moe_parallel.models.structure import top_k_of
+from moe_parallel.models.wrappers import is_remote, original_class, pretrained_in, unwrap
+from moe_parallel.optim.adamw import AdamW
+from moe_parallel.optim.grad_norm import clip_grad_norm_
+from moe_parallel.optim.groups import by_mesh
 from moe_parallel.parallel.fsdp import reshard
-from moe_parallel.parallel.grad_norm import clip_grad_norm_
-from moe_parallel.parallel.packed import attention_of, example_starts, isolating, packing_obstacle
-from moe_parallel.stages import build_model
-from moe_parallel.train.aux_loss import balance_loss_share
-from moe_parallel.train.loss import forward_with_loss
-from moe_parallel.train.optimizer import AdamW, by_mesh
-from moe_parallel.wrapped import original_class, pretrained_in, unwrap
 
 # Others look at a whole matrix, or keep state that does not follow its shards.
 _OPTIMIZERS = (torch.optim.AdamW, torch.optim.Adam, torch.optim.SGD, torch.optim.Adagrad, torch.optim.RMSprop)
@@ -91,7 +91,7 @@ class MoETrainerMixin(Checkpoints):
                 f"{self.args.device} alone, with {self.args.per_device_train_batch_size} examples in a micro-batch. "
                 f"To use them all, start the script with torchrun --nproc_per_node {gpus}."
             )
-            private.use_one_gpu(self.args)
+            _compat.use_one_gpu(self.args)
         layout, peft_config, selective = self._wanted
         if peft_config and not peft_config.modules_to_save and _vocabulary(self._given) != self._vocabulary:
             raise UsageError("The chat template adds tokens. Put the embedding and the head in modules_to_save.")
@@ -101,7 +101,7 @@ class MoETrainerMixin(Checkpoints):
         adapt(self.accelerator, self.model)
         # The trainer goes by this name to shift the labels for its label smoothing.
         with original_class(base := unwrap(self.model)):
-            private.call_by_name(base, type(base).__name__)
+            _compat.call_by_name(base, type(base).__name__)
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         reshard(self.model)

@@ -1,1 +1,1 @@
-"""What is applied around the experts: FSDP2, recompute, the gradient norm and the memory estimate."""
+"""What is applied around the experts: FSDP2, TP, SP, CP, activation checkpointing and torch.compile."""

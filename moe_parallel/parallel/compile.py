@@ -14,15 +14,16 @@ from peft.tuners.lora.layer import ParamWrapper
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from moe_parallel import private
+from moe_parallel import _compat
+from moe_parallel.distributed.local_weights import distributed_parameters, own_part
+from moe_parallel.errors import UsageError, first_line, warn
 from moe_parallel.experts.lora import ADAPTER
 from moe_parallel.experts.module import LOAD, prescaled_owners, sharded_experts
-from moe_parallel.local_weights import distributed_parameters, own_part, showing
-from moe_parallel.messages import UsageError, first_line, warn
-from moe_parallel.parallel.graph_pass import GraphPass
-from moe_parallel.parallel.layers import find_layers, wrap_forward
-from moe_parallel.parallel.packed import PackedMask
-from moe_parallel.parallel.recompute import CONTEXTS, set_expert_recompute
+from moe_parallel.models.attention import PackedMask
+from moe_parallel.models.layers import find_layers
+from moe_parallel.models.patching import showing, wrap_forward
+from moe_parallel.parallel.activation_checkpoint import CONTEXTS, set_expert_recompute
+from moe_parallel.parallel.simple_fsdp.graph_pass import GraphPass
 
 _REASON_CHARACTERS = 400
 _ATTRIBUTE = "_moe_parallel_compiler"
@@ -71,11 +72,11 @@ def run_layer(
         # transformers collects router logits by a side effect, which cannot leave a compiled recompute.
         logits: list[Tensor] = []
         counts: list[Tensor] = []
-        token = private.OUTPUT_COLLECTOR.set(
+        token = _compat.OUTPUT_COLLECTOR.set(
             {"router_logits": logits, LOAD: counts} if wants_logits else {LOAD: counts}
         )
         out = (type(layer).forward if run is None else run)(layer, *args, **kwargs)
-        private.OUTPUT_COLLECTOR.reset(token)
+        _compat.OUTPUT_COLLECTOR.reset(token)
         return out, logits, counts
 
     return checkpoint(forward, *args, use_reentrant=False, context_fn=contexts) if contexts else forward(*args)
@@ -105,14 +106,14 @@ class Compiler:
         # Each model gets a code object of its own, so that one's graphs do not count against another's limit.
         own = types.FunctionType(function.__code__.replace(), function.__globals__, None, function.__defaults__)
         takes_options = settings.backend == "inductor" or callable(settings.backend)
-        options = private.inductor_options(settings.graph_pass) if takes_options else None
+        options = _compat.inductor_options(settings.graph_pass) if takes_options else None
         self.compiled = torch.compile(own, fullgraph=True, backend=settings.backend, options=options)
         self.function, self.settings, self.count, self.failed = function, settings, 0, False
         self.seen: set[nn.Module] = set()
         model.__dict__[_ATTRIBUTE] = self
 
     def __call__(self, module: nn.Module, *inputs: Any) -> Any:
-        collector = private.OUTPUT_COLLECTOR.get() or {}
+        collector = _compat.OUTPUT_COLLECTOR.get() or {}
         arguments: Any = module, CONTEXTS.get(self.settings.recompute), "router_logits" in collector, *inputs
         out, logits, counts = (None if self.failed else self._compiled(*arguments)) or self.function(*arguments)
         collector.get("router_logits", []).extend(logits)
@@ -123,7 +124,7 @@ class Compiler:
     def _compiled(self, module: nn.Module, *arguments: Any) -> Any:
         late = module in self.seen
         self.seen.add(module)
-        with private.compiler_settings():
+        with _compat.compiler_settings():
             try:
                 with torch.compiler.set_stance("fail_on_recompile"):
                     return self.compiled(module, *arguments)
@@ -136,7 +137,7 @@ class Compiler:
             try:
                 self.count += 1
                 return self.compiled(module, *arguments)
-            except private.COMPILE_ERRORS as error:
+            except _compat.COMPILE_ERRORS as error:
                 self._fail(error)
         return None
 
@@ -157,10 +158,10 @@ def mark_lengths_dynamic(args: Any, kwargs: dict[str, Any]) -> None:
     hidden = args[0] if args else kwargs["hidden_states"]
     for value in (*args, *kwargs.values()):
         if isinstance(value, PackedMask):
-            private.mark_dynamic(value.edges, 0)
-            private.mark_dynamic(value.longest, 0)
+            _compat.mark_dynamic(value.edges, 0)
+            _compat.mark_dynamic(value.longest, 0)
         for tensor in value if isinstance(value, tuple) else [value]:
             if isinstance(tensor, Tensor):
                 # A mask has the tokens in its last two dimensions, and flash attention's edges have only one.
                 for dim in {1: [0], 4: [0, 2, 3]}.get(tensor.ndim, range(min(tensor.ndim, hidden.ndim - 1))):
-                    private.mark_dynamic(tensor, dim)
+                    _compat.mark_dynamic(tensor, dim)

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from moe_parallel.collectives import all_to_all, own_chunk
-from moe_parallel.messages import UsageError
+from moe_parallel.distributed.collectives import all_to_all, own_chunk
+from moe_parallel.errors import UsageError
 
 
 def attend_across(

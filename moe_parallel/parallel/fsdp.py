@@ -10,12 +10,12 @@ from torch.distributed import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard
 
-from moe_parallel import private
-from moe_parallel.layout import Meshes
-from moe_parallel.parallel import gloo
-from moe_parallel.parallel.layers import find_layers, find_towers
+from moe_parallel import _compat
+from moe_parallel.distributed import gloo
+from moe_parallel.distributed.meshes import Meshes
+from moe_parallel.distributed.shards import local, place
+from moe_parallel.models.layers import find_layers, find_towers
 from moe_parallel.parallel.placement import Splits, replace_parameters, warn_of_whole_replicas
-from moe_parallel.shards import local, place
 
 
 def apply_fsdp(
@@ -27,13 +27,13 @@ def apply_fsdp(
     float32 = {new.get(parameter, parameter) for parameter in float32}
     # FSDP2 cannot gather nothing, as on a rank that owns no expert.
     ignored = {parameter for parameter in new.values() if parameter not in sharded or not local(parameter).numel()}
-    infos = {mesh: private.fsdp_mesh_info(mesh) for _, mesh in sharded.values()}
+    infos = {mesh: _compat.fsdp_mesh_info(mesh) for _, mesh in sharded.values()}
 
     over_gloo = meshes.dense.device_type == "cpu" and "gloo" in dist.get_backend_config()
 
     def placement(parameter: nn.Parameter) -> Any:
         return (
-            private.fsdp_placement(sharded[parameter][0], infos[sharded[parameter][1]])
+            _compat.fsdp_placement(sharded[parameter][0], infos[sharded[parameter][1]])
             if parameter in sharded
             else None
         )
@@ -95,14 +95,14 @@ def _place_splits(
     new, sharded, whole = {}, {}, {}
     for parameter, split in splits.items():
         axis, dim = split.axis, split.shard_dim(parameter)
-        if axis.fsdp.size() == 1 or dim is None or not private.FSDP_TAKES_A_MESH_PER_PARAMETER:
+        if axis.fsdp.size() == 1 or dim is None or not _compat.FSDP_TAKES_A_MESH_PER_PARAMETER:
             new[parameter], whole[parameter] = place(parameter, axis.whole, split.placement), split
             continue
         part = place(parameter, axis.split, split.placement)
         if not local(part).numel():  # it gets the placement that FSDP2 gives on the other ranks
             part = place(parameter, axis.whole, Shard(dim), split.placement)
         new[parameter], sharded[part] = part, (dim, axis.fsdp)
-    warn_of_whole_replicas(model, whole, *["this torch is too old"] * (not private.FSDP_TAKES_A_MESH_PER_PARAMETER))
+    warn_of_whole_replicas(model, whole, *["this torch is too old"] * (not _compat.FSDP_TAKES_A_MESH_PER_PARAMETER))
     replace_parameters(model, new)
     return new, sharded
 

@@ -5,9 +5,9 @@ from typing import NamedTuple
 from torch import Tensor, nn
 from torch.distributed.tensor import Placement
 
+from moe_parallel.distributed.meshes import Axis, Meshes
+from moe_parallel.errors import some, warn
 from moe_parallel.experts.module import sharded_experts
-from moe_parallel.layout import Axis, Meshes
-from moe_parallel.messages import some, warn
 
 
 class Split(NamedTuple):

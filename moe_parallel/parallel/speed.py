@@ -10,13 +10,14 @@ from typing import Any
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
-from moe_parallel.layout import Layout
-from moe_parallel.messages import UsageError
+from moe_parallel.distributed.layout import Layout
+from moe_parallel.errors import UsageError
+from moe_parallel.parallel.activation_checkpoint import apply_recompute, require_mode
 from moe_parallel.parallel.compile import Compilation, apply_compile
-from moe_parallel.parallel.graph import Weights, apply_graph
-from moe_parallel.parallel.graph_pass import GraphPass
-from moe_parallel.parallel.memory import Choice
-from moe_parallel.parallel.recompute import apply_recompute, require_mode
+from moe_parallel.parallel.simple_fsdp.graph import apply_graph
+from moe_parallel.parallel.simple_fsdp.graph_pass import GraphPass
+from moe_parallel.parallel.simple_fsdp.weights import Weights
+from moe_parallel.planner.memory_plan import Choice
 
 _ATTRIBUTE = "_moe_parallel_accumulates"
 

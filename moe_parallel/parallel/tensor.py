@@ -18,16 +18,17 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.distributed.tensor import Shard
 
-from moe_parallel.collectives import all_gather, all_reduce, own_chunk, reduce_scatter
+from moe_parallel.distributed.collectives import all_gather, all_reduce, own_chunk, reduce_scatter
+from moe_parallel.distributed.local_weights import own_part
+from moe_parallel.distributed.meshes import Meshes
+from moe_parallel.errors import UsageError, some, warn
 from moe_parallel.experts.module import sharded_experts
-from moe_parallel.experts.structure import find_attention
-from moe_parallel.layout import Meshes
-from moe_parallel.local_weights import own_part, showing
-from moe_parallel.messages import UsageError, some, warn
-from moe_parallel.parallel.layers import find_layers, forward_of, wrap_forward
+from moe_parallel.models.layers import find_layers
+from moe_parallel.models.patching import forward_of, showing, wrap_forward
+from moe_parallel.models.structure import find_attention
+from moe_parallel.models.wrappers import base_name
 from moe_parallel.parallel.placement import Split, Splits
-from moe_parallel.parallel.positions import Positions
-from moe_parallel.wrapped import base_name
+from moe_parallel.parallel.sequence import Positions
 
 # The dimension of the weight that each of transformers' styles splits.
 _DIMS = {"colwise": 0, "colwise_gather_output": 0, "rowwise": 1, "rowwise_split_input": 1}

@@ -1,1 +1,1 @@
-"""The training job: its options, launch, loop, loss, optimizer and metrics."""
+"""The training job: its options, launch, trainer, checkpoints and metrics."""

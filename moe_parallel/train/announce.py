@@ -3,13 +3,13 @@
 import torch
 import torch.distributed as dist
 
-from moe_parallel.adapters.kinds import describe_trainable
+from moe_parallel.apply import Prepared
 from moe_parallel.data.loader import Loader
+from moe_parallel.distributed.layout import as_flags
+from moe_parallel.errors import notice
 from moe_parallel.experts.module import sharded_experts
-from moe_parallel.layout import as_flags
-from moe_parallel.messages import notice
-from moe_parallel.parallel.memory import GIB
-from moe_parallel.stages import Prepared
+from moe_parallel.lora.kinds import describe_trainable
+from moe_parallel.planner.memory_plan import GIB
 from moe_parallel.train.launch import LESS_MEMORY
 from moe_parallel.train.options import Options
 

@@ -16,8 +16,7 @@ import torch
 import torch.distributed as dist
 import xxhash
 
-from moe_parallel.agreement import raise_on_all_ranks, require_same_content
-from moe_parallel.checkpoint.source import read_config, read_tokenizer
+from moe_parallel.checkpoint.hf.files import read_config, read_tokenizer
 from moe_parallel.data import cache
 from moe_parallel.data.encoding import Encoder
 from moe_parallel.data.examples import Examples
@@ -26,8 +25,10 @@ from moe_parallel.data.packing import BestFit, Rows, Unpacked, Wrapped
 from moe_parallel.data.sources import EVALUATION_SPLITS, SAMPLE, TRAINING_SPLITS, Source, find_sources
 from moe_parallel.data.summary import report_data
 from moe_parallel.data.tokenizer import set_chat_template, set_eos_token
-from moe_parallel.devices import gather, usable_cores
-from moe_parallel.messages import UsageError, notice, some
+from moe_parallel.distributed.agreement import raise_on_all_ranks, require_same_content
+from moe_parallel.distributed.devices import usable_cores
+from moe_parallel.distributed.process_group import gather
+from moe_parallel.errors import UsageError, notice, some
 from moe_parallel.train.launch import layout_of
 from moe_parallel.train.options import Options
 

@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 
 from moe_parallel.data.loader import Loader, prefetched
+from moe_parallel.loss.causal_lm import causal_lm_loss, model_inputs
 from moe_parallel.parallel.fsdp import reshard
-from moe_parallel.train.loss import causal_lm_loss, model_inputs
 
 
 def evaluate(model: Any, loader: Loader, device: torch.device) -> float:

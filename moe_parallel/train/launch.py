@@ -17,16 +17,12 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from moe_parallel import private
-from moe_parallel.devices import (
-    default_device_type,
-    free_memory,
-    join_process_group,
-    require_devices,
-    usable_cores,
-)
-from moe_parallel.layout import Layout, meshes_of
-from moe_parallel.messages import UsageError, explain_os_error, first_line, notice
+from moe_parallel import _compat
+from moe_parallel.distributed.devices import default_device_type, free_memory, require_devices, usable_cores
+from moe_parallel.distributed.layout import Layout
+from moe_parallel.distributed.meshes import meshes_of
+from moe_parallel.distributed.process_group import join_process_group
+from moe_parallel.errors import UsageError, explain_os_error, first_line, notice
 from moe_parallel.train.options import Options
 from moe_parallel.train.restarts import LAUNCH_VARIABLE, fresh_store, is_orphaned, launch_name
 
@@ -187,7 +183,7 @@ def set_timeout(model: nn.Module, seconds: float) -> None:
     exchanges = ours.groups.values() if (ours := meshes_of(model)) else ()
     for group in {dist.group.WORLD, *exchanges, *(group for mesh in meshes for group in mesh.get_all_groups())}:
         if group is not None:
-            private.set_group_timeout(group, timedelta(seconds=seconds))
+            _compat.set_group_timeout(group, timedelta(seconds=seconds))
 
 
 def _stop_when_orphaned() -> None:

@@ -6,16 +6,17 @@ from typing import Any
 import torch
 from peft import LoraConfig
 
-from moe_parallel.adapters.kinds import targets_of
-from moe_parallel.adapters.prepare import add_adapters
-from moe_parallel.checkpoint.adapter import Adapter, open_adapter
-from moe_parallel.devices import default_compute_dtype, has_instructions
-from moe_parallel.experts.structure import find_routers
-from moe_parallel.messages import UsageError, either, notice
-from moe_parallel.parallel.layers import tower_parameters
-from moe_parallel.parallel.memory import GIB
+from moe_parallel.apply import Prepared, shard_unloaded
+from moe_parallel.checkpoint.hf.pretrained import build_model
+from moe_parallel.distributed.devices import default_compute_dtype, has_instructions
+from moe_parallel.errors import UsageError, either, notice
+from moe_parallel.lora.formats import Adapter, open_adapter
+from moe_parallel.lora.kinds import targets_of
+from moe_parallel.lora.prepare import add_adapters
+from moe_parallel.models.layers import tower_parameters
+from moe_parallel.models.structure import find_routers
 from moe_parallel.parallel.speed import Speed
-from moe_parallel.stages import Prepared, build_model, shard_unloaded
+from moe_parallel.planner.memory_plan import GIB
 from moe_parallel.train.launch import layout_of
 from moe_parallel.train.options import DEFAULT_MODEL, Options
 

@@ -1,12 +1,11 @@
 """The options of a training run. They are its flags, the keys of its YAML file, its --help and the docs' table."""
 
 import io
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
-from moe_parallel.flags import flag
-from moe_parallel.messages import UsageError
+from moe_parallel.errors import UsageError
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 DEFAULT_DATA = "data.json"
@@ -15,6 +14,14 @@ _NEVER = 2**53  # the bound of a count that people set very high to switch somet
 Schedule = Literal[
     "linear", "cosine", "cosine_with_restarts", "polynomial", "constant", "constant_with_warmup", "inverse_sqrt"
 ]
+
+
+def flag(default: Any, help: str, group: str | None = None, path: bool = False, **bounds: float) -> Any:
+    """A field of an options class. `group` starts a new group, and `bounds` may be least, above and below.
+
+    In a `path`, ~ stands for the home folder.
+    """
+    return field(default=default, metadata={"help": help, "group": group, "path": path, "bounds": bounds})
 
 
 @dataclass(frozen=True)

@@ -14,11 +14,11 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from moe_parallel.agreement import raise_on_all_ranks
 from moe_parallel.checkpoint.output_dir import ADAPTER_FOLDER, LOCK, PARTIAL, check_output_dir, is_model_file
-from moe_parallel.checkpoint.ownership import foreign_files, is_ours, remove
-from moe_parallel.devices import gather
-from moe_parallel.messages import UsageError, notice, some
+from moe_parallel.checkpoint.resume.ownership import foreign_files, is_ours, remove
+from moe_parallel.distributed.agreement import raise_on_all_ranks
+from moe_parallel.distributed.process_group import gather
+from moe_parallel.errors import UsageError, notice, some
 from moe_parallel.run_files import LOAD, METRICS, RUN, TRACE
 from moe_parallel.train.options import Options
 

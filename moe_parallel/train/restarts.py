@@ -8,7 +8,7 @@ import uuid
 import psutil
 import torch.distributed as dist
 
-from moe_parallel.devices import TIMEOUT
+from moe_parallel.distributed.process_group import TIMEOUT
 
 # A lone process hands this to the ranks that it starts, for it is its own torchrun that restarts them.
 LAUNCH_VARIABLE = "MOE_PARALLEL_LAUNCH"

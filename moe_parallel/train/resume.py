@@ -6,18 +6,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from moe_parallel.checkpoint.folder import DamagedCheckpoint, Stored
-from moe_parallel.checkpoint.load import plan_load
-from moe_parallel.checkpoint.source import Checkpoint
-from moe_parallel.checkpoint.state import misfits
-from moe_parallel.checkpoint.values import decode
+from moe_parallel.checkpoint.hf.load import plan_load
+from moe_parallel.checkpoint.hf.weights import Checkpoint
+from moe_parallel.checkpoint.resume.folder import DamagedCheckpoint, Stored
+from moe_parallel.checkpoint.resume.state import misfits
+from moe_parallel.checkpoint.resume.values import decode
 from moe_parallel.data.corrections import Correction
 from moe_parallel.data.loader import Loader
+from moe_parallel.errors import UsageError, notice, some
 from moe_parallel.experts.lora import ADAPTER
-from moe_parallel.messages import UsageError, notice, some
+from moe_parallel.models.wrappers import is_adapted, unwrap
 from moe_parallel.train.data import Data
 from moe_parallel.train.options import Options
-from moe_parallel.wrapped import is_adapted, unwrap
 
 _ORDER_OF_THE_DATA = ("max_seq_length", "packing", "packing_strategy", "shuffle", "seed", "eval_fraction")
 _FOLLOWED = (

@@ -15,38 +15,39 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from moe_parallel.agreement import raise_on_all_ranks
-from moe_parallel.checkpoint.adapter import Adapter
-from moe_parallel.checkpoint.export import save_pretrained
+from moe_parallel.apply import fill
 from moe_parallel.checkpoint.finite import non_finite
+from moe_parallel.checkpoint.hf.export import save_pretrained
 from moe_parallel.checkpoint.output_dir import ADAPTER_FOLDER, replacing_model
-from moe_parallel.checkpoint.state import restore
+from moe_parallel.checkpoint.resume.state import restore
 from moe_parallel.data.loader import Loader
-from moe_parallel.devices import gather
-from moe_parallel.layout import as_flags, ranks_of_one_seed
-from moe_parallel.messages import UsageError, notice
-from moe_parallel.parallel.packed import packing_obstacle
+from moe_parallel.distributed.agreement import raise_on_all_ranks
+from moe_parallel.distributed.layout import as_flags, ranks_of_one_seed
+from moe_parallel.distributed.process_group import gather
+from moe_parallel.errors import UsageError, notice
+from moe_parallel.lora.formats import Adapter
+from moe_parallel.models.attention import packing_obstacle
+from moe_parallel.models.wrappers import unwrap
+from moe_parallel.optim.adamw import AdamW
+from moe_parallel.optim.groups import parameter_groups
+from moe_parallel.optim.loss_scaler import Stability
+from moe_parallel.planner.flops import FlopCounter, peak_flops
 from moe_parallel.run_files import METRICS
-from moe_parallel.stages import fill
 from moe_parallel.train.announce import announce
-from moe_parallel.train.balance import Balancer
+from moe_parallel.train.checkpointer import Saver, stop_requests
 from moe_parallel.train.data import longest_example, make_loaders, most_tokens, read_data
-from moe_parallel.train.expert_load import ExpertLoad
-from moe_parallel.train.flops import FlopCounter, peak_flops
+from moe_parallel.train.expert_balancer import Balancer
 from moe_parallel.train.launch import set_timeout
-from moe_parallel.train.loop import Training
-from moe_parallel.train.meters import Meters
+from moe_parallel.train.metrics.expert_load import ExpertLoad
+from moe_parallel.train.metrics.meters import Meters
+from moe_parallel.train.metrics.reports import Reports, check_reports, profiling
 from moe_parallel.train.model import name_model, shard_for_run, speed_of
-from moe_parallel.train.optimizer import AdamW, parameter_groups
 from moe_parallel.train.options import Options
 from moe_parallel.train.output import OutputFolder, check_shared, checkpoints
-from moe_parallel.train.reports import Reports, check_reports, profiling
 from moe_parallel.train.restarts import launch_name
 from moe_parallel.train.resume import Resume, check_same_run, find_checkpoint, identity
 from moe_parallel.train.same_run import agree_on_options, require_same_source
-from moe_parallel.train.saving import Saver, stop_requests
-from moe_parallel.train.stability import Stability
-from moe_parallel.wrapped import unwrap
+from moe_parallel.train.trainer import Training
 
 
 def run(options: Options, device: torch.device, config_files: Sequence[str] = ()) -> None:

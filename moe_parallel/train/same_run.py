@@ -5,10 +5,16 @@ import os
 from pathlib import Path
 from typing import Any, TypeVar
 
-from moe_parallel.agreement import raise_on_all_ranks, require_same, require_same_content, require_same_versions
-from moe_parallel.checkpoint.adapter import Adapter, require_same_adapter
-from moe_parallel.checkpoint.source import Checkpoint, read_config, require_same_config
-from moe_parallel.devices import gather
+from moe_parallel.checkpoint.hf.files import read_config, require_same_config
+from moe_parallel.checkpoint.hf.weights import Checkpoint
+from moe_parallel.distributed.agreement import (
+    raise_on_all_ranks,
+    require_same,
+    require_same_content,
+    require_same_versions,
+)
+from moe_parallel.distributed.process_group import gather
+from moe_parallel.lora.formats import Adapter, require_same_adapter
 from moe_parallel.train.options import DEFAULT_DATA, Options
 
 AnyOptions = TypeVar("AnyOptions", bound=Options)

@@ -9,13 +9,13 @@ from torch import Tensor
 from torch.profiler import record_function
 
 from moe_parallel.data.loader import Step
-from moe_parallel.experts.structure import top_k_of
-from moe_parallel.messages import UsageError, some, warn
-from moe_parallel.parallel.grad_norm import clip_factor, total_norm
+from moe_parallel.errors import UsageError, some, warn
+from moe_parallel.loss.aux_loss import balance_loss_share
+from moe_parallel.loss.causal_lm import forward_with_loss, model_inputs
+from moe_parallel.models.structure import top_k_of
+from moe_parallel.optim.adamw import AdamW
+from moe_parallel.optim.grad_norm import clip_factor, total_norm
 from moe_parallel.parallel.speed import accumulating
-from moe_parallel.train.aux_loss import balance_loss_share
-from moe_parallel.train.loss import forward_with_loss, model_inputs
-from moe_parallel.train.optimizer import AdamW
 
 
 def train_step(

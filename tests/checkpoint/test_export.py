@@ -10,11 +10,11 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from moe_parallel import Layout, UsageError, causal_lm_loss, load_model, parallelize, save_pretrained, shard_moe
-from moe_parallel.checkpoint import writer
 from moe_parallel.checkpoint.gather import Gatherer
+from moe_parallel.checkpoint.hf import writer
 from moe_parallel.data.loader import collate
-from moe_parallel.shards import local
-from tests import models
+from moe_parallel.distributed.shards import local
+from tests import tiny_models
 from tests.ranks import on_ranks
 from tests.reference import load_plain, make_examples
 
@@ -61,12 +61,12 @@ def test_the_export_has_the_sources_keys_and_every_ranks_weights(saved, tmp_path
     torch.testing.assert_close(stored(tmp_path), {key: 2 * value for key, value in stored(saved(name)).items()})
     model = load_strictly(tmp_path)
     assert model.config.architectures == [type(model).__name__]
-    assert AutoTokenizer.from_pretrained(tmp_path).chat_template == models.CHAT_TEMPLATE
+    assert AutoTokenizer.from_pretrained(tmp_path).chat_template == tiny_models.CHAT_TEMPLATE
     assert len(list(tmp_path.glob("*.safetensors"))) > 1
 
 
 def test_fused_keys_an_unloaded_head_and_the_generation_config_come_back(tmp_path):
-    source = Path(models.save(models.build("mixtral"), tmp_path / "source", save_original_format=False))
+    source = Path(tiny_models.save(tiny_models.build("mixtral"), tmp_path / "source", save_original_format=False))
     save_file(stored(source) | {"mtp.head.weight": torch.arange(6.0)}, source / "model.safetensors")
     (source / "generation_config.json").write_text(json.dumps({"temperature": 0.3, "eos_token_id": [1, 3]}))
     on_ranks(2, double_and_save, source, tmp_path / "out", Layout())

@@ -8,16 +8,16 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from moe_parallel import Layout, UsageError, load_model
-from moe_parallel.checkpoint import load, source
-from moe_parallel.shards import local
-from tests import models
+from moe_parallel.checkpoint.hf import load, weights
+from moe_parallel.distributed.shards import local
+from tests import tiny_models
 from tests.ranks import on_ranks
 from tests.reference import load_plain, whole
 
 
 def load_and_count(folder, layout):
     """Count the elements that are taken from the files."""
-    taken, safe_open = [], source.safe_open
+    taken, safe_open = [], weights.safe_open
 
     class Counted:
         def __init__(self, inner):
@@ -40,14 +40,14 @@ def load_and_count(folder, layout):
             taken.append(self.inner[index].numel())
             return self.inner[index]
 
-    mock.patch.object(source, "safe_open", lambda *args, **options: Counted(safe_open(*args, **options))).start()
+    mock.patch.object(weights, "safe_open", lambda *args, **options: Counted(safe_open(*args, **options))).start()
     model = load_model(folder, layout, dtype=torch.float32)
     assert sum(taken) == sum(local(parameter).numel() for parameter in model.parameters())
     assert (model.lm_head.weight is model.model.embed_tokens.weight) == model.config.tie_word_embeddings
     return {name: whole(tensor) for name, tensor in (*model.named_parameters(), *model.named_buffers())}
 
 
-@pytest.mark.parametrize("family", models.FAMILIES)
+@pytest.mark.parametrize("family", tiny_models.FAMILIES)
 def test_each_rank_reads_only_its_own_slices(saved, family):
     plain = load_plain(saved(family))
     expected = {name: tensor.detach() for name, tensor in (*plain.named_parameters(), *plain.named_buffers())}
@@ -123,7 +123,7 @@ def test_a_checkpoint_that_does_not_fit_is_refused(saved, tmp_path):
 
 
 def count_openings(folder):
-    with mock.patch.object(source, "safe_open", wraps=source.safe_open) as safe_open:
+    with mock.patch.object(weights, "safe_open", wraps=weights.safe_open) as safe_open:
         load_model(folder, Layout(expert=1))
     return safe_open.call_count
 

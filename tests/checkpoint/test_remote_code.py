@@ -8,9 +8,9 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from moe_parallel import UsageError, flags
-from moe_parallel.tools import export
-from moe_parallel.tools.verify import verify
+from moe_parallel import UsageError
+from moe_parallel.cli import args, export
+from moe_parallel.cli.verify.run import verify
 from moe_parallel.train.options import Options
 from tests.ranks import on_ranks
 from tests.train.test_run import EXACT, job, write_rows
@@ -68,7 +68,7 @@ def train(folder, scratch):
             job(folder, data, scratch / "out", extra)
     extra = f"{EXACT} --trust_remote_code --expert_degree 1"
     job(folder, data, scratch / "out", f"{extra} --max_steps 2 --save_steps 2")
-    options = flags.parse(Options, f"{extra} --model_name_or_path {scratch / 'out'} --max_seq_length 12".split())
+    options = args.parse(Options, f"{extra} --model_name_or_path {scratch / 'out'} --max_seq_length 12".split())
     return verify(options, torch.device("cpu"), False, 2)
 
 

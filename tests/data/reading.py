@@ -7,9 +7,9 @@ from datetime import datetime
 from moe_parallel.data import cache
 from moe_parallel.data.encoding import Encoder
 from moe_parallel.data.sources import TRAINING_SPLITS, find_sources
-from tests import models
+from tests import tiny_models
 
-TOKENIZER = models.tokenizer()
+TOKENIZER = tiny_models.tokenizer()
 NOW = datetime(2001, 2, 3)
 
 

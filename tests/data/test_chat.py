@@ -6,10 +6,10 @@ import re
 import pytest
 
 from moe_parallel import UsageError
-from moe_parallel.checkpoint.source import read_tokenizer
+from moe_parallel.checkpoint.hf.files import read_tokenizer
 from moe_parallel.data.tokenizer import set_chat_template, set_eos_token
 from moe_parallel.train.options import DEFAULT_MODEL
-from tests import models
+from tests import tiny_models
 from tests.data.reading import chat, read, tokenise, write
 
 # Like Mistral's: no generation prompt, the system message in the last user turn, and roles that must alternate.
@@ -40,7 +40,7 @@ TOOL = {"name": "add", "description": "Adds.", "parameters": {"type": "object", 
 
 
 def with_template(template):
-    set_chat_template(tokenizer := models.tokenizer(), template, read_tokenizer)
+    set_chat_template(tokenizer := tiny_models.tokenizer(), template, read_tokenizer)
     return tokenizer
 
 
@@ -93,7 +93,7 @@ def test_each_assistant_turn_and_its_end_token_is_trained(tmp_path, template, ro
 
 
 @pytest.mark.parametrize(
-    ("template", "end"), [(MOVING, "</s>"), (REWRITING, "<end>"), (models.CHAT_TEMPLATE, "<end>")], ids=range(3)
+    ("template", "end"), [(MOVING, "</s>"), (REWRITING, "<end>"), (tiny_models.CHAT_TEMPLATE, "<end>")], ids=range(3)
 )
 def test_turns_that_quote_each_other_and_the_template_do_not_confuse_the_mask(tmp_path, template, end):
     generator, words = random.Random(0), ["a", "é", "assistant", "<end>", "</s>", "<turn>", "[/I]", "\n", "user"]
@@ -129,7 +129,7 @@ def test_a_template_and_an_end_token_can_be_given(tmp_path, saved):
     set_eos_token(tokenizer := with_template(str(file)), "<end>")
     path = write(tmp_path / "rows", [chat("u:Q", "a:A"), {"text": "T"}])
     assert read(path, tokenizer=tokenizer) == ["<s>[I] Q[/I]« A<end>»", "<s>«T<end>»"]
-    assert with_template(saved("dense")).chat_template == models.CHAT_TEMPLATE
+    assert with_template(saved("dense")).chat_template == tiny_models.CHAT_TEMPLATE
     with pytest.raises(UsageError, match="not one token"):
         set_eos_token(tokenizer, "<stop>")
     with pytest.raises(UsageError, match="gives no template"):

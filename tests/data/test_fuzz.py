@@ -11,7 +11,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from moe_parallel import UsageError, cli, flags
+from moe_parallel import UsageError
+from moe_parallel.cli import app, args
 from moe_parallel.data import cache
 from moe_parallel.data.encoding import Encoder
 from moe_parallel.data.sources import TRAINING_SPLITS, find_sources
@@ -172,7 +173,7 @@ YAML_VALUES = [
 def test_any_command_line_and_config(tmp_path, rounds):
     generator, config, sound = random.Random(rounds), tmp_path / "run.yaml", 0
     for _ in range(rounds):
-        cls = generator.choice([cls for cls, _ in cli._COMMANDS.values()])
+        cls = generator.choice([cls for cls, _ in app._COMMANDS.values()])
         names = [item.name for item in dataclasses.fields(cls)] + ["config", "nopacking", "self", "help_", "_", "é"]
         words = []
         for name in generator.choices(names, k=generator.randrange(4)):
@@ -182,7 +183,7 @@ def test_any_command_line_and_config(tmp_path, rounds):
         config.write_bytes(damaged("".join(lines).encode(errors="surrogateescape"), generator))
         words += ["--config", str(config)] if generator.random() < 0.4 else []
         try:
-            flags.parse(cls, words)
+            args.parse(cls, words)
             sound += 1
         except UsageError as error:
             assert str(error)

@@ -14,7 +14,7 @@ import pytest
 from moe_parallel import UsageError
 from moe_parallel.data import cache
 from moe_parallel.data.encoding import Encoder
-from tests import models
+from tests import tiny_models
 from tests.data.reading import chat, read, tokenise, write
 
 PAIRS = [("Café, or\u2028tea?", 'Say "tea";\nthen go.'), ("None", "007")]
@@ -274,10 +274,10 @@ def test_the_cache_goes_by_content_and_settings(tmp_path, monkeypatch):
     assert read(path) == EXPECTED
     file.write_bytes(file.read_bytes()[:500] + bytes(200) + file.read_bytes()[700:])
     assert read(path) == EXPECTED
-    (splitting := models.tokenizer()).split_special_tokens = True
+    (splitting := tiny_models.tokenizer()).split_special_tokens = True
     assert tokenise(path, tokenizer=splitting).digest != tokenise(path).digest
     assert read(path, train_on_prompt=True) != EXPECTED
-    (other := models.tokenizer()).chat_template += "."
+    (other := tiny_models.tokenizer()).chat_template += "."
     assert read(path, tokenizer=other) != EXPECTED
     assert read(write(path, ROWS[::-1])) == EXPECTED[::-1]
     assert len(runs) == 7

@@ -7,9 +7,9 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from moe_kernels import Experts, LoRA, Projection, reference_mlp
+from moe_parallel.distributed.layout import experts_per_rank
 from moe_parallel.experts.dispatch import Schedule, parallel_expert_mlp
 from moe_parallel.experts.plan import make_plan
-from moe_parallel.layout import experts_per_rank
 from tests.ranks import on_ranks
 
 SHAPES = [(6, 5), (2, 5), (6, 2), (5, 3), (2, 3), (5, 2)]  # the weight, A and B of each projection

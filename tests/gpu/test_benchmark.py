@@ -16,15 +16,15 @@ from gpu_steps import summarize_trace
 from random_weights import fill_randomly, give_routers_distinct_rows
 from shapes import released_config
 
+from moe_parallel.cli.verify.shrink import shrunk
 from moe_parallel.experts.module import sharded_experts
-from moe_parallel.tools.shrink import shrunk
 from moe_parallel.train.model import shard_for_run
 from moe_parallel.train.options import Options
+from tests.cli.test_command_line import PIPES, finish
 from tests.conftest import ROOT
 from tests.ranks import on_ranks, require_simulated_gpu
 from tests.simulated_gpu.card import Card
 from tests.simulated_gpu.commands import run_on_cards
-from tests.test_command_line import PIPES, finish
 
 COMMAND = [sys.executable, str(ROOT / "benchmarks/gpu.py")]
 # One case for each function, with both of part 3's models.

@@ -7,20 +7,20 @@ import pytest
 import torch
 
 from examples import own_loop
-from moe_parallel import Layout, MoeParallelWarning, load_model, shard
+from moe_parallel import Layout, MoeParallelWarning, api, load_model
 from moe_parallel.experts.module import sharded_experts
+from moe_parallel.models.wrappers import unwrap
 from moe_parallel.parallel.compile import compilations
-from moe_parallel.wrapped import unwrap
 from tests import test_gradients
-from tests.adapters.stock import in_stock_layout
+from tests.lora.stock import in_stock_layout
 from tests.marks import slow
-from tests.models import CONFIGS
 from tests.parallel.test_axes import LOSS, SEQUENCE, WIDTH, table_id
 from tests.ranks import gpus_up_to, on_gpus, on_simulated_gpus
 from tests.reference import assert_same_steps, load_plain, reference_steps
 from tests.simulated_gpu.card import Card
 from tests.test_gradients import EXAMPLES, ROWS_PER_STEP, our_steps
 from tests.test_own_loop import stock_steps
+from tests.tiny_models import CONFIGS
 
 FULL, SELECTIVE, NONE = ({"activation_checkpointing": mode} for mode in ("full", "selective", "none"))
 GRAPH = {"fsdp_mode": "graph", "enable_overlap": True}
@@ -132,7 +132,7 @@ def test_each_card_gets_its_backend_and_matches_one_process(case, card, backend)
 
 def train_in_own_loop(folder):
     # In fp32, auto is Triton, which takes long to compile, and longer to interpret.
-    mock.patch.object(shard, "pick_backend", return_value="grouped_mm").start()
+    mock.patch.object(api, "pick_backend", return_value="grouped_mm").start()
     return stock_steps(own_loop.build(folder))
 
 

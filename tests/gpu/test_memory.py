@@ -7,13 +7,13 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from moe_parallel import load_model, save_checkpoint, save_pretrained, shard_moe, stages
-from moe_parallel.devices import join_process_group
-from moe_parallel.gpus import NCCL_BYTES
-from moe_parallel.parallel import packed
-from moe_parallel.parallel.memory import usable_bytes
+from moe_parallel import apply, load_model, save_checkpoint, save_pretrained, shard_moe
+from moe_parallel.distributed.process_group import join_process_group
+from moe_parallel.models import attention
+from moe_parallel.planner.gpus import NCCL_BYTES
+from moe_parallel.planner.memory_plan import usable_bytes
 from moe_parallel.train.options import Options
-from tests.checkpoint.test_quantised import WIDE, release
+from tests.checkpoint.test_dequantize import WIDE, release
 from tests.marks import slow
 from tests.ranks import on_gpus, on_ranks, on_simulated_gpus
 from tests.reference import load_plain, whole
@@ -53,7 +53,7 @@ def test_several_ranks_leave_room_for_nccl(ranks, reserve):
 
 
 def kept_and_peak(options):
-    mock.patch.object(packed, "_QUERY_BLOCK", 128).start()
+    mock.patch.object(attention, "_QUERY_BLOCK", 128).start()
     device = join_process_group()
     return estimates.measure_kept(options, device) | estimates.measure(options, device, counts_sent=False)
 
@@ -101,8 +101,8 @@ def load_quantized(folder):
         with decoding:
             load_weights(*args)
 
-    decoding, load_weights = Decoding(), stages.load_weights
-    with mock.patch.object(stages, "load_weights", load_watched):
+    decoding, load_weights = Decoding(), apply.load_weights
+    with mock.patch.object(apply, "load_weights", load_watched):
         model = load_model(folder)
     return {name: whole(tensor) for name, tensor in model.state_dict().items()}, decoding.devices
 

@@ -7,17 +7,17 @@ import pytest
 import torch
 from peft import PeftModel
 
-from moe_parallel.devices import join_process_group
-from moe_parallel.tools.verify import verify
+from moe_parallel.cli.verify.run import verify
+from moe_parallel.distributed.process_group import join_process_group
 from moe_parallel.train.options import Options
 from moe_parallel.train.run import run
+from tests.cli.test_command_line import LOCAL, PIPES, TORCHRUN
 from tests.conftest import ROOT
 from tests.marks import slow
 from tests.ranks import gpus_up_to, on_gpus, on_simulated_gpus, require_simulated_gpu
 from tests.reference import load_plain, mean_loss
 from tests.simulated_gpu.card import Card
 from tests.simulated_gpu.commands import run_on_cards
-from tests.test_command_line import LOCAL, PIPES, TORCHRUN
 from tests.train.test_resume import history
 from tests.train.test_run import EXAMPLES, write_rows
 

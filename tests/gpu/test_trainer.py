@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 from transformers import DataCollatorForSeq2Seq, Trainer, TrainingArguments
 
-from moe_parallel import MoeParallelWarning, stages
+from moe_parallel import MoeParallelWarning, apply
 from moe_parallel.integrations import MoETrainer
-from tests import models
+from tests import tiny_models
 from tests.ranks import gpus_up_to, on_gpus, on_ranks, on_simulated_gpus
 from tests.reference import load_plain, make_examples
 from tests.simulated_gpu.card import Card
@@ -21,10 +21,13 @@ ROWS = [{"input_ids": e.input_ids.tolist(), "labels": e.labels.tolist()} for e i
 
 def train(cls, model, out, ranks, **changes):
     # In fp32, auto is Triton, which takes long to compile, and longer to interpret.
-    mock.patch.object(stages, "pick_backend", return_value="grouped_mm").start()
+    mock.patch.object(apply, "pick_backend", return_value="grouped_mm").start()
     settings = {"max_steps": 3, "logging_steps": 1, "save_steps": 2, "report_to": [], "disable_tqdm": True}
     settings |= {"learning_rate": 1e-2, "adam_epsilon": 1e-3, "per_device_train_batch_size": GLOBAL_BATCH // ranks}
-    arguments, collator = TrainingArguments(str(out), **settings | changes), DataCollatorForSeq2Seq(models.tokenizer())
+    arguments, collator = (
+        TrainingArguments(str(out), **settings | changes),
+        DataCollatorForSeq2Seq(tiny_models.tokenizer()),
+    )
     trainer = cls(model, arguments, collator, ROWS)
     trainer.train()
     trainer.save_model()

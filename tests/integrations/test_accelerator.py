@@ -8,7 +8,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader
 
 from moe_parallel import Layout, UsageError, causal_lm_loss, load_model, shard_moe
-from moe_parallel.devices import gather
+from moe_parallel.distributed.process_group import gather
 from moe_parallel.integrations import prepare_model
 from tests.ranks import on_ranks
 from tests.reference import load_plain, whole

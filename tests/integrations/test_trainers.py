@@ -14,7 +14,7 @@ from moe_parallel import Layout, UsageError
 from moe_parallel.integrations import MoETrainer, MoETrainerMixin
 from moe_parallel.integrations.checkpoints import Checkpoints
 from moe_parallel.parallel.compile import compilations
-from tests import models
+from tests import tiny_models
 from tests.marks import slow
 from tests.ranks import on_ranks
 from tests.reference import load_plain, make_examples
@@ -62,7 +62,7 @@ def build(kind, model, out, layout=None, stock=False, trainer=None, **changes):
     }
     settings |= {"per_device_train_batch_size": GLOBAL_BATCH // 2 // batches, "gradient_accumulation_steps": 2}
     settings |= {"per_device_eval_batch_size": 1} | ({} if kind == "plain" else {"pad_to_multiple_of": None})
-    rows, tokenizer = rows_for(kind), models.tokenizer()
+    rows, tokenizer = rows_for(kind), tiny_models.tokenizer()
     parts = {"train_dataset": rows, "eval_dataset": rows.select(range(5)), "processing_class": tokenizer}
     parts |= {"data_collator": DataCollatorForSeq2Seq(tokenizer)} if kind == "plain" else {}
     parts |= {"args": KINDS[kind][2](str(out), **settings | changes), **({} if stock else {"layout": layout})}
@@ -190,7 +190,7 @@ def refusals(folder, out):
     ]:
         with pytest.MonkeyPatch.context() as patch, pytest.raises(UsageError, match=message):
             patch.setenv(name, value)
-            build("plain", models.build("mixtral"), out)
+            build("plain", tiny_models.build("mixtral"), out)
     os.environ.update(FSDP_ACTIVATION_CHECKPOINTING="true", FSDP_CPU_RAM_EFFICIENT_LOADING="true")
     trainer = build("plain", folder, out, max_steps=1)
     assert trainer.model.model.layers[0].mlp.experts.recomputes
@@ -221,4 +221,4 @@ def as_trl_runs_by_default(folder, out):
 @pytest.mark.slow
 def test_under_bf16_dpo_has_no_dropout_and_counts_stay_whole(saved, tmp_path):
     first, plain = on_ranks(2, as_trl_runs_by_default, saved("mixtral"), tmp_path)[0]
-    assert (first, plain) == (pytest.approx(math.log(2), abs=0.01), pytest.approx(math.log(models.VOCAB), abs=1))
+    assert (first, plain) == (pytest.approx(math.log(2), abs=0.01), pytest.approx(math.log(tiny_models.VOCAB), abs=1))

@@ -12,22 +12,22 @@ from torch.distributed.fsdp import fully_shard
 from moe_parallel import (
     Layout,
     UsageError,
+    _compat,
     causal_lm_loss,
     clip_grad_norm_,
     load_checkpoint,
     load_model,
     prepare_peft,
-    private,
     save_checkpoint,
     shard_moe,
 )
-from moe_parallel.checkpoint.adapter import load_adapter, open_adapter
 from moe_parallel.data.loader import collate
-from moe_parallel.devices import gather
-from moe_parallel.layout import as_flags
-from moe_parallel.parallel import estimate
-from moe_parallel.parallel.layers import find_layers
-from tests.adapters.stock import in_stock_layout, stock_model
+from moe_parallel.distributed.layout import as_flags
+from moe_parallel.distributed.process_group import gather
+from moe_parallel.lora.formats import load_adapter, open_adapter
+from moe_parallel.models.layers import find_layers
+from moe_parallel.planner import memory
+from tests.lora.stock import in_stock_layout, stock_model
 from tests.ranks import on_ranks
 from tests.reference import assert_same_steps, finish_step, load_plain, reference_steps
 from tests.test_gradients import EXAMPLES, ROWS_PER_STEP, our_steps
@@ -185,8 +185,8 @@ def test_a_resume_gives_a_tensor_group_one_seed_and_other_ranks_their_own(saved,
 
 
 def unequal_chunks(jobs, layout):
-    mock.patch.object(private, "FSDP_TAKES_A_MESH_PER_PARAMETER", False).start()
-    mock.patch.object(estimate, "CPU_LOGITS", 300).start()
+    mock.patch.object(_compat, "FSDP_TAKES_A_MESH_PER_PARAMETER", False).start()
+    mock.patch.object(memory, "CPU_LOGITS", 300).start()
     return train_jobs(jobs, layout)
 
 

@@ -13,13 +13,13 @@ from peft import LoraConfig
 from moe_parallel import Layout, causal_lm_loss, clip_grad_norm_, load_model
 from moe_parallel.data.loader import Loader, flatten
 from moe_parallel.data.packing import Unpacked
+from moe_parallel.errors import MoeParallelWarning
 from moe_parallel.experts import module
-from moe_parallel.messages import MoeParallelWarning
 from moe_parallel.parallel import compile as compiling
 from moe_parallel.parallel import speed
 from moe_parallel.train.step import accumulate_gradients
 from tests.marks import slow
-from tests.parallel.test_recompute import assert_work, count_work
+from tests.parallel.test_activation_checkpoint import assert_work, count_work
 from tests.ranks import gpus_up_to, on_gpus, on_ranks
 from tests.reference import assert_same_steps, finish_step, make_examples
 

@@ -7,9 +7,9 @@ from torch.distributed.tensor import DTensor
 
 from moe_parallel import Layout, causal_lm_loss, clip_grad_norm_, load_model
 from moe_parallel.data.loader import collate
-from moe_parallel.parallel.estimate import estimate
-from moe_parallel.parallel.footprint import Footprint, Run
-from moe_parallel.shards import local
+from moe_parallel.distributed.shards import local
+from moe_parallel.planner.memory import estimate
+from moe_parallel.planner.profile import Footprint, Run
 from tests.marks import with_sharded_replicas
 from tests.ranks import on_ranks
 from tests.reference import load_plain, make_examples, mean_loss, whole

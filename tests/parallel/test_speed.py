@@ -10,10 +10,12 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from moe_parallel import Layout, causal_lm_loss, load_model, private, stages
+from moe_parallel import Layout, _compat, apply, causal_lm_loss, load_model
+from moe_parallel.apply import shard_unloaded
+from moe_parallel.checkpoint.hf.pretrained import build_model
 from moe_parallel.data.loader import flatten
-from moe_parallel.parallel import gloo, speed
-from moe_parallel.stages import build_model, shard_unloaded
+from moe_parallel.distributed import gloo
+from moe_parallel.parallel import speed
 from moe_parallel.train.step import accumulate_gradients
 from tests import test_gradients
 from tests.ranks import on_gpus, on_ranks
@@ -24,7 +26,7 @@ from tests.test_gradients import EXAMPLES, ROWS_PER_STEP, our_steps
 def choices(folder):
     chosen = []
     for spare in (2**30, *(int(2**24 * 0.8**power) for power in range(14))):
-        mock.patch.object(stages, "usable_bytes", lambda *args, spare=spare: spare).start()
+        mock.patch.object(apply, "usable_bytes", lambda *args, spare=spare: spare).start()
         model, settings = build_model(folder, torch.float32, None, None), speed.Speed(max_tokens=512)
         choice = shard_unloaded(model, folder, None, torch.device("cpu"), None, "auto", settings).choice
         chosen.append((choice.recompute, choice.stays_gathered))
@@ -64,7 +66,7 @@ def test_with_room_a_step_gathers_and_reduces_each_layer_once(saved, ranks):
     steps, counts = on_ranks(ranks, accumulate, saved("mixtral"), 64)[0]
     assert_same_steps(steps, reference_steps(load_plain(saved("mixtral")), EXAMPLES, ROWS_PER_STEP))
     # The embedding, two layers and the root. On four ranks a layer's experts have replicas, on a mesh of their own.
-    units = 6 if ranks == 4 and private.FSDP_TAKES_A_MESH_PER_PARAMETER else 4
+    units = 6 if ranks == 4 and _compat.FSDP_TAKES_A_MESH_PER_PARAMETER else 4
     assert counts == {"gather": STEPS * units, "reduce": STEPS * units}
 
 

@@ -10,14 +10,14 @@ from transformers import AutoConfig, AutoModel, AutoModelForImageTextToText
 
 from examples.vision import Captioner
 from moe_parallel import Layout, UsageError, clip_grad_norm_, load_model, parallelize, prepare_peft, save_pretrained
-from moe_parallel.checkpoint.adapter import load_adapter, open_adapter
+from moe_parallel.checkpoint.hf.pretrained import build_model
+from moe_parallel.cli.verify.shrink import shrunk
 from moe_parallel.integrations.models import build_named
-from moe_parallel.stages import build_model
-from moe_parallel.tools.shrink import shrunk
-from moe_parallel.train.flops import FlopCounter
-from tests import models
-from tests.adapters.stock import in_stock_layout
+from moe_parallel.lora.formats import load_adapter, open_adapter
+from moe_parallel.planner.flops import FlopCounter
+from tests import tiny_models
 from tests.families import COUNTS
+from tests.lora.stock import in_stock_layout
 from tests.ranks import on_ranks
 from tests.reference import assert_same_steps, finish_step, load_plain
 
@@ -32,14 +32,14 @@ def tiny_encoder():
 
 @pytest.fixture(scope="module")
 def qwen_vl(tmp_path_factory):
-    text = models.COMMON | models.CONFIGS["qwen3"][1] | {"head_dim": 12}
+    text = tiny_models.COMMON | tiny_models.CONFIGS["qwen3"][1] | {"head_dim": 12}
     text["rope_parameters"] = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 2, 2]}
     vision = {"depth": 2, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "patch_size": 2}
     vision |= {"out_hidden_size": 24, "deepstack_visual_indexes": [0], "num_position_embeddings": 16}
     tokens = {"image_token_id": IMAGE, "vision_start_token_id": START}
     torch.manual_seed(0)
     config = AutoConfig.for_model("qwen3_vl_moe", text_config=text, vision_config=vision, **tokens)
-    folder = models.save(AutoModelForImageTextToText.from_config(config), tmp_path_factory.mktemp("vision"))
+    folder = tiny_models.save(AutoModelForImageTextToText.from_config(config), tmp_path_factory.mktemp("vision"))
     Path(folder, "preprocessor_config.json").write_text("{}")
     return folder
 
@@ -124,5 +124,5 @@ def test_a_trainer_builds_the_class_that_was_released(tmp_path):
 
 def test_a_tower_adds_nothing_to_the_flops_of_text(qwen_vl):
     model = AutoModelForImageTextToText.from_pretrained(qwen_vl)
-    text_only = models.build("qwen3", head_dim=12)
+    text_only = tiny_models.build("qwen3", head_dim=12)
     assert FlopCounter.of(model).count([9], 5) == FlopCounter.of(text_only).count([9], 5)

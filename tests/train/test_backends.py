@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from moe_parallel import flags
-from moe_parallel.tools.verify import verify
+from moe_parallel.cli import args
+from moe_parallel.cli.verify.run import verify
 from moe_parallel.train.options import Options
 from tests.kernels.test_backends import require
 from tests.ranks import on_ranks
@@ -61,7 +61,7 @@ def test_asking_for_a_library_that_cannot_run_says_why_once(saved, tmp_path):
 
 def mismatches(folder, backend):
     argv = f"--model_name_or_path {folder} {EXACT} --experts_backend {backend} --max_seq_length 8 --use_lora mlp-only"
-    verdicts = verify(flags.parse(Options, argv.split()), torch.device("cpu"), False, 1)
+    verdicts = verify(args.parse(Options, argv.split()), torch.device("cpu"), False, 1)
     return [verdict for verdict in verdicts if not verdict.passes]
 
 

@@ -6,13 +6,14 @@ import math
 import pytest
 import torch
 
-from moe_parallel import Layout, flags, load_model
-from moe_parallel.experts.arrange import arrange, default_owners, imbalance, rows_sent
+from moe_parallel import Layout, load_model
+from moe_parallel.cli import args
+from moe_parallel.cli.verify.run import verify
 from moe_parallel.experts.find import find_experts
-from moe_parallel.tools.verify import verify
-from moe_parallel.train.balance import Balancer
+from moe_parallel.experts.load_balance import arrange, default_owners, imbalance, rows_sent
+from moe_parallel.train.expert_balancer import Balancer
 from moe_parallel.train.options import Options
-from tests.parallel.test_graph import use_backend
+from tests.parallel.test_simple_fsdp import use_backend
 from tests.ranks import on_ranks
 from tests.reference import load_plain, whole
 from tests.train.test_resume import history, stopped_job, weights
@@ -38,7 +39,7 @@ def test_experts_that_are_chosen_together_end_up_together():
 
 
 def verified(argv):
-    return [v for v in verify(flags.parse(Options, argv.split()), torch.device("cpu"), False, 2) if not v.passes]
+    return [v for v in verify(args.parse(Options, argv.split()), torch.device("cpu"), False, 2) if not v.passes]
 
 
 @pytest.mark.parametrize(

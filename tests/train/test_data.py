@@ -9,9 +9,11 @@ import torch
 import torch.distributed as dist
 
 from moe_parallel import UsageError, cli
+from moe_parallel.cli import args
 from moe_parallel.data import cache
 from moe_parallel.data.examples import join
 from moe_parallel.train import data
+from moe_parallel.train.options import Options
 from tests.data.reading import chat, write
 from tests.ranks import on_ranks
 from tests.reference import load_plain, make_examples, mean_loss
@@ -68,7 +70,7 @@ def test_the_export_has_the_template_and_stops_at_the_end_token(saved, tmp_path)
 def test_the_held_out_rows_are_not_trained_on(saved, tmp_path):
     def split(*extra):
         argv = ["--data_path", str(write_rows(tmp_path / "rows")), "--eval_fraction", *extra]
-        found = data.read_data(cli.flags.parse(cli.Options, argv), saved("dense"), data.datetime.now())
+        found = data.read_data(args.parse(Options, argv), saved("dense"), data.datetime.now())
         return [[example.input_ids.tolist() for example in part] for part in (found.training, found.evaluation)]
 
     training, held_out = split("0.25")

@@ -10,8 +10,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from moe_parallel import UsageError, cli, devices
-from moe_parallel.train import output, stability
+from moe_parallel import UsageError, cli
+from moe_parallel.distributed import devices
+from moe_parallel.optim import loss_scaler
+from moe_parallel.train import output
 from tests.ranks import on_ranks
 from tests.reference import load_plain
 from tests.train.test_resume import history, names, weights
@@ -149,7 +151,7 @@ def test_in_fp16_steps_that_overflow_prune_no_checkpoint(saved, tmp_path):
 
 def diverging_in_fp16(source, data, out, extra):
     mock.patch.object(devices, "has_instructions", lambda device, dtype: True).start()
-    mock.patch.object(stability, "INITIAL_SCALE", 64.0).start()
+    mock.patch.object(loss_scaler, "INITIAL_SCALE", 64.0).start()
     job(source, data, out, f"{extra} --max_steps 3 --per_device_train_batch_size 4")
 
 

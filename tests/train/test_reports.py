@@ -7,11 +7,12 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from moe_parallel import UsageError, private
+from moe_parallel import UsageError, _compat
 from moe_parallel.data.loader import Step
-from moe_parallel.train import loop, meters, reports, results_table, run
-from moe_parallel.train.expert_load import ExpertLoad
-from moe_parallel.train.flops import FlopCounter
+from moe_parallel.planner.flops import FlopCounter
+from moe_parallel.train import run, trainer
+from moe_parallel.train.metrics import meters, reports, results_table
+from moe_parallel.train.metrics.expert_load import ExpertLoad
 from tests.ranks import on_ranks
 from tests.train.test_run import job, write_rows
 
@@ -54,7 +55,7 @@ def test_the_window_moves_and_skips_warm_up_compilation_and_pauses():
 def job_with_a_slow_rank(*args):
     """A step takes 20 s. Rank 1 waits 4 s for its data and computes for 16, and rank 0 waits 10 s of those for it."""
     clock, slow = Clock(), dist.get_rank() == 1
-    wait, prefetched, arrived = private.wait, loop.prefetched, []
+    wait, prefetched, arrived = _compat.wait, trainer.prefetched, []
 
     def wait_once(tensor):
         """Each of the two layers has five all-to-alls, and a second wait for one finds it over."""
@@ -65,9 +66,9 @@ def job_with_a_slow_rank(*args):
 
     with (
         mock.patch.object(run, "Meters", functools.partial(meters.Meters, clock=clock)),
-        mock.patch.object(private, "wait", wait_once),
-        mock.patch.object(loop, "prefetched", lambda *a: map(clock.taking(4 * slow, lambda s: s), prefetched(*a))),
-        mock.patch.object(loop, "train_step", clock.taking(16 if slow else 10, loop.train_step)),
+        mock.patch.object(_compat, "wait", wait_once),
+        mock.patch.object(trainer, "prefetched", lambda *a: map(clock.taking(4 * slow, lambda s: s), prefetched(*a))),
+        mock.patch.object(trainer, "train_step", clock.taking(16 if slow else 10, trainer.train_step)),
     ):
         return job(*args)[0]
 

@@ -15,13 +15,15 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
 
-from moe_parallel import UsageError, cli, devices
-from moe_parallel.checkpoint import folder
-from moe_parallel.tools import export
-from moe_parallel.train import launch, loop, output, restarts, stability
+from moe_parallel import UsageError, cli
+from moe_parallel.checkpoint.resume import folder
+from moe_parallel.cli import export
+from moe_parallel.distributed import devices
+from moe_parallel.optim import loss_scaler
+from moe_parallel.train import launch, output, restarts, trainer
 from moe_parallel.train.options import Options
 from tests.data.reading import chat, write
-from tests.parallel.test_graph import use_backend
+from tests.parallel.test_simple_fsdp import use_backend
 from tests.ranks import on_ranks
 from tests.reference import load_plain, mean_loss
 from tests.train.test_run import EXACT, EXAMPLES, job, write_rows
@@ -44,21 +46,21 @@ def names(out):
 
 def stopped_job(step, *args):
     """The last rank alone gets a signal during that step."""
-    take = loop.Training._take
+    take = trainer.Training._take
 
     def signalled(self, batch):
         if self.progress.step + 1 == step and dist.get_rank() == dist.get_world_size() - 1:
             os.kill(os.getpid(), signal.SIGUSR1)
         return take(self, batch)
 
-    with mock.patch.object(loop.Training, "_take", signalled), pytest.raises(launch.Stopped, match="SIGUSR1"):
+    with mock.patch.object(trainer.Training, "_take", signalled), pytest.raises(launch.Stopped, match="SIGUSR1"):
         job(*args)
 
 
 def unbroken_and_broken(source, data, scratch, extra):
     mock.patch.object(devices, "has_instructions", lambda device, dtype: dtype != torch.bfloat16).start()
-    mock.patch.object(stability, "INITIAL_SCALE", 2.0**20).start()
-    mock.patch.object(stability, "GROWTH_INTERVAL", 2).start()
+    mock.patch.object(loss_scaler, "INITIAL_SCALE", 2.0**20).start()
+    mock.patch.object(loss_scaler, "GROWTH_INTERVAL", 2).start()
     job(source, data, scratch / "unbroken", extra)
     extra += " --resume_from_checkpoint True"
     for step in (2, 3):  # within an epoch, and at its end
@@ -201,7 +203,7 @@ def test_a_templates_date_stays_that_of_the_first_start(saved, tmp_path):
 
 def slow_writes(source, data, out):
     """The write of checkpoint 2 lasts until step 3 has been taken. Return the checkpoints that each step saw."""
-    seen, third_step, take, save_file = [], threading.Event(), loop.Training._take, folder.save_file
+    seen, third_step, take, save_file = [], threading.Event(), trainer.Training._take, folder.save_file
 
     def watched(self, batch):
         values = take(self, batch)
@@ -210,7 +212,7 @@ def slow_writes(source, data, out):
         return values
 
     with (
-        mock.patch.object(loop.Training, "_take", watched),
+        mock.patch.object(trainer.Training, "_take", watched),
         mock.patch.object(folder, "save_file", lambda *args: (third_step.wait(60), save_file(*args))),
     ):
         job(source, data, out, f"{EXACT} --max_steps 5 --save_steps 2 --save_total_limit 1 --learning_rate 1e-2")
@@ -235,7 +237,7 @@ def test_two_runs_cannot_write_one_folder(saved, tmp_path):
 
 def one_rank_is_stuck(source, data, out):
     if dist.get_rank() == 1:
-        mock.patch.object(loop.Training, "_take", lambda self, step: (time.sleep(3), 1 / 0)).start()
+        mock.patch.object(trainer.Training, "_take", lambda self, step: (time.sleep(3), 1 / 0)).start()
     try:
         job(source, data, out, "--ddp_timeout 1.5")
     except Exception as error:

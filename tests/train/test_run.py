@@ -12,10 +12,12 @@ import torch
 from safetensors.torch import load_file
 from transformers import get_scheduler
 
-from moe_parallel import UsageError, devices, flags
-from moe_parallel.checkpoint import load
-from moe_parallel.parallel import memory
-from moe_parallel.train import flops, stability
+from moe_parallel import UsageError
+from moe_parallel.checkpoint.hf import load
+from moe_parallel.cli import args
+from moe_parallel.distributed import devices
+from moe_parallel.optim import loss_scaler
+from moe_parallel.planner import flops, memory_plan
 from moe_parallel.train.options import Options
 from moe_parallel.train.run import run
 from tests.ranks import on_ranks
@@ -36,7 +38,7 @@ def job(folder, data, out, extra=""):
     mock.patch.object(flops, "MEASURING_SECONDS", 0.01).start()
     argv = ["--model_name_or_path", str(folder), "--data_path", str(data), "--output_dir", str(out), *extra.split()]
     with contextlib.redirect_stdout(io.StringIO()) as lines, contextlib.redirect_stderr(io.StringIO()) as notices:
-        run(flags.parse(Options, argv), devices.join_process_group(), flags.config_files(argv))
+        run(args.parse(Options, argv), devices.join_process_group(), args.config_files(argv))
     return [json.loads(line) for line in lines.getvalue().splitlines()], notices.getvalue()
 
 
@@ -78,7 +80,7 @@ def test_a_run_is_that_of_stock_adamw_on_one_process(saved, tmp_path, ranks, spl
 
 def job_in_fp16(*args):
     mock.patch.object(devices, "has_instructions", lambda device, dtype: True).start()
-    mock.patch.object(stability, "INITIAL_SCALE", 2.0**22).start()
+    mock.patch.object(loss_scaler, "INITIAL_SCALE", 2.0**22).start()
     return job(*args)
 
 
@@ -127,7 +129,7 @@ def refusals(folders, data, scratch):
     ]:
         with pytest.raises(UsageError, match=message):
             job(*arguments)
-    mock.patch.object(memory, "free_memory", lambda device: 300_000).start()
+    mock.patch.object(memory_plan, "free_memory", lambda device: 300_000).start()
     with pytest.raises(UsageError, match=r"optimizer state need .* --load_model_dtype bfloat16"):
         job(mixtral, data, out, "--load_model_dtype float32")
     assert not out.exists()

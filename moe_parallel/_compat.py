@@ -1,0 +1,264 @@
+"""Every use of a private torch or transformers API. tests/test_compat.py fails when one of them moves."""
+
+import contextlib
+import functools
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+from torch._dynamo import exc as dynamo_errors
+from torch._functorch import config as autograd_config
+from torch.distributed import (
+    DeviceMesh,
+    ProcessGroup,
+    _functional_collectives,  # noqa: F401 - it registers the operations
+)
+from torch.distributed._composable.contract import REGISTRY_KEY, RegistryItem
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp._fully_shard import _fsdp_common
+from torch.distributed.tensor import Placement, Shard
+from torch.distributed.tensor.placement_types import _StridedShard
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers.utils import cached_file, output_capturing
+from transformers.utils.chat_template_utils import _compile_jinja_template
+
+__all__ = ["TorchDispatchMode"]
+
+FSDP_TAKES_A_MESH_PER_PARAMETER = hasattr(_fsdp_common, "ShardPlacementResult")
+COMPILE_ERRORS = (dynamo_errors.TorchDynamoException, dynamo_errors.FailOnRecompileLimitHit)
+# What `torch.compile` and `checkpoint_wrapper` call the module in them.
+COMPILED_CHILD, CHECKPOINTED_CHILD = "_orig_mod", "_checkpoint_wrapped_module"
+EXCHANGE_OPERATIONS = {"_c10d_functional::all_to_all_single", "_c10d_functional::wait_tensor"}
+CAST_AND_VIEW_OPERATIONS = {"aten::_to_copy", "aten::_unsafe_view"}
+OUTPUT_COLLECTOR = output_capturing._active_collector
+
+
+def start_all_to_all(tensor: Tensor, receive: list[int], send: list[int], group: ProcessGroup) -> Tensor:
+    """A functional collective, which the compiler can see and order."""
+    return torch.ops._c10d_functional.all_to_all_single(tensor.contiguous(), receive, send, group.group_name)
+
+
+def wait(tensor: Tensor) -> Tensor:
+    return torch.ops._c10d_functional.wait_tensor(tensor)
+
+
+def functional(group: ProcessGroup, name: str, tensor: Tensor, *settings: Any) -> Tensor:
+    """The result of the functional collective of that name."""
+    return wait(getattr(torch.ops._c10d_functional, name)(tensor.contiguous(), *settings, group.group_name))
+
+
+def paired_shard(dim: int) -> Placement:
+    """Each rank has its share of the first half of `dim`, and then the same share of the second half."""
+    return _StridedShard(dim, split_factor=2)
+
+
+def group_timeout(group: ProcessGroup) -> timedelta:
+    return _backends(group)[0].options._timeout
+
+
+def set_group_timeout(group: ProcessGroup, timeout: timedelta) -> None:
+    for backend in _backends(group):
+        backend.set_timeout(timeout)
+
+
+def _backends(group: ProcessGroup) -> list[Any]:
+    """TORCH_DISTRIBUTED_DEBUG=DETAIL puts a wrapper around each, which in torch 2.11 knows no timeout."""
+    backends = map(group._get_backend, group._device_types)
+    return [getattr(backend, "wrapped_pg", backend) for backend in backends]
+
+
+def assume(condition: Any) -> None:
+    """Tell the compiler a fact about sizes that depend on data."""
+    torch._check(condition)
+
+
+@contextlib.contextmanager
+def compiler_settings() -> Iterator[None]:
+    """A context in which dynamo takes sizes that depend on data, and transformers' use of context variables."""
+    names = (
+        "capture_scalar_outputs",
+        "capture_dynamic_output_shape_ops",
+        "skip_fwd_side_effects_in_bwd_under_checkpoint",
+    )
+    logging.getLogger("torch._higher_order_ops.wrap").addFilter(_is_news)
+    # A backward that fails to compile must fail in the forward, where the layer can still run eagerly.
+    with (
+        torch._dynamo.config.patch(dict.fromkeys(names, True)),
+        autograd_config.patch(force_non_lazy_backward_lowering=True),
+    ):
+        yield
+
+
+def inductor_options(graph_pass: Callable[[Any], None] | None = None) -> dict[str, Any]:
+    """`graph_pass` sees each forward and backward graph last before it is lowered."""
+    # These passes would move the exchanges away from the work that hides them.
+    options: dict[str, Any] = {"reorder_for_peak_memory": False, "reorder_for_locality": False}
+    if graph_pass is None:
+        return options
+    from torch._inductor.custom_graph_pass import CustomGraphPass
+
+    run = graph_pass
+
+    class Pass(CustomGraphPass):
+        def __call__(self, graph: Any) -> None:
+            run(graph)
+
+        def uuid(self) -> None:
+            """With none, no cached graph goes past the pass."""
+
+        def __deepcopy__(self, memo: Any) -> "Pass":
+            return self
+
+    return options | {"post_grad_custom_post_pass": Pass()}
+
+
+def overlap_pass() -> Callable[..., Any] | None:
+    """The compiler's pass that buckets FSDP's collectives by a plan and moves their waits, if this torch has it."""
+    try:
+        from torch._inductor.fx_passes import overlap_scheduling
+        from torch._inductor.fx_passes.overlap_manual_scheduling import manual_overlap_bucketing
+    except ImportError:
+        return None
+    # It would time every node, which it can on a GPU alone, and then go by the plan and not by the times.
+    untimed = mock.Mock(return_value=defaultdict(float))
+    patch = mock.patch.object(overlap_scheduling, "gather_node_runtime_estimations", untimed, create=True)
+    return patch(manual_overlap_bucketing)
+
+
+def collective_of(node: Any) -> tuple[str, ProcessGroup] | None:
+    """The name and the group of the collective that a graph's node starts."""
+    if getattr(node.target, "namespace", None) != "_c10d_functional" or is_wait(node):
+        return None
+    name, arguments, _ = describe_operation(node.target)
+    if "group_name" not in arguments:
+        return None
+    group = {**dict(zip(arguments, node.args, strict=False)), **node.kwargs}["group_name"]
+    group = group.meta["val"] if isinstance(group, torch.fx.Node) else group
+    resolved = (
+        torch.distributed.distributed_c10d._resolve_process_group(group)
+        if not isinstance(group, ProcessGroup)
+        else group
+    )
+    return name.partition("::")[2], resolved
+
+
+def is_wait(node: Any) -> bool:
+    return node.target is torch.ops._c10d_functional.wait_tensor.default
+
+
+def size_hint(size: Any) -> int | None:
+    """A size in a graph as it is for the example inputs, and None if it depends on data."""
+    return size.node.hint if isinstance(size, torch.SymInt) else size
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    return "Detected that context_fn" not in record.getMessage()
+
+
+def mark_dynamic(tensor: Tensor, dim: int) -> None:
+    torch._dynamo.maybe_mark_dynamic(tensor, dim)
+
+
+def describe_operation(operation: Any) -> tuple[str, list[str], bool]:
+    """Return an operator's name, its arguments' names, and whether it writes to one of them."""
+    schema = operation._schema
+    return schema.name, [argument.name for argument in schema.arguments], schema.is_mutable
+
+
+def cpu_causal_attention(*tensors: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    """The kernel behind `scaled_dot_product_attention`, which also returns the logsumexp that its backward needs."""
+    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*tensors, 0.0, True, scale=scale)
+
+
+def cpu_causal_attention_backward(*tensors: Tensor, scale: float) -> tuple[Tensor, Tensor, Tensor]:
+    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(*tensors, 0.0, True, scale=scale)
+
+
+def hide_from_fsdp(module: nn.Module) -> None:
+    """`fully_shard` does not descend into a module that the composable registry lists as replicated."""
+    module.__dict__.setdefault(REGISTRY_KEY, {})["replicate"] = RegistryItem()
+
+
+def fsdp_mesh_info(mesh: DeviceMesh) -> Any:
+    if mesh.ndim == 1:
+        return _fsdp_common.FSDPMeshInfo(mesh, shard_mesh_dim=0)
+    return _fsdp_common.HSDPMeshInfo(mesh, shard_mesh_dim=1, replicate_mesh_dim=0)
+
+
+def fsdp_placement(dim: int, mesh_info: Any) -> Any:
+    """What a `shard_placement_fn` returns to shard a parameter over a mesh of its own."""
+    return _fsdp_common.ShardPlacementResult(Shard(dim), mesh_info)
+
+
+def fsdp_managed(model: nn.Module) -> set[Tensor]:
+    """The parameters, as they stand now, of the FSDP units in `model` and of a running root around it."""
+    states: set[Any] = set()
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            state = module._get_fsdp_state()
+            states.update([state, *state._state_ctx.all_states])
+    managed: set[Tensor] = set()
+    for state in states:
+        groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+        for group in filter(None, groups):
+            managed.update(getattr(p._module_info.module, p._module_info.param_name) for p in group.fsdp_params)
+    return managed
+
+
+def gate_function(experts: Any) -> Any:
+    """What a transformers experts module applies between its two projections."""
+    return experts._apply_gate
+
+
+def post_norm_function(experts: Any) -> Any:
+    """What it applies to each expert's output, as a function of a module with a `post_expert_norm`."""
+    return type(experts)._apply_post_expert_norm
+
+
+def hub_file(name: str, file: str) -> str | None:
+    """The path of a model's file, fetched if need be, or None if the model has no such file."""
+    return cached_file(name, file, _raise_exceptions_for_missing_entries=False)
+
+
+@contextlib.contextmanager
+def chat_template_global(template: str, name: str, value: Any) -> Iterator[None]:
+    """Replace one of the functions that transformers offers a template. Keyword arguments can only be plain data."""
+    names = _compile_jinja_template(template).globals
+    before, names[name] = names[name], value
+    try:
+        yield
+    finally:
+        names[name] = before
+
+
+def use_one_gpu(training_arguments: Any) -> None:
+    """As Trainer does for a model that is spread over GPUs by layer: it then neither widens a batch nor wraps."""
+    training_arguments._n_gpu = 1
+
+
+def call_by_name(module: nn.Module, name: str) -> None:
+    """Have the module give this as its class's name when it is asked."""
+    module.__dict__["_get_name"] = functools.partial(str, name)
+
+
+def layer_class_names(model: nn.Module) -> set[str]:
+    """The classes that a transformers model calls its indivisible blocks."""
+    return {name for module in model.modules() for name in getattr(module, "_no_split_modules", None) or ()}
+
+
+def attention_implementation(config: Any) -> str:
+    return config._attn_implementation
+
+
+def set_attention_implementation(config: Any, name: str) -> None:
+    config._attn_implementation = name
+
+
+def float32_patterns(model: Any, dtype: torch.dtype) -> list[str]:
+    """Patterns of the tensors that a transformers model keeps in fp32 when it is loaded in `dtype`."""
+    return list(model._get_dtype_plan(dtype)) if hasattr(model, "_get_dtype_plan") else []

@@ -1,1 +1,0 @@
-"""LoRA through PEFT: what a config names, putting adapters there, and their starting values."""

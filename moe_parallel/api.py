@@ -1,0 +1,202 @@
+"""The public ways to shard a model: the parts of the library, put together in order."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed import DeviceMesh
+
+from moe_kernels import BACKEND_NAMES
+from moe_parallel import _compat
+from moe_parallel.apply import claim_experts, fill, load, pick_backend, require_unsharded, shard_unloaded, sizes_of
+from moe_parallel.checkpoint.hf.load import plan_load
+from moe_parallel.checkpoint.hf.pretrained import PathLike, build_model, prepare_meta_weights
+from moe_parallel.checkpoint.hf.weights import Checkpoint
+from moe_parallel.distributed.layout import Layout, resolve
+from moe_parallel.distributed.meshes import activation_group, build_flat_mesh
+from moe_parallel.distributed.process_group import join_process_group
+from moe_parallel.errors import UsageError, either
+from moe_parallel.experts.find import find_experts, require_shardable
+from moe_parallel.experts.spec import Form
+from moe_parallel.lora.formats import open_adapter
+from moe_parallel.lora.init import share_new_weights
+from moe_parallel.lora.prepare import add_adapters
+from moe_parallel.models.wrappers import pretrained_in, unwrap
+from moe_parallel.parallel.checks import watch_first_step
+from moe_parallel.parallel.group_inputs import keep_together
+from moe_parallel.parallel.speed import Speed
+from moe_parallel.parallel.unused_parameters import tie_idle_parameters
+
+
+def get_moe_kwargs(
+    config: Any = None,
+    has_bias: bool = False,
+    fp16: bool = False,
+    bf16: bool = False,
+    mlp_impl: str = "auto",
+    use_tensor_parallelism: bool = False,
+) -> dict[str, Any]:
+    """Collect the settings of `shard_moe`'s experts.
+
+    Args:
+        config: the model's config. Sizes are read from the experts themselves.
+        has_bias: refused if the experts have none. Biases are found without it.
+        fp16, bf16: what the run computes in, for the choice of a backend. Neither changes the stored weights.
+        mlp_impl: the backend. One that cannot run here gives way to "auto", with a warning.
+        use_tensor_parallelism: split the experts by width, like `shard_moe`'s `parallize_tensor`.
+    """
+    if fp16 and bf16:
+        raise UsageError("fp16 and bf16 are both set. Set one of them, or neither.")
+    if mlp_impl not in (*BACKEND_NAMES, "sparse"):
+        raise UsageError(f"There is no mlp_impl {mlp_impl!r}. Use {either([*BACKEND_NAMES, 'sparse'])}.")
+    return {
+        "has_bias": has_bias,
+        "fp16": fp16,
+        "bf16": bf16,
+        "mlp_impl": mlp_impl,
+        "use_tensor_parallelism": use_tensor_parallelism,
+    }
+
+
+def shard_moe(
+    model: nn.Module,
+    moe_cls: type | None = None,
+    checkpoint_name_or_path: PathLike | None = None,
+    rank: int | None = None,
+    world_size: int | None = None,
+    ep_size: int | None = None,
+    moe_kwargs: dict[str, Any] | None = None,
+    device_type: str | None = None,
+    key_dp: str = "data_parallel",
+    key_ep: str = "expert_parallel",
+    parallize_tensor: bool = False,
+    *,
+    parallelize_tensor: bool = False,
+) -> DeviceMesh:
+    """Shard a model's experts in place, and return the `(key_dp, key_ep)` mesh to give to `fully_shard`.
+
+    Args:
+        moe_cls: the class of the blocks whose experts to shard. By default all are, found by their interface.
+        checkpoint_name_or_path: fills in the weights that are on the meta device. A rank reads only its own experts.
+        rank, world_size: by default those of the process group, which is started if need be.
+        ep_size: how many ranks share out a layer's experts. By default as many as fit.
+        moe_kwargs: from `get_moe_kwargs`.
+        device_type: by default that of `torch.accelerator`, or else "cpu".
+        parallize_tensor, parallelize_tensor: give each of the `ep_size` ranks a slice of every expert's width.
+    """
+    settings = get_moe_kwargs(**(moe_kwargs or {}))
+    by_width = bool(parallize_tensor or parallelize_tensor or settings["use_tensor_parallelism"])
+    require_unsharded(model)
+    experts = find_experts(model, moe_cls)
+    if not experts:
+        where = f" in a {moe_cls.__name__}" if moe_cls else ""
+        raise UsageError(f"{type(model).__name__} has no experts{where}. Use fully_shard alone on a dense model.")
+    require_shardable(experts, "Use fully_shard alone.")
+    if settings["has_bias"] and not any(Form.of(module).has_bias for module in experts.values()):
+        raise UsageError("has_bias is set, but this model's experts have no biases. Leave it out.")
+
+    device = join_process_group(device_type, rank, world_size)
+    layout = Layout(expert=ep_size, split_experts=by_width)
+    degree = resolve(layout, dist.get_world_size(), sizes_of(model, experts)).expert or 1
+    source = prepare_meta_weights(model, checkpoint_name_or_path)
+    stored = next(iter(experts.values())).get_parameter("down_proj").dtype
+    dtype = torch.float16 if settings["fp16"] else torch.bfloat16 if settings["bf16"] else stored
+    backend = pick_backend(settings["mlp_impl"].replace("sparse", "megablocks"), False, experts, degree, device, dtype)
+
+    plan = plan_load(pretrained_in(model), Checkpoint(source)) if source else None
+
+    mesh = build_flat_mesh(degree, dist.get_world_size(), device.type, key_dp, key_ep)
+    share_new_weights(model, device)
+    for module in claim_experts(model, experts, backend, activation_group("expert", degree), by_width):
+        module.place_on(mesh)
+        _compat.hide_from_fsdp(module)
+    load(model, plan, device)
+    tie_idle_parameters(model)
+    keep_together(unwrap(pretrained_in(model)), layout)
+    watch_first_step(unwrap(model))
+    return mesh
+
+
+def parallelize(
+    model: nn.Module,
+    layout: Layout | None = None,
+    *,
+    checkpoint_name_or_path: PathLike | None = None,
+    compute_dtype: torch.dtype | None = None,
+    experts_backend: str = "auto",
+    activation_checkpointing: str = "auto",
+    max_tokens: int | None = None,
+    torch_compile: bool = False,
+    fsdp_mode: str = "hooks",
+    enable_overlap: bool = False,
+    inspect_graph: bool = False,
+    device_type: str | None = None,
+) -> Any:
+    """Shard a model that you built, in place, and return it ready to train.
+
+    It may be a module of your own around a language model, with a vision tower that some batches do not reach.
+
+    Args:
+        checkpoint_name_or_path: fills in the weights that are on the meta device, after they are sharded.
+        compute_dtype: what weights are cast to as they are used. By default their own dtype, or fp32 on a device
+            with no instructions for it.
+        experts_backend: the named backend runs, or the call is refused.
+        activation_checkpointing: "auto", "selective", "full" or "none".
+        max_tokens: the most in one rank's micro-batch. With it, "auto" is the fastest mode that fits, and FSDP2 keeps
+            the weights gathered until the backward if there is room. Without it, "auto" is "selective".
+        torch_compile: compile each layer as one graph. Do not compile the model yourself as well.
+        fsdp_mode: "hooks" is FSDP2. "graph" compiles all layers as one graph, with FSDP's collectives in it.
+        enable_overlap: in graph mode, have the compiler bucket those collectives and move their waits.
+        inspect_graph: print the collectives of each compiled graph.
+        device_type: by default that of `torch.accelerator`, or else "cpu".
+    """
+    require_unsharded(model)
+    device = join_process_group(device_type)
+    source = prepare_meta_weights(model, checkpoint_name_or_path)
+    speed = Speed(activation_checkpointing, torch_compile, max_tokens, fsdp_mode, enable_overlap, inspect_graph)
+    return fill(shard_unloaded(model, source, layout, device, compute_dtype, experts_backend, speed))
+
+
+def load_model(
+    name: PathLike,
+    layout: Layout | None = None,
+    *,
+    dtype: torch.dtype = torch.bfloat16,
+    peft_config: Any = None,
+    adapter_name_or_path: PathLike | None = None,
+    compute_dtype: torch.dtype | None = None,
+    attn_implementation: str | None = None,
+    num_layers: int | None = None,
+    trust_remote_code: bool = False,
+    experts_backend: str = "auto",
+    activation_checkpointing: str = "auto",
+    max_tokens: int | None = None,
+    torch_compile: bool = False,
+    fsdp_mode: str = "hooks",
+    enable_overlap: bool = False,
+    inspect_graph: bool = False,
+    device_type: str | None = None,
+) -> Any:
+    """Load a causal language model from the hub or a folder, sharded and ready to train. No rank holds all of it.
+
+    Args:
+        dtype: what the weights are stored in. With float16, those that train are stored in fp32.
+        peft_config: a `LoraConfig`, as for `prepare_peft`. The adapters are fp32, and the result is a `PeftModel`.
+        adapter_name_or_path: a PEFT adapter to go on training, in place of `peft_config`.
+        attn_implementation: transformers' name. By default "sdpa", or what the model needs.
+        num_layers: keep only the first layers, for debugging.
+        trust_remote_code: run the code that the model brings. Its experts then need `Layout(expert=1)`.
+
+    The other arguments are those of `parallelize`.
+    """
+    if peft_config is not None and adapter_name_or_path is not None:
+        raise UsageError("The adapter brings its own config. Pass peft_config or adapter_name_or_path, not both.")
+    device = join_process_group(device_type)
+    model = build_model(name, dtype, attn_implementation, num_layers, trust_remote_code)
+    adapter = None if adapter_name_or_path is None else open_adapter(str(adapter_name_or_path))
+    if adapter or peft_config is not None:
+        model = add_adapters(model, adapter.config if adapter else peft_config, as_stock=adapter is not None)
+    speed = Speed(activation_checkpointing, torch_compile, max_tokens, fsdp_mode, enable_overlap, inspect_graph)
+    prepared = shard_unloaded(model, str(name), layout, device, compute_dtype, experts_backend, speed)
+    return fill(prepared, adapter)

@@ -1,0 +1,1 @@
+"""Hugging Face model folders: reading each rank's slices, and exporting."""

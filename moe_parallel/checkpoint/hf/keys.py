@@ -1,0 +1,139 @@
+"""Where each tensor of a checkpoint belongs in the model, by transformers' own conversion mapping.
+
+Most stored tensors are a block of one of the model's tensors: all of it, under another name, or one expert's gate in a
+fused `gate_up_proj`. Those are `Piece`s, which are read and written by slice. Any other conversion is run whole.
+"""
+
+import copy
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    Concatenate,
+    MergeModulelist,
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+)
+
+from moe_parallel.distributed.shards import Box
+from moe_parallel.errors import UsageError, first_line
+from moe_parallel.models.wrappers import original_class
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Piece:
+    key: str
+    target: str
+    box: Box
+    shape: Shape  # as stored: the box's shape, less the leading 1 if it is one of a stack
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """Stored tensors that an operation other than stacking turns into one or more of the model's."""
+
+    converter: Any
+    first_target: str
+    keys: dict[str, list[str]]  # by the converter's source pattern
+    targets: list[str] = field(default_factory=list)
+
+    def run(self, model: Any, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
+        converter = copy.deepcopy(self.converter)
+        for pattern, keys in self.keys.items():
+            for key in keys:
+                converter.add_tensor(self.first_target, key, pattern, read(key))
+        converted = converter.convert(self.first_target, model=model, config=model.config)
+        return {name: value[0] if isinstance(value, list) else value for name, value in converted.items()}
+
+
+@dataclass
+class KeyMap:
+    pieces: dict[str, list[Piece]] = field(default_factory=dict)  # by target
+    conversions: list[Conversion] = field(default_factory=list)
+    unused: list[str] = field(default_factory=list)
+
+    def targets(self) -> set[str]:
+        return {*self.pieces, *(target for conversion in self.conversions for target in conversion.targets)}
+
+
+def map_keys(model: Any, shapes: dict[str, Shape], keys: Iterable[str], shape_of: Callable[[str], Shape]) -> KeyMap:
+    """Match stored `keys` to the model's tensors, whose `shapes` are given by name, and refuse a misshapen one."""
+    with original_class(model):
+        transforms = get_model_conversion_mapping(model)
+    renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
+    converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
+    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+
+    found = KeyMap()
+    grouped: dict[str, dict[str, list[str]]] = {}
+    for key in sorted(keys, key=dot_natural_key):
+        target, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, shapes)
+        if target not in shapes and key in shapes:
+            target, pattern = key, None
+        if target not in shapes:
+            found.unused.append(key)
+        elif pattern is None:
+            _require_shape(key, shape_of(key), shapes[target])
+            found.pieces[target] = [Piece(key, target, Box.whole(shapes[target]), shapes[target])]
+        else:
+            grouped.setdefault(target, {}).setdefault(pattern, []).append(key)
+
+    for target, keys_by_pattern in grouped.items():
+        converter = by_pattern[next(iter(keys_by_pattern))]
+        if _only_stacks(converter):
+            stacks = [keys_by_pattern.get(pattern, []) for pattern in converter.source_patterns]
+            dim = converter.operations[-1].dim
+            found.pieces[target] = _stacked_pieces(target, shapes[target], stacks, dim, shape_of)
+            continue
+        conversion = Conversion(converter, target, keys_by_pattern)
+        try:
+            converted = conversion.run(model, lambda key: torch.empty(shape_of(key), device="meta"))
+        except (RuntimeError, ValueError) as error:
+            raise _mismatch(f"the tensors that make {target} do not fit together ({first_line(error)})") from error
+        for name in converted.keys() & shapes.keys():
+            _require_shape(name, tuple(converted[name].shape), shapes[name])
+        conversion.targets.extend(name for name in converted if name in shapes)
+        found.conversions.append(conversion)
+    return found
+
+
+def _only_stacks(converter: Any) -> bool:
+    first, *rest = converter.operations
+    joins = [type(operation) is Concatenate and operation.dim > 0 for operation in rest]
+    return type(first) is MergeModulelist and first.dim == 0 and joins in ([], [True])
+
+
+def _stacked_pieces(
+    target: str, shape: Shape, stacks: list[list[str]], dim: int, shape_of: Callable[[str], Shape]
+) -> list[Piece]:
+    """Each stack has a key for every expert, and the stacks lie side by side along `dim`."""
+    size = [1, *shape[1:]]
+    size[dim] //= len(stacks)
+    pieces = []
+    for position, keys in enumerate(stacks):
+        if len(keys) != shape[0]:
+            raise _mismatch(f"a part of {target} is stored for {len(keys)} experts, and the model has {shape[0]}")
+        for expert, key in enumerate(keys):
+            _require_shape(key, shape_of(key), tuple(size[1:]))
+            start = [expert] + [0] * (len(shape) - 1)
+            start[dim] += position * size[dim]
+            stop = tuple(begin + length for begin, length in zip(start, size, strict=True))
+            pieces.append(Piece(key, target, Box(tuple(start), stop), tuple(size[1:])))
+    return sorted(pieces, key=lambda piece: piece.box.start)
+
+
+def _require_shape(key: str, stored: Shape, expected: Shape) -> None:
+    if stored != expected:
+        raise _mismatch(f"{key} is stored as {list(stored)}, and the model needs {list(expected)}")
+
+
+def _mismatch(evidence: str) -> UsageError:
+    return UsageError(f"The checkpoint does not fit the model: {evidence}. Use the config that came with the weights.")

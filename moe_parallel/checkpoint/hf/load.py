@@ -1,0 +1,102 @@
+"""Filling a sharded model from a checkpoint. Each rank reads only its own slices."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from moe_parallel.checkpoint.hf.files import read_config
+from moe_parallel.checkpoint.hf.keys import map_keys
+from moe_parallel.checkpoint.hf.origin import Origin, remember
+from moe_parallel.checkpoint.hf.weights import Checkpoint
+from moe_parallel.distributed.shards import Box, local_pieces
+from moe_parallel.errors import UsageError, notice, some
+from moe_parallel.models.build import materialize
+from moe_parallel.models.wrappers import base_tensors, is_remote, unwrap
+
+
+@dataclass(frozen=True)
+class LoadPlan:
+    origin: Origin
+    names: list[str]  # the tensors to fill, each once
+
+
+def plan_load(model: Any, checkpoint: Checkpoint) -> LoadPlan:
+    """Check that the checkpoint has every tensor that is on the meta device. Reads no weights."""
+    model, tensors = unwrap(model), base_tensors(model)
+    shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+    keys = map_keys(model, shapes, checkpoint.files, checkpoint.shape)
+    for target, pieces in keys.pieces.items():
+        for piece in pieces if tensors[target].is_floating_point() else ():
+            checkpoint.require_floats(piece.key)
+
+    for key in (key for conversion in keys.conversions for listed in conversion.keys.values() for key in listed):
+        checkpoint.require_floats(key)
+
+    # Under accelerate's init_empty_weights, the buffers beside meta weights are real, but hold only their start.
+    unread = {name.rpartition(".")[0] for name, tensor in tensors.items() if tensor.is_meta}
+    everything = all(t.is_meta for t in tensors.values() if isinstance(t, nn.Parameter))
+    aliases: dict[Tensor, list[str]] = {}
+    for name, tensor in tensors.items():
+        beside = not isinstance(tensor, nn.Parameter) and name.rpartition(".")[0] in unread
+        if everything or tensor.is_meta or beside:
+            aliases.setdefault(tensor, []).append(name)
+    available, names, missing = keys.targets(), [], []
+    for tied in aliases.values():
+        stored = [name for name in tied if name in available]
+        _require_equal(checkpoint, [keys.pieces[name][0].key for name in stored if name in keys.pieces])
+        names += stored[:1]
+        missing += [] if stored else tied[:1]
+    if missing:
+        raise UsageError(f"{checkpoint.name} has no weights for {some(missing)}. Use a whole checkpoint of this model.")
+    # What a truncated model leaves unused are its lost layers, which its export must not bring back.
+    whole = _depth(model.config) >= _depth(read_config(checkpoint.name, is_remote(model)))
+    carried = keys.unused if whole else []
+    for key in carried:
+        checkpoint.shape(key)  # fetches its file now, and not after the training
+    return LoadPlan(Origin(checkpoint, keys, carried), names)
+
+
+def load_weights(model: Any, plan: LoadPlan, device: torch.device) -> None:
+    model, tensors = unwrap(model), base_tensors(model)
+    if plan.origin.checkpoint.scales:
+        notice(f"{plan.origin.checkpoint.name} is quantised. It is dequantised as it loads, and exported so.")
+    for name in plan.names:
+        if tensors[name].is_meta:
+            materialize(tensors[name], device)
+        for box, piece in local_pieces(tensors[name]).items():
+            read_box(model, plan.origin, name, box, piece)
+    plan.origin.checkpoint.close()
+    remember(model, plan.origin)
+
+
+def read_box(model: Any, origin: Origin, name: str, box: Box, out: Tensor) -> Tensor:
+    """Fill `out` with one block of the model's tensor `name`."""
+    checkpoint, keys = origin.checkpoint, origin.keys
+    if name not in keys.pieces:
+        conversion = next(conversion for conversion in keys.conversions if name in conversion.targets)
+        converted = conversion.run(model, lambda key: checkpoint.read_whole(key, out.device))
+        return out.copy_(converted[name][box.index()])
+    for piece in keys.pieces[name]:
+        if shared := piece.box.overlap(box):
+            index = shared.index(within=piece.box)[len(shared.shape) - len(piece.shape) :]
+            stored = Box(tuple(part.start for part in index), tuple(part.stop for part in index))
+            out[shared.index(within=box)].copy_(checkpoint.read(piece.key, stored, out.device))
+    return out
+
+
+def _require_equal(checkpoint: Checkpoint, keys: list[str]) -> None:
+    """A checkpoint may store both names of a tied weight. If they differ, tying would throw one away."""
+    if len(keys) < 2:
+        return
+    samples = [checkpoint.first_rows(key, 64).float() for key in keys]
+    if not all(torch.equal(samples[0], sample) for sample in samples):
+        raise UsageError(
+            f"The config ties {some(keys)}, but {checkpoint.name} stores different values for them. "
+            "Set tie_word_embeddings to false in its config.json."
+        )
+
+
+def _depth(config: Any) -> int:
+    return getattr(config.get_text_config(), "num_hidden_layers", 0)

@@ -1,0 +1,40 @@
+"""What a model remembers of the checkpoint that it was loaded from, for its export."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+import xxhash
+from torch import nn
+
+from moe_parallel.checkpoint.hf.keys import KeyMap
+from moe_parallel.checkpoint.hf.weights import Checkpoint
+
+_SAMPLED_TENSORS = 256
+_ATTRIBUTE = "_moe_parallel_origin"
+
+
+@dataclass(frozen=True)
+class Origin:
+    checkpoint: Checkpoint
+    keys: KeyMap
+    carried: list[str]  # stored tensors that the model does not load, and that an export keeps
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """Of the start of a spread of the loaded tensors: enough to tell two models apart, wherever their files lie."""
+        checkpoint, digest = self.checkpoint, xxhash.xxh3_64()
+        keys = sorted(checkpoint.files.keys() - self.keys.unused)
+        for key in keys[:: -(-len(keys) // _SAMPLED_TENSORS)]:
+            start = checkpoint.first_rows(key, 1).flatten()[:4096]
+            digest.update(key.encode() + start.contiguous().view(torch.uint8).numpy().tobytes())
+        checkpoint.close()
+        return digest.hexdigest()
+
+
+def remember(model: nn.Module, origin: Origin) -> None:
+    model.__dict__[_ATTRIBUTE] = origin
+
+
+def origin_of(model: nn.Module) -> Origin | None:
+    return model.__dict__.get(_ATTRIBUTE)

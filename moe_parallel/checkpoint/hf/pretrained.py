@@ -1,0 +1,54 @@
+"""A pretrained model whose weights are still on the meta device."""
+
+import os
+from typing import Any
+
+import torch
+from torch import nn
+
+from moe_parallel.checkpoint.hf.files import read_config, read_generation_config
+from moe_parallel.errors import UsageError, some, warn
+from moe_parallel.models.build import build_empty, float32_names, main_dtype, rebuild_buffers, retype, truncate
+from moe_parallel.models.wrappers import base_tensors, is_adapted, pretrained_in, unwrap
+
+PathLike = str | os.PathLike[str]
+
+
+def build_model(
+    name: PathLike,
+    dtype: torch.dtype | None,
+    attn_implementation: str | None = None,
+    num_layers: int | None = None,
+    trust_remote_code: bool = False,
+    whole: bool = False,
+) -> Any:
+    """With no `dtype`, it has the checkpoint's. With `whole`, it has its vision tower even if it can do without."""
+    config = read_config(str(name), trust_remote_code)
+    if num_layers is not None:
+        truncate(config, num_layers)
+    model = build_empty(config, dtype or config.dtype or torch.float32, attn_implementation, whole)
+    read_generation_config(model, str(name))
+    return model
+
+
+def prepare_meta_weights(model: nn.Module, checkpoint: PathLike | None) -> str | None:
+    """Make a model that the user built with no weights like one of ours. Return the checkpoint if it is needed."""
+    inner = pretrained_in(model)
+    inside = set(inner.parameters())
+    if outside := [name for name, p in model.named_parameters() if p.is_meta and p not in inside]:
+        raise UsageError(f"{some(outside)} are on the meta device, and outside the language model. Fill them in.")
+    model, base, tensors = inner, unwrap(inner), base_tensors(inner)
+    empty = [name for name, tensor in tensors.items() if tensor.is_meta]
+    if empty and checkpoint is None:
+        raise UsageError(f"{some(empty)} are on the meta device. Pass checkpoint_name_or_path to fill them in.")
+    rebuild_buffers(base)
+    if not empty:
+        if checkpoint is not None and str(checkpoint) != getattr(base, "name_or_path", None):
+            warn(f"No weight is on the meta device, so nothing is read from {checkpoint}.")
+        return None
+    if not is_adapted(model):
+        base.tie_weights()  # building under accelerate's init_empty_weights unties them
+    for name in float32_names(model, main_dtype(model)):
+        retype(tensors[name], torch.float32)
+    read_generation_config(base, str(checkpoint))
+    return str(checkpoint)

@@ -1,0 +1,183 @@
+"""A pretrained model's files, in a local folder or on the hub."""
+
+import functools
+import json
+import math
+import os
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+
+from moe_parallel.checkpoint.hf import dequantize
+from moe_parallel.checkpoint.hf.files import find_file, unsupported_quantization
+from moe_parallel.distributed.shards import Box
+from moe_parallel.errors import UsageError, first_line
+
+_CPU = torch.device("cpu")
+_FLOATS = ("BF16", "F16", "F32", "F64")
+_MOST_BYTES_MAPPED = 2**26
+_FINGERPRINT_BYTES = 2**28
+
+
+class Checkpoint:
+    """The safetensors files of a model. A file on the hub is fetched when one of its tensors is first asked for.
+
+    A quantised tensor and its scales show as one tensor of floats.
+    """
+
+    def __init__(self, name: str | os.PathLike[str], single_file: str = SAFE_WEIGHTS_NAME) -> None:
+        self.name = str(Path(name).resolve()) if Path(name).exists() else str(name)
+        self._paths: dict[str, str] = {}
+        self._headers: dict[str, tuple[tuple[int, ...], str]] = {}
+        self._open_files: dict[str, Any] = {}
+        self._bytes_mapped = 0
+        self.files: dict[str, str]
+        if find_file(self.name, single_file):
+            with self._open(single_file) as opened:
+                self.files = dict.fromkeys(opened.keys(), single_file)
+        elif index := find_file(self.name, SAFE_WEIGHTS_INDEX_NAME):
+            try:
+                self.files = dict(json.loads(Path(index).read_bytes())["weight_map"])
+            except (ValueError, KeyError, TypeError) as error:
+                raise UsageError(f"{index} is damaged ({first_line(error)}). Fetch it again.") from error
+        else:
+            raise UsageError(
+                f"{name} has no {single_file} and no index of such files. If its weights have another format, "
+                "load them with transformers or PEFT and call save_pretrained."
+            )
+        self._stored = dict(self.files)
+        self.scales: dict[str, str] = {}  # the key of each quantised tensor's
+        for key in self._stored:
+            if (
+                stem := key.removesuffix(dequantize.MXFP4_VALUES)
+            ) != key and stem + dequantize.MXFP4_SCALES in self._stored:
+                self.files[stem], self.scales[stem] = self.files.pop(key), stem + dequantize.MXFP4_SCALES
+            elif key + dequantize.FP8_SCALES in self._stored:
+                self.scales[key] = key + dequantize.FP8_SCALES
+        if self.scales:
+            dropped, of_inputs = set(self.scales.values()), ("activation_scale", "input_scale")
+            self.files = {k: file for k, file in self.files.items() if k not in dropped and not k.endswith(of_inputs)}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A model that remembers its source can still be copied."""
+        return self.__dict__ | {"_open_files": {}}
+
+    def close(self) -> None:
+        """What was read counts as this process's memory until its file is closed. A later read opens it again."""
+        self._open_files.clear()
+        self._bytes_mapped = 0
+
+    @contextmanager
+    def _open(self, file: str) -> Iterator[Any]:
+        """Map a file into memory. It stays open, since reading a header of thousands of tensors takes long."""
+        if file not in self._paths:
+            if not (path := find_file(self.name, file)):
+                raise UsageError(f"{self.name} lacks {file}, which its index lists. Fetch it again.")
+            self._paths[file] = path
+        if self._bytes_mapped > _MOST_BYTES_MAPPED:
+            self.close()
+        try:
+            if file not in self._open_files:
+                self._open_files[file] = safe_open(self._paths[file], framework="pt")
+            yield self._open_files[file]
+        except SafetensorError as error:
+            raise UsageError(f"{self._paths[file]} is damaged ({first_line(error)}). Fetch it again.") from error
+
+    def shape(self, key: str) -> tuple[int, ...]:
+        if key not in self._stored:
+            return dequantize.mxfp4_shape(self._header(key + dequantize.MXFP4_VALUES)[0])
+        return self._header(key)[0]
+
+    def require_floats(self, key: str) -> None:
+        """Refuse a tensor that is neither stored as floats nor in a form that we can turn into them."""
+        if key not in self._stored:
+            values, scales = self._header(key + dequantize.MXFP4_VALUES), self._header(self.scales[key])
+            if values[0] != (*scales[0], 16) or len(values[0]) != 4 or {values[1], scales[1]} != {"U8"}:
+                raise unsupported_quantization(self.name, f"{key} is not in MXFP4's layout")
+            return
+        dtype = self._header(key)[1]
+        if not (dtype.startswith("F8") and self._fp8_block(key) if key in self.scales else dtype in _FLOATS):
+            raise unsupported_quantization(self.name, f"{key} is stored as {dtype}, with no scales that fit it")
+
+    def read(self, key: str, box: Box | None = None, device: torch.device = _CPU) -> Tensor:
+        """A block of a tensor, or all of it.
+
+        A quantised tensor goes to `device` as it is stored, and is dequantised there. Any other stays on the CPU.
+        """
+        box = box or Box.whole(self.shape(key))
+        if key not in self.scales:
+            return self._read_stored(key, box.index())
+        self.require_floats(key)
+        if key in self._stored:
+            values, scales = self._read_stored(key, box.index()), self._read_stored(self.scales[key], ())
+            return dequantize.dequantise_fp8(values.to(device), scales.to(device), self._fp8_block(key) or [], box)
+        read_values = functools.partial(self._read_stored, key + dequantize.MXFP4_VALUES)
+        return dequantize.dequantise_mxfp4(
+            read_values, functools.partial(self._read_stored, self.scales[key]), box, device
+        )
+
+    def read_whole(self, key: str, device: torch.device) -> Tensor:
+        """On the CPU. The device dequantises one expert at a time, since it may have no room for all of them."""
+        shape = self.shape(key)
+        if key not in self.scales or len(shape) < 3:
+            return self.read(key, device=device).cpu()
+        first = Box.whole((1, *shape[1:]))
+        return torch.cat([self.read(key, first.moved(0, n), device).cpu() for n in range(shape[0])])
+
+    def fingerprint(self, without: Collection[str] = ()) -> str:
+        """Of each tensor's name, shape, type and values. Of a large model's, the start, the middle and the end count.
+
+        The files of the tensors `without` need not be there.
+        """
+        skipped = {stored for key in without for stored in (key, key + dequantize.MXFP4_VALUES, self.scales.get(key))}
+        headers = {key: self._header(key) for key in sorted(self._stored.keys() - skipped)}
+        total = sum(Path(self._paths[file]).stat().st_size for file in {self._stored[key] for key in headers})
+        digest = xxhash.xxh3_64()
+        for key, header in headers.items():
+            digest.update(f"{key} {header}".encode())
+            with self._open(self._stored[key]) as opened:
+                stored = opened.get_tensor(key).flatten().view(torch.uint8).numpy()
+            window = max(math.ceil(len(stored) / 3 * _FINGERPRINT_BYTES / total), 2**12)
+            if len(stored) > 3 * window:
+                starts = 0, (len(stored) - window) // 2, len(stored) - window
+                stored = np.concatenate([stored[start : start + window] for start in starts])
+            digest.update(stored)
+            self._bytes_mapped += len(stored)
+        self.close()
+        return digest.hexdigest()
+
+    def _read_stored(self, key: str, index: Any) -> Tensor:
+        with self._open(self._stored[key]) as opened:
+            block = opened.get_slice(key)[index] if index else opened.get_tensor(key)
+        # A block of columns touches the pages of whole rows.
+        self._bytes_mapped += math.prod([*block.shape[:1], *self._header(key)[0][1:]]) * block.itemsize
+        return block
+
+    def first_rows(self, key: str, count: int) -> Tensor:
+        shape = self.shape(key)
+        return self.read(key, Box.whole((min(count, shape[0]), *shape[1:]) if shape else ()))
+
+    def _fp8_block(self, key: str) -> list[int] | None:
+        return dequantize.fp8_block(self.shape(key), self._header(self.scales[key])[0], self._stated_block)
+
+    @functools.cached_property
+    def _stated_block(self) -> list[int] | None:
+        config = json.loads(Path(path).read_bytes()) if (path := find_file(self.name, "config.json")) else {}
+        parts = (part.get("quantization_config") for part in (config, config.get("text_config", {})))
+        return next((part.get("weight_block_size") for part in parts if part), None)
+
+    def _header(self, key: str) -> tuple[tuple[int, ...], str]:
+        if key not in self._headers:
+            with self._open(self._stored[key]) as opened:
+                for name in {key, *opened.keys()}:
+                    part = opened.get_slice(name)
+                    self._headers[name] = tuple(part.get_shape()), part.get_dtype()
+        return self._headers[key]

@@ -1,0 +1,90 @@
+"""Filling a folder with sharded safetensors, one shard in memory at a time."""
+
+import errno
+import json
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import save_file
+from torch import Tensor
+from transformers.dynamic_module_utils import custom_object_save
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+
+from moe_parallel.checkpoint.output_dir import ENTRY_FILES, superseded_files
+from moe_parallel.models.wrappers import is_remote, original_class
+
+
+def write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path, max_shard_bytes: int) -> None:
+    shards: list[list[str]] = []
+    pending: dict[str, Tensor] = {}
+    pending_bytes = total_bytes = 0
+
+    def write_pending() -> None:
+        save_file(pending, path := folder / f"{len(shards)}.partial", metadata={"format": "pt"})
+        flush(path)  # now, so that the other ranks never wait for more than one file
+        shards.append(list(pending))
+        pending.clear()
+
+    for key, tensor in tensors:
+        if pending and pending_bytes + tensor.nbytes > max_shard_bytes:
+            write_pending()
+            pending_bytes = 0
+        pending[key] = tensor.contiguous()
+        pending_bytes += tensor.nbytes
+        total_bytes += tensor.nbytes
+    write_pending()
+
+    count = len(shards)
+    files = (
+        [f"model-{n:05d}-of-{count:05d}.safetensors" for n in range(1, count + 1)] if count > 1 else [SAFE_WEIGHTS_NAME]
+    )
+    for number, file in enumerate(files):
+        (folder / f"{number}.partial").rename(folder / file)
+    if count > 1:
+        weight_map = {key: file for file, keys in zip(files, shards, strict=True) for key in keys}
+        index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
+        (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2) + "\n")
+
+
+def write_configs(model: Any, config: Any, folder: Path) -> None:
+    """With the model's own code, if it came with any."""
+    if is_remote(model):
+        with original_class(model):
+            custom_object_save(model, folder, config=config)
+    config.save_pretrained(folder)
+    if generation := getattr(model, "generation_config", None):
+        # Its own save_pretrained refuses settings that many released models have, and would lose a finished run.
+        generation.to_json_file(folder / "generation_config.json")
+
+
+def publish(staging: Path, folder: Path) -> None:
+    """Move a finished export into place once it is on disk. The file that loaders start from comes last."""
+    files = sorted((f for f in staging.rglob("*") if f.is_file()), key=lambda file: file.name in ENTRY_FILES)
+    for file in files:
+        # safetensors makes files that only their owner can read.
+        file.chmod(folder.stat().st_mode & 0o666)
+        flush(file)
+    # An earlier export must not be loadable while its shards or configs are being replaced.
+    for file in superseded_files(folder, with_tokenizer=(staging / "tokenizer_config.json").exists()):
+        file.unlink(missing_ok=True)
+    for file in files:
+        destination = folder / file.relative_to(staging)
+        destination.parent.mkdir(exist_ok=True)
+        if file is files[-1]:
+            flush(folder)
+        file.replace(destination)
+    flush(folder)
+
+
+def flush(path: Path) -> None:
+    """Wait until a file's bytes, or a folder's names, are on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some file systems cannot, for a folder
+            raise
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,1 @@
+"""Our checkpoint format, which resumes at any layout."""

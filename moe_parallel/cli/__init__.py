@@ -1,0 +1,5 @@
+"""The `moe-parallel` command: its arguments, and a module for each subcommand."""
+
+from moe_parallel.cli.app import main
+
+__all__ = ["main"]

@@ -1,0 +1,74 @@
+"""`moe-parallel data`: what the model would learn from a file, with no weights loaded."""
+
+import itertools
+import json
+import re
+import sys
+from datetime import datetime
+from typing import Any
+
+import numpy as np
+
+from moe_parallel.checkpoint.hf.pretrained import build_model
+from moe_parallel.data.examples import Example, Examples
+from moe_parallel.data.packing import BestFit
+from moe_parallel.data.shapes import IGNORE
+from moe_parallel.models.attention import packing_obstacle
+from moe_parallel.train.data import check_packing, read_data
+from moe_parallel.train.model import name_model
+from moe_parallel.train.options import Options
+
+_BAR = 40
+_MOST_CHARACTERS = 2000
+
+
+def show_data(options: Options, as_json: bool, count: int) -> None:
+    name, _ = name_model(options)
+    if options.packs == "bfd":
+        model = build_model(name, None, options.attn_implementation, options.num_layers, options.trust_remote_code)
+        check_packing(options, packing_obstacle(model))
+    data = read_data(options, name, datetime.now())
+    if as_json:
+        for example in data.examples:
+            print(json.dumps({"input_ids": example.input_ids.tolist(), "labels": example.labels.tolist()}))
+        return
+    for number, example in enumerate(itertools.islice(data.examples, count), 1):
+        print(f"Example {number}: {len(example):,} tokens, of which {example.num_targets:,} are [[trained]].")
+        text = _marked(example, data.tokenizer, sys.stdout.isatty())
+        print(text.encode(sys.stdout.encoding or "utf-8", "backslashreplace").decode(sys.stdout.encoding or "utf-8"))
+        print()
+    _print_lengths(data.examples)
+    tokens, capacity = int(data.examples.lengths.sum()), options.max_seq_length
+    print(f"\nTargets: {data.examples.targets.sum() / tokens:.1%} of {tokens:,} tokens.")
+    cut, whole = data.examples.cut_to(capacity), int(data.examples.whole_lengths.sum())
+    for strategy, rows, filled in (
+        ("bfd", len(BestFit(cut, cut.lengths, capacity)), int(cut.lengths.sum())),
+        ("wrapped", -(-whole // capacity), whole),
+    ):
+        print(f"Packing with {strategy}: {rows:,} rows of {capacity:,} tokens, {filled / rows / capacity:.1%} full.")
+
+
+def _marked(example: Example, tokenizer: Any, colour: bool) -> str:
+    trained = example.labels != IGNORE
+    edges = [0, *np.flatnonzero(np.diff(trained)) + 1, len(example)]
+    parts = []
+    for start, stop in itertools.pairwise(edges):
+        tokens = example.input_ids[start:stop].tolist()
+        text = tokenizer.decode(tokens, clean_up_tokenization_spaces=False) if tokenizer is not None else str(tokens)
+        # The data must not steer the terminal.
+        text = re.sub("[\0-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
+        if (extra := len(text) - _MOST_CHARACTERS) > 0:
+            text = f"{text[: _MOST_CHARACTERS // 2]} ... {extra:,} more characters ... {text[-_MOST_CHARACTERS // 2 :]}"
+        parts.append(text if not trained[start] else f"\x1b[32m[[{text}]]\x1b[0m" if colour else f"[[{text}]]")
+    return "".join(parts)
+
+
+def _print_lengths(examples: Examples) -> None:
+    lengths = examples.whole_lengths
+    points = {"least": 0, "median": 50, "90%": 90, "99%": 99, "most": 100}
+    figures = (f"{name} {np.percentile(lengths, point, method='nearest'):,}" for name, point in points.items())
+    print(f"Lengths of {len(lengths):,} examples before truncation, in tokens: {', '.join(figures)}.")
+    powers = np.ceil(np.log2(lengths)).astype(int)
+    counts = np.bincount(powers)
+    for power in range(powers.min(), powers.max() + 1):
+        print(f"  up to {2**power:>9,} {'#' * -(-_BAR * counts[power] // counts.max()):{_BAR}} {counts[power]:,}")

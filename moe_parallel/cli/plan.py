@@ -1,0 +1,223 @@
+"""`moe-parallel plan`: the layouts that fit, from a model's config alone."""
+
+import dataclasses
+import json
+import math
+import shlex
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from moe_parallel.apply import settle_dtypes, sizes_of
+from moe_parallel.cli import args
+from moe_parallel.distributed.layout import DEGREES, SWITCHES, Layout, as_flags, possible_layouts, resolve
+from moe_parallel.errors import UsageError, either
+from moe_parallel.experts.find import find_experts, obstacle
+from moe_parallel.models.attention import packing_obstacle
+from moe_parallel.models.layers import find_towers
+from moe_parallel.models.wrappers import unwrap
+from moe_parallel.planner.flops import FlopCounter
+from moe_parallel.planner.gpus import CONTEXT_BYTES, GPUS, NCCL_BYTES, Gpu, find_gpu
+from moe_parallel.planner.memory import Memory
+from moe_parallel.planner.memory_plan import GIB, choose
+from moe_parallel.planner.profile import Footprint, Run
+from moe_parallel.planner.traffic import traffic
+from moe_parallel.train.launch import layout_of
+from moe_parallel.train.model import build_trainable, name_model, speed_of
+from moe_parallel.train.options import Options
+
+# These only put the layouts in order. None of them is measured.
+_EFFICIENCY = 0.45
+_RECOMPUTE = {"none": 1.0, "selective": 1.1, "full": 1.25}
+_WAIT_FOR_EACH_DOUBLING_OF_EXPERT_RANKS = 0.03
+_NETWORK_BYTES = 25e9  # a second, for each GPU
+_HIDDEN_SHARE = 0.7  # of the compute, behind which FSDP's collectives can travel
+_MOST_GPUS = 4096
+
+
+class Cluster(NamedTuple):
+    gpus: int
+    per_node: int
+    gpu: Gpu
+
+    @classmethod
+    def of(cls, gpus: int, per_node: int, name: str, memory_gb: float | None) -> "Cluster":
+        if (gpu := find_gpu(name)) is None and memory_gb is None:
+            raise UsageError(f"The GPU {name} is not known. Give --gpu_memory_gb, or use {either(GPUS)}.")
+        if gpus > per_node and gpus % per_node:
+            raise UsageError(f"--gpus {gpus} is no whole number of nodes of {per_node}. Set --gpus_per_node.")
+        gpu = gpu or GPUS["L40S"]
+        return cls(gpus, per_node, gpu._replace(memory_gib=memory_gb or gpu.memory_gib))
+
+    @property
+    def usable(self) -> int:
+        return int(self.gpu.memory_gib * GIB) - CONTEXT_BYTES - NCCL_BYTES
+
+
+class Candidate(NamedTuple):
+    run: Run
+    memory: Memory
+    within: int  # bytes that a rank sends in a step, within its node
+    between: int
+    speed: float
+
+
+class Planner:
+    def __init__(self, options: Options) -> None:
+        speed_of(options)  # which refuses what train would
+        self.options, (name, adapter) = options, name_model(options)
+        model, dtype = build_trainable(options, name, adapter), getattr(torch, options.load_model_dtype)
+        mixes = dtype == torch.float32 and options.mixed_precision not in ("no", False)
+        self.dtype = torch.bfloat16 if mixes else dtype
+        settle_dtypes(model, dtype, self.dtype)
+        experts = find_experts(model)
+        self.sizes, self.footprint, self.flops = sizes_of(model, experts), Footprint(model), FlopCounter.of(model)
+        self.shards_experts = bool(experts) and not any(map(obstacle, experts.values()))
+        self.spreads, self.packs = not find_towers(model), not packing_obstacle(unwrap(model))
+
+    def candidates(self, cluster: Cluster) -> list[Candidate]:
+        """Those that fit come first, the fastest of them first, and then the others, the leanest first."""
+        found = [self._candidate(layout, cluster) for layout in dict.fromkeys(self._layouts(cluster))]
+        return sorted(
+            found, key=lambda c: (0, -c.speed, c.memory.peak) if c.memory.fits(cluster.usable) else (1, c.memory.peak)
+        )
+
+    def fits(self, cluster: Cluster) -> bool:
+        return any(candidate.memory.fits(cluster.usable) for candidate in self.candidates(cluster)[:1])
+
+    def _layouts(self, cluster: Cluster) -> Iterator[Layout]:
+        """A degree or a switch that the user has given stays as it is."""
+        wanted = layout_of(self.options)
+        given = [name for name in (*DEGREES, *SWITCHES) if getattr(wanted, name) != getattr(Layout(), name)]
+        for by_width in (False, True)[: 1 + self.shards_experts]:
+            like = Layout(None, 1, 2, 1, by_width, sequence_parallel=self.spreads, loss_parallel=True)
+            for layout in possible_layouts(like, cluster.gpus, self.sizes):
+                expert = layout.expert or 1
+                useful = expert > 1 if by_width else expert <= max(self.sizes.experts * self.shards_experts, 1)
+                works = layout.context == 1 or (self.packs and self.spreads)
+                works = works and not (self.options.balance_experts and (by_width or expert == 1))
+                if (
+                    works
+                    and all(getattr(layout, name) == getattr(wanted, name) for name in given)
+                    and (given or (useful and layout.tensor <= cluster.per_node))
+                ):
+                    yield layout
+
+    def _candidate(self, layout: Layout, cluster: Cluster) -> Candidate:
+        options, length = self.options, self.options.max_seq_length
+        rows, settings = (
+            options.per_device_train_batch_size,
+            (options.activation_checkpointing, options.gradient_accumulation_steps),
+        )
+        run = Run(layout, cluster.gpus, rows * length, self.dtype, "cuda", *settings, longest=length)
+        choice = choose(self.footprint, run, cluster.usable)
+        run = dataclasses.replace(run, recompute=choice.recompute, stays_gathered=choice.stays_gathered)
+        flows = [(flow, flow.between_nodes(cluster.per_node)) for flow in traffic(self.footprint, run)]
+
+        def seconds(of_parameters: bool) -> float:
+            link = cluster.gpu.link_gigabytes * 1e9
+            return sum(
+                (f.sent - far) / link + far / _NETWORK_BYTES for f, far in flows if (f.kind == "FSDP") == of_parameters
+            )
+
+        sharing = layout.tensor * layout.context
+        flops = run.accumulation * self.flops.count([length] * rows, rows * length) / sharing
+        compute = flops * _RECOMPUTE[run.recompute] / (cluster.gpu.teraflops * 1e12 * _EFFICIENCY)
+        compute *= 1 + _WAIT_FOR_EACH_DOUBLING_OF_EXPERT_RANKS * math.log2(layout.expert or 1) * (
+            not layout.split_experts
+        )
+        step = compute + seconds(False) + max(seconds(True) - _HIDDEN_SHARE * compute, 0.1 * seconds(True))
+        between = sum(far for _, far in flows)
+        assert choice.memory is not None
+        return Candidate(
+            run, choice.memory, int(sum(f.sent for f, _ in flows) - between), int(between), 1 / (sharing * step)
+        )
+
+
+def show_plan(options: Options, cluster: Cluster, top: int, as_json: bool) -> bool:
+    """Return whether any layout fits."""
+    planner = Planner(options)
+    if not (candidates := planner.candidates(cluster)):
+        resolve(layout_of(options), cluster.gpus, planner.sizes)
+        raise UsageError("This model cannot run with the layout flags that are given. Leave them out.")
+    fitting = [candidate for candidate in candidates if candidate.memory.fits(cluster.usable)][:top]
+    rows = [_describe(candidate, candidates[0], options, cluster) for candidate in fitting]
+    remedies = [] if fitting else list(_remedies(planner, cluster))
+    if as_json:
+        leanest = min(candidate.memory.peak for candidate in candidates)
+        print(
+            json.dumps(
+                {"usable_bytes": cluster.usable, "least_peak_bytes": leanest, "layouts": rows, "would_fit": remedies}
+            )
+        )
+    elif fitting:
+        _print_table(rows, cluster)
+    else:
+        print(
+            f"No layout fits. The leanest, {as_flags(candidates[0].run.layout)}, needs about "
+            f"{candidates[0].memory.peak / GIB:.1f} GiB and a margin, and a GPU has {cluster.usable / GIB:.1f} to use."
+        )
+        print("\n".join(f"It would fit with {remedy}." for remedy in remedies) or "No single change makes it fit.")
+    return bool(fitting)
+
+
+def _describe(candidate: Candidate, best: Candidate, options: Options, cluster: Cluster) -> dict[str, Any]:
+    run, nodes = candidate.run, cluster.gpus // cluster.per_node
+    launch = f"--nproc_per_node {min(cluster.gpus, cluster.per_node)}"
+    launch = f"--nnodes {nodes} {launch} --rdzv_backend c10d --rdzv_endpoint HOST" if nodes > 1 else launch
+    decided = {
+        *(f"{name}_degree" for name in DEGREES),
+        *(flag[2:] for flag in SWITCHES.values()),
+        "activation_checkpointing",
+    }
+    given = args.unparse(options, [f.name for f in dataclasses.fields(Options) if f.name not in decided])
+    chosen = f"{as_flags(run.layout)} --activation_checkpointing {run.recompute}"
+    return {
+        "layout": dataclasses.asdict(run.layout),
+        "flags": chosen,
+        "activation_checkpointing": run.recompute,
+        "memory_bytes": candidate.memory._asdict(),
+        "sent_bytes": {"within_nodes": candidate.within, "between_nodes": candidate.between},
+        "relative_speed": round(candidate.speed / best.speed, 2),
+        "command": " ".join(filter(None, [f"torchrun {launch} -m moe_parallel train", shlex.join(given), chosen])),
+    }
+
+
+def _print_table(rows: list[dict[str, Any]], cluster: Cluster) -> None:
+    print(f"Estimates in GiB for each rank, which can use {cluster.usable / GIB:.1f}, and what it sends in a step.\n")
+    titles = [*Memory._fields, "in node", "off node", "speed"]
+    print("  " + "".join(f"{title:>12}" for title in titles) + "  layout")
+    for number, row in enumerate(rows, 1):
+        cells = "".join(f"{size / GIB:12.1f}" for size in (*row["memory_bytes"].values(), *row["sent_bytes"].values()))
+        print(f"{number:<2}{cells}{row['relative_speed']:12.2f}  {row['flags']}")
+    print("\n" + "\n".join(f"{number:<2} {row['command']}" for number, row in enumerate(rows, 1)))
+
+
+def _remedies(planner: Planner, cluster: Cluster) -> Iterator[str]:
+    """Each is one change that makes some layout fit."""
+    options = planner.options
+    more = (cluster.gpus * 2**power for power in range(1, int(math.log2(max(_MOST_GPUS // cluster.gpus, 2))) + 1))
+    more = (gpus + (-gpus % cluster.per_node if gpus > cluster.per_node else 0) for gpus in more)
+    if gpus := next((gpus for gpus in more if planner.fits(cluster._replace(gpus=gpus))), None):
+        yield f"--gpus {gpus}"
+    larger = sorted(
+        (gpu.memory_gib, name)
+        for name, gpu in GPUS.items()
+        if gpu.memory_gib > cluster.gpu.memory_gib and " " not in name
+    )
+    if card := next((name for _, name in larger if planner.fits(cluster._replace(gpu=GPUS[name]))), None):
+        yield f"--gpu {card}" + ", and no --gpu_memory_gb" * (cluster.gpu not in GPUS.values())
+    lengths = [options.max_seq_length >> power for power in range(1, 8) if options.max_seq_length >> power >= 256]
+    smaller: dict[str, list[Any]] = {"max_seq_length": lengths, "per_device_train_batch_size": [1]}
+    smaller["activation_checkpointing"] = ["full"]
+    for name, values in smaller.items():
+        for value in values:
+            planner.options = dataclasses.replace(options, **{name: value})
+            if planner.fits(cluster):
+                yield f"--{name} {value}"
+                break
+    changes: dict[str, Any] = {"use_lora": "all", "load_model_dtype": "bfloat16"}
+    for name, value in changes.items():
+        if getattr(options, name) != value and Planner(dataclasses.replace(options, **{name: value})).fits(cluster):
+            yield f"--{name} {value}"

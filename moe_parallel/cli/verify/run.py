@@ -1,0 +1,241 @@
+"""`moe-parallel verify`: real steps on the user's own ranks, beside plain transformers and PEFT on rank 0.
+
+The reference reads the model's files itself for the first step. After each update it takes our weights, so that the two
+are compared at the same point, and rounding does not add up.
+"""
+
+import contextlib
+import dataclasses
+import itertools
+import math
+import shutil
+import signal
+import sys
+import tempfile
+from collections.abc import Iterator
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from moe_parallel.apply import Prepared, fill
+from moe_parallel.checkpoint.gather import Gatherer
+from moe_parallel.checkpoint.hf.export import save_pretrained
+from moe_parallel.checkpoint.hf.files import read_config
+from moe_parallel.checkpoint.output_dir import check_output_dir
+from moe_parallel.checkpoint.resume.state import load_checkpoint, save_checkpoint
+from moe_parallel.cli.verify.judge import Judge, Verdict
+from moe_parallel.cli.verify.shrink import layers_needed, shrunk
+from moe_parallel.data.examples import Example
+from moe_parallel.data.loader import Loader
+from moe_parallel.data.packing import BestFit, Unpacked
+from moe_parallel.data.shapes import IGNORE
+from moe_parallel.distributed.agreement import raise_on_all_ranks
+from moe_parallel.distributed.layout import as_flags
+from moe_parallel.distributed.process_group import gather
+from moe_parallel.distributed.shards import local
+from moe_parallel.errors import UsageError, notice, some
+from moe_parallel.lora.formats import open_adapter, stored_names, to_peft
+from moe_parallel.models.attention import packing_obstacle
+from moe_parallel.models.build import auto_class
+from moe_parallel.models.layers import find_layers
+from moe_parallel.models.wrappers import is_adapted, is_remote, unwrap
+from moe_parallel.optim.adamw import AdamW
+from moe_parallel.optim.grad_norm import clip_factor, total_norm
+from moe_parallel.optim.groups import parameter_groups
+from moe_parallel.train.data import make_loaders, read_data
+from moe_parallel.train.expert_balancer import Balancer
+from moe_parallel.train.model import name_model, shard_for_run
+from moe_parallel.train.options import Options
+from moe_parallel.train.output import check_shared
+from moe_parallel.train.same_run import agree_on_options
+from moe_parallel.train.step import accumulate_gradients
+
+_LONGEST_RANDOM_ROW = 48
+_FLOAT16_SCALE = 256.0
+
+
+def verify(options: Options, device: torch.device, shrink: bool, steps: int) -> list[Verdict]:
+    """All ranks call it, and get the same verdicts. Its files go into a folder that it removes."""
+    as_in_training = agree_on_options(options)
+    if options.adapter_name_or_path is None:  # data.json decides what trains, but is not read
+        options = dataclasses.replace(options, use_lora=as_in_training.lora_scope)  # type: ignore[arg-type]
+    parent = Path(options.output_dir or tempfile.gettempdir()).expanduser()
+    with raise_on_all_ranks():
+        scratch = _make_scratch(parent) if dist.get_rank() == 0 else None
+    scratch = gather(scratch)[0]
+    # That is how the launcher ends this rank when another fails.
+    before = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    try:
+        check_shared(scratch, required=True)
+        return _verify(options, device, shrink, steps, scratch)
+    finally:
+        signal.signal(signal.SIGTERM, before)
+        if dist.get_rank() == 0:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+
+def show_verdicts(verdicts: list[Verdict]) -> None:
+    """Raises on all ranks if any fails."""
+    width = max(len(verdict.name) for verdict in verdicts) + 2
+    lines = [f"{'':{width}}worst error  allowed"]
+    lines += [f"{v.name:{width}}{v.error:11.1e}  {v.allowed:7.1e}  {v.word}" for v in verdicts]
+    if dist.get_rank() == 0:
+        print("\n".join(lines), flush=True)
+    dist.barrier()
+    if all(verdict.word != "MISMATCH" for verdict in verdicts) and not all(verdict.passes for verdict in verdicts):
+        raise UsageError(
+            "The reference itself is too noisy, or not finite, to judge this run by. Verify again with "
+            "--load_model_dtype float32 --mixed_precision no."
+        )
+    if wrong := [verdict.name for verdict in verdicts if verdict.word == "MISMATCH"]:
+        raise UsageError(
+            f"This run does not match one process in {some(wrong, 5)}. Do not train with it. To find the cause, verify "
+            "again with --experts_backend grouped_mm, with no compilation, or with fewer axes."
+        )
+    notice("This run matches one process.")
+
+
+def save_random_model(config: Any, folder: Path, dtype: torch.dtype) -> None:
+    torch.manual_seed(0)
+    for part in (config, config.get_text_config()):
+        part.initializer_range = 0.8 / math.sqrt(config.get_text_config().hidden_size)
+    model = auto_class(config).from_config(config, dtype=dtype, trust_remote_code=is_remote(config))
+    with torch.no_grad():
+        # Norms, biases and some routers start as constants, which a loader that skipped them would match.
+        for tensor in model.state_dict().values():
+            if tensor.is_floating_point() and (tensor == tensor.flatten()[0]).all():
+                tensor += 0.1 * torch.randn_like(tensor)
+    model.save_pretrained(folder)
+
+
+def _make_scratch(parent: Path) -> Path:
+    check_output_dir(parent, True, [])
+    parent.mkdir(parents=True, exist_ok=True)
+    return Path(tempfile.mkdtemp(prefix="verify-", dir=parent))
+
+
+def _verify(options: Options, device: torch.device, shrink: bool, steps: int, scratch: Path) -> list[Verdict]:
+    name, adapter = name_model(options)
+    config = read_config(name, options.trust_remote_code)
+    if shrink and (adapter or options.data_path):
+        raise UsageError("--shrink makes a model with other sizes and tokens. Leave out the adapter and the data.")
+    if shrink:
+        name = str(scratch / "model")
+        if dist.get_rank() == 0:
+            save_random_model(shrunk(config), Path(name), getattr(torch, options.load_model_dtype))
+        dist.barrier()
+    elif options.num_layers is None and adapter is None:
+        options = dataclasses.replace(options, truncate_model_for_debug=layers_needed(config))
+    if options.lora_dropout or options.router_aux_loss_coef:
+        notice("Dropout and the auxiliary loss depend on how a step is split, so they are off for the comparison.")
+
+    # With no count of tokens, "auto" is "selective" and weights are gathered anew, as in a large run.
+    mode = options.activation_checkpointing.replace("auto", "selective")
+    prepared = shard_for_run(options, name, adapter, device)
+    notice(f"Verifying {len(find_layers(prepared.model))} layers with {as_flags(prepared.layout)}, recompute {mode}.")
+    judge = None
+    with raise_on_all_ranks():
+        if dist.get_rank() == 0:
+            judge = Judge(prepared, options, scratch / "adapter")
+    if adapter is None and is_adapted(prepared.model):
+        adapter = open_adapter(str(scratch / "adapter"))
+    model = _without_noise(fill(prepared, adapter))
+    groups = parameter_groups(model, options.weight_decay, options.learning_rates)
+    optimizer = AdamW(groups, options.peak_learning_rate, options.betas, options.seed)
+    loader = _make_loader(options, prepared, name, steps)
+    balancer = Balancer(model, optimizer)
+    if options.balance_experts:
+        balancer.measure(itertools.islice(loader, steps))
+
+    scale = _FLOAT16_SCALE if prepared.compute_dtype == torch.float16 else 1.0
+    for step in itertools.islice(loader, steps):
+        with _tf32(options.tf32 and device.type == "cuda"):
+            loss = float(accumulate_gradients(model, step, 0.0, scale)[0])
+        norm = total_norm([p.grad for p in model.parameters() if p.grad is not None]) / scale
+        with balancer.original_order():
+            grads = {key: grad / scale for key, grad in _gathered(model, gradients=True).items()}
+        if judge:
+            judge.step({"loss": loss, "norm": float(norm), "grads": grads}, step.examples, scale)
+        optimizer.step(clip_factor(norm, options.max_grad_norm or float("inf")) / scale)
+        optimizer.zero_grad()
+        with balancer.original_order():
+            weights = _gathered(model, gradients=False)
+        if judge:
+            judge.take_weights(weights)
+    balancer.restore()
+
+    lost = max(gather(_lost_in_a_checkpoint(model, optimizer, scratch / "checkpoint")))
+    save_pretrained(model, scratch / "export")
+    verdicts = [*judge.verdicts(), Verdict("checkpoint", lost, 0), judge.export(scratch / "export")] if judge else []
+    if options.merge_lora:
+        save_pretrained(model, scratch / "merged", merge_lora=True, dtype=torch.float32)
+        verdicts += [judge.merged(scratch / "merged")] if judge else []
+    return gather(verdicts)[0]
+
+
+@contextlib.contextmanager
+def _tf32(wanted: bool) -> Iterator[None]:
+    """For our steps, and not the reference's."""
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("high" if wanted else before)
+    yield
+    torch.set_float32_matmul_precision(before)
+
+
+def _without_noise(model: Any) -> Any:
+    """No dropout and no router noise. The layers themselves go on training, for recompute and compilation."""
+    model.eval()
+    for layer in find_layers(model):
+        layer.training = True
+    return model
+
+
+def _make_loader(options: Options, prepared: Prepared, name: str, steps: int) -> Loader:
+    obstacle = packing_obstacle(unwrap(prepared.model))
+    if options.data_path:
+        return make_loaders(options, read_data(options, name, datetime.now(), prepared.device), obstacle)[0]
+    sizes = options.per_device_train_batch_size, options.gradient_accumulation_steps
+    share = prepared.layout.batch_share(dist.get_rank(), dist.get_world_size())
+    draw, rows = np.random.default_rng(options.seed), []
+    longest = min(options.max_seq_length, _LONGEST_RANDOM_ROW)
+    for _ in range(steps * sizes[0] * sizes[1] * share[1] * (2 if options.packing else 1)):
+        ids = draw.integers(
+            2, prepared.model.config.get_text_config().vocab_size, draw.integers(longest // 2 + 1, longest + 1)
+        )
+        rows.append(Example(ids, np.where(np.arange(len(ids)) < draw.integers(len(ids) // 2), IGNORE, ids)))
+    packs = options.packs == "bfd" and not obstacle
+    whole = BestFit(rows, np.array(list(map(len, rows))), 2 * longest) if packs else Unpacked(rows)
+    return Loader(whole, *sizes, *share, shuffle=False, seed=0, flat=not obstacle)
+
+
+def _gathered(model: Any, gradients: bool) -> dict[str, Tensor]:
+    """What trains, or its gradient: whole on rank 0, under the reference's names and in its layout."""
+    trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    names = stored_names(model) if is_adapted(model) else {name: name for name in trained}
+    tensors = {key: trained[name] for key, name in names.items() if name in trained}
+    if gradients:
+        tensors = {key: torch.zeros_like(p) if p.grad is None else p.grad for key, p in tensors.items()}
+    gatherer = Gatherer(tensors)
+    return {key: to_peft(key, gatherer.fetch(key, dtype=torch.float32)) for key in tensors}
+
+
+@torch.no_grad()
+def _lost_in_a_checkpoint(model: Any, optimizer: AdamW, path: Path) -> float:
+    """The largest change in this rank's weights and moments, after they are saved, wiped and loaded."""
+
+    def held() -> list[Tensor]:
+        states = optimizer.state.items()
+        return [local(t) for p, state in states for t in (p, state["exp_avg"], state["exp_avg_sq"]) if local(t).numel()]
+
+    save_checkpoint(model, path, optimizer=optimizer)
+    before = [tensor.to("cpu", copy=True) for tensor in held()]
+    for tensor in held():
+        tensor.fill_(1)
+    load_checkpoint(model, path, optimizer=optimizer)
+    changes = ((old - new.cpu()).abs().nan_to_num(1).max() for old, new in zip(before, held(), strict=True))
+    return float(max(changes, default=0))

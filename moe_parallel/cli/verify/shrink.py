@@ -1,0 +1,72 @@
+"""A small model of the same kind as a large one: its first layers, or all its sizes cut down."""
+
+import copy
+import re
+from typing import Any
+
+import torch
+
+from moe_parallel.experts.find import find_experts
+from moe_parallel.models.build import build_empty, truncate
+from moe_parallel.models.layers import find_layers
+
+_MOST_LAYERS = 6
+_VOCABULARY = 320
+_HEAD = 16
+# The widest that a setting may stay, by the first pattern that its name has.
+_WIDTHS = {
+    r"vocab_size": _VOCABULARY,
+    r"(intermediate|ffn(_hidden)?|ff|expert|expert_hidden|mlp)_(size|dim)|d_ff|ffn_dim": 32,
+    r"lora_rank|latent_size|low_rank": 32,
+    r"qk_(no|ro)pe_head_dim": _HEAD // 2,
+    r"head_dim|d_head|kv_channels|d_state|state_size|head_size": _HEAD,
+    r"chunk_size": 16,
+    r"sliding_window$": 12,
+    r"^depth$": 1,
+}
+
+
+def layers_needed(config: Any) -> int:
+    """The fewest first layers that have experts, and every kind of layer that comes early."""
+    layers = find_layers(build_empty(copy.deepcopy(config), torch.float32))
+    types = getattr(config.get_text_config(), "layer_types", None) or []
+    kinds = [(frozenset(map(type, layer.modules())), *types[n : n + 1]) for n, layer in enumerate(layers)]
+    sparse = next((number for number, layer in enumerate(layers) if find_experts(layer)), 0)
+    return max(2, sparse + 1, *(kinds.index(kind) + 1 for kind in kinds[:_MOST_LAYERS]))
+
+
+def shrunk(config: Any, limits: dict[str, int] | None = None) -> Any:
+    """Narrow, with a small vocabulary. The heads and experts stay as many, for the layout, unless in `limits`."""
+    config = type(config).from_dict(_narrowed(config.to_dict(), _WIDTHS | (limits or {})))
+    truncate(config, layers_needed(config))
+    return config
+
+
+def _narrowed(before: dict[Any, Any], limits: dict[str, int]) -> dict[Any, Any]:
+    settings = dict(before)
+    for name, value in before.items():
+        limit = next((limit for pattern, limit in limits.items() if re.search(pattern, str(name))), None)
+        if isinstance(value, dict):
+            settings[name] = _narrowed(value, limits)
+        elif limit and type(value) is int:
+            settings[name] = min(value, limit)
+        elif limit and isinstance(value, list) and all(type(item) is int for item in value):
+            settings[name] = [min(item, limit) for item in value]
+        elif re.search(r"token_(id|index)$", str(name)) and value is not None:
+            settings[name] = 1
+
+    # What follows from those.
+    heads = next((settings[name] for name in ("num_attention_heads", "num_heads", "n_heads") if name in settings), 4)
+    width = _HEAD * (heads if isinstance(heads, int) else 4)
+    rotary = settings.get("qk_rope_head_dim") or 0
+    derived = dict.fromkeys(
+        ("hidden_size", "d_model", "out_hidden_size", "adapter_in_dim", "adapter_out_dim", "adapter_input_size"), width
+    )
+    derived |= dict.fromkeys(("mamba_n_heads", "mamba_num_heads"), width * before.get("mamba_expand", 2) // _HEAD)
+    derived["qk_head_dim"] = rotary + (settings.get("qk_nope_head_dim") or 0)
+    derived["first_k_dense_replace"] = min(before.get("first_k_dense_replace") or 0, 1)
+    if before.get("num_key_value_heads") == before.get("num_attention_heads"):
+        derived["num_key_value_heads"] = heads
+    if rotary and before.get("head_dim") == before["qk_rope_head_dim"]:
+        derived["head_dim"] = rotary
+    return settings | {name: value for name, value in derived.items() if name in settings}

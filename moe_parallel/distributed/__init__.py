@@ -1,0 +1,1 @@
+"""Ranks, meshes, collectives and DTensor shards. It knows no model."""

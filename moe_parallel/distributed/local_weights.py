@@ -1,0 +1,91 @@
+"""From a parameter on a mesh to the plain tensor that this rank computes with, and from its gradient back.
+
+The gradient is summed over the parameter's copies and divided by the ranks of its mesh. Ranks that FSDP2 manages do not
+show in a gathered parameter's mesh: FSDP2 averages over those.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+from torch.distributed.tensor import DTensor, Shard
+
+from moe_parallel.distributed.collectives import gathered, pad_to, scattered, summed
+
+Place = tuple[nn.Module, str]
+
+
+class Use(NamedTuple):
+    """All that a compiled graph needs to know of a parameter's mesh."""
+
+    copies: tuple[ProcessGroup, ...]  # the groups whose ranks hold the same part
+    divisor: int
+    dtype: torch.dtype | None = None
+    shards: ProcessGroup | None = None  # the group to gather from, along `dim`, up to `length`
+    dim: int = 0
+    length: int = 0
+
+    def __call__(self, part: Tensor) -> Tensor:
+        if not (self.copies or self.shards or self.divisor > 1):
+            return part.to(self.dtype or part.dtype)
+        return _Used.apply(part, self)
+
+
+def use_of(
+    parameter: DTensor, prescaled: bool = False, gathers: int | None = None, dtype: torch.dtype | None = None
+) -> tuple[Tensor, Use]:
+    """This rank's part, and how to make the tensor to compute with from it.
+
+    Args:
+        prescaled: the gradient comes divided by the size of the mesh's last dimension, as the experts' does.
+        gathers: the dimension of the mesh whose shards are to be gathered.
+    """
+    part, mesh = parameter.to_local(), parameter.device_mesh
+    dims = [
+        dim for dim, placement in enumerate(parameter.placements) if placement.is_replicate() and mesh.size(dim) > 1
+    ]
+    copies = tuple(mesh.get_group(dim) for dim in dims if part.numel() or gathers is not None)
+    use = Use(copies, mesh.size() // (mesh.shape[-1] if prescaled else 1), dtype)
+    if gathers is None or mesh.size(gathers) == 1 or not isinstance(shard := parameter.placements[gathers], Shard):
+        return part, use
+    length = parameter.shape[shard.dim]
+    # Padded here, so that every rank's graph has the same shapes.
+    part = pad_to(part, shard.dim, -(-length // mesh.size(gathers)))
+    return part, use._replace(shards=mesh.get_group(gathers), dim=shard.dim, length=length)
+
+
+def own_part(parameter: Tensor, prescaled: bool = False) -> Tensor:
+    if not isinstance(parameter, DTensor):
+        return parameter
+    part, use = use_of(parameter, prescaled)
+    return use(part)
+
+
+def distributed_parameters(module: nn.Module) -> dict[Place, DTensor]:
+    owned = ((owner, *named) for owner in module.modules() for named in owner.named_parameters(recurse=False))
+    return {(owner, name): parameter for owner, name, parameter in owned if isinstance(parameter, DTensor)}
+
+
+class _Used(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, part: Tensor, use: Use) -> Tensor:
+        ctx.use, ctx.dtype, ctx.padded = use, part.dtype, part.shape[use.dim] * (use.shards.size() if use.shards else 1)
+        part = part.to(use.dtype or part.dtype)
+        if use.shards is not None:
+            part = gathered(part.movedim(use.dim, 0), use.shards)[: use.length].movedim(0, use.dim)
+        # torch 2.11 compiles a zero gradient for a result that is also an earlier one. The compiler drops the copy.
+        if torch.compiler.is_compiling():
+            return part.clone(memory_format=torch.contiguous_format)
+        return part.view_as(part).contiguous()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
+        use, grad = ctx.use, grads[0]
+        if use.shards or use.copies:
+            grad = grad.to(torch.promote_types(grad.dtype, torch.float32))
+        if use.shards:
+            grad = scattered(pad_to(grad, use.dim, ctx.padded).movedim(use.dim, 0), use.shards).movedim(0, use.dim)
+        for group in use.copies:
+            grad = summed(grad, group)
+        return (grad / use.divisor).to(ctx.dtype).contiguous(), None

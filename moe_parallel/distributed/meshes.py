@@ -1,0 +1,83 @@
+"""The device meshes and process groups of a layout."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed import DeviceMesh, ProcessGroup, init_device_mesh
+
+from moe_parallel.distributed.layout import Layout
+from moe_parallel.distributed.process_group import inherit_timeout
+from moe_parallel.errors import UsageError
+
+_ATTRIBUTE = "_moe_parallel_meshes"
+
+
+@dataclass(frozen=True)
+class Axis:
+    """The meshes of the parameters that one kind of parallelism splits."""
+
+    split: DeviceMesh  # 1-D: the ranks that hold different parts
+    fsdp: DeviceMesh  # FSDP2's mesh over the ranks that hold the same part
+    whole: DeviceMesh  # all ranks, `split` last: for the parts that FSDP2 does not manage
+
+
+@dataclass(frozen=True)
+class Meshes:
+    layout: Layout
+    dense: DeviceMesh  # FSDP2's mesh for all that no axis splits
+    expert: Axis
+    tensor: Axis | None
+    groups: dict[str, ProcessGroup]  # for activations, by kind: "expert", "tensor" and "context", above degree 1
+
+
+def remember_meshes(model: nn.Module, meshes: Meshes) -> None:
+    model.__dict__[_ATTRIBUTE] = meshes
+
+
+def meshes_of(model: nn.Module) -> Meshes | None:
+    """Those of a model from `load_model` or `parallelize`, in any wrapper."""
+    return next((m.__dict__[_ATTRIBUTE] for m in model.modules() if _ATTRIBUTE in m.__dict__), None)
+
+
+def build_meshes(layout: Layout, world_size: int, device_type: str) -> Meshes:
+    ranks = world_size // layout.replicate
+    outer = {"replicate": layout.replicate} if layout.replicate > 1 else {}
+
+    def axis(name: str, degree: int) -> Axis:
+        whole = _mesh(device_type, {**outer, f"{name}_shard": ranks // degree, name: degree})
+        return Axis(whole[name], whole[(*outer, f"{name}_shard")], whole)
+
+    tensor = axis("tensor", layout.tensor) if layout.tensor > 1 else None
+    dense, expert = _mesh(device_type, {**outer, "shard": ranks}), axis("expert", layout.expert or 1)
+    members = {
+        "expert": (layout.expert or 1, 1),
+        "tensor": (layout.tensor, 1),
+        "context": (layout.context, layout.tensor),
+    }
+    groups = {kind: group for kind, sizes in members.items() if (group := activation_group(kind, *sizes))}
+    return Meshes(layout, dense, expert, tensor, groups)
+
+
+def build_flat_mesh(degree: int, world_size: int, device_type: str, key_dp: str, key_ep: str) -> DeviceMesh:
+    """The 2-D mesh of `shard_moe`, which experts and the user's own FSDP2 share."""
+    if key_dp == key_ep:
+        raise UsageError(f"key_dp and key_ep are both {key_dp!r}. Give the mesh's two dimensions different names.")
+    return _mesh(device_type, {key_dp: world_size // degree, key_ep: degree})
+
+
+def activation_group(kind: str, size: int, stride: int = 1) -> ProcessGroup | None:
+    """A group for activations alone, which would queue behind FSDP2's prefetch in a mesh's group."""
+    if size == 1:
+        return None
+    members = torch.arange(dist.get_world_size(), device="cpu").view(-1, size, stride).mT.flatten(0, 1).tolist()
+    group = dist.new_subgroups_by_enumeration(members, group_desc=kind)[0]
+    inherit_timeout([group])
+    return group
+
+
+def _mesh(device_type: str, sizes: dict[str, int]) -> DeviceMesh:
+    mesh = init_device_mesh(device_type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+    inherit_timeout(mesh.get_all_groups())
+    return mesh

@@ -1,0 +1,135 @@
+"""Moving rows between ranks: several tensors in one all-to-all, which is launched now and waited for later.
+
+The exchanges are functional collectives, which the compiler sees. Every rank joins every exchange, even with no rows
+to send: a rank that skipped one would hang the others.
+"""
+
+import contextlib
+import itertools
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moe_kernels import sum_rows
+from moe_parallel import _compat
+
+_ALIGNMENT = 16
+
+
+class WaitClock:
+    """How long this rank has waited for exchanges. On a GPU that is its stream's time, and takes no sync."""
+
+    def __init__(self) -> None:
+        self.running = False
+        self.seconds = 0.0
+        self.events: list[tuple[Any, Any]] = []
+        self.now: Callable[[], float] = time.perf_counter
+
+    def start(self, clock: Callable[[], float]) -> None:
+        """`clock` times the waits of a CPU."""
+        self.running, self.now = True, clock
+        self.take()
+
+    @contextlib.contextmanager
+    def waiting(self, device: torch.device) -> Iterator[None]:
+        if self.running and device.type != "cpu":
+            start, end = (torch.Event(device, enable_timing=True) for _ in range(2))
+            start.record()
+            yield
+            end.record()
+            self.events.append((start, end))
+            return
+        started = self.now()
+        yield
+        self.seconds += self.now() - started
+
+    def take(self) -> float:
+        """The seconds since the last call. The device must have caught up."""
+        seconds = self.seconds + sum(start.elapsed_time(end) for start, end in self.events) / 1000
+        self.seconds, self.events = 0.0, []
+        return seconds
+
+
+# One for the process, since a compiled graph can be handed no object.
+CLOCK = WaitClock()
+
+
+def arrive(travelling: Tensor, after: list[Tensor]) -> tuple[Tensor, Tensor]:
+    """Wait for an exchange, but not before `after` are computed. Hand both results to whatever reads the rows."""
+    ticket = _wait(travelling, after)
+    return _compat.wait(travelling), ticket
+
+
+@torch.library.custom_op("moe_parallel::wait", mutates_args=())
+def _wait(travelling: Tensor, after: list[Tensor]) -> Tensor:
+    """The wait that is timed, and that the compiler cannot move up. The compiler's own then finds the rows there."""
+    with CLOCK.waiting(travelling.device):
+        _compat.wait(travelling)
+    return travelling.new_empty(0)
+
+
+@_wait.register_fake
+def _(travelling: Tensor, after: list[Tensor]) -> Tensor:
+    return travelling.new_empty(0)
+
+
+def _fields(buffer: Tensor, like: list[Tensor]) -> list[Tensor]:
+    """Views of the bytes of `buffer`, with the widths and dtypes of `like`."""
+    starts = itertools.accumulate((_padded_bytes(tensor) for tensor in like), initial=0)
+    return [buffer[:, start:].view(t.dtype)[:, : t.shape[1]] for start, t in zip(starts, like, strict=False)]
+
+
+def _padded_bytes(tensor: Tensor) -> int:
+    return -(-tensor.shape[1] * tensor.element_size() // _ALIGNMENT) * _ALIGNMENT
+
+
+@torch.library.custom_op("moe_parallel::pack", mutates_args=())
+def pack(by_token: list[Tensor], token: Tensor | None, by_row: list[Tensor]) -> Tensor:
+    """Rows of bytes, each with `by_token[...][token]` and `by_row[...]` side by side."""
+    buffer = _empty_rows(by_token, token, by_row)
+    if len(buffer):
+        fields = _fields(buffer, by_token + by_row)
+        for tensor, field in zip(by_token, fields, strict=False):
+            torch.index_select(tensor, 0, token, out=field)  # type: ignore[arg-type]
+        for tensor, field in zip(by_row, fields[len(by_token) :], strict=True):
+            field.copy_(tensor)
+    return buffer
+
+
+@pack.register_fake
+def _empty_rows(by_token: list[Tensor], token: Tensor | None, by_row: list[Tensor]) -> Tensor:
+    rows = (by_row[0] if token is None else token).shape[0]
+    return (by_token + by_row)[0].new_empty(rows, sum(map(_padded_bytes, by_token + by_row)), dtype=torch.uint8)
+
+
+def unpack(arrived: tuple[Tensor, Tensor], like: list[Tensor]) -> list[Tensor]:
+    """The tensors that `pack` was given, of which `like` has the widths and dtypes."""
+    return _unpack(*arrived, [tensor.new_empty(0, tensor.shape[1]) for tensor in like])
+
+
+@torch.library.custom_op("moe_parallel::unpack", mutates_args=())
+def _unpack(buffer: Tensor, ticket: Tensor, like: list[Tensor]) -> list[Tensor]:
+    tensors = _empty_fields(buffer, ticket, like)
+    for tensor, field in zip(tensors, _fields(buffer, like), strict=True) if len(buffer) else ():
+        tensor.copy_(field)
+    return tensors
+
+
+@_unpack.register_fake
+def _empty_fields(buffer: Tensor, ticket: Tensor, like: list[Tensor]) -> list[Tensor]:
+    return [tensor.new_empty(buffer.shape[0], tensor.shape[1]) for tensor in like]
+
+
+@torch.library.custom_op("moe_parallel::combine", mutates_args=())
+def combine(rows: Tensor, ticket: Tensor | None, token: Tensor, num_tokens: int, own: Tensor | None) -> Tensor:
+    """Sum each token's rows, and add what this rank computed for it."""
+    total = sum_rows(rows, token, num_tokens)
+    return total if own is None else total.add_(own)
+
+
+@combine.register_fake
+def _(rows: Tensor, ticket: Tensor | None, token: Tensor, num_tokens: int, own: Tensor | None) -> Tensor:
+    return rows.new_empty(num_tokens, rows.shape[1])

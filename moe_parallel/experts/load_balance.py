@@ -1,0 +1,84 @@
+"""Which rank should own which expert, from a sample of the routing.
+
+Shapes: T tokens, K choices a token, E experts, N ranks.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from moe_parallel.distributed.layout import experts_per_rank
+
+# The share of the mean load that the busiest rank may gain, for the sake of sending fewer rows.
+_SLACK = 0.015
+
+
+def default_owners(num_experts: int, ranks: int) -> Tensor:
+    return torch.arange(num_experts, device="cpu") // experts_per_rank(num_experts, ranks)
+
+
+def imbalance(load: Tensor, owners: Tensor, ranks: int) -> float:
+    """The busiest rank's load over the mean."""
+    return float(load.new_zeros(ranks).index_add(0, owners, load).max() * ranks / load.sum().clamp(min=1e-9))
+
+
+def rows_sent(choices: Tensor, owners: Tensor) -> int:
+    """Each token goes once to each rank that owns one of its experts."""
+    return len(choices) + int((owners[choices].sort().values.diff() != 0).sum())
+
+
+def arrange(choices: Tensor, num_experts: int, ranks: int) -> Tensor:
+    """Return each expert's owner [E] for `choices` [T, K]. Every rank keeps as many experts as it has.
+
+    Pairs of experts swap owners: first for an even load, and then for fewer rows while it stays even.
+    """
+    chosen = torch.zeros(len(choices), num_experts, device="cpu").scatter_(1, choices, 1.0)
+    load = chosen.sum(0).double() * ranks / max(choices.numel(), 1)  # in mean loads of a rank
+    start = default_owners(num_experts, ranks)
+    candidates = [_evened(owners, load, ranks) for owners in (_heaviest_first(load, start, ranks), start.clone())]
+    limit = min(imbalance(load, owners, ranks) for owners in candidates) + _SLACK
+    even = [owners for owners in candidates if imbalance(load, owners, ranks) <= limit]
+    return min((_gathered(owners, chosen, load, ranks, limit) for owners in even), key=lambda o: rows_sent(choices, o))
+
+
+def _heaviest_first(load: Tensor, start: Tensor, ranks: int) -> Tensor:
+    owners, totals, room = start.clone(), load.new_zeros(ranks), start.bincount(minlength=ranks)
+    for expert in load.argsort(descending=True, stable=True).tolist():
+        owners[expert] = rank = int(totals.masked_fill(room == 0, torch.inf).argmin())
+        totals[rank] += load[expert]
+        room[rank] -= 1
+    return owners
+
+
+def _loads_after_swaps(owners: Tensor, load: Tensor, ranks: int) -> tuple[Tensor, Tensor]:
+    """The load of each expert's owner now [E, 1], and once that expert has swapped with each other one [E, E]."""
+    now = load.new_zeros(ranks).index_add(0, owners, load)[owners, None]
+    return now, now + load[None] - load[:, None]
+
+
+def _evened(owners: Tensor, load: Tensor, ranks: int) -> Tensor:
+    while True:
+        now, after = _loads_after_swaps(owners, load, ranks)
+        change = after.square() - now.square()
+        if not _swap_best(owners, change + change.T, 1e-7):
+            return owners
+
+
+def _gathered(owners: Tensor, chosen: Tensor, load: Tensor, ranks: int, limit: float) -> Tensor:
+    while True:
+        counts = chosen @ F.one_hot(owners, ranks).float()  # [T, N]
+        alone = chosen * (counts[:, owners] == 1)  # the choices that are a token's only one on their rank
+        # Rows gained when expert a moves to b's rank, less those lost. A token that has both keeps both its rows.
+        moved = (chosen.T @ (counts == 0).float())[:, owners] - alone.sum(0)[:, None] + alone.T @ chosen
+        after = _loads_after_swaps(owners, load, ranks)[1]
+        if not _swap_best(owners, (moved + moved.T).masked_fill(after.maximum(after.T) > limit, 0), len(chosen) / 1000):
+            return owners
+
+
+def _swap_best(owners: Tensor, change: Tensor, least: float) -> bool:
+    """Make the swap that lowers a cost the most, if that is by more than `least`."""
+    change = change.masked_fill(owners[:, None] == owners[None], 0)
+    first, second = divmod(int(change.argmin()), len(owners))
+    if improves := bool(change[first, second] < -least):
+        owners[[first, second]] = owners[[second, first]]
+    return improves

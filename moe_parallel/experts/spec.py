@@ -1,0 +1,69 @@
+"""The forms that transformers' experts take, and how each one's tensors are laid over ranks."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import Placement, Replicate, Shard
+
+from moe_kernels import name_activation
+from moe_parallel import _compat
+
+
+@dataclass(frozen=True)
+class Form:
+    up: str  # the first projection's name
+    has_bias: bool
+    transposed: bool  # the weights are [E, in, out]
+    halves: bool  # the first projection's output is the gate's half and then the other
+    has_norm: bool  # after each expert
+
+    @classmethod
+    def of(cls, experts: Any) -> "Form":
+        if isinstance(getattr(experts, "form", None), cls):
+            return experts.form
+        halves = experts.has_gate and getattr(experts, "is_concatenated", True)
+        flags = experts.has_bias, experts.is_transposed, halves, getattr(experts, "has_post_expert_norm", False)
+        return cls("gate_up_proj" if experts.has_gate else "up_proj", *flags)
+
+    @property
+    def projections(self) -> tuple[str, str]:
+        return self.up, "down_proj"
+
+    @property
+    def tensors(self) -> list[str]:
+        return [name + end for name in self.projections for end in ("", "_bias")[: 1 + self.has_bias]]
+
+    def shape(self, weight: Tensor) -> tuple[int, int, int]:
+        """Experts, outputs and inputs."""
+        experts, rows, columns = weight.shape
+        return (experts, columns, rows) if self.transposed else (experts, rows, columns)
+
+    def width_placement(self, name: str) -> Placement:
+        """For the tensor `name` of the experts' module, when each rank has a slice of every expert's width."""
+        up = "up_proj" in name
+        if "lora_" in name:
+            dim = {("lora_B", True): 1, ("lora_A", False): 2}.get((name.split(".")[-2], up))
+        elif name.endswith("_bias"):
+            dim = 1 if up else None
+        else:
+            dim = 1 if up != self.transposed else 2
+        if dim is None:
+            return Replicate()
+        return _compat.paired_shard(dim) if up and self.halves else Shard(dim)
+
+
+def activation_of(experts: Any) -> str | None:
+    """The kernels' name for what the experts apply between their projections, if it acts on each unit alone."""
+    form = Form.of(experts)
+    # The kernels keep this function, which must not keep the weights.
+    empty = copy.deepcopy(experts, {id(value): None for value in experts.parameters(recurse=False)} | _shared(experts))
+    function = _compat.gate_function(empty) if experts.has_gate else empty.act_fn
+    with torch.device("cpu"):
+        return name_activation(function, experts.has_gate, interleaved=experts.has_gate and not form.halves)
+
+
+def _shared(experts: nn.Module) -> dict[int, Any]:
+    return {id(experts.config): experts.config} if hasattr(experts, "config") else {}

@@ -1,0 +1,172 @@
+"""PEFT's adapter folder, in both directions.
+
+PEFT stores a projection's expert adapters as two matrices: A as [E * R, in], expert after expert, and B as
+[out, R * E], with the experts interleaved. If both projections are adapted, gate_up_proj's keys have `.base_layer`.
+"""
+
+import contextlib
+import copy
+import dataclasses
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, get_peft_model_state_dict
+from peft.utils import CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME
+from safetensors.torch import save_file
+from torch import Tensor
+
+from moe_parallel.checkpoint.finite import require_finite
+from moe_parallel.checkpoint.gather import Gatherer
+from moe_parallel.checkpoint.hf.files import find_file, read_config
+from moe_parallel.checkpoint.hf.weights import Checkpoint
+from moe_parallel.distributed.agreement import Lockstep, require_same, require_same_content
+from moe_parallel.distributed.shards import fill_from
+from moe_parallel.errors import UsageError, first_line, some
+from moe_parallel.experts.lora import ADAPTER
+from moe_parallel.experts.module import ShardedExperts
+from moe_parallel.models.build import materialize
+from moe_parallel.models.wrappers import is_remote, without_wrappers
+
+
+@dataclass(frozen=True)
+class Adapter:
+    config: Any
+    weights: Checkpoint
+
+    def base_model(self) -> str:
+        name, revision = self.config.base_model_name_or_path, self.config.revision
+        if not name or revision not in (None, "main"):
+            problem = f"was trained on revision {revision} of {name}" if name else "does not name its base model"
+            raise UsageError(
+                f"The adapter {self.weights.name} {problem}. Give that model's folder as --model_name_or_path."
+            )
+        return name
+
+
+def open_adapter(name: str) -> Adapter:
+    return Adapter(read_adapter_config(name), Checkpoint(name, SAFETENSORS_WEIGHTS_NAME))
+
+
+def read_adapter_config(name: str) -> Any:
+    if not (path := find_file(name, CONFIG_NAME)):
+        raise UsageError(f"{name} has no {CONFIG_NAME}. Name an adapter's folder, or an adapter on the hub.")
+    try:
+        settings = json.loads(Path(path).read_bytes())
+        known = {field.name for field in dataclasses.fields(LoraConfig)}
+        # A newer PEFT writes each feature that it has, and leaves those that are off empty.
+        config = LoraConfig(**{key: value for key, value in settings.items() if key in known or value})
+    except (ValueError, TypeError, AttributeError) as error:
+        raise UsageError(f"{path} is not a LoRA config that this PEFT reads ({first_line(error)}).") from error
+    if settings.get("peft_type") != "LORA":
+        raise UsageError(f"{name} is an adapter of type {settings.get('peft_type')}. Use a LoRA adapter.")
+    config.inference_mode = False
+    return config
+
+
+def check_adapter(model: Any, adapter: Adapter) -> dict[str, str]:
+    """Return the name in the model of each stored key, if the file has exactly the model's adapters."""
+    tensors, names = model.state_dict(keep_vars=True), stored_names(model, embeddings=True)
+    stored = adapter.weights.files.keys()
+    for problem, keys in (
+        ("has no place for", stored - names.keys()),
+        ("also needs", stored_names(model).keys() - stored),
+    ):
+        if keys:
+            raise UsageError(
+                f"The adapter {adapter.weights.name} does not fit: the model {problem} {some(sorted(keys))}. Use the "
+                "model that it was trained on. If it has a tensor for each expert, load and save it with PEFT first."
+            )
+    for key in stored:
+        expected = tuple(to_peft(key, torch.empty(tensors[names[key]].shape, device="meta")).shape)
+        if adapter.weights.shape(key) != expected:
+            raise UsageError(
+                f"The adapter {adapter.weights.name} does not fit: {key} is stored as "
+                f"{list(adapter.weights.shape(key))}, and the model needs {list(expected)}. Use its own base model."
+            )
+    return {key: names[key] for key in stored}
+
+
+def load_adapter(model: Any, adapter: Adapter, device: torch.device) -> None:
+    tensors = model.state_dict(keep_vars=True)
+    model.adapter_keys = check_adapter(model, adapter)
+    for key, name in model.adapter_keys.items():
+        tensor = tensors[name]
+        if tensor.is_meta:
+            materialize(tensor, device)
+        fill_from(tensor, _from_peft(key, adapter.weights.read(key), tensor.shape))
+
+
+def require_same_adapter(adapter: Adapter) -> None:
+    """On all ranks, which call it together."""
+    settings = {
+        f"the adapter's {name}": sorted(value) if isinstance(value, set) else value
+        for name, value in adapter.config.to_dict().items()
+        if name not in ("base_model_name_or_path", "peft_version", "auto_mapping", "revision")
+    }
+    require_same(settings, "Give every node the same adapter.")
+    require_same_content("the adapter's weights", adapter.weights.name, adapter.weights.fingerprint)
+
+
+def gather_adapter(model: Any, lockstep: Lockstep) -> Iterator[tuple[str, Tensor]]:
+    tensors = model.state_dict(keep_vars=True)
+    names = stored_names(model, embeddings=_is_resized(model)) | model.__dict__.get("adapter_keys", {})
+    gatherer = Gatherer({name: tensors[name] for name in names.values()}, lockstep)
+
+    def fetch(key: str) -> Tensor:
+        require_finite({key: (tensor := gatherer.fetch(names[key]))}, "The adapter")
+        return to_peft(key, tensor).contiguous()
+
+    return ((key, fetch(key)) for key in sorted(names))
+
+
+def write_adapter(model: Any, tensors: Iterator[tuple[str, Tensor]], folder: Path) -> None:
+    save_file(dict(tensors), folder / SAFETENSORS_WEIGHTS_NAME, metadata={"format": "pt"})
+    write_adapter_config(model, folder)
+
+
+def write_adapter_config(model: Any, folder: Path) -> None:
+    config = copy.deepcopy(model.peft_config[ADAPTER])
+    config.inference_mode = True
+    if config.target_parameters:
+        config.lora_dropout = 0.0  # PEFT refuses any other beside them
+    config.save_pretrained(str(folder))
+
+
+def stored_names(model: Any, embeddings: bool = False) -> dict[str, str]:
+    """The model's tensor for each key. With `embeddings`, also for the frozen ones that PEFT sometimes stores."""
+    names = {}
+    for prefix, module in model.named_modules():
+        for projection in module.adapters if isinstance(module, ShardedExperts) else ():
+            inner = ".base_layer" if projection != "down_proj" and len(module.adapters) == 2 else ""
+            for factor in ("lora_A", "lora_B"):
+                names[f"{prefix}{inner}.{factor}.weight"] = f"{prefix}.adapters.{projection}.{factor}.{ADAPTER}"
+    # PEFT picks and renames the rest. It is handed a number for each tensor, so that it gathers nothing.
+    rest = sorted(model.state_dict().keys() - names.values())
+    numbers = {name: torch.tensor(number) for number, name in enumerate(rest)}
+    picked = get_peft_model_state_dict(model, numbers, save_embedding_layers=embeddings)
+    names |= {key: rest[int(number)] for key, number in picked.items()}
+    return {without_wrappers(key): name for key, name in names.items()}
+
+
+def _is_resized(model: Any) -> bool:
+    """New tokens' rows are in no base model, so the adapter has to bring the embeddings."""
+    with contextlib.suppress(UsageError):
+        source = read_config(model.name_or_path, is_remote(model.config)) if model.name_or_path else model.config
+        return source.get_text_config().vocab_size != model.config.get_text_config().vocab_size
+    return False
+
+
+def to_peft(key: str, tensor: Tensor) -> Tensor:
+    if tensor.ndim != 3 or ".lora_" not in key:
+        return tensor
+    return tensor.flatten(0, 1) if ".lora_A." in key else tensor.permute(1, 2, 0).flatten(1)
+
+
+def _from_peft(key: str, tensor: Tensor, shape: torch.Size) -> Tensor:
+    if len(shape) != 3 or ".lora_" not in key:
+        return tensor
+    return tensor.view(shape) if ".lora_A." in key else tensor.view(*shape[1:], shape[0]).permute(2, 0, 1)

@@ -1,0 +1,57 @@
+"""The adapters' starting values: PEFT's distributions, drawn from the seed and each tensor's name, on any layout."""
+
+import random
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from moe_parallel.distributed.shards import fill_from, local
+from moe_parallel.experts.lora import ADAPTER
+from moe_parallel.models.build import materialize
+from moe_parallel.models.layers import tower_parameters
+from moe_parallel.models.wrappers import PREPARED, adapter_tensors, base_tensors, saved_copies, unwrap
+
+
+@torch.no_grad()
+def start_adapters(model: Any, device: torch.device, everything: bool = False) -> None:
+    """Write the factors and `modules_to_save` copies that are on the meta device, or `everything`."""
+    seed = [unwrap(model).__dict__[PREPARED]]
+    # Before the model is sharded this rank may not have picked its GPU, and `share_new_weights` is still to come.
+    if any(isinstance(parameter, DTensor) for parameter in model.parameters()):
+        dist.broadcast_object_list(seed, src=0)
+    method = model.peft_config[ADAPTER].init_lora_weights
+    for name, tensor in adapter_tensors(model).items():
+        if tensor.is_meta or everything:
+            if tensor.is_meta:
+                materialize(tensor, device)
+            generator = torch.Generator().manual_seed(random.Random(f"{seed[0]} {name}").getrandbits(63))
+            fill_from(tensor, _draw(name, tensor.shape, method, generator))
+    # A copy of a module with no weights has real buffers, but they were not loaded yet either.
+    originals, copies = base_tensors(model), saved_copies(model)
+    for name, tensor in copies.items() if any(tensor.is_meta for tensor in copies.values()) else ():
+        if tensor.is_meta:
+            materialize(tensor, device)
+        local(tensor).copy_(local(originals[name]))
+
+
+@torch.no_grad()
+def share_new_weights(model: Any, device: torch.device) -> None:
+    """Give all ranks rank 0's adapters and projectors, for which each may have drawn values from a seed of its own."""
+    for tensor in dict.fromkeys([*adapter_tensors(model).values(), *tower_parameters(model)]):
+        if not tensor.is_meta:
+            dist.broadcast(shared := tensor.detach().to(device).contiguous(), src=0)
+            tensor.copy_(shared)
+
+
+def _draw(name: str, shape: torch.Size, method: bool | str, generator: torch.Generator) -> Tensor:
+    values = torch.zeros(shape, dtype=torch.float32, device="cpu")
+    if ".lora_embedding_" in name:
+        return values.normal_(generator=generator) if "_B." in name or method is False else values
+    if ".lora_B." in name and method is not False:
+        return values
+    if method == "gaussian":
+        return values.normal_(std=1 / shape[-2], generator=generator)
+    return values.uniform_(-(shape[-1] ** -0.5), shape[-1] ** -0.5, generator=generator)

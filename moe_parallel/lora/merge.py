@@ -1,0 +1,78 @@
+"""Adding the adapters' deltas to blocks of the base weights, as those pass on their way to disk."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from peft.tuners.lora import LoraLayer
+from torch import Tensor
+
+from moe_parallel.checkpoint.gather import Gatherer
+from moe_parallel.distributed.shards import Box
+from moe_parallel.experts.lora import ADAPTER
+from moe_parallel.experts.module import ShardedExperts
+from moe_parallel.models.wrappers import base_name, base_tensors, saved_copies, unwrap
+
+Fetch = Callable[[str, Box | None], Tensor]
+
+
+@dataclass(frozen=True)
+class _Delta:
+    """`scale * b @ a`, for one matrix or for a stack of them."""
+
+    a: Tensor
+    b: Tensor
+    scale: float
+    transposed: bool = False
+
+
+def merged_tensors(model: Any) -> dict[str, Tensor]:
+    """The merged model's tensors before their deltas. A tied weight that is adapted under one name comes untied."""
+    adapted = _deltas(model)
+    tensors = base_tensors(model) | saved_copies(model)
+    return {name: torch.nn.Parameter(t.detach(), False) if name in adapted else t for name, t in tensors.items()}
+
+
+def with_deltas(model: Any, fetch: Fetch) -> Fetch:
+    """Like `fetch`, which all ranks call alike, but summed with the delta in fp32."""
+    deltas = _deltas(model)
+    factors = Gatherer({f"{name} {part}": getattr(delta, part) for name, delta in deltas.items() for part in "ab"})
+
+    @functools.lru_cache(maxsize=1)
+    def gather(name: str) -> tuple[Tensor, Tensor]:
+        a, b = (factors.fetch(f"{name} {part}", dtype=torch.float32) for part in "ab")
+        return (b.mT, a.mT) if deltas[name].transposed else (a, b)
+
+    def fetch_merged(name: str, box: Box | None) -> Tensor:
+        block = fetch(name, box)
+        if name not in deltas:
+            return block
+        a, b = gather(name)
+        *stack, rows, columns = (box or Box.whole(block.shape)).index()
+        a, b = a[(*stack, slice(None), columns)], b[(*stack, rows)]
+        # A matrix at a time, so that a fused stack of experts has no fp32 copy.
+        for matrix, left, right in zip(block, b, a, strict=True) if stack else [(block, b, a)]:
+            matrix.copy_(torch.addmm(matrix.float(), left, right, alpha=deltas[name].scale))
+        return block
+
+    return fetch_merged
+
+
+def _deltas(model: Any) -> dict[str, _Delta]:
+    deltas = {}
+    for name, module in unwrap(model).named_modules():
+        if isinstance(module, ShardedExperts):
+            for projection, lora in module.adapters.items():
+                deltas[f"{base_name(name)}.{projection}"] = _Delta(
+                    lora.lora_A[ADAPTER], lora.lora_B[ADAPTER], lora.scale, module.form.transposed
+                )
+        elif isinstance(module, LoraLayer):
+            target, scale = f"{base_name(name)}.{getattr(module, 'parameter_name', 'weight')}", module.scaling[ADAPTER]
+            if ADAPTER in module.lora_embedding_A:
+                deltas[target] = _Delta(module.lora_embedding_A[ADAPTER], module.lora_embedding_B[ADAPTER], scale, True)
+            else:
+                a, b = module.lora_A[ADAPTER].weight, module.lora_B[ADAPTER].weight
+                deltas[target] = _Delta(a, b, scale, module.fan_in_fan_out)
+    return deltas

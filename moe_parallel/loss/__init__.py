@@ -1,0 +1,1 @@
+"""The language model's loss with no full logits, and the routers' auxiliary loss."""

@@ -1,0 +1,117 @@
+"""Building a transformers model with no weights, and giving its tensors memory once they are sharded."""
+
+import copy
+import re
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+from torch import Tensor, nn
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedModel,
+)
+
+from moe_parallel import _compat
+from moe_parallel.errors import UsageError, first_line, some
+from moe_parallel.models.wrappers import base_tensors, is_remote, pretrained_in, unwrap
+
+
+def auto_class(config: Any, whole: bool = False) -> Any:
+    released = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None) if whole else None
+    if released and released.__name__ in (config.architectures or ()):
+        return AutoModelForImageTextToText
+    if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in getattr(config, "auto_map", {}):
+        return AutoModelForCausalLM
+    if type(config) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING or config.is_encoder_decoder:
+        raise UsageError(f"{config.name_or_path} is a {config.model_type} model. Name a causal language model.")
+    return AutoModelForImageTextToText
+
+
+def build_empty(config: Any, dtype: torch.dtype, attn_implementation: str | None = None, whole: bool = False) -> Any:
+    """Parameters are on the meta device. Buffers are real, because no checkpoint has the rotary tables."""
+    builder = auto_class(config, whole)
+    options = {"dtype": dtype, "attn_implementation": attn_implementation, "trust_remote_code": is_remote(config)}
+    try:
+        with init_empty_weights(include_buffers=False):
+            model = builder.from_config(config, **options)
+    except (ValueError, ImportError) as error:
+        if attn_implementation is None:
+            raise
+        raise UsageError(
+            f"--attn_implementation {attn_implementation} cannot be used. Leave it out. ({first_line(error)})"
+        ) from error
+    model.tie_weights()
+    for name in float32_names(model, dtype):
+        retype(model.get_parameter_or_buffer(name), torch.float32)
+    return model
+
+
+def truncate(config: Any, layers: int) -> None:
+    """Keep a config's first layers, in every setting that has an entry for each layer."""
+    text = config.get_text_config()
+    total = text.num_hidden_layers
+    if layers >= total:
+        return
+    settings = text.to_dict()
+    for name, value in settings.items():
+        if not isinstance(value, list | tuple):
+            continue
+        if len(value) == total and re.search("layer|block|pattern|limit|ratios", name):
+            setattr(text, name, value[:layers])
+        elif re.search("_layers$|_layer_ids$", name) and all(type(layer) is int for layer in value):
+            setattr(text, name, [layer for layer in value if layer < layers])
+    if own := settings.get("per_layer_config"):
+        text.per_layer_config = None
+    text.num_hidden_layers = layers
+    if own:
+        text.per_layer_config = {number: values for number, values in own.items() if int(number) < layers}
+
+
+def main_dtype(model: nn.Module) -> torch.dtype:
+    return max(base_tensors(model).values(), key=torch.numel).dtype
+
+
+def float32_names(model: nn.Module, dtype: torch.dtype) -> list[str]:
+    """The tensors that the model keeps in fp32 when the rest is in `dtype`."""
+    patterns = [pattern.replace("*", ".*") for pattern in _compat.float32_patterns(unwrap(pretrained_in(model)), dtype)]
+    # A router's balancing bias moves in steps that 16 bits would lose, and not every family says so.
+    patterns.append(r"(score_correction|\bexpert)_bias$")
+    tensors = base_tensors(model).items()
+    return [name for name, tensor in tensors if tensor.is_floating_point() and re.search("|".join(patterns), name)]
+
+
+def retype(tensor: Tensor, dtype: torch.dtype) -> None:
+    """Change a parameter's or buffer's dtype in place, so that ties hold."""
+    if tensor.dtype != dtype:
+        _replace(tensor, tensor.detach().to(dtype))
+
+
+def materialize(tensor: Tensor, device: torch.device) -> None:
+    _replace(tensor, torch.empty_like(tensor, device=device))
+
+
+def rebuild_buffers(model: nn.Module) -> None:
+    """Compute the unsaved buffers of a model that was built on the meta device, by building it once more."""
+    stored = model.state_dict().keys()
+    lost = [name for name, buffer in model.named_buffers(remove_duplicate=False) if buffer.is_meta]
+    lost = [name for name in lost if name not in stored]
+    if lost and isinstance(model, PreTrainedModel):
+        with init_empty_weights(include_buffers=False):
+            fresh = dict(type(model)(copy.deepcopy(model.config)).named_buffers(remove_duplicate=False))
+        for name in fresh.keys() & lost:
+            owner, _, leaf = name.rpartition(".")
+            setattr(model.get_submodule(owner), leaf, fresh[name])
+        lost = [name for name in lost if name not in fresh]
+    if lost:
+        raise UsageError(f"The buffers {some(lost)} are on the meta device, and no checkpoint has them. Fill them in.")
+
+
+def _replace(tensor: Tensor, value: Tensor) -> None:
+    if isinstance(tensor, nn.Parameter):
+        value = nn.Parameter(value, tensor.requires_grad)
+    value.__dict__.update(tensor.__dict__)
+    torch.utils.swap_tensors(tensor, value)

@@ -1,0 +1,93 @@
+"""Seeing through the wrappers of PEFT, FSDP2 and the compiler, which rename a model's tensors."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from peft import PeftModel
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from transformers import PreTrainedModel
+from transformers.utils import TRANSFORMERS_DYNAMIC_MODULE_NAME
+
+from moe_parallel import _compat
+from moe_parallel.errors import UsageError
+from moe_parallel.experts.lora import ADAPTER
+
+PREPARED = "_moe_parallel_adapted"  # the adapters' seed, on a model that got them from prepare_peft
+
+_COPY = f".modules_to_save.{ADAPTER}."
+
+
+def unwrap(model: Any) -> Any:
+    model = dict(model.named_children()).get(_compat.COMPILED_CHILD, model)
+    return model.get_base_model() if isinstance(model, PeftModel) else model
+
+
+def pretrained_in(model: Any) -> Any:
+    """The model itself, or the language model in a module of the user's own, with its PEFT wrapper if it has one."""
+    if isinstance(unwrap(model), PreTrainedModel):
+        return model
+    inner = (module for module in model.modules() if isinstance(module, PeftModel | PreTrainedModel))
+    return next((module for module in inner if unwrap(module).can_generate()), model)
+
+
+@contextmanager
+def original_class(model: Any) -> Iterator[None]:
+    """FSDP2 gives a module a class of its own, and transformers looks a model's format up by its class."""
+    sharded = type(model)
+    model.__class__ = next(cls for cls in sharded.__mro__ if not issubclass(cls, FSDPModule))
+    try:
+        yield
+    finally:
+        model.__class__ = sharded
+
+
+def without_wrappers(name: str) -> str:
+    """Drop what `torch.compile` and `checkpoint_wrapper` add to a name."""
+    return re.sub(rf"\b({_compat.COMPILED_CHILD}|{_compat.CHECKPOINTED_CHILD})\.", "", f"{name}.")[:-1]
+
+
+def base_name(name: str) -> str:
+    return re.sub(rf"\.(base_layer|original_module|modules_to_save\.{ADAPTER})(?=\.|$)", "", without_wrappers(name))
+
+
+def base_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """The pretrained model's own tensors, under the names that they have without adapters."""
+    return {base_name(n): t for n, t in _state(model).items() if not _is_factor(n) and _COPY not in n}
+
+
+def saved_copies(model: nn.Module) -> dict[str, Tensor]:
+    """The copies that `modules_to_save` trains, under the names of their originals."""
+    return {base_name(name): tensor for name, tensor in _state(model).items() if _COPY in name}
+
+
+def adapter_tensors(model: nn.Module) -> dict[str, Tensor]:
+    return {name: tensor for name, tensor in _state(model).items() if _is_factor(name)}
+
+
+def require_no_stock_peft(model: nn.Module) -> None:
+    base = unwrap(pretrained_in(model))
+    if getattr(base, "peft_config", None) and PREPARED not in base.__dict__:
+        raise UsageError(
+            "This model's adapters come from PEFT's own get_peft_model, which cannot adapt sharded experts. "
+            "Call moe_parallel.prepare_peft(model, peft_config) in its place."
+        )
+
+
+def is_adapted(model: nn.Module) -> bool:
+    return PREPARED in unwrap(model).__dict__
+
+
+def _is_factor(name: str) -> bool:
+    return re.search(rf"\.lora_(embedding_)?[AB]\.{ADAPTER}\b", name) is not None
+
+
+def _state(model: nn.Module) -> dict[str, Tensor]:
+    return unwrap(model).state_dict(keep_vars=True)
+
+
+def is_remote(model_or_config: Any) -> bool:
+    """Whether its class came with the checkpoint, so that the user has agreed to run that code."""
+    return any(cls.__module__.startswith(TRANSFORMERS_DYNAMIC_MODULE_NAME) for cls in type(model_or_config).__mro__)

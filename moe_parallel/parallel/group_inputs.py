@@ -1,0 +1,50 @@
+"""What ranks must do alike: generate until the last has finished, and give a tensor or context group one batch."""
+
+import functools
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import xxhash
+
+from moe_parallel.distributed.layout import Layout
+from moe_parallel.distributed.process_group import gather
+from moe_parallel.errors import UsageError
+
+
+def keep_together(model: Any, layout: Layout) -> None:
+    """`model` is the transformers model."""
+    if dist.get_world_size() > 1 and hasattr(model, "generate"):
+        model.generate = functools.partial(_generate, model, model.generate, layout)
+    if layout.tensor * layout.context > 1:
+
+        def check(module: Any, args: Any) -> None:
+            if torch.is_grad_enabled() and args:
+                handle.remove()
+                _require_same(args[0], layout)
+
+        handle = model.get_input_embeddings().register_forward_pre_hook(check)
+
+
+def _generate(model: Any, generate: Any, layout: Layout, *args: Any, **kwargs: Any) -> Any:
+    """A rank that has finished must still serve its experts and its shards to the others."""
+    kwargs["synced_gpus"], sharing = True, layout.tensor * layout.context
+    if sharing == 1:
+        return generate(*args, **kwargs)
+    _require_same(args[0] if args else kwargs.get("input_ids", kwargs.get("inputs")), layout)
+    # The ranks of a group must sample the same tokens, whatever their seeds.
+    seed = gather(int(torch.randint(2**62, (), device="cpu")))[dist.get_rank() // sharing * sharing]
+    device = model.device
+    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+        torch.manual_seed(seed)
+        return generate(*args, **kwargs)
+
+
+def _require_same(ids: Any, layout: Layout) -> None:
+    digests = gather(xxhash.xxh3_64_hexdigest(str(None if ids is None else ids.tolist()).encode()))
+    batches = [layout.batch_share(rank, len(digests))[0] for rank in range(len(digests))]
+    if len(set(zip(batches, digests, strict=True))) > len(set(batches)):
+        raise UsageError(
+            "The ranks of a tensor or context group got different tokens. Give them one batch: "
+            "layout.batch_share(rank, world_size) is the rank and the number of replicas for a sampler."
+        )

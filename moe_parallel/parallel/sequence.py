@@ -1,0 +1,159 @@
+"""Spreading a row's positions over ranks, for sequence and context parallelism.
+
+The decoder takes and returns whole rows. It pads them so that they divide, and its layers get one rank's slice:
+
+    context rank    0       1
+    tensor rank     0   1   0   1
+    positions       0-3 4-7 8-b c-f
+"""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+
+from moe_parallel.distributed.collectives import all_gather, own_chunk, pad_to
+from moe_parallel.distributed.meshes import Meshes
+from moe_parallel.errors import UsageError
+from moe_parallel.models.attention import attention_of, packing_obstacle, stretching, wrap_attention
+from moe_parallel.models.patching import Stack, wrap_forward
+from moe_parallel.models.structure import find_attention
+
+_OF_WHOLE_ROWS = ("attention_mask", "position_embeddings", "position_ids", "seq_idx")
+_WAY_OUT = "Leave --sequence_parallel and --context_degree out."
+
+
+@dataclass
+class Positions:
+    tensor: ProcessGroup | None  # under sequence parallelism
+    context: ProcessGroup | None
+    spread: bool = True  # False while the model generates, token by token
+
+    @property
+    def groups(self) -> list[ProcessGroup]:
+        return [group for group in (self.context, self.tensor) if group is not None]
+
+
+def spread_positions(model: Any, meshes: Meshes) -> Positions | None:
+    layout = meshes.layout
+    positions = Positions(meshes.groups["tensor"] if layout.sequence_parallel else None, meshes.groups.get("context"))
+    if not positions.groups:
+        return None
+    stack = Stack.of(model, "--context_degree" if positions.context else "--sequence_parallel")
+    modules = [module for layer in stack.layers for module in layer.modules()]
+    mixing = {module for layer in stack.layers for block in find_attention(layer) for module in block.modules()}
+    if positions.context:
+        if obstacle := packing_obstacle(model):
+            raise UsageError(f"The model {obstacle}, so its rows cannot be spread. Leave --context_degree out.")
+        _require_our_attention(model)
+        for module in modules:
+            module.__dict__["spread_positions"] = positions
+    elif any(isinstance(module, nn.Conv1d) and module not in mixing for module in modules):
+        raise UsageError("The model has convolutions outside its attention. Leave --sequence_parallel out.")
+    wrap_forward(stack.decoder, _run_decoder, stack, positions)
+    return positions
+
+
+def _require_our_attention(model: Any) -> None:
+    if not wrap_attention(model):
+        raise UsageError(
+            f"--context_degree does not work with {attention_of(model)}. Use --attn_implementation sdpa, which runs "
+            "flash attention's kernel on a GPU."
+        )
+
+
+def _run_decoder(forward: Callable[..., Any], stack: Stack, positions: Positions, *args: Any, **kwargs: Any) -> Any:
+    kwargs.update(zip(_argument_names(stack.decoder), args, strict=False))
+    if kwargs.get("past_key_values") is not None or (kwargs.get("use_cache") and not torch.is_grad_enabled()):
+        if torch.is_grad_enabled():
+            raise UsageError("A row that is spread over ranks takes no cache. Generate under torch.no_grad().")
+        positions.spread = False
+        try:
+            return forward(**kwargs)
+        finally:
+            positions.spread = True
+    if positions.context:
+        _require_our_attention(stack.decoder)
+
+    batch, length = kwargs["inputs_embeds" if kwargs.get("input_ids") is None else "input_ids"].shape[:2]
+    ranks = torch.Size(group.size() for group in positions.groups).numel()
+    # The compiler would make a graph of its own for a slice of 1.
+    extra = max(length + -length % ranks, 2 * ranks) - length
+
+    def of_tokens(value: Tensor) -> bool:
+        """Under sequence parallelism alone, attention has whole rows, and its inputs have heads before tokens."""
+        return length + extra in value.shape[1 : None if positions.context else 2]
+
+    def call(number: int, layer: Any, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if number == 0:
+            hidden = _own_slice(hidden, positions.groups).clone()  # so that the layer does not keep the whole
+        names = _argument_names(stack.layers[number])[1:]
+        for name, value in (*zip(names, args, strict=False), *kwargs.items()):
+            if isinstance(value, Tensor) and name not in _OF_WHOLE_ROWS and of_tokens(value):
+                raise UsageError(
+                    f"The model hands its layers {name} for each token, so its rows cannot be spread. {_WAY_OUT}"
+                )
+        if positions.context:
+            args = tuple(_for_own_slice(*pair, positions.context) for pair in zip(names, args, strict=False))
+            kwargs = {name: _for_own_slice(name, value, positions.context) for name, value in kwargs.items()}
+        return layer(hidden, *args, **kwargs)
+
+    def whole(part: Tensor) -> Tensor:
+        rows = part.unflatten(0, (batch, -1)) if part.ndim == 2 else part
+        for group in reversed(positions.groups):
+            rows = all_gather(rows, 1, group)
+        return rows[:, :length].flatten(0, 1) if part.ndim == 2 else rows[:, :length]
+
+    with stretching(length, extra), stack.through(call):
+        output = forward(**_padded(kwargs, length, extra) | {"use_cache": False, "return_dict": True})
+    for name, value in list(output.items()):
+        if name not in ("last_hidden_state", "hidden_states", "router_logits"):
+            raise UsageError(f"A row that is spread over ranks cannot return its {name}. Do not ask for them.")
+        output[name] = whole(value) if isinstance(value, Tensor) else tuple(map(whole, value))
+    return output.to_tuple() if kwargs.get("return_dict") is False else output
+
+
+def _padded(inputs: dict[str, Any], length: int, extra: int) -> dict[str, Any]:
+    """The new tokens go on from each row's last, so no real token sees them."""
+    padded = dict(inputs)
+    for name, value in inputs.items() if extra else ():
+        if value is None:
+            continue
+        if name in ("input_ids", "inputs_embeds"):
+            padded[name] = pad_to(value, 1, length + extra)
+        elif name == "attention_mask":
+            if getattr(value, "ndim", None) != 2:
+                raise UsageError("A row that is spread over ranks takes no square mask. Pass a mask of its tokens.")
+            padded[name] = pad_to(value, 1, length + extra, value=1)
+        elif name == "position_ids":
+            padded[name] = torch.cat([value, value[..., -1:] + torch.arange(1, extra + 1, device=value.device)], -1)
+        elif name.startswith("cu_seq_lens_"):
+            padded[name] = value + value // length * extra
+        elif name.startswith("max_length_"):
+            padded[name] = value + extra
+    return padded
+
+
+def _argument_names(module: nn.Module) -> list[str]:
+    return list(inspect.signature(type(module).forward).parameters)[1:]
+
+
+def _own_slice(rows: Tensor, groups: list[ProcessGroup]) -> Tensor:
+    for group in groups:
+        rows = rows[:, own_chunk(rows.shape[1], group)]
+    return rows
+
+
+def _for_own_slice(name: str, value: Any, group: ProcessGroup) -> Any:
+    if name not in ("position_embeddings", "position_ids") or value is None:
+        return value
+    if isinstance(value, dict):
+        return {key: _for_own_slice(name, part, group) for key, part in value.items()}
+    if isinstance(value, tuple):
+        return tuple(_for_own_slice(name, part, group) for part in value)
+    # A copy, since the compiler guards on a view's offset and strides.
+    return _own_slice(value, [group]).clone(memory_format=torch.contiguous_format)

@@ -1,0 +1,116 @@
+"""FSDP with no hooks: the whole stack of layers is one graph, with its parameters' collectives as nodes.
+
+Parameters are sharded as FSDP2 would shard them. The decoder runs as it is, but all its layers except the last only
+note their arguments, and the last runs the graph. The embedding, the last norm and the head are gathered eagerly.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from moe_parallel import _compat
+from moe_parallel.distributed.local_weights import Use, distributed_parameters
+from moe_parallel.errors import UsageError, warn
+from moe_parallel.models.patching import showing, wrap_forward
+from moe_parallel.parallel.compile import Compilation, Compiler, mark_lengths_dynamic, run_layer
+from moe_parallel.parallel.simple_fsdp.graph_pass import in_layer
+from moe_parallel.parallel.simple_fsdp.weights import FLAG, Weights
+
+Uses = list[tuple[nn.Module, str, Use]]
+
+
+def apply_graph(model: nn.Module, base: nn.Module, weights: Weights, settings: Compilation, regathers: bool) -> None:
+    """`base` is the transformers model in `model`. With `regathers`, the backward gathers each layer's weights anew."""
+    stack = weights.stack
+    wrap_forward(stack.decoder, _run_decoder, weights, Compiler(base, _run_stack, settings), regathers)
+    in_layers = {at for layer in stack.layers for at in distributed_parameters(layer)}
+    rest = {at: parameter for at, parameter in distributed_parameters(model).items() if at not in in_layers}
+    entered: list[contextlib.ExitStack] = []
+
+    def enter(*call: Any) -> None:
+        entered.append(contextlib.ExitStack())
+        if len(entered) == 1:
+            entered[0].enter_context(weights.gathered(rest))
+
+    # PEFT's forward goes past the hooks of the model in it, and its `generate` past its own.
+    for module in dict.fromkeys([model, base, stack.decoder]):
+        module.register_forward_pre_hook(enter)
+        module.register_forward_hook(lambda *call: entered.pop().close() if entered else None, always_call=True)
+
+
+def _run_decoder(
+    forward: Callable[..., Any], weights: Weights, compiler: Compiler, regathers: bool, *args: Any, **kwargs: Any
+) -> Any:
+    stack, layers, first = weights.stack, weights.stack.layers, []
+    calls: list[Any] = []
+
+    def call(number: int, layer: nn.Module, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
+        others = (_compat.OUTPUT_COLLECTOR.get() or {}).keys() - {"router_logits"}
+        trains = torch.is_grad_enabled() and layer.training
+        if trains and others:
+            warn(f"The graph cannot return {min(others)}, so this call runs eagerly, with no recompute.")
+        if others or not trains:
+            with weights.gathered(distributed_parameters(layer)):
+                return layer(hidden, *args, **kwargs)
+        first.append(hidden)
+        if hidden is not first[0] or number != len(calls):
+            raise UsageError(f"This model does work of its own between its layers. Leave {FLAG} out.")
+        mark_lengths_dynamic((hidden, *args), kwargs)
+        calls.append((args, kwargs))
+        if len(calls) < len(layers):
+            return hidden
+        parts = [weights.parts(distributed_parameters(each)) for each in layers]
+        uses = [[(*at, use) for at, (_, use) in each.items()] for each in parts]
+        with showing({at: part for each in parts for at, (part, _) in each.items()}):
+            return compiler(stack.decoder, layers, uses, regathers, hidden, calls)
+
+    with stack.through(call):
+        output = forward(*args, **kwargs)
+    if 0 < len(calls) < len(layers):
+        raise UsageError(f"This model skips some of its layers. Leave {FLAG} out.")
+    return output
+
+
+def _run_stack(
+    decoder: nn.Module,
+    contexts: Any,
+    wants_logits: bool,
+    layers: list[nn.Module],
+    uses: list[Uses],
+    regathers: bool,
+    hidden: Tensor,
+    calls: list[Any],
+) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+    logits: list[Tensor] = []
+    counts: list[Tensor] = []
+    for number, (layer, (args, kwargs)) in enumerate(zip(layers, calls, strict=True)):
+        with in_layer(number):
+            gather = functools.partial(_gather, uses[number])
+            # What a checkpoint computes, the backward computes again.
+            if not regathers:
+                gather = functools.partial(list, gather())
+            elif contexts is None:
+                gather = functools.partial(checkpoint, gather, use_reentrant=False)
+            run = functools.partial(_run_with, uses[number], gather)
+            hidden, found, counted = run_layer(layer, contexts, wants_logits, (hidden, *args), kwargs, run)
+        logits, counts = logits + found, counts + counted
+    return hidden, logits, counts
+
+
+def _gather(uses: Uses) -> list[Tensor]:
+    return [use(getattr(owner, name)) for owner, name, use in uses]
+
+
+def _run_with(uses: Uses, gather: Callable[[], list[Tensor]], layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    parts = [getattr(owner, name) for owner, name, _ in uses]
+    for (owner, name, _), whole in zip(uses, gather(), strict=True):
+        owner.__dict__[name] = whole
+    out = type(layer).forward(layer, *args, **kwargs)
+    for (owner, name, _), part in zip(uses, parts, strict=True):
+        owner.__dict__[name] = part
+    return out

@@ -1,0 +1,52 @@
+"""How the routers spread their tokens over the experts and the ranks."""
+
+import math
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from moe_parallel.experts.load_balance import default_owners, imbalance
+from moe_parallel.experts.module import sharded_experts
+
+
+class ExpertLoad:
+    """The experts count their tokens on the device. The counts reach the host with the other meters' readings."""
+
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
+        self.layers, self.device = sharded_experts(model), device
+        self.totals = [torch.zeros(layer.num_experts, dtype=torch.float64) for layer in self.layers]
+        for layer in self.layers:
+            layer.load = torch.zeros(layer.num_experts, dtype=torch.int64, device=device)
+
+    def take(self) -> Tensor:
+        """All ranks' counts since the last call, layer after layer, still on the device."""
+        counters = [layer.load for layer in self.layers if layer.load is not None]
+        if not counters:
+            return torch.zeros(0, dtype=torch.int64, device=self.device)
+        dist.all_reduce(counts := torch.cat(counters))
+        for counter in counters:
+            counter.zero_()
+        return counts
+
+    def read(self, counts: Tensor, owners: list[list[int]] | None) -> dict[str, float]:
+        """From what `take` gave, now on the host. `owners` is the experts' placement, if it is not the usual one."""
+        busiest, entropy = [], []
+        for number, (layer, load) in enumerate(
+            zip(self.layers, counts.split(list(map(len, self.totals))), strict=True)
+        ):
+            self.totals[number] += load
+            ranks = layer.group.size() if layer.group and not layer.by_width else 1
+            busiest.append(
+                imbalance(load, torch.tensor(owners[number]) if owners else default_owners(len(load), ranks), ranks)
+            )
+            entropy.append(float(torch.special.entr(load / load.sum()).sum()) / math.log(max(len(load), 2)))
+        return {
+            "expert_load_imbalance": sum(busiest) / len(busiest),
+            "dead_experts": int((counts == 0).sum()),
+            "routing_entropy": sum(entropy) / len(entropy),
+        }
+
+    def shares(self) -> list[list[float]]:
+        """Each expert's load over its layer's mean, since the run began or resumed."""
+        return [[round(share, 3) for share in (total / total.mean().clamp(min=1e-9)).tolist()] for total in self.totals]

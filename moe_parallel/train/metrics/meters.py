@@ -1,0 +1,133 @@
+"""Speed, waiting and memory, over a moving window of steps."""
+
+import contextlib
+import resource
+import sys
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import psutil
+import torch
+import torch.distributed as dist
+from torch.profiler import record_function
+
+from moe_parallel.data.loader import Step
+from moe_parallel.experts.all_to_all import CLOCK
+from moe_parallel.planner.flops import FlopCounter
+from moe_parallel.train.metrics.expert_load import ExpertLoad
+
+WINDOW = 20
+
+
+class _Reading(NamedTuple):
+    seconds: float
+    tokens: float
+    flops: float
+    exchange_seconds: float
+    data_seconds: float
+
+
+class Meters:
+    """All ranks call every method. A run's first step, and any that compiles, count only until a warm one has run."""
+
+    def __init__(
+        self,
+        flops: FlopCounter,
+        peak: float,
+        load: ExpertLoad,
+        device: torch.device,
+        clock: Callable[[], float] = time.perf_counter,
+    ) -> None:
+        self.flops, self.peak, self.load, self.device, self.clock = flops, peak, load, device, clock
+        self.window: deque[_Reading] = deque(maxlen=WINDOW)
+        self.warm = False
+        self.steps = self.tokens = self.warm_tokens = self.compilations = self.peak_memory = 0
+        self.data_seconds = self.warm_seconds = 0.0
+        self.started = self.step_started = self.clock()
+        CLOCK.start(clock)
+
+    def timing(self, steps: Iterator[Step]) -> Iterator[Step]:
+        while True:
+            start = self.clock()
+            with record_function("data"):
+                step = next(steps, None)
+            self.data_seconds = self.clock() - start
+            if step is None:
+                return
+            yield step
+
+    def count(self, step: Step, compilations: int) -> None:
+        now, tokens = self.clock(), sum(step.lengths)
+        flops = self.flops.count(step.lengths, step.num_targets)
+        reading = _Reading(now - self.step_started, tokens, flops, CLOCK.take(), self.data_seconds)
+        warm = self.steps > 0 and compilations == self.compilations
+        if not self.warm:
+            self.window.clear()
+        if warm or not self.warm:
+            self.window.append(reading)
+        if warm:
+            self.warm, self.warm_tokens = True, self.warm_tokens + tokens
+            self.warm_seconds += reading.seconds
+        self.steps, self.tokens, self.compilations, self.step_started = (
+            self.steps + 1,
+            self.tokens + tokens,
+            compilations,
+            now,
+        )
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """The time of this block does not count against the training's speed."""
+        start = self.clock()
+        yield
+        CLOCK.take()
+        seconds = self.clock() - start
+        self.started += seconds
+        self.step_started += seconds
+
+    def read(self, owners: list[list[int]] | None = None) -> dict[str, float]:
+        """The memory is the fullest rank's, and the shares are those of the rank that waits the longest."""
+        total = _Reading(*map(sum, zip(*self.window, strict=True)))
+        mine = {
+            "exchange_wait_share": total.exchange_seconds / total.seconds,
+            "data_wait_share": total.data_seconds / total.seconds,
+            **memory_used(self.device),
+        }
+        most = torch.tensor(list(mine.values()), dtype=torch.float64, device=self.device)
+        dist.all_reduce(most, dist.ReduceOp.MAX)
+        readings = torch.cat([most, self.load.take()]).cpu()
+        most, counts = readings.split([len(mine), len(readings) - len(mine)])
+        of_any_rank = {name: type(mine[name])(value) for name, value in zip(mine, most.tolist(), strict=True)}
+        self.peak_memory = int(of_any_rank["gpu_mem_used_peak"])
+        return {
+            "tokens_per_second": total.tokens / total.seconds,
+            "mfu": total.flops / total.seconds / self.peak,
+            **of_any_rank,
+            **(self.load.read(counts, owners) if self.load.layers else {}),
+        }
+
+    @property
+    def steady_tokens_per_second(self) -> float:
+        """Over all warm steps, or the last step if there is none."""
+        return self.warm_tokens / self.warm_seconds if self.warm else sum(r.tokens / r.seconds for r in self.window)
+
+    def summary(self) -> dict[str, float]:
+        runtime = self.clock() - self.started
+        rates = {"train_steps_per_second": self.steps / runtime, "train_tokens_per_second": self.tokens / runtime}
+        return {"train_runtime": runtime, **rates}
+
+
+def memory_used(device: torch.device) -> dict[str, int]:
+    """This rank's bytes, now and at their peak: allocated on a GPU, and resident on a CPU. A GPU adds its cache's."""
+    if device.type != "cpu":
+        module = torch.get_device_module(device.type)
+        return {
+            "gpu_mem_used_now": module.memory_allocated(device),
+            "gpu_mem_used_peak": module.max_memory_allocated(device),
+            "gpu_mem_reserved_peak": module.max_memory_reserved(device),
+        }
+    now = psutil.Process().memory_info().rss
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return {"gpu_mem_used_now": now, "gpu_mem_used_peak": max(now, peak)}

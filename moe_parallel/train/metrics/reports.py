@@ -1,0 +1,151 @@
+"""Where a run's figures go: JSON lines, a progress bar, trackers, a table of results and a profile."""
+
+import contextlib
+import dataclasses
+import importlib.util
+import json
+import math
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from tqdm import tqdm
+
+from moe_parallel.data.loader import Loader
+from moe_parallel.errors import UsageError, first_line, notice
+from moe_parallel.run_files import LOAD, METRICS, RUN, TRACE
+from moe_parallel.train.metrics.expert_load import ExpertLoad
+from moe_parallel.train.metrics.results_table import append_result, check_results_table
+from moe_parallel.train.options import Options
+
+PROFILED_STEPS = 3
+_SECONDS_BETWEEN_LOADS = 30
+
+
+def check_reports(options: Options) -> None:
+    """Refuse now what would fail after the model has loaded, or after the training."""
+    for name in options.trackers:
+        if importlib.util.find_spec(name) is None:
+            raise UsageError(f"--report_to {name} needs that package. Run pip install {name}.")
+    if options.results_csv and dist.get_rank() == 0:
+        check_results_table(Path(options.results_csv).expanduser())
+
+
+class Reports:
+    """All ranks call every method, and rank 0 writes. `history` has the lines up to the checkpoint that is resumed."""
+
+    def __init__(self, options: Options, folder: Path, history: Path | None, about: str, device: torch.device) -> None:
+        self.options, self.path, self.writes = options, folder / METRICS, dist.get_rank() == 0
+        self.label = options.label or folder.absolute().name
+        self.bar: Any = None
+        self.load_due = 0.0
+        if self.writes:
+            _write(self.path, history.read_text() if history else "", "w")
+            _write(
+                folder / RUN,
+                json.dumps({"label": self.label, "about": about, "options": dataclasses.asdict(options)}),
+                "w",
+            )
+        self.trackers = _start_trackers(options, folder, self.label, device) if options.trackers else []
+
+    @contextlib.contextmanager
+    def progress_bar(self, done: int, steps: int) -> Iterator[None]:
+        total = max(steps, done)
+        with tqdm(initial=done, total=total, disable=not self.writes, unit="step", dynamic_ncols=True) as self.bar:
+            try:
+                yield
+            finally:
+                with contextlib.redirect_stdout(sys.stderr):
+                    for tracker in self.trackers:
+                        tracker.finish()
+
+    def log(self, values: dict[str, Any]) -> None:
+        self.bar.set_postfix(loss=f"{values['loss']:.4f}", refresh=False)
+        self._print(values)
+        for tracker in self.trackers:
+            tracker.log({name: value for name, value in values.items() if name != "step"}, step=values["step"])
+
+    def log_load(self, load: ExpertLoad, force: bool) -> None:
+        """For the report's heat map. It is rewritten now and then, and not in every step."""
+        if self.writes and load.layers and (force or time.monotonic() > self.load_due):
+            _write(partial := self.path.with_name(f".{LOAD}"), json.dumps(load.shares()), "w")
+            partial.replace(self.path.with_name(LOAD))
+            self.load_due = time.monotonic() + _SECONDS_BETWEEN_LOADS
+
+    def finish(self, summary: dict[str, float], speed: float, memory: int, loader: Loader, recompute: str) -> None:
+        self._print(summary)
+        if not (self.writes and self.options.results_csv and speed):
+            return
+        sizes = dist.get_world_size(), loader.batch_size, loader.accumulation, loader.global_batch_size
+        figures = [*sizes, f"{speed:.1f}", f"{memory / 2**30:.2f}", recompute]
+        append_result(Path(self.options.results_csv).expanduser(), self.label, figures)
+
+    def _print(self, values: dict[str, Any]) -> None:
+        if not self.writes:
+            return
+        # JSON has no NaN.
+        line = json.dumps({k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in values.items()})
+        _write(self.path, line + "\n", "a")
+        # A terminal, or the reader of a pipe, may have died of the signal that asks the run to save.
+        with contextlib.suppress(OSError), tqdm.external_write_mode():
+            print(line, flush=True)
+
+
+@contextlib.contextmanager
+def profiling(wanted: bool, folder: Path, steps: int) -> Iterator[Callable[[], None]]:
+    """Yield a function to call after each step. Rank 0 records, from the third step on if the run has that many."""
+    if not wanted or dist.get_rank() != 0 or steps < 1:
+        yield lambda: None
+        return
+
+    def write(profiler: Any) -> None:
+        (path := folder / TRACE).parent.mkdir(exist_ok=True)
+        profiler.export_chrome_trace(str(path))
+        notice(f"The profile is in {path}. Open it in Perfetto or chrome://tracing.")
+
+    before = min(2, steps - 1)
+    schedule = torch.profiler.schedule(wait=before // 2, warmup=min(before, 1), active=PROFILED_STEPS, repeat=1)
+    with torch.profiler.profile(schedule=schedule, on_trace_ready=write) as profiler:
+        yield profiler.step
+
+
+def _start_trackers(options: Options, folder: Path, label: str, device: torch.device) -> list[Any]:
+    from accelerate import PartialState
+    from accelerate.tracking import TensorBoardTracker, WandBTracker
+
+    # The trackers need accelerate's state, which joins our process group, and may set the threads.
+    threads = torch.get_num_threads()
+    PartialState(cpu=device.type == "cpu")
+    torch.set_num_threads(threads)
+    makers = {
+        "tensorboard": lambda: TensorBoardTracker("tensorboard", folder / "logs"),
+        "wandb": lambda: WandBTracker(os.environ.get("WANDB_PROJECT", "moe_parallel"), name=label, dir=folder / "logs"),
+    }
+    trackers = []
+    for name in sorted(options.trackers) if dist.get_rank() == 0 else ():
+        try:
+            (folder / "logs").mkdir(exist_ok=True)
+            with contextlib.redirect_stdout(sys.stderr):
+                trackers.append(tracker := makers[name]())
+                tracker.start()
+                tracker.store_init_configuration({k: str(v) for k, v in dataclasses.asdict(options).items()})
+        except Exception as error:
+            raise UsageError(
+                f"--report_to {name} cannot start ({first_line(error)}). Set it up, or leave it out."
+            ) from error
+    return trackers
+
+
+def _write(path: Path, text: str, mode: str) -> None:
+    try:
+        with path.open(mode, encoding="utf-8", errors="replace", newline="") as file:
+            file.write(text)
+    except OSError as error:
+        raise UsageError(
+            f"{path} cannot be written: {error.strerror}. Any checkpoints are whole. Check the disk."
+        ) from error

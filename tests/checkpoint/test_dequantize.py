@@ -1,0 +1,104 @@
+"""Block-FP8 and MXFP4 releases load as transformers dequantises them, and are exported as floats."""
+
+import json
+import random
+import shutil
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import FineGrainedFP8Config, Mxfp4Config
+
+from moe_parallel import Layout, UsageError, load_model, save_pretrained
+from moe_parallel.checkpoint.hf import dequantize
+from moe_parallel.checkpoint.hf.weights import Checkpoint
+from moe_parallel.distributed.shards import Box
+from tests.ranks import on_ranks
+from tests.reference import load_plain, whole
+
+WIDE = {"hidden_size": 64, "intermediate_size": 96}
+
+
+def release(source, folder, method, block=(4, 8)):
+    """Random codes and scales, with the scales in a file of their own."""
+    shutil.copytree(source, folder)
+    torch.manual_seed(0)
+    weights, scales = load_file(folder / "model.safetensors"), {}
+    for key, tensor in list(weights.items()):
+        if method == "fp8" and tensor.ndim == 2 and ("experts" in key or "_proj" in key):
+            weights[key] = torch.randn(tensor.shape).to(torch.float8_e4m3fn)
+            scales[f"{key}_scale_inv"] = (
+                torch.rand([-(-size // n) for size, n in zip(tensor.shape, block, strict=True)]) / 8
+            )
+        elif method == "mxfp4" and tensor.ndim == 3:
+            experts, inputs, outputs = weights.pop(key).shape
+            weights[f"{key}_blocks"] = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+            scales[f"{key}_scales"] = torch.randint(118, 124, (experts, outputs, inputs // 32), dtype=torch.uint8)
+    (folder / "model.safetensors").unlink()
+    files = {"values.safetensors": weights, "scales.safetensors": scales}
+    for name, tensors in files.items():
+        save_file(tensors, folder / name, metadata={"format": "pt"})
+    index = {"metadata": {}, "weight_map": {key: name for name, tensors in files.items() for key in tensors}}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": method} | ({"weight_block_size": block} if method == "fp8" else {})
+    (folder / "config.json").write_text(json.dumps(config))
+    return str(folder)
+
+
+def load_and_export(folder, out, layout):
+    model = load_model(folder, layout)
+    save_pretrained(model, out)
+    return {name: whole(tensor) for name, tensor in model.state_dict().items()}
+
+
+@pytest.mark.parametrize(
+    ("family", "method", "layout"),
+    [("mixtral", "fp8", Layout(expert=2, tensor=2)), ("gpt_oss", "mxfp4", Layout(split_experts=True))],
+)
+def test_each_ranks_slices_are_those_of_transformers(saved, tmp_path, family, method, layout):
+    folder = release(saved(family, **WIDE), tmp_path / "release", method)
+    config = FineGrainedFP8Config(dequantize=True) if method == "fp8" else Mxfp4Config(dequantize=True)
+    expected = load_plain(folder, dtype=torch.bfloat16, quantization_config=config).state_dict()
+    expected = {name: tensor.bfloat16() for name, tensor in expected.items()}  # older releases leave some in fp32
+    actual = on_ranks(4, load_and_export, folder, tmp_path / "out", layout)[0]
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+    config = json.loads((tmp_path / "out/config.json").read_text())
+    assert ("quantization_config" in config, config["dtype"]) == (False, "bfloat16")
+    assert not [key for key in Checkpoint(tmp_path / "out").files if key.endswith(("_inv", "_scales", "_blocks"))]
+    torch.testing.assert_close(load_plain(tmp_path / "out", dtype="auto").state_dict(), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("family", "method"), [("mixtral", "fp8"), ("gpt_oss", "mxfp4")])
+def test_any_block_is_that_part_of_the_whole(saved, tmp_path, family, method):
+    checkpoint, draw = (
+        Checkpoint(release(saved(family, **WIDE), tmp_path / "release", method, (5, 7))),
+        random.Random(0),
+    )
+    for key in draw.choices(sorted(checkpoint.scales), k=40):
+        box = Box(*zip(*(sorted(draw.sample(range(size + 1), 2)) for size in checkpoint.shape(key)), strict=True))
+        assert torch.equal(checkpoint.read(key, box), checkpoint.read(key)[box.index()])
+
+
+def test_the_last_fp8_block_may_be_short_as_in_deepseek(saved, tmp_path):
+    folder, key = (
+        Path(release(saved("mixtral"), tmp_path / "release", "fp8", (16, 16))),
+        "model.layers.0.self_attn.q_proj.weight",
+    )
+    values, scales = load_file(folder / "values.safetensors")[key], load_file(folder / "scales.safetensors")
+    expected = values.float() * torch.kron(scales[f"{key}_scale_inv"], torch.ones(16, 16))[:24, :24]
+    assert torch.equal(Checkpoint(folder).read(key), expected)
+    save_file(scales | {f"{key}_scale_inv": torch.ones(5, 5)}, folder / "scales.safetensors")
+    with pytest.raises(UsageError, match="no scales that fit it"):
+        Checkpoint(folder).read(key)
+
+
+def test_a_stack_that_is_read_whole_is_dequantised_expert_by_expert(saved, tmp_path):
+    checkpoint = Checkpoint(release(saved("gpt_oss", **WIDE), tmp_path / "release", "mxfp4"))
+    key = min(checkpoint.scales)
+    with mock.patch.object(dequantize, "dequantise_mxfp4", wraps=dequantize.dequantise_mxfp4) as dequantise:
+        stack = checkpoint.read_whole(key, torch.device("cpu"))
+    assert [call.args[2].shape[0] for call in dequantise.call_args_list] == [1] * 4
+    assert torch.equal(stack, checkpoint.read(key))

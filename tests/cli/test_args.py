@@ -1,0 +1,122 @@
+import subprocess
+import sys
+
+import pytest
+
+from moe_parallel import UsageError
+from moe_parallel.cli import args
+from moe_parallel.train.options import Options
+from tests.conftest import ROOT
+
+
+def parse(*argv):
+    return args.parse(Options, list(argv))
+
+
+@pytest.mark.parametrize(
+    ("argv", "name", "value"),
+    [
+        (["--shuffle", "false"], "shuffle", False),
+        (["--noshuffle"], "shuffle", False),
+        (["--tf32", "--seed", "1"], "tf32", True),
+        (["--max-steps=3"], "max_steps", 3),
+        (["--truncate_model_for_debug"], "num_layers", 2),
+        (["--truncate_model_for_debug", "true"], "num_layers", 2),
+        (["--truncate_model_for_debug", "1"], "num_layers", 1),
+        (["--truncate_model_for_debug", "False"], "num_layers", None),
+        (["--response_template", "[INST]"], "response_template", "[INST]"),
+        (["--save_steps", "9999999999"], "save_steps", 9999999999),
+        (["--eval_data_path", "a", "--eval_data_path", "None"], "eval_data_path", None),
+        (["--output_dir", "1e5"], "output_dir", "1e5"),
+        (["--betas", "(0.8, 0.95)"], "betas", (0.8, 0.95)),
+        (["--mixed_precision", "no"], "mixed_precision", "no"),
+        (["--mixed_precision", "False"], "mixed_precision", False),
+    ],
+)
+def test_values_get_their_types(argv, name, value):
+    assert getattr(parse(*argv), name) == value
+
+
+@pytest.mark.parametrize(
+    ("argv", "message"),
+    [
+        (["--expert_degre", "2"], "Did you mean --expert_degree"),
+        (["--max_steps", "1.5"], "takes a whole number, not '1.5'"),
+        (["--max_steps"], "has no value"),
+        (["--data_path", "--tf32"], "has no value"),
+        (["--learning_rate", "nan"], "takes a number"),
+        (["--learning_rate", "-1"], "at least 0"),
+        (["--betas", "0.9,1"], "below 1"),
+        (["--betas", "0.9"], "2 numbers"),
+        (["--load_model_dtype", "int8"], "bfloat16, float16 or float32"),
+        (["--max_steps", str(10**20)], "must be below"),
+        (["--output_dir", "x" * 300], "too long for a path"),
+        (["--data_path", "a", "b/" + "x" * 300], "too long for a path"),
+        (["--shuffle", "maybe"], "True or False"),
+        (["data.json"], "belongs to no flag"),
+        (["--", "--interactive"], "not a flag"),
+        (["--config", "absent.yaml"], "cannot be read"),
+        (["--lr_scheduler_type", "constant", "--num_warmup_steps", "3"], "constant_with_warmup"),
+    ],
+)
+def test_bad_flags_are_refused(argv, message):
+    with pytest.raises(UsageError, match=message):
+        parse(*argv)
+
+
+def test_flags_override_the_yaml_file(tmp_path):
+    path = tmp_path / "run.yaml"
+    path.write_text("learning_rate: 1e-4\nseed: 1\nmixed_precision: no\nbetas: [0.5, 0.6]\nmax_steps: null\n")
+    assert parse("--seed", "2", "--config", str(path)) == Options(
+        learning_rate=1e-4, seed=2, mixed_precision="no", betas=(0.5, 0.6)
+    )
+    path.write_text("sead: 1")
+    with pytest.raises(UsageError, match=r"run.yaml: sead .* --seed"):
+        parse("--config", str(path))
+
+
+def test_help_needs_no_torch():
+    code = "import sys; from moe_parallel.cli import main; main(['train', '--help']); assert 'torch' not in sys.modules"
+    assert (
+        "--expert_degree"
+        in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    )
+
+
+def test_the_docs_list_every_flag_as_it_is():
+    page = (ROOT / "docs/flags.md").read_text()
+    rows = [
+        f"| `{name}` | {f'`{default}`' if default else ''} | {text} |"
+        for _, name, default, text in args.describe(Options)
+    ]
+    assert [row for row in rows if row not in page] == []
+
+
+def test_a_repeated_list_flag_adds_up_and_replaces_a_configs_list(tmp_path):
+    (config := tmp_path / "run.yaml").write_text("data_path: [x, y]\ncolumns: {text: body}\n")
+    assert parse("--config", str(config)).data_path == ("x", "y")
+    assert parse("--config", str(config), "--data_path", "null").data_path is None
+    assert parse("--data_path", "a", "b", "--config", str(config), "--data_path=c").data_path == ("a", "b", "c")
+    assert parse("--columns", "question=q", "--columns", "answer=a").columns == {"question": "q", "answer": "a"}
+    assert parse("--seed", "1", "--seed", "2", "--betas", "0.1,0.2", "--betas", "0.3,0.4") == Options(
+        seed=2, betas=(0.3, 0.4)
+    )
+
+
+def test_a_later_config_overrides_an_earlier_one_and_a_duplicate_key_is_refused(tmp_path):
+    (first := tmp_path / "first.yaml").write_text("seed: 1\nmax_steps: 5\n")
+    (second := tmp_path / "second.yaml").write_text("seed: 2\nmax_steps:\n")
+    assert parse("--config", str(first), "--config", str(second)) == Options(seed=2, max_steps=5)
+    for text in ("max_steps: 1\nseed: 1\nmax-steps: 2", "columns:\n  text: a\n  text: b"):
+        second.write_text(text)
+        with pytest.raises(UsageError, match=r"second.yaml has (max-steps|text) twice, again in line 3"):
+            parse("--config", str(second))
+
+
+def test_a_config_is_read_as_it_is_meant(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    text = "model_name_or_path: ~/model\ndata_path: [~/a, b]\neval_data_path:\nreport_to: []\npacking: on\nshuffle: off"
+    (tmp_path / "run.yaml").write_text(text)
+    assert parse("--config", "~/run.yaml") == Options(
+        model_name_or_path=f"{tmp_path}/model", data_path=(f"{tmp_path}/a", "b"), packing=True, shuffle=False
+    )

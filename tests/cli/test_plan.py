@@ -1,0 +1,166 @@
+"""The estimates are near what a step allocates and sends, and `plan` lists what fits."""
+
+import contextlib
+import dataclasses
+import json
+import shlex
+from unittest import mock
+
+import estimates
+import pytest
+import torch
+import torch.distributed as dist
+from shapes import released_config
+from transformers import AutoConfig
+
+from moe_parallel import Layout, apply, cli
+from moe_parallel.cli import args as flags
+from moe_parallel.planner.traffic import Flow
+from moe_parallel.train.data import longest_example, read_data
+from moe_parallel.train.launch import layout_of
+from moe_parallel.train.options import Options
+from tests.data.reading import NOW, write
+from tests.ranks import on_ranks
+
+SIZES = {
+    "hidden_size": 256,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "vocab_size": 2000,
+}
+SIZES |= {"initializer_range": 0.02}
+SHAPES = {
+    "granite": {"intermediate_size": 128, "num_local_experts": 16},
+    "qwen2": {"moe_intermediate_size": 96, "shared_expert_intermediate_size": 384, "num_experts": 12},
+    "qwen3": {"moe_intermediate_size": 96, "intermediate_size": 640, "num_experts": 16, "head_dim": 48},
+    "dense": {"intermediate_size": 768},
+}
+EXACT = "--load_model_dtype float32 --mixed_precision no"
+CASES = [
+    (2, "granite", f"{EXACT} --activation_checkpointing selective"),
+    (2, "qwen3", "--activation_checkpointing none"),
+    (2, "qwen2", "--activation_checkpointing full --gradient_accumulation_steps 2"),
+    (2, "dense", "--activation_checkpointing none --use_lora all"),
+    (2, "granite", "--activation_checkpointing none --use_lora all --use_tp_sharding"),
+    (2, "qwen3", "--activation_checkpointing selective --expert_degree 1"),
+    (2, "qwen2", "--activation_checkpointing selective --tensor_degree 2 --sequence_parallel --loss_parallel"),
+    (2, "dense", "--activation_checkpointing full --tensor_degree 2"),
+    (2, "qwen3", "--activation_checkpointing none --context_degree 2"),
+    (4, "granite", "--activation_checkpointing full --expert_degree 2"),
+    (4, "qwen3", f"{EXACT} --activation_checkpointing selective --replicate_degree 2"),
+]
+
+
+def measure(folder, extra, roomy):
+    mock.patch.object(apply, "usable_bytes", lambda *args: 2**40).start()
+    if not roomy:
+        choose = apply.choose
+        mock.patch.object(apply, "choose", lambda *args: choose(*args)._replace(stays_gathered=False)).start()
+    options = flags.parse(Options, f"--model_name_or_path {folder} --max_seq_length 1024 {extra}".split())
+    return estimates.measure(options, torch.device("cpu"))
+
+
+@pytest.mark.parametrize(
+    ("ranks", "name", "extra"),
+    [pytest.param(*case, marks=[pytest.mark.slow] * (n > 0)) for n, case in enumerate(CASES)],
+)
+def test_the_peak_and_the_bytes_sent_are_near_those_of_a_step(saved, ranks, name, extra):
+    results = on_ranks(ranks, measure, saved(name, **SIZES | SHAPES[name]), extra, roomy="lora" in extra)[0]
+    ratios = {name: estimated / found for name, (estimated, found) in results.items()}
+    assert ratios == {"peak": pytest.approx(1, abs=0.1), "sent": pytest.approx(1, abs=0.05)}
+
+
+def test_what_leaves_a_node():
+    assert Flow("expert", 15, 16, 1).between_nodes(8) == 8
+    assert Flow("expert", 15, 8, 1).between_nodes(8) == 0
+    assert Flow("FSDP", 16, 16, 1).between_nodes(8) == 2
+    assert Flow("FSDP", 16, 2, 8).between_nodes(8) == 16
+
+
+@pytest.fixture
+def plan(tmp_path, capsys):
+    """For Mixtral-8x7B, which is the default of its config, cut to 8 layers."""
+    AutoConfig.for_model("mixtral", num_hidden_layers=8).save_pretrained(tmp_path)
+
+    def plan(extra, code=None):
+        argv = ["plan", "--model_name_or_path", str(tmp_path), *extra.split()]
+        with pytest.raises(SystemExit, match=str(code)) if code else contextlib.nullcontext():
+            cli.main(argv)
+        out = capsys.readouterr()
+        return json.loads(out.out) if "--json" in extra else out.out + out.err
+
+    return plan
+
+
+def test_the_layouts_that_fit_come_best_first_with_commands_that_parse(plan):
+    found = plan("--gpus 16 --max_seq_length 16384 --learning_rates norm=0 --betas 0.9,0.95 --top 50 --json")
+    layouts = found["layouts"]
+    assert [row["relative_speed"] for row in layouts] == sorted(
+        (row["relative_speed"] for row in layouts), reverse=True
+    )
+    assert layouts[0]["memory_bytes"]["weights"] == pytest.approx(
+        11.87e9 * 2 / 16 * layouts[0]["layout"]["replicate"], rel=0.01
+    )
+    for row in layouts:
+        options = flags.parse(Options, shlex.split(row["command"].partition(" train ")[2]))
+        assert dataclasses.asdict(layout_of(options)) == row["layout"]
+        assert (options.max_seq_length, options.betas, options.learning_rates) == (16384, (0.9, 0.95), {"norm": 0})
+        assert row["memory_bytes"]["peak"] < found["usable_bytes"]
+        assert row["sent_bytes"]["between_nodes"] > 0
+    assert "--nproc_per_node 4 -m moe_parallel train" in plan("--gpus 4 --use_lora --expert_degree 2")
+
+
+def test_where_nothing_fits_each_remedy_does(plan):
+    remedies = plan("--gpus 2 --gpu L40S --json", code=1)["would_fit"]
+    assert [remedy.split()[0] for remedy in remedies] == ["--gpus", "--gpu", "--use_lora"]
+    for remedy in remedies:
+        assert plan(f"--gpus 2 --gpu L40S --json {remedy}")["layouts"]
+    assert "Give --gpu_memory_gb" in plan("--gpu T4", code=2)
+    assert "does not divide the 8 ranks" in plan("--expert_degree 3", code=2)
+
+
+def test_gpt_oss_recomputes_once_the_squares_of_its_attention_do_not_fit(tmp_path, capsys):
+    """The same 8,192 tokens, as short examples and as one."""
+    released_config("gpt-oss").save_pretrained(tmp_path)
+    modes = []
+    for batch in ("--max_seq_length 512 --per_device_train_batch_size 16", "--max_seq_length 8192"):
+        cli.main(f"plan --model_name_or_path {tmp_path} --expert_degree 8 --use_lora --top 50 --json {batch}".split())
+        layouts = json.loads(capsys.readouterr().out)["layouts"]
+        plain = next(row for row in layouts if row["layout"] == dataclasses.asdict(Layout(expert=8)))
+        modes.append(plain["activation_checkpointing"])
+    assert modes == ["none", "selective"]
+
+
+@pytest.mark.parametrize(
+    ("packing", "longest"), [("", 9), ("--packing", 9), ("--packing --packing_strategy wrapped", 64)]
+)
+def test_a_run_is_estimated_for_the_tokens_that_attend_to_each_other(saved, tmp_path, packing, longest):
+    rows = write(tmp_path / "rows.jsonl", [{"input_ids": [5] * length} for length in (4, 9, 6)])
+    options = flags.parse(Options, f"--data_path {rows} --max_seq_length 64 {packing}".split())
+    assert longest_example(options, read_data(options, saved("mixtral"), NOW)) == longest
+
+
+QWEN3_30B = {"hidden_size": 2048, "num_hidden_layers": 48, "num_attention_heads": 32, "num_key_value_heads": 4}
+QWEN3_30B |= {"head_dim": 128, "moe_intermediate_size": 768, "num_experts": 128, "norm_topk_prob": True}
+
+
+def trace(argv, ranks):
+    dist.destroy_process_group()
+    return estimates.trace(flags.parse(Options, argv.split()), ranks)["peak"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "sizes", "ranks", "extra"),
+    [
+        ("mixtral", {}, 8, "selective"),
+        ("qwen3_moe", QWEN3_30B, 16, "selective --max_seq_length 16384"),
+        ("qwen2_moe", {}, 8, "selective --max_seq_length 8192 --expert_degree 4"),
+    ],
+)
+def test_the_peak_is_near_that_of_a_trace_of_a_large_model(tmp_path, family, sizes, ranks, extra):
+    AutoConfig.for_model(family, **sizes).save_pretrained(tmp_path)
+    argv = f"--model_name_or_path {tmp_path} --activation_checkpointing {extra}"
+    [(estimated, traced)] = on_ranks(1, trace, argv, ranks, end=False)
+    assert estimated == pytest.approx(traced, rel=0.1)

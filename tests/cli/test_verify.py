@@ -1,0 +1,116 @@
+"""`verify` passes a right run, in 16 bits too, and catches each planted fault."""
+
+import math
+import sys
+
+import pytest
+import torch
+from transformers import AutoConfig
+
+from moe_kernels import passes
+from moe_parallel import UsageError, _compat
+from moe_parallel.checkpoint.hf import export, load
+from moe_parallel.checkpoint.resume import state
+from moe_parallel.cli import VerifyOptions, args
+from moe_parallel.cli.verify import run
+from moe_parallel.cli.verify.judge import Verdict
+from moe_parallel.cli.verify.reference import Routing
+from moe_parallel.distributed import local_weights
+from moe_parallel.experts import module
+from moe_parallel.lora import formats
+from tests.cli.test_command_line import errors, finish
+from tests.ranks import on_ranks
+from tests.train.test_run import EXACT
+
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+BF16 = "--load_model_dtype float32 --mixed_precision bf16"
+
+
+def plant(fault, patch):
+    run, unpack, read, fetch = module.parallel_expert_mlp, passes.unpack_experts, load.read_box, formats.gather_adapter
+
+    def swapped(model, origin, name, box, out):
+        read(model, origin, name, box, out)
+        return out.copy_(out.roll(out.shape[1] // 2, 1)) if name.endswith("gate_up_proj") else out
+
+    if fault == "scaled":
+        patch.setattr(passes, "unpack_experts", lambda experts, backend, scale: unpack(experts, backend, 1.0))
+    elif fault == "unreduced":
+        patch.setattr(_compat, "FSDP_TAKES_A_MESH_PER_PARAMETER", False)
+        patch.setattr(local_weights, "summed", lambda grad, group: grad * group.size())
+    elif fault == "detached":
+        patch.setattr(module, "parallel_expert_mlp", lambda x, i, w, *rest: run(x, i, w.detach() + 0 * w, *rest))
+    elif fault == "swapped":
+        patch.setattr(load, "read_box", swapped)
+    elif fault == "scrambled":
+        scrambled = lambda model: ((k, t.roll(1, 1) if "experts.lora_B" in k else t) for k, t in fetch(model))  # noqa: E731
+        patch.setattr(export, "gather_adapter", scrambled)
+    elif fault == "unrestored":
+        patch.setattr(state, "restore", lambda *args, **kwargs: None)
+
+
+def failures(argv, faults):
+    found = {}
+    for fault in faults:
+        extra = " --use_lora all" * (fault in ("scrambled", "none with LoRA"))
+        options = args.parse(VerifyOptions, (argv + extra).split())
+        with pytest.MonkeyPatch.context() as patch:
+            plant(fault, patch)
+            verdicts = run.verify(options, torch.device("cpu"), options.shrink, options.steps)
+        found[fault] = " ".join(verdict.name for verdict in verdicts if not verdict.passes)
+    return found
+
+
+@pytest.mark.parametrize(
+    ("model", "precision"),
+    [(None, EXACT), *(pytest.param(*case, marks=pytest.mark.slow) for case in [(None, BF16), (GRANITE, "")])],
+)
+def test_each_planted_fault_is_caught_and_a_right_run_passes(saved, model, precision):
+    argv = (
+        f"--model_name_or_path {model or saved('granite')} {precision} --expert_degree 2 --steps 1 --max_seq_length 24"
+    )
+    faults = ["none", "none with LoRA", "scaled", "detached", "swapped", "scrambled", "unrestored"]
+    found = on_ranks(2, failures, argv, faults)[0] | on_ranks(4, failures, argv, ["unreduced"])[0]
+    assert found["none"] == found["none with LoRA"] == ""
+    assert all("experts.down_proj" in found[fault] for fault in ("scaled", "unreduced", "swapped")), found
+    assert "router" in found["detached"]
+    assert (found["scrambled"], found["unrestored"].split()[0]) == ("export", "checkpoint")
+
+
+@pytest.mark.slow
+def test_rounding_in_the_router_is_no_false_alarm(saved):
+    for seed in range(5):
+        argv = f"--model_name_or_path {saved('mixtral')} {BF16} --seed {seed} --max_seq_length 16"
+        assert on_ranks(2, failures, argv, ["none"])[0] == {"none": ""}
+
+
+def test_only_a_near_tie_is_decided_the_other_way():
+    scores = torch.tensor([[0.5, 0.3, 0.299, 0.1], [0.5, 0.3, 0.2, 0.1]])
+    with Routing() as rounded:
+        (scores + 0.001).topk(2)
+    with Routing(rounded.scores):
+        assert scores.topk(2).indices.tolist() == [[0, 2], [0, 1]]
+
+
+@pytest.mark.slow
+def test_the_command_shrinks_a_model_of_which_there_is_only_a_config(tmp_path):
+    AutoConfig.for_model("mixtral").save_pretrained(tmp_path / "model")
+    command = ["verify", "--model_name_or_path", tmp_path / "model", "--shrink", "--expert_degree", "2", "--packing"]
+    done = finish(sys.executable, "-m", "moe_parallel", *command, "--steps", "2", "--output_dir", tmp_path / "scratch")
+    assert (done.returncode, errors(done)) == (0, []), done.stderr
+    assert "mlp.experts.gate_up_proj" in done.stdout
+    assert not list((tmp_path / "scratch").iterdir())
+
+
+def with_a_mismatch():
+    with pytest.raises(UsageError, match="does not match one process in norm"):
+        run.show_verdicts([Verdict("loss", 0, 1e-4), Verdict("norm", float("inf"), 1e-4)])
+
+
+def test_no_noise_in_the_reference_lets_a_large_error_pass():
+    cases = [(0.3, 1.1), (0.99, 1.1), (math.inf, math.inf), (0.1, math.inf), (0.3, 0.2)]
+    assert [Verdict("", *case).word for case in cases] == ["ok", *["UNCLEAR"] * 3, "MISMATCH"]
+
+
+def test_a_mismatch_fails_on_all_ranks():
+    on_ranks(2, with_a_mismatch)

@@ -1,0 +1,120 @@
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from moe_kernels import fused
+from moe_parallel import Layout, UsageError, load_model
+from moe_parallel.data.loader import Loader
+from moe_parallel.data.packing import Unpacked
+from moe_parallel.distributed.shards import local
+from moe_parallel.optim import adamw as optimizer_module
+from moe_parallel.optim.adamw import AdamW
+from moe_parallel.optim.groups import by_mesh, parameter_groups
+from moe_parallel.optim.loss_scaler import GROWTH_INTERVAL, INITIAL_SCALE, PATIENCE, Stability
+from moe_parallel.train.step import train_step
+from tests import tiny_models
+from tests.kernels.test_backends import require
+from tests.marks import slow
+from tests.ranks import on_gpus, on_ranks
+from tests.reference import make_examples, whole
+
+
+@pytest.mark.parametrize(("dtype", "triton"), [(torch.float32, False), (torch.bfloat16, False), (torch.bfloat16, True)])
+def test_it_follows_torchs_adamw_on_average(dtype, triton, monkeypatch):
+    if triton:
+        require("triton")
+        monkeypatch.setattr(fused, "runs_triton", lambda device: True)
+        monkeypatch.setattr("moe_kernels.triton_kernels.adamw._BLOCK", 2**16)
+    follow_torchs_adamw(dtype, "cpu")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, slow(torch.bfloat16)], ids=str)
+def test_it_follows_torchs_adamw_on_a_gpu(dtype):
+    on_gpus(1, follow_torchs_adamw, dtype, "cuda")
+
+
+def follow_torchs_adamw(dtype, device):
+    """In bf16, each update is 1/800 of the gap between neighbouring values, and 0.999 * v rounds back to v."""
+    ours, theirs = (
+        nn.Parameter(torch.full((70_001,), 1.5, dtype=dtype, device=device)),
+        nn.Parameter(torch.tensor([1.5])),
+    )
+    optimizer = AdamW([{"params": [ours], "weight_decay": 0.1}], 1e-5, (0.9, 0.999), seed=0)
+    stock = torch.optim.AdamW([theirs], 1e-5, weight_decay=0.1)
+    for step in range(200):
+        theirs.grad = torch.tensor([1.0 if step < 100 else 2**-6])
+        ours.grad = torch.full_like(ours, 4 * float(theirs.grad))
+        optimizer.step(torch.tensor(0.25, device=device))
+        stock.step()
+    before = ours.detach().clone()
+    optimizer.step(torch.tensor(torch.nan, device=device))
+    assert torch.equal(ours, before)
+    assert 1.5 - float(ours.detach().double().mean()) == pytest.approx(1.5 - theirs.item(), rel=0.04)
+    second_moment = float(optimizer.state[ours]["exp_avg_sq"].double().mean())
+    assert second_moment == pytest.approx(float(stock.state[theirs]["exp_avg_sq"]), rel=2e-3)
+
+
+def test_norms_and_biases_do_not_decay():
+    groups = parameter_groups(tiny_models.build("gpt_oss"), 0.1)
+    leaves = {group["weight_decay"]: {".".join(n.split(".")[-2:]) for n, _ in group["params"]} for group in groups}
+    assert {"experts.down_proj", "router.weight", "embed_tokens.weight"} <= leaves[0.1]
+    assert {"norm.weight", "q_proj.bias", "experts.down_proj_bias"} <= leaves[0.0]
+
+
+def steps_in_bf16(folder, poisoned_rank=None, triton=False):
+    mock.patch.object(optimizer_module, "fused", SimpleNamespace(runs_triton=lambda device: triton)).start()
+    model = load_model(folder, Layout(expert=2, replicate=2), dtype=torch.bfloat16)
+    torch.manual_seed(dist.get_rank())
+    before = [local(parameter).clone() for parameter in model.parameters()]
+    if dist.get_rank() == poisoned_rank:
+        model.model.norm.register_forward_hook(lambda module, args, out: out * torch.nan)
+    optimizer = AdamW(parameter_groups(model, 0.01), 1e-4, (0.9, 0.999), seed=0)
+    loader = Loader(Unpacked(make_examples(24)), 2, 1, dist.get_rank(), 4, shuffle=False, seed=0)
+    lines = [train_step(model, optimizer, step, 0.0, 1.0) for _, step in zip(range(3), loader, strict=False)]
+    after = [local(parameter) for parameter in model.parameters()]
+    return after, all(map(torch.equal, before, after)), [line.get("skipped", False) for line in lines]
+
+
+@pytest.mark.parametrize("triton", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_replicas_round_alike(saved, triton):
+    results = on_ranks(4, steps_in_bf16, saved("qwen2"), triton=triton)
+    assert results[0][1:] == (False, [False] * 3)
+    for rank in (0, 1):
+        torch.testing.assert_close(results[rank][0], results[rank + 2][0], rtol=0, atol=0)
+
+
+def test_one_ranks_nan_skips_the_step_on_all(saved):
+    assert [result[1:] for result in on_ranks(4, steps_in_bf16, saved("qwen2"), 3)] == [(True, [True] * 3)] * 4
+
+
+def test_the_loss_scale_falls_on_overflow_grows_back_and_gives_up_at_one():
+    stability = Stability(scales_loss=True)
+    stability.record(1, finite=False)
+    assert stability.scale == INITIAL_SCALE / 2
+    for step in range(GROWTH_INTERVAL):
+        stability.record(step, finite=True)
+    assert stability.scale == INITIAL_SCALE
+    for step in range(16 + PATIENCE - 1):
+        stability.record(step, finite=False)
+    with pytest.raises(UsageError, match="in a row"):
+        stability.record(0, finite=False)
+
+
+def stock_updates(folder):
+    results = []
+    for options in ({"foreach": False}, {"foreach": True}, {"fused": True}):
+        model = load_model(folder, Layout(expert=2, tensor=2), dtype=torch.float32)
+        for parameter in model.parameters():
+            parameter.grad = parameter.detach().clone()
+        torch.optim.AdamW(by_mesh([{"params": list(model.parameters())}]), **options).step()
+        results.append([whole(parameter) for parameter in model.parameters()])
+    torch.testing.assert_close(results[1:], results[:1] * 2)
+
+
+def test_stock_foreach_and_fused_updates_take_groups_by_mesh(saved):
+    on_ranks(4, stock_updates, saved("mixtral"))

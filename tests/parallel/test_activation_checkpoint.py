@@ -1,0 +1,127 @@
+from collections import Counter
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+
+from moe_kernels import grouped_mm
+from moe_parallel import Layout, causal_lm_loss, clip_grad_norm_, load_model
+from moe_parallel.data.loader import collate, flatten
+from moe_parallel.parallel import activation_checkpoint
+from tests.ranks import on_ranks
+from tests.reference import assert_same_steps, finish_step, make_examples
+
+BATCH = collate(make_examples(4))
+
+
+def load(folder, mode):
+    return load_model(folder, Layout(expert=2), dtype=torch.float32, activation_checkpointing=mode)
+
+
+def count_work(model):
+    """The exchanges, host syncs and passes over the experts that really run, in the forward and in the backward."""
+    counts, backend = Counter(), grouped_mm.forward
+
+    def forward(x, pairs, experts, saved, output):
+        counts.update(["up", "down"] if output else ["up"])
+        return backend(x, pairs, experts, saved, output)
+
+    work = []
+    batch = flatten(make_examples(8, seed=5))
+    for run in (lambda: work.append(causal_lm_loss(model, batch)[0]), lambda: work.pop(0).backward()):
+        with mock.patch.object(grouped_mm, "forward", forward), torch.profiler.profile() as profile:
+            run()
+        # An operation that a recompute leaves out is called too, but has nothing below it.
+        names = Counter(event.name for event in profile.events())
+        kinds = {"exchange": "c10d::alltoall_base_", "sync": "aten::nonzero_static", "sum": "aten::embedding_bag"}
+        work.append({**counts, **{kind: names[name] for kind, name in kinds.items() if names[name]}})
+        counts.clear()
+    return work
+
+
+def assert_work(work, mode, layers, passes=1):
+    # The backward's sums are of the rows' and the routing weights' gradients. There is no second combine.
+    forward = {"exchange": 3, "sync": 1, "up": passes, "down": passes, "sum": 1}
+    backward = {"exchange": 2, "sum": 2} | ({"up": passes} if mode == "full" else {})
+    assert work == [{kind: layers * count for kind, count in part.items()} for part in (forward, backward)]
+
+
+def work_of_each_mode(folder):
+    return {mode: count_work(load(folder, mode)) for mode in ("none", "selective", "full")}
+
+
+def test_what_each_mode_repeats(saved):
+    # Qwen2's recompute runs on past the experts, to its shared expert's gate.
+    for mode, work in on_ranks(2, work_of_each_mode, saved("qwen2"))[0].items():
+        assert_work(work, mode, layers=2)
+
+
+def kept_widths(folder, mode, uses_result=False):
+    tapes, contexts = [], activation_checkpoint._contexts
+    mock.patch.object(
+        activation_checkpoint, "_contexts", lambda selective: tapes.append(pair := contexts(selective)) or pair
+    ).start()
+    model = load(folder, mode)
+    if uses_result:
+        model.model.layers[0].mlp.register_forward_hook(lambda module, args, out: uses_result(out))
+    loss, _ = causal_lm_loss(model, BATCH)
+    outputs = [out for entry in tapes[0][0].tape for out in entry.outputs if isinstance(out, torch.Tensor)]
+    wide = [out for out in outputs if out.is_floating_point() and out.numel() and out.shape[-1] in (24, 36)]
+    loss.backward()
+    assert not tapes[0][0].tape
+    return [out.shape[-1] for out in wide], [finish_step(model, loss, clip_grad_norm_)]
+
+
+class Opaque(torch.autograd.Function):
+    """tanh, by a kernel that torch does not see."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        out = torch.empty(x.shape)
+        np.tanh(np.from_dlpack(x.data), out=np.from_dlpack(out))
+        return out
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad / ctx.saved_tensors[0].cosh().square()
+
+
+def kept_by_each_mode(folder):
+    cases = [("selective", False), ("full", False), ("selective", torch.tanh), ("full", Opaque.apply)]
+    return [kept_widths(folder, *case) for case in cases]
+
+
+def test_the_experts_result_is_kept_only_if_the_backward_needs_its_values(saved):
+    widths, steps = zip(*on_ranks(2, kept_by_each_mode, saved("mixtral", intermediate_size=18))[0], strict=True)
+    # The received rows, the pre-activation, and the combined result.
+    assert widths == ([24, 36], [], [24, 36, 24], [24])
+    assert_same_steps(steps[2], steps[3])
+
+
+def noisy_step(folder, mode):
+    model = load(folder, mode)
+    torch.manual_seed(0)
+    loss, _ = causal_lm_loss(model, BATCH)
+    loss.backward()
+    return [finish_step(model, loss, clip_grad_norm_)]
+
+
+@pytest.mark.parametrize("mode", ["selective", "full"])
+def test_router_noise_and_dropout_repeat_in_the_recompute(saved, mode):
+    folder = saved("mixtral", router_jitter_noise=0.5, attention_dropout=0.3)
+    assert_same_steps(on_ranks(2, noisy_step, folder, mode)[0], on_ranks(2, noisy_step, folder, "none")[0])
+
+
+def test_a_recompute_keeps_the_choice_when_a_tie_breaks_the_other_way():
+    scores, nudge = torch.zeros(1, 2, requires_grad=True), iter(torch.eye(2) * 1e-9)
+
+    def choose(scores):
+        values = (scores + next(nudge)).topk(1).values
+        values += 1
+        return values.square().sum()
+
+    context = activation_checkpoint._full_contexts
+    torch.utils.checkpoint.checkpoint(choose, scores, use_reentrant=False, context_fn=context).backward()
+    assert scores.grad.tolist() == [[2.0, 0.0]]

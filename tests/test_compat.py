@@ -1,0 +1,109 @@
+"""Each private API that we lean on still does what we take it to do."""
+
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed import init_device_mesh
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Shard
+
+from moe_parallel import _compat
+from moe_parallel.distributed.shards import distribute
+from tests import tiny_models
+from tests.ranks import on_ranks
+
+
+def distributed_parts():
+    rank = dist.get_rank()
+    sent = torch.tensor([2.0 * rank, 2.0 * rank + 1])
+    assert _compat.wait(_compat.start_all_to_all(sent, [1, 1], [1, 1], dist.group.WORLD)).tolist() == [rank, rank + 2]
+    dist.group.WORLD.set_timeout(timedelta(seconds=77))
+    assert _compat.group_timeout(dist.group.WORLD) == timedelta(seconds=77)
+
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    _compat.hide_from_fsdp(model[1])
+    mesh = init_device_mesh("cpu", (2,))
+    assert hasattr(torch.distributed.fsdp._fully_shard._fsdp_common, "ShardPlacementResult") == (
+        torch.__version__ >= "2.12"
+    )
+    info = _compat.fsdp_mesh_info(mesh)
+    place = _compat.fsdp_placement if _compat.FSDP_TAKES_A_MESH_PER_PARAMETER else lambda dim, info: Shard(dim)
+    fully_shard(model, mesh=mesh, shard_placement_fn=lambda parameter: place(parameter.ndim - 1, info))
+    assert model[0].weight.placements == (Shard(1),)
+    assert not isinstance(model[1].weight, DTensor)
+    assert _compat.fsdp_managed(model) == set(model[0].parameters())
+
+
+def test_torch_distributed():
+    on_ranks(2, distributed_parts)
+
+
+def test_torch_operators():
+    assert _compat.describe_operation(torch.ops.aten.add_.Tensor) == ("aten::add_", ["self", "other", "alpha"], True)
+    with pytest.raises(RuntimeError):
+        _compat.assume(False)
+
+
+def test_the_cpus_attention_kernel():
+    tensors = [torch.randn(1, heads, 5, 4, requires_grad=True) for heads in (4, 2, 2)]
+    expected = nn.functional.scaled_dot_product_attention(*tensors, is_causal=True, scale=0.3, enable_gqa=True)
+    out, logsumexp = _compat.cpu_causal_attention(*tensors, scale=0.3)
+    grads = _compat.cpu_causal_attention_backward(out, *tensors, out, logsumexp, scale=0.3)
+    torch.testing.assert_close([out, *grads], [expected, *torch.autograd.grad(expected, tensors, out)])
+
+
+def test_the_compilers_settings():
+    assert _compat.inductor_options(print).keys() <= set(torch._inductor.list_options())
+    with _compat.compiler_settings():
+        assert torch._dynamo.config.capture_scalar_outputs
+
+
+def test_transformers():
+    assert _compat.OUTPUT_COLLECTOR.get() is None
+    _compat.set_attention_implementation((model := tiny_models.build("dense")).config, "eager")
+    assert model.get_correct_attn_implementation(_compat.attention_implementation(model.config)) == "eager"
+    model = tiny_models.build("deepseek")
+    assert _compat.layer_class_names(model) == {"DeepseekV3DecoderLayer"}
+    assert "e_score_correction_bias" in _compat.float32_patterns(model, torch.bfloat16)
+    assert _compat.gate_function(model.model.layers[1].mlp.experts)(torch.tensor([100.0, 2.0])) == 200
+
+
+def test_the_halves_of_a_paired_shard():
+    on_ranks(2, paired)
+
+
+def paired():
+    whole, mesh = torch.arange(8.0)[None], init_device_mesh("cpu", (2,))
+    part = distribute(whole, mesh, (_compat.paired_shard(1),))
+    assert part.to_local().tolist() == [[[0, 1, 4, 5]], [[2, 3, 6, 7]]][dist.get_rank()]
+    assert torch.__version__ < "2.12" or torch.equal(part.full_tensor(), whole)
+
+
+def test_the_parts_of_our_graph_pass():
+    assert _compat.overlap_pass() is not None
+
+
+def test_names(tmp_path):
+    module = nn.Linear(1, 1)
+    assert dict(torch.compile(module).named_children()) == {_compat.COMPILED_CHILD: module}
+    assert dict(checkpoint_wrapper(module).named_children()) == {_compat.CHECKPOINTED_CHILD: module}
+    for name in _compat.EXCHANGE_OPERATIONS | _compat.CAST_AND_VIEW_OPERATIONS:
+        assert hasattr(getattr(torch.ops, name.partition("::")[0]), name.partition("::")[2])
+    _compat.call_by_name(module, "Other")
+    assert repr(module).startswith("Other(")
+    assert _compat.hub_file(str(tmp_path), "absent.json") is None
+
+
+def test_a_chat_templates_function_can_be_replaced_for_a_while():
+    tokenizer, template = tiny_models.tokenizer(), "{{ strftime_now('%Y') }}"
+
+    def render():
+        return tokenizer.apply_chat_template([{"role": "user", "content": ""}], chat_template=template, tokenize=False)
+
+    with _compat.chat_template_global(template, "strftime_now", lambda form: f"[{form}]"):
+        assert render() == "[%Y]"
+    assert render().isdigit()
