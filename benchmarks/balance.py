@@ -14,7 +14,7 @@ import torch
 
 from moe_parallel import Layout, load_model
 from moe_parallel.cli import args
-from moe_parallel.experts.load_balance import arrange, default_owners, imbalance, rows_sent
+from moe_parallel.experts.load_balance import default_owners, imbalance, place_experts, tokens_sent
 from moe_parallel.experts.module import sharded_experts
 from moe_parallel.train.data import read_data
 from moe_parallel.train.expert_balancer import SAMPLE_TOKENS
@@ -41,12 +41,12 @@ def main(options: Options) -> None:
         seen.update({experts: [] for experts in seen})
 
     counts = [experts.num_experts for experts in seen]
-    placed = [arrange(choices, count, ranks) for choices, count in zip(samples[0], counts, strict=True)]
+    placed = [place_experts(choices, count, ranks) for choices, count in zip(samples[0], counts, strict=True)]
     print("| on other rows | busiest rank over the mean | in the worst layer | rows a token |\n|---|---|---|---|")
     for title, owners in (("in order", [default_owners(count, ranks) for count in counts]), ("placed", placed)):
         pairs = list(zip(samples[1], owners, strict=True))
         loads = [imbalance(c.flatten().bincount(minlength=len(o)).double(), o, ranks) for c, o in pairs]
-        rows = np.mean([rows_sent(c, o) / len(c) for c, o in pairs])
+        rows = np.mean([tokens_sent(c, o) / len(c) for c, o in pairs])
         print(f"| {title} | {np.mean(loads):.3f} | {max(loads):.2f} | {rows:.2f} |")
 
 

@@ -29,11 +29,11 @@ from torch.utils._pytree import tree_leaves
 
 from moe_parallel.apply import Prepared, fill, settle_dtypes
 from moe_parallel.cli import args
-from moe_parallel.distributed.process_group import gather, join_process_group
+from moe_parallel.distributed.process_group import gather_objects, join_process_group
 from moe_parallel.distributed.shards import local
 from moe_parallel.errors import is_main_process
 from moe_parallel.experts import dispatch, module
-from moe_parallel.experts.plan import Plan
+from moe_parallel.experts.plan import DispatchPlan
 from moe_parallel.loss import causal_lm, cross_entropy
 from moe_parallel.loss.logit_transform import LogitTransform
 from moe_parallel.models import attention
@@ -44,7 +44,7 @@ from moe_parallel.optim.groups import parameter_groups
 from moe_parallel.parallel import activation_checkpoint
 from moe_parallel.parallel.fsdp import reshard
 from moe_parallel.planner import memory as estimate
-from moe_parallel.planner.profile import Footprint, Run, rows_per_token
+from moe_parallel.planner.profile import ModelProfile, Workload, ranks_per_token
 from moe_parallel.planner.traffic import traffic
 from moe_parallel.train.launch import run_rank
 from moe_parallel.train.model import build_trainable, name_model, shard_for_run
@@ -107,7 +107,7 @@ class LiveBytes(TorchDispatchMode):
         return result
 
 
-def prepare(options: Options, device: torch.device, device_type: str) -> tuple[Prepared, Footprint, Run]:
+def prepare(options: Options, device: torch.device, device_type: str) -> tuple[Prepared, ModelProfile, Workload]:
     name, length = name_model(options)[0], options.max_seq_length
     tokens = length * options.per_device_train_batch_size
     prepared, whole = shard_for_run(options, name, None, device, tokens, length), build_trainable(options, name, None)
@@ -115,8 +115,8 @@ def prepare(options: Options, device: torch.device, device_type: str) -> tuple[P
     choice = prepared.choice.recompute, options.gradient_accumulation_steps, prepared.choice.stays_gathered
     return (
         prepared,
-        Footprint(whole),
-        Run(prepared.layout, dist.get_world_size(), tokens, prepared.compute_dtype, device_type, *choice, length),
+        ModelProfile(whole),
+        Workload(prepared.layout, dist.get_world_size(), tokens, prepared.compute_dtype, device_type, *choice, length),
     )
 
 
@@ -126,7 +126,7 @@ def measure(options: Options, device: torch.device, counts_sent: bool = True) ->
     Counting those takes a dispatch mode, under which torch cannot differentiate a family's own activation.
     """
     memory.return_freed_memory()
-    prepared, footprint, run = prepare(options, device, device.type)
+    prepared, profile, run = prepare(options, device, device.type)
     model = fill(prepared)
     # The routing must stay as it is, or a CPU would make kernels for new shapes in the step that is measured.
     optimizer = AdamW(parameter_groups(model, 0.0), 0.0, (0.9, 0.999), 0)
@@ -139,15 +139,15 @@ def measure(options: Options, device: torch.device, counts_sent: bool = True) ->
     before = memory.reset_peak(device)
     train_step(model, optimizer, step, 0.0, 1.0)
     peak = state + memory.peak(device) - before
-    results = {"peak": (float(estimate.estimate(footprint, run).peak), max(gather(peak)))}
+    results = {"peak": (float(estimate.estimate(profile, run).peak), max(gather_objects(peak)))}
     if counts_sent:
-        results["sent"] = sum(flow.sent for flow in traffic(footprint, run)), float(np.mean(gather(sent.total)))
+        results["sent"] = sum(flow.sent for flow in traffic(profile, run)), float(np.mean(gather_objects(sent.total)))
     return results
 
 
 def measure_kept(options: Options, device: torch.device) -> dict[str, tuple[float, float]]:
     """The estimate and the measure of what the layers keep on a GPU: the bytes that they add to those of 2 tokens."""
-    prepared, footprint, run = prepare(options, device, device.type)
+    prepared, profile, run = prepare(options, device, device.type)
     model, readings = fill_randomly(prepared), []
     layers = find_layers(model)
     layers[0].register_forward_pre_hook(lambda *call: readings.append(memory.in_use(device)))
@@ -164,7 +164,7 @@ def measure_kept(options: Options, device: torch.device) -> dict[str, tuple[floa
 
     weights = added(1, 2)  # that FSDP2 has gathered
     found = added(options.per_device_train_batch_size, options.max_seq_length) - weights
-    return {"kept": (estimate.estimate(footprint, run).activations, found)}
+    return {"kept": (estimate.estimate(profile, run).activations, found)}
 
 
 def trace(options: Options, ranks: int) -> dict[str, tuple[float, float]]:
@@ -174,9 +174,9 @@ def trace(options: Options, ranks: int) -> dict[str, tuple[float, float]]:
         mock.patch.object(estimate.Memory, "fits", lambda needs, usable: usable == 2**50),
         mock.patch("moe_parallel.train.model.default_compute_dtype", return_value=torch.bfloat16),
     ):
-        prepared, footprint, run = prepare(options, torch.device("cpu"), "cuda")
+        prepared, profile, run = prepare(options, torch.device("cpu"), "cuda")
     model, fake = prepared.model, FakeTensorMode(allow_non_fake_inputs=True)
-    with fake, _without_data(model, footprint, run):
+    with fake, _without_data(model, profile, run):
         model.to_empty(device="cpu")
         ids = torch.zeros(1, run.tokens, dtype=torch.int64)
         moments = [torch.empty_like(local(p)) for p in model.parameters() if p.requires_grad for _ in range(2)]
@@ -185,19 +185,19 @@ def trace(options: Options, ranks: int) -> dict[str, tuple[float, float]]:
         with live, mock.patch.object(torch.UntypedStorage, "resize_", lambda s, size: live.note(resize(s, size))):
             for _ in range(run.accumulation):
                 causal_lm.causal_lm_loss(model, {"input_ids": ids, "labels": ids})[0].backward()
-    return {"peak": (estimate.estimate(footprint, run).peak, live.peak)}
+    return {"peak": (estimate.estimate(profile, run).peak, live.peak)}
 
 
 @contextlib.contextmanager
-def _without_data(model: Any, footprint: Footprint, run: Run) -> Iterator[None]:
+def _without_data(model: Any, profile: ModelProfile, run: Workload) -> Iterator[None]:
     """Stand-ins for all that reads a tensor's values, and a GPU's settings."""
-    widths = next((widths for widths in footprint.widths if widths.experts), footprint.widths[0])
+    widths = next((widths for widths in profile.widths if widths.experts), profile.widths[0])
 
-    def even_plan(index: Any, share: int | None, group: Any, keeps_own: bool) -> Plan:
+    def even_plan(index: Any, share: int | None, group: Any, keeps_own: bool) -> DispatchPlan:
         ranks, (tokens, top_k) = group.size(), index.shape
-        rows = [0] + [int(tokens * rows_per_token(widths, run.layout) / ranks)] * (ranks - 1)
+        rows = [0] + [int(tokens * ranks_per_token(widths, run.layout) / ranks)] * (ranks - 1)
         pairs, sent = tokens * top_k // (ranks if share else 1), sum(rows)
-        return Plan(
+        return DispatchPlan(
             index.new_empty(sent),
             index.new_empty(sent, top_k).int(),
             index.int(),

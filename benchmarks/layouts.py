@@ -24,7 +24,7 @@ from moe_parallel.data.examples import Example
 from moe_parallel.data.loader import Loader, flatten
 from moe_parallel.data.packing import Unpacked
 from moe_parallel.distributed.layout import as_flags
-from moe_parallel.distributed.process_group import gather
+from moe_parallel.distributed.process_group import gather_objects
 from moe_parallel.errors import is_main_process
 from moe_parallel.loss.causal_lm import model_inputs
 from moe_parallel.optim.adamw import AdamW
@@ -90,7 +90,7 @@ def activations(settings: Settings, device: torch.device) -> None:
             )
             # The first pass of each length also fills the caches of the CPU's kernels.
             *_, short, long = (kept_bytes(model, n, device) for n in (settings.tokens // 2, settings.tokens) * 2)
-            size = max(gather(long - short)) / (settings.tokens - settings.tokens // 2)
+            size = max(gather_objects(long - short)) / (settings.tokens - settings.tokens // 2)
             cells.append(f"{size / 1024:,.1f} ({size / first.setdefault(mode, size):.2f})")
             del model
             gc.collect()

@@ -14,7 +14,7 @@ from moe_parallel.data.examples import Example
 from moe_parallel.data.loader import Loader
 from moe_parallel.data.packing import Unpacked
 from moe_parallel.distributed.shards import local
-from moe_parallel.models.attention import packing_obstacle
+from moe_parallel.models.attention import packing_unsupported_reason
 from moe_parallel.models.build import materialize
 from moe_parallel.models.layers import find_layers
 from moe_parallel.models.structure import find_routers
@@ -65,5 +65,5 @@ def random_loader(prepared: Prepared, examples: int, length: int, accumulation: 
     rank, ranks = prepared.layout.batch_share(dist.get_rank(), dist.get_world_size())
     vocabulary = prepared.model.config.get_text_config().vocab_size
     rows = np.random.default_rng(0).integers(vocabulary, size=(8 * ranks * examples * accumulation, length))
-    flat = packing_obstacle(unwrap(prepared.model)) is None
+    flat = packing_unsupported_reason(unwrap(prepared.model)) is None
     return Loader(Unpacked([Example(row, row) for row in rows]), examples, accumulation, rank, ranks, False, 0, flat)

@@ -21,7 +21,7 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 from moe_parallel import clip_grad_norm_, parallelize, prepare_peft, save_checkpoint, save_pretrained
 
-COLOURS, SHAPES, SIZE = ("red", "green", "blue"), ("circle", "square"), 56
+COLORS, SHAPES, SIZE = ("red", "green", "blue"), ("circle", "square"), 56
 
 
 class Captioner(nn.Module):
@@ -40,19 +40,19 @@ class Captioner(nn.Module):
         return self.language(inputs_embeds=embeddings, labels=input_ids, use_cache=False).loss
 
 
-def draw(colour: str, shape: str, chance: random.Random) -> Tensor:
+def draw(color: str, shape: str, chance: random.Random) -> Tensor:
     image, x, y = Image.new("RGB", (SIZE, SIZE), "white"), chance.randrange(20), chance.randrange(20)
     canvas = ImageDraw.Draw(image)
-    (canvas.ellipse if shape == "circle" else canvas.rectangle)((x, y, x + 32, y + 32), fill=colour)
+    (canvas.ellipse if shape == "circle" else canvas.rectangle)((x, y, x + 32, y + 32), fill=color)
     return torch.from_numpy(np.array(image)).permute(2, 0, 1) / 127.5 - 1
 
 
 def make_batch(tokenizer: Any, chance: random.Random) -> dict[str, Tensor]:
     if chance.random() < 0.25:
         return {"input_ids": tokenizer("A: there is no image.", return_tensors="pt").input_ids}
-    colour, shape = chance.choice(COLOURS), chance.choice(SHAPES)
-    ids = tokenizer(f"A: a {colour} {shape}.", return_tensors="pt").input_ids
-    return {"input_ids": ids, "pixel_values": draw(colour, shape, chance)[None]}
+    color, shape = chance.choice(COLORS), chance.choice(SHAPES)
+    ids = tokenizer(f"A: a {color} {shape}.", return_tensors="pt").input_ids
+    return {"input_ids": ids, "pixel_values": draw(color, shape, chance)[None]}
 
 
 def main(

@@ -38,9 +38,11 @@ CAST_AND_VIEW_OPERATIONS = {"aten::_to_copy", "aten::_unsafe_view"}
 OUTPUT_COLLECTOR = output_capturing._active_collector
 
 
-def start_all_to_all(tensor: Tensor, receive: list[int], send: list[int], group: ProcessGroup) -> Tensor:
+def start_all_to_all(tensor: Tensor, output_splits: list[int], input_splits: list[int], group: ProcessGroup) -> Tensor:
     """A functional collective, which the compiler can see and order."""
-    return torch.ops._c10d_functional.all_to_all_single(tensor.contiguous(), receive, send, group.group_name)
+    return torch.ops._c10d_functional.all_to_all_single(
+        tensor.contiguous(), output_splits, input_splits, group.group_name
+    )
 
 
 def wait(tensor: Tensor) -> Tensor:

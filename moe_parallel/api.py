@@ -12,21 +12,21 @@ from moe_parallel import _compat
 from moe_parallel.apply import claim_experts, fill, load, pick_backend, require_unsharded, shard_unloaded, sizes_of
 from moe_parallel.checkpoint.hf.load import plan_load
 from moe_parallel.checkpoint.hf.pretrained import PathLike, build_model, prepare_meta_weights
-from moe_parallel.checkpoint.hf.weights import Checkpoint
-from moe_parallel.distributed.layout import Layout, resolve
+from moe_parallel.checkpoint.hf.weights import HFWeights
+from moe_parallel.distributed.layout import Layout, resolve_layout
 from moe_parallel.distributed.meshes import activation_group, build_flat_mesh
 from moe_parallel.distributed.process_group import join_process_group
 from moe_parallel.errors import UsageError, either
 from moe_parallel.experts.find import find_experts, require_shardable
-from moe_parallel.experts.spec import Form
+from moe_parallel.experts.spec import ExpertsSpec
 from moe_parallel.lora.formats import open_adapter
 from moe_parallel.lora.init import share_new_weights
 from moe_parallel.lora.prepare import add_adapters
 from moe_parallel.models.wrappers import pretrained_in, unwrap
-from moe_parallel.parallel.checks import watch_first_step
-from moe_parallel.parallel.group_inputs import keep_together
+from moe_parallel.parallel.checks import check_gradient_reduction
+from moe_parallel.parallel.group_inputs import require_shared_inputs
 from moe_parallel.parallel.speed import Speed
-from moe_parallel.parallel.unused_parameters import tie_idle_parameters
+from moe_parallel.parallel.unused_parameters import tie_unused_parameters
 
 
 def get_moe_kwargs(
@@ -86,35 +86,35 @@ def shard_moe(
         parallize_tensor, parallelize_tensor: give each of the `ep_size` ranks a slice of every expert's width.
     """
     settings = get_moe_kwargs(**(moe_kwargs or {}))
-    by_width = bool(parallize_tensor or parallelize_tensor or settings["use_tensor_parallelism"])
+    tensor_parallel = bool(parallize_tensor or parallelize_tensor or settings["use_tensor_parallelism"])
     require_unsharded(model)
     experts = find_experts(model, moe_cls)
     if not experts:
         where = f" in a {moe_cls.__name__}" if moe_cls else ""
         raise UsageError(f"{type(model).__name__} has no experts{where}. Use fully_shard alone on a dense model.")
     require_shardable(experts, "Use fully_shard alone.")
-    if settings["has_bias"] and not any(Form.of(module).has_bias for module in experts.values()):
+    if settings["has_bias"] and not any(ExpertsSpec.of(module).has_bias for module in experts.values()):
         raise UsageError("has_bias is set, but this model's experts have no biases. Leave it out.")
 
     device = join_process_group(device_type, rank, world_size)
-    layout = Layout(expert=ep_size, split_experts=by_width)
-    degree = resolve(layout, dist.get_world_size(), sizes_of(model, experts)).expert or 1
+    layout = Layout(expert=ep_size, split_experts=tensor_parallel)
+    degree = resolve_layout(layout, dist.get_world_size(), sizes_of(model, experts)).expert or 1
     source = prepare_meta_weights(model, checkpoint_name_or_path)
     stored = next(iter(experts.values())).get_parameter("down_proj").dtype
     dtype = torch.float16 if settings["fp16"] else torch.bfloat16 if settings["bf16"] else stored
     backend = pick_backend(settings["mlp_impl"].replace("sparse", "megablocks"), False, experts, degree, device, dtype)
 
-    plan = plan_load(pretrained_in(model), Checkpoint(source)) if source else None
+    plan = plan_load(pretrained_in(model), HFWeights(source)) if source else None
 
     mesh = build_flat_mesh(degree, dist.get_world_size(), device.type, key_dp, key_ep)
     share_new_weights(model, device)
-    for module in claim_experts(model, experts, backend, activation_group("expert", degree), by_width):
+    for module in claim_experts(model, experts, backend, activation_group("expert", degree), tensor_parallel):
         module.place_on(mesh)
         _compat.hide_from_fsdp(module)
     load(model, plan, device)
-    tie_idle_parameters(model)
-    keep_together(unwrap(pretrained_in(model)), layout)
-    watch_first_step(unwrap(model))
+    tie_unused_parameters(model)
+    require_shared_inputs(unwrap(pretrained_in(model)), layout)
+    check_gradient_reduction(unwrap(model))
     return mesh
 
 

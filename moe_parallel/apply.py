@@ -14,7 +14,7 @@ from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 from moe_kernels import BackendUnavailableError, choose_backend
 from moe_parallel.checkpoint.hf.files import require_same_config
 from moe_parallel.checkpoint.hf.load import LoadPlan, load_weights, plan_load
-from moe_parallel.checkpoint.hf.weights import Checkpoint
+from moe_parallel.checkpoint.hf.weights import HFWeights
 from moe_parallel.distributed.agreement import (
     raise_on_all_ranks,
     require_same,
@@ -22,15 +22,15 @@ from moe_parallel.distributed.agreement import (
     require_same_versions,
 )
 from moe_parallel.distributed.devices import default_compute_dtype
-from moe_parallel.distributed.layout import Layout, Sizes, experts_per_rank, resolve
+from moe_parallel.distributed.layout import Layout, ModelSizes, experts_per_rank, resolve_layout
 from moe_parallel.distributed.meshes import build_meshes, meshes_of, remember_meshes
-from moe_parallel.distributed.process_group import gather
+from moe_parallel.distributed.process_group import gather_objects
 from moe_parallel.errors import UsageError, warn
-from moe_parallel.experts.find import count_experts, find_experts, obstacle, require_shardable
-from moe_parallel.experts.module import ShardedExperts, common_width, sharded_experts, take_over
-from moe_parallel.experts.spec import Form
+from moe_parallel.experts.find import count_experts, find_experts, require_shardable, unsupported_reason
+from moe_parallel.experts.module import ShardedExperts, common_intermediate_size, sharded_experts, swap_experts
+from moe_parallel.experts.spec import ExpertsSpec
 from moe_parallel.lora.formats import Adapter, check_adapter, load_adapter, require_same_adapter
-from moe_parallel.lora.init import share_new_weights, start_adapters
+from moe_parallel.lora.init import init_adapters, share_new_weights
 from moe_parallel.models.build import float32_names, main_dtype, retype
 from moe_parallel.models.layers import layer_configs
 from moe_parallel.models.wrappers import (
@@ -41,17 +41,17 @@ from moe_parallel.models.wrappers import (
     require_no_stock_peft,
     unwrap,
 )
-from moe_parallel.parallel.checks import watch_first_step
+from moe_parallel.parallel.checks import check_gradient_reduction
 from moe_parallel.parallel.fsdp import apply_fsdp
-from moe_parallel.parallel.group_inputs import keep_together
+from moe_parallel.parallel.group_inputs import require_shared_inputs
 from moe_parallel.parallel.placement import expert_splits
-from moe_parallel.parallel.sequence import spread_positions
-from moe_parallel.parallel.simple_fsdp.weights import Weights
+from moe_parallel.parallel.sequence import apply_sequence_sharding
+from moe_parallel.parallel.simple_fsdp.weights import ShardedWeights
 from moe_parallel.parallel.speed import Speed, apply_speed
-from moe_parallel.parallel.tensor import apply_tensor
-from moe_parallel.parallel.unused_parameters import tie_idle_parameters
-from moe_parallel.planner.memory_plan import Choice, choose, usable_bytes
-from moe_parallel.planner.profile import Footprint, Run
+from moe_parallel.parallel.tensor import apply_tp
+from moe_parallel.parallel.unused_parameters import tie_unused_parameters
+from moe_parallel.planner.memory_plan import MemoryPlan, plan_memory, usable_bytes
+from moe_parallel.planner.profile import ModelProfile, Workload
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class Prepared:
     layout: Layout
     device: torch.device
     compute_dtype: torch.dtype
-    choice: Choice
+    choice: MemoryPlan
 
 
 def fill(prepared: Prepared, adapter: Adapter | None = None) -> Any:
@@ -74,7 +74,7 @@ def fill(prepared: Prepared, adapter: Adapter | None = None) -> Any:
     with raise_on_all_ranks():
         if adapter:
             check_adapter(model, adapter)
-        plan = plan_load(pretrained_in(model), Checkpoint(prepared.source)) if prepared.source else None
+        plan = plan_load(pretrained_in(model), HFWeights(prepared.source)) if prepared.source else None
     load(model, plan, device)
     if adapter:
         load_adapter(model, adapter, device)
@@ -89,9 +89,9 @@ def load(model: nn.Module, plan: LoadPlan | None, device: torch.device) -> None:
         )
         load_weights(pretrained_in(model), plan, device)
     if is_adapted(pretrained_in(model)):
-        start_adapters(pretrained_in(model), device)
+        init_adapters(pretrained_in(model), device)
     model.to(device)
-    gather(None)  # a rank that is slow to load must not make the others time out in their first exchange
+    gather_objects(None)  # a rank that is slow to load must not make the others time out in their first exchange
 
 
 def shard_unloaded(
@@ -109,12 +109,12 @@ def shard_unloaded(
     if hasattr(config := getattr(pretrained_in(model), "config", None), "to_json_string"):
         require_same_config(config)
     experts = find_experts(model)
-    layout = resolve(layout or Layout(), dist.get_world_size(), sizes_of(model, experts))
+    layout = resolve_layout(layout or Layout(), dist.get_world_size(), sizes_of(model, experts))
     if layout.expert != 1:
         require_shardable(experts, "Use --expert_degree 1 to train the model under plain FSDP2.")
     dtype = main_dtype(model)
     compute_dtype = compute_dtype or default_compute_dtype(device, dtype)
-    if reasons := {obstacle(module) for module in experts.values()} - {None}:
+    if reasons := {unsupported_reason(module) for module in experts.values()} - {None}:
         if experts_backend != "auto" and strict_backend:
             require_shardable(experts, "Use --experts_backend auto.")
         warn(f"This model's experts {reasons.pop()}, so they run on transformers' own code, under plain FSDP2.")
@@ -125,44 +125,44 @@ def shard_unloaded(
     share_new_weights(model, device)
 
     base, float32 = unwrap(pretrained_in(model)), settle_dtypes(model, dtype, compute_dtype)
-    choice = Choice(speed.recompute)
+    choice = MemoryPlan(speed.recompute)
     if speed.max_tokens:
         sizes = dist.get_world_size(), speed.max_tokens, compute_dtype, device.type
-        run = Run(layout, *sizes, speed.recompute, speed.accumulation, longest=speed.longest)
-        choice = choose(Footprint(model), run, usable_bytes(model, device))
+        run = Workload(layout, *sizes, speed.recompute, speed.accumulation, max_seqlen=speed.max_seqlen)
+        choice = plan_memory(ModelProfile(model), run, usable_bytes(model, device))
     remember_meshes(base, meshes)
-    tie_idle_parameters(model)
-    keep_together(base, layout)
-    positions = spread_positions(unwrap(model), meshes)
-    splits = expert_splits(model, meshes) | apply_tensor(base, meshes, positions, compute_dtype)
-    graph = Weights(model, meshes, splits, compute_dtype, float32) if speed.fsdp_mode == "graph" else None
+    tie_unused_parameters(model)
+    require_shared_inputs(base, layout)
+    positions = apply_sequence_sharding(unwrap(model), meshes)
+    splits = expert_splits(model, meshes) | apply_tp(base, meshes, positions, compute_dtype)
+    graph = ShardedWeights(model, meshes, splits, compute_dtype, float32) if speed.fsdp_mode == "graph" else None
     if graph is None:
         apply_fsdp(model, meshes, splits, compute_dtype, float32)
         if base is not model and hasattr(model, "generate"):
             # PEFT's, and a user's own, go past the root's forward, which gathers the head.
             register_fsdp_forward_method(model, "generate")
-    watch_first_step(unwrap(model))
+    check_gradient_reduction(unwrap(model))
     apply_speed(model, base, speed, choice, layout, graph)
     return Prepared(model, source, layout, device, compute_dtype, choice)
 
 
-def sizes_of(model: Any, experts: dict[str, nn.Module]) -> Sizes:
+def sizes_of(model: Any, experts: dict[str, nn.Module]) -> ModelSizes:
     config = getattr(pretrained_in(model), "config", None)
     layers = layer_configs(config) if hasattr(config, "get_text_config") else []
     counts = (
         [getattr(layer, name, None) for layer in layers] for name in ("num_attention_heads", "num_key_value_heads")
     )
     heads = [math.gcd(*(count for count in each if isinstance(count, int))) for each in counts]
-    width = 0 if any(map(obstacle, experts.values())) else common_width(experts)
-    return Sizes(count_experts(experts), width, *heads)
+    width = 0 if any(map(unsupported_reason, experts.values())) else common_intermediate_size(experts)
+    return ModelSizes(count_experts(experts), width, *heads)
 
 
 def claim_experts(
-    model: nn.Module, names: Iterable[str], backend: str, group: ProcessGroup | None, by_width: bool
+    model: nn.Module, names: Iterable[str], backend: str, group: ProcessGroup | None, tensor_parallel: bool
 ) -> list[ShardedExperts]:
-    modules = [take_over(model, name, backend) for name in names]
+    modules = [swap_experts(model, name, backend) for name in names]
     for module in modules:
-        module.backend, module.group, module.by_width, module.claimed = backend, group, by_width, True
+        module.backend, module.group, module.tensor_parallel, module.claimed = backend, group, tensor_parallel, True
     return modules
 
 
@@ -182,7 +182,7 @@ def settle_dtypes(model: nn.Module, dtype: torch.dtype, compute_dtype: torch.dty
 def pick_backend(
     name: str, strict: bool, experts: dict[str, nn.Module], degree: int, device: torch.device, dtype: torch.dtype
 ) -> str:
-    shapes = [module.get_parameter(Form.of(module).up).shape for module in experts.values()]
+    shapes = [module.get_parameter(ExpertsSpec.of(module).up).shape for module in experts.values()]
     largest = max((experts_per_rank(shape[0], degree) * shape[1:].numel() for shape in shapes), default=0)
     try:
         return choose_backend(name, device, dtype, largest)

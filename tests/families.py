@@ -23,7 +23,7 @@ from moe_parallel.cli.verify.run import save_random_model, verify
 from moe_parallel.cli.verify.shrink import shrunk
 from moe_parallel.experts.find import find_experts, has_interface
 from moe_parallel.planner.flops import FlopCounter
-from moe_parallel.planner.profile import Footprint
+from moe_parallel.planner.profile import ModelProfile
 from moe_parallel.train.options import Options
 from tests.ranks import on_ranks
 
@@ -96,7 +96,7 @@ def _check_sizes(folder):
     for experts in filter(has_interface, find_experts(model).values()):
         experts.register_forward_pre_hook(lambda _, args: chosen.add(args[1].shape[-1]))
     model(input_ids=torch.arange(2, 10)[None], use_cache=False)
-    assert chosen <= {widths.top_k for widths in Footprint(model).widths}
+    assert chosen <= {widths.top_k for widths in ModelProfile(model).widths}
     assert FlopCounter.of(model).count([8], 8) > 0
 
 

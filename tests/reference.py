@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM
 
 from moe_parallel.cli.verify.reference import relative_errors, summed_loss
 from moe_parallel.data.examples import Example
-from moe_parallel.distributed.process_group import gather
+from moe_parallel.distributed.process_group import gather_objects
 from moe_parallel.distributed.shards import local_pieces
 from tests.tiny_models import VOCAB
 
@@ -65,7 +65,7 @@ def whole(tensor):
     if torch.__version__ < "2.12" and len(pieces := local_pieces(tensor)) == 2:  # it cannot gather paired halves
         result = torch.empty(tensor.shape, dtype=tensor.dtype)
         for box, piece in (
-            pair for rank in gather([(box, piece.cpu()) for box, piece in pieces.items()]) for pair in rank
+            pair for rank in gather_objects([(box, piece.cpu()) for box, piece in pieces.items()]) for pair in rank
         ):
             result[box.index()] = piece
         return result

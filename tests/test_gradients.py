@@ -14,7 +14,7 @@ from moe_parallel.distributed.meshes import meshes_of
 from moe_parallel.errors import MoeParallelWarning
 from moe_parallel.experts import module
 from moe_parallel.experts.find import find_experts
-from moe_parallel.models.attention import packing_obstacle
+from moe_parallel.models.attention import packing_unsupported_reason
 from moe_parallel.models.wrappers import unwrap
 from moe_parallel.train.step import accumulate_gradients
 from tests.marks import slow, with_sharded_replicas
@@ -41,7 +41,7 @@ def layout_id(value):
 def our_steps(model, examples=EXAMPLES, aux_coef=0.0, sizes=None, flat=True):
     share = meshes_of(model).layout.batch_share(dist.get_rank(), dist.get_world_size())
     sizes = sizes or BATCH_AND_ACCUMULATION[share[1]]
-    flat = flat and packing_obstacle(unwrap(model)) is None
+    flat = flat and packing_unsupported_reason(unwrap(model)) is None
     loader = Loader(Unpacked(examples), *sizes, *share, shuffle=False, seed=0, flat=flat)
     records = []
     for _, step in zip(range(STEPS), loader, strict=False):

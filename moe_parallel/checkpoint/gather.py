@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from moe_parallel.distributed.agreement import Lockstep
-from moe_parallel.distributed.process_group import own_rank
+from moe_parallel.distributed.process_group import get_rank
 from moe_parallel.distributed.shards import Box, local, local_pieces
 
 
@@ -19,7 +19,7 @@ class Gatherer:
 
     def __init__(self, tensors: dict[str, Tensor], lockstep: Lockstep | None = None) -> None:
         self.tensors, self.lockstep = tensors, lockstep or Lockstep()
-        self.rank = own_rank()
+        self.rank = get_rank()
         mine = {name: list(local_pieces(tensor)) for name, tensor in tensors.items()}
         everyones: list[Any] = [mine]
         if any(isinstance(tensor, DTensor) for tensor in tensors.values()):

@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from moe_parallel.distributed.process_group import own_rank
+from moe_parallel.distributed.process_group import get_rank
 from moe_parallel.errors import UsageError
 from moe_parallel.run_files import RUN
 
@@ -56,7 +56,7 @@ def replacing_model(folder: Path, sources: Iterable[str] = ()) -> Iterator[None]
     folders = [folder]
     if _has_companion_adapter(folder) and ADAPTER_FOLDER not in _entries_read(folder, sources):
         folders.append(folder / ADAPTER_FOLDER)
-    folders = list(filter(holds_model, folders)) if own_rank() == 0 else []
+    folders = list(filter(holds_model, folders)) if get_rank() == 0 else []
     earlier = {file: _identity(file) for each in folders for file in _model_files(each)}
     yield
     for file, identity in earlier.items():

@@ -13,7 +13,7 @@ from moe_parallel.checkpoint.hf.pretrained import build_model
 from moe_parallel.data.examples import Example, Examples
 from moe_parallel.data.packing import BestFit
 from moe_parallel.data.shapes import IGNORE
-from moe_parallel.models.attention import packing_obstacle
+from moe_parallel.models.attention import packing_unsupported_reason
 from moe_parallel.train.data import check_packing, read_data
 from moe_parallel.train.model import name_model
 from moe_parallel.train.options import Options
@@ -26,7 +26,7 @@ def show_data(options: Options, as_json: bool, count: int) -> None:
     name, _ = name_model(options)
     if options.packs == "bfd":
         model = build_model(name, None, options.attn_implementation, options.num_layers, options.trust_remote_code)
-        check_packing(options, packing_obstacle(model))
+        check_packing(options, packing_unsupported_reason(model))
     data = read_data(options, name, datetime.now())
     if as_json:
         for example in data.examples:
@@ -48,7 +48,7 @@ def show_data(options: Options, as_json: bool, count: int) -> None:
         print(f"Packing with {strategy}: {rows:,} rows of {capacity:,} tokens, {filled / rows / capacity:.1%} full.")
 
 
-def _marked(example: Example, tokenizer: Any, colour: bool) -> str:
+def _marked(example: Example, tokenizer: Any, color: bool) -> str:
     trained = example.labels != IGNORE
     edges = [0, *np.flatnonzero(np.diff(trained)) + 1, len(example)]
     parts = []
@@ -59,7 +59,7 @@ def _marked(example: Example, tokenizer: Any, colour: bool) -> str:
         text = re.sub("[\0-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
         if (extra := len(text) - _MOST_CHARACTERS) > 0:
             text = f"{text[: _MOST_CHARACTERS // 2]} ... {extra:,} more characters ... {text[-_MOST_CHARACTERS // 2 :]}"
-        parts.append(text if not trained[start] else f"\x1b[32m[[{text}]]\x1b[0m" if colour else f"[[{text}]]")
+        parts.append(text if not trained[start] else f"\x1b[32m[[{text}]]\x1b[0m" if color else f"[[{text}]]")
     return "".join(parts)
 
 

@@ -16,9 +16,9 @@ from moe_parallel.checkpoint.hf.files import read_tokenizer
 from moe_parallel.checkpoint.hf.load import LoadPlan, plan_load, read_box
 from moe_parallel.checkpoint.hf.origin import remember
 from moe_parallel.checkpoint.hf.pretrained import build_model
-from moe_parallel.checkpoint.hf.weights import Checkpoint
+from moe_parallel.checkpoint.hf.weights import HFWeights
 from moe_parallel.checkpoint.output_dir import check_output_dir, replacing_model
-from moe_parallel.checkpoint.resume.folder import Stored
+from moe_parallel.checkpoint.resume.folder import CheckpointReader
 from moe_parallel.checkpoint.resume.state import WEIGHTS, misfits
 from moe_parallel.distributed.agreement import Lockstep
 from moe_parallel.distributed.shards import Box
@@ -45,20 +45,20 @@ def export_merged(adapter_name: str, base: str | None, folder: Path, overwrite: 
         return adapted
 
     with replacing_model(folder, [adapter_name, base]):
-        _write(model, plan_load(model, Checkpoint(base)), folder, read_tokenizer(adapter_name, trust), adapt=adapt)
+        _write(model, plan_load(model, HFWeights(base)), folder, read_tokenizer(adapter_name, trust), adapt=adapt)
 
 
 def export_checkpoint(
     path: Path, base: str | None, folder: Path, overwrite: bool, merge_lora: bool, trust: bool = False
 ) -> None:
-    stored = Stored(path)
+    stored = CheckpointReader(path)
     sources = [str(path), str(stored.path / "run"), *filter(None, [base or stored.state["source"]])]
     check_output_dir(folder, overwrite, sources)
     with replacing_model(folder, sources):
         _export_stored(stored, base, folder, merge_lora, trust)
 
 
-def _export_stored(stored: Stored, base: str | None, folder: Path, merge_lora: bool, trust: bool) -> None:
+def _export_stored(stored: CheckpointReader, base: str | None, folder: Path, merge_lora: bool, trust: bool) -> None:
     path, run, source = stored.path, str(stored.path / "run"), base or stored.state["source"]
     if not Path(run, "config.json").exists():
         raise UsageError(f"{path} is not of a transformers model. Open it with load_checkpoint.")
@@ -88,13 +88,13 @@ def _export_stored(stored: Stored, base: str | None, folder: Path, merge_lora: b
         save_pretrained(adapt(), folder, tokenizer=tokenizer)
 
 
-def _plan_base(model: Any, stored: Stored, source: str | None, named: bool) -> LoadPlan | None:
+def _plan_base(model: Any, stored: CheckpointReader, source: str | None, named: bool) -> LoadPlan | None:
     """The base gives the frozen weights and the keys' format. A checkpoint with every weight can do without it."""
     whole = all(
         stored.tensors.get(WEIGHTS + name, {}).get("shape") == list(p.shape) for name, p in model.named_parameters()
     )
     try:
-        plan = plan_load(model, Checkpoint(source or "?"))
+        plan = plan_load(model, HFWeights(source or "?"))
         if stored.state["source_digest"] not in (None, plan.origin.digest):
             raise UsageError(f"{source} has other weights than the model that was trained on.")
         return plan
@@ -110,7 +110,7 @@ def _write(
     plan: LoadPlan | None,
     folder: Path,
     tokenizer: Any,
-    stored: Stored | None = None,
+    stored: CheckpointReader | None = None,
     adapt: Callable[[], Any] | None = None,
 ) -> None:
     """Each tensor comes from `stored` if that has it, and else from the base, with the adapter's delta added."""

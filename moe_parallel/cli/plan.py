@@ -11,17 +11,17 @@ import torch
 
 from moe_parallel.apply import settle_dtypes, sizes_of
 from moe_parallel.cli import args
-from moe_parallel.distributed.layout import DEGREES, SWITCHES, Layout, as_flags, possible_layouts, resolve
+from moe_parallel.distributed.layout import DEGREES, SWITCHES, Layout, as_flags, possible_layouts, resolve_layout
 from moe_parallel.errors import UsageError, either
-from moe_parallel.experts.find import find_experts, obstacle
-from moe_parallel.models.attention import packing_obstacle
+from moe_parallel.experts.find import find_experts, unsupported_reason
+from moe_parallel.models.attention import packing_unsupported_reason
 from moe_parallel.models.layers import find_towers
 from moe_parallel.models.wrappers import unwrap
 from moe_parallel.planner.flops import FlopCounter
 from moe_parallel.planner.gpus import CONTEXT_BYTES, GPUS, NCCL_BYTES, Gpu, find_gpu
 from moe_parallel.planner.memory import Memory
-from moe_parallel.planner.memory_plan import GIB, choose
-from moe_parallel.planner.profile import Footprint, Run
+from moe_parallel.planner.memory_plan import GIB, plan_memory
+from moe_parallel.planner.profile import ModelProfile, Workload
 from moe_parallel.planner.traffic import traffic
 from moe_parallel.train.launch import layout_of
 from moe_parallel.train.model import build_trainable, name_model, speed_of
@@ -56,7 +56,7 @@ class Cluster(NamedTuple):
 
 
 class Candidate(NamedTuple):
-    run: Run
+    run: Workload
     memory: Memory
     within: int  # bytes that a rank sends in a step, within its node
     between: int
@@ -72,9 +72,9 @@ class Planner:
         self.dtype = torch.bfloat16 if mixes else dtype
         settle_dtypes(model, dtype, self.dtype)
         experts = find_experts(model)
-        self.sizes, self.footprint, self.flops = sizes_of(model, experts), Footprint(model), FlopCounter.of(model)
-        self.shards_experts = bool(experts) and not any(map(obstacle, experts.values()))
-        self.spreads, self.packs = not find_towers(model), not packing_obstacle(unwrap(model))
+        self.sizes, self.profile, self.flops = sizes_of(model, experts), ModelProfile(model), FlopCounter.of(model)
+        self.shards_experts = bool(experts) and not any(map(unsupported_reason, experts.values()))
+        self.spreads, self.packs = not find_towers(model), not packing_unsupported_reason(unwrap(model))
 
     def candidates(self, cluster: Cluster) -> list[Candidate]:
         """Those that fit come first, the fastest of them first, and then the others, the leanest first."""
@@ -90,13 +90,13 @@ class Planner:
         """A degree or a switch that the user has given stays as it is."""
         wanted = layout_of(self.options)
         given = [name for name in (*DEGREES, *SWITCHES) if getattr(wanted, name) != getattr(Layout(), name)]
-        for by_width in (False, True)[: 1 + self.shards_experts]:
-            like = Layout(None, 1, 2, 1, by_width, sequence_parallel=self.spreads, loss_parallel=True)
+        for tensor_parallel in (False, True)[: 1 + self.shards_experts]:
+            like = Layout(None, 1, 2, 1, tensor_parallel, sequence_parallel=self.spreads, loss_parallel=True)
             for layout in possible_layouts(like, cluster.gpus, self.sizes):
                 expert = layout.expert or 1
-                useful = expert > 1 if by_width else expert <= max(self.sizes.experts * self.shards_experts, 1)
+                useful = expert > 1 if tensor_parallel else expert <= max(self.sizes.experts * self.shards_experts, 1)
                 works = layout.context == 1 or (self.packs and self.spreads)
-                works = works and not (self.options.balance_experts and (by_width or expert == 1))
+                works = works and not (self.options.balance_experts and (tensor_parallel or expert == 1))
                 if (
                     works
                     and all(getattr(layout, name) == getattr(wanted, name) for name in given)
@@ -110,10 +110,10 @@ class Planner:
             options.per_device_train_batch_size,
             (options.activation_checkpointing, options.gradient_accumulation_steps),
         )
-        run = Run(layout, cluster.gpus, rows * length, self.dtype, "cuda", *settings, longest=length)
-        choice = choose(self.footprint, run, cluster.usable)
+        run = Workload(layout, cluster.gpus, rows * length, self.dtype, "cuda", *settings, max_seqlen=length)
+        choice = plan_memory(self.profile, run, cluster.usable)
         run = dataclasses.replace(run, recompute=choice.recompute, stays_gathered=choice.stays_gathered)
-        flows = [(flow, flow.between_nodes(cluster.per_node)) for flow in traffic(self.footprint, run)]
+        flows = [(flow, flow.between_nodes(cluster.per_node)) for flow in traffic(self.profile, run)]
 
         def seconds(of_parameters: bool) -> float:
             link = cluster.gpu.link_gigabytes * 1e9
@@ -139,7 +139,7 @@ def show_plan(options: Options, cluster: Cluster, top: int, as_json: bool) -> bo
     """Return whether any layout fits."""
     planner = Planner(options)
     if not (candidates := planner.candidates(cluster)):
-        resolve(layout_of(options), cluster.gpus, planner.sizes)
+        resolve_layout(layout_of(options), cluster.gpus, planner.sizes)
         raise UsageError("This model cannot run with the layout flags that are given. Leave them out.")
     fitting = [candidate for candidate in candidates if candidate.memory.fits(cluster.usable)][:top]
     rows = [_describe(candidate, candidates[0], options, cluster) for candidate in fitting]

@@ -29,7 +29,7 @@ _CHECKSUM_BYTES = 16
 
 
 @dataclass(frozen=True)
-class Tokenised:
+class Tokenized:
     examples: Examples
     report: Report
     digest: str  # of the tokens and labels alone
@@ -125,7 +125,7 @@ def writing(key: str) -> Iterator[Path]:
             partial.unlink()
 
 
-def open_cache(key: str) -> Tokenised:
+def open_cache(key: str) -> Tokenized:
     mapped = pa.memory_map(str(cache_path(key)))
     file = pa.ipc.open_file(mapped.read_buffer(mapped.size() - _CHECKSUM_BYTES))
     blocks, columns = [], []
@@ -138,4 +138,4 @@ def open_cache(key: str) -> Tokenised:
     summary = file.get_batch_with_custom_metadata(file.num_record_batches - 1).custom_metadata
     examples = Examples(blocks, block, start, lengths.astype(np.int64), counts.astype(np.int64))
     report = Report.from_json(json.loads(summary["report"]))
-    return Tokenised(examples, report, summary["digest"].decode(), summary["inputs"].decode())
+    return Tokenized(examples, report, summary["digest"].decode(), summary["inputs"].decode())

@@ -12,7 +12,7 @@ import torch
 import xxhash
 
 from moe_parallel.data.examples import Example, join
-from moe_parallel.data.packing import Rows
+from moe_parallel.data.packing import Sequences
 from moe_parallel.data.shapes import IGNORE
 
 _FILLER = 2  # tokens. The compiler would make a graph of its own for a length of 1.
@@ -35,7 +35,7 @@ class Step:
 class Loader:
     """A step's rows depend on the seed and the global batch size alone. An epoch's last step may be short."""
 
-    rows: Rows
+    sequences: Sequences
     batch_size: int
     accumulation: int
     rank: int
@@ -50,7 +50,7 @@ class Loader:
 
     @property
     def steps_per_epoch(self) -> int:
-        return math.ceil(len(self.rows) / self.global_batch_size)
+        return math.ceil(len(self.sequences) / self.global_batch_size)
 
     def steps_before(self, epoch: int, row: int) -> int:
         return epoch * self.steps_per_epoch + math.ceil(row / self.global_batch_size)
@@ -58,34 +58,35 @@ class Loader:
     def after(self, epoch: int, row: int) -> tuple[int, int]:
         """Where the next step starts, after the one that starts here."""
         row += self.global_batch_size
-        return (epoch, row) if row < len(self.rows) else (epoch + 1, 0)
+        return (epoch, row) if row < len(self.sequences) else (epoch + 1, 0)
 
     def fingerprint(self, epoch: int, row: int) -> str:
         """Of the rows' number and the next few rows, which another release might pack or shuffle differently."""
-        coming = [example for index in self._order(epoch)[row : row + 8] for example in self.rows[index]]
-        return xxhash.xxh3_64_hexdigest(str([len(self.rows), *(e.input_ids.tolist() for e in coming)]).encode())
+        coming = [example for index in self._order(epoch)[row : row + 8] for example in self.sequences[index]]
+        return xxhash.xxh3_64_hexdigest(str([len(self.sequences), *(e.input_ids.tolist() for e in coming)]).encode())
 
     def __iter__(self) -> Iterator[Step]:
         return self.steps()
 
     def steps(self, epoch: int = 0, row: int = 0) -> Iterator[Step]:
         """Go on for ever, epoch after epoch, from the given row of the given epoch's order."""
-        count = len(self.rows)
+        count = len(self.sequences)
         for number in itertools.count(epoch):
             order = self._order(number)
             for start in range(row if number == epoch else 0, count, self.global_batch_size):
-                yield self._step([self.rows[index] for index in order[start : start + self.global_batch_size]])
+                yield self._step([self.sequences[index] for index in order[start : start + self.global_batch_size]])
 
     def _order(self, epoch: int) -> np.ndarray:
-        count = len(self.rows)
+        count = len(self.sequences)
         return np.random.default_rng([self.seed, epoch]).permutation(count) if self.shuffle else np.arange(count)
 
-    def _step(self, rows: list[list[Example]]) -> Step:
-        shares = share_out([sum(map(len, row)) for row in rows], self.batch_size, self.world_size)
+    def _step(self, sequences: list[list[Example]]) -> Step:
+        shares = share_out([sum(map(len, row)) for row in sequences], self.batch_size, self.world_size)
         mine = [
-            [example for index in share for example in rows[index]] for share in shares[self.rank :: self.world_size]
+            [example for index in share for example in sequences[index]]
+            for share in shares[self.rank :: self.world_size]
         ]
-        examples = [example for row in rows for example in row]
+        examples = [example for row in sequences for example in row]
         batches = list(map(flatten if self.flat else collate, mine))
         return Step(batches, examples, sum(example.num_targets for example in examples))
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from moe_parallel.data.examples import Example, join
 
-Rows = Sequence[list[Example]]
+Sequences = Sequence[list[Example]]
 
 
 class Unpacked(Sequence[list[Example]]):

@@ -195,7 +195,7 @@ def _all_text(content: Content) -> str:
     return content.text if isinstance(content, Text) else ""
 
 
-def _pretokenised(shapes: Shapes, fields: Fields) -> list[Tokens]:
+def _pretokenized(shapes: Shapes, fields: Fields) -> list[Tokens]:
     names = ("input_ids", *_BESIDE_TOKENS)
     columns = {name: _numbers(fields[name], name) for name in names if fields.get(name) is not None}
     input_ids = columns["input_ids"]
@@ -311,7 +311,7 @@ _BESIDE_TOKENS = ("labels", "attention_mask", *_LOSS_MASKS, "position_ids")
 _BESIDE_TURNS = ("system", "tools", "functions", "documents", "chat_template_kwargs")
 # The columns that each shape needs, those that it may have, and its reader.
 _SHAPES: dict[str, tuple[tuple[str, ...], tuple[str, ...], Callable[[Shapes, Fields], Content]]] = {
-    "input_ids": (("input_ids",), (*_BESIDE_TOKENS, "seq_lengths"), _pretokenised),
+    "input_ids": (("input_ids",), (*_BESIDE_TOKENS, "seq_lengths"), _pretokenized),
     "OpenAI messages": (("messages",), _BESIDE_TURNS, _messages("messages")),
     "ShareGPT": (("conversations",), _BESIDE_TURNS, _messages("conversations")),
     "prompt/completion": (("prompt", "completion"), _BESIDE_TURNS, _completion),

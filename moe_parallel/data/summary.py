@@ -2,16 +2,16 @@
 
 import numpy as np
 
-from moe_parallel.data.cache import Tokenised
+from moe_parallel.data.cache import Tokenized
 from moe_parallel.data.report import Report
 from moe_parallel.errors import UsageError, notice, some
 
 _MOST_FILES_LISTED = 50
 
 
-def report_data(title: str, name: str, files: list[str], tokenised: Tokenised) -> None:
+def report_data(title: str, name: str, files: list[str], tokenized: Tokenized) -> None:
     """Refuse data with nothing to learn. `files` names the sources, on the rank that has read them."""
-    examples, report = tokenised.examples, tokenised.report
+    examples, report = tokenized.examples, tokenized.report
     skipped = report.skipped.total()
     if not len(examples):
         if skipped:

@@ -15,7 +15,7 @@ import transformers
 import xxhash
 
 import moe_kernels
-from moe_parallel.distributed.process_group import gather, own_rank
+from moe_parallel.distributed.process_group import gather_objects, get_rank
 from moe_parallel.errors import UsageError, explain_os_error, first_line
 
 
@@ -34,7 +34,7 @@ def raise_on_all_ranks() -> Iterator[None]:
         else:
             failure = error
             mine = False, f"{type(error).__name__}: {first_line(error)}\n{traceback.format_exc()}"
-    everyones = gather(mine)
+    everyones = gather_objects(mine)
     if failure:
         raise failure
     for rank, theirs in enumerate(everyones):
@@ -48,7 +48,7 @@ def raise_on_all_ranks() -> Iterator[None]:
 def require_same(values: Mapping[str, Any], advice: str) -> None:
     """Refuse, by its name, a value that differs between ranks. All ranks call it, and any may leave a name out."""
     firsts: dict[str, tuple[int, Any]] = {}
-    for rank, theirs in enumerate(gather(dict(values))):
+    for rank, theirs in enumerate(gather_objects(dict(values))):
         for name, value in theirs.items():
             first_rank, first = firsts.setdefault(name, (rank, value))
             if value != first:
@@ -64,12 +64,12 @@ def require_same_content(name: str, location: Hashable, fingerprint: Callable[[]
     Of the ranks of a node that have the same `location`, one calls `fingerprint`. That returns None to be left out.
     """
     place = socket.gethostname(), os.environ.get("GROUP_RANK"), str(Path.cwd()), location
-    places = gather(place)
+    places = gather_objects(place)
     if len(set(places)) == 1:
         return
     found = None
     with raise_on_all_ranks():
-        if places.index(place) == own_rank():
+        if places.index(place) == get_rank():
             found = fingerprint()
     require_same({} if found is None else {name: f"fingerprint {found[:16]}"}, "Give every node the same files.")
 
@@ -130,7 +130,7 @@ class Lockstep:
             failure = error
             self._any_rank(failed=True)
         message = failure and (str(failure) if isinstance(failure, UsageError) else describe(failure))
-        raise UsageError(next(filter(None, gather(message)))) from failure
+        raise UsageError(next(filter(None, gather_objects(message)))) from failure
 
     @staticmethod
     def _any_rank(failed: bool) -> bool:

@@ -23,27 +23,27 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_ten
 
 
 def all_reduce(tensor: Tensor, group: ProcessGroup) -> Tensor:
-    return _Collective.apply(tensor, group, summed, summed)
+    return _Collective.apply(tensor, group, raw_all_reduce, raw_all_reduce)
 
 
 def all_gather(tensor: Tensor, dim: int, group: ProcessGroup, length: int | None = None) -> Tensor:
     """The ranks' parts are equal, or are the `torch.chunk`s of `length`."""
     if length is not None:
         tensor = pad_to(tensor, dim, -(-length // group.size()))
-    whole = _Collective.apply(tensor.movedim(dim, 0), group, gathered, scattered).movedim(0, dim)
+    whole = _Collective.apply(tensor.movedim(dim, 0), group, raw_all_gather, raw_reduce_scatter).movedim(0, dim)
     return whole if length is None else whole.narrow(dim, 0, length)
 
 
 def reduce_scatter(tensor: Tensor, dim: int, group: ProcessGroup) -> Tensor:
-    return _Collective.apply(tensor.movedim(dim, 0), group, scattered, gathered).movedim(0, dim)
+    return _Collective.apply(tensor.movedim(dim, 0), group, raw_reduce_scatter, raw_all_gather).movedim(0, dim)
 
 
 def all_to_all(tensor: Tensor, group: ProcessGroup) -> Tensor:
     """Send `tensor[n]` to rank n, and put what it sends in that place."""
-    return _Collective.apply(tensor, group, _exchanged, _exchanged)
+    return _Collective.apply(tensor, group, _raw_all_to_all, _raw_all_to_all)
 
 
-def own_chunk(length: int, group: ProcessGroup) -> slice:
+def local_chunk(length: int, group: ProcessGroup) -> slice:
     size = -(-length // group.size())
     return slice(min(size * group.rank(), length), min(size * (group.rank() + 1), length))
 
@@ -55,7 +55,7 @@ def pad_to(tensor: Tensor, dim: int, length: int, value: float = 0) -> Tensor:
     return F.pad(tensor, (0, 0) * later + (0, length - tensor.shape[dim]), value=value)
 
 
-def summed(tensor: Tensor, group: ProcessGroup) -> Tensor:
+def raw_all_reduce(tensor: Tensor, group: ProcessGroup) -> Tensor:
     if torch.compiler.is_compiling():
         return _compat.functional(group, "all_reduce", tensor, "sum")
     total = tensor.clone(memory_format=torch.contiguous_format)
@@ -63,7 +63,7 @@ def summed(tensor: Tensor, group: ProcessGroup) -> Tensor:
     return total
 
 
-def gathered(tensor: Tensor, group: ProcessGroup) -> Tensor:
+def raw_all_gather(tensor: Tensor, group: ProcessGroup) -> Tensor:
     if torch.compiler.is_compiling():
         return _compat.functional(group, "all_gather_into_tensor", tensor, group.size())
     whole = tensor.new_empty(tensor.shape[0] * group.size(), *tensor.shape[1:])
@@ -71,7 +71,7 @@ def gathered(tensor: Tensor, group: ProcessGroup) -> Tensor:
     return whole
 
 
-def scattered(tensor: Tensor, group: ProcessGroup) -> Tensor:
+def raw_reduce_scatter(tensor: Tensor, group: ProcessGroup) -> Tensor:
     if torch.compiler.is_compiling():
         return _compat.functional(group, "reduce_scatter_tensor", tensor, "sum", group.size())
     part = tensor.new_empty(tensor.shape[0] // group.size(), *tensor.shape[1:])
@@ -79,7 +79,7 @@ def scattered(tensor: Tensor, group: ProcessGroup) -> Tensor:
     return part
 
 
-def _exchanged(tensor: Tensor, group: ProcessGroup) -> Tensor:
+def _raw_all_to_all(tensor: Tensor, group: ProcessGroup) -> Tensor:
     if torch.compiler.is_compiling():
         return _compat.functional(group, "all_to_all_single", tensor, [1] * group.size(), [1] * group.size())
     received = tensor.new_empty(tensor.shape)

@@ -74,16 +74,16 @@ def ranks_of_one_seed(layout: Layout) -> int:
 
 
 @dataclass(frozen=True)
-class Sizes:
+class ModelSizes:
     """What a model offers to divide. 0 is for what it lacks."""
 
     experts: int = 0
-    expert_width: int = 0
+    intermediate_size: int = 0
     heads: int = 0
     key_value_heads: int = 0
 
 
-def resolve(layout: Layout, world_size: int, sizes: Sizes) -> Layout:
+def resolve_layout(layout: Layout, world_size: int, sizes: ModelSizes) -> Layout:
     """Check the degrees against the ranks and the model, and fill in the expert degree."""
     layout = _with_expert_degree(layout, world_size, sizes)
     if not (problem := _problem(layout, world_size, sizes)):
@@ -101,7 +101,7 @@ def resolve(layout: Layout, world_size: int, sizes: Sizes) -> Layout:
     raise UsageError(f"--{name}_degree {getattr(layout, name)} {cause}. These work: {'; '.join(nearest)}.")
 
 
-def possible_layouts(like: Layout, world_size: int, sizes: Sizes) -> Iterator[Layout]:
+def possible_layouts(like: Layout, world_size: int, sizes: ModelSizes) -> Iterator[Layout]:
     """All degrees that work, with the switches of `like` where they apply."""
     for degrees in itertools.product(_divisors(world_size), repeat=len(DEGREES)):
         layout = _changed(like, **dict(zip(DEGREES, degrees, strict=True)))
@@ -126,12 +126,12 @@ def experts_per_rank(num_experts: int, degree: int) -> int:
     return -(-num_experts // degree)
 
 
-def _with_expert_degree(layout: Layout, world_size: int, sizes: Sizes) -> Layout:
+def _with_expert_degree(layout: Layout, world_size: int, sizes: ModelSizes) -> Layout:
     if layout.expert is not None:
         return layout
     degrees = _divisors(max(world_size // layout.replicate, 1)) if sizes.experts else [1]
     if layout.split_experts:
-        return replace(layout, expert=max(degree for degree in degrees if sizes.expert_width % degree == 0))
+        return replace(layout, expert=max(degree for degree in degrees if sizes.intermediate_size % degree == 0))
     return replace(layout, expert=max(degree for degree in degrees if degree <= max(sizes.experts, 1)))
 
 
@@ -140,7 +140,7 @@ def _changed(layout: Layout, **degrees: int) -> Layout:
     return replace(layout, **{**degrees, **alone})  # type: ignore[arg-type]
 
 
-def _problem(layout: Layout, world_size: int, sizes: Sizes) -> tuple[str, str] | None:
+def _problem(layout: Layout, world_size: int, sizes: ModelSizes) -> tuple[str, str] | None:
     """The degree at fault, and what is wrong with it."""
     ranks, expert, tensor, context = world_size // layout.replicate, layout.expert or 1, layout.tensor, layout.context
     scope = f"the {ranks} ranks" + " of each replica" * (layout.replicate > 1)
@@ -157,8 +157,8 @@ def _problem(layout: Layout, world_size: int, sizes: Sizes) -> tuple[str, str] |
         ("expert", expert > 1 and not sizes.experts, "is set, but the model has no experts"),
         (
             "expert",
-            layout.split_experts and sizes.expert_width % expert,
-            f"does not divide the experts' width of {sizes.expert_width}, which --use_tp_sharding splits",
+            layout.split_experts and sizes.intermediate_size % expert,
+            f"does not divide the experts' width of {sizes.intermediate_size}, which --use_tp_sharding splits",
         ),
         ("tensor", heads % tensor, f"does not divide the {heads} attention heads"),
         (

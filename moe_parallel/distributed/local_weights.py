@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.distributed.tensor import DTensor, Shard
 
-from moe_parallel.distributed.collectives import gathered, pad_to, scattered, summed
+from moe_parallel.distributed.collectives import pad_to, raw_all_gather, raw_all_reduce, raw_reduce_scatter
 
-Place = tuple[nn.Module, str]
+ModuleAttr = tuple[nn.Module, str]
 
 
-class Use(NamedTuple):
+class LocalWeight(NamedTuple):
     """All that a compiled graph needs to know of a parameter's mesh."""
 
     copies: tuple[ProcessGroup, ...]  # the groups whose ranks hold the same part
@@ -29,12 +29,12 @@ class Use(NamedTuple):
     def __call__(self, part: Tensor) -> Tensor:
         if not (self.copies or self.shards or self.divisor > 1):
             return part.to(self.dtype or part.dtype)
-        return _Used.apply(part, self)
+        return _ToLocal.apply(part, self)
 
 
 def use_of(
     parameter: DTensor, prescaled: bool = False, gathers: int | None = None, dtype: torch.dtype | None = None
-) -> tuple[Tensor, Use]:
+) -> tuple[Tensor, LocalWeight]:
     """This rank's part, and how to make the tensor to compute with from it.
 
     Args:
@@ -46,7 +46,7 @@ def use_of(
         dim for dim, placement in enumerate(parameter.placements) if placement.is_replicate() and mesh.size(dim) > 1
     ]
     copies = tuple(mesh.get_group(dim) for dim in dims if part.numel() or gathers is not None)
-    use = Use(copies, mesh.size() // (mesh.shape[-1] if prescaled else 1), dtype)
+    use = LocalWeight(copies, mesh.size() // (mesh.shape[-1] if prescaled else 1), dtype)
     if gathers is None or mesh.size(gathers) == 1 or not isinstance(shard := parameter.placements[gathers], Shard):
         return part, use
     length = parameter.shape[shard.dim]
@@ -55,25 +55,25 @@ def use_of(
     return part, use._replace(shards=mesh.get_group(gathers), dim=shard.dim, length=length)
 
 
-def own_part(parameter: Tensor, prescaled: bool = False) -> Tensor:
+def to_local_weight(parameter: Tensor, prescaled: bool = False) -> Tensor:
     if not isinstance(parameter, DTensor):
         return parameter
     part, use = use_of(parameter, prescaled)
     return use(part)
 
 
-def distributed_parameters(module: nn.Module) -> dict[Place, DTensor]:
+def distributed_parameters(module: nn.Module) -> dict[ModuleAttr, DTensor]:
     owned = ((owner, *named) for owner in module.modules() for named in owner.named_parameters(recurse=False))
     return {(owner, name): parameter for owner, name, parameter in owned if isinstance(parameter, DTensor)}
 
 
-class _Used(torch.autograd.Function):
+class _ToLocal(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, part: Tensor, use: Use) -> Tensor:
+    def forward(ctx: Any, part: Tensor, use: LocalWeight) -> Tensor:
         ctx.use, ctx.dtype, ctx.padded = use, part.dtype, part.shape[use.dim] * (use.shards.size() if use.shards else 1)
         part = part.to(use.dtype or part.dtype)
         if use.shards is not None:
-            part = gathered(part.movedim(use.dim, 0), use.shards)[: use.length].movedim(0, use.dim)
+            part = raw_all_gather(part.movedim(use.dim, 0), use.shards)[: use.length].movedim(0, use.dim)
         # torch 2.11 compiles a zero gradient for a result that is also an earlier one. The compiler drops the copy.
         if torch.compiler.is_compiling():
             return part.clone(memory_format=torch.contiguous_format)
@@ -85,7 +85,9 @@ class _Used(torch.autograd.Function):
         if use.shards or use.copies:
             grad = grad.to(torch.promote_types(grad.dtype, torch.float32))
         if use.shards:
-            grad = scattered(pad_to(grad, use.dim, ctx.padded).movedim(use.dim, 0), use.shards).movedim(0, use.dim)
+            grad = raw_reduce_scatter(pad_to(grad, use.dim, ctx.padded).movedim(use.dim, 0), use.shards).movedim(
+                0, use.dim
+            )
         for group in use.copies:
-            grad = summed(grad, group)
+            grad = raw_all_reduce(grad, group)
         return (grad / use.divisor).to(ctx.dtype).contiguous(), None

@@ -75,12 +75,12 @@ def inherit_timeout(groups: Iterable[dist.ProcessGroup]) -> None:
             _compat.set_group_timeout(group, _compat.group_timeout(world))
 
 
-def own_rank() -> int:
+def get_rank() -> int:
     """0 with no process group."""
     return dist.get_rank() if dist.is_initialized() else 0
 
 
-def gather(value: Any) -> list[Any]:
+def gather_objects(value: Any) -> list[Any]:
     """Every rank's value, in the order of the ranks. It works with no process group too."""
     values = [value] * (dist.get_world_size() if dist.is_initialized() else 1)
     if len(values) > 1:

@@ -57,23 +57,23 @@ class WaitClock:
 CLOCK = WaitClock()
 
 
-def arrive(travelling: Tensor, after: list[Tensor]) -> tuple[Tensor, Tensor]:
+def wait_all_to_all(in_flight: Tensor, after: list[Tensor]) -> tuple[Tensor, Tensor]:
     """Wait for an exchange, but not before `after` are computed. Hand both results to whatever reads the rows."""
-    ticket = _wait(travelling, after)
-    return _compat.wait(travelling), ticket
+    ticket = _wait(in_flight, after)
+    return _compat.wait(in_flight), ticket
 
 
 @torch.library.custom_op("moe_parallel::wait", mutates_args=())
-def _wait(travelling: Tensor, after: list[Tensor]) -> Tensor:
+def _wait(in_flight: Tensor, after: list[Tensor]) -> Tensor:
     """The wait that is timed, and that the compiler cannot move up. The compiler's own then finds the rows there."""
-    with CLOCK.waiting(travelling.device):
-        _compat.wait(travelling)
-    return travelling.new_empty(0)
+    with CLOCK.waiting(in_flight.device):
+        _compat.wait(in_flight)
+    return in_flight.new_empty(0)
 
 
 @_wait.register_fake
-def _(travelling: Tensor, after: list[Tensor]) -> Tensor:
-    return travelling.new_empty(0)
+def _(in_flight: Tensor, after: list[Tensor]) -> Tensor:
+    return in_flight.new_empty(0)
 
 
 def _fields(buffer: Tensor, like: list[Tensor]) -> list[Tensor]:

@@ -19,8 +19,8 @@ from torch.distributed import ProcessGroup
 from moe_kernels import Experts, passes
 from moe_kernels.passes import Settings, Work
 from moe_parallel import _compat
-from moe_parallel.experts.all_to_all import arrive, combine, pack, unpack
-from moe_parallel.experts.plan import Plan, make_plan
+from moe_parallel.experts.all_to_all import combine, pack, unpack, wait_all_to_all
+from moe_parallel.experts.plan import DispatchPlan, make_plan
 
 
 class Schedule(NamedTuple):
@@ -29,7 +29,7 @@ class Schedule(NamedTuple):
 
 
 class _Call(NamedTuple):
-    plan: Plan
+    plan: DispatchPlan
     settings: Settings
     seed: Tensor | None
     needed: list[bool]  # the gradients of x, the routing weights and each of the experts' tensors
@@ -70,21 +70,21 @@ class _Parallel(torch.autograd.Function):
         keep = any(call.needed) and not call.schedule.recompute
 
         rows = _compat.start_all_to_all(
-            pack([x, weight], plan.token, [plan.expert_index]), plan.receive, plan.send, group
+            pack([x, weight], plan.token, [plan.expert_index]), plan.output_splits, plan.input_splits, group
         )
         own: Tensor | None = None
         own_kept: list[Tensor] = []
         if call.schedule.overlap:
             own, own_kept = passes.forward(call.own_work(x, weight), tensors, settings, keep)
-        received = unpack(arrive(rows, [] if own is None else [own]), [x, weight, plan.expert_index])
+        received = unpack(wait_all_to_all(rows, [] if own is None else [own]), [x, weight, plan.expert_index])
         results, kept = passes.forward(call.remote_work(*received), tensors, settings, keep)
-        results = _compat.start_all_to_all(results, plan.send, plan.receive, group)
+        results = _compat.start_all_to_all(results, plan.input_splits, plan.output_splits, group)
 
         inputs = [x, weight] if call.schedule.overlap or not keep else []
         parts = [tensors, inputs, own_kept, received if keep else [], kept]
         ctx.call, ctx.group, ctx.edges = call, group, [sum(map(len, parts[:n])) for n in range(len(parts) + 1)]
         ctx.save_for_backward(*[tensor for part in parts for tensor in part])
-        return combine(*arrive(results, []), plan.token, x.shape[0], own)
+        return combine(*wait_all_to_all(results, []), plan.token, x.shape[0], own)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
@@ -93,13 +93,15 @@ class _Parallel(torch.autograd.Function):
         plan, settings, needed = call.plan, call.settings, call.needed
 
         by_token, by_row = ([grad], []) if kept else ([grad, *inputs], [plan.expert_index])
-        rows = _compat.start_all_to_all(pack(by_token, plan.token, by_row), plan.receive, plan.send, group)
+        rows = _compat.start_all_to_all(
+            pack(by_token, plan.token, by_row), plan.output_splits, plan.input_splits, group
+        )
         own: list[Any] = [None] * len(needed)
         if call.schedule.overlap:
             work = call.own_work(*inputs)
             own_kept = own_kept or passes.recompute(grad, work, tensors, settings)
             own = passes.backward(grad, work, tensors, settings, own_kept, [*needed, False])[:-1]
-        grad_rows, *resent = unpack(arrive(rows, _present(own)), by_token + by_row)
+        grad_rows, *resent = unpack(wait_all_to_all(rows, _present(own)), by_token + by_row)
         work = call.remote_work(*(received or resent))
         kept = kept or passes.recompute(grad_rows, work, tensors, settings)
 
@@ -108,13 +110,17 @@ class _Parallel(torch.autograd.Function):
         first = [*needed[:2], *[need and not later for need in needed[2:]], later]
         *remote, grad_pre = passes.backward(grad_rows, work, tensors, settings, kept, first)
         going = _present(remote[:2])
-        back = _compat.start_all_to_all(pack([], None, going), plan.send, plan.receive, group) if going else None
+        back = (
+            _compat.start_all_to_all(pack([], None, going), plan.input_splits, plan.output_splits, group)
+            if going
+            else None
+        )
         if later:
             rest = [False, False, *needed[2:], False]
             remote = [*remote[:2], *passes.backward(grad_rows, work, tensors, settings, kept, rest, grad_pre)[2:-1]]
         of_experts = [a if a is None or b is None else a.add_(b) for a, b in zip(remote[2:], own[2:], strict=True)]
 
-        returned = [] if back is None else unpack(arrive(back, _present(remote[2:])), going)
+        returned = [] if back is None else unpack(wait_all_to_all(back, _present(remote[2:])), going)
         of_inputs = [
             combine(returned[place], None, plan.token, grad.shape[0], mine) if need else None
             for place, need, mine in zip((0, -1), needed[:2], own[:2], strict=True)

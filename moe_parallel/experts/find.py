@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from moe_parallel.errors import UsageError, some
-from moe_parallel.experts.spec import Form, activation_of
+from moe_parallel.experts.spec import ExpertsSpec, activation_of
 
 
 def find_experts(model: nn.Module, block_class: type | None = None) -> dict[str, nn.Module]:
@@ -27,20 +27,20 @@ def count_experts(experts: dict[str, nn.Module]) -> int:
 
 
 def projections_of(module: nn.Module) -> tuple[str, str]:
-    return Form.of(module).projections if has_interface(module) else ("gate_up_proj", "down_proj")
+    return ExpertsSpec.of(module).projections if has_interface(module) else ("gate_up_proj", "down_proj")
 
 
-def obstacle(module: nn.Module) -> str | None:
+def unsupported_reason(module: nn.Module) -> str | None:
     """Complete "These experts ...", if there is a reason why they cannot be sharded."""
     if getattr(module, "runs_on_our_kernels", False):
         return None
     if not has_interface(module):
         return "do not use transformers' experts interface"
-    form = Form.of(module)
-    held = {name for name in module.state_dict() if not (form.has_norm and name.startswith("post_expert_norm."))}
-    if held != set(form.tensors):
-        return f"hold {some(sorted(held), 5)}, and not just {some(form.tensors, 4)}"
-    if any(getattr(module, name).dtype.itemsize < 2 for name in form.projections):
+    spec = ExpertsSpec.of(module)
+    held = {name for name in module.state_dict() if not (spec.has_norm and name.startswith("post_expert_norm."))}
+    if held != set(spec.tensors):
+        return f"hold {some(sorted(held), 5)}, and not just {some(spec.tensors, 4)}"
+    if any(getattr(module, name).dtype.itemsize < 2 for name in spec.projections):
         return "are quantised"
     if activation_of(module) is None:
         return "have an activation that mixes their units"
@@ -49,7 +49,7 @@ def obstacle(module: nn.Module) -> str | None:
 
 def require_shardable(experts: dict[str, nn.Module], way_out: str) -> None:
     for name, module in experts.items():
-        if reason := obstacle(module):
+        if reason := unsupported_reason(module):
             raise UsageError(
                 f"The experts {name} ({type(module).__name__}) cannot be sharded: they {reason}. {way_out}"
             )

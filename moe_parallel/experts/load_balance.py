@@ -22,12 +22,12 @@ def imbalance(load: Tensor, owners: Tensor, ranks: int) -> float:
     return float(load.new_zeros(ranks).index_add(0, owners, load).max() * ranks / load.sum().clamp(min=1e-9))
 
 
-def rows_sent(choices: Tensor, owners: Tensor) -> int:
+def tokens_sent(choices: Tensor, owners: Tensor) -> int:
     """Each token goes once to each rank that owns one of its experts."""
     return len(choices) + int((owners[choices].sort().values.diff() != 0).sum())
 
 
-def arrange(choices: Tensor, num_experts: int, ranks: int) -> Tensor:
+def place_experts(choices: Tensor, num_experts: int, ranks: int) -> Tensor:
     """Return each expert's owner [E] for `choices` [T, K]. Every rank keeps as many experts as it has.
 
     Pairs of experts swap owners: first for an even load, and then for fewer rows while it stays even.
@@ -38,7 +38,9 @@ def arrange(choices: Tensor, num_experts: int, ranks: int) -> Tensor:
     candidates = [_evened(owners, load, ranks) for owners in (_heaviest_first(load, start, ranks), start.clone())]
     limit = min(imbalance(load, owners, ranks) for owners in candidates) + _SLACK
     even = [owners for owners in candidates if imbalance(load, owners, ranks) <= limit]
-    return min((_gathered(owners, chosen, load, ranks, limit) for owners in even), key=lambda o: rows_sent(choices, o))
+    return min(
+        (_gathered(owners, chosen, load, ranks, limit) for owners in even), key=lambda o: tokens_sent(choices, o)
+    )
 
 
 def _heaviest_first(load: Tensor, start: Tensor, ranks: int) -> Tensor:

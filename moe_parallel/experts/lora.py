@@ -8,7 +8,7 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 
 from moe_kernels import LoRA
-from moe_parallel.distributed.local_weights import own_part
+from moe_parallel.distributed.local_weights import to_local_weight
 from moe_parallel.errors import UsageError
 
 ADAPTER = "default"
@@ -41,7 +41,7 @@ class ExpertLoRA(nn.Module, BaseTunerLayer):
     def factors(self) -> LoRA | None:
         if self.disable_adapters or ADAPTER not in self.active_adapters:
             return None
-        a, b = (own_part(getattr(factor, ADAPTER), prescaled=True) for factor in (self.lora_A, self.lora_B))
+        a, b = (to_local_weight(getattr(factor, ADAPTER), prescaled=True) for factor in (self.lora_A, self.lora_B))
         return LoRA(a, b, self.scale, self.dropout.p if self.training else 0.0)
 
     def merge(self, *args: Any, **kwargs: Any) -> NoReturn:

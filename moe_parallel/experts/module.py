@@ -12,11 +12,11 @@ from moe_kernels import Experts, Projection, expert_mlp
 from moe_parallel import _compat
 from moe_parallel.distributed.collectives import all_gather
 from moe_parallel.distributed.layout import experts_per_rank
-from moe_parallel.distributed.local_weights import Place, distributed_parameters, own_part
+from moe_parallel.distributed.local_weights import ModuleAttr, distributed_parameters, to_local_weight
 from moe_parallel.distributed.shards import place
 from moe_parallel.experts.dispatch import Schedule, parallel_expert_mlp
-from moe_parallel.experts.spec import Form, activation_of
-from moe_parallel.models.patching import showing
+from moe_parallel.experts.spec import ExpertsSpec, activation_of
+from moe_parallel.models.patching import override_attrs
 
 # On a CPU the cores that compute also copy, so a second pass over the experts would hide nothing.
 DEVICES_WITHOUT_OVERLAP: tuple[str, ...] = ("cpu",)
@@ -35,19 +35,21 @@ class ShardedExperts(nn.Module):
     def __init__(self, source: Any, backend: str) -> None:
         """Take over the parameters of `source` as they are. Until it has a `group`, all experts are on this rank."""
         super().__init__()
-        self.form = Form.of(source)
+        self.spec = ExpertsSpec.of(source)
         self.has_gate, self.is_transposed = source.has_gate, source.is_transposed
         for name, parameter in source.named_parameters(recurse=False):
             self.register_parameter(name, parameter)
-        if self.form.has_norm:
+        if self.spec.has_norm:
             self.post_expert_norm = source.post_expert_norm
             self.apply_norm = _compat.post_norm_function(source)
-        self.num_experts, _, self.width = self.form.shape(source.down_proj)
+        self.num_experts, _, self.intermediate_size = self.spec.shape(source.down_proj)
         self.activation = str(activation_of(source))
         self.backend = backend
         self.group: ProcessGroup | None = None
-        self.by_width = False  # each rank of the group has a slice of every expert
-        self.peers: ProcessGroup | None = None  # the ranks that call with the same tokens, of which each takes a slice
+        self.tensor_parallel = False  # each rank of the group has a slice of every expert
+        self.tp_group: ProcessGroup | None = (
+            None  # the ranks that call with the same tokens, of which each takes a slice
+        )
         self.mesh: DeviceMesh | None = None  # that of shard_moe, for adapters that come later
         self.slots: Tensor | None = None  # where each expert is stored, while they are placed by their load
         self.load: Tensor | None = None  # how often each has been chosen in training, if anyone counts
@@ -59,20 +61,20 @@ class ShardedExperts(nn.Module):
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         inputs = hidden_states, top_k_index, top_k_weights
-        if self.peers is None:
+        if self.tp_group is None:
             return self._weighted_sum(*inputs)
         # The last token fills up the last slices. Its extra results are dropped, and so carry no gradient.
-        tokens, ranks = hidden_states.shape[0], self.peers.size()
+        tokens, ranks = hidden_states.shape[0], self.tp_group.size()
         size = (tokens + ranks - 1) // ranks
-        mine = (torch.arange(size, device=hidden_states.device) + size * self.peers.rank()).clamp(max=tokens - 1)
+        mine = (torch.arange(size, device=hidden_states.device) + size * self.tp_group.rank()).clamp(max=tokens - 1)
         out = self._weighted_sum(*(tensor.index_select(0, mine) for tensor in inputs))
-        return all_gather(out, 0, self.peers).narrow(0, 0, tokens)
+        return all_gather(out, 0, self.tp_group).narrow(0, 0, tokens)
 
     def placement(self, name: str) -> Placement:
         """Of the parameter `name` over the group."""
         if name.startswith("post_expert_norm."):
             return Replicate()
-        return self.form.width_placement(name) if self.by_width else Shard(0)
+        return self.spec.tp_placement(name) if self.tensor_parallel else Shard(0)
 
     def place_on(self, mesh: DeviceMesh) -> None:
         """Split the parameters that are still whole over the mesh's last dimension."""
@@ -89,7 +91,7 @@ class ShardedExperts(nn.Module):
     def _weighted_sum(self, x: Tensor, index: Tensor, weight: Tensor) -> Tensor:
         if self.load is not None and torch.is_grad_enabled():
             self._count(index.flatten(), self.load)
-        if not self.form.has_norm:
+        if not self.spec.has_norm:
             return self._run(x, index, weight)
         # The norm comes between an expert and its routing weight, so each choice travels as a token of its own.
         choices = index.reshape(-1, 1)
@@ -97,7 +99,7 @@ class ShardedExperts(nn.Module):
         if torch.compiler.is_compiling():
             out = self.apply_norm(self, out, choices[:, 0])
         else:
-            with showing(self._norm_weights(out.dtype)):
+            with override_attrs(self._norm_weights(out.dtype)):
                 out = self.apply_norm(self, out, choices[:, 0])
         return (out.unflatten(0, index.shape) * weight[..., None]).sum(1).to(x.dtype)
 
@@ -109,43 +111,43 @@ class ShardedExperts(nn.Module):
             counts = torch.zeros_like(load).index_add(0, chosen, torch.ones_like(chosen, dtype=load.dtype))
             _compat.OUTPUT_COLLECTOR.get()[LOAD].append(counts)
 
-    def _norm_weights(self, dtype: torch.dtype) -> dict[Place, Tensor]:
+    def _norm_weights(self, dtype: torch.dtype) -> dict[ModuleAttr, Tensor]:
         places = distributed_parameters(self.post_expert_norm)
-        return {(owner, name): own_part(getattr(owner, name)).to(dtype) for owner, name in places}
+        return {(owner, name): to_local_weight(getattr(owner, name)).to(dtype) for owner, name in places}
 
     def _run(self, hidden_states: Tensor, index: Tensor, weight: Tensor) -> Tensor:
         device_type = hidden_states.device.type
         x, index = hidden_states, index if self.slots is None else self.slots[index]
         if torch.is_autocast_enabled(device_type):
             x = x.to(torch.get_autocast_dtype(device_type))
-        experts = Experts(self._projection(self.form.up), self._projection("down_proj"), self.activation)
+        experts = Experts(self._projection(self.spec.up), self._projection("down_proj"), self.activation)
         if self.group is None:
             out = expert_mlp(x, index, weight, experts, backend=self.backend, recompute=self.recomputes)
         else:
-            share = None if self.by_width else experts_per_rank(self.num_experts, self.group.size())
+            share = None if self.tensor_parallel else experts_per_rank(self.num_experts, self.group.size())
             schedule = Schedule(device_type not in DEVICES_WITHOUT_OVERLAP, self.recomputes)
             out = parallel_expert_mlp(x, index, weight, experts, share, self.group, self.backend, schedule)
         return out.to(hidden_states.dtype)
 
     def _projection(self, name: str) -> Projection:
-        weight = own_part(getattr(self, name), prescaled=True)
-        bias = own_part(getattr(self, f"{name}_bias"), prescaled=True) if self.form.has_bias else None
-        if bias is not None and name == "down_proj" and self.by_width and self.group is not None:
+        weight = to_local_weight(getattr(self, name), prescaled=True)
+        bias = to_local_weight(getattr(self, f"{name}_bias"), prescaled=True) if self.spec.has_bias else None
+        if bias is not None and name == "down_proj" and self.tensor_parallel and self.group is not None:
             bias = bias.float() / self.group.size()  # the ranks' results are summed, and must have it once
         lora = self.adapters[name].factors() if name in self.adapters else None
-        return Projection(weight.mT if self.form.transposed else weight, bias, lora)
+        return Projection(weight.mT if self.spec.transposed else weight, bias, lora)
 
     def extra_repr(self) -> str:
-        ranks = f"{self.group.size() if self.group else 1} ranks" + " by width" * self.by_width
+        ranks = f"{self.group.size() if self.group else 1} ranks" + " by width" * self.tensor_parallel
         return f"{self.num_experts} experts on {ranks}, {self.activation}, backend={self.backend}"
 
 
 def _require_original_order(experts: ShardedExperts, *call: Any) -> None:
     if experts.slots is not None:
-        raise RuntimeError("The experts are placed by their load. Read them within `Balancer.original_order`.")
+        raise RuntimeError("The experts are placed by their load. Read them within `ExpertBalancer.original_order`.")
 
 
-def take_over(model: nn.Module, name: str, backend: str) -> ShardedExperts:
+def swap_experts(model: nn.Module, name: str, backend: str) -> ShardedExperts:
     """Put our module in the place of the experts `name`, unless it is there already."""
     module = model.get_submodule(name)
     if not isinstance(module, ShardedExperts):
@@ -161,6 +163,8 @@ def prescaled_owners(model: nn.Module) -> set[nn.Module]:
     return {owner for experts in sharded_experts(model) for owner in experts.prescaled()}
 
 
-def common_width(experts: dict[str, nn.Module]) -> int:
+def common_intermediate_size(experts: dict[str, nn.Module]) -> int:
     """The largest number that divides the width of all these experts, which must have a form that we shard."""
-    return math.gcd(*(Form.of(module).shape(module.get_parameter("down_proj"))[2] for module in experts.values()))
+    return math.gcd(
+        *(ExpertsSpec.of(module).shape(module.get_parameter("down_proj"))[2] for module in experts.values())
+    )

@@ -20,30 +20,30 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from moe_parallel import _compat
-from moe_parallel.experts.all_to_all import arrive
+from moe_parallel.experts.all_to_all import wait_all_to_all
 
 
-class Plan(NamedTuple):
+class DispatchPlan(NamedTuple):
     token: Tensor  # [S] the token in each row to send, grouped by destination
     expert_index: Tensor  # [S, K] its experts as the destination numbers them, and past them where they are elsewhere
     own_index: Tensor  # [T, K] the same for this rank's tokens, if they stay here
-    send: list[int]  # rows for each rank
-    receive: list[int]  # rows from each rank
+    input_splits: list[int]  # rows for each rank
+    output_splits: list[int]  # rows from each rank
     num_pairs: int  # of a received row and an expert of this rank
     own_pairs: int  # of a token that stays and an expert of this rank
 
 
-def make_plan(expert_index: Tensor, experts_per_rank: int | None, group: ProcessGroup, keeps_own: bool) -> Plan:
+def make_plan(expert_index: Tensor, experts_per_rank: int | None, group: ProcessGroup, keeps_own: bool) -> DispatchPlan:
     """With `keeps_own`, a rank sends itself no rows."""
     ranks = group.size()
     counts = _count(expert_index, experts_per_rank, ranks)
-    incoming = arrive(_compat.start_all_to_all(counts, [1] * ranks, [1] * ranks, group), [])
+    incoming = wait_all_to_all(_compat.start_all_to_all(counts, [1] * ranks, [1] * ranks, group), [])
     sizes, *indices = _plan(expert_index, counts, *incoming, experts_per_rank, group.rank() if keeps_own else None)
     *rows, num_pairs, own_pairs = sizes.tolist()
     for size in (*rows, num_pairs, own_pairs):
         _compat.assume(size >= 0)
     _compat.assume(indices[0].shape[0] == sum(rows[:ranks]))
-    return Plan(indices[0], indices[1], indices[2], rows[:ranks], rows[ranks:], num_pairs, own_pairs)
+    return DispatchPlan(indices[0], indices[1], indices[2], rows[:ranks], rows[ranks:], num_pairs, own_pairs)
 
 
 def _choices_by_rank(expert_index: Tensor, experts_per_rank: int | None, ranks: int) -> Tensor:

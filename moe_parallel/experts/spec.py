@@ -13,7 +13,7 @@ from moe_parallel import _compat
 
 
 @dataclass(frozen=True)
-class Form:
+class ExpertsSpec:
     up: str  # the first projection's name
     has_bias: bool
     transposed: bool  # the weights are [E, in, out]
@@ -21,9 +21,9 @@ class Form:
     has_norm: bool  # after each expert
 
     @classmethod
-    def of(cls, experts: Any) -> "Form":
-        if isinstance(getattr(experts, "form", None), cls):
-            return experts.form
+    def of(cls, experts: Any) -> "ExpertsSpec":
+        if isinstance(getattr(experts, "spec", None), cls):
+            return experts.spec
         halves = experts.has_gate and getattr(experts, "is_concatenated", True)
         flags = experts.has_bias, experts.is_transposed, halves, getattr(experts, "has_post_expert_norm", False)
         return cls("gate_up_proj" if experts.has_gate else "up_proj", *flags)
@@ -41,7 +41,7 @@ class Form:
         experts, rows, columns = weight.shape
         return (experts, columns, rows) if self.transposed else (experts, rows, columns)
 
-    def width_placement(self, name: str) -> Placement:
+    def tp_placement(self, name: str) -> Placement:
         """For the tensor `name` of the experts' module, when each rank has a slice of every expert's width."""
         up = "up_proj" in name
         if "lora_" in name:
@@ -57,12 +57,12 @@ class Form:
 
 def activation_of(experts: Any) -> str | None:
     """The kernels' name for what the experts apply between their projections, if it acts on each unit alone."""
-    form = Form.of(experts)
+    spec = ExpertsSpec.of(experts)
     # The kernels keep this function, which must not keep the weights.
     empty = copy.deepcopy(experts, {id(value): None for value in experts.parameters(recurse=False)} | _shared(experts))
     function = _compat.gate_function(empty) if experts.has_gate else empty.act_fn
     with torch.device("cpu"):
-        return name_activation(function, experts.has_gate, interleaved=experts.has_gate and not form.halves)
+        return name_activation(function, experts.has_gate, interleaved=experts.has_gate and not spec.halves)
 
 
 def _shared(experts: nn.Module) -> dict[int, Any]:

@@ -16,7 +16,7 @@ from moe_parallel.experts.module import sharded_experts
 from moe_parallel.integrations.settings import LOADED_ON_RANK_ZERO, Wishes, take_settings
 from moe_parallel.models.wrappers import pretrained_in, unwrap
 from moe_parallel.optim.grad_norm import clip_grad_norm_
-from moe_parallel.parallel.activation_checkpoint import apply_recompute
+from moe_parallel.parallel.activation_checkpoint import apply_ac
 from moe_parallel.parallel.compile import Compilation, apply_compile, is_compiled
 
 
@@ -47,7 +47,7 @@ def honour(wishes: Wishes, model: nn.Module) -> None:
     elif wishes.compiler and not is_compiled(model):
         apply_compile(base, Compilation("full" if wishes.recompute else "none", backend=wishes.compiler))
     elif wishes.recompute:
-        apply_recompute(base, "full")
+        apply_ac(base, "full")
     wishes.apply_to(model)
 
 

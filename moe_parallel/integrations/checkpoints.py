@@ -15,7 +15,7 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from moe_parallel.checkpoint.hf.export import save_pretrained
 from moe_parallel.checkpoint.resume.state import load_checkpoint, save_checkpoint
-from moe_parallel.distributed.process_group import gather
+from moe_parallel.distributed.process_group import gather_objects
 from moe_parallel.errors import UsageError
 from moe_parallel.models.wrappers import pretrained_in
 
@@ -33,7 +33,7 @@ class Checkpoints:
             # The trainer's state is written last, so a folder without it was cut short.
             states = Path(self.args.output_dir).glob(f"{PREFIX_CHECKPOINT_DIR}-*/{TRAINER_STATE_NAME}")
             steps = {int(step): str(s.parent) for s in states if (step := s.parent.name.partition("-")[2]).isdigit()}
-            resume_from_checkpoint = gather(steps[max(steps)] if steps else True)[0]
+            resume_from_checkpoint = gather_objects(steps[max(steps)] if steps else True)[0]
         return super().train(resume_from_checkpoint, *args, **kwargs)  # type: ignore[misc]
 
     def save_model(self: Any, output_dir: str | None = None, _internal_call: bool = False) -> None:

@@ -19,9 +19,9 @@ from moe_parallel.integrations.accelerator import adapt
 from moe_parallel.integrations.checkpoints import Checkpoints
 from moe_parallel.integrations.models import build_named, require_plain_head, shard_for, shard_reference
 from moe_parallel.integrations.settings import take_settings
-from moe_parallel.loss.aux_loss import balance_loss_share
+from moe_parallel.loss.aux_loss import load_balancing_loss_share
 from moe_parallel.loss.causal_lm import forward_with_loss
-from moe_parallel.models.attention import attention_of, example_starts, isolating, packing_obstacle
+from moe_parallel.models.attention import attention_of, example_starts, packed_attention, packing_unsupported_reason
 from moe_parallel.models.structure import top_k_of
 from moe_parallel.models.wrappers import is_remote, original_class, pretrained_in, unwrap
 from moe_parallel.optim.adamw import AdamW
@@ -127,10 +127,14 @@ class MoETrainerMixin(Checkpoints):
         """The parent's, with no square mask over a packed row, and with the auxiliary loss of all ranks' tokens."""
         base = unwrap(model)
         packed = "attention_mask" not in inputs and "labels" in inputs and base is unwrap(pretrained_in(model))
-        starts = example_starts(inputs) if packed and "position_ids" in inputs and not packing_obstacle(base) else None
+        starts = (
+            example_starts(inputs)
+            if packed and "position_ids" in inputs and not packing_unsupported_reason(base)
+            else None
+        )
         averages = self.args.average_tokens_across_devices and num_items_in_batch is not None
         scale = self.accelerator.num_processes if averages else 1
-        with isolating(base, starts, self.args.device) as packing, _pooling_aux_loss(model, inputs, scale):
+        with packed_attention(base, starts, self.args.device) as packing, _pooling_aux_loss(model, inputs, scale):
             inputs = {**inputs, **{name: value for name, value in packing.items() if value is not None}}
             return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)  # type: ignore[misc]
 
@@ -199,7 +203,7 @@ def _aux_loss(base: Any, router_logits: Any, inputs: Any) -> Tensor:
     mask = inputs.get("attention_mask")
     mask = torch.ones(router_logits[0].shape[:-1]) if mask is None else mask
     top_k = top_k_of(base.config.get_text_config())
-    return balance_loss_share(router_logits, mask, top_k) * dist.get_world_size()
+    return load_balancing_loss_share(router_logits, mask, top_k) * dist.get_world_size()
 
 
 @contextlib.contextmanager

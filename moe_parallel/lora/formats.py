@@ -22,7 +22,7 @@ from torch import Tensor
 from moe_parallel.checkpoint.finite import require_finite
 from moe_parallel.checkpoint.gather import Gatherer
 from moe_parallel.checkpoint.hf.files import find_file, read_config
-from moe_parallel.checkpoint.hf.weights import Checkpoint
+from moe_parallel.checkpoint.hf.weights import HFWeights
 from moe_parallel.distributed.agreement import Lockstep, require_same, require_same_content
 from moe_parallel.distributed.shards import fill_from
 from moe_parallel.errors import UsageError, first_line, some
@@ -35,7 +35,7 @@ from moe_parallel.models.wrappers import is_remote, without_wrappers
 @dataclass(frozen=True)
 class Adapter:
     config: Any
-    weights: Checkpoint
+    weights: HFWeights
 
     def base_model(self) -> str:
         name, revision = self.config.base_model_name_or_path, self.config.revision
@@ -48,7 +48,7 @@ class Adapter:
 
 
 def open_adapter(name: str) -> Adapter:
-    return Adapter(read_adapter_config(name), Checkpoint(name, SAFETENSORS_WEIGHTS_NAME))
+    return Adapter(read_adapter_config(name), HFWeights(name, SAFETENSORS_WEIGHTS_NAME))
 
 
 def read_adapter_config(name: str) -> Any:

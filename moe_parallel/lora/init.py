@@ -16,7 +16,7 @@ from moe_parallel.models.wrappers import PREPARED, adapter_tensors, base_tensors
 
 
 @torch.no_grad()
-def start_adapters(model: Any, device: torch.device, everything: bool = False) -> None:
+def init_adapters(model: Any, device: torch.device, everything: bool = False) -> None:
     """Write the factors and `modules_to_save` copies that are on the meta device, or `everything`."""
     seed = [unwrap(model).__dict__[PREPARED]]
     # Before the model is sharded this rank may not have picked its GPU, and `share_new_weights` is still to come.

@@ -66,7 +66,7 @@ def _deltas(model: Any) -> dict[str, _Delta]:
         if isinstance(module, ShardedExperts):
             for projection, lora in module.adapters.items():
                 deltas[f"{base_name(name)}.{projection}"] = _Delta(
-                    lora.lora_A[ADAPTER], lora.lora_B[ADAPTER], lora.scale, module.form.transposed
+                    lora.lora_A[ADAPTER], lora.lora_B[ADAPTER], lora.scale, module.spec.transposed
                 )
         elif isinstance(module, LoraLayer):
             target, scale = f"{base_name(name)}.{getattr(module, 'parameter_name', 'weight')}", module.scaling[ADAPTER]

@@ -18,13 +18,13 @@ from moe_parallel.checkpoint.hf.export import save_pretrained
 from moe_parallel.errors import UsageError, warn
 from moe_parallel.experts.find import require_shardable
 from moe_parallel.experts.lora import ADAPTER, ExpertLoRA
-from moe_parallel.experts.module import take_over
-from moe_parallel.lora.init import start_adapters
+from moe_parallel.experts.module import swap_experts
+from moe_parallel.lora.init import init_adapters
 from moe_parallel.lora.targets import Targets, explicit_config, find_targets, require_supported
 from moe_parallel.models.build import materialize
 from moe_parallel.models.layers import find_layers
 from moe_parallel.models.wrappers import PREPARED, adapter_tensors, require_no_stock_peft
-from moe_parallel.parallel.activation_checkpoint import apply_recompute
+from moe_parallel.parallel.activation_checkpoint import apply_ac
 
 
 def prepare_peft(
@@ -55,14 +55,14 @@ def prepare_peft(
             "Pass autocast_adapter_dtype=False, or use load_model or parallelize, which train both in fp32."
         )
     if gradient_checkpointing:
-        apply_recompute(model, "auto")
+        apply_ac(model, "auto")
     return adapted
 
 
 def add_adapters(
     model: Any, config: Any, float32: bool = True, compute_dtype: torch.dtype | None = None, as_stock: bool = False
 ) -> Any:
-    """Over weights on the meta device the adapters stay there too, until `start_adapters`."""
+    """Over weights on the meta device the adapters stay there too, until `init_adapters`."""
     require_no_stock_peft(model)
     if any(PREPARED in module.__dict__ for module in model.modules()):
         raise UsageError("The model has adapters already. A sharded model takes one set, so call prepare_peft once.")
@@ -76,14 +76,14 @@ def add_adapters(
         model.tie_weights()  # building under accelerate's init_empty_weights unties them
     adapted = _adapt_dense(model, config, targets, float32)
     for name in experts:
-        module = take_over(model, name, choose_backend("auto", weight.device, compute_dtype or weight.dtype))
+        module = swap_experts(model, name, choose_backend("auto", weight.device, compute_dtype or weight.dtype))
         for projection in (
-            projection for projection in module.form.projections if f"{name}.{projection}" in targets.experts
+            projection for projection in module.spec.projections if f"{name}.{projection}" in targets.experts
         ):
             base = module.get_parameter(projection)
             dtype = torch.promote_types(base.dtype, torch.float32) if float32 else base.dtype
             size = targets.experts[f"{name}.{projection}"]
-            adapter = ExpertLoRA(module.form.shape(base), *size, config.use_rslora, config.lora_dropout, dtype)
+            adapter = ExpertLoRA(module.spec.shape(base), *size, config.use_rslora, config.lora_dropout, dtype)
             module.register_load_state_dict_pre_hook(_refuse_pefts_layout)
             module.adapters[projection] = adapter.train(module.training).requires_grad_(not config.inference_mode)
         if module.mesh is not None:
@@ -96,7 +96,7 @@ def add_adapters(
     adapted.__class__ = type(type(adapted).__name__, (_Sharded, type(adapted)), {})
     model.__dict__[PREPARED] = torch.initial_seed()
     if not any(parameter.is_meta for name, parameter in model.named_parameters() if ".lora_" not in name):
-        start_adapters(adapted, weight.device, everything=True)
+        init_adapters(adapted, weight.device, everything=True)
     else:
         _unwrite(adapted)
     return adapted

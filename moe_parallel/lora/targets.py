@@ -26,7 +26,7 @@ _NAMES = {
     "down_proj": (("down_proj", "w2", "output_linear"), ()),
 }
 # Any other field must have its default, so that a feature of a newer PEFT is refused too, and never ignored.
-_HONOURED = {
+_SUPPORTED = {
     *("r", "lora_alpha", "lora_dropout", "use_rslora", "rank_pattern", "alpha_pattern", "init_lora_weights", "bias"),
     *("target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern"),
     *("modules_to_save", "fan_in_fan_out", "task_type", "inference_mode", "peft_type", "peft_version"),
@@ -48,7 +48,7 @@ def require_supported(config: Any) -> None:
         raise UsageError(f"{type(config).__name__} is not supported on a sharded model. Use a LoraConfig.")
     default = LoraConfig()
     for field in dataclasses.fields(config):
-        if field.name not in _HONOURED and (value := getattr(config, field.name)) != getattr(default, field.name):
+        if field.name not in _SUPPORTED and (value := getattr(config, field.name)) != getattr(default, field.name):
             raise UsageError(f"LoraConfig({field.name}={value!r}) is not supported on a sharded model. Leave it out.")
     if config.init_lora_weights not in (True, False, "gaussian"):
         raise UsageError(

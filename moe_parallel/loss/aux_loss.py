@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 
-def balance_loss_share(router_logits: Sequence[Tensor], attention_mask: Tensor, top_k: int) -> Tensor:
+def load_balancing_loss_share(router_logits: Sequence[Tensor], attention_mask: Tensor, top_k: int) -> Tensor:
     """Return this rank's term of the loss. The terms of all ranks, and their gradients, add up to the whole.
 
     The loss is `experts * sum(share of choices * mean probability)`, pooled over layers. The choices carry no

@@ -13,14 +13,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moe_parallel.data.shapes import IGNORE
-from moe_parallel.distributed.collectives import own_chunk
+from moe_parallel.distributed.collectives import local_chunk
 from moe_parallel.distributed.layout import target_share
 from moe_parallel.distributed.meshes import meshes_of
 from moe_parallel.errors import UsageError
 from moe_parallel.loss.cross_entropy import chunked_cross_entropy
 from moe_parallel.loss.logit_transform import LogitTransform, fit_transform, probe_logits
-from moe_parallel.models.attention import example_starts, isolating
-from moe_parallel.models.patching import showing
+from moe_parallel.models.attention import example_starts, packed_attention
+from moe_parallel.models.patching import override_attrs
 from moe_parallel.models.wrappers import unwrap
 
 _TRANSFORMS: WeakKeyDictionary[nn.Module, LogitTransform] = WeakKeyDictionary()
@@ -80,12 +80,12 @@ def forward_with_loss(model: Any, batch: Mapping[str, Any], router_logits: bool)
             return chunked_cross_entropy(head, head_forward, hidden, targets, _TRANSFORMS[model], vocab_size)
 
         # Through the head's own call, in case it is an FSDP2 unit of its own.
-        with showing({(head, "forward"): loss}):
+        with override_attrs({(head, "forward"): loss}):
             return head(noted.pop().flatten(0, -2).index_select(0, positions)), output.get("router_logits")
 
     with (
-        isolating(unwrap(model), starts, device) as packing,
-        showing({(head, "forward"): note_input}),
+        packed_attention(unwrap(model), starts, device) as packing,
+        override_attrs({(head, "forward"): note_input}),
         model.register_forward_hook(add_loss, prepend=True),
     ):
         loss, logits = model(**inputs | packing)
@@ -100,4 +100,4 @@ def _own_targets(model: nn.Module, positions: Tensor) -> tuple[Tensor, int]:
     positions = positions.tensor_split(parts)[part]
     if not meshes.layout.loss_parallel:
         return positions, len(positions)
-    return positions, len(range(len(positions))[own_chunk(len(positions), meshes.groups["tensor"])])
+    return positions, len(range(len(positions))[local_chunk(len(positions), meshes.groups["tensor"])])

@@ -12,11 +12,11 @@ from torch.distributed import ProcessGroup
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
-from moe_parallel.distributed.collectives import all_gather, all_reduce, gathered
-from moe_parallel.distributed.local_weights import own_part
+from moe_parallel.distributed.collectives import all_gather, all_reduce, raw_all_gather
+from moe_parallel.distributed.local_weights import to_local_weight
 from moe_parallel.loss.logit_transform import LogitTransform
-from moe_parallel.models.patching import showing
-from moe_parallel.parallel.tensor import vocabulary_of
+from moe_parallel.models.patching import override_attrs
+from moe_parallel.parallel.tensor import vocab_shard_of
 from moe_parallel.planner.memory import logits_at_a_time
 
 # A CPU multiplies narrow blocks of the vocabulary faster than all of it, and finds each in its cache afterwards.
@@ -31,7 +31,7 @@ def chunked_cross_entropy(
     The ranks that share out a head's vocabulary call this with the same rows, and each gets an equal part of the loss.
     """
     group, fusable = None, getattr(forward, "__func__", None) is nn.Linear.forward
-    if vocabulary := vocabulary_of(head):
+    if vocabulary := vocab_shard_of(head):
         group, fusable, forward = vocabulary.group, isinstance(head, nn.Linear), vocabulary.forward
         targets, vocab_size = targets - vocabulary.start, -(-vocab_size // group.size())
     if (
@@ -49,24 +49,24 @@ def chunked_cross_entropy(
         and hidden.dtype != torch.float16
         and (group or head.weight.dtype == hidden.dtype)
     ):
-        weight = own_part(cast(Tensor, head.weight)).to(hidden.dtype)
+        weight = to_local_weight(cast(Tensor, head.weight)).to(hidden.dtype)
         loss = _FusedLinear.apply(hidden, weight, targets, transform, rows, group)
     else:
         # Once for all chunks, whose number differs between ranks. And in graph mode nothing else keeps them gathered.
         weights = {
-            (m, name): own_part(getattr(m, name))
+            (m, name): to_local_weight(getattr(m, name))
             for m in head.modules()
             for name, _ in m.named_parameters(recurse=False)
         }
 
         def chunk_loss(hidden: Tensor, targets: Tensor) -> Tensor:
-            with showing(weights):
+            with override_attrs(weights):
                 logits = transform(forward(hidden).float())
             if group is None:
                 return F.cross_entropy(logits, targets, reduction="sum")
             column = targets.clamp(0, logits.shape[1] - 1)
-            normaliser = all_gather(logits.logsumexp(1)[None], 0, group).logsumexp(0)
-            return (normaliser / group.size() - logits.gather(1, column[:, None])[:, 0] * (column == targets)).sum()
+            logsumexp = all_gather(logits.logsumexp(1)[None], 0, group).logsumexp(0)
+            return (logsumexp / group.size() - logits.gather(1, column[:, None])[:, 0] * (column == targets)).sum()
 
         chunks = zip(hidden.split(rows), targets.split(rows), strict=True)
         loss = torch.stack([checkpoint(chunk_loss, *chunk, use_reentrant=False) for chunk in chunks]).sum()
@@ -97,14 +97,12 @@ class _FusedLinear(torch.autograd.Function):
                 _Block.of((chunk @ part.T).to(wide), target - number * columns, transform)
                 for number, part in enumerate(weight.split(columns))
             ]
-            normaliser = torch.cat([block.top + block.total.log() for block in blocks], dim=1).logsumexp(
-                1, keepdim=True
-            )
+            logsumexp = torch.cat([block.top + block.total.log() for block in blocks], dim=1).logsumexp(1, keepdim=True)
             if group is not None:
-                normaliser = gathered(normaliser[None], group).logsumexp(0)
-            loss += (normaliser / (group.size() if group else 1) - sum(block.of_target for block in blocks)).sum()
+                logsumexp = raw_all_gather(logsumexp[None], group).logsumexp(0)
+            loss += (logsumexp / (group.size() if group else 1) - sum(block.of_target for block in blocks)).sum()
             for first in range(0, len(weight), columns):
-                grad, part = blocks.pop(0).gradient(normaliser).to(hidden.dtype), slice(first, first + columns)
+                grad, part = blocks.pop(0).gradient(logsumexp).to(hidden.dtype), slice(first, first + columns)
                 if grad_hidden is not None:
                     _multiply_into(grad_hidden[start : start + rows], grad, weight[part], add=True)
                 if grad_weight is not None:
@@ -149,9 +147,9 @@ class _Block(NamedTuple):
         logits.sub_(top).exp_()
         return cls(logits, top, logits.sum(1, keepdim=True), column, column == target, of_target, slope)
 
-    def gradient(self, normaliser: Tensor) -> Tensor:
+    def gradient(self, logsumexp: Tensor) -> Tensor:
         """The loss's, short of the transform's scale."""
-        grad = self.exponentials.mul_((self.top - normaliser).exp())
+        grad = self.exponentials.mul_((self.top - logsumexp).exp())
         grad.scatter_(1, self.column, grad.gather(1, self.column) - self.has_target.to(grad.dtype))
         return grad if self.slope is None else grad.mul_(self.slope)
 

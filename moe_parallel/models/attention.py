@@ -23,27 +23,27 @@ from moe_parallel import _compat
 from moe_parallel.errors import UsageError
 from moe_parallel.models import varlen
 from moe_parallel.models.layers import find_layers
-from moe_parallel.parallel.context import attend_across
+from moe_parallel.parallel.context import ulysses_attention
 
 _PREFIX = "moe_parallel_"
 _WRAPPED = ("sdpa", "eager")
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
 _QUERY_BLOCK = 1024
 
-_edges: ContextVar[Tensor | None] = ContextVar("edges", default=None)
+_cu_seqlens: ContextVar[Tensor | None] = ContextVar("edges", default=None)
 _ATTENTIONS, _MASKS = AttentionInterface(), AttentionMaskInterface()
 
 
 @dataclass
 class PackedMask:
-    edges: Tensor  # where each example starts, and the last one ends, among the batch's tokens
-    longest: Tensor  # empty, and as long as the longest example: the compiler takes a size as a variable
+    cu_seqlens: Tensor  # where each example starts, and the last one ends, among the batch's tokens
+    max_seqlen: Tensor  # empty, and as long as the longest example: the compiler takes a size as a variable
     window: int | None  # how many tokens a query sees, if any example is longer
     blocks: Any  # a function that gives `_blocks`, for attention that no variable-length kernel can do
     regular: bool  # plainly causal, or a sliding window
 
 
-def packing_obstacle(model: Any) -> str | None:
+def packing_unsupported_reason(model: Any) -> str | None:
     """Complete "The model ...", if the examples of one row would affect each other."""
     config, implementation = model.config.get_text_config(), attention_of(model)
     kinds = {*(getattr(config, "layer_types", None) or ()), *(getattr(config, "layers_block_type", None) or ())}
@@ -86,23 +86,23 @@ def example_starts(batch: Mapping[str, Any]) -> Tensor | None:
 
 
 @contextlib.contextmanager
-def isolating(model: Any, starts: Tensor | None, device: torch.device) -> Iterator[dict[str, Any]]:
+def packed_attention(model: Any, starts: Tensor | None, device: torch.device) -> Iterator[dict[str, Any]]:
     """Yield the inputs that, within this context, make the model keep apart the examples that `starts` marks."""
     if starts is None or (_known_obstacle(model) and not starts[:, 1:].any()):
         yield {}
         return
     if obstacle := _known_obstacle(model):
         raise UsageError(f"The batch is packed, and the model {obstacle}, which would mix its examples. Pad them.")
-    edges = F.pad(starts.flatten().nonzero()[:, 0], (0, 1), value=starts.numel()).int()
+    cu_seqlens = F.pad(starts.flatten().nonzero()[:, 0], (0, 1), value=starts.numel()).int()
     implementation = attention_of(model)
     if implementation not in _WRAPPED:
         # flash and flex attention go by the position ids. Given the edges, flash needs no host sync to find them.
-        sizes = {"cu_seq_lens": edges.to(device, non_blocking=True), "max_length": int(edges.diff().max())}
+        sizes = {"cu_seq_lens": cu_seqlens.to(device, non_blocking=True), "max_length": int(cu_seqlens.diff().max())}
         hints = {f"{name}_{side}": value for name, value in sizes.items() for side in "qk"}
         yield {"attention_mask": None, **(hints if "flash" in implementation else {})}
         return
     wrap_attention(model)
-    with _edges_set(edges):
+    with _cu_seqlens_set(cu_seqlens):
         # With a mask, transformers does not search the position ids for packing, which takes a host sync.
         yield {"attention_mask": torch.ones(starts.shape, dtype=torch.bool, device=device)}
 
@@ -114,39 +114,39 @@ def wrap_attention(model: Any) -> bool:
     return wraps
 
 
-def stretching(length: int, extra: int) -> contextlib.AbstractContextManager[None]:
+def padded_cu_seqlens(length: int, extra: int) -> contextlib.AbstractContextManager[None]:
     """A context in which each packed row of `length` tokens has `extra` more in its last example."""
-    edges = _edges.get()
-    return _edges_set(None if edges is None else edges + edges // length * extra)
+    cu_seqlens = _cu_seqlens.get()
+    return _cu_seqlens_set(None if cu_seqlens is None else cu_seqlens + cu_seqlens // length * extra)
 
 
 @contextlib.contextmanager
-def _edges_set(edges: Tensor | None) -> Iterator[None]:
-    token = _edges.set(edges)
+def _cu_seqlens_set(cu_seqlens: Tensor | None) -> Iterator[None]:
+    token = _cu_seqlens.set(cu_seqlens)
     try:
         yield
     finally:
-        _edges.reset(token)
+        _cu_seqlens.reset(token)
 
 
 def _known_obstacle(model: Any) -> str | None:
     known = model.__dict__.setdefault("_moe_parallel_packing", {})
     if (implementation := attention_of(model)) not in known:
-        known[implementation] = packing_obstacle(model)
+        known[implementation] = packing_unsupported_reason(model)
     return known[implementation]
 
 
 def _mask(wrapped: str, **settings: Any) -> Any:
-    if (edges := _edges.get()) is None:
+    if (cu_seqlens := _cu_seqlens.get()) is None:
         return _MASKS[wrapped](**settings)
     if not settings.get("allow_is_causal_skip"):
         raise UsageError("This model's mask is not plainly causal, so it cannot take a packed batch. Pad the examples.")
-    longest, window = int(edges.diff().max()), settings.get("local_size")
-    window = window if window and window < longest else None
+    max_seqlen, window = int(cu_seqlens.diff().max()), settings.get("local_size")
+    window = window if window and window < max_seqlen else None
     sliding = window is None or window != getattr(settings["config"], "attention_chunk_size", None)
-    blocks = functools.cache(functools.partial(_blocks, wrapped, edges.diff().tolist(), window, settings))
-    on_device = edges.to(settings["device"], non_blocking=True)
-    return PackedMask(on_device, torch.empty(max(longest, 2), 0), window, blocks, sliding)
+    blocks = functools.cache(functools.partial(_blocks, wrapped, cu_seqlens.diff().tolist(), window, settings))
+    on_device = cu_seqlens.to(settings["device"], non_blocking=True)
+    return PackedMask(on_device, torch.empty(max(max_seqlen, 2), 0), window, blocks, sliding)
 
 
 def query_blocks(length: int, window: int | None) -> list[tuple[range, range]]:
@@ -183,7 +183,7 @@ def _attention(
     attend = functools.partial(_attend, wrapped, _wrapped_attention(wrapped, module))
     positions = getattr(module, "spread_positions", None)
     if positions is not None and positions.spread:
-        return attend_across(positions.context, attend, module, [query, key, value], attention_mask, options)
+        return ulysses_attention(positions.context, attend, module, [query, key, value], attention_mask, options)
     return attend(module, query, key, value, attention_mask, **options)
 
 
@@ -206,7 +206,9 @@ def _attend(
     plain = wrapped == "sdpa" and mask.regular and not options.get("dropout")
     plain = plain and all(options.get(name) is None for name in ("softcap", "s_aux", "position_bias"))
     if plain and varlen.has_kernel(query.device, query.dtype, max(query.shape[2], value.shape[2]), mask.window):
-        out = varlen.attend(query, key, value, mask.edges, mask.longest.shape[0], mask.window, options.get("scaling"))
+        out = varlen.attend(
+            query, key, value, mask.cu_seqlens, mask.max_seqlen.shape[0], mask.window, options.get("scaling")
+        )
     else:
         out = _block_by_block(functools.partial(own, module), query, key, value, mask, options)
     return out.unflatten(0, (batch, -1)), None

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from moe_parallel.distributed.local_weights import Place
+from moe_parallel.distributed.local_weights import ModuleAttr
 from moe_parallel.errors import UsageError
 from moe_parallel.models.layers import find_layers, find_towers
 
 
 @contextlib.contextmanager
-def showing(values: Mapping[Place, Any]) -> Iterator[None]:
+def override_attrs(values: Mapping[ModuleAttr, Any]) -> Iterator[None]:
     """Within this context, the modules' attributes have these values. Registered parameters stay as they are."""
     before = {(module, name): module.__dict__[name] for module, name in values if name in module.__dict__}
     for (module, name), value in values.items():
@@ -44,14 +44,14 @@ def _call_wrapped(module: Any, *args: Any, **kwargs: Any) -> Any:
     return module.wrapped_forward(*args, **kwargs)
 
 
-class Stack(NamedTuple):
+class LayerStack(NamedTuple):
     """The module that runs a model's layers, and the name of their list in it."""
 
     decoder: nn.Module
     name: str
 
     @classmethod
-    def of(cls, model: nn.Module, flag: str) -> "Stack":
+    def of(cls, model: nn.Module, flag: str) -> "LayerStack":
         layers = find_layers(model)
         for decoder in model.modules():
             for name, child in decoder.named_children():
@@ -66,7 +66,7 @@ class Stack(NamedTuple):
     def through(self, call: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
         """A context in which the decoder runs `call(number, layer, ...)` in the place of each `layer(...)`."""
         layers = enumerate(getattr(self.decoder, self.name))
-        return showing({self: [_StandIn(layer, functools.partial(call, n, layer)) for n, layer in layers]})
+        return override_attrs({self: [_StandIn(layer, functools.partial(call, n, layer)) for n, layer in layers]})
 
 
 class _StandIn:

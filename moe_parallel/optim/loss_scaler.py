@@ -11,7 +11,7 @@ PATIENCE = 5
 
 
 @dataclass
-class Stability:
+class LossScaler:
     """Every rank sees the same norm, so all take the same decisions."""
 
     scales_loss: bool

@@ -33,7 +33,7 @@ _LINEAR = {f"aten::{name}" for name in ("add", "add_", "view", "detach", "alias"
 _LINEAR |= _compat.CAST_AND_VIEW_OPERATIONS
 
 
-def apply_recompute(model: Any, mode: str) -> None:
+def apply_ac(model: Any, mode: str) -> None:
     """For layers that run eagerly. Here "auto" is "selective"."""
     require_mode(mode)
     if mode == "none":

@@ -13,7 +13,7 @@ from moe_parallel.errors import UsageError, some, warn
 from moe_parallel.models.wrappers import require_no_stock_peft
 
 
-def watch_first_step(model: nn.Module) -> None:
+def check_gradient_reduction(model: nn.Module) -> None:
     """`model` is the transformers model, without PEFT's wrapper."""
 
     @torch.compiler.disable

@@ -15,13 +15,13 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from moe_parallel import _compat
-from moe_parallel.distributed.local_weights import distributed_parameters, own_part
+from moe_parallel.distributed.local_weights import distributed_parameters, to_local_weight
 from moe_parallel.errors import UsageError, first_line, warn
 from moe_parallel.experts.lora import ADAPTER
 from moe_parallel.experts.module import LOAD, prescaled_owners, sharded_experts
 from moe_parallel.models.attention import PackedMask
 from moe_parallel.models.layers import find_layers
-from moe_parallel.models.patching import showing, wrap_forward
+from moe_parallel.models.patching import override_attrs, wrap_forward
 from moe_parallel.parallel.activation_checkpoint import CONTEXTS, set_expert_recompute
 from moe_parallel.parallel.simple_fsdp.graph_pass import GraphPass
 
@@ -91,7 +91,9 @@ def _call_layer(forward: Any, compiler: "Compiler", layer: nn.Module, *args: Any
         args = (args[0].detach().requires_grad_(), *args[1:])
     mark_lengths_dynamic(args, kwargs)
     prescaled = prescaled_owners(layer)
-    with showing({at: own_part(p, at[0] in prescaled) for at, p in distributed_parameters(layer).items()}):
+    with override_attrs(
+        {at: to_local_weight(p, at[0] in prescaled) for at, p in distributed_parameters(layer).items()}
+    ):
         return compiler(layer, args, kwargs)
 
 
@@ -158,8 +160,8 @@ def mark_lengths_dynamic(args: Any, kwargs: dict[str, Any]) -> None:
     hidden = args[0] if args else kwargs["hidden_states"]
     for value in (*args, *kwargs.values()):
         if isinstance(value, PackedMask):
-            _compat.mark_dynamic(value.edges, 0)
-            _compat.mark_dynamic(value.longest, 0)
+            _compat.mark_dynamic(value.cu_seqlens, 0)
+            _compat.mark_dynamic(value.max_seqlen, 0)
         for tensor in value if isinstance(value, tuple) else [value]:
             if isinstance(tensor, Tensor):
                 # A mask has the tokens in its last two dimensions, and flash attention's edges have only one.

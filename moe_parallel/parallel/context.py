@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from moe_parallel.distributed.collectives import all_to_all, own_chunk
+from moe_parallel.distributed.collectives import all_to_all, local_chunk
 from moe_parallel.errors import UsageError
 
 
-def attend_across(
+def ulysses_attention(
     group: ProcessGroup,
     attend: Callable[..., Any],
     module: Any,
@@ -46,7 +46,7 @@ def attend_across(
     )
 
     sinks = options.get("s_aux")
-    sinks = None if sinks is None else sinks[own_chunk(heads, group)]
+    sinks = None if sinks is None else sinks[local_chunk(heads, group)]
     view = _OwnHeads(module, heads // (shared * copies), sinks)
     out = attend(view, query, key, value, mask, **(options if sinks is None else {**options, "s_aux": sinks}))[0]
     returned = all_to_all(out.unflatten(1, (ranks, -1)).transpose(0, 1), group)

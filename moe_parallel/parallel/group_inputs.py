@@ -8,11 +8,11 @@ import torch.distributed as dist
 import xxhash
 
 from moe_parallel.distributed.layout import Layout
-from moe_parallel.distributed.process_group import gather
+from moe_parallel.distributed.process_group import gather_objects
 from moe_parallel.errors import UsageError
 
 
-def keep_together(model: Any, layout: Layout) -> None:
+def require_shared_inputs(model: Any, layout: Layout) -> None:
     """`model` is the transformers model."""
     if dist.get_world_size() > 1 and hasattr(model, "generate"):
         model.generate = functools.partial(_generate, model, model.generate, layout)
@@ -33,7 +33,7 @@ def _generate(model: Any, generate: Any, layout: Layout, *args: Any, **kwargs: A
         return generate(*args, **kwargs)
     _require_same(args[0] if args else kwargs.get("input_ids", kwargs.get("inputs")), layout)
     # The ranks of a group must sample the same tokens, whatever their seeds.
-    seed = gather(int(torch.randint(2**62, (), device="cpu")))[dist.get_rank() // sharing * sharing]
+    seed = gather_objects(int(torch.randint(2**62, (), device="cpu")))[dist.get_rank() // sharing * sharing]
     device = model.device
     with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
         torch.manual_seed(seed)
@@ -41,7 +41,7 @@ def _generate(model: Any, generate: Any, layout: Layout, *args: Any, **kwargs: A
 
 
 def _require_same(ids: Any, layout: Layout) -> None:
-    digests = gather(xxhash.xxh3_64_hexdigest(str(None if ids is None else ids.tolist()).encode()))
+    digests = gather_objects(xxhash.xxh3_64_hexdigest(str(None if ids is None else ids.tolist()).encode()))
     batches = [layout.batch_share(rank, len(digests))[0] for rank in range(len(digests))]
     if len(set(zip(batches, digests, strict=True))) > len(set(batches)):
         raise UsageError(

@@ -16,11 +16,11 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from moe_parallel.distributed.collectives import all_gather, own_chunk, pad_to
+from moe_parallel.distributed.collectives import all_gather, local_chunk, pad_to
 from moe_parallel.distributed.meshes import Meshes
 from moe_parallel.errors import UsageError
-from moe_parallel.models.attention import attention_of, packing_obstacle, stretching, wrap_attention
-from moe_parallel.models.patching import Stack, wrap_forward
+from moe_parallel.models.attention import attention_of, packing_unsupported_reason, padded_cu_seqlens, wrap_attention
+from moe_parallel.models.patching import LayerStack, wrap_forward
 from moe_parallel.models.structure import find_attention
 
 _OF_WHOLE_ROWS = ("attention_mask", "position_embeddings", "position_ids", "seq_idx")
@@ -28,7 +28,7 @@ _WAY_OUT = "Leave --sequence_parallel and --context_degree out."
 
 
 @dataclass
-class Positions:
+class SequenceSharding:
     tensor: ProcessGroup | None  # under sequence parallelism
     context: ProcessGroup | None
     spread: bool = True  # False while the model generates, token by token
@@ -38,16 +38,18 @@ class Positions:
         return [group for group in (self.context, self.tensor) if group is not None]
 
 
-def spread_positions(model: Any, meshes: Meshes) -> Positions | None:
+def apply_sequence_sharding(model: Any, meshes: Meshes) -> SequenceSharding | None:
     layout = meshes.layout
-    positions = Positions(meshes.groups["tensor"] if layout.sequence_parallel else None, meshes.groups.get("context"))
+    positions = SequenceSharding(
+        meshes.groups["tensor"] if layout.sequence_parallel else None, meshes.groups.get("context")
+    )
     if not positions.groups:
         return None
-    stack = Stack.of(model, "--context_degree" if positions.context else "--sequence_parallel")
+    stack = LayerStack.of(model, "--context_degree" if positions.context else "--sequence_parallel")
     modules = [module for layer in stack.layers for module in layer.modules()]
     mixing = {module for layer in stack.layers for block in find_attention(layer) for module in block.modules()}
     if positions.context:
-        if obstacle := packing_obstacle(model):
+        if obstacle := packing_unsupported_reason(model):
             raise UsageError(f"The model {obstacle}, so its rows cannot be spread. Leave --context_degree out.")
         _require_our_attention(model)
         for module in modules:
@@ -66,7 +68,9 @@ def _require_our_attention(model: Any) -> None:
         )
 
 
-def _run_decoder(forward: Callable[..., Any], stack: Stack, positions: Positions, *args: Any, **kwargs: Any) -> Any:
+def _run_decoder(
+    forward: Callable[..., Any], stack: LayerStack, positions: SequenceSharding, *args: Any, **kwargs: Any
+) -> Any:
     kwargs.update(zip(_argument_names(stack.decoder), args, strict=False))
     if kwargs.get("past_key_values") is not None or (kwargs.get("use_cache") and not torch.is_grad_enabled()):
         if torch.is_grad_enabled():
@@ -108,7 +112,7 @@ def _run_decoder(forward: Callable[..., Any], stack: Stack, positions: Positions
             rows = all_gather(rows, 1, group)
         return rows[:, :length].flatten(0, 1) if part.ndim == 2 else rows[:, :length]
 
-    with stretching(length, extra), stack.through(call):
+    with padded_cu_seqlens(length, extra), stack.through(call):
         output = forward(**_padded(kwargs, length, extra) | {"use_cache": False, "return_dict": True})
     for name, value in list(output.items()):
         if name not in ("last_hidden_state", "hidden_states", "router_logits"):
@@ -144,7 +148,7 @@ def _argument_names(module: nn.Module) -> list[str]:
 
 def _own_slice(rows: Tensor, groups: list[ProcessGroup]) -> Tensor:
     for group in groups:
-        rows = rows[:, own_chunk(rows.shape[1], group)]
+        rows = rows[:, local_chunk(rows.shape[1], group)]
     return rows
 
 

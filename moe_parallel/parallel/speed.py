@@ -12,12 +12,12 @@ from torch.distributed.fsdp import FSDPModule
 
 from moe_parallel.distributed.layout import Layout
 from moe_parallel.errors import UsageError
-from moe_parallel.parallel.activation_checkpoint import apply_recompute, require_mode
+from moe_parallel.parallel.activation_checkpoint import apply_ac, require_mode
 from moe_parallel.parallel.compile import Compilation, apply_compile
-from moe_parallel.parallel.simple_fsdp.graph import apply_graph
+from moe_parallel.parallel.simple_fsdp.graph import apply_simple_fsdp
 from moe_parallel.parallel.simple_fsdp.graph_pass import GraphPass
-from moe_parallel.parallel.simple_fsdp.weights import Weights
-from moe_parallel.planner.memory_plan import Choice
+from moe_parallel.parallel.simple_fsdp.weights import ShardedWeights
+from moe_parallel.planner.memory_plan import MemoryPlan
 
 _ATTRIBUTE = "_moe_parallel_accumulates"
 
@@ -32,7 +32,7 @@ class Speed:
     inspect: bool = False
     accumulation: int = 2  # for the estimate, to which it matters only whether there is any
     compiler: str | None = None  # a backend of torch.compile other than inductor
-    longest: int | None = None  # of the examples in the script's batches, for the estimate
+    max_seqlen: int | None = None  # of the examples in the script's batches, for the estimate
 
     def __post_init__(self) -> None:
         require_mode(self.recompute)
@@ -49,7 +49,7 @@ class Speed:
 
 
 def apply_speed(
-    model: nn.Module, base: Any, speed: Speed, choice: Choice, layout: Layout, graph: Weights | None
+    model: nn.Module, base: Any, speed: Speed, choice: MemoryPlan, layout: Layout, graph: ShardedWeights | None
 ) -> None:
     """`graph` is the sharded weights of graph mode."""
     if speed.compiles:
@@ -58,11 +58,11 @@ def apply_speed(
         settings = Compilation("selective" if choice.recompute == "auto" else choice.recompute, graph_pass, alone)
         settings = dataclasses.replace(settings, backend=speed.compiler or settings.backend)
         if graph:
-            apply_graph(model, base, graph, settings, regathers=not choice.stays_gathered)
+            apply_simple_fsdp(model, base, graph, settings, regathers=not choice.stays_gathered)
         else:
             apply_compile(base, settings)
     else:
-        apply_recompute(base, choice.recompute)
+        apply_ac(base, choice.recompute)
     for unit in model.modules() if choice.stays_gathered else ():
         if isinstance(unit, FSDPModule):
             unit.set_reshard_after_forward(False, recurse=False)

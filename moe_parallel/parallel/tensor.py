@@ -18,17 +18,17 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.distributed.tensor import Shard
 
-from moe_parallel.distributed.collectives import all_gather, all_reduce, own_chunk, reduce_scatter
-from moe_parallel.distributed.local_weights import own_part
+from moe_parallel.distributed.collectives import all_gather, all_reduce, local_chunk, reduce_scatter
+from moe_parallel.distributed.local_weights import to_local_weight
 from moe_parallel.distributed.meshes import Meshes
 from moe_parallel.errors import UsageError, some, warn
 from moe_parallel.experts.module import sharded_experts
 from moe_parallel.models.layers import find_layers
-from moe_parallel.models.patching import forward_of, showing, wrap_forward
+from moe_parallel.models.patching import forward_of, override_attrs, wrap_forward
 from moe_parallel.models.structure import find_attention
 from moe_parallel.models.wrappers import base_name
 from moe_parallel.parallel.placement import Split, Splits
-from moe_parallel.parallel.sequence import Positions
+from moe_parallel.parallel.sequence import SequenceSharding
 
 # The dimension of the weight that each of transformers' styles splits.
 _DIMS = {"colwise": 0, "colwise_gather_output": 0, "rowwise": 1, "rowwise_split_input": 1}
@@ -37,7 +37,7 @@ _SUMMED = {"replicated_with_grad_allreduce", "mla_kv_a_proj", "replicate"}
 _VOCABULARY = "_moe_parallel_vocabulary"
 
 
-class Vocabulary(NamedTuple):
+class VocabShard(NamedTuple):
     """A head's share of it."""
 
     group: ProcessGroup
@@ -46,7 +46,7 @@ class Vocabulary(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Cut:
+class _Slice:
     dim: int
     start: int
     stop: int
@@ -54,7 +54,7 @@ class _Cut:
     stored: bool = True
 
 
-def vocabulary_of(head: nn.Module) -> Vocabulary | None:
+def vocab_shard_of(head: nn.Module) -> VocabShard | None:
     return head.__dict__.get(_VOCABULARY)
 
 
@@ -106,7 +106,7 @@ def split_weights(
     return dims
 
 
-def apply_tensor(model: Any, meshes: Meshes, positions: Positions | None, dtype: torch.dtype) -> Splits:
+def apply_tp(model: Any, meshes: Meshes, positions: SequenceSharding | None, dtype: torch.dtype) -> Splits:
     """Make the transformers model compute with its slices. Return the parameters that are to be stored split."""
     if meshes.tensor is None:
         return {}
@@ -125,15 +125,15 @@ def apply_tensor(model: Any, meshes: Meshes, positions: Positions | None, dtype:
         # An MLP takes each token alone, so any dimension will do for the gather.
         _split_blocks(block, {block: styles}, group, sequence, 0)
     for experts in sharded_experts(model) if sequence is None else ():
-        experts.peers = group
+        experts.tp_group = group
 
     for table in _bases(model.get_input_embeddings(), nn.Embedding):
         if table.weight in dims:
-            wrap_forward(table, _embed, table, own_chunk(len(table.weight), group), group, dtype)
+            wrap_forward(table, _embed, table, local_chunk(len(table.weight), group), group, dtype)
     if meshes.layout.loss_parallel:
         head = model.get_output_embeddings()
         cut, size = _cut_linear(head, 0, group)
-        head.__dict__[_VOCABULARY] = Vocabulary(group, cut.start, forward_of(head))
+        head.__dict__[_VOCABULARY] = VocabShard(group, cut.start, forward_of(head))
         wrap_forward(head, _gather_output, group, size)
     return {parameter: Split(meshes.tensor, Shard(dim)) for parameter, dim in dims.items()}
 
@@ -161,7 +161,11 @@ def _shared_heads(block: Any, styles: dict[str, str], degree: int) -> int:
 
 
 def _split_blocks(
-    outer: nn.Module, blocks: dict[nn.Module, dict[str, str]], group: ProcessGroup, sequence: Positions | None, dim: int
+    outer: nn.Module,
+    blocks: dict[nn.Module, dict[str, str]],
+    group: ProcessGroup,
+    sequence: SequenceSharding | None,
+    dim: int,
 ) -> None:
     """Split the `blocks` that are or lie in `outer`, which sees all positions."""
     scatters = False
@@ -182,22 +186,24 @@ def _split_blocks(
         wrap_forward(outer, _gather_positions, group, sequence, dim, not scatters)
 
 
-def _cut_linear(layer: nn.Module, dim: int, group: ProcessGroup, shared: int = 0) -> tuple[_Cut, int]:
+def _cut_linear(layer: nn.Module, dim: int, group: ProcessGroup, shared: int = 0) -> tuple[_Slice, int]:
     """Make a linear layer, with any adapter, use a slice of `dim`. Return it, and the size of the whole."""
     size = _bases(layer, nn.Linear)[0].weight.shape[dim]
-    part = own_chunk(size, group)
+    part = local_chunk(size, group)
     if shared:
         head = group.rank() * shared // group.size()
         part = slice(head * size // shared, (head + 1) * size // shared)
     for name, linear in layer.named_modules():
         if isinstance(linear, nn.Linear) and ("lora_B", "lora_A")[1 - dim] not in name:
-            cut = _Cut(dim, part.start, part.stop, group.size(), stored=not shared and "lora_" not in name)
+            cut = _Slice(dim, part.start, part.stop, group.size(), stored=not shared and "lora_" not in name)
             wrap_forward(linear, _linear, linear, cut)
-    return _Cut(dim, part.start, part.stop, group.size()), size
+    return _Slice(dim, part.start, part.stop, group.size()), size
 
 
-def _linear(whole: Any, module: Any, cut: _Cut, x: Tensor) -> Tensor:
-    weight = own_part(module.weight) if cut.stored else module.weight.narrow(cut.dim, cut.start, cut.stop - cut.start)
+def _linear(whole: Any, module: Any, cut: _Slice, x: Tensor) -> Tensor:
+    weight = (
+        to_local_weight(module.weight) if cut.stored else module.weight.narrow(cut.dim, cut.start, cut.stop - cut.start)
+    )
     bias = module.bias
     if bias is not None:
         # The ranks' results are summed, and must have it once.
@@ -211,9 +217,9 @@ def _gather_output(forward: Callable[..., Tensor], group: ProcessGroup, size: in
 
 def _sum_output(
     forward: Callable[..., Tensor],
-    own: _Cut | None,
+    own: _Slice | None,
     group: ProcessGroup,
-    sequence: Positions | None,
+    sequence: SequenceSharding | None,
     dim: int,
     x: Tensor,
 ) -> Tensor:
@@ -228,7 +234,7 @@ def _sum_output(
 def _gather_positions(
     forward: Callable[..., Any],
     group: ProcessGroup,
-    sequence: Positions,
+    sequence: SequenceSharding,
     dim: int,
     slices: bool,
     *args: Any,
@@ -251,6 +257,6 @@ def _embed(
     # An id outside the vocabulary stays with the first or last rank, whose lookup raises.
     others = ((ids < rows.start) & (group.rank() > 0)) | ((ids >= rows.stop) & (group.rank() < group.size() - 1))
     padding = table.padding_idx - rows.start if table.padding_idx in range(rows.start, rows.stop) else None
-    with showing({(table, "weight"): own_part(table.weight), (table, "padding_idx"): padding}):
+    with override_attrs({(table, "weight"): to_local_weight(table.weight), (table, "padding_idx"): padding}):
         found = forward((ids - rows.start).masked_fill(others, 0))
     return all_reduce(found.to(dtype).masked_fill(others[..., None], 0), group)

@@ -10,18 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from moe_parallel.distributed.local_weights import Place
-from moe_parallel.experts.find import find_experts, obstacle
+from moe_parallel.distributed.local_weights import ModuleAttr
+from moe_parallel.experts.find import find_experts, unsupported_reason
 from moe_parallel.models.layers import tower_parameters
 from moe_parallel.models.wrappers import pretrained_in
 
 
-def tie_idle_parameters(model: nn.Module) -> None:
+def tie_unused_parameters(model: nn.Module) -> None:
     if towers := tower_parameters(model):
         # At the embedding, so that the layers' input needs a gradient on all ranks alike too.
         _tie(pretrained_in(model).get_input_embeddings(), model, set(towers))
     for name, experts in find_experts(model).items():
-        if obstacle(experts) and any(True for _ in experts.children()):
+        if unsupported_reason(experts) and any(True for _ in experts.children()):
             _tie(model.get_submodule(name.rpartition(".")[0]), experts, set(experts.parameters()))
 
 
@@ -30,7 +30,7 @@ def _tie(module: nn.Module, holder: nn.Module, idle: set[nn.Parameter]) -> None:
     module.register_forward_hook(functools.partial(_tie_output, places))
 
 
-def _tie_output(places: list[Place], module: nn.Module, args: Any, output: Any) -> Any:
+def _tie_output(places: list[ModuleAttr], module: nn.Module, args: Any, output: Any) -> Any:
     # As they are now, which under FSDP2 is gathered.
     parameters = [parameter for place in places if (parameter := getattr(*place)).requires_grad]
     if not (parameters and torch.is_grad_enabled()):

@@ -32,11 +32,11 @@ class EagerAttention(NamedTuple):
         caps, drops = (bool(getattr(config, name, None)) for name in ("attn_logit_softcapping", "attention_dropout"))
         return cls(heads, repeated, window, has_sinks, extra_copies=caps + 2 * drops)
 
-    def bytes_for(self, tokens: int, longest: int, packed: bool, itemsize: int) -> Bytes:
-        """For all heads, on examples of `longest` tokens. Unless they are `packed`, each is one whole square."""
+    def bytes_for(self, tokens: int, max_seqlen: int, packed: bool, itemsize: int) -> Bytes:
+        """For all heads, on examples of `max_seqlen` tokens. Unless they are `packed`, each is one whole square."""
         blocks = query_blocks if packed else lambda length, window: [(range(length), range(length))]
-        examples, rest = divmod(tokens, longest)
-        one_example = blocks(longest, self.window)
+        examples, rest = divmod(tokens, max_seqlen)
+        one_example = blocks(max_seqlen, self.window)
         everything = examples * one_example + blocks(rest, self.window)
         scores = [self.heads * len(queries) * len(keys) for queries, keys in everything]
         repeated = self.repeated * sum(len(keys) for _, keys in everything)

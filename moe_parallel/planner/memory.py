@@ -9,7 +9,14 @@ from typing import NamedTuple
 from moe_kernels.blocks import CPU_BLOCK_ELEMENTS, GPU_BLOCK_ELEMENTS
 from moe_parallel.experts import module
 from moe_parallel.planner import eager_attention
-from moe_parallel.planner.profile import Footprint, Part, Run, Widths, gathers, rows_per_token
+from moe_parallel.planner.profile import (
+    LayerSizes,
+    ModelProfile,
+    ParamShare,
+    Workload,
+    is_fsdp_managed,
+    ranks_per_token,
+)
 
 # The most logits that the loss makes at a time.
 CPU_LOGITS, GPU_LOGITS = 2**26, 2**28
@@ -34,20 +41,20 @@ def logits_at_a_time(device_type: str) -> int:
     return CPU_LOGITS if device_type == "cpu" else GPU_LOGITS
 
 
-def estimate(model: Footprint, run: Run) -> Memory:
+def estimate(model: ModelProfile, run: Workload) -> Memory:
     layout, size = run.layout, run.compute_dtype.itemsize
     *layers, embedding, root = units = model.parts(layout, run.world_size)
 
-    def stored(unit: list[Part], trained: bool = False) -> float:
+    def stored(unit: list[ParamShare], trained: bool = False) -> float:
         return sum(part.elements / part.shards * part.itemsize for part in unit if part.trains or not trained)
 
-    def whole(unit: list[Part], trained: bool = False) -> float:
+    def whole(unit: list[ParamShare], trained: bool = False) -> float:
         """Elements that FSDP gathers."""
-        return sum(part.elements for part in unit if gathers(part, layout) and (part.trains or not trained))
+        return sum(part.elements for part in unit if is_fsdp_managed(part, layout) and (part.trains or not trained))
 
-    def cast(unit: list[Part]) -> float:
+    def cast(unit: list[ParamShare]) -> float:
         """Bytes of the copies of split matrices that FSDP does not gather, and so does not cast."""
-        own = (part for part in unit if part.axis == "tensor" and not gathers(part, layout))
+        own = (part for part in unit if part.axis == "tensor" and not is_fsdp_managed(part, layout))
         return sum(size * part.elements for part in own if part.itemsize != size)
 
     weights, gradients = sum(map(stored, units)), sum(stored(unit, True) for unit in units)
@@ -79,7 +86,9 @@ def estimate(model: Footprint, run: Run) -> Memory:
         unit, widths = layers[number], model.widths[number]
         before = layers[number - 1] if number else embedding
         gathered = sum(held if accumulates else held[: number + 1]) or size * (whole(unit) + whole(before))
-        direct = sum(part.elements * part.itemsize for part in unit if part.trains and not gathers(part, layout))
+        direct = sum(
+            part.elements * part.itemsize for part in unit if part.trains and not is_fsdp_managed(part, layout)
+        )
         # With the schedule of a GPU, an expert gets one gradient from the rank's own tokens and one from the others'.
         twice = sum(part.elements * size for part in unit if part.trains and part.axis == "expert") * _overlaps(run)
         again = kept_bytes(model, widths, run, "none") - kept[number] + _positions(run) * model.hidden * size
@@ -101,12 +110,12 @@ def estimate(model: Footprint, run: Run) -> Memory:
     return Memory(*map(int, (weights, gradients, 2 * gradients, sum(kept) + masks, always + masks + max(moments))))
 
 
-def kept_bytes(model: Footprint, widths: Widths, run: Run, mode: str) -> float:
+def kept_bytes(model: ModelProfile, widths: LayerSizes, run: Workload, mode: str) -> float:
     """What a layer keeps for its backward."""
     frozen = model.frozen_base
     layout, size, hidden = run.layout, run.compute_dtype.itemsize, widths.hidden
     own, row = _positions(run), run.tokens / layout.context
-    dispatched, rows = row / layout.tensor, rows_per_token(widths, layout)
+    dispatched, rows = row / layout.tensor, ranks_per_token(widths, layout)
     routing = own * 12 * widths.top_k + dispatched * rows * (8 + 4 * widths.top_k) * (rows > 1)
     if mode == "full":
         return own * hidden * size + routing
@@ -127,21 +136,21 @@ def kept_bytes(model: Footprint, widths: Widths, run: Run, mode: str) -> float:
     return norms + dense + own * 4 * widths.experts + routed + _eager_attention_bytes(model, widths, run).kept
 
 
-def _eager_attention_bytes(model: Footprint, widths: Widths, run: Run) -> eager_attention.Bytes:
+def _eager_attention_bytes(model: ModelProfile, widths: LayerSizes, run: Workload) -> eager_attention.Bytes:
     """On a rank."""
     if widths.eager is None or not run.tokens:
         return eager_attention.Bytes()
-    packed, longest = model.packs and run.longest is not None, min(run.longest or run.tokens, run.tokens)
-    whole = widths.eager.bytes_for(run.tokens, longest, packed, run.compute_dtype.itemsize)
+    packed, max_seqlen = model.packs and run.max_seqlen is not None, min(run.max_seqlen or run.tokens, run.tokens)
+    whole = widths.eager.bytes_for(run.tokens, max_seqlen, packed, run.compute_dtype.itemsize)
     ranks = model.attention_ranks(run.layout)
     return whole._replace(kept=whole.kept / ranks, temporaries=whole.temporaries / ranks)
 
 
-def _backward_bytes(widths: Widths, run: Run) -> float:
+def _backward_bytes(widths: LayerSizes, run: Workload) -> float:
     """The temporaries of a layer's backward, which are largest in its experts or its MLP."""
     layout, size, hidden = run.layout, run.compute_dtype.itemsize, widths.hidden
     row = run.tokens / layout.context
-    dispatched, rows = row / layout.tensor, rows_per_token(widths, layout)
+    dispatched, rows = row / layout.tensor, ranks_per_token(widths, layout)
     pairs = dispatched * widths.top_k
     block = min(pairs * max(hidden, widths.pre), CPU_BLOCK_ELEMENTS if run.device_type == "cpu" else GPU_BLOCK_ELEMENTS)
     block /= (
@@ -155,10 +164,10 @@ def _backward_bytes(widths: Widths, run: Run) -> float:
     return 2 * streams * hidden * size + max(experts, 2 * row * max(widths.mlps, default=0) * size / layout.tensor)
 
 
-def _positions(run: Run) -> float:
+def _positions(run: Workload) -> float:
     """That a rank has between blocks."""
     return run.tokens / run.layout.context / (run.layout.tensor if run.layout.sequence_parallel else 1)
 
 
-def _overlaps(run: Run) -> bool:
+def _overlaps(run: Workload) -> bool:
     return run.device_type not in module.DEVICES_WITHOUT_OVERLAP and run.layout.expert != 1

@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 from moe_parallel.distributed.layout import Layout, experts_per_rank
-from moe_parallel.experts.find import count_experts, find_experts, obstacle
-from moe_parallel.experts.spec import Form
-from moe_parallel.models.attention import attention_of, packing_obstacle
+from moe_parallel.experts.find import count_experts, find_experts, unsupported_reason
+from moe_parallel.experts.spec import ExpertsSpec
+from moe_parallel.models.attention import attention_of, packing_unsupported_reason
 from moe_parallel.models.layers import find_layers, find_towers, layer_configs
 from moe_parallel.models.structure import find_attention, find_routers, top_k_of
 from moe_parallel.models.wrappers import pretrained_in, unwrap
@@ -21,7 +21,7 @@ from moe_parallel.planner.eager_attention import EagerAttention
 
 
 @dataclass(frozen=True)
-class Run:
+class Workload:
     """All that an estimate needs beside the model."""
 
     layout: Layout  # with its expert degree
@@ -32,10 +32,10 @@ class Run:
     recompute: str = "selective"
     accumulation: int = 1
     stays_gathered: bool = False
-    longest: int | None = None  # of the examples in the script's batches. With None, a batch may be one square.
+    max_seqlen: int | None = None  # of the examples in the script's batches. With None, a batch may be one square.
 
 
-class Part(NamedTuple):
+class ParamShare(NamedTuple):
     """A rank's share of a unit's parameters of one kind."""
 
     axis: str  # "expert" or "tensor" if that splits them, and else "dense"
@@ -46,7 +46,7 @@ class Part(NamedTuple):
     elements: float  # that the rank computes with
 
 
-class Widths(NamedTuple):
+class LayerSizes(NamedTuple):
     """Of one layer, in elements a token."""
 
     hidden: int
@@ -68,14 +68,14 @@ class Widths(NamedTuple):
     eager: EagerAttention | None
 
 
-class Footprint:
+class ModelProfile:
     def __init__(self, model: nn.Module) -> None:
         self.base = base = unwrap(pretrained_in(model))
         layers = find_layers(model)
         configs = layer_configs(base.config)
         eager = attention_of(base) == "eager"
         self.widths = [_widths(layer, configs[min(n, len(configs) - 1)], eager) for n, layer in enumerate(layers)]
-        self.packs = packing_obstacle(base) is None
+        self.packs = packing_unsupported_reason(base) is None
         self._attention = {p for layer in layers for block in find_attention(layer) for p in block.parameters()}
         head, embedding = base.get_output_embeddings(), base.get_input_embeddings()
         self.vocabulary, self.hidden = embedding.weight.shape
@@ -91,9 +91,9 @@ class Footprint:
         placed = {parameter for unit in units for parameter in unit}
         self.units = [*units, [parameter for parameter in model.parameters() if parameter not in placed]]
         self.of_experts = {
-            parameter: (count_experts({"": module}), Form.of(module).width_placement(name).is_replicate())
+            parameter: (count_experts({"": module}), ExpertsSpec.of(module).tp_placement(name).is_replicate())
             for module in find_experts(model).values()
-            if not obstacle(module)
+            if not unsupported_reason(module)
             for name, parameter in module.named_parameters()
             if not name.startswith("post_expert_norm.")
         }
@@ -108,7 +108,7 @@ class Footprint:
     def _find_split(self, degree: int, head: bool) -> set[nn.Parameter]:
         return set(split_weights(self.base, plan_blocks(self.base, degree)[0], degree, head)) if degree > 1 else set()
 
-    def _parts(self, layout: Layout, world_size: int) -> list[list[Part]]:
+    def _parts(self, layout: Layout, world_size: int) -> list[list[ParamShare]]:
         """For each layer, then for an untied embedding, and then for all the rest."""
         ranks, degree = world_size // layout.replicate, layout.expert or 1
         split, found = self._split(layout.tensor, layout.loss_parallel), []
@@ -128,16 +128,16 @@ class Footprint:
                 sizes[axis, parameter.requires_grad, parameter.element_size(), ranks // over, copies] += (
                     share * parameter.numel()
                 )
-            found.append([Part._make((*key, size)) for key, size in sizes.items()])
+            found.append([ParamShare._make((*key, size)) for key, size in sizes.items()])
         return found
 
 
-def gathers(part: Part, layout: Layout) -> bool:
+def is_fsdp_managed(part: ParamShare, layout: Layout) -> bool:
     """Whether FSDP manages it. A split parameter with no replicas is used where it lies."""
     return part.axis == "dense" or part.shards * layout.replicate > 1
 
 
-def rows_per_token(widths: Widths, layout: Layout) -> float:
+def ranks_per_token(widths: LayerSizes, layout: Layout) -> float:
     """How many ranks get a token, if the router picks its experts evenly."""
     degree = layout.expert or 1
     if layout.split_experts or degree == 1 or not widths.experts:
@@ -147,7 +147,7 @@ def rows_per_token(widths: Widths, layout: Layout) -> float:
     return widths.experts / each * (1 - missed)
 
 
-def _widths(layer: nn.Module, config: Any, eager: bool) -> Widths:
+def _widths(layer: nn.Module, config: Any, eager: bool) -> LayerSizes:
     hidden, experts = config.hidden_size, list(find_experts(layer).values())
     blocks = find_attention(layer)
     mixing = {module for block in blocks for module in block.modules()}
@@ -173,7 +173,7 @@ def _widths(layer: nn.Module, config: Any, eager: bool) -> Widths:
     count = count_experts({str(number): module for number, module in enumerate(experts)})
     weights = sum(p.numel() for module in experts for name, p in module.named_parameters() if "lora_" not in name)
     gated = all(getattr(module, "has_gate", True) for module in experts)
-    return Widths(
+    return LayerSizes(
         hidden=hidden,
         heads=heads,
         norms=tuple(wide for module, wide in norms.items() if module not in mixing),

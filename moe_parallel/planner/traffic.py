@@ -6,7 +6,7 @@ An all-gather or a reduce-scatter over n ranks sends (n - 1) / n of the whole te
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from moe_parallel.planner.profile import Footprint, Run, gathers, rows_per_token
+from moe_parallel.planner.profile import ModelProfile, Workload, is_fsdp_managed, ranks_per_token
 
 
 class Flow(NamedTuple):
@@ -23,12 +23,12 @@ class Flow(NamedTuple):
         return self.sent * ((self.ranks - near) / (self.ranks - 1) if self.kind in ("expert", "context") else 1 / near)
 
 
-def traffic(model: Footprint, run: Run) -> list[Flow]:
+def traffic(model: ModelProfile, run: Workload) -> list[Flow]:
     flows = (*_of_parameters(model, run), *_of_activations(model, run))
     return [flow._replace(sent=flow.sent * (flow.ranks - 1) / flow.ranks) for flow in flows if flow.ranks > 1]
 
 
-def _of_parameters(model: Footprint, run: Run) -> Iterator[Flow]:
+def _of_parameters(model: ModelProfile, run: Workload) -> Iterator[Flow]:
     layout, units = run.layout, model.parts(run.layout, run.world_size)
     ranks, times = run.world_size // layout.replicate, 1 if run.stays_gathered else run.accumulation
     for number, unit in enumerate(units):
@@ -37,14 +37,14 @@ def _of_parameters(model: Footprint, run: Run) -> Iterator[Flow]:
         once = once or (number == len(units) - 2 and not model.embedding_trains)
         for part in unit:
             size = run.compute_dtype.itemsize * (1 if once else 2) + 4 * part.trains
-            if gathers(part, layout):
+            if is_fsdp_managed(part, layout):
                 yield Flow("FSDP", times * part.elements * size, part.shards, ranks // part.shards)
             reduced = times * 8 * part.elements * part.trains
             yield Flow("FSDP", reduced / part.shards, layout.replicate, ranks)
             yield Flow("expert", reduced, part.copies // layout.replicate, 1)
 
 
-def _of_activations(model: Footprint, run: Run) -> Iterator[Flow]:
+def _of_activations(model: ModelProfile, run: Workload) -> Iterator[Flow]:
     layout, size, again = run.layout, run.compute_dtype.itemsize, run.recompute != "none"
     tokens = run.accumulation * run.tokens / layout.context
     row = tokens * model.hidden * size
@@ -52,7 +52,7 @@ def _of_activations(model: Footprint, run: Run) -> Iterator[Flow]:
         # Rows and results, and the gradients of both. Under "full" the backward sends the rows again.
         routing, resent = -(-4 * widths.top_k // 16) * 16, run.recompute == "full"
         sent = (4 + resent) * widths.hidden * size + (3 + 2 * resent) * routing
-        yield Flow("expert", tokens / layout.tensor * rows_per_token(widths, layout) * sent, layout.expert or 1, 1)
+        yield Flow("expert", tokens / layout.tensor * ranks_per_token(widths, layout) * sent, layout.expert or 1, 1)
         # Each block sums its output. A recompute repeats that for the attention, and gathers an MLP's input again.
         blocks = 4 * (1 + len(widths.mlps)) + again * (2 + len(widths.mlps) * layout.sequence_parallel)
         blocks += again * widths.gated_mlps * (2 - layout.sequence_parallel)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from moe_parallel.checkpoint.resume.folder import Writing
+from moe_parallel.checkpoint.resume.folder import CheckpointWriter
 from moe_parallel.checkpoint.resume.state import start_saving
 from moe_parallel.distributed.agreement import raise_on_all_ranks
 from moe_parallel.errors import notice
@@ -20,7 +20,7 @@ from moe_parallel.train.restarts import is_orphaned
 
 
 @dataclass
-class Saver:
+class Checkpointer:
     """All ranks call every method. A checkpoint is written while the next steps train."""
 
     model: Any
@@ -29,7 +29,7 @@ class Saver:
     folder: Path
     held: OutputFolder | None  # on rank 0
     describe: Callable[[], dict[str, Any]]  # the run's own state, as it is now
-    writing: Writing | None = None
+    writing: CheckpointWriter | None = None
     prunes: bool = True  # once that is written
 
     @property

@@ -21,13 +21,13 @@ from moe_parallel.data import cache
 from moe_parallel.data.encoding import Encoder
 from moe_parallel.data.examples import Examples
 from moe_parallel.data.loader import Loader
-from moe_parallel.data.packing import BestFit, Rows, Unpacked, Wrapped
+from moe_parallel.data.packing import BestFit, Sequences, Unpacked, Wrapped
 from moe_parallel.data.sources import EVALUATION_SPLITS, SAMPLE, TRAINING_SPLITS, Source, find_sources
 from moe_parallel.data.summary import report_data
 from moe_parallel.data.tokenizer import set_chat_template, set_eos_token
 from moe_parallel.distributed.agreement import raise_on_all_ranks, require_same_content
 from moe_parallel.distributed.devices import usable_cores
-from moe_parallel.distributed.process_group import gather
+from moe_parallel.distributed.process_group import gather_objects
 from moe_parallel.errors import UsageError, notice, some
 from moe_parallel.train.launch import layout_of
 from moe_parallel.train.options import Options
@@ -65,7 +65,7 @@ def read_data(options: Options, name: str, now: datetime, device: torch.device |
             data_encoding=options.data_encoding,
         )
 
-    def read(title: str, paths: Sequence[str], splits: Sequence[str], length: int | None) -> cache.Tokenised:
+    def read(title: str, paths: Sequence[str], splits: Sequence[str], length: int | None) -> cache.Tokenized:
         key, tokenizes = "", device is None or dist.get_rank() == 0
         with together():
             sources = find_sources(paths, splits) if tokenizes else []
@@ -74,10 +74,10 @@ def read_data(options: Options, name: str, now: datetime, device: torch.device |
         with together():
             if tokenizes:
                 key = cache.ensure_cached(sources, encoder, usable_cores())
-        tokenised = cache.open_cache(_spread(key, device) if device else key)
-        tokenised = dataclasses.replace(tokenised, examples=tokenised.examples.cut_to(length))
-        report_data(title, some(paths), [source.name for source in sources], tokenised)
-        return tokenised
+        tokenized = cache.open_cache(_spread(key, device) if device else key)
+        tokenized = dataclasses.replace(tokenized, examples=tokenized.examples.cut_to(length))
+        report_data(title, some(paths), [source.name for source in sources], tokenized)
+        return tokenized
 
     paths = options.data_path or [str(SAMPLE)]
     main = read("Data", paths, TRAINING_SPLITS, None if options.packs == "wrapped" else options.max_seq_length)
@@ -122,7 +122,7 @@ def make_loaders(options: Options, data: Data, obstacle: str | None) -> tuple[Lo
     if obstacle and options.per_device_train_batch_size > 1 and not options.packing:
         notice(f"The model {obstacle}, so a micro-batch is padded and not flattened into one row.")
 
-    def loader(rows: Rows, accumulation: int, shuffle: bool) -> Loader:
+    def loader(rows: Sequences, accumulation: int, shuffle: bool) -> Loader:
         share = layout_of(options).batch_share(dist.get_rank(), dist.get_world_size())
         return Loader(
             rows, options.per_device_train_batch_size, accumulation, *share, shuffle, options.seed, flat=not obstacle
@@ -141,7 +141,7 @@ def make_loaders(options: Options, data: Data, obstacle: str | None) -> tuple[Lo
     return training, loader(_whole_rows(data.evaluation, capacity), 1, shuffle=False)
 
 
-def _training_rows(examples: Examples, options: Options) -> Rows:
+def _training_rows(examples: Examples, options: Options) -> Sequences:
     if options.packs != "wrapped":
         return _whole_rows(examples, options.max_seq_length if options.packs else None)
     if options.shuffle:
@@ -149,7 +149,7 @@ def _training_rows(examples: Examples, options: Options) -> Rows:
     return Wrapped(examples, examples.lengths, options.max_seq_length)
 
 
-def _whole_rows(examples: Examples, capacity: int | None) -> Rows:
+def _whole_rows(examples: Examples, capacity: int | None) -> Sequences:
     return BestFit(examples, examples.lengths, capacity) if capacity else Unpacked(examples)
 
 
@@ -168,7 +168,7 @@ def _read_tokenizer(options: Options, name: str) -> Any:
 
 def _require_same_data(name: str, paths: Sequence[str], splits: Sequence[str], of_rank_zero: list[Source]) -> None:
     """Another node need not have the data. It may have an empty folder, or take a path that it lacks for a hub name."""
-    uses_hub = gather(any(source.hub_name for source in of_rank_zero))[0]
+    uses_hub = gather_objects(any(source.hub_name for source in of_rank_zero))[0]
 
     def own_sources() -> list[Source]:
         with contextlib.suppress(UsageError):
@@ -201,7 +201,7 @@ def _hold_out(examples: Examples, options: Options) -> tuple[Examples, Examples]
 
 def _spread(key: str, device: torch.device) -> str:
     """Give rank 0's cache to the ranks that cannot see it, and return its key."""
-    key, size = gather((key, cache.cache_path(key).stat().st_size if key else 0))[0]
+    key, size = gather_objects((key, cache.cache_path(key).stat().st_size if key else 0))[0]
     # First one rank of each node writes. If others still lack the file, they have folders of their own.
     for writes in (os.environ.get("LOCAL_RANK", "0") == "0", True):
         lacks = not cache.is_cached(key)

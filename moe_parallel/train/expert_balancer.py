@@ -16,10 +16,10 @@ from torch import Tensor
 
 from moe_parallel.data.loader import Step
 from moe_parallel.data.shapes import IGNORE
-from moe_parallel.distributed.process_group import gather
+from moe_parallel.distributed.process_group import gather_objects
 from moe_parallel.distributed.shards import local
 from moe_parallel.errors import notice
-from moe_parallel.experts.load_balance import arrange, default_owners, imbalance, rows_sent
+from moe_parallel.experts.load_balance import default_owners, imbalance, place_experts, tokens_sent
 from moe_parallel.experts.module import ShardedExperts, sharded_experts
 from moe_parallel.loss.causal_lm import causal_lm_loss, model_inputs
 from moe_parallel.parallel.fsdp import reshard
@@ -29,7 +29,7 @@ SAMPLE_TOKENS = 2**13
 _LEAST_EXAMPLES = 32
 
 
-class Balancer:
+class ExpertBalancer:
     """All ranks call every method."""
 
     def __init__(self, model: Any, optimizer: torch.optim.Optimizer) -> None:
@@ -46,14 +46,16 @@ class Balancer:
         samples = self._sample(steps)
         rank, world_size = dist.get_rank(), dist.get_world_size()
         layers = list(zip(samples, self.layers, strict=True))
-        parts = gather([arrange(sample, layer.num_experts, self.ranks) for sample, layer in layers[rank::world_size]])
+        parts = gather_objects(
+            [place_experts(sample, layer.num_experts, self.ranks) for sample, layer in layers[rank::world_size]]
+        )
         placed = [parts[number % world_size][number // world_size] for number in range(len(layers))]
         self.place([owners.tolist() for owners in placed])
 
         def describe(owners: list[Tensor]) -> str:
             pairs = list(zip(samples, owners, strict=True))
             busiest = sum(imbalance(s.flatten().bincount(minlength=len(o)).double(), o, self.ranks) for s, o in pairs)
-            rows = sum(rows_sent(s, o) / len(s) for s, o in pairs)
+            rows = sum(tokens_sent(s, o) / len(s) for s, o in pairs)
             return f"{busiest / len(pairs):.2f} times the mean load and {rows / len(pairs):.2f} rows a token"
 
         before = describe([default_owners(layer.num_experts, self.ranks) for layer in self.layers])
@@ -100,7 +102,7 @@ class Balancer:
                 if tokens >= SAMPLE_TOKENS and examples >= _LEAST_EXAMPLES:
                     break
         every = math.ceil(tokens / (2 * SAMPLE_TOKENS))
-        everyones = gather([torch.cat(seen[layer])[::every].int() for layer in self.layers])
+        everyones = gather_objects([torch.cat(seen[layer])[::every].int() for layer in self.layers])
         return [torch.cat(parts).long() for parts in zip(*everyones, strict=True)]
 
     @torch.no_grad()

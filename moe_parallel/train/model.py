@@ -21,7 +21,7 @@ from moe_parallel.train.launch import layout_of
 from moe_parallel.train.options import DEFAULT_MODEL, Options
 
 
-def speed_of(options: Options, max_tokens: int | None = None, longest: int | None = None) -> Speed:
+def speed_of(options: Options, max_tokens: int | None = None, max_seqlen: int | None = None) -> Speed:
     return Speed(
         recompute=options.activation_checkpointing,
         compile=options.torch_compile,
@@ -30,7 +30,7 @@ def speed_of(options: Options, max_tokens: int | None = None, longest: int | Non
         overlap=options.enable_overlap,
         inspect=options.inspect_graph,
         accumulation=options.gradient_accumulation_steps,
-        longest=longest,
+        max_seqlen=max_seqlen,
     )
 
 
@@ -63,7 +63,7 @@ def shard_for_run(
     adapter: Adapter | None,
     device: torch.device,
     max_tokens: int | None = None,
-    longest: int | None = None,
+    max_seqlen: int | None = None,
 ) -> Prepared:
     dtype = getattr(torch, options.load_model_dtype)
     compute_dtype = default_compute_dtype(device, dtype)
@@ -74,7 +74,7 @@ def shard_for_run(
     model = build_trainable(options, name, adapter)
     wish = options.preferred_backend if options.experts_backend == "auto" else None
     backend = wish or options.experts_backend
-    layout, speed = layout_of(options), speed_of(options, max_tokens, longest)
+    layout, speed = layout_of(options), speed_of(options, max_tokens, max_seqlen)
     prepared = shard_unloaded(model, name, layout, device, compute_dtype, backend, speed, strict_backend=not wish)
     if options.balance_experts and prepared.layout.expert == 1:
         raise UsageError("--balance_experts moves experts between ranks, and the expert degree is 1. Leave it out.")

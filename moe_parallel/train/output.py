@@ -17,7 +17,7 @@ import torch.distributed as dist
 from moe_parallel.checkpoint.output_dir import ADAPTER_FOLDER, LOCK, PARTIAL, check_output_dir, is_model_file
 from moe_parallel.checkpoint.resume.ownership import foreign_files, is_ours, remove
 from moe_parallel.distributed.agreement import raise_on_all_ranks
-from moe_parallel.distributed.process_group import gather
+from moe_parallel.distributed.process_group import gather_objects
 from moe_parallel.errors import UsageError, notice, some
 from moe_parallel.run_files import LOAD, METRICS, RUN, TRACE
 from moe_parallel.train.options import Options
@@ -156,7 +156,7 @@ def check_shared(folder: Path, required: bool) -> None:
 
     It is `required` if checkpoints are planned. Any run writes one when it is told to stop.
     """
-    token = folder / gather(f"{PARTIAL}{uuid.uuid4().hex}")[0]
+    token = folder / gather_objects(f"{PARTIAL}{uuid.uuid4().hex}")[0]
     with raise_on_all_ranks():
         if dist.get_rank() == 0:
             token.mkdir()
@@ -164,7 +164,7 @@ def check_shared(folder: Path, required: bool) -> None:
     deadline = time.monotonic() + (SHARING_SECONDS if required else _SHARING_SECONDS_BEFORE_A_WARNING)
     while not (visible := os.path.isdir(token)) and time.monotonic() < deadline:  # noqa: PTH112
         time.sleep(0.2)
-    blind = [rank for rank, sees in enumerate(gather(visible)) if not sees]
+    blind = [rank for rank, sees in enumerate(gather_objects(visible)) if not sees]
     if dist.get_rank() == 0:
         token.rmdir()
     if blind and required:

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from moe_parallel.checkpoint.hf.load import plan_load
-from moe_parallel.checkpoint.hf.weights import Checkpoint
-from moe_parallel.checkpoint.resume.folder import DamagedCheckpoint, Stored
+from moe_parallel.checkpoint.hf.weights import HFWeights
+from moe_parallel.checkpoint.resume.folder import CheckpointReader, DamagedCheckpoint
 from moe_parallel.checkpoint.resume.state import misfits
 from moe_parallel.checkpoint.resume.values import decode
 from moe_parallel.data.corrections import Correction
@@ -36,7 +36,7 @@ class Progress:
 
 @dataclass(frozen=True)
 class Resume:
-    stored: Stored | None = None
+    stored: CheckpointReader | None = None
     damaged: list[Path] = field(default_factory=list)  # newer ones, which were passed over
 
     @property
@@ -50,7 +50,7 @@ def find_checkpoint(candidates: list[Path], named: Path | None) -> Resume:
     problems: dict[Path, DamagedCheckpoint] = {}
     for path in [*candidates, *filter(None, [named])]:
         try:
-            resume = Resume(Stored(path), list(problems))
+            resume = Resume(CheckpointReader(path), list(problems))
         except DamagedCheckpoint as error:
             if path == named:
                 raise
@@ -95,7 +95,7 @@ def check_same_run(
         # A setting that only one release of transformers knows is no change.
         if changed := [key for key in before if now[topic].get(key, before[key]) != before[key]]:
             changes[topic] = some((_change(key, before[key], now[topic][key]) for key in changed), 3)
-    source = plan_load(model, Checkpoint(name)).origin.digest if "model" not in changes else None
+    source = plan_load(model, HFWeights(name)).origin.digest if "model" not in changes else None
     if len({source, resume.stored.state["source_digest"]} - {None}) > 1:
         changes["model"] = "its weights differ"
     progress = Progress(**saved["progress"])
@@ -104,7 +104,7 @@ def check_same_run(
     if "data" in changes and only_tokens_differ and (correction := _corrected_masks(saved, data, same_order)):
         del changes["data"]
         notice(f"warning: {correction} The run goes on at its place in the data, with the corrected masks.")
-        if progress.row >= len(loader.rows):  # corrected examples may pack into fewer rows
+        if progress.row >= len(loader.sequences):  # corrected examples may pack into fewer rows
             progress = dataclasses.replace(progress, epoch=progress.epoch + 1, row=0)
     elif "data" not in changes and not same_order:
         changes["data"] = "its rows come in another order"

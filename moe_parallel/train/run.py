@@ -23,20 +23,20 @@ from moe_parallel.checkpoint.resume.state import restore
 from moe_parallel.data.loader import Loader
 from moe_parallel.distributed.agreement import raise_on_all_ranks
 from moe_parallel.distributed.layout import as_flags, ranks_of_one_seed
-from moe_parallel.distributed.process_group import gather
+from moe_parallel.distributed.process_group import gather_objects
 from moe_parallel.errors import UsageError, notice
 from moe_parallel.lora.formats import Adapter
-from moe_parallel.models.attention import packing_obstacle
+from moe_parallel.models.attention import packing_unsupported_reason
 from moe_parallel.models.wrappers import unwrap
 from moe_parallel.optim.adamw import AdamW
 from moe_parallel.optim.groups import parameter_groups
-from moe_parallel.optim.loss_scaler import Stability
+from moe_parallel.optim.loss_scaler import LossScaler
 from moe_parallel.planner.flops import FlopCounter, peak_flops
 from moe_parallel.run_files import METRICS
 from moe_parallel.train.announce import announce
-from moe_parallel.train.checkpointer import Saver, stop_requests
+from moe_parallel.train.checkpointer import Checkpointer, stop_requests
 from moe_parallel.train.data import longest_example, make_loaders, most_tokens, read_data
-from moe_parallel.train.expert_balancer import Balancer
+from moe_parallel.train.expert_balancer import ExpertBalancer
 from moe_parallel.train.launch import set_timeout
 from moe_parallel.train.metrics.expert_load import ExpertLoad
 from moe_parallel.train.metrics.meters import Meters
@@ -47,14 +47,14 @@ from moe_parallel.train.output import OutputFolder, check_shared, checkpoints
 from moe_parallel.train.restarts import launch_name
 from moe_parallel.train.resume import Resume, check_same_run, find_checkpoint, identity
 from moe_parallel.train.same_run import agree_on_options, require_same_source
-from moe_parallel.train.trainer import Training
+from moe_parallel.train.trainer import Trainer
 
 
 def run(options: Options, device: torch.device, config_files: Sequence[str] = ()) -> None:
     """`config_files` are those that the options were read from."""
     options = agree_on_options(options)
     now, folder = _agree_on_run(options)
-    held, launches = None, set(gather(launch_name())) - {""}
+    held, launches = None, set(gather_objects(launch_name())) - {""}
     try:
         with raise_on_all_ranks():
             name, adapter = name_model(options)
@@ -84,7 +84,7 @@ def _train(
 ) -> None:
     data = read_data(options, name, now, device)
     prepared = shard_for_run(options, name, adapter, device, most_tokens(options, data), longest_example(options, data))
-    loader, held_out = make_loaders(options, data, packing_obstacle(unwrap(prepared.model)))
+    loader, held_out = make_loaders(options, data, packing_unsupported_reason(unwrap(prepared.model)))
     groups = parameter_groups(prepared.model, options.weight_decay, options.learning_rates)
     this_run = identity(options, prepared.model, data.digest, loader.global_batch_size)
     with raise_on_all_ranks():
@@ -104,14 +104,14 @@ def _train(
     if options.eos_token:
         _stop_at(unwrap(model), data.tokenizer.eos_token_id)
     optimizer = AdamW(groups, options.peak_learning_rate, options.betas, options.seed)
-    stability = Stability(prepared.compute_dtype == torch.float16)
+    loss_scaler = LossScaler(prepared.compute_dtype == torch.float16)
     torch.manual_seed(options.seed + dist.get_rank() // ranks_of_one_seed(prepared.layout))
     if resume.stored:
         restore(model, resume.stored, optimizer, hyperparameters=False, skipped=unfit)
         with raise_on_all_ranks():
             if non_finite({name: weight for name, weight in model.named_parameters() if weight.requires_grad}):
                 raise UsageError(f"{resume.stored.path} has weights that are not finite. Name an earlier checkpoint.")
-        stability.restore(resume.saved["stability"])
+        loss_scaler.restore(resume.saved["stability"])
         notice(f"Resumed from {resume.stored.path}, after step {progress.step:,}.")
     if options.tf32 and device.type == "cuda":
         torch.set_float32_matmul_precision("high")
@@ -123,7 +123,7 @@ def _train(
     set_timeout(model, options.ddp_timeout)
 
     def describe() -> dict[str, Any]:
-        parts = {"progress": asdict(progress), "stability": asdict(stability), "options": asdict(options)}
+        parts = {"progress": asdict(progress), "stability": asdict(loss_scaler), "options": asdict(options)}
         order = loader.fingerprint(progress.epoch, progress.row)
         return {
             "started": now.isoformat(),
@@ -141,7 +141,7 @@ def _train(
     meters = Meters(
         FlopCounter.of(model), peak_flops(device, prepared.compute_dtype), ExpertLoad(model, device), device
     )
-    training = Training(options, model, optimizer, loader, held_out, steps, progress, stability, balancer, device)
+    training = Trainer(options, model, optimizer, loader, held_out, steps, progress, loss_scaler, balancer, device)
     # What has been loaded lives on, and each full collection would pause to visit it.
     gc.freeze()
     atexit.register(gc.unfreeze)
@@ -151,7 +151,11 @@ def _train(
             profiling(options.profile, folder, steps - progress.step) as tick,
         ):
             training.run(
-                meters, reports, Saver(model, optimizer, data.tokenizer, folder, held, describe), stop_request, tick
+                meters,
+                reports,
+                Checkpointer(model, optimizer, data.tokenizer, folder, held, describe),
+                stop_request,
+                tick,
             )
         reports.finish(
             meters.summary(), meters.steady_tokens_per_second, meters.peak_memory, loader, prepared.choice.recompute
@@ -165,9 +169,9 @@ def _train(
             _export(options, model, data.tokenizer, folder)
 
 
-def _balance(options: Options, model: Any, optimizer: AdamW, loader: Loader, resume: Resume) -> Balancer:
+def _balance(options: Options, model: Any, optimizer: AdamW, loader: Loader, resume: Resume) -> ExpertBalancer:
     """A resumed run keeps its placement if it can, and then goes on bit for bit."""
-    balancer, before = Balancer(model, optimizer), resume.saved.get("placement", {})
+    balancer, before = ExpertBalancer(model, optimizer), resume.saved.get("placement", {})
     sizes = [len(owners) for owners in before.get("owners") or ()]
     if (
         options.balance_experts
@@ -204,12 +208,12 @@ def _agree_on_run(options: Options) -> tuple[datetime, Path]:
         raise UsageError("A run that torchrun restarts must find its checkpoints again. Give --output_dir.")
     now = datetime.now()
     default = Path(f"runs/{now:%Y%m%d-%H%M%S}-{os.getpid()}").absolute()
-    return gather((now, Path(options.output_dir).expanduser() if options.output_dir else default))[0]
+    return gather_objects((now, Path(options.output_dir).expanduser() if options.output_dir else default))[0]
 
 
 def _find_resume(options: Options, folder: Path, held: OutputFolder | None) -> Resume:
     newest = held is not None and (held.restarted or options.resume_from_checkpoint is True)
-    newest, candidates = gather((newest, checkpoints(folder) if newest else []))[0]
+    newest, candidates = gather_objects((newest, checkpoints(folder) if newest else []))[0]
     check_shared(folder, required=options.save_steps is not None)
     resume = find_checkpoint(candidates, options.named_checkpoint)
     if newest and not resume.stored:

@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from moe_parallel.checkpoint.hf.files import read_config, require_same_config
-from moe_parallel.checkpoint.hf.weights import Checkpoint
+from moe_parallel.checkpoint.hf.weights import HFWeights
 from moe_parallel.distributed.agreement import (
     raise_on_all_ranks,
     require_same,
     require_same_content,
     require_same_versions,
 )
-from moe_parallel.distributed.process_group import gather
+from moe_parallel.distributed.process_group import gather_objects
 from moe_parallel.lora.formats import Adapter, require_same_adapter
 from moe_parallel.train.options import DEFAULT_DATA, Options
 
@@ -34,10 +34,10 @@ def agree_on_options(options: AnyOptions) -> AnyOptions:
         f"--{name}": _comparable(name, value) for name, value in vars(options).items() if name not in _OF_RANK_ZERO
     }
     require_same(values, "Start every node with the same flags and config.")
-    has_default_data = gather(Path(DEFAULT_DATA).exists())[0]
+    has_default_data = gather_objects(Path(DEFAULT_DATA).exists())[0]
     with raise_on_all_ranks():
         options = options.with_default_data(has_default_data)
-    return dataclasses.replace(options, output_dir=gather(options.output_dir)[0])
+    return dataclasses.replace(options, output_dir=gather_objects(options.output_dir)[0])
 
 
 def refuse_start(error: Exception) -> None:
@@ -52,7 +52,7 @@ def require_same_source(options: Options, name: str, adapter: Adapter | None) ->
         config = read_config(name, options.trust_remote_code)
     require_same_config(config)
     is_at_hand = Path(name).is_dir() and options.num_layers is None
-    require_same_content("the model's weights", name, lambda: Checkpoint(name).fingerprint() if is_at_hand else None)
+    require_same_content("the model's weights", name, lambda: HFWeights(name).fingerprint() if is_at_hand else None)
     if adapter:
         require_same_adapter(adapter)
 

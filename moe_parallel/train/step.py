@@ -10,7 +10,7 @@ from torch.profiler import record_function
 
 from moe_parallel.data.loader import Step
 from moe_parallel.errors import UsageError, some, warn
-from moe_parallel.loss.aux_loss import balance_loss_share
+from moe_parallel.loss.aux_loss import load_balancing_loss_share
 from moe_parallel.loss.causal_lm import forward_with_loss, model_inputs
 from moe_parallel.models.structure import top_k_of
 from moe_parallel.optim.adamw import AdamW
@@ -68,4 +68,4 @@ def accumulate_gradients(model: Any, step: Step, aux_coef: float, loss_scale: fl
 def _aux_loss(model: Any, router_logits: Any, mask: Tensor) -> Tensor:
     if not router_logits:
         raise UsageError("This model does not return its router logits. Set --router_aux_loss_coef 0.")
-    return balance_loss_share(router_logits, mask, top_k_of(model.config.get_text_config()))
+    return load_balancing_loss_share(router_logits, mask, top_k_of(model.config.get_text_config()))

@@ -14,11 +14,11 @@ from moe_parallel.data.loader import Loader, Step, prefetched
 from moe_parallel.errors import notice
 from moe_parallel.models.wrappers import unwrap
 from moe_parallel.optim.adamw import AdamW
-from moe_parallel.optim.loss_scaler import Stability
+from moe_parallel.optim.loss_scaler import LossScaler
 from moe_parallel.parallel.compile import compilations
-from moe_parallel.train.checkpointer import Saver
+from moe_parallel.train.checkpointer import Checkpointer
 from moe_parallel.train.evaluation import evaluate
-from moe_parallel.train.expert_balancer import Balancer
+from moe_parallel.train.expert_balancer import ExpertBalancer
 from moe_parallel.train.launch import Stopped
 from moe_parallel.train.metrics.meters import Meters
 from moe_parallel.train.metrics.reports import Reports
@@ -28,7 +28,7 @@ from moe_parallel.train.step import train_step
 
 
 @dataclass
-class Training:
+class Trainer:
     options: Options
     model: Any
     optimizer: AdamW
@@ -36,12 +36,17 @@ class Training:
     held_out: Loader | None
     steps: int  # in all
     progress: Progress
-    stability: Stability
-    balancer: Balancer
+    loss_scaler: LossScaler
+    balancer: ExpertBalancer
     device: torch.device
 
     def run(
-        self, meters: Meters, reports: Reports, saver: Saver, stop_request: Callable[[], int], tick: Callable[[], None]
+        self,
+        meters: Meters,
+        reports: Reports,
+        checkpointer: Checkpointer,
+        stop_request: Callable[[], int],
+        tick: Callable[[], None],
     ) -> None:
         options, progress = self.options, self.progress
         set_learning_rates = _schedule(self.optimizer, options, self.steps)
@@ -62,23 +67,23 @@ class Training:
                 epoch = self.loader.steps_before(progress.epoch, progress.row) / self.loader.steps_per_epoch
                 reports.log({"step": progress.step, "epoch": epoch, **values, **meters.read(self.balancer.owners)})
                 reports.log_load(meters.load, force=self._due(options.save_steps, or_last=True))
-            self.stability.record(progress.step, math.isfinite(values["grad_norm"]))
+            self.loss_scaler.record(progress.step, math.isfinite(values["grad_norm"]))
 
-            stop, writing = self._most_of_any_rank(stop_request(), saver.busy)
+            stop, writing = self._most_of_any_rank(stop_request(), checkpointer.busy)
             with meters.paused():
                 if stop or self._due(options.save_steps):
                     with self.balancer.original_order():
-                        saver.save(progress.step, healthy=math.isfinite(values["grad_norm"]))
+                        checkpointer.save(progress.step, healthy=math.isfinite(values["grad_norm"]))
                 elif not writing:
-                    saver.finish()
+                    checkpointer.finish()
             if stop:
-                saver.finish()
-                raise Stopped(stop, f"Go on with --output_dir {saver.folder} --resume_from_checkpoint True.")
-        saver.finish()
+                checkpointer.finish()
+                raise Stopped(stop, f"Go on with --output_dir {checkpointer.folder} --resume_from_checkpoint True.")
+        checkpointer.finish()
         self.balancer.restore()
 
     def _take(self, step: Step) -> dict[str, Any]:
-        settings = self.options.router_aux_loss_coef, self.options.max_grad_norm, self.stability.scale
+        settings = self.options.router_aux_loss_coef, self.options.max_grad_norm, self.loss_scaler.scale
         values, progress = train_step(self.model, self.optimizer, step, *settings), self.progress
         progress.step += 1
         progress.epoch, progress.row = self.loader.after(progress.epoch, progress.row)

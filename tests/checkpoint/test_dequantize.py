@@ -13,7 +13,7 @@ from transformers import FineGrainedFP8Config, Mxfp4Config
 
 from moe_parallel import Layout, UsageError, load_model, save_pretrained
 from moe_parallel.checkpoint.hf import dequantize
-from moe_parallel.checkpoint.hf.weights import Checkpoint
+from moe_parallel.checkpoint.hf.weights import HFWeights
 from moe_parallel.distributed.shards import Box
 from tests.ranks import on_ranks
 from tests.reference import load_plain, whole
@@ -67,14 +67,14 @@ def test_each_ranks_slices_are_those_of_transformers(saved, tmp_path, family, me
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
     config = json.loads((tmp_path / "out/config.json").read_text())
     assert ("quantization_config" in config, config["dtype"]) == (False, "bfloat16")
-    assert not [key for key in Checkpoint(tmp_path / "out").files if key.endswith(("_inv", "_scales", "_blocks"))]
+    assert not [key for key in HFWeights(tmp_path / "out").files if key.endswith(("_inv", "_scales", "_blocks"))]
     torch.testing.assert_close(load_plain(tmp_path / "out", dtype="auto").state_dict(), expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(("family", "method"), [("mixtral", "fp8"), ("gpt_oss", "mxfp4")])
 def test_any_block_is_that_part_of_the_whole(saved, tmp_path, family, method):
     checkpoint, draw = (
-        Checkpoint(release(saved(family, **WIDE), tmp_path / "release", method, (5, 7))),
+        HFWeights(release(saved(family, **WIDE), tmp_path / "release", method, (5, 7))),
         random.Random(0),
     )
     for key in draw.choices(sorted(checkpoint.scales), k=40):
@@ -89,16 +89,16 @@ def test_the_last_fp8_block_may_be_short_as_in_deepseek(saved, tmp_path):
     )
     values, scales = load_file(folder / "values.safetensors")[key], load_file(folder / "scales.safetensors")
     expected = values.float() * torch.kron(scales[f"{key}_scale_inv"], torch.ones(16, 16))[:24, :24]
-    assert torch.equal(Checkpoint(folder).read(key), expected)
+    assert torch.equal(HFWeights(folder).read(key), expected)
     save_file(scales | {f"{key}_scale_inv": torch.ones(5, 5)}, folder / "scales.safetensors")
     with pytest.raises(UsageError, match="no scales that fit it"):
-        Checkpoint(folder).read(key)
+        HFWeights(folder).read(key)
 
 
 def test_a_stack_that_is_read_whole_is_dequantised_expert_by_expert(saved, tmp_path):
-    checkpoint = Checkpoint(release(saved("gpt_oss", **WIDE), tmp_path / "release", "mxfp4"))
+    checkpoint = HFWeights(release(saved("gpt_oss", **WIDE), tmp_path / "release", "mxfp4"))
     key = min(checkpoint.scales)
-    with mock.patch.object(dequantize, "dequantise_mxfp4", wraps=dequantize.dequantise_mxfp4) as dequantise:
+    with mock.patch.object(dequantize, "dequantize_mxfp4", wraps=dequantize.dequantize_mxfp4) as dequantise:
         stack = checkpoint.read_whole(key, torch.device("cpu"))
     assert [call.args[2].shape[0] for call in dequantise.call_args_list] == [1] * 4
     assert torch.equal(stack, checkpoint.read(key))

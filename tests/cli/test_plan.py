@@ -55,8 +55,8 @@ CASES = [
 def measure(folder, extra, roomy):
     mock.patch.object(apply, "usable_bytes", lambda *args: 2**40).start()
     if not roomy:
-        choose = apply.choose
-        mock.patch.object(apply, "choose", lambda *args: choose(*args)._replace(stays_gathered=False)).start()
+        choose = apply.plan_memory
+        mock.patch.object(apply, "plan_memory", lambda *args: choose(*args)._replace(stays_gathered=False)).start()
     options = flags.parse(Options, f"--model_name_or_path {folder} --max_seq_length 1024 {extra}".split())
     return estimates.measure(options, torch.device("cpu"))
 

@@ -37,7 +37,7 @@ def plant(fault, patch):
         patch.setattr(passes, "unpack_experts", lambda experts, backend, scale: unpack(experts, backend, 1.0))
     elif fault == "unreduced":
         patch.setattr(_compat, "FSDP_TAKES_A_MESH_PER_PARAMETER", False)
-        patch.setattr(local_weights, "summed", lambda grad, group: grad * group.size())
+        patch.setattr(local_weights, "raw_all_reduce", lambda grad, group: grad * group.size())
     elif fault == "detached":
         patch.setattr(module, "parallel_expert_mlp", lambda x, i, w, *rest: run(x, i, w.detach() + 0 * w, *rest))
     elif fault == "swapped":

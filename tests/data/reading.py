@@ -13,7 +13,7 @@ TOKENIZER = tiny_models.tokenizer()
 NOW = datetime(2001, 2, 3)
 
 
-def tokenise(*paths, tokenizer=TOKENIZER, cores=1, **settings):
+def tokenize(*paths, tokenizer=TOKENIZER, cores=1, **settings):
     encoder = Encoder(tokenizer, len(tokenizer), NOW, **settings)
     return cache.open_cache(cache.ensure_cached(find_sources(list(map(str, paths)), TRAINING_SPLITS), encoder, cores))
 
@@ -21,7 +21,7 @@ def tokenise(*paths, tokenizer=TOKENIZER, cores=1, **settings):
 def read(*paths, tokenizer=TOKENIZER, **settings):
     """Each example's text, with what is trained in «»."""
     texts = []
-    for example in tokenise(*paths, tokenizer=tokenizer, **settings).examples:
+    for example in tokenize(*paths, tokenizer=tokenizer, **settings).examples:
         assert all(label in (-100, token) for token, label in zip(example.input_ids, example.labels, strict=True))
         text, start = "", 0
         flags = "".join("0" if label == -100 else "1" for label in example.labels)

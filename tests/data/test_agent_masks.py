@@ -12,7 +12,7 @@ from moe_parallel.data.chat_template import ChatTemplate
 from moe_parallel.data.encoding import Encoder
 from moe_parallel.data.report import Report
 from moe_parallel.data.rows import Row
-from tests.data.reading import NOW, chat, read, tokenise, write
+from tests.data.reading import NOW, chat, read, tokenize, write
 from tests.data.templates import ENDS_WITH_A_ROLE, FIRST_CALL_ONLY, RESULTS_INSIDE, tokenizer_for, trl_templates
 from tests.marks import slow
 
@@ -30,7 +30,7 @@ def shown(tmp_path):
     def shown(template, *turns):
         """The text with its targets in «», and the notes."""
         path, tokenizer = write(tmp_path / "rows", [chat(*turns)]), tokenizer_for(template)
-        return read(path, tokenizer=tokenizer)[0], " ".join(tokenise(path, tokenizer=tokenizer).report.notes)
+        return read(path, tokenizer=tokenizer)[0], " ".join(tokenize(path, tokenizer=tokenizer).report.notes)
 
     return shown
 

@@ -10,7 +10,7 @@ from moe_parallel.checkpoint.hf.files import read_tokenizer
 from moe_parallel.data.tokenizer import set_chat_template, set_eos_token
 from moe_parallel.train.options import DEFAULT_MODEL
 from tests import tiny_models
-from tests.data.reading import chat, read, tokenise, write
+from tests.data.reading import chat, read, tokenize, write
 
 # Like Mistral's: no generation prompt, the system message in the last user turn, and roles that must alternate.
 MOVING = """{{ bos_token }}{% set turns = messages | rejectattr('role', '==', 'system') | list %}
@@ -109,10 +109,10 @@ def test_turns_that_quote_each_other_and_the_template_do_not_confuse_the_mask(tm
 
 def test_what_a_template_drops_is_reported_or_refused(tmp_path):
     row = chat("s:S", "u:Q", {"role": "assistant", "content": "A", "reasoning_content": "T"}, tools=[TOOL])
-    notes = tokenise(write(tmp_path / "rows", [row]), tokenizer=with_template(NO_SYSTEM)).report.notes
+    notes = tokenize(write(tmp_path / "rows", [row]), tokenizer=with_template(NO_SYSTEM)).report.notes
     assert {re.search("reasoning|tools|system", note)[0] for note in notes} == {"reasoning", "tools", "system"}
     rows = [chat("u:Q", "a:<think>T</think>A", "u:R", "a:B"), chat("u:Q", "a:<think>T</think>A")]
-    assert [*tokenise(write(tmp_path / "rows", rows), tokenizer=with_template(REWRITING)).report.notes.values()] == [1]
+    assert [*tokenize(write(tmp_path / "rows", rows), tokenizer=with_template(REWRITING)).report.notes.values()] == [1]
     for template, row, message in [
         (NO_SYSTEM + "{# tool_calls #}", chat("u:Q", {"role": "assistant", "tool_calls": [CALL]}), "the tool calls"),
         (NO_SYSTEM, chat("u:Q", "s:S", "a:A"), "line 1: .*leaves out turn 2, the system's"),
@@ -149,5 +149,5 @@ def test_real_tokenizers(tmp_path, name, end):
     assert re.findall("«(.*?)»", text) == [f"It is 6.{end}", f"Yes 😀{end}"]
     assert ("February 03, 2001" in text) == (name == DEFAULT_MODEL)
     row = chat("s:Be brief.", "u:Six?", "a:6")
-    [example] = tokenise(write(tmp_path / "rows", [row]), tokenizer=tokenizer).examples
+    [example] = tokenize(write(tmp_path / "rows", [row]), tokenizer=tokenizer).examples
     assert example.input_ids.tolist() == tokenizer.apply_chat_template(row["messages"])["input_ids"]

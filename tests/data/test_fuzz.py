@@ -129,9 +129,9 @@ def test_any_file(tmp_path, monkeypatch, capsys, rounds):
         (path := tmp_path / f"rows{suffix}").write_bytes(data)
         try:
             key = cache.ensure_cached(find_sources([str(path)], TRAINING_SPLITS), generator.choice(encoders))
-            tokenised = cache.open_cache(key)
+            tokenized = cache.open_cache(key)
             cache.cache_path(key).unlink()
-            report_data("Data", str(path), [str(path)], tokenised)
+            report_data("Data", str(path), [str(path)], tokenized)
             sound += 1
         except UsageError as error:
             assert path.name in str(error), data

@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from moe_parallel import UsageError, cli
-from tests.data.reading import chat, read, tokenise, write
+from tests.data.reading import chat, read, tokenize, write
 
 ROW = {"prompt": "a", "completion": "b"}
 
@@ -126,7 +126,7 @@ def test_parquet_gives_the_examples_and_the_report_of_json(tmp_path, said):
     row = chat("u:Q", turn, tools=[tool], images=[{"path": "a.png"}], made="2001")
     table = pa.Table.from_pylist([row | {"images": [{"path": None, "bytes": b"\xff"}]}])
     pq.write_table(table.set_column(3, "made", pa.array([2**62], pa.timestamp("ns"))), tmp_path / "rows.parquet")
-    from_json, from_parquet = tokenise(write(tmp_path / "rows", [row])), tokenise(tmp_path / "rows.parquet")
+    from_json, from_parquet = tokenize(write(tmp_path / "rows", [row])), tokenize(tmp_path / "rows.parquet")
     assert (from_parquet.digest, from_parquet.report) == (from_json.digest, from_json.report)
     assert '"binary": "101"' in read(tmp_path / "rows.parquet")[0]
     notices = said(tmp_path / "rows.parquet")

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from moe_parallel import UsageError
-from tests.data.reading import chat, read, tokenise, write
+from tests.data.reading import chat, read, tokenize, write
 
 GOOD = {"prompt": "a", "completion": "b"}
 TURNS = "<turn>user\nQ<end>\n<turn>assistant\n«A<end>»\n"
@@ -104,7 +104,7 @@ def test_a_broken_row_is_named_by_its_line_or_skipped_and_counted(tmp_path, line
     (path := tmp_path / "rows.jsonl").write_bytes(b"\n".join([good := json.dumps(GOOD).encode(), b"", line, good]))
     with pytest.raises(UsageError, match=f"rows.jsonl, line 3: .*{message}"):
         read(path)
-    kept = tokenise(path, skip_bad_rows=True)
+    kept = tokenize(path, skip_bad_rows=True)
     assert (len(kept.examples), kept.report.skipped.total()) == (2, 1)
 
 

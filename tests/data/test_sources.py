@@ -15,7 +15,7 @@ from moe_parallel import UsageError
 from moe_parallel.data import cache
 from moe_parallel.data.encoding import Encoder
 from tests import tiny_models
-from tests.data.reading import chat, read, tokenise, write
+from tests.data.reading import chat, read, tokenize, write
 
 PAIRS = [("Café, or\u2028tea?", 'Say "tea";\nthen go.'), ("None", "007")]
 ROWS = [{"question": question, "answer": answer} for question, answer in PAIRS]
@@ -74,7 +74,7 @@ def test_the_same_conversations_in_every_shape_and_file_type_give_the_same_token
     for shape, make in SHAPES.items():
         WRITERS[name](path := tmp_path / f"{shape} {name}", [make("S", ["H", "I"], *pair) for pair in PAIRS])
         assert read(path) == expected, shape
-    examples = tokenise(path).examples
+    examples = tokenize(path).examples
     WRITERS[name](path := tmp_path / name, [{k: v.tolist() for k, v in vars(e).items()} for e in examples])
     assert read(path) == expected
 
@@ -118,7 +118,7 @@ def test_a_spreadsheets_own_formats_are_read(tmp_path):
     (tmp_path / "a.csv").write_bytes(table(rows).encode("cp1252"))
     (tmp_path / "a.txt").write_bytes(table(rows, delimiter="\t").encode("utf-16"))
     assert read(tmp_path / "a.*") == ["<s>03 Feb<turn>user\nCafé?<end>\n<turn>assistant\n«Oui<end>»\n"] * 2
-    [(source, remark)] = tokenise(tmp_path / "a.*").report.remarks
+    [(source, remark)] = tokenize(tmp_path / "a.*").report.remarks
     assert source == 0
     assert re.search("read as Windows-1252, with words such as 'Café\\?'.*--data_encoding", remark)
 
@@ -176,12 +176,12 @@ def test_a_number_is_trained_as_it_was_typed(tmp_path, form):
 def test_a_row_of_one_column_is_not_taken_for_the_header(tmp_path):
     (tmp_path / "a.csv").write_text("text\nFirst\nquestion, answer\nThird, fourth\n")
     assert read(tmp_path / "a.csv") == [f"<s>«{row}</s>»" for row in ("First", "question, answer", "Third, fourth")]
-    assert "though line 3 looks like one too" in tokenise(tmp_path / "a.csv").report.remarks[0][1]
+    assert "though line 3 looks like one too" in tokenize(tmp_path / "a.csv").report.remarks[0][1]
 
 
 def test_a_columns_name_is_reported_with_nothing_that_steers_a_terminal(tmp_path):
     (tmp_path / "a.csv").write_bytes(b"text,a\x1b[2J" + b"\x9b\n" + "é,b\n".encode() * 2)
-    assert list(tokenise(tmp_path / "a.csv").report.unused_columns) == ["a\\x1b[2j\\udc9b"]
+    assert list(tokenize(tmp_path / "a.csv").report.unused_columns) == ["a\\x1b[2j\\udc9b"]
 
 
 def test_plain_text_has_an_example_on_each_line(tmp_path):
@@ -275,7 +275,7 @@ def test_the_cache_goes_by_content_and_settings(tmp_path, monkeypatch):
     file.write_bytes(file.read_bytes()[:500] + bytes(200) + file.read_bytes()[700:])
     assert read(path) == EXPECTED
     (splitting := tiny_models.tokenizer()).split_special_tokens = True
-    assert tokenise(path, tokenizer=splitting).digest != tokenise(path).digest
+    assert tokenize(path, tokenizer=splitting).digest != tokenize(path).digest
     assert read(path, train_on_prompt=True) != EXPECTED
     (other := tiny_models.tokenizer()).chat_template += "."
     assert read(path, tokenizer=other) != EXPECTED

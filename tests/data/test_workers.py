@@ -8,7 +8,7 @@ import pytest
 from moe_parallel import UsageError
 from moe_parallel.data import encoding
 from moe_parallel.data.workers import map_on_cores
-from tests.data.reading import chat, tokenise, write
+from tests.data.reading import chat, tokenize, write
 
 
 def test_the_examples_the_report_and_the_first_fault_do_not_depend_on_the_cores(tmp_path, monkeypatch):
@@ -17,10 +17,10 @@ def test_the_examples_the_report_and_the_first_fault_do_not_depend_on_the_cores(
     path, found = write(tmp_path / "rows", rows), []
     for cores in (1, 3):
         monkeypatch.setenv("MOE_PARALLEL_CACHE", str(tmp_path / str(cores)))
-        result = tokenise(path, cores=cores, skip_bad_rows=True)
+        result = tokenize(path, cores=cores, skip_bad_rows=True)
         found.append((len(result.examples), result.digest, result.report))
         with pytest.raises(UsageError, match="line 31: "):
-            tokenise(path, cores=cores)
+            tokenize(path, cores=cores)
     assert found[0] == found[1]
     assert found[0][0] == 117
 

@@ -138,7 +138,7 @@ def test_the_fingerprint_covers_all_of_a_small_model_and_samples_a_large_one_by_
         tensors = {str(number): torch.zeros(4) for number in range(300)} | {"table": torch.zeros(2**20)}
         tensors["table"][changed] = 1
         save_file(tensors, tmp_path / "model.safetensors")
-        return hf_weights.Checkpoint(tmp_path).fingerprint()
+        return hf_weights.HFWeights(tmp_path).fingerprint()
 
     assert len({fingerprint(place) for place in ([], 2**18, 2**18 + 1)}) == 3
     with mock.patch.object(hf_weights, "_FINGERPRINT_BYTES", 2**20):

@@ -7,12 +7,12 @@ import pytest
 
 from moe_parallel import Layout, UsageError
 from moe_parallel.cli import args
-from moe_parallel.distributed.layout import Sizes, ranks_needed, resolve, target_share
+from moe_parallel.distributed.layout import ModelSizes, ranks_needed, resolve_layout, target_share
 from moe_parallel.train.launch import layout_of
 from moe_parallel.train.options import Options
 from tests.conftest import ROOT
 
-GRANITE = Sizes(experts=32, expert_width=512, heads=16, key_value_heads=8)
+GRANITE = ModelSizes(experts=32, intermediate_size=512, heads=16, key_value_heads=8)
 
 
 @pytest.mark.parametrize(
@@ -31,7 +31,7 @@ GRANITE = Sizes(experts=32, expert_width=512, heads=16, key_value_heads=8)
 )
 def test_a_layout_that_cannot_work_is_refused_with_the_nearest(layout, ranks, message):
     with pytest.raises(UsageError, match=re.escape(message)):
-        resolve(layout, ranks, GRANITE)
+        resolve_layout(layout, ranks, GRANITE)
 
 
 def test_whatever_a_refusal_offers_works():
@@ -40,10 +40,10 @@ def test_whatever_a_refusal_offers_works():
         ranks, degrees = draw.choice([4, 6, 8, 12]), [draw.randint(1, 4) for _ in range(4)]
         layout = Layout(*degrees, draw.random() < 0.3, degrees[2] > 1 and draw.random() < 0.5)
         try:
-            assert ranks % ranks_needed(resolve(layout, ranks, GRANITE)) == 0
+            assert ranks % ranks_needed(resolve_layout(layout, ranks, GRANITE)) == 0
         except UsageError as error:
             for offer in filter(None, str(error).partition("These work: ")[2].rstrip(".").split("; ")):
-                resolve(layout_of(args.parse(Options, offer.split())), ranks, GRANITE)
+                resolve_layout(layout_of(args.parse(Options, offer.split())), ranks, GRANITE)
                 offers += 1
     assert offers > 50
 

@@ -45,7 +45,9 @@ def random_cases(backend="grouped_mm", count=40):
         x, index, weight, grad = cases[rank]
         plan = make_plan(index, share, group, schedule.overlap)
         wanted = [int((index // share == owner).any(1).sum()) for owner in range(ranks)]
-        assert plan.send == [0 if schedule.overlap and owner == rank else rows for owner, rows in enumerate(wanted)]
+        assert plan.input_splits == [
+            0 if schedule.overlap and owner == rank else rows for owner, rows in enumerate(wanted)
+        ]
 
         ours = [t.detach().requires_grad_(t.requires_grad) for t in (x, weight)]
         ours += [t[mine].detach().requires_grad_(t.requires_grad) for t in whole]

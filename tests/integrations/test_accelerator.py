@@ -8,7 +8,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader
 
 from moe_parallel import Layout, UsageError, causal_lm_loss, load_model, shard_moe
-from moe_parallel.distributed.process_group import gather
+from moe_parallel.distributed.process_group import gather_objects
 from moe_parallel.integrations import prepare_model
 from tests.ranks import on_ranks
 from tests.reference import load_plain, whole
@@ -76,7 +76,7 @@ def generations(folder):
         model = sharded(folder, {"layout": layout})
         tokens.append([generate(model, number) for number in range(2)][dist.get_rank()])
     torch.manual_seed(dist.get_rank())
-    assert len(set(map(str, gather(model.generate(ROWS[0][None], max_new_tokens=5, do_sample=True))))) == 1
+    assert len(set(map(str, gather_objects(model.generate(ROWS[0][None], max_new_tokens=5, do_sample=True))))) == 1
     with pytest.raises(UsageError, match="got different tokens"):
         generate(model, dist.get_rank())
     with pytest.raises(UsageError, match="got different tokens"):

@@ -93,7 +93,7 @@ def test_a_model_that_would_mix_the_examples_is_refused(name, reason):
 def test_flash_attention_is_told_the_edges(monkeypatch):
     monkeypatch.setattr(attention, "attention_of", lambda model: "flash_attention_2")
     starts = torch.tensor([[True, False, True, False, False]])
-    with attention.isolating(build("mixtral"), starts, torch.device("cpu")) as inputs:
+    with attention.packed_attention(build("mixtral"), starts, torch.device("cpu")) as inputs:
         assert inputs["attention_mask"] is None
         assert (inputs["cu_seq_lens_k"].tolist(), inputs["max_length_q"]) == ([0, 2, 5], 3)
 
@@ -134,7 +134,7 @@ def small_model(family):
     truncate(config := AutoConfig.for_model(family, **sizes), 4)
     with torch.device("meta"):
         empty = AutoModelForCausalLM.from_config(config)
-    if attention.packing_obstacle(empty) or empty.num_parameters() > 3e7:
+    if attention.packing_unsupported_reason(empty) or empty.num_parameters() > 3e7:
         return None
     return AutoModelForCausalLM.from_config(config).eval()
 
@@ -149,7 +149,7 @@ def test_every_family_that_is_allowed_to_pack_keeps_its_examples_apart():
             alone = torch.cat([model(torch.tensor(e.input_ids)[None], use_cache=False).logits for e in EXAMPLES], 1)
         except Exception:
             continue
-        with attention.isolating(model, attention.example_starts(batch), torch.device("cpu")) as inputs:
+        with attention.packed_attention(model, attention.example_starts(batch), torch.device("cpu")) as inputs:
             logits = model(batch["input_ids"], position_ids=batch["position_ids"], use_cache=False, **inputs).logits
         assert (logits - alone).norm() < 1e-4 * alone.norm(), family
         checked += 1

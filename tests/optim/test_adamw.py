@@ -14,7 +14,7 @@ from moe_parallel.distributed.shards import local
 from moe_parallel.optim import adamw as optimizer_module
 from moe_parallel.optim.adamw import AdamW
 from moe_parallel.optim.groups import by_mesh, parameter_groups
-from moe_parallel.optim.loss_scaler import GROWTH_INTERVAL, INITIAL_SCALE, PATIENCE, Stability
+from moe_parallel.optim.loss_scaler import GROWTH_INTERVAL, INITIAL_SCALE, PATIENCE, LossScaler
 from moe_parallel.train.step import train_step
 from tests import tiny_models
 from tests.kernels.test_backends import require
@@ -93,16 +93,16 @@ def test_one_ranks_nan_skips_the_step_on_all(saved):
 
 
 def test_the_loss_scale_falls_on_overflow_grows_back_and_gives_up_at_one():
-    stability = Stability(scales_loss=True)
-    stability.record(1, finite=False)
-    assert stability.scale == INITIAL_SCALE / 2
+    loss_scaler = LossScaler(scales_loss=True)
+    loss_scaler.record(1, finite=False)
+    assert loss_scaler.scale == INITIAL_SCALE / 2
     for step in range(GROWTH_INTERVAL):
-        stability.record(step, finite=True)
-    assert stability.scale == INITIAL_SCALE
+        loss_scaler.record(step, finite=True)
+    assert loss_scaler.scale == INITIAL_SCALE
     for step in range(16 + PATIENCE - 1):
-        stability.record(step, finite=False)
+        loss_scaler.record(step, finite=False)
     with pytest.raises(UsageError, match="in a row"):
-        stability.record(0, finite=False)
+        loss_scaler.record(0, finite=False)
 
 
 def stock_updates(folder):

@@ -23,7 +23,7 @@ from moe_parallel import (
 )
 from moe_parallel.data.loader import collate
 from moe_parallel.distributed.layout import as_flags
-from moe_parallel.distributed.process_group import gather
+from moe_parallel.distributed.process_group import gather_objects
 from moe_parallel.lora.formats import load_adapter, open_adapter
 from moe_parallel.models.layers import find_layers
 from moe_parallel.planner import memory
@@ -177,7 +177,7 @@ def draws_after_a_resume(folder, path):
     for layout in (Layout(tensor=2), Layout()):
         save_checkpoint(load_model(folder, Layout() if layout.tensor > 1 else Layout(tensor=2)), path)
         load_checkpoint(load_model(folder, layout), path)
-        assert len(set(gather(float(torch.rand(()))))) == 2 // layout.tensor
+        assert len(set(gather_objects(float(torch.rand(()))))) == 2 // layout.tensor
 
 
 def test_a_resume_gives_a_tensor_group_one_seed_and_other_ranks_their_own(saved, tmp_path):

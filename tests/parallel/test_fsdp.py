@@ -9,7 +9,7 @@ from moe_parallel import Layout, causal_lm_loss, clip_grad_norm_, load_model
 from moe_parallel.data.loader import collate
 from moe_parallel.distributed.shards import local
 from moe_parallel.planner.memory import estimate
-from moe_parallel.planner.profile import Footprint, Run
+from moe_parallel.planner.profile import ModelProfile, Workload
 from tests.marks import with_sharded_replicas
 from tests.ranks import on_ranks
 from tests.reference import load_plain, make_examples, mean_loss, whole
@@ -18,8 +18,8 @@ EXAMPLES = make_examples(4)
 
 
 def held(folder, layout):
-    model, whole = load_model(folder, layout, dtype=torch.float32), Footprint(load_plain(folder))
-    memory = estimate(whole, Run(layout, 4, 0, torch.float32, "cpu"))
+    model, whole = load_model(folder, layout, dtype=torch.float32), ModelProfile(load_plain(folder))
+    memory = estimate(whole, Workload(layout, 4, 0, torch.float32, "cpu"))
     return sum(local(parameter).numel() for parameter in model.parameters()), sum(memory[:3])
 
 

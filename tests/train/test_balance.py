@@ -10,8 +10,8 @@ from moe_parallel import Layout, load_model
 from moe_parallel.cli import args
 from moe_parallel.cli.verify.run import verify
 from moe_parallel.experts.find import find_experts
-from moe_parallel.experts.load_balance import arrange, default_owners, imbalance, rows_sent
-from moe_parallel.train.expert_balancer import Balancer
+from moe_parallel.experts.load_balance import default_owners, imbalance, place_experts, tokens_sent
+from moe_parallel.train.expert_balancer import ExpertBalancer
 from moe_parallel.train.options import Options
 from tests.parallel.test_simple_fsdp import use_backend
 from tests.ranks import on_ranks
@@ -25,17 +25,17 @@ def test_a_placement_is_even_and_sends_fewer_rows(experts, ranks):
     torch.manual_seed(experts)
     topics = torch.randn(8, experts) + 0.3 * torch.randn(experts)
     choices = (topics[torch.randint(8, (4000,))] + torch.randn(4000, experts)).topk(min(4, experts // 2)).indices
-    owners, before = arrange(choices, experts, ranks), default_owners(experts, ranks)
+    owners, before = place_experts(choices, experts, ranks), default_owners(experts, ranks)
     load = choices.flatten().bincount(minlength=experts).double()
     assert torch.equal(owners.sort().values, before)
     assert imbalance(load, owners, ranks) <= min(imbalance(load, before, ranks) + 0.015, 1.08 if experts > 6 else 2)
-    assert rows_sent(choices, owners) < rows_sent(choices, before) or experts == 6
+    assert tokens_sent(choices, owners) < tokens_sent(choices, before) or experts == 6
 
 
 def test_experts_that_are_chosen_together_end_up_together():
     choices = torch.tensor([[0, 3], [1, 2]] * 10)
-    owners = arrange(choices, 4, 2)
-    assert (rows_sent(choices, default_owners(4, 2)), rows_sent(choices, owners)) == (40, 20)
+    owners = place_experts(choices, 4, 2)
+    assert (tokens_sent(choices, default_owners(4, 2)), tokens_sent(choices, owners)) == (40, 20)
 
 
 def verified(argv):
@@ -56,7 +56,7 @@ def test_gradients_still_match_one_process(saved, family, extra):
 
 def moved(folder):
     model = load_model(folder, Layout(), dtype=torch.float32)
-    balancer = Balancer(model, torch.optim.SGD(model.parameters()))
+    balancer = ExpertBalancer(model, torch.optim.SGD(model.parameters()))
     weight = model.model.layers[0].mlp.experts.down_proj
     before = whole(weight)
     balancer.place([[1, 0, 1, 0]] * 2)

@@ -28,7 +28,7 @@ def fp8_block(shape: tuple[int, ...], grid: tuple[int, ...], stated: list[int] |
     )
 
 
-def dequantise_fp8(values: Tensor, scales: Tensor, block: list[int], box: Box) -> Tensor:
+def dequantize_fp8(values: Tensor, scales: Tensor, block: list[int], box: Box) -> Tensor:
     """`values` is the box of the stored tensor, and `scales` has all its blocks'. The result is on their device."""
     scales = torch.exp2(scales.float() - 127) if scales.dtype == torch.uint8 else scales.float()
     scales = scales.reshape(1, 1) if scales.ndim < 2 else scales[box.index()[:-2]]
@@ -43,7 +43,7 @@ def mxfp4_shape(stored: tuple[int, ...]) -> tuple[int, ...]:
     return stored[0], stored[2] * _MXFP4_BLOCK, stored[1]
 
 
-def dequantise_mxfp4(values: Read, scales: Read, box: Box, device: torch.device) -> Tensor:
+def dequantize_mxfp4(values: Read, scales: Read, box: Box, device: torch.device) -> Tensor:
     (_, inputs, outputs), out = box.index(), torch.empty(box.shape, dtype=torch.bfloat16, device=device)
     blocks, skipped = slice(inputs.start // _MXFP4_BLOCK, -(-inputs.stop // _MXFP4_BLOCK)), inputs.start % _MXFP4_BLOCK
     table = torch.tensor([*_E2M1, *(-value for value in _E2M1)], device=device)

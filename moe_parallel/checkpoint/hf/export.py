@@ -22,7 +22,7 @@ from moe_parallel.checkpoint.hf.origin import origin_of
 from moe_parallel.checkpoint.hf.writer import publish, write_configs, write_shards
 from moe_parallel.checkpoint.output_dir import PARTIAL, PROCESSOR_FILES
 from moe_parallel.distributed.agreement import Lockstep
-from moe_parallel.distributed.process_group import own_rank
+from moe_parallel.distributed.process_group import get_rank
 from moe_parallel.distributed.shards import Box
 from moe_parallel.errors import UsageError, first_line, some
 from moe_parallel.lora.formats import gather_adapter, write_adapter
@@ -124,7 +124,7 @@ def _export_from_rank_zero(
     """Rank 0 writes and consumes the stream, while the others feed it. If that fails on any rank, all raise."""
 
     def work() -> None:
-        if own_rank():
+        if get_rank():
             deque(stream, maxlen=0)
             return
         Path(path).mkdir(parents=True, exist_ok=True)
@@ -133,8 +133,8 @@ def _export_from_rank_zero(
             publish(Path(staging), Path(path))
 
     def describe(error: Exception) -> str:
-        advice = "Check that rank's memory." if own_rank() else "Check the folder and its disk."
-        return f"The model could not be written to {path}: {first_line(error)} (rank {own_rank()}). {advice}"
+        advice = "Check that rank's memory." if get_rank() else "Check the folder and its disk."
+        return f"The model could not be written to {path}: {first_line(error)} (rank {get_rank()}). {advice}"
 
     lockstep.run(work, describe)
 
@@ -156,7 +156,7 @@ def _stored_tensors(
     for key in origin.carried:
         with lockstep.step():
             pass  # so that no rank waits for more than one of these
-        if own_rank() == 0:
+        if get_rank() == 0:
             tensor = origin.checkpoint.read_whole(key, device)
             yield key, tensor.bfloat16() if key in origin.checkpoint.scales else tensor
     origin.checkpoint.close()

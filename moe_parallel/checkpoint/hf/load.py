@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from moe_parallel.checkpoint.hf.files import read_config
 from moe_parallel.checkpoint.hf.keys import map_keys
 from moe_parallel.checkpoint.hf.origin import Origin, remember
-from moe_parallel.checkpoint.hf.weights import Checkpoint
+from moe_parallel.checkpoint.hf.weights import HFWeights
 from moe_parallel.distributed.shards import Box, local_pieces
 from moe_parallel.errors import UsageError, notice, some
 from moe_parallel.models.build import materialize
@@ -22,7 +22,7 @@ class LoadPlan:
     names: list[str]  # the tensors to fill, each once
 
 
-def plan_load(model: Any, checkpoint: Checkpoint) -> LoadPlan:
+def plan_load(model: Any, checkpoint: HFWeights) -> LoadPlan:
     """Check that the checkpoint has every tensor that is on the meta device. Reads no weights."""
     model, tensors = unwrap(model), base_tensors(model)
     shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
@@ -86,7 +86,7 @@ def read_box(model: Any, origin: Origin, name: str, box: Box, out: Tensor) -> Te
     return out
 
 
-def _require_equal(checkpoint: Checkpoint, keys: list[str]) -> None:
+def _require_equal(checkpoint: HFWeights, keys: list[str]) -> None:
     """A checkpoint may store both names of a tied weight. If they differ, tying would throw one away."""
     if len(keys) < 2:
         return

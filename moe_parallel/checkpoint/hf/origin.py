@@ -8,7 +8,7 @@ import xxhash
 from torch import nn
 
 from moe_parallel.checkpoint.hf.keys import KeyMap
-from moe_parallel.checkpoint.hf.weights import Checkpoint
+from moe_parallel.checkpoint.hf.weights import HFWeights
 
 _SAMPLED_TENSORS = 256
 _ATTRIBUTE = "_moe_parallel_origin"
@@ -16,7 +16,7 @@ _ATTRIBUTE = "_moe_parallel_origin"
 
 @dataclass(frozen=True)
 class Origin:
-    checkpoint: Checkpoint
+    checkpoint: HFWeights
     keys: KeyMap
     carried: list[str]  # stored tensors that the model does not load, and that an export keeps
 

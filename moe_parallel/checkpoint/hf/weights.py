@@ -27,7 +27,7 @@ _MOST_BYTES_MAPPED = 2**26
 _FINGERPRINT_BYTES = 2**28
 
 
-class Checkpoint:
+class HFWeights:
     """The safetensors files of a model. A file on the hub is fetched when one of its tensors is first asked for.
 
     A quantised tensor and its scales show as one tensor of floats.
@@ -118,9 +118,9 @@ class Checkpoint:
         self.require_floats(key)
         if key in self._stored:
             values, scales = self._read_stored(key, box.index()), self._read_stored(self.scales[key], ())
-            return dequantize.dequantise_fp8(values.to(device), scales.to(device), self._fp8_block(key) or [], box)
+            return dequantize.dequantize_fp8(values.to(device), scales.to(device), self._fp8_block(key) or [], box)
         read_values = functools.partial(self._read_stored, key + dequantize.MXFP4_VALUES)
-        return dequantize.dequantise_mxfp4(
+        return dequantize.dequantize_mxfp4(
             read_values, functools.partial(self._read_stored, self.scales[key]), box, device
         )
 

@@ -28,7 +28,7 @@ from moe_parallel.checkpoint.resume.ownership import MANIFEST, is_ours, move_for
 from moe_parallel.checkpoint.resume.storage import ShardReader, ShardWriter, copy_block, piece_key
 from moe_parallel.distributed.agreement import require_same
 from moe_parallel.distributed.devices import free_memory
-from moe_parallel.distributed.process_group import gather, own_rank
+from moe_parallel.distributed.process_group import gather_objects, get_rank
 from moe_parallel.distributed.shards import Box, local_pieces
 from moe_parallel.errors import UsageError, first_line
 
@@ -39,7 +39,7 @@ class DamagedCheckpoint(UsageError):
     pass
 
 
-class Writing:
+class CheckpointWriter:
     """A checkpoint on its way to disk. All ranks create it and call `finish`, which alone makes it visible."""
 
     def __init__(
@@ -47,8 +47,8 @@ class Writing:
     ) -> None:
         """Rank 0's `state` and `add_files` count. With `background` and the memory for a copy, this returns at once."""
         self.path, self.state = path, state
-        self.staging = path.with_name(gather(f"{PARTIAL}{path.name}-{uuid.uuid4().hex[:8]}")[0])
-        self.writer = ShardWriter(own_rank())
+        self.staging = path.with_name(gather_objects(f"{PARTIAL}{path.name}-{uuid.uuid4().hex[:8]}")[0])
+        self.writer = ShardWriter(get_rank())
         tensors, scattered = _apart(tensors)
         tensors |= {piece_key(key, shape, box): piece for key, shape, box, piece in scattered if piece.numel()}
         with _plain_errors():
@@ -75,13 +75,13 @@ class Writing:
     def finish(self) -> None:
         if self.thread:
             self.thread.result()
-        reports = gather((self.files, self.failure and first_line(self.failure)))
+        reports = gather_objects((self.files, self.failure and first_line(self.failure)))
         failure = next((failure for _, failure in reports if failure), None)
-        if own_rank() == 0 and not failure:
+        if get_rank() == 0 and not failure:
             self._attempt(self._publish, {name: file for files, _ in reports for name, file in files.items()})
-        if failure := failure or gather(self.failure and first_line(self.failure))[0]:
+        if failure := failure or gather_objects(self.failure and first_line(self.failure))[0]:
             shutil.rmtree(self.staging, ignore_errors=True)
-            gather(None)
+            gather_objects(None)
             full = "No space left" in failure or "quota" in failure
             raise UsageError(
                 f"The checkpoint {self.path} cannot be written{', because the disk is full' * full} ({failure}). "
@@ -97,10 +97,10 @@ class Writing:
             self.failure = error
 
     def _start(self, add_files: Callable[[Path], None]) -> None:
-        if own_rank() == 0 and self.path.exists() and not is_ours(self.path):
+        if get_rank() == 0 and self.path.exists() and not is_ours(self.path):
             raise FileExistsError("the folder holds something else")
         self.staging.mkdir(parents=True, exist_ok=True)
-        if own_rank() == 0:
+        if get_rank() == 0:
             (added := self.staging / "run").mkdir()
             add_files(added)
             for file in (file for file in added.rglob("*") if file.is_file()):
@@ -129,7 +129,7 @@ class Writing:
             raise FileNotFoundError("rank 0 cannot see other ranks' files, so the nodes do not share this folder")
         flush(self.staging / MANIFEST)
         flush(self.staging)
-        # No rename replaces a folder. If the process dies between these two, `Stored` finds the earlier checkpoint.
+        # No rename replaces a folder. If the process dies between these two, a reader finds the earlier checkpoint.
         if self.path.exists():
             shutil.rmtree(_replaced(self.path), ignore_errors=True)
             self.path.rename(_replaced(self.path))
@@ -142,7 +142,7 @@ class Writing:
             shutil.rmtree(left, ignore_errors=True)
 
 
-class Stored:
+class CheckpointReader:
     """A checkpoint that has been checked, byte for byte. All ranks open it, and share that work."""
 
     def __init__(self, path: Path) -> None:
@@ -152,7 +152,7 @@ class Stored:
             self._open()
         except UsageError as error:
             problem = error
-        if problem := next(filter(None, gather(problem)), None):
+        if problem := next(filter(None, gather_objects(problem)), None):
             raise problem
         require_same({"the checkpoint": f"fingerprint {self.checksum[:16]}"}, "Give every node the same one.")
 
@@ -180,7 +180,7 @@ class Stored:
         named = {*files, *(shard["file"] for entry in self.tensors.values() for shard in entry["shards"])}
         if outside := [name for name in named if name not in files or Path(name).is_absolute() or ".." in name]:
             raise self._damaged(MANIFEST, f"names {outside[0]}, which is none of its files")
-        for name in sorted(files)[own_rank() :: dist.get_world_size() if dist.is_initialized() else 1]:
+        for name in sorted(files)[get_rank() :: dist.get_world_size() if dist.is_initialized() else 1]:
             if not (file := self.path / name).is_file():
                 raise self._damaged(name, "is missing")
             if file.stat().st_size < files[name]["bytes"]:

@@ -15,12 +15,12 @@ from torch.distributed.tensor import DTensor
 from moe_parallel.checkpoint.finite import require_finite
 from moe_parallel.checkpoint.hf.origin import origin_of
 from moe_parallel.checkpoint.hf.writer import write_configs
-from moe_parallel.checkpoint.resume.folder import Stored, Writing
+from moe_parallel.checkpoint.resume.folder import CheckpointReader, CheckpointWriter
 from moe_parallel.checkpoint.resume.values import decode, encode
 from moe_parallel.distributed.agreement import raise_on_all_ranks
 from moe_parallel.distributed.layout import ranks_of_one_seed
 from moe_parallel.distributed.meshes import meshes_of
-from moe_parallel.distributed.process_group import gather, own_rank
+from moe_parallel.distributed.process_group import gather_objects, get_rank
 from moe_parallel.errors import UsageError, some
 from moe_parallel.lora.formats import write_adapter_config
 from moe_parallel.models.wrappers import is_adapted, require_no_stock_peft, unwrap, without_wrappers
@@ -62,10 +62,10 @@ def load_checkpoint(
 
     Frozen weights are not in a checkpoint, so load the model as before. Create the scheduler before this call.
     """
-    stored = Stored(Path(path).expanduser())
+    stored = CheckpointReader(Path(path).expanduser())
     if problems := misfits(model, stored):
         raise UsageError(f"{stored.path} does not fit the model: {some(problems.values(), 2)}. Build it as before.")
-    digests = {gather(_source_digest(model))[0], stored.state["source_digest"]} - {None}
+    digests = {gather_objects(_source_digest(model))[0], stored.state["source_digest"]} - {None}
     if len(digests) > 1 and not all(parameter.requires_grad for parameter in model.parameters()):
         raise UsageError(f"{stored.path} was trained over other frozen weights. Load {stored.state['source']}.")
     for name, given in (("optimizer", optimizer), ("scheduler", scheduler)):
@@ -85,7 +85,7 @@ def start_saving(
     extra: Any,
     add_files: Callable[[Path], None] | None = None,
     background: bool = False,
-) -> Writing:
+) -> CheckpointWriter:
     require_no_stock_peft(model)
     reshard(model)
     base = unwrap(model)
@@ -111,10 +111,10 @@ def start_saving(
         if add_files:
             add_files(folder)
 
-    return Writing(path, tensors, state, add_all_files, background)
+    return CheckpointWriter(path, tensors, state, add_all_files, background)
 
 
-def misfits(model: nn.Module, stored: Stored) -> dict[str, str]:
+def misfits(model: nn.Module, stored: CheckpointReader) -> dict[str, str]:
     """Say what is wrong with each weight that the model and the checkpoint do not have alike."""
     reshard(model)
     ours = {name: list(tensor.shape) for name, tensor in _weights(model).items()}
@@ -131,7 +131,7 @@ def misfits(model: nn.Module, stored: Stored) -> dict[str, str]:
 
 def restore(
     model: nn.Module,
-    stored: Stored,
+    stored: CheckpointReader,
     optimizer: torch.optim.Optimizer | None,
     hyperparameters: bool,
     skipped: Collection[str] = (),
@@ -150,7 +150,7 @@ def _source_digest(model: nn.Module) -> str | None:
     """On rank 0, if the source's files are still there."""
     origin = origin_of(unwrap(model))
     with contextlib.suppress(UsageError, OSError):
-        return origin.digest if origin and own_rank() == 0 else None
+        return origin.digest if origin and get_rank() == 0 else None
     return None
 
 
@@ -202,7 +202,7 @@ def _describe_optimizer(model: nn.Module, optimizer: torch.optim.Optimizer, tens
     return {"class": type(optimizer).__name__, "groups": encode(groups), "parameters": parameters}
 
 
-def _regrouped(state: Any, model: nn.Module, optimizer: torch.optim.Optimizer | None, stored: Stored) -> Any:
+def _regrouped(state: Any, model: nn.Module, optimizer: torch.optim.Optimizer | None, stored: CheckpointReader) -> Any:
     """A scheduler's state has lists with an entry for each group, and another layout may have other groups."""
     if optimizer is None or not isinstance(state, dict):
         return state
@@ -214,7 +214,11 @@ def _regrouped(state: Any, model: nn.Module, optimizer: torch.optim.Optimizer | 
 
 
 def _empty_optimizer_state(
-    model: nn.Module, optimizer: torch.optim.Optimizer, stored: Stored, hyperparameters: bool, skipped: Collection[str]
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    stored: CheckpointReader,
+    hyperparameters: bool,
+    skipped: Collection[str],
 ) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """Return the optimizer's state dict, and the tensors in it that are still to be read."""
     saved = stored.state["optimizer"]
@@ -238,7 +242,7 @@ def _empty_optimizer_state(
 
 
 def _random_state(model: nn.Module) -> dict[str, Tensor]:
-    prefix, numpy_state = f"random.{own_rank()}.", np.random.get_state(legacy=False)["state"]
+    prefix, numpy_state = f"random.{get_rank()}.", np.random.get_state(legacy=False)["state"]
     states = {
         "cpu": torch.get_rng_state(),
         "python": torch.tensor(random.getstate()[1]),
@@ -249,9 +253,9 @@ def _random_state(model: nn.Module) -> dict[str, Tensor]:
     return {prefix + name: state for name, state in states.items()}
 
 
-def _restore_random_state(model: nn.Module, stored: Stored) -> None:
+def _restore_random_state(model: nn.Module, stored: CheckpointReader) -> None:
     sharing, before, device = _sharing(model), stored.state.get("ranks_of_one_seed", 1), next(model.parameters()).device
-    prefix = f"random.{own_rank() // sharing * before}."
+    prefix = f"random.{get_rank() // sharing * before}."
     # A rank or a device that the saved run did not have gets numbers of its own.
     seed = random.Random(prefix.encode() + stored.read("random.0.cpu").numpy().tobytes()).getrandbits(32)
     torch.manual_seed(seed)

@@ -5,7 +5,7 @@ from html import escape
 from typing import NamedTuple
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
-COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
+COLORS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 52, 288, 8, 158
 _MOST_POINTS = 600
@@ -13,7 +13,7 @@ _MOST_POINTS = 600
 
 class Series(NamedTuple):
     label: str
-    colour: str
+    color: str
     points: list[tuple[int, float]]
 
 
@@ -35,11 +35,11 @@ def line_chart(series: list[Series]) -> str:
     parts += [_text(x(tick), _BOTTOM + 15, number(tick)) for tick in xs] + [
         _text((_LEFT + _RIGHT) / 2, _BOTTOM + 29, "step")
     ]
-    for label, colour, points in series:
+    for label, color, points in series:
         line = " ".join(f"{x(step)},{y(value)}" for step, value in _thinned(points))
         dots = "".join(f'<circle cx="{x(s)}" cy="{y(v)}" r="2.5"/>' for s, v in points) if len(points) <= 20 else ""
         parts.append(
-            f'<g fill="{colour}"><title>{escape(label)}</title><polyline stroke="{colour}" points="{line}"/>{dots}</g>'
+            f'<g fill="{color}"><title>{escape(label)}</title><polyline stroke="{color}" points="{line}"/>{dots}</g>'
         )
     return f'<svg viewBox="0 0 304 192" role="img">{"".join(parts)}</svg>'
 
@@ -52,14 +52,14 @@ def heat_map(load: list[list[float]]) -> str:
     for layer, row in enumerate(load):
         for expert, share in enumerate(row):
             level = math.log2(min(max(share, 0.25), 4)) / 2
-            colour = "".join(
+            color = "".join(
                 f"{round(246 + (full - 246) * abs(level)):02x}"
                 for full in ((178, 24, 43) if level > 0 else (33, 102, 172))
             )
             place = f'x="{40 + expert * width:.1f}" y="{layer * height:.1f}" '
             place += f'width="{width + 0.1:.1f}" height="{height + 0.1:.1f}"'
             parts.append(
-                f'<rect {place} fill="#{colour}"><title>layer {layer}, expert {expert}: {share:.2f}</title></rect>'
+                f'<rect {place} fill="#{color}"><title>layer {layer}, expert {expert}: {share:.2f}</title></rect>'
             )
     bottom = len(load) * height
     parts += [_text(35, (n + 0.5) * height + 4, str(n), "end") for n in range(0, len(load), math.ceil(14 / height))]

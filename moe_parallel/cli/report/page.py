@@ -7,7 +7,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from moe_parallel.cli.report.charts import COLOURS, Series, heat_map, line_chart, number
+from moe_parallel.cli.report.charts import COLORS, Series, heat_map, line_chart, number
 from moe_parallel.errors import UsageError, notice
 from moe_parallel.run_files import LOAD, METRICS, RUN
 
@@ -85,7 +85,7 @@ def read_run(path: Path) -> Recorded:
 def render(runs: list[Recorded]) -> str:
     charts = []
     for title, metric, unit in _CHARTS:
-        series = [Series(run.label, _colour(n), run.points(metric, unit)) for n, run in enumerate(runs)]
+        series = [Series(run.label, _color(n), run.points(metric, unit)) for n, run in enumerate(runs)]
         if series := [each for each in series if each.points]:
             charts.append(f"<figure><figcaption>{escape(title)}</figcaption>{line_chart(series)}</figure>")
     maps = [
@@ -113,14 +113,12 @@ def _table(runs: list[Recorded]) -> Iterator[str]:
         if run.lines[max(run.lines)].get("loss", 0) is None:
             cells[0] = "not finite"
         skipped = sum(bool(line.get("skipped")) for line in run.lines.values())
-        name = (
-            f'<i style="background:{_colour(place)}"></i><b>{escape(run.label)}</b><small>{escape(run.about)}</small>'
-        )
+        name = f'<i style="background:{_color(place)}"></i><b>{escape(run.label)}</b><small>{escape(run.about)}</small>'
         yield f"<tr><td>{name}<td>{max(run.lines):,}{f', {skipped} skipped' * bool(skipped)}<td>{'<td>'.join(cells)}"
 
 
-def _colour(place: int) -> str:
-    return COLOURS[place % len(COLOURS)]
+def _color(place: int) -> str:
+    return COLORS[place % len(COLORS)]
 
 
 def _parsed(text: str) -> Any:

@@ -22,7 +22,7 @@ from transformers.utils import logging
 from moe_parallel.apply import Prepared
 from moe_parallel.checkpoint.hf.dequantize import FP8_SCALES
 from moe_parallel.checkpoint.hf.files import read_config
-from moe_parallel.checkpoint.hf.weights import Checkpoint
+from moe_parallel.checkpoint.hf.weights import HFWeights
 from moe_parallel.cli.verify.reference import Routing, kind_of, relative_errors, summed_loss
 from moe_parallel.data.examples import Example
 from moe_parallel.distributed.devices import free_memory
@@ -170,7 +170,7 @@ def quiet_transformers() -> Iterator[None]:
 
 
 def _dequantising(name: str) -> dict[str, Any]:
-    scales = Checkpoint(name).scales.values()
+    scales = HFWeights(name).scales.values()
     if not scales:
         return {}
     method = FineGrainedFP8Config if any(key.endswith(FP8_SCALES) for key in scales) else Mxfp4Config

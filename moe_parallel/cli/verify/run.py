@@ -36,11 +36,11 @@ from moe_parallel.data.packing import BestFit, Unpacked
 from moe_parallel.data.shapes import IGNORE
 from moe_parallel.distributed.agreement import raise_on_all_ranks
 from moe_parallel.distributed.layout import as_flags
-from moe_parallel.distributed.process_group import gather
+from moe_parallel.distributed.process_group import gather_objects
 from moe_parallel.distributed.shards import local
 from moe_parallel.errors import UsageError, notice, some
 from moe_parallel.lora.formats import open_adapter, stored_names, to_peft
-from moe_parallel.models.attention import packing_obstacle
+from moe_parallel.models.attention import packing_unsupported_reason
 from moe_parallel.models.build import auto_class
 from moe_parallel.models.layers import find_layers
 from moe_parallel.models.wrappers import is_adapted, is_remote, unwrap
@@ -48,7 +48,7 @@ from moe_parallel.optim.adamw import AdamW
 from moe_parallel.optim.grad_norm import clip_factor, total_norm
 from moe_parallel.optim.groups import parameter_groups
 from moe_parallel.train.data import make_loaders, read_data
-from moe_parallel.train.expert_balancer import Balancer
+from moe_parallel.train.expert_balancer import ExpertBalancer
 from moe_parallel.train.model import name_model, shard_for_run
 from moe_parallel.train.options import Options
 from moe_parallel.train.output import check_shared
@@ -67,7 +67,7 @@ def verify(options: Options, device: torch.device, shrink: bool, steps: int) -> 
     parent = Path(options.output_dir or tempfile.gettempdir()).expanduser()
     with raise_on_all_ranks():
         scratch = _make_scratch(parent) if dist.get_rank() == 0 else None
-    scratch = gather(scratch)[0]
+    scratch = gather_objects(scratch)[0]
     # That is how the launcher ends this rank when another fails.
     before = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     try:
@@ -148,7 +148,7 @@ def _verify(options: Options, device: torch.device, shrink: bool, steps: int, sc
     groups = parameter_groups(model, options.weight_decay, options.learning_rates)
     optimizer = AdamW(groups, options.peak_learning_rate, options.betas, options.seed)
     loader = _make_loader(options, prepared, name, steps)
-    balancer = Balancer(model, optimizer)
+    balancer = ExpertBalancer(model, optimizer)
     if options.balance_experts:
         balancer.measure(itertools.islice(loader, steps))
 
@@ -169,13 +169,13 @@ def _verify(options: Options, device: torch.device, shrink: bool, steps: int, sc
             judge.take_weights(weights)
     balancer.restore()
 
-    lost = max(gather(_lost_in_a_checkpoint(model, optimizer, scratch / "checkpoint")))
+    lost = max(gather_objects(_lost_in_a_checkpoint(model, optimizer, scratch / "checkpoint")))
     save_pretrained(model, scratch / "export")
     verdicts = [*judge.verdicts(), Verdict("checkpoint", lost, 0), judge.export(scratch / "export")] if judge else []
     if options.merge_lora:
         save_pretrained(model, scratch / "merged", merge_lora=True, dtype=torch.float32)
         verdicts += [judge.merged(scratch / "merged")] if judge else []
-    return gather(verdicts)[0]
+    return gather_objects(verdicts)[0]
 
 
 @contextlib.contextmanager
@@ -196,7 +196,7 @@ def _without_noise(model: Any) -> Any:
 
 
 def _make_loader(options: Options, prepared: Prepared, name: str, steps: int) -> Loader:
-    obstacle = packing_obstacle(unwrap(prepared.model))
+    obstacle = packing_unsupported_reason(unwrap(prepared.model))
     if options.data_path:
         return make_loaders(options, read_data(options, name, datetime.now(), prepared.device), obstacle)[0]
     sizes = options.per_device_train_batch_size, options.gradient_accumulation_steps

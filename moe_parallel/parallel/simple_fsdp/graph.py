@@ -14,17 +14,19 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from moe_parallel import _compat
-from moe_parallel.distributed.local_weights import Use, distributed_parameters
+from moe_parallel.distributed.local_weights import LocalWeight, distributed_parameters
 from moe_parallel.errors import UsageError, warn
-from moe_parallel.models.patching import showing, wrap_forward
+from moe_parallel.models.patching import override_attrs, wrap_forward
 from moe_parallel.parallel.compile import Compilation, Compiler, mark_lengths_dynamic, run_layer
 from moe_parallel.parallel.simple_fsdp.graph_pass import in_layer
-from moe_parallel.parallel.simple_fsdp.weights import FLAG, Weights
+from moe_parallel.parallel.simple_fsdp.weights import FLAG, ShardedWeights
 
-Uses = list[tuple[nn.Module, str, Use]]
+Uses = list[tuple[nn.Module, str, LocalWeight]]
 
 
-def apply_graph(model: nn.Module, base: nn.Module, weights: Weights, settings: Compilation, regathers: bool) -> None:
+def apply_simple_fsdp(
+    model: nn.Module, base: nn.Module, weights: ShardedWeights, settings: Compilation, regathers: bool
+) -> None:
     """`base` is the transformers model in `model`. With `regathers`, the backward gathers each layer's weights anew."""
     stack = weights.stack
     wrap_forward(stack.decoder, _run_decoder, weights, Compiler(base, _run_stack, settings), regathers)
@@ -44,7 +46,7 @@ def apply_graph(model: nn.Module, base: nn.Module, weights: Weights, settings: C
 
 
 def _run_decoder(
-    forward: Callable[..., Any], weights: Weights, compiler: Compiler, regathers: bool, *args: Any, **kwargs: Any
+    forward: Callable[..., Any], weights: ShardedWeights, compiler: Compiler, regathers: bool, *args: Any, **kwargs: Any
 ) -> Any:
     stack, layers, first = weights.stack, weights.stack.layers, []
     calls: list[Any] = []
@@ -66,7 +68,7 @@ def _run_decoder(
             return hidden
         parts = [weights.parts(distributed_parameters(each)) for each in layers]
         uses = [[(*at, use) for at, (_, use) in each.items()] for each in parts]
-        with showing({at: part for each in parts for at, (part, _) in each.items()}):
+        with override_attrs({at: part for each in parts for at, (part, _) in each.items()}):
             return compiler(stack.decoder, layers, uses, regathers, hidden, calls)
 
     with stack.through(call):

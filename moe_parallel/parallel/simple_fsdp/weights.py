@@ -7,24 +7,24 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from moe_parallel.distributed.local_weights import Place, Use, use_of
+from moe_parallel.distributed.local_weights import LocalWeight, ModuleAttr, use_of
 from moe_parallel.distributed.meshes import Meshes
 from moe_parallel.distributed.shards import place
 from moe_parallel.errors import UsageError
 from moe_parallel.experts.module import prescaled_owners
-from moe_parallel.models.patching import Stack, showing
+from moe_parallel.models.patching import LayerStack, override_attrs
 from moe_parallel.parallel.placement import Splits, replace_parameters, warn_of_whole_replicas
 
 FLAG = "--fsdp_mode graph"
 
 
-class Weights:
+class ShardedWeights:
     """Shards a model's parameters, and knows how each is made whole."""
 
     def __init__(
         self, model: nn.Module, meshes: Meshes, splits: Splits, compute_dtype: torch.dtype, float32: set[nn.Parameter]
     ) -> None:
-        self.stack, self.prescaled = Stack.of(model, FLAG), prescaled_owners(model)
+        self.stack, self.prescaled = LayerStack.of(model, FLAG), prescaled_owners(model)
         new = {parameter: _shard(parameter, meshes, splits) for parameter in model.parameters()}
         warn_of_whole_replicas(model, {p: split for p, split in splits.items() if split.shard_dim(p) is None})
         replace_parameters(model, new)
@@ -33,7 +33,7 @@ class Weights:
         self.uncast = {new[p] for p, split in splits.items() if split.axis is meshes.expert and split.shards == 1}
         self.split = {new[parameter] for parameter in splits}
 
-    def parts(self, parameters: dict[Place, DTensor]) -> dict[Place, tuple[Tensor, Use]]:
+    def parts(self, parameters: dict[ModuleAttr, DTensor]) -> dict[ModuleAttr, tuple[Tensor, LocalWeight]]:
         found = {}
         for (owner, _), parameter in parameters.items():
             split = parameter in self.split
@@ -43,11 +43,11 @@ class Weights:
             )
         return {at: found[parameter] for at, parameter in parameters.items()}
 
-    def gathered(self, parameters: dict[Place, DTensor]) -> contextlib.AbstractContextManager[None]:
+    def gathered(self, parameters: dict[ModuleAttr, DTensor]) -> contextlib.AbstractContextManager[None]:
         """A context in which the modules have these parameters whole. A tied one is gathered once."""
         parts = self.parts(parameters)
         whole = {part: use(part) for part, use in dict(parts.values()).items()}
-        return showing({at: whole[part] for at, (part, _) in parts.items()})
+        return override_attrs({at: whole[part] for at, (part, _) in parts.items()})
 
 
 def _shard(parameter: nn.Parameter, meshes: Meshes, splits: Splits) -> nn.Parameter:

@@ -36,7 +36,7 @@ class ExpertLoad:
             zip(self.layers, counts.split(list(map(len, self.totals))), strict=True)
         ):
             self.totals[number] += load
-            ranks = layer.group.size() if layer.group and not layer.by_width else 1
+            ranks = layer.group.size() if layer.group and not layer.tensor_parallel else 1
             busiest.append(
                 imbalance(load, torch.tensor(owners[number]) if owners else default_owners(len(load), ranks), ranks)
             )
