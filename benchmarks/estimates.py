@@ -9,6 +9,7 @@ loss and the exchanges take a GPU's paths, but the temporaries inside the expert
 """
 
 import contextlib
+import dataclasses
 import sys
 import weakref
 from collections.abc import Iterator
@@ -27,8 +28,9 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from moe_parallel.apply import Prepared, fill, settle_dtypes
+from moe_parallel.apply import load_pretrained, settle_dtypes
 from moe_parallel.cli import args
+from moe_parallel.config import DtypePolicy
 from moe_parallel.distributed.process_group import gather_objects, join_process_group
 from moe_parallel.distributed.shards import local
 from moe_parallel.errors import is_main_process
@@ -39,17 +41,16 @@ from moe_parallel.loss.logit_transform import LogitTransform
 from moe_parallel.models import attention
 from moe_parallel.models.layers import find_layers
 from moe_parallel.models.wrappers import unwrap
-from moe_parallel.optim.adamw import AdamW
-from moe_parallel.optim.groups import parameter_groups
 from moe_parallel.parallel import activation_checkpoint
 from moe_parallel.parallel.fsdp import reshard
 from moe_parallel.planner import memory as estimate
 from moe_parallel.planner.profile import ModelProfile, Workload, ranks_per_token
 from moe_parallel.planner.traffic import traffic
+from moe_parallel.state import get_state
 from moe_parallel.train.launch import run_rank
 from moe_parallel.train.model import build_trainable, name_model, shard_for_run
 from moe_parallel.train.options import Options, flag
-from moe_parallel.train.step import train_step
+from moe_parallel.train.trainer import Trainer
 
 
 @dataclass(frozen=True)
@@ -107,17 +108,15 @@ class LiveBytes(TorchDispatchMode):
         return result
 
 
-def prepare(options: Options, device: torch.device, device_type: str) -> tuple[Prepared, ModelProfile, Workload]:
+def prepare(options: Options, device: torch.device, device_type: str) -> tuple[Any, ModelProfile, Workload]:
     name, length = name_model(options)[0], options.max_seq_length
     tokens = length * options.per_device_train_batch_size
-    prepared, whole = shard_for_run(options, name, None, device, tokens, length), build_trainable(options, name, None)
-    settle_dtypes(whole, getattr(torch, options.load_model_dtype), prepared.compute_dtype)
-    choice = prepared.choice.recompute, options.gradient_accumulation_steps, prepared.choice.stays_gathered
-    return (
-        prepared,
-        ModelProfile(whole),
-        Workload(prepared.layout, dist.get_world_size(), tokens, prepared.compute_dtype, device_type, *choice, length),
-    )
+    model, whole = shard_for_run(options, name, None, device, tokens, length), build_trainable(options, name, None)
+    state = get_state(model)
+    assert state.memory_plan is not None
+    settle_dtypes(whole, getattr(torch, options.load_model_dtype), state.compute_dtype)
+    workload = Workload.of(state.config, dist.get_world_size(), state.compute_dtype, device_type)
+    return model, ModelProfile(whole), state.memory_plan.applied_to(workload)
 
 
 def measure(options: Options, device: torch.device, counts_sent: bool = True) -> dict[str, tuple[float, float]]:
@@ -126,18 +125,20 @@ def measure(options: Options, device: torch.device, counts_sent: bool = True) ->
     Counting those takes a dispatch mode, under which torch cannot differentiate a family's own activation.
     """
     memory.return_freed_memory()
-    prepared, profile, run = prepare(options, device, device.type)
-    model = fill(prepared)
+    model, profile, run = prepare(options, device, device.type)
+    load_pretrained(model)
     # The routing must stay as it is, or a CPU would make kernels for new shapes in the step that is measured.
-    optimizer = AdamW(parameter_groups(model, 0.0), 0.0, (0.9, 0.999), 0)
+    trainer = Trainer(model, dataclasses.replace(options, learning_rate=0.0, learning_rates=None))
     sizes = options.per_device_train_batch_size, options.max_seq_length, options.gradient_accumulation_steps
-    step, sent = next(iter(random_loader(prepared, *sizes))), SentBytes()
+    step, sent = next(iter(random_loader(model, *sizes))), SentBytes()
     with sent if counts_sent else contextlib.nullcontext():
-        train_step(model, optimizer, step, 0.0, 1.0)
-    moments = [tensor for state in optimizer.state.values() for tensor in state.values() if torch.is_tensor(tensor)]
+        trainer.train_step(step)
+    moments = [
+        tensor for state in trainer.optimizer.state.values() for tensor in state.values() if torch.is_tensor(tensor)
+    ]
     state = sum(local(tensor).nbytes for tensor in (*model.parameters(), *moments))
     before = memory.reset_peak(device)
-    train_step(model, optimizer, step, 0.0, 1.0)
+    trainer.train_step(step)
     peak = state + memory.peak(device) - before
     results = {"peak": (float(estimate.estimate(profile, run).peak), max(gather_objects(peak)))}
     if counts_sent:
@@ -147,14 +148,14 @@ def measure(options: Options, device: torch.device, counts_sent: bool = True) ->
 
 def measure_kept(options: Options, device: torch.device) -> dict[str, tuple[float, float]]:
     """The estimate and the measure of what the layers keep on a GPU: the bytes that they add to those of 2 tokens."""
-    prepared, profile, run = prepare(options, device, device.type)
-    model, readings = fill_randomly(prepared), []
+    model, profile, run = prepare(options, device, device.type)
+    model, readings = fill_randomly(model), []
     layers = find_layers(model)
     layers[0].register_forward_pre_hook(lambda *call: readings.append(memory.in_use(device)))
     layers[-1].register_forward_hook(lambda *call: readings.append(memory.in_use(device)))
 
     def added(examples: int, length: int) -> int:
-        batch = next(iter(random_loader(prepared, examples, length))).batches[0]
+        batch = next(iter(random_loader(model, examples, length))).batches[0]
         # With no targets, the head takes no time.
         causal_lm.causal_lm_loss(
             model, causal_lm.model_inputs(batch) | {"labels": torch.full_like(batch["labels"], -100)}
@@ -172,10 +173,10 @@ def trace(options: Options, ranks: int) -> dict[str, tuple[float, float]]:
     with (
         mock.patch("moe_parallel.apply.usable_bytes", return_value=2**50),
         mock.patch.object(estimate.Memory, "fits", lambda needs, usable: usable == 2**50),
-        mock.patch("moe_parallel.train.model.default_compute_dtype", return_value=torch.bfloat16),
+        mock.patch.object(DtypePolicy, "resolve", return_value=torch.bfloat16),
     ):
-        prepared, profile, run = prepare(options, torch.device("cpu"), "cuda")
-    model, fake = prepared.model, FakeTensorMode(allow_non_fake_inputs=True)
+        model, profile, run = prepare(options, torch.device("cpu"), "cuda")
+    fake = FakeTensorMode(allow_non_fake_inputs=True)
     with fake, _without_data(model, profile, run):
         model.to_empty(device="cpu")
         ids = torch.zeros(1, run.tokens, dtype=torch.int64)
@@ -212,7 +213,7 @@ def _without_data(model: Any, profile: ModelProfile, run: Workload) -> Iterator[
 
     mask = attention.PackedMask(torch.zeros(2, dtype=torch.int32), torch.empty(run.tokens, 0), None, None, True)
     attention.wrap_attention(unwrap(model))
-    causal_lm._TRANSFORMS[model] = LogitTransform()
+    get_state(model).logit_transform = LogitTransform()
     with (
         mock.patch.object(dispatch, "make_plan", even_plan),
         mock.patch.dict(attention._MASKS._global_mapping, {"moe_parallel_sdpa": lambda **settings: mask}),

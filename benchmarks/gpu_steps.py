@@ -25,15 +25,12 @@ from moe_parallel.data.loader import prefetched
 from moe_parallel.distributed.process_group import join_process_group
 from moe_parallel.experts.module import sharded_experts
 from moe_parallel.models.build import truncate
-from moe_parallel.models.wrappers import unwrap
-from moe_parallel.optim.adamw import AdamW
-from moe_parallel.optim.groups import parameter_groups
-from moe_parallel.parallel.compile import compilations
 from moe_parallel.planner.flops import FlopCounter, peak_flops
+from moe_parallel.state import get_state
 from moe_parallel.train.metrics.expert_load import ExpertLoad
 from moe_parallel.train.model import shard_for_run
 from moe_parallel.train.options import Options
-from moe_parallel.train.step import train_step
+from moe_parallel.train.trainer import Trainer
 
 Report = Callable[..., None]
 
@@ -84,26 +81,27 @@ def our_steps(
         load_model_dtype="float32" if device.type == "cpu" else "bfloat16",
         mixed_precision="no",
     )
-    prepared = shard_for_run(options, str(folder), None, device, examples * length, length)
-    assert prepared.choice.memory is not None
+    trained = shard_for_run(options, str(folder), None, device, examples * length, length)
+    state = get_state(trained)
+    assert state.memory_plan is not None and state.memory_plan.memory is not None
     report(
-        backend=sharded_experts(prepared.model)[0].backend,
-        recompute=prepared.choice.recompute,
-        estimated_peak_bytes=prepared.choice.memory.peak,
+        backend=sharded_experts(trained)[0].backend,
+        recompute=state.memory_plan.activation_checkpointing,
+        estimated_peak_bytes=state.memory_plan.memory.peak,
     )
-    trained = fill_randomly(prepared)
+    fill_randomly(trained)
     if ranks > 1:
         give_routers_distinct_rows(trained, device)
-    optimizer = AdamW(parameter_groups(trained, options.weight_decay), options.peak_learning_rate, options.betas, 0)
-    load, steps = ExpertLoad(trained, device), prefetched(iter(random_loader(prepared, examples, length)), device)
+    trainer = Trainer(trained, options)
+    load, steps = ExpertLoad(trained, device), prefetched(iter(random_loader(trained, examples, length)), device)
 
     def step() -> float:
-        values = train_step(trained, optimizer, next(steps), 0.0, options.max_grad_norm)
+        values = trainer.train_step(next(steps))
         return math.nan if values.get("skipped") else values["loss"] * ranks
 
     flops = FlopCounter.of(trained).count([length] * examples, examples * (length - 1))
-    _measure(report, step, examples * length, flops / peak_flops(device, prepared.compute_dtype), device, folder)
-    report(compilations=compilations(unwrap(trained)), **load.read(load.take().cpu(), None))
+    _measure(report, step, examples * length, flops / peak_flops(device, state.compute_dtype), device, folder)
+    report(compilations=state.compilations, **load.read(load.take().cpu(), None))
 
 
 def peft_steps(

@@ -27,11 +27,9 @@ from moe_parallel.distributed.layout import as_flags
 from moe_parallel.distributed.process_group import gather_objects
 from moe_parallel.errors import is_main_process
 from moe_parallel.loss.causal_lm import model_inputs
-from moe_parallel.optim.adamw import AdamW
-from moe_parallel.optim.groups import parameter_groups
 from moe_parallel.train.launch import run_rank
-from moe_parallel.train.options import DEFAULT_MODEL, flag
-from moe_parallel.train.step import train_step
+from moe_parallel.train.options import DEFAULT_MODEL, Options, flag
+from moe_parallel.train.trainer import Trainer
 
 MODES = ("none", "selective", "full")
 WAYS: dict[str, dict[str, Any]] = {
@@ -102,16 +100,16 @@ def speed(settings: Settings, device: torch.device) -> None:
     ranks, runs = dist.get_world_size(), {}
     for name, options in WAYS.items():
         model = load_model(settings.model_name_or_path, num_layers=settings.layers, **options)
-        runs[name] = model, AdamW(parameter_groups(model, 0.01), 1e-5, (0.9, 0.999), seed=0)
+        runs[name] = Trainer(model, Options(learning_rate=1e-5, seed=0))
     seconds: dict[str, list[float]] = {name: [] for name in runs}
     losses = {}
     for number in range(settings.steps + 2):
         rows = Unpacked([make_row(model, settings.tokens, number * ranks + rank) for rank in range(ranks)])
         step = next(iter(Loader(rows, 1, 1, dist.get_rank(), ranks, shuffle=False, seed=0)))
-        for name, (model, optimizer) in runs.items():
+        for name, trainer in runs.items():
             dist.barrier()
             start = time.perf_counter()
-            losses[name] = train_step(model, optimizer, step, 0.0, 1.0)["loss"]
+            losses[name] = trainer.train_step(step)["loss"]
             seconds[name].append(time.perf_counter() - start)
     show("| | tokens a second | first step, in seconds | last loss |\n|---|---|---|---|")
     for name, times in seconds.items():

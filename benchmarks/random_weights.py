@@ -1,6 +1,5 @@
 """A sharded model with no checkpoint, and batches for it."""
 
-import dataclasses
 import functools
 from typing import Any
 
@@ -9,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from moe_parallel.apply import Prepared, fill
+from moe_parallel.apply import load_pretrained
 from moe_parallel.data.examples import Example
 from moe_parallel.data.loader import Loader
 from moe_parallel.data.packing import Unpacked
@@ -19,22 +18,24 @@ from moe_parallel.models.build import materialize
 from moe_parallel.models.layers import find_layers
 from moe_parallel.models.structure import find_routers
 from moe_parallel.models.wrappers import base_tensors, unwrap
+from moe_parallel.state import get_state
 
 _STD = 0.005
 
 
-def fill_randomly(prepared: Prepared) -> Any:
+def fill_randomly(model: Any) -> Any:
     """The embedding is large beside the layers' outputs, so that tokens stay unlike and the routing is about even."""
     torch.manual_seed(0)
-    embedding = unwrap(prepared.model).get_input_embeddings().weight
-    for name, tensor in base_tensors(prepared.model).items():
+    embedding = unwrap(model).get_input_embeddings().weight
+    for name, tensor in base_tensors(model).items():
         if tensor.is_meta:
-            materialize(tensor, prepared.device)
+            materialize(tensor, get_state(model).device)
             if "norm" in name:
                 local(tensor).fill_(1)
             else:
                 local(tensor).normal_(std=1.0 if tensor is embedding else _STD)
-    return fill(dataclasses.replace(prepared, source=None))
+    get_state(model).source = None
+    return load_pretrained(model)
 
 
 def give_routers_distinct_rows(model: Any, device: torch.device) -> None:
@@ -60,10 +61,10 @@ def give_routers_distinct_rows(model: Any, device: torch.device) -> None:
         layer.register_forward_pre_hook(functools.partial(overwrite, routers))
 
 
-def random_loader(prepared: Prepared, examples: int, length: int, accumulation: int = 1) -> Loader:
+def random_loader(model: Any, examples: int, length: int, accumulation: int = 1) -> Loader:
     """Each micro-batch gives each rank that many examples, with every token a target."""
-    rank, ranks = prepared.layout.batch_share(dist.get_rank(), dist.get_world_size())
-    vocabulary = prepared.model.config.get_text_config().vocab_size
+    rank, ranks = get_state(model).layout.batch_share(dist.get_rank(), dist.get_world_size())
+    vocabulary = model.config.get_text_config().vocab_size
     rows = np.random.default_rng(0).integers(vocabulary, size=(8 * ranks * examples * accumulation, length))
-    flat = packing_unsupported_reason(unwrap(prepared.model)) is None
+    flat = packing_unsupported_reason(unwrap(model)) is None
     return Loader(Unpacked([Example(row, row) for row in rows]), examples, accumulation, rank, ranks, False, 0, flat)

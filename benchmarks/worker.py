@@ -21,18 +21,17 @@ from transformers.distributed import DistributedConfig
 
 from moe_parallel import Layout, UsageError, clip_grad_norm_, load_model
 from moe_parallel.checkpoint.hf.files import read_config
+from moe_parallel.config import DtypePolicy
 from moe_parallel.data.examples import Example
 from moe_parallel.data.loader import Loader, collate
 from moe_parallel.data.packing import Unpacked
-from moe_parallel.distributed.devices import default_compute_dtype
 from moe_parallel.loss.causal_lm import model_inputs
 from moe_parallel.models.build import truncate
 from moe_parallel.models.layers import find_layers
-from moe_parallel.optim.adamw import AdamW
-from moe_parallel.optim.groups import parameter_groups
 from moe_parallel.planner.flops import FlopCounter, peak_flops
 from moe_parallel.train.launch import run_rank
-from moe_parallel.train.step import train_step
+from moe_parallel.train.options import Options
+from moe_parallel.train.trainer import Trainer
 
 LEARNING_RATE = 1e-5
 
@@ -59,11 +58,11 @@ def ours(settings: Settings, dtype: torch.dtype, longest: int) -> Contender:
     layout, config = Layout(expert=settings.ranks), lora_config(settings)
     stored = torch.bfloat16 if settings.dtype == "auto" else dtype
     model = load_model(settings.model_name_or_path, layout, dtype=stored, peft_config=config, **options)
-    optimizer = AdamW(parameter_groups(model, 0.01), LEARNING_RATE, (0.9, 0.999), seed=0)
+    trainer = Trainer(model, Options(learning_rate=LEARNING_RATE, seed=0))
 
     def step(rows: list[Example]) -> float:
         loader = Loader(Unpacked(rows), size, 1, dist.get_rank(), settings.ranks, shuffle=False, seed=0)
-        return train_step(model, optimizer, next(iter(loader)), 0.0, 1.0)["loss"]
+        return trainer.train_step(next(iter(loader)))["loss"]
 
     return model, step
 
@@ -125,7 +124,7 @@ def work(device: torch.device) -> None:
     settings = Settings(**json.loads((folder / "settings.json").read_text()))
     rows = [Example(*map(np.array, row)) for row in json.loads((folder / "rows.json").read_text())]
     dtype = (
-        default_compute_dtype(device, torch.bfloat16) if settings.dtype == "auto" else getattr(torch, settings.dtype)
+        DtypePolicy().resolve(torch.bfloat16, device) if settings.dtype == "auto" else getattr(torch, settings.dtype)
     )
     peak = peak_flops(device, dtype)
     model, step = ours(settings, dtype, max(map(len, rows))) if name == OURS else peer(name, settings, dtype, device)

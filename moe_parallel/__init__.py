@@ -14,9 +14,12 @@ if TYPE_CHECKING:
     from moe_parallel.errors import MoeParallelWarning, UsageError
     from moe_parallel.lora.prepare import prepare_peft
     from moe_parallel.loss.causal_lm import causal_lm_loss
+    from moe_parallel.optim.adamw import AdamW
     from moe_parallel.optim.grad_norm import clip_grad_norm_
+    from moe_parallel.parallel.fsdp import no_sync
 
 _HOMES = {
+    "AdamW": "optim.adamw",
     "Layout": "distributed.layout",
     "MoeParallelWarning": "errors",
     "UsageError": "errors",
@@ -25,6 +28,7 @@ _HOMES = {
     "get_moe_kwargs": "api",
     "load_checkpoint": "checkpoint.resume.state",
     "load_model": "api",
+    "no_sync": "parallel.fsdp",
     "parallelize": "api",
     "prepare_peft": "lora.prepare",
     "save_checkpoint": "checkpoint.resume.state",
@@ -33,6 +37,7 @@ _HOMES = {
 }
 
 __all__ = [
+    "AdamW",
     "Layout",
     "MoeParallelWarning",
     "UsageError",
@@ -41,6 +46,7 @@ __all__ = [
     "get_moe_kwargs",
     "load_checkpoint",
     "load_model",
+    "no_sync",
     "parallelize",
     "prepare_peft",
     "save_checkpoint",

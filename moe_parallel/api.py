@@ -1,4 +1,4 @@
-"""The public ways to shard a model: the parts of the library, put together in order."""
+"""The public ways to shard a model. Each translates its keywords into a `ParallelConfig`."""
 
 from typing import Any
 
@@ -9,12 +9,21 @@ from torch.distributed import DeviceMesh
 
 from moe_kernels import BACKEND_NAMES
 from moe_parallel import _compat
-from moe_parallel.apply import claim_experts, fill, load, pick_backend, require_unsharded, shard_unloaded, sizes_of
+from moe_parallel.apply import (
+    apply_ep,
+    fill_meta_weights,
+    load_pretrained,
+    model_sizes,
+    parallelize_model,
+    pick_backend,
+    require_unsharded,
+)
 from moe_parallel.checkpoint.hf.load import plan_load
 from moe_parallel.checkpoint.hf.pretrained import PathLike, build_model, prepare_meta_weights
 from moe_parallel.checkpoint.hf.weights import HFWeights
+from moe_parallel.config import DtypePolicy, ParallelConfig
 from moe_parallel.distributed.layout import Layout, resolve_layout
-from moe_parallel.distributed.meshes import activation_group, build_flat_mesh
+from moe_parallel.distributed.meshes import build_flat_meshes
 from moe_parallel.distributed.process_group import join_process_group
 from moe_parallel.errors import UsageError, either
 from moe_parallel.experts.find import find_experts, require_shardable
@@ -25,8 +34,8 @@ from moe_parallel.lora.prepare import add_adapters
 from moe_parallel.models.wrappers import pretrained_in, unwrap
 from moe_parallel.parallel.checks import check_gradient_reduction
 from moe_parallel.parallel.group_inputs import require_shared_inputs
-from moe_parallel.parallel.speed import Speed
 from moe_parallel.parallel.unused_parameters import tie_unused_parameters
+from moe_parallel.state import get_state
 
 
 def get_moe_kwargs(
@@ -98,24 +107,32 @@ def shard_moe(
 
     device = join_process_group(device_type, rank, world_size)
     layout = Layout(expert=ep_size, split_experts=tensor_parallel)
-    degree = resolve_layout(layout, dist.get_world_size(), sizes_of(model, experts)).expert or 1
+    layout = resolve_layout(layout, dist.get_world_size(), model_sizes(model, experts))
     source = prepare_meta_weights(model, checkpoint_name_or_path)
-    stored = next(iter(experts.values())).get_parameter("down_proj").dtype
-    dtype = torch.float16 if settings["fp16"] else torch.bfloat16 if settings["bf16"] else stored
-    backend = pick_backend(settings["mlp_impl"].replace("sparse", "megablocks"), False, experts, degree, device, dtype)
-
+    param_dtype = next(iter(experts.values())).get_parameter("down_proj").dtype
+    named_dtype = torch.float16 if settings["fp16"] else torch.bfloat16 if settings["bf16"] else param_dtype
+    config = ParallelConfig(
+        layout=layout,
+        dtypes=DtypePolicy(compute_dtype=named_dtype),
+        experts_backend=settings["mlp_impl"].replace("sparse", "megablocks"),
+        backend_may_fall_back=True,
+    )
+    compute_dtype = config.dtypes.resolve(param_dtype, device)
+    backend = pick_backend(config, experts, device, compute_dtype)
     plan = plan_load(pretrained_in(model), HFWeights(source)) if source else None
 
-    mesh = build_flat_mesh(degree, dist.get_world_size(), device.type, key_dp, key_ep)
+    meshes, state = build_flat_meshes(layout, dist.get_world_size(), device.type, key_dp, key_ep), get_state(model)
+    state.config, state.meshes, state.device, state.compute_dtype = config, meshes, device, compute_dtype
+    state.source = source
     share_new_weights(model, device)
-    for module in claim_experts(model, experts, backend, activation_group("expert", degree), tensor_parallel):
-        module.place_on(mesh)
+    for module in apply_ep(model, experts, meshes, backend):
+        module.place_on(meshes.dense)
         _compat.hide_from_fsdp(module)
-    load(model, plan, device)
+    fill_meta_weights(model, plan, device)
     tie_unused_parameters(model)
     require_shared_inputs(unwrap(pretrained_in(model)), layout)
     check_gradient_reduction(unwrap(model))
-    return mesh
+    return meshes.dense
 
 
 def parallelize(
@@ -154,8 +171,19 @@ def parallelize(
     require_unsharded(model)
     device = join_process_group(device_type)
     source = prepare_meta_weights(model, checkpoint_name_or_path)
-    speed = Speed(activation_checkpointing, torch_compile, max_tokens, fsdp_mode, enable_overlap, inspect_graph)
-    return fill(shard_unloaded(model, source, layout, device, compute_dtype, experts_backend, speed))
+    config = ParallelConfig(
+        layout=layout or Layout(),
+        dtypes=DtypePolicy(compute_dtype=compute_dtype),
+        experts_backend=experts_backend,
+        activation_checkpointing=activation_checkpointing,
+        max_tokens=max_tokens,
+        torch_compile=torch_compile,
+        fsdp_mode=fsdp_mode,
+        enable_overlap=enable_overlap,
+        inspect_graph=inspect_graph,
+    )
+    parallelize_model(model, config, device, source)
+    return load_pretrained(model)
 
 
 def load_model(
@@ -197,6 +225,16 @@ def load_model(
     adapter = None if adapter_name_or_path is None else open_adapter(str(adapter_name_or_path))
     if adapter or peft_config is not None:
         model = add_adapters(model, adapter.config if adapter else peft_config, as_stock=adapter is not None)
-    speed = Speed(activation_checkpointing, torch_compile, max_tokens, fsdp_mode, enable_overlap, inspect_graph)
-    prepared = shard_unloaded(model, str(name), layout, device, compute_dtype, experts_backend, speed)
-    return fill(prepared, adapter)
+    config = ParallelConfig(
+        layout=layout or Layout(),
+        dtypes=DtypePolicy(compute_dtype=compute_dtype),
+        experts_backend=experts_backend,
+        activation_checkpointing=activation_checkpointing,
+        max_tokens=max_tokens,
+        torch_compile=torch_compile,
+        fsdp_mode=fsdp_mode,
+        enable_overlap=enable_overlap,
+        inspect_graph=inspect_graph,
+    )
+    parallelize_model(model, config, device, str(name))
+    return load_pretrained(model, adapter)

@@ -1,30 +1,38 @@
-"""The stages of making a model ready to train: build it empty, shard it, and fill it."""
+"""Parallelizing a model: every technique, applied in one order. Each entry point but `shard_moe` comes through here.
 
+The order decides how the hooks and the wrapped forwards nest. From the outside in, a call of a layer passes:
+
+    the decoder's wrapped forward    SimpleFSDP, then the sequence's sharding
+    activation checkpointing         transformers' own, around an eager layer's call
+    FSDP2's hooks                    they gather the layer's weights
+    the layer's wrapped forward      torch.compile, which has the checkpointing inside its graph
+    the blocks' wrapped forwards     TP and SP; CP in the attention function; EP in the experts' module
+"""
+
+import dataclasses
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed import ProcessGroup
 from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 
 from moe_kernels import BackendUnavailableError, choose_backend
 from moe_parallel.checkpoint.hf.files import require_same_config
 from moe_parallel.checkpoint.hf.load import LoadPlan, load_weights, plan_load
 from moe_parallel.checkpoint.hf.weights import HFWeights
+from moe_parallel.config import ParallelConfig
 from moe_parallel.distributed.agreement import (
     raise_on_all_ranks,
     require_same,
     require_same_content,
     require_same_versions,
 )
-from moe_parallel.distributed.devices import default_compute_dtype
-from moe_parallel.distributed.layout import Layout, ModelSizes, experts_per_rank, resolve_layout
-from moe_parallel.distributed.meshes import build_meshes, meshes_of, remember_meshes
-from moe_parallel.distributed.process_group import gather_objects
+from moe_parallel.distributed.layout import ModelSizes, experts_per_rank, resolve_layout
+from moe_parallel.distributed.meshes import Meshes, build_meshes
+from moe_parallel.distributed.process_group import barrier
 from moe_parallel.errors import UsageError, warn
 from moe_parallel.experts.find import count_experts, find_experts, require_shardable, unsupported_reason
 from moe_parallel.experts.module import ShardedExperts, common_intermediate_size, sharded_experts, swap_experts
@@ -33,172 +41,191 @@ from moe_parallel.lora.formats import Adapter, check_adapter, load_adapter, requ
 from moe_parallel.lora.init import init_adapters, share_new_weights
 from moe_parallel.models.build import float32_names, main_dtype, retype
 from moe_parallel.models.layers import layer_configs
-from moe_parallel.models.wrappers import (
-    adapter_tensors,
-    base_tensors,
-    is_adapted,
-    pretrained_in,
-    require_no_stock_peft,
-    unwrap,
-)
+from moe_parallel.models.wrappers import adapter_tensors, base_tensors, pretrained_in, unwrap
+from moe_parallel.parallel.activation_checkpoint import apply_ac
 from moe_parallel.parallel.checks import check_gradient_reduction
-from moe_parallel.parallel.fsdp import apply_fsdp
+from moe_parallel.parallel.compile import apply_compile
+from moe_parallel.parallel.context import apply_cp
+from moe_parallel.parallel.fsdp import apply_fsdp, keep_unsharded
 from moe_parallel.parallel.group_inputs import require_shared_inputs
 from moe_parallel.parallel.placement import expert_splits
 from moe_parallel.parallel.sequence import apply_sequence_sharding
+from moe_parallel.parallel.simple_fsdp.graph import apply_simple_fsdp
 from moe_parallel.parallel.simple_fsdp.weights import ShardedWeights
-from moe_parallel.parallel.speed import Speed, apply_speed
 from moe_parallel.parallel.tensor import apply_tp
 from moe_parallel.parallel.unused_parameters import tie_unused_parameters
 from moe_parallel.planner.memory_plan import MemoryPlan, plan_memory, usable_bytes
 from moe_parallel.planner.profile import ModelProfile, Workload
+from moe_parallel.state import ShardedState, get_state, is_adapted, require_no_stock_peft, states_in
+
+Experts = dict[str, nn.Module]  # by name
 
 
-@dataclass(frozen=True)
-class Prepared:
-    """A model that is sharded, but whose checkpoint is not opened yet, for that may start a long download."""
+def parallelize_model(model: nn.Module, config: ParallelConfig, device: torch.device, source: str | None) -> None:
+    """Shard the model in place. Its weights on the meta device stay there, until `load_pretrained` reads `source`.
 
-    model: Any
-    source: str | None
-    layout: Layout
-    device: torch.device
-    compute_dtype: torch.dtype
-    choice: MemoryPlan
+    Between the two calls a run can still be refused, before what may be a long download.
+    """
+    base, state = unwrap(pretrained_in(model)), get_state(model)
+    _require_same_on_all_ranks(base, config)
+
+    experts = find_experts(model)
+    layout = resolve_layout(config.layout, dist.get_world_size(), model_sizes(model, experts))
+    config = dataclasses.replace(config, layout=layout)
+    experts = _shardable(experts, config)
+    param_dtype = main_dtype(model)
+    compute_dtype = config.dtypes.resolve(param_dtype, device)
+    backend = pick_backend(config, experts, device, compute_dtype)
+    meshes = build_meshes(layout, dist.get_world_size(), device.type)
+    state.config, state.meshes, state.device, state.compute_dtype = config, meshes, device, compute_dtype
+    state.source, state.applies_fsdp = source, True
+
+    apply_ep(model, experts, meshes, backend)
+    share_new_weights(model, device)
+    float32_parameters = settle_dtypes(model, param_dtype, compute_dtype)
+    state.memory_plan = plan = _plan_memory(model, state)
+    tie_unused_parameters(model)
+    require_shared_inputs(base, layout)
+
+    sequence_sharding = apply_sequence_sharding(unwrap(model), meshes)
+    if sequence_sharding and layout.context > 1:
+        apply_cp(unwrap(model), sequence_sharding)
+    splits = expert_splits(model, meshes) | apply_tp(base, meshes, sequence_sharding, compute_dtype)
+
+    if config.uses_simple_fsdp:
+        weights = ShardedWeights(model, meshes, splits, compute_dtype, float32_parameters)
+        check_gradient_reduction(unwrap(model))
+        apply_simple_fsdp(model, weights, config, plan.activation_checkpointing)
+        return
+
+    apply_fsdp(model, meshes, splits, compute_dtype, float32_parameters)
+    if not plan.reshard_after_forward:
+        keep_unsharded(model)
+    if base is not model and hasattr(model, "generate"):
+        # PEFT's, and a user's own, go past the root's forward, which gathers the head.
+        register_fsdp_forward_method(model, "generate")
+    check_gradient_reduction(unwrap(model))
+    if config.torch_compile:
+        apply_compile(base, config, plan.activation_checkpointing)
+    else:
+        apply_ac(base, plan.activation_checkpointing)
 
 
-def fill(prepared: Prepared, adapter: Adapter | None = None) -> Any:
-    """Check the checkpoint and the adapter against the model, and then read them."""
-    model, device = prepared.model, prepared.device
+def apply_ep(model: nn.Module, names: Iterable[str], meshes: Meshes, backend: str) -> list[ShardedExperts]:
+    """Swap these experts' modules for ours, which dispatch their tokens by all-to-all."""
+    modules = [swap_experts(model, name, backend) for name in names]
+    for module in modules:
+        module.join(meshes, backend)
+    return modules
+
+
+def load_pretrained(model: Any, adapter: Adapter | None = None) -> Any:
+    """Check the source and the adapter against the sharded model, read this rank's slices, and return the model."""
+    state = get_state(model)
     if adapter:
         require_same_adapter(adapter)
     with raise_on_all_ranks():
         if adapter:
             check_adapter(model, adapter)
-        plan = plan_load(pretrained_in(model), HFWeights(prepared.source)) if prepared.source else None
-    load(model, plan, device)
+        plan = plan_load(pretrained_in(model), HFWeights(state.source)) if state.source else None
+    fill_meta_weights(model, plan, state.device)
     if adapter:
-        load_adapter(model, adapter, device)
+        load_adapter(model, adapter, state.device)
     return model.train()
 
 
-def load(model: nn.Module, plan: LoadPlan | None, device: torch.device) -> None:
+def fill_meta_weights(model: nn.Module, plan: LoadPlan | None, device: torch.device) -> None:
+    """Read the pretrained weights, and initialize the adapters."""
     if plan:
-        checkpoint = plan.origin.checkpoint
-        require_same_content(
-            "the model's weights", checkpoint.name, lambda: checkpoint.fingerprint(plan.origin.keys.unused)
-        )
+        files, unused = plan.origin.checkpoint, plan.origin.keys.unused
+        require_same_content("the model's weights", files.name, lambda: files.fingerprint(without=unused))
         load_weights(pretrained_in(model), plan, device)
     if is_adapted(pretrained_in(model)):
         init_adapters(pretrained_in(model), device)
     model.to(device)
-    gather_objects(None)  # a rank that is slow to load must not make the others time out in their first exchange
+    barrier()  # a rank that is slow to load must not make the others time out in their first all-to-all
 
 
-def shard_unloaded(
-    model: nn.Module,
-    source: str | None,
-    layout: Layout | None,
-    device: torch.device,
-    compute_dtype: torch.dtype | None,
-    experts_backend: str,
-    speed: Speed,
-    strict_backend: bool = True,
-) -> Prepared:
-    require_same_versions()
-    require_same({"the layout": layout or Layout()}, "Give every rank the same.")
-    if hasattr(config := getattr(pretrained_in(model), "config", None), "to_json_string"):
-        require_same_config(config)
-    experts = find_experts(model)
-    layout = resolve_layout(layout or Layout(), dist.get_world_size(), sizes_of(model, experts))
-    if layout.expert != 1:
-        require_shardable(experts, "Use --expert_degree 1 to train the model under plain FSDP2.")
-    dtype = main_dtype(model)
-    compute_dtype = compute_dtype or default_compute_dtype(device, dtype)
-    if reasons := {unsupported_reason(module) for module in experts.values()} - {None}:
-        if experts_backend != "auto" and strict_backend:
-            require_shardable(experts, "Use --experts_backend auto.")
-        warn(f"This model's experts {reasons.pop()}, so they run on transformers' own code, under plain FSDP2.")
-        experts = {}
-    backend = pick_backend(experts_backend, strict_backend, experts, layout.expert or 1, device, compute_dtype)
-    meshes = build_meshes(layout, dist.get_world_size(), device.type)
-    claim_experts(model, experts, backend, meshes.groups.get("expert"), layout.split_experts)
-    share_new_weights(model, device)
-
-    base, float32 = unwrap(pretrained_in(model)), settle_dtypes(model, dtype, compute_dtype)
-    choice = MemoryPlan(speed.recompute)
-    if speed.max_tokens:
-        sizes = dist.get_world_size(), speed.max_tokens, compute_dtype, device.type
-        run = Workload(layout, *sizes, speed.recompute, speed.accumulation, max_seqlen=speed.max_seqlen)
-        choice = plan_memory(ModelProfile(model), run, usable_bytes(model, device))
-    remember_meshes(base, meshes)
-    tie_unused_parameters(model)
-    require_shared_inputs(base, layout)
-    positions = apply_sequence_sharding(unwrap(model), meshes)
-    splits = expert_splits(model, meshes) | apply_tp(base, meshes, positions, compute_dtype)
-    graph = ShardedWeights(model, meshes, splits, compute_dtype, float32) if speed.fsdp_mode == "graph" else None
-    if graph is None:
-        apply_fsdp(model, meshes, splits, compute_dtype, float32)
-        if base is not model and hasattr(model, "generate"):
-            # PEFT's, and a user's own, go past the root's forward, which gathers the head.
-            register_fsdp_forward_method(model, "generate")
-    check_gradient_reduction(unwrap(model))
-    apply_speed(model, base, speed, choice, layout, graph)
-    return Prepared(model, source, layout, device, compute_dtype, choice)
-
-
-def sizes_of(model: Any, experts: dict[str, nn.Module]) -> ModelSizes:
+def model_sizes(model: Any, experts: Experts) -> ModelSizes:
     config = getattr(pretrained_in(model), "config", None)
     layers = layer_configs(config) if hasattr(config, "get_text_config") else []
-    counts = (
-        [getattr(layer, name, None) for layer in layers] for name in ("num_attention_heads", "num_key_value_heads")
+
+    def common_divisor(name: str) -> int:
+        counts = [getattr(layer, name, None) for layer in layers]
+        return math.gcd(*(count for count in counts if isinstance(count, int)))
+
+    is_shardable = not any(map(unsupported_reason, experts.values()))
+    return ModelSizes(
+        experts=count_experts(experts),
+        intermediate_size=common_intermediate_size(experts) if is_shardable else 0,
+        heads=common_divisor("num_attention_heads"),
+        key_value_heads=common_divisor("num_key_value_heads"),
     )
-    heads = [math.gcd(*(count for count in each if isinstance(count, int))) for each in counts]
-    width = 0 if any(map(unsupported_reason, experts.values())) else common_intermediate_size(experts)
-    return ModelSizes(count_experts(experts), width, *heads)
 
 
-def claim_experts(
-    model: nn.Module, names: Iterable[str], backend: str, group: ProcessGroup | None, tensor_parallel: bool
-) -> list[ShardedExperts]:
-    modules = [swap_experts(model, name, backend) for name in names]
-    for module in modules:
-        module.backend, module.group, module.tensor_parallel, module.claimed = backend, group, tensor_parallel, True
-    return modules
-
-
-def settle_dtypes(model: nn.Module, dtype: torch.dtype, compute_dtype: torch.dtype) -> set[nn.Parameter]:
+def settle_dtypes(model: nn.Module, param_dtype: torch.dtype, compute_dtype: torch.dtype) -> set[nn.Parameter]:
     """Widen what must train in fp32. Return the parameters that the model also computes with in fp32."""
     tensors = base_tensors(model)
     float32 = {tensors[name] for name in float32_names(model, compute_dtype)}
-    float32 |= {tensor for tensor in tensors.values() if tensor.dtype == torch.float32 and dtype == torch.bfloat16}
+    if param_dtype == torch.bfloat16:
+        float32 |= {tensor for tensor in tensors.values() if tensor.dtype == torch.float32}
     # Adam's updates and second moment underflow in fp16. And beside fp32 adapters, FSDP2 wants all that trains in fp32.
-    wide_adapters = any(tensor.dtype == torch.float32 for tensor in adapter_tensors(model).values())
+    has_float32_adapters = any(tensor.dtype == torch.float32 for tensor in adapter_tensors(model).values())
     for parameter in model.parameters():
-        if parameter.requires_grad and (wide_adapters or parameter.dtype == torch.float16):
+        if parameter.requires_grad and (has_float32_adapters or parameter.dtype == torch.float16):
             retype(parameter, torch.float32)
     return {parameter for parameter in model.parameters() if parameter in float32}
 
 
-def pick_backend(
-    name: str, strict: bool, experts: dict[str, nn.Module], degree: int, device: torch.device, dtype: torch.dtype
-) -> str:
+def pick_backend(config: ParallelConfig, experts: Experts, device: torch.device, dtype: torch.dtype) -> str:
+    name, degree = config.experts_backend, config.layout.expert or 1
     shapes = [module.get_parameter(ExpertsSpec.of(module).up).shape for module in experts.values()]
     largest = max((experts_per_rank(shape[0], degree) * shape[1:].numel() for shape in shapes), default=0)
     try:
         return choose_backend(name, device, dtype, largest)
     except BackendUnavailableError as error:
-        if strict:
+        if not config.backend_may_fall_back:
             raise UsageError(f"--experts_backend {name} cannot run: {error}. Use auto.") from error
         backend = choose_backend("auto", device, dtype, largest)
         warn(f"The {name} backend cannot run: {error}. The experts run on {backend} instead.")
         return backend
 
 
+def is_sharded(model: nn.Module) -> bool:
+    has_meshes = any(state.meshes for state in states_in(model))
+    return has_meshes or any(experts.has_joined for experts in sharded_experts(model))
+
+
 def require_unsharded(model: nn.Module) -> None:
     require_no_stock_peft(model)
-    if (
-        meshes_of(model)
-        or any(experts.claimed for experts in sharded_experts(model))
-        or any(isinstance(m, FSDPModule) for m in model.modules())
-    ):
+    if is_sharded(model) or any(isinstance(module, FSDPModule) for module in model.modules()):
         raise UsageError("The model is sharded already. Shard its experts once, and before fully_shard.")
+
+
+def _require_same_on_all_ranks(base: Any, config: ParallelConfig) -> None:
+    require_same_versions()
+    require_same({"the layout": config.layout}, "Give every rank the same.")
+    if hasattr(getattr(base, "config", None), "to_json_string"):
+        require_same_config(base.config)
+
+
+def _shardable(experts: Experts, config: ParallelConfig) -> Experts:
+    """All of them, or none if transformers' own code has to run them."""
+    reasons = {unsupported_reason(module) for module in experts.values()} - {None}
+    if not reasons:
+        return experts
+    if config.layout.expert != 1:
+        require_shardable(experts, "Use --expert_degree 1 to train the model under plain FSDP2.")
+    if config.experts_backend != "auto" and not config.backend_may_fall_back:
+        require_shardable(experts, "Use --experts_backend auto.")
+    warn(f"This model's experts {reasons.pop()}, so they run on transformers' own code, under plain FSDP2.")
+    return {}
+
+
+def _plan_memory(model: nn.Module, state: ShardedState) -> MemoryPlan:
+    config = state.config
+    plan = MemoryPlan(config.activation_checkpointing)
+    if config.max_tokens:
+        workload = Workload.of(config, dist.get_world_size(), state.compute_dtype, state.device.type)
+        plan = plan_memory(ModelProfile(model), workload, usable_bytes(model, state.device))
+    return plan if config.reshard_after_forward else plan._replace(reshard_after_forward=False)

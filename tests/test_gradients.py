@@ -10,12 +10,12 @@ from moe_kernels import passes
 from moe_parallel import Layout, _compat, clip_grad_norm_, load_model, parallelize
 from moe_parallel.data.loader import Loader, collate, share_out
 from moe_parallel.data.packing import Unpacked
-from moe_parallel.distributed.meshes import meshes_of
 from moe_parallel.errors import MoeParallelWarning
 from moe_parallel.experts import module
 from moe_parallel.experts.find import find_experts
 from moe_parallel.models.attention import packing_unsupported_reason
 from moe_parallel.models.wrappers import unwrap
+from moe_parallel.state import get_state
 from moe_parallel.train.step import accumulate_gradients
 from tests.marks import slow, with_sharded_replicas
 from tests.ranks import gpus_up_to, on_gpus, on_ranks
@@ -39,7 +39,7 @@ def layout_id(value):
 
 
 def our_steps(model, examples=EXAMPLES, aux_coef=0.0, sizes=None, flat=True):
-    share = meshes_of(model).layout.batch_share(dist.get_rank(), dist.get_world_size())
+    share = get_state(model).layout.batch_share(dist.get_rank(), dist.get_world_size())
     sizes = sizes or BATCH_AND_ACCUMULATION[share[1]]
     flat = flat and packing_unsupported_reason(unwrap(model)) is None
     loader = Loader(Unpacked(examples), *sizes, *share, shuffle=False, seed=0, flat=flat)

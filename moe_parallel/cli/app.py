@@ -71,9 +71,10 @@ def _on_ranks(options: Options, argv: list[str], job: Callable[[Any], None]) -> 
     """Run `job(device)` on this rank, or start the ranks that a lone process needs."""
     from moe_parallel.distributed.layout import ranks_needed
     from moe_parallel.train import launch
+    from moe_parallel.train.parallel_config import layout_of
 
     with _refusing_on_all_nodes(type(options)):
-        needed = ranks_needed(launch.layout_of(options))
+        needed = ranks_needed(layout_of(options))
     if launch.is_lone_process() and needed > 1:
         launch.start_local_ranks(needed, argv)
     launch.run_rank(job)

@@ -14,7 +14,6 @@ from torch import Tensor
 from moe_parallel.checkpoint.hf.export import MAX_SHARD_BYTES, save_pretrained, write_model
 from moe_parallel.checkpoint.hf.files import read_tokenizer
 from moe_parallel.checkpoint.hf.load import LoadPlan, plan_load, read_box
-from moe_parallel.checkpoint.hf.origin import remember
 from moe_parallel.checkpoint.hf.pretrained import build_model
 from moe_parallel.checkpoint.hf.weights import HFWeights
 from moe_parallel.checkpoint.output_dir import check_output_dir, replacing_model
@@ -28,6 +27,7 @@ from moe_parallel.lora.merge import merged_tensors, with_deltas
 from moe_parallel.lora.prepare import add_adapters
 from moe_parallel.models.build import materialize, retype
 from moe_parallel.models.wrappers import saved_copies
+from moe_parallel.state import get_state
 
 _CPU = torch.device("cpu")
 
@@ -72,7 +72,7 @@ def _export_stored(stored: CheckpointReader, base: str | None, folder: Path, mer
 
     def adapt() -> Any:
         adapted = add_adapters(model, read_adapter_config(run), as_stock=True)
-        adapted.adapter_keys = stored.state["adapter_keys"]
+        get_state(adapted).adapter_keys = stored.state["adapter_keys"]
         if problems := misfits(adapted, stored):
             raise UsageError(f"{path} does not fit its own config: {some(problems.values(), 2)}. Use load_checkpoint.")
         for name, tensor in model.state_dict(keep_vars=True).items():
@@ -119,7 +119,7 @@ def _write(
     in_checkpoint = {t: WEIGHTS + name for name, t in aliases.items() if stored and WEIGHTS + name in stored.tensors}
     dtypes = {name: tensor.dtype for name, tensor in aliases.items()}
     if plan:
-        remember(model, plan.origin)
+        get_state(model).origin = plan.origin
     else:
         model.name_or_path = ""
     adapted = adapt() if adapt else None

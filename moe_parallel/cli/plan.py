@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from moe_parallel.apply import settle_dtypes, sizes_of
+from moe_parallel.apply import model_sizes, settle_dtypes
 from moe_parallel.cli import args
 from moe_parallel.distributed.layout import DEGREES, SWITCHES, Layout, as_flags, possible_layouts, resolve_layout
 from moe_parallel.errors import UsageError, either
@@ -23,9 +23,9 @@ from moe_parallel.planner.memory import Memory
 from moe_parallel.planner.memory_plan import GIB, plan_memory
 from moe_parallel.planner.profile import ModelProfile, Workload
 from moe_parallel.planner.traffic import traffic
-from moe_parallel.train.launch import layout_of
-from moe_parallel.train.model import build_trainable, name_model, speed_of
+from moe_parallel.train.model import build_trainable, name_model
 from moe_parallel.train.options import Options
+from moe_parallel.train.parallel_config import layout_of, parallel_config
 
 # These only put the layouts in order. None of them is measured.
 _EFFICIENCY = 0.45
@@ -65,14 +65,13 @@ class Candidate(NamedTuple):
 
 class Planner:
     def __init__(self, options: Options) -> None:
-        speed_of(options)  # which refuses what train would
+        config = parallel_config(options)  # which refuses what train would
         self.options, (name, adapter) = options, name_model(options)
         model, dtype = build_trainable(options, name, adapter), getattr(torch, options.load_model_dtype)
-        mixes = dtype == torch.float32 and options.mixed_precision not in ("no", False)
-        self.dtype = torch.bfloat16 if mixes else dtype
+        self.dtype = config.dtypes.resolve(dtype, device=None)
         settle_dtypes(model, dtype, self.dtype)
         experts = find_experts(model)
-        self.sizes, self.profile, self.flops = sizes_of(model, experts), ModelProfile(model), FlopCounter.of(model)
+        self.sizes, self.profile, self.flops = model_sizes(model, experts), ModelProfile(model), FlopCounter.of(model)
         self.shards_experts = bool(experts) and not any(map(unsupported_reason, experts.values()))
         self.spreads, self.packs = not find_towers(model), not packing_unsupported_reason(unwrap(model))
 
@@ -106,13 +105,11 @@ class Planner:
 
     def _candidate(self, layout: Layout, cluster: Cluster) -> Candidate:
         options, length = self.options, self.options.max_seq_length
-        rows, settings = (
-            options.per_device_train_batch_size,
-            (options.activation_checkpointing, options.gradient_accumulation_steps),
-        )
-        run = Workload(layout, cluster.gpus, rows * length, self.dtype, "cuda", *settings, max_seqlen=length)
-        choice = plan_memory(self.profile, run, cluster.usable)
-        run = dataclasses.replace(run, recompute=choice.recompute, stays_gathered=choice.stays_gathered)
+        rows = options.per_device_train_batch_size
+        config = dataclasses.replace(parallel_config(options, rows * length, length), layout=layout)
+        run = Workload.of(config, cluster.gpus, self.dtype, "cuda")
+        plan = plan_memory(self.profile, run, cluster.usable)
+        run = plan.applied_to(run)
         flows = [(flow, flow.between_nodes(cluster.per_node)) for flow in traffic(self.profile, run)]
 
         def seconds(of_parameters: bool) -> float:
@@ -123,15 +120,15 @@ class Planner:
 
         sharing = layout.tensor * layout.context
         flops = run.accumulation * self.flops.count([length] * rows, rows * length) / sharing
-        compute = flops * _RECOMPUTE[run.recompute] / (cluster.gpu.teraflops * 1e12 * _EFFICIENCY)
+        compute = flops * _RECOMPUTE[run.activation_checkpointing] / (cluster.gpu.teraflops * 1e12 * _EFFICIENCY)
         compute *= 1 + _WAIT_FOR_EACH_DOUBLING_OF_EXPERT_RANKS * math.log2(layout.expert or 1) * (
             not layout.split_experts
         )
         step = compute + seconds(False) + max(seconds(True) - _HIDDEN_SHARE * compute, 0.1 * seconds(True))
         between = sum(far for _, far in flows)
-        assert choice.memory is not None
+        assert plan.memory is not None
         return Candidate(
-            run, choice.memory, int(sum(f.sent for f, _ in flows) - between), int(between), 1 / (sharing * step)
+            run, plan.memory, int(sum(f.sent for f, _ in flows) - between), int(between), 1 / (sharing * step)
         )
 
 
@@ -172,11 +169,11 @@ def _describe(candidate: Candidate, best: Candidate, options: Options, cluster: 
         "activation_checkpointing",
     }
     given = args.unparse(options, [f.name for f in dataclasses.fields(Options) if f.name not in decided])
-    chosen = f"{as_flags(run.layout)} --activation_checkpointing {run.recompute}"
+    chosen = f"{as_flags(run.layout)} --activation_checkpointing {run.activation_checkpointing}"
     return {
         "layout": dataclasses.asdict(run.layout),
         "flags": chosen,
-        "activation_checkpointing": run.recompute,
+        "activation_checkpointing": run.activation_checkpointing,
         "memory_bytes": candidate.memory._asdict(),
         "sent_bytes": {"within_nodes": candidate.within, "between_nodes": candidate.between},
         "relative_speed": round(candidate.speed / best.speed, 2),

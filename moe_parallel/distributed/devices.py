@@ -43,11 +43,6 @@ def has_instructions(device: torch.device, dtype: torch.dtype) -> bool:
     return device.type != "cuda" or dtype != torch.bfloat16 or torch.cuda.is_bf16_supported(including_emulation=False)
 
 
-def default_compute_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
-    """Emulated 16-bit matmuls are many times slower than fp32 ones, so such weights are cast up as they are used."""
-    return dtype if has_instructions(device, dtype) else torch.float32
-
-
 def usable_cores() -> int:
     """The cores that this process may run on, within its container's quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

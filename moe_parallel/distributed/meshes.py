@@ -4,14 +4,11 @@ from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
-from torch import nn
 from torch.distributed import DeviceMesh, ProcessGroup, init_device_mesh
 
 from moe_parallel.distributed.layout import Layout
 from moe_parallel.distributed.process_group import inherit_timeout
 from moe_parallel.errors import UsageError
-
-_ATTRIBUTE = "_moe_parallel_meshes"
 
 
 @dataclass(frozen=True)
@@ -30,15 +27,6 @@ class Meshes:
     expert: Axis
     tensor: Axis | None
     groups: dict[str, ProcessGroup]  # for activations, by kind: "expert", "tensor" and "context", above degree 1
-
-
-def remember_meshes(model: nn.Module, meshes: Meshes) -> None:
-    model.__dict__[_ATTRIBUTE] = meshes
-
-
-def meshes_of(model: nn.Module) -> Meshes | None:
-    """Those of a model from `load_model` or `parallelize`, in any wrapper."""
-    return next((m.__dict__[_ATTRIBUTE] for m in model.modules() if _ATTRIBUTE in m.__dict__), None)
 
 
 def build_meshes(layout: Layout, world_size: int, device_type: str) -> Meshes:
@@ -60,11 +48,14 @@ def build_meshes(layout: Layout, world_size: int, device_type: str) -> Meshes:
     return Meshes(layout, dense, expert, tensor, groups)
 
 
-def build_flat_mesh(degree: int, world_size: int, device_type: str, key_dp: str, key_ep: str) -> DeviceMesh:
-    """The 2-D mesh of `shard_moe`, which experts and the user's own FSDP2 share."""
+def build_flat_meshes(layout: Layout, world_size: int, device_type: str, key_dp: str, key_ep: str) -> Meshes:
+    """Those of `shard_moe`: one 2-D mesh, which the experts and the user's own FSDP2 share."""
     if key_dp == key_ep:
         raise UsageError(f"key_dp and key_ep are both {key_dp!r}. Give the mesh's two dimensions different names.")
-    return _mesh(device_type, {key_dp: world_size // degree, key_ep: degree})
+    degree = layout.expert or 1
+    mesh = _mesh(device_type, {key_dp: world_size // degree, key_ep: degree})
+    group = activation_group("expert", degree)
+    return Meshes(layout, mesh, Axis(mesh[key_ep], mesh[key_dp], mesh), None, {"expert": group} if group else {})
 
 
 def activation_group(kind: str, size: int, stride: int = 1) -> ProcessGroup | None:

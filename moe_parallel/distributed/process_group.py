@@ -86,3 +86,8 @@ def gather_objects(value: Any) -> list[Any]:
     if len(values) > 1:
         dist.all_gather_object(values, value)
     return values
+
+
+def barrier() -> None:
+    """Unlike `dist.barrier`, it works with no process group too."""
+    gather_objects(None)

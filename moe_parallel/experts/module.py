@@ -13,6 +13,7 @@ from moe_parallel import _compat
 from moe_parallel.distributed.collectives import all_gather
 from moe_parallel.distributed.layout import experts_per_rank
 from moe_parallel.distributed.local_weights import ModuleAttr, distributed_parameters, to_local_weight
+from moe_parallel.distributed.meshes import Meshes
 from moe_parallel.distributed.shards import place
 from moe_parallel.experts.dispatch import Schedule, parallel_expert_mlp
 from moe_parallel.experts.spec import ExpertsSpec, activation_of
@@ -45,6 +46,7 @@ class ShardedExperts(nn.Module):
         self.num_experts, _, self.intermediate_size = self.spec.shape(source.down_proj)
         self.activation = str(activation_of(source))
         self.backend = backend
+        self.has_joined = False
         self.group: ProcessGroup | None = None
         self.tensor_parallel = False  # each rank of the group has a slice of every expert
         self.tp_group: ProcessGroup | None = (
@@ -55,7 +57,6 @@ class ShardedExperts(nn.Module):
         self.load: Tensor | None = None  # how often each has been chosen in training, if anyone counts
         self.register_state_dict_pre_hook(_require_original_order)
         self.recomputes = False
-        self.claimed = False  # by shard_moe or parallelize
         self.adapters: Any = nn.ModuleDict()  # an ExpertLoRA for each adapted projection
         self.train(source.training)
 
@@ -69,6 +70,14 @@ class ShardedExperts(nn.Module):
         mine = (torch.arange(size, device=hidden_states.device) + size * self.tp_group.rank()).clamp(max=tokens - 1)
         out = self._weighted_sum(*(tensor.index_select(0, mine) for tensor in inputs))
         return all_gather(out, 0, self.tp_group).narrow(0, 0, tokens)
+
+    def join(self, meshes: Meshes, backend: str) -> None:
+        """From here on, dispatch tokens over these meshes' expert group. `apply_ep` calls it."""
+        self.backend, self.group = backend, meshes.groups.get("expert")
+        self.tensor_parallel = meshes.layout.split_experts
+        # Under sequence parallelism, each rank of the tensor group has tokens of its own already.
+        self.tp_group = None if meshes.layout.sequence_parallel else meshes.groups.get("tensor")
+        self.has_joined = True
 
     def placement(self, name: str) -> Placement:
         """Of the parameter `name` over the group."""
@@ -138,7 +147,7 @@ class ShardedExperts(nn.Module):
         return Projection(weight.mT if self.spec.transposed else weight, bias, lora)
 
     def extra_repr(self) -> str:
-        ranks = f"{self.group.size() if self.group else 1} ranks" + " by width" * self.tensor_parallel
+        ranks = f"{self.group.size() if self.group else 1} ranks{', tensor parallel' if self.tensor_parallel else ''}"
         return f"{self.num_experts} experts on {ranks}, {self.activation}, backend={self.backend}"
 
 

@@ -8,16 +8,17 @@ from accelerate.data_loader import DataLoaderDispatcher
 from accelerate.utils import TorchDynamoPlugin, recursively_apply
 from torch import Tensor, nn
 
-from moe_parallel.checkpoint.hf.origin import origin_of
+from moe_parallel.apply import is_sharded
+from moe_parallel.config import ParallelConfig
 from moe_parallel.distributed.layout import Layout
-from moe_parallel.distributed.meshes import meshes_of
 from moe_parallel.errors import UsageError
-from moe_parallel.experts.module import sharded_experts
-from moe_parallel.integrations.settings import LOADED_ON_RANK_ZERO, Wishes, take_settings
+from moe_parallel.integrations.settings import take_settings
 from moe_parallel.models.wrappers import pretrained_in, unwrap
 from moe_parallel.optim.grad_norm import clip_grad_norm_
 from moe_parallel.parallel.activation_checkpoint import apply_ac
-from moe_parallel.parallel.compile import Compilation, apply_compile, is_compiled
+from moe_parallel.parallel.compile import apply_compile
+from moe_parallel.parallel.fsdp import keep_unsharded
+from moe_parallel.state import get_state
 
 
 def prepare_model(accelerator: Any, model: nn.Module) -> Any:
@@ -27,32 +28,28 @@ def prepare_model(accelerator: Any, model: nn.Module) -> Any:
     """
     if not is_sharded(model):
         raise UsageError("The model is not sharded. Call shard_moe, load_model or parallelize first.")
-    honour(take_settings(accelerator, model), model)
+    apply_to_sharded(model, take_settings(accelerator, model))
     adapt(accelerator, model)
     return accelerator.prepare_model(model)
 
 
-def is_sharded(model: nn.Module) -> bool:
-    return meshes_of(model) is not None or any(experts.claimed for experts in sharded_experts(model))
-
-
-def honour(wishes: Wishes, model: nn.Module) -> None:
-    """For a model that the user has sharded. One from `load_model` or `parallelize` has its own recompute mode."""
-    base = unwrap(pretrained_in(model))
-    if wishes.loads_on_rank_zero and origin_of(base) is None:
-        raise UsageError(LOADED_ON_RANK_ZERO)
-    if meshes_of(model):
-        if wishes.compiler and not is_compiled(model):
+def apply_to_sharded(model: nn.Module, config: ParallelConfig) -> None:
+    """For a model that the user has sharded. One from `load_model` or `parallelize` has its own checkpointing mode."""
+    base, state = unwrap(pretrained_in(model)), get_state(model)
+    must_compile = config.torch_compile and state.compiler is None
+    if state.applies_fsdp:
+        if must_compile:
             raise UsageError("This model was sharded to run eagerly. Pass torch_compile=True to load_model too.")
-    elif wishes.compiler and not is_compiled(model):
-        apply_compile(base, Compilation("full" if wishes.recompute else "none", backend=wishes.compiler))
-    elif wishes.recompute:
-        apply_ac(base, "full")
-    wishes.apply_to(model)
+    elif must_compile:
+        apply_compile(base, config, config.activation_checkpointing)
+    else:
+        apply_ac(base, config.activation_checkpointing)
+    if not config.reshard_after_forward:
+        keep_unsharded(model)
 
 
 def adapt(accelerator: Any, model: nn.Module) -> None:
-    accelerator.layout = meshes.layout if (meshes := meshes_of(model)) else Layout()
+    accelerator.layout = get_state(model).layout
     if not isinstance(accelerator, _Sharded):
         accelerator.__class__ = type(type(accelerator).__name__, (_Sharded, type(accelerator)), {})
 

@@ -7,18 +7,16 @@ from typing import Any
 import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
 
-from moe_parallel.apply import fill, require_unsharded, shard_unloaded
+from moe_parallel.apply import is_sharded, load_pretrained, parallelize_model, require_unsharded
 from moe_parallel.checkpoint.hf.pretrained import build_model, prepare_meta_weights
-from moe_parallel.distributed.devices import has_instructions
+from moe_parallel.config import DtypePolicy, ParallelConfig
 from moe_parallel.distributed.layout import Layout
 from moe_parallel.distributed.process_group import join_process_group
 from moe_parallel.errors import UsageError, some
-from moe_parallel.integrations.accelerator import honour, is_sharded
-from moe_parallel.integrations.settings import LOADED_ON_RANK_ZERO, Wishes
+from moe_parallel.integrations.accelerator import apply_to_sharded
 from moe_parallel.lora.prepare import add_adapters
 from moe_parallel.models.wrappers import pretrained_in, unwrap
 from moe_parallel.parallel.fsdp import reshard
-from moe_parallel.parallel.speed import Speed
 
 # The second is the name in older releases of transformers.
 _SWITCHES = [f"{name}_checkpointing_{to}" for name in ("activation", "gradient") for to in ("enable", "disable")]
@@ -41,22 +39,20 @@ def build_named(name: str, args: Any) -> Any:
 
 
 def shard_for(
-    trainer: Any, model: Any, layout: Layout | None, peft_config: Any, wishes: Wishes, selective: bool
+    args: Any, model: Any, config: ParallelConfig, *, layout: Layout | None, peft_config: Any, selective: bool
 ) -> Any:
-    args = trainer.args
-    recomputes = wishes.recompute or args.gradient_checkpointing or getattr(args, "activation_checkpointing", False)
+    """`args` are the trainer's, and `config` has accelerate's settings."""
     base = unwrap(pretrained_in(model))
+    if args.gradient_checkpointing or getattr(args, "activation_checkpointing", False):
+        config = dataclasses.replace(config, activation_checkpointing="full")
     if is_sharded(model):
         if layout is not None or peft_config is not None:
             raise UsageError("The model is sharded already, so it takes no layout or peft_config. Leave them out.")
-        honour(dataclasses.replace(wishes, recompute=recomputes), model)
+        apply_to_sharded(model, config)
     else:
-        if wishes.loads_on_rank_zero and not all(parameter.is_meta for parameter in base.parameters()):
-            raise UsageError(LOADED_ON_RANK_ZERO)
-        mode = ("selective" if selective else "full") if recomputes else "none"
-        speed = Speed(mode, wishes.compiler is not None, compiler=wishes.compiler)
-        model = _shard(model, layout, copy.deepcopy(peft_config), speed, args)
-        wishes.apply_to(model)
+        if selective and config.activation_checkpointing == "full":
+            config = dataclasses.replace(config, activation_checkpointing="selective")
+        model = _shard(model, layout, copy.deepcopy(peft_config), config, args)
     # The trainer, and TRL around a reference model's forward, would replace our recompute with transformers'.
     base.__dict__.update(dict.fromkeys(_SWITCHES, lambda *args, **kwargs: None))
     return model
@@ -65,7 +61,7 @@ def shard_for(
 def shard_reference(model: Any, layout: Layout | None, args: Any) -> Any:
     """A frozen model beside the one that trains."""
     if not is_sharded(model):
-        model = _shard(model.requires_grad_(False), layout, None, Speed("none"), args)
+        model = _shard(model.requires_grad_(False), layout, None, ParallelConfig(activation_checkpointing="none"), args)
     model.register_forward_hook(lambda module, *call: reshard(module))
     return model.eval()
 
@@ -78,12 +74,13 @@ def require_plain_head(model: Any, layout: Layout) -> None:
         raise UsageError("TRL's loss would never train an adapter on the head. Put the head in modules_to_save.")
 
 
-def _shard(model: Any, layout: Layout | None, peft_config: Any, speed: Speed, args: Any) -> Any:
+def _shard(model: Any, layout: Layout | None, peft_config: Any, config: ParallelConfig, args: Any) -> Any:
     require_unsharded(model)
     device, inner = join_process_group(args.device.type), pretrained_in(model)
     empty = any(parameter.is_meta for parameter in inner.parameters())
     source = prepare_meta_weights(model, inner.name_or_path if empty else None)
     if peft_config is not None:
         model = add_adapters(model, peft_config)
-    compute_dtype = torch.bfloat16 if args.bf16 and has_instructions(device, torch.bfloat16) else None
-    return fill(shard_unloaded(model, source, layout, device, compute_dtype, "auto", speed))
+    dtypes = DtypePolicy(compute_dtype=torch.bfloat16 if args.bf16 else None, only_if_native=True)
+    parallelize_model(model, dataclasses.replace(config, layout=layout or Layout(), dtypes=dtypes), device, source)
+    return load_pretrained(model)

@@ -1,38 +1,29 @@
 """What accelerate has been told about sharding: each setting is honoured or refused, and accelerate shards nothing."""
 
+import dataclasses
 import os
-from dataclasses import dataclass
 from typing import Any
 
 import torch.distributed as dist
 from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
 from torch import nn
-from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule
+from torch.distributed.fsdp import CPUOffloadPolicy
 
+from moe_parallel.apply import is_sharded
+from moe_parallel.config import ParallelConfig
 from moe_parallel.errors import UsageError
 from moe_parallel.models.layers import find_layers
+from moe_parallel.models.wrappers import pretrained_in, unwrap
+from moe_parallel.state import get_state
 
-LOADED_ON_RANK_ZERO = (
+_LOADED_ON_RANK_ZERO = (
     "With fsdp_cpu_ram_efficient_loading, from_pretrained gives weights to one rank alone. Set it to false, or give "
     "the model's name to the trainer or to load_model, and each rank reads its own share."
 )
 
 
-@dataclass(frozen=True)
-class Wishes:
-    recompute: bool = False
-    stays_gathered: bool = False
-    loads_on_rank_zero: bool = False  # from_pretrained has left the other ranks' weights unwritten
-    compiler: str | None = None
-
-    def apply_to(self, model: nn.Module) -> None:
-        for unit in model.modules() if self.stays_gathered else ():
-            if isinstance(unit, FSDPModule):
-                unit.set_reshard_after_forward(False, recurse=False)
-
-
-def take_settings(accelerator: Any, model: nn.Module, plugin_arguments: dict[str, Any] | None = None) -> Wishes:
-    """From here on the accelerator takes the ranks for plain data-parallel ones."""
+def take_settings(accelerator: Any, model: nn.Module, plugin_arguments: dict[str, Any] | None = None) -> ParallelConfig:
+    """Translate its settings. From here on the accelerator takes the ranks for plain data-parallel ones."""
     state = accelerator.state
     if dist.is_initialized() and PartialState().num_processes != dist.get_world_size():
         raise UsageError(
@@ -50,19 +41,33 @@ def take_settings(accelerator: Any, model: nn.Module, plugin_arguments: dict[str
         if wrong:
             raise UsageError(f"{setting} does not work with sharded experts. {fix}.")
     backend = state.dynamo_plugin.backend.value.lower()
-    compiler = None if backend == "no" else backend
+    config = ParallelConfig(activation_checkpointing="none")
+    if backend != "no":
+        config = dataclasses.replace(config, torch_compile=True, compile_backend=backend)
 
     # On a CPU, accelerate drops the plugin and says nothing.
     plugin = getattr(state, "fsdp_plugin", None)
     if plugin is None and (plugin_arguments or os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"):
         plugin = FullyShardedDataParallelPlugin(**plugin_arguments or {})
     if plugin is None:
-        return Wishes(compiler=compiler)
+        return config
     _require_supported(plugin, model)
     if state.distributed_type == DistributedType.FSDP:
         state.distributed_type, state.fsdp_plugin = PartialState().distributed_type, None
-    loads = bool(plugin.cpu_ram_efficient_loading)
-    return Wishes(bool(plugin.activation_checkpointing), not plugin.reshard_after_forward, loads, compiler)
+    if plugin.cpu_ram_efficient_loading and not _is_read_by_every_rank(model):
+        raise UsageError(_LOADED_ON_RANK_ZERO)
+    return dataclasses.replace(
+        config,
+        activation_checkpointing="full" if plugin.activation_checkpointing else "none",
+        reshard_after_forward=bool(plugin.reshard_after_forward),
+    )
+
+
+def _is_read_by_every_rank(model: nn.Module) -> bool:
+    """Whether we have loaded its weights, or are going to."""
+    if is_sharded(model):
+        return get_state(model).origin is not None
+    return all(parameter.is_meta for parameter in unwrap(pretrained_in(model)).parameters())
 
 
 def _require_supported(plugin: Any, model: nn.Module) -> None:

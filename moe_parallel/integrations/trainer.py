@@ -1,6 +1,7 @@
 """transformers' Trainer, and any trainer that is built on it, over a sharded model."""
 
 import contextlib
+import copy
 import inspect
 import math
 from collections.abc import Iterator
@@ -20,7 +21,9 @@ from moe_parallel.integrations.checkpoints import Checkpoints
 from moe_parallel.integrations.models import build_named, require_plain_head, shard_for, shard_reference
 from moe_parallel.integrations.settings import take_settings
 from moe_parallel.loss.aux_loss import load_balancing_loss_share
-from moe_parallel.loss.causal_lm import forward_with_loss
+from moe_parallel.loss.causal_lm import normalize_loss
+from moe_parallel.loss.cross_entropy import summed_cross_entropy
+from moe_parallel.loss.head import reduce_at_head
 from moe_parallel.models.attention import attention_of, example_starts, packed_attention, packing_unsupported_reason
 from moe_parallel.models.structure import top_k_of
 from moe_parallel.models.wrappers import is_remote, original_class, pretrained_in, unwrap
@@ -55,14 +58,20 @@ class MoETrainerMixin(Checkpoints):
         if given.get("model") is None or given.get("quantization_config") is not None:
             raise UsageError("This trainer takes no model_init and no quantization_config. Pass a model, or its name.")
         settings, peft_config = given.get("args"), given.pop("peft_config", None)
+        selective = (getattr(settings, "gradient_checkpointing_kwargs", None) or {}).get("selective", False)
+        if settings is not None and (selective or settings.n_gpu > 1):
+            given["args"] = settings = _own_copy(settings)
         if isinstance(given["model"], str):
             if any(cls.__name__ in ("RewardTrainer", "PRMTrainer") for cls in type(self).__mro__):
                 raise UsageError("This trainer puts another head on a model. Load it with that head, and pass it.")
             given["model"] = build_named(given["model"], settings)
         if "ref_model" in parent:
             given["ref_model"] = _reference(given, peft_config, layout)
-        selective = (getattr(settings, "gradient_checkpointing_kwargs", None) or {}).pop("selective", False)
-        self._given, self._sharded, self._wanted = given["model"], None, (layout, peft_config, selective)
+        self._given, self._sharded, self._wanted = (
+            given["model"],
+            None,
+            {"layout": layout, "peft_config": peft_config, "selective": selective},
+        )
         self._vocabulary = _vocabulary(self._given)
         super().__init__(**given)
         if any(cls.__module__.startswith("trl.") for cls in type(self).__mro__):
@@ -92,12 +101,12 @@ class MoETrainerMixin(Checkpoints):
                 f"To use them all, start the script with torchrun --nproc_per_node {gpus}."
             )
             _compat.use_one_gpu(self.args)
-        layout, peft_config, selective = self._wanted
+        peft_config = self._wanted["peft_config"]
         if peft_config and not peft_config.modules_to_save and _vocabulary(self._given) != self._vocabulary:
             raise UsageError("The chat template adds tokens. Put the embedding and the head in modules_to_save.")
-        wishes = take_settings(self.accelerator, self._given, getattr(self.args, "fsdp_plugin_args", None))
+        config = take_settings(self.accelerator, self._given, getattr(self.args, "fsdp_plugin_args", None))
         self.is_fsdp_enabled = False
-        self._sharded = self.model = shard_for(self, self._given, layout, peft_config, wishes, selective)
+        self._sharded = self.model = shard_for(self.args, self._given, config, **self._wanted)
         adapt(self.accelerator, self.model)
         # The trainer goes by this name to shift the labels for its label smoothing.
         with original_class(base := unwrap(self.model)):
@@ -116,7 +125,7 @@ class MoETrainerMixin(Checkpoints):
             # Ours takes any meshes, and does not round small updates to bf16 weights away.
             keys = ("params", "lr", "betas", "eps", "weight_decay")
             groups = [{key: group[key] for key in keys} for group in optimizer.param_groups]
-            self.optimizer = AdamW(groups, optimizer.defaults["lr"], optimizer.defaults["betas"], self.args.seed)
+            self.optimizer = AdamW(groups, optimizer.defaults["lr"], optimizer.defaults["betas"], seed=self.args.seed)
         elif created:
             optimizer.param_groups = by_mesh(optimizer.param_groups)
         return self.optimizer
@@ -170,13 +179,23 @@ class MoETrainer(MoETrainerMixin, Trainer):
         if own or return_outputs or num_items_in_batch is None or not causal:
             return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
         balances = getattr(base.config, "output_router_logits", False)
-        summed, _, router_logits = forward_with_loss(model, inputs, balances)
+        summed, _, router_logits = reduce_at_head(model, inputs, summed_cross_entropy, router_logits=balances)
         # Each rank has a share of the loss, and their gradients are averaged.
         ranks = dist.get_world_size() // (
             1 if self.args.average_tokens_across_devices else self.accelerator.num_processes
         )
-        loss = summed * ranks / torch.as_tensor(num_items_in_batch).clamp(min=1)
+        loss = normalize_loss(summed * ranks, torch.as_tensor(num_items_in_batch))
         return loss + base.config.router_aux_loss_coef * _aux_loss(base, router_logits, inputs) if balances else loss
+
+
+def _own_copy(settings: Any) -> Any:
+    """Of the caller's `TrainingArguments`, where the trainer has to change them."""
+    settings = copy.copy(settings)
+    # TRL would apply its own selective checkpointing. The second is the name in older releases of transformers.
+    for name in ("activation_checkpointing_kwargs", "gradient_checkpointing_kwargs"):
+        if given := getattr(settings, name, None):
+            setattr(settings, name, {key: value for key, value in given.items() if key != "selective"})
+    return settings
 
 
 def _reference(given: dict[str, Any], peft_config: Any, layout: Layout | None) -> Any:

@@ -30,6 +30,7 @@ from moe_parallel.experts.lora import ADAPTER
 from moe_parallel.experts.module import ShardedExperts
 from moe_parallel.models.build import materialize
 from moe_parallel.models.wrappers import is_remote, without_wrappers
+from moe_parallel.state import get_state
 
 
 @dataclass(frozen=True)
@@ -92,8 +93,8 @@ def check_adapter(model: Any, adapter: Adapter) -> dict[str, str]:
 
 def load_adapter(model: Any, adapter: Adapter, device: torch.device) -> None:
     tensors = model.state_dict(keep_vars=True)
-    model.adapter_keys = check_adapter(model, adapter)
-    for key, name in model.adapter_keys.items():
+    get_state(model).adapter_keys = check_adapter(model, adapter)
+    for key, name in get_state(model).adapter_keys.items():
         tensor = tensors[name]
         if tensor.is_meta:
             materialize(tensor, device)
@@ -113,7 +114,7 @@ def require_same_adapter(adapter: Adapter) -> None:
 
 def gather_adapter(model: Any, lockstep: Lockstep) -> Iterator[tuple[str, Tensor]]:
     tensors = model.state_dict(keep_vars=True)
-    names = stored_names(model, embeddings=_is_resized(model)) | model.__dict__.get("adapter_keys", {})
+    names = stored_names(model, embeddings=_is_resized(model)) | get_state(model).adapter_keys
     gatherer = Gatherer({name: tensors[name] for name in names.values()}, lockstep)
 
     def fetch(key: str) -> Tensor:

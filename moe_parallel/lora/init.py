@@ -12,13 +12,14 @@ from moe_parallel.distributed.shards import fill_from, local
 from moe_parallel.experts.lora import ADAPTER
 from moe_parallel.models.build import materialize
 from moe_parallel.models.layers import tower_parameters
-from moe_parallel.models.wrappers import PREPARED, adapter_tensors, base_tensors, saved_copies, unwrap
+from moe_parallel.models.wrappers import adapter_tensors, base_tensors, saved_copies
+from moe_parallel.state import get_state
 
 
 @torch.no_grad()
 def init_adapters(model: Any, device: torch.device, everything: bool = False) -> None:
     """Write the factors and `modules_to_save` copies that are on the meta device, or `everything`."""
-    seed = [unwrap(model).__dict__[PREPARED]]
+    seed = [get_state(model).adapter_seed]
     # Before the model is sharded this rank may not have picked its GPU, and `share_new_weights` is still to come.
     if any(isinstance(parameter, DTensor) for parameter in model.parameters()):
         dist.broadcast_object_list(seed, src=0)

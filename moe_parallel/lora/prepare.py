@@ -23,8 +23,9 @@ from moe_parallel.lora.init import init_adapters
 from moe_parallel.lora.targets import Targets, explicit_config, find_targets, require_supported
 from moe_parallel.models.build import materialize
 from moe_parallel.models.layers import find_layers
-from moe_parallel.models.wrappers import PREPARED, adapter_tensors, require_no_stock_peft
+from moe_parallel.models.wrappers import adapter_tensors
 from moe_parallel.parallel.activation_checkpoint import apply_ac
+from moe_parallel.state import get_state, require_no_stock_peft, states_in
 
 
 def prepare_peft(
@@ -64,7 +65,7 @@ def add_adapters(
 ) -> Any:
     """Over weights on the meta device the adapters stay there too, until `init_adapters`."""
     require_no_stock_peft(model)
-    if any(PREPARED in module.__dict__ for module in model.modules()):
+    if any(state.adapter_seed is not None for state in states_in(model)):
         raise UsageError("The model has adapters already. A sharded model takes one set, so call prepare_peft once.")
     require_supported(config)
     targets = find_targets(model, config, as_stock)
@@ -94,7 +95,7 @@ def add_adapters(
     whole.modules_to_save = adapted.peft_config[ADAPTER].modules_to_save
     adapted.peft_config[ADAPTER] = model.peft_config[ADAPTER] = whole
     adapted.__class__ = type(type(adapted).__name__, (_Sharded, type(adapted)), {})
-    model.__dict__[PREPARED] = torch.initial_seed()
+    get_state(model).adapter_seed = torch.initial_seed()
     if not any(parameter.is_meta for name, parameter in model.named_parameters() if ".lora_" not in name):
         init_adapters(adapted, weight.device, everything=True)
     else:
@@ -173,6 +174,8 @@ class _Sharded:
 @contextmanager
 def _keeping_requires_grad(model: nn.Module) -> Iterator[None]:
     before = {parameter: parameter.requires_grad for parameter in model.parameters()}
-    yield
-    for parameter, trains in before.items():
-        parameter.requires_grad_(trains)
+    try:
+        yield
+    finally:
+        for parameter, trains in before.items():
+            parameter.requires_grad_(trains)

@@ -1,8 +1,9 @@
-"""Cross-entropy from hidden states, a chunk of rows at a time, so that the full logits never exist.
+"""Chunked cross-entropy from hidden states, so that the full logits never exist. It can be vocab-parallel.
 
-Shapes: N rows with a target, H hidden size, V vocabulary.
+Shapes: N tokens with a target, H hidden size, V vocabulary.
 """
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -14,63 +15,63 @@ from torch.utils.checkpoint import checkpoint
 
 from moe_parallel.distributed.collectives import all_gather, all_reduce, raw_all_gather
 from moe_parallel.distributed.local_weights import to_local_weight
+from moe_parallel.loss.head import Head
 from moe_parallel.loss.logit_transform import LogitTransform
 from moe_parallel.models.patching import override_attrs
-from moe_parallel.parallel.tensor import vocab_shard_of
 from moe_parallel.planner.memory import logits_at_a_time
 
 # A CPU multiplies narrow blocks of the vocabulary faster than all of it, and finds each in its cache afterwards.
 CPU_BLOCK_COLUMNS = 1024
 
 
-def chunked_cross_entropy(
-    head: nn.Module, forward: Any, hidden: Tensor, targets: Tensor, transform: LogitTransform, vocab_size: int
-) -> Tensor:
-    """Return the summed loss of `hidden` [N, H] on `targets` [N]. `forward` is the head's own.
+def summed_cross_entropy(head: Head, hidden: Tensor, targets: Tensor) -> Tensor:
+    """The reducer that gives the summed loss of `hidden` [N, H] on `targets` [N].
 
-    The ranks that share out a head's vocabulary call this with the same rows, and each gets an equal part of the loss.
+    In the vocab-parallel loss, the group's ranks call this with the same tokens, and each gets an equal part.
     """
-    group, fusable = None, getattr(forward, "__func__", None) is nn.Linear.forward
-    if vocabulary := vocab_shard_of(head):
-        group, fusable, forward = vocabulary.group, isinstance(head, nn.Linear), vocabulary.forward
-        targets, vocab_size = targets - vocabulary.start, -(-vocab_size // group.size())
-    if (
-        hidden.dtype == torch.float32
-        and type(head.weight) is not DTensor
-        and not torch.is_autocast_enabled(hidden.device.type)
-    ):
-        hidden = hidden.to(cast(Tensor, head.weight).dtype)  # under autocast, a LayerNorm gives fp32
-    rows = max(1, logits_at_a_time(hidden.device.type) // vocab_size)
-    fusable = fusable and head.bias is None and not torch.is_autocast_enabled(hidden.device.type)
+    weight = cast(Tensor, head.module.weight)
+    group, forward, vocab_size = None, head.forward, head.vocab_size
+    is_linear = getattr(forward, "__func__", None) is nn.Linear.forward
+    if shard := head.vocab_shard:
+        group, forward, is_linear = shard.group, shard.forward, isinstance(head.module, nn.Linear)
+        targets, vocab_size = targets - shard.start, -(-vocab_size // group.size())
+    is_autocast = torch.is_autocast_enabled(hidden.device.type)
+    if hidden.dtype == torch.float32 and type(weight) is not DTensor and not is_autocast:
+        hidden = hidden.to(weight.dtype)  # under autocast, a LayerNorm gives fp32
+    chunk_size = max(1, logits_at_a_time(hidden.device.type) // vocab_size)
+
+    is_matmul = is_linear and head.module.bias is None and not is_autocast and (group or weight.dtype == hidden.dtype)
     # Under loss scaling the gradient must be made in the backward, where the scale is known.
-    if (
-        fusable
-        and torch.is_grad_enabled()
-        and hidden.dtype != torch.float16
-        and (group or head.weight.dtype == hidden.dtype)
-    ):
-        weight = to_local_weight(cast(Tensor, head.weight)).to(hidden.dtype)
-        loss = _FusedLinear.apply(hidden, weight, targets, transform, rows, group)
+    if is_matmul and torch.is_grad_enabled() and hidden.dtype != torch.float16:
+        local_weight = to_local_weight(weight).to(hidden.dtype)
+        loss = _FusedLinear.apply(hidden, local_weight, targets, head.transform, chunk_size, group)
     else:
-        # Once for all chunks, whose number differs between ranks. And in graph mode nothing else keeps them gathered.
-        weights = {
-            (m, name): to_local_weight(getattr(m, name))
-            for m in head.modules()
-            for name, _ in m.named_parameters(recurse=False)
-        }
-
-        def chunk_loss(hidden: Tensor, targets: Tensor) -> Tensor:
-            with override_attrs(weights):
-                logits = transform(forward(hidden).float())
-            if group is None:
-                return F.cross_entropy(logits, targets, reduction="sum")
-            column = targets.clamp(0, logits.shape[1] - 1)
-            logsumexp = all_gather(logits.logsumexp(1)[None], 0, group).logsumexp(0)
-            return (logsumexp / group.size() - logits.gather(1, column[:, None])[:, 0] * (column == targets)).sum()
-
-        chunks = zip(hidden.split(rows), targets.split(rows), strict=True)
-        loss = torch.stack([checkpoint(chunk_loss, *chunk, use_reentrant=False) for chunk in chunks]).sum()
+        chunks = zip(hidden.split(chunk_size), targets.split(chunk_size), strict=True)
+        loss = _checkpointed_chunks(head, forward, chunks, group)
     return loss if group is None else all_reduce(loss, group) / group.size()
+
+
+def _checkpointed_chunks(
+    head: Head, forward: Any, chunks: Iterable[tuple[Tensor, Tensor]], group: ProcessGroup | None
+) -> Tensor:
+    """For any head. The backward makes each chunk's logits again."""
+    # Once for all chunks, whose number differs between ranks. And in graph mode nothing else keeps them gathered.
+    weights = {
+        (module, name): to_local_weight(getattr(module, name))
+        for module in head.module.modules()
+        for name, _ in module.named_parameters(recurse=False)
+    }
+
+    def chunk_loss(hidden: Tensor, targets: Tensor) -> Tensor:
+        with override_attrs(weights):
+            logits = head.transform(forward(hidden).float())
+        if group is None:
+            return F.cross_entropy(logits, targets, reduction="sum")
+        column = targets.clamp(0, logits.shape[1] - 1)
+        logsumexp = all_gather(logits.logsumexp(1)[None], 0, group).logsumexp(0)
+        return (logsumexp / group.size() - logits.gather(1, column[:, None])[:, 0] * (column == targets)).sum()
+
+    return torch.stack([checkpoint(chunk_loss, *chunk, use_reentrant=False) for chunk in chunks]).sum()
 
 
 class _FusedLinear(torch.autograd.Function):
@@ -83,7 +84,7 @@ class _FusedLinear(torch.autograd.Function):
         weight: Tensor,
         targets: Tensor,
         transform: LogitTransform,
-        rows: int,
+        chunk_size: int,
         group: ProcessGroup | None,
     ) -> Tensor:
         wide = torch.promote_types(hidden.dtype, torch.float32)
@@ -91,8 +92,8 @@ class _FusedLinear(torch.autograd.Function):
         grad_hidden = torch.zeros_like(hidden, dtype=wide) if ctx.needs_input_grad[0] else None
         grad_weight = torch.empty_like(weight, dtype=wide) if ctx.needs_input_grad[1] else None
         loss = hidden.new_zeros((), dtype=wide)
-        for start in range(0, max(len(hidden), 1), rows):
-            chunk, target = hidden[start : start + rows], targets[start : start + rows, None]
+        for start in range(0, max(len(hidden), 1), chunk_size):
+            chunk, target = hidden[start : start + chunk_size], targets[start : start + chunk_size, None]
             blocks = [
                 _Block.of((chunk @ part.T).to(wide), target - number * columns, transform)
                 for number, part in enumerate(weight.split(columns))
@@ -104,7 +105,7 @@ class _FusedLinear(torch.autograd.Function):
             for first in range(0, len(weight), columns):
                 grad, part = blocks.pop(0).gradient(logsumexp).to(hidden.dtype), slice(first, first + columns)
                 if grad_hidden is not None:
-                    _multiply_into(grad_hidden[start : start + rows], grad, weight[part], add=True)
+                    _multiply_into(grad_hidden[start : start + chunk_size], grad, weight[part], add=True)
                 if grad_weight is not None:
                     _multiply_into(grad_weight[part], grad.T, chunk, add=start > 0)
                 del grad

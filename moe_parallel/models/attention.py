@@ -23,7 +23,7 @@ from moe_parallel import _compat
 from moe_parallel.errors import UsageError
 from moe_parallel.models import varlen
 from moe_parallel.models.layers import find_layers
-from moe_parallel.parallel.context import ulysses_attention
+from moe_parallel.state import get_state
 
 _PREFIX = "moe_parallel_"
 _WRAPPED = ("sdpa", "eager")
@@ -130,7 +130,7 @@ def _cu_seqlens_set(cu_seqlens: Tensor | None) -> Iterator[None]:
 
 
 def _known_obstacle(model: Any) -> str | None:
-    known = model.__dict__.setdefault("_moe_parallel_packing", {})
+    known = get_state(model).packing_unsupported_reasons
     if (implementation := attention_of(model)) not in known:
         known[implementation] = packing_unsupported_reason(model)
     return known[implementation]
@@ -181,9 +181,9 @@ def _attention(
 ) -> tuple[Tensor, Any]:
     """The three are [batch, heads, tokens, size], and the result is [batch, tokens, heads, size]."""
     attend = functools.partial(_attend, wrapped, _wrapped_attention(wrapped, module))
-    positions = getattr(module, "spread_positions", None)
-    if positions is not None and positions.spread:
-        return ulysses_attention(positions.context, attend, module, [query, key, value], attention_mask, options)
+    sharding = getattr(module, "sequence_sharding", None)  # from `apply_cp`
+    if sharding is not None and sharding.is_sharded:
+        return sharding.attend(attend, module, [query, key, value], attention_mask, options)
     return attend(module, query, key, value, attention_mask, **options)
 
 

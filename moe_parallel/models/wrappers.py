@@ -12,10 +12,7 @@ from transformers import PreTrainedModel
 from transformers.utils import TRANSFORMERS_DYNAMIC_MODULE_NAME
 
 from moe_parallel import _compat
-from moe_parallel.errors import UsageError
 from moe_parallel.experts.lora import ADAPTER
-
-PREPARED = "_moe_parallel_adapted"  # the adapters' seed, on a model that got them from prepare_peft
 
 _COPY = f".modules_to_save.{ADAPTER}."
 
@@ -65,19 +62,6 @@ def saved_copies(model: nn.Module) -> dict[str, Tensor]:
 
 def adapter_tensors(model: nn.Module) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in _state(model).items() if _is_factor(name)}
-
-
-def require_no_stock_peft(model: nn.Module) -> None:
-    base = unwrap(pretrained_in(model))
-    if getattr(base, "peft_config", None) and PREPARED not in base.__dict__:
-        raise UsageError(
-            "This model's adapters come from PEFT's own get_peft_model, which cannot adapt sharded experts. "
-            "Call moe_parallel.prepare_peft(model, peft_config) in its place."
-        )
-
-
-def is_adapted(model: nn.Module) -> bool:
-    return PREPARED in unwrap(model).__dict__
 
 
 def _is_factor(name: str) -> bool:

@@ -1,7 +1,7 @@
 """AdamW on each rank's shards, with stochastic rounding for weights that are stored in bf16."""
 
 import random
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch.optim.adamw import adamw
 
 from moe_kernels import fused
 from moe_parallel.distributed.shards import local
+from moe_parallel.errors import UsageError
 
 # Elements updated at a time in fp32: what fits a CPU's cache, and what keeps a GPU busy.
 CPU_CHUNK = 2**18
@@ -24,16 +25,43 @@ class AdamW(torch.optim.Optimizer):
     step and the parameter alone, so replicas stay equal.
     """
 
-    def __init__(self, params: Iterable[Any], lr: float, betas: tuple[float, float], seed: int) -> None:
-        super().__init__(params, {"lr": lr, "betas": betas, "eps": 1e-8, "weight_decay": 0.0})
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        *,
+        seed: int = 0,
+    ) -> None:
+        """The arguments and their defaults are torch's. `seed` is that of the rounding, and the same on all ranks."""
+        if not (min(lr, eps, weight_decay, *betas) >= 0 and max(betas) < 1):
+            raise UsageError("AdamW needs lr, eps and weight_decay from 0 up, and betas from 0 up to less than 1.")
+        super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay})
         self.seed = seed
 
-    @torch.no_grad()
-    def step(self, gradient_factor: Tensor | None = None) -> None:  # type: ignore[override]
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"seed": self.seed}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """`load_state_dict` ends here too. torch's own AdamW counts its steps in tensors."""
+        super().__setstate__(state)
+        for moments in filter(None, self.state.values()):
+            moments["step"] = int(moments["step"])
+
+    def step(self, closure: Callable[[], Any] | None = None, *, gradient_factor: Tensor | None = None) -> Any:
         """Update from the gradients times `gradient_factor`, so that clipping needs no pass of its own.
 
         A factor of NaN changes no tensor. Call `uncount_step` once the host knows that it was.
         """
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        self._update(gradient_factor)
+        return loss
+
+    @torch.no_grad()
+    def _update(self, gradient_factor: Tensor | None) -> None:
         divisor = None if gradient_factor is None else 1 / gradient_factor.float()
         rounding = None
         for number, group in enumerate(self.param_groups):

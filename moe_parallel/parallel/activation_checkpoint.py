@@ -18,10 +18,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
 
 from moe_parallel import _compat
-from moe_parallel.errors import UsageError, either, warn
+from moe_parallel.errors import UsageError, warn
 from moe_parallel.experts.module import sharded_experts
-
-MODES = ("auto", "selective", "full", "none")
 
 _ROUTING = ("aten::topk", "moe_parallel::plan")
 _UNPACK = "moe_parallel::unpack"
@@ -35,7 +33,6 @@ _LINEAR |= _compat.CAST_AND_VIEW_OPERATIONS
 
 def apply_ac(model: Any, mode: str) -> None:
     """For layers that run eagerly. Here "auto" is "selective"."""
-    require_mode(mode)
     if mode == "none":
         return
     if not getattr(model, "supports_gradient_checkpointing", False):
@@ -51,11 +48,6 @@ def apply_ac(model: Any, mode: str) -> None:
     (getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable)(options)
     # Only reentrant checkpointing needs the input gradient that transformers has just turned on.
     model.disable_input_require_grads()
-
-
-def require_mode(mode: str) -> None:
-    if mode not in MODES:
-        raise UsageError(f"There is no activation checkpointing mode {mode!r}. Use {either(MODES)}.")
 
 
 def set_expert_recompute(model: nn.Module, mode: str) -> None:

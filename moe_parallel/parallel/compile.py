@@ -6,7 +6,6 @@ Only `forward` is replaced, so names and state-dict keys stay. The root is never
 import re
 import types
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from moe_parallel import _compat
+from moe_parallel.config import ParallelConfig
 from moe_parallel.distributed.local_weights import distributed_parameters, to_local_weight
 from moe_parallel.errors import UsageError, first_line, warn
 from moe_parallel.experts.lora import ADAPTER
@@ -24,32 +24,17 @@ from moe_parallel.models.layers import find_layers
 from moe_parallel.models.patching import override_attrs, wrap_forward
 from moe_parallel.parallel.activation_checkpoint import CONTEXTS, set_expert_recompute
 from moe_parallel.parallel.simple_fsdp.graph_pass import GraphPass
+from moe_parallel.state import get_state
 
 _REASON_CHARACTERS = 400
-_ATTRIBUTE = "_moe_parallel_compiler"
+DEFAULT_BACKEND: Any = "inductor"
 
 
-@dataclass(frozen=True)
-class Compilation:
-    recompute: str  # "selective", "full" or "none"
-    graph_pass: GraphPass | None = None
-    may_fall_back: bool = True  # False where a recompute has collectives, which all ranks must repeat alike
-    backend: Any = "inductor"
-
-
-def apply_compile(model: nn.Module, settings: Compilation) -> None:
-    compiler = Compiler(model, run_layer, settings)
+def apply_compile(model: nn.Module, config: ParallelConfig, ac_mode: str) -> None:
+    """Compile each layer, with the activation checkpointing of `ac_mode` inside its graph."""
+    compiler = Compiler(model, run_layer, config, ac_mode)
     for layer in find_layers(model):
         wrap_forward(layer, _call_layer, compiler, layer)
-
-
-def is_compiled(model: nn.Module) -> bool:
-    return any(_ATTRIBUTE in module.__dict__ for module in model.modules())
-
-
-def compilations(model: nn.Module) -> int:
-    """How often a graph of the model has been compiled so far."""
-    return getattr(model.__dict__.get(_ATTRIBUTE), "count", 0)
 
 
 class _TraceableParamWrapper(ParamWrapper):
@@ -100,27 +85,36 @@ def _call_layer(forward: Any, compiler: "Compiler", layer: nn.Module, *args: Any
 class Compiler:
     """Calls `function(module, contexts, wants_logits, ...)` as one graph, and says when and why it compiles anew."""
 
-    def __init__(self, model: nn.Module, function: Callable[..., Any], settings: Compilation) -> None:
-        set_expert_recompute(model, settings.recompute)
+    def __init__(self, model: nn.Module, function: Callable[..., Any], config: ParallelConfig, ac_mode: str) -> None:
+        self.ac_mode = "selective" if ac_mode == "auto" else ac_mode
+        # Where a recompute has collectives, all ranks must repeat them alike.
+        self.may_fall_back = not config.uses_simple_fsdp and config.layout.tensor * config.layout.context == 1
+        self.graph_pass = None
+        if config.uses_simple_fsdp or config.inspect_graph:
+            self.graph_pass = GraphPass(
+                overlaps=config.enable_overlap, inspects=config.inspect_graph, checks_order=config.uses_simple_fsdp
+            )
+        set_expert_recompute(model, self.ac_mode)
         for module in model.modules():
             if type(module) is ParamWrapper:
                 module.__class__ = _TraceableParamWrapper
         # Each model gets a code object of its own, so that one's graphs do not count against another's limit.
         own = types.FunctionType(function.__code__.replace(), function.__globals__, None, function.__defaults__)
-        takes_options = settings.backend == "inductor" or callable(settings.backend)
-        options = _compat.inductor_options(settings.graph_pass) if takes_options else None
-        self.compiled = torch.compile(own, fullgraph=True, backend=settings.backend, options=options)
-        self.function, self.settings, self.count, self.failed = function, settings, 0, False
+        backend = config.compile_backend or DEFAULT_BACKEND
+        options = _compat.inductor_options(self.graph_pass) if backend == "inductor" or callable(backend) else None
+        self.compiled = torch.compile(own, fullgraph=True, backend=backend, options=options)
+        self.function, self.count, self.failed = function, 0, False
         self.seen: set[nn.Module] = set()
-        model.__dict__[_ATTRIBUTE] = self
+        get_state(model).compiler = self
 
     def __call__(self, module: nn.Module, *inputs: Any) -> Any:
         collector = _compat.OUTPUT_COLLECTOR.get() or {}
-        arguments: Any = module, CONTEXTS.get(self.settings.recompute), "router_logits" in collector, *inputs
+        arguments: Any = module, CONTEXTS.get(self.ac_mode), "router_logits" in collector, *inputs
         out, logits, counts = (None if self.failed else self._compiled(*arguments)) or self.function(*arguments)
         collector.get("router_logits", []).extend(logits)
-        for experts, count in zip(sharded_experts(module), counts, strict=True) if counts else ():
-            experts.load += count
+        if counts:
+            for experts, count in zip(sharded_experts(module), counts, strict=True):
+                experts.load += count
         return out
 
     def _compiled(self, module: nn.Module, *arguments: Any) -> Any:
@@ -146,7 +140,7 @@ class Compiler:
     def _fail(self, error: Exception) -> None:
         """Where it may, each rank falls back alone: compiled or not, a layer has the same collectives in one order."""
         reason = (" ".join(re.split(r"\n\s*\n|Hint:", str(error))[0].split()) or first_line(error))[:_REASON_CHARACTERS]
-        if not self.settings.may_fall_back:
+        if not self.may_fall_back:
             raise UsageError(
                 "The layers cannot be compiled, and at this layout no rank can go on eagerly alone. Leave out "
                 f"--torch_compile and --fsdp_mode graph. The compiler says: {reason}"

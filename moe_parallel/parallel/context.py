@@ -1,14 +1,14 @@
-"""Attention over a row whose positions are spread over ranks: heads are exchanged for positions, and back.
+"""Context parallelism, as in DeepSpeed's Ulysses: around attention, all-to-alls trade heads for positions and back.
 
     before and after    rank 0: heads 0 1 2 3, first half     rank 1: heads 0 1 2 3, second half
-    in attention        rank 0: heads 0 1, whole row          rank 1: heads 2 3, whole row
+    in attention        rank 0: heads 0 1, whole sequence     rank 1: heads 2 3, whole sequence
 
-Every rank then has whole rows, so any mask and any packing work as on one rank, and the causal work is even.
+Every rank then has whole sequences, so any mask and any packing work as on one rank, and the causal work is even.
 """
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -16,6 +16,29 @@ from torch.distributed import ProcessGroup
 
 from moe_parallel.distributed.collectives import all_to_all, local_chunk
 from moe_parallel.errors import UsageError
+from moe_parallel.models.attention import attention_of, packing_unsupported_reason, wrap_attention
+from moe_parallel.models.layers import find_layers
+
+if TYPE_CHECKING:
+    from moe_parallel.parallel.sequence import SequenceSharding
+
+
+def apply_cp(model: Any, sharding: "SequenceSharding") -> None:
+    """Have every attention run as `ulysses_attention`."""
+    if reason := packing_unsupported_reason(model):
+        raise UsageError(f"The model {reason}, so its sequences cannot be sharded. Leave --context_degree out.")
+    require_wrapped_attention(model)
+    for layer in find_layers(model):
+        for module in layer.modules():
+            module.__dict__["sequence_sharding"] = sharding
+
+
+def require_wrapped_attention(model: Any) -> None:
+    if not wrap_attention(model):
+        raise UsageError(
+            f"--context_degree does not work with {attention_of(model)}. Use --attn_implementation sdpa, which runs "
+            "flash attention's kernel on a GPU."
+        )
 
 
 def ulysses_attention(

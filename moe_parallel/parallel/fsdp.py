@@ -1,6 +1,8 @@
 """FSDP2 over a model: one unit a layer, in which the parameters that an axis splits have a mesh of their own."""
 
+import contextlib
 import itertools
+from collections.abc import Iterator
 from typing import Any, cast
 
 import torch
@@ -16,6 +18,7 @@ from moe_parallel.distributed.meshes import Meshes
 from moe_parallel.distributed.shards import local, place
 from moe_parallel.models.layers import find_layers, find_towers
 from moe_parallel.parallel.placement import Splits, replace_parameters, warn_of_whole_replicas
+from moe_parallel.state import get_state
 
 
 def apply_fsdp(
@@ -81,11 +84,52 @@ def apply_fsdp(
         units[0].set_modules_to_backward_prefetch([cast(FSDPModule, model)])
 
 
+def keep_unsharded(model: nn.Module) -> None:
+    """Set `reshard_after_forward=False` on every unit, so that the backward gathers nothing."""
+    for unit in _units(model):
+        unit.set_reshard_after_forward(False, recurse=False)
+
+
+@contextlib.contextmanager
+def no_sync(model: nn.Module) -> Iterator[None]:
+    """Accumulate gradients on this rank, with no reduce-scatter. The next backward outside the context reduces them.
+
+    Put the forward and the backward of every micro-batch but a step's last into it, on all ranks. Until that last one,
+    each rank holds whole fp32 gradients of what FSDP2 manages. Where `max_tokens` has shown that there is room, the
+    weights stay gathered too. With `fsdp_mode="graph"` it changes nothing, since the reductions are in the graph.
+    """
+    keeps_weights = not get_state(model).reshards_after_forward
+    held: set[FSDPModule] = set()
+    is_open = True
+
+    # For each unit as it runs, since FSDP2 fails to hold back the gradients of one that never has.
+    @torch.compiler.disable
+    def hold(unit: Any, args: Any) -> None:
+        if is_open:  # a model that the user has compiled may call a hook that has been removed
+            unit.set_requires_gradient_sync(False, recurse=False)
+            unit.set_reshard_after_backward(not keeps_weights, recurse=False)
+            held.add(unit)
+
+    hooks = [unit.register_forward_pre_hook(hold) for unit in _units(model)]
+    try:
+        yield
+    finally:
+        is_open = False
+        for hook in hooks:
+            hook.remove()
+        for unit in held:
+            unit.set_requires_gradient_sync(True, recurse=False)
+            unit.set_reshard_after_backward(True, recurse=False)
+
+
 def reshard(model: nn.Module) -> None:
     """A forward with no backward leaves some units gathered."""
-    for module in model.modules():
-        if isinstance(module, FSDPModule):
-            module.reshard()
+    for unit in _units(model):
+        unit.reshard()
+
+
+def _units(model: nn.Module) -> list[Any]:
+    return [module for module in model.modules() if isinstance(module, FSDPModule)]
 
 
 def _place_splits(
@@ -102,7 +146,10 @@ def _place_splits(
         if not local(part).numel():  # it gets the placement that FSDP2 gives on the other ranks
             part = place(parameter, axis.whole, Shard(dim), split.placement)
         new[parameter], sharded[part] = part, (dim, axis.fsdp)
-    warn_of_whole_replicas(model, whole, *["this torch is too old"] * (not _compat.FSDP_TAKES_A_MESH_PER_PARAMETER))
+    if _compat.FSDP_TAKES_A_MESH_PER_PARAMETER:
+        warn_of_whole_replicas(model, whole)
+    else:
+        warn_of_whole_replicas(model, whole, cause="this torch is too old")
     replace_parameters(model, new)
     return new, sharded
 

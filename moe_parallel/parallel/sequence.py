@@ -1,6 +1,6 @@
-"""Spreading a row's positions over ranks, for sequence and context parallelism.
+"""Sharding a sequence over ranks, for sequence parallelism (SP) and context parallelism (CP).
 
-The decoder takes and returns whole rows. It pads them so that they divide, and its layers get one rank's slice:
+The decoder takes and returns whole sequences. It pads them so that they divide, and its layers get one rank's shard:
 
     context rank    0       1
     tensor rank     0   1   0   1
@@ -19,11 +19,12 @@ from torch.distributed import ProcessGroup
 from moe_parallel.distributed.collectives import all_gather, local_chunk, pad_to
 from moe_parallel.distributed.meshes import Meshes
 from moe_parallel.errors import UsageError
-from moe_parallel.models.attention import attention_of, packing_unsupported_reason, padded_cu_seqlens, wrap_attention
+from moe_parallel.models.attention import padded_cu_seqlens
 from moe_parallel.models.patching import LayerStack, wrap_forward
 from moe_parallel.models.structure import find_attention
+from moe_parallel.parallel.context import require_wrapped_attention, ulysses_attention
 
-_OF_WHOLE_ROWS = ("attention_mask", "position_embeddings", "position_ids", "seq_idx")
+_OF_WHOLE_SEQUENCES = ("attention_mask", "position_embeddings", "position_ids", "seq_idx")
 _WAY_OUT = "Leave --sequence_parallel and --context_degree out."
 
 
@@ -31,84 +32,74 @@ _WAY_OUT = "Leave --sequence_parallel and --context_degree out."
 class SequenceSharding:
     tensor: ProcessGroup | None  # under sequence parallelism
     context: ProcessGroup | None
-    spread: bool = True  # False while the model generates, token by token
+    is_sharded: bool = True  # False while the model generates, token by token
 
     @property
     def groups(self) -> list[ProcessGroup]:
         return [group for group in (self.context, self.tensor) if group is not None]
 
+    def attend(self, *arguments: Any) -> tuple[Tensor, None]:
+        """What our attention function calls under CP."""
+        assert self.context is not None
+        return ulysses_attention(self.context, *arguments)
+
 
 def apply_sequence_sharding(model: Any, meshes: Meshes) -> SequenceSharding | None:
-    layout = meshes.layout
-    positions = SequenceSharding(
-        meshes.groups["tensor"] if layout.sequence_parallel else None, meshes.groups.get("context")
-    )
-    if not positions.groups:
+    """Have the decoder hand each layer this rank's shard of the sequence. Return None with neither SP nor CP."""
+    sp_group = meshes.groups["tensor"] if meshes.layout.sequence_parallel else None
+    sharding = SequenceSharding(tensor=sp_group, context=meshes.groups.get("context"))
+    if not sharding.groups:
         return None
-    stack = LayerStack.of(model, "--context_degree" if positions.context else "--sequence_parallel")
+    stack = LayerStack.of(model, "--context_degree" if sharding.context else "--sequence_parallel")
     modules = [module for layer in stack.layers for module in layer.modules()]
     mixing = {module for layer in stack.layers for block in find_attention(layer) for module in block.modules()}
-    if positions.context:
-        if obstacle := packing_unsupported_reason(model):
-            raise UsageError(f"The model {obstacle}, so its rows cannot be spread. Leave --context_degree out.")
-        _require_our_attention(model)
-        for module in modules:
-            module.__dict__["spread_positions"] = positions
-    elif any(isinstance(module, nn.Conv1d) and module not in mixing for module in modules):
+    if not sharding.context and any(isinstance(module, nn.Conv1d) and module not in mixing for module in modules):
         raise UsageError("The model has convolutions outside its attention. Leave --sequence_parallel out.")
-    wrap_forward(stack.decoder, _run_decoder, stack, positions)
-    return positions
-
-
-def _require_our_attention(model: Any) -> None:
-    if not wrap_attention(model):
-        raise UsageError(
-            f"--context_degree does not work with {attention_of(model)}. Use --attn_implementation sdpa, which runs "
-            "flash attention's kernel on a GPU."
-        )
+    wrap_forward(stack.decoder, _run_decoder, stack, sharding)
+    return sharding
 
 
 def _run_decoder(
-    forward: Callable[..., Any], stack: LayerStack, positions: SequenceSharding, *args: Any, **kwargs: Any
+    forward: Callable[..., Any], stack: LayerStack, sharding: SequenceSharding, *args: Any, **kwargs: Any
 ) -> Any:
     kwargs.update(zip(_argument_names(stack.decoder), args, strict=False))
     if kwargs.get("past_key_values") is not None or (kwargs.get("use_cache") and not torch.is_grad_enabled()):
         if torch.is_grad_enabled():
             raise UsageError("A row that is spread over ranks takes no cache. Generate under torch.no_grad().")
-        positions.spread = False
+        sharding.is_sharded = False
         try:
             return forward(**kwargs)
         finally:
-            positions.spread = True
-    if positions.context:
-        _require_our_attention(stack.decoder)
+            sharding.is_sharded = True
+    if sharding.context:
+        require_wrapped_attention(stack.decoder)
 
     batch, length = kwargs["inputs_embeds" if kwargs.get("input_ids") is None else "input_ids"].shape[:2]
-    ranks = torch.Size(group.size() for group in positions.groups).numel()
+    ranks = torch.Size(group.size() for group in sharding.groups).numel()
     # The compiler would make a graph of its own for a slice of 1.
     extra = max(length + -length % ranks, 2 * ranks) - length
 
     def of_tokens(value: Tensor) -> bool:
         """Under sequence parallelism alone, attention has whole rows, and its inputs have heads before tokens."""
-        return length + extra in value.shape[1 : None if positions.context else 2]
+        return length + extra in value.shape[1 : None if sharding.context else 2]
 
     def call(number: int, layer: Any, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
         if number == 0:
-            hidden = _own_slice(hidden, positions.groups).clone()  # so that the layer does not keep the whole
+            hidden = _own_slice(hidden, sharding.groups).clone()  # so that the layer does not keep the whole
         names = _argument_names(stack.layers[number])[1:]
         for name, value in (*zip(names, args, strict=False), *kwargs.items()):
-            if isinstance(value, Tensor) and name not in _OF_WHOLE_ROWS and of_tokens(value):
+            if isinstance(value, Tensor) and name not in _OF_WHOLE_SEQUENCES and of_tokens(value):
                 raise UsageError(
                     f"The model hands its layers {name} for each token, so its rows cannot be spread. {_WAY_OUT}"
                 )
-        if positions.context:
-            args = tuple(_for_own_slice(*pair, positions.context) for pair in zip(names, args, strict=False))
-            kwargs = {name: _for_own_slice(name, value, positions.context) for name, value in kwargs.items()}
+        if sharding.context:
+            args = tuple(_for_own_slice(*pair, sharding.context) for pair in zip(names, args, strict=False))
+            kwargs = {name: _for_own_slice(name, value, sharding.context) for name, value in kwargs.items()}
         return layer(hidden, *args, **kwargs)
 
     def whole(part: Tensor) -> Tensor:
         rows = part.unflatten(0, (batch, -1)) if part.ndim == 2 else part
-        for group in reversed(positions.groups):
+        for group in reversed(sharding.groups):
             rows = all_gather(rows, 1, group)
         return rows[:, :length].flatten(0, 1) if part.ndim == 2 else rows[:, :length]
 

@@ -22,23 +22,22 @@ from moe_parallel.distributed.collectives import all_gather, all_reduce, local_c
 from moe_parallel.distributed.local_weights import to_local_weight
 from moe_parallel.distributed.meshes import Meshes
 from moe_parallel.errors import UsageError, some, warn
-from moe_parallel.experts.module import sharded_experts
 from moe_parallel.models.layers import find_layers
 from moe_parallel.models.patching import forward_of, override_attrs, wrap_forward
 from moe_parallel.models.structure import find_attention
 from moe_parallel.models.wrappers import base_name
 from moe_parallel.parallel.placement import Split, Splits
 from moe_parallel.parallel.sequence import SequenceSharding
+from moe_parallel.state import get_state
 
 # The dimension of the weight that each of transformers' styles splits.
 _DIMS = {"colwise": 0, "colwise_gather_output": 0, "rowwise": 1, "rowwise_split_input": 1}
 # These only ask for a gradient to be summed over the group, as all of ours are.
 _SUMMED = {"replicated_with_grad_allreduce", "mla_kv_a_proj", "replicate"}
-_VOCABULARY = "_moe_parallel_vocabulary"
 
 
 class VocabShard(NamedTuple):
-    """A head's share of it."""
+    """This rank's shard of the head, for the vocab-parallel loss."""
 
     group: ProcessGroup
     start: int
@@ -52,10 +51,6 @@ class _Slice:
     stop: int
     ranks: int
     stored: bool = True
-
-
-def vocab_shard_of(head: nn.Module) -> VocabShard | None:
-    return head.__dict__.get(_VOCABULARY)
 
 
 def plan_blocks(model: Any, degree: int) -> tuple[dict[nn.Module, dict[str, str]], list[str]]:
@@ -106,11 +101,11 @@ def split_weights(
     return dims
 
 
-def apply_tp(model: Any, meshes: Meshes, positions: SequenceSharding | None, dtype: torch.dtype) -> Splits:
+def apply_tp(model: Any, meshes: Meshes, sharding: SequenceSharding | None, dtype: torch.dtype) -> Splits:
     """Make the transformers model compute with its slices. Return the parameters that are to be stored split."""
     if meshes.tensor is None:
         return {}
-    group, sequence = meshes.groups["tensor"], positions if meshes.layout.sequence_parallel else None
+    group, sequence = meshes.groups["tensor"], sharding if meshes.layout.sequence_parallel else None
     blocks, whole = plan_blocks(model, group.size())
     if whole:
         warn(f"The model's tp_plan has no usable split of {some(whole)}, so each tensor rank computes all of it.")
@@ -124,8 +119,6 @@ def apply_tp(model: Any, meshes: Meshes, positions: SequenceSharding | None, dty
     for block, styles in blocks.items():
         # An MLP takes each token alone, so any dimension will do for the gather.
         _split_blocks(block, {block: styles}, group, sequence, 0)
-    for experts in sharded_experts(model) if sequence is None else ():
-        experts.tp_group = group
 
     for table in _bases(model.get_input_embeddings(), nn.Embedding):
         if table.weight in dims:
@@ -133,7 +126,7 @@ def apply_tp(model: Any, meshes: Meshes, positions: SequenceSharding | None, dty
     if meshes.layout.loss_parallel:
         head = model.get_output_embeddings()
         cut, size = _cut_linear(head, 0, group)
-        head.__dict__[_VOCABULARY] = VocabShard(group, cut.start, forward_of(head))
+        get_state(model).vocab_shard = VocabShard(group, cut.start, forward_of(head))
         wrap_forward(head, _gather_output, group, size)
     return {parameter: Split(meshes.tensor, Shard(dim)) for parameter, dim in dims.items()}
 
@@ -226,7 +219,7 @@ def _sum_output(
     out = forward(x if own is None else x[..., own.start : own.stop])
     return (
         reduce_scatter(out, dim, group).contiguous()
-        if sequence is not None and sequence.spread
+        if sequence is not None and sequence.is_sharded
         else all_reduce(out, group)
     )
 
@@ -240,7 +233,7 @@ def _gather_positions(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    if not sequence.spread:
+    if not sequence.is_sharded:
         return forward(*args, **kwargs)
     part = args[0] if args else kwargs["hidden_states"]
     whole = all_gather(part, dim, group).contiguous()

@@ -20,24 +20,37 @@ _USABLE_HOST_SHARE = 0.9
 
 
 class MemoryPlan(NamedTuple):
-    recompute: str
-    stays_gathered: bool = False
+    activation_checkpointing: str
+    reshard_after_forward: bool = True
     memory: Memory | None = None  # by the estimate, if there is one
     least: int = 0  # the peak with no tokens at all
     usable: int = 0  # bytes on the rank that has the fewest
 
+    def applied_to(self, workload: Workload) -> Workload:
+        return dataclasses.replace(
+            workload,
+            activation_checkpointing=self.activation_checkpointing,
+            reshard_after_forward=self.reshard_after_forward,
+        )
 
-def plan_memory(model: ModelProfile, run: Workload, usable: int) -> MemoryPlan:
-    """Where `run.recompute` is "auto", the fastest mode that fits, or else the leanest."""
-    modes = ["none", "selective", "full"] if run.recompute == "auto" else [run.recompute]
-    if run.recompute == "auto" and not getattr(model.base, "supports_gradient_checkpointing", False):
-        modes = ["none"]
-    runs = [dataclasses.replace(run, recompute=mode) for mode in modes]
-    run = next((run for run in runs if estimate(model, run).fits(usable)), runs[-1])
+
+def plan_memory(model: ModelProfile, workload: Workload, usable: int) -> MemoryPlan:
+    """Where activation checkpointing is "auto", take the fastest mode that fits, or else the leanest."""
+
+    def memory_of(plan: MemoryPlan) -> Memory:
+        return estimate(model, plan.applied_to(workload))
+
+    modes = [workload.activation_checkpointing]
+    if modes == ["auto"]:
+        can_checkpoint = getattr(model.base, "supports_gradient_checkpointing", False)
+        modes = ["none", "selective", "full"] if can_checkpoint else ["none"]
+    plans = list(map(MemoryPlan, modes))
+    plan = next((plan for plan in plans if memory_of(plan).fits(usable)), plans[-1])
+    least = estimate(model, dataclasses.replace(plan.applied_to(workload), tokens=0, accumulation=1)).peak
     # Only where that fits with ease, since it saves little.
-    stays = estimate(model, gathered := dataclasses.replace(run, stays_gathered=True)).fits(usable / 2)
-    least = estimate(model, dataclasses.replace(run, tokens=0, accumulation=1)).peak
-    return MemoryPlan(run.recompute, stays, estimate(model, gathered if stays else run), least, usable)
+    if memory_of(unsharded := plan._replace(reshard_after_forward=False)).fits(usable / 2):
+        plan = unsharded
+    return plan._replace(memory=memory_of(plan), least=least, usable=usable)
 
 
 def usable_bytes(model: nn.Module, device: torch.device) -> int:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from moe_parallel.config import ParallelConfig
 from moe_parallel.distributed.layout import Layout, experts_per_rank
 from moe_parallel.experts.find import count_experts, find_experts, unsupported_reason
 from moe_parallel.experts.spec import ExpertsSpec
@@ -20,19 +21,32 @@ from moe_parallel.parallel.tensor import plan_blocks, split_weights
 from moe_parallel.planner.eager_attention import EagerAttention
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Workload:
-    """All that an estimate needs beside the model."""
+    """All that an estimate needs beside the model. `plan_memory` tries several for one `ParallelConfig`."""
 
     layout: Layout  # with its expert degree
     world_size: int
     tokens: int  # in a micro-batch, which the ranks of a tensor and context group share
     compute_dtype: torch.dtype
     device_type: str
-    recompute: str = "selective"
+    activation_checkpointing: str = "selective"
     accumulation: int = 1
-    stays_gathered: bool = False
-    max_seqlen: int | None = None  # of the examples in the script's batches. With None, a batch may be one square.
+    reshard_after_forward: bool = True  # if not, a step also gathers and reduces once, under `no_sync`
+    max_seqlen: int | None = None
+
+    @classmethod
+    def of(cls, config: ParallelConfig, world_size: int, compute_dtype: torch.dtype, device_type: str) -> "Workload":
+        return cls(
+            layout=config.layout,
+            world_size=world_size,
+            tokens=config.max_tokens or 0,
+            compute_dtype=compute_dtype,
+            device_type=device_type,
+            activation_checkpointing=config.activation_checkpointing,
+            accumulation=config.gradient_accumulation_steps,
+            max_seqlen=config.max_seqlen,
+        )
 
 
 class ParamShare(NamedTuple):

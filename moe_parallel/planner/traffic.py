@@ -30,10 +30,10 @@ def traffic(model: ModelProfile, run: Workload) -> list[Flow]:
 
 def _of_parameters(model: ModelProfile, run: Workload) -> Iterator[Flow]:
     layout, units = run.layout, model.parts(run.layout, run.world_size)
-    ranks, times = run.world_size // layout.replicate, 1 if run.stays_gathered else run.accumulation
+    ranks, times = run.world_size // layout.replicate, run.accumulation if run.reshard_after_forward else 1
     for number, unit in enumerate(units):
         # The last layer and the root stay gathered for the backward, and a frozen embedding has none.
-        once = run.stays_gathered or number in (len(units) - 3, len(units) - 1)
+        once = not run.reshard_after_forward or number in (len(units) - 3, len(units) - 1)
         once = once or (number == len(units) - 2 and not model.embedding_trains)
         for part in unit:
             size = run.compute_dtype.itemsize * (1 if once else 2) + 4 * part.trains
@@ -45,12 +45,12 @@ def _of_parameters(model: ModelProfile, run: Workload) -> Iterator[Flow]:
 
 
 def _of_activations(model: ModelProfile, run: Workload) -> Iterator[Flow]:
-    layout, size, again = run.layout, run.compute_dtype.itemsize, run.recompute != "none"
+    layout, size, again = run.layout, run.compute_dtype.itemsize, run.activation_checkpointing != "none"
     tokens = run.accumulation * run.tokens / layout.context
     row = tokens * model.hidden * size
     for widths in model.widths:
         # Rows and results, and the gradients of both. Under "full" the backward sends the rows again.
-        routing, resent = -(-4 * widths.top_k // 16) * 16, run.recompute == "full"
+        routing, resent = -(-4 * widths.top_k // 16) * 16, run.activation_checkpointing == "full"
         sent = (4 + resent) * widths.hidden * size + (3 + 2 * resent) * routing
         yield Flow("expert", tokens / layout.tensor * ranks_per_token(widths, layout) * sent, layout.expert or 1, 1)
         # Each block sums its output. A recompute repeats that for the attention, and gathers an MLP's input again.

@@ -19,7 +19,7 @@ from moe_parallel.train.output import OutputFolder
 from moe_parallel.train.restarts import is_orphaned
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Checkpointer:
     """All ranks call every method. A checkpoint is written while the next steps train."""
 
@@ -28,7 +28,8 @@ class Checkpointer:
     tokenizer: Any
     folder: Path
     held: OutputFolder | None  # on rank 0
-    describe: Callable[[], dict[str, Any]]  # the run's own state, as it is now
+    run_info: dict[str, Any]  # what every checkpoint of the run has beside the trainer's state
+    stop_request: Callable[[], int]  # from `stop_requests`
     writing: CheckpointWriter | None = None
     prunes: bool = True  # once that is written
 
@@ -36,12 +37,20 @@ class Checkpointer:
     def busy(self) -> bool:
         return self.writing is not None and self.writing.busy
 
-    def save(self, step: int, healthy: bool = True) -> None:
+    def save(self, step: int, trainer_state: dict[str, Any], healthy: bool = True) -> None:
         """Weights that give no finite gradient are not `healthy`, and their checkpoint displaces no earlier one."""
         self.finish()
         self.prunes = healthy
         path = self.folder / f"checkpoint-{step}"
-        self.writing = start_saving(self.model, path, self.optimizer, None, self.describe(), self._add_files, True)
+        self.writing = start_saving(
+            self.model,
+            path,
+            self.optimizer,
+            scheduler=None,
+            extra=self.run_info | trainer_state,
+            add_files=self._add_files,
+            background=True,
+        )
 
     def finish(self) -> None:
         if self.writing is None:

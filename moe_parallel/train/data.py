@@ -29,8 +29,8 @@ from moe_parallel.distributed.agreement import raise_on_all_ranks, require_same_
 from moe_parallel.distributed.devices import usable_cores
 from moe_parallel.distributed.process_group import gather_objects
 from moe_parallel.errors import UsageError, notice, some
-from moe_parallel.train.launch import layout_of
 from moe_parallel.train.options import Options
+from moe_parallel.train.parallel_config import layout_of
 
 _BYTES_AT_A_TIME = 2**26
 

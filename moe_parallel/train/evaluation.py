@@ -30,8 +30,10 @@ def evaluating(model: Any, device: torch.device) -> Iterator[None]:
     """It leaves the model's modes and the training's random numbers as they were."""
     modes = {module: module.training for module in model.modules()}
     model.eval()
-    with torch.no_grad(), torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
-        yield
-    for module, training in modes.items():
-        module.training = training
-    reshard(model)
+    try:
+        with torch.no_grad(), torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+            yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
+        reshard(model)

@@ -1,4 +1,4 @@
-"""`--balance_experts`: moving experts between ranks, so that each layer's ranks have an even load.
+"""`--balance_experts`: expert load balancing, as in EPLB. It moves experts so that a layer's ranks have an even load.
 
 Only where an expert is stored changes. Whatever reads the weights does so in their original order, so checkpoints and
 exports know nothing of it.
@@ -18,11 +18,12 @@ from moe_parallel.data.loader import Step
 from moe_parallel.data.shapes import IGNORE
 from moe_parallel.distributed.process_group import gather_objects
 from moe_parallel.distributed.shards import local
-from moe_parallel.errors import notice
+from moe_parallel.errors import UsageError, notice
 from moe_parallel.experts.load_balance import default_owners, imbalance, place_experts, tokens_sent
 from moe_parallel.experts.module import ShardedExperts, sharded_experts
 from moe_parallel.loss.causal_lm import causal_lm_loss, model_inputs
 from moe_parallel.parallel.fsdp import reshard
+from moe_parallel.state import get_state
 from moe_parallel.train.evaluation import evaluating
 
 SAMPLE_TOKENS = 2**13
@@ -34,7 +35,7 @@ class ExpertBalancer:
 
     def __init__(self, model: Any, optimizer: torch.optim.Optimizer) -> None:
         self.model, self.optimizer, self.layers = model, optimizer, sharded_experts(model)
-        self.device = next(model.parameters()).device
+        self.device = get_state(model).device
         self.owners: list[list[int]] | None = None  # of each layer's experts
 
     @property
@@ -76,7 +77,11 @@ class ExpertBalancer:
     def original_order(self) -> Iterator[None]:
         owners = self.owners
         self.restore()
-        yield
+        try:
+            yield
+        except UsageError:  # which all ranks raise. After any other failure, the all-to-alls could hang.
+            self.place(owners)
+            raise
         self.place(owners)
 
     def _sample(self, steps: Iterable[Step]) -> list[Tensor]:

@@ -19,11 +19,9 @@ from torch.distributed.tensor import DTensor
 
 from moe_parallel import _compat
 from moe_parallel.distributed.devices import default_device_type, free_memory, require_devices, usable_cores
-from moe_parallel.distributed.layout import Layout
-from moe_parallel.distributed.meshes import meshes_of
 from moe_parallel.distributed.process_group import join_process_group
 from moe_parallel.errors import UsageError, explain_os_error, first_line, notice
-from moe_parallel.train.options import Options
+from moe_parallel.state import get_state
 from moe_parallel.train.restarts import LAUNCH_VARIABLE, fresh_store, is_orphaned, launch_name
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
@@ -59,11 +57,6 @@ class Stopped(Exception):
     def __init__(self, number: int, advice: str) -> None:
         super().__init__(f"Stopped by {signal.Signals(number).name}. {advice}")
         self.number = number
-
-
-def layout_of(options: Options) -> Layout:
-    degrees = options.expert_degree, options.replicate_degree, options.tensor_degree, options.context_degree
-    return Layout(*degrees, options.use_tp_sharding, options.sequence_parallel, options.loss_parallel)
 
 
 def is_lone_process() -> bool:
@@ -180,8 +173,8 @@ def _is_collective_timeout(error: Exception, text: str) -> bool:
 def set_timeout(model: nn.Module, seconds: float) -> None:
     """On the default process group and on all of the model's."""
     meshes = {parameter.device_mesh for parameter in model.parameters() if isinstance(parameter, DTensor)}
-    exchanges = ours.groups.values() if (ours := meshes_of(model)) else ()
-    for group in {dist.group.WORLD, *exchanges, *(group for mesh in meshes for group in mesh.get_all_groups())}:
+    for_activations = ours.groups.values() if (ours := get_state(model).meshes) else ()
+    for group in {dist.group.WORLD, *for_activations, *(group for mesh in meshes for group in mesh.get_all_groups())}:
         if group is not None:
             _compat.set_group_timeout(group, timedelta(seconds=seconds))
 

@@ -6,32 +6,18 @@ from typing import Any
 import torch
 from peft import LoraConfig
 
-from moe_parallel.apply import Prepared, shard_unloaded
+from moe_parallel.apply import parallelize_model
 from moe_parallel.checkpoint.hf.pretrained import build_model
-from moe_parallel.distributed.devices import default_compute_dtype, has_instructions
 from moe_parallel.errors import UsageError, either, notice
 from moe_parallel.lora.formats import Adapter, open_adapter
 from moe_parallel.lora.kinds import targets_of
 from moe_parallel.lora.prepare import add_adapters
 from moe_parallel.models.layers import tower_parameters
 from moe_parallel.models.structure import find_routers
-from moe_parallel.parallel.speed import Speed
 from moe_parallel.planner.memory_plan import GIB
-from moe_parallel.train.launch import layout_of
+from moe_parallel.state import get_state
 from moe_parallel.train.options import DEFAULT_MODEL, Options
-
-
-def speed_of(options: Options, max_tokens: int | None = None, max_seqlen: int | None = None) -> Speed:
-    return Speed(
-        recompute=options.activation_checkpointing,
-        compile=options.torch_compile,
-        max_tokens=max_tokens,
-        fsdp_mode=options.fsdp_mode,
-        overlap=options.enable_overlap,
-        inspect=options.inspect_graph,
-        accumulation=options.gradient_accumulation_steps,
-        max_seqlen=max_seqlen,
-    )
+from moe_parallel.train.parallel_config import parallel_config
 
 
 def name_model(options: Options) -> tuple[str, Adapter | None]:
@@ -64,23 +50,16 @@ def shard_for_run(
     device: torch.device,
     max_tokens: int | None = None,
     max_seqlen: int | None = None,
-) -> Prepared:
-    dtype = getattr(torch, options.load_model_dtype)
-    compute_dtype = default_compute_dtype(device, dtype)
-    mixes = options.mixed_precision in ("auto", True) and has_instructions(device, torch.bfloat16)
-    if options.mixed_precision == "bf16" or (mixes and dtype == torch.float32):
-        compute_dtype = torch.bfloat16
-
+) -> Any:
+    """Return the parallelized model, with its weights still on the meta device."""
     model = build_trainable(options, name, adapter)
-    wish = options.preferred_backend if options.experts_backend == "auto" else None
-    backend = wish or options.experts_backend
-    layout, speed = layout_of(options), speed_of(options, max_tokens, max_seqlen)
-    prepared = shard_unloaded(model, name, layout, device, compute_dtype, backend, speed, strict_backend=not wish)
-    if options.balance_experts and prepared.layout.expert == 1:
+    parallelize_model(model, parallel_config(options, max_tokens, max_seqlen), device, name)
+    state = get_state(model)
+    if options.balance_experts and state.layout.expert == 1:
         raise UsageError("--balance_experts moves experts between ranks, and the expert degree is 1. Leave it out.")
-    if (choice := prepared.choice).least > choice.usable:
+    if (plan := state.memory_plan) and plan.least > plan.usable:
         remedies = {
-            "--load_model_dtype bfloat16": dtype != torch.bfloat16,
+            "--load_model_dtype bfloat16": options.load_model_dtype != "bfloat16",
             "--use_lora all": not options.trains_adapters,
             "--replicate_degree 1": options.replicate_degree > 1,
             "--truncate_model_for_debug": True,
@@ -88,10 +67,10 @@ def shard_for_run(
         }
         helpful = [remedy for remedy, helps in remedies.items() if helps]
         raise UsageError(
-            f"The weights, gradients and optimizer state need {choice.least / GIB:.1f} GiB on each rank, before any "
-            f"activations, and {choice.usable / GIB:.1f} GiB are usable. Try {either(helpful)}."
+            f"The weights, gradients and optimizer state need {plan.least / GIB:.1f} GiB on each rank, before any "
+            f"activations, and {plan.usable / GIB:.1f} GiB are usable. Try {either(helpful)}."
         )
-    return prepared
+    return model
 
 
 def _adapt(model: Any, options: Options, adapter: Adapter | None) -> Any:

@@ -15,7 +15,8 @@ from moe_parallel.data.corrections import Correction
 from moe_parallel.data.loader import Loader
 from moe_parallel.errors import UsageError, notice, some
 from moe_parallel.experts.lora import ADAPTER
-from moe_parallel.models.wrappers import is_adapted, unwrap
+from moe_parallel.models.wrappers import unwrap
+from moe_parallel.state import is_adapted
 from moe_parallel.train.data import Data
 from moe_parallel.train.options import Options
 
@@ -38,6 +39,10 @@ class Progress:
 class Resume:
     stored: CheckpointReader | None = None
     damaged: list[Path] = field(default_factory=list)  # newer ones, which were passed over
+
+    @property
+    def path(self) -> Path | None:
+        return self.stored.path if self.stored else None
 
     @property
     def saved(self) -> dict[str, Any]:

@@ -1,13 +1,14 @@
 """One rank's training job: check everything, load, train and export."""
 
 import atexit
+import contextlib
 import gc
 import glob
 import itertools
 import math
 import os
-from collections.abc import Sequence
-from dataclasses import asdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from moe_parallel.apply import fill
+from moe_parallel.apply import load_pretrained
 from moe_parallel.checkpoint.finite import non_finite
 from moe_parallel.checkpoint.hf.export import save_pretrained
 from moe_parallel.checkpoint.output_dir import ADAPTER_FOLDER, replacing_model
@@ -28,11 +29,9 @@ from moe_parallel.errors import UsageError, notice
 from moe_parallel.lora.formats import Adapter
 from moe_parallel.models.attention import packing_unsupported_reason
 from moe_parallel.models.wrappers import unwrap
-from moe_parallel.optim.adamw import AdamW
-from moe_parallel.optim.groups import parameter_groups
-from moe_parallel.optim.loss_scaler import LossScaler
 from moe_parallel.planner.flops import FlopCounter, peak_flops
 from moe_parallel.run_files import METRICS
+from moe_parallel.state import get_state
 from moe_parallel.train.announce import announce
 from moe_parallel.train.checkpointer import Checkpointer, stop_requests
 from moe_parallel.train.data import longest_example, make_loaders, most_tokens, read_data
@@ -40,148 +39,163 @@ from moe_parallel.train.expert_balancer import ExpertBalancer
 from moe_parallel.train.launch import set_timeout
 from moe_parallel.train.metrics.expert_load import ExpertLoad
 from moe_parallel.train.metrics.meters import Meters
-from moe_parallel.train.metrics.reports import Reports, check_reports, profiling
-from moe_parallel.train.model import name_model, shard_for_run, speed_of
+from moe_parallel.train.metrics.reports import Reports, check_reports
+from moe_parallel.train.model import name_model, shard_for_run
 from moe_parallel.train.options import Options
 from moe_parallel.train.output import OutputFolder, check_shared, checkpoints
+from moe_parallel.train.parallel_config import parallel_config
 from moe_parallel.train.restarts import launch_name
-from moe_parallel.train.resume import Resume, check_same_run, find_checkpoint, identity
+from moe_parallel.train.resume import Progress, Resume, check_same_run, find_checkpoint, identity
 from moe_parallel.train.same_run import agree_on_options, require_same_source
 from moe_parallel.train.trainer import Trainer
 
 
+@dataclass(frozen=True, kw_only=True)
+class _Job:
+    """What all ranks have agreed on before anything is loaded."""
+
+    options: Options
+    device: torch.device
+    model_name: str
+    adapter: Adapter | None
+    started: datetime  # of the run's first attempt
+    folder: Path
+    output: OutputFolder | None  # on rank 0
+    resume: Resume
+
+
 def run(options: Options, device: torch.device, config_files: Sequence[str] = ()) -> None:
-    """`config_files` are those that the options were read from."""
-    options = agree_on_options(options)
+    """Train and export. `config_files` are those that the options were read from."""
+    with _start_job(agree_on_options(options), device, config_files) as job:
+        options = job.options
+        data = read_data(options, job.model_name, job.started, device)
+        sizes = {"max_tokens": most_tokens(options, data), "max_seqlen": longest_example(options, data)}
+        model = shard_for_run(options, job.model_name, job.adapter, device, **sizes)
+        loader, eval_loader = make_loaders(options, data, packing_unsupported_reason(unwrap(model)))
+        trainer = Trainer(model, options)
+
+        this_run = identity(options, model, data.digest, loader.global_batch_size)
+        with raise_on_all_ranks():
+            trainer.progress, unfit = check_same_run(job.resume, this_run, model, job.model_name, data, loader, options)
+            total_steps = _total_steps(options, loader, trainer.progress)
+            _check_output(job, trainer.progress.step, total_steps)
+        announce(options, model, loader, total_steps)
+
+        _load_weights(job, trainer, data.tokenizer, unfit)
+        with raise_on_all_ranks():
+            if job.output:
+                job.output.start(job.resume.path, trainer.progress.step, job.resume.damaged)
+        _place_experts(job, trainer.balancer, loader)
+        set_timeout(model, options.ddp_timeout)
+        reports, meters = _start_metrics(job, model)
+        # What has been loaded lives on, and each full collection would pause to visit it.
+        gc.freeze()
+        atexit.register(gc.unfreeze)
+
+        with stop_requests() as stop_request:  # one that comes during the export lets it finish
+            checkpointer = Checkpointer(
+                model=model,
+                optimizer=trainer.optimizer,
+                tokenizer=data.tokenizer,
+                folder=job.folder,
+                held=job.output,
+                run_info={"started": job.started.isoformat(), "identity": this_run, "data_inputs": data.inputs},
+                stop_request=stop_request,
+            )
+            trainer.train(
+                loader, total_steps, eval_loader=eval_loader, meters=meters, reports=reports, checkpointer=checkpointer
+            )
+            reports.finish(meters, loader, trainer.state)
+            if not trainer.progress.updates:
+                raise UsageError(
+                    "Every step was skipped, so nothing was learned and nothing is saved. See the reasons above."
+                )
+            trainer.optimizer.state.clear()
+            if options.save_model:
+                _export(options, model, data.tokenizer, job.folder)
+
+
+@contextlib.contextmanager
+def _start_job(options: Options, device: torch.device, config_files: Sequence[str]) -> Iterator[_Job]:
+    """Make the checks that need no data and no model, and hold the output folder."""
     now, folder = _agree_on_run(options)
-    held, launches = None, set(gather_objects(launch_name())) - {""}
+    output, launches = None, set(gather_objects(launch_name())) - {""}
     try:
         with raise_on_all_ranks():
             name, adapter = name_model(options)
             check_reports(options)
-            speed_of(options)
+            parallel_config(options)  # which refuses settings that conflict
             if dist.get_rank() == 0:
-                held = OutputFolder(folder, options, [*config_files, *_paths_read(options, name)], launches)
-                held.check(options.named_checkpoint)
+                output = OutputFolder(folder, options, [*config_files, *_paths_read(options, name)], launches)
+                output.check(options.named_checkpoint)
         require_same_source(options, name, adapter)
-        resume = _find_resume(options, folder, held)
-        now = datetime.fromisoformat(resume.saved["started"]) if resume.stored else now
-        _train(options, device, name, adapter, now, folder, held, resume)
+        resume = _find_resume(options, folder, output)
+        yield _Job(
+            options=options,
+            device=device,
+            model_name=name,
+            adapter=adapter,
+            started=datetime.fromisoformat(resume.saved["started"]) if resume.stored else now,
+            folder=folder,
+            output=output,
+            resume=resume,
+        )
     finally:
-        if held:
-            held.release()
+        if output:
+            output.release()
 
 
-def _train(
-    options: Options,
-    device: torch.device,
-    name: str,
-    adapter: Adapter | None,
-    now: datetime,
-    folder: Path,
-    held: OutputFolder | None,
-    resume: Resume,
-) -> None:
-    data = read_data(options, name, now, device)
-    prepared = shard_for_run(options, name, adapter, device, most_tokens(options, data), longest_example(options, data))
-    loader, held_out = make_loaders(options, data, packing_unsupported_reason(unwrap(prepared.model)))
-    groups = parameter_groups(prepared.model, options.weight_decay, options.learning_rates)
-    this_run = identity(options, prepared.model, data.digest, loader.global_batch_size)
-    with raise_on_all_ranks():
-        progress, unfit = check_same_run(resume, this_run, prepared.model, name, data, loader, options)
-        if held and resume.stored:
-            held.check_later(resume.stored.path, progress.step, resume.damaged)
-    by_epochs = math.ceil(options.num_epochs * loader.steps_per_epoch) - loader.steps_before(
-        progress.epoch, progress.row
-    )
-    steps = options.max_steps or progress.step + by_epochs
-    with raise_on_all_ranks():
-        if held:
-            held.check_room(progress.step, steps, resume.damaged)
-    announce(options, prepared, loader, steps)
+def _total_steps(options: Options, loader: Loader, progress: Progress) -> int:
+    if options.max_steps:
+        return options.max_steps
+    in_all_epochs = math.ceil(options.num_epochs * loader.steps_per_epoch)
+    return progress.step + in_all_epochs - loader.steps_before(progress.epoch, progress.row)
 
-    model = fill(prepared, adapter)
+
+def _check_output(job: _Job, step: int, total_steps: int) -> None:
+    if job.output:
+        if job.resume.path:
+            job.output.check_later(job.resume.path, step, job.resume.damaged)
+        job.output.check_room(step, total_steps, job.resume.damaged)
+
+
+def _load_weights(job: _Job, trainer: Trainer, tokenizer: Any, unfit: set[str]) -> None:
+    """Those of the pretrained model, and then those of the checkpoint but for the `unfit`."""
+    options, model = job.options, load_pretrained(trainer.model, job.adapter)
     if options.eos_token:
-        _stop_at(unwrap(model), data.tokenizer.eos_token_id)
-    optimizer = AdamW(groups, options.peak_learning_rate, options.betas, options.seed)
-    loss_scaler = LossScaler(prepared.compute_dtype == torch.float16)
-    torch.manual_seed(options.seed + dist.get_rank() // ranks_of_one_seed(prepared.layout))
-    if resume.stored:
-        restore(model, resume.stored, optimizer, hyperparameters=False, skipped=unfit)
+        _stop_at(unwrap(model), tokenizer.eos_token_id)
+    torch.manual_seed(options.seed + dist.get_rank() // ranks_of_one_seed(trainer.state.layout))
+    if stored := job.resume.stored:
+        restore(model, stored, trainer.optimizer, hyperparameters=False, skipped=unfit)
         with raise_on_all_ranks():
             if non_finite({name: weight for name, weight in model.named_parameters() if weight.requires_grad}):
-                raise UsageError(f"{resume.stored.path} has weights that are not finite. Name an earlier checkpoint.")
-        loss_scaler.restore(resume.saved["stability"])
-        notice(f"Resumed from {resume.stored.path}, after step {progress.step:,}.")
-    if options.tf32 and device.type == "cuda":
+                raise UsageError(f"{stored.path} has weights that are not finite. Name an earlier checkpoint.")
+        trainer.loss_scaler.restore(job.resume.saved["stability"])
+        notice(f"Resumed from {stored.path}, after step {trainer.progress.step:,}.")
+    if options.tf32 and job.device.type == "cuda":
         torch.set_float32_matmul_precision("high")
-    with raise_on_all_ranks():
-        if held:
-            held.start(resume.stored.path if resume.stored else None, progress.step, resume.damaged)
-    balancer = _balance(options, model, optimizer, loader, resume)
-    placement = {"ranks": balancer.ranks, "owners": balancer.owners}
-    set_timeout(model, options.ddp_timeout)
-
-    def describe() -> dict[str, Any]:
-        parts = {"progress": asdict(progress), "stability": asdict(loss_scaler), "options": asdict(options)}
-        order = loader.fingerprint(progress.epoch, progress.row)
-        return {
-            "started": now.isoformat(),
-            "identity": this_run,
-            "order": order,
-            "placement": placement,
-            **parts,
-            "data_inputs": data.inputs,
-        }
-
-    about = f"{name} on {dist.get_world_size()} ranks, {as_flags(prepared.layout)}"
-    history = resume.stored.path / "run" / METRICS if resume.stored else None
-    with raise_on_all_ranks():
-        reports = Reports(options, folder, history, about, device)
-    meters = Meters(
-        FlopCounter.of(model), peak_flops(device, prepared.compute_dtype), ExpertLoad(model, device), device
-    )
-    training = Trainer(options, model, optimizer, loader, held_out, steps, progress, loss_scaler, balancer, device)
-    # What has been loaded lives on, and each full collection would pause to visit it.
-    gc.freeze()
-    atexit.register(gc.unfreeze)
-    with stop_requests() as stop_request:  # one that comes during the export lets it finish
-        with (
-            reports.progress_bar(progress.step, steps),
-            profiling(options.profile, folder, steps - progress.step) as tick,
-        ):
-            training.run(
-                meters,
-                reports,
-                Checkpointer(model, optimizer, data.tokenizer, folder, held, describe),
-                stop_request,
-                tick,
-            )
-        reports.finish(
-            meters.summary(), meters.steady_tokens_per_second, meters.peak_memory, loader, prepared.choice.recompute
-        )
-        if not progress.updates:
-            raise UsageError(
-                "Every step was skipped, so nothing was learned and nothing is saved. See the reasons above."
-            )
-        optimizer.state.clear()
-        if options.save_model:
-            _export(options, model, data.tokenizer, folder)
 
 
-def _balance(options: Options, model: Any, optimizer: AdamW, loader: Loader, resume: Resume) -> ExpertBalancer:
+def _place_experts(job: _Job, balancer: ExpertBalancer, loader: Loader) -> None:
     """A resumed run keeps its placement if it can, and then goes on bit for bit."""
-    balancer, before = ExpertBalancer(model, optimizer), resume.saved.get("placement", {})
+    if not job.options.balance_experts:
+        return
+    before = job.resume.saved.get("placement", {})
     sizes = [len(owners) for owners in before.get("owners") or ()]
-    if (
-        options.balance_experts
-        and before.get("ranks") == balancer.ranks
-        and sizes == [e.num_experts for e in balancer.layers]
-    ):
+    if before.get("ranks") == balancer.ranks and sizes == [layer.num_experts for layer in balancer.layers]:
         balancer.place(before["owners"])
-    elif options.balance_experts:
+    else:
         balancer.measure(itertools.islice(loader, loader.steps_per_epoch))
-    return balancer
+
+
+def _start_metrics(job: _Job, model: Any) -> tuple[Reports, Meters]:
+    state, device = get_state(model), job.device
+    about = f"{job.model_name} on {dist.get_world_size()} ranks, {as_flags(state.layout)}"
+    history = job.resume.path / "run" / METRICS if job.resume.path else None
+    with raise_on_all_ranks():
+        reports = Reports(job.options, job.folder, history, about, device)
+    peak = peak_flops(device, state.compute_dtype)
+    return reports, Meters(FlopCounter.of(model), peak, ExpertLoad(model, device), device)
 
 
 def _export(options: Options, model: Any, tokenizer: Any, folder: Path) -> None:

@@ -1,113 +1,155 @@
-"""The training loop."""
+"""The trainer: one step, and the loop over steps. `train`, `verify` and the benchmarks all drive it."""
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.profiler import record_function
 from transformers import get_scheduler
 
 from moe_parallel.data.loader import Loader, Step, prefetched
-from moe_parallel.errors import notice
-from moe_parallel.models.wrappers import unwrap
+from moe_parallel.errors import notice, some, warn
 from moe_parallel.optim.adamw import AdamW
+from moe_parallel.optim.grad_norm import clip_factor, total_norm
+from moe_parallel.optim.groups import parameter_groups
 from moe_parallel.optim.loss_scaler import LossScaler
-from moe_parallel.parallel.compile import compilations
+from moe_parallel.state import get_state
 from moe_parallel.train.checkpointer import Checkpointer
 from moe_parallel.train.evaluation import evaluate
 from moe_parallel.train.expert_balancer import ExpertBalancer
 from moe_parallel.train.launch import Stopped
 from moe_parallel.train.metrics.meters import Meters
-from moe_parallel.train.metrics.reports import Reports
+from moe_parallel.train.metrics.reports import Reports, profiling
 from moe_parallel.train.options import Options
 from moe_parallel.train.resume import Progress
-from moe_parallel.train.step import train_step
+from moe_parallel.train.step import accumulate_gradients
 
 
-@dataclass
 class Trainer:
-    options: Options
-    model: Any
-    optimizer: AdamW
-    loader: Loader
-    held_out: Loader | None
-    steps: int  # in all
-    progress: Progress
-    loss_scaler: LossScaler
-    balancer: ExpertBalancer
-    device: torch.device
+    """All ranks call every method. The model is parallelized, and its weights may be loaded later."""
 
-    def run(
+    def __init__(self, model: Any, options: Options) -> None:
+        self.model, self.options, self.state = model, options, get_state(model)
+        groups = parameter_groups(model, options.weight_decay, options.learning_rates)
+        self.optimizer = AdamW(groups, options.peak_learning_rate, options.betas, seed=options.seed)
+        self.loss_scaler = LossScaler(scales_loss=self.state.compute_dtype == torch.float16)
+        self.balancer = ExpertBalancer(model, self.optimizer)
+        self.progress = Progress()
+
+    def train_step(self, step: Step) -> dict[str, Any]:
+        """Update the weights, unless the step has no targets or its gradient is not finite. Return its metrics."""
+        options, optimizer, scale = self.options, self.optimizer, self.loss_scaler.scale
+        losses = accumulate_gradients(self.model, step, options.router_aux_loss_coef, scale)
+        with record_function("gradient norm"):
+            norm = total_norm(self._gradients()) / scale
+        factor = clip_factor(norm, options.max_grad_norm or math.inf) / scale
+        # The device decides whether to skip, so the host reads nothing back until all the step's work is launched.
+        optimizer.step(gradient_factor=factor.where(norm.isfinite() & (step.num_targets > 0), math.nan))
+
+        loss, aux_loss, grad_norm = torch.cat([losses, norm[None]]).tolist()
+        metrics: dict[str, Any] = {"loss": loss, "aux_loss": aux_loss, "grad_norm": grad_norm}
+        if not options.router_aux_loss_coef:
+            del metrics["aux_loss"]
+        if step.num_targets and math.isfinite(grad_norm):
+            self.progress.updates += 1
+        else:
+            metrics["skipped"] = True
+            optimizer.uncount_step()
+        optimizer.zero_grad()
+        self.progress.step += 1
+        return metrics
+
+    def train(
         self,
+        loader: Loader,
+        total_steps: int,
+        *,
+        eval_loader: Loader | None,
         meters: Meters,
         reports: Reports,
         checkpointer: Checkpointer,
-        stop_request: Callable[[], int],
-        tick: Callable[[], None],
     ) -> None:
-        options, progress = self.options, self.progress
-        set_learning_rates = _schedule(self.optimizer, options, self.steps)
-        remaining = itertools.islice(
-            self.loader.steps(progress.epoch, progress.row), max(self.steps - progress.step, 0)
-        )
-        for step in meters.timing(prefetched(remaining, self.device)):
-            values = {"learning_rate": set_learning_rates(progress.step)}
-            values |= self._take(step)
-            meters.count(step, compilations(unwrap(self.model)))
-            reports.bar.update()
-            with meters.paused():
-                tick()
-            if self.held_out and self._due(options.eval_steps, or_last=True):
+        """Go on from `self.progress` up to `total_steps`. Raise `Stopped` once a signal's checkpoint is written."""
+        options, progress, device = self.options, self.progress, self.state.device
+        set_learning_rates = self._schedule(total_steps)
+        remaining = max(total_steps - progress.step, 0)
+        steps = itertools.islice(loader.steps(progress.epoch, progress.row), remaining)
+
+        def is_due(every: int | None) -> bool:
+            return progress.step == total_steps or (every is not None and progress.step % every == 0)
+
+        with (
+            reports.progress_bar(progress.step, total_steps),
+            profiling(options.profile, checkpointer.folder, remaining) as profiler_step,
+        ):
+            for step in meters.timing(prefetched(steps, device)):
+                metrics = {"learning_rate": set_learning_rates(progress.step)}
+                metrics |= self.train_step(step)
+                progress.epoch, progress.row = loader.after(progress.epoch, progress.row)
+                if not step.num_targets:
+                    notice(f"Step {progress.step} is skipped: none of its examples has a target.")
+                meters.count(step, self.state.compilations)
+                reports.bar.update()
                 with meters.paused():
-                    values["eval_loss"] = evaluate(self.model, self.held_out, self.device)
-            if self._due(options.logging_steps, or_last=True) or "eval_loss" in values:
-                epoch = self.loader.steps_before(progress.epoch, progress.row) / self.loader.steps_per_epoch
-                reports.log({"step": progress.step, "epoch": epoch, **values, **meters.read(self.balancer.owners)})
-                reports.log_load(meters.load, force=self._due(options.save_steps, or_last=True))
-            self.loss_scaler.record(progress.step, math.isfinite(values["grad_norm"]))
+                    profiler_step()
+                    if eval_loader and is_due(options.eval_steps):
+                        metrics["eval_loss"] = evaluate(self.model, eval_loader, device)
+                if is_due(options.logging_steps) or "eval_loss" in metrics:
+                    epoch = loader.steps_before(progress.epoch, progress.row) / loader.steps_per_epoch
+                    reports.log({"step": progress.step, "epoch": epoch, **metrics, **meters.read(self.balancer.owners)})
+                    reports.log_load(meters.load, force=is_due(options.save_steps))
+                is_finite = math.isfinite(metrics["grad_norm"])
+                self.loss_scaler.record(progress.step, is_finite)
+                self._save_if_due(checkpointer, loader, meters, is_finite)
+            checkpointer.finish()
+            self.balancer.restore()
 
-            stop, writing = self._most_of_any_rank(stop_request(), checkpointer.busy)
-            with meters.paused():
-                if stop or self._due(options.save_steps):
-                    with self.balancer.original_order():
-                        checkpointer.save(progress.step, healthy=math.isfinite(values["grad_norm"]))
-                elif not writing:
-                    checkpointer.finish()
-            if stop:
+    def state_dict(self) -> dict[str, Any]:
+        """What a checkpoint holds beside the model and the optimizer. These names are part of its format."""
+        return {
+            "progress": dataclasses.asdict(self.progress),
+            "stability": dataclasses.asdict(self.loss_scaler),
+            "placement": {"ranks": self.balancer.ranks, "owners": self.balancer.owners},
+            "options": dataclasses.asdict(self.options),
+        }
+
+    def _gradients(self) -> list[torch.Tensor]:
+        groups = self.optimizer.param_groups
+        named = [pair for group in groups for pair in zip(group["param_names"], group["params"], strict=True)]
+        if unused := [name for name, parameter in named if parameter.grad is None]:
+            warn(f"The loss does not depend on {some(unused)}, so they are not trained.")
+        return [parameter.grad for _, parameter in named if parameter.grad is not None]
+
+    def _save_if_due(self, checkpointer: Checkpointer, loader: Loader, meters: Meters, is_finite: bool) -> None:
+        progress, save_steps = self.progress, self.options.save_steps
+        flags = torch.tensor(
+            [checkpointer.stop_request(), checkpointer.busy], dtype=torch.int64, device=self.state.device
+        )
+        dist.all_reduce(flags, dist.ReduceOp.MAX)
+        stop_signal, is_writing = flags.tolist()
+        with meters.paused():
+            if stop_signal or (save_steps and progress.step % save_steps == 0):
+                state = self.state_dict() | {"order": loader.fingerprint(progress.epoch, progress.row)}
+                with self.balancer.original_order():
+                    checkpointer.save(progress.step, state, healthy=is_finite)
+            elif not is_writing:
                 checkpointer.finish()
-                raise Stopped(stop, f"Go on with --output_dir {checkpointer.folder} --resume_from_checkpoint True.")
-        checkpointer.finish()
-        self.balancer.restore()
+        if stop_signal:
+            checkpointer.finish()
+            raise Stopped(stop_signal, f"Go on with --output_dir {checkpointer.folder} --resume_from_checkpoint True.")
 
-    def _take(self, step: Step) -> dict[str, Any]:
-        settings = self.options.router_aux_loss_coef, self.options.max_grad_norm, self.loss_scaler.scale
-        values, progress = train_step(self.model, self.optimizer, step, *settings), self.progress
-        progress.step += 1
-        progress.epoch, progress.row = self.loader.after(progress.epoch, progress.row)
-        progress.updates += not values.get("skipped")
-        if not step.num_targets:
-            notice(f"Step {progress.step} is skipped: none of its rows has a target.")
-        return values
+    def _schedule(self, total_steps: int) -> Callable[[int], float]:
+        """The rates are a function of the steps done, so the schedule has no state of its own to lose."""
+        options, groups = self.options, self.optimizer.param_groups
+        schedule = get_scheduler(options.lr_scheduler_type, self.optimizer, options.num_warmup_steps, total_steps)
 
-    def _due(self, every: int | None, or_last: bool = False) -> bool:
-        return (every is not None and self.progress.step % every == 0) or (or_last and self.progress.step == self.steps)
+        def set_learning_rates(done: int) -> float:
+            for group, peak, factor in zip(groups, schedule.base_lrs, schedule.lr_lambdas, strict=True):
+                group["lr"] = peak * factor(done)
+            return groups[0]["lr"]  # which follows --learning_rate
 
-    def _most_of_any_rank(self, *values: int) -> list[int]:
-        shared = torch.tensor(values, dtype=torch.int64, device=self.device)
-        dist.all_reduce(shared, dist.ReduceOp.MAX)
-        return shared.tolist()
-
-
-def _schedule(optimizer: AdamW, options: Options, steps: int) -> Callable[[int], float]:
-    """The rates are a function of the steps done, so the schedule has no state of its own to lose."""
-    schedule = get_scheduler(options.lr_scheduler_type, optimizer, options.num_warmup_steps, steps)
-
-    def set_learning_rates(done: int) -> float:
-        for group, peak, factor in zip(optimizer.param_groups, schedule.base_lrs, schedule.lr_lambdas, strict=True):
-            group["lr"] = peak * factor(done)
-        return optimizer.param_groups[0]["lr"]  # which follows --learning_rate
-
-    return set_learning_rates
+        return set_learning_rates

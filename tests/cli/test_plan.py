@@ -17,8 +17,8 @@ from moe_parallel import Layout, apply, cli
 from moe_parallel.cli import args as flags
 from moe_parallel.planner.traffic import Flow
 from moe_parallel.train.data import longest_example, read_data
-from moe_parallel.train.launch import layout_of
 from moe_parallel.train.options import Options
+from moe_parallel.train.parallel_config import layout_of
 from tests.data.reading import NOW, write
 from tests.ranks import on_ranks
 
@@ -56,7 +56,9 @@ def measure(folder, extra, roomy):
     mock.patch.object(apply, "usable_bytes", lambda *args: 2**40).start()
     if not roomy:
         choose = apply.plan_memory
-        mock.patch.object(apply, "plan_memory", lambda *args: choose(*args)._replace(stays_gathered=False)).start()
+        mock.patch.object(
+            apply, "plan_memory", lambda *args: choose(*args)._replace(reshard_after_forward=True)
+        ).start()
     options = flags.parse(Options, f"--model_name_or_path {folder} --max_seq_length 1024 {extra}".split())
     return estimates.measure(options, torch.device("cpu"))
 

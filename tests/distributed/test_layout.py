@@ -8,8 +8,8 @@ import pytest
 from moe_parallel import Layout, UsageError
 from moe_parallel.cli import args
 from moe_parallel.distributed.layout import ModelSizes, ranks_needed, resolve_layout, target_share
-from moe_parallel.train.launch import layout_of
 from moe_parallel.train.options import Options
+from moe_parallel.train.parallel_config import layout_of
 from tests.conftest import ROOT
 
 GRANITE = ModelSizes(experts=32, intermediate_size=512, heads=16, key_value_heads=8)

@@ -9,8 +9,7 @@ import torch
 from examples import own_loop
 from moe_parallel import Layout, MoeParallelWarning, api, load_model
 from moe_parallel.experts.module import sharded_experts
-from moe_parallel.models.wrappers import unwrap
-from moe_parallel.parallel.compile import compilations
+from moe_parallel.state import get_state
 from tests import test_gradients
 from tests.lora.stock import in_stock_layout
 from tests.marks import slow
@@ -79,7 +78,7 @@ def train_in_bf16(job, layout, **options):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         steps = in_stock_layout(our_steps(model, flat=flat))
     operators = {event.name for event in profile.events()}
-    return steps, sharded_experts(model)[0].backend, compilations(unwrap(model)), operators
+    return steps, sharded_experts(model)[0].backend, get_state(model).compilations, operators
 
 
 def with_every_expert(case, name):

@@ -13,7 +13,7 @@ from transformers import DataCollatorForSeq2Seq, Trainer, TrainingArguments
 from moe_parallel import Layout, UsageError
 from moe_parallel.integrations import MoETrainer, MoETrainerMixin
 from moe_parallel.integrations.checkpoints import Checkpoints
-from moe_parallel.parallel.compile import compilations
+from moe_parallel.state import get_state
 from tests import tiny_models
 from tests.marks import slow
 from tests.ranks import on_ranks
@@ -83,7 +83,7 @@ def run_ours(kind, folder, out, layout, lora, resume=None, **changes):
     if lora:
         trainer.save_model(out / "start")
     return finish(trainer, resume) | {
-        "compilations": compilations(trainer._given),
+        "compilations": get_state(trainer._given).compilations,
         "class": type(trainer.model_wrapped).__name__,
     }
 

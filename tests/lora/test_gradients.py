@@ -10,7 +10,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from moe_parallel import Layout, causal_lm_loss, clip_grad_norm_, load_model, prepare_peft, shard_moe
-from moe_parallel.apply import fill
+from moe_parallel.apply import load_pretrained
 from moe_parallel.cli import args
 from moe_parallel.data.loader import collate
 from moe_parallel.distributed.shards import local
@@ -35,7 +35,9 @@ def train_from_flags(jobs, degree, replicate, skewed):
     for folder, adapter, scope, rank in jobs:
         argv = f"--use_lora {scope} --lora_r {rank} --lora_alpha 5 --use_rslora {rank == 6} --expert_degree {degree} "
         argv += f"--replicate_degree {replicate} --load_model_dtype float32 --mixed_precision no"
-        model = fill(shard_for_run(args.parse(Options, argv.split()), folder, None, CPU), open_adapter(adapter))
+        model = load_pretrained(
+            shard_for_run(args.parse(Options, argv.split()), folder, None, CPU), open_adapter(adapter)
+        )
         if skewed:
             route_to_the_first_experts(model)
         results.append(in_stock_layout(our_steps(model)))

@@ -15,7 +15,8 @@ from moe_parallel.optim import adamw as optimizer_module
 from moe_parallel.optim.adamw import AdamW
 from moe_parallel.optim.groups import by_mesh, parameter_groups
 from moe_parallel.optim.loss_scaler import GROWTH_INTERVAL, INITIAL_SCALE, PATIENCE, LossScaler
-from moe_parallel.train.step import train_step
+from moe_parallel.train.options import Options
+from moe_parallel.train.trainer import Trainer
 from tests import tiny_models
 from tests.kernels.test_backends import require
 from tests.marks import slow
@@ -49,10 +50,10 @@ def follow_torchs_adamw(dtype, device):
     for step in range(200):
         theirs.grad = torch.tensor([1.0 if step < 100 else 2**-6])
         ours.grad = torch.full_like(ours, 4 * float(theirs.grad))
-        optimizer.step(torch.tensor(0.25, device=device))
+        optimizer.step(gradient_factor=torch.tensor(0.25, device=device))
         stock.step()
     before = ours.detach().clone()
-    optimizer.step(torch.tensor(torch.nan, device=device))
+    optimizer.step(gradient_factor=torch.tensor(torch.nan, device=device))
     assert torch.equal(ours, before)
     assert 1.5 - float(ours.detach().double().mean()) == pytest.approx(1.5 - theirs.item(), rel=0.04)
     second_moment = float(optimizer.state[ours]["exp_avg_sq"].double().mean())
@@ -73,9 +74,9 @@ def steps_in_bf16(folder, poisoned_rank=None, triton=False):
     before = [local(parameter).clone() for parameter in model.parameters()]
     if dist.get_rank() == poisoned_rank:
         model.model.norm.register_forward_hook(lambda module, args, out: out * torch.nan)
-    optimizer = AdamW(parameter_groups(model, 0.01), 1e-4, (0.9, 0.999), seed=0)
+    trainer = Trainer(model, Options(learning_rate=1e-4, seed=0))
     loader = Loader(Unpacked(make_examples(24)), 2, 1, dist.get_rank(), 4, shuffle=False, seed=0)
-    lines = [train_step(model, optimizer, step, 0.0, 1.0) for _, step in zip(range(3), loader, strict=False)]
+    lines = [trainer.train_step(step) for _, step in zip(range(3), loader, strict=False)]
     after = [local(parameter) for parameter in model.parameters()]
     return after, all(map(torch.equal, before, after)), [line.get("skipped", False) for line in lines]
 

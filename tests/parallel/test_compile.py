@@ -1,6 +1,5 @@
 """Compiled layers: their graphs, their gradients, and what they repeat."""
 
-import functools
 import itertools
 import warnings
 from unittest import mock
@@ -16,7 +15,7 @@ from moe_parallel.data.packing import Unpacked
 from moe_parallel.errors import MoeParallelWarning
 from moe_parallel.experts import module
 from moe_parallel.parallel import compile as compiling
-from moe_parallel.parallel import speed
+from moe_parallel.state import get_state
 from moe_parallel.train.step import accumulate_gradients
 from tests.marks import slow
 from tests.parallel.test_activation_checkpoint import assert_work, count_work
@@ -28,7 +27,7 @@ EXAMPLES = make_examples(25)
 
 
 def load(folder, backend, lora=False, degree=2, dropout=0.0, **options):
-    mock.patch.object(speed, "Compilation", functools.partial(compiling.Compilation, backend=backend)).start()
+    mock.patch.object(compiling, "DEFAULT_BACKEND", backend).start()
     torch.manual_seed(0)
     config = (
         LoraConfig(r=3, target_modules="all-linear", init_lora_weights=False, lora_dropout=dropout) if lora else None
@@ -154,7 +153,7 @@ def compiled_on_cuda(folder):
         steps = [ten_steps(each, 0.0, True) for each in (model, eager)]
     assert steps[0][0]["loss"] == pytest.approx(steps[1][0]["loss"], rel=2e-2)
     assert steps[0][0]["norm"] == pytest.approx(steps[1][0]["norm"], rel=1e-1)
-    assert compiling.compilations(model) == 1
+    assert get_state(model).compilations == 1
 
 
 def with_a_window(folder):

@@ -19,7 +19,9 @@ EXAMPLES = make_examples(4)
 
 def held(folder, layout):
     model, whole = load_model(folder, layout, dtype=torch.float32), ModelProfile(load_plain(folder))
-    memory = estimate(whole, Workload(layout, 4, 0, torch.float32, "cpu"))
+    memory = estimate(
+        whole, Workload(layout=layout, world_size=4, tokens=0, compute_dtype=torch.float32, device_type="cpu")
+    )
     return sum(local(parameter).numel() for parameter in model.parameters()), sum(memory[:3])
 
 

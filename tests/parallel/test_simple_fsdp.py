@@ -1,7 +1,6 @@
 """FSDP as a graph, and compiled layers under the other axes."""
 
 import contextlib
-import functools
 import io
 import re
 from unittest import mock
@@ -13,7 +12,6 @@ import torch.distributed as dist
 from moe_parallel import Layout, UsageError, causal_lm_loss, load_model
 from moe_parallel.data.loader import flatten
 from moe_parallel.parallel import compile as compiling
-from moe_parallel.parallel import speed
 from moe_parallel.parallel.simple_fsdp import graph_pass
 from tests.compiling import without_code_generation
 from tests.marks import slow
@@ -26,7 +24,7 @@ FULL, NONE = ({"activation_checkpointing": mode} for mode in ("full", "none"))
 
 
 def use_backend(backend=without_code_generation):
-    mock.patch.object(speed, "Compilation", functools.partial(compiling.Compilation, backend=backend)).start()
+    mock.patch.object(compiling, "DEFAULT_BACKEND", backend).start()
 
 
 def train_compiled(jobs, layout, compiler=without_code_generation, **options):

@@ -11,11 +11,11 @@ import torch
 import torch.distributed as dist
 
 from moe_parallel import Layout, _compat, apply, causal_lm_loss, load_model
-from moe_parallel.apply import shard_unloaded
 from moe_parallel.checkpoint.hf.pretrained import build_model
+from moe_parallel.config import ParallelConfig
 from moe_parallel.data.loader import flatten
 from moe_parallel.distributed import gloo
-from moe_parallel.parallel import speed
+from moe_parallel.state import get_state
 from moe_parallel.train.step import accumulate_gradients
 from tests import test_gradients
 from tests.ranks import on_gpus, on_ranks
@@ -27,9 +27,10 @@ def choices(folder):
     chosen = []
     for spare in (2**30, *(int(2**24 * 0.8**power) for power in range(14))):
         mock.patch.object(apply, "usable_bytes", lambda *args, spare=spare: spare).start()
-        model, settings = build_model(folder, torch.float32, None, None), speed.Speed(max_tokens=512)
-        choice = shard_unloaded(model, folder, None, torch.device("cpu"), None, "auto", settings).choice
-        chosen.append((choice.recompute, choice.stays_gathered))
+        model = build_model(folder, torch.float32)
+        apply.parallelize_model(model, ParallelConfig(max_tokens=512), torch.device("cpu"), folder)
+        plan = get_state(model).memory_plan
+        chosen.append((plan.activation_checkpointing, not plan.reshard_after_forward))
     return chosen
 
 

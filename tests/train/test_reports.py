@@ -68,7 +68,7 @@ def job_with_a_slow_rank(*args):
         mock.patch.object(run, "Meters", functools.partial(meters.Meters, clock=clock)),
         mock.patch.object(_compat, "wait", wait_once),
         mock.patch.object(trainer, "prefetched", lambda *a: map(clock.taking(4 * slow, lambda s: s), prefetched(*a))),
-        mock.patch.object(trainer, "train_step", clock.taking(16 if slow else 10, trainer.train_step)),
+        mock.patch.object(trainer.Trainer, "train_step", clock.taking(16 if slow else 10, trainer.Trainer.train_step)),
     ):
         return job(*args)[0]
 

@@ -46,14 +46,14 @@ def names(out):
 
 def stopped_job(step, *args):
     """The last rank alone gets a signal during that step."""
-    take = trainer.Trainer._take
+    take = trainer.Trainer.train_step
 
     def signalled(self, batch):
         if self.progress.step + 1 == step and dist.get_rank() == dist.get_world_size() - 1:
             os.kill(os.getpid(), signal.SIGUSR1)
         return take(self, batch)
 
-    with mock.patch.object(trainer.Trainer, "_take", signalled), pytest.raises(launch.Stopped, match="SIGUSR1"):
+    with mock.patch.object(trainer.Trainer, "train_step", signalled), pytest.raises(launch.Stopped, match="SIGUSR1"):
         job(*args)
 
 
@@ -203,7 +203,7 @@ def test_a_templates_date_stays_that_of_the_first_start(saved, tmp_path):
 
 def slow_writes(source, data, out):
     """The write of checkpoint 2 lasts until step 3 has been taken. Return the checkpoints that each step saw."""
-    seen, third_step, take, save_file = [], threading.Event(), trainer.Trainer._take, folder.save_file
+    seen, third_step, take, save_file = [], threading.Event(), trainer.Trainer.train_step, folder.save_file
 
     def watched(self, batch):
         values = take(self, batch)
@@ -212,7 +212,7 @@ def slow_writes(source, data, out):
         return values
 
     with (
-        mock.patch.object(trainer.Trainer, "_take", watched),
+        mock.patch.object(trainer.Trainer, "train_step", watched),
         mock.patch.object(folder, "save_file", lambda *args: (third_step.wait(60), save_file(*args))),
     ):
         job(source, data, out, f"{EXACT} --max_steps 5 --save_steps 2 --save_total_limit 1 --learning_rate 1e-2")
@@ -237,7 +237,7 @@ def test_two_runs_cannot_write_one_folder(saved, tmp_path):
 
 def one_rank_is_stuck(source, data, out):
     if dist.get_rank() == 1:
-        mock.patch.object(trainer.Trainer, "_take", lambda self, step: (time.sleep(3), 1 / 0)).start()
+        mock.patch.object(trainer.Trainer, "train_step", lambda self, step: (time.sleep(3), 1 / 0)).start()
     try:
         job(source, data, out, "--ddp_timeout 1.5")
     except Exception as error:

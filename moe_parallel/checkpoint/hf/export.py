@@ -18,7 +18,6 @@ from moe_parallel.checkpoint.finite import require_finite
 from moe_parallel.checkpoint.gather import Gatherer
 from moe_parallel.checkpoint.hf.files import drop_quantization, find_file, read_tokenizer
 from moe_parallel.checkpoint.hf.keys import KeyMap, map_keys
-from moe_parallel.checkpoint.hf.origin import origin_of
 from moe_parallel.checkpoint.hf.writer import publish, write_configs, write_shards
 from moe_parallel.checkpoint.output_dir import PARTIAL, PROCESSOR_FILES
 from moe_parallel.distributed.agreement import Lockstep
@@ -29,15 +28,9 @@ from moe_parallel.lora.formats import gather_adapter, write_adapter
 from moe_parallel.lora.merge import Fetch, merged_tensors, with_deltas
 from moe_parallel.models.build import float32_names
 from moe_parallel.models.layers import find_towers
-from moe_parallel.models.wrappers import (
-    base_tensors,
-    is_adapted,
-    is_remote,
-    original_class,
-    require_no_stock_peft,
-    unwrap,
-)
+from moe_parallel.models.wrappers import base_tensors, is_remote, original_class, unwrap
 from moe_parallel.parallel.fsdp import reshard
+from moe_parallel.state import get_state, is_adapted, require_no_stock_peft
 
 MAX_SHARD_BYTES = 5 * 10**8
 
@@ -143,7 +136,7 @@ def _stored_tensors(
     model: Any, tensors: dict[str, Tensor], fetch: Fetch, lockstep: Lockstep
 ) -> Iterator[tuple[str, Tensor]]:
     """Yield each tensor of the export under its key, fetching it only when it is asked for."""
-    origin = origin_of(model)
+    origin = get_state(model).origin
     keys = origin.keys if origin and _describes(origin.keys, tensors) else _default_keys(model, tensors)
     for target, pieces in keys.pieces.items():
         for piece in pieces:
@@ -174,7 +167,7 @@ def _write_configs(model: Any, tensors: dict[str, Tensor], dtypes: dict[str, tor
 
 
 def _source_of(model: Any) -> str:
-    return origin.checkpoint.name if (origin := origin_of(model)) else model.name_or_path or ""
+    return origin.checkpoint.name if (origin := get_state(model).origin) else model.name_or_path or ""
 
 
 def _write_tokenizer(model: Any, folder: Path, tokenizer: Any) -> None:

@@ -8,12 +8,13 @@ from torch import Tensor, nn
 
 from moe_parallel.checkpoint.hf.files import read_config
 from moe_parallel.checkpoint.hf.keys import map_keys
-from moe_parallel.checkpoint.hf.origin import Origin, remember
+from moe_parallel.checkpoint.hf.origin import Origin
 from moe_parallel.checkpoint.hf.weights import HFWeights
 from moe_parallel.distributed.shards import Box, local_pieces
 from moe_parallel.errors import UsageError, notice, some
 from moe_parallel.models.build import materialize
 from moe_parallel.models.wrappers import base_tensors, is_remote, unwrap
+from moe_parallel.state import get_state
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ def load_weights(model: Any, plan: LoadPlan, device: torch.device) -> None:
         for box, piece in local_pieces(tensors[name]).items():
             read_box(model, plan.origin, name, box, piece)
     plan.origin.checkpoint.close()
-    remember(model, plan.origin)
+    get_state(model).origin = plan.origin
 
 
 def read_box(model: Any, origin: Origin, name: str, box: Box, out: Tensor) -> Tensor:

@@ -5,13 +5,11 @@ from dataclasses import dataclass
 
 import torch
 import xxhash
-from torch import nn
 
 from moe_parallel.checkpoint.hf.keys import KeyMap
 from moe_parallel.checkpoint.hf.weights import HFWeights
 
 _SAMPLED_TENSORS = 256
-_ATTRIBUTE = "_moe_parallel_origin"
 
 
 @dataclass(frozen=True)
@@ -30,11 +28,3 @@ class Origin:
             digest.update(key.encode() + start.contiguous().view(torch.uint8).numpy().tobytes())
         checkpoint.close()
         return digest.hexdigest()
-
-
-def remember(model: nn.Module, origin: Origin) -> None:
-    model.__dict__[_ATTRIBUTE] = origin
-
-
-def origin_of(model: nn.Module) -> Origin | None:
-    return model.__dict__.get(_ATTRIBUTE)

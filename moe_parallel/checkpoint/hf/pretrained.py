@@ -9,7 +9,8 @@ from torch import nn
 from moe_parallel.checkpoint.hf.files import read_config, read_generation_config
 from moe_parallel.errors import UsageError, some, warn
 from moe_parallel.models.build import build_empty, float32_names, main_dtype, rebuild_buffers, retype, truncate
-from moe_parallel.models.wrappers import base_tensors, is_adapted, pretrained_in, unwrap
+from moe_parallel.models.wrappers import base_tensors, pretrained_in, unwrap
+from moe_parallel.state import is_adapted
 
 PathLike = str | os.PathLike[str]
 

@@ -28,7 +28,7 @@ from moe_parallel.checkpoint.resume.ownership import MANIFEST, is_ours, move_for
 from moe_parallel.checkpoint.resume.storage import ShardReader, ShardWriter, copy_block, piece_key
 from moe_parallel.distributed.agreement import require_same
 from moe_parallel.distributed.devices import free_memory
-from moe_parallel.distributed.process_group import gather_objects, get_rank
+from moe_parallel.distributed.process_group import barrier, gather_objects, get_rank
 from moe_parallel.distributed.shards import Box, local_pieces
 from moe_parallel.errors import UsageError, first_line
 
@@ -81,7 +81,7 @@ class CheckpointWriter:
             self._attempt(self._publish, {name: file for files, _ in reports for name, file in files.items()})
         if failure := failure or gather_objects(self.failure and first_line(self.failure))[0]:
             shutil.rmtree(self.staging, ignore_errors=True)
-            gather_objects(None)
+            barrier()
             full = "No space left" in failure or "quota" in failure
             raise UsageError(
                 f"The checkpoint {self.path} cannot be written{', because the disk is full' * full} ({failure}). "

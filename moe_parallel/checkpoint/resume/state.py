@@ -13,22 +13,19 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from moe_parallel.checkpoint.finite import require_finite
-from moe_parallel.checkpoint.hf.origin import origin_of
 from moe_parallel.checkpoint.hf.writer import write_configs
 from moe_parallel.checkpoint.resume.folder import CheckpointReader, CheckpointWriter
 from moe_parallel.checkpoint.resume.values import decode, encode
 from moe_parallel.distributed.agreement import raise_on_all_ranks
 from moe_parallel.distributed.layout import ranks_of_one_seed
-from moe_parallel.distributed.meshes import meshes_of
 from moe_parallel.distributed.process_group import gather_objects, get_rank
 from moe_parallel.errors import UsageError, some
 from moe_parallel.lora.formats import write_adapter_config
-from moe_parallel.models.wrappers import is_adapted, require_no_stock_peft, unwrap, without_wrappers
+from moe_parallel.models.wrappers import unwrap, without_wrappers
 from moe_parallel.parallel.fsdp import reshard
+from moe_parallel.state import get_state, is_adapted, require_no_stock_peft
 
 WEIGHTS = "model."
-
-_RESTORED = "_moe_parallel_restored"
 
 
 def save_checkpoint(
@@ -93,9 +90,11 @@ def start_saving(
         require_finite({n: t for n, t in _weights(model).items() if t.requires_grad}, f"The checkpoint {path}")
         tensors = {WEIGHTS + name: tensor.detach() for name, tensor in _weights(model).items()} | _random_state(model)
         state = {
-            "source": origin.checkpoint.name if (origin := origin_of(base)) else getattr(base, "name_or_path", None),
+            "source": origin.checkpoint.name
+            if (origin := get_state(base).origin)
+            else getattr(base, "name_or_path", None),
             "source_digest": _source_digest(model),
-            "adapter_keys": model.__dict__.get("adapter_keys", {}),
+            "adapter_keys": get_state(model).adapter_keys,
             "optimizer": optimizer and _describe_optimizer(model, optimizer, tensors),
             "scheduler": scheduler and encode(scheduler.state_dict()),
             "extra": encode(extra),
@@ -143,12 +142,12 @@ def restore(
         optimizer.load_state_dict(state[0])
     _restore_random_state(model, stored)
     # One that is frozen from now on must stay in the checkpoints.
-    model.__dict__[_RESTORED] = {key.removeprefix(WEIGHTS) for key in named if key in stored.tensors}
+    get_state(model).restored = {key.removeprefix(WEIGHTS) for key in named if key in stored.tensors}
 
 
 def _source_digest(model: nn.Module) -> str | None:
     """On rank 0, if the source's files are still there."""
-    origin = origin_of(unwrap(model))
+    origin = get_state(model).origin
     with contextlib.suppress(UsageError, OSError):
         return origin.digest if origin and get_rank() == 0 else None
     return None
@@ -162,8 +161,8 @@ def _tensors(model: nn.Module) -> dict[str, Tensor]:
 
 def _weights(model: Any) -> dict[str, Tensor]:
     """What the source checkpoint cannot give back: what trains, buffers, and all that other files brought."""
-    brought = {name.removeprefix("base_model.model.") for name in model.__dict__.get("adapter_keys", {}).values()}
-    brought |= model.__dict__.get(_RESTORED, set())
+    brought = {name.removeprefix("base_model.model.") for name in get_state(model).adapter_keys.values()}
+    brought |= get_state(model).restored
     return {
         name: tensor
         for name, tensor in _tensors(model).items()
@@ -272,4 +271,4 @@ def _restore_random_state(model: nn.Module, stored: CheckpointReader) -> None:
 
 
 def _sharing(model: nn.Module) -> int:
-    return ranks_of_one_seed(meshes.layout) if (meshes := meshes_of(model)) else 1
+    return ranks_of_one_seed(get_state(model).layout)

@@ -19,7 +19,6 @@ from torch import Tensor
 from transformers import FineGrainedFP8Config, Mxfp4Config
 from transformers.utils import logging
 
-from moe_parallel.apply import Prepared
 from moe_parallel.checkpoint.hf.dequantize import FP8_SCALES
 from moe_parallel.checkpoint.hf.files import read_config
 from moe_parallel.checkpoint.hf.weights import HFWeights
@@ -30,8 +29,9 @@ from moe_parallel.distributed.shards import local
 from moe_parallel.errors import UsageError
 from moe_parallel.experts.lora import ADAPTER
 from moe_parallel.models.build import auto_class, truncate
-from moe_parallel.models.wrappers import is_adapted, unwrap
+from moe_parallel.models.wrappers import unwrap
 from moe_parallel.planner.memory_plan import GIB
+from moe_parallel.state import get_state, is_adapted
 from moe_parallel.train.options import Options
 
 _EXACT = 1e-4
@@ -54,32 +54,29 @@ class Verdict(NamedTuple):
 
 
 class Judge:
-    def __init__(self, prepared: Prepared, options: Options, adapter_folder: Path) -> None:
+    def __init__(self, sharded: Any, options: Options, adapter_folder: Path) -> None:
         """Under LoRA, PEFT makes an adapter with no zeros in it and writes that for the run to start from."""
-        self.prepared, self.trust, self.stored = (
-            prepared,
-            options.trust_remote_code,
-            getattr(torch, options.load_model_dtype),
-        )
-        rounds = options.tf32 and prepared.device.type == "cuda" and prepared.compute_dtype == torch.float32
-        dtypes = {torch.float32, torch.bfloat16 if rounds else prepared.compute_dtype}
+        self.sharded, self.state = sharded, get_state(sharded)
+        self.trust, self.stored = options.trust_remote_code, getattr(torch, options.load_model_dtype)
+        rounds = options.tf32 and self.state.device.type == "cuda" and self.state.compute_dtype == torch.float32
+        dtypes = {torch.float32, torch.bfloat16 if rounds else self.state.compute_dtype}
         self.floor = max(_EXACT, torch.finfo(self.stored).eps, *(torch.finfo(dtype).eps for dtype in dtypes))
         # Its weights in each precision, with their gradients.
-        needed = sum(p.numel() * (1 + p.requires_grad) for p in prepared.model.parameters()) * sum(
+        needed = sum(p.numel() * (1 + p.requires_grad) for p in self.sharded.parameters()) * sum(
             d.itemsize for d in dtypes
         )
         if needed > (
-            free := free_memory(prepared.device) - 4 * sum(local(p).nbytes for p in prepared.model.parameters())
+            free := free_memory(self.state.device) - 4 * sum(local(p).nbytes for p in self.sharded.parameters())
         ):
             raise UsageError(
                 f"The reference needs {needed / GIB:.1f} GiB on rank 0, and {free / GIB:.1f} are left. "
                 "Pass --shrink or fewer layers as --truncate_model_for_debug, and no trained adapter."
             )
-        self.adapter = options.adapter_name_or_path or (adapter_folder if is_adapted(prepared.model) else None)
+        self.adapter = options.adapter_name_or_path or (adapter_folder if is_adapted(self.sharded) else None)
         if self.adapter == adapter_folder:
-            _write_random_adapter(self._base(torch.float32), prepared.model.peft_config[ADAPTER], adapter_folder)
+            _write_random_adapter(self._base(torch.float32), self.sharded.peft_config[ADAPTER], adapter_folder)
         self.models = [
-            self._adapted(self._base(dtype), self.adapter).to(prepared.device)
+            self._adapted(self._base(dtype), self.adapter).to(self.state.device)
             for dtype in sorted(dtypes, key=lambda d: -d.itemsize)
         ]
         self.worst: dict[str, Verdict] = {}
@@ -137,9 +134,9 @@ class Judge:
         return Verdict("merged export", float(max(errors, default=math.inf)), 10 * _EXACT)
 
     def _base(self, dtype: torch.dtype) -> Any:
-        config = read_config(str(self.prepared.source), self.trust)
-        truncate(config, unwrap(self.prepared.model).config.get_text_config().num_hidden_layers)
-        model = self._load(str(self.prepared.source), config, self.stored if dtype == torch.float32 else dtype)
+        config = read_config(str(self.state.source), self.trust)
+        truncate(config, unwrap(self.sharded).config.get_text_config().num_hidden_layers)
+        model = self._load(str(self.state.source), config, self.stored if dtype == torch.float32 else dtype)
         for parameter in model.parameters() if dtype == torch.float32 else ():
             parameter.data = parameter.data.float()
         return model

@@ -22,7 +22,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from moe_parallel.apply import Prepared, fill
+from moe_parallel.apply import load_pretrained
 from moe_parallel.checkpoint.gather import Gatherer
 from moe_parallel.checkpoint.hf.export import save_pretrained
 from moe_parallel.checkpoint.hf.files import read_config
@@ -43,17 +43,15 @@ from moe_parallel.lora.formats import open_adapter, stored_names, to_peft
 from moe_parallel.models.attention import packing_unsupported_reason
 from moe_parallel.models.build import auto_class
 from moe_parallel.models.layers import find_layers
-from moe_parallel.models.wrappers import is_adapted, is_remote, unwrap
+from moe_parallel.models.wrappers import is_remote, unwrap
 from moe_parallel.optim.adamw import AdamW
-from moe_parallel.optim.grad_norm import clip_factor, total_norm
-from moe_parallel.optim.groups import parameter_groups
+from moe_parallel.state import get_state, is_adapted
 from moe_parallel.train.data import make_loaders, read_data
-from moe_parallel.train.expert_balancer import ExpertBalancer
 from moe_parallel.train.model import name_model, shard_for_run
 from moe_parallel.train.options import Options
 from moe_parallel.train.output import check_shared
 from moe_parallel.train.same_run import agree_on_options
-from moe_parallel.train.step import accumulate_gradients
+from moe_parallel.train.trainer import Trainer
 
 _LONGEST_RANDOM_ROW = 48
 _FLOAT16_SCALE = 256.0
@@ -136,40 +134,20 @@ def _verify(options: Options, device: torch.device, shrink: bool, steps: int, sc
 
     # With no count of tokens, "auto" is "selective" and weights are gathered anew, as in a large run.
     mode = options.activation_checkpointing.replace("auto", "selective")
-    prepared = shard_for_run(options, name, adapter, device)
-    notice(f"Verifying {len(find_layers(prepared.model))} layers with {as_flags(prepared.layout)}, recompute {mode}.")
+    options = dataclasses.replace(options, router_aux_loss_coef=0)
+    model = shard_for_run(options, name, adapter, device)
+    layout = as_flags(get_state(model).layout)
+    notice(f"Verifying {len(find_layers(model))} layers with {layout}, activation checkpointing {mode}.")
     judge = None
     with raise_on_all_ranks():
         if dist.get_rank() == 0:
-            judge = Judge(prepared, options, scratch / "adapter")
-    if adapter is None and is_adapted(prepared.model):
+            judge = Judge(model, options, scratch / "adapter")
+    if adapter is None and is_adapted(model):
         adapter = open_adapter(str(scratch / "adapter"))
-    model = _without_noise(fill(prepared, adapter))
-    groups = parameter_groups(model, options.weight_decay, options.learning_rates)
-    optimizer = AdamW(groups, options.peak_learning_rate, options.betas, options.seed)
-    loader = _make_loader(options, prepared, name, steps)
-    balancer = ExpertBalancer(model, optimizer)
-    if options.balance_experts:
-        balancer.measure(itertools.islice(loader, steps))
+    trainer = Trainer(_without_noise(load_pretrained(model, adapter)), options)
+    _compare_steps(trainer, judge, _make_loader(options, model, name, steps), steps)
 
-    scale = _FLOAT16_SCALE if prepared.compute_dtype == torch.float16 else 1.0
-    for step in itertools.islice(loader, steps):
-        with _tf32(options.tf32 and device.type == "cuda"):
-            loss = float(accumulate_gradients(model, step, 0.0, scale)[0])
-        norm = total_norm([p.grad for p in model.parameters() if p.grad is not None]) / scale
-        with balancer.original_order():
-            grads = {key: grad / scale for key, grad in _gathered(model, gradients=True).items()}
-        if judge:
-            judge.step({"loss": loss, "norm": float(norm), "grads": grads}, step.examples, scale)
-        optimizer.step(clip_factor(norm, options.max_grad_norm or float("inf")) / scale)
-        optimizer.zero_grad()
-        with balancer.original_order():
-            weights = _gathered(model, gradients=False)
-        if judge:
-            judge.take_weights(weights)
-    balancer.restore()
-
-    lost = max(gather_objects(_lost_in_a_checkpoint(model, optimizer, scratch / "checkpoint")))
+    lost = max(gather_objects(_lost_in_a_checkpoint(model, trainer.optimizer, scratch / "checkpoint")))
     save_pretrained(model, scratch / "export")
     verdicts = [*judge.verdicts(), Verdict("checkpoint", lost, 0), judge.export(scratch / "export")] if judge else []
     if options.merge_lora:
@@ -178,13 +156,43 @@ def _verify(options: Options, device: torch.device, shrink: bool, steps: int, sc
     return gather_objects(verdicts)[0]
 
 
+def _compare_steps(trainer: Trainer, judge: Judge | None, loader: Loader, steps: int) -> None:
+    """Take the trainer's own steps, and show the judge, who is on rank 0, their gradients and the new weights."""
+    model, options, balancer = trainer.model, trainer.options, trainer.balancer
+    if options.balance_experts:
+        balancer.measure(itertools.islice(loader, steps))
+    if trainer.loss_scaler.scales_loss:
+        trainer.loss_scaler.scale = _FLOAT16_SCALE
+    scale, grads = trainer.loss_scaler.scale, {}
+
+    def gather_gradients(*call: Any) -> None:
+        with balancer.original_order():
+            grads.update({key: grad / scale for key, grad in _gathered(model, gradients=True).items()})
+
+    with trainer.optimizer.register_step_pre_hook(gather_gradients):
+        for step in itertools.islice(loader, steps):
+            with _tf32(options.tf32 and trainer.state.device.type == "cuda"):
+                metrics = trainer.train_step(step)
+            if judge:
+                ours = {"loss": metrics["loss"], "norm": metrics["grad_norm"], "grads": grads}
+                judge.step(ours, step.examples, scale)
+            grads.clear()
+            with balancer.original_order():
+                weights = _gathered(model, gradients=False)
+            if judge:
+                judge.take_weights(weights)
+    balancer.restore()
+
+
 @contextlib.contextmanager
 def _tf32(wanted: bool) -> Iterator[None]:
     """For our steps, and not the reference's."""
     before = torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision("high" if wanted else before)
-    yield
-    torch.set_float32_matmul_precision(before)
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)
 
 
 def _without_noise(model: Any) -> Any:
@@ -195,18 +203,16 @@ def _without_noise(model: Any) -> Any:
     return model
 
 
-def _make_loader(options: Options, prepared: Prepared, name: str, steps: int) -> Loader:
-    obstacle = packing_unsupported_reason(unwrap(prepared.model))
+def _make_loader(options: Options, model: Any, name: str, steps: int) -> Loader:
+    obstacle = packing_unsupported_reason(unwrap(model))
     if options.data_path:
-        return make_loaders(options, read_data(options, name, datetime.now(), prepared.device), obstacle)[0]
+        return make_loaders(options, read_data(options, name, datetime.now(), get_state(model).device), obstacle)[0]
     sizes = options.per_device_train_batch_size, options.gradient_accumulation_steps
-    share = prepared.layout.batch_share(dist.get_rank(), dist.get_world_size())
+    share = get_state(model).layout.batch_share(dist.get_rank(), dist.get_world_size())
     draw, rows = np.random.default_rng(options.seed), []
     longest = min(options.max_seq_length, _LONGEST_RANDOM_ROW)
     for _ in range(steps * sizes[0] * sizes[1] * share[1] * (2 if options.packing else 1)):
-        ids = draw.integers(
-            2, prepared.model.config.get_text_config().vocab_size, draw.integers(longest // 2 + 1, longest + 1)
-        )
+        ids = draw.integers(2, model.config.get_text_config().vocab_size, draw.integers(longest // 2 + 1, longest + 1))
         rows.append(Example(ids, np.where(np.arange(len(ids)) < draw.integers(len(ids) // 2), IGNORE, ids)))
     packs = options.packs == "bfd" and not obstacle
     whole = BestFit(rows, np.array(list(map(len, rows))), 2 * longest) if packs else Unpacked(rows)

@@ -1,4 +1,4 @@
-"""FSDP with no hooks: the whole stack of layers is one graph, with its parameters' collectives as nodes.
+"""SimpleFSDP, or FSDP with no hooks: all layers are one graph, with their parameters' collectives as nodes.
 
 Parameters are sharded as FSDP2 would shard them. The decoder runs as it is, but all its layers except the last only
 note their arguments, and the last runs the graph. The embedding, the last norm and the head are gathered eagerly.
@@ -14,22 +14,24 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from moe_parallel import _compat
+from moe_parallel.config import ParallelConfig
 from moe_parallel.distributed.local_weights import LocalWeight, distributed_parameters
 from moe_parallel.errors import UsageError, warn
 from moe_parallel.models.patching import override_attrs, wrap_forward
-from moe_parallel.parallel.compile import Compilation, Compiler, mark_lengths_dynamic, run_layer
+from moe_parallel.models.wrappers import pretrained_in, unwrap
+from moe_parallel.parallel.compile import Compiler, mark_lengths_dynamic, run_layer
 from moe_parallel.parallel.simple_fsdp.graph_pass import in_layer
 from moe_parallel.parallel.simple_fsdp.weights import FLAG, ShardedWeights
+from moe_parallel.state import get_state
 
 Uses = list[tuple[nn.Module, str, LocalWeight]]
 
 
-def apply_simple_fsdp(
-    model: nn.Module, base: nn.Module, weights: ShardedWeights, settings: Compilation, regathers: bool
-) -> None:
-    """`base` is the transformers model in `model`. With `regathers`, the backward gathers each layer's weights anew."""
-    stack = weights.stack
-    wrap_forward(stack.decoder, _run_decoder, weights, Compiler(base, _run_stack, settings), regathers)
+def apply_simple_fsdp(model: nn.Module, weights: ShardedWeights, config: ParallelConfig, ac_mode: str) -> None:
+    """Run the stack of layers as one graph, and gather the other weights around each forward."""
+    base, stack = unwrap(pretrained_in(model)), weights.stack
+    compiler = Compiler(base, _run_stack, config, ac_mode)
+    wrap_forward(stack.decoder, _run_decoder, weights, compiler, get_state(model).reshards_after_forward)
     in_layers = {at for layer in stack.layers for at in distributed_parameters(layer)}
     rest = {at: parameter for at, parameter in distributed_parameters(model).items() if at not in in_layers}
     entered: list[contextlib.ExitStack] = []
@@ -46,7 +48,12 @@ def apply_simple_fsdp(
 
 
 def _run_decoder(
-    forward: Callable[..., Any], weights: ShardedWeights, compiler: Compiler, regathers: bool, *args: Any, **kwargs: Any
+    forward: Callable[..., Any],
+    weights: ShardedWeights,
+    compiler: Compiler,
+    reshard_after_forward: bool,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     stack, layers, first = weights.stack, weights.stack.layers, []
     calls: list[Any] = []
@@ -69,7 +76,7 @@ def _run_decoder(
         parts = [weights.parts(distributed_parameters(each)) for each in layers]
         uses = [[(*at, use) for at, (_, use) in each.items()] for each in parts]
         with override_attrs({at: part for each in parts for at, (part, _) in each.items()}):
-            return compiler(stack.decoder, layers, uses, regathers, hidden, calls)
+            return compiler(stack.decoder, layers, uses, reshard_after_forward, hidden, calls)
 
     with stack.through(call):
         output = forward(*args, **kwargs)
@@ -84,7 +91,7 @@ def _run_stack(
     wants_logits: bool,
     layers: list[nn.Module],
     uses: list[Uses],
-    regathers: bool,
+    reshard_after_forward: bool,
     hidden: Tensor,
     calls: list[Any],
 ) -> tuple[Tensor, list[Tensor], list[Tensor]]:
@@ -94,7 +101,7 @@ def _run_stack(
         with in_layer(number):
             gather = functools.partial(_gather, uses[number])
             # What a checkpoint computes, the backward computes again.
-            if not regathers:
+            if not reshard_after_forward:
                 gather = functools.partial(list, gather())
             elif contexts is None:
                 gather = functools.partial(checkpoint, gather, use_reentrant=False)

@@ -81,11 +81,13 @@ class Meters:
     def paused(self) -> Iterator[None]:
         """The time of this block does not count against the training's speed."""
         start = self.clock()
-        yield
-        CLOCK.take()
-        seconds = self.clock() - start
-        self.started += seconds
-        self.step_started += seconds
+        try:
+            yield
+            CLOCK.take()
+        finally:
+            seconds = self.clock() - start
+            self.started += seconds
+            self.step_started += seconds
 
     def read(self, owners: list[list[int]] | None = None) -> dict[str, float]:
         """The memory is the fullest rank's, and the shares are those of the rank that waits the longest."""

@@ -19,12 +19,23 @@ from tqdm import tqdm
 from moe_parallel.data.loader import Loader
 from moe_parallel.errors import UsageError, first_line, notice
 from moe_parallel.run_files import LOAD, METRICS, RUN, TRACE
+from moe_parallel.state import ShardedState
 from moe_parallel.train.metrics.expert_load import ExpertLoad
+from moe_parallel.train.metrics.meters import Meters
 from moe_parallel.train.metrics.results_table import append_result, check_results_table
 from moe_parallel.train.options import Options
 
 PROFILED_STEPS = 3
 _SECONDS_BETWEEN_LOADS = 30
+_ON_A_TERMINAL = (
+    ("step", "step", "d"),
+    ("loss", "loss", ".4f"),
+    ("eval_loss", "eval", ".4f"),
+    ("grad_norm", "norm", ".3g"),
+    ("learning_rate", "lr", ".2e"),
+    ("tokens_per_second", "tok/s", ",.0f"),
+    ("mfu", "MFU", ".0%"),
+)
 
 
 def check_reports(options: Options) -> None:
@@ -77,12 +88,14 @@ class Reports:
             partial.replace(self.path.with_name(LOAD))
             self.load_due = time.monotonic() + _SECONDS_BETWEEN_LOADS
 
-    def finish(self, summary: dict[str, float], speed: float, memory: int, loader: Loader, recompute: str) -> None:
-        self._print(summary)
-        if not (self.writes and self.options.results_csv and speed):
+    def finish(self, meters: Meters, loader: Loader, state: ShardedState) -> None:
+        self._print(meters.summary())
+        speed = meters.steady_tokens_per_second
+        if not (self.writes and self.options.results_csv and speed and state.memory_plan):
             return
         sizes = dist.get_world_size(), loader.batch_size, loader.accumulation, loader.global_batch_size
-        figures = [*sizes, f"{speed:.1f}", f"{memory / 2**30:.2f}", recompute]
+        memory = f"{meters.peak_memory / 2**30:.2f}"
+        figures = [*sizes, f"{speed:.1f}", memory, state.memory_plan.activation_checkpointing]
         append_result(Path(self.options.results_csv).expanduser(), self.label, figures)
 
     def _print(self, values: dict[str, Any]) -> None:
@@ -93,7 +106,16 @@ class Reports:
         _write(self.path, line + "\n", "a")
         # A terminal, or the reader of a pipe, may have died of the signal that asks the run to save.
         with contextlib.suppress(OSError), tqdm.external_write_mode():
-            print(line, flush=True)
+            print(short_line(values) if sys.stdout.isatty() else line, flush=True)
+
+
+def short_line(values: dict[str, Any]) -> str:
+    """A step's metrics, or the run's summary, for a person at a terminal."""
+    if "step" not in values:
+        return f"Trained for {values['train_runtime']:,.0f} s, at {values['train_tokens_per_second']:,.0f} tokens/s."
+    parts = [f"{label} {values[key]:{form}}" for key, label, form in _ON_A_TERMINAL if key in values]
+    parts.append(f"mem {values['gpu_mem_used_peak'] / 2**30:.1f} GiB")
+    return "  ".join([*parts, "skipped"] if values.get("skipped") else parts)
 
 
 @contextlib.contextmanager

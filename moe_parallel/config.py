@@ -1,0 +1,69 @@
+"""How a model is to be parallelized. The command line, the trainers and the Python API each translate into this."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from moe_parallel.distributed import devices
+from moe_parallel.distributed.layout import Layout
+from moe_parallel.errors import UsageError, either
+
+AC_MODES = ("auto", "selective", "full", "none")
+FSDP_MODES = ("hooks", "graph")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DtypePolicy:
+    """Which dtype the weights are cast to as they are used."""
+
+    compute_dtype: torch.dtype | None = None  # by default the weights' own
+    only_if_native: bool = False  # on a device with no instructions for `compute_dtype`, use the default
+
+    def resolve(self, param_dtype: torch.dtype, device: torch.device | None) -> torch.dtype:
+        """Return the compute dtype. With no `device`, as in a plan, every dtype counts as native."""
+
+        def is_native(dtype: torch.dtype) -> bool:
+            return device is None or devices.has_instructions(device, dtype)
+
+        if self.compute_dtype is not None and (not self.only_if_native or is_native(self.compute_dtype)):
+            return self.compute_dtype
+        # Emulated 16-bit matmuls are many times slower than fp32 ones.
+        return param_dtype if is_native(param_dtype) else torch.float32
+
+
+@dataclass(frozen=True, kw_only=True)
+class ParallelConfig:
+    """A field that has the name of a training option gets that option's value, with no further code."""
+
+    layout: Layout = field(default_factory=Layout)
+    dtypes: DtypePolicy = field(default_factory=DtypePolicy)
+
+    experts_backend: str = "auto"
+    backend_may_fall_back: bool = False  # to "auto", with a warning, where the named one cannot run
+    activation_checkpointing: str = "auto"
+    torch_compile: bool = False
+    compile_backend: Any = None  # torch.compile's. By default inductor.
+    fsdp_mode: str = "hooks"
+    enable_overlap: bool = False
+    inspect_graph: bool = False
+    reshard_after_forward: bool = True  # the memory plan may still turn it off
+
+    # For the memory plan. With no `max_tokens`, nothing is estimated.
+    max_tokens: int | None = None  # in one rank's micro-batch
+    max_seqlen: int | None = None  # of an example. With None, a batch may be one square of attention.
+    gradient_accumulation_steps: int = 2  # it matters only whether there is more than one
+
+    def __post_init__(self) -> None:
+        if (mode := self.activation_checkpointing) not in AC_MODES:
+            raise UsageError(f"There is no activation checkpointing mode {mode!r}. Use {either(AC_MODES)}.")
+        if self.fsdp_mode not in FSDP_MODES:
+            raise UsageError(f"There is no FSDP mode {self.fsdp_mode!r}. Use {either(FSDP_MODES)}.")
+        if self.enable_overlap and not self.uses_simple_fsdp:
+            raise UsageError("--enable_overlap works on the graph of --fsdp_mode graph. Add that, or leave it out.")
+        if self.inspect_graph and not (self.torch_compile or self.uses_simple_fsdp):
+            raise UsageError("--inspect_graph has no graph to show. Add --torch_compile or --fsdp_mode graph.")
+
+    @property
+    def uses_simple_fsdp(self) -> bool:
+        return self.fsdp_mode == "graph"

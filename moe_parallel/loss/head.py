@@ -1,0 +1,105 @@
+"""The hidden states at a causal language model's head, for a reducer that needs no full logits.
+
+The model runs as it is, but its head only notes its input and returns a few probe logits, which show what the model
+does to logits. The reducer then runs in a hook on the root module, before FSDP2 lets go of the head's weight.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from moe_parallel.data.shapes import IGNORE
+from moe_parallel.distributed.collectives import local_chunk
+from moe_parallel.distributed.layout import target_share
+from moe_parallel.errors import UsageError
+from moe_parallel.loss.logit_transform import LogitTransform, fit_transform, probe_logits
+from moe_parallel.models.attention import example_starts, packed_attention
+from moe_parallel.models.patching import override_attrs
+from moe_parallel.models.wrappers import unwrap
+from moe_parallel.parallel.tensor import VocabShard
+from moe_parallel.state import ShardedState, get_state
+
+
+@dataclass(frozen=True, kw_only=True)
+class Head:
+    """All that a reducer needs to make logits from hidden states."""
+
+    module: nn.Module
+    forward: Callable[[Tensor], Tensor]  # the module's own
+    transform: LogitTransform
+    vocab_size: int
+    vocab_shard: VocabShard | None  # under loss parallelism, where the ranks of its group get the same tokens
+
+
+# From the head, the hidden states [N, H] of this rank's N targets, and those targets [N].
+Reducer = Callable[[Head, Tensor, Tensor], Tensor]
+
+
+class Reduced(NamedTuple):
+    value: Tensor  # what the reducer returned
+    num_targets: Tensor  # that this rank counts
+    router_logits: Any  # of each MoE layer, if they were asked for
+
+
+def reduce_at_head(model: Any, batch: Mapping[str, Any], reducer: Reducer, router_logits: bool = False) -> Reduced:
+    """Run the model on the batch, and `reducer` in the place of its head."""
+    if "labels" not in batch:
+        raise UsageError("The batch has no labels. Give a copy of input_ids, with -100 where there is to be no loss.")
+    state, head = get_state(model), model.get_output_embeddings()
+    device, vocab_size = state.device if state.meshes else head.weight.device, head.weight.shape[0]
+    labels, starts = batch["labels"], example_starts(batch)
+    if starts is not None:
+        labels = labels.masked_fill(starts.to(labels.device), IGNORE)
+    shifted = F.pad(labels[..., 1:], (0, 1), value=IGNORE).flatten()
+    positions, count = _local_targets(state, (shifted != IGNORE).nonzero()[:, 0])
+    num_targets = shifted.new_full((), count, device=device)
+    positions, targets = (t.to(device, non_blocking=True) for t in (positions, shifted[positions].long()))
+
+    inputs = {k: v.to(device, non_blocking=True) if isinstance(v, Tensor) else v for k, v in batch.items()}
+    inputs.update(labels=None, use_cache=False, return_dict=True)
+    if router_logits or getattr(model.config, "output_router_logits", False):
+        inputs["output_router_logits"] = router_logits
+    head_forward, noted = head.forward, []
+
+    def note_input(hidden: Tensor) -> Tensor:
+        noted.append(hidden)
+        return hidden.new_zeros(1, 1, vocab_size) if state.logit_transform else probe_logits(vocab_size, device)
+
+    def reduce(module: nn.Module, args: Any, output: Any) -> tuple[Tensor, Any]:
+        if len(noted) != 1 or noted[0].shape[:-1].numel() != len(shifted):
+            raise UsageError("The labels do not line up with the positions that the model predicts. Give one for each.")
+        state.logit_transform = state.logit_transform or fit_transform(output.logits, vocab_size)
+        whole = Head(
+            module=head,
+            forward=head_forward,
+            transform=state.logit_transform,
+            vocab_size=vocab_size,
+            vocab_shard=state.vocab_shard,
+        )
+        # Through the head's own call, in case it is an FSDP2 unit of its own.
+        with override_attrs({(head, "forward"): lambda hidden: reducer(whole, hidden, targets)}):
+            return head(noted.pop().flatten(0, -2).index_select(0, positions)), output.get("router_logits")
+
+    with (
+        packed_attention(unwrap(model), starts, device) as packing,
+        override_attrs({(head, "forward"): note_input}),
+        model.register_forward_hook(reduce, prepend=True),
+    ):
+        value, logits = model(**inputs | packing)
+    return Reduced(value, num_targets, logits)
+
+
+def _local_targets(state: ShardedState, positions: Tensor) -> tuple[Tensor, int]:
+    """The ranks that have the same batch shard its targets. Return this rank's, and how many it is to count."""
+    if state.meshes is None:
+        return positions, len(positions)
+    part, parts = target_share(state.layout, dist.get_rank())
+    positions = positions.tensor_split(parts)[part]
+    if not state.layout.loss_parallel:
+        return positions, len(positions)
+    counted = local_chunk(len(positions), state.meshes.groups["tensor"])
+    return positions, counted.stop - counted.start

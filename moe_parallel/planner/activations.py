@@ -1,0 +1,116 @@
+"""The bytes of one layer's activations on a rank: what it keeps for its backward, and the temporaries of that."""
+
+from moe_kernels.blocks import CPU_BLOCK_ELEMENTS, GPU_BLOCK_ELEMENTS
+from moe_parallel.experts import module
+from moe_parallel.planner import eager_attention
+from moe_parallel.planner.profile import LayerSizes, ModelProfile, Workload, ranks_per_token
+
+FP32, INT32, INT64 = 4, 4, 8
+
+
+def kept_bytes(model: ModelProfile, sizes: LayerSizes, run: Workload, ac_mode: str) -> float:
+    """What a layer keeps for its backward under that mode of activation checkpointing."""
+    layout, itemsize = run.layout, run.compute_dtype.itemsize
+    layer_input = tokens_between_blocks(run) * sizes.hidden * itemsize
+    if ac_mode == "full":
+        return layer_input + _routing_bytes(sizes, run)
+    moe = _routing_bytes(sizes, run) + _expert_bytes(sizes, run)
+    if ac_mode == "selective":
+        attended = 0 if sizes.eager else sizes.attended  # eager attention is repeated
+        return layer_input + _tokens_in_blocks(run) * attended / layout.tensor * itemsize + moe
+    router_scores = tokens_between_blocks(run) * sizes.experts * FP32
+    attention_scores = eager_attention_bytes(model, sizes, run).kept
+    return _norm_bytes(model, sizes, run) + _dense_bytes(sizes, run) + router_scores + moe + attention_scores
+
+
+def backward_temporaries(sizes: LayerSizes, run: Workload) -> float:
+    """The gradients of the residual stream, and the temporaries of the experts or the MLP, whichever has more."""
+    layout, itemsize = run.layout, run.compute_dtype.itemsize
+    stream_tokens = tokens_between_blocks(run)
+    if layout.sequence_parallel:  # a block's output and input have whole gradients between its gather and its scatter
+        stream_tokens += _tokens_in_blocks(run)
+    mlp = 2 * _tokens_in_blocks(run) * max(sizes.mlps, default=0) / layout.tensor * itemsize
+    return 2 * stream_tokens * sizes.hidden * itemsize + max(_expert_temporaries(sizes, run), mlp)
+
+
+def eager_attention_bytes(model: ModelProfile, sizes: LayerSizes, run: Workload) -> eager_attention.Bytes:
+    if sizes.eager is None or not run.tokens:
+        return eager_attention.Bytes()
+    is_packed = model.packs and run.max_seqlen is not None
+    max_seqlen = min(run.max_seqlen or run.tokens, run.tokens)
+    whole = sizes.eager.bytes_for(run.tokens, max_seqlen, is_packed, run.compute_dtype.itemsize)
+    ranks = model.attention_ranks(run.layout)
+    return whole._replace(kept=whole.kept / ranks, temporaries=whole.temporaries / ranks)
+
+
+def tokens_between_blocks(run: Workload) -> float:
+    """Sequence parallelism shards them there."""
+    return _tokens_in_blocks(run) / (run.layout.tensor if run.layout.sequence_parallel else 1)
+
+
+def overlaps(run: Workload) -> bool:
+    """Whether a rank computes its own tokens apart, while the others' are in flight."""
+    return run.device_type not in module.DEVICES_WITHOUT_OVERLAP and run.layout.expert != 1
+
+
+def _tokens_in_blocks(run: Workload) -> float:
+    return run.tokens / run.layout.context
+
+
+def _routed_tokens(run: Workload) -> float:
+    """The ranks of a tensor group each dispatch a slice."""
+    return _tokens_in_blocks(run) / run.layout.tensor
+
+
+def _routing_bytes(sizes: LayerSizes, run: Workload) -> float:
+    """The top-k indices and weights, and the dispatch plan's entry for each token that is sent."""
+    top_k = tokens_between_blocks(run) * sizes.top_k * (INT64 + FP32)
+    copies = ranks_per_token(sizes, run.layout)
+    return top_k + (_routed_tokens(run) * copies * (INT64 + INT32 * sizes.top_k) if copies > 1 else 0)
+
+
+def _expert_bytes(sizes: LayerSizes, run: Workload) -> float:
+    """The experts' inputs, their pre-activations, and LoRA's thin products."""
+    layout, degree = run.layout, run.layout.expert or 1
+    input_copies = 0.0 if layout.expert == 1 else ranks_per_token(sizes, layout)
+    if overlaps(run):  # the rank keeps all its own tokens, and not only those that it would have sent itself
+        input_copies += 1 - input_copies / degree
+    lora_ranks = sizes.expert_adapters * (degree if layout.split_experts else 1)
+    elements = input_copies * sizes.hidden + sizes.top_k * (sizes.pre + lora_ranks)
+    return _routed_tokens(run) * elements * run.compute_dtype.itemsize
+
+
+def _norm_bytes(model: ModelProfile, sizes: LayerSizes, run: Workload) -> float:
+    """A norm keeps its input in fp32 and, if its weight trains, what that multiplies. A block keeps the output."""
+    itemsize = run.compute_dtype.itemsize
+    per_element = FP32 + (0 if model.frozen_base else itemsize)
+    between_blocks = tokens_between_blocks(run) * sum(sizes.norms) * (per_element + itemsize)
+    return between_blocks + _tokens_in_blocks(run) * sizes.attention_norms / run.layout.tensor * per_element
+
+
+def _dense_bytes(sizes: LayerSizes, run: Workload) -> float:
+    """What the attention and the dense MLPs keep."""
+    tokens = _tokens_in_blocks(run)
+    attention = sizes.queries + sizes.keys + sizes.values + sizes.attended + sizes.mixed
+    mlps = 4 * sum(sizes.mlps)  # the gate, its activation, the up projection and their product
+    gathered_inputs = (tokens - tokens_between_blocks(run)) * sizes.hidden * (1 + len(sizes.mlps))
+    elements = tokens * ((attention + mlps) / run.layout.tensor + sizes.adapters) + gathered_inputs
+    return elements * run.compute_dtype.itemsize
+
+
+def _expert_temporaries(sizes: LayerSizes, run: Workload) -> float:
+    layout, itemsize = run.layout, run.compute_dtype.itemsize
+    pairs = _routed_tokens(run) * sizes.top_k  # of a token and an expert
+    received_elements = _routed_tokens(run) * ranks_per_token(sizes, layout) * sizes.hidden
+    block_elements = pairs * max(sizes.hidden, sizes.pre)
+    if run.device_type == "cpu":  # which takes one expert at a time
+        block_elements = min(block_elements, CPU_BLOCK_ELEMENTS) / max(sizes.experts / (layout.expert or 1), 1)
+    else:
+        block_elements = min(block_elements, GPU_BLOCK_ELEMENTS)
+    in_kernels = received_elements * (FP32 + itemsize) + 4 * block_elements * itemsize
+    if layout.expert == 1:
+        return in_kernels
+    buffer = received_elements * itemsize  # of one all-to-all
+    buffers_held = 3 if run.activation_checkpointing == "full" else 2
+    pre_activation_grads = pairs * sizes.pre * itemsize
+    return buffers_held * buffer + pre_activation_grads + max(in_kernels, 3 * buffer)

@@ -1,0 +1,98 @@
+"""All that this library knows of a model, in one object under one attribute."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from moe_parallel.config import ParallelConfig
+from moe_parallel.distributed.layout import Layout
+from moe_parallel.distributed.meshes import Meshes
+from moe_parallel.errors import UsageError
+from moe_parallel.models.wrappers import pretrained_in, unwrap
+
+if TYPE_CHECKING:
+    from moe_parallel.checkpoint.hf.origin import Origin
+    from moe_parallel.loss.logit_transform import LogitTransform
+    from moe_parallel.parallel.compile import Compiler
+    from moe_parallel.parallel.tensor import VocabShard
+    from moe_parallel.planner.memory_plan import MemoryPlan
+
+_ATTRIBUTE = "_moe_parallel_state"
+
+
+@dataclass(eq=False, kw_only=True)
+class ShardedState:
+    """It hangs on the transformers model, below the wrappers of PEFT, FSDP2, the compiler and the user.
+
+    Adapters may come before the sharding, and the loss takes any model. So a state can be one of an unsharded model.
+    """
+
+    # From `shard_moe` or `parallelize`.
+    config: ParallelConfig = field(default_factory=ParallelConfig)
+    meshes: Meshes | None = None
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))  # that computes, wherever a weight lies
+    compute_dtype: torch.dtype = torch.float32
+    applies_fsdp: bool = False  # after `shard_moe`, FSDP2 and activation checkpointing are the user's
+    memory_plan: MemoryPlan | None = None
+    vocab_shard: VocabShard | None = None  # under loss parallelism
+    compiler: Compiler | None = None
+
+    # Where the weights come from.
+    source: str | None = None  # the pretrained model that fills those on the meta device
+    origin: Origin | None = None  # its files and keys, once it has been read
+    adapter_seed: int | None = None  # of a model that has our adapters
+    adapter_keys: dict[str, str] = field(default_factory=dict)  # the model's name for each key of a loaded adapter
+    restored: set[str] = field(default_factory=set)  # the tensors that a checkpoint has overwritten
+
+    # What the first batch has shown.
+    logit_transform: LogitTransform | None = None
+    packing_unsupported_reasons: dict[str, str | None] = field(default_factory=dict)  # by attention implementation
+
+    @property
+    def layout(self) -> Layout:
+        return self.config.layout
+
+    @property
+    def reshards_after_forward(self) -> bool:
+        return self.memory_plan is None or self.memory_plan.reshard_after_forward
+
+    @property
+    def compilations(self) -> int:
+        """How often a graph of the model has been compiled so far."""
+        return self.compiler.count if self.compiler else 0
+
+
+def get_state(model: nn.Module) -> ShardedState:
+    """Return the state of a model in any wrapper. One that has none gets an empty one."""
+    base = unwrap(pretrained_in(model))
+    if (state := _own_state(base)) is None:
+        state = base.__dict__[_ATTRIBUTE] = ShardedState()
+    return state
+
+
+def states_in(model: nn.Module) -> list[ShardedState]:
+    """A module of the user's own may hold several models."""
+    return [state for module in model.modules() if (state := _own_state(module))]
+
+
+def is_adapted(model: nn.Module) -> bool:
+    """Whether this is a model with our adapters, with or without PEFT's wrapper."""
+    state = _own_state(unwrap(model))
+    return state is not None and state.adapter_seed is not None
+
+
+def require_no_stock_peft(model: nn.Module) -> None:
+    base = unwrap(pretrained_in(model))
+    if getattr(base, "peft_config", None) and not is_adapted(base):
+        raise UsageError(
+            "This model's adapters come from PEFT's own get_peft_model, which cannot adapt sharded experts. "
+            "Call moe_parallel.prepare_peft(model, peft_config) in its place."
+        )
+
+
+def _own_state(module: Any) -> ShardedState | None:
+    return module.__dict__.get(_ATTRIBUTE)
