@@ -24,7 +24,7 @@ from shapes import SHAPES, save_shape
 from moe_parallel.checkpoint.hf.files import read_config, read_tokenizer
 from moe_parallel.cli import args
 from moe_parallel.distributed.allocator import with_allocator_settings
-from moe_parallel.errors import UsageError, notice
+from moe_parallel.errors import UsageError, logger
 from moe_parallel.train.data import read_data
 from moe_parallel.train.options import Options
 
@@ -64,7 +64,7 @@ def measure(contender: str, settings: Settings, folder: Path) -> dict[str, Any] 
         sys.exit(f"{done.stderr}\nerror: {contender} failed.")
     if done.returncode:
         reasons = [line for line in done.stderr.splitlines() if "Error" in line or line.startswith("error")]
-        notice(f"{contender} ({settings.peer_setting}) failed: {(reasons or ['it was killed'])[0][:300]}")
+        logger.info(f"{contender} ({settings.peer_setting}) failed: {(reasons or ['it was killed'])[0][:300]}")
         return None
     return json.loads((folder / "result.json").read_text())
 
@@ -124,7 +124,7 @@ def compare(settings: Settings, folder: Path) -> None:
         results: Results = {contender: [] for contender in settings.contenders}
         for number in range(settings.rounds):
             for contender, runs in results.items():
-                notice(f"Round {number + 1} of {settings.rounds}: {contender}")
+                logger.info(f"Round {number + 1} of {settings.rounds}: {contender}")
                 runs.extend(filter(None, [measure(contender, best[contender], folder)]))
         report(results, settings, name)
 

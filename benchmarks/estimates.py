@@ -192,11 +192,13 @@ def trace(options: Options, ranks: int) -> dict[str, tuple[float, float]]:
 @contextlib.contextmanager
 def _without_data(model: Any, profile: ModelProfile, run: Workload) -> Iterator[None]:
     """Stand-ins for all that reads a tensor's values, and a GPU's settings."""
-    widths = next((widths for widths in profile.widths if widths.experts), profile.widths[0])
+    layer_sizes = next(
+        (layer_sizes for layer_sizes in profile.layer_sizes if layer_sizes.experts), profile.layer_sizes[0]
+    )
 
     def even_plan(index: Any, share: int | None, group: Any, keeps_own: bool) -> DispatchPlan:
         ranks, (tokens, top_k) = group.size(), index.shape
-        rows = [0] + [int(tokens * ranks_per_token(widths, run.layout) / ranks)] * (ranks - 1)
+        rows = [0] + [int(tokens * ranks_per_token(layer_sizes, run.layout) / ranks)] * (ranks - 1)
         pairs, sent = tokens * top_k // (ranks if share else 1), sum(rows)
         return DispatchPlan(
             index.new_empty(sent),

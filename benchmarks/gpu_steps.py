@@ -68,7 +68,7 @@ def our_steps(
     layers: int | None = None,
 ) -> None:
     """The script's step with its defaults. Several `ranks` are looped back, so no time goes into communication."""
-    warnings.filterwarnings("error", "--torch_compile failed")  # or eager figures would pass for compiled ones
+    warnings.filterwarnings("error", ".*torch_compile failed")  # or eager figures would pass for compiled ones
     if ranks > 1:
         loopback.join_as_rank_zero(ranks)
     device, length = join_process_group(), TINY_LENGTH if tiny else length

@@ -1,4 +1,4 @@
-"""TRL's SFTTrainer with expert parallelism: ShareGPT rows, wrapped packing and compiled layers.
+"""TRL's SFTTrainer with expert parallelism: ShareGPT examples, wrapped packing and compiled layers.
 
     torchrun --nproc_per_node 2 examples/sft_sharegpt.py [MODEL] [SHAREGPT.json] [--max_steps 20 ...]
 

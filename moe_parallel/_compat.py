@@ -24,6 +24,7 @@ from torch.distributed.fsdp._fully_shard import _fsdp_common
 from torch.distributed.tensor import Placement, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import PretrainedConfig, PreTrainedModel
 from transformers.utils import cached_file, output_capturing
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
@@ -33,7 +34,7 @@ FSDP_TAKES_A_MESH_PER_PARAMETER = hasattr(_fsdp_common, "ShardPlacementResult")
 COMPILE_ERRORS = (dynamo_errors.TorchDynamoException, dynamo_errors.FailOnRecompileLimitHit)
 # What `torch.compile` and `checkpoint_wrapper` call the module in them.
 COMPILED_CHILD, CHECKPOINTED_CHILD = "_orig_mod", "_checkpoint_wrapped_module"
-EXCHANGE_OPERATIONS = {"_c10d_functional::all_to_all_single", "_c10d_functional::wait_tensor"}
+ALL_TO_ALL_OPERATIONS = {"_c10d_functional::all_to_all_single", "_c10d_functional::wait_tensor"}
 CAST_AND_VIEW_OPERATIONS = {"aten::_to_copy", "aten::_unsafe_view"}
 OUTPUT_COLLECTOR = output_capturing._active_collector
 
@@ -98,7 +99,7 @@ def compiler_settings() -> Iterator[None]:
 
 def inductor_options(graph_pass: Callable[[Any], None] | None = None) -> dict[str, Any]:
     """`graph_pass` sees each forward and backward graph last before it is lowered."""
-    # These passes would move the exchanges away from the work that hides them.
+    # These passes would move the all-to-alls away from the work that hides them.
     options: dict[str, Any] = {"reorder_for_peak_memory": False, "reorder_for_locality": False}
     if graph_pass is None:
         return options
@@ -253,14 +254,14 @@ def layer_class_names(model: nn.Module) -> set[str]:
     return {name for module in model.modules() for name in getattr(module, "_no_split_modules", None) or ()}
 
 
-def attention_implementation(config: Any) -> str:
+def attention_implementation(config: PretrainedConfig) -> str:
     return config._attn_implementation
 
 
-def set_attention_implementation(config: Any, name: str) -> None:
+def set_attention_implementation(config: PretrainedConfig, name: str) -> None:
     config._attn_implementation = name
 
 
-def float32_patterns(model: Any, dtype: torch.dtype) -> list[str]:
+def float32_patterns(model: PreTrainedModel, dtype: torch.dtype) -> list[str]:
     """Patterns of the tensors that a transformers model keeps in fp32 when it is loaded in `dtype`."""
     return list(model._get_dtype_plan(dtype)) if hasattr(model, "_get_dtype_plan") else []

@@ -4,8 +4,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from peft import LoraConfig
 from torch import nn
 from torch.distributed import DeviceMesh
+from transformers import PretrainedConfig
 
 from moe_kernels import BACKEND_NAMES
 from moe_parallel import _compat
@@ -25,7 +27,7 @@ from moe_parallel.config import DtypePolicy, ParallelConfig
 from moe_parallel.distributed.layout import Layout, resolve_layout
 from moe_parallel.distributed.meshes import build_flat_meshes
 from moe_parallel.distributed.process_group import join_process_group
-from moe_parallel.errors import UsageError, either
+from moe_parallel.errors import UsageError, either, spelled_as
 from moe_parallel.experts.find import find_experts, require_shardable
 from moe_parallel.experts.spec import ExpertsSpec
 from moe_parallel.lora.formats import open_adapter
@@ -39,7 +41,7 @@ from moe_parallel.state import get_state
 
 
 def get_moe_kwargs(
-    config: Any = None,
+    config: PretrainedConfig | None = None,
     has_bias: bool = False,
     fp16: bool = False,
     bf16: bool = False,
@@ -53,7 +55,7 @@ def get_moe_kwargs(
         has_bias: refused if the experts have none. Biases are found without it.
         fp16, bf16: what the run computes in, for the choice of a backend. Neither changes the stored weights.
         mlp_impl: the backend. One that cannot run here gives way to "auto", with a warning.
-        use_tensor_parallelism: split the experts by width, like `shard_moe`'s `parallize_tensor`.
+        use_tensor_parallelism: expert tensor parallelism, like `shard_moe`'s `parallize_tensor`.
     """
     if fp16 and bf16:
         raise UsageError("fp16 and bf16 are both set. Set one of them, or neither.")
@@ -89,10 +91,11 @@ def shard_moe(
         moe_cls: the class of the blocks whose experts to shard. By default all are, found by their interface.
         checkpoint_name_or_path: fills in the weights that are on the meta device. A rank reads only its own experts.
         rank, world_size: by default those of the process group, which is started if need be.
-        ep_size: how many ranks share out a layer's experts. By default as many as fit.
+        ep_size: the expert-parallel size. By default as many ranks as fit.
         moe_kwargs: from `get_moe_kwargs`.
         device_type: by default that of `torch.accelerator`, or else "cpu".
-        parallize_tensor, parallelize_tensor: give each of the `ep_size` ranks a slice of every expert's width.
+        parallize_tensor, parallelize_tensor: expert tensor parallelism: each of the `ep_size` ranks has a slice of
+            every expert's intermediate size, in place of whole experts.
     """
     settings = get_moe_kwargs(**(moe_kwargs or {}))
     tensor_parallel = bool(parallize_tensor or parallelize_tensor or settings["use_tensor_parallelism"])
@@ -107,7 +110,8 @@ def shard_moe(
 
     device = join_process_group(device_type, rank, world_size)
     layout = Layout(expert=ep_size, split_experts=tensor_parallel)
-    layout = resolve_layout(layout, dist.get_world_size(), model_sizes(model, experts))
+    with spelled_as("shard_moe"):
+        layout = resolve_layout(layout, dist.get_world_size(), model_sizes(model, experts))
     source = prepare_meta_weights(model, checkpoint_name_or_path)
     param_dtype = next(iter(experts.values())).get_parameter("down_proj").dtype
     named_dtype = torch.float16 if settings["fp16"] else torch.bfloat16 if settings["bf16"] else param_dtype
@@ -191,7 +195,7 @@ def load_model(
     layout: Layout | None = None,
     *,
     dtype: torch.dtype = torch.bfloat16,
-    peft_config: Any = None,
+    peft_config: LoraConfig | None = None,
     adapter_name_or_path: PathLike | None = None,
     compute_dtype: torch.dtype | None = None,
     attn_implementation: str | None = None,

@@ -18,6 +18,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
+from transformers import PreTrainedModel
 
 from moe_kernels import BackendUnavailableError, choose_backend
 from moe_parallel.checkpoint.hf.files import require_same_config
@@ -33,7 +34,7 @@ from moe_parallel.distributed.agreement import (
 from moe_parallel.distributed.layout import ModelSizes, experts_per_rank, resolve_layout
 from moe_parallel.distributed.meshes import Meshes, build_meshes
 from moe_parallel.distributed.process_group import barrier
-from moe_parallel.errors import UsageError, warn
+from moe_parallel.errors import UsageError, setting, warn
 from moe_parallel.experts.find import count_experts, find_experts, require_shardable, unsupported_reason
 from moe_parallel.experts.module import ShardedExperts, common_intermediate_size, sharded_experts, swap_experts
 from moe_parallel.experts.spec import ExpertsSpec
@@ -41,7 +42,7 @@ from moe_parallel.lora.formats import Adapter, check_adapter, load_adapter, requ
 from moe_parallel.lora.init import init_adapters, share_new_weights
 from moe_parallel.models.build import float32_names, main_dtype, retype
 from moe_parallel.models.layers import layer_configs
-from moe_parallel.models.wrappers import adapter_tensors, base_tensors, pretrained_in, unwrap
+from moe_parallel.models.wrappers import Model, adapter_tensors, base_tensors, pretrained_in, unwrap
 from moe_parallel.parallel.activation_checkpoint import apply_ac
 from moe_parallel.parallel.checks import check_gradient_reduction
 from moe_parallel.parallel.compile import apply_compile
@@ -119,7 +120,7 @@ def apply_ep(model: nn.Module, names: Iterable[str], meshes: Meshes, backend: st
     return modules
 
 
-def load_pretrained(model: Any, adapter: Adapter | None = None) -> Any:
+def load_pretrained(model: Model, adapter: Adapter | None = None) -> Any:
     """Check the source and the adapter against the sharded model, read this rank's slices, and return the model."""
     state = get_state(model)
     if adapter:
@@ -146,7 +147,7 @@ def fill_meta_weights(model: nn.Module, plan: LoadPlan | None, device: torch.dev
     barrier()  # a rank that is slow to load must not make the others time out in their first all-to-all
 
 
-def model_sizes(model: Any, experts: Experts) -> ModelSizes:
+def model_sizes(model: Model, experts: Experts) -> ModelSizes:
     config = getattr(pretrained_in(model), "config", None)
     layers = layer_configs(config) if hasattr(config, "get_text_config") else []
 
@@ -185,7 +186,7 @@ def pick_backend(config: ParallelConfig, experts: Experts, device: torch.device,
         return choose_backend(name, device, dtype, largest)
     except BackendUnavailableError as error:
         if not config.backend_may_fall_back:
-            raise UsageError(f"--experts_backend {name} cannot run: {error}. Use auto.") from error
+            raise UsageError(f"{setting('experts_backend', name)} cannot run: {error}. Use auto.") from error
         backend = choose_backend("auto", device, dtype, largest)
         warn(f"The {name} backend cannot run: {error}. The experts run on {backend} instead.")
         return backend
@@ -202,7 +203,7 @@ def require_unsharded(model: nn.Module) -> None:
         raise UsageError("The model is sharded already. Shard its experts once, and before fully_shard.")
 
 
-def _require_same_on_all_ranks(base: Any, config: ParallelConfig) -> None:
+def _require_same_on_all_ranks(base: PreTrainedModel, config: ParallelConfig) -> None:
     require_same_versions()
     require_same({"the layout": config.layout}, "Give every rank the same.")
     if hasattr(getattr(base, "config", None), "to_json_string"):
@@ -215,9 +216,9 @@ def _shardable(experts: Experts, config: ParallelConfig) -> Experts:
     if not reasons:
         return experts
     if config.layout.expert != 1:
-        require_shardable(experts, "Use --expert_degree 1 to train the model under plain FSDP2.")
+        require_shardable(experts, f"Use {setting('expert_degree', 1)} to train the model under plain FSDP2.")
     if config.experts_backend != "auto" and not config.backend_may_fall_back:
-        require_shardable(experts, "Use --experts_backend auto.")
+        require_shardable(experts, f"Use {setting('experts_backend', 'auto')}.")
     warn(f"This model's experts {reasons.pop()}, so they run on transformers' own code, under plain FSDP2.")
     return {}
 

@@ -7,7 +7,7 @@ import torch
 
 from moe_parallel.distributed import devices
 from moe_parallel.distributed.layout import Layout
-from moe_parallel.errors import UsageError, either
+from moe_parallel.errors import UsageError, either, setting
 
 AC_MODES = ("auto", "selective", "full", "none")
 FSDP_MODES = ("hooks", "graph")
@@ -59,10 +59,16 @@ class ParallelConfig:
             raise UsageError(f"There is no activation checkpointing mode {mode!r}. Use {either(AC_MODES)}.")
         if self.fsdp_mode not in FSDP_MODES:
             raise UsageError(f"There is no FSDP mode {self.fsdp_mode!r}. Use {either(FSDP_MODES)}.")
+        graph_mode = setting("fsdp_mode", "graph")
         if self.enable_overlap and not self.uses_simple_fsdp:
-            raise UsageError("--enable_overlap works on the graph of --fsdp_mode graph. Add that, or leave it out.")
+            raise UsageError(
+                f"{setting('enable_overlap')} works on the graph of {graph_mode}. Add that, or leave it out."
+            )
         if self.inspect_graph and not (self.torch_compile or self.uses_simple_fsdp):
-            raise UsageError("--inspect_graph has no graph to show. Add --torch_compile or --fsdp_mode graph.")
+            raise UsageError(
+                f"{setting('inspect_graph')} has no graph to show. "
+                f"Add {setting('torch_compile', True)} or {graph_mode}."
+            )
 
     @property
     def uses_simple_fsdp(self) -> bool:

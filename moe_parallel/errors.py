@@ -1,10 +1,22 @@
-"""How the library speaks to its user: one error for bad input, and notices from one rank."""
+"""How the library speaks to its user: one error for bad input, a logger, and each caller's name for a setting."""
 
 import contextlib
+import logging
 import os
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from typing import Literal
+
+Spelling = Literal["flags", "keywords", "shard_moe"]
+
+_LAYOUT_FIELDS = {
+    **{f"{name}_degree": name for name in ("expert", "replicate", "tensor", "context")},
+    **{name: name for name in ("sequence_parallel", "loss_parallel")},
+    "use_tp_sharding": "split_experts",
+}
+_SHARD_MOE_ARGUMENTS = {"expert_degree": "ep_size", "use_tp_sharding": "parallize_tensor"}
+_spelling: Spelling = "keywords"  # of the process, since a backward runs in threads of its own
 
 
 class UsageError(ValueError):
@@ -19,10 +31,50 @@ def is_main_process() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
-def notice(message: str) -> None:
-    if is_main_process():
+class _StandardError(logging.Handler):
+    """Writes to what `sys.stderr` is now. That may be a terminal that has died of the signal that stops the run."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
         with contextlib.suppress(OSError):
-            print(message, file=sys.stderr, flush=True)
+            print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+
+
+logger = logging.getLogger("moe_parallel")
+logger.addFilter(lambda record: is_main_process())
+logger.addHandler(_StandardError())
+logger.setLevel(logger.level or logging.INFO)
+logger.propagate = False
+
+
+@contextlib.contextmanager
+def spelled_as(spelling: Spelling) -> Iterator[None]:
+    """Within this context, messages name settings as this kind of caller does."""
+    global _spelling
+    before, _spelling = _spelling, spelling
+    try:
+        yield
+    finally:
+        _spelling = before
+
+
+def setting(flag: str, value: object = None) -> str:
+    """Name a setting, and any value, as the caller has: `--expert_degree 2`, `Layout(expert=2)` or `ep_size=2`."""
+    return settings({flag: value})
+
+
+def settings(values: dict[str, object]) -> str:
+    """`setting` for several that go together, by their flags' names."""
+    if _spelling == "flags":
+        return " ".join(
+            f"--{flag}" if value is None or value is True else f"--{flag} {value}" for flag, value in values.items()
+        )
+    names = _SHARD_MOE_ARGUMENTS if _spelling == "shard_moe" else _LAYOUT_FIELDS
+    words = {flag: names.get(flag, flag) + ("" if value is None else f"={value!r}") for flag, value in values.items()}
+    if _spelling == "shard_moe" or not values.keys() <= _LAYOUT_FIELDS.keys():
+        return ", ".join(words.values())
+    fields = ", ".join(words.values())
+    return f"Layout({fields})" if "=" in fields else f"Layout.{fields}"
 
 
 def warn(message: str, every_rank: bool = False) -> None:

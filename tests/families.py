@@ -51,7 +51,7 @@ COUNTS = {
 CHECKS = {
     "experts": {},
     "LoRA": {"use_lora": "all", "lora_r": 3, "merge_lora": True},
-    "width, tensor, sequence, loss": {"use_tp_sharding": True, "tensor_degree": 2, "sequence_parallel": True}
+    "ETP, tensor, sequence, loss": {"use_tp_sharding": True, "tensor_degree": 2, "sequence_parallel": True}
     | {"loss_parallel": True},
     "context": {"context_degree": 2},
 }
@@ -83,7 +83,7 @@ def _run_checks(folder):
             results[check] = _passes(check, dataclasses.replace(options, **changes))
         except UsageError as error:
             results[check] = str(error)
-            if "--expert_degree 1" in str(error):
+            if "Layout(expert=1)" in str(error):
                 _passes("plain FSDP2", dataclasses.replace(options, expert_degree=1))
                 return results
             assert check != "experts", error
@@ -96,7 +96,7 @@ def _check_sizes(folder):
     for experts in filter(has_interface, find_experts(model).values()):
         experts.register_forward_pre_hook(lambda _, args: chosen.add(args[1].shape[-1]))
     model(input_ids=torch.arange(2, 10)[None], use_cache=False)
-    assert chosen <= {widths.top_k for widths in ModelProfile(model).widths}
+    assert chosen <= {sizes.top_k for sizes in ModelProfile(model).layer_sizes}
     assert FlopCounter.of(model).count([8], 8) > 0
 
 

@@ -91,7 +91,7 @@ def test_names(tmp_path):
     module = nn.Linear(1, 1)
     assert dict(torch.compile(module).named_children()) == {_compat.COMPILED_CHILD: module}
     assert dict(checkpoint_wrapper(module).named_children()) == {_compat.CHECKPOINTED_CHILD: module}
-    for name in _compat.EXCHANGE_OPERATIONS | _compat.CAST_AND_VIEW_OPERATIONS:
+    for name in _compat.ALL_TO_ALL_OPERATIONS | _compat.CAST_AND_VIEW_OPERATIONS:
         assert hasattr(getattr(torch.ops, name.partition("::")[0]), name.partition("::")[2])
     _compat.call_by_name(module, "Other")
     assert repr(module).startswith("Other(")

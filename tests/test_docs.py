@@ -82,7 +82,10 @@ def run_blocks(codes, folder, scratch):
             "batches": [batch],
             "step": 1,
         }
-        given |= {"rows": Dataset.from_dict({"text": ["one two"] * 32}), "settings": {"use_cpu": True, "bf16": False}}
+        given |= {
+            "dataset": Dataset.from_dict({"text": ["one two"] * 32}),
+            "settings": {"use_cpu": True, "bf16": False},
+        }
         given["model"] = load_plain(folder) if "shard_moe(" in code else load_model(folder)
         given["optimizer"] = torch.optim.AdamW(given["model"].parameters())
         given["scheduler"] = torch.optim.lr_scheduler.LinearLR(given["optimizer"])
@@ -90,6 +93,19 @@ def run_blocks(codes, folder, scratch):
         exec(code.replace("expert=8", "expert=2"), given)
 
 
-@pytest.mark.parametrize("page", pages_with(lambda page: blocks(page, "python")))
+def test_the_readmes_loop_runs_as_it_is_pasted(saved, tmp_path):
+    """The model's name leads to a tiny model, in a folder of that name."""
+    [code] = blocks(PAGES[0], "python")
+    (model := tmp_path / re.search('name = "(.*)"', code)[1]).parent.mkdir()
+    model.symlink_to(saved("granite"))
+    (tmp_path / "loop.py").write_text(code)
+    done = finish(*TORCHRUN, *LOCAL, "--nproc_per_node", "2", "loop.py")
+    assert done.returncode == 0, done.stderr[-2000:]
+    before, after = (load_plain(folder).bfloat16().state_dict() for folder in (model, tmp_path / "out"))
+    assert before.keys() == after.keys()
+    assert any(not torch.equal(before[name], after[name]) for name in before if "experts" in name)
+
+
+@pytest.mark.parametrize("page", pages_with(lambda page: page != PAGES[0] and blocks(page, "python")))
 def test_the_code_runs(page, saved, tmp_path):
     on_ranks(2, run_blocks, blocks(page, "python"), saved("granite"), tmp_path)

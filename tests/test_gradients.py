@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from moe_kernels import passes
 from moe_parallel import Layout, _compat, clip_grad_norm_, load_model, parallelize
-from moe_parallel.data.loader import Loader, collate, share_out
+from moe_parallel.data.loader import Loader, balance_micro_batches, collate
 from moe_parallel.data.packing import Unpacked
 from moe_parallel.errors import MoeParallelWarning
 from moe_parallel.experts import module
@@ -160,7 +160,7 @@ def test_the_auxiliary_loss_is_that_of_transformers_over_each_micro_batch(saved,
     values = []
 
     def aux_loss(model, rows):
-        shares = share_out(list(map(len, rows)), BATCH_AND_ACCUMULATION[ranks][0], ranks)
+        shares = balance_micro_batches(list(map(len, rows)), BATCH_AND_ACCUMULATION[ranks][0], ranks)
         together = [shares[start : start + ranks] for start in range(0, len(shares), ranks)]
         batches = [collate([rows[row] for share in group for row in share]) for group in together]
         losses = [model(**batch, output_router_logits=True).aux_loss for batch in batches]

@@ -1,4 +1,4 @@
-# Heads, positions and the vocabulary shared out over pairs of ranks.
+# Heads, positions and the vocabulary sharded over pairs of ranks.
 #   torchrun --nproc_per_node 8 scripts/train_moe.py --config examples/layouts/tensor.yaml --data_path train.jsonl
 model_name_or_path: Qwen/Qwen3-30B-A3B
 expert_degree: 8

@@ -1,4 +1,4 @@
-# LoRA on GPT-OSS-20B, whose MXFP4 experts are dequantised as they load, on 4 GPUs of 80 GB. It fits by an estimate, and has
+# LoRA on GPT-OSS-20B, whose MXFP4 experts are dequantized as they load, on 4 GPUs of 80 GB. It fits by an estimate, and has
 # not been run. Its attention has sinks and runs eagerly, so the layers are not compiled.
 #   torchrun --nproc_per_node 4 scripts/train_moe.py --config examples/recipes/gpt_oss_20b.yaml --data_path train.jsonl
 model_name_or_path: openai/gpt-oss-20b

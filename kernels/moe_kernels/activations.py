@@ -66,7 +66,7 @@ ACTIVATIONS: dict[str, Activation | CustomActivation] = {
 def name_activation(function: Callable[[Tensor], Tensor], gated: bool, interleaved: bool = False) -> str | None:
     """Return the name in `ACTIVATIONS` that computes `function`, which is added if it is new.
 
-    It is recognised by its values, so that a clamp or a scale of its own cannot slip through. The result is None if a
+    It is recognized by its values, so that a clamp or a scale of its own cannot slip through. The result is None if a
     unit's output depends on other units. With `interleaved`, each unit's gate and up values are neighbours.
     """
     points = torch.tensor([-1e3, -20, -2.7, -0.6, 0.3, 1.7, 20, 1e3], dtype=torch.float64)

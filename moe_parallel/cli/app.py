@@ -12,10 +12,11 @@ from typing import Any
 
 from moe_parallel.cli import args
 from moe_parallel.distributed.allocator import with_allocator_settings
-from moe_parallel.errors import MoeParallelWarning, UsageError, either, explain_os_error, notice
+from moe_parallel.errors import MoeParallelWarning, UsageError, either, explain_os_error, logger, spelled_as
 from moe_parallel.train.options import Options, flag
 
 
+@spelled_as("flags")
 def main(argv: list[str] | None = None) -> None:
     argv = sys.argv[1:] if argv is None else argv
     os.environ.update(with_allocator_settings(os.environ))
@@ -134,7 +135,7 @@ class ExportOptions:
     adapter: str | None = flag(
         None, "In place of a checkpoint: an adapter to merge, as a folder or a hub name.", path=True
     )
-    output_dir: str | None = flag(None, "Where to write.", path=True)
+    output_dir: str | None = flag(None, "Folder to write to.", path=True)
     merge_lora: bool = flag(False, "Of a LoRA checkpoint, write the merged model and not the adapter.")
     model_name_or_path: str | None = flag(None, "The base model. By default the one that was trained on.", path=True)
     overwrite_output_dir: bool = flag(False, "Replace the model in a folder that is not empty.")
@@ -152,17 +153,17 @@ def _export(options: ExportOptions, argv: list[str]) -> None:
         export_checkpoint(Path(options.checkpoint).expanduser(), *target, options.merge_lora, options.trust_remote_code)
     elif options.adapter:
         export_merged(options.adapter, *target, options.trust_remote_code)
-    notice(f"Saved to {folder}.")
+    logger.info(f"Saved to {folder}.")
 
 
 @dataclass(frozen=True)
 class PlanOptions(Options):
     """List the layouts that fit, from the model's config alone. It takes the flags of train."""
 
-    gpus: int = flag(8, "How many there are in all.", group="plan", least=1, below=2**16)
-    gpu: str = flag("H100", "Their kind, such as H100, H200, B200, A100, A100-40GB or L40S.")
-    gpu_memory_gb: float | None = flag(None, "The GiB of each, in place of that kind's.", above=2)
-    gpus_per_node: int = flag(8, "How many share fast links.", least=1)
+    gpus: int = flag(8, "Total number of GPUs.", group="plan", least=1, below=2**16)
+    gpu: str = flag("H100", "GPU model, such as H100, H200, B200, A100, A100-40GB or L40S.")
+    gpu_memory_gb: float | None = flag(None, "Memory of each GPU in GiB, in place of that model's.", above=2)
+    gpus_per_node: int = flag(8, "Number of GPUs in a node, which share fast links.", least=1)
     top: int = flag(5, "How many layouts to list.", least=1)
     json: bool = flag(False, "Print one JSON object.")
 
@@ -197,7 +198,7 @@ def _report(options: ReportOptions, argv: list[str]) -> None:
     if not options.runs:
         raise UsageError("report needs a run's output folder, as in: moe-parallel report runs/first runs/second")
     write_report(options.runs, Path(options.output).expanduser())
-    notice(f"The report is in {options.output}.")
+    logger.info(f"The report is in {options.output}.")
 
 
 def _shorten_warnings() -> None:

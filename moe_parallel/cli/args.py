@@ -89,8 +89,10 @@ def describe(cls: type) -> list[tuple[str, str, str, str]]:
 
 def help_text(cls: type, command: str) -> str:
     lines, last = [f"usage: {command} [--config FILE.yaml] [--name value ...]", "", str(cls.__doc__)], ""
-    for group, name, default, meaning in describe(cls):
-        lines += ["", f"{group}:"] if group != last else []
+    own = vars(cls)["__annotations__"]  # a command's own flags, before those that it takes from train
+    for group, name, default, meaning in sorted(describe(cls), key=lambda row: row[1] not in own):
+        if group != last:
+            lines += ["", f"{group}:"]
         lines += [f"  --{name}" + (f" ({default})" if default else "")]
         lines += textwrap.wrap(meaning, 100, initial_indent=" " * 6, subsequent_indent=" " * 6)
         last = group

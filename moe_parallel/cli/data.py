@@ -5,9 +5,9 @@ import json
 import re
 import sys
 from datetime import datetime
-from typing import Any
 
 import numpy as np
+from transformers import PreTrainedTokenizerBase
 
 from moe_parallel.checkpoint.hf.pretrained import build_model
 from moe_parallel.data.examples import Example, Examples
@@ -41,14 +41,15 @@ def show_data(options: Options, as_json: bool, count: int) -> None:
     tokens, capacity = int(data.examples.lengths.sum()), options.max_seq_length
     print(f"\nTargets: {data.examples.targets.sum() / tokens:.1%} of {tokens:,} tokens.")
     cut, whole = data.examples.cut_to(capacity), int(data.examples.whole_lengths.sum())
-    for strategy, rows, filled in (
+    for strategy, sequences, filled in (
         ("bfd", len(BestFit(cut, cut.lengths, capacity)), int(cut.lengths.sum())),
         ("wrapped", -(-whole // capacity), whole),
     ):
-        print(f"Packing with {strategy}: {rows:,} rows of {capacity:,} tokens, {filled / rows / capacity:.1%} full.")
+        share = filled / sequences / capacity
+        print(f"Packing with {strategy}: {sequences:,} sequences of {capacity:,} tokens, {share:.1%} full.")
 
 
-def _marked(example: Example, tokenizer: Any, color: bool) -> str:
+def _marked(example: Example, tokenizer: PreTrainedTokenizerBase | None, color: bool) -> str:
     trained = example.labels != IGNORE
     edges = [0, *np.flatnonzero(np.diff(trained)) + 1, len(example)]
     parts = []

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from peft.utils import CONFIG_NAME
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
 from moe_parallel.checkpoint.hf.export import MAX_SHARD_BYTES, save_pretrained, write_model
 from moe_parallel.checkpoint.hf.files import read_tokenizer
@@ -21,12 +22,12 @@ from moe_parallel.checkpoint.resume.folder import CheckpointReader
 from moe_parallel.checkpoint.resume.state import WEIGHTS, misfits
 from moe_parallel.distributed.agreement import Lockstep
 from moe_parallel.distributed.shards import Box
-from moe_parallel.errors import UsageError, notice, some
+from moe_parallel.errors import UsageError, logger, some
 from moe_parallel.lora.formats import load_adapter, open_adapter, read_adapter_config
 from moe_parallel.lora.merge import merged_tensors, with_deltas
 from moe_parallel.lora.prepare import add_adapters
 from moe_parallel.models.build import materialize, retype
-from moe_parallel.models.wrappers import saved_copies
+from moe_parallel.models.wrappers import Model, saved_copies
 from moe_parallel.state import get_state
 
 _CPU = torch.device("cpu")
@@ -88,7 +89,7 @@ def _export_stored(stored: CheckpointReader, base: str | None, folder: Path, mer
         save_pretrained(adapt(), folder, tokenizer=tokenizer)
 
 
-def _plan_base(model: Any, stored: CheckpointReader, source: str | None, named: bool) -> LoadPlan | None:
+def _plan_base(model: Model, stored: CheckpointReader, source: str | None, named: bool) -> LoadPlan | None:
     """The base gives the frozen weights and the keys' format. A checkpoint with every weight can do without it."""
     whole = all(
         stored.tensors.get(WEIGHTS + name, {}).get("shape") == list(p.shape) for name, p in model.named_parameters()
@@ -101,15 +102,17 @@ def _plan_base(model: Any, stored: CheckpointReader, source: str | None, named: 
     except UsageError as error:
         if named or not whole:
             raise UsageError(f"The export needs the base model. Give --model_name_or_path. {error}") from error
-        notice(f"The base model {source} cannot be used, so the export has transformers' keys, and only its tensors.")
+        logger.info(
+            f"The base model {source} cannot be used, so the export has transformers' keys, and only its tensors."
+        )
         return None
 
 
 def _write(
-    model: Any,
+    model: Model,
     plan: LoadPlan | None,
     folder: Path,
-    tokenizer: Any,
+    tokenizer: PreTrainedTokenizerBase | None,
     stored: CheckpointReader | None = None,
     adapt: Callable[[], Any] | None = None,
 ) -> None:

@@ -73,7 +73,7 @@ class Planner:
         experts = find_experts(model)
         self.sizes, self.profile, self.flops = model_sizes(model, experts), ModelProfile(model), FlopCounter.of(model)
         self.shards_experts = bool(experts) and not any(map(unsupported_reason, experts.values()))
-        self.spreads, self.packs = not find_towers(model), not packing_unsupported_reason(unwrap(model))
+        self.shards_sequences, self.packs = not find_towers(model), not packing_unsupported_reason(unwrap(model))
 
     def candidates(self, cluster: Cluster) -> list[Candidate]:
         """Those that fit come first, the fastest of them first, and then the others, the leanest first."""
@@ -89,12 +89,14 @@ class Planner:
         """A degree or a switch that the user has given stays as it is."""
         wanted = layout_of(self.options)
         given = [name for name in (*DEGREES, *SWITCHES) if getattr(wanted, name) != getattr(Layout(), name)]
-        for tensor_parallel in (False, True)[: 1 + self.shards_experts]:
-            like = Layout(None, 1, 2, 1, tensor_parallel, sequence_parallel=self.spreads, loss_parallel=True)
+        for tensor_parallel in (False, True) if self.shards_experts else (False,):
+            like = Layout(
+                tensor=2, split_experts=tensor_parallel, sequence_parallel=self.shards_sequences, loss_parallel=True
+            )
             for layout in possible_layouts(like, cluster.gpus, self.sizes):
                 expert = layout.expert or 1
                 useful = expert > 1 if tensor_parallel else expert <= max(self.sizes.experts * self.shards_experts, 1)
-                works = layout.context == 1 or (self.packs and self.spreads)
+                works = layout.context == 1 or (self.packs and self.shards_sequences)
                 works = works and not (self.options.balance_experts and (tensor_parallel or expert == 1))
                 if (
                     works
@@ -165,7 +167,7 @@ def _describe(candidate: Candidate, best: Candidate, options: Options, cluster: 
     launch = f"--nnodes {nodes} {launch} --rdzv_backend c10d --rdzv_endpoint HOST" if nodes > 1 else launch
     decided = {
         *(f"{name}_degree" for name in DEGREES),
-        *(flag[2:] for flag in SWITCHES.values()),
+        *SWITCHES.values(),
         "activation_checkpointing",
     }
     given = args.unparse(options, [f.name for f in dataclasses.fields(Options) if f.name not in decided])
@@ -204,7 +206,7 @@ def _remedies(planner: Planner, cluster: Cluster) -> Iterator[str]:
         if gpu.memory_gib > cluster.gpu.memory_gib and " " not in name
     )
     if card := next((name for _, name in larger if planner.fits(cluster._replace(gpu=GPUS[name]))), None):
-        yield f"--gpu {card}" + ", and no --gpu_memory_gb" * (cluster.gpu not in GPUS.values())
+        yield f"--gpu {card}" if cluster.gpu in GPUS.values() else f"--gpu {card}, and no --gpu_memory_gb"
     lengths = [options.max_seq_length >> power for power in range(1, 8) if options.max_seq_length >> power >= 256]
     smaller: dict[str, list[Any]] = {"max_seq_length": lengths, "per_device_train_batch_size": [1]}
     smaller["activation_checkpointing"] = ["full"]

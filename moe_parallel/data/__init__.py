@@ -1,1 +1,1 @@
-"""From files to batches: sources, rows, shapes, tokens, a cache, packed rows, and the rows of each step and rank."""
+"""From files to batches: reading examples, chat masks, tokenizing and its cache, packing, and the loader."""

@@ -21,7 +21,7 @@ from moe_parallel.data.lines import BLOCK
 from moe_parallel.data.report import Report
 from moe_parallel.data.sources import Source
 from moe_parallel.data.text_files import ReadOptions
-from moe_parallel.errors import UsageError, first_line, notice
+from moe_parallel.errors import UsageError, first_line, logger
 
 _TOKENS = pa.list_(pa.int32())
 _SCHEMA = pa.schema({"input_ids": _TOKENS, "labels": _TOKENS, "targets": pa.int32()})
@@ -41,13 +41,13 @@ def cache_path(key: str) -> Path:
 
 
 def ensure_cached(sources: Sequence[Source], encoder: Encoder, cores: int = 1) -> str:
-    """Tokenise the sources unless that has been done, and return the key of their cache."""
+    """Tokenize the sources unless that has been done, and return the key of their cache."""
     inputs = xxhash.xxh3_128_hexdigest("\0".join([encoder.describe(), *(source.digest for source in sources)]).encode())
     # With this package's own source in the key, no release reads the masks of another.
     code = [path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))]
     key = xxhash.xxh3_128_hexdigest(b"\0".join([*code, *map(str.encode, [inputs, *library_versions()])]))
     if is_cached(key):
-        notice(f"The tokens are read from the cache {cache_path(key)}.")
+        logger.info(f"The tokens are read from the cache {cache_path(key)}.")
         return key
 
     report, digest = Report(), xxhash.xxh3_128()
@@ -55,7 +55,7 @@ def ensure_cached(sources: Sequence[Source], encoder: Encoder, cores: int = 1) -
     with writing(key) as path:
         with (
             pa.ipc.new_file(str(path), _SCHEMA) as writer,
-            tqdm(rows, "Tokenising", unit=" rows", leave=False, mininterval=1, dynamic_ncols=True) as progress,
+            tqdm(rows, "Tokenizing", unit=" rows", leave=False, mininterval=1, dynamic_ncols=True) as progress,
         ):
             for encoded in encoder.encode(progress, report, cores):
                 writer.write_batch(_as_batch(encoded, digest))

@@ -9,6 +9,8 @@ import re
 from datetime import datetime
 from typing import Any, NamedTuple
 
+from transformers import PreTrainedTokenizerBase
+
 from moe_parallel import _compat
 from moe_parallel.data.conversations import Message, exchange
 from moe_parallel.data.markers import Detail, MarkedConversation, Part, find_marks
@@ -33,7 +35,7 @@ class Ending(NamedTuple):
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any, now: datetime) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, now: datetime) -> None:
         self.tokenizer, self.now = tokenizer, now
         self.reserved = {"messages", "strftime_now", *inspect.signature(tokenizer.apply_chat_template).parameters}
         self.reserved -= {"tools", "documents"}

@@ -216,9 +216,10 @@ def _calls_as_content(given: dict[str, Any]) -> _Content:
 def _content(content: Any, number: int, role: str) -> _Content:
     is_parts = isinstance(content, list) and all(isinstance(p, dict) and p.get("type") == "text" for p in content)
     if role == "tool" and not (content and is_parts):
-        for part in content if isinstance(content, list) else ():
-            if isinstance(part, dict) and part.get("type") in ("image", "image_url", "input_image"):
-                raise refers_to_media(f"turn {number} has a part of type {part['type']}")
+        if isinstance(content, list):
+            for part in content:
+                if isinstance(part, dict) and part.get("type") in ("image", "image_url", "input_image"):
+                    raise refers_to_media(f"turn {number} has a part of type {part['type']}")
         return _Content(_result_text(content, f"turn {number}"))
     if not isinstance(content, list):
         return _Content(text_of(content, f"turn {number}"))

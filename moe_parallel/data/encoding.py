@@ -53,7 +53,7 @@ class _Draft:
 
 @dataclass
 class Encoder:
-    tokenizer: Any
+    tokenizer: Any  # a fast tokenizer, or None where the examples are tokens already
     vocab_size: int
     now: datetime  # some chat templates insert the date, which must not change within a run
     response_template: str | None = None
@@ -173,7 +173,7 @@ class Encoder:
         return encoded["input_ids"][: [*encoded["special_tokens_mask"], 0].index(0)]
 
     def _labelled(self, draft: _Draft, encoding: Any) -> Tokens:
-        """Train on each token that reaches into a span. The text is tokenised whole, as it is at inference."""
+        """Train on each token that reaches into a span. The text is tokenized whole, as it is at inference."""
         input_ids, labels = encoding.ids, [IGNORE] * len(encoding)
         offsets = np.fromiter(itertools.chain.from_iterable(encoding.offsets), np.int64).reshape(-1, 2)
         for start, end, _ in draft.spans:

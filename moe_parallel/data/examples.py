@@ -1,4 +1,4 @@
-"""Tokenised examples, and a memory-mapped sequence of them."""
+"""Tokenized examples, and a memory-mapped sequence of them."""
 
 import functools
 from collections.abc import Sequence

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from moe_parallel.errors import UsageError, either, notice, some
+from moe_parallel.errors import UsageError, either, logger, some
 
 SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".txt", ".parquet", ".arrow")
 
@@ -50,7 +50,7 @@ def files_of_folder(folder: Path, split: str | None, splits: Sequence[str]) -> l
     if chosen not in named.values():
         raise UsageError(f"{folder} has files that are named after splits, and none after {chosen}. Name the files.")
     if left_out := [str(file.relative_to(folder)) for file in files if named[file] != chosen]:
-        notice(f"Of {folder}, the {chosen} split is used, without {some(left_out, _NAMES_SHOWN)}.")
+        logger.info(f"Of {folder}, the {chosen} split is used, without {some(left_out, _NAMES_SHOWN)}.")
     return [file for file in files if named[file] == chosen]
 
 
@@ -70,7 +70,7 @@ def _may_be_data(path: Path) -> bool:
 
 def _say_left_out(source: str, names: list[str]) -> None:
     if names:
-        notice(f"Of {source}, these are not read: {some(names, _NAMES_SHOWN)}. Name any that is data by itself.")
+        logger.info(f"Of {source}, these are not read: {some(names, _NAMES_SHOWN)}. Name any that is data by itself.")
 
 
 def _split_of(name: str) -> str | None:

@@ -1,4 +1,4 @@
-"""Which rows make each step, and which of them each rank takes."""
+"""Which sequences make each step, and which of them each rank takes."""
 
 import heapq
 import itertools
@@ -33,7 +33,7 @@ class Step:
 
 @dataclass(frozen=True)
 class Loader:
-    """A step's rows depend on the seed and the global batch size alone. An epoch's last step may be short."""
+    """A step's sequences depend on the seed and the global batch size alone. An epoch's last step may be short."""
 
     sequences: Sequences
     batch_size: int
@@ -42,7 +42,7 @@ class Loader:
     world_size: int
     shuffle: bool
     seed: int
-    flat: bool = True  # whether the model can take a micro-batch as one row, and needs no padding
+    flat: bool = True  # whether the model can take a micro-batch as one sequence, and needs no padding
 
     @property
     def global_batch_size(self) -> int:
@@ -61,7 +61,7 @@ class Loader:
         return (epoch, row) if row < len(self.sequences) else (epoch + 1, 0)
 
     def fingerprint(self, epoch: int, row: int) -> str:
-        """Of the rows' number and the next few rows, which another release might pack or shuffle differently."""
+        """Of the number of sequences and the next few, which another release might pack or shuffle differently."""
         coming = [example for index in self._order(epoch)[row : row + 8] for example in self.sequences[index]]
         return xxhash.xxh3_64_hexdigest(str([len(self.sequences), *(e.input_ids.tolist() for e in coming)]).encode())
 
@@ -69,7 +69,7 @@ class Loader:
         return self.steps()
 
     def steps(self, epoch: int = 0, row: int = 0) -> Iterator[Step]:
-        """Go on for ever, epoch after epoch, from the given row of the given epoch's order."""
+        """Go on for ever, epoch after epoch, from the given sequence of the given epoch's order."""
         count = len(self.sequences)
         for number in itertools.count(epoch):
             order = self._order(number)
@@ -81,7 +81,7 @@ class Loader:
         return np.random.default_rng([self.seed, epoch]).permutation(count) if self.shuffle else np.arange(count)
 
     def _step(self, sequences: list[list[Example]]) -> Step:
-        shares = share_out([sum(map(len, row)) for row in sequences], self.batch_size, self.world_size)
+        shares = balance_micro_batches([sum(map(len, row)) for row in sequences], self.batch_size, self.world_size)
         mine = [
             [example for index in share for example in sequences[index]]
             for share in shares[self.rank :: self.world_size]
@@ -91,8 +91,8 @@ class Loader:
         return Step(batches, examples, sum(example.num_targets for example in examples))
 
 
-def share_out(lengths: list[int], batch_size: int, ranks: int) -> list[list[int]]:
-    """Split a step's rows into shares of at most `batch_size`, of which each `ranks` in turn run at the same time.
+def balance_micro_batches(lengths: list[int], batch_size: int, ranks: int) -> list[list[int]]:
+    """Split a step's sequences into shares of at most `batch_size`, of which each `ranks` in turn run at the same time.
 
     Every layer waits for the slowest rank, so shares that run together get token counts that are close.
     """
@@ -107,7 +107,7 @@ def share_out(lengths: list[int], batch_size: int, ranks: int) -> list[list[int]
     sizes = np.array(lengths)
     loads = np.array([sizes[share].sum() if share else 0 for share in shares])
     for _ in range(len(shares) if batch_size > 1 and ranks > 1 else 0):
-        # Swap the two rows that bring the fullest and the emptiest share closest.
+        # Swap the two sequences that bring the fullest and the emptiest share closest.
         full, empty = shares[loads.argmax()], shares[loads.argmin()]
         gap = loads.max() - loads.min()
         moved = sizes[full][:, None] - sizes[empty or full][None]
@@ -120,13 +120,13 @@ def share_out(lengths: list[int], batch_size: int, ranks: int) -> list[list[int]
 
 
 def flatten(examples: Sequence[Example]) -> Batch:
-    """One row, in which `position_ids` start anew with each example."""
+    """One sequence, in which `position_ids` start anew with each example."""
     batch = collate([join(examples)] if examples else [])
     return batch | {"position_ids": torch.cat([torch.arange(n) for n in list(map(len, examples)) or [_FILLER]])[None]}
 
 
 def collate(examples: Sequence[Example]) -> Batch:
-    """Pad on the right. With no examples, give padding alone, for the rank must still join the exchanges."""
+    """Pad on the right. With no examples, give padding alone, for the rank must still join the all-to-alls."""
     shape = (len(examples) or 1, max(map(len, examples), default=_FILLER))
     input_ids, labels, mask = np.zeros(shape, np.int64), np.full(shape, IGNORE, np.int64), np.zeros(shape, np.int64)
     for row, example in enumerate(examples):

@@ -12,7 +12,7 @@ _MOST_KINDS = 100
 class Report:
     shapes: Counter[str] = field(default_factory=Counter)
     unused_columns: Counter[str] = field(default_factory=Counter)
-    notes: Counter[str] = field(default_factory=Counter)  # each completes "3 rows ..."
+    notes: Counter[str] = field(default_factory=Counter)  # each completes "3 examples ..."
     corrected: Counter[str] = field(default_factory=Counter)  # by `corrections.Correction`
     # These three go by the number of the source.
     examples: Counter[int] = field(default_factory=Counter)

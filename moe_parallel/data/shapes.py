@@ -1,4 +1,4 @@
-"""Recognising a row's shape by its columns, and reading it as a conversation, a text or tokens."""
+"""Recognizing a row's shape by its columns, and reading it as a conversation, a text or tokens."""
 
 import contextlib
 import itertools

@@ -21,7 +21,7 @@ from moe_parallel.data.folders import SUFFIXES, files_of_folder, files_of_glob, 
 from moe_parallel.data.lines import BLOCK
 from moe_parallel.data.rows import Row
 from moe_parallel.data.text_files import ReadOptions, read_text_file
-from moe_parallel.errors import UsageError, either, first_line, notice
+from moe_parallel.errors import UsageError, either, first_line, logger
 
 SAMPLE = Path(__file__).with_name("sample.jsonl")
 TRAINING_SPLITS = ("train",)
@@ -123,7 +123,7 @@ def _one_split(name: str, dataset: Any, split: str | None, splits: Sequence[str]
         if chosen not in dataset:
             raise UsageError(f"{name} has no split {split or either(splits)}. Add :SPLIT with {either(dataset)}.")
         if not split and len(dataset) > 1:
-            notice(f"Of the splits of {name}, {chosen} is used. Write {name}:SPLIT for another.")
+            logger.info(f"Of the splits of {name}, {chosen} is used. Write {name}:SPLIT for another.")
         name, dataset, split = f"{name}:{chosen}", dataset[chosen], chosen
     elif split:
         raise UsageError(f"{name} has no splits. Leave :{split} out.")

@@ -4,7 +4,7 @@ import numpy as np
 
 from moe_parallel.data.cache import Tokenized
 from moe_parallel.data.report import Report
-from moe_parallel.errors import UsageError, notice, some
+from moe_parallel.errors import UsageError, logger, some
 
 _MOST_FILES_LISTED = 50
 
@@ -20,30 +20,30 @@ def report_data(title: str, name: str, files: list[str], tokenized: Tokenized) -
     cut = np.count_nonzero(examples.lengths < examples.whole_lengths)
     if not examples.targets.any():
         fix = f"Raise --max_seq_length above {examples.max_length}" if cut else "Check its labels and weights"
-        raise UsageError(f"No row of {name} has a token to train on. {fix}.")
-    shapes = " and ".join(f"{count:,} rows of {shape}" for shape, count in report.shapes.items())
+        raise UsageError(f"No example of {name} has a token to train on. {fix}.")
+    shapes = " and ".join(f"{count:,} examples of {shape}" for shape, count in report.shapes.items())
     unused = f" (without {some(sorted(report.unused_columns), 100)})" if report.unused_columns else ""
-    truncated = f"{cut:,} rows are truncated to {examples.max_length:,} tokens, and " if examples.max_length else ""
+    truncated = f"{cut:,} examples are truncated to {examples.max_length:,} tokens, and " if examples.max_length else ""
     without_target = np.count_nonzero(examples.targets == 0)
-    notice(
+    logger.info(
         f"{title}: {shapes}{unused} in {name}, with {examples.lengths.sum():,} tokens, of which "
         f"{examples.targets.sum():,} are targets. {truncated}{without_target:,} have no target."
     )
     if files:
         _list_files(files, report)
     for note, count in report.notes.items():
-        notice(f"warning: {count:,} rows {note}.")
+        logger.warning(f"{count:,} examples {note}.")
     if skipped:
-        notice(f"warning: {skipped:,} broken rows are skipped. The first: {report.first_skipped}")
+        logger.warning(f"{skipped:,} broken rows are skipped. The first: {report.first_skipped}")
 
 
 def _list_files(files: list[str], report: Report) -> None:
     for number, file in enumerate(files[:_MOST_FILES_LISTED]):
         skipped = f", and {report.skipped[number]:,} rows skipped" if report.skipped[number] else ""
-        notice(f"  {file}: {report.examples[number]:,} examples{skipped}")
+        logger.info(f"  {file}: {report.examples[number]:,} examples{skipped}")
     if others := range(_MOST_FILES_LISTED, len(files)):
-        notice(f"  {len(others):,} more files: {sum(report.examples[number] for number in others):,} examples")
+        logger.info(f"  {len(others):,} more files: {sum(report.examples[number] for number in others):,} examples")
     if empty := [file for number, file in enumerate(files) if not report.examples[number]]:
-        notice(f"warning: there is no example in {some(empty, _MOST_FILES_LISTED)}.")
+        logger.warning(f"there is no example in {some(empty, _MOST_FILES_LISTED)}.")
     for number, remark in report.remarks:
-        notice(f"warning: {files[number]} {remark}")
+        logger.warning(f"{files[number]} {remark}")

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from transformers import PreTrainedTokenizerBase
+
 from moe_parallel.errors import UsageError, either
 
 # For models that come with no template.
@@ -23,7 +25,7 @@ BUILT_IN_TEMPLATES = {
 }
 
 
-def set_chat_template(tokenizer: Any, template: str, read_tokenizer: Callable[[str], Any]) -> None:
+def set_chat_template(tokenizer: PreTrainedTokenizerBase, template: str, read_tokenizer: Callable[[str], Any]) -> None:
     """`template` is Jinja text, a built-in name, a file, or a model whose template to take."""
     if "{{" in template or "{%" in template:
         tokenizer.chat_template = template
@@ -44,7 +46,7 @@ def set_chat_template(tokenizer: Any, template: str, read_tokenizer: Callable[[s
         )
 
 
-def set_eos_token(tokenizer: Any, token: str) -> None:
+def set_eos_token(tokenizer: PreTrainedTokenizerBase, token: str) -> None:
     count = len(tokenizer.encode(token, add_special_tokens=False))
     if token not in tokenizer.get_vocab():
         raise UsageError(

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from moe_parallel.errors import UsageError
+from moe_parallel.errors import UsageError, setting
 
 _CPU_INSTRUCTIONS = {
     torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"),
@@ -28,7 +28,7 @@ def require_devices(device_type: str, ranks: int) -> None:
     if device_type != "cpu" and (found := torch.get_device_module(device_type).device_count()) < ranks:
         raise UsageError(
             f"This run needs {ranks} {device_type} devices on this node, one for each rank, and finds {found}. "
-            "Lower --expert_degree, the other degrees or --nproc_per_node, "
+            f"Lower {setting('expert_degree')}, the other degrees or torchrun's --nproc_per_node, "
             'or set CUDA_VISIBLE_DEVICES="" to run on the CPU.'
         )
 

@@ -16,28 +16,29 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from moe_parallel.errors import UsageError, either
+from moe_parallel.errors import UsageError, either, setting, settings, spelled_as
 
 DEGREES = ("replicate", "tensor", "context", "expert")
 SWITCHES = {
-    "split_experts": "--use_tp_sharding",
-    "sequence_parallel": "--sequence_parallel",
-    "loss_parallel": "--loss_parallel",
+    "split_experts": "use_tp_sharding",
+    "sequence_parallel": "sequence_parallel",
+    "loss_parallel": "loss_parallel",
 }
 
 
 @dataclass(frozen=True)
 class Layout:
-    """How a model is spread over the ranks. FSDP2 takes the ranks that are left.
+    """The degree of each kind of parallelism. FSDP2 takes the ranks that are left.
 
     Args:
-        expert: how many ranks share out a layer's experts. None takes as many as fit, and 1 is plain FSDP2.
-        replicate: how many whole copies of the model there are (hybrid sharding).
-        tensor: how many ranks share out the attention heads, the dense MLPs and the embedding. They get one batch.
-        context: how many ranks share out a row's positions. They get one batch too.
-        split_experts: give each of the `expert` ranks a slice of every expert's width, in place of whole experts.
-        sequence_parallel: between blocks, the `tensor` ranks share out the positions.
-        loss_parallel: the `tensor` ranks share out the head's vocabulary.
+        expert: the expert-parallel (EP) size. None takes as many ranks as fit, and 1 is plain FSDP2.
+        replicate: the number of whole replicas of the model (HSDP).
+        tensor: the tensor-parallel (TP) size, for attention, dense MLPs and the embedding. The group gets one batch.
+        context: the context-parallel (Ulysses) size, which shards each sequence. The group gets one batch too.
+        split_experts: expert tensor parallelism: each of the `expert` ranks has a slice of every expert's intermediate
+            size, in place of whole experts.
+        sequence_parallel: between blocks, the `tensor` ranks shard the sequence.
+        loss_parallel: the vocab-parallel loss: the `tensor` ranks shard the head's vocabulary.
     """
 
     expert: int | None = None
@@ -55,7 +56,9 @@ class Layout:
                 raise UsageError(f"The {name} degree must be a whole number from 1 up, not {degree!r}.")
         for name in ("sequence_parallel", "loss_parallel"):
             if getattr(self, name) and self.tensor == 1:
-                raise UsageError(f"--{name} works within a tensor group. Add --tensor_degree 2, or leave it out.")
+                raise UsageError(
+                    f"{setting(name)} works within a tensor group. Add {setting('tensor_degree', 2)}, or leave it out."
+                )
 
     def batch_share(self, rank: int, world_size: int) -> tuple[int, int]:
         """Which batch `rank` takes, and of how many: the `rank` and `num_replicas` of a sampler."""
@@ -89,16 +92,19 @@ def resolve_layout(layout: Layout, world_size: int, sizes: ModelSizes) -> Layout
     if not (problem := _problem(layout, world_size, sizes)):
         return layout
     name, cause = problem
+    refusal = f"{setting(f'{name}_degree', getattr(layout, name))} {cause}."
     alone = [d for d in _divisors(world_size) if not _problem(_changed(layout, **{name: d}), world_size, sizes)]
     switched = name == "tensor" and (layout.sequence_parallel or layout.loss_parallel)
     if alone := [degree for degree in alone if degree > 1 or not switched]:
-        raise UsageError(f"--{name}_degree {getattr(layout, name)} {cause}. Use {either(alone)}.")
+        raise UsageError(f"{refusal} Use {either(alone)}.")
 
     def distance(other: Layout) -> float:
         return sum(abs(math.log(getattr(other, name) / getattr(layout, name))) for name in DEGREES)
 
-    nearest = [as_flags(other) for other in sorted(possible_layouts(layout, world_size, sizes), key=distance)[:3]]
-    raise UsageError(f"--{name}_degree {getattr(layout, name)} {cause}. These work: {'; '.join(nearest)}.")
+    nearest = [
+        settings(_given(other)) for other in sorted(possible_layouts(layout, world_size, sizes), key=distance)[:3]
+    ]
+    raise UsageError(f"{refusal} These work: {'; '.join(nearest)}.")
 
 
 def possible_layouts(like: Layout, world_size: int, sizes: ModelSizes) -> Iterator[Layout]:
@@ -110,10 +116,17 @@ def possible_layouts(like: Layout, world_size: int, sizes: ModelSizes) -> Iterat
 
 
 def as_flags(layout: Layout) -> str:
-    degrees = [
-        f"--{n}_degree {getattr(layout, n)}" for n in DEGREES[::-1] if (getattr(layout, n) or 0) > (n != "expert")
-    ]
-    return " ".join(degrees + [flag for name, flag in SWITCHES.items() if getattr(layout, name)])
+    with spelled_as("flags"):
+        return settings(_given(layout))
+
+
+def _given(layout: Layout) -> dict[str, object]:
+    """What differs from the defaults, by its flag's name."""
+    default = Layout()
+    flags = {**{name: f"{name}_degree" for name in reversed(DEGREES)}, **SWITCHES}
+    return {
+        flag: getattr(layout, name) for name, flag in flags.items() if getattr(layout, name) != getattr(default, name)
+    }
 
 
 def ranks_needed(layout: Layout) -> int:
@@ -143,33 +156,27 @@ def _changed(layout: Layout, **degrees: int) -> Layout:
 def _problem(layout: Layout, world_size: int, sizes: ModelSizes) -> tuple[str, str] | None:
     """The degree at fault, and what is wrong with it."""
     ranks, expert, tensor, context = world_size // layout.replicate, layout.expert or 1, layout.tensor, layout.context
-    scope = f"the {ranks} ranks" + " of each replica" * (layout.replicate > 1)
-    heads, shared = sizes.heads, sizes.key_value_heads or sizes.heads
-    for name, wrong, cause in (
-        ("replicate", world_size % layout.replicate, f"does not divide the {world_size} ranks"),
-        ("tensor", ranks % tensor, f"does not divide {scope}"),
-        (
-            "context",
-            ranks % (tensor * context),
-            f"times the tensor degree {tensor} " * (tensor > 1) + f"does not divide {scope}",
-        ),
-        ("expert", ranks % expert, f"does not divide {scope}"),
-        ("expert", expert > 1 and not sizes.experts, "is set, but the model has no experts"),
-        (
-            "expert",
-            layout.split_experts and sizes.intermediate_size % expert,
-            f"does not divide the experts' width of {sizes.intermediate_size}, which --use_tp_sharding splits",
-        ),
-        ("tensor", heads % tensor, f"does not divide the {heads} attention heads"),
-        (
-            "tensor",
-            shared % tensor and tensor % shared,
-            f"is neither a divisor nor a multiple of the {shared} key-value heads",
-        ),
-        ("context", heads // tensor % context, f"does not divide the {heads // tensor} attention heads of a rank"),
-    ):
-        if wrong:
-            return name, cause
+    scope = f"the {ranks} ranks of each replica" if layout.replicate > 1 else f"the {ranks} ranks"
+    heads, kv_heads = sizes.heads, sizes.key_value_heads or sizes.heads
+    if world_size % layout.replicate:
+        return "replicate", f"does not divide the {world_size} ranks"
+    if ranks % tensor:
+        return "tensor", f"does not divide {scope}"
+    if ranks % (tensor * context):
+        return "context", f"{f'times the tensor degree {tensor} ' if tensor > 1 else ''}does not divide {scope}"
+    if ranks % expert:
+        return "expert", f"does not divide {scope}"
+    if expert > 1 and not sizes.experts:
+        return "expert", "is set, but the model has no experts"
+    if layout.split_experts and sizes.intermediate_size % expert:
+        size, switch = sizes.intermediate_size, setting("use_tp_sharding")
+        return "expert", f"does not divide the experts' intermediate size of {size}, which {switch} splits"
+    if heads % tensor:
+        return "tensor", f"does not divide the {heads} attention heads"
+    if kv_heads % tensor and tensor % kv_heads:
+        return "tensor", f"is neither a divisor nor a multiple of the {kv_heads} key-value heads"
+    if heads // tensor % context:
+        return "context", f"does not divide the {heads // tensor} attention heads of a rank"
     return None
 
 

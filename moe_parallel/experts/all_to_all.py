@@ -1,7 +1,7 @@
-"""Moving rows between ranks: several tensors in one all-to-all, which is launched now and waited for later.
+"""The all-to-all between tokens and experts: several tensors in one buffer, launched now and waited for later.
 
-The exchanges are functional collectives, which the compiler sees. Every rank joins every exchange, even with no rows
-to send: a rank that skipped one would hang the others.
+It is a functional collective, which the compiler sees. Every rank joins every all-to-all, even with no tokens to send:
+a rank that skipped one would hang the others. A buffer has a row for each token that is sent.
 """
 
 import contextlib
@@ -16,11 +16,11 @@ from torch import Tensor
 from moe_kernels import sum_rows
 from moe_parallel import _compat
 
-_ALIGNMENT = 16
+ALIGNMENT = 16
 
 
 class WaitClock:
-    """How long this rank has waited for exchanges. On a GPU that is its stream's time, and takes no sync."""
+    """How long this rank has waited for all-to-alls. On a GPU that is its stream's time, and takes no sync."""
 
     def __init__(self) -> None:
         self.running = False
@@ -58,14 +58,14 @@ CLOCK = WaitClock()
 
 
 def wait_all_to_all(in_flight: Tensor, after: list[Tensor]) -> tuple[Tensor, Tensor]:
-    """Wait for an exchange, but not before `after` are computed. Hand both results to whatever reads the rows."""
+    """Wait, but not before `after` are computed. Hand both results to whatever reads the buffer."""
     ticket = _wait(in_flight, after)
     return _compat.wait(in_flight), ticket
 
 
 @torch.library.custom_op("moe_parallel::wait", mutates_args=())
 def _wait(in_flight: Tensor, after: list[Tensor]) -> Tensor:
-    """The wait that is timed, and that the compiler cannot move up. The compiler's own then finds the rows there."""
+    """The wait that is timed, and that the compiler cannot move up. The compiler's own then finds the data there."""
     with CLOCK.waiting(in_flight.device):
         _compat.wait(in_flight)
     return in_flight.new_empty(0)
@@ -83,7 +83,7 @@ def _fields(buffer: Tensor, like: list[Tensor]) -> list[Tensor]:
 
 
 def _padded_bytes(tensor: Tensor) -> int:
-    return -(-tensor.shape[1] * tensor.element_size() // _ALIGNMENT) * _ALIGNMENT
+    return -(-tensor.shape[1] * tensor.element_size() // ALIGNMENT) * ALIGNMENT
 
 
 @torch.library.custom_op("moe_parallel::pack", mutates_args=())
@@ -113,8 +113,9 @@ def unpack(arrived: tuple[Tensor, Tensor], like: list[Tensor]) -> list[Tensor]:
 @torch.library.custom_op("moe_parallel::unpack", mutates_args=())
 def _unpack(buffer: Tensor, ticket: Tensor, like: list[Tensor]) -> list[Tensor]:
     tensors = _empty_fields(buffer, ticket, like)
-    for tensor, field in zip(tensors, _fields(buffer, like), strict=True) if len(buffer) else ():
-        tensor.copy_(field)
+    if len(buffer):
+        for tensor, field in zip(tensors, _fields(buffer, like), strict=True):
+            tensor.copy_(field)
     return tensors
 
 

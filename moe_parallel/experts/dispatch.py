@@ -1,12 +1,13 @@
-"""The expert MLP over ranks, with its exchanges hidden behind work that does not need them.
+"""Expert parallelism's dispatch and combine: two all-to-alls, each hidden behind work that does not need it.
 
-                travelling                          computed meanwhile
-    forward     rows and their routing              this rank's own tokens
-                results
-    backward    the results' gradients              this rank's own tokens
-                the rows' and routing's gradients   the experts' gradients
+                in flight                               computed meanwhile
+    forward     dispatch: tokens and their routing      this rank's own tokens
+                combine: the experts' outputs
+    backward    the outputs' gradients                  this rank's own tokens
+                the tokens' and routing's gradients     the experts' gradients
 
-To recompute, the backward sends the rows once more beside the results' gradients, so it has two exchanges in any mode.
+"Own" tokens are this rank's, for the experts that it owns. "Received" ones have come through the dispatch. To
+recompute, the backward sends the tokens again beside the outputs' gradients, so it has two all-to-alls in any mode.
 """
 
 import itertools
@@ -22,25 +23,46 @@ from moe_parallel import _compat
 from moe_parallel.experts.all_to_all import combine, pack, unpack, wait_all_to_all
 from moe_parallel.experts.plan import DispatchPlan, make_plan
 
+_OWN_SEED_BIT = 2**40  # LoRA's dropout must not repeat the received tokens' mask on the own ones
+
 
 class Schedule(NamedTuple):
-    overlap: bool  # compute this rank's own tokens apart from the others
+    overlap: bool  # compute this rank's own tokens apart from the received ones
     recompute: bool  # keep nothing but the inputs
 
 
+class _Needs(NamedTuple):
+    """Which gradients a backward has to compute."""
+
+    x: bool
+    routing_weight: bool
+    parameters: list[bool]  # the first is the up projection's weight
+
+
+class _Grads(NamedTuple):
+    """None stands for one that is not needed."""
+
+    x: Tensor | None
+    routing_weight: Tensor | None
+    parameters: list[Any]
+    pre_activation: Tensor | None = None
+
+
 class _Call(NamedTuple):
+    """All that the forward and the backward share, but for the tensors that autograd tracks."""
+
     plan: DispatchPlan
     settings: Settings
     seed: Tensor | None
-    needed: list[bool]  # the gradients of x, the routing weights and each of the experts' tensors
+    needs: _Needs
     schedule: Schedule
 
-    def own_work(self, x: Tensor, weight: Tensor) -> Work:
-        seed = None if self.seed is None else self.seed ^ 2**40
-        return Work(x, self.plan.own_index, weight, self.plan.own_pairs, seed)
+    def own_work(self, x: Tensor, routing_weight: Tensor) -> Work:
+        seed = None if self.seed is None else self.seed ^ _OWN_SEED_BIT
+        return Work(x, self.plan.own_index, routing_weight, self.plan.own_pairs, seed)
 
-    def remote_work(self, rows: Tensor, weight: Tensor, index: Tensor) -> Work:
-        return Work(rows, index, weight, self.plan.num_pairs, self.seed)
+    def received_work(self, x: Tensor, routing_weight: Tensor, expert_index: Tensor) -> Work:
+        return Work(x, expert_index, routing_weight, self.plan.num_pairs, self.seed)
 
 
 def parallel_expert_mlp(
@@ -53,79 +75,127 @@ def parallel_expert_mlp(
     backend: str,
     schedule: Schedule,
 ) -> Tensor:
-    """`expert_mlp`, with this rank's share as `experts`. Their gradient is the mean over the group's ranks."""
-    tensors, settings = passes.unpack_experts(experts, backend, 1 / group.size())
-    weight = routing_weight.to(torch.promote_types(x.dtype, torch.float32))
-    needed = [torch.is_grad_enabled() and tensor.requires_grad for tensor in (x, weight, *tensors)]
-    plan = make_plan(expert_index, experts_per_rank, group, schedule.overlap)
-    return _Parallel.apply(
-        _Call(plan, settings, passes.draw_seed(settings), needed, schedule), group, x, weight, *tensors
+    """`expert_mlp`, with this rank's shard as `experts`. Their gradient is the mean over the group's ranks."""
+    parameters, settings = passes.unpack_experts(experts, backend, 1 / group.size())
+    routing_weight = routing_weight.to(torch.promote_types(x.dtype, torch.float32))
+    trains = torch.is_grad_enabled()
+    needs = _Needs(
+        x=trains and x.requires_grad,
+        routing_weight=trains and routing_weight.requires_grad,
+        parameters=[trains and parameter.requires_grad for parameter in parameters],
     )
+    plan = make_plan(expert_index, experts_per_rank, group, schedule.overlap)
+    call = _Call(plan, settings, passes.draw_seed(settings), needs, schedule)
+    return _DispatchAndCombine.apply(call, group, x, routing_weight, *parameters)
 
 
-class _Parallel(torch.autograd.Function):
+class _DispatchAndCombine(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: _Call, group: ProcessGroup, x: Tensor, weight: Tensor, *parameters: Tensor) -> Tensor:
-        plan, settings, tensors = call.plan, call.settings, list(parameters)
-        keep = any(call.needed) and not call.schedule.recompute
+    def forward(
+        ctx: Any, call: _Call, group: ProcessGroup, x: Tensor, routing_weight: Tensor, *tensors: Tensor
+    ) -> Tensor:
+        plan, settings, needs, parameters = call.plan, call.settings, call.needs, list(tensors)
+        keeps = (needs.x or needs.routing_weight or any(needs.parameters)) and not call.schedule.recompute
 
-        rows = _compat.start_all_to_all(
-            pack([x, weight], plan.token, [plan.expert_index]), plan.output_splits, plan.input_splits, group
-        )
-        own: Tensor | None = None
+        in_flight = _start_dispatch(pack([x, routing_weight], plan.token, [plan.expert_index]), plan, group)
+        own_out: Tensor | None = None
         own_kept: list[Tensor] = []
         if call.schedule.overlap:
-            own, own_kept = passes.forward(call.own_work(x, weight), tensors, settings, keep)
-        received = unpack(wait_all_to_all(rows, [] if own is None else [own]), [x, weight, plan.expert_index])
-        results, kept = passes.forward(call.remote_work(*received), tensors, settings, keep)
-        results = _compat.start_all_to_all(results, plan.input_splits, plan.output_splits, group)
+            own_out, own_kept = passes.forward(call.own_work(x, routing_weight), parameters, settings, keeps)
+        received = unpack(wait_all_to_all(in_flight, after=_present([own_out])), [x, routing_weight, plan.expert_index])
+        out, kept = passes.forward(call.received_work(*received), parameters, settings, keeps)
+        in_flight = _start_combine(out, plan, group)
+        del out
 
-        inputs = [x, weight] if call.schedule.overlap or not keep else []
-        parts = [tensors, inputs, own_kept, received if keep else [], kept]
-        ctx.call, ctx.group, ctx.edges = call, group, [sum(map(len, parts[:n])) for n in range(len(parts) + 1)]
-        ctx.save_for_backward(*[tensor for part in parts for tensor in part])
-        return combine(*wait_all_to_all(results, []), plan.token, x.shape[0], own)
+        inputs = [x, routing_weight] if call.schedule.overlap or not keeps else []
+        ctx.call, ctx.group = call, group
+        _save_lists(ctx, [parameters, inputs, own_kept, received if keeps else [], kept])
+        return combine(*wait_all_to_all(in_flight, after=[]), plan.token, x.shape[0], own_out)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        call, group, grad, saved = ctx.call, ctx.group, grads[0], list(ctx.saved_tensors)
-        tensors, inputs, own_kept, received, kept = (saved[a:b] for a, b in itertools.pairwise(ctx.edges))
-        plan, settings, needed = call.plan, call.settings, call.needed
+    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        call, group, grad_out = ctx.call, ctx.group, grad_outputs[0]
+        plan, settings, needs = call.plan, call.settings, call.needs
+        parameters, inputs, own_kept, received, kept = _saved_lists(ctx)
 
-        by_token, by_row = ([grad], []) if kept else ([grad, *inputs], [plan.expert_index])
-        rows = _compat.start_all_to_all(
-            pack(by_token, plan.token, by_row), plan.output_splits, plan.input_splits, group
-        )
-        own: list[Any] = [None] * len(needed)
+        # The outputs' gradients go the way that the tokens went. To recompute, the tokens go with them.
+        by_token, by_row = ([grad_out], []) if kept else ([grad_out, *inputs], [plan.expert_index])
+        in_flight = _start_dispatch(pack(by_token, plan.token, by_row), plan, group)
+        own = _Grads(None, None, [None] * len(parameters))
         if call.schedule.overlap:
-            work = call.own_work(*inputs)
-            own_kept = own_kept or passes.recompute(grad, work, tensors, settings)
-            own = passes.backward(grad, work, tensors, settings, own_kept, [*needed, False])[:-1]
-        grad_rows, *resent = unpack(wait_all_to_all(rows, _present(own)), by_token + by_row)
-        work = call.remote_work(*(received or resent))
-        kept = kept or passes.recompute(grad_rows, work, tensors, settings)
+            own_work = call.own_work(*inputs)
+            own_kept = own_kept or passes.recompute(grad_out, own_work, parameters, settings)
+            own = _backward(grad_out, own_work, parameters, settings, own_kept, needs)
+        computed_meanwhile = _present([own.x, own.routing_weight, *own.parameters])
+        grad_received, *resent = unpack(wait_all_to_all(in_flight, after=computed_meanwhile), by_token + by_row)
+        work = call.received_work(*(received or resent))
+        kept = kept or passes.recompute(grad_received, work, parameters, settings)
 
-        # On a CPU too, a rank with few rows can then go on. But adapters alone have too little work to put off there.
-        later = any(needed[:2]) and any(needed[2:] if call.schedule.overlap else needed[2:3])
-        first = [*needed[:2], *[need and not later for need in needed[2:]], later]
-        *remote, grad_pre = passes.backward(grad_rows, work, tensors, settings, kept, first)
-        going = _present(remote[:2])
-        back = (
-            _compat.start_all_to_all(pack([], None, going), plan.input_splits, plan.output_splits, group)
-            if going
-            else None
-        )
-        if later:
-            rest = [False, False, *needed[2:], False]
-            remote = [*remote[:2], *passes.backward(grad_rows, work, tensors, settings, kept, rest, grad_pre)[2:-1]]
-        of_experts = [a if a is None or b is None else a.add_(b) for a, b in zip(remote[2:], own[2:], strict=True)]
-
-        returned = [] if back is None else unpack(wait_all_to_all(back, _present(remote[2:])), going)
-        of_inputs = [
-            combine(returned[place], None, plan.token, grad.shape[0], mine) if need else None
-            for place, need, mine in zip((0, -1), needed[:2], own[:2], strict=True)
+        # The inputs' gradients come first, so that they travel while the parameters' are computed. On a CPU too, a rank
+        # with few tokens can then go on. But adapters alone have too little work to put off there.
+        is_worth_deferring = any(needs.parameters) if call.schedule.overlap else needs.parameters[0]
+        defers = (needs.x or needs.routing_weight) and is_worth_deferring
+        needed_first = _Needs(needs.x, needs.routing_weight, [need and not defers for need in needs.parameters])
+        grads = _backward(grad_received, work, parameters, settings, kept, needed_first, returns_grad_pre=defers)
+        input_grads, parameter_grads = _present([grads.x, grads.routing_weight]), grads.parameters
+        returning = _start_combine(pack([], None, input_grads), plan, group) if input_grads else None
+        if defers:
+            needed_last = _Needs(False, False, needs.parameters)
+            parameter_grads = _backward(
+                grad_received, work, parameters, settings, kept, needed_last, grad_pre=grads.pre_activation
+            ).parameters
+        summed_grads = [
+            theirs if theirs is None or ours is None else theirs.add_(ours)
+            for theirs, ours in zip(parameter_grads, own.parameters, strict=True)
         ]
-        return None, None, *of_inputs, *of_experts
+
+        grad_x = grad_routing_weight = None
+        if returning is not None:
+            returned = unpack(wait_all_to_all(returning, after=_present(parameter_grads)), input_grads)
+            num_tokens = grad_out.shape[0]
+            if needs.x:
+                grad_x = combine(returned[0], None, plan.token, num_tokens, own.x)
+            if needs.routing_weight:
+                grad_routing_weight = combine(returned[-1], None, plan.token, num_tokens, own.routing_weight)
+        return None, None, grad_x, grad_routing_weight, *summed_grads
+
+
+def _start_dispatch(buffer: Tensor, plan: DispatchPlan, group: ProcessGroup) -> Tensor:
+    """From the tokens' ranks to their experts'."""
+    return _compat.start_all_to_all(buffer, plan.output_splits, plan.input_splits, group)
+
+
+def _start_combine(buffer: Tensor, plan: DispatchPlan, group: ProcessGroup) -> Tensor:
+    """And back."""
+    return _compat.start_all_to_all(buffer, plan.input_splits, plan.output_splits, group)
+
+
+def _backward(
+    grad_out: Tensor,
+    work: Work,
+    parameters: list[Tensor],
+    settings: Settings,
+    kept: list[Tensor],
+    needs: _Needs,
+    returns_grad_pre: bool = False,
+    grad_pre: Tensor | None = None,
+) -> _Grads:
+    """`passes.backward` with names. The pre-activation's gradient from one call saves the next its matmuls."""
+    needed = [needs.x, needs.routing_weight, *needs.parameters, returns_grad_pre]
+    grad_x, grad_weight, *parameter_grads, grad_pre = passes.backward(
+        grad_out, work, parameters, settings, kept, needed, grad_pre
+    )
+    return _Grads(grad_x, grad_weight, parameter_grads, grad_pre)
+
+
+def _save_lists(ctx: Any, lists: list[list[Tensor]]) -> None:
+    ctx.bounds = [sum(map(len, lists[:count])) for count in range(len(lists) + 1)]
+    ctx.save_for_backward(*[tensor for tensors in lists for tensor in tensors])
+
+
+def _saved_lists(ctx: Any) -> list[list[Tensor]]:
+    saved = list(ctx.saved_tensors)
+    return [saved[start:stop] for start, stop in itertools.pairwise(ctx.bounds)]
 
 
 def _present(tensors: list[Any]) -> list[Tensor]:

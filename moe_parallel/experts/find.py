@@ -41,7 +41,7 @@ def unsupported_reason(module: nn.Module) -> str | None:
     if held != set(spec.tensors):
         return f"hold {some(sorted(held), 5)}, and not just {some(spec.tensors, 4)}"
     if any(getattr(module, name).dtype.itemsize < 2 for name in spec.projections):
-        return "are quantised"
+        return "are quantized"
     if activation_of(module) is None:
         return "have an activation that mixes their units"
     return None

@@ -1,4 +1,4 @@
-"""Which rank should own which expert, from a sample of the routing.
+"""Expert load balancing, as in EPLB: which rank should own which expert, from a sample of the routing.
 
 Shapes: T tokens, K choices a token, E experts, N ranks.
 """
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from moe_parallel.distributed.layout import experts_per_rank
 
-# The share of the mean load that the busiest rank may gain, for the sake of sending fewer rows.
+# The share of the mean load that the busiest rank may gain, for the sake of sending fewer tokens.
 _SLACK = 0.015
 
 
@@ -30,7 +30,7 @@ def tokens_sent(choices: Tensor, owners: Tensor) -> int:
 def place_experts(choices: Tensor, num_experts: int, ranks: int) -> Tensor:
     """Return each expert's owner [E] for `choices` [T, K]. Every rank keeps as many experts as it has.
 
-    Pairs of experts swap owners: first for an even load, and then for fewer rows while it stays even.
+    Pairs of experts swap owners: first for an even load, and then for fewer tokens while it stays even.
     """
     chosen = torch.zeros(len(choices), num_experts, device="cpu").scatter_(1, choices, 1.0)
     load = chosen.sum(0).double() * ranks / max(choices.numel(), 1)  # in mean loads of a rank
@@ -70,7 +70,7 @@ def _gathered(owners: Tensor, chosen: Tensor, load: Tensor, ranks: int, limit: f
     while True:
         counts = chosen @ F.one_hot(owners, ranks).float()  # [T, N]
         alone = chosen * (counts[:, owners] == 1)  # the choices that are a token's only one on their rank
-        # Rows gained when expert a moves to b's rank, less those lost. A token that has both keeps both its rows.
+        # Sends gained when expert a moves to b's rank, less those lost. A token that has both is still sent twice.
         moved = (chosen.T @ (counts == 0).float())[:, owners] - alone.sum(0)[:, None] + alone.T @ chosen
         after = _loads_after_swaps(owners, load, ranks)[1]
         if not _swap_best(owners, (moved + moved.T).masked_fill(after.maximum(after.T) > limit, 0), len(chosen) / 1000):

@@ -173,7 +173,7 @@ def prescaled_owners(model: nn.Module) -> set[nn.Module]:
 
 
 def common_intermediate_size(experts: dict[str, nn.Module]) -> int:
-    """The largest number that divides the width of all these experts, which must have a form that we shard."""
+    """The largest number that divides the intermediate size of all these experts, which must be shardable."""
     return math.gcd(
         *(ExpertsSpec.of(module).shape(module.get_parameter("down_proj"))[2] for module in experts.values())
     )

@@ -1,16 +1,16 @@
-"""Which rows go where: each token once to every rank that owns one of its experts.
+"""The dispatch plan: each token goes once to every rank that owns one of its experts.
 
 With experts 0 and 1 on rank 0, and 2 and 3 on rank 1:
 
-    rank 0's tokens    rows to rank 0    rows to rank 1    results
+    rank 0's tokens    sent to rank 0    sent to rank 1    results
     a -> 0, 1          a (0, 1)                            a = a0
     b -> 1, 3          b (1, -)          b (-, 1)          b = b0 + b1
     c -> 2, 3                            c (0, 1)          c = c1
 
-A row carries its routing, in the owner's numbering. The owner weights and sums its experts' outputs before it answers.
-Where the experts are split by width, `experts_per_rank` is None: every rank owns a part of each, and gets every token.
+A token carries its routing, in the owner's numbering. The owner weights and sums its experts' outputs, and answers.
+Under expert tensor parallelism `experts_per_rank` is None: every rank owns a part of each, and gets every token.
 
-Shapes: T tokens, K choices a token, N ranks, S rows sent.
+Shapes: T tokens, K choices a token, N ranks, S tokens sent.
 """
 
 from typing import NamedTuple
@@ -24,26 +24,28 @@ from moe_parallel.experts.all_to_all import wait_all_to_all
 
 
 class DispatchPlan(NamedTuple):
-    token: Tensor  # [S] the token in each row to send, grouped by destination
+    token: Tensor  # [S] the tokens to send, grouped by destination
     expert_index: Tensor  # [S, K] its experts as the destination numbers them, and past them where they are elsewhere
     own_index: Tensor  # [T, K] the same for this rank's tokens, if they stay here
-    input_splits: list[int]  # rows for each rank
-    output_splits: list[int]  # rows from each rank
-    num_pairs: int  # of a received row and an expert of this rank
+    input_splits: list[int]  # tokens for each rank
+    output_splits: list[int]  # tokens from each rank
+    num_pairs: int  # of a received token and an expert of this rank
     own_pairs: int  # of a token that stays and an expert of this rank
 
 
 def make_plan(expert_index: Tensor, experts_per_rank: int | None, group: ProcessGroup, keeps_own: bool) -> DispatchPlan:
-    """With `keeps_own`, a rank sends itself no rows."""
+    """With `keeps_own`, a rank sends itself no tokens."""
     ranks = group.size()
     counts = _count(expert_index, experts_per_rank, ranks)
     incoming = wait_all_to_all(_compat.start_all_to_all(counts, [1] * ranks, [1] * ranks, group), [])
-    sizes, *indices = _plan(expert_index, counts, *incoming, experts_per_rank, group.rank() if keeps_own else None)
-    *rows, num_pairs, own_pairs = sizes.tolist()
-    for size in (*rows, num_pairs, own_pairs):
+    own_rank = group.rank() if keeps_own else None
+    sizes, token, sent_index, own_index = _plan(expert_index, counts, *incoming, experts_per_rank, own_rank)
+    *splits, num_pairs, own_pairs = sizes.tolist()
+    for size in (*splits, num_pairs, own_pairs):
         _compat.assume(size >= 0)
-    _compat.assume(indices[0].shape[0] == sum(rows[:ranks]))
-    return DispatchPlan(indices[0], indices[1], indices[2], rows[:ranks], rows[ranks:], num_pairs, own_pairs)
+    input_splits, output_splits = splits[:ranks], splits[ranks:]
+    _compat.assume(token.shape[0] == sum(input_splits))
+    return DispatchPlan(token, sent_index, own_index, input_splits, output_splits, num_pairs, own_pairs)
 
 
 def _choices_by_rank(expert_index: Tensor, experts_per_rank: int | None, ranks: int) -> Tensor:
@@ -56,7 +58,7 @@ def _choices_by_rank(expert_index: Tensor, experts_per_rank: int | None, ranks: 
 
 @torch.library.custom_op("moe_parallel::count", mutates_args=())
 def _count(expert_index: Tensor, experts_per_rank: int | None, ranks: int) -> Tensor:
-    """The rows and the pairs that each rank will get from this one, [N, 2]."""
+    """The tokens and the pairs that each rank will get from this one, [N, 2]."""
     choices = _choices_by_rank(expert_index, experts_per_rank, ranks)
     return torch.stack([choices.count_nonzero(dim=1), choices.sum(dim=1)], dim=1)
 

@@ -42,7 +42,7 @@ class ExpertsSpec:
         return (experts, columns, rows) if self.transposed else (experts, rows, columns)
 
     def tp_placement(self, name: str) -> Placement:
-        """For the tensor `name` of the experts' module, when each rank has a slice of every expert's width."""
+        """For the tensor `name` of the experts' module, under expert tensor parallelism."""
         up = "up_proj" in name
         if "lora_" in name:
             dim = {("lora_B", True): 1, ("lora_A", False): 2}.get((name.split(".")[-2], up))

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch.distributed as dist
+from accelerate import Accelerator
 from accelerate.data_loader import DataLoaderDispatcher
 from accelerate.utils import TorchDynamoPlugin, recursively_apply
 from torch import Tensor, nn
@@ -21,7 +22,7 @@ from moe_parallel.parallel.fsdp import keep_unsharded
 from moe_parallel.state import get_state
 
 
-def prepare_model(accelerator: Any, model: nn.Module) -> Any:
+def prepare_model(accelerator: Accelerator, model: nn.Module) -> Any:
     """Prepare a model from `shard_moe`, `load_model` or `parallelize`, before the loader, optimizer and scheduler.
 
     The model gets the accelerator's mixed precision and no wrapper. This one accelerator learns the model's layout.
@@ -48,7 +49,7 @@ def apply_to_sharded(model: nn.Module, config: ParallelConfig) -> None:
         keep_unsharded(model)
 
 
-def adapt(accelerator: Any, model: nn.Module) -> None:
+def adapt(accelerator: Accelerator, model: nn.Module) -> None:
     accelerator.layout = get_state(model).layout
     if not isinstance(accelerator, _Sharded):
         accelerator.__class__ = type(type(accelerator).__name__, (_Sharded, type(accelerator)), {})

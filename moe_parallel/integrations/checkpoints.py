@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from accelerate.optimizer import AcceleratedOptimizer
+from transformers import TrainingArguments
 from transformers.trainer import TRAINER_STATE_NAME, TRAINING_ARGS_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
@@ -17,7 +18,7 @@ from moe_parallel.checkpoint.hf.export import save_pretrained
 from moe_parallel.checkpoint.resume.state import load_checkpoint, save_checkpoint
 from moe_parallel.distributed.process_group import gather_objects
 from moe_parallel.errors import UsageError
-from moe_parallel.models.wrappers import pretrained_in
+from moe_parallel.models.wrappers import Model, pretrained_in
 
 SHARDED = "sharded"
 
@@ -25,8 +26,8 @@ SHARDED = "sharded"
 class Checkpoints:
     """Overrides of `transformers.Trainer`. tests/integrations fails if it loses one of these private methods."""
 
-    args: Any
-    model: Any
+    args: TrainingArguments
+    model: Model
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         if resume_from_checkpoint is True:
@@ -55,7 +56,7 @@ class Checkpoints:
         extra = {"global_batch": self.get_total_train_batch_size(self.args)}
         save_checkpoint(self.model, Path(output_dir, SHARDED), **self._stepped(), extra=extra)
 
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Model = None) -> None:
         """The weights come later, with the optimizer."""
         if not Path(resume_from_checkpoint, SHARDED).exists():
             raise UsageError(
@@ -67,7 +68,7 @@ class Checkpoints:
         before = load_checkpoint(self.model, Path(checkpoint, SHARDED), **self._stepped())["global_batch"]
         if before != (now := self.get_total_train_batch_size(self.args)) and not self.args.ignore_data_skip:
             raise UsageError(
-                f"The global batch was {before} and is {now}, so the run would go on at the wrong rows. Change the "
+                f"The global batch was {before} and is {now}, so the run would go on at the wrong examples. Change the "
                 "batch size or the accumulation to match, or set ignore_data_skip."
             )
 

@@ -5,7 +5,9 @@ import dataclasses
 from typing import Any
 
 import torch
+from peft import LoraConfig
 from peft.tuners.tuners_utils import BaseTunerLayer
+from transformers import TrainingArguments
 
 from moe_parallel.apply import is_sharded, load_pretrained, parallelize_model, require_unsharded
 from moe_parallel.checkpoint.hf.pretrained import build_model, prepare_meta_weights
@@ -15,14 +17,14 @@ from moe_parallel.distributed.process_group import join_process_group
 from moe_parallel.errors import UsageError, some
 from moe_parallel.integrations.accelerator import apply_to_sharded
 from moe_parallel.lora.prepare import add_adapters
-from moe_parallel.models.wrappers import pretrained_in, unwrap
+from moe_parallel.models.wrappers import Model, pretrained_in, unwrap
 from moe_parallel.parallel.fsdp import reshard
 
 # The second is the name in older releases of transformers.
 _SWITCHES = [f"{name}_checkpointing_{to}" for name in ("activation", "gradient") for to in ("enable", "disable")]
 
 
-def build_named(name: str, args: Any) -> Any:
+def build_named(name: str, args: TrainingArguments) -> Any:
     """With no weights yet, so that no rank ever holds all of them."""
     options = dict(getattr(args, "model_init_kwargs", None) or {})
     dtype = options.pop("dtype", "float32")
@@ -39,7 +41,13 @@ def build_named(name: str, args: Any) -> Any:
 
 
 def shard_for(
-    args: Any, model: Any, config: ParallelConfig, *, layout: Layout | None, peft_config: Any, selective: bool
+    args: TrainingArguments,
+    model: Model,
+    config: ParallelConfig,
+    *,
+    layout: Layout | None,
+    peft_config: LoraConfig | None,
+    selective: bool,
 ) -> Any:
     """`args` are the trainer's, and `config` has accelerate's settings."""
     base = unwrap(pretrained_in(model))
@@ -58,7 +66,7 @@ def shard_for(
     return model
 
 
-def shard_reference(model: Any, layout: Layout | None, args: Any) -> Any:
+def shard_reference(model: Model, layout: Layout | None, args: TrainingArguments) -> Any:
     """A frozen model beside the one that trains."""
     if not is_sharded(model):
         model = _shard(model.requires_grad_(False), layout, None, ParallelConfig(activation_checkpointing="none"), args)
@@ -66,7 +74,7 @@ def shard_reference(model: Any, layout: Layout | None, args: Any) -> Any:
     return model.eval()
 
 
-def require_plain_head(model: Any, layout: Layout) -> None:
+def require_plain_head(model: Model, layout: Layout) -> None:
     """TRL's trainers compute their loss from the head's whole weight."""
     if layout.loss_parallel:
         raise UsageError("TRL's loss gathers the head, so loss_parallel would save nothing. Leave it out.")
@@ -74,7 +82,9 @@ def require_plain_head(model: Any, layout: Layout) -> None:
         raise UsageError("TRL's loss would never train an adapter on the head. Put the head in modules_to_save.")
 
 
-def _shard(model: Any, layout: Layout | None, peft_config: Any, config: ParallelConfig, args: Any) -> Any:
+def _shard(
+    model: Model, layout: Layout | None, peft_config: LoraConfig | None, config: ParallelConfig, args: TrainingArguments
+) -> Any:
     require_unsharded(model)
     device, inner = join_process_group(args.device.type), pretrained_in(model)
     empty = any(parameter.is_meta for parameter in inner.parameters())

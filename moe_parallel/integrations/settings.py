@@ -1,11 +1,11 @@
-"""What accelerate has been told about sharding: each setting is honoured or refused, and accelerate shards nothing."""
+"""What accelerate has been told about sharding: each setting is honored or refused, and accelerate shards nothing."""
 
 import dataclasses
 import os
 from typing import Any
 
 import torch.distributed as dist
-from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
+from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin, PartialState
 from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy
 
@@ -22,7 +22,9 @@ _LOADED_ON_RANK_ZERO = (
 )
 
 
-def take_settings(accelerator: Any, model: nn.Module, plugin_arguments: dict[str, Any] | None = None) -> ParallelConfig:
+def take_settings(
+    accelerator: Accelerator, model: nn.Module, plugin_arguments: dict[str, Any] | None = None
+) -> ParallelConfig:
     """Translate its settings. From here on the accelerator takes the ranks for plain data-parallel ones."""
     state = accelerator.state
     if dist.is_initialized() and PartialState().num_processes != dist.get_world_size():

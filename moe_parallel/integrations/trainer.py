@@ -9,8 +9,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
-from transformers import Trainer
+from accelerate import Accelerator
+from peft import LoraConfig
+from torch import Tensor, nn
+from transformers import PreTrainedModel, Trainer, TrainingArguments
 
 from moe_parallel import _compat
 from moe_parallel.checkpoint.hf.pretrained import build_model
@@ -26,7 +28,7 @@ from moe_parallel.loss.cross_entropy import summed_cross_entropy
 from moe_parallel.loss.head import reduce_at_head
 from moe_parallel.models.attention import attention_of, example_starts, packed_attention, packing_unsupported_reason
 from moe_parallel.models.structure import top_k_of
-from moe_parallel.models.wrappers import is_remote, original_class, pretrained_in, unwrap
+from moe_parallel.models.wrappers import Model, is_remote, original_class, pretrained_in, unwrap
 from moe_parallel.optim.adamw import AdamW
 from moe_parallel.optim.grad_norm import clip_grad_norm_
 from moe_parallel.optim.groups import by_mesh
@@ -49,7 +51,7 @@ class MoETrainerMixin(Checkpoints):
     whole on any rank. One that is sharded already is taken as it is.
     """
 
-    accelerator: Any
+    accelerator: Accelerator
     optimizer: Any
 
     def __init__(self, *args: Any, layout: Layout | None = None, **kwargs: Any) -> None:
@@ -82,7 +84,7 @@ class MoETrainerMixin(Checkpoints):
         return self._model
 
     @model.setter
-    def model(self, model: Any) -> None:
+    def model(self, model: Model) -> None:
         """The parent sets the model that it was given, around which there may be PEFT's wrapper by then."""
         self._model = self._sharded if model is self._given and self._sharded is not None else model
 
@@ -131,9 +133,9 @@ class MoETrainerMixin(Checkpoints):
         return self.optimizer
 
     def compute_loss(
-        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+        self, model: Model, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
-        """The parent's, with no square mask over a packed row, and with the auxiliary loss of all ranks' tokens."""
+        """The parent's, with no square mask over a packed sequence, and the auxiliary loss of all ranks' tokens."""
         base = unwrap(model)
         packed = "attention_mask" not in inputs and "labels" in inputs and base is unwrap(pretrained_in(model))
         starts = (
@@ -152,7 +154,7 @@ class MoETrainerMixin(Checkpoints):
         reshard(self.model)
         return output
 
-    def get_total_train_batch_size(self, args: Any) -> int:
+    def get_total_train_batch_size(self, args: TrainingArguments) -> int:
         return args.train_batch_size * args.gradient_accumulation_steps * self.accelerator.num_processes
 
     def _get_num_items_in_batch(self, *args: Any, **kwargs: Any) -> Any:
@@ -160,10 +162,10 @@ class MoETrainerMixin(Checkpoints):
         count = super()._get_num_items_in_batch(*args, **kwargs)  # type: ignore[misc]
         return count.long() if isinstance(count, Tensor) else count
 
-    def _clip_grad_norm(self, model: Any) -> Tensor:
+    def _clip_grad_norm(self, model: Model) -> Tensor:
         return clip_grad_norm_(model.parameters(), self.args.max_grad_norm)
 
-    def _get_grad_norm(self, model: Any, grad_norm: Tensor | None = None) -> Tensor:
+    def _get_grad_norm(self, model: Model, grad_norm: Tensor | None = None) -> Tensor:
         return clip_grad_norm_(model.parameters(), math.inf) if grad_norm is None else grad_norm
 
 
@@ -171,7 +173,7 @@ class MoETrainer(MoETrainerMixin, Trainer):
     """`transformers.Trainer`, with its arguments, a `layout` and a `peft_config`. It trains with no full logits."""
 
     def compute_loss(
-        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+        self, model: Model, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
         base = unwrap(model)
         causal = base is unwrap(pretrained_in(model)) and type(base).__name__.endswith("ForCausalLM")
@@ -188,7 +190,7 @@ class MoETrainer(MoETrainerMixin, Trainer):
         return loss + base.config.router_aux_loss_coef * _aux_loss(base, router_logits, inputs) if balances else loss
 
 
-def _own_copy(settings: Any) -> Any:
+def _own_copy(settings: TrainingArguments) -> Any:
     """Of the caller's `TrainingArguments`, where the trainer has to change them."""
     settings = copy.copy(settings)
     # TRL would apply its own selective checkpointing. The second is the name in older releases of transformers.
@@ -198,7 +200,7 @@ def _own_copy(settings: Any) -> Any:
     return settings
 
 
-def _reference(given: dict[str, Any], peft_config: Any, layout: Layout | None) -> Any:
+def _reference(given: dict[str, Any], peft_config: LoraConfig | None, layout: Layout | None) -> Any:
     """The parent would load one whole on every rank."""
     model, settings, reference = given["model"], given.get("args"), given.get("ref_model")
     if settings is None:
@@ -212,12 +214,12 @@ def _reference(given: dict[str, Any], peft_config: Any, layout: Layout | None) -
     return None if reference is None else shard_reference(reference, layout, settings)
 
 
-def _vocabulary(model: Any) -> int | None:
+def _vocabulary(model: Model) -> int | None:
     config = getattr(model, "config", None)
     return config and getattr(config.get_text_config(), "vocab_size", None)
 
 
-def _aux_loss(base: Any, router_logits: Any, inputs: Any) -> Tensor:
+def _aux_loss(base: PreTrainedModel, router_logits: Any, inputs: Any) -> Tensor:
     """Its mean over the ranks is the loss of one process that has the micro-batches of all."""
     mask = inputs.get("attention_mask")
     mask = torch.ones(router_logits[0].shape[:-1]) if mask is None else mask
@@ -226,12 +228,12 @@ def _aux_loss(base: Any, router_logits: Any, inputs: Any) -> Tensor:
 
 
 @contextlib.contextmanager
-def _pooling_aux_loss(model: Any, inputs: Any, scale: int) -> Iterator[None]:
+def _pooling_aux_loss(model: Model, inputs: Any, scale: int) -> Iterator[None]:
     """The trainer multiplies the model's loss by `scale`, which is meant for the cross-entropy alone."""
     base = unwrap(pretrained_in(model))
     noted: list[Any] = []
 
-    def pool(module: Any, args: Any, output: Any) -> None:
+    def pool(module: nn.Module, args: Any, output: Any) -> None:
         if noted and noted[-1] and getattr(output, "aux_loss", None) is not None:
             pooled = _aux_loss(base, noted[-1], inputs)
             if getattr(output, "loss", None) is not None:

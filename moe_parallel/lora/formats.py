@@ -29,13 +29,13 @@ from moe_parallel.errors import UsageError, first_line, some
 from moe_parallel.experts.lora import ADAPTER
 from moe_parallel.experts.module import ShardedExperts
 from moe_parallel.models.build import materialize
-from moe_parallel.models.wrappers import is_remote, without_wrappers
+from moe_parallel.models.wrappers import Model, is_remote, without_wrappers
 from moe_parallel.state import get_state
 
 
 @dataclass(frozen=True)
 class Adapter:
-    config: Any
+    config: LoraConfig
     weights: HFWeights
 
     def base_model(self) -> str:
@@ -68,7 +68,7 @@ def read_adapter_config(name: str) -> Any:
     return config
 
 
-def check_adapter(model: Any, adapter: Adapter) -> dict[str, str]:
+def check_adapter(model: Model, adapter: Adapter) -> dict[str, str]:
     """Return the name in the model of each stored key, if the file has exactly the model's adapters."""
     tensors, names = model.state_dict(keep_vars=True), stored_names(model, embeddings=True)
     stored = adapter.weights.files.keys()
@@ -91,7 +91,7 @@ def check_adapter(model: Any, adapter: Adapter) -> dict[str, str]:
     return {key: names[key] for key in stored}
 
 
-def load_adapter(model: Any, adapter: Adapter, device: torch.device) -> None:
+def load_adapter(model: Model, adapter: Adapter, device: torch.device) -> None:
     tensors = model.state_dict(keep_vars=True)
     get_state(model).adapter_keys = check_adapter(model, adapter)
     for key, name in get_state(model).adapter_keys.items():
@@ -112,7 +112,7 @@ def require_same_adapter(adapter: Adapter) -> None:
     require_same_content("the adapter's weights", adapter.weights.name, adapter.weights.fingerprint)
 
 
-def gather_adapter(model: Any, lockstep: Lockstep) -> Iterator[tuple[str, Tensor]]:
+def gather_adapter(model: Model, lockstep: Lockstep) -> Iterator[tuple[str, Tensor]]:
     tensors = model.state_dict(keep_vars=True)
     names = stored_names(model, embeddings=_is_resized(model)) | get_state(model).adapter_keys
     gatherer = Gatherer({name: tensors[name] for name in names.values()}, lockstep)
@@ -124,12 +124,12 @@ def gather_adapter(model: Any, lockstep: Lockstep) -> Iterator[tuple[str, Tensor
     return ((key, fetch(key)) for key in sorted(names))
 
 
-def write_adapter(model: Any, tensors: Iterator[tuple[str, Tensor]], folder: Path) -> None:
+def write_adapter(model: Model, tensors: Iterator[tuple[str, Tensor]], folder: Path) -> None:
     save_file(dict(tensors), folder / SAFETENSORS_WEIGHTS_NAME, metadata={"format": "pt"})
     write_adapter_config(model, folder)
 
 
-def write_adapter_config(model: Any, folder: Path) -> None:
+def write_adapter_config(model: Model, folder: Path) -> None:
     config = copy.deepcopy(model.peft_config[ADAPTER])
     config.inference_mode = True
     if config.target_parameters:
@@ -137,14 +137,15 @@ def write_adapter_config(model: Any, folder: Path) -> None:
     config.save_pretrained(str(folder))
 
 
-def stored_names(model: Any, embeddings: bool = False) -> dict[str, str]:
+def stored_names(model: Model, embeddings: bool = False) -> dict[str, str]:
     """The model's tensor for each key. With `embeddings`, also for the frozen ones that PEFT sometimes stores."""
     names = {}
     for prefix, module in model.named_modules():
-        for projection in module.adapters if isinstance(module, ShardedExperts) else ():
-            inner = ".base_layer" if projection != "down_proj" and len(module.adapters) == 2 else ""
-            for factor in ("lora_A", "lora_B"):
-                names[f"{prefix}{inner}.{factor}.weight"] = f"{prefix}.adapters.{projection}.{factor}.{ADAPTER}"
+        if isinstance(module, ShardedExperts):
+            for projection in module.adapters:
+                inner = ".base_layer" if projection != "down_proj" and len(module.adapters) == 2 else ""
+                for factor in ("lora_A", "lora_B"):
+                    names[f"{prefix}{inner}.{factor}.weight"] = f"{prefix}.adapters.{projection}.{factor}.{ADAPTER}"
     # PEFT picks and renames the rest. It is handed a number for each tensor, so that it gathers nothing.
     rest = sorted(model.state_dict().keys() - names.values())
     numbers = {name: torch.tensor(number) for number, name in enumerate(rest)}
@@ -153,7 +154,7 @@ def stored_names(model: Any, embeddings: bool = False) -> dict[str, str]:
     return {without_wrappers(key): name for key, name in names.items()}
 
 
-def _is_resized(model: Any) -> bool:
+def _is_resized(model: Model) -> bool:
     """New tokens' rows are in no base model, so the adapter has to bring the embeddings."""
     with contextlib.suppress(UsageError):
         source = read_config(model.name_or_path, is_remote(model.config)) if model.name_or_path else model.config

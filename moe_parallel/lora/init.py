@@ -1,7 +1,6 @@
 """The adapters' starting values: PEFT's distributions, drawn from the seed and each tensor's name, on any layout."""
 
 import random
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -12,12 +11,12 @@ from moe_parallel.distributed.shards import fill_from, local
 from moe_parallel.experts.lora import ADAPTER
 from moe_parallel.models.build import materialize
 from moe_parallel.models.layers import tower_parameters
-from moe_parallel.models.wrappers import adapter_tensors, base_tensors, saved_copies
+from moe_parallel.models.wrappers import Model, adapter_tensors, base_tensors, saved_copies
 from moe_parallel.state import get_state
 
 
 @torch.no_grad()
-def init_adapters(model: Any, device: torch.device, everything: bool = False) -> None:
+def init_adapters(model: Model, device: torch.device, everything: bool = False) -> None:
     """Write the factors and `modules_to_save` copies that are on the meta device, or `everything`."""
     seed = [get_state(model).adapter_seed]
     # Before the model is sharded this rank may not have picked its GPU, and `share_new_weights` is still to come.
@@ -32,14 +31,15 @@ def init_adapters(model: Any, device: torch.device, everything: bool = False) ->
             fill_from(tensor, _draw(name, tensor.shape, method, generator))
     # A copy of a module with no weights has real buffers, but they were not loaded yet either.
     originals, copies = base_tensors(model), saved_copies(model)
-    for name, tensor in copies.items() if any(tensor.is_meta for tensor in copies.values()) else ():
-        if tensor.is_meta:
-            materialize(tensor, device)
-        local(tensor).copy_(local(originals[name]))
+    if any(tensor.is_meta for tensor in copies.values()):
+        for name, tensor in copies.items():
+            if tensor.is_meta:
+                materialize(tensor, device)
+            local(tensor).copy_(local(originals[name]))
 
 
 @torch.no_grad()
-def share_new_weights(model: Any, device: torch.device) -> None:
+def share_new_weights(model: Model, device: torch.device) -> None:
     """Give all ranks rank 0's adapters and projectors, for which each may have drawn values from a seed of its own."""
     for tensor in dict.fromkeys([*adapter_tensors(model).values(), *tower_parameters(model)]):
         if not tensor.is_meta:

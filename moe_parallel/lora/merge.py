@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from peft.tuners.lora import LoraLayer
@@ -13,7 +12,7 @@ from moe_parallel.checkpoint.gather import Gatherer
 from moe_parallel.distributed.shards import Box
 from moe_parallel.experts.lora import ADAPTER
 from moe_parallel.experts.module import ShardedExperts
-from moe_parallel.models.wrappers import base_name, base_tensors, saved_copies, unwrap
+from moe_parallel.models.wrappers import Model, base_name, base_tensors, saved_copies, unwrap
 
 Fetch = Callable[[str, Box | None], Tensor]
 
@@ -28,14 +27,14 @@ class _Delta:
     transposed: bool = False
 
 
-def merged_tensors(model: Any) -> dict[str, Tensor]:
+def merged_tensors(model: Model) -> dict[str, Tensor]:
     """The merged model's tensors before their deltas. A tied weight that is adapted under one name comes untied."""
     adapted = _deltas(model)
     tensors = base_tensors(model) | saved_copies(model)
     return {name: torch.nn.Parameter(t.detach(), False) if name in adapted else t for name, t in tensors.items()}
 
 
-def with_deltas(model: Any, fetch: Fetch) -> Fetch:
+def with_deltas(model: Model, fetch: Fetch) -> Fetch:
     """Like `fetch`, which all ranks call alike, but summed with the delta in fp32."""
     deltas = _deltas(model)
     factors = Gatherer({f"{name} {part}": getattr(delta, part) for name, delta in deltas.items() for part in "ab"})
@@ -60,7 +59,7 @@ def with_deltas(model: Any, fetch: Fetch) -> Fetch:
     return fetch_merged
 
 
-def _deltas(model: Any) -> dict[str, _Delta]:
+def _deltas(model: Model) -> dict[str, _Delta]:
     deltas = {}
     for name, module in unwrap(model).named_modules():
         if isinstance(module, ShardedExperts):

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, NoReturn
 
 import torch
-from peft import get_peft_model
+from peft import LoraConfig, get_peft_model
 from peft.tuners.lora import LoraLayer
 from peft.utils.constants import DUMMY_TARGET_MODULES
 from torch import nn
@@ -23,14 +23,14 @@ from moe_parallel.lora.init import init_adapters
 from moe_parallel.lora.targets import Targets, explicit_config, find_targets, require_supported
 from moe_parallel.models.build import materialize
 from moe_parallel.models.layers import find_layers
-from moe_parallel.models.wrappers import adapter_tensors
+from moe_parallel.models.wrappers import Model, adapter_tensors
 from moe_parallel.parallel.activation_checkpoint import apply_ac
 from moe_parallel.state import get_state, require_no_stock_peft, states_in
 
 
 def prepare_peft(
-    model: Any,
-    peft_config: Any,
+    model: Model,
+    peft_config: LoraConfig,
     gradient_checkpointing: bool = False,
     bf16: bool = False,
     autocast_adapter_dtype: bool = True,
@@ -61,7 +61,11 @@ def prepare_peft(
 
 
 def add_adapters(
-    model: Any, config: Any, float32: bool = True, compute_dtype: torch.dtype | None = None, as_stock: bool = False
+    model: Model,
+    config: LoraConfig,
+    float32: bool = True,
+    compute_dtype: torch.dtype | None = None,
+    as_stock: bool = False,
 ) -> Any:
     """Over weights on the meta device the adapters stay there too, until `init_adapters`."""
     require_no_stock_peft(model)
@@ -70,7 +74,7 @@ def add_adapters(
     require_supported(config)
     targets = find_targets(model, config, as_stock)
     experts = {name: model.get_submodule(name) for name in (key.rpartition(".")[0] for key in targets.experts)}
-    require_shardable(experts, "So they take no adapters: use --use_lora attn-only, or target other layers.")
+    require_shardable(experts, "So they take no adapters: target only other layers, as --use_lora attn-only does.")
 
     weight = max(model.parameters(), key=torch.numel)
     if any(parameter.is_meta for parameter in model.parameters()):
@@ -103,7 +107,7 @@ def add_adapters(
     return adapted
 
 
-def _adapt_dense(model: Any, config: Any, targets: Targets, float32: bool) -> Any:
+def _adapt_dense(model: Model, config: LoraConfig, targets: Targets, float32: bool) -> Any:
     # PEFT refuses dropout beside a targeted parameter, so the linear layers get theirs afterwards.
     dense = dataclasses.replace(explicit_config(config, targets.modules, targets.parameters), lora_dropout=0.0)
     if not (targets.modules or targets.parameters):
@@ -124,7 +128,7 @@ def _refuse_pefts_layout(module: nn.Module, state: dict[str, Any], prefix: str, 
         raise UsageError("PEFT cannot load adapters into sharded experts. Pass load_model(adapter_name_or_path=).")
 
 
-def _unwrite(model: Any) -> None:
+def _unwrite(model: Model) -> None:
     """Where only some weights are on the meta device, PEFT has drawn the others' adapters in its own way."""
     for tensor in adapter_tensors(model).values():
         if not tensor.is_meta:

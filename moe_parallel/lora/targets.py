@@ -13,6 +13,7 @@ from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
 from peft.utils.other import get_pattern_key
 from peft.utils.transformers_weight_conversion import convert_peft_config_for_transformers
 from torch import nn
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from moe_parallel.errors import UsageError, some, warn
@@ -43,7 +44,7 @@ class Targets:
     experts: dict[str, Size]  # by the name of the projection's weight
 
 
-def require_supported(config: Any) -> None:
+def require_supported(config: LoraConfig) -> None:
     if type(config) is not LoraConfig:
         raise UsageError(f"{type(config).__name__} is not supported on a sharded model. Use a LoraConfig.")
     default = LoraConfig()
@@ -59,7 +60,7 @@ def require_supported(config: Any) -> None:
         raise UsageError("LoraConfig needs ranks from 1 up, and a lora_dropout from 0 up to less than 1.")
 
 
-def find_targets(model: Any, config: Any, as_stock: bool = False) -> Targets:
+def find_targets(model: PreTrainedModel, config: LoraConfig, as_stock: bool = False) -> Targets:
     """`as_stock` adapts just what PEFT would, as a trained adapter needs. Otherwise every name for experts counts."""
     config = _spelled_out(model, config, as_stock)
     experts, routers = find_experts(model), find_routers(model)
@@ -95,7 +96,7 @@ def find_targets(model: Any, config: Any, as_stock: bool = False) -> Targets:
     return found
 
 
-def explicit_config(config: Any, modules: dict[str, Size], parameters: dict[str, Size]) -> Any:
+def explicit_config(config: LoraConfig, modules: dict[str, Size], parameters: dict[str, Size]) -> Any:
     """A config with full names, which PEFT reads in one way whatever the model's family."""
     sizes = modules | parameters
     return dataclasses.replace(
@@ -110,7 +111,7 @@ def explicit_config(config: Any, modules: dict[str, Size], parameters: dict[str,
     )
 
 
-def _spelled_out(model: Any, config: Any, as_stock: bool) -> Any:
+def _spelled_out(model: PreTrainedModel, config: LoraConfig, as_stock: bool) -> Any:
     """Replace "all-linear", and no targets at all, by the names that they stand for."""
     config = copy.deepcopy(config)
     everything = str(config.target_modules).lower() == "all-linear"
@@ -141,7 +142,7 @@ def _spelled_out(model: Any, config: Any, as_stock: bool) -> Any:
     return config
 
 
-def _add_experts_named_as_modules(config: Any, experts: dict[str, nn.Module], found: Targets) -> None:
+def _add_experts_named_as_modules(config: LoraConfig, experts: dict[str, nn.Module], found: Targets) -> None:
     doubled, halves = {}, {}
     for name, module in experts.items():
         count = count_experts({name: module})
@@ -170,7 +171,7 @@ def _add_experts_named_as_modules(config: Any, experts: dict[str, nn.Module], fo
         )
 
 
-def _warn_of_idle_names(config: Any, experts: dict[str, nn.Module], found: Targets) -> None:
+def _warn_of_idle_names(config: LoraConfig, experts: dict[str, nn.Module], found: Targets) -> None:
     aliases = [alias for whole, parts in _NAMES.values() for names in (whole, *parts) for alias in names]
     reached = [*found.modules, *(name.removesuffix(".weight") for name in found.parameters), *experts]
     reached += [f"{name}.{alias}" for name in experts for alias in aliases]
@@ -184,7 +185,7 @@ def _warn_of_idle_names(config: Any, experts: dict[str, nn.Module], found: Targe
         warn(f"The keys {some(idle)} of rank_pattern or alpha_pattern match nothing that is adapted.")
 
 
-def _named(config: Any, experts: str, aliases: tuple[str, ...], count: int) -> str | None:
+def _named(config: LoraConfig, experts: str, aliases: tuple[str, ...], count: int) -> str | None:
     """The alias under which the config names this projection: as `experts.w1`, or as `experts.N.w1` for every N."""
     for alias in aliases:
         if check_target_module_exists(config, f"{experts}.{alias}"):
@@ -197,7 +198,7 @@ def _named(config: Any, experts: str, aliases: tuple[str, ...], count: int) -> s
     return None
 
 
-def _size(config: Any, name: str, default: Size | None = None) -> Size:
+def _size(config: LoraConfig, name: str, default: Size | None = None) -> Size:
     rank, alpha = default or (config.r, config.lora_alpha)
     return (
         config.rank_pattern.get(get_pattern_key(config.rank_pattern, name), rank),

@@ -23,5 +23,5 @@ def load_balancing_loss_share(router_logits: Sequence[Tensor], attention_mask: T
         probability = probability + (probabilities * mask[:, None]).sum(0)
     counts[-1] = mask.long().sum() * len(router_logits)
     dist.all_reduce(counts)
-    rows = counts[-1].clamp(min=1)
-    return num_experts * (counts[:-1] / rows * probability / rows).sum()
+    tokens = counts[-1].clamp(min=1)
+    return num_experts * (counts[:-1] / tokens * probability / tokens).sum()

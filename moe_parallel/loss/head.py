@@ -19,7 +19,7 @@ from moe_parallel.errors import UsageError
 from moe_parallel.loss.logit_transform import LogitTransform, fit_transform, probe_logits
 from moe_parallel.models.attention import example_starts, packed_attention
 from moe_parallel.models.patching import override_attrs
-from moe_parallel.models.wrappers import unwrap
+from moe_parallel.models.wrappers import Model, unwrap
 from moe_parallel.parallel.tensor import VocabShard
 from moe_parallel.state import ShardedState, get_state
 
@@ -45,7 +45,7 @@ class Reduced(NamedTuple):
     router_logits: Any  # of each MoE layer, if they were asked for
 
 
-def reduce_at_head(model: Any, batch: Mapping[str, Any], reducer: Reducer, router_logits: bool = False) -> Reduced:
+def reduce_at_head(model: Model, batch: Mapping[str, Any], reducer: Reducer, router_logits: bool = False) -> Reduced:
     """Run the model on the batch, and `reducer` in the place of its head."""
     if "labels" not in batch:
         raise UsageError("The batch has no labels. Give a copy of input_ids, with -100 where there is to be no loss.")

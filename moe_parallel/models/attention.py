@@ -1,6 +1,6 @@
-"""Keeping the examples of a packed row apart in a transformers model, with no mask over the row.
+"""Packed attention: keeping a sequence's examples apart in a transformers model, by `cu_seqlens` and with no mask.
 
-We register an attention that wraps the model's own, sdpa or eager. For a packed row its mask function returns a
+We register an attention that wraps the model's own, sdpa or eager. For a packed sequence its mask function returns a
 `PackedMask`, which transformers hands to each layer in a mask's place. Any other call goes to the wrapped attention.
 """
 
@@ -17,7 +17,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
 from moe_parallel import _compat
 from moe_parallel.errors import UsageError
@@ -43,8 +43,8 @@ class PackedMask:
     regular: bool  # plainly causal, or a sliding window
 
 
-def packing_unsupported_reason(model: Any) -> str | None:
-    """Complete "The model ...", if the examples of one row would affect each other."""
+def packing_unsupported_reason(model: PreTrainedModel) -> str | None:
+    """Complete "The model ...", if the examples of one sequence would affect each other."""
     config, implementation = model.config.get_text_config(), attention_of(model)
     kinds = {*(getattr(config, "layer_types", None) or ()), *(getattr(config, "layers_block_type", None) or ())}
     modules = [module for layer in find_layers(model) for module in layer.modules()]
@@ -55,7 +55,7 @@ def packing_unsupported_reason(model: Any) -> str | None:
     if not model.is_backend_compatible() or "position_ids" not in inspect.signature(model.forward).parameters:
         return "does not use transformers' attention interface"
     if getattr(config, "attn_temperature_tuning", False):
-        return "scales attention by a token's place in the row"
+        return "scales attention by a token's place in the sequence"
     if any(type(m).__name__.endswith(("Indexer", "NgramEmbedding")) or hasattr(m, "dt_proj") for m in model.modules()):
         return "looks at other tokens outside its attention"
     if implementation not in _WRAPPED and "flash" not in implementation and implementation != "flex_attention":
@@ -63,7 +63,7 @@ def packing_unsupported_reason(model: Any) -> str | None:
     return None
 
 
-def attention_of(model: Any) -> str:
+def attention_of(model: PreTrainedModel) -> str:
     return _compat.attention_implementation(model.config.get_text_config()).removeprefix(_PREFIX)
 
 
@@ -86,7 +86,7 @@ def example_starts(batch: Mapping[str, Any]) -> Tensor | None:
 
 
 @contextlib.contextmanager
-def packed_attention(model: Any, starts: Tensor | None, device: torch.device) -> Iterator[dict[str, Any]]:
+def packed_attention(model: PreTrainedModel, starts: Tensor | None, device: torch.device) -> Iterator[dict[str, Any]]:
     """Yield the inputs that, within this context, make the model keep apart the examples that `starts` marks."""
     if starts is None or (_known_obstacle(model) and not starts[:, 1:].any()):
         yield {}
@@ -107,7 +107,7 @@ def packed_attention(model: Any, starts: Tensor | None, device: torch.device) ->
         yield {"attention_mask": torch.ones(starts.shape, dtype=torch.bool, device=device)}
 
 
-def wrap_attention(model: Any) -> bool:
+def wrap_attention(model: PreTrainedModel) -> bool:
     """Have the model call our attention, if its own is one that we wrap."""
     if wraps := attention_of(model) in _WRAPPED:
         _compat.set_attention_implementation(model.config.get_text_config(), _PREFIX + attention_of(model))
@@ -115,7 +115,7 @@ def wrap_attention(model: Any) -> bool:
 
 
 def padded_cu_seqlens(length: int, extra: int) -> contextlib.AbstractContextManager[None]:
-    """A context in which each packed row of `length` tokens has `extra` more in its last example."""
+    """A context in which each packed sequence of `length` tokens has `extra` more in its last example."""
     cu_seqlens = _cu_seqlens.get()
     return _cu_seqlens_set(None if cu_seqlens is None else cu_seqlens + cu_seqlens // length * extra)
 
@@ -129,7 +129,7 @@ def _cu_seqlens_set(cu_seqlens: Tensor | None) -> Iterator[None]:
         _cu_seqlens.reset(token)
 
 
-def _known_obstacle(model: Any) -> str | None:
+def _known_obstacle(model: PreTrainedModel) -> str | None:
     known = get_state(model).packing_unsupported_reasons
     if (implementation := attention_of(model)) not in known:
         known[implementation] = packing_unsupported_reason(model)
@@ -150,7 +150,7 @@ def _mask(wrapped: str, **settings: Any) -> Any:
 
 
 def query_blocks(length: int, window: int | None) -> list[tuple[range, range]]:
-    """How attention with a mask takes one example of a packed row: some queries at a time, with the keys they see."""
+    """How attention with a mask takes one packed example: some queries at a time, with the keys that they see."""
     bounds = itertools.pairwise([*range(0, length, _QUERY_BLOCK), length])
     return [(range(start, stop), range(max(start - window + 1, 0) if window else 0, stop)) for start, stop in bounds]
 
@@ -218,7 +218,7 @@ def _block_by_block(
     attend: Callable[..., Any], query: Tensor, key: Tensor, value: Tensor, mask: PackedMask, options: dict[str, Any]
 ) -> Tensor:
     lengths, blocks = zip(*mask.blocks(), strict=True)
-    # Split, and not sliced: the backward of each slice would fill a tensor as large as the row.
+    # Split, and not sliced: the backward of each slice would fill a tensor as large as the sequence.
     examples = zip(
         *(tensor.transpose(0, 1)[None].split(list(lengths), dim=2) for tensor in (query, key, value)), strict=True
     )

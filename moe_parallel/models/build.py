@@ -12,15 +12,16 @@ from transformers import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
+    PretrainedConfig,
     PreTrainedModel,
 )
 
 from moe_parallel import _compat
-from moe_parallel.errors import UsageError, first_line, some
+from moe_parallel.errors import UsageError, first_line, setting, some
 from moe_parallel.models.wrappers import base_tensors, is_remote, pretrained_in, unwrap
 
 
-def auto_class(config: Any, whole: bool = False) -> Any:
+def auto_class(config: PretrainedConfig, whole: bool = False) -> Any:
     released = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None) if whole else None
     if released and released.__name__ in (config.architectures or ()):
         return AutoModelForImageTextToText
@@ -31,7 +32,9 @@ def auto_class(config: Any, whole: bool = False) -> Any:
     return AutoModelForImageTextToText
 
 
-def build_empty(config: Any, dtype: torch.dtype, attn_implementation: str | None = None, whole: bool = False) -> Any:
+def build_empty(
+    config: PretrainedConfig, dtype: torch.dtype, attn_implementation: str | None = None, whole: bool = False
+) -> Any:
     """Parameters are on the meta device. Buffers are real, because no checkpoint has the rotary tables."""
     builder = auto_class(config, whole)
     options = {"dtype": dtype, "attn_implementation": attn_implementation, "trust_remote_code": is_remote(config)}
@@ -42,7 +45,7 @@ def build_empty(config: Any, dtype: torch.dtype, attn_implementation: str | None
         if attn_implementation is None:
             raise
         raise UsageError(
-            f"--attn_implementation {attn_implementation} cannot be used. Leave it out. ({first_line(error)})"
+            f"{setting('attn_implementation', attn_implementation)} cannot be used. Leave it out. ({first_line(error)})"
         ) from error
     model.tie_weights()
     for name in float32_names(model, dtype):
@@ -50,7 +53,7 @@ def build_empty(config: Any, dtype: torch.dtype, attn_implementation: str | None
     return model
 
 
-def truncate(config: Any, layers: int) -> None:
+def truncate(config: PretrainedConfig, layers: int) -> None:
     """Keep a config's first layers, in every setting that has an entry for each layer."""
     text = config.get_text_config()
     total = text.num_hidden_layers

@@ -3,7 +3,7 @@
 from typing import Any
 
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import PretrainedConfig, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from moe_parallel import _compat
@@ -24,7 +24,7 @@ def find_layers(model: nn.Module) -> list[nn.Module]:
     return list(dict.fromkeys(layer for child in model.children() for layer in search(child)))
 
 
-def layer_configs(config: Any) -> list[Any]:
+def layer_configs(config: PretrainedConfig) -> list[Any]:
     """The text model's config as each layer sees it."""
     text = config.get_text_config()
     return list(text.per_layer_config) if getattr(text, "is_heterogeneous", False) else [text] * text.num_hidden_layers

@@ -2,9 +2,9 @@
 
 import inspect
 import re
-from typing import Any
 
 from torch import nn
+from transformers import PretrainedConfig
 
 from moe_parallel.experts.find import count_experts, find_experts
 
@@ -26,7 +26,7 @@ def find_routers(model: nn.Module) -> dict[str, nn.Module]:
     return routers
 
 
-def top_k_of(config: Any) -> int:
+def top_k_of(config: PretrainedConfig) -> int:
     """How many experts a token gets, which the families' configs name in several ways."""
     names = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k", "moe_top_k")
     found = next(

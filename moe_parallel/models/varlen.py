@@ -1,4 +1,4 @@
-"""Causal attention within each example of a packed row, as one operation whatever the examples' lengths.
+"""Causal attention within each example of a packed sequence, as one operation whatever the examples' lengths.
 
 Shapes: T tokens, H query heads, G key-value heads, D head size, N examples.
 """

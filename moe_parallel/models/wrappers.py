@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeAlias
 
 from peft import PeftModel
 from torch import Tensor, nn
@@ -14,15 +14,17 @@ from transformers.utils import TRANSFORMERS_DYNAMIC_MODULE_NAME
 from moe_parallel import _compat
 from moe_parallel.experts.lora import ADAPTER
 
+Model: TypeAlias = PreTrainedModel | PeftModel  # a transformers model, with or without PEFT's wrapper
+
 _COPY = f".modules_to_save.{ADAPTER}."
 
 
-def unwrap(model: Any) -> Any:
+def unwrap(model: nn.Module) -> Any:
     model = dict(model.named_children()).get(_compat.COMPILED_CHILD, model)
     return model.get_base_model() if isinstance(model, PeftModel) else model
 
 
-def pretrained_in(model: Any) -> Any:
+def pretrained_in(model: nn.Module) -> Any:
     """The model itself, or the language model in a module of the user's own, with its PEFT wrapper if it has one."""
     if isinstance(unwrap(model), PreTrainedModel):
         return model
@@ -31,7 +33,7 @@ def pretrained_in(model: Any) -> Any:
 
 
 @contextmanager
-def original_class(model: Any) -> Iterator[None]:
+def original_class(model: PreTrainedModel) -> Iterator[None]:
     """FSDP2 gives a module a class of its own, and transformers looks a model's format up by its class."""
     sharded = type(model)
     model.__class__ = next(cls for cls in sharded.__mro__ if not issubclass(cls, FSDPModule))

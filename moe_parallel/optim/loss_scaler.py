@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from moe_parallel.errors import UsageError, notice
+from moe_parallel.errors import UsageError, logger
 
 INITIAL_SCALE = 2.0**16
 GROWTH_INTERVAL = 2000
@@ -36,10 +36,10 @@ class LossScaler:
         self.good_steps = 0
         if self.scale > 1:
             self.scale /= 2
-            notice(f"Step {step} is skipped: its gradient overflowed. The loss scale is now {self.scale:g}.")
+            logger.info(f"Step {step} is skipped: its gradient overflowed. The loss scale is now {self.scale:g}.")
             return
         self.bad_steps += 1
-        notice(f"Step {step} is skipped: its gradient is not finite.")
+        logger.info(f"Step {step} is skipped: its gradient is not finite.")
         if self.bad_steps >= PATIENCE:
             raise UsageError(
                 f"The gradient has not been finite for {PATIENCE} steps in a row, so the run stops. "

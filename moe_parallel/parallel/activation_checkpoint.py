@@ -1,11 +1,11 @@
 """Activation checkpointing that keeps what is costly or unsafe to repeat.
 
 Both modes keep the routing, so that a recompute cannot choose other experts and needs no host sync. Neither repeats an
-exchange, a down projection or a combine. `selective` also keeps the received rows, the experts' pre-activations and the
-attention output. In `full` the experts keep nothing, and their own backward redoes the up projection.
+all-to-all, a down projection or a combine. `selective` also keeps the received tokens, the experts' pre-activations and
+the attention output. In `full` the experts keep nothing, and their own backward redoes the up projection.
 
 A compiled layer gets torch's selective policy. An eager one gets the tape below, because there torch's policy would
-also hold every buffer of the exchanges, and it refuses a router that normalises its top-k values in place.
+also hold every buffer of the all-to-alls, and it refuses a router that normalizes its top-k values in place.
 """
 
 import functools
@@ -16,29 +16,30 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
+from transformers import PreTrainedModel
 
 from moe_parallel import _compat
-from moe_parallel.errors import UsageError, warn
+from moe_parallel.errors import UsageError, setting, warn
 from moe_parallel.experts.module import sharded_experts
 
 _ROUTING = ("aten::topk", "moe_parallel::plan")
 _UNPACK = "moe_parallel::unpack"
 # The first output of these is the experts' result, which most layers only add to the residual stream.
 _RESULTS = ("moe_kernels::expert_mlp", "moe_parallel::combine")
-_IN_TRANSIT = {"moe_parallel::count", "moe_parallel::pack", "moe_parallel::wait", *_compat.EXCHANGE_OPERATIONS}
+_IN_FLIGHT = {"moe_parallel::count", "moe_parallel::pack", "moe_parallel::wait", *_compat.ALL_TO_ALL_OPERATIONS}
 # The backward of these needs no value of their input.
 _LINEAR = {f"aten::{name}" for name in ("add", "add_", "view", "detach", "alias", "clone")}
 _LINEAR |= _compat.CAST_AND_VIEW_OPERATIONS
 
 
-def apply_ac(model: Any, mode: str) -> None:
+def apply_ac(model: PreTrainedModel, mode: str) -> None:
     """For layers that run eagerly. Here "auto" is "selective"."""
     if mode == "none":
         return
     if not getattr(model, "supports_gradient_checkpointing", False):
         problem = f"{type(model).__name__} does not support activation checkpointing"
         if mode != "auto":
-            raise UsageError(f"{problem}. Use --activation_checkpointing none.")
+            raise UsageError(f"{problem}. Use {setting('activation_checkpointing', 'none')}.")
         warn(f"{problem}, so all activations are kept.")
         return
     set_expert_recompute(model, mode)
@@ -70,7 +71,7 @@ def _contexts(selective: bool) -> tuple[Any, Any]:
     if torch.compiler.is_compiling():
 
         def policy(context: Any, operation: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
-            kept = _is_taped(operation, args, kwargs, selective) and _describe(operation)[0] not in _IN_TRANSIT
+            kept = _is_taped(operation, args, kwargs, selective) and _describe(operation)[0] not in _IN_FLIGHT
             return CheckpointPolicy.MUST_SAVE if kept else CheckpointPolicy.PREFER_RECOMPUTE
 
         return create_selective_checkpoint_contexts(policy)
@@ -89,7 +90,7 @@ def _is_taped(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any], sel
     if selective and not mutates and ("_attention" in name or "_attn" in name):
         # Skipping a dropout would shift the random numbers of all that follows it.
         return not {**dict(zip(parameters, args, strict=False)), **kwargs}.get("dropout_p")
-    return name in _ROUTING or name in _RESULTS or name in _IN_TRANSIT or name == _UNPACK
+    return name in _ROUTING or name in _RESULTS or name in _IN_FLIGHT or name == _UNPACK
 
 
 @dataclass(frozen=True)
@@ -139,7 +140,7 @@ class _Record(_TapeMode):
             return result
 
         outputs = [result] if isinstance(result, Tensor) else list(result)
-        hollow = name in _IN_TRANSIT or (name == _UNPACK and not self.selective)
+        hollow = name in _IN_FLIGHT or (name == _UNPACK and not self.selective)
         kept = [out if not isinstance(out, Tensor) else _Hollow.of(out) if hollow else out.detach() for out in outputs]
         self.tape.append(entry := _Entry(name, kept, None if isinstance(result, Tensor) else type(result)))
         if name in _RESULTS:
@@ -155,7 +156,7 @@ class _Record(_TapeMode):
         linear = name in _LINEAR or (name == "aten::mul" and len(tensors) == 1)
         for position, (entry, made) in reversed(list(enumerate(self.unneeded))):
             reads = any(_aliases(tensor, other) for tensor in tensors for other in made)
-            if reads and name in _IN_TRANSIT and entry.name == _RESULTS[0] and len(made) == 1:
+            if reads and name in _IN_FLIGHT and entry.name == _RESULTS[0] and len(made) == 1:
                 entry.outputs[0] = _Hollow.of(entry.outputs[0])  # it is on its way to a combine
                 self.unneeded.pop(position)
             # With gradients off, this is inside a function that may hand any tensor to a kernel that we cannot see.

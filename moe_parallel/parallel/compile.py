@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from moe_parallel import _compat
 from moe_parallel.config import ParallelConfig
 from moe_parallel.distributed.local_weights import distributed_parameters, to_local_weight
-from moe_parallel.errors import UsageError, first_line, warn
+from moe_parallel.errors import UsageError, first_line, setting, warn
 from moe_parallel.experts.lora import ADAPTER
 from moe_parallel.experts.module import LOAD, prescaled_owners, sharded_experts
 from moe_parallel.models.attention import PackedMask
@@ -143,10 +143,10 @@ class Compiler:
         if not self.may_fall_back:
             raise UsageError(
                 "The layers cannot be compiled, and at this layout no rank can go on eagerly alone. Leave out "
-                f"--torch_compile and --fsdp_mode graph. The compiler says: {reason}"
+                f"{setting('torch_compile')} and {setting('fsdp_mode', 'graph')}. The compiler says: {reason}"
             ) from error
         self.failed = True
-        warn(f"--torch_compile failed, so the layers run eagerly, and slower: {reason}", every_rank=True)
+        warn(f"{setting('torch_compile')} failed, so the layers run eagerly, and slower: {reason}", every_rank=True)
 
 
 def mark_lengths_dynamic(args: Any, kwargs: dict[str, Any]) -> None:

@@ -13,9 +13,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
+from transformers import PreTrainedModel
 
 from moe_parallel.distributed.collectives import all_to_all, local_chunk
-from moe_parallel.errors import UsageError
+from moe_parallel.errors import UsageError, setting
 from moe_parallel.models.attention import attention_of, packing_unsupported_reason, wrap_attention
 from moe_parallel.models.layers import find_layers
 
@@ -23,21 +24,23 @@ if TYPE_CHECKING:
     from moe_parallel.parallel.sequence import SequenceSharding
 
 
-def apply_cp(model: Any, sharding: "SequenceSharding") -> None:
+def apply_cp(model: PreTrainedModel, sharding: "SequenceSharding") -> None:
     """Have every attention run as `ulysses_attention`."""
     if reason := packing_unsupported_reason(model):
-        raise UsageError(f"The model {reason}, so its sequences cannot be sharded. Leave --context_degree out.")
+        raise UsageError(
+            f"The model {reason}, so its sequences cannot be sharded. Leave {setting('context_degree')} out."
+        )
     require_wrapped_attention(model)
     for layer in find_layers(model):
         for module in layer.modules():
             module.__dict__["sequence_sharding"] = sharding
 
 
-def require_wrapped_attention(model: Any) -> None:
+def require_wrapped_attention(model: PreTrainedModel) -> None:
     if not wrap_attention(model):
         raise UsageError(
-            f"--context_degree does not work with {attention_of(model)}. Use --attn_implementation sdpa, which runs "
-            "flash attention's kernel on a GPU."
+            f"{setting('context_degree')} does not work with {attention_of(model)}. Use "
+            f"{setting('attn_implementation', 'sdpa')}, which runs flash attention's kernel on a GPU."
         )
 
 
@@ -54,7 +57,7 @@ def ulysses_attention(
     ranks, heads, shared = group.size(), query.shape[1], key.shape[1]
     if heads % ranks or options.get("position_bias") is not None:
         raise UsageError(
-            f"This attention's {heads} heads cannot be shared out over {ranks} ranks. Lower --context_degree."
+            f"This attention's {heads} heads cannot be sharded over {ranks} ranks. Lower {setting('context_degree')}."
         )
     # With too few key-value heads, each goes to all the ranks whose queries use it.
     if (copies := ranks // math.gcd(shared, ranks)) > 1:
@@ -62,10 +65,10 @@ def ulysses_attention(
 
     parts = [tensor.unflatten(1, (ranks, -1)).permute(1, 3, 0, 2, 4) for tensor in (query, key, value)]
     widths = [part.shape[3] * part.shape[4] for part in parts]
-    rows = all_to_all(torch.cat([part.flatten(3) for part in parts], dim=3), group).flatten(0, 1)
+    sequences = all_to_all(torch.cat([part.flatten(3) for part in parts], dim=3), group).flatten(0, 1)
     query, key, value = (
-        row.unflatten(2, part.shape[3:]).permute(1, 2, 0, 3).to(part.dtype)
-        for row, part in zip(rows.split(widths, dim=2), parts, strict=True)
+        sequence.unflatten(2, part.shape[3:]).permute(1, 2, 0, 3).to(part.dtype)
+        for sequence, part in zip(sequences.split(widths, dim=2), parts, strict=True)
     )
 
     sinks = options.get("s_aux")

@@ -11,6 +11,7 @@ from torch import nn
 from torch.distributed import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard
+from transformers import PreTrainedModel
 
 from moe_parallel import _compat
 from moe_parallel.distributed import gloo
@@ -154,7 +155,7 @@ def _place_splits(
     return new, sharded
 
 
-def _untied_embedding(model: Any) -> nn.Module | None:
+def _untied_embedding(model: PreTrainedModel) -> nn.Module | None:
     if not hasattr(model, "get_output_embeddings") or (head := model.get_output_embeddings()) is None:
         return None
     embedding = model.get_input_embeddings()

@@ -6,13 +6,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import xxhash
+from transformers import PreTrainedModel
 
 from moe_parallel.distributed.layout import Layout
 from moe_parallel.distributed.process_group import gather_objects
 from moe_parallel.errors import UsageError
 
 
-def require_shared_inputs(model: Any, layout: Layout) -> None:
+def require_shared_inputs(model: PreTrainedModel, layout: Layout) -> None:
     """`model` is the transformers model."""
     if dist.get_world_size() > 1 and hasattr(model, "generate"):
         model.generate = functools.partial(_generate, model, model.generate, layout)
@@ -26,7 +27,7 @@ def require_shared_inputs(model: Any, layout: Layout) -> None:
         handle = model.get_input_embeddings().register_forward_pre_hook(check)
 
 
-def _generate(model: Any, generate: Any, layout: Layout, *args: Any, **kwargs: Any) -> Any:
+def _generate(model: PreTrainedModel, generate: Any, layout: Layout, *args: Any, **kwargs: Any) -> Any:
     """A rank that has finished must still serve its experts and its shards to the others."""
     kwargs["synced_gpus"], sharing = True, layout.tensor * layout.context
     if sharing == 1:

@@ -15,17 +15,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
+from transformers import PreTrainedModel
 
 from moe_parallel.distributed.collectives import all_gather, local_chunk, pad_to
 from moe_parallel.distributed.meshes import Meshes
-from moe_parallel.errors import UsageError
+from moe_parallel.errors import UsageError, setting
 from moe_parallel.models.attention import padded_cu_seqlens
 from moe_parallel.models.patching import LayerStack, wrap_forward
 from moe_parallel.models.structure import find_attention
 from moe_parallel.parallel.context import require_wrapped_attention, ulysses_attention
 
 _OF_WHOLE_SEQUENCES = ("attention_mask", "position_embeddings", "position_ids", "seq_idx")
-_WAY_OUT = "Leave --sequence_parallel and --context_degree out."
 
 
 @dataclass
@@ -44,17 +44,17 @@ class SequenceSharding:
         return ulysses_attention(self.context, *arguments)
 
 
-def apply_sequence_sharding(model: Any, meshes: Meshes) -> SequenceSharding | None:
+def apply_sequence_sharding(model: PreTrainedModel, meshes: Meshes) -> SequenceSharding | None:
     """Have the decoder hand each layer this rank's shard of the sequence. Return None with neither SP nor CP."""
     sp_group = meshes.groups["tensor"] if meshes.layout.sequence_parallel else None
     sharding = SequenceSharding(tensor=sp_group, context=meshes.groups.get("context"))
     if not sharding.groups:
         return None
-    stack = LayerStack.of(model, "--context_degree" if sharding.context else "--sequence_parallel")
+    stack = LayerStack.of(model, setting("context_degree" if sharding.context else "sequence_parallel"))
     modules = [module for layer in stack.layers for module in layer.modules()]
     mixing = {module for layer in stack.layers for block in find_attention(layer) for module in block.modules()}
     if not sharding.context and any(isinstance(module, nn.Conv1d) and module not in mixing for module in modules):
-        raise UsageError("The model has convolutions outside its attention. Leave --sequence_parallel out.")
+        raise UsageError(f"The model has convolutions outside its attention. Leave {setting('sequence_parallel')} out.")
     wrap_forward(stack.decoder, _run_decoder, stack, sharding)
     return sharding
 
@@ -65,7 +65,7 @@ def _run_decoder(
     kwargs.update(zip(_argument_names(stack.decoder), args, strict=False))
     if kwargs.get("past_key_values") is not None or (kwargs.get("use_cache") and not torch.is_grad_enabled()):
         if torch.is_grad_enabled():
-            raise UsageError("A row that is spread over ranks takes no cache. Generate under torch.no_grad().")
+            raise UsageError("A sequence that is sharded over ranks takes no cache. Generate under torch.no_grad().")
         sharding.is_sharded = False
         try:
             return forward(**kwargs)
@@ -80,7 +80,7 @@ def _run_decoder(
     extra = max(length + -length % ranks, 2 * ranks) - length
 
     def of_tokens(value: Tensor) -> bool:
-        """Under sequence parallelism alone, attention has whole rows, and its inputs have heads before tokens."""
+        """Under sequence parallelism alone, attention has whole sequences, and its inputs have heads before tokens."""
         return length + extra in value.shape[1 : None if sharding.context else 2]
 
     def call(number: int, layer: Any, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -90,7 +90,8 @@ def _run_decoder(
         for name, value in (*zip(names, args, strict=False), *kwargs.items()):
             if isinstance(value, Tensor) and name not in _OF_WHOLE_SEQUENCES and of_tokens(value):
                 raise UsageError(
-                    f"The model hands its layers {name} for each token, so its rows cannot be spread. {_WAY_OUT}"
+                    f"The model hands its layers {name} for each token, so its sequences cannot be sharded. "
+                    f"Leave {setting('sequence_parallel')} and {setting('context_degree')} out."
                 )
         if sharding.context:
             args = tuple(_for_own_slice(*pair, sharding.context) for pair in zip(names, args, strict=False))
@@ -98,31 +99,35 @@ def _run_decoder(
         return layer(hidden, *args, **kwargs)
 
     def whole(part: Tensor) -> Tensor:
-        rows = part.unflatten(0, (batch, -1)) if part.ndim == 2 else part
+        sequences = part.unflatten(0, (batch, -1)) if part.ndim == 2 else part
         for group in reversed(sharding.groups):
-            rows = all_gather(rows, 1, group)
-        return rows[:, :length].flatten(0, 1) if part.ndim == 2 else rows[:, :length]
+            sequences = all_gather(sequences, 1, group)
+        return sequences[:, :length].flatten(0, 1) if part.ndim == 2 else sequences[:, :length]
 
     with padded_cu_seqlens(length, extra), stack.through(call):
         output = forward(**_padded(kwargs, length, extra) | {"use_cache": False, "return_dict": True})
     for name, value in list(output.items()):
         if name not in ("last_hidden_state", "hidden_states", "router_logits"):
-            raise UsageError(f"A row that is spread over ranks cannot return its {name}. Do not ask for them.")
+            raise UsageError(f"A sequence that is sharded over ranks cannot return its {name}. Do not ask for them.")
         output[name] = whole(value) if isinstance(value, Tensor) else tuple(map(whole, value))
     return output.to_tuple() if kwargs.get("return_dict") is False else output
 
 
 def _padded(inputs: dict[str, Any], length: int, extra: int) -> dict[str, Any]:
-    """The new tokens go on from each row's last, so no real token sees them."""
+    """The new tokens go on from each sequence's last, so no real token sees them."""
+    if not extra:
+        return inputs
     padded = dict(inputs)
-    for name, value in inputs.items() if extra else ():
+    for name, value in inputs.items():
         if value is None:
             continue
         if name in ("input_ids", "inputs_embeds"):
             padded[name] = pad_to(value, 1, length + extra)
         elif name == "attention_mask":
             if getattr(value, "ndim", None) != 2:
-                raise UsageError("A row that is spread over ranks takes no square mask. Pass a mask of its tokens.")
+                raise UsageError(
+                    "A sequence that is sharded over ranks takes no square mask. Pass a mask of its tokens."
+                )
             padded[name] = pad_to(value, 1, length + extra, value=1)
         elif name == "position_ids":
             padded[name] = torch.cat([value, value[..., -1:] + torch.arange(1, extra + 1, device=value.device)], -1)
@@ -137,10 +142,10 @@ def _argument_names(module: nn.Module) -> list[str]:
     return list(inspect.signature(type(module).forward).parameters)[1:]
 
 
-def _own_slice(rows: Tensor, groups: list[ProcessGroup]) -> Tensor:
+def _own_slice(sequences: Tensor, groups: list[ProcessGroup]) -> Tensor:
     for group in groups:
-        rows = rows[:, local_chunk(rows.shape[1], group)]
-    return rows
+        sequences = sequences[:, local_chunk(sequences.shape[1], group)]
+    return sequences
 
 
 def _for_own_slice(name: str, value: Any, group: ProcessGroup) -> Any:

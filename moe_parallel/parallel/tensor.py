@@ -17,11 +17,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.distributed.tensor import Shard
+from transformers import PreTrainedModel
 
 from moe_parallel.distributed.collectives import all_gather, all_reduce, local_chunk, reduce_scatter
 from moe_parallel.distributed.local_weights import to_local_weight
 from moe_parallel.distributed.meshes import Meshes
-from moe_parallel.errors import UsageError, some, warn
+from moe_parallel.errors import UsageError, setting, some, warn
 from moe_parallel.models.layers import find_layers
 from moe_parallel.models.patching import forward_of, override_attrs, wrap_forward
 from moe_parallel.models.structure import find_attention
@@ -53,7 +54,7 @@ class _Slice:
     stored: bool = True
 
 
-def plan_blocks(model: Any, degree: int) -> tuple[dict[nn.Module, dict[str, str]], list[str]]:
+def plan_blocks(model: PreTrainedModel, degree: int) -> tuple[dict[nn.Module, dict[str, str]], list[str]]:
     """Return the styles of the projections of each block that can be split, and the names of those that cannot."""
     plan = {
         re.sub(r"\.\d+\b", ".*", key): style for key, style in (model.tp_plan or {}).items() if style not in _SUMMED
@@ -84,7 +85,7 @@ def plan_blocks(model: Any, degree: int) -> tuple[dict[nn.Module, dict[str, str]
 
 
 def split_weights(
-    model: Any, blocks: dict[nn.Module, dict[str, str]], degree: int, head: bool
+    model: PreTrainedModel, blocks: dict[nn.Module, dict[str, str]], degree: int, head: bool
 ) -> dict[nn.Parameter, int]:
     """The dimension along which each matrix is stored split."""
     dims: dict[nn.Parameter, int] = {}
@@ -94,14 +95,14 @@ def split_weights(
                 dims |= {linear.weight: _DIMS[style] for linear in _bases(block.get_submodule(name), nn.Linear)}
     heads, tables = _bases(model.get_output_embeddings(), nn.Linear), _bases(model.get_input_embeddings(), nn.Embedding)
     if head and not (heads and _can_split(model.get_output_embeddings(), "colwise", degree)):
-        raise UsageError("The model's head is not a plain linear layer. Leave --loss_parallel out.")
+        raise UsageError(f"The model's head is not a plain linear layer. Leave {setting('loss_parallel')} out.")
     # A whole head needs the whole of an embedding that it is tied to.
     if head or {table.weight for table in tables}.isdisjoint(linear.weight for linear in heads):
         dims |= {module.weight: 0 for module in (*tables, *(heads if head else ()))}
     return dims
 
 
-def apply_tp(model: Any, meshes: Meshes, sharding: SequenceSharding | None, dtype: torch.dtype) -> Splits:
+def apply_tp(model: PreTrainedModel, meshes: Meshes, sharding: SequenceSharding | None, dtype: torch.dtype) -> Splits:
     """Make the transformers model compute with its slices. Return the parameters that are to be stored split."""
     if meshes.tensor is None:
         return {}

@@ -76,7 +76,7 @@ def _expert_bytes(sizes: LayerSizes, run: Workload) -> float:
     if overlaps(run):  # the rank keeps all its own tokens, and not only those that it would have sent itself
         input_copies += 1 - input_copies / degree
     lora_ranks = sizes.expert_adapters * (degree if layout.split_experts else 1)
-    elements = input_copies * sizes.hidden + sizes.top_k * (sizes.pre + lora_ranks)
+    elements = input_copies * sizes.hidden + sizes.top_k * (sizes.pre_activation + lora_ranks)
     return _routed_tokens(run) * elements * run.compute_dtype.itemsize
 
 
@@ -102,7 +102,7 @@ def _expert_temporaries(sizes: LayerSizes, run: Workload) -> float:
     layout, itemsize = run.layout, run.compute_dtype.itemsize
     pairs = _routed_tokens(run) * sizes.top_k  # of a token and an expert
     received_elements = _routed_tokens(run) * ranks_per_token(sizes, layout) * sizes.hidden
-    block_elements = pairs * max(sizes.hidden, sizes.pre)
+    block_elements = pairs * max(sizes.hidden, sizes.pre_activation)
     if run.device_type == "cpu":  # which takes one expert at a time
         block_elements = min(block_elements, CPU_BLOCK_ELEMENTS) / max(sizes.experts / (layout.expert or 1), 1)
     else:
@@ -112,5 +112,5 @@ def _expert_temporaries(sizes: LayerSizes, run: Workload) -> float:
         return in_kernels
     buffer = received_elements * itemsize  # of one all-to-all
     buffers_held = 3 if run.activation_checkpointing == "full" else 2
-    pre_activation_grads = pairs * sizes.pre * itemsize
+    pre_activation_grads = pairs * sizes.pre_activation * itemsize
     return buffers_held * buffer + pre_activation_grads + max(in_kernels, 3 * buffer)

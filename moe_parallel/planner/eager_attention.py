@@ -1,8 +1,9 @@
 """The memory of eager attention, which keeps a probability for every query, key and head."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import nn
+from transformers import PretrainedConfig
 
 from moe_parallel.models.attention import query_blocks
 
@@ -26,7 +27,7 @@ class EagerAttention(NamedTuple):
     extra_copies: int  # of the scores, for a soft cap and for dropout
 
     @classmethod
-    def of(cls, block: nn.Module, config: Any, heads: int, repeated: int) -> "EagerAttention":
+    def of(cls, block: nn.Module, config: PretrainedConfig, heads: int, repeated: int) -> "EagerAttention":
         window = getattr(block, "sliding_window", getattr(config, "sliding_window", None))
         has_sinks = any(name.endswith("sinks") for name, _ in block.named_parameters())
         caps, drops = (bool(getattr(config, name, None)) for name in ("attn_logit_softcapping", "attention_dropout"))

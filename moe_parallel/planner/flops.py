@@ -12,6 +12,7 @@ import torch.distributed as dist
 from moe_parallel.experts.find import count_experts, find_experts
 from moe_parallel.models.layers import layer_configs, tower_parameters
 from moe_parallel.models.structure import top_k_of
+from moe_parallel.models.wrappers import Model
 from moe_parallel.planner.gpus import find_gpu
 
 MEASURING_SECONDS = 0.5
@@ -31,7 +32,7 @@ class FlopCounter:
     windows: tuple[tuple[int, bool], ...] = ()  # of each attention layer: its size, and whether it slides
 
     @classmethod
-    def of(cls, model: Any) -> "FlopCounter":
+    def of(cls, model: Model) -> "FlopCounter":
         config = layer_configs(model.config)[-1]
         experts = find_experts(model)
         routed = {p for module in experts.values() for p in module.parameters()}

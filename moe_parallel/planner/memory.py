@@ -99,15 +99,15 @@ class _Step:
         self.units = [_Unit.of(shares, run) for shares in model.parts(run.layout, run.world_size)]
         *self.layers, self.embedding, self.root = self.units
         self.embedding_is_in_root = not model.parts(run.layout, run.world_size)[-2]
-        self.kept = [kept_bytes(model, sizes, run, run.activation_checkpointing) for sizes in model.widths]
+        self.kept = [kept_bytes(model, sizes, run, run.activation_checkpointing) for sizes in model.layer_sizes]
         if not self.recomputes:
             self.kept = [kept + layer.cast_weights for kept, layer in zip(self.kept, self.layers, strict=True)]
-        self.local_vocab_size = model.vocabulary / (run.layout.tensor if run.layout.loss_parallel else 1)
+        self.local_vocab_size = model.vocab_size / (run.layout.tensor if run.layout.loss_parallel else 1)
         self.head_grad_elements = self.local_vocab_size * model.hidden if model.head_trains else 0
 
     def attention_masks(self) -> float:
         """Eager attention's. The layers that have the same window share one."""
-        by_window = {sizes.eager.window: sizes for sizes in self.model.widths if sizes.eager}
+        by_window = {sizes.eager.window: sizes for sizes in self.model.layer_sizes if sizes.eager}
         return sum(eager_attention_bytes(self.model, sizes, self.run).mask for sizes in by_window.values())
 
     def at_the_loss(self) -> float:
@@ -142,7 +142,7 @@ class _Step:
         embedding, root = self.embedding, self.root
         lookup_grad = 0
         if self.model.embedding_trains and self.embedding_is_in_root:
-            lookup_grad = self.itemsize * self.model.vocabulary * self.model.hidden
+            lookup_grad = self.itemsize * self.model.vocab_size * self.model.hidden
         yield reduced_grads + in_flight + root.unsharded_grads + lookup_grad
         yield reduced_grads + root.unsharded_grads + embedding.unsharded_grads + embedding.reduce_buffer
         if not self.accumulates:
@@ -160,7 +160,7 @@ class _Step:
 
     def _working_memory(self, number: int) -> float:
         """A layer's recomputed activations, and the temporaries of its backward."""
-        model, run, layer, sizes = self.model, self.run, self.layers[number], self.model.widths[number]
+        model, run, layer, sizes = self.model, self.run, self.layers[number], self.model.layer_sizes[number]
         # With the schedule of a GPU, an expert gets one gradient from the rank's own tokens and one from the others'.
         second_grads = layer.expert_grads if overlaps(run) else 0
         temporaries = max(

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from transformers import PretrainedConfig
 
 from moe_parallel.config import ParallelConfig
 from moe_parallel.distributed.layout import Layout, experts_per_rank
@@ -55,7 +56,7 @@ class ParamShare(NamedTuple):
     axis: str  # "expert" or "tensor" if that splits them, and else "dense"
     trains: bool
     itemsize: int
-    shards: int  # how many ranks share out the elements
+    shards: int  # how many ranks shard the elements
     copies: int  # how many ranks hold each shard
     elements: float  # that the rank computes with
 
@@ -76,7 +77,7 @@ class LayerSizes(NamedTuple):
     gated_mlps: int  # those whose output is multiplied by a gate, and so is needed in the backward
     experts: int
     top_k: int
-    pre: int  # an expert's pre-activation
+    pre_activation: int  # an expert's pre-activation
     adapters: int  # the ranks of all dense adapters
     expert_adapters: int
     eager: EagerAttention | None
@@ -88,13 +89,15 @@ class ModelProfile:
         layers = find_layers(model)
         configs = layer_configs(base.config)
         eager = attention_of(base) == "eager"
-        self.widths = [_widths(layer, configs[min(n, len(configs) - 1)], eager) for n, layer in enumerate(layers)]
+        self.layer_sizes = [
+            _layer_sizes(layer, configs[min(n, len(configs) - 1)], eager) for n, layer in enumerate(layers)
+        ]
         self.packs = packing_unsupported_reason(base) is None
         self._attention = {p for layer in layers for block in find_attention(layer) for p in block.parameters()}
         head, embedding = base.get_output_embeddings(), base.get_input_embeddings()
-        self.vocabulary, self.hidden = embedding.weight.shape
+        self.vocab_size, self.hidden = embedding.weight.shape
         self.head_trains = head is not None and any(
-            p.requires_grad and len(p) == self.vocabulary for p in head.parameters()
+            p.requires_grad and len(p) == self.vocab_size for p in head.parameters()
         )
         self.embedding_trains = embedding.weight.requires_grad
         self.frozen_base = not any(p.requires_grad for name, p in base.named_parameters() if "norm" in name)
@@ -115,7 +118,7 @@ class ModelProfile:
         self.parts = functools.cache(self._parts)
 
     def attention_ranks(self, layout: Layout) -> int:
-        """How many ranks share out the heads. A model's `tp_plan` may leave its attention whole."""
+        """How many ranks shard the heads. A model's `tp_plan` may leave its attention whole."""
         whole = self._attention.isdisjoint(self._split(layout.tensor, layout.loss_parallel))
         return layout.context * (1 if whole else layout.tensor)
 
@@ -151,17 +154,19 @@ def is_fsdp_managed(part: ParamShare, layout: Layout) -> bool:
     return part.axis == "dense" or part.shards * layout.replicate > 1
 
 
-def ranks_per_token(widths: LayerSizes, layout: Layout) -> float:
+def ranks_per_token(layer_sizes: LayerSizes, layout: Layout) -> float:
     """How many ranks get a token, if the router picks its experts evenly."""
     degree = layout.expert or 1
-    if layout.split_experts or degree == 1 or not widths.experts:
-        return degree * bool(widths.experts)
-    each = experts_per_rank(widths.experts, degree)
-    missed = math.comb(widths.experts - each, widths.top_k) / math.comb(widths.experts, widths.top_k)
-    return widths.experts / each * (1 - missed)
+    if layout.split_experts or degree == 1 or not layer_sizes.experts:
+        return degree * bool(layer_sizes.experts)
+    each = experts_per_rank(layer_sizes.experts, degree)
+    missed = math.comb(layer_sizes.experts - each, layer_sizes.top_k) / math.comb(
+        layer_sizes.experts, layer_sizes.top_k
+    )
+    return layer_sizes.experts / each * (1 - missed)
 
 
-def _widths(layer: nn.Module, config: Any, eager: bool) -> LayerSizes:
+def _layer_sizes(layer: nn.Module, config: PretrainedConfig, eager: bool) -> LayerSizes:
     hidden, experts = config.hidden_size, list(find_experts(layer).values())
     blocks = find_attention(layer)
     mixing = {module for block in blocks for module in block.modules()}
@@ -201,7 +206,7 @@ def _widths(layer: nn.Module, config: Any, eager: bool) -> LayerSizes:
         gated_mlps=sum(module.out_features == 1 for module in plain if module not in mixing),
         experts=count,
         top_k=min(top_k_of(config), count),
-        pre=weights * (1 + gated) // ((2 + gated) * hidden * count) if count else 0,
+        pre_activation=weights * (1 + gated) // ((2 + gated) * hidden * count) if count else 0,
         adapters=sum(module.out_features for name, module in linear.items() if "lora_A" in name),
         expert_adapters=sum(p.shape[1] for m in experts for name, p in m.named_parameters() if "lora_A" in name),
         eager=EagerAttention.of(attending[0], config, attends * heads, repeated) if eager and attending else None,

@@ -6,7 +6,9 @@ An all-gather or a reduce-scatter over n ranks sends (n - 1) / n of the whole te
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from moe_parallel.planner.profile import ModelProfile, Workload, is_fsdp_managed, ranks_per_token
+from moe_parallel.experts.all_to_all import ALIGNMENT
+from moe_parallel.planner.activations import FP32
+from moe_parallel.planner.profile import LayerSizes, ModelProfile, Workload, is_fsdp_managed, ranks_per_token
 
 
 class Flow(NamedTuple):
@@ -16,7 +18,7 @@ class Flow(NamedTuple):
     stride: int  # between their numbers
 
     def between_nodes(self, ranks_per_node: int) -> float:
-        """The mean over the ranks. An exchange goes to every rank directly, and the other collectives round a ring."""
+        """The mean over the ranks. An all-to-all goes to every rank directly, and the others round a ring."""
         near = min(max(ranks_per_node // self.stride, 1), self.ranks)
         if near == self.ranks:
             return 0.0
@@ -31,40 +33,65 @@ def traffic(model: ModelProfile, run: Workload) -> list[Flow]:
 def _of_parameters(model: ModelProfile, run: Workload) -> Iterator[Flow]:
     layout, units = run.layout, model.parts(run.layout, run.world_size)
     ranks, times = run.world_size // layout.replicate, run.accumulation if run.reshard_after_forward else 1
+    last_layer, embedding, root = range(len(units) - 3, len(units))
     for number, unit in enumerate(units):
         # The last layer and the root stay gathered for the backward, and a frozen embedding has none.
-        once = not run.reshard_after_forward or number in (len(units) - 3, len(units) - 1)
-        once = once or (number == len(units) - 2 and not model.embedding_trains)
-        for part in unit:
-            size = run.compute_dtype.itemsize * (1 if once else 2) + 4 * part.trains
-            if is_fsdp_managed(part, layout):
-                yield Flow("FSDP", times * part.elements * size, part.shards, ranks // part.shards)
-            reduced = times * 8 * part.elements * part.trains
-            yield Flow("FSDP", reduced / part.shards, layout.replicate, ranks)
-            yield Flow("expert", reduced, part.copies // layout.replicate, 1)
+        gathers_once = number in (last_layer, root) or (number == embedding and not model.embedding_trains)
+        all_gathers = 1 if gathers_once or not run.reshard_after_forward else 2
+        for share in unit:
+            grad_bytes = FP32 * share.elements if share.trains else 0
+            if is_fsdp_managed(share, layout):
+                weight_bytes = all_gathers * share.elements * run.compute_dtype.itemsize
+                yield Flow("FSDP", times * (weight_bytes + grad_bytes), share.shards, ranks // share.shards)
+            all_reduced = times * 2 * grad_bytes
+            yield Flow("FSDP", all_reduced / share.shards, layout.replicate, ranks)
+            yield Flow("expert", all_reduced, share.copies // layout.replicate, 1)
 
 
 def _of_activations(model: ModelProfile, run: Workload) -> Iterator[Flow]:
-    layout, size, again = run.layout, run.compute_dtype.itemsize, run.activation_checkpointing != "none"
+    layout, itemsize = run.layout, run.compute_dtype.itemsize
     tokens = run.accumulation * run.tokens / layout.context
-    row = tokens * model.hidden * size
-    for widths in model.widths:
-        # Rows and results, and the gradients of both. Under "full" the backward sends the rows again.
-        routing, resent = -(-4 * widths.top_k // 16) * 16, run.activation_checkpointing == "full"
-        sent = (4 + resent) * widths.hidden * size + (3 + 2 * resent) * routing
-        yield Flow("expert", tokens / layout.tensor * ranks_per_token(widths, layout) * sent, layout.expert or 1, 1)
-        # Each block sums its output. A recompute repeats that for the attention, and gathers an MLP's input again.
-        blocks = 4 * (1 + len(widths.mlps)) + again * (2 + len(widths.mlps) * layout.sequence_parallel)
-        blocks += again * widths.gated_mlps * (2 - layout.sequence_parallel)
-        yield Flow(
-            "tensor", row * (blocks + 2 * bool(widths.experts) * (not layout.sequence_parallel)), layout.tensor, 1
-        )
-        head = widths.queries / max(widths.heads, 1)
-        shared = max((widths.keys + widths.values) / layout.tensor, 2 * head * layout.context * bool(widths.keys))
-        exchanged = (widths.queries + widths.attended) / layout.tensor + shared
-        yield Flow("context", tokens * exchanged * size * (2 + again), layout.context, layout.tensor)
-    # The embedding's sum, and the last hidden states, which every rank gets whole.
-    split = any(part.axis == "tensor" for unit in model.parts(layout, run.world_size)[-2:] for part in unit)
-    lookups = 2 * layout.context * split * (1 + model.embedding_trains)
-    yield Flow("tensor", row * (lookups + 2 * layout.sequence_parallel), layout.tensor, 1)
-    yield Flow("context", 2 * row * layout.context, layout.context, layout.tensor)
+    hidden_states = tokens * model.hidden * itemsize
+    for sizes in model.layer_sizes:
+        sent_tokens = tokens / layout.tensor * ranks_per_token(sizes, layout)
+        yield Flow("expert", sent_tokens * _all_to_all_bytes(sizes, run), layout.expert or 1, 1)
+        yield Flow("tensor", hidden_states * _tp_collectives(sizes, run), layout.tensor, 1)
+        yield Flow("context", tokens * _ulysses_elements(sizes, run) * itemsize, layout.context, layout.tensor)
+
+    # The embedding's all-reduce, and the last hidden states, which every rank gets whole.
+    *_, embedding, root = model.parts(layout, run.world_size)
+    collectives = 2 if layout.sequence_parallel else 0
+    if any(share.axis == "tensor" for share in (*embedding, *root)):
+        collectives += 2 * layout.context * (2 if model.embedding_trains else 1)
+    yield Flow("tensor", hidden_states * collectives, layout.tensor, 1)
+    yield Flow("context", 2 * hidden_states * layout.context, layout.context, layout.tensor)
+
+
+def _all_to_all_bytes(sizes: LayerSizes, run: Workload) -> float:
+    """For one token that is sent: the dispatch, the combine, and their gradients."""
+    hidden, routing = sizes.hidden * run.compute_dtype.itemsize, -(-FP32 * sizes.top_k // ALIGNMENT) * ALIGNMENT
+    dispatch = hidden + 2 * routing  # with its weights and its experts' indices
+    resent = dispatch if run.activation_checkpointing == "full" else 0
+    return dispatch + hidden + (hidden + resent) + (hidden + routing)
+
+
+def _tp_collectives(sizes: LayerSizes, run: Workload) -> int:
+    """A layer's all-gathers and reduce-scatters of the hidden states. An all-reduce counts as both."""
+    sequence_parallel, mlps = run.layout.sequence_parallel, len(sizes.mlps)
+    count = 4 * (1 + mlps)  # each block's, in the forward and the backward
+    if run.activation_checkpointing != "none":
+        # The attention's again, and a gated MLP's. Under sequence parallelism, every MLP gathers its input again.
+        count += 2 + (mlps + sizes.gated_mlps if sequence_parallel else 2 * sizes.gated_mlps)
+    if sizes.experts and not sequence_parallel:  # each rank dispatches a slice of the tokens
+        count += 2
+    return count
+
+
+def _ulysses_elements(sizes: LayerSizes, run: Workload) -> float:
+    """For one token: the queries, keys, values and outputs, in the forward, any recompute, and the backward."""
+    layout, head_size = run.layout, sizes.queries / max(sizes.heads, 1)
+    # Every rank of the context group gets at least one key head and one value head.
+    least = 2 * head_size * layout.context if sizes.keys else 0
+    keys_and_values = max((sizes.keys + sizes.values) / layout.tensor, least)
+    passes = 2 if run.activation_checkpointing == "none" else 3
+    return passes * ((sizes.queries + sizes.attended) / layout.tensor + keys_and_values)

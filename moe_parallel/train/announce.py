@@ -1,44 +1,43 @@
 """What a run says of itself before it loads its weights."""
 
-from typing import Any
-
 import torch
 import torch.distributed as dist
 
 from moe_parallel.data.loader import Loader
 from moe_parallel.distributed.layout import as_flags
-from moe_parallel.errors import notice
+from moe_parallel.errors import logger
 from moe_parallel.experts.module import sharded_experts
 from moe_parallel.lora.kinds import describe_trainable
+from moe_parallel.models.wrappers import Model
 from moe_parallel.planner.memory_plan import GIB
 from moe_parallel.state import get_state
 from moe_parallel.train.launch import LESS_MEMORY
 from moe_parallel.train.options import Options
 
 
-def announce(options: Options, model: Any, loader: Loader, steps: int) -> None:
+def announce(options: Options, model: Model, loader: Loader, steps: int) -> None:
     state = get_state(model)
     computed = str(state.compute_dtype).removeprefix("torch.")
     is_widened = state.compute_dtype.itemsize > getattr(torch, options.load_model_dtype).itemsize
-    notice(
+    logger.info(
         f"Model: {state.source} in {options.load_model_dtype}, computed in {computed}"
         + (f", because this device has no {options.load_model_dtype} instructions." if is_widened else ".")
     )
     experts = sharded_experts(model)
-    notice(
+    logger.info(
         f"Layout: {dist.get_world_size()} {state.device.type} ranks, {as_flags(state.layout)}"
         + (f", experts on {experts[0].backend}." if experts else ", no sharded experts.")
     )
     plan = state.memory_plan
     assert plan is not None and plan.memory is not None
     layers = "one graph" if options.fsdp_mode == "graph" else "compiled" if options.torch_compile else "eager"
-    notice(
+    logger.info(
         f"Activation checkpointing: {plan.activation_checkpointing}, so a rank needs about "
         f"{plan.memory.peak / GIB:.1f} GiB of its {plan.usable / GIB:.1f}. Layers are {layers}"
         + ("." if plan.reshard_after_forward else ", with reshard_after_forward=False and no_sync.")
     )
     if not plan.memory.fits(plan.usable):
         verdict = "will not" if plan.memory.peak > plan.usable else "may not"
-        notice(f"warning: that {verdict} fit. {LESS_MEMORY} moe-parallel plan lists the layouts that do.")
-    notice(f"Trained{' as LoRA adapters' if options.trains_adapters else ''}: {describe_trainable(model)}.")
-    notice(f"Training for {steps:,} steps at a global batch size of {loader.global_batch_size:,}.")
+        logger.warning(f"that {verdict} fit. {LESS_MEMORY} moe-parallel plan lists the layouts that do.")
+    logger.info(f"Trained{' as LoRA adapters' if options.trains_adapters else ''}: {describe_trainable(model)}.")
+    logger.info(f"Training for {steps:,} steps at a global batch size of {loader.global_batch_size:,}.")

@@ -9,10 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from transformers import PreTrainedTokenizerBase
+
 from moe_parallel.checkpoint.resume.folder import CheckpointWriter
 from moe_parallel.checkpoint.resume.state import start_saving
 from moe_parallel.distributed.agreement import raise_on_all_ranks
-from moe_parallel.errors import notice
+from moe_parallel.errors import logger
+from moe_parallel.models.wrappers import Model
 from moe_parallel.run_files import METRICS
 from moe_parallel.train.launch import STOP_SIGNALS
 from moe_parallel.train.output import OutputFolder
@@ -23,9 +26,9 @@ from moe_parallel.train.restarts import is_orphaned
 class Checkpointer:
     """All ranks call every method. A checkpoint is written while the next steps train."""
 
-    model: Any
+    model: Model
     optimizer: Any
-    tokenizer: Any
+    tokenizer: PreTrainedTokenizerBase | None
     folder: Path
     held: OutputFolder | None  # on rank 0
     run_info: dict[str, Any]  # what every checkpoint of the run has beside the trainer's state
@@ -57,7 +60,7 @@ class Checkpointer:
             return
         writing, self.writing = self.writing, None
         writing.finish()
-        notice(f"Saved {writing.path}.")
+        logger.info(f"Saved {writing.path}.")
         with raise_on_all_ranks():
             if self.held and self.prunes:
                 self.held.prune()

@@ -1,4 +1,4 @@
-"""From a run's options to its rows. One rank tokenises, and nodes that lack the cache get it from that rank."""
+"""From a run's options to its batches. One rank tokenizes, and nodes that lack the cache get it from that rank."""
 
 import contextlib
 import dataclasses
@@ -15,6 +15,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 import xxhash
+from transformers import PreTrainedTokenizerBase
 
 from moe_parallel.checkpoint.hf.files import read_config, read_tokenizer
 from moe_parallel.data import cache
@@ -28,7 +29,7 @@ from moe_parallel.data.tokenizer import set_chat_template, set_eos_token
 from moe_parallel.distributed.agreement import raise_on_all_ranks, require_same_content
 from moe_parallel.distributed.devices import usable_cores
 from moe_parallel.distributed.process_group import gather_objects
-from moe_parallel.errors import UsageError, notice, some
+from moe_parallel.errors import UsageError, logger, some
 from moe_parallel.train.options import Options
 from moe_parallel.train.parallel_config import layout_of
 
@@ -37,20 +38,20 @@ _BYTES_AT_A_TIME = 2**26
 
 @dataclass(frozen=True)
 class Data:
-    tokenizer: Any
+    tokenizer: PreTrainedTokenizerBase | None
     examples: Examples  # all of --data_path, in its order
     training: Examples
     evaluation: Examples | None
     digest: str  # of the examples
     inputs: str  # a digest of their sources and settings
-    corrected: Counter[str]  # how many rows release 0.1.0 may have masked otherwise
+    corrected: Counter[str]  # how many examples release 0.1.0 may have masked otherwise
 
 
 def read_data(options: Options, name: str, now: datetime, device: torch.device | None = None) -> Data:
     """All ranks call this, with their device. Without one it runs in a lone process."""
     together: Callable[[], Any] = raise_on_all_ranks if device else contextlib.nullcontext
     if options.is_demonstration:
-        notice("This run is a demonstration on the bundled sample. Give --data_path to train on your own data.")
+        logger.info("This run is a demonstration on the bundled sample. Give --data_path to train on your own data.")
     with together():
         vocab_size = getattr(read_config(name, options.trust_remote_code).get_text_config(), "vocab_size", 0)
         tokenizer = _read_tokenizer(options, name)
@@ -74,7 +75,7 @@ def read_data(options: Options, name: str, now: datetime, device: torch.device |
         with together():
             if tokenizes:
                 key = cache.ensure_cached(sources, encoder, usable_cores())
-        tokenized = cache.open_cache(_spread(key, device) if device else key)
+        tokenized = cache.open_cache(_broadcast_cache(key, device) if device else key)
         tokenized = dataclasses.replace(tokenized, examples=tokenized.examples.cut_to(length))
         report_data(title, some(paths), [source.name for source in sources], tokenized)
         return tokenized
@@ -86,11 +87,11 @@ def read_data(options: Options, name: str, now: datetime, device: torch.device |
         other = read("Evaluation data", options.eval_data_path, EVALUATION_SPLITS, options.max_seq_length)
         evaluation = other.examples
         if other.digest == main.digest:
-            notice("warning: the evaluation data is the training data.")
+            logger.warning("the evaluation data is the training data.")
     elif options.eval_fraction:
         training, evaluation = _hold_out(main.examples, options)
     if options.eos_token and not any(tokenizer.eos_token_id in e.labels for e in itertools.islice(training, 1000)):
-        notice(f"warning: --eos_token {options.eos_token} is not trained, as the rows end with another token.")
+        logger.warning(f"--eos_token {options.eos_token} is not trained, as the examples end with another token.")
     return Data(tokenizer, main.examples, training, evaluation, main.digest, main.inputs, main.report.corrected)
 
 
@@ -103,7 +104,7 @@ def most_tokens(options: Options, data: Data) -> int:
     )
 
 
-def longest_example(options: Options, data: Data) -> int:
+def max_seqlen_of(options: Options, data: Data) -> int:
     """The most tokens that attend to each other."""
     return options.max_seq_length if options.packs == "wrapped" else int(data.training.lengths.max())
 
@@ -111,7 +112,7 @@ def longest_example(options: Options, data: Data) -> int:
 def check_packing(options: Options, obstacle: str | None) -> None:
     if obstacle and options.packs == "bfd":
         raise UsageError(
-            f"The model {obstacle}, so it cannot isolate the examples of a packed row. "
+            f"The model {obstacle}, so it cannot isolate the examples of a packed sequence. "
             "Leave --packing out, or use --packing_strategy wrapped, which does not isolate them."
         )
 
@@ -120,36 +121,43 @@ def make_loaders(options: Options, data: Data, obstacle: str | None) -> tuple[Lo
     """Those of the training and of the evaluation. `obstacle` says why the model cannot isolate examples."""
     check_packing(options, obstacle)
     if obstacle and options.per_device_train_batch_size > 1 and not options.packing:
-        notice(f"The model {obstacle}, so a micro-batch is padded and not flattened into one row.")
+        logger.info(f"The model {obstacle}, so a micro-batch is padded and not flattened into one sequence.")
 
-    def loader(rows: Sequences, accumulation: int, shuffle: bool) -> Loader:
+    def loader(sequences: Sequences, accumulation: int, shuffle: bool) -> Loader:
         share = layout_of(options).batch_share(dist.get_rank(), dist.get_world_size())
         return Loader(
-            rows, options.per_device_train_batch_size, accumulation, *share, shuffle, options.seed, flat=not obstacle
+            sequences,
+            options.per_device_train_batch_size,
+            accumulation,
+            *share,
+            shuffle,
+            options.seed,
+            flat=not obstacle,
         )
 
-    rows = _training_rows(data.training, options)
+    sequences = _training_sequences(data.training, options)
     if options.packing:
-        share = data.training.lengths.sum() / (len(rows) * options.max_seq_length)
-        notice(
-            f"Packing with {options.packs}: {len(rows):,} rows of {options.max_seq_length:,} tokens, {share:.1%} full."
+        share = data.training.lengths.sum() / (len(sequences) * options.max_seq_length)
+        logger.info(
+            f"Packing with {options.packs}: {len(sequences):,} sequences of {options.max_seq_length:,} tokens, "
+            f"{share:.1%} full."
         )
-    training = loader(rows, options.gradient_accumulation_steps, options.shuffle)
+    training = loader(sequences, options.gradient_accumulation_steps, options.shuffle)
     if data.evaluation is None:
         return training, None
     capacity = options.max_seq_length if options.packing and not obstacle else None
-    return training, loader(_whole_rows(data.evaluation, capacity), 1, shuffle=False)
+    return training, loader(_whole_sequences(data.evaluation, capacity), 1, shuffle=False)
 
 
-def _training_rows(examples: Examples, options: Options) -> Sequences:
+def _training_sequences(examples: Examples, options: Options) -> Sequences:
     if options.packs != "wrapped":
-        return _whole_rows(examples, options.max_seq_length if options.packs else None)
+        return _whole_sequences(examples, options.max_seq_length if options.packs else None)
     if options.shuffle:
         examples = examples.select(np.random.default_rng(options.seed).permutation(len(examples)))
     return Wrapped(examples, examples.lengths, options.max_seq_length)
 
 
-def _whole_rows(examples: Examples, capacity: int | None) -> Sequences:
+def _whole_sequences(examples: Examples, capacity: int | None) -> Sequences:
     return BestFit(examples, examples.lengths, capacity) if capacity else Unpacked(examples)
 
 
@@ -185,21 +193,21 @@ def _fingerprint(sources: list[Source]) -> str | None:
 
 
 def _hold_out(examples: Examples, options: Options) -> tuple[Examples, Examples]:
-    """Which rows are held out depends on the seed alone."""
+    """Which examples are held out depends on the seed alone."""
     places = np.random.default_rng([options.seed, 2**32]).permutation(len(examples))
     held = places < max(1, round(options.eval_fraction * len(examples)))
     training = examples.select(np.flatnonzero(~held))
     evaluation = examples.select(np.flatnonzero(held)).cut_to(options.max_seq_length)
     if not (training.targets.any() and evaluation.targets.any()):
         raise UsageError(
-            f"--eval_fraction {options.eval_fraction} leaves {len(training):,} rows to train on and "
+            f"--eval_fraction {options.eval_fraction} leaves {len(training):,} examples to train on and "
             f"{len(evaluation):,} to evaluate on, and both need a target. Change it, or give --eval_data_path."
         )
-    notice(f"{len(evaluation):,} of the rows are held out for evaluation.")
+    logger.info(f"{len(evaluation):,} of the examples are held out for evaluation.")
     return training, evaluation
 
 
-def _spread(key: str, device: torch.device) -> str:
+def _broadcast_cache(key: str, device: torch.device) -> str:
     """Give rank 0's cache to the ranks that cannot see it, and return its key."""
     key, size = gather_objects((key, cache.cache_path(key).stat().st_size if key else 0))[0]
     # First one rank of each node writes. If others still lack the file, they have folders of their own.

@@ -1,19 +1,19 @@
-"""The loss on held-out rows."""
+"""The loss on held-out examples."""
 
 import contextlib
 import itertools
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from moe_parallel.data.loader import Loader, prefetched
 from moe_parallel.loss.causal_lm import causal_lm_loss, model_inputs
+from moe_parallel.models.wrappers import Model
 from moe_parallel.parallel.fsdp import reshard
 
 
-def evaluate(model: Any, loader: Loader, device: torch.device) -> float:
+def evaluate(model: Model, loader: Loader, device: torch.device) -> float:
     """The mean cross-entropy over every target token."""
     total, targets = torch.zeros((), dtype=torch.float64, device=device), 0
     with evaluating(model, device):
@@ -26,7 +26,7 @@ def evaluate(model: Any, loader: Loader, device: torch.device) -> float:
 
 
 @contextlib.contextmanager
-def evaluating(model: Any, device: torch.device) -> Iterator[None]:
+def evaluating(model: Model, device: torch.device) -> Iterator[None]:
     """It leaves the model's modes and the training's random numbers as they were."""
     modes = {module: module.training for module in model.modules()}
     model.eval()

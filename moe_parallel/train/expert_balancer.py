@@ -18,10 +18,11 @@ from moe_parallel.data.loader import Step
 from moe_parallel.data.shapes import IGNORE
 from moe_parallel.distributed.process_group import gather_objects
 from moe_parallel.distributed.shards import local
-from moe_parallel.errors import UsageError, notice
+from moe_parallel.errors import UsageError, logger
 from moe_parallel.experts.load_balance import default_owners, imbalance, place_experts, tokens_sent
 from moe_parallel.experts.module import ShardedExperts, sharded_experts
 from moe_parallel.loss.causal_lm import causal_lm_loss, model_inputs
+from moe_parallel.models.wrappers import Model
 from moe_parallel.parallel.fsdp import reshard
 from moe_parallel.state import get_state
 from moe_parallel.train.evaluation import evaluating
@@ -33,7 +34,7 @@ _LEAST_EXAMPLES = 32
 class ExpertBalancer:
     """All ranks call every method."""
 
-    def __init__(self, model: Any, optimizer: torch.optim.Optimizer) -> None:
+    def __init__(self, model: Model, optimizer: torch.optim.Optimizer) -> None:
         self.model, self.optimizer, self.layers = model, optimizer, sharded_experts(model)
         self.device = get_state(model).device
         self.owners: list[list[int]] | None = None  # of each layer's experts
@@ -57,10 +58,10 @@ class ExpertBalancer:
             pairs = list(zip(samples, owners, strict=True))
             busiest = sum(imbalance(s.flatten().bincount(minlength=len(o)).double(), o, self.ranks) for s, o in pairs)
             rows = sum(tokens_sent(s, o) / len(s) for s, o in pairs)
-            return f"{busiest / len(pairs):.2f} times the mean load and {rows / len(pairs):.2f} rows a token"
+            return f"{busiest / len(pairs):.2f} times the mean load and {rows / len(pairs):.2f} ranks a token"
 
         before = describe([default_owners(layer.num_experts, self.ranks) for layer in self.layers])
-        notice(f"The experts are placed by {len(samples[0]):,} tokens: from {before} to {describe(placed)}.")
+        logger.info(f"The experts are placed by {len(samples[0]):,} tokens: from {before} to {describe(placed)}.")
 
     def place(self, owners: list[list[int]] | None) -> None:
         if owners is None and self.owners is None:

@@ -20,7 +20,7 @@ from torch.distributed.tensor import DTensor
 from moe_parallel import _compat
 from moe_parallel.distributed.devices import default_device_type, free_memory, require_devices, usable_cores
 from moe_parallel.distributed.process_group import join_process_group
-from moe_parallel.errors import UsageError, explain_os_error, first_line, notice
+from moe_parallel.errors import UsageError, explain_os_error, first_line, logger
 from moe_parallel.state import get_state
 from moe_parallel.train.restarts import LAUNCH_VARIABLE, fresh_store, is_orphaned, launch_name
 
@@ -127,7 +127,7 @@ def run_rank(job: Callable[[torch.device], None]) -> None:
             _share_cores()
         job(device)
     except Stopped as stopped:
-        notice(str(stopped))
+        logger.info(str(stopped))
         dist.barrier()
         _exit_now(128 + stopped.number)
     except KeyboardInterrupt:

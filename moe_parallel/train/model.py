@@ -8,12 +8,13 @@ from peft import LoraConfig
 
 from moe_parallel.apply import parallelize_model
 from moe_parallel.checkpoint.hf.pretrained import build_model
-from moe_parallel.errors import UsageError, either, notice
+from moe_parallel.errors import UsageError, either, logger
 from moe_parallel.lora.formats import Adapter, open_adapter
 from moe_parallel.lora.kinds import targets_of
 from moe_parallel.lora.prepare import add_adapters
 from moe_parallel.models.layers import tower_parameters
 from moe_parallel.models.structure import find_routers
+from moe_parallel.models.wrappers import Model
 from moe_parallel.planner.memory_plan import GIB
 from moe_parallel.state import get_state
 from moe_parallel.train.options import DEFAULT_MODEL, Options
@@ -36,9 +37,10 @@ def build_trainable(options: Options, name: str, adapter: Adapter | None) -> Any
     if options.trains_adapters:
         torch.manual_seed(options.seed)
         model = _adapt(model, options, adapter)
-    for router in find_routers(model).values() if options.freeze_router else ():
-        router.requires_grad_(False)
-    for parameter in tower_parameters(model):  # the rows are text
+    if options.freeze_router:
+        for router in find_routers(model).values():
+            router.requires_grad_(False)
+    for parameter in tower_parameters(model):  # the examples are text
         parameter.requires_grad_(False)
     return model
 
@@ -73,7 +75,7 @@ def shard_for_run(
     return model
 
 
-def _adapt(model: Any, options: Options, adapter: Adapter | None) -> Any:
+def _adapt(model: Model, options: Options, adapter: Adapter | None) -> Any:
     alpha = int(options.lora_alpha) if options.lora_alpha % 1 == 0 else options.lora_alpha
     settings = {"r": options.lora_r, "lora_alpha": alpha, "use_rslora": options.use_rslora}
     if adapter is None:
@@ -84,6 +86,6 @@ def _adapt(model: Any, options: Options, adapter: Adapter | None) -> Any:
         if value not in (getattr(Options, flag), theirs := getattr(adapter.config, field)):
             raise UsageError(f"--{flag} is {value}, but the adapter was made with {theirs}. Leave the flag out.")
     ignored = f", not --use_lora {options.use_lora}," if options.use_lora else ""
-    notice(f"The adapter's own config{ignored} sets what is adapted. Its rank is {adapter.config.r}.")
+    logger.info(f"The adapter's own config{ignored} sets what is adapted. Its rank is {adapter.config.r}.")
     config = dataclasses.replace(adapter.config, lora_dropout=options.lora_dropout or adapter.config.lora_dropout)
     return add_adapters(model, config, as_stock=True)

@@ -36,12 +36,14 @@ class Options:
     )
     load_model_dtype: Literal["bfloat16", "float16", "float32"] = flag(
         "bfloat16",
-        "How weights and optimizer state are stored. bfloat16 rounds updates stochastically. float16 scales the loss "
-        "and keeps the weights that train in float32.",
+        "Dtype of the weights and the optimizer state. bfloat16 uses stochastic rounding. float16 uses loss scaling, "
+        "and keeps the trained weights in float32.",
     )
-    attn_implementation: str | None = flag(None, "transformers' name. By default sdpa, or what the model needs.")
+    attn_implementation: str | None = flag(
+        None, "Attention implementation, by transformers' name. By default sdpa, or what the model needs."
+    )
     trust_remote_code: bool = flag(False, "Run the code that the model brings. Its experts then need expert_degree 1.")
-    truncate_model_for_debug: bool | int = flag(False, "True keeps the first 2 layers, and N the first N.", least=0)
+    truncate_model_for_debug: bool | int = flag(False, "Keep only the first layers: 2 with True, or N.", least=0)
 
     data_path: tuple[str, ...] | None = flag(
         None,
@@ -50,51 +52,71 @@ class Options:
         group="data",
         path=True,
     )
-    eval_data_path: tuple[str, ...] | None = flag(None, "Rows to evaluate on, named in the same way.", path=True)
-    data_encoding: str | None = flag(None, "Of a table or a text that is not in Unicode, such as cp1250 or shift_jis.")
-    eval_fraction: float = flag(0, "Hold out this share of the rows to evaluate on.", least=0, below=1)
-    columns: dict[str, str] | None = flag(None, "The file's names for ours, as in question=problem,answer=solution.")
-    skip_bad_rows: bool = flag(False, "Count broken rows and go on without them.")
-    train_on_prompt: bool = flag(False, "Train on every token.")
+    eval_data_path: tuple[str, ...] | None = flag(None, "Evaluation data, named like data_path.", path=True)
+    data_encoding: str | None = flag(
+        None, "Encoding of a table or text file that is not in Unicode, such as cp1250 or shift_jis."
+    )
+    eval_fraction: float = flag(0, "Hold out this fraction of the examples for evaluation.", least=0, below=1)
+    columns: dict[str, str] | None = flag(None, "Column mapping, as ours=yours: question=problem,answer=solution.")
+    skip_bad_rows: bool = flag(False, "Skip and count the broken rows of a data file.")
+    train_on_prompt: bool = flag(False, "Compute the loss on every token, and not only on the responses.")
     response_template: str | None = flag(
         None, "The marker in an output or text column after which the loss counts. For output, ### Response by default."
     )
     chat_template: str | None = flag(
-        None, "In place of the model's: a Jinja file or text, another model's name, alpaca or chatml."
+        None, "Chat template in place of the model's: a Jinja file or text, another model's name, alpaca or chatml."
     )
-    eos_token: str | None = flag(None, "In place of the tokenizer's end token. It must be one token.")
+    eos_token: str | None = flag(None, "End-of-sequence token in place of the tokenizer's. It must be one token.")
     max_seq_length: int = flag(
-        4096, "Longer examples are cut to this many tokens, which fill a packed row.", least=2, below=_NEVER
+        4096,
+        "Maximum sequence length in tokens. Longer examples are truncated, and packing fills it.",
+        least=2,
+        below=_NEVER,
     )
-    packing: bool = flag(False, "Fill each row with several examples.")
+    packing: bool = flag(False, "Pack several examples into each sequence.")
     packing_strategy: Literal["bfd", "wrapped"] = flag(
-        "bfd", "bfd keeps examples whole and isolated. wrapped cuts one stream to length, and does not isolate them."
+        "bfd",
+        "bfd (best-fit decreasing) keeps examples whole, with no attention between them. wrapped cuts one stream "
+        "into sequences, with attention across its examples.",
     )
-    shuffle: bool = flag(True, "Shuffle the rows anew in each epoch.")
-    seed: int = flag(42, "Of the order of the rows and of all other randomness.", least=0, below=2**32)
+    shuffle: bool = flag(True, "Shuffle the data anew in each epoch.")
+    seed: int = flag(42, "Random seed, also for the data order.", least=0, below=2**32)
 
     expert_degree: int | None = flag(
         None,
-        "How many ranks share out a layer's experts. By default the largest divisor of the ranks that is at most the "
-        "expert count. 1 is plain FSDP2.",
+        "Expert-parallel (EP) size: shards each layer's experts. By default the largest divisor of the world size "
+        "that is at most the number of experts. 1 is plain FSDP2.",
         group="layout",
         least=1,
     )
-    replicate_degree: int = flag(1, "How many whole copies of the model there are (hybrid sharding).", least=1)
-    use_tp_sharding: bool = flag(False, "Give each of the expert_degree ranks a slice of every expert's width.")
+    replicate_degree: int = flag(1, "Number of whole replicas of the model (HSDP).", least=1)
+    use_tp_sharding: bool = flag(
+        False,
+        "Expert tensor parallelism (ETP): each of the expert_degree ranks holds a slice of every expert's "
+        "intermediate size. This is not tensor_degree, which shards the dense layers.",
+    )
     tensor_degree: int = flag(
-        1, "How many ranks share out the attention heads, dense MLPs and embedding. They get one batch.", least=1
+        1,
+        "Tensor-parallel (TP) size: shards attention heads, dense MLPs and the embedding. The group's ranks get the "
+        "same batch.",
+        least=1,
     )
-    sequence_parallel: bool = flag(False, "Between blocks, the tensor ranks share out the positions.")
-    loss_parallel: bool = flag(False, "The tensor ranks share out the head's vocabulary.")
-    context_degree: int = flag(1, "How many ranks share out a row's positions. They get one batch.", least=1)
+    sequence_parallel: bool = flag(False, "Sequence parallelism (SP): between blocks, the TP ranks shard the sequence.")
+    loss_parallel: bool = flag(False, "Vocab-parallel loss: the TP ranks shard the head's vocabulary.")
+    context_degree: int = flag(
+        1, "Context-parallel (Ulysses) size: shards each sequence. The group's ranks get the same batch.", least=1
+    )
     fsdp_mode: Literal["hooks", "graph"] = flag(
-        "hooks", "hooks is FSDP2. graph compiles all layers as one graph, with FSDP's collectives in it."
+        "hooks", "hooks is FSDP2. graph is SimpleFSDP: all layers compile as one graph, with FSDP's collectives in it."
     )
-    enable_overlap: bool = flag(False, "In graph mode, have the compiler bucket the collectives and move their waits.")
-    balance_experts: bool = flag(False, "Place the experts on ranks by their load in the first batches.")
+    enable_overlap: bool = flag(
+        False, "In graph mode, have the compiler bucket FSDP's collectives and overlap them with compute."
+    )
+    balance_experts: bool = flag(
+        False, "Expert load balancing (EPLB): place the experts on ranks by their load in the first batches."
+    )
     ddp_timeout: float = flag(
-        1800, "Once training has begun, how many seconds a rank waits for the others.", above=0, below=2**31
+        1800, "Timeout of a collective in seconds, once training has begun.", above=0, below=2**31
     )
 
     experts_backend: Literal["auto", "grouped_mm", "triton", "scattermoe", "megablocks"] = flag(
@@ -106,10 +128,10 @@ class Options:
     )
     activation_checkpointing: Literal["auto", "selective", "full", "none"] = flag(
         "auto",
-        "auto is the fastest mode that fits. selective repeats no expert matmul or attention. full keeps only a "
-        "layer's input and routing.",
+        "What the backward recomputes. auto is the fastest mode that fits. selective recomputes no expert matmul or "
+        "attention. full keeps only a layer's input and routing.",
     )
-    torch_compile: bool = flag(False, "Compile each layer as one graph.")
+    torch_compile: bool = flag(False, "Compile each layer as one graph, with torch.compile.")
     mixed_precision: Literal["auto", "bf16", "no"] | bool = flag(
         "auto",
         "Compute in bf16 over float32 weights: auto or True where the device has bf16 instructions, bf16 always, and "
@@ -118,26 +140,26 @@ class Options:
     tf32: bool = flag(False, "Let float32 matmuls use TF32 on a GPU.")
 
     per_device_train_batch_size: int = flag(
-        1, "Rows in a micro-batch, on each rank or on each group that shares a batch.", group="optimizer", least=1
+        1, "Micro-batch size in sequences, for each rank, or for each TP and CP group.", group="optimizer", least=1
     )
-    gradient_accumulation_steps: int = flag(1, "Micro-batches in a step.", least=1)
-    num_epochs: float = flag(1, "Passes over the data.", above=0, below=2**31)
+    gradient_accumulation_steps: int = flag(1, "Number of micro-batches in an optimizer step.", least=1)
+    num_epochs: float = flag(1, "Number of passes over the data.", above=0, below=2**31)
     max_steps: int | None = flag(None, "Take this many steps, however many epochs that is.", least=1, below=_NEVER)
     learning_rate: float | None = flag(
         None, "The peak learning rate of AdamW. By default 1e-5, or 1e-4 with LoRA.", least=0
     )
     learning_rates: dict[str, float] | None = flag(
         None,
-        "Other rates, as in experts=2e-5,norm=0. A parameter gets the first whose pattern, a regular expression or a "
-        "glob, is found in its name.",
+        "Learning rates for some parameters, as in experts=2e-5,norm=0. A parameter gets the first whose pattern, a "
+        "regular expression or a glob, is found in its name.",
         least=0,
     )
-    lr_scheduler_type: Schedule = flag("linear", "transformers' schedule of this name.")
-    num_warmup_steps: int = flag(0, "Steps in which the rate rises from 0.", least=0)
+    lr_scheduler_type: Schedule = flag("linear", "Learning-rate schedule, by transformers' name.")
+    num_warmup_steps: int = flag(0, "Number of steps in which the learning rate rises from 0.", least=0)
     max_grad_norm: float = flag(1.0, "Clip the global gradient norm to this. 0 does not clip.", least=0)
-    weight_decay: float = flag(0.01, "Not applied to norms and biases.", least=0)
-    betas: tuple[float, float] = flag((0.9, 0.999), "AdamW's. Its epsilon is 1e-8.", least=0, below=1)
-    router_aux_loss_coef: float = flag(0, "The weight of the load-balancing loss.", least=0)
+    weight_decay: float = flag(0.01, "AdamW's weight decay. Norms and biases get none.", least=0)
+    betas: tuple[float, float] = flag((0.9, 0.999), "AdamW's betas. Its epsilon is 1e-8.", least=0, below=1)
+    router_aux_loss_coef: float = flag(0, "Weight of the routers' auxiliary load-balancing loss.", least=0)
     freeze_router: bool = flag(False, "Do not train the routers.")
 
     use_lora: Literal["none", "attn-only", "mlp-only", "all"] | bool | None = flag(
@@ -146,16 +168,21 @@ class Options:
         "True means too. By default none, or all in a demonstration that names neither data nor a model.",
         group="LoRA",
     )
-    lora_r: int = flag(16, "The adapters' rank. An expert's fused gate and up projection is one layer.", least=1)
-    lora_alpha: float = flag(16, "An adapter's output is scaled by this over the rank.", above=0)
+    lora_r: int = flag(16, "LoRA rank. An expert's fused gate and up projection is one layer.", least=1)
+    lora_alpha: float = flag(16, "LoRA alpha. An adapter's output is scaled by this over the rank.", above=0)
     lora_dropout: float = flag(0, "Dropout on the adapters' input.", least=0, below=1)
-    use_rslora: bool = flag(False, "Scale by the square root of the rank instead.")
+    use_rslora: bool = flag(False, "Rank-stabilized LoRA: scale by alpha over the square root of the rank.")
     merge_lora: bool = flag(False, "Save the merged model, with the adapter in its subfolder adapter.")
     adapter_name_or_path: str | None = flag(
         None, "A PEFT adapter to go on training. Its config sets targets and ranks.", path=True
     )
 
-    output_dir: str | None = flag(None, "By default a new folder under runs/.", group="output", path=True)
+    output_dir: str | None = flag(
+        None,
+        "Folder for the model, checkpoints and metrics. By default a new one under runs/.",
+        group="output",
+        path=True,
+    )
     overwrite_output_dir: bool = flag(
         False, "Replace the model, checkpoints and metrics in a folder that is not empty."
     )
@@ -168,7 +195,7 @@ class Options:
     resume_despite_changes: bool = flag(
         False, "Resume although the model, data, LoRA shape or global batch has changed."
     )
-    logging_steps: int = flag(1, "Print a line every this many steps, and for the last.", least=1, below=_NEVER)
+    logging_steps: int = flag(1, "Log the metrics every this many steps, and for the last.", least=1, below=_NEVER)
     eval_steps: int | None = flag(
         None, "Evaluate every this many steps, as well as after the last.", least=1, below=_NEVER
     )
@@ -198,7 +225,7 @@ class Options:
         if self.eval_data_path and self.eval_fraction:
             raise UsageError("--eval_data_path conflicts with --eval_fraction. Give one of them.")
         if self.eval_steps and not (self.eval_data_path or self.eval_fraction):
-            raise UsageError("--eval_steps has no rows to evaluate on. Add --eval_data_path or --eval_fraction.")
+            raise UsageError("--eval_steps has no examples to evaluate on. Add --eval_data_path or --eval_fraction.")
         if self.packing_strategy != "bfd" and not self.packing:
             raise UsageError("--packing_strategy has no effect without packing. Add --packing, or leave it out.")
         if self.lr_scheduler_type == "constant" and self.num_warmup_steps:

@@ -18,7 +18,7 @@ from moe_parallel.checkpoint.output_dir import ADAPTER_FOLDER, LOCK, PARTIAL, ch
 from moe_parallel.checkpoint.resume.ownership import foreign_files, is_ours, remove
 from moe_parallel.distributed.agreement import raise_on_all_ranks
 from moe_parallel.distributed.process_group import gather_objects
-from moe_parallel.errors import UsageError, notice, some
+from moe_parallel.errors import UsageError, logger, some
 from moe_parallel.run_files import LOAD, METRICS, RUN, TRACE
 from moe_parallel.train.options import Options
 
@@ -44,7 +44,7 @@ class OutputFolder:
                 raise UsageError(
                     f"Another run is writing to {path}. Stop it, or choose another --output_dir."
                 ) from error
-            notice(f"warning: {path} cannot be locked ({error.strerror}), so take care that no other run writes to it.")
+            logger.warning(f"{path} cannot be locked ({error.strerror}), so take care that no other run writes to it.")
         self.lock.seek(0)
         self.holder = self.lock.read()
         # torchrun starts a failed run anew with the same flags. The folder is then its own.
@@ -80,7 +80,7 @@ class OutputFolder:
                     "save under that name. Move it away, or choose another --output_dir."
                 )
         if foreign:
-            notice(f"warning: {some(map(str, foreign))} is no checkpoint of moe_parallel, and is left alone.")
+            logger.warning(f"{some(map(str, foreign))} is no checkpoint of moe_parallel, and is left alone.")
 
     def start(self, resumed: Path | None, step: int, damaged: list[Path]) -> None:
         """Clear away what comes after `step`, or all of another run, now that nothing can refuse this one."""
@@ -104,10 +104,9 @@ class OutputFolder:
 
     def prune(self) -> None:
         with self._writing():
-            for path in (
-                checkpoints(self.path)[self.options.save_total_limit :] if self.options.save_total_limit else ()
-            ):
-                remove(path)
+            if self.options.save_total_limit:
+                for path in checkpoints(self.path)[self.options.save_total_limit :]:
+                    remove(path)
 
     def release(self) -> None:
         """The lock file stays if it has to tell a restart that the folder is its own."""
@@ -115,8 +114,9 @@ class OutputFolder:
             if not (self.launches if self.started else self.holder):
                 (self.path / LOCK).unlink()
             self.lock.close()
-            for folder in () if self.started else self.created:
-                folder.rmdir()
+            if not self.started:
+                for folder in self.created:
+                    folder.rmdir()
 
     def _holds(self, checkpoint: Path | None) -> bool:
         return checkpoint is not None and self.path.resolve() in (
@@ -170,7 +170,7 @@ def check_shared(folder: Path, required: bool) -> None:
     if blind and required:
         raise UsageError(f"Rank {blind[0]} cannot see {folder}. Put --output_dir on a shared disk.")
     if blind:
-        notice(
-            f"warning: rank {blind[0]} cannot see {folder}, so no checkpoint can be written, and a signal that stops "
+        logger.warning(
+            f"rank {blind[0]} cannot see {folder}, so no checkpoint can be written, and a signal that stops "
             "this run loses all its progress. Put --output_dir on a shared disk."
         )

@@ -13,14 +13,15 @@ from moe_parallel.checkpoint.resume.state import misfits
 from moe_parallel.checkpoint.resume.values import decode
 from moe_parallel.data.corrections import Correction
 from moe_parallel.data.loader import Loader
-from moe_parallel.errors import UsageError, notice, some
+from moe_parallel.errors import UsageError, logger, some
 from moe_parallel.experts.lora import ADAPTER
-from moe_parallel.models.wrappers import unwrap
+from moe_parallel.models.wrappers import Model, unwrap
 from moe_parallel.state import is_adapted
 from moe_parallel.train.data import Data
 from moe_parallel.train.options import Options
 
 _ORDER_OF_THE_DATA = ("max_seq_length", "packing", "packing_strategy", "shuffle", "seed", "eval_fraction")
+_GLOBAL_BATCH = "The global batch is batch size times accumulation times ranks, over the tensor and context degrees."
 _FOLLOWED = (
     "learning_rate learning_rates lr_scheduler_type num_warmup_steps weight_decay betas max_grad_norm "
     "router_aux_loss_coef freeze_router lora_dropout"
@@ -31,7 +32,7 @@ _FOLLOWED = (
 class Progress:
     step: int = 0  # how many are done
     epoch: int = 0
-    row: int = 0  # the next, in that epoch's order
+    row: int = 0  # the next sequence, in that epoch's order
     updates: int = 0  # steps that were not skipped
 
 
@@ -64,14 +65,14 @@ def find_checkpoint(candidates: list[Path], named: Path | None) -> Resume:
         if not isinstance(resume.saved, dict) or "identity" not in resume.saved:
             raise UsageError(f"{path} is from a loop of your own. Make a model of it with moe-parallel export.")
         for problem in problems.values():
-            notice(f"warning: {str(problem).rpartition('. ')[0]}. The run falls back to {path.name}.")
+            logger.warning(f"{str(problem).rpartition('. ')[0]}. The run falls back to {path.name}.")
         return resume
     if problems:
         raise UsageError(f"No checkpoint is whole. {str(problems[candidates[0]]).rpartition('. ')[0]}. Move them away.")
     return Resume()
 
 
-def identity(options: Options, model: Any, data: str, global_batch: int) -> dict[str, dict[str, Any]]:
+def identity(options: Options, model: Model, data: str, global_batch: int) -> dict[str, dict[str, Any]]:
     """What makes a run the same run, by topic. `data` is a digest. These names are part of the stored format."""
     base = unwrap(model)
     config = json.loads(base.config.to_json_string())
@@ -90,7 +91,13 @@ def identity(options: Options, model: Any, data: str, global_batch: int) -> dict
 
 
 def check_same_run(
-    resume: Resume, now: dict[str, dict[str, Any]], model: Any, name: str, data: Data, loader: Loader, options: Options
+    resume: Resume,
+    now: dict[str, dict[str, Any]],
+    model: Model,
+    name: str,
+    data: Data,
+    loader: Loader,
+    options: Options,
 ) -> tuple[Progress, set[str]]:
     """Return where the run goes on, and the weights that cannot be taken from the checkpoint."""
     if resume.stored is None:
@@ -108,27 +115,24 @@ def check_same_run(
     only_tokens_differ = saved["identity"]["data"] | {"tokens": data.digest} == now["data"]
     if "data" in changes and only_tokens_differ and (correction := _corrected_masks(saved, data, same_order)):
         del changes["data"]
-        notice(f"warning: {correction} The run goes on at its place in the data, with the corrected masks.")
-        if progress.row >= len(loader.sequences):  # corrected examples may pack into fewer rows
+        logger.warning(f"{correction} The run goes on at its place in the data, with the corrected masks.")
+        if progress.row >= len(loader.sequences):  # corrected examples may pack into fewer sequences
             progress = dataclasses.replace(progress, epoch=progress.epoch + 1, row=0)
     elif "data" not in changes and not same_order:
-        changes["data"] = "its rows come in another order"
+        changes["data"] = "its examples come in another order"
     if (unfit := misfits(model, resume.stored)) and not changes.keys() & {"model", "LoRA shape"}:
         changes["LoRA shape" if is_adapted(model) else "set of trained weights"] = some(unfit.values(), 1)
     if changes:
         listed = "; ".join(f"the {topic} has changed ({how})" for topic, how in changes.items())
         if not options.resume_despite_changes:
-            raise UsageError(
-                f"Since {resume.stored.path} was saved, {listed}. Undo that, or pass --resume_despite_changes. "
-                + "The global batch is batch size times accumulation times ranks, over the tensor and context degrees."
-                * ("global batch" in changes)
-            )
-        notice(f"warning: {listed}." + f" These weights start anew: {some(unfit)}." * bool(unfit))
+            message = f"Since {resume.stored.path} was saved, {listed}. Undo that, or pass --resume_despite_changes."
+            raise UsageError(f"{message} {_GLOBAL_BATCH}" if "global batch" in changes else message)
+        logger.warning(f"{listed}. These weights start anew: {some(unfit)}." if unfit else f"{listed}.")
         if "data" in changes:
             progress = dataclasses.replace(progress, row=0)
     for flag in _FOLLOWED.split():
         if (before := saved["options"].get(flag)) != getattr(options, flag):
-            notice(f"--{flag} was {before}, and is {getattr(options, flag)} from here on.")
+            logger.info(f"--{flag} was {before}, and is {getattr(options, flag)} from here on.")
     return progress, set(unfit)
 
 
@@ -140,7 +144,7 @@ def _corrected_masks(saved: dict[str, Any], data: Data, same_order: bool) -> str
     if not (data.corrected[Correction.TOKENS] or (data.corrected[Correction.LABELS] and same_order)):
         return None
     return (
-        f"The checkpoint is from a release that masked up to {data.corrected.total():,} of these rows otherwise, "
+        f"The checkpoint is from a release that masked up to {data.corrected.total():,} of these examples otherwise, "
         "and it cannot show whether the data has also changed."
     )
 

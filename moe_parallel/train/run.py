@@ -11,10 +11,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
+from transformers import PreTrainedTokenizerBase
 
 from moe_parallel.apply import load_pretrained
 from moe_parallel.checkpoint.finite import non_finite
@@ -25,16 +25,16 @@ from moe_parallel.data.loader import Loader
 from moe_parallel.distributed.agreement import raise_on_all_ranks
 from moe_parallel.distributed.layout import as_flags, ranks_of_one_seed
 from moe_parallel.distributed.process_group import gather_objects
-from moe_parallel.errors import UsageError, notice
+from moe_parallel.errors import UsageError, logger, spelled_as
 from moe_parallel.lora.formats import Adapter
 from moe_parallel.models.attention import packing_unsupported_reason
-from moe_parallel.models.wrappers import unwrap
+from moe_parallel.models.wrappers import Model, unwrap
 from moe_parallel.planner.flops import FlopCounter, peak_flops
 from moe_parallel.run_files import METRICS
 from moe_parallel.state import get_state
 from moe_parallel.train.announce import announce
 from moe_parallel.train.checkpointer import Checkpointer, stop_requests
-from moe_parallel.train.data import longest_example, make_loaders, most_tokens, read_data
+from moe_parallel.train.data import make_loaders, max_seqlen_of, most_tokens, read_data
 from moe_parallel.train.expert_balancer import ExpertBalancer
 from moe_parallel.train.launch import set_timeout
 from moe_parallel.train.metrics.expert_load import ExpertLoad
@@ -64,12 +64,13 @@ class _Job:
     resume: Resume
 
 
+@spelled_as("flags")
 def run(options: Options, device: torch.device, config_files: Sequence[str] = ()) -> None:
     """Train and export. `config_files` are those that the options were read from."""
     with _start_job(agree_on_options(options), device, config_files) as job:
         options = job.options
         data = read_data(options, job.model_name, job.started, device)
-        sizes = {"max_tokens": most_tokens(options, data), "max_seqlen": longest_example(options, data)}
+        sizes = {"max_tokens": most_tokens(options, data), "max_seqlen": max_seqlen_of(options, data)}
         model = shard_for_run(options, job.model_name, job.adapter, device, **sizes)
         loader, eval_loader = make_loaders(options, data, packing_unsupported_reason(unwrap(model)))
         trainer = Trainer(model, options)
@@ -159,10 +160,10 @@ def _check_output(job: _Job, step: int, total_steps: int) -> None:
         job.output.check_room(step, total_steps, job.resume.damaged)
 
 
-def _load_weights(job: _Job, trainer: Trainer, tokenizer: Any, unfit: set[str]) -> None:
+def _load_weights(job: _Job, trainer: Trainer, tokenizer: PreTrainedTokenizerBase | None, unfit: set[str]) -> None:
     """Those of the pretrained model, and then those of the checkpoint but for the `unfit`."""
     options, model = job.options, load_pretrained(trainer.model, job.adapter)
-    if options.eos_token:
+    if options.eos_token and tokenizer is not None:
         _stop_at(unwrap(model), tokenizer.eos_token_id)
     torch.manual_seed(options.seed + dist.get_rank() // ranks_of_one_seed(trainer.state.layout))
     if stored := job.resume.stored:
@@ -171,7 +172,7 @@ def _load_weights(job: _Job, trainer: Trainer, tokenizer: Any, unfit: set[str]) 
             if non_finite({name: weight for name, weight in model.named_parameters() if weight.requires_grad}):
                 raise UsageError(f"{stored.path} has weights that are not finite. Name an earlier checkpoint.")
         trainer.loss_scaler.restore(job.resume.saved["stability"])
-        notice(f"Resumed from {stored.path}, after step {trainer.progress.step:,}.")
+        logger.info(f"Resumed from {stored.path}, after step {trainer.progress.step:,}.")
     if options.tf32 and job.device.type == "cuda":
         torch.set_float32_matmul_precision("high")
 
@@ -188,7 +189,7 @@ def _place_experts(job: _Job, balancer: ExpertBalancer, loader: Loader) -> None:
         balancer.measure(itertools.islice(loader, loader.steps_per_epoch))
 
 
-def _start_metrics(job: _Job, model: Any) -> tuple[Reports, Meters]:
+def _start_metrics(job: _Job, model: Model) -> tuple[Reports, Meters]:
     state, device = get_state(model), job.device
     about = f"{job.model_name} on {dist.get_world_size()} ranks, {as_flags(state.layout)}"
     history = job.resume.path / "run" / METRICS if job.resume.path else None
@@ -198,14 +199,14 @@ def _start_metrics(job: _Job, model: Any) -> tuple[Reports, Meters]:
     return reports, Meters(FlopCounter.of(model), peak, ExpertLoad(model, device), device)
 
 
-def _export(options: Options, model: Any, tokenizer: Any, folder: Path) -> None:
+def _export(options: Options, model: Model, tokenizer: PreTrainedTokenizerBase | None, folder: Path) -> None:
     with replacing_model(folder):
         # Not beside the merged model, where transformers would apply the adapter a second time.
         if options.merge_lora:
             save_pretrained(model, folder / ADAPTER_FOLDER, tokenizer=tokenizer)
         dtype = getattr(torch, options.load_model_dtype)
         save_pretrained(model, folder, merge_lora=options.merge_lora, tokenizer=tokenizer, dtype=dtype)
-    notice(f"Saved to {folder}.")
+    logger.info(f"Saved to {folder}.")
 
 
 def _paths_read(options: Options, name: str) -> list[str]:
@@ -231,11 +232,11 @@ def _find_resume(options: Options, folder: Path, held: OutputFolder | None) -> R
     check_shared(folder, required=options.save_steps is not None)
     resume = find_checkpoint(candidates, options.named_checkpoint)
     if newest and not resume.stored:
-        notice(f"{folder} has no checkpoint yet, so the run starts from the beginning.")
+        logger.info(f"{folder} has no checkpoint yet, so the run starts from the beginning.")
     return resume
 
 
-def _stop_at(model: Any, token: int) -> None:
+def _stop_at(model: Model, token: int) -> None:
     """Generation from the export must stop at the end token that was trained."""
     if config := getattr(model, "generation_config", None):
         others = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]

@@ -15,11 +15,12 @@ from moe_parallel.loss.causal_lm import model_inputs, normalize_loss
 from moe_parallel.loss.cross_entropy import summed_cross_entropy
 from moe_parallel.loss.head import reduce_at_head
 from moe_parallel.models.structure import top_k_of
+from moe_parallel.models.wrappers import Model
 from moe_parallel.parallel.fsdp import no_sync
 from moe_parallel.state import get_state
 
 
-def accumulate_gradients(model: Any, step: Step, aux_coef: float, loss_scale: float = 1.0) -> Tensor:
+def accumulate_gradients(model: Model, step: Step, aux_coef: float, loss_scale: float = 1.0) -> Tensor:
     """Add the gradient of the step's loss, and return that loss and the auxiliary one.
 
     The loss is the mean over the target tokens of all ranks and micro-batches. The auxiliary loss is the mean over the
@@ -42,7 +43,7 @@ def accumulate_gradients(model: Any, step: Step, aux_coef: float, loss_scale: fl
     return losses
 
 
-def _aux_loss(model: Any, router_logits: Any, mask: Tensor) -> Tensor:
+def _aux_loss(model: Model, router_logits: Any, mask: Tensor) -> Tensor:
     if not router_logits:
         raise UsageError("This model does not return its router logits. Set --router_aux_loss_coef 0.")
     return load_balancing_loss_share(router_logits, mask, top_k_of(model.config.get_text_config()))

@@ -12,7 +12,8 @@ from torch.profiler import record_function
 from transformers import get_scheduler
 
 from moe_parallel.data.loader import Loader, Step, prefetched
-from moe_parallel.errors import notice, some, warn
+from moe_parallel.errors import logger, some, warn
+from moe_parallel.models.wrappers import Model
 from moe_parallel.optim.adamw import AdamW
 from moe_parallel.optim.grad_norm import clip_factor, total_norm
 from moe_parallel.optim.groups import parameter_groups
@@ -32,7 +33,7 @@ from moe_parallel.train.step import accumulate_gradients
 class Trainer:
     """All ranks call every method. The model is parallelized, and its weights may be loaded later."""
 
-    def __init__(self, model: Any, options: Options) -> None:
+    def __init__(self, model: Model, options: Options) -> None:
         self.model, self.options, self.state = model, options, get_state(model)
         groups = parameter_groups(model, options.weight_decay, options.learning_rates)
         self.optimizer = AdamW(groups, options.peak_learning_rate, options.betas, seed=options.seed)
@@ -91,7 +92,7 @@ class Trainer:
                 metrics |= self.train_step(step)
                 progress.epoch, progress.row = loader.after(progress.epoch, progress.row)
                 if not step.num_targets:
-                    notice(f"Step {progress.step} is skipped: none of its examples has a target.")
+                    logger.info(f"Step {progress.step} is skipped: none of its examples has a target.")
                 meters.count(step, self.state.compilations)
                 reports.bar.update()
                 with meters.paused():

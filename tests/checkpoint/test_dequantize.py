@@ -1,4 +1,4 @@
-"""Block-FP8 and MXFP4 releases load as transformers dequantises them, and are exported as floats."""
+"""Block-FP8 and MXFP4 releases load as transformers dequantizes them, and are exported as floats."""
 
 import json
 import random
@@ -95,10 +95,10 @@ def test_the_last_fp8_block_may_be_short_as_in_deepseek(saved, tmp_path):
         HFWeights(folder).read(key)
 
 
-def test_a_stack_that_is_read_whole_is_dequantised_expert_by_expert(saved, tmp_path):
+def test_a_stack_that_is_read_whole_is_dequantized_expert_by_expert(saved, tmp_path):
     checkpoint = HFWeights(release(saved("gpt_oss", **WIDE), tmp_path / "release", "mxfp4"))
     key = min(checkpoint.scales)
-    with mock.patch.object(dequantize, "dequantize_mxfp4", wraps=dequantize.dequantize_mxfp4) as dequantise:
+    with mock.patch.object(dequantize, "dequantize_mxfp4", wraps=dequantize.dequantize_mxfp4) as decode:
         stack = checkpoint.read_whole(key, torch.device("cpu"))
-    assert [call.args[2].shape[0] for call in dequantise.call_args_list] == [1] * 4
+    assert [call.args[2].shape[0] for call in decode.call_args_list] == [1] * 4
     assert torch.equal(stack, checkpoint.read(key))

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from moe_parallel import UsageError
-from moe_parallel.cli import args
+from moe_parallel.cli import args, main
 from moe_parallel.train.options import Options
 from tests.conftest import ROOT
 
@@ -120,3 +120,11 @@ def test_a_config_is_read_as_it_is_meant(tmp_path, monkeypatch):
     assert parse("--config", "~/run.yaml") == Options(
         model_name_or_path=f"{tmp_path}/model", data_path=(f"{tmp_path}/a", "b"), packing=True, shuffle=False
     )
+
+
+@pytest.mark.parametrize(("command", "first"), [("plan", "--gpus"), ("verify", "--shrink"), ("train", "--model_name")])
+def test_a_commands_own_flags_come_first_in_its_help(capsys, command, first):
+    main([command, "--help"])
+    flags = [line.strip() for line in capsys.readouterr().out.splitlines() if line.startswith("  --")]
+    assert flags[0].startswith(first)
+    assert any(flag.startswith("--expert_degree") for flag in flags)

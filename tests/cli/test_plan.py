@@ -16,7 +16,7 @@ from transformers import AutoConfig
 from moe_parallel import Layout, apply, cli
 from moe_parallel.cli import args as flags
 from moe_parallel.planner.traffic import Flow
-from moe_parallel.train.data import longest_example, read_data
+from moe_parallel.train.data import max_seqlen_of, read_data
 from moe_parallel.train.options import Options
 from moe_parallel.train.parallel_config import layout_of
 from tests.data.reading import NOW, write
@@ -140,7 +140,7 @@ def test_gpt_oss_recomputes_once_the_squares_of_its_attention_do_not_fit(tmp_pat
 def test_a_run_is_estimated_for_the_tokens_that_attend_to_each_other(saved, tmp_path, packing, longest):
     rows = write(tmp_path / "rows.jsonl", [{"input_ids": [5] * length} for length in (4, 9, 6)])
     options = flags.parse(Options, f"--data_path {rows} --max_seq_length 64 {packing}".split())
-    assert longest_example(options, read_data(options, saved("mixtral"), NOW)) == longest
+    assert max_seqlen_of(options, read_data(options, saved("mixtral"), NOW)) == longest
 
 
 QWEN3_30B = {"hidden_size": 2048, "num_hidden_layers": 48, "num_attention_heads": 32, "num_key_value_heads": 4}

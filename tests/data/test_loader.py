@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from moe_parallel.data.examples import Example
-from moe_parallel.data.loader import Loader, flatten, prefetched, share_out
+from moe_parallel.data.loader import Loader, balance_micro_batches, flatten, prefetched
 from moe_parallel.data.packing import BestFit, Unpacked, Wrapped
 
 
@@ -48,14 +48,14 @@ def test_shares_hold_every_row_once_and_are_even():
     generator = np.random.default_rng(0)
     for _ in range(200):
         size, ranks, count = generator.integers(1, [9, 9, 70]).tolist()
-        shares = share_out(generator.integers(1, 600, count).tolist(), size, ranks)
+        shares = balance_micro_batches(generator.integers(1, 600, count).tolist(), size, ranks)
         assert sorted(itertools.chain(*shares)) == list(range(count))
         assert max(map(len, shares)) <= size
         assert len(shares) % ranks == 0
         lengths = generator.integers(100, 600, 8 * ranks)
-        loads = [lengths[share].sum() for share in share_out(lengths.tolist(), 8, ranks)]
+        loads = [lengths[share].sum() for share in balance_micro_batches(lengths.tolist(), 8, ranks)]
         assert max(loads) < 1.03 * np.mean(loads)
-    assert share_out([9, 1, 8, 2], 1, 2) == [[0], [2], [3], [1]]
+    assert balance_micro_batches([9, 1, 8, 2], 1, 2) == [[0], [2], [3], [1]]
 
 
 def test_packing_keeps_every_token_and_overfills_no_row():

@@ -21,7 +21,8 @@ from moe_parallel.checkpoint.hf import export
 from moe_parallel.checkpoint.hf import weights as hf_weights
 from moe_parallel.checkpoint.resume import folder
 from moe_parallel.cli import args
-from moe_parallel.distributed import agreement, devices
+from moe_parallel.distributed import agreement
+from moe_parallel.distributed.process_group import join_process_group
 from moe_parallel.train import launch
 from moe_parallel.train.options import Options
 from moe_parallel.train.run import run
@@ -121,7 +122,7 @@ def nodes_that_agree(source, scratch):
         contextlib.redirect_stdout(io.StringIO()),
         contextlib.redirect_stderr(io.StringIO()) as notices,
     ):
-        run(args.parse(Options, f"{common} --output_dir {scratch}/data-on-0".split()), devices.join_process_group())
+        run(args.parse(Options, f"{common} --output_dir {scratch}/data-on-0".split()), join_process_group())
     assert "demonstration" not in notices.getvalue()
 
 

@@ -8,6 +8,7 @@ import pytest
 from moe_parallel import Layout, UsageError
 from moe_parallel.cli import args
 from moe_parallel.distributed.layout import ModelSizes, ranks_needed, resolve_layout, target_share
+from moe_parallel.errors import spelled_as
 from moe_parallel.train.options import Options
 from moe_parallel.train.parallel_config import layout_of
 from tests.conftest import ROOT
@@ -25,15 +26,33 @@ GRANITE = ModelSizes(experts=32, intermediate_size=512, heads=16, key_value_head
             32,
             "4 does not divide the 2 attention heads of a rank. Use 1 or 2.",
         ),
-        (Layout(expert=3, split_experts=True), 6, "width of 512, which --use_tp_sharding splits. Use 1 or 2."),
+        (
+            Layout(expert=3, split_experts=True),
+            6,
+            "intermediate size of 512, which --use_tp_sharding splits. Use 1 or 2.",
+        ),
         (Layout(expert=3, tensor=3), 4, "These work: --expert_degree 4 --tensor_degree 4; "),
     ],
 )
 def test_a_layout_that_cannot_work_is_refused_with_the_nearest(layout, ranks, message):
-    with pytest.raises(UsageError, match=re.escape(message)):
+    with spelled_as("flags"), pytest.raises(UsageError, match=re.escape(message)):
         resolve_layout(layout, ranks, GRANITE)
 
 
+@pytest.mark.parametrize(
+    ("spelling", "layout", "message"),
+    [
+        ("keywords", Layout(expert=3), "Layout(expert=3) does not divide the 4 ranks."),
+        ("keywords", Layout(expert=3, tensor=3), "These work: Layout(expert=4, tensor=4); "),
+        ("shard_moe", Layout(expert=3), "ep_size=3 does not divide the 4 ranks."),
+    ],
+)
+def test_a_refusal_names_a_setting_as_its_caller_does(spelling, layout, message):
+    with spelled_as(spelling), pytest.raises(UsageError, match=re.escape(message)):
+        resolve_layout(layout, 4, GRANITE)
+
+
+@spelled_as("flags")
 def test_whatever_a_refusal_offers_works():
     draw, offers = random.Random(0), 0
     for _ in range(200):

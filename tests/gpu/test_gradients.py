@@ -71,7 +71,7 @@ def test_fp32_matches_one_process(case, ranks, layout, name, options):
 def train_in_bf16(job, layout, **options):
     """Return a step, the experts' backend, how often the layers were compiled, and the operators that ran."""
     folder, adapter, flat = job
-    warnings.filterwarnings("error", "--torch_compile failed", MoeParallelWarning)
+    warnings.filterwarnings("error", "torch_compile failed", MoeParallelWarning)
     options |= {"dtype": torch.float32, "compute_dtype": torch.bfloat16, "adapter_name_or_path": adapter}
     model = load_model(folder, layout, **options)
     mock.patch.object(test_gradients, "STEPS", 1).start()

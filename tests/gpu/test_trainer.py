@@ -28,7 +28,9 @@ def train(cls, model, out, ranks, **changes):
         TrainingArguments(str(out), **settings | changes),
         DataCollatorForSeq2Seq(tiny_models.tokenizer()),
     )
+    gpus_seen = arguments.n_gpu
     trainer = cls(model, arguments, collator, ROWS)
+    assert arguments.n_gpu == gpus_seen  # the caller's stay as they are
     trainer.train()
     trainer.save_model()
     assert not isinstance(trainer.model_wrapped, torch.nn.DataParallel)

@@ -1,5 +1,6 @@
 """Each trainer logs what the stock one does on one process, resumes at another layout, and saves an ordinary model."""
 
+import copy
 import math
 import os
 
@@ -199,7 +200,7 @@ def refusals(folder, out):
         build("plain", folder, out, gradient_accumulation_steps=1).train(True)
 
 
-def test_settings_are_honoured_or_refused(saved, tmp_path):
+def test_settings_are_honored_or_refused(saved, tmp_path):
     on_ranks(2, refusals, saved("mixtral"), tmp_path)
 
 
@@ -222,3 +223,16 @@ def as_trl_runs_by_default(folder, out):
 def test_under_bf16_dpo_has_no_dropout_and_counts_stay_whole(saved, tmp_path):
     first, plain = on_ranks(2, as_trl_runs_by_default, saved("mixtral"), tmp_path)[0]
     assert (first, plain) == (pytest.approx(math.log(2), abs=0.01), pytest.approx(math.log(tiny_models.VOCAB), abs=1))
+
+
+def two_trainers_from_one_config(folder, out):
+    settings = {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"selective": True}}
+    arguments = trl.SFTConfig(str(out), use_cpu=True, bf16=False, report_to=[], **settings)
+    before, data = copy.deepcopy(arguments.to_dict()), Dataset.from_dict({"text": ["one two"] * 4})
+    trainers = [MoESFTTrainer(folder, args=arguments, train_dataset=data) for _ in range(2)]
+    assert arguments.to_dict() == before
+    return [get_state(trainer.model).config.activation_checkpointing for trainer in trainers]
+
+
+def test_the_callers_arguments_stay_as_they_are(saved, tmp_path):
+    assert on_ranks(1, two_trainers_from_one_config, saved("mixtral"), tmp_path) == [["selective"] * 2]

@@ -106,7 +106,7 @@ def test_layers_can_be_picked():
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_what_cannot_be_honoured_is_refused_by_name(config, message):
+def test_what_cannot_be_honored_is_refused_by_name(config, message):
     with pytest.raises(UsageError, match=message):
         prepare_peft(tiny_models.build("mixtral"), config)
 

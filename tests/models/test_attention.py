@@ -1,4 +1,4 @@
-"""A packed row gives the loss and gradients of its examples run one by one."""
+"""A packed sequence gives the loss and gradients of its examples run one by one."""
 
 import numpy as np
 import pytest

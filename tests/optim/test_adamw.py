@@ -1,3 +1,4 @@
+import copy
 from types import SimpleNamespace
 from unittest import mock
 
@@ -6,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+import moe_parallel
 from moe_kernels import fused
 from moe_parallel import Layout, UsageError, load_model
 from moe_parallel.data.loader import Loader
@@ -119,3 +121,27 @@ def stock_updates(folder):
 
 def test_stock_foreach_and_fused_updates_take_groups_by_mesh(saved):
     on_ranks(4, stock_updates, saved("mixtral"))
+
+
+def test_it_stands_in_for_torchs_with_its_defaults_its_closure_and_its_state():
+    torch.manual_seed(0)
+    theirs = torch.nn.Parameter(torch.randn(50))
+    ours = torch.nn.Parameter(theirs.detach().clone())
+    stock, optimizer = torch.optim.AdamW([theirs]), moe_parallel.AdamW([ours])
+
+    def take_step(optimizer, parameter):
+        def closure():
+            optimizer.zero_grad()
+            (loss := parameter.sin().sum()).backward()
+            return loss
+
+        return optimizer.step(closure)
+
+    for number in range(4):
+        torch.testing.assert_close(take_step(optimizer, ours), take_step(stock, theirs))
+        if number == 1:
+            optimizer.load_state_dict(copy.deepcopy(stock.state_dict()))
+    torch.testing.assert_close(ours, theirs)
+    assert (type(optimizer.state[ours]["step"]), copy.deepcopy(optimizer).seed) == (int, 0)
+    with pytest.raises(moe_parallel.UsageError, match="betas from 0 up to less than 1"):
+        moe_parallel.AdamW([ours], betas=(0.9, 1))

@@ -155,8 +155,8 @@ def test_shard_moe_splits_by_width_under_stock_clipping(case, name, ranks, same_
 
 def refusals(folders):
     for name, layout, options, message in [
-        ("hybrid", Layout(context=2), {}, "layers of type conv, so its rows cannot be spread"),
-        ("mixtral", Layout(context=2), {"attn_implementation": "flex_attention"}, "Use --attn_implementation sdpa"),
+        ("hybrid", Layout(context=2), {}, "layers of type conv, so its sequences cannot be sharded"),
+        ("mixtral", Layout(context=2), {"attn_implementation": "flex_attention"}, "Use attn_implementation='sdpa'"),
         ("mixtral", Layout(tensor=2, context=2), {}, "times the tensor degree 2 does not divide the 2 ranks"),
     ]:
         with pytest.raises(UsageError, match=message):

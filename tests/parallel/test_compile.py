@@ -121,7 +121,7 @@ def test_a_late_recompile_and_a_fallback_are_reported_with_their_reasons(saved):
     [recompiled], [failed] = on_ranks(2, one_rank_cannot_compile, saved("mixtral"))
     assert "compiled again" in recompiled
     assert "post_attention_layernorm" in recompiled
-    assert failed.startswith("Rank 1: --torch_compile failed, so the layers run eagerly")
+    assert failed.startswith("Rank 1: torch_compile failed, so the layers run eagerly")
     assert "no C++ compiler" in failed
 
 

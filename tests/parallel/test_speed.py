@@ -10,8 +10,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from moe_parallel import Layout, _compat, apply, causal_lm_loss, load_model
+from moe_parallel import Layout, _compat, apply, causal_lm_loss, load_model, no_sync
 from moe_parallel.checkpoint.hf.pretrained import build_model
+from moe_parallel.cli.verify.reference import summed_loss
 from moe_parallel.config import ParallelConfig
 from moe_parallel.data.loader import flatten
 from moe_parallel.distributed import gloo
@@ -19,8 +20,11 @@ from moe_parallel.state import get_state
 from moe_parallel.train.step import accumulate_gradients
 from tests import test_gradients
 from tests.ranks import on_gpus, on_ranks
-from tests.reference import STEPS, assert_same_steps, load_plain, make_examples, reference_steps
+from tests.reference import STEPS, assert_same_steps, load_plain, make_examples, reference_steps, whole
 from tests.test_gradients import EXAMPLES, ROWS_PER_STEP, our_steps
+from tests.test_own_loop import own_loop
+
+REDUCE_SCATTER = gloo.ReduceScatter.__call__
 
 
 def choices(folder):
@@ -69,6 +73,37 @@ def test_with_room_a_step_gathers_and_reduces_each_layer_once(saved, ranks):
     # The embedding, two layers and the root. On four ranks a layer's experts have replicas, on a mesh of their own.
     units = 6 if ranks == 4 and _compat.FSDP_TAKES_A_MESH_PER_PARAMETER else 4
     assert counts == {"gather": STEPS * units, "reduce": STEPS * units}
+
+
+def accumulate_in_own_loop(folder, own_fsdp):
+    """The gradients of three micro-batches, and the reductions so far after each, with no_sync and without."""
+    model = own_loop.build(folder, 2) if own_fsdp else load_model(folder, Layout(expert=2), dtype=torch.float32)
+    batches = [flatten([example]) for example in make_examples(8)[2:][dist.get_rank() :: 2]]
+    results = []
+    for context in (no_sync, contextlib.nullcontext):
+        reductions = []
+        for batch in batches:
+            with (
+                contextlib.nullcontext() if batch is batches[-1] else context(model),
+                mock.patch.object(gloo.ReduceScatter, "__call__", autospec=True, side_effect=REDUCE_SCATTER) as ours,
+                torch.profiler.profile() as profile,
+            ):
+                causal_lm_loss(model, batch)[0].backward()
+            reductions.append(ours.call_count + sum(e.name == "c10d::_reduce_scatter_base_" for e in profile.events()))
+        results.append(({name: whole(parameter.grad) for name, parameter in model.named_parameters()}, reductions))
+        model.zero_grad()
+    return results
+
+
+@pytest.mark.parametrize("own_fsdp", [False, True])
+def test_no_sync_reduces_once_and_gives_the_gradients_of_one_process(saved, own_fsdp):
+    (grads, once), (synced_grads, always) = on_ranks(2, accumulate_in_own_loop, saved("mixtral"), own_fsdp)[0]
+    assert once == [0, 0, always[-1]]
+    assert min(always) > 0
+    plain = load_plain(saved("mixtral"))
+    (sum(summed_loss(plain, example) for example in make_examples(8)[2:]) / 2).backward()
+    for found in (grads, synced_grads):
+        torch.testing.assert_close(found, {name: p.grad for name, p in plain.named_parameters()}, rtol=1e-4, atol=1e-4)
 
 
 def host_syncs(folder):

@@ -77,7 +77,7 @@ def test_the_held_out_rows_are_not_trained_on(saved, tmp_path):
     assert len(held_out) == 5
     assert sorted(training + held_out) == sorted(example.input_ids.tolist() for example in EXAMPLES)
     assert split("0.25")[1] == held_out != split("0.25", "--seed", "1")[1]
-    with pytest.raises(UsageError, match="leaves 0 rows to train on"):
+    with pytest.raises(UsageError, match="leaves 0 examples to train on"):
         split("0.99")
 
 
@@ -89,10 +89,10 @@ def test_the_data_command_shows_what_is_trained(saved, tmp_path, capsys):
     command = ["data", "--model_name_or_path", saved("dense"), "--data_path", *map(str, files), "--max_seq_length"]
     cli.main([*command, "5"])
     out, notices = capsys.readouterr()
-    for expected in ("<s>Q\\x1b[[A</s>]]", "Targets: 20.0% of 10 tokens", "bfd: 2 rows of 5 tokens, 100.0% full"):
+    for expected in ("<s>Q\\x1b[[A</s>]]", "Targets: 20.0% of 10 tokens", "bfd: 2 sequences of 5 tokens, 100.0% full"):
         assert expected in out
-    assert "1 rows of prompt/completion and 1 rows of OpenAI messages" in notices
-    assert "1 rows are truncated to 5 tokens, and 1 have no target" in notices
+    assert "1 examples of prompt/completion and 1 examples of OpenAI messages" in notices
+    assert "1 examples are truncated to 5 tokens, and 1 have no target" in notices
 
     cli.main([*command, "5", "--json"])
     first, second = map(json.loads, capsys.readouterr().out.splitlines())

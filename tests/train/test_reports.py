@@ -1,5 +1,7 @@
+import contextlib
 import csv
 import functools
+import io
 import json
 from unittest import mock
 
@@ -8,11 +10,13 @@ import torch
 import torch.distributed as dist
 
 from moe_parallel import UsageError, _compat
+from moe_parallel.cli import args
 from moe_parallel.data.loader import Step
 from moe_parallel.planner.flops import FlopCounter
 from moe_parallel.train import run, trainer
 from moe_parallel.train.metrics import meters, reports, results_table
 from moe_parallel.train.metrics.expert_load import ExpertLoad
+from moe_parallel.train.options import Options
 from tests.ranks import on_ranks
 from tests.train.test_run import job, write_rows
 
@@ -102,6 +106,23 @@ def test_the_table_the_profile_and_tensorboard(saved, tmp_path):
     losses = [line["loss"] for line in map(json.loads, (tmp_path / "out/metrics.jsonl").open()) if "loss" in line]
     logged = events.EventAccumulator(str(tmp_path / "out/logs/tensorboard")).Reload().Scalars("loss")
     assert [(event.step, pytest.approx(event.value)) for event in logged] == list(enumerate(losses, 1))
+
+
+def job_on_a_terminal(source, data, out):
+    argv = f"--model_name_or_path {source} --data_path {data} --output_dir {out} --shuffle False --max_steps 2"
+    terminal = io.StringIO()
+    with mock.patch.object(terminal, "isatty", return_value=True), contextlib.redirect_stdout(terminal):
+        run.run(args.parse(Options, argv.split()), CPU)
+    return terminal.getvalue().splitlines()
+
+
+def test_a_terminal_gets_short_lines_and_the_file_json(saved, tmp_path):
+    [lines] = on_ranks(1, job_on_a_terminal, saved("mixtral"), write_rows(tmp_path / "rows"), tmp_path / "out")
+    first, _, summary = map(json.loads, (tmp_path / "out/metrics.jsonl").read_text().splitlines())
+    assert lines[0].startswith(f"step 1  loss {first['loss']:.4f}  norm {first['grad_norm']:.3g}  lr 1.00e-05  tok/s ")
+    assert lines[1].endswith("GiB  skipped")
+    assert lines[2].endswith(f"at {summary['train_tokens_per_second']:,.0f} tokens/s.")
+    assert max(map(len, lines)) <= 100
 
 
 def test_a_label_that_a_spreadsheet_would_convert_stays_text(tmp_path):

@@ -16,6 +16,7 @@ from moe_parallel import UsageError
 from moe_parallel.checkpoint.hf import load
 from moe_parallel.cli import args
 from moe_parallel.distributed import devices
+from moe_parallel.distributed.process_group import join_process_group
 from moe_parallel.optim import loss_scaler
 from moe_parallel.planner import flops, memory_plan
 from moe_parallel.train.options import Options
@@ -38,7 +39,7 @@ def job(folder, data, out, extra=""):
     mock.patch.object(flops, "MEASURING_SECONDS", 0.01).start()
     argv = ["--model_name_or_path", str(folder), "--data_path", str(data), "--output_dir", str(out), *extra.split()]
     with contextlib.redirect_stdout(io.StringIO()) as lines, contextlib.redirect_stderr(io.StringIO()) as notices:
-        run(args.parse(Options, argv), devices.join_process_group(), args.config_files(argv))
+        run(args.parse(Options, argv), join_process_group(), args.config_files(argv))
     return [json.loads(line) for line in lines.getvalue().splitlines()], notices.getvalue()
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.core_model_loading import revert_weight_conversion
 
 from moe_parallel.checkpoint.finite import require_finite
@@ -28,7 +28,7 @@ from moe_parallel.lora.formats import gather_adapter, write_adapter
 from moe_parallel.lora.merge import Fetch, merged_tensors, with_deltas
 from moe_parallel.models.build import float32_names
 from moe_parallel.models.layers import find_towers
-from moe_parallel.models.wrappers import base_tensors, is_remote, original_class, unwrap
+from moe_parallel.models.wrappers import Model, base_tensors, is_remote, original_class, unwrap
 from moe_parallel.parallel.fsdp import reshard
 from moe_parallel.state import get_state, is_adapted, require_no_stock_peft
 
@@ -40,7 +40,7 @@ def save_pretrained(
     path: str | os.PathLike[str],
     *,
     merge_lora: bool = False,
-    tokenizer: Any = None,
+    tokenizer: PreTrainedTokenizerBase | None = None,
     dtype: torch.dtype | None = None,
     max_shard_bytes: int = MAX_SHARD_BYTES,
 ) -> None:
@@ -84,12 +84,12 @@ def save_pretrained(
 
 
 def write_model(
-    model: Any,
+    model: Model,
     tensors: dict[str, Tensor],
     fetch: Fetch,
     dtypes: dict[str, torch.dtype],
     path: str | os.PathLike[str],
-    tokenizer: Any,
+    tokenizer: PreTrainedTokenizerBase | None,
     max_shard_bytes: int,
     lockstep: Lockstep,
 ) -> None:
@@ -133,7 +133,7 @@ def _export_from_rank_zero(
 
 
 def _stored_tensors(
-    model: Any, tensors: dict[str, Tensor], fetch: Fetch, lockstep: Lockstep
+    model: Model, tensors: dict[str, Tensor], fetch: Fetch, lockstep: Lockstep
 ) -> Iterator[tuple[str, Tensor]]:
     """Yield each tensor of the export under its key, fetching it only when it is asked for."""
     origin = get_state(model).origin
@@ -155,7 +155,7 @@ def _stored_tensors(
     origin.checkpoint.close()
 
 
-def _write_configs(model: Any, tensors: dict[str, Tensor], dtypes: dict[str, torch.dtype], folder: Path) -> None:
+def _write_configs(model: Model, tensors: dict[str, Tensor], dtypes: dict[str, torch.dtype], folder: Path) -> None:
     config = copy.deepcopy(model.config)
     config.dtype = dtypes[max(tensors, key=lambda name: tensors[name].numel())]
     with original_class(model):
@@ -166,22 +166,23 @@ def _write_configs(model: Any, tensors: dict[str, Tensor], dtypes: dict[str, tor
     write_configs(model, config, folder)
 
 
-def _source_of(model: Any) -> str:
+def _source_of(model: Model) -> str:
     return origin.checkpoint.name if (origin := get_state(model).origin) else model.name_or_path or ""
 
 
-def _write_tokenizer(model: Any, folder: Path, tokenizer: Any) -> None:
+def _write_tokenizer(model: Model, folder: Path, tokenizer: PreTrainedTokenizerBase | None) -> None:
     source = _source_of(model)
     if tokenizer is None and source and (Path(source).exists() or not Path(source).is_absolute()):
-        for name in PROCESSOR_FILES if find_towers(model) else ():
-            if file := find_file(source, name):
-                shutil.copyfile(file, folder / name)
+        if find_towers(model):
+            for name in PROCESSOR_FILES:
+                if file := find_file(source, name):
+                    shutil.copyfile(file, folder / name)
         tokenizer = read_tokenizer(source, is_remote(model))
     if tokenizer is not None:
         tokenizer.save_pretrained(folder)
 
 
-def _revert(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+def _revert(model: Model, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     with original_class(model):
         return revert_weight_conversion(model, tensors)
 
@@ -194,7 +195,7 @@ def _describes(keys: KeyMap, tensors: dict[str, Tensor]) -> bool:
     return all(pieces[-1].box.stop == tensors[name].shape for name, pieces in keys.pieces.items())
 
 
-def _default_keys(model: Any, tensors: dict[str, Tensor]) -> KeyMap:
+def _default_keys(model: Model, tensors: dict[str, Tensor]) -> KeyMap:
     """The format in which transformers itself would save the model."""
     untied = {tensor: name for name, tensor in reversed(tensors.items())}
     empty = {name: torch.empty(tensor.shape, device="meta") for tensor, name in untied.items()}

@@ -5,16 +5,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PretrainedConfig, PreTrainedModel
 
 from moe_parallel import _compat
 from moe_parallel.checkpoint.hf import dequantize
 from moe_parallel.distributed.agreement import require_same
-from moe_parallel.errors import UsageError, first_line
+from moe_parallel.errors import UsageError, first_line, setting
 
 
 def read_config(name: str, trust_remote_code: bool = False) -> Any:
-    """The config of the model as it will be once it is loaded, which is not quantised."""
+    """The config of the model as it will be once it is loaded, which is not quantized."""
     if (name.startswith((".", "/")) or Path(name).exists()) and not Path(name, "config.json").is_file():
         raise UsageError(f"{name} is not a folder with a config.json. Name a model's folder, or a model on the hub.")
     try:
@@ -23,7 +23,8 @@ def read_config(name: str, trust_remote_code: bool = False) -> Any:
         if "trust_remote_code" in str(error):
             raise UsageError(
                 f"{name} brings its own code, whose experts cannot be sharded. If you trust that code, "
-                "--trust_remote_code --expert_degree 1 runs it, and trains the model under plain FSDP2."
+                f"{setting('trust_remote_code', True)} with {setting('expert_degree', 1)} runs it, and trains the "
+                "model under plain FSDP2."
             ) from error
         raise UsageError(
             f"{name} is not a model that this transformers has built in. Upgrade transformers, or pick another model. "
@@ -39,7 +40,7 @@ def read_config(name: str, trust_remote_code: bool = False) -> Any:
     return config
 
 
-def require_same_config(config: Any) -> None:
+def require_same_config(config: PretrainedConfig) -> None:
     """On all ranks, which call it together."""
 
     def settings(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -52,12 +53,12 @@ def require_same_config(config: Any) -> None:
     require_same(dict(settings(json.loads(config.to_json_string(use_diff=False)))), "Give every node the same model.")
 
 
-def drop_quantization(config: Any) -> Any:
+def drop_quantization(config: PretrainedConfig) -> Any:
     found = [part.__dict__.pop("quantization_config", None) for part in (config, config.get_text_config())]
     return found[0] or found[1]
 
 
-def read_generation_config(model: Any, name: str) -> None:
+def read_generation_config(model: PreTrainedModel, name: str) -> None:
     """A model that is built from its config has default settings, and would be exported with them."""
     if path := find_file(name, "generation_config.json"):
         try:
@@ -88,4 +89,4 @@ def find_file(name: str, file: str) -> str | None:
 
 
 def unsupported_quantization(name: str, evidence: str) -> UsageError:
-    return UsageError(f"{name} is quantised ({evidence}). Use the model's bf16, block-FP8 or MXFP4 release.")
+    return UsageError(f"{name} is quantized ({evidence}). Use the model's bf16, block-FP8 or MXFP4 release.")

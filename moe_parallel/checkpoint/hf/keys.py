@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
     Concatenate,
@@ -45,7 +46,7 @@ class Conversion:
     keys: dict[str, list[str]]  # by the converter's source pattern
     targets: list[str] = field(default_factory=list)
 
-    def run(self, model: Any, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
+    def run(self, model: PreTrainedModel, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
         converter = copy.deepcopy(self.converter)
         for pattern, keys in self.keys.items():
             for key in keys:
@@ -64,7 +65,9 @@ class KeyMap:
         return {*self.pieces, *(target for conversion in self.conversions for target in conversion.targets)}
 
 
-def map_keys(model: Any, shapes: dict[str, Shape], keys: Iterable[str], shape_of: Callable[[str], Shape]) -> KeyMap:
+def map_keys(
+    model: PreTrainedModel, shapes: dict[str, Shape], keys: Iterable[str], shape_of: Callable[[str], Shape]
+) -> KeyMap:
     """Match stored `keys` to the model's tensors, whose `shapes` are given by name, and refuse a misshapen one."""
     with original_class(model):
         transforms = get_model_conversion_mapping(model)

@@ -1,19 +1,19 @@
 """Filling a sharded model from a checkpoint. Each rank reads only its own slices."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PretrainedConfig
 
 from moe_parallel.checkpoint.hf.files import read_config
 from moe_parallel.checkpoint.hf.keys import map_keys
 from moe_parallel.checkpoint.hf.origin import Origin
 from moe_parallel.checkpoint.hf.weights import HFWeights
 from moe_parallel.distributed.shards import Box, local_pieces
-from moe_parallel.errors import UsageError, notice, some
+from moe_parallel.errors import UsageError, logger, some
 from moe_parallel.models.build import materialize
-from moe_parallel.models.wrappers import base_tensors, is_remote, unwrap
+from moe_parallel.models.wrappers import Model, base_tensors, is_remote, unwrap
 from moe_parallel.state import get_state
 
 
@@ -23,14 +23,15 @@ class LoadPlan:
     names: list[str]  # the tensors to fill, each once
 
 
-def plan_load(model: Any, checkpoint: HFWeights) -> LoadPlan:
+def plan_load(model: Model, checkpoint: HFWeights) -> LoadPlan:
     """Check that the checkpoint has every tensor that is on the meta device. Reads no weights."""
     model, tensors = unwrap(model), base_tensors(model)
     shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
     keys = map_keys(model, shapes, checkpoint.files, checkpoint.shape)
     for target, pieces in keys.pieces.items():
-        for piece in pieces if tensors[target].is_floating_point() else ():
-            checkpoint.require_floats(piece.key)
+        if tensors[target].is_floating_point():
+            for piece in pieces:
+                checkpoint.require_floats(piece.key)
 
     for key in (key for conversion in keys.conversions for listed in conversion.keys.values() for key in listed):
         checkpoint.require_floats(key)
@@ -59,10 +60,10 @@ def plan_load(model: Any, checkpoint: HFWeights) -> LoadPlan:
     return LoadPlan(Origin(checkpoint, keys, carried), names)
 
 
-def load_weights(model: Any, plan: LoadPlan, device: torch.device) -> None:
+def load_weights(model: Model, plan: LoadPlan, device: torch.device) -> None:
     model, tensors = unwrap(model), base_tensors(model)
     if plan.origin.checkpoint.scales:
-        notice(f"{plan.origin.checkpoint.name} is quantised. It is dequantised as it loads, and exported so.")
+        logger.info(f"{plan.origin.checkpoint.name} is quantized. It is dequantized as it loads, and exported so.")
     for name in plan.names:
         if tensors[name].is_meta:
             materialize(tensors[name], device)
@@ -72,7 +73,7 @@ def load_weights(model: Any, plan: LoadPlan, device: torch.device) -> None:
     get_state(model).origin = plan.origin
 
 
-def read_box(model: Any, origin: Origin, name: str, box: Box, out: Tensor) -> Tensor:
+def read_box(model: Model, origin: Origin, name: str, box: Box, out: Tensor) -> Tensor:
     """Fill `out` with one block of the model's tensor `name`."""
     checkpoint, keys = origin.checkpoint, origin.keys
     if name not in keys.pieces:
@@ -99,5 +100,5 @@ def _require_equal(checkpoint: HFWeights, keys: list[str]) -> None:
         )
 
 
-def _depth(config: Any) -> int:
+def _depth(config: PretrainedConfig) -> int:
     return getattr(config.get_text_config(), "num_hidden_layers", 0)

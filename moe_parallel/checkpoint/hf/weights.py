@@ -30,7 +30,7 @@ _FINGERPRINT_BYTES = 2**28
 class HFWeights:
     """The safetensors files of a model. A file on the hub is fetched when one of its tensors is first asked for.
 
-    A quantised tensor and its scales show as one tensor of floats.
+    A quantized tensor and its scales show as one tensor of floats.
     """
 
     def __init__(self, name: str | os.PathLike[str], single_file: str = SAFE_WEIGHTS_NAME) -> None:
@@ -54,7 +54,7 @@ class HFWeights:
                 "load them with transformers or PEFT and call save_pretrained."
             )
         self._stored = dict(self.files)
-        self.scales: dict[str, str] = {}  # the key of each quantised tensor's
+        self.scales: dict[str, str] = {}  # the key of each quantized tensor's
         for key in self._stored:
             if (
                 stem := key.removesuffix(dequantize.MXFP4_VALUES)
@@ -110,7 +110,7 @@ class HFWeights:
     def read(self, key: str, box: Box | None = None, device: torch.device = _CPU) -> Tensor:
         """A block of a tensor, or all of it.
 
-        A quantised tensor goes to `device` as it is stored, and is dequantised there. Any other stays on the CPU.
+        A quantized tensor goes to `device` as it is stored, and is dequantized there. Any other stays on the CPU.
         """
         box = box or Box.whole(self.shape(key))
         if key not in self.scales:
@@ -125,7 +125,7 @@ class HFWeights:
         )
 
     def read_whole(self, key: str, device: torch.device) -> Tensor:
-        """On the CPU. The device dequantises one expert at a time, since it may have no room for all of them."""
+        """On the CPU. The device dequantizes one expert at a time, since it may have no room for all of them."""
         shape = self.shape(key)
         if key not in self.scales or len(shape) < 3:
             return self.read(key, device=device).cpu()

@@ -5,10 +5,10 @@ import json
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 from safetensors.torch import save_file
 from torch import Tensor
+from transformers import PretrainedConfig, PreTrainedModel
 from transformers.dynamic_module_utils import custom_object_save
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
@@ -48,7 +48,7 @@ def write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path, max_shard_
         (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2) + "\n")
 
 
-def write_configs(model: Any, config: Any, folder: Path) -> None:
+def write_configs(model: PreTrainedModel, config: PretrainedConfig, folder: Path) -> None:
     """With the model's own code, if it came with any."""
     if is_remote(model):
         with original_class(model):

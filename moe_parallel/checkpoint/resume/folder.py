@@ -82,10 +82,11 @@ class CheckpointWriter:
         if failure := failure or gather_objects(self.failure and first_line(self.failure))[0]:
             shutil.rmtree(self.staging, ignore_errors=True)
             barrier()
-            full = "No space left" in failure or "quota" in failure
+            is_full = "No space left" in failure or "quota" in failure
+            cause, fix = (", because the disk is full", "Free some space") if is_full else ("", "Check the folder")
             raise UsageError(
-                f"The checkpoint {self.path} cannot be written{', because the disk is full' * full} ({failure}). "
-                f"Earlier checkpoints are whole. {'Free some space' if full else 'Check the folder'}, and resume."
+                f"The checkpoint {self.path} cannot be written{cause} ({failure}). "
+                f"Earlier checkpoints are whole. {fix}, and resume."
             )
 
     def _attempt(self, action: Callable[..., None], *args: Any) -> None:

@@ -21,7 +21,7 @@ from moe_parallel.distributed.layout import ranks_of_one_seed
 from moe_parallel.distributed.process_group import gather_objects, get_rank
 from moe_parallel.errors import UsageError, some
 from moe_parallel.lora.formats import write_adapter_config
-from moe_parallel.models.wrappers import unwrap, without_wrappers
+from moe_parallel.models.wrappers import Model, unwrap, without_wrappers
 from moe_parallel.parallel.fsdp import reshard
 from moe_parallel.state import get_state, is_adapted, require_no_stock_peft
 
@@ -75,7 +75,7 @@ def load_checkpoint(
 
 
 def start_saving(
-    model: Any,
+    model: Model,
     path: Path,
     optimizer: torch.optim.Optimizer | None,
     scheduler: Any,
@@ -159,7 +159,7 @@ def _tensors(model: nn.Module) -> dict[str, Tensor]:
     return {without_wrappers(name): tensor for tensor, name in reversed(first.items())}
 
 
-def _weights(model: Any) -> dict[str, Tensor]:
+def _weights(model: Model) -> dict[str, Tensor]:
     """What the source checkpoint cannot give back: what trains, buffers, and all that other files brought."""
     brought = {name.removeprefix("base_model.model.") for name in get_state(model).adapter_keys.values()}
     brought |= get_state(model).restored

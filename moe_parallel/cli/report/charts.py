@@ -45,7 +45,7 @@ def line_chart(series: list[Series]) -> str:
 
 
 def heat_map(load: list[list[float]]) -> str:
-    """A row for each layer. 1 is white, and the colours are full at a quarter and at 4."""
+    """A row for each layer. 1 is white, and the colors are full at a quarter and at 4."""
     experts = max(map(len, load))
     width, height = 540 / experts, min(max(240 / len(load), 4), 18)
     parts = []

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from moe_parallel.cli.report.charts import COLORS, Series, heat_map, line_chart, number
-from moe_parallel.errors import UsageError, notice
+from moe_parallel.errors import UsageError, logger
 from moe_parallel.run_files import LOAD, METRICS, RUN
 
 _START = '<!doctype html><html lang=en><meta charset=utf-8><meta name=viewport content="width=device-width">'
@@ -69,7 +69,7 @@ def read_run(path: Path) -> Recorded:
     if not lines:
         raise UsageError(f"{file} has no steps. Name the output folder of a run that has taken some.")
     if len(parsed) < len(texts):
-        notice(f"warning: {len(texts) - len(parsed)} lines of {file} are not JSON objects, and are left out.")
+        logger.warning(f"{len(texts) - len(parsed)} lines of {file} are not JSON objects, and are left out.")
     run, load = (
         _parsed(f.read_text("utf-8-sig", "replace")) if f.is_file() else None
         for f in (file.with_name(RUN), file.with_name(LOAD))
@@ -113,8 +113,9 @@ def _table(runs: list[Recorded]) -> Iterator[str]:
         if run.lines[max(run.lines)].get("loss", 0) is None:
             cells[0] = "not finite"
         skipped = sum(bool(line.get("skipped")) for line in run.lines.values())
+        steps = f"{max(run.lines):,}, {skipped} skipped" if skipped else f"{max(run.lines):,}"
         name = f'<i style="background:{_color(place)}"></i><b>{escape(run.label)}</b><small>{escape(run.about)}</small>'
-        yield f"<tr><td>{name}<td>{max(run.lines):,}{f', {skipped} skipped' * bool(skipped)}<td>{'<td>'.join(cells)}"
+        yield f"<tr><td>{name}<td>{steps}<td>{'<td>'.join(cells)}"
 
 
 def _color(place: int) -> str:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from peft import PeftModel, get_peft_model, get_peft_model_state_dict
 from torch import Tensor
-from transformers import FineGrainedFP8Config, Mxfp4Config
+from transformers import FineGrainedFP8Config, Mxfp4Config, PretrainedConfig
 from transformers.utils import logging
 
 from moe_parallel.checkpoint.hf.dequantize import FP8_SCALES
@@ -29,7 +29,7 @@ from moe_parallel.distributed.shards import local
 from moe_parallel.errors import UsageError
 from moe_parallel.experts.lora import ADAPTER
 from moe_parallel.models.build import auto_class, truncate
-from moe_parallel.models.wrappers import unwrap
+from moe_parallel.models.wrappers import Model, unwrap
 from moe_parallel.planner.memory_plan import GIB
 from moe_parallel.state import get_state, is_adapted
 from moe_parallel.train.options import Options
@@ -54,7 +54,7 @@ class Verdict(NamedTuple):
 
 
 class Judge:
-    def __init__(self, sharded: Any, options: Options, adapter_folder: Path) -> None:
+    def __init__(self, sharded: Model, options: Options, adapter_folder: Path) -> None:
         """Under LoRA, PEFT makes an adapter with no zeros in it and writes that for the run to start from."""
         self.sharded, self.state = sharded, get_state(sharded)
         self.trust, self.stored = options.trust_remote_code, getattr(torch, options.load_model_dtype)
@@ -82,7 +82,7 @@ class Judge:
         self.worst: dict[str, Verdict] = {}
 
     def step(self, ours: dict[str, Any], examples: Sequence[Example], scale: float) -> None:
-        def run(model: Any, routing: Routing) -> dict[str, Any]:
+        def run(model: Model, routing: Routing) -> dict[str, Any]:
             with routing:
                 return _step(model, examples, ours["grads"], scale)
 
@@ -137,20 +137,21 @@ class Judge:
         config = read_config(str(self.state.source), self.trust)
         truncate(config, unwrap(self.sharded).config.get_text_config().num_hidden_layers)
         model = self._load(str(self.state.source), config, self.stored if dtype == torch.float32 else dtype)
-        for parameter in model.parameters() if dtype == torch.float32 else ():
-            parameter.data = parameter.data.float()
+        if dtype == torch.float32:
+            for parameter in model.parameters():
+                parameter.data = parameter.data.float()
         return model
 
-    def _load(self, name: str, config: Any, dtype: torch.dtype = torch.float32) -> Any:
+    def _load(self, name: str, config: PretrainedConfig, dtype: torch.dtype = torch.float32) -> Any:
         options = {"dtype": dtype, "attn_implementation": "eager", "experts_implementation": "eager"}
         config = config or read_config(name, self.trust)
         with quiet_transformers():
             return auto_class(config).from_pretrained(
-                name, config=config, trust_remote_code=self.trust, **options | _dequantising(name)
+                name, config=config, trust_remote_code=self.trust, **options | _dequantizing(name)
             )
 
     @staticmethod
-    def _adapted(model: Any, adapter: Any) -> Any:
+    def _adapted(model: Model, adapter: Any) -> Any:
         return (PeftModel.from_pretrained(model, adapter, is_trainable=True) if adapter else model).eval()
 
 
@@ -166,7 +167,7 @@ def quiet_transformers() -> Iterator[None]:
         logging.set_verbosity(before)
 
 
-def _dequantising(name: str) -> dict[str, Any]:
+def _dequantizing(name: str) -> dict[str, Any]:
     scales = HFWeights(name).scales.values()
     if not scales:
         return {}
@@ -174,7 +175,7 @@ def _dequantising(name: str) -> dict[str, Any]:
     return {"quantization_config": method(dequantize=True)}
 
 
-def _write_random_adapter(model: Any, config: Any, folder: Path) -> None:
+def _write_random_adapter(model: Model, config: PretrainedConfig, folder: Path) -> None:
     torch.manual_seed(0)
     adapted = get_peft_model(model, dataclasses.replace(copy.deepcopy(config), lora_dropout=0.0))
     with torch.no_grad():
@@ -186,14 +187,14 @@ def _write_random_adapter(model: Any, config: Any, folder: Path) -> None:
     adapted.save_pretrained(str(folder), save_embedding_layers=False)
 
 
-def _trainable(model: Any) -> dict[str, Tensor]:
+def _trainable(model: Model) -> dict[str, Tensor]:
     named = dict(model.named_parameters())
     return (
         get_peft_model_state_dict(model, named, save_embedding_layers=False) if isinstance(model, PeftModel) else named
     )
 
 
-def _step(model: Any, examples: Sequence[Example], names: Iterable[str], scale: float) -> dict[str, Any]:
+def _step(model: Model, examples: Sequence[Example], names: Iterable[str], scale: float) -> dict[str, Any]:
     model.zero_grad()
     loss, targets = 0.0, max(sum(example.num_targets for example in examples), 1)
     for example in examples:

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from moe_parallel.data.examples import Example
 from moe_parallel.data.shapes import IGNORE
+from moe_parallel.models.wrappers import Model
 
 # A gradient that is all but zero is judged against this share of the norm of all.
 _FLOOR = 1e-3
@@ -20,7 +21,7 @@ _FLOOR = 1e-3
 _TIE = 8
 
 
-def summed_loss(model: Any, example: Example) -> Tensor:
+def summed_loss(model: Model, example: Example) -> Tensor:
     """Of one row, with full logits and no padding."""
     ids, labels = (torch.tensor(part, device=model.device).long() for part in (example.input_ids, example.labels))
     logits = model(input_ids=ids[None], use_cache=False).logits[0]

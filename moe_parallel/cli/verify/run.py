@@ -21,6 +21,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from transformers import PretrainedConfig
 
 from moe_parallel.apply import load_pretrained
 from moe_parallel.checkpoint.gather import Gatherer
@@ -38,12 +39,12 @@ from moe_parallel.distributed.agreement import raise_on_all_ranks
 from moe_parallel.distributed.layout import as_flags
 from moe_parallel.distributed.process_group import gather_objects
 from moe_parallel.distributed.shards import local
-from moe_parallel.errors import UsageError, notice, some
+from moe_parallel.errors import UsageError, logger, some, spelled_as
 from moe_parallel.lora.formats import open_adapter, stored_names, to_peft
 from moe_parallel.models.attention import packing_unsupported_reason
 from moe_parallel.models.build import auto_class
 from moe_parallel.models.layers import find_layers
-from moe_parallel.models.wrappers import is_remote, unwrap
+from moe_parallel.models.wrappers import Model, is_remote, unwrap
 from moe_parallel.optim.adamw import AdamW
 from moe_parallel.state import get_state, is_adapted
 from moe_parallel.train.data import make_loaders, read_data
@@ -57,6 +58,7 @@ _LONGEST_RANDOM_ROW = 48
 _FLOAT16_SCALE = 256.0
 
 
+@spelled_as("flags")
 def verify(options: Options, device: torch.device, shrink: bool, steps: int) -> list[Verdict]:
     """All ranks call it, and get the same verdicts. Its files go into a folder that it removes."""
     as_in_training = agree_on_options(options)
@@ -95,10 +97,10 @@ def show_verdicts(verdicts: list[Verdict]) -> None:
             f"This run does not match one process in {some(wrong, 5)}. Do not train with it. To find the cause, verify "
             "again with --experts_backend grouped_mm, with no compilation, or with fewer axes."
         )
-    notice("This run matches one process.")
+    logger.info("This run matches one process.")
 
 
-def save_random_model(config: Any, folder: Path, dtype: torch.dtype) -> None:
+def save_random_model(config: PretrainedConfig, folder: Path, dtype: torch.dtype) -> None:
     torch.manual_seed(0)
     for part in (config, config.get_text_config()):
         part.initializer_range = 0.8 / math.sqrt(config.get_text_config().hidden_size)
@@ -130,14 +132,14 @@ def _verify(options: Options, device: torch.device, shrink: bool, steps: int, sc
     elif options.num_layers is None and adapter is None:
         options = dataclasses.replace(options, truncate_model_for_debug=layers_needed(config))
     if options.lora_dropout or options.router_aux_loss_coef:
-        notice("Dropout and the auxiliary loss depend on how a step is split, so they are off for the comparison.")
+        logger.info("Dropout and the auxiliary loss depend on how a step is split, so they are off for the comparison.")
 
     # With no count of tokens, "auto" is "selective" and weights are gathered anew, as in a large run.
     mode = options.activation_checkpointing.replace("auto", "selective")
     options = dataclasses.replace(options, router_aux_loss_coef=0)
     model = shard_for_run(options, name, adapter, device)
     layout = as_flags(get_state(model).layout)
-    notice(f"Verifying {len(find_layers(model))} layers with {layout}, activation checkpointing {mode}.")
+    logger.info(f"Verifying {len(find_layers(model))} layers with {layout}, activation checkpointing {mode}.")
     judge = None
     with raise_on_all_ranks():
         if dist.get_rank() == 0:
@@ -195,7 +197,7 @@ def _tf32(wanted: bool) -> Iterator[None]:
         torch.set_float32_matmul_precision(before)
 
 
-def _without_noise(model: Any) -> Any:
+def _without_noise(model: Model) -> Any:
     """No dropout and no router noise. The layers themselves go on training, for recompute and compilation."""
     model.eval()
     for layer in find_layers(model):
@@ -203,7 +205,7 @@ def _without_noise(model: Any) -> Any:
     return model
 
 
-def _make_loader(options: Options, model: Any, name: str, steps: int) -> Loader:
+def _make_loader(options: Options, model: Model, name: str, steps: int) -> Loader:
     obstacle = packing_unsupported_reason(unwrap(model))
     if options.data_path:
         return make_loaders(options, read_data(options, name, datetime.now(), get_state(model).device), obstacle)[0]
@@ -219,7 +221,7 @@ def _make_loader(options: Options, model: Any, name: str, steps: int) -> Loader:
     return Loader(whole, *sizes, *share, shuffle=False, seed=0, flat=not obstacle)
 
 
-def _gathered(model: Any, gradients: bool) -> dict[str, Tensor]:
+def _gathered(model: Model, gradients: bool) -> dict[str, Tensor]:
     """What trains, or its gradient: whole on rank 0, under the reference's names and in its layout."""
     trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
     names = stored_names(model) if is_adapted(model) else {name: name for name in trained}
@@ -231,7 +233,7 @@ def _gathered(model: Any, gradients: bool) -> dict[str, Tensor]:
 
 
 @torch.no_grad()
-def _lost_in_a_checkpoint(model: Any, optimizer: AdamW, path: Path) -> float:
+def _lost_in_a_checkpoint(model: Model, optimizer: AdamW, path: Path) -> float:
     """The largest change in this rank's weights and moments, after they are saved, wiped and loaded."""
 
     def held() -> list[Tensor]:

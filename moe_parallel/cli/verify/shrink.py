@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 import torch
+from transformers import PretrainedConfig
 
 from moe_parallel.experts.find import find_experts
 from moe_parallel.models.build import build_empty, truncate
@@ -26,7 +27,7 @@ _WIDTHS = {
 }
 
 
-def layers_needed(config: Any) -> int:
+def layers_needed(config: PretrainedConfig) -> int:
     """The fewest first layers that have experts, and every kind of layer that comes early."""
     layers = find_layers(build_empty(copy.deepcopy(config), torch.float32))
     types = getattr(config.get_text_config(), "layer_types", None) or []
@@ -35,7 +36,7 @@ def layers_needed(config: Any) -> int:
     return max(2, sparse + 1, *(kinds.index(kind) + 1 for kind in kinds[:_MOST_LAYERS]))
 
 
-def shrunk(config: Any, limits: dict[str, int] | None = None) -> Any:
+def shrunk(config: PretrainedConfig, limits: dict[str, int] | None = None) -> Any:
     """Narrow, with a small vocabulary. The heads and experts stay as many, for the layout, unless in `limits`."""
     config = type(config).from_dict(_narrowed(config.to_dict(), _WIDTHS | (limits or {})))
     truncate(config, layers_needed(config))

@@ -16,12 +16,12 @@ from torch.utils.checkpoint import checkpoint
 from moe_parallel import _compat
 from moe_parallel.config import ParallelConfig
 from moe_parallel.distributed.local_weights import LocalWeight, distributed_parameters
-from moe_parallel.errors import UsageError, warn
+from moe_parallel.errors import UsageError, setting, warn
 from moe_parallel.models.patching import override_attrs, wrap_forward
 from moe_parallel.models.wrappers import pretrained_in, unwrap
 from moe_parallel.parallel.compile import Compiler, mark_lengths_dynamic, run_layer
 from moe_parallel.parallel.simple_fsdp.graph_pass import in_layer
-from moe_parallel.parallel.simple_fsdp.weights import FLAG, ShardedWeights
+from moe_parallel.parallel.simple_fsdp.weights import ShardedWeights
 from moe_parallel.state import get_state
 
 Uses = list[tuple[nn.Module, str, LocalWeight]]
@@ -68,7 +68,9 @@ def _run_decoder(
                 return layer(hidden, *args, **kwargs)
         first.append(hidden)
         if hidden is not first[0] or number != len(calls):
-            raise UsageError(f"This model does work of its own between its layers. Leave {FLAG} out.")
+            raise UsageError(
+                f"This model does work of its own between its layers. Leave {setting('fsdp_mode', 'graph')} out."
+            )
         mark_lengths_dynamic((hidden, *args), kwargs)
         calls.append((args, kwargs))
         if len(calls) < len(layers):
@@ -81,7 +83,7 @@ def _run_decoder(
     with stack.through(call):
         output = forward(*args, **kwargs)
     if 0 < len(calls) < len(layers):
-        raise UsageError(f"This model skips some of its layers. Leave {FLAG} out.")
+        raise UsageError(f"This model skips some of its layers. Leave {setting('fsdp_mode', 'graph')} out.")
     return output
 
 

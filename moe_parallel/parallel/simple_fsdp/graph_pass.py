@@ -15,7 +15,7 @@ from torch.fx import Graph, Node
 from torch.fx.traceback import annotate
 
 from moe_parallel import _compat
-from moe_parallel.errors import UsageError, notice
+from moe_parallel.errors import UsageError, logger, setting
 
 _KINDS = ("FSDP", "tensor", "context", "expert")
 _LAYER = "moe_parallel_layer"
@@ -26,7 +26,7 @@ class Collective(NamedTuple):
     kind: str
     operation: str
     size: int  # bytes of the larger of what it takes and gives, for the example inputs
-    per_row: bool  # the size is that of one row, and the routing decides how many there are
+    per_token: bool  # the size is that of one token, and the routing decides how many there are
     work: int  # the matmuls, attentions and expert passes between its launch and its wait
 
 
@@ -45,7 +45,7 @@ class GraphPass:
     def __post_init__(self) -> None:
         if self.overlaps and _compat.overlap_pass() is None:
             raise UsageError(
-                f"torch {torch.__version__} has no pass for --enable_overlap. Upgrade it, or leave that out."
+                f"torch {torch.__version__} has no pass for {setting('enable_overlap')}. Upgrade it, or leave that out."
             )
 
     def __call__(self, graph: Graph) -> None:
@@ -57,7 +57,7 @@ class GraphPass:
         if self.checks_order:
             self._check_order(found)
         if self.inspects:
-            notice(
+            logger.info(
                 describe(found, f"{('Backward', 'Forward')[len(self.graphs) % 2]} graph {(len(self.graphs) + 1) // 2}")
             )
 
@@ -96,10 +96,10 @@ def list_collectives(graph: Graph) -> list[Collective]:
 def describe(collectives: list[Collective], title: str) -> str:
     rows = defaultdict(list)
     for collective in collectives:
-        rows[_KINDS.index(collective.kind), collective.operation, collective.per_row].append(collective)
+        rows[_KINDS.index(collective.kind), collective.operation, collective.per_token].append(collective)
     lines = [f"{title}: {len(collectives)} collectives.", f"  {'group':9}{'collective':16}count  overlapped  bytes"]
-    for (kind, operation, per_row), alike in sorted(rows.items()):
-        size = f"{sum(collective.size for collective in alike):,}" + " a routed row" * per_row
+    for (kind, operation, per_token), alike in sorted(rows.items()):
+        size = f"{sum(collective.size for collective in alike):,}{' a routed token' if per_token else ''}"
         overlapped = sum(collective.work > 0 for collective in alike)
         lines.append(f"  {_KINDS[kind]:9}{operation:16}{len(alike):5}  {overlapped:10}  {size}")
     return "\n".join(lines if collectives else lines[:1])

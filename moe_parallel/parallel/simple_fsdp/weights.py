@@ -10,12 +10,10 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from moe_parallel.distributed.local_weights import LocalWeight, ModuleAttr, use_of
 from moe_parallel.distributed.meshes import Meshes
 from moe_parallel.distributed.shards import place
-from moe_parallel.errors import UsageError
+from moe_parallel.errors import UsageError, setting
 from moe_parallel.experts.module import prescaled_owners
 from moe_parallel.models.patching import LayerStack, override_attrs
 from moe_parallel.parallel.placement import Splits, replace_parameters, warn_of_whole_replicas
-
-FLAG = "--fsdp_mode graph"
 
 
 class ShardedWeights:
@@ -24,7 +22,7 @@ class ShardedWeights:
     def __init__(
         self, model: nn.Module, meshes: Meshes, splits: Splits, compute_dtype: torch.dtype, float32: set[nn.Parameter]
     ) -> None:
-        self.stack, self.prescaled = LayerStack.of(model, FLAG), prescaled_owners(model)
+        self.stack, self.prescaled = LayerStack.of(model, setting("fsdp_mode", "graph")), prescaled_owners(model)
         new = {parameter: _shard(parameter, meshes, splits) for parameter in model.parameters()}
         warn_of_whole_replicas(model, {p: split for p, split in splits.items() if split.shard_dim(p) is None})
         replace_parameters(model, new)
@@ -57,6 +55,7 @@ def _shard(parameter: nn.Parameter, meshes: Meshes, splits: Splits) -> nn.Parame
     if split.placement == Shard(0) and -(-len(parameter) // ranks) * (ranks - 1) >= len(parameter):
         raise UsageError(
             f"With {len(parameter)} experts on {ranks} ranks, some own none, and their graphs would differ from the "
-            f"others'. Use --expert_degree {math.gcd(len(parameter), ranks)}, or leave {FLAG} out."
+            f"others'. Use {setting('expert_degree', math.gcd(len(parameter), ranks))}, or leave "
+            f"{setting('fsdp_mode', 'graph')} out."
         )
     return place(parameter, split.axis.whole, Replicate() if dim is None else Shard(dim), split.placement)

@@ -25,7 +25,7 @@ class _Reading(NamedTuple):
     seconds: float
     tokens: float
     flops: float
-    exchange_seconds: float
+    all_to_all_seconds: float
     data_seconds: float
 
 
@@ -93,7 +93,7 @@ class Meters:
         """The memory is the fullest rank's, and the shares are those of the rank that waits the longest."""
         total = _Reading(*map(sum, zip(*self.window, strict=True)))
         mine = {
-            "exchange_wait_share": total.exchange_seconds / total.seconds,
+            "exchange_wait_share": total.all_to_all_seconds / total.seconds,
             "data_wait_share": total.data_seconds / total.seconds,
             **memory_used(self.device),
         }

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from tqdm import tqdm
 
 from moe_parallel.data.loader import Loader
-from moe_parallel.errors import UsageError, first_line, notice
+from moe_parallel.errors import UsageError, first_line, logger
 from moe_parallel.run_files import LOAD, METRICS, RUN, TRACE
 from moe_parallel.state import ShardedState
 from moe_parallel.train.metrics.expert_load import ExpertLoad
@@ -128,7 +128,7 @@ def profiling(wanted: bool, folder: Path, steps: int) -> Iterator[Callable[[], N
     def write(profiler: Any) -> None:
         (path := folder / TRACE).parent.mkdir(exist_ok=True)
         profiler.export_chrome_trace(str(path))
-        notice(f"The profile is in {path}. Open it in Perfetto or chrome://tracing.")
+        logger.info(f"The profile is in {path}. Open it in Perfetto or chrome://tracing.")
 
     before = min(2, steps - 1)
     schedule = torch.profiler.schedule(wait=before // 2, warmup=min(before, 1), active=PROFILED_STEPS, repeat=1)
@@ -149,17 +149,18 @@ def _start_trackers(options: Options, folder: Path, label: str, device: torch.de
         "wandb": lambda: WandBTracker(os.environ.get("WANDB_PROJECT", "moe_parallel"), name=label, dir=folder / "logs"),
     }
     trackers = []
-    for name in sorted(options.trackers) if dist.get_rank() == 0 else ():
-        try:
-            (folder / "logs").mkdir(exist_ok=True)
-            with contextlib.redirect_stdout(sys.stderr):
-                trackers.append(tracker := makers[name]())
-                tracker.start()
-                tracker.store_init_configuration({k: str(v) for k, v in dataclasses.asdict(options).items()})
-        except Exception as error:
-            raise UsageError(
-                f"--report_to {name} cannot start ({first_line(error)}). Set it up, or leave it out."
-            ) from error
+    if dist.get_rank() == 0:
+        for name in sorted(options.trackers):
+            try:
+                (folder / "logs").mkdir(exist_ok=True)
+                with contextlib.redirect_stdout(sys.stderr):
+                    trackers.append(tracker := makers[name]())
+                    tracker.start()
+                    tracker.store_init_configuration({k: str(v) for k, v in dataclasses.asdict(options).items()})
+            except Exception as error:
+                raise UsageError(
+                    f"--report_to {name} cannot start ({first_line(error)}). Set it up, or leave it out."
+                ) from error
     return trackers
 
 

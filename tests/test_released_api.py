@@ -1,0 +1,54 @@
+"""What release 0.1.0 offered is still there. released_api.json was made by that release, and is only added to."""
+
+import dataclasses
+import importlib
+import inspect
+import json
+import operator
+
+import pytest
+
+from moe_parallel.cli import app
+from tests.conftest import ROOT
+from tests.ranks import on_ranks
+from tests.train.test_run import job, write_rows
+
+RELEASED = json.loads((ROOT / "tests/released_api.json").read_text())
+
+
+def signature_of(value):
+    """Each parameter's name, kind and default. None for what cannot be called, or has no signature."""
+    try:
+        parameters = inspect.signature(value).parameters.values()
+    except (TypeError, ValueError):
+        return None
+    return [[p.name, p.kind.name, None if p.default is p.empty else repr(p.default)] for p in parameters]
+
+
+def test_every_name_is_exported_and_takes_its_arguments():
+    pytest.importorskip("trl")
+    for path, released in RELEASED["signatures"].items():
+        module_name, _, name = path.partition(":")
+        module = importlib.import_module(module_name)
+        assert name.partition(".")[0] in [*module.__all__, "MoESFTTrainer"], path
+        now = signature_of(operator.attrgetter(name)(module))
+        if released is None:
+            continue
+        positional = [parameter for parameter in released if "POSITIONAL" in parameter[1]]
+        assert now[: len(positional)] == positional, path
+        assert all(parameter in now for parameter in released), path
+        assert all(default is not None for *key, default in now if [*key, default] not in released), path
+
+
+@pytest.mark.parametrize("command", RELEASED["flags"])
+def test_every_command_has_its_flags_and_their_defaults(command):
+    released = RELEASED["flags"][command] | (RELEASED["flags"]["train"] if command not in ("export", "report") else {})
+    now = {field.name: repr(field.default) for field in dataclasses.fields(app._COMMANDS[command][0])}
+    assert released.items() <= now.items()
+
+
+def test_a_run_logs_every_metric(saved, tmp_path):
+    extra = "--shuffle False --max_steps 2 --router_aux_loss_coef 0.1 --save_model False"
+    data = write_rows(tmp_path / "rows")  # whose second example has no target
+    [(lines, _)] = on_ranks(1, job, saved("mixtral"), data, tmp_path / "out", f"{extra} --eval_data_path {data}")
+    assert set(RELEASED["metrics"]) <= {key for line in lines for key in line}
