@@ -1,4 +1,4 @@
-"""Train with moe_parallel and with its peers in turn, on the same rows, and print their speed and memory.
+"""Train with moe_parallel and with its peers in turn, on the same examples, and print their speed and memory.
 
     python benchmarks/compare.py [--help]
 

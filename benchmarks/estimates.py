@@ -4,8 +4,8 @@
     python benchmarks/estimates.py --fake_ranks 16 FLAGS         # one rank of many, with fake tensors
     python benchmarks/estimates.py --kept_on_ranks 8 FLAGS       # one rank of many on a GPU: what its layers keep
 
-FLAGS are those of train. The rows are `max_seq_length` random tokens. With fake tensors the routing is even, and the
-loss and the exchanges take a GPU's paths, but the temporaries inside the experts' kernels are not seen.
+FLAGS are those of train. The examples are `max_seq_length` random tokens. With fake tensors the routing is even, and
+the loss and the all-to-alls take a GPU's paths, but the temporaries inside the experts' kernels are not seen.
 """
 
 import contextlib
@@ -36,7 +36,7 @@ from moe_parallel.distributed.shards import local
 from moe_parallel.errors import is_main_process
 from moe_parallel.experts import dispatch, module
 from moe_parallel.experts.plan import DispatchPlan
-from moe_parallel.loss import causal_lm, cross_entropy
+from moe_parallel.loss import causal_lm, cross_entropy, head
 from moe_parallel.loss.logit_transform import LogitTransform
 from moe_parallel.models import attention
 from moe_parallel.models.layers import find_layers
@@ -62,7 +62,7 @@ class Settings(Options):
 
 
 class SentBytes(TorchDispatchMode):
-    """Counts as `traffic` does: by a ring for the reductions and gathers, and row by row for an exchange."""
+    """Counts as `traffic` does: by a ring for the reductions and gathers, and token by token for an all-to-all."""
 
     total = 0.0
 
@@ -215,7 +215,7 @@ def _without_data(model: Any, profile: ModelProfile, run: Workload) -> Iterator[
 
     mask = attention.PackedMask(torch.zeros(2, dtype=torch.int32), torch.empty(run.tokens, 0), None, None, True)
     attention.wrap_attention(unwrap(model))
-    get_state(model).logit_transform = LogitTransform()
+    head.TRANSFORMS[model] = LogitTransform()
     with (
         mock.patch.object(dispatch, "make_plan", even_plan),
         mock.patch.dict(attention._MASKS._global_mapping, {"moe_parallel_sdpa": lambda **settings: mask}),
@@ -230,7 +230,9 @@ def _without_data(model: Any, profile: ModelProfile, run: Workload) -> Iterator[
 
 
 def show(results: dict[str, tuple[float, float]]) -> None:
-    for name, (estimated, found) in results.items() if is_main_process() else ():
+    if not is_main_process():
+        return
+    for name, (estimated, found) in results.items():
         print(
             f"{name}: estimated {estimated / 2**30:.3f} GiB, found {found / 2**30:.3f}: {estimated / (found or 1):.3f}"
         )

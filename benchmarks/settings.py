@@ -29,7 +29,9 @@ class Settings:
     ranks: int = flag(2, "Processes, which is also the expert degree. One for each GPU at most.", least=1)
     tokens: int = flag(1024, "In each rank's row, with every token a target.", least=2)
     multiples: tuple[str, ...] | None = flag(None, "Measure at these multiples of the tokens. By default 1 2 4.")
-    rows: int | None = flag(None, "In place of full rows: this many examples a rank, which the peers pad.", least=1)
+    rows: int | None = flag(
+        None, "In place of full sequences: this many examples a rank, which the peers pad.", least=1
+    )
     peer_setting: Literal["best", "grouped_mm", "eager", "compiled"] = flag(
         "best", "transformers' experts, or grouped_mm with compiled layers. best tries each first."
     )

@@ -1,43 +1,31 @@
 """The public ways to shard a model. Each translates its keywords into a `ParallelConfig`."""
 
+import dataclasses
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from peft import LoraConfig
 from torch import nn
 from torch.distributed import DeviceMesh
 from transformers import PretrainedConfig
 
 from moe_kernels import BACKEND_NAMES
-from moe_parallel import _compat
 from moe_parallel.apply import (
-    apply_ep,
-    fill_meta_weights,
     load_pretrained,
-    model_sizes,
+    parallelize_experts,
     parallelize_model,
-    pick_backend,
     require_unsharded,
 )
-from moe_parallel.checkpoint.hf.load import plan_load
 from moe_parallel.checkpoint.hf.pretrained import PathLike, build_model, prepare_meta_weights
-from moe_parallel.checkpoint.hf.weights import HFWeights
 from moe_parallel.config import DtypePolicy, ParallelConfig
-from moe_parallel.distributed.layout import Layout, resolve_layout
-from moe_parallel.distributed.meshes import build_flat_meshes
+from moe_parallel.distributed.layout import Layout
 from moe_parallel.distributed.process_group import join_process_group
 from moe_parallel.errors import UsageError, either, spelled_as
 from moe_parallel.experts.find import find_experts, require_shardable
 from moe_parallel.experts.spec import ExpertsSpec
 from moe_parallel.lora.formats import open_adapter
-from moe_parallel.lora.init import share_new_weights
 from moe_parallel.lora.prepare import add_adapters
-from moe_parallel.models.wrappers import pretrained_in, unwrap
-from moe_parallel.parallel.checks import check_gradient_reduction
-from moe_parallel.parallel.group_inputs import require_shared_inputs
-from moe_parallel.parallel.unused_parameters import tie_unused_parameters
-from moe_parallel.state import get_state
+from moe_parallel.models.wrappers import Model
 
 
 def get_moe_kwargs(
@@ -70,6 +58,7 @@ def get_moe_kwargs(
     }
 
 
+@spelled_as("shard_moe")
 def shard_moe(
     model: nn.Module,
     moe_cls: type | None = None,
@@ -109,34 +98,16 @@ def shard_moe(
         raise UsageError("has_bias is set, but this model's experts have no biases. Leave it out.")
 
     device = join_process_group(device_type, rank, world_size)
-    layout = Layout(expert=ep_size, split_experts=tensor_parallel)
-    with spelled_as("shard_moe"):
-        layout = resolve_layout(layout, dist.get_world_size(), model_sizes(model, experts))
     source = prepare_meta_weights(model, checkpoint_name_or_path)
     param_dtype = next(iter(experts.values())).get_parameter("down_proj").dtype
     named_dtype = torch.float16 if settings["fp16"] else torch.bfloat16 if settings["bf16"] else param_dtype
     config = ParallelConfig(
-        layout=layout,
+        layout=Layout(expert=ep_size, split_experts=tensor_parallel),
         dtypes=DtypePolicy(compute_dtype=named_dtype),
         experts_backend=settings["mlp_impl"].replace("sparse", "megablocks"),
         backend_may_fall_back=True,
     )
-    compute_dtype = config.dtypes.resolve(param_dtype, device)
-    backend = pick_backend(config, experts, device, compute_dtype)
-    plan = plan_load(pretrained_in(model), HFWeights(source)) if source else None
-
-    meshes, state = build_flat_meshes(layout, dist.get_world_size(), device.type, key_dp, key_ep), get_state(model)
-    state.config, state.meshes, state.device, state.compute_dtype = config, meshes, device, compute_dtype
-    state.source = source
-    share_new_weights(model, device)
-    for module in apply_ep(model, experts, meshes, backend):
-        module.place_on(meshes.dense)
-        _compat.hide_from_fsdp(module)
-    fill_meta_weights(model, plan, device)
-    tie_unused_parameters(model)
-    require_shared_inputs(unwrap(pretrained_in(model)), layout)
-    check_gradient_reduction(unwrap(model))
-    return meshes.dense
+    return parallelize_experts(model, experts, config, device, source=source, mesh_dim_names=(key_dp, key_ep)).dense
 
 
 def parallelize(
@@ -153,7 +124,7 @@ def parallelize(
     enable_overlap: bool = False,
     inspect_graph: bool = False,
     device_type: str | None = None,
-) -> Any:
+) -> Model:
     """Shard a model that you built, in place, and return it ready to train.
 
     It may be a module of your own around a language model, with a vision tower that some batches do not reach.
@@ -172,20 +143,10 @@ def parallelize(
         inspect_graph: print the collectives of each compiled graph.
         device_type: by default that of `torch.accelerator`, or else "cpu".
     """
+    config = _parallel_config(locals())
     require_unsharded(model)
     device = join_process_group(device_type)
     source = prepare_meta_weights(model, checkpoint_name_or_path)
-    config = ParallelConfig(
-        layout=layout or Layout(),
-        dtypes=DtypePolicy(compute_dtype=compute_dtype),
-        experts_backend=experts_backend,
-        activation_checkpointing=activation_checkpointing,
-        max_tokens=max_tokens,
-        torch_compile=torch_compile,
-        fsdp_mode=fsdp_mode,
-        enable_overlap=enable_overlap,
-        inspect_graph=inspect_graph,
-    )
     parallelize_model(model, config, device, source)
     return load_pretrained(model)
 
@@ -209,7 +170,7 @@ def load_model(
     enable_overlap: bool = False,
     inspect_graph: bool = False,
     device_type: str | None = None,
-) -> Any:
+) -> Model:
     """Load a causal language model from the hub or a folder, sharded and ready to train. No rank holds all of it.
 
     Args:
@@ -222,6 +183,7 @@ def load_model(
 
     The other arguments are those of `parallelize`.
     """
+    config = _parallel_config(locals())
     if peft_config is not None and adapter_name_or_path is not None:
         raise UsageError("The adapter brings its own config. Pass peft_config or adapter_name_or_path, not both.")
     device = join_process_group(device_type)
@@ -229,16 +191,17 @@ def load_model(
     adapter = None if adapter_name_or_path is None else open_adapter(str(adapter_name_or_path))
     if adapter or peft_config is not None:
         model = add_adapters(model, adapter.config if adapter else peft_config, as_stock=adapter is not None)
-    config = ParallelConfig(
-        layout=layout or Layout(),
-        dtypes=DtypePolicy(compute_dtype=compute_dtype),
-        experts_backend=experts_backend,
-        activation_checkpointing=activation_checkpointing,
-        max_tokens=max_tokens,
-        torch_compile=torch_compile,
-        fsdp_mode=fsdp_mode,
-        enable_overlap=enable_overlap,
-        inspect_graph=inspect_graph,
-    )
     parallelize_model(model, config, device, str(name))
     return load_pretrained(model, adapter)
+
+
+def _parallel_config(arguments: dict[str, Any]) -> ParallelConfig:
+    """An argument that has the name of a field is that field."""
+    values = {
+        field.name: arguments[field.name] for field in dataclasses.fields(ParallelConfig) if field.name in arguments
+    }
+    values |= {
+        "layout": arguments["layout"] or Layout(),
+        "dtypes": DtypePolicy(compute_dtype=arguments["compute_dtype"]),
+    }
+    return ParallelConfig(**values)

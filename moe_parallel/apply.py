@@ -1,4 +1,4 @@
-"""Parallelizing a model: every technique, applied in one order. Each entry point but `shard_moe` comes through here.
+"""Parallelizing a model: every technique, applied in one order. Every entry point comes through here.
 
 The order decides how the hooks and the wrapped forwards nest. From the outside in, a call of a layer passes:
 
@@ -12,7 +12,6 @@ The order decides how the hooks and the wrapped forwards nest. From the outside 
 import dataclasses
 import math
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -21,6 +20,7 @@ from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 from transformers import PreTrainedModel
 
 from moe_kernels import BackendUnavailableError, choose_backend
+from moe_parallel import _compat
 from moe_parallel.checkpoint.hf.files import require_same_config
 from moe_parallel.checkpoint.hf.load import LoadPlan, load_weights, plan_load
 from moe_parallel.checkpoint.hf.weights import HFWeights
@@ -32,7 +32,7 @@ from moe_parallel.distributed.agreement import (
     require_same_versions,
 )
 from moe_parallel.distributed.layout import ModelSizes, experts_per_rank, resolve_layout
-from moe_parallel.distributed.meshes import Meshes, build_meshes
+from moe_parallel.distributed.meshes import Meshes, build_flat_meshes, build_meshes
 from moe_parallel.distributed.process_group import barrier
 from moe_parallel.errors import UsageError, setting, warn
 from moe_parallel.experts.find import count_experts, find_experts, require_shardable, unsupported_reason
@@ -78,8 +78,8 @@ def parallelize_model(model: nn.Module, config: ParallelConfig, device: torch.de
     compute_dtype = config.dtypes.resolve(param_dtype, device)
     backend = pick_backend(config, experts, device, compute_dtype)
     meshes = build_meshes(layout, dist.get_world_size(), device.type)
-    state.config, state.meshes, state.device, state.compute_dtype = config, meshes, device, compute_dtype
-    state.source, state.applies_fsdp = source, True
+    state.begin(config, meshes, device, compute_dtype, source)
+    state.applies_fsdp = True
 
     apply_ep(model, experts, meshes, backend)
     share_new_weights(model, device)
@@ -100,12 +100,57 @@ def parallelize_model(model: nn.Module, config: ParallelConfig, device: torch.de
         return
 
     apply_fsdp(model, meshes, splits, compute_dtype, float32_parameters)
-    if not plan.reshard_after_forward:
-        keep_unsharded(model)
     if base is not model and hasattr(model, "generate"):
         # PEFT's, and a user's own, go past the root's forward, which gathers the head.
         register_fsdp_forward_method(model, "generate")
     check_gradient_reduction(unwrap(model))
+    _apply_to_layers(model, config, plan)
+
+
+def parallelize_experts(
+    model: nn.Module,
+    experts: Experts,
+    config: ParallelConfig,
+    device: torch.device,
+    *,
+    source: str | None,
+    mesh_dim_names: tuple[str, str],
+) -> Meshes:
+    """The steps of `parallelize_model` that EP alone needs, and then the loading. FSDP2 is left to the caller."""
+    layout = resolve_layout(config.layout, dist.get_world_size(), model_sizes(model, experts))
+    config = dataclasses.replace(config, layout=layout)
+    compute_dtype = config.dtypes.resolve(next(iter(experts.values())).get_parameter("down_proj").dtype, device)
+    backend = pick_backend(config, experts, device, compute_dtype)
+    plan = plan_load(pretrained_in(model), HFWeights(source)) if source else None
+    meshes = build_flat_meshes(layout, dist.get_world_size(), device.type, *mesh_dim_names)
+    get_state(model).begin(config, meshes, device, compute_dtype, source)
+
+    share_new_weights(model, device)
+    for module in apply_ep(model, experts, meshes, backend):
+        module.place_on(meshes.dense)
+        _compat.hide_from_fsdp(module)
+    _fill_meta_weights(model, plan, device)
+    tie_unused_parameters(model)
+    require_shared_inputs(unwrap(pretrained_in(model)), layout)
+    check_gradient_reduction(unwrap(model))
+    return meshes
+
+
+def apply_to_sharded(model: nn.Module, config: ParallelConfig) -> None:
+    """A trainer's settings, for a model that is sharded already. `parallelize_model`'s keeps its checkpointing."""
+    state = get_state(model)
+    config = dataclasses.replace(config, torch_compile=config.torch_compile and state.compiler is None)
+    if state.applies_fsdp and config.torch_compile:
+        raise UsageError("This model was sharded to run eagerly. Pass torch_compile=True to load_model too.")
+    mode = "none" if state.applies_fsdp else config.activation_checkpointing
+    _apply_to_layers(model, config, MemoryPlan(mode, config.reshard_after_forward))
+
+
+def _apply_to_layers(model: nn.Module, config: ParallelConfig, plan: MemoryPlan) -> None:
+    """What comes after FSDP2."""
+    base = unwrap(pretrained_in(model))
+    if not plan.reshard_after_forward:
+        keep_unsharded(model)
     if config.torch_compile:
         apply_compile(base, config, plan.activation_checkpointing)
     else:
@@ -120,7 +165,7 @@ def apply_ep(model: nn.Module, names: Iterable[str], meshes: Meshes, backend: st
     return modules
 
 
-def load_pretrained(model: Model, adapter: Adapter | None = None) -> Any:
+def load_pretrained(model: Model, adapter: Adapter | None = None) -> Model:
     """Check the source and the adapter against the sharded model, read this rank's slices, and return the model."""
     state = get_state(model)
     if adapter:
@@ -129,13 +174,13 @@ def load_pretrained(model: Model, adapter: Adapter | None = None) -> Any:
         if adapter:
             check_adapter(model, adapter)
         plan = plan_load(pretrained_in(model), HFWeights(state.source)) if state.source else None
-    fill_meta_weights(model, plan, state.device)
+    _fill_meta_weights(model, plan, state.device)
     if adapter:
         load_adapter(model, adapter, state.device)
     return model.train()
 
 
-def fill_meta_weights(model: nn.Module, plan: LoadPlan | None, device: torch.device) -> None:
+def _fill_meta_weights(model: nn.Module, plan: LoadPlan | None, device: torch.device) -> None:
     """Read the pretrained weights, and initialize the adapters."""
     if plan:
         files, unused = plan.origin.checkpoint, plan.origin.keys.unused

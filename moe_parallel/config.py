@@ -34,7 +34,7 @@ class DtypePolicy:
 
 @dataclass(frozen=True, kw_only=True)
 class ParallelConfig:
-    """A field that has the name of a training option gets that option's value, with no further code."""
+    """A field with the name of a training option, or of a keyword of the API, gets its value with no further code."""
 
     layout: Layout = field(default_factory=Layout)
     dtypes: DtypePolicy = field(default_factory=DtypePolicy)

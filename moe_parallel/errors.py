@@ -70,11 +70,14 @@ def settings(values: dict[str, object]) -> str:
             f"--{flag}" if value is None or value is True else f"--{flag} {value}" for flag, value in values.items()
         )
     names = _SHARD_MOE_ARGUMENTS if _spelling == "shard_moe" else _LAYOUT_FIELDS
-    words = {flag: names.get(flag, flag) + ("" if value is None else f"={value!r}") for flag, value in values.items()}
-    if _spelling == "shard_moe" or not values.keys() <= _LAYOUT_FIELDS.keys():
-        return ", ".join(words.values())
-    fields = ", ".join(words.values())
-    return f"Layout({fields})" if "=" in fields else f"Layout.{fields}"
+    keywords: list[str] = []
+    fields: list[str] = []
+    for flag, value in values.items():
+        word = names.get(flag, flag) if value is None else f"{names.get(flag, flag)}={value!r}"
+        (fields if _spelling == "keywords" and flag in _LAYOUT_FIELDS else keywords).append(word)
+    if fields:
+        keywords.append(f"Layout({', '.join(fields)})" if "=" in fields[0] else f"Layout.{fields[0]}")
+    return ", ".join(keywords)
 
 
 def warn(message: str, every_rank: bool = False) -> None:

@@ -16,7 +16,6 @@ from moe_parallel.models.wrappers import pretrained_in, unwrap
 
 if TYPE_CHECKING:
     from moe_parallel.checkpoint.hf.origin import Origin
-    from moe_parallel.loss.logit_transform import LogitTransform
     from moe_parallel.parallel.compile import Compiler
     from moe_parallel.parallel.tensor import VocabShard
     from moe_parallel.planner.memory_plan import MemoryPlan
@@ -49,8 +48,19 @@ class ShardedState:
     restored: set[str] = field(default_factory=set)  # the tensors that a checkpoint has overwritten
 
     # What the first batch has shown.
-    logit_transform: LogitTransform | None = None
     packing_unsupported_reasons: dict[str, str | None] = field(default_factory=dict)  # by attention implementation
+
+    def begin(
+        self,
+        config: ParallelConfig,
+        meshes: Meshes,
+        device: torch.device,
+        compute_dtype: torch.dtype,
+        source: str | None,
+    ) -> None:
+        """From here on the model counts as sharded."""
+        self.config, self.meshes, self.device = config, meshes, device
+        self.compute_dtype, self.source = compute_dtype, source
 
     @property
     def layout(self) -> Layout:
@@ -71,7 +81,10 @@ def get_state(model: nn.Module) -> ShardedState:
     base = unwrap(pretrained_in(model))
     if (state := _own_state(base)) is None:
         state = base.__dict__[_ATTRIBUTE] = ShardedState()
-    return state
+    if state.meshes:
+        return state
+    # A module of the user's own may hold a sharded model that has no head, or that is not its first.
+    return next((other for other in states_in(model) if other.meshes), state)
 
 
 def states_in(model: nn.Module) -> list[ShardedState]:

@@ -83,7 +83,7 @@ def _run_checks(folder):
             results[check] = _passes(check, dataclasses.replace(options, **changes))
         except UsageError as error:
             results[check] = str(error)
-            if "Layout(expert=1)" in str(error):
+            if "--expert_degree 1" in str(error):
                 _passes("plain FSDP2", dataclasses.replace(options, expert_degree=1))
                 return results
             assert check != "experts", error

@@ -170,7 +170,11 @@ def refusals():
         (tiny_models.build("mixtral"), {"ep_size": 3}, "3 does not divide the 2 ranks. Use 1 or 2."),
         (tiny_models.build("mixtral"), {"ep_size": 0}, "from 1 up"),
         (tiny_models.build("mixtral"), {"world_size": 8}, "process group says 2"),
-        (tiny_models.build("mixtral", intermediate_size=9), {"parallize_tensor": True, "ep_size": 2}, "width of 9"),
+        (
+            tiny_models.build("mixtral", intermediate_size=9),
+            {"parallize_tensor": True, "ep_size": 2},
+            "intermediate size of 9",
+        ),
         (tiny_models.build("mixtral"), {"moe_kwargs": {"has_bias": True}}, "no biases"),
         (tiny_models.build("mixtral"), {"moe_kwargs": {"mlp_impl": "fast"}}, "no mlp_impl 'fast'"),
         (empty, {}, "Pass checkpoint_name_or_path"),

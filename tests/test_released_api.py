@@ -1,7 +1,8 @@
-"""What release 0.1.0 offered is still there. released_api.json was made by that release, and is only added to."""
+"""What a release has offered is still there. released_api.json was made by release 0.1.0, and is only added to."""
 
 import dataclasses
 import importlib
+import importlib.util
 import inspect
 import json
 import operator
@@ -26,9 +27,10 @@ def signature_of(value):
 
 
 def test_every_name_is_exported_and_takes_its_arguments():
-    pytest.importorskip("trl")
     for path, released in RELEASED["signatures"].items():
         module_name, _, name = path.partition(":")
+        if name.startswith("MoESFTTrainer") and importlib.util.find_spec("trl") is None:
+            continue
         module = importlib.import_module(module_name)
         assert name.partition(".")[0] in [*module.__all__, "MoESFTTrainer"], path
         now = signature_of(operator.attrgetter(name)(module))

@@ -30,16 +30,16 @@ def choose_backend(name: str, device: torch.device, dtype: torch.dtype, num_weig
         raise BackendUnavailableError(f"its 32-bit offsets cannot address a projection of {num_weights:,} weights")
     if name == "auto":
         name = "triton" if device.type == "cuda" and not has_native_kernel(device, dtype) else "grouped_mm"
-        if reason := _obstacle(name, device, dtype):
+        if reason := _unavailable_reason(name, device, dtype):
             other = "triton" if name == "grouped_mm" else "grouped_mm"
             warnings.warn(f"The {name} backend cannot run: {reason}. The experts run on {other} instead.", stacklevel=2)
             name = other
-    if reason := _obstacle(name, device, dtype):
+    if reason := _unavailable_reason(name, device, dtype):
         raise BackendUnavailableError(reason)
     return name
 
 
-def _obstacle(name: str, device: torch.device, dtype: torch.dtype) -> str | None:
+def _unavailable_reason(name: str, device: torch.device, dtype: torch.dtype) -> str | None:
     if name == "grouped_mm" and device.type != "cuda":
         return None
     interpreted = os.environ.get("TRITON_INTERPRET") == "1"

@@ -55,4 +55,5 @@ class _ExpertMLP(torch.autograd.Function):
         x, index, weight, *rest = ctx.saved_tensors
         work, tensors, kept = Work(x, index, weight, num_pairs, seed), rest[: len(needed) - 2], rest[len(needed) - 2 :]
         kept = kept or passes.recompute(grads[0], work, tensors, settings)
-        return None, None, *passes.backward(grads[0], work, tensors, settings, kept, [*needed, False])[:-1]
+        *input_grads, _of_pre_activation = passes.backward(grads[0], work, tensors, settings, kept, [*needed, False])
+        return None, None, *input_grads

@@ -113,7 +113,9 @@ _SETTINGS = "str names, float[] scales, float[] dropouts, str activation, str ba
 
 
 def _split(args: Any) -> tuple[Work, list[Tensor], Settings]:
-    return Work(*args[:5]), args[5], Settings(*args[6:12])
+    """An operation's flat arguments: the fields of `Work`, the tensors, the fields of `Settings`, and a last one."""
+    tensors, *settings, _ = args[len(Work._fields) :]
+    return Work._make(args[: len(Work._fields)]), tensors, Settings._make(settings)
 
 
 @torch.library.custom_op(
@@ -122,13 +124,13 @@ def _split(args: Any) -> tuple[Work, list[Tensor], Settings]:
     schema=f"({_WORK}, Tensor[] tensors, {_SETTINGS}, bool keep) -> Tensor[]",
 )
 def _forward(*args: Any) -> list[Tensor]:
-    return _run(*_split(args), keep=args[12], output=True)
+    return _run(*_split(args), keep=args[-1], output=True)
 
 
 @_forward.register_fake
 def _(*args: Any) -> list[Tensor]:
     work, tensors, settings = _split(args)
-    return [work.x.new_empty(work.x.shape), *_empty_kept(work, _experts(tensors, settings), args[12])]
+    return [work.x.new_empty(work.x.shape), *_empty_kept(work, _experts(tensors, settings), args[-1])]
 
 
 @torch.library.custom_op(

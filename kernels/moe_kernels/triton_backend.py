@@ -78,9 +78,10 @@ def forward(x: Tensor, pairs: Pairs, experts: Experts, saved: Saved | None, outp
         if output:
             rows = block.project(hidden, None, down, True, (down_thin, down_b), weight)
             rowwise.combine(out, rows, block.slot, pairs.top_k, add=block.span.start > 0)
-        for kept, thin in zip(saved[1:3], (up_thin, down_thin), strict=True) if saved else ():
-            if thin is not None:
-                kept[block.span] = thin
+        if saved:
+            for kept, thin in ((saved.up_thin, up_thin), (saved.down_thin, down_thin)):
+                if thin is not None:
+                    kept[block.span] = thin
     return out.to(x.dtype)
 
 

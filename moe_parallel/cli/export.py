@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from peft import PeftModel
 from peft.utils import CONFIG_NAME
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
@@ -40,7 +41,7 @@ def export_merged(adapter_name: str, base: str | None, folder: Path, overwrite: 
     check_output_dir(folder, overwrite, [adapter_name, base])
     model = build_model(base, None, trust_remote_code=trust)
 
-    def adapt() -> Any:
+    def adapt() -> PeftModel:
         adapted = add_adapters(model, adapter.config, as_stock=True)
         load_adapter(adapted, adapter, _CPU)
         return adapted
@@ -71,7 +72,7 @@ def _export_stored(stored: CheckpointReader, base: str | None, folder: Path, mer
         _write(model, _plan_base(model, stored, source, named=base is not None), folder, tokenizer, stored=stored)
         return
 
-    def adapt() -> Any:
+    def adapt() -> PeftModel:
         adapted = add_adapters(model, read_adapter_config(run), as_stock=True)
         get_state(adapted).adapter_keys = stored.state["adapter_keys"]
         if problems := misfits(adapted, stored):

@@ -22,7 +22,7 @@ from moe_parallel.planner.gpus import CONTEXT_BYTES, GPUS, NCCL_BYTES, Gpu, find
 from moe_parallel.planner.memory import Memory
 from moe_parallel.planner.memory_plan import GIB, plan_memory
 from moe_parallel.planner.profile import ModelProfile, Workload
-from moe_parallel.planner.traffic import traffic
+from moe_parallel.planner.traffic import Flow, traffic
 from moe_parallel.train.model import build_trainable, name_model
 from moe_parallel.train.options import Options
 from moe_parallel.train.parallel_config import layout_of, parallel_config
@@ -107,31 +107,29 @@ class Planner:
 
     def _candidate(self, layout: Layout, cluster: Cluster) -> Candidate:
         options, length = self.options, self.options.max_seq_length
-        rows = options.per_device_train_batch_size
-        config = dataclasses.replace(parallel_config(options, rows * length, length), layout=layout)
+        batch_size = options.per_device_train_batch_size
+        config = dataclasses.replace(parallel_config(options, batch_size * length, length), layout=layout)
         run = Workload.of(config, cluster.gpus, self.dtype, "cuda")
         plan = plan_memory(self.profile, run, cluster.usable)
         run = plan.applied_to(run)
-        flows = [(flow, flow.between_nodes(cluster.per_node)) for flow in traffic(self.profile, run)]
+        flows = traffic(self.profile, run)
 
-        def seconds(of_parameters: bool) -> float:
-            link = cluster.gpu.link_gigabytes * 1e9
-            return sum(
-                (f.sent - far) / link + far / _NETWORK_BYTES for f, far in flows if (f.kind == "FSDP") == of_parameters
-            )
+        def seconds(flow: Flow) -> float:
+            between = flow.between_nodes(cluster.per_node)
+            return (flow.sent - between) / (cluster.gpu.link_gigabytes * 1e9) + between / _NETWORK_BYTES
 
-        sharing = layout.tensor * layout.context
-        flops = run.accumulation * self.flops.count([length] * rows, rows * length) / sharing
+        ranks_per_batch = layout.tensor * layout.context
+        flops = run.accumulation * self.flops.count([length] * batch_size, batch_size * length) / ranks_per_batch
         compute = flops * _RECOMPUTE[run.activation_checkpointing] / (cluster.gpu.teraflops * 1e12 * _EFFICIENCY)
-        compute *= 1 + _WAIT_FOR_EACH_DOUBLING_OF_EXPERT_RANKS * math.log2(layout.expert or 1) * (
-            not layout.split_experts
-        )
-        step = compute + seconds(False) + max(seconds(True) - _HIDDEN_SHARE * compute, 0.1 * seconds(True))
-        between = sum(far for _, far in flows)
+        if not layout.split_experts:  # under which the load is even
+            compute *= 1 + _WAIT_FOR_EACH_DOUBLING_OF_EXPERT_RANKS * math.log2(layout.expert or 1)
+        of_fsdp = sum(seconds(flow) for flow in flows if flow.kind == "FSDP")
+        of_activations = sum(seconds(flow) for flow in flows if flow.kind != "FSDP")
+        step = compute + of_activations + max(of_fsdp - _HIDDEN_SHARE * compute, 0.1 * of_fsdp)
+        between = sum(flow.between_nodes(cluster.per_node) for flow in flows)
+        within = sum(flow.sent for flow in flows) - between
         assert plan.memory is not None
-        return Candidate(
-            run, plan.memory, int(sum(f.sent for f, _ in flows) - between), int(between), 1 / (sharing * step)
-        )
+        return Candidate(run, plan.memory, int(within), int(between), speed=1 / (ranks_per_batch * step))
 
 
 def show_plan(options: Options, cluster: Cluster, top: int, as_json: bool) -> bool:

@@ -57,7 +57,8 @@ class Layout:
         for name in ("sequence_parallel", "loss_parallel"):
             if getattr(self, name) and self.tensor == 1:
                 raise UsageError(
-                    f"{setting(name)} works within a tensor group. Add {setting('tensor_degree', 2)}, or leave it out."
+                    f"{setting(name)} works within a tensor group. "
+                    f"Set {setting('tensor_degree')} above 1, or leave it out."
                 )
 
     def batch_share(self, rank: int, world_size: int) -> tuple[int, int]:

@@ -1,7 +1,8 @@
-"""The all-to-all between tokens and experts: several tensors in one buffer, launched now and waited for later.
+"""The all-to-all between tokens and experts: packing several tensors into its buffer, waiting for it, and unpacking.
 
-It is a functional collective, which the compiler sees. Every rank joins every all-to-all, even with no tokens to send:
-a rank that skipped one would hang the others. A buffer has a row for each token that is sent.
+`_compat.start_all_to_all` launches it as a functional collective, which the compiler sees. Every rank joins every
+all-to-all, even with no tokens to send: a rank that skipped one would hang the others. A buffer has a row for each
+token that is sent.
 """
 
 import contextlib
@@ -58,9 +59,12 @@ CLOCK = WaitClock()
 
 
 def wait_all_to_all(in_flight: Tensor, after: list[Tensor]) -> tuple[Tensor, Tensor]:
-    """Wait, but not before `after` are computed. Hand both results to whatever reads the buffer."""
-    ticket = _wait(in_flight, after)
-    return _compat.wait(in_flight), ticket
+    """Wait, but not before `after` are computed.
+
+    Return the buffer, and an empty tensor that a reader of the buffer takes too, so that it comes after the wait.
+    """
+    wait_dependency = _wait(in_flight, after)
+    return _compat.wait(in_flight), wait_dependency
 
 
 @torch.library.custom_op("moe_parallel::wait", mutates_args=())
@@ -111,8 +115,8 @@ def unpack(arrived: tuple[Tensor, Tensor], like: list[Tensor]) -> list[Tensor]:
 
 
 @torch.library.custom_op("moe_parallel::unpack", mutates_args=())
-def _unpack(buffer: Tensor, ticket: Tensor, like: list[Tensor]) -> list[Tensor]:
-    tensors = _empty_fields(buffer, ticket, like)
+def _unpack(buffer: Tensor, wait_dependency: Tensor, like: list[Tensor]) -> list[Tensor]:
+    tensors = _empty_fields(buffer, wait_dependency, like)
     if len(buffer):
         for tensor, field in zip(tensors, _fields(buffer, like), strict=True):
             tensor.copy_(field)
@@ -120,17 +124,17 @@ def _unpack(buffer: Tensor, ticket: Tensor, like: list[Tensor]) -> list[Tensor]:
 
 
 @_unpack.register_fake
-def _empty_fields(buffer: Tensor, ticket: Tensor, like: list[Tensor]) -> list[Tensor]:
+def _empty_fields(buffer: Tensor, wait_dependency: Tensor, like: list[Tensor]) -> list[Tensor]:
     return [tensor.new_empty(buffer.shape[0], tensor.shape[1]) for tensor in like]
 
 
 @torch.library.custom_op("moe_parallel::combine", mutates_args=())
-def combine(rows: Tensor, ticket: Tensor | None, token: Tensor, num_tokens: int, own: Tensor | None) -> Tensor:
+def combine(rows: Tensor, wait_dependency: Tensor | None, token: Tensor, num_tokens: int, own: Tensor | None) -> Tensor:
     """Sum each token's rows, and add what this rank computed for it."""
     total = sum_rows(rows, token, num_tokens)
     return total if own is None else total.add_(own)
 
 
 @combine.register_fake
-def _(rows: Tensor, ticket: Tensor | None, token: Tensor, num_tokens: int, own: Tensor | None) -> Tensor:
+def _(rows: Tensor, wait_dependency: Tensor | None, token: Tensor, num_tokens: int, own: Tensor | None) -> Tensor:
     return rows.new_empty(num_tokens, rows.shape[1])

@@ -35,11 +35,14 @@ def place_experts(choices: Tensor, num_experts: int, ranks: int) -> Tensor:
     chosen = torch.zeros(len(choices), num_experts, device="cpu").scatter_(1, choices, 1.0)
     load = chosen.sum(0).double() * ranks / max(choices.numel(), 1)  # in mean loads of a rank
     start = default_owners(num_experts, ranks)
-    candidates = [_evened(owners, load, ranks) for owners in (_heaviest_first(load, start, ranks), start.clone())]
+    candidates = [
+        _even_out_load(owners, load, ranks) for owners in (_heaviest_first(load, start, ranks), start.clone())
+    ]
     limit = min(imbalance(load, owners, ranks) for owners in candidates) + _SLACK
     even = [owners for owners in candidates if imbalance(load, owners, ranks) <= limit]
     return min(
-        (_gathered(owners, chosen, load, ranks, limit) for owners in even), key=lambda o: tokens_sent(choices, o)
+        (_minimize_dispatch(owners, chosen, load, ranks, limit) for owners in even),
+        key=lambda o: tokens_sent(choices, o),
     )
 
 
@@ -58,7 +61,7 @@ def _loads_after_swaps(owners: Tensor, load: Tensor, ranks: int) -> tuple[Tensor
     return now, now + load[None] - load[:, None]
 
 
-def _evened(owners: Tensor, load: Tensor, ranks: int) -> Tensor:
+def _even_out_load(owners: Tensor, load: Tensor, ranks: int) -> Tensor:
     while True:
         now, after = _loads_after_swaps(owners, load, ranks)
         change = after.square() - now.square()
@@ -66,7 +69,7 @@ def _evened(owners: Tensor, load: Tensor, ranks: int) -> Tensor:
             return owners
 
 
-def _gathered(owners: Tensor, chosen: Tensor, load: Tensor, ranks: int, limit: float) -> Tensor:
+def _minimize_dispatch(owners: Tensor, chosen: Tensor, load: Tensor, ranks: int, limit: float) -> Tensor:
     while True:
         counts = chosen @ F.one_hot(owners, ranks).float()  # [T, N]
         alone = chosen * (counts[:, owners] == 1)  # the choices that are a token's only one on their rank

@@ -30,7 +30,7 @@ class ShardedExperts(nn.Module):
     The gradient of an expert is the mean over the group's ranks of what each rank's tokens contribute.
     """
 
-    # What `find_experts` and `obstacle` go by.
+    # What `find_experts` and `unsupported_reason` go by.
     runs_on_our_kernels = True
 
     def __init__(self, source: Any, backend: str) -> None:

@@ -25,7 +25,7 @@ from moe_parallel.experts.all_to_all import wait_all_to_all
 
 class DispatchPlan(NamedTuple):
     token: Tensor  # [S] the tokens to send, grouped by destination
-    expert_index: Tensor  # [S, K] its experts as the destination numbers them, and past them where they are elsewhere
+    expert_index: Tensor  # [S, K] their experts' local ids there. From experts_per_rank up, an id is another rank's.
     own_index: Tensor  # [T, K] the same for this rank's tokens, if they stay here
     input_splits: list[int]  # tokens for each rank
     output_splits: list[int]  # tokens from each rank
@@ -73,7 +73,7 @@ def _plan(
     expert_index: Tensor,
     counts: Tensor,
     incoming: Tensor,
-    ticket: Tensor,
+    wait_dependency: Tensor,
     experts_per_rank: int | None,
     own: int | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -102,7 +102,7 @@ def _(
     expert_index: Tensor,
     counts: Tensor,
     incoming: Tensor,
-    ticket: Tensor,
+    wait_dependency: Tensor,
     experts_per_rank: int | None,
     own: int | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:

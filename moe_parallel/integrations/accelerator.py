@@ -9,16 +9,11 @@ from accelerate.data_loader import DataLoaderDispatcher
 from accelerate.utils import TorchDynamoPlugin, recursively_apply
 from torch import Tensor, nn
 
-from moe_parallel.apply import is_sharded
-from moe_parallel.config import ParallelConfig
+from moe_parallel.apply import apply_to_sharded, is_sharded
 from moe_parallel.distributed.layout import Layout
 from moe_parallel.errors import UsageError
 from moe_parallel.integrations.settings import take_settings
-from moe_parallel.models.wrappers import pretrained_in, unwrap
 from moe_parallel.optim.grad_norm import clip_grad_norm_
-from moe_parallel.parallel.activation_checkpoint import apply_ac
-from moe_parallel.parallel.compile import apply_compile
-from moe_parallel.parallel.fsdp import keep_unsharded
 from moe_parallel.state import get_state
 
 
@@ -32,21 +27,6 @@ def prepare_model(accelerator: Accelerator, model: nn.Module) -> Any:
     apply_to_sharded(model, take_settings(accelerator, model))
     adapt(accelerator, model)
     return accelerator.prepare_model(model)
-
-
-def apply_to_sharded(model: nn.Module, config: ParallelConfig) -> None:
-    """For a model that the user has sharded. One from `load_model` or `parallelize` has its own checkpointing mode."""
-    base, state = unwrap(pretrained_in(model)), get_state(model)
-    must_compile = config.torch_compile and state.compiler is None
-    if state.applies_fsdp:
-        if must_compile:
-            raise UsageError("This model was sharded to run eagerly. Pass torch_compile=True to load_model too.")
-    elif must_compile:
-        apply_compile(base, config, config.activation_checkpointing)
-    else:
-        apply_ac(base, config.activation_checkpointing)
-    if not config.reshard_after_forward:
-        keep_unsharded(model)
 
 
 def adapt(accelerator: Accelerator, model: nn.Module) -> None:

@@ -56,7 +56,7 @@ class Checkpoints:
         extra = {"global_batch": self.get_total_train_batch_size(self.args)}
         save_checkpoint(self.model, Path(output_dir, SHARDED), **self._stepped(), extra=extra)
 
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Model = None) -> None:
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Model | None = None) -> None:
         """The weights come later, with the optimizer."""
         if not Path(resume_from_checkpoint, SHARDED).exists():
             raise UsageError(

@@ -2,20 +2,18 @@
 
 import copy
 import dataclasses
-from typing import Any
 
 import torch
 from peft import LoraConfig
 from peft.tuners.tuners_utils import BaseTunerLayer
-from transformers import TrainingArguments
+from transformers import PreTrainedModel, TrainingArguments
 
-from moe_parallel.apply import is_sharded, load_pretrained, parallelize_model, require_unsharded
+from moe_parallel.apply import apply_to_sharded, is_sharded, load_pretrained, parallelize_model, require_unsharded
 from moe_parallel.checkpoint.hf.pretrained import build_model, prepare_meta_weights
 from moe_parallel.config import DtypePolicy, ParallelConfig
 from moe_parallel.distributed.layout import Layout
 from moe_parallel.distributed.process_group import join_process_group
 from moe_parallel.errors import UsageError, some
-from moe_parallel.integrations.accelerator import apply_to_sharded
 from moe_parallel.lora.prepare import add_adapters
 from moe_parallel.models.wrappers import Model, pretrained_in, unwrap
 from moe_parallel.parallel.fsdp import reshard
@@ -24,7 +22,7 @@ from moe_parallel.parallel.fsdp import reshard
 _SWITCHES = [f"{name}_checkpointing_{to}" for name in ("activation", "gradient") for to in ("enable", "disable")]
 
 
-def build_named(name: str, args: TrainingArguments) -> Any:
+def build_named(name: str, args: TrainingArguments) -> PreTrainedModel:
     """With no weights yet, so that no rank ever holds all of them."""
     options = dict(getattr(args, "model_init_kwargs", None) or {})
     dtype = options.pop("dtype", "float32")
@@ -48,7 +46,7 @@ def shard_for(
     layout: Layout | None,
     peft_config: LoraConfig | None,
     selective: bool,
-) -> Any:
+) -> Model:
     """`args` are the trainer's, and `config` has accelerate's settings."""
     base = unwrap(pretrained_in(model))
     if args.gradient_checkpointing or getattr(args, "activation_checkpointing", False):
@@ -66,7 +64,7 @@ def shard_for(
     return model
 
 
-def shard_reference(model: Model, layout: Layout | None, args: TrainingArguments) -> Any:
+def shard_reference(model: Model, layout: Layout | None, args: TrainingArguments) -> Model:
     """A frozen model beside the one that trains."""
     if not is_sharded(model):
         model = _shard(model.requires_grad_(False), layout, None, ParallelConfig(activation_checkpointing="none"), args)
@@ -84,7 +82,7 @@ def require_plain_head(model: Model, layout: Layout) -> None:
 
 def _shard(
     model: Model, layout: Layout | None, peft_config: LoraConfig | None, config: ParallelConfig, args: TrainingArguments
-) -> Any:
+) -> Model:
     require_unsharded(model)
     device, inner = join_process_group(args.device.type), pretrained_in(model)
     empty = any(parameter.is_meta for parameter in inner.parameters())

@@ -60,8 +60,10 @@ class MoETrainerMixin(Checkpoints):
         if given.get("model") is None or given.get("quantization_config") is not None:
             raise UsageError("This trainer takes no model_init and no quantization_config. Pass a model, or its name.")
         settings, peft_config = given.get("args"), given.pop("peft_config", None)
-        selective = (getattr(settings, "gradient_checkpointing_kwargs", None) or {}).get("selective", False)
-        if settings is not None and (selective or settings.n_gpu > 1):
+        checkpointing = getattr(settings, "gradient_checkpointing_kwargs", None) or {}
+        selective = checkpointing.get("selective", False)
+        # Otherwise `trainer.args` is the caller's object, as in the parent.
+        if settings is not None and ("selective" in checkpointing or settings.n_gpu > 1):
             given["args"] = settings = _own_copy(settings)
         if isinstance(given["model"], str):
             if any(cls.__name__ in ("RewardTrainer", "PRMTrainer") for cls in type(self).__mro__):

@@ -11,7 +11,6 @@ import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model_state_dict
@@ -52,7 +51,7 @@ def open_adapter(name: str) -> Adapter:
     return Adapter(read_adapter_config(name), HFWeights(name, SAFETENSORS_WEIGHTS_NAME))
 
 
-def read_adapter_config(name: str) -> Any:
+def read_adapter_config(name: str) -> LoraConfig:
     if not (path := find_file(name, CONFIG_NAME)):
         raise UsageError(f"{name} has no {CONFIG_NAME}. Name an adapter's folder, or an adapter on the hub.")
     try:

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, NoReturn
 
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model
 from peft.tuners.lora import LoraLayer
 from peft.utils.constants import DUMMY_TARGET_MODULES
 from torch import nn
@@ -34,13 +34,13 @@ def prepare_peft(
     gradient_checkpointing: bool = False,
     bf16: bool = False,
     autocast_adapter_dtype: bool = True,
-) -> Any:
+) -> PeftModel:
     """Add the adapters of a stock `LoraConfig`, before or after `shard_moe`, and return a `PeftModel`.
 
     Their start depends on rank 0's `torch.manual_seed` alone.
 
     Args:
-        gradient_checkpointing: turn on selective recompute.
+        gradient_checkpointing: turn on selective activation checkpointing.
         bf16: the run computes in bf16, for the choice of a backend. It does not change the stored weights.
         autocast_adapter_dtype: keep the adapters in fp32 over a 16-bit model. Otherwise they have its dtype.
     """
@@ -66,7 +66,7 @@ def add_adapters(
     float32: bool = True,
     compute_dtype: torch.dtype | None = None,
     as_stock: bool = False,
-) -> Any:
+) -> PeftModel:
     """Over weights on the meta device the adapters stay there too, until `init_adapters`."""
     require_no_stock_peft(model)
     if any(state.adapter_seed is not None for state in states_in(model)):
@@ -74,7 +74,7 @@ def add_adapters(
     require_supported(config)
     targets = find_targets(model, config, as_stock)
     experts = {name: model.get_submodule(name) for name in (key.rpartition(".")[0] for key in targets.experts)}
-    require_shardable(experts, "So they take no adapters: target only other layers, as --use_lora attn-only does.")
+    require_shardable(experts, "So they take no adapters: target other layers, as the script's attn-only does.")
 
     weight = max(model.parameters(), key=torch.numel)
     if any(parameter.is_meta for parameter in model.parameters()):
@@ -107,7 +107,7 @@ def add_adapters(
     return adapted
 
 
-def _adapt_dense(model: Model, config: LoraConfig, targets: Targets, float32: bool) -> Any:
+def _adapt_dense(model: Model, config: LoraConfig, targets: Targets, float32: bool) -> PeftModel:
     # PEFT refuses dropout beside a targeted parameter, so the linear layers get theirs afterwards.
     dense = dataclasses.replace(explicit_config(config, targets.modules, targets.parameters), lora_dropout=0.0)
     if not (targets.modules or targets.parameters):

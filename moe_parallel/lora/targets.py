@@ -5,7 +5,6 @@ import dataclasses
 import re
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any
 
 from peft import LoraConfig
 from peft.tuners.tuners_utils import check_target_module_exists
@@ -96,7 +95,7 @@ def find_targets(model: PreTrainedModel, config: LoraConfig, as_stock: bool = Fa
     return found
 
 
-def explicit_config(config: LoraConfig, modules: dict[str, Size], parameters: dict[str, Size]) -> Any:
+def explicit_config(config: LoraConfig, modules: dict[str, Size], parameters: dict[str, Size]) -> LoraConfig:
     """A config with full names, which PEFT reads in one way whatever the model's family."""
     sizes = modules | parameters
     return dataclasses.replace(
@@ -111,7 +110,7 @@ def explicit_config(config: LoraConfig, modules: dict[str, Size], parameters: di
     )
 
 
-def _spelled_out(model: PreTrainedModel, config: LoraConfig, as_stock: bool) -> Any:
+def _spelled_out(model: PreTrainedModel, config: LoraConfig, as_stock: bool) -> LoraConfig:
     """Replace "all-linear", and no targets at all, by the names that they stand for."""
     config = copy.deepcopy(config)
     everything = str(config.target_modules).lower() == "all-linear"

@@ -27,7 +27,8 @@ CPU_BLOCK_COLUMNS = 1024
 def summed_cross_entropy(head: Head, hidden: Tensor, targets: Tensor) -> Tensor:
     """The reducer that gives the summed loss of `hidden` [N, H] on `targets` [N].
 
-    In the vocab-parallel loss, the group's ranks call this with the same tokens, and each gets an equal part.
+    Under `loss_parallel` this is Megatron's `vocab_parallel_cross_entropy`: the TP ranks call it with the same tokens,
+    and each returns the loss over the TP size.
     """
     weight = cast(Tensor, head.module.weight)
     group, forward, vocab_size = None, head.forward, head.vocab_size
@@ -44,7 +45,7 @@ def summed_cross_entropy(head: Head, hidden: Tensor, targets: Tensor) -> Tensor:
     # Under loss scaling the gradient must be made in the backward, where the scale is known.
     if is_matmul and torch.is_grad_enabled() and hidden.dtype != torch.float16:
         local_weight = to_local_weight(weight).to(hidden.dtype)
-        loss = _FusedLinear.apply(hidden, local_weight, targets, head.transform, chunk_size, group)
+        loss = _FusedLinearCrossEntropy.apply(hidden, local_weight, targets, head.transform, chunk_size, group)
     else:
         chunks = zip(hidden.split(chunk_size), targets.split(chunk_size), strict=True)
         loss = _checkpointed_chunks(head, forward, chunks, group)
@@ -74,7 +75,7 @@ def _checkpointed_chunks(
     return torch.stack([checkpoint(chunk_loss, *chunk, use_reentrant=False) for chunk in chunks]).sum()
 
 
-class _FusedLinear(torch.autograd.Function):
+class _FusedLinearCrossEntropy(torch.autograd.Function):
     """Makes the gradients in the forward, while a chunk's logits are at hand: three matmuls and no recompute."""
 
     @staticmethod

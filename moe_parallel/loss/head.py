@@ -7,6 +7,7 @@ does to logits. The reducer then runs in a hook on the root module, before FSDP2
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -22,6 +23,9 @@ from moe_parallel.models.patching import override_attrs
 from moe_parallel.models.wrappers import Model, unwrap
 from moe_parallel.parallel.tensor import VocabShard
 from moe_parallel.state import ShardedState, get_state
+
+# By the module that is called, and not in the state: a wrapper may do more to the logits than the model in it.
+TRANSFORMS: WeakKeyDictionary[nn.Module, LogitTransform] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,16 +71,17 @@ def reduce_at_head(model: Model, batch: Mapping[str, Any], reducer: Reducer, rou
 
     def note_input(hidden: Tensor) -> Tensor:
         noted.append(hidden)
-        return hidden.new_zeros(1, 1, vocab_size) if state.logit_transform else probe_logits(vocab_size, device)
+        return hidden.new_zeros(1, 1, vocab_size) if model in TRANSFORMS else probe_logits(vocab_size, device)
 
     def reduce(module: nn.Module, args: Any, output: Any) -> tuple[Tensor, Any]:
         if len(noted) != 1 or noted[0].shape[:-1].numel() != len(shifted):
             raise UsageError("The labels do not line up with the positions that the model predicts. Give one for each.")
-        state.logit_transform = state.logit_transform or fit_transform(output.logits, vocab_size)
+        if model not in TRANSFORMS:
+            TRANSFORMS[model] = fit_transform(output.logits, vocab_size)
         whole = Head(
             module=head,
             forward=head_forward,
-            transform=state.logit_transform,
+            transform=TRANSFORMS[model],
             vocab_size=vocab_size,
             vocab_shard=state.vocab_shard,
         )

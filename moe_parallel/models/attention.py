@@ -30,7 +30,7 @@ _WRAPPED = ("sdpa", "eager")
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
 _QUERY_BLOCK = 1024
 
-_cu_seqlens: ContextVar[Tensor | None] = ContextVar("edges", default=None)
+_cu_seqlens: ContextVar[Tensor | None] = ContextVar("cu_seqlens", default=None)
 _ATTENTIONS, _MASKS = AttentionInterface(), AttentionMaskInterface()
 
 
@@ -88,15 +88,15 @@ def example_starts(batch: Mapping[str, Any]) -> Tensor | None:
 @contextlib.contextmanager
 def packed_attention(model: PreTrainedModel, starts: Tensor | None, device: torch.device) -> Iterator[dict[str, Any]]:
     """Yield the inputs that, within this context, make the model keep apart the examples that `starts` marks."""
-    if starts is None or (_known_obstacle(model) and not starts[:, 1:].any()):
+    if starts is None or (_cached_unsupported_reason(model) and not starts[:, 1:].any()):
         yield {}
         return
-    if obstacle := _known_obstacle(model):
-        raise UsageError(f"The batch is packed, and the model {obstacle}, which would mix its examples. Pad them.")
+    if reason := _cached_unsupported_reason(model):
+        raise UsageError(f"The batch is packed, and the model {reason}, which would mix its examples. Pad them.")
     cu_seqlens = F.pad(starts.flatten().nonzero()[:, 0], (0, 1), value=starts.numel()).int()
     implementation = attention_of(model)
     if implementation not in _WRAPPED:
-        # flash and flex attention go by the position ids. Given the edges, flash needs no host sync to find them.
+        # flash and flex attention go by the position ids. With cu_seqlens, flash needs no host sync to find them.
         sizes = {"cu_seq_lens": cu_seqlens.to(device, non_blocking=True), "max_length": int(cu_seqlens.diff().max())}
         hints = {f"{name}_{side}": value for name, value in sizes.items() for side in "qk"}
         yield {"attention_mask": None, **(hints if "flash" in implementation else {})}
@@ -129,7 +129,7 @@ def _cu_seqlens_set(cu_seqlens: Tensor | None) -> Iterator[None]:
         _cu_seqlens.reset(token)
 
 
-def _known_obstacle(model: PreTrainedModel) -> str | None:
+def _cached_unsupported_reason(model: PreTrainedModel) -> str | None:
     known = get_state(model).packing_unsupported_reasons
     if (implementation := attention_of(model)) not in known:
         known[implementation] = packing_unsupported_reason(model)

@@ -34,7 +34,7 @@ def auto_class(config: PretrainedConfig, whole: bool = False) -> Any:
 
 def build_empty(
     config: PretrainedConfig, dtype: torch.dtype, attn_implementation: str | None = None, whole: bool = False
-) -> Any:
+) -> PreTrainedModel:
     """Parameters are on the meta device. Buffers are real, because no checkpoint has the rotary tables."""
     builder = auto_class(config, whole)
     options = {"dtype": dtype, "attn_implementation": attn_implementation, "trust_remote_code": is_remote(config)}

@@ -35,7 +35,7 @@ class AdamW(torch.optim.Optimizer):
         *,
         seed: int = 0,
     ) -> None:
-        """The arguments and their defaults are torch's. `seed` is that of the rounding, and the same on all ranks."""
+        """The first five are torch's, with its defaults. `seed` is that of the rounding, and the same on all ranks."""
         if not (min(lr, eps, weight_decay, *betas) >= 0 and max(betas) < 1):
             raise UsageError("AdamW needs lr, eps and weight_decay from 0 up, and betas from 0 up to less than 1.")
         super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay})
@@ -63,6 +63,7 @@ class AdamW(torch.optim.Optimizer):
     @torch.no_grad()
     def _update(self, gradient_factor: Tensor | None) -> None:
         divisor = None if gradient_factor is None else 1 / gradient_factor.float()
+        self._require_supported()
         rounding = None
         for number, group in enumerate(self.param_groups):
             exact = []
@@ -89,6 +90,14 @@ class AdamW(torch.optim.Optimizer):
                     rounding = rounding or _Rounding(parameter.device, self.seed + (state["step"] << 32))
                     rounding.update(flat, state["step"], group, divisor, key)
             _fused_update(exact, group, divisor)
+
+    def _require_supported(self) -> None:
+        """A group or a loaded state may bring torch's other options."""
+        for group in self.param_groups:
+            if options := [name for name in ("maximize", "amsgrad") if group.get(name)]:
+                raise UsageError(f"This AdamW has no {options[0]}. Leave it out, or use torch's.")
+            if not all(parameter.is_contiguous() for parameter in group["params"] if parameter.grad is not None):
+                raise UsageError("This AdamW takes contiguous parameters. Leave channels_last out, or use torch's.")
 
     def uncount_step(self) -> None:
         for parameter, state in self.state.items():

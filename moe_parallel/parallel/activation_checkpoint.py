@@ -1,8 +1,9 @@
 """Activation checkpointing that keeps what is costly or unsafe to repeat.
 
-Both modes keep the routing, so that a recompute cannot choose other experts and needs no host sync. Neither repeats an
-all-to-all, a down projection or a combine. `selective` also keeps the received tokens, the experts' pre-activations and
-the attention output. In `full` the experts keep nothing, and their own backward redoes the up projection.
+`selective` and `full` both keep the routing, so that a recompute cannot choose other experts and needs no host sync.
+Neither adds an all-to-all, a down projection or a combine. `selective` also keeps the received tokens, the experts'
+pre-activations and the attention output. In `full` the experts keep nothing: their own backward sends the tokens again
+in its first all-to-all, and redoes the up projection.
 
 A compiled layer gets torch's selective policy. An eager one gets the tape below, because there torch's policy would
 also hold every buffer of the all-to-alls, and it refuses a router that normalizes its top-k values in place.

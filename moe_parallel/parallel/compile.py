@@ -158,6 +158,6 @@ def mark_lengths_dynamic(args: Any, kwargs: dict[str, Any]) -> None:
             _compat.mark_dynamic(value.max_seqlen, 0)
         for tensor in value if isinstance(value, tuple) else [value]:
             if isinstance(tensor, Tensor):
-                # A mask has the tokens in its last two dimensions, and flash attention's edges have only one.
+                # A mask has the tokens in its last two dimensions, and cu_seqlens has only one.
                 for dim in {1: [0], 4: [0, 2, 3]}.get(tensor.ndim, range(min(tensor.ndim, hidden.ndim - 1))):
                     _compat.mark_dynamic(tensor, dim)

@@ -54,28 +54,28 @@ def ulysses_attention(
 ) -> tuple[Tensor, None]:
     """`tensors` are the query, key and value as [batch, heads, tokens, size]. The result has tokens before heads."""
     query, key, value = tensors
-    ranks, heads, shared = group.size(), query.shape[1], key.shape[1]
-    if heads % ranks or options.get("position_bias") is not None:
+    cp_size, heads, kv_heads = group.size(), query.shape[1], key.shape[1]
+    if heads % cp_size or options.get("position_bias") is not None:
         raise UsageError(
-            f"This attention's {heads} heads cannot be sharded over {ranks} ranks. Lower {setting('context_degree')}."
+            f"This attention's {heads} heads cannot be sharded over {cp_size} ranks. Lower {setting('context_degree')}."
         )
     # With too few key-value heads, each goes to all the ranks whose queries use it.
-    if (copies := ranks // math.gcd(shared, ranks)) > 1:
+    if (copies := cp_size // math.gcd(kv_heads, cp_size)) > 1:
         key, value = key.repeat_interleave(copies, dim=1), value.repeat_interleave(copies, dim=1)
 
-    parts = [tensor.unflatten(1, (ranks, -1)).permute(1, 3, 0, 2, 4) for tensor in (query, key, value)]
-    widths = [part.shape[3] * part.shape[4] for part in parts]
+    parts = [tensor.unflatten(1, (cp_size, -1)).permute(1, 3, 0, 2, 4) for tensor in (query, key, value)]
+    sizes = [part.shape[3] * part.shape[4] for part in parts]
     sequences = all_to_all(torch.cat([part.flatten(3) for part in parts], dim=3), group).flatten(0, 1)
     query, key, value = (
         sequence.unflatten(2, part.shape[3:]).permute(1, 2, 0, 3).to(part.dtype)
-        for sequence, part in zip(sequences.split(widths, dim=2), parts, strict=True)
+        for sequence, part in zip(sequences.split(sizes, dim=2), parts, strict=True)
     )
 
     sinks = options.get("s_aux")
     sinks = None if sinks is None else sinks[local_chunk(heads, group)]
-    view = _OwnHeads(module, heads // (shared * copies), sinks)
+    view = _OwnHeads(module, heads // (kv_heads * copies), sinks)
     out = attend(view, query, key, value, mask, **(options if sinks is None else {**options, "s_aux": sinks}))[0]
-    returned = all_to_all(out.unflatten(1, (ranks, -1)).transpose(0, 1), group)
+    returned = all_to_all(out.unflatten(1, (cp_size, -1)).transpose(0, 1), group)
     return returned.permute(1, 2, 0, 3, 4).flatten(2, 3), None
 
 

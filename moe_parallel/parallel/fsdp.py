@@ -108,7 +108,8 @@ def no_sync(model: nn.Module) -> Iterator[None]:
     def hold(unit: Any, args: Any) -> None:
         if is_open:  # a model that the user has compiled may call a hook that has been removed
             unit.set_requires_gradient_sync(False, recurse=False)
-            unit.set_reshard_after_backward(not keeps_weights, recurse=False)
+            if keeps_weights:
+                unit.set_reshard_after_backward(False, recurse=False)
             held.add(unit)
 
     hooks = [unit.register_forward_pre_hook(hold) for unit in _units(model)]
@@ -120,7 +121,8 @@ def no_sync(model: nn.Module) -> Iterator[None]:
             hook.remove()
         for unit in held:
             unit.set_requires_gradient_sync(True, recurse=False)
-            unit.set_reshard_after_backward(True, recurse=False)
+            if keeps_weights:
+                unit.set_reshard_after_backward(True, recurse=False)
 
 
 def reshard(model: nn.Module) -> None:

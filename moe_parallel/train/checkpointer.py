@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from torch.optim import Optimizer
 from transformers import PreTrainedTokenizerBase
 
 from moe_parallel.checkpoint.resume.folder import CheckpointWriter
@@ -27,7 +28,7 @@ class Checkpointer:
     """All ranks call every method. A checkpoint is written while the next steps train."""
 
     model: Model
-    optimizer: Any
+    optimizer: Optimizer
     tokenizer: PreTrainedTokenizerBase | None
     folder: Path
     held: OutputFolder | None  # on rank 0

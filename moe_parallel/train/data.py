@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 import os
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -90,7 +90,8 @@ def read_data(options: Options, name: str, now: datetime, device: torch.device |
             logger.warning("the evaluation data is the training data.")
     elif options.eval_fraction:
         training, evaluation = _hold_out(main.examples, options)
-    if options.eos_token and not any(tokenizer.eos_token_id in e.labels for e in itertools.islice(training, 1000)):
+    end_token = getattr(tokenizer, "eos_token_id", None)
+    if options.eos_token and not any(end_token in e.labels for e in itertools.islice(training, 1000)):
         logger.warning(f"--eos_token {options.eos_token} is not trained, as the examples end with another token.")
     return Data(tokenizer, main.examples, training, evaluation, main.digest, main.inputs, main.report.corrected)
 
@@ -109,19 +110,19 @@ def max_seqlen_of(options: Options, data: Data) -> int:
     return options.max_seq_length if options.packs == "wrapped" else int(data.training.lengths.max())
 
 
-def check_packing(options: Options, obstacle: str | None) -> None:
-    if obstacle and options.packs == "bfd":
+def check_packing(options: Options, unpackable: str | None) -> None:
+    if unpackable and options.packs == "bfd":
         raise UsageError(
-            f"The model {obstacle}, so it cannot isolate the examples of a packed sequence. "
+            f"The model {unpackable}, so it cannot isolate the examples of a packed sequence. "
             "Leave --packing out, or use --packing_strategy wrapped, which does not isolate them."
         )
 
 
-def make_loaders(options: Options, data: Data, obstacle: str | None) -> tuple[Loader, Loader | None]:
-    """Those of the training and of the evaluation. `obstacle` says why the model cannot isolate examples."""
-    check_packing(options, obstacle)
-    if obstacle and options.per_device_train_batch_size > 1 and not options.packing:
-        logger.info(f"The model {obstacle}, so a micro-batch is padded and not flattened into one sequence.")
+def make_loaders(options: Options, data: Data, unpackable: str | None) -> tuple[Loader, Loader | None]:
+    """Those of the training and of the evaluation. `unpackable` says why the model cannot isolate examples."""
+    check_packing(options, unpackable)
+    if unpackable and options.per_device_train_batch_size > 1 and not options.packing:
+        logger.info(f"The model {unpackable}, so a micro-batch is padded and not flattened into one sequence.")
 
     def loader(sequences: Sequences, accumulation: int, shuffle: bool) -> Loader:
         share = layout_of(options).batch_share(dist.get_rank(), dist.get_world_size())
@@ -132,7 +133,7 @@ def make_loaders(options: Options, data: Data, obstacle: str | None) -> tuple[Lo
             *share,
             shuffle,
             options.seed,
-            flat=not obstacle,
+            flat=not unpackable,
         )
 
     sequences = _training_sequences(data.training, options)
@@ -145,7 +146,7 @@ def make_loaders(options: Options, data: Data, obstacle: str | None) -> tuple[Lo
     training = loader(sequences, options.gradient_accumulation_steps, options.shuffle)
     if data.evaluation is None:
         return training, None
-    capacity = options.max_seq_length if options.packing and not obstacle else None
+    capacity = options.max_seq_length if options.packing and not unpackable else None
     return training, loader(_whole_sequences(data.evaluation, capacity), 1, shuffle=False)
 
 
@@ -161,7 +162,7 @@ def _whole_sequences(examples: Examples, capacity: int | None) -> Sequences:
     return BestFit(examples, examples.lengths, capacity) if capacity else Unpacked(examples)
 
 
-def _read_tokenizer(options: Options, name: str) -> Any:
+def _read_tokenizer(options: Options, name: str) -> PreTrainedTokenizerBase | None:
     trust = options.trust_remote_code
     tokenizer = read_tokenizer(options.adapter_name_or_path, trust) if options.adapter_name_or_path else None
     tokenizer = read_tokenizer(name, trust) if tokenizer is None else tokenizer
@@ -222,13 +223,13 @@ def _broadcast_cache(key: str, device: torch.device) -> str:
             try:
                 if lacks and writes:
                     with cache.writing(key) as path, path.open("wb") as file:
-                        file.writelines(chunk.cpu().numpy() for chunk in chunks)
+                        file.writelines(chunk.cpu().numpy().data for chunk in chunks)
             finally:
                 list(map(len, chunks))  # a rank that does not write, or cannot, still joins every broadcast
     return key
 
 
-def _broadcast_file(path: Path, size: int, device: torch.device) -> Any:
+def _broadcast_file(path: Path, size: int, device: torch.device) -> Iterator[torch.Tensor]:
     for start in range(0, size, _BYTES_AT_A_TIME):
         chunk = torch.empty(min(_BYTES_AT_A_TIME, size - start), dtype=torch.uint8, device=device)
         if dist.get_rank() == 0:

@@ -57,8 +57,8 @@ class ExpertBalancer:
         def describe(owners: list[Tensor]) -> str:
             pairs = list(zip(samples, owners, strict=True))
             busiest = sum(imbalance(s.flatten().bincount(minlength=len(o)).double(), o, self.ranks) for s, o in pairs)
-            rows = sum(tokens_sent(s, o) / len(s) for s, o in pairs)
-            return f"{busiest / len(pairs):.2f} times the mean load and {rows / len(pairs):.2f} ranks a token"
+            copies = sum(tokens_sent(s, o) / len(s) for s, o in pairs)
+            return f"{busiest / len(pairs):.2f} times the mean load and {copies / len(pairs):.2f} ranks a token"
 
         before = describe([default_owners(layer.num_experts, self.ranks) for layer in self.layers])
         logger.info(f"The experts are placed by {len(samples[0]):,} tokens: from {before} to {describe(placed)}.")

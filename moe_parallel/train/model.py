@@ -1,7 +1,6 @@
 """From a run's options to its model: sharded and checked, with its weights still unread."""
 
 import dataclasses
-from typing import Any
 
 import torch
 from peft import LoraConfig
@@ -26,7 +25,7 @@ def name_model(options: Options) -> tuple[str, Adapter | None]:
     return options.model_name_or_path or (adapter.base_model() if adapter else DEFAULT_MODEL), adapter
 
 
-def build_trainable(options: Options, name: str, adapter: Adapter | None) -> Any:
+def build_trainable(options: Options, name: str, adapter: Adapter | None) -> Model:
     """With its adapters, and with no weights."""
     dtype = getattr(torch, options.load_model_dtype)
     model = build_model(name, dtype, options.attn_implementation, options.num_layers, options.trust_remote_code)
@@ -52,7 +51,7 @@ def shard_for_run(
     device: torch.device,
     max_tokens: int | None = None,
     max_seqlen: int | None = None,
-) -> Any:
+) -> Model:
     """Return the parallelized model, with its weights still on the meta device."""
     model = build_trainable(options, name, adapter)
     parallelize_model(model, parallel_config(options, max_tokens, max_seqlen), device, name)
@@ -75,7 +74,7 @@ def shard_for_run(
     return model
 
 
-def _adapt(model: Model, options: Options, adapter: Adapter | None) -> Any:
+def _adapt(model: Model, options: Options, adapter: Adapter | None) -> Model:
     alpha = int(options.lora_alpha) if options.lora_alpha % 1 == 0 else options.lora_alpha
     settings = {"r": options.lora_r, "lora_alpha": alpha, "use_rslora": options.use_rslora}
     if adapter is None:

@@ -150,4 +150,6 @@ def _corrected_masks(saved: dict[str, Any], data: Data, same_order: bool) -> str
 
 
 def _change(name: str, before: Any, now: Any) -> str:
-    return "its tokens differ" if name == "tokens" else f"{name} was {before} and is {now}"
+    if name == "tokens":
+        return "its tokens differ"
+    return f"{'its size' if name == 'rows' else name} was {before} and is {now}"

@@ -8,7 +8,7 @@ import itertools
 import math
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from datetime import datetime
 from pathlib import Path
 
@@ -77,11 +77,13 @@ def run(options: Options, device: torch.device, config_files: Sequence[str] = ()
 
         this_run = identity(options, model, data.digest, loader.global_batch_size)
         with raise_on_all_ranks():
-            trainer.progress, unfit = check_same_run(job.resume, this_run, model, job.model_name, data, loader, options)
-            total_steps = _total_steps(options, loader, trainer.progress)
-            _check_output(job, trainer.progress.step, total_steps)
+            progress, unfit = check_same_run(job.resume, this_run, model, job.model_name, data, loader, options)
+            total_steps = _total_steps(options, loader, progress)
+            _check_output(job, progress.step, total_steps)
         announce(options, model, loader, total_steps)
 
+        if job.resume.stored:
+            trainer.load_state_dict(job.resume.saved | {"progress": asdict(progress)})
         _load_weights(job, trainer, data.tokenizer, unfit)
         with raise_on_all_ranks():
             if job.output:
@@ -171,7 +173,6 @@ def _load_weights(job: _Job, trainer: Trainer, tokenizer: PreTrainedTokenizerBas
         with raise_on_all_ranks():
             if non_finite({name: weight for name, weight in model.named_parameters() if weight.requires_grad}):
                 raise UsageError(f"{stored.path} has weights that are not finite. Name an earlier checkpoint.")
-        trainer.loss_scaler.restore(job.resume.saved["stability"])
         logger.info(f"Resumed from {stored.path}, after step {trainer.progress.step:,}.")
     if options.tf32 and job.device.type == "cuda":
         torch.set_float32_matmul_precision("high")

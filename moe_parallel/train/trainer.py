@@ -118,6 +118,11 @@ class Trainer:
             "options": dataclasses.asdict(self.options),
         }
 
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """The options are those of this run. The experts are placed once the weights are there."""
+        self.progress = Progress(**state["progress"])
+        self.loss_scaler.restore(state["stability"])
+
     def _gradients(self) -> list[torch.Tensor]:
         groups = self.optimizer.param_groups
         named = [pair for group in groups for pair in zip(group["param_names"], group["params"], strict=True)]

@@ -59,7 +59,7 @@ def start_nodes(*jobs):
     [
         ("--max_steps=3", "The ranks differ in --max_steps"),
         ("--max_stpes=2", "--max_stpes is not a known option"),
-        ("--sequence_parallel", "--tensor_degree 2"),
+        ("--sequence_parallel", "Set --tensor_degree above 1"),
     ],
 )
 def test_a_node_with_other_flags_ends_all_nodes_with_one_message_each(saved, flag, message):

@@ -43,7 +43,10 @@ def plant(fault, patch):
     elif fault == "swapped":
         patch.setattr(load, "read_box", swapped)
     elif fault == "scrambled":
-        scrambled = lambda model: ((k, t.roll(1, 1) if "experts.lora_B" in k else t) for k, t in fetch(model))  # noqa: E731
+
+        def scrambled(*call):
+            return ((key, tensor.roll(1, 1) if "experts.lora_B" in key else tensor) for key, tensor in fetch(*call))
+
         patch.setattr(export, "gather_adapter", scrambled)
     elif fault == "unrestored":
         patch.setattr(state, "restore", lambda *args, **kwargs: None)

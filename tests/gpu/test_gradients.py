@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from examples import own_loop
-from moe_parallel import Layout, MoeParallelWarning, api, load_model
+from moe_parallel import Layout, MoeParallelWarning, apply, load_model
 from moe_parallel.experts.module import sharded_experts
 from moe_parallel.state import get_state
 from tests import test_gradients
@@ -131,7 +131,7 @@ def test_each_card_gets_its_backend_and_matches_one_process(case, card, backend)
 
 def train_in_own_loop(folder):
     # In fp32, auto is Triton, which takes long to compile, and longer to interpret.
-    mock.patch.object(api, "pick_backend", return_value="grouped_mm").start()
+    mock.patch.object(apply, "pick_backend", return_value="grouped_mm").start()
     return stock_steps(own_loop.build(folder))
 
 

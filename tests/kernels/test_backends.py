@@ -215,5 +215,5 @@ def test_a_cpu_needs_the_interpreter_and_no_bf16(monkeypatch, interpret, message
 )
 def test_auto_takes_grouped_mm_where_torch_has_a_kernel(monkeypatch, major, dtype, expected):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (major, 0))
-    monkeypatch.setattr(choice, "_obstacle", lambda *args: None)
+    monkeypatch.setattr(choice, "_unavailable_reason", lambda *args: None)
     assert choose_backend("auto", torch.device("cuda"), dtype) == expected

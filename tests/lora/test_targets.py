@@ -7,6 +7,7 @@ from peft import IA3Config, LoraConfig, get_peft_model, get_peft_model_state_dic
 
 from moe_parallel import UsageError, causal_lm_loss, parallelize, prepare_peft, shard_moe
 from moe_parallel.data.loader import collate
+from moe_parallel.distributed.agreement import Lockstep
 from moe_parallel.errors import MoeParallelWarning
 from moe_parallel.lora.formats import gather_adapter
 from moe_parallel.lora.kinds import describe_trainable, targets_of
@@ -47,7 +48,7 @@ def test_a_config_means_what_it_means_to_stock_peft(family, settings):
     ours = prepare_peft(tiny_models.build(family, experts_implementation="eager"), config)
     assert config == LoraConfig(r=3, lora_alpha=7, init_lora_weights=False, **settings)
     stock = get_peft_model(tiny_models.build(family, experts_implementation="eager"), copy.deepcopy(config))
-    state = dict(gather_adapter(ours))
+    state = dict(gather_adapter(ours, Lockstep()))
     assert state.keys() == get_peft_model_state_dict(stock, save_embedding_layers=False).keys()
     set_peft_model_state_dict(stock, state)
     row = torch.arange(9)[None]
@@ -127,7 +128,7 @@ def misuse():
         prepare_peft(tiny_models.build("llama4"), config())
     model = prepare_peft(tiny_models.build("granite"), config())
     for call, message in [
-        (lambda: set_peft_model_state_dict(model, dict(gather_adapter(model))), "cannot load adapters"),
+        (lambda: set_peft_model_state_dict(model, dict(gather_adapter(model, Lockstep()))), "cannot load adapters"),
         (lambda: model.save_pretrained("out", safe_serialization=False), "safe_serialization"),
         (model.merge_and_unload, "merge_lora=True"),
         (lambda: model.add_adapter("other", config()), "one adapter"),

@@ -145,3 +145,13 @@ def test_it_stands_in_for_torchs_with_its_defaults_its_closure_and_its_state():
     assert (type(optimizer.state[ours]["step"]), copy.deepcopy(optimizer).seed) == (int, 0)
     with pytest.raises(moe_parallel.UsageError, match="betas from 0 up to less than 1"):
         moe_parallel.AdamW([ours], betas=(0.9, 1))
+
+
+@pytest.mark.parametrize(
+    ("transposed", "group", "message"), [(True, {}, "contiguous"), (False, {"maximize": True}, "maximize")]
+)
+def test_what_it_cannot_do_is_refused(transposed, group, message):
+    parameter = torch.nn.Parameter(torch.ones(2, 3).T if transposed else torch.ones(2, 3))
+    parameter.sum().backward()
+    with pytest.raises(moe_parallel.UsageError, match=message):
+        moe_parallel.AdamW([{"params": [parameter], **group}]).step()

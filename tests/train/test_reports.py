@@ -129,7 +129,7 @@ def test_a_label_that_a_spreadsheet_would_convert_stays_text(tmp_path):
     converted = ["TRUE", "Mar-1", "$5", "1e5", "007", "3/4", "12:30 pm", "5%", "-x", "@a", "2026-01-02", "(3)"]
     plain = ["baseline", "ep8-lr1e-5", "march", "run 2", "A100", "T4", "s1", "e5"]
     for label in converted + plain:
-        results_table.append_result(tmp_path / "results.csv", label, [1])
+        results_table.append_result(tmp_path / "results.csv", label, {"world_size": 1})
     assert b"\r" not in (tmp_path / "results.csv").read_bytes()
     _, *rows = csv.reader((tmp_path / "results.csv").open())
     assert [row[0] for row in rows] == [f"'{label}" for label in converted] + plain

@@ -5,15 +5,22 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PretrainedConfig, PreTrainedModel
+from transformers import (
+    AutoConfig,
+    AutoTokenizer,
+    GenerationConfig,
+    PretrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 
 from moe_parallel import _compat
 from moe_parallel.checkpoint.hf import dequantize
 from moe_parallel.distributed.agreement import require_same
-from moe_parallel.errors import UsageError, first_line, setting
+from moe_parallel.errors import UsageError, first_line, settings
 
 
-def read_config(name: str, trust_remote_code: bool = False) -> Any:
+def read_config(name: str, trust_remote_code: bool = False) -> PretrainedConfig:
     """The config of the model as it will be once it is loaded, which is not quantized."""
     if (name.startswith((".", "/")) or Path(name).exists()) and not Path(name, "config.json").is_file():
         raise UsageError(f"{name} is not a folder with a config.json. Name a model's folder, or a model on the hub.")
@@ -23,8 +30,8 @@ def read_config(name: str, trust_remote_code: bool = False) -> Any:
         if "trust_remote_code" in str(error):
             raise UsageError(
                 f"{name} brings its own code, whose experts cannot be sharded. If you trust that code, "
-                f"{setting('trust_remote_code', True)} with {setting('expert_degree', 1)} runs it, and trains the "
-                "model under plain FSDP2."
+                f"{settings({'trust_remote_code': True, 'expert_degree': 1})} runs it, and trains the model under "
+                "plain FSDP2."
             ) from error
         raise UsageError(
             f"{name} is not a model that this transformers has built in. Upgrade transformers, or pick another model. "
@@ -67,7 +74,7 @@ def read_generation_config(model: PreTrainedModel, name: str) -> None:
             raise UsageError(f"{path} cannot be read ({first_line(error)}). Repair or remove it.") from error
 
 
-def read_tokenizer(name: str, trust_remote_code: bool = False) -> Any | None:
+def read_tokenizer(name: str, trust_remote_code: bool = False) -> PreTrainedTokenizerBase | None:
     """Return None if the model comes without one. transformers would make up an empty tokenizer."""
     if not any(find_file(name, file) for file in ("tokenizer.json", "tokenizer_config.json", "tokenizer.model")):
         return None

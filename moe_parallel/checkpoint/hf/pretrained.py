@@ -1,10 +1,10 @@
 """A pretrained model whose weights are still on the meta device."""
 
 import os
-from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from moe_parallel.checkpoint.hf.files import read_config, read_generation_config
 from moe_parallel.errors import UsageError, some, warn
@@ -22,7 +22,7 @@ def build_model(
     num_layers: int | None = None,
     trust_remote_code: bool = False,
     whole: bool = False,
-) -> Any:
+) -> PreTrainedModel:
     """With no `dtype`, it has the checkpoint's. With `whole`, it has its vision tower even if it can do without."""
     config = read_config(str(name), trust_remote_code)
     if num_layers is not None:

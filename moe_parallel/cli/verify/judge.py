@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from peft import PeftModel, get_peft_model, get_peft_model_state_dict
+from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict
 from torch import Tensor
-from transformers import FineGrainedFP8Config, Mxfp4Config, PretrainedConfig
+from transformers import FineGrainedFP8Config, Mxfp4Config, PretrainedConfig, PreTrainedModel
 from transformers.utils import logging
 
 from moe_parallel.checkpoint.hf.dequantize import FP8_SCALES
@@ -133,7 +133,7 @@ class Judge:
         errors = ((found[n] - expected[n]).norm() / (expected[n] - before[n]).norm() for n in moved)
         return Verdict("merged export", float(max(errors, default=math.inf)), 10 * _EXACT)
 
-    def _base(self, dtype: torch.dtype) -> Any:
+    def _base(self, dtype: torch.dtype) -> PreTrainedModel:
         config = read_config(str(self.state.source), self.trust)
         truncate(config, unwrap(self.sharded).config.get_text_config().num_hidden_layers)
         model = self._load(str(self.state.source), config, self.stored if dtype == torch.float32 else dtype)
@@ -142,7 +142,7 @@ class Judge:
                 parameter.data = parameter.data.float()
         return model
 
-    def _load(self, name: str, config: PretrainedConfig, dtype: torch.dtype = torch.float32) -> Any:
+    def _load(self, name: str, config: PretrainedConfig, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
         options = {"dtype": dtype, "attn_implementation": "eager", "experts_implementation": "eager"}
         config = config or read_config(name, self.trust)
         with quiet_transformers():
@@ -151,7 +151,7 @@ class Judge:
             )
 
     @staticmethod
-    def _adapted(model: Model, adapter: Any) -> Any:
+    def _adapted(model: Model, adapter: Any) -> Model:
         return (PeftModel.from_pretrained(model, adapter, is_trainable=True) if adapter else model).eval()
 
 
@@ -175,7 +175,7 @@ def _dequantizing(name: str) -> dict[str, Any]:
     return {"quantization_config": method(dequantize=True)}
 
 
-def _write_random_adapter(model: Model, config: PretrainedConfig, folder: Path) -> None:
+def _write_random_adapter(model: Model, config: LoraConfig, folder: Path) -> None:
     torch.manual_seed(0)
     adapted = get_peft_model(model, dataclasses.replace(copy.deepcopy(config), lora_dropout=0.0))
     with torch.no_grad():

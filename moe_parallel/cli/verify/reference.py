@@ -22,7 +22,7 @@ _TIE = 8
 
 
 def summed_loss(model: Model, example: Example) -> Tensor:
-    """Of one row, with full logits and no padding."""
+    """Of one example, with full logits and no padding."""
     ids, labels = (torch.tensor(part, device=model.device).long() for part in (example.input_ids, example.labels))
     logits = model(input_ids=ids[None], use_cache=False).logits[0]
     return F.cross_entropy(logits[:-1].float(), labels[1:], reduction="sum", ignore_index=IGNORE)

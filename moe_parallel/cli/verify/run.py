@@ -54,7 +54,7 @@ from moe_parallel.train.output import check_shared
 from moe_parallel.train.same_run import agree_on_options
 from moe_parallel.train.trainer import Trainer
 
-_LONGEST_RANDOM_ROW = 48
+_LONGEST_RANDOM_EXAMPLE = 48
 _FLOAT16_SCALE = 256.0
 
 
@@ -197,7 +197,7 @@ def _tf32(wanted: bool) -> Iterator[None]:
         torch.set_float32_matmul_precision(before)
 
 
-def _without_noise(model: Model) -> Any:
+def _without_noise(model: Model) -> Model:
     """No dropout and no router noise. The layers themselves go on training, for recompute and compilation."""
     model.eval()
     for layer in find_layers(model):
@@ -206,19 +206,19 @@ def _without_noise(model: Model) -> Any:
 
 
 def _make_loader(options: Options, model: Model, name: str, steps: int) -> Loader:
-    obstacle = packing_unsupported_reason(unwrap(model))
+    unpackable = packing_unsupported_reason(unwrap(model))
     if options.data_path:
-        return make_loaders(options, read_data(options, name, datetime.now(), get_state(model).device), obstacle)[0]
-    sizes = options.per_device_train_batch_size, options.gradient_accumulation_steps
-    share = get_state(model).layout.batch_share(dist.get_rank(), dist.get_world_size())
-    draw, rows = np.random.default_rng(options.seed), []
-    longest = min(options.max_seq_length, _LONGEST_RANDOM_ROW)
-    for _ in range(steps * sizes[0] * sizes[1] * share[1] * (2 if options.packing else 1)):
+        return make_loaders(options, read_data(options, name, datetime.now(), get_state(model).device), unpackable)[0]
+    batch_size, accumulation = options.per_device_train_batch_size, options.gradient_accumulation_steps
+    dp_rank, dp_size = get_state(model).layout.batch_share(dist.get_rank(), dist.get_world_size())
+    draw, examples = np.random.default_rng(options.seed), []
+    longest = min(options.max_seq_length, _LONGEST_RANDOM_EXAMPLE)
+    for _ in range(steps * batch_size * accumulation * dp_size * (2 if options.packing else 1)):
         ids = draw.integers(2, model.config.get_text_config().vocab_size, draw.integers(longest // 2 + 1, longest + 1))
-        rows.append(Example(ids, np.where(np.arange(len(ids)) < draw.integers(len(ids) // 2), IGNORE, ids)))
-    packs = options.packs == "bfd" and not obstacle
-    whole = BestFit(rows, np.array(list(map(len, rows))), 2 * longest) if packs else Unpacked(rows)
-    return Loader(whole, *sizes, *share, shuffle=False, seed=0, flat=not obstacle)
+        examples.append(Example(ids, np.where(np.arange(len(ids)) < draw.integers(len(ids) // 2), IGNORE, ids)))
+    packs = options.packs == "bfd" and not unpackable
+    sequences = BestFit(examples, np.array(list(map(len, examples))), 2 * longest) if packs else Unpacked(examples)
+    return Loader(sequences, batch_size, accumulation, dp_rank, dp_size, shuffle=False, seed=0, flat=not unpackable)
 
 
 def _gathered(model: Model, gradients: bool) -> dict[str, Tensor]:

@@ -36,7 +36,7 @@ def layers_needed(config: PretrainedConfig) -> int:
     return max(2, sparse + 1, *(kinds.index(kind) + 1 for kind in kinds[:_MOST_LAYERS]))
 
 
-def shrunk(config: PretrainedConfig, limits: dict[str, int] | None = None) -> Any:
+def shrunk(config: PretrainedConfig, limits: dict[str, int] | None = None) -> PretrainedConfig:
     """Narrow, with a small vocabulary. The heads and experts stay as many, for the layout, unless in `limits`."""
     config = type(config).from_dict(_narrowed(config.to_dict(), _WIDTHS | (limits or {})))
     truncate(config, layers_needed(config))

@@ -93,9 +93,15 @@ class Reports:
         speed = meters.steady_tokens_per_second
         if not (self.writes and self.options.results_csv and speed and state.memory_plan):
             return
-        sizes = dist.get_world_size(), loader.batch_size, loader.accumulation, loader.global_batch_size
-        memory = f"{meters.peak_memory / 2**30:.2f}"
-        figures = [*sizes, f"{speed:.1f}", memory, state.memory_plan.activation_checkpointing]
+        figures = {
+            "world_size": dist.get_world_size(),
+            "per_gpu_batch": loader.batch_size,
+            "grad_accum": loader.accumulation,
+            "effective_batch": loader.global_batch_size,
+            "tokens_per_sec": f"{speed:.1f}",
+            "peak_mem_gb": f"{meters.peak_memory / 2**30:.2f}",
+            "activation_ckpt": state.memory_plan.activation_checkpointing,
+        }
         append_result(Path(self.options.results_csv).expanduser(), self.label, figures)
 
     def _print(self, values: dict[str, Any]) -> None:

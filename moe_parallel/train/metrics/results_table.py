@@ -26,10 +26,10 @@ def check_results_table(path: Path) -> None:
             raise UsageError(f"--results_csv {path} has other columns than {COLUMNS}. Choose another file.")
 
 
-def append_result(path: Path, label: str, figures: list[Any]) -> None:
+def append_result(path: Path, label: str, figures: dict[str, Any]) -> None:
     """Several runs may append to one table at once. A failure only warns, since the model is still to be saved."""
     label = label.replace("\r", " ")
-    row = [f"'{label}" if _is_converted(label) else label, *figures]
+    row = [f"'{label}" if _is_converted(label) else label, *(figures.get(column) for column in COLUMNS.split(",")[1:])]
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         before = path.read_text("utf-8-sig", "replace") if path.exists() else ""
