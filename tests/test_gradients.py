@@ -214,6 +214,6 @@ def test_the_comparison_catches_a_planted_fault(saved, fault):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", [FAMILIES[0], *map(slow, FAMILIES[1:])])
+@pytest.mark.parametrize("family", list(map(slow, FAMILIES)))
 def test_cuda_and_nccl_match(saved, family):
     check(gpus_up_to(4), saved(family), Layout(), on=on_gpus)

@@ -162,6 +162,7 @@ def test_bad_input_on_all_ranks_gives_one_message(saved):
     assert "Traceback" not in done.stderr
 
 
+@pytest.mark.slow
 def test_bad_input_on_one_rank_ends_all_with_one_message(saved, tmp_path):
     write_rows(tmp_path / "data.json")
     done = finish(

@@ -44,7 +44,7 @@ def train_in_fp32(job, layout, **options):
     ("ranks", "layout", "name", "options"),
     [
         (2, Layout(), "granite+", FULL),
-        (2, Layout(tensor=2, **SEQUENCE, **LOSS), "qwen2", SELECTIVE),
+        slow(2, Layout(tensor=2, **SEQUENCE, **LOSS), "qwen2", SELECTIVE),
         slow(1, Layout(), "qwen3+", NONE),
         slow(2, Layout(), "qwen2*", SELECTIVE),
         slow(2, Layout(), "gpt_oss", NONE),

@@ -18,6 +18,7 @@ from moe_parallel.lora.formats import load_adapter, open_adapter
 from moe_parallel.train.model import shard_for_run
 from moe_parallel.train.options import Options
 from tests.lora.stock import ATTENTION, in_stock_layout, stock_config, stock_model
+from tests.marks import slow
 from tests.ranks import on_ranks
 from tests.reference import assert_same_steps, finish_step, load_plain, mean_loss, reference_steps, whole
 from tests.test_gradients import EXAMPLES, ROWS_PER_STEP, our_steps, route_to_the_first_experts
@@ -69,7 +70,7 @@ def check(stock_run, cases, layout, skewed=False):
 
 @pytest.mark.parametrize(
     "number",
-    [pytest.param(n, marks=[pytest.mark.slow] * (n in (2, 3, 4, 6))) for n in range(len(LAYOUTS))],
+    [pytest.param(n, marks=[pytest.mark.slow] * (n in (2, 3, 4, 5, 6))) for n in range(len(LAYOUTS))],
     ids=[str(layout) for layout in LAYOUTS],
 )
 def test_adapter_gradients_match_stock_peft(stock_run, number):
@@ -116,7 +117,7 @@ def start_of(folder, config, seed):
     return trained_tensors(load_model(folder, dtype=torch.float32, peft_config=config))
 
 
-@pytest.mark.parametrize("order", ["before", "after", "before, on meta", "after, on meta"])
+@pytest.mark.parametrize("order", ["before", slow("after"), slow("before, on meta"), "after, on meta"])
 def test_prepare_peft_in_the_users_own_loop(saved, tmp_path, order):
     # all-linear also adapts Qwen's routers and the shared expert's gate.
     folder = saved("qwen2")

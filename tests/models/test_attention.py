@@ -15,6 +15,7 @@ from moe_parallel.data.loader import collate, flatten
 from moe_parallel.models import attention, varlen
 from moe_parallel.models.build import truncate
 from tests import tiny_models
+from tests.marks import slow
 from tests.ranks import on_gpus
 from tests.reference import assert_same_steps, finish_step, make_examples, reference_steps
 
@@ -110,7 +111,7 @@ def packed_steps_on_cuda(dtype):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.float16, 5e-2)], ids=str)
+@pytest.mark.parametrize(("dtype", "tolerance"), [slow(torch.float32, 1e-4), (torch.float16, 5e-2)], ids=str)
 def test_a_packed_row_on_cuda(dtype, tolerance):
     for (name, settings), actual in zip(CASES, on_gpus(1, packed_steps_on_cuda, dtype)[0], strict=True):
         assert_same_steps(actual, reference_steps(build(name, **settings), EXAMPLES, len(EXAMPLES)), tolerance)

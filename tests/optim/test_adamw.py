@@ -26,7 +26,9 @@ from tests.ranks import on_gpus, on_ranks
 from tests.reference import make_examples, whole
 
 
-@pytest.mark.parametrize(("dtype", "triton"), [(torch.float32, False), (torch.bfloat16, False), (torch.bfloat16, True)])
+@pytest.mark.parametrize(
+    ("dtype", "triton"), [(torch.float32, False), (torch.bfloat16, False), slow(torch.bfloat16, True)]
+)
 def test_it_follows_torchs_adamw_on_average(dtype, triton, monkeypatch):
     if triton:
         require("triton")

@@ -142,6 +142,7 @@ def test_router_noise_and_dropout_repeat_in_a_compiled_recompute(saved):
     on_ranks(2, noisy_steps, saved("mixtral", router_jitter_noise=0.5))
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 def test_layers_compile_on_cuda(saved):
     on_gpus(gpus_up_to(2), compiled_on_cuda, saved("mixtral", hidden_size=32))
