@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from moe_parallel.api import get_moe_kwargs, load_model, parallelize, shard_moe
     from moe_parallel.checkpoint.hf.export import save_pretrained
+    from moe_parallel.checkpoint.hf.stream import iter_hf_weights
     from moe_parallel.checkpoint.resume.state import load_checkpoint, save_checkpoint
     from moe_parallel.distributed.layout import Layout
     from moe_parallel.errors import MoeParallelWarning, UsageError
@@ -26,6 +27,7 @@ _HOMES = {
     "causal_lm_loss": "loss.causal_lm",
     "clip_grad_norm_": "optim.grad_norm",
     "get_moe_kwargs": "api",
+    "iter_hf_weights": "checkpoint.hf.stream",
     "load_checkpoint": "checkpoint.resume.state",
     "load_model": "api",
     "no_sync": "parallel.fsdp",
@@ -44,6 +46,7 @@ __all__ = [
     "causal_lm_loss",
     "clip_grad_norm_",
     "get_moe_kwargs",
+    "iter_hf_weights",
     "load_checkpoint",
     "load_model",
     "no_sync",

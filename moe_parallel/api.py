@@ -23,6 +23,7 @@ from moe_parallel.distributed.process_group import join_process_group
 from moe_parallel.errors import UsageError, either, spelled_as
 from moe_parallel.experts.find import find_experts, require_shardable
 from moe_parallel.experts.spec import ExpertsSpec
+from moe_parallel.lora.fit import fit_adapter
 from moe_parallel.lora.formats import open_adapter
 from moe_parallel.lora.prepare import add_adapters
 from moe_parallel.models.wrappers import Model
@@ -176,7 +177,7 @@ def load_model(
     Args:
         dtype: what the weights are stored in. With float16, those that train are stored in fp32.
         peft_config: a `LoraConfig`, as for `prepare_peft`. The adapters are fp32, and the result is a `PeftModel`.
-        adapter_name_or_path: a PEFT adapter to go on training, in place of `peft_config`.
+        adapter_name_or_path: an adapter to go on training, in PEFT's or the per-expert form, in place of `peft_config`.
         attn_implementation: transformers' name. By default "sdpa", or what the model needs.
         num_layers: keep only the first layers, for debugging.
         trust_remote_code: run the code that the model brings. Its experts then need `Layout(expert=1)`.
@@ -187,8 +188,11 @@ def load_model(
     if peft_config is not None and adapter_name_or_path is not None:
         raise UsageError("The adapter brings its own config. Pass peft_config or adapter_name_or_path, not both.")
     device = join_process_group(device_type)
-    model = build_model(name, dtype, attn_implementation, num_layers, trust_remote_code)
-    adapter = None if adapter_name_or_path is None else open_adapter(str(adapter_name_or_path))
+    adapter = None
+    if adapter_name_or_path is not None:
+        adapter = fit_adapter(open_adapter(str(adapter_name_or_path)), str(name), trust_remote_code)
+    whole = adapter is not None and adapter.needs_towers
+    model = build_model(name, dtype, attn_implementation, num_layers, trust_remote_code, whole)
     if adapter or peft_config is not None:
         model = add_adapters(model, adapter.config if adapter else peft_config, as_stock=adapter is not None)
     parallelize_model(model, config, device, str(name))

@@ -15,6 +15,7 @@ _LAYOUT_FIELDS = {
     **{name: name for name in ("sequence_parallel", "loss_parallel")},
     "use_tp_sharding": "split_experts",
 }
+_KEYWORDS = {**_LAYOUT_FIELDS, "truncate_model_for_debug": "num_layers"}
 _SHARD_MOE_ARGUMENTS = {"expert_degree": "ep_size", "use_tp_sharding": "parallize_tensor"}
 _spelling: Spelling = "keywords"  # of the process, since a backward runs in threads of its own
 
@@ -69,7 +70,7 @@ def settings(values: dict[str, object]) -> str:
         return " ".join(
             f"--{flag}" if value is None or value is True else f"--{flag} {value}" for flag, value in values.items()
         )
-    names = _SHARD_MOE_ARGUMENTS if _spelling == "shard_moe" else _LAYOUT_FIELDS
+    names = _SHARD_MOE_ARGUMENTS if _spelling == "shard_moe" else _KEYWORDS
     keywords: list[str] = []
     fields: list[str] = []
     for flag, value in values.items():

@@ -42,6 +42,14 @@ def saved(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def release(tmp_path_factory):
+    """`release(name)` is the folder of a tiny model in its release's layout, with side files."""
+    from tests.releases import save_release
+
+    return functools.cache(lambda name: save_release(name, tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture(scope="session")
 def case(saved, tmp_path_factory):
     """A model's job, and its steps under plain transformers or PEFT."""
     from peft import LoraConfig

@@ -14,18 +14,23 @@ from pathlib import Path
 
 import torch
 import transformers
-from transformers import CONFIG_MAPPING, AutoModelForCausalLM
+from peft import LoraConfig
+from transformers import CONFIG_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoModelForCausalLM
 from transformers.models.auto.configuration_auto import model_type_to_module_name
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from moe_parallel import UsageError
+from moe_parallel import Layout, UsageError, load_model, save_pretrained
+from moe_parallel.checkpoint.hf.pretrained import build_model
 from moe_parallel.cli.verify.run import save_random_model, verify
 from moe_parallel.cli.verify.shrink import shrunk
-from moe_parallel.experts.find import find_experts, has_interface
+from moe_parallel.experts.find import find_experts, has_interface, unsupported_reason
+from moe_parallel.lora.kinds import targets_of
 from moe_parallel.planner.flops import FlopCounter
 from moe_parallel.planner.profile import ModelProfile
 from moe_parallel.train.options import Options
+from tests.lora.stock import randomize_adapters
 from tests.ranks import on_ranks
+from tests.releases import add_by_name, load_release, logits, other_files, stored
 
 GEMMA4 = {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 32}
 INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 256, "indexer_budget": 64}
@@ -70,6 +75,38 @@ def check_family(name):
     with tempfile.TemporaryDirectory() as folder:
         save_random_model(shrunk(CONFIG_MAPPING[name](**SETTINGS.get(name, {})), COUNTS), Path(folder), torch.float32)
         return on_ranks(2, _run_checks, folder)[0]
+
+
+def check_exports(name):
+    """With no update, the export is its source. The per-expert adapter, added to that by name, is what was trained."""
+    with tempfile.TemporaryDirectory() as scratch:
+        source, out = Path(scratch, "source"), Path(scratch)
+        config = shrunk(CONFIG_MAPPING[name](**SETTINGS.get(name, {})), COUNTS)
+        if whole := MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None):
+            config.architectures = [whole.__name__]
+        save_random_model(config, source, torch.float32)
+        (source / "LICENSE").write_text("Do as you please.")
+        (source / "preprocessor_config.json").write_text("{}")
+        trained = on_ranks(2, _export_all, source, out)[0]
+        torch.testing.assert_close(stored(out / "model"), stored(source), rtol=0, atol=0)
+        assert other_files(out / "model") == other_files(source)
+        untrained, added = (
+            logits(load_release(each)) for each in (source, add_by_name(source, out / "adapter", out / "sum"))
+        )
+        assert (added - trained).norm() < 1e-3 * (untrained - trained).norm()
+
+
+def _export_all(source, out):
+    warnings.simplefilter("ignore")
+    model = build_model(source, torch.float32)
+    layout = Layout(expert=1 if any(map(unsupported_reason, find_experts(model).values())) else 2)
+    save_pretrained(load_model(source, layout, dtype=torch.float32), out / "model")
+    config = LoraConfig(r=3, lora_alpha=5, **targets_of(model, "all" if layout.expert == 2 else "attn-only"))
+    model = randomize_adapters(load_model(source, layout, dtype=torch.float32, peft_config=config))
+    save_pretrained(model, out / "adapter", adapter_format="per-expert")
+    again = load_model(source, layout, dtype=torch.float32, adapter_name_or_path=out / "adapter")
+    torch.testing.assert_close(logits(again), trained := logits(model), atol=1e-3, rtol=1e-3)
+    return trained
 
 
 def _run_checks(folder):

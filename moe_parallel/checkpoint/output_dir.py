@@ -1,6 +1,7 @@
 """A folder that a model is written to: whether it may be, and which of its files are an earlier model's."""
 
 import contextlib
+import fnmatch
 import os
 import re
 import tempfile
@@ -19,16 +20,29 @@ ADAPTER_FOLDER = "adapter"  # beside a merged model
 ENTRY_FILES = ("model.safetensors", "model.safetensors.index.json", "adapter_model.safetensors")
 _WEIGHT_SHARD = re.compile(r"model-\d+-of-\d+\.safetensors")
 _CONFIG_FILES = ("config.json", "generation_config.json", "adapter_config.json")
-_TEMPLATE_FILE, _TEMPLATE_FOLDER = "chat_template.jinja", "additional_chat_templates"
+TEMPLATE_FILE, TEMPLATE_FOLDER = "chat_template.jinja", "additional_chat_templates"
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
-_TOKENIZER_FILES = (
+TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "merges.txt"),
-    *("special_tokens_map.json", "added_tokens.json", "chat_template.json", _TEMPLATE_FILE, _TEMPLATE_FOLDER),
+    *("special_tokens_map.json", "added_tokens.json", "chat_template.json", TEMPLATE_FILE, TEMPLATE_FOLDER),
 )
+MODEL_PATTERNS = (*ENTRY_FILES, "model-*-of-*.safetensors", *_CONFIG_FILES, TEMPLATE_FILE)
+LICENCE_PATTERNS = ("LICEN[CS]E*", "NOTICE*", "USAGE_POLICY*", "USE_POLICY*")
+CARD = "README.md"
+CARD_MARK = "<!-- Written by moe_parallel. The next export to this folder replaces it, unless this line is removed. -->"
+
+
+def is_users_own(file: Path) -> bool:
+    """Whether an export has to leave this file in its place: a licence, or a README.md that is not our model card."""
+    if not file.is_file():
+        return False
+    if file.name == CARD:
+        return CARD_MARK.encode() not in file.read_bytes()
+    return any(fnmatch.fnmatchcase(file.name, pattern) for pattern in LICENCE_PATTERNS)
 
 
 def is_model_file(name: str) -> bool:
-    known = name in (*ENTRY_FILES, *_CONFIG_FILES, *_TOKENIZER_FILES, *PROCESSOR_FILES)
+    known = name in (*ENTRY_FILES, *_CONFIG_FILES, *TOKENIZER_FILES, *PROCESSOR_FILES)
     return known or bool(_WEIGHT_SHARD.fullmatch(name))
 
 
@@ -43,7 +57,8 @@ def superseded_files(folder: Path, with_tokenizer: bool) -> list[Path]:
     if holds_model(folder):
         files += [folder / name for name in _CONFIG_FILES]
         if with_tokenizer:
-            files += [folder / _TEMPLATE_FILE, *(folder / _TEMPLATE_FOLDER).glob("*.jinja")]
+            files += [folder / name for name in TOKENIZER_FILES if name != TEMPLATE_FOLDER]
+            files += (folder / TEMPLATE_FOLDER).glob("*.jinja")
     return files
 
 
@@ -63,7 +78,7 @@ def replacing_model(folder: Path, sources: Iterable[str] = ()) -> Iterator[None]
         if _identity(file) == identity:
             file.unlink(missing_ok=True)
     for each in reversed(folders):
-        for emptied in (each / _TEMPLATE_FOLDER, each):
+        for emptied in (each / TEMPLATE_FOLDER, each):
             with contextlib.suppress(OSError):
                 emptied.rmdir()
 
@@ -115,7 +130,9 @@ def _entries_read(folder: Path, sources: Iterable[str]) -> set[str]:
 
 def _model_files(folder: Path) -> list[Path]:
     files = [file for file in folder.iterdir() if is_model_file(file.name) and not file.is_dir()]
-    return [*files, *(folder / _TEMPLATE_FOLDER).glob("*.jinja")]
+    if (folder / CARD).is_file() and not is_users_own(folder / CARD):
+        files.append(folder / CARD)
+    return [*files, *(folder / TEMPLATE_FOLDER).glob("*.jinja")]
 
 
 def _identity(file: Path) -> tuple[int, int] | None:

@@ -6,14 +6,22 @@ import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from moe_parallel.cli import args
+from moe_parallel.cli.options import (
+    DataOptions,
+    EvalOptions,
+    ExportOptions,
+    GenerateOptions,
+    PlanOptions,
+    ReportOptions,
+    VerifyOptions,
+)
 from moe_parallel.distributed.allocator import with_allocator_settings
 from moe_parallel.errors import MoeParallelWarning, UsageError, either, explain_os_error, logger, spelled_as
-from moe_parallel.train.options import Options, flag
+from moe_parallel.train.options import Options
 
 
 @spelled_as("flags")
@@ -25,7 +33,7 @@ def main(argv: list[str] | None = None) -> None:
     try:
         if not argv or argv[0] in ("-h", "--help"):
             print("usage: moe-parallel COMMAND [--help]\n")
-            print("\n".join(f"  {name:8}{cls.__doc__}" for name, (cls, _) in _COMMANDS.items()))
+            print("\n".join(f"  {name:10}{cls.__doc__}" for name, (cls, _) in _COMMANDS.items()))
             return
         if argv[0] not in _COMMANDS:
             raise UsageError(f"There is no command {argv[0]!r}. Use {either(_COMMANDS)}.")
@@ -54,7 +62,7 @@ def _refusing_on_all_nodes(cls: type) -> Iterator[None]:
         yield
     except UsageError as error:
         has_other_nodes = os.environ.get("GROUP_WORLD_SIZE", "1") != "1"
-        if has_other_nodes and cls in (Options, VerifyOptions):
+        if has_other_nodes and cls in (Options, VerifyOptions, EvalOptions, GenerateOptions):
             from moe_parallel.train.launch import run_rank
             from moe_parallel.train.same_run import refuse_start
 
@@ -90,16 +98,6 @@ def _train(options: Options, argv: list[str]) -> None:
     _on_ranks(options, argv, job)
 
 
-@dataclass(frozen=True)
-class VerifyOptions(Options):
-    """Compare real steps on these ranks with plain transformers on one process. It takes the flags of train."""
-
-    shrink: bool = flag(
-        False, "Use a narrow model with random weights, so that only the config is read.", group="verify"
-    )
-    steps: int = flag(3, "How many steps to compare.", least=1)
-
-
 def _verify(options: VerifyOptions, argv: list[str]) -> None:
     def job(device: Any) -> None:
         from moe_parallel.cli.verify.run import show_verdicts, verify
@@ -107,14 +105,6 @@ def _verify(options: VerifyOptions, argv: list[str]) -> None:
         show_verdicts(verify(options, device, options.shrink, options.steps))
 
     _on_ranks(options, argv, job)
-
-
-@dataclass(frozen=True)
-class DataOptions(Options):
-    """Show what a model would learn from the data. It takes the flags of train, and loads no weights."""
-
-    json: bool = flag(False, "Print only each example's input_ids and labels, as JSON lines.", group="display")
-    num_examples: int = flag(3, "How many examples to show.", least=0)
 
 
 def _data(options: DataOptions, argv: list[str]) -> None:
@@ -127,45 +117,28 @@ def _data(options: DataOptions, argv: list[str]) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-@dataclass(frozen=True)
-class ExportOptions:
-    """Make a model or an adapter from a checkpoint, or merge an adapter into its base, in one process."""
-
-    checkpoint: str | None = flag(None, "A checkpoint's folder.", group="export", path=True)
-    adapter: str | None = flag(
-        None, "In place of a checkpoint: an adapter to merge, as a folder or a hub name.", path=True
-    )
-    output_dir: str | None = flag(None, "Folder to write to.", path=True)
-    merge_lora: bool = flag(False, "Of a LoRA checkpoint, write the merged model and not the adapter.")
-    model_name_or_path: str | None = flag(None, "The base model. By default the one that was trained on.", path=True)
-    overwrite_output_dir: bool = flag(False, "Replace the model in a folder that is not empty.")
-    trust_remote_code: bool = flag(False, "Run the code that the model or the checkpoint brings.")
-
-
 def _export(options: ExportOptions, argv: list[str]) -> None:
-    if (options.checkpoint is None) == (options.adapter is None) or options.output_dir is None:
-        raise UsageError("export needs --output_dir OUT, and either --checkpoint DIR or --adapter DIR.")
-    from moe_parallel.cli.export import export_checkpoint, export_merged
+    from moe_parallel.cli.export import run_export
 
-    folder = Path(options.output_dir).expanduser()
-    target = options.model_name_or_path, folder, options.overwrite_output_dir
-    if options.checkpoint:
-        export_checkpoint(Path(options.checkpoint).expanduser(), *target, options.merge_lora, options.trust_remote_code)
-    elif options.adapter:
-        export_merged(options.adapter, *target, options.trust_remote_code)
-    logger.info(f"Saved to {folder}.")
+    run_export(options)
 
 
-@dataclass(frozen=True)
-class PlanOptions(Options):
-    """List the layouts that fit, from the model's config alone. It takes the flags of train."""
+def _eval(options: EvalOptions, argv: list[str]) -> None:
+    def job(device: Any) -> None:
+        from moe_parallel.cli.evaluate import show_loss
 
-    gpus: int = flag(8, "Total number of GPUs.", group="plan", least=1, below=2**16)
-    gpu: str = flag("H100", "GPU model, such as H100, H200, B200, A100, A100-40GB or L40S.")
-    gpu_memory_gb: float | None = flag(None, "Memory of each GPU in GiB, in place of that model's.", above=2)
-    gpus_per_node: int = flag(8, "Number of GPUs in a node, which share fast links.", least=1)
-    top: int = flag(5, "How many layouts to list.", least=1)
-    json: bool = flag(False, "Print one JSON object.")
+        show_loss(options, device)
+
+    _on_ranks(options, argv, job)
+
+
+def _generate(options: GenerateOptions, argv: list[str]) -> None:
+    def job(device: Any) -> None:
+        from moe_parallel.cli.generate import show_answers
+
+        show_answers(options, device)
+
+    _on_ranks(options, argv, job)
 
 
 def _plan(options: PlanOptions, argv: list[str]) -> None:
@@ -174,14 +147,6 @@ def _plan(options: PlanOptions, argv: list[str]) -> None:
     cluster = Cluster.of(options.gpus, options.gpus_per_node, options.gpu, options.gpu_memory_gb)
     if not show_plan(options.with_default_data(), cluster, options.top, options.json):
         sys.exit(1)
-
-
-@dataclass(frozen=True)
-class ReportOptions:
-    """Write one HTML page that compares runs, as in: moe-parallel report RUN [RUN ...]"""
-
-    runs: tuple[str, ...] | None = flag(None, "The runs' output folders.", group="report", path=True)
-    output: str = flag("report.html", "The file to write.", path=True)
 
 
 def _runs_as_a_flag(words: list[str]) -> list[str]:
@@ -218,4 +183,6 @@ _COMMANDS: dict[str, tuple[type, Callable[[Any, list[str]], None]]] = {
     "plan": (PlanOptions, _plan),
     "report": (ReportOptions, _report),
     "export": (ExportOptions, _export),
+    "generate": (GenerateOptions, _generate),
+    "eval": (EvalOptions, _eval),
 }

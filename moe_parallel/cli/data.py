@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import re
 import sys
 from datetime import datetime
 
@@ -10,6 +9,7 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from moe_parallel.checkpoint.hf.pretrained import build_model
+from moe_parallel.cli.terminal import printable
 from moe_parallel.data.examples import Example, Examples
 from moe_parallel.data.packing import BestFit
 from moe_parallel.data.shapes import IGNORE
@@ -34,8 +34,7 @@ def show_data(options: Options, as_json: bool, count: int) -> None:
         return
     for number, example in enumerate(itertools.islice(data.examples, count), 1):
         print(f"Example {number}: {len(example):,} tokens, of which {example.num_targets:,} are [[trained]].")
-        text = _marked(example, data.tokenizer, sys.stdout.isatty())
-        print(text.encode(sys.stdout.encoding or "utf-8", "backslashreplace").decode(sys.stdout.encoding or "utf-8"))
+        print(_marked(example, data.tokenizer, sys.stdout.isatty()))
         print()
     _print_lengths(data.examples)
     tokens, capacity = int(data.examples.lengths.sum()), options.max_seq_length
@@ -56,8 +55,7 @@ def _marked(example: Example, tokenizer: PreTrainedTokenizerBase | None, color: 
     for start, stop in itertools.pairwise(edges):
         tokens = example.input_ids[start:stop].tolist()
         text = tokenizer.decode(tokens, clean_up_tokenization_spaces=False) if tokenizer is not None else str(tokens)
-        # The data must not steer the terminal.
-        text = re.sub("[\0-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
+        text = printable(text)
         if (extra := len(text) - _MOST_CHARACTERS) > 0:
             text = f"{text[: _MOST_CHARACTERS // 2]} ... {extra:,} more characters ... {text[-_MOST_CHARACTERS // 2 :]}"
         parts.append(text if not trained[start] else f"\x1b[32m[[{text}]]\x1b[0m" if color else f"[[{text}]]")

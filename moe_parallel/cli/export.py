@@ -1,82 +1,102 @@
-"""`moe-parallel export`: a model or an adapter from a checkpoint, or a merged model, in one process.
+"""`moe-parallel export`: a model or an adapter from a checkpoint, a merged model, or an adapter in another form.
 
-Weights are read as they are written, and never kept.
+It runs in one process. Weights are read as they are written, and never kept.
 """
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
 from peft import PeftModel
-from peft.utils import CONFIG_NAME
 from torch import Tensor
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from moe_parallel.checkpoint.hf.export import MAX_SHARD_BYTES, save_pretrained, write_model
-from moe_parallel.checkpoint.hf.files import read_tokenizer
-from moe_parallel.checkpoint.hf.load import LoadPlan, plan_load, read_box
+from moe_parallel.checkpoint.hf.export import export_adapter, export_model
+from moe_parallel.checkpoint.hf.files import read_config, read_generation_config, read_tokenizer, stated_dtype
+from moe_parallel.checkpoint.hf.load import LoadPlan, plan_load, read_box, trace_origin
 from moe_parallel.checkpoint.hf.pretrained import build_model
+from moe_parallel.checkpoint.hf.source import find_source
+from moe_parallel.checkpoint.hf.stream import Weights, stored_keys
 from moe_parallel.checkpoint.hf.weights import HFWeights
 from moe_parallel.checkpoint.output_dir import check_output_dir, replacing_model
 from moe_parallel.checkpoint.resume.folder import CheckpointReader
-from moe_parallel.checkpoint.resume.state import WEIGHTS, misfits
+from moe_parallel.checkpoint.resume.state import WEIGHTS
+from moe_parallel.cli.options import ExportOptions
+from moe_parallel.cli.trained import Trained
 from moe_parallel.distributed.agreement import Lockstep
 from moe_parallel.distributed.shards import Box
-from moe_parallel.errors import UsageError, logger, some
-from moe_parallel.lora.formats import load_adapter, open_adapter, read_adapter_config
+from moe_parallel.errors import UsageError, logger
+from moe_parallel.lora.fit import fit_adapter
+from moe_parallel.lora.formats import Adapter, load_adapter, open_adapter
 from moe_parallel.lora.merge import merged_tensors, with_deltas
 from moe_parallel.lora.prepare import add_adapters
 from moe_parallel.models.build import materialize, retype
-from moe_parallel.models.wrappers import Model, saved_copies
+from moe_parallel.models.wrappers import saved_copies
+from moe_parallel.serving.deliver import deliver
+from moe_parallel.serving.export import Export
+from moe_parallel.serving.hub import open_repository
 from moe_parallel.state import get_state
 
 _CPU = torch.device("cpu")
 
 
-def export_merged(adapter_name: str, base: str | None, folder: Path, overwrite: bool, trust: bool = False) -> None:
-    """The merged model has its base's dtype."""
-    adapter = open_adapter(adapter_name)
-    base = base or adapter.base_model()
-    check_output_dir(folder, overwrite, [adapter_name, base])
-    model = build_model(base, None, trust_remote_code=trust)
+def run_export(options: ExportOptions) -> None:
+    folder = Path(str(options.output_dir))
+    if options.checkpoint:
+        trained = Trained.open(Path(options.checkpoint), options.model_name_or_path)
+        sources = [options.checkpoint, str(trained.configs), *filter(None, [trained.base])]
+    else:
+        adapter = open_adapter(str(options.adapter))
+        sources = [str(options.adapter), base := options.model_name_or_path or adapter.base_model()]
+    check_output_dir(folder, options.overwrite_output_dir, sources)
+    repository = None
+    if options.push_to_hub:
+        repository = open_repository(options.hub_model_id, folder, options.hub_private_repo, sources)
+    with replacing_model(folder, sources):
+        if options.checkpoint:
+            export = _from_checkpoint(options, trained, folder)
+        else:
+            export = _from_adapter(options, fit_adapter(adapter, base, options.trust_remote_code), base, folder)
+    deliver(export, folder, repository, uploads=options.push_to_hub)
+
+
+def _from_adapter(options: ExportOptions, adapter: Adapter, base: str, folder: Path) -> Export:
+    """A merged model has its base's dtype."""
+    trust, dtype = options.trust_remote_code, None
+    if not options.writes_adapter:
+        dtype = stated_dtype(read_config(base, trust)) or HFWeights(base).main_dtype
+    model = build_model(base, dtype, None, options.num_layers, trust, adapter.needs_towers)
+    read_generation_config(model, adapter.weights.name)
+    tokenizer = read_tokenizer(adapter.weights.name, trust)
 
     def adapt() -> PeftModel:
         adapted = add_adapters(model, adapter.config, as_stock=True)
         load_adapter(adapted, adapter, _CPU)
         return adapted
 
-    with replacing_model(folder, [adapter_name, base]):
-        _write(model, plan_load(model, HFWeights(base)), folder, read_tokenizer(adapter_name, trust), adapt=adapt)
+    if options.writes_adapter:
+        return _write_adapter(options, model, adapt, folder, tokenizer)
+    return _write_model(model, plan_load(model, HFWeights(base)), folder, tokenizer, adapt=adapt)
 
 
-def export_checkpoint(
-    path: Path, base: str | None, folder: Path, overwrite: bool, merge_lora: bool, trust: bool = False
-) -> None:
-    stored = CheckpointReader(path)
-    sources = [str(path), str(stored.path / "run"), *filter(None, [base or stored.state["source"]])]
-    check_output_dir(folder, overwrite, sources)
-    with replacing_model(folder, sources):
-        _export_stored(stored, base, folder, merge_lora, trust)
-
-
-def _export_stored(stored: CheckpointReader, base: str | None, folder: Path, merge_lora: bool, trust: bool) -> None:
-    path, run, source = stored.path, str(stored.path / "run"), base or stored.state["source"]
-    if not Path(run, "config.json").exists():
-        raise UsageError(f"{path} is not of a transformers model. Open it with load_checkpoint.")
-    model, tokenizer = build_model(run, None, trust_remote_code=trust), read_tokenizer(run, trust)
-    model.name_or_path = model.config.name_or_path = source
-    if not Path(run, CONFIG_NAME).exists():
-        if merge_lora:
-            raise UsageError(f"--merge_lora is set, but {path} has no adapter. Leave it out.")
-        _write(model, _plan_base(model, stored, source, named=base is not None), folder, tokenizer, stored=stored)
-        return
+def _from_checkpoint(options: ExportOptions, trained: Trained, folder: Path) -> Export:
+    stored, model = trained.stored, trained.build(None, None, options.trust_remote_code)
+    tokenizer = read_tokenizer(name, options.trust_remote_code) if (name := trained.tokenizer_folder) else None
+    if not trained.has_adapter:
+        if options.merge_lora or options.writes_adapter:
+            given = (
+                "merge_lora"
+                if options.merge_lora
+                else "adapter_format"
+                if options.adapter_format
+                else "text_only_adapter"
+            )
+            raise UsageError(f"--{given} is set, but {stored.path} has no adapter. Leave it out.")
+        plan = _plan_base(model, trained, required=options.model_name_or_path is not None)
+        return _write_model(model, plan, folder, tokenizer, stored=stored)
 
     def adapt() -> PeftModel:
-        adapted = add_adapters(model, read_adapter_config(run), as_stock=True)
-        get_state(adapted).adapter_keys = stored.state["adapter_keys"]
-        if problems := misfits(adapted, stored):
-            raise UsageError(f"{path} does not fit its own config: {some(problems.values(), 2)}. Use load_checkpoint.")
+        adapted = trained.add_adapters(model)
         for name, tensor in model.state_dict(keep_vars=True).items():
             if WEIGHTS + name in stored.tensors:
                 materialize(tensor, _CPU)
@@ -84,48 +104,58 @@ def _export_stored(stored: CheckpointReader, base: str | None, folder: Path, mer
                 tensor.detach().copy_(stored.read(WEIGHTS + name))
         return adapted
 
-    if merge_lora:
-        _write(model, _plan_base(model, stored, source, named=True), folder, tokenizer, adapt=adapt)
-    else:
-        save_pretrained(adapt(), folder, tokenizer=tokenizer)
+    if options.merge_lora:
+        return _write_model(model, _plan_base(model, trained, required=True), folder, tokenizer, adapt=adapt)
+    return _write_adapter(options, model, adapt, folder, tokenizer)
 
 
-def _plan_base(model: Model, stored: CheckpointReader, source: str | None, named: bool) -> LoadPlan | None:
-    """The base gives the frozen weights and the keys' format. A checkpoint with every weight can do without it."""
-    whole = all(
-        stored.tensors.get(WEIGHTS + name, {}).get("shape") == list(p.shape) for name, p in model.named_parameters()
-    )
+def _plan_base(model: PreTrainedModel, trained: Trained, required: bool) -> LoadPlan | None:
+    """The base gives the frozen weights, the keys and the side files. A checkpoint with every weight can do without."""
     try:
-        plan = plan_load(model, HFWeights(source or "?"))
-        if stored.state["source_digest"] not in (None, plan.origin.digest):
-            raise UsageError(f"{source} has other weights than the model that was trained on.")
+        plan = plan_load(model, HFWeights(trained.base or "?"))
+        trained.require_same_base(plan.origin.digest)
         return plan
     except UsageError as error:
-        if named or not whole:
+        if required or not trained.has_all_weights(model):
             raise UsageError(f"The export needs the base model. Give --model_name_or_path. {error}") from error
         logger.info(
-            f"The base model {source} cannot be used, so the export has transformers' keys, and only its tensors."
+            f"The base model {trained.base} cannot be used, so the export has transformers' keys and config, and only "
+            "the checkpoint's tensors."
         )
         return None
 
 
-def _write(
-    model: Model,
+def _write_adapter(
+    options: ExportOptions,
+    model: PreTrainedModel,
+    adapt: Callable[[], PeftModel],
+    folder: Path,
+    tokenizer: PreTrainedTokenizerBase | None,
+) -> Export:
+    adapter_format = options.adapter_format or "peft"
+    if adapter_format != "peft":
+        try:
+            get_state(model).origin = trace_origin(model, HFWeights(model.name_or_path or "?"))
+        except UsageError as error:
+            raise UsageError(f"This form needs the base model's names. Give --model_name_or_path. {error}") from error
+    return export_adapter(adapt(), folder, tokenizer, adapter_format, options.text_only_adapter)
+
+
+def _write_model(
+    model: PreTrainedModel,
     plan: LoadPlan | None,
     folder: Path,
     tokenizer: PreTrainedTokenizerBase | None,
     stored: CheckpointReader | None = None,
-    adapt: Callable[[], Any] | None = None,
-) -> None:
+    adapt: Callable[[], PeftModel] | None = None,
+) -> Export:
     """Each tensor comes from `stored` if that has it, and else from the base, with the adapter's delta added."""
     aliases = model.state_dict(keep_vars=True)
     in_base = {aliases[name]: name for name in plan.names} if plan else {}
     in_checkpoint = {t: WEIGHTS + name for name, t in aliases.items() if stored and WEIGHTS + name in stored.tensors}
     dtypes = {name: tensor.dtype for name, tensor in aliases.items()}
-    if plan:
-        get_state(model).origin = plan.origin
-    else:
-        model.name_or_path = ""
+    get_state(model).origin = origin = plan.origin if plan else None
+    source = find_source(model) if plan else None
     adapted = adapt() if adapt else None
     tensors, copies = (merged_tensors(adapted), saved_copies(adapted)) if adapted else (aliases, {})
 
@@ -138,5 +168,14 @@ def _write(
             return tensor.detach()[box.index()].to(dtypes[name], copy=True)
         return read_box(model, plan.origin, in_base[aliases[name]], box, torch.empty(box.shape, dtype=dtypes[name]))
 
-    fetch_merged = with_deltas(adapted, fetch) if adapted else fetch
-    write_model(model, tensors, fetch_merged, dtypes, folder, tokenizer, MAX_SHARD_BYTES, Lockstep())
+    weights = Weights(
+        model=model,
+        tensors=tensors,
+        dtypes=dtypes,
+        fetch=with_deltas(adapted, fetch) if adapted else fetch,
+        lockstep=Lockstep(),
+        keys=stored_keys(model, tensors, source, origin),
+        source=source,
+        origin=origin,
+    )
+    return export_model(weights, folder, tokenizer)

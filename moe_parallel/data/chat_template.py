@@ -19,11 +19,11 @@ from moe_parallel.errors import UsageError, first_line
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
-_QUESTION, _ANSWER = exchange("a", "b")
+QUESTION, ANSWER = exchange("a", "b")
 # Mistral's templates take only ids of nine letters and digits.
 _CALL = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": {"x": "y"}}}
-_CALLING: Message = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
-_RESULT: Message = {"role": "tool", "content": "c", "name": "f", "tool_call_id": _CALL["id"]}
+CALLING: Message = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
+RESULT: Message = {"role": "tool", "content": "c", "name": "f", "tool_call_id": _CALL["id"]}
 
 
 class Ending(NamedTuple):
@@ -73,15 +73,15 @@ class ChatTemplate:
             token, position = match[0], match.end()
         if self.closing.strip():
             return Ending(token)
-        return self._ending_in_next_turn(_ANSWER, _QUESTION)
+        return self._ending_in_next_turn(ANSWER, QUESTION)
 
     @functools.cached_property
     def call_ending(self) -> Ending:
-        for calling in (_CALLING, with_text_arguments(_CALLING)):
+        for calling in (CALLING, with_text_arguments(CALLING)):
             with contextlib.suppress(BrokenRow):
-                tail = self._after_reply([_QUESTION, calling]).rstrip()
+                tail = self._after_reply([QUESTION, calling]).rstrip()
                 if self.answer_ending.missing_when_last:
-                    return self._ending_in_next_turn(calling, _RESULT)
+                    return self._ending_in_next_turn(calling, RESULT)
                 last_tokens = self.special_tokens.findall(tail)[-1:]
                 return Ending(*(token for token in last_tokens if tail.endswith(token)))
         return Ending()
@@ -90,26 +90,26 @@ class ChatTemplate:
     def tokens_after_call(self) -> list[str]:
         """The special tokens that close a last turn's call. Where a result follows, only the first few may be there."""
         with contextlib.suppress(BrokenRow):
-            return self.special_tokens.findall(self._after_reply([_QUESTION, _CALLING]))
+            return self.special_tokens.findall(self._after_reply([QUESTION, CALLING]))
         return []
 
     @functools.cached_property
     def reasoning_key(self) -> str:
         """Under which key the template reads a turn's reasoning. Some show it only beside a tool call."""
         for key in REASONING_KEYS:
-            for reply in (_ANSWER, _CALLING):
+            for reply in (ANSWER, CALLING):
                 with contextlib.suppress(BrokenRow):
-                    if "Qx5thought" in self.apply([_QUESTION, {**reply, key: "Qx5thought"}], {}):
+                    if "Qx5thought" in self.apply([QUESTION, {**reply, key: "Qx5thought"}], {}):
                         return key
         return REASONING_KEYS[0]
 
     def _probe_answer(self) -> tuple[str, str]:
         """What a template with no generation prompt puts before an answer, and what any puts after the last."""
-        text, marks = find_marks(self.apply(MarkedConversation([_QUESTION, _ANSWER], {}).messages, {}))
+        text, marks = find_marks(self.apply(MarkedConversation([QUESTION, ANSWER], {}).messages, {}))
         found = {(mark.marker.turn, mark.marker.part): mark.position for mark in marks}
         if not {(0, Part.CONTENT_END), (1, Part.CONTENT_START), (1, Part.CONTENT_END)} <= found.keys():
             raise unsuited("leaves out a turn")
-        question, prompt = (self.apply([_QUESTION], {}, generation_prompt) for generation_prompt in (False, True))
+        question, prompt = (self.apply([QUESTION], {}, generation_prompt) for generation_prompt in (False, True))
         has_no_prompt = question == prompt and text.startswith(question)
         header = text[len(question) : found[1, Part.CONTENT_START]] if has_no_prompt else ""
         return header.rstrip(" "), text[found[1, Part.CONTENT_END] :]
@@ -123,7 +123,7 @@ class ChatTemplate:
 
     def _ending_in_next_turn(self, reply: Message, following: Message) -> Ending:
         with contextlib.suppress(BrokenRow):
-            alone, followed = self._after_reply([_QUESTION, reply]), self._after_reply([_QUESTION, reply, following])
+            alone, followed = self._after_reply([QUESTION, reply]), self._after_reply([QUESTION, reply, following])
             added = followed[len(os.path.commonprefix([alone, followed])) :]  # noqa: RUF071
             if token := self.special_tokens.match(added, len(added) - len(added.lstrip())):
                 return Ending(token[0], missing_when_last=added[: token.end()])

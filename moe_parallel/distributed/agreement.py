@@ -115,11 +115,12 @@ class Lockstep:
         yield
         self._in_collective = False
 
-    def run(self, work: Callable[[], None], describe: Callable[[Exception], str]) -> None:
-        """If `work` fails on any rank, all raise a UsageError, with what `describe` makes of that failure."""
+    @contextlib.contextmanager
+    def run(self, describe: Callable[[Exception], str]) -> Iterator[None]:
+        """If the block fails on any rank, all raise a UsageError, with what `describe` makes of that failure."""
         failure = None
         try:
-            work()
+            yield
             with self.step():
                 return
         except self._Aborted:

@@ -19,8 +19,7 @@ from moe_parallel.checkpoint.resume.state import load_checkpoint, save_checkpoin
 from moe_parallel.distributed.process_group import gather_objects
 from moe_parallel.errors import UsageError
 from moe_parallel.models.wrappers import Model, pretrained_in
-
-SHARDED = "sharded"
+from moe_parallel.run_files import SHARDED
 
 
 class Checkpoints:

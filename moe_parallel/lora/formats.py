@@ -7,10 +7,13 @@ PEFT stores a projection's expert adapters as two matrices: A as [E * R, in], ex
 import contextlib
 import copy
 import dataclasses
+import functools
 import json
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from peft import LoraConfig, get_peft_model_state_dict
@@ -24,18 +27,31 @@ from moe_parallel.checkpoint.hf.files import find_file, read_config
 from moe_parallel.checkpoint.hf.weights import HFWeights
 from moe_parallel.distributed.agreement import Lockstep, require_same, require_same_content
 from moe_parallel.distributed.shards import fill_from
-from moe_parallel.errors import UsageError, first_line, some
+from moe_parallel.errors import UsageError, first_line, logger, setting, some, warn
 from moe_parallel.experts.lora import ADAPTER
 from moe_parallel.experts.module import ShardedExperts
 from moe_parallel.models.build import materialize
-from moe_parallel.models.wrappers import Model, is_remote, without_wrappers
+from moe_parallel.models.layers import find_layers
+from moe_parallel.models.wrappers import Model, is_remote, unwrap, without_wrappers
 from moe_parallel.state import get_state
+
+PREFIX = "base_model.model."
+
+
+class View(NamedTuple):
+    """A tensor in PEFT's layout, which is made from the stored ones when it is read."""
+
+    shape: tuple[int, ...]
+    read: Callable[[], Tensor]
 
 
 @dataclass(frozen=True)
 class Adapter:
     config: LoraConfig
     weights: HFWeights
+    tensors: dict[str, View]  # by key
+    needs_towers: bool = False  # it adapts a vision tower, which the text-only class lacks
+    is_converted: bool = False  # its files have another form, or another class's keys, than `config` and `tensors`
 
     def base_model(self) -> str:
         name, revision = self.config.base_model_name_or_path, self.config.revision
@@ -44,11 +60,32 @@ class Adapter:
             raise UsageError(
                 f"The adapter {self.weights.name} {problem}. Give that model's folder as --model_name_or_path."
             )
+        if Path(name, "config.json").is_file():
+            return name
+        # A relative path was one from the folder where the run started, in which the adapter usually lies.
+        folders = Path(self.weights.name).parents if Path(self.weights.name).is_dir() else ()
+        if found := next((folder / name for folder in folders if (folder / name / "config.json").is_file()), None):
+            logger.info(f"The adapter's base model {name} is taken to be {found}.")
+            return str(found)
+        if name.startswith((".", "/")) or name.count("/") > 1:
+            raise UsageError(
+                f"The adapter {self.weights.name} was trained on {name}, which is not there. "
+                "Give that model's folder as --model_name_or_path."
+            )
         return name
 
 
 def open_adapter(name: str) -> Adapter:
-    return Adapter(read_adapter_config(name), HFWeights(name, SAFETENSORS_WEIGHTS_NAME))
+    """As it is stored. `fit_adapter` gives it the form and the names of a model of ours."""
+    config, weights = read_adapter_config(name), HFWeights(name, SAFETENSORS_WEIGHTS_NAME)
+    tensors = {key: View(weights.shape(key), functools.partial(weights.read, key)) for key in weights.files}
+    return Adapter(config, weights, tensors)
+
+
+def misfit(adapter: Adapter, problem: str) -> UsageError:
+    return UsageError(
+        f"The adapter {adapter.weights.name} does not fit: {problem}. Use the model that it was trained on."
+    )
 
 
 def read_adapter_config(name: str) -> LoraConfig:
@@ -70,23 +107,17 @@ def read_adapter_config(name: str) -> LoraConfig:
 def check_adapter(model: Model, adapter: Adapter) -> dict[str, str]:
     """Return the name in the model of each stored key, if the file has exactly the model's adapters."""
     tensors, names = model.state_dict(keep_vars=True), stored_names(model, embeddings=True)
-    stored = adapter.weights.files.keys()
+    stored = adapter.tensors.keys()
     for problem, keys in (
         ("has no place for", stored - names.keys()),
         ("also needs", stored_names(model).keys() - stored),
     ):
         if keys:
-            raise UsageError(
-                f"The adapter {adapter.weights.name} does not fit: the model {problem} {some(sorted(keys))}. Use the "
-                "model that it was trained on. If it has a tensor for each expert, load and save it with PEFT first."
-            )
-    for key in stored:
+            raise misfit(adapter, f"the model {problem} {some(sorted(keys))}")
+    for key, view in adapter.tensors.items():
         expected = tuple(to_peft(key, torch.empty(tensors[names[key]].shape, device="meta")).shape)
-        if adapter.weights.shape(key) != expected:
-            raise UsageError(
-                f"The adapter {adapter.weights.name} does not fit: {key} is stored as "
-                f"{list(adapter.weights.shape(key))}, and the model needs {list(expected)}. Use its own base model."
-            )
+        if view.shape != expected:
+            raise misfit(adapter, f"{key} is stored as {list(view.shape)}, and the model needs {list(expected)}")
     return {key: names[key] for key in stored}
 
 
@@ -97,7 +128,31 @@ def load_adapter(model: Model, adapter: Adapter, device: torch.device) -> None:
         tensor = tensors[name]
         if tensor.is_meta:
             materialize(tensor, device)
-        fill_from(tensor, _from_peft(key, adapter.weights.read(key), tensor.shape))
+        fill_from(tensor, _from_peft(key, adapter.tensors[key].read(), tensor.shape))
+    adapter.weights.close()
+    _warn_if_from_truncated_model(model, adapter)
+
+
+def _warn_if_from_truncated_model(model: Model, adapter: Adapter) -> None:
+    """It has the first layers, and stops before one that has a module of the same name."""
+    layers = find_layers(unwrap(model))
+    names = {module: f"{PREFIX}{without_wrappers(name)}." for name, module in unwrap(model).named_modules()}
+    modules = [
+        {
+            key.removeprefix(names[layer]).partition(".lora_")[0]
+            for key in adapter.tensors
+            if key.startswith(names[layer])
+        }
+        for layer in layers
+    ]
+    depth = max((number for number, found in enumerate(modules, 1) if found), default=len(layers))
+    adapted = set().union(*modules)
+    if any(without_wrappers(name) in adapted for layer in layers[depth:] for name, _ in layer.named_modules()):
+        warn(
+            f"The adapter {adapter.weights.name} has only the first {depth} of the model's {len(layers)} layers. If it "
+            f"was trained on a truncated model, the whole model with it is not what was trained: add "
+            f"{setting('truncate_model_for_debug', depth)}."
+        )
 
 
 def require_same_adapter(adapter: Adapter) -> None:
@@ -113,7 +168,7 @@ def require_same_adapter(adapter: Adapter) -> None:
 
 def gather_adapter(model: Model, lockstep: Lockstep) -> Iterator[tuple[str, Tensor]]:
     tensors = model.state_dict(keep_vars=True)
-    names = stored_names(model, embeddings=_is_resized(model)) | get_state(model).adapter_keys
+    names = exported_names(model)
     gatherer = Gatherer({name: tensors[name] for name in names.values()}, lockstep)
 
     def fetch(key: str) -> Tensor:
@@ -123,17 +178,38 @@ def gather_adapter(model: Model, lockstep: Lockstep) -> Iterator[tuple[str, Tens
     return ((key, fetch(key)) for key in sorted(names))
 
 
-def write_adapter(model: Model, tensors: Iterator[tuple[str, Tensor]], folder: Path) -> None:
-    save_file(dict(tensors), folder / SAFETENSORS_WEIGHTS_NAME, metadata={"format": "pt"})
-    write_adapter_config(model, folder)
-
-
-def write_adapter_config(model: Model, folder: Path) -> None:
+def adapter_config(model: Model) -> LoraConfig:
+    """As it is stored."""
     config = copy.deepcopy(model.peft_config[ADAPTER])
     config.inference_mode = True
     if config.target_parameters:
         config.lora_dropout = 0.0  # PEFT refuses any other beside them
+    return config
+
+
+def write_adapter(config: LoraConfig, tensors: dict[str, Tensor], folder: Path) -> None:
+    """safetensors refuses tensors that share memory, as a gate's and an up projection's A do."""
+    uses = Counter(tensor.untyped_storage().data_ptr() for tensor in tensors.values())
+    apart = {
+        key: tensor.clone(memory_format=torch.contiguous_format)
+        if uses[tensor.untyped_storage().data_ptr()] > 1
+        else tensor.contiguous()
+        for key, tensor in tensors.items()
+    }
+    save_file(apart, folder / SAFETENSORS_WEIGHTS_NAME, metadata={"format": "pt"})
+    write_adapter_config(config, folder)
+
+
+def write_adapter_config(config: LoraConfig, folder: Path) -> None:
+    """With its names in order. PEFT keeps them in a set, which would give another file each time."""
+    config = copy.copy(config)
+    config.target_modules = sorted(config.target_modules)
     config.save_pretrained(str(folder))
+
+
+def exported_names(model: Model) -> dict[str, str]:
+    """The model's tensor for each key of its adapter."""
+    return stored_names(model, embeddings=_is_resized(model)) | get_state(model).adapter_keys
 
 
 def stored_names(model: Model, embeddings: bool = False) -> dict[str, str]:

@@ -18,7 +18,7 @@ Fetch = Callable[[str, Box | None], Tensor]
 
 
 @dataclass(frozen=True)
-class _Delta:
+class Delta:
     """`scale * b @ a`, for one matrix or for a stack of them."""
 
     a: Tensor
@@ -29,17 +29,17 @@ class _Delta:
 
 def merged_tensors(model: Model) -> dict[str, Tensor]:
     """The merged model's tensors before their deltas. A tied weight that is adapted under one name comes untied."""
-    adapted = _deltas(model)
+    adapted = find_deltas(model)
     tensors = base_tensors(model) | saved_copies(model)
     return {name: torch.nn.Parameter(t.detach(), False) if name in adapted else t for name, t in tensors.items()}
 
 
 def with_deltas(model: Model, fetch: Fetch) -> Fetch:
     """Like `fetch`, which all ranks call alike, but summed with the delta in fp32."""
-    deltas = _deltas(model)
+    deltas = find_deltas(model)
     factors = Gatherer({f"{name} {part}": getattr(delta, part) for name, delta in deltas.items() for part in "ab"})
 
-    @functools.lru_cache(maxsize=1)
+    @functools.lru_cache(maxsize=2)  # a checkpoint's keys alternate between an expert's two projections
     def gather(name: str) -> tuple[Tensor, Tensor]:
         a, b = (factors.fetch(f"{name} {part}", dtype=torch.float32) for part in "ab")
         return (b.mT, a.mT) if deltas[name].transposed else (a, b)
@@ -59,19 +59,20 @@ def with_deltas(model: Model, fetch: Fetch) -> Fetch:
     return fetch_merged
 
 
-def _deltas(model: Model) -> dict[str, _Delta]:
+def find_deltas(model: Model) -> dict[str, Delta]:
+    """By the name of the weight that each adapts."""
     deltas = {}
     for name, module in unwrap(model).named_modules():
         if isinstance(module, ShardedExperts):
             for projection, lora in module.adapters.items():
-                deltas[f"{base_name(name)}.{projection}"] = _Delta(
+                deltas[f"{base_name(name)}.{projection}"] = Delta(
                     lora.lora_A[ADAPTER], lora.lora_B[ADAPTER], lora.scale, module.spec.transposed
                 )
         elif isinstance(module, LoraLayer):
             target, scale = f"{base_name(name)}.{getattr(module, 'parameter_name', 'weight')}", module.scaling[ADAPTER]
             if ADAPTER in module.lora_embedding_A:
-                deltas[target] = _Delta(module.lora_embedding_A[ADAPTER], module.lora_embedding_B[ADAPTER], scale, True)
+                deltas[target] = Delta(module.lora_embedding_A[ADAPTER], module.lora_embedding_B[ADAPTER], scale, True)
             else:
                 a, b = module.lora_A[ADAPTER].weight, module.lora_B[ADAPTER].weight
-                deltas[target] = _Delta(a, b, scale, module.fan_in_fan_out)
+                deltas[target] = Delta(a, b, scale, module.fan_in_fan_out)
     return deltas

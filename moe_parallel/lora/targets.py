@@ -61,6 +61,8 @@ def require_supported(config: LoraConfig) -> None:
 
 def find_targets(model: PreTrainedModel, config: LoraConfig, as_stock: bool = False) -> Targets:
     """`as_stock` adapts just what PEFT would, as a trained adapter needs. Otherwise every name for experts counts."""
+    # A pattern, like all-linear, may also match what is no linear layer, such as a tower's convolution named proj.
+    is_listed = not isinstance(config.target_modules, str)
     config = _spelled_out(model, config, as_stock)
     experts, routers = find_experts(model), find_routers(model)
     inside_experts = tuple(f"{name}." for name in experts)
@@ -73,10 +75,10 @@ def find_targets(model: PreTrainedModel, config: LoraConfig, as_stock: bool = Fa
         if not name or f"{name}.".startswith(inside_experts) or not check_target_module_exists(config, name):
             continue
         if isinstance(module, nn.Linear | nn.Embedding | Conv1D):
-            found.modules[name] = _size(config, name)
+            found.modules[name] = size_of(config, name)
         elif name in routers and hasattr(module, "weight"):
-            found.parameters[f"{name}.weight"] = _size(config, f"{name}.weight")
-        elif not isinstance(config.target_modules, str):
+            found.parameters[f"{name}.weight"] = size_of(config, f"{name}.weight")
+        elif is_listed:
             raise UsageError(f"target_modules names {name}, a {type(module).__name__}. Name the linear layers in it.")
 
     parameters = dict(model.named_parameters())
@@ -86,7 +88,7 @@ def find_targets(model: PreTrainedModel, config: LoraConfig, as_stock: bool = Fa
             held = dict.fromkeys(name for module in experts.values() for name in projections_of(module))
             raise UsageError(f"target_parameters names {key}, which the model lacks. Experts have {some(held)}.")
         for name in names:
-            (found.experts if name.startswith(inside_experts) else found.parameters)[name] = _size(config, name)
+            (found.experts if name.startswith(inside_experts) else found.parameters)[name] = size_of(config, name)
     if not as_stock:
         _add_experts_named_as_modules(config, experts, found)
         _warn_of_idle_names(config, experts, found)
@@ -150,16 +152,16 @@ def _add_experts_named_as_modules(config: LoraConfig, experts: dict[str, nn.Modu
             continue
         for projection in projections_of(module):
             whole, parts = _NAMES[projection]
-            key, size = f"{name}.{projection}", _size(config, name)
+            key, size = f"{name}.{projection}", size_of(config, name)
             named = [alias for aliases in parts if (alias := _named(config, name, aliases, count))]
             if len(named) == 2:
-                ranks, alphas = zip(*(_size(config, f"{name}.{alias}", size) for alias in named), strict=True)
-                found.experts[key] = doubled[" and ".join(named)] = _size(config, key, (sum(ranks), sum(alphas)))
+                ranks, alphas = zip(*(size_of(config, f"{name}.{alias}", size) for alias in named), strict=True)
+                found.experts[key] = doubled[" and ".join(named)] = size_of(config, key, (sum(ranks), sum(alphas)))
             elif alias := _named(config, name, whole, count) or next(iter(named), None):
-                found.experts[key] = _size(config, key, _size(config, f"{name}.{alias}", size))
+                found.experts[key] = size_of(config, key, size_of(config, f"{name}.{alias}", size))
                 halves.update(dict.fromkeys(set(named) & {alias}))
             elif check_target_module_exists(config, name):
-                found.experts[key] = _size(config, key, size)
+                found.experts[key] = size_of(config, key, size)
     for names, (rank, alpha) in doubled.items():
         warn(
             f"The experts' {names} are one fused projection, so they share an adapter of rank {rank} and alpha {alpha}."
@@ -197,7 +199,7 @@ def _named(config: LoraConfig, experts: str, aliases: tuple[str, ...], count: in
     return None
 
 
-def _size(config: LoraConfig, name: str, default: Size | None = None) -> Size:
+def size_of(config: LoraConfig, name: str, default: Size | None = None) -> Size:
     rank, alpha = default or (config.r, config.lora_alpha)
     return (
         config.rank_pattern.get(get_pattern_key(config.rank_pattern, name), rank),

@@ -5,11 +5,10 @@ import dataclasses
 import itertools
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -17,13 +16,14 @@ import torch.distributed as dist
 import xxhash
 from transformers import PreTrainedTokenizerBase
 
-from moe_parallel.checkpoint.hf.files import read_config, read_tokenizer
+from moe_parallel.checkpoint.hf.files import has_tokenizer, read_config, read_tokenizer
 from moe_parallel.data import cache
 from moe_parallel.data.encoding import Encoder
 from moe_parallel.data.examples import Examples
 from moe_parallel.data.loader import Loader
 from moe_parallel.data.packing import BestFit, Sequences, Unpacked, Wrapped
 from moe_parallel.data.sources import EVALUATION_SPLITS, SAMPLE, TRAINING_SPLITS, Source, find_sources
+from moe_parallel.data.stop_tokens import plain_markers
 from moe_parallel.data.summary import report_data
 from moe_parallel.data.tokenizer import set_chat_template, set_eos_token
 from moe_parallel.distributed.agreement import raise_on_all_ranks, require_same_content
@@ -47,44 +47,80 @@ class Data:
     corrected: Counter[str]  # how many examples release 0.1.0 may have masked otherwise
 
 
-def read_data(options: Options, name: str, now: datetime, device: torch.device | None = None) -> Data:
-    """All ranks call this, with their device. Without one it runs in a lone process."""
-    together: Callable[[], Any] = raise_on_all_ranks if device else contextlib.nullcontext
-    if options.is_demonstration:
-        logger.info("This run is a demonstration on the bundled sample. Give --data_path to train on your own data.")
-    with together():
-        vocab_size = getattr(read_config(name, options.trust_remote_code).get_text_config(), "vocab_size", 0)
-        tokenizer = _read_tokenizer(options, name)
-        encoder = Encoder(
-            tokenizer,
-            vocab_size,
-            now,
-            response_template=options.response_template,
-            train_on_prompt=options.train_on_prompt,
-            columns=options.columns,
-            skip_bad_rows=options.skip_bad_rows,
-            data_encoding=options.data_encoding,
-        )
+class DataReader:
+    """All ranks call every method, and give their device. With no device it runs in a lone process."""
 
-    def read(title: str, paths: Sequence[str], splits: Sequence[str], length: int | None) -> cache.Tokenized:
+    def __init__(
+        self,
+        options: Options,
+        name: str,
+        tokenizer: PreTrainedTokenizerBase | None,
+        now: datetime,
+        device: torch.device | None,
+    ) -> None:
+        """`name` is the model's, and `now` the date that a chat template may insert."""
+        self.options, self.device = options, device
+        with _together(device):
+            vocab_size = getattr(read_config(name, options.trust_remote_code).get_text_config(), "vocab_size", 0)
+            self.encoder = Encoder(
+                tokenizer,
+                vocab_size,
+                now,
+                response_template=options.response_template,
+                train_on_prompt=options.train_on_prompt,
+                columns=options.columns,
+                skip_bad_rows=options.skip_bad_rows,
+                data_encoding=options.data_encoding,
+            )
+
+    def read_data_path(self) -> cache.Tokenized:
+        length = None if self.options.packs == "wrapped" else self.options.max_seq_length
+        return self._read("Data", self.options.data_path or [str(SAMPLE)], TRAINING_SPLITS, length)
+
+    def read_eval_data_path(self) -> cache.Tokenized:
+        paths = self.options.eval_data_path or ()
+        return self._read("Evaluation data", paths, EVALUATION_SPLITS, self.options.max_seq_length)
+
+    def read_evaluation(self) -> Examples:
+        """What a run with these options evaluates on. If that is nothing, all of its data."""
+        if self.options.eval_data_path:
+            return self.read_eval_data_path().examples
+        examples = self.read_data_path().examples
+        if self.options.eval_fraction:
+            return _hold_out(examples, self.options)[1]
+        return examples.cut_to(self.options.max_seq_length)
+
+    def _read(self, title: str, paths: Sequence[str], splits: Sequence[str], length: int | None) -> cache.Tokenized:
+        device = self.device
         key, tokenizes = "", device is None or dist.get_rank() == 0
-        with together():
+        with _together(device):
             sources = find_sources(paths, splits) if tokenizes else []
         if device:
             _require_same_data(f"the {title.lower()}", paths, splits, sources)
-        with together():
+        with _together(device):
             if tokenizes:
-                key = cache.ensure_cached(sources, encoder, usable_cores())
+                key = cache.ensure_cached(sources, self.encoder, usable_cores())
         tokenized = cache.open_cache(_broadcast_cache(key, device) if device else key)
         tokenized = dataclasses.replace(tokenized, examples=tokenized.examples.cut_to(length))
         report_data(title, some(paths), [source.name for source in sources], tokenized)
         return tokenized
 
-    paths = options.data_path or [str(SAMPLE)]
-    main = read("Data", paths, TRAINING_SPLITS, None if options.packs == "wrapped" else options.max_seq_length)
+
+def read_data(options: Options, name: str, now: datetime, device: torch.device | None = None) -> Data:
+    """All ranks call this, with their device. Without one it runs in a lone process."""
+    if options.is_demonstration:
+        logger.info("This run is a demonstration on the bundled sample. Give --data_path to train on your own data.")
+    with _together(device):
+        read_config(name, options.trust_remote_code)  # which says best what is wrong with a name
+        adapter = options.adapter_name_or_path
+        tokenizer = configured_tokenizer(options, adapter if adapter and has_tokenizer(adapter) else name)
+    if options.chat_template and tokenizer is not None:
+        _warn_of_plain_markers(tokenizer)
+    reader = DataReader(options, name, tokenizer, now, device)
+    main = reader.read_data_path()
     training, evaluation = main.examples, None
     if options.eval_data_path:
-        other = read("Evaluation data", options.eval_data_path, EVALUATION_SPLITS, options.max_seq_length)
+        other = reader.read_eval_data_path()
         evaluation = other.examples
         if other.digest == main.digest:
             logger.warning("the evaluation data is the training data.")
@@ -124,18 +160,6 @@ def make_loaders(options: Options, data: Data, unpackable: str | None) -> tuple[
     if unpackable and options.per_device_train_batch_size > 1 and not options.packing:
         logger.info(f"The model {unpackable}, so a micro-batch is padded and not flattened into one sequence.")
 
-    def loader(sequences: Sequences, accumulation: int, shuffle: bool) -> Loader:
-        share = layout_of(options).batch_share(dist.get_rank(), dist.get_world_size())
-        return Loader(
-            sequences,
-            options.per_device_train_batch_size,
-            accumulation,
-            *share,
-            shuffle,
-            options.seed,
-            flat=not unpackable,
-        )
-
     sequences = _training_sequences(data.training, options)
     if options.packing:
         share = data.training.lengths.sum() / (len(sequences) * options.max_seq_length)
@@ -143,11 +167,19 @@ def make_loaders(options: Options, data: Data, unpackable: str | None) -> tuple[
             f"Packing with {options.packs}: {len(sequences):,} sequences of {options.max_seq_length:,} tokens, "
             f"{share:.1%} full."
         )
-    training = loader(sequences, options.gradient_accumulation_steps, options.shuffle)
-    if data.evaluation is None:
-        return training, None
+    training = _loader(options, sequences, options.gradient_accumulation_steps, options.shuffle, unpackable)
+    return training, None if data.evaluation is None else evaluation_loader(options, data.evaluation, unpackable)
+
+
+def evaluation_loader(options: Options, examples: Examples, unpackable: str | None) -> Loader:
     capacity = options.max_seq_length if options.packing and not unpackable else None
-    return training, loader(_whole_sequences(data.evaluation, capacity), 1, shuffle=False)
+    return _loader(options, _whole_sequences(examples, capacity), 1, False, unpackable)
+
+
+def _loader(options: Options, sequences: Sequences, accumulation: int, shuffle: bool, unpackable: str | None) -> Loader:
+    dp_rank, dp_size = layout_of(options).batch_share(dist.get_rank(), dist.get_world_size())
+    batch_size = options.per_device_train_batch_size
+    return Loader(sequences, batch_size, accumulation, dp_rank, dp_size, shuffle, options.seed, flat=not unpackable)
 
 
 def _training_sequences(examples: Examples, options: Options) -> Sequences:
@@ -162,10 +194,9 @@ def _whole_sequences(examples: Examples, capacity: int | None) -> Sequences:
     return BestFit(examples, examples.lengths, capacity) if capacity else Unpacked(examples)
 
 
-def _read_tokenizer(options: Options, name: str) -> PreTrainedTokenizerBase | None:
-    trust = options.trust_remote_code
-    tokenizer = read_tokenizer(options.adapter_name_or_path, trust) if options.adapter_name_or_path else None
-    tokenizer = read_tokenizer(name, trust) if tokenizer is None else tokenizer
+def configured_tokenizer(options: Options, name: str) -> PreTrainedTokenizerBase | None:
+    """The tokenizer of `name`, with the options' template and end token."""
+    tokenizer = read_tokenizer(name, options.trust_remote_code)
     if tokenizer is None and (options.chat_template or options.eos_token):
         raise UsageError(f"{name} has no tokenizer for --chat_template or --eos_token. Add one to its folder.")
     if options.chat_template:
@@ -173,6 +204,19 @@ def _read_tokenizer(options: Options, name: str) -> PreTrainedTokenizerBase | No
     if options.eos_token:
         set_eos_token(tokenizer, options.eos_token)
     return tokenizer
+
+
+def _warn_of_plain_markers(tokenizer: PreTrainedTokenizerBase) -> None:
+    if markers := plain_markers(tokenizer):
+        logger.warning(
+            f"the tokenizer has no token for the chat template's {some(markers)}, so the model learns to spell that "
+            f"out, and stops only at the {tokenizer.eos_token} after its last turn. Give --chat_template one that uses "
+            "the model's own tokens, or alpaca, which needs none."
+        )
+
+
+def _together(device: torch.device | None) -> contextlib.AbstractContextManager[None]:
+    return raise_on_all_ranks() if device else contextlib.nullcontext()
 
 
 def _require_same_data(name: str, paths: Sequence[str], splits: Sequence[str], of_rank_zero: list[Source]) -> None:

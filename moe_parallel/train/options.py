@@ -9,11 +9,23 @@ from moe_parallel.errors import UsageError
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 DEFAULT_DATA = "data.json"
+_LORA_ONLY = ("lora_r", "lora_alpha", "lora_dropout", "use_rslora", "merge_lora", "adapter_format", "text_only_adapter")
 _NEVER = 2**53  # the bound of a count that people set very high to switch something off
 
 Schedule = Literal[
     "linear", "cosine", "cosine_with_restarts", "polynomial", "constant", "constant_with_warmup", "inverse_sqrt"
 ]
+AdapterFormat = Literal["peft", "per-expert", "vllm", "sglang"]
+
+# `train` and `export` have these flags alike.
+ADAPTER_FORMAT_HELP = (
+    "peft loads in PEFT. per-expert has a tensor for each expert, and converts for llama.cpp. vllm and sglang are what "
+    "that server loads for this model."
+)
+TEXT_ONLY_HELP = "For a release with a vision tower, give a PEFT adapter the keys of the text-only class."
+PUSH_HELP = "Upload the export and its model card to the hub, with the token of hf auth login or HF_TOKEN."
+HUB_MODEL_HELP = "The repository to upload to, as OWNER/NAME or NAME. By default the output folder's name."
+HUB_PRIVATE_HELP = "Upload only to a private repository."
 
 
 def flag(default: Any, help: str, group: str | None = None, path: bool = False, **bounds: float) -> Any:
@@ -22,6 +34,21 @@ def flag(default: Any, help: str, group: str | None = None, path: bool = False, 
     In a `path`, ~ stands for the home folder.
     """
     return field(default=default, metadata={"help": help, "group": group, "path": path, "bounds": bounds})
+
+
+def layers_kept(truncate_model_for_debug: bool | int) -> int | None:
+    return 2 if truncate_model_for_debug is True else truncate_model_for_debug or None
+
+
+def check_export_flags(options: Any) -> None:
+    """Of `train` or `export`."""
+    if options.text_only_adapter and options.adapter_format not in (None, "peft"):
+        raise UsageError(
+            f"--text_only_adapter conflicts with --adapter_format {options.adapter_format}. Leave one out."
+        )
+    if not options.push_to_hub and (options.hub_model_id or not options.hub_private_repo):
+        name = "hub_model_id" if options.hub_model_id else "hub_private_repo"
+        raise UsageError(f"--{name} has no effect without an upload. Add --push_to_hub, or leave it out.")
 
 
 @dataclass(frozen=True)
@@ -174,8 +201,10 @@ class Options:
     use_rslora: bool = flag(False, "Rank-stabilized LoRA: scale by alpha over the square root of the rank.")
     merge_lora: bool = flag(False, "Save the merged model, with the adapter in its subfolder adapter.")
     adapter_name_or_path: str | None = flag(
-        None, "A PEFT adapter to go on training. Its config sets targets and ranks.", path=True
+        None, "An adapter to go on training, in any adapter_format. Its config sets targets and ranks.", path=True
     )
+    adapter_format: AdapterFormat = flag("peft", f"The form of the saved adapter. {ADAPTER_FORMAT_HELP}")
+    text_only_adapter: bool = flag(False, TEXT_ONLY_HELP)
 
     output_dir: str | None = flag(
         None,
@@ -187,6 +216,9 @@ class Options:
         False, "Replace the model, checkpoints and metrics in a folder that is not empty."
     )
     save_model: bool = flag(True, "Write the model to the output folder at the end.")
+    push_to_hub: bool = flag(False, PUSH_HELP)
+    hub_model_id: str | None = flag(None, HUB_MODEL_HELP)
+    hub_private_repo: bool = flag(True, HUB_PRIVATE_HELP)
     save_steps: int | None = flag(None, "Write a checkpoint every this many steps.", least=1, below=_NEVER)
     save_total_limit: int | None = flag(None, "Keep only this many checkpoints, the newest.", least=1, below=_NEVER)
     resume_from_checkpoint: bool | str = flag(
@@ -234,7 +266,8 @@ class Options:
             raise UsageError("--lr_scheduler_type polynomial decays to 1e-7. Give a --learning_rate above that.")
         if self.mixed_precision == "bf16" and self.load_model_dtype == "float16":
             raise UsageError("--mixed_precision bf16 conflicts with --load_model_dtype float16. Use float32 weights.")
-        for name in ("lora_r", "lora_alpha", "lora_dropout", "use_rslora", "merge_lora"):
+        check_export_flags(self)
+        for name in _LORA_ONLY:
             if not self.trains_adapters and getattr(self, name) != getattr(Options, name):
                 raise UsageError(f"--{name} has no effect without LoRA. Add --use_lora all, or leave it out.")
         if self.preferred_backend and self.experts_backend not in ("auto", self.preferred_backend):
@@ -246,8 +279,9 @@ class Options:
             raise UsageError(
                 "--adapter_name_or_path conflicts with --use_lora none. Merge it with moe-parallel export."
             )
-        if self.merge_lora and not self.save_model:
-            raise UsageError("--merge_lora conflicts with --save_model False. Leave one out.")
+        for name in ("merge_lora", "push_to_hub"):
+            if getattr(self, name) and not self.save_model:
+                raise UsageError(f"--{name} conflicts with --save_model False. Leave one out.")
 
     def with_default_data(self, exists: bool | None = None) -> Self:
         """Name data.json if no data is named and it `exists`, which is by default looked up in the working folder."""
@@ -290,4 +324,4 @@ class Options:
 
     @property
     def num_layers(self) -> int | None:
-        return 2 if self.truncate_model_for_debug is True else self.truncate_model_for_debug or None
+        return layers_kept(self.truncate_model_for_debug)

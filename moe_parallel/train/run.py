@@ -14,12 +14,9 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from transformers import PreTrainedTokenizerBase
 
 from moe_parallel.apply import load_pretrained
 from moe_parallel.checkpoint.finite import non_finite
-from moe_parallel.checkpoint.hf.export import save_pretrained
-from moe_parallel.checkpoint.output_dir import ADAPTER_FOLDER, replacing_model
 from moe_parallel.checkpoint.resume.state import restore
 from moe_parallel.data.loader import Loader
 from moe_parallel.distributed.agreement import raise_on_all_ranks
@@ -31,11 +28,13 @@ from moe_parallel.models.attention import packing_unsupported_reason
 from moe_parallel.models.wrappers import Model, unwrap
 from moe_parallel.planner.flops import FlopCounter, peak_flops
 from moe_parallel.run_files import METRICS
+from moe_parallel.serving.deliver import deliver
 from moe_parallel.state import get_state
 from moe_parallel.train.announce import announce
 from moe_parallel.train.checkpointer import Checkpointer, stop_requests
 from moe_parallel.train.data import make_loaders, max_seqlen_of, most_tokens, read_data
 from moe_parallel.train.expert_balancer import ExpertBalancer
+from moe_parallel.train.export import check_export, export_run, training_facts
 from moe_parallel.train.launch import set_timeout
 from moe_parallel.train.metrics.expert_load import ExpertLoad
 from moe_parallel.train.metrics.meters import Meters
@@ -80,11 +79,12 @@ def run(options: Options, device: torch.device, config_files: Sequence[str] = ()
             progress, unfit = check_same_run(job.resume, this_run, model, job.model_name, data, loader, options)
             total_steps = _total_steps(options, loader, progress)
             _check_output(job, progress.step, total_steps)
+        repository = check_export(options, model, job.model_name, job.folder)
         announce(options, model, loader, total_steps)
 
         if job.resume.stored:
             trainer.load_state_dict(job.resume.saved | {"progress": asdict(progress)})
-        _load_weights(job, trainer, data.tokenizer, unfit)
+        _load_weights(job, trainer, unfit)
         with raise_on_all_ranks():
             if job.output:
                 job.output.start(job.resume.path, trainer.progress.step, job.resume.damaged)
@@ -114,8 +114,11 @@ def run(options: Options, device: torch.device, config_files: Sequence[str] = ()
                     "Every step was skipped, so nothing was learned and nothing is saved. See the reasons above."
                 )
             trainer.optimizer.state.clear()
-            if options.save_model:
-                _export(options, model, data.tokenizer, job.folder)
+            if not options.save_model:
+                return
+            facts = training_facts(options, trainer.progress.step, len(data.training), loader.global_batch_size)
+            export = export_run(options, model, data.tokenizer, job.folder, facts)
+        deliver(export, job.folder, repository, uploads=options.push_to_hub)
 
 
 @contextlib.contextmanager
@@ -162,11 +165,9 @@ def _check_output(job: _Job, step: int, total_steps: int) -> None:
         job.output.check_room(step, total_steps, job.resume.damaged)
 
 
-def _load_weights(job: _Job, trainer: Trainer, tokenizer: PreTrainedTokenizerBase | None, unfit: set[str]) -> None:
+def _load_weights(job: _Job, trainer: Trainer, unfit: set[str]) -> None:
     """Those of the pretrained model, and then those of the checkpoint but for the `unfit`."""
     options, model = job.options, load_pretrained(trainer.model, job.adapter)
-    if options.eos_token and tokenizer is not None:
-        _stop_at(unwrap(model), tokenizer.eos_token_id)
     torch.manual_seed(options.seed + dist.get_rank() // ranks_of_one_seed(trainer.state.layout))
     if stored := job.resume.stored:
         restore(model, stored, trainer.optimizer, hyperparameters=False, skipped=unfit)
@@ -200,16 +201,6 @@ def _start_metrics(job: _Job, model: Model) -> tuple[Reports, Meters]:
     return reports, Meters(FlopCounter.of(model), peak, ExpertLoad(model, device), device)
 
 
-def _export(options: Options, model: Model, tokenizer: PreTrainedTokenizerBase | None, folder: Path) -> None:
-    with replacing_model(folder):
-        # Not beside the merged model, where transformers would apply the adapter a second time.
-        if options.merge_lora:
-            save_pretrained(model, folder / ADAPTER_FOLDER, tokenizer=tokenizer)
-        dtype = getattr(torch, options.load_model_dtype)
-        save_pretrained(model, folder, merge_lora=options.merge_lora, tokenizer=tokenizer, dtype=dtype)
-    logger.info(f"Saved to {folder}.")
-
-
 def _paths_read(options: Options, name: str) -> list[str]:
     data = [*(options.data_path or ()), *(options.eval_data_path or ())]
     named = [name, options.adapter_name_or_path, options.chat_template, options.results_csv]
@@ -235,10 +226,3 @@ def _find_resume(options: Options, folder: Path, held: OutputFolder | None) -> R
     if newest and not resume.stored:
         logger.info(f"{folder} has no checkpoint yet, so the run starts from the beginning.")
     return resume
-
-
-def _stop_at(model: Model, token: int) -> None:
-    """Generation from the export must stop at the end token that was trained."""
-    if config := getattr(model, "generation_config", None):
-        others = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
-        config.eos_token_id = [token, *(other for other in others if other not in (None, token))]

@@ -20,9 +20,12 @@ from moe_parallel.train.options import DEFAULT_DATA, Options
 AnyOptions = TypeVar("AnyOptions", bound=Options)
 
 # Rank 0's hold for all.
-_OF_RANK_ZERO = ("output_dir", "results_csv", "label")
+_OF_RANK_ZERO = ("output_dir", "results_csv", "label", "hub_model_id")
 # What these name is compared by its content, when it is read.
-_PATHS = ("model_name_or_path", "adapter_name_or_path", "data_path", "eval_data_path", "resume_from_checkpoint")
+_PATHS = (
+    *("model_name_or_path", "adapter_name_or_path", "adapter", "checkpoint", "resume_from_checkpoint"),
+    *("data_path", "eval_data_path"),
+)
 
 
 def agree_on_options(options: AnyOptions) -> AnyOptions:

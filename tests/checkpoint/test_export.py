@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from moe_parallel import Layout, UsageError, causal_lm_loss, load_model, parallelize, save_pretrained, shard_moe
@@ -17,10 +17,7 @@ from moe_parallel.distributed.shards import local
 from tests import tiny_models
 from tests.ranks import on_ranks
 from tests.reference import load_plain, make_examples
-
-
-def stored(folder):
-    return {key: value for file in Path(folder).glob("*.safetensors") for key, value in load_file(file).items()}
+from tests.releases import stored
 
 
 def load_strictly(folder):

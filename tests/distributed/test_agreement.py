@@ -17,7 +17,7 @@ from safetensors.torch import load_file, save_file
 
 from moe_parallel import Layout, UsageError, load_model, save_checkpoint, save_pretrained
 from moe_parallel.checkpoint import gather
-from moe_parallel.checkpoint.hf import export
+from moe_parallel.checkpoint.hf import export, stream
 from moe_parallel.checkpoint.hf import weights as hf_weights
 from moe_parallel.checkpoint.resume import folder
 from moe_parallel.cli import args
@@ -179,7 +179,7 @@ def failing_saves(source, out):
     save_pretrained(model, out)
     before = weights(out)
     for saved_model, owner, name, rank, call in [
-        (model, export, "require_finite", 0, 3),  # inside the generator of tensors
+        (model, stream, "require_finite", 0, 3),  # inside the generator of tensors
         (model, gather, "local", 1, 3),
         (model, gather, "local", 2, 0),
         (model, export, "_write_configs", 0, 0),

@@ -5,6 +5,7 @@ import re
 import torch
 from peft import LoraConfig, get_peft_model
 
+from moe_parallel.distributed.shards import fill_from
 from tests.reference import load_plain
 
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
@@ -25,6 +26,15 @@ def stock_model(folder, config):
         for name, parameter in model.named_parameters():
             if parameter.requires_grad and "lora_A" not in name:
                 parameter += 0.1 * torch.randn_like(parameter)
+    return model
+
+
+def randomize_adapters(model):
+    """Of a sharded model, in place of a training: all that trains moves, alike at every layout."""
+    generator = torch.Generator().manual_seed(0)
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad and "lora_A" not in name:
+            fill_from(parameter, 0.1 * torch.randn(parameter.shape, generator=generator) + ("lora_" not in name))
     return model
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers import (
     AutoConfig,
     AutoTokenizer,
@@ -60,6 +61,10 @@ def require_same_config(config: PretrainedConfig) -> None:
     require_same(dict(settings(json.loads(config.to_json_string(use_diff=False)))), "Give every node the same model.")
 
 
+def stated_dtype(config: PretrainedConfig) -> torch.dtype | None:
+    return config.dtype or config.get_text_config().dtype
+
+
 def drop_quantization(config: PretrainedConfig) -> Any:
     found = [part.__dict__.pop("quantization_config", None) for part in (config, config.get_text_config())]
     return found[0] or found[1]
@@ -74,9 +79,13 @@ def read_generation_config(model: PreTrainedModel, name: str) -> None:
             raise UsageError(f"{path} cannot be read ({first_line(error)}). Repair or remove it.") from error
 
 
+def has_tokenizer(name: str) -> bool:
+    return any(find_file(name, file) for file in ("tokenizer.json", "tokenizer_config.json", "tokenizer.model"))
+
+
 def read_tokenizer(name: str, trust_remote_code: bool = False) -> PreTrainedTokenizerBase | None:
     """Return None if the model comes without one. transformers would make up an empty tokenizer."""
-    if not any(find_file(name, file) for file in ("tokenizer.json", "tokenizer_config.json", "tokenizer.model")):
+    if not has_tokenizer(name):
         return None
     try:
         return AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)

@@ -5,6 +5,7 @@ fused `gate_up_proj`. Those are `Piece`s, which are read and written by slice. A
 """
 
 import copy
+import dataclasses
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,14 +17,16 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
     Concatenate,
     MergeModulelist,
+    Transpose,
     WeightConverter,
     WeightRenaming,
     dot_natural_key,
     rename_source_key,
+    revert_weight_conversion,
 )
 
 from moe_parallel.distributed.shards import Box
-from moe_parallel.errors import UsageError, first_line
+from moe_parallel.errors import UsageError, first_line, some
 from moe_parallel.models.wrappers import original_class
 
 Shape = tuple[int, ...]
@@ -44,7 +47,26 @@ class Conversion:
     converter: Any
     first_target: str
     keys: dict[str, list[str]]  # by the converter's source pattern
+    shapes: dict[str, Shape]  # as stored, by key
     targets: list[str] = field(default_factory=list)
+
+    def revert(self, model: PreTrainedModel, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The stored tensors from the `targets`, under their keys and in their orientation."""
+        # transformers may spell a key in another way than this checkpoint, but reads both as one name.
+        rename = key_renamer(model)
+        own_keys = {rename(key): key for key in self.shapes}
+        stored = {}
+        for key, tensor in _revert(model, tensors).items():
+            key = own_keys.get(rename(key), key)
+            # It transposes Qwen3-VL's experts only where they do not fit the model, and so never back.
+            shape = self.shapes.get(key)
+            is_transposed = tensor.ndim > 1 and tensor.shape != shape and tensor.mT.shape == shape
+            stored[key] = tensor.mT if is_transposed else tensor
+        return stored
+
+    @property
+    def only_transposes(self) -> bool:
+        return all(type(operation) is Transpose for operation in self.converter.operations)
 
     def run(self, model: PreTrainedModel, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
         converter = copy.deepcopy(self.converter)
@@ -66,14 +88,22 @@ class KeyMap:
 
 
 def map_keys(
-    model: PreTrainedModel, shapes: dict[str, Shape], keys: Iterable[str], shape_of: Callable[[str], Shape]
+    model: PreTrainedModel,
+    shapes: dict[str, Shape],
+    keys: Iterable[str],
+    shape_of: Callable[[str], Shape],
+    check_shapes: bool = True,
 ) -> KeyMap:
-    """Match stored `keys` to the model's tensors, whose `shapes` are given by name, and refuse a misshapen one."""
-    with original_class(model):
-        transforms = get_model_conversion_mapping(model)
-    renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
-    converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
+    """Match stored `keys` to the model's tensors, whose `shapes` are given by name, and refuse a misshapen one.
+
+    Without `check_shapes`, `shape_of` is asked only about the tensors that need a conversion.
+    """
+    renamings, converters = _transforms(model)
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+
+    def require_shape(key: str, expected: Shape) -> None:
+        if check_shapes:
+            _require_shape(key, shape_of(key), expected)
 
     found = KeyMap()
     grouped: dict[str, dict[str, list[str]]] = {}
@@ -84,7 +114,7 @@ def map_keys(
         if target not in shapes:
             found.unused.append(key)
         elif pattern is None:
-            _require_shape(key, shape_of(key), shapes[target])
+            require_shape(key, shapes[target])
             found.pieces[target] = [Piece(key, target, Box.whole(shapes[target]), shapes[target])]
         else:
             grouped.setdefault(target, {}).setdefault(pattern, []).append(key)
@@ -94,18 +124,75 @@ def map_keys(
         if _only_stacks(converter):
             stacks = [keys_by_pattern.get(pattern, []) for pattern in converter.source_patterns]
             dim = converter.operations[-1].dim
-            found.pieces[target] = _stacked_pieces(target, shapes[target], stacks, dim, shape_of)
+            found.pieces[target] = _stacked_pieces(target, shapes[target], stacks, dim)
+            for piece in found.pieces[target]:
+                require_shape(piece.key, piece.shape)
             continue
-        conversion = Conversion(converter, target, keys_by_pattern)
+        stored = {key: shape_of(key) for listed in keys_by_pattern.values() for key in listed}
+        conversion = Conversion(converter, target, keys_by_pattern, stored)
         try:
             converted = conversion.run(model, lambda key: torch.empty(shape_of(key), device="meta"))
         except (RuntimeError, ValueError) as error:
             raise _mismatch(f"the tensors that make {target} do not fit together ({first_line(error)})") from error
         for name in converted.keys() & shapes.keys():
-            _require_shape(name, tuple(converted[name].shape), shapes[name])
+            if check_shapes:
+                _require_shape(name, tuple(converted[name].shape), shapes[name])
         conversion.targets.extend(name for name in converted if name in shapes)
         found.conversions.append(conversion)
     return found
+
+
+def export_keys(
+    model: PreTrainedModel, tensors: dict[str, Tensor], loaded: KeyMap, rename: Callable[[str], str] = str
+) -> KeyMap:
+    """The keys that the model was `loaded` from, as far as they still describe its `tensors`.
+
+    A tensor that it has gained since, as by untying, gets transformers' key for it, after `rename`.
+    """
+    keys = KeyMap(conversions=[each for each in loaded.conversions if tensors.keys() >= set(each.targets)])
+    for target, pieces in loaded.pieces.items():
+        if target not in tensors:
+            continue
+        shape = tuple(tensors[target].shape)
+        if pieces[-1].box.stop == shape:
+            keys.pieces[target] = pieces
+        elif len(pieces) == 1 and len(pieces[0].shape) == len(shape):  # resized, as for new tokens
+            keys.pieces[target] = [Piece(pieces[0].key, target, Box.whole(shape), shape)]
+    covered = {tensors[name] for name in keys.targets()}
+    first_names = {tensor: name for name, tensor in reversed(tensors.items()) if tensor not in covered}
+    gained = default_keys(model, {name: tuple(tensor.shape) for tensor, name in first_names.items()})
+    for target, pieces in gained.pieces.items():
+        keys.pieces[target] = [dataclasses.replace(piece, key=rename(piece.key)) for piece in pieces]
+    keys.conversions += gained.conversions
+    return keys
+
+
+def default_keys(model: PreTrainedModel, shapes: dict[str, Shape]) -> KeyMap:
+    """The format in which transformers itself would save these tensors of the model."""
+    empty = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
+    stored = {key: tuple(tensor.shape) for key, tensor in _revert(model, empty).items()}
+    keys = map_keys(model, shapes, stored, stored.__getitem__)
+    if lost := shapes.keys() - keys.targets():
+        raise UsageError(f"transformers has no stored form for {some(sorted(lost))}, so the model cannot be exported.")
+    return keys
+
+
+def key_renamer(model: PreTrainedModel) -> Callable[[str], str]:
+    """A function that does to a stored key what transformers' renamings do, and applies no other conversion."""
+    renamings = _transforms(model)[0]
+    return lambda key: rename_source_key(key, renamings, [])[0]
+
+
+def _transforms(model: PreTrainedModel) -> tuple[list[WeightRenaming], list[WeightConverter]]:
+    with original_class(model):
+        transforms = get_model_conversion_mapping(model)
+    renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
+    return renamings, [transform for transform in transforms if isinstance(transform, WeightConverter)]
+
+
+def _revert(model: PreTrainedModel, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    with original_class(model):
+        return revert_weight_conversion(model, tensors)
 
 
 def _only_stacks(converter: Any) -> bool:
@@ -114,9 +201,7 @@ def _only_stacks(converter: Any) -> bool:
     return type(first) is MergeModulelist and first.dim == 0 and joins in ([], [True])
 
 
-def _stacked_pieces(
-    target: str, shape: Shape, stacks: list[list[str]], dim: int, shape_of: Callable[[str], Shape]
-) -> list[Piece]:
+def _stacked_pieces(target: str, shape: Shape, stacks: list[list[str]], dim: int) -> list[Piece]:
     """Each stack has a key for every expert, and the stacks lie side by side along `dim`."""
     size = [1, *shape[1:]]
     size[dim] //= len(stacks)
@@ -125,7 +210,6 @@ def _stacked_pieces(
         if len(keys) != shape[0]:
             raise _mismatch(f"a part of {target} is stored for {len(keys)} experts, and the model has {shape[0]}")
         for expert, key in enumerate(keys):
-            _require_shape(key, shape_of(key), tuple(size[1:]))
             start = [expert] + [0] * (len(shape) - 1)
             start[dim] += position * size[dim]
             stop = tuple(begin + length for begin, length in zip(start, size, strict=True))

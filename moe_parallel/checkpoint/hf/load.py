@@ -13,6 +13,7 @@ from moe_parallel.checkpoint.hf.weights import HFWeights
 from moe_parallel.distributed.shards import Box, local_pieces
 from moe_parallel.errors import UsageError, logger, some
 from moe_parallel.models.build import materialize
+from moe_parallel.models.classes import find_two_classes
 from moe_parallel.models.wrappers import Model, base_tensors, is_remote, unwrap
 from moe_parallel.state import get_state
 
@@ -52,12 +53,18 @@ def plan_load(model: Model, checkpoint: HFWeights) -> LoadPlan:
         missing += [] if stored else tied[:1]
     if missing:
         raise UsageError(f"{checkpoint.name} has no weights for {some(missing)}. Use a whole checkpoint of this model.")
-    # What a truncated model leaves unused are its lost layers, which its export must not bring back.
-    whole = _depth(model.config) >= _depth(read_config(checkpoint.name, is_remote(model)))
-    carried = keys.unused if whole else []
+    carried = _carried(model, checkpoint, keys.unused)
     for key in carried:
         checkpoint.shape(key)  # fetches its file now, and not after the training
     return LoadPlan(Origin(checkpoint, keys, carried), names)
+
+
+def trace_origin(model: Model, checkpoint: HFWeights) -> Origin:
+    """For a model that was not loaded by us, and that may have been resized since. It needs few files, if any."""
+    model = unwrap(model)
+    shapes = {name: tuple(tensor.shape) for name, tensor in base_tensors(model).items()}
+    keys = map_keys(model, shapes, checkpoint.files, checkpoint.shape, check_shapes=False)
+    return Origin(checkpoint, keys, _carried(model, checkpoint, keys.unused))
 
 
 def load_weights(model: Model, plan: LoadPlan, device: torch.device) -> None:
@@ -86,6 +93,19 @@ def read_box(model: Model, origin: Origin, name: str, box: Box, out: Tensor) -> 
             stored = Box(tuple(part.start for part in index), tuple(part.stop for part in index))
             out[shared.index(within=box)].copy_(checkpoint.read(piece.key, stored, out.device))
     return out
+
+
+def _carried(model: Model, checkpoint: HFWeights, unused: list[str]) -> list[str]:
+    """What a truncated model leaves unused are its lost layers, which must not come back, and any tower, which must."""
+    config = read_config(checkpoint.name, is_remote(model))
+    if _depth(model.config) >= _depth(config):
+        return unused
+    if not (classes := find_two_classes(config)):
+        return []
+    tensors = classes.whole.state_dict().items()
+    towers = {name: tuple(tensor.shape) for name, tensor in tensors if classes.to_text_only(name) is None}
+    others = set(map_keys(classes.whole, towers, unused, checkpoint.shape, check_shapes=False).unused)
+    return [key for key in unused if key not in others]
 
 
 def _require_equal(checkpoint: HFWeights, keys: list[str]) -> None:

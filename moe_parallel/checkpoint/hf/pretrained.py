@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from moe_parallel.checkpoint.hf.files import read_config, read_generation_config
+from moe_parallel.checkpoint.hf.files import read_config, read_generation_config, stated_dtype
 from moe_parallel.errors import UsageError, some, warn
 from moe_parallel.models.build import build_empty, float32_names, main_dtype, rebuild_buffers, retype, truncate
 from moe_parallel.models.wrappers import base_tensors, pretrained_in, unwrap
@@ -27,7 +27,8 @@ def build_model(
     config = read_config(str(name), trust_remote_code)
     if num_layers is not None:
         truncate(config, num_layers)
-    model = build_empty(config, dtype or config.dtype or torch.float32, attn_implementation, whole)
+    model = build_empty(config, dtype or stated_dtype(config) or torch.float32, attn_implementation, whole)
+    model.name_or_path = model.config.name_or_path = str(name)  # a text-only class gets a config that lacks it
     read_generation_config(model, str(name))
     return model
 

@@ -22,7 +22,7 @@ from moe_parallel.distributed.shards import Box
 from moe_parallel.errors import UsageError, first_line
 
 _CPU = torch.device("cpu")
-_FLOATS = ("BF16", "F16", "F32", "F64")
+_FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
 _MOST_BYTES_MAPPED = 2**26
 _FINGERPRINT_BYTES = 2**28
 
@@ -95,6 +95,12 @@ class HFWeights:
         if key not in self._stored:
             return dequantize.mxfp4_shape(self._header(key + dequantize.MXFP4_VALUES)[0])
         return self._header(key)[0]
+
+    @functools.cached_property
+    def main_dtype(self) -> torch.dtype:
+        """That of the largest tensor that is stored as plain floats."""
+        headers = [header for key in self._stored if (header := self._header(key))[1] in _FLOATS]
+        return _FLOATS[max(headers, key=lambda header: math.prod(header[0]), default=((), "BF16"))[1]]
 
     def require_floats(self, key: str) -> None:
         """Refuse a tensor that is neither stored as floats nor in a form that we can turn into them."""

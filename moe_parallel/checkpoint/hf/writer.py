@@ -1,6 +1,7 @@
 """Filling a folder with sharded safetensors, one shard in memory at a time."""
 
 import errno
+import filecmp
 import json
 import os
 from collections.abc import Iterable
@@ -12,7 +13,8 @@ from transformers import PretrainedConfig, PreTrainedModel
 from transformers.dynamic_module_utils import custom_object_save
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
-from moe_parallel.checkpoint.output_dir import ENTRY_FILES, superseded_files
+from moe_parallel.checkpoint.output_dir import ENTRY_FILES, is_users_own, superseded_files
+from moe_parallel.errors import logger, some
 from moe_parallel.models.wrappers import is_remote, original_class
 
 
@@ -54,14 +56,23 @@ def write_configs(model: PreTrainedModel, config: PretrainedConfig, folder: Path
         with original_class(model):
             custom_object_save(model, folder, config=config)
     config.save_pretrained(folder)
-    if generation := getattr(model, "generation_config", None):
-        # Its own save_pretrained refuses settings that many released models have, and would lose a finished run.
-        generation.to_json_file(folder / "generation_config.json")
 
 
-def publish(staging: Path, folder: Path) -> None:
-    """Move a finished export into place once it is on disk. The file that loaders start from comes last."""
-    files = sorted((f for f in staging.rglob("*") if f.is_file()), key=lambda file: file.name in ENTRY_FILES)
+def publish(staging: Path, folder: Path) -> list[str]:
+    """Move a finished export into place once it is on disk, and return its files' names.
+
+    The file that loaders start from comes last.
+    """
+    staged = {file.relative_to(staging).as_posix(): file for file in staging.rglob("*") if file.is_file()}
+    kept = [
+        name
+        for name, file in staged.items()
+        if is_users_own(folder / name) and not filecmp.cmp(file, folder / name, shallow=False)
+    ]
+    if kept:
+        logger.info(f"{folder} has its own {some(kept)}, which the export leaves as it is.")
+    names = sorted(staged.keys() - kept, key=lambda name: (name in ENTRY_FILES, name))
+    files = [staged[name] for name in names]
     for file in files:
         # safetensors makes files that only their owner can read.
         file.chmod(folder.stat().st_mode & 0o666)
@@ -76,6 +87,7 @@ def publish(staging: Path, folder: Path) -> None:
             flush(folder)
         file.replace(destination)
     flush(folder)
+    return names
 
 
 def flush(path: Path) -> None:

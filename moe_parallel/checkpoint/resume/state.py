@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from moe_parallel.checkpoint.finite import require_finite
+from moe_parallel.checkpoint.hf.source import source_name
 from moe_parallel.checkpoint.hf.writer import write_configs
 from moe_parallel.checkpoint.resume.folder import CheckpointReader, CheckpointWriter
 from moe_parallel.checkpoint.resume.values import decode, encode
@@ -20,7 +21,7 @@ from moe_parallel.distributed.agreement import raise_on_all_ranks
 from moe_parallel.distributed.layout import ranks_of_one_seed
 from moe_parallel.distributed.process_group import gather_objects, get_rank
 from moe_parallel.errors import UsageError, some
-from moe_parallel.lora.formats import write_adapter_config
+from moe_parallel.lora.formats import adapter_config, write_adapter_config
 from moe_parallel.models.wrappers import Model, unwrap, without_wrappers
 from moe_parallel.parallel.fsdp import reshard
 from moe_parallel.state import get_state, is_adapted, require_no_stock_peft
@@ -90,9 +91,7 @@ def start_saving(
         require_finite({n: t for n, t in _weights(model).items() if t.requires_grad}, f"The checkpoint {path}")
         tensors = {WEIGHTS + name: tensor.detach() for name, tensor in _weights(model).items()} | _random_state(model)
         state = {
-            "source": origin.checkpoint.name
-            if (origin := get_state(base).origin)
-            else getattr(base, "name_or_path", None),
+            "source": source_name(base) or None,
             "source_digest": _source_digest(model),
             "adapter_keys": get_state(model).adapter_keys,
             "optimizer": optimizer and _describe_optimizer(model, optimizer, tensors),
@@ -105,8 +104,10 @@ def start_saving(
         """What an export needs beside the weights."""
         if hasattr(getattr(base, "config", None), "save_pretrained"):
             write_configs(base, base.config, folder)
+        if generation := getattr(base, "generation_config", None):
+            generation.to_json_file(folder / "generation_config.json")
         if is_adapted(model):
-            write_adapter_config(base, folder)
+            write_adapter_config(adapter_config(base), folder)
         if add_files:
             add_files(folder)
 

@@ -28,6 +28,7 @@ from moe_parallel.distributed.devices import free_memory
 from moe_parallel.distributed.shards import local
 from moe_parallel.errors import UsageError
 from moe_parallel.experts.lora import ADAPTER
+from moe_parallel.lora.formats import Adapter, write_adapter
 from moe_parallel.models.build import auto_class, truncate
 from moe_parallel.models.wrappers import Model, unwrap
 from moe_parallel.planner.memory_plan import GIB
@@ -54,7 +55,7 @@ class Verdict(NamedTuple):
 
 
 class Judge:
-    def __init__(self, sharded: Model, options: Options, adapter_folder: Path) -> None:
+    def __init__(self, sharded: Model, options: Options, given: Adapter | None, adapter_folder: Path) -> None:
         """Under LoRA, PEFT makes an adapter with no zeros in it and writes that for the run to start from."""
         self.sharded, self.state = sharded, get_state(sharded)
         self.trust, self.stored = options.trust_remote_code, getattr(torch, options.load_model_dtype)
@@ -72,8 +73,14 @@ class Judge:
                 f"The reference needs {needed / GIB:.1f} GiB on rank 0, and {free / GIB:.1f} are left. "
                 "Pass --shrink or fewer layers as --truncate_model_for_debug, and no trained adapter."
             )
-        self.adapter = options.adapter_name_or_path or (adapter_folder if is_adapted(self.sharded) else None)
-        if self.adapter == adapter_folder:
+        self.whole = given is not None and given.needs_towers
+        self.adapter: str | Path | None = adapter_folder if is_adapted(self.sharded) else None
+        if given and not given.is_converted:
+            self.adapter = given.weights.name
+        elif given:  # PEFT does not read its form
+            adapter_folder.mkdir()
+            write_adapter(given.config, {key: view.read() for key, view in given.tensors.items()}, adapter_folder)
+        elif self.adapter:
             _write_random_adapter(self._base(torch.float32), self.sharded.peft_config[ADAPTER], adapter_folder)
         self.models = [
             self._adapted(self._base(dtype), self.adapter).to(self.state.device)
@@ -146,7 +153,7 @@ class Judge:
         options = {"dtype": dtype, "attn_implementation": "eager", "experts_implementation": "eager"}
         config = config or read_config(name, self.trust)
         with quiet_transformers():
-            return auto_class(config).from_pretrained(
+            return auto_class(config, self.whole).from_pretrained(
                 name, config=config, trust_remote_code=self.trust, **options | _dequantizing(name)
             )
 

@@ -104,7 +104,7 @@ def save_random_model(config: PretrainedConfig, folder: Path, dtype: torch.dtype
     torch.manual_seed(0)
     for part in (config, config.get_text_config()):
         part.initializer_range = 0.8 / math.sqrt(config.get_text_config().hidden_size)
-    model = auto_class(config).from_config(config, dtype=dtype, trust_remote_code=is_remote(config))
+    model = auto_class(config, whole=True).from_config(config, dtype=dtype, trust_remote_code=is_remote(config))
     with torch.no_grad():
         # Norms, biases and some routers start as constants, which a loader that skipped them would match.
         for tensor in model.state_dict().values():
@@ -143,14 +143,16 @@ def _verify(options: Options, device: torch.device, shrink: bool, steps: int, sc
     judge = None
     with raise_on_all_ranks():
         if dist.get_rank() == 0:
-            judge = Judge(model, options, scratch / "adapter")
+            judge = Judge(model, options, adapter, scratch / "adapter")
     if adapter is None and is_adapted(model):
         adapter = open_adapter(str(scratch / "adapter"))
     trainer = Trainer(_without_noise(load_pretrained(model, adapter)), options)
     _compare_steps(trainer, judge, _make_loader(options, model, name, steps), steps)
 
     lost = max(gather_objects(_lost_in_a_checkpoint(model, trainer.optimizer, scratch / "checkpoint")))
-    save_pretrained(model, scratch / "export")
+    # The reference has the class that was trained.
+    is_text_only = is_adapted(model) and not (adapter and adapter.needs_towers)
+    save_pretrained(model, scratch / "export", text_only_adapter=is_text_only)
     verdicts = [*judge.verdicts(), Verdict("checkpoint", lost, 0), judge.export(scratch / "export")] if judge else []
     if options.merge_lora:
         save_pretrained(model, scratch / "merged", merge_lora=True, dtype=torch.float32)

@@ -1,0 +1,180 @@
+"""A model's weights as its source checkpoint stores them, one tensor at a time."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.core_model_loading import dot_natural_key
+
+from moe_parallel.checkpoint.finite import require_finite
+from moe_parallel.checkpoint.gather import Gatherer
+from moe_parallel.checkpoint.hf.keys import Conversion, KeyMap, Piece, export_keys
+from moe_parallel.checkpoint.hf.origin import Origin
+from moe_parallel.checkpoint.hf.source import Source, find_origin, find_source, release_keys
+from moe_parallel.distributed.agreement import Lockstep, raise_on_all_ranks
+from moe_parallel.distributed.process_group import gather_objects, get_rank
+from moe_parallel.distributed.shards import Box
+from moe_parallel.errors import UsageError, first_line, setting
+from moe_parallel.lora.merge import Fetch, merged_tensors, with_deltas
+from moe_parallel.models.build import float32_names
+from moe_parallel.models.wrappers import base_tensors, unwrap
+from moe_parallel.parallel.fsdp import reshard
+from moe_parallel.state import get_state, is_adapted, require_no_stock_peft
+
+Stream = Iterator[tuple[str, Tensor]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Weights:
+    """A model's tensors by name, and how to get their values. All ranks fetch alike, and rank 0 receives."""
+
+    model: PreTrainedModel
+    tensors: dict[str, Tensor]  # for their shapes and ties
+    dtypes: dict[str, torch.dtype]
+    fetch: Fetch
+    lockstep: Lockstep
+    keys: KeyMap  # from `stored_keys`
+    source: Source | None  # on rank 0
+    origin: Origin | None  # on rank 0
+
+    @property
+    def main_dtype(self) -> torch.dtype:
+        return self.dtypes[max(self.tensors, key=lambda name: self.tensors[name].numel())]
+
+
+def iter_hf_weights(
+    model: nn.Module, merge_lora: bool = False, *, dtype: torch.dtype | None = None, rank0_only: bool = False
+) -> Stream:
+    """Yield `(key, whole tensor)` for each tensor that `save_pretrained` would write as a model.
+
+    The keys and shapes are the source checkpoint's, and each tensor is a copy that is gathered when it is asked for.
+    All ranks iterate, and equally far.
+
+    Args:
+        merge_lora: add the adapter to the weights. Without it, a model with an adapter yields its base weights.
+        dtype: what to cast the weights to. By default they stay as they are.
+        rank0_only: rank 0 gets the tensors on the CPU, and the others get meta tensors. By default every rank gets
+            them on its device.
+    """
+    weights = sharded_weights(model, merge_lora, dtype)
+    device = get_state(model).device
+
+    def describe(error: Exception) -> str:
+        return f"The weights could not be gathered: {first_line(error)} (rank {get_rank()}). Check that rank's memory."
+
+    def stream() -> Stream:
+        with weights.lockstep.run(describe):
+            for key, tensor in stream_weights(weights):
+                yield key, tensor if rank0_only else _on_every_rank(tensor, device, weights.lockstep)
+
+    return stream()
+
+
+def exportable_base(model: nn.Module, merge_lora: bool) -> PreTrainedModel:
+    """Return the transformers model, with its weights as shards, or refuse."""
+    require_no_stock_peft(model)
+    if merge_lora and not is_adapted(model):
+        raise UsageError(f"{setting('merge_lora')} is set, but the model has no adapter. Leave it out.")
+    reshard(model)
+    if not isinstance(base := unwrap(model), PreTrainedModel):
+        raise UsageError(f"{type(base).__name__} is no transformers model. Save the one in it, or use save_checkpoint.")
+    return base
+
+
+def sharded_weights(model: nn.Module, merge_lora: bool, dtype: torch.dtype | None) -> Weights:
+    base, lockstep = exportable_base(model, merge_lora), Lockstep()
+    originals = base_tensors(model)
+    tensors = merged_tensors(model) if merge_lora else originals
+    # Another rank's node may no longer have the source, or never had it.
+    source, origin, keys = None, None, KeyMap()
+    with raise_on_all_ranks():
+        if get_rank() == 0:
+            source = find_source(base)
+            origin = find_origin(base, source)
+            keys = stored_keys(base, tensors, source, origin)
+    keys = gather_objects(keys)[0]
+
+    kept = set(float32_names(base, dtype)) if dtype else set()
+    dtypes = {
+        name: dtype if dtype and isinstance(tensor, nn.Parameter) and name not in kept else tensor.dtype
+        for name, tensor in originals.items()
+    }
+    gatherer = Gatherer(tensors, lockstep)
+
+    def fetch(name: str, box: Box | None) -> Tensor:
+        return gatherer.fetch(name, box, dtypes[name])
+
+    return Weights(
+        model=base,
+        tensors=tensors,
+        dtypes=dtypes,
+        fetch=with_deltas(model, fetch) if merge_lora else fetch,
+        lockstep=lockstep,
+        keys=keys,
+        source=source,
+        origin=origin,
+    )
+
+
+def stored_keys(
+    model: PreTrainedModel, tensors: dict[str, Tensor], source: Source | None, origin: Origin | None
+) -> KeyMap:
+    """The keys of an export. Its `unused` are those that it carries over from the source, such as a vision tower's."""
+    if origin is None:  # with no tower to carry, the model stays of its own class
+        return export_keys(model, tensors, KeyMap())
+    return dataclasses.replace(release_keys(model, tensors, source, origin), unused=origin.carried)
+
+
+def stream_weights(weights: Weights) -> Stream:
+    """In the order of the keys, so that an export's files do not depend on the class that was trained."""
+    model, keys = weights.model, weights.keys
+
+    def fetch(name: str, box: Box | None) -> Tensor:
+        block = weights.fetch(name, box)
+        if isinstance(weights.tensors[name], nn.Parameter):  # a buffer may be a bound that is infinite
+            require_finite({name: block}, "The model")
+        return block
+
+    def read_piece(piece: Piece) -> dict[str, Tensor]:
+        return {piece.key: fetch(piece.target, piece.box).view(piece.shape)}
+
+    def read_converted(conversion: Conversion) -> dict[str, Tensor]:
+        return conversion.revert(model, {name: fetch(name, None) for name in conversion.targets})
+
+    reads: dict[str, Callable[[], dict[str, Tensor]]] = {}
+    for pieces in keys.pieces.values():
+        reads |= {piece.key: functools.partial(read_piece, piece) for piece in pieces}
+    reads |= {min(each.shapes): functools.partial(read_converted, each) for each in keys.conversions}
+    reads |= {key: functools.partial(_read_carried, weights, key) for key in keys.unused}
+    for key in sorted(reads, key=dot_natural_key):
+        yield from reads[key]().items()
+    if weights.origin:
+        weights.origin.checkpoint.close()
+
+
+def _read_carried(weights: Weights, key: str) -> dict[str, Tensor]:
+    """A tensor of the source that the model does not load. It follows the model into another dtype."""
+    tensor = None
+    if weights.origin:
+        checkpoint = weights.origin.checkpoint
+        tensor = checkpoint.read_whole(key, get_state(weights.model).device)
+        follows = key in checkpoint.scales or tensor.dtype == checkpoint.main_dtype
+        tensor = tensor.to(weights.main_dtype if follows else tensor.dtype, copy=True)
+    with weights.lockstep.step():
+        shape, dtype = gather_objects(None if tensor is None else (tensor.shape, tensor.dtype))[0]
+    return {key: torch.empty(shape, dtype=dtype, device="meta") if tensor is None else tensor}
+
+
+def _on_every_rank(tensor: Tensor, device: torch.device, lockstep: Lockstep) -> Tensor:
+    whole = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
+    if get_rank() == 0:
+        whole.copy_(tensor)
+    if dist.is_initialized():
+        with lockstep.step():
+            dist.broadcast(whole.flatten().view(torch.uint8), src=0)
+    return whole

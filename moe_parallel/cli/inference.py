@@ -1,0 +1,111 @@
+"""Loading a model, an adapter or a checkpoint at any layout, for `generate` and `eval`."""
+
+import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from peft.utils import CONFIG_NAME
+
+from moe_parallel.apply import load_pretrained, parallelize_model
+from moe_parallel.checkpoint.hf.files import has_tokenizer, read_generation_config
+from moe_parallel.checkpoint.hf.pretrained import build_model
+from moe_parallel.checkpoint.resume.ownership import MANIFEST
+from moe_parallel.checkpoint.resume.state import restore
+from moe_parallel.cli.options import EvalOptions, GenerateOptions
+from moe_parallel.cli.trained import Trained
+from moe_parallel.distributed.agreement import raise_on_all_ranks
+from moe_parallel.distributed.layout import as_flags
+from moe_parallel.errors import UsageError, logger
+from moe_parallel.lora.formats import Adapter
+from moe_parallel.lora.prepare import add_adapters
+from moe_parallel.models.build import materialize
+from moe_parallel.models.wrappers import Model
+from moe_parallel.run_files import SHARDED
+from moe_parallel.state import get_state
+from moe_parallel.train.model import name_model
+from moe_parallel.train.parallel_config import parallel_config
+
+InferenceOptions = EvalOptions | GenerateOptions
+
+
+@dataclass(frozen=True, kw_only=True)
+class Subject:
+    """What is to be run."""
+
+    title: str
+    configs: str  # the folder or the hub name that has its config.json
+    tokenizer: str  # the one that has its tokenizer
+    adapter: Adapter | None = None
+    trained: Trained | None = None
+
+
+def find_subject(options: InferenceOptions) -> Subject:
+    """All ranks call it. model_name_or_path may itself be an adapter or a checkpoint."""
+    base, adapter = options.model_name_or_path, options.adapter or options.adapter_name_or_path
+    checkpoint = options.checkpoint
+    if base and not (adapter or checkpoint):
+        if Path(base, MANIFEST).is_file() or Path(base, SHARDED, MANIFEST).is_file():
+            checkpoint, base = base, None
+        elif Path(base, CONFIG_NAME).is_file():
+            adapter, base = base, None
+    if checkpoint and options.adapter:
+        raise UsageError("A checkpoint has its own adapter. Give --checkpoint or --adapter, not both.")
+    if not (base or adapter or checkpoint):
+        raise UsageError("Name what to run, with --model_name_or_path, --adapter or --checkpoint.")
+    if checkpoint:
+        trained = Trained.open(Path(checkpoint), base)
+        tokenizer = trained.tokenizer_folder or trained.base or str(trained.configs)
+        return Subject(
+            title=f"the checkpoint {checkpoint}", configs=str(trained.configs), tokenizer=tokenizer, trained=trained
+        )
+    with raise_on_all_ranks():
+        named = dataclasses.replace(options, model_name_or_path=base, adapter_name_or_path=adapter, use_lora="all")
+        name, opened = name_model(named)
+        tokenizer = adapter if adapter and has_tokenizer(adapter) else name
+    title = f"{name} with the adapter {adapter}" if adapter else f"{name}, with no adapter"
+    return Subject(title=title, configs=name, tokenizer=tokenizer, adapter=opened)
+
+
+def load_subject(subject: Subject, options: InferenceOptions, device: torch.device) -> Model:
+    """Sharded, frozen and in evaluation mode."""
+    with raise_on_all_ranks():
+        model, source = _build(subject, options)
+    # Nothing is kept for a backward, and a compiled layer would run eagerly anyway.
+    eager = {"activation_checkpointing": "none", "torch_compile": False, "fsdp_mode": "hooks", "enable_overlap": False}
+    config = parallel_config(dataclasses.replace(options, inspect_graph=False, **eager))  # type: ignore[arg-type]
+    parallelize_model(model.requires_grad_(False), config, device, source)
+    logger.info(f"Running {subject.title}, at {as_flags(get_state(model).layout)}.")
+    if source is None:
+        for tensor in model.state_dict(keep_vars=True).values():
+            if tensor.is_meta:
+                materialize(tensor, device)
+    load_pretrained(model, subject.adapter)
+    if trained := subject.trained:
+        with raise_on_all_ranks():
+            if origin := get_state(model).origin:
+                trained.require_same_base(origin.digest)
+        restore(model, trained.stored, None, hyperparameters=False)
+    if options.tf32 and device.type == "cuda":
+        torch.set_float32_matmul_precision("high")
+    return model.eval()
+
+
+def _build(subject: Subject, options: InferenceOptions) -> tuple[Model, str | None]:
+    """Return the model with no weights, and the pretrained model that it needs, if any."""
+    dtype, trust = getattr(torch, options.load_model_dtype), options.trust_remote_code
+    if trained := subject.trained:
+        model = trained.build(dtype, options.attn_implementation, trust)
+        if not trained.has_adapter and trained.has_all_weights(model):
+            return model, None
+        if not trained.base:
+            raise UsageError(
+                f"{trained.stored.path} lacks the frozen weights. Give their model as --model_name_or_path."
+            )
+        return (trained.add_adapters(model) if trained.has_adapter else model), trained.base
+    whole = subject.adapter is not None and subject.adapter.needs_towers
+    model = build_model(subject.configs, dtype, options.attn_implementation, options.num_layers, trust, whole)
+    if subject.adapter is None:
+        return model, subject.configs
+    read_generation_config(model, subject.adapter.weights.name)
+    return add_adapters(model, subject.adapter.config, as_stock=True), subject.configs

@@ -1,0 +1,234 @@
+"""An adapter's tensors and config as they are written, in each `adapter_format`."""
+
+import copy
+import dataclasses
+import math
+import re
+from collections import Counter
+from dataclasses import dataclass
+
+import torch
+from peft import LoraConfig
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from moe_parallel.checkpoint.hf.keys import KeyMap, key_renamer
+from moe_parallel.checkpoint.hf.source import Source, find_origin, release_keys
+from moe_parallel.errors import UsageError, either, setting, some, warn
+from moe_parallel.lora import servers
+from moe_parallel.lora.factors import Factors
+from moe_parallel.lora.formats import PREFIX, adapter_config, exported_names, to_peft
+from moe_parallel.lora.merge import find_deltas
+from moe_parallel.lora.per_expert import by_stored_name, module_of, target_modules
+from moe_parallel.lora.targets import explicit_config
+from moe_parallel.models.classes import TwoClasses, class_name
+from moe_parallel.models.wrappers import Model, base_name, base_tensors, unwrap
+
+ADAPTER_FORMATS = ("peft", "per-expert", "vllm", "sglang")
+
+
+@dataclass(frozen=True)
+class AdapterFiles:
+    config: LoraConfig
+    tensors: dict[str, Tensor]
+
+
+def require_format(adapter_format: str, text_only: bool) -> None:
+    if adapter_format not in ADAPTER_FORMATS:
+        raise UsageError(f"There is no {setting('adapter_format', adapter_format)}. Use {either(ADAPTER_FORMATS)}.")
+    if text_only and adapter_format != "peft":
+        raise UsageError(
+            f"{setting('text_only_adapter')} is for PEFT, and conflicts with "
+            f"{setting('adapter_format', adapter_format)}. Leave one out."
+        )
+
+
+def check_convertible(model: Model, source: Source | None, adapter_format: str, text_only: bool) -> None:
+    """Raise now what `convert_adapter` would raise after the training. It reads no weights."""
+    tensors = model.state_dict(keep_vars=True)
+    empty = {
+        key: to_peft(key, torch.empty(tensors[name].shape, device="meta"))
+        for key, name in exported_names(model).items()
+    }
+    convert_adapter(model, empty, source, adapter_format, text_only)
+
+
+def convert_adapter(
+    model: Model, tensors: dict[str, Tensor], source: Source | None, adapter_format: str, text_only: bool
+) -> AdapterFiles:
+    """`tensors` are the whole adapter in PEFT's layout, under the keys of the model's own class."""
+    base, config = unwrap(model), adapter_config(model)
+    if source:
+        config.base_model_name_or_path = source.name
+    classes = source.classes if source else None
+    if adapter_format == "peft":
+        return _for_class(base, AdapterFiles(config, tensors), classes, text_only)
+
+    adapters, others = _as_factors(model, tensors)
+    if adapter_format in servers.SERVERS:
+        _require_servable(base, source, adapter_format, adapters, others)
+        adapters = servers.with_whole_groups(base, adapter_format, adapters)
+    if adapter_format == "vllm" and class_name(classes.whole if classes else base) in servers.VLLM_FUSED:
+        return _for_class(base, _fused(config, adapters), classes, text_only=False)
+
+    origin = find_origin(base, source)
+    keys = release_keys(base, base_tensors(base), source, origin)
+    keys.unused = [key for key in origin.carried if not _is_draft_layer(key, base)] if origin else []
+    stored = by_stored_name(base, keys, adapters)
+    if adapter_format in servers.SERVERS:
+        stored = servers.in_servers_names(base, adapter_format, stored)
+    targets = target_modules(stored, keys)
+    targets = servers.sglang_targets(targets) if adapter_format == "sglang" else targets
+    return _per_module(base, config, keys, stored, others, targets)
+
+
+def _as_factors(model: Model, tensors: dict[str, Tensor]) -> tuple[dict[str, Factors], dict[str, Tensor]]:
+    """Return the adapters by the name of their weight, and by key all that is stored whole."""
+    own = model.state_dict(keep_vars=True)
+    keys = {own[name]: key for key, name in exported_names(model).items()}
+    adapters, others = {}, dict(tensors)
+    for weight, delta in find_deltas(model).items():
+        a, b = others.pop(keys[delta.a]), others.pop(keys[delta.b])
+        if delta.a.ndim == 3:
+            a, b = a.view(delta.a.shape), b.view(*delta.b.shape[1:], len(a) // delta.a.shape[1]).permute(2, 0, 1)
+        adapters[weight] = Factors(a, b, delta.scale)
+    return adapters, others
+
+
+def _require_servable(
+    model: PreTrainedModel, source: Source | None, server: str, adapters: dict[str, Factors], others: dict[str, Tensor]
+) -> None:
+    name = servers.SERVERS[server]
+    advice = f"Serve the merged model, from {setting('merge_lora', True)} or moe-parallel export --adapter."
+    if source is None:
+        raise UsageError(f"What {name} loads depends on the base model, which cannot be read. Name its folder.")
+    if others:
+        whole = some(base_name(key.removeprefix(PREFIX)) for key in others)
+        raise UsageError(
+            f"{name} takes only low-rank factors, and the adapter stores {whole} whole, as modules_to_save, a trained "
+            f"bias or new tokens do. {advice}"
+        )
+    if refused := servers.unservable(model, server, list(adapters)):
+        kind = next(iter(refused.values()))
+        weights = some(module_of(weight) for weight in refused if refused[weight] == kind)
+        raise UsageError(f"{name} would not apply the adapter of {kind}: {weights}. {advice}")
+    if source.config.model_type not in servers.CHECKED[server]:
+        warn(
+            f"{name} has not been seen to load an adapter of a {source.config.model_type} model, and it passes over "
+            "tensors that it does not know. Check its answers against moe-parallel generate, or merge the adapter."
+        )
+
+
+def _with_one_size(config: LoraConfig, adapters: dict[str, Factors]) -> tuple[LoraConfig, dict[str, Factors]]:
+    """Servers know one rank and one alpha, and no rsLoRA. Lower ranks are padded, and other scales go into B."""
+    rank = max(factors.rank for factors in adapters.values())
+    scale = Counter(factors.scale for factors in adapters.values()).most_common(1)[0][0]
+    alpha = round(scale * rank) if math.isclose(scale * rank, round(scale * rank)) else scale * rank
+    config = dataclasses.replace(config, r=rank, lora_alpha=alpha, use_rslora=False, rank_pattern={}, alpha_pattern={})
+    return config, {name: factors.with_scale(scale).with_rank(rank) for name, factors in adapters.items()}
+
+
+def _fused(config: LoraConfig, adapters: dict[str, Factors]) -> AdapterFiles:
+    """PEFT's own layout, of adapters that have both of the experts' projections."""
+    config, adapters = _with_one_size(config, adapters)
+    tensors = {}
+    for weight, factors in adapters.items():
+        owner, _, leaf = weight.rpartition(".")
+        module = f"{owner}.base_layer" if leaf.endswith("up_proj") else owner
+        for name, tensor in (("lora_A", factors.a), ("lora_B", factors.b)):
+            key = f"{PREFIX}{module}.{name}.weight"
+            tensors[key] = to_peft(key, tensor)
+    size = config.r, config.lora_alpha
+    modules = {module_of(weight): size for weight, factors in adapters.items() if factors.a.ndim == 2}
+    experts = {weight: size for weight, factors in adapters.items() if factors.a.ndim == 3}
+    return AdapterFiles(explicit_config(config, modules, experts), tensors)
+
+
+def _per_module(
+    model: PreTrainedModel,
+    config: LoraConfig,
+    keys: KeyMap,
+    stored: dict[str, Factors],
+    others: dict[str, Tensor],
+    targets: list[str],
+) -> AdapterFiles:
+    config, stored = _with_one_size(config, stored)
+    names = [name for name, module in model.named_modules() if len(getattr(module, "lora_embedding_A", ()))]
+    embeddings = {module_of(keys.pieces[f"{base_name(name)}.weight"][0].key) for name in names}
+    tensors: dict[str, Tensor] = {}
+    for module, factors in stored.items():
+        form = "lora_embedding_{}" if module in embeddings else "lora_{}.weight"
+        tensors |= {
+            f"{PREFIX}{module}.{form.format('A')}": factors.a,
+            f"{PREFIX}{module}.{form.format('B')}": factors.b,
+        }
+    saved = set()
+    for key, tensor in others.items():
+        name = base_name(key.removeprefix(PREFIX))
+        owner, _, leaf = (keys.pieces[name][0].key if name in keys.pieces else name).rpartition(".")
+        tensors[f"{PREFIX}{owner}{'.base_layer' if '.base_layer.' in key else ''}.{leaf}"] = tensor
+        if any(name.rpartition(".")[0].endswith(module) for module in config.modules_to_save or ()):
+            saved.add((name.rpartition(".")[0], owner))
+    # A saved module keeps the name that the config gave it, unless the checkpoint calls it otherwise.
+    to_save = [
+        theirs
+        for module in config.modules_to_save or ()
+        for theirs in sorted({new for old, new in saved if old.endswith(module) and not new.endswith(module)})
+        or [module]
+    ]
+    config = dataclasses.replace(
+        config, target_modules=targets, target_parameters=None, modules_to_save=to_save or None
+    )
+    return AdapterFiles(config, tensors)
+
+
+def _is_draft_layer(key: str, model: PreTrainedModel) -> bool:
+    """Of a multi-token-prediction head, which no class that PEFT adapts has."""
+    layer = re.search(r"layers\.(\d+)\.", key)
+    return key.startswith("mtp") or bool(layer and int(layer[1]) >= model.config.get_text_config().num_hidden_layers)
+
+
+def _for_class(
+    model: PreTrainedModel, files: AdapterFiles, classes: TwoClasses | None, text_only: bool
+) -> AdapterFiles:
+    """Give PEFT's form the keys of the release's own class, or those of the text-only class."""
+    if classes is None:
+        return files
+    to_whole = classes.to_whole if classes.is_text_only(model) else str
+    tensors = {to_whole(key.removeprefix(PREFIX)): tensor for key, tensor in files.tensors.items()}
+    in_text = {name: classes.to_text_only(name) for name in tensors}
+    if text_only and (towers := [name for name in tensors if in_text[name] is None]):
+        raise UsageError(
+            f"The text-only class has no place for {some(towers)}. Leave {setting('text_only_adapter')} out."
+        )
+    if not text_only and classes.is_text_only(model) and not _peft_renames(classes, in_text):
+        warn(
+            f"The adapter has the keys of {class_name(classes.whole)}, and PEFT will not load it whole on "
+            f"{class_name(classes.text_only)}. For that class, write it with {setting('text_only_adapter', True)}."
+        )
+    whole_names = [name for name, _ in (*classes.whole.named_modules(), *classes.whole.named_parameters())]
+
+    def in_config(own: str) -> str:
+        """The end that the name has in both classes, if nothing else ends so. PEFT matches names by their end."""
+        whole = to_whole(own)
+        text = classes.to_text_only(whole) or whole
+        if text_only:
+            return text
+        end = classes.shared_end(whole)
+        return end if sum(f".{name}".endswith(f".{end}") for name in whole_names) == 1 else whole
+
+    config = copy.deepcopy(files.config)
+    saved = [name for name, _ in model.named_modules() if name.endswith(tuple(config.modules_to_save or ()))]
+    config.modules_to_save = sorted({in_config(base_name(name)) for name in saved}) or None
+    config.target_modules = sorted(map(in_config, config.target_modules))
+    config.target_parameters = sorted(map(in_config, config.target_parameters or ())) or None
+    for field in ("rank_pattern", "alpha_pattern"):
+        patterns = getattr(config, field).items()
+        setattr(config, field, {re.escape(in_config(name.replace("\\", ""))): size for name, size in patterns})
+    return AdapterFiles(config, {f"{PREFIX}{in_text[name] if text_only else name}": t for name, t in tensors.items()})
+
+
+def _peft_renames(classes: TwoClasses, in_text: dict[str, str | None]) -> bool:
+    """PEFT renames an adapter's factors for the text-only class, but not what the adapter stores whole."""
+    rename = key_renamer(classes.text_only)
+    return all((rename(name) if ".lora_" in name else name) == text for name, text in in_text.items())

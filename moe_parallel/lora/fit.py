@@ -1,0 +1,223 @@
+"""Reading an adapter of any form as one in PEFT's layout, with the names of the class that we train."""
+
+import dataclasses
+import functools
+import math
+import re
+from collections import defaultdict
+from collections.abc import Callable
+
+import torch
+from peft import LoraConfig
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from moe_parallel.checkpoint.hf.files import read_config
+from moe_parallel.checkpoint.hf.keys import Conversion, default_keys, key_renamer
+from moe_parallel.errors import some, warn
+from moe_parallel.experts.find import count_experts, find_experts, has_interface
+from moe_parallel.experts.spec import ExpertsSpec
+from moe_parallel.lora.factors import Factors, join_rows
+from moe_parallel.lora.formats import PREFIX, Adapter, View, misfit, to_peft
+from moe_parallel.lora.per_expert import EXPERT, MIXTRAL_NAMES, module_of, projection_rows
+from moe_parallel.lora.servers import DELTA_NET_PARTS, delta_net_rows
+from moe_parallel.lora.targets import Size, explicit_config, find_targets, require_supported, size_of
+from moe_parallel.models.build import build_empty
+from moe_parallel.models.classes import TwoClasses, find_two_classes
+
+_FACTOR = re.compile(r"(.*)\.lora_(?:([AB])\.weight|embedding_([AB]))")
+_USUAL_NAMES = {theirs: ours for ours, theirs in MIXTRAL_NAMES.items()}
+
+Read = Callable[[], Factors]
+
+
+def fit_adapter(adapter: Adapter, base: str, trust_remote_code: bool = False) -> Adapter:
+    """Of the model `base`, it reads only the config."""
+    require_supported(adapter.config)
+    config = read_config(base, trust_remote_code)
+    classes = find_two_classes(config)
+    names = [key.removeprefix(PREFIX) for key in adapter.tensors]
+    if classes and any(map(classes.is_in_whole_decoder, names)):
+        needs_towers = any(classes.to_text_only(name) is None for name in names)
+        fitted = dataclasses.replace(_in_pefts_layout(adapter, classes.whole), needs_towers=needs_towers)
+        return fitted if needs_towers else _for_text_only(fitted, classes)
+    return _in_pefts_layout(adapter, classes.text_only if classes else build_empty(config, torch.float32))
+
+
+def _for_text_only(adapter: Adapter, classes: TwoClasses) -> Adapter:
+    def renamed(sizes: dict[str, Size]) -> dict[str, Size]:
+        return {text: size for name, size in sizes.items() if (text := classes.to_text_only(name))}
+
+    targets = find_targets(classes.whole, adapter.config, as_stock=True)
+    config = explicit_config(adapter.config, renamed(targets.modules), renamed(targets.parameters | targets.experts))
+    if config.modules_to_save:
+        config.modules_to_save = [classes.to_text_only(name) or name for name in config.modules_to_save]
+    tensors = {
+        f"{PREFIX}{classes.to_text_only(key.removeprefix(PREFIX))}": view for key, view in adapter.tensors.items()
+    }
+    return dataclasses.replace(adapter, config=config, tensors=tensors, is_converted=True)
+
+
+def _in_pefts_layout(adapter: Adapter, model: PreTrainedModel) -> Adapter:
+    """An adapter of stock PEFT is left as it is. One under a checkpoint's names is converted."""
+    factors: defaultdict[str, dict[str, str]] = defaultdict(dict)
+    for key in adapter.tensors:
+        if match := _FACTOR.fullmatch(key.removeprefix(PREFIX)):
+            factors[match[1]][match[2] or match[3]] = key
+    modules, experts = dict(model.named_modules()), find_experts(model)
+    if all(name.removesuffix(".base_layer") in modules for name in factors) or not experts.keys().isdisjoint(factors):
+        return adapter
+    if lone := [key for pair in factors.values() if len(pair) < 2 for key in pair.values()]:
+        raise misfit(adapter, f"{some(lone)} is stored without its other factor")
+
+    stored: dict[str, Read] = {
+        name: functools.partial(_read_factors, adapter, name, pair) for name, pair in factors.items()
+    }
+    weights = _by_weight(adapter, model, stored)
+    sizes, tensors = _as_views(adapter.config, model, weights)
+    rename, used = key_renamer(model), {key for pair in factors.values() for key in pair.values()}
+    tensors |= {
+        PREFIX + rename(key.removeprefix(PREFIX)): view for key, view in adapter.tensors.items() if key not in used
+    }
+    is_layer = {name: isinstance(modules[name.rpartition(".")[0]], nn.Linear | nn.Embedding) for name in sizes}
+    config = explicit_config(
+        adapter.config,
+        {module_of(name): size for name, size in sizes.items() if is_layer[name]},
+        {name: size for name, size in sizes.items() if not is_layer[name]},
+    )
+    if config.modules_to_save:
+        config.modules_to_save = [module_of(rename(f"{name}.weight")) for name in config.modules_to_save]
+    adapter.weights.close()
+    return dataclasses.replace(adapter, config=config, tensors=tensors, is_converted=True)
+
+
+def _read_factors(adapter: Adapter, module: str, keys: dict[str, str]) -> Factors:
+    a, b = (adapter.tensors[keys[name]].read() for name in "AB")
+    rank, alpha = size_of(adapter.config, module)
+    if a.ndim != 2 or b.ndim != 2 or not len(a) == b.shape[1] == rank:
+        raise misfit(
+            adapter, f"{module} has factors of {list(a.shape)} and {list(b.shape)}, and rank {rank} in its config"
+        )
+    return Factors(a, b, alpha / _divisor(adapter.config, rank)).without_padding()
+
+
+def _divisor(config: LoraConfig, rank: int) -> float:
+    return math.sqrt(rank) if config.use_rslora else rank
+
+
+def _by_weight(adapter: Adapter, model: PreTrainedModel, stored: dict[str, Read]) -> dict[str, Read]:
+    """From the checkpoint's modules to the model's weights."""
+    shapes = {name: tuple(tensor.shape) for name, tensor in model.named_parameters(remove_duplicate=False)}
+    rename, experts = key_renamer(model), find_experts(model)
+    # For each weight: the parts of it that are stored, by expert. A dense weight counts as one expert.
+    parts: defaultdict[str, defaultdict[int, list[tuple[slice, Read]]]] = defaultdict(lambda: defaultdict(list))
+    unknown = {}
+
+    @functools.cache
+    def experts_in(block: str) -> str | None:
+        layer = re.match(r".*?\.\d+\.", rename(f"{block}.0.weight"))
+        return next(
+            (name for name in experts if layer and name.startswith(layer[0]) and has_interface(experts[name])), None
+        )
+
+    def rows_of_expert(owner: str, leaf: str) -> tuple[str, slice] | None:
+        spec = ExpertsSpec.of(experts[owner])
+        for projection in spec.projections:
+            outputs = spec.shape(experts[owner].get_parameter(projection))[1]
+            if rows := ({projection: slice(None)} | projection_rows(spec, projection, outputs)).get(
+                _USUAL_NAMES.get(leaf, leaf)
+            ):
+                return f"{owner}.{projection}", rows
+        return None
+
+    for module, read in stored.items():
+        block, _, leaf = module.rpartition(".")
+        names = (rename(f"{module}.weight"), rename(module), f"{module}.weight")
+        if (match := EXPERT.fullmatch(module)) and (owner := experts_in(match[1])):
+            if (found := rows_of_expert(owner, leaf)) and int(match[2]) < count_experts({owner: experts[owner]}):
+                parts[found[0]][int(match[2])].append((found[1], read))
+                continue
+        elif weight := next((name for name in names if len(shapes.get(name, ())) == 2), None):
+            parts[weight][0].append((slice(None), read))
+            continue
+        elif leaf in DELTA_NET_PARTS and (joined := rename(f"{block}.in_proj_qkv.weight")) in shapes:
+            parts[joined][0].append((delta_net_rows(model.config.get_text_config())[leaf], read))
+            continue
+        unknown[module] = read
+
+    weights: dict[str, Read] = {
+        name: functools.partial(_assemble, adapter, model, name, found) for name, found in parts.items()
+    }
+    for conversion in default_keys(model, shapes).conversions if unknown else ():
+        if len(conversion.shapes) == 1 and (convert := unknown.pop(module_of(min(conversion.shapes)), None)):
+            weights |= {
+                name: functools.partial(_converted, model, conversion, name, convert) for name in conversion.targets
+            }
+    if unknown:
+        raise misfit(adapter, f"the model has no place for {some(sorted(unknown))}")
+    return weights
+
+
+def _converted(model: PreTrainedModel, conversion: Conversion, weight: str, read: Read) -> Factors:
+    factors = read()
+    if conversion.only_transposes:
+        return factors.transposed()
+    return Factors(factors.a, conversion.run(model, lambda key: factors.b)[weight], factors.scale)
+
+
+def _assemble(
+    adapter: Adapter, model: PreTrainedModel, weight: str, parts: dict[int, list[tuple[slice, Read]]]
+) -> Factors:
+    """One weight's adapter from its parts. An expert that has none gets zeros."""
+    owner, parameter = model.get_submodule(weight.rpartition(".")[0]), model.get_parameter(weight)
+    if parameter.ndim == 3:
+        count, outputs, inputs = ExpertsSpec.of(owner).shape(parameter)
+    else:
+        count, (outputs, inputs) = 1, parameter.shape[::-1] if isinstance(owner, nn.Embedding) else parameter.shape
+    joined = {}
+    for expert, listed in parts.items():
+        read = [(rows, read()) for rows, read in listed]
+        for rows, factors in read:
+            if (shape := [len(factors.b), factors.a.shape[1]]) != (needed := [len(range(outputs)[rows]), inputs]):
+                raise misfit(adapter, f"a part of {weight} is adapted as {shape}, and the model's is {needed}")
+        joined[expert] = join_rows(read, outputs)
+    first, rank = next(iter(joined.values())), max(factors.rank for factors in joined.values())
+    if parameter.ndim == 2:
+        return first
+    absent = Factors.zeros(first, outputs, inputs)
+    experts = [joined.get(expert, absent).with_scale(first.scale).with_rank(rank) for expert in range(count)]
+    return Factors(torch.stack([each.a for each in experts]), torch.stack([each.b for each in experts]), first.scale)
+
+
+def _as_views(
+    config: LoraConfig, model: PreTrainedModel, weights: dict[str, Read]
+) -> tuple[dict[str, Size], dict[str, View]]:
+    """Each weight's rank and alpha, and PEFT's tensors. Those are read again as they load, and none is kept."""
+    sizes, shapes, idle = {}, {}, []
+    for weight, read in weights.items():
+        if (factors := read()).rank:  # a server's form fills its gaps with zeros
+            alpha = factors.scale * _divisor(config, factors.rank)
+            sizes[weight] = factors.rank, round(alpha) if math.isclose(alpha, round(alpha)) else alpha
+            shapes[weight] = {"A": factors.a.shape, "B": factors.b.shape}
+            if factors.a.ndim == 3 and not (factors.a.flatten(1).any(1) | factors.b.flatten(1).any(1)).all():
+                idle.append(weight)
+    if idle:
+        warn(f"The adapter has nothing for some of the experts of {some(idle)}. They stay as they are in training too.")
+
+    @functools.lru_cache(maxsize=1)
+    def read_weight(weight: str) -> Factors:
+        return weights[weight]()
+
+    def read_factor(key: str, weight: str, factor: str) -> Tensor:
+        return to_peft(key, getattr(read_weight(weight), factor.lower())).contiguous()
+
+    views = {}
+    for weight in sizes:
+        owner, _, leaf = weight.rpartition(".")
+        is_inner = leaf.endswith("up_proj") and f"{owner}.down_proj" in sizes
+        form = "lora_embedding_{}" if isinstance(model.get_submodule(owner), nn.Embedding) else "lora_{}.weight"
+        for factor, shape in shapes[weight].items():
+            key = f"{PREFIX}{owner}{'.base_layer' if is_inner else ''}.{form.format(factor)}"
+            stored = tuple(to_peft(key, torch.empty(shape, device="meta")).shape)
+            views[key] = View(stored, functools.partial(read_factor, key, weight, factor))
+    return sizes, views

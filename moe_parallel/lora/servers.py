@@ -1,0 +1,123 @@
+"""The adapters that vLLM 0.36 and SGLang 1.0 load with no extra flag. docs/serving.md says what was checked, and how.
+
+Both pass over a tensor for which they have no module, and answer with less of the adapter or none. So whatever is not
+known to arrive is refused here.
+"""
+
+import re
+
+from transformers import PretrainedConfig, PreTrainedModel
+
+from moe_parallel.experts.find import find_experts, has_interface
+from moe_parallel.experts.spec import ExpertsSpec
+from moe_parallel.lora.factors import Factors
+from moe_parallel.lora.per_expert import EXPERT, MIXTRAL_NAMES
+from moe_parallel.models.layers import find_layers
+from moe_parallel.models.structure import find_routers
+from moe_parallel.models.wrappers import base_name
+
+SERVERS = {"vllm": "vLLM", "sglang": "SGLang"}
+
+# The model types whose adapters the server's own code has been seen to load whole.
+CHECKED: dict[str, set[str]] = {
+    "vllm": set(),
+    "sglang": set(),
+}
+# The classes for which vLLM takes the experts' adapters fused, as PEFT has them, and refuses the per-expert form.
+VLLM_FUSED = {
+    *("GptOssForCausalLM", "Qwen3VLMoeForConditionalGeneration", "Qwen3_5MoeForConditionalGeneration"),
+    *("Gemma4ForCausalLM", "Gemma4ForConditionalGeneration"),
+}
+
+_SGLANG_MODULES = {
+    *("q_proj", "k_proj", "v_proj", "qkv_proj", "o_proj", "gate_proj", "up_proj", "gate_up_proj", "down_proj"),
+    *(
+        "q_a_proj",
+        "kv_a_proj_with_mqa",
+        "q_b_proj",
+        "kv_b_proj",
+        "in_proj_qkv",
+        "in_proj_z",
+        "in_proj_qkvz",
+        "out_proj",
+    ),
+}
+# SGLang joins each of these groups into one layer, and fails or skips them all if one is missing.
+_SGLANG_GROUPS = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("gate_proj", "up_proj"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+    ("in_proj_qkv", "in_proj_z"),
+)
+# It takes a gated delta net's in_proj_qkv in three parts.
+DELTA_NET_PARTS = ("in_proj_q", "in_proj_k", "in_proj_v")
+
+
+def unservable(model: PreTrainedModel, server: str, weights: list[str]) -> dict[str, str]:
+    """For each of these weights whose adapter the server would ignore or refuse: what kind of weight it is."""
+    routers = tuple(f"{base_name(name)}." for name in find_routers(model))
+    experts = {base_name(name): module for name, module in find_experts(model).items()}
+    layers = set(find_layers(model))
+    in_layers = tuple(f"{name}." for name, module in model.named_modules() if module in layers)
+
+    def kind(weight: str) -> str | None:
+        owner = weight.rpartition(".")[0]
+        if owner in experts:
+            has_gate = ExpertsSpec.of(experts[owner]).up == "gate_up_proj"
+            return None if has_gate or server == "vllm" else "experts with no gate"
+        if weight.startswith(routers):
+            return "a router"
+        if not weight.startswith(in_layers):
+            return "an embedding, a head or a tower"
+        if any(owner.startswith(f"{name}.") for name in experts if not has_interface(experts[name])):
+            return "experts of this form"
+        if server == "sglang" and owner.rpartition(".")[2] not in _SGLANG_MODULES:
+            return "this kind of layer"
+        return None
+
+    return {weight: found for weight in weights if (found := kind(weight))}
+
+
+def with_whole_groups(model: PreTrainedModel, server: str, adapters: dict[str, Factors]) -> dict[str, Factors]:
+    """Add an adapter of zeros to each weight that the server joins with an adapted one."""
+    filled = dict(adapters)
+    for weight, factors in adapters.items():
+        owner = weight.rpartition(".")[0]
+        if factors.a.ndim == 3:
+            experts = model.get_submodule(owner)
+            spec = ExpertsSpec.of(experts)
+            shapes = {f"{owner}.{name}": spec.shape(getattr(experts, name))[1:] for name in spec.projections}
+        else:
+            block, _, leaf = owner.rpartition(".")
+            group = next((group for group in _SGLANG_GROUPS if leaf in group and server == "sglang"), ())
+            found = {name: getattr(model.get_submodule(block), name, None) for name in group}
+            shapes = {f"{block}.{name}.weight": layer.weight.shape for name, layer in found.items() if layer}
+        filled |= {name: Factors.zeros(factors, *shape) for name, shape in shapes.items() if name not in filled}
+    return filled
+
+
+def in_servers_names(model: PreTrainedModel, server: str, stored: dict[str, Factors]) -> dict[str, Factors]:
+    """From the per-expert form under the checkpoint's names."""
+    usual = {theirs: ours for ours, theirs in MIXTRAL_NAMES.items()}
+    renames = server == "sglang" or model.config.model_type.startswith("granitemoe")
+    renamed: dict[str, Factors] = {}
+    for name, factors in stored.items():
+        block, _, leaf = name.rpartition(".")
+        if server == "sglang" and leaf == "in_proj_qkv":
+            parts = delta_net_rows(model.config.get_text_config()).items()
+            renamed |= {f"{block}.{part}": factors.rows(rows) for part, rows in parts}
+        elif renames and EXPERT.fullmatch(name):
+            renamed[f"{block}.{usual.get(leaf, leaf)}"] = factors
+        else:
+            renamed[name] = factors
+    return renamed
+
+
+def sglang_targets(targets: list[str]) -> list[str]:
+    """It reads only a name's last part, and has to be told the layer into which it joins a delta net's parts."""
+    return sorted({re.sub(r"\bin_proj_[qkvz]$", "in_proj_qkvz", name) for name in targets})
+
+
+def delta_net_rows(config: PretrainedConfig) -> dict[str, slice]:
+    keys = config.linear_key_head_dim * config.linear_num_key_heads
+    return dict(zip(DELTA_NET_PARTS, (slice(keys), slice(keys, 2 * keys), slice(2 * keys, None)), strict=True))

@@ -1,0 +1,1 @@
+"""What comes after an export: how to serve it, its model card, and its upload to the hub."""

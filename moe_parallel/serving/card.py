@@ -1,0 +1,58 @@
+"""An export's model card. It may be published, so it names no path of the machine that it was made on."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from huggingface_hub import ModelCardData
+
+from moe_parallel.checkpoint.output_dir import CARD, CARD_MARK
+from moe_parallel.serving.commands import recipes
+from moe_parallel.serving.export import Export
+
+_FORMS = {
+    "peft": "in PEFT's format",
+    "per-expert": "with a tensor for each expert",
+    "vllm": "in the form that vLLM loads",
+    "sglang": "in the form that SGLang loads",
+}
+
+
+def write_card(export: Export, training: Mapping[str, object], folder: Path) -> None:
+    is_on_hub = bool(export.base) and not Path(export.base).is_absolute()
+    base = export.base if is_on_hub else Path(export.base).name or "an unnamed model"
+    metadata = ModelCardData(
+        base_model=export.base if is_on_hub else None,
+        library_name={None: "transformers", "peft": "peft"}.get(export.adapter_format),
+        tags=["moe_parallel", "lora"] if export.adapter_format else ["moe_parallel"],
+    )
+    if export.adapter_format:
+        title = f"LoRA adapter for {base}"
+        summary = f"An adapter of rank {export.rank}, {_FORMS[export.adapter_format]}, trained with moe_parallel."
+    else:
+        title, summary = f"Fine-tune of {base}", "Trained with moe_parallel."
+    lines = ["---", metadata.to_yaml(), "---", CARD_MARK, "", f"# {title}", ""]
+    lines += [f"{summary} The base model's licence and terms of use apply."]
+    if export.new_stop_tokens:
+        lines += [
+            "",
+            f"Generation has to stop at the tokens {export.new_stop_tokens}, as generation_config.json here says.",
+        ]
+    if training:
+        lines += [
+            "",
+            "## Training",
+            "",
+            "| | |",
+            "|---|---|",
+            *(f"| {name} | {value} |" for name, value in training.items()),
+        ]
+    lines += [
+        "",
+        "## Use",
+        "",
+        "With this folder as `FOLDER`"
+        + ("." if is_on_hub or not export.adapter_format else ", and the base model's as `BASE`."),
+    ]
+    for recipe in recipes(export, "FOLDER", export.base if is_on_hub else "BASE"):
+        lines += ["", f"{recipe.title}:", "", "```bash", *recipe.commands, "```"]
+    (folder / CARD).write_text("\n".join(lines) + "\n", encoding="utf-8")

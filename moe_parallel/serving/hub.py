@@ -1,0 +1,102 @@
+"""Uploading an export to the Hugging Face hub. huggingface_hub finds the token, and it is never ours to keep."""
+
+import concurrent.futures
+import glob
+import re
+import shlex
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from huggingface_hub import HfApi, get_token
+from huggingface_hub.utils import validate_repo_id
+
+from moe_parallel.checkpoint.output_dir import ADAPTER_FOLDER, MODEL_PATTERNS
+from moe_parallel.distributed.agreement import raise_on_all_ranks
+from moe_parallel.distributed.process_group import gather_objects, get_rank
+from moe_parallel.errors import UsageError, first_line, logger
+
+_SECONDS_BETWEEN_SIGNS_OF_LIFE = 5
+
+
+@dataclass(frozen=True)
+class Repository:
+    name: str  # OWNER/NAME
+    private: bool
+
+
+def open_repository(name: str | None, folder: Path, private: bool, sources: Iterable[str]) -> Repository:
+    """Create the repository if need be, and refuse now what would fail after the training. One rank calls it."""
+    name = name or folder.resolve().name
+    try:
+        validate_repo_id(name)
+    except ValueError as error:
+        raise UsageError(f"{name!r} is no name for a repository. Give --hub_model_id OWNER/NAME.") from error
+    if not get_token():
+        raise UsageError("--push_to_hub needs a token that may write. Run hf auth login, or set HF_TOKEN.")
+    api = HfApi()
+    try:
+        name = name if "/" in name else f"{api.whoami()['name']}/{name}"
+        is_source = name.lower() in map(str.lower, sources)
+        if not is_source:
+            api.create_repo(name, private=private, exist_ok=True)
+            api.auth_check(name, write=True)
+        is_private = is_source or bool(api.repo_info(name).private)
+    except Exception as error:
+        raise UsageError(
+            f"The hub repository {name} cannot be written: {_without_token(error)}. Check the network, "
+            "--hub_model_id, and that the token may write there."
+        ) from None
+    if is_source:
+        raise UsageError(f"The run reads {name}, which the upload would replace. Choose another --hub_model_id.")
+    if private and not is_private:
+        raise UsageError(
+            f"The hub repository {name} exists and is public. Choose another --hub_model_id, or pass "
+            "--hub_private_repo False."
+        )
+    if is_private and not private:
+        logger.warning(f"the hub repository {name} exists and is private, and stays so.")
+    return Repository(name, is_private)
+
+
+def upload(repository: Repository | None, folder: Path, files: Sequence[str]) -> None:
+    """Upload just these files, in place of any earlier model. All ranks call it, and rank 0 has the repository."""
+    pool = concurrent.futures.ThreadPoolExecutor(1)
+    uploading = pool.submit(_upload, repository, folder, files) if repository and get_rank() == 0 else None
+    pool.shutdown(wait=False)
+    # An upload may take longer than a collective may wait.
+    while gather_objects(
+        uploading and bool(concurrent.futures.wait([uploading], _SECONDS_BETWEEN_SIGNS_OF_LIFE).not_done)
+    )[0]:
+        pass
+    with raise_on_all_ranks():
+        if uploading:
+            uploading.result()
+
+
+def _upload(repository: Repository, folder: Path, files: Sequence[str]) -> None:
+    # A loader would take what is left of an earlier model for a part of this one.
+    earlier = [*MODEL_PATTERNS, f"{ADAPTER_FOLDER}/adapter_*"]
+    patterns = list(dict.fromkeys(re.sub(r"^model-\d+-of-", "model-*-of-", glob.escape(file)) for file in files))
+    try:
+        HfApi().upload_folder(
+            repo_id=repository.name,
+            folder_path=folder,
+            allow_patterns=patterns,
+            delete_patterns=earlier,
+            commit_message="Upload with moe_parallel",
+        )
+    except Exception as error:
+        words = ["hf", "upload", repository.name, str(folder), ".", *(["--private"] if repository.private else [])]
+        words += [*(f"--include={pattern}" for pattern in patterns), *(f"--delete={pattern}" for pattern in earlier)]
+        raise UsageError(
+            f"The upload to {repository.name} failed: {_without_token(error)}. The export in {folder} is whole. "
+            f"To try again, run:\n  {shlex.join(words)}"
+        ) from None
+    logger.info(f"Uploaded to the {'private' if repository.private else 'public'} hub repository {repository.name}.")
+
+
+def _without_token(error: Exception) -> str:
+    """An HTTP library's message, or a server's, may quote the request's headers."""
+    text = re.sub(r"Bearer \S+", "Bearer ...", first_line(error))
+    return (text.replace(token, "...") if (token := get_token()) else text).rstrip(".")
