@@ -9,6 +9,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
+from moe_parallel.cli.export import run_export
+from moe_parallel.cli.options import ExportOptions
 from tests import tiny_models
 
 TEXT = tiny_models.COMMON | {"hidden_size": 32, "head_dim": 16, "num_experts_per_tok": 2, "intermediate_size": 20}
@@ -29,6 +31,10 @@ USUAL_NAMES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 
 def stored(folder):
     return {key: value for file in Path(folder).glob("*.safetensors") for key, value in load_file(file).items()}
+
+
+def export_checkpoint(checkpoint, out, **flags):
+    run_export(ExportOptions(checkpoint=str(checkpoint), output_dir=str(out), **flags))
 
 
 def read_json(folder, name="config.json"):

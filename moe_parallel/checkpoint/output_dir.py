@@ -2,6 +2,7 @@
 
 import contextlib
 import fnmatch
+import json
 import os
 import re
 import tempfile
@@ -26,19 +27,38 @@ TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "merges.txt"),
     *("special_tokens_map.json", "added_tokens.json", "chat_template.json", TEMPLATE_FILE, TEMPLATE_FOLDER),
 )
-MODEL_PATTERNS = (*ENTRY_FILES, "model-*-of-*.safetensors", *_CONFIG_FILES, TEMPLATE_FILE)
+MODEL_PATTERNS = (*ENTRY_FILES, "model-*-of-*.safetensors", *_CONFIG_FILES, *TOKENIZER_FILES, *PROCESSOR_FILES)
 LICENCE_PATTERNS = ("LICEN[CS]E*", "NOTICE*", "USAGE_POLICY*", "USE_POLICY*")
 CARD = "README.md"
-CARD_MARK = "<!-- Written by moe_parallel. The next export to this folder replaces it, unless this line is removed. -->"
+# A line of our model card. It lists the files of the export that could otherwise be taken for the user's own.
+_CARD_MARK = (
+    "<!-- The next export of moe_parallel to this folder replaces these files, unless this line is removed: {} -->"
+)
+
+
+def card_mark(folder: Path) -> str:
+    """For the card of the export that is in `folder`."""
+    return _CARD_MARK.format(json.dumps([CARD, *sorted(filter(_is_licence_or_code, os.listdir(folder)))]))  # noqa: PTH208
 
 
 def is_users_own(file: Path) -> bool:
-    """Whether an export has to leave this file in its place: a licence, or a README.md that is not our model card."""
-    if not file.is_file():
-        return False
-    if file.name == CARD:
-        return CARD_MARK.encode() not in file.read_bytes()
-    return any(fnmatch.fnmatchcase(file.name, pattern) for pattern in LICENCE_PATTERNS)
+    """Whether an export has to leave this file in its place: a README.md or a licence that is not from an export."""
+    return (file.name == CARD or _is_licence(file.name)) and file.is_file() and file not in _marked_files(file.parent)
+
+
+def _marked_files(folder: Path) -> list[Path]:
+    text = (folder / CARD).read_text(encoding="utf-8", errors="replace") if (folder / CARD).is_file() else ""
+    before, after = map(re.escape, _CARD_MARK.split("{}"))
+    names = re.findall(r'"([^"/]+)"', "".join(re.findall(f"{before}(.*){after}", text)))
+    return [folder / name for name in names if name == CARD or _is_licence_or_code(name)]
+
+
+def _is_licence(name: str) -> bool:
+    return any(fnmatch.fnmatchcase(name, pattern) for pattern in LICENCE_PATTERNS)
+
+
+def _is_licence_or_code(name: str) -> bool:
+    return _is_licence(name) or name.endswith(".py")
 
 
 def is_model_file(name: str) -> bool:
@@ -55,7 +75,7 @@ def superseded_files(folder: Path, with_tokenizer: bool) -> list[Path]:
     files = [folder / name for name in (*ENTRY_FILES, "adapter_config.json")]
     files += [file for file in folder.iterdir() if _WEIGHT_SHARD.fullmatch(file.name)]
     if holds_model(folder):
-        files += [folder / name for name in _CONFIG_FILES]
+        files += [*(folder / name for name in _CONFIG_FILES), *_marked_files(folder)]
         if with_tokenizer:
             files += [folder / name for name in TOKENIZER_FILES if name != TEMPLATE_FOLDER]
             files += (folder / TEMPLATE_FOLDER).glob("*.jinja")
@@ -130,8 +150,7 @@ def _entries_read(folder: Path, sources: Iterable[str]) -> set[str]:
 
 def _model_files(folder: Path) -> list[Path]:
     files = [file for file in folder.iterdir() if is_model_file(file.name) and not file.is_dir()]
-    if (folder / CARD).is_file() and not is_users_own(folder / CARD):
-        files.append(folder / CARD)
+    files += _marked_files(folder)
     return [*files, *(folder / TEMPLATE_FOLDER).glob("*.jinja")]
 
 

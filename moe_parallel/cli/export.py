@@ -62,7 +62,7 @@ def run_export(options: ExportOptions) -> None:
 
 def _from_adapter(options: ExportOptions, adapter: Adapter, base: str, folder: Path) -> Export:
     """A merged model has its base's dtype."""
-    trust, dtype = options.trust_remote_code, None
+    trust, dtype = options.trust_remote_code, torch.float32  # which rounds nothing that an adapter stores whole
     if not options.writes_adapter:
         dtype = stated_dtype(read_config(base, trust)) or HFWeights(base).main_dtype
     model = build_model(base, dtype, None, options.num_layers, trust, adapter.needs_towers)
@@ -83,15 +83,9 @@ def _from_checkpoint(options: ExportOptions, trained: Trained, folder: Path) -> 
     stored, model = trained.stored, trained.build(None, None, options.trust_remote_code)
     tokenizer = read_tokenizer(name, options.trust_remote_code) if (name := trained.tokenizer_folder) else None
     if not trained.has_adapter:
-        if options.merge_lora or options.writes_adapter:
-            given = (
-                "merge_lora"
-                if options.merge_lora
-                else "adapter_format"
-                if options.adapter_format
-                else "text_only_adapter"
-            )
-            raise UsageError(f"--{given} is set, but {stored.path} has no adapter. Leave it out.")
+        for name in ("merge_lora", "adapter_format", "text_only_adapter"):
+            if getattr(options, name):
+                raise UsageError(f"--{name} is set, but {stored.path} has no adapter. Leave it out.")
         plan = _plan_base(model, trained, required=options.model_name_or_path is not None)
         return _write_model(model, plan, folder, tokenizer, stored=stored)
 

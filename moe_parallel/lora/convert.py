@@ -12,7 +12,7 @@ from peft import LoraConfig
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from moe_parallel.checkpoint.hf.keys import KeyMap, key_renamer
+from moe_parallel.checkpoint.hf.keys import KeyMap
 from moe_parallel.checkpoint.hf.source import Source, find_origin, release_keys
 from moe_parallel.errors import UsageError, either, setting, some, warn
 from moe_parallel.lora import servers
@@ -82,6 +82,15 @@ def convert_adapter(
     return _per_module(base, config, keys, stored, others, targets)
 
 
+def served_forms(model: Model, source: Source | None, tensors: dict[str, Tensor]) -> tuple[str, ...]:
+    """The forms in which a server is known to apply all of this adapter. per-expert stands for llama.cpp."""
+    if source is None or any(".lora_" not in key for key in tensors):
+        return ()
+    base, weights = unwrap(model), list(find_deltas(model))
+    checked = [form for form, families in servers.CHECKED.items() if source.config.model_type in families]
+    return tuple(form for form in checked if not servers.unservable(base, form, weights))
+
+
 def _as_factors(model: Model, tensors: dict[str, Tensor]) -> tuple[dict[str, Factors], dict[str, Tensor]]:
     """Return the adapters by the name of their weight, and by key all that is stored whole."""
     own = model.state_dict(keep_vars=True)
@@ -99,7 +108,10 @@ def _require_servable(
     model: PreTrainedModel, source: Source | None, server: str, adapters: dict[str, Factors], others: dict[str, Tensor]
 ) -> None:
     name = servers.SERVERS[server]
-    advice = f"Serve the merged model, from {setting('merge_lora', True)} or moe-parallel export --adapter."
+    advice = (
+        f"Merge the adapter and serve the merged model: leave {setting('adapter_format')} out, and pass "
+        f"{setting('merge_lora', True)}."
+    )
     if source is None:
         raise UsageError(f"What {name} loads depends on the base model, which cannot be read. Name its folder.")
     if others:
@@ -162,20 +174,16 @@ def _per_module(
             f"{PREFIX}{module}.{form.format('A')}": factors.a,
             f"{PREFIX}{module}.{form.format('B')}": factors.b,
         }
-    saved = set()
+    renamed = {}  # the checkpoint's name for each module that is stored whole
     for key, tensor in others.items():
         name = base_name(key.removeprefix(PREFIX))
         owner, _, leaf = (keys.pieces[name][0].key if name in keys.pieces else name).rpartition(".")
         tensors[f"{PREFIX}{owner}{'.base_layer' if '.base_layer.' in key else ''}.{leaf}"] = tensor
-        if any(name.rpartition(".")[0].endswith(module) for module in config.modules_to_save or ()):
-            saved.add((name.rpartition(".")[0], owner))
-    # A saved module keeps the name that the config gave it, unless the checkpoint calls it otherwise.
-    to_save = [
-        theirs
-        for module in config.modules_to_save or ()
-        for theirs in sorted({new for old, new in saved if old.endswith(module) and not new.endswith(module)})
-        or [module]
-    ]
+        renamed[name.rpartition(".")[0]] = owner
+    to_save = []
+    for module in config.modules_to_save or ():
+        stored_as = sorted(new for old, new in renamed.items() if old.endswith(module))
+        to_save += [module] if all(new.endswith(module) for new in stored_as) else stored_as
     config = dataclasses.replace(
         config, target_modules=targets, target_parameters=None, modules_to_save=to_save or None
     )
@@ -201,21 +209,15 @@ def _for_class(
         raise UsageError(
             f"The text-only class has no place for {some(towers)}. Leave {setting('text_only_adapter')} out."
         )
-    if not text_only and classes.is_text_only(model) and not _peft_renames(classes, in_text):
+    if not text_only and classes.is_text_only(model):
         warn(
-            f"The adapter has the keys of {class_name(classes.whole)}, and PEFT will not load it whole on "
-            f"{class_name(classes.text_only)}. For that class, write it with {setting('text_only_adapter', True)}."
+            f"The adapter has the keys of {class_name(classes.whole)}, the release's own class. For PEFT on "
+            f"{class_name(classes.text_only)}, write it with {setting('text_only_adapter', True)}."
         )
-    whole_names = [name for name, _ in (*classes.whole.named_modules(), *classes.whole.named_parameters())]
 
     def in_config(own: str) -> str:
-        """The end that the name has in both classes, if nothing else ends so. PEFT matches names by their end."""
         whole = to_whole(own)
-        text = classes.to_text_only(whole) or whole
-        if text_only:
-            return text
-        end = classes.shared_end(whole)
-        return end if sum(f".{name}".endswith(f".{end}") for name in whole_names) == 1 else whole
+        return (classes.to_text_only(whole) or whole) if text_only else whole
 
     config = copy.deepcopy(files.config)
     saved = [name for name, _ in model.named_modules() if name.endswith(tuple(config.modules_to_save or ()))]
@@ -226,9 +228,3 @@ def _for_class(
         patterns = getattr(config, field).items()
         setattr(config, field, {re.escape(in_config(name.replace("\\", ""))): size for name, size in patterns})
     return AdapterFiles(config, {f"{PREFIX}{in_text[name] if text_only else name}": t for name, t in tensors.items()})
-
-
-def _peft_renames(classes: TwoClasses, in_text: dict[str, str | None]) -> bool:
-    """PEFT renames an adapter's factors for the text-only class, but not what the adapter stores whole."""
-    rename = key_renamer(classes.text_only)
-    return all((rename(name) if ".lora_" in name else name) == text for name, text in in_text.items())

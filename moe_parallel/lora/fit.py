@@ -65,7 +65,13 @@ def _in_pefts_layout(adapter: Adapter, model: PreTrainedModel) -> Adapter:
         if match := _FACTOR.fullmatch(key.removeprefix(PREFIX)):
             factors[match[1]][match[2] or match[3]] = key
     modules, experts = dict(model.named_modules()), find_experts(model)
-    if all(name.removesuffix(".base_layer") in modules for name in factors) or not experts.keys().isdisjoint(factors):
+    # A server's form fills its gaps with zeros, from which nothing could be learned.
+    gaps = [name for name, pair in factors.items() if not EXPERT.fullmatch(name) and _is_zero(adapter, pair)]
+    if not experts.keys().isdisjoint(factors):
+        if gaps:
+            warn(f"The adapter has only zeros for {some(gaps)}, so a training leaves that as it is.")
+        return adapter
+    if not gaps and all(name.removesuffix(".base_layer") in modules for name in factors):
         return adapter
     if lone := [key for pair in factors.values() if len(pair) < 2 for key in pair.values()]:
         raise misfit(adapter, f"{some(lone)} is stored without its other factor")
@@ -89,6 +95,10 @@ def _in_pefts_layout(adapter: Adapter, model: PreTrainedModel) -> Adapter:
         config.modules_to_save = [module_of(rename(f"{name}.weight")) for name in config.modules_to_save]
     adapter.weights.close()
     return dataclasses.replace(adapter, config=config, tensors=tensors, is_converted=True)
+
+
+def _is_zero(adapter: Adapter, keys: dict[str, str]) -> bool:
+    return not any(adapter.tensors[key].read().any() for key in keys.values())
 
 
 def _read_factors(adapter: Adapter, module: str, keys: dict[str, str]) -> Factors:

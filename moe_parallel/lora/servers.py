@@ -1,4 +1,4 @@
-"""The adapters that vLLM 0.36 and SGLang 1.0 load with no extra flag. docs/serving.md says what was checked, and how.
+"""The adapters that vLLM 0.36 and SGLang 1.0 load in their default setup. docs/serving.md says what was checked.
 
 Both pass over a tensor for which they have no module, and answer with less of the adapter or none. So whatever is not
 known to arrive is refused here.
@@ -18,10 +18,12 @@ from moe_parallel.models.wrappers import base_name
 
 SERVERS = {"vllm": "vLLM", "sglang": "SGLang"}
 
-# The model types whose adapters the server's own code has been seen to load whole.
-CHECKED: dict[str, set[str]] = {
-    "vllm": set(),
-    "sglang": set(),
+# For each form, the model types whose adapters the server's own code has been seen to take whole. That of per-expert is
+# llama.cpp's converter.
+CHECKED = {
+    "vllm": {"qwen3_moe", "mixtral", "gpt_oss", "qwen3_5_moe", "granitemoe"},
+    "sglang": {"qwen3_moe", "mixtral", "gpt_oss", "qwen3_5_moe", "granitemoe"},
+    "per-expert": {"granitemoe"},
 }
 # The classes for which vLLM takes the experts' adapters fused, as PEFT has them, and refuses the per-expert form.
 VLLM_FUSED = {
@@ -64,7 +66,7 @@ def unservable(model: PreTrainedModel, server: str, weights: list[str]) -> dict[
         owner = weight.rpartition(".")[0]
         if owner in experts:
             has_gate = ExpertsSpec.of(experts[owner]).up == "gate_up_proj"
-            return None if has_gate or server == "vllm" else "experts with no gate"
+            return None if has_gate or server != "sglang" else "experts with no gate"
         if weight.startswith(routers):
             return "a router"
         if not weight.startswith(in_layers):

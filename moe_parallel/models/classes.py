@@ -31,13 +31,6 @@ class TwoClasses:
         """None for a module or a tensor of a tower."""
         return _moved(name, self.whole, self.text_only)
 
-    def shared_end(self, name: str) -> str:
-        """What is left of a name in the whole class without the part that the text-only class spells otherwise."""
-        decoder, head = _decoder_and_head(self.whole)
-        if f"{name}.".startswith(f"{head}."):
-            return name.removeprefix(head[: head.rfind(".") + 1])
-        return name.removeprefix(f"{decoder}.")
-
     def is_in_whole_decoder(self, name: str) -> bool:
         return name.startswith(f"{_decoder_and_head(self.whole)[0]}.")
 
@@ -48,6 +41,11 @@ def find_two_classes(config: PretrainedConfig) -> TwoClasses | None:
         return None
     text_only, whole = (build_empty(copy.deepcopy(config), torch.float32, whole=each) for each in (False, True))
     return None if type(text_only) is type(whole) else TwoClasses(text_only, whole)
+
+
+def is_text_part(own: PretrainedConfig, released: PretrainedConfig) -> bool:
+    """Whether a model's config is only the text model's part of its release's."""
+    return own.get_text_config() is own and released.get_text_config() is not released
 
 
 def class_name(model: PreTrainedModel) -> str:

@@ -24,6 +24,10 @@ def find_layers(model: nn.Module) -> list[nn.Module]:
     return list(dict.fromkeys(layer for child in model.children() for layer in search(child)))
 
 
+def count_layers(config: PretrainedConfig) -> int:
+    return getattr(config.get_text_config(), "num_hidden_layers", 0)
+
+
 def layer_configs(config: PretrainedConfig) -> list[Any]:
     """The text model's config as each layer sees it."""
     text = config.get_text_config()

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from huggingface_hub import ModelCardData
 
-from moe_parallel.checkpoint.output_dir import CARD, CARD_MARK
+from moe_parallel.checkpoint.output_dir import CARD, card_mark
 from moe_parallel.serving.commands import recipes
 from moe_parallel.serving.export import Export
 
@@ -30,29 +30,21 @@ def write_card(export: Export, training: Mapping[str, object], folder: Path) -> 
         summary = f"An adapter of rank {export.rank}, {_FORMS[export.adapter_format]}, trained with moe_parallel."
     else:
         title, summary = f"Fine-tune of {base}", "Trained with moe_parallel."
-    lines = ["---", metadata.to_yaml(), "---", CARD_MARK, "", f"# {title}", ""]
-    lines += [f"{summary} The base model's licence and terms of use apply."]
-    if export.new_stop_tokens:
-        lines += [
-            "",
-            f"Generation has to stop at the tokens {export.new_stop_tokens}, as generation_config.json here says.",
-        ]
+    summary += " The base model's licence and terms of use apply."
+    paragraphs = [f"---\n{metadata.to_yaml()}\n---", card_mark(folder), f"# {title}", summary]
+    if stops := export.new_stop_tokens:
+        paragraphs.append(f"Generation has to stop at the tokens {stops}, as generation_config.json here says.")
     if training:
-        lines += [
-            "",
-            "## Training",
-            "",
-            "| | |",
-            "|---|---|",
-            *(f"| {name} | {value} |" for name, value in training.items()),
-        ]
-    lines += [
-        "",
-        "## Use",
-        "",
-        "With this folder as `FOLDER`"
-        + ("." if is_on_hub or not export.adapter_format else ", and the base model's as `BASE`."),
-    ]
-    for recipe in recipes(export, "FOLDER", export.base if is_on_hub else "BASE"):
-        lines += ["", f"{recipe.title}:", "", "```bash", *recipe.commands, "```"]
-    (folder / CARD).write_text("\n".join(lines) + "\n", encoding="utf-8")
+        rows = [f"| {name} | {value} |" for name, value in training.items()]
+        paragraphs += ["## Training", "\n".join(["| | |", "|---|---|", *rows])]
+
+    names_base = export.adapter_format is not None and not is_on_hub
+    places = (
+        "With this folder as `FOLDER`, and the base model's as `BASE`."
+        if names_base
+        else "With this folder as `FOLDER`."
+    )
+    paragraphs += ["## Use", places]
+    for recipe in recipes(export, "FOLDER", export.base if is_on_hub else "BASE", names_base):
+        paragraphs += [f"{recipe.title}:", "\n".join(["```bash", *recipe.commands, "```"])]
+    (folder / CARD).write_text("\n\n".join(paragraphs) + "\n", encoding="utf-8")

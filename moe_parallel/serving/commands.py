@@ -3,10 +3,12 @@
 import shlex
 from typing import NamedTuple
 
+from moe_parallel.errors import either
 from moe_parallel.serving.export import Export
 
 # vLLM takes only these as its highest rank, and 16 by default.
 _VLLM_RANKS = (16, 32, 64, 128, 256, 320, 512)
+_SERVERS = {"vllm": "vLLM", "sglang": "SGLang", "per-expert": "llama.cpp"}
 
 
 class Recipe(NamedTuple):
@@ -14,38 +16,41 @@ class Recipe(NamedTuple):
     commands: list[str]
 
 
-def recipes(export: Export, folder: str, base: str) -> list[Recipe]:
-    """`folder` and `base` are where the reader has the export and its base model."""
-    here, base = shlex.quote(folder), shlex.quote(base)
+def recipes(export: Export, folder: str, base: str, names_base: bool = False) -> list[Recipe]:
+    """`folder` and `base` are where the reader has the export and its base model.
+
+    With `names_base` our own commands name that too, as the adapter's path to it is of another machine.
+    """
+    here = shlex.quote(folder)
+    ours = " --trust_remote_code" if export.runs_own_code else ""
     if export.adapter_format is None:
+        theirs = " --trust-remote-code" if export.runs_own_code else ""
+        servers = [f"vllm serve {here}{theirs}", f"python -m sglang.launch_server --model-path {here}{theirs}"]
+        llama_cpp = [f"python convert_hf_to_gguf.py {here} --outfile model.gguf", "llama-server -m model.gguf --jinja"]
         return [
-            Recipe("Try it", [f"moe-parallel generate --model_name_or_path {here} --prompt Hello"]),
-            Recipe(
-                "Serve it with vLLM or SGLang",
-                [f"vllm serve {here}", f"python -m sglang.launch_server --model-path {here}"],
-            ),
-            Recipe(
-                "Or with llama.cpp",
-                [f"python convert_hf_to_gguf.py {here} --outfile model.gguf", "llama-server -m model.gguf --jinja"],
-            ),
+            Recipe("Try it", [f"moe-parallel generate --model_name_or_path {here}{ours} --prompt Hello"]),
+            Recipe("Serve it with vLLM or SGLang", servers),
+            Recipe("Or with llama.cpp", llama_cpp),
         ]
 
-    def exported(name: str, *flags: str) -> str:
-        output = shlex.quote(f"{folder.rstrip('/')}-{name}")
-        return " ".join(["moe-parallel export --adapter", here, *flags, "--output_dir", output])
+    if names_base:
+        ours += f" --model_name_or_path {shlex.quote(base)}"
+    if export.truncated_to:
+        ours += f" --truncate_model_for_debug {export.truncated_to}"
 
-    found = [Recipe("Try it", [f"moe-parallel generate --adapter {here} --prompt Hello"])]
-    if export.adapter_format == "vllm":
-        found.append(_vllm(export, here, base))
-    elif export.adapter_format == "sglang":
-        found.append(_sglang(export, here, base))
-    elif export.adapter_format == "per-expert" and not export.has_whole_modules:
-        found.append(_llama_cpp(export, here, base))
-    elif not export.has_whole_modules:
-        title = "A server may ignore an adapter in this form. Convert it for vLLM, for SGLang or for llama.cpp"
-        found.append(
-            Recipe(title, [exported(name, "--adapter_format", name) for name in ("vllm", "sglang", "per-expert")])
-        )
+    def exported(name: str, flags: str = "") -> str:
+        return f"moe-parallel export --adapter {here}{ours}{flags} --output_dir {shlex.quote(f'{folder}-{name}')}"
+
+    found = [Recipe("Try it", [f"moe-parallel generate --adapter {here}{ours} --prompt Hello"])]
+    form, serve = export.adapter_format, {"vllm": _vllm, "sglang": _sglang, "per-expert": _llama_cpp}
+    if export.truncated_to:
+        pass  # a server would put it on the whole model
+    elif form in ("vllm", "sglang") or form in export.served_forms:
+        found.append(serve[form](export, here, shlex.quote(base)))
+    elif export.served_forms:
+        names = either(_SERVERS[name] for name in export.served_forms)
+        title = f"A server may ignore an adapter in this form. Convert it for {names}"
+        found.append(Recipe(title, [exported(name, f" --adapter_format {name}") for name in export.served_forms]))
     return [*found, Recipe("Merge it into a model that any server loads", [exported("merged")])]
 
 
@@ -73,9 +78,10 @@ def _sglang(export: Export, folder: str, base: str) -> Recipe:
 
 
 def _llama_cpp(export: Export, folder: str, base: str) -> Recipe:
-    template = f" --chat-template-file {folder}/chat_template.jinja" if export.has_new_template else ""
-    commands = [
-        f"python convert_lora_to_gguf.py {folder} --outfile adapter.gguf",
-        f"llama-server -m base.gguf --lora adapter.gguf --jinja{template}",
-    ]
+    words = ["llama-server -m base.gguf --lora adapter.gguf --jinja"]
+    if export.has_new_template:
+        words.append(f"--chat-template-file {folder}/chat_template.jinja")
+    if export.new_stop_tokens:
+        words.append(f"--override-kv tokenizer.ggml.eot_token_id=int:{export.new_stop_tokens[0]}")
+    commands = [f"python convert_lora_to_gguf.py {folder} --outfile adapter.gguf", " ".join(words)]
     return Recipe(f"Serve it with llama.cpp, where base.gguf is {base}", commands)

@@ -6,12 +6,14 @@ from dataclasses import dataclass
 @dataclass(frozen=True, kw_only=True)
 class Export:
     base: str  # the pretrained model: a folder, a name on the hub, or empty
+    runs_own_code: bool = False
     files: tuple[str, ...] = ()  # their names in the export's folder
 
     # Of an adapter.
     adapter_format: str | None = None
     rank: int = 0  # its highest
-    has_whole_modules: bool = False  # from modules_to_save, biases or new tokens
+    served_forms: tuple[str, ...] = ()  # in which a server is known to apply all of it
+    truncated_to: int | None = None  # the number of layers, if its base has more
     has_new_tokenizer: bool = False  # with another chat template, or other tokens, than the base's
     has_new_template: bool = False
     new_stop_tokens: list[int] | None = None  # all of them, if the base has others

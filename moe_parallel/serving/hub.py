@@ -1,9 +1,9 @@
 """Uploading an export to the Hugging Face hub. huggingface_hub finds the token, and it is never ours to keep."""
 
-import concurrent.futures
 import glob
 import re
 import shlex
+import threading
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +13,7 @@ from huggingface_hub.utils import validate_repo_id
 
 from moe_parallel.checkpoint.output_dir import ADAPTER_FOLDER, MODEL_PATTERNS
 from moe_parallel.distributed.agreement import raise_on_all_ranks
-from moe_parallel.distributed.process_group import gather_objects, get_rank
+from moe_parallel.distributed.process_group import gather_objects
 from moe_parallel.errors import UsageError, first_line, logger
 
 _SECONDS_BETWEEN_SIGNS_OF_LIFE = 5
@@ -61,17 +61,23 @@ def open_repository(name: str | None, folder: Path, private: bool, sources: Iter
 
 def upload(repository: Repository | None, folder: Path, files: Sequence[str]) -> None:
     """Upload just these files, in place of any earlier model. All ranks call it, and rank 0 has the repository."""
-    pool = concurrent.futures.ThreadPoolExecutor(1)
-    uploading = pool.submit(_upload, repository, folder, files) if repository and get_rank() == 0 else None
-    pool.shutdown(wait=False)
-    # An upload may take longer than a collective may wait.
-    while gather_objects(
-        uploading and bool(concurrent.futures.wait([uploading], _SECONDS_BETWEEN_SIGNS_OF_LIFE).not_done)
-    )[0]:
-        pass
+    failures: list[Exception] = []
+
+    def work() -> None:
+        try:
+            if repository:
+                _upload(repository, folder, files)
+        except Exception as error:
+            failures.append(error)
+
+    # An upload may take longer than a collective may wait, so the ranks keep meeting. Ctrl-C does not wait for it.
+    uploader = threading.Thread(target=work, daemon=True)
+    uploader.start()
+    while any(gather_objects(uploader.is_alive())):
+        uploader.join(_SECONDS_BETWEEN_SIGNS_OF_LIFE)
     with raise_on_all_ranks():
-        if uploading:
-            uploading.result()
+        if failures:
+            raise failures[0]
 
 
 def _upload(repository: Repository, folder: Path, files: Sequence[str]) -> None:

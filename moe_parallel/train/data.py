@@ -23,7 +23,7 @@ from moe_parallel.data.examples import Examples
 from moe_parallel.data.loader import Loader
 from moe_parallel.data.packing import BestFit, Sequences, Unpacked, Wrapped
 from moe_parallel.data.sources import EVALUATION_SPLITS, SAMPLE, TRAINING_SPLITS, Source, find_sources
-from moe_parallel.data.stop_tokens import plain_markers
+from moe_parallel.data.stop_tokens import find_stop_tokens, plain_markers
 from moe_parallel.data.summary import report_data
 from moe_parallel.data.tokenizer import set_chat_template, set_eos_token
 from moe_parallel.distributed.agreement import raise_on_all_ranks, require_same_content
@@ -127,6 +127,11 @@ def read_data(options: Options, name: str, now: datetime, device: torch.device |
     elif options.eval_fraction:
         training, evaluation = _hold_out(main.examples, options)
     end_token = getattr(tokenizer, "eos_token_id", None)
+    if options.eos_token and tokenizer is not None and end_token not in find_stop_tokens(tokenizer):
+        logger.warning(
+            f"--eos_token {options.eos_token} also stands inside the chat template's turns, so it does not become a "
+            "stop token, and a server that stops at it cuts answers short. Give a token that only ends a turn."
+        )
     if options.eos_token and not any(end_token in e.labels for e in itertools.islice(training, 1000)):
         logger.warning(f"--eos_token {options.eos_token} is not trained, as the examples end with another token.")
     return Data(tokenizer, main.examples, training, evaluation, main.digest, main.inputs, main.report.corrected)

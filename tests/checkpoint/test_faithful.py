@@ -2,6 +2,7 @@
 
 import shutil
 import weakref
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -22,7 +23,7 @@ from moe_parallel import (
     parallelize,
     save_pretrained,
 )
-from moe_parallel.checkpoint.hf import configs
+from moe_parallel.checkpoint.hf import configs, side_files
 from moe_parallel.checkpoint.hf.files import read_config
 from moe_parallel.checkpoint.hf.source import Source
 from moe_parallel.checkpoint.hf.weights import HFWeights
@@ -122,6 +123,32 @@ def test_new_tokens_and_settings_are_written_in_the_sources_spelling(release, tm
     assert len(AutoTokenizer.from_pretrained(tmp_path)) == len(AutoTokenizer.from_pretrained(source)) + 3
 
 
+def test_token_ids_that_are_set_in_python_are_written(release, tmp_path):
+    model = load_plain(release("mixtral"))
+    model.config.pad_token_id = model.config.eos_token_id = model.generation_config.pad_token_id = 2
+    save_pretrained(model, tmp_path)
+    for name in ("config.json", "generation_config.json"):
+        assert read_json(tmp_path, name).items() >= {"pad_token_id": 2, "eos_token_id": [2, 3, 1]}.items()
+
+
+def test_an_export_takes_the_licence_and_the_code_of_an_earlier_one_away(release, tmp_path):
+    source = shutil.copytree(release("mixtral"), tmp_path / "source")
+    (source / "LICENSE").write_text("Another.")
+    for each in (release("old_qwen3"), source):
+        save_pretrained(load_plain(each), tmp_path / "out")
+        assert other_files(tmp_path / "out") == other_files(each)
+
+
+def test_with_no_network_an_export_has_what_the_cache_has(release, tmp_path):
+    source = Path(release("mixtral"))
+    with (
+        mock.patch.object(side_files, "snapshot_download", side_effect=OSError("offline")),
+        mock.patch.object(side_files, "find_file", return_value=str(source / "config.json")),
+        pytest.warns(match="only those in the cache"),
+    ):
+        assert side_files.fetch_side_files("me/base")["tokenizer.json"] == source / "tokenizer.json"
+
+
 def save_with_another_head(source, out):
     save_pretrained(parallelize(AutoModelForSequenceClassification.from_pretrained(source, num_labels=3)), out)
 
@@ -147,13 +174,14 @@ def test_an_export_outlives_its_source(release, tmp_path):
 
 def test_the_users_readme_and_licence_stay_and_the_sources_data_does_not_come_along(release, tmp_path):
     source, own = shutil.copytree(release("mixtral"), tmp_path / "source"), {"README.md": "Mine.", "LICENSE": "Mine."}
-    (source / "private.jsonl").write_text("{}")
+    for name in (private := ("rows.jsonl", "train.py", "sklearn.model")):
+        (source / name).write_text("{}")
     (out := tmp_path / "out").mkdir()
     for name, text in own.items():
         (out / name).write_text(text)
     on_ranks(1, save_changed, source, out)
     assert {name: (out / name).read_text() for name in own} == own
-    assert not (out / "private.jsonl").exists()
+    assert not [name for name in private if (out / name).exists()]
 
 
 @pytest.mark.parametrize("path", RELEASED_CONFIGS, ids=lambda path: path.parent.name)
@@ -166,9 +194,7 @@ def test_a_released_config_that_is_truncated_keeps_its_keys(path, tmp_path, recw
     except UsageError as error:
         pytest.skip(str(error))
     truncate(config, 6)
-    configs.write_source_config(
-        mock.Mock(config=config), source, tmp_path, dtype=torch.bfloat16, untied=False, stops=[7, 9]
-    )
+    configs.write_source_config(config, source, tmp_path, dtype=torch.bfloat16, untied=False, stops=[7, 9])
     assert not [warning for warning in recwarn if warning.category is MoeParallelWarning]
     assert read_json(tmp_path).keys() >= read_json(folder).keys()
     assert "rope_parameters" in read_json(folder) or "rope_parameters" not in read_json(tmp_path)

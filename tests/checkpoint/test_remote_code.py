@@ -9,10 +9,11 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from moe_parallel import UsageError
-from moe_parallel.cli import args, export
+from moe_parallel.cli import args
 from moe_parallel.cli.verify.run import verify
 from moe_parallel.train.options import Options
 from tests.ranks import on_ranks
+from tests.releases import export_checkpoint
 from tests.train.test_run import EXACT, job, write_rows
 
 CODE = """
@@ -73,7 +74,7 @@ def train(folder, scratch):
 
 
 def export_again(scratch):
-    export.export_checkpoint(scratch / "out/checkpoint-2", None, scratch / "again", False, False, trust=True)
+    export_checkpoint(scratch / "out/checkpoint-2", scratch / "again", trust_remote_code=True)
     return type(AutoModelForCausalLM.from_pretrained(scratch / "again", trust_remote_code=True)).__name__
 
 

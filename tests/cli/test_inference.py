@@ -29,13 +29,13 @@ def train(source, rows, out):
     flags = f"{EXACT} --max_steps 2 --save_steps 2 --learning_rate 0.03 --eval_fraction 0.3"
     job(source, rows, out / "full", flags)
     lines, _ = job(source, rows, out / "lora", f"{flags} --use_lora all --merge_lora --adapter_format per-expert")
-    return lines[-2]["eval_loss"]
+    return [line["eval_loss"] for line in lines if "eval_loss" in line]
 
 
 @pytest.fixture(scope="module")
 def runs(release, tmp_path_factory):
     out = tmp_path_factory.mktemp("runs")
-    held_out_loss = on_ranks(2, train, release("mixtral"), write_rows(out / "rows"), out)[0]
+    [held_out_loss] = on_ranks(2, train, release("mixtral"), write_rows(out / "rows"), out)[0]
     return out, held_out_loss
 
 

@@ -11,7 +11,8 @@ from moe_kernels import passes
 from moe_parallel import UsageError, _compat
 from moe_parallel.checkpoint.hf import export, load
 from moe_parallel.checkpoint.resume import state
-from moe_parallel.cli.app import VerifyOptions, args
+from moe_parallel.cli import args
+from moe_parallel.cli.options import VerifyOptions
 from moe_parallel.cli.verify import run
 from moe_parallel.cli.verify.judge import Verdict
 from moe_parallel.cli.verify.reference import Routing

@@ -1,5 +1,6 @@
 """An adapter in each form is the same adapter."""
 
+import json
 import random
 import re
 import shutil
@@ -16,7 +17,8 @@ from trl import SFTConfig
 from moe_parallel import Layout, MoeParallelWarning, UsageError, cli, load_model, prepare_peft, save_pretrained
 from moe_parallel.integrations import MoESFTTrainer
 from moe_parallel.lora.factors import Factors, join_rows
-from tests.lora.stock import ATTENTION, EXPERTS, randomize_adapters
+from tests.conftest import ROOT
+from tests.lora.stock import ATTENTION, EXPERTS, randomize_adapters, stock_model
 from tests.marks import slow
 from tests.ranks import on_ranks
 from tests.reference import load_plain
@@ -144,7 +146,7 @@ def test_a_servers_form_has_its_names_whole_groups_and_one_size(release, tmp_pat
 )
 def test_what_a_server_would_ignore_is_refused_with_the_advice_to_merge(release, tmp_path, server, settings, cause):
     model = prepare_peft(load_plain(release("mixtral")), LoraConfig(**settings))
-    with pytest.raises(UsageError, match=f"{cause}.*merged model, from merge_lora=True"):
+    with pytest.raises(UsageError, match=f"{cause}.*leave adapter_format out, and pass merge_lora=True"):
         save_pretrained(model, tmp_path, adapter_format=server)
     assert not list(tmp_path.iterdir())
 
@@ -256,30 +258,53 @@ def test_no_change_of_form_changes_a_delta():
 
 
 def adapt_a_release_with_a_tower(source, out):
-    trained = write_and_read_back(source, USUAL, ["peft"], out / "text")
-    whole = prepare_peft(load_release(source), LoraConfig(r=3, lora_alpha=5, **USUAL))
-    save_pretrained(whole, out / "whole")
-    saved = USUAL | {"modules_to_save": ["post_attention_layernorm"]}
-    with pytest.warns(match="PEFT will not load it whole on Qwen3_5MoeForCausalLM.*text_only_adapter=True"):
-        with_saved = write_and_read_back(source, saved, ["peft"], out / "saved")
-    write_and_read_back(source, saved, ["peft"], out / "saved text", text_only_adapter=True)
-    return trained, with_saved
+    settings = USUAL | {"modules_to_save": ["post_attention_layernorm"], "rank_pattern": {"q_proj": 2}}
+    with pytest.warns(match="For PEFT on Qwen3_5MoeForCausalLM, write it with text_only_adapter=True"):
+        trained = write_and_read_back(source, settings, ["peft"], out / "default")
+    write_and_read_back(source, settings, ["peft"], out / "text", text_only_adapter=True)
+    save_pretrained(prepare_peft(load_release(source), LoraConfig(r=3, lora_alpha=5, **settings)), out / "whole")
+    return trained
 
 
-def test_an_adapter_has_the_keys_of_the_releases_class_and_loads_on_the_text_only_one(release, tmp_path):
-    source = release("qwen3_5")
-    trained, with_saved = on_ranks(1, adapt_a_release_with_a_tower, source, tmp_path)[0]
-    assert all(key.startswith("base_model.model.model.language_model.") for key in stored(tmp_path / "text/peft"))
-    assert stored(tmp_path / "text/peft").keys() == stored(tmp_path / "whole").keys()
-    assert read_json(tmp_path / "text/peft", CONFIG) == read_json(tmp_path / "whole", CONFIG)
-    assert read_json(tmp_path / "whole", CONFIG)["base_model_name_or_path"] == source
-    for load, adapter, expected in [
-        (load_release, "text/peft", trained),
-        (load_plain, "text/peft", trained),
-        (load_release, "saved/peft", with_saved),
-        (load_plain, "saved text/peft", with_saved),
-    ]:
-        assert_same_logits(logits(with_stock_peft(load(source), tmp_path / adapter)), expected)
+def test_an_adapter_has_the_keys_of_the_releases_class_unless_it_is_for_the_text_only_one(release, tmp_path):
+    source, default = release("qwen3_5"), tmp_path / "default/peft"
+    trained = on_ranks(1, adapt_a_release_with_a_tower, source, tmp_path)[0]
+    assert all(key.startswith("base_model.model.model.language_model.") for key in stored(default))
+    assert stored(default).keys() == stored(tmp_path / "whole").keys()
+    assert read_json(default, CONFIG) == read_json(tmp_path / "whole", CONFIG)
+    assert read_json(default, CONFIG)["base_model_name_or_path"] == source
+    assert type(AutoTokenizer.from_pretrained(default)) is type(AutoTokenizer.from_pretrained(source))
+    assert_same_logits(logits(with_stock_peft(load_release(source), default)), trained)
+    assert_same_logits(logits(with_stock_peft(load_plain(source), tmp_path / "text/peft")), trained)
+    with pytest.raises(ValueError, match="not found in the base model"):
+        PeftModel.from_pretrained(load_plain(source), default)
+
+
+def test_a_conversion_rounds_nothing_and_drops_a_servers_zeros(release, tmp_path):
+    load_plain(release("mixtral")).bfloat16().save_pretrained(base := tmp_path / "base")
+    stock_model(base, LoraConfig(target_modules=["q_proj"], modules_to_save=["norm"])).save_pretrained(tmp_path / "a")
+    export("--adapter", tmp_path / "a", "--adapter_format", "per-expert", "--output_dir", tmp_path / "b")
+    torch.testing.assert_close(stored(tmp_path / "b"), stored(tmp_path / "a"), rtol=0, atol=0)
+
+    stock_model(base, LoraConfig(target_modules=["q_proj", "v_proj"])).save_pretrained(tmp_path / "c")
+    export("--adapter", tmp_path / "c", "--adapter_format", "sglang", "--output_dir", tmp_path / "d")
+    export("--adapter", tmp_path / "d", "--adapter_format", "peft", "--output_dir", tmp_path / "e")
+    torch.testing.assert_close(stored(tmp_path / "e"), stored(tmp_path / "c"), rtol=0, atol=0)
+
+
+def test_what_the_first_release_stored_of_a_text_only_class_loads_resumes_and_exports(tmp_path):
+    """Its adapter has the text-only class's keys and no base, and its checkpoint has that class's config."""
+    old = ROOT / "tests/format_1/tower"
+    base = ["--model_name_or_path", old / "base"]
+    expected = logits(with_stock_peft(load_plain(old / "base"), old / "adapter"))
+    export("--adapter", old / "adapter", *base, "--output_dir", tmp_path / "merged")
+    export("--checkpoint", old / "checkpoint", *base, "--output_dir", tmp_path / "adapter")
+    assert_same_logits(logits(load_release(tmp_path / "merged")), expected)
+    assert_same_logits(logits(with_stock_peft(load_release(old / "base"), tmp_path / "adapter")), expected)
+    flags = f"{EXACT} --use_lora all --lora_r 2 --learning_rate 0.03 --max_steps 3"
+    flags += f" --resume_from_checkpoint {old}/checkpoint"
+    lines, _ = on_ranks(1, job, old / "base", old / "rows.jsonl", tmp_path / "resumed", flags)[0]
+    assert lines[0]["loss"] == pytest.approx(json.loads((old / "expected.json").read_text())["loss"], rel=1e-5)
 
 
 def train_all_linear(source, out):

@@ -17,7 +17,6 @@ from safetensors.torch import load_file
 
 from moe_parallel import UsageError, cli
 from moe_parallel.checkpoint.resume import folder
-from moe_parallel.cli import export
 from moe_parallel.distributed import devices
 from moe_parallel.optim import loss_scaler
 from moe_parallel.train import launch, output, restarts, trainer
@@ -26,6 +25,7 @@ from tests.data.reading import chat, write
 from tests.parallel.test_simple_fsdp import use_backend
 from tests.ranks import on_ranks
 from tests.reference import load_plain, mean_loss
+from tests.releases import export_checkpoint
 from tests.train.test_run import EXACT, EXAMPLES, job, write_rows
 
 FORMAT_1 = Path(__file__).parents[1] / "format_1"
@@ -171,11 +171,11 @@ def freeze_on_resume(source, data, out):
 
 def test_a_weight_that_is_frozen_on_resume_keeps_its_training_and_an_export_checks_its_base(saved, tmp_path):
     on_ranks(1, freeze_on_resume, saved("mixtral"), write_rows(tmp_path / "rows"), tmp_path / "out")
-    export.export_checkpoint(tmp_path / "out/checkpoint-3", None, tmp_path / "export", False, False)
+    export_checkpoint(tmp_path / "out/checkpoint-3", tmp_path / "export")
     torch.testing.assert_close(weights(tmp_path / "export"), weights(tmp_path / "out"), rtol=0, atol=0)
     with pytest.raises(UsageError, match="has other weights"):
         other = saved("mixtral", initializer_range=0.1)
-        export.export_checkpoint(tmp_path / "out/checkpoint-3", other, tmp_path / "other", False, False)
+        export_checkpoint(tmp_path / "out/checkpoint-3", tmp_path / "other", model_name_or_path=other)
 
 
 def test_ranks_meet_whatever_an_earlier_attempt_left_in_the_store():
@@ -301,5 +301,5 @@ def test_a_checkpoint_of_other_axes_resumes_under_expert_parallelism(saved, tmp_
     last = [json.loads((out / "metrics.jsonl").read_text().splitlines()[-2])["eval_loss"] for out in (a, b)]
     assert last[0] == pytest.approx(last[1], rel=1e-5)
     torch.testing.assert_close(weights(b), weights(a), rtol=0, atol=5e-5)
-    export.export_checkpoint(a / "checkpoint-4", None, tmp_path / "exported", False, False)
+    export_checkpoint(a / "checkpoint-4", tmp_path / "exported")
     torch.testing.assert_close(weights(tmp_path / "exported"), weights(a), rtol=0, atol=0)

@@ -7,19 +7,21 @@ transformers would write today's spelling of every setting. An older release, or
 import copy
 import json
 import shutil
-from collections.abc import Iterator, Sequence
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import GenerationConfig, PretrainedConfig, PreTrainedModel
+from transformers import GenerationConfig, PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
 
 from moe_parallel.checkpoint.hf.files import drop_quantization, find_file
 from moe_parallel.checkpoint.hf.source import Source
 from moe_parallel.checkpoint.hf.writer import write_configs
+from moe_parallel.data.stop_tokens import find_stop_tokens
 from moe_parallel.errors import some, warn
-from moe_parallel.models.classes import class_name
+from moe_parallel.models.classes import class_name, is_text_part
 
 Settings = dict[str, Any]
 Place = tuple[str, ...]  # of a setting: the keys of the sub-configs around it, and its own
@@ -30,8 +32,26 @@ _NOT_COMPARED = {
     *("use_cache", "output_router_logits", "output_attentions", "output_hidden_states", "router_aux_loss_coef"),
     *("architectures", "transformers_version", "quantization_config", "eos_token_id", *_DTYPES),
 }
-# Trainer copies these from the tokenizer. They are a change of the model only along with its vocabulary.
-_TOKEN_IDS = {"bos_token_id", "pad_token_id"}
+_TOKEN_IDS = ("bos_token_id", "pad_token_id")
+
+
+def not_compared(model: PreTrainedModel, source: Source | None, tokenizer: PreTrainedTokenizerBase | None) -> set[str]:
+    """The settings that stay the source's. Trainer copies the tokenizer's ids into the configs, which is no change."""
+    configs = (model.config, source.config if source else model.config)
+    is_resized = len({getattr(config.get_text_config(), "vocab_size", None) for config in configs}) > 1
+    if tokenizer is None or is_resized or not model.can_generate():
+        return _NOT_COMPARED
+    holders = (model.config, model.config.get_text_config(), model.generation_config)
+    originals = (source.config, source.config.get_text_config(), source.generation_config) if source else holders
+    copied = {
+        name
+        for name in _TOKEN_IDS
+        if all(
+            getattr(now, name, None) in (getattr(before, name, None), getattr(tokenizer, name))
+            for now, before in zip(holders, originals, strict=True)
+        )
+    }
+    return _NOT_COMPARED | copied
 
 
 def stop_tokens_of(config: PretrainedConfig | GenerationConfig | None) -> list[int]:
@@ -42,25 +62,20 @@ def stop_tokens_of(config: PretrainedConfig | GenerationConfig | None) -> list[i
 
 
 def write_generation_config(
-    model: PreTrainedModel, source: Source | None, trained: Sequence[int], folder: Path, only_if_changed: bool = False
+    model: PreTrainedModel,
+    source: Source | None,
+    tokenizer: PreTrainedTokenizerBase | None,
+    folder: Path,
+    only_if_changed: bool = False,
 ) -> list[int] | None:
-    """Make the `trained` tokens stop tokens. Return all stop tokens, if they differ from the source's."""
+    """With the stop tokens that the tokenizer's template trains. Return all of them, if the source has others."""
     if not (generation := getattr(model, "generation_config", None)):
         return None
     path = find_file(source.name, GENERATION_CONFIG_NAME) if source else None
-    before = generation
-    if source:
-        before = (
-            GenerationConfig.from_pretrained(source.name) if path else GenerationConfig.from_model_config(source.config)
-        )
-    earlier = stop_tokens_of(before) or stop_tokens_of(source.config if source else model.config)
-    wanted = [*trained, *(stop_tokens_of(generation) or earlier)]
-    stops = [token for token in dict.fromkeys(wanted) if token not in earlier]
-    stops += [token for token in earlier if token in wanted]
-
+    before = source.generation_config if source else generation
     old, new = (json.loads(each.to_json_string(use_diff=False)) for each in (before, generation))
-    changes = {key: new[key] for (key,) in _differences(old, new, _ignored(model, source))}
-    if stops != earlier:
+    changes = {key: new[key] for (key,) in _differences(old, new, not_compared(model, source, tokenizer))}
+    if stops := _new_stop_tokens(model, source, tokenizer):
         changes["eos_token_id"] = stops
     if changes or (source is None and not only_if_changed):
         # Not through its save_pretrained, which refuses settings that many released models have.
@@ -69,6 +84,21 @@ def write_generation_config(
         write_json(settings | changes, folder / GENERATION_CONFIG_NAME)
     elif path and not only_if_changed:
         shutil.copyfile(path, folder / GENERATION_CONFIG_NAME)
+    return stops
+
+
+def _new_stop_tokens(
+    model: PreTrainedModel, source: Source | None, tokenizer: PreTrainedTokenizerBase | None
+) -> list[int] | None:
+    """Those that the source lacks come first."""
+    released = source or model
+    earlier = stop_tokens_of(released.generation_config) or stop_tokens_of(released.config)
+    vocabulary = model.config.get_text_config().vocab_size
+    wanted = [] if tokenizer is None else [token for token in find_stop_tokens(tokenizer) if token < vocabulary]
+    wanted += stop_tokens_of(model.generation_config) or earlier
+    wanted += [token for token in stop_tokens_of(model.config) if token not in stop_tokens_of(released.config)]
+    stops = [token for token in dict.fromkeys(wanted) if token not in earlier]
+    stops += [token for token in earlier if token in wanted]
     return stops if stops != earlier else None
 
 
@@ -83,68 +113,90 @@ def write_own_config(
     drop_quantization(config)
     write_configs(model, config, folder)
     if stops:
-        _write_stop_tokens(type(config), stops, folder)
+        settings = json.loads((folder / CONFIG_NAME).read_bytes())
+        write_json(_with_stop_tokens(settings, type(config), stops), folder / CONFIG_NAME)
 
 
 def write_source_config(
-    model: PreTrainedModel, source: Source, folder: Path, *, dtype: torch.dtype, untied: bool, stops: list[int] | None
+    config: PretrainedConfig,
+    source: Source,
+    folder: Path,
+    *,
+    dtype: torch.dtype,
+    untied: bool,
+    stops: list[int] | None,
+    ignored: set[str] = _NOT_COMPARED,
 ) -> None:
+    """`config` is the model's."""
     path = Path(str(find_file(source.name, CONFIG_NAME)))
-    original, before = json.loads(path.read_bytes()), _as_settings(source.config)
-    wanted = _wanted(model.config, source.config, untied)
-    ignored = _ignored(model, source)
-    changed = list(_differences(before, wanted, ignored))
-
-    def attempt(base: Settings, places: Sequence[Place]) -> list[Place]:
-        """Write these changes, and return the settings that transformers then reads wrongly."""
-        settings = copy.deepcopy(base)
-        for place in places:
-            _put(settings, source.config, place, _at(wanted, place))
-        for part in _parts(settings):
-            if part.get("quantization_config"):
-                del part["quantization_config"]
-            part.update({key: str(dtype).removeprefix("torch.") for key in _DTYPES if part.get(key)})
-        if settings == original:
-            shutil.copyfile(path, folder / CONFIG_NAME)
-        else:
-            write_json(settings, folder / CONFIG_NAME)
-        read = _read(type(source.config), folder) if changed else source.config
-        return changed if read is None else list(_differences(_as_settings(read), wanted, ignored))
-
-    # A setting that the source does not spell out follows from the others, and is added only if it no longer does.
-    spelled = [place for place in changed if _spellings(original, source.config, place)]
-    if (missed := attempt(original, spelled)) and (wrong := attempt(original, [*spelled, *missed])):
-        names = some(".".join(place) for place in wrong)
-        if attempt(json.loads(source.config.to_json_string()), changed):
-            attempt(original, [*spelled, *missed])
-            warn(f"transformers will read the export's {names} otherwise than the model has it. Check its config.json.")
-        else:
-            warn(f"The source's config.json cannot hold the new {names}, so the export's has transformers' spelling.")
+    original = json.loads(path.read_bytes())
+    settings = _with_changes(original, source.config, _wanted(config, source.config, untied), ignored)
+    for part in _parts(settings):
+        if part.get("quantization_config"):
+            del part["quantization_config"]
+        part.update({key: str(dtype).removeprefix("torch.") for key in _DTYPES if part.get(key)})
     if stops:
-        _write_stop_tokens(type(source.config), stops, folder)
+        settings = _with_stop_tokens(settings, type(source.config), stops)
+    if settings == original:
+        shutil.copyfile(path, folder / CONFIG_NAME)
+    else:
+        write_json(settings, folder / CONFIG_NAME)
 
 
 def write_json(settings: Settings, path: Path) -> None:
     path.write_text(json.dumps(settings, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
 
 
-def _write_stop_tokens(config_class: type[PretrainedConfig], stops: list[int], folder: Path) -> None:
+def _with_changes(original: Settings, released: PretrainedConfig, wanted: Settings, ignored: set[str]) -> Settings:
+    """The source's file, changed as little as makes transformers read it as `wanted`."""
+    changed = list(_differences(_as_settings(released), wanted, ignored))
+
+    def put(base: Settings, places: list[Place]) -> Settings:
+        settings = copy.deepcopy(base)
+        for place in places:
+            _put(settings, released, place, _at(wanted, place))
+        return settings
+
+    def misread(settings: Settings) -> list[Place]:
+        read = _read(type(released), settings) if changed else released
+        return changed if read is None else list(_differences(_as_settings(read), wanted, ignored))
+
+    settings = put(original, [place for place in changed if _spellings(original, released, place)])
+    # A setting that the source does not spell out follows from the others, and is added only if it no longer does.
+    settings = put(settings, misread(settings))
+    if not (names := some(".".join(place) for place in misread(settings))):
+        return settings
+    respelled = put(json.loads(released.to_json_string()), changed)
+    if misread(respelled):
+        warn(f"transformers will read the export's {names} otherwise than the model has it. Check its config.json.")
+        return settings
+    warn(f"The source's config.json cannot hold the new {names}, so the export's has transformers' spelling.")
+    return respelled
+
+
+def _with_stop_tokens(settings: Settings, config_class: type[PretrainedConfig], stops: list[int]) -> Settings:
     """Wherever config.json names one. A few families take no list, and get the first."""
-    settings = json.loads((folder / CONFIG_NAME).read_bytes())
-    for value in (stops, stops[0]) if len(stops) > 1 else stops:
-        text = settings.get("text_config", settings)
-        for part in [part for part in (settings, text) if part.get("eos_token_id") is not None] or [text]:
+
+    def put(value: int | list[int]) -> Settings:
+        changed = copy.deepcopy(settings)
+        text = changed.get("text_config", changed)
+        naming = [part for part in (changed, text) if part.get("eos_token_id") is not None]
+        for part in naming or [text]:
             part["eos_token_id"] = value
-        write_json(settings, folder / CONFIG_NAME)
-        if _read(config_class, folder) is not None:
-            return
+        return changed
+
+    takes_a_list = len(stops) > 1 and _read(config_class, put(stops)) is not None
+    return put(stops if takes_a_list else stops[0])
 
 
-def _read(config_class: type[PretrainedConfig], folder: Path) -> PretrainedConfig | None:
-    try:
-        return config_class.from_pretrained(folder)
-    except Exception:  # each family validates in its own way
-        return None
+def _read(config_class: type[PretrainedConfig], settings: Settings) -> PretrainedConfig | None:
+    """As from a file, in which infinities have a spelling of their own."""
+    with tempfile.TemporaryDirectory() as folder:
+        write_json(settings, Path(folder, CONFIG_NAME))
+        try:
+            return config_class.from_pretrained(folder)
+        except Exception:  # each family validates in its own way
+            return None
 
 
 def _as_settings(config: PretrainedConfig) -> Settings:
@@ -154,19 +206,13 @@ def _as_settings(config: PretrainedConfig) -> Settings:
 def _wanted(own: PretrainedConfig, released: PretrainedConfig, untied: bool) -> Settings:
     """The model's settings, in the release's config. A text-only class has only a part of that."""
     settings = _as_settings(own)
-    if type(own) is not type(released):
+    if is_text_part(own, released):
         key = next(key for key in released.sub_configs if getattr(released, key) is released.get_text_config())
         settings = _as_settings(released) | {key: settings}
     for part in _parts(settings):
         if untied and part.get("tie_word_embeddings"):
             part["tie_word_embeddings"] = False
     return settings
-
-
-def _ignored(model: PreTrainedModel, source: Source | None) -> set[str]:
-    configs = (model.config, source.config if source else model.config)
-    is_resized = len({getattr(config.get_text_config(), "vocab_size", None) for config in configs}) > 1
-    return _NOT_COMPARED if is_resized else _NOT_COMPARED | _TOKEN_IDS
 
 
 def _is_sub_config(key: str, value: Any) -> bool:

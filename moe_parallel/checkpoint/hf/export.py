@@ -10,25 +10,26 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel
 
 from moe_parallel.checkpoint.hf.configs import (
+    not_compared,
     stop_tokens_of,
     write_generation_config,
     write_own_config,
     write_source_config,
 )
-from moe_parallel.checkpoint.hf.side_files import SideFiles, write_side_files
+from moe_parallel.checkpoint.hf.side_files import SideFiles, keep_tokenizer_class, write_side_files
 from moe_parallel.checkpoint.hf.source import Source, find_source, source_name
 from moe_parallel.checkpoint.hf.stream import Weights, exportable_base, sharded_weights, stream_weights
-from moe_parallel.checkpoint.hf.writer import publish, write_shards
+from moe_parallel.checkpoint.hf.writer import publish, spare_users_files, write_shards
 from moe_parallel.checkpoint.output_dir import PARTIAL, TEMPLATE_FILE
-from moe_parallel.data.stop_tokens import find_stop_tokens
 from moe_parallel.distributed.agreement import Lockstep
 from moe_parallel.distributed.process_group import gather_objects, get_rank
 from moe_parallel.errors import UsageError, first_line, setting
-from moe_parallel.lora.convert import convert_adapter, require_format
+from moe_parallel.lora.convert import convert_adapter, require_format, served_forms
 from moe_parallel.lora.formats import gather_adapter, write_adapter
+from moe_parallel.models.classes import is_text_part
+from moe_parallel.models.layers import count_layers
 from moe_parallel.models.wrappers import is_remote
 from moe_parallel.serving.card import write_card
 from moe_parallel.serving.export import Export
@@ -92,15 +93,19 @@ def export_adapter(
         files = convert_adapter(model, dict(stream), source, adapter_format, text_only)
         write_adapter(files.config, files.tensors, folder)
         side_files = write_side_files(source.name if source else None, tokenizer, is_remote(base), folder)
-        stops = write_generation_config(base, source, _trained_stops(base, side_files), folder, only_if_changed=True)
+        if side_files.tokenizer is not None:
+            keep_tokenizer_class(side_files.tokenizer, is_remote(base), folder)
+        depth = count_layers(base.config)
         return Export(
             base=files.config.base_model_name_or_path or "",
+            runs_own_code=is_remote(base),
             adapter_format=adapter_format,
+            served_forms=served_forms(model, source, files.tensors),
             rank=max([files.config.r, *files.config.rank_pattern.values()]),
-            has_whole_modules=any(".lora_" not in key and ".base_layer." not in key for key in files.tensors),
+            truncated_to=depth if source and depth < count_layers(source.config) else None,
             has_new_tokenizer=side_files.has_new_tokenizer,
             has_new_template=side_files.has_new_tokenizer and (folder / TEMPLATE_FILE).exists(),
-            new_stop_tokens=stops,
+            new_stop_tokens=write_generation_config(base, source, side_files.tokenizer, folder, only_if_changed=True),
         )
 
     return _export_from_rank_zero(path, write, stream, lockstep, training)
@@ -119,7 +124,7 @@ def export_model(
         write_shards(stream, folder, max_shard_bytes)
         side_files = write_side_files(source.name if source else None, tokenizer, is_remote(model), folder)
         _write_configs(weights, side_files, folder)
-        return Export(base=source.name if source else "")
+        return Export(base=source.name if source else "", runs_own_code=is_remote(model))
 
     return _export_from_rank_zero(path, write, stream, weights.lockstep, training)
 
@@ -145,20 +150,25 @@ def _export_from_rank_zero(
             Path(path).mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=path, prefix=PARTIAL) as staging:
                 export = write(Path(staging))
+                spare_users_files(Path(staging), Path(path))  # before the card lists them
                 write_card(export, training or {}, Path(staging))
+                spare_users_files(Path(staging), Path(path))
                 export = dataclasses.replace(export, files=tuple(publish(Path(staging), Path(path))))
     return gather_objects(export)[0]
 
 
 def _write_configs(weights: Weights, side_files: SideFiles, folder: Path) -> None:
     model, source = weights.model, _config_source(weights)
-    stops = write_generation_config(model, source, _trained_stops(model, side_files), folder)
+    stops = write_generation_config(model, source, side_files.tokenizer, folder)
     if stops is None and side_files.has_new_eos_token:  # it was a stop token already, but not config.json's
         stops = stop_tokens_of(getattr(model, "generation_config", None))
     has_ties = len(set(weights.tensors.values())) < len(weights.tensors)
     untied = getattr(model.config, "tie_word_embeddings", False) and not has_ties
     if source:
-        write_source_config(model, source, folder, dtype=weights.main_dtype, untied=untied, stops=stops)
+        ignored = not_compared(model, source, side_files.tokenizer)
+        write_source_config(
+            model.config, source, folder, dtype=weights.main_dtype, untied=untied, stops=stops, ignored=ignored
+        )
     else:
         write_own_config(model, folder, dtype=weights.main_dtype, untied=untied, stops=stops)
 
@@ -168,11 +178,4 @@ def _config_source(weights: Weights) -> Source | None:
     source = weights.source
     if source is None or not source.is_same_kind:
         return None
-    return source if weights.origin or type(weights.model.config) is type(source.config) else None
-
-
-def _trained_stops(model: PreTrainedModel, side_files: SideFiles) -> list[int]:
-    if side_files.tokenizer is None or not model.can_generate():
-        return []
-    vocabulary = model.config.get_text_config().vocab_size
-    return [token for token in find_stop_tokens(side_files.tokenizer) if token < vocabulary]
+    return source if weights.origin or not is_text_part(weights.model.config, source.config) else None

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
-from transformers import PretrainedConfig
 
 from moe_parallel.checkpoint.hf.files import read_config
 from moe_parallel.checkpoint.hf.keys import map_keys
@@ -14,6 +13,7 @@ from moe_parallel.distributed.shards import Box, local_pieces
 from moe_parallel.errors import UsageError, logger, some
 from moe_parallel.models.build import materialize
 from moe_parallel.models.classes import find_two_classes
+from moe_parallel.models.layers import count_layers
 from moe_parallel.models.wrappers import Model, base_tensors, is_remote, unwrap
 from moe_parallel.state import get_state
 
@@ -98,7 +98,7 @@ def read_box(model: Model, origin: Origin, name: str, box: Box, out: Tensor) -> 
 def _carried(model: Model, checkpoint: HFWeights, unused: list[str]) -> list[str]:
     """What a truncated model leaves unused are its lost layers, which must not come back, and any tower, which must."""
     config = read_config(checkpoint.name, is_remote(model))
-    if _depth(model.config) >= _depth(config):
+    if count_layers(model.config) >= count_layers(config):
         return unused
     if not (classes := find_two_classes(config)):
         return []
@@ -118,7 +118,3 @@ def _require_equal(checkpoint: HFWeights, keys: list[str]) -> None:
             f"The config ties {some(keys)}, but {checkpoint.name} stores different values for them. "
             "Set tie_word_embeddings to false in its config.json."
         )
-
-
-def _depth(config: PretrainedConfig) -> int:
-    return getattr(config.get_text_config(), "num_hidden_layers", 0)

@@ -16,9 +16,11 @@ from typing import Any
 from huggingface_hub import snapshot_download
 from huggingface_hub.utils import disable_progress_bars
 from transformers import PreTrainedTokenizerBase
+from transformers.dynamic_module_utils import get_relative_import_files
+from transformers.utils import CONFIG_NAME
 
 from moe_parallel.checkpoint.hf.configs import write_json
-from moe_parallel.checkpoint.hf.files import read_tokenizer
+from moe_parallel.checkpoint.hf.files import find_file, read_tokenizer
 from moe_parallel.checkpoint.output_dir import (
     LICENCE_PATTERNS,
     PROCESSOR_FILES,
@@ -26,10 +28,15 @@ from moe_parallel.checkpoint.output_dir import (
     TEMPLATE_FOLDER,
     TOKENIZER_FILES,
 )
-from moe_parallel.errors import UsageError, first_line
+from moe_parallel.errors import UsageError, first_line, warn
 
-_TOKENIZER_PATTERNS = (*TOKENIZER_FILES, f"{TEMPLATE_FOLDER}/*.jinja", "*.model", "*.tiktoken", "tokenizer.model.v*")
-_PATTERNS = (*_TOKENIZER_PATTERNS, *PROCESSOR_FILES, "*processor_config.json", "*.py", *LICENCE_PATTERNS)
+_TOKENIZER_PATTERNS = (
+    *(*TOKENIZER_FILES, f"{TEMPLATE_FOLDER}/*.jinja", "*.tiktoken", "tokenizer.model.v*"),
+    *("tiktoken.model", "spiece.model", "sentencepiece*.model"),
+)
+# What releases call their code. Any other module comes along only if a config names it, for it may be the user's own.
+_CODE_PATTERNS = ("modeling_*.py", "configuration_*.py", "tokenization_*.py", "*processing_*.py", "*_parser.py")
+_PATTERNS = (*_TOKENIZER_PATTERNS, *PROCESSOR_FILES, "*processor_config.json", *_CODE_PATTERNS, *LICENCE_PATTERNS)
 _SETTINGS, _SPECIAL_TOKENS = "tokenizer_config.json", "special_tokens_map.json"
 # What transformers notes of how a tokenizer was loaded or last called.
 _NOT_SETTINGS = {"is_local", "local_files_only", "max_length", "stride", "truncation_strategy", "pad_to_multiple_of"}
@@ -45,18 +52,42 @@ class SideFiles:
 
 def fetch_side_files(name: str) -> dict[str, Path]:
     """The path of each of a model's side files, by its name in the model's folder."""
-    folder = Path(name)
-    if not folder.is_dir():
-        try:
-            with disable_progress_bars():
-                folder = Path(
-                    snapshot_download(name, allow_patterns=list(_PATTERNS), ignore_patterns=["*/*.py", "*/*.model"])
-                )
-        except OSError as error:
-            raise UsageError(f"The files of {name} cannot be fetched. Check the name. ({first_line(error)})") from error
+    folder = Path(name) if Path(name).is_dir() else _download(name)
     paths = [*folder.iterdir(), *(folder / TEMPLATE_FOLDER).glob("*.jinja")]
     named = {path.relative_to(folder).as_posix(): path for path in paths if path.is_file()}
-    return {file: path for file, path in named.items() if _matches(file, _PATTERNS)}
+    files = {file: path for file, path in named.items() if _matches(file, _PATTERNS)}
+    return files | {file: named[file] for file in _named_modules(folder) if file in named}
+
+
+def _download(name: str) -> Path:
+    """With no network, the cache has what transformers has fetched, which is all that loading needs."""
+    try:
+        with disable_progress_bars():
+            return Path(snapshot_download(name, allow_patterns=[*_PATTERNS, "*.py", CONFIG_NAME]))
+    except OSError as error:
+        warn(f"Of {name}'s files, the export gets only those in the cache, and maybe no licence. ({first_line(error)})")
+        return Path(str(find_file(name, CONFIG_NAME))).parent
+
+
+def _named_modules(folder: Path) -> set[str]:
+    """The files of the classes in the configs' `auto_map`, and those that they import."""
+    configs = [folder / name for name in (CONFIG_NAME, _SETTINGS, *PROCESSOR_FILES) if (folder / name).is_file()]
+    entries = [entry for path in configs for entry in _auto_map(path)]
+    classes = [name for entry in entries for name in (entry if isinstance(entry, list) else [entry]) if name]
+    modules = [path for name in classes if (path := folder / f"{name.rpartition('.')[0]}.py").is_file()]
+    return {Path(file).name for module in modules for file in (module, *get_relative_import_files(module))}
+
+
+def _auto_map(path: Path) -> list[Any]:
+    """An older tokenizer's is a list."""
+    found = json.loads(path.read_bytes()).get("auto_map") or {}
+    return list(found.values()) if isinstance(found, dict) else found
+
+
+def keep_tokenizer_class(tokenizer: PreTrainedTokenizerBase, trust_remote_code: bool, folder: Path) -> None:
+    """For an adapter's folder. transformers may choose a tokenizer's class by a config.json, which that lacks."""
+    if type(read_tokenizer(str(folder), trust_remote_code)).__name__ != type(tokenizer).__name__:
+        tokenizer.save_pretrained(folder)
 
 
 def write_side_files(source: str | None, given: Any, trust_remote_code: bool, folder: Path) -> SideFiles:

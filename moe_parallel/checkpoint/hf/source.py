@@ -10,12 +10,13 @@ from torch import Tensor
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    GenerationConfig,
     PretrainedConfig,
     PreTrainedModel,
 )
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+from transformers.utils import GENERATION_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
-from moe_parallel.checkpoint.hf.files import read_config
+from moe_parallel.checkpoint.hf.files import find_file, read_config
 from moe_parallel.checkpoint.hf.keys import KeyMap, export_keys
 from moe_parallel.checkpoint.hf.load import trace_origin
 from moe_parallel.checkpoint.hf.origin import Origin
@@ -31,6 +32,12 @@ class Source:
     name: str  # a folder's absolute path, or a name on the hub
     config: PretrainedConfig
     is_same_kind: bool  # the model is this one or its text-only class, and has no other head
+
+    @functools.cached_property
+    def generation_config(self) -> GenerationConfig:
+        if find_file(self.name, GENERATION_CONFIG_NAME):
+            return GenerationConfig.from_pretrained(self.name)
+        return GenerationConfig.from_model_config(self.config)
 
     @functools.cached_property
     def classes(self) -> TwoClasses | None:
@@ -54,7 +61,9 @@ def find_source(model: PreTrainedModel) -> Source | None:
     try:
         config = read_config(name, is_remote(model))
     except UsageError as error:
-        warn(f"The export cannot take its class, config and other files from {name}, and has the model's own. {error}")
+        warn(
+            f"The export cannot take its class, config and tokenizer from {name}, and has only the model's own. {error}"
+        )
         return None
     return Source(name, config, _is_same_kind(model, config))
 

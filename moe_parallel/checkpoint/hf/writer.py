@@ -14,7 +14,7 @@ from transformers.dynamic_module_utils import custom_object_save
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from moe_parallel.checkpoint.output_dir import ENTRY_FILES, is_users_own, superseded_files
-from moe_parallel.errors import logger, some
+from moe_parallel.errors import logger
 from moe_parallel.models.wrappers import is_remote, original_class
 
 
@@ -58,21 +58,20 @@ def write_configs(model: PreTrainedModel, config: PretrainedConfig, folder: Path
     config.save_pretrained(folder)
 
 
+def spare_users_files(staging: Path, folder: Path) -> None:
+    """Take out of an export what would replace a README.md or a licence of the user's own."""
+    for file in list(staging.iterdir()):
+        if is_users_own(folder / file.name) and not filecmp.cmp(file, folder / file.name, shallow=False):
+            logger.info(f"{folder} has a {file.name} that is not from an export. It stays, and the export has none.")
+            file.unlink()
+
+
 def publish(staging: Path, folder: Path) -> list[str]:
     """Move a finished export into place once it is on disk, and return its files' names.
 
     The file that loaders start from comes last.
     """
-    staged = {file.relative_to(staging).as_posix(): file for file in staging.rglob("*") if file.is_file()}
-    kept = [
-        name
-        for name, file in staged.items()
-        if is_users_own(folder / name) and not filecmp.cmp(file, folder / name, shallow=False)
-    ]
-    if kept:
-        logger.info(f"{folder} has its own {some(kept)}, which the export leaves as it is.")
-    names = sorted(staged.keys() - kept, key=lambda name: (name in ENTRY_FILES, name))
-    files = [staged[name] for name in names]
+    files = sorted((f for f in staging.rglob("*") if f.is_file()), key=lambda file: (file.name in ENTRY_FILES, file))
     for file in files:
         # safetensors makes files that only their owner can read.
         file.chmod(folder.stat().st_mode & 0o666)
@@ -87,7 +86,7 @@ def publish(staging: Path, folder: Path) -> list[str]:
             flush(folder)
         file.replace(destination)
     flush(folder)
-    return names
+    return [file.relative_to(staging).as_posix() for file in files]
 
 
 def flush(path: Path) -> None:
