@@ -21,9 +21,16 @@ SERVERS = {"vllm": "vLLM", "sglang": "SGLang"}
 # For each form, the model types whose adapters the server's own code has been seen to take whole. That of per-expert is
 # llama.cpp's converter.
 CHECKED = {
-    "vllm": {"qwen3_moe", "mixtral", "gpt_oss", "qwen3_5_moe", "granitemoe"},
-    "sglang": {"qwen3_moe", "mixtral", "gpt_oss", "qwen3_5_moe", "granitemoe"},
-    "per-expert": {"granitemoe"},
+    "vllm": {
+        *("qwen2_moe", "qwen3_moe", "qwen3_next", "qwen3_5_moe", "qwen3_5_moe_text", "qwen3_vl_moe", "gpt_oss"),
+        *("mixtral", "granitemoe", "granitemoeshared", "deepseek_v2", "deepseek_v3", "glm4_moe", "glm4_moe_lite"),
+        *("gemma4_text", "olmoe", "phimoe", "minimax_m2", "nemotron_h", "ernie4_5_moe"),
+    },
+    "sglang": {
+        *("qwen3_moe", "qwen3_5_moe", "qwen3_vl_moe", "gpt_oss", "mixtral", "granitemoe", "gemma4_text", "olmoe"),
+        "minimax_m2",
+    },
+    "per-expert": {"qwen2_moe", "qwen3_moe", "qwen3_5_moe", "mixtral", "granitemoe", "glm4_moe", "olmoe", "minimax_m2"},
 }
 # The classes for which vLLM takes the experts' adapters fused, as PEFT has them, and refuses the per-expert form.
 VLLM_FUSED = {
@@ -33,17 +40,9 @@ VLLM_FUSED = {
 
 _SGLANG_MODULES = {
     *("q_proj", "k_proj", "v_proj", "qkv_proj", "o_proj", "gate_proj", "up_proj", "gate_up_proj", "down_proj"),
-    *(
-        "q_a_proj",
-        "kv_a_proj_with_mqa",
-        "q_b_proj",
-        "kv_b_proj",
-        "in_proj_qkv",
-        "in_proj_z",
-        "in_proj_qkvz",
-        "out_proj",
-    ),
+    *("q_a_proj", "kv_a_proj_with_mqa", "q_b_proj", "kv_b_proj"),
 }
+_SGLANG_QWEN3_5_MODULES = _SGLANG_MODULES | {"in_proj_qkv", "in_proj_z", "out_proj"}
 # SGLang joins each of these groups into one layer, and fails or skips them all if one is missing.
 _SGLANG_GROUPS = (
     ("q_proj", "k_proj", "v_proj"),
@@ -62,8 +61,13 @@ def unservable(model: PreTrainedModel, server: str, weights: list[str]) -> dict[
     layers = set(find_layers(model))
     in_layers = tuple(f"{name}." for name, module in model.named_modules() if module in layers)
 
+    family = model.config.model_type
+    in_sglang = _SGLANG_QWEN3_5_MODULES if family.startswith("qwen3_5") else _SGLANG_MODULES
+
     def kind(weight: str) -> str | None:
         owner = weight.rpartition(".")[0]
+        if owner in experts and (server, family) == ("vllm", "granitemoehybrid"):
+            return "this family's experts"
         if owner in experts:
             has_gate = ExpertsSpec.of(experts[owner]).up == "gate_up_proj"
             return None if has_gate or server != "sglang" else "experts with no gate"
@@ -73,7 +77,7 @@ def unservable(model: PreTrainedModel, server: str, weights: list[str]) -> dict[
             return "an embedding, a head or a tower"
         if any(owner.startswith(f"{name}.") for name in experts if not has_interface(experts[name])):
             return "experts of this form"
-        if server == "sglang" and owner.rpartition(".")[2] not in _SGLANG_MODULES:
+        if server == "sglang" and owner.rpartition(".")[2] not in in_sglang:
             return "this kind of layer"
         return None
 

@@ -1,6 +1,7 @@
 """The commands that serve an export, for a run's last lines and for the model card."""
 
 import shlex
+from pathlib import Path
 from typing import NamedTuple
 
 from moe_parallel.errors import either
@@ -83,5 +84,7 @@ def _llama_cpp(export: Export, folder: str, base: str) -> Recipe:
         words.append(f"--chat-template-file {folder}/chat_template.jinja")
     if export.new_stop_tokens:
         words.append(f"--override-kv tokenizer.ggml.eot_token_id=int:{export.new_stop_tokens[0]}")
-    commands = [f"python convert_lora_to_gguf.py {folder} --outfile adapter.gguf", " ".join(words)]
+    # The converter takes the name in the adapter's config for one on the hub.
+    local = f" --base {base}" if Path(export.base).is_absolute() else ""
+    commands = [f"python convert_lora_to_gguf.py {folder}{local} --outfile adapter.gguf", " ".join(words)]
     return Recipe(f"Serve it with llama.cpp, where base.gguf is {base}", commands)
