@@ -71,7 +71,12 @@ def plain_answers(folder):
         slow(on_ranks, 4, "--expert_degree 2 --tensor_degree 2 --sequence_parallel --loss_parallel"),
         slow(on_ranks, 2, "--context_degree 2 --use_tp_sharding --fsdp_mode graph"),
         slow(on_ranks, 1, ""),
-        pytest.param(on_gpus, 2, "--expert_degree 2", marks=[pytest.mark.gpu, pytest.mark.slow]),
+        pytest.param(
+            on_gpus,
+            2,
+            "--expert_degree 2 --experts_backend grouped_mm --packing",
+            marks=[pytest.mark.gpu, pytest.mark.slow],
+        ),
     ],
 )
 def test_a_model_an_adapter_and_their_checkpoints_answer_as_in_plain_transformers(runs, run, ranks, layout):
