@@ -101,7 +101,9 @@ def _export_all(source, out):
     model = build_model(source, torch.float32)
     layout = Layout(expert=1 if any(map(unsupported_reason, find_experts(model).values())) else 2)
     save_pretrained(load_model(source, layout, dtype=torch.float32), out / "model")
-    config = LoraConfig(r=3, lora_alpha=5, **targets_of(model, "all" if layout.expert == 2 else "attn-only"))
+    targets = targets_of(model, "all" if layout.expert == 2 else "attn-only")
+    # LongCat's router reads this layer's weight and never calls it, so in a training its B stays zero.
+    config = LoraConfig(r=3, lora_alpha=5, exclude_modules=["router.classifier"], **targets)
     model = randomize_adapters(load_model(source, layout, dtype=torch.float32, peft_config=config))
     save_pretrained(model, out / "adapter", adapter_format="per-expert")
     again = load_model(source, layout, dtype=torch.float32, adapter_name_or_path=out / "adapter")
