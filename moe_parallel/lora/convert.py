@@ -180,7 +180,7 @@ def _per_module(
         owner, _, leaf = (keys.pieces[name][0].key if name in keys.pieces else name).rpartition(".")
         tensors[f"{PREFIX}{owner}{'.base_layer' if '.base_layer.' in key else ''}.{leaf}"] = tensor
         renamed[name.rpartition(".")[0]] = owner
-    to_save = []
+    to_save: list[str] = []
     for module in config.modules_to_save or ():
         stored_as = sorted(new for old, new in renamed.items() if old.endswith(module))
         to_save += [module] if all(new.endswith(module) for new in stored_as) else stored_as
