@@ -6,6 +6,7 @@ Each contender gets fresh processes. Rounds interleave them, so that a change in
 """
 
 import dataclasses
+import itertools
 import json
 import os
 import statistics
@@ -18,7 +19,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from settings import OURS, Settings
+from settings import OURS, PADDED, Settings
 from shapes import SHAPES, save_shape
 
 from moe_parallel.checkpoint.hf.files import read_config, read_tokenizer
@@ -34,7 +35,7 @@ Results = dict[str, list[dict[str, Any]]]  # each contender's rounds
 def make_rows(settings: Settings) -> list[list[list[int]]]:
     """The input ids and labels of every row of every step: the first examples, or all joined and cut to length."""
     count = (settings.warmup_steps + settings.steps) * settings.ranks * (settings.rows or 1)
-    name = settings.model_name_or_path
+    name = settings.tokenizer or settings.model_name_or_path
     if read_tokenizer(name) is None and not (settings.rows or settings.data_path):
         vocab_size = read_config(name).get_text_config().vocab_size
         return [
@@ -70,7 +71,7 @@ def measure(contender: str, settings: Settings, folder: Path) -> dict[str, Any] 
 
 
 def best_settings(contender: str, settings: Settings, folder: Path) -> Settings:
-    if contender == OURS or settings.peer_setting != "best":
+    if contender in (OURS, PADDED) or settings.peer_setting != "best":
         return settings
     names: list[Any] = ["grouped_mm", "eager", "compiled"]
     speeds = {}
@@ -83,14 +84,16 @@ def best_settings(contender: str, settings: Settings, folder: Path) -> Settings:
     return dataclasses.replace(settings, peer_setting=max(speeds, key=speeds.__getitem__, default=names[0]))
 
 
-def report(results: Results, settings: Settings, name: str) -> None:
+def report(results: Results, settings: Settings, name: str, accumulation: int) -> None:
     ours = results[OURS][0]
     peak = max(run["peak_flops"] for runs in results.values() for run in runs)
-    size = f"{settings.rows} examples" if settings.rows else f"{settings.tokens} tokens"
+    size = f"{settings.tokens} tokens"
+    if settings.rows:
+        size = f"{accumulation} x {settings.rows // accumulation} examples"
     print(
         f"\n{name}, {settings.layers} layers, {'LoRA' if settings.lora else 'full'}, {ours['dtype']}, "
         f"{settings.ranks} ranks of {size} on {ours['device']}. "
-        f"Peak of all ranks: {peak / 1e9:,.0f} GFLOP/s.\n"
+        f"Peak of all ranks: {peak / 1e9:,.0f} GFLOP/s. Our all-to-alls in a step: {ours['all_to_alls']:g}.\n"
     )
     print("| | tokens/s | peak GiB a rank | our speed over its | our memory over its | MFU | first, last loss |")
     print("|---|---|---|---|---|---|---|")
@@ -121,12 +124,13 @@ def compare(settings: Settings, folder: Path) -> None:
         settings = dataclasses.replace(settings, tokens=tokens * int(multiple))
         (folder / "rows.json").write_text(json.dumps(make_rows(settings)))
         best = {contender: best_settings(contender, settings, folder) for contender in settings.contenders}
-        results: Results = {contender: [] for contender in settings.contenders}
-        for number in range(settings.rounds):
-            for contender, runs in results.items():
-                logger.info(f"Round {number + 1} of {settings.rounds}: {contender}")
-                runs.extend(filter(None, [measure(contender, best[contender], folder)]))
-        report(results, settings, name)
+        results: dict[int, Results] = {count: {each: [] for each in best} for count in settings.accumulations}
+        for number, count, contender in itertools.product(range(settings.rounds), results, best):
+            logger.info(f"Round {number + 1} of {settings.rounds}: {contender}")
+            own = dataclasses.replace(best[contender], accumulation=(str(count),))
+            results[count][contender].extend(filter(None, [measure(contender, own, folder)]))
+        for count, of_contenders in results.items():
+            report(of_contenders, settings, name, count)
 
 
 def main() -> None:

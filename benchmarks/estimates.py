@@ -5,7 +5,7 @@
     python benchmarks/estimates.py --kept_on_ranks 8 FLAGS       # one rank of many on a GPU: what its layers keep
 
 FLAGS are those of train. The examples are `max_seq_length` random tokens. With fake tensors the routing is even, and
-the loss and the all-to-alls take a GPU's paths, but the temporaries inside the experts' kernels are not seen.
+the loss takes a GPU's path. The norms are the family's own, and the experts' kernels' temporaries are not seen.
 """
 
 import contextlib
@@ -14,6 +14,7 @@ import sys
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -29,14 +30,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from moe_parallel.apply import load_pretrained, settle_dtypes
+from moe_parallel.checkpoint.hf.files import has_local_weights
+from moe_parallel.checkpoint.hf.frozen_experts import released_formats
 from moe_parallel.cli import args
 from moe_parallel.config import DtypePolicy
 from moe_parallel.distributed.process_group import gather_objects, join_process_group
 from moe_parallel.distributed.shards import local
 from moe_parallel.errors import is_main_process
-from moe_parallel.experts import dispatch, module
+from moe_parallel.experts import dispatch
 from moe_parallel.experts.plan import DispatchPlan
-from moe_parallel.loss import causal_lm, cross_entropy, head
+from moe_parallel.loss import causal_lm, chunks, head, linear_head
 from moe_parallel.loss.logit_transform import LogitTransform
 from moe_parallel.models import attention
 from moe_parallel.models.layers import find_layers
@@ -111,12 +114,17 @@ class LiveBytes(TorchDispatchMode):
 def prepare(options: Options, device: torch.device, device_type: str) -> tuple[Any, ModelProfile, Workload]:
     name, length = name_model(options)[0], options.max_seq_length
     tokens = length * options.per_device_train_batch_size
-    model, whole = shard_for_run(options, name, None, device, tokens, length), build_trainable(options, name, None)
+    # The estimate is of eager layers.
+    options = dataclasses.replace(options, torch_compile=options.torch_compile is True)
+    model = shard_for_run(options, name, None, device, max_tokens=tokens, max_seqlen=length)
+    whole = build_trainable(options, name, None)
     state = get_state(model)
     assert state.memory_plan is not None
     settle_dtypes(whole, getattr(torch, options.load_model_dtype), state.compute_dtype)
     workload = Workload.of(state.config, dist.get_world_size(), state.compute_dtype, device_type)
-    return model, ModelProfile(whole), state.memory_plan.applied_to(workload)
+    workload = dataclasses.replace(workload, has_fast_scans=state.has_fast_scans)
+    released = released_formats(whole, name, from_config=not has_local_weights(name))
+    return model, ModelProfile(whole, released), state.memory_plan.applied_to(workload)
 
 
 def measure(options: Options, device: torch.device, counts_sent: bool = True) -> dict[str, tuple[float, float]]:
@@ -128,7 +136,9 @@ def measure(options: Options, device: torch.device, counts_sent: bool = True) ->
     model, profile, run = prepare(options, device, device.type)
     load_pretrained(model)
     # The routing must stay as it is, or a CPU would make kernels for new shapes in the step that is measured.
-    trainer = Trainer(model, dataclasses.replace(options, learning_rate=0.0, learning_rates=None))
+    trainer = Trainer(
+        model, dataclasses.replace(options, learning_rate=0.0, learning_rates=None, balance_experts=False)
+    )
     sizes = options.per_device_train_batch_size, options.max_seq_length, options.gradient_accumulation_steps
     step, sent = next(iter(random_loader(model, *sizes))), SentBytes()
     with sent if counts_sent else contextlib.nullcontext():
@@ -136,7 +146,9 @@ def measure(options: Options, device: torch.device, counts_sent: bool = True) ->
     moments = [
         tensor for state in trainer.optimizer.state.values() for tensor in state.values() if torch.is_tensor(tensor)
     ]
-    state = sum(local(tensor).nbytes for tensor in (*model.parameters(), *moments))
+    state = sum(local(tensor).nbytes for tensor in (*model.parameters(), *moments) if tensor.device == device)
+    if stream := get_state(model).weight_stream:
+        stream.forget()
     before = memory.reset_peak(device)
     trainer.train_step(step)
     peak = state + memory.peak(device) - before
@@ -171,11 +183,12 @@ def measure_kept(options: Options, device: torch.device) -> dict[str, tuple[floa
 def trace(options: Options, ranks: int) -> dict[str, tuple[float, float]]:
     dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
     with (
-        mock.patch("moe_parallel.apply.usable_bytes", return_value=2**50),
+        mock.patch("moe_parallel.planner.defaults.usable_bytes", return_value=2**50),
         mock.patch.object(estimate.Memory, "fits", lambda needs, usable: usable == 2**50),
         mock.patch.object(DtypePolicy, "resolve", return_value=torch.bfloat16),
     ):
         model, profile, run = prepare(options, torch.device("cpu"), "cuda")
+    profile.fuses_norms = False
     fake = FakeTensorMode(allow_non_fake_inputs=True)
     with fake, _without_data(model, profile, run):
         model.to_empty(device="cpu")
@@ -198,22 +211,19 @@ def _without_data(model: Any, profile: ModelProfile, run: Workload) -> Iterator[
 
     def even_plan(index: Any, share: int | None, group: Any, keeps_own: bool) -> DispatchPlan:
         ranks, (tokens, top_k) = group.size(), index.shape
-        rows = [0] + [int(tokens * ranks_per_token(layer_sizes, run.layout) / ranks)] * (ranks - 1)
-        pairs, sent = tokens * top_k // (ranks if share else 1), sum(rows)
-        return DispatchPlan(
-            index.new_empty(sent),
-            index.new_empty(sent, top_k).int(),
-            index.int(),
-            rows,
-            rows,
-            pairs * (ranks - 1),
-            pairs,
-        )
+        rows = [int(tokens * ranks_per_token(layer_sizes, run.layout) / ranks)] * ranks
+        position = index.new_empty(tokens, top_k if share else ranks, dtype=torch.int32)
+        return DispatchPlan(position, index.int(), 0, rows, rows, tokens * top_k * (1 if share else ranks), 0)
+
+    def kernel_block(logits: torch.Tensor, *settings: Any) -> Any:
+        by_token = logits.new_empty(len(logits), dtype=torch.float32)
+        return SimpleNamespace(logsumexp=by_token, of_target=by_token, top=by_token, gradient=lambda logsumexp: logits)
 
     def aliases(*pair: Any) -> bool:
         return all(type(t) is FakeTensor for t in pair) and pair[0].untyped_storage() is pair[1].untyped_storage()
 
-    mask = attention.PackedMask(torch.zeros(2, dtype=torch.int32), torch.empty(run.tokens, 0), None, None, True)
+    cu_seqlens = torch.zeros(2, dtype=torch.int32)
+    mask = attention.PackedMask(cu_seqlens, cu_seqlens, torch.empty(run.tokens, 0), None, None)
     attention.wrap_attention(unwrap(model))
     head.TRANSFORMS[model] = LogitTransform()
     with (
@@ -222,9 +232,12 @@ def _without_data(model: Any, profile: ModelProfile, run: Workload) -> Iterator[
         mock.patch("transformers.masking_utils.find_packed_sequence_indices", return_value=None),
         mock.patch.object(torch.Tensor, "nonzero", lambda tensor: torch.zeros(len(tensor), 1, dtype=torch.int64)),
         mock.patch.object(activation_checkpoint, "_aliases", aliases),
-        mock.patch.object(module, "DEVICES_WITHOUT_OVERLAP", ()),
-        mock.patch.object(estimate, "CPU_LOGITS", estimate.GPU_LOGITS),
-        mock.patch.object(cross_entropy, "CPU_BLOCK_COLUMNS", 2**30),
+        mock.patch.object(chunks, "fused", SimpleNamespace(fuses=lambda rows: True)),
+        mock.patch.object(linear_head, "fused", SimpleNamespace(fuses=lambda rows: True)),
+        mock.patch.object(linear_head._KernelBlock, "of", kernel_block),
+        mock.patch.object(linear_head, "_multiply_into", lambda *matrices, add: None),
+        mock.patch.object(chunks, "logits_at_a_time", lambda _, *size: estimate.logits_at_a_time("cuda", *size)),
+        mock.patch.object(linear_head, "CPU_BLOCK_COLUMNS", 2**30),
     ):
         yield
 

@@ -1,4 +1,4 @@
-"""Learn the most from one GPU in half an hour: three parts of at most 8 minutes each.
+"""Learn the most from one GPU in half an hour: four parts of at most 7 minutes each.
 
     python benchmarks/gpu.py --output results
 
@@ -34,7 +34,7 @@ from gpu_table import print_tables  # noqa: E402
 
 from moe_parallel.distributed.allocator import with_allocator_settings  # noqa: E402
 
-PART_SECONDS = 470
+PART_SECONDS = 410
 _LEAST_SECONDS_TO_START = 20
 _LOG_CHARACTERS = 4000
 

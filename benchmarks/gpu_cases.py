@@ -6,13 +6,28 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-PARTS = (1, 2, 3)
+PARTS = (1, 2, 3, 4)
 # Each backend and each peer, and the package that it needs beside ours.
 BACKENDS = {"grouped_mm": None, "triton": None, "scattermoe": "scattermoe", "megablocks": "stk"}
 PEERS = {"transformers": None, "scattermoe": "scattermoe", "liger": "liger_kernel"}
 # Examples on a rank, and the tokens of each.
 BATCHES = {"8x512": (8, 512), "4k": (1, 4096), "8k": (1, 8192), "4x4k": (4, 4096), "16k": (1, 16384)}
 _SECONDS_ON_A_CPU = 900
+
+SMALL_CARD_TOKENS = 2048
+SMALL_ADAPTERS: dict[str, Any] = {"lora_r": 8, "lora_dtype": "bfloat16"}
+_NF4, _STREAMED = {"quantize_experts": "nf4"}, {"offload": ("experts",)}
+# LoRA over quantized experts: each case's model, its ranks, a card's GiB, and its flags beside SMALL_ADAPTERS.
+SMALL_CARDS: dict[str, tuple[str, int, float, dict[str, Any]]] = {
+    "qwen3-nf4-24gb": ("qwen3", 1, 23.6, _NF4),
+    "gpt-oss-24gb": ("gpt-oss", 1, 23.6, {}),
+    "qwen3-nf4-12gb": ("qwen3", 1, 11.6, _NF4 | _STREAMED),
+    "gpt-oss-12gb": ("gpt-oss", 1, 11.6, _STREAMED),
+    "gpt-oss-120b-h100": ("gpt-oss-120b", 1, 79.6, {}),
+    "qwen3-235b-nf4-4-h100": ("qwen3-235b", 4, 79.6, _NF4),
+    "qwen3-nf4-all-offloaded": ("qwen3", 1, 11.6, _NF4 | {"offload": ("experts", "activations", "optimizer")}),
+    "qwen3-fp8-8-bit-adamw": ("qwen3", 1, 47.4, {"quantize_experts": "fp8", "optim": "adamw_8bit"}),
+}
 
 
 @dataclass(frozen=True)
@@ -28,7 +43,7 @@ class Case:
 
 
 def list_cases(tiny: bool, kernel_tokens: int) -> list[Case]:
-    cases = [*_part_one(), *_part_two(kernel_tokens), *_part_three()]
+    cases = [*_part_one(), *_part_two(kernel_tokens), *_part_three(), *_part_four()]
     return [
         dataclasses.replace(
             case, settings=case.settings | {"tiny": tiny}, seconds=_SECONDS_ON_A_CPU if tiny else case.seconds
@@ -95,3 +110,11 @@ def _part_three() -> Iterator[Case]:
     yield from (Case(f"{model}-verify", 3, "verify_shrunk", {"model": model}) for model in models)
     for batch, trains in (("8x512", "full"), ("4k", "lora"), ("8k", "full")):
         yield from (_step(3, model, batch, trains) for model in models)
+
+
+def _part_four() -> Iterator[Case]:
+    for name, (model, ranks, card_gib, flags) in SMALL_CARDS.items():
+        settings = {"model": model, "examples": 1, "length": SMALL_CARD_TOKENS, "lora": True, "ranks": ranks}
+        settings |= {"flags": SMALL_ADAPTERS | flags, "card_gib": card_gib}
+        package = "bitsandbytes" if {"nf4", "adamw_8bit"} & set(map(str, flags.values())) else None
+        yield Case(name, 4, "our_steps", settings, package=package, repeats_a_size=not name.endswith("24gb"))

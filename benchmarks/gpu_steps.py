@@ -1,5 +1,6 @@
 """Whole training steps on one GPU, with random weights: ours as rank 0 of many, and PEFT's."""
 
+import contextlib
 import gc
 import json
 import math
@@ -10,22 +11,27 @@ from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import loopback
 import memory
 import torch
 from peft import LoraConfig, get_peft_model
 from random_weights import fill_randomly, give_routers_distinct_rows, random_loader
-from shapes import released_config
+from shapes import MXFP4, released_config
 from torch.profiler import ProfilerActivity
 from transformers import AutoModelForCausalLM
 
-from moe_parallel.cli.verify.shrink import shrunk
 from moe_parallel.data.loader import prefetched
+from moe_parallel.distributed import devices
 from moe_parallel.distributed.process_group import join_process_group
 from moe_parallel.experts.module import sharded_experts
 from moe_parallel.models.build import truncate
+from moe_parallel.models.shrink import shrunk
+from moe_parallel.parallel.activation_checkpoint import mode_of_each_layer
+from moe_parallel.planner import memory_plan
 from moe_parallel.planner.flops import FlopCounter, peak_flops
+from moe_parallel.planner.gpus import CONTEXT_BYTES
 from moe_parallel.state import get_state
 from moe_parallel.train.metrics.expert_load import ExpertLoad
 from moe_parallel.train.model import shard_for_run
@@ -53,6 +59,15 @@ def make_config(model: str, tiny: bool, layers: int | None = None) -> Any:
     return shrunk(config, _TINY_COUNTS) if tiny else config
 
 
+def planning_for(card_gib: float | None) -> contextlib.AbstractContextManager[Any]:
+    """In this context a run is planned for a card that has no more than that."""
+
+    def free_memory(device: torch.device) -> float:
+        return min(devices.free_memory(device), (card_gib or math.inf) * 2**30 - CONTEXT_BYTES)
+
+    return mock.patch.object(memory_plan, "free_memory", free_memory)
+
+
 def our_steps(
     report: Report,
     folder: Path,
@@ -66,28 +81,42 @@ def our_steps(
     backend: Any = "auto",
     ranks: int = 8,
     layers: int | None = None,
+    flags: dict[str, Any] | None = None,
+    card_gib: float | None = None,
 ) -> None:
-    """The script's step with its defaults. Several `ranks` are looped back, so no time goes into communication."""
+    """The script's step with its defaults. Several `ranks` are looped back, so no time goes into communication.
+
+    With `flags` a release is quantized as it is published. With `card_gib` the run is planned for a card of that size.
+    """
     warnings.filterwarnings("error", ".*torch_compile failed")  # or eager figures would pass for compiled ones
     if ranks > 1:
         loopback.join_as_rank_zero(ranks)
     device, length = join_process_group(), TINY_LENGTH if tiny else length
-    make_config(model, tiny, layers).save_pretrained(folder)
+    config = make_config(model, tiny, layers)
+    if flags and model.startswith("gpt-oss"):
+        config.quantization_config = MXFP4
+    config.save_pretrained(folder)
     options = Options(
         model_name_or_path=str(folder),
         use_lora="all" if lora else "none",
         torch_compile=compiled,
+        balance_experts=False,  # the routing is even
         experts_backend=backend,
         load_model_dtype="float32" if device.type == "cpu" else "bfloat16",
         mixed_precision="no",
+        **flags or {},
     )
-    trained = shard_for_run(options, str(folder), None, device, examples * length, length)
+    with planning_for(card_gib):
+        trained = shard_for_run(options, str(folder), None, device, max_tokens=examples * length, max_seqlen=length)
     state = get_state(trained)
-    assert state.memory_plan is not None and state.memory_plan.memory is not None
+    plan = state.memory_plan
+    assert plan is not None and plan.memory is not None
     report(
         backend=sharded_experts(trained)[0].backend,
-        recompute=state.memory_plan.activation_checkpointing,
-        estimated_peak_bytes=state.memory_plan.memory.peak,
+        recompute=plan.describe(),
+        layer_modes=list(mode_of_each_layer(trained, plan.activation_checkpointing, plan.layer_modes).values()),
+        reshards=plan.reshard_after_forward,
+        estimated_peak_bytes=plan.memory.peak,
     )
     fill_randomly(trained)
     if ranks > 1:
@@ -101,7 +130,7 @@ def our_steps(
 
     flops = FlopCounter.of(trained).count([length] * examples, examples * (length - 1))
     _measure(report, step, examples * length, flops / peak_flops(device, state.compute_dtype), device, folder)
-    report(compilations=state.compilations, **load.read(load.take().cpu(), None))
+    report(compilations=state.compilations, **load.read(load.counter.take().cpu().double(), None))
 
 
 def peft_steps(

@@ -30,7 +30,7 @@ class Problem:
     @property
     def flops(self) -> float:
         """Of the base weights' matmuls, with no weight gradient if they are frozen."""
-        up, down = self.experts.up.weight, self.experts.down.weight
+        up, down = _weights(self.experts)
         return (6 if up.requires_grad else 4) * self.num_pairs * (up[0].numel() + down[0].numel())
 
     @property
@@ -41,7 +41,7 @@ class Problem:
 
     def by_pair(self) -> "Problem":
         """As the peers' expert parallelism delivers the same work: a row for each pair of a token and an expert."""
-        token, choice = torch.where(self.index < len(self.experts.up.weight))
+        token, choice = torch.where(self.index < self.experts.up.weight.shape[0])
         x, weight = (tensor.detach().requires_grad_() for tensor in (self.x[token], self.weight[token, choice, None]))
         return Problem(x, self.index[token, choice, None], weight, self.experts, self.num_pairs)
 
@@ -119,9 +119,12 @@ def liger(problem: Problem) -> Forward:
 
 def _with_deltas(experts: Experts) -> list[Tensor]:
     """The peers have no LoRA of their own, so they get it as PEFT gives it: `W + B @ A` in each forward."""
-    return [
-        p.weight if p.lora is None else torch.baddbmm(p.weight, p.lora.b, p.lora.a) for p in (experts.up, experts.down)
-    ]
+    parts = zip(_weights(experts), (experts.up.lora, experts.down.lora), strict=True)
+    return [weight if lora is None else torch.baddbmm(weight, lora.b, lora.a) for weight, lora in parts]
+
+
+def _weights(experts: Experts) -> list[Tensor]:
+    return [experts.tensors()[f"{projection}.weight"] for projection in ("up", "down")]
 
 
 PEERS: dict[str, Callable[[Problem], Forward]] = {

@@ -6,6 +6,7 @@ tokens as an average rank's, and a step has the kernels and the memory of a real
 
 import warnings
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -13,7 +14,36 @@ from torch import Tensor
 from torch._C._distributed_c10d import FakeWork
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
+from moe_kernels import fused
+from moe_parallel.experts import plan
+
 _LIBRARY = torch.library.Library("c10d", "IMPL")
+_place_tokens, _spread = plan.place_tokens, fused.spread
+
+
+class _Routing:
+    """A token that was meant for another rank names that rank's experts. As it comes back, they become ours."""
+
+    def __init__(self) -> None:
+        self.experts_per_rank = 0  # stays so where every rank has a slice of every expert
+        self.field: Tensor | None = None  # the experts' indices, in the buffer that is sent next
+
+    def place_tokens(self, expert_index: Tensor, share: int, *settings: Any) -> tuple[Tensor, Tensor]:
+        self.experts_per_rank = share
+        return _place_tokens(expert_index, share, *settings)
+
+    def spread(self, sources: list[Tensor], position: Tensor, targets: list[Tensor]) -> None:
+        self.field = next((target for target in targets if target.dtype == torch.int32), None)
+        _spread(sources, position, targets)
+
+    def renumber(self, splits: list[int]) -> None:
+        field, self.field = self.field, None
+        if field is not None:
+            for rank, rows in enumerate(field.data.split(splits)):
+                rows.sub_(rank * self.experts_per_rank)
+
+
+_ROUTING = _Routing()
 
 
 def join_as_rank_zero(world_size: int) -> None:
@@ -29,6 +59,8 @@ def join_as_rank_zero(world_size: int) -> None:
         for name, kernel in kernels.items():
             for key in ("CPU", "CUDA"):
                 _LIBRARY.impl(name, kernel, key)
+    mock.patch.object(plan, "place_tokens", _ROUTING.place_tokens).start()
+    mock.patch.object(fused, "spread", _ROUTING.spread).start()
     dist.init_process_group("fake", rank=0, world_size=world_size, store=FakeStore())
 
 
@@ -36,7 +68,8 @@ def _done() -> Any:
     return FakeWork().boxed()
 
 
-def _all_to_all(output: Tensor, sent: Tensor, *settings: Any) -> Any:
+def _all_to_all(output: Tensor, sent: Tensor, group: Any, received: list[int], splits: list[int], *rest: Any) -> Any:
+    _ROUTING.renumber(splits)
     output.detach().copy_(sent)
     return _done()
 

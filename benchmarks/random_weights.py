@@ -8,27 +8,39 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from moe_kernels.trials import random_weight
 from moe_parallel.apply import load_pretrained
+from moe_parallel.checkpoint.hf.frozen_experts import allocate
 from moe_parallel.data.examples import Example
 from moe_parallel.data.loader import Loader
 from moe_parallel.data.packing import Unpacked
 from moe_parallel.distributed.shards import local
-from moe_parallel.models.attention import packing_unsupported_reason
+from moe_parallel.experts.frozen import PLAIN, FrozenWeight
 from moe_parallel.models.build import materialize
 from moe_parallel.models.layers import find_layers
+from moe_parallel.models.packing import packing_unsupported_reason
 from moe_parallel.models.structure import find_routers
-from moe_parallel.models.wrappers import base_tensors, unwrap
+from moe_parallel.models.wrappers import base_frozen_weights, base_tensors, unwrap
 from moe_parallel.state import get_state
 
 _STD = 0.005
 
 
-def fill_randomly(model: Any) -> Any:
-    """The embedding is large beside the layers' outputs, so that tokens stay unlike and the routing is about even."""
+def fill_randomly(model: Any, is_dry_run: bool = False) -> Any:
+    """The embedding is large beside the layers' outputs, so that tokens stay unlike and the routing is about even.
+
+    A dry run never reads offloaded experts, which take no host memory until they are written.
+    """
     torch.manual_seed(0)
     embedding = unwrap(model).get_input_embeddings().weight
+    frozen = base_frozen_weights(model)
+    for weight in frozen.values():
+        allocate(weight, get_state(model).device)
+        if not is_dry_run:
+            _write_frozen(weight)
+        weight.is_filled = True
     for name, tensor in base_tensors(model).items():
-        if tensor.is_meta:
+        if tensor.is_meta and name not in frozen:
             materialize(tensor, get_state(model).device)
             if "norm" in name:
                 local(tensor).fill_(1)
@@ -36,6 +48,18 @@ def fill_randomly(model: Any) -> Any:
                 local(tensor).normal_(std=1.0 if tensor is embedding else _STD)
     get_state(model).source = None
     return load_pretrained(model)
+
+
+def _write_frozen(weight: FrozenWeight) -> None:
+    """Every expert gets the same values."""
+    _, outputs, inputs = (weight.logical.mT if weight.transposed else weight.logical).shape
+    if weight.format:
+        parts = random_weight(weight.format, (1, outputs, inputs), torch.Generator().manual_seed(0)).parts()
+    else:
+        parts = {PLAIN: _STD * torch.randn(1, *weight.shape[1:])}
+    for name, one in parts.items():
+        for box, piece in weight.pieces(name).items():
+            piece.copy_(one[(slice(None), *box.index()[1:])].to(piece.device))
 
 
 def give_routers_distinct_rows(model: Any, device: torch.device) -> None:

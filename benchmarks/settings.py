@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from moe_parallel.errors import UsageError
 from moe_parallel.train.options import DEFAULT_MODEL, flag
 
-OURS = "moe_parallel"
+OURS, PADDED = "moe_parallel", "moe_parallel, padded, on the family's own kernels"
 CHECKPOINTED, UNCHECKPOINTED, PLAIN_FSDP = "peer", "peer, no checkpointing", "plain FSDP2"
 
 
@@ -14,11 +15,13 @@ class Settings:
     """Compare the speed and memory of moe_parallel with those of its peers."""
 
     model_name_or_path: str = flag(
-        DEFAULT_MODEL, "A model on the hub or its folder, or mixtral or qwen3 for random weights.", group="benchmark"
+        DEFAULT_MODEL,
+        "A model on the hub or its folder, or mixtral, qwen3 or qwen3.5 for random weights.",
+        group="benchmark",
     )
     layers: int = flag(6, "Keep the model's first layers.", least=1)
     shrink: int | None = flag(
-        None, "Divide the widths and vocabulary of mixtral or qwen3 by this. By default 1 on a GPU, and 4 on a CPU."
+        None, "Divide the widths and vocabulary of random weights by this. By default 1 on a GPU, and 4 on a CPU."
     )
     dtype: Literal["auto", "bfloat16", "float32"] = flag(
         "auto", "Of every contender. auto is our default, and for the peers bfloat16 only if the device has it."
@@ -26,21 +29,34 @@ class Settings:
     lora: bool = flag(False, "Train adapters of rank 16 on the attention and the experts, beside PEFT under FSDP2.")
     torch_compile: bool = flag(False, "Compile our layers.")
     data_path: tuple[str, ...] | None = flag(None, "Anything that training reads. By default the bundled sample.")
+    tokenizer: str | None = flag(None, "The model whose tokenizer reads the data, for random weights.")
+    padded: bool = flag(False, "Also run our step with padded --rows, and with transformers' own recurrent blocks.")
     ranks: int = flag(2, "Processes, which is also the expert degree. One for each GPU at most.", least=1)
     tokens: int = flag(1024, "In each rank's row, with every token a target.", least=2)
     multiples: tuple[str, ...] | None = flag(None, "Measure at these multiples of the tokens. By default 1 2 4.")
     rows: int | None = flag(
         None, "In place of full sequences: this many examples a rank, which the peers pad.", least=1
     )
+    accumulation: tuple[str, ...] | None = flag(
+        None, "Split a rank's --rows into this many micro-batches. Several numbers take turns in a round."
+    )
     peer_setting: Literal["best", "grouped_mm", "eager", "compiled"] = flag(
         "best", "transformers' experts, or grouped_mm with compiled layers. best tries each first."
     )
-    peers: int = flag(3, "How many to run, of the peer, the peer with no checkpointing and plain FSDP2.", least=1)
+    peers: int = flag(3, "How many to run, of the peer, the peer with no checkpointing and plain FSDP2.", least=0)
     warmup_steps: int = flag(2, "Steps that are not timed.", least=0)
     steps: int = flag(3, "Timed steps in each round.", least=1)
     rounds: int = flag(3, "How often each contender runs.", least=1)
 
     @property
+    def accumulations(self) -> list[int]:
+        words = " ".join(self.accumulation or "1").replace(",", " ").split()
+        if not all(word.isdecimal() and int(word) and (self.rows or 1) % int(word) == 0 for word in words):
+            raise UsageError(f"--accumulation takes divisors of --rows, which is {self.rows or 1}.")
+        return list(map(int, words))
+
+    @property
     def contenders(self) -> list[str]:
         """Under LoRA the peer is plain FSDP2 itself."""
-        return [OURS, CHECKPOINTED, UNCHECKPOINTED, *([] if self.lora else [PLAIN_FSDP])][: self.peers + 1]
+        peers = [CHECKPOINTED, UNCHECKPOINTED, *([] if self.lora else [PLAIN_FSDP])][: self.peers]
+        return [OURS, *([PADDED] if self.padded else []), *peers]

@@ -7,7 +7,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 # What shrinks, and what stays.
-SHAPES = {
+SHAPES: dict[str, tuple[dict[str, int], dict[str, Any]]] = {
     "mixtral": (
         {"hidden_size": 4096, "intermediate_size": 14336, "vocab_size": 32000},
         {"model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok": 2},
@@ -16,10 +16,15 @@ SHAPES = {
         {"hidden_size": 2048, "moe_intermediate_size": 768, "vocab_size": 151936},
         {"model_type": "qwen3_moe", "num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": True},
     ),
+    "qwen3.5": (
+        {"hidden_size": 2048, "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512}
+        | {"vocab_size": 248320, "linear_num_key_heads": 16, "linear_num_value_heads": 32},
+        {"model_type": "qwen3_5_moe_text"},
+    ),
 }
-_KEY_VALUE_HEADS = {"mixtral": 8, "qwen3": 4}
+_ATTENTION = {"mixtral": (32, 8, 128), "qwen3": (32, 4, 128), "qwen3.5": (16, 2, 256)}  # heads, key heads, head size
 
-# The three that the GPU benchmark trains. What is not named here is the default of the family's config class.
+# Those that the benchmarks train. What is not named here is the default of the family's config class.
 RELEASES: dict[str, dict[str, Any]] = {
     "qwen3": {
         **SHAPES["qwen3"][0],
@@ -31,19 +36,24 @@ RELEASES: dict[str, dict[str, Any]] = {
     },
     "gpt-oss": {"model_type": "gpt_oss", "num_hidden_layers": 24, "num_local_experts": 32},
     "qwen3.5": {"model_type": "qwen3_5_moe_text"},
+    "gpt-oss-120b": {"model_type": "gpt_oss", "num_hidden_layers": 36, "num_local_experts": 128},
 }
+RELEASES["qwen3-235b"] = RELEASES["qwen3"] | {"hidden_size": 4096, "moe_intermediate_size": 1536}
+RELEASES["qwen3-235b"] |= {"num_hidden_layers": 94, "num_attention_heads": 64}
+MXFP4 = {"quant_method": "mxfp4"}  # the quantization_config of GPT-OSS
 
 
 def released_config(name: str) -> Any:
-    """That of Qwen3-30B-A3B, GPT-OSS-20B, or the language model of Qwen3.5-35B-A3B."""
+    """The short names are Qwen3-30B-A3B, GPT-OSS-20B, and the language model of Qwen3.5-35B-A3B."""
     return AutoConfig.for_model(**RELEASES[name])
 
 
 def save_shape(name: str, layers: int, shrink: int, folder: Path) -> None:
     """With random weights."""
     widths, fixed = SHAPES[name]
-    widths = {**widths, "num_attention_heads": 32, "num_key_value_heads": _KEY_VALUE_HEADS[name]}
+    heads, key_heads, head_size = _ATTENTION[name]
+    widths = {**widths, "num_attention_heads": heads, "num_key_value_heads": key_heads}
     sizes = {key: max(1, size // shrink) for key, size in widths.items()}
     torch.manual_seed(0)
-    config = AutoConfig.for_model(**fixed, **sizes, head_dim=128, num_hidden_layers=layers)
+    config = AutoConfig.for_model(**fixed, **sizes, head_dim=head_size, num_hidden_layers=layers)
     AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)

@@ -1,30 +1,36 @@
 """One rank of one contender. compare.py starts it."""
 
 import gc
+import itertools
 import json
+import math
 import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import memory
 import numpy as np
 import torch
 import torch.distributed as dist
 from peft import LoraConfig, get_peft_model
-from settings import OURS, PLAIN_FSDP, UNCHECKPOINTED, Settings
+from settings import OURS, PADDED, PLAIN_FSDP, UNCHECKPOINTED, Settings
 from torch import Tensor
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from transformers import AutoModelForCausalLM
 from transformers.distributed import DistributedConfig
 
-from moe_parallel import Layout, UsageError, clip_grad_norm_, load_model
+from moe_parallel import Layout, UsageError, _compat, clip_grad_norm_
+from moe_parallel.apply import load_pretrained, parallelize_model
 from moe_parallel.checkpoint.hf.files import read_config
-from moe_parallel.config import DtypePolicy
+from moe_parallel.checkpoint.hf.pretrained import build_model
+from moe_parallel.config import DtypePolicy, ParallelConfig
 from moe_parallel.data.examples import Example
 from moe_parallel.data.loader import Loader, collate
 from moe_parallel.data.packing import Unpacked
+from moe_parallel.lora.prepare import add_adapters
 from moe_parallel.loss.causal_lm import model_inputs
 from moe_parallel.models.build import truncate
 from moe_parallel.models.layers import find_layers
@@ -47,21 +53,32 @@ def lora_config(settings: Settings) -> Any:
     )
 
 
-def ours(settings: Settings, dtype: torch.dtype, longest: int) -> Contender:
+def ours(settings: Settings, dtype: torch.dtype, device: torch.device, longest: int, packs: bool) -> Contender:
     """The step of the training script, with its defaults."""
-    size = settings.rows or 1
-    options: Any = {
-        "num_layers": settings.layers,
-        "max_tokens": size * longest,
-        "torch_compile": settings.torch_compile,
-    }
-    layout, config = Layout(expert=settings.ranks), lora_config(settings)
-    stored = torch.bfloat16 if settings.dtype == "auto" else dtype
-    model = load_model(settings.model_name_or_path, layout, dtype=stored, peft_config=config, **options)
-    trainer = Trainer(model, Options(learning_rate=LEARNING_RATE, seed=0))
+    accumulation, name = settings.accumulations[0], settings.model_name_or_path
+    size = (settings.rows or 1) // accumulation
+    stored, adapters = torch.bfloat16 if settings.dtype == "auto" else dtype, lora_config(settings)
+    model = build_model(name, stored, num_layers=settings.layers)
+    if adapters:
+        model = add_adapters(model, adapters)
+    if not packs:
+        mock.patch("moe_parallel.apply.apply_linear_memory_kernels").start()
+    config = ParallelConfig(
+        layout=Layout(expert=settings.ranks),
+        torch_compile=settings.torch_compile,
+        max_tokens=size * longest,
+        max_seqlen=longest,
+        gradient_accumulation_steps=accumulation,
+        merged_tokens=min(size * max(Options.max_seq_length, longest), size * accumulation * longest)
+        if packs
+        else None,
+    )
+    parallelize_model(model, config, device, name)
+    trainer = Trainer(load_pretrained(model), Options(learning_rate=LEARNING_RATE, seed=0))
+    share = dist.get_rank(), settings.ranks
 
     def step(rows: list[Example]) -> float:
-        loader = Loader(Unpacked(rows), size, 1, dist.get_rank(), settings.ranks, shuffle=False, seed=0)
+        loader = Loader(Unpacked(rows), size, accumulation, *share, False, 0, packs, trainer.state.merge_up_to)
         return trainer.train_step(next(iter(loader)))["loss"]
 
     return model, step
@@ -106,14 +123,19 @@ def peer(name: str, settings: Settings, dtype: torch.dtype, device: torch.device
 
     def step(rows: list[Example]) -> float:
         # Padding is on the right, so the peer needs no mask, and its attention takes the causal fast path.
-        batch = model_inputs(collate(rows[dist.get_rank() :: settings.ranks]))
-        targets = sum(row.num_targets for row in rows) / settings.ranks
-        loss = model(**{k: t.to(device) for k, t in batch.items()}, num_items_in_batch=targets, use_cache=False).loss
-        loss.backward()
+        mine, size = rows[dist.get_rank() :: settings.ranks], (settings.rows or 1) // settings.accumulations[0]
+        targets, loss = sum(row.num_targets for row in rows) / settings.ranks, torch.zeros((), device=device)
+        for first in range(0, len(mine), size):
+            if isinstance(model, FSDPModule):  # as under accelerate, it reduces the gradients once a step
+                model.set_requires_gradient_sync(first + size == len(mine))
+            batch = {key: value.to(device) for key, value in model_inputs(collate(mine[first : first + size])).items()}
+            share = model(**batch, num_items_in_batch=targets, use_cache=False).loss
+            share.backward()
+            loss += share.detach()
         clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        dist.all_reduce(loss := loss.detach())
+        dist.all_reduce(loss)
         return float(loss) / settings.ranks
 
     return model, step
@@ -122,14 +144,26 @@ def peer(name: str, settings: Settings, dtype: torch.dtype, device: torch.device
 def work(device: torch.device) -> None:
     name, folder = sys.argv[1], Path(sys.argv[2])
     settings = Settings(**json.loads((folder / "settings.json").read_text()))
-    rows = [Example(*map(np.array, row)) for row in json.loads((folder / "rows.json").read_text())]
+    rows = [Example(np.array(ids), np.array(labels)) for ids, labels in json.loads((folder / "rows.json").read_text())]
     dtype = (
         DtypePolicy().resolve(torch.bfloat16, device) if settings.dtype == "auto" else getattr(torch, settings.dtype)
     )
     peak = peak_flops(device, dtype)
-    model, step = ours(settings, dtype, max(map(len, rows))) if name == OURS else peer(name, settings, dtype, device)
+    longest = max(map(len, rows))
+    if name in (OURS, PADDED):
+        model, step = ours(settings, dtype, device, longest, packs=name == OURS)
+    else:
+        model, step = peer(name, settings, dtype, device)
     flops = FlopCounter.of(model).count(list(map(len, rows)), sum(row.num_targets for row in rows))
 
+    all_to_alls, start_all_to_all = itertools.count(), _compat.start_all_to_all
+
+    def counting(*args: Any) -> Tensor:
+        next(all_to_alls)
+        return start_all_to_all(*args)
+
+    if not settings.torch_compile:
+        mock.patch.object(_compat, "start_all_to_all", counting).start()
     gc.freeze()
     speeds, losses, size = [], [], settings.ranks * (settings.rows or 1)
     for first in range(0, len(rows), size):
@@ -148,6 +182,7 @@ def work(device: torch.device) -> None:
         result = {
             "speeds": speeds[settings.warmup_steps :],
             "losses": losses,
+            "all_to_alls": math.nan if settings.torch_compile else next(all_to_alls) / len(losses),
             "peak_bytes": int(peak_bytes),
             "flops_per_token": flops / sum(map(len, rows)),
             "peak_flops": peak,

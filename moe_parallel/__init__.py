@@ -15,12 +15,17 @@ if TYPE_CHECKING:
     from moe_parallel.errors import MoeParallelWarning, UsageError
     from moe_parallel.lora.prepare import prepare_peft
     from moe_parallel.loss.causal_lm import causal_lm_loss
+    from moe_parallel.loss.logprobs import token_logprobs
     from moe_parallel.optim.adamw import AdamW
+    from moe_parallel.optim.adamw_8bit import AdamW8bit
     from moe_parallel.optim.grad_norm import clip_grad_norm_
     from moe_parallel.parallel.fsdp import no_sync
+    from moe_parallel.routing.record import record_routing
+    from moe_parallel.routing.replay import replay_routing
 
 _HOMES = {
     "AdamW": "optim.adamw",
+    "AdamW8bit": "optim.adamw_8bit",
     "Layout": "distributed.layout",
     "MoeParallelWarning": "errors",
     "UsageError": "errors",
@@ -33,13 +38,17 @@ _HOMES = {
     "no_sync": "parallel.fsdp",
     "parallelize": "api",
     "prepare_peft": "lora.prepare",
+    "record_routing": "routing.record",
+    "replay_routing": "routing.replay",
     "save_checkpoint": "checkpoint.resume.state",
     "save_pretrained": "checkpoint.hf.export",
     "shard_moe": "api",
+    "token_logprobs": "loss.logprobs",
 }
 
 __all__ = [
     "AdamW",
+    "AdamW8bit",
     "Layout",
     "MoeParallelWarning",
     "UsageError",
@@ -52,9 +61,12 @@ __all__ = [
     "no_sync",
     "parallelize",
     "prepare_peft",
+    "record_routing",
+    "replay_routing",
     "save_checkpoint",
     "save_pretrained",
     "shard_moe",
+    "token_logprobs",
 ]
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from datetime import timedelta
@@ -23,20 +24,39 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp._fully_shard import _fsdp_common
 from torch.distributed.tensor import Placement, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves
 from transformers import PretrainedConfig, PreTrainedModel
 from transformers.utils import cached_file, output_capturing
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
+from moe_parallel.errors import UsageError
+
 __all__ = ["TorchDispatchMode"]
 
 FSDP_TAKES_A_MESH_PER_PARAMETER = hasattr(_fsdp_common, "ShardPlacementResult")
-COMPILE_ERRORS = (dynamo_errors.TorchDynamoException, dynamo_errors.FailOnRecompileLimitHit)
+# Before, FSDP2 casts a parameter of integers like any other, or cannot make one.
+FSDP_SHARDS_INTEGERS = torch.__version__ >= "2.13"
 # What `torch.compile` and `checkpoint_wrapper` call the module in them.
 COMPILED_CHILD, CHECKPOINTED_CHILD = "_orig_mod", "_checkpoint_wrapped_module"
 ALL_TO_ALL_OPERATIONS = {"_c10d_functional::all_to_all_single", "_c10d_functional::wait_tensor"}
 CAST_AND_VIEW_OPERATIONS = {"aten::_to_copy", "aten::_unsafe_view"}
 OUTPUT_COLLECTOR = output_capturing._active_collector
+
+
+class PassiveDispatchMode(TorchDispatchMode):
+    """It lets flex attention, and whatever else a layer compiles for itself, run as usual."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+
+def outside_dispatch_modes() -> contextlib.AbstractContextManager[Any]:
+    """For bookkeeping within a layer, which the tape of its recompute is not to see."""
+    return _disable_current_modes()
 
 
 def start_all_to_all(tensor: Tensor, output_splits: list[int], input_splits: list[int], group: ProcessGroup) -> Tensor:
@@ -75,6 +95,19 @@ def _backends(group: ProcessGroup) -> list[Any]:
     return [getattr(backend, "wrapped_pg", backend) for backend in backends]
 
 
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def after_this_backward(function: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(function)
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    """At any depth of lists, dictionaries and model outputs."""
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
+
+
 def assume(condition: Any) -> None:
     """Tell the compiler a fact about sizes that depend on data."""
     torch._check(condition)
@@ -97,10 +130,19 @@ def compiler_settings() -> Iterator[None]:
         yield
 
 
-def inductor_options(graph_pass: Callable[[Any], None] | None = None) -> dict[str, Any]:
-    """`graph_pass` sees each forward and backward graph last before it is lowered."""
+def is_compile_error(error: BaseException) -> bool:
+    """Whether it was raised before the graph ran. dynamo passes some kinds of error on as they are."""
+    modules = {frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)}
+    is_dynamos = isinstance(error, dynamo_errors.TorchDynamoException | dynamo_errors.FailOnRecompileLimitHit)
+    return is_dynamos or "torch._dynamo.convert_frame" in modules
+
+
+def inductor_options(graph_pass: Callable[[Any], None] | None = None, eager_random: bool = False) -> dict[str, Any]:
+    """`graph_pass` sees each graph last before it is lowered. With `eager_random`, dropout draws as it does eagerly."""
     # These passes would move the all-to-alls away from the work that hides them.
     options: dict[str, Any] = {"reorder_for_peak_memory": False, "reorder_for_locality": False}
+    if eager_random:
+        options["fallback_random"] = True
     if graph_pass is None:
         return options
     from torch._inductor.custom_graph_pass import CustomGraphPass
@@ -173,13 +215,34 @@ def describe_operation(operation: Any) -> tuple[str, list[str], bool]:
     return schema.name, [argument.name for argument in schema.arguments], schema.is_mutable
 
 
-def cpu_causal_attention(*tensors: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+def cpu_attention(*tensors: Tensor, is_causal: bool, **options: Any) -> tuple[Tensor, Tensor]:
     """The kernel behind `scaled_dot_product_attention`, which also returns the logsumexp that its backward needs."""
-    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*tensors, 0.0, True, scale=scale)
+    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*tensors, 0.0, is_causal, **options)
 
 
-def cpu_causal_attention_backward(*tensors: Tensor, scale: float) -> tuple[Tensor, Tensor, Tensor]:
-    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(*tensors, 0.0, True, scale=scale)
+def cpu_attention_backward(*tensors: Tensor, is_causal: bool, **options: Any) -> tuple[Tensor, Tensor, Tensor]:
+    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(*tensors, 0.0, is_causal, **options)
+
+
+def flash_attention_backward(
+    tensors: list[Tensor], cu_seqlens: Tensor, max_seqlen: int, window_left: int, scale: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """That of a causal `varlen_attn`, from the output's gradient, the query, key and value, the output and its lse."""
+    no_dropout = torch.empty(2, dtype=torch.uint64, device=cu_seqlens.device)
+    sizes = cu_seqlens, cu_seqlens, max_seqlen, max_seqlen
+    return torch.ops.torch_attn._varlen_attn_backward(
+        *tensors, *sizes, window_left < 0, no_dropout, scale, [window_left, 0]
+    )
+
+
+@contextlib.contextmanager
+def with_autograd() -> Iterator[None]:
+    """Record gradients within a custom operation, which torch runs below autograd."""
+    keys, excluded = torch._C.DispatchKey, torch._C._dispatch_tls_local_exclude_set()
+    for key in (keys.AutogradFunctionality, keys.AutogradOther, keys.AutogradNestedTensor, keys.ADInplaceOrView):
+        excluded = excluded.remove(key)
+    with torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded), torch.enable_grad():
+        yield
 
 
 def hide_from_fsdp(module: nn.Module) -> None:
@@ -249,6 +312,15 @@ def call_by_name(module: nn.Module, name: str) -> None:
     module.__dict__["_get_name"] = functools.partial(str, name)
 
 
+def set_checkpoint_function(layer: nn.Module, function: Callable[..., Any]) -> None:
+    """The one through which transformers runs this layer, where its checkpointing is on."""
+    layer.__dict__["_gradient_checkpointing_func"] = function
+
+
+def checkpoint_function(layer: nn.Module) -> Callable[..., Any] | None:
+    return layer.__dict__.get("_gradient_checkpointing_func")
+
+
 def layer_class_names(model: nn.Module) -> set[str]:
     """The classes that a transformers model calls its indivisible blocks."""
     return {name for module in model.modules() for name in getattr(module, "_no_split_modules", None) or ()}
@@ -262,6 +334,21 @@ def set_attention_implementation(config: PretrainedConfig, name: str) -> None:
     config._attn_implementation = name
 
 
+def set_experts_implementation(config: PretrainedConfig, name: str) -> None:
+    config._experts_implementation = name
+
+
+def supports_sdpa(model: PreTrainedModel) -> bool:
+    return model._supports_sdpa
+
+
 def float32_patterns(model: PreTrainedModel, dtype: torch.dtype) -> list[str]:
     """Patterns of the tensors that a transformers model keeps in fp32 when it is loaded in `dtype`."""
     return list(model._get_dtype_plan(dtype)) if hasattr(model, "_get_dtype_plan") else []
+
+
+def set_weights_for_vllm(generation: Any, weights: Callable[[], Iterator[tuple[str, Tensor]]]) -> None:
+    """Of TRL's `VLLMGeneration`, which by itself would send this rank's shards."""
+    if not hasattr(generation, "_iter_named_params"):
+        raise UsageError("This release of TRL reads the weights for vLLM in a way that we do not know. Use TRL 1.20.")
+    generation._iter_named_params = weights

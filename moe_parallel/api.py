@@ -1,7 +1,8 @@
 """The public ways to shard a model. Each translates its keywords into a `ParallelConfig`."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Literal
 
 import torch
 from peft import LoraConfig
@@ -16,8 +17,9 @@ from moe_parallel.apply import (
     parallelize_model,
     require_unsharded,
 )
+from moe_parallel.checkpoint.hf.own_code import may_shard_experts, uses_own_code
 from moe_parallel.checkpoint.hf.pretrained import PathLike, build_model, prepare_meta_weights
-from moe_parallel.config import DtypePolicy, ParallelConfig
+from moe_parallel.config import DtypePolicy, ParallelConfig, as_offloads
 from moe_parallel.distributed.layout import Layout
 from moe_parallel.distributed.process_group import join_process_group
 from moe_parallel.errors import UsageError, either, spelled_as
@@ -25,7 +27,7 @@ from moe_parallel.experts.find import find_experts, require_shardable
 from moe_parallel.experts.spec import ExpertsSpec
 from moe_parallel.lora.fit import fit_adapter
 from moe_parallel.lora.formats import open_adapter
-from moe_parallel.lora.prepare import add_adapters
+from moe_parallel.lora.prepare import add_adapters, set_adapter_dtype
 from moe_parallel.models.wrappers import Model
 
 
@@ -74,6 +76,8 @@ def shard_moe(
     parallize_tensor: bool = False,
     *,
     parallelize_tensor: bool = False,
+    quantize_experts: str = "auto",
+    offload: str | Sequence[str] = (),
 ) -> DeviceMesh:
     """Shard a model's experts in place, and return the `(key_dp, key_ep)` mesh to give to `fully_shard`.
 
@@ -86,6 +90,7 @@ def shard_moe(
         device_type: by default that of `torch.accelerator`, or else "cpu".
         parallize_tensor, parallelize_tensor: expert tensor parallelism: each of the `ep_size` ranks has a slice of
             every expert's intermediate size, in place of whole experts.
+        quantize_experts, offload: as for `parallelize`. The experts must be frozen by now, as by `prepare_peft`.
     """
     settings = get_moe_kwargs(**(moe_kwargs or {}))
     tensor_parallel = bool(parallize_tensor or parallelize_tensor or settings["use_tensor_parallelism"])
@@ -107,6 +112,8 @@ def shard_moe(
         dtypes=DtypePolicy(compute_dtype=named_dtype),
         experts_backend=settings["mlp_impl"].replace("sparse", "megablocks"),
         backend_may_fall_back=True,
+        quantize_experts=quantize_experts,
+        offload=_offloads_of_a_model(offload),
     )
     return parallelize_experts(model, experts, config, device, source=source, mesh_dim_names=(key_dp, key_ep)).dense
 
@@ -120,10 +127,12 @@ def parallelize(
     experts_backend: str = "auto",
     activation_checkpointing: str = "auto",
     max_tokens: int | None = None,
-    torch_compile: bool = False,
+    torch_compile: bool | Literal["auto"] = False,
     fsdp_mode: str = "hooks",
     enable_overlap: bool = False,
     inspect_graph: bool = False,
+    quantize_experts: str = "auto",
+    offload: str | Sequence[str] = (),
     device_type: str | None = None,
 ) -> Model:
     """Shard a model that you built, in place, and return it ready to train.
@@ -138,10 +147,15 @@ def parallelize(
         activation_checkpointing: "auto", "selective", "full" or "none".
         max_tokens: the most in one rank's micro-batch. With it, "auto" is the fastest mode that fits, and FSDP2 keeps
             the weights gathered until the backward if there is room. Without it, "auto" is "selective".
-        torch_compile: compile each layer as one graph. Do not compile the model yourself as well.
+        torch_compile: compile each layer as one graph. Do not compile the model yourself as well. "auto" does so on
+            a GPU, checks the first compiled layer against eager, and goes on eagerly if they differ.
         fsdp_mode: "hooks" is FSDP2. "graph" compiles all layers as one graph, with FSDP's collectives in it.
         enable_overlap: in graph mode, have the compiler bucket those collectives and move their waits.
         inspect_graph: print the collectives of each compiled graph.
+        quantize_experts: of frozen experts. "auto" keeps a quantized release's own format, "none" dequantizes it, and
+            "nf4" and "fp8" quantize them.
+        offload: "experts" streams frozen experts from host memory, and "activations" keeps there what the backward
+            needs. For the optimizer's state, pass `offload=True` to `AdamW`.
         device_type: by default that of `torch.accelerator`, or else "cpu".
     """
     config = _parallel_config(locals())
@@ -159,6 +173,7 @@ def load_model(
     dtype: torch.dtype = torch.bfloat16,
     peft_config: LoraConfig | None = None,
     adapter_name_or_path: PathLike | None = None,
+    lora_dtype: torch.dtype = torch.float32,
     compute_dtype: torch.dtype | None = None,
     attn_implementation: str | None = None,
     num_layers: int | None = None,
@@ -166,35 +181,49 @@ def load_model(
     experts_backend: str = "auto",
     activation_checkpointing: str = "auto",
     max_tokens: int | None = None,
-    torch_compile: bool = False,
+    torch_compile: bool | Literal["auto"] = False,
     fsdp_mode: str = "hooks",
     enable_overlap: bool = False,
     inspect_graph: bool = False,
+    quantize_experts: str = "auto",
+    offload: str | Sequence[str] = (),
     device_type: str | None = None,
 ) -> Model:
     """Load a causal language model from the hub or a folder, sharded and ready to train. No rank holds all of it.
 
     Args:
         dtype: what the weights are stored in. With float16, those that train are stored in fp32.
-        peft_config: a `LoraConfig`, as for `prepare_peft`. The adapters are fp32, and the result is a `PeftModel`.
+        peft_config: a `LoraConfig`, as for `prepare_peft`. The result is a `PeftModel`.
         adapter_name_or_path: an adapter to go on training, in PEFT's or the per-expert form, in place of `peft_config`.
+        lora_dtype: what the adapters are stored in. Train bfloat16 ones with our `AdamW`, which rounds stochastically.
         attn_implementation: transformers' name. By default "sdpa", or what the model needs.
         num_layers: keep only the first layers, for debugging.
-        trust_remote_code: run the code that the model brings. Its experts then need `Layout(expert=1)`.
+        trust_remote_code: run the code that the model brings, whose experts need `Layout(expert=1)`. At another layout,
+            transformers' own code runs if it has the architecture.
 
     The other arguments are those of `parallelize`.
     """
     config = _parallel_config(locals())
     if peft_config is not None and adapter_name_or_path is not None:
         raise UsageError("The adapter brings its own config. Pass peft_config or adapter_name_or_path, not both.")
+    if lora_dtype not in (torch.float32, torch.bfloat16):
+        raise UsageError(f"lora_dtype takes torch.float32 or torch.bfloat16, not {lora_dtype!r}.")
+    if lora_dtype != torch.float32 and peft_config is None and adapter_name_or_path is None:
+        raise UsageError("lora_dtype is set, but the model gets no adapters. Pass a peft_config, or leave it out.")
     device = join_process_group(device_type)
-    adapter = None
+    adapter, shards_experts = None, may_shard_experts(config.layout.expert)
     if adapter_name_or_path is not None:
-        adapter = fit_adapter(open_adapter(str(adapter_name_or_path)), str(name), trust_remote_code)
-    whole = adapter is not None and adapter.needs_towers
-    model = build_model(name, dtype, attn_implementation, num_layers, trust_remote_code, whole)
+        adapter = fit_adapter(open_adapter(str(adapter_name_or_path)), str(name), trust_remote_code, shards_experts)
+        own_code, whole = adapter.uses_own_code, adapter.needs_towers
+    else:
+        needs_our_experts = shards_experts or bool(peft_config and peft_config.target_parameters)
+        own_code, whole = uses_own_code(str(name), trust_remote_code, needs_our_experts), False
+    new_tokens = adapter.new_tokens if adapter else ()
+    model = build_model(name, dtype, attn_implementation, num_layers, own_code, whole, new_tokens)
     if adapter or peft_config is not None:
         model = add_adapters(model, adapter.config if adapter else peft_config, as_stock=adapter is not None)
+        if lora_dtype != torch.float32:
+            set_adapter_dtype(model, lora_dtype)
     parallelize_model(model, config, device, str(name))
     return load_pretrained(model, adapter)
 
@@ -207,5 +236,15 @@ def _parallel_config(arguments: dict[str, Any]) -> ParallelConfig:
     values |= {
         "layout": arguments["layout"] or Layout(),
         "dtypes": DtypePolicy(compute_dtype=arguments["compute_dtype"]),
+        "offload": _offloads_of_a_model(arguments["offload"]),
     }
     return ParallelConfig(**values)
+
+
+def _offloads_of_a_model(offload: str | Sequence[str]) -> tuple[str, ...]:
+    """The optimizer is the caller's, who might take it for offloaded."""
+    if "optimizer" in (names := as_offloads(offload)):
+        raise UsageError(
+            'A model cannot offload its optimizer. Leave "optimizer" out, and use moe_parallel.AdamW(offload=True).'
+        )
+    return names

@@ -2,16 +2,19 @@
 
 The order decides how the hooks and the wrapped forwards nest. From the outside in, a call of a layer passes:
 
-    the decoder's wrapped forward    SimpleFSDP, then the sequence's sharding
-    activation checkpointing         transformers' own, around an eager layer's call
-    FSDP2's hooks                    they gather the layer's weights
+    the decoder's wrapped forward    SimpleFSDP or the activations' offloading, then the sequence's sharding
+    FSDP2's hooks                    they gather the layer's weights. On one rank, ours take views of them.
+    activation checkpointing         transformers' own, for an eager layer. Older releases have it around the hooks.
     the layer's wrapped forward      torch.compile, which has the checkpointing inside its graph
+    a hybrid's layer's subclass      it hands the examples' boundaries to the recurrent blocks
     the blocks' wrapped forwards     TP and SP; CP in the attention function; EP in the experts' module
+    the innermost forwards           recurrent blocks, with their CP; fused norms and RoPE, on a GPU
 """
 
 import dataclasses
 import math
-from collections.abc import Iterable
+from collections.abc import Collection
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -19,9 +22,9 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 from transformers import PreTrainedModel
 
-from moe_kernels import BackendUnavailableError, choose_backend
 from moe_parallel import _compat
-from moe_parallel.checkpoint.hf.files import require_same_config
+from moe_parallel.checkpoint.hf.files import has_local_weights, require_same_config
+from moe_parallel.checkpoint.hf.frozen_experts import fill_frozen_weights, released_formats
 from moe_parallel.checkpoint.hf.load import LoadPlan, load_weights, plan_load
 from moe_parallel.checkpoint.hf.weights import HFWeights
 from moe_parallel.config import ParallelConfig
@@ -31,60 +34,82 @@ from moe_parallel.distributed.agreement import (
     require_same_content,
     require_same_versions,
 )
-from moe_parallel.distributed.layout import ModelSizes, experts_per_rank, resolve_layout
+from moe_parallel.distributed.host_memory import require_host_memory
+from moe_parallel.distributed.layout import ModelSizes, resolve_layout
 from moe_parallel.distributed.meshes import Meshes, build_flat_meshes, build_meshes
 from moe_parallel.distributed.process_group import barrier
-from moe_parallel.errors import UsageError, setting, warn
+from moe_parallel.errors import UsageError, require_bitsandbytes, setting, warn
+from moe_parallel.experts.backend import require_backend, set_backends
 from moe_parallel.experts.find import count_experts, find_experts, require_shardable, unsupported_reason
+from moe_parallel.experts.frozen import frozen_weights
 from moe_parallel.experts.module import ShardedExperts, common_intermediate_size, sharded_experts, swap_experts
-from moe_parallel.experts.spec import ExpertsSpec
+from moe_parallel.experts.storage import Released, apply_storage, check_storage, note_other_base, start_streaming
 from moe_parallel.lora.formats import Adapter, check_adapter, load_adapter, require_same_adapter
 from moe_parallel.lora.init import init_adapters, share_new_weights
 from moe_parallel.models.build import float32_names, main_dtype, retype
+from moe_parallel.models.flash3 import use_flash_attention_3
 from moe_parallel.models.layers import layer_configs
+from moe_parallel.models.norms import fuse_norms
+from moe_parallel.models.packing import apply_linear_memory_kernels
+from moe_parallel.models.patching import LayerStack
+from moe_parallel.models.rotary import fuse_rotary
 from moe_parallel.models.wrappers import Model, adapter_tensors, base_tensors, pretrained_in, unwrap
-from moe_parallel.parallel.activation_checkpoint import apply_ac
+from moe_parallel.parallel.activation_checkpoint import apply_ac, mode_of_each_layer
 from moe_parallel.parallel.checks import check_gradient_reduction
 from moe_parallel.parallel.compile import apply_compile
 from moe_parallel.parallel.context import apply_cp
 from moe_parallel.parallel.fsdp import apply_fsdp, keep_unsharded
 from moe_parallel.parallel.group_inputs import require_shared_inputs
+from moe_parallel.parallel.offload import apply_activation_offload
+from moe_parallel.parallel.one_rank import apply_one_rank, needs_fsdp
 from moe_parallel.parallel.placement import expert_splits
+from moe_parallel.parallel.replicas import overlap_replica_reductions
 from moe_parallel.parallel.sequence import apply_sequence_sharding
 from moe_parallel.parallel.simple_fsdp.graph import apply_simple_fsdp
 from moe_parallel.parallel.simple_fsdp.weights import ShardedWeights
 from moe_parallel.parallel.tensor import apply_tp
 from moe_parallel.parallel.unused_parameters import tie_unused_parameters
-from moe_parallel.planner.memory_plan import MemoryPlan, plan_memory, usable_bytes
-from moe_parallel.planner.profile import ModelProfile, Workload
-from moe_parallel.state import ShardedState, get_state, is_adapted, require_no_stock_peft, states_in
+from moe_parallel.planner.defaults import plan_run
+from moe_parallel.planner.gpus import gpu_of
+from moe_parallel.planner.memory_plan import MemoryPlan
+from moe_parallel.state import get_state, is_adapted, require_no_stock_peft, states_in
 
 Experts = dict[str, nn.Module]  # by name
 
 
-def parallelize_model(model: nn.Module, config: ParallelConfig, device: torch.device, source: str | None) -> None:
+def parallelize_model(
+    model: nn.Module, config: ParallelConfig, device: torch.device, source: str | None, beside: Meshes | None = None
+) -> None:
     """Shard the model in place. Its weights on the meta device stay there, until `load_pretrained` reads `source`.
 
-    Between the two calls a run can still be refused, before what may be a long download.
+    Between the two calls a run can still be refused, before what may be a long download. Only a quantized release
+    with frozen experts is fetched here already, since its files say how those are stored.
+
+    A reference or a teacher takes the meshes of the model that it stands `beside`.
     """
     base, state = unwrap(pretrained_in(model)), get_state(model)
     _require_same_on_all_ranks(base, config)
 
-    experts = find_experts(model)
-    layout = resolve_layout(config.layout, dist.get_world_size(), model_sizes(model, experts))
-    config = dataclasses.replace(config, layout=layout)
-    experts = _shardable(experts, config)
-    param_dtype = main_dtype(model)
+    experts, param_dtype = find_experts(model), main_dtype(model)
     compute_dtype = config.dtypes.resolve(param_dtype, device)
-    backend = pick_backend(config, experts, device, compute_dtype)
-    meshes = build_meshes(layout, dist.get_world_size(), device.type)
-    state.begin(config, meshes, device, compute_dtype, source)
-    state.applies_fsdp = True
-
-    apply_ep(model, experts, meshes, backend)
-    share_new_weights(model, device)
+    sizes = model_sizes(model, experts)
+    layout = resolve_layout(config.layout, dist.get_world_size(), sizes)
+    experts = _shardable(experts, dataclasses.replace(config, layout=layout))
+    require_backend(config, device, compute_dtype)
     float32_parameters = settle_dtypes(model, param_dtype, compute_dtype)
-    state.memory_plan = plan = _plan_memory(model, state)
+    use_flash_attention_3(base, device, compute_dtype)
+    apply_linear_memory_kernels(base, device, compute_dtype)
+    config, released = _prepare_storage(model, config, device, source)
+    config, plan = plan_run(model, config, sizes, device, compute_dtype, released)
+    layout = config.layout
+    meshes = build_meshes(layout, dist.get_world_size(), device.type, beside)
+    state.begin(config, meshes, device, compute_dtype, source)
+    state.applies_fsdp, state.memory_plan = True, plan
+
+    apply_ep(model, experts, meshes, released)
+    _require_host_memory(model, plan)
+    share_new_weights(model, device)
+    apply_fused_kernels(base, device)
     tie_unused_parameters(model)
     require_shared_inputs(base, layout)
 
@@ -94,17 +119,34 @@ def parallelize_model(model: nn.Module, config: ParallelConfig, device: torch.de
     splits = expert_splits(model, meshes) | apply_tp(base, meshes, sequence_sharding, compute_dtype)
 
     if config.uses_simple_fsdp:
+        stack = LayerStack.of(model, setting("fsdp_mode", "graph"))
         weights = ShardedWeights(model, meshes, splits, compute_dtype, float32_parameters)
         check_gradient_reduction(unwrap(model))
-        apply_simple_fsdp(model, weights, config, plan.activation_checkpointing)
+        ac_modes = mode_of_each_layer(base, plan.activation_checkpointing, plan.layer_modes)
+        apply_simple_fsdp(model, stack, weights, config, ac_modes)
         return
 
-    apply_fsdp(model, meshes, splits, compute_dtype, float32_parameters)
+    if needs_fsdp(model, meshes, splits, compute_dtype, float32_parameters):
+        apply_fsdp(model, meshes, splits, compute_dtype, float32_parameters, compiles=bool(config.torch_compile))
+    else:
+        apply_one_rank(model, meshes, splits, compute_dtype, float32_parameters)
     if base is not model and hasattr(model, "generate"):
         # PEFT's, and a user's own, go past the root's forward, which gathers the head.
         register_fsdp_forward_method(model, "generate")
     check_gradient_reduction(unwrap(model))
     _apply_to_layers(model, config, plan)
+    if "activations" in config.offload:
+        apply_activation_offload(base, device)
+
+
+def plan_model(model: nn.Module, config: ParallelConfig, device: torch.device, source: str | None) -> MemoryPlan:
+    """The memory plan that `parallelize_model` would make, with nothing downloaded. The model is not sharded."""
+    param_dtype = main_dtype(model)
+    compute_dtype = config.dtypes.resolve(param_dtype, device)
+    settle_dtypes(model, param_dtype, compute_dtype)
+    config, released = _prepare_storage(model, config, device, source, may_download=False)
+    config = dataclasses.replace(config, torch_compile=False, inspect_graph=False, tokens_per_step=None)
+    return plan_run(model, config, model_sizes(model, find_experts(model)), device, compute_dtype, released)[1]
 
 
 def parallelize_experts(
@@ -120,16 +162,23 @@ def parallelize_experts(
     layout = resolve_layout(config.layout, dist.get_world_size(), model_sizes(model, experts))
     config = dataclasses.replace(config, layout=layout)
     compute_dtype = config.dtypes.resolve(next(iter(experts.values())).get_parameter("down_proj").dtype, device)
-    backend = pick_backend(config, experts, device, compute_dtype)
+    require_backend(config, device, compute_dtype)
     plan = plan_load(pretrained_in(model), HFWeights(source)) if source else None
+    config, released = _prepare_storage(model, config, device, source)
     meshes = build_flat_meshes(layout, dist.get_world_size(), device.type, *mesh_dim_names)
     get_state(model).begin(config, meshes, device, compute_dtype, source)
 
+    apply_linear_memory_kernels(unwrap(pretrained_in(model)), device, compute_dtype)
     share_new_weights(model, device)
-    for module in apply_ep(model, experts, meshes, backend):
+    for module in apply_ep(model, experts, meshes, released):
         module.place_on(meshes.dense)
         _compat.hide_from_fsdp(module)
+    if meshes.expert.fsdp.size() > 1:
+        overlap_replica_reductions(model)
+    _require_host_memory(model, None)
     _fill_meta_weights(model, plan, device)
+    if "activations" in config.offload:
+        apply_activation_offload(unwrap(pretrained_in(model)), device)
     tie_unused_parameters(model)
     require_shared_inputs(unwrap(pretrained_in(model)), layout)
     check_gradient_reduction(unwrap(model))
@@ -152,17 +201,57 @@ def _apply_to_layers(model: nn.Module, config: ParallelConfig, plan: MemoryPlan)
     if not plan.reshard_after_forward:
         keep_unsharded(model)
     if config.torch_compile:
-        apply_compile(base, config, plan.activation_checkpointing)
+        apply_compile(base, config, plan.activation_checkpointing, plan.layer_modes)
     else:
-        apply_ac(base, plan.activation_checkpointing)
+        apply_ac(base, plan.activation_checkpointing, plan.layer_modes)
 
 
-def apply_ep(model: nn.Module, names: Iterable[str], meshes: Meshes, backend: str) -> list[ShardedExperts]:
-    """Swap these experts' modules for ours, which dispatch their tokens by all-to-all."""
-    modules = [swap_experts(model, name, backend) for name in names]
+def apply_ep(model: nn.Module, names: Collection[str], meshes: Meshes, released: Released) -> list[ShardedExperts]:
+    """Swap these experts' modules for ours, which dispatch their tokens by all-to-all.
+
+    Settle how their frozen weights are held, and choose their backend.
+    """
+    gpu = gpu_of(get_state(model).device)
+    modules = [swap_experts(model, name, "grouped_mm") for name in names]
     for module in modules:
-        module.join(meshes, backend)
+        module.join(meshes, has_slow_links=gpu is not None and gpu.has_slow_links)
+    apply_storage(model, names, released, meshes)
+    set_backends(model)
     return modules
+
+
+def _prepare_storage(
+    model: nn.Module, config: ParallelConfig, device: torch.device, source: str | None, may_download: bool = True
+) -> tuple[ParallelConfig, Released]:
+    """Return the config with what is offloaded on this device, and the source's formats of the frozen experts."""
+    released: Released = {}
+    with raise_on_all_ranks():
+        check_storage(model, config)
+        for flag, value in (("quantize_experts", "nf4"), ("optim", "adamw_8bit")):
+            if getattr(config, flag) == value:
+                require_bitsandbytes(setting(flag, value))
+        if config.offload and device.type not in ("cpu", "cuda"):
+            raise UsageError(f"{setting('offload')} works on CUDA devices, and not on {device.type}. Leave it out.")
+        if source and config.quantize_experts != "none":
+            has_weights = has_local_weights(source) if Path(source).is_dir() else may_download
+            released = released_formats(pretrained_in(model), source, from_config=not has_weights)
+    if config.offload and device.type == "cpu":
+        warn(f"{setting('offload')} changes nothing on CPU ranks, where all is in host memory already.")
+        config = dataclasses.replace(config, offload=())
+    return config, released
+
+
+def _require_host_memory(model: nn.Module, plan: MemoryPlan | None) -> None:
+    if get_state(model).config.offload:
+        experts = sum(weight.host_bytes for weight in frozen_weights(model).values())
+        require_host_memory({**(plan.host if plan and plan.host else {}), "experts": experts})
+
+
+def apply_fused_kernels(model: PreTrainedModel, device: torch.device) -> None:
+    """Faster kernels for the dense parts of a transformers model on a GPU."""
+    if device.type == "cuda" and isinstance(model, PreTrainedModel):
+        fuse_norms(model)
+        fuse_rotary(model)
 
 
 def load_pretrained(model: Model, adapter: Adapter | None = None) -> Model:
@@ -177,6 +266,7 @@ def load_pretrained(model: Model, adapter: Adapter | None = None) -> Model:
     _fill_meta_weights(model, plan, state.device)
     if adapter:
         load_adapter(model, adapter, state.device)
+        note_other_base(f"The adapter {adapter.weights.name}", adapter.quantization, state.quantization)
     return model.train()
 
 
@@ -186,6 +276,9 @@ def _fill_meta_weights(model: nn.Module, plan: LoadPlan | None, device: torch.de
         files, unused = plan.origin.checkpoint, plan.origin.keys.unused
         require_same_content("the model's weights", files.name, lambda: files.fingerprint(without=unused))
         load_weights(pretrained_in(model), plan, device)
+    with raise_on_all_ranks():
+        fill_frozen_weights(pretrained_in(model), plan.origin if plan else None, device)
+    start_streaming(model, device)
     if is_adapted(pretrained_in(model)):
         init_adapters(pretrained_in(model), device)
     model.to(device)
@@ -223,20 +316,6 @@ def settle_dtypes(model: nn.Module, param_dtype: torch.dtype, compute_dtype: tor
     return {parameter for parameter in model.parameters() if parameter in float32}
 
 
-def pick_backend(config: ParallelConfig, experts: Experts, device: torch.device, dtype: torch.dtype) -> str:
-    name, degree = config.experts_backend, config.layout.expert or 1
-    shapes = [module.get_parameter(ExpertsSpec.of(module).up).shape for module in experts.values()]
-    largest = max((experts_per_rank(shape[0], degree) * shape[1:].numel() for shape in shapes), default=0)
-    try:
-        return choose_backend(name, device, dtype, largest)
-    except BackendUnavailableError as error:
-        if not config.backend_may_fall_back:
-            raise UsageError(f"{setting('experts_backend', name)} cannot run: {error}. Use auto.") from error
-        backend = choose_backend("auto", device, dtype, largest)
-        warn(f"The {name} backend cannot run: {error}. The experts run on {backend} instead.")
-        return backend
-
-
 def is_sharded(model: nn.Module) -> bool:
     has_meshes = any(state.meshes for state in states_in(model))
     return has_meshes or any(experts.has_joined for experts in sharded_experts(model))
@@ -266,12 +345,3 @@ def _shardable(experts: Experts, config: ParallelConfig) -> Experts:
         require_shardable(experts, f"Use {setting('experts_backend', 'auto')}.")
     warn(f"This model's experts {reasons.pop()}, so they run on transformers' own code, under plain FSDP2.")
     return {}
-
-
-def _plan_memory(model: nn.Module, state: ShardedState) -> MemoryPlan:
-    config = state.config
-    plan = MemoryPlan(config.activation_checkpointing)
-    if config.max_tokens:
-        workload = Workload.of(config, dist.get_world_size(), state.compute_dtype, state.device.type)
-        plan = plan_memory(ModelProfile(model), workload, usable_bytes(model, state.device))
-    return plan if config.reshard_after_forward else plan._replace(reshard_after_forward=False)

@@ -1,7 +1,8 @@
 """How a model is to be parallelized. The command line, the trainers and the Python API each translate into this."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -10,7 +11,13 @@ from moe_parallel.distributed.layout import Layout
 from moe_parallel.errors import UsageError, either, setting
 
 AC_MODES = ("auto", "selective", "full", "none")
+# What a layer can have, from the leanest to the fastest. Only "auto" gives a layer the second.
+LAYER_MODES = ("full", "attention", "selective", "none")
+RECOMPUTES_EXPERTS = LAYER_MODES[:2]
 FSDP_MODES = ("hooks", "graph")
+QUANTIZATIONS = ("auto", "none", "nf4", "fp8")
+OFFLOADS = ("experts", "activations", "optimizer")
+USUAL_TOKENS = 4096  # of a micro-batch, where the caller gives no number
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,29 +49,49 @@ class ParallelConfig:
     experts_backend: str = "auto"
     backend_may_fall_back: bool = False  # to "auto", with a warning, where the named one cannot run
     activation_checkpointing: str = "auto"
-    torch_compile: bool = False
+    torch_compile: bool | Literal["auto"] = False  # "auto" compiles where it gains, and checks the result
     compile_backend: Any = None  # torch.compile's. By default inductor.
     fsdp_mode: str = "hooks"
     enable_overlap: bool = False
     inspect_graph: bool = False
     reshard_after_forward: bool = True  # the memory plan may still turn it off
+    quantize_experts: str = "auto"
+    offload: tuple[str, ...] = ()
 
     # For the memory plan. With no `max_tokens`, nothing is estimated.
     max_tokens: int | None = None  # in one rank's micro-batch
     max_seqlen: int | None = None  # of an example. With None, a batch may be one square of attention.
-    gradient_accumulation_steps: int = 2  # it matters only whether there is more than one
+    gradient_accumulation_steps: int = 2
+    optim: str = "adamw"
+    merged_tokens: int | None = None  # the most in a micro-batch, if a step's are merged as far as the memory allows
+
+    # For `torch_compile="auto"`. With none, the run counts as long.
+    num_steps: int | None = None
+    tokens_per_step: float | None = None  # of one rank, on average
 
     def __post_init__(self) -> None:
         if (mode := self.activation_checkpointing) not in AC_MODES:
             raise UsageError(f"There is no activation checkpointing mode {mode!r}. Use {either(AC_MODES)}.")
         if self.fsdp_mode not in FSDP_MODES:
             raise UsageError(f"There is no FSDP mode {self.fsdp_mode!r}. Use {either(FSDP_MODES)}.")
+        if isinstance(self.torch_compile, str) and self.torch_compile != "auto":
+            raise UsageError(f'{setting("torch_compile")} takes True, False or "auto", not {self.torch_compile!r}.')
         graph_mode = setting("fsdp_mode", "graph")
+        if self.quantize_experts not in QUANTIZATIONS:
+            raise UsageError(
+                f"{setting('quantize_experts')} takes {either(QUANTIZATIONS)}, not {self.quantize_experts!r}."
+            )
+        object.__setattr__(self, "offload", as_offloads(self.offload))
+        if "activations" in self.offload and self.uses_simple_fsdp:
+            raise UsageError(
+                f"{setting('offload', 'activations')} moves them layer by layer, and {graph_mode} has all layers in "
+                "one graph. Leave one out."
+            )
         if self.enable_overlap and not self.uses_simple_fsdp:
             raise UsageError(
                 f"{setting('enable_overlap')} works on the graph of {graph_mode}. Add that, or leave it out."
             )
-        if self.inspect_graph and not (self.torch_compile or self.uses_simple_fsdp):
+        if self.inspect_graph and not (self.torch_compile is True or self.uses_simple_fsdp):
             raise UsageError(
                 f"{setting('inspect_graph')} has no graph to show. "
                 f"Add {setting('torch_compile', True)} or {graph_mode}."
@@ -73,3 +100,12 @@ class ParallelConfig:
     @property
     def uses_simple_fsdp(self) -> bool:
         return self.fsdp_mode == "graph"
+
+
+def as_offloads(given: str | Iterable[str] | None) -> tuple[str, ...]:
+    """From one name or several, which commas may part."""
+    words = given if isinstance(given, Iterable) and not isinstance(given, str) else [given or ""]
+    names = {name.strip() for word in words for name in str(word).split(",")} - {"", "none"}
+    if unknown := names - set(OFFLOADS):
+        raise UsageError(f"{setting('offload')} takes any of {', '.join(OFFLOADS)}, and not {min(unknown)!r}.")
+    return tuple(name for name in OFFLOADS if name in names)

@@ -1,12 +1,15 @@
 """How the library speaks to its user: one error for bad input, a logger, and each caller's name for a setting."""
 
 import contextlib
+import importlib.util
 import logging
 import os
 import sys
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Literal
+
+from tqdm import tqdm
 
 Spelling = Literal["flags", "keywords", "shard_moe"]
 
@@ -24,6 +27,24 @@ class UsageError(ValueError):
     """Bad input. The message names the cause and the fix, so the command line prints it without a traceback."""
 
 
+class Problems(UsageError):
+    """Several faults of one command line or config, so that one try finds them all."""
+
+    def __init__(self, *problems: str) -> None:
+        super().__init__(*problems)
+        self.problems = problems
+
+    def __str__(self) -> str:
+        if len(self.problems) == 1:
+            return self.problems[0]
+        return "\n  - ".join([f"The options have {len(self.problems)} problems:", *self.problems])
+
+
+def refuse_all(problems: Iterable[str]) -> None:
+    if found := list(dict.fromkeys(problems)):
+        raise Problems(*found)
+
+
 class MoeParallelWarning(UserWarning):
     """The call goes on, but not quite as it was asked to."""
 
@@ -37,7 +58,7 @@ class _StandardError(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError), tqdm.external_write_mode(sys.stderr):  # on a line apart from a progress bar
             print(prefix + record.getMessage(), file=sys.stderr, flush=True)
 
 
@@ -64,7 +85,7 @@ def setting(flag: str, value: object = None) -> str:
     return settings({flag: value})
 
 
-def settings(values: dict[str, object]) -> str:
+def settings(values: Mapping[str, object]) -> str:
     """`setting` for several that go together, by their flags' names."""
     if _spelling == "flags":
         return " ".join(
@@ -81,12 +102,26 @@ def settings(values: dict[str, object]) -> str:
     return ", ".join(keywords)
 
 
+def how_to_freeze() -> str:
+    """The caller's way to a model whose experts are frozen."""
+    return {
+        "flags": "Add --use_lora all",
+        "keywords": "Pass a peft_config, or freeze them before they are sharded",
+        "shard_moe": "Call prepare_peft before shard_moe",
+    }[_spelling]
+
+
 def warn(message: str, every_rank: bool = False) -> None:
     """`every_rank` is for what may befall any rank alone."""
     if every_rank and not is_main_process():
         message = f"Rank {os.environ['RANK']}: {message}"
     if every_rank or is_main_process():
         warnings.warn(message, MoeParallelWarning, stacklevel=3)
+
+
+def require_bitsandbytes(what: str) -> None:
+    if importlib.util.find_spec("bitsandbytes") is None:
+        raise UsageError(f"{what} needs the bitsandbytes package. Install it with: pip install bitsandbytes")
 
 
 def either(choices: Iterable[object]) -> str:

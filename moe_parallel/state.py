@@ -11,11 +11,15 @@ from torch import nn
 from moe_parallel.config import ParallelConfig
 from moe_parallel.distributed.layout import Layout
 from moe_parallel.distributed.meshes import Meshes
+from moe_parallel.distributed.replicas import ReplicaReducer
 from moe_parallel.errors import UsageError
 from moe_parallel.models.wrappers import pretrained_in, unwrap
 
 if TYPE_CHECKING:
+    from moe_kernels.streaming import WeightStream
     from moe_parallel.checkpoint.hf.origin import Origin
+    from moe_parallel.experts.frozen import Quantization
+    from moe_parallel.models.probe import Findings
     from moe_parallel.parallel.compile import Compiler
     from moe_parallel.parallel.tensor import VocabShard
     from moe_parallel.planner.memory_plan import MemoryPlan
@@ -39,16 +43,24 @@ class ShardedState:
     memory_plan: MemoryPlan | None = None
     vocab_shard: VocabShard | None = None  # under loss parallelism
     compiler: Compiler | None = None
+    replica_reducer: ReplicaReducer | None = None  # where experts have replicas that FSDP2 does not manage
+    weight_stream: WeightStream | None = None  # where they are offloaded
 
     # Where the weights come from.
     source: str | None = None  # the pretrained model that fills those on the meta device
     origin: Origin | None = None  # its files and keys, once it has been read
+    quantization: Quantization | None = None  # where this run has quantized the experts
+    new_tokens: tuple[int, ...] = ()  # the ids whose rows start as the mean of the source's others
     adapter_seed: int | None = None  # of a model that has our adapters
     adapter_keys: dict[str, str] = field(default_factory=dict)  # the model's name for each key of a loaded adapter
     restored: set[str] = field(default_factory=set)  # the tensors that a checkpoint has overwritten
+    updated: set[str] = field(default_factory=set)  # those that change with no gradient: routers' balancing biases
 
-    # What the first batch has shown.
-    packing_unsupported_reasons: dict[str, str | None] = field(default_factory=dict)  # by attention implementation
+    # How the model mixes its tokens. The first two go by the attention implementation.
+    findings: dict[str, Findings] = field(default_factory=dict)
+    packing_unsupported_reasons: dict[str, str | None] = field(default_factory=dict)
+    has_our_kernels: bool = False  # `apply_linear_memory_kernels` has been called
+    fast_kernels: tuple[str, ...] = ()  # those of the libraries that its recurrent blocks run on
 
     def begin(
         self,
@@ -69,6 +81,15 @@ class ShardedState:
     @property
     def reshards_after_forward(self) -> bool:
         return self.memory_plan is None or self.memory_plan.reshard_after_forward
+
+    @property
+    def has_fast_scans(self) -> bool:
+        return bool(set(self.fast_kernels) - {"convolution"})
+
+    @property
+    def merge_up_to(self) -> int | None:
+        """The most tokens that a step's micro-batches may be merged to, if they may."""
+        return self.memory_plan.tokens if self.memory_plan and self.config.merged_tokens else None
 
     @property
     def compilations(self) -> int:

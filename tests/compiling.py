@@ -16,4 +16,7 @@ def without_code_generation(graph, inputs, options):
             module.recompile()
         return make_boxed_func(module)
 
-    return aot_autograd(fw_compiler=finish, partition_fn=min_cut_rematerialization_partition)(graph, inputs)
+    from torch._inductor import config
+
+    with config.patch(fallback_random=options.get("fallback_random", False)):
+        return aot_autograd(fw_compiler=finish, partition_fn=min_cut_rematerialization_partition)(graph, inputs)

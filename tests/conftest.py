@@ -70,3 +70,45 @@ def case(saved, tmp_path_factory):
         return (folder, adapter, "*" not in name), reference_steps(model, EXAMPLES, ROWS_PER_STEP)
 
     return case
+
+
+@pytest.fixture(scope="session")
+def quantized_release(saved, tmp_path_factory):
+    """The job of a kind of release, or of "to nf4" or "to fp8", with no adapter of its own."""
+    from tests.quantized_releases import WIDE, QuantizedJob, make_release, make_twin
+
+    @functools.cache
+    def quantized_release(kind, family=None):
+        method, folder = kind.removeprefix("to "), tmp_path_factory.mktemp("quantized")
+        source = saved(family or ("gpt_oss" if kind == "gpt-oss" else "mixtral"), **WIDE, initializer_range=0.08)
+        if kind.startswith("to "):
+            return QuantizedJob(source, make_twin(source, folder / "twin", method), None, method)
+        return QuantizedJob(*make_release(source, folder, kind), None, "auto")
+
+    return quantized_release
+
+
+@pytest.fixture(scope="session")
+def quantized_case(quantized_release, tmp_path_factory):
+    """Such a job with an adapter, and plain PEFT's steps on its twin in floats."""
+    from tests.lora.stock import stock_config, stock_model
+    from tests.reference import load_plain, reference_steps
+    from tests.test_gradients import EXAMPLES, ROWS_PER_STEP
+
+    @functools.cache
+    def quantized_case(*kind):
+        job = quantized_release(*kind)._replace(adapter=str(tmp_path_factory.mktemp("adapter")))
+        model = stock_model(job.twin, stock_config(load_plain(job.twin), "all", r=3))
+        model.save_pretrained(job.adapter)
+        return job, reference_steps(model, EXAMPLES, ROWS_PER_STEP)
+
+    return quantized_case
+
+
+@pytest.fixture(scope="session")
+def vision_model(tmp_path_factory):
+    """`vision_model(family)` is the folder of a tiny model that reads images."""
+    pytest.importorskip("trl")  # which has the chat templates
+    from tests.vision_models import save_vision_model
+
+    return functools.cache(lambda family: save_vision_model(family, tmp_path_factory.mktemp(family)))

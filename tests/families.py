@@ -22,11 +22,13 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from moe_parallel import Layout, UsageError, load_model, save_pretrained
 from moe_parallel.checkpoint.hf.pretrained import build_model
 from moe_parallel.cli.verify.run import save_random_model, verify
-from moe_parallel.cli.verify.shrink import shrunk
 from moe_parallel.experts.find import find_experts, has_interface, unsupported_reason
 from moe_parallel.lora.kinds import targets_of
+from moe_parallel.models.packing import packing_unsupported_reason
+from moe_parallel.models.shrink import FEW_HEADS_AND_EXPERTS, shrunk
 from moe_parallel.planner.flops import FlopCounter
 from moe_parallel.planner.profile import ModelProfile
+from moe_parallel.train.data import check_packing
 from moe_parallel.train.options import Options
 from tests.lora.stock import randomize_adapters
 from tests.ranks import on_ranks
@@ -47,17 +49,12 @@ SETTINGS = {
     "qwen4_exp": {"text_config": INDEXER},
     "qwen4_exp_text": INDEXER,
 }
-COUNTS = {
-    r"^(num|n)_(local_|routed_)?experts$|moe_num_experts|zero_expert_num": 8,
-    r"^(num_experts_per_tok|moe_topk|moe_k|top_k_experts|topk_group|n_group|num_(expert_)?group)": 2,
-    r"^num_(attention_)?heads$|^n_heads$|linear_num_value_heads": 4,
-    r"num_key_value_heads|linear_num_key_heads|index_num_heads": 2,
-}
 CHECKS = {
     "experts": {},
     "LoRA": {"use_lora": "all", "lora_r": 3, "merge_lora": True},
     "ETP, tensor, sequence, loss": {"use_tp_sharding": True, "tensor_degree": 2, "sequence_parallel": True}
     | {"loss_parallel": True},
+    "packs": {"packing": True},
     "context": {"context_degree": 2},
 }
 
@@ -73,7 +70,9 @@ def find_families():
 def check_family(name):
     """For each check: "passes", or what it was refused with. A mismatch or a crash raises."""
     with tempfile.TemporaryDirectory() as folder:
-        save_random_model(shrunk(CONFIG_MAPPING[name](**SETTINGS.get(name, {})), COUNTS), Path(folder), torch.float32)
+        save_random_model(
+            shrunk(CONFIG_MAPPING[name](**SETTINGS.get(name, {})), FEW_HEADS_AND_EXPERTS), Path(folder), torch.float32
+        )
         return on_ranks(2, _run_checks, folder)[0]
 
 
@@ -81,7 +80,7 @@ def check_exports(name):
     """With no update, the export is its source. The per-expert adapter, added to that by name, is what was trained."""
     with tempfile.TemporaryDirectory() as scratch:
         source, out = Path(scratch, "source"), Path(scratch)
-        config = shrunk(CONFIG_MAPPING[name](**SETTINGS.get(name, {})), COUNTS)
+        config = shrunk(CONFIG_MAPPING[name](**SETTINGS.get(name, {})), FEW_HEADS_AND_EXPERTS)
         if whole := MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None):
             config.architectures = [whole.__name__]
         save_random_model(config, source, torch.float32)
@@ -119,12 +118,16 @@ def _run_checks(folder):
     options, results = Options(model_name_or_path=folder, expert_degree=2, **exact, **sizes), {}
     for check, changes in CHECKS.items():
         try:
+            if check == "packs":  # verify would go on with padded examples
+                check_packing(
+                    dataclasses.replace(options, **changes), packing_unsupported_reason(build_model(folder, None))
+                )
             results[check] = _passes(check, dataclasses.replace(options, **changes))
         except UsageError as error:
             results[check] = str(error)
             if "--expert_degree 1" in str(error):
-                _passes("plain FSDP2", dataclasses.replace(options, expert_degree=1))
-                return results
+                _passes("plain FSDP2", dataclasses.replace(options, expert_degree=1, packing=True))
+                return results | {"packs": packing_unsupported_reason(build_model(folder, None)) or "passes"}
             assert check != "experts", error
     return results
 
@@ -133,7 +136,7 @@ def _check_sizes(folder):
     """What `plan` and the meters read off the config is what the experts are called with."""
     model, chosen = AutoModelForCausalLM.from_pretrained(folder, experts_implementation="eager"), set()
     for experts in filter(has_interface, find_experts(model).values()):
-        experts.register_forward_pre_hook(lambda _, args: chosen.add(args[1].shape[-1]))
+        experts.register_forward_pre_hook(lambda _, args: chosen.update(index.shape[-1] for index in args[1:2]))
     model(input_ids=torch.arange(2, 10)[None], use_cache=False)
     assert chosen <= {sizes.top_k for sizes in ModelProfile(model).layer_sizes}
     assert FlopCounter.of(model).count([8], 8) > 0
@@ -147,7 +150,7 @@ def _passes(check, options):
 
 def table_row(name, results):
     cells = [{"passes": "yes", None: ""}.get(results.get(check), "refused") for check in CHECKS]
-    reasons = [re.search(r"(?:: they|The model) (.*?)(?:, so|\. )|$", text)[1] or text for text in results.values()]
+    reasons = [re.search(r"(?:: they|The model) (.*?)(?:, so|\. | \()|$", text)[1] or text for text in results.values()]
     return f"| `{name}` | {' | '.join(cells)} | {'; '.join(dict.fromkeys(r for r in reasons if r != 'passes'))} |"
 
 

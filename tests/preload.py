@@ -2,7 +2,7 @@
 
 import atexit
 import gc
-import importlib
+import importlib.util
 
 from tests.interpreter import speed_up_interpreter
 
@@ -16,6 +16,8 @@ for name in (
     *(f"transformers.models.{f}.modeling_{f}" for f in ("mixtral", "qwen2_moe", "qwen3_moe", "granitemoe", "llama")),
 ):
     importlib.import_module(name)
+if importlib.util.find_spec("bitsandbytes"):  # PEFT imports it for the first adapter
+    importlib.import_module("bitsandbytes")
 # A collection in a forked rank would visit, and so copy, every page of these modules.
 gc.freeze()
 atexit.register(gc.unfreeze)

@@ -138,7 +138,7 @@ def _simulate(card):
     install.use(card)
     # The interpreter's time goes by the number of programs. tests/kernels runs these with their own tile sizes.
     mock.patch("moe_kernels.triton_kernels.rowwise._ROWS", 256).start()
-    mock.patch("moe_kernels.triton_kernels.adamw._BLOCK", 2**13).start()
+    mock.patch("moe_kernels.triton_kernels.tensor_table.BLOCK", 2**13).start()
     # These two would take a CPU many seconds, whatever the model's size.
     mock.patch("moe_parallel.planner.flops.GPU_MATMUL_SIZE", 64).start()
     mock.patch("moe_parallel.optim.adamw.GPU_CHUNK", 2**13).start()

@@ -37,6 +37,15 @@ def mean_loss(model, examples):
     )
 
 
+@torch.no_grad()
+def accuracy(model, examples):
+    hits = []
+    for example in examples:
+        ids, labels = (torch.tensor(part).long() for part in (example.input_ids, example.labels))
+        hits.append((model(input_ids=ids[None]).logits[0, :-1].argmax(-1) == labels[1:])[labels[1:] != -100])
+    return torch.cat(hits).double().mean().item()
+
+
 def reference_steps(model, examples, rows_per_step, extra_loss=None, steps=STEPS):
     """Each step's loss, norm and gradients, under clipped SGD, which unlike Adam shows a wrong scale."""
     records = []

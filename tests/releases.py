@@ -51,7 +51,11 @@ def other_files(folder):
         r"model.*\.safetensors.*|adapter_model\.safetensors|README\.md|metrics\.jsonl|.*_load\.json|training_args\.bin"
     )
     files = [file for file in Path(folder).iterdir() if file.is_file() and not re.fullmatch(skipped, file.name)]
-    return {file.name: file.read_bytes() for file in files if file.name not in ("run.json", ".lock")}
+    return {
+        file.name: file.read_bytes()
+        for file in files
+        if file.name not in ("run.json", "resolved_options.yaml", ".lock")
+    }
 
 
 def logits(model):
@@ -83,6 +87,12 @@ def save_release(name, folder):
         _save_with_tower(transformers.Qwen3VLMoeForConditionalGeneration, config, folder)
         tensors = {key: (t.mT if ".experts." in key else t).contiguous() for key, t in stored(folder).items()}
         save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    elif name == "whole_gemma4":
+        tower = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "head_dim": 8}
+        tower |= {"num_attention_heads": 2, "num_key_value_heads": 2, "position_embedding_size": 16}
+        text = tiny_models.build("gemma4", pad_token_id=0).config.to_dict()
+        config = AutoConfig.for_model("gemma4", text_config=text, vision_config=tower)
+        _save_with_tower(transformers.Gemma4ForConditionalGeneration, config, folder)
     elif name == "old_qwen3":
         tiny_models.save(tiny_models.build("qwen3"), folder)
         gone = ("rope_parameters", "num_local_experts", "dtype")
@@ -142,7 +152,7 @@ def _in_a_stack(tensors, module, family):
         if name in names and re.fullmatch(rf"{re.escape(block)}(\.experts)?\.{ending}", key)
     ]
     matrix = tensors[key][int(expert)]
-    matrix = matrix.T if family in ("gpt_oss", "aria_text", "qwen3_vl_moe", "ergo") else matrix
+    matrix = matrix.T if family in ("gpt_oss", "aria_text", "qwen3_vl_moe", "ergo", "llama4", "llama4_text") else matrix
     if family == "gpt_oss" or key.endswith("w13_weight"):
         return matrix[names.index(name) :: len(names)]
     return matrix.chunk(len(names))[names.index(name)]

@@ -1,5 +1,6 @@
 """Each private API that we lean on still does what we take it to do."""
 
+import inspect
 from datetime import timedelta
 
 import pytest
@@ -10,6 +11,7 @@ from torch.distributed import init_device_mesh
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard
+from torch.utils.flop_counter import FlopCounterMode
 
 from moe_parallel import _compat
 from moe_parallel.distributed.shards import distribute
@@ -48,18 +50,78 @@ def test_torch_operators():
         _compat.assume(False)
 
 
+def test_autograds_engine():
+    x, seen = torch.ones(1, requires_grad=True), []
+    x.register_hook(lambda grad: seen.append(_compat.is_in_backward()))
+    (out := 2 * x).register_hook(lambda grad: _compat.after_this_backward(lambda: seen.append("end")))
+    out.backward()
+    assert (seen, _compat.is_in_backward()) == ([True, "end"], False)
+    assert _compat.tensors_in({"a": (None, [x])}) == [x]
+
+
+def test_a_layers_own_checkpoint_function():
+    model, calls = tiny_models.build("dense").train(), []
+    model.gradient_checkpointing_enable()
+    assert callable(_compat.checkpoint_function(model.model.layers[1]))
+    _compat.set_checkpoint_function(model.model.layers[1], lambda run, *args: calls.append(run) or run(*args))
+    model(input_ids=torch.tensor([[1, 2]]), use_cache=False)
+    assert len(calls) == 1
+
+
 def test_the_cpus_attention_kernel():
     tensors = [torch.randn(1, heads, 5, 4, requires_grad=True) for heads in (4, 2, 2)]
     expected = nn.functional.scaled_dot_product_attention(*tensors, is_causal=True, scale=0.3, enable_gqa=True)
-    out, logsumexp = _compat.cpu_causal_attention(*tensors, scale=0.3)
-    grads = _compat.cpu_causal_attention_backward(out, *tensors, out, logsumexp, scale=0.3)
+    out, logsumexp = _compat.cpu_attention(*tensors, is_causal=True, scale=0.3)
+    grads = _compat.cpu_attention_backward(out, *tensors, out, logsumexp, is_causal=True, scale=0.3)
     torch.testing.assert_close([out, *grads], [expected, *torch.autograd.grad(expected, tensors, out)])
 
 
+def test_autograd_within_a_custom_operation_under_a_dispatch_mode():
+    @torch.library.custom_op("moe_parallel_test::slope", mutates_args=())
+    def slope(x: torch.Tensor) -> torch.Tensor:
+        with _compat.with_autograd():
+            leaf = x.detach().requires_grad_()
+            return torch.autograd.grad(leaf[1:].square().sum(), leaf)[0]
+
+    with FlopCounterMode(display=False):
+        assert slope(torch.ones(2)).tolist() == [0, 2]
+
+
+def test_the_flash_kernels_backward_takes_these_arguments():
+    query, lse = torch.empty(9, 4, 8, device="meta"), torch.empty(4, 9, device="meta")
+    cu_seqlens = torch.empty(3, dtype=torch.int32, device="meta")
+    grads = _compat.flash_attention_backward([*[query] * 5, lse], cu_seqlens, 5, 3, 0.5)
+    assert [grad.shape for grad in grads] == [query.shape] * 3
+    names = _compat.describe_operation(torch.ops.torch_attn._varlen_attn_backward.default)[1]
+    assert names[5:14] == "lse cu_seq_q cu_seq_k max_q max_k is_causal rng_state scale window_size".split()  # noqa: SIM905
+
+
+def test_a_models_choice_of_attention_and_of_experts():
+    assert [_compat.supports_sdpa(tiny_models.build(name)) for name in ("mixtral", "gpt_oss")] == [True, False]
+    _compat.set_experts_implementation((model := tiny_models.build("mixtral")).config, "unknown")
+    with pytest.raises(KeyError, match="unknown"):
+        model(torch.ones(1, 2).long())
+
+
 def test_the_compilers_settings():
-    assert _compat.inductor_options(print).keys() <= set(torch._inductor.list_options())
+    assert _compat.inductor_options(print, eager_random=True).keys() <= set(torch._inductor.list_options())
     with _compat.compiler_settings():
         assert torch._dynamo.config.capture_scalar_outputs
+
+
+def test_an_error_in_compiling_is_told_from_one_in_running():
+    def fail(*args, **kwargs):
+        raise AssertionError
+
+    found = []
+    for backend, guards in ((lambda graph, inputs: fail, None), (fail, None), ("eager", fail)):
+        torch.compiler.reset()
+        with pytest.raises((AssertionError, RuntimeError)) as raised:
+            torch.compile(lambda x: x + 1, backend=backend, options=guards and {"guard_filter_fn": guards})(
+                torch.ones(1)
+            )
+        found.append(_compat.is_compile_error(raised.value))
+    assert found == [False, True, True]
 
 
 def test_transformers():
@@ -107,3 +169,34 @@ def test_a_chat_templates_function_can_be_replaced_for_a_while():
     with _compat.chat_template_global(template, "strftime_now", lambda form: f"[{form}]"):
         assert render() == "[%Y]"
     assert render().isdigit()
+
+
+def test_the_methods_of_trl_that_we_override():
+    """One that is renamed would leave ours unused, and no routing replayed."""
+    pytest.importorskip("trl")
+    from trl import GRPOTrainer
+    from trl.generation.vllm_generation import VLLMGeneration
+
+    from moe_parallel.integrations import MoEGRPOTrainer
+
+    generating = ("_generate", "_generate_single_turn", "_generate_and_score_completions")
+    for name in (*generating, "_compute_loss", "_get_per_token_logps_and_entropies"):
+        assert name in vars(MoEGRPOTrainer).keys() & vars(GRPOTrainer).keys()
+    assert "_iter_named_params" in inspect.getsource(VLLMGeneration.sync_weights)
+
+
+def test_a_dispatch_mode_can_be_left_for_a_while():
+    seen = []
+
+    class Noting(_compat.PassiveDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            seen.append(operation)
+            return operation(*args, **kwargs or {})
+
+    x = torch.ones(1)
+    with Noting():
+        x.neg()
+        with _compat.outside_dispatch_modes():
+            x.abs()
+    assert seen == [torch.ops.aten.neg.default]
+    assert {"supports_higher_order_operators", "ignore_compile_internals"} <= vars(_compat.TorchDispatchMode).keys()

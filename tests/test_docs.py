@@ -23,7 +23,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def pages_with(found):
-    return [pytest.param(p, id=p.name, marks=[pytest.mark.slow] * (p.name != "README.md")) for p in PAGES if found(p)]
+    return [pytest.param(p, id=p.name, marks=pytest.mark.slow) for p in PAGES if found(p)]
 
 
 def blocks(page, language):
@@ -59,10 +59,13 @@ def test_the_commands_run(page, saved):
         "--save_steps": "1",
         "--checkpoint": "out/checkpoint-2",
         "--data_path": str(SAMPLE),
+        "--dataset_name": str(SAMPLE),
+        "--model_name_or_path": saved("granite"),
     }
     for local, (command, *words) in commands(page):
         words = [smaller.get(before, word) for before, word in zip(["", *words], words, strict=False)]
-        words += ["--model_name_or_path", saved("granite")] * (command != "report")
+        if command != "report" and "--model_name_or_path" not in words:
+            words += ["--model_name_or_path", saved("granite")]
         words += ["--max_steps", "2"] * (command == "train")
         program = [*TORCHRUN, *LOCAL, SCRIPT] if command == "train" else [sys.executable, "-m", "moe_parallel", command]
         if local:

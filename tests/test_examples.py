@@ -30,11 +30,11 @@ fsdp_config:
 """
 
 
-def losses_of(launcher, example, *arguments):
+def losses_of(launcher, example, *arguments, key="loss"):
     done = finish(*launcher, ROOT / "examples" / example, *arguments)
     assert done.returncode == 0, done.stderr[-3000:]
     assert "run eagerly" not in done.stderr
-    return [float(loss) for loss in re.findall(r"'loss': '?([\d.]+)", done.stdout)]
+    return [float(loss) for loss in re.findall(rf"'{key}': '?([\d.e-]+)", done.stdout)]
 
 
 def falls(losses):
@@ -68,3 +68,29 @@ def test_the_projector_and_the_adapters_learn(saved, tmp_path):
     tiny_encoder().save_pretrained(tmp_path / "encoder")
     flags = ["--encoder", tmp_path / "encoder", "--layers", "2", "--output_dir", tmp_path / "out"]
     assert falls(losses_of(TWO_RANKS, "vision.py", saved("mixtral"), *flags))
+
+
+def test_dpo_learns_the_preference(saved, tmp_path):
+    flags = ["--output_dir", tmp_path, "--max_steps", "6", "--learning_rate", "1e-2"]
+    assert falls(losses_of(TWO_RANKS, "dpo.py", saved("mixtral"), *flags))
+    load_plain(tmp_path)
+
+
+def test_kto_learns_the_labels(saved, tmp_path):
+    flags = ["--output_dir", tmp_path, "--max_steps", "8", "--learning_rate", "3e-2"]
+    assert falls(losses_of(TWO_RANKS, "kto.py", saved("mixtral"), *flags))
+    PeftModel.from_pretrained(load_plain(saved("mixtral")), tmp_path)
+
+
+def test_grpo_raises_the_reward(saved, tmp_path):
+    flags = ["--output_dir", tmp_path, "--max_steps", "30", "--learning_rate", "2e-2"]
+    flags += ["--per_device_train_batch_size", "32", "--lr_scheduler_type", "constant"]
+    rewards = losses_of(TWO_RANKS, "grpo.py", saved("mixtral"), *flags, key="reward")
+    assert sum(rewards[-5:]) > 1.5 * sum(rewards[:5]) > 0
+    PeftModel.from_pretrained(load_plain(saved("mixtral")), tmp_path)
+
+
+def test_distillation_nears_the_teacher(saved, tmp_path):
+    flags = ["--output_dir", tmp_path, "--learning_rate", "2e-2"]
+    assert falls(losses_of(TWO_RANKS, "distillation.py", saved("mixtral"), saved("qwen3"), *flags))
+    PeftModel.from_pretrained(load_plain(saved("mixtral")), tmp_path)

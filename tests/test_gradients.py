@@ -13,7 +13,7 @@ from moe_parallel.data.packing import Unpacked
 from moe_parallel.errors import MoeParallelWarning
 from moe_parallel.experts import module
 from moe_parallel.experts.find import find_experts
-from moe_parallel.models.attention import packing_unsupported_reason
+from moe_parallel.models.packing import packing_unsupported_reason
 from moe_parallel.models.wrappers import unwrap
 from moe_parallel.state import get_state
 from moe_parallel.train.step import accumulate_gradients
@@ -45,7 +45,7 @@ def our_steps(model, examples=EXAMPLES, aux_coef=0.0, sizes=None, flat=True):
     loader = Loader(Unpacked(examples), *sizes, *share, shuffle=False, seed=0, flat=flat)
     records = []
     for _, step in zip(range(STEPS), loader, strict=False):
-        loss, aux_loss = accumulate_gradients(model, step, aux_coef)
+        loss, aux_loss, *_ = accumulate_gradients(model, step, aux_coef)
         records.append(finish_step(model, loss, clip_grad_norm_) | {"aux_loss": float(aux_loss)})
     return records
 
@@ -81,12 +81,12 @@ def test_every_layout_matches_one_process(saved, family, ranks, layout):
 
 
 def train_overlapped(*args, **options):
-    mock.patch.object(module, "DEVICES_WITHOUT_OVERLAP", ()).start()
+    mock.patch.object(module, "splits_own_tokens", lambda *settings: True).start()
     return train(*args, **options)
 
 
 @pytest.mark.parametrize(("family", "ranks", "mode"), [("qwen2", 4, "selective"), ("granite", 2, "full")])
-def test_the_schedule_of_a_gpu_matches(saved, family, ranks, mode):
+def test_own_tokens_that_are_computed_apart_match(saved, family, ranks, mode):
     expected = reference_steps(load_plain(saved(family)), EXAMPLES, ROWS_PER_STEP)
     for actual in on_ranks(ranks, train_overlapped, saved(family), Layout(), activation_checkpointing=mode):
         assert_same_steps(actual, expected)
@@ -104,7 +104,7 @@ def test_other_models_match(saved, name):
 
 
 def test_experts_of_another_form_train_under_plain_fsdp(saved):
-    check(2, saved("llama4"), Layout(expert=1))
+    check(2, saved("jetmoe"), Layout(expert=1))
 
 
 def route_to_the_first_experts(model):

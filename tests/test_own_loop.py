@@ -38,8 +38,7 @@ def train_families(folders, degree):
     [
         (1, 1),
         (2, 2),
-        (4, 2),
-        *(pytest.param(*pair, marks=pytest.mark.slow) for pair in [(2, 1), (3, 1), (3, 3), (4, 1), (4, 4)]),
+        *(pytest.param(*pair, marks=pytest.mark.slow) for pair in [(2, 1), (3, 1), (3, 3), (4, 1), (4, 2), (4, 4)]),
     ],
 )
 def test_the_example_matches_one_process(saved, ranks, degree):
@@ -165,7 +164,7 @@ def refusals():
     for model, options, message in [
         (tiny_models.build("dense"), {}, "has no experts"),
         (tiny_models.build("qwen2"), {"moe_cls": MixtralSparseMoeBlock}, "no experts in a MixtralSparseMoeBlock"),
-        (tiny_models.build("llama4"), {}, "do not use transformers' experts interface"),
+        (tiny_models.build("jetmoe"), {}, "do not use transformers' experts interface"),
         (mixing, {}, "layers.1.mlp.experts .* activation"),
         (tiny_models.build("mixtral"), {"ep_size": 3}, "3 does not divide the 2 ranks. Use 1 or 2."),
         (tiny_models.build("mixtral"), {"ep_size": 0}, "from 1 up"),

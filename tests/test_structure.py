@@ -10,7 +10,7 @@ LEVELS = [
     ["__main__", "__init__", "cli"],
     ["train", "integrations"],
     ["api", "apply"],
-    ["lora", "checkpoint", "loss", "optim", "planner", "serving"],
+    ["lora", "checkpoint", "loss", "optim", "planner", "routing", "serving"],
     ["parallel"],
     ["experts", "models", "state", "config"],
     ["distributed", "data"],

@@ -20,6 +20,11 @@ COMMON = {
     "eos_token_id": 1,
 }
 QWEN = {"intermediate_size": 28, "moe_intermediate_size": 10}
+ROUTED = {"moe_intermediate_size": 10, "num_experts": 4, "num_experts_per_tok": 2}
+GATED_DELTA = ROUTED | {"shared_expert_intermediate_size": 20, "head_dim": 8, "linear_num_key_heads": 2}
+GATED_DELTA |= {"linear_num_value_heads": 4, "linear_key_head_dim": 8, "linear_value_head_dim": 6}
+GATED_DELTA |= {"initializer_range": 0.08}  # with more, rounding the weights moves a gradient by 3e-5
+GATED_DELTA |= {"num_hidden_layers": 3, "layer_types": ["linear_attention", "linear_attention", "full_attention"]}
 # Mixtral's gate_up_proj is square, where a transpose hides. Qwen2's shared gate has fewer rows than there are ranks.
 CONFIGS = {
     "mixtral": ("mixtral", {"intermediate_size": 12, "num_local_experts": 4, "num_experts_per_tok": 2}),
@@ -43,8 +48,10 @@ CONFIGS = {
     "gpt_oss": ("gpt_oss", {"intermediate_size": 16, "num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 8}),
     "llama4": (
         "llama4_text",
-        {"intermediate_size": 10, "intermediate_size_mlp": 20, "num_local_experts": 4, "head_dim": 8},
+        {"intermediate_size": 10, "intermediate_size_mlp": 20, "num_local_experts": 4, "head_dim": 8}
+        | {"no_rope_layers": [1, 0], "attention_chunk_size": 4, "floor_scale": 3},
     ),
+    "jetmoe": ("jetmoe", {"intermediate_size": 12, "num_local_experts": 4, "kv_channels": 8}),
     "hybrid": (
         "lfm2_moe",
         {**QWEN, "num_experts": 4, "num_experts_per_tok": 2, "num_dense_layers": 0}
@@ -56,7 +63,57 @@ CONFIGS = {
         | {"first_k_dense_replace": 1, "num_key_value_heads": 4, "q_lora_rank": 12, "kv_lora_rank": 8}
         | {"qk_rope_head_dim": 4, "qk_nope_head_dim": 4, "v_head_dim": 8},
     ),
+    # It cannot pack, since an indexer picks its keys.
+    "indexed": (
+        "deepseek_v32",
+        {**QWEN, "n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 2, "topk_group": 1}
+        | {"first_k_dense_replace": 1, "num_key_value_heads": 4, "q_lora_rank": 12, "kv_lora_rank": 8}
+        | {"qk_rope_head_dim": 4, "qk_nope_head_dim": 4, "v_head_dim": 8, "index_head_dim": 8, "index_n_heads": 2},
+    ),
+    "ernie": ("ernie4_5_moe", {**QWEN, "moe_num_experts": 4, "moe_k": 2, "moe_layer_start_index": 0}),
+    "mimo": (
+        "mimo_v2_flash",
+        {**QWEN, "n_routed_experts": 4, "num_experts_per_tok": 2, "head_dim": 12, "v_head_dim": 8, "sliding_window": 4}
+        | {"num_key_value_heads": 1},
+    ),
+    "qwen3_5": ("qwen3_5_moe_text", GATED_DELTA),
+    "qwen3_next": ("qwen3_next", GATED_DELTA),
+    "nemotron": (
+        "nemotron_h",
+        {**QWEN, "n_routed_experts": 4, "num_experts_per_tok": 2, "moe_shared_expert_intermediate_size": 20}
+        | {"layers_block_type": ["mamba", "moe", "attention", "mamba"], "num_hidden_layers": 4, "head_dim": 8}
+        | {"mamba_num_heads": 4, "mamba_head_dim": 6, "n_groups": 2, "ssm_state_size": 8, "chunk_size": 8},
+    ),
+    "kimi_linear": (
+        "kimi_linear",
+        {**QWEN, **ROUTED, "layer_types": ["linear_attention", "full_attention"], "num_key_value_heads": 4}
+        | {"linear_num_heads": 4, "linear_head_dim": 8, "kv_lora_rank": 8}
+        | {"qk_rope_head_dim": 4, "qk_nope_head_dim": 4, "v_head_dim": 8},
+    ),
+    "bailing": (
+        "bailing_hybrid",
+        {**QWEN, **ROUTED, "layer_types": ["linear_attention", "full_attention"], "num_key_value_heads": 4}
+        | {"n_group": 1, "topk_group": 1, "moe_shared_expert_intermediate_size": 10, "linear_head_dim": 8}
+        | {"kv_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_head_dim": 4, "v_head_dim": 8},
+    ),
+    # These three have recurrent blocks that run example by example.
+    "jamba": (
+        "jamba",
+        {"intermediate_size": 12, "num_experts": 4, "attn_layer_period": 2, "attn_layer_offset": 1}
+        | {"mamba_d_state": 4},
+    ),
+    "minimax": ("minimax", {"intermediate_size": 12, "num_local_experts": 4, "head_dim": 8, "block_size": 4}),
+    "zaya": ("zaya", {"moe_intermediate_size": 10, "num_experts": 4, "head_dim": 8, "router_hidden_size": 8}),
+    # Its last two layers use the keys and values of the first two, and its full attention has one of each.
+    "gemma4": (
+        "gemma4_text",
+        {**QWEN, "enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "num_hidden_layers": 4}
+        | {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 2, "sliding_window": 5}
+        | {"head_dim": 8, "global_head_dim": 16, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+        | {"vocab_size_per_layer_input": VOCAB, "hidden_size_per_layer_input": 16},
+    ),
 }
+HYBRIDS = ("qwen3_5", "qwen3_next", "nemotron", "kimi_linear", "hybrid", "jamba", "minimax", "zaya")
 FAMILIES = ("mixtral", "qwen2", "qwen3", "granite")
 CHAT_TEMPLATE = (
     "<s>{{ strftime_now('%d %b') }}{% for m in messages %}<turn>{{ m.role }}\n{{ m.content | trim }}<end>\n{% endfor %}"
@@ -70,8 +127,12 @@ def build(name, **overrides):
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **{**COMMON, **settings, **overrides}))
     with torch.no_grad():
         # Norms, biases and a router's correction start as constants, which a loader that skipped them would match.
-        for tensor in model.state_dict().values():
-            if tensor.ndim == 1:
+        for key, tensor in model.state_dict().items():
+            if key.endswith(("A_log", "dt_bias")):  # as they start, a state would be forgotten before it could leak
+                tensor.normal_(-0.5, 0.5)
+            elif name == "gemma4" and key.endswith("q_norm.weight"):  # its attention has no scale but this
+                tensor.normal_(0.3, 0.03)
+            elif tensor.ndim == 1:
                 tensor += 0.1 * torch.randn_like(tensor)
     return model
 

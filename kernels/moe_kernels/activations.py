@@ -8,12 +8,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+# Of GPT-OSS's gate. The Triton kernels have the same two.
+_LIMIT, _SHARPNESS = 7.0, 1.702
+
 
 @dataclass(frozen=True)
 class Activation:
     function: Callable[[Tensor], Tensor]
     derivative: Callable[[Tensor, Tensor], Tensor]  # (gradient of the output, input) -> gradient of the input
     gated: bool
+    clamps_up: bool = False  # the gate multiplies `clamp(up) + 1`, and not up itself
+    interleaved: bool = False  # each unit's gate and up values are neighbours, and not in two halves
 
     @property
     def fusable(self) -> bool:
@@ -23,17 +28,26 @@ class Activation:
     def __call__(self, pre: Tensor) -> Tensor:
         if not self.gated:
             return self.function(pre)
-        gate, up = pre.chunk(2, dim=-1)
-        return self.function(gate) * up
+        gate, up = self._gate_and_up(pre)
+        return self.function(gate) * self._multiplied(up)
 
     def backward(self, pre: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
         """Return the activation, which the forward did not keep, and the gradient of `pre`."""
         if not self.gated:
             return self.function(pre), self.derivative(grad, pre)
-        gate, up = pre.chunk(2, dim=-1)
-        opened = self.function(gate)
-        grad_pre = torch.cat([self.derivative(grad * up, gate), grad * opened], dim=-1)
-        return opened.mul_(up), grad_pre
+        gate, up = self._gate_and_up(pre)
+        opened, multiplied = self.function(gate), self._multiplied(up)
+        grads = [self.derivative(grad * multiplied, gate), grad * opened]
+        if self.clamps_up:
+            grads[1] *= up.abs() <= _LIMIT
+        grad_pre = torch.stack(grads, dim=-1).flatten(-2) if self.interleaved else torch.cat(grads, dim=-1)
+        return opened.mul_(multiplied), grad_pre
+
+    def _gate_and_up(self, pre: Tensor) -> tuple[Tensor, ...]:
+        return (pre[..., ::2], pre[..., 1::2]) if self.interleaved else pre.chunk(2, dim=-1)
+
+    def _multiplied(self, up: Tensor) -> Tensor:
+        return up.clamp(-_LIMIT, _LIMIT) + 1 if self.clamps_up else up
 
 
 @dataclass(frozen=True)
@@ -43,6 +57,7 @@ class CustomActivation:
     function: Callable[[Tensor], Tensor]
     gated: bool
     fusable = False
+    interleaved = False  # the function knows its own layout
 
     def __call__(self, pre: Tensor) -> Tensor:
         return self.function(pre.clone())  # it may work in place
@@ -52,6 +67,17 @@ class CustomActivation:
         return hidden, derivative(grad)[0]
 
 
+def _clamped_gate(gate: Tensor) -> Tensor:
+    gate = gate.clamp(max=_LIMIT)
+    return gate * torch.sigmoid(_SHARPNESS * gate)
+
+
+def _clamped_gate_derivative(grad: Tensor, gate: Tensor) -> Tensor:
+    return torch.ops.aten.silu_backward(grad, _SHARPNESS * gate).masked_fill_(gate > _LIMIT, 0)
+
+
+_swiglu_oai = partial(Activation, _clamped_gate, _clamped_gate_derivative, gated=True, clamps_up=True)
+
 ACTIVATIONS: dict[str, Activation | CustomActivation] = {
     "swiglu": Activation(F.silu, torch.ops.aten.silu_backward, gated=True),
     "geglu": Activation(F.gelu, torch.ops.aten.gelu_backward, gated=True),
@@ -60,6 +86,8 @@ ACTIVATIONS: dict[str, Activation | CustomActivation] = {
     ),
     "reglu": Activation(F.relu, lambda grad, x: grad * (x > 0), gated=True),
     "relu2": Activation(lambda x: F.relu(x).square(), lambda grad, x: 2 * grad * F.relu(x), gated=False),
+    "swiglu_oai": _swiglu_oai(),
+    "swiglu_oai_interleaved": _swiglu_oai(interleaved=True),
 }
 
 

@@ -1,11 +1,14 @@
-"""Which backends exist, and how one is loaded."""
+"""What a backend is, which ones exist, and how one is loaded."""
 
 import importlib
 import sys
 import types
-from typing import cast
+from typing import Protocol, cast
 
-from moe_kernels.interface import Backend
+from torch import Tensor
+
+from moe_kernels.blocks import TokenSums
+from moe_kernels.interface import Experts, Pairs, Saved
 
 # Each backend's module, and how to get what it needs beside torch.
 BACKENDS = {
@@ -14,6 +17,29 @@ BACKENDS = {
     "scattermoe": ("scattermoe_backend", "pip install git+https://github.com/shawntan/scattermoe"),
     "megablocks": ("megablocks_backend", "pip install stanford-stk"),
 }
+
+
+class Backend(Protocol):
+    """A module with these two functions. Both compute in the dtype of `x`, whose rows may lie apart."""
+
+    def forward(self, x: Tensor, pairs: Pairs, experts: Experts, saved: Saved | None, out: TokenSums | None) -> None:
+        """Give `out` the experts' weighted outputs, and fill in `saved`. With no `out` there is no down projection."""
+
+    def backward(
+        self,
+        grad: Tensor,
+        x: Tensor,
+        pairs: Pairs,
+        experts: Experts,
+        saved: Saved,
+        grads: dict[str, Tensor],
+        grad_x: TokenSums | None,
+    ) -> None:
+        """Fill in the gradients that are given, and compute no others. An expert with no pairs gets zeros.
+
+        The names in `grads` are "routing" ([P], fp32), "pre" ([P, U]) and those of `Experts.tensors`. Where `saved` has
+        the pre-activation's gradient, only the up projection's are asked for.
+        """
 
 
 def load_backend(name: str) -> Backend:

@@ -2,37 +2,98 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from moe_kernels import fused
-from moe_kernels.interface import Experts, Pairs
+from moe_kernels.interface import Experts, Pairs, Weight
+from moe_kernels.quantized import QuantizedWeight
 
 # The most elements in one temporary.
 CPU_BLOCK_ELEMENTS = 2**23
-GPU_BLOCK_ELEMENTS = 2**28
+GPU_BLOCK_ELEMENTS = 2**29
+
+
+class TokenSums:
+    """Makes `out` [T, H] the sum of each token's rows, times `scale`, as the blocks bring them.
+
+    One block writes it once. Several add theirs up in fp32.
+    """
+
+    def __init__(self, out: Tensor, scale: float = 1.0) -> None:
+        self.out, self.scale, self.wide = out, scale, torch.promote_types(out.dtype, torch.float32)
+        self.partial: Tensor | None = None
+
+    def combine(self, rows: Tensor, position: Tensor, first: int, is_last: bool) -> None:
+        """Take the rows from `first` on, of which a token may have several."""
+        target = self.out if is_last else self._new_partial() if self.partial is None else self.partial
+        fused.combine(rows, position, first=first, scale=self.scale, base=self.partial, out=target)
+        self.partial = target
+
+    def index_add(self, rows: Tensor, token: Tensor) -> None:
+        """Take rows of distinct tokens."""
+        if self.partial is None:
+            self.partial = self._new_partial().zero_()
+        self.partial.index_add_(0, token, rows.to(self.wide), alpha=self.scale)
+
+    def finish(self) -> None:
+        if self.partial is None:
+            self.out.zero_()
+        elif self.partial is not self.out:
+            self.out.copy_(self.partial)
+
+    def _new_partial(self) -> Tensor:
+        return self.out if self.out.dtype == self.wide else self.out.new_empty(self.out.shape, dtype=self.wide)
 
 
 @dataclass(frozen=True)
 class MixedBlock:
-    """Pairs of any experts, whose counts stay on the device. A backend adds `matmul` and `outer`."""
+    """Pairs of any experts, whose counts stay on the device. A backend adds `outer`, and `product` or `matmul`."""
 
     span: slice
     ends: Tensor  # within the block. The last is its length, so no row is left to no expert, and unwritten.
-    slot: Tensor
-    top_k: int
+    pairs: Pairs  # of all blocks
+
+    def __len__(self) -> int:
+        return self.span.stop - self.span.start
+
+    def product(self, rows: Tensor, matrices: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def matmul(self, rows: Tensor, matrices: Weight, add_to: Tensor | None = None) -> Tensor:
+        product = self.product(rows, matrices) if isinstance(matrices, Tensor) else self._dequantizing(rows, matrices)
+        return product if add_to is None else add_to.add_(product)
+
+    def _dequantizing(self, rows: Tensor, matrices: QuantizedWeight) -> Tensor:
+        """A few experts at a time. Unless that is all of them, it takes a host sync to find their rows."""
+        chunks = list(matrices.chunks())
+        if len(chunks) == 1:
+            return self.product(rows, matrices.dequantize(rows.dtype))
+        out = rows.new_empty(len(rows), matrices.shape[2])
+        for experts in chunks:
+            start, stop = self._bounds[experts.start], self._bounds[experts.stop]
+            if start < stop:
+                span = slice(self.span.start + start, self.span.start + stop)
+                part = type(self)(span, self.ends[experts] - start, self.pairs)
+                out[start:stop] = part.product(rows[start:stop], matrices.select(experts).dequantize(rows.dtype))
+        return out
+
+    @cached_property
+    def _bounds(self) -> list[int]:
+        return [0, *self.ends.tolist()]
 
     def expert_of_each_row(self) -> Tensor:
-        rows = torch.arange(len(self.slot), device=self.ends.device, dtype=self.ends.dtype)
+        rows = torch.arange(len(self), device=self.ends.device, dtype=self.ends.dtype)
         return torch.searchsorted(self.ends, rows, right=True)
 
     def pick(self, vectors: Tensor) -> Tensor:
         return vectors[self.expert_of_each_row()]
 
-    def scatter(self, rows: Tensor, token: Tensor, total: Tensor) -> None:
-        fused.add_rows(total, rows, self.slot, self.top_k)
+    def scatter(self, rows: Tensor, token: Tensor, sums: TokenSums) -> None:
+        sums.combine(rows, self.pairs.position, self.span.start, is_last=self.span.stop == len(self.pairs.token))
 
     def write_or_add(self, total: Tensor, product: Tensor) -> None:
         if self.span.start == 0:
@@ -52,15 +113,20 @@ def most_rows(pairs: Pairs, experts: Experts) -> int:
 
 
 def mixed_blocks(cls: type[B], pairs: Pairs, experts: Experts) -> Iterator[B]:
-    total, size = len(pairs.slot), most_rows(pairs, experts)
+    total, size = len(pairs.token), most_rows(pairs, experts)
     for start in range(0, total, size):
         span = slice(start, min(start + size, total))
-        yield cls(span, (pairs.ends - start).clamp_(0, span.stop - start), pairs.slot[span], pairs.top_k)
+        yield cls(span, pairs.ends if total <= size else (pairs.ends - start).clamp_(0, span.stop - start), pairs)
+
+
+def is_transposed(matrices: Tensor) -> bool:
+    """Whether a stack's memory has its last two dimensions the other way round."""
+    return matrices.ndim == 3 and not matrices.is_contiguous() and matrices.mT.is_contiguous()
 
 
 def fill(target: Tensor, values: Tensor) -> None:
     """Write `values`, which the caller is done with, to `target`: if possible by taking over their memory."""
-    alike = values.shape == target.shape and values.dtype == target.dtype and values.is_contiguous()
+    alike = values.shape == target.shape and values.dtype == target.dtype and values.stride() == target.stride()
     # A bias's gradient comes as a view with one column, and has to be written through.
     if alike and values.shape[-1] > 1 and values.untyped_storage().nbytes() == values.nbytes:
         target.set_(values)  # type: ignore[call-overload]

@@ -4,15 +4,15 @@ The routing weight w multiplies the activation h, before the down projection. It
 `grad @ W_down` with h, so the backward needs no expert output, and it gets h back from the pre-activation.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from moe_kernels import fused
-from moe_kernels.blocks import fill
-from moe_kernels.interface import Experts, LoRA, Pairs, Projection, Saved
+from moe_kernels.blocks import TokenSums, fill
+from moe_kernels.interface import Experts, LoRA, Pairs, Projection, Saved, Weight
 
 
 class Block(Protocol):
@@ -21,7 +21,7 @@ class Block(Protocol):
     @property
     def span(self) -> slice: ...
 
-    def matmul(self, rows: Tensor, matrices: Tensor, add_to: Tensor | None = None) -> Tensor:
+    def matmul(self, rows: Tensor, matrices: Weight, add_to: Tensor | None = None) -> Tensor:
         """Multiply each row by its expert's matrix: [n, in], [E, in, out] -> [n, out]. May reuse `add_to`."""
 
     def outer(self, left: Tensor, right: Tensor, total: Tensor) -> None:
@@ -30,15 +30,14 @@ class Block(Protocol):
     def pick(self, vectors: Tensor) -> Tensor:
         """Give each row its expert's vector: [E, out] -> [n, out], or a shape that broadcasts to it."""
 
-    def scatter(self, rows: Tensor, token: Tensor, total: Tensor) -> None:
-        """Add each row to `total[token]`, deterministically."""
+    def scatter(self, rows: Tensor, token: Tensor, sums: TokenSums) -> None:
+        """Add each row to its token's sum, deterministically."""
 
 
 def forward(
-    blocks: Iterable[Block], x: Tensor, pairs: Pairs, experts: Experts, saved: Saved | None, output: bool
-) -> Tensor:
+    blocks: Iterable[Block], x: Tensor, pairs: Pairs, experts: Experts, saved: Saved | None, out: TokenSums | None
+) -> None:
     up, down = experts.up, experts.down
-    out = _accumulator(x if output else x[:0])
     for block in blocks:
         token, weight = pairs.token[block.span], pairs.weight[block.span]
         rows = x.index_select(0, token)
@@ -47,30 +46,29 @@ def forward(
         if up.bias is not None:
             pre += block.pick(up.bias)
         if up.lora:
-            thin = block.matmul(_masked(rows, _mask(rows, up.lora, pairs, block, 0)), up.lora.a.mT)
-            pre = block.matmul(thin * up.lora.scale, up.lora.b.mT, add_to=pre)
+            thin = _thin_product(block, rows, up.lora, _mask(rows, up.lora, pairs, block, 0))
+            pre = block.matmul(thin, up.lora.b.mT, add_to=pre)
             if saved:
                 saved.up_thin[block.span] = thin
         if saved:
             _store(saved.pre, block.span, pre)
 
-        if not (output or down.lora):
+        if not (out or down.lora):
             continue
         hidden = fused.activate(pre, None if down.lora else weight, experts.activation)
         if down.lora:
-            thin = block.matmul(_masked(hidden, _mask(hidden, down.lora, pairs, block, 1)), down.lora.a.mT)
+            thin = _thin_product(block, hidden, down.lora, _mask(hidden, down.lora, pairs, block, 1))
             if saved:
                 saved.down_thin[block.span] = thin
             hidden *= weight[:, None]
-        if not output:
+        if not out:
             continue
         rows = block.matmul(hidden, down.weight.mT)
         if down.lora:
-            rows = block.matmul(fused.weighted(thin, weight * down.lora.scale), down.lora.b.mT, add_to=rows)
+            rows = block.matmul(fused.weighted(thin, weight), down.lora.b.mT, add_to=rows)
         if down.bias is not None:
-            rows += weight[:, None] * block.pick(down.bias)
+            rows.addcmul_(weight[:, None], block.pick(down.bias))
         block.scatter(rows, token, out)
-    return out.to(x.dtype)
 
 
 def backward(
@@ -80,55 +78,83 @@ def backward(
     pairs: Pairs,
     experts: Experts,
     saved: Saved,
-    wanted: Collection[str],
-) -> dict[str, Tensor]:
-    up, down = experts.up, experts.down
-    grads = empty_gradients(pairs, experts, saved, wanted)
-    if "x" in wanted:
-        grads["x"] = _accumulator(x)
-    reaches_up = any(not name.startswith("down.") for name in wanted)
-
+    grads: dict[str, Tensor],
+    grad_x: TokenSums | None,
+) -> None:
+    reaches_up = grad_x is not None or any(not name.startswith("down.") for name in grads)
     for block in blocks:
-        token, weight = pairs.token[block.span], pairs.weight[block.span]
-        grad_rows, pre = grad.index_select(0, token), saved.pre[block.span]
-
-        mask = _mask(pre[:, : down.weight.shape[2]], down.lora, pairs, block, 1)
-        grad_thin = _thin_gradient(block, grad_rows, down.lora)
-        if saved.grad_pre is not None:
-            hidden, grad_pre = fused.activate(pre, weight, experts.activation), saved.grad_pre[block.span]
-        elif reaches_up:
-            unweighted = _input_gradient(block, grad_rows, grad_thin, down, mask)
-            hidden, grad_pre, grad_weight = fused.activate_backward(pre, unweighted, weight, experts.activation)
-            if "pre" in wanted:
-                _store(grads["pre"], block.span, grad_pre)
-            if "routing" in wanted:
-                if down.bias is not None:
-                    grad_weight += (grad_rows * block.pick(down.bias)).sum(-1)
-                grads["routing"][block.span] = grad_weight
+        if saved.grad_pre is None:
+            grad_pre = _down_backward(block, grad, pairs, experts, saved, grads, reaches_up)
         else:
-            hidden = fused.activate(pre, weight, experts.activation)
-        thin = fused.weighted(saved.down_thin[block.span], weight)
-        _parameter_gradients(block, grads, "down", down, hidden, mask, thin, weight, grad_rows, grad_thin)
-        if not reaches_up:
-            continue
+            grad_pre = saved.grad_pre[block.span]
+        if grad_pre is not None:
+            _up_backward(block, grad_pre, x, pairs, experts.up, saved, grads, grad_x)
 
-        rows = x.index_select(0, token) if "up.weight" in wanted or "up.a" in wanted else grad_rows
-        mask = _mask(rows, up.lora, pairs, block, 0)
+
+def _down_backward(
+    block: Block,
+    grad: Tensor,
+    pairs: Pairs,
+    experts: Experts,
+    saved: Saved,
+    grads: dict[str, Tensor],
+    reaches_up: bool,
+) -> Tensor | None:
+    """Through the down projection and the activation. Return the pre-activation's gradient if it `reaches_up`."""
+    down, weight, pre = experts.down, pairs.weight[block.span], saved.pre[block.span]
+    grad_rows, grad_pre = grad.index_select(0, pairs.token[block.span]), None
+    mask = _mask(pre[:, : down.weight.shape[2]], down.lora, pairs, block, 1)
+    grad_thin = _thin_gradient(block, grad_rows, down.lora)
+    if reaches_up:
+        unweighted = _input_gradient(block, grad_rows, grad_thin, down, mask)
+        hidden, grad_pre, grad_weight = fused.activate_backward(pre, unweighted, weight, experts.activation)
+        if "pre" in grads:
+            _store(grads["pre"], block.span, grad_pre)
+        if "routing" in grads:
+            if down.bias is not None:
+                grad_weight += block.matmul(grad_rows, down.bias[:, :, None])[:, 0]
+            _store(grads["routing"], block.span, grad_weight)
+    else:
+        hidden = fused.activate(pre, weight, experts.activation)
+
+    if "down.weight" in grads:
+        block.outer(grad_rows, hidden, grads["down.weight"])
+    if "down.bias" in grads:
+        block.outer(grad_rows, weight[:, None].to(grad.dtype), grads["down.bias"].unsqueeze(-1))
+    if "down.a" in grads and grad_thin is not None:
+        block.outer(grad_thin, _masked(hidden, mask), grads["down.a"])
+    if "down.b" in grads:
+        block.outer(grad_rows, fused.weighted(saved.down_thin[block.span], weight), grads["down.b"])
+    return grad_pre
+
+
+def _up_backward(
+    block: Block,
+    grad_pre: Tensor,
+    x: Tensor,
+    pairs: Pairs,
+    up: Projection,
+    saved: Saved,
+    grads: dict[str, Tensor],
+    grad_x: TokenSums | None,
+) -> None:
+    token, mask, grad_thin = pairs.token[block.span], None, None
+    if grad_x or "up.a" in grads:
+        mask = _mask(x[:1].expand(len(token), -1), up.lora, pairs, block, 0)
         grad_thin = _thin_gradient(block, grad_pre, up.lora)
-        thin = saved.up_thin[block.span]
-        _parameter_gradients(block, grads, "up", up, rows, mask, thin, torch.ones_like(weight), grad_pre, grad_thin)
-        if "x" in wanted:
-            block.scatter(_input_gradient(block, grad_pre, grad_thin, up, mask), token, grads["x"])
-
-    if "x" in wanted:
-        grads["x"] = grads["x"].to(x.dtype)
-    return grads
-
-
-def empty_gradients(pairs: Pairs, experts: Experts, saved: Saved, wanted: Collection[str]) -> dict[str, Tensor]:
-    """Unwritten room for the wanted gradients, but for that of x."""
-    tensors = {"routing": pairs.weight, "pre": saved.pre, **experts.tensors()}
-    return {name: tensor.new_empty(tensor.shape) for name, tensor in tensors.items() if name in wanted}
+    if "up.weight" in grads or "up.a" in grads:
+        rows = x.index_select(0, token)
+        if "up.weight" in grads:
+            block.outer(grad_pre, rows, grads["up.weight"])
+        if "up.a" in grads and grad_thin is not None:
+            block.outer(grad_thin, _masked(rows, mask), grads["up.a"])
+        del rows
+    if "up.bias" in grads:
+        block.outer(grad_pre, grad_pre.new_ones(len(token), 1), grads["up.bias"].unsqueeze(-1))
+    if "up.b" in grads:
+        block.outer(grad_pre, saved.up_thin[block.span], grads["up.b"])
+    if grad_x:
+        block.scatter(_input_gradient(block, grad_pre, grad_thin, up, mask), token, grad_x)
 
 
 def _store(total: Tensor, span: slice, rows: Tensor) -> None:
@@ -136,6 +162,10 @@ def _store(total: Tensor, span: slice, rows: Tensor) -> None:
         fill(total, rows)
     else:
         total[span] = rows
+
+
+def _thin_product(block: Block, rows: Tensor, lora: LoRA, mask: Tensor | None) -> Tensor:
+    return block.matmul(_masked(rows, mask), lora.a.mT).mul_(lora.scale)
 
 
 def _thin_gradient(block: Block, grad: Tensor, lora: LoRA | None) -> Tensor | None:
@@ -151,35 +181,6 @@ def _input_gradient(
     if mask is None:
         return block.matmul(grad_thin, projection.lora.a, add_to=result)
     return result.addcmul_(block.matmul(grad_thin, projection.lora.a), mask)
-
-
-def _parameter_gradients(
-    block: Block,
-    grads: dict[str, Tensor],
-    prefix: str,
-    projection: Projection,
-    rows: Tensor,
-    mask: Tensor | None,
-    thin: Tensor,
-    bias_input: Tensor,
-    grad: Tensor,
-    grad_thin: Tensor | None,
-) -> None:
-    """Add a block's share to those of one projection's gradients that are in `grads`."""
-    if (total := grads.get(f"{prefix}.weight")) is not None:
-        block.outer(grad, rows, total)
-    if (total := grads.get(f"{prefix}.bias")) is not None:
-        block.outer(grad, bias_input[:, None].to(grad.dtype), total.unsqueeze(-1))
-    if projection.lora is None or grad_thin is None:
-        return
-    if (total := grads.get(f"{prefix}.a")) is not None:
-        block.outer(grad_thin, _masked(rows, mask), total)
-    if (total := grads.get(f"{prefix}.b")) is not None:
-        block.outer(grad, thin * projection.lora.scale, total)
-
-
-def _accumulator(x: Tensor) -> Tensor:
-    return x.new_zeros(x.shape, dtype=torch.promote_types(x.dtype, torch.float32))
 
 
 def _mask(like: Tensor, lora: LoRA | None, pairs: Pairs, block: Block, stream: int) -> Tensor | None:

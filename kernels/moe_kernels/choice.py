@@ -1,16 +1,15 @@
 """Choosing a backend that works here, and is seen to."""
 
-import functools
 import os
 import warnings
 
 import torch
 
+from moe_kernels.activations import ACTIVATIONS
 from moe_kernels.backends import BACKENDS, load_backend
 from moe_kernels.grouped_mm import has_native_kernel
-from moe_kernels.interface import Experts, LoRA, Projection
-from moe_kernels.op import expert_mlp
-from moe_kernels.reference import reference_mlp
+from moe_kernels.interface import ExpertShapes
+from moe_kernels.trials import check_itself, seconds_a_pass
 
 BACKEND_NAMES = ("auto", *BACKENDS)
 
@@ -19,68 +18,77 @@ class BackendUnavailableError(RuntimeError):
     """The named backend cannot run here. The message says why."""
 
 
-def choose_backend(name: str, device: torch.device, dtype: torch.dtype, num_weights: int = 0) -> str:
+def choose_backend(
+    name: str, device: torch.device, dtype: torch.dtype, num_weights: int = 0, *, shapes: ExpertShapes | None = None
+) -> str:
     """Resolve "auto" to a backend, or check that the named one can compute in `dtype` on `device`.
 
     Every backend takes every form of `Experts`. `num_weights` is the size of the largest projection on this device.
+    With `shapes`, "auto" and the check go by those experts.
     """
     if name not in BACKEND_NAMES:
         raise ValueError(f"There is no experts backend {name!r}. Use one of {', '.join(BACKEND_NAMES)}.")
     if name in ("scattermoe", "megablocks") and num_weights >= 2**31:
         raise BackendUnavailableError(f"its 32-bit offsets cannot address a projection of {num_weights:,} weights")
     if name == "auto":
-        name = "triton" if device.type == "cuda" and not has_native_kernel(device, dtype) else "grouped_mm"
-        if reason := _unavailable_reason(name, device, dtype):
+        name = _likely_fastest(device, dtype, shapes)
+        if reason := _unavailable_reason(name, device, dtype, shapes):
             other = "triton" if name == "grouped_mm" else "grouped_mm"
             warnings.warn(f"The {name} backend cannot run: {reason}. The experts run on {other} instead.", stacklevel=2)
             name = other
-    if reason := _unavailable_reason(name, device, dtype):
+    if reason := _unavailable_reason(name, device, dtype, shapes):
         raise BackendUnavailableError(reason)
     return name
 
 
-def _unavailable_reason(name: str, device: torch.device, dtype: torch.dtype) -> str | None:
+def time_backends(device: torch.device, dtype: torch.dtype, shapes: ExpertShapes, num_pairs: int) -> dict[str, float]:
+    """The seconds of a pass on each backend that "auto" may take. It is empty where there is nothing to decide.
+
+    A backend that fails at these shapes is left out, with a warning. Running out of memory raises.
+    """
+    names = ("grouped_mm", "triton")
+    if not has_native_kernel(device, dtype) or any(_unavailable_reason(name, device, dtype, shapes) for name in names):
+        return {}
+    from moe_kernels.triton_kernels.launch import is_interpreted
+
+    if is_interpreted():
+        return {}
+    seconds = {}
+    for name in names:
+        try:
+            seconds[name] = seconds_a_pass(name, device, dtype, shapes, num_pairs)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # Triton's own are no RuntimeError
+            warnings.warn(f"The {name} backend fails at these experts' shapes: {error!r}", stacklevel=2)
+    return seconds
+
+
+def _likely_fastest(device: torch.device, dtype: torch.dtype, shapes: ExpertShapes | None) -> str:
+    """Our kernels fuse LoRA and biases, for each of which grouped_mm takes more passes over the rows.
+
+    They also take quantized weights with no host sync.
+    """
+    if device.type != "cuda":
+        return "grouped_mm"
+    if not has_native_kernel(device, dtype):
+        return "triton"
+    if shapes and any(shapes.formats):
+        return "triton"
+    is_fused = shapes and ACTIVATIONS[shapes.activation].fusable and not shapes.lora_dropout
+    return "triton" if shapes and is_fused and (any(shapes.lora_ranks) or shapes.has_bias) else "grouped_mm"
+
+
+def _unavailable_reason(name: str, device: torch.device, dtype: torch.dtype, shapes: ExpertShapes | None) -> str | None:
     if name == "grouped_mm" and device.type != "cuda":
         return None
     interpreted = os.environ.get("TRITON_INTERPRET") == "1"
     if device.type != "cuda" and not (interpreted and device.type == "cpu"):
         return "it needs a GPU, or TRITON_INTERPRET=1 on a CPU"
     if interpreted and dtype == torch.bfloat16:
-        return "Triton's interpreter computes bfloat16 wrongly"
+        return "Triton's interpreter computes bfloat16 wrongly. Unset TRITON_INTERPRET, or compute in float32"
     try:
         load_backend(name)
     except ImportError as error:
         return f"{error.name or name} cannot be imported ({BACKENDS[name][1]})"
-    return check_itself(name, device, dtype)
-
-
-@functools.cache
-def check_itself(name: str, device: torch.device, dtype: torch.dtype) -> str | None:
-    """Say what is wrong, if a small case with odd sizes, LoRA and an idle expert does not match the reference."""
-    generator = torch.Generator().manual_seed(0)
-    # torch has one kernel for groups with over 128 rows and columns, as real weights have, and one for LoRA's.
-    tokens, hidden, width = (201, 136, 144) if name == "grouped_mm" else (21, 72, 40)
-
-    def normal(*shape: int) -> torch.Tensor:
-        values = torch.randn(shape, generator=generator, device="cpu") / shape[-1] ** 0.5
-        return values.to(device, dtype).requires_grad_()
-
-    def projection(outputs: int, inputs: int) -> Projection:
-        return Projection(normal(3, outputs, inputs), lora=LoRA(normal(3, 6, inputs), normal(3, outputs, 6), 0.5))
-
-    with torch.inference_mode(False), torch.enable_grad():
-        x, weight = normal(tokens, hidden), normal(tokens, 2)
-        experts = Experts(projection(2 * width, hidden), projection(hidden, width))
-        index, inputs = torch.tensor([[2, 0]] * tokens, device=device), [x, weight, *experts.tensors().values()]
-        expected = reference_mlp(8 * x.float(), index, weight, experts)
-        try:
-            actual = expert_mlp(8 * x, index, weight, experts, backend=name).float()
-            ours, theirs = ([out, *torch.autograd.grad(out, inputs, x.detach().float())] for out in (actual, expected))
-        except Exception as error:
-            return f"it fails on a small input ({error!r})"
-    # A GPU may multiply fp32 as TF32.
-    tolerance = 1e-4 if dtype == torch.float32 and device.type == "cpu" else 3e-2
-    for found, right in zip(ours, theirs, strict=True):
-        if not (error_size := (found - right).float().norm() / right.float().norm()) < tolerance:
-            return f"on a small input it is off the reference by {error_size.item():.1e}"
-    return None
+    return check_itself(name, device, dtype, shapes)

@@ -7,32 +7,33 @@ import torch
 from torch import Tensor
 
 from moe_kernels.activations import ACTIVATIONS
-from moe_kernels.rows import sum_rows
+from moe_kernels.rows import dense_rows, sum_rows, token_of_each_row
 
 
 @functools.cache
 def runs_triton(device: torch.device) -> bool:
-    """Whether Triton works here, which takes a compiler too. Two small kernels are checked, once."""
+    """Whether Triton works here, which takes a compiler too. The small kernels are checked, once."""
     if device.type != "cuda":
         return False
     try:
-        from moe_kernels.triton_kernels import adamw, rowwise
+        from moe_kernels.triton_kernels.self_check import check_small_kernels
 
-        pre = torch.linspace(-3, 3, 60, device=device).view(5, 12)
-        torch.testing.assert_close(rowwise.activate(pre, None, "swiglu"), ACTIVATIONS["swiglu"](pre))
-        # With no momentum, a weight moves by the learning rate against its gradient's sign.
-        state = [torch.full((16,), value, device=device, dtype=torch.bfloat16) for value in (2, 0, 0, 3)]
-        adamw.adamw_step(state, 1, 0.5, (0.0, 0.0), 1e-8, 0.0, None, seed=0)
-        torch.testing.assert_close(state[0], torch.full_like(state[0], 1.5))
+        with torch.inference_mode(False), torch.autocast(device.type, enabled=False):
+            check_small_kernels(device)
     except Exception as error:
         warnings.warn(f"Triton does not work on {device}, so slower, unfused steps run: {error!r}", stacklevel=2)
         return False
     return True
 
 
+def fuses(rows: Tensor) -> bool:
+    """Whether a step over these rows is one of our Triton kernels."""
+    return len(rows) > 0 and rows.dtype != torch.float64 and runs_triton(rows.device)
+
+
 def activate(pre: Tensor, weight: Tensor | None, activation: str) -> Tensor:
     """The activation, times each row's weight [P] if there is one."""
-    if ACTIVATIONS[activation].fusable and _fuses(pre):
+    if ACTIVATIONS[activation].fusable and fuses(pre):
         from moe_kernels.triton_kernels import rowwise
 
         return rowwise.activate(pre, weight, activation)
@@ -44,7 +45,7 @@ def activate_backward(
     pre: Tensor, unweighted: Tensor, weight: Tensor, activation: str
 ) -> tuple[Tensor, Tensor, Tensor]:
     """From `grad @ W_down`, which it may reuse: the weighted activation, and the gradients of `pre` and `weight`."""
-    if ACTIVATIONS[activation].fusable and _fuses(pre):
+    if ACTIVATIONS[activation].fusable and fuses(pre):
         from moe_kernels.triton_kernels import rowwise
 
         return rowwise.activate_backward(pre, unweighted, weight, activation)
@@ -53,20 +54,46 @@ def activate_backward(
     return hidden.mul_(weight[:, None]), grad_pre, grad_weight
 
 
-def add_rows(total: Tensor, rows: Tensor, slot: Tensor, top_k: int) -> None:
-    """Add each row to its token's total, in a fixed order."""
-    if _fuses(rows):
+def combine(
+    rows: Tensor,
+    position: Tensor,
+    *,
+    first: int = 0,
+    scale: float = 1.0,
+    base: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`base + scale * ` the sum of each token's rows, [T, H], in fp32 and in a fixed order.
+
+    `position` [T, C] names a token's rows. `rows` has those from `first` on, and any other is left out.
+    """
+    if fuses(rows):
         from moe_kernels.triton_kernels import rowwise
 
-        rowwise.combine(total, rows, slot, top_k, add=True)
-    else:
-        total += sum_rows(rows, slot // top_k, len(total))
+        out = rows.new_empty(len(position), rows.shape[1]) if out is None else out
+        rowwise.combine(out, dense_rows(rows), position, first, scale, base)
+        return out
+    total = sum_rows(rows, token_of_each_row(position, first, len(rows)), len(position))
+    if base is not None:
+        total = base.add(total, alpha=scale)
+    elif scale != 1:
+        total *= scale
+    return total if out is None else out.copy_(total)
+
+
+def spread(sources: list[Tensor], position: Tensor, targets: list[Tensor]) -> None:
+    """The combine's adjoint: copy each token's row of a source [T, *] to its places in that source's target."""
+    if fuses(sources[0]):
+        from moe_kernels.triton_kernels import rowwise
+
+        for source, target in zip(sources, targets, strict=True):
+            rowwise.spread(target, dense_rows(source), position)
+        return
+    token = token_of_each_row(position, 0, len(targets[0]))
+    for source, target in zip(sources, targets, strict=True):
+        torch.index_select(source.to(target.dtype), 0, token, out=target)
 
 
 def weighted(rows: Tensor, weight: Tensor) -> Tensor:
     """Multiply by fp32 weights with no fp32 copy of the rows."""
     return torch.mul(rows, weight[:, None], out=torch.empty_like(rows))
-
-
-def _fuses(rows: Tensor) -> bool:
-    return len(rows) > 0 and rows.dtype != torch.float64 and runs_triton(rows.device)

@@ -1,6 +1,6 @@
 """The `grouped_mm` backend: torch's grouped matmul where it has a kernel, and elsewhere one expert at a time."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -8,18 +8,26 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moe_kernels import blockwise
-from moe_kernels.blocks import MixedBlock, mixed_blocks, most_rows, padded
-from moe_kernels.interface import Experts, Pairs, Saved
+from moe_kernels.blocks import MixedBlock, TokenSums, is_transposed, mixed_blocks, most_rows, padded
+from moe_kernels.interface import Experts, Pairs, Saved, Weight
+
+_CPU_ROWS = 32
 
 
-def forward(x: Tensor, pairs: Pairs, experts: Experts, saved: Saved | None, output: bool = True) -> Tensor:
-    return blockwise.forward(_blocks(pairs, experts, x.dtype), x, pairs, experts, saved, output)
+def forward(x: Tensor, pairs: Pairs, experts: Experts, saved: Saved | None, out: TokenSums | None) -> None:
+    blockwise.forward(_blocks(pairs, experts, x.dtype), x, pairs, experts, saved, out)
 
 
 def backward(
-    grad: Tensor, x: Tensor, pairs: Pairs, experts: Experts, saved: Saved, wanted: Collection[str]
-) -> dict[str, Tensor]:
-    return blockwise.backward(_blocks(pairs, experts, x.dtype), grad, x, pairs, experts, saved, wanted)
+    grad: Tensor,
+    x: Tensor,
+    pairs: Pairs,
+    experts: Experts,
+    saved: Saved,
+    grads: dict[str, Tensor],
+    grad_x: TokenSums | None,
+) -> None:
+    blockwise.backward(_blocks(pairs, experts, x.dtype), grad, x, pairs, experts, saved, grads, grad_x)
 
 
 def _blocks(pairs: Pairs, experts: Experts, dtype: torch.dtype) -> Iterator[blockwise.Block]:
@@ -38,55 +46,92 @@ def has_native_kernel(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 def _expert_blocks(pairs: Pairs, size: int) -> Iterator["ExpertBlock"]:
-    begin = 0
+    begin, scratch = 0, _Scratch()
     for expert, end in enumerate(pairs.ends.tolist()):
         # An idle expert gets one empty block, which writes its zero gradients.
         for start in range(begin, max(end, begin + 1), size):
-            yield ExpertBlock(slice(start, min(start + size, end)), expert, first=start == begin)
+            yield ExpertBlock(slice(start, min(start + size, end)), expert, start == begin, scratch)
         begin = end
+
+
+def _in_a_usual_number(rows: Tensor) -> Tensor:
+    """With zero rows added. On a CPU, oneDNN compiles a 16-bit matmul for each new shape, and that takes longer."""
+    missing = -len(rows) % _CPU_ROWS
+    if rows.device.type != "cpu" or rows.dtype.itemsize > 2 or len(rows) < _CPU_ROWS or not missing:
+        return rows
+    return F.pad(rows, (0, 0, 0, missing))
+
+
+class _Scratch:
+    """Room for one matrix at a time. On a CPU, new memory for each would take longer to fault in than to fill."""
+
+    def __init__(self) -> None:
+        self.memory: Tensor | None = None
+
+    def shaped_like(self, matrix: Tensor, dtype: torch.dtype) -> Tensor:
+        """With the same dimension innermost."""
+        if self.memory is None or len(self.memory) < matrix.numel():
+            self.memory = matrix.new_empty(matrix.numel(), dtype=dtype)
+        room = self.memory[: matrix.numel()]
+        return room.view(matrix.T.shape).T if matrix.stride(0) < matrix.stride(1) else room.view(matrix.shape)
 
 
 @dataclass(frozen=True)
 class ExpertBlock:
-    """Pairs of one expert. Weights of another dtype are cast one expert at a time."""
+    """Pairs of one expert. Weights are cast or dequantized one expert at a time."""
 
     span: slice
     expert: int
     first: bool
+    scratch: _Scratch
 
-    def matmul(self, rows: Tensor, matrices: Tensor, add_to: Tensor | None = None) -> Tensor:
+    def matmul(self, rows: Tensor, matrices: Weight, add_to: Tensor | None = None) -> Tensor:
         if not len(rows):
             return rows.new_empty(0, matrices.shape[2])
-        matrix = matrices[self.expert].to(rows.dtype)
-        return rows @ matrix if add_to is None else add_to.addmm_(rows, matrix)
+        if isinstance(matrices, Tensor):
+            matrix = matrices[self.expert]
+        else:
+            matrix = matrices.select(slice(self.expert, self.expert + 1)).dequantize(matrices.format.dtype)[0]
+        if matrix.dtype != rows.dtype:
+            matrix = self.scratch.shaped_like(matrix, rows.dtype).copy_(matrix)
+        if (rounded := _in_a_usual_number(rows)) is rows:
+            return rows @ matrix if add_to is None else add_to.addmm_(rows, matrix)
+        if add_to is None:
+            return (rounded @ matrix)[: len(rows)]
+        return add_to.copy_(_in_a_usual_number(add_to).addmm_(rounded, matrix)[: len(rows)])
 
     def outer(self, left: Tensor, right: Tensor, total: Tensor) -> None:
-        target = total[self.expert]
+        target, left, right = total[self.expert], _in_a_usual_number(left), _in_a_usual_number(right)
         if target.dtype == left.dtype:
             target.addmm_(left.T, right, beta=0 if self.first else 1)
-        elif self.first:
-            target.copy_(left.T @ right)
+            return
+        product = torch.mm(left.T, right, out=self.scratch.shaped_like(target, left.dtype))
+        if self.first:
+            target.copy_(product)
         else:
-            target.add_(left.T @ right)
+            target.add_(product)
 
     def pick(self, vectors: Tensor) -> Tensor:
         return vectors[self.expert]
 
-    def scatter(self, rows: Tensor, token: Tensor, total: Tensor) -> None:
-        total.index_add_(0, token, rows.to(total.dtype))
+    def scatter(self, rows: Tensor, token: Tensor, sums: TokenSums) -> None:
+        sums.index_add(rows, token)
 
 
 @dataclass(frozen=True)
 class GroupedBlock(MixedBlock):
     """grouped_mm wants strides of 16 bytes, so odd sizes, such as most LoRA ranks, are padded to multiples of 8."""
 
-    def matmul(self, rows: Tensor, matrices: Tensor, add_to: Tensor | None = None) -> Tensor:
+    def product(self, rows: Tensor, matrices: Tensor) -> Tensor:
         aligned = padded(matrices.to(rows.dtype), 8, dims=2)
-        product = F.grouped_mm(padded(rows, 8, dims=1), aligned, offs=self.ends)[:, : matrices.shape[2]]
-        return product if add_to is None else add_to.add_(product)
+        return F.grouped_mm(padded(rows, 8, dims=1), aligned, offs=self.ends)[:, : matrices.shape[2]]
 
     def outer(self, left: Tensor, right: Tensor, total: Tensor) -> None:
-        product = F.grouped_mm(padded(left, 8, dims=1).T, padded(right, 8, dims=1), offs=self.ends)
+        left, right = padded(left, 8, dims=1), padded(right, 8, dims=1)
+        if is_transposed(total):
+            product = F.grouped_mm(right.T, left, offs=self.ends).mT
+        else:
+            product = F.grouped_mm(left.T, right, offs=self.ends)
         if product.is_cuda and torch.cuda.get_device_capability(product.device)[0] >= 10:
             # There CUTLASS writes whatever its accumulator held for a group with no rows.
             idle = self.ends.diff(prepend=self.ends.new_zeros(1)) == 0

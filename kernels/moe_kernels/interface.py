@@ -8,11 +8,15 @@ Shapes, here and in the rest of the package:
     U  width of the pre-activation: 2I under a gated activation, else I
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from torch import Tensor
+
+from moe_kernels.quantized import QuantizedWeight, WeightFormat
+
+Weight = Tensor | QuantizedWeight
 
 
 @dataclass(frozen=True)
@@ -29,12 +33,16 @@ class LoRA:
 class Projection:
     """One linear layer for each expert. Its tensors may have any floating dtype: they are cast as they are used."""
 
-    weight: Tensor  # [E, out, in]
+    weight: Weight  # [E, out, in]
     bias: Tensor | None = None  # [E, out]
     lora: LoRA | None = None
 
+    @property
+    def format(self) -> WeightFormat | None:
+        return self.weight.format if isinstance(self.weight, QuantizedWeight) else None
+
     def tensors(self, prefix: str) -> dict[str, Tensor]:
-        found = {"weight": self.weight}
+        found = self.weight.parts() if isinstance(self.weight, QuantizedWeight) else {"weight": self.weight}
         if self.bias is not None:
             found["bias"] = self.bias
         if self.lora is not None:
@@ -43,15 +51,19 @@ class Projection:
         return {f"{prefix}.{name}": tensor for name, tensor in found.items()}
 
     @classmethod
-    def from_tensors(cls, tensors: Mapping[str, Tensor], prefix: str, scale: float, dropout: float) -> "Projection":
+    def from_tensors(
+        cls, tensors: Mapping[str, Tensor], prefix: str, scale: float, dropout: float, format_name: str = ""
+    ) -> "Projection":
         adapted = f"{prefix}.a" in tensors
         lora = LoRA(tensors[f"{prefix}.a"], tensors[f"{prefix}.b"], scale, dropout) if adapted else None
-        return cls(tensors[f"{prefix}.weight"], tensors.get(f"{prefix}.bias"), lora)
+        own = {name.removeprefix(f"{prefix}."): t for name, t in tensors.items() if name.startswith(f"{prefix}.")}
+        weight = QuantizedWeight.from_parts(WeightFormat.parse(format_name), own) if format_name else own["weight"]
+        return cls(weight, own.get("bias"), lora)
 
 
 @dataclass(frozen=True)
 class Experts:
-    """`down(activation(up(x)))` for each expert. Under a gated activation, the gate is the first half of `up`."""
+    """`down(activation(up(x)))` for each expert. A gate is the first half of `up`, unless it is interleaved."""
 
     up: Projection  # H -> U
     down: Projection  # I -> H
@@ -62,40 +74,35 @@ class Experts:
         return {**self.up.tensors("up"), **self.down.tensors("down")}
 
 
-class Pairs(NamedTuple):
-    """The (token, expert) pairs, sorted by expert."""
+class ExpertShapes(NamedTuple):
+    """All of one device's `Experts` but their values: enough to choose a backend, and to try it."""
 
-    slot: Tensor  # [P] position in the flattened [T, K] routing
-    token: Tensor  # [P] slot // K
+    num_experts: int
+    hidden_size: int
+    intermediate_size: int
+    activation: str = "swiglu"
+    has_bias: bool = False
+    transposed: bool = False  # the weights are stored as [E, in, out]
+    trains_weights: bool = True
+    lora_ranks: tuple[int, int] = (0, 0)  # of the up and the down projection
+    lora_dropout: float = 0.0
+    formats: tuple[WeightFormat | None, WeightFormat | None] = (None, None)  # of the weights that are quantized
+
+
+class Pairs(NamedTuple):
+    """The (token, expert) pairs, sorted by expert. The forward sorts them, and the backward gets them from it."""
+
+    token: Tensor  # [P] int32
     weight: Tensor  # [P] routing weight, fp32
+    position: Tensor  # [T, K] int32: each choice's place among the pairs, or -1 if its expert is elsewhere
     ends: Tensor  # [E] int32: expert e has the pairs from ends[e - 1] up to ends[e]
-    top_k: int
-    seed: int  # of LoRA's dropout masks, which the backward draws again
+    seed: int = 0  # of LoRA's dropout masks, which the backward draws again
 
 
 class Saved(NamedTuple):
     """All that the backward gets from the forward beside its inputs, in the order of the pairs."""
 
     pre: Tensor  # [P, U] the pre-activation
-    up_thin: Tensor  # [P, R] dropout(x) @ a.T, with R = 0 if there is no adapter
-    down_thin: Tensor  # [P, R] dropout(activation) @ a.T
+    up_thin: Tensor  # [P, R] scale * dropout(x) @ a.T, with R = 0 if there is no adapter
+    down_thin: Tensor  # [P, R] scale * dropout(activation) @ a.T
     grad_pre: Tensor | None = None  # [P, U] if an earlier backward has returned it, as "pre"
-
-
-class Backend(Protocol):
-    """A backend is a module with these two functions. Both compute in the dtype of `x`."""
-
-    def forward(self, x: Tensor, pairs: Pairs, experts: Experts, saved: Saved | None, output: bool = True) -> Tensor:
-        """Return the weighted sum of each token's expert outputs, [T, H], and fill in `saved` if it is given.
-
-        Without `output`, only `saved` is made, with no down projection, and the result has no meaning.
-        """
-
-    def backward(
-        self, grad: Tensor, x: Tensor, pairs: Pairs, experts: Experts, saved: Saved, wanted: Collection[str]
-    ) -> dict[str, Tensor]:
-        """Return the `wanted` gradients, and compute no others.
-
-        The names are "x" ([T, H]), "routing" ([P], fp32), "pre" ([P, U]) and those of `Experts.tensors`. Each gradient
-        has its tensor's dtype, and is zero for an expert with no pairs.
-        """

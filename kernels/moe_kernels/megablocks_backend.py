@@ -4,7 +4,6 @@ Each expert's rows are padded to whole blocks. A product over all experts is the
 matrix of [padded rows, E * width], in which a row has values only in its own expert's columns.
 """
 
-from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -14,7 +13,7 @@ import torch
 from torch import Tensor
 
 from moe_kernels import blockwise
-from moe_kernels.blocks import MixedBlock, mixed_blocks, padded
+from moe_kernels.blocks import MixedBlock, TokenSums, mixed_blocks, padded
 from moe_kernels.interface import Experts, Pairs, Saved
 
 try:
@@ -25,14 +24,20 @@ except ImportError:  # it needs a compiled extension, which recent CUDA releases
 BLOCK = 128
 
 
-def forward(x: Tensor, pairs: Pairs, experts: Experts, saved: Saved | None, output: bool = True) -> Tensor:
-    return blockwise.forward(mixed_blocks(SparseBlock, pairs, experts), x, pairs, experts, saved, output)
+def forward(x: Tensor, pairs: Pairs, experts: Experts, saved: Saved | None, out: TokenSums | None) -> None:
+    blockwise.forward(mixed_blocks(SparseBlock, pairs, experts), x, pairs, experts, saved, out)
 
 
 def backward(
-    grad: Tensor, x: Tensor, pairs: Pairs, experts: Experts, saved: Saved, wanted: Collection[str]
-) -> dict[str, Tensor]:
-    return blockwise.backward(mixed_blocks(SparseBlock, pairs, experts), grad, x, pairs, experts, saved, wanted)
+    grad: Tensor,
+    x: Tensor,
+    pairs: Pairs,
+    experts: Experts,
+    saved: Saved,
+    grads: dict[str, Tensor],
+    grad_x: TokenSums | None,
+) -> None:
+    blockwise.backward(mixed_blocks(SparseBlock, pairs, experts), grad, x, pairs, experts, saved, grads, grad_x)
 
 
 @dataclass(frozen=True)
@@ -56,7 +61,7 @@ class SparseBlock(MixedBlock):
         ends[-1:].fill_(total)
         return _Padding(expert, position, ends, total)
 
-    def matmul(self, rows: Tensor, matrices: Tensor, add_to: Tensor | None = None) -> Tensor:
+    def product(self, rows: Tensor, matrices: Tensor) -> Tensor:
         stack, rows = padded(matrices.to(rows.dtype), BLOCK, dims=2), self._pad(rows)
         if stack.mT.is_contiguous():
             topology = self._sparse(rows.new_empty(len(rows), stack.shape[2], device="meta"))
@@ -64,8 +69,7 @@ class SparseBlock(MixedBlock):
             product = blocks.unflatten(0, (len(rows) // BLOCK, -1)).transpose(1, 2).reshape(len(rows), -1)
         else:
             product = stk.ops.dsd(self._sparse(rows), stack.contiguous().flatten(0, 1))
-        product = self._unpad(product)[:, : matrices.shape[2]]
-        return product if add_to is None else add_to.add_(product)
+        return self._unpad(product)[:, : matrices.shape[2]]
 
     def outer(self, left: Tensor, right: Tensor, total: Tensor) -> None:
         product = stk.ops.dsd(self._sparse(self._pad(left)).t(), self._pad(right)).unflatten(0, (len(total), -1))
@@ -98,5 +102,5 @@ class SparseBlock(MixedBlock):
         return rows.index_select(0, self.padding.position)
 
     def _bins(self) -> tuple[Tensor | None, ...]:
-        order = torch.arange(len(self.slot), device=self.slot.device, dtype=torch.int32)
+        order = torch.arange(len(self), device=self.ends.device, dtype=torch.int32)
         return order, self.padding.expert.int(), None, self.ends, self.padding.ends

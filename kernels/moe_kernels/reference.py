@@ -11,7 +11,7 @@ from moe_kernels.interface import Experts, Projection
 def reference_mlp(x: Tensor, expert_index: Tensor, routing_weight: Tensor, experts: Experts) -> Tensor:
     """Compute what `expert_mlp` computes, slowly."""
     out = torch.zeros_like(x)
-    for expert in range(len(experts.up.weight)):
+    for expert in range(experts.up.weight.shape[0]):
         token, choice = torch.where(expert_index == expert)
         hidden = ACTIVATIONS[experts.activation](_project(x[token], experts.up, expert))
         rows = _project(hidden, experts.down, expert) * routing_weight[token, choice, None]
@@ -20,7 +20,10 @@ def reference_mlp(x: Tensor, expert_index: Tensor, routing_weight: Tensor, exper
 
 
 def _project(x: Tensor, projection: Projection, expert: int) -> Tensor:
-    out = x @ projection.weight[expert].to(x.dtype).T
+    if isinstance(projection.weight, Tensor):
+        out = x @ projection.weight[expert].to(x.dtype).T
+    else:
+        out = x @ projection.weight.select(slice(expert, expert + 1)).dequantize(x.dtype, plainly=True)[0].T
     if projection.bias is not None:
         out = out + projection.bias[expert].to(x.dtype)
     if lora := projection.lora:

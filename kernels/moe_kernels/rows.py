@@ -1,8 +1,12 @@
-"""Summing rows into tokens with no atomics."""
+"""Rows of tokens in plain torch: whose they are, summing them with no atomics, and several side by side in a buffer."""
+
+import itertools
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+ALIGNMENT = 16  # bytes, of each field of a buffer
 
 
 def sum_rows(rows: Tensor, token: Tensor, num_tokens: int) -> Tensor:
@@ -12,3 +16,33 @@ def sum_rows(rows: Tensor, token: Tensor, num_tokens: int) -> Tensor:
     ordered, order = token.sort(stable=True)
     starts = torch.searchsorted(ordered, torch.arange(num_tokens, device=token.device))
     return F.embedding_bag(order, rows.detach(), starts, mode="sum")
+
+
+def token_of_each_row(position: Tensor, first: int, num_rows: int) -> Tensor:
+    """`position` [T, C] names each token's rows. Return the token of each of `num_rows`, from row `first` on."""
+    row = position.flatten().long() - first
+    row.masked_fill_((row < 0) | (row >= num_rows), num_rows)
+    token = torch.arange(len(row), device=row.device) // position.shape[1]
+    return row.new_empty(num_rows + 1).scatter_(0, row, token)[:-1]
+
+
+def dense_rows(tensor: Tensor) -> Tensor:
+    """With each row in one piece. The rows may lie apart, as those of a buffer's field do."""
+    return tensor if tensor.stride(1) == 1 and tensor.stride(0) >= tensor.shape[1] else tensor.contiguous()
+
+
+def empty_buffer(num_rows: int, like: list[Tensor]) -> Tensor:
+    """Each row has a field for a row of each of `like`. The buffer has the dtype of the first."""
+    return like[0].new_empty(num_rows, field_starts(like)[-1])
+
+
+def field_starts(like: list[Tensor]) -> list[int]:
+    """The column of the buffer at which each field starts, and then the buffer's width."""
+    sizes = [-(-tensor.shape[1] * tensor.element_size() // ALIGNMENT) * ALIGNMENT for tensor in like]
+    return [size // like[0].element_size() for size in itertools.accumulate([0, *sizes])]
+
+
+def fields(buffer: Tensor, like: list[Tensor]) -> list[Tensor]:
+    """Views of a buffer that has rows, with the widths and dtypes of `like`."""
+    starts = zip(field_starts(like), like, strict=False)
+    return [buffer[:, start:].view(tensor.dtype)[:, : tensor.shape[1]] for start, tensor in starts]

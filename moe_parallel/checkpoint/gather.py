@@ -17,8 +17,11 @@ from moe_parallel.distributed.shards import Box, local, local_pieces
 class Gatherer:
     """All ranks build one over the same tensors, and then call `fetch` with the same arguments in the same order."""
 
-    def __init__(self, tensors: dict[str, Tensor], lockstep: Lockstep | None = None) -> None:
-        self.tensors, self.lockstep = tensors, lockstep or Lockstep()
+    def __init__(
+        self, tensors: dict[str, Tensor], lockstep: Lockstep | None = None, on_host: dict[str, Tensor] | None = None
+    ) -> None:
+        """`on_host` has this rank's parts of the tensors that are offloaded."""
+        self.tensors, self.lockstep, self.on_host = tensors, lockstep or Lockstep(), on_host or {}
         self.rank = get_rank()
         mine = {name: list(local_pieces(tensor)) for name, tensor in tensors.items()}
         everyones: list[Any] = [mine]
@@ -33,16 +36,19 @@ class Gatherer:
 
     def fetch(self, name: str, box: Box | None = None, dtype: torch.dtype | None = None) -> Tensor:
         """Return the block, or the whole tensor: on the CPU on rank 0, and on the meta device elsewhere."""
-        part, pieces = local(self.tensors[name]), local_pieces(self.tensors[name])
-        box, dtype = box or Box.whole(self.tensors[name].shape), dtype or part.dtype
+        tensor = self.tensors[name]
+        pieces, device = local_pieces(tensor, self.on_host.get(name)), local(tensor).device
+        if name in self.on_host and isinstance(tensor, DTensor):
+            device = torch.device(tensor.device_mesh.device_type)
+        box, dtype = box or Box.whole(tensor.shape), dtype or tensor.dtype
         result = torch.empty(box.shape, dtype=dtype, device="cpu" if self.rank == 0 else "meta")
         blocks = [(held, rank, shared) for held, rank in self.holders[name].items() if (shared := held.overlap(box))]
         # Whatever may run out of memory comes before the transfers, which the other ranks wait for.
         own = {held: pieces[held][shared.index(within=held)] for held, rank, shared in blocks if rank == self.rank}
         if self.rank:
-            own = {held: block.to(dtype).contiguous() for held, block in own.items()}
+            own = {held: block.to(device, dtype).contiguous() for held, block in own.items()}
         largest = max((math.prod(shared.shape) for _, rank, shared in blocks if rank), default=0)
-        buffer = part.new_empty(0 if self.rank else largest, dtype=dtype)
+        buffer = torch.empty(0 if self.rank else largest, dtype=dtype, device=device)
         with self.lockstep.step():
             for held, rank, shared in blocks:
                 if self.rank == rank == 0:

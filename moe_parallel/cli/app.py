@@ -1,6 +1,7 @@
 """The `moe-parallel` command. It reads its flags before it imports torch, so that --help and typos cost no time."""
 
 import contextlib
+import logging
 import os
 import sys
 import time
@@ -23,12 +24,16 @@ from moe_parallel.distributed.allocator import with_allocator_settings
 from moe_parallel.errors import MoeParallelWarning, UsageError, either, explain_os_error, logger, spelled_as
 from moe_parallel.train.options import Options
 
+_ON_RANKS = (Options, VerifyOptions, EvalOptions, GenerateOptions)
+
 
 @spelled_as("flags")
 def main(argv: list[str] | None = None) -> None:
     argv = sys.argv[1:] if argv is None else argv
     os.environ.update(with_allocator_settings(os.environ))
     _shorten_warnings()
+    # As it is imported, it reports that it lacks a CPU kernel for inference, which nothing here uses.
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     reports = os.environ.get("LOCAL_RANK", "0") == "0"
     try:
         if not argv or argv[0] in ("-h", "--help"):
@@ -39,7 +44,7 @@ def main(argv: list[str] | None = None) -> None:
             raise UsageError(f"There is no command {argv[0]!r}. Use {either(_COMMANDS)}.")
         cls, command = _COMMANDS[argv[0]]
         if not {"-h", "--help"} & set(argv):
-            command(_parse(cls, argv[1:]), argv)
+            command(_options(cls, argv[1:]), argv)
         elif reports:
             print(args.help_text(cls, f"moe-parallel {argv[0]}"))
     except (UsageError, OSError) as error:
@@ -62,7 +67,7 @@ def _refusing_on_all_nodes(cls: type) -> Iterator[None]:
         yield
     except UsageError as error:
         has_other_nodes = os.environ.get("GROUP_WORLD_SIZE", "1") != "1"
-        if has_other_nodes and cls in (Options, VerifyOptions, EvalOptions, GenerateOptions):
+        if has_other_nodes and cls in _ON_RANKS:
             from moe_parallel.train.launch import run_rank
             from moe_parallel.train.same_run import refuse_start
 
@@ -71,20 +76,33 @@ def _refusing_on_all_nodes(cls: type) -> Iterator[None]:
         raise
 
 
-def _parse(cls: type, words: list[str]) -> Any:
+def _options(cls: type, words: list[str]) -> Any:
+    """Also set what they put into the environment, and say what there is to say of other tools' names."""
     with _refusing_on_all_nodes(cls):
-        return args.parse(cls, _runs_as_a_flag(words) if cls is ReportOptions else words)
+        parsed: args.Parsed[Any] = args.read(cls, _runs_as_a_flag(words) if cls is ReportOptions else words)
+    os.environ.update(parsed.environment)
+    if parsed.notices and not (cls in _ON_RANKS and _ranks_to_start(parsed.options)):  # whose rank 0 will
+        for notice in parsed.notices:
+            logger.info(notice)
+    return parsed.options
 
 
-def _on_ranks(options: Options, argv: list[str], job: Callable[[Any], None]) -> None:
-    """Run `job(device)` on this rank, or start the ranks that a lone process needs."""
+def _ranks_to_start(options: Options) -> int:
+    """Those that a lone process needs, or 0."""
     from moe_parallel.distributed.layout import ranks_needed
-    from moe_parallel.train import launch
+    from moe_parallel.train.launch import is_lone_process
     from moe_parallel.train.parallel_config import layout_of
 
     with _refusing_on_all_nodes(type(options)):
         needed = ranks_needed(layout_of(options))
-    if launch.is_lone_process() and needed > 1:
+    return needed if is_lone_process() and needed > 1 else 0
+
+
+def _on_ranks(options: Options, argv: list[str], job: Callable[[Any], None]) -> None:
+    """Run `job(device)` on this rank, or start the ranks that a lone process needs."""
+    from moe_parallel.train import launch
+
+    if needed := _ranks_to_start(options):
         launch.start_local_ranks(needed, argv)
     launch.run_rank(job)
 
@@ -145,7 +163,7 @@ def _plan(options: PlanOptions, argv: list[str]) -> None:
     from moe_parallel.cli.plan import Cluster, show_plan
 
     cluster = Cluster.of(options.gpus, options.gpus_per_node, options.gpu, options.gpu_memory_gb)
-    if not show_plan(options.with_default_data(), cluster, options.top, options.json):
+    if not show_plan(options.with_default_data(), cluster, options.top, options.json, options.total_tokens):
         sys.exit(1)
 
 

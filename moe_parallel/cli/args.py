@@ -1,60 +1,78 @@
 """Parsing a command line and a YAML file into a flat dataclass, and describing that dataclass."""
 
-import contextlib
 import difflib
 import itertools
-import math
 import os
 import re
-import reprlib
 import textwrap
-import types
-from dataclasses import Field, fields
-from typing import Any, Literal, TypeVar, Union, get_args, get_origin
+from collections.abc import Collection, Iterable
+from dataclasses import Field, dataclass, fields
+from typing import Any, Generic, Literal, TypeVar, get_args, get_origin
 
 from moe_parallel.cli.config_file import read_config_file
-from moe_parallel.errors import UsageError, either
+from moe_parallel.cli.foreign.table import SUGGESTED
+from moe_parallel.cli.foreign.translate import translate
+from moe_parallel.cli.foreign.translation import Translation
+from moe_parallel.cli.values import Given, convert, takes_a_list
+from moe_parallel.errors import Problems, UsageError, either, refuse_all
+from moe_parallel.train.options import Options
 
 T = TypeVar("T")
 
-_BOOLEANS = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(["false", "no", "off", "0"], False)
 _FLAG = re.compile("--|-[a-zA-Z]")
-_UNSET = ("None", "null", "Null", "NULL", "~")
-_LONGEST_NAME, _LONGEST_PATH = 255, 2**16
-_TRIED = {bool: 1, str: 2}  # of a union's types, a number first and a text last
-_BOUNDS = {"least": "at least", "above": "above", "below": "below"}
+
+
+@dataclass(frozen=True)
+class Parsed(Generic[T]):
+    options: T
+    notices: list[str]  # on the names of other tools
+    environment: dict[str, str]  # what those set there, such as a token
 
 
 def parse(cls: type[T], argv: list[str]) -> T:
-    """Anything unknown or ill-typed is refused.
+    return read(cls, argv).options
+
+
+def read(cls: type[T], argv: list[str]) -> Parsed[T]:
+    """Anything unknown or ill-typed is refused, with all problems in one message.
 
     Flags override the files that --config names, and a later file an earlier one. A flag that takes a list or pairs
     adds to its own earlier uses.
     """
     known = {item.name: item for item in fields(cls)}  # type: ignore[arg-type]
-    given = _split(argv, lists={name for name, item in known.items() if _takes_a_list(item)})
+    flags = _split(argv, single={name for name, item in known.items() if not takes_a_list(item)} | {"config"})
+    paths = [value for name, value in flags if name == "config"]
+    given = [
+        Given(name, value, f"{path}: {name}", layer)
+        for layer, path in enumerate(paths)
+        for name, value in read_config_file(path).items()
+    ]
+    given += [Given(name, value, f"--{name}", len(paths)) for name, value in flags if name != "config"]
+    takes_foreign = issubclass(cls, Options)
+    found = translate(given, known) if takes_foreign else Translation.untranslated(given, known)
 
-    def field_of(name: str, label: str) -> Field[Any]:
-        if name not in known:
-            nearest = difflib.get_close_matches(name[:100], [*known, "config"], n=1, cutoff=0.5)
-            hint = f"Did you mean --{nearest[0]}?" if nearest else "See --help."
-            raise UsageError(f"{label} is not a known option. {hint}")
-        return known[name]
-
-    in_files: dict[str, tuple[Any, str]] = {}
-    for path in (value for name, value in given if name == "config"):
-        for name, value in read_config_file(path).items():
-            field_of(name, label := f"{path}: {name}")
-            if value != "":  # a key with no value is not set
-                in_files[name] = value, label
+    others = SUGGESTED if takes_foreign else ()
+    problems = [f"{each.label} is not a known option. {_hint(each.name, known, others)}" for each in found.unknown]
+    problems += found.problems
     values: dict[str, Any] = {}
-    for name, value in given:
-        if name != "config":
-            values[name] = _added(values.get(name), _convert(value, field_of(name, f"--{name}"), f"--{name}"))
-    for name, (value, label) in in_files.items():
-        if name not in values and value not in ([], {}):
-            values[name] = _convert(value, known[name], label)
-    return cls(**values)
+    failed = set()
+    for each in found.settings():
+        try:
+            value = convert(each.value, known[each.name], each.label)
+            values[each.name] = _added(values.get(each.name), value, known[each.name])
+        except UsageError as error:
+            problems.append(str(error))
+            failed.add(each.name)
+    try:
+        options = cls(**values)
+    except UsageError as error:
+        conflicts = error.problems if isinstance(error, Problems) else [str(error)]
+        # One that names a flag which could not be read may only follow from that.
+        problems += [
+            found.with_spellings(each) for each in conflicts if failed.isdisjoint(re.findall(r"--(\w+)", each))
+        ]
+    refuse_all(problems)
+    return Parsed(options, found.notices, found.environment)
 
 
 def config_files(argv: list[str]) -> list[str]:
@@ -71,7 +89,7 @@ def unparse(options: Any, names: list[str]) -> list[str]:
         if item.name in names and (value := getattr(options, item.name)) != item.default:
             values = [",".join(f"{k}={v}" for k, v in value.items())] if isinstance(value, dict) else [value]
             if isinstance(value, tuple):
-                values = list(value) if _takes_a_list(item) else [",".join(map(str, value))]
+                values = list(value) if takes_a_list(item) else [",".join(map(str, value))]
             words += [f"--{item.name}", *([] if value is True else map(str, values))]
     return words
 
@@ -99,19 +117,32 @@ def help_text(cls: type, command: str) -> str:
     return "\n".join(lines)
 
 
-def _takes_a_list(item: Field[Any]) -> bool:
-    return tuple[str, ...] in get_args(item.type)
+def _hint(name: str, ours: Collection[str], others: Iterable[str]) -> str:
+    """Only for a typo, or for a part of one name. A name that merely looks alike may mean anything."""
+
+    def changed_letters(other: str) -> int:
+        blocks = difflib.SequenceMatcher(None, name[:100], other).get_matching_blocks()
+        return max(len(name), len(other)) - sum(block.size for block in blocks)
+
+    nearest = min([*ours, "config", *others], key=changed_letters)
+    if len(name) > 3 and changed_letters(nearest) <= (1 if len(name) < 12 else 2):
+        return f"Did you mean --{nearest}?"
+    words = set(name.split("_"))
+    longer = [other for other in ours if words < set(other.split("_"))]
+    if len(longer) == 1 and 2 * len(words) > longer[0].count("_"):
+        return f"Did you mean --{longer[0]}?"
+    return "See --help."
 
 
-def _added(earlier: Any, later: Any) -> Any:
+def _added(earlier: Any, later: Any, item: Field[Any]) -> Any:
     if isinstance(earlier, dict) and isinstance(later, dict):
         return earlier | later
-    is_list = isinstance(earlier, tuple) and isinstance(later, tuple) and isinstance(later[0], str)
+    is_list = takes_a_list(item) and isinstance(earlier, tuple) and isinstance(later, tuple)
     return earlier + later if is_list else later
 
 
-def _split(words: list[str], lists: set[str]) -> list[tuple[str, Any]]:
-    """Each flag's name in turn, with its text, its words if it is in `lists`, or True if it stands alone."""
+def _split(words: list[str], single: set[str]) -> list[tuple[str, Any]]:
+    """Each flag's name in turn, with its text, its words if it has several, or True if it stands alone."""
     groups: list[list[str]] = []
     for word in words:
         if re.fullmatch(r"-+(=.*)?", word, re.DOTALL):
@@ -125,12 +156,12 @@ def _split(words: list[str], lists: set[str]) -> list[tuple[str, Any]]:
         own = [] if "=" in first else rest[:1]
         name, text = _read_flag([first, *own])
         more = rest[len(own) :]
-        if more and name not in lists:
+        if more and name in single:
             raise _stray(more[0])
-        if not own and "=" not in first and text == "True":
-            given.append((name, True))
+        if not own and "=" not in first:
+            given.append((name.removeprefix("_"), True if text == "True" else text))  # of --no_packing, as in TRL
         else:
-            given.append((name, [text, *more] if name in lists else text))
+            given.append((name, [text, *more] if more else text))
     return given
 
 
@@ -152,77 +183,3 @@ def _read_flag(words: list[str]) -> tuple[str, str]:
 
 def _stray(word: str) -> UsageError:
     return UsageError(f"{word!r} belongs to no flag. Write --name value, and quote a value with spaces.")
-
-
-def _convert(given: Any, item: Field[Any], label: str) -> Any:
-    kinds = get_args(item.type) if get_origin(item.type) in (Union, types.UnionType) else (item.type,)
-    if type(None) in kinds and any(given in (word, [word]) for word in _UNSET):
-        return None
-    for kind in sorted((kind for kind in kinds if kind is not type(None)), key=lambda kind: _TRIED.get(kind, 0)):
-        with contextlib.suppress(ValueError, KeyError):
-            value = _as(kind, given)
-            break
-    else:
-        wanted = either(_name(kind) for kind in kinds if kind is not type(None))
-        raise UsageError(
-            f"{label} takes {wanted}, " + ("and has no value." if given is True else f"not {reprlib.repr(given)}.")
-        )
-    # A larger count overflows somewhere in torch or numpy.
-    bounds = ({"below": 2**31} if type(value) is int else {}) | item.metadata["bounds"]
-    for bound, limit in bounds.items():
-        for number in value.values() if isinstance(value, dict) else value if isinstance(value, tuple) else [value]:
-            if not {"least": number >= limit, "above": number > limit, "below": number < limit}[bound]:
-                raise UsageError(f"{label} must be {_BOUNDS[bound]} {limit}, not {reprlib.repr(number)}.")
-    if item.metadata["path"] and not isinstance(value, bool):
-        return tuple(_path(each, label) for each in value) if isinstance(value, tuple) else _path(value, label)
-    return value
-
-
-def _path(given: str, label: str) -> str:
-    path = os.path.expanduser(given)  # noqa: PTH111 - Path's would drop the ./ that tells a folder from a hub name
-    if path.startswith("~") and not os.path.lexists(path):
-        raise UsageError(f"{label} {given[:60]} starts with ~, and there is no such user. Write ~/ for your home.")
-    # A comma may stand between several paths.
-    if len(path) > _LONGEST_PATH or any(len(os.fsencode(name)) > _LONGEST_NAME for name in re.split("[/,]", path)):
-        raise UsageError(f"{label} {given[:60]}... is too long for a path. Choose a shorter one.")
-    return f"./{path}" if path.startswith("~") else path
-
-
-def _as(kind: Any, given: Any) -> Any:
-    if kind == tuple[str, ...]:
-        words = given if isinstance(given, list) else [given]
-        return tuple(_as(str, word) for word in words)
-    if get_origin(kind) is tuple:
-        parts = given if isinstance(given, list) else re.split(r"[,\s]+", str(given).strip("()[] "))
-        return tuple(_as(part_kind, part) for part_kind, part in zip(get_args(kind), parts, strict=True))
-    if get_origin(kind) is dict:
-        if not isinstance(given, dict):
-            entries = [re.fullmatch(r"(.+)[=:]([^=:]+)", entry) for entry in str(given).strip("{} ").split(",")]
-            given = {entry[1].strip("\"' "): entry[2] for entry in entries if entry}
-            if len(given) < len(entries):  # one is no pair, or a name comes twice
-                raise ValueError
-        return {key: _as(get_args(kind)[1], str(value).strip("\"' ")) for key, value in given.items()}
-    if kind is bool:
-        return _BOOLEANS[str(given).lower()]
-    if get_origin(kind) is Literal:
-        return {choice: choice for choice in get_args(kind)}[str(given).lower()]
-    if not isinstance(given, str) or not given or "\0" in given:
-        raise ValueError
-    os.fsencode(given)  # half of a surrogate pair, from an escape in YAML, is no text
-    value = kind(given)
-    if kind is float and not math.isfinite(value):
-        raise ValueError
-    return value
-
-
-def _name(kind: Any) -> str:
-    if get_origin(kind) is Literal:
-        return either(get_args(kind))
-    if kind == tuple[str, ...]:
-        return "one or more names"
-    if get_origin(kind) is tuple:
-        return f"{len(get_args(kind))} numbers with a comma between them"
-    if get_origin(kind) is dict:
-        pair = "name=name" if get_args(kind)[1] is str else "pattern=number"
-        return f"{pair} pairs, each name once, with commas between them"
-    return {bool: "True or False", int: "a whole number", float: "a number", str: "a text"}[kind]

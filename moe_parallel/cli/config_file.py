@@ -1,6 +1,9 @@
 """The YAML file that --config names."""
 
+import itertools
 import os
+from collections import ChainMap
+from collections.abc import Iterator
 from typing import Any
 
 import yaml
@@ -8,6 +11,7 @@ import yaml
 from moe_parallel.errors import UsageError
 
 _MOST_BYTES = 2**20
+_MOST_VALUES = 2**17
 
 
 class _Loader(yaml.BaseLoader):
@@ -23,25 +27,39 @@ class _Loader(yaml.BaseLoader):
         return super().construct_mapping(node, deep)
 
 
-def read_config_file(path: Any) -> dict[str, Any]:
-    """Each value is a text, a list of texts, or a mapping of texts."""
+def read_yaml(text: str | bytes) -> Any:
+    """With the keys that a mapping takes from another by `<<`."""
+    return _merged(yaml.load(text, _Loader), itertools.count())
+
+
+def _merged(value: Any, visited: Iterator[int]) -> Any:
+    if next(visited) > _MOST_VALUES:  # anchors can make a small file stand for any number
+        raise UsageError("has too many values for a config. Check the path.")
+    if isinstance(value, list):
+        return [_merged(each, visited) for each in value]
+    if not isinstance(value, dict):
+        return value
+    own = {key: _merged(each, visited) for key, each in value.items()}
+    taken = own.pop("<<", [])
+    parents = [each for each in (taken if isinstance(taken, list) else [taken]) if isinstance(each, dict)]
+    return dict(ChainMap(own, *parents))
+
+
+def read_config_file(path: Any, flag: str = "--config") -> dict[str, Any]:
+    """Each value is a text, or a list or a mapping of values. JSON is read too."""
     if not isinstance(path, str):
-        raise UsageError("--config takes the path of a YAML file, and has no value.")
+        raise UsageError(f"{flag} takes the path of a YAML file, and has no value.")
     try:
         with open(os.path.expanduser(path), "rb") as file:  # noqa: PTH111, PTH123
             if len(data := file.read(_MOST_BYTES + 1)) > _MOST_BYTES:
                 raise UsageError("is too large for a config. Check the path.")
-        content = yaml.load(data, _Loader)
+        content = read_yaml(data)
     except UsageError as error:
-        raise UsageError(f"--config {path} {error}") from error
+        raise UsageError(f"{flag} {path} {error}") from error
     except OSError as error:
-        raise UsageError(f"--config {path[:200]} cannot be read: {error.strerror}. Check the path.") from error
+        raise UsageError(f"{flag} {path[:200]} cannot be read: {error.strerror}. Check the path.") from error
     except (yaml.YAMLError, ValueError, OverflowError, RecursionError) as error:
-        raise UsageError(f"--config {path} is not valid YAML: {' '.join(str(error).split())}") from error
+        raise UsageError(f"{flag} {path} is not valid YAML: {' '.join(str(error).split())}") from error
     if not isinstance(content := content or {}, dict):
-        raise UsageError(f"--config {path} is not a mapping. Write one `name: value` on each line.")
-    for name, value in content.items():
-        inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value]
-        if not all(isinstance(item, str) for item in inner):
-            raise UsageError(f"{path}: {name} is nested too deeply. Write one `name: value` on each line.")
+        raise UsageError(f"{flag} {path} is not a mapping. Write one `name: value` on each line.")
     return {name.replace("-", "_"): value for name, value in content.items()}

@@ -13,9 +13,9 @@ from moe_parallel.cli.terminal import printable
 from moe_parallel.data.examples import Example, Examples
 from moe_parallel.data.packing import BestFit
 from moe_parallel.data.shapes import IGNORE
-from moe_parallel.models.attention import packing_unsupported_reason
+from moe_parallel.models.packing import packing_unsupported_reason
 from moe_parallel.train.data import check_packing, read_data
-from moe_parallel.train.model import name_model
+from moe_parallel.train.model import builds_own_code, name_model
 from moe_parallel.train.options import Options
 
 _BAR = 40
@@ -23,14 +23,16 @@ _MOST_CHARACTERS = 2000
 
 
 def show_data(options: Options, as_json: bool, count: int) -> None:
-    name, _ = name_model(options)
+    name, adapter = name_model(options)
     if options.packs == "bfd":
-        model = build_model(name, None, options.attn_implementation, options.num_layers, options.trust_remote_code)
+        model = build_model(name, None, options.attn_implementation, options.num_layers, builds_own_code(options, name))
         check_packing(options, packing_unsupported_reason(model))
-    data = read_data(options, name, datetime.now())
+    data = read_data(options, name, datetime.now(), adapter=adapter)
     if as_json:
         for example in data.examples:
-            print(json.dumps({"input_ids": example.input_ids.tolist(), "labels": example.labels.tolist()}))
+            line = {"input_ids": example.input_ids.tolist(), "labels": example.labels.tolist()}
+            images = [{"path": each.path or None, "start": each.start, "stop": each.stop} for each in example.images]
+            print(json.dumps(line | ({"images": images} if images else {})))
         return
     for number, example in enumerate(itertools.islice(data.examples, count), 1):
         print(f"Example {number}: {len(example):,} tokens, of which {example.num_targets:,} are [[trained]].")
@@ -50,9 +52,14 @@ def show_data(options: Options, as_json: bool, count: int) -> None:
 
 def _marked(example: Example, tokenizer: PreTrainedTokenizerBase | None, color: bool) -> str:
     trained = example.labels != IGNORE
-    edges = [0, *np.flatnonzero(np.diff(trained)) + 1, len(example)]
+    images = {image.start: image for image in example.images}
+    of_images = (edge for image in example.images for edge in (image.start, image.stop))
+    edges = sorted({0, *np.flatnonzero(np.diff(trained)) + 1, *of_images, len(example)})
     parts = []
     for start, stop in itertools.pairwise(edges):
+        if image := images.get(start):
+            parts.append(printable(f"({image.path or 'an image'}: {stop - start:,} tokens)"))
+            continue
         tokens = example.input_ids[start:stop].tolist()
         text = tokenizer.decode(tokens, clean_up_tokenization_spaces=False) if tokenizer is not None else str(tokens)
         text = printable(text)

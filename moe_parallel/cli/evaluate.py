@@ -6,16 +6,19 @@ from datetime import datetime
 
 import torch
 
+from moe_parallel.checkpoint.hf.files import read_config
+from moe_parallel.checkpoint.hf.own_code import uses_own_code
 from moe_parallel.cli.inference import find_subject, load_subject
 from moe_parallel.cli.options import EvalOptions
 from moe_parallel.distributed.agreement import raise_on_all_ranks
 from moe_parallel.distributed.process_group import gather_objects, get_rank
 from moe_parallel.errors import UsageError, spelled_as
-from moe_parallel.models.attention import packing_unsupported_reason
-from moe_parallel.models.wrappers import unwrap
-from moe_parallel.train.data import DataReader, configured_tokenizer, evaluation_loader
+from moe_parallel.models.vocabulary import vocabulary_size
+from moe_parallel.train.data import DataReader, evaluation_loaders
 from moe_parallel.train.evaluation import evaluate
+from moe_parallel.train.images import check_images, images_of
 from moe_parallel.train.same_run import agree_on_options
+from moe_parallel.train.tokenizer import unchanged_vocabulary
 
 
 @spelled_as("flags")
@@ -26,14 +29,22 @@ def show_loss(options: EvalOptions, device: torch.device) -> None:
         raise UsageError("eval needs examples. Give --data_path or --eval_data_path.")
     subject = find_subject(options)
     with raise_on_all_ranks():
-        tokenizer = configured_tokenizer(options, subject.tokenizer)
-    reader = DataReader(options, subject.configs, tokenizer, gather_objects(datetime.now())[0], device)
-    examples = reader.read_evaluation()
+        tokenizer = unchanged_vocabulary(options, subject.tokenizer)
+        config = read_config(subject.configs, uses_own_code(subject.configs, options.trust_remote_code))
+        images = images_of(options, subject.base or subject.configs, config, tokenizer)
+    vocab_size = vocabulary_size(config, subject.adapter.new_tokens if subject.adapter else ())
+    now = gather_objects(datetime.now())[0]
+    sets = DataReader(options, vocab_size, tokenizer, now, device, images).read_evaluation()
+    with raise_on_all_ranks():
+        check_images(options, config, list(sets.values()))
+    if any(examples.has_images for examples in sets.values()):
+        subject = subject.with_tower()
 
     model = load_subject(subject, options, device)
-    loss = evaluate(model, evaluation_loader(options, examples, packing_unsupported_reason(unwrap(model))), device)
-    if not loss < math.log(torch.finfo(torch.float64).max):
+    metrics = evaluate(model, evaluation_loaders(options, sets, model, images), device)
+    if not (loss := metrics["eval_loss"]) < math.log(torch.finfo(torch.float64).max):
         raise UsageError(f"The loss is {loss}. Check the weights, and try --load_model_dtype float32.")
     if get_rank() == 0:
-        counts = {"examples": len(examples), "targets": int(examples.targets.sum())}
-        print(json.dumps({"eval_loss": loss, "perplexity": math.exp(loss), **counts}), flush=True)
+        targets = sum(int(examples.targets.sum()) for examples in sets.values())
+        counts = {"examples": sum(map(len, sets.values())), "targets": targets}
+        print(json.dumps({**metrics, "perplexity": math.exp(loss), **counts}), flush=True)

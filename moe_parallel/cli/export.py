@@ -13,6 +13,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from moe_parallel.checkpoint.hf.export import export_adapter, export_model
 from moe_parallel.checkpoint.hf.files import read_config, read_generation_config, read_tokenizer, stated_dtype
+from moe_parallel.checkpoint.hf.frozen_experts import block_reader, requantizing_readers
 from moe_parallel.checkpoint.hf.load import LoadPlan, plan_load, read_box, trace_origin
 from moe_parallel.checkpoint.hf.pretrained import build_model
 from moe_parallel.checkpoint.hf.source import find_source
@@ -25,7 +26,7 @@ from moe_parallel.cli.options import ExportOptions
 from moe_parallel.cli.trained import Trained
 from moe_parallel.distributed.agreement import Lockstep
 from moe_parallel.distributed.shards import Box
-from moe_parallel.errors import UsageError, logger
+from moe_parallel.errors import UsageError, logger, require_bitsandbytes
 from moe_parallel.lora.fit import fit_adapter
 from moe_parallel.lora.formats import Adapter, load_adapter, open_adapter
 from moe_parallel.lora.merge import merged_tensors, with_deltas
@@ -64,19 +65,22 @@ def _from_adapter(options: ExportOptions, adapter: Adapter, base: str, folder: P
     """A merged model has its base's dtype."""
     trust, dtype = options.trust_remote_code, torch.float32  # which rounds nothing that an adapter stores whole
     if not options.writes_adapter:
-        dtype = stated_dtype(read_config(base, trust)) or HFWeights(base).main_dtype
-    model = build_model(base, dtype, None, options.num_layers, trust, adapter.needs_towers)
+        dtype = stated_dtype(read_config(base, adapter.uses_own_code)) or HFWeights(base).main_dtype
+    model = build_model(
+        base, dtype, None, options.num_layers, adapter.uses_own_code, adapter.needs_towers, adapter.new_tokens
+    )
     read_generation_config(model, adapter.weights.name)
     tokenizer = read_tokenizer(adapter.weights.name, trust)
 
     def adapt() -> PeftModel:
         adapted = add_adapters(model, adapter.config, as_stock=True)
         load_adapter(adapted, adapter, _CPU)
+        get_state(model).quantization = adapter.quantization
         return adapted
 
     if options.writes_adapter:
         return _write_adapter(options, model, adapt, folder, tokenizer)
-    return _write_model(model, plan_load(model, HFWeights(base)), folder, tokenizer, adapt=adapt)
+    return _write_model(model, plan_load(model, HFWeights(base)), folder, tokenizer, options.merge_base, adapt=adapt)
 
 
 def _from_checkpoint(options: ExportOptions, trained: Trained, folder: Path) -> Export:
@@ -87,10 +91,12 @@ def _from_checkpoint(options: ExportOptions, trained: Trained, folder: Path) -> 
             if getattr(options, name):
                 raise UsageError(f"--{name} is set, but {stored.path} has no adapter. Leave it out.")
         plan = _plan_base(model, trained, required=options.model_name_or_path is not None)
-        return _write_model(model, plan, folder, tokenizer, stored=stored)
+        get_state(model).quantization = trained.quantization
+        return _write_model(model, plan, folder, tokenizer, options.merge_base, stored=stored)
 
     def adapt() -> PeftModel:
         adapted = trained.add_adapters(model)
+        get_state(model).quantization = trained.quantization
         for name, tensor in model.state_dict(keep_vars=True).items():
             if WEIGHTS + name in stored.tensors:
                 materialize(tensor, _CPU)
@@ -98,8 +104,12 @@ def _from_checkpoint(options: ExportOptions, trained: Trained, folder: Path) -> 
                 tensor.detach().copy_(stored.read(WEIGHTS + name))
         return adapted
 
+    if options.merge_base != "trained" and not options.merge_lora:
+        raise UsageError("--merge_base is set, but nothing is merged. Add --merge_lora, or leave it out.")
     if options.merge_lora:
-        return _write_model(model, _plan_base(model, trained, required=True), folder, tokenizer, adapt=adapt)
+        return _write_model(
+            model, _plan_base(model, trained, required=True), folder, tokenizer, options.merge_base, adapt=adapt
+        )
     return _write_adapter(options, model, adapt, folder, tokenizer)
 
 
@@ -140,6 +150,7 @@ def _write_model(
     plan: LoadPlan | None,
     folder: Path,
     tokenizer: PreTrainedTokenizerBase | None,
+    merge_base: str,
     stored: CheckpointReader | None = None,
     adapt: Callable[[], PeftModel] | None = None,
 ) -> Export:
@@ -152,6 +163,13 @@ def _write_model(
     source = find_source(model) if plan else None
     adapted = adapt() if adapt else None
     tensors, copies = (merged_tensors(adapted), saved_copies(adapted)) if adapted else (aliases, {})
+    requantized = {}
+    if origin and (quantization := get_state(model).quantization) and merge_base == "trained":
+        if quantization.method == "nf4":
+            require_bitsandbytes("The base that was trained on, unlike that of --merge_base original,")
+        logger.info(f"The experts are quantized to {quantization.method} and back, as the training saw them.")
+        requantized = requantizing_readers(model, origin, quantization)
+    read_requantized = block_reader(requantized)
 
     def fetch(name: str, box: Box | None) -> Tensor:
         tensor = tensors[name]
@@ -160,6 +178,8 @@ def _write_model(
             return stored.read(in_checkpoint[aliases[name]], box).to(dtypes[name])
         if not plan or name in copies or (isinstance(tensor, torch.nn.Parameter) and not tensor.is_meta):
             return tensor.detach()[box.index()].to(dtypes[name], copy=True)
+        if name in requantized:
+            return read_requantized(name, box, dtypes[name])
         return read_box(model, plan.origin, in_base[aliases[name]], box, torch.empty(box.shape, dtype=dtypes[name]))
 
     weights = Weights(

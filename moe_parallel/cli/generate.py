@@ -20,8 +20,8 @@ from moe_parallel.models.wrappers import Model, unwrap
 from moe_parallel.parallel.fsdp import keep_unsharded
 from moe_parallel.planner.memory_plan import usable_bytes
 from moe_parallel.state import get_state
-from moe_parallel.train.data import configured_tokenizer
 from moe_parallel.train.same_run import agree_on_options
+from moe_parallel.train.tokenizer import unchanged_vocabulary
 
 
 @spelled_as("flags")
@@ -30,7 +30,7 @@ def show_answers(options: GenerateOptions, device: torch.device) -> None:
     options = agree_on_options(options)
     subject = find_subject(options)
     with raise_on_all_ranks():
-        if (tokenizer := configured_tokenizer(options, subject.tokenizer)) is None:
+        if (tokenizer := unchanged_vocabulary(options, subject.tokenizer)) is None:
             raise UsageError(f"{subject.tokenizer} has no tokenizer to read a prompt with. Add one to its folder.")
         prompts = [_encode(prompt, tokenizer, options) for prompt in options.prompt or ()]
     # A template may insert the time of day.

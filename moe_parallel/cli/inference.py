@@ -9,6 +9,7 @@ from peft.utils import CONFIG_NAME
 
 from moe_parallel.apply import load_pretrained, parallelize_model
 from moe_parallel.checkpoint.hf.files import has_tokenizer, read_generation_config
+from moe_parallel.checkpoint.hf.own_code import may_shard_experts, uses_own_code
 from moe_parallel.checkpoint.hf.pretrained import build_model
 from moe_parallel.checkpoint.resume.ownership import MANIFEST
 from moe_parallel.checkpoint.resume.state import restore
@@ -17,6 +18,8 @@ from moe_parallel.cli.trained import Trained
 from moe_parallel.distributed.agreement import raise_on_all_ranks
 from moe_parallel.distributed.layout import as_flags
 from moe_parallel.errors import UsageError, logger
+from moe_parallel.experts.storage import note_other_base
+from moe_parallel.lora.fit import for_whole_class
 from moe_parallel.lora.formats import Adapter
 from moe_parallel.lora.prepare import add_adapters
 from moe_parallel.models.build import materialize
@@ -38,6 +41,16 @@ class Subject:
     tokenizer: str  # the one that has its tokenizer
     adapter: Adapter | None = None
     trained: Trained | None = None
+    needs_tower: bool = False
+
+    @property
+    def base(self) -> str | None:
+        """The pretrained model of a checkpoint."""
+        return self.trained.base if self.trained else None
+
+    def with_tower(self) -> "Subject":
+        adapter = self.adapter and for_whole_class(self.adapter, self.configs)
+        return dataclasses.replace(self, adapter=adapter, needs_tower=True)
 
 
 def find_subject(options: InferenceOptions) -> Subject:
@@ -74,6 +87,13 @@ def load_subject(subject: Subject, options: InferenceOptions, device: torch.devi
     # Nothing is kept for a backward, and a compiled layer would run eagerly anyway.
     eager = {"activation_checkpointing": "none", "torch_compile": False, "fsdp_mode": "hooks", "enable_overlap": False}
     config = parallel_config(dataclasses.replace(options, inspect_graph=False, **eager))  # type: ignore[arg-type]
+    if subject.trained and subject.trained.has_trained_experts(model):
+        if options.quantizes_experts or "experts" in config.offload:
+            raise UsageError(
+                "This checkpoint's experts were trained, and only a model's own can be quantized or offloaded. "
+                "Make a model of it with moe-parallel export, or leave that flag out."
+            )
+        config = dataclasses.replace(config, quantize_experts="none")
     parallelize_model(model.requires_grad_(False), config, device, source)
     logger.info(f"Running {subject.title}, at {as_flags(get_state(model).layout)}.")
     if source is None:
@@ -85,6 +105,7 @@ def load_subject(subject: Subject, options: InferenceOptions, device: torch.devi
         with raise_on_all_ranks():
             if origin := get_state(model).origin:
                 trained.require_same_base(origin.digest)
+        note_other_base(f"The checkpoint {trained.stored.path}", trained.quantization, get_state(model).quantization)
         restore(model, trained.stored, None, hyperparameters=False)
     if options.tf32 and device.type == "cuda":
         torch.set_float32_matmul_precision("high")
@@ -103,8 +124,13 @@ def _build(subject: Subject, options: InferenceOptions) -> tuple[Model, str | No
                 f"{trained.stored.path} lacks the frozen weights. Give their model as --model_name_or_path."
             )
         return (trained.add_adapters(model) if trained.has_adapter else model), trained.base
-    whole = subject.adapter is not None and subject.adapter.needs_towers
-    model = build_model(subject.configs, dtype, options.attn_implementation, options.num_layers, trust, whole)
+    whole = subject.needs_tower or (subject.adapter is not None and subject.adapter.needs_towers)
+    if subject.adapter is None:
+        own_code = uses_own_code(subject.configs, trust, may_shard_experts(options.expert_degree))
+    else:
+        own_code = subject.adapter.uses_own_code
+    new_tokens, attention = subject.adapter.new_tokens if subject.adapter else (), options.attn_implementation
+    model = build_model(subject.configs, dtype, attention, options.num_layers, own_code, whole, new_tokens)
     if subject.adapter is None:
         return model, subject.configs
     read_generation_config(model, subject.adapter.weights.name)

@@ -2,16 +2,18 @@
 
 from dataclasses import dataclass
 
-from moe_parallel.errors import UsageError
+from moe_parallel.errors import UsageError, refuse_all
+from moe_parallel.train.conflicts import export_conflicts
 from moe_parallel.train.options import (
     ADAPTER_FORMAT_HELP,
     HUB_MODEL_HELP,
     HUB_PRIVATE_HELP,
+    MERGE_BASE_HELP,
     PUSH_HELP,
     TEXT_ONLY_HELP,
     AdapterFormat,
+    MergeBase,
     Options,
-    check_export_flags,
     flag,
     layers_kept,
 )
@@ -40,9 +42,14 @@ class PlanOptions(Options):
     """List the layouts that fit, from the model's config alone. It takes the flags of train."""
 
     gpus: int = flag(8, "Total number of GPUs.", group="plan", least=1, below=2**16)
-    gpu: str = flag("H100", "GPU model, such as H100, H200, B200, A100, A100-40GB or L40S.")
+    gpu: str = flag(
+        "H100", "GPU model: H100, H200, B200, A100, A100-40GB, L40S, 3090, 4090, 5090, RTX-6000 or RTX-PRO-6000."
+    )
     gpu_memory_gb: float | None = flag(None, "Memory of each GPU in GiB, in place of that model's.", above=2)
     gpus_per_node: int = flag(8, "Number of GPUs in a node, which share fast links.", least=1)
+    total_tokens: float | None = flag(
+        None, "Tokens to estimate the hours for. By default those of --max_steps, or else a billion.", least=1
+    )
     top: int = flag(5, "How many layouts to list.", least=1)
     json: bool = flag(False, "Print one JSON object.")
 
@@ -65,6 +72,7 @@ class ExportOptions:
     )
     output_dir: str | None = flag(None, "Folder to write to.", path=True)
     merge_lora: bool = flag(False, "Of a LoRA checkpoint, write the merged model and not the adapter.")
+    merge_base: MergeBase = flag("trained", MERGE_BASE_HELP)
     adapter_format: AdapterFormat | None = flag(
         None, f"Write the adapter in this form, and do not merge it. {ADAPTER_FORMAT_HELP}"
     )
@@ -80,9 +88,11 @@ class ExportOptions:
     def __post_init__(self) -> None:
         if (self.checkpoint is None) == (self.adapter is None) or self.output_dir is None:
             raise UsageError("export needs --output_dir OUT, and either --checkpoint DIR or --adapter DIR.")
-        check_export_flags(self)
+        refuse_all(export_conflicts(self))
         if self.merge_lora and self.writes_adapter:
             raise UsageError("--merge_lora writes a model, and no adapter that could have a form. Leave one flag out.")
+        if self.merge_base != "trained" and self.writes_adapter:
+            raise UsageError("--merge_base is set, but an adapter is written, and nothing is merged. Leave it out.")
         if self.checkpoint and self.num_layers:
             raise UsageError("A checkpoint knows its number of layers. Leave --truncate_model_for_debug out.")
 

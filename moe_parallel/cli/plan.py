@@ -1,6 +1,7 @@
 """`moe-parallel plan`: the layouts that fit, from a model's config alone."""
 
 import dataclasses
+import functools
 import json
 import math
 import shlex
@@ -10,30 +11,41 @@ from typing import Any, NamedTuple
 import torch
 
 from moe_parallel.apply import model_sizes, settle_dtypes
+from moe_parallel.checkpoint.hf.files import has_local_weights
+from moe_parallel.checkpoint.hf.frozen_experts import released_formats
+from moe_parallel.checkpoint.hf.load import plan_load
+from moe_parallel.checkpoint.hf.weights import HFWeights
 from moe_parallel.cli import args
 from moe_parallel.distributed.layout import DEGREES, SWITCHES, Layout, as_flags, possible_layouts, resolve_layout
-from moe_parallel.errors import UsageError, either
-from moe_parallel.experts.find import find_experts, unsupported_reason
-from moe_parallel.models.attention import packing_unsupported_reason
-from moe_parallel.models.layers import find_towers
+from moe_parallel.errors import UsageError, either, spelled_as
+from moe_parallel.experts.find import find_experts, require_shardable, unsupported_reason
+from moe_parallel.experts.storage import check_storage
+from moe_parallel.models.packing import packing_unsupported_reason
+from moe_parallel.models.patching import LayerStack
 from moe_parallel.models.wrappers import unwrap
+from moe_parallel.parallel.context import require_context_parallel
+from moe_parallel.parallel.sequence import shardable_stack
+from moe_parallel.parallel.tensor import require_splittable_head
+from moe_parallel.planner.defaults import compiling_gains
 from moe_parallel.planner.flops import FlopCounter
-from moe_parallel.planner.gpus import CONTEXT_BYTES, GPUS, NCCL_BYTES, Gpu, find_gpu
+from moe_parallel.planner.gpus import CONTEXT_BYTES, GPUS, NCCL_BYTES, UNKNOWN_GPU, Gpu, find_gpu
 from moe_parallel.planner.memory import Memory
 from moe_parallel.planner.memory_plan import GIB, plan_memory
 from moe_parallel.planner.profile import ModelProfile, Workload
-from moe_parallel.planner.traffic import Flow, traffic
+from moe_parallel.planner.savers import WayToFit, cheapest_savers
+from moe_parallel.planner.step_counts import count_step
+from moe_parallel.planner.timing import Setting, expected_imbalance, step_time
+from moe_parallel.planner.traffic import traffic
+from moe_parallel.train.data import check_packing
+from moe_parallel.train.export import check_adapter_format
 from moe_parallel.train.model import build_trainable, name_model
 from moe_parallel.train.options import Options
 from moe_parallel.train.parallel_config import layout_of, parallel_config
 
-# These only put the layouts in order. None of them is measured.
-_EFFICIENCY = 0.45
-_RECOMPUTE = {"none": 1.0, "selective": 1.1, "full": 1.25}
-_WAIT_FOR_EACH_DOUBLING_OF_EXPERT_RANKS = 0.03
-_NETWORK_BYTES = 25e9  # a second, for each GPU
-_HIDDEN_SHARE = 0.7  # of the compute, behind which FSDP's collectives can travel
+_NEAR_EQUAL = 0.05  # of the speed. The time model cannot tell such layouts apart.
 _MOST_GPUS = 4096
+_LAYOUTS_TO_SHRINK = 4
+_USUAL_TOKENS = 10**9
 
 
 class Cluster(NamedTuple):
@@ -47,12 +59,12 @@ class Cluster(NamedTuple):
             raise UsageError(f"The GPU {name} is not known. Give --gpu_memory_gb, or use {either(GPUS)}.")
         if gpus > per_node and gpus % per_node:
             raise UsageError(f"--gpus {gpus} is no whole number of nodes of {per_node}. Set --gpus_per_node.")
-        gpu = gpu or GPUS["L40S"]
+        gpu = gpu or UNKNOWN_GPU
         return cls(gpus, per_node, gpu._replace(memory_gib=memory_gb or gpu.memory_gib))
 
     @property
     def usable(self) -> int:
-        return int(self.gpu.memory_gib * GIB) - CONTEXT_BYTES - NCCL_BYTES
+        return int(self.gpu.memory_gib * GIB) - CONTEXT_BYTES - (NCCL_BYTES if self.gpus > 1 else 0)
 
 
 class Candidate(NamedTuple):
@@ -60,30 +72,84 @@ class Candidate(NamedTuple):
     memory: Memory
     within: int  # bytes that a rank sends in a step, within its node
     between: int
-    speed: float
+    checkpointing: str  # in words
+    step_tokens: int  # of all ranks
+    step_seconds: float
+    mfu: float
+    host: dict[str, int]  # the bytes that a rank offloads, by kind
+
+    @property
+    def speed(self) -> float:
+        return self.step_tokens / self.step_seconds
+
+    @property
+    def complexity(self) -> int:
+        """How many techniques it takes beside FSDP2 and expert parallelism."""
+        layout = self.run.layout
+        return sum([layout.tensor > 1, layout.context > 1, layout.replicate > 1, layout.split_experts])
 
 
 class Planner:
     def __init__(self, options: Options) -> None:
         config = parallel_config(options)  # which refuses what train would
-        self.options, (name, adapter) = options, name_model(options)
-        model, dtype = build_trainable(options, name, adapter), getattr(torch, options.load_model_dtype)
+        # Between a release's own code and transformers', choose as a run on several ranks does.
+        self.options, on_ranks = options, dataclasses.replace(options, expert_degree=options.expert_degree or 2)
+        name, adapter = name_model(on_ranks)
+        model, dtype = build_trainable(on_ranks, name, adapter), getattr(torch, options.load_model_dtype)
         self.dtype = config.dtypes.resolve(dtype, device=None)
         settle_dtypes(model, dtype, self.dtype)
         experts = find_experts(model)
-        self.sizes, self.profile, self.flops = model_sizes(model, experts), ModelProfile(model), FlopCounter.of(model)
+        check_storage(model, config)
+        released = {}
+        if config.quantize_experts != "none":
+            released = released_formats(model, name, from_config=not has_local_weights(name))
+        self.sizes, self.flops = model_sizes(model, experts), FlopCounter.of(model)
+        self.profile = ModelProfile(model, released)
         self.shards_experts = bool(experts) and not any(map(unsupported_reason, experts.values()))
-        self.shards_sequences, self.packs = not find_towers(model), not packing_unsupported_reason(unwrap(model))
+        self.base, self.can_run = unwrap(model), functools.cache(self._can_run)
+        check_packing(options, packing_unsupported_reason(self.base))
+        if config.uses_simple_fsdp:
+            LayerStack.of(model, "--fsdp_mode graph")
+        if (config.layout.expert or 1) > 1 or config.layout.split_experts:
+            require_shardable(experts, "Use --expert_degree 1 to train the model under plain FSDP2.")
+        if config.experts_backend != "auto" and not config.backend_may_fall_back:
+            require_shardable(experts, "Use --experts_backend auto.")
+        if options.save_model:
+            check_adapter_format(options, model)
+        self._require_axes(config.layout)
+        if has_local_weights(name):  # their headers show any quantization
+            plan_load(model, HFWeights(name))
+
+    def _require_axes(self, layout: Layout) -> None:
+        """Refuse those of the layout's axes that the model cannot have, as `train` does."""
+        if layout.sequence_parallel or layout.context > 1:
+            shardable_stack(self.base, context_parallel=layout.context > 1)
+        if layout.context > 1:
+            require_context_parallel(self.base, layout.context)
+        if layout.loss_parallel:
+            require_splittable_head(self.base, layout.tensor)
+
+    def _can_run(self, **axes: Any) -> bool:
+        try:
+            self._require_axes(Layout(**axes))
+        except UsageError:
+            return False
+        return True
 
     def candidates(self, cluster: Cluster) -> list[Candidate]:
-        """Those that fit come first, the fastest of them first, and then the others, the leanest first."""
+        """Those that fit come first, the best of them first, and then the others, the leanest first."""
         found = [self._candidate(layout, cluster) for layout in dict.fromkeys(self._layouts(cluster))]
-        return sorted(
-            found, key=lambda c: (0, -c.speed, c.memory.peak) if c.memory.fits(cluster.usable) else (1, c.memory.peak)
-        )
+        fitting = [candidate for candidate in found if candidate.memory.fits(cluster.usable)]
+        others = [candidate for candidate in found if not candidate.memory.fits(cluster.usable)]
+        return [*_best_first(fitting), *sorted(others, key=lambda candidate: candidate.memory.peak)]
 
     def fits(self, cluster: Cluster) -> bool:
         return any(candidate.memory.fits(cluster.usable) for candidate in self.candidates(cluster)[:1])
+
+    def savers(self, cluster: Cluster) -> list[WayToFit]:
+        """The cheapest flags with which one of the leanest layouts fits."""
+        runs = [candidate.run for candidate in self.candidates(cluster)[:_LAYOUTS_TO_SHRINK]]
+        return cheapest_savers(self.profile, runs, cluster.usable, self.options.fsdp_mode != "graph") if runs else []
 
     def _layouts(self, cluster: Cluster) -> Iterator[Layout]:
         """A degree or a switch that the user has given stays as it is."""
@@ -91,13 +157,16 @@ class Planner:
         given = [name for name in (*DEGREES, *SWITCHES) if getattr(wanted, name) != getattr(Layout(), name)]
         for tensor_parallel in (False, True) if self.shards_experts else (False,):
             like = Layout(
-                tensor=2, split_experts=tensor_parallel, sequence_parallel=self.shards_sequences, loss_parallel=True
+                tensor=2,
+                split_experts=tensor_parallel,
+                sequence_parallel=self.can_run(tensor=2, sequence_parallel=True),
+                loss_parallel=self.can_run(tensor=2, loss_parallel=True),
             )
             for layout in possible_layouts(like, cluster.gpus, self.sizes):
                 expert = layout.expert or 1
                 useful = expert > 1 if tensor_parallel else expert <= max(self.sizes.experts * self.shards_experts, 1)
-                works = layout.context == 1 or (self.packs and self.shards_sequences)
-                works = works and not (self.options.balance_experts and (tensor_parallel or expert == 1))
+                works = self.can_run(context=layout.context) and (expert == 1 or self.shards_experts)
+                works = works and not (self.options.balance_experts is True and (tensor_parallel or expert == 1))
                 if (
                     works
                     and all(getattr(layout, name) == getattr(wanted, name) for name in given)
@@ -106,94 +175,130 @@ class Planner:
                     yield layout
 
     def _candidate(self, layout: Layout, cluster: Cluster) -> Candidate:
-        options, length = self.options, self.options.max_seq_length
-        batch_size = options.per_device_train_batch_size
-        config = dataclasses.replace(parallel_config(options, batch_size * length, length), layout=layout)
-        run = Workload.of(config, cluster.gpus, self.dtype, "cuda")
+        """Where more ranks share a batch than under the user's own flags, more micro-batches keep the global batch."""
+        options, length, gpu = self.options, self.options.max_seq_length, cluster.gpu
+        batch_size, ranks_per_batch = options.per_device_train_batch_size, layout.tensor * layout.context
+        accumulation = options.gradient_accumulation_steps * ranks_per_batch
+        accumulation //= options.tensor_degree * options.context_degree
+        config = parallel_config(
+            options, max_tokens=batch_size * length, max_seqlen=length, gradient_accumulation_steps=accumulation
+        )
+        run = Workload.of(dataclasses.replace(config, layout=layout), cluster.gpus, self.dtype, "cuda")
+        run = dataclasses.replace(run, has_slow_links=gpu.has_slow_links)
         plan = plan_memory(self.profile, run, cluster.usable)
-        run = plan.applied_to(run)
-        flows = traffic(self.profile, run)
+        run, flows = plan.applied_to(run), traffic(self.profile, plan.applied_to(run))
 
-        def seconds(flow: Flow) -> float:
-            between = flow.between_nodes(cluster.per_node)
-            return (flow.sent - between) / (cluster.gpu.link_gigabytes * 1e9) + between / _NETWORK_BYTES
-
-        ranks_per_batch = layout.tensor * layout.context
-        flops = run.accumulation * self.flops.count([length] * batch_size, batch_size * length) / ranks_per_batch
-        compute = flops * _RECOMPUTE[run.activation_checkpointing] / (cluster.gpu.teraflops * 1e12 * _EFFICIENCY)
-        if not layout.split_experts:  # under which the load is even
-            compute *= 1 + _WAIT_FOR_EACH_DOUBLING_OF_EXPERT_RANKS * math.log2(layout.expert or 1)
-        of_fsdp = sum(seconds(flow) for flow in flows if flow.kind == "FSDP")
-        of_activations = sum(seconds(flow) for flow in flows if flow.kind != "FSDP")
-        step = compute + of_activations + max(of_fsdp - _HIDDEN_SHARE * compute, 0.1 * of_fsdp)
+        compiled = config.torch_compile is True or config.uses_simple_fsdp
+        if config.torch_compile == "auto":
+            compiled = compiled or compiling_gains(self.profile, run, gpu, cluster.per_node, options.max_steps)
+        expert_ranks = 1 if layout.split_experts else layout.expert or 1  # with a slice of each, the load is even
+        imbalance = expected_imbalance(self.sizes.experts, expert_ranks, placed=bool(options.balance_experts))
+        time = step_time(count_step(self.profile, run, gpu, cluster.per_node), Setting(gpu, imbalance, compiled))
+        examples = batch_size * accumulation * cluster.gpus // ranks_per_batch
         between = sum(flow.between_nodes(cluster.per_node) for flow in flows)
-        within = sum(flow.sent for flow in flows) - between
         assert plan.memory is not None
-        return Candidate(run, plan.memory, int(within), int(between), speed=1 / (ranks_per_batch * step))
+        return Candidate(
+            run=run,
+            memory=plan.memory,
+            within=int(sum(flow.sent for flow in flows) - between),
+            between=int(between),
+            checkpointing=plan.describe(),
+            step_tokens=examples * length,
+            step_seconds=time.seconds,
+            mfu=examples * self.flops.count([length], length) / (time.seconds * cluster.gpus * gpu.teraflops * 1e12),
+            host=plan.host or {},
+        )
 
 
-def show_plan(options: Options, cluster: Cluster, top: int, as_json: bool) -> bool:
-    """Return whether any layout fits."""
+def _best_first(candidates: list[Candidate]) -> Iterator[Candidate]:
+    """Each is the simplest of those left that are about as fast as the fastest."""
+    left = list(candidates)
+    while left:
+        fastest = max(candidate.speed for candidate in left)
+        near = [candidate for candidate in left if candidate.speed >= (1 - _NEAR_EQUAL) * fastest]
+        best = min(near, key=lambda candidate: (candidate.complexity, -candidate.speed, candidate.memory.peak))
+        left.remove(best)
+        yield best
+
+
+@spelled_as("flags")
+def show_plan(options: Options, cluster: Cluster, top: int, as_json: bool, total_tokens: float | None) -> bool:
+    """Return whether any layout fits. The hours are those of `total_tokens`, or else of --max_steps."""
     planner = Planner(options)
     if not (candidates := planner.candidates(cluster)):
         resolve_layout(layout_of(options), cluster.gpus, planner.sizes)
         raise UsageError("This model cannot run with the layout flags that are given. Leave them out.")
     fitting = [candidate for candidate in candidates if candidate.memory.fits(cluster.usable)][:top]
-    rows = [_describe(candidate, candidates[0], options, cluster) for candidate in fitting]
+    tokens = int(total_tokens or (options.max_steps or 0) * candidates[0].step_tokens or _USUAL_TOKENS)
+    rows = [_describe(candidate, candidates[0], options, cluster, tokens) for candidate in fitting]
     remedies = [] if fitting else list(_remedies(planner, cluster))
     if as_json:
         leanest = min(candidate.memory.peak for candidate in candidates)
-        print(
-            json.dumps(
-                {"usable_bytes": cluster.usable, "least_peak_bytes": leanest, "layouts": rows, "would_fit": remedies}
-            )
-        )
+        sizes = {"usable_bytes": cluster.usable, "least_peak_bytes": leanest, "total_tokens": tokens}
+        print(json.dumps({**sizes, "layouts": rows, "would_fit": remedies}))
     elif fitting:
-        _print_table(rows, cluster)
+        _print_table(rows, cluster, tokens)
     else:
         print(
             f"No layout fits. The leanest, {as_flags(candidates[0].run.layout)}, needs about "
             f"{candidates[0].memory.peak / GIB:.1f} GiB and a margin, and a GPU has {cluster.usable / GIB:.1f} to use."
         )
-        print("\n".join(f"It would fit with {remedy}." for remedy in remedies) or "No single change makes it fit.")
+        print(
+            "\n".join(f"It would fit with {remedy}." for remedy in remedies)
+            or "No single change makes it fit, and no offloading."
+        )
     return bool(fitting)
 
 
-def _describe(candidate: Candidate, best: Candidate, options: Options, cluster: Cluster) -> dict[str, Any]:
+def _describe(candidate: Candidate, best: Candidate, options: Options, cluster: Cluster, tokens: int) -> dict[str, Any]:
     run, nodes = candidate.run, cluster.gpus // cluster.per_node
     launch = f"--nproc_per_node {min(cluster.gpus, cluster.per_node)}"
     launch = f"--nnodes {nodes} {launch} --rdzv_backend c10d --rdzv_endpoint HOST" if nodes > 1 else launch
-    decided = {
-        *(f"{name}_degree" for name in DEGREES),
-        *SWITCHES.values(),
-        "activation_checkpointing",
-    }
-    given = args.unparse(options, [f.name for f in dataclasses.fields(Options) if f.name not in decided])
+    decided = {*(f"{name}_degree" for name in DEGREES), *SWITCHES.values(), "activation_checkpointing"}
     chosen = f"{as_flags(run.layout)} --activation_checkpointing {run.activation_checkpointing}"
+    if run.accumulation != options.gradient_accumulation_steps:
+        decided.add("gradient_accumulation_steps")
+        chosen += f" --gradient_accumulation_steps {run.accumulation}"
+    given = args.unparse(options, [f.name for f in dataclasses.fields(Options) if f.name not in decided])
     return {
         "layout": dataclasses.asdict(run.layout),
         "flags": chosen,
         "activation_checkpointing": run.activation_checkpointing,
+        "activation_checkpointing_by_layer": candidate.checkpointing,
+        "global_batch_size": candidate.step_tokens // options.max_seq_length,
+        "estimated_tokens_per_second_per_gpu": round(candidate.speed / cluster.gpus),
+        "estimated_mfu": round(candidate.mfu, 3),
+        "estimated_hours": tokens / candidate.speed / 3600,
         "memory_bytes": candidate.memory._asdict(),
+        "host_memory_bytes": candidate.host,
         "sent_bytes": {"within_nodes": candidate.within, "between_nodes": candidate.between},
         "relative_speed": round(candidate.speed / best.speed, 2),
         "command": " ".join(filter(None, [f"torchrun {launch} -m moe_parallel train", shlex.join(given), chosen])),
     }
 
 
-def _print_table(rows: list[dict[str, Any]], cluster: Cluster) -> None:
-    print(f"Estimates in GiB for each rank, which can use {cluster.usable / GIB:.1f}, and what it sends in a step.\n")
-    titles = [*Memory._fields, "in node", "off node", "speed"]
+def _print_table(rows: list[dict[str, Any]], cluster: Cluster, tokens: int) -> None:
+    print(
+        f"Estimates in GiB for each rank, which can use {cluster.usable / GIB:.1f}, and what it sends in a step.\n"
+        f"Tokens/s a GPU, and the hours for {tokens:,} tokens, are estimates too: by a time model, of full sequences.\n"
+        f"Every layout has a global batch size of {rows[0]['global_batch_size']:,}.\n"
+    )
+    titles = [*Memory._fields, "in node", "off node", "~tokens/s", "~hours"]
     print("  " + "".join(f"{title:>12}" for title in titles) + "  layout")
     for number, row in enumerate(rows, 1):
         cells = "".join(f"{size / GIB:12.1f}" for size in (*row["memory_bytes"].values(), *row["sent_bytes"].values()))
-        print(f"{number:<2}{cells}{row['relative_speed']:12.2f}  {row['flags']}")
+        cells += f"{round(row['estimated_tokens_per_second_per_gpu'], -1):12,}{row['estimated_hours']:12.2f}"
+        by_layer = f" ({row['activation_checkpointing_by_layer']})" if row["activation_checkpointing"] == "auto" else ""
+        print(f"{number:<2}{cells}  {row['flags']}{by_layer}")
+    if host := sum(rows[0]["host_memory_bytes"].values()):
+        print(f"\nIn the first, each rank also holds {host / GIB:.1f} GiB in host memory.")
     print("\n" + "\n".join(f"{number:<2} {row['command']}" for number, row in enumerate(rows, 1)))
 
 
 def _remedies(planner: Planner, cluster: Cluster) -> Iterator[str]:
-    """Each is one change that makes some layout fit."""
+    """Each makes some layout fit: first the cheapest ways to save memory, and then single changes."""
     options = planner.options
+    yield from (way.describe() for way in planner.savers(cluster))
     more = (cluster.gpus * 2**power for power in range(1, int(math.log2(max(_MOST_GPUS // cluster.gpus, 2))) + 1))
     more = (gpus + (-gpus % cluster.per_node if gpus > cluster.per_node else 0) for gpus in more)
     if gpus := next((gpus for gpus in more if planner.fits(cluster._replace(gpus=gpus))), None):
@@ -215,6 +320,15 @@ def _remedies(planner: Planner, cluster: Cluster) -> Iterator[str]:
                 yield f"--{name} {value}"
                 break
     changes: dict[str, Any] = {"use_lora": "all", "load_model_dtype": "bfloat16"}
+    if options.router_bias_update_rate:  # which takes no adapters
+        del changes["use_lora"]
+    if not planner.shards_experts and planner.sizes.experts:
+        changes["use_lora"] = "attn-only"
     for name, value in changes.items():
-        if getattr(options, name) != value and Planner(dataclasses.replace(options, **{name: value})).fits(cluster):
+        if getattr(options, name) == value:
+            continue
+        changed = Planner(dataclasses.replace(options, **{name: value}))
+        if changed.fits(cluster):
             yield f"--{name} {value}"
+        elif name == "use_lora" and not options.trains_adapters:
+            yield from (way.describe(use_lora=value) for way in changed.savers(cluster))

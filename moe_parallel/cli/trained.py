@@ -11,10 +11,13 @@ from transformers import PreTrainedModel
 from moe_parallel.checkpoint.hf.files import has_tokenizer
 from moe_parallel.checkpoint.hf.pretrained import build_model
 from moe_parallel.checkpoint.resume.folder import CheckpointReader
-from moe_parallel.checkpoint.resume.state import WEIGHTS, misfits
+from moe_parallel.checkpoint.resume.state import WEIGHTS, misfits, stored_quantization
 from moe_parallel.errors import UsageError, some
+from moe_parallel.experts.find import expert_weights
+from moe_parallel.experts.frozen import Quantization
 from moe_parallel.lora.formats import read_adapter_config
 from moe_parallel.lora.prepare import add_adapters
+from moe_parallel.models.wrappers import unwrap
 from moe_parallel.run_files import SHARDED
 from moe_parallel.state import get_state
 
@@ -41,6 +44,10 @@ class Trained:
         return (self.configs / CONFIG_NAME).exists()
 
     @property
+    def quantization(self) -> Quantization | None:
+        return stored_quantization(self.stored)
+
+    @property
     def tokenizer_folder(self) -> str | None:
         """A trainer keeps its tokenizer beside our checkpoint."""
         folders = [self.configs, *([self.stored.path.parent] if self.stored.path.name == SHARDED else [])]
@@ -50,11 +57,15 @@ class Trained:
         """Of the class that was trained: the config of a text-only one has no tower."""
         model = build_model(self.configs, dtype, attn_implementation, None, trust, whole=True)
         model.name_or_path = model.config.name_or_path = self.base or ""
+        get_state(model).new_tokens = tuple(self.stored.state.get("new_tokens", ()))
         return model
 
     def has_all_weights(self, model: PreTrainedModel) -> bool:
         stored = self.stored.tensors
         return all(stored.get(WEIGHTS + name, {}).get("shape") == list(p.shape) for name, p in model.named_parameters())
+
+    def has_trained_experts(self, model: PreTrainedModel) -> bool:
+        return any(WEIGHTS + name in self.stored.tensors for name in expert_weights(unwrap(model)))
 
     def add_adapters(self, model: PreTrainedModel) -> PeftModel:
         adapted = add_adapters(model, read_adapter_config(str(self.configs)), as_stock=True)

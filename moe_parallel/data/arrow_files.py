@@ -7,12 +7,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from moe_parallel.data.rows import Row
+from moe_parallel.data.rows import Row, plain_name
 from moe_parallel.errors import UsageError, first_line
 
 ROWS_AT_A_TIME = 256
 
-# No shape has times or bytes, which Python may fail to convert or take long over. This shows that a value was there.
+# Only an image is bytes, and Python may fail to convert a time. This shows that such a value was there.
 _NOT_TEXT = b"not text"
 
 
@@ -37,24 +37,30 @@ def read_batches(batches: Iterable[Any], name: str) -> Iterator[Row]:
             columns = {column: _values(part.column(n), column, name) for n, column in enumerate(part.schema.names)}
             for values in zip(*columns.values(), strict=True):
                 number += 1
-                yield Row(f"{name}, row {number}", dict(zip(columns, map(_as_in_json, values), strict=True)))
+                yield Row(f"{name}, row {number}", dict(zip(columns, values, strict=True)))
 
 
 def _values(column: Any, column_name: str, name: str) -> list[Any]:
-    if pa.types.is_temporal(column.type) or pa.types.is_binary(column.type) or pa.types.is_large_binary(column.type):
+    is_of_images = plain_name(column_name) in ("image", "images")
+    is_binary = pa.types.is_binary(column.type) or pa.types.is_large_binary(column.type)
+    if pa.types.is_temporal(column.type) or (is_binary and not is_of_images):
         return [_NOT_TEXT if valid else None for valid in pc.is_valid(column).to_pylist()]
     try:
-        return column.to_pylist()
+        return [_as_in_json(value, is_of_images) for value in column.to_pylist()]
     except (ValueError, OverflowError, KeyError) as error:
         raise UsageError(
             f"{name}: the column {column_name} cannot be read ({first_line(error)}). Remove it."
         ) from error
 
 
-def _as_in_json(value: Any) -> Any:
+def _as_in_json(value: Any, is_image: bool) -> Any:
     """Arrow gives each struct the keys of all its column's structs, which a template would print."""
     if isinstance(value, dict):
-        return {key: _as_in_json(item) for key, item in value.items() if item is not None}
+        return {
+            key: _as_in_json(item, is_image or key in ("bytes", "image"))
+            for key, item in value.items()
+            if item is not None
+        }
     if isinstance(value, list) and value and not isinstance(value[0], int):
-        return [_as_in_json(item) for item in value]
-    return _NOT_TEXT if isinstance(value, bytes) else value
+        return [_as_in_json(item, is_image) for item in value]
+    return _NOT_TEXT if isinstance(value, bytes) and not is_image else value

@@ -12,19 +12,22 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import xxhash
-from huggingface_hub.constants import HF_HOME
 from tqdm import tqdm
 
 from moe_parallel.data.encoding import Encoded, Encoder, NumberedRow, library_versions
-from moe_parallel.data.examples import Example, Examples
+from moe_parallel.data.examples import Example, Examples, ImageRef, StoredImages
+from moe_parallel.data.images import stamp_of
 from moe_parallel.data.lines import BLOCK
 from moe_parallel.data.report import Report
 from moe_parallel.data.sources import Source
 from moe_parallel.data.text_files import ReadOptions
 from moe_parallel.errors import UsageError, first_line, logger
+from moe_parallel.run_files import cache_folder
 
 _TOKENS = pa.list_(pa.int32())
-_SCHEMA = pa.schema({"input_ids": _TOKENS, "labels": _TOKENS, "targets": pa.int32()})
+_OF_AN_IMAGE = {"data": pa.large_binary(), "start": pa.int32(), "stop": pa.int32()}
+_IMAGES = pa.list_(pa.struct([(name, _OF_AN_IMAGE.get(name, pa.string())) for name in ImageRef._fields]))
+_SCHEMA = pa.schema({"input_ids": _TOKENS, "labels": _TOKENS, "targets": pa.int32(), "images": _IMAGES})
 _CHECKSUM_BYTES = 16
 
 
@@ -37,7 +40,7 @@ class Tokenized:
 
 
 def cache_path(key: str) -> Path:
-    return Path(os.environ.get("MOE_PARALLEL_CACHE") or Path(HF_HOME, "moe_parallel")).expanduser() / f"{key}.arrow"
+    return cache_folder() / f"{key}.arrow"
 
 
 def ensure_cached(sources: Sequence[Source], encoder: Encoder, cores: int = 1) -> str:
@@ -45,8 +48,9 @@ def ensure_cached(sources: Sequence[Source], encoder: Encoder, cores: int = 1) -
     inputs = xxhash.xxh3_128_hexdigest("\0".join([encoder.describe(), *(source.digest for source in sources)]).encode())
     # With this package's own source in the key, no release reads the masks of another.
     code = [path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))]
-    key = xxhash.xxh3_128_hexdigest(b"\0".join([*code, *map(str.encode, [inputs, *library_versions()])]))
-    if is_cached(key):
+    of_images = [encoder.images.describe(), *(source.name for source in sources)] if encoder.images else []
+    key = xxhash.xxh3_128_hexdigest(b"\0".join([*code, *map(os.fsencode, [inputs, *of_images, *library_versions()])]))
+    if is_cached(key) and (not encoder.images or _has_same_image_files(key)):
         logger.info(f"The tokens are read from the cache {cache_path(key)}.")
         return key
 
@@ -61,7 +65,7 @@ def ensure_cached(sources: Sequence[Source], encoder: Encoder, cores: int = 1) -
                 writer.write_batch(_as_batch(encoded, digest))
             # What is known only at the end rides on an empty last batch.
             summary = {"report": json.dumps(vars(report)), "digest": digest.hexdigest(), "inputs": inputs}
-            writer.write_batch(pa.record_batch([[], [], []], _SCHEMA), custom_metadata=summary)
+            writer.write_batch(pa.record_batch([[]] * len(_SCHEMA), _SCHEMA), custom_metadata=summary)
         checksum = _checksum(path, path.stat().st_size)
         with path.open("ab") as file:
             file.write(checksum)
@@ -76,6 +80,11 @@ def is_cached(key: str) -> bool:
             return file.read() == _checksum(path, size)
     except OSError:
         return False
+
+
+def _has_same_image_files(key: str) -> bool:
+    images = open_cache(key).examples.images
+    return images is None or all(stamp_of(path) == stamp for path, stamp, _ in images.files())
 
 
 def _checksum(path: Path, size: int) -> bytes:
@@ -97,11 +106,15 @@ def _read_rows(sources: Sequence[Source], options: ReadOptions, report: Report) 
 def _as_batch(encoded: Encoded, digest: xxhash.xxh3_128) -> pa.RecordBatch:
     """It also adds the examples to `digest`, in the form that checkpoints have recorded."""
     offsets = np.cumsum([0, *encoded.lengths], dtype=np.int32)
-    for start, stop in itertools.pairwise(offsets.tolist()):
+    for (start, stop), images in zip(itertools.pairwise(offsets.tolist()), encoded.images, strict=True):
         input_ids, labels = encoded.input_ids[start:stop], encoded.labels[start:stop]
         digest.update((stop - start).to_bytes(8) + input_ids.tobytes() + labels.tobytes())
+        digest.update("".join(image.checksum for image in images).encode())
     columns = [pa.ListArray.from_arrays(offsets, values) for values in (encoded.input_ids, encoded.labels)]
-    return pa.record_batch([*columns, encoded.targets], schema=_SCHEMA)
+    return pa.record_batch(
+        [*columns, encoded.targets, pa.array([list(map(tuple, each)) for each in encoded.images], _IMAGES)],
+        schema=_SCHEMA,
+    )
 
 
 @contextlib.contextmanager
@@ -128,14 +141,24 @@ def writing(key: str) -> Iterator[Path]:
 def open_cache(key: str) -> Tokenized:
     mapped = pa.memory_map(str(cache_path(key)))
     file = pa.ipc.open_file(mapped.read_buffer(mapped.size() - _CHECKSUM_BYTES))
-    blocks, columns = [], []
+    blocks, columns, of_images = [], [], []
     for number in range(file.num_record_batches):
-        input_ids, labels, targets = file.get_batch(number).columns
+        input_ids, labels, targets, images = file.get_batch(number).columns
+        of_images.append(images)
         blocks.append(Example(input_ids.values.to_numpy(), labels.values.to_numpy()))
         offsets = input_ids.offsets.to_numpy() if len(targets) else np.zeros(1, np.int32)
         columns.append([np.full(len(targets), number, np.int32), offsets[:-1], np.diff(offsets), targets.to_numpy()])
     block, start, lengths, counts = (np.concatenate(column) for column in zip(*columns, strict=True))
     summary = file.get_batch_with_custom_metadata(file.num_record_batches - 1).custom_metadata
-    examples = Examples(blocks, block, start, lengths.astype(np.int64), counts.astype(np.int64))
+    examples = Examples(
+        blocks, block, start, lengths.astype(np.int64), counts.astype(np.int64), images=_stored_images(of_images)
+    )
     report = Report.from_json(json.loads(summary["report"]))
     return Tokenized(examples, report, summary["digest"].decode(), summary["inputs"].decode())
+
+
+def _stored_images(columns: list[pa.ListArray]) -> StoredImages | None:
+    counts = np.concatenate([column.value_lengths().to_numpy() for column in columns])
+    if not counts.any():
+        return None
+    return StoredImages(pa.chunked_array([column.values for column in columns]), np.cumsum(counts) - counts, counts)

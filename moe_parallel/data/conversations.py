@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -10,6 +11,9 @@ from moe_parallel.data.values import objects, structure, text_of
 from moe_parallel.errors import either
 
 MAX_TURNS = 4096
+IMAGE_SLOT = "\ufdef"  # stands for an image in a turn's text. Unicode keeps it for such use.
+# LLaVA sets its placeholder off from the question by a line break, which is no part of that.
+IMAGE_PLACEHOLDER = re.compile(r"<image>\n?|\n<image>\Z")
 
 Message = dict[str, Any]
 
@@ -30,6 +34,8 @@ _READ_ON_ANY_TURN = {"role", "content", "name", "tool_call_id", "train_detail", 
 _READ_ON_ASSISTANTS = {*_READ_ON_ANY_TURN, "reasoning_content", "tool_calls", "function_call", "tool_responses"}
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _MEDIA = ("image", "video", "audio", "file")
+_IMAGE_PARTS = ("image", "image_url", "input_image")
+_IMAGE_KEYS = ("image", "image_url", "url", "path", "base64", "source")
 _CALL_PARTS = ("tool_call", "tool_use", "function_call")
 _ARGUMENT_KEYS = ("arguments", "parameters", "params", "args", "input")
 _READ_ON_CALLS = {"id", "index", "type", "function", "name", *_ARGUMENT_KEYS, *_SWITCHES}
@@ -43,6 +49,7 @@ class Conversation:
     variables: dict[str, Any] = field(default_factory=dict)  # for the template: tools and the like
     ignored_keys: frozenset[str] = frozenset()  # of its turns
     switches: frozenset[str] = frozenset()  # the keys with which turns are switched off
+    images: tuple[Any, ...] = ()  # what the row gives for each slot, or None where a column has that
 
 
 class _Turn(NamedTuple):
@@ -50,6 +57,7 @@ class _Turn(NamedTuple):
     switched_off_by: set[str]
     ignored_keys: set[str]
     continues: bool = False  # it is a call in a turn of its own, which belongs to the assistant's turn before it
+    images: tuple[Any, ...] = ()
 
 
 class _Content(NamedTuple):
@@ -57,6 +65,7 @@ class _Content(NamedTuple):
     reasoning: str = ""
     calls: tuple[dict[str, Any], ...] = ()
     ignored_keys: frozenset[str] = frozenset()  # of its parts
+    images: tuple[Any, ...] = ()
 
 
 def conversation(turns: list[Any], fields: dict[str, Any], keys: dict[str, str], context: int = 0) -> Conversation:
@@ -85,7 +94,14 @@ def conversation(turns: list[Any], fields: dict[str, Any], keys: dict[str, str],
 
     ignored = frozenset(key for _, turn in read for key in turn.ignored_keys)
     switches = frozenset(key for _, turn in read for key in turn.switched_off_by)
-    return Conversation(messages, trained, _variables(fields), ignored, switches)
+    return Conversation(
+        messages,
+        trained,
+        _variables(fields),
+        ignored,
+        switches,
+        tuple(image for _, turn in read for image in turn.images),
+    )
 
 
 def exchange(question: Any, answer: Any) -> list[Message]:
@@ -154,6 +170,8 @@ def _read_turn(turn: dict[str, Any], number: int, keys: dict[str, str]) -> _Turn
     if given.get("train_detail"):
         raise BrokenRow(f"turn {number} has train_detail, and a turn is trained whole or not at all. Use weight.")
     role = _ROLE_OF[alias]
+    leading = (given.pop("images", None) or given.pop("image", None) or []) if role in ("user", "system") else []
+    leading = leading if isinstance(leading, list) else [leading]
     if media := [key for key in ("images", "image", "videos", "audio") if given.get(key)]:
         raise refers_to_media(f"turn {number} has {media[0]}")
     read = _READ_ON_ASSISTANTS if role == "assistant" else _READ_ON_ANY_TURN
@@ -172,7 +190,10 @@ def _read_turn(turn: dict[str, Any], number: int, keys: dict[str, str]) -> _Turn
     if "content" not in given and not (calls or reasoning or responses):
         raise BrokenRow(f"turn {number} has no content. Add it, or map its key with --columns content=KEY.")
 
-    message: Message = {"role": role, "content": content.text}
+    text, places = IMAGE_PLACEHOLDER.subn(IMAGE_SLOT, content.text)
+    if content.images or places != len(leading):
+        text = IMAGE_SLOT * len(leading) + content.text
+    message: Message = {"role": role, "content": text}
     message |= {key: given[key] for key in ("name", "tool_call_id") if key in given}
     if calls:
         message["tool_calls"] = [_call(call, number) for call in calls]
@@ -182,7 +203,7 @@ def _read_turn(turn: dict[str, Any], number: int, keys: dict[str, str]) -> _Turn
         message["tool_responses"] = responses
     continues = alias == "tool_call" and message.keys() == {"role", "content", "tool_calls"}
     switches = _switched_off_by(given, f"turn {number}") if role == "assistant" else set()
-    return _Turn(message, switches, ignored, continues)
+    return _Turn(message, switches, ignored, continues, (*leading, *content.images))
 
 
 def _unread_keys(given: dict[str, Any], read: set[str]) -> set[str]:
@@ -218,17 +239,21 @@ def _content(content: Any, number: int, role: str) -> _Content:
     if role == "tool" and not (content and is_parts):
         if isinstance(content, list):
             for part in content:
-                if isinstance(part, dict) and part.get("type") in ("image", "image_url", "input_image"):
+                if isinstance(part, dict) and part.get("type") in _IMAGE_PARTS:
                     raise refers_to_media(f"turn {number} has a part of type {part['type']}")
         return _Content(_result_text(content, f"turn {number}"))
     if not isinstance(content, list):
         return _Content(text_of(content, f"turn {number}"))
-    text, reasoning, name = [], [], f"a part of turn {number}"
+    text, reasoning, images, name = [], [], [], f"a part of turn {number}"
     calls: list[dict[str, Any]] = []
     ignored: set[str] = set()
     for part in content:
         part = part if isinstance(part, dict) else {"type": "text", "text": part}
-        kind = plain_name(part.get("type") or next((key for key in _MEDIA if part.get(key)), "text"))
+        kind = plain_name(part.get("type") or next((key for key in (*_MEDIA, "image_url") if part.get(key)), "text"))
+        if kind in _IMAGE_PARTS and role != "assistant":
+            text.append(IMAGE_SLOT)
+            images.append(next((part[key] for key in _IMAGE_KEYS if part.get(key)), None))
+            continue
         if role == "assistant" and _switched_off_by(part, name):
             raise BrokenRow(f"{name} is not to be trained, and a turn is trained whole. Split it.")
         value = next((part[key] for key in ("text", kind, "value", "content") if part.get(key) is not None), None)
@@ -244,7 +269,7 @@ def _content(content: Any, number: int, role: str) -> _Content:
             raise refers_to_media(f"turn {number} has a part of type {kind[:30]}")
         else:
             raise BrokenRow(f"turn {number}, the {role}'s, has a part of type {kind[:30]}. Give it as text.")
-    return _Content("".join(text), "".join(reasoning), tuple(calls), frozenset(ignored))
+    return _Content("".join(text), "".join(reasoning), tuple(calls), frozenset(ignored), tuple(images))
 
 
 def _result_text(result: Any, name: str) -> str:
@@ -267,6 +292,7 @@ def _call(call: dict[str, Any], number: int) -> dict[str, Any]:
 
 def refers_to_media(evidence: str) -> UnsupportedRow:
     return UnsupportedRow(
-        f"{evidence}, so the data refers to images or other media, and this script trains on text alone. "
-        "Train on it in a loop of your own, as in examples/vision.py."
+        f"{evidence}, so the data refers to images or other media in a way that this script cannot train on. It takes "
+        "images in the user's turns of a conversation, for a model with a vision tower. For more, see "
+        "examples/vision.py."
     )

@@ -17,8 +17,11 @@ from moe_parallel.data import chat
 from moe_parallel.data.chat_template import ChatTemplate
 from moe_parallel.data.conversations import Conversation, exchange
 from moe_parallel.data.corrections import correction_of_columns, correction_of_conversation
-from moe_parallel.data.examples import Example
+from moe_parallel.data.examples import Example, ImageRef
+from moe_parallel.data.image_slots import ImageStyle, placeholder_in, render_with_images
+from moe_parallel.data.images import Images
 from moe_parallel.data.masks import Span
+from moe_parallel.data.offsets import tokenize_with_offsets
 from moe_parallel.data.report import Report
 from moe_parallel.data.rows import BrokenRow, Row, UnsupportedRow, checked
 from moe_parallel.data.shapes import IGNORE, Shaped, Shapes, Text, Tokens
@@ -40,6 +43,7 @@ class Encoded(NamedTuple):
     labels: np.ndarray
     lengths: np.ndarray
     targets: np.ndarray
+    images: list[tuple[ImageRef, ...]]
 
 
 @dataclass(frozen=True)
@@ -57,21 +61,38 @@ class Encoder:
     vocab_size: int
     now: datetime  # some chat templates insert the date, which must not change within a run
     response_template: str | None = None
-    train_on_prompt: bool = False
+    train_on_prompt: bool | str = False  # or only in "conversations", or in "completions"
     columns: dict[str, str] | None = None
     skip_bad_rows: bool = False
     data_encoding: str | None = None
+    alpaca_prompt: bool = False
+    images: Images | None = None  # for a model that takes them
 
     def __post_init__(self) -> None:
-        self.shapes = Shapes(self.columns, self.response_template, self.train_on_prompt)
+        self.shapes = Shapes(
+            self.columns,
+            self.response_template,
+            self.train_on_prompt is True,
+            self.alpaca_prompt,
+            self.images is not None,
+        )
 
     def describe(self) -> str:
         """All that the user has chosen and that the tokens depend on, beside the rows."""
-        settings = [self.vocab_size, self.response_template, self.train_on_prompt, self.columns, self.skip_bad_rows]
-        settings += [self.data_encoding]
-        if (tokenizer := self.tokenizer) is not None and tokenizer.is_fast:
+        settings: list[Any] = [
+            self.vocab_size,
+            self.response_template,
+            self.train_on_prompt,
+            self.columns,
+            self.skip_bad_rows,
+        ]
+        settings += [self.data_encoding, *(["alpaca_prompt"] if self.alpaca_prompt else [])]
+        if (tokenizer := self.tokenizer) is not None:
             tokenizer("")  # this resets the truncation and padding that the next line would record
-            settings += [tokenizer.backend_tokenizer.to_str(), tokenizer.special_tokens_map, tokenizer.chat_template]
+            vocabulary = (
+                tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
+            )
+            settings += [vocabulary, tokenizer.special_tokens_map, tokenizer.chat_template]
             settings += [tokenizer.split_special_tokens, type(tokenizer).__name__]
             if "strftime_now" in str(tokenizer.chat_template):
                 settings += [str(self.now.date()), self._rendered_exchange()]
@@ -111,6 +132,7 @@ class Encoder:
             labels=np.concatenate([example.labels for example in examples]),
             lengths=np.array([len(example) for example in examples], np.int32),
             targets=np.array([example.num_targets for example in examples], np.int32),
+            images=[example.images for example in examples],
         ), report
 
     def _encode_row(self, row: Row, report: Report) -> list[Example]:
@@ -118,7 +140,9 @@ class Encoder:
         if isinstance(row.value, BrokenRow):
             raise row.value
         shaped, notes = self.shapes.read(row.value), set[str]()
-        examples = [self._checked(tokens) for each in shaped for tokens in self._tokenize(each, notes)]
+        examples = [self._checked(tokens) for each in shaped for tokens in self._tokenize(each, row, notes)]
+        if self._lacks_an_image(shaped, examples):
+            report.first_stray_image_token = report.first_stray_image_token or row.place
         corrections = {correction_of_columns(row.value)}
         for each in shaped:
             if isinstance(each.content, Conversation):
@@ -129,21 +153,37 @@ class Encoder:
         report.corrected.update(filter(None, corrections))
         return examples
 
-    def _tokenize(self, shaped: Shaped, notes: set[str]) -> list[Tokens]:
+    def _lacks_an_image(self, shaped: list[Shaped], examples: list[Example]) -> bool:
+        """Whether a row has an image's token or placeholder that no image fills."""
+        if self.images is None:
+            return False
+        has_token = any(not each.images and self.images.image_token_id in each.input_ids for each in examples)
+        return has_token or any(
+            placeholder_in(each.content) for each in shaped if isinstance(each.content, Conversation)
+        )
+
+    def _tokenize(self, shaped: Shaped, row: Row, notes: set[str]) -> list[Tokens]:
         content = shaped.content
-        if shaped.has_media:
-            notes.add("refer to images or other media, which are left out: this script trains on text alone")
+        if shaped.has_media and self.images:
+            notes.add(
+                "have a column of images or other media that is left out. Only a conversation takes images, from one "
+                "column: to read a prompt and its completion as one, pass --columns question=prompt,answer=completion"
+            )
+        elif shaped.has_media:
+            notes.add("refer to images or other media, which are left out")
         if isinstance(content, list):
             return content
-        if self.tokenizer is None or not self.tokenizer.is_fast:
+        if self.tokenizer is None:
             raise UsageError(
-                "The model has no tokenizer that can say where its tokens lie in a text. "
-                "Add a tokenizer.json to its folder, or give rows of input_ids and labels."
+                "The model has no tokenizer. Add a tokenizer.json to its folder, or give rows of input_ids and labels."
             )
         if isinstance(content, Text):
             draft = _Draft(content.text, [Span(content.start, len(content.text))], plain=True)
-        elif self.train_on_prompt or any(message["role"] == "assistant" for message in content.messages):
-            rendered = chat.render(self._template, content)
+        elif self._trains_prompt(shaped) or any(message["role"] == "assistant" for message in content.messages):
+            if content.images:
+                rendered = render_with_images(self._template, content, self._image_style)
+            else:
+                rendered = chat.render(self._template, content)
             draft = _Draft(rendered.text, rendered.spans, plain=False)
             notes |= rendered.notes | {f"have {key} on a turn, which is ignored" for key in content.ignored_keys}
         else:
@@ -155,8 +195,22 @@ class Encoder:
             draft.text.encode()
         except UnicodeEncodeError as error:
             raise BrokenRow("the row holds half of a surrogate pair, which is not text. Remove it.") from error
-        options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
-        return [self._labelled(draft, self.tokenizer([draft.text], **options).encodings[0])]
+        tokens = self._labelled(draft, *tokenize_with_offsets(self.tokenizer, draft.text))
+        tokens = Tokens(tokens.input_ids, tokens.input_ids) if self._trains_prompt(shaped) else tokens
+        if self.images and isinstance(content, Conversation) and content.images:
+            return [self.images.expand(tokens, content.images, row)]
+        return [tokens]
+
+    @functools.cached_property
+    def _image_style(self) -> ImageStyle:
+        assert self.images is not None
+        return ImageStyle.of(self._template, self.images.processor.image_token, self.images.plain_marker)
+
+    def _trains_prompt(self, shaped: Shaped) -> bool:
+        if shaped.shape == "prompt/completion":
+            return self.train_on_prompt in (True, "completions")
+        has_turns = isinstance(shaped.content, Conversation)
+        return self.train_on_prompt is True or (has_turns and self.train_on_prompt == "conversations")
 
     @functools.cached_property
     def _template(self) -> ChatTemplate:
@@ -172,10 +226,10 @@ class Encoder:
         encoded = self.tokenizer("a", return_special_tokens_mask=True)
         return encoded["input_ids"][: [*encoded["special_tokens_mask"], 0].index(0)]
 
-    def _labelled(self, draft: _Draft, encoding: Any) -> Tokens:
+    def _labelled(self, draft: _Draft, input_ids: list[int], spans: list[tuple[int, int]]) -> Tokens:
         """Train on each token that reaches into a span. The text is tokenized whole, as it is at inference."""
-        input_ids, labels = encoding.ids, [IGNORE] * len(encoding)
-        offsets = np.fromiter(itertools.chain.from_iterable(encoding.offsets), np.int64).reshape(-1, 2)
+        labels = [IGNORE] * len(input_ids)
+        offsets = np.fromiter(itertools.chain.from_iterable(spans), np.int64).reshape(-1, 2)
         for start, end, _ in draft.spans:
             first = int(offsets[:, 1].searchsorted(start, "right"))
             last = len(labels) if end == len(draft.text) else int(offsets[:, 0].searchsorted(end))
@@ -189,7 +243,7 @@ class Encoder:
             kept = len(input_ids) - input_ids[::-1].index(end_token) - 1 if ended else len(input_ids)
             input_ids = [*lead, *input_ids[:kept], end_token]
             labels = [*[IGNORE] * len(lead), *labels[:kept], end_token]
-        return Tokens(input_ids, input_ids if self.train_on_prompt else labels)
+        return Tokens(input_ids, labels)
 
     def _checked(self, tokens: Tokens) -> Example:
         if not tokens.input_ids:
@@ -198,7 +252,7 @@ class Encoder:
         for token in (min(tokens.input_ids), max(tokens.input_ids), min(targets, default=0), max(targets, default=0)):
             if not 0 <= token < self.vocab_size:
                 raise BrokenRow(f"token {token} is not among the model's {self.vocab_size}. Use the model's tokenizer.")
-        return Example(np.array(tokens.input_ids, np.int32), np.array(tokens.labels, np.int32))
+        return Example(np.array(tokens.input_ids, np.int32), np.array(tokens.labels, np.int32), tokens.images)
 
     def _reject(self, row: Row, error: BrokenRow) -> None:
         if not self.skip_bad_rows:

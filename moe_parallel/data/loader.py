@@ -3,7 +3,7 @@
 import heapq
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -25,6 +25,7 @@ class Step:
     batches: list[Batch]  # this rank's micro-batches: as many on every rank
     examples: list[Example]  # of all ranks
     num_targets: int  # on all ranks
+    own: Sequence[int] = ()  # the places in `examples` of this rank's, in the order of its micro-batches
 
     @property
     def lengths(self) -> list[int]:
@@ -43,6 +44,8 @@ class Loader:
     shuffle: bool
     seed: int
     flat: bool = True  # whether the model can take a micro-batch as one sequence, and needs no padding
+    merge_up_to: int | None = None  # tokens. A step then has as few flat micro-batches as hold no more than this.
+    with_images: Callable[[Batch, Sequence[Example]], Batch] | None = None  # decodes those of a micro-batch
 
     @property
     def global_batch_size(self) -> int:
@@ -81,14 +84,21 @@ class Loader:
         return np.random.default_rng([self.seed, epoch]).permutation(count) if self.shuffle else np.arange(count)
 
     def _step(self, sequences: list[list[Example]]) -> Step:
-        shares = balance_micro_batches([sum(map(len, row)) for row in sequences], self.batch_size, self.world_size)
+        lengths = [sum(map(len, row)) for row in sequences]
+        shares = balance_micro_batches(lengths, self.batch_size, self.world_size)
+        if self.merge_up_to:
+            shares = merge_micro_batches(lengths, self.merge_up_to, self.world_size, len(shares)) or shares
         mine = [
             [example for index in share for example in sequences[index]]
             for share in shares[self.rank :: self.world_size]
         ]
         examples = [example for row in sequences for example in row]
         batches = list(map(flatten if self.flat else collate, mine))
-        return Step(batches, examples, sum(example.num_targets for example in examples))
+        if self.with_images:
+            batches = list(map(self.with_images, batches, mine))
+        places = {id(example): place for place, example in enumerate(examples)}
+        own = [places[id(example)] for share in mine for example in share]
+        return Step(batches, examples, sum(example.num_targets for example in examples), own)
 
 
 def balance_micro_batches(lengths: list[int], batch_size: int, ranks: int) -> list[list[int]]:
@@ -96,7 +106,22 @@ def balance_micro_batches(lengths: list[int], batch_size: int, ranks: int) -> li
 
     Every layer waits for the slowest rank, so shares that run together get token counts that are close.
     """
-    shares: list[list[int]] = [[] for _ in range(math.ceil(len(lengths) / (batch_size * ranks)) * ranks)]
+    return _balance(lengths, math.ceil(len(lengths) / (batch_size * ranks)) * ranks, batch_size, ranks)
+
+
+def merge_micro_batches(lengths: list[int], most_tokens: int, ranks: int, fewer_than: int) -> list[list[int]] | None:
+    """Split them into the fewest shares of at most `most_tokens`, as many for each rank. None if that saves none."""
+    fewest = max(math.ceil(sum(lengths) / (most_tokens * ranks)), 1)
+    for count in range(fewest * ranks, fewer_than, ranks):
+        shares = _balance(lengths, count, len(lengths), ranks)
+        if all(sum(lengths[row] for row in share) <= most_tokens for share in shares):
+            return shares
+    return None
+
+
+def _balance(lengths: list[int], count: int, batch_size: int, ranks: int) -> list[list[int]]:
+    """The fullest of the `count` shares comes first."""
+    shares: list[list[int]] = [[] for _ in range(count)]
     emptiest = [(0, number) for number in range(len(shares))]
     for row in sorted(range(len(lengths)), key=lambda row: -lengths[row]):
         load, number = heapq.heappop(emptiest)

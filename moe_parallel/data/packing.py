@@ -28,10 +28,13 @@ class Unpacked(Sequence[list[Example]]):
 class BestFit(Sequence[list[Example]]):
     """Longest first, each example goes to the fullest sequence with room. These keep their first examples' order."""
 
-    def __init__(self, examples: Sequence[Example], lengths: np.ndarray, capacity: int) -> None:
+    def __init__(self, examples: Sequence[Example], lengths: np.ndarray, capacity: int, rounds: int = 1) -> None:
+        """The examples are packed in this many `rounds`, or an example that repeats would lie beside its copies."""
         self.examples = examples
-        sequence_of = _best_fit_decreasing(lengths, capacity)
-        first = np.unique(sequence_of, return_index=True)[1][sequence_of]
+        parts = np.array_split(np.arange(len(lengths)), min(rounds, max(len(lengths), 1)))
+        sequence_of = np.concatenate([_best_fit_decreasing(lengths[part], capacity) + part[:1].sum() for part in parts])
+        _, firsts, numbers = np.unique(sequence_of, return_index=True, return_inverse=True)
+        first = firsts[numbers]
         self.members = np.argsort(first, kind="stable")
         self.bounds = np.flatnonzero(np.diff(first[self.members], prepend=-1, append=-1))
 

@@ -19,6 +19,7 @@ class Report:
     skipped: Counter[int] = field(default_factory=Counter)
     remarks: list[tuple[int, str]] = field(default_factory=list)
     first_skipped: str = ""
+    first_stray_image_token: str = ""  # the place of a row that has an image's token or placeholder, and no image
 
     def add(self, later: "Report") -> None:
         for name in ("shapes", "corrected", "examples", "skipped"):
@@ -28,10 +29,12 @@ class Report:
                 if kind in ours or len(ours) < _MOST_KINDS:
                     ours[kind] += count
         self.first_skipped = self.first_skipped or later.first_skipped
+        self.first_stray_image_token = self.first_stray_image_token or later.first_stray_image_token
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Report":
         report = cls(remarks=list(map(tuple, stored["remarks"])), first_skipped=stored["first_skipped"])
+        report.first_stray_image_token = stored["first_stray_image_token"]
         for name in ("shapes", "unused_columns", "notes", "corrected"):
             getattr(report, name).update(stored[name])
         for name in ("examples", "skipped"):

@@ -1,12 +1,14 @@
 """A row of a data file, and the limits on one."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from moe_parallel.errors import UsageError
 
 MAX_ROW_CHARACTERS = 2**24
 MAX_NESTING = 64
+_BYTES_FOR_A_CHARACTER = 64  # of an image that a row holds
 
 TOO_LONG = f"the row has more than {MAX_ROW_CHARACTERS:,} characters. Split it."
 TOO_DEEP = f"the row is nested more than {MAX_NESTING} levels deep. Flatten it."
@@ -24,6 +26,7 @@ class UnsupportedRow(BrokenRow):
 class Row:
     place: str  # "train.jsonl, line 212"
     value: Any  # a dict, or the BrokenRow that says why there is none
+    folder: Path | None = None  # of its file, beside which its images may lie
 
 
 def checked(row: Row) -> tuple[Row, int]:
@@ -43,6 +46,7 @@ def check_size(value: Any) -> int:
     level, size = [value], 0
     for _ in range(MAX_NESTING + 1):
         size += len(level) + sum(len(item) for item in level if type(item) is str)
+        size += sum(len(item) // _BYTES_FOR_A_CHARACTER for item in level if type(item) is bytes)
         if size > MAX_ROW_CHARACTERS:
             raise BrokenRow(TOO_LONG)
         containers = [item.values() if type(item) is dict else item for item in level if type(item) in (dict, list)]
@@ -50,6 +54,15 @@ def check_size(value: Any) -> int:
             return size
         level = [item for container in containers for item in container]
     raise BrokenRow(TOO_DEEP)
+
+
+def is_empty(value: Any) -> bool:
+    return value is None or value == [] or (isinstance(value, str) and not value.strip())
+
+
+def is_blank(row: Any) -> bool:
+    """pandas writes NaN for an absent value, and a date, which comes as bytes, is no content."""
+    return isinstance(row, dict) and all(is_empty(v) or v != v or isinstance(v, bytes) for v in row.values())
 
 
 def plain_name(name: Any) -> str:

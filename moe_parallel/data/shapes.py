@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from moe_parallel.data.conversations import Conversation, conversation, exchange, refers_to_media
-from moe_parallel.data.rows import BrokenRow, UnsupportedRow, plain_name, printable
+from moe_parallel.data.image_slots import with_column
+from moe_parallel.data.rows import BrokenRow, UnsupportedRow, is_blank, is_empty, plain_name, printable
 from moe_parallel.data.values import objects, structure, text_of
 from moe_parallel.errors import UsageError, either, some
 
@@ -29,6 +30,7 @@ class Text:
 class Tokens:
     input_ids: list[int]
     labels: list[int]  # unshifted
+    images: tuple[Any, ...] = ()  # an `ImageRef` for each
 
 
 Content = Conversation | Text | list[Tokens]
@@ -42,9 +44,17 @@ class Shaped(NamedTuple):
 
 
 class Shapes:
-    def __init__(self, columns: dict[str, str] | None, response_template: str | None, train_on_prompt: bool) -> None:
+    def __init__(
+        self,
+        columns: dict[str, str] | None,
+        response_template: str | None,
+        train_on_prompt: bool,
+        alpaca_prompt: bool = False,
+        takes_images: bool = False,
+    ) -> None:
         """`columns` gives the file's name for some of ours. The other way round works where it is unambiguous."""
         self.response_template, self.train_on_prompt = response_template, train_on_prompt
+        self.alpaca_prompt, self.takes_images = alpaca_prompt, takes_images
         self.columns: dict[str, str] = {}
         self.keys: dict[str, str] = {}
         for ours, theirs in (map(plain_name, pair) for pair in (columns or {}).items()):
@@ -65,10 +75,10 @@ class Shapes:
 
     def read(self, row: Fields) -> list[Shaped]:
         """Nothing if every column is empty, and one for each of its `instances` if it has those."""
+        if is_blank(row):
+            return []
         # pandas writes NaN for an absent value.
         named = {plain_name(column): None if value != value else value for column, value in row.items()}
-        if all(_is_empty(value) or isinstance(value, bytes) for value in named.values()):  # a date is no content
-            return []
         if len(named) < len(row) and (twice := _KNOWN & {n for n, c in Counter(map(plain_name, row)).items() if c > 1}):
             raise BrokenRow(f"two columns are named {min(twice)}. Rename one.")
         fields = self._renamed(named)
@@ -88,8 +98,8 @@ class Shapes:
         preferences = _preference_columns(fields)
         if preferences and not shapes:
             raise _preference_data(preferences, fields)
-        media = [column for column in _MEDIA_COLUMNS if not _is_empty(fields.get(column))]
-        if media and not fitting:
+        media = [column for column in _MEDIA_COLUMNS if not is_empty(fields.get(column))]
+        if media and not fitting and not self.takes_images:
             raise refers_to_media(f"the row has {media[0]} and no columns of text that we know")
         if not shapes:
             self._refuse_empty_columns(fields, fitting)
@@ -101,6 +111,13 @@ class Shapes:
         content = read(self, fields)
         if preferences and isinstance(content, Conversation) and not _ends_with_an_answer(content):
             raise _preference_data(preferences, fields)
+        if isinstance(content, Conversation) and self.takes_images:
+            column = next((column for column in media if column.startswith("image")), None)
+            if column or content.images:
+                content = with_column(content, _listed_images(fields[column], column) if column else [])
+                media, optional = [other for other in media if other != column], (*optional, column or "")
+        elif isinstance(content, Conversation) and content.images:
+            raise refers_to_media("a turn has an image, and this run takes none")
         if media and (placeholder := _MEDIA_PLACEHOLDER.search(_all_text(content))):
             raise refers_to_media(f"the row has {media[0]} and the text has {placeholder[0]}")
         unused = [printable(column) for column in fields if column and column not in (*needed, *optional)]
@@ -141,8 +158,11 @@ class Shapes:
         return f"{found}. Name them {known}, or map them, as in --columns question=YOURS,answer=YOURS."
 
 
-def _is_empty(value: Any) -> bool:
-    return value is None or value == [] or (isinstance(value, str) and not value.strip())
+def _listed_images(value: Any, column: str) -> list[Any]:
+    """A table's cell may hold a list as text."""
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        return structure(value, column, list)
+    return value if isinstance(value, list) else [value]
 
 
 def _preference_columns(fields: Fields) -> list[str]:
@@ -167,8 +187,7 @@ def _preference_data(columns: list[str], fields: Fields) -> UnsupportedRow:
     if ours:
         advice = f" To imitate the chosen answers alone, map them, as in --columns {ours}={shown[0]}."
     return UnsupportedRow(
-        f"the row has {' and '.join(shown)}, so this is preference data. Train on it with TRL's DPOTrainer and "
-        f"MoETrainerMixin.{advice}"
+        f"the row has {' and '.join(shown)}, so this is preference data. Train on it with MoEDPOTrainer.{advice}"
     )
 
 
@@ -180,7 +199,7 @@ def _refuse_rejected_answer(fields: Fields, has_answer: bool) -> None:
             if label is False or (has_answer and word in ("false", "0", "0.0")):
                 raise UnsupportedRow(
                     f"its {column} is {word}, which marks a rejected answer, so this is preference data. Train on it "
-                    f"with TRL's KTOTrainer and MoETrainerMixin, or remove those rows. Rename {column} if it means "
+                    f"with MoEKTOTrainer, or remove those rows. Rename {column} if it means "
                     "something else."
                 )
 
@@ -266,13 +285,23 @@ def _question(shapes: Shapes, fields: Fields) -> Conversation:
     return conversation(exchange(*(text_of(fields[name], name) for name in ("question", "answer"))), fields, {})
 
 
-def _alpaca(shapes: Shapes, fields: Fields) -> Conversation:
+def _alpaca(shapes: Shapes, fields: Fields) -> Content:
+    if shapes.alpaca_prompt:
+        return _in_alpacas_prompt(fields)
     history = structure(fields.get("history") or [], "history", list)
     if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in history):
         raise BrokenRow("history is not a list of pairs. Write it as [[question, answer], ...].")
     parts = [text_of(fields[name], name) for name in ("instruction", "input") if fields.get(name) is not None]
     last = exchange("\n".join(filter(None, parts)), text_of(fields["output"], "output"))
     return conversation([turn for pair in history for turn in exchange(*pair)] + last, fields, {})
+
+
+def _in_alpacas_prompt(fields: Fields) -> Text:
+    if more := [name for name in ("history", *_BESIDE_TURNS) if not is_empty(fields.get(name))]:
+        raise BrokenRow(f"the row has {more[0]}, for which Alpaca's prompt has no place. Leave --alpaca_prompt out.")
+    parts = {name: text_of(fields[name], name) for name in ("instruction", "input") if fields.get(name) is not None}
+    prompt = (_ALPACA_WITH_INPUT if parts.get("input") else _ALPACA).format(**parts)
+    return Text(prompt + text_of(fields["output"], "output"), len(prompt))
 
 
 def _output(shapes: Shapes, fields: Fields) -> Text:
@@ -301,6 +330,16 @@ def _marked(text: str, marker: str | None) -> Text:
     )
 
 
+# The format that Stanford Alpaca defined. A model that is tuned on it has to be prompted with just these words.
+_ALPACA = (
+    "Below is an instruction that describes a task. Write a response that appropriately completes the request.\n\n"
+    "### Instruction:\n{instruction}\n\n### Response:\n"
+)
+_ALPACA_WITH_INPUT = (
+    "Below is an instruction that describes a task, paired with an input that provides further context. Write a "
+    "response that appropriately completes the request.\n\n"
+    "### Instruction:\n{instruction}\n\n### Input:\n{input}\n\n### Response:\n"
+)
 _PREFERENCE_WORDS = (("chosen", "rejected"), ("preferred", "non_preferred"))
 _MEDIA_COLUMNS = tuple(
     f"{medium}{ending}" for medium in ("image", "video", "audio") for ending in ("", "s", "_url", "_urls", "_path")
@@ -322,7 +361,7 @@ _SHAPES: dict[str, tuple[tuple[str, ...], tuple[str, ...], Callable[[Shapes, Fie
 }
 _WEAK = ("output", "text")
 _REQUIRED = {column for needed, *_ in _SHAPES.values() for column in needed}
-_KNOWN = {*_REQUIRED, "input", "system", "history", "tools", "labels", "role", "content"}
+_KNOWN = {*_REQUIRED, "input", "system", "history", "tools", "labels", "role", "content", "images", "image"}
 # Beside the first column, the second stands for the third.
 _USUAL_NAMES = (
     ("question", "response", "answer"),

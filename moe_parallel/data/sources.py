@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import glob
 import gzip
+import itertools
 import os
 import re
 import zlib
@@ -19,7 +20,8 @@ import xxhash
 from moe_parallel.data.arrow_files import ROWS_AT_A_TIME, read_arrow_file, read_batches
 from moe_parallel.data.folders import SUFFIXES, files_of_folder, files_of_glob, suffix_of
 from moe_parallel.data.lines import BLOCK
-from moe_parallel.data.rows import Row
+from moe_parallel.data.rows import Row, is_blank
+from moe_parallel.data.slices import Slice, split_slice
 from moe_parallel.data.text_files import ReadOptions, read_text_file
 from moe_parallel.errors import UsageError, either, first_line, logger
 
@@ -55,7 +57,39 @@ class Source:
         path = self.files[0]
         with _reading(path), _open(path) as stream:
             rows = read_arrow_file(stream, self.name)
-            yield from rows or read_text_file(stream, self.name, suffix_of(path), options, remark)
+            folder = path.parent
+            for row in rows or read_text_file(stream, self.name, suffix_of(path), options, remark):
+                yield Row(row.place, row.value, folder)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Sliced(Source):
+    """Some rows of several sources that lie end to end. Blank rows do not count."""
+
+    parts: list[Source]
+    rows_taken: Slice
+
+    @functools.cached_property
+    def digest(self) -> str:
+        return xxhash.xxh3_128_hexdigest(f"{[part.digest for part in self.parts]} {self.rows_taken}".encode())
+
+    def rows(self, options: ReadOptions, remark: Callable[[str], None]) -> Iterator[Row]:
+        def filled(remark: Callable[[str], None]) -> Iterator[Row]:
+            return (row for part in self.parts for row in part.rows(options, remark) if not is_blank(row.value))
+
+        bounds = self.rows_taken.bounds(lambda: sum(1 for _ in filled(lambda said: None)))
+        return itertools.islice(filled(remark), *bounds)
+
+
+def separate(names: Sequence[str]) -> list[str]:
+    """One name for each source of a mix. A comma may stand between them, unless it is in a path's own name."""
+
+    def is_one(name: str) -> bool:
+        path = os.path.expanduser(split_slice(name)[0])  # noqa: PTH111
+        return "," not in name or os.path.exists(path) or bool(glob.glob(path, recursive=True))  # noqa: PTH110, PTH207
+
+    parts = (part for name in names for part in ([name] if is_one(name) else map(str.strip, name.split(","))))
+    return list(filter(None, parts))
 
 
 def find_sources(names: Sequence[str], splits: Sequence[str], local_only: bool = False) -> list[Source]:
@@ -63,7 +97,7 @@ def find_sources(names: Sequence[str], splits: Sequence[str], local_only: bool =
 
     With `local_only`, a data set on the hub is not fetched, and its source has nothing but the name.
     """
-    return [source for name in names for source in _find(name, splits, local_only)]
+    return [source for name in separate(names) for source in _find(name, splits, local_only)]
 
 
 def _find(name: str, splits: Sequence[str], local_only: bool) -> list[Source]:
@@ -74,10 +108,15 @@ def _find(name: str, splits: Sequence[str], local_only: bool) -> list[Source]:
         return _folder(path, None, splits)
     if os.path.exists(path):  # noqa: PTH110
         raise UsageError(f"{name} is a pipe or a device, and the data is read twice. Save it as a file.")
+    whole, rows_taken = split_slice(name)
+    # datasets slices a split on the hub by itself.
+    if rows_taken and not (":" in whole and _find(whole, splits, local_only=True)[0].hub_name):
+        found = _find(whole, splits, local_only)
+        return [_Sliced(name, [], hub_name=name if found[0].hub_name else "", parts=found, rows_taken=rows_taken)]
     if matches := sorted(filter(os.path.exists, glob.glob(str(path), recursive=True))):  # noqa: PTH207
         return find_sources(files_of_glob(name, matches), splits, local_only)
-    if "," in name:
-        return find_sources([part.strip() for part in name.split(",") if part.strip()], splits, local_only)
+    if name.endswith("]") and os.path.exists(name.rpartition("[")[0]):  # noqa: PTH110
+        raise UsageError(f"{name} has no slice that can be read. Write one like [:1000], [-50:] or [10%:20%].")
     base, *parts = re.split(r":(?![^\[]*\])", name)  # not at the colon of train[:100]
     if len(parts) == 1 and (folder := Path(os.path.expanduser(base))).is_dir():  # noqa: PTH111
         return _folder(folder, parts[0], splits)

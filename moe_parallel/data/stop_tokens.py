@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 
 from transformers import PreTrainedTokenizerBase
@@ -13,6 +13,7 @@ from moe_parallel.data.conversations import Conversation, Message
 from moe_parallel.data.rows import BrokenRow
 from moe_parallel.errors import UsageError
 
+_SYSTEM = {"role": "system", "content": "f"}
 _THINKING = {"reasoning_content": "d"}
 _SECOND_CALL = CALLING["tool_calls"][0] | {"id": "call00002"}
 # Each kind of reply, and what follows it. Only the reply is looked at.
@@ -41,13 +42,19 @@ def find_stop_tokens(tokenizer: PreTrainedTokenizerBase) -> list[int]:
     return tokenizer.convert_tokens_to_ids(stops)
 
 
-def plain_markers(tokenizer: PreTrainedTokenizerBase) -> list[str]:
-    """What looks like a control token in the chat template, such as <|im_end|>, and is no token of the model's."""
-    with contextlib.suppress(UsageError, BrokenRow):
-        text = ChatTemplate(tokenizer, datetime.now()).apply([QUESTION, ANSWER], {})
-        tokens = tokenizer.get_added_vocab()
-        return [marker for marker in dict.fromkeys(re.findall(r"<\|\w+\|>", text)) if marker not in tokens]
-    return []
+def plain_markers(tokenizer: PreTrainedTokenizerBase, candidates: Sequence[str] = ()) -> list[str]:
+    """The control tokens that the chat template writes, and that are no tokens of the model's.
+
+    They look like <|im_end|>, or they are among the `candidates`.
+    """
+    text = ""
+    for turns in _PROBES:
+        for opening in ([QUESTION], [_SYSTEM, QUESTION]):
+            with contextlib.suppress(UsageError):
+                text += ChatTemplate(tokenizer, datetime.now()).apply([*opening, *turns], {})
+    found = [*re.findall(r"<\|\w+\|>", text), *(token for token in candidates if token.strip() and token in text)]
+    tokens = tokenizer.get_vocab()
+    return [marker for marker in dict.fromkeys(found) if marker not in tokens]
 
 
 def _trained_replies(tokenizer: PreTrainedTokenizerBase) -> Iterator[tuple[str, list[str]]]:

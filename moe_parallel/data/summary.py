@@ -16,7 +16,8 @@ def report_data(title: str, name: str, files: list[str], tokenized: Tokenized) -
     if not len(examples):
         if skipped:
             raise UsageError(f"All {skipped:,} rows of {name} are broken. The first: {report.first_skipped}")
-        raise UsageError(f"{name} has no rows. Check that the file is whole.")
+        advice = "Check that the slice lies within its rows" if name.endswith("]") else "Check that the file is whole"
+        raise UsageError(f"{name} has no rows. {advice}.")
     cut = np.count_nonzero(examples.lengths < examples.whole_lengths)
     if not examples.targets.any():
         fix = f"Raise --max_seq_length above {examples.max_length}" if cut else "Check its labels and weights"
@@ -29,6 +30,18 @@ def report_data(title: str, name: str, files: list[str], tokenized: Tokenized) -
         f"{title}: {shapes}{unused} in {name}, with {examples.lengths.sum():,} tokens, of which "
         f"{examples.targets.sum():,} are targets. {truncated}{without_target:,} have no target."
     )
+    if images := examples.images:
+        if place := report.first_stray_image_token:
+            raise UsageError(
+                f"{place}: the text has an image's token or placeholder, and the row has no image. Give it one, or "
+                "remove that."
+            )
+        logger.info(f"  {np.count_nonzero(images.counts):,} of them have images, {images.counts.sum():,} in all.")
+        shortened = np.flatnonzero((examples.lengths < examples.whole_lengths) & (images.counts > 0))
+        if lost := sum(images.counts[index] - len(examples[int(index)].images) for index in shortened):
+            logger.warning(
+                f"truncation leaves out {lost:,} images. Raise --max_seq_length, or lower --max_image_pixels."
+            )
     if files:
         _list_files(files, report)
     for note, count in report.notes.items():

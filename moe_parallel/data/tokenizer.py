@@ -1,10 +1,12 @@
-"""Giving a tokenizer the chat template and the end token that a run asks for."""
+"""Giving a tokenizer the chat template, the new tokens and the end token that a run asks for."""
 
 import os
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from tokenizers import AddedToken
 from transformers import PreTrainedTokenizerBase
 
 from moe_parallel.errors import UsageError, either
@@ -25,8 +27,14 @@ BUILT_IN_TEMPLATES = {
 }
 
 
-def set_chat_template(tokenizer: PreTrainedTokenizerBase, template: str, read_tokenizer: Callable[[str], Any]) -> None:
-    """`template` is Jinja text, a built-in name, a file, or a model whose template to take."""
+def set_chat_template(
+    tokenizer: PreTrainedTokenizerBase, template: str, read_tokenizer: Callable[[str], Any]
+) -> list[str]:
+    """`template` is Jinja text, a built-in name, a file, or a model whose template to take.
+
+    Return that model's added tokens, among which are the template's markers.
+    """
+    lender = None
     if "{{" in template or "{%" in template:
         tokenizer.chat_template = template
     elif template in BUILT_IN_TEMPLATES:
@@ -38,12 +46,29 @@ def set_chat_template(tokenizer: PreTrainedTokenizerBase, template: str, read_to
             raise UsageError(f"--chat_template {template} cannot be read ({error}). Save it as UTF-8.") from error
     else:
         is_model = os.path.isdir(path) or (template.count("/") == 1 and path.suffix not in (".jinja", ".j2", ".txt"))  # noqa: PTH112
-        tokenizer.chat_template = getattr(read_tokenizer(template) if is_model else None, "chat_template", None)
+        lender = read_tokenizer(template) if is_model else None
+        tokenizer.chat_template = getattr(lender, "chat_template", None)
     if not tokenizer.chat_template:
         raise UsageError(
             f"--chat_template {template} gives no template. Give a Jinja file or text, a model that has one, "
             f"{either(BUILT_IN_TEMPLATES)}."
         )
+    return [] if lender is None else list(lender.get_added_vocab())
+
+
+def add_tokens(tokenizer: PreTrainedTokenizerBase, tokens: Sequence[str], special: bool) -> dict[int, str]:
+    """Return by their ids those that were not in the vocabulary."""
+    known, flag = tokenizer.get_vocab() if tokens else {}, "--add_special_tokens" if special else "--add_tokens"
+    if blank := [token for token in tokens if not token.strip()]:
+        raise UsageError(f"{flag} has {blank[0]!r}, which is only white space. Leave it out.")
+    if joined := [token for token in tokens if re.search(r"[>\]], ?[<\[]", token)]:
+        raise UsageError(f"{flag} has {joined[0]!r}, which would be one token. Put spaces between them, and no commas.")
+    new = [token for token in dict.fromkeys(tokens) if token not in known]
+    if new and special:
+        tokenizer.add_special_tokens({"extra_special_tokens": new}, replace_extra_special_tokens=False)
+    elif new:
+        tokenizer.add_tokens([AddedToken(token, normalized=False) for token in new])
+    return dict(zip(tokenizer.convert_tokens_to_ids(new), new, strict=True))
 
 
 def set_eos_token(tokenizer: PreTrainedTokenizerBase, token: str) -> None:
@@ -51,6 +76,7 @@ def set_eos_token(tokenizer: PreTrainedTokenizerBase, token: str) -> None:
     if token not in tokenizer.get_vocab():
         raise UsageError(
             f"--eos_token {token!r} is not one token of the model's vocabulary: it comes apart into {count}. "
-            f"Use one that is, such as {either(map(repr, tokenizer.all_special_tokens[:4] or ['.']))}."
+            f"Use one that is, such as {either(map(repr, tokenizer.all_special_tokens[:4] or ['.']))}, or name it in "
+            "--add_special_tokens too."
         )
     tokenizer.eos_token = token

@@ -11,6 +11,8 @@ import torch
 
 from moe_parallel.errors import UsageError, setting
 
+# The system kills a process that runs out of host memory, with no message. So some is left.
+USABLE_HOST_SHARE = 0.9
 _CPU_INSTRUCTIONS = {
     torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"),
     torch.float16: ("avx512_fp16", "amx_fp16", "fp16_arith"),

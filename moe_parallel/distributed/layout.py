@@ -31,7 +31,8 @@ class Layout:
     """The degree of each kind of parallelism. FSDP2 takes the ranks that are left.
 
     Args:
-        expert: the expert-parallel (EP) size. None takes as many ranks as fit, and 1 is plain FSDP2.
+        expert: the expert-parallel (EP) size. 1 is plain FSDP2. None takes as many of a node's ranks as the experts
+            allow, or of all ranks if the model does not fit so.
         replicate: the number of whole replicas of the model (HSDP).
         tensor: the tensor-parallel (TP) size, for attention, dense MLPs and the embedding. The group gets one batch.
         context: the context-parallel (Ulysses) size, which shards each sequence. The group gets one batch too.
@@ -89,7 +90,7 @@ class ModelSizes:
 
 def resolve_layout(layout: Layout, world_size: int, sizes: ModelSizes) -> Layout:
     """Check the degrees against the ranks and the model, and fill in the expert degree."""
-    layout = _with_expert_degree(layout, world_size, sizes)
+    layout = with_expert_degree(layout, world_size, sizes)
     if not (problem := _problem(layout, world_size, sizes)):
         return layout
     name, cause = problem
@@ -140,7 +141,8 @@ def experts_per_rank(num_experts: int, degree: int) -> int:
     return -(-num_experts // degree)
 
 
-def _with_expert_degree(layout: Layout, world_size: int, sizes: ModelSizes) -> Layout:
+def with_expert_degree(layout: Layout, world_size: int, sizes: ModelSizes) -> Layout:
+    """If it has none, give it the highest that the ranks and the experts allow."""
     if layout.expert is not None:
         return layout
     degrees = _divisors(max(world_size // layout.replicate, 1)) if sizes.experts else [1]

@@ -10,10 +10,14 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.distributed.tensor import DTensor, Shard
+from torch.utils.weak import WeakIdKeyDictionary
 
 from moe_parallel.distributed.collectives import pad_to, raw_all_gather, raw_all_reduce, raw_reduce_scatter
 
 ModuleAttr = tuple[nn.Module, str]
+
+# For a parameter's next use alone, what makes its local weight in the place of `to_local_weight`. replicas.py fills it.
+NEXT_USE = WeakIdKeyDictionary()
 
 
 class LocalWeight(NamedTuple):
@@ -59,6 +63,8 @@ def to_local_weight(parameter: Tensor, prescaled: bool = False) -> Tensor:
     if not isinstance(parameter, DTensor):
         return parameter
     part, use = use_of(parameter, prescaled)
+    if not torch.compiler.is_compiling() and torch.is_grad_enabled() and parameter in NEXT_USE:
+        return NEXT_USE.pop(parameter)(use)
     return use(part)
 
 

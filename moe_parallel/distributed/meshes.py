@@ -1,6 +1,6 @@
 """The device meshes and process groups of a layout."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.distributed as dist
@@ -29,7 +29,8 @@ class Meshes:
     groups: dict[str, ProcessGroup]  # for activations, by kind: "expert", "tensor" and "context", above degree 1
 
 
-def build_meshes(layout: Layout, world_size: int, device_type: str) -> Meshes:
+def build_meshes(layout: Layout, world_size: int, device_type: str, beside: Meshes | None = None) -> Meshes:
+    """A model `beside` another shares its meshes. Their layouts may differ in the experts alone."""
     ranks = world_size // layout.replicate
     outer = {"replicate": layout.replicate} if layout.replicate > 1 else {}
 
@@ -37,6 +38,12 @@ def build_meshes(layout: Layout, world_size: int, device_type: str) -> Meshes:
         whole = _mesh(device_type, {**outer, f"{name}_shard": ranks // degree, name: degree})
         return Axis(whole[name], whole[(*outer, f"{name}_shard")], whole)
 
+    if beside and layout.expert == beside.layout.expert:
+        return replace(beside, layout=layout)
+    if beside:
+        listed = beside.groups | {"expert": activation_group("expert", layout.expert or 1)}
+        own = {kind: group for kind, group in listed.items() if group}
+        return replace(beside, layout=layout, expert=axis("expert", layout.expert or 1), groups=own)
     tensor = axis("tensor", layout.tensor) if layout.tensor > 1 else None
     dense, expert = _mesh(device_type, {**outer, "shard": ranks}), axis("expert", layout.expert or 1)
     members = {

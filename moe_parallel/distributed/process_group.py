@@ -1,6 +1,9 @@
 """The default process group: joining it, its timeout, and small collectives over all ranks."""
 
+import atexit
+import functools
 import os
+import time
 from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any
@@ -52,7 +55,18 @@ def join_process_group(
             raise UsageError(f"{name}={given}, but the process group says {actual}. Leave {name} out.")
     if device.type != "cpu" and dist.get_world_size() > 1:
         _connect_to_rank_zero(device)
+    if "gloo" in dist.get_backend_config() and dist.get_world_size() > 1:
+        _pause_at_exit()
     return device
+
+
+@functools.cache
+def _pause_at_exit() -> None:
+    """Gloo's threads need the GIL to free the last collective's tensors, and abort a process that is shutting down.
+
+    `destroy_process_group` does not join them while a mesh holds their group, and torch has no call that does.
+    """
+    atexit.register(time.sleep, 0.2)
 
 
 def _connect_to_rank_zero(device: torch.device) -> None:

@@ -56,14 +56,22 @@ def boxes_on_mesh(shape: tuple[int, ...], mesh: DeviceMesh, placements: tuple[Pl
     return [box] if paired is None else [box, box.moved(paired, shape[paired] // 2)]
 
 
-def local_pieces(tensor: Tensor) -> dict[Box, Tensor]:
-    """The blocks of the whole tensor that this rank holds, each as a view of its part."""
+def local_pieces(tensor: Tensor, part: Tensor | None = None) -> dict[Box, Tensor]:
+    """The blocks of the whole tensor that this rank holds, each as a view of its part, or of a `part` kept apart."""
+    part = local(tensor) if part is None else part
     if not isinstance(tensor, DTensor):
-        return {Box.whole(tensor.shape): local(tensor)}
-    boxes = boxes_on_mesh(tensor.shape, tensor.device_mesh, tensor.placements)
-    return dict(
-        zip(boxes, local(tensor).chunk(len(boxes), _joint(boxes)) if boxes[1:] else [local(tensor)], strict=True)
-    )
+        return {Box.whole(tensor.shape): part}
+    return split_part(part, boxes_on_mesh(tensor.shape, tensor.device_mesh, tensor.placements))
+
+
+def split_part(part: Tensor, boxes: list[Box]) -> dict[Box, Tensor]:
+    return dict(zip(boxes, part.chunk(len(boxes), _joint(boxes)) if boxes[1:] else [part], strict=True))
+
+
+def part_shape(boxes: list[Box]) -> tuple[int, ...]:
+    """Of the part of a rank that holds these."""
+    joint = _joint(boxes) if boxes[1:] else None
+    return tuple(size * (len(boxes) if dim == joint else 1) for dim, size in enumerate(boxes[0].shape))
 
 
 def fill_from(tensor: Tensor, whole: Tensor) -> None:

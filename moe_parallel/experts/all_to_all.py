@@ -6,7 +6,6 @@ token that is sent.
 """
 
 import contextlib
-import itertools
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,10 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_kernels import sum_rows
+from moe_kernels import fused
+from moe_kernels.rows import empty_buffer, field_starts, fields
 from moe_parallel import _compat
-
-ALIGNMENT = 16
 
 
 class WaitClock:
@@ -80,61 +78,52 @@ def _(in_flight: Tensor, after: list[Tensor]) -> Tensor:
     return in_flight.new_empty(0)
 
 
-def _fields(buffer: Tensor, like: list[Tensor]) -> list[Tensor]:
-    """Views of the bytes of `buffer`, with the widths and dtypes of `like`."""
-    starts = itertools.accumulate((_padded_bytes(tensor) for tensor in like), initial=0)
-    return [buffer[:, start:].view(t.dtype)[:, : t.shape[1]] for start, t in zip(starts, like, strict=False)]
-
-
-def _padded_bytes(tensor: Tensor) -> int:
-    return -(-tensor.shape[1] * tensor.element_size() // ALIGNMENT) * ALIGNMENT
-
-
 @torch.library.custom_op("moe_parallel::pack", mutates_args=())
-def pack(by_token: list[Tensor], token: Tensor | None, by_row: list[Tensor]) -> Tensor:
-    """Rows of bytes, each with `by_token[...][token]` and `by_row[...]` side by side."""
-    buffer = _empty_rows(by_token, token, by_row)
-    if len(buffer):
-        fields = _fields(buffer, by_token + by_row)
-        for tensor, field in zip(by_token, fields, strict=False):
-            torch.index_select(tensor, 0, token, out=field)  # type: ignore[arg-type]
-        for tensor, field in zip(by_row, fields[len(by_token) :], strict=True):
-            field.copy_(tensor)
+def pack(by_token: list[Tensor], position: Tensor, num_rows: int) -> Tensor:
+    """A buffer that has each token's row of these tensors, side by side, at each of the token's `position` [T, C]."""
+    buffer = empty_buffer(num_rows, by_token)
+    if num_rows:
+        fused.spread(by_token, position, fields(buffer, by_token))
     return buffer
 
 
 @pack.register_fake
-def _empty_rows(by_token: list[Tensor], token: Tensor | None, by_row: list[Tensor]) -> Tensor:
-    rows = (by_row[0] if token is None else token).shape[0]
-    return (by_token + by_row)[0].new_empty(rows, sum(map(_padded_bytes, by_token + by_row)), dtype=torch.uint8)
+def _(by_token: list[Tensor], position: Tensor, num_rows: int) -> Tensor:
+    return empty_buffer(num_rows, by_token)
 
 
-def unpack(arrived: tuple[Tensor, Tensor], like: list[Tensor]) -> list[Tensor]:
-    """The tensors that `pack` was given, of which `like` has the widths and dtypes."""
-    return _unpack(*arrived, [tensor.new_empty(0, tensor.shape[1]) for tensor in like])
+def unpack(arrived: tuple[Tensor, Tensor], like: list[Tensor], wide: int) -> list[Tensor]:
+    """The fields of a buffer, of which `like` has the widths and dtypes.
+
+    The first `wide` have the buffer's dtype, and are read where they lie. The others are the routing, and are copied.
+    """
+    buffer, starts = arrived[0], field_starts(like)
+    views = [buffer[:, starts[number] : starts[number] + like[number].shape[1]] for number in range(wide)]
+    if wide == len(like):
+        return views
+    return views + _unpack(*arrived, [tensor.new_empty(0, tensor.shape[1]) for tensor in like], wide)
 
 
 @torch.library.custom_op("moe_parallel::unpack", mutates_args=())
-def _unpack(buffer: Tensor, wait_dependency: Tensor, like: list[Tensor]) -> list[Tensor]:
-    tensors = _empty_fields(buffer, wait_dependency, like)
+def _unpack(buffer: Tensor, wait_dependency: Tensor, like: list[Tensor], first: int) -> list[Tensor]:
+    tensors = _empty_fields(buffer, wait_dependency, like, first)
     if len(buffer):
-        for tensor, field in zip(tensors, _fields(buffer, like), strict=True):
+        for tensor, field in zip(tensors, fields(buffer, like)[first:], strict=True):
             tensor.copy_(field)
     return tensors
 
 
 @_unpack.register_fake
-def _empty_fields(buffer: Tensor, wait_dependency: Tensor, like: list[Tensor]) -> list[Tensor]:
-    return [tensor.new_empty(buffer.shape[0], tensor.shape[1]) for tensor in like]
+def _empty_fields(buffer: Tensor, wait_dependency: Tensor, like: list[Tensor], first: int) -> list[Tensor]:
+    return [tensor.new_empty(buffer.shape[0], tensor.shape[1]) for tensor in like[first:]]
 
 
 @torch.library.custom_op("moe_parallel::combine", mutates_args=())
-def combine(rows: Tensor, wait_dependency: Tensor | None, token: Tensor, num_tokens: int, own: Tensor | None) -> Tensor:
-    """Sum each token's rows, and add what this rank computed for it."""
-    total = sum_rows(rows, token, num_tokens)
-    return total if own is None else total.add_(own)
+def combine(rows: Tensor, wait_dependency: Tensor, position: Tensor, own: Tensor | None) -> Tensor:
+    """Sum each token's rows and what this rank computed for it, and write that once."""
+    return fused.combine(rows, position, base=own)
 
 
 @combine.register_fake
-def _(rows: Tensor, wait_dependency: Tensor | None, token: Tensor, num_tokens: int, own: Tensor | None) -> Tensor:
-    return rows.new_empty(num_tokens, rows.shape[1])
+def _(rows: Tensor, wait_dependency: Tensor, position: Tensor, own: Tensor | None) -> Tensor:
+    return rows.new_empty(position.shape[0], rows.shape[1])

@@ -1,13 +1,14 @@
-"""Expert parallelism's dispatch and combine: two all-to-alls, each hidden behind work that does not need it.
+"""Expert parallelism's dispatch and combine: two all-to-alls in the forward, and two in the backward.
 
                 in flight                               computed meanwhile
-    forward     dispatch: tokens and their routing      this rank's own tokens
+    forward     dispatch: tokens and their routing      (this rank's own tokens)
                 combine: the experts' outputs
-    backward    the outputs' gradients                  this rank's own tokens
-                the tokens' and routing's gradients     the experts' gradients
+    backward    the outputs' gradients                  (this rank's own tokens)
+                the tokens' and routing's gradients     the up projection's weight gradient
 
-"Own" tokens are this rank's, for the experts that it owns. "Received" ones have come through the dispatch. To
-recompute, the backward sends the tokens again beside the outputs' gradients, so it has two all-to-alls in any mode.
+"Own" tokens are this rank's, for the experts that it owns. They are computed apart only where `splits_own_tokens` says
+so, and else go through the all-to-all with the rest. To recompute, the backward sends the tokens again beside the
+outputs' gradients, so it has two all-to-alls in any mode.
 """
 
 import itertools
@@ -24,6 +25,7 @@ from moe_parallel.experts.all_to_all import combine, pack, unpack, wait_all_to_a
 from moe_parallel.experts.plan import DispatchPlan, make_plan
 
 _OWN_SEED_BIT = 2**40  # LoRA's dropout must not repeat the received tokens' mask on the own ones
+_MOST_RANKS_TO_SPLIT = 4
 
 
 class Schedule(NamedTuple):
@@ -59,10 +61,19 @@ class _Call(NamedTuple):
 
     def own_work(self, x: Tensor, routing_weight: Tensor) -> Work:
         seed = None if self.seed is None else self.seed ^ _OWN_SEED_BIT
-        return Work(x, self.plan.own_index, routing_weight, self.plan.own_pairs, seed)
+        return Work(x, self.plan.expert_index - self.plan.first_expert, routing_weight, self.plan.own_pairs, seed)
 
     def received_work(self, x: Tensor, routing_weight: Tensor, expert_index: Tensor) -> Work:
-        return Work(x, expert_index, routing_weight, self.plan.num_pairs, self.seed)
+        return Work(x, expert_index - self.plan.first_expert, routing_weight, self.plan.num_pairs, self.seed)
+
+
+def splits_own_tokens(has_slow_links: bool, ranks: int, trains_weights: bool) -> bool:
+    """Whether it pays to compute a rank's own tokens while the others' are in flight.
+
+    That hides one rank's share of the work, and costs a second set of launches and a second gradient of all that
+    trains. So it takes few ranks, links as slow as PCIe, and frozen weights.
+    """
+    return has_slow_links and ranks <= _MOST_RANKS_TO_SPLIT and not trains_weights
 
 
 def parallel_expert_mlp(
@@ -97,20 +108,22 @@ class _DispatchAndCombine(torch.autograd.Function):
         plan, settings, needs, parameters = call.plan, call.settings, call.needs, list(tensors)
         keeps = (needs.x or needs.routing_weight or any(needs.parameters)) and not call.schedule.recompute
 
-        in_flight = _start_dispatch(pack([x, routing_weight], plan.token, [plan.expert_index]), plan, group)
+        sent = [x, routing_weight, plan.expert_index]
+        in_flight = _start_dispatch(sent, plan, group)
         own_out: Tensor | None = None
         own_kept: list[Tensor] = []
         if call.schedule.overlap:
             own_out, own_kept = passes.forward(call.own_work(x, routing_weight), parameters, settings, keeps)
-        received = unpack(wait_all_to_all(in_flight, after=_present([own_out])), [x, routing_weight, plan.expert_index])
-        out, kept = passes.forward(call.received_work(*received), parameters, settings, keeps)
+        work = call.received_work(*unpack(wait_all_to_all(in_flight, after=_present([own_out])), sent, wide=1))
+        out, kept = passes.forward(work, parameters, settings, keeps)
         in_flight = _start_combine(out, plan, group)
         del out
 
         inputs = [x, routing_weight] if call.schedule.overlap or not keeps else []
+        received = [work.x, work.expert_index, work.routing_weight] if keeps else []
         ctx.call, ctx.group = call, group
-        _save_lists(ctx, [parameters, inputs, own_kept, received if keeps else [], kept])
-        return combine(*wait_all_to_all(in_flight, after=[]), plan.token, x.shape[0], own_out)
+        _save_lists(ctx, [parameters, inputs, own_kept, received, kept])
+        return combine(*wait_all_to_all(in_flight, after=[]), plan.position, own_out)
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
@@ -119,31 +132,34 @@ class _DispatchAndCombine(torch.autograd.Function):
         parameters, inputs, own_kept, received, kept = _saved_lists(ctx)
 
         # The outputs' gradients go the way that the tokens went. To recompute, the tokens go with them.
-        by_token, by_row = ([grad_out], []) if kept else ([grad_out, *inputs], [plan.expert_index])
-        in_flight = _start_dispatch(pack(by_token, plan.token, by_row), plan, group)
+        sent = [grad_out] if kept else [grad_out, *inputs, plan.expert_index]
+        in_flight = _start_dispatch(sent, plan, group)
         own = _Grads(None, None, [None] * len(parameters))
         if call.schedule.overlap:
             own_work = call.own_work(*inputs)
             own_kept = own_kept or passes.recompute(grad_out, own_work, parameters, settings)
             own = _backward(grad_out, own_work, parameters, settings, own_kept, needs)
-        computed_meanwhile = _present([own.x, own.routing_weight, *own.parameters])
-        grad_received, *resent = unpack(wait_all_to_all(in_flight, after=computed_meanwhile), by_token + by_row)
-        work = call.received_work(*(received or resent))
-        kept = kept or passes.recompute(grad_received, work, parameters, settings)
+        arrived = wait_all_to_all(in_flight, after=_present([own.x, own.routing_weight, *own.parameters]))
+        grad_received, *resent = unpack(arrived, sent, wide=1 if kept else 2)
+        if kept:
+            work = Work(received[0], received[1], received[2], plan.num_pairs, call.seed)
+        else:
+            work = call.received_work(*resent)
+            kept = passes.recompute(grad_received, work, parameters, settings)
 
-        # The inputs' gradients come first, so that they travel while the parameters' are computed. On a CPU too, a rank
-        # with few tokens can then go on. But adapters alone have too little work to put off there.
-        is_worth_deferring = any(needs.parameters) if call.schedule.overlap else needs.parameters[0]
-        defers = (needs.x or needs.routing_weight) and is_worth_deferring
-        needed_first = _Needs(needs.x, needs.routing_weight, [need and not defers for need in needs.parameters])
-        grads = _backward(grad_received, work, parameters, settings, kept, needed_first, returns_grad_pre=defers)
+        # The up projection's weight gradient comes last, while the inputs' gradients are in flight. On a CPU too, a
+        # rank with few tokens can then go on.
+        defers = (needs.x or needs.routing_weight) and needs.parameters[0]
+        joins = needs.x and needs.routing_weight
+        first = _Needs(needs.x, needs.routing_weight, [needs.parameters[0] and not defers, *needs.parameters[1:]])
+        options = {"returns_grad_pre": defers, "joins_inputs": joins, "after": arrived[1]}
+        grads = _backward(grad_received, work, parameters, settings, kept, first, **options)
         input_grads, parameter_grads = _present([grads.x, grads.routing_weight]), grads.parameters
-        returning = _start_combine(pack([], None, input_grads), plan, group) if input_grads else None
+        returning = _start_combine(input_grads[0], plan, group) if input_grads else None
         if defers:
-            needed_last = _Needs(False, False, needs.parameters)
-            parameter_grads = _backward(
-                grad_received, work, parameters, settings, kept, needed_last, grad_pre=grads.pre_activation
-            ).parameters
+            last = _Needs(False, False, [True] + [False] * (len(parameters) - 1))
+            deferred = _backward(grad_received, work, parameters, settings, kept, last, grad_pre=grads.pre_activation)
+            parameter_grads = [deferred.parameters[0], *parameter_grads[1:]]
         summed_grads = [
             theirs if theirs is None or ours is None else theirs.add_(ours)
             for theirs, ours in zip(parameter_grads, own.parameters, strict=True)
@@ -151,17 +167,18 @@ class _DispatchAndCombine(torch.autograd.Function):
 
         grad_x = grad_routing_weight = None
         if returning is not None:
-            returned = unpack(wait_all_to_all(returning, after=_present(parameter_grads)), input_grads)
-            num_tokens = grad_out.shape[0]
+            arrived = wait_all_to_all(returning, after=_present(parameter_grads))
+            returned = unpack(arrived, [work.x, work.routing_weight], wide=1) if joins else [arrived[0]]
             if needs.x:
-                grad_x = combine(returned[0], None, plan.token, num_tokens, own.x)
+                grad_x = combine(returned[0], arrived[1], plan.position, own.x)
             if needs.routing_weight:
-                grad_routing_weight = combine(returned[-1], None, plan.token, num_tokens, own.routing_weight)
+                grad_routing_weight = combine(returned[-1], arrived[1], plan.position, own.routing_weight)
         return None, None, grad_x, grad_routing_weight, *summed_grads
 
 
-def _start_dispatch(buffer: Tensor, plan: DispatchPlan, group: ProcessGroup) -> Tensor:
+def _start_dispatch(by_token: list[Tensor], plan: DispatchPlan, group: ProcessGroup) -> Tensor:
     """From the tokens' ranks to their experts'."""
+    buffer = pack(by_token, plan.position, sum(plan.input_splits))
     return _compat.start_all_to_all(buffer, plan.output_splits, plan.input_splits, group)
 
 
@@ -178,12 +195,12 @@ def _backward(
     kept: list[Tensor],
     needs: _Needs,
     returns_grad_pre: bool = False,
-    grad_pre: Tensor | None = None,
+    **options: Any,
 ) -> _Grads:
     """`passes.backward` with names. The pre-activation's gradient from one call saves the next its matmuls."""
     needed = [needs.x, needs.routing_weight, *needs.parameters, returns_grad_pre]
     grad_x, grad_weight, *parameter_grads, grad_pre = passes.backward(
-        grad_out, work, parameters, settings, kept, needed, grad_pre
+        grad_out, work, parameters, settings, kept, needed, **options
     )
     return _Grads(grad_x, grad_weight, parameter_grads, grad_pre)
 

@@ -1,11 +1,23 @@
 """Finding a model's experts by their interface, and saying why when they have a form that we cannot shard."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from moe_parallel.errors import UsageError, some
 from moe_parallel.experts.spec import ExpertsSpec, activation_of
+from moe_parallel.models.llama4 import is_llama4_experts
+
+
+class ExpertWeight(NamedTuple):
+    owner: str  # the name of the experts' module
+    projection: str
+    parameter: nn.Parameter
+    spec: ExpertsSpec
+
+    @property
+    def is_frozen(self) -> bool:
+        return not self.parameter.requires_grad
 
 
 def find_experts(model: nn.Module, block_class: type | None = None) -> dict[str, nn.Module]:
@@ -19,6 +31,18 @@ def find_experts(model: nn.Module, block_class: type | None = None) -> dict[str,
         return found
     blocks = tuple(f"{name}." if name else "" for name, m in model.named_modules() if isinstance(m, block_class))
     return {name: module for name, module in found.items() if f"{name}.".startswith(blocks)}
+
+
+def expert_weights(model: nn.Module) -> dict[str, ExpertWeight]:
+    """By name, the weights of the experts that we can shard, as far as they are still parameters."""
+    found = {}
+    for owner, module in find_experts(model).items():
+        if not unsupported_reason(module):
+            spec = ExpertsSpec.of(module)
+            for projection in spec.projections:
+                if isinstance(parameter := getattr(module, projection), nn.Parameter):
+                    found[f"{owner}.{projection}"] = ExpertWeight(owner, projection, parameter, spec)
+    return found
 
 
 def count_experts(experts: dict[str, nn.Module]) -> int:
@@ -56,7 +80,8 @@ def require_shardable(experts: dict[str, nn.Module], way_out: str) -> None:
 
 
 def has_interface(module: nn.Module) -> bool:
-    return hasattr(module, "has_gate") and hasattr(module, "is_transposed")
+    """Llama 4's get it as they are swapped."""
+    return (hasattr(module, "has_gate") and hasattr(module, "is_transposed")) or is_llama4_experts(module)
 
 
 def _holds_experts(name: str, module: nn.Module) -> bool:

@@ -17,6 +17,14 @@ def default_owners(num_experts: int, ranks: int) -> Tensor:
     return torch.arange(num_experts, device="cpu") // experts_per_rank(num_experts, ranks)
 
 
+def slots_of(owners: Tensor, ranks: int) -> Tensor:
+    """Where each expert is stored. One that is on its default rank keeps its slot, so that few have to move."""
+    slots = torch.arange(len(owners), device="cpu")
+    away = slots[owners != default_owners(len(owners), ranks)]
+    slots[away[owners[away].argsort(stable=True)]] = away
+    return slots
+
+
 def imbalance(load: Tensor, owners: Tensor, ranks: int) -> float:
     """The busiest rank's load over the mean."""
     return float(load.new_zeros(ranks).index_add(0, owners, load).max() * ranks / load.sum().clamp(min=1e-9))
@@ -44,6 +52,16 @@ def place_experts(choices: Tensor, num_experts: int, ranks: int) -> Tensor:
         (_minimize_dispatch(owners, chosen, load, ranks, limit) for owners in even),
         key=lambda o: tokens_sent(choices, o),
     )
+
+
+def rebalanced(owners: Tensor, load: Tensor, ranks: int, least_gain: float) -> Tensor:
+    """Return owners with an even `load` [E], found by swaps from `owners`, or those if that gains too little."""
+    load = load.double() * ranks / load.sum().clamp(min=1)  # in fp32, rounding could pass for a gain for ever
+    starts = owners.clone(), _heaviest_first(load, owners, ranks)
+    best = min(
+        (_even_out_load(start, load, ranks) for start in starts), key=lambda o: round(imbalance(load, o, ranks), 2)
+    )
+    return best if imbalance(load, best, ranks) <= imbalance(load, owners, ranks) - least_gain else owners
 
 
 def _heaviest_first(load: Tensor, start: Tensor, ranks: int) -> Tensor:

@@ -17,6 +17,9 @@ ADAPTER = "default"
 class ExpertLoRA(nn.Module, BaseTunerLayer):
     """Holds the factors, A as [E, R, in] and B as [E, out, R], placed like the weight. The kernels apply them.
 
+    For Llama 4, PEFT takes the weight's inputs for its outputs. So that its files are ours, `is_reversed` factors are
+    those of the transposed weight.
+
     It is a tuner layer so that PEFT's own switches, such as `disable_adapter`, reach it.
     """
 
@@ -24,16 +27,26 @@ class ExpertLoRA(nn.Module, BaseTunerLayer):
     adapter_layer_names = ("lora_A", "lora_B")
 
     def __init__(
-        self, shape: tuple[int, int, int], rank: int, alpha: float, rslora: bool, dropout: float, dtype: torch.dtype
+        self,
+        shape: tuple[int, int, int],
+        rank: int,
+        alpha: float,
+        rslora: bool,
+        dropout: float,
+        dtype: torch.dtype,
+        is_reversed: bool = False,
     ) -> None:
         """`shape` is the experts, outputs and inputs. The factors are left unwritten."""
         super().__init__()
         experts, outputs, inputs = shape
+        if is_reversed:
+            outputs, inputs = inputs, outputs
 
         def factor(*sizes: int) -> nn.ParameterDict:
             return nn.ParameterDict({ADAPTER: nn.Parameter(torch.empty(experts, *sizes, dtype=dtype, device="meta"))})
 
         self.lora_A, self.lora_B = factor(rank, inputs), factor(outputs, rank)
+        self.rank, self.is_reversed = rank, is_reversed
         self.scale = alpha / (math.sqrt(rank) if rslora else rank)
         self.dropout = nn.Dropout(dropout)  # the kernels apply it. It is a module so that a trainer can turn it off.
         self.merged_adapters: list[str] = []
@@ -42,6 +55,8 @@ class ExpertLoRA(nn.Module, BaseTunerLayer):
         if self.disable_adapters or ADAPTER not in self.active_adapters:
             return None
         a, b = (to_local_weight(getattr(factor, ADAPTER), prescaled=True) for factor in (self.lora_A, self.lora_B))
+        if self.is_reversed:
+            a, b = b.mT.contiguous(), a.mT.contiguous()
         return LoRA(a, b, self.scale, self.dropout.p if self.training else 0.0)
 
     def merge(self, *args: Any, **kwargs: Any) -> NoReturn:

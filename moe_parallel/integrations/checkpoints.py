@@ -64,6 +64,8 @@ class Checkpoints:
             )
 
     def _load_optimizer_and_scheduler(self: Any, checkpoint: str) -> None:
+        # transformers finds none of its files there. A subclass may have state of its own, as GRPO does.
+        super()._load_optimizer_and_scheduler(checkpoint)  # type: ignore[misc]
         before = load_checkpoint(self.model, Path(checkpoint, SHARDED), **self._stepped())["global_batch"]
         if before != (now := self.get_total_train_batch_size(self.args)) and not self.args.ignore_data_skip:
             raise UsageError(

@@ -2,40 +2,50 @@
 
 import copy
 import dataclasses
+from typing import Any
 
 import torch
 from peft import LoraConfig
 from peft.tuners.tuners_utils import BaseTunerLayer
+from torch import nn
 from transformers import PreTrainedModel, TrainingArguments
 
 from moe_parallel.apply import apply_to_sharded, is_sharded, load_pretrained, parallelize_model, require_unsharded
+from moe_parallel.checkpoint.hf.own_code import uses_own_code
 from moe_parallel.checkpoint.hf.pretrained import build_model, prepare_meta_weights
 from moe_parallel.config import DtypePolicy, ParallelConfig
 from moe_parallel.distributed.layout import Layout
+from moe_parallel.distributed.meshes import Meshes
 from moe_parallel.distributed.process_group import join_process_group
 from moe_parallel.errors import UsageError, some
+from moe_parallel.experts.find import find_experts
 from moe_parallel.lora.prepare import add_adapters
-from moe_parallel.models.wrappers import Model, pretrained_in, unwrap
+from moe_parallel.models.attention import attention_of
+from moe_parallel.models.layers import count_layers, find_towers
+from moe_parallel.models.wrappers import Model, is_remote, pretrained_in, unwrap
 from moe_parallel.parallel.fsdp import reshard
+from moe_parallel.state import get_state
 
 # The second is the name in older releases of transformers.
-_SWITCHES = [f"{name}_checkpointing_{to}" for name in ("activation", "gradient") for to in ("enable", "disable")]
+_CHECKPOINTING = ("activation_checkpointing", "gradient_checkpointing")
 
 
-def build_named(name: str, args: TrainingArguments) -> PreTrainedModel:
-    """With no weights yet, so that no rank ever holds all of them."""
-    options = dict(getattr(args, "model_init_kwargs", None) or {})
-    dtype = options.pop("dtype", "float32")
+def build_named(
+    name: str, args: TrainingArguments, needs_our_experts: bool = False, settings: str = "model_init_kwargs"
+) -> PreTrainedModel:
+    """With no weights yet, so that no rank ever holds all of them. `settings` names the field of `args` for it."""
+    options = dict(getattr(args, settings, None) or {})
+    dtype = options.pop("dtype", "float32" if settings == "model_init_kwargs" else "auto")
     dtype = None if dtype == "auto" else getattr(torch, dtype) if isinstance(dtype, str) else dtype
     trust = options.pop("trust_remote_code", getattr(args, "trust_remote_code", False))
     attention = options.pop("attn_implementation", None)
     if others := [key for key, value in options.items() if value is not None]:
-        raise UsageError(f"model_init_kwargs has {some(others)}. Leave that out, or load the model and pass it.")
+        raise UsageError(f"{settings} has {some(others)}. Leave that out, or load the model and pass it.")
     if not (getattr(args, "chat_template_path", None) or ".jinja").endswith((".jinja", ".j2")):
         raise UsageError(
             "Another model's chat template may add tokens. Give a .jinja file, or load the model and pass it."
         )
-    return build_model(name, dtype, attention, None, trust, whole=True)
+    return build_model(name, dtype, attention, None, uses_own_code(name, trust, needs_our_experts), whole=True)
 
 
 def shard_for(
@@ -54,34 +64,76 @@ def shard_for(
     if is_sharded(model):
         if layout is not None or peft_config is not None:
             raise UsageError("The model is sharded already, so it takes no layout or peft_config. Leave them out.")
+        if config.quantize_experts != "auto" or set(config.offload) - {"optimizer"}:
+            raise UsageError("The model is sharded already. Pass quantize_experts and offload where it is loaded.")
         apply_to_sharded(model, config)
     else:
         if selective and config.activation_checkpointing == "full":
             config = dataclasses.replace(config, activation_checkpointing="selective")
         model = _shard(model, layout, copy.deepcopy(peft_config), config, args)
-    # The trainer, and TRL around a reference model's forward, would replace our recompute with transformers'.
-    base.__dict__.update(dict.fromkeys(_SWITCHES, lambda *args, **kwargs: None))
+    _guard_checkpointing(base)
     return model
 
 
-def shard_reference(model: Model, layout: Layout | None, args: TrainingArguments) -> Model:
-    """A frozen model beside the one that trains."""
+def _guard_checkpointing(model: nn.Module) -> None:
+    """The trainer would replace our recompute with transformers'. So its switches only pause ours and bring it back.
+
+    TRL pauses it to generate, since transformers 5.17 drops the cache of a checkpointed layer even with no gradients.
+    """
+    paused: list[Any] = []
+
+    def disable(*args: Any, **kwargs: Any) -> None:
+        paused.extend(module for module in model.modules() if getattr(module, "gradient_checkpointing", False))
+        for module in paused:
+            module.gradient_checkpointing = False
+
+    def enable(*args: Any, **kwargs: Any) -> None:
+        while paused:
+            paused.pop().gradient_checkpointing = True
+
+    for name in _CHECKPOINTING:
+        model.__dict__.update({f"{name}_disable": disable, f"{name}_enable": enable})
+
+
+def build_reference(model: Model) -> PreTrainedModel:
+    """The pretrained model that `model` starts from, with no weights."""
+    base = unwrap(model)
+    depth, whole = count_layers(base.config), bool(find_towers(base))
+    return build_model(base.name_or_path, base.dtype, attention_of(base), depth, is_remote(base), whole)
+
+
+def shard_frozen(model: Model, policy: Model, args: TrainingArguments, quantize_experts: str, offload: bool) -> None:
+    """Shard a reference or a teacher in place, on the meshes of the model that trains."""
     if not is_sharded(model):
-        model = _shard(model.requires_grad_(False), layout, None, ParallelConfig(activation_checkpointing="none"), args)
+        state = get_state(policy)
+        layout, has_experts = state.layout, bool(find_experts(model))
+        if has_experts != bool(find_experts(policy)):
+            layout = dataclasses.replace(layout, expert=None, split_experts=False)
+        config = ParallelConfig(
+            activation_checkpointing="none",
+            quantize_experts=quantize_experts,
+            offload=("experts",) if offload and has_experts else (),
+        )
+        _shard(model.requires_grad_(False), layout, None, config, args, state.meshes if state.applies_fsdp else None)
     model.register_forward_hook(lambda module, *call: reshard(module))
-    return model.eval()
+    model.eval()
 
 
-def require_plain_head(model: Model, layout: Layout) -> None:
-    """TRL's trainers compute their loss from the head's whole weight."""
-    if layout.loss_parallel:
+def require_plain_head(model: Model, layout: Layout, reads_its_weight: bool) -> None:
+    """Under one of TRL's trainers. Some compute their loss from the head's whole weight."""
+    if layout.loss_parallel and reads_its_weight:
         raise UsageError("TRL's loss gathers the head, so loss_parallel would save nothing. Leave it out.")
     if isinstance(model.get_output_embeddings(), BaseTunerLayer):
         raise UsageError("TRL's loss would never train an adapter on the head. Put the head in modules_to_save.")
 
 
 def _shard(
-    model: Model, layout: Layout | None, peft_config: LoraConfig | None, config: ParallelConfig, args: TrainingArguments
+    model: Model,
+    layout: Layout | None,
+    peft_config: LoraConfig | None,
+    config: ParallelConfig,
+    args: TrainingArguments,
+    beside: Meshes | None = None,
 ) -> Model:
     require_unsharded(model)
     device, inner = join_process_group(args.device.type), pretrained_in(model)
@@ -90,5 +142,7 @@ def _shard(
     if peft_config is not None:
         model = add_adapters(model, peft_config)
     dtypes = DtypePolicy(compute_dtype=torch.bfloat16 if args.bf16 else None, only_if_native=True)
-    parallelize_model(model, dataclasses.replace(config, layout=layout or Layout(), dtypes=dtypes), device, source)
+    parallelize_model(
+        model, dataclasses.replace(config, layout=layout or Layout(), dtypes=dtypes), device, source, beside
+    )
     return load_pretrained(model)

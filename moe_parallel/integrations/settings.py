@@ -1,7 +1,9 @@
 """What accelerate has been told about sharding: each setting is honored or refused, and accelerate shards nothing."""
 
+import contextlib
 import dataclasses
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import torch.distributed as dist
@@ -63,6 +65,18 @@ def take_settings(
         activation_checkpointing="full" if plugin.activation_checkpointing else "none",
         reshard_after_forward=bool(plugin.reshard_after_forward),
     )
+
+
+@contextlib.contextmanager
+def hiding_settings(trainer: Any, args: Any, values: dict[str, Any]) -> Iterator[None]:
+    """While TRL makes the `trainer`, these of its `args` have other values. It may have a copy of them by the end."""
+    before = {name: getattr(args, name) for name in values}
+    vars(args).update(values)
+    try:
+        yield
+    finally:
+        for each in (args, getattr(trainer, "args", args)):
+            vars(each).update(before)
 
 
 def _is_read_by_every_rank(model: nn.Module) -> bool:

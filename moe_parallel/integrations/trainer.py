@@ -1,41 +1,44 @@
 """transformers' Trainer, and any trainer that is built on it, over a sharded model."""
 
-import contextlib
 import copy
+import dataclasses
 import inspect
 import math
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator
 from peft import LoraConfig
-from torch import Tensor, nn
-from transformers import PreTrainedModel, Trainer, TrainingArguments
+from torch import Tensor
+from transformers import Trainer, TrainingArguments
 
 from moe_parallel import _compat
-from moe_parallel.checkpoint.hf.pretrained import build_model
+from moe_parallel.checkpoint.hf.own_code import may_shard_experts
+from moe_parallel.config import as_offloads
 from moe_parallel.distributed.layout import Layout
 from moe_parallel.errors import UsageError, warn
 from moe_parallel.integrations.accelerator import adapt
+from moe_parallel.integrations.aux_loss import pooled_aux_loss, pooling_aux_loss
 from moe_parallel.integrations.checkpoints import Checkpoints
-from moe_parallel.integrations.models import build_named, require_plain_head, shard_for, shard_reference
+from moe_parallel.integrations.generation import adapt_generation, require_generation_works
+from moe_parallel.integrations.models import build_named, build_reference, require_plain_head, shard_for, shard_frozen
 from moe_parallel.integrations.settings import take_settings
-from moe_parallel.loss.aux_loss import load_balancing_loss_share
 from moe_parallel.loss.causal_lm import normalize_loss
 from moe_parallel.loss.cross_entropy import summed_cross_entropy
 from moe_parallel.loss.head import reduce_at_head
-from moe_parallel.models.attention import attention_of, example_starts, packed_attention, packing_unsupported_reason
-from moe_parallel.models.structure import top_k_of
-from moe_parallel.models.wrappers import Model, is_remote, original_class, pretrained_in, unwrap
-from moe_parallel.optim.adamw import AdamW
+from moe_parallel.models.packing import example_starts, packed_attention, packing_unsupported_reason
+from moe_parallel.models.wrappers import Model, original_class, pretrained_in, unwrap
+from moe_parallel.optim.adamw_8bit import new_adamw
 from moe_parallel.optim.grad_norm import clip_grad_norm_
 from moe_parallel.optim.groups import by_mesh
 from moe_parallel.parallel.fsdp import reshard
+from moe_parallel.state import get_state
 
 # Others look at a whole matrix, or keep state that does not follow its shards.
 _OPTIMIZERS = (torch.optim.AdamW, torch.optim.Adam, torch.optim.SGD, torch.optim.Adagrad, torch.optim.RMSprop)
+_OPTIMS_IN_8_BITS = ("adamw_8bit", "adamw_bnb_8bit")
 _REFUSED = {
     "auto_find_batch_size": "a rank that runs out of memory cannot retry alone",
     "use_liger_kernel": "it replaces the model's modules",
@@ -45,20 +48,32 @@ _REFUSED = {
 
 
 class MoETrainerMixin(Checkpoints):
-    """List it before a trainer, as in `class MoEDPOTrainer(MoETrainerMixin, DPOTrainer)`.
+    """List it before a trainer, as in `class MoERLOOTrainer(MoETrainerMixin, RLOOTrainer)`.
 
-    The trainer takes its parent's arguments, a `layout` and a `peft_config`. A model that is given by name is never
-    whole on any rank. One that is sharded already is taken as it is.
+    The trainer takes its parent's arguments, a `layout`, a `peft_config`, and `quantize_experts` and `offload` as the
+    script does. A model that is given by name is never whole on any rank. A sharded one is taken as it is.
     """
 
     accelerator: Accelerator
     optimizer: Any
+    _storage: dict[str, Any]
+    _uses_token_logprobs = False
 
-    def __init__(self, *args: Any, layout: Layout | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        *args: Any,
+        layout: Layout | None = None,
+        quantize_experts: str = "auto",
+        offload: str | Sequence[str] = (),
+        **kwargs: Any,
+    ) -> None:
         parent = inspect.signature(super().__init__).parameters
         given = dict(zip(parent, args, strict=False)) | kwargs
-        if given.get("model") is None or given.get("quantization_config") is not None:
-            raise UsageError("This trainer takes no model_init and no quantization_config. Pass a model, or its name.")
+        if given.get("model") is None:
+            raise UsageError("This trainer takes no model_init. Pass a model, or its name.")
+        if given.get("quantization_config") is not None:
+            raise UsageError('This trainer takes no quantization_config. For QLoRA, pass quantize_experts="nf4".')
+        self._storage = {"quantize_experts": quantize_experts, "offload": as_offloads(offload)}
         settings, peft_config = given.get("args"), given.pop("peft_config", None)
         checkpointing = getattr(settings, "gradient_checkpointing_kwargs", None) or {}
         selective = checkpointing.get("selective", False)
@@ -68,18 +83,29 @@ class MoETrainerMixin(Checkpoints):
         if isinstance(given["model"], str):
             if any(cls.__name__ in ("RewardTrainer", "PRMTrainer") for cls in type(self).__mro__):
                 raise UsageError("This trainer puts another head on a model. Load it with that head, and pass it.")
-            given["model"] = build_named(given["model"], settings)
+            has_expert_adapters = bool(peft_config and peft_config.target_parameters)
+            needs_our_experts = has_expert_adapters or may_shard_experts(layout.expert if layout else None)
+            given["model"] = build_named(given["model"], settings, needs_our_experts)
         if "ref_model" in parent:
             given["ref_model"] = _reference(given, peft_config, layout)
+        if hasattr(settings, "max_completion_length"):
+            require_generation_works(settings, layout or get_state(given["model"]).layout)
         self._given, self._sharded, self._wanted = (
             given["model"],
             None,
             {"layout": layout, "peft_config": peft_config, "selective": selective},
         )
         self._vocabulary = _vocabulary(self._given)
+        self._frozen = given.get("ref_model")
         super().__init__(**given)
         if any(cls.__module__.startswith("trl.") for cls in type(self).__mro__):
-            require_plain_head(self.model, self.accelerator.layout)
+            require_plain_head(self.model, self.accelerator.layout, not self._uses_token_logprobs)
+        if hasattr(settings, "max_completion_length"):
+            adapt_generation(self)
+        self._finish_setup()
+
+    def _finish_setup(self) -> None:
+        """For a subclass, once the parent is whole."""
 
     @property
     def model(self) -> Any:
@@ -109,12 +135,21 @@ class MoETrainerMixin(Checkpoints):
         if peft_config and not peft_config.modules_to_save and _vocabulary(self._given) != self._vocabulary:
             raise UsageError("The chat template adds tokens. Put the embedding and the head in modules_to_save.")
         config = take_settings(self.accelerator, self._given, getattr(self.args, "fsdp_plugin_args", None))
+        optim = "adamw_8bit" if self.args.optim in _OPTIMS_IN_8_BITS else "adamw"
+        config = dataclasses.replace(config, optim=optim, **self._storage)
         self.is_fsdp_enabled = False
         self._sharded = self.model = shard_for(self.args, self._given, config, **self._wanted)
+        self._shard_frozen_models()
         adapt(self.accelerator, self.model)
         # The trainer goes by this name to shift the labels for its label smoothing.
         with original_class(base := unwrap(self.model)):
             _compat.call_by_name(base, type(base).__name__)
+
+    def _shard_frozen_models(self) -> None:
+        """A reference has the experts of the model that trains. One that follows it takes updates, and so floats."""
+        if self._frozen is not None:
+            quantize = "none" if getattr(self.args, "sync_ref_model", False) else self._storage["quantize_experts"]
+            shard_frozen(self._frozen, self.model, self.args, quantize, "experts" in self._storage["offload"])
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         reshard(self.model)
@@ -123,13 +158,22 @@ class MoETrainerMixin(Checkpoints):
         parameters = set(self.model.parameters())
         if any(parameter not in parameters for group in optimizer.param_groups for parameter in group["params"]):
             raise UsageError("The optimizer is from before the sharding. Pass optimizer_cls_and_kwargs in its place.")
-        if created and not isinstance(optimizer, _OPTIMIZERS):
-            raise UsageError(f"{type(optimizer).__name__} does not work on shards. Use optim adamw_torch.")
-        if created and type(optimizer) is torch.optim.AdamW and not optimizer.defaults["amsgrad"]:
+        in_8_bits = self.args.optim in _OPTIMS_IN_8_BITS and type(optimizer).__module__.startswith("bitsandbytes.")
+        if created and not (in_8_bits or isinstance(optimizer, _OPTIMIZERS)):
+            raise UsageError(
+                f"{type(optimizer).__name__} does not work on shards. Use optim adamw_torch or adamw_8bit."
+            )
+        is_adamw = in_8_bits or (type(optimizer) is torch.optim.AdamW and not optimizer.defaults["amsgrad"])
+        offloads = "optimizer" in self._storage["offload"]
+        if offloads and not (created and is_adamw) and not getattr(optimizer, "offload", False):
+            raise UsageError("Only AdamW can be offloaded. Use optim adamw_torch or adamw_8bit, and pass no optimizer.")
+        if created and is_adamw:
             # Ours takes any meshes, and does not round small updates to bf16 weights away.
             keys = ("params", "lr", "betas", "eps", "weight_decay")
             groups = [{key: group[key] for key in keys} for group in optimizer.param_groups]
-            self.optimizer = AdamW(groups, optimizer.defaults["lr"], optimizer.defaults["betas"], seed=self.args.seed)
+            defaults, optim = optimizer.defaults, "adamw_8bit" if in_8_bits else "adamw"
+            settings = {"seed": self.args.seed, "offload": offloads}
+            self.optimizer = new_adamw(self.model, optim, groups, defaults["lr"], defaults["betas"], **settings)
         elif created:
             optimizer.param_groups = by_mesh(optimizer.param_groups)
         return self.optimizer
@@ -147,7 +191,7 @@ class MoETrainerMixin(Checkpoints):
         )
         averages = self.args.average_tokens_across_devices and num_items_in_batch is not None
         scale = self.accelerator.num_processes if averages else 1
-        with packed_attention(base, starts, self.args.device) as packing, _pooling_aux_loss(model, inputs, scale):
+        with packed_attention(base, starts, self.args.device) as packing, pooling_aux_loss(model, scale):
             inputs = {**inputs, **{name: value for name, value in packing.items() if value is not None}}
             return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)  # type: ignore[misc]
 
@@ -183,13 +227,17 @@ class MoETrainer(MoETrainerMixin, Trainer):
         if own or return_outputs or num_items_in_batch is None or not causal:
             return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
         balances = getattr(base.config, "output_router_logits", False)
-        summed, _, router_logits = reduce_at_head(model, inputs, summed_cross_entropy, router_logits=balances)
+        summed, _, router_logits, _ = reduce_at_head(model, inputs, summed_cross_entropy, router_logits=balances)
         # Each rank has a share of the loss, and their gradients are averaged.
         ranks = dist.get_world_size() // (
             1 if self.args.average_tokens_across_devices else self.accelerator.num_processes
         )
         loss = normalize_loss(summed * ranks, torch.as_tensor(num_items_in_batch))
-        return loss + base.config.router_aux_loss_coef * _aux_loss(base, router_logits, inputs) if balances else loss
+        if not balances:
+            return loss
+        return loss + base.config.router_aux_loss_coef * pooled_aux_loss(
+            base, router_logits, inputs.get("attention_mask")
+        )
 
 
 def _own_copy(settings: TrainingArguments) -> Any:
@@ -211,44 +259,11 @@ def _reference(given: dict[str, Any], peft_config: LoraConfig | None, layout: La
         raise UsageError(
             "TRL would add a second adapter as the reference. Give the trainer the peft_config, or a ref_model."
         )
-    if reference is None and not peft_config:
-        reference = build_model(model.name_or_path, model.dtype, attention_of(model), None, is_remote(model))
-    return None if reference is None else shard_reference(reference, layout, settings)
+    if isinstance(reference, str):
+        return build_named(reference, settings, may_shard_experts(layout.expert if layout else None))
+    return build_reference(model) if reference is None and not peft_config else reference
 
 
 def _vocabulary(model: Model) -> int | None:
     config = getattr(model, "config", None)
     return config and getattr(config.get_text_config(), "vocab_size", None)
-
-
-def _aux_loss(base: PreTrainedModel, router_logits: Any, inputs: Any) -> Tensor:
-    """Its mean over the ranks is the loss of one process that has the micro-batches of all."""
-    mask = inputs.get("attention_mask")
-    mask = torch.ones(router_logits[0].shape[:-1]) if mask is None else mask
-    top_k = top_k_of(base.config.get_text_config())
-    return load_balancing_loss_share(router_logits, mask, top_k) * dist.get_world_size()
-
-
-@contextlib.contextmanager
-def _pooling_aux_loss(model: Model, inputs: Any, scale: int) -> Iterator[None]:
-    """The trainer multiplies the model's loss by `scale`, which is meant for the cross-entropy alone."""
-    base = unwrap(pretrained_in(model))
-    noted: list[Any] = []
-
-    def pool(module: nn.Module, args: Any, output: Any) -> None:
-        if noted and noted[-1] and getattr(output, "aux_loss", None) is not None:
-            pooled = _aux_loss(base, noted[-1], inputs)
-            if getattr(output, "loss", None) is not None:
-                coefficient = getattr(base.config.get_text_config(), "router_aux_loss_coef", 0.0)
-                output.loss = output.loss + coefficient * (pooled / scale - output.aux_loss)
-            output.aux_loss = pooled
-        noted.clear()
-
-    decoder = getattr(base, "base_model", base)
-    with (
-        decoder.register_forward_hook(
-            lambda module, args, output: noted.append(getattr(output, "router_logits", None))
-        ),
-        model.register_forward_hook(pool),
-    ):
-        yield

@@ -13,14 +13,17 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from moe_parallel.checkpoint.hf.keys import KeyMap
+from moe_parallel.checkpoint.hf.load import is_draft_layer
 from moe_parallel.checkpoint.hf.source import Source, find_origin, release_keys
 from moe_parallel.errors import UsageError, either, setting, some, warn
+from moe_parallel.experts.spec import ExpertsSpec
 from moe_parallel.lora import servers
 from moe_parallel.lora.factors import Factors
 from moe_parallel.lora.formats import PREFIX, adapter_config, exported_names, to_peft
 from moe_parallel.lora.merge import find_deltas
 from moe_parallel.lora.per_expert import by_stored_name, module_of, target_modules
 from moe_parallel.lora.targets import explicit_config
+from moe_parallel.lora.token_rows import TOKEN_ROWS
 from moe_parallel.models.classes import TwoClasses, class_name
 from moe_parallel.models.wrappers import Model, base_name, base_tensors, unwrap
 
@@ -73,7 +76,7 @@ def convert_adapter(
 
     origin = find_origin(base, source)
     keys = release_keys(base, base_tensors(base), source, origin)
-    keys.unused = [key for key in origin.carried if not _is_draft_layer(key, base)] if origin else []
+    keys.unused = [key for key in origin.carried if not is_draft_layer(key, base)] if origin else []
     stored = by_stored_name(base, keys, adapters)
     if adapter_format in servers.SERVERS:
         stored = servers.in_servers_names(base, adapter_format, stored)
@@ -101,6 +104,8 @@ def _as_factors(model: Model, tensors: dict[str, Tensor]) -> tuple[dict[str, Fac
         if delta.a.ndim == 3:
             a, b = a.view(delta.a.shape), b.view(*delta.b.shape[1:], len(a) // delta.a.shape[1]).permute(2, 0, 1)
         adapters[weight] = Factors(a, b, delta.scale)
+        if a.ndim == 3 and ExpertsSpec.of(unwrap(model).get_submodule(weight.rpartition(".")[0])).reverses_adapters:
+            adapters[weight] = adapters[weight].transposed()
     return adapters, others
 
 
@@ -176,6 +181,10 @@ def _per_module(
         }
     renamed = {}  # the checkpoint's name for each module that is stored whole
     for key, tensor in others.items():
+        if key.endswith(TOKEN_ROWS):
+            name = f"{key.removeprefix(PREFIX).removesuffix(TOKEN_ROWS)}.weight"
+            tensors[PREFIX + module_of(keys.pieces[name][0].key if name in keys.pieces else name) + TOKEN_ROWS] = tensor
+            continue
         name = base_name(key.removeprefix(PREFIX))
         owner, _, leaf = (keys.pieces[name][0].key if name in keys.pieces else name).rpartition(".")
         tensors[f"{PREFIX}{owner}{'.base_layer' if '.base_layer.' in key else ''}.{leaf}"] = tensor
@@ -188,12 +197,6 @@ def _per_module(
         config, target_modules=targets, target_parameters=None, modules_to_save=to_save or None
     )
     return AdapterFiles(config, tensors)
-
-
-def _is_draft_layer(key: str, model: PreTrainedModel) -> bool:
-    """Of a multi-token-prediction head, which no class that PEFT adapts has."""
-    layer = re.search(r"layers\.(\d+)\.", key)
-    return key.startswith("mtp") or bool(layer and int(layer[1]) >= model.config.get_text_config().num_hidden_layers)
 
 
 def _for_class(

@@ -14,6 +14,7 @@ from transformers import PreTrainedModel
 
 from moe_parallel.checkpoint.hf.files import read_config
 from moe_parallel.checkpoint.hf.keys import Conversion, default_keys, key_renamer
+from moe_parallel.checkpoint.hf.own_code import uses_own_code
 from moe_parallel.errors import some, warn
 from moe_parallel.experts.find import count_experts, find_experts, has_interface
 from moe_parallel.experts.spec import ExpertsSpec
@@ -23,38 +24,60 @@ from moe_parallel.lora.per_expert import EXPERT, MIXTRAL_NAMES, module_of, proje
 from moe_parallel.lora.servers import DELTA_NET_PARTS, delta_net_rows
 from moe_parallel.lora.targets import Size, explicit_config, find_targets, require_supported, size_of
 from moe_parallel.models.build import build_empty
-from moe_parallel.models.classes import TwoClasses, find_two_classes
+from moe_parallel.models.classes import find_two_classes
+from moe_parallel.models.vocabulary import vocabulary_size
 
 _FACTOR = re.compile(r"(.*)\.lora_(?:([AB])\.weight|embedding_([AB]))")
+_WHOLE_TOKEN_LAYER = re.compile(r"\.(embed_tokens|embeddings|lm_head)(\.token_adapter)?(\.base_layer)?\.weight$")
 _USUAL_NAMES = {theirs: ours for ours, theirs in MIXTRAL_NAMES.items()}
 
 Read = Callable[[], Factors]
 
 
-def fit_adapter(adapter: Adapter, base: str, trust_remote_code: bool = False) -> Adapter:
+def fit_adapter(adapter: Adapter, base: str, trust_remote_code: bool = False, shards_experts: bool = False) -> Adapter:
     """Of the model `base`, it reads only the config."""
     require_supported(adapter.config)
-    config = read_config(base, trust_remote_code)
+    matches = (_FACTOR.fullmatch(key.removeprefix(PREFIX)) for key in adapter.tensors)
+    modules = frozenset(match[1].replace(".base_layer", "") for match in matches if match)
+    needs_our_experts = shards_experts or any(".experts." in key for key in adapter.tensors)
+    own_code = uses_own_code(base, trust_remote_code, needs_our_experts, modules)
+    adapter, config = dataclasses.replace(adapter, uses_own_code=own_code), read_config(base, own_code)
+    adapter = dataclasses.replace(adapter, new_tokens=_new_tokens(adapter, vocabulary_size(config)))
     classes = find_two_classes(config)
     names = [key.removeprefix(PREFIX) for key in adapter.tensors]
     if classes and any(map(classes.is_in_whole_decoder, names)):
         needs_towers = any(classes.to_text_only(name) is None for name in names)
         fitted = dataclasses.replace(_in_pefts_layout(adapter, classes.whole), needs_towers=needs_towers)
-        return fitted if needs_towers else _for_text_only(fitted, classes)
+        return fitted if needs_towers else _renamed(fitted, classes.whole, classes.to_text_only)
     return _in_pefts_layout(adapter, classes.text_only if classes else build_empty(config, torch.float32))
 
 
-def _for_text_only(adapter: Adapter, classes: TwoClasses) -> Adapter:
-    def renamed(sizes: dict[str, Size]) -> dict[str, Size]:
-        return {text: size for name, size in sizes.items() if (text := classes.to_text_only(name))}
+def _new_tokens(adapter: Adapter, size: int) -> tuple[int, ...]:
+    """It has rows for some tokens, or an embedding or a head that is stored whole."""
+    given = adapter.config.trainable_token_indices or []
+    ends = [size, *(max(ids, default=0) + 1 for ids in (given.values() if isinstance(given, dict) else [given]))]
+    ends += [view.shape[0] for key, view in adapter.tensors.items() if _WHOLE_TOKEN_LAYER.search(key)]
+    return tuple(range(size, max(ends)))
 
-    targets = find_targets(classes.whole, adapter.config, as_stock=True)
+
+def for_whole_class(adapter: Adapter, base: str) -> Adapter:
+    """A fitted adapter, for a run that needs the vision tower whether or not the adapter does."""
+    classes = None if adapter.needs_towers else find_two_classes(read_config(base, adapter.uses_own_code))
+    moved = _renamed(adapter, classes.text_only, classes.to_whole) if classes else adapter
+    return dataclasses.replace(moved, needs_towers=True)
+
+
+def _renamed(adapter: Adapter, model: PreTrainedModel, rename: Callable[[str], str | None]) -> Adapter:
+    """From the names of `model`, which it fits, to those of its release's other class."""
+
+    def renamed(sizes: dict[str, Size]) -> dict[str, Size]:
+        return {other: size for name, size in sizes.items() if (other := rename(name))}
+
+    targets = find_targets(model, adapter.config, as_stock=True)
     config = explicit_config(adapter.config, renamed(targets.modules), renamed(targets.parameters | targets.experts))
     if config.modules_to_save:
-        config.modules_to_save = [classes.to_text_only(name) or name for name in config.modules_to_save]
-    tensors = {
-        f"{PREFIX}{classes.to_text_only(key.removeprefix(PREFIX))}": view for key, view in adapter.tensors.items()
-    }
+        config.modules_to_save = [rename(name) or name for name in config.modules_to_save]
+    tensors = {f"{PREFIX}{rename(key.removeprefix(PREFIX))}": view for key, view in adapter.tensors.items()}
     return dataclasses.replace(adapter, config=config, tensors=tensors, is_converted=True)
 
 
@@ -196,7 +219,8 @@ def _assemble(
         return first
     absent = Factors.zeros(first, outputs, inputs)
     experts = [joined.get(expert, absent).with_scale(first.scale).with_rank(rank) for expert in range(count)]
-    return Factors(torch.stack([each.a for each in experts]), torch.stack([each.b for each in experts]), first.scale)
+    stacked = Factors(torch.stack([each.a for each in experts]), torch.stack([each.b for each in experts]), first.scale)
+    return stacked.transposed() if ExpertsSpec.of(owner).reverses_adapters else stacked
 
 
 def _as_views(

@@ -28,6 +28,7 @@ from moe_parallel.checkpoint.hf.weights import HFWeights
 from moe_parallel.distributed.agreement import Lockstep, require_same, require_same_content
 from moe_parallel.distributed.shards import fill_from
 from moe_parallel.errors import UsageError, first_line, logger, setting, some, warn
+from moe_parallel.experts.frozen import Quantization
 from moe_parallel.experts.lora import ADAPTER
 from moe_parallel.experts.module import ShardedExperts
 from moe_parallel.models.build import materialize
@@ -36,6 +37,7 @@ from moe_parallel.models.wrappers import Model, is_remote, unwrap, without_wrapp
 from moe_parallel.state import get_state
 
 PREFIX = "base_model.model."
+_QUANTIZATION = "moe_parallel_quantized_experts"  # in the weights' metadata, since PEFT warns of a key in its config
 
 
 class View(NamedTuple):
@@ -51,7 +53,14 @@ class Adapter:
     weights: HFWeights
     tensors: dict[str, View]  # by key
     needs_towers: bool = False  # it adapts a vision tower, which the text-only class lacks
+    uses_own_code: bool = False  # it has been fitted to the code that its base model brings
+    new_tokens: tuple[int, ...] = ()  # the ids beyond its base model's vocabulary that it has rows for
     is_converted: bool = False  # its files have another form, or another class's keys, than `config` and `tensors`
+
+    @property
+    def quantization(self) -> Quantization | None:
+        """What its run did to the experts."""
+        return Quantization.parse(self.weights.metadata.get(_QUANTIZATION))
 
     def base_model(self) -> str:
         name, revision = self.config.base_model_name_or_path, self.config.revision
@@ -187,7 +196,9 @@ def adapter_config(model: Model) -> LoraConfig:
     return config
 
 
-def write_adapter(config: LoraConfig, tensors: dict[str, Tensor], folder: Path) -> None:
+def write_adapter(
+    config: LoraConfig, tensors: dict[str, Tensor], folder: Path, quantization: Quantization | None = None
+) -> None:
     """safetensors refuses tensors that share memory, as a gate's and an up projection's A do."""
     uses = Counter(tensor.untyped_storage().data_ptr() for tensor in tensors.values())
     apart = {
@@ -196,7 +207,8 @@ def write_adapter(config: LoraConfig, tensors: dict[str, Tensor], folder: Path) 
         else tensor.contiguous()
         for key, tensor in tensors.items()
     }
-    save_file(apart, folder / SAFETENSORS_WEIGHTS_NAME, metadata={"format": "pt"})
+    metadata = {"format": "pt"} | ({_QUANTIZATION: str(quantization)} if quantization else {})
+    save_file(apart, folder / SAFETENSORS_WEIGHTS_NAME, metadata=metadata)
     write_adapter_config(config, folder)
 
 
@@ -230,7 +242,9 @@ def stored_names(model: Model, embeddings: bool = False) -> dict[str, str]:
 
 
 def _is_resized(model: Model) -> bool:
-    """New tokens' rows are in no base model, so the adapter has to bring the embeddings."""
+    """New tokens' rows are in no base model, so the adapter has to bring the embeddings, unless it has those rows."""
+    if get_state(model).new_tokens:
+        return False
     with contextlib.suppress(UsageError):
         source = read_config(model.name_or_path, is_remote(model.config)) if model.name_or_path else model.config
         return source.get_text_config().vocab_size != model.config.get_text_config().vocab_size

@@ -9,6 +9,7 @@ from torch.distributed.tensor import DTensor
 
 from moe_parallel.distributed.shards import fill_from, local
 from moe_parallel.experts.lora import ADAPTER
+from moe_parallel.lora.token_rows import TOKEN_ROWS, init_token_rows
 from moe_parallel.models.build import materialize
 from moe_parallel.models.layers import tower_parameters
 from moe_parallel.models.wrappers import Model, adapter_tensors, base_tensors, saved_copies
@@ -24,11 +25,12 @@ def init_adapters(model: Model, device: torch.device, everything: bool = False) 
         dist.broadcast_object_list(seed, src=0)
     method = model.peft_config[ADAPTER].init_lora_weights
     for name, tensor in adapter_tensors(model).items():
-        if tensor.is_meta or everything:
+        if (tensor.is_meta or everything) and TOKEN_ROWS not in name:
             if tensor.is_meta:
                 materialize(tensor, device)
             generator = torch.Generator().manual_seed(random.Random(f"{seed[0]} {name}").getrandbits(63))
             fill_from(tensor, _draw(name, tensor.shape, method, generator))
+    init_token_rows(model, device)
     # A copy of a module with no weights has real buffers, but they were not loaded yet either.
     originals, copies = base_tensors(model), saved_copies(model)
     if any(tensor.is_meta for tensor in copies.values()):

@@ -8,6 +8,7 @@ from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from moe_parallel.errors import some, warn
 from moe_parallel.experts.find import find_experts, projections_of
+from moe_parallel.experts.frozen import logical_parameters
 from moe_parallel.models.layers import find_layers
 from moe_parallel.models.structure import find_routers, is_attention
 
@@ -54,7 +55,7 @@ def describe_trainable(model: nn.Module) -> str:
     kinds = {p: kind for module, kind in module_kinds(model).items() for p in module.parameters(recurse=False)}
     for parameter, kind in kinds.items():
         counts[kind] += parameter.numel() * parameter.requires_grad
-    total = sum(parameter.numel() for parameter in kinds)
+    total = sum(parameter.numel() for parameter in logical_parameters(model))
     parts = ", ".join(f"{kind} {counts[kind]:,}" for kind in (ATTENTION, EXPERTS, MLP, ROUTERS, OTHER) if counts[kind])
     return f"{counts.total():,} of {total:,} parameters: {parts}"
 

@@ -12,6 +12,7 @@ from moe_parallel.checkpoint.gather import Gatherer
 from moe_parallel.distributed.shards import Box
 from moe_parallel.experts.lora import ADAPTER
 from moe_parallel.experts.module import ShardedExperts
+from moe_parallel.lora.token_rows import trained_rows
 from moe_parallel.models.wrappers import Model, base_name, base_tensors, saved_copies, unwrap
 
 Fetch = Callable[[str, Box | None], Tensor]
@@ -35,9 +36,10 @@ def merged_tensors(model: Model) -> dict[str, Tensor]:
 
 
 def with_deltas(model: Model, fetch: Fetch) -> Fetch:
-    """Like `fetch`, which all ranks call alike, but summed with the delta in fp32."""
-    deltas = find_deltas(model)
-    factors = Gatherer({f"{name} {part}": getattr(delta, part) for name, delta in deltas.items() for part in "ab"})
+    """Like `fetch`, which all ranks call alike, but with the delta added in fp32, and any tokens' trained rows."""
+    deltas, token_rows = find_deltas(model), trained_rows(model)
+    parts = {f"{name} {part}": getattr(delta, part) for name, delta in deltas.items() for part in "ab"}
+    factors = Gatherer(parts | {f"{name} rows": rows for name, (_, rows) in token_rows.items()})
 
     @functools.lru_cache(maxsize=2)  # a checkpoint's keys alternate between an expert's two projections
     def gather(name: str) -> tuple[Tensor, Tensor]:
@@ -46,6 +48,12 @@ def with_deltas(model: Model, fetch: Fetch) -> Fetch:
 
     def fetch_merged(name: str, box: Box | None) -> Tensor:
         block = fetch(name, box)
+        if name in token_rows:
+            place = box or Box.whole(block.shape)
+            values = factors.fetch(f"{name} rows", dtype=block.dtype)[:, place.index()[1]]
+            for token, row in zip(token_rows[name][0], values, strict=True):
+                if place.start[0] <= token < place.stop[0]:
+                    block[token - place.start[0]] = row
         if name not in deltas:
             return block
         a, b = gather(name)
@@ -66,7 +74,10 @@ def find_deltas(model: Model) -> dict[str, Delta]:
         if isinstance(module, ShardedExperts):
             for projection, lora in module.adapters.items():
                 deltas[f"{base_name(name)}.{projection}"] = Delta(
-                    lora.lora_A[ADAPTER], lora.lora_B[ADAPTER], lora.scale, module.spec.transposed
+                    lora.lora_A[ADAPTER],
+                    lora.lora_B[ADAPTER],
+                    lora.scale,
+                    module.spec.transposed and not lora.is_reversed,
                 )
         elif isinstance(module, LoraLayer):
             target, scale = f"{base_name(name)}.{getattr(module, 'parameter_name', 'weight')}", module.scaling[ADAPTER]

@@ -16,12 +16,14 @@ from torch.distributed.fsdp import FSDPModule
 from moe_kernels import choose_backend
 from moe_parallel.checkpoint.hf.export import save_pretrained
 from moe_parallel.errors import UsageError, warn
+from moe_parallel.experts.backend import set_backends
 from moe_parallel.experts.find import require_shardable
 from moe_parallel.experts.lora import ADAPTER, ExpertLoRA
 from moe_parallel.experts.module import swap_experts
 from moe_parallel.lora.init import init_adapters
 from moe_parallel.lora.targets import Targets, explicit_config, find_targets, require_supported
-from moe_parallel.models.build import materialize
+from moe_parallel.lora.token_rows import TOKEN_ROWS, apply_token_rows, checked_indices
+from moe_parallel.models.build import materialize, retype
 from moe_parallel.models.layers import find_layers
 from moe_parallel.models.wrappers import Model, adapter_tensors
 from moe_parallel.parallel.activation_checkpoint import apply_ac
@@ -55,6 +57,8 @@ def prepare_peft(
             "Some layers train 16-bit weights beside fp32 adapters, which your own fully_shard will refuse. "
             "Pass autocast_adapter_dtype=False, or use load_model or parallelize, which train both in fp32."
         )
+    if get_state(model).meshes:  # the adapters may make another backend the fastest
+        set_backends(model)
     if gradient_checkpointing:
         apply_ac(model, "auto")
     return adapted
@@ -76,19 +80,28 @@ def add_adapters(
     experts = {name: model.get_submodule(name) for name in (key.rpartition(".")[0] for key in targets.experts)}
     require_shardable(experts, "So they take no adapters: target other layers, as the script's attn-only does.")
 
-    weight = max(model.parameters(), key=torch.numel)
+    weight = max(filter(torch.is_floating_point, model.parameters()), key=torch.numel)
     if any(parameter.is_meta for parameter in model.parameters()):
         model.tie_weights()  # building under accelerate's init_empty_weights unties them
+    config = dataclasses.replace(config, trainable_token_indices=checked_indices(model, config, list(targets.modules)))
     adapted = _adapt_dense(model, config, targets, float32)
+    apply_token_rows(model, float32)
     for name in experts:
         module = swap_experts(model, name, choose_backend("auto", weight.device, compute_dtype or weight.dtype))
         for projection in (
             projection for projection in module.spec.projections if f"{name}.{projection}" in targets.experts
         ):
-            base = module.get_parameter(projection)
+            base = module.weight_of(projection)
             dtype = torch.promote_types(base.dtype, torch.float32) if float32 else base.dtype
             size = targets.experts[f"{name}.{projection}"]
-            adapter = ExpertLoRA(module.spec.shape(base), *size, config.use_rslora, config.lora_dropout, dtype)
+            adapter = ExpertLoRA(
+                module.spec.shape(base),
+                *size,
+                config.use_rslora,
+                config.lora_dropout,
+                dtype,
+                module.spec.reverses_adapters,
+            )
             module.register_load_state_dict_pre_hook(_refuse_pefts_layout)
             module.adapters[projection] = adapter.train(module.training).requires_grad_(not config.inference_mode)
         if module.mesh is not None:
@@ -105,6 +118,13 @@ def add_adapters(
     else:
         _unwrite(adapted)
     return adapted
+
+
+def set_adapter_dtype(model: Model, dtype: torch.dtype) -> None:
+    """Of all that trains, before the model is sharded: FSDP2 wants it in one dtype."""
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            retype(parameter, dtype)
 
 
 def _adapt_dense(model: Model, config: LoraConfig, targets: Targets, float32: bool) -> PeftModel:
@@ -130,8 +150,8 @@ def _refuse_pefts_layout(module: nn.Module, state: dict[str, Any], prefix: str, 
 
 def _unwrite(model: Model) -> None:
     """Where only some weights are on the meta device, PEFT has drawn the others' adapters in its own way."""
-    for tensor in adapter_tensors(model).values():
-        if not tensor.is_meta:
+    for name, tensor in adapter_tensors(model).items():
+        if not tensor.is_meta and TOKEN_ROWS not in name:
             materialize(tensor, torch.device("meta"))
 
 

@@ -69,7 +69,7 @@ def unservable(model: PreTrainedModel, server: str, weights: list[str]) -> dict[
         if owner in experts and (server, family) == ("vllm", "granitemoehybrid"):
             return "this family's experts"
         if owner in experts:
-            has_gate = ExpertsSpec.of(experts[owner]).up == "gate_up_proj"
+            has_gate = ExpertsSpec.of(experts[owner]).has_gate
             return None if has_gate or server != "sglang" else "experts with no gate"
         if weight.startswith(routers):
             return "a router"

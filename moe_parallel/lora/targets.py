@@ -17,6 +17,7 @@ from transformers.pytorch_utils import Conv1D
 
 from moe_parallel.errors import UsageError, some, warn
 from moe_parallel.experts.find import count_experts, find_experts, projections_of
+from moe_parallel.experts.frozen import frozen_weights
 from moe_parallel.models.structure import find_routers
 
 # For each stored projection: the names of all of it, and those of each of its halves.
@@ -29,7 +30,15 @@ _NAMES = {
 _SUPPORTED = {
     *("r", "lora_alpha", "lora_dropout", "use_rslora", "rank_pattern", "alpha_pattern", "init_lora_weights", "bias"),
     *("target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern"),
-    *("modules_to_save", "fan_in_fan_out", "task_type", "inference_mode", "peft_type", "peft_version"),
+    *(
+        "modules_to_save",
+        "trainable_token_indices",
+        "fan_in_fan_out",
+        "task_type",
+        "inference_mode",
+        "peft_type",
+        "peft_version",
+    ),
     *("base_model_name_or_path", "revision", "auto_mapping", "runtime_config"),
 }
 
@@ -81,7 +90,7 @@ def find_targets(model: PreTrainedModel, config: LoraConfig, as_stock: bool = Fa
         elif is_listed:
             raise UsageError(f"target_modules names {name}, a {type(module).__name__}. Name the linear layers in it.")
 
-    parameters = dict(model.named_parameters())
+    parameters = [*dict(model.named_parameters()), *frozen_weights(model)]
     for key in sorted(config.target_parameters or ()):
         names = [name for name in parameters if f".{name}".endswith(f".{key}")]
         if not names:
@@ -177,6 +186,10 @@ def _warn_of_idle_names(config: LoraConfig, experts: dict[str, nn.Module], found
     reached = [*found.modules, *(name.removesuffix(".weight") for name in found.parameters), *experts]
     reached += [f"{name}.{alias}" for name in experts for alias in aliases]
     listed = () if isinstance(config.target_modules, str) else config.target_modules
+    of_each_expert = [f"{name}.0.{alias}" for name in experts for alias in aliases]
+    pattern = config.target_modules
+    if isinstance(pattern, str) and not any(re.fullmatch(pattern, name) for name in (*reached, *of_each_expert)):
+        warn(f"The LoRA targets {pattern} adapt nothing in this model.")
     if idle := sorted(key for key in listed if not any(f".{name}".endswith(f".{key}") for name in reached)):
         warn(f"The LoRA targets {some(idle)} adapt nothing in this model.")
     names = [*reached, *found.parameters]

@@ -1,4 +1,4 @@
-"""transformers' load-balancing loss, over one micro-batch of all ranks."""
+"""The routers' own losses: transformers' load-balancing loss, over one micro-batch of all ranks, and the z-loss."""
 
 from collections.abc import Sequence
 
@@ -25,3 +25,10 @@ def load_balancing_loss_share(router_logits: Sequence[Tensor], attention_mask: T
     dist.all_reduce(counts)
     tokens = counts[-1].clamp(min=1)
     return num_experts * (counts[:-1] / tokens * probability / tokens).sum()
+
+
+def summed_z_loss(router_logits: Sequence[Tensor], attention_mask: Tensor) -> Tensor:
+    """ST-MoE's router z-loss, the squared logsumexp of a token's logits: the mean over layers, summed over tokens."""
+    mask = attention_mask.to(router_logits[0].device, non_blocking=True).flatten()
+    squares = [logits.float().logsumexp(-1).flatten().square() for logits in router_logits]
+    return (torch.stack(squares).mean(0) * mask).sum()

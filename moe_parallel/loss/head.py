@@ -18,8 +18,9 @@ from moe_parallel.distributed.collectives import local_chunk
 from moe_parallel.distributed.layout import target_share
 from moe_parallel.errors import UsageError
 from moe_parallel.loss.logit_transform import LogitTransform, fit_transform, probe_logits
-from moe_parallel.models.attention import example_starts, packed_attention
+from moe_parallel.models.packing import example_starts, packed_attention
 from moe_parallel.models.patching import override_attrs
+from moe_parallel.models.vocabulary import without_token_rows
 from moe_parallel.models.wrappers import Model, unwrap
 from moe_parallel.parallel.tensor import VocabShard
 from moe_parallel.state import ShardedState, get_state
@@ -38,6 +39,14 @@ class Head:
     vocab_size: int
     vocab_shard: VocabShard | None  # under loss parallelism, where the ranks of its group get the same tokens
 
+    @property
+    def group(self) -> dist.ProcessGroup | None:
+        return self.vocab_shard.group if self.vocab_shard else None
+
+    @property
+    def first_row(self) -> int:
+        return self.vocab_shard.start if self.vocab_shard else 0
+
 
 # From the head, the hidden states [N, H] of this rank's N targets, and those targets [N].
 Reducer = Callable[[Head, Tensor, Tensor], Tensor]
@@ -47,14 +56,25 @@ class Reduced(NamedTuple):
     value: Tensor  # what the reducer returned
     num_targets: Tensor  # that this rank counts
     router_logits: Any  # of each MoE layer, if they were asked for
+    positions: Tensor  # [N], in the flattened batch, of the tokens that predict this rank's targets
 
 
-def reduce_at_head(model: Model, batch: Mapping[str, Any], reducer: Reducer, router_logits: bool = False) -> Reduced:
-    """Run the model on the batch, and `reducer` in the place of its head."""
+def reduce_at_head(
+    model: Model,
+    batch: Mapping[str, Any],
+    reducer: Reducer,
+    router_logits: bool = False,
+    forward: Callable[..., Any] | None = None,
+) -> Reduced:
+    """Run the model on the batch, and `reducer` in the place of its head.
+
+    From within a call of the model, whose hooks have run, give its `forward`.
+    """
     if "labels" not in batch:
         raise UsageError("The batch has no labels. Give a copy of input_ids, with -100 where there is to be no loss.")
     state, head = get_state(model), model.get_output_embeddings()
-    device, vocab_size = state.device if state.meshes else head.weight.device, head.weight.shape[0]
+    weight = without_token_rows(head).weight
+    device, vocab_size = state.device if state.meshes else weight.device, len(weight)
     labels, starts = batch["labels"], example_starts(batch)
     if starts is not None:
         labels = labels.masked_fill(starts.to(labels.device), IGNORE)
@@ -89,13 +109,13 @@ def reduce_at_head(model: Model, batch: Mapping[str, Any], reducer: Reducer, rou
         with override_attrs({(head, "forward"): lambda hidden: reducer(whole, hidden, targets)}):
             return head(noted.pop().flatten(0, -2).index_select(0, positions)), output.get("router_logits")
 
-    with (
-        packed_attention(unwrap(model), starts, device) as packing,
-        override_attrs({(head, "forward"): note_input}),
-        model.register_forward_hook(reduce, prepend=True),
-    ):
-        value, logits = model(**inputs | packing)
-    return Reduced(value, num_targets, logits)
+    with packed_attention(unwrap(model), starts, device) as packing, override_attrs({(head, "forward"): note_input}):
+        if forward:
+            value, logits = reduce(model, (), forward(**inputs | packing))
+        else:
+            with model.register_forward_hook(reduce, prepend=True):
+                value, logits = model(**inputs | packing)
+    return Reduced(value, num_targets, logits, positions)
 
 
 def _local_targets(state: ShardedState, positions: Tensor) -> tuple[Tensor, int]:

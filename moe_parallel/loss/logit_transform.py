@@ -21,6 +21,9 @@ class LogitTransform:
     def __call__(self, logits: Tensor) -> Tensor:
         return logits * self.scale if self.cap is None else self.cap * torch.tanh(logits * (self.scale / self.cap))
 
+    def at_temperature(self, temperature: float) -> "LogitTransform":
+        return LogitTransform(self.scale / temperature, None if self.cap is None else self.cap / temperature)
+
 
 def probe_logits(vocab_size: int, device: torch.device) -> Tensor:
     """Logits to hand to the model in place of its head's."""

@@ -2,14 +2,16 @@
 
 We register an attention that wraps the model's own, sdpa or eager. For a packed sequence its mask function returns a
 `PackedMask`, which transformers hands to each layer in a mask's place. Any other call goes to the wrapped attention.
+
+A family with sinks or a soft cap has only eager attention, which keeps a probability for every query and key. Where our
+kernels have been found to give its values, they take its place, for a padded batch too.
 """
 
 import contextlib
 import functools
-import inspect
 import itertools
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -21,13 +23,13 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 
 from moe_parallel import _compat
 from moe_parallel.errors import UsageError
-from moe_parallel.models import varlen
-from moe_parallel.models.layers import find_layers
-from moe_parallel.state import get_state
+from moe_parallel.models import blockwise_attention, llama4, varlen
+from moe_parallel.models.boundaries import cu_seqlens_of, pad_cu_seqlens
+from moe_parallel.models.vision import images_see_ahead
 
 _PREFIX = "moe_parallel_"
-_WRAPPED = ("sdpa", "eager")
-_ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
+_REPLACING_EAGER = "varlen"  # our kernels in the place of eager attention
+_WRAPPED = {"sdpa": "sdpa", "eager": "eager", _REPLACING_EAGER: "eager"}  # what each of our attentions wraps
 _QUERY_BLOCK = 1024
 
 _cu_seqlens: ContextVar[Tensor | None] = ContextVar("cu_seqlens", default=None)
@@ -36,92 +38,66 @@ _ATTENTIONS, _MASKS = AttentionInterface(), AttentionMaskInterface()
 
 @dataclass
 class PackedMask:
+    """What a layer gets in a mask's place. Under chunked attention, each chunk counts as an example."""
+
     cu_seqlens: Tensor  # where each example starts, and the last one ends, among the batch's tokens
+    host_cu_seqlens: Tensor
     max_seqlen: Tensor  # empty, and as long as the longest example: the compiler takes a size as a variable
-    window: int | None  # how many tokens a query sees, if any example is longer
-    blocks: Any  # a function that gives `_blocks`, for attention that no variable-length kernel can do
-    regular: bool  # plainly causal, or a sliding window
+    window: int | None  # how many tokens a query sees
+    blocks: Any  # a function that gives `_blocks`, for attention that none of our kernels can do
+    is_causal: bool = True
+
+    def __getitem__(self, index: tuple[slice, ...]) -> "PackedMask":
+        """Before its layers that share keys and values, Gemma 4 cuts its masks to the queries whose logits it needs."""
+        if any(part.start or part.stop is not None for part in index):
+            raise UsageError("This model cannot take logits_to_keep with a packed batch. Leave it out.")
+        return self
 
 
-def packing_unsupported_reason(model: PreTrainedModel) -> str | None:
-    """Complete "The model ...", if the examples of one sequence would affect each other."""
-    config, implementation = model.config.get_text_config(), attention_of(model)
-    kinds = {*(getattr(config, "layer_types", None) or ()), *(getattr(config, "layers_block_type", None) or ())}
-    modules = [module for layer in find_layers(model) for module in layer.modules()]
-    if others := kinds - _ATTENTION_LAYERS:
-        return f"has layers of type {min(map(str, others))}"
-    if any(isinstance(module, nn.Conv1d) for module in modules):
-        return "has convolutions over its tokens"
-    if not model.is_backend_compatible() or "position_ids" not in inspect.signature(model.forward).parameters:
-        return "does not use transformers' attention interface"
-    if getattr(config, "attn_temperature_tuning", False):
-        return "scales attention by a token's place in the sequence"
-    if any(type(m).__name__.endswith(("Indexer", "NgramEmbedding")) or hasattr(m, "dt_proj") for m in model.modules()):
-        return "looks at other tokens outside its attention"
-    if implementation not in _WRAPPED and "flash" not in implementation and implementation != "flex_attention":
-        return f"runs {implementation} attention"
-    return None
+class OwnHeads:
+    """An attention module, as it would be with this rank's heads alone."""
+
+    def __init__(self, module: Any, groups: int, sinks: Tensor | None) -> None:
+        self.module, self.num_key_value_groups, self.sinks = module, groups, sinks
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.module, name)
 
 
 def attention_of(model: PreTrainedModel) -> str:
-    return _compat.attention_implementation(model.config.get_text_config()).removeprefix(_PREFIX)
+    """The implementation as transformers names it, whether or not we have wrapped it."""
+    name = _compat.attention_implementation(model.config.get_text_config()).removeprefix(_PREFIX)
+    return _WRAPPED.get(name, name)
 
 
-def example_starts(batch: Mapping[str, Any]) -> Tensor | None:
-    """Mark each example's first token, if the batch has `position_ids` and no padding that a mask must hide."""
-    positions, mask = batch.get("position_ids"), batch.get("attention_mask")
-    if (
-        positions is None
-        or positions.ndim != 2
-        or (mask is not None and (not isinstance(mask, Tensor) or mask.ndim > 2))
-    ):
-        return None
-    positions = positions.cpu().expand_as(batch["labels"])
-    restarts = positions.diff() != 1
-    if mask is not None and not (mask := mask.cpu().bool()).all():
-        if not (restarts & mask[:, 1:] & mask[:, :-1]).any():
-            return None
-        restarts |= mask[:, 1:] != mask[:, :-1]
-    return F.pad(restarts, (1, 0), value=True)
+def can_wrap_attention(model: PreTrainedModel) -> bool:
+    return attention_of(model) in _WRAPPED
 
 
-@contextlib.contextmanager
-def packed_attention(model: PreTrainedModel, starts: Tensor | None, device: torch.device) -> Iterator[dict[str, Any]]:
-    """Yield the inputs that, within this context, make the model keep apart the examples that `starts` marks."""
-    if starts is None or (_cached_unsupported_reason(model) and not starts[:, 1:].any()):
-        yield {}
-        return
-    if reason := _cached_unsupported_reason(model):
-        raise UsageError(f"The batch is packed, and the model {reason}, which would mix its examples. Pad them.")
-    cu_seqlens = F.pad(starts.flatten().nonzero()[:, 0], (0, 1), value=starts.numel()).int()
-    implementation = attention_of(model)
-    if implementation not in _WRAPPED:
-        # flash and flex attention go by the position ids. With cu_seqlens, flash needs no host sync to find them.
-        sizes = {"cu_seq_lens": cu_seqlens.to(device, non_blocking=True), "max_length": int(cu_seqlens.diff().max())}
-        hints = {f"{name}_{side}": value for name, value in sizes.items() for side in "qk"}
-        yield {"attention_mask": None, **(hints if "flash" in implementation else {})}
-        return
-    wrap_attention(model)
-    with _cu_seqlens_set(cu_seqlens):
-        # With a mask, transformers does not search the position ids for packing, which takes a host sync.
-        yield {"attention_mask": torch.ones(starts.shape, dtype=torch.bool, device=device)}
+def wrap_attention(model: PreTrainedModel, replaces_eager: bool = False) -> bool:
+    """Have the model call our attention, if its own is one that we wrap. One that calls it already stays as it is."""
+    config, name = model.config.get_text_config(), attention_of(model)
+    if name in _WRAPPED and replaces_eager:
+        _compat.set_attention_implementation(config, _PREFIX + _REPLACING_EAGER)
+    elif name in _WRAPPED and not _compat.attention_implementation(config).startswith(_PREFIX):
+        _compat.set_attention_implementation(config, _PREFIX + name)
+    return name in _WRAPPED
 
 
-def wrap_attention(model: PreTrainedModel) -> bool:
-    """Have the model call our attention, if its own is one that we wrap."""
-    if wraps := attention_of(model) in _WRAPPED:
-        _compat.set_attention_implementation(model.config.get_text_config(), _PREFIX + attention_of(model))
-    return wraps
+def has_only_eager(model: PreTrainedModel) -> bool:
+    """Whether the model runs eager attention for want of a choice."""
+    is_capped = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)
+    return attention_of(model) == "eager" and (bool(is_capped) or not _compat.supports_sdpa(model))
 
 
 def padded_cu_seqlens(length: int, extra: int) -> contextlib.AbstractContextManager[None]:
     """A context in which each packed sequence of `length` tokens has `extra` more in its last example."""
     cu_seqlens = _cu_seqlens.get()
-    return _cu_seqlens_set(None if cu_seqlens is None else cu_seqlens + cu_seqlens // length * extra)
+    return using_cu_seqlens(None if cu_seqlens is None else pad_cu_seqlens(cu_seqlens, length, extra))
 
 
 @contextlib.contextmanager
-def _cu_seqlens_set(cu_seqlens: Tensor | None) -> Iterator[None]:
+def using_cu_seqlens(cu_seqlens: Tensor | None) -> Iterator[None]:
     token = _cu_seqlens.set(cu_seqlens)
     try:
         yield
@@ -129,24 +105,51 @@ def _cu_seqlens_set(cu_seqlens: Tensor | None) -> Iterator[None]:
         _cu_seqlens.reset(token)
 
 
-def _cached_unsupported_reason(model: PreTrainedModel) -> str | None:
-    known = get_state(model).packing_unsupported_reasons
-    if (implementation := attention_of(model)) not in known:
-        known[implementation] = packing_unsupported_reason(model)
-    return known[implementation]
+def current_cu_seqlens() -> Tensor | None:
+    return _cu_seqlens.get()
 
 
-def _mask(wrapped: str, **settings: Any) -> Any:
-    if (cu_seqlens := _cu_seqlens.get()) is None:
+def _mask(name: str, **settings: Any) -> Any:
+    wrapped, cu_seqlens = _WRAPPED[name], _cu_seqlens.get()
+    if cu_seqlens is None and name == _REPLACING_EAGER:
+        cu_seqlens = _cu_seqlens_of_padded(settings)
+    if cu_seqlens is None:
+        # Gemma 4 drops queries before its last layers. It keeps them for want of a mask only under the name "sdpa".
+        if getattr(settings.get("config"), "num_kv_shared_layers", 0):
+            settings["allow_is_causal_skip"] = False
         return _MASKS[wrapped](**settings)
-    if not settings.get("allow_is_causal_skip"):
+    is_causal = bool(settings.get("allow_is_causal_skip"))
+    if not (is_causal or images_see_ahead(settings["config"])):
         raise UsageError("This model's mask is not plainly causal, so it cannot take a packed batch. Pad the examples.")
-    max_seqlen, window = int(cu_seqlens.diff().max()), settings.get("local_size")
-    window = window if window and window < max_seqlen else None
-    sliding = window is None or window != getattr(settings["config"], "attention_chunk_size", None)
-    blocks = functools.cache(functools.partial(_blocks, wrapped, cu_seqlens.diff().tolist(), window, settings))
-    on_device = cu_seqlens.to(settings["device"], non_blocking=True)
-    return PackedMask(on_device, torch.empty(max(max_seqlen, 2), 0), window, blocks, sliding)
+    window = settings.get("local_size")
+    if window and window == getattr(settings["config"], "attention_chunk_size", None):
+        ends = cu_seqlens.tolist()
+        starts = [start for example in itertools.pairwise(ends) for start in range(*example, window)]
+        cu_seqlens, window = cu_seqlens.new_tensor([*starts, ends[-1]]), None
+    lengths = cu_seqlens.diff().tolist()
+    blocks = functools.partial(_blocks if is_causal else _blocks_of_any_mask, wrapped, lengths, window, settings)
+    return PackedMask(
+        cu_seqlens=cu_seqlens.to(settings["device"], non_blocking=True, copy=True),
+        host_cu_seqlens=cu_seqlens,
+        max_seqlen=torch.empty(max(*lengths, 2), 0),
+        window=window,
+        blocks=functools.cache(blocks),
+        is_causal=is_causal,
+    )
+
+
+def _cu_seqlens_of_padded(settings: dict[str, Any]) -> Tensor | None:
+    """Padding before a sequence becomes an example of its own. None if only a square mask will do."""
+    mask, length = settings.get("attention_mask"), settings["kv_length"]
+    is_causal = settings.get("allow_is_causal_skip") and settings.get("q_length") == length > 1
+    if not is_causal or "attentions" in (_compat.OUTPUT_COLLECTOR.get() or {}):
+        return None
+    mask = torch.ones(settings["batch_size"], length, device="cpu") if mask is None else mask.cpu()
+    starts = F.pad(mask.int(), (1, 0)).diff() == 1
+    if mask.shape[1] != length or (starts.sum(1) > 1).any():
+        return None
+    starts[:, 0] = True
+    return cu_seqlens_of(starts)
 
 
 def query_blocks(length: int, window: int | None) -> list[tuple[range, range]]:
@@ -176,19 +179,49 @@ def _blocks(wrapped: str, lengths: list[int], window: int | None, settings: dict
     return [(length, blocks(length)) for length in lengths]
 
 
+def _blocks_of_any_mask(
+    wrapped: str, lengths: list[int], window: int | None, settings: dict[str, Any]
+) -> list[tuple[int, Any]]:
+    """`_blocks` for a mask that depends on the tokens. Each block keeps only the run of keys that it sees."""
+    found = []
+    for first, length in zip(itertools.accumulate(lengths, initial=0), lengths, strict=False):
+        row, start = divmod(first, settings["q_length"])
+        blocks = []
+        for queries, _ in query_blocks(length, None):
+            sizes = {
+                "q_length": len(queries),
+                "kv_length": length,
+                "q_offset": start + queries.start,
+                "kv_offset": start,
+            }
+            mask = _MASKS[wrapped](**settings | sizes | {"attention_mask": None})[row : row + 1]
+            seen = (mask if mask.dtype == torch.bool else mask == 0).any(2).flatten().nonzero()[:, 0].tolist()
+            keys = slice(seen[0], seen[-1] + 1)
+            blocks.append((slice(queries.start, queries.stop), keys, mask[..., keys].clone()))
+        found.append((length, blocks))
+    return found
+
+
 def _attention(
-    wrapped: str, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
+    name: str, module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
 ) -> tuple[Tensor, Any]:
     """The three are [batch, heads, tokens, size], and the result is [batch, tokens, heads, size]."""
-    attend = functools.partial(_attend, wrapped, _wrapped_attention(wrapped, module))
+    attend = functools.partial(_attend, name, _wrapped_attention(_WRAPPED[name], module))
     sharding = getattr(module, "sequence_sharding", None)  # from `apply_cp`
-    if sharding is not None and sharding.is_sharded:
+    group = sharding.context if sharding is not None and sharding.is_sharded else None
+    cu_seqlens = attention_mask.cu_seqlens if isinstance(attention_mask, PackedMask) else None
+    if llama4.tunes_temperature(module) and (cu_seqlens is not None or group is not None):
+        query = llama4.with_right_temperature(module, query, cu_seqlens, group)
+    if (heads := getattr(module, "heads_of_sinks", None)) is not None:  # from `apply_tp`
+        options["s_aux"] = module.sinks[heads[0] : heads[1]]
+        module = OwnHeads(module, module.num_key_value_groups, options["s_aux"])
+    if sharding is not None and group is not None:
         return sharding.attend(attend, module, [query, key, value], attention_mask, options)
     return attend(module, query, key, value, attention_mask, **options)
 
 
 def _attend(
-    wrapped: str,
+    name: str,
     own: Callable[..., Any],
     module: Any,
     query: Tensor,
@@ -203,18 +236,22 @@ def _attend(
     if torch.is_autocast_enabled(query.device.type):
         query, key, value = (t.to(torch.get_autocast_dtype(query.device.type)) for t in (query, key, value))
     query, key, value = (tensor.transpose(1, 2).flatten(0, 1) for tensor in (query, key, value))
-    plain = wrapped == "sdpa" and mask.regular and not options.get("dropout")
-    plain = plain and all(options.get(name) is None for name in ("softcap", "s_aux", "position_bias"))
-    if plain and varlen.has_kernel(query.device, query.dtype, max(query.shape[2], value.shape[2]), mask.window):
-        out = varlen.attend(
-            query, key, value, mask.cu_seqlens, mask.max_seqlen.shape[0], mask.window, options.get("scaling")
-        )
+    scale, sinks, softcap = options.get("scaling"), options.get("s_aux"), options.get("softcap")
+    is_usual = mask.is_causal and not options.get("dropout") and options.get("position_bias") is None
+    is_ours = is_usual and (name == _REPLACING_EAGER or (name == "sdpa" and sinks is None and softcap is None))
+    head_size = max(query.shape[2], value.shape[2])
+    # For a head that is too wide for flash, sdpa has a faster kernel than our blocks, but its loop cannot be traced.
+    must_trace = torch.compiler.is_compiling() and head_size > varlen.MOST_HEAD_SIZE
+    if is_ours and not softcap and varlen.has_kernel(query.device, query.dtype, head_size):
+        out = varlen.attend(query, key, value, mask.cu_seqlens, mask.max_seqlen.shape[0], mask.window, scale, sinks)
+    elif is_ours and (query.is_cpu or name == _REPLACING_EAGER or must_trace):
+        out = blockwise_attention.attend(query, key, value, mask.host_cu_seqlens, mask.window, scale, sinks, softcap)
     else:
-        out = _block_by_block(functools.partial(own, module), query, key, value, mask, options)
+        out = _example_by_example(functools.partial(own, module), query, key, value, mask, options)
     return out.unflatten(0, (batch, -1)), None
 
 
-def _block_by_block(
+def _example_by_example(
     attend: Callable[..., Any], query: Tensor, key: Tensor, value: Tensor, mask: PackedMask, options: dict[str, Any]
 ) -> Tensor:
     lengths, blocks = zip(*mask.blocks(), strict=True)

@@ -1,12 +1,14 @@
 """Building a transformers model with no weights, and giving its tensors memory once they are sharded."""
 
 import copy
+import math
 import re
 from typing import Any
 
 import torch
 from accelerate import init_empty_weights
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
@@ -20,6 +22,9 @@ from moe_parallel import _compat
 from moe_parallel.errors import UsageError, first_line, setting, some
 from moe_parallel.models.wrappers import base_tensors, is_remote, pretrained_in, unwrap
 
+BALANCING_BIAS = r"(score_correction|\bexpert)_bias$"  # matches the name of a router's balancing bias
+_MOST_ELEMENTS = 2**26
+
 
 def auto_class(config: PretrainedConfig, whole: bool = False) -> Any:
     released = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None) if whole else None
@@ -32,6 +37,17 @@ def auto_class(config: PretrainedConfig, whole: bool = False) -> Any:
     return AutoModelForImageTextToText
 
 
+class _ExpertsOnMeta(TorchFunctionMode):
+    """A parameter is made before it is moved to the meta device. Llama 4 would fill 20 GiB of experts with zeros."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.zeros, torch.empty):
+            shape = args[0] if len(args) == 1 and isinstance(args[0], tuple | list) else args
+            if len(shape) == 3 and math.prod(shape) > _MOST_ELEMENTS:
+                kwargs = (kwargs or {}) | {"device": "meta"}
+        return func(*args, **kwargs or {})
+
+
 def build_empty(
     config: PretrainedConfig, dtype: torch.dtype, attn_implementation: str | None = None, whole: bool = False
 ) -> PreTrainedModel:
@@ -39,7 +55,7 @@ def build_empty(
     builder = auto_class(config, whole)
     options = {"dtype": dtype, "attn_implementation": attn_implementation, "trust_remote_code": is_remote(config)}
     try:
-        with init_empty_weights(include_buffers=False):
+        with init_empty_weights(include_buffers=False), _ExpertsOnMeta():
             model = builder.from_config(config, **options)
     except (ValueError, ImportError) as error:
         if attn_implementation is None:
@@ -51,6 +67,11 @@ def build_empty(
     for name in float32_names(model, dtype):
         retype(model.get_parameter_or_buffer(name), torch.float32)
     return model
+
+
+def can_load_truncated(config: PretrainedConfig) -> bool:
+    """Gemma 4 may store the embeddings of all its layers in one tensor."""
+    return not getattr(config.get_text_config(), "hidden_size_per_layer_input", None)
 
 
 def truncate(config: PretrainedConfig, layers: int) -> None:
@@ -69,6 +90,8 @@ def truncate(config: PretrainedConfig, layers: int) -> None:
             setattr(text, name, [layer for layer in value if layer < layers])
     if own := settings.get("per_layer_config"):
         text.per_layer_config = None
+    if shared := settings.get("num_kv_shared_layers"):  # which are the last ones
+        text.num_kv_shared_layers = max(shared - (total - layers), 0)
     text.num_hidden_layers = layers
     if own:
         text.per_layer_config = {number: values for number, values in own.items() if int(number) < layers}
@@ -82,7 +105,7 @@ def float32_names(model: nn.Module, dtype: torch.dtype) -> list[str]:
     """The tensors that the model keeps in fp32 when the rest is in `dtype`."""
     patterns = [pattern.replace("*", ".*") for pattern in _compat.float32_patterns(unwrap(pretrained_in(model)), dtype)]
     # A router's balancing bias moves in steps that 16 bits would lose, and not every family says so.
-    patterns.append(r"(score_correction|\bexpert)_bias$")
+    patterns.append(BALANCING_BIAS)
     tensors = base_tensors(model).items()
     return [name for name, tensor in tensors if tensor.is_floating_point() and re.search("|".join(patterns), name)]
 

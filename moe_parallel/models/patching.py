@@ -51,11 +51,11 @@ class LayerStack(NamedTuple):
     name: str
 
     @classmethod
-    def of(cls, model: nn.Module, flag: str) -> "LayerStack":
-        layers = find_layers(model)
+    def of(cls, model: nn.Module, flag: str, allows_towers: bool = False) -> "LayerStack":
+        layers = find_layers(model) if allows_towers or not find_towers(model) else []
         for decoder in model.modules():
             for name, child in decoder.named_children():
-                if layers and not find_towers(model) and isinstance(child, nn.ModuleList) and list(child) == layers:
+                if layers and isinstance(child, nn.ModuleList) and list(child) == layers:
                     return cls(decoder, name)
         raise UsageError(f"{flag} needs a text model with one stack of layers, and this is none. Leave it out.")
 

@@ -18,9 +18,8 @@ def find_routers(model: nn.Module) -> dict[str, nn.Module]:
     for name, experts in find_experts(model).items():
         block = name.rpartition(".")[0]
         for child, module in model.get_submodule(block).named_children():
-            matrices = [
-                p for key, p in module.named_parameters() if p.ndim == 2 and not re.search("lora_|modules_to_save", key)
-            ]
+            others = "lora_|modules_to_save|_bias$"
+            matrices = [p for key, p in module.named_parameters() if p.ndim == 2 and not re.search(others, key)]
             if module is not experts and len(matrices) == 1 and len(matrices[0]) == count_experts({name: experts}):
                 routers[f"{block}.{child}"] = module
     return routers
@@ -49,3 +48,8 @@ def find_attention(layer: nn.Module) -> list[nn.Module]:
     return [
         block for child in layer.children() for block in ([child] if is_attention(child) else find_attention(child))
     ]
+
+
+def is_selector(module: nn.Module) -> bool:
+    """Whether it picks or pools the keys of a sparse attention, which shows only in long sequences."""
+    return type(module).__name__.endswith(("Indexer", "Compressor"))

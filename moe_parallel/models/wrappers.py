@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 from transformers.utils import TRANSFORMERS_DYNAMIC_MODULE_NAME
 
 from moe_parallel import _compat
+from moe_parallel.experts.frozen import FrozenWeight, frozen_weights
 from moe_parallel.experts.lora import ADAPTER
 
 Model: TypeAlias = PreTrainedModel | PeftModel  # a transformers model, with or without PEFT's wrapper
@@ -49,12 +50,26 @@ def without_wrappers(name: str) -> str:
 
 
 def base_name(name: str) -> str:
-    return re.sub(rf"\.(base_layer|original_module|modules_to_save\.{ADAPTER})(?=\.|$)", "", without_wrappers(name))
+    return re.sub(
+        rf"\.((token_adapter\.)?base_layer|original_module|modules_to_save\.{ADAPTER})(?=\.|$)",
+        "",
+        without_wrappers(name),
+    )
 
 
 def base_tensors(model: nn.Module) -> dict[str, Tensor]:
-    """The pretrained model's own tensors, under the names that they have without adapters."""
-    return {base_name(n): t for n, t in _state(model).items() if not _is_factor(n) and _COPY not in n}
+    """The pretrained model's own tensors, under the names that they have without adapters.
+
+    A quantized or offloaded weight shows as a parameter on the meta device, in the place of its parts.
+    """
+    frozen = {name: weight.logical for name, weight in base_frozen_weights(model).items()}
+    own = {base_name(n): t for n, t in _state(model).items() if not _is_of_adapter(n) and _COPY not in n}
+    return {name: tensor for name, tensor in own.items() if name.rpartition(".")[0] not in frozen} | frozen
+
+
+def base_frozen_weights(model: nn.Module) -> dict[str, FrozenWeight]:
+    """By their names in `base_tensors`."""
+    return {base_name(name): weight for name, weight in frozen_weights(unwrap(model)).items()}
 
 
 def saved_copies(model: nn.Module) -> dict[str, Tensor]:
@@ -63,11 +78,11 @@ def saved_copies(model: nn.Module) -> dict[str, Tensor]:
 
 
 def adapter_tensors(model: nn.Module) -> dict[str, Tensor]:
-    return {name: tensor for name, tensor in _state(model).items() if _is_factor(name)}
+    return {name: tensor for name, tensor in _state(model).items() if _is_of_adapter(name)}
 
 
-def _is_factor(name: str) -> bool:
-    return re.search(rf"\.lora_(embedding_)?[AB]\.{ADAPTER}\b", name) is not None
+def _is_of_adapter(name: str) -> bool:
+    return re.search(rf"\.(lora_(embedding_)?[AB]|trainable_tokens_delta)\.{ADAPTER}\b", name) is not None
 
 
 def _state(model: nn.Module) -> dict[str, Tensor]:

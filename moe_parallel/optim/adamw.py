@@ -1,20 +1,33 @@
 """AdamW on each rank's shards, with stochastic rounding for weights that are stored in bf16."""
 
+import itertools
 import random
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
 from moe_kernels import fused
+from moe_parallel.distributed.host_memory import require_host_memory
 from moe_parallel.distributed.shards import local
 from moe_parallel.errors import UsageError
 
+MOMENTS = ("exp_avg", "exp_avg_sq")
 # Elements updated at a time in fp32: what fits a CPU's cache, and what keeps a GPU busy.
-CPU_CHUNK = 2**18
+CPU_CHUNK = 2**17
 GPU_CHUNK = 2**24
+
+
+class Update(NamedTuple):
+    """One parameter's share of a step on this rank."""
+
+    weight: Tensor
+    grad: Tensor
+    state: dict[str, Any]
+    key: str  # from which its random bits are drawn
 
 
 class AdamW(torch.optim.Optimizer):
@@ -34,21 +47,56 @@ class AdamW(torch.optim.Optimizer):
         weight_decay: float = 1e-2,
         *,
         seed: int = 0,
+        offload: bool = False,
     ) -> None:
-        """The first five are torch's, with its defaults. `seed` is that of the rounding, and the same on all ranks."""
+        """The first five are torch's, with its defaults. `seed` is that of the rounding, and the same on all ranks.
+
+        With `offload`, the moments lie in host memory, and the CPU takes the step. All ranks create it together then.
+        """
         if not (min(lr, eps, weight_decay, *betas) >= 0 and max(betas) < 1):
             raise UsageError("AdamW needs lr, eps and weight_decay from 0 up, and betas from 0 up to less than 1.")
         super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay})
-        self.seed = seed
+        self.seed, self.offload = seed, offload
+        self._roundings: dict[torch.device, Rounding] = {}  # of the step that is being taken
+        if offload:
+            parameters = [parameter for group in self.param_groups for parameter in group["params"]]
+            require_host_memory({"optimizer": sum(self.state_bytes(p) for p in parameters if p.requires_grad)})
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"seed": self.seed}
+        return super().__getstate__() | {"seed": self.seed, "offload": self.offload}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """`load_state_dict` ends here too. torch's own AdamW counts its steps in tensors."""
+        self.offload, self._roundings = getattr(self, "offload", False), {}
         super().__setstate__(state)
         for moments in filter(None, self.state.values()):
             moments["step"] = int(moments["step"])
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """torch's would give all state its parameter's device and dtype."""
+        if type(self) is AdamW and not self.offload:
+            super().load_state_dict(state_dict)
+            return
+        super().load_state_dict(state_dict | {"state": {}})
+        numbers = itertools.chain.from_iterable(group["params"] for group in state_dict["param_groups"])
+        parameters = itertools.chain.from_iterable(group["params"] for group in self.param_groups)
+        for number, parameter in zip(numbers, parameters, strict=True):
+            if saved := state_dict["state"].get(number):
+                like, device = self.new_moments(parameter, "meta"), self.state_device(parameter)
+                if saved.keys() - {"step"} != like.keys():
+                    raise UsageError(f"The state is not that of an {type(self).__name__}. Load it into its own kind.")
+                moments = {name: saved[name].to(device=device, dtype=like[name].dtype) for name in like}
+                self.state[parameter] = {"step": int(saved["step"]), **moments}
+
+    def state_device(self, parameter: Tensor) -> torch.device:
+        return torch.device("cpu") if self.offload else local(parameter).device
+
+    def new_moments(self, parameter: Tensor, device: torch.device | str) -> dict[str, Tensor]:
+        """All of a parameter's state but its step, at the start."""
+        return {name: torch.zeros_like(parameter, device=device) for name in MOMENTS}
+
+    def state_bytes(self, parameter: Tensor) -> int:
+        return sum(local(moment).nbytes for moment in self.new_moments(parameter, "meta").values())
 
     def step(self, closure: Callable[[], Any] | None = None, *, gradient_factor: Tensor | None = None) -> Any:
         """Update from the gradients times `gradient_factor`, so that clipping needs no pass of its own.
@@ -62,34 +110,64 @@ class AdamW(torch.optim.Optimizer):
 
     @torch.no_grad()
     def _update(self, gradient_factor: Tensor | None) -> None:
-        divisor = None if gradient_factor is None else 1 / gradient_factor.float()
         self._require_supported()
-        rounding = None
-        for number, group in enumerate(self.param_groups):
-            exact = []
-            for position, parameter in enumerate(group["params"]):
-                if parameter.grad is None:
-                    continue
-                state = self.state[parameter] or self._start(parameter)
-                tensors = [local(t) for t in (parameter, state["exp_avg"], state["exp_avg_sq"], parameter.grad)]
-                state["step"] += 1
-                if not tensors[0].numel():
-                    continue
-                key = f"{self.seed} {state['step']} {number} {position}"
-                flat = [*(tensor.view(-1) for tensor in tensors[:3]), tensors[3].reshape(-1)]
-                if parameter.dtype != torch.bfloat16:
-                    exact.append((tensors, state["step"]))
-                elif fused.runs_triton(parameter.device):
-                    from moe_kernels.triton_kernels.adamw import adamw_step
-
-                    settings = {name: group[name] for name in ("lr", "betas", "eps", "weight_decay")}
-                    adamw_step(
-                        flat, state["step"], **settings, divisor=divisor, seed=random.Random(key).getrandbits(62)
-                    )
+        factor = None if gradient_factor is None else gradient_factor.float()
+        factor = factor.cpu() if self.offload and factor is not None else factor
+        try:
+            for number, group in enumerate(self.param_groups):
+                updates = list(self._updates(number, group))
+                if self.offload:
+                    for update in updates:
+                        self._apply_on_host(update, group, factor)
                 else:
-                    rounding = rounding or _Rounding(parameter.device, self.seed + (state["step"] << 32))
-                    rounding.update(flat, state["step"], group, divisor, key)
-            _fused_update(exact, group, divisor)
+                    self._apply(updates, group, factor)
+        finally:
+            self._roundings.clear()
+
+    def _apply_on_host(self, update: Update, group: dict[str, Any], factor: Tensor | None) -> None:
+        """The host keeps no copy of a weight between steps, so none goes stale when the model is loaded anew."""
+        pins = not update.weight.is_cpu
+        weight, grad = (
+            torch.empty_like(each, device="cpu", pin_memory=pins).copy_(each) for each in (update.weight, update.grad)
+        )
+        self._apply([update._replace(weight=weight, grad=grad)], group, factor)
+        update.weight.copy_(weight, non_blocking=True)
+
+    def _updates(self, number: int, group: dict[str, Any]) -> Iterator[Update]:
+        """It counts the step, also of a parameter of which this rank has nothing."""
+        for position, parameter in enumerate(group["params"]):
+            if parameter.grad is None:
+                continue
+            if not (state := self.state[parameter]):
+                state.update(step=0, **self.new_moments(parameter, self.state_device(parameter)))
+            state["step"] += 1
+            if (weight := local(parameter)).numel():
+                key = f"{self.seed} {state['step']} {number} {position}"
+                yield Update(weight, local(parameter.grad).contiguous(), state, key)
+
+    def _apply(self, updates: list[Update], group: dict[str, Any], factor: Tensor | None) -> None:
+        divisor = None if factor is None else 1 / factor
+        exact, by_step = [], defaultdict(list)
+        for weight, grad, state, key in updates:
+            tensors = [weight, *(local(state[name]) for name in MOMENTS), grad]
+            flat = [tensor.view(-1) for tensor in tensors]
+            if weight.dtype != torch.bfloat16:
+                exact.append((tensors, state["step"]))
+            elif fused.runs_triton(weight.device):
+                by_step[state["step"], weight.device].append((flat, random.Random(key).getrandbits(62)))
+            else:
+                self._rounding(weight.device, state["step"]).update(flat, state["step"], group, divisor, key)
+        _fused_update(exact, group, divisor)
+        for (step, device), rounded in by_step.items():
+            from moe_kernels.triton_kernels.adamw import adamw_step
+
+            on_device = None if divisor is None else divisor.to(device)
+            adamw_step(rounded, step, group["lr"], group["betas"], group["eps"], group["weight_decay"], on_device)
+
+    def _rounding(self, device: torch.device, step: int) -> "Rounding":
+        if device not in self._roundings:
+            self._roundings[device] = Rounding(device, self.seed + (step << 32))
+        return self._roundings[device]
 
     def _require_supported(self) -> None:
         """A group or a loaded state may bring torch's other options."""
@@ -103,13 +181,8 @@ class AdamW(torch.optim.Optimizer):
         for parameter, state in self.state.items():
             state["step"] -= parameter.grad is not None
 
-    def _start(self, parameter: Tensor) -> dict[str, Any]:
-        moments = {"exp_avg": torch.zeros_like(parameter), "exp_avg_sq": torch.zeros_like(parameter)}
-        self.state[parameter].update(step=0, **moments)
-        return self.state[parameter]
 
-
-class _Rounding:
+class Rounding:
     """One step's random bits. Drawing 16 for every value would cost more than the update, so chunks share one table,
     each from an offset of its own: every value still meets bits that are uniform, and new in every step."""
 
@@ -117,19 +190,23 @@ class _Rounding:
         self.size = CPU_CHUNK if device.type == "cpu" else GPU_CHUNK
         generator = torch.Generator(device).manual_seed(random.Random(seed).getrandbits(63))
         self.bits = torch.randint(2**16, (2 * self.size,), generator=generator, device=device, dtype=torch.int32)
-        self.scratch = torch.empty(4, self.size, device=device, dtype=torch.float32)
+        self.scratch = torch.empty(4 * self.size, device=device, dtype=torch.float32)
 
     def update(self, flat: list[Tensor], step: int, group: dict[str, Any], divisor: Tensor | None, key: str) -> None:
         offsets = random.Random(key)
         for chunks in zip(*(tensor.split(self.size) for tensor in flat), strict=True):
             count = len(chunks[0])
-            wide = [row.copy_(chunk) for row, chunk in zip(self.scratch[:, :count], chunks, strict=True)]
+            rows = self.scratch[: 4 * count].view(4, count)
+            wide = [row.copy_(chunk) for row, chunk in zip(rows, chunks, strict=True)]
             _fused_update([(wide, step)], group, divisor)
+            self.round_(rows[:3], offsets)
             for value, stored in zip(wide[:3], chunks, strict=False):
-                offset = offsets.randrange(self.size)
-                # bf16 is the upper half of fp32: add random lower bits, and cut them off.
-                value.view(torch.int32).add_(self.bits[offset : offset + count]).bitwise_and_(-(2**16))
                 stored.copy_(value)
+
+    def round_(self, rows: Tensor, offsets: random.Random) -> None:
+        """bf16 is the upper half of fp32: add random lower bits, and cut them off."""
+        offset = offsets.randrange(self.size)
+        rows.view(torch.int32).add_(self.bits[offset : offset + rows.shape[-1]]).bitwise_and_(-(2**16))
 
 
 def _fused_update(updates: list[tuple[list[Tensor], int]], group: dict[str, Any], divisor: Tensor | None) -> None:

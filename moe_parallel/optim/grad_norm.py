@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from moe_kernels import fused
 from moe_parallel.distributed.shards import local
 
 # A CPU sums a norm in one fp32 accumulator, which drifts on long tensors, and makes an fp32 copy of a bf16 one.
@@ -47,14 +48,13 @@ def total_norm(grads: list[Tensor], norm_type: float = 2.0) -> Tensor:
     terms = [torch.zeros((), dtype=torch.float64, device=grads[0].device)]
     by_copies: dict[int, list[Tensor]] = {}
     for grad in grads:
-        by_copies.setdefault(world_size // _num_shards(grad), []).extend(_norms(local(grad), norm_type))
-    for copies, norms in by_copies.items():
-        if norms:
-            stacked = torch.stack(norms).double()
-            # gloo's and NCCL's maximum may drop a NaN.
-            terms.append(
-                stacked.max().nan_to_num(math.inf, math.inf) if largest else stacked.pow(norm_type).sum() / copies
-            )
+        if (part := local(grad)).numel():
+            by_copies.setdefault(world_size // _num_shards(grad), []).append(part)
+    for copies, parts in by_copies.items():
+        if largest:  # gloo's and NCCL's maximum may drop a NaN
+            terms.append(_norms(parts, norm_type).max().nan_to_num(math.inf, math.inf))
+        else:
+            terms.append(_sum_of_powers(parts, norm_type) / copies)
     total = torch.stack(terms).max() if largest else torch.stack(terms).sum()
     if world_size > 1:
         dist.all_reduce(total, dist.ReduceOp.MAX if largest else dist.ReduceOp.SUM)
@@ -70,9 +70,17 @@ def _num_shards(grad: Tensor) -> int:
     return math.prod(size for size, placement in sizes if not placement.is_replicate())
 
 
-def _norms(part: Tensor, norm_type: float) -> list[Tensor]:
-    if not part.numel():
-        return []
-    chunks = part.flatten().split(_CPU_CHUNK) if part.is_cpu else [part]
-    dtype = torch.promote_types(part.dtype, torch.float32)
-    return [torch.linalg.vector_norm(chunk, norm_type, dtype=dtype) for chunk in chunks]
+def _sum_of_powers(parts: list[Tensor], norm_type: float) -> Tensor:
+    is_usual = norm_type == 2 and all(part.is_floating_point() and part.itemsize in (2, 4) for part in parts)
+    if is_usual and len({part.device for part in parts}) == 1 and fused.runs_triton(parts[0].device):
+        from moe_kernels.triton_kernels.norm import sum_of_squares
+
+        return sum_of_squares([part.contiguous() for part in parts])
+    return _norms(parts, norm_type).pow(norm_type).sum()
+
+
+def _norms(parts: list[Tensor], norm_type: float) -> Tensor:
+    chunks = [chunk for part in parts for chunk in (part.flatten().split(_CPU_CHUNK) if part.is_cpu else [part])]
+    wide = [torch.promote_types(chunk.dtype, torch.float32) for chunk in chunks]
+    norms = [torch.linalg.vector_norm(chunk, norm_type, dtype=dtype) for chunk, dtype in zip(chunks, wide, strict=True)]
+    return torch.stack(norms).double()

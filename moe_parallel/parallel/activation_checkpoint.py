@@ -1,9 +1,9 @@
 """Activation checkpointing that keeps what is costly or unsafe to repeat.
 
-`selective` and `full` both keep the routing, so that a recompute cannot choose other experts and needs no host sync.
-Neither adds an all-to-all, a down projection or a combine. `selective` also keeps the received tokens, the experts'
-pre-activations and the attention output. In `full` the experts keep nothing: their own backward sends the tokens again
-in its first all-to-all, and redoes the up projection.
+Every mode keeps the routing, so that a recompute cannot choose other experts and needs no host sync. None adds an
+all-to-all, a down projection or a combine. In `full` the experts keep nothing: their own backward sends the tokens
+again in its first all-to-all, and redoes the up projection. `attention` is that with the attention output kept.
+`selective` also keeps the received tokens and the experts' pre-activations. Each layer may have a mode of its own.
 
 A compiled layer gets torch's selective policy. An eager one gets the tape below, because there torch's policy would
 also hold every buffer of the all-to-alls, and it refuses a router that normalizes its top-k values in place.
@@ -11,31 +11,36 @@ also hold every buffer of the all-to-alls, and it refuses a router that normaliz
 
 import functools
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 from transformers import PreTrainedModel
 
 from moe_parallel import _compat
+from moe_parallel.config import RECOMPUTES_EXPERTS
 from moe_parallel.errors import UsageError, setting, warn
 from moe_parallel.experts.module import sharded_experts
+from moe_parallel.models.layers import find_layers
+from moe_parallel.parallel import offload
 
-_ROUTING = ("aten::topk", "moe_parallel::plan")
-_UNPACK = "moe_parallel::unpack"
+_ROUTING = ("aten::topk", "moe_parallel::plan", "moe_parallel::read_sizes")
+_WAIT, _UNPACK = "moe_parallel::wait", "moe_parallel::unpack"
 # The first output of these is the experts' result, which most layers only add to the residual stream.
 _RESULTS = ("moe_kernels::expert_mlp", "moe_parallel::combine")
-_IN_FLIGHT = {"moe_parallel::count", "moe_parallel::pack", "moe_parallel::wait", *_compat.ALL_TO_ALL_OPERATIONS}
+_IN_FLIGHT = {"moe_parallel::pack", _WAIT, *_compat.ALL_TO_ALL_OPERATIONS}
 # The backward of these needs no value of their input.
 _LINEAR = {f"aten::{name}" for name in ("add", "add_", "view", "detach", "alias", "clone")}
 _LINEAR |= _compat.CAST_AND_VIEW_OPERATIONS
 
 
-def apply_ac(model: PreTrainedModel, mode: str) -> None:
-    """For layers that run eagerly. Here "auto" is "selective"."""
-    if mode == "none":
+def apply_ac(model: PreTrainedModel, mode: str, layer_modes: Sequence[str] = ()) -> None:
+    """For layers that run eagerly. They all get `mode`, in which "auto" is "selective", unless each has its own."""
+    modes = mode_of_each_layer(model, mode, layer_modes)
+    if mode == "none" or set(modes.values()) == {"none"}:
         return
     if not getattr(model, "supports_gradient_checkpointing", False):
         problem = f"{type(model).__name__} does not support activation checkpointing"
@@ -43,41 +48,71 @@ def apply_ac(model: PreTrainedModel, mode: str) -> None:
             raise UsageError(f"{problem}. Use {setting('activation_checkpointing', 'none')}.")
         warn(f"{problem}, so all activations are kept.")
         return
-    set_expert_recompute(model, mode)
     model.disable_input_require_grads()
+    # A vision tower's layers get this.
     options = {"use_reentrant": False, "context_fn": CONTEXTS.get(mode, _selective_contexts)}
     # The second is the name in older releases of transformers.
     (getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable)(options)
     # Only reentrant checkpointing needs the input gradient that transformers has just turned on.
     model.disable_input_require_grads()
+    set_expert_recompute(modes)
+    for layer, own in modes.items():
+        if own == "none":
+            layer.gradient_checkpointing = False  # type: ignore[assignment]
+        elif layer_modes:
+            function = functools.partial(checkpoint, use_reentrant=False, context_fn=CONTEXTS[own])
+            _compat.set_checkpoint_function(layer, function)
 
 
-def set_expert_recompute(model: nn.Module, mode: str) -> None:
-    for experts in sharded_experts(model):
-        experts.recomputes = mode == "full"
+def mode_of_each_layer(model: nn.Module, mode: str, layer_modes: Sequence[str]) -> dict[nn.Module, str]:
+    layers = find_layers(model)
+    return dict(zip(layers, layer_modes or ["selective" if mode == "auto" else mode] * len(layers), strict=True))
+
+
+def keeps_routing(model: nn.Module) -> bool:
+    """Whether no layer is under a checkpointing of the user's own, whose recompute would choose its experts anew."""
+    if any(name.endswith(_compat.CHECKPOINTED_CHILD) for name, _ in model.named_modules()):
+        return False
+    checkpointed = [layer for layer in find_layers(model) if getattr(layer, "gradient_checkpointing", False)]
+    settings = [getattr(_compat.checkpoint_function(layer), "keywords", {}) for layer in checkpointed]
+    return all(each.get("context_fn") in CONTEXTS.values() for each in settings)
+
+
+def set_expert_recompute(modes: dict[nn.Module, str]) -> None:
+    for layer, mode in modes.items():
+        for experts in sharded_experts(layer):
+            experts.recomputes = mode in RECOMPUTES_EXPERTS
 
 
 def _full_contexts() -> tuple[Any, Any]:
-    return _contexts(selective=False)
+    return _contexts("full")
+
+
+def _attention_contexts() -> tuple[Any, Any]:
+    return _contexts("attention")
 
 
 def _selective_contexts() -> tuple[Any, Any]:
-    return _contexts(selective=True)
+    return _contexts("selective")
 
 
-CONTEXTS = {"full": _full_contexts, "selective": _selective_contexts}
+CONTEXTS = {"full": _full_contexts, "attention": _attention_contexts, "selective": _selective_contexts}
 
 
-def _contexts(selective: bool) -> tuple[Any, Any]:
+def _contexts(mode: str) -> tuple[Any, Any]:
     if torch.compiler.is_compiling():
+        previous = ""
 
         def policy(context: Any, operation: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
-            kept = _is_taped(operation, args, kwargs, selective) and _describe(operation)[0] not in _IN_FLIGHT
+            nonlocal previous
+            # What our wait is followed by gives an all-to-all's buffer, in which the experts read their tokens.
+            is_buffer, previous = previous == _WAIT and mode == "selective", _describe(operation)[0]
+            kept = is_buffer or (_is_taped(operation, args, kwargs, mode) and previous not in _IN_FLIGHT)
             return CheckpointPolicy.MUST_SAVE if kept else CheckpointPolicy.PREFER_RECOMPUTE
 
         return create_selective_checkpoint_contexts(policy)
     tape: deque[_Entry] = deque()
-    return _Record(tape, selective), _Replay(tape, selective)
+    return _Record(tape, mode), _Replay(tape, mode)
 
 
 @functools.cache
@@ -85,10 +120,10 @@ def _describe(operation: Any) -> tuple[str, list[str], bool]:
     return _compat.describe_operation(operation) if hasattr(operation, "overloadpacket") else ("", [], False)
 
 
-def _is_taped(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any], selective: bool) -> bool:
+def _is_taped(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any], mode: str) -> bool:
     """Whether a recompute leaves this operation out."""
     name, parameters, mutates = _describe(operation)
-    if selective and not mutates and ("_attention" in name or "_attn" in name):
+    if mode != "full" and not mutates and ("_attention" in name or "_attn" in name):
         # Skipping a dropout would shift the random numbers of all that follows it.
         return not {**dict(zip(parameters, args, strict=False)), **kwargs}.get("dropout_p")
     return name in _ROUTING or name in _RESULTS or name in _IN_FLIGHT or name == _UNPACK
@@ -114,17 +149,10 @@ class _Entry:
     container: type | None
 
 
-class _TapeMode(_compat.TorchDispatchMode):
-    # These two let flex attention, and whatever else a layer compiles for itself, run as usual.
-    supports_higher_order_operators = True
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True
-
-    def __init__(self, tape: deque[_Entry], selective: bool) -> None:
+class _TapeMode(_compat.PassiveDispatchMode):
+    def __init__(self, tape: deque[_Entry], mode: str) -> None:
         super().__init__()
-        self.tape, self.selective = tape, selective
+        self.tape, self.mode = tape, mode
         # For each result of the experts that nothing has yet needed the values of, the tensors made from it.
         self.unneeded: list[tuple[_Entry, list[Tensor]]] = []
 
@@ -137,11 +165,13 @@ class _Record(_TapeMode):
             self._copy_before_write(args[0])
         result = func(*args, **kwargs)
         self._follow(name, [*args, *kwargs.values()], result)
-        if not _is_taped(func, args, kwargs, self.selective):
+        if not _is_taped(func, args, kwargs, self.mode):
             return result
 
         outputs = [result] if isinstance(result, Tensor) else list(result)
-        hollow = name in _IN_FLIGHT or (name == _UNPACK and not self.selective)
+        if name == _UNPACK and self.mode == "selective":
+            self.tape[-1].outputs = [args[0].detach()]  # the buffer just waited for, where the experts read the tokens
+        hollow = name in _IN_FLIGHT or (name == _UNPACK and self.mode != "selective")
         kept = [out if not isinstance(out, Tensor) else _Hollow.of(out) if hollow else out.detach() for out in outputs]
         self.tape.append(entry := _Entry(name, kept, None if isinstance(result, Tensor) else type(result)))
         if name in _RESULTS:
@@ -175,12 +205,14 @@ class _Record(_TapeMode):
             entry.outputs[0] = _Hollow.of(entry.outputs[0])
         self.unneeded.clear()
         super().__exit__(*exception)
+        for entry in self.tape:
+            entry.outputs = list(map(offload.keep, entry.outputs))
 
 
 class _Replay(_TapeMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not _is_taped(func, args, kwargs, self.selective):
+        if not _is_taped(func, args, kwargs, self.mode):
             return func(*args, **kwargs)
         if not self.tape or self.tape[0].name != _describe(func)[0]:
             raise RuntimeError(
@@ -189,7 +221,9 @@ class _Replay(_TapeMode):
             )
         entry = self.tape.popleft()
         outputs = [
-            torch.empty(out.shape, dtype=out.dtype, device=out.device) if isinstance(out, _Hollow) else out
+            torch.empty(out.shape, dtype=out.dtype, device=out.device)
+            if isinstance(out, _Hollow)
+            else offload.restore(out)
             for out in entry.outputs
         ]
         return outputs[0] if entry.container is None else outputs if entry.container is list else tuple(outputs)

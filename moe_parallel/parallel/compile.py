@@ -3,26 +3,32 @@
 Only `forward` is replaced, so names and state-dict keys stay. The root is never compiled.
 """
 
+import functools
 import re
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from peft.tuners.lora.layer import ParamWrapper
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 from torch.utils.checkpoint import checkpoint
 
 from moe_parallel import _compat
 from moe_parallel.config import ParallelConfig
 from moe_parallel.distributed.local_weights import distributed_parameters, to_local_weight
+from moe_parallel.distributed.process_group import gather_objects
 from moe_parallel.errors import UsageError, first_line, setting, warn
 from moe_parallel.experts.lora import ADAPTER
 from moe_parallel.experts.module import LOAD, prescaled_owners, sharded_experts
 from moe_parallel.models.attention import PackedMask
+from moe_parallel.models.boundaries import Boundaries
 from moe_parallel.models.layers import find_layers
 from moe_parallel.models.patching import override_attrs, wrap_forward
-from moe_parallel.parallel.activation_checkpoint import CONTEXTS, set_expert_recompute
+from moe_parallel.parallel.activation_checkpoint import CONTEXTS, mode_of_each_layer, set_expert_recompute
+from moe_parallel.parallel.compile_check import mismatch_with_eager
 from moe_parallel.parallel.simple_fsdp.graph_pass import GraphPass
 from moe_parallel.state import get_state
 
@@ -30,9 +36,9 @@ _REASON_CHARACTERS = 400
 DEFAULT_BACKEND: Any = "inductor"
 
 
-def apply_compile(model: nn.Module, config: ParallelConfig, ac_mode: str) -> None:
-    """Compile each layer, with the activation checkpointing of `ac_mode` inside its graph."""
-    compiler = Compiler(model, run_layer, config, ac_mode)
+def apply_compile(model: nn.Module, config: ParallelConfig, ac_mode: str, layer_modes: Sequence[str] = ()) -> None:
+    """Compile each layer, with its activation checkpointing inside its graph."""
+    compiler = Compiler(model, run_layer, config, mode_of_each_layer(model, ac_mode, layer_modes))
     for layer in find_layers(model):
         wrap_forward(layer, _call_layer, compiler, layer)
 
@@ -41,17 +47,24 @@ class _TraceableParamWrapper(ParamWrapper):
     """PEFT adapts a router by rebuilding its module in every call, which cannot be traced."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        weight = getattr(self.base_layer, self.parameter_name)
+        router, name = self.base_layer, self.parameter_name
+        weight = adapted = getattr(router, name)
         if not self.disable_adapters:
             a, b = self.lora_A[ADAPTER].weight, self.lora_B[ADAPTER].weight
-            weight = weight + (self.scaling[ADAPTER] * b @ a).to(weight.dtype)
-        return torch.func.functional_call(self.base_layer, {self.parameter_name: weight}, args, kwargs)
+            adapted = weight + (self.scaling[ADAPTER] * b @ a).to(weight.dtype)
+        if name not in router.__dict__:
+            return torch.func.functional_call(router, {name: adapted}, args, kwargs)
+        # `override_attrs` has put the weight there, where it would hide the one from `functional_call`.
+        router.__dict__[name] = adapted
+        out = router(*args, **kwargs)
+        router.__dict__[name] = weight
+        return out
 
 
 def run_layer(
     layer: nn.Module, contexts: Any, wants_logits: bool, args: Any, kwargs: Any, run: Any = None
 ) -> tuple[Any, list[Tensor], list[Tensor]]:
-    """Return the layer's output, its router logits and its experts' counts. `run` stands in for its `forward`."""
+    """Return the layer's output, its router logits and what its experts collect. `run` stands in for its `forward`."""
 
     def forward(*args: Any) -> tuple[Any, list[Tensor], list[Tensor]]:
         # transformers collects router logits by a side effect, which cannot leave a compiled recompute.
@@ -71,22 +84,31 @@ def _call_layer(forward: Any, compiler: "Compiler", layer: nn.Module, *args: Any
     """Evaluation and generation run eagerly: their own graphs would take longer to compile than to run."""
     if not (torch.is_grad_enabled() and layer.training):
         return forward(*args, **kwargs)
+    if not args:
+        args = (kwargs.pop("hidden_states"),)
     # Under LoRA the first layer's input needs no gradient, which would cost it a graph of its own.
-    if args and not args[0].requires_grad:
+    if not args[0].requires_grad:
         args = (args[0].detach().requires_grad_(), *args[1:])
     mark_lengths_dynamic(args, kwargs)
     prescaled = prescaled_owners(layer)
-    with override_attrs(
-        {at: to_local_weight(p, at[0] in prescaled) for at, p in distributed_parameters(layer).items()}
-    ):
-        return compiler(layer, args, kwargs)
+    # An FSDP2 unit within the layer has yet to gather its weights. Its hooks make the layer run eagerly.
+    units = [module for child in layer.children() for module in child.modules() if isinstance(module, FSDPModule)]
+    in_units = {at for unit in units for at in distributed_parameters(unit)}
+    places = [at for at in distributed_parameters(layer) if at not in in_units]
+    weights = {at: to_local_weight(getattr(*at), at[0] in prescaled) for at in places}
+    with override_attrs(weights):
+        compiler.check(layer, args, kwargs)
+        return compiler(layer, compiler.contexts[layer], args, kwargs)
 
 
 class Compiler:
     """Calls `function(module, contexts, wants_logits, ...)` as one graph, and says when and why it compiles anew."""
 
-    def __init__(self, model: nn.Module, function: Callable[..., Any], config: ParallelConfig, ac_mode: str) -> None:
-        self.ac_mode = "selective" if ac_mode == "auto" else ac_mode
+    def __init__(
+        self, model: nn.Module, function: Callable[..., Any], config: ParallelConfig, ac_modes: dict[nn.Module, str]
+    ) -> None:
+        self.contexts = {layer: CONTEXTS.get(mode) for layer, mode in ac_modes.items()}
+        self.is_automatic = config.torch_compile == "auto" and not config.uses_simple_fsdp
         # Where a recompute has collectives, all ranks must repeat them alike.
         self.may_fall_back = not config.uses_simple_fsdp and config.layout.tensor * config.layout.context == 1
         self.graph_pass = None
@@ -94,28 +116,63 @@ class Compiler:
             self.graph_pass = GraphPass(
                 overlaps=config.enable_overlap, inspects=config.inspect_graph, checks_order=config.uses_simple_fsdp
             )
-        set_expert_recompute(model, self.ac_mode)
+        set_expert_recompute(ac_modes)
         for module in model.modules():
             if type(module) is ParamWrapper:
                 module.__class__ = _TraceableParamWrapper
         # Each model gets a code object of its own, so that one's graphs do not count against another's limit.
         own = types.FunctionType(function.__code__.replace(), function.__globals__, None, function.__defaults__)
         backend = config.compile_backend or DEFAULT_BACKEND
-        options = _compat.inductor_options(self.graph_pass) if backend == "inductor" or callable(backend) else None
+        options = None
+        if backend == "inductor" or callable(backend):
+            options = _compat.inductor_options(self.graph_pass, eager_random=self.is_automatic)
         self.compiled = torch.compile(own, fullgraph=True, backend=backend, options=options)
-        self.function, self.count, self.failed = function, 0, False
+        self.function, self.count = function, 0
+        self.failure: str | None = None  # why this rank runs eagerly
         self.seen: set[nn.Module] = set()
+        self.checked: set[Any] = set()  # the kinds of layer
+        self.is_checking = self.has_stopped_everywhere = self.is_paused = False
         get_state(model).compiler = self
 
-    def __call__(self, module: nn.Module, *inputs: Any) -> Any:
+    def __call__(self, module: nn.Module, contexts: Any, *inputs: Any) -> Any:
         collector = _compat.OUTPUT_COLLECTOR.get() or {}
-        arguments: Any = module, CONTEXTS.get(self.ac_mode), "router_logits" in collector, *inputs
-        out, logits, counts = (None if self.failed else self._compiled(*arguments)) or self.function(*arguments)
+        arguments: Any = module, contexts, "router_logits" in collector, *inputs
+        out, logits, counts = self._run(*arguments)
         collector.get("router_logits", []).extend(logits)
         if counts:
-            for experts, count in zip(sharded_experts(module), counts, strict=True):
-                experts.load += count
+            collected = iter(counts)
+            for experts in sharded_experts(module):
+                experts.take_collected(collected)
         return out
+
+    def check(self, layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        """Under "auto", hold the first layer of each kind to eager. All ranks do so at once, and come to one answer."""
+        if not self.is_automatic or self.has_stopped_everywhere or self.is_paused or layer in self.seen:
+            return
+        kind = self.contexts[layer], tuple((type(m), getattr(m, "sliding_window", None)) for m in layer.modules())
+        if kind in self.checked:
+            return
+        self.checked.add(kind)
+        wants_logits = "router_logits" in (_compat.OUTPUT_COLLECTOR.get() or {})
+        eager = functools.partial(self.function, layer, self.contexts[layer], wants_logits)
+        compiled = functools.partial(self._run, layer, self.contexts[layer], wants_logits)
+        self.is_checking = True
+        mismatch = mismatch_with_eager(layer, eager, compiled, args, kwargs)
+        self.is_checking = False
+        self.failure = self.failure or mismatch
+        self.stop_if_any_rank_failed()
+
+    def stop_if_any_rank_failed(self) -> None:
+        """Under "auto", all ranks call this together, and if one has gone eager then so do the rest."""
+        if self.is_automatic and not self.has_stopped_everywhere:
+            failures = [(rank, why) for rank, why in enumerate(gather_objects(self.failure)) if why]
+            if failures:
+                (rank, self.failure), self.has_stopped_everywhere = failures[0], True
+                where = "" if len(failures) == dist.get_world_size() else f" on rank {rank}"
+                warn(f"{setting('torch_compile')} failed{where}, so all ranks go on eagerly: {self.failure}")
+
+    def _run(self, *arguments: Any) -> Any:
+        return (None if self.failure or self.is_paused else self._compiled(*arguments)) or self.function(*arguments)
 
     def _compiled(self, module: nn.Module, *arguments: Any) -> Any:
         late = module in self.seen
@@ -133,7 +190,10 @@ class Compiler:
             try:
                 self.count += 1
                 return self.compiled(module, *arguments)
-            except _compat.COMPILE_ERRORS as error:
+            except Exception as error:
+                if not _compat.is_compile_error(error):  # the graph has begun to run, and its collectives with it
+                    error.add_note(f"This happened in a compiled layer. Try {setting('torch_compile', False)}.")
+                    raise
                 self._fail(error)
         return None
 
@@ -145,8 +205,9 @@ class Compiler:
                 "The layers cannot be compiled, and at this layout no rank can go on eagerly alone. Leave out "
                 f"{setting('torch_compile')} and {setting('fsdp_mode', 'graph')}. The compiler says: {reason}"
             ) from error
-        self.failed = True
-        warn(f"{setting('torch_compile')} failed, so the layers run eagerly, and slower: {reason}", every_rank=True)
+        self.failure = reason
+        if not self.is_checking:  # after a check, one warning speaks for all ranks
+            warn(f"{setting('torch_compile')} failed, so the layers run eagerly, and slower: {reason}", every_rank=True)
 
 
 def mark_lengths_dynamic(args: Any, kwargs: dict[str, Any]) -> None:
@@ -154,8 +215,10 @@ def mark_lengths_dynamic(args: Any, kwargs: dict[str, Any]) -> None:
     hidden = args[0] if args else kwargs["hidden_states"]
     for value in (*args, *kwargs.values()):
         if isinstance(value, PackedMask):
-            _compat.mark_dynamic(value.cu_seqlens, 0)
             _compat.mark_dynamic(value.max_seqlen, 0)
+            value = value.cu_seqlens, value.host_cu_seqlens
+        elif isinstance(value, Boundaries):
+            value = value.cu_seqlens, value.host_cu_seqlens, value.seq_idx
         for tensor in value if isinstance(value, tuple) else [value]:
             if isinstance(tensor, Tensor):
                 # A mask has the tokens in its last two dimensions, and cu_seqlens has only one.

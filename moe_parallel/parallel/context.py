@@ -4,40 +4,63 @@
     in attention        rank 0: heads 0 1, whole sequence     rank 1: heads 2 3, whole sequence
 
 Every rank then has whole sequences, so any mask and any packing work as on one rank, and the causal work is even.
+
+A recurrent block's scan is sharded by heads in the same way. Its convolution stays with the rank's own positions, and
+gets the few tokens before them from the other ranks.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed import ProcessGroup
 from transformers import PreTrainedModel
 
-from moe_parallel.distributed.collectives import all_to_all, local_chunk
+from moe_parallel.distributed.collectives import all_gather, all_to_all, local_chunk
 from moe_parallel.errors import UsageError, setting
-from moe_parallel.models.attention import attention_of, packing_unsupported_reason, wrap_attention
+from moe_parallel.models.attention import OwnHeads, attention_of, can_wrap_attention, wrap_attention
 from moe_parallel.models.layers import find_layers
+from moe_parallel.models.packing import packing_unsupported_reason, recurrent_sizes
+from moe_parallel.models.recurrent.ops import SequenceOps
 
 if TYPE_CHECKING:
     from moe_parallel.parallel.sequence import SequenceSharding
 
 
 def apply_cp(model: PreTrainedModel, sharding: "SequenceSharding") -> None:
-    """Have every attention run as `ulysses_attention`."""
-    if reason := packing_unsupported_reason(model):
-        raise UsageError(
-            f"The model {reason}, so its sequences cannot be sharded. Leave {setting('context_degree')} out."
-        )
-    require_wrapped_attention(model)
+    """Have every attention run as `ulysses_attention`, and every recurrent block on `ShardedSequenceOps`."""
+    assert sharding.context is not None
+    require_context_parallel(model, sharding.context.size())
+    wrap_attention(model)
     for layer in find_layers(model):
         for module in layer.modules():
             module.__dict__["sequence_sharding"] = sharding
 
 
+def require_context_parallel(model: PreTrainedModel, degree: int) -> None:
+    blocks = {block: sizes for layer in find_layers(model) for block, sizes in recurrent_sizes(model, layer).items()}
+    reason = packing_unsupported_reason(model)
+    if own_code := [type(block).__name__ for block, sizes in blocks.items() if sizes is None]:
+        reason = reason or f"runs {own_code[0]} on whole examples"
+    if reason:
+        raise UsageError(
+            f"The model {reason}, so its sequences cannot be sharded. Leave {setting('context_degree')} out."
+        )
+    for heads in {scan.value_heads for sizes in blocks.values() if sizes for scan in sizes.scans}:
+        if heads % degree:
+            raise UsageError(
+                f"{setting('context_degree', degree)} does not divide the {heads} heads of the model's linear "
+                "attention. Use a degree that does."
+            )
+    require_wrapped_attention(model)
+
+
 def require_wrapped_attention(model: PreTrainedModel) -> None:
-    if not wrap_attention(model):
+    if not can_wrap_attention(model):
         raise UsageError(
             f"{setting('context_degree')} does not work with {attention_of(model)}. Use "
             f"{setting('attn_implementation', 'sdpa')}, which runs flash attention's kernel on a GPU."
@@ -53,37 +76,64 @@ def ulysses_attention(
     options: dict[str, Any],
 ) -> tuple[Tensor, None]:
     """`tensors` are the query, key and value as [batch, heads, tokens, size]. The result has tokens before heads."""
-    query, key, value = tensors
-    cp_size, heads, kv_heads = group.size(), query.shape[1], key.shape[1]
+    query, key, value = (tensor.transpose(1, 2) for tensor in tensors)
+    cp_size, heads = group.size(), query.shape[2]
     if heads % cp_size or options.get("position_bias") is not None:
         raise UsageError(
             f"This attention's {heads} heads cannot be sharded over {cp_size} ranks. Lower {setting('context_degree')}."
         )
-    # With too few key-value heads, each goes to all the ranks whose queries use it.
-    if (copies := cp_size // math.gcd(kv_heads, cp_size)) > 1:
-        key, value = key.repeat_interleave(copies, dim=1), value.repeat_interleave(copies, dim=1)
-
-    parts = [tensor.unflatten(1, (cp_size, -1)).permute(1, 3, 0, 2, 4) for tensor in (query, key, value)]
-    sizes = [part.shape[3] * part.shape[4] for part in parts]
-    sequences = all_to_all(torch.cat([part.flatten(3) for part in parts], dim=3), group).flatten(0, 1)
-    query, key, value = (
-        sequence.unflatten(2, part.shape[3:]).permute(1, 2, 0, 3).to(part.dtype)
-        for sequence, part in zip(sequences.split(sizes, dim=2), parts, strict=True)
-    )
+    sharded = _shard_heads([query, *_enough_heads([key, value], cp_size)], group)
+    query, key, value = (tensor.transpose(1, 2) for tensor in sharded)
 
     sinks = options.get("s_aux")
     sinks = None if sinks is None else sinks[local_chunk(heads, group)]
-    view = _OwnHeads(module, heads // (kv_heads * copies), sinks)
+    view = OwnHeads(module, query.shape[1] // key.shape[1], sinks)
     out = attend(view, query, key, value, mask, **(options if sinks is None else {**options, "s_aux": sinks}))[0]
-    returned = all_to_all(out.unflatten(1, (cp_size, -1)).transpose(0, 1), group)
-    return returned.permute(1, 2, 0, 3, 4).flatten(2, 3), None
+    return _shard_positions(out, group), None
 
 
-class _OwnHeads:
-    """An attention module, as it would be with this rank's heads alone."""
+@dataclass(frozen=True)
+class ShardedSequenceOps:
+    """`SequenceOps` on this rank's positions."""
 
-    def __init__(self, module: Any, groups: int, sinks: Tensor | None) -> None:
-        self.module, self.num_key_value_groups, self.sinks = module, groups, sinks
+    whole: SequenceOps
+    group: ProcessGroup
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.module, name)
+    def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
+        reach, length, rank = weight.shape[1] - 1, x.shape[1], self.group.rank()
+        # A shard may be shorter than the reach. The first rank takes only zeros, but must join the gather's backward.
+        tail = torch.sym_min(reach, length)
+        tails = F.pad(all_gather(x.narrow(1, length - tail, tail), 1, self.group), (0, 0, reach, 0))
+        x, seq_idx = torch.cat([tails.narrow(1, rank * tail, reach), x], dim=1), None
+        if self.whole.boundaries is not None:
+            places = (torch.arange(-reach, length, device=x.device) + rank * length).clamp(min=0)
+            seq_idx = self.whole.boundaries.seq_idx.index_select(1, places)
+        return self.whole.convolve_by(seq_idx, x, weight, bias, activation)[:, reach:]
+
+    def scan(self, rule: str, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Tensor:
+        q, k, v = _shard_heads([*_enough_heads([q, k], self.group.size()), v], self.group)
+        g, beta = _shard_heads([g, beta], self.group)  # apart, since they are wider floats
+        return _shard_positions(self.whole.scan(rule, q, k, v, g, beta), self.group)
+
+
+def _enough_heads(tensors: Sequence[Tensor], cp_size: int) -> Sequence[Tensor]:
+    """With too few key heads, each goes to all the ranks whose other heads use it."""
+    copies = cp_size // math.gcd(tensors[0].shape[2], cp_size)
+    return tensors if copies == 1 else [tensor.repeat_interleave(copies, dim=2) for tensor in tensors]
+
+
+def _shard_heads(tensors: Sequence[Tensor], group: ProcessGroup) -> list[Tensor]:
+    """From [batch, own tokens, heads, ...] to [batch, tokens, own heads, ...], in one all-to-all."""
+    parts = [tensor.unflatten(2, (group.size(), -1)).transpose(0, 2) for tensor in tensors]
+    flat = [part.flatten(3) for part in parts]
+    sequences = all_to_all(torch.cat(flat, dim=3), group).flatten(0, 1).transpose(0, 1)
+    return [
+        sequence.unflatten(2, part.shape[3:]).to(part.dtype)
+        for sequence, part in zip(sequences.split([each.shape[3] for each in flat], dim=2), parts, strict=True)
+    ]
+
+
+def _shard_positions(tensor: Tensor, group: ProcessGroup) -> Tensor:
+    """The other way."""
+    returned = all_to_all(tensor.unflatten(1, (group.size(), -1)).transpose(0, 1), group)
+    return returned.permute(1, 2, 0, 3, 4).flatten(2, 3)

@@ -10,22 +10,30 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import Shard
+from torch.distributed.tensor import DTensor, Replicate, Shard
 from transformers import PreTrainedModel
 
 from moe_parallel import _compat
 from moe_parallel.distributed import gloo
+from moe_parallel.distributed.local_weights import ModuleAttr, to_local_weight, use_of
 from moe_parallel.distributed.meshes import Meshes
 from moe_parallel.distributed.shards import local, place
 from moe_parallel.models.layers import find_layers, find_towers
-from moe_parallel.parallel.placement import Splits, replace_parameters, warn_of_whole_replicas
+from moe_parallel.models.patching import override_attrs, wrap_forward
+from moe_parallel.parallel.placement import Splits, fsdp_can_shard, replace_parameters, warn_of_whole_replicas
+from moe_parallel.parallel.replicas import overlap_replica_reductions
 from moe_parallel.state import get_state
 
 
 def apply_fsdp(
-    model: nn.Module, meshes: Meshes, splits: Splits, compute_dtype: torch.dtype, float32: set[nn.Parameter]
+    model: nn.Module,
+    meshes: Meshes,
+    splits: Splits,
+    compute_dtype: torch.dtype,
+    float32: set[nn.Parameter],
+    compiles: bool = False,
 ) -> None:
-    """Shard every parameter. Those in `float32` are not cast to `compute_dtype`."""
+    """Shard every parameter. Those in `float32` are not cast to `compute_dtype`. `compiles` is said of the layers."""
     layers = find_layers(model)
     new, sharded = _place_splits(model, splits)
     float32 = {new.get(parameter, parameter) for parameter in float32}
@@ -65,14 +73,24 @@ def apply_fsdp(
 
     # A unit has one dtype. So what stays in fp32 is left whole if it is frozen, and else gets a unit of its own.
     ignored |= {parameter for parameter in float32 if not parameter.requires_grad}
+    # It stays whole where a unit would not do: in a layer's graph, which can have no hooks in it; in a convolution,
+    # whose block reads its weight without calling it; and beside narrow weights, which the unit would widen.
+    whole = {parameter for layer in layers for parameter in layer.parameters()} if compiles else set()
+    for module in model.modules():
+        if isinstance(module, nn.Conv1d) or not float32.issuperset(module.parameters()):
+            whole.update(module.parameters(recurse=False))
+    whole = (whole & float32) - ignored
+    replicated = [
+        parameter for parameter in model.parameters() if parameter in whole and not isinstance(parameter, DTensor)
+    ]
+    ignored |= _replicate(model, replicated, meshes.dense)
     for module in list(model.modules()):
-        if any(parameter in float32 - ignored for parameter in module.parameters(recurse=False)):
+        if not (float32 - ignored).isdisjoint(module.parameters(recurse=False)):
             shard(module, torch.float32)
 
     # The last layer and the root, which holds the head, are the first that the backward needs.
     units = [shard(layer, reshard=layer is not layers[-1]) for layer in layers]
-    # Around a tower, ranks may look up embeddings a different number of times.
-    if not find_towers(model) and (embedding := _untied_embedding(model)) is not None:
+    if (embedding := separate_embedding(model)) is not None:
         shard(embedding)
     shard(model, reshard=False)
 
@@ -83,6 +101,8 @@ def apply_fsdp(
         later.set_modules_to_backward_prefetch([earlier])
     if units:
         units[0].set_modules_to_backward_prefetch([cast(FSDPModule, model)])
+    if any(use_of(parameter)[1].copies for parameter in ignored if isinstance(parameter, DTensor)):
+        overlap_replica_reductions(model, ignored.__contains__)
 
 
 def keep_unsharded(model: nn.Module) -> None:
@@ -114,7 +134,8 @@ def no_sync(model: nn.Module) -> Iterator[None]:
 
     hooks = [unit.register_forward_pre_hook(hold) for unit in _units(model)]
     try:
-        yield
+        with no_replica_sync(model):
+            yield
     finally:
         is_open = False
         for hook in hooks:
@@ -123,6 +144,45 @@ def no_sync(model: nn.Module) -> Iterator[None]:
             unit.set_requires_gradient_sync(True, recurse=False)
             if keeps_weights:
                 unit.set_reshard_after_backward(True, recurse=False)
+
+
+@contextlib.contextmanager
+def keeping_frozen_weights(model: nn.Module) -> Iterator[None]:
+    """After a backward in this context, the units in which nothing trains stay gathered for the next step."""
+    frozen = []
+    for unit in _units(model):
+        inner = {parameter for other in _units(unit) if other is not unit for parameter in other.parameters()}
+        if not any(parameter.requires_grad and parameter not in inner for parameter in unit.parameters()):
+            frozen.append(unit)
+            unit.set_reshard_after_backward(False, recurse=False)
+    try:
+        yield
+    finally:
+        for unit in frozen:
+            unit.set_reshard_after_backward(True, recurse=False)
+
+
+@contextlib.contextmanager
+def staying_gathered(model: nn.Module) -> Iterator[None]:
+    """For a generation, whose every token would gather all weights anew. They are resharded afterwards."""
+    state = get_state(model)
+    # The others never reshard after a forward, or are the user's own.
+    kept = (model, *find_layers(model)[-1:])
+    units = [unit for unit in _units(model) if unit not in kept and state.applies_fsdp and state.reshards_after_forward]
+    for unit in units:
+        unit.set_reshard_after_forward(False, recurse=False)
+    try:
+        yield
+    finally:
+        for unit in units:
+            unit.set_reshard_after_forward(True, recurse=False)
+        reshard(model)
+
+
+def no_replica_sync(model: nn.Module) -> contextlib.AbstractContextManager[None]:
+    """The part of `no_sync` that takes no memory: that of the experts' whole replicas."""
+    reducer = get_state(model).replica_reducer
+    return reducer.held() if reducer else contextlib.nullcontext()
 
 
 def reshard(model: nn.Module) -> None:
@@ -139,25 +199,49 @@ def _place_splits(
     model: nn.Module, splits: Splits
 ) -> tuple[dict[nn.Parameter, nn.Parameter], dict[nn.Parameter, tuple[int, DeviceMesh]]]:
     """Return what replaces each split parameter, and the dimension and mesh of those whose replicas FSDP2 shards."""
-    new, sharded, whole = {}, {}, {}
+    new, sharded = {}, {}
+    whole: Splits = {}
+    unsupported: Splits = {}
     for parameter, split in splits.items():
         axis, dim = split.axis, split.shard_dim(parameter)
-        if axis.fsdp.size() == 1 or dim is None or not _compat.FSDP_TAKES_A_MESH_PER_PARAMETER:
-            new[parameter], whole[parameter] = place(parameter, axis.whole, split.placement), split
+        is_supported = _compat.FSDP_TAKES_A_MESH_PER_PARAMETER and fsdp_can_shard(parameter)
+        if axis.fsdp.size() == 1 or dim is None or not is_supported:
+            new[parameter] = place(parameter, axis.whole, split.placement)
+            (whole if is_supported else unsupported)[parameter] = split
             continue
         part = place(parameter, axis.split, split.placement)
         if not local(part).numel():  # it gets the placement that FSDP2 gives on the other ranks
             part = place(parameter, axis.whole, Shard(dim), split.placement)
         new[parameter], sharded[part] = part, (dim, axis.fsdp)
-    if _compat.FSDP_TAKES_A_MESH_PER_PARAMETER:
-        warn_of_whole_replicas(model, whole)
-    else:
-        warn_of_whole_replicas(model, whole, cause="this torch is too old")
+    warn_of_whole_replicas(model, whole)
+    warn_of_whole_replicas(model, unsupported, cause="this torch is too old")
     replace_parameters(model, new)
     return new, sharded
 
 
-def _untied_embedding(model: PreTrainedModel) -> nn.Module | None:
+def _replicate(model: nn.Module, parameters: list[nn.Parameter], mesh: DeviceMesh) -> set[nn.Parameter]:
+    """Keep these whole on every rank, and have each use all-reduce its gradient. Return what replaces them."""
+    new = {parameter: place(parameter, mesh, Replicate()) for parameter in parameters}
+    for module in model.modules():
+        owners = [module, *(child for child in module.children() if isinstance(child, nn.Conv1d))]
+        places = [(owner, name) for owner in owners for name, p in owner.named_parameters(recurse=False) if p in new]
+        if places:
+            wrap_forward(module, _with_local_weights, places)
+    replace_parameters(model, new)
+    return set(new.values())
+
+
+def _with_local_weights(forward: Any, places: list[ModuleAttr], *args: Any, **kwargs: Any) -> Any:
+    if not any(isinstance(getattr(*at), DTensor) for at in places):  # a compiled layer's call has put them there
+        return forward(*args, **kwargs)
+    with override_attrs({at: to_local_weight(getattr(*at)) for at in places}):
+        return forward(*args, **kwargs)
+
+
+def separate_embedding(model: PreTrainedModel) -> nn.Module | None:
+    """The embedding, if it can be a unit of its own. Around a tower, ranks may call it a different number of times."""
+    if find_towers(model):
+        return None
     if not hasattr(model, "get_output_embeddings") or (head := model.get_output_embeddings()) is None:
         return None
     embedding = model.get_input_embeddings()

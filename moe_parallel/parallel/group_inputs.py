@@ -6,11 +6,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import xxhash
+from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedModel
 
 from moe_parallel.distributed.layout import Layout
 from moe_parallel.distributed.process_group import gather_objects
 from moe_parallel.errors import UsageError
+from moe_parallel.models.layers import find_towers
 
 
 def require_shared_inputs(model: PreTrainedModel, layout: Layout) -> None:
@@ -30,6 +32,8 @@ def require_shared_inputs(model: PreTrainedModel, layout: Layout) -> None:
 def _generate(model: PreTrainedModel, generate: Any, layout: Layout, *args: Any, **kwargs: Any) -> Any:
     """A rank that has finished must still serve its experts and its shards to the others."""
     kwargs["synced_gpus"], sharing = True, layout.tensor * layout.context
+    if find_towers(model) and isinstance(model, FSDPModule):
+        model.unshard()  # transformers encodes the images before the first forward, whose hook would do this
     if sharing == 1:
         return generate(*args, **kwargs)
     _require_same(args[0] if args else kwargs.get("input_ids", kwargs.get("inputs")), layout)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 from torch.distributed.tensor import Placement
 
+from moe_parallel import _compat
 from moe_parallel.distributed.meshes import Axis, Meshes
 from moe_parallel.errors import some, warn
 from moe_parallel.experts.module import sharded_experts
@@ -29,11 +30,16 @@ Splits = dict[nn.Parameter, Split]
 
 
 def expert_splits(model: nn.Module, meshes: Meshes) -> Splits:
-    """At degree 1 the experts are sharded with all else."""
-    if meshes.expert.split.size() == 1 and meshes.expert.fsdp.size() > 1:
-        return {}
+    """At degree 1 the experts are sharded with all else, as far as FSDP2 can."""
     named = ((experts, *pair) for experts in sharded_experts(model) for pair in experts.named_parameters())
-    return {parameter: Split(meshes.expert, experts.placement(name)) for experts, name, parameter in named}
+    splits = {parameter: Split(meshes.expert, experts.placement(name)) for experts, name, parameter in named}
+    if meshes.expert.split.size() == 1 and meshes.expert.fsdp.size() > 1:
+        return {parameter: split for parameter, split in splits.items() if not fsdp_can_shard(parameter)}
+    return splits
+
+
+def fsdp_can_shard(parameter: Tensor) -> bool:
+    return parameter.is_floating_point() or _compat.FSDP_SHARDS_INTEGERS
 
 
 def replace_parameters(model: nn.Module, new: dict[nn.Parameter, nn.Parameter]) -> None:

@@ -8,7 +8,8 @@ The decoder takes and returns whole sequences. It pads them so that they divide,
 """
 
 import inspect
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,12 +21,17 @@ from transformers import PreTrainedModel
 from moe_parallel.distributed.collectives import all_gather, local_chunk, pad_to
 from moe_parallel.distributed.meshes import Meshes
 from moe_parallel.errors import UsageError, setting
-from moe_parallel.models.attention import padded_cu_seqlens
+from moe_parallel.models.attention import PackedMask, padded_cu_seqlens, wrap_attention
+from moe_parallel.models.boundaries import pad_cu_seqlens
+from moe_parallel.models.packing import findings_of
 from moe_parallel.models.patching import LayerStack, wrap_forward
+from moe_parallel.models.recurrent.ops import SequenceOps
 from moe_parallel.models.structure import find_attention
-from moe_parallel.parallel.context import require_wrapped_attention, ulysses_attention
+from moe_parallel.parallel.context import ShardedSequenceOps, require_wrapped_attention, ulysses_attention
 
 _OF_WHOLE_SEQUENCES = ("attention_mask", "position_embeddings", "position_ids", "seq_idx")
+_SHARDED_LAYER_INPUTS = ("per_layer_input",)  # a layer uses these token by token, outside its attention
+_PADDED_DECODER_INPUTS = ("input_ids", "inputs_embeds", "per_layer_inputs")
 
 
 @dataclass
@@ -43,27 +49,83 @@ class SequenceSharding:
         assert self.context is not None
         return ulysses_attention(self.context, *arguments)
 
+    def shard_recurrent(self, ops: SequenceOps, kwargs: dict[str, Any]) -> tuple[ShardedSequenceOps, dict[str, Any]]:
+        """What a recurrent block runs on under CP, and its keywords with this rank's part of any padding mask."""
+        assert self.context is not None
+        if isinstance(mask := kwargs.get("attention_mask"), Tensor):
+            kwargs = kwargs | {"attention_mask": _own_slice(mask, [self.context])}
+        return ShardedSequenceOps(ops, self.context), kwargs
+
 
 def apply_sequence_sharding(model: PreTrainedModel, meshes: Meshes) -> SequenceSharding | None:
     """Have the decoder hand each layer this rank's shard of the sequence. Return None with neither SP nor CP."""
-    sp_group = meshes.groups["tensor"] if meshes.layout.sequence_parallel else None
-    sharding = SequenceSharding(tensor=sp_group, context=meshes.groups.get("context"))
+    sharding = _sharding_of(meshes)
     if not sharding.groups:
         return None
-    stack = LayerStack.of(model, setting("context_degree" if sharding.context else "sequence_parallel"))
-    modules = [module for layer in stack.layers for module in layer.modules()]
-    mixing = {module for layer in stack.layers for block in find_attention(layer) for module in block.modules()}
-    if not sharding.context and any(isinstance(module, nn.Conv1d) and module not in mixing for module in modules):
-        raise UsageError(f"The model has convolutions outside its attention. Leave {setting('sequence_parallel')} out.")
+    stack = shardable_stack(model, context_parallel=sharding.context is not None)
     wrap_forward(stack.decoder, _run_decoder, stack, sharding)
     return sharding
+
+
+def shardable_stack(model: PreTrainedModel, context_parallel: bool) -> LayerStack:
+    """Refuse a model whose sequences cannot be sharded."""
+    flag = setting("context_degree" if context_parallel else "sequence_parallel")
+    stack = LayerStack.of(model, flag, allows_towers=isinstance(model, PreTrainedModel))
+    modules = [module for layer in stack.layers for module in layer.modules()]
+    mixing = {module for layer in stack.layers for block in find_attention(layer) for module in block.modules()}
+    if not context_parallel and any(isinstance(module, nn.Conv1d) and module not in mixing for module in modules):
+        raise UsageError(f"The model has convolutions outside its attention. Leave {flag} out.")
+    if isinstance(model, PreTrainedModel):
+        for name, dims in findings_of(model).layer_inputs.items():
+            _require_shardable(name, dims, context_parallel)
+    return stack
+
+
+def own_tokens(meshes: Meshes, mask: Tensor) -> Tensor:
+    """The part of a mask [batch, tokens] that this rank's MoE blocks get, with zeros for the decoder's padding."""
+    groups = _sharding_of(meshes).groups
+    return _own_slice(pad_to(mask, 1, _padded_length(mask.shape[1], groups)), groups) if groups else mask
+
+
+def all_tokens(meshes: Meshes, part: Tensor, length: int) -> Tensor:
+    """The reverse of `own_tokens`, for sequences of this `length`. All ranks call it."""
+    for group in reversed(_sharding_of(meshes).groups):
+        part = all_gather(part, 1, group)
+    return part[:, :length]
+
+
+def generates(inputs: Mapping[str, Any]) -> bool:
+    """Whether this call of a decoder has a cache or makes one. Its sequences are then not sharded."""
+    has_cache = any(inputs.get(name) is not None for name in ("cache", "past_key_values"))
+    return has_cache or (bool(inputs.get("use_cache")) and not torch.is_grad_enabled())
+
+
+def _sharding_of(meshes: Meshes) -> SequenceSharding:
+    sp_group = meshes.groups["tensor"] if meshes.layout.sequence_parallel else None
+    return SequenceSharding(tensor=sp_group, context=meshes.groups.get("context"))
+
+
+def _padded_length(length: int, groups: list[ProcessGroup]) -> int:
+    """The compiler would make a graph of its own for a slice of 1."""
+    ranks = math.prod(group.size() for group in groups)
+    return max(length + -length % ranks, 2 * ranks)
+
+
+def _require_shardable(name: str, token_dims: set[int], context_parallel: bool) -> None:
+    """Of a layer's input. Under SP alone, attention has whole sequences, and its inputs have heads before tokens."""
+    is_of_tokens = bool(token_dims - {0}) if context_parallel else 1 in token_dims
+    if is_of_tokens and name not in (*_OF_WHOLE_SEQUENCES, *_SHARDED_LAYER_INPUTS):
+        raise UsageError(
+            f"The model hands its layers {name} for each token, so its sequences cannot be sharded. "
+            f"Leave {setting('sequence_parallel')} and {setting('context_degree')} out."
+        )
 
 
 def _run_decoder(
     forward: Callable[..., Any], stack: LayerStack, sharding: SequenceSharding, *args: Any, **kwargs: Any
 ) -> Any:
     kwargs.update(zip(_argument_names(stack.decoder), args, strict=False))
-    if kwargs.get("past_key_values") is not None or (kwargs.get("use_cache") and not torch.is_grad_enabled()):
+    if generates(kwargs):
         if torch.is_grad_enabled():
             raise UsageError("A sequence that is sharded over ranks takes no cache. Generate under torch.no_grad().")
         sharding.is_sharded = False
@@ -73,30 +135,33 @@ def _run_decoder(
             sharding.is_sharded = True
     if sharding.context:
         require_wrapped_attention(stack.decoder)
+        wrap_attention(stack.decoder)
+    if kwargs.get("visual_pos_masks") is not None:
+        raise UsageError(
+            "The model adds its images to the hidden states between its layers, so a batch with images cannot be "
+            f"sharded. Leave {setting('sequence_parallel')} and {setting('context_degree')} out."
+        )
+    if "logits_to_keep" in _argument_names(stack.decoder):  # the last tokens of a shard are not those of the sequence
+        kwargs["logits_to_keep"] = 0
 
     batch, length = kwargs["inputs_embeds" if kwargs.get("input_ids") is None else "input_ids"].shape[:2]
-    ranks = torch.Size(group.size() for group in sharding.groups).numel()
-    # The compiler would make a graph of its own for a slice of 1.
-    extra = max(length + -length % ranks, 2 * ranks) - length
+    extra = _padded_length(length, sharding.groups) - length
 
-    def of_tokens(value: Tensor) -> bool:
-        """Under sequence parallelism alone, attention has whole sequences, and its inputs have heads before tokens."""
-        return length + extra in value.shape[1 : None if sharding.context else 2]
+    def sharded(name: str, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            token_dims = {dim for dim, size in enumerate(value.shape) if size == length + extra}
+            _require_shardable(name, token_dims, sharding.context is not None)
+            if name in _SHARDED_LAYER_INPUTS:
+                return _own_slice(value, sharding.groups).clone(memory_format=torch.contiguous_format)
+        return _for_own_slice(name, value, sharding.context) if sharding.context else value
 
     def call(number: int, layer: Any, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
         if number == 0:
             hidden = _own_slice(hidden, sharding.groups).clone()  # so that the layer does not keep the whole
         names = _argument_names(stack.layers[number])[1:]
-        for name, value in (*zip(names, args, strict=False), *kwargs.items()):
-            if isinstance(value, Tensor) and name not in _OF_WHOLE_SEQUENCES and of_tokens(value):
-                raise UsageError(
-                    f"The model hands its layers {name} for each token, so its sequences cannot be sharded. "
-                    f"Leave {setting('sequence_parallel')} and {setting('context_degree')} out."
-                )
-        if sharding.context:
-            args = tuple(_for_own_slice(*pair, sharding.context) for pair in zip(names, args, strict=False))
-            kwargs = {name: _for_own_slice(name, value, sharding.context) for name, value in kwargs.items()}
-        return layer(hidden, *args, **kwargs)
+        return layer(
+            hidden, *map(sharded, names, args), **{name: sharded(name, value) for name, value in kwargs.items()}
+        )
 
     def whole(part: Tensor) -> Tensor:
         sequences = part.unflatten(0, (batch, -1)) if part.ndim == 2 else part
@@ -105,7 +170,7 @@ def _run_decoder(
         return sequences[:, :length].flatten(0, 1) if part.ndim == 2 else sequences[:, :length]
 
     with padded_cu_seqlens(length, extra), stack.through(call):
-        output = forward(**_padded(kwargs, length, extra) | {"use_cache": False, "return_dict": True})
+        output = forward(**_padded(kwargs, batch, length, extra) | {"use_cache": False, "return_dict": True})
     for name, value in list(output.items()):
         if name not in ("last_hidden_state", "hidden_states", "router_logits"):
             raise UsageError(f"A sequence that is sharded over ranks cannot return its {name}. Do not ask for them.")
@@ -113,7 +178,7 @@ def _run_decoder(
     return output.to_tuple() if kwargs.get("return_dict") is False else output
 
 
-def _padded(inputs: dict[str, Any], length: int, extra: int) -> dict[str, Any]:
+def _padded(inputs: dict[str, Any], batch: int, length: int, extra: int) -> dict[str, Any]:
     """The new tokens go on from each sequence's last, so no real token sees them."""
     if not extra:
         return inputs
@@ -121,21 +186,42 @@ def _padded(inputs: dict[str, Any], length: int, extra: int) -> dict[str, Any]:
     for name, value in inputs.items():
         if value is None:
             continue
-        if name in ("input_ids", "inputs_embeds"):
+        if name in _PADDED_DECODER_INPUTS:
             padded[name] = pad_to(value, 1, length + extra)
         elif name == "attention_mask":
-            if getattr(value, "ndim", None) != 2:
-                raise UsageError(
-                    "A sequence that is sharded over ranks takes no square mask. Pass a mask of its tokens."
-                )
-            padded[name] = pad_to(value, 1, length + extra, value=1)
+            padded[name] = _padded_mask(value, (batch, length + extra))
+        elif name == "seq_idx":
+            padded[name] = _with_last_repeated(value, length + extra)
         elif name == "position_ids":
             padded[name] = torch.cat([value, value[..., -1:] + torch.arange(1, extra + 1, device=value.device)], -1)
         elif name.startswith("cu_seq_lens_"):
-            padded[name] = value + value // length * extra
+            padded[name] = pad_cu_seqlens(value, length, extra)
         elif name.startswith("max_length_"):
             padded[name] = value + extra
     return padded
+
+
+def _padded_mask(mask: Any, shape: tuple[int, int]) -> Any:
+    """A model with a vision tower may make its decoder's masks itself, one for each type of layer."""
+    if isinstance(mask, dict):
+        if packed := next((each for each in mask.values() if isinstance(each, PackedMask)), None):
+            if not all(getattr(each, "is_causal", True) for each in mask.values()):
+                raise UsageError("A packed batch whose images see their later tokens cannot be sharded. Pad it.")
+            return torch.ones(shape, dtype=torch.bool, device=packed.cu_seqlens.device)  # the decoder makes them anew
+        return {name: None if each is None else _padded_mask(each, shape) for name, each in mask.items()}
+    length = shape[1]
+    if getattr(mask, "ndim", None) == 2:
+        return _with_last_repeated(mask, length)
+    if not isinstance(mask, Tensor):
+        raise UsageError(
+            f"A sequence that is sharded over ranks takes no {type(mask).__name__}. Pass a mask of its tokens."
+        )
+    seen, unseen = (True, False) if mask.dtype == torch.bool else (0, torch.finfo(mask.dtype).min)
+    return pad_to(pad_to(mask, 3, length, value=unseen), 2, length, value=seen)
+
+
+def _with_last_repeated(tensor: Tensor, length: int) -> Tensor:
+    return torch.cat([tensor, tensor[:, -1:].expand(-1, length - tensor.shape[1])], dim=1)
 
 
 def _argument_names(module: nn.Module) -> list[str]:

@@ -23,6 +23,7 @@ from moe_parallel.distributed.collectives import all_gather, all_reduce, local_c
 from moe_parallel.distributed.local_weights import to_local_weight
 from moe_parallel.distributed.meshes import Meshes
 from moe_parallel.errors import UsageError, setting, some, warn
+from moe_parallel.models.attention import can_wrap_attention, wrap_attention
 from moe_parallel.models.layers import find_layers
 from moe_parallel.models.patching import forward_of, override_attrs, wrap_forward
 from moe_parallel.models.structure import find_attention
@@ -35,6 +36,8 @@ from moe_parallel.state import get_state
 _DIMS = {"colwise": 0, "colwise_gather_output": 0, "rowwise": 1, "rowwise_split_input": 1}
 # These only ask for a gradient to be summed over the group, as all of ours are.
 _SUMMED = {"replicated_with_grad_allreduce", "mla_kv_a_proj", "replicate"}
+# For attention with sinks, which transformers' plans leave whole.
+_WITH_SINKS = {"q_proj": "colwise", "k_proj": "colwise", "v_proj": "colwise", "o_proj": "rowwise"}
 
 
 class VocabShard(NamedTuple):
@@ -72,6 +75,8 @@ def plan_blocks(model: PreTrainedModel, degree: int) -> tuple[dict[nn.Module, di
         parts = {**dict(block.named_parameters(recurse=False)), **dict(block.named_children())}
         found = ({part: plan[f"{owner}.{part}"] for part in parts if f"{owner}.{part}" in plan} for owner in owners)
         styles = {part: style for part, style in next(filter(None, found), {}).items() if part != "experts"}
+        if block in attention and hasattr(block, "sinks") and parts.keys() - {"sinks"} == _WITH_SINKS.keys():
+            styles = _WITH_SINKS if can_wrap_attention(model) else {}  # ours slices the sinks
         # Outside attention, only an MLP is sure to treat each token alone from its first projection to its last.
         whole_block = block in mixing or {_DIMS.get(style) for style in styles.values()} == {0, 1}
         if styles and whole_block and all(_can_split(parts[part], style, degree) for part, style in styles.items()):
@@ -94,12 +99,17 @@ def split_weights(
             if not (name in ("k_proj", "v_proj") and _shared_heads(block, styles, degree)):
                 dims |= {linear.weight: _DIMS[style] for linear in _bases(block.get_submodule(name), nn.Linear)}
     heads, tables = _bases(model.get_output_embeddings(), nn.Linear), _bases(model.get_input_embeddings(), nn.Embedding)
-    if head and not (heads and _can_split(model.get_output_embeddings(), "colwise", degree)):
-        raise UsageError(f"The model's head is not a plain linear layer. Leave {setting('loss_parallel')} out.")
+    if head:
+        require_splittable_head(model, degree)
     # A whole head needs the whole of an embedding that it is tied to.
     if head or {table.weight for table in tables}.isdisjoint(linear.weight for linear in heads):
         dims |= {module.weight: 0 for module in (*tables, *(heads if head else ()))}
     return dims
+
+
+def require_splittable_head(model: PreTrainedModel, degree: int) -> None:
+    if not _can_split(model.get_output_embeddings(), "colwise", degree):
+        raise UsageError(f"The model's head is not a plain linear layer. Leave {setting('loss_parallel')} out.")
 
 
 def apply_tp(model: PreTrainedModel, meshes: Meshes, sharding: SequenceSharding | None, dtype: torch.dtype) -> Splits:
@@ -112,6 +122,11 @@ def apply_tp(model: PreTrainedModel, meshes: Meshes, sharding: SequenceSharding 
         warn(f"The model's tp_plan has no usable split of {some(whole)}, so each tensor rank computes all of it.")
     dims = split_weights(model, blocks, group.size(), meshes.layout.loss_parallel)
 
+    for block in blocks:
+        if isinstance(sinks := getattr(block, "sinks", None), Tensor) and blocks[block] is _WITH_SINKS:
+            heads = local_chunk(len(sinks), group)
+            block.__dict__["heads_of_sinks"] = heads.start, heads.stop
+            wrap_attention(model)
     attention = [block for layer in find_layers(model) for block in find_attention(layer)]
     for outer in attention:
         _split_blocks(
@@ -148,9 +163,14 @@ def _can_split(part: Any, style: str, degree: int) -> bool:
 
 def _shared_heads(block: Any, styles: dict[str, str], degree: int) -> int:
     """The number of key-value heads if the ranks cannot each have their own, and else 0."""
-    if styles.get("k_proj") != "colwise" or not hasattr(block, "head_dim"):
+    if not hasattr(block, "head_dim"):
         return 0
-    heads = len(_bases(block.k_proj, nn.Linear)[0].weight) // block.head_dim
+    if styles.get("k_proj") == "colwise":
+        heads = len(_bases(block.k_proj, nn.Linear)[0].weight) // block.head_dim
+    elif getattr(block, "is_kv_shared_layer", False) and "q_proj" in styles:  # it uses an earlier layer's
+        heads = len(_bases(block.q_proj, nn.Linear)[0].weight) // block.head_dim // block.num_key_value_groups
+    else:
+        return 0
     return heads if heads % degree else 0
 
 

@@ -1,7 +1,9 @@
 """The bytes of one layer's activations on a rank: what it keeps for its backward, and the temporaries of that."""
 
 from moe_kernels.blocks import CPU_BLOCK_ELEMENTS, GPU_BLOCK_ELEMENTS
-from moe_parallel.experts import module
+from moe_parallel.config import RECOMPUTES_EXPERTS
+from moe_parallel.experts.dispatch import splits_own_tokens
+from moe_parallel.models.blockwise_attention import MOST_SCORES
 from moe_parallel.planner import eager_attention
 from moe_parallel.planner.profile import LayerSizes, ModelProfile, Workload, ranks_per_token
 
@@ -14,23 +16,32 @@ def kept_bytes(model: ModelProfile, sizes: LayerSizes, run: Workload, ac_mode: s
     layer_input = tokens_between_blocks(run) * sizes.hidden * itemsize
     if ac_mode == "full":
         return layer_input + _routing_bytes(sizes, run)
-    moe = _routing_bytes(sizes, run) + _expert_bytes(sizes, run)
+    attended = 0 if sizes.eager else tokens_in_blocks(run) * sizes.attended / layout.tensor * itemsize
+    attended += tokens_in_blocks(run) * sizes.recurrent.values * itemsize
+    if ac_mode == "attention":  # eager attention is repeated
+        return layer_input + attended + _routing_bytes(sizes, run)
+    moe = _routing_bytes(sizes, run) + _expert_bytes(model, sizes, run)
     if ac_mode == "selective":
-        attended = 0 if sizes.eager else sizes.attended  # eager attention is repeated
-        return layer_input + _tokens_in_blocks(run) * attended / layout.tensor * itemsize + moe
+        return layer_input + attended + moe
     router_scores = tokens_between_blocks(run) * sizes.experts * FP32
     attention_scores = eager_attention_bytes(model, sizes, run).kept
-    return _norm_bytes(model, sizes, run) + _dense_bytes(sizes, run) + router_scores + moe + attention_scores
+    recurrent = tokens_in_blocks(run) * sizes.recurrent.kept_bytes(itemsize, trains=not model.frozen_base)
+    return (
+        _norm_bytes(model, sizes, run) + _dense_bytes(sizes, run) + recurrent + router_scores + moe + attention_scores
+    )
 
 
-def backward_temporaries(sizes: LayerSizes, run: Workload) -> float:
-    """The gradients of the residual stream, and the temporaries of the experts or the MLP, whichever has more."""
+def backward_temporaries(sizes: LayerSizes, run: Workload, ac_mode: str) -> float:
+    """The gradients of the residual stream, and the temporaries of whichever block has most."""
     layout, itemsize = run.layout, run.compute_dtype.itemsize
     stream_tokens = tokens_between_blocks(run)
     if layout.sequence_parallel:  # a block's output and input have whole gradients between its gather and its scatter
-        stream_tokens += _tokens_in_blocks(run)
-    mlp = 2 * _tokens_in_blocks(run) * max(sizes.mlps, default=0) / layout.tensor * itemsize
-    return 2 * stream_tokens * sizes.hidden * itemsize + max(_expert_temporaries(sizes, run), mlp)
+        stream_tokens += tokens_in_blocks(run)
+    mlp = 2 * tokens_in_blocks(run) * max(sizes.mlps, default=0) / layout.tensor * itemsize
+    scan = sizes.recurrent.temporary_bytes(run.tokens, layout.context, itemsize, run.device_type, run.runs_fast_scans)
+    scores = min(sizes.heads * (run.max_seqlen or run.tokens) ** 2, MOST_SCORES) if sizes.is_capped else 0
+    most = max(_expert_temporaries(sizes, run, ac_mode), mlp, scan, 4 * FP32 * scores)
+    return 2 * stream_tokens * sizes.hidden * itemsize + most
 
 
 def eager_attention_bytes(model: ModelProfile, sizes: LayerSizes, run: Workload) -> eager_attention.Bytes:
@@ -45,72 +56,81 @@ def eager_attention_bytes(model: ModelProfile, sizes: LayerSizes, run: Workload)
 
 def tokens_between_blocks(run: Workload) -> float:
     """Sequence parallelism shards them there."""
-    return _tokens_in_blocks(run) / (run.layout.tensor if run.layout.sequence_parallel else 1)
+    return tokens_in_blocks(run) / (run.layout.tensor if run.layout.sequence_parallel else 1)
 
 
-def overlaps(run: Workload) -> bool:
+def overlaps(model: ModelProfile, run: Workload) -> bool:
     """Whether a rank computes its own tokens apart, while the others' are in flight."""
-    return run.device_type not in module.DEVICES_WITHOUT_OVERLAP and run.layout.expert != 1
+    degree = run.layout.expert or 1
+    return degree > 1 and splits_own_tokens(run.has_slow_links, degree, not model.frozen_base)
 
 
-def _tokens_in_blocks(run: Workload) -> float:
+def tokens_in_blocks(run: Workload) -> float:
     return run.tokens / run.layout.context
 
 
-def _routed_tokens(run: Workload) -> float:
+def routed_tokens(run: Workload) -> float:
     """The ranks of a tensor group each dispatch a slice."""
-    return _tokens_in_blocks(run) / run.layout.tensor
+    return tokens_in_blocks(run) / run.layout.tensor
 
 
 def _routing_bytes(sizes: LayerSizes, run: Workload) -> float:
-    """The top-k indices and weights, and the dispatch plan's entry for each token that is sent."""
+    """The top-k indices and weights, and the dispatch plan's row and index for each choice."""
     top_k = tokens_between_blocks(run) * sizes.top_k * (INT64 + FP32)
-    copies = ranks_per_token(sizes, run.layout)
-    return top_k + (_routed_tokens(run) * copies * (INT64 + INT32 * sizes.top_k) if copies > 1 else 0)
+    return top_k + (0 if run.layout.expert == 1 else routed_tokens(run) * sizes.top_k * 2 * INT32)
 
 
-def _expert_bytes(sizes: LayerSizes, run: Workload) -> float:
-    """The experts' inputs, their pre-activations, and LoRA's thin products."""
+def _expert_bytes(model: ModelProfile, sizes: LayerSizes, run: Workload) -> float:
+    """The experts' inputs, their pre-activations, LoRA's thin products, and the sorted routing."""
     layout, degree = run.layout, run.layout.expert or 1
     input_copies = 0.0 if layout.expert == 1 else ranks_per_token(sizes, layout)
-    if overlaps(run):  # the rank keeps all its own tokens, and not only those that it would have sent itself
+    if overlaps(model, run):  # the rank keeps all its own tokens, and not only those that it would have sent itself
         input_copies += 1 - input_copies / degree
     lora_ranks = sizes.expert_adapters * (degree if layout.split_experts else 1)
     elements = input_copies * sizes.hidden + sizes.top_k * (sizes.pre_activation + lora_ranks)
-    return _routed_tokens(run) * elements * run.compute_dtype.itemsize
+    routing = sizes.top_k * (INT32 + FP32 + max(input_copies, 1) * (3 * INT32 + FP32))
+    return routed_tokens(run) * (elements * run.compute_dtype.itemsize + routing)
 
 
 def _norm_bytes(model: ModelProfile, sizes: LayerSizes, run: Workload) -> float:
-    """A norm keeps its input in fp32 and, if its weight trains, what that multiplies. A block keeps the output."""
+    """A norm keeps its input in fp32 and, if its weight trains, what that multiplies. A block keeps the output.
+
+    A fused one keeps its input as it is, and what the weight multiplies only if it adds one to the weight.
+    """
     itemsize = run.compute_dtype.itemsize
     per_element = FP32 + (0 if model.frozen_base else itemsize)
+    if run.device_type == "cuda" and model.fuses_norms:
+        per_element = itemsize * (2 if model.norms_add_one and not model.frozen_base else 1)
     between_blocks = tokens_between_blocks(run) * sum(sizes.norms) * (per_element + itemsize)
-    return between_blocks + _tokens_in_blocks(run) * sizes.attention_norms / run.layout.tensor * per_element
+    return between_blocks + tokens_in_blocks(run) * sizes.attention_norms / run.layout.tensor * per_element
 
 
 def _dense_bytes(sizes: LayerSizes, run: Workload) -> float:
     """What the attention and the dense MLPs keep."""
-    tokens = _tokens_in_blocks(run)
-    attention = sizes.queries + sizes.keys + sizes.values + sizes.attended + sizes.mixed
+    tokens = tokens_in_blocks(run)
+    attention = sizes.queries + sizes.keys + sizes.values + sizes.attended + 2 * sizes.gates
+    if run.layout.context > 1:  # the output both before and after its all-to-all
+        attention += sizes.attended
     mlps = 4 * sum(sizes.mlps)  # the gate, its activation, the up projection and their product
     gathered_inputs = (tokens - tokens_between_blocks(run)) * sizes.hidden * (1 + len(sizes.mlps))
     elements = tokens * ((attention + mlps) / run.layout.tensor + sizes.adapters) + gathered_inputs
     return elements * run.compute_dtype.itemsize
 
 
-def _expert_temporaries(sizes: LayerSizes, run: Workload) -> float:
+def _expert_temporaries(sizes: LayerSizes, run: Workload, ac_mode: str) -> float:
     layout, itemsize = run.layout, run.compute_dtype.itemsize
-    pairs = _routed_tokens(run) * sizes.top_k  # of a token and an expert
-    received_elements = _routed_tokens(run) * ranks_per_token(sizes, layout) * sizes.hidden
+    pairs = routed_tokens(run) * sizes.top_k  # of a token and an expert
+    received_elements = routed_tokens(run) * ranks_per_token(sizes, layout) * sizes.hidden
     block_elements = pairs * max(sizes.hidden, sizes.pre_activation)
     if run.device_type == "cpu":  # which takes one expert at a time
         block_elements = min(block_elements, CPU_BLOCK_ELEMENTS) / max(sizes.experts / (layout.expert or 1), 1)
-    else:
-        block_elements = min(block_elements, GPU_BLOCK_ELEMENTS)
-    in_kernels = received_elements * (FP32 + itemsize) + 4 * block_elements * itemsize
+        in_kernels = received_elements * (FP32 + itemsize) + 4 * block_elements * itemsize
+    else:  # where only several blocks need an fp32 sum
+        sums = received_elements * (itemsize + (FP32 if block_elements > GPU_BLOCK_ELEMENTS else 0))
+        in_kernels = sums + 3 * min(block_elements, GPU_BLOCK_ELEMENTS) * itemsize
     if layout.expert == 1:
         return in_kernels
     buffer = received_elements * itemsize  # of one all-to-all
-    buffers_held = 3 if run.activation_checkpointing == "full" else 2
+    buffers_held = 2 if ac_mode in RECOMPUTES_EXPERTS else 1
     pre_activation_grads = pairs * sizes.pre_activation * itemsize
-    return buffers_held * buffer + pre_activation_grads + max(in_kernels, 3 * buffer)
+    return buffers_held * buffer + pre_activation_grads + max(in_kernels, 2 * buffer)

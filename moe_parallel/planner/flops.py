@@ -2,17 +2,20 @@
 
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import nn
 
 from moe_parallel.experts.find import count_experts, find_experts
-from moe_parallel.models.layers import layer_configs, tower_parameters
+from moe_parallel.experts.frozen import logical_parameters
+from moe_parallel.models.layers import find_layers, layer_configs, tower_parameters
+from moe_parallel.models.packing import recurrent_sizes
 from moe_parallel.models.structure import top_k_of
-from moe_parallel.models.wrappers import Model
+from moe_parallel.models.wrappers import Model, unwrap
 from moe_parallel.planner.gpus import find_gpu
 
 MEASURING_SECONDS = 0.5
@@ -21,48 +24,65 @@ CPU_MATMUL_SIZE, GPU_MATMUL_SIZE = 1024, 8192
 
 @dataclass(frozen=True)
 class FlopCounter:
-    """Counts the matmuls of active parameters and of causal attention: no recompute, padding or frozen gradient.
+    """Counts the matmuls of active parameters, causal attention and scans: no recompute, padding or frozen gradient.
 
     The tokens are text, which passes through no vision tower.
     """
 
     per_token: float
     per_target: float
-    per_attended_pair: float  # in one layer
-    windows: tuple[tuple[int, bool], ...] = ()  # of each attention layer: its size, and whether it slides
+    attention: tuple[tuple[float, int, bool], ...] = ()  # of each such layer: the FLOPs of a pair, and its window
 
     @classmethod
     def of(cls, model: Model) -> "FlopCounter":
-        config = layer_configs(model.config)[-1]
-        experts = find_experts(model)
-        routed = {p for module in experts.values() for p in module.parameters()}
-        head, embedding = (
-            set(model.get_output_embeddings().parameters()),
-            set(model.get_input_embeddings().parameters()),
-        )
-        active = top_k_of(config) / max(count_experts(experts), 1)
+        experts, base = find_experts(model), unwrap(model)
+        routed = {p for module in experts.values() for p in logical_parameters(module)}
+        head = set(model.get_output_embeddings().parameters())
+        tables = [model.get_input_embeddings(), *(m for m in model.modules() if isinstance(m, nn.Embedding))]
+        looked_up = {p for table in tables for p in table.parameters()}
+        active = top_k_of(layer_configs(model.config)[-1]) / max(count_experts(experts), 1)
 
         def flops(parameters: Any) -> float:
             return sum(p.numel() * (6 if p.requires_grad else 4) for p in parameters if p.ndim > 1)
 
-        heads = getattr(config, "num_attention_heads", 0)
-        size = heads and (getattr(config, "head_dim", None) or config.hidden_size // heads)
-        width = heads * ((getattr(config, "qk_head_dim", None) or size) + (getattr(config, "v_head_dim", None) or size))
-        sliding = getattr(config, "sliding_window", None)
-        kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
-        sizes = {"full_attention": None, "sliding_attention": sliding}
-        sizes["chunked_attention"] = getattr(config, "attention_chunk_size", None)
-        windows = tuple((sizes[kind] or 2**62, kind != "chunked_attention") for kind in kinds if kind in sizes)
-        dense = set(model.parameters()) - routed - head - embedding - set(tower_parameters(model))
-        return cls(flops(dense) + active * flops(routed), flops(head), 6 * width, windows)
+        dense = set(logical_parameters(model)) - routed - head - looked_up - set(tower_parameters(model))
+        blocks = [sizes for layer in find_layers(base) for sizes in recurrent_sizes(base, layer).values() if sizes]
+        scans = 3 * sum(scan.flops for sizes in blocks for scan in sizes.scans)
+        attention = tuple((6 * _attention_width(config), *window) for config, window in _attention_layers(model.config))
+        return cls(flops(dense) + active * flops(routed) + scans, flops(head), attention)
 
     def count(self, lengths: Sequence[int], num_targets: int) -> float:
-        layers = Counter(self.windows).items()
-        pairs = sum(count * _pairs(length, *window) for window, count in layers for length in lengths)
-        return self.per_token * sum(lengths) + self.per_target * num_targets + self.per_attended_pair * pairs
+        attention = sum(
+            count * per_pair * attended_pairs(length, window, slides)
+            for (per_pair, window, slides), count in Counter(self.attention).items()
+            for length in lengths
+        )
+        return self.per_token * sum(lengths) + self.per_target * num_targets + attention
 
 
-def _pairs(length: int, window: int, slides: bool) -> int:
+def _attention_width(config: Any) -> int:
+    """Of the queries and the values together."""
+    heads = getattr(config, "num_attention_heads", 0)
+    size = heads and (getattr(config, "head_dim", None) or config.hidden_size // heads)
+    return heads * ((getattr(config, "qk_head_dim", None) or size) + (getattr(config, "v_head_dim", None) or size))
+
+
+def attention_windows(model_config: Any) -> tuple[tuple[int, bool], ...]:
+    """Of each attention layer: its size, and whether it slides."""
+    return tuple(window for _, window in _attention_layers(model_config))
+
+
+def _attention_layers(model_config: Any) -> Iterator[tuple[Any, tuple[int, bool]]]:
+    configs = layer_configs(model_config)
+    kinds = getattr(configs[-1], "layer_types", None) or ["sliding_attention"] * len(configs)
+    for config, kind in zip(configs, kinds, strict=False):
+        sizes = {"full_attention": None, "sliding_attention": getattr(config, "sliding_window", None)}
+        sizes["chunked_attention"] = getattr(config, "attention_chunk_size", None)
+        if kind in sizes:
+            yield config, (sizes[kind] or 2**62, kind != "chunked_attention")
+
+
+def attended_pairs(length: int, window: int, slides: bool) -> int:
     """Of a token and one that it attends to."""
     whole, rest = (0, min(length, window)) if slides else divmod(length, window)
     return (whole * window * (window + 1) + rest * (rest + 1)) // 2 + slides * (length - rest) * window

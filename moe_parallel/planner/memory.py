@@ -8,21 +8,24 @@ head's gradients. All sizes are bytes, but for those that are named as elements 
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import torch
+
+from moe_kernels.quantized import MOST_DEQUANTIZED
 from moe_parallel.planner.activations import (
     FP32,
     backward_temporaries,
     eager_attention_bytes,
     kept_bytes,
-    overlaps,
     tokens_between_blocks,
 )
 from moe_parallel.planner.profile import ModelProfile, ParamShare, Workload, is_fsdp_managed
 
-# The most logits that the loss makes at a time.
+# The most logits that the loss makes at a time, in fp32. The fused kernel has as many bytes of them in their own dtype.
 CPU_LOGITS, GPU_LOGITS = 2**26, 2**28
+_FUSED_LOGIT_BYTES = 6 * GPU_LOGITS
 # Real routing gives the busiest rank more than the mean, and an allocator wastes some memory.
 _MARGIN = 0.3
-_ADAM_MOMENTS = 2
+_LAYERS_ON_DEVICE = 2  # of what is offloaded: the one in use, and the one in flight
 
 
 class Memory(NamedTuple):
@@ -39,15 +42,18 @@ class Memory(NamedTuple):
         return self.peak + _MARGIN * uncertain <= usable
 
 
-def logits_at_a_time(device_type: str) -> int:
-    return CPU_LOGITS if device_type == "cpu" else GPU_LOGITS
+def logits_at_a_time(device_type: str, fused_itemsize: int | None = None) -> int:
+    if device_type == "cpu":
+        return CPU_LOGITS
+    return GPU_LOGITS if fused_itemsize is None else _FUSED_LOGIT_BYTES // fused_itemsize
 
 
 def estimate(model: ModelProfile, run: Workload) -> Memory:
     step = _Step(model, run)
-    weights = sum(unit.sharded_weights for unit in step.units)
+    streamed = sum(sorted(unit.offloaded_weights for unit in step.units)[-_LAYERS_ON_DEVICE:])
+    weights = sum(unit.sharded_weights for unit in step.units) + streamed
     gradients = sum(unit.sharded_grads for unit in step.units)
-    optimizer = _ADAM_MOMENTS * gradients
+    optimizer = 0 if "optimizer" in run.storage.offload else sum(unit.moments for unit in step.units)
     masks = step.attention_masks()
 
     throughout = weights + optimizer + step.root.unsharded_weights + masks
@@ -56,35 +62,49 @@ def estimate(model: ModelProfile, run: Workload) -> Memory:
         if not run.reshard_after_forward:  # under no_sync
             throughout += sum(unit.reduce_buffer for unit in step.units)
     peak = throughout + max(step.at_the_loss(), *step.in_the_backward())
-    return Memory(int(weights), int(gradients), int(optimizer), int(sum(step.kept) + masks), int(peak))
+    return Memory(int(weights), int(gradients), int(optimizer), int(step.kept_up_to(len(step.kept)) + masks), int(peak))
+
+
+def host_bytes(model: ModelProfile, run: Workload) -> dict[str, int]:
+    """What a rank holds in host memory, by the kinds that are offloaded."""
+    step = _Step(model, run)
+    sizes = {
+        "experts": sum(unit.offloaded_weights for unit in step.units),
+        # torch rounds each pinned block up to a power of two, and keeps those of other sizes for later.
+        "activations": 2 * sum(step.kept[:-1]),
+        "optimizer": sum(unit.moments for unit in step.units),
+    }
+    return {kind: int(sizes[kind]) for kind in run.storage.offload}
 
 
 class _Unit(NamedTuple):
     """What one FSDP2 unit takes on a rank."""
 
     sharded_weights: float
+    offloaded_weights: float
     sharded_grads: float
+    moments: float
     unsharded_weights: float  # after the all-gather, in the compute dtype
     unsharded_grads: float  # in the compute dtype
     reduce_buffer: float  # the same in fp32, for the reduce-scatter
     direct_grads: float  # of the parameters that FSDP2 does not manage
-    expert_grads: float  # in the compute dtype
     cast_weights: float  # copies of the tensor-parallel matrices that FSDP2 does not gather, and so does not cast
 
     @classmethod
     def of(cls, shares: list[ParamShare], run: Workload) -> "_Unit":
         itemsize = run.compute_dtype.itemsize
-        managed = [share for share in shares if is_fsdp_managed(share, run.layout)]
-        direct = [share for share in shares if not is_fsdp_managed(share, run.layout)]
+        managed = [share for share in shares if is_fsdp_managed(share, run)]
+        direct = [share for share in shares if not is_fsdp_managed(share, run)]
         trained_elements = sum(share.elements for share in managed if share.trains)
         return cls(
-            sharded_weights=sum(s.elements / s.shards * s.itemsize for s in shares),
+            sharded_weights=sum(s.elements / s.shards * s.itemsize for s in shares if not s.is_offloaded),
+            offloaded_weights=sum(s.elements * s.itemsize for s in shares if s.is_offloaded),
+            moments=sum(s.elements / s.shards * s.moment_bytes for s in shares),
             sharded_grads=sum(s.elements / s.shards * s.itemsize for s in shares if s.trains),
-            unsharded_weights=itemsize * sum(s.elements for s in managed),
+            unsharded_weights=sum(s.elements * s.gathered_itemsize(run) for s in managed),
             unsharded_grads=itemsize * trained_elements,
             reduce_buffer=FP32 * trained_elements,
             direct_grads=sum(s.elements * s.itemsize for s in direct if s.trains),
-            expert_grads=itemsize * sum(s.elements for s in shares if s.trains and s.axis == "expert"),
             cast_weights=itemsize * sum(s.elements for s in direct if s.axis == "tensor" and s.itemsize != itemsize),
         )
 
@@ -95,15 +115,20 @@ class _Step:
     def __init__(self, model: ModelProfile, run: Workload) -> None:
         self.model, self.run, self.itemsize = model, run, run.compute_dtype.itemsize
         self.accumulates = run.accumulation > 1
-        self.recomputes = run.activation_checkpointing != "none"
-        self.units = [_Unit.of(shares, run) for shares in model.parts(run.layout, run.world_size)]
+        self.units = [_Unit.of(shares, run) for shares in model.parts(run)]
         *self.layers, self.embedding, self.root = self.units
-        self.embedding_is_in_root = not model.parts(run.layout, run.world_size)[-2]
-        self.kept = [kept_bytes(model, sizes, run, run.activation_checkpointing) for sizes in model.layer_sizes]
-        if not self.recomputes:
-            self.kept = [kept + layer.cast_weights for kept, layer in zip(self.kept, self.layers, strict=True)]
+        self.embedding_is_in_root = not model.parts(run)[-2]
+        self.kept = []
+        for number, (sizes, layer) in enumerate(zip(model.layer_sizes, self.layers, strict=True)):
+            mode = run.mode_of(number)
+            self.kept.append(kept_bytes(model, sizes, run, mode) + (layer.cast_weights if mode == "none" else 0))
         self.local_vocab_size = model.vocab_size / (run.layout.tensor if run.layout.loss_parallel else 1)
         self.head_grad_elements = self.local_vocab_size * model.hidden if model.head_trains else 0
+
+    def kept_up_to(self, layers: int) -> float:
+        """What the device holds of that many first layers' activations."""
+        kept = self.kept[:layers]
+        return sum(kept[-1:] if "activations" in self.run.storage.offload else kept)
 
     def attention_masks(self) -> float:
         """Eager attention's. The layers that have the same window share one."""
@@ -113,11 +138,14 @@ class _Step:
     def at_the_loss(self) -> float:
         run, layout, itemsize, head = self.run, self.run.layout, self.itemsize, self.head_grad_elements
         targets = run.tokens / layout.context / (1 if layout.loss_parallel else layout.tensor)
-        logit_elements = min(targets * self.local_vocab_size, logits_at_a_time(run.device_type))
-        chunk = FP32 * logit_elements
-        if itemsize < FP32:
-            if run.device_type != "cpu":  # a CPU's matmuls take narrow blocks of the vocabulary
-                chunk += itemsize * max(logit_elements, head)
+        logits = targets * self.local_vocab_size
+        if run.device_type == "cuda" and run.compute_dtype != torch.float16:
+            chunk = itemsize * min(logits, logits_at_a_time("cuda", itemsize))
+        else:  # a CPU's matmuls take narrow blocks of the vocabulary
+            chunk = min(logits, logits_at_a_time(run.device_type)) * (
+                FP32 if run.device_type == "cpu" else FP32 + itemsize
+            )
+        if itemsize < FP32:  # the head's gradient is cast at the end
             chunk = max(chunk, itemsize * head)
         # The head's input with its fp32 gradient, the last norm's input, and the embedding's output.
         hidden_states = self.model.hidden * (
@@ -125,14 +153,14 @@ class _Step:
         )
         still_gathered = self.layers[-1:] if run.reshard_after_forward else self.layers
         weights = sum(layer.unsharded_weights for layer in still_gathered) + self.root.cast_weights
-        return sum(self.kept) + weights + hidden_states + FP32 * head + chunk
+        return self.kept_up_to(len(self.kept)) + weights + hidden_states + FP32 * head + chunk
 
     def in_the_backward(self) -> Iterator[float]:
         """Two moments of each layer, from the last to the first, and then those of the embedding and the root."""
         reduced_grads = in_flight = 0.0
         for number, layer in reversed(list(enumerate(self.layers))):
             grads = self.itemsize * self.head_grad_elements + layer.direct_grads + layer.unsharded_grads
-            held = reduced_grads + sum(self.kept[:number]) + self._gathered_during(number) + grads
+            held = reduced_grads + self.kept_up_to(number) + self._gathered_during(number) + grads
             yield held + self.kept[number] + self._working_memory(number) + in_flight
             in_flight = layer.reduce_buffer
             yield held - layer.unsharded_weights + in_flight
@@ -161,12 +189,20 @@ class _Step:
     def _working_memory(self, number: int) -> float:
         """A layer's recomputed activations, and the temporaries of its backward."""
         model, run, layer, sizes = self.model, self.run, self.layers[number], self.model.layer_sizes[number]
-        # With the schedule of a GPU, an expert gets one gradient from the rank's own tokens and one from the others'.
-        second_grads = layer.expert_grads if overlaps(run) else 0
-        temporaries = max(
-            backward_temporaries(sizes, run) + second_grads, eager_attention_bytes(model, sizes, run).temporaries
-        )
-        if not self.recomputes:
+        mode = run.mode_of(number)
+        temporaries = max(backward_temporaries(sizes, run, mode), eager_attention_bytes(model, sizes, run).temporaries)
+        temporaries += self._dequantized(number)
+        if mode == "none":
             return temporaries
         output = tokens_between_blocks(run) * model.hidden * self.itemsize
         return temporaries + kept_bytes(model, sizes, run, "none") - self.kept[number] + output + layer.cast_weights
+
+    def _dequantized(self, number: int) -> float:
+        """The experts that are dequantized at a time: on a CPU one, through fp32 and an index for each byte."""
+        sizes, shares = self.model.layer_sizes[number], self.model.parts(self.run)[number]
+        if not (elements := sum(share.elements for share in shares if share.is_quantized)):
+            return 0
+        one = sizes.pre_activation * sizes.hidden
+        if self.run.device_type == "cpu":
+            return 3 * FP32 * one
+        return self.itemsize * min(elements * one / sizes.expert_weights, max(MOST_DEQUANTIZED, one))

@@ -1,66 +1,122 @@
 """Choosing what to spend a device's memory on, and refusing a run that has too little."""
 
+import bisect
 import dataclasses
+import itertools
 import os
+from collections import Counter
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
-from moe_parallel.distributed.devices import free_memory
+from moe_parallel.config import AC_MODES, LAYER_MODES, RECOMPUTES_EXPERTS
+from moe_parallel.distributed.devices import USABLE_HOST_SHARE, free_memory
 from moe_parallel.distributed.process_group import gather_objects
 from moe_parallel.planner.gpus import NCCL_BYTES
-from moe_parallel.planner.memory import Memory, estimate
+from moe_parallel.planner.memory import Memory, estimate, host_bytes
 from moe_parallel.planner.profile import ModelProfile, Workload
+from moe_parallel.planner.savers import WayToFit
 
 GIB = 2**30
-# The system kills a process that runs out of host memory, with no message. So on a CPU some is left.
-_USABLE_HOST_SHARE = 0.9
 
 
 class MemoryPlan(NamedTuple):
-    activation_checkpointing: str
+    activation_checkpointing: str  # "auto" where the layers have modes of their own, or where nothing is estimated
     reshard_after_forward: bool = True
+    layer_modes: tuple[str, ...] = ()
+    tokens: int = 0  # the most in a micro-batch
     memory: Memory | None = None  # by the estimate, if there is one
     least: int = 0  # the peak with no tokens at all
     usable: int = 0  # bytes on the rank that has the fewest
+    host: dict[str, int] | None = None  # the bytes that a rank offloads, by kind
+    savers: tuple[WayToFit, ...] = ()  # where it does not fit
 
     def applied_to(self, workload: Workload) -> Workload:
         return dataclasses.replace(
             workload,
             activation_checkpointing=self.activation_checkpointing,
             reshard_after_forward=self.reshard_after_forward,
+            layer_modes=self.layer_modes,
+            tokens=self.tokens,
         )
 
+    @property
+    def fits(self) -> bool:
+        return self.memory is not None and self.memory.fits(self.usable)
 
-def plan_memory(model: ModelProfile, workload: Workload, usable: int) -> MemoryPlan:
-    """Where activation checkpointing is "auto", take the fastest mode that fits, or else the leanest."""
+    def describe(self) -> str:
+        """Such as "selective", or "attention in 20 layers and selective in 28"."""
+        counts = list(Counter(self.layer_modes).items())
+        if len(counts) < 2:
+            return counts[0][0] if counts else self.activation_checkpointing
+        return f"{counts[0][0]} in {counts[0][1]} layers and {counts[1][0]} in {counts[1][1]}"
 
+
+def plan_memory(model: ModelProfile, workload: Workload, usable: int, merged_tokens: int | None = None) -> MemoryPlan:
+    """Where activation checkpointing is "auto", keep as much as fits, or else as little as can be.
+
+    Micro-batches grow to `merged_tokens`, or to its half and so on, as far as that fits with no expert recomputed.
+    """
+    tokens = merged_tokens or 0
+    while tokens > workload.tokens:
+        accumulation = 1 if tokens >= workload.tokens * workload.accumulation else workload.accumulation
+        plan = _plan(model, dataclasses.replace(workload, tokens=tokens, accumulation=accumulation), usable)
+        modes = plan.layer_modes or [plan.activation_checkpointing]
+        if plan.fits and (workload.activation_checkpointing != "auto" or modes[0] not in RECOMPUTES_EXPERTS):
+            return plan
+        tokens //= 2
+    return _plan(model, workload, usable)
+
+
+def _plan(model: ModelProfile, workload: Workload, usable: int) -> MemoryPlan:
     def memory_of(plan: MemoryPlan) -> Memory:
         return estimate(model, plan.applied_to(workload))
 
-    modes = [workload.activation_checkpointing]
-    if modes == ["auto"]:
+    plans = [MemoryPlan(workload.activation_checkpointing)]
+    if workload.activation_checkpointing == "auto":
         can_checkpoint = getattr(model.base, "supports_gradient_checkpointing", False)
-        modes = ["none", "selective", "full"] if can_checkpoint else ["none"]
-    plans = list(map(MemoryPlan, modes))
-    plan = next((plan for plan in plans if memory_of(plan).fits(usable)), plans[-1])
+        plans = _from_fastest_to_leanest(len(model.layer_sizes)) if can_checkpoint else [MemoryPlan("none")]
+        if can_checkpoint and "activations" in workload.storage.offload:
+            # More would take the host's link longer than its recompute takes the GPU.
+            plans = [MemoryPlan("auto", layer_modes=("attention",) * len(model.layer_sizes)), MemoryPlan("full")]
+        if not model.checkpoints_by_layer:
+            plans = [plan for plan in plans if not plan.layer_modes]
+    plans = [plan._replace(tokens=workload.tokens) for plan in plans]
+    # A layer's first recompute needs room of its own, so the plan with none is tried apart.
+    fastest = 0
+    if len(plans) > 1 and not memory_of(plans[0]).fits(usable):
+        fastest = bisect.bisect(plans, False, 1, len(plans) - 1, key=lambda plan: memory_of(plan).fits(usable))
+    plan = plans[fastest]
     least = estimate(model, dataclasses.replace(plan.applied_to(workload), tokens=0, accumulation=1)).peak
     # Only where that fits with ease, since it saves little.
     if memory_of(unsharded := plan._replace(reshard_after_forward=False)).fits(usable / 2):
         plan = unsharded
-    return plan._replace(memory=memory_of(plan), least=least, usable=usable)
+    return plan._replace(
+        memory=memory_of(plan), least=least, usable=usable, host=host_bytes(model, plan.applied_to(workload))
+    )
+
+
+def _from_fastest_to_leanest(layers: int) -> list[MemoryPlan]:
+    """One layer after the other steps down a mode, the first one first, since its activations are held the longest."""
+    plans = [MemoryPlan("none")]
+    for faster, leaner in itertools.pairwise(reversed(LAYER_MODES)):
+        for count in range(1, layers + 1):
+            is_named = count == layers and leaner in AC_MODES
+            modes = (leaner,) * count + (faster,) * (layers - count)
+            plans.append(MemoryPlan(leaner) if is_named else MemoryPlan("auto", layer_modes=modes))
+    return plans
 
 
 def usable_bytes(model: nn.Module, device: torch.device) -> int:
     """On the rank that has the fewest, counting what the model already takes. A node's CPU ranks share its memory."""
-    node = os.environ.get("GROUP_RANK", "0") if device.type == "cpu" else str(dist.get_rank())
-    usable = free_memory(device)
+    node, usable = os.environ.get("GROUP_RANK", "0"), free_memory(device)
     if device.type == "cpu":
-        usable = int(usable * _USABLE_HOST_SHARE)
+        usable = int(usable * USABLE_HOST_SHARE)
     elif dist.get_world_size() > 1:
         usable = max(usable - NCCL_BYTES, 0)
     taken = sum(p.nbytes for p in model.parameters() if not p.is_meta and p.device == device)
     reports = gather_objects((node, usable, taken))
-    return min(usable // sum(other == node for other, *_ in reports) + taken for node, usable, taken in reports)
+    sharing = Counter(node for node, *_ in reports if device.type == "cpu")
+    return min(usable // sharing.get(node, 1) + taken for node, usable, taken in reports)

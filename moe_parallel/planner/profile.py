@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,17 +10,37 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 from transformers import PretrainedConfig
+from transformers.modeling_layers import GradientCheckpointingLayer
 
+from moe_parallel import _compat
 from moe_parallel.config import ParallelConfig
 from moe_parallel.distributed.layout import Layout, experts_per_rank
-from moe_parallel.experts.find import count_experts, find_experts, unsupported_reason
+from moe_parallel.experts.find import count_experts, expert_weights, find_experts, unsupported_reason
+from moe_parallel.experts.frozen import format_in_run
 from moe_parallel.experts.spec import ExpertsSpec
-from moe_parallel.models.attention import attention_of, packing_unsupported_reason
+from moe_parallel.experts.storage import Released
+from moe_parallel.models.attention import attention_of
 from moe_parallel.models.layers import find_layers, find_towers, layer_configs
+from moe_parallel.models.norms import rms_norm_spec
+from moe_parallel.models.packing import packing_unsupported_reason, recurrent_sizes, replaces_eager
+from moe_parallel.models.recurrent.sizes import BlockSizes
 from moe_parallel.models.structure import find_attention, find_routers, top_k_of
+from moe_parallel.models.vocabulary import without_token_rows
 from moe_parallel.models.wrappers import pretrained_in, unwrap
+from moe_parallel.optim.adamw import MOMENTS
+from moe_parallel.optim.adamw_8bit import BLOCK, FEWEST_QUANTIZED, with_plain_moments
 from moe_parallel.parallel.tensor import plan_blocks, split_weights
 from moe_parallel.planner.eager_attention import EagerAttention
+from moe_parallel.planner.recurrent import Recurrent
+
+
+class Storage(NamedTuple):
+    """The settings that make the weights and the optimizer's state smaller, or move something to the host."""
+
+    quantize_experts: str = "auto"
+    offload: tuple[str, ...] = ()
+    optim: str = "adamw"
+    narrows_adapters: bool = False  # to bf16, where the model has them in fp32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +56,17 @@ class Workload:
     accumulation: int = 1
     reshard_after_forward: bool = True  # if not, a step also gathers and reduces once, under `no_sync`
     max_seqlen: int | None = None
+    layer_modes: tuple[str, ...] = ()  # each layer's activation checkpointing, where they differ
+    has_slow_links: bool = False
+    has_fast_scans: bool = True  # whether flash-linear-attention is there, for a GPU in 16 bits
+    storage: Storage = Storage()  # noqa: RUF009 - it is immutable
+
+    @property
+    def runs_fast_scans(self) -> bool:
+        return self.has_fast_scans and self.device_type == "cuda" and self.compute_dtype.itemsize == 2
+
+    def mode_of(self, layer: int) -> str:
+        return self.layer_modes[layer] if self.layer_modes else self.activation_checkpointing
 
     @classmethod
     def of(cls, config: ParallelConfig, world_size: int, compute_dtype: torch.dtype, device_type: str) -> "Workload":
@@ -47,6 +79,7 @@ class Workload:
             activation_checkpointing=config.activation_checkpointing,
             accumulation=config.gradient_accumulation_steps,
             max_seqlen=config.max_seqlen,
+            storage=Storage(config.quantize_experts, config.offload, config.optim),
         )
 
 
@@ -55,10 +88,28 @@ class ParamShare(NamedTuple):
 
     axis: str  # "expert" or "tensor" if that splits them, and else "dense"
     trains: bool
-    itemsize: int
+    itemsize: float  # of a quantized weight, with its scales
     shards: int  # how many ranks shard the elements
     copies: int  # how many ranks hold each shard
+    is_quantized: bool
+    is_offloaded: bool
+    moment_bytes: float  # of each element that trains
     elements: float  # that the rank computes with
+
+    def gathered_itemsize(self, run: Workload) -> float:
+        return self.itemsize if self.is_quantized else run.compute_dtype.itemsize
+
+
+class Linears(NamedTuple):
+    number: int
+    inputs: int  # summed, like the next two
+    outputs: int
+    weights: int
+
+    @classmethod
+    def of(cls, modules: list[nn.Linear]) -> "Linears":
+        inputs, outputs = [m.in_features for m in modules], [m.out_features for m in modules]
+        return cls(len(modules), sum(inputs), sum(outputs), sum(m.weight.numel() for m in modules))
 
 
 class LayerSizes(NamedTuple):
@@ -72,7 +123,8 @@ class LayerSizes(NamedTuple):
     keys: int
     values: int
     attended: int
-    mixed: int  # outputs of other projections in blocks that mix tokens
+    gates: int  # that multiply the attention's output
+    recurrent: Recurrent
     mlps: tuple[int, ...]  # the width of each dense MLP and shared expert
     gated_mlps: int  # those whose output is multiplied by a gate, and so is needed in the backward
     experts: int
@@ -81,25 +133,43 @@ class LayerSizes(NamedTuple):
     adapters: int  # the ranks of all dense adapters
     expert_adapters: int
     eager: EagerAttention | None
+    is_capped: bool  # its attention's scores have a soft cap, which takes matmuls
+    linears: Linears  # the dense projections
+    adapted: Linears  # those of them that have an adapter
+    expert_weights: int  # of one expert
 
 
 class ModelProfile:
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, released: Released | None = None) -> None:
+        self.released = released or {}
+        self.frozen_experts = {w.parameter: w.spec for w in expert_weights(model).values() if w.is_frozen}
+        self._with_plain_moments = with_plain_moments(model)
         self.base = base = unwrap(pretrained_in(model))
         layers = find_layers(model)
         configs = layer_configs(base.config)
-        eager = attention_of(base) == "eager"
+        recurrent = {layer: recurrent_sizes(base, layer) for layer in layers}
+        # Our kernels have no dropout.
+        has_dropout = bool(getattr(base.config.get_text_config(), "attention_dropout", None))
+        eager = attention_of(base) == "eager" and (has_dropout or not replaces_eager(base))
         self.layer_sizes = [
-            _layer_sizes(layer, configs[min(n, len(configs) - 1)], eager) for n, layer in enumerate(layers)
+            _layer_sizes(layer, configs[min(n, len(configs) - 1)], eager, recurrent[layer])
+            for n, layer in enumerate(layers)
         ]
+        gated = {m for layer in layers[-1:] for block in recurrent[layer] for m in block.modules()}
+        norms = [m for layer in layers[-1:] for m in layer.modules() if "Norm" in type(m).__name__ and m not in gated]
+        specs = list(map(rms_norm_spec, norms))
+        self.fuses_norms = None not in specs  # on a GPU
+        self.norms_add_one = any(spec and spec.adds_one for spec in specs)
+        # Older remote code has one function for all its layers.
+        self.checkpoints_by_layer = all(isinstance(layer, GradientCheckpointingLayer) for layer in layers)
         self.packs = packing_unsupported_reason(base) is None
         self._attention = {p for layer in layers for block in find_attention(layer) for p in block.parameters()}
         head, embedding = base.get_output_embeddings(), base.get_input_embeddings()
-        self.vocab_size, self.hidden = embedding.weight.shape
+        self.vocab_size, self.hidden = without_token_rows(embedding).weight.shape
         self.head_trains = head is not None and any(
             p.requires_grad and len(p) == self.vocab_size for p in head.parameters()
         )
-        self.embedding_trains = embedding.weight.requires_grad
+        self.embedding_trains = without_token_rows(embedding).weight.requires_grad
         self.frozen_base = not any(p.requires_grad for name, p in base.named_parameters() if "norm" in name)
 
         units = [list(layer.parameters()) for layer in layers]
@@ -115,7 +185,11 @@ class ModelProfile:
             if not name.startswith("post_expert_norm.")
         }
         self._split = functools.cache(self._find_split)
-        self.parts = functools.cache(self._parts)
+        self._parts = functools.cache(self._find_parts)
+
+    def parts(self, run: Workload) -> list[list[ParamShare]]:
+        """For each layer, then for an untied embedding, and then for all the rest."""
+        return self._parts(run.layout, run.world_size, run.storage)
 
     def attention_ranks(self, layout: Layout) -> int:
         """How many ranks shard the heads. A model's `tp_plan` may leave its attention whole."""
@@ -125,15 +199,17 @@ class ModelProfile:
     def _find_split(self, degree: int, head: bool) -> set[nn.Parameter]:
         return set(split_weights(self.base, plan_blocks(self.base, degree)[0], degree, head)) if degree > 1 else set()
 
-    def _parts(self, layout: Layout, world_size: int) -> list[list[ParamShare]]:
-        """For each layer, then for an untied embedding, and then for all the rest."""
+    def _find_parts(self, layout: Layout, world_size: int, storage: Storage) -> list[list[ParamShare]]:
         ranks, degree = world_size // layout.replicate, layout.expert or 1
         split, found = self._split(layout.tensor, layout.loss_parallel), []
         for unit in self.units:
             sizes: dict[Any, float] = defaultdict(float)
             for parameter in unit:
                 axis, share, over, copies = "dense", 1.0, 1, layout.replicate
-                if parameter in self.of_experts and (degree > 1 or world_size == 1):
+                is_offloaded = parameter in self.frozen_experts and "experts" in storage.offload
+                itemsize, is_quantized, moment_bytes = self._stored_as(parameter, storage)
+                stays_whole = is_offloaded or (is_quantized and not _compat.FSDP_SHARDS_INTEGERS)
+                if parameter in self.of_experts and (degree > 1 or world_size == 1 or stays_whole):
                     count, whole = self.of_experts[parameter]
                     axis, share, over = "expert", experts_per_rank(count, degree) / count, degree
                     if layout.split_experts:
@@ -142,18 +218,42 @@ class ModelProfile:
                     axis, share, over = "tensor", 1 / layout.tensor, layout.tensor
                 elif parameter.ndim:  # FSDP pads dimension 0, which for experts may be shorter than the ranks
                     share = -(-len(parameter) // ranks) * ranks / len(parameter)
-                sizes[axis, parameter.requires_grad, parameter.element_size(), ranks // over, copies] += (
-                    share * parameter.numel()
-                )
+                shards = ranks // over
+                if stays_whole or (axis != "dense" and not _compat.FSDP_TAKES_A_MESH_PER_PARAMETER):
+                    shards, copies = 1, copies * shards
+                kind = axis, parameter.requires_grad, itemsize, shards, copies, is_quantized, is_offloaded, moment_bytes
+                sizes[kind] += share * parameter.numel()
             found.append([ParamShare._make((*key, size)) for key, size in sizes.items()])
         return found
 
+    def _stored_as(self, parameter: nn.Parameter, storage: Storage) -> tuple[float, bool, float]:
+        """The bytes of an element, whether it is quantized, and the bytes of its moments."""
+        if spec := self.frozen_experts.get(parameter):
+            _, outputs, inputs = spec.shape(parameter)
+            released = self.released.get(parameter)
+            if form := format_in_run(storage.quantize_experts, released, outputs, inputs, parameter.dtype):
+                return sum(map(math.prod, form.byte_shapes(outputs, inputs).values())) / (outputs * inputs), True, 0
+        if not parameter.requires_grad:
+            return parameter.itemsize, False, 0
+        itemsize = 2 if storage.narrows_adapters else parameter.itemsize
+        in_8_bits = parameter.numel() >= FEWEST_QUANTIZED and parameter not in self._with_plain_moments
+        return (
+            itemsize,
+            False,
+            len(MOMENTS) * (1 + 4 / BLOCK if in_8_bits and storage.optim == "adamw_8bit" else itemsize),
+        )
 
-def is_fsdp_managed(part: ParamShare, layout: Layout) -> bool:
-    """Whether FSDP manages it. A split parameter with no replicas is used where it lies."""
-    return part.axis == "dense" or part.shards * layout.replicate > 1
+
+def is_fsdp_managed(part: ParamShare, run: Workload) -> bool:
+    """A split parameter with no shards is used where it lies, and so is one on a lone rank that needs no cast."""
+    if part.is_offloaded:
+        return False
+    if part.axis == "dense":
+        return run.world_size > 1 or part.itemsize != run.compute_dtype.itemsize
+    return _compat.FSDP_TAKES_A_MESH_PER_PARAMETER and part.shards * run.layout.replicate > 1
 
 
+@functools.cache
 def ranks_per_token(layer_sizes: LayerSizes, layout: Layout) -> float:
     """How many ranks get a token, if the router picks its experts evenly."""
     degree = layout.expert or 1
@@ -166,10 +266,13 @@ def ranks_per_token(layer_sizes: LayerSizes, layout: Layout) -> float:
     return layer_sizes.experts / each * (1 - missed)
 
 
-def _layer_sizes(layer: nn.Module, config: PretrainedConfig, eager: bool) -> LayerSizes:
+def _layer_sizes(
+    layer: nn.Module, config: PretrainedConfig, eager: bool, recurrent: dict[nn.Module, BlockSizes | None]
+) -> LayerSizes:
     hidden, experts = config.hidden_size, list(find_experts(layer).values())
     blocks = find_attention(layer)
     mixing = {module for block in blocks for module in block.modules()}
+    in_recurrent = {module for block in recurrent for module in block.modules()}
     routing = {module for block in (*experts, *find_routers(layer).values()) for module in block.modules()}
     linear = {name: m for name, m in layer.named_modules() if isinstance(m, nn.Linear) and m not in routing}
     plain = [module for name, module in linear.items() if "lora_" not in name]
@@ -178,17 +281,22 @@ def _layer_sizes(layer: nn.Module, config: PretrainedConfig, eager: bool) -> Lay
     shared = heads if hasattr(config, "kv_lora_rank") else getattr(config, "num_key_value_heads", None) or heads
     size = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None) or hidden // heads
     value = getattr(config, "v_head_dim", None) or size
-    attending = [block for block in blocks if not any(isinstance(module, nn.Conv1d) for module in block.modules())]
+    attending = [block for block in blocks if block not in recurrent]
     attends = len(attending)
     repeated = attends * heads * (size + value) if shared < heads else 0
-    # A recurrent block keeps several tensors as wide as its projections, most of them in fp32.
-    mixed = 0 if attends == len(blocks) else 6 * sum(module.out_features for module in plain if module in mixing)
+    has_own_keys = sum(not getattr(block, "is_kv_shared_layer", False) for block in attending)
+    # Qwen3.5's query projection also gives a gate.
+    is_gated = any(re.search(r"\bq_proj", name) and m.out_features == 2 * heads * size for name, m in linear.items())
 
     def width(name: str, norm: nn.Module) -> int:
         own = max((parameter.numel() for parameter in norm.parameters()), default=hidden)
         return own * (shared if name.rpartition(".")[2].startswith("k") else heads) if own == size != hidden else own
 
-    norms = {m: width(name, m) for name, m in layer.named_modules() if "Norm" in type(m).__name__ and m not in routing}
+    norms = {
+        m: width(name, m)
+        for name, m in layer.named_modules()
+        if "Norm" in type(m).__name__ and m not in routing | in_recurrent
+    }
     count = count_experts({str(number): module for number, module in enumerate(experts)})
     weights = sum(p.numel() for module in experts for name, p in module.named_parameters() if "lora_" not in name)
     gated = all(getattr(module, "has_gate", True) for module in experts)
@@ -198,10 +306,11 @@ def _layer_sizes(layer: nn.Module, config: PretrainedConfig, eager: bool) -> Lay
         norms=tuple(wide for module, wide in norms.items() if module not in mixing),
         attention_norms=sum(wide for module, wide in norms.items() if module in mixing),
         queries=attends * heads * size,
-        keys=attends * shared * size,
-        values=attends * shared * value,
+        keys=has_own_keys * shared * size,
+        values=has_own_keys * shared * value,
         attended=attends * heads * value,
-        mixed=mixed,
+        gates=attends * heads * value if is_gated else 0,
+        recurrent=Recurrent.of(recurrent),
         mlps=tuple(m.in_features for m in plain if m not in mixing and m.out_features == hidden != m.in_features),
         gated_mlps=sum(module.out_features == 1 for module in plain if module not in mixing),
         experts=count,
@@ -210,4 +319,8 @@ def _layer_sizes(layer: nn.Module, config: PretrainedConfig, eager: bool) -> Lay
         adapters=sum(module.out_features for name, module in linear.items() if "lora_A" in name),
         expert_adapters=sum(p.shape[1] for m in experts for name, p in m.named_parameters() if "lora_A" in name),
         eager=EagerAttention.of(attending[0], config, attends * heads, repeated) if eager and attending else None,
+        is_capped=bool(attends and getattr(config, "attn_logit_softcapping", None)),
+        linears=Linears.of(plain),
+        adapted=Linears.of([module for name, module in linear.items() if name.endswith("base_layer")]),
+        expert_weights=weights // count if count else 0,
     )

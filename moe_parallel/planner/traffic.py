@@ -6,7 +6,8 @@ An all-gather or a reduce-scatter over n ranks sends (n - 1) / n of the whole te
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from moe_parallel.experts.all_to_all import ALIGNMENT
+from moe_kernels.rows import ALIGNMENT
+from moe_parallel.config import RECOMPUTES_EXPERTS
 from moe_parallel.planner.activations import FP32
 from moe_parallel.planner.profile import LayerSizes, ModelProfile, Workload, is_fsdp_managed, ranks_per_token
 
@@ -31,7 +32,7 @@ def traffic(model: ModelProfile, run: Workload) -> list[Flow]:
 
 
 def _of_parameters(model: ModelProfile, run: Workload) -> Iterator[Flow]:
-    layout, units = run.layout, model.parts(run.layout, run.world_size)
+    layout, units = run.layout, model.parts(run)
     ranks, times = run.world_size // layout.replicate, run.accumulation if run.reshard_after_forward else 1
     last_layer, embedding, root = range(len(units) - 3, len(units))
     for number, unit in enumerate(units):
@@ -40,26 +41,28 @@ def _of_parameters(model: ModelProfile, run: Workload) -> Iterator[Flow]:
         all_gathers = 1 if gathers_once or not run.reshard_after_forward else 2
         for share in unit:
             grad_bytes = FP32 * share.elements if share.trains else 0
-            if is_fsdp_managed(share, layout):
-                weight_bytes = all_gathers * share.elements * run.compute_dtype.itemsize
+            if is_fsdp_managed(share, run):
+                weight_bytes = all_gathers * share.elements * share.gathered_itemsize(run)
                 yield Flow("FSDP", times * (weight_bytes + grad_bytes), share.shards, ranks // share.shards)
-            all_reduced = times * 2 * grad_bytes
-            yield Flow("FSDP", all_reduced / share.shards, layout.replicate, ranks)
-            yield Flow("expert", all_reduced, share.copies // layout.replicate, 1)
+                yield Flow("FSDP", times * 2 * grad_bytes / share.shards, layout.replicate, ranks)
+                yield Flow("expert", times * 2 * grad_bytes, share.copies // layout.replicate, 1)
+            else:  # whole replicas are reduced once a step, behind the backward
+                yield Flow("FSDP", 2 * grad_bytes, share.copies, run.world_size // share.copies)
 
 
 def _of_activations(model: ModelProfile, run: Workload) -> Iterator[Flow]:
     layout, itemsize = run.layout, run.compute_dtype.itemsize
     tokens = run.accumulation * run.tokens / layout.context
     hidden_states = tokens * model.hidden * itemsize
-    for sizes in model.layer_sizes:
+    for number, sizes in enumerate(model.layer_sizes):
+        mode = run.mode_of(number)
         sent_tokens = tokens / layout.tensor * ranks_per_token(sizes, layout)
-        yield Flow("expert", sent_tokens * _all_to_all_bytes(sizes, run), layout.expert or 1, 1)
-        yield Flow("tensor", hidden_states * _tp_collectives(sizes, run), layout.tensor, 1)
-        yield Flow("context", tokens * _ulysses_elements(sizes, run) * itemsize, layout.context, layout.tensor)
+        yield Flow("expert", sent_tokens * _all_to_all_bytes(sizes, run, mode), layout.expert or 1, 1)
+        yield Flow("tensor", hidden_states * _tp_collectives(sizes, run, mode), layout.tensor, 1)
+        yield Flow("context", tokens * _ulysses_elements(sizes, run, mode) * itemsize, layout.context, layout.tensor)
 
     # The embedding's all-reduce, and the last hidden states, which every rank gets whole.
-    *_, embedding, root = model.parts(layout, run.world_size)
+    *_, embedding, root = model.parts(run)
     collectives = 2 if layout.sequence_parallel else 0
     if any(share.axis == "tensor" for share in (*embedding, *root)):
         collectives += 2 * layout.context * (2 if model.embedding_trains else 1)
@@ -67,19 +70,19 @@ def _of_activations(model: ModelProfile, run: Workload) -> Iterator[Flow]:
     yield Flow("context", 2 * hidden_states * layout.context, layout.context, layout.tensor)
 
 
-def _all_to_all_bytes(sizes: LayerSizes, run: Workload) -> float:
+def _all_to_all_bytes(sizes: LayerSizes, run: Workload, ac_mode: str) -> float:
     """For one token that is sent: the dispatch, the combine, and their gradients."""
     hidden, routing = sizes.hidden * run.compute_dtype.itemsize, -(-FP32 * sizes.top_k // ALIGNMENT) * ALIGNMENT
     dispatch = hidden + 2 * routing  # with its weights and its experts' indices
-    resent = dispatch if run.activation_checkpointing == "full" else 0
+    resent = dispatch if ac_mode in RECOMPUTES_EXPERTS else 0
     return dispatch + hidden + (hidden + resent) + (hidden + routing)
 
 
-def _tp_collectives(sizes: LayerSizes, run: Workload) -> int:
+def _tp_collectives(sizes: LayerSizes, run: Workload, ac_mode: str) -> int:
     """A layer's all-gathers and reduce-scatters of the hidden states. An all-reduce counts as both."""
     sequence_parallel, mlps = run.layout.sequence_parallel, len(sizes.mlps)
     count = 4 * (1 + mlps)  # each block's, in the forward and the backward
-    if run.activation_checkpointing != "none":
+    if ac_mode != "none":
         # The attention's again, and a gated MLP's. Under sequence parallelism, every MLP gathers its input again.
         count += 2 + (mlps + sizes.gated_mlps if sequence_parallel else 2 * sizes.gated_mlps)
     if sizes.experts and not sequence_parallel:  # each rank dispatches a slice of the tokens
@@ -87,11 +90,11 @@ def _tp_collectives(sizes: LayerSizes, run: Workload) -> int:
     return count
 
 
-def _ulysses_elements(sizes: LayerSizes, run: Workload) -> float:
+def _ulysses_elements(sizes: LayerSizes, run: Workload, ac_mode: str) -> float:
     """For one token: the queries, keys, values and outputs, in the forward, any recompute, and the backward."""
     layout, head_size = run.layout, sizes.queries / max(sizes.heads, 1)
     # Every rank of the context group gets at least one key head and one value head.
     least = 2 * head_size * layout.context if sizes.keys else 0
     keys_and_values = max((sizes.keys + sizes.values) / layout.tensor, least)
-    passes = 2 if run.activation_checkpointing == "none" else 3
-    return passes * ((sizes.queries + sizes.attended) / layout.tensor + keys_and_values)
+    passes = 2 if ac_mode == "none" else 3
+    return passes * ((sizes.queries + sizes.attended) / layout.tensor + keys_and_values + sizes.recurrent.exchanged)

@@ -34,6 +34,11 @@ def write_card(export: Export, training: Mapping[str, object], folder: Path) -> 
     paragraphs = [f"---\n{metadata.to_yaml()}\n---", card_mark(folder), f"# {title}", summary]
     if stops := export.new_stop_tokens:
         paragraphs.append(f"Generation has to stop at the tokens {stops}, as generation_config.json here says.")
+    if export.grown_to:
+        paragraphs.append(
+            "It has new tokens, so use the tokenizer here. Before PEFT loads it, call "
+            f"`resize_token_embeddings({export.grown_to})` on the base model."
+        )
     if training:
         rows = [f"| {name} | {value} |" for name, value in training.items()]
         paragraphs += ["## Training", "\n".join(["| | |", "|---|---|", *rows])]

@@ -14,6 +14,7 @@ class Export:
     rank: int = 0  # its highest
     served_forms: tuple[str, ...] = ()  # in which a server is known to apply all of it
     truncated_to: int | None = None  # the number of layers, if its base has more
+    grown_to: int | None = None  # the size of the vocabulary, if its base has a smaller one
     has_new_tokenizer: bool = False  # with another chat template, or other tokens, than the base's
     has_new_template: bool = False
     new_stop_tokens: list[int] | None = None  # all of them, if the base has others

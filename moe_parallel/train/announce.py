@@ -5,13 +5,16 @@ import torch.distributed as dist
 
 from moe_parallel.data.loader import Loader
 from moe_parallel.distributed.layout import as_flags
+from moe_parallel.distributed.shards import local
 from moe_parallel.errors import logger
+from moe_parallel.experts.frozen import frozen_weights
 from moe_parallel.experts.module import sharded_experts
 from moe_parallel.lora.kinds import describe_trainable
 from moe_parallel.models.wrappers import Model
 from moe_parallel.planner.memory_plan import GIB
 from moe_parallel.state import get_state
 from moe_parallel.train.launch import LESS_MEMORY
+from moe_parallel.train.model import ways_to_fit
 from moe_parallel.train.options import Options
 
 
@@ -28,16 +31,25 @@ def announce(options: Options, model: Model, loader: Loader, steps: int) -> None
         f"Layout: {dist.get_world_size()} {state.device.type} ranks, {as_flags(state.layout)}"
         + (f", experts on {experts[0].backend}." if experts else ", no sharded experts.")
     )
+    if frozen := frozen_weights(model).values():
+        formats = dict.fromkeys(weight.format.title if weight.format else options.load_model_dtype for weight in frozen)
+        size = sum(local(part).nbytes for weight in frozen for part in weight.parts().values())
+        place = ", in host memory" if "experts" in state.config.offload else ""
+        logger.info(f"Frozen experts: {' and '.join(formats)}, {size / GIB:.1f} GiB a rank{place}.")
     plan = state.memory_plan
     assert plan is not None and plan.memory is not None
-    layers = "one graph" if options.fsdp_mode == "graph" else "compiled" if options.torch_compile else "eager"
+    layers = "one graph" if options.fsdp_mode == "graph" else "compiled" if state.compiler else "eager"
     logger.info(
-        f"Activation checkpointing: {plan.activation_checkpointing}, so a rank needs about "
+        f"Activation checkpointing: {plan.describe()}, so a rank needs about "
         f"{plan.memory.peak / GIB:.1f} GiB of its {plan.usable / GIB:.1f}. Layers are {layers}"
         + ("." if plan.reshard_after_forward else ", with reshard_after_forward=False and no_sync.")
     )
     if not plan.memory.fits(plan.usable):
         verdict = "will not" if plan.memory.peak > plan.usable else "may not"
-        logger.warning(f"that {verdict} fit. {LESS_MEMORY} moe-parallel plan lists the layouts that do.")
+        logger.warning(
+            f"that {verdict} fit. {ways_to_fit(plan)}{LESS_MEMORY} moe-parallel plan lists the layouts that do."
+        )
     logger.info(f"Trained{' as LoRA adapters' if options.trains_adapters else ''}: {describe_trainable(model)}.")
     logger.info(f"Training for {steps:,} steps at a global batch size of {loader.global_batch_size:,}.")
+    if loader.merge_up_to and loader.merge_up_to > (state.config.max_tokens or 0):
+        logger.info(f"A step's micro-batches are merged into packed sequences of up to {loader.merge_up_to:,} tokens.")

@@ -36,15 +36,18 @@ class Checkpointer:
     stop_request: Callable[[], int]  # from `stop_requests`
     writing: CheckpointWriter | None = None
     prunes: bool = True  # once that is written
+    best_step: int | None = None  # as that checkpoint knows it
 
     @property
     def busy(self) -> bool:
         return self.writing is not None and self.writing.busy
 
-    def save(self, step: int, trainer_state: dict[str, Any], healthy: bool = True) -> None:
+    def save(
+        self, step: int, trainer_state: dict[str, Any], healthy: bool = True, best_step: int | None = None
+    ) -> None:
         """Weights that give no finite gradient are not `healthy`, and their checkpoint displaces no earlier one."""
         self.finish()
-        self.prunes = healthy
+        self.prunes, self.best_step = healthy, best_step
         path = self.folder / f"checkpoint-{step}"
         self.writing = start_saving(
             self.model,
@@ -64,7 +67,7 @@ class Checkpointer:
         logger.info(f"Saved {writing.path}.")
         with raise_on_all_ranks():
             if self.held and self.prunes:
-                self.held.prune()
+                self.held.prune(self.best_step)
 
     def _add_files(self, folder: Path) -> None:
         shutil.copyfile(self.folder / METRICS, folder / METRICS)

@@ -3,12 +3,15 @@
 import contextlib
 import dataclasses
 import itertools
+import math
 import os
+import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,22 +19,31 @@ import torch.distributed as dist
 import xxhash
 from transformers import PreTrainedTokenizerBase
 
-from moe_parallel.checkpoint.hf.files import has_tokenizer, read_config, read_tokenizer
+from moe_parallel.checkpoint.hf.files import read_config
+from moe_parallel.checkpoint.hf.own_code import uses_own_code
 from moe_parallel.data import cache
 from moe_parallel.data.encoding import Encoder
 from moe_parallel.data.examples import Examples
+from moe_parallel.data.images import Images
 from moe_parallel.data.loader import Loader
+from moe_parallel.data.mix import draw_mix
 from moe_parallel.data.packing import BestFit, Sequences, Unpacked, Wrapped
-from moe_parallel.data.sources import EVALUATION_SPLITS, SAMPLE, TRAINING_SPLITS, Source, find_sources
+from moe_parallel.data.slices import without_slice
+from moe_parallel.data.sources import EVALUATION_SPLITS, SAMPLE, TRAINING_SPLITS, Source, find_sources, separate
 from moe_parallel.data.stop_tokens import find_stop_tokens, plain_markers
 from moe_parallel.data.summary import report_data
-from moe_parallel.data.tokenizer import set_chat_template, set_eos_token
 from moe_parallel.distributed.agreement import raise_on_all_ranks, require_same_content
 from moe_parallel.distributed.devices import usable_cores
 from moe_parallel.distributed.process_group import gather_objects
 from moe_parallel.errors import UsageError, logger, some
+from moe_parallel.lora.formats import Adapter
+from moe_parallel.models.packing import packing_unsupported_reason
+from moe_parallel.models.vocabulary import vocabulary_size
+from moe_parallel.models.wrappers import Model, unwrap
+from moe_parallel.train.images import check_images, collator, images_of
 from moe_parallel.train.options import Options
 from moe_parallel.train.parallel_config import layout_of
+from moe_parallel.train.tokenizer import configured_tokenizer, tokenizer_source
 
 _BYTES_AT_A_TIME = 2**26
 
@@ -41,10 +53,19 @@ class Data:
     tokenizer: PreTrainedTokenizerBase | None
     examples: Examples  # all of --data_path, in its order
     training: Examples
-    evaluation: Examples | None
+    evaluation: dict[str, Examples]  # by the name of each set
+    evaluation_digest: str
+    rounds: int  # how often the training has its most frequent example
     digest: str  # of the examples
     inputs: str  # a digest of their sources and settings
     corrected: Counter[str]  # how many examples release 0.1.0 may have masked otherwise
+    images: Images | None  # if any example has one
+
+
+@dataclass(frozen=True)
+class _Read:
+    tokenized: cache.Tokenized
+    sources: list[tuple[str, range]]  # each name that was given, and its examples
 
 
 class DataReader:
@@ -53,15 +74,15 @@ class DataReader:
     def __init__(
         self,
         options: Options,
-        name: str,
+        vocab_size: int,
         tokenizer: PreTrainedTokenizerBase | None,
         now: datetime,
         device: torch.device | None,
+        images: Images | None,
     ) -> None:
-        """`name` is the model's, and `now` the date that a chat template may insert."""
+        """`now` is the date that a chat template may insert."""
         self.options, self.device = options, device
         with _together(device):
-            vocab_size = getattr(read_config(name, options.trust_remote_code).get_text_config(), "vocab_size", 0)
             self.encoder = Encoder(
                 tokenizer,
                 vocab_size,
@@ -71,30 +92,47 @@ class DataReader:
                 columns=options.columns,
                 skip_bad_rows=options.skip_bad_rows,
                 data_encoding=options.data_encoding,
+                alpaca_prompt=options.alpaca_prompt,
+                images=images,
             )
 
-    def read_data_path(self) -> cache.Tokenized:
+    def read_data_path(self) -> _Read:
         length = None if self.options.packs == "wrapped" else self.options.max_seq_length
-        return self._read("Data", self.options.data_path or [str(SAMPLE)], TRAINING_SPLITS, length)
+        paths = self.options.data_path or [str(SAMPLE)]
+        return self._read("Data", paths, TRAINING_SPLITS, length, self.options.data_weights)
 
-    def read_eval_data_path(self) -> cache.Tokenized:
+    def read_eval_data_path(self) -> _Read:
         paths = self.options.eval_data_path or ()
         return self._read("Evaluation data", paths, EVALUATION_SPLITS, self.options.max_seq_length)
 
-    def read_evaluation(self) -> Examples:
-        """What a run with these options evaluates on. If that is nothing, all of its data."""
+    def read_evaluation(self) -> dict[str, Examples]:
+        """The sets that a run with these options evaluates on. If it has none, all of its data."""
         if self.options.eval_data_path:
-            return self.read_eval_data_path().examples
-        examples = self.read_data_path().examples
+            return _as_sets(self.read_eval_data_path())
+        read = self.read_data_path()
+        examples = read.tokenized.examples.cut_to(self.options.max_seq_length)
         if self.options.eval_fraction:
-            return _hold_out(examples, self.options)[1]
-        return examples.cut_to(self.options.max_seq_length)
+            return {"": examples.select(np.flatnonzero(_held_out(read.tokenized.examples, self.options)))}
+        return {"": examples}
 
-    def _read(self, title: str, paths: Sequence[str], splits: Sequence[str], length: int | None) -> cache.Tokenized:
+    def _read(
+        self,
+        title: str,
+        paths: Sequence[str],
+        splits: Sequence[str],
+        length: int | None,
+        weights: Sequence[float] | None = None,
+    ) -> _Read:
         device = self.device
         key, tokenizes = "", device is None or dist.get_rank() == 0
         with _together(device):
-            sources = find_sources(paths, splits) if tokenizes else []
+            found = [(name, find_sources([name], splits)) for name in separate(paths)] if tokenizes else []
+            if tokenizes and weights and len(weights) != len(found):
+                raise UsageError(
+                    f"--data_weights has {len(weights)} numbers, and --data_path names {len(found)} sources: "
+                    f"{some(name for name, _ in found)}. Give one for each. A quoted glob is one source."
+                )
+        sources = [source for _, of_name in found for source in of_name]
         if device:
             _require_same_data(f"the {title.lower()}", paths, splits, sources)
         with _together(device):
@@ -103,29 +141,48 @@ class DataReader:
         tokenized = cache.open_cache(_broadcast_cache(key, device) if device else key)
         tokenized = dataclasses.replace(tokenized, examples=tokenized.examples.cut_to(length))
         report_data(title, some(paths), [source.name for source in sources], tokenized)
-        return tokenized
+
+        counts = (tokenized.report.examples[number] for number in itertools.count())
+        ends = itertools.accumulate((sum(itertools.islice(counts, len(of_name))) for _, of_name in found), initial=0)
+        named = [(name, range(*edges)) for (name, _), edges in zip(found, itertools.pairwise(ends), strict=True)]
+        return _Read(tokenized, gather_objects(named)[0] if device else named)
 
 
-def read_data(options: Options, name: str, now: datetime, device: torch.device | None = None) -> Data:
+def read_data(
+    options: Options, name: str, now: datetime, device: torch.device | None = None, adapter: Adapter | None = None
+) -> Data:
     """All ranks call this, with their device. Without one it runs in a lone process."""
     if options.is_demonstration:
         logger.info("This run is a demonstration on the bundled sample. Give --data_path to train on your own data.")
     with _together(device):
-        read_config(name, options.trust_remote_code)  # which says best what is wrong with a name
-        adapter = options.adapter_name_or_path
-        tokenizer = configured_tokenizer(options, adapter if adapter and has_tokenizer(adapter) else name)
+        config = read_config(name, uses_own_code(name, options.trust_remote_code))  # which says best what is wrong
+        tokenizer, new_tokens = configured_tokenizer(options, tokenizer_source(options, name))
+        images = images_of(options, name, config, tokenizer)
+    if new_tokens:
+        size = vocabulary_size(config, list(new_tokens))
+        rows = f"grows to {size:,} rows" if size > vocabulary_size(config) else "has spare rows for them"
+        logger.info(f"New tokens: {some(new_tokens.values(), 8)}. The embedding {rows}.")
     if options.chat_template and tokenizer is not None:
         _warn_of_plain_markers(tokenizer)
-    reader = DataReader(options, name, tokenizer, now, device)
-    main = reader.read_data_path()
-    training, evaluation = main.examples, None
-    if options.eval_data_path:
+    vocab_size = vocabulary_size(config, (*new_tokens, *(adapter.new_tokens if adapter else ())))
+    reader = DataReader(options, vocab_size, tokenizer, now, device, images)
+    read = reader.read_data_path()
+    main, evaluation, evaluation_digest = read.tokenized, {}, ""
+    is_trained = np.ones(len(main.examples), bool)
+    if options.eval_data_path and options.evaluates:
         other = reader.read_eval_data_path()
-        evaluation = other.examples
-        if other.digest == main.digest:
+        evaluation, evaluation_digest = _as_sets(other), other.tokenized.digest
+        if evaluation_digest == main.digest:
             logger.warning("the evaluation data is the training data.")
     elif options.eval_fraction:
-        training, evaluation = _hold_out(main.examples, options)
+        is_trained = ~_held_out(main.examples, options)
+        if options.evaluates:
+            evaluation = {"": main.examples.select(np.flatnonzero(~is_trained)).cut_to(options.max_seq_length)}
+            evaluation_digest = f"{main.digest} {options.eval_fraction} {options.seed}"
+    training, rounds = _training_examples(read, is_trained, options)
+    sets = [training, *evaluation.values()]
+    with _together(device):
+        check_images(options, config, [main.examples, *(evaluation.values() if options.eval_data_path else ())])
     end_token = getattr(tokenizer, "eos_token_id", None)
     if options.eos_token and tokenizer is not None and end_token not in find_stop_tokens(tokenizer):
         logger.warning(
@@ -134,21 +191,71 @@ def read_data(options: Options, name: str, now: datetime, device: torch.device |
         )
     if options.eos_token and not any(end_token in e.labels for e in itertools.islice(training, 1000)):
         logger.warning(f"--eos_token {options.eos_token} is not trained, as the examples end with another token.")
-    return Data(tokenizer, main.examples, training, evaluation, main.digest, main.inputs, main.report.corrected)
-
-
-def most_tokens(options: Options, data: Data) -> int:
-    """In one rank's micro-batch, padded or not."""
-    lengths = data.training.lengths
-    return (
-        min(options.max_seq_length, int(lengths.sum() if options.packing else lengths.max()))
-        * options.per_device_train_batch_size
+    return Data(
+        tokenizer=tokenizer,
+        examples=main.examples,
+        training=training,
+        evaluation=evaluation,
+        evaluation_digest=f"{evaluation_digest} {options.max_seq_length}",
+        rounds=rounds,
+        digest=main.digest,
+        inputs=main.inputs,
+        corrected=main.report.corrected,
+        images=images if any(examples.has_images for examples in sets) else None,
     )
 
 
-def max_seqlen_of(options: Options, data: Data) -> int:
-    """The most tokens that attend to each other."""
-    return options.max_seq_length if options.packs == "wrapped" else int(data.training.lengths.max())
+def _training_examples(read: _Read, is_trained: np.ndarray, options: Options) -> tuple[Examples, int]:
+    """Those of an epoch, and how often it has the most frequent. None that is held out is drawn."""
+    examples, weights = read.tokenized.examples, options.data_weights
+    if not weights:
+        return examples if is_trained.all() else examples.select(np.flatnonzero(is_trained)), 1
+    sources = [own.start + np.flatnonzero(is_trained[own.start : own.stop]) for _, own in read.sources]
+    names = [name for name, _ in read.sources]
+    if empty := [name for name, own, weight in zip(names, sources, weights, strict=True) if weight and not len(own)]:
+        raise UsageError(f"{some(empty)} has no example to train on. Leave it out, or give it 0 in --data_weights.")
+    mix = draw_mix(sources, weights, options.data_stopping_strategy == "all_exhausted", options.seed)
+    logger.info(f"An epoch of the mix has {len(mix.draws):,} examples:")
+    for name, own, count in zip(names, sources, mix.counts, strict=True):
+        logger.info(f"  {name}: {count / len(mix.draws):.1%}, which is {count / max(len(own), 1):.2f} passes over it")
+    return examples.select(mix.draws), mix.rounds
+
+
+def _as_sets(read: _Read) -> dict[str, Examples]:
+    """By short names, for the metrics. A set with no target has no loss, and `report_data` has counted those."""
+    sets: dict[str, Examples] = {}
+    for source, own in read.sources:
+        examples = read.tokenized.examples.select(np.arange(own.start, own.stop))
+        words = (re.sub(r"\W+", "_", part.partition(".")[0]).strip("_") for part in Path(without_slice(source)).parts)
+        stem = next(filter(None, reversed(list(words))), "set")
+        name = next(name for n in itertools.count(1) if (name := stem if n == 1 else f"{stem}_{n}") not in sets)
+        if examples.targets.any():
+            sets[name] = examples
+        elif len(examples):
+            logger.warning(f"no example of {source} has a target, so it gets no loss.")
+    return sets
+
+
+def vision_of_the_run(options: Options, data: Data) -> str | None:
+    """What trains of the vision tower, or None if the run needs none."""
+    if data.images is None:
+        return None
+    return options.train_vision if data.training.has_images else "none"
+
+
+def sizes_of_the_run(options: Options, data: Data, sequences: Sequences) -> dict[str, Any]:
+    """The fields of `ParallelConfig` that the data decide."""
+    lengths, batch_size = data.training.lengths, options.per_device_train_batch_size
+    longest = min(options.max_seq_length, int(lengths.sum() if options.packing else lengths.max()))
+    rows = batch_size * options.gradient_accumulation_steps
+    steps_per_epoch = math.ceil(len(sequences) / (rows * layout_of(options).batch_share(0, dist.get_world_size())[1]))
+    return {
+        "max_tokens": batch_size * longest,
+        "max_seqlen": options.max_seq_length if options.packs == "wrapped" else int(lengths.max()),
+        "merged_tokens": min(batch_size * options.max_seq_length, rows * longest),
+        "num_steps": options.max_steps or math.ceil(options.num_epochs * steps_per_epoch),
+        "tokens_per_step": rows * float(lengths.sum()) / len(sequences),
+    }
 
 
 def check_packing(options: Options, unpackable: str | None) -> None:
@@ -159,64 +266,67 @@ def check_packing(options: Options, unpackable: str | None) -> None:
         )
 
 
-def make_loaders(options: Options, data: Data, unpackable: str | None) -> tuple[Loader, Loader | None]:
-    """Those of the training and of the evaluation. `unpackable` says why the model cannot isolate examples."""
+def make_loaders(
+    options: Options, data: Data, sequences: Sequences, model: Model, merge_up_to: int | None
+) -> tuple[Loader, dict[str, Loader]]:
+    """Those of the training and of the evaluation."""
+    unpackable = packing_unsupported_reason(unwrap(model))
     check_packing(options, unpackable)
     if unpackable and options.per_device_train_batch_size > 1 and not options.packing:
         logger.info(f"The model {unpackable}, so a micro-batch is padded and not flattened into one sequence.")
 
-    sequences = _training_sequences(data.training, options)
     if options.packing:
         share = data.training.lengths.sum() / (len(sequences) * options.max_seq_length)
         logger.info(
             f"Packing with {options.packs}: {len(sequences):,} sequences of {options.max_seq_length:,} tokens, "
             f"{share:.1%} full."
         )
-    training = _loader(options, sequences, options.gradient_accumulation_steps, options.shuffle, unpackable)
-    return training, None if data.evaluation is None else evaluation_loader(options, data.evaluation, unpackable)
+    batch_size, accumulation = options.per_device_train_batch_size, options.gradient_accumulation_steps
+    training = _loader(options, sequences, batch_size, accumulation, options.shuffle, unpackable)
+    training = dataclasses.replace(training, merge_up_to=merge_up_to, with_images=collator(data.images, model))
+    return training, evaluation_loaders(options, data.evaluation, model, data.images)
 
 
-def evaluation_loader(options: Options, examples: Examples, unpackable: str | None) -> Loader:
+def evaluation_loaders(
+    options: Options, sets: Mapping[str, Examples], model: Model, images: Images | None
+) -> dict[str, Loader]:
+    unpackable = packing_unsupported_reason(unwrap(model))
     capacity = options.max_seq_length if options.packing and not unpackable else None
-    return _loader(options, _whole_sequences(examples, capacity), 1, False, unpackable)
+    batch_size = options.per_device_eval_batch_size or options.per_device_train_batch_size
+    return {
+        name: dataclasses.replace(
+            _loader(options, _whole_sequences(examples, capacity), batch_size, 1, False, unpackable),
+            with_images=collator(images, model),
+        )
+        for name, examples in sets.items()
+    }
 
 
-def _loader(options: Options, sequences: Sequences, accumulation: int, shuffle: bool, unpackable: str | None) -> Loader:
+def _loader(
+    options: Options, sequences: Sequences, batch_size: int, accumulation: int, shuffle: bool, unpackable: str | None
+) -> Loader:
     dp_rank, dp_size = layout_of(options).batch_share(dist.get_rank(), dist.get_world_size())
-    batch_size = options.per_device_train_batch_size
     return Loader(sequences, batch_size, accumulation, dp_rank, dp_size, shuffle, options.seed, flat=not unpackable)
 
 
-def _training_sequences(examples: Examples, options: Options) -> Sequences:
+def training_sequences(examples: Examples, options: Options, rounds: int = 1) -> Sequences:
     if options.packs != "wrapped":
-        return _whole_sequences(examples, options.max_seq_length if options.packs else None)
+        return _whole_sequences(examples, options.max_seq_length if options.packs else None, rounds)
     if options.shuffle:
         examples = examples.select(np.random.default_rng(options.seed).permutation(len(examples)))
     return Wrapped(examples, examples.lengths, options.max_seq_length)
 
 
-def _whole_sequences(examples: Examples, capacity: int | None) -> Sequences:
-    return BestFit(examples, examples.lengths, capacity) if capacity else Unpacked(examples)
-
-
-def configured_tokenizer(options: Options, name: str) -> PreTrainedTokenizerBase | None:
-    """The tokenizer of `name`, with the options' template and end token."""
-    tokenizer = read_tokenizer(name, options.trust_remote_code)
-    if tokenizer is None and (options.chat_template or options.eos_token):
-        raise UsageError(f"{name} has no tokenizer for --chat_template or --eos_token. Add one to its folder.")
-    if options.chat_template:
-        set_chat_template(tokenizer, options.chat_template, read_tokenizer)
-    if options.eos_token:
-        set_eos_token(tokenizer, options.eos_token)
-    return tokenizer
+def _whole_sequences(examples: Examples, capacity: int | None, rounds: int = 1) -> Sequences:
+    return BestFit(examples, examples.lengths, capacity, rounds) if capacity else Unpacked(examples)
 
 
 def _warn_of_plain_markers(tokenizer: PreTrainedTokenizerBase) -> None:
     if markers := plain_markers(tokenizer):
         logger.warning(
             f"the tokenizer has no token for the chat template's {some(markers)}, so the model learns to spell that "
-            f"out, and stops only at the {tokenizer.eos_token} after its last turn. Give --chat_template one that uses "
-            "the model's own tokens, or alpaca, which needs none."
+            f"out, and stops only at the {tokenizer.eos_token} after its last turn. Pass --add_special_tokens, or give "
+            "--chat_template one that uses the model's own tokens, or alpaca, which needs none."
         )
 
 
@@ -242,8 +352,8 @@ def _fingerprint(sources: list[Source]) -> str | None:
     return xxhash.xxh3_64_hexdigest(names.encode(errors="replace")) if sources else None
 
 
-def _hold_out(examples: Examples, options: Options) -> tuple[Examples, Examples]:
-    """Which examples are held out depends on the seed alone."""
+def _held_out(examples: Examples, options: Options) -> np.ndarray:
+    """Whether each is. That depends on the seed alone."""
     places = np.random.default_rng([options.seed, 2**32]).permutation(len(examples))
     held = places < max(1, round(options.eval_fraction * len(examples)))
     training = examples.select(np.flatnonzero(~held))
@@ -254,7 +364,7 @@ def _hold_out(examples: Examples, options: Options) -> tuple[Examples, Examples]
             f"{len(evaluation):,} to evaluate on, and both need a target. Change it, or give --eval_data_path."
         )
     logger.info(f"{len(evaluation):,} of the examples are held out for evaluation.")
-    return training, evaluation
+    return held
 
 
 def _broadcast_cache(key: str, device: torch.device) -> str:

@@ -1,28 +1,46 @@
-"""The loss on held-out examples."""
+"""The loss and the token accuracy on held-out examples."""
 
 import contextlib
+import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 
 import torch
 import torch.distributed as dist
 
 from moe_parallel.data.loader import Loader, prefetched
-from moe_parallel.loss.causal_lm import causal_lm_loss, model_inputs
+from moe_parallel.loss.causal_lm import model_inputs
+from moe_parallel.loss.cross_entropy import summed_cross_entropy
+from moe_parallel.loss.head import reduce_at_head
 from moe_parallel.models.wrappers import Model
 from moe_parallel.parallel.fsdp import reshard
 
+_METRICS = ("loss", "mean_token_accuracy")
 
-def evaluate(model: Model, loader: Loader, device: torch.device) -> float:
-    """The mean cross-entropy over every target token."""
-    total, targets = torch.zeros((), dtype=torch.float64, device=device), 0
+
+def metric_names(sets: Collection[str]) -> list[str]:
+    """Those of all sets together, and where there are several, those of each."""
+    prefixes = ["eval", *(f"eval_{name}" for name in sets if len(sets) > 1)]
+    return [f"{prefix}_{metric}" for prefix in prefixes for metric in _METRICS]
+
+
+def evaluate(model: Model, loaders: Mapping[str, Loader], device: torch.device) -> dict[str, float]:
+    """Each metric is a mean over target tokens. `loaders` has the sets by name."""
+    sums = torch.zeros(len(loaders), len(_METRICS), dtype=torch.float64, device=device)
+    targets = [0] * len(loaders)
     with evaluating(model, device):
-        for step in prefetched(itertools.islice(loader, loader.steps_per_epoch), device):
-            targets += step.num_targets
-            for batch in step.batches:
-                total += causal_lm_loss(model, model_inputs(batch))[0]
-    dist.all_reduce(total)
-    return float(total) / targets
+        for number, loader in enumerate(loaders.values()):
+            reducer = functools.partial(summed_cross_entropy, correct=sums[number, 1])
+            for step in prefetched(itertools.islice(loader, loader.steps_per_epoch), device):
+                targets[number] += step.num_targets
+                for batch in step.batches:
+                    sums[number, 0] += reduce_at_head(model, model_inputs(batch), reducer).value
+    dist.all_reduce(sums)
+    sums = sums.cpu()
+    means = [sums.sum(0) / sum(targets)]
+    if len(loaders) > 1:
+        means += [row / count for row, count in zip(sums, targets, strict=True)]
+    return dict(zip(metric_names(loaders), torch.cat(means).tolist(), strict=True))
 
 
 @contextlib.contextmanager

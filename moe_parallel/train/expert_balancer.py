@@ -2,12 +2,15 @@
 
 Only where an expert is stored changes. Whatever reads the weights does so in their original order, so checkpoints and
 exports know nothing of it.
+
+`True` places them once, by a sample of the routing. `auto` goes by the counts of the steps, at steps that depend on
+nothing but their number. The counts since its last look are part of a checkpoint, so a resumed run decides alike.
 """
 
 import contextlib
 import functools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -19,7 +22,15 @@ from moe_parallel.data.shapes import IGNORE
 from moe_parallel.distributed.process_group import gather_objects
 from moe_parallel.distributed.shards import local
 from moe_parallel.errors import UsageError, logger
-from moe_parallel.experts.load_balance import default_owners, imbalance, place_experts, tokens_sent
+from moe_parallel.experts.load_balance import (
+    default_owners,
+    imbalance,
+    place_experts,
+    rebalanced,
+    slots_of,
+    tokens_sent,
+)
+from moe_parallel.experts.load_counter import LoadCounter
 from moe_parallel.experts.module import ShardedExperts, sharded_experts
 from moe_parallel.loss.causal_lm import causal_lm_loss, model_inputs
 from moe_parallel.models.wrappers import Model
@@ -29,38 +40,78 @@ from moe_parallel.train.evaluation import evaluating
 
 SAMPLE_TOKENS = 2**13
 _LEAST_EXAMPLES = 32
+_STEPS_BETWEEN_LOOKS = 64  # until then, after each power of two
+_LEAST_CHOICES = 256  # of an average expert, for counts to go by
+_LEAST_GAIN = 0.03  # of the mean load, that the busiest rank must lose for a layer's experts to move
 
 
 class ExpertBalancer:
     """All ranks call every method."""
 
-    def __init__(self, model: Model, optimizer: torch.optim.Optimizer) -> None:
+    def __init__(self, model: Model, optimizer: torch.optim.Optimizer, follows_load: bool = False) -> None:
         self.model, self.optimizer, self.layers = model, optimizer, sharded_experts(model)
         self.device = get_state(model).device
         self.owners: list[list[int]] | None = None  # of each layer's experts
+        can_move = self.ranks > 1 and not self.layers[0].tensor_parallel
+        self.counter = LoadCounter(self.layers, self.device) if follows_load and can_move else None
+        self.counted = [torch.zeros(layer.num_experts, dtype=torch.int64) for layer in self.layers]  # on all ranks
 
     @property
     def ranks(self) -> int:
         return self.layers[0].group.size() if self.layers and self.layers[0].group else 1
 
+    def state_dict(self) -> dict[str, Any]:
+        counted = [counts.tolist() for counts in self._collect()] if self.counter else None
+        return {"ranks": self.ranks, "owners": self.owners, "counted": counted}
+
+    def load_state_dict(self, state: dict[str, Any]) -> bool:
+        """Return whether the placement fits this run's layout, and so is taken over."""
+        sizes = [layer.num_experts for layer in self.layers]
+        if state.get("counted") and list(map(len, state["counted"])) == sizes:
+            self.counted = list(map(torch.tensor, state["counted"]))
+        fits = state.get("ranks") == self.ranks and list(map(len, state.get("owners") or ())) == sizes
+        if fits := fits and self.ranks > 1 and not self.layers[0].tensor_parallel:
+            self.place(state["owners"])
+        return fits
+
+    def before_step(self, steps_done: int) -> None:
+        """Under `auto`, look at the load if that is due, and move the experts of the layers where it pays."""
+        if self.counter is None:
+            return
+        if self.owners is None and get_state(self.model).compiler:  # or the first move would compile the layers anew
+            self.place(self._owners_now())
+        is_due = steps_done.bit_count() == 1 or (steps_done > 0 and steps_done % _STEPS_BETWEEN_LOOKS == 0)
+        if not is_due or min(counts.double().mean() for counts in self._collect()) < _LEAST_CHOICES:
+            return
+        loads, before = [counts.double() for counts in self.counted], self._owners_now()
+        self.counted = list(map(torch.zeros_like, self.counted))
+        after = self._for_each_layer(lambda n: rebalanced(torch.tensor(before[n]), loads[n], self.ranks, _LEAST_GAIN))
+        if after == before:
+            return
+        self.place(after)
+
+        def busiest(placement: list[list[int]]) -> float:
+            pairs = zip(loads, placement, strict=True)
+            return sum(imbalance(load, torch.tensor(owners), self.ranks) for load, owners in pairs) / len(loads)
+
+        logger.info(
+            f"After step {steps_done:,} the experts are placed by their load: the busiest rank goes from "
+            f"{busiest(before):.2f} to {busiest(after):.2f} times the mean."
+        )
+
     def measure(self, steps: Iterable[Step]) -> None:
         """Place the experts by the routing of the first steps, which train nothing here."""
         samples = self._sample(steps)
-        rank, world_size = dist.get_rank(), dist.get_world_size()
-        layers = list(zip(samples, self.layers, strict=True))
-        parts = gather_objects(
-            [place_experts(sample, layer.num_experts, self.ranks) for sample, layer in layers[rank::world_size]]
-        )
-        placed = [parts[number % world_size][number // world_size] for number in range(len(layers))]
-        self.place([owners.tolist() for owners in placed])
+        placed = self._for_each_layer(lambda n: place_experts(samples[n], self.layers[n].num_experts, self.ranks))
+        self.place(placed)
 
-        def describe(owners: list[Tensor]) -> str:
-            pairs = list(zip(samples, owners, strict=True))
+        def describe(owners: list[list[int]]) -> str:
+            pairs = list(zip(samples, map(torch.tensor, owners), strict=True))
             busiest = sum(imbalance(s.flatten().bincount(minlength=len(o)).double(), o, self.ranks) for s, o in pairs)
             copies = sum(tokens_sent(s, o) / len(s) for s, o in pairs)
             return f"{busiest / len(pairs):.2f} times the mean load and {copies / len(pairs):.2f} ranks a token"
 
-        before = describe([default_owners(layer.num_experts, self.ranks) for layer in self.layers])
+        before = describe([default_owners(layer.num_experts, self.ranks).tolist() for layer in self.layers])
         logger.info(f"The experts are placed by {len(samples[0]):,} tokens: from {before} to {describe(placed)}.")
 
     def place(self, owners: list[list[int]] | None) -> None:
@@ -68,7 +119,7 @@ class ExpertBalancer:
             return
         reshard(self.model)
         for number, layer in enumerate(self.layers):
-            self._move(layer, None if owners is None else torch.tensor(owners[number]).argsort(stable=True).argsort())
+            self._move(layer, None if owners is None else slots_of(torch.tensor(owners[number]), self.ranks))
         self.owners = owners
 
     def restore(self) -> None:
@@ -84,6 +135,24 @@ class ExpertBalancer:
             self.place(owners)
             raise
         self.place(owners)
+
+    def _owners_now(self) -> list[list[int]]:
+        return self.owners or [default_owners(layer.num_experts, self.ranks).tolist() for layer in self.layers]
+
+    def _collect(self) -> list[Tensor]:
+        """Add what all ranks have counted since the last call to `counted`, and return that."""
+        assert self.counter is not None
+        for total, counts in zip(
+            self.counted, self.counter.take().cpu().split(list(map(len, self.counted))), strict=True
+        ):
+            total += counts
+        return self.counted
+
+    def _for_each_layer(self, owners_of: Callable[[int], Tensor]) -> list[list[int]]:
+        """The ranks share out the layers, and all get the same answers."""
+        numbers, world_size = range(len(self.layers)), dist.get_world_size()
+        parts = gather_objects([owners_of(number).tolist() for number in numbers[dist.get_rank() :: world_size]])
+        return [parts[number % world_size][number // world_size] for number in numbers]
 
     def _sample(self, steps: Iterable[Step]) -> list[Tensor]:
         """Each layer's choices [tokens, K], the same on all ranks."""
@@ -113,14 +182,17 @@ class ExpertBalancer:
 
     @torch.no_grad()
     def _move(self, layer: ShardedExperts, slots: Tensor | None) -> None:
-        """Send each expert's weights, adapters, gradients and moments from its slot to its new one."""
+        """Send the weights, adapters, gradients and moments of each expert that gets another slot."""
         assert layer.group is not None
         natural, rank = torch.arange(layer.num_experts), layer.group.rank()
         old, new = (natural if each is None else each.cpu() for each in (layer.slots, slots))
+        layer.slots = None if slots is None else slots.to(self.device)
+        if torch.equal(old, new):
+            return
         owner = default_owners(layer.num_experts, self.ranks)
         source, target, first = owner[old], owner[new], int((owner < rank).sum())
         # Both ends list the experts that travel between them by their numbers.
-        leaving, arriving = natural[source == rank], natural[target == rank]
+        leaving, arriving = natural[(source == rank) & (old != new)], natural[(target == rank) & (old != new)]
         leaving, arriving = (
             leaving[target[leaving].argsort(stable=True)],
             arriving[source[arriving].argsort(stable=True)],
@@ -128,14 +200,17 @@ class ExpertBalancer:
         received_from, sent_to = [
             ranks.bincount(minlength=self.ranks).tolist() for ranks in (source[arriving], target[leaving])
         ]
+        vacated, filled = (old[leaving] - first).to(self.device), (new[arriving] - first).to(self.device)
+        parts = layer.host_tensors()
+        if stream := get_state(self.model).weight_stream:
+            stream.forget()
         for name, parameter in layer.named_parameters():
-            if name.startswith("post_expert_norm."):
-                continue
-            moments = [v for v in self.optimizer.state.get(parameter, {}).values() if isinstance(v, Tensor) and v.ndim]
-            for part in map(local, [parameter, *moments, *([] if parameter.grad is None else [parameter.grad])]):
-                received = torch.empty_like(part, memory_format=torch.contiguous_format)
-                dist.all_to_all_single(
-                    received, part[old[leaving] - first].contiguous(), received_from, sent_to, layer.group
-                )
-                part[new[arriving] - first] = received
-        layer.slots = None if slots is None else slots.to(self.device)
+            if not name.startswith("post_expert_norm."):
+                state = self.optimizer.state.get(parameter, {}).values()
+                moments = [value for value in state if isinstance(value, Tensor) and value.ndim]
+                parts += map(local, [parameter, *moments, *([] if parameter.grad is None else [parameter.grad])])
+        for part in parts:  # which may be offloaded
+            sent = part.index_select(0, vacated.to(part.device)).to(self.device)
+            received = sent.new_empty(len(filled), *part.shape[1:])
+            dist.all_to_all_single(received, sent, received_from, sent_to, layer.group)
+            part.index_copy_(0, filled.to(part.device), received.to(part.device))

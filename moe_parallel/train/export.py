@@ -26,12 +26,16 @@ def check_export(options: Options, model: Model, name: str, folder: Path) -> Rep
     with raise_on_all_ranks():
         if options.save_model and get_rank() == 0:
             fetch_side_files(name)
-            if options.adapter_format != "peft" or options.text_only_adapter:
-                check_convertible(model, find_source(unwrap(model)), options.adapter_format, options.text_only_adapter)
+            check_adapter_format(options, model)
             if options.push_to_hub:
                 sources = filter(None, [name, options.adapter_name_or_path])
                 repository = open_repository(options.hub_model_id, folder, options.hub_private_repo, sources)
     return repository
+
+
+def check_adapter_format(options: Options, model: Model) -> None:
+    if options.adapter_format != "peft" or options.text_only_adapter:
+        check_convertible(model, find_source(unwrap(model)), options.adapter_format, options.text_only_adapter)
 
 
 def export_run(
@@ -47,7 +51,9 @@ def export_run(
             # Not beside the merged model, where transformers would apply the adapter a second time.
             adapter = export_adapter(model, folder / ADAPTER_FOLDER, tokenizer, *form, training)
             in_subfolder = tuple(f"{ADAPTER_FOLDER}/{file}" for file in adapter.files)
-        weights = sharded_weights(model, options.merge_lora, getattr(torch, options.load_model_dtype))
+        weights = sharded_weights(
+            model, options.merge_lora, getattr(torch, options.load_model_dtype), options.merge_base
+        )
         export = export_model(weights, folder, tokenizer, training)
         return dataclasses.replace(export, files=export.files + in_subfolder)
 
@@ -60,4 +66,4 @@ def training_facts(options: Options, steps: int, examples: int, global_batch_siz
         "global batch size": f"{global_batch_size:,}",
         "peak learning rate": f"{options.peak_learning_rate:g}, with a {options.lr_scheduler_type} schedule",
         "maximum sequence length": f"{options.max_seq_length:,}" + (", packed" if options.packing else ""),
-    }
+    } | ({"experts in training": f"quantized to {options.quantize_experts}"} if options.quantizes_experts else {})

@@ -28,7 +28,7 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 LESS_MEMORY = (
     "Try --activation_checkpointing full, a lower --per_device_train_batch_size with more "
     "--gradient_accumulation_steps, a lower --max_seq_length, --load_model_dtype bfloat16, --use_lora all, "
-    "or more ranks."
+    "with that --quantize_experts nf4, --offload activations, or more ranks."
 )
 
 _SECONDS_TO_SAVE = 1800
@@ -124,7 +124,7 @@ def run_rank(job: Callable[[torch.device], None]) -> None:
     try:
         device = join_process_group(store=store)
         if device.type == "cpu":
-            _share_cores()
+            share_cores()
         job(device)
     except Stopped as stopped:
         logger.info(str(stopped))
@@ -185,7 +185,7 @@ def _stop_when_orphaned() -> None:
     os.kill(os.getpid(), signal.SIGTERM)
 
 
-def _share_cores() -> None:
+def share_cores() -> None:
     cores = usable_cores()
     ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     # torchrun sets OMP_NUM_THREADS to 1 for several ranks, which would leave cores idle. Any other limit holds.

@@ -1,26 +1,37 @@
 """The options of a training run. They are its flags, the keys of its YAML file, its --help and the docs' table."""
 
-import io
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from moe_parallel.errors import UsageError
+from moe_parallel.errors import refuse_all
+from moe_parallel.train.conflicts import find_conflicts
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 DEFAULT_DATA = "data.json"
-_LORA_ONLY = ("lora_r", "lora_alpha", "lora_dropout", "use_rslora", "merge_lora", "adapter_format", "text_only_adapter")
 _NEVER = 2**53  # the bound of a count that people set very high to switch something off
 
 Schedule = Literal[
-    "linear", "cosine", "cosine_with_restarts", "polynomial", "constant", "constant_with_warmup", "inverse_sqrt"
+    "linear",
+    "cosine",
+    "cosine_with_min_lr",
+    "cosine_with_restarts",
+    "polynomial",
+    "constant",
+    "constant_with_warmup",
+    "inverse_sqrt",
 ]
 AdapterFormat = Literal["peft", "per-expert", "vllm", "sglang"]
+MergeBase = Literal["trained", "original"]
 
 # `train` and `export` have these flags alike.
 ADAPTER_FORMAT_HELP = (
     "peft loads in PEFT. per-expert has a tensor for each expert, and converts for llama.cpp. vllm and sglang are what "
     "that server loads for this model."
+)
+MERGE_BASE_HELP = (
+    "Where a run has quantized the experts, merge into the dequantized weights that it saw (trained), or into the "
+    "source's (original)."
 )
 TEXT_ONLY_HELP = "For a release with a vision tower, give a PEFT adapter the keys of the text-only class."
 PUSH_HELP = "Upload the export and its model card to the hub, with the token of hf auth login or HF_TOKEN."
@@ -29,7 +40,7 @@ HUB_PRIVATE_HELP = "Upload only to a private repository."
 
 
 def flag(default: Any, help: str, group: str | None = None, path: bool = False, **bounds: float) -> Any:
-    """A field of an options class. `group` starts a new group, and `bounds` may be least, above and below.
+    """A field of an options class. `group` starts a new group, and `bounds` may be least, most, above and below.
 
     In a `path`, ~ stands for the home folder.
     """
@@ -38,17 +49,6 @@ def flag(default: Any, help: str, group: str | None = None, path: bool = False, 
 
 def layers_kept(truncate_model_for_debug: bool | int) -> int | None:
     return 2 if truncate_model_for_debug is True else truncate_model_for_debug or None
-
-
-def check_export_flags(options: Any) -> None:
-    """Of `train` or `export`."""
-    if options.text_only_adapter and options.adapter_format not in (None, "peft"):
-        raise UsageError(
-            f"--text_only_adapter conflicts with --adapter_format {options.adapter_format}. Leave one out."
-        )
-    if not options.push_to_hub and (options.hub_model_id or not options.hub_private_repo):
-        name = "hub_model_id" if options.hub_model_id else "hub_private_repo"
-        raise UsageError(f"--{name} has no effect without an upload. Add --push_to_hub, or leave it out.")
 
 
 @dataclass(frozen=True)
@@ -69,24 +69,39 @@ class Options:
     attn_implementation: str | None = flag(
         None, "Attention implementation, by transformers' name. By default sdpa, or what the model needs."
     )
-    trust_remote_code: bool = flag(False, "Run the code that the model brings. Its experts then need expert_degree 1.")
+    trust_remote_code: bool = flag(False, "Run the code that the model or its tokenizer brings.")
     truncate_model_for_debug: bool | int = flag(False, "Keep only the first layers: 2 with True, or N.", least=0)
 
     data_path: tuple[str, ...] | None = flag(
         None,
-        "Files, globs, folders, or a data set on the hub as OWNER/NAME[:SUBSET][:SPLIT]. By default data.json if it "
-        "exists, or else the bundled sample.",
+        "Files, globs, folders, or a data set on the hub as OWNER/NAME[:SUBSET][:SPLIT], each with a slice such as "
+        "[:1000] if wanted. By default data.json if it exists, or else the bundled sample.",
         group="data",
         path=True,
     )
-    eval_data_path: tuple[str, ...] | None = flag(None, "Evaluation data, named like data_path.", path=True)
+    data_weights: tuple[float, ...] | None = flag(
+        None, "Each source's share of the examples that are drawn, in the order of data_path, as in 0.7 0.3.", least=0
+    )
+    data_stopping_strategy: Literal["all_exhausted", "first_exhausted"] = flag(
+        "all_exhausted",
+        "When an epoch of a weighted mix ends: once every example has been drawn, so that some repeat, or once one "
+        "source is used up, so that the others' last examples are left out.",
+    )
+    eval_data_path: tuple[str, ...] | None = flag(
+        None, "Evaluation data, named like data_path. Several sets each get their own loss too.", path=True
+    )
     data_encoding: str | None = flag(
         None, "Encoding of a table or text file that is not in Unicode, such as cp1250 or shift_jis."
     )
     eval_fraction: float = flag(0, "Hold out this fraction of the examples for evaluation.", least=0, below=1)
     columns: dict[str, str] | None = flag(None, "Column mapping, as ours=yours: question=problem,answer=solution.")
     skip_bad_rows: bool = flag(False, "Skip and count the broken rows of a data file.")
-    train_on_prompt: bool = flag(False, "Compute the loss on every token, and not only on the responses.")
+    train_on_prompt: bool | Literal["conversations", "completions"] = flag(
+        False,
+        "Compute the loss on every token, and not only on the responses. completions does so only in rows of a prompt "
+        "and a completion, and conversations in all other rows that have turns.",
+    )
+    alpaca_prompt: bool = flag(False, "Put Alpaca rows into Stanford Alpaca's own prompt, with no chat template.")
     response_template: str | None = flag(
         None, "The marker in an output or text column after which the loss counts. For output, ### Response by default."
     )
@@ -94,6 +109,12 @@ class Options:
         None, "Chat template in place of the model's: a Jinja file or text, another model's name, alpaca or chatml."
     )
     eos_token: str | None = flag(None, "End-of-sequence token in place of the tokenizer's. It must be one token.")
+    add_special_tokens: tuple[str, ...] | bool = flag(
+        False,
+        "Tokens to add to the vocabulary. The markers of chat_template that it lacks are added too, and with no value "
+        "only those.",
+    )
+    add_tokens: tuple[str, ...] | None = flag(None, "Tokens to add that are not special, and so stay in decoded text.")
     max_seq_length: int = flag(
         4096,
         "Maximum sequence length in tokens. Longer examples are truncated, and packing fills it.",
@@ -109,10 +130,27 @@ class Options:
     shuffle: bool = flag(True, "Shuffle the data anew in each epoch.")
     seed: int = flag(42, "Random seed, also for the data order.", least=0, below=2**32)
 
+    use_images: bool = flag(
+        True,
+        "Give a model with a vision tower the data's images. With False, a column of them is left out.",
+        group="images",
+    )
+    image_folder: str | None = flag(
+        None, "Where the images' paths start. By default at the data file's folder, or else the working one.", path=True
+    )
+    max_image_pixels: int = flag(
+        2**20, "Scale a larger image down to this, before the model's processor sees it.", least=1
+    )
+    allow_image_urls: bool = flag(False, "Download the images that the data gives as URLs, once, into the cache.")
+    train_vision: Literal["projector", "all", "none"] = flag(
+        "projector", "What trains of the vision tower. Under LoRA the projector trains whole, and all adapts the rest."
+    )
+    projector_learning_rate: float | None = flag(None, "The projector's own peak learning rate.", least=0)
+
     expert_degree: int | None = flag(
         None,
-        "Expert-parallel (EP) size: shards each layer's experts. By default the largest divisor of the world size "
-        "that is at most the number of experts. 1 is plain FSDP2.",
+        "Expert-parallel (EP) size: shards each layer's experts. By default as many of a node's ranks as the experts "
+        "allow, or of all ranks if the model does not fit so. 1 is plain FSDP2.",
         group="layout",
         least=1,
     )
@@ -139,8 +177,10 @@ class Options:
     enable_overlap: bool = flag(
         False, "In graph mode, have the compiler bucket FSDP's collectives and overlap them with compute."
     )
-    balance_experts: bool = flag(
-        False, "Expert load balancing (EPLB): place the experts on ranks by their load in the first batches."
+    balance_experts: Literal["auto"] | bool = flag(
+        "auto",
+        "Expert load balancing (EPLB). auto places the experts on ranks by the load that the steps count, and again "
+        "when it drifts. True places them once, by extra forwards over the first batches.",
     )
     ddp_timeout: float = flag(
         1800, "Timeout of a collective in seconds, once training has begun.", above=0, below=2**31
@@ -155,10 +195,14 @@ class Options:
     )
     activation_checkpointing: Literal["auto", "selective", "full", "none"] = flag(
         "auto",
-        "What the backward recomputes. auto is the fastest mode that fits. selective recomputes no expert matmul or "
-        "attention. full keeps only a layer's input and routing.",
+        "What the backward recomputes. auto keeps as much as fits, layer by layer. selective recomputes no expert "
+        "matmul or attention. full keeps only a layer's input and routing.",
     )
-    torch_compile: bool = flag(False, "Compile each layer as one graph, with torch.compile.")
+    torch_compile: Literal["auto"] | bool = flag(
+        "auto",
+        "Compile each layer as one graph, with torch.compile. auto does so on a GPU if the run is long enough to gain, "
+        "checks the result against eager, and else goes on eagerly. It stays eager in fp32 and under TP or CP.",
+    )
     mixed_precision: Literal["auto", "bf16", "no"] | bool = flag(
         "auto",
         "Compute in bf16 over float32 weights: auto or True where the device has bf16 instructions, bf16 always, and "
@@ -166,12 +210,36 @@ class Options:
     )
     tf32: bool = flag(False, "Let float32 matmuls use TF32 on a GPU.")
 
+    quantize_experts: Literal["auto", "none", "nf4", "fp8"] = flag(
+        "auto",
+        "How frozen experts are stored. auto keeps a quantized release's own format, none dequantizes it, and nf4 "
+        "(QLoRA) and fp8 quantize them as they load.",
+        group="memory",
+    )
+    load_in_4bit: bool = flag(False, "The same as quantize_experts nf4.")
+    offload: tuple[str, ...] | None = flag(
+        None,
+        "Keep any of these in host memory: experts, which must be frozen and are streamed a layer ahead; activations; "
+        "optimizer, whose step then runs on the host.",
+    )
+
     per_device_train_batch_size: int = flag(
         1, "Micro-batch size in sequences, for each rank, or for each TP and CP group.", group="optimizer", least=1
     )
+    per_device_eval_batch_size: int | None = flag(
+        None, "Micro-batch size in evaluation. By default that of the training.", least=1
+    )
     gradient_accumulation_steps: int = flag(1, "Number of micro-batches in an optimizer step.", least=1)
+    merge_micro_batches: bool = flag(
+        True,
+        "Run a step's examples as fewer, longer packed sequences, of at most per_device_train_batch_size times "
+        "max_seq_length tokens. The gradient is the same.",
+    )
     num_epochs: float = flag(1, "Number of passes over the data.", above=0, below=2**31)
     max_steps: int | None = flag(None, "Take this many steps, however many epochs that is.", least=1, below=_NEVER)
+    optim: Literal["adamw", "adamw_8bit"] = flag(
+        "adamw", "adamw_8bit keeps the moments in 8 bits, by bitsandbytes. An embedding's stay as they are."
+    )
     learning_rate: float | None = flag(
         None, "The peak learning rate of AdamW. By default 1e-5, or 1e-4 with LoRA.", least=0
     )
@@ -182,11 +250,22 @@ class Options:
         least=0,
     )
     lr_scheduler_type: Schedule = flag("linear", "Learning-rate schedule, by transformers' name.")
-    num_warmup_steps: int = flag(0, "Number of steps in which the learning rate rises from 0.", least=0)
+    lr_scheduler_kwargs: dict[str, float] | None = flag(
+        None, "The schedule's own settings, by transformers' names, as in min_lr_rate=0.1.", least=0
+    )
+    num_warmup_steps: int | float = flag(
+        0, "Number of steps in which the learning rate rises from 0. Below 1, a share of all steps.", least=0
+    )
+    warmup_ratio: float = flag(0, "The warm-up as a share of all steps, rounded up.", least=0, most=1)
     max_grad_norm: float = flag(1.0, "Clip the global gradient norm to this. 0 does not clip.", least=0)
     weight_decay: float = flag(0.01, "AdamW's weight decay. Norms and biases get none.", least=0)
-    betas: tuple[float, float] = flag((0.9, 0.999), "AdamW's betas. Its epsilon is 1e-8.", least=0, below=1)
+    betas: tuple[float, float] = flag((0.9, 0.999), "AdamW's betas.", least=0, below=1)
+    adam_epsilon: float = flag(1e-8, "AdamW's epsilon.", above=0)
     router_aux_loss_coef: float = flag(0, "Weight of the routers' auxiliary load-balancing loss.", least=0)
+    router_z_loss_coef: float = flag(0, "Weight of the router z-loss, which keeps the routers' logits small.", least=0)
+    router_bias_update_rate: float = flag(
+        0, "Aux-loss-free balancing: how far a step moves each expert's bias. DeepSeek-V3 used 0.001.", least=0
+    )
     freeze_router: bool = flag(False, "Do not train the routers.")
 
     use_lora: Literal["none", "attn-only", "mlp-only", "all"] | bool | None = flag(
@@ -195,11 +274,24 @@ class Options:
         "True means too. By default none, or all in a demonstration that names neither data nor a model.",
         group="LoRA",
     )
+    lora_target_modules: tuple[str, ...] | None = flag(
+        None,
+        "What to adapt, as in PEFT, in place of use_lora's choice: names with spaces or commas between them, one "
+        "regular expression, or all-linear.",
+    )
+    lora_target_parameters: tuple[str, ...] | None = flag(
+        None, "Weights to adapt, as in PEFT, such as experts.gate_up_proj. Also in place of use_lora's choice."
+    )
+    lora_modules_to_save: tuple[str, ...] | None = flag(None, "Modules to train whole beside the adapters, as in PEFT.")
     lora_r: int = flag(16, "LoRA rank. An expert's fused gate and up projection is one layer.", least=1)
     lora_alpha: float = flag(16, "LoRA alpha. An adapter's output is scaled by this over the rank.", above=0)
     lora_dropout: float = flag(0, "Dropout on the adapters' input.", least=0, below=1)
     use_rslora: bool = flag(False, "Rank-stabilized LoRA: scale by alpha over the square root of the rank.")
+    lora_dtype: Literal["float32", "bfloat16"] = flag(
+        "float32", "Dtype of the adapters and their optimizer state. bfloat16 uses stochastic rounding."
+    )
     merge_lora: bool = flag(False, "Save the merged model, with the adapter in its subfolder adapter.")
+    merge_base: MergeBase = flag("trained", MERGE_BASE_HELP)
     adapter_name_or_path: str | None = flag(
         None, "An adapter to go on training, in any adapter_format. Its config sets targets and ranks.", path=True
     )
@@ -219,69 +311,68 @@ class Options:
     push_to_hub: bool = flag(False, PUSH_HELP)
     hub_model_id: str | None = flag(None, HUB_MODEL_HELP)
     hub_private_repo: bool = flag(True, HUB_PRIVATE_HELP)
-    save_steps: int | None = flag(None, "Write a checkpoint every this many steps.", least=1, below=_NEVER)
-    save_total_limit: int | None = flag(None, "Keep only this many checkpoints, the newest.", least=1, below=_NEVER)
+    save_strategy: Literal["steps", "epoch", "best", "no"] | None = flag(
+        None,
+        "When to write a checkpoint: by save_steps (500 if it is not set), after each epoch, at each best evaluation, "
+        "or only when told to stop. By default by save_steps, if it is set.",
+    )
+    save_steps: int | float | None = flag(
+        None, "Write a checkpoint every this many steps. Below 1, a share of all steps.", above=0, below=_NEVER
+    )
+    save_total_limit: int | None = flag(
+        None, "Keep only this many checkpoints: the newest, and the best.", least=1, below=_NEVER
+    )
     resume_from_checkpoint: bool | str = flag(
         False, "A checkpoint's folder, or True for the newest whole one in output_dir, if there is any.", path=True
     )
     resume_despite_changes: bool = flag(
         False, "Resume although the model, data, LoRA shape or global batch has changed."
     )
-    logging_steps: int = flag(1, "Log the metrics every this many steps, and for the last.", least=1, below=_NEVER)
-    eval_steps: int | None = flag(
-        None, "Evaluate every this many steps, as well as after the last.", least=1, below=_NEVER
+    logging_steps: int | float = flag(
+        1,
+        "Log the metrics every this many steps, and for the last. Below 1, a share of all steps.",
+        above=0,
+        below=_NEVER,
     )
-    report_to: tuple[str, ...] | None = flag(None, "Also log to tensorboard, wandb or both.")
+    report_to: tuple[str, ...] | None = flag(None, "Also log to any of tensorboard, wandb and trackio.")
     profile: bool = flag(False, "Write a profiler trace of a few warm steps to the output folder.")
     inspect_graph: bool = flag(False, "Print the collectives of each compiled graph.")
     results_csv: str | None = flag(None, "Append the run's speed and memory to this table.", path=True)
-    label: str | None = flag(None, "The run's name in reports, results_csv and wandb. By default the output folder's.")
+    label: str | None = flag(
+        None, "The run's name in reports, results_csv and trackers. By default the output folder's."
+    )
+
+    eval_strategy: Literal["steps", "epoch", "no"] | None = flag(
+        None,
+        "When to evaluate, as well as after the last step: by eval_steps (logging_steps if it is not set), after each "
+        "epoch, or not at all. By default by eval_steps, if it is set.",
+        group="evaluation",
+    )
+    eval_steps: int | float | None = flag(
+        None, "Evaluate every this many steps. Below 1, a share of all steps.", above=0, below=_NEVER
+    )
+    eval_on_start: bool = flag(False, "Also evaluate before the first step.")
+    load_best_model_at_end: bool = flag(
+        False, "Export the model of the best evaluation. Each best one so far gets a checkpoint, which pruning keeps."
+    )
+    early_stopping_patience: int | None = flag(
+        None, "Stop after this many evaluations in a row that are no better than the best.", least=1
+    )
+    metric_for_best_model: str | None = flag(
+        None, "The evaluation's metric that says which is best, with or without eval_. By default eval_loss."
+    )
+    greater_is_better: bool | None = flag(None, "Of that metric. By default True, unless it is a loss.")
 
     def __post_init__(self) -> None:
         if isinstance(self.use_lora, bool):
             object.__setattr__(self, "use_lora", "all" if self.use_lora else "none")
-        if unknown := self.trackers - {"tensorboard", "wandb"}:
-            raise UsageError(f"--report_to takes tensorboard and wandb, not {min(unknown)!r}.")
-        try:
-            io.TextIOWrapper(io.BytesIO(), self.data_encoding or "utf-8")
-        except (LookupError, ValueError) as error:
-            raise UsageError(
-                f"--data_encoding {self.data_encoding} is no encoding. Use Python's name, such as cp1250 or shift_jis."
-            ) from error
-        if self.resume_from_checkpoint is True and not self.output_dir:
-            raise UsageError(
-                "--resume_from_checkpoint True looks in --output_dir. Give that, or a checkpoint's folder."
-            )
-        if self.balance_experts and self.use_tp_sharding:
-            raise UsageError("Under --use_tp_sharding the load is even already. Leave --balance_experts out.")
-        if self.eval_data_path and self.eval_fraction:
-            raise UsageError("--eval_data_path conflicts with --eval_fraction. Give one of them.")
-        if self.eval_steps and not (self.eval_data_path or self.eval_fraction):
-            raise UsageError("--eval_steps has no examples to evaluate on. Add --eval_data_path or --eval_fraction.")
-        if self.packing_strategy != "bfd" and not self.packing:
-            raise UsageError("--packing_strategy has no effect without packing. Add --packing, or leave it out.")
-        if self.lr_scheduler_type == "constant" and self.num_warmup_steps:
-            raise UsageError("--lr_scheduler_type constant has no warm-up. Use constant_with_warmup.")
-        if self.lr_scheduler_type == "polynomial" and self.peak_learning_rate <= 1e-7:
-            raise UsageError("--lr_scheduler_type polynomial decays to 1e-7. Give a --learning_rate above that.")
-        if self.mixed_precision == "bf16" and self.load_model_dtype == "float16":
-            raise UsageError("--mixed_precision bf16 conflicts with --load_model_dtype float16. Use float32 weights.")
-        check_export_flags(self)
-        for name in _LORA_ONLY:
-            if not self.trains_adapters and getattr(self, name) != getattr(Options, name):
-                raise UsageError(f"--{name} has no effect without LoRA. Add --use_lora all, or leave it out.")
-        if self.preferred_backend and self.experts_backend not in ("auto", self.preferred_backend):
-            raise UsageError(
-                f"--experts_backend {self.experts_backend} conflicts with the flag for {self.preferred_backend}. "
-                "Give one of them."
-            )
-        if self.adapter_name_or_path and self.use_lora == "none":
-            raise UsageError(
-                "--adapter_name_or_path conflicts with --use_lora none. Merge it with moe-parallel export."
-            )
-        for name in ("merge_lora", "push_to_hub"):
-            if getattr(self, name) and not self.save_model:
-                raise UsageError(f"--{name} conflicts with --save_model False. Leave one out.")
+        if self.load_in_4bit and self.quantize_experts in ("auto", "nf4"):
+            object.__setattr__(self, "quantize_experts", "nf4")
+            object.__setattr__(self, "load_in_4bit", False)
+        for name in ("save_steps", "eval_steps", "logging_steps", "num_warmup_steps"):
+            if isinstance(steps := getattr(self, name), float) and steps.is_integer():
+                object.__setattr__(self, name, int(steps))
+        refuse_all(find_conflicts(self))
 
     def with_default_data(self, exists: bool | None = None) -> Self:
         """Name data.json if no data is named and it `exists`, which is by default looked up in the working folder."""
@@ -293,12 +384,41 @@ class Options:
         return "scattermoe" if self.use_scattermoe else "megablocks" if self.use_megablocks_sharding else None
 
     @property
+    def quantizes_experts(self) -> bool:
+        return self.quantize_experts in ("nf4", "fp8")
+
+    @property
     def named_checkpoint(self) -> Path | None:
         return Path(self.resume_from_checkpoint).expanduser() if isinstance(self.resume_from_checkpoint, str) else None
 
     @property
     def trackers(self) -> set[str]:
         return {name.strip().lower() for word in self.report_to or () for name in word.split(",")} - {"none"}
+
+    @property
+    def evaluates(self) -> bool:
+        return bool(self.eval_data_path or self.eval_fraction) and self.eval_strategy != "no"
+
+    @property
+    def keeps_best(self) -> bool:
+        """Whether each best evaluation so far gets a checkpoint."""
+        return self.load_best_model_at_end or self.save_strategy == "best"
+
+    @property
+    def tracks_best(self) -> bool:
+        return self.keeps_best or self.early_stopping_patience is not None
+
+    @property
+    def plans_checkpoints(self) -> bool:
+        return self.keeps_best or (self.save_strategy != "no" and bool(self.save_strategy or self.save_steps))
+
+    @property
+    def adds_tokens(self) -> bool:
+        return bool(self.add_special_tokens or self.add_tokens)
+
+    @property
+    def names_lora_targets(self) -> bool:
+        return bool(self.lora_target_modules or self.lora_target_parameters)
 
     @property
     def packs(self) -> str | None:

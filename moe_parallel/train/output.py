@@ -19,7 +19,7 @@ from moe_parallel.checkpoint.resume.ownership import foreign_files, is_ours, rem
 from moe_parallel.distributed.agreement import raise_on_all_ranks
 from moe_parallel.distributed.process_group import gather_objects
 from moe_parallel.errors import UsageError, logger, some
-from moe_parallel.run_files import LOAD, METRICS, RUN, TRACE
+from moe_parallel.run_files import LOAD, METRICS, OPTIONS, RUN, TRACE
 from moe_parallel.train.options import Options
 
 SHARING_SECONDS = 65
@@ -57,7 +57,7 @@ class OutputFolder:
         if self._holds(resumed):
             return
         if self.options.resume_from_checkpoint is True:
-            ours = {LOCK, METRICS, LOAD, f".{LOAD}", RUN, "logs", "profile"}
+            ours = {LOCK, METRICS, LOAD, f".{LOAD}", RUN, OPTIONS, "logs", "profile"}
             if checkpoints(self.path) or all(f.name in ours or f.name.startswith(PARTIAL) for f in self.path.iterdir()):
                 return
         check_output_dir(self.path, False)
@@ -102,11 +102,14 @@ class OutputFolder:
             self.lock.flush()
         self.started = True
 
-    def prune(self) -> None:
+    def prune(self, best_step: int | None) -> None:
+        """The best counts towards the limit, as in transformers, but never displaces the newest."""
         with self._writing():
-            if self.options.save_total_limit:
-                for path in checkpoints(self.path)[self.options.save_total_limit :]:
-                    remove(path)
+            if limit := self.options.save_total_limit:
+                older = sorted(checkpoints(self.path)[1:], key=lambda path: _step(path) != best_step)
+                for path in older[limit - 1 :]:
+                    if _step(path) != best_step:
+                        remove(path)
 
     def release(self) -> None:
         """The lock file stays if it has to tell a restart that the folder is its own."""

@@ -10,15 +10,13 @@ from moe_parallel.distributed.layout import Layout
 from moe_parallel.train.options import Options
 
 
-def parallel_config(options: Options, max_tokens: int | None = None, max_seqlen: int | None = None) -> ParallelConfig:
-    """The two sizes are those of the data, for the memory plan."""
+def parallel_config(options: Options, **of_the_run: Any) -> ParallelConfig:
+    """`of_the_run` are the fields that the data or a checkpoint decide, such as `max_tokens`."""
     names = (field.name for field in dataclasses.fields(ParallelConfig))
     values: dict[str, Any] = {name: getattr(options, name) for name in names if hasattr(options, name)}
     if options.experts_backend == "auto" and options.preferred_backend:
         values |= {"experts_backend": options.preferred_backend, "backend_may_fall_back": True}
-    return ParallelConfig(
-        layout=layout_of(options), dtypes=_dtypes(options), max_tokens=max_tokens, max_seqlen=max_seqlen, **values
-    )
+    return ParallelConfig(layout=layout_of(options), dtypes=_dtypes(options), **values | of_the_run)
 
 
 def layout_of(options: Options) -> Layout:

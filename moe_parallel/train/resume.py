@@ -9,22 +9,25 @@ from typing import Any
 from moe_parallel.checkpoint.hf.load import plan_load
 from moe_parallel.checkpoint.hf.weights import HFWeights
 from moe_parallel.checkpoint.resume.folder import CheckpointReader, DamagedCheckpoint
-from moe_parallel.checkpoint.resume.state import misfits
+from moe_parallel.checkpoint.resume.state import misfits, stored_quantization
 from moe_parallel.checkpoint.resume.values import decode
 from moe_parallel.data.corrections import Correction
 from moe_parallel.data.loader import Loader
 from moe_parallel.errors import UsageError, logger, some
+from moe_parallel.experts.frozen import method_of
 from moe_parallel.experts.lora import ADAPTER
 from moe_parallel.models.wrappers import Model, unwrap
-from moe_parallel.state import is_adapted
+from moe_parallel.state import get_state, is_adapted
 from moe_parallel.train.data import Data
 from moe_parallel.train.options import Options
 
 _ORDER_OF_THE_DATA = ("max_seq_length", "packing", "packing_strategy", "shuffle", "seed", "eval_fraction")
+_OF_A_MIX = ("data_weights", "data_stopping_strategy")
 _GLOBAL_BATCH = "The global batch is batch size times accumulation times ranks, over the tensor and context degrees."
 _FOLLOWED = (
-    "learning_rate learning_rates lr_scheduler_type num_warmup_steps weight_decay betas max_grad_norm "
-    "router_aux_loss_coef freeze_router lora_dropout"
+    "learning_rate learning_rates lr_scheduler_type lr_scheduler_kwargs num_warmup_steps warmup_ratio weight_decay "
+    "betas adam_epsilon max_grad_norm projector_learning_rate "
+    "router_aux_loss_coef router_z_loss_coef router_bias_update_rate freeze_router lora_dropout lora_dtype"
 )
 
 
@@ -78,6 +81,7 @@ def identity(options: Options, model: Model, data: str, global_batch: int) -> di
     config = json.loads(base.config.to_json_string())
     shape = {k: v for k, v in config.items() if k not in ("transformers_version", "architectures") and k[0] != "_"}
     lora = base.peft_config[ADAPTER] if is_adapted(model) else None
+    order = (*_ORDER_OF_THE_DATA, *(_OF_A_MIX if options.data_weights else ()))
     return {
         "model": {"--load_model_dtype": options.load_model_dtype, **shape},
         "LoRA shape": {
@@ -85,7 +89,7 @@ def identity(options: Options, model: Model, data: str, global_batch: int) -> di
             **{flag: getattr(lora, name, None) for flag, name in (("--lora_r", "r"), ("--lora_alpha", "lora_alpha"))},
             "--use_rslora": getattr(lora, "use_rslora", None),
         },
-        "data": {"tokens": data, **{f"--{name}": getattr(options, name) for name in _ORDER_OF_THE_DATA}},
+        "data": {"tokens": data, **{f"--{name}": getattr(options, name) for name in order}},
         "global batch": {"rows": global_batch},
     }
 
@@ -103,10 +107,17 @@ def check_same_run(
     if resume.stored is None:
         return Progress(), set()
     saved, changes = resume.saved, {}
+    if (optim := saved["options"].get("optim", "adamw")) != options.optim:
+        raise UsageError(f"{resume.stored.path} has the state of another optimizer. Resume with --optim {optim}.")
+    was, is_now = method_of(stored_quantization(resume.stored)), method_of(get_state(model).quantization)
+    if was != is_now:
+        changes["frozen base"] = _change("--quantize_experts", was, is_now)
     for topic, before in saved["identity"].items():
         # A setting that only one release of transformers knows is no change.
         if changed := [key for key in before if now[topic].get(key, before[key]) != before[key]]:
             changes[topic] = some((_change(key, before[key], now[topic][key]) for key in changed), 3)
+    if (weights := saved["options"].get("data_weights")) != options.data_weights:
+        changes.setdefault("data", _change("--data_weights", weights, options.data_weights))
     source = plan_load(model, HFWeights(name)).origin.digest if "model" not in changes else None
     if len({source, resume.stored.state["source_digest"]} - {None}) > 1:
         changes["model"] = "its weights differ"
@@ -131,7 +142,7 @@ def check_same_run(
         if "data" in changes:
             progress = dataclasses.replace(progress, row=0)
     for flag in _FOLLOWED.split():
-        if (before := saved["options"].get(flag)) != getattr(options, flag):
+        if (before := saved["options"].get(flag, getattr(Options, flag))) != getattr(options, flag):
             logger.info(f"--{flag} was {before}, and is {getattr(options, flag)} from here on.")
     return progress, set(unfit)
 

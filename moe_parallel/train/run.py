@@ -8,34 +8,39 @@ import itertools
 import math
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from datetime import datetime
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from moe_parallel.apply import load_pretrained
 from moe_parallel.checkpoint.finite import non_finite
+from moe_parallel.checkpoint.resume.folder import CheckpointReader
 from moe_parallel.checkpoint.resume.state import restore
 from moe_parallel.data.loader import Loader
+from moe_parallel.data.slices import without_slice
 from moe_parallel.distributed.agreement import raise_on_all_ranks
 from moe_parallel.distributed.layout import as_flags, ranks_of_one_seed
 from moe_parallel.distributed.process_group import gather_objects
 from moe_parallel.errors import UsageError, logger, spelled_as
+from moe_parallel.lora.fit import for_whole_class
 from moe_parallel.lora.formats import Adapter
-from moe_parallel.models.attention import packing_unsupported_reason
-from moe_parallel.models.wrappers import Model, unwrap
+from moe_parallel.models.wrappers import Model
 from moe_parallel.planner.flops import FlopCounter, peak_flops
 from moe_parallel.run_files import METRICS
 from moe_parallel.serving.deliver import deliver
 from moe_parallel.state import get_state
 from moe_parallel.train.announce import announce
+from moe_parallel.train.best import BestTracker
 from moe_parallel.train.checkpointer import Checkpointer, stop_requests
-from moe_parallel.train.data import make_loaders, max_seqlen_of, most_tokens, read_data
+from moe_parallel.train.data import make_loaders, read_data, sizes_of_the_run, training_sequences, vision_of_the_run
+from moe_parallel.train.evaluation import metric_names
 from moe_parallel.train.expert_balancer import ExpertBalancer
 from moe_parallel.train.export import check_export, export_run, training_facts
-from moe_parallel.train.launch import set_timeout
+from moe_parallel.train.launch import set_timeout, share_cores
 from moe_parallel.train.metrics.expert_load import ExpertLoad
 from moe_parallel.train.metrics.meters import Meters
 from moe_parallel.train.metrics.reports import Reports, check_reports
@@ -68,17 +73,28 @@ def run(options: Options, device: torch.device, config_files: Sequence[str] = ()
     """Train and export. `config_files` are those that the options were read from."""
     with _start_job(agree_on_options(options), device, config_files) as job:
         options = job.options
-        data = read_data(options, job.model_name, job.started, device)
-        sizes = {"max_tokens": most_tokens(options, data), "max_seqlen": max_seqlen_of(options, data)}
-        model = shard_for_run(options, job.model_name, job.adapter, device, **sizes)
-        loader, eval_loader = make_loaders(options, data, packing_unsupported_reason(unwrap(model)))
+        data = read_data(options, job.model_name, job.started, device, job.adapter)
+        sequences = training_sequences(data.training, options, data.rounds)
+        of_the_run = sizes_of_the_run(options, data, sequences) | _backend_to_resume_on(job) | _merging_to_resume(job)
+        if job.adapter and data.images:
+            job = replace(job, adapter=for_whole_class(job.adapter, job.model_name))
+        vision = vision_of_the_run(options, data)
+        model = shard_for_run(
+            _code_to_resume_on(options, job.resume), job.model_name, job.adapter, device, vision, **of_the_run
+        )
+        loader, eval_loaders = make_loaders(options, data, sequences, model, get_state(model).merge_up_to)
         trainer = Trainer(model, options)
+        if trainer.optimizer.offload:
+            share_cores()
 
         this_run = identity(options, model, data.digest, loader.global_batch_size)
         with raise_on_all_ranks():
             progress, unfit = check_same_run(job.resume, this_run, model, job.model_name, data, loader, options)
             total_steps = _total_steps(options, loader, progress)
             _check_output(job, progress.step, total_steps)
+        if options.tracks_best:
+            trainer.best_tracker = BestTracker(options, metric_names(eval_loaders), data.evaluation_digest, job.folder)
+            trainer.best_tracker.resume(job.resume, has_other_weights=bool(unfit))
         repository = check_export(options, model, job.model_name, job.folder)
         announce(options, model, loader, total_steps)
 
@@ -106,7 +122,12 @@ def run(options: Options, device: torch.device, config_files: Sequence[str] = ()
                 stop_request=stop_request,
             )
             trainer.train(
-                loader, total_steps, eval_loader=eval_loader, meters=meters, reports=reports, checkpointer=checkpointer
+                loader,
+                total_steps,
+                eval_loaders=eval_loaders,
+                meters=meters,
+                reports=reports,
+                checkpointer=checkpointer,
             )
             reports.finish(meters, loader, trainer.state)
             if not trainer.progress.updates:
@@ -116,7 +137,8 @@ def run(options: Options, device: torch.device, config_files: Sequence[str] = ()
             trainer.optimizer.state.clear()
             if not options.save_model:
                 return
-            facts = training_facts(options, trainer.progress.step, len(data.training), loader.global_batch_size)
+            step = _load_best(trainer) if options.load_best_model_at_end else trainer.progress.step
+            facts = training_facts(options, step, len(data.training), loader.global_batch_size)
             export = export_run(options, model, data.tokenizer, job.folder, facts)
         deliver(export, job.folder, repository, uploads=options.push_to_hub)
 
@@ -136,6 +158,11 @@ def _start_job(options: Options, device: torch.device, config_files: Sequence[st
                 output.check(options.named_checkpoint)
         require_same_source(options, name, adapter)
         resume = _find_resume(options, folder, output)
+        if resume.stored and "use_images" not in resume.saved["options"]:  # a release that left them out began it
+            options = replace(options, use_images=False)
+        if adapter and adapter.uses_own_code:
+            with raise_on_all_ranks():
+                adapter = name_model(_code_to_resume_on(options, resume))[1]
         yield _Job(
             options=options,
             device=device,
@@ -179,15 +206,46 @@ def _load_weights(job: _Job, trainer: Trainer, unfit: set[str]) -> None:
         torch.set_float32_matmul_precision("high")
 
 
+def _load_best(trainer: Trainer) -> int:
+    """Return the step whose weights the model then has."""
+    tracker, last = trainer.best_tracker, trainer.progress.step
+    if not (tracker and tracker.best and tracker.best.checkpoint):
+        logger.warning("no evaluation has counted as the best, so the last step's model is exported.")
+        return last
+    best = tracker.best
+    if best.step != last:
+        restore(trainer.model, CheckpointReader(Path(tracker.best.checkpoint)), None, hyperparameters=False)
+    logger.info(f"The best {tracker.metric} is {best.value:.4f}, after step {best.step:,}. That model is exported.")
+    return best.step
+
+
+def _code_to_resume_on(options: Options, resume: Resume) -> Options:
+    """A run that began on transformers' code stays on it, though one rank alone would use the release's own."""
+    began_on_built_in = resume.stored and "auto_map" not in resume.saved["identity"]["model"]
+    return replace(options, trust_remote_code=False) if began_on_built_in else options
+
+
+def _backend_to_resume_on(job: _Job) -> dict[str, Any]:
+    """Under "auto", timing the backends anew might pick another, whose rounding differs."""
+    before, options = job.resume.saved.get("automatic_backend"), job.options
+    if not before or options.experts_backend != "auto" or options.preferred_backend:
+        return {}
+    if not all(gather_objects(job.device.type == "cuda" and torch.cuda.get_device_name(job.device) == before["card"])):
+        return {}
+    return {"experts_backend": before["name"], "backend_may_fall_back": True}
+
+
+def _merging_to_resume(job: _Job) -> dict[str, Any]:
+    """With more free memory the micro-batches would be merged otherwise, and the rounding and the dropout with them."""
+    before, options = job.resume.saved.get("merge_up_to"), job.resume.saved.get("options", {})
+    names = ("per_device_train_batch_size", "gradient_accumulation_steps", "max_seq_length")
+    return {"merged_tokens": before} if before and all(options[n] == getattr(job.options, n) for n in names) else {}
+
+
 def _place_experts(job: _Job, balancer: ExpertBalancer, loader: Loader) -> None:
     """A resumed run keeps its placement if it can, and then goes on bit for bit."""
-    if not job.options.balance_experts:
-        return
-    before = job.resume.saved.get("placement", {})
-    sizes = [len(owners) for owners in before.get("owners") or ()]
-    if before.get("ranks") == balancer.ranks and sizes == [layer.num_experts for layer in balancer.layers]:
-        balancer.place(before["owners"])
-    else:
+    is_kept = bool(job.options.balance_experts) and balancer.load_state_dict(job.resume.saved.get("placement", {}))
+    if job.options.balance_experts is True and not is_kept:
         balancer.measure(itertools.islice(loader, loader.steps_per_epoch))
 
 
@@ -197,21 +255,23 @@ def _start_metrics(job: _Job, model: Model) -> tuple[Reports, Meters]:
     history = job.resume.path / "run" / METRICS if job.resume.path else None
     with raise_on_all_ranks():
         reports = Reports(job.options, job.folder, history, about, device)
+        reports.write_options(job.model_name)
     peak = peak_flops(device, state.compute_dtype)
     return reports, Meters(FlopCounter.of(model), peak, ExpertLoad(model, device), device)
 
 
 def _paths_read(options: Options, name: str) -> list[str]:
     data = [*(options.data_path or ()), *(options.eval_data_path or ())]
-    named = [name, options.adapter_name_or_path, options.chat_template, options.results_csv]
+    named = [name, options.adapter_name_or_path, options.chat_template, options.results_csv, options.image_folder]
     data += [part.strip() for path in data for part in path.split(",")]
+    data += list(map(without_slice, data))
     matches = [match for pattern in data for match in glob.glob(pattern, recursive=True)]  # noqa: PTH207
     return list(dict.fromkeys([*filter(None, named), *data, *matches]))
 
 
 def _agree_on_run(options: Options) -> tuple[datetime, Path]:
     """Rank 0's clock and output folder hold for all."""
-    if launch_name() and options.save_steps and not options.output_dir:
+    if launch_name() and options.plans_checkpoints and not options.output_dir:
         raise UsageError("A run that torchrun restarts must find its checkpoints again. Give --output_dir.")
     now = datetime.now()
     default = Path(f"runs/{now:%Y%m%d-%H%M%S}-{os.getpid()}").absolute()
@@ -221,7 +281,7 @@ def _agree_on_run(options: Options) -> tuple[datetime, Path]:
 def _find_resume(options: Options, folder: Path, held: OutputFolder | None) -> Resume:
     newest = held is not None and (held.restarted or options.resume_from_checkpoint is True)
     newest, candidates = gather_objects((newest, checkpoints(folder) if newest else []))[0]
-    check_shared(folder, required=options.save_steps is not None)
+    check_shared(folder, required=options.plans_checkpoints)
     resume = find_checkpoint(candidates, options.named_checkpoint)
     if newest and not resume.stored:
         logger.info(f"{folder} has no checkpoint yet, so the run starts from the beginning.")

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from moe_parallel.checkpoint.hf.files import read_config, require_same_config
+from moe_parallel.checkpoint.hf.own_code import uses_own_code
 from moe_parallel.checkpoint.hf.weights import HFWeights
 from moe_parallel.distributed.agreement import (
     raise_on_all_ranks,
@@ -24,7 +25,7 @@ _OF_RANK_ZERO = ("output_dir", "results_csv", "label", "hub_model_id")
 # What these name is compared by its content, when it is read.
 _PATHS = (
     *("model_name_or_path", "adapter_name_or_path", "adapter", "checkpoint", "resume_from_checkpoint"),
-    *("data_path", "eval_data_path"),
+    *("data_path", "eval_data_path", "image_folder"),
 )
 
 
@@ -52,7 +53,7 @@ def refuse_start(error: Exception) -> None:
 def require_same_source(options: Options, name: str, adapter: Adapter | None) -> None:
     """Weights that are still to be downloaded, or of which only some layers are needed, are compared as they load."""
     with raise_on_all_ranks():
-        config = read_config(name, options.trust_remote_code)
+        config = read_config(name, uses_own_code(name, options.trust_remote_code))
     require_same_config(config)
     is_at_hand = Path(name).is_dir() and options.num_layers is None
     require_same_content("the model's weights", name, lambda: HFWeights(name).fingerprint() if is_at_hand else None)

@@ -1,7 +1,8 @@
 """The forward and the backward of a step's micro-batches."""
 
 import contextlib
-from typing import Any
+import functools
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.distributed as dist
@@ -10,40 +11,74 @@ from torch.profiler import record_function
 
 from moe_parallel.data.loader import Step
 from moe_parallel.errors import UsageError
-from moe_parallel.loss.aux_loss import load_balancing_loss_share
+from moe_parallel.loss.aux_loss import load_balancing_loss_share, summed_z_loss
 from moe_parallel.loss.causal_lm import model_inputs, normalize_loss
 from moe_parallel.loss.cross_entropy import summed_cross_entropy
 from moe_parallel.loss.head import reduce_at_head
+from moe_parallel.models.packing import findings_of
 from moe_parallel.models.structure import top_k_of
-from moe_parallel.models.wrappers import Model
-from moe_parallel.parallel.fsdp import no_sync
+from moe_parallel.models.wrappers import Model, unwrap
+from moe_parallel.parallel.fsdp import keeping_frozen_weights, no_replica_sync, no_sync
 from moe_parallel.state import get_state
 
 
-def accumulate_gradients(model: Model, step: Step, aux_coef: float, loss_scale: float = 1.0) -> Tensor:
-    """Add the gradient of the step's loss, and return that loss and the auxiliary one.
+def accumulate_gradients(
+    model: Model,
+    step: Step,
+    aux_coef: float,
+    loss_scale: float = 1.0,
+    *,
+    z_coef: float = 0.0,
+    after_forward: Callable[[Tensor], None] | None = None,
+) -> Tensor:
+    """Add the gradient of the step's loss, and return that loss, the auxiliary one, the z-loss and the token accuracy.
 
-    The loss is the mean over the target tokens of all ranks and micro-batches. The auxiliary loss is the mean over the
-    micro-batches.
+    The loss is the mean over the target tokens of all ranks and micro-batches, and the z-loss over all their tokens.
+    The auxiliary loss is the mean over the micro-batches. `after_forward` gets each micro-batch's attention mask.
     """
     shares, has_room = [], not get_state(model).reshards_after_forward
+    accumulating = no_sync if has_room else no_replica_sync
+    finishing = keeping_frozen_weights if has_room else contextlib.nullcontext
+    num_tokens = _count_tokens(step, get_state(model).device) if z_coef else 0
     for batch in step.batches:
-        with no_sync(model) if has_room and batch is not step.batches[-1] else contextlib.nullcontext():
+        with finishing(model) if batch is step.batches[-1] else accumulating(model):
             with record_function("forward"):
-                reduced = reduce_at_head(model, model_inputs(batch), summed_cross_entropy, router_logits=aux_coef > 0)
-                loss, aux_loss = normalize_loss(reduced.value, step.num_targets), torch.zeros_like(reduced.value)
+                mask, wants_logits = batch["attention_mask"], bool(aux_coef or z_coef)
+                correct = torch.zeros((), device=get_state(model).device)
+                reducer = functools.partial(summed_cross_entropy, correct=correct)
+                reduced = reduce_at_head(model, model_inputs(batch), reducer, router_logits=wants_logits)
+                if wants_logits and not reduced.router_logits:
+                    raise UsageError(
+                        "This model does not return its router logits. Leave out --router_aux_loss_coef and "
+                        "--router_z_loss_coef."
+                    )
+                loss = total = normalize_loss(reduced.value, step.num_targets)
+                aux_loss = z_loss = torch.zeros_like(loss)
                 if aux_coef:
-                    aux_loss = _aux_loss(model, reduced.router_logits, batch["attention_mask"]) / len(step.batches)
+                    aux_loss = _aux_loss(model, reduced.router_logits, mask) / len(step.batches)
+                    total = total + aux_coef * aux_loss
+                if z_coef:
+                    z_loss = normalize_loss(summed_z_loss(reduced.router_logits, mask), num_tokens)
+                    total = total + z_coef * z_loss
+                if after_forward:
+                    after_forward(mask)
             with record_function("backward"):
                 # The ranks' shares add up to the loss, and their gradients are averaged.
-                ((loss + aux_coef * aux_loss) * (dist.get_world_size() * loss_scale)).backward()
-        shares.append(torch.stack([loss, aux_loss]).detach())
+                (total * (dist.get_world_size() * loss_scale)).backward()
+        shares.append(torch.stack([loss, aux_loss, z_loss, normalize_loss(correct, step.num_targets)]).detach())
     losses = torch.stack(shares).sum(0)
     dist.all_reduce(losses)
     return losses
 
 
-def _aux_loss(model: Model, router_logits: Any, mask: Tensor) -> Tensor:
-    if not router_logits:
-        raise UsageError("This model does not return its router logits. Set --router_aux_loss_coef 0.")
+def _count_tokens(step: Step, device: torch.device) -> Tensor:
+    """The ranks of a tensor or context group each count their batch, as each has all its router logits."""
+    count = torch.full((), sum(int(batch["attention_mask"].sum()) for batch in step.batches), device=device)
+    dist.all_reduce(count)
+    return count
+
+
+def _aux_loss(model: Model, router_logits: Sequence[Tensor], mask: Tensor) -> Tensor:
+    if findings_of(unwrap(model)).router_outputs == "probabilities":
+        router_logits = [each.clamp(min=torch.finfo(each.dtype).tiny).log() for each in router_logits]
     return load_balancing_loss_share(router_logits, mask, top_k_of(model.config.get_text_config()))

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -14,19 +14,24 @@ from transformers import get_scheduler
 from moe_parallel.data.loader import Loader, Step, prefetched
 from moe_parallel.errors import logger, some, warn
 from moe_parallel.models.wrappers import Model
-from moe_parallel.optim.adamw import AdamW
+from moe_parallel.optim.adamw_8bit import new_adamw
 from moe_parallel.optim.grad_norm import clip_factor, total_norm
 from moe_parallel.optim.groups import parameter_groups
 from moe_parallel.optim.loss_scaler import LossScaler
+from moe_parallel.parallel.fsdp import reshard
 from moe_parallel.state import get_state
+from moe_parallel.train.best import BestTracker
 from moe_parallel.train.checkpointer import Checkpointer
 from moe_parallel.train.evaluation import evaluate
 from moe_parallel.train.expert_balancer import ExpertBalancer
+from moe_parallel.train.images import learning_rates_of
+from moe_parallel.train.intervals import Intervals
 from moe_parallel.train.launch import Stopped
 from moe_parallel.train.metrics.meters import Meters
 from moe_parallel.train.metrics.reports import Reports, profiling
 from moe_parallel.train.options import Options
 from moe_parallel.train.resume import Progress
+from moe_parallel.train.router_bias import RouterBiasUpdater
 from moe_parallel.train.step import accumulate_gradients
 
 
@@ -35,31 +40,49 @@ class Trainer:
 
     def __init__(self, model: Model, options: Options) -> None:
         self.model, self.options, self.state = model, options, get_state(model)
-        groups = parameter_groups(model, options.weight_decay, options.learning_rates)
-        self.optimizer = AdamW(groups, options.peak_learning_rate, options.betas, seed=options.seed)
+        groups = parameter_groups(model, options.weight_decay, learning_rates_of(options, model))
+        settings: dict[str, Any] = {"seed": options.seed, "eps": options.adam_epsilon}
+        settings["offload"] = "optimizer" in self.state.config.offload
+        self.optimizer = new_adamw(model, options.optim, groups, options.peak_learning_rate, options.betas, **settings)
         self.loss_scaler = LossScaler(scales_loss=self.state.compute_dtype == torch.float16)
-        self.balancer = ExpertBalancer(model, self.optimizer)
+        self.balancer = ExpertBalancer(model, self.optimizer, follows_load=options.balance_experts == "auto")
+        rate = options.router_bias_update_rate
+        self.bias_updater = RouterBiasUpdater(model, rate) if rate else None
         self.progress = Progress()
+        self.best_tracker: BestTracker | None = None
 
     def train_step(self, step: Step) -> dict[str, Any]:
         """Update the weights, unless the step has no targets or its gradient is not finite. Return its metrics."""
         options, optimizer, scale = self.options, self.optimizer, self.loss_scaler.scale
-        losses = accumulate_gradients(self.model, step, options.router_aux_loss_coef, scale)
+        self.balancer.before_step(self.progress.step)
+        losses = accumulate_gradients(
+            self.model,
+            step,
+            options.router_aux_loss_coef,
+            scale,
+            z_coef=options.router_z_loss_coef,
+            after_forward=self.bias_updater.count if self.bias_updater else None,
+        )
         with record_function("gradient norm"):
             norm = total_norm(self._gradients()) / scale
         factor = clip_factor(norm, options.max_grad_norm or math.inf) / scale
         # The device decides whether to skip, so the host reads nothing back until all the step's work is launched.
         optimizer.step(gradient_factor=factor.where(norm.isfinite() & (step.num_targets > 0), math.nan))
 
-        loss, aux_loss, grad_norm = torch.cat([losses, norm[None]]).tolist()
-        metrics: dict[str, Any] = {"loss": loss, "aux_loss": aux_loss, "grad_norm": grad_norm}
+        loss, aux_loss, z_loss, accuracy, grad_norm = torch.cat([losses, norm[None]]).tolist()
+        metrics: dict[str, Any] = {"loss": loss, "aux_loss": aux_loss, "z_loss": z_loss, "grad_norm": grad_norm}
+        metrics["mean_token_accuracy"] = accuracy
         if not options.router_aux_loss_coef:
             del metrics["aux_loss"]
+        if not options.router_z_loss_coef:
+            del metrics["z_loss"]
         if step.num_targets and math.isfinite(grad_norm):
             self.progress.updates += 1
         else:
             metrics["skipped"] = True
             optimizer.uncount_step()
+        if self.bias_updater:
+            self.bias_updater.finish_step(updates="skipped" not in metrics)
         optimizer.zero_grad()
         self.progress.step += 1
         return metrics
@@ -69,24 +92,27 @@ class Trainer:
         loader: Loader,
         total_steps: int,
         *,
-        eval_loader: Loader | None,
+        eval_loaders: Mapping[str, Loader],
         meters: Meters,
         reports: Reports,
         checkpointer: Checkpointer,
     ) -> None:
-        """Go on from `self.progress` up to `total_steps`. Raise `Stopped` once a signal's checkpoint is written."""
-        options, progress, device = self.options, self.progress, self.state.device
-        set_learning_rates = self._schedule(total_steps)
-        remaining = max(total_steps - progress.step, 0)
+        """Go on from `self.progress` up to `total_steps`, or until patience runs out.
+
+        Raise `Stopped` once a signal's checkpoint is written.
+        """
+        options, progress, device, best = self.options, self.progress, self.state.device, self.best_tracker
+        intervals = Intervals(options, total_steps)
+        set_learning_rates = self._schedule(intervals)
+        remaining = 0 if self._is_out_of_patience() else max(total_steps - progress.step, 0)
         steps = itertools.islice(loader.steps(progress.epoch, progress.row), remaining)
-
-        def is_due(every: int | None) -> bool:
-            return progress.step == total_steps or (every is not None and progress.step % every == 0)
-
         with (
             reports.progress_bar(progress.step, total_steps),
             profiling(options.profile, checkpointer.folder, remaining) as profiler_step,
         ):
+            if options.eval_on_start and progress.step == 0:
+                with meters.paused():
+                    reports.log({"step": 0, "epoch": 0.0, **evaluate(self.model, eval_loaders, device)})
             for step in meters.timing(prefetched(steps, device)):
                 metrics = {"learning_rate": set_learning_rates(progress.step)}
                 metrics |= self.train_step(step)
@@ -97,24 +123,43 @@ class Trainer:
                 reports.bar.update()
                 with meters.paused():
                     profiler_step()
-                    if eval_loader and is_due(options.eval_steps):
-                        metrics["eval_loss"] = evaluate(self.model, eval_loader, device)
-                if is_due(options.logging_steps) or "eval_loss" in metrics:
+                    if eval_loaders and intervals.evaluates(progress):
+                        metrics |= evaluate(self.model, eval_loaders, device)
+                        if best:
+                            best.record(progress.step, metrics)
+                saves = intervals.saves(progress) or (best is not None and best.kept_step == progress.step)
+                if intervals.logs(progress) or "eval_loss" in metrics:
                     epoch = loader.steps_before(progress.epoch, progress.row) / loader.steps_per_epoch
                     reports.log({"step": progress.step, "epoch": epoch, **metrics, **meters.read(self.balancer.owners)})
-                    reports.log_load(meters.load, force=is_due(options.save_steps))
+                    reports.log_load(meters.load, force=saves or intervals.is_last(progress))
                 is_finite = math.isfinite(metrics["grad_norm"])
                 self.loss_scaler.record(progress.step, is_finite)
-                self._save_if_due(checkpointer, loader, meters, is_finite)
+                self._save_if_due(saves, checkpointer, loader, meters, is_finite)
+                if self._is_out_of_patience():
+                    break
             checkpointer.finish()
             self.balancer.restore()
+            reshard(self.model)
+
+    def _is_out_of_patience(self) -> bool:
+        best = self.best_tracker
+        if best is None or not best.is_out_of_patience:
+            return False
+        logger.info(
+            f"Stopping early after step {self.progress.step:,}: the last {best.no_better} evaluations brought no "
+            f"better {best.metric}."
+        )
+        return True
 
     def state_dict(self) -> dict[str, Any]:
         """What a checkpoint holds beside the model and the optimizer. These names are part of its format."""
         return {
             "progress": dataclasses.asdict(self.progress),
             "stability": dataclasses.asdict(self.loss_scaler),
-            "placement": {"ranks": self.balancer.ranks, "owners": self.balancer.owners},
+            "placement": self.balancer.state_dict(),
+            "automatic_backend": self._automatic_backend(),
+            "merge_up_to": self.state.merge_up_to,
+            "best_evaluation": self.best_tracker and self.best_tracker.state_dict(),
             "options": dataclasses.asdict(self.options),
         }
 
@@ -123,6 +168,14 @@ class Trainer:
         self.progress = Progress(**state["progress"])
         self.loss_scaler.restore(state["stability"])
 
+    def _automatic_backend(self) -> dict[str, str] | None:
+        """The one that "auto" has picked for all layers on a GPU."""
+        names, device = {experts.backend for experts in self.balancer.layers}, self.state.device
+        is_automatic = self.options.experts_backend == "auto" and not self.options.preferred_backend
+        if not (is_automatic and device.type == "cuda" and len(names) == 1):
+            return None
+        return {"name": names.pop(), "card": torch.cuda.get_device_name(device)}
+
     def _gradients(self) -> list[torch.Tensor]:
         groups = self.optimizer.param_groups
         named = [pair for group in groups for pair in zip(group["param_names"], group["params"], strict=True)]
@@ -130,28 +183,38 @@ class Trainer:
             warn(f"The loss does not depend on {some(unused)}, so they are not trained.")
         return [parameter.grad for _, parameter in named if parameter.grad is not None]
 
-    def _save_if_due(self, checkpointer: Checkpointer, loader: Loader, meters: Meters, is_finite: bool) -> None:
-        progress, save_steps = self.progress, self.options.save_steps
-        flags = torch.tensor(
-            [checkpointer.stop_request(), checkpointer.busy], dtype=torch.int64, device=self.state.device
-        )
+    def _save_if_due(
+        self, is_due: bool, checkpointer: Checkpointer, loader: Loader, meters: Meters, is_finite: bool
+    ) -> None:
+        progress, compiler = self.progress, self.state.compiler
+        mine = [checkpointer.stop_request(), checkpointer.busy, bool(compiler and compiler.failure)]
+        flags = torch.tensor(mine, dtype=torch.int64, device=self.state.device)
         dist.all_reduce(flags, dist.ReduceOp.MAX)
-        stop_signal, is_writing = flags.tolist()
+        stop_signal, is_writing, has_gone_eager = flags.tolist()
+        if compiler and has_gone_eager:
+            compiler.stop_if_any_rank_failed()
         with meters.paused():
-            if stop_signal or (save_steps and progress.step % save_steps == 0):
+            if stop_signal or is_due:
                 state = self.state_dict() | {"order": loader.fingerprint(progress.epoch, progress.row)}
                 with self.balancer.original_order():
-                    checkpointer.save(progress.step, state, healthy=is_finite)
+                    best_step = self.best_tracker.kept_step if self.best_tracker else None
+                    checkpointer.save(progress.step, state, healthy=is_finite, best_step=best_step)
             elif not is_writing:
                 checkpointer.finish()
         if stop_signal:
             checkpointer.finish()
             raise Stopped(stop_signal, f"Go on with --output_dir {checkpointer.folder} --resume_from_checkpoint True.")
 
-    def _schedule(self, total_steps: int) -> Callable[[int], float]:
+    def _schedule(self, intervals: Intervals) -> Callable[[int], float]:
         """The rates are a function of the steps done, so the schedule has no state of its own to lose."""
         options, groups = self.options, self.optimizer.param_groups
-        schedule = get_scheduler(options.lr_scheduler_type, self.optimizer, options.num_warmup_steps, total_steps)
+        schedule = get_scheduler(
+            options.lr_scheduler_type,
+            self.optimizer,
+            intervals.warmup_steps,
+            intervals.total_steps,
+            options.lr_scheduler_kwargs,
+        )
 
         def set_learning_rates(done: int) -> float:
             for group, peak, factor in zip(groups, schedule.base_lrs, schedule.lr_lambdas, strict=True):

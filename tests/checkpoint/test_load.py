@@ -101,7 +101,7 @@ DAMAGE = [
     (edit_weights(lambda t: t.update({EXPERT: t[EXPERT].to(torch.float8_e4m3fn)})), "is quantized .*F8_E4M3"),
     (edit_config(quantization_config={"quant_method": "gptq"}), "is quantized .*gptq"),
     (edit_config(tie_word_embeddings=True), "stores different values"),
-    (edit_config(model_type="mystery"), "has built in"),
+    (edit_config(model_type="mystery", architectures=["MysteryForCausalLM"]), "has built in"),
     (cut_short, "model.safetensors is damaged"),
     (lambda folder: (folder / "model.safetensors").unlink(), "has no model.safetensors"),
     (lambda folder: (folder / "config.json").write_text("{"), "cannot be read"),

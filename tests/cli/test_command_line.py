@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import signal
 import socket
 import subprocess
@@ -13,6 +14,8 @@ import pytest
 import torch
 
 from tests.conftest import ROOT
+from tests.data.reading import write
+from tests.quantized_releases import WIDE
 from tests.train.test_resume import history, names, weights
 from tests.train.test_run import write_rows
 
@@ -70,6 +73,7 @@ def test_a_node_with_other_flags_ends_all_nodes_with_one_message_each(saved, fla
         assert node.returncode != 0
 
 
+@pytest.mark.slow
 def test_two_nodes_train_on_data_json_save_and_resume(saved, tmp_path):
     write_rows(tmp_path / "data.json")
 
@@ -156,7 +160,7 @@ def test_twenty_kills_under_max_restarts_change_nothing(saved, tmp_path):
 
 
 def test_bad_input_on_all_ranks_gives_one_message(saved):
-    done = finish(sys.executable, SCRIPT, "--model_name_or_path", saved("llama4"), "--expert_degree", "2")
+    done = finish(sys.executable, SCRIPT, "--model_name_or_path", saved("jetmoe"), "--expert_degree", "2")
     assert (done.returncode, len(errors(done))) == (2, 1)
     assert "--expert_degree 1" in errors(done)[0]
     assert "Traceback" not in done.stderr
@@ -210,7 +214,7 @@ def test_ranks_share_the_cores(monkeypatch, cores, ranks, threads):
     monkeypatch.setattr(launch.torch, "set_num_threads", asked.append)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", str(ranks))
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    launch._share_cores()
+    launch.share_cores()
     assert asked == [threads]
 
 
@@ -229,3 +233,14 @@ def test_the_benchmarks_contenders_start_at_one_loss(saved, lora):
     rows = [line.split("|") for line in done.stdout.splitlines() if line.startswith(("| moe", "| peer", "| plain"))]
     assert len(rows) == 4 - lora, done.stderr
     assert len({row[-2].split(",")[0] for row in rows}) == 1
+
+
+@pytest.mark.slow
+def test_the_dpo_benchmarks_contenders_end_at_one_loss(saved, tmp_path):
+    rows = [{"question": f"{n} and {n}?", "answer": f"It is {2 * n}."} for n in range(9)]
+    small = ["--data_path", write(tmp_path / "rows.jsonl", rows), "--pairs=2", "--steps=1", "--rounds=1"]
+    model = saved("mixtral", **WIDE)  # torch's grouped_mm takes no odd sizes
+    done = finish(sys.executable, str(ROOT / "benchmarks/dpo.py"), "--model_name_or_path", model, *small)
+    assert done.returncode == 0, done.stderr[-3000:]
+    losses = [float(loss) for loss in re.findall(r", ([\d.]+) \|$", done.stdout, re.MULTILINE)]
+    assert losses == pytest.approx([losses[0]] * 4, abs=0.01)

@@ -90,7 +90,9 @@ def test_a_model_an_adapter_and_their_checkpoints_answer_as_in_plain_transformer
     for name, (answers, line) in zip(["full", "full", "lora", "lora"], first, strict=True):
         loss = mean_loss(load_plain(out / name), EXAMPLES).item()
         assert answers == plain_answers(out / name)
-        assert json.loads(line) == pytest.approx(
+        shown = json.loads(line)
+        assert 0 <= shown.pop("eval_mean_token_accuracy") < 1
+        assert shown == pytest.approx(
             {
                 "eval_loss": loss,
                 "perplexity": torch.tensor(loss).exp().item(),

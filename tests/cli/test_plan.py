@@ -13,10 +13,11 @@ import torch.distributed as dist
 from shapes import released_config
 from transformers import AutoConfig
 
-from moe_parallel import Layout, apply, cli
+from moe_parallel import Layout, cli
 from moe_parallel.cli import args as flags
+from moe_parallel.planner import defaults
 from moe_parallel.planner.traffic import Flow
-from moe_parallel.train.data import max_seqlen_of, read_data
+from moe_parallel.train.data import read_data, sizes_of_the_run, training_sequences
 from moe_parallel.train.options import Options
 from moe_parallel.train.parallel_config import layout_of
 from tests.data.reading import NOW, write
@@ -53,11 +54,11 @@ CASES = [
 
 
 def measure(folder, extra, roomy):
-    mock.patch.object(apply, "usable_bytes", lambda *args: 2**40).start()
+    mock.patch.object(defaults, "usable_bytes", lambda *args: 2**40).start()
     if not roomy:
-        choose = apply.plan_memory
+        choose = defaults.plan_memory
         mock.patch.object(
-            apply, "plan_memory", lambda *args: choose(*args)._replace(reshard_after_forward=True)
+            defaults, "plan_memory", lambda *args: choose(*args)._replace(reshard_after_forward=True)
         ).start()
     options = flags.parse(Options, f"--model_name_or_path {folder} --max_seq_length 1024 {extra}".split())
     return estimates.measure(options, torch.device("cpu"))
@@ -98,9 +99,9 @@ def plan(tmp_path, capsys):
 def test_the_layouts_that_fit_come_best_first_with_commands_that_parse(plan):
     found = plan("--gpus 16 --max_seq_length 16384 --learning_rates norm=0 --betas 0.9,0.95 --top 50 --json")
     layouts = found["layouts"]
-    assert [row["relative_speed"] for row in layouts] == sorted(
-        (row["relative_speed"] for row in layouts), reverse=True
-    )
+    speeds = [row["estimated_tokens_per_second_per_gpu"] for row in layouts]
+    assert all(speed >= 0.95 * max(speeds[number:]) - 1 for number, speed in enumerate(speeds))
+    assert len({row["layout"]["tensor"] * row["layout"]["context"] for row in layouts}) > 2
     assert layouts[0]["memory_bytes"]["weights"] == pytest.approx(
         11.87e9 * 2 / 16 * layouts[0]["layout"]["replicate"], rel=0.01
     )
@@ -108,30 +109,53 @@ def test_the_layouts_that_fit_come_best_first_with_commands_that_parse(plan):
         options = flags.parse(Options, shlex.split(row["command"].partition(" train ")[2]))
         assert dataclasses.asdict(layout_of(options)) == row["layout"]
         assert (options.max_seq_length, options.betas, options.learning_rates) == (16384, (0.9, 0.95), {"norm": 0})
+        groups = 16 // (options.tensor_degree * options.context_degree)
+        assert options.gradient_accumulation_steps * groups == row["global_batch_size"] == 16
+        assert row["estimated_hours"] * 3600 * 16 * row["estimated_tokens_per_second_per_gpu"] == pytest.approx(
+            1e9, 0.01
+        )
         assert row["memory_bytes"]["peak"] < found["usable_bytes"]
         assert row["sent_bytes"]["between_nodes"] > 0
     assert "--nproc_per_node 4 -m moe_parallel train" in plan("--gpus 4 --use_lora --expert_degree 2")
 
 
+def test_the_hours_are_those_of_the_runs_tokens_and_are_marked_as_estimates(plan):
+    assert plan("--max_steps 100 --max_seq_length 1024 --json")["total_tokens"] == 100 * 8 * 1024
+    table = plan("--total_tokens 2e6 --top 1")
+    assert "the hours for 2,000,000 tokens, are estimates" in table
+    assert "~tokens/s" in table
+
+
+def test_sequences_of_4k_get_expert_parallelism_alone(tmp_path, capsys):
+    released_config("qwen3").save_pretrained(tmp_path)
+    for extra in ("--gpus 8", "--gpus 16 --per_device_train_batch_size 4"):
+        cli.main(f"plan --model_name_or_path {tmp_path} --max_seq_length 4096 {extra} --json".split())
+        best = json.loads(capsys.readouterr().out)["layouts"][0]
+        assert best["layout"] == dataclasses.asdict(Layout(expert=8))
+        assert 0.1 < best["estimated_mfu"] < 0.4
+
+
 def test_where_nothing_fits_each_remedy_does(plan):
     remedies = plan("--gpus 2 --gpu L40S --json", code=1)["would_fit"]
-    assert [remedy.split()[0] for remedy in remedies] == ["--gpus", "--gpu", "--use_lora"]
+    assert [remedy.split()[0] for remedy in remedies] == ["--optim", "--gpus", "--gpu", "--use_lora"]
     for remedy in remedies:
         assert plan(f"--gpus 2 --gpu L40S --json {remedy}")["layouts"]
     assert "Give --gpu_memory_gb" in plan("--gpu T4", code=2)
     assert "does not divide the 8 ranks" in plan("--expert_degree 3", code=2)
 
 
-def test_gpt_oss_recomputes_once_the_squares_of_its_attention_do_not_fit(tmp_path, capsys):
-    """The same 8,192 tokens, as short examples and as one."""
-    released_config("gpt-oss").save_pretrained(tmp_path)
-    modes = []
+@pytest.mark.parametrize("name", ["gpt-oss", "qwen3.5"])
+def test_the_same_tokens_take_the_same_activations_as_short_examples_and_as_one(tmp_path, capsys, name):
+    released_config(name).save_pretrained(tmp_path)
+    kept = []
     for batch in ("--max_seq_length 512 --per_device_train_batch_size 16", "--max_seq_length 8192"):
-        cli.main(f"plan --model_name_or_path {tmp_path} --expert_degree 8 --use_lora --top 50 --json {batch}".split())
+        flags = "--expert_degree 8 --use_lora --truncate_model_for_debug 4 --activation_checkpointing none --top 50"
+        cli.main(f"plan --model_name_or_path {tmp_path} {flags} --json {batch}".split())
         layouts = json.loads(capsys.readouterr().out)["layouts"]
+        assert any(row["layout"]["context"] == 2 for row in layouts)
         plain = next(row for row in layouts if row["layout"] == dataclasses.asdict(Layout(expert=8)))
-        modes.append(plain["activation_checkpointing"])
-    assert modes == ["none", "selective"]
+        kept.append(plain["memory_bytes"]["activations"])
+    assert kept[0] == kept[1]
 
 
 @pytest.mark.parametrize(
@@ -140,7 +164,9 @@ def test_gpt_oss_recomputes_once_the_squares_of_its_attention_do_not_fit(tmp_pat
 def test_a_run_is_estimated_for_the_tokens_that_attend_to_each_other(saved, tmp_path, packing, longest):
     rows = write(tmp_path / "rows.jsonl", [{"input_ids": [5] * length} for length in (4, 9, 6)])
     options = flags.parse(Options, f"--data_path {rows} --max_seq_length 64 {packing}".split())
-    assert max_seqlen_of(options, read_data(options, saved("mixtral"), NOW)) == longest
+    data = read_data(options, saved("mixtral"), NOW)
+    with mock.patch.object(dist, "get_world_size", return_value=1):
+        assert sizes_of_the_run(options, data, training_sequences(data.training, options))["max_seqlen"] == longest
 
 
 QWEN3_30B = {"hidden_size": 2048, "num_hidden_layers": 48, "num_attention_heads": 32, "num_key_value_heads": 4}

@@ -2,6 +2,7 @@
 
 import math
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,9 +17,10 @@ from moe_parallel.cli.options import VerifyOptions
 from moe_parallel.cli.verify import run
 from moe_parallel.cli.verify.judge import Verdict
 from moe_parallel.cli.verify.reference import Routing
-from moe_parallel.distributed import local_weights
+from moe_parallel.distributed import replicas
 from moe_parallel.experts import module
 from moe_parallel.lora import formats
+from moe_parallel.models.structure import find_routers
 from tests.cli.test_command_line import errors, finish
 from tests.ranks import on_ranks
 from tests.train.test_run import EXACT
@@ -28,19 +30,22 @@ BF16 = "--load_model_dtype float32 --mixed_precision bf16"
 
 
 def plant(fault, patch):
-    run, unpack, read, fetch = module.parallel_expert_mlp, passes.unpack_experts, load.read_box, formats.gather_adapter
+    mlp, unpack, read, fetch = module.parallel_expert_mlp, passes.unpack_experts, load.read_box, formats.gather_adapter
 
     def swapped(model, origin, name, box, out):
         read(model, origin, name, box, out)
         return out.copy_(out.roll(out.shape[1] // 2, 1)) if name.endswith("gate_up_proj") else out
 
+    def unreduced(grad, group, async_op=False):
+        grad *= group.size()
+
     if fault == "scaled":
         patch.setattr(passes, "unpack_experts", lambda experts, backend, scale: unpack(experts, backend, 1.0))
     elif fault == "unreduced":
         patch.setattr(_compat, "FSDP_TAKES_A_MESH_PER_PARAMETER", False)
-        patch.setattr(local_weights, "raw_all_reduce", lambda grad, group: grad * group.size())
+        patch.setattr(replicas, "dist", SimpleNamespace(all_reduce=unreduced))
     elif fault == "detached":
-        patch.setattr(module, "parallel_expert_mlp", lambda x, i, w, *rest: run(x, i, w.detach() + 0 * w, *rest))
+        patch.setattr(module, "parallel_expert_mlp", lambda x, i, w, *rest: mlp(x, i, w.detach() + 0 * w, *rest))
     elif fault == "swapped":
         patch.setattr(load, "read_box", swapped)
     elif fault == "scrambled":
@@ -49,6 +54,22 @@ def plant(fault, patch):
             return ((key, tensor.roll(1, 1) if "experts.lora_B" in key else tensor) for key, tensor in fetch(*call))
 
         patch.setattr(export, "gather_adapter", scrambled)
+    elif fault == "misrouted":
+        topk = torch.Tensor.topk
+
+        def without_the_best(scores, k, dim=-1):
+            if sys._getframe(1).f_locals.get("self") in routers:
+                return tuple(each[:, 1:] for each in topk(scores, k + 1, dim))
+            return topk(scores, k, dim)
+
+        routers, shard = [], run.shard_for_run
+
+        def noting(*args):
+            routers.extend(find_routers(model := shard(*args)).values())
+            return model
+
+        patch.setattr(run, "shard_for_run", noting)
+        patch.setattr(torch.Tensor, "topk", without_the_best)
     elif fault == "unrestored":
         patch.setattr(state, "restore", lambda *args, **kwargs: None)
 
@@ -73,11 +94,12 @@ def test_each_planted_fault_is_caught_and_a_right_run_passes(saved, model, preci
     argv = (
         f"--model_name_or_path {model or saved('granite')} {precision} --expert_degree 2 --steps 1 --max_seq_length 24"
     )
-    faults = ["none", "none with LoRA", "scaled", "detached", "swapped", "scrambled", "unrestored"]
+    faults = ["none", "none with LoRA", "scaled", "detached", "swapped", "scrambled", "unrestored", "misrouted"]
     found = on_ranks(2, failures, argv, faults)[0] | on_ranks(4, failures, argv, ["unreduced"])[0]
     assert found["none"] == found["none with LoRA"] == ""
     assert all("experts.down_proj" in found[fault] for fault in ("scaled", "unreduced", "swapped")), found
     assert "router" in found["detached"]
+    assert found["misrouted"] == "routing"
     assert (found["scrambled"], found["unrestored"].split()[0]) == ("export", "checkpoint")
 
 

@@ -1,4 +1,6 @@
+import dataclasses
 import itertools
+import math
 import threading
 
 import numpy as np
@@ -101,3 +103,21 @@ def test_the_next_step_is_made_while_one_trains():
     assert next(coming) == 1
     assert made.wait(60)
     assert list(coming) == [2]
+
+
+def test_merged_steps_have_the_same_examples_in_as_many_micro_batches_on_every_rank():
+    generator, saved = np.random.default_rng(0), 0
+    for _ in range(100):
+        size, accumulation, ranks, longest = generator.integers([1, 1, 1, 3], [4, 9, 5, 40]).tolist()
+        rows = Unpacked(numbered(generator.integers(2, longest + 1, generator.integers(1, 80))))
+        most = size * longest * int(generator.integers(1, 4))
+        loaders = [Loader(rows, size, accumulation, rank, ranks, False, 0) for rank in range(ranks)]
+        plain = next(iter(loaders[0]))
+        steps = [next(iter(dataclasses.replace(loader, merge_up_to=most))) for loader in loaders]
+        [count] = {len(step.batches) for step in steps}
+        labels = [batch["labels"][batch["position_ids"] == 1] for step in steps for batch in step.batches]
+        assert sorted(row for row in torch.cat(labels).tolist() if row >= 0) == list(range(len(plain.examples)))
+        assert max(batch["input_ids"].numel() for step in steps for batch in step.batches) <= most
+        assert count <= min(len(plain.batches), math.ceil(2 * sum(plain.lengths) / (most * ranks)) + 1)
+        saved += len(plain.batches) - count
+    assert saved > 100

@@ -90,7 +90,7 @@ def test_a_row_that_is_packed_already_comes_apart(tmp_path, column):
         (json.dumps(chat({"role": "narrator", "content": "a"})).encode(), "the role 'narrator'"),
         (json.dumps(chat("u:Q", {"role": "assistant", "content": None})).encode(), "turn 2 has no content"),
         (json.dumps(chat({"role": "assistant", "content": "a", "weight": 0.5})).encode(), "the weight 0.5"),
-        (json.dumps(chat({"role": "user", "content": [{"type": "image_url"}]})).encode(), "of type image_url"),
+        (json.dumps(chat({"role": "user", "content": [{"type": "image_url"}]})).encode(), "a turn has an image"),
         (json.dumps(chat("u:Q", "a:A", chat_template_kwargs={"chat_template": "x"})).encode(), "no variable"),
         (b'{"input_ids": [1, 2], "labels": [2]}', "2 input_ids and 1 labels"),
         (b'{"input_ids": [1, 999]}', "token 999"),

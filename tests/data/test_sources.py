@@ -75,7 +75,9 @@ def test_the_same_conversations_in_every_shape_and_file_type_give_the_same_token
         WRITERS[name](path := tmp_path / f"{shape} {name}", [make("S", ["H", "I"], *pair) for pair in PAIRS])
         assert read(path) == expected, shape
     examples = tokenize(path).examples
-    WRITERS[name](path := tmp_path / name, [{k: v.tolist() for k, v in vars(e).items()} for e in examples])
+    WRITERS[name](
+        path := tmp_path / name, [{"input_ids": e.input_ids.tolist(), "labels": e.labels.tolist()} for e in examples]
+    )
     assert read(path) == expected
 
 

@@ -75,5 +75,6 @@ def test_the_ranks_of_a_batch_share_out_its_targets():
 
 @pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*/*.yaml")), ids=lambda path: path.name)
 def test_the_example_configs_fit_the_ranks_that_they_name(path):
-    nodes, each = re.search(r"(?:--nnodes (\d+) )?--nproc_per_node (\d+)", path.read_text()).groups()
+    launch = re.search(r"(?:--nnodes (\d+) )?--nproc_per_node (\d+)|moe-parallel train", path.read_text())
+    nodes, each = launch[1], launch[2] or 1
     assert int(nodes or 1) * int(each) % ranks_needed(layout_of(args.parse(Options, ["--config", str(path)]))) == 0

@@ -83,7 +83,7 @@ class Order(TorchDispatchMode):
         if name == "expert_mlp_backward":
             inputs, weights = any(args[2][:2]), any(args[2][2:-1])
             name = "both gradients" if inputs and weights else "input gradients" if inputs else "weight gradients"
-        names = {"all_to_all_single": "launch", "expert_mlp": "experts", "plan": "sync", "wait": "wait"}
+        names = {"all_to_all_single": "launch", "expert_mlp": "experts", "read_sizes": "sync", "wait": "wait"}
         self.seen += [names.get(name, name)] * (name in names or "gradients" in name)
         return func(*args, **(kwargs or {}))
 
@@ -99,5 +99,5 @@ def order_of_work():
 
 def test_work_runs_between_each_launch_and_its_wait():
     forward = "launch, wait, sync, launch, experts, wait, experts, launch, wait"
-    backward = "launch, both gradients, wait, input gradients, launch, weight gradients, wait"
+    backward = "launch, both gradients, wait, both gradients, launch, weight gradients, wait"
     assert on_ranks(2, order_of_work) == [f"{forward}, {backward}"] * 2

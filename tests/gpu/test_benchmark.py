@@ -4,6 +4,7 @@ import json
 import os
 import sys
 from types import SimpleNamespace
+from unittest import mock
 
 import gpu
 import gpu_checks
@@ -16,8 +17,9 @@ from gpu_steps import summarize_trace
 from random_weights import fill_randomly, give_routers_distinct_rows
 from shapes import released_config
 
-from moe_parallel.cli.verify.shrink import shrunk
+from moe_kernels import grouped_mm
 from moe_parallel.experts.module import sharded_experts
+from moe_parallel.models.shrink import shrunk
 from moe_parallel.train.model import shard_for_run
 from moe_parallel.train.options import Options
 from tests.cli.test_command_line import PIPES, finish
@@ -37,6 +39,7 @@ SAMPLE = [
     "kernels-qwen3-peer-transformers",
     "gpt-oss-4k-full-eager-auto",
     "qwen3.5-verify",
+    "gpt-oss-24gb",
 ]
 NOT_NEEDED = ("fire", "datasets", "xdist", "trl")
 
@@ -138,7 +141,11 @@ def pairs_of_each_expert(folder):
     model, chosen = fill_randomly(shard_for_run(options, folder, None, torch.device("cpu"))), []
     give_routers_distinct_rows(model, torch.device("cpu"))
     sharded_experts(model)[0].register_forward_pre_hook(lambda module, args: chosen.append(args[1]))
-    model(input_ids=torch.arange(512)[None], use_cache=False)
+    with mock.patch.object(grouped_mm, "forward", wraps=grouped_mm.forward) as forward:
+        model(input_ids=torch.arange(512)[None], use_cache=False)
+    # Every choice comes back as one of this rank's two experts.
+    ends = forward.call_args_list[0].args[1].ends
+    assert ends.tolist() == [int((chosen[0] % 2 == 0).sum()), chosen[0].numel()]
     return torch.bincount(chosen[0].flatten(), minlength=16), (chosen[0] % 2).float().std(1).mean()
 
 

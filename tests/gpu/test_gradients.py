@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from examples import own_loop
-from moe_parallel import Layout, MoeParallelWarning, apply, load_model
+from moe_parallel import Layout, MoeParallelWarning, load_model
 from moe_parallel.experts.module import sharded_experts
 from moe_parallel.state import get_state
 from tests import test_gradients
@@ -84,7 +84,8 @@ def train_in_bf16(job, layout, **options):
 def with_every_expert(case, name):
     """Each token goes to all experts, since 16 bits would decide a router's near-ties otherwise than fp32 does."""
     settings = CONFIGS[name.rstrip("+*")][1]
-    return case(name, num_experts_per_tok=settings.get("num_local_experts") or settings["num_experts"])
+    window = {"sliding_window": 5} if name.startswith("gpt_oss") else {}
+    return case(name, num_experts_per_tok=settings.get("num_local_experts") or settings["num_experts"], **window)
 
 
 @pytest.mark.gpu
@@ -100,6 +101,9 @@ def with_every_expert(case, name):
         slow(2, Layout(tensor=2), "mixtral+", {"torch_compile": True, **NONE}),
         slow(2, Layout(), "granite", GRAPH),
         slow(4, Layout(expert=2, context=2), "mixtral+", GRAPH | FULL),
+        slow(1, Layout(), "gpt_oss", {"torch_compile": True, **SELECTIVE}),
+        slow(2, Layout(context=2), "gpt_oss", FULL),
+        slow(2, Layout(tensor=2, **SEQUENCE), "gpt_oss+", SELECTIVE),
     ],
     ids=table_id,
 )
@@ -107,7 +111,8 @@ def test_bf16_through_flash_attention_matches_one_process(case, ranks, layout, n
     job, expected = with_every_expert(case, name)
     for steps, _, compiled, operators in on_gpus(ranks_for(layout, ranks), train_in_bf16, job, layout, **options):
         assert_same_steps(steps, expected[:1], BF16_TOLERANCE)
-        assert compiled == ("torch_compile" in options or "fsdp_mode" in options)
+        kinds_of_layer = 2 if name.startswith("gpt_oss") else 1  # with a window, and without
+        assert compiled == (kinds_of_layer if "torch_compile" in options or "fsdp_mode" in options else 0)
         assert {"torch_attn::_varlen_attn", "aten::_scaled_dot_product_flash_attention"} & operators
 
 
@@ -131,7 +136,7 @@ def test_each_card_gets_its_backend_and_matches_one_process(case, card, backend)
 
 def train_in_own_loop(folder):
     # In fp32, auto is Triton, which takes long to compile, and longer to interpret.
-    mock.patch.object(apply, "pick_backend", return_value="grouped_mm").start()
+    mock.patch("moe_kernels.choice._likely_fastest", return_value="grouped_mm").start()
     return stock_steps(own_loop.build(folder))
 
 

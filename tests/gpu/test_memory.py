@@ -58,40 +58,54 @@ def kept_and_peak(options):
     return estimates.measure_kept(options, device) | estimates.measure(options, device, counts_sent=False)
 
 
-NARROW = {"hidden_size": 64, "num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 16, "sliding_window": 32}
+NARROW = {"hidden_size": 64, "num_attention_heads": 8, "head_dim": 16}
+HEADS = {
+    **{name: {"linear_key_head_dim": 64, "linear_value_head_dim": 64} for name in ("qwen3_5", "qwen3_next")},
+    "nemotron": {"mamba_head_dim": 64, "ssm_state_size": 64},
+    "kimi_linear": {"linear_head_dim": 32, "num_key_value_heads": 8},
+    **{name: {"sliding_window": 32} for name in ("gpt_oss", "mixtral", "capped")},
+}
 
 
 @pytest.mark.parametrize(
     ("name", "ranks", "changes"),
     [
-        ("gpt_oss", 1, {"max_seq_length": 512}),
-        slow("gpt_oss", 1, {"max_seq_length": 64, "per_device_train_batch_size": 8}),
-        slow("gpt_oss", 1, {"max_seq_length": 1024, "activation_checkpointing": "selective"}),
-        slow("gpt_oss", 2, {"max_seq_length": 512, "context_degree": 2}),
-        slow("gpt_oss", 2, {"max_seq_length": 512, "tensor_degree": 2}),
+        ("qwen3_5", 1, {}),
+        slow("qwen3_5", 1, {"activation_checkpointing": "selective", "use_lora": "all"}),
+        slow("qwen3_next", 2, {"context_degree": 2}),
+        slow("nemotron", 1, {}),
+        slow("nemotron", 1, {"activation_checkpointing": "full"}),
+        slow("kimi_linear", 1, {}),
+        slow("hybrid", 1, {"max_seq_length": 512, "per_device_train_batch_size": 2}),
+        slow("gpt_oss", 1, {}),
+        slow("gpt_oss", 1, {"activation_checkpointing": "selective"}),
+        slow("gpt_oss", 2, {"context_degree": 2}),
+        slow("gpt_oss", 2, {"tensor_degree": 2}),
+        slow("capped", 1, {"attn_implementation": "eager"}),
+        slow("gemma4", 1, {}),
+        ("mixtral", 1, {"max_seq_length": 512, "attn_implementation": "eager"}),
         slow("mixtral", 2, {"max_seq_length": 512, "tensor_degree": 2, "attn_implementation": "eager"}),
-        slow("capped", 1, {"max_seq_length": 512, "attn_implementation": "eager"}),
-        slow("hybrid", 1, {"max_seq_length": 512, "per_device_train_batch_size": 2, "attn_implementation": "eager"}),
+        slow("mixtral", 1, {"attn_implementation": "eager", "activation_checkpointing": "selective"}),
     ],
     ids=str,
 )
-def test_the_estimate_counts_eager_attention(saved, name, ranks, changes):
-    sizes = {key: size for key, size in NARROW.items() if (key, name) != ("sliding_window", "hybrid")}
-    options = Options(model_name_or_path=saved(name, **sizes), **{"activation_checkpointing": "none"} | changes)
+def test_the_estimate_knows_each_way_to_mix_tokens(saved, name, ranks, changes):
+    settings = {"activation_checkpointing": "none", "max_seq_length": 1024} | changes
+    options = Options(model_name_or_path=saved(name, **NARROW | HEADS.get(name, {})), **settings)
     results = on_simulated_gpus(NO_TRITON, ranks, kept_and_peak, options)[0]
     ratios = {what: estimated / found for what, (estimated, found) in results.items()}
     assert ratios == {"kept": pytest.approx(1, abs=0.15), "peak": pytest.approx(1, abs=0.15)}
 
 
 class Decoding(TorchDispatchMode):
-    """Notes where fp32 values are scaled, which loading does only to dequantize."""
+    """Notes where values are scaled, which loading does only to dequantize."""
 
     def __init__(self):
         super().__init__()
         self.devices = set()
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if func.overloadpacket in (torch.ops.aten.mul, torch.ops.aten.mul_) and args[0].dtype == torch.float32:
+        if func.overloadpacket in (torch.ops.aten.mul, torch.ops.aten.mul_) and args[0].is_floating_point():
             self.devices.add(args[0].device.type)
         return func(*args, **kwargs or {})
 

@@ -61,7 +61,7 @@ def train_and_resume(options):
     ("name", "changes"),
     [
         ("granite", {"packing": True, "activation_checkpointing": "selective"}),
-        ("mixtral+", {"packing": True, "merge_lora": True, **FP32}),
+        slow("mixtral+", {"packing": True, "merge_lora": True, **FP32}),
         slow("granite+", {"packing": True, "activation_checkpointing": "full"}),
         slow("qwen2", {"activation_checkpointing": "none", "load_model_dtype": "float32", "tf32": True}),
         slow("qwen3", {"activation_checkpointing": "full", "gradient_accumulation_steps": 2, **FP32}),
@@ -113,7 +113,8 @@ def mismatches(options):
 @pytest.mark.parametrize(
     ("name", "changes"),
     [
-        ("granite", {"packing": True}),
+        ("granite", {"packing": True, "torch_compile": False}),
+        slow("mixtral", {"packing": True}),
         slow("gpt_oss", {"use_lora": "all", "merge_lora": True}),
         slow("qwen2", {"tf32": True, **FP32}),
     ],

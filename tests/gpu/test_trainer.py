@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from transformers import DataCollatorForSeq2Seq, Trainer, TrainingArguments
 
-from moe_parallel import MoeParallelWarning, apply
+from moe_parallel import MoeParallelWarning
 from moe_parallel.integrations import MoETrainer
 from tests import tiny_models
 from tests.ranks import gpus_up_to, on_gpus, on_ranks, on_simulated_gpus
@@ -21,7 +21,7 @@ ROWS = [{"input_ids": e.input_ids.tolist(), "labels": e.labels.tolist()} for e i
 
 def train(cls, model, out, ranks, **changes):
     # In fp32, auto is Triton, which takes long to compile, and longer to interpret.
-    mock.patch.object(apply, "pick_backend", return_value="grouped_mm").start()
+    mock.patch("moe_kernels.choice._likely_fastest", return_value="grouped_mm").start()
     settings = {"max_steps": 3, "logging_steps": 1, "save_steps": 2, "report_to": [], "disable_tqdm": True}
     settings |= {"learning_rate": 1e-2, "adam_epsilon": 1e-3, "per_device_train_batch_size": GLOBAL_BATCH // ranks}
     arguments, collator = (

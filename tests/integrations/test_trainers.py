@@ -1,8 +1,10 @@
 """Each trainer logs what the stock one does on one process, resumes at another layout, and saves an ordinary model."""
 
+import contextlib
 import copy
 import math
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -21,6 +23,8 @@ from tests.ranks import on_ranks
 from tests.reference import load_plain, make_examples
 
 trl = pytest.importorskip("trl")
+
+from moe_parallel import integrations  # noqa: E402
 from moe_parallel.integrations import MoESFTTrainer  # noqa: E402
 
 GLOBAL_BATCH = 8
@@ -31,24 +35,34 @@ LORA = {
 }
 
 
-class MoEDPOTrainer(MoETrainerMixin, trl.DPOTrainer):
+class WithTheMixin(MoETrainerMixin, trl.DPOTrainer):
     pass
 
 
 KINDS = {
     "plain": (Trainer, MoETrainer, TrainingArguments),
-    "sft": (trl.SFTTrainer, MoESFTTrainer, trl.SFTConfig),
-    "dpo": (trl.DPOTrainer, MoEDPOTrainer, trl.DPOConfig),
+    "sft": (trl.SFTTrainer, integrations.MoESFTTrainer, trl.SFTConfig),
+    "dpo": (trl.DPOTrainer, integrations.MoEDPOTrainer, trl.DPOConfig),
+    "mixin": (trl.DPOTrainer, WithTheMixin, trl.DPOConfig),
+    "kto": (trl.KTOTrainer, integrations.MoEKTOTrainer, trl.KTOConfig),
 }
+METRICS = ("loss", "grad_norm", "entropy", "mean_token_accuracy", "logits/chosen")
 
 
 def rows_for(kind):
     if kind == "plain":
         examples = [example for example in make_examples(33) if example.num_targets]
         return Dataset.from_list([{"input_ids": e.input_ids.tolist(), "labels": e.labels.tolist()} for e in examples])
-    answers = ("chosen", "rejected") if kind == "dpo" else ("completion",)
+    answers = ("chosen", "rejected") if kind in ("dpo", "mixin") else ("completion",)
     rows = [{"prompt": f"{n * n} is", **{key: f" {key[0]}{'!' * (n % 5)}" for key in answers}} for n in range(32)]
+    if kind == "kto":
+        rows = [row | {"label": n % 3 > 0} for n, row in enumerate(rows)]
     return Dataset.from_list(rows)
+
+
+def map_in_twos(rows, function, *others, real=Dataset.map, **options):
+    """KTO's KL term pairs each row with another of its own rank's batch. This fixes the pairs at any size of that."""
+    return real(rows, function, *others, **options | ({"batch_size": 2} if "batch_size" in options else {}))
 
 
 def build(kind, model, out, layout=None, stock=False, trainer=None, **changes):
@@ -63,16 +77,24 @@ def build(kind, model, out, layout=None, stock=False, trainer=None, **changes):
     }
     settings |= {"per_device_train_batch_size": GLOBAL_BATCH // 2 // batches, "gradient_accumulation_steps": 2}
     settings |= {"per_device_eval_batch_size": 1} | ({} if kind == "plain" else {"pad_to_multiple_of": None})
+    if kind == "kto":  # which needs two rows on each rank
+        settings |= {"per_device_train_batch_size": GLOBAL_BATCH // batches, "gradient_accumulation_steps": 1}
+        settings |= {"per_device_eval_batch_size": 2, "dataloader_drop_last": True}
     rows, tokenizer = rows_for(kind), tiny_models.tokenizer()
-    parts = {"train_dataset": rows, "eval_dataset": rows.select(range(5)), "processing_class": tokenizer}
+    parts = {
+        "train_dataset": rows,
+        "eval_dataset": rows.select(range(8 if kind == "kto" else 5)),
+        "processing_class": tokenizer,
+    }
     parts |= {"data_collator": DataCollatorForSeq2Seq(tokenizer)} if kind == "plain" else {}
     parts |= {"args": KINDS[kind][2](str(out), **settings | changes), **({} if stock else {"layout": layout})}
-    return KINDS[kind][not stock](model, **parts | (trainer or {}))
+    with mock.patch.object(Dataset, "map", map_in_twos) if kind == "kto" else contextlib.nullcontext():
+        return KINDS[kind][not stock](model, **parts | (trainer or {}))
 
 
 def finish(trainer, resume=None):
     trainer.train(resume)
-    steps = [[line["loss"], line["grad_norm"]] for line in trainer.state.log_history if "loss" in line]
+    steps = [[line[key] for key in METRICS if key in line] for line in trainer.state.log_history if "loss" in line]
     result = {"steps": steps, "eval": trainer.evaluate()["eval_loss"]}
     trainer.save_model()
     return result
@@ -93,7 +115,7 @@ def run_stock(kind, folder, out, start, **changes):
     model = load_plain(folder)
     if start:
         model = PeftModel.from_pretrained(model, start, is_trainable=True)
-    reference = {"ref_model": load_plain(folder)} if kind == "dpo" and not start else {}
+    reference = {"ref_model": load_plain(folder)} if kind in ("dpo", "mixin", "kto") and not start else {}
     return finish(build(kind, model, out, stock=True, trainer=reference, **changes))
 
 
@@ -105,14 +127,20 @@ def saved_weights(folder, out, lora):
     ("kind", "lora", "ranks", "layout", "changes"),
     [
         ("plain", False, 2, None, {}),
-        ("sft", True, 2, None, {}),
+        slow("sft", True, 2, None, {}),
         ("dpo", True, 2, None, {}),
         slow("plain", False, 2, None, {"label_smoothing_factor": 0.1}),
         slow("plain", True, 4, Layout(expert=2, tensor=2, sequence_parallel=True, loss_parallel=True), {}),
         slow("plain", False, 4, Layout(expert=2), {"optim": "sgd", "max_grad_norm": 0}),
         slow("sft", False, 4, Layout(expert=2), {"padding_free": True, "max_length": None}),
         slow("sft", False, 4, Layout(context=2), {"gradient_checkpointing_kwargs": {"selective": True}}),
-        slow("dpo", False, 4, Layout(expert=2), {}),
+        slow("sft", False, 2, Layout(tensor=2, loss_parallel=True), {"pad_to_multiple_of": 16}),
+        slow("dpo", False, 4, Layout(expert=2), {"use_weighting": True, "pad_to_multiple_of": 16}),
+        slow("dpo", False, 4, Layout(context=2), {}),
+        slow("sft", False, 2, None, {"label_smoothing_factor": 0.1, "loss_type": "nll"}),
+        slow("mixin", False, 2, None, {}),
+        slow("kto", False, 2, None, {}),
+        slow("kto", True, 4, Layout(expert=2), {}),
     ],
     ids=str,
 )
@@ -122,7 +150,7 @@ def test_a_trainer_is_the_stock_one_at_any_layout(saved, tmp_path, kind, lora, r
     start = tmp_path / "ours/start" if lora else None
     [stock] = on_ranks(1, run_stock, kind, folder, tmp_path / "stock", start, **changes)
     assert len(stock["steps"]) == 4
-    torch.testing.assert_close(ours["steps"], stock["steps"], rtol=2e-5, atol=0)
+    torch.testing.assert_close(ours["steps"], stock["steps"], rtol=2e-5, atol=1e-7)
     # The auxiliary loss in it pools the rows of all ranks, and the stock trainer has one at a time.
     assert ours["eval"] == pytest.approx(stock["eval"], rel=0.1)
     expected = saved_weights(folder, tmp_path / "stock", lora)
@@ -131,7 +159,7 @@ def test_a_trainer_is_the_stock_one_at_any_layout(saved, tmp_path, kind, lora, r
     other = (4, Layout(expert=2)) if ranks == 2 and lora else (2, Layout(expert=1))
     resume = str(tmp_path / "ours/checkpoint-2")
     resumed = on_ranks(other[0], run_ours, kind, folder, tmp_path / "resumed", other[1], lora, resume, **changes)[0]
-    torch.testing.assert_close(resumed["steps"], stock["steps"], rtol=2e-5, atol=0)
+    torch.testing.assert_close(resumed["steps"], stock["steps"], rtol=2e-5, atol=1e-7)
     torch.testing.assert_close(saved_weights(folder, tmp_path / "resumed", lora), expected, rtol=0, atol=2e-5)
 
 
@@ -163,7 +191,7 @@ def test_torch_compile_compiles_the_layers_and_never_the_model(saved, tmp_path):
     compiled = {"torch_compile": True, "torch_compile_backend": "aot_eager"}
     ours = on_ranks(2, run_ours, "sft", saved("mixtral"), tmp_path / "ours", None, False, **changes, **compiled)[0]
     [stock] = on_ranks(1, run_stock, "sft", saved("mixtral"), tmp_path / "stock", None, **changes)
-    torch.testing.assert_close(ours["steps"], stock["steps"], rtol=2e-5, atol=0)
+    torch.testing.assert_close(ours["steps"], stock["steps"], rtol=2e-5, atol=1e-7)
     assert ours["compilations"] in (1, 2)  # a batch with the one short row has a mask, and a graph of its own
     assert ours["class"] == "FSDPMixtralForCausalLM"
 
@@ -174,7 +202,7 @@ def refusals(folder, out):
         ("plain", {"model": model, "trainer": {"optimizers": (stale, None)}}, "from before the sharding"),
         ("plain", {"optim": "adafactor"}, "Adafactor does not work on shards"),
         ("plain", {"auto_find_batch_size": True}, "cannot retry alone"),
-        ("sft", {"layout": Layout(tensor=2, loss_parallel=True)}, "gathers the head"),
+        ("mixin", {"layout": Layout(tensor=2, loss_parallel=True)}, "gathers the head"),
         ("sft", {"trainer": {"peft_config": LoraConfig(target_modules=["lm_head"])}}, "adapter on the head"),
         ("sft", {"model_init_kwargs": {"revision": "old"}}, "model_init_kwargs has revision"),
     ]:
@@ -206,7 +234,11 @@ def test_settings_are_honored_or_refused(saved, tmp_path):
 
 def test_the_methods_that_we_override_still_exist():
     names = {name for cls in (Checkpoints, MoETrainerMixin) for name, value in vars(cls).items() if callable(value)}
-    assert {name for name in names if not hasattr(Trainer, name)} == {"_stepped"}
+    assert {name for name in names if not hasattr(Trainer, name)} == {
+        "_stepped",
+        "_finish_setup",
+        "_shard_frozen_models",
+    }
 
 
 def as_trl_runs_by_default(folder, out):

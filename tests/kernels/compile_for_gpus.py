@@ -17,14 +17,16 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from moe_kernels import Experts, LoRA, Projection, blocks, triton_backend
+from moe_kernels import Experts, LoRA, Projection, QuantizedWeight, WeightFormat, blocks, rows, triton_backend
 from moe_kernels.interface import Pairs, Saved
-from moe_kernels.triton_kernels import adamw, launch, rowwise
+from moe_kernels.triton_kernels import adamw, counting_sort, cross_entropy, dequantize, launch, norm, rowwise
+from moe_parallel.checkpoint.hf.quantization_config import FP8, MXFP4, NVFP4
 
 TYPES = {
     torch.bfloat16: "bf16",
     torch.float16: "fp16",
     torch.float32: "fp32",
+    torch.uint8: "u8",
     torch.int16: "i16",
     torch.int32: "i32",
     torch.int64: "i64",
@@ -53,36 +55,70 @@ def compile_launch(kernel, capability, arguments):
     return {
         "kernel": kernel.__name__,
         "fp32": "*fp32" in (signature.get("source"), signature.get("left")),
-        "sizes": {name: constants.get(name) for name in ("K", "M", "N", "R", "BM", "BN", "BK")},
+        "sizes": {
+            name: constants.get(name) for name in ("K", "M", "N", "R", "BM", "BN", "BK", "WIDTH", "ALIGNED", "FORMAT")
+        },
         "shared": compiled.metadata.shared,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
         "tensor_cores": bool(re.search(r"mma\.sync|wgmma\.mma|tcgen05\.mma", compiled.asm["ptx"])),
         "atomics": bool(re.search(r"\b(atom|red)\.global", compiled.asm["ptx"])),
+        "wide_loads": bool(re.search(r"ld\.global\S*\.v[48]", compiled.asm["ptx"])),
         "descriptors": "cp.async.bulk.tensor" in compiled.asm["ptx"],
     }
 
 
-def run_backend(count, hidden, width, rank, dtype=torch.bfloat16):
-    def empty(*shape, dtype=dtype):
-        return torch.empty(shape, dtype=dtype, device="meta")
+def empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
 
+
+def run_backend(count, hidden, width, rank, dtype=torch.bfloat16, like_gpt_oss=False, form=None):
     def projection(outputs, inputs):
-        lora = LoRA(empty(count, rank, inputs), empty(count, outputs, rank)) if rank else None
-        return Projection(empty(count, outputs, inputs), lora=lora)
+        lora = LoRA(empty(count, rank, inputs, dtype=dtype), empty(count, outputs, rank, dtype=dtype)) if rank else None
+        if form:
+            parts = [empty(count, *shape, dtype=torch.uint8) for shape in form.byte_shapes(outputs, inputs).values()]
+            weight = QuantizedWeight(form, *parts)
+            dequantize.dequantize(weight, dtype)
+            return Projection(weight, empty(count, outputs) if like_gpt_oss else None, lora)
+        if like_gpt_oss:
+            return Projection(empty(count, inputs, outputs).mT, empty(count, outputs), lora)
+        return Projection(empty(count, outputs, inputs, dtype=dtype), lora=lora)
 
-    experts, x = Experts(projection(2 * width, hidden), projection(hidden, width)), empty(1024, hidden)
-    slot, weight = empty(8192, dtype=torch.int64), empty(8192, dtype=torch.float32)
-    pairs = Pairs(slot, slot, weight, empty(count, dtype=torch.int32), 8, 0)
-    saved = Saved(empty(8192, 2 * width), empty(8192, rank), empty(8192, rank))
-    triton_backend.forward(x, pairs, experts, saved)
-    trained = [name for name in experts.tensors() if name.endswith("weight") != bool(rank)]
-    triton_backend.backward(x, x, pairs, experts, saved, ["x", "routing", *trained])
-    rowwise.activate(saved.pre, weight, "swiglu")
-    rowwise.activate_backward(saved.pre, empty(8192, width), weight, "swiglu")
-    adamw.adamw_step(
-        [empty(4096, dtype=torch.bfloat16)] * 4, 1, 1e-5, (0.9, 0.999), 1e-8, 0.0, empty(dtype=torch.float32), 0
-    )
+    activation = "swiglu_oai_interleaved" if like_gpt_oss else "swiglu"
+    experts = Experts(projection(2 * width, hidden), projection(hidden, width), activation)
+    # The tokens lie in an all-to-all's buffer, beside their routing.
+    x, weight = empty(1024, hidden + 32, dtype=dtype)[:, :hidden], empty(8192, dtype=torch.float32)
+    integers = [empty(*shape, dtype=torch.int32) for shape in ([8192], [1024, 8], [count])]
+    pairs = Pairs(integers[0], weight, *integers[1:])
+    saved = Saved(*(empty(8192, size, dtype=dtype) for size in (2 * width, rank, rank)))
+    triton_backend.forward(x, pairs, experts, saved, blocks.TokenSums(x.new_empty(x.shape)))
+    trained = {name: t for name, t in experts.tensors().items() if name.endswith((".a", ".b")) == bool(rank)}
+    grads = {name: torch.empty_like(tensor) for name, tensor in {"routing": weight, **trained}.items()}
+    triton_backend.backward(x, x, pairs, experts, saved, grads, blocks.TokenSums(x))
+    rowwise.activate(saved.pre, weight, activation)
+    rowwise.activate_backward(saved.pre, empty(8192, width, dtype=dtype), weight, activation)
+
+
+def run_small_kernels():
+    """At Qwen3-30B-A3B's sizes."""
+    index, weight = empty(4096, 8, dtype=torch.int64), empty(4096, 8, dtype=torch.float32)
+    position, _ = counting_sort.place_tokens(index, 16, 8, None)
+    sent = [empty(4096, 2048), weight, position]
+    for source, field in zip(sent, rows.fields(rows.empty_buffer(20_000, sent), sent), strict=True):
+        rowwise.spread(field, source, position)
+        if source.is_floating_point():
+            rowwise.combine(torch.empty_like(source), field, position, 0, 1.0, None)
+            rowwise.combine(torch.empty_like(source), field, position, 128, 8.0, source.float())
+    pairs = Pairs(empty(9, dtype=torch.int32), weight[0], position, empty(16, dtype=torch.int32))
+    counting_sort.sort_pairs(pairs, position, weight)
+    for cap in (None, 30.0):
+        logits, targets = empty(64, 151936), index[:64, 0]
+        logsumexp, *_ = cross_entropy.logit_statistics(logits, targets, 1.0, cap)
+        cross_entropy.logit_moments(logits, logsumexp, 1.0, cap)
+        cross_entropy.overwrite_with_gradient(logits, targets, logsumexp, 1.0, cap)
+    for size in (4096, 4095):
+        norm.sum_of_squares([empty(size)])
+        adamw.adamw_step([([empty(size)] * 4, 0)], 1, 1e-5, (0.9, 0.999), 1e-8, 0.0, empty(dtype=torch.float32))
 
 
 def main(capability, everything):
@@ -100,11 +136,18 @@ def main(capability, everything):
                 json.dumps(compile_launch(kernel, capability, arguments) | {"default": number == 0}), flush=True
             ),
         ).start()
-        # Qwen3-30B-A3B's sizes with LoRA, and GPT-OSS's, which no tile divides, without.
+        # Qwen3-30B-A3B's sizes with LoRA, and GPT-OSS's, which no tile divides, with its biases and its gate.
         run_backend(16, 2048, 768, 16)
+        if number == 0:
+            run_small_kernels()
         if everything:
-            run_backend(4, 2880, 2880, 0)
+            run_backend(4, 2880, 2880, 0, like_gpt_oss=True)
         if everything and number == 0:
+            run_backend(4, 2880, 2880, 16, like_gpt_oss=True)
+            run_backend(16, 2048, 768, 0)
+            run_backend(4, 2880, 2880, 16, like_gpt_oss=True, form=MXFP4)
+            for form in (FP8, NVFP4, WeightFormat("int4", (1, 32), torch.bfloat16)):
+                run_backend(16, 2048, 768, 16, form=form)
             run_backend(1, 4096, 14336, 0, torch.float16)  # Mixtral on 8 GPUs, in several blocks
             run_backend(16, 2048, 768, 0, torch.float32)
 

@@ -4,11 +4,23 @@ import contextlib
 import os
 from collections import Counter
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from moe_kernels import BackendUnavailableError, blocks, choice, choose_backend, fused, grouped_mm
+from moe_kernels import (
+    BackendUnavailableError,
+    ExpertShapes,
+    blocks,
+    choice,
+    choose_backend,
+    expert_mlp,
+    fused,
+    grouped_mm,
+    sorting,
+    trials,
+)
 from moe_kernels.backends import load_backend
 from tests.kernels.test_expert_mlp import BASE, CASES, Case, check, make, results, run, unwritten_memory_is_nan  # noqa: F401
 from tests.marks import slow
@@ -34,6 +46,7 @@ def backend(request, monkeypatch):
     require(request.param)
     if request.param == "grouped_mm":
         monkeypatch.setattr(grouped_mm, "has_native_kernel", lambda device, dtype: True)
+    if request.param in ("grouped_mm", "triton"):
         monkeypatch.setattr(fused, "runs_triton", lambda device: True)
     return request.param
 
@@ -118,7 +131,7 @@ def run_with_syncs_forbidden(wish):
     for mode in ("default", "error"):
         torch.cuda.set_sync_debug_mode(mode)
         try:
-            choice.expert_mlp(*arguments, backend=name).sum().backward()
+            expert_mlp(*arguments, backend=name).sum().backward()
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
@@ -149,6 +162,7 @@ def launches_and_saved_bytes(backend, case, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(GridExecutor, "__call__", lambda self, *args, **kwargs: launched.update([self.fn.__name__]))
         patch.setattr(torch.nn.functional, "grouped_mm", counted(torch.nn.functional.grouped_mm, launched))
+        patch.setattr(sorting, "fused", SimpleNamespace(fuses=lambda rows: False))  # the matmuls need its result
         with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
             out = run(*arguments, backend=backend)
         torch.autograd.grad(out.sum(), list(inputs.values()))
@@ -170,7 +184,7 @@ def test_launches_do_not_grow_with_the_experts_and_little_is_saved(backend, expe
     for case, expected in zip(cases, LAUNCHES[backend], strict=True):
         launched, saved = launches_and_saved_bytes(backend, case, monkeypatch)
         assert launched.total() == expected, launched
-        assert saved == case.tokens * case.top_k * (4 * (2 * case.width + sum(case.ranks)) + 8) + 4 * experts
+        assert saved == case.tokens * case.top_k * (4 * (2 * case.width + sum(case.ranks)) + 12) + 4 * experts
 
 
 def test_a_new_token_count_is_not_tuned_again(monkeypatch):
@@ -195,8 +209,8 @@ def test_a_backend_that_computes_wrongly_is_refused(monkeypatch):
 
     assert choose_backend("triton", CPU, torch.float32) == "triton"
     right = triton_backend.backward
-    monkeypatch.setattr(triton_backend, "backward", lambda *args: (g := right(*args)) | {"up.b": 1.01 * g["up.b"]})
-    monkeypatch.setattr(choice, "check_itself", choice.check_itself.__wrapped__)
+    monkeypatch.setattr(triton_backend, "backward", lambda *args: right(*args) or args[5]["up.b"].mul_(1.01))
+    monkeypatch.setattr(trials, "_mismatch", trials._mismatch.__wrapped__)
     with pytest.raises(BackendUnavailableError, match="off the reference"):
         choose_backend("triton", CPU, torch.float32)
 
@@ -209,11 +223,48 @@ def test_a_cpu_needs_the_interpreter_and_no_bf16(monkeypatch, interpret, message
         choose_backend("triton", CPU, torch.bfloat16)
 
 
+SHAPES = ExpertShapes(4, 32, 16)
+
+
 @pytest.mark.parametrize(
-    ("major", "dtype", "expected"),
-    [(9, torch.bfloat16, "grouped_mm"), (9, torch.float16, "triton"), (8, torch.bfloat16, "triton")],
+    ("major", "dtype", "shapes", "expected"),
+    [
+        (9, torch.bfloat16, None, "grouped_mm"),
+        (9, torch.bfloat16, SHAPES, "grouped_mm"),
+        (9, torch.bfloat16, SHAPES._replace(lora_ranks=(0, 8)), "triton"),
+        (9, torch.bfloat16, SHAPES._replace(lora_ranks=(8, 8), lora_dropout=0.1), "grouped_mm"),
+        (9, torch.bfloat16, SHAPES._replace(has_bias=True, activation="swiglu_oai_interleaved"), "triton"),
+        (9, torch.bfloat16, SHAPES._replace(lora_ranks=(8, 8), activation="relu2"), "grouped_mm"),
+        (9, torch.float16, None, "triton"),
+        (8, torch.bfloat16, None, "triton"),
+    ],
 )
-def test_auto_takes_grouped_mm_where_torch_has_a_kernel(monkeypatch, major, dtype, expected):
+def test_auto_takes_grouped_mm_where_torch_has_a_kernel_and_ours_fuse_no_more(
+    monkeypatch, major, dtype, shapes, expected
+):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (major, 0))
     monkeypatch.setattr(choice, "_unavailable_reason", lambda *args: None)
-    assert choose_backend("auto", torch.device("cuda"), dtype) == expected
+    assert choose_backend("auto", torch.device("cuda"), dtype, shapes=shapes) == expected
+
+
+def test_the_self_check_has_the_models_own_gate_and_biases(monkeypatch):
+    require("triton")
+    from moe_kernels import triton_backend
+
+    right, like = triton_backend.backward, SHAPES._replace(activation="swiglu_oai", has_bias=True, transposed=True)
+
+    def wrong_with_biases(*args):
+        right(*args)
+        args[5].get("down.bias", torch.zeros(1)).mul_(1.01)
+
+    monkeypatch.setattr(trials, "_mismatch", trials._mismatch.__wrapped__)
+    assert choose_backend("triton", CPU, torch.float32, shapes=like) == "triton"
+    monkeypatch.setattr(triton_backend, "backward", wrong_with_biases)
+    with pytest.raises(BackendUnavailableError, match="off the reference"):
+        choose_backend("triton", CPU, torch.float32, shapes=like)
+
+
+def test_biases_and_gpt_oss_gate_stay_in_the_fused_kernels(monkeypatch):
+    require("triton")
+    launched, _ = launches_and_saved_bytes("triton", replace(CASES["gpt-oss"], ranks=(0, 0)), monkeypatch)
+    assert (launched["project_up"], launched["project_down_backward"], launched["_activate"]) == (1, 1, 0)

@@ -9,9 +9,11 @@ from moe_kernels import (
     Experts,
     LoRA,
     Projection,
+    activations,
     blocks,
     expert_mlp,
     grouped_mm,
+    name_activation,
     reference_mlp,
     sum_rows,
 )
@@ -32,6 +34,8 @@ class Case:
     frozen: tuple = ()
     dropout: float = 0.0
     seed: int = 0
+    transposed: bool = False  # the weights are stored as [E, in, out]
+    spread: float = 1.0  # of the inputs. From about 4 on, GPT-OSS's gate clamps some of them.
 
 
 def make(case, device="cpu", dtype=torch.float32, weight_dtype=None):
@@ -44,14 +48,16 @@ def make(case, device="cpu", dtype=torch.float32, weight_dtype=None):
     def projection(out, inner, rank):
         count = case.experts
         lora = LoRA(normal(count, rank, inner), normal(count, out, rank), 0.7, case.dropout) if rank else None
-        return Projection(normal(count, out, inner), normal(count, out) if case.bias else None, lora)
+        weight = normal(count, out, inner)
+        weight = weight.mT.contiguous().mT if case.transposed else weight
+        return Projection(weight, normal(count, out) if case.bias else None, lora)
 
     up = projection(case.width * (1 + ACTIVATIONS[case.activation].gated), case.hidden, case.ranks[0])
     experts = Experts(up, projection(case.hidden, case.width, case.ranks[1]), case.activation)
     scores = torch.rand(case.tokens, case.experts + case.elsewhere, generator=generator)
     scores[:, 1 : 1 + case.idle] = -1
     weight, index = scores.to(device).topk(case.top_k)
-    x = normal(case.tokens, case.hidden, dtype=dtype) * case.hidden**0.5
+    x = normal(case.tokens, case.hidden, dtype=dtype) * case.hidden**0.5 * case.spread
     inputs = {"x": x, "routing": weight, **experts.tensors()}
     inputs = {name: tensor.requires_grad_() for name, tensor in inputs.items() if name not in case.frozen}
     return (x, index, weight, experts), inputs
@@ -94,7 +100,9 @@ CASES = {
     "lora on up alone": Case(ranks=(4, 0), frozen=BASE),
     "all frozen": Case(frozen=BASE),
     "everything": Case(bias=True, ranks=(3, 5), elsewhere=1),
-    **{name: Case(activation=name) for name in ACTIVATIONS},
+    "transposed": Case(transposed=True, bias=True, idle=1),
+    "gpt-oss": Case(activation="swiglu_oai_interleaved", transposed=True, bias=True, ranks=(3, 5), spread=6),
+    **{name: Case(activation=name, spread=6 if "oai" in name else 1) for name in ACTIVATIONS},
 }
 
 
@@ -154,7 +162,25 @@ def test_only_the_input_the_pre_activation_and_the_routing_are_saved():
         run(*arguments)
     pairs = int((arguments[1] < case.experts).sum())
     extra = sum(t.untyped_storage().nbytes() for t in saved if t.data_ptr() not in given)
-    assert extra == pairs * (2 * case.width * 4 + 8) + case.experts * 4
+    assert extra == pairs * (2 * case.width * 4 + 8) + (case.tokens * case.top_k + case.experts) * 4
+
+
+def test_a_weights_gradient_has_the_weights_layout(path):
+    arguments, inputs = make(CASES["transposed"])
+    found = results(run, arguments, inputs)
+    assert all(found[name].stride() == inputs[name].stride() for name in BASE)
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_gpt_oss_gate_is_recognized_by_its_values_and_another_limit_is_not(interleaved, monkeypatch):
+    def gate(pre, limit=7.0):
+        gate, up = (pre[..., ::2], pre[..., 1::2]) if interleaved else pre.chunk(2, dim=-1)
+        gate = gate.clamp(max=limit)
+        return (up.clamp(-limit, limit) + 1) * gate * torch.sigmoid(1.702 * gate)
+
+    monkeypatch.setattr(activations, "ACTIVATIONS", dict(ACTIVATIONS))
+    assert name_activation(gate, True, interleaved) == ("swiglu_oai_interleaved" if interleaved else "swiglu_oai")
+    assert name_activation(lambda pre: gate(pre, 7.5), True, interleaved).startswith("custom")
 
 
 def test_dropout_uses_one_mask_in_the_forward_and_the_backward(path):

@@ -14,8 +14,11 @@ EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
 
 def stock_config(model, scope, **options):
     mlps = [name for name, _ in model.named_modules() if re.search(r"\.(gate|up|down)_proj$", name)]
-    modules = ATTENTION * (scope != "mlp-only") + mlps * (scope != "attn-only")
-    return LoraConfig(target_modules=modules, target_parameters=EXPERTS * (scope != "attn-only") or None, **options)
+    recurrent = [name for name, _ in model.named_modules() if re.search(r"\.in_proj\w*$", name)]
+    modules = (ATTENTION + recurrent) * (scope != "mlp-only") + mlps * (scope != "attn-only")
+    has_gate = not any(name.endswith("experts.up_proj") for name, _ in model.named_parameters())
+    experts = EXPERTS if has_gate else ["experts.up_proj", "experts.down_proj"]
+    return LoraConfig(target_modules=modules, target_parameters=experts * (scope != "attn-only") or None, **options)
 
 
 def stock_model(folder, config):
@@ -44,7 +47,7 @@ def in_stock_layout(steps):
         grads = {}
         for name, grad in step["grads"].items():
             if match := re.fullmatch(r"(.*experts)\.adapters\.(\w+)\.lora_([AB])\.default", name):
-                inner = ".base_layer" if match[2] == "gate_up_proj" else ""
+                inner = ".base_layer" if match[2].endswith("up_proj") else ""
                 name = f"{match[1]}{inner}.lora_{match[3]}.default.weight"
                 grad = torch.cat(list(grad)) if match[3] == "A" else torch.stack(list(grad), dim=2).flatten(1)
             grads[name] = grad

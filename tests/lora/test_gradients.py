@@ -84,7 +84,7 @@ def test_every_family_scope_and_rank_matches_stock_peft(stock_run, layout):
     check(stock_run, itertools.product(FAMILIES, SCOPES, RANKS), layout)
 
 
-@pytest.mark.parametrize("layout", [(2, 2, 1), (4, 2, 1)], ids=str)
+@pytest.mark.parametrize("layout", [(2, 2, 1), slow((4, 2, 1))], ids=str)
 def test_a_rank_may_receive_no_token(stock_run, layout):
     # Under mlp-only, nothing before the first layer's experts needs a gradient.
     check(stock_run, [("mixtral", "mlp-only", 6), ("qwen3", "all", 1)], layout, skewed=True)

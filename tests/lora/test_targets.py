@@ -124,8 +124,10 @@ def misuse():
         shard_moe(get_peft_model(tiny_models.build("granite"), config()))
     with pytest.raises(UsageError, match="before fully_shard"):
         prepare_peft(parallelize(tiny_models.build("granite")), config())
+    unshardable = tiny_models.build("granite")
+    unshardable.model.layers[0].block_sparse_moe.experts.register_buffer("scale", torch.ones(1))
     with pytest.raises(UsageError, match="attn-only"):
-        prepare_peft(tiny_models.build("llama4"), config())
+        prepare_peft(unshardable, config())
     model = prepare_peft(tiny_models.build("granite"), config())
     for call, message in [
         (lambda: set_peft_model_state_dict(model, dict(gather_adapter(model, Lockstep()))), "cannot load adapters"),

@@ -4,7 +4,7 @@ from peft import LoraConfig, get_peft_model
 
 from moe_parallel import UsageError, causal_lm_loss
 from moe_parallel.data.loader import collate
-from moe_parallel.loss import cross_entropy
+from moe_parallel.loss import linear_head
 from moe_parallel.planner import memory
 from tests import tiny_models
 from tests.reference import make_examples, mean_loss
@@ -36,7 +36,7 @@ def biased_head():
 )
 def test_the_chunked_loss_is_the_models_own(build, chunk_rows, monkeypatch):
     monkeypatch.setattr(memory, "CPU_LOGITS", chunk_rows * tiny_models.VOCAB)
-    monkeypatch.setattr(cross_entropy, "CPU_BLOCK_COLUMNS", 100)
+    monkeypatch.setattr(linear_head, "CPU_BLOCK_COLUMNS", 100)
     model = build()
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     expected = mean_loss(model, EXAMPLES)

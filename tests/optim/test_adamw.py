@@ -33,7 +33,7 @@ def test_it_follows_torchs_adamw_on_average(dtype, triton, monkeypatch):
     if triton:
         require("triton")
         monkeypatch.setattr(fused, "runs_triton", lambda device: True)
-        monkeypatch.setattr("moe_kernels.triton_kernels.adamw._BLOCK", 2**16)
+        monkeypatch.setattr("moe_kernels.triton_kernels.tensor_table.BLOCK", 2**16)
     follow_torchs_adamw(dtype, "cpu")
 
 

@@ -1,3 +1,4 @@
+import warnings
 from collections import Counter
 from unittest import mock
 
@@ -6,11 +7,17 @@ import pytest
 import torch
 
 from moe_kernels import grouped_mm
-from moe_parallel import Layout, causal_lm_loss, clip_grad_norm_, load_model
+from moe_parallel import Layout, MoeParallelWarning, causal_lm_loss, clip_grad_norm_, load_model
 from moe_parallel.data.loader import collate, flatten
 from moe_parallel.parallel import activation_checkpoint
+from moe_parallel.parallel import compile as compiling
+from moe_parallel.planner import defaults
+from moe_parallel.planner.memory_plan import MemoryPlan
+from tests.compiling import without_code_generation
+from tests.marks import slow
 from tests.ranks import on_ranks
-from tests.reference import assert_same_steps, finish_step, make_examples
+from tests.reference import assert_same_steps, finish_step, load_plain, make_examples, reference_steps
+from tests.test_gradients import EXAMPLES, ROWS_PER_STEP, our_steps
 
 BATCH = collate(make_examples(4))
 
@@ -20,7 +27,7 @@ def load(folder, mode):
 
 
 def count_work(model):
-    """The exchanges, host syncs and passes over the experts that really run, in the forward and in the backward."""
+    """The all-to-alls, dispatch plans and passes over the experts that really run, in the forward and the backward."""
     counts, backend = Counter(), grouped_mm.forward
 
     def forward(x, pairs, experts, saved, output):
@@ -34,7 +41,7 @@ def count_work(model):
             run()
         # An operation that a recompute leaves out is called too, but has nothing below it.
         names = Counter(event.name for event in profile.events())
-        kinds = {"exchange": "c10d::alltoall_base_", "sync": "aten::nonzero_static", "sum": "aten::embedding_bag"}
+        kinds = {"all-to-all": "c10d::alltoall_base_", "plan": "aten::tril", "sum": "aten::embedding_bag"}
         work.append({**counts, **{kind: names[name] for kind, name in kinds.items() if names[name]}})
         counts.clear()
     return work
@@ -42,8 +49,8 @@ def count_work(model):
 
 def assert_work(work, mode, layers, passes=1):
     # The backward's sums are of the rows' and the routing weights' gradients. There is no second combine.
-    forward = {"exchange": 3, "sync": 1, "up": passes, "down": passes, "sum": 1}
-    backward = {"exchange": 2, "sum": 2} | ({"up": passes} if mode == "full" else {})
+    forward = {"all-to-all": 3, "plan": 1, "up": passes, "down": passes, "sum": 1}
+    backward = {"all-to-all": 2, "sum": 2} | ({"up": passes} if mode == "full" else {})
     assert work == [{kind: layers * count for kind, count in part.items()} for part in (forward, backward)]
 
 
@@ -60,14 +67,14 @@ def test_what_each_mode_repeats(saved):
 def kept_widths(folder, mode, uses_result=False):
     tapes, contexts = [], activation_checkpoint._contexts
     mock.patch.object(
-        activation_checkpoint, "_contexts", lambda selective: tapes.append(pair := contexts(selective)) or pair
+        activation_checkpoint, "_contexts", lambda mode: tapes.append(pair := contexts(mode)) or pair
     ).start()
     model = load(folder, mode)
     if uses_result:
         model.model.layers[0].mlp.register_forward_hook(lambda module, args, out: uses_result(out))
     loss, _ = causal_lm_loss(model, BATCH)
     outputs = [out for entry in tapes[0][0].tape for out in entry.outputs if isinstance(out, torch.Tensor)]
-    wide = [out for out in outputs if out.is_floating_point() and out.numel() and out.shape[-1] in (24, 36)]
+    wide = [out for out in outputs if out.is_floating_point() and out.numel() and out.shape[-1] in (24, 32, 36)]
     loss.backward()
     assert not tapes[0][0].tape
     return [out.shape[-1] for out in wide], [finish_step(model, loss, clip_grad_norm_)]
@@ -95,8 +102,8 @@ def kept_by_each_mode(folder):
 
 def test_the_experts_result_is_kept_only_if_the_backward_needs_its_values(saved):
     widths, steps = zip(*on_ranks(2, kept_by_each_mode, saved("mixtral", intermediate_size=18))[0], strict=True)
-    # The received rows, the pre-activation, and the combined result.
-    assert widths == ([24, 36], [], [24, 36, 24], [24])
+    # The received tokens with their routing, the pre-activation, and the combined result.
+    assert widths == ([32, 36], [], [32, 36, 24], [24])
     assert_same_steps(steps[2], steps[3])
 
 
@@ -125,3 +132,29 @@ def test_a_recompute_keeps_the_choice_when_a_tie_breaks_the_other_way():
     context = activation_checkpoint._full_contexts
     torch.utils.checkpoint.checkpoint(choose, scores, use_reentrant=False, context_fn=context).backward()
     assert scores.grad.tolist() == [[2.0, 0.0]]
+
+
+MODES = ("full", "attention", "selective", "none")
+
+
+def with_a_mode_each(folder, options):
+    """Return the steps, and how often a backward repeats an attention and an up projection."""
+    mock.patch.object(compiling, "DEFAULT_BACKEND", without_code_generation).start()
+    mock.patch.object(defaults, "plan_memory", return_value=MemoryPlan("auto", layer_modes=MODES)).start()
+    model = load_model(folder, Layout(expert=2), dtype=torch.float32, max_tokens=64, **options)
+    with warnings.catch_warnings(action="error", category=MoeParallelWarning):
+        steps = our_steps(model)
+    loss = causal_lm_loss(model, flatten(make_examples(1)))[0]
+    with torch.profiler.profile() as profile:
+        loss.backward()
+    # An operation that a recompute leaves out has only itself below it.
+    ran = Counter(e.name for e in profile.events() if any(child.name != e.name for child in e.cpu_children))
+    return steps, ran["aten::_scaled_dot_product_flash_attention_for_cpu"], count_work(model)[1]["up"]
+
+
+@pytest.mark.parametrize("options", [{}, slow({"torch_compile": True}), slow({"fsdp_mode": "graph"})], ids=str)
+def test_each_layer_may_have_a_mode_of_its_own(saved, options):
+    folder = saved("mixtral", num_hidden_layers=len(MODES))
+    for steps, attentions, up_projections in on_ranks(2, with_a_mode_each, folder, options):
+        assert_same_steps(steps, reference_steps(load_plain(folder), EXAMPLES, ROWS_PER_STEP), 2e-5)
+        assert (attentions, up_projections) == (1, 2)

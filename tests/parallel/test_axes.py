@@ -155,21 +155,19 @@ def test_shard_moe_splits_by_width_under_stock_clipping(case, name, ranks, same_
 
 def refusals(folders):
     for name, layout, options, message in [
-        ("hybrid", Layout(context=2), {}, "layers of type conv, so its sequences cannot be sharded"),
+        ("minimax", Layout(context=2), {}, "on whole examples, so its sequences cannot be sharded"),
         ("mixtral", Layout(context=2), {"attn_implementation": "flex_attention"}, "Use attn_implementation='sdpa'"),
         ("mixtral", Layout(tensor=2, context=2), {}, "times the tensor degree 2 does not divide the 2 ranks"),
     ]:
         with pytest.raises(UsageError, match=message):
             load_model(folders[name], layout, **options)
     with warnings.catch_warnings(record=True, action="always") as caught:
-        model = load_model(folders["gpt_oss"], Layout(tensor=2, **SEQUENCE))
-    assert dist.get_rank() or any("no usable split of model.layers.*.self_attn" in str(w.message) for w in caught)
-    with pytest.raises(UsageError, match="no square mask"):
-        model(input_ids=torch.ones(1, 3).long(), attention_mask=torch.ones(1, 1, 3, 3))
+        load_model(folders["hybrid"], Layout(tensor=2, **SEQUENCE))
+    assert dist.get_rank() or any("no usable split of model.layers.*.conv" in str(w.message) for w in caught)
 
 
 def test_what_an_axis_cannot_split_is_refused_or_named(saved):
-    on_ranks(2, refusals, {name: saved(name) for name in ("hybrid", "mixtral", "gpt_oss")})
+    on_ranks(2, refusals, {name: saved(name) for name in ("hybrid", "mixtral", "minimax")})
 
 
 def draws_after_a_resume(folder, path):

@@ -2,6 +2,7 @@
 
 import itertools
 import warnings
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -9,18 +10,26 @@ import torch
 import torch.distributed as dist
 from peft import LoraConfig
 
+from moe_kernels import LoRA
 from moe_parallel import Layout, causal_lm_loss, clip_grad_norm_, load_model
 from moe_parallel.data.loader import Loader, flatten
 from moe_parallel.data.packing import Unpacked
 from moe_parallel.errors import MoeParallelWarning
 from moe_parallel.experts import module
+from moe_parallel.experts.lora import ExpertLoRA
 from moe_parallel.parallel import compile as compiling
+from moe_parallel.parallel.fsdp import reshard
+from moe_parallel.planner import defaults
+from moe_parallel.planner.gpus import GPUS
 from moe_parallel.state import get_state
+from moe_parallel.train import trainer
 from moe_parallel.train.step import accumulate_gradients
+from tests.compiling import without_code_generation
 from tests.marks import slow
 from tests.parallel.test_activation_checkpoint import assert_work, count_work
 from tests.ranks import gpus_up_to, on_gpus, on_ranks
-from tests.reference import assert_same_steps, finish_step, make_examples
+from tests.reference import assert_same_steps, finish_step, load_plain, make_examples
+from tests.train.test_run import EXACT, job, write_rows
 
 # Five steps an epoch, of which the last leaves one rank with no row.
 EXAMPLES = make_examples(25)
@@ -59,7 +68,7 @@ def below_experts(event):
 
 
 def compiled_beside_eager(folder, mode, backend, lora=False, overlap=False, aux_coef=0.0, degree=2, flat=True):
-    mock.patch.object(module, "DEVICES_WITHOUT_OVERLAP", () if overlap else ("cpu",)).start()
+    mock.patch.object(module, "splits_own_tokens", lambda *settings: overlap).start()
     eager, model = (load(folder, name, lora, degree, activation_checkpointing=mode) for name in (None, backend))
     assert list(model.state_dict()) == list(eager.state_dict())
     expected = ten_steps(eager, aux_coef, flat)
@@ -157,11 +166,111 @@ def compiled_on_cuda(folder):
     assert get_state(model).compilations == 1
 
 
-def with_a_window(folder):
-    eager, model = (load(folder, backend, degree=1) for backend in (None, "eager"))
+def with_eager_attention(folder):
+    eager, model = (load(folder, backend, degree=1, attn_implementation="eager") for backend in (None, "eager"))
     with pytest.warns(MoeParallelWarning, match="the layers run eagerly"):
         assert_same_steps(ten_steps(model, 0.0, True), ten_steps(eager, 0.0, True))
 
 
 def test_attention_that_runs_example_by_example_falls_back(saved):
-    on_ranks(1, with_a_window, saved("mixtral", sliding_window=3))
+    on_ranks(1, with_eager_attention, saved("mixtral"))
+
+
+def let_auto_compile(backend):
+    """As it does on a GPU."""
+    mock.patch.object(defaults, "gpu_of", return_value=GPUS["H100"]).start()
+    mock.patch.object(defaults, "compiling_gains", return_value=True).start()
+    mock.patch.object(defaults, "fused", SimpleNamespace(runs_triton=lambda device: True)).start()
+    mock.patch.object(compiling, "DEFAULT_BACKEND", backend).start()
+
+
+def with_an_adapted_router(folder, backend, **options):
+    eager = load(folder, None, lora=True)
+    let_auto_compile(backend)
+    torch.manual_seed(0)
+    config = LoraConfig(r=3, target_modules="all-linear", init_lora_weights=False)
+    model, steps = load_model(folder, Layout(expert=2), dtype=torch.float32, peft_config=config, **options), []
+    with warnings.catch_warnings(action="error", category=MoeParallelWarning):
+        for each in (model, eager):
+            (loss := causal_lm_loss(each, flatten(EXAMPLES[:3]))[0]).backward()
+            steps.append([finish_step(each, loss, clip_grad_norm_)])
+    assert any("mlp.gate.lora_B" in name for name in steps[0][0]["grads"])
+    assert_same_steps(*steps, 1e-4)
+    return get_state(model).compilations
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("backend", "options"), [("inductor", {"torch_compile": "auto"}), (without_code_generation, {"fsdp_mode": "graph"})]
+)
+def test_a_routers_adapter_is_in_the_graph(saved, backend, options):
+    assert on_ranks(2, with_an_adapted_router, saved("mixtral"), backend, **options) == [1, 1]
+
+
+def with_a_float32_router(folder, setting):
+    let_auto_compile(without_code_generation)
+    steps, batch = [], flatten(EXAMPLES[dist.get_rank() : 6 : 2])
+    with warnings.catch_warnings(action="error", category=MoeParallelWarning):
+        for each in (False, setting):
+            model = load_model(folder, compute_dtype=torch.bfloat16, torch_compile=each)
+            assert model.model.layers[1].mlp.gate.weight.dtype == torch.float32
+            (loss := causal_lm_loss(model, batch)[0]).backward()
+            with torch.no_grad():
+                assert causal_lm_loss(model, batch)[0].item() == pytest.approx(loss.item(), rel=1e-2)
+            reshard(model)
+            steps.append([finish_step(model, loss, clip_grad_norm_)])
+    assert_same_steps(*steps, 0.1)
+    return get_state(model).compilations
+
+
+@pytest.mark.parametrize("setting", ["auto", slow(True)])
+def test_a_router_that_trains_in_fp32_is_compiled_with_its_layer(saved, setting):
+    folder = saved("deepseek", num_experts_per_tok=4, topk_group=2, first_k_dense_replace=0, v_head_dim=8)
+    if "gate.weight" not in load_plain(folder)._keep_in_fp32_modules_strict:
+        pytest.skip("this release of transformers keeps no router in fp32")
+    assert on_ranks(2, with_a_float32_router, folder, setting) == [1, 1]
+
+
+def with_a_wrong_adapter(folder):
+    """The graph gives A no gradient, which is right while B is zero."""
+    let_auto_compile("eager")
+    factors = ExpertLoRA.factors
+
+    def wrong(self):
+        lora = factors(self)
+        return LoRA(lora.a.detach() + 0 * lora.a, lora.b, lora.scale) if torch.compiler.is_compiling() else lora
+
+    mock.patch.object(ExpertLoRA, "factors", wrong).start()
+    config = LoraConfig(r=3, target_modules=["experts"])
+    model = load_model(folder, dtype=torch.float32, peft_config=config, torch_compile="auto")
+    with pytest.warns(MoeParallelWarning, match="compiled gradient of .*lora_A"):
+        causal_lm_loss(model, flatten(EXAMPLES[:3]))
+
+
+@pytest.mark.slow
+def test_the_check_sees_an_adapter_whose_b_is_zero(saved):
+    on_ranks(1, with_a_wrong_adapter, saved("mixtral"))
+
+
+def failing_late_on_one_rank(folder, data, out):
+    let_auto_compile("eager")
+    step, compilers = trainer.Trainer.train_step, []
+
+    def train_step(self, batch):
+        compilers.append(bool(self.state.compiler.failure))
+        if len(compilers) == 2 and dist.get_rank():
+            self.state.compiler._fail(RuntimeError("planted"))
+        return step(self, batch)
+
+    with mock.patch.object(trainer.Trainer, "train_step", train_step), warnings.catch_warnings(record=True) as caught:
+        job(folder, data, out, f"{EXACT} --max_steps 3 --per_device_train_batch_size 2 --save_model False")
+    return compilers, [str(warning.message) for warning in caught if "planted" in str(warning.message)]
+
+
+@pytest.mark.slow
+def test_after_a_late_failure_on_one_rank_all_take_their_next_step_eagerly(saved, tmp_path):
+    results = on_ranks(2, failing_late_on_one_rank, saved("mixtral"), write_rows(tmp_path / "rows"), tmp_path / "out")
+    (first, [for_all]), (second, [own]) = results
+    assert first == second == [False, False, True]
+    assert "failed on rank 1, so all ranks go on eagerly" in for_all
+    assert own.startswith("Rank 1: --torch_compile failed, so the layers run eagerly")

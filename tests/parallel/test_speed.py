@@ -16,9 +16,12 @@ from moe_parallel.cli.verify.reference import summed_loss
 from moe_parallel.config import ParallelConfig
 from moe_parallel.data.loader import flatten
 from moe_parallel.distributed import gloo
+from moe_parallel.planner import defaults
 from moe_parallel.state import get_state
 from moe_parallel.train.step import accumulate_gradients
 from tests import test_gradients
+from tests.lora.stock import in_stock_layout
+from tests.marks import slow
 from tests.ranks import on_gpus, on_ranks
 from tests.reference import STEPS, assert_same_steps, load_plain, make_examples, reference_steps, whole
 from tests.test_gradients import EXAMPLES, ROWS_PER_STEP, our_steps
@@ -29,22 +32,24 @@ REDUCE_SCATTER = gloo.ReduceScatter.__call__
 
 def choices(folder):
     chosen = []
-    for spare in (2**30, *(int(2**24 * 0.8**power) for power in range(14))):
-        mock.patch.object(apply, "usable_bytes", lambda *args, spare=spare: spare).start()
+    for spare in (2**30, *(int(2**23 * 0.93**power) for power in range(30))):
+        mock.patch.object(defaults, "usable_bytes", lambda *args, spare=spare: spare).start()
         model = build_model(folder, torch.float32)
         apply.parallelize_model(model, ParallelConfig(max_tokens=512), torch.device("cpu"), folder)
         plan = get_state(model).memory_plan
-        chosen.append((plan.activation_checkpointing, not plan.reshard_after_forward))
+        chosen.append((plan.describe(), not plan.reshard_after_forward))
     return chosen
 
 
 def test_auto_takes_the_fastest_mode_that_fits(saved):
     [chosen] = on_ranks(1, choices, saved("granite", num_hidden_layers=8))
-    assert list(dict.fromkeys(mode for mode, _ in chosen)) == ["none", "selective", "full"]
+    first_layers = [description.split()[0] for description, _ in chosen]
+    assert list(dict.fromkeys(first_layers)) == ["none", "selective", "attention", "full"]
+    assert any(" layers and none in " in description for description, _ in chosen)
     assert (chosen[0][1], chosen[-1][1]) == (True, False)
 
 
-def accumulate(folder, max_tokens):
+def accumulate(folder, max_tokens, **options):
     """The steps, and FSDP2's collectives in them: ours over gloo, and torch's for a unit with several meshes."""
     counts = Counter()
 
@@ -62,17 +67,24 @@ def accumulate(folder, max_tokens):
         return losses
 
     mock.patch.object(test_gradients, "accumulate_gradients", counting).start()
-    model = load_model(folder, Layout(expert=2), dtype=torch.float32, max_tokens=max_tokens)
+    model = load_model(folder, Layout(expert=2), dtype=torch.float32, max_tokens=max_tokens, **options)
     return our_steps(model, sizes=(1, ROWS_PER_STEP // dist.get_world_size())), counts
 
 
-@pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.parametrize("ranks", [2, slow(4)])
 def test_with_room_a_step_gathers_and_reduces_each_layer_once(saved, ranks):
     steps, counts = on_ranks(ranks, accumulate, saved("mixtral"), 64)[0]
     assert_same_steps(steps, reference_steps(load_plain(saved("mixtral")), EXAMPLES, ROWS_PER_STEP))
     # The embedding, two layers and the root. On four ranks a layer's experts have replicas, on a mesh of their own.
     units = 6 if ranks == 4 and _compat.FSDP_TAKES_A_MESH_PER_PARAMETER else 4
     assert counts == {"gather": STEPS * units, "reduce": STEPS * units}
+
+
+def test_with_room_a_frozen_embedding_and_head_are_gathered_once(case):
+    (folder, adapter, _), expected = case("mixtral+")
+    steps, counts = on_ranks(2, accumulate, folder, 64, adapter_name_or_path=adapter)[0]
+    assert_same_steps(in_stock_layout(steps), expected)
+    assert counts == {"gather": 2 + STEPS * 2, "reduce": STEPS * 2}
 
 
 def accumulate_in_own_loop(folder, own_fsdp):

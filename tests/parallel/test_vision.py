@@ -11,12 +11,11 @@ from transformers import AutoConfig, AutoModel, AutoModelForImageTextToText
 from examples.vision import Captioner
 from moe_parallel import Layout, UsageError, clip_grad_norm_, load_model, parallelize, prepare_peft, save_pretrained
 from moe_parallel.checkpoint.hf.pretrained import build_model
-from moe_parallel.cli.verify.shrink import shrunk
 from moe_parallel.integrations.models import build_named
 from moe_parallel.lora.formats import load_adapter, open_adapter
+from moe_parallel.models.shrink import FEW_HEADS_AND_EXPERTS, shrunk
 from moe_parallel.planner.flops import FlopCounter
 from tests import tiny_models
-from tests.families import COUNTS
 from tests.lora.stock import in_stock_layout
 from tests.ranks import on_ranks
 from tests.reference import assert_same_steps, finish_step, load_plain
@@ -116,7 +115,9 @@ def test_a_module_of_the_users_own_matches_one_process(case, name):
 
 
 def test_a_trainer_builds_the_class_that_was_released(tmp_path):
-    config = shrunk(AutoConfig.for_model("qwen3_5_moe", architectures=["Qwen3_5MoeForConditionalGeneration"]), COUNTS)
+    config = shrunk(
+        AutoConfig.for_model("qwen3_5_moe", architectures=["Qwen3_5MoeForConditionalGeneration"]), FEW_HEADS_AND_EXPERTS
+    )
     config.save_pretrained(tmp_path)
     assert type(build_named(str(tmp_path), None)).__name__ == config.architectures[0]
     assert type(build_model(tmp_path, None)).__name__ == "Qwen3_5MoeForCausalLM"

@@ -32,6 +32,7 @@ class Card:
     count: int = 1
     memory: int | None = None  # bytes, in place of the model's
     triton: bool = True  # False is a machine on which Triton cannot compile
+    marks_unwritten: bool = True  # new memory is filled with NaN, which makes the host provide all of it
     log_folder: str | None = None  # where each rank lists its collectives
 
     @property

@@ -1,8 +1,10 @@
 """The parts of `torch.cuda` that call CUDA's runtime directly, and not through torch's device interface."""
 
 import contextlib
+import mmap
 import os
 from types import SimpleNamespace
+from typing import ClassVar
 
 import torch
 
@@ -10,6 +12,7 @@ from tests.simulated_gpu import native
 from tests.simulated_gpu.native import state
 
 _SYNC_DEBUG_MODES = {"default": 0, "warn": 1, "error": 2}
+_ALREADY_REGISTERED = 712
 _resize_on_host = torch.UntypedStorage.resize_
 
 
@@ -25,6 +28,23 @@ class Event(torch.Event):
 
 class DeviceProperties(SimpleNamespace):
     """A class of its own, which the compiler then takes for a constant, as it does torch's."""
+
+
+class Runtime:
+    """The calls that pin host memory. CUDA refuses a page that is pinned already."""
+
+    pinned: ClassVar[dict[int, range]] = {}
+
+    def cudaHostRegister(self, address, size, flags):
+        pages = range(address // mmap.PAGESIZE, -(-(address + size) // mmap.PAGESIZE))
+        if any(pages.start < other.stop and other.start < pages.stop for other in self.pinned.values()):
+            return _ALREADY_REGISTERED
+        self.pinned[address] = pages
+        return 0
+
+    def cudaHostUnregister(self, address):
+        del self.pinned[address]
+        return 0
 
 
 def _exchange_device(index):
@@ -68,6 +88,7 @@ _FUNCTIONS = {
     "_CudaDeviceProperties": DeviceProperties,
     "Stream": Stream,
     "Event": Event,
+    "cudart": Runtime,
     "current_stream": lambda device=None: torch.accelerator.current_stream(),
     "stream": lambda stream: stream or contextlib.nullcontext(),
     "synchronize": _synchronize,
@@ -88,6 +109,7 @@ def install():
     for name, function in _FUNCTIONS.items():
         native.require(hasattr(torch.cuda, name), f"torch.cuda.{name} has moved.")
         setattr(torch.cuda, name, function)
+    torch.cuda.random.device_count = torch.cuda.device_count  # which it has imported by name
     torch._C._cuda_getDevice = torch._C._accelerator_getDeviceIndex
     torch._C._cuda_setDevice = _exchange_device
     torch._C._cuda_isCurrentStreamCapturing = lambda: False
@@ -99,6 +121,7 @@ def use(card):
     model = card.model
     state.device_count = 0 if os.environ.get("CUDA_VISIBLE_DEVICES") == "" else card.count
     state.capacity = card.memory or model.memory
+    state.marks_unwritten = card.marks_unwritten
     properties = DeviceProperties(
         name=model.name,
         major=model.major,

@@ -28,6 +28,7 @@ struct State {
   int64_t peak_reserved = 0;
   int64_t host_syncs = 0;
   int64_t sync_debug_mode = 0;
+  int64_t marks_unwritten = 1;  // if not, memory that nothing writes takes none of the host's
 };
 
 extern "C" {
@@ -89,7 +90,7 @@ DataPtr as_device_memory(DataPtr& host_memory, size_t size, Device device) {
 
 DataPtr allocate_unwritten(size_t size, Device device) {
   DataPtr host_memory = GetCPUAllocator()->allocate(size);
-  if (size) {
+  if (size && state.marks_unwritten) {
     std::memset(host_memory.get(), kUnwritten, size);
   }
   return as_device_memory(host_memory, size, device);
@@ -287,7 +288,7 @@ class Call {
         }
         label(tensor, device());
         adopt(tensor.storage(), device());
-        if (kAllocates.count(name_) && tensor.storage().nbytes()) {
+        if (state.marks_unwritten && kAllocates.count(name_) && tensor.storage().nbytes()) {
           std::memset(tensor.storage().mutable_data(), kUnwritten, tensor.storage().nbytes());
         }
       });

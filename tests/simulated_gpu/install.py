@@ -3,9 +3,9 @@
 from tests.simulated_gpu import native  # noqa: F401 - before anything that imports torch
 
 # isort: split
-from tests.simulated_gpu import attention, compilers, cuda_module, matmuls, nccl, other_kernels
+from tests.simulated_gpu import attention, bitsandbytes_kernels, compilers, cuda_module, matmuls, nccl, other_kernels
 
-for part in (cuda_module, matmuls, attention, other_kernels, nccl, compilers):
+for part in (cuda_module, matmuls, attention, other_kernels, nccl, compilers, bitsandbytes_kernels):
     part.install()
 
 
@@ -14,3 +14,4 @@ def use(card):
     cuda_module.use(card)
     nccl.use(card)
     compilers.use(card)
+    bitsandbytes_kernels.use(card)

@@ -21,6 +21,7 @@ def install():
         stand_in(packet.default, functools.partial(_matmul, packet.default))
         stand_in(packet.out, functools.partial(_matmul, packet.default))
     stand_in(aten.addmm_.default, lambda total, *args, **kwargs: _matmul(aten.addmm, total, *args, **kwargs, out=total))
+    stand_in(aten.addmm.dtype_out, _matmul_into_fp32)
     stand_in(aten._grouped_mm.default, _grouped_mm)
 
 
@@ -35,6 +36,12 @@ def _matmul(operator, *tensors, out=None, **scalars):
     require(tensors[0].is_floating_point(), f"CUDA has no matmul for {tensors[0].dtype}")
     product = operator(*map(_widened, tensors), **scalars).to(tensors[0].dtype)
     return product if out is None else out.resize_(product.shape).copy_(product)
+
+
+def _matmul_into_fp32(total, left, right, out_dtype, *, out, **scalars):
+    require(left.dtype == right.dtype, "addmm: the matrices must have the same dtype")
+    require(total.dtype == out.dtype == out_dtype == torch.float32, "addmm: only an fp32 result is simulated")
+    return out.copy_(aten.addmm(total, left.float(), right.float(), **scalars))
 
 
 def _is_row_major(matrix):

@@ -18,7 +18,7 @@ _library.simulated_resize_storage.restype = ctypes.c_bool
 import torch  # noqa: E402
 
 _FIELDS = """device_count capacity outside_cache allocated peak_allocated reserved peak_reserved host_syncs
-sync_debug_mode"""
+sync_debug_mode marks_unwritten"""
 _STAND_INS = torch.library.Library("simulated_gpu", "DEF")
 
 

@@ -83,6 +83,8 @@ def _collective(operator, *args):
             append_entry(_log_folder, dist.get_rank(), _describe(name, group, arguments, tensors))
         state.host_syncs += name == "barrier"
 
+    if name == "allgather_base":  # NCCL goes by the number of elements, and gloo by the shapes
+        arguments |= {key: arguments[key].view(-1) for key in ("output_tensor", "input_tensor")}
     on_host = dist.ProcessGroup(dist.HashStore(), group.rank(), group.size())
     on_host._register_backend(torch.device("cpu"), on_host.BackendType.GLOO, group._get_backend(torch.device("cuda")))
     results = operator(*(arguments | {"process_group": on_host.boxed()}).values())

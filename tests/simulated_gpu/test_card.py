@@ -58,6 +58,8 @@ def draw():
     assert not torch.equal(F.dropout(torch.rand(99, device="cuda")), first)
     torch.cuda.set_rng_state(state)
     assert torch.equal(F.dropout(torch.rand(99, device="cuda")), first)
+    torch.manual_seed(0)
+    assert torch.equal(F.dropout(torch.rand(99, device="cuda")), first)
 
 
 def test_the_device_has_a_generator_of_its_own():

@@ -13,6 +13,7 @@ from moe_parallel.cli import args
 from moe_parallel.cli.verify.run import verify
 from moe_parallel.train.options import Options
 from tests.kernels.test_backends import require
+from tests.marks import slow
 from tests.ranks import on_ranks
 from tests.train.test_run import EXACT, job, write_rows
 
@@ -32,7 +33,7 @@ def train(folder, extra):
 @pytest.mark.parametrize(
     ("backend", "extra"),
     [
-        ("triton", "--experts_backend triton"),
+        slow("triton", "--experts_backend triton"),
         ("scattermoe", "--use_scattermoe --use_megablocks_sharding"),
         ("megablocks", "--use_megablocks_sharding"),
     ],

@@ -2,6 +2,7 @@
 
 import json
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +11,15 @@ from moe_parallel import Layout, load_model
 from moe_parallel.cli import args
 from moe_parallel.cli.verify.run import verify
 from moe_parallel.experts.find import find_experts
-from moe_parallel.experts.load_balance import default_owners, imbalance, place_experts, tokens_sent
+from moe_parallel.experts.load_balance import (
+    default_owners,
+    imbalance,
+    place_experts,
+    rebalanced,
+    slots_of,
+    tokens_sent,
+)
+from moe_parallel.train import expert_balancer
 from moe_parallel.train.expert_balancer import ExpertBalancer
 from moe_parallel.train.options import Options
 from tests.parallel.test_simple_fsdp import use_backend
@@ -28,6 +37,9 @@ def test_a_placement_is_even_and_sends_fewer_rows(experts, ranks):
     owners, before = place_experts(choices, experts, ranks), default_owners(experts, ranks)
     load = choices.flatten().bincount(minlength=experts).double()
     assert torch.equal(owners.sort().values, before)
+    slots, stays = slots_of(owners, ranks), owners == before
+    assert (sorted(slots.tolist()), before[slots].tolist()) == (list(range(experts)), owners.tolist())
+    assert torch.equal(slots[stays], torch.arange(experts)[stays])
     assert imbalance(load, owners, ranks) <= min(imbalance(load, before, ranks) + 0.015, 1.08 if experts > 6 else 2)
     assert tokens_sent(choices, owners) < tokens_sent(choices, before) or experts == 6
 
@@ -60,7 +72,7 @@ def moved(folder):
     weight = model.model.layers[0].mlp.experts.down_proj
     before = whole(weight)
     balancer.place([[1, 0, 1, 0]] * 2)
-    assert torch.equal(whole(weight), before[[1, 3, 0, 2]])
+    assert torch.equal(whole(weight), before[[3, 1, 2, 0]])
     with pytest.raises(RuntimeError, match="placed by their load"):
         model.state_dict()
     with balancer.original_order():
@@ -73,7 +85,7 @@ def test_no_state_dict_has_experts_out_of_order(saved):
 
 def four_runs(source, data, scratch):
     extra = f"{EXACT} --max_steps 4 --learning_rate 1e-3 --per_device_train_batch_size 2 --resume_from_checkpoint True"
-    job(source, data, scratch / "plain", extra)
+    job(source, data, scratch / "plain", f"{extra} --balance_experts False")
     notices = job(source, data, scratch / "placed", f"{extra} --balance_experts")[1]
     for name, then in (("kept", "--balance_experts"), ("dropped", "--expert_degree 1")):
         stopped_job(2, source, data, scratch / name, f"{extra} --balance_experts")
@@ -90,6 +102,37 @@ def test_a_placed_run_is_the_same_run_and_resumes_under_any_placement(saved, tmp
     for name in ("placed", "dropped"):
         torch.testing.assert_close(history(tmp_path / name), history(tmp_path / "plain"), rtol=1e-5, atol=0)
         torch.testing.assert_close(weights(tmp_path / name), weights(tmp_path / "plain"), rtol=0, atol=5e-5)
+
+
+def test_experts_move_only_for_a_gain():
+    owners = default_owners(8, 2)
+    nearly_even, drifted = torch.tensor([10.0] * 7 + [11]), torch.tensor([30.0, 30, 10, 10, 10, 10, 10, 10])
+    assert torch.equal(rebalanced(owners, nearly_even, 2, 0.03), owners)
+    after = rebalanced(owners, drifted, 2, 0.03)
+    assert (imbalance(drifted, after, 2), int((after != owners).sum())) == (1, 2)
+
+
+def automatic_runs(source, data, scratch):
+    mock.patch.object(expert_balancer, "_LEAST_CHOICES", 20).start()
+    mock.patch.object(expert_balancer, "_LEAST_GAIN", 0.005).start()
+    extra = f"{EXACT} --max_steps 6 --learning_rate 1e-3 --per_device_train_batch_size 2 --resume_from_checkpoint True"
+    job(source, data, scratch / "plain", f"{extra} --balance_experts False")
+    notices = job(source, data, scratch / "auto", extra)[1]
+    stopped_job(3, source, data, scratch / "resumed", extra)
+    return notices, job(source, data, scratch / "resumed", extra)[1]
+
+
+def test_auto_follows_the_load_and_resumes_bit_for_bit(saved, tmp_path):
+    notices, resumed = on_ranks(2, automatic_runs, saved("granite"), write_rows(tmp_path / "rows"), tmp_path)[0]
+    *earlier, last = (line for line in notices.splitlines() if "placed by their load" in line)
+    # The last move goes by counts from both sides of the checkpoint.
+    assert earlier
+    assert "After step 4" in last
+    assert last in resumed
+    assert history(tmp_path / "resumed") == history(tmp_path / "auto")
+    torch.testing.assert_close(weights(tmp_path / "resumed"), weights(tmp_path / "auto"), rtol=0, atol=0)
+    torch.testing.assert_close(history(tmp_path / "auto"), history(tmp_path / "plain"), rtol=1e-5, atol=0)
+    torch.testing.assert_close(weights(tmp_path / "auto"), weights(tmp_path / "plain"), rtol=0, atol=5e-5)
 
 
 def compiled_job(*args):

@@ -15,6 +15,7 @@ from moe_parallel.data.examples import join
 from moe_parallel.train import data
 from moe_parallel.train.options import Options
 from tests.data.reading import chat, write
+from tests.marks import slow
 from tests.ranks import on_ranks
 from tests.reference import load_plain, make_examples, mean_loss
 from tests.train.test_run import EXACT, EXAMPLES, job, write_rows
@@ -36,7 +37,8 @@ def job_on_nodes_that_share_no_disk(scratch, *args):
     [
         ("qwen3", 1, "--per_device_train_batch_size 20"),
         ("granite", 3, "--per_device_train_batch_size 3 --packing"),
-        ("hybrid", 2, "--per_device_train_batch_size 10"),
+        ("indexed", 2, "--per_device_train_batch_size 10"),
+        slow("qwen3_5", 2, "--per_device_train_batch_size 5 --packing"),
     ],
 )
 def test_the_training_and_evaluation_losses_are_exact(saved, tmp_path, name, ranks, extra):
@@ -49,7 +51,7 @@ def test_the_training_and_evaluation_losses_are_exact(saved, tmp_path, name, ran
         assert second["loss"] == pytest.approx(float(mean_loss(load_plain(saved(name)), EXAMPLES)), rel=1e-5)
         assert third["eval_loss"] == pytest.approx(float(mean_loss(load_plain(tmp_path / "out"), HELD_OUT)), rel=1e-5)
     assert second["eval_loss"] != third["eval_loss"]
-    assert ("is padded" in notices) == (name == "hybrid")
+    assert ("is padded" in notices) == (name == "indexed")
 
 
 def test_wrapped_rows_are_pieces_of_one_stream(saved, tmp_path):
@@ -71,7 +73,9 @@ def test_the_held_out_rows_are_not_trained_on(saved, tmp_path):
     def split(*extra):
         argv = ["--data_path", str(write_rows(tmp_path / "rows")), "--eval_fraction", *extra]
         found = data.read_data(args.parse(Options, argv), saved("dense"), data.datetime.now())
-        return [[example.input_ids.tolist() for example in part] for part in (found.training, found.evaluation)]
+        return [
+            [example.input_ids.tolist() for example in part] for part in (found.training, *found.evaluation.values())
+        ]
 
     training, held_out = split("0.25")
     assert len(held_out) == 5

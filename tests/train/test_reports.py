@@ -41,7 +41,7 @@ class Clock:
 
 def read_meters():
     clock, seen = Clock(), []
-    meter = meters.Meters(FlopCounter(3, 0, 0), 60, ExpertLoad(torch.nn.Module(), CPU), CPU, clock)
+    meter = meters.Meters(FlopCounter(3, 0), 60, ExpertLoad(torch.nn.Module(), CPU), CPU, clock)
     for seconds, compilations in [(100, 1), (1, 1), (50, 2), (3, 2), *[(5, 2)] * meters.WINDOW]:
         clock.now += seconds
         meter.count(Step([], [range(4), range(6)], 5), compilations)
@@ -119,7 +119,8 @@ def job_on_a_terminal(source, data, out):
 def test_a_terminal_gets_short_lines_and_the_file_json(saved, tmp_path):
     [lines] = on_ranks(1, job_on_a_terminal, saved("mixtral"), write_rows(tmp_path / "rows"), tmp_path / "out")
     first, _, summary = map(json.loads, (tmp_path / "out/metrics.jsonl").read_text().splitlines())
-    assert lines[0].startswith(f"step 1  loss {first['loss']:.4f}  norm {first['grad_norm']:.3g}  lr 1.00e-05  tok/s ")
+    assert lines[0].startswith(f"step 1  loss {first['loss']:.4f}  accuracy {first['mean_token_accuracy']:.1%}  ")
+    assert f"  norm {first['grad_norm']:.3g}  lr 1.00e-05  tok/s " in lines[0]
     assert lines[1].endswith("GiB  skipped")
     assert lines[2].endswith(f"at {summary['train_tokens_per_second']:,.0f} tokens/s.")
     assert max(map(len, lines)) <= 100

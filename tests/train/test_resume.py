@@ -277,7 +277,11 @@ def graph_job(*args):
 @pytest.mark.parametrize(
     ("first", "second"),
     [
-        ("--tensor_degree 2 --expert_degree 2 --use_tp_sharding --loss_parallel --per_device_train_batch_size 2", ""),
+        pytest.param(
+            "--tensor_degree 2 --expert_degree 2 --use_tp_sharding --loss_parallel --per_device_train_batch_size 2",
+            "",
+            marks=pytest.mark.slow,
+        ),
         pytest.param("--tensor_degree 2 --expert_degree 2 --per_device_train_batch_size 2", "", marks=pytest.mark.slow),
         pytest.param(
             "--tensor_degree 2 --expert_degree 2 --per_device_train_batch_size 2",

@@ -22,7 +22,7 @@ from moe_parallel.planner import flops, memory_plan
 from moe_parallel.train.options import Options
 from moe_parallel.train.run import run
 from tests.ranks import on_ranks
-from tests.reference import load_plain, make_examples, mean_loss
+from tests.reference import accuracy, load_plain, make_examples, mean_loss
 
 EXAMPLES = make_examples(20)
 EXACT = "--load_model_dtype float32 --mixed_precision no"
@@ -71,6 +71,7 @@ def test_a_run_is_that_of_stock_adamw_on_one_process(saved, tmp_path, ranks, spl
         assert 0 <= line.pop("exchange_wait_share") < 1
         assert 0 <= line.pop("data_wait_share") < 1
         assert line.pop("expert_load_imbalance") >= 1 >= line.pop("routing_entropy") > line.pop("dead_experts") == 0
+        assert line.pop("mean_token_accuracy") == pytest.approx(accuracy(plain, EXAMPLES[start : start + 8]))
         assert line.keys() == {"tokens_per_second", "mfu", "gpu_mem_used_now", "gpu_mem_used_peak"}
         assert min(line.values()) > 0
         optimizer.step()
@@ -109,7 +110,12 @@ def test_a_step_with_no_targets_is_skipped_and_lines_come_as_asked(saved, tmp_pa
     assert third["step"] == 3
     assert third["aux_loss"] > 0
     assert "Step 2 is skipped" in notices
-    assert {file.name for file in (tmp_path / "out").iterdir()} == {"metrics.jsonl", "expert_load.json", "run.json"}
+    assert {file.name for file in (tmp_path / "out").iterdir()} == {
+        "metrics.jsonl",
+        "expert_load.json",
+        "run.json",
+        "resolved_options.yaml",
+    }
 
 
 def refusals(folders, data, scratch):
@@ -124,9 +130,9 @@ def refusals(folders, data, scratch):
         ((mixtral, data, out, "--replicate_degree 2"), "does not divide"),
         ((mixtral, data, out, "--experts_backend triton --mixed_precision bf16"), "triton cannot run"),
         ((mixtral, data, out, "--attn_implementation nonsense"), "--attn_implementation nonsense cannot be used"),
-        ((folders["llama4"], data, out, "--packing"), "cannot isolate the examples"),
+        ((folders["indexed"], data, out, "--packing"), "cannot isolate the examples"),
         ((folders["dense"], data, out, "--router_aux_loss_coef 1"), "no routers"),
-        ((folders["llama4"], data, out, "--experts_backend grouped_mm"), "cannot be sharded"),
+        ((folders["jetmoe"], data, out, "--experts_backend grouped_mm"), "cannot be sharded"),
     ]:
         with pytest.raises(UsageError, match=message):
             job(*arguments)
@@ -137,7 +143,7 @@ def refusals(folders, data, scratch):
 
 
 def test_bad_input_is_refused_before_the_weights_load(saved, tmp_path):
-    folders = {name: saved(name) for name in ("mixtral", "dense", "llama4")}
+    folders = {name: saved(name) for name in ("mixtral", "dense", "indexed", "jetmoe")}
     on_ranks(1, refusals, folders, write_rows(tmp_path / "rows"), tmp_path)
 
 

@@ -1,27 +1,25 @@
-"""AdamW on bf16 weights and moments in one pass, rounded stochastically."""
+"""AdamW on the bf16 weights and moments of many tensors in one pass, rounded stochastically."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from moe_kernels.triton_kernels import launch
+from moe_kernels.triton_kernels import launch, tensor_table
+from moe_kernels.triton_kernels.tensor_table import Entry
 
-_BLOCK = 1024
 _MOST_ELEMENTS = 2**30  # the random numbers' counter has 32 bits
 
 
 def adamw_step(
-    tensors: list[Tensor],
+    updates: list[tuple[list[Tensor], int]],
     step: int,
     lr: float,
     betas: tuple[float, float],
     eps: float,
     weight_decay: float,
     divisor: Tensor | None,
-    seed: int,
 ) -> None:
-    """`tensors` are the flat weight, first moment, second moment and gradient.
+    """An update is the flat weight, first moment, second moment and gradient, and the seed of their rounding.
 
     The gradient is divided by `divisor`. If that is NaN, nothing is written.
     """
@@ -33,21 +31,13 @@ def adamw_step(
         "rate2": 1 - betas[1],
         "eps": eps,
     }
-    parts = zip(*(tensor.view(torch.int16).split(_MOST_ELEMENTS) for tensor in tensors), strict=True)
-    for number, part in enumerate(parts):
-        pointers = dict(zip(("weight", "average", "square", "grad"), part, strict=True))
-        # A high bit keeps the seed's type, and so the compiled kernel, the same in every step.
-        counts = {"size": len(part[0]), "seed": (seed + number) % 2**62 + 2**62}
-        grid = (triton.cdiv(len(part[0]), _BLOCK),)
-        launch.launch(
-            _adamw,
-            grid,
-            **pointers,
-            divisor=divisor,
-            **counts,
-            **{k: float(v) for k, v in scalars.items()},
-            BLOCK=_BLOCK,
-        )
+    entries = [
+        Entry([tensor[start : start + _MOST_ELEMENTS] for tensor in tensors], (seed + number) % 2**62 + 2**62)
+        for tensors, seed in updates
+        for number, start in enumerate(range(0, len(tensors[0]), _MOST_ELEMENTS))
+    ]
+    for grid, table in tensor_table.tables(entries):
+        launch.launch(_adamw, grid, **table, divisor=divisor, **{name: float(value) for name, value in scalars.items()})
 
 
 @triton.jit
@@ -63,36 +53,43 @@ def _round(value, noise):
     return tl.where(value == value, rounded, 0x7FC0).to(tl.int16)
 
 
-@triton.jit(do_not_specialize=["seed"])
+@triton.jit(do_not_specialize=["num_lines"])
 def _adamw(
-    weight,
-    average,
-    square,
-    grad,
+    table,
+    num_lines,
     divisor,
-    size,
-    seed,
     decay,
     step_size,
     correction,
     rate1,
     rate2,
     eps,
+    COLUMNS: tl.constexpr,
+    ALIGNED: tl.constexpr,
     BLOCK: tl.constexpr,
+    BLOCKS: tl.constexpr,
 ):
-    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    mask = at < size
-    g = _widen(tl.load(grad + at, mask=mask, other=0))
+    line, start, length = tensor_table.find_chunk(table, num_lines, COLUMNS, BLOCK * BLOCKS, ALIGNED)
+    seed = tl.load(line + 2)
+    weight = tensor_table.address(line, 0, start, tl.int16, ALIGNED)
+    average = tensor_table.address(line, 1, start, tl.int16, ALIGNED)
+    square = tensor_table.address(line, 2, start, tl.int16, ALIGNED)
+    grad = tensor_table.address(line, 3, start, tl.int16, ALIGNED)
     if divisor is not None:
         by = tl.load(divisor)
-        g /= by
-        mask = at < tl.where(by == by, size, 0)
-    m, v = _widen(tl.load(average + at, mask=mask, other=0)), _widen(tl.load(square + at, mask=mask, other=0))
-    m += rate1 * (g - m)
-    v += rate2 * (g * g - v)
-    w = _widen(tl.load(weight + at, mask=mask, other=0))
-    w -= decay * w + step_size * m / (tl.sqrt(v) * correction + eps)
-    first, second, third, _ = tl.randint4x(seed, at)
-    tl.store(weight + at, _round(w, first), mask=mask)
-    tl.store(average + at, _round(m, second), mask=mask)
-    tl.store(square + at, _round(v, third), mask=mask)
+        length *= (by == by).to(tl.int32)
+    for first in range(0, length, BLOCK):
+        at = first + tl.arange(0, BLOCK)
+        mask = at < length
+        g = _widen(tl.load(grad + at, mask=mask, other=0))
+        if divisor is not None:
+            g /= by
+        m, v = _widen(tl.load(average + at, mask=mask, other=0)), _widen(tl.load(square + at, mask=mask, other=0))
+        m += rate1 * (g - m)
+        v += rate2 * (g * g - v)
+        w = _widen(tl.load(weight + at, mask=mask, other=0))
+        w -= decay * w + step_size * m / (tl.sqrt(v) * correction + eps)
+        for_w, for_m, for_v, _ = tl.randint4x(seed, start.to(tl.int32) + at)
+        tl.store(weight + at, _round(w, for_w), mask=mask)
+        tl.store(average + at, _round(m, for_m), mask=mask)
+        tl.store(square + at, _round(v, for_v), mask=mask)

@@ -12,7 +12,11 @@ from triton.errors import TritonError
 from triton.testing import do_bench
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from moe_kernels.activations import ACTIVATIONS
+from moe_kernels.codecs import TABLE_CODES
+from moe_kernels.interface import Weight
 from moe_kernels.triton_kernels import matmuls
+from moe_kernels.triton_kernels.dequantize import format_arguments
 
 
 class Config(NamedTuple):
@@ -37,6 +41,7 @@ CONFIGS = {
 # Timing fewer rows would measure the launch, and fix a poor choice for the whole run.
 FEWEST_ROWS_TO_TUNE = 4096
 
+_BY_EXPERT = ("ends", "factors", "bias")
 _tuned: dict[tuple[Any, ...], Config] = {}
 
 
@@ -53,35 +58,79 @@ def describe_card(device: torch.device) -> Card:
     return Card(properties.multi_processor_count, torch.version.hip is None and properties.major >= 9)
 
 
-def run_over_rows(name: str, num_rows: int, columns: int, stack: Tensor, transposed: bool, **arguments: Any) -> None:
-    """Launch a kernel that multiplies rows by their expert's matrix in `stack`: [E, out, in] if `transposed`."""
-    card, experts, depth = describe_card(stack.device), len(stack), stack.shape[2 if transposed else 1]
-    descriptor = card.has_descriptors and stack.shape[2] * stack.itemsize % 16 == 0 and stack.data_ptr() % 16 == 0
-    strides = [stack[0].numel(), stack.shape[2], 1]  # torch's own are arbitrary for a dimension of size 1
-    rank = 0 if arguments["thin"] is None else arguments["thin"].shape[1]
-    arguments.update(E=experts, E_PADDED=triton.next_power_of_2(experts), K=depth, N=columns, R=rank)
-    arguments.update(TRANSPOSED=transposed, DESCRIPTOR=descriptor)
+def activation_constants(name: str) -> dict[str, Any]:
+    return {"ACTIVATION": name.removesuffix("_interleaved"), "INTERLEAVED": ACTIVATIONS[name].interleaved}
+
+
+def row_stride(rows: Tensor) -> int:
+    """torch's own is arbitrary where there is one row, and each value compiles a kernel."""
+    return rows.stride(0) if len(rows) > 1 else rows.shape[1]
+
+
+def run_over_rows(name: str, num_rows: int, columns: int, matrices: Weight, **arguments: Any) -> None:
+    """Launch a kernel that multiplies rows by their expert's matrix in `matrices` [E, in, out].
+
+    That, and `factors` [E, R, out], are read as they lie in memory, either way round. bitsandbytes dequantizes its
+    formats, for a few experts at a time, and each of those runs gets a launch.
+    """
+    dtype = arguments["source"].dtype
+    if isinstance(matrices, Tensor):
+        _run_over_rows(name, num_rows, columns, matrices.to(dtype), arguments, continues=False)
+    elif matrices.format.code in TABLE_CODES:
+        _run_over_rows(name, num_rows, columns, matrices, arguments, continues=False)
+    else:
+        for experts in matrices.chunks():
+            own = {key: arguments[key][experts] for key in _BY_EXPERT if arguments.get(key) is not None}
+            weights = matrices.select(experts).dequantize(dtype)
+            _run_over_rows(name, num_rows, columns, weights, arguments | own, continues=experts.start > 0)
+            del weights
+
+
+def _run_over_rows(
+    name: str, num_rows: int, columns: int, matrices: Weight, arguments: dict[str, Any], continues: bool
+) -> None:
+    source, (experts, depth, _) = arguments["source"], matrices.shape
+    card = describe_card(source.device)
+    if isinstance(matrices, Tensor):
+        stack, transposed = _as_stored(matrices)
+        descriptor = card.has_descriptors and stack.shape[2] * stack.itemsize % 16 == 0 and stack.data_ptr() % 16 == 0
+        arguments.update(scales=None, row_scales=None, FORMAT=None)
+    else:
+        stack, transposed, descriptor = matrices.codes.contiguous(), matrices.transposed, False
+        arguments.update(format_arguments(matrices))
+    if name == "project_up" and not (transposed or arguments["INTERLEAVED"]):  # up's half starts within a row
+        descriptor = descriptor and columns * stack.itemsize % 16 == 0
+    strides = [stack.shape[1] * stack.shape[2], stack.shape[2], 1]  # torch's are arbitrary for a dimension of size 1
+    arguments.update(R=0, FACTORS_TRANSPOSED=False)
+    if (factors := arguments["factors"]) is not None:
+        arguments["R"] = factors.shape[1]
+        arguments["factors"], arguments["FACTORS_TRANSPOSED"] = _as_stored(factors)
+    arguments.update(E=experts, E_PADDED=triton.next_power_of_2(experts), K=depth, N=columns)
+    arguments.update(STRIDE=row_stride(source), TRANSPOSED=transposed, DESCRIPTOR=descriptor, CONTINUES=continues)
 
     def run(config: Config) -> None:
-        sizes = _sizes(config, stack, config.rows, columns, depth)
-        block = [1, sizes["BN"], sizes["BK"]] if transposed else [1, sizes["BK"], sizes["BN"]]
-        matrices = TensorDescriptor(stack, list(stack.shape), strides, block) if descriptor else stack
+        sizes = _sizes(config, source, config.rows, columns, depth)
+        width = sizes["BN"] * (2 if name == "project_up" and arguments["INTERLEAVED"] else 1)
+        block = [1, width, sizes["BK"]] if transposed else [1, sizes["BK"], width]
+        stored = TensorDescriptor(stack, list(stack.shape), strides, block) if descriptor else stack
         # The counts are on the device. Each expert adds at most one partly filled tile, and spare programs do nothing.
         programs = (num_rows // sizes["BM"] + min(experts, num_rows)) * triton.cdiv(columns, sizes["BN"])
         if card.has_descriptors:
             programs = min(programs, 2 * card.processors)
-        launch(getattr(matmuls, name), (programs,), stack=matrices, **arguments, **sizes)
+        launch(getattr(matmuls, name), (programs,), stack=stored, **arguments, **sizes)
 
-    run(_choose(name, run, num_rows, stack, arguments))
+    run(_choose(name, run, num_rows, source, arguments))
 
 
 def run_outer(out: Tensor, left: Tensor, right: Tensor, num_rows: int, add: bool, **arguments: Any) -> None:
     experts, height, width = out.shape
     arguments.update(out=out, left=left, right=right, M=height, N=width)
+    arguments.update(LEFT_STRIDE=row_stride(left), RIGHT_STRIDE=row_stride(right))
 
     def run(config: Config, add: bool = False) -> None:
         if min(height, width) <= 32:  # a LoRA factor, whose few tiles would leave most of the card idle
-            config = config._replace(rows=64, columns=64, depth=2 * config.depth, warps=4)
+            warps = 8 if width == 1 else 4  # with four, a bias's gradient spills on sm80
+            config = config._replace(rows=64, columns=64, depth=2 * config.depth, warps=warps)
         sizes = _sizes(config, left, height, width, config.depth)
         grid = (triton.cdiv(height, sizes["BM"]) * triton.cdiv(width, sizes["BN"]), experts)
         launch(matmuls.outer, grid, ADD=add, **arguments, **sizes)
@@ -95,6 +144,11 @@ def launch(kernel: Any, grid: tuple[int, ...], **arguments: Any) -> None:
     device = next(value.device for value in arguments.values() if isinstance(value, Tensor))
     with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
         kernel[grid](**arguments)
+
+
+def _as_stored(matrices: Tensor) -> tuple[Tensor, bool]:
+    """A contiguous stack, and whether that is the transpose."""
+    return (matrices.mT, True) if matrices.mT.is_contiguous() else (matrices.contiguous(), False)
 
 
 def _sizes(config: Config, like: Tensor, rows: int, columns: int, depth: int) -> dict[str, Any]:
@@ -124,6 +178,10 @@ def _choose(name: str, run: Callable[[Config], None], num_rows: int, like: Tenso
 
 def can_time(device: torch.device) -> bool:
     return device.type == "cuda"
+
+
+def is_interpreted() -> bool:
+    return bool(triton.knobs.runtime.interpret)
 
 
 def _milliseconds(run: Callable[[], None]) -> float:

@@ -2,7 +2,8 @@
 
 A program loops over tiles with the grid's stride, so one kernel serves a persistent grid and one program a tile. Where
 `index` is given, row i of the input is `source[index[i]]`: the gather is part of the load. Where `thin` is given,
-`thin @ factors[e]` joins the same accumulator, which is LoRA's second product.
+`thin @ factors[e]` joins the same accumulator, which is LoRA's second product, and so does a `bias`. The rows of
+`source` are `STRIDE` apart. Where `scales` are given, `stack` is quantized, and each tile is decoded as it is loaded.
 """
 
 import triton
@@ -17,36 +18,62 @@ def project(
     source,
     index,
     stack,
+    scales,
+    row_scales,
     thin,
     factors,
+    bias,
     weight,
+    scale,
     ends,
     E: tl.constexpr,
     E_PADDED: tl.constexpr,
+    STRIDE: tl.constexpr,
     K: tl.constexpr,
     N: tl.constexpr,
     R: tl.constexpr,
     TRANSPOSED: tl.constexpr,
+    FACTORS_TRANSPOSED: tl.constexpr,
     DESCRIPTOR: tl.constexpr,
+    FORMAT: tl.constexpr,
+    CONTINUES: tl.constexpr,
     PRECISION: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
 ):
-    """out = weight * (source @ stack[e] + thin @ factors[e])"""
+    """out = scale * weight * (source @ stack[e] + thin @ factors[e] + bias[e])"""
     COLUMN_TILES: tl.constexpr = (N + BN - 1) // BN
-    start, stop, counts = tiles.count_row_tiles(ends, E, E_PADDED, BM)
+    start, stop, counts = tiles.count_row_tiles(ends, E, E_PADDED, BM, CONTINUES)
     for tile in range(tl.program_id(0), tl.sum(counts) * COLUMN_TILES, tl.num_programs(0)):
         expert, rows, mask, column = tiles.locate(tile, start, stop, counts, COLUMN_TILES, E_PADDED, BM)
         n, read = column * BN, tiles.gathered(index, rows, mask)
         total = tl.zeros((BM, BN), tl.float32)
         total = tiles.accumulate(
-            total, source, read, mask, stack, expert, n, K, N, BK, BN, TRANSPOSED, DESCRIPTOR, PRECISION
+            total,
+            source,
+            read,
+            mask,
+            stack,
+            scales,
+            row_scales,
+            expert,
+            n,
+            STRIDE,
+            K,
+            N,
+            BK,
+            BN,
+            TRANSPOSED,
+            DESCRIPTOR,
+            FORMAT,
+            PRECISION,
         )
-        if thin is not None:
-            total = tiles.accumulate(
-                total, thin, rows, mask, factors, expert, n, R, N, 16, BN, TRANSPOSED, False, PRECISION
-            )
+        total = tiles.add_small_terms(
+            total, thin, factors, bias, rows, mask, expert, n, R, N, BN, FACTORS_TRANSPOSED, PRECISION
+        )
+        if scale is not None:
+            total *= scale
         if weight is not None:
             total *= tl.load(weight + rows, mask=mask, other=0.0)[:, None]
         tiles.store_rows(out, total, rows, mask, n, N, N, BN)
@@ -59,17 +86,25 @@ def project_up(
     source,
     index,
     stack,
+    scales,
+    row_scales,
     thin,
     factors,
+    bias,
     ends,
     E: tl.constexpr,
     E_PADDED: tl.constexpr,
+    STRIDE: tl.constexpr,
     K: tl.constexpr,
     N: tl.constexpr,
     R: tl.constexpr,
     ACTIVATION: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
     TRANSPOSED: tl.constexpr,
+    FACTORS_TRANSPOSED: tl.constexpr,
     DESCRIPTOR: tl.constexpr,
+    FORMAT: tl.constexpr,
+    CONTINUES: tl.constexpr,
     PRECISION: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
@@ -77,31 +112,59 @@ def project_up(
 ):
     """A tile of the gate and the matching tile of up, from one pass over the rows, and the activation of the two."""
     COLUMN_TILES: tl.constexpr = (N + BN - 1) // BN
-    start, stop, counts = tiles.count_row_tiles(ends, E, E_PADDED, BM)
+    start, stop, counts = tiles.count_row_tiles(ends, E, E_PADDED, BM, CONTINUES)
     for tile in range(tl.program_id(0), tl.sum(counts) * COLUMN_TILES, tl.num_programs(0)):
         expert, rows, mask, column = tiles.locate(tile, start, stop, counts, COLUMN_TILES, E_PADDED, BM)
         n, read = column * BN, tiles.gathered(index, rows, mask)
-        gate, up = tl.zeros((BM, BN), tl.float32), tl.zeros((BM, BN), tl.float32)
-        for k in range(0, K, BK):
-            left = tiles.load_rows(source, read, mask, k, K, K, BK)
-            gates = tiles.load_matrix(stack, expert, k, n, K, 2 * N, BK, BN, TRANSPOSED, DESCRIPTOR)
-            ups = tiles.load_matrix(stack, expert, k, N + n, K, 2 * N, BK, BN, TRANSPOSED, DESCRIPTOR)
-            gate = tl.dot(left, gates, gate, input_precision=PRECISION)
-            up = tl.dot(left, ups, up, input_precision=PRECISION)
-        if thin is not None:
-            gate = tiles.accumulate(
-                gate, thin, rows, mask, factors, expert, n, R, 2 * N, 16, BN, True, False, PRECISION
+        if INTERLEAVED:
+            both = tl.zeros((BM, 2 * BN), tl.float32)
+            both = tiles.accumulate(
+                both,
+                source,
+                read,
+                mask,
+                stack,
+                scales,
+                row_scales,
+                expert,
+                2 * n,
+                STRIDE,
+                K,
+                2 * N,
+                BK,
+                2 * BN,
+                TRANSPOSED,
+                DESCRIPTOR,
+                FORMAT,
+                PRECISION,
             )
-            up = tiles.accumulate(
-                up, thin, rows, mask, factors, expert, N + n, R, 2 * N, 16, BN, True, False, PRECISION
+            both = tiles.add_small_terms(
+                both, thin, factors, bias, rows, mask, expert, 2 * n, R, 2 * N, 2 * BN, FACTORS_TRANSPOSED, PRECISION
+            )
+            gate, up = tl.split(both.reshape(BM, BN, 2))
+        else:
+            gate, up = tl.zeros((BM, BN), tl.float32), tl.zeros((BM, BN), tl.float32)
+            for k in range(0, K, BK):
+                left = tiles.load_rows(source, read, mask, k, STRIDE, K, BK)
+                gates = tiles.load_matrix(
+                    stack, scales, row_scales, expert, k, n, K, 2 * N, BK, BN, TRANSPOSED, DESCRIPTOR, FORMAT
+                )
+                ups = tiles.load_matrix(
+                    stack, scales, row_scales, expert, k, N + n, K, 2 * N, BK, BN, TRANSPOSED, DESCRIPTOR, FORMAT
+                )
+                gate = tl.dot(left, gates.to(left.dtype), gate, input_precision=PRECISION)
+                up = tl.dot(left, ups.to(left.dtype), up, input_precision=PRECISION)
+            gate = tiles.add_small_terms(
+                gate, thin, factors, bias, rows, mask, expert, n, R, 2 * N, BN, FACTORS_TRANSPOSED, PRECISION
+            )
+            up = tiles.add_small_terms(
+                up, thin, factors, bias, rows, mask, expert, N + n, R, 2 * N, BN, FACTORS_TRANSPOSED, PRECISION
             )
         # Rounded first, so that the backward gets this very activation from what is saved.
         gate, up = gate.to(hidden.dtype.element_ty), up.to(hidden.dtype.element_ty)
         if pre is not None:
-            tiles.store_rows(pre, gate, rows, mask, n, 2 * N, N, BN)
-            tiles.store_rows(pre + N, up, rows, mask, n, 2 * N, N, BN)
-        opened, _ = tiles.open_gate(gate.to(tl.float32), ACTIVATION)
-        tiles.store_rows(hidden, opened * up.to(tl.float32), rows, mask, n, N, N, BN)
+            tiles.store_gate_and_up(pre, gate, up, rows, mask, n, N, BN, INTERLEAVED)
+        tiles.store_rows(hidden, tiles.activation(gate, up, ACTIVATION), rows, mask, n, N, N, BN)
 
 
 @triton.jit
@@ -112,6 +175,8 @@ def project_down_backward(
     source,
     index,
     stack,
+    scales,
+    row_scales,
     thin,
     factors,
     pre,
@@ -119,12 +184,17 @@ def project_down_backward(
     ends,
     E: tl.constexpr,
     E_PADDED: tl.constexpr,
+    STRIDE: tl.constexpr,
     K: tl.constexpr,
     N: tl.constexpr,
     R: tl.constexpr,
     ACTIVATION: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
     TRANSPOSED: tl.constexpr,
+    FACTORS_TRANSPOSED: tl.constexpr,
     DESCRIPTOR: tl.constexpr,
+    FORMAT: tl.constexpr,
+    CONTINUES: tl.constexpr,
     PRECISION: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
@@ -135,17 +205,35 @@ def project_down_backward(
     `grad_weight` gets a column for each column tile, for the caller to sum.
     """
     COLUMN_TILES: tl.constexpr = (N + BN - 1) // BN
-    start, stop, counts = tiles.count_row_tiles(ends, E, E_PADDED, BM)
+    start, stop, counts = tiles.count_row_tiles(ends, E, E_PADDED, BM, CONTINUES)
     for tile in range(tl.program_id(0), tl.sum(counts) * COLUMN_TILES, tl.num_programs(0)):
         expert, rows, mask, column = tiles.locate(tile, start, stop, counts, COLUMN_TILES, E_PADDED, BM)
         n, read = column * BN, tiles.gathered(index, rows, mask)
         total = tl.zeros((BM, BN), tl.float32)
         total = tiles.accumulate(
-            total, source, read, mask, stack, expert, n, K, N, BK, BN, TRANSPOSED, DESCRIPTOR, PRECISION
+            total,
+            source,
+            read,
+            mask,
+            stack,
+            scales,
+            row_scales,
+            expert,
+            n,
+            STRIDE,
+            K,
+            N,
+            BK,
+            BN,
+            TRANSPOSED,
+            DESCRIPTOR,
+            FORMAT,
+            PRECISION,
         )
-        if thin is not None:
-            total = tiles.accumulate(total, thin, rows, mask, factors, expert, n, R, N, 16, BN, False, False, PRECISION)
-        share = tiles.gate_backward(total, pre, weight, hidden, grad_pre, rows, mask, n, N, BN, ACTIVATION)
+        total = tiles.add_small_terms(
+            total, thin, factors, None, rows, mask, expert, n, R, N, BN, FACTORS_TRANSPOSED, PRECISION
+        )
+        share = tiles.gate_backward(total, pre, weight, hidden, grad_pre, rows, mask, n, N, BN, ACTIVATION, INTERLEAVED)
         tl.store(grad_weight + rows * COLUMN_TILES + column, share, mask=mask)
 
 
@@ -157,6 +245,8 @@ def outer(
     right,
     right_index,
     ends,
+    LEFT_STRIDE: tl.constexpr,
+    RIGHT_STRIDE: tl.constexpr,
     M: tl.constexpr,
     N: tl.constexpr,
     ADD: tl.constexpr,
@@ -176,8 +266,8 @@ def outer(
     for first in range(start, stop, BK):
         rows = (first + tl.arange(0, BK)).to(tl.int64)
         mask = rows < stop
-        lefts = tiles.load_rows(left, tiles.gathered(left_index, rows, mask), mask, m, M, M, BM)
-        rights = tiles.load_rows(right, tiles.gathered(right_index, rows, mask), mask, n, N, N, BN)
+        lefts = tiles.load_rows(left, tiles.gathered(left_index, rows, mask), mask, m, LEFT_STRIDE, M, BM)
+        rights = tiles.load_rows(right, tiles.gathered(right_index, rows, mask), mask, n, RIGHT_STRIDE, N, BN)
         total = tl.dot(lefts.T, rights, total, input_precision=PRECISION)
     lines = m + tl.arange(0, BM)
     target = expert.to(tl.int64) * M + lines

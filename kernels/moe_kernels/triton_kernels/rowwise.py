@@ -1,4 +1,6 @@
-"""The steps between the matmuls, each in one pass over memory: the gated activation, its backward and the combine."""
+"""The steps between the matmuls, each in one pass over memory: the activation, the combine and their adjoints."""
+
+from typing import Any
 
 import torch
 import triton
@@ -15,7 +17,7 @@ def activate(pre: Tensor, weight: Tensor | None, activation: str) -> Tensor:
     hidden = pre.new_empty(len(pre), pre.shape[1] // 2)
     grid = (triton.cdiv(len(pre), _ROWS), triton.cdiv(hidden.shape[1], _COLUMNS))
     arguments = {"hidden": hidden, "pre": pre.contiguous(), "weight": weight, "num_rows": len(pre)}
-    launch.launch(_activate, grid, **arguments, WIDTH=hidden.shape[1], ACTIVATION=activation, BM=_ROWS, BN=_COLUMNS)
+    launch.launch(_activate, grid, **arguments, **_activation_sizes(hidden, activation))
     return hidden
 
 
@@ -26,27 +28,56 @@ def activate_backward(
     hidden, grad_pre, grad_weight = pre.new_empty(unweighted.shape), pre.new_empty(pre.shape), torch.empty_like(weight)
     outputs = {"hidden": hidden, "grad_pre": grad_pre, "grad_weight": grad_weight}
     inputs = {"pre": pre.contiguous(), "unweighted": unweighted.contiguous(), "weight": weight, "num_rows": len(pre)}
-    sizes = {"WIDTH": hidden.shape[1], "ACTIVATION": activation, "BM": _ROWS, "BN": _COLUMNS}
+    sizes = _activation_sizes(hidden, activation)
     launch.launch(_activate_backward, (triton.cdiv(len(pre), _ROWS),), **outputs, **inputs, **sizes)
     return hidden, grad_pre, grad_weight
 
 
-def combine(total: Tensor, rows: Tensor, slot: Tensor, top_k: int, add: bool) -> None:
-    """Sum each token's rows into `total` [T, H], in the order of its choices. `slot` says whose each row is."""
-    position = slot.new_full((len(total) * top_k,), -1).scatter_(0, slot, torch.arange(len(slot), device=slot.device))
-    grid = (triton.cdiv(len(total), _ROWS), triton.cdiv(total.shape[1], _COLUMNS))
-    arguments = {"total": total, "source": rows.contiguous(), "position": position, "num_rows": len(total)}
-    launch.launch(_combine, grid, **arguments, WIDTH=total.shape[1], TOP_K=top_k, ADD=add, BM=_ROWS, BN=_COLUMNS)
+def combine(total: Tensor, rows: Tensor, position: Tensor, first: int, scale: float, base: Tensor | None) -> None:
+    """Write `base + scale *` the sum of each token's rows to `total` [T, H]."""
+    grid, sizes = _by_token(total, position)
+    arguments = {"total": total, "source": rows, "base": base, "first": first, "num_rows": len(rows)}
+    strides = {"TOTAL_STRIDE": launch.row_stride(total), "STRIDE": launch.row_stride(rows)}
+    strides["BASE_STRIDE"] = 0 if base is None else launch.row_stride(base)
+    launch.launch(_combine, grid, **arguments, scale=float(scale), **strides, **sizes)
+
+
+def spread(target: Tensor, source: Tensor, position: Tensor) -> None:
+    """Read each token's row of `source` [T, H] once, and write it to each of its places in `target`."""
+    grid, sizes = _by_token(source, position)
+    strides = {"TARGET_STRIDE": launch.row_stride(target), "STRIDE": launch.row_stride(source)}
+    launch.launch(_spread, grid, target=target, source=source, **strides, **sizes)
+
+
+def _activation_sizes(hidden: Tensor, activation: str) -> dict[str, Any]:
+    return {"WIDTH": hidden.shape[1], "BM": _ROWS, "BN": _COLUMNS, **launch.activation_constants(activation)}
+
+
+def _by_token(tokens: Tensor, position: Tensor) -> tuple[tuple[int, int], dict[str, Any]]:
+    """The grid and the arguments that the combine and its adjoint share."""
+    num_tokens, width = tokens.shape
+    columns = min(_COLUMNS, triton.next_power_of_2(width))
+    sizes = {"WIDTH": width, "PLACES": position.shape[1], "BM": _ROWS, "BN": columns}
+    grid = (triton.cdiv(num_tokens, _ROWS), triton.cdiv(width, columns))
+    return grid, {"position": position.contiguous(), "num_tokens": num_tokens, **sizes}
 
 
 @triton.jit(do_not_specialize=["num_rows"])
 def _activate(
-    hidden, pre, weight, num_rows, WIDTH: tl.constexpr, ACTIVATION: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr
+    hidden,
+    pre,
+    weight,
+    num_rows,
+    WIDTH: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
 ):
     rows, n = tl.program_id(0).to(tl.int64) * BM + tl.arange(0, BM), tl.program_id(1) * BN
     mask = rows < num_rows
-    opened, _ = tiles.open_gate(tiles.load_rows(pre, rows, mask, n, 2 * WIDTH, WIDTH, BN).to(tl.float32), ACTIVATION)
-    result = opened * tiles.load_rows(pre + WIDTH, rows, mask, n, 2 * WIDTH, WIDTH, BN).to(tl.float32)
+    gate, up = tiles.load_gate_and_up(pre, rows, mask, n, WIDTH, BN, INTERLEAVED)
+    result = tiles.activation(gate, up, ACTIVATION)
     if weight is not None:
         result *= tl.load(weight + rows, mask=mask, other=0.0)[:, None]
     tiles.store_rows(hidden, result, rows, mask, n, WIDTH, WIDTH, BN)
@@ -63,6 +94,7 @@ def _activate_backward(
     num_rows,
     WIDTH: tl.constexpr,
     ACTIVATION: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
 ):
@@ -71,28 +103,58 @@ def _activate_backward(
     total = tl.zeros((BM,), tl.float32)
     for n in range(0, WIDTH, BN):
         tile = tiles.load_rows(unweighted, rows, mask, n, WIDTH, WIDTH, BN).to(tl.float32)
-        total += tiles.gate_backward(tile, pre, weight, hidden, grad_pre, rows, mask, n, WIDTH, BN, ACTIVATION)
+        total += tiles.gate_backward(
+            tile, pre, weight, hidden, grad_pre, rows, mask, n, WIDTH, BN, ACTIVATION, INTERLEAVED
+        )
     tl.store(grad_weight + rows, total, mask=mask)
 
 
-@triton.jit(do_not_specialize=["num_rows"])
+@triton.jit(do_not_specialize=["num_tokens", "first", "num_rows"])
 def _combine(
     total,
     source,
+    base,
     position,
+    num_tokens,
+    first,
     num_rows,
+    scale,
+    TOTAL_STRIDE: tl.constexpr,
+    STRIDE: tl.constexpr,
+    BASE_STRIDE: tl.constexpr,
     WIDTH: tl.constexpr,
-    TOP_K: tl.constexpr,
-    ADD: tl.constexpr,
+    PLACES: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
 ):
     tokens, n = tl.program_id(0).to(tl.int64) * BM + tl.arange(0, BM), tl.program_id(1) * BN
-    mask = tokens < num_rows
+    mask = tokens < num_tokens
     result = tl.zeros((BM, BN), tl.float32)
-    if ADD:
-        result += tiles.load_rows(total, tokens, mask, n, WIDTH, WIDTH, BN).to(tl.float32)
-    for choice in tl.static_range(TOP_K):
-        rows = tl.load(position + tokens * TOP_K + choice, mask=mask, other=-1)
-        result += tiles.load_rows(source, rows, rows >= 0, n, WIDTH, WIDTH, BN).to(tl.float32)
-    tiles.store_rows(total, result, tokens, mask, n, WIDTH, WIDTH, BN)
+    for place in tl.static_range(PLACES):
+        rows = tl.load(position + tokens * PLACES + place, mask=mask, other=-1).to(tl.int64) - first
+        result += tiles.load_rows(source, rows, (rows >= 0) & (rows < num_rows), n, STRIDE, WIDTH, BN).to(tl.float32)
+    result *= scale
+    if base is not None:
+        result += tiles.load_rows(base, tokens, mask, n, BASE_STRIDE, WIDTH, BN).to(tl.float32)
+    tiles.store_rows(total, result, tokens, mask, n, TOTAL_STRIDE, WIDTH, BN)
+
+
+@triton.jit(do_not_specialize=["num_tokens"])
+def _spread(
+    target,
+    source,
+    position,
+    num_tokens,
+    TARGET_STRIDE: tl.constexpr,
+    STRIDE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PLACES: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+):
+    tokens, n = tl.program_id(0).to(tl.int64) * BM + tl.arange(0, BM), tl.program_id(1) * BN
+    mask = tokens < num_tokens
+    values = tiles.load_rows(source, tokens, mask, n, STRIDE, WIDTH, BN)
+    for place in tl.static_range(PLACES):
+        rows = tl.load(position + tokens * PLACES + place, mask=mask, other=-1).to(tl.int64)
+        tiles.store_rows(target, values, rows, rows >= 0, n, TARGET_STRIDE, WIDTH, BN)

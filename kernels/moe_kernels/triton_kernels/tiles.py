@@ -3,13 +3,18 @@
 import triton
 import triton.language as tl
 
+from moe_kernels.triton_kernels.dequantize import load_tile
+
 
 @triton.jit
-def count_row_tiles(ends, E: tl.constexpr, E_PADDED: tl.constexpr, BM: tl.constexpr):
-    """Each expert's first row, its end and its number of row tiles. A tile never spans two experts."""
+def count_row_tiles(ends, E: tl.constexpr, E_PADDED: tl.constexpr, BM: tl.constexpr, CONTINUES: tl.constexpr):
+    """Each expert's first row, its end and its number of row tiles. A tile never spans two experts.
+
+    With CONTINUES, these experts are not the first, and the entry before `ends` says where they start.
+    """
     expert = tl.arange(0, E_PADDED)
     stop = tl.load(ends + expert, mask=expert < E, other=0)
-    start = tl.load(ends + expert - 1, mask=(expert > 0) & (expert < E), other=0)
+    start = tl.load(ends + expert - 1, mask=(expert >= (0 if CONTINUES else 1)) & (expert < E), other=0)
     return start, stop, (stop - start + BM - 1) // BM
 
 
@@ -33,7 +38,7 @@ def locate(tile, start, stop, tiles, COLUMN_TILES: tl.constexpr, E_PADDED: tl.co
 @triton.jit
 def gathered(index, rows, mask):
     if index is not None:
-        rows = tl.load(index + rows, mask=mask, other=0)
+        rows = tl.load(index + rows, mask=mask, other=0).to(tl.int64)
     return rows
 
 
@@ -41,7 +46,7 @@ def gathered(index, rows, mask):
 def load_rows(source, rows, mask, first, STRIDE: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     columns = first + tl.arange(0, BLOCK)
     inside = mask[:, None] if WIDTH % BLOCK == 0 else mask[:, None] & (columns < WIDTH)[None, :]
-    return tl.load(source + rows[:, None] * STRIDE + columns[None, :], mask=inside, other=0.0)
+    return tl.load(source + rows[:, None] * STRIDE + columns[None, :], mask=inside, other=0)
 
 
 @triton.jit
@@ -54,6 +59,8 @@ def store_rows(target, values, rows, mask, first, STRIDE: tl.constexpr, WIDTH: t
 @triton.jit
 def load_matrix(
     stack,
+    scales,
+    row_scales,
     expert,
     k,
     n,
@@ -63,9 +70,18 @@ def load_matrix(
     BN: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     DESCRIPTOR: tl.constexpr,
+    FORMAT: tl.constexpr,
 ):
-    """A [BK, BN] tile of an expert's [K, N] matrix. The stack is stored as [E, N, K] if TRANSPOSED."""
-    if DESCRIPTOR:
+    """A [BK, BN] tile of an expert's [K, N] matrix. The stack is stored as [E, N, K] if TRANSPOSED.
+
+    With `scales`, the stack has the codes of a quantized weight.
+    """
+    if scales is not None:
+        if TRANSPOSED:
+            tile = load_tile(stack, scales, row_scales, expert, n, k, N, K, BN, BK, FORMAT).T
+        else:
+            tile = load_tile(stack, scales, row_scales, expert, k, n, K, N, BK, BN, FORMAT)
+    elif DESCRIPTOR:
         if TRANSPOSED:
             tile = stack.load([expert, n, k]).reshape(BN, BK).T
         else:
@@ -84,41 +100,108 @@ def accumulate(
     rows,
     mask,
     stack,
+    scales,
+    row_scales,
     expert,
     n,
+    STRIDE: tl.constexpr,
     K: tl.constexpr,
     N: tl.constexpr,
     BK: tl.constexpr,
     BN: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     DESCRIPTOR: tl.constexpr,
+    FORMAT: tl.constexpr,
     PRECISION: tl.constexpr,
 ):
     """Add `source[rows] @ matrix[:, n : n + BN]` to `total`."""
     for k in range(0, K, BK):
-        left = load_rows(source, rows, mask, k, K, K, BK)
-        right = load_matrix(stack, expert, k, n, K, N, BK, BN, TRANSPOSED, DESCRIPTOR)
-        total = tl.dot(left, right, total, input_precision=PRECISION)
+        left = load_rows(source, rows, mask, k, STRIDE, K, BK)
+        right = load_matrix(stack, scales, row_scales, expert, k, n, K, N, BK, BN, TRANSPOSED, DESCRIPTOR, FORMAT)
+        total = tl.dot(left, right.to(left.dtype), total, input_precision=PRECISION)
     return total
 
 
 @triton.jit
-def open_gate(gate, ACTIVATION: tl.constexpr):
-    """Return the gate function and its derivative, in fp32."""
+def add_small_terms(
+    total,
+    thin,
+    factors,
+    bias,
+    rows,
+    mask,
+    expert,
+    n,
+    R: tl.constexpr,
+    N: tl.constexpr,
+    BN: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+    PRECISION: tl.constexpr,
+):
+    """Add LoRA's second product and the bias, where they are given, to a tile that starts at column `n` of `N`."""
+    if thin is not None:
+        total = accumulate(
+            total, thin, rows, mask, factors, None, None, expert, n, R, R, N, 16, BN, TRANSPOSED, False, None, PRECISION
+        )
+    if bias is not None:
+        columns = n + tl.arange(0, BN)
+        total += tl.load(bias + expert.to(tl.int64) * N + columns, mask=columns < N, other=0.0).to(tl.float32)[None, :]
+    return total
+
+
+@triton.jit
+def load_gate_and_up(pre, rows, mask, n, WIDTH: tl.constexpr, BN: tl.constexpr, INTERLEAVED: tl.constexpr):
+    """Of the units from `n` on, in fp32."""
+    if INTERLEAVED:
+        both = load_rows(pre, rows, mask, 2 * n, 2 * WIDTH, 2 * WIDTH, 2 * BN)
+        gate, up = tl.split(both.reshape(both.shape[0], BN, 2))
+    else:
+        gate = load_rows(pre, rows, mask, n, 2 * WIDTH, WIDTH, BN)
+        up = load_rows(pre + WIDTH, rows, mask, n, 2 * WIDTH, WIDTH, BN)
+    return gate.to(tl.float32), up.to(tl.float32)
+
+
+@triton.jit
+def store_gate_and_up(pre, gate, up, rows, mask, n, WIDTH: tl.constexpr, BN: tl.constexpr, INTERLEAVED: tl.constexpr):
+    if INTERLEAVED:
+        both = tl.join(gate, up).reshape(gate.shape[0], 2 * BN)
+        store_rows(pre, both, rows, mask, 2 * n, 2 * WIDTH, 2 * WIDTH, 2 * BN)
+    else:
+        store_rows(pre, gate, rows, mask, n, 2 * WIDTH, WIDTH, BN)
+        store_rows(pre + WIDTH, up, rows, mask, n, 2 * WIDTH, WIDTH, BN)
+
+
+@triton.jit
+def gate_factors(gate, up, ACTIVATION: tl.constexpr):
+    """The activation is the product of two factors. Return the gate's and its derivative, and then up's, in fp32."""
+    up_slope = 1.0
     if ACTIVATION == "swiglu":
         share = tl.sigmoid(gate)
-        slope = share * (1 - share)
+        slope = share + gate * share * (1 - share)
+    elif ACTIVATION == "swiglu_oai":
+        clamped = gate > 7.0
+        gate = tl.where(clamped, 7.0, gate)
+        share = tl.sigmoid(1.702 * gate)
+        slope = tl.where(clamped, 0.0, share + 1.702 * gate * share * (1 - share))
+        up_slope = (tl.abs(up) <= 7.0).to(tl.float32)
+        up = tl.where(up > 7.0, 7.0, tl.where(up < -7.0, -7.0, up)) + 1
     elif ACTIVATION == "geglu":
         share = 0.5 + 0.5 * tl.erf(gate * 0.7071067811865476)
-        slope = 0.3989422804014327 * tl.exp(-0.5 * gate * gate)
+        slope = share + gate * 0.3989422804014327 * tl.exp(-0.5 * gate * gate)
     elif ACTIVATION == "geglu_tanh":
         share = tl.sigmoid(1.5957691216057308 * gate * (1 + 0.044715 * gate * gate))
-        slope = share * (1 - share) * 1.5957691216057308 * (1 + 0.134145 * gate * gate)
+        slope = share + gate * share * (1 - share) * 1.5957691216057308 * (1 + 0.134145 * gate * gate)
     else:
         tl.static_assert(ACTIVATION == "reglu")
         share = (gate > 0).to(tl.float32)
-        slope = tl.zeros_like(gate)
-    return gate * share, share + gate * slope
+        slope = share
+    return gate * share, slope, up, up_slope
+
+
+@triton.jit
+def activation(gate, up, ACTIVATION: tl.constexpr):
+    opened, _slope, multiplied, _up_slope = gate_factors(gate.to(tl.float32), up.to(tl.float32), ACTIVATION)
+    return opened * multiplied
 
 
 @triton.jit
@@ -134,16 +217,17 @@ def gate_backward(
     WIDTH: tl.constexpr,
     BN: tl.constexpr,
     ACTIVATION: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
 ):
     """From a tile of `grad @ W_down`, store the pre-activation's gradient and the weighted activation.
 
     Returns the tile's share of the routing weights' gradient.
     """
-    opened, slope = open_gate(load_rows(pre, rows, mask, n, 2 * WIDTH, WIDTH, BN).to(tl.float32), ACTIVATION)
-    up = load_rows(pre + WIDTH, rows, mask, n, 2 * WIDTH, WIDTH, BN).to(tl.float32)
+    gate, up = load_gate_and_up(pre, rows, mask, n, WIDTH, BN, INTERLEAVED)
+    opened, slope, up, up_slope = gate_factors(gate, up, ACTIVATION)
     routing = tl.load(weight + rows, mask=mask, other=0.0)[:, None]
-    store_rows(grad_pre, unweighted * routing * up * slope, rows, mask, n, 2 * WIDTH, WIDTH, BN)
-    store_rows(grad_pre + WIDTH, unweighted * routing * opened, rows, mask, n, 2 * WIDTH, WIDTH, BN)
+    grad = unweighted * routing
+    store_gate_and_up(grad_pre, grad * up * slope, grad * opened * up_slope, rows, mask, n, WIDTH, BN, INTERLEAVED)
     if hidden is not None:
         store_rows(hidden, opened * up * routing, rows, mask, n, WIDTH, WIDTH, BN)
     return tl.sum(unweighted * opened * up, axis=1)

@@ -134,6 +134,7 @@ def write_source_config(
     for part in _parts(settings):
         if part.get("quantization_config"):
             del part["quantization_config"]
+            part.pop("expert_dtype", None)  # DeepSeek-V4's, by which a server would take the experts for FP4
         part.update({key: str(dtype).removeprefix("torch.") for key in _DTYPES if part.get(key)})
     if stops:
         settings = _with_stop_tokens(settings, type(source.config), stops)

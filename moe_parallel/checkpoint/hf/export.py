@@ -1,7 +1,6 @@
 """Writing a sharded model as an ordinary transformers or PEFT folder. Every entry point's export comes through here."""
 
 import dataclasses
-import os
 import tempfile
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
@@ -18,6 +17,7 @@ from moe_parallel.checkpoint.hf.configs import (
     write_own_config,
     write_source_config,
 )
+from moe_parallel.checkpoint.hf.pretrained import PathLike
 from moe_parallel.checkpoint.hf.side_files import SideFiles, keep_tokenizer_class, write_side_files
 from moe_parallel.checkpoint.hf.source import Source, find_source, source_name
 from moe_parallel.checkpoint.hf.stream import Weights, exportable_base, sharded_weights, stream_weights
@@ -30,14 +30,13 @@ from moe_parallel.lora.convert import convert_adapter, require_format, served_fo
 from moe_parallel.lora.formats import gather_adapter, write_adapter
 from moe_parallel.models.classes import is_text_part
 from moe_parallel.models.layers import count_layers
+from moe_parallel.models.vocabulary import vocabulary_size
 from moe_parallel.models.wrappers import is_remote
 from moe_parallel.serving.card import write_card
 from moe_parallel.serving.export import Export
-from moe_parallel.state import is_adapted
+from moe_parallel.state import get_state, is_adapted
 
 MAX_SHARD_BYTES = 5 * 10**8
-
-PathLike = str | os.PathLike[str]
 
 
 def save_pretrained(
@@ -45,6 +44,7 @@ def save_pretrained(
     path: PathLike,
     *,
     merge_lora: bool = False,
+    merge_base: str = "trained",
     adapter_format: str = "peft",
     text_only_adapter: bool = False,
     tokenizer: Any = None,
@@ -58,6 +58,8 @@ def save_pretrained(
 
     Args:
         merge_lora: write the model with its adapter merged in, and not the adapter.
+        merge_base: where the run has quantized the experts, "trained" merges into the dequantized weights that it saw,
+            and "original" into the source's.
         adapter_format: "peft", "per-expert" (as llama.cpp converts it), or the form that "vllm" or "sglang" loads.
         text_only_adapter: for a release with a vision tower, give the adapter the keys of the text-only class.
         tokenizer: a tokenizer or a processor, saved beside the model. By default it is the source's.
@@ -66,12 +68,18 @@ def save_pretrained(
     """
     require_format(adapter_format, text_only_adapter)
     if is_adapted(model) and not merge_lora:
+        if merge_base != "trained":
+            raise UsageError(
+                f"{setting('merge_base')} is set, but nothing is merged. Add {setting('merge_lora', True)}."
+            )
         export_adapter(model, path, tokenizer, adapter_format, text_only_adapter)
         return
     if adapter_format != "peft" or text_only_adapter:
         given = setting("text_only_adapter" if text_only_adapter else "adapter_format")
         raise UsageError(f"{given} is set, but a whole model is written, and no adapter. Leave it out.")
-    export_model(sharded_weights(model, merge_lora, dtype), path, tokenizer, max_shard_bytes=max_shard_bytes)
+    export_model(
+        sharded_weights(model, merge_lora, dtype, merge_base), path, tokenizer, max_shard_bytes=max_shard_bytes
+    )
 
 
 def export_adapter(
@@ -90,19 +98,21 @@ def export_adapter(
         if (name := source_name(base)) and Path(name).exists() and Path(name).samefile(path):
             raise UsageError(f"{path} holds the base model, which the adapter would replace. Choose another folder.")
         source = find_source(base)
+        trusts = is_remote(base) or is_remote(tokenizer)
         files = convert_adapter(model, dict(stream), source, adapter_format, text_only)
-        write_adapter(files.config, files.tensors, folder)
-        side_files = write_side_files(source.name if source else None, tokenizer, is_remote(base), folder)
+        write_adapter(files.config, files.tensors, folder, get_state(model).quantization)
+        side_files = write_side_files(source.name if source else None, tokenizer, trusts, folder)
         if side_files.tokenizer is not None:
-            keep_tokenizer_class(side_files.tokenizer, is_remote(base), folder)
-        depth = count_layers(base.config)
+            keep_tokenizer_class(side_files.tokenizer, trusts, folder)
+        depth, size = count_layers(base.config), vocabulary_size(base.config)
         return Export(
             base=files.config.base_model_name_or_path or "",
-            runs_own_code=is_remote(base),
+            runs_own_code=trusts,
             adapter_format=adapter_format,
             served_forms=served_forms(model, source, files.tensors),
             rank=max([files.config.r, *files.config.rank_pattern.values()]),
             truncated_to=depth if source and depth < count_layers(source.config) else None,
+            grown_to=size if source and size > vocabulary_size(source.config) else None,
             has_new_tokenizer=side_files.has_new_tokenizer,
             has_new_template=side_files.has_new_tokenizer and (folder / TEMPLATE_FILE).exists(),
             new_stop_tokens=write_generation_config(base, source, side_files.tokenizer, folder, only_if_changed=True),
@@ -122,9 +132,10 @@ def export_model(
 
     def write(folder: Path) -> Export:
         write_shards(stream, folder, max_shard_bytes)
-        side_files = write_side_files(source.name if source else None, tokenizer, is_remote(model), folder)
+        trusts = is_remote(model) or is_remote(tokenizer)
+        side_files = write_side_files(source.name if source else None, tokenizer, trusts, folder)
         _write_configs(weights, side_files, folder)
-        return Export(base=source.name if source else "", runs_own_code=is_remote(model))
+        return Export(base=source.name if source else "", runs_own_code=trusts)
 
     return _export_from_rank_zero(path, write, stream, weights.lockstep, training)
 

@@ -1,12 +1,15 @@
 """A pretrained model's configs and tokenizer, in a local folder or on the hub."""
 
+import functools
 import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from transformers import (
+    CONFIG_MAPPING,
     AutoConfig,
     AutoTokenizer,
     GenerationConfig,
@@ -15,10 +18,11 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
+from moe_kernels import WeightFormat
 from moe_parallel import _compat
-from moe_parallel.checkpoint.hf import dequantize
+from moe_parallel.checkpoint.hf.quantization_config import stated_format
 from moe_parallel.distributed.agreement import require_same
-from moe_parallel.errors import UsageError, first_line, settings
+from moe_parallel.errors import UsageError, first_line, logger, setting, settings
 
 
 def read_config(name: str, trust_remote_code: bool = False) -> PretrainedConfig:
@@ -26,7 +30,7 @@ def read_config(name: str, trust_remote_code: bool = False) -> PretrainedConfig:
     if (name.startswith((".", "/")) or Path(name).exists()) and not Path(name, "config.json").is_file():
         raise UsageError(f"{name} is not a folder with a config.json. Name a model's folder, or a model on the hub.")
     try:
-        config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+        config = _read_config(name, trust_remote_code)
     except ValueError as error:
         if "trust_remote_code" in str(error):
             raise UsageError(
@@ -43,9 +47,57 @@ def read_config(name: str, trust_remote_code: bool = False) -> PretrainedConfig:
             f"The model {name} cannot be read. Check its name, its config.json and that you may access it. "
             f"({first_line(error)})"
         ) from error
-    if (quantization := drop_quantization(config)) and quantization.get("quant_method") not in dequantize.METHODS:
-        raise unsupported_quantization(name, f"its method is {quantization.get('quant_method', 'unknown')}")
+    if quantization := drop_quantization(config):
+        stated_format(name, quantization, getattr(config, "expert_dtype", None))
     return config
+
+
+def _read_config(name: str, trust_remote_code: bool) -> PretrainedConfig:
+    """A model type that transformers does not know may still name one of its classes as the architecture."""
+    settings = PretrainedConfig.get_config_dict(name)[0]
+    has_own_code = trust_remote_code and "AutoConfig" in settings.get("auto_map", {})
+    built_in = next((each for each in settings.get("architectures") or () if hasattr(transformers, each)), None)
+    if built_in and not has_own_code and names_unknown_type(name):
+        _say_once(f"{name} is a {settings.pop('model_type')} model, which runs as its architecture, {built_in}.")
+        config = getattr(transformers, built_in).config_class.from_dict(settings)
+        config.name_or_path = name
+    else:
+        config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+    if not trust_remote_code:  # or a checkpoint's config would name code that the model did not run on
+        vars(config).pop("auto_map", None)
+    return config
+
+
+def names_unknown_type(name: str) -> bool:
+    model_type = PretrainedConfig.get_config_dict(name)[0].get("model_type")
+    return model_type is not None and model_type not in CONFIG_MAPPING
+
+
+@functools.cache
+def _say_once(message: str) -> None:
+    logger.warning(message)
+
+
+def read_quantization(name: str) -> dict[str, Any]:
+    """The release's `quantization_config`, or nothing. NVIDIA's releases may have it only in a file of their own."""
+    config = _read_json(name, "config.json")
+    stated = (part.get("quantization_config") for part in (config, config.get("text_config") or {}))
+    return next(filter(None, stated), None) or _read_json(name, "hf_quant_config.json").get("quantization") or {}
+
+
+def read_stated_format(name: str) -> WeightFormat | None:
+    """That of the experts, if the release says that it is quantized. One that we cannot read is refused."""
+    quantization = read_quantization(name)
+    return (
+        stated_format(name, quantization, _read_json(name, "config.json").get("expert_dtype")) if quantization else None
+    )
+
+
+def _read_json(name: str, file: str) -> dict[str, Any]:
+    try:
+        return dict(json.loads(Path(path).read_bytes())) if (path := find_file(name, file)) else {}
+    except (ValueError, TypeError) as error:
+        raise UsageError(f"{file} of {name} is damaged ({first_line(error)}). Fetch it again.") from error
 
 
 def require_same_config(config: PretrainedConfig) -> None:
@@ -79,8 +131,17 @@ def read_generation_config(model: PreTrainedModel, name: str) -> None:
             raise UsageError(f"{path} cannot be read ({first_line(error)}). Repair or remove it.") from error
 
 
+def has_local_weights(name: str) -> bool:
+    return Path(name).is_dir() and any(Path(name).glob("*.safetensors"))
+
+
 def has_tokenizer(name: str) -> bool:
     return any(find_file(name, file) for file in ("tokenizer.json", "tokenizer_config.json", "tokenizer.model"))
+
+
+def has_own_tokenizer_code(name: str) -> bool:
+    path = find_file(name, "tokenizer_config.json")
+    return path is not None and b'"AutoTokenizer"' in Path(path).read_bytes()
 
 
 def read_tokenizer(name: str, trust_remote_code: bool = False) -> PreTrainedTokenizerBase | None:
@@ -90,6 +151,9 @@ def read_tokenizer(name: str, trust_remote_code: bool = False) -> PreTrainedToke
     try:
         return AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
     except Exception as error:
+        if not trust_remote_code and has_own_tokenizer_code(name):
+            flag = setting("trust_remote_code", True)
+            raise UsageError(f"The tokenizer of {name} is code of its own. If you trust that, add {flag}.") from error
         raise UsageError(f"The tokenizer of {name} cannot be read ({first_line(error)}). Fetch it again.") from error
 
 
@@ -102,7 +166,3 @@ def find_file(name: str, file: str) -> str | None:
         raise UsageError(
             f"{file} of {name} cannot be fetched. Check the name or path. ({first_line(error)})"
         ) from error
-
-
-def unsupported_quantization(name: str, evidence: str) -> UsageError:
-    return UsageError(f"{name} is quantized ({evidence}). Use the model's bf16, block-FP8 or MXFP4 release.")

@@ -68,6 +68,23 @@ class Conversion:
     def only_transposes(self) -> bool:
         return all(type(operation) is Transpose for operation in self.converter.operations)
 
+    def as_pieces(self, target: str, shape: Shape) -> tuple[list[Piece], bool] | None:
+        """If it only lays stacks side by side, or swaps one's rows and columns: its pieces, and whether it swaps."""
+        operation, *others = self.converter.operations
+        keys = [key for pattern in self.converter.source_patterns for key in self.keys.get(pattern, ())]
+        if others or len(shape) != 3 or any(len(self.shapes[key]) != 3 for key in keys):
+            return None
+        if type(operation) is Concatenate and operation.dim % 3:
+            dim, pieces = operation.dim % 3, list[Piece]()
+            for key in keys:
+                start = sum(piece.shape[dim] for piece in pieces)
+                pieces.append(Piece(key, target, Box.whole(self.shapes[key]).moved(dim, start), self.shapes[key]))
+            return pieces, False
+        if self.only_transposes and len(keys) == 1 and {operation.dim0 % 3, operation.dim1 % 3} == {1, 2}:
+            fits_as_it_is = getattr(operation, "check_dims", False) and self.shapes[keys[0]] == shape
+            return [Piece(keys[0], target, Box.whole(shape), shape)], not fits_as_it_is
+        return None
+
     def run(self, model: PreTrainedModel, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
         converter = copy.deepcopy(self.converter)
         for pattern, keys in self.keys.items():
@@ -82,6 +99,15 @@ class KeyMap:
     pieces: dict[str, list[Piece]] = field(default_factory=dict)  # by target
     conversions: list[Conversion] = field(default_factory=list)
     unused: list[str] = field(default_factory=list)
+
+    def conversion_to(self, target: str) -> Conversion:
+        return next(conversion for conversion in self.conversions if target in conversion.targets)
+
+    def pieces_of(self, target: str, shape: Shape) -> tuple[list[Piece], bool] | None:
+        """If a tensor can be read by slice: its pieces, and whether they have its rows for their columns."""
+        if target in self.pieces:
+            return self.pieces[target], False
+        return self.conversion_to(target).as_pieces(target, shape)
 
     def targets(self) -> set[str]:
         return {*self.pieces, *(target for conversion in self.conversions for target in conversion.targets)}

@@ -1,12 +1,13 @@
 """What a model remembers of the checkpoint that it was loaded from, for its export."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 import xxhash
 
 from moe_parallel.checkpoint.hf.keys import KeyMap
+from moe_parallel.checkpoint.hf.new_rows import NewRows
 from moe_parallel.checkpoint.hf.weights import HFWeights
 
 _SAMPLED_TENSORS = 256
@@ -17,6 +18,7 @@ class Origin:
     checkpoint: HFWeights
     keys: KeyMap
     carried: list[str]  # stored tensors that the model does not load, and that an export keeps
+    new_rows: dict[str, NewRows] = field(default_factory=dict)  # by the name of the model's tensor
 
     @functools.cached_property
     def digest(self) -> str:

@@ -1,16 +1,27 @@
 """A pretrained model whose weights are still on the meta device."""
 
 import os
+from collections.abc import Sequence
 
 import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from moe_parallel.checkpoint.hf.files import read_config, read_generation_config, stated_dtype
-from moe_parallel.errors import UsageError, some, warn
-from moe_parallel.models.build import build_empty, float32_names, main_dtype, rebuild_buffers, retype, truncate
+from moe_parallel.checkpoint.hf.files import read_config, read_generation_config, read_stated_format, stated_dtype
+from moe_parallel.errors import UsageError, setting, some, warn
+from moe_parallel.models.build import (
+    build_empty,
+    can_load_truncated,
+    float32_names,
+    main_dtype,
+    rebuild_buffers,
+    retype,
+    truncate,
+)
+from moe_parallel.models.layers import count_layers
+from moe_parallel.models.vocabulary import grow_vocabulary, require_growable, vocabulary_size
 from moe_parallel.models.wrappers import base_tensors, pretrained_in, unwrap
-from moe_parallel.state import is_adapted
+from moe_parallel.state import get_state, is_adapted
 
 PathLike = str | os.PathLike[str]
 
@@ -22,12 +33,24 @@ def build_model(
     num_layers: int | None = None,
     trust_remote_code: bool = False,
     whole: bool = False,
+    new_tokens: Sequence[int] = (),
 ) -> PreTrainedModel:
     """With no `dtype`, it has the checkpoint's. With `whole`, it has its vision tower even if it can do without."""
     config = read_config(str(name), trust_remote_code)
+    read_stated_format(str(name))
     if num_layers is not None:
+        if num_layers < count_layers(config) and not can_load_truncated(config):
+            raise UsageError(
+                f"{name} has an embedding for each layer, all in one tensor, so it cannot be loaded with fewer layers. "
+                f"Leave {setting('truncate_model_for_debug')} out."
+            )
         truncate(config, num_layers)
+    grows = vocabulary_size(config, new_tokens) > vocabulary_size(config)
+    new_tokens = grow_vocabulary(config, new_tokens)
     model = build_empty(config, dtype or stated_dtype(config) or torch.float32, attn_implementation, whole)
+    if grows:
+        require_growable(model)
+    get_state(model).new_tokens = new_tokens
     model.name_or_path = model.config.name_or_path = str(name)  # a text-only class gets a config that lacks it
     read_generation_config(model, str(name))
     return model

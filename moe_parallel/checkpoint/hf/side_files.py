@@ -20,7 +20,7 @@ from transformers.dynamic_module_utils import get_relative_import_files
 from transformers.utils import CONFIG_NAME
 
 from moe_parallel.checkpoint.hf.configs import write_json
-from moe_parallel.checkpoint.hf.files import find_file, read_tokenizer
+from moe_parallel.checkpoint.hf.files import find_file, has_own_tokenizer_code, read_tokenizer
 from moe_parallel.checkpoint.output_dir import (
     LICENCE_PATTERNS,
     PROCESSOR_FILES,
@@ -96,7 +96,8 @@ def write_side_files(source: str | None, given: Any, trust_remote_code: bool, fo
         (folder / name).parent.mkdir(exist_ok=True)
         shutil.copyfile(path, folder / name)
     if given is None:
-        return SideFiles(read_tokenizer(source, trust_remote_code) if source else None)
+        may_read = source and (trust_remote_code or not has_own_tokenizer_code(source))
+        return SideFiles(read_tokenizer(source, trust_remote_code) if source and may_read else None)
     original = _read_like(given, source, trust_remote_code) if source else None
     tokenizer = getattr(given, "tokenizer", given)
     earlier: Any = getattr(original, "tokenizer", original)

@@ -13,20 +13,22 @@ from transformers.core_model_loading import dot_natural_key
 
 from moe_parallel.checkpoint.finite import require_finite
 from moe_parallel.checkpoint.gather import Gatherer
+from moe_parallel.checkpoint.hf.frozen_experts import block_reader, original_reader, trained_reader
 from moe_parallel.checkpoint.hf.keys import Conversion, KeyMap, Piece, export_keys
 from moe_parallel.checkpoint.hf.origin import Origin
 from moe_parallel.checkpoint.hf.source import Source, find_origin, find_source, release_keys
 from moe_parallel.distributed.agreement import Lockstep, raise_on_all_ranks
 from moe_parallel.distributed.process_group import gather_objects, get_rank
 from moe_parallel.distributed.shards import Box
-from moe_parallel.errors import UsageError, first_line, setting
+from moe_parallel.errors import UsageError, either, first_line, setting
 from moe_parallel.lora.merge import Fetch, merged_tensors, with_deltas
 from moe_parallel.models.build import float32_names
-from moe_parallel.models.wrappers import base_tensors, unwrap
+from moe_parallel.models.wrappers import base_frozen_weights, base_tensors, unwrap
 from moe_parallel.parallel.fsdp import reshard
 from moe_parallel.state import get_state, is_adapted, require_no_stock_peft
 
 Stream = Iterator[tuple[str, Tensor]]
+MERGE_BASES = ("trained", "original")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,7 +50,12 @@ class Weights:
 
 
 def iter_hf_weights(
-    model: nn.Module, merge_lora: bool = False, *, dtype: torch.dtype | None = None, rank0_only: bool = False
+    model: nn.Module,
+    merge_lora: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+    rank0_only: bool = False,
+    merge_base: str = "trained",
 ) -> Stream:
     """Yield `(key, whole tensor)` for each tensor that `save_pretrained` would write as a model.
 
@@ -60,8 +67,9 @@ def iter_hf_weights(
         dtype: what to cast the weights to. By default they stay as they are.
         rank0_only: rank 0 gets the tensors on the CPU, and the others get meta tensors. By default every rank gets
             them on its device.
+        merge_base: as for `save_pretrained`. Quantized experts come dequantized.
     """
-    weights = sharded_weights(model, merge_lora, dtype)
+    weights = sharded_weights(model, merge_lora, dtype, merge_base)
     device = get_state(model).device
 
     def describe(error: Exception) -> str:
@@ -86,17 +94,28 @@ def exportable_base(model: nn.Module, merge_lora: bool) -> PreTrainedModel:
     return base
 
 
-def sharded_weights(model: nn.Module, merge_lora: bool, dtype: torch.dtype | None) -> Weights:
+def sharded_weights(
+    model: nn.Module, merge_lora: bool, dtype: torch.dtype | None, merge_base: str = "trained"
+) -> Weights:
+    if merge_base not in MERGE_BASES:
+        raise UsageError(f"{setting('merge_base')} takes {either(MERGE_BASES)}, not {merge_base!r}.")
     base, lockstep = exportable_base(model, merge_lora), Lockstep()
     originals = base_tensors(model)
     tensors = merged_tensors(model) if merge_lora else originals
     # Another rank's node may no longer have the source, or never had it.
     source, origin, keys = None, None, KeyMap()
+    frozen = base_frozen_weights(model)
+    from_source = {name for name, weight in frozen.items() if weight.method and merge_base == "original"}
     with raise_on_all_ranks():
         if get_rank() == 0:
             source = find_source(base)
             origin = find_origin(base, source)
             keys = stored_keys(base, tensors, source, origin)
+            if from_source and not (origin and from_source <= origin.keys.targets()):
+                raise UsageError(
+                    f"{setting('merge_base', 'original')} reads the experts from the files that the model came from, "
+                    "and there are none. Leave it out."
+                )
     keys = gather_objects(keys)[0]
 
     kept = set(float32_names(base, dtype)) if dtype else set()
@@ -104,9 +123,14 @@ def sharded_weights(model: nn.Module, merge_lora: bool, dtype: torch.dtype | Non
         name: dtype if dtype and isinstance(tensor, nn.Parameter) and name not in kept else tensor.dtype
         for name, tensor in originals.items()
     }
-    gatherer = Gatherer(tensors, lockstep)
+    gatherer = Gatherer({name: tensor for name, tensor in tensors.items() if name not in frozen}, lockstep)
+    readers = {name: original_reader(base, origin, name, tensors[name]) for name in from_source}
+    readers |= {name: trained_reader(weight, lockstep) for name, weight in frozen.items() if name not in from_source}
+    read_block = block_reader(readers)
 
     def fetch(name: str, box: Box | None) -> Tensor:
+        if name in frozen:
+            return read_block(name, box or Box.whole(tensors[name].shape), dtypes[name])
         return gatherer.fetch(name, box, dtypes[name])
 
     return Weights(
@@ -163,7 +187,7 @@ def _read_carried(weights: Weights, key: str) -> dict[str, Tensor]:
     if weights.origin:
         checkpoint = weights.origin.checkpoint
         tensor = checkpoint.read_whole(key, get_state(weights.model).device)
-        follows = key in checkpoint.scales or tensor.dtype == checkpoint.main_dtype
+        follows = key in checkpoint.quantized or tensor.dtype == checkpoint.main_dtype
         tensor = tensor.to(weights.main_dtype if follows else tensor.dtype, copy=True)
     with weights.lockstep.step():
         shape, dtype = gather_objects(None if tensor is None else (tensor.shape, tensor.dtype))[0]

@@ -16,13 +16,21 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
-from moe_parallel.checkpoint.hf import dequantize
-from moe_parallel.checkpoint.hf.files import find_file, unsupported_quantization
+from moe_kernels import WeightFormat
+from moe_parallel.checkpoint.hf.files import find_file, read_quantization
+from moe_parallel.checkpoint.hf.quantization_config import unsupported_quantization
+from moe_parallel.checkpoint.hf.quantized import (
+    FLOATS,
+    OTHER_SCALES,
+    QuantizedTensor,
+    UnknownLayout,
+    describe,
+    find_quantized,
+)
 from moe_parallel.distributed.shards import Box
-from moe_parallel.errors import UsageError, first_line
+from moe_parallel.errors import UsageError, first_line, require_bitsandbytes, warn
 
 _CPU = torch.device("cpu")
-_FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
 _MOST_BYTES_MAPPED = 2**26
 _FINGERPRINT_BYTES = 2**28
 
@@ -35,6 +43,7 @@ class HFWeights:
 
     def __init__(self, name: str | os.PathLike[str], single_file: str = SAFE_WEIGHTS_NAME) -> None:
         self.name = str(Path(name).resolve()) if Path(name).exists() else str(name)
+        self._single_file = single_file
         self._paths: dict[str, str] = {}
         self._headers: dict[str, tuple[tuple[int, ...], str]] = {}
         self._open_files: dict[str, Any] = {}
@@ -54,17 +63,12 @@ class HFWeights:
                 "load them with transformers or PEFT and call save_pretrained."
             )
         self._stored = dict(self.files)
-        self.scales: dict[str, str] = {}  # the key of each quantized tensor's
-        for key in self._stored:
-            if (
-                stem := key.removesuffix(dequantize.MXFP4_VALUES)
-            ) != key and stem + dequantize.MXFP4_SCALES in self._stored:
-                self.files[stem], self.scales[stem] = self.files.pop(key), stem + dequantize.MXFP4_SCALES
-            elif key + dequantize.FP8_SCALES in self._stored:
-                self.scales[key] = key + dequantize.FP8_SCALES
-        if self.scales:
-            dropped, of_inputs = set(self.scales.values()), ("activation_scale", "input_scale")
-            self.files = {k: file for k, file in self.files.items() if k not in dropped and not k.endswith(of_inputs)}
+        self._described: dict[str, QuantizedTensor] = {}
+        self.quantized = find_quantized(self._stored)
+        if self.quantized:
+            parts = {part for keys in self.quantized.values() for part in keys.all}
+            self.files = {k: file for k, file in self.files.items() if k not in parts and not k.endswith(OTHER_SCALES)}
+            self.files |= {key: self._stored[keys.codes] for key, keys in self.quantized.items()}
 
     def __getstate__(self) -> dict[str, Any]:
         """A model that remembers its source can still be copied."""
@@ -92,48 +96,69 @@ class HFWeights:
             raise UsageError(f"{self._paths[file]} is damaged ({first_line(error)}). Fetch it again.") from error
 
     def shape(self, key: str) -> tuple[int, ...]:
-        if key not in self._stored:
-            return dequantize.mxfp4_shape(self._header(key + dequantize.MXFP4_VALUES)[0])
-        return self._header(key)[0]
+        return self.describe(key).shape if key in self.quantized else self.header(key)[0]
+
+    def describe(self, key: str) -> QuantizedTensor:
+        """Of a key in `quantized`. A form that we cannot read is refused."""
+        if key not in self._described:
+            try:
+                self._described[key] = describe(self, self.quantized[key], self._stated_block)
+            except UnknownLayout as error:
+                raise unsupported_quantization(self.name, f"{key} {error}") from error
+            self._warn_of_other_blocks(self._described[key].format)
+        return self._described[key]
+
+    def _warn_of_other_blocks(self, form: WeightFormat) -> None:
+        if self._stated_block and form.codes_per_byte == 1 and list(form.block) != list(self._stated_block):
+            warn(
+                f"Some FP8 scales of {self.name} do not fit its weight_block_size of {self._stated_block}. They are "
+                "taken to be of even blocks, as in transformers. If they are not, the first loss will be far too high."
+            )
 
     @functools.cached_property
     def main_dtype(self) -> torch.dtype:
         """That of the largest tensor that is stored as plain floats."""
-        headers = [header for key in self._stored if (header := self._header(key))[1] in _FLOATS]
-        return _FLOATS[max(headers, key=lambda header: math.prod(header[0]), default=((), "BF16"))[1]]
+        headers = [
+            header for key in self.files if key not in self.quantized and (header := self.header(key))[1] in FLOATS
+        ]
+        return FLOATS[max(headers, key=lambda header: math.prod(header[0]), default=((), "BF16"))[1]]
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        """Of the first file."""
+        with self._open(min(self._stored.values(), default=self._single_file)) as opened:
+            return opened.metadata() or {}
 
     def require_floats(self, key: str) -> None:
         """Refuse a tensor that is neither stored as floats nor in a form that we can turn into them."""
-        if key not in self._stored:
-            values, scales = self._header(key + dequantize.MXFP4_VALUES), self._header(self.scales[key])
-            if values[0] != (*scales[0], 16) or len(values[0]) != 4 or {values[1], scales[1]} != {"U8"}:
-                raise unsupported_quantization(self.name, f"{key} is not in MXFP4's layout")
-            return
-        dtype = self._header(key)[1]
-        if not (dtype.startswith("F8") and self._fp8_block(key) if key in self.scales else dtype in _FLOATS):
+        if key in self.quantized:
+            if self.describe(key).needs_bitsandbytes:
+                require_bitsandbytes(f"The release {self.name}")
+        elif (dtype := self.header(key)[1]) not in FLOATS:
             raise unsupported_quantization(self.name, f"{key} is stored as {dtype}, with no scales that fit it")
 
     def read(self, key: str, box: Box | None = None, device: torch.device = _CPU) -> Tensor:
         """A block of a tensor, or all of it.
 
-        A quantized tensor goes to `device` as it is stored, and is dequantized there. Any other stays on the CPU.
+        A quantized tensor goes to `device` as it is stored, and is dequantized there, a matrix at a time. Any other
+        stays on the CPU.
         """
         box = box or Box.whole(self.shape(key))
-        if key not in self.scales:
-            return self._read_stored(key, box.index())
+        if key not in self.quantized:
+            return self.read_stored(key, box.index())
         self.require_floats(key)
-        if key in self._stored:
-            values, scales = self._read_stored(key, box.index()), self._read_stored(self.scales[key], ())
-            return dequantize.dequantize_fp8(values.to(device), scales.to(device), self._fp8_block(key) or [], box)
-        read_values = functools.partial(self._read_stored, key + dequantize.MXFP4_VALUES)
-        return dequantize.dequantize_mxfp4(
-            read_values, functools.partial(self._read_stored, self.scales[key]), box, device
-        )
+        tensor = self.describe(key)
+        rows, columns = box.index()[:-3:-1] if tensor.transposed else box.index()[-2:]
+        out = torch.empty(box.shape, dtype=tensor.format.dtype, device=device)
+        for number, matrix in enumerate(out if tensor.stack else [out], box.start[0] if tensor.stack else 0):
+            values = tensor.read(self, number, rows).to(device).dequantize(out.dtype, plainly=True)[0, :, columns]
+            matrix.copy_(values.T if tensor.transposed else values)
+        return out
 
     def read_whole(self, key: str, device: torch.device) -> Tensor:
         """On the CPU. The device dequantizes one expert at a time, since it may have no room for all of them."""
         shape = self.shape(key)
-        if key not in self.scales or len(shape) < 3:
+        if key not in self.quantized or len(shape) < 3:
             return self.read(key, device=device).cpu()
         first = Box.whole((1, *shape[1:]))
         return torch.cat([self.read(key, first.moved(0, n), device).cpu() for n in range(shape[0])])
@@ -143,8 +168,10 @@ class HFWeights:
 
         The files of the tensors `without` need not be there.
         """
-        skipped = {stored for key in without for stored in (key, key + dequantize.MXFP4_VALUES, self.scales.get(key))}
-        headers = {key: self._header(key) for key in sorted(self._stored.keys() - skipped)}
+        skipped = {
+            stored for key in without for stored in (self.quantized[key].all if key in self.quantized else [key])
+        }
+        headers = {key: self.header(key) for key in sorted(self._stored.keys() - skipped)}
         total = sum(Path(self._paths[file]).stat().st_size for file in {self._stored[key] for key in headers})
         digest = xxhash.xxh3_64()
         for key, header in headers.items():
@@ -160,27 +187,22 @@ class HFWeights:
         self.close()
         return digest.hexdigest()
 
-    def _read_stored(self, key: str, index: Any) -> Tensor:
+    def read_stored(self, key: str, index: Any = ()) -> Tensor:
         with self._open(self._stored[key]) as opened:
             block = opened.get_slice(key)[index] if index else opened.get_tensor(key)
         # A block of columns touches the pages of whole rows.
-        self._bytes_mapped += math.prod([*block.shape[:1], *self._header(key)[0][1:]]) * block.itemsize
+        self._bytes_mapped += math.prod([*block.shape[:1], *self.header(key)[0][1:]]) * block.itemsize
         return block
 
     def first_rows(self, key: str, count: int) -> Tensor:
         shape = self.shape(key)
         return self.read(key, Box.whole((min(count, shape[0]), *shape[1:]) if shape else ()))
 
-    def _fp8_block(self, key: str) -> list[int] | None:
-        return dequantize.fp8_block(self.shape(key), self._header(self.scales[key])[0], self._stated_block)
-
     @functools.cached_property
     def _stated_block(self) -> list[int] | None:
-        config = json.loads(Path(path).read_bytes()) if (path := find_file(self.name, "config.json")) else {}
-        parts = (part.get("quantization_config") for part in (config, config.get("text_config", {})))
-        return next((part.get("weight_block_size") for part in parts if part), None)
+        return read_quantization(self.name).get("weight_block_size")
 
-    def _header(self, key: str) -> tuple[tuple[int, ...], str]:
+    def header(self, key: str) -> tuple[tuple[int, ...], str]:
         if key not in self._headers:
             with self._open(self._stored[key]) as opened:
                 for name in {key, *opened.keys()}:

@@ -15,14 +15,18 @@ from torch.distributed.tensor import DTensor
 from moe_parallel.checkpoint.finite import require_finite
 from moe_parallel.checkpoint.hf.source import source_name
 from moe_parallel.checkpoint.hf.writer import write_configs
+from moe_parallel.checkpoint.resume import moments_8bit
 from moe_parallel.checkpoint.resume.folder import CheckpointReader, CheckpointWriter
 from moe_parallel.checkpoint.resume.values import decode, encode
 from moe_parallel.distributed.agreement import raise_on_all_ranks
 from moe_parallel.distributed.layout import ranks_of_one_seed
 from moe_parallel.distributed.process_group import gather_objects, get_rank
 from moe_parallel.errors import UsageError, some
+from moe_parallel.experts.frozen import Quantization, method_of
 from moe_parallel.lora.formats import adapter_config, write_adapter_config
 from moe_parallel.models.wrappers import Model, unwrap, without_wrappers
+from moe_parallel.optim.adamw import AdamW
+from moe_parallel.optim.adamw_8bit import SCALES, AdamW8bit
 from moe_parallel.parallel.fsdp import reshard
 from moe_parallel.state import get_state, is_adapted, require_no_stock_peft
 
@@ -66,6 +70,11 @@ def load_checkpoint(
     digests = {gather_objects(_source_digest(model))[0], stored.state["source_digest"]} - {None}
     if len(digests) > 1 and not all(parameter.requires_grad for parameter in model.parameters()):
         raise UsageError(f"{stored.path} was trained over other frozen weights. Load {stored.state['source']}.")
+    before, now = method_of(stored_quantization(stored)), method_of(get_state(model).quantization)
+    if before != now:
+        raise UsageError(
+            f"{stored.path} was trained over other experts. Load the model with quantize_experts={before!r}."
+        )
     for name, given in (("optimizer", optimizer), ("scheduler", scheduler)):
         if given is not None and stored.state[name] is None:
             raise UsageError(f"{stored.path} was saved with no {name}. Leave it out.")
@@ -93,7 +102,9 @@ def start_saving(
         state = {
             "source": source_name(base) or None,
             "source_digest": _source_digest(model),
+            "quantization": str(get_state(model).quantization or "") or None,
             "adapter_keys": get_state(model).adapter_keys,
+            "new_tokens": list(get_state(model).new_tokens),
             "optimizer": optimizer and _describe_optimizer(model, optimizer, tensors),
             "scheduler": scheduler and encode(scheduler.state_dict()),
             "extra": encode(extra),
@@ -114,13 +125,18 @@ def start_saving(
     return CheckpointWriter(path, tensors, state, add_all_files, background)
 
 
+def stored_quantization(stored: CheckpointReader) -> Quantization | None:
+    return Quantization.parse(stored.state.get("quantization"))
+
+
 def misfits(model: nn.Module, stored: CheckpointReader) -> dict[str, str]:
     """Say what is wrong with each weight that the model and the checkpoint do not have alike."""
     reshard(model)
     ours = {name: list(tensor.shape) for name, tensor in _weights(model).items()}
     theirs = {key.removeprefix(WEIGHTS): e["shape"] for key, e in stored.tensors.items() if key.startswith(WEIGHTS)}
     frozen = {name: list(tensor.shape) for name, tensor in _tensors(model).items()}
-    problems = {name: f"it lacks {name}" for name in ours if name not in theirs}
+    optional = get_state(model).updated  # the source has them as they were before the updates began
+    problems = {name: f"it lacks {name}" for name in ours if name not in theirs and name not in optional}
     for name, shape in theirs.items():
         if name not in frozen:
             problems[name] = f"the model has no {name}"
@@ -137,6 +153,9 @@ def restore(
     skipped: Collection[str] = (),
 ) -> None:
     named = {WEIGHTS + name: tensor for name, tensor in _tensors(model).items() if name not in skipped}
+    stored_weights = {key.removeprefix(WEIGHTS) for key in stored.tensors if key.startswith(WEIGHTS)}
+    if lost := sorted(name for name in stored_weights if WEIGHTS + name not in named and name not in skipped):
+        raise UsageError(f"{stored.path} has {some(lost)}, for which the model has no place. Build it as before.")
     state = _empty_optimizer_state(model, optimizer, stored, hyperparameters, skipped) if optimizer else None
     stored.load({key: t.detach() for key, t in named.items() if key in stored.tensors} | (state[1] if state else {}))
     if optimizer and state:
@@ -163,7 +182,7 @@ def _tensors(model: nn.Module) -> dict[str, Tensor]:
 def _weights(model: Model) -> dict[str, Tensor]:
     """What the source checkpoint cannot give back: what trains, buffers, and all that other files brought."""
     brought = {name.removeprefix("base_model.model.") for name in get_state(model).adapter_keys.values()}
-    brought |= get_state(model).restored
+    brought |= get_state(model).restored | get_state(model).updated
     return {
         name: tensor
         for name, tensor in _tensors(model).items()
@@ -186,7 +205,12 @@ def _describe_optimizer(model: nn.Module, optimizer: torch.optim.Optimizer, tens
             parameters[name] = {"group": number, "tensors": [], "values": {}}
             for key, value in optimizer.state.get(parameter, {}).items():
                 alike = isinstance(value, Tensor) and value.shape == parameter.shape and key != "step"
-                if alike and isinstance(value, DTensor) == isinstance(parameter, DTensor):
+                if isinstance(optimizer, AdamW8bit) and key.endswith(SCALES):
+                    if value.numel():
+                        tensors[moments_8bit.scales_key(f"optimizer.{name}.{key.removesuffix(SCALES)}", parameter)] = (
+                            value
+                        )
+                elif alike and isinstance(value, DTensor) == isinstance(parameter, DTensor):
                     tensors[f"optimizer.{name}.{key}"] = value
                     parameters[name]["tensors"].append(key)
                 elif isinstance(value, Tensor) and value.ndim:
@@ -225,6 +249,7 @@ def _empty_optimizer_state(
     if saved["class"] != type(optimizer).__name__:
         raise UsageError(f"{stored.path} has the state of {saved['class']}. Use that optimizer, or load none.")
     state_dict, tensors = {"state": {}, "param_groups": optimizer.state_dict()["param_groups"]}, {}
+    parts = moments_8bit.saved_parts(stored)
     for group, named in zip(state_dict["param_groups"], _groups(model, optimizer), strict=True):
         for index, (name, parameter) in zip(group["params"], named.items(), strict=True):
             if name in skipped or not (entry := saved["parameters"].get(name)):
@@ -234,8 +259,22 @@ def _empty_optimizer_state(
                 local = {key: group[key] for key in ("foreach", "fused", "capturable") if key in group}
                 group.update(decode(saved["groups"][entry["group"]]), **local)
             state = decode(entry["values"])
+            if entry["tensors"] and isinstance(optimizer, AdamW):
+                state |= optimizer.new_moments(parameter, optimizer.state_device(parameter))
             for key in entry["tensors"]:
-                tensors[f"optimizer.{name}.{key}"] = state[key] = torch.empty_like(parameter.detach())
+                stored_key = f"optimizer.{name}.{key}"
+                if key not in state:
+                    state[key] = torch.empty_like(parameter.detach())
+                if (stored_key in parts) != (key + SCALES in state):
+                    raise UsageError(
+                        f"{stored.path} has {name}'s moments in other bits. Create the optimizer as before."
+                    )
+                if stored_key not in parts:
+                    tensors[stored_key] = state[key]
+                elif (of_scales := moments_8bit.scales_key(stored_key, parameter)) in parts[stored_key]:
+                    tensors |= {stored_key: state[key], of_scales: state[key + SCALES]}
+                else:
+                    moments_8bit.requantize(stored, stored_key, parts[stored_key], state[key], state[key + SCALES])
             if state:
                 state_dict["state"][index] = state
     return state_dict, tensors

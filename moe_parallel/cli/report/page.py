@@ -16,6 +16,7 @@ _START = '<!doctype html><html lang=en><meta charset=utf-8><meta name=viewport c
 _CHARTS = (
     ("Loss", "loss", 1),
     ("Held-out loss", "eval_loss", 1),
+    ("Token accuracy", "mean_token_accuracy", 1),
     ("Learning rate", "learning_rate", 1),
     ("Gradient norm", "grad_norm", 1),
     ("Tokens a second", "tokens_per_second", 1),
@@ -23,6 +24,7 @@ _CHARTS = (
     ("Busiest rank's load over the mean", "expert_load_imbalance", 1),
     ("Routing entropy, where 1 is even", "routing_entropy", 1),
     ("Auxiliary loss", "aux_loss", 1),
+    ("Router z-loss", "z_loss", 1),
 )
 
 

@@ -1,7 +1,8 @@
 """The reference of `moe-parallel verify`, and the error that it allows.
 
-It runs in fp32. Where the run computes in 16 bits it also runs in those, and the difference is its own rounding error.
-It then runs once more with every near-tie in a router decided the other way. We may be off by a multiple of the larger.
+It runs in fp32, on the experts that our run chose. Where the run computes in 16 bits it also runs in those, and the
+difference is its own rounding error, of which we may be off by a multiple. Our choices must be the reference's own, but
+for near-ties. Where they cannot be replayed, it runs once more with every near-tie decided the other way.
 """
 
 import contextlib
@@ -9,35 +10,43 @@ import copy
 import dataclasses
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict
 from torch import Tensor
-from transformers import FineGrainedFP8Config, Mxfp4Config, PretrainedConfig, PreTrainedModel
+from transformers import PretrainedConfig, PreTrainedModel
 from transformers.utils import logging
 
-from moe_parallel.checkpoint.hf.dequantize import FP8_SCALES
 from moe_parallel.checkpoint.hf.files import read_config
-from moe_parallel.checkpoint.hf.weights import HFWeights
+from moe_parallel.cli.verify.quantized import as_floats, dequantizing, round_trip
 from moe_parallel.cli.verify.reference import Routing, kind_of, relative_errors, summed_loss
 from moe_parallel.data.examples import Example
+from moe_parallel.data.images import Images
 from moe_parallel.distributed.devices import free_memory
 from moe_parallel.distributed.shards import local
-from moe_parallel.errors import UsageError
+from moe_parallel.errors import UsageError, logger
+from moe_parallel.experts.frozen import logical_parameters
 from moe_parallel.experts.lora import ADAPTER
 from moe_parallel.lora.formats import Adapter, write_adapter
 from moe_parallel.models.build import auto_class, truncate
-from moe_parallel.models.wrappers import Model, unwrap
+from moe_parallel.models.layers import find_towers
+from moe_parallel.models.vocabulary import token_layers
+from moe_parallel.models.wrappers import Model, base_frozen_weights, is_remote, unwrap
 from moe_parallel.planner.memory_plan import GIB
+from moe_parallel.routing.replay import NotReplayable, replaying
 from moe_parallel.state import get_state, is_adapted
 from moe_parallel.train.options import Options
 
 _EXACT = 1e-4
 _MOST = 0.4  # however noisy the reference is, since half or twice a gradient must never pass
 _ROUNDINGS, _FLIPS = 3.0, 1.5
+_TIES = 4.0  # two scores may each be off by the largest rounding error, and ours by more than the reference's
+
+_Run = Callable[[Model], dict[str, Any]]
+_Noises = list[tuple[float, dict[str, float]]]  # each with the multiple of it that is allowed
 
 
 class Verdict(NamedTuple):
@@ -55,15 +64,19 @@ class Verdict(NamedTuple):
 
 
 class Judge:
-    def __init__(self, sharded: Model, options: Options, given: Adapter | None, adapter_folder: Path) -> None:
+    def __init__(
+        self, sharded: Model, options: Options, given: Adapter | None, adapter_folder: Path, images: Images | None
+    ) -> None:
         """Under LoRA, PEFT makes an adapter with no zeros in it and writes that for the run to start from."""
         self.sharded, self.state = sharded, get_state(sharded)
-        self.trust, self.stored = options.trust_remote_code, getattr(torch, options.load_model_dtype)
+        self.trust, self.stored = is_remote(unwrap(sharded)), getattr(torch, options.load_model_dtype)
+        self.layers = unwrap(sharded).config.get_text_config().num_hidden_layers
         rounds = options.tf32 and self.state.device.type == "cuda" and self.state.compute_dtype == torch.float32
         dtypes = {torch.float32, torch.bfloat16 if rounds else self.state.compute_dtype}
-        self.floor = max(_EXACT, torch.finfo(self.stored).eps, *(torch.finfo(dtype).eps for dtype in dtypes))
+        of_adapters = getattr(torch, options.lora_dtype)
+        self.floor = max(_EXACT, *(torch.finfo(dtype).eps for dtype in (self.stored, of_adapters, *dtypes)))
         # Its weights in each precision, with their gradients.
-        needed = sum(p.numel() * (1 + p.requires_grad) for p in self.sharded.parameters()) * sum(
+        needed = sum(p.numel() * (1 + p.requires_grad) for p in logical_parameters(sharded)) * sum(
             d.itemsize for d in dtypes
         )
         if needed > (
@@ -73,7 +86,9 @@ class Judge:
                 f"The reference needs {needed / GIB:.1f} GiB on rank 0, and {free / GIB:.1f} are left. "
                 "Pass --shrink or fewer layers as --truncate_model_for_debug, and no trained adapter."
             )
-        self.whole = given is not None and given.needs_towers
+        self.source = as_floats(sharded, str(self.state.source), adapter_folder.with_name("dequantized"))
+        self.merge_base = options.merge_base
+        self.whole, self.images = bool(find_towers(sharded)), images
         self.adapter: str | Path | None = adapter_folder if is_adapted(self.sharded) else None
         if given and not given.is_converted:
             self.adapter = given.weights.name
@@ -81,31 +96,66 @@ class Judge:
             adapter_folder.mkdir()
             write_adapter(given.config, {key: view.read() for key, view in given.tensors.items()}, adapter_folder)
         elif self.adapter:
-            _write_random_adapter(self._base(torch.float32), self.sharded.peft_config[ADAPTER], adapter_folder)
+            _write_random_adapter(
+                self._base(torch.float32), self.sharded.peft_config[ADAPTER], of_adapters, adapter_folder
+            )
         self.models = [
             self._adapted(self._base(dtype), self.adapter).to(self.state.device)
             for dtype in sorted(dtypes, key=lambda d: -d.itemsize)
         ]
         self.worst: dict[str, Verdict] = {}
 
-    def step(self, ours: dict[str, Any], examples: Sequence[Example], scale: float) -> None:
-        def run(model: Model, routing: Routing) -> dict[str, Any]:
-            with routing:
-                return _step(model, examples, ours["grads"], scale)
+    def step(
+        self, ours: dict[str, Any], examples: Sequence[Example], scale: float, choices: list[Tensor] | None
+    ) -> None:
+        """`choices` are our experts for each example, if they could be recorded."""
 
-        exact = run(self.models[0], routing := Routing())
-        noises = []
-        for model in self.models[1:]:
-            noises.append((_ROUNDINGS, relative_errors(run(model, routing := Routing()), exact)))
-        if routing.scores:
-            noises.append((_FLIPS, relative_errors(run(self.models[0], Routing(routing.scores)), exact)))
+        def run(model: Model) -> dict[str, Any]:
+            return _step(model, examples, self.images, ours["grads"], scale)
+
+        try:
+            exact, noises = self._with_our_routing(run, choices) if choices else self._with_flipped_ties(run)
+        except NotReplayable:
+            logger.info("This model's routing cannot be replayed, so every near-tie in it widens what is allowed.")
+            exact, noises = self._with_flipped_ties(run)
         allowed: dict[str, float] = defaultdict(float)
         for factor, errors in noises:
             for name, error in errors.items():
                 allowed[kind_of(name)] = max(allowed[kind_of(name)], factor * error)
         for name, error in relative_errors(ours, exact).items():
-            new = Verdict(kind := kind_of(name), error, self.floor + allowed[kind])
-            self.worst[kind] = max(new, self.worst.get(kind, new), key=lambda v: (not v.passes, v.error / v.allowed))
+            self._note(Verdict(kind := kind_of(name), error, self.floor + allowed[kind]))
+
+    def _note(self, new: Verdict) -> None:
+        self.worst[new.name] = max(
+            new, self.worst.get(new.name, new), key=lambda v: (not v.passes, v.error / v.allowed)
+        )
+
+    def _with_our_routing(self, run: _Run, choices: list[Tensor]) -> tuple[dict[str, Any], _Noises]:
+        results, compared = [], []
+        for model in self.models:
+            with replaying(model, choices) as replay:
+                replay.comparisons = {}
+                results.append(run(model))
+            compared.append(
+                {key: [*map(torch.cat, zip(*each, strict=True))] for key, each in replay.comparisons.items()}
+            )
+        for key, (best, gap) in compared[0].items():
+            size = float(best.abs().nan_to_num(0, 0).max()) or 1
+            rounding = float((compared[-1][key][0] - best).abs().nan_to_num(0, 0).max())
+            self._note(Verdict("routing", float(gap.nan_to_num(0).max()) / size, self.floor + _TIES * rounding / size))
+        return results[0], [(_ROUNDINGS, relative_errors(result, results[0])) for result in results[1:]]
+
+    def _with_flipped_ties(self, run: _Run) -> tuple[dict[str, Any], _Noises]:
+        with Routing() as routing:
+            exact = run(self.models[0])
+        noises = []
+        for model in self.models[1:]:
+            with Routing() as routing:
+                noises.append((_ROUNDINGS, relative_errors(run(model), exact)))
+        if routing.scores:
+            with Routing(routing.scores):
+                noises.append((_FLIPS, relative_errors(run(self.models[0]), exact)))
+        return exact, noises
 
     @torch.no_grad()
     def take_weights(self, weights: dict[str, Tensor]) -> None:
@@ -136,14 +186,20 @@ class Judge:
         """Against PEFT's own merge, by the size of the deltas. This is the reference's last use."""
         before, found = self._base(torch.float32).state_dict(), self._load(str(folder), None).state_dict()
         expected = self.models.pop().merge_and_unload().cpu().state_dict()
+        if self.merge_base == "original":
+            original = self._base(torch.float32, as_trained=False).state_dict()
+            found = {name: tensor - original[name] + before[name] for name, tensor in found.items()}
         moved = [name for name in expected if not torch.equal(expected[name], before[name])]
         errors = ((found[n] - expected[n]).norm() / (expected[n] - before[n]).norm() for n in moved)
         return Verdict("merged export", float(max(errors, default=math.inf)), 10 * _EXACT)
 
-    def _base(self, dtype: torch.dtype) -> PreTrainedModel:
+    def _base(self, dtype: torch.dtype, as_trained: bool = True) -> PreTrainedModel:
         config = read_config(str(self.state.source), self.trust)
-        truncate(config, unwrap(self.sharded).config.get_text_config().num_hidden_layers)
-        model = self._load(str(self.state.source), config, self.stored if dtype == torch.float32 else dtype)
+        truncate(config, self.layers)
+        model = self._load(self.source, config, self.stored if dtype == torch.float32 else dtype)
+        _add_tokens(model, self.state.new_tokens)
+        if as_trained:
+            round_trip(model, base_frozen_weights(self.sharded), self.state.device)
         if dtype == torch.float32:
             for parameter in model.parameters():
                 parameter.data = parameter.data.float()
@@ -151,10 +207,10 @@ class Judge:
 
     def _load(self, name: str, config: PretrainedConfig, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
         options = {"dtype": dtype, "attn_implementation": "eager", "experts_implementation": "eager"}
-        config = config or read_config(name, self.trust)
+        config = dequantizing(config or read_config(name, self.trust), name)
         with quiet_transformers():
             return auto_class(config, self.whole).from_pretrained(
-                name, config=config, trust_remote_code=self.trust, **options | _dequantizing(name)
+                name, config=config, trust_remote_code=self.trust, **options
             )
 
     @staticmethod
@@ -174,21 +230,29 @@ def quiet_transformers() -> Iterator[None]:
         logging.set_verbosity(before)
 
 
-def _dequantizing(name: str) -> dict[str, Any]:
-    scales = HFWeights(name).scales.values()
-    if not scales:
-        return {}
-    method = FineGrainedFP8Config if any(key.endswith(FP8_SCALES) for key in scales) else Mxfp4Config
-    return {"quantization_config": method(dequantize=True)}
+@torch.no_grad()
+def _add_tokens(model: PreTrainedModel, ids: Sequence[int]) -> None:
+    """With transformers' own resizing, and then the mean of the rows before them."""
+    if not ids:
+        return
+    size = len(model.get_input_embeddings().weight)
+    model.resize_token_embeddings(max(size, ids[-1] + 1), mean_resizing=False)
+    for layer in token_layers(model).values():
+        weight, bias = cast(Tensor, layer.weight), getattr(layer, "bias", None)
+        weight[list(ids)] = weight[: min(size, ids[0])].double().mean(0).float().to(weight.dtype)
+        if bias is not None:
+            bias[size:] = bias[:size].double().mean()
 
 
-def _write_random_adapter(model: Model, config: LoraConfig, folder: Path) -> None:
+def _write_random_adapter(model: Model, config: LoraConfig, dtype: torch.dtype, folder: Path) -> None:
     torch.manual_seed(0)
     adapted = get_peft_model(model, dataclasses.replace(copy.deepcopy(config), lora_dropout=0.0))
     with torch.no_grad():
         for name, parameter in adapted.named_parameters():
             if "lora_B" in name:
                 parameter.normal_(std=0.02)
+            if "lora_" in name:  # so that the run loads it with no rounding
+                parameter.copy_(parameter.to(dtype))
     # PEFT shortens a long list of names, to some that it would take for the experts' when it loads them.
     adapted.peft_config[ADAPTER].target_modules = set(config.target_modules)
     adapted.save_pretrained(str(folder), save_embedding_layers=False)
@@ -201,11 +265,14 @@ def _trainable(model: Model) -> dict[str, Tensor]:
     )
 
 
-def _step(model: Model, examples: Sequence[Example], names: Iterable[str], scale: float) -> dict[str, Any]:
+def _step(
+    model: Model, examples: Sequence[Example], images: Images | None, names: Iterable[str], scale: float
+) -> dict[str, Any]:
     model.zero_grad()
     loss, targets = 0.0, max(sum(example.num_targets for example in examples), 1)
     for example in examples:
-        share = summed_loss(model, example) / targets
+        inputs = images.inputs_for([example], torch.tensor(example.input_ids)[None]) if images else {}
+        share = summed_loss(model, example, **inputs) / targets
         (share * scale).backward()
         loss += float(share.detach())
     tensors = {name: p for name, p in _trainable(model).items() if name in names or isinstance(model, PeftModel)}

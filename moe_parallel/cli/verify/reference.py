@@ -21,10 +21,12 @@ _FLOOR = 1e-3
 _TIE = 8
 
 
-def summed_loss(model: Model, example: Example) -> Tensor:
+def summed_loss(model: Model, example: Example, **of_images: Tensor) -> Tensor:
     """Of one example, with full logits and no padding."""
     ids, labels = (torch.tensor(part, device=model.device).long() for part in (example.input_ids, example.labels))
-    logits = model(input_ids=ids[None], use_cache=False).logits[0]
+    logits = model(
+        input_ids=ids[None], use_cache=False, **{name: each.to(model.device) for name, each in of_images.items()}
+    ).logits[0]
     return F.cross_entropy(logits[:-1].float(), labels[1:], reduction="sum", ignore_index=IGNORE)
 
 

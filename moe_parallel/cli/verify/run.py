@@ -12,6 +12,7 @@ import shutil
 import signal
 import sys
 import tempfile
+from collections import ChainMap
 from collections.abc import Iterator
 from datetime import datetime
 from pathlib import Path
@@ -30,9 +31,8 @@ from moe_parallel.checkpoint.hf.files import read_config
 from moe_parallel.checkpoint.output_dir import check_output_dir
 from moe_parallel.checkpoint.resume.state import load_checkpoint, save_checkpoint
 from moe_parallel.cli.verify.judge import Judge, Verdict
-from moe_parallel.cli.verify.shrink import layers_needed, shrunk
 from moe_parallel.data.examples import Example
-from moe_parallel.data.loader import Loader
+from moe_parallel.data.loader import Loader, Step
 from moe_parallel.data.packing import BestFit, Unpacked
 from moe_parallel.data.shapes import IGNORE
 from moe_parallel.distributed.agreement import raise_on_all_ranks
@@ -40,15 +40,19 @@ from moe_parallel.distributed.layout import as_flags
 from moe_parallel.distributed.process_group import gather_objects
 from moe_parallel.distributed.shards import local
 from moe_parallel.errors import UsageError, logger, some, spelled_as
+from moe_parallel.experts.module import sharded_experts
+from moe_parallel.lora.fit import for_whole_class
 from moe_parallel.lora.formats import open_adapter, stored_names, to_peft
-from moe_parallel.models.attention import packing_unsupported_reason
-from moe_parallel.models.build import auto_class
-from moe_parallel.models.layers import find_layers
+from moe_parallel.models.build import auto_class, can_load_truncated
+from moe_parallel.models.layers import find_layers, find_towers
+from moe_parallel.models.packing import packing_unsupported_reason
+from moe_parallel.models.shrink import layers_needed, shrunk
 from moe_parallel.models.wrappers import Model, is_remote, unwrap
 from moe_parallel.optim.adamw import AdamW
+from moe_parallel.routing.record import Recording, record_routing
 from moe_parallel.state import get_state, is_adapted
-from moe_parallel.train.data import make_loaders, read_data
-from moe_parallel.train.model import name_model, shard_for_run
+from moe_parallel.train.data import Data, make_loaders, read_data, training_sequences, vision_of_the_run
+from moe_parallel.train.model import builds_own_code, may_merge, name_model, shard_for_run
 from moe_parallel.train.options import Options
 from moe_parallel.train.output import check_shared
 from moe_parallel.train.same_run import agree_on_options
@@ -121,41 +125,49 @@ def _make_scratch(parent: Path) -> Path:
 
 def _verify(options: Options, device: torch.device, shrink: bool, steps: int, scratch: Path) -> list[Verdict]:
     name, adapter = name_model(options)
-    config = read_config(name, options.trust_remote_code)
-    if shrink and (adapter or options.data_path):
-        raise UsageError("--shrink makes a model with other sizes and tokens. Leave out the adapter and the data.")
+    config = read_config(name, builds_own_code(options, name, adapter))
+    if shrink and (adapter or options.data_path or options.adds_tokens):
+        raise UsageError(
+            "--shrink makes a model with other sizes and tokens. Leave out the adapter, the data and any new tokens."
+        )
     if shrink:
         name = str(scratch / "model")
         if dist.get_rank() == 0:
             save_random_model(shrunk(config), Path(name), getattr(torch, options.load_model_dtype))
         dist.barrier()
-    elif options.num_layers is None and adapter is None:
+    elif options.num_layers is None and adapter is None and can_load_truncated(config):
         options = dataclasses.replace(options, truncate_model_for_debug=layers_needed(config))
     if options.lora_dropout or options.router_aux_loss_coef:
         logger.info("Dropout and the auxiliary loss depend on how a step is split, so they are off for the comparison.")
+    if options.router_z_loss_coef or options.router_bias_update_rate:
+        logger.info("transformers has no z-loss and no bias update, so they are off for the comparison.")
 
     # With no count of tokens, "auto" is "selective" and weights are gathered anew, as in a large run.
     mode = options.activation_checkpointing.replace("auto", "selective")
-    options = dataclasses.replace(options, router_aux_loss_coef=0)
-    model = shard_for_run(options, name, adapter, device)
+    options = dataclasses.replace(options, router_aux_loss_coef=0, router_z_loss_coef=0, router_bias_update_rate=0)
+    data = read_data(options, name, datetime.now(), device, adapter) if options.data_path else None
+    images = data.images if data else None
+    if adapter and images:
+        adapter = for_whole_class(adapter, name)
+    model = shard_for_run(options, name, adapter, device, vision_of_the_run(options, data) if data else None)
     layout = as_flags(get_state(model).layout)
     logger.info(f"Verifying {len(find_layers(model))} layers with {layout}, activation checkpointing {mode}.")
     judge = None
     with raise_on_all_ranks():
         if dist.get_rank() == 0:
-            judge = Judge(model, options, adapter, scratch / "adapter")
+            judge = Judge(model, options, adapter, scratch / "adapter", images)
     if adapter is None and is_adapted(model):
         adapter = open_adapter(str(scratch / "adapter"))
     trainer = Trainer(_without_noise(load_pretrained(model, adapter)), options)
-    _compare_steps(trainer, judge, _make_loader(options, model, name, steps), steps)
+    _compare_steps(trainer, judge, _make_loader(options, model, data, steps), steps)
 
     lost = max(gather_objects(_lost_in_a_checkpoint(model, trainer.optimizer, scratch / "checkpoint")))
     # The reference has the class that was trained.
-    is_text_only = is_adapted(model) and not (adapter and adapter.needs_towers)
+    is_text_only = is_adapted(model) and not find_towers(model)
     save_pretrained(model, scratch / "export", text_only_adapter=is_text_only)
     verdicts = [*judge.verdicts(), Verdict("checkpoint", lost, 0), judge.export(scratch / "export")] if judge else []
     if options.merge_lora:
-        save_pretrained(model, scratch / "merged", merge_lora=True, dtype=torch.float32)
+        save_pretrained(model, scratch / "merged", merge_lora=True, merge_base=options.merge_base, dtype=torch.float32)
         verdicts += [judge.merged(scratch / "merged")] if judge else []
     return gather_objects(verdicts)[0]
 
@@ -163,7 +175,7 @@ def _verify(options: Options, device: torch.device, shrink: bool, steps: int, sc
 def _compare_steps(trainer: Trainer, judge: Judge | None, loader: Loader, steps: int) -> None:
     """Take the trainer's own steps, and show the judge, who is on rank 0, their gradients and the new weights."""
     model, options, balancer = trainer.model, trainer.options, trainer.balancer
-    if options.balance_experts:
+    if options.balance_experts and balancer.ranks > 1 and not trainer.state.layout.split_experts:
         balancer.measure(itertools.islice(loader, steps))
     if trainer.loss_scaler.scales_loss:
         trainer.loss_scaler.scale = _FLOAT16_SCALE
@@ -175,17 +187,29 @@ def _compare_steps(trainer: Trainer, judge: Judge | None, loader: Loader, steps:
 
     with trainer.optimizer.register_step_pre_hook(gather_gradients):
         for step in itertools.islice(loader, steps):
-            with _tf32(options.tf32 and trainer.state.device.type == "cuda"):
+            recorder = record_routing(model) if sharded_experts(model) else contextlib.nullcontext()
+            with _tf32(options.tf32 and trainer.state.device.type == "cuda"), recorder as recording:
                 metrics = trainer.train_step(step)
+            choices = _choices_of(step, recording) if recording else None
             if judge:
                 ours = {"loss": metrics["loss"], "norm": metrics["grad_norm"], "grads": grads}
-                judge.step(ours, step.examples, scale)
+                judge.step(ours, step.examples, scale, choices)
             grads.clear()
             with balancer.original_order():
                 weights = _gathered(model, gradients=False)
             if judge:
                 judge.take_weights(weights)
     balancer.restore()
+
+
+def _choices_of(step: Step, recording: Recording) -> list[Tensor]:
+    """From whichever rank ran each example. The recording also has padding, and the fillers of empty micro-batches."""
+    recorded, own = zip(recording.input_ids, recording.choices, strict=True), {}
+    for place in step.own:
+        tokens = step.examples[place].input_ids.tolist()
+        own[place] = next(choices for ids, choices in recorded if ids[: len(tokens)] == tokens)
+    of_all = ChainMap(*gather_objects(own))
+    return [of_all[place] for place in range(len(step.examples))]
 
 
 @contextlib.contextmanager
@@ -207,10 +231,13 @@ def _without_noise(model: Model) -> Model:
     return model
 
 
-def _make_loader(options: Options, model: Model, name: str, steps: int) -> Loader:
-    unpackable = packing_unsupported_reason(unwrap(model))
-    if options.data_path:
-        return make_loaders(options, read_data(options, name, datetime.now(), get_state(model).device), unpackable)[0]
+def _make_loader(options: Options, model: Model, data: Data | None, steps: int) -> Loader:
+    unpackable, merge_up_to = packing_unsupported_reason(unwrap(model)), None
+    if may_merge(options, model, None):
+        merge_up_to = options.per_device_train_batch_size * options.max_seq_length
+    if data:
+        sequences = training_sequences(data.training, options, data.rounds)
+        return make_loaders(options, data, sequences, model, merge_up_to)[0]
     batch_size, accumulation = options.per_device_train_batch_size, options.gradient_accumulation_steps
     dp_rank, dp_size = get_state(model).layout.batch_share(dist.get_rank(), dist.get_world_size())
     draw, examples = np.random.default_rng(options.seed), []
@@ -220,7 +247,17 @@ def _make_loader(options: Options, model: Model, name: str, steps: int) -> Loade
         examples.append(Example(ids, np.where(np.arange(len(ids)) < draw.integers(len(ids) // 2), IGNORE, ids)))
     packs = options.packs == "bfd" and not unpackable
     sequences = BestFit(examples, np.array(list(map(len, examples))), 2 * longest) if packs else Unpacked(examples)
-    return Loader(sequences, batch_size, accumulation, dp_rank, dp_size, shuffle=False, seed=0, flat=not unpackable)
+    return Loader(
+        sequences,
+        batch_size,
+        accumulation,
+        dp_rank,
+        dp_size,
+        shuffle=False,
+        seed=0,
+        flat=not unpackable,
+        merge_up_to=merge_up_to,
+    )
 
 
 def _gathered(model: Model, gradients: bool) -> dict[str, Tensor]:
@@ -240,12 +277,13 @@ def _lost_in_a_checkpoint(model: Model, optimizer: AdamW, path: Path) -> float:
 
     def held() -> list[Tensor]:
         states = optimizer.state.items()
-        return [local(t) for p, state in states for t in (p, state["exp_avg"], state["exp_avg_sq"]) if local(t).numel()]
+        tensors = (tensor for p, state in states for tensor in (p, *state.values()) if isinstance(tensor, Tensor))
+        return [local(tensor) for tensor in tensors if local(tensor).numel()]
 
     save_checkpoint(model, path, optimizer=optimizer)
     before = [tensor.to("cpu", copy=True) for tensor in held()]
     for tensor in held():
         tensor.fill_(1)
     load_checkpoint(model, path, optimizer=optimizer)
-    changes = ((old - new.cpu()).abs().nan_to_num(1).max() for old, new in zip(before, held(), strict=True))
+    changes = ((old.float() - new.cpu()).abs().nan_to_num(1).max() for old, new in zip(before, held(), strict=True))
     return float(max(changes, default=0))

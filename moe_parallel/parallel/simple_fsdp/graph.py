@@ -17,7 +17,7 @@ from moe_parallel import _compat
 from moe_parallel.config import ParallelConfig
 from moe_parallel.distributed.local_weights import LocalWeight, distributed_parameters
 from moe_parallel.errors import UsageError, setting, warn
-from moe_parallel.models.patching import override_attrs, wrap_forward
+from moe_parallel.models.patching import LayerStack, override_attrs, wrap_forward
 from moe_parallel.models.wrappers import pretrained_in, unwrap
 from moe_parallel.parallel.compile import Compiler, mark_lengths_dynamic, run_layer
 from moe_parallel.parallel.simple_fsdp.graph_pass import in_layer
@@ -27,11 +27,13 @@ from moe_parallel.state import get_state
 Uses = list[tuple[nn.Module, str, LocalWeight]]
 
 
-def apply_simple_fsdp(model: nn.Module, weights: ShardedWeights, config: ParallelConfig, ac_mode: str) -> None:
+def apply_simple_fsdp(
+    model: nn.Module, stack: LayerStack, weights: ShardedWeights, config: ParallelConfig, ac_modes: dict[nn.Module, str]
+) -> None:
     """Run the stack of layers as one graph, and gather the other weights around each forward."""
-    base, stack = unwrap(pretrained_in(model)), weights.stack
-    compiler = Compiler(base, _run_stack, config, ac_mode)
-    wrap_forward(stack.decoder, _run_decoder, weights, compiler, get_state(model).reshards_after_forward)
+    base = unwrap(pretrained_in(model))
+    compiler = Compiler(base, _run_stack, config, ac_modes)
+    wrap_forward(stack.decoder, _run_decoder, stack, weights, compiler, get_state(model).reshards_after_forward)
     in_layers = {at for layer in stack.layers for at in distributed_parameters(layer)}
     rest = {at: parameter for at, parameter in distributed_parameters(model).items() if at not in in_layers}
     entered: list[contextlib.ExitStack] = []
@@ -49,13 +51,14 @@ def apply_simple_fsdp(model: nn.Module, weights: ShardedWeights, config: Paralle
 
 def _run_decoder(
     forward: Callable[..., Any],
+    stack: LayerStack,
     weights: ShardedWeights,
     compiler: Compiler,
     reshard_after_forward: bool,
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    stack, layers, first = weights.stack, weights.stack.layers, []
+    layers, first = stack.layers, []
     calls: list[Any] = []
 
     def call(number: int, layer: nn.Module, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -78,7 +81,8 @@ def _run_decoder(
         parts = [weights.parts(distributed_parameters(each)) for each in layers]
         uses = [[(*at, use) for at, (_, use) in each.items()] for each in parts]
         with override_attrs({at: part for each in parts for at, (part, _) in each.items()}):
-            return compiler(stack.decoder, layers, uses, reshard_after_forward, hidden, calls)
+            contexts = [compiler.contexts[each] for each in layers]
+            return compiler(stack.decoder, contexts, layers, uses, reshard_after_forward, hidden, calls)
 
     with stack.through(call):
         output = forward(*args, **kwargs)
@@ -89,7 +93,7 @@ def _run_decoder(
 
 def _run_stack(
     decoder: nn.Module,
-    contexts: Any,
+    contexts: list[Any],
     wants_logits: bool,
     layers: list[nn.Module],
     uses: list[Uses],
@@ -105,10 +109,10 @@ def _run_stack(
             # What a checkpoint computes, the backward computes again.
             if not reshard_after_forward:
                 gather = functools.partial(list, gather())
-            elif contexts is None:
+            elif contexts[number] is None:
                 gather = functools.partial(checkpoint, gather, use_reentrant=False)
             run = functools.partial(_run_with, uses[number], gather)
-            hidden, found, counted = run_layer(layer, contexts, wants_logits, (hidden, *args), kwargs, run)
+            hidden, found, counted = run_layer(layer, contexts[number], wants_logits, (hidden, *args), kwargs, run)
         logits, counts = logits + found, counts + counted
     return hidden, logits, counts
 

@@ -12,7 +12,7 @@ from moe_parallel.distributed.meshes import Meshes
 from moe_parallel.distributed.shards import place
 from moe_parallel.errors import UsageError, setting
 from moe_parallel.experts.module import prescaled_owners
-from moe_parallel.models.patching import LayerStack, override_attrs
+from moe_parallel.models.patching import override_attrs
 from moe_parallel.parallel.placement import Splits, replace_parameters, warn_of_whole_replicas
 
 
@@ -22,13 +22,14 @@ class ShardedWeights:
     def __init__(
         self, model: nn.Module, meshes: Meshes, splits: Splits, compute_dtype: torch.dtype, float32: set[nn.Parameter]
     ) -> None:
-        self.stack, self.prescaled = LayerStack.of(model, setting("fsdp_mode", "graph")), prescaled_owners(model)
+        self.prescaled = prescaled_owners(model)
         new = {parameter: _shard(parameter, meshes, splits) for parameter in model.parameters()}
         warn_of_whole_replicas(model, {p: split for p, split in splits.items() if split.shard_dim(p) is None})
         replace_parameters(model, new)
         self.dtypes: dict[Tensor, torch.dtype] = {new[p]: torch.float32 if p in float32 else compute_dtype for p in new}
         # The kernels cast an expert as they use it, so one that needs no gather is not copied.
         self.uncast = {new[p] for p, split in splits.items() if split.axis is meshes.expert and split.shards == 1}
+        self.uncast |= {parameter for parameter in new.values() if not parameter.is_floating_point()}
         self.split = {new[parameter] for parameter in splits}
 
     def parts(self, parameters: dict[ModuleAttr, DTensor]) -> dict[ModuleAttr, tuple[Tensor, LocalWeight]]:
@@ -41,11 +42,15 @@ class ShardedWeights:
             )
         return {at: found[parameter] for at, parameter in parameters.items()}
 
-    def gathered(self, parameters: dict[ModuleAttr, DTensor]) -> contextlib.AbstractContextManager[None]:
-        """A context in which the modules have these parameters whole. A tied one is gathered once."""
+    def whole(self, parameters: dict[ModuleAttr, DTensor]) -> dict[ModuleAttr, Tensor]:
+        """A tied one is gathered once."""
         parts = self.parts(parameters)
         whole = {part: use(part) for part, use in dict(parts.values()).items()}
-        return override_attrs({at: whole[part] for at, (part, _) in parts.items()})
+        return {at: whole[part] for at, (part, _) in parts.items()}
+
+    def gathered(self, parameters: dict[ModuleAttr, DTensor]) -> contextlib.AbstractContextManager[None]:
+        """A context in which the modules have these parameters whole."""
+        return override_attrs(self.whole(parameters))
 
 
 def _shard(parameter: nn.Parameter, meshes: Meshes, splits: Splits) -> nn.Parameter:

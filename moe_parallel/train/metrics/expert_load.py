@@ -3,10 +3,10 @@
 import math
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from moe_parallel.experts.load_balance import default_owners, imbalance
+from moe_parallel.experts.load_counter import LoadCounter
 from moe_parallel.experts.module import sharded_experts
 
 
@@ -14,23 +14,12 @@ class ExpertLoad:
     """The experts count their tokens on the device. The counts reach the host with the other meters' readings."""
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
-        self.layers, self.device = sharded_experts(model), device
+        self.layers = sharded_experts(model)
         self.totals = [torch.zeros(layer.num_experts, dtype=torch.float64) for layer in self.layers]
-        for layer in self.layers:
-            layer.load = torch.zeros(layer.num_experts, dtype=torch.int64, device=device)
-
-    def take(self) -> Tensor:
-        """All ranks' counts since the last call, layer after layer, still on the device."""
-        counters = [layer.load for layer in self.layers if layer.load is not None]
-        if not counters:
-            return torch.zeros(0, dtype=torch.int64, device=self.device)
-        dist.all_reduce(counts := torch.cat(counters))
-        for counter in counters:
-            counter.zero_()
-        return counts
+        self.counter = LoadCounter(self.layers, device)
 
     def read(self, counts: Tensor, owners: list[list[int]] | None) -> dict[str, float]:
-        """From what `take` gave, now on the host. `owners` is the experts' placement, if it is not the usual one."""
+        """From what the counter gave, now on the host. `owners` is the experts' placement, if they have moved."""
         busiest, entropy = [], []
         for number, (layer, load) in enumerate(
             zip(self.layers, counts.split(list(map(len, self.totals))), strict=True)

@@ -99,7 +99,7 @@ class Meters:
         }
         most = torch.tensor(list(mine.values()), dtype=torch.float64, device=self.device)
         dist.all_reduce(most, dist.ReduceOp.MAX)
-        readings = torch.cat([most, self.load.take()]).cpu()
+        readings = torch.cat([most, self.load.counter.take()]).cpu()
         most, counts = readings.split([len(mine), len(readings) - len(mine)])
         of_any_rank = {name: type(mine[name])(value) for name, value in zip(mine, most.tolist(), strict=True)}
         self.peak_memory = int(of_any_rank["gpu_mem_used_peak"])

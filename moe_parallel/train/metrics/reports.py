@@ -18,12 +18,13 @@ from tqdm import tqdm
 
 from moe_parallel.data.loader import Loader
 from moe_parallel.errors import UsageError, first_line, logger
-from moe_parallel.run_files import LOAD, METRICS, RUN, TRACE
+from moe_parallel.run_files import LOAD, METRICS, OPTIONS, RUN, TRACE
 from moe_parallel.state import ShardedState
 from moe_parallel.train.metrics.expert_load import ExpertLoad
 from moe_parallel.train.metrics.meters import Meters
 from moe_parallel.train.metrics.results_table import append_result, check_results_table
 from moe_parallel.train.options import Options
+from moe_parallel.train.resolved_options import as_yaml
 
 PROFILED_STEPS = 3
 _SECONDS_BETWEEN_LOADS = 30
@@ -31,6 +32,7 @@ _ON_A_TERMINAL = (
     ("step", "step", "d"),
     ("loss", "loss", ".4f"),
     ("eval_loss", "eval", ".4f"),
+    ("mean_token_accuracy", "accuracy", ".1%"),
     ("grad_norm", "norm", ".3g"),
     ("learning_rate", "lr", ".2e"),
     ("tokens_per_second", "tok/s", ",.0f"),
@@ -64,6 +66,10 @@ class Reports:
             )
         self.trackers = _start_trackers(options, folder, self.label, device) if options.trackers else []
 
+    def write_options(self, model_name: str) -> None:
+        if self.writes:
+            _write(self.path.with_name(OPTIONS), as_yaml(self.options, model_name), "w")
+
     @contextlib.contextmanager
     def progress_bar(self, done: int, steps: int) -> Iterator[None]:
         total = max(steps, done)
@@ -76,7 +82,8 @@ class Reports:
                         tracker.finish()
 
     def log(self, values: dict[str, Any]) -> None:
-        self.bar.set_postfix(loss=f"{values['loss']:.4f}", refresh=False)
+        if "loss" in values:
+            self.bar.set_postfix(loss=f"{values['loss']:.4f}", refresh=False)
         self._print(values)
         for tracker in self.trackers:
             tracker.log({name: value for name, value in values.items() if name != "step"}, step=values["step"])
@@ -100,7 +107,7 @@ class Reports:
             "effective_batch": loader.global_batch_size,
             "tokens_per_sec": f"{speed:.1f}",
             "peak_mem_gb": f"{meters.peak_memory / 2**30:.2f}",
-            "activation_ckpt": state.memory_plan.activation_checkpointing,
+            "activation_ckpt": state.memory_plan.describe(),
         }
         append_result(Path(self.options.results_csv).expanduser(), self.label, figures)
 
@@ -120,7 +127,8 @@ def short_line(values: dict[str, Any]) -> str:
     if "step" not in values:
         return f"Trained for {values['train_runtime']:,.0f} s, at {values['train_tokens_per_second']:,.0f} tokens/s."
     parts = [f"{label} {values[key]:{form}}" for key, label, form in _ON_A_TERMINAL if key in values]
-    parts.append(f"mem {values['gpu_mem_used_peak'] / 2**30:.1f} GiB")
+    if "gpu_mem_used_peak" in values:
+        parts.append(f"mem {values['gpu_mem_used_peak'] / 2**30:.1f} GiB")
     return "  ".join([*parts, "skipped"] if values.get("skipped") else parts)
 
 
@@ -144,7 +152,7 @@ def profiling(wanted: bool, folder: Path, steps: int) -> Iterator[Callable[[], N
 
 def _start_trackers(options: Options, folder: Path, label: str, device: torch.device) -> list[Any]:
     from accelerate import PartialState
-    from accelerate.tracking import TensorBoardTracker, WandBTracker
+    from accelerate.tracking import TensorBoardTracker, TrackioTracker, WandBTracker
 
     # The trackers need accelerate's state, which joins our process group, and may set the threads.
     threads = torch.get_num_threads()
@@ -153,6 +161,7 @@ def _start_trackers(options: Options, folder: Path, label: str, device: torch.de
     makers = {
         "tensorboard": lambda: TensorBoardTracker("tensorboard", folder / "logs"),
         "wandb": lambda: WandBTracker(os.environ.get("WANDB_PROJECT", "moe_parallel"), name=label, dir=folder / "logs"),
+        "trackio": lambda: TrackioTracker(os.environ.get("TRACKIO_PROJECT", "moe_parallel"), name=label),
     }
     trackers = []
     if dist.get_rank() == 0:

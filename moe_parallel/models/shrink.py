@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 import torch
-from transformers import PretrainedConfig
+from transformers import PretrainedConfig, PreTrainedModel
 
 from moe_parallel.experts.find import find_experts
 from moe_parallel.models.build import build_empty, truncate
@@ -24,22 +24,41 @@ _WIDTHS = {
     r"chunk_size": 16,
     r"sliding_window$": 12,
     r"^depth$": 1,
+    r"^floor_scale$": 4,
+}
+FEW_HEADS_AND_EXPERTS = {
+    r"^(num|n)_(local_|routed_)?experts$|moe_num_experts|zero_expert_num": 8,
+    r"^(num_experts_per_tok|moe_top_?k|moe_k|top_k_experts|topk_group|n_group|num_(expert_)?group)": 2,
+    r"^num_(attention_)?heads$|^n_heads$|linear_num_value_heads": 4,
+    r"num_key_value_heads|linear_num_key_heads|index_num_heads": 2,
 }
 
 
 def layers_needed(config: PretrainedConfig) -> int:
     """The fewest first layers that have experts, and every kind of layer that comes early."""
-    layers = find_layers(build_empty(copy.deepcopy(config), torch.float32))
-    types = getattr(config.get_text_config(), "layer_types", None) or []
-    kinds = [(frozenset(map(type, layer.modules())), *types[n : n + 1]) for n, layer in enumerate(layers)]
+    return layers_with_every_kind(build_empty(copy.deepcopy(config), torch.float32), among=_MOST_LAYERS)
+
+
+def layers_with_every_kind(model: PreTrainedModel, among: int | None = None) -> int:
+    """The fewest first layers that have experts, and every kind of layer `among` that many, or among all."""
+    layers, types = find_layers(model), getattr(model.config.get_text_config(), "layer_types", None) or []
+    kinds = [
+        (frozenset(map(_kind, layer.modules())), *types[number : number + 1]) for number, layer in enumerate(layers)
+    ]
     sparse = next((number for number, layer in enumerate(layers) if find_experts(layer)), 0)
-    return max(2, sparse + 1, *(kinds.index(kind) + 1 for kind in kinds[:_MOST_LAYERS]))
+    return max(2, sparse + 1, *(kinds.index(kind) + 1 for kind in kinds[:among]))
 
 
-def shrunk(config: PretrainedConfig, limits: dict[str, int] | None = None) -> PretrainedConfig:
+def _kind(module: Any) -> tuple[str, bool]:
+    return type(module).__name__, getattr(module, "is_kv_shared_layer", False)
+
+
+def shrunk(
+    config: PretrainedConfig, limits: dict[str, int] | None = None, layers: int | None = None
+) -> PretrainedConfig:
     """Narrow, with a small vocabulary. The heads and experts stay as many, for the layout, unless in `limits`."""
     config = type(config).from_dict(_narrowed(config.to_dict(), _WIDTHS | (limits or {})))
-    truncate(config, layers_needed(config))
+    truncate(config, layers or layers_needed(config))
     return config
 
 
@@ -53,6 +72,8 @@ def _narrowed(before: dict[Any, Any], limits: dict[str, int]) -> dict[Any, Any]:
             settings[name] = min(value, limit)
         elif limit and isinstance(value, list) and all(type(item) is int for item in value):
             settings[name] = [min(item, limit) for item in value]
+        elif name == "time_step_limit" and value:  # one release's 1e308 is too large for transformers' own code
+            settings[name] = [min(item, 1e30) for item in value]
         elif re.search(r"token_(id|index)$", str(name)) and value is not None:
             settings[name] = 1
 

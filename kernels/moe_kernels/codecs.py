@@ -1,0 +1,97 @@
+"""From codes and scales to weights and back, in plain torch and in bitsandbytes.
+
+NF4 and FP4 are bitsandbytes' own. The other codes are looked up a byte at a time, in one table of 256 entries.
+"""
+
+import functools
+import math
+
+import torch
+from torch import Tensor
+
+BITS = {"e4m3": 8, "e5m2": 8, "e2m1": 4, "int4": 4, "nf4": 4, "fp4": 4}
+TABLE_CODES = ("e4m3", "e5m2", "e2m1", "int4")  # which our Triton kernels decode too
+E8M0 = torch.float8_e8m0fnu
+NF4_BLOCK, FP8_BLOCK = 64, (128, 128)
+
+_FLOAT8 = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
+_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+_NIBBLES = {"e2m1": (*_E2M1, *(-value for value in _E2M1)), "int4": tuple(range(-8, 8))}
+_BITSANDBYTES_BLOCKS = (32, 64, 128, 256, 512, 1024)
+_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def scale_values(scales: Tensor, dtype: torch.dtype) -> Tensor:
+    """From their bytes, in fp32."""
+    if dtype == E8M0:
+        return torch.exp2(scales.float() - 127)
+    return scales.flatten().view(dtype).float().view(*scales.shape[:-1], -1)
+
+
+def decode(codes: Tensor, code: str, scales: Tensor, dtype: torch.dtype, is_exact: bool = False) -> Tensor:
+    """A stack of matrices, of which each is cut evenly into a block for each of its fp32 `scales`.
+
+    With `is_exact`, `dtype` holds the scales as they are, and the products are formed in it.
+    """
+    shape = (*codes.shape[:-1], codes.shape[-1] * 8 // BITS[code])
+    if code in TABLE_CODES:
+        values = _look_up(codes, code, dtype if is_exact and dtype.itemsize == 2 else torch.float32)
+    elif (block := shape[-1] // scales.shape[-1]) in _BITSANDBYTES_BLOCKS:
+        return _bitsandbytes_decode(codes, code, scales, block, dtype).view(shape)
+    else:  # it takes no such block, so it gives the codes' own values
+        ones = scales.new_ones(math.ceil(math.prod(shape) / NF4_BLOCK))
+        values = _bitsandbytes_decode(codes, code, ones, NF4_BLOCK, torch.float32)
+    experts, rows, columns = scales.shape
+    blocks = values.view(experts, rows, shape[1] // rows, columns, -1)
+    return blocks.mul_(scales.to(values.dtype)[:, :, None, :, None]).view(shape).to(dtype)
+
+
+def encode_nf4(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """The codes and the scales. bitsandbytes' blocks run on from row to row, so a scale may stand several times."""
+    from bitsandbytes.functional import quantize_4bit
+
+    codes, state = quantize_4bit(matrix.contiguous(), blocksize=NF4_BLOCK, quant_type="nf4")
+    return codes.view(len(matrix), -1), scales_by_row(state.absmax, NF4_BLOCK, *matrix.shape)
+
+
+def scales_by_row(absmax: Tensor, block: int, rows: int, columns: int) -> Tensor:
+    """bitsandbytes' scales, for the largest blocks that end with the rows."""
+    size = math.gcd(block, columns)
+    return absmax.repeat_interleave(block // size)[: rows * columns // size].view(rows, -1)
+
+
+def encode_fp8(matrix: Tensor, block: tuple[int, int]) -> tuple[Tensor, Tensor]:
+    """The codes and the scales. A block's largest magnitude gets e4m3's largest value."""
+    blocks, limits = (
+        matrix.float().reshape(-1, block[0], matrix.shape[1] // block[1], block[1]),
+        torch.finfo(_FLOAT8["e4m3"]),
+    )
+    scales = (blocks.abs().amax(dim=(1, 3), keepdim=True) / limits.max).clamp(min=torch.finfo(torch.float32).tiny)
+    codes = (blocks / scales).clamp_(limits.min, limits.max).to(_FLOAT8["e4m3"])
+    return codes.view(torch.uint8).reshape(matrix.shape), scales[:, 0, :, 0]
+
+
+def _look_up(codes: Tensor, code: str, dtype: torch.dtype) -> Tensor:
+    return _table(code, dtype, codes.device).index_select(0, codes.flatten().int()).view(dtype)
+
+
+@functools.cache
+def _table(code: str, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Each byte's values as one integer. Of two, the first is in the byte's lower half."""
+    every = torch.arange(256, device="cpu")
+    if code in _FLOAT8:
+        values = every.to(torch.uint8).view(_FLOAT8[code]).to(dtype)[:, None]
+    else:
+        nibbles = torch.tensor(_NIBBLES[code], dtype=dtype, device="cpu")
+        values = torch.stack([nibbles[every & 15], nibbles[every >> 4]], dim=1)
+    return values.view(_INTEGERS[values[0].nbytes]).flatten().to(device)
+
+
+def _bitsandbytes_decode(codes: Tensor, code: str, scales: Tensor, block: int, dtype: torch.dtype) -> Tensor:
+    from bitsandbytes.functional import QuantState, dequantize_4bit
+
+    # Its CPU kernel wants rows that are whole blocks, or else one row.
+    count = 2 * codes.numel()
+    shape = torch.Size((count // block, block) if count % block == 0 else (1, count))
+    state = QuantState(scales.flatten().contiguous(), shape, blocksize=block, quant_type=code, dtype=dtype)
+    return dequantize_4bit(codes.reshape(-1, 1), state).flatten()

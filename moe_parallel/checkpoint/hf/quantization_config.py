@@ -1,0 +1,66 @@
+"""What a release's config says of its quantization: enough to refuse it early, and to plan with no weights at hand."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from moe_kernels.codecs import E8M0, FP8_BLOCK, NF4_BLOCK
+from moe_kernels.quantized import WeightFormat
+from moe_parallel.errors import UsageError
+
+MXFP4 = WeightFormat("e2m1", (1, 32), E8M0)
+NVFP4 = WeightFormat("e2m1", (1, 16), torch.float8_e4m3fn, has_row_scales=True)
+FP8 = WeightFormat("e4m3", FP8_BLOCK, torch.float32)
+
+# A mix counts as its widest part.
+_MODELOPT = {"NVFP4": NVFP4, "W4A16_NVFP4": NVFP4, "FP8": FP8, "MIXED_PRECISION": FP8}
+
+
+def stated_format(name: str, quantization: Mapping[str, Any], expert_dtype: str | None = None) -> WeightFormat:
+    """Of the experts, by the `quantization_config` of the release `name`. Its tensors have the last word."""
+    method = quantization.get("quant_method") or ("modelopt" if "quant_algo" in quantization else "unknown")
+    if expert_dtype not in (None, "fp8", "fp4"):
+        raise unsupported_quantization(name, f"its experts are {expert_dtype}")
+    if method == "mxfp4" or (method == "fp8" and expert_dtype == "fp4"):
+        return MXFP4
+    if method == "fp8":
+        return FP8
+    if method == "bitsandbytes" and quantization.get("load_in_4bit"):
+        return WeightFormat(quantization.get("bnb_4bit_quant_type", "fp4"), (1, NF4_BLOCK), torch.float32)
+    if method == "modelopt":
+        if (algorithm := quantization.get("quant_algo")) not in _MODELOPT:
+            raise unsupported_quantization(name, f"by ModelOpt's {algorithm}")
+        return _MODELOPT[algorithm]
+    if method == "compressed-tensors":
+        return _compressed_tensors(name, quantization)
+    raise unsupported_quantization(name, f"its method is {method}{', in 8 bits' if method == 'bitsandbytes' else ''}")
+
+
+def _compressed_tensors(name: str, quantization: Mapping[str, Any]) -> WeightFormat:
+    if quantization.get("transform_config"):
+        raise unsupported_quantization(name, "its weights are rotated by a transform_config")
+    formats = []
+    for group in (quantization.get("config_groups") or {}).values():
+        weights = group.get("weights") or {}
+        kind, size = f"{weights.get('type')}{weights.get('num_bits')}", weights.get("group_size") or -1
+        if not weights.get("symmetric", True) or weights.get("actorder") in ("group", "dynamic", True):
+            raise unsupported_quantization(name, "its weights have zero points, or their groups are reordered")
+        if kind == "int4":
+            formats.append(WeightFormat("int4", (1, size if size > 0 else 128), torch.bfloat16))
+        elif kind == "float4":
+            formats.append(NVFP4 if size == 16 else MXFP4)
+        elif kind == "float8":
+            formats.append(FP8)
+        else:
+            raise unsupported_quantization(name, f"by compressed-tensors, to {kind}")
+    if not formats:
+        raise unsupported_quantization(name, "by compressed-tensors, with no config_groups")
+    return min(formats, key=lambda form: form.codes_per_byte)
+
+
+def unsupported_quantization(name: str, evidence: str) -> UsageError:
+    return UsageError(
+        f"{name} is quantized ({evidence}). Use a release of the model in 16 bits, FP8, MXFP4, NVFP4, "
+        "compressed-tensors' symmetric INT4 or bitsandbytes' 4 bits."
+    )

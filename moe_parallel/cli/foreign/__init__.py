@@ -1,0 +1,1 @@
+"""The flags and keys of TRL, transformers, Axolotl and Megatron, read as ours."""

@@ -1,0 +1,59 @@
+"""The reference's weights, where the release is quantized or the run quantizes its experts."""
+
+import shutil
+from pathlib import Path
+
+import torch
+from transformers import PretrainedConfig, PreTrainedModel
+
+from moe_kernels.quantized import quantize
+from moe_parallel.checkpoint.hf.export import MAX_SHARD_BYTES
+from moe_parallel.checkpoint.hf.files import read_quantization
+from moe_parallel.checkpoint.hf.load import plan_load
+from moe_parallel.checkpoint.hf.side_files import fetch_side_files
+from moe_parallel.checkpoint.hf.weights import HFWeights
+from moe_parallel.checkpoint.hf.writer import write_shards
+from moe_parallel.errors import logger
+from moe_parallel.experts.frozen import FrozenWeight
+from moe_parallel.models.wrappers import Model, unwrap
+
+_DEQUANTIZED_BY_TRANSFORMERS = ("fp8", "mxfp4")
+
+
+def dequantizing(config: PretrainedConfig, name: str) -> PretrainedConfig:
+    """Have `from_pretrained` dequantize the release, if it can. It goes by the config to tell that there is a need."""
+    quantization = read_quantization(name)
+    if quantization.get("quant_method") in _DEQUANTIZED_BY_TRANSFORMERS:
+        config.quantization_config = quantization | {"dequantize": True}
+    return config
+
+
+def as_floats(sharded: Model, name: str, folder: Path) -> str:
+    """The release, if transformers reads it as floats. Otherwise a copy that it does read so, less the cut layers."""
+    checkpoint = HFWeights(name)
+    if not checkpoint.quantized:
+        return name
+    origin = plan_load(sharded, checkpoint).origin
+    keys = sorted(checkpoint.files.keys() - (set(origin.keys.unused) - set(origin.carried)))
+    tensors = [checkpoint.describe(key) for key in keys if key in checkpoint.quantized]
+    has_whole_blocks = all(each.format == each.format.dividing(each.rows, each.columns) for each in tensors)
+    if has_whole_blocks and read_quantization(name).get("quant_method") in _DEQUANTIZED_BY_TRANSFORMERS:
+        return name
+    logger.info("transformers cannot dequantize this release, so the reference gets its weights from our decoder.")
+    folder.mkdir()
+    write_shards(((key, checkpoint.read(key).clone()) for key in keys), folder, MAX_SHARD_BYTES)
+    unwrap(sharded).config.save_pretrained(folder)
+    for file, path in fetch_side_files(name).items():
+        if file.endswith(".py"):
+            shutil.copyfile(path, folder / file)
+    return str(folder)
+
+
+@torch.no_grad()
+def round_trip(model: PreTrainedModel, frozen: dict[str, FrozenWeight], device: torch.device) -> None:
+    """Quantize and dequantize the weights that the run quantizes itself, with no kernel of ours."""
+    for name, weight in frozen.items():
+        if weight.method:
+            for matrix in model.get_parameter(name):
+                quantized = quantize(matrix.to(device, weight.dtype), weight.method, weight.transposed)
+                matrix.copy_(quantized.dequantize(matrix.dtype, plainly=True)[0])

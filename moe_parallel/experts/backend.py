@@ -1,0 +1,101 @@
+"""Which backend the experts run on: the one that is named, or under "auto" the fastest on this card."""
+
+import contextlib
+import functools
+import importlib.metadata
+import json
+
+import torch
+import torch.distributed as dist
+import xxhash
+from torch import nn
+
+from moe_kernels import ACTIVATIONS, BackendUnavailableError, ExpertShapes, choose_backend
+from moe_kernels.choice import time_backends
+from moe_parallel.config import USUAL_TOKENS, ParallelConfig
+from moe_parallel.distributed.process_group import gather_objects
+from moe_parallel.errors import UsageError, first_line, logger, setting, warn
+from moe_parallel.experts.module import sharded_experts
+from moe_parallel.models.structure import top_k_of
+from moe_parallel.models.wrappers import pretrained_in
+from moe_parallel.run_files import cache_folder
+from moe_parallel.state import get_state
+
+
+def require_backend(config: ParallelConfig, device: torch.device, dtype: torch.dtype) -> None:
+    """Refuse a named backend that cannot run here at all, before the model is changed."""
+    if config.experts_backend != "auto" and not config.backend_may_fall_back:
+        _choose(config.experts_backend, device, dtype, None)
+
+
+def set_backends(model: nn.Module) -> None:
+    """Give each of our experts modules its backend, by its shapes and adapters as they are now. All ranks call this."""
+    backend_for = functools.cache(functools.partial(_backend_for, model))
+    for experts in sharded_experts(model):
+        experts.backend = backend_for(experts.local_shapes())
+
+
+def _backend_for(model: nn.Module, shapes: ExpertShapes) -> str:
+    state = get_state(model)
+    name, device, dtype = state.config.experts_backend, state.device, state.compute_dtype
+    if name == "auto" and device.type == "cuda":
+        name = gather_objects(_fastest(model, shapes) if dist.get_rank() == 0 else None)[0] or name
+    if state.config.experts_backend == name and not state.config.backend_may_fall_back:
+        return _choose(name, device, dtype, shapes)
+    try:
+        return choose_backend(name, device, dtype, _largest_projection(shapes), shapes=shapes)
+    except BackendUnavailableError as error:
+        instead = _choose("auto", device, dtype, shapes)
+        warn(f"The {name} backend cannot run: {error}. The experts run on {instead} instead.")
+        return instead
+
+
+def _choose(name: str, device: torch.device, dtype: torch.dtype, shapes: ExpertShapes | None) -> str:
+    try:
+        return choose_backend(name, device, dtype, _largest_projection(shapes) if shapes else 0, shapes=shapes)
+    except BackendUnavailableError as error:
+        advice = "" if name == "auto" else " Use auto."
+        raise UsageError(f"{setting('experts_backend', name)} cannot run: {error}.{advice}") from error
+
+
+def _largest_projection(shapes: ExpertShapes) -> int:
+    outputs = shapes.intermediate_size * (2 if ACTIVATIONS[shapes.activation].gated else 1)
+    return shapes.num_experts * shapes.hidden_size * outputs
+
+
+def _fastest(model: nn.Module, shapes: ExpertShapes) -> str | None:
+    """By the times that this card has shown before, or else by new ones. None if there is nothing to time."""
+    state, config = get_state(model), getattr(pretrained_in(model), "config", None)
+    top_k = top_k_of(config.get_text_config()) if config is not None else 1
+    tokens = (state.merge_up_to or state.config.max_tokens or USUAL_TOKENS) // (
+        state.layout.tensor * state.layout.context
+    )
+    if state.layout.split_experts:
+        tokens *= state.layout.expert or 1
+    num_pairs = 2 ** (max(tokens * top_k, 2) - 1).bit_length()
+    versions = [package.version for package in importlib.metadata.distributions(name="triton")]
+    key = [
+        torch.cuda.get_device_name(state.device),
+        torch.__version__,
+        *versions,
+        state.compute_dtype,
+        shapes,
+        num_pairs,
+    ]
+    path = cache_folder() / f"backend-{xxhash.xxh3_64_hexdigest(repr(key).encode())}.json"
+    with contextlib.suppress(OSError, ValueError, KeyError):
+        return json.loads(path.read_text())["fastest"]
+
+    try:
+        seconds = time_backends(state.device, state.compute_dtype, shapes, num_pairs)
+    except torch.OutOfMemoryError as error:  # the other ranks wait for an answer.
+        warn(f"The experts' backends could not be timed, so the likely fastest runs: {first_line(error)}")
+        return None
+    if not seconds:
+        return None
+    fastest, times = min(seconds, key=seconds.__getitem__), (f"{n} {1000 * s:.2f} ms" for n, s in seconds.items())
+    logger.info(f"The experts' backends were timed on this card: {', '.join(times)}. Delete {path} to time them anew.")
+    with contextlib.suppress(OSError):  # with no cache, the next run times them again
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps({"fastest": fastest, "seconds": seconds}))
+    return fastest

@@ -1,0 +1,25 @@
+"""Reading how often the experts have been chosen. They count on the device, and several readers may each keep up."""
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from moe_parallel.experts.module import ShardedExperts
+
+
+class LoadCounter:
+    def __init__(self, layers: list[ShardedExperts], device: torch.device) -> None:
+        """It has the experts count from now on."""
+        for layer in layers:
+            if layer.load is None:
+                layer.load = torch.zeros(layer.num_experts, dtype=torch.int64, device=device)
+        self.loads = [layer.load for layer in layers if layer.load is not None]
+        self.loads.append(torch.zeros(0, dtype=torch.int64, device=device))  # for a model with no experts
+        self.seen = torch.cat(self.loads)
+
+    def take(self) -> Tensor:
+        """All ranks' counts since this reader's last call, layer after layer, still on the device."""
+        before, self.seen = self.seen, torch.cat(self.loads)
+        if len(counts := self.seen - before):
+            dist.all_reduce(counts)
+        return counts

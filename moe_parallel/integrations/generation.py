@@ -1,0 +1,56 @@
+"""What changes for a trainer that generates: with the sharded model itself, or with a vLLM that gets its weights."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+from transformers import TrainingArguments
+
+from moe_parallel import _compat
+from moe_parallel.checkpoint.hf.stream import iter_hf_weights
+from moe_parallel.distributed.layout import Layout
+from moe_parallel.distributed.process_group import get_rank
+from moe_parallel.errors import UsageError
+from moe_parallel.models.wrappers import Model, unwrap
+from moe_parallel.parallel.fsdp import staying_gathered
+from moe_parallel.state import get_state, is_adapted
+
+
+def require_generation_works(args: TrainingArguments, layout: Layout) -> None:
+    if layout.tensor * layout.context > 1:
+        raise UsageError(
+            "TRL gives each rank prompts and rewards of its own, and the ranks of a tensor or context group need the "
+            "same. Leave those degrees out of the layout."
+        )
+    for name in ("use_transformers_continuous_batching", "cast_lm_head_to_fp32"):
+        if getattr(args, name, False):
+            raise UsageError(f"{name} does not work with sharded experts, as it casts the model. Leave it out.")
+
+
+def adapt_generation(trainer: Any) -> None:
+    """Once TRL has made the trainer."""
+    model, base = trainer.model, unwrap(trainer.model)
+    asks_a_server = getattr(trainer, "use_vllm", False)
+    if getattr(trainer, "tools", None) and not asks_a_server and dist.get_world_size() > 1:
+        raise UsageError(
+            "With tools, TRL has some ranks generate more often than others, and a sharded model needs them all. Set "
+            "use_vllm."
+        )
+    if getattr(trainer.args, "ds3_gather_for_generation", True):
+        base.generate = functools.partial(_generate_gathered, model, base.generate)
+    if vllm := getattr(trainer, "vllm_generation", None):
+        _compat.set_weights_for_vllm(vllm, functools.partial(_whole_weights, model, vllm.mode == "server"))
+
+
+def _generate_gathered(model: Model, generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with staying_gathered(model):
+        return generate(*args, **kwargs)
+
+
+def _whole_weights(model: Model, only_rank_zero_sends: bool) -> Iterator[tuple[str, Tensor]]:
+    """Under the checkpoint's keys, which are those that vLLM loads."""
+    device = get_state(model).device
+    for key, tensor in iter_hf_weights(model, merge_lora=is_adapted(model), rank0_only=only_rank_zero_sends):
+        yield key, tensor.to(device) if get_rank() == 0 else tensor

@@ -1,0 +1,70 @@
+"""The two ways to a head's logits, a chunk of tokens at a time: as one matmul, or through its own forward."""
+
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.utils.checkpoint import checkpoint
+
+from moe_kernels import fused
+from moe_parallel.distributed.local_weights import to_local_weight
+from moe_parallel.loss.head import Head
+from moe_parallel.loss.linear_head import Operands, Sweep
+from moe_parallel.models.patching import override_attrs
+from moe_parallel.models.vocabulary import rows_within, without_token_rows
+from moe_parallel.planner.memory import logits_at_a_time
+
+T = TypeVar("T")
+
+
+def tokens_at_a_time(head: Head, hidden: Tensor, fused_itemsize: int | None = None) -> int:
+    columns = -(-head.vocab_size // (head.group.size() if head.group else 1))
+    return max(1, logits_at_a_time(hidden.device.type, fused_itemsize) // columns)
+
+
+def in_dtype_of_head(head: Head, hidden: Tensor) -> Tensor:
+    """Under autocast, a LayerNorm gives fp32."""
+    weight = without_token_rows(head.module).weight
+    is_cast_anyway = type(weight) is DTensor or torch.is_autocast_enabled(hidden.device.type)
+    return hidden if hidden.dtype != torch.float32 or is_cast_anyway else hidden.to(weight.dtype)
+
+
+def as_matmul(head: Head, hidden: Tensor) -> tuple[Operands, Sweep] | None:
+    """If the head is no more than that. Under autocast, the operands have its dtype."""
+    layer, device_type = without_token_rows(head.module), hidden.device.type
+    forward = head.forward if layer is head.module else layer.forward
+    is_linear = isinstance(layer, nn.Linear) if head.group else getattr(forward, "__func__", None) is nn.Linear.forward
+    if not is_linear or layer.bias is not None:
+        return None
+    if torch.is_autocast_enabled(device_type):
+        hidden = hidden.to(torch.get_autocast_dtype(device_type))
+    elif not head.group and layer.weight.dtype != hidden.dtype:
+        return None
+    weight = to_local_weight(layer.weight).to(hidden.dtype)
+    # The ranks of a group must cut the same chunks, whether or not Triton works on each.
+    chunk_size = tokens_at_a_time(head, hidden, hidden.itemsize if not head.group and fused.fuses(hidden) else None)
+    row_ids, rows = rows_within(head.module, head.first_row, len(weight))
+    sweep = Sweep(transform=head.transform, chunk_size=chunk_size, group=head.group, row_ids=row_ids)
+    return Operands(hidden, weight, rows.to(hidden)), sweep
+
+
+def map_checkpointed(
+    head: Head, function: Callable[[Tensor, Tensor], T], chunks: Iterable[tuple[Tensor, Tensor]]
+) -> list[T]:
+    """`function(logits, targets)` for each chunk of hidden states and targets. The backward makes the logits again."""
+    forward = head.vocab_shard.forward if head.vocab_shard else head.forward
+    # Once for all chunks, whose number differs between ranks. And in graph mode nothing else keeps them gathered.
+    weights = {
+        (module, name): to_local_weight(getattr(module, name))
+        for module in head.module.modules()
+        for name, _ in module.named_parameters(recurse=False)
+    }
+
+    def of_chunk(hidden: Tensor, targets: Tensor) -> T:
+        with override_attrs(weights):
+            logits = head.transform(forward(hidden).float())
+        return function(logits, targets)
+
+    return [checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in chunks]

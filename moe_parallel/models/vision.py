@@ -1,0 +1,63 @@
+"""What training on images needs to know of a model with a vision tower."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, PretrainedConfig
+
+from moe_parallel.models.layers import find_towers
+from moe_parallel.models.wrappers import base_name
+
+_PROJECTOR = re.compile("merger|projector|connector|aligner|resampler|embed_vision|vision_adapter")
+
+
+def image_token_of(config: PretrainedConfig) -> int | None:
+    """None for a model that reads no images."""
+    if getattr(config, "vision_config", None) is None or type(config) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return None
+    return getattr(config, "image_token_id", None)
+
+
+def images_see_ahead(config: PretrainedConfig) -> bool:
+    """Whether the tokens of an image attend to its later ones, as in Gemma 4's sliding layers."""
+    return getattr(config.get_text_config(), "use_bidirectional_attention", None) == "vision"
+
+
+def needs_whole_sequences(config: Any) -> bool:
+    """Whether a batch with images cannot be sharded. Qwen3-VL adds them to the hidden states between its layers."""
+    return images_see_ahead(config) or bool(getattr(config.vision_config, "deepstack_visual_indexes", None))
+
+
+def vision_modules(model: nn.Module) -> dict[str, nn.Module]:
+    """All that are or lie in a tower, but for one of audio. By their names without adapters."""
+    names = {module: base_name(name) for name, module in model.named_modules()}
+    towers = [tower for tower in find_towers(model) if "audio" not in names[tower]]
+    return {names[module]: module for tower in towers for module in reversed(list(tower.modules()))}
+
+
+def find_projectors(model: nn.Module) -> dict[str, nn.Module]:
+    """The outermost modules that take the tower's features to the language model's width. Only their names tell."""
+    found: dict[str, nn.Module] = {}
+    for name, module in sorted(vision_modules(model).items()):
+        is_inside = any(name.startswith(f"{outer}.") for outer in found)
+        if _PROJECTOR.search(name) and not is_inside and not isinstance(module, nn.ModuleList):
+            found[name] = module
+    return found
+
+
+def packed_position_ids(model: Any, batch: dict[str, Tensor], lengths: Sequence[int], images: Sequence[int]) -> Tensor:
+    """Of one packed sequence, whose examples have these `lengths` and numbers of `images`.
+
+    Under M-RoPE an image's tokens have a time, a row and a column, which follow below the plain positions.
+    """
+    if not hasattr(backbone := model.base_model, "get_rope_index"):
+        return batch["position_ids"]
+    tokens = (batch[name].split(list(lengths), dim=1) for name in ("input_ids", "mm_token_type_ids"))
+    positions = [
+        backbone.get_rope_index(ids, mm_token_type_ids=types, image_grid_thw=grids)[0]
+        for ids, types, grids in zip(*tokens, batch["image_grid_thw"].split(list(images)), strict=True)
+    ]
+    return torch.cat([batch["position_ids"][None], torch.cat(positions, dim=-1)])

@@ -1,0 +1,133 @@
+"""Settling what a `ParallelConfig` leaves open: the expert degree, the use of the memory, and whether to compile."""
+
+import dataclasses
+import math
+import os
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from moe_kernels import fused
+from moe_parallel.config import USUAL_TOKENS, ParallelConfig
+from moe_parallel.distributed.layout import Layout, ModelSizes, resolve_layout, with_expert_degree
+from moe_parallel.distributed.process_group import gather_objects
+from moe_parallel.errors import logger, setting
+from moe_parallel.experts.storage import Released
+from moe_parallel.models import varlen
+from moe_parallel.models.flash3 import runs_flash_attention_3
+from moe_parallel.planner.gpus import Gpu, gpu_of
+from moe_parallel.planner.memory_plan import MemoryPlan, plan_memory, usable_bytes
+from moe_parallel.planner.profile import ModelProfile, Workload
+from moe_parallel.planner.savers import cheapest_savers
+from moe_parallel.planner.step_counts import count_step
+from moe_parallel.planner.timing import Setting, StepTime, step_time
+from moe_parallel.state import get_state
+
+_COMPILE_SECONDS = 60  # for each mode of activation checkpointing, which has a graph of its own
+_IDLE_SHARE = 0.5  # of a step, from which a run is told that its steps are too small
+_BUSY_SHARE = 0.2  # of a step, for which a GPU may idle at the size that is advised
+
+
+def plan_run(
+    model: nn.Module,
+    config: ParallelConfig,
+    sizes: ModelSizes,
+    device: torch.device,
+    dtype: torch.dtype,
+    released: Released | None = None,
+) -> tuple[ParallelConfig, MemoryPlan]:
+    """Return the config with its degrees and its compilation decided, and the memory plan. All ranks get the same."""
+    world_size, gpu = dist.get_world_size(), gpu_of(device)
+    own = gpu, int(os.environ.get("LOCAL_WORLD_SIZE", world_size)), get_state(model).has_fast_scans
+    gpus, local_sizes, have_fast_scans = zip(*gather_objects(own), strict=True)
+    gpu, per_node = gpus[0], math.gcd(*local_sizes)
+    layouts = default_layouts(config.layout, world_size, per_node, sizes)
+    plan = MemoryPlan(config.activation_checkpointing, config.reshard_after_forward)
+    if not config.max_tokens and len(layouts) == 1 and config.torch_compile != "auto":
+        return dataclasses.replace(config, layout=layouts[0]), plan
+
+    profile, usable = ModelProfile(model, released), usable_bytes(model, device)
+    for layout in layouts:
+        run = Workload.of(dataclasses.replace(config, layout=layout), world_size, dtype, device.type)
+        run = dataclasses.replace(
+            run, has_slow_links=gpu is not None and gpu.has_slow_links, has_fast_scans=all(have_fast_scans)
+        )
+        if not config.max_tokens:  # then "auto" will be "selective"
+            mode = config.activation_checkpointing.replace("auto", "selective")
+            run = dataclasses.replace(run, tokens=USUAL_TOKENS, activation_checkpointing=mode)
+        if (estimated := plan_memory(profile, run, usable, config.merged_tokens)).fits:
+            break
+    if config.max_tokens:
+        plan = estimated if config.reshard_after_forward else estimated._replace(reshard_after_forward=False)
+    if config.max_tokens and not plan.fits:
+        of_host = usable_bytes(nn.Module(), torch.device("cpu"))
+        plan = plan._replace(
+            savers=tuple(cheapest_savers(profile, [run], usable, not config.uses_simple_fsdp, of_host))
+        )
+    config = dataclasses.replace(config, layout=layout)
+    run = _as_it_will_run(plan.applied_to(run), config)
+
+    if config.torch_compile == "auto":
+        compiles = gpu is not None and compiling_gains(profile, run, gpu, per_node, config.num_steps)
+        if config.uses_simple_fsdp or not (compiles and all(gather_objects(fused.runs_triton(device)))):
+            config = dataclasses.replace(config, torch_compile=False)
+    if gpu and config.tokens_per_step:
+        _say_if_idle(profile, run, gpu, per_node, compiled=bool(config.torch_compile) or config.uses_simple_fsdp)
+    return config, plan
+
+
+def default_layouts(layout: Layout, world_size: int, per_node: int, sizes: ModelSizes) -> list[Layout]:
+    """The layouts to try in turn. With no expert degree given, the first keeps the all-to-alls within a node."""
+    widest = resolve_layout(layout, world_size, sizes)
+    if layout.expert is not None or per_node % (widest.expert or 1) == 0:
+        return [widest]
+    node = math.gcd(per_node, world_size // layout.replicate)
+    within_node = with_expert_degree(layout, node * layout.replicate, sizes)
+    return [widest] if within_node.expert == 1 else [within_node, widest]
+
+
+def compiling_gains(model: ModelProfile, run: Workload, gpu: Gpu, per_node: int, num_steps: int | None) -> bool:
+    """Whether the time model has a run of `num_steps` end sooner, and all ranks could go on eagerly if need be."""
+    is_traceable = run.compute_dtype.itemsize == 2 and all(
+        not (sizes.eager or sizes.recurrent.has_unknown_blocks)
+        and varlen.takes(run.compute_dtype, sizes.queries // sizes.heads)
+        for sizes in model.layer_sizes
+    )
+    if not is_traceable or run.layout.tensor * run.layout.context > 1:
+        return False
+    if num_steps is None or not run.tokens:
+        return True
+    eager, compiled = (_time(model, run, gpu, per_node, compiles).seconds for compiles in (False, True))
+    return num_steps * (eager - compiled) > _COMPILE_SECONDS * max(len(set(run.layer_modes)), 1)
+
+
+def _as_it_will_run(run: Workload, config: ParallelConfig) -> Workload:
+    """With the micro-batches of an average step in the place of the largest."""
+    if not config.tokens_per_step:
+        return run
+    accumulation = run.accumulation
+    if config.merged_tokens:
+        accumulation = min(accumulation, math.ceil(config.tokens_per_step / run.tokens))
+    return dataclasses.replace(run, tokens=math.ceil(config.tokens_per_step / accumulation), accumulation=accumulation)
+
+
+def _time(model: ModelProfile, run: Workload, gpu: Gpu, per_node: int, compiled: bool) -> StepTime:
+    return step_time(count_step(model, run, gpu, per_node), Setting(gpu, 1.0, compiled, runs_flash_attention_3()))
+
+
+def _say_if_idle(model: ModelProfile, run: Workload, gpu: Gpu, per_node: int, compiled: bool) -> None:
+    def idle_share(tokens: int) -> float:
+        time = _time(model, dataclasses.replace(run, tokens=tokens), gpu, per_node, compiled)
+        return 1 - time.device_seconds / time.seconds
+
+    if (idle := idle_share(run.tokens)) < _IDLE_SHARE:
+        return
+    enough = next((2**power for power in range(9, 16) if idle_share(2**power) < _BUSY_SHARE), 2**16)
+    if enough <= run.tokens:
+        return
+    logger.info(
+        f"A micro-batch has about {run.tokens:,} tokens, too few to keep a GPU busy: by the estimate it waits for the "
+        f"host or for weights {idle:.0%} of the time. About {enough:,} would do. "
+        f"Raise {setting('per_device_train_batch_size')}."
+    )

@@ -1,0 +1,202 @@
+"""The counts of a step on a GPU, worked out from a model's sizes. A test holds them to those of a traced step.
+
+Sizes of tensors are in elements until they are multiplied by the compute dtype's size.
+"""
+
+from moe_kernels.rows import ALIGNMENT
+from moe_parallel.config import RECOMPUTES_EXPERTS
+from moe_parallel.planner.activations import FP32, kept_bytes, routed_tokens, tokens_between_blocks, tokens_in_blocks
+from moe_parallel.planner.flops import attended_pairs, attention_windows
+from moe_parallel.planner.gpus import Gpu
+from moe_parallel.planner.memory import logits_at_a_time
+from moe_parallel.planner.profile import (
+    LayerSizes,
+    ModelProfile,
+    ParamShare,
+    Workload,
+    is_fsdp_managed,
+    ranks_per_token,
+)
+from moe_parallel.planner.timing import RATES, Counts, StepCounts, link_seconds
+from moe_parallel.planner.traffic import traffic
+
+# Launches, as traced. Those of a forward are repeated in a recompute.
+_LAYER_FORWARD, _LAYER_BACKWARD = 24, 36  # without its projections, adapters and experts
+_EXPERTS, _EXPERT_ADAPTER, _EXPERT_RECOMPUTE, _DISPATCH = 22, 5, 9, 17
+_MICRO_BATCH, _LOSS_CHUNK, _UPDATE = 70, 14, 25
+_FAST_SCAN_PASSES, _PLAIN_SCAN_PASSES, _GATED_NORM_PASSES = 70, 250, 16  # over a tensor of the values' size
+_UNFUSED_NORM = 6  # times the bytes of a fused one
+
+
+def count_step(model: ModelProfile, run: Workload, gpu: Gpu, ranks_per_node: int) -> StepCounts:
+    """With all micro-batches full, of examples of `max_seqlen`, and every token a target."""
+    windows = iter(attention_windows(model.base.config))
+    layers = [
+        Counts.sum(
+            [
+                _dense(model, sizes, run, run.mode_of(number)),
+                _attention(sizes, run, run.mode_of(number), next(windows, None) if sizes.queries else None),
+                _recurrent(sizes, run, run.mode_of(number)),
+                _experts(model, sizes, run, run.mode_of(number)),
+                _dequantizing(model.parts(run)[number], run, run.mode_of(number)),
+            ]
+        )
+        for number, sizes in enumerate(model.layer_sizes)
+    ]
+    seconds = dict.fromkeys(("FSDP", "expert", "tensor", "context"), 0.0)
+    for flow in traffic(model, run):
+        between = flow.between_nodes(ranks_per_node)
+        seconds[flow.kind] += link_seconds(flow.sent - between, between, gpu)
+    *of_layers, embedding, root = _parameter_work(model, run)
+    return StepCounts(
+        layers=Counts.sum([Counts.sum(layers).times(run.accumulation), *of_layers]),
+        rest=Counts.sum([_loss(model, run).times(run.accumulation), embedding, root, _update(model, run)]),
+        all_to_all_seconds=seconds["expert"],
+        activation_seconds=seconds["tensor"] + seconds["context"],
+        fsdp_seconds=seconds["FSDP"],
+        trains_experts=not model.frozen_base,
+        streaming_seconds=_streamed_bytes(model, run) / RATES.host_link_bytes,
+        host_step_seconds=_host_step_seconds(model, run),
+    )
+
+
+def _streamed_bytes(model: ModelProfile, run: Workload) -> float:
+    """Experts come for the forward and for the backward. Activations go in the one, and come in the other."""
+    total = sum(share.elements * share.itemsize for unit in model.parts(run) for share in unit if share.is_offloaded)
+    if "activations" in run.storage.offload:
+        total += sum(kept_bytes(model, sizes, run, run.mode_of(n)) for n, sizes in enumerate(model.layer_sizes))
+    return 2 * total * run.accumulation
+
+
+def _host_step_seconds(model: ModelProfile, run: Workload) -> float:
+    """A weight goes to the host with its gradient, and comes back."""
+    if "optimizer" not in run.storage.offload:
+        return 0
+    shares = [share for unit in model.parts(run) for share in unit if share.trains]
+    return sum(
+        s.elements / s.shards * (3 * s.itemsize / RATES.host_link_bytes + 1 / RATES.host_updates) for s in shares
+    )
+
+
+def _dense(model: ModelProfile, sizes: LayerSizes, run: Workload, ac_mode: str) -> Counts:
+    """The projections, their adapters, and the pointwise work around them."""
+    tokens, tensor, itemsize = tokens_in_blocks(run), run.layout.tensor, run.compute_dtype.itemsize
+    forwards, linears, adapted = 1 if ac_mode == "none" else 2, sizes.linears, sizes.adapted
+    products = forwards + (1 if model.frozen_base else 2)
+    matmuls = products * (tokens * (linears.inputs + linears.outputs) + linears.weights)
+    matmuls += (forwards + 2) * tokens * (adapted.inputs + adapted.outputs)
+
+    per_norm = (2 * forwards + (3 if model.frozen_base else 5)) * (1 if model.fuses_norms else _UNFUSED_NORM)
+    between_blocks = per_norm * sum(sizes.norms) + (3 * forwards + 15) * sizes.hidden  # with the residual stream's sums
+    in_blocks = per_norm * sizes.attention_norms + 5 * (forwards + 1) * (sizes.queries + sizes.keys)
+    in_blocks += (5 * forwards + 9) * sum(sizes.mlps) + (5 * forwards + 9) * sizes.gates
+    in_blocks += (5 * forwards + 2) * adapted.outputs + 3 * adapted.inputs
+    launches = forwards * (_LAYER_FORWARD + linears.number + 4 * adapted.number)
+    launches += _LAYER_BACKWARD + (products - forwards) * linears.number + 6 * adapted.number
+    blocks = 1 + len(sizes.mlps)
+    return Counts(
+        flops=2 * products * tokens * linears.weights / tensor,
+        bytes=matmuls / tensor * itemsize,
+        pointwise_bytes=(tokens_between_blocks(run) * between_blocks + tokens * in_blocks / tensor) * itemsize,
+        launches=launches,
+        collectives=(forwards + 1) * (2 * blocks * (tensor > 1) + 4 * (run.layout.context > 1)),
+    )
+
+
+def _attention(sizes: LayerSizes, run: Workload, ac_mode: str, window: tuple[int, bool] | None) -> Counts:
+    """A flash forward has two matmuls, and its backward five. Eager or capped attention moves its scores about."""
+    if window is None or not run.tokens:
+        return Counts()
+    length = min(run.max_seqlen or run.tokens, run.tokens)
+    pairs = run.tokens / length * attended_pairs(length, *window) / (run.layout.tensor * run.layout.context)
+    is_repeated = ac_mode == "full" or (sizes.eager is not None and ac_mode != "none")
+    flops = pairs * (sizes.queries + sizes.attended) * (9 if is_repeated else 7)
+    scores = pairs * sizes.heads * (70 if is_repeated else 50) if sizes.eager or sizes.is_capped else 0
+    return Counts(attention_flops=flops, bytes=scores * run.compute_dtype.itemsize)
+
+
+def _recurrent(sizes: LayerSizes, run: Workload, ac_mode: str) -> Counts:
+    """An estimate by reading: no trace holds it. A scan's backward repeats its forward."""
+    blocks, tokens, itemsize = sizes.recurrent, tokens_in_blocks(run), run.compute_dtype.itemsize
+    forwards, length = 1 if ac_mode == "none" else 2, min(run.max_seqlen or run.tokens, run.tokens)
+    passes = _FAST_SCAN_PASSES * itemsize if run.runs_fast_scans else _PLAIN_SCAN_PASSES * FP32
+    return Counts(
+        attention_flops=tokens * sum(scan.flops for scan in blocks.scans) * (5 if ac_mode == "full" else 4),
+        bytes=tokens * (passes * blocks.values + (2 * forwards + 5) * blocks.convolved * itemsize),
+        pointwise_bytes=tokens
+        * (forwards + 2)
+        * (2 * blocks.unknown * itemsize + _GATED_NORM_PASSES * FP32 * blocks.values),
+        launches=blocks.launches(run.tokens, length, run.layout.context, run.runs_fast_scans),
+    )
+
+
+def _experts(model: ModelProfile, sizes: LayerSizes, run: Workload, ac_mode: str) -> Counts:
+    """On the `triton` backend."""
+    if not sizes.experts:
+        return Counts()
+    degree, itemsize, recomputes = run.layout.expert or 1, run.compute_dtype.itemsize, ac_mode in RECOMPUTES_EXPERTS
+    tokens, hidden, weights = routed_tokens(run), sizes.hidden, sizes.expert_weights
+    pairs, width = tokens * sizes.top_k, sizes.expert_weights / hidden  # of the pre-activation and the activation
+    # Under expert tensor parallelism a rank has every rank's pairs, at a share of the width.
+    rows = pairs * hidden * (degree if run.layout.split_experts else 1)
+    own_weights, products = weights * sizes.experts / degree, 2 if model.frozen_base else 3
+    up_share = sizes.pre_activation / width
+
+    flops = 2 * pairs * weights * (products + recomputes * up_share)
+    elements = products * (2 * rows + pairs * width + own_weights) + 2 * pairs * width
+    elements += recomputes * (rows + pairs * width + up_share * own_weights)
+    adapters = 2 if sizes.expert_adapters else 0
+    elements += adapters / 2 * (5 * rows + 2 * pairs * width + recomputes * rows)
+    received = tokens * ranks_per_token(sizes, run.layout) * hidden
+    elements += 2 * (rows + received)  # the experts' combines
+    if degree > 1:  # packing the tokens, and combining their results
+        elements += (4 + recomputes) * (tokens * hidden + received) + ALIGNMENT * pairs
+    launches = _EXPERTS + adapters * _EXPERT_ADAPTER + recomputes * _EXPERT_RECOMPUTE + (degree > 1) * _DISPATCH
+    return Counts(
+        expert_flops=flops,
+        expert_bytes=elements * itemsize,
+        launches=launches,
+        syncs=degree > 1,
+        collectives=5 * (degree > 1),
+    )
+
+
+def _dequantizing(shares: list[ParamShare], run: Workload, ac_mode: str) -> Counts:
+    """Each use reads a quantized weight and writes it as floats. Decoding within a matmul is taken to cost as much."""
+    uses = 3 if ac_mode in RECOMPUTES_EXPERTS else 2
+    moved = sum(s.elements * (s.itemsize + run.compute_dtype.itemsize) for s in shares if s.is_quantized)
+    return Counts(bytes=uses * moved)
+
+
+def _loss(model: ModelProfile, run: Workload) -> Counts:
+    """With the embedding's gradient."""
+    layout, itemsize = run.layout, run.compute_dtype.itemsize
+    columns = model.vocab_size / (layout.tensor if layout.loss_parallel else 1)
+    logits = tokens_in_blocks(run) / layout.tensor * model.vocab_size
+    chunks, products = -(-logits // logits_at_a_time("cuda", itemsize)), 3 if model.head_trains else 2
+    head = columns * model.hidden
+    moved = itemsize * ((products + 3) * logits + 2 * chunks * head + 2 * head * model.embedding_trains)
+    moved += model.head_trains * head * (2 * FP32 * chunks + itemsize)
+    return Counts(flops=2 * products * logits * model.hidden, bytes=moved, launches=_MICRO_BATCH + chunks * _LOSS_CHUNK)
+
+
+def _parameter_work(model: ModelProfile, run: Workload) -> list[Counts]:
+    """For each unit: FSDP2's copies around its collectives, and adding up the micro-batches' gradients."""
+    itemsize, found = run.compute_dtype.itemsize, []
+    times = run.accumulation if run.reshard_after_forward else 1
+    for unit in model.parts(run):
+        managed = [share for share in unit if is_fsdp_managed(share, run)]
+        gathers = (
+            (2 if run.reshard_after_forward else 1) * 2 * sum(s.elements * s.gathered_itemsize(run) for s in managed)
+        )
+        reductions = (itemsize + FP32) * sum(share.elements for share in managed if share.trains)
+        added = 3 * sum(share.itemsize * share.elements / share.shards for share in unit if share.trains)
+        moved = times * (gathers + reductions) + (run.accumulation - 1) * added
+        found.append(Counts(bytes=moved, launches=7 * times * bool(managed)))
+    return found
+
+
+def _update(model: ModelProfile, run: Workload) -> Counts:
+    """The norm reads the gradient. AdamW reads four tensors and writes three."""
+    shares = [share for unit in model.parts(run) for share in unit if share.trains]
+    return Counts(bytes=8 * sum(s.itemsize * s.elements / s.shards for s in shares), launches=_UPDATE, syncs=1)

@@ -1,0 +1,130 @@
+"""A model of a step's time on a GPU, from counts of its work. Its rates are assumptions: none has been measured.
+
+`plan` and the fast defaults work the counts out from a model's sizes. benchmarks/counts.py traces them.
+"""
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from moe_parallel.planner.gpus import Gpu
+
+
+class Rates(NamedTuple):
+    """A kernel takes the time of its FLOPs plus that of its bytes, so a thin matmul is priced by what it reads."""
+
+    matmul_share: float = 0.85  # of the data sheet's FLOP/s
+    bandwidth_share: float = 0.82  # of its memory bandwidth
+    link_share: float = 0.7  # of its links'
+    network_bytes: float = 25e9  # a second between nodes, for each GPU
+    host_link_bytes: float = 22e9  # a second between the host and a GPU, each way
+    host_updates: float = 3e8  # of weights in a second, by an offloaded optimizer
+    kernel_seconds: float = 2e-6  # on the device, between two kernels
+    launch_seconds: float = 25e-6  # on the host, with Python and autograd
+    sync_seconds: float = 150e-6  # for which the device runs dry after a host sync
+    collective_seconds: float = 20e-6  # the latency of one that is waited for
+
+
+RATES = Rates()
+# Flash attention's share of the data sheet's FLOP/s.
+_FLASH_2_SHARE, _FLASH_2_SHARE_ON_HOPPER, _FLASH_3_SHARE = 0.6, 0.35, 0.55
+# What is left in a compiled layer.
+_COMPILED_LAUNCHES, _COMPILED_POINTWISE_BYTES, _COMPILED_HOST_TIME = 0.7, 0.6, 0.6
+_HIDDEN_SHARE = 0.7  # of the compute, behind which FSDP's collectives can travel
+# The busiest rank's load over the mean, with Granite's routing on GSM8K: 4 experts on each of 8 ranks.
+_IMBALANCE_IN_ORDER, _IMBALANCE_PLACED = 0.52, 0.06
+
+
+class Counts(NamedTuple):
+    """The work of some part of a step on one rank. The experts' is that of an even load."""
+
+    flops: float = 0  # of dense matmuls
+    attention_flops: float = 0
+    bytes: float = 0  # that dense matmuls, FSDP2, the loss and the optimizer read and write
+    pointwise_bytes: float = 0  # of norms, RoPE and other dense work that a compiler fuses
+    expert_flops: float = 0
+    expert_bytes: float = 0
+    launches: float = 0
+    syncs: float = 0
+    collectives: float = 0  # that are waited for
+
+    @classmethod
+    def sum(cls, parts: Iterable["Counts"]) -> "Counts":
+        return cls(*map(sum, zip(*parts, strict=True)))
+
+    def times(self, factor: float) -> "Counts":
+        return Counts(*(factor * count for count in self))
+
+
+class StepCounts(NamedTuple):
+    layers: Counts  # all of them, in all micro-batches
+    rest: Counts  # the embedding, the loss and the update
+    all_to_all_seconds: float = 0  # on the links, for the experts' tokens
+    activation_seconds: float = 0  # for those of tensor and context parallelism
+    fsdp_seconds: float = 0
+    trains_experts: bool = True  # then one of a layer's four all-to-alls is hidden behind a weight gradient
+    streaming_seconds: float = 0  # for offloaded experts and activations, beside the layers' work
+    host_step_seconds: float = 0  # of an offloaded optimizer, for which the GPU waits
+
+
+class Setting(NamedTuple):
+    """What decides the time beside the counts."""
+
+    gpu: Gpu
+    imbalance: float = 1.0
+    compiled: bool = False
+    flash_3: bool = False
+    rates: Rates = RATES
+
+
+class StepTime(NamedTuple):
+    seconds: float
+    device_seconds: float  # in which kernels run or activations travel
+    host_seconds: float
+
+
+def step_time(step: StepCounts, setting: Setting) -> StepTime:
+    """The layers, and then the rest, each take as long as the slower of the host and the device."""
+    rates, layers, host_share = setting.rates, step.layers, 1.0
+    if setting.compiled:
+        launches, pointwise = _COMPILED_LAUNCHES * layers.launches, _COMPILED_POINTWISE_BYTES * layers.pointwise_bytes
+        layers, host_share = layers._replace(launches=launches, pointwise_bytes=pointwise), _COMPILED_HOST_TIME
+    all_to_all = step.all_to_all_seconds * setting.imbalance * (0.75 if step.trains_experts else 1)
+    device = [
+        kernel_seconds(layers, setting) + all_to_all + step.activation_seconds,
+        kernel_seconds(step.rest, setting),
+    ]
+    host = [host_share * layers.launches * rates.launch_seconds, step.rest.launches * rates.launch_seconds]
+    busy = max(device[0], host[0], step.streaming_seconds) + max(device[1], host[1]) + step.host_step_seconds
+    busy += (layers.syncs + step.rest.syncs) * rates.sync_seconds
+    fsdp = max(step.fsdp_seconds - _HIDDEN_SHARE * busy, 0.1 * step.fsdp_seconds)
+    return StepTime(busy + fsdp, sum(device), sum(host))
+
+
+def kernel_seconds(counts: Counts, setting: Setting) -> float:
+    gpu, rates, peak = setting.gpu, setting.rates, setting.gpu.teraflops * 1e12
+    flash_2_share = _FLASH_2_SHARE_ON_HOPPER if gpu.is_hopper_or_later else _FLASH_2_SHARE
+    flops = counts.flops + setting.imbalance * counts.expert_flops
+    moved = counts.bytes + counts.pointwise_bytes + setting.imbalance * counts.expert_bytes
+    return (
+        flops / (peak * rates.matmul_share)
+        + counts.attention_flops / (peak * (_FLASH_3_SHARE if setting.flash_3 else flash_2_share))
+        + moved / (gpu.memory_gigabytes * 1e9 * rates.bandwidth_share)
+        + counts.launches * rates.kernel_seconds
+        + counts.collectives * rates.collective_seconds
+    )
+
+
+def link_seconds(within_node: float, between_nodes: float, gpu: Gpu, rates: Rates = RATES) -> float:
+    """For that many bytes from one rank."""
+    return within_node / (gpu.link_gigabytes * 1e9 * rates.link_share) + between_nodes / rates.network_bytes
+
+
+def expected_imbalance(experts: int, ranks: int, placed: bool) -> float:
+    """Granite's, scaled as the largest of `ranks` sums of independent loads. A lone expert cannot be evened out."""
+    if ranks == 1 or not experts:
+        return 1.0
+    each, spread = max(experts / ranks, 1), math.sqrt(math.log(ranks) / math.log(8))
+    in_order = _IMBALANCE_IN_ORDER * spread * math.sqrt(4 / each)
+    evened = _IMBALANCE_PLACED * spread * max(4 / each, 1) ** 2
+    return 1 + (min(evened, in_order) if placed and each > 1 else in_order)

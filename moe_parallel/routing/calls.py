@@ -1,0 +1,58 @@
+"""Where the examples lie in a call of a model, whether it is padded, packed or a step of a generation."""
+
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from moe_parallel.errors import UsageError
+from moe_parallel.experts.find import find_experts
+from moe_parallel.models.attention import current_cu_seqlens
+from moe_parallel.models.layers import find_layers
+from moe_parallel.models.wrappers import pretrained_in, unwrap
+from moe_parallel.parallel.sequence import generates
+
+
+@dataclass(frozen=True, kw_only=True)
+class Call:
+    is_real: Tensor  # [batch, tokens], on the CPU
+    lengths: list[int]  # of the examples, whose real tokens lie one after another
+    input_ids: Tensor | None
+    is_whole: bool  # its sequences are not sharded, whatever the layout
+    continues: bool  # the examples of the call before it, from their cache
+
+    @classmethod
+    def of(cls, backbone: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Call":
+        inputs = dict(zip(list(inspect.signature(type(backbone).forward).parameters)[1:], args, strict=False)) | kwargs
+        ids, mask, positions = (inputs.get(name) for name in ("input_ids", "attention_mask", "position_ids"))
+        shape = (inputs["inputs_embeds"] if ids is None else ids).shape[:2]
+        cache = next((inputs[name] for name in ("cache", "past_key_values") if inputs.get(name) is not None), None)
+        continues = cache is not None and bool(cache.get_seq_length() > 0)
+        if isinstance(mask, Tensor) and mask.ndim == 2:
+            is_real = mask[:, -shape[1] :].cpu().bool()
+        elif mask is None or continues:
+            is_real = torch.ones(shape, dtype=torch.bool)
+        else:
+            raise UsageError(
+                "Router replay cannot tell the padding from this mask. Use a 2-D one, and a dynamic cache."
+            )
+        starts = torch.zeros(shape, dtype=torch.bool)
+        if (cu_seqlens := current_cu_seqlens()) is not None:
+            starts.view(-1)[cu_seqlens[:-1].long()] = True
+        elif mask is None and positions is not None and positions.ndim == 2:  # as transformers finds packed examples
+            starts[:, 1:] = positions.cpu().expand(shape).diff() != 1
+        starts[:, 0] = True
+        example = starts.flatten().cumsum(0) - 1
+        lengths = torch.bincount(example[is_real.flatten()], minlength=int(example[-1]) + 1).tolist()
+        return cls(is_real=is_real, lengths=lengths, input_ids=ids, is_whole=generates(inputs), continues=continues)
+
+
+def find_backbone(model: nn.Module) -> nn.Module:
+    """The module under the head. It gets the tokens as they are computed, with no padding that has been dropped."""
+    base = unwrap(pretrained_in(model))
+    if not find_experts(base):
+        raise UsageError(f"{type(base).__name__} has no experts, and so no routing to record or to replay.")
+    first = find_layers(base)[0]
+    return next(child for child in base.children() if first in child.modules())

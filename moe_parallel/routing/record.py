@@ -1,0 +1,75 @@
+"""Recording the experts that a forward or a generation chooses."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from moe_parallel.errors import UsageError
+from moe_parallel.experts.find import find_experts
+from moe_parallel.experts.module import ShardedExperts
+from moe_parallel.parallel.sequence import all_tokens
+from moe_parallel.routing.calls import Call, find_backbone
+from moe_parallel.state import get_state
+
+
+class Recording:
+    """The examples of all calls so far, in their order."""
+
+    def __init__(self) -> None:
+        self._parts: list[list[tuple[Tensor | None, Tensor]]] = []
+
+    @property
+    def choices(self) -> list[Tensor]:
+        """For each example, the experts of each real token, as [tokens, MoE layers, top k] on the CPU."""
+        return [torch.cat([choices for _, choices in parts]).cpu() for parts in self._parts]
+
+    @property
+    def input_ids(self) -> list[list[int]]:
+        """The tokens themselves."""
+        return [[token for ids, _ in parts if ids is not None for token in ids.tolist()] for parts in self._parts]
+
+    def add(self, call: Call, choices: Tensor) -> None:
+        if not (call.continues and self._parts):
+            self._parts += [[] for _ in call.lengths]
+        real = call.is_real.flatten().nonzero()[:, 0].to(choices.device, non_blocking=True)
+        of_examples = choices.flatten(0, 1)[real].split(call.lengths)
+        ids = (
+            [None] * len(call.lengths) if call.input_ids is None else call.input_ids.flatten()[real].split(call.lengths)
+        )
+        for parts, part in zip(self._parts[-len(call.lengths) :], zip(ids, of_examples, strict=True), strict=True):
+            parts.append(part)
+
+
+@contextlib.contextmanager
+def record_routing(model: nn.Module) -> Iterator[Recording]:
+    """Within this context, note the experts that a sharded model's forwards and generations choose.
+
+    The `choices` of what it yields are what `replay_routing` takes. All ranks call it. A beam search reorders its
+    sequences, so record only sampling or greedy generation.
+    """
+    backbone, meshes, recording = find_backbone(model), get_state(model).meshes, Recording()
+    layers: list[Any] = list(find_experts(backbone).values())
+    if meshes is None or not all(isinstance(layer, ShardedExperts) for layer in layers):
+        raise UsageError("record_routing needs sharded experts. Call shard_moe, load_model or parallelize first.")
+    calls: list[Call] = []
+
+    def note(module: nn.Module, args: Any, output: Any) -> None:
+        batch, length = (call := calls.pop()).is_real.shape
+        choices = torch.stack([layer.choices for layer in layers], dim=1).int().unflatten(0, (batch, -1))
+        recording.add(call, choices if call.is_whole else all_tokens(meshes, choices, length))
+
+    before = [layer.notes_choices for layer in layers]
+    for layer in layers:
+        layer.notes_choices = True
+    try:
+        with (
+            backbone.register_forward_pre_hook(lambda *call: calls.append(Call.of(*call)), with_kwargs=True),
+            backbone.register_forward_hook(note),
+        ):
+            yield recording
+    finally:
+        for layer, noted in zip(layers, before, strict=True):
+            layer.notes_choices = noted

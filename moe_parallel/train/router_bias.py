@@ -1,0 +1,84 @@
+"""Auxiliary-loss-free balancing, as in DeepSeek-V3: a router's bias moves toward the experts that get too few tokens.
+
+The bias only takes part in choosing experts, so it has no gradient. After each step, that of an expert with less than
+the mean load rises by the rate, and that of one with more falls by it.
+"""
+
+import re
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from moe_parallel.distributed.shards import local_pieces
+from moe_parallel.errors import UsageError
+from moe_parallel.experts.find import count_experts, find_experts, require_shardable
+from moe_parallel.models.build import BALANCING_BIAS
+from moe_parallel.models.wrappers import Model
+from moe_parallel.parallel.sequence import own_tokens
+from moe_parallel.state import get_state
+
+_FLAG = "--router_bias_update_rate"
+
+
+class _Router(NamedTuple):
+    experts: str  # the names of the module and of the tensor
+    bias: str
+
+
+def find_balancing_biases(model: Model) -> list[_Router]:
+    """Refuse a model that has none."""
+    experts, routers = find_experts(model), []
+    require_shardable(experts, f"Leave {_FLAG} out.")
+    for name, module in experts.items():
+        block_name = name.rpartition(".")[0]
+        block = model.get_submodule(block_name)
+        routers += [
+            _Router(name, f"{block_name}.{key}")
+            for key, tensor in (*block.named_parameters(), *block.named_buffers())
+            if re.search(BALANCING_BIAS, key) and tensor.numel() == count_experts({name: module})
+        ]
+    if not routers:
+        raise UsageError(
+            f"{_FLAG} is set, but this model's routers have no balancing bias, as DeepSeek-V3's do. Leave it out, and "
+            "balance them with --router_aux_loss_coef."
+        )
+    return routers
+
+
+class RouterBiasUpdater:
+    """All ranks call every method. Only real tokens count, so the load is the same at every layout."""
+
+    def __init__(self, model: Model, rate: float) -> None:
+        self.model, self.rate, self.state = model, rate, get_state(model)
+        self.routers = find_balancing_biases(model)
+        self.layers = [model.get_submodule(router.experts) for router in self.routers]
+        for layer in self.layers:
+            layer.notes_choices = True
+        self.sizes = [layer.num_experts for layer in self.layers]
+        self.loads = torch.zeros(sum(self.sizes), dtype=torch.int64, device=self.state.device)
+        self.state.updated |= {router.bias for router in self.routers}  # so that a checkpoint has a frozen one too
+
+    def count(self, attention_mask: Tensor) -> None:
+        """After a micro-batch's forward."""
+        assert self.state.meshes is not None
+        is_real = own_tokens(self.state.meshes, attention_mask).flatten().to(self.loads, non_blocking=True)
+        for layer, load in zip(self.layers, self.loads.split(self.sizes), strict=True):
+            choices, layer.choices = layer.choices, None
+            load.index_add_(0, choices.flatten().long(), is_real.repeat_interleave(choices.shape[-1]))
+
+    def finish_step(self, updates: bool) -> None:
+        if updates:
+            self._update()
+        self.loads.zero_()
+
+    @torch.no_grad()
+    def _update(self) -> None:
+        """Without sequence parallelism, all ranks of a tensor group count a token. That changes no sign."""
+        dist.all_reduce(self.loads)
+        for router, load in zip(self.routers, self.loads.split(self.sizes), strict=True):
+            bias = self.model.get_parameter_or_buffer(router.bias)
+            change = self.rate * (load.sum() - len(load) * load).sign().view(bias.shape)
+            for box, piece in local_pieces(bias).items():
+                piece += change[box.index()]

@@ -1,0 +1,111 @@
+"""`plan` takes the released models and the recipes, and nothing that `train` would refuse."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from moe_parallel import UsageError
+from moe_parallel.cli import args
+from moe_parallel.cli.plan import Cluster, Planner
+from moe_parallel.errors import spelled_as
+from moe_parallel.planner.flops import FlopCounter
+from moe_parallel.train.options import Options
+from tests import tiny_models
+from tests.conftest import ROOT
+from tests.ranks import on_ranks
+from tests.releases import edit_json, stored
+from tests.train.test_run import job, write_rows
+
+CONFIGS = ROOT.parent / "shared/data/configs"
+NOT_IN_TRANSFORMERS = {"MiniMax-M3", "Kimi-K3"}
+RECIPES = {
+    "gpt_oss_120b": ("openai--gpt-oss-120b", 8, "H100"),
+    "qwen3_5_35b_a3b": ("Qwen--Qwen3.5-35B-A3B", 8, "H100"),
+    "qwen3_30b_a3b_24gb": ("Qwen--Qwen3-30B-A3B", 1, "4090"),
+    "gpt_oss_20b_24gb": ("openai--gpt-oss-20b", 1, "3090"),
+    "gpt_oss_120b_one_h100": ("openai--gpt-oss-120b", 1, "H100"),
+}
+EIGHT = Cluster.of(8, 8, "H100", None)
+
+
+@spelled_as("flags")
+def planner(folder, flags=""):
+    return Planner(args.parse(Options, [*flags.split(), "--model_name_or_path", str(folder)]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("path", sorted(CONFIGS.glob("*/config.json")), ids=lambda path: path.parent.name)
+def test_a_released_config_is_planned_or_refused_with_its_reason(path):
+    name = path.parent.name.partition("--")[2]
+    if name in NOT_IN_TRANSFORMERS:
+        with pytest.raises(UsageError, match=r"own code|has built in"):
+            planner(path.parent)
+        return
+    planned = planner(path.parent, "--use_lora all")
+    assert planned.shards_experts
+    assert 0 < planned.candidates(EIGHT)[0].mfu < 0.7
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not CONFIGS.exists(), reason="needs the released configs")
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_recipe_fits_as_it_is_written(recipe):
+    model, gpus, card = RECIPES[recipe]
+    cluster = Cluster.of(gpus, 8, card, None)
+    planned = planner(CONFIGS / model, f"--config {ROOT}/examples/recipes/{recipe}.yaml")
+    [plain] = [each for each in planned.candidates(cluster) if not each.complexity]
+    assert plain.memory.fits(cluster.usable)
+
+
+def refused_alike(cases, scratch):
+    for folder, flags, message in cases:
+        with pytest.raises(UsageError, match=message):
+            planner(folder, flags)
+        with pytest.raises(UsageError, match=message):
+            job(folder, scratch / "rows", scratch / "out", flags)
+
+
+def test_what_train_refuses_plan_refuses_in_the_same_words(saved, tmp_path):
+    awq, modelopt, packed = (shutil.copytree(saved("mixtral"), tmp_path / name) for name in ("awq", "modelopt", "int8"))
+    edit_json(awq, "config.json", lambda config: config | {"quantization_config": {"quant_method": "awq"}})
+    Path(modelopt, "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "W4A8_AWQ"}}))
+    save_file({key: tensor.to(torch.int8) for key, tensor in stored(packed).items()}, packed / "model.safetensors")
+    cases = [
+        (awq, "", "its method is awq"),
+        (modelopt, "", "by ModelOpt"),
+        (packed, "", "is stored as I8"),
+        (saved("indexed"), "--packing", "cannot isolate the examples"),
+        (saved("jamba"), "--context_degree 2", "on whole examples"),
+        (saved("zaya"), "--tensor_degree 2 --sequence_parallel", "prev_router_hidden_states for each token"),
+        (saved("jetmoe"), "--expert_degree 2", "cannot be sharded"),
+        (saved("jetmoe"), "--expert_degree 1 --experts_backend grouped_mm", "--experts_backend auto"),
+        (saved("nemotron"), "--use_lora all --adapter_format sglang", "experts with no gate"),
+        (saved("gemma4"), "--truncate_model_for_debug 2", "cannot be loaded with fewer layers"),
+    ]
+    write_rows(tmp_path / "rows")
+    on_ranks(2, refused_alike, cases, tmp_path)
+
+
+def test_it_proposes_no_axis_that_the_model_cannot_have(saved):
+    layouts = [each.run.layout for each in planner(saved("zaya")).candidates(EIGHT)]
+    assert any(layout.tensor > 1 for layout in layouts)
+    assert not any(layout.sequence_parallel or layout.context > 1 for layout in layouts)
+    assert any(each.run.layout.context > 1 for each in planner(saved("nemotron")).candidates(EIGHT))
+
+
+def test_mfu_counts_scans_and_each_layers_own_heads_and_no_embedding():
+    hybrid, gemma = (tiny_models.build(name) for name in ("qwen3_5", "gemma4"))
+
+    def matmuls(model):
+        routed = sum(p.numel() for name, p in model.named_parameters() if ".experts." in name)
+        others = (p for name, p in model.model.named_parameters() if p.ndim > 1 and "embed_tokens" not in name)
+        return 6 * (sum(p.numel() for p in others) - routed / 2)
+
+    # Two layers of 4 heads, each of which writes a state of 8 by 6 and reads it twice. One token attends to itself.
+    assert FlopCounter.of(hybrid).count([1], 0) == matmuls(hybrid) + 3 * 2 * (4 * 3 * 2 * 8 * 6) + 6 * 4 * 2 * 8
+    # Of 7 tokens, 28 pairs in full attention with heads of 16, and 25 under a window of 5 with heads of 8.
+    assert FlopCounter.of(gemma).count([7], 0) == 7 * matmuls(gemma) + 2 * 6 * 4 * 2 * (28 * 16 + 25 * 8)

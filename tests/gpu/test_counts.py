@@ -1,0 +1,128 @@
+"""A step at Qwen3-30B-A3B's sizes keeps to its budgets, and the planner's counts are near the traced ones."""
+
+import dataclasses
+import json
+from unittest import mock
+
+import counts
+import fit_rates
+import loopback
+import pytest
+import torch
+import torch.distributed as dist
+import traced_steps
+import tracing
+from gpu_cases import list_cases
+from traced_steps import Case
+
+from moe_parallel.experts import dispatch
+from moe_parallel.planner.step_counts import count_step
+from moe_parallel.planner.timing import RATES, Counts, Setting, step_time
+from tests.marks import slow
+from tests.ranks import on_simulated_gpus
+from tests.simulated_gpu.card import Card
+
+
+def as_rank_zero(function, *args):
+    dist.destroy_process_group()
+    loopback.join_as_rank_zero(counts.RANKS)
+    return function(*args)
+
+
+def traced(function, *args):
+    return on_simulated_gpus(Card(marks_unwritten=False), 1, as_rank_zero, function, *args, end=False)[0]
+
+
+def all_counts():
+    found = {title: counts.counted(budget) for title, budget in counts.BUDGETS.items()}
+    return found, counts.repeated_attentions(), planned_beside_traced(counts.LORA, "none")
+
+
+def test_every_count_is_within_its_budget():
+    found, repeated_attentions, comparison = traced(all_counts)
+    assert {title: count for title, count in found.items() if not 0 < count <= counts.BUDGETS[title].most} == {}
+    assert repeated_attentions == 0
+    assert_near(*comparison)
+
+
+def what_a_copy_adds():
+    before, combine = traced_steps.layer_work(counts.FULL, "none").total("experts"), dispatch.combine
+    traced_steps._trace.cache_clear()
+    mock.patch.object(dispatch, "combine", lambda *args: combine(*args).clone()).start()
+    after = traced_steps.layer_work(counts.FULL, "none").total("experts")
+    return after.launches - before.launches, after.bytes - before.bytes
+
+
+@pytest.mark.slow
+def test_a_planted_copy_is_counted():
+    """Of the output, its input's gradient, and the routing weights' gradient."""
+    assert traced(what_a_copy_adds) == (3, 2 * 4096 * (2 * 2048 * 2 + 8 * 4))
+
+
+def planned_beside_traced(case, mode):
+    planner, planned = traced_steps.plan_of(case, counts.GPU)
+    run = dataclasses.replace(planned.run, layer_modes=(mode,) * case.layers, reshard_after_forward=True)
+    analytic = count_step(planner.profile, run, counts.GPU, counts.RANKS)
+    return analytic, traced_steps.step_counts(case, run.layer_modes, True, counts.GPU)
+
+
+def assert_near(planned, found):
+    # The trace has the update of a layer's weights in that layer.
+    totals = [Counts.sum([step.layers, step.rest])._asdict() for step in (planned, found)]
+    assert totals[0] == pytest.approx(totals[1], rel=0.2)
+    for name in ("all_to_all_seconds", "fsdp_seconds"):
+        assert getattr(planned, name) == pytest.approx(getattr(found, name), rel=0.05)
+    seconds = [step_time(step, Setting(counts.GPU)).seconds for step in (planned, found)]
+    assert seconds[0] == pytest.approx(seconds[1], rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("case", "mode"),
+    [
+        slow(Case(backend="triton"), "none"),
+        slow(Case(examples=4, backend="triton"), "selective"),
+        slow(Case(length=8192, backend="triton"), "attention"),
+        slow(Case(length=512, lora=True), "full"),
+    ],
+    ids=str,
+)
+def test_the_planners_counts_are_near_the_traced_ones(case, mode):
+    assert_near(*traced(planned_beside_traced, case, mode))
+
+
+def fitted(path):
+    """To a card whose matmuls and memory are a fifth slower than is assumed, and whose host is twice as slow."""
+    step = traced_steps.step_counts(counts.FULL, modes := ["none"] * 48, True, counts.GPU)
+    sample = fit_rates.Sample("", counts.GPU, Counts.sum([step.layers, step.rest]), 0, 0)
+    real = RATES._replace(matmul_share=0.8 * RATES.matmul_share, bandwidth_share=0.8 * RATES.bandwidth_share)
+    real = real._replace(launch_seconds=2 * RATES.launch_seconds)
+    case = next(case for case in list_cases(False, 4096) if case.name == "qwen3-4k-full-eager-grouped_mm")
+    result = {"case": case.name, "settings": case.settings, "machine": "NVIDIA H100 80GB HBM3, torch 2.13"}
+    result |= {"backend": "grouped_mm", "layer_modes": modes, "reshards": True}
+    result["device_seconds"] = fit_rates.busy_seconds(sample, real)
+    result["host_seconds"] = sample.counts.launches * real.launch_seconds
+    path.write_text(json.dumps(result))
+    return fit_rates.fit(fit_rates.read_samples(path, counts.RANKS)), real
+
+
+@pytest.mark.slow
+def test_a_fit_finds_the_rates_that_made_the_times(tmp_path):
+    found, real = traced(fitted, tmp_path / "results.jsonl")
+    assert found == pytest.approx(real)
+
+
+def syncs_by_the_tracer_and_by_the_card():
+    from tests.simulated_gpu.native import state
+
+    x, found = torch.ones(4, device="cuda"), []
+    blocking = [x.tolist, x.nonzero, lambda: x[x > 0], lambda: torch.ones(4).copy_(x), lambda: torch.ones(4).cuda()]
+    for run in (*blocking, x.sum, lambda: torch.ones(4).pin_memory().cuda(non_blocking=True)):
+        before = state.host_syncs
+        with tracing.dry_run() as events:
+            run()
+        found.append((sum(event.kind == "sync" for event in events), state.host_syncs - before))
+    return found
+
+
+def test_the_tracer_sees_the_syncs_that_the_card_does():
+    assert traced(syncs_by_the_tracer_and_by_the_card) == [(1, 1)] * 5 + [(0, 0)] * 2

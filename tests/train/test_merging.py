@@ -1,0 +1,91 @@
+"""A step's micro-batches are merged into fewer, and the run is the same."""
+
+import dataclasses
+from unittest import mock
+
+import pytest
+import torch
+
+from moe_parallel import Layout, _compat
+from moe_parallel.planner import defaults
+from moe_parallel.planner.memory_plan import plan_memory
+from moe_parallel.planner.profile import ModelProfile, Workload
+from moe_parallel.train.model import may_merge
+from moe_parallel.train.options import Options
+from tests import tiny_models
+from tests.ranks import on_ranks
+from tests.train.test_resume import history, stopped_job, weights
+from tests.train.test_run import EXACT, job, write_rows
+
+ACCUMULATED = "--per_device_train_batch_size 1 --gradient_accumulation_steps 4"
+RUNS = {
+    "batch": "--per_device_train_batch_size 4",
+    "merged": ACCUMULATED,
+    "apart": f"{ACCUMULATED} --merge_micro_batches False",
+    "short": f"{ACCUMULATED} --max_seq_length 24",
+    "aux": f"{ACCUMULATED} --router_aux_loss_coef 0.1",
+}
+
+
+def all_to_alls(folder, data, scratch):
+    counts = {}
+    for name, flags in RUNS.items():
+        with mock.patch.object(_compat, "start_all_to_all", wraps=_compat.start_all_to_all) as start:
+            job(folder, data, scratch / name, f"{EXACT} --max_steps 2 --learning_rate 1e-3 {flags}")
+        counts[name] = start.call_count
+    return counts
+
+
+def test_accumulation_makes_the_all_to_alls_of_one_batch(saved, tmp_path):
+    counts, other_rank = on_ranks(2, all_to_alls, saved("mixtral"), write_rows(tmp_path / "rows"), tmp_path)
+    assert counts == other_rank
+    assert counts["merged"] == counts["batch"] < counts["short"] < counts["apart"] == 4 * counts["batch"]
+    assert counts["aux"] == counts["apart"]
+    for name in ("batch", "merged", "short"):
+        torch.testing.assert_close(history(tmp_path / name), history(tmp_path / "apart"), rtol=1e-5, atol=0)
+        torch.testing.assert_close(weights(tmp_path / name), weights(tmp_path / "apart"), rtol=0, atol=5e-5)
+
+
+@pytest.mark.parametrize(("longest", "merges"), [(32, True), (33, False)])
+def test_a_rope_that_adapts_to_the_length_keeps_its_micro_batches(longest, merges):
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    model = tiny_models.build("mixtral", rope_parameters=rope, head_dim=8, max_position_embeddings=32)
+    assert may_merge(Options(), model, longest) == merges
+
+
+def test_a_model_that_cannot_pack_keeps_its_micro_batches():
+    assert not may_merge(Options(), tiny_models.build("indexed"), 8)
+
+
+def test_micro_batches_are_merged_only_as_far_as_no_expert_is_recomputed():
+    profile = ModelProfile(tiny_models.build("granite", num_hidden_layers=8))
+    run = Workload(layout=Layout(expert=1), world_size=1, tokens=100, compute_dtype=torch.float32, device_type="cpu")
+    run = dataclasses.replace(run, activation_checkpointing="auto")
+    plans = [plan_memory(profile, run, int(2**26 * 0.7**power), merged_tokens=1600) for power in range(14)]
+    assert list(dict.fromkeys(plan.tokens for plan in plans)) == [1600, 800, 400, 200, 100]
+    assert all(plan.fits and plan.describe().split()[0] in ("none", "selective") for plan in plans if plan.tokens > 100)
+
+
+def test_a_step_that_is_merged_whole_is_planned_like_one_batch():
+    profile = ModelProfile(tiny_models.build("granite"))
+    batch = Workload(layout=Layout(expert=2), world_size=2, tokens=800, compute_dtype=torch.float32, device_type="cpu")
+    accumulated = dataclasses.replace(batch, tokens=100, accumulation=8)
+    assert plan_memory(profile, accumulated, 2**30, merged_tokens=800) == plan_memory(profile, batch, 2**30)
+
+
+def resumed_with_more_memory(folder, data, scratch):
+    flags = f"{EXACT} {ACCUMULATED} --max_steps 3 --learning_rate 1e-3 --resume_from_checkpoint True"
+    plan = defaults.plan_memory
+    with mock.patch.object(
+        defaults, "plan_memory", lambda model, run, usable, most: plan(model, run, usable, most // 2)
+    ):
+        job(folder, data, scratch / "unbroken", flags)
+        stopped_job(1, folder, data, scratch / "broken", flags)
+    return job(folder, data, scratch / "broken", flags)[1]
+
+
+def test_a_resumed_run_merges_as_it_did(saved, tmp_path):
+    folder = saved("mixtral", router_jitter_noise=0.3)
+    [notices] = on_ranks(1, resumed_with_more_memory, folder, write_rows(tmp_path / "rows"), tmp_path)
+    assert "sequences of up to 26 tokens" in notices
+    assert history(tmp_path / "broken") == history(tmp_path / "unbroken")
