@@ -350,5 +350,13 @@ def float32_patterns(model: PreTrainedModel, dtype: torch.dtype) -> list[str]:
 def set_weights_for_vllm(generation: Any, weights: Callable[[], Iterator[tuple[str, Tensor]]]) -> None:
     """Of TRL's `VLLMGeneration`, which by itself would send this rank's shards."""
     if not hasattr(generation, "_iter_named_params"):
-        raise UsageError("This release of TRL reads the weights for vLLM in a way that we do not know. Use TRL 1.20.")
+        raise UsageError("This release of TRL reads the weights for vLLM in a way that we do not know. Use TRL 1.21.")
     generation._iter_named_params = weights
+
+
+def merged_weights_for_vllm() -> contextlib.AbstractContextManager[Any]:
+    """A `VLLMGeneration` that is made within this context sends merged weights, also to a server that takes adapters.
+
+    From 1.21, TRL would have rank 0 alone save the adapter for it, and a sharded model's save needs all ranks.
+    """
+    return mock.patch("trl.generation.vllm_generation.select_adapter_sync", return_value=False, create=True)

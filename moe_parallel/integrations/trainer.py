@@ -1,5 +1,6 @@
 """transformers' Trainer, and any trainer that is built on it, over a sharded model."""
 
+import contextlib
 import copy
 import dataclasses
 import inspect
@@ -97,7 +98,8 @@ class MoETrainerMixin(Checkpoints):
         )
         self._vocabulary = _vocabulary(self._given)
         self._frozen = given.get("ref_model")
-        super().__init__(**given)
+        with _compat.merged_weights_for_vllm() if getattr(settings, "use_vllm", False) else contextlib.nullcontext():
+            super().__init__(**given)
         if any(cls.__module__.startswith("trl.") for cls in type(self).__mro__):
             require_plain_head(self.model, self.accelerator.layout, not self._uses_token_logprobs)
         if hasattr(settings, "max_completion_length"):

@@ -13,13 +13,16 @@ from types import SimpleNamespace
 from unittest import mock
 
 import torch
+from packaging.version import Version
 from safetensors.torch import save_file
 from trl.generation import vllm_client, vllm_generation
+from trl.trainer import distillation_trainer
 
 from tests.reference import load_plain
 from tests.routing.test_replay import as_from_vllm, plain_choices
 
 DENSE_LAYER = 2  # of the tiny Qwen3
+VLLM_VERSION = Version("0.32.0")  # the last to which TRL's client sends the weights, and not an engine of vLLM's
 
 
 class Server(ThreadingHTTPServer):
@@ -34,7 +37,12 @@ class Server(ThreadingHTTPServer):
         if path == "/v1/completions":
             return {"choices": [self._complete(prompt, body) for prompt in body["prompt"] for _ in range(body["n"])]}
         model_config = {"logprobs_mode": "processed_logprobs", "return_sampling_mask": False}
-        return {"data": [{"id": "tiny"}], "vllm_config": {"model_config": model_config}}
+        config = {
+            "model_config": model_config,
+            "lora_config": {"max_lora_rank": 16, "max_loras": 2},  # as under --enable-lora
+            "parallel_config": {"data_parallel_size": 1},
+        }
+        return {"data": [{"id": "tiny"}], "vllm_config": config}
 
     def _update(self, info):
         tensors = dict(self.channel.get(timeout=60) for _ in info["names"])
@@ -90,10 +98,14 @@ def serving(folder, scratch, returns_experts=True):
             assert type(tensor) is torch.Tensor
             server.channel.put((key, tensor.clone()))
 
+    def is_vllm_available(min_version="0"):
+        return Version(min_version) <= VLLM_VERSION
+
     with (
         Server(folder, scratch, returns_experts) as server,
-        mock.patch.object(vllm_generation, "is_vllm_available", lambda **version: True),
-        mock.patch.object(vllm_client, "is_vllm_available", lambda **version: True),
+        mock.patch.object(vllm_generation, "is_vllm_available", is_vllm_available),
+        mock.patch.object(vllm_client, "is_vllm_available", is_vllm_available),
+        mock.patch.object(distillation_trainer, "is_vllm_available", is_vllm_available),
         mock.patch.object(vllm_client.VLLMClient, "init_communicator", lambda self, device: None),
         mock.patch.object(vllm_client, "NCCLTrainerSendWeightsArgs", dict, create=True),
         mock.patch.object(

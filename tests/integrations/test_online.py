@@ -236,6 +236,29 @@ def test_a_rollout_server_gets_whole_merged_tensors_and_its_routing_is_replayed(
     assert max(line["sampling/sampling_logp_difference/max"] for line in lines) < 1e-4
 
 
+def sync_once(kind, folder, out):
+    from tests.integrations.mock_vllm import serving
+
+    warnings.simplefilter("ignore")
+    adapter = LoraConfig(r=3, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    (scratch := out / str(dist.get_rank())).mkdir()
+    with serving(folder, scratch) as server:
+        settings = {"use_vllm": True, "vllm_mode": "server"}
+        settings["vllm_server_base_url"] = f"http://127.0.0.1:{server.server_port}"
+        teacher = [folder] if kind == "distillation" else []
+        trainer = make(kind, folder, out, *teacher, fixed=False, trainer={"peft_config": adapter}, **settings)
+        trainer.vllm_generation.sync_weights()
+    save_pretrained(trainer.model, out / "merged", merge_lora=True)
+    return server.updates
+
+
+@pytest.mark.parametrize("kind", ["grpo", "distillation"])
+def test_a_server_that_takes_adapters_gets_merged_tensors_too(saved, tmp_path, kind):
+    """With no adapter on the experts, TRL by itself would have rank 0 save the adapter for it."""
+    (sent,) = on_ranks(2, sync_once, kind, saved("qwen3"), tmp_path)[0]
+    torch.testing.assert_close(sent, load_file(tmp_path / "merged/model.safetensors"), rtol=0, atol=0)
+
+
 def on_quantized_experts(folder, out):
     parts = {"peft_config": LoraConfig(**LORA), "quantize_experts": "nf4"}
     trainers = [build(kind, folder, out, trainer=parts, max_steps=2) for kind in ("dpo", "kto")]
