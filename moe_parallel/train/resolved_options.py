@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from moe_parallel.data.slices import without_slice
+from moe_parallel.data.sources import separate
 from moe_parallel.data.tokenizer import BUILT_IN_TEMPLATES
 from moe_parallel.train.options import Options
 
@@ -29,8 +30,11 @@ def as_yaml(options: Options, model_name: str) -> str:
     values: dict[str, Any] = {}
     for item in dataclasses.fields(Options):
         if item.name not in _OF_ONE_ATTEMPT and (value := getattr(options, item.name)) is not None:
-            resolve = _from_anywhere if item.metadata["path"] or item.name == "chat_template" else lambda same: same
-            values[item.name] = list(map(resolve, value)) if isinstance(value, tuple) else resolve(value)
+            is_path = item.metadata["path"] or item.name == "chat_template"
+            if isinstance(value, tuple):
+                values[item.name] = list(map(_from_anywhere, separate(value)) if is_path else value)
+            else:
+                values[item.name] = _from_anywhere(value) if is_path else value
     return _HEADER + yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
 
 
@@ -38,8 +42,6 @@ def _from_anywhere(name: str) -> str:
     """A name on the hub, a built-in template and a template's text stay as they are."""
     if "{{" in name or "{%" in name or name in BUILT_IN_TEMPLATES:
         return name
-    if "," in name and not os.path.lexists(name):
-        return ",".join(_from_anywhere(part.strip()) for part in name.split(","))
     whole = without_slice(name)
     has_matches = any(glob.iglob(whole, recursive=True))  # noqa: PTH207
     is_local = has_matches or any(map(os.path.lexists, (name, whole, whole.partition(":")[0])))

@@ -22,6 +22,7 @@ from moe_parallel.checkpoint.resume.folder import CheckpointReader
 from moe_parallel.checkpoint.resume.state import restore
 from moe_parallel.data.loader import Loader
 from moe_parallel.data.slices import without_slice
+from moe_parallel.data.sources import separate
 from moe_parallel.distributed.agreement import raise_on_all_ranks
 from moe_parallel.distributed.layout import as_flags, ranks_of_one_seed
 from moe_parallel.distributed.process_group import gather_objects
@@ -261,9 +262,8 @@ def _start_metrics(job: _Job, model: Model) -> tuple[Reports, Meters]:
 
 
 def _paths_read(options: Options, name: str) -> list[str]:
-    data = [*(options.data_path or ()), *(options.eval_data_path or ())]
+    data = separate([*(options.data_path or ()), *(options.eval_data_path or ())])
     named = [name, options.adapter_name_or_path, options.chat_template, options.results_csv, options.image_folder]
-    data += [part.strip() for path in data for part in path.split(",")]
     data += list(map(without_slice, data))
     matches = [match for pattern in data for match in glob.glob(pattern, recursive=True)]  # noqa: PTH207
     return list(dict.fromkeys([*filter(None, named), *data, *matches]))

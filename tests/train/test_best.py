@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 
 from moe_parallel import UsageError
 from moe_parallel.cli import args
+from moe_parallel.data.sources import separate
 from moe_parallel.train import trainer
 from moe_parallel.train.options import Options
 from moe_parallel.train.resolved_options import as_yaml
@@ -118,3 +119,13 @@ def test_the_resolved_options_read_back_as_they_were(tmp_path, monkeypatch):
     expected = dataclasses.replace(options, data_path=(f"{tmp_path}/x.jsonl[:5]", "c/d:train"))
     parsed = args.read(Options, ["--config", "run.yaml"])
     assert (parsed.options, parsed.notices) == (expected, [])
+
+
+def test_the_resolved_options_keep_a_comma_in_a_name_and_split_at_any_other(tmp_path, monkeypatch):
+    (folder := tmp_path / "sets, old").mkdir()
+    monkeypatch.chdir(folder)
+    for name in ("a,b.jsonl", "c.jsonl", "d.jsonl"):
+        (folder / name).touch()
+    (folder / "run.yaml").write_text(as_yaml(Options(data_path=("a,b.jsonl[:5]", "c.jsonl, d.jsonl")), "a/b"))
+    names = separate(args.read(Options, ["--config", "run.yaml"]).options.data_path)
+    assert names == [f"{folder}/{name}" for name in ("a,b.jsonl[:5]", "c.jsonl", "d.jsonl")]
