@@ -5,10 +5,12 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
 from moe_kernels import fused
+from moe_parallel.distributed.collectives import all_gather, raw_all_gather
 from moe_parallel.distributed.local_weights import to_local_weight
 from moe_parallel.loss.head import Head
 from moe_parallel.loss.linear_head import Operands, Sweep
@@ -68,3 +70,27 @@ def map_checkpointed(
         return function(logits, targets)
 
     return [checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in chunks]
+
+
+def losses_of_logits(group: ProcessGroup | None, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Each token's loss, and its logsumexp. With a vocabulary that `group` shards, the ranks' losses add up to it."""
+    logsumexp = logits.logsumexp(1)
+    if group is not None:
+        logsumexp = all_gather(logsumexp[None], 0, group).logsumexp(0)
+    of_target, _ = _logits_of_targets(logits, targets)
+    return logsumexp / (group.size() if group else 1) - of_target, logsumexp
+
+
+@torch.no_grad()
+def is_likeliest(group: ProcessGroup | None, logits: Tensor, targets: Tensor) -> Tensor:
+    """Whether no token is likelier than the target. Of a `group`, only the rank that has the target says so."""
+    top = logits.amax(1) if group is None else raw_all_gather(logits.amax(1)[None], group).amax(0)
+    of_target, is_here = _logits_of_targets(logits, targets)
+    return (of_target >= top) & is_here
+
+
+def _logits_of_targets(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """They are 0 for a target in another rank's shard. Also return which are in this one."""
+    column = targets.clamp(0, logits.shape[1] - 1)
+    is_here = column == targets
+    return logits.gather(1, column[:, None])[:, 0] * is_here, is_here

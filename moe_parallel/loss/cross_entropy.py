@@ -11,8 +11,15 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from moe_parallel.distributed.collectives import all_gather, all_reduce, raw_all_gather
-from moe_parallel.loss.chunks import as_matmul, in_dtype_of_head, map_checkpointed, tokens_at_a_time
+from moe_parallel.distributed.collectives import all_reduce
+from moe_parallel.loss.chunks import (
+    as_matmul,
+    in_dtype_of_head,
+    is_likeliest,
+    losses_of_logits,
+    map_checkpointed,
+    tokens_at_a_time,
+)
 from moe_parallel.loss.head import Head
 from moe_parallel.loss.linear_head import Operands, Sweep, sweep_logits
 
@@ -43,15 +50,11 @@ def summed_cross_entropy(head: Head, hidden: Tensor, targets: Tensor, correct: T
 
 def _chunk_loss(group: ProcessGroup | None, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     """Also return how many targets are the likeliest."""
-    top = logits.detach().amax(1)
+    hits = is_likeliest(group, logits, targets).sum()
     if group is None:
-        hits = logits.detach().gather(1, targets[:, None])[:, 0] >= top
-        return F.cross_entropy(logits, targets, reduction="sum"), hits.sum()
-    column = targets.clamp(0, logits.shape[1] - 1)
-    of_target = logits.gather(1, column[:, None])[:, 0] * (column == targets)
-    hits = (of_target >= raw_all_gather(top[None], group).amax(0)) & (column == targets)
-    logsumexp = all_gather(logits.logsumexp(1)[None], 0, group).logsumexp(0)
-    return (logsumexp / group.size() - of_target).sum(), hits.sum()
+        return F.cross_entropy(logits, targets, reduction="sum"), hits
+    losses, _ = losses_of_logits(group, logits, targets)
+    return losses.sum(), hits
 
 
 class _FusedLinearCrossEntropy(torch.autograd.Function):

@@ -13,9 +13,16 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from moe_parallel.distributed.collectives import all_gather, all_reduce, raw_all_gather
+from moe_parallel.distributed.collectives import all_reduce
 from moe_parallel.errors import UsageError
-from moe_parallel.loss.chunks import as_matmul, in_dtype_of_head, map_checkpointed, tokens_at_a_time
+from moe_parallel.loss.chunks import (
+    as_matmul,
+    in_dtype_of_head,
+    is_likeliest,
+    losses_of_logits,
+    map_checkpointed,
+    tokens_at_a_time,
+)
 from moe_parallel.loss.head import Head, reduce_at_head
 from moe_parallel.loss.linear_head import Operands, Sweep, sweep_logits
 from moe_parallel.models.packing import without_padding
@@ -114,19 +121,13 @@ def _chunk_losses(
     group: ProcessGroup | None, wants_statistics: bool, logits: Tensor, targets: Tensor
 ) -> tuple[Tensor, Tensor]:
     """What `_LinearTokenLosses` gives, for any head."""
-    column = targets.clamp(0, logits.shape[1] - 1)
-    of_target, logsumexp = logits.gather(1, column[:, None])[:, 0] * (column == targets), logits.logsumexp(1)
-    if group is not None:
-        logsumexp = all_gather(logsumexp[None], 0, group).logsumexp(0)
-    losses = logsumexp / (group.size() if group else 1) - of_target
+    losses, logsumexp = losses_of_logits(group, logits, targets)
     if not wants_statistics:
         return losses, losses.new_empty(0, len(losses))
     with torch.no_grad():
-        top = logits.amax(1) if group is None else raw_all_gather(logits.amax(1)[None], group).amax(0)
         logprobs = logits - logsumexp[:, None]
         sums = [(logprobs.exp() * logprobs).sum(1), (2 * logprobs).exp().sum(1), logits.sum(1)]
-        hits = (of_target >= top) & (column == targets)
-    return losses, torch.stack([hits, *sums])
+    return losses, torch.stack([is_likeliest(group, logits, targets), *sums])
 
 
 class _LinearTokenLosses(torch.autograd.Function):
