@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -52,6 +53,11 @@ class Targets:
     experts: dict[str, Size]  # by the name of the projection's weight
 
 
+def is_named(name: str, keys: Iterable[str]) -> bool:
+    """Whether a module's or a parameter's dotted name ends in one of `keys`, which is how PEFT reads a list."""
+    return any(f".{name}".endswith(f".{key}") for key in keys)
+
+
 def require_supported(config: LoraConfig) -> None:
     if type(config) is not LoraConfig:
         raise UsageError(f"{type(config).__name__} is not supported on a sharded model. Use a LoraConfig.")
@@ -92,7 +98,7 @@ def find_targets(model: PreTrainedModel, config: LoraConfig, as_stock: bool = Fa
 
     parameters = [*dict(model.named_parameters()), *frozen_weights(model)]
     for key in sorted(config.target_parameters or ()):
-        names = [name for name in parameters if f".{name}".endswith(f".{key}")]
+        names = [name for name in parameters if is_named(name, [key])]
         if not names:
             held = dict.fromkeys(name for module in experts.values() for name in projections_of(module))
             raise UsageError(f"target_parameters names {key}, which the model lacks. Experts have {some(held)}.")
@@ -190,7 +196,7 @@ def _warn_of_idle_names(config: LoraConfig, experts: dict[str, nn.Module], found
     pattern = config.target_modules
     if isinstance(pattern, str) and not any(re.fullmatch(pattern, name) for name in (*reached, *of_each_expert)):
         warn(f"The LoRA targets {pattern} adapt nothing in this model.")
-    if idle := sorted(key for key in listed if not any(f".{name}".endswith(f".{key}") for name in reached)):
+    if idle := sorted(key for key in listed if not any(is_named(name, [key]) for name in reached)):
         warn(f"The LoRA targets {some(idle)} adapt nothing in this model.")
     names = [*reached, *found.parameters]
     if idle := [

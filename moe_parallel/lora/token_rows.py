@@ -18,6 +18,7 @@ from moe_parallel.checkpoint.hf.load import read_box
 from moe_parallel.distributed.shards import Box, fill_from
 from moe_parallel.errors import UsageError, either, some
 from moe_parallel.experts.lora import ADAPTER
+from moe_parallel.lora.targets import is_named
 from moe_parallel.models.build import materialize, retype
 from moe_parallel.models.patching import override_attrs, wrap_forward
 from moe_parallel.models.vocabulary import rows_within, token_layers, vocabulary_size
@@ -32,7 +33,7 @@ def indices_for_new_tokens(model: PreTrainedModel, modules_to_save: Sequence[str
     if not (ids := list(get_state(model).new_tokens)):
         return None
     layers = token_layers(model)
-    names = [name for name in layers if not _is_saved(name, modules_to_save)]
+    names = [name for name in layers if not is_named(name, modules_to_save)]
     if _is_tied(model) and _name_of(model, model.get_input_embeddings()) in names:
         names = [name for name in names if layers[name] is not model.get_output_embeddings()]  # PEFT ties its rows
     return {_leaf(name): ids for name in names} or None
@@ -68,7 +69,7 @@ def checked_indices(model: PreTrainedModel, config: LoraConfig, adapted: Sequenc
                 f"{head} is tied to {embedding}, so the same tokens' rows must train in both. Train both whole, as "
                 "modules_to_save, or neither."
             )
-    if both := [name for name in wrapped if name in adapted or _is_saved(name, config.modules_to_save or ())]:
+    if both := [name for name in wrapped if name in adapted or is_named(name, config.modules_to_save or ())]:
         raise UsageError(
             f"Some tokens' rows of {both[0]} train, so it can be no LoRA target and no module to save as well. Leave "
             f"it out of those, or train both {_leaf(embedding)} and {_leaf(head)} whole, as modules_to_save."
@@ -144,10 +145,6 @@ def _token_adapters(model: nn.Module) -> dict[str, Any]:
 def _is_tied(model: PreTrainedModel) -> bool:
     head = model.get_output_embeddings()
     return head is not None and head.weight is model.get_input_embeddings().weight
-
-
-def _is_saved(name: str, modules_to_save: Sequence[str]) -> bool:
-    return any(f".{name}".endswith(f".{key}") for key in modules_to_save)
 
 
 def _name_of(model: nn.Module, layer: nn.Module | None) -> str:

@@ -21,6 +21,7 @@ from moe_parallel.lora.formats import Adapter, open_adapter
 from moe_parallel.lora.kinds import targets_of
 from moe_parallel.lora.prepare import add_adapters, set_adapter_dtype
 from moe_parallel.lora.servers import SERVERS, unservable
+from moe_parallel.lora.targets import is_named
 from moe_parallel.lora.token_rows import indices_for_new_tokens
 from moe_parallel.models.packing import findings_of, packing_unsupported_reason
 from moe_parallel.models.structure import find_routers
@@ -226,7 +227,7 @@ def _named_targets(options: Options) -> dict[str, Any]:
 def _modules_to_save(model: Model, options: Options) -> list[str]:
     """PEFT passes over a name that it does not find."""
     names, modules = _names(options.lora_modules_to_save or ()), [name for name, _ in model.named_modules()]
-    if unknown := [name for name in names if not any(f".{module}".endswith(f".{name}") for module in modules)]:
+    if unknown := [name for name in names if not any(is_named(module, [name]) for module in modules)]:
         raise UsageError(
             f"--lora_modules_to_save names {some(unknown)}, which the model lacks. Name some of its modules, such as "
             f"{either(token_layers(model))}."
