@@ -1,15 +1,19 @@
 """Recording the experts that a forward or a generation chooses."""
 
 import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import GenerationConfig, GenerationMixin
 
 from moe_parallel.errors import UsageError
 from moe_parallel.experts.find import find_experts
 from moe_parallel.experts.module import ShardedExperts
+from moe_parallel.models.patching import override_attrs
+from moe_parallel.models.wrappers import pretrained_in, unwrap
 from moe_parallel.parallel.sequence import all_tokens
 from moe_parallel.routing.calls import Call, find_backbone
 from moe_parallel.state import get_state
@@ -47,8 +51,7 @@ class Recording:
 def record_routing(model: nn.Module) -> Iterator[Recording]:
     """Within this context, note the experts that a sharded model's forwards and generations choose.
 
-    The `choices` of what it yields are what `replay_routing` takes. All ranks call it. A beam search reorders its
-    sequences, so record only sampling or greedy generation.
+    The `choices` of what it yields are what `replay_routing` takes. All ranks call it. A beam search is refused.
     """
     backbone, meshes, recording = find_backbone(model), get_state(model).meshes, Recording()
     layers: list[Any] = list(find_experts(backbone).values())
@@ -61,6 +64,10 @@ def record_routing(model: nn.Module) -> Iterator[Recording]:
         choices = torch.stack([layer.choices for layer in layers], dim=1).int().unflatten(0, (batch, -1))
         recording.add(call, choices if call.is_whole else all_tokens(meshes, choices, length))
 
+    base = unwrap(pretrained_in(model))
+    guards = {}
+    if isinstance(base, GenerationMixin):
+        guards[base, "generate"] = functools.partial(_generate_without_beams, base.generation_config, base.generate)
     before = [layer.notes_choices for layer in layers]
     for layer in layers:
         layer.notes_choices = True
@@ -68,8 +75,26 @@ def record_routing(model: nn.Module) -> Iterator[Recording]:
         with (
             backbone.register_forward_pre_hook(lambda *call: calls.append(Call.of(*call)), with_kwargs=True),
             backbone.register_forward_hook(note),
+            override_attrs(guards),
         ):
             yield recording
     finally:
         for layer, noted in zip(layers, before, strict=True):
             layer.notes_choices = noted
+
+
+def _generate_without_beams(
+    defaults: GenerationConfig,
+    generate: Callable[..., Any],
+    inputs: Tensor | None = None,
+    generation_config: GenerationConfig | None = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    beams = kwargs.get("num_beams") or getattr(generation_config, "num_beams", None) or defaults.num_beams or 1
+    if beams > 1:
+        raise UsageError(
+            "record_routing cannot follow a beam search, which reorders its sequences. Generate with num_beams=1, or "
+            "record a forward over the finished sequences."
+        )
+    return generate(inputs, generation_config, *args, **kwargs)

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from transformers import GenerationConfig
 
 from moe_parallel import Layout, UsageError, load_model, record_routing, replay_routing, shard_moe, token_logprobs
 from moe_parallel.experts.find import find_experts
@@ -132,6 +133,9 @@ def generate_and_refuse(folder):
     count = 3 + 2 * dist.get_rank()
     with record_routing(model) as recording:
         out = model.generate(**prompts, max_new_tokens=count, min_new_tokens=count, do_sample=True, pad_token_id=1)
+        for beams in ({"num_beams": 2}, {"generation_config": GenerationConfig(num_beams=2)}):
+            with pytest.raises(UsageError, match="beam search"):
+                model.generate(**prompts, max_new_tokens=count, **beams)
     mask = torch.nn.functional.pad(prompts["attention_mask"], (0, count), value=1)
     expected = [plain_choices(plain, ids[real.bool()]) for ids, real in zip(out, mask, strict=True)]
     for found, own in zip(recording.choices, expected, strict=True):
