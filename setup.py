@@ -4,7 +4,7 @@ from setuptools import find_packages, setup
 
 setup(
     name="moe_parallel",
-    version="0.1.0",
+    version="0.2.0",
     description="Fine-tune Hugging Face mixture-of-experts models with expert parallelism and FSDP2",
     long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
@@ -43,7 +43,7 @@ setup(
         "tensorboard": ["tensorboard"],
         "wandb": ["wandb"],
         "trackio": ["trackio"],
-        "trl": ["trl>=1.20"],
+        "trl": ["trl>=1.21"],
         "megablocks": ["stanford-stk"],
         "dev": [
             "triton; sys_platform == 'linux'",
@@ -53,7 +53,7 @@ setup(
             "pytest",
             "pytest-xdist",
             "tensorboard",
-            "trl>=1.20",
+            "trl>=1.21",
             "requests",
             "ruff",
             "mypy",

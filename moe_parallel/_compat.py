@@ -349,7 +349,7 @@ def float32_patterns(model: PreTrainedModel, dtype: torch.dtype) -> list[str]:
 
 def set_weights_for_vllm(generation: Any, weights: Callable[[], Iterator[tuple[str, Tensor]]]) -> None:
     """Of TRL's `VLLMGeneration`, which by itself would send this rank's shards."""
-    if not hasattr(generation, "_iter_named_params"):
+    if not hasattr(generation, "_iter_named_params") or getattr(generation, "lora_sync", False):
         raise UsageError("This release of TRL reads the weights for vLLM in a way that we do not know. Use TRL 1.21.")
     generation._iter_named_params = weights
 

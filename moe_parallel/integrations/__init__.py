@@ -12,7 +12,7 @@ from moe_parallel.integrations.trainer import MoETrainer, MoETrainerMixin
 
 __all__ = ["MoETrainer", "MoETrainerMixin", "prepare_model"]  # and those below, which need TRL
 
-_OLDEST_TRL = "1.20"
+_OLDEST_TRL = "1.21"
 _ON_TRL = {
     "MoESFTTrainer": "sft",
     "MoEDPOTrainer": "preference",

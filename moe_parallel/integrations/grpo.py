@@ -49,7 +49,10 @@ class MoEGRPOTrainer(MoETrainerMixin, GRPOTrainer):
         if replay_routing and args.use_vllm and args.vllm_mode != "server" and not kwargs.get("rollout_func"):
             raise UsageError('TRL starts its own vLLM with no record of the routing. Use vllm_mode="server".')
         if args.beta and not isinstance(model, str) and is_adapted(model):
-            raise UsageError("TRL would add a second adapter as the reference. Give the trainer the peft_config.")
+            raise UsageError(
+                "TRL would add a second adapter as the reference. Give the trainer the peft_config, and merge a "
+                "trained adapter into the model first."
+            )
         self.replays_routing = replay_routing
         self._sampled: list[tuple[Tokens, Any]] = []  # each sequence of a generation, and its choices
         self._has_images = False  # in this rank's part of a generation
