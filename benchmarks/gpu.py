@@ -5,6 +5,7 @@
     1  Whole training steps at Qwen3-30B-A3B's sizes, LoRA beside PEFT, and a tiny run over NCCL.
     2  The `gpu` tests, and then the experts' kernels beside their peers'.
     3  GPT-OSS and Qwen3.5.
+    4  Quantized and offloaded experts, planned for smaller cards.
 
 Each case has a process and a time limit of its own, and adds a line to results.jsonl as it ends. The cases that tell
 the most come first. A second run with the same --output goes on with those that have not passed. It downloads nothing.

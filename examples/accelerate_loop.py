@@ -1,6 +1,8 @@
 """Expert parallelism in an accelerate loop. It trains the first two layers of a model, and then generates.
 
-accelerate launch --num_processes 2 examples/accelerate_loop.py [MODEL]
+torchrun --nproc_per_node 2 examples/accelerate_loop.py [MODEL]
+
+On GPUs, `accelerate launch --num_processes 2` does the same.
 """
 
 import fire
