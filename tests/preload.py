@@ -4,6 +4,8 @@ import atexit
 import gc
 import importlib.util
 
+import torch
+
 from tests.interpreter import speed_up_interpreter
 
 speed_up_interpreter()
@@ -16,7 +18,8 @@ for name in (
     *(f"transformers.models.{f}.modeling_{f}" for f in ("mixtral", "qwen2_moe", "qwen3_moe", "granitemoe", "llama")),
 ):
     importlib.import_module(name)
-if importlib.util.find_spec("bitsandbytes"):  # PEFT imports it for the first adapter
+# PEFT imports it for the first adapter. With a GPU that starts CUDA, which a forked rank could then not use.
+if importlib.util.find_spec("bitsandbytes") and not torch.cuda.device_count():
     importlib.import_module("bitsandbytes")
 # A collection in a forked rank would visit, and so copy, every page of these modules.
 gc.freeze()

@@ -91,7 +91,8 @@ def _run(job, end):
 def _simulating_server():
     """A second one, since the simulated device cannot be taken out of a torch that has it."""
     server = forkserver.ForkServer()
-    server.set_forkserver_preload(["tests.simulated_gpu.install", "tests.preload"])
+    # A module that is not installed is passed over.
+    server.set_forkserver_preload(["tests.simulated_gpu.install", "tests.preload", "bitsandbytes"])
     return server
 
 
