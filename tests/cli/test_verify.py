@@ -95,7 +95,9 @@ def test_each_planted_fault_is_caught_and_a_right_run_passes(saved, model, preci
         f"--model_name_or_path {model or saved('granite')} {precision} --expert_degree 2 --steps 1 --max_seq_length 24"
     )
     faults = ["none", "none with LoRA", "scaled", "detached", "swapped", "scrambled", "unrestored", "misrouted"]
-    found = on_ranks(2, failures, argv, faults)[0] | on_ranks(4, failures, argv, ["unreduced"])[0]
+    found = on_ranks(4, failures, argv, ["unreduced"])[0]
+    for half in (faults[:4], faults[4:]):  # on a real model, all would pass the time limit of one job
+        found |= on_ranks(2, failures, argv, half)[0]
     assert found["none"] == found["none with LoRA"] == ""
     assert all("experts.down_proj" in found[fault] for fault in ("scaled", "unreduced", "swapped")), found
     assert "router" in found["detached"]

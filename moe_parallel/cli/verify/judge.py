@@ -20,6 +20,7 @@ from torch import Tensor
 from transformers import PretrainedConfig, PreTrainedModel
 from transformers.utils import logging
 
+from moe_parallel import _compat
 from moe_parallel.checkpoint.hf.files import read_config
 from moe_parallel.cli.verify.quantized import as_floats, dequantizing, round_trip
 from moe_parallel.cli.verify.reference import Routing, kind_of, relative_errors, summed_loss
@@ -273,7 +274,9 @@ def _step(
     for example in examples:
         inputs = images.inputs_for([example], torch.tensor(example.input_ids)[None]) if images else {}
         share = summed_loss(model, example, **inputs) / targets
-        (share * scale).backward()
+        # Under the replay's mode autograd adds up out of place, and each expert makes a gradient for the whole stack.
+        with _compat.outside_dispatch_modes():
+            (share * scale).backward()
         loss += float(share.detach())
     tensors = {name: p for name, p in _trainable(model).items() if name in names or isinstance(model, PeftModel)}
     grads = {
