@@ -109,6 +109,8 @@ def _run_over_rows(
     arguments.update(STRIDE=row_stride(source), TRANSPOSED=transposed, DESCRIPTOR=descriptor, CONTINUES=continues)
 
     def run(config: Config) -> None:
+        if name == "project_down_backward" and arguments["row_scales"] is not None:
+            config = config._replace(depth=config.depth // 2)  # NVFP4's two scales would spill on sm100
         sizes = _sizes(config, source, config.rows, columns, depth)
         width = sizes["BN"] * (2 if name == "project_up" and arguments["INTERLEAVED"] else 1)
         block = [1, width, sizes["BK"]] if transposed else [1, sizes["BK"], width]
