@@ -11,7 +11,7 @@ also hold every buffer of the all-to-alls, and it refuses a router that normaliz
 
 import functools
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +25,7 @@ from moe_parallel.config import RECOMPUTES_EXPERTS
 from moe_parallel.errors import UsageError, setting, warn
 from moe_parallel.experts.module import sharded_experts
 from moe_parallel.models.layers import find_layers
+from moe_parallel.models.patching import override_attrs
 from moe_parallel.parallel import offload
 
 _ROUTING = ("aten::topk", "moe_parallel::plan", "moe_parallel::read_sizes")
@@ -62,6 +63,15 @@ def apply_ac(model: PreTrainedModel, mode: str, layer_modes: Sequence[str] = ())
         elif layer_modes:
             function = functools.partial(checkpoint, use_reentrant=False, context_fn=CONTEXTS[own])
             _compat.set_checkpoint_function(layer, function)
+    if generate := getattr(model, "generate", None):
+        model.__dict__["generate"] = functools.partial(_generate_with_cache, model, generate)
+
+
+def _generate_with_cache(model: nn.Module, generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """In training mode, transformers 5.17 drops a checkpointed layer's cache, and still gives it only the new token."""
+    checkpointed = [module for module in model.modules() if getattr(module, "gradient_checkpointing", False)]
+    with override_attrs({(module, "gradient_checkpointing"): False for module in checkpointed}):
+        return generate(*args, **kwargs)
 
 
 def mode_of_each_layer(model: nn.Module, mode: str, layer_modes: Sequence[str]) -> dict[nn.Module, str]:
