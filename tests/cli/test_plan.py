@@ -13,7 +13,7 @@ import torch.distributed as dist
 from shapes import released_config
 from transformers import AutoConfig
 
-from moe_parallel import Layout, cli
+from moe_parallel import Layout, _compat, cli
 from moe_parallel.cli import args as flags
 from moe_parallel.planner import defaults
 from moe_parallel.planner.traffic import Flow
@@ -96,7 +96,8 @@ def plan(tmp_path, capsys):
     return plan
 
 
-def test_the_layouts_that_fit_come_best_first_with_commands_that_parse(plan):
+def test_the_layouts_that_fit_come_best_first_with_commands_that_parse(plan, monkeypatch):
+    monkeypatch.setattr(_compat, "FSDP_TAKES_A_MESH_PER_PARAMETER", True)  # torch 2.11 keeps replicas whole
     found = plan("--gpus 16 --max_seq_length 16384 --learning_rates norm=0 --betas 0.9,0.95 --top 50 --json")
     layouts = found["layouts"]
     speeds = [row["estimated_tokens_per_second_per_gpu"] for row in layouts]
