@@ -115,10 +115,12 @@ CONFIGS = {
 }
 HYBRIDS = ("qwen3_5", "qwen3_next", "nemotron", "kimi_linear", "hybrid", "jamba", "minimax", "zaya")
 FAMILIES = ("mixtral", "qwen2", "qwen3", "granite")
+# The date is fixed: with today's, a test's tokens and so its outcome would change from day to day.
 CHAT_TEMPLATE = (
-    "<s>{{ strftime_now('%d %b') }}{% for m in messages %}<turn>{{ m.role }}\n{{ m.content | trim }}<end>\n{% endfor %}"
+    "<s>03 Feb{% for m in messages %}<turn>{{ m.role }}\n{{ m.content | trim }}<end>\n{% endfor %}"
     "{% if add_generation_prompt %}<turn>assistant\n{% endif %}"
 )
+DATED_TEMPLATE = CHAT_TEMPLATE.replace("03 Feb", "{{ strftime_now('%d %b') }}")
 
 
 def build(name, **overrides):

@@ -26,7 +26,7 @@ PROMPTS = ["Hello", "What is a router?"]
 
 
 def train(source, rows, out):
-    flags = f"{EXACT} --max_steps 2 --save_steps 2 --learning_rate 0.03 --eval_fraction 0.3"
+    flags = f"{EXACT} --max_steps 2 --save_steps 2 --learning_rate 0.05 --eval_fraction 0.3"
     job(source, rows, out / "full", flags)
     lines, _ = job(source, rows, out / "lora", f"{flags} --use_lora all --merge_lora --adapter_format per-expert")
     return [line["eval_loss"] for line in lines if "eval_loss" in line]
@@ -79,7 +79,7 @@ def plain_answers(folder):
         ),
     ],
 )
-def test_a_model_an_adapter_and_their_checkpoints_answer_as_in_plain_transformers(runs, run, ranks, layout):
+def test_a_model_an_adapter_and_their_checkpoints_answer_as_in_plain_transformers(release, runs, run, ranks, layout):
     out, _ = runs
     subjects = {
         "full": [["--model_name_or_path", out / "full"], ["--checkpoint", out / "full/checkpoint-2"]],
@@ -101,7 +101,8 @@ def test_a_model_an_adapter_and_their_checkpoints_answer_as_in_plain_transformer
             },
             rel=1e-4,
         )
-    assert first[0][0] != first[2][0]
+    # The three models answer differently, so an answer from the wrong weights would have shown above.
+    assert len({plain_answers(release("mixtral")), first[0][0], first[2][0]}) == 3
 
 
 def evaluate_and_refuse(out, other):

@@ -13,8 +13,8 @@ TOKENIZER = tiny_models.tokenizer()
 NOW = datetime(2001, 2, 3)
 
 
-def tokenize(*paths, tokenizer=TOKENIZER, cores=1, **settings):
-    encoder = Encoder(tokenizer, len(tokenizer), NOW, **settings)
+def tokenize(*paths, tokenizer=TOKENIZER, cores=1, now=NOW, **settings):
+    encoder = Encoder(tokenizer, len(tokenizer), now, **settings)
     return cache.open_cache(cache.ensure_cached(find_sources(list(map(str, paths)), TRAINING_SPLITS), encoder, cores))
 
 

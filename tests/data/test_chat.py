@@ -2,6 +2,7 @@
 
 import random
 import re
+from datetime import datetime
 
 import pytest
 
@@ -122,6 +123,12 @@ def test_what_a_template_drops_is_reported_or_refused(tmp_path):
     ]:
         with pytest.raises(UsageError, match=message):
             read(write(tmp_path / "rows", [row]), tokenizer=with_template(template))
+
+
+def test_another_days_cache_is_not_read_for_a_template_with_a_date(tmp_path):
+    path, tokenizer = write(tmp_path / "rows", [chat("u:Q", "a:A")]), with_template(tiny_models.DATED_TEMPLATE)
+    assert read(path, tokenizer=tokenizer, now=datetime(2001, 5, 6))[0].startswith("<s>06 May<turn>")
+    assert read(path, tokenizer=tokenizer, now=datetime(2001, 5, 7))[0].startswith("<s>07 May<turn>")
 
 
 def test_a_template_and_an_end_token_can_be_given(tmp_path, saved):

@@ -7,6 +7,7 @@ import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
 from pathlib import Path
 from unittest import mock
 
@@ -21,6 +22,7 @@ from moe_parallel.distributed import devices
 from moe_parallel.optim import loss_scaler
 from moe_parallel.train import launch, output, restarts, trainer
 from moe_parallel.train.options import Options
+from tests import tiny_models
 from tests.data.reading import chat, write
 from tests.parallel.test_simple_fsdp import use_backend
 from tests.ranks import on_ranks
@@ -186,19 +188,25 @@ def test_ranks_meet_whatever_an_earlier_attempt_left_in_the_store():
         assert [part.add("count", 1) for part in parts] == [1, 2, 3], attempt
 
 
-def resume_on_another_day(source, data, out):
+def job_on(day, source, data, out, flags):
     from moe_parallel.train import run
 
-    job(source, data, out, "--max_steps 1 --save_steps 1")
-    mock.patch.object(
-        run, "datetime", type("Later", (run.datetime,), {"now": classmethod(lambda cls: cls(2040, 2, 29))})
-    ).start()
-    job(source, data, out, "--max_steps 2 --resume_from_checkpoint True")
+    with mock.patch.object(run, "datetime", wraps=datetime, **{"now.return_value": day}):
+        job(source, data, out, f"{EXACT} --lr_scheduler_type constant {flags}")
+
+
+def resume_on_another_day(source, data, out):
+    (template := out / "dated.jinja").write_text(tiny_models.DATED_TEMPLATE)
+    first_day, later, flags = datetime(2001, 5, 6), datetime(2040, 2, 29), f"--chat_template {template} --max_steps"
+    job_on(first_day, source, data, out / "straight", f"{flags} 2")
+    job_on(first_day, source, data, out / "resumed", f"{flags} 1 --save_steps 1")
+    job_on(later, source, data, out / "resumed", f"{flags} 2 --resume_from_checkpoint True")
 
 
 def test_a_templates_date_stays_that_of_the_first_start(saved, tmp_path):
-    on_ranks(1, resume_on_another_day, saved("dense"), write(tmp_path / "rows", [chat("u:Q", "a:A")]), tmp_path / "out")
-    assert len(history(tmp_path / "out")) == 2
+    on_ranks(1, resume_on_another_day, saved("dense"), write(tmp_path / "rows", [chat("u:Q", "a:A")]), tmp_path)
+    assert len(history(tmp_path / "resumed")) == 2
+    assert history(tmp_path / "resumed") == history(tmp_path / "straight")
 
 
 def slow_writes(source, data, out):
