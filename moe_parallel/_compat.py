@@ -130,6 +130,15 @@ def compiler_settings() -> Iterator[None]:
         yield
 
 
+def is_tracing() -> bool:
+    """Return whether any stage of `torch.compile` is running.
+
+    In torch 2.11, `torch.compiler.is_compiling()` is false in AOTAutograd, which is where a checkpoint's contexts are
+    made.
+    """
+    return torch.compiler.is_compiling() or torch._guards.TracingContext.try_get() is not None
+
+
 def is_compile_error(error: BaseException) -> bool:
     """Whether it was raised before the graph ran. dynamo passes some kinds of error on as they are."""
     modules = {frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)}

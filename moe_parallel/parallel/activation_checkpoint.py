@@ -110,14 +110,18 @@ CONTEXTS = {"full": _full_contexts, "attention": _attention_contexts, "selective
 
 
 def _contexts(mode: str) -> tuple[Any, Any]:
-    if torch.compiler.is_compiling():
+    if _compat.is_tracing():
         previous = ""
 
         def policy(context: Any, operation: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
             nonlocal previous
+            name = _describe(operation)[0]
             # What our wait is followed by gives an all-to-all's buffer, in which the experts read their tokens.
-            is_buffer, previous = previous == _WAIT and mode == "selective", _describe(operation)[0]
-            kept = is_buffer or (_is_taped(operation, args, kwargs, mode) and previous not in _IN_FLIGHT)
+            is_buffer = previous == _WAIT and mode == "selective"
+            # To be able to repeat the all-to-all that returns the experts' outputs, the compiler would keep them all.
+            returns_outputs = previous == _RESULTS[0] and name in _compat.ALL_TO_ALL_OPERATIONS
+            kept = is_buffer or returns_outputs or (_is_taped(operation, args, kwargs, mode) and name not in _IN_FLIGHT)
+            previous = name
             return CheckpointPolicy.MUST_SAVE if kept else CheckpointPolicy.PREFER_RECOMPUTE
 
         return create_selective_checkpoint_contexts(policy)

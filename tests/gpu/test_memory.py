@@ -1,5 +1,6 @@
 """A card's memory: what NCCL needs of it, what the estimate says of it, and what is computed in it."""
 
+import warnings
 from unittest import mock
 
 import estimates
@@ -95,6 +96,22 @@ def test_the_estimate_knows_each_way_to_mix_tokens(saved, name, ranks, changes):
     results = on_simulated_gpus(NO_TRITON, ranks, kept_and_peak, options)[0]
     ratios = {what: estimated / found for what, (estimated, found) in results.items()}
     assert ratios == {"kept": pytest.approx(1, abs=0.15), "peak": pytest.approx(1, abs=0.15)}
+
+
+def kept_by_layers(options):
+    warnings.filterwarnings("error", ".*torch_compile failed")
+    return estimates.measure_kept(options, join_process_group())["kept"][1]
+
+
+@pytest.mark.parametrize("mode", ["selective", slow("full"), slow("none")])
+def test_compiled_layers_keep_no_more_than_eager_ones(saved, mode):
+    settings = {"activation_checkpointing": mode, "max_seq_length": 512, "experts_backend": "grouped_mm"}
+    settings["model_name_or_path"] = saved("mixtral", **NARROW)
+    eager, compiled = (
+        on_simulated_gpus(NO_TRITON, 2, kept_by_layers, Options(torch_compile=compiles, **settings))[0]
+        for compiles in (False, True)
+    )
+    assert 0 < compiled < 1.05 * eager
 
 
 class Decoding(TorchDispatchMode):
