@@ -51,13 +51,12 @@ def of_triton(name: str, arguments: dict[str, Any]) -> tuple[str, float, float]:
     if name.startswith("project"):
         rows = len(next(tensors[key] for key in ("out", "grad_pre", "hidden") if key in tensors))
         if arguments["index"] is not None:
-            size += _gathered(arguments["source"], rows)
+            size += _gathered(tensors["source"], rows)
         columns = arguments["N"] * (2 if name == "project_up" else 1)
         return "matmul", size, 2 * rows * columns * (arguments["K"] + arguments["R"])
     if name == "outer":
-        indices = [index for index in (arguments["left_index"], arguments["right_index"]) if index is not None]
-        rows = len(indices[0] if indices else arguments["left"])
-        size += _gathered(arguments["left"], rows) + _gathered(arguments["right"], rows)
+        rows = len(tensors["right"])
+        size += _gathered(arguments["left"], rows)
         return "matmul", size, 2 * rows * arguments["M"] * arguments["N"]
     if name in ("_adamw", "_sum_of_squares"):  # whose tensors are in a table
         itemsize = 7 * 2 if name == "_adamw" else arguments["DTYPE"].primitive_bitwidth // 8

@@ -3,6 +3,7 @@
 import functools
 import statistics
 import time
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -41,7 +42,6 @@ def seconds_a_pass(name: str, device: torch.device, dtype: torch.dtype, shapes: 
     count = max(1, min(shapes.num_experts, _MOST_WEIGHTS // (3 * shapes.hidden_size * shapes.intermediate_size)))
     rows = max(2, min(num_pairs * count // shapes.num_experts, _MOST_ACTIVATIONS // widest))
     random = _Random(device, dtype, torch.Generator(device).manual_seed(0))
-    synchronize = torch.get_device_module(device).synchronize
 
     with torch.inference_mode(False), torch.enable_grad():
         experts, x = random.experts(shapes._replace(num_experts=count)), random.normal(rows // 2, shapes.hidden_size)
@@ -49,16 +49,25 @@ def seconds_a_pass(name: str, device: torch.device, dtype: torch.dtype, shapes: 
         weight = random.normal(*index.shape)
         inputs = [tensor for tensor in (x, weight, *experts.tensors().values()) if tensor.requires_grad]
 
-        def timed() -> float:
-            start = time.perf_counter()
-            for _ in range(_PASSES):
-                torch.autograd.grad(expert_mlp(x, index, weight, experts, backend=name), inputs, x.detach())
-            synchronize(device)
-            return (time.perf_counter() - start) / _PASSES
+        def one_pass() -> None:
+            torch.autograd.grad(expert_mlp(x, index, weight, experts, backend=name), inputs, x.detach())
 
         with torch.random.fork_rng(devices=[]):  # from which LoRA's dropout draws
-            timed()  # this one compiles and tunes
-            return statistics.median(timed() for _ in range(_ROUNDS))
+            return median_seconds(one_pass, device)
+
+
+def median_seconds(run: Callable[[], object], device: torch.device) -> float:
+    """Time `run` after a warm-up. Several calls are queued at a time, as a model's layers are."""
+
+    def timed() -> float:
+        start = time.perf_counter()
+        for _ in range(_PASSES):
+            run()
+        torch.get_device_module(device).synchronize(device)
+        return (time.perf_counter() - start) / _PASSES
+
+    timed()  # this one compiles and tunes
+    return statistics.median(timed() for _ in range(_ROUNDS))
 
 
 @functools.cache

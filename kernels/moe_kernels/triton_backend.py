@@ -14,7 +14,7 @@ from torch import Tensor
 
 from moe_kernels import blockwise, fused
 from moe_kernels.activations import ACTIVATIONS
-from moe_kernels.blocks import MixedBlock, TokenSums, is_transposed, mixed_blocks
+from moe_kernels.blocks import MixedBlock, TokenSums, mixed_blocks
 from moe_kernels.interface import Experts, LoRA, Pairs, Projection, Saved, Weight
 from moe_kernels.rows import dense_rows
 from moe_kernels.triton_kernels import launch
@@ -22,7 +22,7 @@ from moe_kernels.triton_kernels import launch
 
 @dataclass(frozen=True)
 class TritonBlock(MixedBlock):
-    """Where a method takes an index, row i of that operand is `operand[index[i]]`."""
+    """Where a method takes an index, row i of that operand is `operand[index[i]]`. At most one operand has one."""
 
     @property
     def token(self) -> Tensor:
@@ -44,11 +44,10 @@ class TritonBlock(MixedBlock):
         left_index: Tensor | None = None,
         right_index: Tensor | None = None,
     ) -> None:
-        if is_transposed(total):
-            self.outer(right, left, total.mT, left_index=right_index, right_index=left_index)
-            return
-        indices = {"left_index": left_index, "right_index": right_index, "ends": self.ends}
-        launch.run_outer(total, dense_rows(left), dense_rows(right), len(self), self.span.start > 0, **indices)
+        # The kernel gathers its left operand alone, and is fastest with a thin one on the right.
+        if right_index is not None or (left_index is None and left.shape[1] < right.shape[1]):
+            left, left_index, right, total = right, right_index, left, total.mT
+        launch.run_outer(total, dense_rows(left), left_index, dense_rows(right), self.ends, add=self.span.start > 0)
 
     def project(self, source: Tensor, matrices: Weight, out: Tensor | None = None, **given: Any) -> Tensor:
         """`given` are any of the kernel's index, thin, factors, bias, weight and scale."""
@@ -117,7 +116,7 @@ def _down_backward(
     shares = weight.new_empty(len(block), triton.cdiv(width, launch.BACKWARD_COLUMNS))
     inputs = {"index": token, "pre": saved.pre[block.span], "weight": weight, **terms}
     outputs = {"grad_pre": grad_pre, "hidden": hidden, "grad_weight": shares}
-    constants = launch.activation_constants(experts.activation)
+    constants = launch.activation_constants(experts.activation) | {"PART": launch.BACKWARD_COLUMNS}
     block.run("project_down_backward", width, grad, down.weight, **inputs, **outputs, **constants)
 
     if "routing" in grads:

@@ -1,7 +1,7 @@
 """Compile every kernel for a GPU that is not here: `python -m tests.kernels.compile_for_gpus 90 [all]`.
 
 The backends run on meta tensors of real sizes, and each launch is compiled in place of being run. Prints a JSON line
-for each, in the default config or in `all`.
+for each: in the default config and an H100's fastest, or in `all` configs and for more forms of experts.
 """
 
 import json
@@ -9,6 +9,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -19,7 +20,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from moe_kernels import Experts, LoRA, Projection, QuantizedWeight, WeightFormat, blocks, rows, triton_backend
 from moe_kernels.interface import Pairs, Saved
-from moe_kernels.triton_kernels import adamw, counting_sort, cross_entropy, dequantize, launch, norm, rowwise
+from moe_kernels.triton_kernels import adamw, counting_sort, cross_entropy, dequantize, launch, norm, rowwise, tuning
 from moe_parallel.checkpoint.hf.quantization_config import FP8, MXFP4, NVFP4
 
 TYPES = {
@@ -52,9 +53,11 @@ def compile_launch(kernel, capability, arguments):
         file.write(compiled.asm["cubin"])
         file.flush()
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    # A pipelined operand has one allocation in shared memory, whose first dimension counts its buffers.
+    buffers = re.findall(r"local_alloc[^\n]*memdesc<(\d+)(?:x\d+){2,}x(?:bf16|f16|f32), #shared", compiled.asm["ttgir"])
     return {
         "kernel": kernel.__name__,
-        "fp32": "*fp32" in (signature.get("source"), signature.get("left")),
+        "fp32": "fp32" in signature.get("source", signature.get("left", "")),
         "sizes": {
             name: constants.get(name) for name in ("K", "M", "N", "R", "BM", "BN", "BK", "WIDTH", "ALIGNED", "FORMAT")
         },
@@ -62,6 +65,8 @@ def compile_launch(kernel, capability, arguments):
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
         "tensor_cores": bool(re.search(r"mma\.sync|wgmma\.mma|tcgen05\.mma", compiled.asm["ptx"])),
+        "buffers": min(map(int, buffers), default=1),
+        "wgmma_columns": max(map(int, re.findall(r"wgmma\.mma_async\S*m64n(\d+)k", compiled.asm["ptx"])), default=0),
         "atomics": bool(re.search(r"\b(atom|red)\.global", compiled.asm["ptx"])),
         "wide_loads": bool(re.search(r"ld\.global\S*\.v[48]", compiled.asm["ptx"])),
         "descriptors": "cp.async.bulk.tensor" in compiled.asm["ptx"],
@@ -124,27 +129,27 @@ def run_small_kernels():
 def main(capability, everything):
     mock.patch.object(blocks, "CPU_BLOCK_ELEMENTS", 2**27).start()
     mock.patch.object(blocks, "GPU_BLOCK_ELEMENTS", 2**27).start()
-    mock.patch.object(
-        launch, "describe_card", lambda device: launch.Card(100, has_descriptors=capability >= 90)
-    ).start()
-    for number in range(3 if everything else 1):
-        mock.patch.object(launch, "_choose", lambda name, *rest, number=number: launch.CONFIGS[name][number]).start()
+    properties = SimpleNamespace(major=capability // 10, multi_processor_count=100)
+    with mock.patch.object(torch.cuda, "get_device_properties", return_value=properties):
+        mock.patch.object(launch, "describe_card", return_value=launch.describe_card(torch.device("cuda"))).start()
+    for number in range(3) if everything else (0, 2):
+        mock.patch.object(tuning, "run_fastest", lambda key, runs, *rest, n=number: list(runs.values())[n]()).start()
         mock.patch.object(
             launch,
             "launch",
             lambda kernel, grid, number=number, **arguments: print(
-                json.dumps(compile_launch(kernel, capability, arguments) | {"default": number == 0}), flush=True
+                json.dumps(compile_launch(kernel, capability, arguments) | {"config": number}), flush=True
             ),
         ).start()
-        # Qwen3-30B-A3B's sizes with LoRA, and GPT-OSS's, which no tile divides, with its biases and its gate.
-        run_backend(16, 2048, 768, 16)
+        # Qwen3-30B-A3B's sizes, and GPT-OSS's, which no tile divides, with its biases and its gate.
+        run_backend(16, 2048, 768, 0)
         if number == 0:
+            run_backend(16, 2048, 768, 16)
             run_small_kernels()
         if everything:
             run_backend(4, 2880, 2880, 0, like_gpt_oss=True)
         if everything and number == 0:
             run_backend(4, 2880, 2880, 16, like_gpt_oss=True)
-            run_backend(16, 2048, 768, 0)
             run_backend(4, 2880, 2880, 16, like_gpt_oss=True, form=MXFP4)
             for form in (FP8, NVFP4, WeightFormat("int4", (1, 32), torch.bfloat16)):
                 run_backend(16, 2048, 768, 16, form=form)

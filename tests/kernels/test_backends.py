@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import warnings
 from collections import Counter
 from dataclasses import replace
 from types import SimpleNamespace
@@ -29,6 +30,7 @@ from tests.simulated_gpu.card import Card
 
 PACKAGES = {"grouped_mm": "triton", "triton": "triton", "scattermoe": "scattermoe", "megablocks": "stk"}
 CPU = torch.device("cpu")
+IN_FP16 = {"dtype": torch.float16, "tolerance": 3e-3}  # fp32 would take small tiles whatever the config
 LARGE = Case(tokens=300, experts=3, hidden=136, width=72, ranks=(17, 8), elsewhere=1)
 
 
@@ -187,20 +189,66 @@ def test_launches_do_not_grow_with_the_experts_and_little_is_saved(backend, expe
         assert saved == case.tokens * case.top_k * (4 * (2 * case.width + sum(case.ranks)) + 12) + 4 * experts
 
 
-def test_a_new_token_count_is_not_tuned_again(monkeypatch):
+@pytest.fixture
+def timed(monkeypatch):
+    """Tuning runs in the interpreter, from 10 rows on. Each candidate that is timed counts as the fastest so far."""
     require("triton")
-    from moe_kernels.triton_kernels import launch
+    from moe_kernels.triton_kernels import tuning
 
     timed = []
-    monkeypatch.setattr(launch, "_tuned", {})
-    monkeypatch.setattr(launch, "FEWEST_ROWS_TO_TUNE", 10)
-    monkeypatch.setattr(launch, "can_time", lambda device: True)
-    monkeypatch.setattr(launch, "do_bench", lambda run, **options: run() or timed.append(1) or -len(timed))
+    monkeypatch.setattr(tuning, "TUNED", {})
+    monkeypatch.setattr(tuning, "FEWEST_ROWS_TO_TUNE", 10)
+    monkeypatch.setattr(tuning, "can_time", lambda device: True)
+    monkeypatch.setattr(tuning, "do_bench", lambda run, **options: timed.append(1) or -len(timed))
+    return timed
+
+
+def test_a_new_token_count_is_not_tuned_again(timed):
     counts = []
     for tokens in (2, 9, 30):
         check(Case(tokens=tokens, experts=2), "triton")
         counts.append(len(timed))
     assert 0 == counts[0] < counts[1] == counts[2]
+
+
+@pytest.mark.parametrize("activation", ["swiglu", "swiglu_oai_interleaved"])
+def test_every_config_matches_the_reference_on_sizes_that_fill_its_tiles(timed, activation):
+    with warnings.catch_warnings(action="error"):
+        check(Case(tokens=70, experts=2, hidden=296, width=168, activation=activation), "triton", **IN_FP16)
+    assert len(timed) == 6 * 3
+
+
+@pytest.mark.parametrize("fault", ["skips a row", "reorders columns"])
+def test_a_config_that_computes_wrongly_is_not_used(timed, monkeypatch, fault):
+    from moe_kernels.triton_kernels import launch, tuning
+
+    right, broken = launch.launch, tuning.CONFIGS["project"][2]
+
+    def miscompiled(kernel, grid, **arguments):
+        is_broken = kernel.__name__ == "project" and arguments["BN"] == broken.columns
+        before = arguments["out"][5].clone() if is_broken else None
+        right(kernel, grid, **arguments)
+        if is_broken and fault == "skips a row":
+            arguments["out"][5] = before
+        elif is_broken:
+            arguments["out"][:, :64] = arguments["out"][:, :64].flip(1)
+
+    monkeypatch.setattr(launch, "launch", miscompiled)
+    with pytest.warns(UserWarning, match="project kernel gives a wrong result"):
+        check(Case(tokens=30, experts=2, hidden=136), "triton", **IN_FP16)
+    assert {tuned.fastest for key, tuned in tuning.TUNED.items() if key[0] == "project"} == {
+        tuning.CONFIGS["project"][1]
+    }
+
+
+@pytest.mark.parametrize(("major", "expected"), [(8, False), (9, True), (10, True), (12, False)])
+def test_descriptors_are_for_hopper_and_data_centre_blackwell(monkeypatch, major, expected):
+    require("triton")
+    from moe_kernels.triton_kernels import launch
+
+    properties = SimpleNamespace(major=major, multi_processor_count=100)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
+    assert launch.describe_card.__wrapped__(torch.device("cuda")).has_descriptors == expected
 
 
 def test_a_backend_that_computes_wrongly_is_refused(monkeypatch):

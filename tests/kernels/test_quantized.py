@@ -1,5 +1,6 @@
 """Quantized weights in every backend, against the reference on the same weights as floats."""
 
+import warnings
 from dataclasses import replace
 from unittest import mock
 
@@ -9,7 +10,7 @@ import torch
 from moe_kernels import QuantizedWeight, WeightFormat, expert_mlp, quantized, reference_mlp
 from moe_kernels.codecs import E8M0
 from moe_kernels.trials import random_weight
-from tests.kernels.test_backends import backend, require  # noqa: F401
+from tests.kernels.test_backends import backend, require, timed  # noqa: F401
 from tests.kernels.test_expert_mlp import BASE, Case, make, results, unwritten_memory_is_nan  # noqa: F401
 from tests.marks import slow
 from tests.quantized_releases import round_trip
@@ -58,6 +59,16 @@ def test_every_backend_dequantizes_a_few_experts_at_a_time(backend, name, monkey
     ]
     assert max(sizes, default=0) <= quantized.MOST_DEQUANTIZED
     assert bool(sizes) == (backend != "triton" or name == "nf4")
+
+
+def test_dequantizing_first_is_timed_against_decoding_in_the_matmul(timed, monkeypatch):  # noqa: F811
+    from moe_kernels.triton_kernels import launch, tuning
+
+    monkeypatch.setattr(quantized, "MOST_DEQUANTIZED", 2 * 48 * 96)
+    with warnings.catch_warnings(action="error"):
+        check("mxfp4", "triton", GPT_OSS)
+    choices = [tuned for key, tuned in tuning.TUNED.items() if dict(key[2:]).get("FORMAT")]
+    assert [(tuned.fastest, len(tuned.milliseconds)) for tuned in choices] == [(launch.DEQUANTIZE_FIRST, 4)] * 4
 
 
 @pytest.mark.parametrize("name", FORMATS)

@@ -17,7 +17,7 @@ def path(request, monkeypatch):
         require("triton")
         monkeypatch.setattr(fused, "runs_triton", lambda device: True)
         # Several blocks in a chunk, and several chunks.
-        monkeypatch.setattr("moe_kernels.triton_kernels.counting_sort._ENTRIES", 32)
+        monkeypatch.setattr("moe_kernels.triton_kernels.counting_sort._ELEMENTS", 128)
         monkeypatch.setattr("moe_kernels.triton_kernels.counting_sort._PROGRAMS", 8)
 
 

@@ -1,7 +1,7 @@
-"""A stable counting sort of the routing, in one launch and with no atomics.
+"""A stable counting sort of the routing, in two launches and with no atomics.
 
-A program has one bucket and one chunk of the tokens. It first counts over all tokens, which gives it the place of its
-first entry, and then numbers its own entries from there. The keys are few enough to stay in the L2 cache.
+A program has one chunk of the tokens. The first launch counts each chunk's entries by bucket. In the second, those
+counts give a program the place of its first entry in each bucket, and it numbers its entries from there.
 """
 
 from typing import Any
@@ -14,8 +14,8 @@ from torch import Tensor
 from moe_kernels.interface import Pairs
 from moe_kernels.triton_kernels import launch
 
-_ENTRIES = 2048  # that a program looks at in one go
-_PROGRAMS = 128
+_ELEMENTS = 8192  # entries times buckets, which a program compares in one go
+_PROGRAMS = 256
 
 
 def sort_pairs(pairs: Pairs, expert_index: Tensor, routing_weight: Tensor) -> None:
@@ -37,11 +37,17 @@ def place_tokens(expert_index: Tensor, share: int, groups: int, skipped: int | N
 def _run(index: Tensor, buckets: int, **arguments: Any) -> None:
     num_tokens, top_k = index.shape
     padded = triton.next_power_of_2(top_k)
-    block = max(_ENTRIES // padded, 1)
-    chunk = block * triton.cdiv(num_tokens, block * max(_PROGRAMS // buckets, 1))
-    sizes = {"num_tokens": num_tokens, "chunk": chunk, "BUCKETS": buckets, "TOP_K": top_k, "BK": padded, "BT": block}
-    grid = (buckets, triton.cdiv(num_tokens, chunk))
-    launch.launch(_counting_sort, grid, index=index.contiguous(), **arguments, **sizes, num_warps=8)
+    width = triton.next_power_of_2(buckets)
+    block = max(_ELEMENTS // (padded * max(width, 8)), 1)
+    chunk = block * triton.cdiv(num_tokens, block * _PROGRAMS)
+    grid = (triton.cdiv(num_tokens, chunk),)
+    # For each chunk and bucket: the entries that get a row, and all entries.
+    table = index.new_empty(*grid, 2, width, dtype=torch.int32)
+    shared = {"index": index.contiguous(), "table": table, "num_tokens": num_tokens, "chunk": chunk, "num_warps": 8}
+    shared |= {"BUCKETS": buckets, "BB": width, "TOP_K": top_k, "BK": padded, "BT": block}
+    keys = {name: arguments[name] for name in ("skipped", "SHARE", "DISTINCT")}
+    launch.launch(_count_by_chunk, grid, **shared, **keys)
+    launch.launch(_counting_sort, grid, **shared, **arguments)
 
 
 @triton.jit
@@ -71,6 +77,34 @@ def _load_keys(
     return at, inside, keys, has_row
 
 
+@triton.jit(do_not_specialize=["num_tokens", "chunk", "skipped"])
+def _count_by_chunk(
+    table,
+    index,
+    num_tokens,
+    chunk,
+    skipped,
+    SHARE: tl.constexpr,
+    DISTINCT: tl.constexpr,
+    BUCKETS: tl.constexpr,
+    BB: tl.constexpr,
+    TOP_K: tl.constexpr,
+    BK: tl.constexpr,
+    BT: tl.constexpr,
+):
+    first, buckets = tl.program_id(0) * chunk, tl.arange(0, BB)
+    rows, choices = tl.zeros((BB,), tl.int32), tl.zeros((BB,), tl.int32)
+    for start in range(first, tl.minimum(first + chunk, num_tokens), BT):
+        _at, _inside, keys, has_row = _load_keys(
+            index, start, num_tokens, skipped, SHARE, DISTINCT, BUCKETS, TOP_K, BK, BT
+        )
+        in_bucket = keys[:, None] == buckets[None, :]
+        rows += tl.sum((in_bucket & has_row[:, None]).to(tl.int32), 0)
+        choices += tl.sum(in_bucket.to(tl.int32), 0)
+    tl.store(table + 2 * BB * tl.program_id(0) + buckets, rows)
+    tl.store(table + 2 * BB * tl.program_id(0) + BB + buckets, choices)
+
+
 @triton.jit(do_not_specialize=["num_tokens", "num_rows", "chunk", "skipped"])
 def _counting_sort(
     position,
@@ -78,6 +112,7 @@ def _counting_sort(
     counts,
     token,
     sorted_weight,
+    table,
     index,
     weight,
     num_tokens,
@@ -87,39 +122,40 @@ def _counting_sort(
     SHARE: tl.constexpr,
     DISTINCT: tl.constexpr,
     BUCKETS: tl.constexpr,
+    BB: tl.constexpr,
     TOP_K: tl.constexpr,
     BK: tl.constexpr,
     BT: tl.constexpr,
 ):
     """A bucket is `SHARE` neighbouring ids. With `DISTINCT`, a token gets at most one row in each."""
-    bucket, first = tl.program_id(0), tl.program_id(1) * chunk
-    below, own = tl.zeros((BT * BK,), tl.int32), tl.zeros((BT * BK,), tl.int32)
-    ahead, choices = tl.zeros((BT * BK,), tl.int32), tl.zeros((BT * BK,), tl.int32)
-    for start in range(0, num_tokens, BT):
-        at, inside, keys, has_row = _load_keys(
-            index, start, num_tokens, skipped, SHARE, DISTINCT, BUCKETS, TOP_K, BK, BT
-        )
-        below += (has_row & (keys < bucket)).to(tl.int32)
-        own += (has_row & (keys == bucket)).to(tl.int32)
-        ahead += (has_row & (keys == bucket) & (at < first * TOP_K)).to(tl.int32)
-        choices += (keys == bucket).to(tl.int32)
+    own, buckets = tl.program_id(0), tl.arange(0, BB)
+    sizes, ahead, choices = tl.zeros((BB,), tl.int32), tl.zeros((BB,), tl.int32), tl.zeros((BB,), tl.int32)
+    for start in range(0, tl.num_programs(0), BT * BK):
+        chunks = (start + tl.arange(0, BT * BK))[:, None]
+        line, exists = table + 2 * BB * chunks + buckets[None, :], chunks < tl.num_programs(0)
+        rows_by_chunk = tl.load(line, mask=exists, other=0)
+        sizes += tl.sum(rows_by_chunk, 0)
+        ahead += tl.sum(tl.where(chunks < own, rows_by_chunk, 0), 0)
+        if counts is not None:
+            choices += tl.sum(tl.load(line + BB, mask=exists, other=0), 0)
+    bucket_ends, writes_totals = tl.cumsum(sizes, 0), buckets < tl.where(own == 0, BUCKETS, 0)
     if ends is not None:
-        tl.store(ends + bucket, tl.sum(below + own), mask=first == 0)
+        tl.store(ends + buckets, bucket_ends, mask=writes_totals)
     if counts is not None:
-        tl.store(counts + 2 * bucket, tl.sum(own), mask=first == 0)
-        tl.store(counts + 2 * bucket + 1, tl.sum(choices), mask=first == 0)
+        tl.store(counts + 2 * buckets, sizes, mask=writes_totals)
+        tl.store(counts + 2 * buckets + 1, choices, mask=writes_totals)
 
-    next_row = tl.sum(below + ahead)
-    for start in range(first, tl.minimum(first + chunk, num_tokens), BT):
+    next_rows = bucket_ends - sizes + ahead
+    for start in range(own * chunk, tl.minimum((own + 1) * chunk, num_tokens), BT):
         at, inside, keys, has_row = _load_keys(
             index, start, num_tokens, skipped, SHARE, DISTINCT, BUCKETS, TOP_K, BK, BT
         )
-        mine = has_row & (keys == bucket)
-        rows = next_row + tl.cumsum(mine.to(tl.int32), 0) - 1
-        next_row += tl.sum(mine.to(tl.int32))
-        # The buckets take turns to mark the entries that have no row.
-        tl.store(position + at, tl.where(mine, rows, -1), mask=mine | (inside & ~has_row & (at % BUCKETS == bucket)))
+        in_bucket = ((keys[:, None] == buckets[None, :]) & has_row[:, None]).to(tl.int32)
+        # An entry that is in no bucket gets -1.
+        rows = tl.sum(in_bucket * (next_rows[None, :] + tl.cumsum(in_bucket, 0)), 1) - 1
+        next_rows += tl.sum(in_bucket, 0)
+        tl.store(position + at, rows, mask=inside)
         if token is not None:
-            fits = mine & (rows < num_rows)
+            fits = has_row & (rows < num_rows)
             tl.store(token + rows, at // TOP_K, mask=fits)
             tl.store(sorted_weight + rows, tl.load(weight + at, mask=fits), mask=fits)

@@ -1,48 +1,32 @@
-"""Launching the grouped matmuls: tile sizes, their tuning, tensor descriptors and the grid."""
+"""Launching the grouped matmuls: their tile sizes, tensor descriptors and grids."""
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import torch
 import triton
 from torch import Tensor
-from triton.errors import TritonError
-from triton.testing import do_bench
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from moe_kernels.activations import ACTIVATIONS
 from moe_kernels.codecs import TABLE_CODES
 from moe_kernels.interface import Weight
-from moe_kernels.triton_kernels import matmuls
+from moe_kernels.quantized import QuantizedWeight
+from moe_kernels.triton_kernels import matmuls, tuning
 from moe_kernels.triton_kernels.dequantize import format_arguments
+from moe_kernels.triton_kernels.tuning import CONFIGS, Config
 
-
-class Config(NamedTuple):
-    rows: int
-    columns: int
-    depth: int  # in 16-bit values
-    warps: int
-    stages: int
-
-
-# The first is the default, and fits the 99 KiB of shared memory that the smallest cards since Ampere have.
-BACKWARD_COLUMNS = 64
-CONFIGS = {
-    "project": (Config(128, 128, 32, 8, 4), Config(128, 128, 64, 8, 4), Config(128, 256, 64, 8, 3)),
-    "project_up": (Config(128, 64, 32, 8, 4), Config(128, 64, 64, 8, 4), Config(128, 128, 64, 8, 3)),
-    "project_down_backward": tuple(
-        Config(rows, BACKWARD_COLUMNS, 64, warps, stages)
-        for rows, warps, stages in ((64, 8, 4), (128, 8, 4), (64, 4, 4))
-    ),
-    "outer": (Config(128, 128, 32, 8, 4), Config(128, 128, 64, 8, 4), Config(128, 256, 64, 8, 3)),
+# The down projection's backward takes this many columns of a tile at a time through its epilogue. More would spill.
+BACKWARD_COLUMNS = 32
+DEQUANTIZE_FIRST = "dequantizing first"  # a candidate beside the configs that decode tiles within the matmul
+_OUTPUTS = {
+    "project": ("out",),
+    "project_up": ("hidden", "pre"),
+    "project_down_backward": ("grad_pre", "hidden", "grad_weight"),
 }
-# Timing fewer rows would measure the launch, and fix a poor choice for the whole run.
-FEWEST_ROWS_TO_TUNE = 4096
-
 _BY_EXPERT = ("ends", "factors", "bias")
-_tuned: dict[tuple[Any, ...], Config] = {}
 
 
 class Card(NamedTuple):
@@ -55,7 +39,8 @@ def describe_card(device: torch.device) -> Card:
     if device.type != "cuda":
         return Card(3, has_descriptors=True)  # the interpreter
     properties = torch.cuda.get_device_properties(device)
-    return Card(properties.multi_processor_count, torch.version.hip is None and properties.major >= 9)
+    # On sm120, Triton 3.6 turns a descriptor into a driver call that holds gigabytes outside torch's allocator.
+    return Card(properties.multi_processor_count, torch.version.hip is None and properties.major in (9, 10))
 
 
 def activation_constants(name: str) -> dict[str, Any]:
@@ -70,75 +55,105 @@ def row_stride(rows: Tensor) -> int:
 def run_over_rows(name: str, num_rows: int, columns: int, matrices: Weight, **arguments: Any) -> None:
     """Launch a kernel that multiplies rows by their expert's matrix in `matrices` [E, in, out].
 
-    That, and `factors` [E, R, out], are read as they lie in memory, either way round. bitsandbytes dequantizes its
-    formats, for a few experts at a time, and each of those runs gets a launch.
+    That, and `factors` [E, R, out], are read as they are stored, either way round. A quantized weight is decoded within
+    the matmul or dequantized first, whichever is faster. bitsandbytes' formats are always dequantized first.
     """
-    dtype = arguments["source"].dtype
     if isinstance(matrices, Tensor):
-        _run_over_rows(name, num_rows, columns, matrices.to(dtype), arguments, continues=False)
+        _run_over_rows(name, num_rows, columns, matrices.to(arguments["source"].dtype), arguments)
     elif matrices.format.code in TABLE_CODES:
-        _run_over_rows(name, num_rows, columns, matrices, arguments, continues=False)
+        _run_over_rows(name, num_rows, columns, matrices, arguments)
     else:
-        for experts in matrices.chunks():
-            own = {key: arguments[key][experts] for key in _BY_EXPERT if arguments.get(key) is not None}
-            weights = matrices.select(experts).dequantize(dtype)
-            _run_over_rows(name, num_rows, columns, weights, arguments | own, continues=experts.start > 0)
-            del weights
+        _dequantize_first(name, num_rows, columns, matrices, arguments)
+
+
+def _dequantize_first(
+    name: str, num_rows: int, columns: int, matrices: QuantizedWeight, arguments: dict[str, Any]
+) -> None:
+    """Dequantize a few experts at a time, and give each of those runs a launch."""
+    for experts in matrices.chunks():
+        own = {key: arguments[key][experts] for key in _BY_EXPERT if arguments.get(key) is not None}
+        weights = matrices.select(experts).dequantize(arguments["source"].dtype)
+        _run_over_rows(name, num_rows, columns, weights, arguments | own, continues=experts.start > 0)
+        del weights
 
 
 def _run_over_rows(
-    name: str, num_rows: int, columns: int, matrices: Weight, arguments: dict[str, Any], continues: bool
+    name: str, num_rows: int, columns: int, matrices: Weight, given: dict[str, Any], continues: bool = False
 ) -> None:
-    source, (experts, depth, _) = arguments["source"], matrices.shape
+    source, (experts, depth, _), arguments = given["source"], matrices.shape, dict(given)
     card = describe_card(source.device)
     if isinstance(matrices, Tensor):
         stack, transposed = _as_stored(matrices)
-        descriptor = card.has_descriptors and stack.shape[2] * stack.itemsize % 16 == 0 and stack.data_ptr() % 16 == 0
+        descriptor = _takes_descriptor(stack, stack.shape[2])
         arguments.update(scales=None, row_scales=None, FORMAT=None)
     else:
         stack, transposed, descriptor = matrices.codes.contiguous(), matrices.transposed, False
         arguments.update(format_arguments(matrices))
-    if name == "project_up" and not (transposed or arguments["INTERLEAVED"]):  # up's half starts within a row
+    has_halves = name == "project_up" and not arguments["INTERLEAVED"]
+    if has_halves and not transposed:  # up's half starts within a row
         descriptor = descriptor and columns * stack.itemsize % 16 == 0
-    strides = [stack.shape[1] * stack.shape[2], stack.shape[2], 1]  # torch's are arbitrary for a dimension of size 1
     arguments.update(R=0, FACTORS_TRANSPOSED=False)
     if (factors := arguments["factors"]) is not None:
         arguments["R"] = factors.shape[1]
         arguments["factors"], arguments["FACTORS_TRANSPOSED"] = _as_stored(factors)
-    arguments.update(E=experts, E_PADDED=triton.next_power_of_2(experts), K=depth, N=columns)
-    arguments.update(STRIDE=row_stride(source), TRANSPOSED=transposed, DESCRIPTOR=descriptor, CONTINUES=continues)
+    arguments.update(K=depth, N=columns)
+    arguments.update(STRIDE=row_stride(source), TRANSPOSED=transposed, DESCRIPTOR=descriptor)
+    describes_source = descriptor and arguments["index"] is None and _takes_descriptor(source, row_stride(source))
+    if name == "project":
+        # One pipeline over all of a program's tiles hides each one's first loads. A gather is slower that way.
+        arguments["FLATTEN"] = describes_source and factors is None
 
     def run(config: Config) -> None:
         if name == "project_down_backward" and arguments["row_scales"] is not None:
             config = config._replace(depth=config.depth // 2)  # NVFP4's two scales would spill on sm100
-        sizes = _sizes(config, source, config.rows, columns, depth)
-        width = sizes["BN"] * (2 if name == "project_up" and arguments["INTERLEAVED"] else 1)
-        block = [1, width, sizes["BK"]] if transposed else [1, sizes["BK"], width]
-        stored = TensorDescriptor(stack, list(stack.shape), strides, block) if descriptor else stack
+        sizes, operands = _sizes(config, source, config.rows, columns, depth), {"stack": stack}
+        if descriptor and has_halves and transposed:  # one load brings a tile of the gate and the same tile of up
+            operands["stack"] = _describe(stack.view(2 * experts, columns, depth), [2, sizes["BN"], sizes["BK"]])
+        elif descriptor:
+            width = sizes["BN"] * (2 if name == "project_up" and not has_halves else 1)
+            operands["stack"] = _describe(stack, [1, width, sizes["BK"]] if transposed else [1, sizes["BK"], width])
+        if describes_source:
+            operands["source"] = _describe(source, [sizes["BM"], sizes["BK"]])
         # The counts are on the device. Each expert adds at most one partly filled tile, and spare programs do nothing.
         programs = (num_rows // sizes["BM"] + min(experts, num_rows)) * triton.cdiv(columns, sizes["BN"])
-        if card.has_descriptors:
-            programs = min(programs, 2 * card.processors)
-        launch(getattr(matmuls, name), (programs,), stack=stored, **arguments, **sizes)
+        if card.has_descriptors and config.resident:
+            programs = min(programs, config.resident * card.processors)
+        sizes.update(E=experts, E_PADDED=triton.next_power_of_2(experts), CONTINUES=continues)
+        launch(getattr(matmuls, name), (programs,), **arguments | operands, **sizes)
 
-    run(_choose(name, run, num_rows, source, arguments))
+    candidates = _with_each_config(name, run)
+    if not isinstance(matrices, Tensor):
+        candidates[DEQUANTIZE_FIRST] = functools.partial(_dequantize_first, name, num_rows, columns, matrices, given)
+    # Tuning overwrites all rows of the outputs, so a launch that follows other experts' does not tune.
+    outputs = [] if continues else [arguments[key] for key in _OUTPUTS[name] if arguments[key] is not None]
+    tuning.run_fastest(_key(name, source, arguments), candidates, num_rows, outputs)
 
 
-def run_outer(out: Tensor, left: Tensor, right: Tensor, num_rows: int, add: bool, **arguments: Any) -> None:
+def run_outer(out: Tensor, left: Tensor, index: Tensor | None, right: Tensor, ends: Tensor, add: bool) -> None:
+    """Write `left[index].T @ right` over each expert's rows to `out` [E, M, N], or add it.
+
+    `out` is stored either way round.
+    """
     experts, height, width = out.shape
-    arguments.update(out=out, left=left, right=right, M=height, N=width)
+    arguments: dict[str, Any] = {"out": out, "left": left, "index": index, "right": right, "ends": ends}
+    arguments.update(M=height, N=width, TRANSPOSED=not out.is_contiguous())
     arguments.update(LEFT_STRIDE=row_stride(left), RIGHT_STRIDE=row_stride(right))
+    descriptor = _takes_descriptor(right, row_stride(right))
 
-    def run(config: Config, add: bool = False) -> None:
+    def run(config: Config) -> None:
         if min(height, width) <= 32:  # a LoRA factor, whose few tiles would leave most of the card idle
             warps = 8 if width == 1 else 4  # with four, a bias's gradient spills on sm80
             config = config._replace(rows=64, columns=64, depth=2 * config.depth, warps=warps)
+        if index is not None:  # Triton shares the stages between the index's load and the loads that depend on it
+            config = config._replace(buffers=2 * config.buffers - 1)
         sizes = _sizes(config, left, height, width, config.depth)
+        operands = {"right": _describe(right, [sizes["BK"], sizes["BN"]])} if descriptor else {}
         grid = (triton.cdiv(height, sizes["BM"]) * triton.cdiv(width, sizes["BN"]), experts)
-        launch(matmuls.outer, grid, ADD=add, **arguments, **sizes)
+        launch(matmuls.outer, grid, ADD=add, **arguments | operands, **sizes)
 
     # Tuning overwrites the output, so a launch that adds to it does not tune.
-    run(_choose("outer", run, 0 if add else num_rows, left, arguments), add)
+    outputs = [] if add else [out]
+    tuning.run_fastest(_key("outer", left, arguments), _with_each_config("outer", run), len(right), outputs)
 
 
 def launch(kernel: Any, grid: tuple[int, ...], **arguments: Any) -> None:
@@ -166,28 +181,31 @@ def _sizes(config: Config, like: Tensor, rows: int, columns: int, depth: int) ->
         "BK": fitted(config.depth * 2 // like.itemsize, depth),
         "PRECISION": None if allows_tf32 else "ieee",
         "num_warps": config.warps,
-        "num_stages": config.stages,
+        "num_stages": config.buffers,
     }
 
 
-def _choose(name: str, run: Callable[[Config], None], num_rows: int, like: Tensor, arguments: dict[str, Any]) -> Config:
-    """Time the configs once for each kernel, dtype and size of the model. The number of rows is no part of the key."""
-    key = (name, like.device, *(getattr(value, "dtype", value) for value in arguments.values()))
-    if key not in _tuned and num_rows >= FEWEST_ROWS_TO_TUNE and can_time(like.device):
-        _tuned[key] = min(CONFIGS[name], key=lambda config: _milliseconds(functools.partial(run, config)))
-    return _tuned.get(key, CONFIGS[name][0])
+def _takes_descriptor(tensor: Tensor, row_stride: int) -> bool:
+    is_aligned = row_stride * tensor.itemsize % 16 == 0 and tensor.data_ptr() % 16 == 0
+    return describe_card(tensor.device).has_descriptors and is_aligned
 
 
-def can_time(device: torch.device) -> bool:
-    return device.type == "cuda"
+def _describe(tensor: Tensor, block: list[int]) -> TensorDescriptor:
+    """`tensor` is rows, or a contiguous stack. torch's own strides are arbitrary for a dimension of size 1."""
+    shape = list(tensor.shape)
+    strides = [row_stride(tensor), 1] if tensor.ndim == 2 else [shape[1] * shape[2], shape[2], 1]
+    return TensorDescriptor(tensor, shape, strides, block)
+
+
+def _with_each_config(name: str, run: Callable[[Config], None]) -> dict[Hashable, Callable[[], None]]:
+    return {config: functools.partial(run, config) for config in CONFIGS[name]}
+
+
+def _key(name: str, like: Tensor, arguments: dict[str, Any]) -> tuple[Hashable, ...]:
+    """What a choice of config holds for: the kernel, the dtypes and the model's sizes, but not the number of rows."""
+    constants = ((key, getattr(value, "dtype", value)) for key, value in arguments.items())
+    return name, like.device, *constants
 
 
 def is_interpreted() -> bool:
     return bool(triton.knobs.runtime.interpret)
-
-
-def _milliseconds(run: Callable[[], None]) -> float:
-    try:
-        return float(do_bench(run, warmup=3, rep=15))
-    except (TritonError, torch.OutOfMemoryError):  # too large for this card, or no room to time it
-        return float("inf")

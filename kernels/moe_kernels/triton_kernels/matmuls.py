@@ -3,7 +3,8 @@
 A program loops over tiles with the grid's stride, so one kernel serves a persistent grid and one program a tile. Where
 `index` is given, row i of the input is `source[index[i]]`: the gather is part of the load. Where `thin` is given,
 `thin @ factors[e]` joins the same accumulator, which is LoRA's second product, and so does a `bias`. The rows of
-`source` are `STRIDE` apart. Where `scales` are given, `stack` is quantized, and each tile is decoded as it is loaded.
+`source` are `STRIDE` apart, or it is a descriptor. Where `scales` are given, `stack` is quantized, and each tile is
+decoded as it is loaded.
 """
 
 import triton
@@ -37,6 +38,7 @@ def project(
     DESCRIPTOR: tl.constexpr,
     FORMAT: tl.constexpr,
     CONTINUES: tl.constexpr,
+    FLATTEN: tl.constexpr,
     PRECISION: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
@@ -45,13 +47,15 @@ def project(
     """out = scale * weight * (source @ stack[e] + thin @ factors[e] + bias[e])"""
     COLUMN_TILES: tl.constexpr = (N + BN - 1) // BN
     start, stop, counts = tiles.count_row_tiles(ends, E, E_PADDED, BM, CONTINUES)
-    for tile in range(tl.program_id(0), tl.sum(counts) * COLUMN_TILES, tl.num_programs(0)):
-        expert, rows, mask, column = tiles.locate(tile, start, stop, counts, COLUMN_TILES, E_PADDED, BM)
+    for tile in tl.range(tl.program_id(0), tl.sum(counts) * COLUMN_TILES, tl.num_programs(0), flatten=FLATTEN):
+        expert, first_row, end, column = tiles.locate(tile, start, stop, counts, COLUMN_TILES, E_PADDED, BM)
+        rows, mask = tiles.row_numbers(first_row, end, BM)
         n, read = column * BN, tiles.gathered(index, rows, mask)
         total = tl.zeros((BM, BN), tl.float32)
         total = tiles.accumulate(
             total,
             source,
+            first_row,
             read,
             mask,
             stack,
@@ -72,11 +76,18 @@ def project(
         total = tiles.add_small_terms(
             total, thin, factors, bias, rows, mask, expert, n, R, N, BN, FACTORS_TRANSPOSED, PRECISION
         )
+        rows, mask = tiles.row_numbers(first_row, end, BM)  # anew, so that they take no registers in the loop above
         if scale is not None:
             total *= scale
         if weight is not None:
             total *= tl.load(weight + rows, mask=mask, other=0.0)[:, None]
-        tiles.store_rows(out, total, rows, mask, n, N, N, BN)
+        if BN > 128:  # a half at a time passes through shared memory, beside the next tile's buffers
+            parts = tiles.halves(total)
+            for half in tl.static_range(2):
+                first = n + half * (BN // 2)
+                tiles.store_rows(out, parts[half], rows, tiles.part_mask(mask, first, N), first, N, N, BN // 2)
+        else:
+            tiles.store_rows(out, total, rows, mask, n, N, N, BN)
 
 
 @triton.jit
@@ -114,13 +125,15 @@ def project_up(
     COLUMN_TILES: tl.constexpr = (N + BN - 1) // BN
     start, stop, counts = tiles.count_row_tiles(ends, E, E_PADDED, BM, CONTINUES)
     for tile in range(tl.program_id(0), tl.sum(counts) * COLUMN_TILES, tl.num_programs(0)):
-        expert, rows, mask, column = tiles.locate(tile, start, stop, counts, COLUMN_TILES, E_PADDED, BM)
+        expert, first_row, end, column = tiles.locate(tile, start, stop, counts, COLUMN_TILES, E_PADDED, BM)
+        rows, mask = tiles.row_numbers(first_row, end, BM)
         n, read = column * BN, tiles.gathered(index, rows, mask)
         if INTERLEAVED:
             both = tl.zeros((BM, 2 * BN), tl.float32)
             both = tiles.accumulate(
                 both,
                 source,
+                first_row,
                 read,
                 mask,
                 stack,
@@ -143,17 +156,25 @@ def project_up(
             )
             gate, up = tl.split(both.reshape(BM, BN, 2))
         else:
-            gate, up = tl.zeros((BM, BN), tl.float32), tl.zeros((BM, BN), tl.float32)
-            for k in range(0, K, BK):
-                left = tiles.load_rows(source, read, mask, k, STRIDE, K, BK)
-                gates = tiles.load_matrix(
-                    stack, scales, row_scales, expert, k, n, K, 2 * N, BK, BN, TRANSPOSED, DESCRIPTOR, FORMAT
-                )
-                ups = tiles.load_matrix(
-                    stack, scales, row_scales, expert, k, N + n, K, 2 * N, BK, BN, TRANSPOSED, DESCRIPTOR, FORMAT
-                )
-                gate = tl.dot(left, gates.to(left.dtype), gate, input_precision=PRECISION)
-                up = tl.dot(left, ups.to(left.dtype), up, input_precision=PRECISION)
+            if DESCRIPTOR and TRANSPOSED:  # the stack is described as [2E, N, K], and one wide matmul does both
+                both = tl.zeros((BM, 2 * BN), tl.float32)
+                for k in range(0, K, BK):
+                    left = tiles.load_operand(source, first_row, read, mask, k, STRIDE, K, BK)
+                    right = stack.load([2 * expert, n, k]).reshape(2 * BN, BK).T
+                    both = tl.dot(left, right, both, input_precision=PRECISION)
+                gate, up = tiles.halves(both)
+            else:
+                gate, up = tl.zeros((BM, BN), tl.float32), tl.zeros((BM, BN), tl.float32)
+                for k in range(0, K, BK):
+                    left = tiles.load_operand(source, first_row, read, mask, k, STRIDE, K, BK)
+                    gates = tiles.load_matrix(
+                        stack, scales, row_scales, expert, k, n, K, 2 * N, BK, BN, TRANSPOSED, DESCRIPTOR, FORMAT
+                    )
+                    ups = tiles.load_matrix(
+                        stack, scales, row_scales, expert, k, N + n, K, 2 * N, BK, BN, TRANSPOSED, DESCRIPTOR, FORMAT
+                    )
+                    gate = tl.dot(left, gates.to(left.dtype), gate, input_precision=PRECISION)
+                    up = tl.dot(left, ups.to(left.dtype), up, input_precision=PRECISION)
             gate = tiles.add_small_terms(
                 gate, thin, factors, bias, rows, mask, expert, n, R, 2 * N, BN, FACTORS_TRANSPOSED, PRECISION
             )
@@ -182,6 +203,7 @@ def project_down_backward(
     pre,
     weight,
     ends,
+    PART: tl.constexpr,
     E: tl.constexpr,
     E_PADDED: tl.constexpr,
     STRIDE: tl.constexpr,
@@ -202,17 +224,19 @@ def project_down_backward(
 ):
     """`grad @ W_down`, which is never stored: one epilogue turns it into both gradients.
 
-    `grad_weight` gets a column for each column tile, for the caller to sum.
+    `grad_weight` gets a column for each PART columns, for the caller to sum.
     """
     COLUMN_TILES: tl.constexpr = (N + BN - 1) // BN
     start, stop, counts = tiles.count_row_tiles(ends, E, E_PADDED, BM, CONTINUES)
     for tile in range(tl.program_id(0), tl.sum(counts) * COLUMN_TILES, tl.num_programs(0)):
-        expert, rows, mask, column = tiles.locate(tile, start, stop, counts, COLUMN_TILES, E_PADDED, BM)
+        expert, first_row, end, column = tiles.locate(tile, start, stop, counts, COLUMN_TILES, E_PADDED, BM)
+        rows, mask = tiles.row_numbers(first_row, end, BM)
         n, read = column * BN, tiles.gathered(index, rows, mask)
         total = tl.zeros((BM, BN), tl.float32)
         total = tiles.accumulate(
             total,
             source,
+            first_row,
             read,
             mask,
             stack,
@@ -233,29 +257,33 @@ def project_down_backward(
         total = tiles.add_small_terms(
             total, thin, factors, None, rows, mask, expert, n, R, N, BN, FACTORS_TRANSPOSED, PRECISION
         )
-        share = tiles.gate_backward(total, pre, weight, hidden, grad_pre, rows, mask, n, N, BN, ACTIVATION, INTERLEAVED)
-        tl.store(grad_weight + rows * COLUMN_TILES + column, share, mask=mask)
+        tiles.gate_backward_in_parts(
+            total, pre, weight, hidden, grad_pre, grad_weight, rows, mask, n, N, BN, PART, ACTIVATION, INTERLEAVED
+        )
 
 
 @triton.jit
 def outer(
     out,
     left,
-    left_index,
+    index,
     right,
-    right_index,
     ends,
     LEFT_STRIDE: tl.constexpr,
     RIGHT_STRIDE: tl.constexpr,
     M: tl.constexpr,
     N: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
     ADD: tl.constexpr,
     PRECISION: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
 ):
-    """out[e] = left.T @ right over expert e's rows, which is zero if it has none: a weight's gradient."""
+    """out[e] = left.T @ right over expert e's rows, which is zero if it has none: a weight's gradient.
+
+    `index` gathers the rows of `left`. With TRANSPOSED, `out` is stored as [E, N, M].
+    """
     COLUMN_TILES: tl.constexpr = (N + BN - 1) // BN
     expert, m, n = tl.program_id(1), tl.program_id(0) // COLUMN_TILES * BM, tl.program_id(0) % COLUMN_TILES * BN
     start, stop = tl.load(ends + expert - 1, mask=expert > 0, other=0), tl.load(ends + expert)
@@ -264,13 +292,12 @@ def outer(
             return
     total = tl.zeros((BM, BN), tl.float32)
     for first in range(start, stop, BK):
-        rows = (first + tl.arange(0, BK)).to(tl.int64)
-        mask = rows < stop
-        lefts = tiles.load_rows(left, tiles.gathered(left_index, rows, mask), mask, m, LEFT_STRIDE, M, BM)
-        rights = tiles.load_rows(right, tiles.gathered(right_index, rows, mask), mask, n, RIGHT_STRIDE, N, BN)
+        rows, mask = tiles.row_numbers(first, stop, BK)
+        lefts = tiles.load_rows(left, tiles.gathered(index, rows, mask), mask, m, LEFT_STRIDE, M, BM)
+        # A descriptor also brings the next expert's first rows, which meet the zeros of `lefts`.
+        rights = tiles.load_operand(right, first, rows, mask, n, RIGHT_STRIDE, N, BN)
         total = tl.dot(lefts.T, rights, total, input_precision=PRECISION)
-    lines = m + tl.arange(0, BM)
-    target = expert.to(tl.int64) * M + lines
-    if ADD:
-        total += tiles.load_rows(out, target, lines < M, n, N, N, BN).to(tl.float32)
-    tiles.store_rows(out, total, target, lines < M, n, N, N, BN)
+    if TRANSPOSED:
+        tiles.store_matrix(out, total.T, expert, n, m, N, M, BM, ADD)
+    else:
+        tiles.store_matrix(out, total, expert, m, n, M, N, BN, ADD)

@@ -20,7 +20,7 @@ def count_row_tiles(ends, E: tl.constexpr, E_PADDED: tl.constexpr, BM: tl.conste
 
 @triton.jit
 def locate(tile, start, stop, tiles, COLUMN_TILES: tl.constexpr, E_PADDED: tl.constexpr, BM: tl.constexpr):
-    """Return a tile's expert, rows, row mask and column tile.
+    """Return a tile's expert, its first row, the end of its expert's rows, and its column tile.
 
     Tiles run down 8 row tiles before they move across, so that those in flight share rows and weights in L2.
     """
@@ -31,8 +31,27 @@ def locate(tile, start, stop, tiles, COLUMN_TILES: tl.constexpr, E_PADDED: tl.co
     passed = tl.cumsum(tiles, 0)
     expert = tl.sum((passed <= row_tile).to(tl.int32))
     mine = tl.arange(0, E_PADDED) == expert
-    rows = tl.sum(tl.where(mine, start + (row_tile - passed + tiles) * BM, 0)) + tl.arange(0, BM)
-    return expert, rows.to(tl.int64), rows < tl.sum(tl.where(mine, stop, 0)), within // height
+    first_row = tl.sum(tl.where(mine, start + (row_tile - passed + tiles) * BM, 0))
+    return expert, first_row, tl.sum(tl.where(mine, stop, 0)), within // height
+
+
+@triton.jit
+def row_numbers(first, end, BM: tl.constexpr):
+    """Return a tile's rows, and which of them come before `end`."""
+    rows = first + tl.arange(0, BM)
+    return rows.to(tl.int64), rows < end
+
+
+@triton.jit
+def halves(tile):
+    """Split a tile into its left and its right columns. An accumulator's values stay in their threads' registers."""
+    return tl.split(tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1))
+
+
+@triton.jit
+def part_mask(mask, n, WIDTH: tl.constexpr):
+    """Return the row mask for the part of a tile that starts at column `n`, which may be past the last column."""
+    return mask & (tl.full(mask.shape, n, tl.int32) < WIDTH)
 
 
 @triton.jit
@@ -50,10 +69,30 @@ def load_rows(source, rows, mask, first, STRIDE: tl.constexpr, WIDTH: tl.constex
 
 
 @triton.jit
+def load_operand(source, first_row, rows, mask, first, STRIDE: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    """`load_rows`, or for a descriptor the consecutive rows from `first_row` on, including those outside the mask."""
+    if isinstance(source, tl.tensor_descriptor):
+        tile = source.load([first_row, first])
+    else:
+        tile = load_rows(source, rows, mask, first, STRIDE, WIDTH, BLOCK)
+    return tile
+
+
+@triton.jit
 def store_rows(target, values, rows, mask, first, STRIDE: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     columns = first + tl.arange(0, BLOCK)
     inside = mask[:, None] if WIDTH % BLOCK == 0 else mask[:, None] & (columns < WIDTH)[None, :]
     tl.store(target + rows[:, None] * STRIDE + columns[None, :], values.to(target.dtype.element_ty), mask=inside)
+
+
+@triton.jit
+def store_matrix(stack, tile, expert, m, n, M: tl.constexpr, N: tl.constexpr, BN: tl.constexpr, ADD: tl.constexpr):
+    """Write a tile of an expert's [M, N] matrix, or add to it."""
+    lines = m + tl.arange(0, tile.shape[0])
+    target = expert.to(tl.int64) * M + lines
+    if ADD:
+        tile += load_rows(stack, target, lines < M, n, N, N, BN).to(tl.float32)
+    store_rows(stack, tile, target, lines < M, n, N, N, BN)
 
 
 @triton.jit
@@ -97,6 +136,7 @@ def load_matrix(
 def accumulate(
     total,
     source,
+    first_row,
     rows,
     mask,
     stack,
@@ -116,7 +156,7 @@ def accumulate(
 ):
     """Add `source[rows] @ matrix[:, n : n + BN]` to `total`."""
     for k in range(0, K, BK):
-        left = load_rows(source, rows, mask, k, STRIDE, K, BK)
+        left = load_operand(source, first_row, rows, mask, k, STRIDE, K, BK)
         right = load_matrix(stack, scales, row_scales, expert, k, n, K, N, BK, BN, TRANSPOSED, DESCRIPTOR, FORMAT)
         total = tl.dot(left, right.to(left.dtype), total, input_precision=PRECISION)
     return total
@@ -141,7 +181,25 @@ def add_small_terms(
     """Add LoRA's second product and the bias, where they are given, to a tile that starts at column `n` of `N`."""
     if thin is not None:
         total = accumulate(
-            total, thin, rows, mask, factors, None, None, expert, n, R, R, N, 16, BN, TRANSPOSED, False, None, PRECISION
+            total,
+            thin,
+            0,
+            rows,
+            mask,
+            factors,
+            None,
+            None,
+            expert,
+            n,
+            R,
+            R,
+            N,
+            16,
+            BN,
+            TRANSPOSED,
+            False,
+            None,
+            PRECISION,
         )
     if bias is not None:
         columns = n + tl.arange(0, BN)
@@ -231,3 +289,49 @@ def gate_backward(
     if hidden is not None:
         store_rows(hidden, opened * up * routing, rows, mask, n, WIDTH, WIDTH, BN)
     return tl.sum(unweighted * opened * up, axis=1)
+
+
+@triton.jit
+def gate_backward_in_parts(
+    unweighted,
+    pre,
+    weight,
+    hidden,
+    grad_pre,
+    grad_weight,
+    rows,
+    mask,
+    n,
+    WIDTH: tl.constexpr,
+    BN: tl.constexpr,
+    PART: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+):
+    """Apply `gate_backward` to at most PART columns at a time. Each part has a column of `grad_weight`."""
+    if BN > PART:
+        parts = halves(unweighted)
+        for half in tl.static_range(2):
+            first = n + half * (BN // 2)
+            gate_backward_in_parts(
+                parts[half],
+                pre,
+                weight,
+                hidden,
+                grad_pre,
+                grad_weight,
+                rows,
+                mask,
+                first,
+                WIDTH,
+                BN // 2,
+                PART,
+                ACTIVATION,
+                INTERLEAVED,
+            )
+    else:
+        mask = part_mask(mask, n, WIDTH)
+        share = gate_backward(
+            unweighted, pre, weight, hidden, grad_pre, rows, mask, n, WIDTH, BN, ACTIVATION, INTERLEAVED
+        )
+        tl.store(grad_weight + rows * ((WIDTH + PART - 1) // PART) + n // PART, share, mask=mask)

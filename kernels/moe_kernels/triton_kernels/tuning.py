@@ -1,0 +1,107 @@
+"""The grouped matmuls' tile configs, and choosing among them by a check of their outputs and a timing."""
+
+import math
+import warnings
+from collections.abc import Callable, Hashable, Mapping
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+from triton.errors import TritonError
+from triton.testing import do_bench
+
+
+class Config(NamedTuple):
+    rows: int
+    columns: int
+    depth: int  # in 16-bit values
+    warps: int
+    buffers: int  # how many tiles of each operand are in shared memory at a time
+    resident: int = 2  # a persistent grid has this many programs on each multiprocessor. 0 gives each tile a program.
+
+
+# The first is the default, and fits the 99 KiB of shared memory that the smallest cards since Ampere have.
+# The last is the fastest on an H100 at the sizes of Qwen3-30B-A3B.
+CONFIGS = {
+    "project": (Config(128, 128, 32, 8, 4), Config(128, 128, 64, 4, 3), Config(128, 256, 64, 8, 3, resident=1)),
+    "project_up": (Config(128, 64, 32, 8, 4), Config(128, 64, 64, 8, 4), Config(128, 128, 64, 8, 4, resident=1)),
+    "project_down_backward": (
+        Config(128, 128, 32, 8, 4, resident=0),
+        Config(128, 128, 64, 8, 4, resident=0),
+        Config(128, 256, 64, 8, 4, resident=0),
+    ),
+    "outer": (Config(128, 128, 32, 8, 4), Config(128, 128, 64, 4, 3), Config(128, 256, 64, 8, 3)),
+}
+# Timing fewer rows would measure the launch, and fix a poor choice for the whole run.
+FEWEST_ROWS_TO_TUNE = 4096
+_TOLERANCE = 3e-2  # of a row's norm
+
+
+class Tuned(NamedTuple):
+    fastest: Hashable
+    milliseconds: dict[Hashable, float]  # infinite for a candidate that does not fit the card or is wrong
+
+
+Name = TypeVar("Name", bound=Hashable)
+# By the kernel's name, the device and the launch's constants.
+TUNED: dict[tuple[Hashable, ...], Tuned] = {}
+
+
+def run_fastest(
+    key: tuple[Hashable, ...], candidates: Mapping[Name, Callable[[], None]], num_rows: int, outputs: list[Tensor]
+) -> None:
+    """Run the fastest of the candidates, which all write the same values to `outputs`. The first is the default.
+
+    They are timed once for each key, in the first call that has enough rows and may overwrite its `outputs`. A launch
+    that may not passes none.
+    """
+    runs: dict[Hashable, Callable[[], None]] = dict(candidates.items())
+    has_enough_rows = num_rows >= FEWEST_ROWS_TO_TUNE
+    if has_enough_rows and key not in TUNED and outputs and can_time(outputs[0].device):
+        milliseconds = _time_all(key[0], runs, outputs)
+        TUNED[key] = Tuned(min(runs, key=milliseconds.__getitem__), milliseconds)
+    runs[TUNED[key].fastest if has_enough_rows and key in TUNED else next(iter(runs))]()
+
+
+def can_time(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def _time_all(
+    kernel: Hashable, runs: dict[Hashable, Callable[[], None]], outputs: list[Tensor]
+) -> dict[Hashable, float]:
+    """Time each candidate whose outputs match the default's. Triton has had miscompilations that depend on the tile."""
+    milliseconds, expected = dict.fromkeys(runs, math.inf), None
+    for name, run in runs.items():
+        try:
+            for output in outputs:
+                output.fill_(math.nan)
+            run()
+            found = torch.cat([_summarize_rows(output) for output in outputs], dim=1)
+            expected = found if expected is None else expected
+            if _matches(found, expected):
+                milliseconds[name] = float(do_bench(run, warmup=3, rep=15))
+            else:
+                warnings.warn(
+                    f"The {kernel} kernel gives a wrong result with {name}, so that is not used.", stacklevel=2
+                )
+        except (TritonError, torch.OutOfMemoryError):  # too large for this card, or no room to time it
+            if expected is None:
+                break
+    return milliseconds
+
+
+def _summarize_rows(output: Tensor) -> Tensor:
+    """Return each row's norm and its product with a fixed random unit vector. A copy of the output may not fit."""
+    rows = (output.mT if output.stride(-1) != 1 else output).flatten(0, -2)
+    signs = torch.randint(2, rows.shape[1:], generator=torch.Generator().manual_seed(0), device="cpu") * 2 - 1
+    direction = (signs / math.sqrt(rows.shape[1])).to(rows.device, rows.dtype)
+    norms = torch.linalg.vector_norm(rows, dim=1, dtype=torch.float32)
+    return torch.stack([norms, (rows @ direction).float() * math.sqrt(rows.shape[1])])
+
+
+def _matches(found: Tensor, expected: Tensor) -> bool:
+    """Rows that the default leaves unwritten, or in which it overflows, are not compared."""
+    norms = expected[0]
+    allowed = _TOLERANCE * (norms + 0.1 * norms.nan_to_num(0, 0).mean())
+    return bool((((found - expected).abs() <= allowed) | ~expected.isfinite().all(dim=0)).all())
