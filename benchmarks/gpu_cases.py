@@ -1,12 +1,11 @@
 """The cases of gpu.py, in the order in which they run."""
 
 import dataclasses
-import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-PARTS = (1, 2, 3, 4)
+PARTS = (1, 2, 3, 4, 5, 6)
 # Each backend and each peer, and the package that it needs beside ours.
 BACKENDS = {"grouped_mm": None, "triton": None, "scattermoe": "scattermoe", "megablocks": "stk"}
 PEERS = {"transformers": None, "scattermoe": "scattermoe", "liger": "liger_kernel"}
@@ -43,7 +42,7 @@ class Case:
 
 
 def list_cases(tiny: bool, kernel_tokens: int) -> list[Case]:
-    cases = [*_part_one(), *_part_two(kernel_tokens), *_part_three(), *_part_four()]
+    cases = [*_headline(), *_checks(), *_other_steps(), *_other_families(), *_small_cards(), *_peers(kernel_tokens)]
     return [
         dataclasses.replace(
             case, settings=case.settings | {"tiny": tiny}, seconds=_SECONDS_ON_A_CPU if tiny else case.seconds
@@ -56,65 +55,60 @@ def list_cases(tiny: bool, kernel_tokens: int) -> list[Case]:
 def _step(part: int, model: str, batch: str, trains: str, layers: str = "eager", backend: str = "auto") -> Case:
     examples, length = BATCHES[batch]
     settings = {"model": model, "examples": examples, "length": length, "lora": trains == "lora"}
-    settings |= {"compiled": layers == "compiled", "backend": backend}
+    settings |= {"compiled": {"eager": False, "compiled": True, "default": "auto"}[layers], "backend": backend}
     return Case(
-        f"{model}-{batch}-{trains}-{layers}-{backend}",
+        f"{model}-{batch}-{trains}-{layers}" + ("" if backend == "auto" else f"-{backend}"),
         part,
         "our_steps",
         settings,
-        seconds=180 if layers == "compiled" else 120,
+        seconds=120 if layers == "eager" else 180,
         package=BACKENDS.get(backend),
-        repeats_a_size=batch != "4k",
+        repeats_a_size=batch != "4k" and layers != "default",
     )
 
 
-def _part_one() -> Iterator[Case]:
-    choices = [("4k", "4x4k"), ("full", "lora"), ("eager", "compiled"), tuple(BACKENDS)]
-
-    def distance(values: tuple[str, ...]) -> int:
-        """From the defaults. The two backends from other packages come after all the rest."""
-        changes = sum(value != among[0] for value, among in zip(values, choices, strict=True))
-        return changes + len(choices) * (BACKENDS[values[3]] is not None)
-
-    steps = [
-        (distance(values), _step(1, "qwen3", *values)) for values in sorted(itertools.product(*choices), key=distance)
-    ]
-    # What compiles nothing comes first, since a cold inductor or Triton's tuning may use up the part's time.
-    near = [case for changes, case in steps if changes <= 1]
-    at_once = [case for case in near if case.settings["backend"] == "grouped_mm" and not case.settings["compiled"]]
-    yield at_once[0]
-    yield Case("script-over-nccl", 1, "script_run", {})
-    yield from at_once[1:]
+def _headline() -> Iterator[Case]:
+    yield _step(1, "qwen3", "4x4k", "full", "default")
     one_gpu = {"model": "qwen3", "examples": 1, "length": 4096, "layers": 8}
     yield Case("one-gpu-lora", 1, "our_steps", one_gpu | {"lora": True, "ranks": 1})
     for name, checkpointing in (("one-gpu-lora-peft", False), ("one-gpu-lora-peft-checkpointed", True)):
         yield Case(name, 1, "peft_steps", one_gpu | {"checkpointing": checkpointing}, is_peer=True)
-    yield _step(1, "qwen3", "16k", "full")
-    yield from (case for case in near if case not in at_once)
-    yield from (case for changes, case in steps if changes > 1)
+    yield Case("script-over-nccl", 1, "script_run", {})
+    yield Case("attention-kernels", 1, "attention_kernels", {})
+    yield Case("tiles-qwen3", 1, "tile_configs", {"model": "qwen3", "tokens": 16384, "quantized": False})
+    yield _step(1, "qwen3", "4x4k", "full")
 
 
-def _part_two(tokens: int) -> Iterator[Case]:
-    yield Case("gpu-tests", 2, "gpu_tests", {}, seconds=240)
+def _checks() -> Iterator[Case]:
+    yield Case("gpu-tests", 2, "gpu_tests", {}, seconds=300)
+    yield from (Case(f"{model}-verify", 2, "verify_shrunk", {"model": model}) for model in ("gpt-oss", "qwen3.5"))
+
+
+def _other_steps() -> Iterator[Case]:
+    yield from (_step(3, "qwen3", "4k", trains) for trains in ("full", "lora"))
+    yield _step(3, "qwen3", "4x4k", "full", backend="grouped_mm")
+    yield _step(3, "qwen3", "16k", "full")
+    yield from (_step(3, "qwen3", "4k", trains, "compiled") for trains in ("full", "lora"))
+
+
+def _peers(tokens: int) -> Iterator[Case]:
     for model in ("qwen3", "mixtral", "gpt-oss"):
         for is_peer, packages in ((False, BACKENDS), (True, PEERS)):
             for contender, package in packages.items():
                 name = f"kernels-{model}-{'peer' if is_peer else 'ours'}-{contender}"
                 settings = {"model": model, "contender": contender, "is_peer": is_peer, "tokens": tokens}
-                yield Case(name, 2, "kernels", settings, 90, package, is_peer, repeats_a_size=model != "qwen3")
+                yield Case(name, 6, "kernels", settings, 90, package, is_peer, repeats_a_size=model != "qwen3")
 
 
-def _part_three() -> Iterator[Case]:
-    models = ("gpt-oss", "qwen3.5")
-    yield from (_step(3, model, "4k", "full") for model in models)
-    yield from (Case(f"{model}-verify", 3, "verify_shrunk", {"model": model}) for model in models)
-    for batch, trains in (("8x512", "full"), ("4k", "lora"), ("8k", "full")):
-        yield from (_step(3, model, batch, trains) for model in models)
+def _other_families() -> Iterator[Case]:
+    for batch, trains in (("4k", "full"), ("4k", "lora"), ("8x512", "full")):
+        yield from (_step(4, model, batch, trains) for model in ("gpt-oss", "qwen3.5"))
 
 
-def _part_four() -> Iterator[Case]:
+def _small_cards() -> Iterator[Case]:
+    yield Case("tiles-gpt-oss-mxfp4", 5, "tile_configs", {"model": "gpt-oss", "tokens": 2048, "quantized": True})
     for name, (model, ranks, card_gib, flags) in SMALL_CARDS.items():
         settings = {"model": model, "examples": 1, "length": SMALL_CARD_TOKENS, "lora": True, "ranks": ranks}
         settings |= {"flags": SMALL_ADAPTERS | flags, "card_gib": card_gib}
         package = "bitsandbytes" if {"nf4", "adamw_8bit"} & set(map(str, flags.values())) else None
-        yield Case(name, 4, "our_steps", settings, package=package, repeats_a_size=not name.endswith("24gb"))
+        yield Case(name, 5, "our_steps", settings, package=package, repeats_a_size=not name.endswith("24gb"))

@@ -20,7 +20,7 @@ RANKS = 8
 # GPT-OSS lends its sizes alone here, since no peer has its biases and its gate. Part 3 runs the real thing.
 SHAPES = {"qwen3": (128, 8, 2048, 768), "mixtral": (8, 2, 4096, 14336), "gpt-oss": (32, 4, 2880, 2880)}
 TOLERANCE = 3e-2
-_TINY_SHAPE, _TINY_TOKENS = (16, 2, 32, 16), 8
+TINY_SHAPE, _TINY_TOKENS = (16, 2, 32, 16), 8
 
 
 def measure_contender(
@@ -28,7 +28,7 @@ def measure_contender(
 ) -> None:
     device = torch.device(default_device_type())
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
-    shape, tokens = (_TINY_SHAPE, _TINY_TOKENS) if tiny else (SHAPES[model], tokens)
+    shape, tokens = (TINY_SHAPE, _TINY_TOKENS) if tiny else (SHAPES[model], tokens)
     # The dense rate is that of a large matmul, of which a toy problem would reach no share worth the wait.
     dense = None if tiny else measure_matmul(device, dtype)
     problems: dict[str, dict[str, Any]] = {}
@@ -41,8 +41,6 @@ def measure_contender(
             figures["share_of_dense"] = figures["flops_per_second"] / dense
         problems[f"{trains}, {routing}"] = figures
         report(problems=problems)
-        if wrong := [name for name, error in figures["errors"].items() if not error < TOLERANCE]:
-            raise AssertionError(f"With {trains} and {routing} routing, {', '.join(wrong)} miss the reference.")
 
 
 def measure(problem: Problem, forward: Forward, rounds: int, repeats: int) -> dict[str, Any]:
@@ -64,6 +62,8 @@ def measure(problem: Problem, forward: Forward, rounds: int, repeats: int) -> di
 
     expected = with_gradients(reference_mlp(problem.x.float(), problem.index, problem.weight, problem.experts))
     errors = {name: _error(found, expected.pop(name)) for name, found in with_gradients(forward()).items()}
+    if wrong := {name: error for name, error in errors.items() if not error < TOLERANCE}:
+        raise AssertionError(f"These miss the reference, by these shares of their norms: {wrong}")
     before = memory.reset_peak(device)
     out = forward()
     kept = memory.in_use(device) - before - out.nbytes

@@ -16,6 +16,7 @@ _STEP_COLUMNS = (
     ("peak GiB", "peak_bytes", GIB, ".1f"),
     ("estimate", "estimated_peak_bytes", GIB, ".1f"),
     ("backend", "backend", None, ""),
+    ("attention", "attention", None, ""),
     ("recompute", "recompute", None, ""),
 )
 _KERNEL_COLUMNS = (
@@ -25,14 +26,16 @@ _KERNEL_COLUMNS = (
     ("peak MiB", "peak_bytes", MIB, ",.0f"),
     ("worst error", "worst_error", 1, ".1e"),
 )
+_TIMING_COLUMNS = (("ms", "seconds", 1e-3, ".3f"), ("TFLOP/s", "flops_per_second", 1e12, ".0f"))
 
 
 def print_tables(results: list[dict[str, Any]]) -> None:
     machines = dict.fromkeys(result["machine"] for result in results if "machine" in result)
     print(f"\n{'; '.join(machines)}")
     _print_table({result["case"]: result for result in results if "tokens_per_second" in result}, _STEP_COLUMNS)
-    rows = {f"{result['case']}, {name}": row for result in results for name, row in result.get("problems", {}).items()}
-    _print_table(rows, _KERNEL_COLUMNS)
+    for key, columns in (("problems", _KERNEL_COLUMNS), ("timings", _TIMING_COLUMNS)):
+        rows = {f"{result['case']}, {name}": row for result in results for name, row in result.get(key, {}).items()}
+        _print_table(rows, columns)
     by_status = defaultdict(list)
     for result in results:
         by_status[result["status"]].append(result["case"])

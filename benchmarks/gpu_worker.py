@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import gpu_checks
+import gpu_choices
 import gpu_kernels
 import gpu_steps
 import torch
@@ -25,6 +26,8 @@ FUNCTIONS: dict[str, Callable[..., None]] = {
     "our_steps": gpu_steps.our_steps,
     "peft_steps": gpu_steps.peft_steps,
     "kernels": gpu_kernels.measure_contender,
+    "attention_kernels": gpu_choices.attention_kernels,
+    "tile_configs": gpu_choices.tile_configs,
     "gpu_tests": gpu_checks.gpu_tests,
     "script_run": gpu_checks.script_run,
     "verify_shrunk": gpu_checks.verify_shrunk,

@@ -1,6 +1,7 @@
 """One rank's expert MLP, and each library's way to compute it."""
 
 import importlib
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -30,8 +31,9 @@ class Problem:
     @property
     def flops(self) -> float:
         """Of the base weights' matmuls, with no weight gradient if they are frozen."""
-        up, down = _weights(self.experts)
-        return (6 if up.requires_grad else 4) * self.num_pairs * (up[0].numel() + down[0].numel())
+        up, down = self.experts.up.weight, self.experts.down.weight
+        trains = isinstance(up, Tensor) and up.requires_grad
+        return (6 if trains else 4) * self.num_pairs * (math.prod(up.shape[1:]) + math.prod(down.shape[1:]))
 
     @property
     def inputs(self) -> dict[str, Tensor]:

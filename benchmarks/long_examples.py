@@ -13,7 +13,7 @@ import memory
 import torch
 from random_weights import fill_randomly, random_loader
 from shapes import released_config
-from tracing import dry_run
+from tracing import dry_run, stay_on_flash_2
 
 from moe_parallel import causal_lm_loss
 from moe_parallel.distributed.process_group import join_process_group
@@ -61,6 +61,7 @@ def measure(name: str, context_degree: int, device: torch.device) -> list[str]:
 
 
 def main() -> None:
+    stay_on_flash_2()
     loopback.join_as_rank_zero(RANKS)
     device = join_process_group()
     print(f"| GiB kept; at the peak | context degree | {' | '.join(f'{n:,}' for n in LENGTHS)} |\n|{'---|' * 6}")

@@ -15,7 +15,7 @@ from gpu_cases import SMALL_ADAPTERS, SMALL_CARD_TOKENS, SMALL_CARDS
 from gpu_steps import planning_for
 from random_weights import fill_randomly, random_loader
 from shapes import MXFP4, released_config
-from tracing import dry_run
+from tracing import dry_run, stay_on_flash_2
 
 from moe_parallel.distributed.process_group import join_process_group
 from moe_parallel.state import get_state
@@ -50,6 +50,7 @@ def measure(case: str) -> str:
 
 
 def main(cases: list[str]) -> None:
+    stay_on_flash_2()
     if len(cases) == 1:
         print(measure(cases[0]), flush=True)
         return

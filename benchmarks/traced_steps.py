@@ -16,7 +16,7 @@ from unittest import mock
 import torch.distributed as dist
 from random_weights import fill_randomly, random_loader
 from shapes import released_config
-from tracing import Event, dry_run
+from tracing import Event, dry_run, stay_on_flash_2
 
 from moe_kernels import fused
 from moe_parallel.cli.plan import Candidate, Cluster, Planner
@@ -148,6 +148,7 @@ def _trace(case: Case, modes: tuple[str, ...], reshards: bool) -> Work:
     """The second step of a model with these layers. The first makes the optimizer's state."""
     device, config = join_process_group(), released_config(case.model)
     truncate(config, len(modes))
+    stay_on_flash_2()
     plan = MemoryPlan("auto", reshards, modes, case.examples * case.length)
     if not fused.runs_triton(device):
         raise SystemExit("error: the counts are of our Triton kernels, and Triton does not work here.")

@@ -23,6 +23,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from moe_kernels import fused, sorting
 from moe_kernels.triton_kernels import launch
+from moe_parallel.models.varlen import choice
 
 _SMALL = 2**16  # elements
 _NO_KERNEL = ("empty", "new_empty", "set_", "resize_", "record_stream", "_unsafe_view", "is_pinned", "lift_fresh")
@@ -35,7 +36,7 @@ _PARTS = {
     "/moe_parallel/experts/": "experts",
     "/moe_kernels/op.py": "experts",
     "/moe_parallel/models/attention.py": "attention",
-    "/moe_parallel/models/varlen.py": "attention",
+    "/moe_parallel/models/varlen/": "attention",
 }
 
 
@@ -46,6 +47,11 @@ class Event(NamedTuple):
     bytes: float = 0  # read and written, or sent
     flops: float = 0
     launches: int = 0
+
+
+def stay_on_flash_2() -> None:
+    """Leave attention on torch's own kernel in this process. Timing the others at real sizes is no dry run."""
+    mock.patch.object(choice, "candidates", return_value={}).start()
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ import functools
 import logging
 import traceback
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 from unittest import mock
@@ -24,6 +24,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp._fully_shard import _fsdp_common
 from torch.distributed.tensor import Placement, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
+from torch.nn.attention import varlen
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 from transformers import PretrainedConfig, PreTrainedModel
@@ -233,15 +234,81 @@ def cpu_attention_backward(*tensors: Tensor, is_causal: bool, **options: Any) ->
     return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(*tensors, 0.0, is_causal, **options)
 
 
-def flash_attention_backward(
-    tensors: list[Tensor], cu_seqlens: Tensor, max_seqlen: int, window_left: int, scale: float
-) -> tuple[Tensor, Tensor, Tensor]:
-    """That of a causal `varlen_attn`, from the output's gradient, the query, key and value, the output and its lse."""
-    no_dropout = torch.empty(2, dtype=torch.uint64, device=cu_seqlens.device)
+def flash_attention(
+    tensors: Sequence[Tensor], cu_seqlens: Tensor, max_seqlen: int, window: int | None, scale: float
+) -> Sequence[Tensor]:
+    """Run torch's causal flash kernel on a packed query, key and value, and return the output and its logsumexp.
+
+    `varlen_attn` would repeat the keys for each query head in torch 2.11, and may choose cuDNN in torch 2.16.
+    """
     sizes = cu_seqlens, cu_seqlens, max_seqlen, max_seqlen
-    return torch.ops.torch_attn._varlen_attn_backward(
-        *tensors, *sizes, window_left < 0, no_dropout, scale, [window_left, 0]
-    )
+    options = {"scale": scale, **_window_keywords(window)}
+    return torch.ops.aten._flash_attention_forward(*tensors, *sizes, 0.0, True, False, **options)[:2]
+
+
+def flash_attention_backward(
+    tensors: Sequence[Tensor], cu_seqlens: Tensor, max_seqlen: int, window: int | None, scale: float
+) -> Sequence[Tensor]:
+    """`tensors` are the output's gradient, the query, the key, the value, the output and its logsumexp."""
+    no_dropout = cu_seqlens.new_empty(2, dtype=torch.uint64), tensors[-1].new_empty(0)
+    sizes = cu_seqlens, cu_seqlens, max_seqlen, max_seqlen
+    options = {"scale": scale, **_window_keywords(window)}
+    return torch.ops.aten._flash_attention_backward(*tensors, *sizes, 0.0, True, *no_dropout, **options)
+
+
+def flash_3_backward(
+    module: Any, tensors: Sequence[Tensor], cu_seqlens: Tensor, max_seqlen: int, window: int | None, scale: float
+) -> Sequence[Tensor]:
+    """The same for FlashAttention-3, whose public function takes no output that sinks have changed."""
+    grads = {name: torch.empty_like(tensor) for name, tensor in zip(("dq", "dk", "dv"), tensors[1:4], strict=True)}
+    options = flash_size_keywords(cu_seqlens, max_seqlen) | _window_keywords(window)
+    module._flash_attn_backward(*tensors, **grads, softmax_scale=scale, is_causal=True, **options)
+    return list(grads.values())
+
+
+def flash_4_backward(
+    module: Any, tensors: Sequence[Tensor], cu_seqlens: Tensor, max_seqlen: int, window: int | None, scale: float
+) -> Sequence[Tensor]:
+    grad, *inputs, out, logsumexp = tensors
+    options = flash_size_keywords(cu_seqlens, max_seqlen) | _window_keywords(window)
+    return module._flash_attn_bwd(*inputs, out, grad, logsumexp, softmax_scale=scale, causal=True, **options)
+
+
+def flash_size_keywords(cu_seqlens: Tensor, max_seqlen: int) -> dict[str, Any]:
+    return {
+        "cu_seqlens_q": cu_seqlens,
+        "cu_seqlens_k": cu_seqlens,
+        "max_seqlen_q": max_seqlen,
+        "max_seqlen_k": max_seqlen,
+    }
+
+
+def _window_keywords(window: int | None) -> dict[str, Any]:
+    return {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
+
+
+def has_packed_cudnn(device: torch.device) -> bool:
+    """Return whether torch itself would run cuDNN's packed kernel. Where it would not, the gradients may be wrong."""
+    return varlen._should_use_cudnn(device.index)
+
+
+def cudnn_attention(
+    tensors: Sequence[Tensor], scale: float, cu_seqlens: Tensor | None = None, max_seqlen: int | None = None
+) -> Sequence[Tensor]:
+    """Run cuDNN's causal kernel on packed tensors, or with no `cu_seqlens` on [batch, heads, tokens, size].
+
+    Return the output and its logsumexp, which is [heads, tokens] or [batch, heads, tokens, 1].
+    """
+    sizes = cu_seqlens, cu_seqlens, *[max_seqlen or tensors[0].shape[2]] * 2
+    return torch.ops.aten._cudnn_attention_forward(*tensors, None, *sizes, True, 0.0, True, False, scale=scale)[:2]
+
+
+def cudnn_attention_backward(
+    tensors: Sequence[Tensor], scale: float, cu_seqlens: Tensor | None = None, max_seqlen: int | None = None
+) -> Sequence[Tensor]:
+    no_dropout = [tensors[0].new_empty((), dtype=torch.int64)] * 2
+    sizes = cu_seqlens, cu_seqlens, *[max_seqlen or tensors[0].shape[2]] * 2
+    return torch.ops.aten._cudnn_attention_backward(*tensors, *no_dropout, None, *sizes, 0.0, True, scale=scale)
 
 
 @contextlib.contextmanager

@@ -47,12 +47,12 @@ from moe_parallel.experts.storage import Released, apply_storage, check_storage,
 from moe_parallel.lora.formats import Adapter, check_adapter, load_adapter, require_same_adapter
 from moe_parallel.lora.init import init_adapters, share_new_weights
 from moe_parallel.models.build import float32_names, main_dtype, retype
-from moe_parallel.models.flash3 import use_flash_attention_3
 from moe_parallel.models.layers import layer_configs
 from moe_parallel.models.norms import fuse_norms
 from moe_parallel.models.packing import apply_linear_memory_kernels
 from moe_parallel.models.patching import LayerStack
 from moe_parallel.models.rotary import fuse_rotary
+from moe_parallel.models.varlen.choice import choose_attention
 from moe_parallel.models.wrappers import Model, adapter_tensors, base_tensors, pretrained_in, unwrap
 from moe_parallel.parallel.activation_checkpoint import apply_ac, mode_of_each_layer
 from moe_parallel.parallel.checks import check_gradient_reduction
@@ -97,7 +97,7 @@ def parallelize_model(
     experts = _shardable(experts, dataclasses.replace(config, layout=layout))
     require_backend(config, device, compute_dtype)
     float32_parameters = settle_dtypes(model, param_dtype, compute_dtype)
-    use_flash_attention_3(base, device, compute_dtype)
+    choose_attention(base, config, device, compute_dtype)
     apply_linear_memory_kernels(base, device, compute_dtype)
     config, released = _prepare_storage(model, config, device, source)
     config, plan = plan_run(model, config, sizes, device, compute_dtype, released)
@@ -168,6 +168,7 @@ def parallelize_experts(
     meshes = build_flat_meshes(layout, dist.get_world_size(), device.type, *mesh_dim_names)
     get_state(model).begin(config, meshes, device, compute_dtype, source)
 
+    choose_attention(unwrap(pretrained_in(model)), config, device, compute_dtype)
     apply_linear_memory_kernels(unwrap(pretrained_in(model)), device, compute_dtype)
     share_new_weights(model, device)
     for module in apply_ep(model, experts, meshes, released):

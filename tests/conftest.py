@@ -15,6 +15,9 @@ os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
     speed_up_interpreter()
+else:
+    # CUDA reads CUDA_VISIBLE_DEVICES once, and must not do so in a test that hides the cards from its commands.
+    torch.cuda.init()
 # The models are tiny, and threads that spin while they wait crawl when the cores are shared.
 torch.set_num_threads(1)
 

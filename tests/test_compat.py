@@ -87,13 +87,18 @@ def test_autograd_within_a_custom_operation_under_a_dispatch_mode():
         assert slope(torch.ones(2)).tolist() == [0, 2]
 
 
-def test_the_flash_kernels_backward_takes_these_arguments():
-    query, lse = torch.empty(9, 4, 8, device="meta"), torch.empty(4, 9, device="meta")
-    cu_seqlens = torch.empty(3, dtype=torch.int32, device="meta")
-    grads = _compat.flash_attention_backward([*[query] * 5, lse], cu_seqlens, 5, 3, 0.5)
-    assert [grad.shape for grad in grads] == [query.shape] * 3
-    names = _compat.describe_operation(torch.ops.torch_attn._varlen_attn_backward.default)[1]
-    assert names[5:14] == "lse cu_seq_q cu_seq_k max_q max_k is_causal rng_state scale window_size".split()  # noqa: SIM905
+@pytest.mark.parametrize(
+    ("name", "first"),
+    [
+        ("_flash_attention_forward", "query key value cum_seq_q cum_seq_k max_q max_k dropout_p is_causal"),
+        ("_flash_attention_backward", "grad_out query key value out logsumexp cum_seq_q cum_seq_k max_q max_k"),
+        ("_cudnn_attention_forward", "query key value attn_bias cum_seq_q cum_seq_k max_q max_k compute_log_sumexp"),
+        ("_cudnn_attention_backward", "grad_out query key value out logsumexp philox_seed philox_offset attn_bias"),
+    ],
+)
+def test_the_attention_kernels_take_their_arguments_in_this_order(name, first):
+    names = _compat.describe_operation(getattr(torch.ops.aten, name).default)[1]
+    assert names[: len(first.split())] == first.split()
 
 
 def test_a_models_choice_of_attention_and_of_experts():

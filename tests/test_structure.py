@@ -13,7 +13,7 @@ LEVELS = [
     ["lora", "checkpoint", "loss", "optim", "planner", "routing", "serving"],
     ["parallel"],
     ["experts", "models", "state", "config"],
-    ["distributed", "data"],
+    ["distributed", "data", "timings"],
     ["errors", "_compat", "run_files"],
 ]
 LEVEL = {name: level for level, names in enumerate(LEVELS) for name in names}

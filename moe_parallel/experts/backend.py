@@ -1,25 +1,21 @@
 """Which backend the experts run on: the one that is named, or under "auto" the fastest on this card."""
 
-import contextlib
 import functools
-import importlib.metadata
-import json
 
 import torch
 import torch.distributed as dist
-import xxhash
 from torch import nn
 
 from moe_kernels import ACTIVATIONS, BackendUnavailableError, ExpertShapes, choose_backend
 from moe_kernels.choice import time_backends
 from moe_parallel.config import USUAL_TOKENS, ParallelConfig
 from moe_parallel.distributed.process_group import gather_objects
-from moe_parallel.errors import UsageError, first_line, logger, setting, warn
+from moe_parallel.errors import UsageError, setting, warn
 from moe_parallel.experts.module import sharded_experts
 from moe_parallel.models.structure import top_k_of
 from moe_parallel.models.wrappers import pretrained_in
-from moe_parallel.run_files import cache_folder
 from moe_parallel.state import get_state
+from moe_parallel.timings import remembered_seconds
 
 
 def require_backend(config: ParallelConfig, device: torch.device, dtype: torch.dtype) -> None:
@@ -73,29 +69,6 @@ def _fastest(model: nn.Module, shapes: ExpertShapes) -> str | None:
     if state.layout.split_experts:
         tokens *= state.layout.expert or 1
     num_pairs = 2 ** (max(tokens * top_k, 2) - 1).bit_length()
-    versions = [package.version for package in importlib.metadata.distributions(name="triton")]
-    key = [
-        torch.cuda.get_device_name(state.device),
-        torch.__version__,
-        *versions,
-        state.compute_dtype,
-        shapes,
-        num_pairs,
-    ]
-    path = cache_folder() / f"backend-{xxhash.xxh3_64_hexdigest(repr(key).encode())}.json"
-    with contextlib.suppress(OSError, ValueError, KeyError):
-        return json.loads(path.read_text())["fastest"]
-
-    try:
-        seconds = time_backends(state.device, state.compute_dtype, shapes, num_pairs)
-    except torch.OutOfMemoryError as error:  # the other ranks wait for an answer.
-        warn(f"The experts' backends could not be timed, so the likely fastest runs: {first_line(error)}")
-        return None
-    if not seconds:
-        return None
-    fastest, times = min(seconds, key=seconds.__getitem__), (f"{n} {1000 * s:.2f} ms" for n, s in seconds.items())
-    logger.info(f"The experts' backends were timed on this card: {', '.join(times)}. Delete {path} to time them anew.")
-    with contextlib.suppress(OSError):  # with no cache, the next run times them again
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps({"fastest": fastest, "seconds": seconds}))
-    return fastest
+    measure = functools.partial(time_backends, state.device, state.compute_dtype, shapes, num_pairs)
+    seconds = remembered_seconds("expert backends", state.device, [state.compute_dtype, shapes, num_pairs], measure)
+    return min(seconds, key=seconds.__getitem__, default=None)

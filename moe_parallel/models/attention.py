@@ -23,8 +23,9 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 
 from moe_parallel import _compat
 from moe_parallel.errors import UsageError
-from moe_parallel.models import blockwise_attention, llama4, varlen
+from moe_parallel.models import blockwise_attention, llama4
 from moe_parallel.models.boundaries import cu_seqlens_of, pad_cu_seqlens
+from moe_parallel.models.varlen import op as varlen
 from moe_parallel.models.vision import images_see_ahead
 
 _PREFIX = "moe_parallel_"
@@ -42,7 +43,6 @@ class PackedMask:
 
     cu_seqlens: Tensor  # where each example starts, and the last one ends, among the batch's tokens
     host_cu_seqlens: Tensor
-    max_seqlen: Tensor  # empty, and as long as the longest example: the compiler takes a size as a variable
     window: int | None  # how many tokens a query sees
     blocks: Any  # a function that gives `_blocks`, for attention that none of our kernels can do
     is_causal: bool = True
@@ -131,7 +131,6 @@ def _mask(name: str, **settings: Any) -> Any:
     return PackedMask(
         cu_seqlens=cu_seqlens.to(settings["device"], non_blocking=True, copy=True),
         host_cu_seqlens=cu_seqlens,
-        max_seqlen=torch.empty(max(*lengths, 2), 0),
         window=window,
         blocks=functools.cache(blocks),
         is_causal=is_causal,
@@ -243,7 +242,7 @@ def _attend(
     # For a head that is too wide for flash, sdpa has a faster kernel than our blocks, but its loop cannot be traced.
     must_trace = torch.compiler.is_compiling() and head_size > varlen.MOST_HEAD_SIZE
     if is_ours and not softcap and varlen.has_kernel(query.device, query.dtype, head_size):
-        out = varlen.attend(query, key, value, mask.cu_seqlens, mask.max_seqlen.shape[0], mask.window, scale, sinks)
+        out = varlen.attend(query, key, value, mask.cu_seqlens, mask.host_cu_seqlens, mask.window, scale, sinks)
     elif is_ours and (query.is_cpu or name == _REPLACING_EAGER or must_trace):
         out = blockwise_attention.attend(query, key, value, mask.host_cu_seqlens, mask.window, scale, sinks, softcap)
     else:

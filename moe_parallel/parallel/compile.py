@@ -215,7 +215,6 @@ def mark_lengths_dynamic(args: Any, kwargs: dict[str, Any]) -> None:
     hidden = args[0] if args else kwargs["hidden_states"]
     for value in (*args, *kwargs.values()):
         if isinstance(value, PackedMask):
-            _compat.mark_dynamic(value.max_seqlen, 0)
             value = value.cu_seqlens, value.host_cu_seqlens
         elif isinstance(value, Boundaries):
             value = value.cu_seqlens, value.host_cu_seqlens, value.seq_idx

@@ -14,8 +14,9 @@ from moe_parallel.distributed.layout import Layout, ModelSizes, resolve_layout, 
 from moe_parallel.distributed.process_group import gather_objects
 from moe_parallel.errors import logger, setting
 from moe_parallel.experts.storage import Released
-from moe_parallel.models import varlen
-from moe_parallel.models.flash3 import runs_flash_attention_3
+from moe_parallel.models.varlen import op as varlen
+from moe_parallel.models.varlen.choice import fastest_kernels
+from moe_parallel.models.varlen.flash import FLASH_2
 from moe_parallel.planner.gpus import Gpu, gpu_of
 from moe_parallel.planner.memory_plan import MemoryPlan, plan_memory, usable_bytes
 from moe_parallel.planner.profile import ModelProfile, Workload
@@ -113,7 +114,8 @@ def _as_it_will_run(run: Workload, config: ParallelConfig) -> Workload:
 
 
 def _time(model: ModelProfile, run: Workload, gpu: Gpu, per_node: int, compiled: bool) -> StepTime:
-    return step_time(count_step(model, run, gpu, per_node), Setting(gpu, 1.0, compiled, runs_flash_attention_3()))
+    on_flash_2 = FLASH_2 in fastest_kernels(model.base, run.compute_dtype)
+    return step_time(count_step(model, run, gpu, per_node), Setting(gpu, 1.0, compiled, on_flash_2))
 
 
 def _say_if_idle(model: ModelProfile, run: Workload, gpu: Gpu, per_node: int, compiled: bool) -> None:

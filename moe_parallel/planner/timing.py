@@ -73,7 +73,7 @@ class Setting(NamedTuple):
     gpu: Gpu
     imbalance: float = 1.0
     compiled: bool = False
-    flash_3: bool = False
+    on_flash_2: bool = False  # and not on a kernel that is written for Hopper or Blackwell
     rates: Rates = RATES
 
 
@@ -103,12 +103,13 @@ def step_time(step: StepCounts, setting: Setting) -> StepTime:
 
 def kernel_seconds(counts: Counts, setting: Setting) -> float:
     gpu, rates, peak = setting.gpu, setting.rates, setting.gpu.teraflops * 1e12
-    flash_2_share = _FLASH_2_SHARE_ON_HOPPER if gpu.is_hopper_or_later else _FLASH_2_SHARE
+    on_hopper = _FLASH_2_SHARE_ON_HOPPER if setting.on_flash_2 else _FLASH_3_SHARE
+    attention_share = on_hopper if gpu.is_hopper_or_later else _FLASH_2_SHARE
     flops = counts.flops + setting.imbalance * counts.expert_flops
     moved = counts.bytes + counts.pointwise_bytes + setting.imbalance * counts.expert_bytes
     return (
         flops / (peak * rates.matmul_share)
-        + counts.attention_flops / (peak * (_FLASH_3_SHARE if setting.flash_3 else flash_2_share))
+        + counts.attention_flops / (peak * attention_share)
         + moved / (gpu.memory_gigabytes * 1e9 * rates.bandwidth_share)
         + counts.launches * rates.kernel_seconds
         + counts.collectives * rates.collective_seconds

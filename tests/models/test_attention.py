@@ -16,7 +16,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from moe_parallel import MoeParallelWarning, UsageError, _compat, causal_lm_loss
 from moe_parallel.data.examples import Example
 from moe_parallel.data.loader import collate, flatten
-from moe_parallel.models import attention, blockwise_attention, packing, probe, varlen
+from moe_parallel.models import attention, blockwise_attention, packing, probe
 from moe_parallel.models.build import truncate
 from moe_parallel.models.recurrent import scan
 from tests import tiny_models
@@ -238,13 +238,6 @@ def test_flash_attention_is_told_the_edges():
         assert (inputs["cu_seq_lens_k"].tolist(), inputs["max_length_q"]) == ([0, 2, 5], 3)
 
 
-def test_the_gpu_kernel_is_called_as_torch_defines_it():
-    """On the meta device, where torch checks the arguments and computes nothing."""
-    query, key, value = (torch.empty(9, *shape, device="meta") for shape in [(4, 12), (2, 12), (2, 6)])
-    edges = torch.empty(3, dtype=torch.int32, device="meta")
-    assert varlen.attend(query, key, value, edges, 5, 3, None).shape == (9, 4, 6)
-
-
 def on_cuda(name, settings):
     """With every expert chosen, rounding to 16 bits changes no choice."""
     names = dict.fromkeys(("qwen3_5", "qwen3_next", "kimi_linear"), "num_experts_per_tok") | {"gemma4": "top_k_experts"}
@@ -257,7 +250,7 @@ def packed_steps_on_cuda(dtype):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("dtype", "tolerance"), [slow(torch.float32, 1e-5), (torch.float16, 5e-2)], ids=str)
+@pytest.mark.parametrize(("dtype", "tolerance"), [slow(torch.float32, 3e-5), (torch.float16, 5e-2)], ids=str)
 def test_a_packed_row_on_cuda(dtype, tolerance):
     for (name, settings), actual in zip(CASES, on_gpus(1, packed_steps_on_cuda, dtype)[0], strict=True):
         plain = build(name, **on_cuda(name, settings) | EAGER)

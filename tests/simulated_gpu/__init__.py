@@ -10,6 +10,8 @@
     cuda_module.py    `torch.cuda`
     matmuls.py        `grouped_mm`, and 16-bit matmuls that accumulate in fp32
     attention.py      flash and memory-efficient attention
+    cudnn.py          cuDNN's attention, and a count of its plans
+    sdpa.py           how `scaled_dot_product_attention` chooses among those
     other_kernels.py  a few more that differ from the CPU's
     nccl.py           collectives, over gloo
     order.py          the check that all ranks issue the same collectives

@@ -5,7 +5,6 @@ logsumexp. Shapes, for one sequence: H query heads, G key-value heads, Q queries
 """
 
 import itertools
-import warnings
 from typing import NamedTuple
 
 import torch
@@ -14,22 +13,18 @@ import torch.nn.functional as F
 from tests.simulated_gpu.native import require, stand_in
 
 aten = torch.ops.aten
-_LIBRARY = torch.library.Library("aten", "IMPL")
 _QUERY_BLOCK = 256
-_MOST_FLASH_HEAD_SIZE = 256
-_HALF = (torch.float16, torch.bfloat16)
+MOST_FLASH_HEAD_SIZE = 256
+HALF = (torch.float16, torch.bfloat16)
 
 
 def install():
-    stand_in(aten._flash_attention_forward.default, _varlen_forward)
-    stand_in(aten._flash_attention_backward.default, _varlen_backward)
+    stand_in(aten._flash_attention_forward.default, varlen_forward)
+    stand_in(aten._flash_attention_backward.default, varlen_backward)
     stand_in(aten._scaled_dot_product_flash_attention.default, _flash_forward)
     stand_in(aten._scaled_dot_product_flash_attention_backward.default, _flash_backward)
     stand_in(aten._scaled_dot_product_efficient_attention.default, _efficient_forward)
     stand_in(aten._scaled_dot_product_efficient_attention_backward.default, _efficient_backward)
-    with warnings.catch_warnings(action="ignore"):
-        for key in ("AutogradCUDA", "CUDA"):
-            _LIBRARY.impl("scaled_dot_product_attention", _choose_kernel, key)
 
 
 class _Sequence(NamedTuple):
@@ -85,10 +80,12 @@ class _Sequence(NamedTuple):
 
 def _require_flash_inputs(query, key, value, dropout):
     """The heads are dimension 1, whether the tensors are packed or batched."""
-    require(query.dtype in _HALF and query.dtype == key.dtype == value.dtype, "FlashAttention only takes fp16 and bf16")
+    require(query.dtype in HALF and query.dtype == key.dtype == value.dtype, "FlashAttention only takes fp16 and bf16")
     require(all(t.stride(-1) == 1 for t in (query, key, value)), "FlashAttention needs a contiguous last dimension")
+    offsets = [offset for t in (query, key, value) for offset in (t.storage_offset(), *t.stride()[:-1])]
+    require(all(offset % 8 == 0 for offset in offsets), "CUDA error: misaligned address")
     size = query.shape[-1]
-    require(size % 8 == 0 and size <= _MOST_FLASH_HEAD_SIZE, f"FlashAttention cannot take a head size of {size}")
+    require(size % 8 == 0 and size <= MOST_FLASH_HEAD_SIZE, f"FlashAttention cannot take a head size of {size}")
     require(key.shape == value.shape and key.shape[-1] == size, "FlashAttention takes one head size")
     require(query.shape[1] % key.shape[1] == 0, "FlashAttention needs key-value heads that divide the query heads")
     require(not dropout, "FlashAttention's dropout is not simulated")
@@ -109,7 +106,7 @@ def _packed_sequences(query, key, value, cu_seqlens, cu_seqlens_k, max_seqlen, d
         yield slice(start, stop), _Sequence(*tensors, options.get("scale"), behind, 0 if causal else ahead)
 
 
-def _varlen_forward(query, key, value, cu_q, cu_k, max_q, max_k, dropout, causal, debug, **options):
+def varlen_forward(query, key, value, cu_q, cu_k, max_q, max_k, dropout, causal, debug, **options):
     out, logsumexp = torch.full_like(query, torch.nan), torch.full((query.shape[1], len(query)), torch.nan)
     for tokens, sequence in _packed_sequences(
         query, key, value, cu_q, cu_k, min(max_q, max_k), dropout, causal, options
@@ -118,7 +115,7 @@ def _varlen_forward(query, key, value, cu_q, cu_k, max_q, max_k, dropout, causal
     return out, logsumexp, *_unused_results(query)
 
 
-def _varlen_backward(grad, query, key, value, out, lse, cu_q, cu_k, max_q, max_k, dropout, causal, *seeds, **options):
+def varlen_backward(grad, query, key, value, out, lse, cu_q, cu_k, max_q, max_k, dropout, causal, *seeds, **options):
     require(
         lse.shape == (query.shape[1], len(query)) and lse.dtype == torch.float32, "The logsumexp must be [H, T] fp32"
     )
@@ -142,7 +139,7 @@ def _batched_sequences(query, key, value, scale, causal, bias=None):
         yield row, _Sequence(query[row], key[row], value[row], scale, None, 0 if causal else None, own_bias)
 
 
-def _batched_forward(query, key, value, scale, causal, bias=None):
+def batched_forward(query, key, value, scale, causal, bias=None):
     """Of [batch, heads, tokens, D] tensors. The output has its tokens before its heads in memory."""
     batch, heads, tokens, _ = query.shape
     out, logsumexp = query.new_empty(batch, tokens, heads, value.shape[3]).transpose(1, 2), torch.empty(query.shape[:3])
@@ -151,7 +148,7 @@ def _batched_forward(query, key, value, scale, causal, bias=None):
     return out.detach(), logsumexp
 
 
-def _batched_backward(grad, query, key, value, out, logsumexp, scale, causal, bias=None):
+def batched_backward(grad, query, key, value, out, logsumexp, scale, causal, bias=None):
     grads = [torch.empty_like(tensor) for tensor in (query, key, value)]
     for row, sequence in _batched_sequences(query, key, value, scale, causal, bias):
         sequence.backward(grad[row], out[row], logsumexp[row], *(each[row] for each in grads))
@@ -161,15 +158,15 @@ def _batched_backward(grad, query, key, value, out, logsumexp, scale, causal, bi
 def _flash_forward(query, key, value, dropout=0.0, causal=False, debug=False, *, scale=None):
     _require_flash_inputs(query, key, value, dropout)
     lengths = query.shape[2], key.shape[2]
-    return *_batched_forward(query, key, value, scale, causal), None, None, *lengths, *_unused_results(query)
+    return *batched_forward(query, key, value, scale, causal), None, None, *lengths, *_unused_results(query)
 
 
 def _flash_backward(grad, query, key, value, out, lse, cu_q, cu_k, max_q, max_k, dropout, causal, *seeds, scale=None):
-    return _batched_backward(grad, query, key, value, out, lse, scale, causal)
+    return batched_backward(grad, query, key, value, out, lse, scale, causal)
 
 
 def _efficient_forward(query, key, value, bias, wants_logsumexp, dropout=0.0, causal=False, *, scale=None):
-    out, logsumexp = _batched_forward(query, key, value, scale, causal, bias)
+    out, logsumexp = batched_forward(query, key, value, scale, causal, bias)
     seed, offset = torch.zeros((), dtype=torch.int64), torch.zeros((), dtype=torch.int64)
     return out, F.pad(logsumexp, (0, -query.shape[2] % 32)), seed, offset
 
@@ -177,21 +174,4 @@ def _efficient_forward(query, key, value, bias, wants_logsumexp, dropout=0.0, ca
 def _efficient_backward(
     grad, query, key, value, bias, out, lse, seed, offset, dropout, needed, causal=False, *, scale=None
 ):
-    return *_batched_backward(grad, query, key, value, out, lse[..., : query.shape[2]], scale, causal, bias), None
-
-
-def _choose_kernel(query, key, value, mask=None, dropout=0.0, causal=False, *, scale=None, enable_gqa=False):
-    """`scaled_dot_product_attention`: flash if it can, then the memory-efficient kernel, and then plain maths."""
-    size, fused = query.shape[-1], query.ndim == 4 and not dropout
-    flash = fused and mask is None and query.dtype in _HALF and size == value.shape[-1]
-    if flash and size <= _MOST_FLASH_HEAD_SIZE and (not causal or query.shape[2] == key.shape[2]):
-        padded = (F.pad(tensor, (0, -size % 8)) if size % 8 else tensor for tensor in (query, key, value))
-        out = aten._scaled_dot_product_flash_attention(*padded, 0.0, causal, scale=scale or size**-0.5)[0]
-        return out[..., :size] if size % 8 else out
-    if mask is not None and mask.dtype == torch.bool:
-        mask = torch.zeros_like(mask, dtype=query.dtype).masked_fill(~mask, -torch.inf)
-    efficient = fused and query.shape[1] == key.shape[1] and size * query.itemsize % 16 == 0
-    if efficient and query.dtype != torch.float64 and not (mask is not None and mask.requires_grad):
-        return aten._scaled_dot_product_efficient_attention(query, key, value, mask, True, 0.0, causal, scale=scale)[0]
-    options = {"scale": scale, "enable_gqa": enable_gqa}
-    return aten._scaled_dot_product_attention_math(query, key, value, mask, dropout, causal, **options)[0]
+    return *batched_backward(grad, query, key, value, out, lse[..., : query.shape[2]], scale, causal, bias), None

@@ -23,6 +23,7 @@ MODELS = {
     "sm89": Model("NVIDIA L40S", 8, 9, 142, 45 * GIB),
     "sm90": Model("NVIDIA H100 80GB HBM3", 9, 0, 132, 80 * GIB),
     "sm100": Model("NVIDIA B200", 10, 0, 148, 179 * GIB),
+    "sm120": Model("NVIDIA GeForce RTX 5090", 12, 0, 170, 31 * GIB),
 }
 
 

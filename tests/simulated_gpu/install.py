@@ -3,9 +3,19 @@
 from tests.simulated_gpu import native  # noqa: F401 - before anything that imports torch
 
 # isort: split
-from tests.simulated_gpu import attention, bitsandbytes_kernels, compilers, cuda_module, matmuls, nccl, other_kernels
+from tests.simulated_gpu import (
+    attention,
+    bitsandbytes_kernels,
+    compilers,
+    cuda_module,
+    cudnn,
+    matmuls,
+    nccl,
+    other_kernels,
+    sdpa,
+)
 
-for part in (cuda_module, matmuls, attention, other_kernels, nccl, compilers, bitsandbytes_kernels):
+for part in (cuda_module, matmuls, attention, cudnn, sdpa, other_kernels, nccl, compilers, bitsandbytes_kernels):
     part.install()
 
 

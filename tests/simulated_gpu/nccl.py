@@ -36,12 +36,14 @@ class ProcessGroupNCCL(dist.ProcessGroupGloo):
     class Options:
         pass
 
-    def __init__(self, store, rank, size, options):
+    def __init__(self, store, rank, size, options, device=None):
         super().__init__(store, rank, size, options._timeout)
 
 
 def install():
     c10d._NCCL_AVAILABLE, c10d.ProcessGroupNCCL, c10d.default_pg_nccl_timeout = True, ProcessGroupNCCL, DEFAULT_TIMEOUT
+    if hasattr(c10d, "ProcessGroupNCCL2"):  # which "nccl" means in torch 2.16
+        c10d.ProcessGroupNCCL2, c10d._nccl2_device = ProcessGroupNCCL, lambda options: None
     c10d._new_process_group_helper = functools.partial(_without_device_id, c10d._new_process_group_helper)
     torch.cuda.nccl.version = lambda: (2, 29, 0)
     dist.batch_isend_irecv = functools.partial(_as_a_batch, dist.batch_isend_irecv)

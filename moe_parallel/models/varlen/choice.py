@@ -1,67 +1,165 @@
-"""FlashAttention-3 in the place of torch's own flash kernel, on a Hopper card that has it installed."""
+"""Choosing the attention kernel: each candidate must match FlashAttention-2, and the fastest on this card runs."""
 
-import importlib.util
+import functools
+import itertools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
+import torch.distributed as dist
+from torch import Tensor, nn
 from torch.nn import attention
 from transformers import PreTrainedModel
 
+from moe_kernels.trials import median_seconds
+from moe_parallel import _compat
+from moe_parallel.config import USUAL_TOKENS, ParallelConfig
+from moe_parallel.distributed.process_group import gather_objects
 from moe_parallel.errors import first_line, logger, warn
-from moe_parallel.models import varlen
 from moe_parallel.models.layers import layer_configs
-from moe_parallel.models.wrappers import Model
+from moe_parallel.models.varlen import cudnn, flash, op
+from moe_parallel.models.varlen.interface import Call, Kernel
+from moe_parallel.timings import remembered_seconds
 
-_PACKAGE, _NAME = "flash_attn_interface", "FA3"
+MOST_TOKENS_TIMED = 16384
 _TOLERANCE = 3e-2
+_WINDOW_CHECKED = 24
 
 
-def use_flash_attention_3(model: Model, device: torch.device, dtype: torch.dtype) -> None:
-    """It holds for the whole process, so a kernel that the user has chosen stays. It has to match torch's first."""
-    is_hopper = device.type == "cuda" and torch.version.hip is None and torch.cuda.get_device_capability(device)[0] == 9
-    if not (is_hopper and importlib.util.find_spec(_PACKAGE)) or attention.current_flash_attention_impl():
-        return
-    if not isinstance(model, PreTrainedModel):
-        return
-    configs = [config for config in layer_configs(model.config) if getattr(config, "num_attention_heads", None)]
-    sizes = {
-        getattr(c, "qk_head_dim", getattr(c, "head_dim", None)) or c.hidden_size // c.num_attention_heads
-        for c in configs
-    }
-    sizes = {size for size in sizes if varlen.has_kernel(device, dtype, size)}
-    if not sizes or any(getattr(config, "attention_dropout", 0) for config in configs):  # which it lacks
-        return
-
-    expected = [_small_case(device, dtype, size) for size in sizes]
-    try:
-        attention.activate_flash_attention_impl(_NAME)
-        for size, right in zip(sizes, expected, strict=True):
-            if not (error := (_small_case(device, dtype, size) - right).norm() / right.norm()) < _TOLERANCE:
-                raise ArithmeticError(f"on a small input it is off torch's own by {error.item():.1e}")
-    except Exception as failure:
-        if attention.current_flash_attention_impl():
-            attention.restore_flash_attention_impl()
-        warn(
-            f"FlashAttention-3 is installed but cannot run, so torch's own does: {first_line(failure)}", every_rank=True
-        )
-        return
-    logger.info("Attention runs on FlashAttention-3.")
+class Heads(NamedTuple):
+    queries: int
+    keys: int
+    size: int
 
 
-def runs_flash_attention_3() -> bool:
-    return attention.current_flash_attention_impl() == _NAME
+class Sample(NamedTuple):
+    """Random inputs, on which kernels are compared or timed."""
 
+    tensors: list[Tensor]  # the output's gradient, the query, the key and the value
+    call: Call
 
-def _small_case(device: torch.device, dtype: torch.dtype, head_size: int) -> Tensor:
-    """The outputs and the gradients of two packed examples with grouped heads, with and without a window."""
-    generator = torch.Generator().manual_seed(0)
-    with torch.inference_mode(False), torch.enable_grad():
-        inputs = [
-            torch.randn(48, heads, head_size, generator=generator, device="cpu").to(device, dtype).requires_grad_()
-            for heads in (4, 2, 2)
+    @classmethod
+    def draw(cls, heads: Heads, lengths: list[int], device: torch.device, dtype: torch.dtype) -> "Sample":
+        generator, bounds = torch.Generator(device).manual_seed(0), [0, *itertools.accumulate(lengths)]
+        tensors = [
+            torch.randn(bounds[-1], count, heads.size, generator=generator, device=device, dtype=dtype)
+            for count in (heads.queries, heads.queries, heads.keys, heads.keys)
         ]
-        cu_seqlens, results = torch.tensor([0, 29, 48], dtype=torch.int32, device=device), []
-        for window in (None, 8):
-            out = varlen.attend(inputs[0], inputs[1], inputs[2], cu_seqlens, 29, window, None)
-            results += [out.detach(), *torch.autograd.grad(out, inputs, inputs[0].detach())]
-    return torch.cat([result.float().flatten() for result in results])
+        return cls(
+            tensors, Call(torch.tensor(bounds, dtype=torch.int32, device=device), bounds, None, heads.size**-0.5)
+        )
+
+    def results(self, kernel: Kernel) -> list[Tensor]:
+        """Return the output, its logsumexp and the three gradients."""
+        out, logsumexp = (result.contiguous() for result in kernel.forward(self.tensors[1:], self.call))
+        return [out, logsumexp, *kernel.backward([*self.tensors, out, logsumexp], self.call)]
+
+
+def choose_attention(model: nn.Module, config: ParallelConfig, device: torch.device, dtype: torch.dtype) -> None:
+    """Rank the kernels for each of the model's head sizes, for the whole process. All ranks call this, and agree."""
+    if device.type != "cuda":
+        return
+    # On sm90 and sm100, scaled_dot_product_attention prefers cuDNN, which would build a plan for each padded batch,
+    # each image size and each generated token.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    if attention.current_flash_attention_impl():  # the user's own choice has replaced torch's FlashAttention-2
+        return
+    for heads in _heads_of(model):
+        if op.has_kernel(device, dtype, heads.size) and (dtype, heads.size) not in op.RANKED:
+            op.RANKED[dtype, heads.size] = _rank(heads, _lengths_to_time(config), device, dtype)
+
+
+def fastest_kernels(model: nn.Module, dtype: torch.dtype) -> list[Kernel]:
+    """Return the kernels that have been chosen for the model's attention, where it has no window."""
+    ranked = (op.RANKED.get((dtype, heads.size)) for heads in _heads_of(model))
+    return list(dict.fromkeys(kernels[0] for kernels in ranked if kernels))
+
+
+def candidates(device: torch.device, head_size: int) -> dict[str, Callable[[], Kernel]]:
+    """Return, by title, a function that loads each kernel that may beat FlashAttention-2 here."""
+    major, found = torch.cuda.get_device_capability(device)[0], dict[str, Callable[[], Kernel]]()
+    if torch.version.hip is not None or major not in (9, 10):
+        return found
+    if torch.backends.cudnn.enabled and torch.backends.cudnn.is_available() and head_size <= cudnn.MOST_HEAD_SIZE:
+        if _compat.has_packed_cudnn(device):
+            found[cudnn.CUDNN.title] = lambda: cudnn.CUDNN
+        found[cudnn.CUDNN_BY_EXAMPLE.title] = lambda: cudnn.CUDNN_BY_EXAMPLE
+    if major == 9 and flash.has_flash_3():
+        found["FlashAttention-3"] = flash.load_flash_3
+    if flash.installed_version("flash-attn-4"):
+        found["FlashAttention-4"] = flash.load_flash_4
+    return found
+
+
+def check(kernel: Kernel, heads: Heads, device: torch.device, dtype: torch.dtype) -> None:
+    """Raise unless the output, the logsumexp and the gradients are FlashAttention-2's, for long and short examples."""
+    long, heads = cudnn.SHORTEST_ALONE, Heads(2 if heads.queries == heads.keys else 4, 2, heads.size)
+    sample = Sample.draw(heads, [29, long + 37, 1, 150, long, long], device, dtype)
+    for window in (None, _WINDOW_CHECKED) if kernel.takes_windows else (None,):
+        sample = sample._replace(call=sample.call._replace(window=window))
+        names = "output", "logsumexp", "query's gradient", "key's gradient", "value's gradient"
+        for name, found, right in zip(names, sample.results(kernel), sample.results(flash.FLASH_2), strict=True):
+            if not (error := (found.float() - right).norm() / right.float().norm()) < _TOLERANCE:
+                raise ArithmeticError(f"its {name} is off FlashAttention-2's by {error.item():.1e}")
+
+
+def _heads_of(model: nn.Module) -> list[Heads]:
+    found = []
+    for config in layer_configs(model.config) if isinstance(model, PreTrainedModel) else []:
+        if queries := getattr(config, "num_attention_heads", None):
+            size = getattr(config, "qk_head_dim", getattr(config, "head_dim", None)) or config.hidden_size // queries
+            keys = getattr(config, "num_key_value_heads", None) or queries
+            found.append(Heads(queries, keys if queries % keys == 0 else queries, op.padded_head_size(size)))
+    return list(dict.fromkeys(found))
+
+
+def _lengths_to_time(config: ParallelConfig) -> list[int]:
+    """Fill a micro-batch with examples of falling lengths, from the run's longest. Similar runs get the same."""
+    tokens = config.max_tokens or USUAL_TOKENS
+    tokens, longest = (
+        min(2 ** (size - 1).bit_length(), MOST_TOKENS_TIMED) for size in (tokens, config.max_seqlen or tokens)
+    )
+    lengths: list[int] = []
+    for share in itertools.cycle((1, 0.7, 0.4, 0.15)):
+        if sum(lengths) == tokens:
+            break
+        lengths.append(min(math.ceil(share * longest), tokens - sum(lengths)))
+    return lengths
+
+
+def usable_kernels(heads: Heads, device: torch.device, dtype: torch.dtype) -> list[Kernel]:
+    """Return the kernels that load and pass their check on every rank. All ranks call this."""
+    kernels, failures = [flash.FLASH_2], {}
+    for title, load in candidates(device, heads.size).items():
+        try:
+            check(kernel := load(), heads, device, dtype)
+            kernels.append(kernel)
+        except flash.NotDownloadedError as error:  # no fault of the user's: transformers installs `kernels`
+            logger.info(f"{title} is left out, because {error}")
+        except Exception as error:  # each library has errors of its own
+            failures[title] = first_line(error)
+    reports = gather_objects(([kernel.title for kernel in kernels], failures))
+    for title, reason in {title: why for _, own in reports for title, why in own.items()}.items():
+        warn(f"{title} cannot run here, so attention uses another kernel: {reason}")
+    return [kernel for kernel in kernels if all(kernel.title in titles for titles, _ in reports)]
+
+
+def _rank(heads: Heads, lengths: list[int], device: torch.device, dtype: torch.dtype) -> list[Kernel]:
+    """Sort the usable kernels by rank 0's times. Where there are none, FlashAttention-2 stays first."""
+    kernels, seconds = usable_kernels(heads, device, dtype), {}
+    if len(kernels) > 1 and dist.get_rank() == 0:
+        versions = [flash.installed_version(name) for name in ("flash-attn-3", "flash-attn-4", "kernels")]
+        key = [dtype, heads, lengths, [kernel.title for kernel in kernels], torch.backends.cudnn.version(), *versions]
+        measure = functools.partial(time_kernels, kernels, heads, lengths, device, dtype)
+        seconds = remembered_seconds("attention kernels", device, key, measure)
+    seconds = gather_objects(seconds)[0]
+    return sorted(kernels, key=lambda kernel: seconds.get(kernel.title, math.inf))
+
+
+def time_kernels(
+    kernels: list[Kernel], heads: Heads, lengths: list[int], device: torch.device, dtype: torch.dtype
+) -> dict[str, float]:
+    """Return the seconds of a forward and a backward, by title."""
+    sample = Sample.draw(heads, lengths, device, dtype)
+    return {kernel.title: median_seconds(functools.partial(sample.results, kernel), device) for kernel in kernels}

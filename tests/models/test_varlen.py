@@ -1,0 +1,138 @@
+"""Packed attention on a GPU: each kernel gives plain attention's values, and cuDNN builds few plans."""
+
+import itertools
+import random
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from moe_parallel import _compat, causal_lm_loss, load_model
+from moe_parallel.data.examples import Example
+from moe_parallel.data.loader import flatten
+from moe_parallel.models.varlen import choice, cudnn, op
+from tests.ranks import on_gpus, on_simulated_gpus
+from tests.simulated_gpu.card import Card
+
+NO_TRITON = Card(triton=False)
+
+
+def plain_attention(query, key, value, sinks, lengths, window):
+    example, place = torch.repeat_interleave(torch.tensor(lengths)), torch.arange(len(query))
+    distance = place[:, None] - place
+    seen = (example[:, None] == example) & (distance >= 0) & (distance < (window or len(query)))
+    key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for tensor in (key, value))
+    scores = (0.3 * torch.einsum("qhd,khd->hqk", query, key)).masked_fill(~seen, -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks[:, None, None].expand(-1, len(query), 1)], dim=2)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : len(query)], value)
+
+
+def assert_is_plain_attention(lengths, window=None, has_sinks=False):
+    """The value is narrower than the key, and a view that starts 8 bytes into its rows, as in latent attention."""
+    shapes = [(sum(lengths), 4, 16), (sum(lengths), 2, 16), (sum(lengths), 2, 20), (4,)]
+    host = [torch.randn(shape).half().float().requires_grad_() for shape in shapes[: 3 + has_sinks]]
+    ours = [tensor.detach().to("cuda", torch.float16).requires_grad_() for tensor in host]
+    bounds, width = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32), random.choice([6, 16])
+    expected = plain_attention(*host[:2], host[2][..., 4 : 4 + width], host[3] if has_sinks else None, lengths, window)
+    out = op.attend(*ours[:2], ours[2][..., 4 : 4 + width], bounds.cuda(), bounds, window, 0.3, *ours[3:])
+    grad = torch.randn_like(expected)
+    found = out, *torch.autograd.grad(out, ours, grad.to(out))
+    for actual, right in zip(found, (expected, *torch.autograd.grad(expected, host, grad)), strict=True):
+        assert (actual.cpu() - right).norm() < 1e-2 * right.norm(), (lengths, window, has_sinks)
+
+
+def every_kernel_on_random_batches():
+    random.seed(0)
+    torch.manual_seed(0)
+    mock.patch.object(cudnn, "SHORTEST_ALONE", 128).start()
+    kernels = choice.usable_kernels(choice.Heads(4, 2, 16), torch.device("cuda", 0), torch.float16)
+    assert len(kernels) > 1 or torch.cuda.get_device_capability()[0] not in (9, 10)
+    for kernel, number in itertools.product(kernels, range(6)):
+        op.RANKED[torch.float16, 16] = [kernel]
+        lengths = random.choices([1, 9, 70, 128, 128, 128, 131, 300], k=random.randint(2, 7))
+        assert_is_plain_attention(lengths, window=[None, 5, 1000][number % 3], has_sinks=number % 2)
+
+
+@pytest.mark.gpu
+def test_every_kernel_gives_plain_attention_with_windows_and_sinks():
+    on_gpus(1, every_kernel_on_random_batches)
+
+
+def with_the_logsumexp_of_rocm():
+    forward, backward = _compat.flash_attention, _compat.flash_attention_backward
+
+    def padded_forward(tensors, cu_seqlens, max_seqlen, *settings):
+        out, logsumexp = forward(tensors, cu_seqlens, max_seqlen, *settings)
+        padded = logsumexp.new_full((len(cu_seqlens) - 1, len(logsumexp), max_seqlen), torch.nan)
+        for row, (start, stop) in zip(padded, itertools.pairwise(cu_seqlens.tolist()), strict=True):
+            row[:, : stop - start] = logsumexp[:, start:stop]
+        return out, padded
+
+    def padded_backward(tensors, cu_seqlens, max_seqlen, *settings):
+        assert tensors[-1].shape == (len(cu_seqlens) - 1, 4, max_seqlen)
+        rows = [row[:, :length] for row, length in zip(tensors[-1], cu_seqlens.diff().tolist(), strict=True)]
+        return backward([*tensors[:-1], torch.cat(rows, dim=1)], cu_seqlens, max_seqlen, *settings)
+
+    mock.patch.multiple(_compat, flash_attention=padded_forward, flash_attention_backward=padded_backward).start()
+    mock.patch.object(torch.version, "hip", "7.0").start()
+    assert_is_plain_attention([5, 17, 2], has_sinks=True)
+
+
+def test_sinks_take_the_padded_logsumexp_of_rocm():
+    on_simulated_gpus(NO_TRITON, 1, with_the_logsumexp_of_rocm)
+
+
+def heads_that_reach_the_kernel():
+    with mock.patch.object(_compat, "flash_attention", wraps=_compat.flash_attention) as kernel:
+        assert_is_plain_attention([5, 3])
+    return [tensor.shape[1] for tensor in kernel.call_args.args[0]]
+
+
+def test_keys_and_values_are_not_repeated_for_each_query_head():
+    assert on_simulated_gpus(NO_TRITON, 1, heads_that_reach_the_kernel) == [[4, 2, 2]]
+
+
+def plans_of_fifty_steps(folder):
+    from tests.simulated_gpu.cudnn import plans
+
+    mock.patch.object(cudnn, "SHORTEST_ALONE", 128).start()
+    model, draw, counts = load_model(folder), np.random.default_rng(0), []
+    plans.clear()
+    for _ in range(50):
+        rows = [draw.integers(2, 50, size=draw.integers(3, 256)) for _ in range(draw.integers(1, 7))]
+        causal_lm_loss(model, flatten([Example(row, row) for row in rows]))[0].backward()
+        counts.append(sum(direction == "forward" for direction, *_ in plans))
+    return counts
+
+
+def test_fifty_steps_of_varying_lengths_build_few_cudnn_plans(saved):
+    """Packed, the tokens have two sizes. By example, an octave of lengths has nine."""
+    folder = saved("mixtral", head_dim=8, num_hidden_layers=1)
+    [counts] = on_simulated_gpus(NO_TRITON, 1, plans_of_fifty_steps, folder)
+    assert 1 <= counts[-1] <= (2 if torch.__version__ >= "2.16" else 9)
+    assert counts[-1] == counts[34]
+
+
+def plans_of_padded_batches_and_generation(folder, is_ours):
+    from tests.simulated_gpu.cudnn import plans
+
+    stock = {"dtype": torch.bfloat16, "experts_implementation": "eager"}
+    model = load_model(folder) if is_ours else AutoModelForCausalLM.from_pretrained(folder, **stock).cuda()
+    plans.clear()
+    for length in range(4, 8):
+        ids = torch.arange(2, 2 + 2 * length, device="cuda").view(2, length)
+        model(input_ids=ids, attention_mask=ids > 2, labels=ids).loss.backward()
+    model.generate(input_ids=ids, attention_mask=ids > 2, min_new_tokens=4, max_new_tokens=4, do_sample=False)
+    return len(plans)
+
+
+def test_padded_batches_and_generation_build_no_cudnn_plan(saved):
+    folder = saved("mixtral", head_dim=8, num_hidden_layers=1)
+    stock, ours = (
+        on_simulated_gpus(NO_TRITON, 1, plans_of_padded_batches_and_generation, folder, is_ours)[0]
+        for is_ours in (False, True)
+    )
+    assert (stock >= 8, ours) == (True, 0)
