@@ -35,6 +35,7 @@ from moe_parallel.errors import UsageError
 
 __all__ = ["TorchDispatchMode"]
 
+NEWEST_TESTED_TORCH = (2, 16)
 FSDP_TAKES_A_MESH_PER_PARAMETER = hasattr(_fsdp_common, "ShardPlacementResult")
 # Before, FSDP2 casts a parameter of integers like any other, or cannot make one.
 FSDP_SHARDS_INTEGERS = torch.__version__ >= "2.13"
@@ -412,6 +413,22 @@ def set_attention_implementation(config: PretrainedConfig, name: str) -> None:
 
 def set_experts_implementation(config: PretrainedConfig, name: str) -> None:
     config._experts_implementation = name
+
+
+def remove_hub_kernels(model: PreTrainedModel) -> None:
+    """Stop transformers from applying the hub's kernels, as it does by default from 5.27 on.
+
+    It applies them again in each call of `train` or `eval`, and thereby discards any forward that we have wrapped.
+    """
+    if not model.use_kernels:
+        return
+    if hasattr(model, "reset_kernels"):
+        model.reset_kernels()
+        return
+    # In older releases the user has asked for them, and they cannot be removed. Those for training stay.
+    was_training = model.training
+    model.train()._use_kernels = False
+    model.train(was_training)
 
 
 def supports_sdpa(model: PreTrainedModel) -> bool:

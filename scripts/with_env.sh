@@ -6,8 +6,11 @@ venv="${VENV:-$root/.venv}"
 
 if ! cmp -s "$root/setup.py" "$venv/installed"; then
     "${PYTHON:-python3}" -m venv "$venv"
-    # The version that the tests and figures were made with. The package itself takes any from 2.11.
-    "$venv/bin/pip" install --quiet "torch==${TORCH_VERSION:-2.13.0}" >&2
+    # The version that most tests and figures were made with. The package itself takes any from 2.11.
+    # TORCH_VERSION=newest leaves the choice to pip, as a user's install does.
+    if [ "${TORCH_VERSION:-}" != newest ]; then
+        "$venv/bin/pip" install --quiet "torch==${TORCH_VERSION:-2.13.0}" >&2
+    fi
     "$venv/bin/pip" install --quiet --editable "$root[dev]" >&2
     cp "$root/setup.py" "$venv/installed"
 fi

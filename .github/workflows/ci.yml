@@ -29,7 +29,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        tests: [slow, oldest]
+        tests: [slow, oldest, newest]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

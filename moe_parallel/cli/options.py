@@ -43,7 +43,7 @@ class PlanOptions(Options):
 
     gpus: int = flag(8, "Total number of GPUs.", group="plan", least=1, below=2**16)
     gpu: str = flag(
-        "H100", "GPU model: H100, H200, B200, A100, A100-40GB, L40S, 3090, 4090, 5090, RTX-6000 or RTX-PRO-6000."
+        "H100", "GPU model, such as H100, H200, B200, GB200, A100, A100-40GB, L40S, MI300X, 4090 or RTX-PRO-6000."
     )
     gpu_memory_gb: float | None = flag(None, "Memory of each GPU in GiB, in place of that model's.", above=2)
     gpus_per_node: int = flag(8, "Number of GPUs in a node, which share fast links.", least=1)

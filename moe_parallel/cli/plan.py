@@ -306,7 +306,7 @@ def _remedies(planner: Planner, cluster: Cluster) -> Iterator[str]:
     larger = sorted(
         (gpu.memory_gib, name)
         for name, gpu in GPUS.items()
-        if gpu.memory_gib > cluster.gpu.memory_gib and " " not in name
+        if gpu.memory_gib > cluster.gpu.memory_gib and gpu.is_rented_widely and " " not in name
     )
     if card := next((name for _, name in larger if planner.fits(cluster._replace(gpu=GPUS[name]))), None):
         yield f"--gpu {card}" if cluster.gpu in GPUS.values() else f"--gpu {card}, and no --gpu_memory_gb"

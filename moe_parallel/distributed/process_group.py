@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from packaging.version import Version
 
 from moe_parallel import _compat
 from moe_parallel.distributed.devices import default_device_type, require_devices
-from moe_parallel.errors import UsageError
+from moe_parallel.errors import UsageError, warn
 
 # Ranks wait for one that is downloading a model or writing it out, which can outlast NCCL's 10 minutes.
 TIMEOUT = timedelta(hours=2)
@@ -55,9 +56,20 @@ def join_process_group(
             raise UsageError(f"{name}={given}, but the process group says {actual}. Leave {name} out.")
     if device.type != "cpu" and dist.get_world_size() > 1:
         _connect_to_rank_zero(device)
+    _say_if_torch_is_untested(torch.__version__)
     if "gloo" in dist.get_backend_config() and dist.get_world_size() > 1:
         _pause_at_exit()
     return device
+
+
+@functools.cache
+def _say_if_torch_is_untested(version: str) -> None:
+    if Version(version).release[:2] > _compat.NEWEST_TESTED_TORCH:
+        warn(
+            f"torch {version} is newer than {'.'.join(map(str, _compat.NEWEST_TESTED_TORCH))}, the newest that "
+            "moe_parallel has been tested with. To check your model's gradients on it, run moe-parallel verify with "
+            "the flags of your run."
+        )
 
 
 @functools.cache

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from moe_parallel import _compat
 from moe_parallel.errors import UsageError, some, warn
 from moe_parallel.models.attention import (
     attention_of,
@@ -111,6 +112,7 @@ def apply_linear_memory_kernels(model: PreTrainedModel, device: torch.device, dt
         wrap_attention(model, replaces_eager=True)
     if state.has_our_kernels:
         return
+    _compat.remove_hub_kernels(model)
     if has_blocks := _has_attention_interface(model) and is_hybrid(model):
         blocks = {
             block: sizes for layer in find_layers(model) for block, sizes in recurrent_sizes(model, layer).items()

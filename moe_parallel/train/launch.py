@@ -166,8 +166,9 @@ def explain(error: Exception) -> str | None:
 def _is_collective_timeout(error: Exception, text: str) -> bool:
     if isinstance(error, dist.DistError):
         return re.search("timed out|timeout", text, re.IGNORECASE) is not None
-    # gloo's has no class of its own.
-    return isinstance(error, RuntimeError) and re.search(r"Timed out waiting \d+ms for (send|recv)", text) is not None
+    # gloo's has no class of its own, and neither have all of NCCL's in torch 2.16.
+    wordings = r"Timed out waiting \d+ms for (send|recv)|NCCL operation timed out|Operation timed out after \d+"
+    return isinstance(error, RuntimeError) and re.search(wordings, text) is not None
 
 
 def set_timeout(model: nn.Module, seconds: float) -> None:

@@ -22,7 +22,7 @@ from moe_parallel.models.recurrent import scan
 from tests import tiny_models
 from tests.marks import slow
 from tests.ranks import on_gpus
-from tests.reference import assert_same_steps, finish_step, make_examples, reference_steps
+from tests.reference import assert_same_steps, finish_step, load_plain, make_examples, reference_steps
 
 EXAMPLES = make_examples(7)
 SLIDING = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 2}
@@ -182,6 +182,14 @@ def test_a_direct_call_keeps_apart_the_examples_of_transformers_collator(name, t
     assert_same_steps([finish_step(model, loss, torch.nn.utils.clip_grad_norm_)], expected)
     with pytest.raises(UsageError, match="takes no cache"):
         causal_lm_loss(model, inputs | {"past_key_values": DynamicCache(config=model.config)})
+
+
+def test_a_switch_of_mode_leaves_the_recurrent_blocks_of_a_pretrained_model_on_our_kernels(saved):
+    """transformers 5.27 applies the hub's kernels by default, and again in each call of `train` and `eval`."""
+    model = load_plain(saved("qwen3_5"), use_kernels=None)
+    packing.apply_linear_memory_kernels(model, torch.device("cpu"), torch.float32)
+    steps = packed_step(model.eval().train(), flatten(EXAMPLES))
+    assert_same_steps(steps, reference_steps(load_plain(saved("qwen3_5")), EXAMPLES, len(EXAMPLES)))
 
 
 def test_a_hybrid_that_we_do_not_pack_leaves_a_collators_packing_to_transformers():

@@ -89,7 +89,20 @@ def test_train_names_flags_with_which_it_then_fits(saved, tmp_path):
         ("RTX-5090", "5090"),
         ("NVIDIA RTX 6000 Ada Generation", "RTX 6000"),
         ("NVIDIA RTX PRO 6000 Blackwell Workstation Edition", "RTX PRO 6000"),
+        ("NVIDIA GH200 480GB", "GH200"),
+        ("NVIDIA GH200 144G HBM3e", "GH200 144G"),
+        ("NVIDIA GB200", "GB200"),
+        ("NVIDIA GB300", "GB300"),
+        ("NVIDIA B300 SXM6 AC", "B300"),
+        ("NVIDIA H800", "H800"),
+        ("NVIDIA H800 PCIe", "H800 PCIe"),
+        ("NVIDIA H20", "H20"),
+        ("NVIDIA A800-SXM4-80GB", "A800"),
+        ("AMD Instinct MI300X", "MI300X"),
+        ("NVIDIA A100 80GB PCIe", "A100 PCIe"),
+        ("NVIDIA A100-PCIE-40GB", "A100 40GB PCIe"),
+        ("NVIDIA A100-SXM4-40GB", "A100 40GB"),
     ],
 )
-def test_a_consumer_card_is_known_by_its_names(name, card):
+def test_a_card_is_known_by_its_names(name, card):
     assert find_gpu(name) is GPUS[card]

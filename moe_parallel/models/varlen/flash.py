@@ -18,6 +18,7 @@ from moe_parallel.models.varlen.interface import Call, Kernel
 
 # Each version of a hub kernel keeps its interface. transformers pins the same one.
 HUB_KERNEL, HUB_VERSION = "kernels-community/flash-attn3", 2
+HUB_SECONDS = 2  # for which a node waits to learn whether it can reach the hub
 
 
 def _flash_2_forward(tensors: Sequence[Tensor], call: Call) -> Sequence[Tensor]:
@@ -91,7 +92,7 @@ def _flash_3_from_hub() -> ModuleType:
 def _download_flash_3(kernels: ModuleType) -> Path:
     try:
         # One short request comes first, since the download would retry for minutes. HF_HUB_OFFLINE makes it raise.
-        huggingface_hub.get_session().head(huggingface_hub.constants.ENDPOINT, timeout=2)
+        huggingface_hub.get_session().head(huggingface_hub.constants.ENDPOINT, timeout=HUB_SECONDS)
         return kernels.install_kernel(HUB_KERNEL, version=HUB_VERSION)
     except Exception as error:  # of the network, of the hub, or for want of a build for this torch
         raise NotDownloadedError(f"{HUB_KERNEL} could not be downloaded: {first_line(error)}") from error
