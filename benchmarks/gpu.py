@@ -1,14 +1,16 @@
-"""Learn the most from one GPU in half an hour: four parts of at most 7 minutes each.
+"""Measure and check moe_parallel on one GPU, in parts of at most 8 minutes. The first gives the headline figures.
 
-    python benchmarks/gpu.py --output results
+    python benchmarks/gpu.py --part 1
 
-    1  Whole training steps at Qwen3-30B-A3B's sizes, LoRA beside PEFT, and a tiny run over NCCL.
-    2  The `gpu` tests, and then the experts' kernels beside their peers'.
-    3  GPT-OSS and Qwen3.5.
-    4  Quantized and offloaded experts, planned for smaller cards.
+    1  Qwen3-30B-A3B at 4 x 4k tokens with default flags, LoRA beside PEFT, a run over NCCL, and the kernels' choices.
+    2  The `gpu` tests, and `verify`.
+    3  Other steps of Qwen3-30B-A3B.
+    4  GPT-OSS and Qwen3.5.
+    5  Quantized and offloaded experts, planned for smaller cards.
+    6  The experts' backends beside their peers.
 
-Each case has a process and a time limit of its own, and adds a line to results.jsonl as it ends. The cases that tell
-the most come first. A second run with the same --output goes on with those that have not passed. It downloads nothing.
+Each case has a process and a time limit of its own, and the most valuable come first. A second run skips the cases that
+have passed with the same code, card and torch. It downloads no model.
 """
 
 import argparse
@@ -18,12 +20,12 @@ import fnmatch
 import importlib.util
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
 import tempfile
 import time
-from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -33,9 +35,10 @@ sys.path[:0] = [str(ROOT), str(ROOT / "kernels")]
 from gpu_cases import PARTS, Case, list_cases  # noqa: E402
 from gpu_table import print_tables  # noqa: E402
 
+from moe_parallel.distributed.agreement import source_fingerprint  # noqa: E402
 from moe_parallel.distributed.allocator import with_allocator_settings  # noqa: E402
 
-PART_SECONDS = 410
+PART_SECONDS = 450
 _LEAST_SECONDS_TO_START = 20
 _LOG_CHARACTERS = 4000
 
@@ -76,6 +79,7 @@ class Worker:
 
 
 def run_part(cases: list[Case], seconds: float, environment: dict[str, str], path: Path) -> None:
+    """Append each case's result to `path`."""
     deadline, earlier = time.monotonic() + seconds, read_results(path)
     with tempfile.TemporaryDirectory() as scratch:
         spare = Worker(environment, Path(scratch))
@@ -107,7 +111,8 @@ def read_results(path: Path) -> dict[str, dict[str, Any]]:
 
 def parse_arguments() -> tuple[argparse.Namespace, list[Case]]:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--output", type=Path, help="a folder for results.jsonl. By default a new one under runs/.")
+    parser.add_argument("--output", type=Path, help="a folder for results.jsonl, with the selected cases' results")
+    parser.add_argument("--store", type=Path, default=ROOT / "runs/gpu", help="the folder that remembers all results")
     parser.add_argument("--part", type=int, nargs="+", action="extend", choices=PARTS, help="by default all")
     parser.add_argument(
         "--case", nargs="+", action="extend", help="names or globs. These run even if they have passed."
@@ -141,21 +146,30 @@ def main() -> int:
         if not arguments.tiny:
             sys.exit("error: there is no GPU. To try the command on a CPU, add --tiny.")
         environment["TRITON_INTERPRET"] = "1"
-    path = (arguments.output or Path(f"runs/gpu-{datetime.now():%Y%m%d-%H%M%S}")).expanduser() / "results.jsonl"
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.touch()
-    except OSError as error:
-        sys.exit(f"error: {path} cannot be written: {error.strerror}. Choose another --output.")
+    card = torch.cuda.get_device_name() if torch.cuda.device_count() else "CPU"
+    name = re.sub(r"[^\w.]+", "-", f"{card} {torch.__version__} {source_fingerprint()}")
+    path = arguments.store.expanduser() / f"{name}.jsonl"
+    copy = arguments.output and arguments.output.expanduser() / "results.jsonl"
+    for flag, file in (("--store", path), ("--output", copy or path)):
+        try:
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.touch()
+        except OSError as error:
+            sys.exit(f"error: {file} cannot be written: {error.strerror}. Choose another {flag}.")
 
     before = {} if arguments.case else read_results(path)
     passed = {name: result["settings"] for name, result in before.items() if result["status"] == "ok"}
-    for part in PARTS:
-        if remaining := [case for case in cases if case.part == part and passed.get(case.name) != case.settings]:
-            run_part(remaining, float("inf") if arguments.tiny else PART_SECONDS, environment, path)
-    results = read_results(path)
+    try:
+        for part in PARTS:
+            if remaining := [case for case in cases if case.part == part and passed.get(case.name) != case.settings]:
+                run_part(remaining, float("inf") if arguments.tiny else PART_SECONDS, environment, path)
+    finally:
+        results = read_results(path)
+        if copy:  # which keeps what earlier runs wrote there of other cases
+            selected = read_results(copy) | {case.name: results[case.name] for case in cases if case.name in results}
+            copy.write_text("".join(json.dumps(result) + "\n" for result in selected.values()))
     print_tables([results[case.name] for case in cases])
-    print(f"\nAll figures, and the logs of what failed, are in {path}.")
+    print(f"\nAll figures, and the logs of what failed, are in {copy or path}.")
     ours = [results[case.name]["status"] for case in cases if not case.is_peer]
     return int(any(status in ("failed", "timed out", "out of memory") for status in ours))
 

@@ -10,7 +10,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 from unittest import mock
 
 import loopback
@@ -50,7 +50,7 @@ _TINY_COUNTS = {
     "(attention|value)_heads$": 4,
     "key_(value_)?heads": 2,
 }
-_KERNELS_LISTED = 40
+_KERNELS_LISTED = 60
 _BLOCKED_LAUNCH = 3  # times the median launch
 
 
@@ -79,7 +79,7 @@ def our_steps(
     length: int,
     lora: bool,
     tiny: bool,
-    compiled: Any = False,
+    compiled: Literal["auto"] | bool = False,
     backend: Any = "auto",
     ranks: int = 8,
     layers: int | None = None,
@@ -198,6 +198,7 @@ def _measure(
         report(reserved_bytes=torch.cuda.max_memory_reserved())
 
     traces_kernels = device.type == "cuda" and ProfilerActivity.CUDA in torch.profiler.supported_activities()
+    warnings.filterwarnings("ignore", ".*Profiler clears events")
     with torch.profiler.profile(
         activities=[ProfilerActivity.CUDA if traces_kernels else ProfilerActivity.CPU]
     ) as profile:

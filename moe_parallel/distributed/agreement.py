@@ -76,7 +76,7 @@ def require_same_content(name: str, location: Hashable, fingerprint: Callable[[]
 
 def require_same_versions() -> None:
     versions = {
-        "the version of moe_parallel": f"source {_own_fingerprint()}",
+        "the version of moe_parallel": f"source {source_fingerprint()}",
         "the version of torch": str(torch.__version__),
         "the version of transformers": transformers.__version__,
     }
@@ -84,7 +84,7 @@ def require_same_versions() -> None:
 
 
 @functools.cache
-def _own_fingerprint() -> str:
+def source_fingerprint() -> str:
     """Of the source, since two clones may have one version number."""
     digest = xxhash.xxh3_64()
     for package in (Path(__file__).parents[1], Path(moe_kernels.__file__).parent):

@@ -81,7 +81,7 @@ def nodes_that_differ(source, scratch):
     for library in (torch, transformers):
         with mock.patch.object(agreement, library.__name__, mock.Mock(wraps=library, __version__=str(rank))):
             refused(f"the version of {library.__name__}")
-    with mock.patch.object(agreement, "_own_fingerprint", lambda: rank):
+    with mock.patch.object(agreement, "source_fingerprint", lambda: rank):
         refused("the version of moe_parallel")
     for path, change, difference, extra in [
         ("model/model.safetensors", change_one_weight, "the model's weights", ""),

@@ -29,15 +29,17 @@ from tests.simulated_gpu.card import Card
 from tests.simulated_gpu.commands import run_on_cards
 
 COMMAND = [sys.executable, str(ROOT / "benchmarks/gpu.py")]
-# One case for each function, with both of part 3's models.
+# One case for each function and each part.
 SAMPLE = [
-    "qwen3-4k-lora-compiled-grouped_mm",
+    "qwen3-4k-lora-compiled",
     "script-over-nccl",
     "one-gpu-lora-peft",
     "gpu-tests",
     "kernels-qwen3-ours-triton",
     "kernels-qwen3-peer-transformers",
-    "gpt-oss-4k-full-eager-auto",
+    "attention-kernels",
+    "tiles-qwen3",
+    "gpt-oss-4k-full-eager",
     "qwen3.5-verify",
     "gpt-oss-24gb",
 ]
@@ -52,7 +54,7 @@ def test_every_part_runs_with_few_packages_and_no_network(tmp_path, monkeypatch,
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    command = [*COMMAND, "--tiny", "--output", tmp_path / "out", "--case", *SAMPLE]
+    command = [*COMMAND, "--tiny", "--store", tmp_path, "--output", tmp_path / "out", "--case", *SAMPLE]
     if device == "cpu":
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
         done = finish(*command)
@@ -64,7 +66,8 @@ def test_every_part_runs_with_few_packages_and_no_network(tmp_path, monkeypatch,
     assert (done.returncode, {result["part"] for result in results.values()}) == (0, set(PARTS))
     step = results[SAMPLE[0]]
     assert min(step[key] for key in ("tokens_per_second", "mfu", "peak_bytes", "estimated_peak_bytes")) > 0
-    assert (step["compilations"], step["backend"]) == (1, "grouped_mm")
+    assert (step["compilations"], step["backend"]) == (1, "grouped_mm" if device == "cpu" else "triton")
+    assert bool(results["tiles-qwen3"]["timings"]) == ("timings" in results["attention-kernels"]) == (device != "cpu")
     assert f"| {SAMPLE[0]} | {step['tokens_per_second']:,.0f} |" in done.stdout
     assert {"x", "routing", "up.a", "down.b"} < results[SAMPLE[4]]["problems"]["LoRA, skewed"]["errors"].keys()
 
@@ -85,7 +88,7 @@ def test_a_case_that_hangs_or_fails_costs_only_itself(tmp_path):
     assert "There is no experts backend 'nonsense'" in lines[1]["log"]
 
 
-def test_a_second_run_leaves_out_what_has_passed(tmp_path, monkeypatch):
+def test_a_second_run_of_the_same_code_leaves_out_what_has_passed_whatever_its_output(tmp_path, monkeypatch):
     cases, asked = list_cases(True, 4096), []
 
     def run_part(cases, seconds, environment, path):
@@ -98,11 +101,23 @@ def test_a_second_run_leaves_out_what_has_passed(tmp_path, monkeypatch):
     monkeypatch.setattr(gpu, "run_part", run_part)
     monkeypatch.setattr(gpu.signal, "signal", lambda number, handler: None)
     codes = []
-    for extra in (["--part", "3"], ["--part", "3"], ["--case", "qwen3.5-v*"]):
-        monkeypatch.setattr(sys, "argv", ["gpu.py", "--tiny", "--output", str(tmp_path), *extra])
+    runs = [("old", "--part", "2"), ("old", "--part", "2"), ("old", "--case", "qwen3.5-v*"), ("new", "--part", "2")]
+    for number, (source, *extra) in enumerate(runs):
+        monkeypatch.setattr(gpu, "source_fingerprint", lambda source=source: source)
+        folders = ["--store", str(tmp_path), "--output", str(tmp_path / str(number))]
+        monkeypatch.setattr(sys, "argv", ["gpu.py", "--tiny", *folders, *extra])
         codes.append(gpu.main())
-    assert asked == [[case.name for case in cases if case.part == 3], ["gpt-oss-verify"], ["qwen3.5-verify"]]
-    assert codes == [1, 1, 0]
+    whole_part = [case.name for case in cases if case.part == 2]
+    assert asked == [whole_part, ["gpt-oss-verify"], ["qwen3.5-verify"], whole_part]
+    assert codes == [1, 1, 0, 1]
+    assert list(gpu.read_results(tmp_path / "1/results.jsonl")) == whole_part
+
+
+def test_the_headline_comes_first():
+    first, *others = list_cases(False, 4096)[:5]
+    defaults = {"compiled": Options.torch_compile, "backend": Options.experts_backend}
+    assert first.settings.items() >= {"model": "qwen3", "examples": 4, "length": 4096, **defaults}.items()
+    assert [case.function for case in others] == ["our_steps", "peft_steps", "peft_steps", "script_run"]
 
 
 def test_kernels_that_overlap_count_once_and_the_hosts_waits_not_at_all():

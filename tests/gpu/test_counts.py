@@ -96,7 +96,7 @@ def fitted(path):
     sample = fit_rates.Sample("", counts.GPU, Counts.sum([step.layers, step.rest]), 0, 0)
     real = RATES._replace(matmul_share=0.8 * RATES.matmul_share, bandwidth_share=0.8 * RATES.bandwidth_share)
     real = real._replace(launch_seconds=2 * RATES.launch_seconds)
-    case = next(case for case in list_cases(False, 4096) if case.name == "qwen3-4k-full-eager-grouped_mm")
+    case = next(case for case in list_cases(False, 4096) if case.name == "qwen3-4k-full-eager")
     result = {"case": case.name, "settings": case.settings, "machine": "NVIDIA H100 80GB HBM3, torch 2.13"}
     result |= {"backend": "grouped_mm", "layer_modes": modes, "reshards": True}
     result["device_seconds"] = fit_rates.busy_seconds(sample, real)

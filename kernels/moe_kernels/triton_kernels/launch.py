@@ -142,7 +142,7 @@ def run_outer(out: Tensor, left: Tensor, index: Tensor | None, right: Tensor, en
 
     def run(config: Config) -> None:
         if min(height, width) <= 32:  # a LoRA factor, whose few tiles would leave most of the card idle
-            warps = 8 if width == 1 else 4  # with four, a bias's gradient spills on sm80
+            warps = 4 if descriptor else 8  # with four, loads by pointer spill on sm80 and sm89
             config = config._replace(rows=64, columns=64, depth=2 * config.depth, warps=warps)
         if index is not None:  # Triton shares the stages between the index's load and the loads that depend on it
             config = config._replace(buffers=2 * config.buffers - 1)

@@ -26,7 +26,7 @@ CONFIGS = {
     "project": (Config(128, 128, 32, 8, 4), Config(128, 128, 64, 4, 3), Config(128, 256, 64, 8, 3, resident=1)),
     "project_up": (Config(128, 64, 32, 8, 4), Config(128, 64, 64, 8, 4), Config(128, 128, 64, 8, 4, resident=1)),
     "project_down_backward": (
-        Config(128, 128, 32, 8, 4, resident=0),
+        Config(64, 128, 64, 4, 3, resident=0),
         Config(128, 128, 64, 8, 4, resident=0),
         Config(128, 256, 64, 8, 4, resident=0),
     ),
