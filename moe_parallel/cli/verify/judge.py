@@ -208,6 +208,7 @@ class Judge:
 
     def _load(self, name: str, config: PretrainedConfig, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
         options = {"dtype": dtype, "attn_implementation": "eager", "experts_implementation": "eager"}
+        options["use_kernels"] = False  # the reference is the family's own code, and needs no download
         config = dequantizing(config or read_config(name, self.trust), name)
         with quiet_transformers():
             return auto_class(config, self.whole).from_pretrained(
