@@ -10,17 +10,17 @@
     6  The experts' backends beside their peers.
 
 Each case has a process and a time limit of its own, and the most valuable come first. A second run skips the cases that
-have passed with the same code, card and torch. It downloads no model.
+have passed with the same card, packages and code. It downloads no model.
 """
 
 import argparse
 import contextlib
 import dataclasses
 import fnmatch
+import importlib.metadata
 import importlib.util
 import json
 import os
-import re
 import signal
 import subprocess
 import sys
@@ -28,6 +28,8 @@ import tempfile
 import time
 from pathlib import Path
 from typing import Any
+
+import xxhash
 
 ROOT = Path(__file__).resolve().parents[1]
 sys.path[:0] = [str(ROOT), str(ROOT / "kernels")]
@@ -109,6 +111,13 @@ def read_results(path: Path) -> dict[str, dict[str, Any]]:
     return {result["case"]: result for result in map(json.loads, lines)}
 
 
+def fingerprint(card: str, tiny: bool) -> str:
+    """Hash all that a result depends on beside its case: the card, the installed packages and the code."""
+    packages = sorted(f"{package.name} {package.version}" for package in importlib.metadata.distributions())
+    own_files = [file.read_text() for name in ("benchmarks", "tests") for file in sorted((ROOT / name).rglob("*.py"))]
+    return xxhash.xxh3_64_hexdigest(repr([card, tiny, packages, source_fingerprint(), own_files]).encode())
+
+
 def parse_arguments() -> tuple[argparse.Namespace, list[Case]]:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--output", type=Path, help="a folder for results.jsonl, with the selected cases' results")
@@ -147,8 +156,7 @@ def main() -> int:
             sys.exit("error: there is no GPU. To try the command on a CPU, add --tiny.")
         environment["TRITON_INTERPRET"] = "1"
     card = torch.cuda.get_device_name() if torch.cuda.device_count() else "CPU"
-    name = re.sub(r"[^\w.]+", "-", f"{card} {torch.__version__} {source_fingerprint()}")
-    path = arguments.store.expanduser() / f"{name}.jsonl"
+    path = arguments.store.expanduser() / f"{fingerprint(card, arguments.tiny)}.jsonl"
     copy = arguments.output and arguments.output.expanduser() / "results.jsonl"
     for flag, file in (("--store", path), ("--output", copy or path)):
         try:

@@ -70,13 +70,13 @@ def _step(part: int, model: str, batch: str, trains: str, layers: str = "eager",
 def _headline() -> Iterator[Case]:
     yield _step(1, "qwen3", "4x4k", "full", "default")
     one_gpu = {"model": "qwen3", "examples": 1, "length": 4096, "layers": 8}
-    yield Case("one-gpu-lora", 1, "our_steps", one_gpu | {"lora": True, "ranks": 1})
+    yield Case("one-gpu-lora", 1, "our_steps", one_gpu | {"lora": True, "ranks": 1, "compiled": "auto"}, seconds=180)
     for name, checkpointing in (("one-gpu-lora-peft", False), ("one-gpu-lora-peft-checkpointed", True)):
         yield Case(name, 1, "peft_steps", one_gpu | {"checkpointing": checkpointing}, is_peer=True)
     yield Case("script-over-nccl", 1, "script_run", {})
     yield Case("attention-kernels", 1, "attention_kernels", {})
     yield Case("tiles-qwen3", 1, "tile_configs", {"model": "qwen3", "tokens": 16384, "quantized": False})
-    yield _step(1, "qwen3", "4x4k", "full")
+    yield from (_step(1, "qwen3", "4x4k", "full", backend=backend) for backend in ("triton", "grouped_mm"))
 
 
 def _checks() -> Iterator[Case]:
@@ -86,7 +86,6 @@ def _checks() -> Iterator[Case]:
 
 def _other_steps() -> Iterator[Case]:
     yield from (_step(3, "qwen3", "4k", trains) for trains in ("full", "lora"))
-    yield _step(3, "qwen3", "4x4k", "full", backend="grouped_mm")
     yield _step(3, "qwen3", "16k", "full")
     yield from (_step(3, "qwen3", "4k", trains, "compiled") for trains in ("full", "lora"))
 

@@ -17,7 +17,7 @@ from moe_parallel.distributed.devices import default_device_type
 from moe_parallel.planner.flops import measure_matmul
 
 RANKS = 8
-# GPT-OSS lends its sizes alone here, since no peer has its biases and its gate. Part 3 runs the real thing.
+# GPT-OSS lends its sizes alone here, since no peer has its biases and its gate. Part 4 runs the real thing.
 SHAPES = {"qwen3": (128, 8, 2048, 768), "mixtral": (8, 2, 4096, 14336), "gpt-oss": (32, 4, 2880, 2880)}
 TOLERANCE = 3e-2
 TINY_SHAPE, _TINY_TOKENS = (16, 2, 32, 16), 8

@@ -28,7 +28,7 @@ from moe_parallel.distributed.process_group import join_process_group
 from moe_parallel.experts.module import sharded_experts
 from moe_parallel.models.build import truncate
 from moe_parallel.models.shrink import shrunk
-from moe_parallel.models.varlen.choice import fastest_kernels
+from moe_parallel.models.varlen.choice import chosen_kernels
 from moe_parallel.models.wrappers import unwrap
 from moe_parallel.parallel.activation_checkpoint import mode_of_each_layer
 from moe_parallel.planner import memory_plan
@@ -115,7 +115,7 @@ def our_steps(
     assert plan is not None and plan.memory is not None
     report(
         backend=sharded_experts(trained)[0].backend,
-        attention=" and ".join(kernel.title for kernel in fastest_kernels(unwrap(trained), state.compute_dtype)),
+        attention=" and ".join(kernel.title for kernel in chosen_kernels(unwrap(trained), device, state.compute_dtype)),
         recompute=plan.describe(),
         layer_modes=list(mode_of_each_layer(trained, plan.activation_checkpointing, plan.layer_modes).values()),
         reshards=plan.reshard_after_forward,

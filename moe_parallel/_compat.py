@@ -260,7 +260,7 @@ def flash_attention_backward(
 def flash_3_backward(
     module: Any, tensors: Sequence[Tensor], cu_seqlens: Tensor, max_seqlen: int, window: int | None, scale: float
 ) -> Sequence[Tensor]:
-    """The same for FlashAttention-3, whose public function takes no output that sinks have changed."""
+    """Run FlashAttention-3's backward directly. Through autograd it would not get the output with its sinks."""
     grads = {name: torch.empty_like(tensor) for name, tensor in zip(("dq", "dk", "dv"), tensors[1:4], strict=True)}
     options = flash_size_keywords(cu_seqlens, max_seqlen) | _window_keywords(window)
     module._flash_attn_backward(*tensors, **grads, softmax_scale=scale, is_causal=True, **options)
@@ -423,7 +423,11 @@ def remove_hub_kernels(model: PreTrainedModel) -> None:
     if not model.use_kernels:
         return
     if hasattr(model, "reset_kernels"):
-        model.reset_kernels()
+        patched = [module for module in model.modules() if "forward" in vars(module)]
+        of_the_user = {module: module.forward for module in patched if not hasattr(module, "_kernel_repo")}
+        model.reset_kernels()  # which would also discard those
+        for module, forward in of_the_user.items():
+            module.forward = forward
         return
     # In older releases the user has asked for them, and they cannot be removed. Those for training stay.
     was_training = model.training

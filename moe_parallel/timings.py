@@ -12,6 +12,11 @@ from moe_parallel.errors import first_line, logger, warn
 from moe_parallel.run_files import cache_folder
 
 
+def installed_version(package: str) -> str | None:
+    """Ask the package's metadata, since a folder of that name in the working directory would import too."""
+    return next((found.version for found in importlib.metadata.distributions(name=package)), None)
+
+
 def remembered_seconds(
     what: str, device: torch.device, key: list[object], measure: Callable[[], dict[str, float]]
 ) -> dict[str, float]:
@@ -19,14 +24,13 @@ def remembered_seconds(
 
     It is empty if they cannot be timed. It does not raise, since the other ranks wait for this one's answer.
     """
-    triton = [package.version for package in importlib.metadata.distributions(name="triton")]
-    whole_key = repr([torch.cuda.get_device_name(device), torch.__version__, *triton, *key])
+    whole_key = repr([torch.cuda.get_device_name(device), torch.__version__, installed_version("triton"), *key])
     path = cache_folder() / f"{what.replace(' ', '-')}-{xxhash.xxh3_64_hexdigest(whole_key.encode())}.json"
     with contextlib.suppress(OSError, ValueError, TypeError, AttributeError):
         return {name: float(seconds) for name, seconds in json.loads(path.read_text()).items()}
     try:
         measured = measure()
-    except RuntimeError as error:  # such as running out of memory
+    except Exception as error:  # such as running out of memory
         warn(f"The {what} could not be timed, so a default runs: {first_line(error)}")
         return {}
     if measured:

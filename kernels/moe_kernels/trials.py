@@ -16,7 +16,7 @@ from moe_kernels.quantized import QuantizedWeight, WeightFormat, as_bytes
 from moe_kernels.reference import reference_mlp
 
 # Bounds on the elements of the weights that are timed, and of their widest activation.
-_MOST_WEIGHTS, _MOST_ACTIVATIONS = 2**28, 2**27
+_MOST_WEIGHTS, _MOST_ACTIVATIONS = 2**28, 2**28
 _ROUNDS, _PASSES = 3, 4
 
 

@@ -4,6 +4,7 @@ The gradient is summed over the parameter's copies and divided by the ranks of i
 show in a gathered parameter's mesh: FSDP2 averages over those.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -46,16 +47,15 @@ def use_of(
         gathers: the dimension of the mesh whose shards are to be gathered.
     """
     part, mesh = parameter.to_local(), parameter.device_mesh
-    dims = [
-        dim for dim, placement in enumerate(parameter.placements) if placement.is_replicate() and mesh.size(dim) > 1
-    ]
+    sizes = mesh.shape  # read once, since a mesh works out each size anew, and this runs for every weight in every step
+    dims = [dim for dim, placement in enumerate(parameter.placements) if placement.is_replicate() and sizes[dim] > 1]
     copies = tuple(mesh.get_group(dim) for dim in dims if part.numel() or gathers is not None)
-    use = LocalWeight(copies, mesh.size() // (mesh.shape[-1] if prescaled else 1), dtype)
-    if gathers is None or mesh.size(gathers) == 1 or not isinstance(shard := parameter.placements[gathers], Shard):
+    use = LocalWeight(copies, math.prod(sizes[:-1] if prescaled else sizes), dtype)
+    if gathers is None or sizes[gathers] == 1 or not isinstance(shard := parameter.placements[gathers], Shard):
         return part, use
     length = parameter.shape[shard.dim]
     # Padded here, so that every rank's graph has the same shapes.
-    part = pad_to(part, shard.dim, -(-length // mesh.size(gathers)))
+    part = pad_to(part, shard.dim, -(-length // sizes[gathers]))
     return part, use._replace(shards=mesh.get_group(gathers), dim=shard.dim, length=length)
 
 

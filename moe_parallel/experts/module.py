@@ -161,7 +161,8 @@ class ShardedExperts(nn.Module):
     def _count(self, chosen: Tensor, load: Tensor) -> None:
         """A recompute does not count again."""
         if torch.compiler.is_compiling():  # a compiled recompute may change nothing outside it
-            counts = torch.zeros_like(load).index_add(0, chosen, torch.ones_like(chosen, dtype=load.dtype))
+            # inductor fuses this, and would run an index_add of integers by sorting.
+            counts = (chosen[:, None] == torch.arange(len(load), device=load.device)).sum(0, dtype=load.dtype)
             _compat.OUTPUT_COLLECTOR.get()[LOAD].append(counts)
         elif not _compat.is_in_backward():
             load.index_add_(0, chosen, torch.ones_like(chosen, dtype=load.dtype))

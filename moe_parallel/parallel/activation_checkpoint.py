@@ -118,7 +118,7 @@ def _contexts(mode: str) -> tuple[Any, Any]:
             name = _describe(operation)[0]
             # What our wait is followed by gives an all-to-all's buffer, in which the experts read their tokens.
             is_buffer = previous == _WAIT and mode == "selective"
-            # To be able to repeat the all-to-all that returns the experts' outputs, the compiler would keep them all.
+            # Unless this all-to-all counts as saved, the compiler keeps the experts' outputs in order to repeat it.
             returns_outputs = previous == _RESULTS[0] and name in _compat.ALL_TO_ALL_OPERATIONS
             kept = is_buffer or returns_outputs or (_is_taped(operation, args, kwargs, mode) and name not in _IN_FLIGHT)
             previous = name

@@ -8,6 +8,9 @@ from moe_parallel.planner import eager_attention
 from moe_parallel.planner.profile import LayerSizes, ModelProfile, Workload, ranks_per_token
 
 FP32, INT32, INT64 = 4, 4, 8
+# In an attention kernel's backward, times the queries' bytes. On an H100, FlashAttention-2 and cuDNN each took 5, to
+# which cuDNN's padded copies add.
+_ATTENTION_TEMPORARIES = 8
 
 
 def kept_bytes(model: ModelProfile, sizes: LayerSizes, run: Workload, ac_mode: str) -> float:
@@ -40,7 +43,9 @@ def backward_temporaries(sizes: LayerSizes, run: Workload, ac_mode: str) -> floa
     mlp = 2 * tokens_in_blocks(run) * max(sizes.mlps, default=0) / layout.tensor * itemsize
     scan = sizes.recurrent.temporary_bytes(run.tokens, layout.context, itemsize, run.device_type, run.runs_fast_scans)
     scores = min(sizes.heads * (run.max_seqlen or run.tokens) ** 2, MOST_SCORES) if sizes.is_capped else 0
-    most = max(_expert_temporaries(sizes, run, ac_mode), mlp, scan, 4 * FP32 * scores)
+    queries = tokens_in_blocks(run) * sizes.queries / layout.tensor * itemsize
+    attention = _ATTENTION_TEMPORARIES * queries if run.device_type == "cuda" and not sizes.eager else 0
+    most = max(_expert_temporaries(sizes, run, ac_mode), mlp, scan, 4 * FP32 * scores, attention)
     return 2 * stream_tokens * sizes.hidden * itemsize + most
 
 

@@ -15,7 +15,6 @@ from moe_parallel.distributed.process_group import gather_objects
 from moe_parallel.errors import logger, setting
 from moe_parallel.experts.storage import Released
 from moe_parallel.models.varlen import op as varlen
-from moe_parallel.models.varlen.choice import fastest_kernels
 from moe_parallel.models.varlen.flash import FLASH_2
 from moe_parallel.planner.gpus import Gpu, gpu_of
 from moe_parallel.planner.memory_plan import MemoryPlan, plan_memory, usable_bytes
@@ -114,7 +113,7 @@ def _as_it_will_run(run: Workload, config: ParallelConfig) -> Workload:
 
 
 def _time(model: ModelProfile, run: Workload, gpu: Gpu, per_node: int, compiled: bool) -> StepTime:
-    on_flash_2 = FLASH_2 in fastest_kernels(model.base, run.compute_dtype)
+    on_flash_2 = any(ranked[0] is FLASH_2 for ranked in varlen.RANKED.values())
     return step_time(count_step(model, run, gpu, per_node), Setting(gpu, 1.0, compiled, on_flash_2))
 
 

@@ -10,7 +10,7 @@ from moe_parallel.errors import logger
 from moe_parallel.experts.frozen import frozen_weights
 from moe_parallel.experts.module import sharded_experts
 from moe_parallel.lora.kinds import describe_trainable
-from moe_parallel.models.varlen.choice import fastest_kernels
+from moe_parallel.models.varlen.choice import chosen_kernels
 from moe_parallel.models.wrappers import Model, unwrap
 from moe_parallel.planner.memory_plan import GIB
 from moe_parallel.state import get_state
@@ -32,7 +32,7 @@ def announce(options: Options, model: Model, loader: Loader, steps: int) -> None
         f"Layout: {dist.get_world_size()} {state.device.type} ranks, {as_flags(state.layout)}"
         + (f", experts on {experts[0].backend}." if experts else ", no sharded experts.")
     )
-    if kernels := fastest_kernels(unwrap(model), state.compute_dtype):
+    if kernels := chosen_kernels(unwrap(model), state.device, state.compute_dtype):
         logger.info(f"Packed attention runs on {' and '.join(kernel.title for kernel in kernels)}.")
     if frozen := frozen_weights(model).values():
         formats = dict.fromkeys(weight.format.title if weight.format else options.load_model_dtype for weight in frozen)

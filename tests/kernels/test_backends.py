@@ -197,6 +197,7 @@ def timed(monkeypatch):
 
     timed = []
     monkeypatch.setattr(tuning, "TUNED", {})
+    monkeypatch.setattr(tuning, "_untuned_calls", Counter())
     monkeypatch.setattr(tuning, "FEWEST_ROWS_TO_TUNE", 10)
     monkeypatch.setattr(tuning, "can_time", lambda device: True)
     monkeypatch.setattr(tuning, "do_bench", lambda run, **options: timed.append(1) or -len(timed))
@@ -239,6 +240,21 @@ def test_a_config_that_computes_wrongly_is_not_used(timed, monkeypatch, fault):
     assert {tuned.fastest for key, tuned in tuning.TUNED.items() if key[0] == "project"} == {
         tuning.CONFIGS["project"][1]
     }
+
+
+def test_configs_are_not_compared_while_loras_zeros_would_hide_a_wrong_one(timed):
+    from moe_kernels.triton_kernels import tuning
+
+    arguments, inputs = make(Case(tokens=13, experts=2, ranks=(3, 5), frozen=BASE))
+    tuned = []
+    for value in (0.0, 0.1):
+        with torch.no_grad():
+            inputs["up.b"].fill_(value), inputs["down.b"].fill_(value)
+        results(lambda *args: run(*args, backend="triton"), arguments, inputs)
+        tuned.append(Counter(key[0] for key in tuning.TUNED))
+    # At first only A's two thin products and the two gradients of B have values.
+    assert tuned[0] == {"project": 2, "outer": 2}
+    assert tuned[1] == {"project": 6, "outer": 4, "project_up": 1, "project_down_backward": 1}
 
 
 @pytest.mark.parametrize(("major", "expected"), [(8, False), (9, True), (10, True), (12, False)])

@@ -187,8 +187,10 @@ def test_a_direct_call_keeps_apart_the_examples_of_transformers_collator(name, t
 def test_a_switch_of_mode_leaves_the_recurrent_blocks_of_a_pretrained_model_on_our_kernels(saved):
     """transformers 5.27 applies the hub's kernels by default, and again in each call of `train` and `eval`."""
     model = load_plain(saved("qwen3_5"), use_kernels=None)
+    model.model.norm.forward = users_own = mock.Mock(wraps=model.model.norm.forward)
     packing.apply_linear_memory_kernels(model, torch.device("cpu"), torch.float32)
     steps = packed_step(model.eval().train(), flatten(EXAMPLES))
+    assert users_own.called
     assert_same_steps(steps, reference_steps(load_plain(saved("qwen3_5")), EXAMPLES, len(EXAMPLES)))
 
 

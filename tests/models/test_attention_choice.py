@@ -17,8 +17,9 @@ import torch.distributed as dist
 from moe_parallel import _compat, load_model
 from moe_parallel.errors import logger
 from moe_parallel.models.varlen import choice, flash, op
+from moe_parallel.models.varlen.choice import time_kernels
 from moe_parallel.models.varlen.flash import _download_flash_3 as download_flash_3
-from tests.models.test_varlen import assert_is_plain_attention
+from tests.models.plain_attention import assert_is_plain_attention
 from tests.ranks import on_simulated_gpus
 from tests.simulated_gpu.card import Card
 
@@ -62,7 +63,7 @@ def install_flash_4():
         )
 
     new_module("flash_attn.cute.interface", flash_attn_varlen_func=forward, _flash_attn_bwd=backward)
-    mock.patch.object(flash, "installed_version", {"flash-attn-4": "4.0.0"}.get).start()
+    mock.patch.object(choice, "installed_version", {"flash-attn-4": "4.0.0"}.get).start()
 
 
 def ranking(folder):
@@ -118,6 +119,42 @@ def test_a_kernel_that_is_wrong_on_any_rank_runs_on_none(folder):
     assert warning.endswith("its key's gradient is off FlashAttention-2's by 5.0e-01")
 
 
+def ranking_with_a_kernel_that_fails_at_full_size(folder):
+    def forward(q, *others, **options):
+        assert len(q) < 200, "no tile fits"
+        return right(q, *others, **options)
+
+    install_flash_3()
+    module = sys.modules["flash_attn_interface"]
+    right, module.flash_attn_varlen_func = module.flash_attn_varlen_func, forward
+    mock.patch.object(choice, "time_kernels", time_kernels).start()
+    mock.patch.object(choice, "MOST_TOKENS_TIMED", 512).start()
+    mock.patch.object(choice, "check", return_value=None).start()
+    return ranking(folder)
+
+
+def test_a_kernel_that_fails_while_it_is_timed_costs_only_itself(folder):
+    [(titles, [warning])] = on_simulated_gpus(
+        Card(triton=False), 1, ranking_with_a_kernel_that_fails_at_full_size, folder
+    )
+    assert set(titles) == {FLASH_2, *CUDNN}
+    assert warning.startswith("FlashAttention-3 fails at this model's heads")
+
+
+def titles_that_are_announced(folder):
+    model = load_model(folder)
+    return [kernel.title for kernel in choice.chosen_kernels(model, torch.device("cuda", 0), torch.bfloat16)]
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "expected"),
+    [("mixtral", {"sliding_window": 4}, [FLASH_2]), ("gpt_oss", {}, [FLASH_2, CUDNN[0]]), ("capped", {}, [])],
+    ids=["windows alone", "both kinds", "soft cap"],
+)
+def test_a_run_names_the_kernels_that_its_layers_use(saved, name, settings, expected):
+    assert on_simulated_gpus(Card(triton=False), 1, titles_that_are_announced, saved(name, **settings)) == [expected]
+
+
 def ranking_with_both_packages(folder):
     install_flash_3()
     install_flash_4()
@@ -135,7 +172,7 @@ def rankings_through_the_hub(folder):
     """First with no hub to reach, then with one, and then with none again."""
     downloads, lines = [], []
 
-    def install_kernel(repository, *, version, local_files_only=False):
+    def install_kernel(repository, *, version, local_files_only=False, trust_remote_code=False):
         if local_files_only and not downloads:
             raise ValueError("It is not available in the local cache.")
         if not local_files_only:

@@ -13,35 +13,11 @@ from moe_parallel import _compat, causal_lm_loss, load_model
 from moe_parallel.data.examples import Example
 from moe_parallel.data.loader import flatten
 from moe_parallel.models.varlen import choice, cudnn, op
+from tests.models.plain_attention import assert_is_plain_attention
 from tests.ranks import on_gpus, on_simulated_gpus
 from tests.simulated_gpu.card import Card
 
 NO_TRITON = Card(triton=False)
-
-
-def plain_attention(query, key, value, sinks, lengths, window):
-    example, place = torch.repeat_interleave(torch.tensor(lengths)), torch.arange(len(query))
-    distance = place[:, None] - place
-    seen = (example[:, None] == example) & (distance >= 0) & (distance < (window or len(query)))
-    key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for tensor in (key, value))
-    scores = (0.3 * torch.einsum("qhd,khd->hqk", query, key)).masked_fill(~seen, -torch.inf)
-    if sinks is not None:
-        scores = torch.cat([scores, sinks[:, None, None].expand(-1, len(query), 1)], dim=2)
-    return torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : len(query)], value)
-
-
-def assert_is_plain_attention(lengths, window=None, has_sinks=False):
-    """The value is narrower than the key, and a view that starts 8 bytes into its rows, as in latent attention."""
-    shapes = [(sum(lengths), 4, 16), (sum(lengths), 2, 16), (sum(lengths), 2, 20), (4,)]
-    host = [torch.randn(shape).half().float().requires_grad_() for shape in shapes[: 3 + has_sinks]]
-    ours = [tensor.detach().to("cuda", torch.float16).requires_grad_() for tensor in host]
-    bounds, width = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32), random.choice([6, 16])
-    expected = plain_attention(*host[:2], host[2][..., 4 : 4 + width], host[3] if has_sinks else None, lengths, window)
-    out = op.attend(*ours[:2], ours[2][..., 4 : 4 + width], bounds.cuda(), bounds, window, 0.3, *ours[3:])
-    grad = torch.randn_like(expected)
-    found = out, *torch.autograd.grad(out, ours, grad.to(out))
-    for actual, right in zip(found, (expected, *torch.autograd.grad(expected, host, grad)), strict=True):
-        assert (actual.cpu() - right).norm() < 1e-2 * right.norm(), (lengths, window, has_sinks)
 
 
 def every_kernel_on_random_batches():
@@ -109,10 +85,10 @@ def plans_of_fifty_steps(folder):
 
 
 def test_fifty_steps_of_varying_lengths_build_few_cudnn_plans(saved):
-    """Packed, the tokens have two sizes. By example, an octave of lengths has nine."""
+    """Packed, the tokens have at most three sizes. By example, an octave of lengths has nine."""
     folder = saved("mixtral", head_dim=8, num_hidden_layers=1)
     [counts] = on_simulated_gpus(NO_TRITON, 1, plans_of_fifty_steps, folder)
-    assert 1 <= counts[-1] <= (2 if torch.__version__ >= "2.16" else 9)
+    assert 1 <= counts[-1] <= (3 if torch.__version__ >= "2.16" else 9)
     assert counts[-1] == counts[34]
 
 

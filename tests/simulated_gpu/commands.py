@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.simulated_gpu.build import build_library
+from tests.simulated_gpu.build import CACHE, build_library
 from tests.simulated_gpu.order import assert_same_order
 
 _HERE = Path(__file__).parent
@@ -22,6 +22,8 @@ def run_on_cards(card, command, timeout=None, **options):
     with tempfile.TemporaryDirectory() as logs:
         paths = [str(_HERE / "site"), str(_HERE.parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
         environment = os.environ | dataclasses.replace(card, log_folder=logs).as_environment()
+        # Kernels that are timed here must not pass for those of a real card of the same name.
+        environment.setdefault("MOE_PARALLEL_CACHE", str(CACHE / "cache"))
         environment["PYTHONPATH"] = os.pathsep.join(paths)
         process, waited = subprocess.Popen(command, env=environment, **options), 0
         try:

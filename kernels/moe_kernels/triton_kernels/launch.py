@@ -126,7 +126,8 @@ def _run_over_rows(
         candidates[DEQUANTIZE_FIRST] = functools.partial(_dequantize_first, name, num_rows, columns, matrices, given)
     # Tuning overwrites all rows of the outputs, so a launch that follows other experts' does not tune.
     outputs = [] if continues else [arguments[key] for key in _OUTPUTS[name] if arguments[key] is not None]
-    tuning.run_fastest(_key(name, source, arguments), candidates, num_rows, outputs)
+    of_lora = [] if factors is None else [arguments["thin"], factors]
+    tuning.run_fastest(_key(name, source, arguments), candidates, num_rows, outputs, of_lora)
 
 
 def run_outer(out: Tensor, left: Tensor, index: Tensor | None, right: Tensor, ends: Tensor, add: bool) -> None:

@@ -294,7 +294,8 @@ def outer(
     for first in range(start, stop, BK):
         rows, mask = tiles.row_numbers(first, stop, BK)
         lefts = tiles.load_rows(left, tiles.gathered(index, rows, mask), mask, m, LEFT_STRIDE, M, BM)
-        # A descriptor also brings the next expert's first rows, which meet the zeros of `lefts`.
+        # A descriptor also brings the next expert's first rows, which meet the zeros of `lefts`. If those rows are not
+        # finite they spoil this expert's gradient too, in a step that is skipped in any case.
         rights = tiles.load_operand(right, first, rows, mask, n, RIGHT_STRIDE, N, BN)
         total = tl.dot(lefts.T, rights, total, input_precision=PRECISION)
     if TRANSPOSED:

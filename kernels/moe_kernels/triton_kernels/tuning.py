@@ -2,8 +2,9 @@
 
 import math
 import warnings
-from collections.abc import Callable, Hashable, Mapping
-from typing import NamedTuple, TypeVar
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -42,25 +43,31 @@ class Tuned(NamedTuple):
     milliseconds: dict[Hashable, float]  # infinite for a candidate that does not fit the card or is wrong
 
 
-Name = TypeVar("Name", bound=Hashable)
 # By the kernel's name, the device and the launch's constants.
 TUNED: dict[tuple[Hashable, ...], Tuned] = {}
+_untuned_calls: Counter[tuple[Hashable, ...]] = Counter()
 
 
 def run_fastest(
-    key: tuple[Hashable, ...], candidates: Mapping[Name, Callable[[], None]], num_rows: int, outputs: list[Tensor]
+    key: tuple[Hashable, ...],
+    candidates: Mapping[Hashable, Callable[[], None]],
+    num_rows: int,
+    outputs: list[Tensor],
+    small_inputs: Sequence[Tensor] = (),
 ) -> None:
     """Run the fastest of the candidates, which all write the same values to `outputs`. The first is the default.
 
-    They are timed once for each key, in the first call that has enough rows and may overwrite its `outputs`. A launch
-    that may not passes none.
+    They are timed once for each key, in a call that has enough rows and may overwrite its `outputs`. A launch that may
+    not passes none. Zeros would hide a wrong candidate, and LoRA's B starts at zero. So tuning waits for a call in
+    which neither an output nor any of `small_inputs` is all zeros, and looks for one at growing intervals.
     """
-    runs: dict[Hashable, Callable[[], None]] = dict(candidates.items())
     has_enough_rows = num_rows >= FEWEST_ROWS_TO_TUNE
     if has_enough_rows and key not in TUNED and outputs and can_time(outputs[0].device):
-        milliseconds = _time_all(key[0], runs, outputs)
-        TUNED[key] = Tuned(min(runs, key=milliseconds.__getitem__), milliseconds)
-    runs[TUNED[key].fastest if has_enough_rows and key in TUNED else next(iter(runs))]()
+        _untuned_calls[key] += 1
+        is_due = (_untuned_calls[key] - 1).bit_count() <= 1 and all(tensor.any() for tensor in small_inputs)
+        if is_due and (milliseconds := _time_all(key[0], candidates, outputs)):
+            TUNED[key] = Tuned(min(candidates, key=milliseconds.__getitem__), milliseconds)
+    candidates[TUNED[key].fastest if has_enough_rows and key in TUNED else next(iter(candidates))]()
 
 
 def can_time(device: torch.device) -> bool:
@@ -68,23 +75,27 @@ def can_time(device: torch.device) -> bool:
 
 
 def _time_all(
-    kernel: Hashable, runs: dict[Hashable, Callable[[], None]], outputs: list[Tensor]
-) -> dict[Hashable, float]:
-    """Time each candidate whose outputs match the default's. Triton has had miscompilations that depend on the tile."""
+    kernel: Hashable, runs: Mapping[Hashable, Callable[[], None]], outputs: list[Tensor]
+) -> dict[Hashable, float] | None:
+    """Time each candidate whose outputs match the default's. Triton has had miscompilations that depend on the tile.
+
+    Return None if the default's outputs are no test of that.
+    """
     milliseconds, expected = dict.fromkeys(runs, math.inf), None
     for name, run in runs.items():
         try:
             for output in outputs:
                 output.fill_(math.nan)
             run()
-            found = torch.cat([_summarize_rows(output) for output in outputs], dim=1)
-            expected = found if expected is None else expected
-            if _matches(found, expected):
+            found = [_summarize_rows(output) for output in outputs]
+            if expected is None and not all(norms.nan_to_num(0, 0).any() for norms, _ in found):
+                return None
+            expected = expected or found
+            if all(map(_matches, found, expected)):
                 milliseconds[name] = float(do_bench(run, warmup=3, rep=15))
             else:
-                warnings.warn(
-                    f"The {kernel} kernel gives a wrong result with {name}, so that is not used.", stacklevel=2
-                )
+                message = f"The {kernel} kernel gives a wrong result with {name}, so that is not used."
+                warnings.warn(message, stacklevel=2)
         except (TritonError, torch.OutOfMemoryError):  # too large for this card, or no room to time it
             if expected is None:
                 break

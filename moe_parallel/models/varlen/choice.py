@@ -17,10 +17,11 @@ from moe_parallel import _compat
 from moe_parallel.config import USUAL_TOKENS, ParallelConfig
 from moe_parallel.distributed.process_group import gather_objects
 from moe_parallel.errors import first_line, logger, warn
+from moe_parallel.models.attention import can_wrap_attention
 from moe_parallel.models.layers import layer_configs
 from moe_parallel.models.varlen import cudnn, flash, op
 from moe_parallel.models.varlen.interface import Call, Kernel
-from moe_parallel.timings import remembered_seconds
+from moe_parallel.timings import installed_version, remembered_seconds
 
 MOST_TOKENS_TIMED = 16384
 _TOLERANCE = 3e-2
@@ -65,15 +66,15 @@ def choose_attention(model: nn.Module, config: ParallelConfig, device: torch.dev
     torch.backends.cuda.enable_cudnn_sdp(False)
     if attention.current_flash_attention_impl():  # the user's own choice has replaced torch's FlashAttention-2
         return
-    for heads in _heads_of(model):
-        if op.has_kernel(device, dtype, heads.size) and (dtype, heads.size) not in op.RANKED:
-            op.RANKED[dtype, heads.size] = _rank(heads, _lengths_to_time(config), device, dtype)
+    for heads, _ in _attention_layers(model, device, dtype):
+        if (dtype, heads.size) not in op.RANKED:
+            op.RANKED[dtype, heads.size] = _rank(heads, config, device, dtype)
 
 
-def fastest_kernels(model: nn.Module, dtype: torch.dtype) -> list[Kernel]:
-    """Return the kernels that have been chosen for the model's attention, where it has no window."""
-    ranked = (op.RANKED.get((dtype, heads.size)) for heads in _heads_of(model))
-    return list(dict.fromkeys(kernels[0] for kernels in ranked if kernels))
+def chosen_kernels(model: nn.Module, device: torch.device, dtype: torch.dtype) -> list[Kernel]:
+    """Return the kernels on which the model's layers run a packed batch whose examples are longer than any window."""
+    layers = _attention_layers(model, device, dtype)
+    return list(dict.fromkeys(op.kernel_for(dtype, heads.size, has_window) for heads, has_window in layers))
 
 
 def candidates(device: torch.device, head_size: int) -> dict[str, Callable[[], Kernel]]:
@@ -87,14 +88,16 @@ def candidates(device: torch.device, head_size: int) -> dict[str, Callable[[], K
         found[cudnn.CUDNN_BY_EXAMPLE.title] = lambda: cudnn.CUDNN_BY_EXAMPLE
     if major == 9 and flash.has_flash_3():
         found["FlashAttention-3"] = flash.load_flash_3
-    if flash.installed_version("flash-attn-4"):
+    if installed_version("flash-attn-4"):
         found["FlashAttention-4"] = flash.load_flash_4
     return found
 
 
 def check(kernel: Kernel, heads: Heads, device: torch.device, dtype: torch.dtype) -> None:
     """Raise unless the output, the logsumexp and the gradients are FlashAttention-2's, for long and short examples."""
-    long, heads = cudnn.SHORTEST_ALONE, Heads(2 if heads.queries == heads.keys else 4, 2, heads.size)
+    # Kernels are specialized for the number of query heads that share a key. Two such groups are enough.
+    long, keys = cudnn.SHORTEST_ALONE, min(heads.keys, 2)
+    heads = Heads(heads.queries // heads.keys * keys, keys, heads.size)
     sample = Sample.draw(heads, [29, long + 37, 1, 150, long, long], device, dtype)
     for window in (None, _WINDOW_CHECKED) if kernel.takes_windows else (None,):
         sample = sample._replace(call=sample.call._replace(window=window))
@@ -104,13 +107,21 @@ def check(kernel: Kernel, heads: Heads, device: torch.device, dtype: torch.dtype
                 raise ArithmeticError(f"its {name} is off FlashAttention-2's by {error.item():.1e}")
 
 
-def _heads_of(model: nn.Module) -> list[Heads]:
-    found = []
-    for config in layer_configs(model.config) if isinstance(model, PreTrainedModel) else []:
-        if queries := getattr(config, "num_attention_heads", None):
-            size = getattr(config, "qk_head_dim", getattr(config, "head_dim", None)) or config.hidden_size // queries
-            keys = getattr(config, "num_key_value_heads", None) or queries
-            found.append(Heads(queries, keys if queries % keys == 0 else queries, op.padded_head_size(size)))
+def _attention_layers(model: nn.Module, device: torch.device, dtype: torch.dtype) -> list[tuple[Heads, bool]]:
+    """Return the heads of each kind of layer that these kernels can run, and whether it has a sliding window."""
+    if not (isinstance(model, PreTrainedModel) and can_wrap_attention(model)):
+        return []
+    found, configs = [], layer_configs(model.config)
+    kinds = getattr(configs[-1], "layer_types", None) or ["sliding_attention"] * len(configs)
+    for config, kind in zip(configs, kinds, strict=False):
+        queries = getattr(config, "num_attention_heads", None)
+        if not queries or getattr(config, "attn_logit_softcapping", None) or getattr(config, "attention_dropout", 0):
+            continue
+        size = getattr(config, "qk_head_dim", getattr(config, "head_dim", None)) or config.hidden_size // queries
+        keys = getattr(config, "num_key_value_heads", None) or queries
+        heads = Heads(queries, keys if queries % keys == 0 else queries, op.padded_head_size(size))
+        if op.has_kernel(device, dtype, heads.size):
+            found.append((heads, kind == "sliding_attention" and bool(getattr(config, "sliding_window", None))))
     return list(dict.fromkeys(found))
 
 
@@ -120,6 +131,7 @@ def _lengths_to_time(config: ParallelConfig) -> list[int]:
     tokens, longest = (
         min(2 ** (size - 1).bit_length(), MOST_TOKENS_TIMED) for size in (tokens, config.max_seqlen or tokens)
     )
+    tokens -= tokens // 50  # real batches are not quite full, and cuDNN has to pad them
     lengths: list[int] = []
     for share in itertools.cycle((1, 0.7, 0.4, 0.15)):
         if sum(lengths) == tokens:
@@ -145,21 +157,31 @@ def usable_kernels(heads: Heads, device: torch.device, dtype: torch.dtype) -> li
     return [kernel for kernel in kernels if all(kernel.title in titles for titles, _ in reports)]
 
 
-def _rank(heads: Heads, lengths: list[int], device: torch.device, dtype: torch.dtype) -> list[Kernel]:
-    """Sort the usable kernels by rank 0's times. Where there are none, FlashAttention-2 stays first."""
-    kernels, seconds = usable_kernels(heads, device, dtype), {}
+def _rank(heads: Heads, config: ParallelConfig, device: torch.device, dtype: torch.dtype) -> list[Kernel]:
+    """Sort the usable kernels by rank 0's times. Where there are none, FlashAttention-2 alone runs."""
+    kernels, lengths, seconds = usable_kernels(heads, device, dtype), _lengths_to_time(config), {}
+    if (config.max_seqlen or math.inf) < cudnn.SHORTEST_ALONE:  # then it is FlashAttention-2 by another name
+        kernels = [kernel for kernel in kernels if kernel is not cudnn.CUDNN_BY_EXAMPLE]
     if len(kernels) > 1 and dist.get_rank() == 0:
-        versions = [flash.installed_version(name) for name in ("flash-attn-3", "flash-attn-4", "kernels")]
+        versions = [installed_version(name) for name in ("flash-attn-3", "flash-attn-4", "kernels")]
         key = [dtype, heads, lengths, [kernel.title for kernel in kernels], torch.backends.cudnn.version(), *versions]
         measure = functools.partial(time_kernels, kernels, heads, lengths, device, dtype)
         seconds = remembered_seconds("attention kernels", device, key, measure)
     seconds = gather_objects(seconds)[0]
-    return sorted(kernels, key=lambda kernel: seconds.get(kernel.title, math.inf))
+    timed = [kernel for kernel in kernels if kernel.title in seconds]
+    return sorted(timed, key=lambda kernel: seconds[kernel.title]) or [flash.FLASH_2]
 
 
 def time_kernels(
     kernels: list[Kernel], heads: Heads, lengths: list[int], device: torch.device, dtype: torch.dtype
 ) -> dict[str, float]:
-    """Return the seconds of a forward and a backward, by title."""
-    sample = Sample.draw(heads, lengths, device, dtype)
-    return {kernel.title: median_seconds(functools.partial(sample.results, kernel), device) for kernel in kernels}
+    """Return the seconds of a forward and a backward, by title. A kernel that fails at these sizes is left out."""
+    sample, seconds = Sample.draw(heads, lengths, device, dtype), {}
+    for kernel in kernels:
+        try:
+            seconds[kernel.title] = median_seconds(functools.partial(sample.results, kernel), device)
+        except torch.OutOfMemoryError:  # which says nothing of the next run, and must not be remembered
+            raise
+        except Exception as error:
+            warn(f"{kernel.title} fails at this model's heads, so attention uses another kernel: {first_line(error)}")
+    return seconds

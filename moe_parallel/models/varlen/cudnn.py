@@ -19,14 +19,20 @@ from moe_parallel.models.varlen.interface import Call, Kernel
 MOST_HEAD_SIZE = 128
 # A shorter example does not fill an H100 by itself, and is faster beside the others on FlashAttention-2.
 SHORTEST_ALONE = 2048
-_LENGTHS_PER_OCTAVE = 8
+# How many sizes there are from one power of two to the next. Padding an example costs time, and padding a batch memory.
+_LENGTHS_PER_OCTAVE, _BATCH_SIZES_PER_OCTAVE = 8, 4
 _FEWEST_TOKENS, _FEWEST_EXAMPLES, _LEAST_MAX_SEQLEN = 1024, 16, 256
 
 
-def _grown(least: int, factor: int, size: int) -> int:
-    """Return the first of `least`, `least * factor`, and so on, that holds `size`."""
+def _rounded_up(size: int, per_octave: int) -> int:
+    step = max(2 ** (size.bit_length() - 1) // per_octave, 1)
+    return size + -size % step
+
+
+def _quadrupled(least: int, size: int) -> int:
+    """Return the first of `least`, `4 * least`, and so on, that holds `size`."""
     while least < size:
-        least *= factor
+        least *= 4
     return least
 
 
@@ -40,15 +46,19 @@ def _padded_for_backward(tensors: Sequence[Tensor], tokens: int) -> list[Tensor]
     return [*(_padded(tensor, tokens) for tensor in others), F.pad(logsumexp, (0, tokens - logsumexp.shape[1]))]
 
 
+def _packed_tokens(tokens: int) -> int:
+    return _rounded_up(max(tokens, _FEWEST_TOKENS), _BATCH_SIZES_PER_OCTAVE)
+
+
 def _packed_shape(call: Call) -> tuple[int, Tensor, int]:
     """Return the tokens, `cu_seqlens` and `max_seqlen`. Empty examples and spare rows take the kernel no time."""
-    empty = _grown(_FEWEST_EXAMPLES, 4, len(call.lengths)) - len(call.lengths)
+    empty = _quadrupled(_FEWEST_EXAMPLES, len(call.lengths)) - len(call.lengths)
     cu_seqlens = F.pad(call.cu_seqlens, (0, empty), value=call.bounds[-1])
-    return _grown(_FEWEST_TOKENS, 2, call.bounds[-1]), cu_seqlens, _grown(_LEAST_MAX_SEQLEN, 4, call.max_seqlen)
+    return _packed_tokens(call.bounds[-1]), cu_seqlens, _quadrupled(_LEAST_MAX_SEQLEN, call.max_seqlen)
 
 
 def _overflows_offsets(query: Tensor) -> bool:
-    return _grown(_FEWEST_TOKENS, 2, len(query)) * query[0].numel() >= 2**31
+    return _packed_tokens(len(query)) * query[0].numel() >= 2**31
 
 
 def _packed_forward(tensors: Sequence[Tensor], call: Call) -> Sequence[Tensor]:
@@ -91,16 +101,11 @@ class _Run(NamedTuple):
         return batch.transpose(1, 2).flatten(0, 1)[: self.call.bounds[-1]]
 
 
-def _rounded_length(length: int) -> int:
-    step = max(2 ** (length.bit_length() - 1) // _LENGTHS_PER_OCTAVE, 1)
-    return length + -length % step
-
-
 def _runs(call: Call) -> Iterator[_Run]:
     """Long examples of one length that need no padding are batched, by powers of two."""
     first = 0
     for length, group in itertools.groupby(call.lengths, key=lambda own: own if own >= SHORTEST_ALONE else None):
-        remaining, rounded = len(list(group)), length and _rounded_length(length)
+        remaining, rounded = len(list(group)), length and _rounded_up(length, _LENGTHS_PER_OCTAVE)
         while remaining:
             count = remaining if length is None else 2 ** (remaining.bit_length() - 1) if rounded == length else 1
             bounds, cu_seqlens = call.bounds[first : first + count + 1], call.cu_seqlens[first : first + count + 1]

@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import importlib.metadata
 import importlib.util
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,6 +14,7 @@ from torch import Tensor
 from moe_parallel import _compat
 from moe_parallel.errors import first_line
 from moe_parallel.models.varlen.interface import Call, Kernel
+from moe_parallel.timings import installed_version
 
 # Each version of a hub kernel keeps its interface. transformers pins the same one.
 HUB_KERNEL, HUB_VERSION = "kernels-community/flash-attn3", 2
@@ -48,11 +48,6 @@ def _pads_logsumexp(device: torch.device) -> bool:
 FLASH_2 = Kernel("FlashAttention-2", _flash_2_forward, _flash_2_backward)
 
 
-def installed_version(package: str) -> str | None:
-    """Ask the package's metadata, since a folder of that name in the working directory would import too."""
-    return next((found.version for found in importlib.metadata.distributions(name=package)), None)
-
-
 def has_flash_3() -> bool:
     return bool(importlib.util.find_spec("flash_attn_interface") or installed_version("kernels"))
 
@@ -82,8 +77,10 @@ class NotDownloadedError(Exception):
 def _flash_3_from_hub() -> ModuleType:
     """A build that has been downloaded is loaded with no request, so a node with no network does not wait."""
     kernels = importlib.import_module("kernels")
+    # The download has checked the publisher. Without the second keyword, every rank would warn that this call does not.
+    from_cache = {"local_files_only": True, "trust_remote_code": [HUB_KERNEL]}
     try:
-        folder = kernels.install_kernel(HUB_KERNEL, version=HUB_VERSION, local_files_only=True)
+        folder = kernels.install_kernel(HUB_KERNEL, version=HUB_VERSION, **from_cache)
     except (OSError, ValueError):
         folder = _download_flash_3(kernels)
     return importlib.import_module(f"{kernels.get_local_kernel(folder).__name__}.flash_attn_interface")

@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 class Call(NamedTuple):
-    """What a call has beside its query, key and value."""
+    """The examples' boundaries, the window and the scale of one attention call."""
 
     cu_seqlens: Tensor  # [N + 1], on the device: where each example starts, and the last one ends
     bounds: list[int]  # the same on the host

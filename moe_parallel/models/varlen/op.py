@@ -14,7 +14,7 @@ from moe_parallel.models.varlen.interface import Call, Kernel
 MOST_HEAD_SIZE = 256
 _ALIGNMENT = 8  # elements, since the kernels read 16 bytes at a time
 
-# By dtype and head size, the fastest first. One for the process, since a compiled graph can be handed no object.
+# By dtype and head size, the fastest first. It is global, because a custom operation takes no Python object.
 RANKED: dict[tuple[torch.dtype, int], list[Kernel]] = {}
 
 
@@ -24,6 +24,12 @@ def has_kernel(device: torch.device, dtype: torch.dtype, head_size: int) -> bool
 
 def takes(dtype: torch.dtype, head_size: int) -> bool:
     return dtype.itemsize == 2 and head_size <= MOST_HEAD_SIZE
+
+
+def kernel_for(dtype: torch.dtype, head_size: int, has_window: bool) -> Kernel:
+    # Only torch's own kernel follows torch's switch for deterministic algorithms.
+    ranked = [] if torch.are_deterministic_algorithms_enabled() else RANKED.get((dtype, head_size), [])
+    return next((kernel for kernel in ranked if kernel.takes_windows or not has_window), FLASH_2)
 
 
 def padded_head_size(size: int) -> int:
@@ -53,9 +59,7 @@ def _prepare(query: Tensor, cu_seqlens: Tensor, host: Tensor, window: int | None
     call = Call(cu_seqlens, host.tolist(), window, scale)
     if window is not None and window >= call.max_seqlen:
         call = call._replace(window=None)
-    # Only torch's own kernel follows torch's switch for deterministic algorithms.
-    ranked = [] if torch.are_deterministic_algorithms_enabled() else RANKED.get((query.dtype, query.shape[2]), [])
-    return next((kernel for kernel in ranked if kernel.takes_windows or call.window is None), FLASH_2), call
+    return kernel_for(query.dtype, query.shape[2], has_window=call.window is not None), call
 
 
 def _aligned(tensors: Sequence[Tensor]) -> list[Tensor]:
