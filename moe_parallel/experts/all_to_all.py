@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.profiler import record_function
 
 from moe_kernels import fused
 from moe_kernels.rows import empty_buffer, field_starts, fields
@@ -68,7 +69,8 @@ def wait_all_to_all(in_flight: Tensor, after: list[Tensor]) -> tuple[Tensor, Ten
 @torch.library.custom_op("moe_parallel::wait", mutates_args=())
 def _wait(in_flight: Tensor, after: list[Tensor]) -> Tensor:
     """The wait that is timed, and that the compiler cannot move up. The compiler's own then finds the data there."""
-    with CLOCK.waiting(in_flight.device):
+    # torch 2.16 leaves a custom operation out of a profile, so the wait gets a name of its own.
+    with CLOCK.waiting(in_flight.device), record_function("all-to-all wait"):
         _compat.wait(in_flight)
     return in_flight.new_empty(0)
 

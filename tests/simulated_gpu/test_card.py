@@ -133,7 +133,8 @@ def multiply_groups():
 @pytest.mark.parametrize("arch", MODELS)
 def test_grouped_mm_is_that_of_each_architecture(arch):
     expected = {"sm80": ((8, 0), 2, False), "sm89": ((8, 9), 2, False), "sm90": ((9, 0), 0, False)}
-    assert on_a_card(multiply_groups, arch=arch) == expected.get(arch, ((10, 0), 0, True))
+    expected |= {"sm100": ((10, 0), 0, True), "sm120": ((12, 0), 2, False)}
+    assert on_a_card(multiply_groups, arch=arch) == expected[arch]
 
 
 def attend():
@@ -158,9 +159,11 @@ def attend():
     torch.testing.assert_close(logsumexp.cpu(), scores.logsumexp(-1).float())
     batched = [tensor.transpose(0, 1)[None] for tensor in ours]
     assert_right(F.scaled_dot_product_attention(*batched, seen.cuda(), scale=0.3)[0].transpose(0, 1))
-    causal = F.scaled_dot_product_attention(*batched, is_causal=True, scale=0.3)
-    assert "Flash" in causal.grad_fn.name()
-    torch.testing.assert_close(causal[0, :, :20].transpose(0, 1), out[:20])
+    for allows_cudnn, kernel in ((True, "Cudnn"), (False, "Flash")):
+        torch.backends.cuda.enable_cudnn_sdp(allows_cudnn)
+        causal = F.scaled_dot_product_attention(*batched, is_causal=True, scale=0.3)
+        assert kernel in causal.grad_fn.name()
+        torch.testing.assert_close(causal[0, :, :20].transpose(0, 1), out[:20])
 
     with pytest.raises(RuntimeError, match="longer than max_seqlen"):
         varlen_attn(*ours, ends, ends, 279, 279)
@@ -172,6 +175,25 @@ def attend():
 
 def test_attention_and_its_logsumexp_are_right():
     on_a_card(attend)
+
+
+def kernels_of_varlen_attn():
+    from tests.simulated_gpu.cudnn import plans
+
+    tokens, ends = torch.randn(300, 2, 8, device="cuda").half(), torch.tensor([0, 20, 300], device="cuda").int()
+    found = []
+    for window in (-1, 50):
+        before = len(plans)
+        options = {"window_size": (window, 0), "return_aux": AuxRequest(lse=True)}
+        _, logsumexp = varlen_attn(tokens, tokens, tokens, ends, ends, 280, 280, **options)
+        found.append(("cuDNN" if len(plans) > before else "flash", tuple(logsumexp.shape)))
+    return found
+
+
+@pytest.mark.parametrize("arch", ["sm80", "sm90"])
+def test_varlen_attn_chooses_its_kernel_by_this_torchs_rules(arch):
+    with_no_window = "cuDNN" if arch == "sm90" and torch.__version__ >= "2.16" else "flash"
+    assert on_a_card(kernels_of_varlen_attn, arch=arch) == [(with_no_window, (2, 300)), ("flash", (2, 300))]
 
 
 def run_triton():

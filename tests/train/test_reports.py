@@ -101,7 +101,7 @@ def test_the_table_the_profile_and_tensorboard(saved, tmp_path):
     assert all(float(cell) > 0 for row in rows for cell in row[5:7])
 
     names = [event["name"] for event in json.loads((tmp_path / "out/profile/trace.json").read_text())["traceEvents"]]
-    assert {"data", "forward", "backward", "gradient norm", "moe_parallel::wait", "ProfilerStep#2"} <= set(names)
+    assert {"data", "forward", "backward", "gradient norm", "all-to-all wait", "ProfilerStep#2"} <= set(names)
     assert "ProfilerStep#1" not in names
     losses = [line["loss"] for line in map(json.loads, (tmp_path / "out/metrics.jsonl").open()) if "loss" in line]
     logged = events.EventAccumulator(str(tmp_path / "out/logs/tensorboard")).Reload().Scalars("loss")
