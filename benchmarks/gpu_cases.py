@@ -85,6 +85,10 @@ def _checks() -> Iterator[Case]:
 
 
 def _other_steps() -> Iterator[Case]:
+    # On a larger card, this is the headline with the recompute that an H100 needs.
+    headline = _step(3, "qwen3", "4x4k", "full", "default")
+    settings = headline.settings | {"card_gib": 79.2}
+    yield dataclasses.replace(headline, name=f"{headline.name}-80gb", settings=settings, repeats_a_size=True)
     yield from (_step(3, "qwen3", "4k", trains) for trains in ("full", "lora"))
     yield _step(3, "qwen3", "16k", "full")
     yield from (_step(3, "qwen3", "4k", trains, "compiled") for trains in ("full", "lora"))

@@ -113,7 +113,11 @@ def test_bf16_through_flash_attention_matches_one_process(case, ranks, layout, n
         assert_same_steps(steps, expected[:1], BF16_TOLERANCE)
         kinds_of_layer = 2 if name.startswith("gpt_oss") else 1  # with a window, and without
         assert compiled == (kinds_of_layer if "torch_compile" in options or "fsdp_mode" in options else 0)
-        assert {"moe_parallel::gpu_attention", "aten::_scaled_dot_product_flash_attention"} & operators
+        assert {
+            "aten::_flash_attention_forward",
+            "aten::_cudnn_attention_forward",
+            "aten::_scaled_dot_product_flash_attention",
+        } & operators
 
 
 @pytest.mark.parametrize(
