@@ -36,6 +36,10 @@ PREDICTED = {
     "LoRA, 4k": LORA,
     "Full, one example of 512": Case(length=512, backend="grouped_mm"),
 }
+# What others have measured on an H100: 294 TFLOP/s for FlashAttention-2, and about 500 for a whole layer of experts.
+PUBLISHED_RATES = Rates(
+    matmul_share=0.85, expert_share=0.57, flash_2_share=0.297, bandwidth_share=0.82, launch_seconds=25e-6
+)
 
 
 class Budget(NamedTuple):
@@ -104,14 +108,20 @@ def print_kernels() -> None:
 
 
 def print_predictions(rates: Rates) -> None:
-    settings = {"eager": (False, False), "compiled": (True, False), "compiled, FlashAttention-3": (True, True)}
-    print(f"\n| predicted tokens/s a GPU (MFU) | recompute | {' | '.join(settings)} | by `plan` |\n|{'---|' * 6}")
+    # Whether the layers are compiled, whether attention is FlashAttention-2, and the rates.
+    settings = {
+        "published rates, FlashAttention-2": (True, True, PUBLISHED_RATES),
+        "eager": (False, False, rates),
+        "compiled, FlashAttention-2": (True, True, rates),
+        "compiled": (True, False, rates),
+    }
+    print(f"\n| predicted tokens/s a GPU (MFU) | recompute | {' | '.join(settings)} | by `plan` |\n|{'---|' * 7}")
     for title, case in PREDICTED.items():
         planner, planned = plan_of(case, GPU)
         modes = modes_of(planned, case)
         step = step_counts(case, modes, planned.run.reshard_after_forward, GPU)
         imbalance = expected_imbalance(planner.sizes.experts, RANKS, placed=True)
-        times = [step_time(step, Setting(GPU, imbalance, *setting, rates)).seconds for setting in settings.values()]
+        times = [step_time(step, Setting(GPU, imbalance, *setting)).seconds for setting in settings.values()]
         cells = [
             f"{round(case.examples * case.length / time, -2):,.0f} ({planned.mfu * planned.step_seconds / time:.0%})"
             for time in (*times, planned.step_seconds)

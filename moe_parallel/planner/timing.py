@@ -1,5 +1,6 @@
-"""A model of a step's time on a GPU, from counts of its work. Its rates are assumptions: none has been measured.
+"""A model of a step's time on a GPU, from counts of its work.
 
+The kernels' and the host's rates are fitted to steps on one Hopper card. Those of the links are assumptions.
 `plan` and the fast defaults work the counts out from a model's sizes. benchmarks/counts.py traces them.
 """
 
@@ -14,6 +15,9 @@ class Rates(NamedTuple):
     """A kernel takes the time of its FLOPs plus that of its bytes, so a thin matmul is priced by what it reads."""
 
     matmul_share: float = 0.85  # of the data sheet's FLOP/s
+    expert_share: float = 0.85  # the same for the experts' grouped matmuls
+    attention_share: float = 0.5  # and for attention on Hopper and later, on cuDNN or FlashAttention-3 or -4
+    flash_2_share: float = 0.29  # or there on FlashAttention-2
     bandwidth_share: float = 0.82  # of its memory bandwidth
     link_share: float = 0.7  # of its links'
     network_bytes: float = 25e9  # a second between nodes, for each GPU
@@ -26,10 +30,11 @@ class Rates(NamedTuple):
 
 
 RATES = Rates()
-# Flash attention's share of the data sheet's FLOP/s.
-_FLASH_2_SHARE, _FLASH_2_SHARE_ON_HOPPER, _FLASH_3_SHARE = 0.6, 0.35, 0.55
+_ATTENTION_SHARE_BEFORE_HOPPER = 0.6  # FlashAttention-2's on an A100, by its paper
+# In full training one all-to-all of four runs beside a weight gradient, which leaves NCCL few multiprocessors.
+_EXPOSED_BESIDE_GRADIENT = 0.9
 # What is left in a compiled layer.
-_COMPILED_LAUNCHES, _COMPILED_POINTWISE_BYTES, _COMPILED_HOST_TIME = 0.7, 0.6, 0.6
+_COMPILED_LAUNCHES, _COMPILED_POINTWISE_BYTES, COMPILED_HOST_TIME = 0.7, 0.6, 0.6
 _HIDDEN_SHARE = 0.7  # of the compute, behind which FSDP's collectives can travel
 # The busiest rank's load over the mean, with Granite's routing on GSM8K: 4 experts on each of 8 ranks.
 _IMBALANCE_IN_ORDER, _IMBALANCE_PLACED = 0.52, 0.06
@@ -87,9 +92,8 @@ def step_time(step: StepCounts, setting: Setting) -> StepTime:
     """The layers, and then the rest, each take as long as the slower of the host and the device."""
     rates, layers, host_share = setting.rates, step.layers, 1.0
     if setting.compiled:
-        launches, pointwise = _COMPILED_LAUNCHES * layers.launches, _COMPILED_POINTWISE_BYTES * layers.pointwise_bytes
-        layers, host_share = layers._replace(launches=launches, pointwise_bytes=pointwise), _COMPILED_HOST_TIME
-    all_to_all = step.all_to_all_seconds * setting.imbalance * (0.75 if step.trains_experts else 1)
+        layers, host_share = as_compiled(layers), COMPILED_HOST_TIME
+    all_to_all = step.all_to_all_seconds * setting.imbalance * (_EXPOSED_BESIDE_GRADIENT if step.trains_experts else 1)
     device = [
         kernel_seconds(layers, setting) + all_to_all + step.activation_seconds,
         kernel_seconds(step.rest, setting),
@@ -101,14 +105,19 @@ def step_time(step: StepCounts, setting: Setting) -> StepTime:
     return StepTime(busy + fsdp, sum(device), sum(host))
 
 
+def as_compiled(layers: Counts) -> Counts:
+    launches, pointwise = _COMPILED_LAUNCHES * layers.launches, _COMPILED_POINTWISE_BYTES * layers.pointwise_bytes
+    return layers._replace(launches=launches, pointwise_bytes=pointwise)
+
+
 def kernel_seconds(counts: Counts, setting: Setting) -> float:
     gpu, rates, peak = setting.gpu, setting.rates, setting.gpu.teraflops * 1e12
-    on_hopper = _FLASH_2_SHARE_ON_HOPPER if setting.on_flash_2 else _FLASH_3_SHARE
-    attention_share = on_hopper if gpu.is_hopper_or_later else _FLASH_2_SHARE
-    flops = counts.flops + setting.imbalance * counts.expert_flops
+    on_hopper = rates.flash_2_share if setting.on_flash_2 else rates.attention_share
+    attention_share = on_hopper if gpu.is_hopper_or_later else _ATTENTION_SHARE_BEFORE_HOPPER
     moved = counts.bytes + counts.pointwise_bytes + setting.imbalance * counts.expert_bytes
     return (
-        flops / (peak * rates.matmul_share)
+        counts.flops / (peak * rates.matmul_share)
+        + setting.imbalance * counts.expert_flops / (peak * rates.expert_share)
         + counts.attention_flops / (peak * attention_share)
         + moved / (gpu.memory_gigabytes * 1e9 * rates.bandwidth_share)
         + counts.launches * rates.kernel_seconds

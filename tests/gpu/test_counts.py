@@ -91,16 +91,19 @@ def test_the_planners_counts_are_near_the_traced_ones(case, mode):
 
 
 def fitted(path):
-    """To a card whose matmuls and memory are a fifth slower than is assumed, and whose host is twice as slow."""
+    """To a card on which each part has another speed than is assumed, and whose host is twice as slow."""
     step = traced_steps.step_counts(counts.FULL, modes := ["none"] * 48, True, counts.GPU)
-    sample = fit_rates.Sample("", counts.GPU, Counts.sum([step.layers, step.rest]), 0, 0)
+    sample = fit_rates.Sample("", Setting(counts.GPU), Counts.sum([step.layers, step.rest]), {}, None)
     real = RATES._replace(matmul_share=0.8 * RATES.matmul_share, bandwidth_share=0.8 * RATES.bandwidth_share)
-    real = real._replace(launch_seconds=2 * RATES.launch_seconds)
+    real = real._replace(expert_share=0.5, attention_share=0.4, launch_seconds=2 * RATES.launch_seconds)
     case = next(case for case in list_cases(False, 4096) if case.name == "qwen3-4k-full-eager")
     result = {"case": case.name, "settings": case.settings, "machine": "NVIDIA H100 80GB HBM3, torch 2.13"}
-    result |= {"backend": "grouped_mm", "layer_modes": modes, "reshards": True}
-    result["device_seconds"] = fit_rates.busy_seconds(sample, real)
-    result["host_seconds"] = sample.counts.launches * real.launch_seconds
+    result |= {"backend": "grouped_mm", "attention": "cuDNN", "layer_modes": modes, "reshards": True}
+    seconds = fit_rates.predicted_seconds(sample, real)
+    kernels = {"cudnn_sdpa": seconds["attention"], "project_up": seconds["experts"], "Memcpy DtoD": 0.1}
+    result["kernels"] = {name: {"seconds": time} for name, time in kernels.items()}
+    result["device_seconds"] = sum(seconds.values()) + 0.1
+    result["host_seconds"] = result["step_seconds"] = sample.counts.launches * real.launch_seconds
     path.write_text(json.dumps(result))
     return fit_rates.fit(fit_rates.read_samples(path, counts.RANKS)), real
 
