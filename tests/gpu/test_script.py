@@ -67,6 +67,7 @@ def train_and_resume(options):
         slow("qwen3", {"activation_checkpointing": "full", "gradient_accumulation_steps": 2, **FP32}),
         slow("gpt_oss+", {"packing": True, "activation_checkpointing": "selective", **FP32}),
         slow("mixtral", {"packing": True, "torch_compile": True}),
+        slow("gpt_oss", {"packing": True, "experts_backend": "triton"}),
     ],
     ids=str,
 )

@@ -14,7 +14,7 @@ from torch import Tensor
 from moe_kernels.interface import Pairs
 from moe_kernels.triton_kernels import launch
 
-_ELEMENTS = 4096  # entries times buckets, which a program compares in one go
+_ELEMENTS = 2048  # entries times buckets, which a program compares in one go
 _PROGRAMS = 256
 
 
