@@ -37,8 +37,9 @@ PREDICTED = {
     "Full, one example of 512": Case(length=512, backend="grouped_mm"),
 }
 # What others have measured on an H100: 294 TFLOP/s for FlashAttention-2, and about 500 for a whole layer of experts.
+# No one has published the rest, so this takes pointwise work to run at the memory's speed, and the host to be fast.
 PUBLISHED_RATES = Rates(
-    matmul_share=0.85, expert_share=0.57, flash_2_share=0.297, bandwidth_share=0.82, launch_seconds=25e-6
+    expert_share=0.57, flash_2_share=0.297, pointwise_share=0.82, launch_seconds=25e-6, sync_seconds=150e-6
 )
 
 

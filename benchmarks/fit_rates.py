@@ -9,7 +9,16 @@ from typing import Any, NamedTuple
 from traced_steps import Case, step_counts
 
 from moe_parallel.planner.gpus import Gpu, find_gpu
-from moe_parallel.planner.timing import RATES, Counts, Rates, Setting, as_compiled, kernel_seconds
+from moe_parallel.planner.timing import (
+    RATES,
+    Counts,
+    Rates,
+    Setting,
+    StepCounts,
+    as_compiled,
+    kernel_seconds,
+    step_time,
+)
 
 # A kernel belongs to the first part whose pattern its name matches. The loopback's copies stand in for the links.
 _PARTS = {
@@ -17,15 +26,15 @@ _PARTS = {
     "experts": "^(project|outer|_combine|_spread|_activate|_count)|GroupProblemShape|vectorized_gather",
     "loopback": "^Memcpy DtoD",
 }
-_FITTED_PARTS = ("attention", "experts", "rest")
+_BUSY_SHARE = 0.75  # of a step in which kernels run, from which the device and not the host bounds it
 
 
 class Sample(NamedTuple):
     name: str
     setting: Setting
-    counts: Counts  # of a whole step
-    seconds: dict[str, float]  # in which each part's kernels ran
-    seconds_a_launch: float | None  # on the host, if the layers were eager
+    step: StepCounts
+    seconds: dict[str, float]  # in which each part's kernels ran, and of the whole step
+    is_device_bound: bool
 
 
 def read_samples(path: Path, ranks: int) -> list[Sample]:
@@ -53,55 +62,62 @@ def _sample(name: str, result: dict[str, Any], gpu: Gpu) -> Sample:
     settings, is_compiled = result["settings"], bool(result.get("compilations"))
     case = Case(settings["examples"], settings["length"], settings["lora"], result["backend"])
     step = step_counts(case, result["layer_modes"], result["reshards"], gpu)
-    counts = Counts.sum([as_compiled(step.layers) if is_compiled else step.layers, step.rest])
     seconds = dict.fromkeys(_PARTS, 0.0)
     for kernel, times in result["kernels"].items():
         if part := next((part for part, pattern in _PARTS.items() if re.search(pattern, kernel)), None):
             seconds[part] += times["seconds"]
     seconds["rest"] = result["device_seconds"] - sum(seconds.values())
-    # The profiler slows the host, whose time cannot be more than that of a step without it.
-    host = None if is_compiled else min(result["host_seconds"], result["step_seconds"]) / counts.launches
-    return Sample(name, Setting(gpu, on_flash_2=result["attention"] == "FlashAttention-2"), counts, seconds, host)
+    seconds["step"] = result["step_seconds"]
+    # The copies take the place of the time on the links.
+    step = StepCounts(step.layers, step.rest, activation_seconds=seconds.pop("loopback"))
+    setting = Setting(gpu, compiled=is_compiled, on_flash_2=result["attention"] == "FlashAttention-2")
+    return Sample(name, setting, step, seconds, result["device_seconds"] > _BUSY_SHARE * seconds["step"])
 
 
 def predicted_seconds(sample: Sample, rates: Rates) -> dict[str, float]:
-    """Return what the profiler would show for each part: the kernels, and not the gaps between them."""
-    counts = sample.counts._replace(launches=0, collectives=0)
+    """Return the time of each part's kernels, without the gaps between them, and the time of the whole step."""
+    setting, step = sample.setting._replace(rates=rates), sample.step
+    counts = Counts.sum([as_compiled(step.layers) if setting.compiled else step.layers, step.rest])
     parts = {
         "attention": Counts(attention_flops=counts.attention_flops),
         "experts": Counts(expert_flops=counts.expert_flops, expert_bytes=counts.expert_bytes),
-        "rest": counts._replace(attention_flops=0, expert_flops=0, expert_bytes=0),
+        "rest": Counts(flops=counts.flops, bytes=counts.bytes, pointwise_bytes=counts.pointwise_bytes),
     }
-    return {part: kernel_seconds(own, sample.setting._replace(rates=rates)) for part, own in parts.items()}
+    seconds = {part: kernel_seconds(own, setting) for part, own in parts.items()}
+    return seconds | {"step": step_time(step, setting).seconds}
 
 
 def fit(samples: list[Sample]) -> Rates:
-    """Dense matmuls and the memory get one factor, since a few steps cannot tell them apart."""
-
-    def slowdown(part: str, among: list[Sample]) -> float:
-        ratios = [sample.seconds[part] / predicted_seconds(sample, RATES)[part] for sample in among]
-        return statistics.median(ratios or [1.0])
-
-    on_flash_2 = [sample for sample in samples if sample.setting.on_flash_2]
-    rates = RATES._replace(
-        matmul_share=RATES.matmul_share / slowdown("rest", samples),
-        bandwidth_share=RATES.bandwidth_share / slowdown("rest", samples),
-        attention_share=RATES.attention_share / slowdown("attention", [s for s in samples if s not in on_flash_2]),
-        flash_2_share=RATES.flash_2_share / slowdown("attention", on_flash_2),
-        launch_seconds=min((s.seconds_a_launch for s in samples if s.seconds_a_launch), default=RATES.launch_seconds),
-    )
-    return rates._replace(expert_share=statistics.median(_expert_share(sample, rates) for sample in samples))
+    """Fit one rate after another, each to the part that shows it. A rate that no sample shows stays as it is."""
+    rates, eager = RATES, [sample for sample in samples if not sample.setting.compiled]
+    for field, part, among in (
+        ("attention_share", "attention", [sample for sample in samples if not sample.setting.on_flash_2]),
+        ("flash_2_share", "attention", [sample for sample in samples if sample.setting.on_flash_2]),
+        ("expert_share", "experts", samples),
+        ("pointwise_share", "rest", eager),
+        ("sync_seconds", "step", [sample for sample in samples if sample.is_device_bound]),
+        ("launch_seconds", "step", [sample for sample in eager if not sample.is_device_bound]),
+    ):
+        if among:
+            rates = rates._replace(**{field: statistics.median(_solve(own, rates, field, part) for own in among)})
+    return rates
 
 
-def _expert_share(sample: Sample, rates: Rates) -> float:
-    """Return the share that explains the experts' time beyond that of their bytes."""
-    of_bytes = kernel_seconds(Counts(expert_bytes=sample.counts.expert_bytes), sample.setting._replace(rates=rates))
-    return sample.counts.expert_flops / (sample.setting.gpu.teraflops * 1e12 * (sample.seconds["experts"] - of_bytes))
+def _solve(sample: Sample, rates: Rates, field: str, part: str) -> float:
+    """Return the value of `field`, between 0 and 1, at which the model gives `part` its measured time."""
+    low, high = 0.0, 1.0
+    for _ in range(50):
+        middle = (low + high) / 2
+        is_too_slow = predicted_seconds(sample, rates._replace(**{field: middle}))[part] > sample.seconds[part]
+        # A larger share makes a step faster, and more seconds make it slower.
+        low, high = (middle, high) if is_too_slow == field.endswith("_share") else (low, middle)
+    return middle
 
 
 def print_fit(samples: list[Sample], rates: Rates) -> None:
-    titles = " | ".join(f"{part}, measured | fitted" for part in _FITTED_PARTS)
-    print(f"\nFitted: {rates}\n\n| ms | {titles} |\n|{'---|' * 7}")
+    parts = list(samples[0].seconds)
+    titles = " | ".join(f"{part}, measured | fitted" for part in parts)
+    print(f"\nFitted: {rates}\n\n| ms | {titles} |\n|{'---|' * (1 + 2 * len(parts))}")
     for sample in samples:
-        cells = [times[part] for part in _FITTED_PARTS for times in (sample.seconds, predicted_seconds(sample, rates))]
+        cells = [times[part] for part in parts for times in (sample.seconds, predicted_seconds(sample, rates))]
         print(f"| {sample.name} | {' | '.join(f'{1000 * seconds:,.0f}' for seconds in cells)} |")

@@ -22,7 +22,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from moe_kernels import fused, sorting
-from moe_kernels.triton_kernels import launch
+from moe_kernels.triton_kernels import launch, tuning
 from moe_parallel.models.varlen import choice
 
 _SMALL = 2**16  # elements
@@ -66,7 +66,9 @@ def dry_run() -> Iterator[list[Event]]:
                 _sort_in_torch(arguments)
         tracer.events.append(Event(_part(), kernel.__name__, kind, size, flops, launches=1))
 
-    with tracer, mock.patch.object(launch, "launch", note_launch):
+    # Tuning waits for outputs that are not zero, so in a dry run it would go on adding launches to the counts.
+    untuned = mock.patch.object(tuning, "can_time", return_value=False)
+    with tracer, untuned, mock.patch.object(launch, "launch", note_launch):
         yield tracer.events
 
 

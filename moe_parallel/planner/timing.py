@@ -1,6 +1,6 @@
 """A model of a step's time on a GPU, from counts of its work.
 
-The kernels' and the host's rates are fitted to steps on one Hopper card. Those of the links are assumptions.
+The rates that are marked so are fitted to steps on an H200, by benchmarks/counts.py --fit. The others are assumptions.
 `plan` and the fast defaults work the counts out from a model's sizes. benchmarks/counts.py traces them.
 """
 
@@ -15,17 +15,18 @@ class Rates(NamedTuple):
     """A kernel takes the time of its FLOPs plus that of its bytes, so a thin matmul is priced by what it reads."""
 
     matmul_share: float = 0.85  # of the data sheet's FLOP/s
-    expert_share: float = 0.85  # the same for the experts' grouped matmuls
-    attention_share: float = 0.5  # and for attention on Hopper and later, on cuDNN or FlashAttention-3 or -4
-    flash_2_share: float = 0.29  # or there on FlashAttention-2
+    expert_share: float = 0.88  # the same for the experts' grouped matmuls, fitted
+    attention_share: float = 0.48  # and for attention on Hopper and later, on cuDNN or FlashAttention-3 or -4, fitted
+    flash_2_share: float = 0.29  # or there on FlashAttention-2, measured
     bandwidth_share: float = 0.82  # of its memory bandwidth
+    pointwise_share: float = 0.34  # the same for eager norms and RoPE, fitted
     link_share: float = 0.7  # of its links'
     network_bytes: float = 25e9  # a second between nodes, for each GPU
     host_link_bytes: float = 22e9  # a second between the host and a GPU, each way
     host_updates: float = 3e8  # of weights in a second, by an offloaded optimizer
     kernel_seconds: float = 2e-6  # on the device, between two kernels
-    launch_seconds: float = 25e-6  # on the host, with Python and autograd
-    sync_seconds: float = 150e-6  # for which the device runs dry after a host sync
+    launch_seconds: float = 100e-6  # on the host, with Python and autograd, fitted
+    sync_seconds: float = 2.1e-3  # for which the device runs dry after a host sync, fitted
     collective_seconds: float = 20e-6  # the latency of one that is waited for
 
 
@@ -33,8 +34,8 @@ RATES = Rates()
 _ATTENTION_SHARE_BEFORE_HOPPER = 0.6  # FlashAttention-2's on an A100, by its paper
 # In full training one all-to-all of four runs beside a weight gradient, which leaves NCCL few multiprocessors.
 _EXPOSED_BESIDE_GRADIENT = 0.9
-# What is left in a compiled layer.
-_COMPILED_LAUNCHES, _COMPILED_POINTWISE_BYTES, COMPILED_HOST_TIME = 0.7, 0.6, 0.6
+# What is left of a layer's launches, of its dense pointwise work and of its time on the host, once it is compiled.
+_COMPILED_LAUNCHES, _COMPILED_POINTWISE, _COMPILED_HOST_TIME = 0.8, 0.3, 0.96
 _HIDDEN_SHARE = 0.7  # of the compute, behind which FSDP's collectives can travel
 # The busiest rank's load over the mean, with Granite's routing on GSM8K: 4 experts on each of 8 ranks.
 _IMBALANCE_IN_ORDER, _IMBALANCE_PLACED = 0.52, 0.06
@@ -92,13 +93,13 @@ def step_time(step: StepCounts, setting: Setting) -> StepTime:
     """The layers, and then the rest, each take as long as the slower of the host and the device."""
     rates, layers, host_share = setting.rates, step.layers, 1.0
     if setting.compiled:
-        layers, host_share = as_compiled(layers), COMPILED_HOST_TIME
+        layers, host_share = as_compiled(layers), _COMPILED_HOST_TIME
     all_to_all = step.all_to_all_seconds * setting.imbalance * (_EXPOSED_BESIDE_GRADIENT if step.trains_experts else 1)
     device = [
         kernel_seconds(layers, setting) + all_to_all + step.activation_seconds,
         kernel_seconds(step.rest, setting),
     ]
-    host = [host_share * layers.launches * rates.launch_seconds, step.rest.launches * rates.launch_seconds]
+    host = [launches * rates.launch_seconds for launches in (host_share * step.layers.launches, step.rest.launches)]
     busy = max(device[0], host[0], step.streaming_seconds) + max(device[1], host[1]) + step.host_step_seconds
     busy += (layers.syncs + step.rest.syncs) * rates.sync_seconds
     fsdp = max(step.fsdp_seconds - _HIDDEN_SHARE * busy, 0.1 * step.fsdp_seconds)
@@ -106,7 +107,7 @@ def step_time(step: StepCounts, setting: Setting) -> StepTime:
 
 
 def as_compiled(layers: Counts) -> Counts:
-    launches, pointwise = _COMPILED_LAUNCHES * layers.launches, _COMPILED_POINTWISE_BYTES * layers.pointwise_bytes
+    launches, pointwise = _COMPILED_LAUNCHES * layers.launches, _COMPILED_POINTWISE * layers.pointwise_bytes
     return layers._replace(launches=launches, pointwise_bytes=pointwise)
 
 
@@ -114,12 +115,13 @@ def kernel_seconds(counts: Counts, setting: Setting) -> float:
     gpu, rates, peak = setting.gpu, setting.rates, setting.gpu.teraflops * 1e12
     on_hopper = rates.flash_2_share if setting.on_flash_2 else rates.attention_share
     attention_share = on_hopper if gpu.is_hopper_or_later else _ATTENTION_SHARE_BEFORE_HOPPER
-    moved = counts.bytes + counts.pointwise_bytes + setting.imbalance * counts.expert_bytes
+    bandwidth = gpu.memory_gigabytes * 1e9
     return (
         counts.flops / (peak * rates.matmul_share)
         + setting.imbalance * counts.expert_flops / (peak * rates.expert_share)
         + counts.attention_flops / (peak * attention_share)
-        + moved / (gpu.memory_gigabytes * 1e9 * rates.bandwidth_share)
+        + (counts.bytes + setting.imbalance * counts.expert_bytes) / (bandwidth * rates.bandwidth_share)
+        + counts.pointwise_bytes / (bandwidth * rates.pointwise_share)
         + counts.launches * rates.kernel_seconds
         + counts.collectives * rates.collective_seconds
     )

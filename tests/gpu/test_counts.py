@@ -17,7 +17,7 @@ from traced_steps import Case
 
 from moe_parallel.experts import dispatch
 from moe_parallel.planner.step_counts import count_step
-from moe_parallel.planner.timing import RATES, Counts, Setting, step_time
+from moe_parallel.planner.timing import RATES, Counts, Setting, StepCounts, step_time
 from tests.marks import slow
 from tests.ranks import on_simulated_gpus
 from tests.simulated_gpu.card import Card
@@ -91,20 +91,21 @@ def test_the_planners_counts_are_near_the_traced_ones(case, mode):
 
 
 def fitted(path):
-    """To a card on which each part has another speed than is assumed, and whose host is twice as slow."""
-    step = traced_steps.step_counts(counts.FULL, modes := ["none"] * 48, True, counts.GPU)
-    sample = fit_rates.Sample("", Setting(counts.GPU), Counts.sum([step.layers, step.rest]), {}, None)
-    real = RATES._replace(matmul_share=0.8 * RATES.matmul_share, bandwidth_share=0.8 * RATES.bandwidth_share)
-    real = real._replace(expert_share=0.5, attention_share=0.4, launch_seconds=2 * RATES.launch_seconds)
-    case = next(case for case in list_cases(False, 4096) if case.name == "qwen3-4k-full-eager")
-    result = {"case": case.name, "settings": case.settings, "machine": "NVIDIA H100 80GB HBM3, torch 2.13"}
-    result |= {"backend": "grouped_mm", "attention": "cuDNN", "layer_modes": modes, "reshards": True}
-    seconds = fit_rates.predicted_seconds(sample, real)
-    kernels = {"cudnn_sdpa": seconds["attention"], "project_up": seconds["experts"], "Memcpy DtoD": 0.1}
-    result["kernels"] = {name: {"seconds": time} for name, time in kernels.items()}
-    result["device_seconds"] = sum(seconds.values()) + 0.1
-    result["host_seconds"] = result["step_seconds"] = sample.counts.launches * real.launch_seconds
-    path.write_text(json.dumps(result))
+    """To a card on which each part has another speed than is assumed, with a step that the host bounds."""
+    real = RATES._replace(expert_share=0.5, attention_share=0.4, pointwise_share=0.6)
+    real = real._replace(launch_seconds=2 * RATES.launch_seconds, sync_seconds=0.5 * RATES.sync_seconds)
+    cases, modes, lines = {case.name: case for case in list_cases(False, 4096)}, ["none"] * 48, []
+    for name, examples in (("qwen3-4k-full-eager", 1), ("qwen3-4x4k-full-eager-grouped_mm", 4)):
+        step = traced_steps.step_counts(traced_steps.Case(examples, backend="grouped_mm"), modes, True, counts.GPU)
+        step = StepCounts(step.layers, step.rest, activation_seconds=0.01)
+        seconds = fit_rates.predicted_seconds(fit_rates.Sample(name, Setting(counts.GPU), step, {}, False), real)
+        kernels = {"cudnn_sdpa": seconds["attention"], "project_up": seconds["experts"], "Memcpy DtoD": 0.01}
+        result = {"case": name, "settings": cases[name].settings, "machine": "NVIDIA H100 80GB HBM3, torch 2.13"}
+        result |= {"backend": "grouped_mm", "attention": "cuDNN", "layer_modes": modes, "reshards": True}
+        result["kernels"] = {kernel: {"seconds": time} for kernel, time in kernels.items()}
+        result |= {"device_seconds": sum(kernels.values()) + seconds["rest"], "step_seconds": seconds["step"]}
+        lines.append(json.dumps(result))
+    path.write_text("\n".join(lines))
     return fit_rates.fit(fit_rates.read_samples(path, counts.RANKS)), real
 
 

@@ -22,7 +22,7 @@ class Config(NamedTuple):
 
 
 # The first is the default, and fits the 99 KiB of shared memory that the smallest cards since Ampere have.
-# The last is the fastest on an H100 at the sizes of Qwen3-30B-A3B.
+# The last is the fastest on an H200 at the sizes of Qwen3-30B-A3B.
 CONFIGS = {
     "project": (Config(128, 128, 32, 8, 4), Config(128, 128, 64, 4, 3), Config(128, 256, 64, 8, 3, resident=1)),
     "project_up": (Config(128, 64, 32, 8, 4), Config(128, 64, 64, 8, 4), Config(128, 128, 64, 8, 4, resident=1)),
