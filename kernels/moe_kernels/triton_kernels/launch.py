@@ -32,6 +32,7 @@ _BY_EXPERT = ("ends", "factors", "bias")
 class Card(NamedTuple):
     processors: int
     has_descriptors: bool  # and with them gets a persistent grid
+    is_sm100: bool = False
 
 
 @functools.cache
@@ -40,7 +41,8 @@ def describe_card(device: torch.device) -> Card:
         return Card(3, has_descriptors=True)  # the interpreter
     properties = torch.cuda.get_device_properties(device)
     # On sm120, Triton 3.6 turns a descriptor into a driver call that holds gigabytes outside torch's allocator.
-    return Card(properties.multi_processor_count, torch.version.hip is None and properties.major in (9, 10))
+    major = properties.major if torch.version.hip is None else None
+    return Card(properties.multi_processor_count, has_descriptors=major in (9, 10), is_sm100=major == 10)
 
 
 def activation_constants(name: str) -> dict[str, Any]:
@@ -104,8 +106,8 @@ def _run_over_rows(
         arguments["FLATTEN"] = describes_source and factors is None
 
     def run(config: Config) -> None:
-        if name == "project_down_backward" and arguments["row_scales"] is not None:
-            config = config._replace(depth=config.depth // 2)  # NVFP4's two scales would spill on sm100
+        if name == "project_down_backward" and card.is_sm100 and config.warps == 4:
+            config = config._replace(depth=config.depth // 2)  # ptxas gives it 168 registers there, and it would spill
         sizes, operands = _sizes(config, source, config.rows, columns, depth), {"stack": stack}
         if descriptor and has_halves and transposed:  # one load brings a tile of the gate and the same tile of up
             operands["stack"] = _describe(stack.view(2 * experts, columns, depth), [2, sizes["BN"], sizes["BK"]])
