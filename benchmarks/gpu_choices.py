@@ -7,7 +7,7 @@ from typing import Any
 from unittest import mock
 
 import torch
-from gpu_kernels import RANKS, SHAPES, TINY_SHAPE, measure
+from gpu_kernels import RANKS, SHAPES, TINY_SHAPE, TINY_TOKENS, measure
 from gpu_steps import Report
 from kernel_contenders import make_problem, ours
 
@@ -58,7 +58,7 @@ def tile_configs(report: Report, folder: Path, *, model: str, tokens: int, quant
 
     device = torch.device(default_device_type())
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
-    shape, tokens = (TINY_SHAPE, 8) if tiny else (SHAPES[model], tokens)
+    shape, tokens = (TINY_SHAPE, TINY_TOKENS) if tiny else (SHAPES[model], tokens)
     problem = make_problem(shape, RANKS, tokens, False, quantized, device, dtype)
     if quantized:
         problem = dataclasses.replace(problem, experts=_in_mxfp4(problem.experts, dtype, device))

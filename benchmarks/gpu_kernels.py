@@ -20,7 +20,7 @@ RANKS = 8
 # GPT-OSS lends its sizes alone here, since no peer has its biases and its gate. Part 4 runs the real thing.
 SHAPES = {"qwen3": (128, 8, 2048, 768), "mixtral": (8, 2, 4096, 14336), "gpt-oss": (32, 4, 2880, 2880)}
 TOLERANCE = 3e-2
-TINY_SHAPE, _TINY_TOKENS = (16, 2, 32, 16), 8
+TINY_SHAPE, TINY_TOKENS = (16, 2, 32, 16), 8
 
 
 def measure_contender(
@@ -28,7 +28,7 @@ def measure_contender(
 ) -> None:
     device = torch.device(default_device_type())
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
-    shape, tokens = (TINY_SHAPE, _TINY_TOKENS) if tiny else (SHAPES[model], tokens)
+    shape, tokens = (TINY_SHAPE, TINY_TOKENS) if tiny else (SHAPES[model], tokens)
     # The dense rate is that of a large matmul, of which a toy problem would reach no share worth the wait.
     dense = None if tiny else measure_matmul(device, dtype)
     problems: dict[str, dict[str, Any]] = {}
