@@ -28,7 +28,7 @@ from torch.nn.attention import varlen
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 from transformers import PretrainedConfig, PreTrainedModel
-from transformers.utils import cached_file, output_capturing
+from transformers.utils import output_capturing
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from moe_parallel.errors import UsageError
@@ -361,11 +361,6 @@ def gate_function(experts: Any) -> Any:
 def post_norm_function(experts: Any) -> Any:
     """What it applies to each expert's output, as a function of a module with a `post_expert_norm`."""
     return type(experts)._apply_post_expert_norm
-
-
-def hub_file(name: str, file: str) -> str | None:
-    """The path of a model's file, fetched if need be, or None if the model has no such file."""
-    return cached_file(name, file, _raise_exceptions_for_missing_entries=False)
 
 
 @contextlib.contextmanager

@@ -29,6 +29,8 @@ from moe_parallel.lora.fit import fit_adapter
 from moe_parallel.lora.formats import open_adapter
 from moe_parallel.lora.prepare import add_adapters, set_adapter_dtype
 from moe_parallel.models.wrappers import Model
+from moe_parallel.optim.rounding_guard import refuse_nearest_rounding
+from moe_parallel.state import get_state
 
 
 def get_moe_kwargs(
@@ -170,9 +172,10 @@ def load_model(
     name: PathLike,
     layout: Layout | None = None,
     *,
-    dtype: torch.dtype = torch.bfloat16,
+    dtype: torch.dtype | None = None,
     peft_config: LoraConfig | None = None,
     adapter_name_or_path: PathLike | None = None,
+    allow_other_base: bool = False,
     lora_dtype: torch.dtype = torch.float32,
     compute_dtype: torch.dtype | None = None,
     attn_implementation: str | None = None,
@@ -192,9 +195,11 @@ def load_model(
     """Load a causal language model from the hub or a folder, sharded and ready to train. No rank holds all of it.
 
     Args:
-        dtype: what the weights are stored in. With float16, those that train are stored in fp32.
+        dtype: what the weights are stored in. By default bfloat16, for which torch's own optimizers are refused, since
+            they would round most updates away. With float16, those that train are stored in fp32.
         peft_config: a `LoraConfig`, as for `prepare_peft`. The result is a `PeftModel`.
         adapter_name_or_path: an adapter to go on training, in PEFT's or the per-expert form, in place of `peft_config`.
+        allow_other_base: take that adapter although it was trained on other weights than those of `name`.
         lora_dtype: what the adapters are stored in. Train bfloat16 ones with our `AdamW`, which rounds stochastically.
         attn_implementation: transformers' name. By default "sdpa", or what the model needs.
         num_layers: keep only the first layers, for debugging.
@@ -213,13 +218,17 @@ def load_model(
     device = join_process_group(device_type)
     adapter, shards_experts = None, may_shard_experts(config.layout.expert)
     if adapter_name_or_path is not None:
-        adapter = fit_adapter(open_adapter(str(adapter_name_or_path)), str(name), trust_remote_code, shards_experts)
+        adapter = open_adapter(str(adapter_name_or_path), allow_other_base)
+        adapter = fit_adapter(adapter, str(name), trust_remote_code, shards_experts)
         own_code, whole = adapter.uses_own_code, adapter.needs_towers
     else:
         needs_our_experts = shards_experts or bool(peft_config and peft_config.target_parameters)
         own_code, whole = uses_own_code(str(name), trust_remote_code, needs_our_experts), False
     new_tokens = adapter.new_tokens if adapter else ()
-    model = build_model(name, dtype, attn_implementation, num_layers, own_code, whole, new_tokens)
+    model = build_model(name, dtype or torch.bfloat16, attn_implementation, num_layers, own_code, whole, new_tokens)
+    get_state(model).has_default_dtype = dtype is None
+    if dtype is None and lora_dtype == torch.float32:
+        refuse_nearest_rounding(model)
     if adapter or peft_config is not None:
         model = add_adapters(model, adapter.config if adapter else peft_config, as_stock=adapter is not None)
         if lora_dtype != torch.float32:

@@ -44,6 +44,7 @@ from moe_parallel.experts.find import count_experts, find_experts, require_shard
 from moe_parallel.experts.frozen import frozen_weights
 from moe_parallel.experts.module import ShardedExperts, common_intermediate_size, sharded_experts, swap_experts
 from moe_parallel.experts.storage import Released, apply_storage, check_storage, note_other_base, start_streaming
+from moe_parallel.lora.fingerprint import require_same_base
 from moe_parallel.lora.formats import Adapter, check_adapter, load_adapter, require_same_adapter
 from moe_parallel.lora.init import init_adapters, share_new_weights
 from moe_parallel.models.build import float32_names, main_dtype, retype
@@ -264,6 +265,8 @@ def load_pretrained(model: Model, adapter: Adapter | None = None) -> Model:
         if adapter:
             check_adapter(model, adapter)
         plan = plan_load(pretrained_in(model), HFWeights(state.source)) if state.source else None
+        if adapter and plan and dist.get_rank() == 0:
+            require_same_base(model, adapter, plan.origin)
     _fill_meta_weights(model, plan, state.device)
     if adapter:
         load_adapter(model, adapter, state.device)

@@ -1,6 +1,7 @@
 """How the library speaks to its user: one error for bad input, a logger, and each caller's name for a setting."""
 
 import contextlib
+import errno
 import importlib.util
 import logging
 import os
@@ -10,6 +11,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Literal
 
 from tqdm import tqdm
+
+from moe_parallel.redaction import redact
 
 Spelling = Literal["flags", "keywords", "shard_moe"]
 
@@ -26,13 +29,16 @@ _spelling: Spelling = "keywords"  # of the process, since a backward runs in thr
 class UsageError(ValueError):
     """Bad input. The message names the cause and the fix, so the command line prints it without a traceback."""
 
+    def __init__(self, *messages: str) -> None:
+        super().__init__(*map(redact, messages))
+
 
 class Problems(UsageError):
     """Several faults of one command line or config, so that one try finds them all."""
 
     def __init__(self, *problems: str) -> None:
         super().__init__(*problems)
-        self.problems = problems
+        self.problems: tuple[str, ...] = self.args
 
     def __str__(self) -> str:
         if len(self.problems) == 1:
@@ -62,8 +68,13 @@ class _StandardError(logging.Handler):
             print(prefix + record.getMessage(), file=sys.stderr, flush=True)
 
 
+def _redacted_on_main_process(record: logging.LogRecord) -> bool:
+    record.msg, record.args = redact(record.getMessage()), None
+    return is_main_process()
+
+
 logger = logging.getLogger("moe_parallel")
-logger.addFilter(lambda record: is_main_process())
+logger.addFilter(_redacted_on_main_process)
 logger.addHandler(_StandardError())
 logger.setLevel(logger.level or logging.INFO)
 logger.propagate = False
@@ -116,7 +127,7 @@ def warn(message: str, every_rank: bool = False) -> None:
     if every_rank and not is_main_process():
         message = f"Rank {os.environ['RANK']}: {message}"
     if every_rank or is_main_process():
-        warnings.warn(message, MoeParallelWarning, stacklevel=3)
+        warnings.warn(redact(message), MoeParallelWarning, stacklevel=3)
 
 
 def require_bitsandbytes(what: str) -> None:
@@ -137,11 +148,21 @@ def some(names: Iterable[str], shown: int = 3) -> str:
 
 
 def first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
+    return redact(str(error).strip().partition("\n")[0]) or type(error).__name__
 
 
 def explain_os_error(error: OSError) -> str:
     """For one that names a path."""
-    path = str(error.filename)
+    path = redact(str(error.filename))
     shown = path if len(path) < 120 else f"{path[:60]}...{path[-40:]}"
-    return f"{shown} cannot be used: {error.strerror}. Check the path."
+    fix = "Free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Check the path"
+    return f"{shown} cannot be used: {error.strerror}. {fix}."
+
+
+@contextlib.contextmanager
+def writing_to(folder: os.PathLike[str]) -> Iterator[None]:
+    """Name the folder in the error, since a write that fails on a full disk names no file."""
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(f"{folder} cannot be written: {error.strerror}. Check the disk, and resume.") from error

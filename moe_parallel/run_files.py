@@ -7,7 +7,7 @@ from huggingface_hub.constants import HF_HOME
 
 METRICS = "metrics.jsonl"
 LOAD = "expert_load.json"  # for each layer, each expert's tokens over the layer's mean
-RUN = "run.json"  # the label, a line about the run, and its options
+RUN = "run.json"  # the label, a line about the run, its options, and whether it has finished
 OPTIONS = "resolved_options.yaml"  # a --config that repeats the run
 TRACE = "profile/trace.json"
 SHARDED = "sharded"  # our checkpoint, inside a trainer's

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from moe_kernels.streaming import WeightStream
     from moe_parallel.checkpoint.hf.origin import Origin
     from moe_parallel.experts.frozen import Quantization
+    from moe_parallel.lora.formats import Facts
     from moe_parallel.models.probe import Findings
     from moe_parallel.parallel.compile import Compiler
     from moe_parallel.parallel.tensor import VocabShard
@@ -49,10 +50,12 @@ class ShardedState:
     # Where the weights come from.
     source: str | None = None  # the pretrained model that fills those on the meta device
     origin: Origin | None = None  # its files and keys, once it has been read
+    has_default_dtype: bool = False  # the user has named none, so an export leaves untrained tensors in the source's
     quantization: Quantization | None = None  # where this run has quantized the experts
     new_tokens: tuple[int, ...] = ()  # the ids whose rows start as the mean of the source's others
     adapter_seed: int | None = None  # of a model that has our adapters
     adapter_keys: dict[str, str] = field(default_factory=dict)  # the model's name for each key of a loaded adapter
+    adapter_facts: Facts | None = None  # of an adapter that is only converted, and so keeps its own
     restored: set[str] = field(default_factory=set)  # the tensors that a checkpoint has overwritten
     updated: set[str] = field(default_factory=set)  # those that change with no gradient: routers' balancing biases
 

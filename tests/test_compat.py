@@ -162,7 +162,6 @@ def test_names(tmp_path):
         assert hasattr(getattr(torch.ops, name.partition("::")[0]), name.partition("::")[2])
     _compat.call_by_name(module, "Other")
     assert repr(module).startswith("Other(")
-    assert _compat.hub_file(str(tmp_path), "absent.json") is None
 
 
 def test_a_chat_templates_function_can_be_replaced_for_a_while():

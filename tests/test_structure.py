@@ -14,7 +14,8 @@ LEVELS = [
     ["parallel"],
     ["experts", "models", "state", "config"],
     ["distributed", "data", "timings"],
-    ["errors", "_compat", "run_files"],
+    ["errors", "_compat", "run_files", "partial_files"],
+    ["redaction"],
 ]
 LEVEL = {name: level for level, names in enumerate(LEVELS) for name in names}
 PACKAGE = ROOT / "moe_parallel"

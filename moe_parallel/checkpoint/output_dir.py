@@ -10,12 +10,14 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from moe_parallel.distributed.process_group import get_rank
-from moe_parallel.errors import UsageError
+from moe_parallel.errors import UsageError, some
+from moe_parallel.partial_files import remove_abandoned
 from moe_parallel.run_files import RUN
 
 LOCK = ".lock"
-PARTIAL = ".partial-"  # starts the name of a folder that is being written or removed
 ADAPTER_FOLDER = "adapter"  # beside a merged model
+SERVER_FOLDERS = ("vllm", "sglang")  # beside a PEFT adapter, with the form that each of them loads
+ADAPTER_FILES = ("adapter_model.safetensors", "adapter_config.json")
 
 # The files that loaders start from.
 ENTRY_FILES = ("model.safetensors", "model.safetensors.index.json", "adapter_model.safetensors")
@@ -66,6 +68,10 @@ def is_model_file(name: str) -> bool:
     return known or bool(_WEIGHT_SHARD.fullmatch(name))
 
 
+def is_of_an_export(name: str) -> bool:
+    return is_model_file(name) or name in SERVER_FOLDERS
+
+
 def holds_model(folder: Path) -> bool:
     return any((folder / name).is_file() for name in ENTRY_FILES)
 
@@ -75,11 +81,42 @@ def superseded_files(folder: Path, with_tokenizer: bool) -> list[Path]:
     files = [folder / name for name in (*ENTRY_FILES, "adapter_config.json")]
     files += [file for file in folder.iterdir() if _WEIGHT_SHARD.fullmatch(file.name)]
     if holds_model(folder):
-        files += [*(folder / name for name in _CONFIG_FILES), *_marked_files(folder)]
+        files += [*_server_files(folder), *_config_files(folder), *_marked_files(folder)]
         if with_tokenizer:
             files += [folder / name for name in TOKENIZER_FILES if name != TEMPLATE_FOLDER]
             files += (folder / TEMPLATE_FOLDER).glob("*.jinja")
     return files
+
+
+def _server_files(folder: Path) -> list[Path]:
+    """A folder of such a name that has a model card is an export of its own."""
+    subfolders = [folder / name for name in SERVER_FOLDERS if not (folder / name / CARD).exists()]
+    return [file for each in subfolders for name in ADAPTER_FILES if (file := each / name).is_file()]
+
+
+def _config_files(folder: Path) -> list[Path]:
+    """An adapter has no config.json, so one beside it is the user's."""
+    return [folder / name for name in _CONFIG_FILES if name != "config.json" or _holds_whole_model(folder)]
+
+
+def _holds_whole_model(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in ENTRY_FILES if name not in ADAPTER_FILES)
+
+
+def require_no_files_of_the_user(folder: Path, writes_whole_model: bool) -> None:
+    """Refuse files that are named like a model's where there is no model, since an export would replace them."""
+    if not folder.is_dir() or _holds_whole_model(folder):
+        return
+    names = sorted(filter(is_model_file, os.listdir(folder)))  # noqa: PTH208
+    if holds_model(folder):
+        names = [name for name in names if name == "config.json" and writes_whole_model]
+    elif _marked_files(folder):  # an export was cut short as it moved its files in, of which the card is the first
+        return
+    if names:
+        raise UsageError(
+            f"--output_dir {folder} has {some(names)}, which belongs to no model there, and which the export may "
+            "replace. Move that away, or choose another folder."
+        )
 
 
 @contextlib.contextmanager
@@ -104,7 +141,7 @@ def replacing_model(folder: Path, sources: Iterable[str] = ()) -> Iterator[None]
 
 
 def check_output_dir(
-    folder: Path, overwrite: bool, sources: Iterable[str] = (), replaces: Callable[[str], bool] = is_model_file
+    folder: Path, overwrite: bool, sources: Iterable[str] = (), replaces: Callable[[str], bool] = is_of_an_export
 ) -> None:
     """Refuse now, not after the training, a folder that is in use or that cannot be written.
 
@@ -118,6 +155,7 @@ def check_output_dir(
                 f"The run reads {source}, and would replace or delete {folder / doomed[0]}. "
                 "Choose another --output_dir, or move that out of it."
             )
+    remove_abandoned(folder)
     if folder.is_dir() and any(file.name != LOCK for file in folder.iterdir()) and not overwrite:
         raise UsageError(f"--output_dir {folder} is not empty. Choose another, or pass --overwrite_output_dir.")
     nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
@@ -150,7 +188,8 @@ def _entries_read(folder: Path, sources: Iterable[str]) -> set[str]:
 
 def _model_files(folder: Path) -> list[Path]:
     files = [file for file in folder.iterdir() if is_model_file(file.name) and not file.is_dir()]
-    files += _marked_files(folder)
+    files = [file for file in files if file.name not in _CONFIG_FILES]
+    files += [*_config_files(folder), *_marked_files(folder)]
     return [*files, *(folder / TEMPLATE_FOLDER).glob("*.jinja")]
 
 

@@ -111,7 +111,7 @@ def _train(options: Options, argv: list[str]) -> None:
     def job(device: Any) -> None:
         from moe_parallel.train.run import run
 
-        run(options, device, args.config_files(argv))
+        run(options, device, args.config_files(argv), argv[1:])
 
     _on_ranks(options, argv, job)
 

@@ -15,6 +15,7 @@ from moe_parallel.cli.foreign.translate import translate
 from moe_parallel.cli.foreign.translation import Translation
 from moe_parallel.cli.values import Given, convert, takes_a_list
 from moe_parallel.errors import Problems, UsageError, either, refuse_all
+from moe_parallel.redaction import is_secret, remember_secrets_in
 from moe_parallel.train.options import Options
 
 T = TypeVar("T")
@@ -39,6 +40,7 @@ def read(cls: type[T], argv: list[str]) -> Parsed[T]:
     Flags override the files that --config names, and a later file an earlier one. A flag that takes a list or pairs
     adds to its own earlier uses.
     """
+    remember_secrets_in("\n".join(argv))
     known = {item.name: item for item in fields(cls)}  # type: ignore[arg-type]
     flags = _split(argv, single={name for name, item in known.items() if not takes_a_list(item)} | {"config"})
     paths = [value for name, value in flags if name == "config"]
@@ -144,9 +146,13 @@ def _added(earlier: Any, later: Any, item: Field[Any]) -> Any:
 def _split(words: list[str], single: set[str]) -> list[tuple[str, Any]]:
     """Each flag's name in turn, with its text, its words if it has several, or True if it stands alone."""
     groups: list[list[str]] = []
-    for word in words:
+    for before, word in itertools.pairwise(["", *words]):
+        if before.startswith("--") and is_secret(before) and _FLAG.match(word) and not word.startswith("--"):
+            raise UsageError(f"The value of {before} starts with -. Write {before}=VALUE.")
         if re.fullmatch(r"-+(=.*)?", word, re.DOTALL):
-            raise UsageError(f"{word!r} is not a flag. Write --name value, or --name=value if the value starts with -.")
+            raise UsageError(
+                f"{word[:3]!r} is not a flag. Write --name value, or --name=value if the value starts with -."
+            )
         if _FLAG.match(word) or not groups:
             groups.append([])
         groups[-1].append(word)

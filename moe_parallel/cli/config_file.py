@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 from collections import ChainMap
 from collections.abc import Iterator
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import yaml
 
 from moe_parallel.errors import UsageError
+from moe_parallel.redaction import redact, remember_secrets_in
 
 _MOST_BYTES = 2**20
 _MOST_VALUES = 2**17
@@ -22,7 +24,9 @@ class _Loader(yaml.BaseLoader):
         for key, _ in node.value:
             if isinstance(key.value, str):
                 if (name := key.value.replace("-", "_")) in seen:
-                    raise UsageError(f"has {key.value[:60]} twice, again in line {key.start_mark.line + 1}. Keep one.")
+                    raise UsageError(
+                        f"has {redact(key.value)[:60]} twice, again in line {key.start_mark.line + 1}. Keep one."
+                    )
                 seen.add(name)
         return super().construct_mapping(node, deep)
 
@@ -45,6 +49,21 @@ def _merged(value: Any, visited: Iterator[int]) -> Any:
     return dict(ChainMap(own, *parents))
 
 
+def _describe(error: Exception) -> str:
+    """PyYAML's own message quotes the lines around the error, and names from them. Those may hold a secret."""
+    if not isinstance(error, yaml.MarkedYAMLError):
+        return getattr(error, "reason", "it is nested too deeply, or has a character that YAML does not allow")
+    parts = ((error.context, error.context_mark), (error.problem, error.problem_mark))
+    places = (
+        # Single characters and the names of YAML's tokens stay.
+        re.sub(r"""(alias|anchor|handle|tag) ['"].*['"]""", r"\1", text)
+        + (f" in line {mark.line + 1}, column {mark.column + 1}" if mark else "")
+        for text, mark in parts
+        if text
+    )
+    return ", ".join(places)
+
+
 def read_config_file(path: Any, flag: str = "--config") -> dict[str, Any]:
     """Each value is a text, or a list or a mapping of values. JSON is read too."""
     if not isinstance(path, str):
@@ -53,13 +72,14 @@ def read_config_file(path: Any, flag: str = "--config") -> dict[str, Any]:
         with open(os.path.expanduser(path), "rb") as file:  # noqa: PTH111, PTH123
             if len(data := file.read(_MOST_BYTES + 1)) > _MOST_BYTES:
                 raise UsageError("is too large for a config. Check the path.")
+        remember_secrets_in(data.decode(errors="replace").replace("\0", ""))  # which also reads UTF-16
         content = read_yaml(data)
     except UsageError as error:
         raise UsageError(f"{flag} {path} {error}") from error
     except OSError as error:
-        raise UsageError(f"{flag} {path[:200]} cannot be read: {error.strerror}. Check the path.") from error
+        raise UsageError(f"{flag} {redact(path)[:200]} cannot be read: {error.strerror}. Check the path.") from error
     except (yaml.YAMLError, ValueError, OverflowError, RecursionError) as error:
-        raise UsageError(f"{flag} {path} is not valid YAML: {' '.join(str(error).split())}") from error
+        raise UsageError(f"{flag} {path} is not valid YAML: {_describe(error)}.") from None
     if not isinstance(content := content or {}, dict):
         raise UsageError(f"{flag} {path} is not a mapping. Write one `name: value` on each line.")
     return {name.replace("-", "_"): value for name, value in content.items()}

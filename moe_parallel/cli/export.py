@@ -12,14 +12,20 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from moe_parallel.checkpoint.hf.export import export_adapter, export_model
-from moe_parallel.checkpoint.hf.files import read_config, read_generation_config, read_tokenizer, stated_dtype
+from moe_parallel.checkpoint.hf.files import (
+    HubFailure,
+    read_config,
+    read_generation_config,
+    read_tokenizer,
+    stated_dtype,
+)
 from moe_parallel.checkpoint.hf.frozen_experts import block_reader, requantizing_readers
 from moe_parallel.checkpoint.hf.load import LoadPlan, plan_load, read_box, trace_origin
 from moe_parallel.checkpoint.hf.pretrained import build_model
-from moe_parallel.checkpoint.hf.source import find_source
+from moe_parallel.checkpoint.hf.source import find_origin, find_source
 from moe_parallel.checkpoint.hf.stream import Weights, stored_keys
 from moe_parallel.checkpoint.hf.weights import HFWeights
-from moe_parallel.checkpoint.output_dir import check_output_dir, replacing_model
+from moe_parallel.checkpoint.output_dir import check_output_dir, replacing_model, require_no_files_of_the_user
 from moe_parallel.checkpoint.resume.folder import CheckpointReader
 from moe_parallel.checkpoint.resume.state import WEIGHTS
 from moe_parallel.cli.options import ExportOptions
@@ -27,10 +33,12 @@ from moe_parallel.cli.trained import Trained
 from moe_parallel.distributed.agreement import Lockstep
 from moe_parallel.distributed.shards import Box
 from moe_parallel.errors import UsageError, logger, require_bitsandbytes
+from moe_parallel.lora.fingerprint import require_same_base
 from moe_parallel.lora.fit import fit_adapter
 from moe_parallel.lora.formats import Adapter, load_adapter, open_adapter
 from moe_parallel.lora.merge import merged_tensors, with_deltas
 from moe_parallel.lora.prepare import add_adapters
+from moe_parallel.lora.server_forms import AdapterForm
 from moe_parallel.models.build import materialize, retype
 from moe_parallel.models.wrappers import saved_copies
 from moe_parallel.serving.deliver import deliver
@@ -47,9 +55,13 @@ def run_export(options: ExportOptions) -> None:
         trained = Trained.open(Path(options.checkpoint), options.model_name_or_path)
         sources = [options.checkpoint, str(trained.configs), *filter(None, [trained.base])]
     else:
-        adapter = open_adapter(str(options.adapter))
+        adapter = open_adapter(str(options.adapter), options.allow_other_base)
         sources = [str(options.adapter), base := options.model_name_or_path or adapter.base_model()]
     check_output_dir(folder, options.overwrite_output_dir, sources)
+    writes_whole_model = not options.writes_adapter and (
+        not options.checkpoint or options.merge_lora or not trained.has_adapter
+    )
+    require_no_files_of_the_user(folder, writes_whole_model)
     repository = None
     if options.push_to_hub:
         repository = open_repository(options.hub_model_id, folder, options.hub_private_repo, sources)
@@ -69,13 +81,17 @@ def _from_adapter(options: ExportOptions, adapter: Adapter, base: str, folder: P
     model = build_model(
         base, dtype, None, options.num_layers, adapter.uses_own_code, adapter.needs_towers, adapter.new_tokens
     )
+    get_state(model).has_default_dtype = True
     read_generation_config(model, adapter.weights.name)
     tokenizer = read_tokenizer(adapter.weights.name, trust)
 
     def adapt() -> PeftModel:
         adapted = add_adapters(model, adapter.config, as_stock=True)
         load_adapter(adapted, adapter, _CPU)
-        get_state(model).quantization = adapter.quantization
+        state = get_state(model)
+        state.quantization, state.adapter_facts = adapter.quantization, adapter.facts
+        if state.origin and not options.writes_adapter:
+            require_same_base(adapted, adapter, state.origin)
         return adapted
 
     if options.writes_adapter:
@@ -110,7 +126,7 @@ def _from_checkpoint(options: ExportOptions, trained: Trained, folder: Path) -> 
         return _write_model(
             model, _plan_base(model, trained, required=True), folder, tokenizer, options.merge_base, adapt=adapt
         )
-    return _write_adapter(options, model, adapt, folder, tokenizer)
+    return _write_adapter(options, model, adapt, folder, tokenizer, trained)
 
 
 def _plan_base(model: PreTrainedModel, trained: Trained, required: bool) -> LoadPlan | None:
@@ -119,6 +135,8 @@ def _plan_base(model: PreTrainedModel, trained: Trained, required: bool) -> Load
         plan = plan_load(model, HFWeights(trained.base or "?"))
         trained.require_same_base(plan.origin.digest)
         return plan
+    except HubFailure:
+        raise
     except UsageError as error:
         if required or not trained.has_all_weights(model):
             raise UsageError(f"The export needs the base model. Give --model_name_or_path. {error}") from error
@@ -135,6 +153,7 @@ def _write_adapter(
     adapt: Callable[[], PeftModel],
     folder: Path,
     tokenizer: PreTrainedTokenizerBase | None,
+    trained: Trained | None = None,
 ) -> Export:
     adapter_format = options.adapter_format or "peft"
     if adapter_format != "peft":
@@ -142,7 +161,10 @@ def _write_adapter(
             get_state(model).origin = trace_origin(model, HFWeights(model.name_or_path or "?"))
         except UsageError as error:
             raise UsageError(f"This form needs the base model's names. Give --model_name_or_path. {error}") from error
-    return export_adapter(adapt(), folder, tokenizer, adapter_format, options.text_only_adapter)
+    # The adapter gets the fingerprint of these weights, so they have to be those that it was trained on.
+    if trained and not options.allow_other_base and (origin := find_origin(model, find_source(model))):
+        trained.require_same_base(origin.digest)
+    return export_adapter(adapt(), folder, tokenizer, AdapterForm(adapter_format, options.text_only_adapter))
 
 
 def _write_model(
@@ -191,5 +213,6 @@ def _write_model(
         keys=stored_keys(model, tensors, source, origin),
         source=source,
         origin=origin,
+        is_dtype_named=not get_state(model).has_default_dtype,
     )
     return export_model(weights, folder, tokenizer)

@@ -9,6 +9,7 @@ from moe_parallel.train.options import (
     HUB_MODEL_HELP,
     HUB_PRIVATE_HELP,
     MERGE_BASE_HELP,
+    OTHER_BASE_HELP,
     PUSH_HELP,
     TEXT_ONLY_HELP,
     AdapterFormat,
@@ -78,6 +79,7 @@ class ExportOptions:
     )
     text_only_adapter: bool = flag(False, TEXT_ONLY_HELP)
     model_name_or_path: str | None = flag(None, "The base model. By default the one that was trained on.", path=True)
+    allow_other_base: bool = flag(False, OTHER_BASE_HELP)
     truncate_model_for_debug: bool | int = flag(False, "For an adapter that was trained with this flag.", least=0)
     overwrite_output_dir: bool = flag(False, "Replace the model in a folder that is not empty.")
     trust_remote_code: bool = flag(False, "Run the code that the model or the checkpoint brings.")

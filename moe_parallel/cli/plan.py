@@ -37,7 +37,7 @@ from moe_parallel.planner.step_counts import count_step
 from moe_parallel.planner.timing import Setting, expected_imbalance, step_time
 from moe_parallel.planner.traffic import traffic
 from moe_parallel.train.data import check_packing
-from moe_parallel.train.export import check_adapter_format
+from moe_parallel.train.export import adapter_bytes
 from moe_parallel.train.model import build_trainable, name_model
 from moe_parallel.train.options import Options
 from moe_parallel.train.parallel_config import layout_of, parallel_config
@@ -114,8 +114,8 @@ class Planner:
             require_shardable(experts, "Use --expert_degree 1 to train the model under plain FSDP2.")
         if config.experts_backend != "auto" and not config.backend_may_fall_back:
             require_shardable(experts, "Use --experts_backend auto.")
-        if options.save_model:
-            check_adapter_format(options, model)
+        if options.save_model and (options.adapter_format != "peft" or options.text_only_adapter):
+            adapter_bytes(options, model)  # which refuses an adapter that has no such form
         self._require_axes(config.layout)
         if has_local_weights(name):  # their headers show any quantization
             plan_load(model, HFWeights(name))

@@ -58,6 +58,7 @@ class Trained:
         model = build_model(self.configs, dtype, attn_implementation, None, trust, whole=True)
         model.name_or_path = model.config.name_or_path = self.base or ""
         get_state(model).new_tokens = tuple(self.stored.state.get("new_tokens", ()))
+        get_state(model).has_default_dtype = self.stored.state.get("has_default_dtype", model.dtype == torch.bfloat16)
         return model
 
     def has_all_weights(self, model: PreTrainedModel) -> bool:
@@ -68,7 +69,9 @@ class Trained:
         return any(WEIGHTS + name in self.stored.tensors for name in expert_weights(unwrap(model)))
 
     def add_adapters(self, model: PreTrainedModel) -> PeftModel:
-        adapted = add_adapters(model, read_adapter_config(str(self.configs)), as_stock=True)
+        config = read_adapter_config(str(self.configs))
+        config.lora_dropout = self.stored.state.get("lora_dropout") or config.lora_dropout
+        adapted = add_adapters(model, config, as_stock=True)
         get_state(adapted).adapter_keys = self.stored.state["adapter_keys"]
         if problems := misfits(adapted, self.stored):
             raise UsageError(
@@ -78,4 +81,7 @@ class Trained:
 
     def require_same_base(self, digest: str) -> None:
         if self.stored.state["source_digest"] not in (None, digest):
-            raise UsageError(f"{self.base} has other weights than the model that was trained on.")
+            raise UsageError(
+                f"{self.base} has other weights than the model that was trained on. Give that model's "
+                "folder as --model_name_or_path."
+            )

@@ -5,12 +5,12 @@ import math
 import operator
 import os
 import re
-import reprlib
 import types
 from dataclasses import Field, dataclass
 from typing import Any, Literal, Union, get_args, get_origin
 
 from moe_parallel.errors import UsageError, either
+from moe_parallel.redaction import quoted, redact
 
 BOOLEANS = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(["false", "no", "off", "0"], False)
 _UNSET = ("None", "null", "Null", "NULL", "~")
@@ -65,7 +65,7 @@ def convert(given: Any, item: Field[Any], label: str) -> Any:
     else:
         wanted = either(_name(kind) for kind in kinds if kind is not type(None))
         raise UsageError(
-            f"{label} takes {wanted}, " + ("and has no value." if given is True else f"not {reprlib.repr(given)}.")
+            f"{label} takes {wanted}, " + ("and has no value." if given is True else f"not {quoted(given)}.")
         )
     # A larger count overflows somewhere in torch or numpy.
     bounds = ({"below": 2**31} if type(value) is int else {}) | item.metadata["bounds"]
@@ -73,7 +73,7 @@ def convert(given: Any, item: Field[Any], label: str) -> Any:
         words, holds = _BOUNDS[bound]
         for number in value.values() if isinstance(value, dict) else value if isinstance(value, tuple) else [value]:
             if not holds(number, limit):
-                raise UsageError(f"{label} must be {words} {limit}, not {reprlib.repr(number)}.")
+                raise UsageError(f"{label} must be {words} {limit}, not {quoted(number)}.")
     if item.metadata["path"] and not isinstance(value, bool):
         return tuple(_path(each, label) for each in value) if isinstance(value, tuple) else _path(value, label)
     return value
@@ -82,10 +82,12 @@ def convert(given: Any, item: Field[Any], label: str) -> Any:
 def _path(given: str, label: str) -> str:
     path = os.path.expanduser(given)  # noqa: PTH111 - Path's would drop the ./ that tells a folder from a hub name
     if path.startswith("~") and not os.path.lexists(path):
-        raise UsageError(f"{label} {given[:60]} starts with ~, and there is no such user. Write ~/ for your home.")
+        raise UsageError(
+            f"{label} {redact(given)[:60]} starts with ~, and there is no such user. Write ~/ for your home."
+        )
     # A comma may stand between several paths.
     if len(path) > _LONGEST_PATH or any(len(os.fsencode(name)) > _LONGEST_NAME for name in re.split("[/,]", path)):
-        raise UsageError(f"{label} {given[:60]}... is too long for a path. Choose a shorter one.")
+        raise UsageError(f"{label} {redact(given)[:60]}... is too long for a path. Choose a shorter one.")
     return f"./{path}" if path.startswith("~") else path
 
 

@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import json
 import os
-import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +21,7 @@ from moe_parallel.data.report import Report
 from moe_parallel.data.sources import Source
 from moe_parallel.data.text_files import ReadOptions
 from moe_parallel.errors import UsageError, first_line, logger
+from moe_parallel.partial_files import claimed, partial_path, remove_abandoned
 from moe_parallel.run_files import cache_folder
 
 _TOKENS = pa.list_(pa.int32())
@@ -50,6 +50,7 @@ def ensure_cached(sources: Sequence[Source], encoder: Encoder, cores: int = 1) -
     code = [path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))]
     of_images = [encoder.images.describe(), *(source.name for source in sources)] if encoder.images else []
     key = xxhash.xxh3_128_hexdigest(b"\0".join([*code, *map(os.fsencode, [inputs, *of_images, *library_versions()])]))
+    _remove_abandoned_files()
     if is_cached(key) and (not encoder.images or _has_same_image_files(key)):
         logger.info(f"The tokens are read from the cache {cache_path(key)}.")
         return key
@@ -70,6 +71,13 @@ def ensure_cached(sources: Sequence[Source], encoder: Encoder, cores: int = 1) -
         with path.open("ab") as file:
             file.write(checksum)
     return key
+
+
+def _remove_abandoned_files() -> None:
+    remove_abandoned(cache_folder())
+    for path in cache_folder().glob("*.*.partial"):  # as release 0.2.0 named them
+        with contextlib.suppress(OSError):
+            path.unlink()
 
 
 def is_cached(key: str) -> bool:
@@ -121,21 +129,18 @@ def _as_batch(encoded: Encoded, digest: xxhash.xxh3_128) -> pa.RecordBatch:
 def writing(key: str) -> Iterator[Path]:
     """The file appears whole or not at all, so several runs may write it at once."""
     path = cache_path(key)
-    partial = path.with_suffix(f".{uuid.uuid4().hex}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        yield partial
-        with partial.open("rb") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
+        with claimed(partial_path(path)) as partial:
+            yield partial
+            with partial.open("rb") as file:
+                os.fsync(file.fileno())
+            partial.replace(path)
     except OSError as error:
         raise UsageError(
             f"The token cache {path.parent} cannot be written ({first_line(error)}). "
             "Free some space, or set MOE_PARALLEL_CACHE to another folder."
         ) from error
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
 
 
 def open_cache(key: str) -> Tokenized:

@@ -5,9 +5,11 @@ import binascii
 import io
 import math
 import re
+import string
 import unicodedata
+import urllib.parse
 import urllib.request
-from http.client import HTTPException
+from http.client import HTTPException, InvalidURL
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +18,7 @@ from PIL import Image, ImageOps
 
 from moe_parallel.data.rows import BrokenRow, UnsupportedRow
 from moe_parallel.errors import first_line
+from moe_parallel.redaction import redact
 
 MOST_BYTES = 2**28
 MOST_PIXELS = 2**26  # as stored. A small file can claim any number.
@@ -43,8 +46,10 @@ def find_image(given: Any, folders: list[Path], allows_urls: bool) -> ImageFile:
             return ImageFile("", base64.b64decode(given.rpartition(",")[2]), "an image")
         except (binascii.Error, ValueError) as error:
             raise BrokenRow("an image is no valid base64. Encode it again.") from error
-    name = f"the image {given[:200]!r}"
-    if re.match("(?i)https?://", given):
+    if is_url := re.match("(?i)https?://", given):
+        given = urllib.parse.quote(given.strip(), safe=string.punctuation, errors="replace")
+    name = f"the image {redact(given)[:200]!r}"
+    if is_url:
         if not allows_urls:
             raise UnsupportedRow(f"{name} is a URL. Download it, or pass --allow_image_urls.")
         return ImageFile("", _download(given, name), name)
@@ -105,13 +110,26 @@ def _spellings(path: str) -> list[str]:
 
 def _download(url: str, name: str) -> bytes:
     try:
-        with urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as response:
+        with urllib.request.urlopen(_request_for(url), timeout=_TIMEOUT_SECONDS) as response:
             data = response.read(MOST_BYTES + 1)
-    except (OSError, ValueError, HTTPException) as error:
-        raise BrokenRow(f"{name} cannot be fetched ({first_line(error)[:200]}). Check the address.") from error
+    except (ValueError, InvalidURL):  # whose message may quote a part of the password
+        raise BrokenRow(f"{name} is no valid URL. Percent-encode any /, ? or # in its password.") from None
+    except (OSError, HTTPException) as error:
+        raise BrokenRow(f"{name} cannot be fetched ({first_line(error)[:200]}). Check the address.") from None
     if len(data) > MOST_BYTES:
         raise _too_large(name)
     return data
+
+
+def _request_for(url: str) -> urllib.request.Request:
+    """A user and a password go into a header, which a redirect does not pass on."""
+    parts = urllib.parse.urlsplit(url)
+    credentials, _, host = parts.netloc.rpartition("@")
+    request = urllib.request.Request(parts._replace(netloc=host).geturl())
+    if credentials:
+        encoded = base64.b64encode(urllib.parse.unquote_to_bytes(f"{parts.username}:{parts.password or ''}"))
+        request.add_unredirected_header("Authorization", f"Basic {encoded.decode()}")
+    return request
 
 
 def _too_large(name: str) -> BrokenRow:

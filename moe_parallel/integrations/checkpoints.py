@@ -4,22 +4,32 @@ Beside what any Trainer checkpoint has, and the model as plain transformers or P
 checkpoint of ours, with the optimizer and the schedule, which resumes at any layout.
 """
 
+import contextlib
+import copy
+import copyreg
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from accelerate.optimizer import AcceleratedOptimizer
+from huggingface_hub import ModelCard
 from transformers import TrainingArguments
 from transformers.trainer import TRAINER_STATE_NAME, TRAINING_ARGS_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
-from moe_parallel.checkpoint.hf.export import save_pretrained
+from moe_parallel.checkpoint.hf.export import export_adapter, save_pretrained
+from moe_parallel.checkpoint.output_dir import CARD, SERVER_FOLDERS
 from moe_parallel.checkpoint.resume.state import load_checkpoint, save_checkpoint
 from moe_parallel.distributed.process_group import gather_objects
 from moe_parallel.errors import UsageError
+from moe_parallel.lora.server_forms import AdapterForm
 from moe_parallel.models.wrappers import Model, pretrained_in
+from moe_parallel.redaction import is_secret, without_secrets
 from moe_parallel.run_files import SHARDED
+from moe_parallel.serving.public import is_hub_name, public_name, without_local_paths
+from moe_parallel.state import is_adapted
 
 
 class Checkpoints:
@@ -27,6 +37,7 @@ class Checkpoints:
 
     args: TrainingArguments
     model: Model
+    _is_pushing = False
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         if resume_from_checkpoint is True:
@@ -39,13 +50,44 @@ class Checkpoints:
     def save_model(self: Any, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """All ranks call it."""
         folder = Path(output_dir or self.args.output_dir)
-        save_pretrained(language := pretrained_in(self.model), folder, tokenizer=self.processing_class)
+        language, uploads = pretrained_in(self.model), self.args.push_to_hub or self._is_pushing
+        if is_adapted(language) and folder.name.startswith(f"{PREFIX_CHECKPOINT_DIR}-"):
+            export_adapter(language, folder, self.processing_class, AdapterForm(with_server_forms=False))
+        else:
+            save_pretrained(language, folder, tokenizer=self.processing_class)
         if language is not self.model and not _internal_call:  # a module of the user's own has more than that
             save_checkpoint(self.model, folder / SHARDED)
         if self.args.should_save:
-            torch.save(self.args, folder / TRAINING_ARGS_NAME)
+            torch.save(_storable(self.args, uploads), folder / TRAINING_ARGS_NAME)
+            if uploads:  # transformers uploads the folder as it is
+                for file in (file for part in ("", *SERVER_FOLDERS) for file in (folder / part).glob("*config.json")):
+                    if text := without_local_paths(file):
+                        file.write_text(text)
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
+        self._is_pushing = True
+        try:
+            return super().push_to_hub(*args, **kwargs)  # type: ignore[misc]
+        finally:
+            self._is_pushing = False
+
+    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
+        """PEFT puts the base model's path into the card's metadata."""
+        super().create_model_card(*args, **kwargs)  # type: ignore[misc]
+        base, card = getattr(pretrained_in(self.model), "name_or_path", ""), Path(self.args.output_dir, CARD)
+        if self.args.should_save and base and not is_hub_name(base) and card.exists():
+            metadata = ModelCard.load(card)
+            metadata.data.base_model = None
+            metadata.data.tags = [tag for tag in metadata.data.tags or () if not tag.startswith("base_model:")]
+            metadata.save(card)
+
+    def _push_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        with _pickled_as(
+            _storable(self.args, uploads=True)
+        ):  # transformers saves the arguments again, and uploads them
+            super()._push_from_checkpoint(*args, **kwargs)  # type: ignore[misc]
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         super()._save_checkpoint(*args, **kwargs)  # type: ignore[misc]
@@ -81,3 +123,23 @@ class Checkpoints:
         while isinstance(optimizer, AcceleratedOptimizer):
             optimizer = optimizer.optimizer
         return {"optimizer": optimizer, "scheduler": self.lr_scheduler}
+
+
+def _storable(args: TrainingArguments, uploads: bool) -> TrainingArguments:
+    """Return a copy with no secret in it, and for an upload with no local path either."""
+    stored = copy.copy(args)
+    for name, value in vars(args).items():
+        is_path = isinstance(value, str) and name.endswith(("_dir", "_path", "_checkpoint", "run_name"))
+        value = public_name(value) if uploads and is_path else value
+        vars(stored)[name] = None if is_secret(name) else without_secrets(value)
+    return stored
+
+
+@contextlib.contextmanager
+def _pickled_as(stored: TrainingArguments) -> Iterator[None]:
+    """Within this context, pickling any arguments of this class writes `stored`."""
+    copyreg.pickle(type(stored), lambda args: stored.__reduce_ex__(2))
+    try:
+        yield
+    finally:
+        del copyreg.dispatch_table[type(stored)]

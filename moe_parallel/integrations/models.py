@@ -35,17 +35,22 @@ def build_named(
 ) -> PreTrainedModel:
     """With no weights yet, so that no rank ever holds all of them. `settings` names the field of `args` for it."""
     options = dict(getattr(args, settings, None) or {})
+    has_default_dtype = options.get("dtype") in (None, "auto")
     dtype = options.pop("dtype", "float32" if settings == "model_init_kwargs" else "auto")
     dtype = None if dtype == "auto" else getattr(torch, dtype) if isinstance(dtype, str) else dtype
     trust = options.pop("trust_remote_code", getattr(args, "trust_remote_code", False))
     attention = options.pop("attn_implementation", None)
+    if options.pop("token", None):
+        raise UsageError(f"{settings} has a token. Leave that out, and run hf auth login or set HF_TOKEN.")
     if others := [key for key, value in options.items() if value is not None]:
         raise UsageError(f"{settings} has {some(others)}. Leave that out, or load the model and pass it.")
     if not (getattr(args, "chat_template_path", None) or ".jinja").endswith((".jinja", ".j2")):
         raise UsageError(
             "Another model's chat template may add tokens. Give a .jinja file, or load the model and pass it."
         )
-    return build_model(name, dtype, attention, None, uses_own_code(name, trust, needs_our_experts), whole=True)
+    model = build_model(name, dtype, attention, None, uses_own_code(name, trust, needs_our_experts), whole=True)
+    get_state(model).has_default_dtype = has_default_dtype
+    return model
 
 
 def shard_for(

@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 from moe_parallel.checkpoint.hf.keys import KeyMap
 from moe_parallel.checkpoint.hf.load import is_draft_layer
 from moe_parallel.checkpoint.hf.source import Source, find_origin, release_keys
-from moe_parallel.errors import UsageError, either, setting, some, warn
+from moe_parallel.errors import UsageError, either, setting, some
 from moe_parallel.experts.spec import ExpertsSpec
 from moe_parallel.lora import servers
 from moe_parallel.lora.factors import Factors
@@ -46,14 +46,13 @@ def require_format(adapter_format: str, text_only: bool) -> None:
         )
 
 
-def check_convertible(model: Model, source: Source | None, adapter_format: str, text_only: bool) -> None:
-    """Raise now what `convert_adapter` would raise after the training. It reads no weights."""
+def empty_adapter(model: Model) -> dict[str, Tensor]:
+    """Return the adapter's tensors on the meta device, with which an export can be tried before the training."""
     tensors = model.state_dict(keep_vars=True)
-    empty = {
-        key: to_peft(key, torch.empty(tensors[name].shape, device="meta"))
+    return {
+        key: to_peft(key, torch.empty(tensors[name].shape, dtype=tensors[name].dtype, device="meta"))
         for key, name in exported_names(model).items()
     }
-    convert_adapter(model, empty, source, adapter_format, text_only)
 
 
 def convert_adapter(
@@ -129,11 +128,6 @@ def _require_servable(
         kind = next(iter(refused.values()))
         weights = some(module_of(weight) for weight in refused if refused[weight] == kind)
         raise UsageError(f"{name} would not apply the adapter of {kind}: {weights}. {advice}")
-    if source.config.model_type not in servers.CHECKED[server]:
-        warn(
-            f"{name} has not been seen to load an adapter of a {source.config.model_type} model, and it passes over "
-            "tensors that it does not know. Check its answers against moe-parallel generate, or merge the adapter."
-        )
 
 
 def _with_one_size(config: LoraConfig, adapters: dict[str, Factors]) -> tuple[LoraConfig, dict[str, Factors]]:
@@ -212,11 +206,6 @@ def _for_class(
         raise UsageError(
             f"The text-only class has no place for {some(towers)}. Leave {setting('text_only_adapter')} out."
         )
-    if not text_only and classes.is_text_only(model):
-        warn(
-            f"The adapter has the keys of {class_name(classes.whole)}, the release's own class. For PEFT on "
-            f"{class_name(classes.text_only)}, write it with {setting('text_only_adapter', True)}."
-        )
 
     def in_config(own: str) -> str:
         whole = to_whole(own)
@@ -231,3 +220,27 @@ def _for_class(
         patterns = getattr(config, field).items()
         setattr(config, field, {re.escape(in_config(name.replace("\\", ""))): size for name, size in patterns})
     return AdapterFiles(config, {f"{PREFIX}{in_text[name] if text_only else name}": t for name, t in tensors.items()})
+
+
+def for_both_classes(files: AdapterFiles, classes: TwoClasses | None) -> AdapterFiles:
+    """Add the text-only class's names to a PEFT adapter that has those of the release's own class.
+
+    AutoModelForCausalLM builds the text-only class, and servers the other. PEFT takes the names that its model has, and
+    skips the rest. An adapter of a tower stays as it is, so that PEFT refuses to load only a part of it.
+    """
+    if classes is None or any(classes.to_text_only(key.removeprefix(PREFIX)) is None for key in files.tensors):
+        return files
+
+    def both(name: str) -> list[str]:
+        return [name, classes.to_text_only(name) or name]
+
+    config = copy.deepcopy(files.config)
+    for field in ("target_modules", "target_parameters", "modules_to_save"):
+        if names := getattr(config, field):
+            setattr(config, field, sorted({each for name in names for each in both(name)}))
+    for field in ("rank_pattern", "alpha_pattern"):
+        patterns = getattr(config, field).items()
+        either_name = {"|".join(map(re.escape, both(name.replace("\\", "")))): size for name, size in patterns}
+        setattr(config, field, either_name)
+    tensors = {PREFIX + each: t for key, t in files.tensors.items() for each in both(key.removeprefix(PREFIX))}
+    return AdapterFiles(config, tensors)

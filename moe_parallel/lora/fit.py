@@ -5,7 +5,7 @@ import functools
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import torch
 from peft import LoraConfig
@@ -24,7 +24,7 @@ from moe_parallel.lora.per_expert import EXPERT, MIXTRAL_NAMES, module_of, proje
 from moe_parallel.lora.servers import DELTA_NET_PARTS, delta_net_rows
 from moe_parallel.lora.targets import Size, explicit_config, find_targets, require_supported, size_of
 from moe_parallel.models.build import build_empty
-from moe_parallel.models.classes import find_two_classes
+from moe_parallel.models.classes import TwoClasses, find_two_classes
 from moe_parallel.models.vocabulary import vocabulary_size
 
 _FACTOR = re.compile(r"(.*)\.lora_(?:([AB])\.weight|embedding_([AB]))")
@@ -46,10 +46,32 @@ def fit_adapter(adapter: Adapter, base: str, trust_remote_code: bool = False, sh
     classes = find_two_classes(config)
     names = [key.removeprefix(PREFIX) for key in adapter.tensors]
     if classes and any(map(classes.is_in_whole_decoder, names)):
+        adapter = _without_text_only_copies(adapter, classes)
+        names = [key.removeprefix(PREFIX) for key in adapter.tensors]
         needs_towers = any(classes.to_text_only(name) is None for name in names)
         fitted = dataclasses.replace(_in_pefts_layout(adapter, classes.whole), needs_towers=needs_towers)
         return fitted if needs_towers else _renamed(fitted, classes.whole, classes.to_text_only)
     return _in_pefts_layout(adapter, classes.text_only if classes else build_empty(config, torch.float32))
+
+
+def _without_text_only_copies(adapter: Adapter, classes: TwoClasses) -> Adapter:
+    """Undo `for_both_classes`."""
+
+    def originals(names: Collection[str], prefix: str = "") -> list[str]:
+        in_whole = [name.removeprefix(prefix) for name in names]
+        copies = {prefix + str(classes.to_text_only(name)) for name in in_whole if classes.is_in_whole_decoder(name)}
+        return [name for name in names if name not in copies]
+
+    tensors = {key: adapter.tensors[key] for key in originals(adapter.tensors, PREFIX)}
+    if len(tensors) == len(adapter.tensors):
+        return adapter
+    config = dataclasses.replace(
+        adapter.config,
+        target_modules=originals(adapter.config.target_modules),
+        target_parameters=originals(adapter.config.target_parameters or ()) or None,
+        modules_to_save=originals(adapter.config.modules_to_save or ()) or None,
+    )
+    return dataclasses.replace(adapter, config=config, tensors=tensors)
 
 
 def _new_tokens(adapter: Adapter, size: int) -> tuple[int, ...]:

@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from peft import LoraConfig, get_peft_model_state_dict
@@ -37,7 +37,9 @@ from moe_parallel.models.wrappers import Model, is_remote, unwrap, without_wrapp
 from moe_parallel.state import get_state
 
 PREFIX = "base_model.model."
-_QUANTIZATION = "moe_parallel_quantized_experts"  # in the weights' metadata, since PEFT warns of a key in its config
+NOT_FOR = "NOT FOR "  # starts a name that is in a config only to make a server refuse it. See server_forms.py.
+# Keys of the weights' metadata, since PEFT warns of an unknown key in its config. Release 0.2.0 wrote the second.
+_FACTS, _QUANTIZATION = "moe_parallel", "moe_parallel_quantized_experts"
 
 
 class View(NamedTuple):
@@ -48,10 +50,21 @@ class View(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Facts:
+    """What an adapter records of its training beside PEFT's config. These names are part of its format."""
+
+    quantized_experts: str | None = None  # a `Quantization`
+    lora_dropout: float | None = None
+    base: dict[str, Any] | None = None  # from `take_fingerprint`
+
+
+@dataclass(frozen=True)
 class Adapter:
     config: LoraConfig
     weights: HFWeights
     tensors: dict[str, View]  # by key
+    facts: Facts = Facts()
+    allows_other_base: bool = False
     needs_towers: bool = False  # it adapts a vision tower, which the text-only class lacks
     uses_own_code: bool = False  # it has been fitted to the code that its base model brings
     new_tokens: tuple[int, ...] = ()  # the ids beyond its base model's vocabulary that it has rows for
@@ -60,7 +73,7 @@ class Adapter:
     @property
     def quantization(self) -> Quantization | None:
         """What its run did to the experts."""
-        return Quantization.parse(self.weights.metadata.get(_QUANTIZATION))
+        return Quantization.parse(self.facts.quantized_experts)
 
     def base_model(self) -> str:
         name, revision = self.config.base_model_name_or_path, self.config.revision
@@ -84,11 +97,23 @@ class Adapter:
         return name
 
 
-def open_adapter(name: str) -> Adapter:
+def open_adapter(name: str, allow_other_base: bool = False) -> Adapter:
     """As it is stored. `fit_adapter` gives it the form and the names of a model of ours."""
     config, weights = read_adapter_config(name), HFWeights(name, SAFETENSORS_WEIGHTS_NAME)
+    facts = _read_facts(weights)
+    config.lora_dropout = config.lora_dropout or facts.lora_dropout or 0.0
     tensors = {key: View(weights.shape(key), functools.partial(weights.read, key)) for key in weights.files}
-    return Adapter(config, weights, tensors)
+    return Adapter(config, weights, tensors, facts, allow_other_base)
+
+
+def _read_facts(weights: HFWeights) -> Facts:
+    try:
+        stored = {"quantized_experts": weights.metadata.get(_QUANTIZATION)} | json.loads(
+            weights.metadata.get(_FACTS, "{}")
+        )
+    except (ValueError, TypeError) as error:
+        raise UsageError(f"The metadata of the adapter {weights.name} is damaged. Fetch it again.") from error
+    return Facts(**{field.name: stored.get(field.name) for field in dataclasses.fields(Facts)})
 
 
 def misfit(adapter: Adapter, problem: str) -> UsageError:
@@ -110,6 +135,11 @@ def read_adapter_config(name: str) -> LoraConfig:
     if settings.get("peft_type") != "LORA":
         raise UsageError(f"{name} is an adapter of type {settings.get('peft_type')}. Use a LoRA adapter.")
     config.inference_mode = False
+    if isinstance(config.target_modules, set):
+        config.target_modules = {module for module in config.target_modules if not module.startswith(NOT_FOR)}
+    config.modules_to_save = [
+        module for module in config.modules_to_save or () if not module.startswith(NOT_FOR)
+    ] or None
     return config
 
 
@@ -137,9 +167,10 @@ def load_adapter(model: Model, adapter: Adapter, device: torch.device) -> None:
         tensor = tensors[name]
         if tensor.is_meta:
             materialize(tensor, device)
-        fill_from(tensor, _from_peft(key, adapter.tensors[key].read(), tensor.shape))
+        fill_from(tensor, from_peft(key, adapter.tensors[key].read(), tensor.shape))
     adapter.weights.close()
-    _warn_if_from_truncated_model(model, adapter)
+    if not adapter.facts.base:  # a fingerprint has the number of layers
+        _warn_if_from_truncated_model(model, adapter)
 
 
 def _warn_if_from_truncated_model(model: Model, adapter: Adapter) -> None:
@@ -196,9 +227,7 @@ def adapter_config(model: Model) -> LoraConfig:
     return config
 
 
-def write_adapter(
-    config: LoraConfig, tensors: dict[str, Tensor], folder: Path, quantization: Quantization | None = None
-) -> None:
+def write_adapter(config: LoraConfig, tensors: dict[str, Tensor], folder: Path, facts: Facts | None = None) -> None:
     """safetensors refuses tensors that share memory, as a gate's and an up projection's A do."""
     uses = Counter(tensor.untyped_storage().data_ptr() for tensor in tensors.values())
     apart = {
@@ -207,7 +236,8 @@ def write_adapter(
         else tensor.contiguous()
         for key, tensor in tensors.items()
     }
-    metadata = {"format": "pt"} | ({_QUANTIZATION: str(quantization)} if quantization else {})
+    # safetensors writes several keys in a random order, and equal adapters should be equal files.
+    metadata = {_FACTS: json.dumps(dataclasses.asdict(facts or Facts()), separators=(",", ":"))}
     save_file(apart, folder / SAFETENSORS_WEIGHTS_NAME, metadata=metadata)
     write_adapter_config(config, folder)
 
@@ -257,7 +287,7 @@ def to_peft(key: str, tensor: Tensor) -> Tensor:
     return tensor.flatten(0, 1) if ".lora_A." in key else tensor.permute(1, 2, 0).flatten(1)
 
 
-def _from_peft(key: str, tensor: Tensor, shape: torch.Size) -> Tensor:
+def from_peft(key: str, tensor: Tensor, shape: torch.Size) -> Tensor:
     if len(shape) != 3 or ".lora_" not in key:
         return tensor
     return tensor.view(shape) if ".lora_A." in key else tensor.view(*shape[1:], shape[0]).permute(2, 0, 1)

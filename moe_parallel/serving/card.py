@@ -1,5 +1,6 @@
 """An export's model card. It may be published, so it names no path of the machine that it was made on."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from huggingface_hub import ModelCardData
 from moe_parallel.checkpoint.output_dir import CARD, card_mark
 from moe_parallel.serving.commands import recipes
 from moe_parallel.serving.export import Export
+from moe_parallel.serving.public import is_hub_name, public_name
 
 _FORMS = {
     "peft": "in PEFT's format",
@@ -17,9 +19,14 @@ _FORMS = {
 }
 
 
+def _as_text(name: str) -> str:
+    """Escape what Markdown or HTML would take for markup."""
+    return re.sub(r"[][<>&*`\\!|#~\r\n]|\b_|_\b", lambda found: f"&#{ord(found[0])};", name)
+
+
 def write_card(export: Export, training: Mapping[str, object], folder: Path) -> None:
-    is_on_hub = bool(export.base) and not Path(export.base).is_absolute()
-    base = export.base if is_on_hub else Path(export.base).name or "an unnamed model"
+    is_on_hub = is_hub_name(export.base)
+    base = _as_text(public_name(export.base)) or "an unnamed model"
     metadata = ModelCardData(
         base_model=export.base if is_on_hub else None,
         library_name={None: "transformers", "peft": "peft"}.get(export.adapter_format),

@@ -43,15 +43,14 @@ def recipes(export: Export, folder: str, base: str, names_base: bool = False) ->
         return f"moe-parallel export --adapter {here}{ours}{flags} --output_dir {shlex.quote(f'{folder}-{name}')}"
 
     found = [Recipe("Try it", [f"moe-parallel generate --adapter {here}{ours} --prompt Hello"])]
-    form, serve = export.adapter_format, {"vllm": _vllm, "sglang": _sglang, "per-expert": _llama_cpp}
-    if export.truncated_to:
-        pass  # a server would put it on the whole model
-    elif form in ("vllm", "sglang") or form in export.served_forms:
-        found.append(serve[form](export, here, shlex.quote(base)))
-    elif export.served_forms:
-        names = either(_SERVERS[name] for name in export.served_forms)
-        title = f"A server may ignore an adapter in this form. Convert it for {names}"
-        found.append(Recipe(title, [exported(name, f" --adapter_format {name}") for name in export.served_forms]))
+    serve = {"vllm": _vllm, "sglang": _sglang, "per-expert": _llama_cpp}
+    # A server would put a truncated model's adapter on the whole model.
+    forms = [] if export.truncated_to else [*export.served_forms, *({export.adapter_format} & {"vllm", "sglang"})]
+    at_hand = {export.adapter_format, *export.server_folders}
+    found += [serve[name](export, folder, shlex.quote(base)) for name in serve if name in forms and name in at_hand]
+    if others := [name for name in serve if name in forms and name not in at_hand]:
+        title = f"Convert it for {either(_SERVERS[name] for name in others)}"
+        found.append(Recipe(title, [exported(name, f" --adapter_format {name}") for name in others]))
     return [*found, Recipe("Merge it into a model that any server loads", [exported("merged")])]
 
 
@@ -59,8 +58,14 @@ def as_text(found: list[Recipe]) -> str:
     return "\n".join(line for title, commands in found for line in (f"{title}:", *(f"  {each}" for each in commands)))
 
 
+def _folder_for(server: str, export: Export, folder: str) -> str:
+    subfolder = export.server_folders.get(server)
+    return shlex.quote(f"{folder}/{subfolder}" if subfolder else folder)
+
+
 def _vllm(export: Export, folder: str, base: str) -> Recipe:
-    words = [f"vllm serve {base} --enable-lora --lora-modules tuned={folder}"]
+    adapter, folder = _folder_for("vllm", export, folder), shlex.quote(folder)
+    words = [f"vllm serve {base} --enable-lora --lora-modules tuned={adapter}"]
     if export.rank > _VLLM_RANKS[0]:
         words.append(f"--max-lora-rank {next((rank for rank in _VLLM_RANKS if rank >= export.rank), export.rank)}")
     if export.has_new_tokenizer:
@@ -71,7 +76,8 @@ def _vllm(export: Export, folder: str, base: str) -> Recipe:
 
 
 def _sglang(export: Export, folder: str, base: str) -> Recipe:
-    words = [f"python -m sglang.launch_server --model-path {base} --enable-lora --lora-paths tuned={folder}"]
+    adapter, folder = _folder_for("sglang", export, folder), shlex.quote(folder)
+    words = [f"python -m sglang.launch_server --model-path {base} --enable-lora --lora-paths tuned={adapter}"]
     if export.has_new_tokenizer:
         words.append(f"--tokenizer-path {folder}")
     stops = f' and "stop_token_ids": {export.new_stop_tokens}' if export.new_stop_tokens else ""
@@ -79,7 +85,7 @@ def _sglang(export: Export, folder: str, base: str) -> Recipe:
 
 
 def _llama_cpp(export: Export, folder: str, base: str) -> Recipe:
-    words = ["llama-server -m base.gguf --lora adapter.gguf --jinja"]
+    folder, words = shlex.quote(folder), ["llama-server -m base.gguf --lora adapter.gguf --jinja"]
     if export.has_new_template:
         words.append(f"--chat-template-file {folder}/chat_template.jinja")
     if export.new_stop_tokens:

@@ -1,6 +1,6 @@
 """What has been exported, as far as serving it depends on that."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,6 +13,7 @@ class Export:
     adapter_format: str | None = None
     rank: int = 0  # its highest
     served_forms: tuple[str, ...] = ()  # in which a server is known to apply all of it
+    server_folders: dict[str, str] = field(default_factory=dict)  # which each server loads: a subfolder, or ""
     truncated_to: int | None = None  # the number of layers, if its base has more
     grown_to: int | None = None  # the size of the vocabulary, if its base has a smaller one
     has_new_tokenizer: bool = False  # with another chat template, or other tokens, than the base's

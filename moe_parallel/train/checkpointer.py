@@ -1,13 +1,14 @@
-"""When a run saves: every so many steps, and when it is told to stop."""
+"""When a run saves: every so many minutes or steps, and when it is told to stop."""
 
 import contextlib
 import os
 import shutil
 import signal
+import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from torch.optim import Optimizer
 from transformers import PreTrainedTokenizerBase
@@ -15,12 +16,27 @@ from transformers import PreTrainedTokenizerBase
 from moe_parallel.checkpoint.resume.folder import CheckpointWriter
 from moe_parallel.checkpoint.resume.state import start_saving
 from moe_parallel.distributed.agreement import raise_on_all_ranks
-from moe_parallel.errors import logger
+from moe_parallel.distributed.process_group import gather_objects
+from moe_parallel.errors import UsageError, logger
 from moe_parallel.models.wrappers import Model
 from moe_parallel.run_files import METRICS
+from moe_parallel.train.command import Command
+from moe_parallel.train.disk import DiskNeeds, bytes_in
 from moe_parallel.train.launch import STOP_SIGNALS
-from moe_parallel.train.output import OutputFolder
+from moe_parallel.train.output import TEMPORARY, OutputFolder
 from moe_parallel.train.restarts import is_orphaned
+
+# Why a checkpoint is written: the user asks for it by a flag or a signal, the default interval has passed, or the
+# export needs a way back to the last step. Only the first kind stays, and only its failure ends the run.
+Reason = Literal["request", "time", "export"]
+
+
+class _Pending(NamedTuple):
+    writer: CheckpointWriter
+    step: int
+    reason: Reason
+    prunes: bool  # once it is written
+    best_step: int | None  # as this checkpoint knows it
 
 
 @dataclass(kw_only=True)
@@ -32,42 +48,72 @@ class Checkpointer:
     tokenizer: PreTrainedTokenizerBase | None
     folder: Path
     held: OutputFolder | None  # on rank 0
+    disk: DiskNeeds
+    command: Command
     run_info: dict[str, Any]  # what every checkpoint of the run has beside the trainer's state
     stop_request: Callable[[], int]  # from `stop_requests`
-    writing: CheckpointWriter | None = None
-    prunes: bool = True  # once that is written
-    best_step: int | None = None  # as that checkpoint knows it
+    interval: float  # seconds between the default checkpoints, which is infinite where there are none
+    newest_step: int | None  # of the newest whole checkpoint in the folder
+
+    _pending: _Pending | None = field(default=None, init=False)
+    _last_time: float = field(default_factory=time.monotonic, init=False)
+    _has_said_how_to_resume: bool = field(default=False, init=False)
 
     @property
     def busy(self) -> bool:
-        return self.writing is not None and self.writing.busy
+        return self._pending is not None and self._pending.writer.busy
+
+    @property
+    def is_time(self) -> bool:
+        """Whether a default checkpoint is due by this rank's clock."""
+        return time.monotonic() - self._last_time >= self.interval
+
+    def how_to_resume(self) -> str:
+        return self.command.how_to_resume(self.folder, self.newest_step is not None)
 
     def save(
-        self, step: int, trainer_state: dict[str, Any], healthy: bool = True, best_step: int | None = None
+        self, step: int, trainer_state: dict[str, Any], reason: Reason, healthy: bool, best_step: int | None
     ) -> None:
         """Weights that give no finite gradient are not `healthy`, and their checkpoint displaces no earlier one."""
         self.finish()
-        self.prunes, self.best_step = healthy, best_step
-        path = self.folder / f"checkpoint-{step}"
-        self.writing = start_saving(
-            self.model,
-            path,
-            self.optimizer,
-            scheduler=None,
-            extra=self.run_info | trainer_state,
-            add_files=self._add_files,
-            background=True,
-        )
+        lack = None
+        if reason == "time" and self.held:
+            lack = self.disk.lack_of_room(bytes_in(self.held.temporary_checkpoints()))
+        if lack := gather_objects(lack)[0]:
+            logger.warning(f"no checkpoint is written after step {step:,}. {lack} The training goes on.")
+        else:
+            writer = start_saving(
+                self.model,
+                self.folder / f"checkpoint-{step}",
+                self.optimizer,
+                scheduler=None,
+                extra=self.run_info | trainer_state | {TEMPORARY: reason != "request"},
+                add_files=self._add_files,
+                background=True,
+            )
+            self._pending = _Pending(writer, step, reason, healthy, best_step)
+        self._last_time = time.monotonic()
 
     def finish(self) -> None:
-        if self.writing is None:
+        """Wait for the checkpoint that is being written, and then remove those that it supersedes."""
+        if (pending := self._pending) is None:
             return
-        writing, self.writing = self.writing, None
-        writing.finish()
-        logger.info(f"Saved {writing.path}.")
-        with raise_on_all_ranks():
-            if self.held and self.prunes:
-                self.held.prune(self.best_step)
+        self._pending = None
+        try:
+            pending.writer.finish()
+            self.newest_step = pending.step
+            logger.info(f"Saved {pending.writer.path}.")
+            with raise_on_all_ranks():
+                if self.held and pending.prunes:
+                    self.held.prune(pending.best_step)
+        except UsageError as error:
+            if pending.reason == "request":
+                raise UsageError(f"{error} {self.how_to_resume()}") from error
+            logger.warning(f"{error}{' The training goes on.' if pending.reason == 'time' else ''}")
+        else:
+            if pending.reason == "time" and not self._has_said_how_to_resume:
+                logger.info(f"If this run dies, it can be resumed. {self.how_to_resume()}")
+                self._has_said_how_to_resume = True
 
     def _add_files(self, folder: Path) -> None:
         shutil.copyfile(self.folder / METRICS, folder / METRICS)

@@ -143,6 +143,9 @@ def _of_the_output(options: Options) -> Iterator[str]:
         yield "--resume_from_checkpoint True looks in --output_dir. Give that, or a checkpoint's folder."
     if options.save_steps and options.save_strategy not in (None, "steps"):
         yield f"--save_steps conflicts with --save_strategy {options.save_strategy}. Leave one out."
+    if options.save_minutes != type(options).save_minutes and not options.saves_by_the_clock:
+        other = f"--save_strategy {options.save_strategy}" if options.save_strategy else "--save_steps"
+        yield f"--save_minutes conflicts with {other}. Leave one out."
     if options.load_best_model_at_end and options.save_strategy == "no":
         yield "--load_best_model_at_end needs a checkpoint of the best. Leave --save_strategy no out."
     yield from export_conflicts(options)

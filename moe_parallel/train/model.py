@@ -39,7 +39,8 @@ _NAMING_FIELDS = ("target_modules", "target_parameters", "modules_to_save")
 
 
 def name_model(options: Options) -> tuple[str, Adapter | None]:
-    adapter = open_adapter(options.adapter_name_or_path) if options.adapter_name_or_path else None
+    path = options.adapter_name_or_path
+    adapter = open_adapter(path, options.allow_other_base) if path else None
     name = options.model_name_or_path or (adapter.base_model() if adapter else DEFAULT_MODEL)
     return name, adapter and fit_adapter(
         adapter, name, options.trust_remote_code, may_shard_experts(options.expert_degree)
@@ -55,6 +56,7 @@ def build_trainable(options: Options, name: str, adapter: Adapter | None, vision
     own_code = builds_own_code(options, name, adapter)
     new_tokens = _new_tokens(options, name, adapter)
     model = build_model(name, dtype, options.attn_implementation, options.num_layers, own_code, whole, new_tokens)
+    get_state(model).has_default_dtype = options.load_model_dtype == Options.load_model_dtype
     _check_router_flags(options, model)
     if options.trains_adapters:
         torch.manual_seed(options.seed)
@@ -197,7 +199,7 @@ def _adapt(model: Model, options: Options, adapter: Adapter | None, train_vision
             "trainable_token_indices": indices_for_new_tokens(model, to_save),
         }
         targets = with_vision_targets(model, targets, train_vision)
-        config = LoraConfig(task_type="CAUSAL_LM", lora_dropout=options.lora_dropout, **settings, **targets)
+        config = LoraConfig(task_type="CAUSAL_LM", lora_dropout=options.lora_dropout or 0, **settings, **targets)
         return add_adapters(model, config)
     for (field, value), flag in zip(settings.items(), ("lora_r", "lora_alpha", "use_rslora"), strict=True):
         if value not in (getattr(Options, flag), theirs := getattr(adapter.config, field)):
@@ -206,7 +208,8 @@ def _adapt(model: Model, options: Options, adapter: Adapter | None, train_vision
     given += [f"--lora_{name}" for name in _NAMING_FIELDS if getattr(options, f"lora_{name}")]
     ignored = f", not {either(given)}," if given else ""
     logger.info(f"The adapter's own config{ignored} sets what is adapted. Its rank is {adapter.config.r}.")
-    config = dataclasses.replace(adapter.config, lora_dropout=options.lora_dropout or adapter.config.lora_dropout)
+    dropout = adapter.config.lora_dropout if options.lora_dropout is None else options.lora_dropout
+    config = dataclasses.replace(adapter.config, lora_dropout=dropout)
     return add_adapters(model, config, as_stock=True)
 
 

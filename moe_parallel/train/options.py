@@ -34,6 +34,7 @@ MERGE_BASE_HELP = (
     "source's (original)."
 )
 TEXT_ONLY_HELP = "For a release with a vision tower, give a PEFT adapter the keys of the text-only class."
+OTHER_BASE_HELP = "Apply the adapter although it was trained on other weights than the base model's."
 PUSH_HELP = "Upload the export and its model card to the hub, with the token of hf auth login or HF_TOKEN."
 HUB_MODEL_HELP = "The repository to upload to, as OWNER/NAME or NAME. By default the output folder's name."
 HUB_PRIVATE_HELP = "Upload only to a private repository."
@@ -285,7 +286,9 @@ class Options:
     lora_modules_to_save: tuple[str, ...] | None = flag(None, "Modules to train whole beside the adapters, as in PEFT.")
     lora_r: int = flag(16, "LoRA rank. An expert's fused gate and up projection is one layer.", least=1)
     lora_alpha: float = flag(16, "LoRA alpha. An adapter's output is scaled by this over the rank.", above=0)
-    lora_dropout: float = flag(0, "Dropout on the adapters' input.", least=0, below=1)
+    lora_dropout: float | None = flag(
+        None, "Dropout on the adapters' input. By default 0, or that of adapter_name_or_path.", least=0, below=1
+    )
     use_rslora: bool = flag(False, "Rank-stabilized LoRA: scale by alpha over the square root of the rank.")
     lora_dtype: Literal["float32", "bfloat16"] = flag(
         "float32", "Dtype of the adapters and their optimizer state. bfloat16 uses stochastic rounding."
@@ -295,6 +298,7 @@ class Options:
     adapter_name_or_path: str | None = flag(
         None, "An adapter to go on training, in any adapter_format. Its config sets targets and ranks.", path=True
     )
+    allow_other_base: bool = flag(False, OTHER_BASE_HELP)
     adapter_format: AdapterFormat = flag("peft", f"The form of the saved adapter. {ADAPTER_FORMAT_HELP}")
     text_only_adapter: bool = flag(False, TEXT_ONLY_HELP)
 
@@ -314,10 +318,17 @@ class Options:
     save_strategy: Literal["steps", "epoch", "best", "no"] | None = flag(
         None,
         "When to write a checkpoint: by save_steps (500 if it is not set), after each epoch, at each best evaluation, "
-        "or only when told to stop. By default by save_steps, if it is set.",
+        "or only when told to stop. By default by save_steps if it is set, and else by save_minutes.",
     )
     save_steps: int | float | None = flag(
         None, "Write a checkpoint every this many steps. Below 1, a share of all steps.", above=0, below=_NEVER
+    )
+    save_minutes: float = flag(
+        30,
+        "With no save_strategy and no save_steps, write a checkpoint this often. Only the newest is kept, and it is "
+        "removed once the export is complete.",
+        above=0,
+        below=_NEVER,
     )
     save_total_limit: int | None = flag(
         None, "Keep only this many checkpoints: the newest, and the best.", least=1, below=_NEVER
@@ -366,6 +377,8 @@ class Options:
     def __post_init__(self) -> None:
         if isinstance(self.use_lora, bool):
             object.__setattr__(self, "use_lora", "all" if self.use_lora else "none")
+        if self.lora_dropout == 0 and not self.adapter_name_or_path:
+            object.__setattr__(self, "lora_dropout", None)
         if self.load_in_4bit and self.quantize_experts in ("auto", "nf4"):
             object.__setattr__(self, "quantize_experts", "nf4")
             object.__setattr__(self, "load_in_4bit", False)
@@ -409,7 +422,12 @@ class Options:
         return self.keeps_best or self.early_stopping_patience is not None
 
     @property
+    def saves_by_the_clock(self) -> bool:
+        return not (self.save_strategy or self.save_steps)
+
+    @property
     def plans_checkpoints(self) -> bool:
+        """Whether the user has asked for any."""
         return self.keeps_best or (self.save_strategy != "no" and bool(self.save_strategy or self.save_steps))
 
     @property

@@ -4,24 +4,33 @@ import contextlib
 import errno
 import fcntl
 import itertools
+import json
 import os
 import re
-import shutil
 import time
 import uuid
-from collections.abc import Iterator
 from pathlib import Path
 
 import torch.distributed as dist
 
-from moe_parallel.checkpoint.output_dir import ADAPTER_FOLDER, LOCK, PARTIAL, check_output_dir, is_model_file
-from moe_parallel.checkpoint.resume.ownership import foreign_files, is_ours, remove
+from moe_parallel.checkpoint.output_dir import (
+    ADAPTER_FOLDER,
+    LOCK,
+    check_output_dir,
+    is_of_an_export,
+    require_no_files_of_the_user,
+)
+from moe_parallel.checkpoint.resume.ownership import MANIFEST, foreign_files, is_ours, remove
 from moe_parallel.distributed.agreement import raise_on_all_ranks
 from moe_parallel.distributed.process_group import gather_objects
-from moe_parallel.errors import UsageError, logger, some
+from moe_parallel.errors import UsageError, logger, some, writing_to
+from moe_parallel.partial_files import PARTIAL
 from moe_parallel.run_files import LOAD, METRICS, OPTIONS, RUN, TRACE
+from moe_parallel.train.command import Command
 from moe_parallel.train.options import Options
+from moe_parallel.train.record import read_record, update_record
 
+TEMPORARY = "is_temporary"  # in a checkpoint's `extra`, if the run deletes it once it is no longer needed
 SHARING_SECONDS = 65
 _SHARING_SECONDS_BEFORE_A_WARNING = 3
 _CHECKPOINT = re.compile(r"checkpoint-([0-9]{1,18})")
@@ -49,18 +58,26 @@ class OutputFolder:
         self.holder = self.lock.read()
         # torchrun starts a failed run anew with the same flags. The folder is then its own.
         self.restarted = not launches.isdisjoint(self.holder.split())
+        self.record = read_record(path)
 
-    def check(self, resumed: Path | None) -> None:
+    def check(self, resumed: Path | None, command: Command) -> None:
         """Refuse to replace another run's results, unless told to. `resumed` is the checkpoint that is named."""
-        if self.restarted or self.options.overwrite_output_dir:
-            return
-        if self._holds(resumed):
-            return
-        if self.options.resume_from_checkpoint is True:
+        options, record, found = self.options, self.record, checkpoints(self.path)
+        goes_on = self.restarted or self._holds(resumed)
+        if options.resume_from_checkpoint is True:
             ours = {LOCK, METRICS, LOAD, f".{LOAD}", RUN, OPTIONS, "logs", "profile"}
-            if checkpoints(self.path) or all(f.name in ours or f.name.startswith(PARTIAL) for f in self.path.iterdir()):
-                return
-        check_output_dir(self.path, False)
+            has_only_ours = all(file.name in ours or file.name.startswith(PARTIAL) for file in self.path.iterdir())
+            goes_on |= bool(found or record.is_unfinished or record.finish) or has_only_ours
+        if not (goes_on or options.overwrite_output_dir):
+            if record.is_unfinished or (found and not record.finish) or any(map(_is_temporary, found)):
+                state = f"a checkpoint after step {_step(found[0]):,}" if found else "no checkpoint"
+                raise UsageError(
+                    f"--output_dir {self.path} is not empty: it holds an unfinished run, with {state}. To start over, "
+                    f"pass --overwrite_output_dir. {command.how_to_resume(self.path, bool(found))}"
+                )
+            check_output_dir(self.path, False)
+        if options.save_model and not (goes_on and (record.is_unfinished or record.finish)):
+            require_no_files_of_the_user(self.path, options.merge_lora or not options.trains_adapters)
 
     def check_later(self, resumed: Path, step: int, damaged: list[Path]) -> None:
         later = [path for path in checkpoints(self.path) if _step(path) > step and path not in damaged]
@@ -82,18 +99,20 @@ class OutputFolder:
         if foreign:
             logger.warning(f"{some(map(str, foreign))} is no checkpoint of moe_parallel, and is left alone.")
 
+    def superseded(self, resumed: Path | None, step: int) -> list[Path]:
+        """Return the checkpoints that come after `step`, or all of another run."""
+        others = [path for path in checkpoints(self.path) if resumed is None or path.resolve() != resumed.resolve()]
+        return [path for path in others if _step(path) > step or not self._holds(resumed)]
+
     def start(self, resumed: Path | None, step: int, damaged: list[Path]) -> None:
-        """Clear away what comes after `step`, or all of another run, now that nothing can refuse this one."""
-        with self._writing():
+        """Clear away what this run supersedes, now that nothing can refuse it."""
+        with writing_to(self.path):
             for path in damaged:
                 names = (f"damaged-{path.name}{f'.{number}' if number else ''}" for number in itertools.count())
                 path.rename(next(aside for aside in map(path.with_name, names) if not os.path.lexists(aside)))
-            for path in self.path.glob(f"{PARTIAL}*"):
-                shutil.rmtree(path, ignore_errors=True)
-            for path in checkpoints(self.path):
-                is_resumed = resumed is not None and path.resolve() == resumed.resolve()
-                if not is_resumed and (_step(path) > step or not self._holds(resumed)):
-                    remove(path)
+            for path in self.superseded(resumed, step):
+                remove(path)
+            update_record(self.path, finished=None, uploaded_to=self.uploaded_to(resumed))
             if not self._holds(resumed):
                 for name in (LOAD, TRACE):
                     (self.path / name).unlink(missing_ok=True)
@@ -102,9 +121,27 @@ class OutputFolder:
             self.lock.flush()
         self.started = True
 
+    def has_resumed(self, checkpoint: Path | None) -> bool:
+        """Whether the last attempt was told to go on from this checkpoint of the folder too."""
+        return self._holds(checkpoint) and self.record.resumed == self.options.resume_from_checkpoint
+
+    def uploaded_to(self, resumed: Path | None) -> str | None:
+        """Return the repository that an earlier attempt of this run has uploaded to."""
+        return self.record.uploaded_to if self._holds(resumed) else None
+
+    def temporary_checkpoints(self) -> list[Path]:
+        return list(filter(_is_temporary, checkpoints(self.path)))
+
+    def remove_temporary(self) -> None:
+        with writing_to(self.path):
+            for path in self.temporary_checkpoints():
+                remove(path)
+
     def prune(self, best_step: int | None) -> None:
         """The best counts towards the limit, as in transformers, but never displaces the newest."""
-        with self._writing():
+        with writing_to(self.path):
+            for path in filter(_is_temporary, checkpoints(self.path)[self.options.save_total_limit or 1 :]):
+                remove(path)
             if limit := self.options.save_total_limit:
                 older = sorted(checkpoints(self.path)[1:], key=lambda path: _step(path) != best_step)
                 for path in older[limit - 1 :]:
@@ -127,13 +164,6 @@ class OutputFolder:
             checkpoint.resolve().parent,
         )
 
-    @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise UsageError(f"{self.path} cannot be written: {error.strerror}. Check the disk, and resume.") from error
-
 
 def checkpoints(folder: Path) -> list[Path]:
     """Ours, whole or damaged, the newest first."""
@@ -149,15 +179,30 @@ def _step(checkpoint: Path) -> int:
     return int(checkpoint.name.removeprefix("checkpoint-"))
 
 
+def _is_temporary(checkpoint: Path) -> bool:
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
+        return json.loads((checkpoint / MANIFEST).read_bytes())["state"]["extra"][TEMPORARY] is True
+    return False
+
+
+def folder_of_launch(parent: Path, launches: set[str]) -> Path | None:
+    """Return the folder in `parent` that an earlier attempt of one of these launches has written to."""
+    for lock in parent.glob(f"*/{LOCK}") if launches else ():
+        with contextlib.suppress(OSError, ValueError):
+            if launches.intersection(lock.read_text().split()):
+                return lock.parent
+    return None
+
+
 def _may_be_replaced(name: str) -> bool:
     ours = name in (ADAPTER_FOLDER, METRICS, LOAD, RUN) or name.startswith(PARTIAL)
-    return ours or is_model_file(name) or bool(_CHECKPOINT.fullmatch(name))
+    return ours or is_of_an_export(name) or bool(_CHECKPOINT.fullmatch(name))
 
 
 def check_shared(folder: Path, required: bool) -> None:
     """Say now, and not at the first checkpoint, that a rank cannot see the folder. All ranks call it.
 
-    It is `required` if checkpoints are planned. Any run writes one when it is told to stop.
+    It is `required` if the user has asked for checkpoints.
     """
     token = folder / gather_objects(f"{PARTIAL}{uuid.uuid4().hex}")[0]
     with raise_on_all_ranks():
@@ -174,6 +219,6 @@ def check_shared(folder: Path, required: bool) -> None:
         raise UsageError(f"Rank {blind[0]} cannot see {folder}. Put --output_dir on a shared disk.")
     if blind:
         logger.warning(
-            f"rank {blind[0]} cannot see {folder}, so no checkpoint can be written, and a signal that stops "
-            "this run loses all its progress. Put --output_dir on a shared disk."
+            f"rank {blind[0]} cannot see {folder}, so no checkpoint can be written, and a crash or a signal that "
+            "stops this run loses all its progress. Put --output_dir on a shared disk."
         )

@@ -24,11 +24,29 @@ from moe_parallel.train.options import Options
 _ORDER_OF_THE_DATA = ("max_seq_length", "packing", "packing_strategy", "shuffle", "seed", "eval_fraction")
 _OF_A_MIX = ("data_weights", "data_stopping_strategy")
 _GLOBAL_BATCH = "The global batch is batch size times accumulation times ranks, over the tensor and context degrees."
-_FOLLOWED = (
-    "learning_rate learning_rates lr_scheduler_type lr_scheduler_kwargs num_warmup_steps warmup_ratio weight_decay "
-    "betas adam_epsilon max_grad_norm projector_learning_rate "
-    "router_aux_loss_coef router_z_loss_coef router_bias_update_rate freeze_router lora_dropout lora_dtype"
+# A resumed run takes the new values of these.
+FOLLOWED_OPTIONS = (
+    *(
+        "learning_rate",
+        "learning_rates",
+        "lr_scheduler_type",
+        "lr_scheduler_kwargs",
+        "num_warmup_steps",
+        "warmup_ratio",
+    ),
+    *(
+        "weight_decay",
+        "betas",
+        "adam_epsilon",
+        "max_grad_norm",
+        "projector_learning_rate",
+        "lora_dropout",
+        "lora_dtype",
+    ),
+    *("router_aux_loss_coef", "router_z_loss_coef", "router_bias_update_rate", "freeze_router"),
 )
+
+Identity = dict[str, dict[str, Any]]  # settings by topic
 
 
 @dataclass
@@ -75,7 +93,7 @@ def find_checkpoint(candidates: list[Path], named: Path | None) -> Resume:
     return Resume()
 
 
-def identity(options: Options, model: Model, data: str, global_batch: int) -> dict[str, dict[str, Any]]:
+def identity(options: Options, model: Model, data: str, global_batch: int) -> Identity:
     """What makes a run the same run, by topic. `data` is a digest. These names are part of the stored format."""
     base = unwrap(model)
     config = json.loads(base.config.to_json_string())
@@ -96,7 +114,7 @@ def identity(options: Options, model: Model, data: str, global_batch: int) -> di
 
 def check_same_run(
     resume: Resume,
-    now: dict[str, dict[str, Any]],
+    now: Identity,
     model: Model,
     name: str,
     data: Data,
@@ -112,10 +130,7 @@ def check_same_run(
     was, is_now = method_of(stored_quantization(resume.stored)), method_of(get_state(model).quantization)
     if was != is_now:
         changes["frozen base"] = _change("--quantize_experts", was, is_now)
-    for topic, before in saved["identity"].items():
-        # A setting that only one release of transformers knows is no change.
-        if changed := [key for key in before if now[topic].get(key, before[key]) != before[key]]:
-            changes[topic] = some((_change(key, before[key], now[topic][key]) for key in changed), 3)
+    changes |= describe_changes(saved["identity"], now)
     if (weights := saved["options"].get("data_weights")) != options.data_weights:
         changes.setdefault("data", _change("--data_weights", weights, options.data_weights))
     source = plan_load(model, HFWeights(name)).origin.digest if "model" not in changes else None
@@ -141,10 +156,20 @@ def check_same_run(
         logger.warning(f"{listed}. These weights start anew: {some(unfit)}." if unfit else f"{listed}.")
         if "data" in changes:
             progress = dataclasses.replace(progress, row=0)
-    for flag in _FOLLOWED.split():
-        if (before := saved["options"].get(flag, getattr(Options, flag))) != getattr(options, flag):
-            logger.info(f"--{flag} was {before}, and is {getattr(options, flag)} from here on.")
+    for flag in FOLLOWED_OPTIONS:
+        before, value = saved["options"].get(flag, getattr(Options, flag)), getattr(options, flag)
+        if before != value and (before or value):
+            logger.info(f"--{flag} was {before}, and is {value} from here on.")
     return progress, set(unfit)
+
+
+def describe_changes(earlier: Identity, now: Identity) -> dict[str, str]:
+    """Say what has changed in each topic. A setting that only one release of transformers knows is no change."""
+    changes = {}
+    for topic, before in earlier.items():
+        if changed := [key for key in before if now[topic].get(key, before[key]) != before[key]]:
+            changes[topic] = some((_change(key, before[key], now[topic][key]) for key in changed), 3)
+    return changes
 
 
 def _corrected_masks(saved: dict[str, Any], data: Data, same_order: bool) -> str | None:

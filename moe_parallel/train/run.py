@@ -18,7 +18,6 @@ import torch.distributed as dist
 
 from moe_parallel.apply import load_pretrained
 from moe_parallel.checkpoint.finite import non_finite
-from moe_parallel.checkpoint.resume.folder import CheckpointReader
 from moe_parallel.checkpoint.resume.state import restore
 from moe_parallel.data.loader import Loader
 from moe_parallel.data.slices import without_slice
@@ -26,31 +25,34 @@ from moe_parallel.data.sources import separate
 from moe_parallel.distributed.agreement import raise_on_all_ranks
 from moe_parallel.distributed.layout import as_flags, ranks_of_one_seed
 from moe_parallel.distributed.process_group import gather_objects
-from moe_parallel.errors import UsageError, logger, spelled_as
+from moe_parallel.errors import UsageError, logger, spelled_as, writing_to
 from moe_parallel.lora.fit import for_whole_class
 from moe_parallel.lora.formats import Adapter
 from moe_parallel.models.wrappers import Model
 from moe_parallel.planner.flops import FlopCounter, peak_flops
 from moe_parallel.run_files import METRICS
-from moe_parallel.serving.deliver import deliver
 from moe_parallel.state import get_state
 from moe_parallel.train.announce import announce
 from moe_parallel.train.best import BestTracker
 from moe_parallel.train.checkpointer import Checkpointer, stop_requests
+from moe_parallel.train.command import Command
 from moe_parallel.train.data import make_loaders, read_data, sizes_of_the_run, training_sequences, vision_of_the_run
+from moe_parallel.train.disk import DiskNeeds, bytes_in, checkpoint_bytes
 from moe_parallel.train.evaluation import metric_names
 from moe_parallel.train.expert_balancer import ExpertBalancer
-from moe_parallel.train.export import check_export, export_run, training_facts
+from moe_parallel.train.export import check_export, model_bytes
+from moe_parallel.train.finishing import export_or_keep, hand_over, record_finish
 from moe_parallel.train.launch import set_timeout, share_cores
 from moe_parallel.train.metrics.expert_load import ExpertLoad
 from moe_parallel.train.metrics.meters import Meters
 from moe_parallel.train.metrics.reports import Reports, check_reports
 from moe_parallel.train.model import name_model, shard_for_run
 from moe_parallel.train.options import Options
-from moe_parallel.train.output import OutputFolder, check_shared, checkpoints
+from moe_parallel.train.output import OutputFolder, check_shared, checkpoints, folder_of_launch
 from moe_parallel.train.parallel_config import parallel_config
+from moe_parallel.train.record import Finish, settings_of
 from moe_parallel.train.restarts import launch_name
-from moe_parallel.train.resume import Progress, Resume, check_same_run, find_checkpoint, identity
+from moe_parallel.train.resume import Identity, Progress, Resume, check_same_run, find_checkpoint, identity
 from moe_parallel.train.same_run import agree_on_options, require_same_source
 from moe_parallel.train.trainer import Trainer
 
@@ -67,12 +69,16 @@ class _Job:
     folder: Path
     output: OutputFolder | None  # on rank 0
     resume: Resume
+    command: Command
+    finish: Finish | None  # of the run that this one was told to resume
 
 
 @spelled_as("flags")
-def run(options: Options, device: torch.device, config_files: Sequence[str] = ()) -> None:
-    """Train and export. `config_files` are those that the options were read from."""
-    with _start_job(agree_on_options(options), device, config_files) as job:
+def run(
+    options: Options, device: torch.device, config_files: Sequence[str] = (), arguments: Sequence[str] | None = None
+) -> None:
+    """Train and export. The options were read from the `config_files` and from the command line's `arguments`."""
+    with _start_job(agree_on_options(options), device, config_files, arguments) as job:
         options = job.options
         data = read_data(options, job.model_name, job.started, device, job.adapter)
         sequences = training_sequences(data.training, options, data.rounds)
@@ -89,6 +95,10 @@ def run(options: Options, device: torch.device, config_files: Sequence[str] = ()
             share_cores()
 
         this_run = identity(options, model, data.digest, loader.global_batch_size)
+        settings = settings_of(this_run, options)
+        if job.finish and _has_nothing_to_train(job, job.finish, settings):
+            _close_finished_run(job, job.finish, model)
+            return
         with raise_on_all_ranks():
             progress, unfit = check_same_run(job.resume, this_run, model, job.model_name, data, loader, options)
             total_steps = _total_steps(options, loader, progress)
@@ -96,14 +106,18 @@ def run(options: Options, device: torch.device, config_files: Sequence[str] = ()
         if options.tracks_best:
             trainer.best_tracker = BestTracker(options, metric_names(eval_loaders), data.evaluation_digest, job.folder)
             trainer.best_tracker.resume(job.resume, has_other_weights=bool(unfit))
-        repository = check_export(options, model, job.model_name, job.folder)
+        uploaded_to = job.output.uploaded_to(job.resume.path) if job.output else None
+        repository, adapter_size = check_export(options, model, job.model_name, job.folder, uploaded_to)
         announce(options, model, loader, total_steps)
 
         if job.resume.stored:
             trainer.load_state_dict(job.resume.saved | {"progress": asdict(progress)})
         _load_weights(job, trainer, unfit)
+        disk = DiskNeeds(job.folder, adapter_size + model_bytes(options, model), checkpoint_bytes(model, options))
         with raise_on_all_ranks():
             if job.output:
+                freed = bytes_in(job.output.superseded(job.resume.path, trainer.progress.step))
+                disk.check(freed, options.saves_by_the_clock or options.plans_checkpoints)
                 job.output.start(job.resume.path, trainer.progress.step, job.resume.damaged)
         _place_experts(job, trainer.balancer, loader)
         set_timeout(model, options.ddp_timeout)
@@ -119,8 +133,12 @@ def run(options: Options, device: torch.device, config_files: Sequence[str] = ()
                 tokenizer=data.tokenizer,
                 folder=job.folder,
                 held=job.output,
+                disk=disk,
+                command=job.command,
                 run_info={"started": job.started.isoformat(), "identity": this_run, "data_inputs": data.inputs},
                 stop_request=stop_request,
+                interval=60 * options.save_minutes if options.saves_by_the_clock else math.inf,
+                newest_step=progress.step if _is_in_folder(job.resume.path, job.folder) else None,
             )
             trainer.train(
                 loader,
@@ -135,20 +153,21 @@ def run(options: Options, device: torch.device, config_files: Sequence[str] = ()
                 raise UsageError(
                     "Every step was skipped, so nothing was learned and nothing is saved. See the reasons above."
                 )
-            trainer.optimizer.state.clear()
-            if not options.save_model:
-                return
-            step = _load_best(trainer) if options.load_best_model_at_end else trainer.progress.step
-            facts = training_facts(options, step, len(data.training), loader.global_batch_size)
-            export = export_run(options, model, data.tokenizer, job.folder, facts)
-        deliver(export, job.folder, repository, uploads=options.push_to_hub)
+            export = export_or_keep(trainer, checkpointer, loader, len(data.training)) if options.save_model else None
+            record_finish(
+                job.output, finish := Finish(trainer.progress.step, job.started.isoformat(), settings, export)
+            )
+        hand_over(job.output, job.folder, finish, repository, options.push_to_hub)
 
 
 @contextlib.contextmanager
-def _start_job(options: Options, device: torch.device, config_files: Sequence[str]) -> Iterator[_Job]:
+def _start_job(
+    options: Options, device: torch.device, config_files: Sequence[str], arguments: Sequence[str] | None
+) -> Iterator[_Job]:
     """Make the checks that need no data and no model, and hold the output folder."""
-    now, folder = _agree_on_run(options)
     output, launches = None, set(gather_objects(launch_name())) - {""}
+    now, folder = _agree_on_run(options, launches)
+    command = gather_objects(Command.of(arguments, options))[0]
     try:
         with raise_on_all_ranks():
             name, adapter = name_model(options)
@@ -156,23 +175,26 @@ def _start_job(options: Options, device: torch.device, config_files: Sequence[st
             parallel_config(options)  # which refuses settings that conflict
             if dist.get_rank() == 0:
                 output = OutputFolder(folder, options, [*config_files, *_paths_read(options, name)], launches)
-                output.check(options.named_checkpoint)
+                output.check(options.named_checkpoint, command)
         require_same_source(options, name, adapter)
-        resume = _find_resume(options, folder, output)
+        resume, finish = _find_resume(options, folder, output)
         if resume.stored and "use_images" not in resume.saved["options"]:  # a release that left them out began it
             options = replace(options, use_images=False)
         if adapter and adapter.uses_own_code:
             with raise_on_all_ranks():
                 adapter = name_model(_code_to_resume_on(options, resume))[1]
+        started = resume.saved["started"] if resume.stored else finish and finish.started
         yield _Job(
             options=options,
             device=device,
             model_name=name,
             adapter=adapter,
-            started=datetime.fromisoformat(resume.saved["started"]) if resume.stored else now,
+            started=datetime.fromisoformat(started) if started else now,
             folder=folder,
             output=output,
             resume=resume,
+            command=command,
+            finish=finish,
         )
     finally:
         if output:
@@ -207,17 +229,33 @@ def _load_weights(job: _Job, trainer: Trainer, unfit: set[str]) -> None:
         torch.set_float32_matmul_precision("high")
 
 
-def _load_best(trainer: Trainer) -> int:
-    """Return the step whose weights the model then has."""
-    tracker, last = trainer.best_tracker, trainer.progress.step
-    if not (tracker and tracker.best and tracker.best.checkpoint):
-        logger.warning("no evaluation has counted as the best, so the last step's model is exported.")
-        return last
-    best = tracker.best
-    if best.step != last:
-        restore(trainer.model, CheckpointReader(Path(tracker.best.checkpoint)), None, hyperparameters=False)
-    logger.info(f"The best {tracker.metric} is {best.value:.4f}, after step {best.step:,}. That model is exported.")
-    return best.step
+def _has_nothing_to_train(job: _Job, finish: Finish, settings: Identity) -> bool:
+    """Whether the run that has finished is this one. If it is not, this one needs a checkpoint to go on from."""
+    differences = gather_objects(finish.differences(settings, job.folder) if job.output else None)[0]
+    if differences and not (job.resume.stored or job.options.overwrite_output_dir):
+        raise UsageError(
+            f"The run in {job.folder} has finished and has no checkpoint, so it cannot go on with a change "
+            f"({'; '.join(differences)}). Train on from its export in another --output_dir, or pass "
+            "--overwrite_output_dir to start over. --save_strategy epoch keeps a checkpoint of a run's end."
+        )
+    return not (differences or job.resume.damaged)
+
+
+def _close_finished_run(job: _Job, finish: Finish, model: Model) -> None:
+    """Do only what an attempt that died after its export has left undone."""
+    logger.info(f"The run in {job.folder} has finished, after step {finish.step:,}. There is nothing to train.")
+    repository, uploaded_to = None, job.output.record.uploaded_to if job.output else None
+    if uploads := job.options.push_to_hub and not finish.is_uploaded:
+        repository = check_export(job.options, model, job.model_name, job.folder, uploaded_to)[0]
+    with raise_on_all_ranks():
+        if job.output:
+            job.output.remove_temporary()
+    if uploads:
+        hand_over(job.output, job.folder, finish, repository, uploads)
+
+
+def _is_in_folder(checkpoint: Path | None, folder: Path) -> bool:
+    return gather_objects(checkpoint is not None and checkpoint.parent.resolve() == folder.resolve())[0]
 
 
 def _code_to_resume_on(options: Options, resume: Resume) -> Options:
@@ -254,7 +292,7 @@ def _start_metrics(job: _Job, model: Model) -> tuple[Reports, Meters]:
     state, device = get_state(model), job.device
     about = f"{job.model_name} on {dist.get_world_size()} ranks, {as_flags(state.layout)}"
     history = job.resume.path / "run" / METRICS if job.resume.path else None
-    with raise_on_all_ranks():
+    with raise_on_all_ranks(), writing_to(job.folder):
         reports = Reports(job.options, job.folder, history, about, device)
         reports.write_options(job.model_name)
     peak = peak_flops(device, state.compute_dtype)
@@ -269,20 +307,24 @@ def _paths_read(options: Options, name: str) -> list[str]:
     return list(dict.fromkeys([*filter(None, named), *data, *matches]))
 
 
-def _agree_on_run(options: Options) -> tuple[datetime, Path]:
-    """Rank 0's clock and output folder hold for all."""
-    if launch_name() and options.plans_checkpoints and not options.output_dir:
-        raise UsageError("A run that torchrun restarts must find its checkpoints again. Give --output_dir.")
-    now = datetime.now()
-    default = Path(f"runs/{now:%Y%m%d-%H%M%S}-{os.getpid()}").absolute()
-    return gather_objects((now, Path(options.output_dir).expanduser() if options.output_dir else default))[0]
+def _agree_on_run(options: Options, launches: set[str]) -> tuple[datetime, Path]:
+    """Rank 0's clock and output folder hold for all. A run that torchrun restarts finds its default folder again."""
+    now, runs = datetime.now(), Path("runs").absolute()
+    if options.output_dir:
+        return gather_objects((now, Path(options.output_dir).expanduser()))[0]
+    return gather_objects((now, folder_of_launch(runs, launches) or runs / f"{now:%Y%m%d-%H%M%S}-{os.getpid()}"))[0]
 
 
-def _find_resume(options: Options, folder: Path, held: OutputFolder | None) -> Resume:
+def _find_resume(options: Options, folder: Path, held: OutputFolder | None) -> tuple[Resume, Finish | None]:
     newest = held is not None and (held.restarted or options.resume_from_checkpoint is True)
-    newest, candidates = gather_objects((newest, checkpoints(folder) if newest else []))[0]
+    finish = held.record.finish if held and (newest or held.has_resumed(options.named_checkpoint)) else None
+    newest, candidates, finish = gather_objects((newest, checkpoints(folder) if newest else [], finish))[0]
     check_shared(folder, required=options.plans_checkpoints)
-    resume = find_checkpoint(candidates, options.named_checkpoint)
-    if newest and not resume.stored:
+    named = options.named_checkpoint
+    is_removed = gather_objects(bool(finish and named and not named.exists()))[
+        0
+    ]  # as a default checkpoint is at the end
+    resume = find_checkpoint(candidates, None if is_removed else named)
+    if newest and not (resume.stored or finish):
         logger.info(f"{folder} has no checkpoint yet, so the run starts from the beginning.")
-    return resume
+    return resume, finish

@@ -21,7 +21,7 @@ from moe_parallel.optim.loss_scaler import LossScaler
 from moe_parallel.parallel.fsdp import reshard
 from moe_parallel.state import get_state
 from moe_parallel.train.best import BestTracker
-from moe_parallel.train.checkpointer import Checkpointer
+from moe_parallel.train.checkpointer import Checkpointer, Reason
 from moe_parallel.train.evaluation import evaluate
 from moe_parallel.train.expert_balancer import ExpertBalancer
 from moe_parallel.train.images import learning_rates_of
@@ -134,7 +134,7 @@ class Trainer:
                     reports.log_load(meters.load, force=saves or intervals.is_last(progress))
                 is_finite = math.isfinite(metrics["grad_norm"])
                 self.loss_scaler.record(progress.step, is_finite)
-                self._save_if_due(saves, checkpointer, loader, meters, is_finite)
+                self._save_if_due(saves, checkpointer, loader, meters, is_finite, intervals.is_last(progress))
                 if self._is_out_of_patience():
                     break
             checkpointer.finish()
@@ -183,27 +183,37 @@ class Trainer:
             warn(f"The loss does not depend on {some(unused)}, so they are not trained.")
         return [parameter.grad for _, parameter in named if parameter.grad is not None]
 
+    def save(self, checkpointer: Checkpointer, loader: Loader, reason: Reason, healthy: bool = True) -> None:
+        progress, best_step = self.progress, self.best_tracker.kept_step if self.best_tracker else None
+        state = self.state_dict() | {"order": loader.fingerprint(progress.epoch, progress.row)}
+        with self.balancer.original_order():
+            checkpointer.save(progress.step, state, reason, healthy, best_step)
+
     def _save_if_due(
-        self, is_due: bool, checkpointer: Checkpointer, loader: Loader, meters: Meters, is_finite: bool
+        self, is_due: bool, checkpointer: Checkpointer, loader: Loader, meters: Meters, is_finite: bool, is_last: bool
     ) -> None:
-        progress, compiler = self.progress, self.state.compiler
-        mine = [checkpointer.stop_request(), checkpointer.busy, bool(compiler and compiler.failure)]
+        compiler = self.state.compiler
+        mine = [
+            checkpointer.stop_request(),
+            checkpointer.busy,
+            checkpointer.is_time,
+            bool(compiler and compiler.failure),
+        ]
         flags = torch.tensor(mine, dtype=torch.int64, device=self.state.device)
         dist.all_reduce(flags, dist.ReduceOp.MAX)
-        stop_signal, is_writing, has_gone_eager = flags.tolist()
+        stop_signal, is_writing, is_time, has_gone_eager = flags.tolist()
         if compiler and has_gone_eager:
             compiler.stop_if_any_rank_failed()
         with meters.paused():
-            if stop_signal or is_due:
-                state = self.state_dict() | {"order": loader.fingerprint(progress.epoch, progress.row)}
-                with self.balancer.original_order():
-                    best_step = self.best_tracker.kept_step if self.best_tracker else None
-                    checkpointer.save(progress.step, state, healthy=is_finite, best_step=best_step)
+            if is_due or stop_signal:
+                self.save(checkpointer, loader, "request", is_finite)
+            elif is_time and is_finite and not (is_writing or is_last):
+                self.save(checkpointer, loader, "time")
             elif not is_writing:
                 checkpointer.finish()
         if stop_signal:
             checkpointer.finish()
-            raise Stopped(stop_signal, f"Go on with --output_dir {checkpointer.folder} --resume_from_checkpoint True.")
+            raise Stopped(stop_signal, checkpointer.how_to_resume())
 
     def _schedule(self, intervals: Intervals) -> Callable[[int], float]:
         """The rates are a function of the steps done, so the schedule has no state of its own to lose."""

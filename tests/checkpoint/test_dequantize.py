@@ -110,12 +110,10 @@ def test_the_last_fp8_block_may_be_short_as_in_deepseek(saved, tmp_path):
     values, scales = load_file(folder / "values.safetensors")[key], load_file(folder / "scales.safetensors")
     expected = values.float() * torch.kron(scales[f"{key}_scale_inv"], torch.ones(16, 16))[:24, :24]
     assert torch.equal(HFWeights(folder).read(key), expected)
-    save_file(scales | {f"{key}_scale_inv": torch.ones(3, 2)}, folder / "scales.safetensors")
-    with pytest.warns(UserWarning, match="taken to be of even blocks"):
-        assert torch.equal(HFWeights(folder).read(key), values.float())
-    save_file(scales | {f"{key}_scale_inv": torch.ones(5, 5)}, folder / "scales.safetensors")
-    with pytest.raises(UsageError, match="no scales that fit it"):
-        HFWeights(folder).read(key)
+    for grid in [(3, 2), (5, 5)]:  # the first would fit blocks of 8 x 12
+        save_file(scales | {f"{key}_scale_inv": torch.ones(grid)}, folder / "scales.safetensors")
+        with pytest.raises(UsageError, match=r"no scales that fit it.*the config states blocks of 16 x 16"):
+            HFWeights(folder).read(key)
 
 
 def test_a_stack_that_is_read_whole_is_dequantized_expert_by_expert(saved, tmp_path):

@@ -87,7 +87,7 @@ def test_a_config_changes_only_where_the_model_has(release, tmp_path):
 
 def test_a_truncated_release_keeps_its_class_and_its_tower(release, tmp_path):
     on_ranks(2, save_changed, source := release("qwen3_5"), tmp_path, num_layers=1)
-    expected = {key: t.bfloat16() for key, t in stored(source).items() if "layers.1." not in key and "mtp" not in key}
+    expected = {key: t for key, t in stored(source).items() if "layers.1." not in key and "mtp" not in key}
     torch.testing.assert_close(stored(tmp_path), expected, rtol=0, atol=0)
     assert len(load_release(tmp_path).model.language_model.layers) == 1
 
@@ -144,7 +144,7 @@ def test_with_no_network_an_export_has_what_the_cache_has(release, tmp_path):
     with (
         mock.patch.object(side_files, "snapshot_download", side_effect=OSError("offline")),
         mock.patch.object(side_files, "find_file", return_value=str(source / "config.json")),
-        pytest.warns(match="only those in the cache"),
+        pytest.warns(match="may lack its licence"),
     ):
         assert side_files.fetch_side_files("me/base")["tokenizer.json"] == source / "tokenizer.json"
 

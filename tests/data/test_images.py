@@ -19,6 +19,7 @@ from PIL import Image
 from moe_parallel import UsageError
 from moe_parallel.cli import args, main
 from moe_parallel.data import image_files
+from moe_parallel.run_files import cache_folder
 from moe_parallel.train.data import read_data
 from moe_parallel.train.options import Options
 from tests.data.reading import NOW, chat, write
@@ -222,3 +223,34 @@ def test_the_data_command_shows_each_image(read, vision_model, tmp_path):
 def test_transparency_becomes_white_and_16_bits_are_scaled(tmp_path, image, expected):
     image.save(path := tmp_path / "image.png")
     assert image_files.decode_image(path.read_bytes(), "it", 4).getpixel((0, 0)) == (expected,) * 3
+
+
+def test_a_urls_password_is_sent_and_neither_it_nor_a_signature_is_kept(read, tmp_path, capsys):
+    class Handler(SimpleHTTPRequestHandler):
+        def do_GET(self):
+            if self.headers["Authorization"] == f"Basic {base64.b64encode(b'me:p@ss/MARKER').decode()}":
+                return super().do_GET()
+            return self.send_error(401)
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=tmp_path)) as server:
+        Handler.log_message = lambda *arguments: None
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        host = f"127.0.0.1:{server.server_port}"
+        good = f"http://me:p%40ss%2FMARKER@{host}/a.png?sig=MARKER"
+        broken = [
+            f"http://me:MARKER@{host}/a.png",
+            f"http://{host}/a.png?x=1&sig=a MARKER",
+            f"http://me:1MARKER/x@{host}/",
+        ]
+        broken += [f"http://me:{'MARKER' * 50}@{host}/a.png", f"http://{host}/a?MARKER"]
+        messages = []
+        for url, flags in [(good, ""), *((url, "--allow_image_urls") for url in broken)]:
+            with pytest.raises(UsageError, match="http://") as refusal:
+                read([llava("<image>", image=url)], flags)
+            messages.append(str(refusal.value))
+        for url in broken:
+            data = read([llava("<image>", image=each) for each in (url, good)], "--allow_image_urls --skip_bad_rows")
+            assert len(data.training) == 1
+        server.shutdown()
+    assert "MARKER" not in "".join([*messages, *capsys.readouterr()])
+    assert not [file for file in cache_folder().glob("*.arrow") if b"MARKER" in file.read_bytes()]

@@ -27,6 +27,7 @@ def logits(model):
 def with_stock_peft(folder, adapter):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*(missing|unexpected|did not match|no module was|no parameter was).*")
+        warnings.filterwarnings("ignore", r"target_modules=\{'NOT FOR SGLang")  # where only experts are adapted
         model = PeftModel.from_pretrained(load_plain(folder), adapter)
     result = model.load_adapter(adapter, "default")
     assert not result.missing_keys

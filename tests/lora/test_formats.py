@@ -37,9 +37,11 @@ def export(*words):
     cli.main(["export", *map(str, words)])
 
 
-def with_stock_peft(model, adapter):
+def with_stock_peft(model, adapter, has_both_classes=False):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*(missing|unexpected|did not match|no module was|no parameter was).*")
+        if has_both_classes:
+            warnings.filterwarnings("ignore", "Found unexpected adapter keys")
         return PeftModel.from_pretrained(model, adapter)
 
 
@@ -259,25 +261,22 @@ def test_no_change_of_form_changes_a_delta():
 
 def adapt_a_release_with_a_tower(source, out):
     settings = USUAL | {"modules_to_save": ["post_attention_layernorm"], "rank_pattern": {"q_proj": 2}}
-    with pytest.warns(match="For PEFT on Qwen3_5MoeForCausalLM, write it with text_only_adapter=True"):
-        trained = write_and_read_back(source, settings, ["peft"], out / "default")
+    trained = write_and_read_back(source, settings, ["peft"], out / "default")
     write_and_read_back(source, settings, ["peft"], out / "text", text_only_adapter=True)
     save_pretrained(prepare_peft(load_release(source), LoraConfig(r=3, lora_alpha=5, **settings)), out / "whole")
     return trained
 
 
-def test_an_adapter_has_the_keys_of_the_releases_class_unless_it_is_for_the_text_only_one(release, tmp_path):
+def test_an_adapter_loads_on_both_classes_of_a_release_with_a_tower(release, tmp_path):
     source, default = release("qwen3_5"), tmp_path / "default/peft"
     trained = on_ranks(1, adapt_a_release_with_a_tower, source, tmp_path)[0]
-    assert all(key.startswith("base_model.model.model.language_model.") for key in stored(default))
     assert stored(default).keys() == stored(tmp_path / "whole").keys()
     assert read_json(default, CONFIG) == read_json(tmp_path / "whole", CONFIG)
     assert read_json(default, CONFIG)["base_model_name_or_path"] == source
     assert type(AutoTokenizer.from_pretrained(default)) is type(AutoTokenizer.from_pretrained(source))
-    assert_same_logits(logits(with_stock_peft(load_release(source), default)), trained)
+    for base in (load_release(source), load_plain(source)):
+        assert_same_logits(logits(with_stock_peft(base, default, has_both_classes=True)), trained)
     assert_same_logits(logits(with_stock_peft(load_plain(source), tmp_path / "text/peft")), trained)
-    with pytest.raises(ValueError, match="not found in the base model"):
-        PeftModel.from_pretrained(load_plain(source), default)
 
 
 def test_a_conversion_rounds_nothing_and_drops_a_servers_zeros(release, tmp_path):
@@ -300,7 +299,7 @@ def test_what_the_first_release_stored_of_a_text_only_class_loads_resumes_and_ex
     export("--adapter", old / "adapter", *base, "--output_dir", tmp_path / "merged")
     export("--checkpoint", old / "checkpoint", *base, "--output_dir", tmp_path / "adapter")
     assert_same_logits(logits(load_release(tmp_path / "merged")), expected)
-    assert_same_logits(logits(with_stock_peft(load_release(old / "base"), tmp_path / "adapter")), expected)
+    assert_same_logits(logits(with_stock_peft(load_release(old / "base"), tmp_path / "adapter", True)), expected)
     flags = f"{EXACT} --use_lora all --lora_r 2 --learning_rate 0.03 --max_steps 3"
     flags += f" --resume_from_checkpoint {old}/checkpoint"
     lines, _ = on_ranks(1, job, old / "base", old / "rows.jsonl", tmp_path / "resumed", flags)[0]
@@ -350,11 +349,16 @@ def test_a_base_with_a_relative_path_is_found_from_anywhere(release, tmp_path, m
     assert "models/base, which is not there. Give that model's folder" in capsys.readouterr().err
 
 
-def test_an_adapter_of_a_truncated_model_says_so(release, tmp_path):
+def test_an_adapter_of_a_truncated_model_says_so(release, tmp_path, capsys):
     model = load_plain(release("mixtral"), num_hidden_layers=1)
     save_pretrained(prepare_peft(model, LoraConfig(**USUAL)), tmp_path / "adapter")
-    with pytest.warns(match="only the first 1 of the model's 2 layers.*--truncate_model_for_debug 1"):
+    with pytest.raises(SystemExit):
         export("--adapter", tmp_path / "adapter", "--output_dir", tmp_path / "whole")
+    assert "Add --truncate_model_for_debug 1" in capsys.readouterr().err
+    shutil.copytree(tmp_path / "adapter", tmp_path / "stock")
+    save_file(stored(tmp_path / "adapter"), tmp_path / "stock/adapter_model.safetensors")  # with no fingerprint
+    with pytest.warns(match="only the first 1 of the model's 2 layers.*--truncate_model_for_debug 1"):
+        export("--adapter", tmp_path / "stock", "--output_dir", tmp_path / "whole")
     with warnings.catch_warnings(action="error", category=MoeParallelWarning):
         export("--adapter", tmp_path / "adapter", "--truncate_model_for_debug", 1, "--output_dir", tmp_path / "cut")
     assert_same_logits(logits(load_plain(tmp_path / "cut")), logits(model))

@@ -1,12 +1,17 @@
-"""As much of the Hugging Face hub as an upload needs, on a loopback port."""
+"""As much of the Hugging Face hub as an upload and a download need, on a loopback port."""
 
 import base64
 import contextlib
+import hashlib
 import json
+import os
 import re
 import threading
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from unittest import mock
+
+from huggingface_hub import constants
 
 TOKEN = "hf_onlyForTheMock0123456789"
 
@@ -17,6 +22,16 @@ class Hub:
     private: dict = field(default_factory=dict)  # by repository
     files: dict = field(default_factory=dict)  # by repository, and then by name
     refuses_commits: bool = False
+    failing: set = field(default_factory=set)  # the files for which it answers 503
+
+    def download(self, name, file):
+        """Return the status, the content and the headers."""
+        headers = {"X-Repo-Commit": "0" * 40}
+        if file in self.failing:
+            return 503, b"", {}
+        if (content := self.files[name].get(file)) is None:
+            return 404, b"", headers | {"X-Error-Code": "EntryNotFound"}
+        return 200, content, headers | {"ETag": f'"{hashlib.sha1(content).hexdigest()}"'}
 
     def answer(self, method, path, body):
         if path == "/api/whoami-v2":
@@ -65,16 +80,20 @@ def running_hub():
     class Handler(BaseHTTPRequestHandler):
         def handle_any(self):
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            status, answer = 401, {"error": "Invalid credentials"}
-            if self.headers.get("Authorization") == f"Bearer {TOKEN}":
+            status, answer, headers = 401, {"error": "Invalid credentials"}, {"Content-Type": "application/json"}
+            if found := re.fullmatch(r"/([^/]+/[^/]+)/resolve/\w+/(.*)", self.path):
+                status, answer, headers = hub.download(*found.groups())
+            elif self.headers.get("Authorization") == f"Bearer {TOKEN}":
                 status, answer = hub.answer(self.command, self.path.partition("?")[0], body)
+            content = answer if isinstance(answer, bytes) else json.dumps(answer).encode()
             self.send_response(status)
-            self.send_header("Content-Type", "application/json")
-            self.send_header("Content-Length", str(len(text := json.dumps(answer).encode())))
+            for name, value in (headers | {"Content-Length": str(len(content))}).items():
+                self.send_header(name, value)
             self.end_headers()
-            self.wfile.write(text)
+            if self.command != "HEAD":
+                self.wfile.write(content)
 
-        do_GET = do_POST = handle_any
+        do_GET = do_HEAD = do_POST = handle_any
 
         def log_message(self, *args):
             pass
@@ -86,3 +105,14 @@ def running_hub():
             yield hub
         finally:
             server.shutdown()
+
+
+@contextlib.contextmanager
+def talking_to(url, token=TOKEN):
+    """The mock is the only hub, and this the only token, of the process and of any that it starts."""
+    variables = {"HF_ENDPOINT": url, "HF_TOKEN": token, "HF_TOKEN_PATH": os.devnull, "HF_HUB_DISABLE_XET": "1"}
+    variables |= {"HF_HUB_DISABLE_UPDATE_CHECK": "1", "NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1"}
+    settings = {"ENDPOINT": url, "HF_TOKEN_PATH": os.devnull, "HF_HUB_DISABLE_XET": True}
+    settings["HUGGINGFACE_CO_URL_TEMPLATE"] = url + "/{repo_id}/resolve/{revision}/{filename}"
+    with mock.patch.dict(os.environ, variables), mock.patch.multiple(constants, **settings):
+        yield

@@ -1,5 +1,6 @@
-import contextlib
-import os
+import html
+import json
+import re
 import shlex
 import subprocess
 import sys
@@ -10,14 +11,14 @@ import pytest
 from huggingface_hub import ModelCard, constants
 from peft import LoraConfig
 
-from moe_parallel import UsageError, cli, prepare_peft, save_pretrained
+from moe_parallel import UsageError, cli, load_model, prepare_peft, save_pretrained
 from moe_parallel.checkpoint.hf import load
 from moe_parallel.serving.card import write_card
 from moe_parallel.serving.export import Export
 from tests.ranks import on_ranks
 from tests.reference import load_plain
-from tests.releases import other_files, stored
-from tests.serving.mock_hub import TOKEN, running_hub
+from tests.releases import other_files, read_json, stored
+from tests.serving.mock_hub import TOKEN, running_hub, talking_to
 from tests.train.test_run import job, write_rows
 
 FLAGS = "--max_steps 1 --push_to_hub"
@@ -27,16 +28,6 @@ FLAGS = "--max_steps 1 --push_to_hub"
 def hub():
     with running_hub() as running:
         yield running
-
-
-@contextlib.contextmanager
-def talking_to(url, token=TOKEN):
-    """The mock is the only hub, and this the only token, of the process and of any that it starts."""
-    variables = {"HF_ENDPOINT": url, "HF_TOKEN": token, "HF_TOKEN_PATH": os.devnull, "HF_HUB_DISABLE_XET": "1"}
-    variables |= {"HF_HUB_DISABLE_UPDATE_CHECK": "1", "NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1"}
-    settings = {"ENDPOINT": url, "HF_TOKEN_PATH": os.devnull, "HF_HUB_DISABLE_XET": True}
-    with mock.patch.dict(os.environ, variables), mock.patch.multiple(constants, **settings):
-        yield
 
 
 def push(url, source, rows, out, flags):
@@ -53,21 +44,25 @@ def test_only_the_export_and_its_card_go_to_a_private_repository(hub, release, t
     out.mkdir()
     (out / "notes.py").write_text("mine")
     hub.private["me/tuned"], hub.files["me/tuned"] = True, {"model-00001-of-00002.safetensors": b"old", "logo.png": b""}
-    flags = "--use_lora all --merge_lora --save_steps 1 --overwrite_output_dir"
+    flags = "--use_lora all --merge_lora --save_steps 1 --overwrite_output_dir --hub_model_id tuned"
     notices = on_ranks(2, push, hub.url, source, write_rows(tmp_path / "secret-rows"), out, flags)[0]
     side = set(other_files(source)) - {"config.json", "generation_config.json"}
     adapter = {f"adapter/{name}" for name in (*side, "README.md", "adapter_config.json", "adapter_model.safetensors")}
     uploaded = hub.files["me/tuned"]
     assert uploaded.pop("logo.png") == b""
     assert uploaded.keys() == {*other_files(source), "README.md", "model.safetensors", *adapter}
-    assert all(content == (out / name).read_bytes() for name, content in uploaded.items())
+    changed = [name for name, content in uploaded.items() if content != (out / name).read_bytes()]
+    assert changed == ["adapter/adapter_config.json"]
+    assert json.loads(uploaded[changed[0]])["base_model_name_or_path"] == Path(source).name
+    assert read_json(out, changed[0])["base_model_name_or_path"] == source
+    assert not [name for name, content in uploaded.items() if str(tmp_path.parent).encode() in content]
+    assert not list(out.glob(".partial*"))
     assert "the private hub repository me/tuned" in notices
     assert f"  vllm serve {out}" in notices.splitlines()[-6:]
     assert TOKEN not in notices
     assert not [file for file in out.rglob("*") if file.is_file() and TOKEN.encode() in file.read_bytes()]
     for card in ("README.md", "adapter/README.md"):
         assert b"| steps | 1 |" in uploaded[card]
-        assert str(tmp_path.parent).encode() not in uploaded[card]
 
 
 def refusals(url, source, rows, out):
@@ -131,3 +126,70 @@ def test_the_card_names_a_base_on_the_hub_and_no_local_path(tmp_path, base, name
         in card.text
     )
     assert "/home" not in card.content
+
+
+def pushes_by_the_folders_name(url, source, rows, scratch):
+    resume = "--resume_from_checkpoint True --save_steps 1"
+    return [
+        push(url, source, rows, scratch / "taken", ""),
+        push(url, source, rows, scratch / "new", resume),
+        push(url, source, rows, scratch / "new", f"{resume} --max_steps 2"),
+        push(url, source, rows, scratch / "new", "--overwrite_output_dir"),
+    ]
+
+
+def test_a_repository_of_the_folders_name_is_replaced_only_by_the_run_that_made_it(hub, release, tmp_path):
+    hub.private["me/taken"], hub.files["me/taken"] = True, {"model.safetensors": b"theirs"}
+    rows = write_rows(tmp_path / "rows")
+    taken, first, resumed, another = on_ranks(
+        1, pushes_by_the_folders_name, hub.url, release("mixtral"), rows, tmp_path
+    )[0]
+    assert "error: The hub repository me/taken has the output folder's name and holds model.safetensors" in taken
+    assert hub.files["me/taken"] == {"model.safetensors": b"theirs"}
+    assert "Uploaded" in first
+    assert "Uploaded" in resumed
+    assert "error: The hub repository me/new has" in another
+
+
+def test_resuming_a_finished_run_repeats_only_an_upload_that_failed(hub, release, tmp_path):
+    run = push, hub.url, release("mixtral"), write_rows(tmp_path / "rows"), tmp_path / "out"
+    hub.refuses_commits = True
+    assert "upload to me/out failed" in on_ranks(2, *run, "--use_lora all")[0]
+    hub.refuses_commits = False
+    notices = [on_ranks(2, *run, "--use_lora all --resume_from_checkpoint True")[0] for _ in range(2)]
+    assert [("nothing to train" in each, "Uploaded" in each) for each in notices] == [(True, True), (True, False)]
+    assert {"adapter_config.json", "vllm/adapter_config.json"} <= hub.files["me/out"].keys()
+    assert not [name for name, content in hub.files["me/out"].items() if str(tmp_path.parent).encode() in content]
+
+
+def fetch_all(url, cache, offline=False):
+    """Return the message if loading and exporting is refused, and else the export's files."""
+    with talking_to(url), mock.patch.multiple(constants, HF_HUB_CACHE=str(cache), HF_HUB_OFFLINE=offline):
+        try:
+            with mock.patch("time.sleep"):  # between the library's own retries
+                save_pretrained(load_model("me/base"), cache / "out")
+        except UsageError as error:
+            return str(error)
+    return other_files(cache / "out")
+
+
+@pytest.mark.parametrize("file", ["generation_config.json", "chat_template.jinja", "model-00002-of-*"])
+def test_a_file_for_which_the_hub_fails_is_not_taken_for_absent(hub, saved, tmp_path, file):
+    source = Path(saved("qwen2"))
+    hub.private["me/base"], hub.files["me/base"] = False, {path.name: path.read_bytes() for path in source.iterdir()}
+    hub.failing = {name := next(source.glob(file)).name}
+    assert re.match(f"{name} of me/base cannot be fetched .*503", on_ranks(1, fetch_all, hub.url, tmp_path)[0])
+    hub.failing = set()
+    files = on_ranks(1, fetch_all, hub.url, tmp_path)[0]
+    assert files.keys() == other_files(source).keys()
+    if file == "generation_config.json":  # the cache now knows each file, and which are absent
+        hub.failing = {*hub.files["me/base"], "hf_quant_config.json", "model.safetensors", "vocab.json"}
+        assert on_ranks(1, fetch_all, hub.url, tmp_path)[0] == files
+        assert on_ranks(1, fetch_all, hub.url, tmp_path, offline=True)[0] == files
+
+
+def test_a_bases_name_stays_text_in_the_card(tmp_path):
+    write_card(Export(base="/models/<img src=x onerror=alert(1)> [a](b) `c`", adapter_format="peft"), {}, tmp_path)
+    title = next(line for line in (tmp_path / "README.md").read_text().splitlines() if line.startswith("# "))
+    assert not set("<>[]`") & set(title)
+    assert html.unescape(title) == "# LoRA adapter for <img src=x onerror=alert(1)> [a](b) `c`"

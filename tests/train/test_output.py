@@ -66,7 +66,7 @@ def overwritten(source, data, scratch):
         job(bare, data, scratch / "out", f"{OVERWRITE} {kinds[kind]}")
         job(bare, data, scratch / str(number), f"{OVERWRITE} {kinds[kind]}")
         assert contents(scratch / "out").keys() == {*contents(scratch / str(number)), "notes.txt"}
-        assert names(scratch / "out") == names(scratch / str(number))
+        assert set(os.listdir(scratch / "out")) == {*os.listdir(scratch / str(number)), "notes.txt"}  # noqa: PTH208
 
 
 def test_an_overwritten_folder_holds_what_a_new_one_would_and_the_users_files(saved, tmp_path):

@@ -17,6 +17,7 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 
 from moe_parallel import UsageError, cli
+from moe_parallel.checkpoint.output_dir import SERVER_FOLDERS
 from moe_parallel.checkpoint.resume import folder
 from moe_parallel.distributed import devices
 from moe_parallel.optim import loss_scaler
@@ -43,7 +44,7 @@ def history(out, keys=("step", "epoch", "loss", "grad_norm", "learning_rate")):
 
 
 def names(out):
-    return sorted(path.name for path in out.iterdir() if path.is_dir())
+    return sorted(path.name for path in out.iterdir() if path.is_dir() and path.name not in SERVER_FOLDERS)
 
 
 def stopped_job(step, *args):
@@ -145,7 +146,7 @@ def changed_runs(source, other, scratch):
     assert history(out, ["step"]) == [[step] for step in range(1, 7)]
     assert names(out) == ["checkpoint-2", "checkpoint-4", "checkpoint-6", "damaged-checkpoint-4"]
 
-    assert len(job(*moved, out, f"{extra} 6")[0]) == 1  # nothing is left but the export
+    assert job(*moved, out, f"{extra} 6")[0] == []  # it has finished
     more = "None --num_epochs 2 --lora_r 4 --gradient_accumulation_steps 2 --resume_despite_changes"
     lines, notices = job(*moved, out, f"{extra} {more}")
     assert "These weights start anew" in notices

@@ -1,14 +1,14 @@
 """Writing a sharded model as an ordinary transformers or PEFT folder. Every entry point's export comes through here."""
 
 import dataclasses
-import tempfile
+import itertools
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from moe_parallel.checkpoint.hf.configs import (
     not_compared,
@@ -19,24 +19,35 @@ from moe_parallel.checkpoint.hf.configs import (
 )
 from moe_parallel.checkpoint.hf.pretrained import PathLike
 from moe_parallel.checkpoint.hf.side_files import SideFiles, keep_tokenizer_class, write_side_files
-from moe_parallel.checkpoint.hf.source import Source, find_source, source_name
+from moe_parallel.checkpoint.hf.source import Source, find_origin, find_source, source_name
 from moe_parallel.checkpoint.hf.stream import Weights, exportable_base, sharded_weights, stream_weights
 from moe_parallel.checkpoint.hf.writer import publish, spare_users_files, write_shards
-from moe_parallel.checkpoint.output_dir import PARTIAL, TEMPLATE_FILE
+from moe_parallel.checkpoint.output_dir import ADAPTER_FOLDER, TEMPLATE_FILE
 from moe_parallel.distributed.agreement import Lockstep
 from moe_parallel.distributed.process_group import gather_objects, get_rank
 from moe_parallel.errors import UsageError, first_line, setting
-from moe_parallel.lora.convert import convert_adapter, require_format, served_forms
-from moe_parallel.lora.formats import gather_adapter, write_adapter
+from moe_parallel.experts.lora import ADAPTER
+from moe_parallel.lora.convert import require_format, served_forms
+from moe_parallel.lora.fingerprint import take_fingerprint
+from moe_parallel.lora.formats import Facts, gather_adapter
+from moe_parallel.lora.server_forms import AdapterForm, adapter_folders, server_folders, write_folders
 from moe_parallel.models.classes import is_text_part
 from moe_parallel.models.layers import count_layers
 from moe_parallel.models.vocabulary import vocabulary_size
-from moe_parallel.models.wrappers import is_remote
+from moe_parallel.models.wrappers import Model, is_remote, unwrap
+from moe_parallel.partial_files import claimed, partial_path
 from moe_parallel.serving.card import write_card
 from moe_parallel.serving.export import Export
 from moe_parallel.state import get_state, is_adapted
 
 MAX_SHARD_BYTES = 5 * 10**8
+
+
+class _Part(NamedTuple):
+    """A model or an adapter. Rank 0 calls `write`, which consumes the stream. The other ranks only feed it."""
+
+    write: Callable[[Path], Export]
+    stream: Iterator[Any]
 
 
 def save_pretrained(
@@ -63,7 +74,8 @@ def save_pretrained(
         adapter_format: "peft", "per-expert" (as llama.cpp converts it), or the form that "vllm" or "sglang" loads.
         text_only_adapter: for a release with a vision tower, give the adapter the keys of the text-only class.
         tokenizer: a tokenizer or a processor, saved beside the model. By default it is the source's.
-        dtype: what to store a model's weights in. By default they stay as they are, and an adapter's always do.
+        dtype: what to store a model's weights in. By default a trained tensor keeps the model's dtype, and any other
+            the source's dtype and bytes. An adapter is never cast.
         max_shard_bytes: the size of a file, and so of what rank 0 holds at a time. A larger tensor gets a file alone.
     """
     require_format(adapter_format, text_only_adapter)
@@ -72,7 +84,7 @@ def save_pretrained(
             raise UsageError(
                 f"{setting('merge_base')} is set, but nothing is merged. Add {setting('merge_lora', True)}."
             )
-        export_adapter(model, path, tokenizer, adapter_format, text_only_adapter)
+        export_adapter(model, path, tokenizer, AdapterForm(adapter_format, text_only_adapter))
         return
     if adapter_format != "peft" or text_only_adapter:
         given = setting("text_only_adapter" if text_only_adapter else "adapter_format")
@@ -83,42 +95,11 @@ def save_pretrained(
 
 
 def export_adapter(
-    model: nn.Module,
-    path: PathLike,
-    tokenizer: Any,
-    adapter_format: str,
-    text_only: bool,
-    training: Mapping[str, object] | None = None,
+    model: nn.Module, path: PathLike, tokenizer: Any, form: AdapterForm, training: Mapping[str, object] | None = None
 ) -> Export:
     """`training` has facts of the run, for the model card."""
-    base, lockstep = exportable_base(model, merge_lora=False), Lockstep()
-    stream = gather_adapter(model, lockstep)
-
-    def write(folder: Path) -> Export:
-        if (name := source_name(base)) and Path(name).exists() and Path(name).samefile(path):
-            raise UsageError(f"{path} holds the base model, which the adapter would replace. Choose another folder.")
-        source = find_source(base)
-        trusts = is_remote(base) or is_remote(tokenizer)
-        files = convert_adapter(model, dict(stream), source, adapter_format, text_only)
-        write_adapter(files.config, files.tensors, folder, get_state(model).quantization)
-        side_files = write_side_files(source.name if source else None, tokenizer, trusts, folder)
-        if side_files.tokenizer is not None:
-            keep_tokenizer_class(side_files.tokenizer, trusts, folder)
-        depth, size = count_layers(base.config), vocabulary_size(base.config)
-        return Export(
-            base=files.config.base_model_name_or_path or "",
-            runs_own_code=trusts,
-            adapter_format=adapter_format,
-            served_forms=served_forms(model, source, files.tensors),
-            rank=max([files.config.r, *files.config.rank_pattern.values()]),
-            truncated_to=depth if source and depth < count_layers(source.config) else None,
-            grown_to=size if source and size > vocabulary_size(source.config) else None,
-            has_new_tokenizer=side_files.has_new_tokenizer,
-            has_new_template=side_files.has_new_tokenizer and (folder / TEMPLATE_FILE).exists(),
-            new_stop_tokens=write_generation_config(base, source, side_files.tokenizer, folder, only_if_changed=True),
-        )
-
-    return _export_from_rank_zero(path, write, stream, lockstep, training)
+    lockstep = Lockstep()
+    return _export_from_rank_zero(path, {"": _adapter_part(model, path, tokenizer, form, lockstep)}, lockstep, training)
 
 
 def export_model(
@@ -127,7 +108,9 @@ def export_model(
     tokenizer: Any,
     training: Mapping[str, object] | None = None,
     max_shard_bytes: int = MAX_SHARD_BYTES,
+    adapter: tuple[nn.Module, AdapterForm] | None = None,
 ) -> Export:
+    """The `adapter` goes into a subfolder. Beside the merged model, transformers would apply it a second time."""
     model, source, stream = weights.model, weights.source, stream_weights(weights)
 
     def write(folder: Path) -> Export:
@@ -137,17 +120,64 @@ def export_model(
         _write_configs(weights, side_files, folder)
         return Export(base=source.name if source else "", runs_own_code=trusts)
 
-    return _export_from_rank_zero(path, write, stream, weights.lockstep, training)
+    parts = {}
+    if adapter:
+        subfolder = Path(path, ADAPTER_FOLDER)
+        parts[ADAPTER_FOLDER] = _adapter_part(adapter[0], subfolder, tokenizer, adapter[1], weights.lockstep)
+    return _export_from_rank_zero(path, parts | {"": _Part(write, stream)}, weights.lockstep, training)
+
+
+def _adapter_part(model: nn.Module, path: PathLike, tokenizer: Any, form: AdapterForm, lockstep: Lockstep) -> _Part:
+    base = exportable_base(model, merge_lora=False)
+    stream = gather_adapter(model, lockstep)
+
+    def write(folder: Path) -> Export:
+        if (name := source_name(base)) and Path(name).exists() and Path(name).resolve() == Path(path).resolve():
+            raise UsageError(f"{path} holds the base model, which the adapter would replace. Choose another folder.")
+        source, tensors = find_source(base), dict(stream)
+        trusts = is_remote(base) or is_remote(tokenizer)
+        folders, facts = adapter_folders(model, tensors, source, form), _facts_of(model, source, tensors)
+        write_folders(folders, folder, facts)
+        side_files = write_side_files(source.name if source else None, tokenizer, trusts, folder)
+        if side_files.tokenizer is not None:
+            keep_tokenizer_class(side_files.tokenizer, trusts, folder)
+        config, depth, size = folders[""].config, count_layers(base.config), vocabulary_size(base.config)
+        return Export(
+            base=config.base_model_name_or_path or "",
+            runs_own_code=trusts,
+            adapter_format=form.adapter_format,
+            served_forms=served_forms(model, source, tensors),
+            server_folders=server_folders(folders),
+            rank=max([config.r, *config.rank_pattern.values()]),
+            truncated_to=depth if source and depth < count_layers(source.config) else None,
+            grown_to=size if source and size > vocabulary_size(source.config) else None,
+            has_new_tokenizer=side_files.has_new_tokenizer,
+            has_new_template=side_files.has_new_tokenizer and (folder / TEMPLATE_FILE).exists(),
+            new_stop_tokens=write_generation_config(base, source, side_files.tokenizer, folder, only_if_changed=True),
+        )
+
+    return _Part(write, stream)
+
+
+def _facts_of(model: Model, source: Source | None, tensors: dict[str, Tensor]) -> Facts:
+    state = get_state(model)
+    if state.adapter_facts:
+        return state.adapter_facts
+    origin = find_origin(unwrap(model), source) if source else None
+    return Facts(
+        quantized_experts=str(state.quantization or "") or None,
+        lora_dropout=model.peft_config[ADAPTER].lora_dropout or None,
+        base=take_fingerprint(model, origin, tensors.__getitem__) if origin else None,
+    )
 
 
 def _export_from_rank_zero(
-    path: PathLike,
-    write: Callable[[Path], Export],
-    stream: Iterator[Any],
-    lockstep: Lockstep,
-    training: Mapping[str, object] | None,
+    path: PathLike, parts: dict[str, _Part], lockstep: Lockstep, training: Mapping[str, object] | None
 ) -> Export:
-    """Rank 0 writes and consumes the stream, while the others feed it. If that fails on any rank, all raise."""
+    """Rank 0 writes each part into its subfolder, while the others feed the streams. The last part is the main one.
+
+    No file moves into `path` until all are written. If that fails on any rank, all raise.
+    """
 
     def describe(error: Exception) -> str:
         advice = "Check that rank's memory." if get_rank() else "Check the folder and its disk."
@@ -156,15 +186,19 @@ def _export_from_rank_zero(
     export = None
     with lockstep.run(describe):
         if get_rank():
-            deque(stream, maxlen=0)
+            deque(itertools.chain.from_iterable(part.stream for part in parts.values()), maxlen=0)
         else:
             Path(path).mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=path, prefix=PARTIAL) as staging:
-                export = write(Path(staging))
-                spare_users_files(Path(staging), Path(path))  # before the card lists them
-                write_card(export, training or {}, Path(staging))
-                spare_users_files(Path(staging), Path(path))
-                export = dataclasses.replace(export, files=tuple(publish(Path(staging), Path(path))))
+            with claimed(partial_path(Path(path, "export"))) as staging:
+                for subfolder, part in parts.items():
+                    folder, destination = staging / subfolder, Path(path, subfolder)
+                    folder.mkdir(parents=True, exist_ok=True)
+                    export = part.write(folder)
+                    spare_users_files(folder, destination)  # before the card lists them
+                    write_card(export, training or {}, folder)
+                    spare_users_files(folder, destination)
+                assert export is not None
+                export = dataclasses.replace(export, files=tuple(publish(staging, Path(path))))
     return gather_objects(export)[0]
 
 

@@ -3,11 +3,14 @@
 import functools
 import json
 from collections.abc import Iterator
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from huggingface_hub import hf_hub_download, is_offline_mode, try_to_load_from_cache
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError, RepositoryNotFoundError
 from transformers import (
     CONFIG_MAPPING,
     AutoConfig,
@@ -19,10 +22,14 @@ from transformers import (
 )
 
 from moe_kernels import WeightFormat
-from moe_parallel import _compat
 from moe_parallel.checkpoint.hf.quantization_config import stated_format
+from moe_parallel.checkpoint.output_dir import TEMPLATE_FOLDER, TOKENIZER_FILES
 from moe_parallel.distributed.agreement import require_same
 from moe_parallel.errors import UsageError, first_line, logger, setting, settings
+
+
+class HubFailure(UsageError):
+    """The hub has given no answer about a file, which may well exist. So no caller goes on without that file."""
 
 
 def read_config(name: str, trust_remote_code: bool = False) -> PretrainedConfig:
@@ -30,7 +37,12 @@ def read_config(name: str, trust_remote_code: bool = False) -> PretrainedConfig:
     if (name.startswith((".", "/")) or Path(name).exists()) and not Path(name, "config.json").is_file():
         raise UsageError(f"{name} is not a folder with a config.json. Name a model's folder, or a model on the hub.")
     try:
+        find_file(name, "config.json")
         config = _read_config(name, trust_remote_code)
+    except HubFailure:
+        raise
+    except UsageError as error:
+        raise _unreadable(name, error) from error
     except ValueError as error:
         if "trust_remote_code" in str(error):
             raise UsageError(
@@ -43,13 +55,17 @@ def read_config(name: str, trust_remote_code: bool = False) -> PretrainedConfig:
             f"({first_line(error)})"
         ) from error
     except Exception as error:
-        raise UsageError(
-            f"The model {name} cannot be read. Check its name, its config.json and that you may access it. "
-            f"({first_line(error)})"
-        ) from error
+        raise _unreadable(name, error) from error
     if quantization := drop_quantization(config):
         stated_format(name, quantization, getattr(config, "expert_dtype", None))
     return config
+
+
+def _unreadable(name: str, error: Exception) -> UsageError:
+    return UsageError(
+        f"The model {name} cannot be read. Check its name, its config.json and that you may access it. "
+        f"({first_line(error)})"
+    )
 
 
 def _read_config(name: str, trust_remote_code: bool) -> PretrainedConfig:
@@ -80,20 +96,20 @@ def _say_once(message: str) -> None:
 
 def read_quantization(name: str) -> dict[str, Any]:
     """The release's `quantization_config`, or nothing. NVIDIA's releases may have it only in a file of their own."""
-    config = _read_json(name, "config.json")
+    config = read_json(name, "config.json")
     stated = (part.get("quantization_config") for part in (config, config.get("text_config") or {}))
-    return next(filter(None, stated), None) or _read_json(name, "hf_quant_config.json").get("quantization") or {}
+    return next(filter(None, stated), None) or read_json(name, "hf_quant_config.json").get("quantization") or {}
 
 
 def read_stated_format(name: str) -> WeightFormat | None:
     """That of the experts, if the release says that it is quantized. One that we cannot read is refused."""
     quantization = read_quantization(name)
     return (
-        stated_format(name, quantization, _read_json(name, "config.json").get("expert_dtype")) if quantization else None
+        stated_format(name, quantization, read_json(name, "config.json").get("expert_dtype")) if quantization else None
     )
 
 
-def _read_json(name: str, file: str) -> dict[str, Any]:
+def read_json(name: str, file: str) -> dict[str, Any]:
     try:
         return dict(json.loads(Path(path).read_bytes())) if (path := find_file(name, file)) else {}
     except (ValueError, TypeError) as error:
@@ -148,6 +164,10 @@ def read_tokenizer(name: str, trust_remote_code: bool = False) -> PreTrainedToke
     """Return None if the model comes without one. transformers would make up an empty tokenizer."""
     if not has_tokenizer(name):
         return None
+    # transformers takes a file that it fails to fetch, such as the chat template, for one that the model lacks.
+    for file in TOKENIZER_FILES:
+        if file != TEMPLATE_FOLDER:
+            find_file(name, file)
     try:
         return AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
     except Exception as error:
@@ -158,11 +178,25 @@ def read_tokenizer(name: str, trust_remote_code: bool = False) -> PreTrainedToke
 
 
 def find_file(name: str, file: str) -> str | None:
+    """Return the path of a model's file, which is fetched if need be, or None if the model has no such file."""
     if Path(name).is_dir():
         return str(Path(name, file)) if Path(name, file).is_file() else None
+    return _hub_file(name, file)
+
+
+@functools.cache
+def _hub_file(name: str, file: str) -> str | None:
+    """A file is absent only if the hub answers 404 or has done so before, or if the user has set HF_HUB_OFFLINE."""
     try:
-        return _compat.hub_file(name, file)
-    except OSError as error:
-        raise UsageError(
-            f"{file} of {name} cannot be fetched. Check the name or path. ({first_line(error)})"
-        ) from error
+        return hf_hub_download(name, file)
+    except (RepositoryNotFoundError, HFValidationError) as error:
+        raise UsageError(f"{file} of {name} cannot be fetched. Check the name or path. ({first_line(error)})") from None
+    except Exception as error:  # the HTTP library's own are no OSError
+        is_not_found = isinstance(error, HfHubHTTPError) and error.response.status_code == HTTPStatus.NOT_FOUND
+        cached = try_to_load_from_cache(name, file)  # a path, or a marker that the file is absent, or None
+        if is_not_found or is_offline_mode() or (cached is not None and not isinstance(cached, str)):
+            return None
+        raise HubFailure(
+            f"{file} of {name} cannot be fetched ({first_line(error.__cause__ or error)}). Try again. If the cache has "
+            "the whole model, HF_HUB_OFFLINE=1 runs without the hub."
+        ) from None

@@ -48,7 +48,7 @@ def released_formats(model: Model, source: str, from_config: bool) -> dict[nn.Pa
     if not (checkpoint := HFWeights(source)).quantized:
         return {}
     origin = plan_load(model, checkpoint).origin
-    quantized = {name: weight for name, weight in weights.items() if _is_quantized(origin, name)}
+    quantized = {name: weight for name, weight in weights.items() if is_quantized(origin, name)}
     return {weight.parameter: _released_format(origin, name, weight) for name, weight in quantized.items()}
 
 
@@ -108,7 +108,7 @@ def requantizing_readers(model: Model, origin: Origin, quantization: Quantizatio
 
     readers: dict[str, ReadExpert] = {}
     for name, weight in _by_base_name(model).items():
-        released = _released_format(origin, name, weight) if _is_quantized(origin, name) else None
+        released = _released_format(origin, name, weight) if is_quantized(origin, name) else None
         if quantizes(quantization.method, released):
             source = _expert_reader(model, origin, name, weight.parameter, dtype, cpu)
             readers[name] = functools.partial(read, source, weight.spec.transposed)
@@ -135,7 +135,7 @@ def _by_base_name(model: Model) -> dict[str, ExpertWeight]:
     return {base_name(name): weight for name, weight in expert_weights(unwrap(model)).items()}
 
 
-def _is_quantized(origin: Origin, name: str) -> bool:
+def is_quantized(origin: Origin, name: str) -> bool:
     keys = origin.keys
     stored = [piece.key for piece in keys.pieces[name]] if name in keys.pieces else keys.conversion_to(name).shapes
     return any(key in origin.checkpoint.quantized for key in stored)

@@ -8,7 +8,9 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from moe_parallel.checkpoint.hf.files import read_config, read_generation_config, read_stated_format, stated_dtype
-from moe_parallel.errors import UsageError, setting, some, warn
+from moe_parallel.checkpoint.hf.samples import has_weights_of
+from moe_parallel.checkpoint.hf.weights import HFWeights
+from moe_parallel.errors import UsageError, setting, some
 from moe_parallel.models.build import (
     build_empty,
     can_load_truncated,
@@ -35,7 +37,10 @@ def build_model(
     whole: bool = False,
     new_tokens: Sequence[int] = (),
 ) -> PreTrainedModel:
-    """With no `dtype`, it has the checkpoint's. With `whole`, it has its vision tower even if it can do without."""
+    """With no `dtype`, it has its config's, or else its weights'.
+
+    With `whole`, it has its vision tower even if it can do without.
+    """
     config = read_config(str(name), trust_remote_code)
     read_stated_format(str(name))
     if num_layers is not None:
@@ -47,7 +52,7 @@ def build_model(
         truncate(config, num_layers)
     grows = vocabulary_size(config, new_tokens) > vocabulary_size(config)
     new_tokens = grow_vocabulary(config, new_tokens)
-    model = build_empty(config, dtype or stated_dtype(config) or torch.float32, attn_implementation, whole)
+    model = build_empty(config, dtype or stated_dtype(config) or HFWeights(name).main_dtype, attn_implementation, whole)
     if grows:
         require_growable(model)
     get_state(model).new_tokens = new_tokens
@@ -68,8 +73,12 @@ def prepare_meta_weights(model: nn.Module, checkpoint: PathLike | None) -> str |
         raise UsageError(f"{some(empty)} are on the meta device. Pass checkpoint_name_or_path to fill them in.")
     rebuild_buffers(base)
     if not empty:
-        if checkpoint is not None and str(checkpoint) != getattr(base, "name_or_path", None):
-            warn(f"No weight is on the meta device, so nothing is read from {checkpoint}.")
+        if checkpoint is not None and not has_weights_of(base, str(checkpoint)):
+            raise UsageError(
+                f"The model's weights are not those of {checkpoint}, and none is on the meta device, so none would be "
+                "read from there. Load the model with from_pretrained, or build it on the meta device. To train the "
+                "weights that it has, leave checkpoint_name_or_path out."
+            )
         return None
     if not is_adapted(model):
         base.tie_weights()  # building under accelerate's init_empty_weights unties them

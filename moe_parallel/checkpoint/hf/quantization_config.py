@@ -1,5 +1,6 @@
 """What a release's config says of its quantization: enough to refuse it early, and to plan with no weights at hand."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +9,8 @@ import torch
 from moe_kernels.codecs import E8M0, FP8_BLOCK, NF4_BLOCK
 from moe_kernels.quantized import WeightFormat
 from moe_parallel.errors import UsageError
+
+Block = tuple[int, int]  # the rows and the columns that share a scale
 
 MXFP4 = WeightFormat("e2m1", (1, 32), E8M0)
 NVFP4 = WeightFormat("e2m1", (1, 16), torch.float8_e4m3fn, has_row_scales=True)
@@ -57,6 +60,24 @@ def _compressed_tensors(name: str, quantization: Mapping[str, Any]) -> WeightFor
     if not formats:
         raise unsupported_quantization(name, "by compressed-tensors, with no config_groups")
     return min(formats, key=lambda form: form.codes_per_byte)
+
+
+def stated_blocks(quantization: Mapping[str, Any]) -> set[Block]:
+    """Return each block of weights that, by the `quantization_config`, shares a scale."""
+    schemes = [group.get("weights") or {} for group in (quantization.get("config_groups") or {}).values()]
+    blocks = [quantization.get("weight_block_size"), *(scheme.get("block_structure") for scheme in schemes)]
+    blocks += [(1, size) for scheme in schemes if (size := scheme.get("group_size") or -1) > 0]
+    # compressed-tensors used to write a block as "128x128".
+    sizes = ([int(size) for size in re.findall(r"\d+", str(block))] for block in blocks if block)
+    return {(size[0], size[1]) for size in sizes if len(size) == 2 and all(size)}
+
+
+def joint_head_sizes(config: Mapping[str, Any]) -> set[tuple[int, int]]:
+    """Return a head's rows in k_proj and in v_proj, for a family whose releases may have quantized the two together."""
+    if not str(config.get("model_type")).startswith("mimo_v2"):
+        return set()
+    sizes = {(config.get(f"{kind}head_dim"), config.get(f"{kind}v_head_dim")) for kind in ("", "swa_")}
+    return {(keys, values) for keys, values in sizes if keys and values}
 
 
 def unsupported_quantization(name: str, evidence: str) -> UsageError:

@@ -9,6 +9,9 @@ compressed-tensors' INT4   weight_packed, I32          weight_scale, floats
   its NVFP4                weight_packed, U8           weight_scale, E4M3, over weight_global_scale
 ModelOpt's NVFP4           weight, U8                  weight_scale, E4M3, times weight_scale_2
 bitsandbytes' 4 bits       weight, in one column       weight.absmax, which may be quantized itself
+
+The number of scales does not tell the block: 192 rows with two scales may be blocks of 96, or of 128 and 64. So the
+block is the one that the config states, and a tensor that does not fit it is refused.
 """
 
 import functools
@@ -24,6 +27,8 @@ from torch import Tensor
 
 from moe_kernels.codecs import E8M0, scales_by_row
 from moe_kernels.quantized import QuantizedWeight, WeightFormat, as_bytes
+from moe_parallel.checkpoint.hf.quantization_config import MXFP4, NVFP4, Block
+from moe_parallel.errors import either
 
 # Of the activations and the KV cache, which are not quantized here.
 OTHER_SCALES = ("activation_scale", "input_scale", "input_global_scale", ".k_scale", ".v_scale")
@@ -76,6 +81,14 @@ def find_quantized(keys: Collection[str]) -> dict[str, QuantizedKeys]:
 
 
 @dataclass(frozen=True)
+class JointScales:
+    """The scales of a matrix that was quantized together with another, so that some are stored with that one."""
+
+    keys: tuple[str, ...]  # of the stored scales, whose rows are joined in this order
+    rows: tuple[int, ...]  # for each block of the matrix's rows, the row that has its scales
+
+
+@dataclass(frozen=True)
 class QuantizedTensor:
     """A matrix, or a stack of them. The last of a row's or a column's blocks may be short."""
 
@@ -85,6 +98,7 @@ class QuantizedTensor:
     columns: int  # along which the codes are packed
     format: WeightFormat
     transposed: bool = False  # as floats, it has its columns first
+    joint_scales: JointScales | None = None  # in place of its own
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -106,8 +120,7 @@ class QuantizedTensor:
             grid = _bitsandbytes_scales(files, keys, count, self.columns).unflatten(0, (-1, self.rows))[number]
         else:
             codes = files.read_stored(self.keys.codes, (*matrix, rows))
-            grid = files.read_stored(self.keys.scales, matrix)
-            grid = grid.reshape(grid.shape[-2:] if grid.ndim > 1 else (1, 1))
+            grid = self._read_scales(files, matrix)
 
         of_rows = torch.arange(rows.start, rows.stop, form.block[0]) // self.format.block[0]
         of_columns = torch.arange(0, self.columns, form.block[1]) // self.format.block[1]
@@ -119,6 +132,13 @@ class QuantizedTensor:
         codes = as_bytes(codes).view(1, count, -1)[:, :, : self.columns // form.codes_per_byte]
         return QuantizedWeight(form, codes, scales[None], row_scales)
 
+    def _read_scales(self, files: Files, matrix: tuple[slice, ...]) -> Tensor:
+        if joint := self.joint_scales:
+            rows = [row for key in joint.keys for row in files.read_stored(key)]
+            return torch.stack([rows[row] for row in joint.rows])
+        grid = files.read_stored(self.keys.scales, matrix)
+        return grid.reshape(grid.shape[-2:] if grid.ndim > 1 else (1, 1))
+
 
 @functools.lru_cache(maxsize=1)  # a stack is read a matrix at a time
 def _bitsandbytes_scales(files: Files, keys: tuple[str, ...], rows: int, columns: int) -> Tensor:
@@ -129,7 +149,7 @@ def _bitsandbytes_scales(files: Files, keys: tuple[str, ...], rows: int, columns
     return scales_by_row(absmax.float(), state.blocksize, rows, columns)
 
 
-def describe(files: Files, keys: QuantizedKeys, stated_block: list[int] | None) -> QuantizedTensor:
+def describe(files: Files, keys: QuantizedKeys, stated: Collection[Block]) -> QuantizedTensor:
     """A format that bf16 holds exactly is dequantized to that, and any other to fp32."""
     if extra := keys.others.keys() & {"_zero_point", "_g_idx", "pre_quant_scale"}:
         raise UnknownLayout(f"has a {min(extra).strip('_')}")
@@ -154,7 +174,13 @@ def describe(files: Files, keys: QuantizedKeys, stated_block: list[int] | None) 
             raise UnknownLayout("has integers of another width than 4 bits")
     elif code == "e2m1":
         columns *= 2
-    block = _block_of((*shape[:-1], columns), grid, stated_block if dtype in _FP8_CODES else None)
+        stated = [(MXFP4 if scale_dtype == E8M0 else NVFP4).block]
+    block = _block_of((*shape[:-1], columns), grid, stated)
+    if block is None and code != "e2m1":
+        blocks = f"blocks of {either(f'{n} x {m}' for n, m in sorted(stated))}" if stated else "no block size"
+        raise UnknownLayout(
+            f"{unfit}: it is {[rows, columns]} with {list(grid)} scales, and the config states {blocks}"
+        )
     of_matrix = [key for ending, key in keys.others.items() if ending in ("_scale_2", "_global_scale")]
     is_mxfp4 = code == "e2m1" and scale_dtype == E8M0 and block == (1, 32)
     is_nvfp4 = code == "e2m1" and scale_dtype == torch.float8_e4m3fn and block == (1, 16) and len(of_matrix) == 1
@@ -178,13 +204,52 @@ def _describe_bitsandbytes(files: Files, keys: QuantizedKeys) -> QuantizedTensor
     return QuantizedTensor(keys, tuple(stack), rows, columns, form.dividing(rows, columns))
 
 
-def _block_of(shape: tuple[int, ...], grid: tuple[int, ...], stated: list[int] | None) -> tuple[int, int] | None:
-    """The rows and columns that share a scale, if `grid` fits."""
-    counts = grid[-2:] if len(grid) >= 2 else (1, 1)
+def describe_joint(
+    files: Files, of_keys: QuantizedKeys, of_values: QuantizedKeys, sizes: tuple[int, int], block: Block
+) -> tuple[QuantizedTensor, QuantizedTensor] | None:
+    """Describe k_proj and v_proj if each head's keys and values were quantized as one matrix, as in MiMo-V2.
+
+    `sizes` are a head's rows in each. The block that holds a head's last keys also holds its first values, and its
+    scale is stored with k_proj. Return None if the scales are in another layout.
+    """
+    pair = of_keys, of_values
+    (shape, dtype), scale_name = files.header(of_keys.codes), files.header(of_keys.scales)[1]
+    if dtype not in _FP8_CODES or scale_name not in _SCALE_DTYPES or len(shape) != 2:
+        return None
+    heads, columns = shape[0] // sizes[0], shape[1]
+    with_keys = math.ceil(sizes[0] / block[0])
+    with_values = math.ceil(sum(sizes) / block[0]) - with_keys
+    expected = [(heads * size, columns) for size in sizes]
+    expected += [(heads * count, math.ceil(columns / block[1])) for count in (with_keys, with_values)]
+    stored = [files.header(key)[0] for key in (of_keys.codes, of_values.codes, of_keys.scales, of_values.scales)]
+    if stored != expected or heads * with_keys == math.ceil(shape[0] / block[0]):
+        return None
+
+    def scale_row(head: int, row: int) -> int:
+        number = row // block[0]
+        return (
+            head * with_keys + number if number < with_keys else (heads - 1) * with_keys + head * with_values + number
+        )
+
+    height = math.gcd(block[0], *sizes)
+    form = WeightFormat(_FP8_CODES[dtype], (height, block[1]), _SCALE_DTYPES[scale_name], torch.float32)
+
+    def part(keys: QuantizedKeys, start: int, size: int) -> QuantizedTensor:
+        rows = tuple(scale_row(head, row) for head in range(heads) for row in range(start, start + size, height))
+        scales = JointScales(tuple(each.scales for each in pair), rows)
+        return QuantizedTensor(keys, (), heads * size, columns, form, joint_scales=scales)
+
+    return part(of_keys, 0, sizes[0]), part(of_values, *sizes)
+
+
+def _block_of(shape: tuple[int, ...], grid: tuple[int, ...], stated: Collection[Block]) -> Block | None:
+    """Return the block that gives this `grid` of scales, if there is exactly one."""
     if grid[:-2] != shape[:-2] or (len(grid) == 1 and grid != (1,)):
         return None
-    even = [size // count for size, count in zip(shape[-2:], counts, strict=True) if size % count == 0]
-    for block in (stated or [], even):
-        if len(block) == 2 and tuple(-(-size // n) for size, n in zip(shape[-2:], block, strict=True)) == counts:
-            return block[0], block[1]
+    (rows, columns), counts = shape[-2:], grid[-2:] if len(grid) >= 2 else (1, 1)
+    # One scale for the matrix, or one for each row or column, can be read in only one way.
+    for blocks in (stated, [(rows, columns), (1, columns), (rows, 1)]):
+        fitting = [(n, m) for n, m in sorted(blocks) if (math.ceil(rows / n), math.ceil(columns / m)) == counts]
+        if fitting:
+            return fitting[0] if len({(min(n, rows), min(m, columns)) for n, m in fitting}) == 1 else None
     return None

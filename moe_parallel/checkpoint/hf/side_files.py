@@ -6,6 +6,7 @@ They are the source's, byte for byte, but for what the user has changed in the t
 import contextlib
 import filecmp
 import fnmatch
+import functools
 import json
 import shutil
 import tempfile
@@ -59,13 +60,17 @@ def fetch_side_files(name: str) -> dict[str, Path]:
     return files | {file: named[file] for file in _named_modules(folder) if file in named}
 
 
+@functools.cache  # so that the export needs no network once the training has begun
 def _download(name: str) -> Path:
-    """With no network, the cache has what transformers has fetched, which is all that loading needs."""
+    """Without the hub, the cache has to have all that loading needs. Only a licence or a parser can then be missing."""
+    for file in (*TOKENIZER_FILES, *PROCESSOR_FILES):
+        if file != TEMPLATE_FOLDER:
+            find_file(name, file)
     try:
         with disable_progress_bars():
             return Path(snapshot_download(name, allow_patterns=[*_PATTERNS, "*.py", CONFIG_NAME]))
     except OSError as error:
-        warn(f"Of {name}'s files, the export gets only those in the cache, and maybe no licence. ({first_line(error)})")
+        warn(f"The hub does not list the files of {name}, so the export may lack its licence. ({first_line(error)})")
         return Path(str(find_file(name, CONFIG_NAME))).parent
 
 

@@ -16,7 +16,7 @@ from transformers import (
 )
 from transformers.utils import GENERATION_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
-from moe_parallel.checkpoint.hf.files import find_file, read_config
+from moe_parallel.checkpoint.hf.files import HubFailure, find_file, read_config
 from moe_parallel.checkpoint.hf.keys import KeyMap, export_keys
 from moe_parallel.checkpoint.hf.load import trace_origin
 from moe_parallel.checkpoint.hf.origin import Origin
@@ -60,6 +60,8 @@ def find_source(model: PreTrainedModel) -> Source | None:
         return None
     try:
         config = read_config(name, is_remote(model))
+    except HubFailure:
+        raise
     except UsageError as error:
         warn(
             f"The export cannot take its class, config and tokenizer from {name}, and has only the model's own. {error}"
@@ -76,6 +78,8 @@ def find_origin(model: PreTrainedModel, source: Source | None) -> Origin | None:
         return None
     try:
         return trace_origin(model, HFWeights(source.name))
+    except HubFailure:
+        raise
     except UsageError as error:
         warn(f"The export cannot have the keys of {source.name}, and has transformers' own. {error}")
         return None

@@ -2,8 +2,10 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,6 +19,7 @@ from moe_parallel.checkpoint.hf.frozen_experts import block_reader, original_rea
 from moe_parallel.checkpoint.hf.keys import Conversion, KeyMap, Piece, export_keys
 from moe_parallel.checkpoint.hf.origin import Origin
 from moe_parallel.checkpoint.hf.source import Source, find_origin, find_source, release_keys
+from moe_parallel.checkpoint.hf.untrained import source_if_unchanged, stored_otherwise, with_copies, with_vocabulary_of
 from moe_parallel.distributed.agreement import Lockstep, raise_on_all_ranks
 from moe_parallel.distributed.process_group import gather_objects, get_rank
 from moe_parallel.distributed.shards import Box
@@ -43,10 +46,45 @@ class Weights:
     keys: KeyMap  # from `stored_keys`
     source: Source | None  # on rank 0
     origin: Origin | None  # on rank 0
+    is_dtype_named: bool = False  # by the user
 
     @property
     def main_dtype(self) -> torch.dtype:
         return self.dtypes[max(self.tensors, key=lambda name: self.tensors[name].numel())]
+
+    @functools.cached_property
+    def changes_dtype(self) -> bool:
+        """Whether the user has asked for another dtype than the source's. Rank 0 knows."""
+        if self.origin is None or not self.is_dtype_named:
+            return False
+        return self.origin.checkpoint.dtype_of_largest(self._dtypes_by_key) != self.main_dtype
+
+    @functools.cached_property
+    def source_dtypes(self) -> dict[str, torch.dtype]:
+        """For each key, the dtype that it keeps if it is untrained, where the model's is another. Rank 0 knows."""
+        if self.source is None or self.origin is None or self.changes_dtype:
+            return {}
+        return stored_otherwise(self.origin.checkpoint, self._dtypes_by_key)
+
+    def count_bytes(self, adapted: Collection[str]) -> int:
+        """Return the size of the export's tensors, if all that trains or is `adapted` changes. Rank 0 knows."""
+        trained = {*adapted, *(name for name, tensor in self.tensors.items() if tensor.requires_grad)}
+        shapes = {piece.key: piece.shape for pieces in self.keys.pieces.values() for piece in pieces}
+        shapes |= {key: shape for conversion in self.keys.conversions for key, shape in conversion.shapes.items()}
+        dtypes = self._dtypes_by_key | {k: t for k, t in self.source_dtypes.items() if self._names[k] not in trained}
+        if self.origin:
+            shapes |= {key: self.origin.checkpoint.shape(key) for key in self.keys.unused}
+        return sum(math.prod(shape) * dtypes.get(key, self.main_dtype).itemsize for key, shape in shapes.items())
+
+    @functools.cached_property
+    def _names(self) -> dict[str, str]:
+        """The model's tensor for each key."""
+        found = {piece.key: name for name, pieces in self.keys.pieces.items() for piece in pieces}
+        return found | {key: each.targets[0] for each in self.keys.conversions for key in each.shapes}
+
+    @property
+    def _dtypes_by_key(self) -> dict[str, torch.dtype]:
+        return {key: self.dtypes[name] for key, name in self._names.items()}
 
 
 def iter_hf_weights(
@@ -64,7 +102,7 @@ def iter_hf_weights(
 
     Args:
         merge_lora: add the adapter to the weights. Without it, a model with an adapter yields its base weights.
-        dtype: what to cast the weights to. By default they stay as they are.
+        dtype: what to cast the weights to. By default a trained tensor has the model's, and any other the source's.
         rank0_only: rank 0 gets the tensors on the CPU, and the others get meta tensors. By default every rank gets
             them on its device.
         merge_base: as for `save_pretrained`. Quantized experts come dequantized.
@@ -142,6 +180,7 @@ def sharded_weights(
         keys=keys,
         source=source,
         origin=origin,
+        is_dtype_named=dtype is not None or not get_state(model).has_default_dtype,
     )
 
 
@@ -151,7 +190,8 @@ def stored_keys(
     """The keys of an export. Its `unused` are those that it carries over from the source, such as a vision tower's."""
     if origin is None:  # with no tower to carry, the model stays of its own class
         return export_keys(model, tensors, KeyMap())
-    return dataclasses.replace(release_keys(model, tensors, source, origin), unused=origin.carried)
+    keys = dataclasses.replace(release_keys(model, tensors, source, origin), unused=origin.carried)
+    return with_copies(model, tensors, keys, origin)
 
 
 def stream_weights(weights: Weights) -> Stream:
@@ -175,23 +215,38 @@ def stream_weights(weights: Weights) -> Stream:
         reads |= {piece.key: functools.partial(read_piece, piece) for piece in pieces}
     reads |= {min(each.shapes): functools.partial(read_converted, each) for each in keys.conversions}
     reads |= {key: functools.partial(_read_carried, weights, key) for key in keys.unused}
-    for key in sorted(reads, key=dot_natural_key):
-        yield from reads[key]().items()
+    cast_keys = _from_rank_zero(set(weights.source_dtypes), weights.lockstep)
+    for first in sorted(reads, key=dot_natural_key):
+        for key, tensor in reads[first]().items():
+            if key in cast_keys:
+                uncast = source_if_unchanged(weights.origin.checkpoint, key, tensor) if weights.origin else None
+                tensor = _with_meta_elsewhere(uncast, weights.lockstep)
+            yield key, tensor
     if weights.origin:
         weights.origin.checkpoint.close()
 
 
 def _read_carried(weights: Weights, key: str) -> dict[str, Tensor]:
-    """A tensor of the source that the model does not load. It follows the model into another dtype."""
+    """Read a tensor of the source that the model does not load. It is cast only to a dtype that the user names."""
     tensor = None
     if weights.origin:
         checkpoint = weights.origin.checkpoint
         tensor = checkpoint.read_whole(key, get_state(weights.model).device)
-        follows = key in checkpoint.quantized or tensor.dtype == checkpoint.main_dtype
+        tensor = with_vocabulary_of(weights.model, weights.origin, key, tensor)
+        follows = key in checkpoint.quantized or (weights.changes_dtype and tensor.dtype == checkpoint.main_dtype)
         tensor = tensor.to(weights.main_dtype if follows else tensor.dtype, copy=True)
-    with weights.lockstep.step():
-        shape, dtype = gather_objects(None if tensor is None else (tensor.shape, tensor.dtype))[0]
-    return {key: torch.empty(shape, dtype=dtype, device="meta") if tensor is None else tensor}
+    return {key: _with_meta_elsewhere(tensor, weights.lockstep)}
+
+
+def _with_meta_elsewhere(tensor: Tensor | None, lockstep: Lockstep) -> Tensor:
+    """Return rank 0's tensor there, and one like it on the meta device on the other ranks."""
+    shape, dtype = _from_rank_zero(None if tensor is None else (tensor.shape, tensor.dtype), lockstep)
+    return torch.empty(shape, dtype=dtype, device="meta") if tensor is None else tensor
+
+
+def _from_rank_zero(value: Any, lockstep: Lockstep) -> Any:
+    with lockstep.step():
+        return gather_objects(value)[0]
 
 
 def _on_every_rank(tensor: Tensor, device: torch.device, lockstep: Lockstep) -> Tensor:

@@ -1,9 +1,11 @@
 """A pretrained model's files, in a local folder or on the hub."""
 
 import functools
+import itertools
 import json
 import math
 import os
+import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,19 +18,24 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
-from moe_kernels import WeightFormat
-from moe_parallel.checkpoint.hf.files import find_file, read_quantization
-from moe_parallel.checkpoint.hf.quantization_config import unsupported_quantization
+from moe_parallel.checkpoint.hf.files import find_file, read_json, read_quantization
+from moe_parallel.checkpoint.hf.quantization_config import (
+    Block,
+    joint_head_sizes,
+    stated_blocks,
+    unsupported_quantization,
+)
 from moe_parallel.checkpoint.hf.quantized import (
     FLOATS,
     OTHER_SCALES,
     QuantizedTensor,
     UnknownLayout,
     describe,
+    describe_joint,
     find_quantized,
 )
 from moe_parallel.distributed.shards import Box
-from moe_parallel.errors import UsageError, first_line, require_bitsandbytes, warn
+from moe_parallel.errors import UsageError, first_line, require_bitsandbytes
 
 _CPU = torch.device("cpu")
 _MOST_BYTES_MAPPED = 2**26
@@ -102,26 +109,29 @@ class HFWeights:
         """Of a key in `quantized`. A form that we cannot read is refused."""
         if key not in self._described:
             try:
-                self._described[key] = describe(self, self.quantized[key], self._stated_block)
+                self._described[key] = self._describe_joint(key) or describe(self, self.quantized[key], self._blocks)
             except UnknownLayout as error:
                 raise unsupported_quantization(self.name, f"{key} {error}") from error
-            self._warn_of_other_blocks(self._described[key].format)
         return self._described[key]
 
-    def _warn_of_other_blocks(self, form: WeightFormat) -> None:
-        if self._stated_block and form.codes_per_byte == 1 and list(form.block) != list(self._stated_block):
-            warn(
-                f"Some FP8 scales of {self.name} do not fit its weight_block_size of {self._stated_block}. They are "
-                "taken to be of even blocks, as in transformers. If they are not, the first loss will be far too high."
-            )
+    def _describe_joint(self, key: str) -> QuantizedTensor | None:
+        pair = [re.sub(r"\b[kv]_proj\.weight$", f"{letter}_proj.weight", key) for letter in "kv"]
+        if len(self.quantized.keys() & pair) < 2:
+            return None
+        for sizes, block in itertools.product(self._joint_head_sizes, self._blocks):
+            if found := describe_joint(self, self.quantized[pair[0]], self.quantized[pair[1]], sizes, block):
+                return found[pair.index(key)]
+        return None
 
     @functools.cached_property
     def main_dtype(self) -> torch.dtype:
-        """That of the largest tensor that is stored as plain floats."""
-        headers = [
-            header for key in self.files if key not in self.quantized and (header := self.header(key))[1] in FLOATS
-        ]
-        return FLOATS[max(headers, key=lambda header: math.prod(header[0]), default=((), "BF16"))[1]]
+        return self.dtype_of_largest(self.files)
+
+    def dtype_of_largest(self, keys: Collection[str]) -> torch.dtype:
+        """Return the dtype of the largest of these tensors that is stored as plain floats."""
+        headers = [self.header(key) for key in keys if key in self.files and key not in self.quantized]
+        floats = [header for header in headers if header[1] in FLOATS]
+        return FLOATS[max(floats, key=lambda header: math.prod(header[0]), default=((), "BF16"))[1]]
 
     @property
     def metadata(self) -> dict[str, str]:
@@ -199,8 +209,12 @@ class HFWeights:
         return self.read(key, Box.whole((min(count, shape[0]), *shape[1:]) if shape else ()))
 
     @functools.cached_property
-    def _stated_block(self) -> list[int] | None:
-        return read_quantization(self.name).get("weight_block_size")
+    def _blocks(self) -> set[Block]:
+        return stated_blocks(read_quantization(self.name))
+
+    @functools.cached_property
+    def _joint_head_sizes(self) -> set[tuple[int, int]]:
+        return joint_head_sizes(read_json(self.name, "config.json"))
 
     def header(self, key: str) -> tuple[tuple[int, ...], str]:
         if key not in self._headers:

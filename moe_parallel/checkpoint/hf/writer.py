@@ -13,7 +13,14 @@ from transformers import PretrainedConfig, PreTrainedModel
 from transformers.dynamic_module_utils import custom_object_save
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
-from moe_parallel.checkpoint.output_dir import ENTRY_FILES, is_users_own, superseded_files
+from moe_parallel.checkpoint.output_dir import (
+    ADAPTER_FOLDER,
+    CARD,
+    ENTRY_FILES,
+    SERVER_FOLDERS,
+    is_users_own,
+    superseded_files,
+)
 from moe_parallel.errors import logger
 from moe_parallel.models.wrappers import is_remote, original_class
 
@@ -69,21 +76,29 @@ def spare_users_files(staging: Path, folder: Path) -> None:
 def publish(staging: Path, folder: Path) -> list[str]:
     """Move a finished export into place once it is on disk, and return its files' names.
 
-    The file that loaders start from comes last.
+    The card comes first, since it shows whose the other files are. The file that loaders start from comes last.
     """
-    files = sorted((f for f in staging.rglob("*") if f.is_file()), key=lambda file: (file.name in ENTRY_FILES, file))
+    files = sorted(
+        (file for file in staging.rglob("*") if file.is_file()),
+        key=lambda file: (file.name in ENTRY_FILES, file.name != CARD, -len(file.parts), file),
+    )
     for file in files:
         # safetensors makes files that only their owner can read.
         file.chmod(folder.stat().st_mode & 0o666)
         flush(file)
     # An earlier export must not be loadable while its shards or configs are being replaced.
-    for file in superseded_files(folder, with_tokenizer=(staging / "tokenizer_config.json").exists()):
-        file.unlink(missing_ok=True)
-    for file in files:
-        destination = folder / file.relative_to(staging)
-        destination.parent.mkdir(exist_ok=True)
+    for part in ("", ADAPTER_FOLDER):
+        if (staging / part).is_dir() and (folder / part).is_dir():
+            for file in superseded_files(folder / part, (staging / part / "tokenizer_config.json").exists()):
+                file.unlink(missing_ok=True)
+                if file.parent.name in SERVER_FOLDERS and file.parent != folder and not any(file.parent.iterdir()):
+                    file.parent.rmdir()
+    destinations = [folder / file.relative_to(staging) for file in files]
+    for file, destination in zip(files, destinations, strict=True):
+        destination.parent.mkdir(parents=True, exist_ok=True)
         if file is files[-1]:
-            flush(folder)
+            for parent in {each.parent for each in destinations}:
+                flush(parent)
         file.replace(destination)
     flush(folder)
     return [file.relative_to(staging).as_posix() for file in files]

@@ -4,11 +4,9 @@ torch.distributed.checkpoint decides which rank writes which shard, and which sh
 """
 
 import contextlib
-import glob
 import json
 import os
 import shutil
-import uuid
 import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -23,7 +21,6 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from moe_parallel.checkpoint.hf.writer import flush
-from moe_parallel.checkpoint.output_dir import PARTIAL
 from moe_parallel.checkpoint.resume.ownership import MANIFEST, is_ours, move_foreign_files
 from moe_parallel.checkpoint.resume.storage import ShardReader, ShardWriter, copy_block, piece_key
 from moe_parallel.distributed.agreement import require_same
@@ -31,6 +28,7 @@ from moe_parallel.distributed.devices import free_memory
 from moe_parallel.distributed.process_group import barrier, gather_objects, get_rank
 from moe_parallel.distributed.shards import Box, local_pieces
 from moe_parallel.errors import UsageError, first_line
+from moe_parallel.partial_files import claimed, partial_path
 
 FORMAT = 1
 
@@ -47,7 +45,8 @@ class CheckpointWriter:
     ) -> None:
         """Rank 0's `state` and `add_files` count. With `background` and the memory for a copy, this returns at once."""
         self.path, self.state = path, state
-        self.staging = path.with_name(gather_objects(f"{PARTIAL}{path.name}-{uuid.uuid4().hex[:8]}")[0])
+        self.staging = path.with_name(gather_objects(partial_path(path).name)[0])
+        self.claim = contextlib.ExitStack()  # rank 0's, on that folder
         self.writer = ShardWriter(get_rank())
         tensors, scattered = _apart(tensors)
         tensors |= {piece_key(key, shape, box): piece for key, shape, box, piece in scattered if piece.numel()}
@@ -79,6 +78,7 @@ class CheckpointWriter:
         failure = next((failure for _, failure in reports if failure), None)
         if get_rank() == 0 and not failure:
             self._attempt(self._publish, {name: file for files, _ in reports for name, file in files.items()})
+        self.claim.close()
         if failure := failure or gather_objects(self.failure and first_line(self.failure))[0]:
             shutil.rmtree(self.staging, ignore_errors=True)
             barrier()
@@ -86,7 +86,7 @@ class CheckpointWriter:
             cause, fix = (", because the disk is full", "Free some space") if is_full else ("", "Check the folder")
             raise UsageError(
                 f"The checkpoint {self.path} cannot be written{cause} ({failure}). "
-                f"Earlier checkpoints are whole. {fix}, and resume."
+                f"Earlier checkpoints are whole. {fix}."
             )
 
     def _attempt(self, action: Callable[..., None], *args: Any) -> None:
@@ -102,6 +102,7 @@ class CheckpointWriter:
             raise FileExistsError("the folder holds something else")
         self.staging.mkdir(parents=True, exist_ok=True)
         if get_rank() == 0:
+            self.claim.enter_context(claimed(self.staging))
             (added := self.staging / "run").mkdir()
             add_files(added)
             for file in (file for file in added.rglob("*") if file.is_file()):
@@ -139,8 +140,7 @@ class CheckpointWriter:
         if _replaced(self.path).is_symlink():
             _replaced(self.path).unlink()
         move_foreign_files(_replaced(self.path), self.path)
-        for left in (_replaced(self.path), *self.path.parent.glob(f"{PARTIAL}{glob.escape(self.path.name)}-{'?' * 8}")):
-            shutil.rmtree(left, ignore_errors=True)
+        shutil.rmtree(_replaced(self.path), ignore_errors=True)
 
 
 class CheckpointReader:

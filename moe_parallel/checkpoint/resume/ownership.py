@@ -4,10 +4,9 @@ import contextlib
 import json
 import re
 import shutil
-import uuid
 from pathlib import Path
 
-from moe_parallel.checkpoint.output_dir import PARTIAL
+from moe_parallel.partial_files import partial_path
 
 MANIFEST = "checkpoint.json"
 
@@ -45,7 +44,7 @@ def remove(path: Path) -> None:
             with contextlib.suppress(OSError):
                 folder.rmdir()
     else:
-        shutil.rmtree(path.rename(path.with_name(f"{PARTIAL}{path.name}-{uuid.uuid4().hex[:8]}")), ignore_errors=True)
+        shutil.rmtree(path.rename(partial_path(path)), ignore_errors=True)
 
 
 def move_foreign_files(earlier: Path, later: Path) -> None:

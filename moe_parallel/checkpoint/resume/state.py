@@ -23,6 +23,7 @@ from moe_parallel.distributed.layout import ranks_of_one_seed
 from moe_parallel.distributed.process_group import gather_objects, get_rank
 from moe_parallel.errors import UsageError, some
 from moe_parallel.experts.frozen import Quantization, method_of
+from moe_parallel.experts.lora import ADAPTER
 from moe_parallel.lora.formats import adapter_config, write_adapter_config
 from moe_parallel.models.wrappers import Model, unwrap, without_wrappers
 from moe_parallel.optim.adamw import AdamW
@@ -103,6 +104,8 @@ def start_saving(
             "source": source_name(base) or None,
             "source_digest": _source_digest(model),
             "quantization": str(get_state(model).quantization or "") or None,
+            "has_default_dtype": get_state(model).has_default_dtype,
+            "lora_dropout": base.peft_config[ADAPTER].lora_dropout if is_adapted(model) else None,
             "adapter_keys": get_state(model).adapter_keys,
             "new_tokens": list(get_state(model).new_tokens),
             "optimizer": optimizer and _describe_optimizer(model, optimizer, tensors),

@@ -2,7 +2,6 @@
 
 import contextlib
 import re
-import reprlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -13,6 +12,7 @@ from moe_parallel.cli.config_file import read_config_file, read_yaml
 from moe_parallel.cli.foreign.translation import Translation, as_bool, as_text, has_value, parts_of
 from moe_parallel.cli.values import Given
 from moe_parallel.errors import UsageError, either
+from moe_parallel.redaction import quoted
 
 Apply = Callable[[Given, Translation], None]
 
@@ -43,7 +43,7 @@ def noting_problems(found: Translation) -> Iterator[None]:
 
 
 def unsupported(key: Given, advice: str) -> UsageError:
-    value = "" if key.value is True or not isinstance(key.value, str) else f" {reprlib.repr(key.value)[1:-1]}"
+    value = "" if key.value is True or not isinstance(key.value, str) else f" {quoted(key.value, key.name)[1:-1]}"
     return UsageError(f"{key.label}{value} is not supported. {advice}")
 
 
@@ -115,5 +115,5 @@ def as_mapping(key: Given) -> Any:
         return read_config_file(text, key.label)
     try:
         return read_yaml(text)
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise UsageError(f"{key.label} is not valid JSON. Check its quotes and braces.") from error
+    except (yaml.YAMLError, ValueError, RecursionError):
+        raise UsageError(f"{key.label} is not valid JSON. Check its quotes and braces.") from None

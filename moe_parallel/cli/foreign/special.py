@@ -324,8 +324,8 @@ def tracker_project(tracker: str) -> Rule:
 @rule("Each is set in the environment.")
 def environment(key: Given, found: Translation) -> None:
     for part in parts_of(key):
-        if "=" in (name := part.name.removeprefix(f"{key.name}.")) or "\0" in name or not name:
-            raise UsageError(f"{part.label} is no name of a variable. Leave it out.")
+        if not re.fullmatch(r"[\w.-]+", name := part.name.removeprefix(f"{key.name}.")):  # which may hold the value
+            raise UsageError(f"{key.label} has a key that is no name of a variable. Write each as `NAME: value`.")
         in_environment(name).apply(part, found)
 
 

@@ -25,6 +25,7 @@ _MODEL = {
             "router_aux_loss_coef": same_as("router_aux_loss_coef"),
             "use_cache device_map low_cpu_mem_usage experts_implementation use_kernels": IDLE,
             "revision": _A_REVISION,
+            "token": in_environment("HF_TOKEN"),
         }
     ),
     "model_config overrides_of_model_config": nested(

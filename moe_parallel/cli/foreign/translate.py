@@ -126,7 +126,7 @@ def _other_defaults(found: Translation) -> list[str]:
     if uses_lora(found) and found.value_of("lora_target_parameters") is None:
         differences["lora_target_modules"] = "LoRA adapts attention, MLPs and experts, not PEFT's choice"
     if not any(map(found.value_of, ("save_strategy", "save_steps"))):
-        differences["save_strategy"] = "no checkpoint is written on the way"
+        differences["save_strategy"] = "a checkpoint is written every 30 minutes, and none is kept at the end"
     listed = [text for option, text in (differences | of_both).items() if found.value_of(option) is None]
     if uses_lora(found) and found.value_of("lora_target_modules") in ("all-linear", ["all-linear"]):
         listed.append("all-linear adapts the routed experts of every family")

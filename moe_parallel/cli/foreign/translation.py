@@ -1,13 +1,13 @@
 """What the given keys come to: our options, notices and problems."""
 
 import re
-import reprlib
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 from moe_parallel.cli.values import BOOLEANS, Given
 from moe_parallel.errors import UsageError
+from moe_parallel.redaction import quoted
 
 
 @dataclass
@@ -100,20 +100,20 @@ class Translation:
 
 def as_text(key: Given) -> str:
     if not isinstance(key.value, str):
-        raise UsageError(f"{key.label} takes one value, not {reprlib.repr(key.value)}.")
+        raise UsageError(f"{key.label} takes one value, not {quoted(key.value, key.name)}.")
     return key.value
 
 
 def as_texts(key: Given) -> list[str]:
     values = key.value if isinstance(key.value, list) else [key.value]
     if not all(isinstance(value, str) for value in values):
-        raise UsageError(f"{key.label} takes one or more names, not {reprlib.repr(key.value)}.")
+        raise UsageError(f"{key.label} takes one or more names, not {quoted(key.value, key.name)}.")
     return values
 
 
 def as_bool(key: Given) -> bool:
     if (value := BOOLEANS.get(str(key.value).lower())) is None:
-        raise UsageError(f"{key.label} takes True or False, not {reprlib.repr(key.value)}.")
+        raise UsageError(f"{key.label} takes True or False, not {quoted(key.value, key.name)}.")
     return value
 
 
@@ -121,7 +121,7 @@ def as_number(key: Given) -> float:
     try:
         return float(as_text(key))
     except ValueError as error:
-        raise UsageError(f"{key.label} takes a number, not {reprlib.repr(key.value)}.") from error
+        raise UsageError(f"{key.label} takes a number, not {quoted(key.value, key.name)}.") from error
 
 
 def has_value(key: Given | None, *values: object) -> bool:
@@ -140,6 +140,6 @@ def _plain(value: object) -> object:
 def parts_of(key: Given) -> list[Given]:
     """The keys of a mapping that have a value, named as in `fsdp_config.offload_params`."""
     if not isinstance(key.value, dict):
-        raise UsageError(f"{key.label} takes `name: value` pairs, not {reprlib.repr(key.value)}.")
+        raise UsageError(f"{key.label} takes `name: value` pairs, not {quoted(key.value, key.name)}.")
     parts = (Given(f"{key.name}.{name}", value, f"{key.label}.{name}", key.layer) for name, value in key.value.items())
     return [part for part in parts if not part.is_unset]

@@ -18,12 +18,13 @@ from tqdm import tqdm
 
 from moe_parallel.data.loader import Loader
 from moe_parallel.errors import UsageError, first_line, logger
-from moe_parallel.run_files import LOAD, METRICS, OPTIONS, RUN, TRACE
+from moe_parallel.run_files import LOAD, METRICS, OPTIONS, TRACE
 from moe_parallel.state import ShardedState
 from moe_parallel.train.metrics.expert_load import ExpertLoad
 from moe_parallel.train.metrics.meters import Meters
 from moe_parallel.train.metrics.results_table import append_result, check_results_table
 from moe_parallel.train.options import Options
+from moe_parallel.train.record import update_record
 from moe_parallel.train.resolved_options import as_yaml
 
 PROFILED_STEPS = 3
@@ -57,18 +58,17 @@ class Reports:
         self.label = options.label or folder.absolute().name
         self.bar: Any = None
         self.load_due = 0.0
+        self.has_summary = False  # in the history, which is then of a run that has only its export left
+        self.unwritten: list[str] = []  # lines for which the disk has had no room
         if self.writes:
-            _write(self.path, history.read_text() if history else "", "w")
-            _write(
-                folder / RUN,
-                json.dumps({"label": self.label, "about": about, "options": dataclasses.asdict(options)}),
-                "w",
-            )
+            self.path.write_text(earlier := history.read_text() if history else "", encoding="utf-8")
+            self.has_summary = '"train_runtime"' in earlier
+            update_record(folder, label=self.label, about=about, options=options)
         self.trackers = _start_trackers(options, folder, self.label, device) if options.trackers else []
 
     def write_options(self, model_name: str) -> None:
         if self.writes:
-            _write(self.path.with_name(OPTIONS), as_yaml(self.options, model_name), "w")
+            self.path.with_name(OPTIONS).write_text(as_yaml(self.options, model_name), "utf-8", "replace")
 
     @contextlib.contextmanager
     def progress_bar(self, done: int, steps: int) -> Iterator[None]:
@@ -91,12 +91,14 @@ class Reports:
     def log_load(self, load: ExpertLoad, force: bool) -> None:
         """For the report's heat map. It is rewritten now and then, and not in every step."""
         if self.writes and load.layers and (force or time.monotonic() > self.load_due):
-            _write(partial := self.path.with_name(f".{LOAD}"), json.dumps(load.shares()), "w")
-            partial.replace(self.path.with_name(LOAD))
+            with contextlib.suppress(OSError):  # the metrics report a full disk
+                (partial := self.path.with_name(f".{LOAD}")).write_text(json.dumps(load.shares()))
+                partial.replace(self.path.with_name(LOAD))
             self.load_due = time.monotonic() + _SECONDS_BETWEEN_LOADS
 
     def finish(self, meters: Meters, loader: Loader, state: ShardedState) -> None:
-        self._print(meters.summary())
+        if meters.steps or not self.has_summary:
+            self._print(meters.summary())
         speed = meters.steady_tokens_per_second
         if not (self.writes and self.options.results_csv and speed and state.memory_plan):
             return
@@ -116,10 +118,26 @@ class Reports:
             return
         # JSON has no NaN.
         line = json.dumps({k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in values.items()})
-        _write(self.path, line + "\n", "a")
+        self._append(line)
         # A terminal, or the reader of a pipe, may have died of the signal that asks the run to save.
         with contextlib.suppress(OSError), tqdm.external_write_mode():
             print(short_line(values) if sys.stdout.isatty() else line, flush=True)
+
+    def _append(self, line: str) -> None:
+        """A disk that is full for a while, as under a checkpoint that does not fit, must not end the run."""
+        self.unwritten.append(f"{line}\n")
+        size = None
+        try:
+            with self.path.open("a", encoding="utf-8") as file:
+                size = file.tell()
+                file.writelines(self.unwritten)
+            self.unwritten.clear()
+        except OSError as error:
+            if size is not None:
+                with contextlib.suppress(OSError):
+                    os.truncate(self.path, size)
+            if len(self.unwritten) == 1:
+                logger.warning(f"{self.path} cannot be written: {error.strerror}. Its lines wait until it can be.")
 
 
 def short_line(values: dict[str, Any]) -> str:
@@ -177,13 +195,3 @@ def _start_trackers(options: Options, folder: Path, label: str, device: torch.de
                     f"--report_to {name} cannot start ({first_line(error)}). Set it up, or leave it out."
                 ) from error
     return trackers
-
-
-def _write(path: Path, text: str, mode: str) -> None:
-    try:
-        with path.open(mode, encoding="utf-8", errors="replace", newline="") as file:
-            file.write(text)
-    except OSError as error:
-        raise UsageError(
-            f"{path} cannot be written: {error.strerror}. Any checkpoints are whole. Check the disk."
-        ) from error

@@ -1,0 +1,91 @@
+"""The end of a run: its export, the record that it has finished, and what a later attempt does with that record."""
+
+import contextlib
+import dataclasses
+from pathlib import Path
+
+from moe_parallel.checkpoint.hf.load import read_box
+from moe_parallel.checkpoint.resume.folder import CheckpointReader
+from moe_parallel.checkpoint.resume.state import WEIGHTS, restore
+from moe_parallel.data.loader import Loader
+from moe_parallel.distributed.agreement import raise_on_all_ranks
+from moe_parallel.distributed.shards import local_pieces
+from moe_parallel.errors import UsageError, logger
+from moe_parallel.models.wrappers import base_tensors, unwrap
+from moe_parallel.serving.deliver import deliver
+from moe_parallel.serving.export import Export
+from moe_parallel.serving.hub import Repository
+from moe_parallel.train.checkpointer import Checkpointer
+from moe_parallel.train.export import export_run, training_facts
+from moe_parallel.train.output import OutputFolder
+from moe_parallel.train.record import Finish, update_record
+from moe_parallel.train.trainer import Trainer
+
+
+def export_or_keep(trainer: Trainer, checkpointer: Checkpointer, loader: Loader, examples: int) -> Export:
+    """Export the trained model. If that fails, keep the last step in a checkpoint, and say how to finish from there."""
+    options, last = trainer.options, trainer.progress.step
+
+    def keep_last_step() -> None:
+        if checkpointer.newest_step != last:
+            with contextlib.suppress(UsageError):  # weights that are not finite, which the export reports
+                trainer.save(checkpointer, loader, "export")
+            checkpointer.finish()
+
+    best = trainer.best_tracker.best if trainer.best_tracker and options.load_best_model_at_end else None
+    step = best.step if best and best.checkpoint else last
+    if best and best.checkpoint and step != last:
+        keep_last_step()  # now, since the best model is about to take its place
+        _load_best(trainer, CheckpointReader(Path(best.checkpoint)))
+    if trainer.best_tracker and best and best.checkpoint:
+        metric = trainer.best_tracker.metric
+        logger.info(f"The best {metric} is {best.value:.4f}, after step {step:,}. That model is exported.")
+    elif options.load_best_model_at_end:
+        logger.warning("no evaluation has counted as the best, so the last step's model is exported.")
+
+    facts = training_facts(options, step, examples, loader.global_batch_size)
+    try:
+        return export_run(options, trainer.model, checkpointer.tokenizer, checkpointer.folder, facts)
+    except UsageError as error:
+        if step == last:
+            keep_last_step()
+        if (kept := checkpointer.newest_step) == last:
+            state = "The last step is in a checkpoint, so nothing has to be trained again."
+        else:
+            state = f"There is no checkpoint of the last step, so the steps after {kept or 0:,} are trained again."
+        raise UsageError(f"{error} {state} {checkpointer.how_to_resume()}") from error
+
+
+def record_finish(held: OutputFolder | None, finish: Finish) -> None:
+    """Mark the run as finished, and then remove the checkpoints that only guarded against a crash."""
+    with raise_on_all_ranks():
+        if held:
+            update_record(held.path, finished=finish)
+            held.remove_temporary()
+
+
+def hand_over(
+    held: OutputFolder | None, folder: Path, finish: Finish, repository: Repository | None, uploads: bool
+) -> None:
+    """Upload the export if that is asked for, and say how to serve it. All ranks call it."""
+    if finish.export is None:
+        return
+    with raise_on_all_ranks():
+        if held and repository and uploads:  # first, since an upload that fails may have left some files there
+            update_record(folder, uploaded_to=repository.name)
+    deliver(finish.export, folder, repository, uploads)
+    with raise_on_all_ranks():
+        if held and uploads:
+            update_record(folder, finished=dataclasses.replace(finish, is_uploaded=True))
+
+
+def _load_best(trainer: Trainer, stored: CheckpointReader) -> None:
+    """A balancing bias that the checkpoint lacks has only begun to change since, so it goes back to the source's."""
+    model, state = trainer.model, trainer.state
+    changed = state.updated | state.restored
+    restore(model, stored, None, hyperparameters=False)
+    tensors = base_tensors(model)
+    for name in sorted(name for name in changed if WEIGHTS + name not in stored.tensors and name in tensors):
+        assert state.origin is not None
+        for box, piece in local_pieces(tensors[name]).items():
+            read_box(unwrap(model), state.origin, name, box, piece)
