@@ -6,6 +6,7 @@ take it knows that nobody will finish that work.
 
 import contextlib
 import fcntl
+import re
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -13,6 +14,7 @@ from pathlib import Path
 
 PARTIAL = ".partial-"  # starts the name of what is being written or removed
 _LOCK = ".lock"
+_OURS = re.compile(rf"{re.escape(PARTIAL)}(.+-[0-9a-f]{{8}}|[0-9a-f]{{32}})", re.DOTALL)
 
 
 def partial_path(path: Path) -> Path:
@@ -38,7 +40,8 @@ def claimed(partial: Path) -> Iterator[Path]:
 
 
 def remove_abandoned(folder: Path) -> None:
-    for name in {path.name.removesuffix(_LOCK) for path in folder.glob(f"{PARTIAL}*")}:
+    names = {path.name.removesuffix(_LOCK) for path in folder.glob(f"{PARTIAL}*")}
+    for name in filter(_OURS.fullmatch, names):
         lock = folder / (name + _LOCK)
         with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
             if lock.exists():

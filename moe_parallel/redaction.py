@@ -16,8 +16,9 @@ _PATTERNS = [
     re.compile(pattern)
     for pattern in (
         r"(://)(?:[^\s/:]*:(?!\d+/)\S*|[^\s/]*)(?=@)",  # a URL's user and password
-        r"(://[^\s?]{1,2000}\?|\?(?=[\w.%-]+=))[\w%](?:\S*[^\s'\").,])?",  # its query, which may be a signature
-        r"(\b(?:Bearer|Basic) )[\w.~+/=-]{8,}",
+        # Its query or fragment, which may be a signature. urllib3 quotes a URL with no host, after "url: ".
+        r"((?:://|\burl: /)[^\s?#]{0,2000}(?:\?|#(?=\w+=)))[\w%](?:\S*[^\s'\").,])?",
+        r"((?i:authorization)\W{1,8}b?\W?Basic |\bBearer )[\w.~+/=-]{8,}",
         r"(\b)hf_[A-Za-z0-9]{20,}",
     )
 ]

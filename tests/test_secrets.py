@@ -176,6 +176,7 @@ def test_a_log_line_hides_a_secret_of_the_environment_and_leaves_ordinary_text(c
         "eos_token: <|end|>",
         "Did you mean --seed? See https://example.org/a@2x.png.",
         r"(?P<a>x)?b",
+        "--output_dir 'Basic training' --data_path data/part?lang=en/*.jsonl",
         string.printable,
     ):
         assert redact(text) == text

@@ -135,11 +135,15 @@ def read_adapter_config(name: str) -> LoraConfig:
     if settings.get("peft_type") != "LORA":
         raise UsageError(f"{name} is an adapter of type {settings.get('peft_type')}. Use a LoRA adapter.")
     config.inference_mode = False
-    if isinstance(config.target_modules, set):
-        config.target_modules = {module for module in config.target_modules if not module.startswith(NOT_FOR)}
-    config.modules_to_save = [
-        module for module in config.modules_to_save or () if not module.startswith(NOT_FOR)
-    ] or None
+    return without_server_guards(config)
+
+
+def without_server_guards(config: LoraConfig) -> LoraConfig:
+    """Return a copy without the names that an earlier export has added to make a server refuse its folder."""
+    config = copy.copy(config)
+    if isinstance(config.target_modules, set | list):
+        config.target_modules = {name for name in config.target_modules if not name.startswith(NOT_FOR)}
+    config.modules_to_save = [name for name in config.modules_to_save or () if not name.startswith(NOT_FOR)] or None
     return config
 
 

@@ -20,6 +20,7 @@ from moe_parallel.experts.backend import set_backends
 from moe_parallel.experts.find import require_shardable
 from moe_parallel.experts.lora import ADAPTER, ExpertLoRA
 from moe_parallel.experts.module import swap_experts
+from moe_parallel.lora.formats import without_server_guards
 from moe_parallel.lora.init import init_adapters
 from moe_parallel.lora.targets import Targets, explicit_config, find_targets, require_supported
 from moe_parallel.lora.token_rows import TOKEN_ROWS, apply_token_rows, checked_indices
@@ -76,6 +77,7 @@ def add_adapters(
     if any(state.adapter_seed is not None for state in states_in(model)):
         raise UsageError("The model has adapters already. A sharded model takes one set, so call prepare_peft once.")
     require_supported(config)
+    config = without_server_guards(config)
     targets = find_targets(model, config, as_stock)
     experts = {name: model.get_submodule(name) for name in (key.rpartition(".")[0] for key in targets.experts)}
     require_shardable(experts, "So they take no adapters: target other layers, as the script's attn-only does.")

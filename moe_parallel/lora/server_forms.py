@@ -92,6 +92,12 @@ def write_folders(folders: dict[str, AdapterFiles], folder: Path, facts: Facts) 
             written[keys] = weights
 
 
+def count_bytes(folders: dict[str, AdapterFiles]) -> int:
+    """Return the size of the tensors that `write_folders` writes."""
+    distinct = {(bool(name), frozenset(files.tensors)): files for name, files in folders.items()}
+    return sum(tensor.nbytes for files in distinct.values() for tensor in files.tensors.values())
+
+
 def server_folders(folders: dict[str, AdapterFiles]) -> dict[str, str]:
     """For each server that loads one of `adapter_folders`, return its name."""
     return {

@@ -29,6 +29,7 @@ from moe_parallel.train.restarts import is_orphaned
 # Why a checkpoint is written: the user asks for it by a flag or a signal, the default interval has passed, or the
 # export needs a way back to the last step. Only the first kind stays, and only its failure ends the run.
 Reason = Literal["request", "time", "export"]
+_GOES_ON = {"time": " The training goes on.", "export": ""}
 
 
 class _Pending(NamedTuple):
@@ -77,10 +78,10 @@ class Checkpointer:
         """Weights that give no finite gradient are not `healthy`, and their checkpoint displaces no earlier one."""
         self.finish()
         lack = None
-        if reason == "time" and self.held:
+        if reason != "request" and self.held:
             lack = self.disk.lack_of_room(bytes_in(self.held.temporary_checkpoints()))
         if lack := gather_objects(lack)[0]:
-            logger.warning(f"no checkpoint is written after step {step:,}. {lack} The training goes on.")
+            logger.warning(f"no checkpoint is written after step {step:,}. {lack}{_GOES_ON[reason]}")
         else:
             writer = start_saving(
                 self.model,
@@ -109,7 +110,7 @@ class Checkpointer:
         except UsageError as error:
             if pending.reason == "request":
                 raise UsageError(f"{error} {self.how_to_resume()}") from error
-            logger.warning(f"{error}{' The training goes on.' if pending.reason == 'time' else ''}")
+            logger.warning(f"{error}{_GOES_ON[pending.reason]}")
         else:
             if pending.reason == "time" and not self._has_said_how_to_resume:
                 logger.info(f"If this run dies, it can be resumed. {self.how_to_resume()}")

@@ -14,7 +14,7 @@ from moe_parallel.distributed.agreement import raise_on_all_ranks
 from moe_parallel.distributed.process_group import get_rank
 from moe_parallel.lora.convert import empty_adapter
 from moe_parallel.lora.merge import find_deltas
-from moe_parallel.lora.server_forms import AdapterForm, adapter_folders
+from moe_parallel.lora.server_forms import AdapterForm, adapter_folders, count_bytes
 from moe_parallel.models.wrappers import Model, unwrap
 from moe_parallel.serving.export import Export
 from moe_parallel.serving.hub import Repository, open_repository
@@ -44,7 +44,7 @@ def adapter_bytes(options: Options, model: Model) -> int:
     if not options.trains_adapters:
         return 0
     folders = adapter_folders(model, empty_adapter(model), find_source(unwrap(model)), _adapter_form(options))
-    return sum(tensor.nbytes for files in folders.values() for tensor in files.tensors.values())
+    return count_bytes(folders)
 
 
 def model_bytes(options: Options, model: Model) -> int:

@@ -17,6 +17,7 @@ from moe_parallel.checkpoint.output_dir import (
     ADAPTER_FOLDER,
     LOCK,
     check_output_dir,
+    holds_model,
     is_of_an_export,
     require_no_files_of_the_user,
 )
@@ -68,8 +69,16 @@ class OutputFolder:
             ours = {LOCK, METRICS, LOAD, f".{LOAD}", RUN, OPTIONS, "logs", "profile"}
             has_only_ours = all(file.name in ours or file.name.startswith(PARTIAL) for file in self.path.iterdir())
             goes_on |= bool(found or record.is_unfinished or record.finish) or has_only_ours
+        # A job that is queued again repeats its --overwrite_output_dir, which was meant for the run before it.
+        is_repeated = record.is_unfinished and record.has_options(options) and any(map(_is_temporary, found))
+        if is_repeated and options.overwrite_output_dir and not goes_on:
+            raise UsageError(
+                f"--output_dir {self.path} holds an unfinished run of this same command, with a checkpoint after step "
+                f"{_step(found[0]):,}. To start over, delete {found[0]}. {command.how_to_resume(self.path, True)}"
+            )
         if not (goes_on or options.overwrite_output_dir):
-            if record.is_unfinished or (found and not record.finish) or any(map(_is_temporary, found)):
+            has_no_result = not (record.finish or holds_model(self.path))
+            if record.is_unfinished or (found and has_no_result) or any(map(_is_temporary, found)):
                 state = f"a checkpoint after step {_step(found[0]):,}" if found else "no checkpoint"
                 raise UsageError(
                     f"--output_dir {self.path} is not empty: it holds an unfinished run, with {state}. To start over, "
@@ -123,7 +132,8 @@ class OutputFolder:
 
     def has_resumed(self, checkpoint: Path | None) -> bool:
         """Whether the last attempt was told to go on from this checkpoint of the folder too."""
-        return self._holds(checkpoint) and self.record.resumed == self.options.resume_from_checkpoint
+        before = self.record.options.get("resume_from_checkpoint")
+        return self._holds(checkpoint) and before == self.options.resume_from_checkpoint
 
     def uploaded_to(self, resumed: Path | None) -> str | None:
         """Return the repository that an earlier attempt of this run has uploaded to."""

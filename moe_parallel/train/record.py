@@ -17,7 +17,8 @@ from moe_parallel.train.resume import FOLLOWED_OPTIONS, Identity, describe_chang
 # Beside a run's identity and `FOLLOWED_OPTIONS`, these decide what it exports.
 _OF_THE_RESULT = (
     *("num_epochs", "max_steps", "optim", "quantize_experts", "early_stopping_patience", "load_best_model_at_end"),
-    *("metric_for_best_model", "greater_is_better"),
+    *("metric_for_best_model", "greater_is_better", "train_vision", "adapter_name_or_path"),
+    *("use_lora", "lora_target_modules", "lora_target_parameters", "lora_modules_to_save"),
     *("save_model", "merge_lora", "merge_base", "adapter_format", "text_only_adapter"),
 )
 
@@ -35,7 +36,8 @@ class Finish:
     def differences(self, settings: Identity, folder: Path) -> list[str]:
         """Say why a run with these `settings` would not leave the folder as it is."""
         found = list(describe_changes(self.settings, settings).values())
-        if missing := [file for file in (self.export.files if self.export else ()) if not (folder / file).exists()]:
+        needed = [file for file in (self.export.files if self.export else ()) if not file.endswith(".md")]
+        if missing := [file for file in needed if not (folder / file).exists()]:
             found.append(f"its export lacks {some(missing, 2)}")
         return found
 
@@ -45,27 +47,30 @@ class Record:
     is_unfinished: bool = False  # a run of release 0.2.0 is neither this nor finished
     finish: Finish | None = None
     uploaded_to: str | None = None
-    resumed: bool | str = False  # its --resume_from_checkpoint
+    options: dict[str, Any] = dataclasses.field(default_factory=dict)  # of its last attempt
+
+    def has_options(self, options: Options) -> bool:
+        return self.options == json.loads(json.dumps(dataclasses.asdict(options)))
 
 
-def settings_of(identity: Identity, options: Options) -> Identity:
-    """Return all that decides a run's result, as JSON holds it."""
-    flags = {f"--{name}": getattr(options, name) for name in (*FOLLOWED_OPTIONS, *_OF_THE_RESULT)}
-    return json.loads(json.dumps(identity | {"options": flags}))
+def settings_of(identity: Identity, options: Options, source: str | None, evaluation: str | None) -> Identity:
+    """Return all that decides a run's result, as JSON holds it.
+
+    `source` is a digest of the pretrained weights, and `evaluation` one of the evaluation data.
+    """
+    names = (*FOLLOWED_OPTIONS, *_OF_THE_RESULT, *(("eval_strategy", "eval_steps") if options.tracks_best else ()))
+    flags = {f"--{name}": getattr(options, name) for name in names}
+    digests = {"weights": source, "evaluation": evaluation if options.tracks_best else None}
+    return json.loads(json.dumps(identity | {"options": flags, "digests": digests}))
 
 
 def read_record(folder: Path) -> Record:
     stored = _read(folder)
-    if not (finish := stored.get("finished")):
-        return Record("finished" in stored, None, stored.get("uploaded_to"))
-    known = {field.name for field in dataclasses.fields(Export)}
-    export = finish["export"] and Export(**{name: value for name, value in finish["export"].items() if name in known})
-    return Record(
-        False,
-        Finish(**finish | {"export": export}),
-        stored.get("uploaded_to"),
-        stored["options"]["resume_from_checkpoint"],
-    )
+    if finish := stored.get("finished"):
+        known = {field.name for field in dataclasses.fields(Export)}
+        export = finish["export"] and Export(**{key: value for key, value in finish["export"].items() if key in known})
+        finish = Finish(**finish | {"export": export})
+    return Record("finished" in stored and not finish, finish, stored.get("uploaded_to"), stored.get("options", {}))
 
 
 def update_record(folder: Path, **values: Any) -> None:

@@ -45,6 +45,11 @@ FOLLOWED_OPTIONS = (
     ),
     *("router_aux_loss_coef", "router_z_loss_coef", "router_bias_update_rate", "freeze_router"),
 )
+_DIGESTS = {
+    "tokens": "its tokens differ",
+    "weights": "the pretrained weights differ",
+    "evaluation": "the evaluation data differs",
+}
 
 Identity = dict[str, dict[str, Any]]  # settings by topic
 
@@ -186,6 +191,6 @@ def _corrected_masks(saved: dict[str, Any], data: Data, same_order: bool) -> str
 
 
 def _change(name: str, before: Any, now: Any) -> str:
-    if name == "tokens":
-        return "its tokens differ"
+    if name in _DIGESTS:
+        return _DIGESTS[name]
     return f"{'its size' if name == 'rows' else name} was {before} and is {now}"

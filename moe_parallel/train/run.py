@@ -18,6 +18,8 @@ import torch.distributed as dist
 
 from moe_parallel.apply import load_pretrained
 from moe_parallel.checkpoint.finite import non_finite
+from moe_parallel.checkpoint.hf.load import plan_load
+from moe_parallel.checkpoint.hf.weights import HFWeights
 from moe_parallel.checkpoint.resume.state import restore
 from moe_parallel.data.loader import Loader
 from moe_parallel.data.slices import without_slice
@@ -95,8 +97,7 @@ def run(
             share_cores()
 
         this_run = identity(options, model, data.digest, loader.global_batch_size)
-        settings = settings_of(this_run, options)
-        if job.finish and _has_nothing_to_train(job, job.finish, settings):
+        if job.finish and _has_nothing_to_train(job, job.finish, this_run, model, data.evaluation_digest):
             _close_finished_run(job, job.finish, model)
             return
         with raise_on_all_ranks():
@@ -154,9 +155,10 @@ def run(
                     "Every step was skipped, so nothing was learned and nothing is saved. See the reasons above."
                 )
             export = export_or_keep(trainer, checkpointer, loader, len(data.training)) if options.save_model else None
-            record_finish(
-                job.output, finish := Finish(trainer.progress.step, job.started.isoformat(), settings, export)
-            )
+            source = trainer.state.origin.digest if trainer.state.origin else None
+            settings = settings_of(this_run, options, source, data.evaluation_digest)
+            finish = Finish(trainer.progress.step, job.started.isoformat(), settings, export)
+            record_finish(job.output, finish)
         hand_over(job.output, job.folder, finish, repository, options.push_to_hub)
 
 
@@ -229,8 +231,11 @@ def _load_weights(job: _Job, trainer: Trainer, unfit: set[str]) -> None:
         torch.set_float32_matmul_precision("high")
 
 
-def _has_nothing_to_train(job: _Job, finish: Finish, settings: Identity) -> bool:
+def _has_nothing_to_train(job: _Job, finish: Finish, this_run: Identity, model: Model, evaluation: str | None) -> bool:
     """Whether the run that has finished is this one. If it is not, this one needs a checkpoint to go on from."""
+    with raise_on_all_ranks():
+        source = plan_load(model, HFWeights(job.model_name)).origin.digest
+    settings = settings_of(this_run, job.options, source, evaluation)
     differences = gather_objects(finish.differences(settings, job.folder) if job.output else None)[0]
     if differences and not (job.resume.stored or job.options.overwrite_output_dir):
         raise UsageError(
@@ -316,15 +321,17 @@ def _agree_on_run(options: Options, launches: set[str]) -> tuple[datetime, Path]
 
 
 def _find_resume(options: Options, folder: Path, held: OutputFolder | None) -> tuple[Resume, Finish | None]:
-    newest = held is not None and (held.restarted or options.resume_from_checkpoint is True)
-    finish = held.record.finish if held and (newest or held.has_resumed(options.named_checkpoint)) else None
-    newest, candidates, finish = gather_objects((newest, checkpoints(folder) if newest else [], finish))[0]
-    check_shared(folder, required=options.plans_checkpoints)
     named = options.named_checkpoint
-    is_removed = gather_objects(bool(finish and named and not named.exists()))[
-        0
-    ]  # as a default checkpoint is at the end
-    resume = find_checkpoint(candidates, None if is_removed else named)
+    again = held is not None and held.has_resumed(named)
+    # A default checkpoint is removed by the run that goes on from it, once there is a later one or an export.
+    is_removed = bool(again and named and not named.exists())
+    newest = held is not None and (held.restarted or options.resume_from_checkpoint is True or is_removed)
+    finish = held.record.finish if held and (newest or again) else None
+    candidates = checkpoints(folder) if newest else []
+    is_replaced = is_removed and bool(finish or candidates)
+    newest, candidates, finish, is_replaced = gather_objects((newest, candidates, finish, is_replaced))[0]
+    check_shared(folder, required=options.plans_checkpoints)
+    resume = find_checkpoint(candidates, None if is_replaced else named)
     if newest and not (resume.stored or finish):
         logger.info(f"{folder} has no checkpoint yet, so the run starts from the beginning.")
     return resume, finish

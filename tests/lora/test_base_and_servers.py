@@ -208,6 +208,13 @@ def test_a_server_loads_the_default_adapter_whole_or_refuses_it(release, tmp_pat
     assert not [path for path in adapter.iterdir() if path.is_dir()]
 
 
+def test_a_config_that_is_used_again_passes_on_no_refusal(saved, tmp_path):
+    first = save_adapter(saved("mixtral"), tmp_path / "first")
+    save_pretrained(prepare_peft(load_plain(saved("mixtral")), LoraConfig.from_pretrained(first)), tmp_path / "second")
+    for folder in ("", "vllm", "sglang"):
+        assert refusals(tmp_path / "second" / folder) == refusals(first / folder)
+
+
 def test_a_run_prints_the_folder_that_each_server_loads(saved, tmp_path):
     rows, out = write_rows(tmp_path / "rows"), tmp_path / "out"
     notices = on_ranks(1, job, saved("mixtral"), rows, out, "--use_lora all --max_steps 1")[0][1]

@@ -127,6 +127,20 @@ def test_after_a_kill_the_same_command_says_how_to_reach_the_same_bits(unbroken,
     assert [line.get("step") for line in lines] == [1, 2, 3, 4, 5, None]
 
 
+def test_a_repeated_command_keeps_its_checkpoint_whatever_it_overwrites_or_names(unbroken, tmp_path):
+    source, rows, expected = unbroken
+    words = words_for(source, rows, tmp_path, f"{FLAGS} {ALWAYS} --overwrite_output_dir")
+    with pytest.raises(AssertionError, match=r"exit -9|Connection"):
+        on_ranks(2, killed_at, "a save", words)
+    assert on_ranks(2, advised_words, words, "of this same command")[0][-2:] == ["--resume_from_checkpoint", "True"]
+    words += ["--resume_from_checkpoint", str(tmp_path / "checkpoint-2")]
+    with pytest.raises(AssertionError, match=r"exit -9|Connection"):
+        on_ranks(2, killed_at, "the export", words)
+    assert saved_steps(tmp_path) == [4]
+    assert "after step 4." in on_ranks(2, train, words)[0]
+    assert exported(tmp_path) == expected
+
+
 def with_one_fast_clock(source, rows, out):
     """Only the last rank's clock says that it is time, and only after steps 2 and 4."""
     seen, take = [], trainer.Trainer.train_step
@@ -162,6 +176,7 @@ def test_other_saving_turns_the_clock_off():
 def finished_runs(source, rows, scratch):
     out, flags = scratch / "out", f"{FLAGS} {ALWAYS} --resume_from_checkpoint True"
     job(source, rows, out, flags)
+    (out / "README.md").unlink()
     before = {file: file.stat().st_mtime_ns for file in out.iterdir()}
     for more in ("", "--overwrite_output_dir", "--expert_degree 1"):
         lines, notices = job(source, rows, out, f"{flags} {more}")
@@ -170,6 +185,8 @@ def finished_runs(source, rows, scratch):
     for data, more, change in [
         (rows, "--max_steps 6", "--max_steps was 5 and is 6"),
         (write_rows(scratch / "other", make_examples(9)), "", "its tokens differ"),
+        (rows, f"--model_name_or_path {shutil.copytree(out, scratch / 'tuned')}", "the pretrained weights differ"),
+        (rows, "--use_lora attn-only", "--use_lora was None"),
     ]:
         with pytest.raises(UsageError, match=f"has finished and has no checkpoint.*{change}"):
             job(source, data, out, f"{flags} {more}")
@@ -210,6 +227,8 @@ def on_small_disks(source, rows, scratch, size):
         job(source, rows, scratch / "no export", f"{FLAGS} --save_model False")
     with mock.patch.object(disk, "free_bytes", return_value=1.1 * size):
         notices = [job(source, rows, scratch / "tight", f"{FLAGS} {ALWAYS}")[1]]
+        best = f"--eval_data_path {rows} --eval_steps 1 --load_best_model_at_end --greater_is_better"
+        job(source, rows, scratch / "best", f"{FLAGS} {best}")
 
     def full(tensors, path):
         if dist.get_rank() == 1:
@@ -228,6 +247,7 @@ def test_only_a_lack_of_room_for_the_export_refuses_a_run(unbroken, tmp_path):
     source, rows, expected = unbroken
     tight, quota = on_ranks(2, on_small_disks, source, rows, tmp_path, sum(map(len, expected.values())))[0]
     assert not (tmp_path / "refused").exists()
+    assert saved_steps(tmp_path / "best") == [1]
     assert "a crash loses the steps since the last one" in tight
     assert "no checkpoint is written after step 4" in tight
     assert "because the disk is full" in quota
@@ -321,6 +341,9 @@ def test_a_partial_file_stays_while_its_writer_lives(tmp_path):
         remove_abandoned(tmp_path)
         assert partial.read_text() == "half"
     assert not list(tmp_path.iterdir())
+    (tmp_path / ".partial-download").mkdir()  # the user's
+    remove_abandoned(tmp_path)
+    assert (tmp_path / ".partial-download").exists()
 
 
 def kill_all(process):
