@@ -379,9 +379,20 @@ def use_one_gpu(training_arguments: Any) -> None:
     training_arguments._n_gpu = 1
 
 
-def call_by_name(module: nn.Module, name: str) -> None:
-    """Have the module give this as its class's name when it is asked."""
-    module.__dict__["_get_name"] = functools.partial(str, name)
+def count_shifted_labels(trainer: Any) -> None:
+    """Have a Trainer leave each sequence's first label, which nothing predicts, out of `num_items_in_batch`."""
+    trainer._loss_shifts_labels = True
+
+
+def wrap_scored_generation(trainer: Any, wrapper: Callable[..., Any]) -> None:
+    """Have TRL's GRPO or RLOO trainer call `wrapper(trainer, own, rows)` to make a batch from its prompts."""
+    own = trainer._generate_and_score_completions
+    trainer._generate_and_score_completions = functools.partial(wrapper, trainer, own)
+
+
+def log_images(trainer: Any, images: list[Any]) -> None:
+    """Add each prompt's images to the table of completions that such a trainer logs."""
+    trainer._logs["images"].extend(images)
 
 
 def set_checkpoint_function(layer: nn.Module, function: Callable[..., Any]) -> None:

@@ -160,8 +160,6 @@ def test_names(tmp_path):
     assert dict(checkpoint_wrapper(module).named_children()) == {_compat.CHECKPOINTED_CHILD: module}
     for name in _compat.ALL_TO_ALL_OPERATIONS | _compat.CAST_AND_VIEW_OPERATIONS:
         assert hasattr(getattr(torch.ops, name.partition("::")[0]), name.partition("::")[2])
-    _compat.call_by_name(module, "Other")
-    assert repr(module).startswith("Other(")
 
 
 def test_a_chat_templates_function_can_be_replaced_for_a_while():

@@ -9,16 +9,14 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from moe_parallel.loss.aux_loss import load_balancing_loss_share
-from moe_parallel.models.structure import top_k_of
+from moe_parallel.loss.aux_loss import aux_loss_share
 from moe_parallel.models.wrappers import Model, pretrained_in, unwrap
 
 
 def pooled_aux_loss(base: PreTrainedModel, router_logits: Any, mask: Tensor | None) -> Tensor:
     """Its mean over the ranks is the loss of one process that has the micro-batches of all."""
     mask = torch.ones(router_logits[0].shape[:-1]) if mask is None else mask
-    top_k = top_k_of(base.config.get_text_config())
-    return load_balancing_loss_share(router_logits, mask, top_k) * dist.get_world_size()
+    return aux_loss_share(base, router_logits, mask) * dist.get_world_size()
 
 
 @contextlib.contextmanager

@@ -24,6 +24,7 @@ from moe_parallel.checkpoint.output_dir import CARD, SERVER_FOLDERS
 from moe_parallel.checkpoint.resume.state import load_checkpoint, save_checkpoint
 from moe_parallel.distributed.process_group import gather_objects
 from moe_parallel.errors import UsageError
+from moe_parallel.integrations.reference import load_reference, save_reference
 from moe_parallel.lora.server_forms import AdapterForm
 from moe_parallel.models.wrappers import Model, pretrained_in
 from moe_parallel.redaction import is_secret, without_secrets
@@ -96,6 +97,8 @@ class Checkpoints:
     def _save_optimizer_and_scheduler(self: Any, output_dir: str) -> None:
         extra = {"global_batch": self.get_total_train_batch_size(self.args)}
         save_checkpoint(self.model, Path(output_dir, SHARDED), **self._stepped(), extra=extra)
+        if getattr(self.args, "sync_ref_model", False):
+            save_reference(self.ref_model, output_dir)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Model | None = None) -> None:
         """The weights come later, with the optimizer."""
@@ -108,6 +111,8 @@ class Checkpoints:
     def _load_optimizer_and_scheduler(self: Any, checkpoint: str) -> None:
         # transformers finds none of its files there. A subclass may have state of its own, as GRPO does.
         super()._load_optimizer_and_scheduler(checkpoint)  # type: ignore[misc]
+        if getattr(self.args, "sync_ref_model", False):
+            load_reference(self.ref_model, checkpoint)
         before = load_checkpoint(self.model, Path(checkpoint, SHARDED), **self._stepped())["global_batch"]
         if before != (now := self.get_total_train_batch_size(self.args)) and not self.args.ignore_data_skip:
             raise UsageError(

@@ -11,7 +11,7 @@ from transformers import TrainingArguments
 from moe_parallel import _compat
 from moe_parallel.checkpoint.hf.stream import iter_hf_weights
 from moe_parallel.distributed.layout import Layout
-from moe_parallel.distributed.process_group import get_rank
+from moe_parallel.distributed.process_group import gather_objects, get_rank
 from moe_parallel.errors import UsageError
 from moe_parallel.models.wrappers import Model, unwrap
 from moe_parallel.parallel.fsdp import staying_gathered
@@ -40,8 +40,22 @@ def adapt_generation(trainer: Any) -> None:
         )
     if getattr(trainer.args, "ds3_gather_for_generation", True):
         base.generate = functools.partial(_generate_gathered, model, base.generate)
+    if getattr(trainer, "log_multimodal", False):
+        _compat.wrap_scored_generation(trainer, _logging_images_together)
     if vllm := getattr(trainer, "vllm_generation", None):
         _compat.set_weights_for_vllm(vllm, functools.partial(_whole_weights, model, vllm.mode == "server"))
+
+
+def _logging_images_together(trainer: Any, generate: Callable[..., Any], rows: list[Any]) -> Any:
+    """TRL gathers the images for its log only on the ranks that have some, and those would wait for the others."""
+    trainer.log_multimodal = False
+    try:
+        batch = generate(rows)
+    finally:
+        trainer.log_multimodal = True
+    images = [each for of_rank in gather_objects(batch.get("images") or [[]] * len(rows)) for each in of_rank]
+    _compat.log_images(trainer, images if any(images) else [])
+    return batch
 
 
 def _generate_gathered(model: Model, generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

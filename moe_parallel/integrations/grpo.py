@@ -14,7 +14,7 @@ from moe_parallel.distributed.agreement import raise_on_all_ranks
 from moe_parallel.distributed.process_group import gather_objects, get_rank
 from moe_parallel.errors import UsageError
 from moe_parallel.integrations.fused_head import use_token_logprobs
-from moe_parallel.integrations.models import build_reference
+from moe_parallel.integrations.reference import build_reference
 from moe_parallel.integrations.settings import hiding_settings
 from moe_parallel.integrations.trainer import MoETrainerMixin
 from moe_parallel.models.wrappers import unwrap

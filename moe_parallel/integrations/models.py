@@ -19,10 +19,9 @@ from moe_parallel.distributed.meshes import Meshes
 from moe_parallel.distributed.process_group import join_process_group
 from moe_parallel.errors import UsageError, some
 from moe_parallel.experts.find import find_experts
+from moe_parallel.integrations.reference import copy_weights
 from moe_parallel.lora.prepare import add_adapters
-from moe_parallel.models.attention import attention_of
-from moe_parallel.models.layers import count_layers, find_towers
-from moe_parallel.models.wrappers import Model, is_remote, pretrained_in, unwrap
+from moe_parallel.models.wrappers import Model, base_frozen_weights, pretrained_in, unwrap
 from moe_parallel.parallel.fsdp import reshard
 from moe_parallel.state import get_state
 
@@ -100,26 +99,34 @@ def _guard_checkpointing(model: nn.Module) -> None:
         model.__dict__.update({f"{name}_disable": disable, f"{name}_enable": enable})
 
 
-def build_reference(model: Model) -> PreTrainedModel:
-    """The pretrained model that `model` starts from, with no weights."""
-    base = unwrap(model)
-    depth, whole = count_layers(base.config), bool(find_towers(base))
-    return build_model(base.name_or_path, base.dtype, attention_of(base), depth, is_remote(base), whole)
+def shard_frozen(
+    model: Model,
+    policy: Model,
+    args: TrainingArguments,
+    quantize_experts: str,
+    offload: bool,
+    copies_policy: bool = False,
+) -> None:
+    """Shard a reference or a teacher in place, on the meshes of the model that trains.
 
-
-def shard_frozen(model: Model, policy: Model, args: TrainingArguments, quantize_experts: str, offload: bool) -> None:
-    """Shard a reference or a teacher in place, on the meshes of the model that trains."""
+    With `copies_policy` it takes that model's weights, and reads only quantized experts from its source.
+    """
     if not is_sharded(model):
         state = get_state(policy)
         layout, has_experts = state.layout, bool(find_experts(model))
         if has_experts != bool(find_experts(policy)):
             layout = dataclasses.replace(layout, expert=None, split_experts=False)
+        reads_source = not copies_policy or bool(base_frozen_weights(policy))
         config = ParallelConfig(
             activation_checkpointing="none",
-            quantize_experts=quantize_experts,
+            quantize_experts=quantize_experts if reads_source else "none",
             offload=("experts",) if offload and has_experts else (),
         )
-        _shard(model.requires_grad_(False), layout, None, config, args, state.meshes if state.applies_fsdp else None)
+        beside = state.meshes if state.applies_fsdp else None
+        _shard(model.requires_grad_(False), layout, None, config, args, beside, reads_source)
+        if copies_policy:
+            copy_weights(policy, model)
+            model.to(state.device)
     model.register_forward_hook(lambda module, *call: reshard(module))
     model.eval()
 
@@ -139,15 +146,16 @@ def _shard(
     config: ParallelConfig,
     args: TrainingArguments,
     beside: Meshes | None = None,
+    reads_source: bool = True,
 ) -> Model:
     require_unsharded(model)
     device, inner = join_process_group(args.device.type), pretrained_in(model)
     empty = any(parameter.is_meta for parameter in inner.parameters())
-    source = prepare_meta_weights(model, inner.name_or_path if empty else None)
+    source = prepare_meta_weights(model, inner.name_or_path if empty else None) if reads_source else None
     if peft_config is not None:
         model = add_adapters(model, peft_config)
     dtypes = DtypePolicy(compute_dtype=torch.bfloat16 if args.bf16 else None, only_if_native=True)
     parallelize_model(
         model, dataclasses.replace(config, layout=layout or Layout(), dtypes=dtypes), device, source, beside
     )
-    return load_pretrained(model)
+    return load_pretrained(model) if reads_source else model

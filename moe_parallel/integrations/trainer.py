@@ -24,13 +24,15 @@ from moe_parallel.integrations.accelerator import adapt
 from moe_parallel.integrations.aux_loss import pooled_aux_loss, pooling_aux_loss
 from moe_parallel.integrations.checkpoints import Checkpoints
 from moe_parallel.integrations.generation import adapt_generation, require_generation_works
-from moe_parallel.integrations.models import build_named, build_reference, require_plain_head, shard_for, shard_frozen
+from moe_parallel.integrations.models import build_named, require_plain_head, shard_for, shard_frozen
+from moe_parallel.integrations.reference import build_reference, is_source_of
 from moe_parallel.integrations.settings import take_settings
+from moe_parallel.integrations.token_mean import count_all_targets, dividing_by_count, predicts_next_token
 from moe_parallel.loss.causal_lm import normalize_loss
 from moe_parallel.loss.cross_entropy import summed_cross_entropy
 from moe_parallel.loss.head import reduce_at_head
 from moe_parallel.models.packing import example_starts, packed_attention, packing_unsupported_reason
-from moe_parallel.models.wrappers import Model, original_class, pretrained_in, unwrap
+from moe_parallel.models.wrappers import Model, pretrained_in, unwrap
 from moe_parallel.optim.adamw_8bit import new_adamw
 from moe_parallel.optim.grad_norm import clip_grad_norm_
 from moe_parallel.optim.groups import by_mesh
@@ -87,6 +89,9 @@ class MoETrainerMixin(Checkpoints):
             has_expert_adapters = bool(peft_config and peft_config.target_parameters)
             needs_our_experts = has_expert_adapters or may_shard_experts(layout.expert if layout else None)
             given["model"] = build_named(given["model"], settings, needs_our_experts)
+        # A model with no weights yet is about to get its source's, which a reference can read too.
+        has_weights = not any(parameter.is_meta for parameter in given["model"].parameters())
+        self._reference_copies_policy = has_weights and given.get("ref_model") is None
         if "ref_model" in parent:
             given["ref_model"] = _reference(given, peft_config, layout)
         if hasattr(settings, "max_completion_length"):
@@ -104,6 +109,7 @@ class MoETrainerMixin(Checkpoints):
             require_plain_head(self.model, self.accelerator.layout, not self._uses_token_logprobs)
         if hasattr(settings, "max_completion_length"):
             adapt_generation(self)
+        self._loss_ignores_count = count_all_targets(self)  # type: ignore[arg-type]
         self._finish_setup()
 
     def _finish_setup(self) -> None:
@@ -143,15 +149,14 @@ class MoETrainerMixin(Checkpoints):
         self._sharded = self.model = shard_for(self.args, self._given, config, **self._wanted)
         self._shard_frozen_models()
         adapt(self.accelerator, self.model)
-        # The trainer goes by this name to shift the labels for its label smoothing.
-        with original_class(base := unwrap(self.model)):
-            _compat.call_by_name(base, type(base).__name__)
 
     def _shard_frozen_models(self) -> None:
         """A reference has the experts of the model that trains. One that follows it takes updates, and so floats."""
         if self._frozen is not None:
-            quantize = "none" if getattr(self.args, "sync_ref_model", False) else self._storage["quantize_experts"]
-            shard_frozen(self._frozen, self.model, self.args, quantize, "experts" in self._storage["offload"])
+            follows = getattr(self.args, "sync_ref_model", False)
+            quantize = "none" if follows else get_state(self.model).config.quantize_experts
+            offloads = "experts" in self._storage["offload"]
+            shard_frozen(self._frozen, self.model, self.args, quantize, offloads, self._reference_copies_policy)
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         reshard(self.model)
@@ -193,7 +198,11 @@ class MoETrainerMixin(Checkpoints):
         )
         averages = self.args.average_tokens_across_devices and num_items_in_batch is not None
         scale = self.accelerator.num_processes if averages else 1
-        with packed_attention(base, starts, self.args.device) as packing, pooling_aux_loss(model, scale):
+        with (
+            packed_attention(base, starts, self.args.device) as packing,
+            dividing_by_count(model) if self._loss_ignores_count else contextlib.nullcontext(),
+            pooling_aux_loss(model, scale),
+        ):
             inputs = {**inputs, **{name: value for name, value in packing.items() if value is not None}}
             return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)  # type: ignore[misc]
 
@@ -224,11 +233,10 @@ class MoETrainer(MoETrainerMixin, Trainer):
         self, model: Model, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
         base = unwrap(model)
-        causal = base is unwrap(pretrained_in(model)) and type(base).__name__.endswith("ForCausalLM")
         own = self.label_smoother or self.compute_loss_func or "shift_labels" in inputs or "labels" not in inputs
-        if own or return_outputs or num_items_in_batch is None or not causal:
+        if own or return_outputs or num_items_in_batch is None or not predicts_next_token(model):
             return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
-        balances = getattr(base.config, "output_router_logits", False)
+        balances = inputs.get("output_router_logits", getattr(base.config, "output_router_logits", False))
         summed, _, router_logits, _ = reduce_at_head(model, inputs, summed_cross_entropy, router_logits=balances)
         # Each rank has a share of the loss, and their gradients are averaged.
         ranks = dist.get_world_size() // (
@@ -237,9 +245,8 @@ class MoETrainer(MoETrainerMixin, Trainer):
         loss = normalize_loss(summed * ranks, torch.as_tensor(num_items_in_batch))
         if not balances:
             return loss
-        return loss + base.config.router_aux_loss_coef * pooled_aux_loss(
-            base, router_logits, inputs.get("attention_mask")
-        )
+        coefficient = base.config.get_text_config().router_aux_loss_coef
+        return loss + coefficient * pooled_aux_loss(base, router_logits, inputs.get("attention_mask"))
 
 
 def _own_copy(settings: TrainingArguments) -> Any:
@@ -261,6 +268,8 @@ def _reference(given: dict[str, Any], peft_config: LoraConfig | None, layout: La
         raise UsageError(
             "TRL would add a second adapter as the reference. Give the trainer the peft_config, or a ref_model."
         )
+    if isinstance(reference, str) and is_source_of(model, reference):
+        return build_reference(model)
     if isinstance(reference, str):
         return build_named(reference, settings, may_shard_experts(layout.expert if layout else None))
     return build_reference(model) if reference is None and not peft_config else reference

@@ -42,6 +42,15 @@ _SUPPORTED = {
     ),
     *("base_model_name_or_path", "revision", "auto_mapping", "runtime_config"),
 }
+# What other families call their layers.
+_USUAL_WORDS = {
+    *(word for names in TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING.values() for word in names),
+    *("q_proj", "k_proj", "v_proj", "o_proj", "qkv_proj", "out_proj", "dense", "fc1", "fc2", "c_proj", "g_proj"),
+    *("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj", "x_proj", "dt_proj", "embed_tokens", "lm_head"),
+    *("in_proj", "in_proj_qkv", "in_proj_qkvz", "in_proj_z", "in_proj_a", "in_proj_b", "in_proj_ba"),
+    *("gate", "router", "experts", "shared_expert", "shared_experts", "shared_expert_gate", "shared_mlp"),
+    *("self_attn", "linear_attn", "mixer", "mlp", "feed_forward", "block_sparse_moe"),
+}
 
 Size = tuple[int, float]  # rank and alpha
 
@@ -106,7 +115,7 @@ def find_targets(model: PreTrainedModel, config: LoraConfig, as_stock: bool = Fa
             (found.experts if name.startswith(inside_experts) else found.parameters)[name] = size_of(config, name)
     if not as_stock:
         _add_experts_named_as_modules(config, experts, found)
-        _warn_of_idle_names(config, experts, found)
+        _check_idle_names(model, config, experts, found)
     if not (found.modules or found.parameters or found.experts):
         raise UsageError(f"The LoRA targets {config.target_modules} match nothing in the model. Try all-linear.")
     return found
@@ -187,22 +196,27 @@ def _add_experts_named_as_modules(config: LoraConfig, experts: dict[str, nn.Modu
         )
 
 
-def _warn_of_idle_names(config: LoraConfig, experts: dict[str, nn.Module], found: Targets) -> None:
+def _check_idle_names(model: nn.Module, config: LoraConfig, experts: dict[str, nn.Module], found: Targets) -> None:
+    """Refuse a misspelt name. A config that serves several families may name layers that this one lacks."""
     aliases = [alias for whole, parts in _NAMES.values() for names in (whole, *parts) for alias in names]
     reached = [*found.modules, *(name.removesuffix(".weight") for name in found.parameters), *experts]
     reached += [f"{name}.{alias}" for name in experts for alias in aliases]
-    listed = () if isinstance(config.target_modules, str) else config.target_modules
     of_each_expert = [f"{name}.0.{alias}" for name in experts for alias in aliases]
-    pattern = config.target_modules
+    pattern, modules = config.target_modules, [name for name, _ in model.named_modules()]
+    linear = dict.fromkeys(n.rpartition(".")[2] for n, module in model.named_modules() if isinstance(module, nn.Linear))
+    advice = f"The model's linear layers are {some(linear, 12)}."
     if isinstance(pattern, str) and not any(re.fullmatch(pattern, name) for name in (*reached, *of_each_expert)):
-        warn(f"The LoRA targets {pattern} adapt nothing in this model.")
-    if idle := sorted(key for key in listed if not any(is_named(name, [key]) for name in reached)):
-        warn(f"The LoRA targets {some(idle)} adapt nothing in this model.")
-    names = [*reached, *found.parameters]
-    if idle := [
-        k for k in config.rank_pattern | config.alpha_pattern if not any(re.match(rf"(.*\.)?({k})$", n) for n in names)
-    ]:
-        warn(f"The keys {some(idle)} of rank_pattern or alpha_pattern match nothing that is adapted.")
+        raise UsageError(f"The LoRA targets {pattern} match nothing in the model. {advice}")
+    listed, names = () if isinstance(pattern, str) else pattern, [*reached, *found.parameters]
+    idle_targets = sorted(key for key in listed if not any(is_named(name, [key]) for name in reached))
+    keys = config.rank_pattern | config.alpha_pattern
+    idle_keys = [key for key in keys if not any(re.match(rf"(.*\.)?({key})$", name) for name in names)]
+    known = {*aliases, *_USUAL_WORDS, "weight", *(word for name in modules for word in name.split("."))}
+    for idle, title in ((idle_targets, "LoRA targets"), (idle_keys, "keys of rank_pattern or alpha_pattern")):
+        if unknown := [key for key in idle if not known.issuperset(re.findall(r"(?<![\w\\])[A-Za-z_]\w*", key))]:
+            raise UsageError(f"The {title} {some(unknown)} match nothing in the model. Check the spelling. {advice}")
+        if idle:
+            warn(f"The {title} {some(idle)} adapt nothing in this model.")
 
 
 def _named(config: LoraConfig, experts: str, aliases: tuple[str, ...], count: int) -> str | None:

@@ -6,6 +6,18 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from moe_parallel.models.packing import findings_of
+from moe_parallel.models.structure import top_k_of
+from moe_parallel.models.wrappers import Model, unwrap
+
+
+def aux_loss_share(model: Model, router_outputs: Sequence[Tensor], attention_mask: Tensor) -> Tensor:
+    """Return `load_balancing_loss_share` of a model's `router_logits`, which in some families are probabilities."""
+    base = unwrap(model)
+    if findings_of(base).router_outputs == "probabilities":
+        router_outputs = [each.clamp(min=torch.finfo(each.dtype).tiny).log() for each in router_outputs]
+    return load_balancing_loss_share(router_outputs, attention_mask, top_k_of(base.config.get_text_config()))
+
 
 def load_balancing_loss_share(router_logits: Sequence[Tensor], attention_mask: Tensor, top_k: int) -> Tensor:
     """Return this rank's term of the loss. The terms of all ranks, and their gradients, add up to the whole.

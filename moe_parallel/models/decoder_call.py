@@ -1,16 +1,16 @@
-"""The call of a decoder that runs our kernels, from our loss or from a loop of the user's own.
+"""The call of a decoder, from our loss or from a loop of the user's own.
 
 transformers' attention knows a packed batch by its position ids, and its recurrent blocks by `cu_seq_lens_q` or
 `seq_idx`, or not at all. Here any of these reaches all of them.
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from moe_parallel.errors import UsageError, warn
 from moe_parallel.models.attention import attention_of, current_cu_seqlens, using_cu_seqlens, wrap_attention
@@ -19,17 +19,23 @@ from moe_parallel.models.recurrent.blocks import CACHES, PACKING_KEYWORDS
 
 
 def call_decoder(
-    forward: Callable[..., Any], decoder: Any, is_hybrid: bool, packs: bool, *args: Any, **kwargs: Any
+    forward: Callable[..., Any],
+    decoder: Any,
+    is_hybrid: bool,
+    why_unpackable: Callable[[], str | None],
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
-    kwargs.update(zip(list(inspect.signature(type(decoder).forward).parameters)[1:], args, strict=False))
+    kwargs = as_keywords(decoder, args, kwargs)
     tokens = kwargs.get("inputs_embeds") if kwargs.get("input_ids") is None else kwargs["input_ids"]
     trains, cu_seqlens = decoder.training and torch.is_grad_enabled(), current_cu_seqlens()
-    has_cache = any(kwargs.get(name) is not None for name in CACHES)
-    if tokens is None or (has_cache and cu_seqlens is None):
+    if tokens is None or (has_cache(kwargs) and cu_seqlens is None):
         return forward(**kwargs)
-    if cu_seqlens is None and packs:
-        if (starts := _starts_in(kwargs, tokens.shape[:2])) is None:  # so these have nothing to say
+    if cu_seqlens is None:
+        if (starts := starts_in(kwargs, tokens.shape[:2])) is None:  # so these have nothing to say
             kwargs = {name: value for name, value in kwargs.items() if name not in PACKING_KEYWORDS}
+        elif reason := why_unpackable():
+            raise unpackable(reason)
         elif wrap_attention(decoder):
             cu_seqlens = cu_seqlens_of(starts)
             kwargs["attention_mask"] = torch.ones(starts.shape, dtype=torch.bool, device=tokens.device)
@@ -44,7 +50,7 @@ def call_decoder(
         elif is_hybrid and trains and kwargs["use_cache"]:
             warn("With use_cache=True the recurrent blocks run on transformers' own code. Pass use_cache=False.")
         return forward(**kwargs)
-    if has_cache:
+    if has_cache(kwargs):
         raise UsageError("A packed batch takes no cache, through which its examples would mix. Leave it out.")
     if is_hybrid:
         kwargs[KEYWORD] = Boundaries.of(cu_seqlens, len(tokens), tokens.device)
@@ -52,7 +58,20 @@ def call_decoder(
         return forward(**kwargs | {"use_cache": False})
 
 
-def _starts_in(inputs: dict[str, Any], shape: torch.Size) -> Tensor | None:
+def unpackable(reason: str) -> UsageError:
+    return UsageError(f"The batch is packed, and the model {reason}, which would mix its examples. Pad them.")
+
+
+def as_keywords(decoder: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    names = list(inspect.signature(type(decoder).forward).parameters)[1:] if args else []
+    return kwargs | dict(zip(names, args, strict=False))
+
+
+def has_cache(inputs: dict[str, Any]) -> bool:
+    return any(inputs.get(name) is not None for name in CACHES)
+
+
+def starts_in(inputs: dict[str, Any], shape: torch.Size) -> Tensor | None:
     """Mark each example's first token, if the inputs say that they are packed. It waits for the device."""
     mask, positions = inputs.get("attention_mask"), inputs.get("position_ids")
     if (cu_seqlens := inputs.get("cu_seq_lens_q")) is not None:

@@ -1,6 +1,7 @@
 """Which models can take packed examples, and running one on them."""
 
 import contextlib
+import functools
 import inspect
 import sys
 from collections.abc import Iterator, Mapping
@@ -13,6 +14,7 @@ from transformers import PreTrainedModel
 
 from moe_parallel import _compat
 from moe_parallel.errors import UsageError, some, warn
+from moe_parallel.models.adaptive_rope import scale_rope_by_example
 from moe_parallel.models.attention import (
     attention_of,
     can_wrap_attention,
@@ -21,7 +23,7 @@ from moe_parallel.models.attention import (
     wrap_attention,
 )
 from moe_parallel.models.boundaries import cu_seqlens_of
-from moe_parallel.models.decoder_call import call_decoder
+from moe_parallel.models.decoder_call import call_decoder, unpackable
 from moe_parallel.models.layers import find_layers
 from moe_parallel.models.patching import LayerStack, wrap_forward
 from moe_parallel.models.probe import Findings, probe
@@ -128,9 +130,13 @@ def apply_linear_memory_kernels(model: PreTrainedModel, device: torch.device, dt
         warn(
             "This model runs transformers' eager attention, whose memory grows with the square of an example's length."
         )
-    if (has_blocks or for_eager) and not findings_of(model).failure:
+    with contextlib.suppress(UsageError):  # if it has no single stack of layers
         decoder = LayerStack.of(model, "Packing", allows_towers=True).decoder
-        wrap_forward(decoder, call_decoder, decoder, has_blocks, packing_unsupported_reason(model) is None)
+        scale_rope_by_example(decoder)
+        if _has_attention_interface(model) and not (has_blocks and findings_of(model).failure):
+            wrap_forward(
+                decoder, call_decoder, decoder, has_blocks, functools.partial(_cached_unsupported_reason, model)
+            )
     state.has_our_kernels = True
 
 
@@ -179,7 +185,7 @@ def packed_attention(model: PreTrainedModel, starts: Tensor | None, device: torc
         yield {}
         return
     if reason := _cached_unsupported_reason(model):
-        raise UsageError(f"The batch is packed, and the model {reason}, which would mix its examples. Pad them.")
+        raise unpackable(reason)
     apply_linear_memory_kernels(model, device, model.dtype)
     with using_cu_seqlens(cu_seqlens := cu_seqlens_of(starts)):
         yield _attention_inputs(model, cu_seqlens, starts.shape, device)

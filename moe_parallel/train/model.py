@@ -118,7 +118,7 @@ def shard_for_run(
 ) -> Model:
     """Return the parallelized model, with its weights still on the meta device. The keywords are `ParallelConfig`'s."""
     model = build_trainable(options, name, adapter, vision)
-    if not may_merge(options, model, of_the_run.get("max_seqlen")):
+    if not may_merge(options, model):
         of_the_run["merged_tokens"] = None
     config = parallel_config(options, **of_the_run)
     if options.trains_adapters and not Path(name).is_dir() and read_stated_format(name):  # sharding would download it
@@ -168,18 +168,11 @@ def _ways_with_lora(options: Options, name: str, device: torch.device, of_the_ru
     return ""
 
 
-def may_merge(options: Options, model: Model, max_seqlen: int | None) -> bool:
+def may_merge(options: Options, model: Model) -> bool:
     """Whether a step's result is the same however its examples are split into micro-batches.
 
-    The auxiliary loss is taken over a micro-batch, and a RoPE that adapts to the length goes by its longest example.
+    The auxiliary loss is taken over a micro-batch.
     """
-    config = model.config.get_text_config()
-    rope = getattr(config, "rope_parameters", None) or {}
-    for part in (rope, *(value for value in rope.values() if isinstance(value, dict))):
-        if part.get("rope_type") in ("dynamic", "longrope"):
-            fixed_up_to = part.get("original_max_position_embeddings") or config.max_position_embeddings
-            if (max_seqlen or options.max_seq_length) > fixed_up_to:
-                return False
     packs = packing_unsupported_reason(unwrap(model)) is None
     return options.merge_micro_batches and packs and not options.router_aux_loss_coef
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
@@ -11,13 +11,11 @@ from torch.profiler import record_function
 
 from moe_parallel.data.loader import Step
 from moe_parallel.errors import UsageError
-from moe_parallel.loss.aux_loss import load_balancing_loss_share, summed_z_loss
+from moe_parallel.loss.aux_loss import aux_loss_share, summed_z_loss
 from moe_parallel.loss.causal_lm import model_inputs, normalize_loss
 from moe_parallel.loss.cross_entropy import summed_cross_entropy
 from moe_parallel.loss.head import reduce_at_head
-from moe_parallel.models.packing import findings_of
-from moe_parallel.models.structure import top_k_of
-from moe_parallel.models.wrappers import Model, unwrap
+from moe_parallel.models.wrappers import Model
 from moe_parallel.parallel.fsdp import keeping_frozen_weights, no_replica_sync, no_sync
 from moe_parallel.state import get_state
 
@@ -55,7 +53,7 @@ def accumulate_gradients(
                 loss = total = normalize_loss(reduced.value, step.num_targets)
                 aux_loss = z_loss = torch.zeros_like(loss)
                 if aux_coef:
-                    aux_loss = _aux_loss(model, reduced.router_logits, mask) / len(step.batches)
+                    aux_loss = aux_loss_share(model, reduced.router_logits, mask) / len(step.batches)
                     total = total + aux_coef * aux_loss
                 if z_coef:
                     z_loss = normalize_loss(summed_z_loss(reduced.router_logits, mask), num_tokens)
@@ -76,9 +74,3 @@ def _count_tokens(step: Step, device: torch.device) -> Tensor:
     count = torch.full((), sum(int(batch["attention_mask"].sum()) for batch in step.batches), device=device)
     dist.all_reduce(count)
     return count
-
-
-def _aux_loss(model: Model, router_logits: Sequence[Tensor], mask: Tensor) -> Tensor:
-    if findings_of(unwrap(model)).router_outputs == "probabilities":
-        router_logits = [each.clamp(min=torch.finfo(each.dtype).tiny).log() for each in router_logits]
-    return load_balancing_loss_share(router_logits, mask, top_k_of(model.config.get_text_config()))

@@ -69,7 +69,7 @@ BOTH = {"gate_up_proj": (4, 2.0), "down_proj": (4, 2.0)}
         ("granite", ["w1", "w3"], {"gate_up_proj": (8, 2.0)}, "w1 and w3 .* rank 8 and alpha 16"),
         ("mixtral", r".*experts\.\d+\.(gate|up)_proj", {"gate_up_proj": (8, 2.0)}, "rank 8"),
         ("qwen2", ["up_proj"], {"gate_up_proj": (4, 2.0)}, "up_proj is half of a fused projection"),
-        ("mixtral", ["w2", "qproj"], {"down_proj": (4, 2.0)}, "qproj adapt nothing"),
+        ("mixtral", ["w2", "q_a_proj"], {"down_proj": (4, 2.0)}, "q_a_proj adapt nothing"),
     ],
     ids=str,
 )
@@ -100,7 +100,11 @@ def test_layers_can_be_picked():
         (LoraConfig(target_modules=["q_proj"], modules_to_save=["mlp"]), "holds sharded experts"),
         (LoraConfig(target_modules=["experts.1.w2"]), "only some experts"),
         (LoraConfig(target_modules=["self_attn"]), "Name the linear layers"),
-        (LoraConfig(target_modules=["nothing"]), "match nothing"),
+        (LoraConfig(target_modules=["q_a_proj"]), "match nothing"),
+        (LoraConfig(target_modules=["w2", "qproj"]), "qproj match nothing in the model. Check the spelling"),
+        (LoraConfig(target_modules=["w2", "self_atn.q_proj"]), "self_atn.q_proj match nothing"),
+        (LoraConfig(target_modules=".*qproj", target_parameters=["experts.down_proj"]), "qproj match nothing"),
+        (LoraConfig(target_modules=["q_proj"], rank_pattern={r"0\.self_attn\.q_prj": 2}), "rank_pattern .*q_prj"),
         (LoraConfig(target_parameters=["experts.w1"]), "which the model lacks"),
         (LoraConfig(r=0, target_modules=["experts"]), "ranks from 1 up"),
         (IA3Config(), "IA3Config is not supported"),
@@ -175,8 +179,8 @@ def test_exclusions_and_patterns_reach_the_experts():
         )
 
     assert adapt(exclude_modules=["experts"]) == {}
-    with pytest.warns(MoeParallelWarning, match="keys qproj of rank_pattern"):
-        assert set(adapt(rank_pattern={"experts": 2, "qproj": 1}).values()) == {(2, 4.0)}
+    with pytest.warns(MoeParallelWarning, match="rank_pattern or alpha_pattern q_a_proj adapt nothing"):
+        assert set(adapt(rank_pattern={"experts": 2, "q_a_proj": 1}).values()) == {(2, 4.0)}
 
 
 def test_layers_that_a_mamba_mixer_does_not_call_are_not_targets(monkeypatch):

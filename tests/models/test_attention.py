@@ -170,7 +170,7 @@ def test_the_check_does_not_go_by_the_precision_of_matmuls():
         torch.set_float32_matmul_precision("highest")
 
 
-@pytest.mark.parametrize("name", ["qwen3_5", "jamba", "gpt_oss"])
+@pytest.mark.parametrize("name", ["qwen3_5", "jamba", "gpt_oss", "mixtral"])
 @pytest.mark.parametrize("told_by", ["position_ids", "cu_seq_lens_q", "seq_idx"])
 def test_a_direct_call_keeps_apart_the_examples_of_transformers_collator(name, told_by):
     model, rows = build(name), [{"input_ids": e.input_ids.tolist(), "labels": e.labels.tolist()} for e in EXAMPLES]
@@ -182,6 +182,12 @@ def test_a_direct_call_keeps_apart_the_examples_of_transformers_collator(name, t
     assert_same_steps([finish_step(model, loss, torch.nn.utils.clip_grad_norm_)], expected)
     with pytest.raises(UsageError, match="takes no cache"):
         causal_lm_loss(model, inputs | {"past_key_values": DynamicCache(config=model.config)})
+
+
+def test_a_direct_call_refuses_a_packed_batch_that_the_model_would_mix():
+    packing.apply_linear_memory_kernels(model := build("indexed"), torch.device("cpu"), torch.float32)
+    with pytest.raises(UsageError, match="would mix its examples"):
+        model(torch.tensor([[3, 4, 5, 6]]), position_ids=torch.tensor([[0, 1, 0, 1]]))
 
 
 def test_a_switch_of_mode_leaves_the_recurrent_blocks_of_a_pretrained_model_on_our_kernels(saved):

@@ -3,7 +3,6 @@
 import dataclasses
 from unittest import mock
 
-import pytest
 import torch
 
 from moe_parallel import Layout, _compat
@@ -46,15 +45,8 @@ def test_accumulation_makes_the_all_to_alls_of_one_batch(saved, tmp_path):
         torch.testing.assert_close(weights(tmp_path / name), weights(tmp_path / "apart"), rtol=0, atol=5e-5)
 
 
-@pytest.mark.parametrize(("longest", "merges"), [(32, True), (33, False)])
-def test_a_rope_that_adapts_to_the_length_keeps_its_micro_batches(longest, merges):
-    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
-    model = tiny_models.build("mixtral", rope_parameters=rope, head_dim=8, max_position_embeddings=32)
-    assert may_merge(Options(), model, longest) == merges
-
-
 def test_a_model_that_cannot_pack_keeps_its_micro_batches():
-    assert not may_merge(Options(), tiny_models.build("indexed"), 8)
+    assert not may_merge(Options(), tiny_models.build("indexed"))
 
 
 def test_micro_batches_are_merged_only_as_far_as_no_expert_is_recomputed():

@@ -233,7 +233,7 @@ def _without_noise(model: Model) -> Model:
 
 def _make_loader(options: Options, model: Model, data: Data | None, steps: int) -> Loader:
     unpackable, merge_up_to = packing_unsupported_reason(unwrap(model)), None
-    if may_merge(options, model, None):
+    if may_merge(options, model):
         merge_up_to = options.per_device_train_batch_size * options.max_seq_length
     if data:
         sequences = training_sequences(data.training, options, data.rounds)

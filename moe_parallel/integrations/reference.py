@@ -1,0 +1,67 @@
+"""The frozen reference of DPO, KTO and GRPO: the model that trains as it starts, unless the user gives another."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+from transformers import PreTrainedModel
+
+from moe_parallel.checkpoint.resume.state import load_checkpoint, save_checkpoint
+from moe_parallel.distributed.shards import fill_from, local
+from moe_parallel.errors import warn
+from moe_parallel.models.attention import attention_of
+from moe_parallel.models.build import build_empty, materialize
+from moe_parallel.models.layers import find_towers
+from moe_parallel.models.wrappers import Model, base_frozen_weights, base_tensors, unwrap
+from moe_parallel.parallel.fsdp import reshard
+from moe_parallel.state import get_state
+
+_FOLDER = "reference"  # in a trainer's checkpoint
+
+
+def build_reference(policy: Model) -> PreTrainedModel:
+    """Return a model with the policy's class and config, as they are now, and with no weights."""
+    base = unwrap(policy)
+    reference = build_empty(copy.deepcopy(base.config), base.dtype, attention_of(base), bool(find_towers(base)))
+    reference.name_or_path = get_state(policy).source or base.name_or_path
+    return reference
+
+
+def is_source_of(policy: Model, name: str) -> bool:
+    source = get_state(policy).source or unwrap(policy).name_or_path
+    return name == source or (Path(name).is_dir() and Path(name).resolve() == Path(source).resolve())
+
+
+@torch.no_grad()
+def copy_weights(policy: Model, reference: PreTrainedModel) -> None:
+    """Give a sharded reference the weights that the policy has now. Quantized experts cannot have changed."""
+    reshard(policy)
+    weights, quantized = base_tensors(policy), base_frozen_weights(reference)
+    for name, tensor in base_tensors(reference).items():
+        if name in quantized:
+            continue
+        if tensor.is_meta:
+            materialize(tensor, get_state(reference).device)
+        if _sharding_of(weight := weights[name]) == _sharding_of(tensor):
+            local(tensor).copy_(local(weight))
+        else:  # the user has applied FSDP2
+            fill_from(tensor, weight.full_tensor() if isinstance(weight, DTensor) else weight)
+
+
+def save_reference(reference: PreTrainedModel, checkpoint: str) -> None:
+    """For a reference that follows the policy, and whose weights the source therefore cannot give back."""
+    get_state(reference).updated = set(base_tensors(reference))
+    save_checkpoint(reference, Path(checkpoint, _FOLDER))
+
+
+def load_reference(reference: PreTrainedModel, checkpoint: str) -> None:
+    if (path := Path(checkpoint, _FOLDER)).exists():
+        load_checkpoint(reference, path)
+    else:
+        warn(f"{checkpoint} was saved without a reference that follows the model, so that starts from the base again.")
+
+
+def _sharding_of(tensor: torch.Tensor) -> Any:
+    return (tensor.device_mesh, tensor.placements) if isinstance(tensor, DTensor) else None
