@@ -31,7 +31,7 @@ setup(
         "jinja2",
         "numpy",
         "packaging",
-        "pillow>=10.1",
+        "pillow>=11.3",
         "psutil",
         "pyyaml",
         "tqdm",

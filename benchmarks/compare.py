@@ -43,7 +43,7 @@ def make_rows(settings: Settings) -> list[list[list[int]]]:
         ]
     examples = read_data(
         Options(data_path=settings.data_path, max_seq_length=2**20), name, datetime(2026, 1, 1)
-    ).examples
+    ).training
     if settings.rows:
         rows = [(e.input_ids, e.labels) for e in (examples[index % len(examples)] for index in range(count))]
     else:

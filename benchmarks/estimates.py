@@ -112,7 +112,7 @@ class LiveBytes(TorchDispatchMode):
 
 
 def prepare(options: Options, device: torch.device, device_type: str) -> tuple[Any, ModelProfile, Workload]:
-    name, length = name_model(options)[0], options.max_seq_length
+    name, length = name_model(options)[0], options.sequence_length
     tokens = length * options.per_device_train_batch_size
     # The estimate is of eager layers.
     options = dataclasses.replace(options, torch_compile=options.torch_compile is True)
@@ -139,7 +139,7 @@ def measure(options: Options, device: torch.device, counts_sent: bool = True) ->
     trainer = Trainer(
         model, dataclasses.replace(options, learning_rate=0.0, learning_rates=None, balance_experts=False)
     )
-    sizes = options.per_device_train_batch_size, options.max_seq_length, options.gradient_accumulation_steps
+    sizes = options.per_device_train_batch_size, options.sequence_length, options.gradient_accumulation_steps
     step, sent = next(iter(random_loader(model, *sizes))), SentBytes()
     with sent if counts_sent else contextlib.nullcontext():
         trainer.train_step(step)
@@ -176,7 +176,7 @@ def measure_kept(options: Options, device: torch.device) -> dict[str, tuple[floa
         return readings[-1] - readings[-2]
 
     weights = added(1, 2)  # that FSDP2 has gathered
-    found = added(options.per_device_train_batch_size, options.max_seq_length) - weights
+    found = added(options.per_device_train_batch_size, options.sequence_length) - weights
     return {"kept": (estimate.estimate(profile, run).activations, found)}
 
 

@@ -69,7 +69,7 @@ def ours(settings: Settings, dtype: torch.dtype, device: torch.device, longest: 
         max_tokens=size * longest,
         max_seqlen=longest,
         gradient_accumulation_steps=accumulation,
-        merged_tokens=min(size * max(Options.max_seq_length, longest), size * accumulation * longest)
+        merged_tokens=min(size * max(Options().sequence_length, longest), size * accumulation * longest)
         if packs
         else None,
     )

@@ -51,6 +51,7 @@ class ShardedState:
     source: str | None = None  # the pretrained model that fills those on the meta device
     origin: Origin | None = None  # its files and keys, once it has been read
     has_default_dtype: bool = False  # the user has named none, so an export leaves untrained tensors in the source's
+    max_image_pixels: int | None = None  # to which the training has scaled its images, and so an export's processor
     quantization: Quantization | None = None  # where this run has quantized the experts
     new_tokens: tuple[int, ...] = ()  # the ids whose rows start as the mean of the source's others
     adapter_seed: int | None = None  # of a model that has our adapters

@@ -111,7 +111,7 @@ def _train(options: Options, argv: list[str]) -> None:
     def job(device: Any) -> None:
         from moe_parallel.train.run import run
 
-        run(options, device, args.config_files(argv), argv[1:])
+        run(options, device, args.config_files(argv), argv[1:], args.read(Options, argv[1:]).tool_defaults)
 
     _on_ranks(options, argv, job)
 

@@ -28,6 +28,7 @@ class Parsed(Generic[T]):
     options: T
     notices: list[str]  # on the names of other tools
     environment: dict[str, str]  # what those set there, such as a token
+    tool_defaults: list[str]  # the options that have another tool's default
 
 
 def parse(cls: type[T], argv: list[str]) -> T:
@@ -74,7 +75,7 @@ def read(cls: type[T], argv: list[str]) -> Parsed[T]:
             found.with_spellings(each) for each in conflicts if failed.isdisjoint(re.findall(r"--(\w+)", each))
         ]
     refuse_all(problems)
-    return Parsed(options, found.notices, found.environment)
+    return Parsed(options, found.notices, found.environment, list(found.tool_defaults))
 
 
 def config_files(argv: list[str]) -> list[str]:

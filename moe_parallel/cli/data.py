@@ -11,10 +11,10 @@ from transformers import PreTrainedTokenizerBase
 from moe_parallel.checkpoint.hf.pretrained import build_model
 from moe_parallel.cli.terminal import printable
 from moe_parallel.data.examples import Example, Examples
-from moe_parallel.data.packing import BestFit
+from moe_parallel.data.packing import BestFit, Wrapped
 from moe_parallel.data.shapes import IGNORE
 from moe_parallel.models.packing import packing_unsupported_reason
-from moe_parallel.train.data import check_packing, read_data
+from moe_parallel.train.data import check_packing, describe_packing, read_data
 from moe_parallel.train.model import builds_own_code, name_model
 from moe_parallel.train.options import Options
 
@@ -28,26 +28,23 @@ def show_data(options: Options, as_json: bool, count: int) -> None:
         model = build_model(name, None, options.attn_implementation, options.num_layers, builds_own_code(options, name))
         check_packing(options, packing_unsupported_reason(model))
     data = read_data(options, name, datetime.now(), adapter=adapter)
+    fitted = data.lengths.fit(data.whole) if options.packs != "wrapped" else data.whole
     if as_json:
-        for example in data.examples:
+        for example in fitted:
             line = {"input_ids": example.input_ids.tolist(), "labels": example.labels.tolist()}
             images = [{"path": each.path or None, "start": each.start, "stop": each.stop} for each in example.images]
             print(json.dumps(line | ({"images": images} if images else {})))
         return
-    for number, example in enumerate(itertools.islice(data.examples, count), 1):
+    for number, example in enumerate(itertools.islice(fitted, count), 1):
         print(f"Example {number}: {len(example):,} tokens, of which {example.num_targets:,} are [[trained]].")
         print(_marked(example, data.tokenizer, sys.stdout.isatty()))
         print()
-    _print_lengths(data.examples)
-    tokens, capacity = int(data.examples.lengths.sum()), options.max_seq_length
-    print(f"\nTargets: {data.examples.targets.sum() / tokens:.1%} of {tokens:,} tokens.")
-    cut, whole = data.examples.cut_to(capacity), int(data.examples.whole_lengths.sum())
-    for strategy, sequences, filled in (
-        ("bfd", len(BestFit(cut, cut.lengths, capacity)), int(cut.lengths.sum())),
-        ("wrapped", -(-whole // capacity), whole),
-    ):
-        share = filled / sequences / capacity
-        print(f"Packing with {strategy}: {sequences:,} sequences of {capacity:,} tokens, {share:.1%} full.")
+    _print_lengths(data.whole)
+    tokens, capacity = int(fitted.lengths.sum()), options.sequence_length
+    print(f"\nTargets: {fitted.targets.sum() / tokens:.1%} of {tokens:,} tokens.")
+    if len(apart := data.lengths.fit(data.whole)):
+        print(describe_packing(apart, BestFit(apart, apart.lengths, capacity), capacity))
+    print(describe_packing(data.whole, Wrapped(data.whole, data.whole.lengths, data.lengths.limit), capacity))
 
 
 def _marked(example: Example, tokenizer: PreTrainedTokenizerBase | None, color: bool) -> str:
@@ -73,7 +70,7 @@ def _print_lengths(examples: Examples) -> None:
     lengths = examples.whole_lengths
     points = {"least": 0, "median": 50, "90%": 90, "99%": 99, "most": 100}
     figures = (f"{name} {np.percentile(lengths, point, method='nearest'):,}" for name, point in points.items())
-    print(f"Lengths of {len(lengths):,} examples before truncation, in tokens: {', '.join(figures)}.")
+    print(f"Lengths of {len(lengths):,} examples before any cut, in tokens: {', '.join(figures)}.")
     powers = np.ceil(np.log2(lengths)).astype(int)
     counts = np.bincount(powers)
     for power in range(powers.min(), powers.max() + 1):

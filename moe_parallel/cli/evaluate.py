@@ -34,7 +34,7 @@ def show_loss(options: EvalOptions, device: torch.device) -> None:
         images = images_of(options, subject.base or subject.configs, config, tokenizer)
     vocab_size = vocabulary_size(config, subject.adapter.new_tokens if subject.adapter else ())
     now = gather_objects(datetime.now())[0]
-    sets = DataReader(options, vocab_size, tokenizer, now, device, images).read_evaluation()
+    sets = DataReader(options, vocab_size, tokenizer, now, device, images, config).read_evaluation()
     with raise_on_all_ranks():
         check_images(options, config, list(sets.values()))
     if any(examples.has_images for examples in sets.values()):

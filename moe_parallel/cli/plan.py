@@ -36,7 +36,7 @@ from moe_parallel.planner.savers import WayToFit, cheapest_savers
 from moe_parallel.planner.step_counts import count_step
 from moe_parallel.planner.timing import Setting, expected_imbalance, step_time
 from moe_parallel.planner.traffic import traffic
-from moe_parallel.train.data import check_packing
+from moe_parallel.train.data import check_packing, warn_of_context
 from moe_parallel.train.export import adapter_bytes
 from moe_parallel.train.model import build_trainable, name_model
 from moe_parallel.train.options import Options
@@ -107,6 +107,7 @@ class Planner:
         self.profile = ModelProfile(model, released)
         self.shards_experts = bool(experts) and not any(map(unsupported_reason, experts.values()))
         self.base, self.can_run = unwrap(model), functools.cache(self._can_run)
+        warn_of_context(options, self.base.config)
         check_packing(options, packing_unsupported_reason(self.base))
         if config.uses_simple_fsdp:
             LayerStack.of(model, "--fsdp_mode graph")
@@ -176,7 +177,7 @@ class Planner:
 
     def _candidate(self, layout: Layout, cluster: Cluster) -> Candidate:
         """Where more ranks share a batch than under the user's own flags, more micro-batches keep the global batch."""
-        options, length, gpu = self.options, self.options.max_seq_length, cluster.gpu
+        options, length, gpu = self.options, self.options.sequence_length, cluster.gpu
         batch_size, ranks_per_batch = options.per_device_train_batch_size, layout.tensor * layout.context
         accumulation = options.gradient_accumulation_steps * ranks_per_batch
         accumulation //= options.tensor_degree * options.context_degree
@@ -265,7 +266,7 @@ def _describe(candidate: Candidate, best: Candidate, options: Options, cluster: 
         "flags": chosen,
         "activation_checkpointing": run.activation_checkpointing,
         "activation_checkpointing_by_layer": candidate.checkpointing,
-        "global_batch_size": candidate.step_tokens // options.max_seq_length,
+        "global_batch_size": candidate.step_tokens // options.sequence_length,
         "estimated_tokens_per_second_per_gpu": round(candidate.speed / cluster.gpus),
         "estimated_mfu": round(candidate.mfu, 3),
         "estimated_hours": tokens / candidate.speed / 3600,
@@ -310,7 +311,7 @@ def _remedies(planner: Planner, cluster: Cluster) -> Iterator[str]:
     )
     if card := next((name for _, name in larger if planner.fits(cluster._replace(gpu=GPUS[name]))), None):
         yield f"--gpu {card}" if cluster.gpu in GPUS.values() else f"--gpu {card}, and no --gpu_memory_gb"
-    lengths = [options.max_seq_length >> power for power in range(1, 8) if options.max_seq_length >> power >= 256]
+    lengths = [options.sequence_length >> power for power in range(1, 8) if options.sequence_length >> power >= 256]
     smaller: dict[str, list[Any]] = {"max_seq_length": lengths, "per_device_train_batch_size": [1]}
     smaller["activation_checkpointing"] = ["full"]
     for name, values in smaller.items():

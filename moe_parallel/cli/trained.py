@@ -58,6 +58,7 @@ class Trained:
         model = build_model(self.configs, dtype, attn_implementation, None, trust, whole=True)
         model.name_or_path = model.config.name_or_path = self.base or ""
         get_state(model).new_tokens = tuple(self.stored.state.get("new_tokens", ()))
+        get_state(model).max_image_pixels = self.stored.state.get("max_image_pixels")
         get_state(model).has_default_dtype = self.stored.state.get("has_default_dtype", model.dtype == torch.bfloat16)
         return model
 

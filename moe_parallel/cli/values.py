@@ -72,7 +72,7 @@ def convert(given: Any, item: Field[Any], label: str) -> Any:
     for bound, limit in bounds.items():
         words, holds = _BOUNDS[bound]
         for number in value.values() if isinstance(value, dict) else value if isinstance(value, tuple) else [value]:
-            if not holds(number, limit):
+            if not isinstance(number, str) and not holds(number, limit):
                 raise UsageError(f"{label} must be {words} {limit}, not {quoted(number)}.")
     if item.metadata["path"] and not isinstance(value, bool):
         return tuple(_path(each, label) for each in value) if isinstance(value, tuple) else _path(value, label)

@@ -27,7 +27,8 @@ from moe_parallel.run_files import cache_folder
 _TOKENS = pa.list_(pa.int32())
 _OF_AN_IMAGE = {"data": pa.large_binary(), "start": pa.int32(), "stop": pa.int32()}
 _IMAGES = pa.list_(pa.struct([(name, _OF_AN_IMAGE.get(name, pa.string())) for name in ImageRef._fields]))
-_SCHEMA = pa.schema({"input_ids": _TOKENS, "labels": _TOKENS, "targets": pa.int32(), "images": _IMAGES})
+_COLUMNS = {"input_ids": _TOKENS, "labels": _TOKENS, "targets": pa.int32(), "images": _IMAGES}
+_SCHEMA = pa.schema(_COLUMNS | {"is_text": pa.bool_(), "place": pa.string()})
 _CHECKSUM_BYTES = 16
 
 
@@ -49,14 +50,17 @@ def ensure_cached(sources: Sequence[Source], encoder: Encoder, cores: int = 1) -
     # With this package's own source in the key, no release reads the masks of another.
     code = [path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))]
     of_images = [encoder.images.describe(), *(source.name for source in sources)] if encoder.images else []
-    key = xxhash.xxh3_128_hexdigest(b"\0".join([*code, *map(os.fsencode, [inputs, *of_images, *library_versions()])]))
+    settings = [inputs, encoder.describe_rules(), *of_images, *library_versions()]
+    key = xxhash.xxh3_128_hexdigest(b"\0".join([*code, *map(os.fsencode, settings)]))
     _remove_abandoned_files()
     if is_cached(key) and (not encoder.images or _has_same_image_files(key)):
         logger.info(f"The tokens are read from the cache {cache_path(key)}.")
         return key
 
     report, digest = Report(), xxhash.xxh3_128()
-    rows = _read_rows(sources, ReadOptions(encoder.shapes.rate_header, encoder.data_encoding), report)
+    rows = _read_rows(
+        sources, ReadOptions(encoder.shapes.rate_header, encoder.data_encoding, encoder.text_unit), report
+    )
     with writing(key) as path:
         with (
             pa.ipc.new_file(str(path), _SCHEMA) as writer,
@@ -81,18 +85,24 @@ def _remove_abandoned_files() -> None:
 
 
 def is_cached(key: str) -> bool:
-    """A file that was cut short or altered counts as absent."""
+    return checksum_of(key) is not None
+
+
+def checksum_of(key: str) -> bytes | None:
+    """Return None for a file that is absent, cut short or altered."""
     try:
         with (path := cache_path(key)).open("rb") as file:
             size = file.seek(-_CHECKSUM_BYTES, os.SEEK_END)
-            return file.read() == _checksum(path, size)
+            return stored if (stored := file.read()) == _checksum(path, size) else None
     except OSError:
-        return False
+        return None
 
 
 def _has_same_image_files(key: str) -> bool:
-    images = open_cache(key).examples.images
-    return images is None or all(stamp_of(path) == stamp for path, stamp, _ in images.files())
+    """Those that were read, and those for which a row was skipped."""
+    tokenized = open_cache(key)
+    read = (each[:2] for each in tokenized.examples.images.files()) if tokenized.examples.images else ()
+    return all(stamp_of(path) == stamp for path, stamp in itertools.chain(tokenized.report.failed_images.items(), read))
 
 
 def _checksum(path: Path, size: int) -> bytes:
@@ -119,10 +129,8 @@ def _as_batch(encoded: Encoded, digest: xxhash.xxh3_128) -> pa.RecordBatch:
         digest.update((stop - start).to_bytes(8) + input_ids.tobytes() + labels.tobytes())
         digest.update("".join(image.checksum for image in images).encode())
     columns = [pa.ListArray.from_arrays(offsets, values) for values in (encoded.input_ids, encoded.labels)]
-    return pa.record_batch(
-        [*columns, encoded.targets, pa.array([list(map(tuple, each)) for each in encoded.images], _IMAGES)],
-        schema=_SCHEMA,
-    )
+    images = pa.array([list(map(tuple, each)) for each in encoded.images], _IMAGES)
+    return pa.record_batch([*columns, encoded.targets, images, encoded.is_text, encoded.places], schema=_SCHEMA)
 
 
 @contextlib.contextmanager
@@ -146,17 +154,28 @@ def writing(key: str) -> Iterator[Path]:
 def open_cache(key: str) -> Tokenized:
     mapped = pa.memory_map(str(cache_path(key)))
     file = pa.ipc.open_file(mapped.read_buffer(mapped.size() - _CHECKSUM_BYTES))
-    blocks, columns, of_images = [], [], []
+    blocks, columns, of_images, places = [], [], [], []
     for number in range(file.num_record_batches):
-        input_ids, labels, targets, images = file.get_batch(number).columns
+        input_ids, labels, targets, images, is_text, place = file.get_batch(number).columns
         of_images.append(images)
+        places.append(place)
         blocks.append(Example(input_ids.values.to_numpy(), labels.values.to_numpy()))
         offsets = input_ids.offsets.to_numpy() if len(targets) else np.zeros(1, np.int32)
-        columns.append([np.full(len(targets), number, np.int32), offsets[:-1], np.diff(offsets), targets.to_numpy()])
-    block, start, lengths, counts = (np.concatenate(column) for column in zip(*columns, strict=True))
+        sizes = [np.diff(offsets), targets.to_numpy(), is_text.to_numpy(zero_copy_only=False)]
+        columns.append([np.full(len(targets), number, np.int32), offsets[:-1], *sizes])
+    block, start, lengths, counts, is_text = (np.concatenate(column) for column in zip(*columns, strict=True))
     summary = file.get_batch_with_custom_metadata(file.num_record_batches - 1).custom_metadata
     examples = Examples(
-        blocks, block, start, lengths.astype(np.int64), counts.astype(np.int64), images=_stored_images(of_images)
+        blocks=blocks,
+        block=block,
+        start=start,
+        whole_lengths=lengths.astype(np.int64),
+        whole_targets=counts.astype(np.int64),
+        is_text=is_text,
+        continues=np.zeros(len(block), bool),
+        rows=np.arange(len(block)),
+        places=pa.chunked_array(places),
+        images=_stored_images(of_images),
     )
     report = Report.from_json(json.loads(summary["report"]))
     return Tokenized(examples, report, summary["digest"].decode(), summary["inputs"].decode())

@@ -1,70 +1,121 @@
-"""Rendering a conversation with a stock chat template, in a form that the template takes, and saying what it drops."""
+"""Rendering a conversation with a stock chat template, in a form of which the template leaves nothing out."""
 
 import contextlib
 import dataclasses
+import itertools
 import json
-from collections import Counter, defaultdict
+import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from moe_parallel.data.chat_template import REASONING_KEYS, ChatTemplate, unsuited, with_text_arguments
+from moe_parallel.data import dropped
+from moe_parallel.data.chat_template import ChatTemplate, unsuited, with_text_arguments
 from moe_parallel.data.conversations import Conversation, Message, as_tool_turns
-from moe_parallel.data.markers import Detail, Mark, MarkedConversation, Marker, Part, find_marks
+from moe_parallel.data.dropped import Dropped, dropped_calls, dropped_text
+from moe_parallel.data.markers import Detail, Mark, MarkedConversation, Part, find_marks
 from moe_parallel.data.masks import Span, SpanFinder
+from moe_parallel.data.reasoning import REASONING, REASONING_IS_CONTEXT, with_reasoning_key, with_think_tags
 from moe_parallel.data.rows import BrokenRow
 
-# Each completes "3 examples ...".
-_DROPPED_REASONING = "have reasoning that the chat template leaves out, and that is not learned"
-_DROPPED_WORDS = "have text beside a tool call or a thought that the chat template leaves out, and that is not learned"
-_DROPPED_CALLS = "have a tool call that the chat template leaves out, and that is not learned"
-_DROPPED_NAME = "have a name on a turn that the chat template leaves out"
-_SHORTENED = "have a turn that the chat template shortens"
-_DROPPED = {
-    Part.REASONING_START: _DROPPED_REASONING,
-    Part.REASONING_END: _DROPPED_REASONING,
-    Part.ARGUMENT: "have arguments of a tool call that the chat template leaves out",
-    Part.RESULT: "have tool_responses of which the chat template leaves something out",
-    Part.TOOL: "list tools that the chat template leaves out",
-}
+# A template may leave these out of a turn once it is history, as it does for a served model.
+_OF_HISTORY = (dropped.REASONING, dropped.WORDS, dropped.PART_OF_A_TURN)
+_END_OF_THOUGHT = re.compile(r"\s*(</think>\s*)?")
 
 
 class Rendered(NamedTuple):
     text: str
     spans: list[Span]  # that are trained
-    notes: set[str]  # what the template changes or drops
+    notes: set[str]  # what the template changes. Each completes "3 examples ...".
+    dropped: frozenset[Dropped] = frozenset()
 
     def noting(self, note: str) -> "Rendered":
         return self._replace(notes={*self.notes, note})
 
 
-def render(template: ChatTemplate, conversation: Conversation) -> Rendered:
-    messages, with_tools = conversation.messages, "tools" in conversation.variables
+def render(template: ChatTemplate, conversation: Conversation, may_lose: bool = False) -> Rendered:
+    """Unless it `may_lose` them, the row is broken if the template cannot show something that it has."""
     if clash := template.reserved & conversation.variables.keys():
         raise BrokenRow(f"chat_template_kwargs sets {min(clash)}, which is no variable of a template. Remove it.")
-    if _any_has(messages, "tool_responses") and not template.mentions("tool_responses", with_tools):
-        return render(template, as_tool_turns(conversation))
+    conversation = _in_its_spelling(template, conversation)
+    rendered = _render(template, conversation)
+    if any(what == dropped.CALL for what, _ in rendered.dropped) and (apart := _one_call_a_turn(conversation)):
+        with contextlib.suppress(BrokenRow):
+            rendered, conversation = _render(template, apart), apart
+    # What an untrained turn loses is not missed, since a served model would not see it either.
+    losses = [each for each in rendered.dropped if each.what not in _OF_HISTORY or conversation.trained[each.turn]]
+    for what, turn in {each.what: each for each in sorted(losses, reverse=True)}.values():
+        if not (may_lose or (what in _OF_HISTORY and _is_shown_when_last(template, conversation, what, turn))):
+            where = f" in turn {turn + 1}" if turn < len(conversation.messages) else ""
+            raise unsuited(f"leaves out {what}{where}")
+    notes = {f"have {what} that the chat template leaves out, and that is not learned" for what, _ in losses}
+    return rendered._replace(notes=rendered.notes | notes)
+
+
+def _in_its_spelling(template: ChatTemplate, conversation: Conversation) -> Conversation:
+    """Give the tools' results and the reasoning the form that this template reads."""
+    with_tools = "tools" in conversation.variables
+    if _any_has(conversation.messages, "tool_responses") and not template.mentions("tool_responses", with_tools):
+        conversation = as_tool_turns(conversation)
+    messages, knows_tags = conversation.messages, template.mentions("</think>", with_tools)
     for turn, message in enumerate(messages, 1):
         # Its name is the one text that a result is sure to have, and so what shows where the template puts it.
         if not all(isinstance(name := r.get("name"), str) and name.strip() for r in message.get("tool_responses", ())):
             raise BrokenRow(f"one of the tool_responses of turn {turn} has no name. Give it its function's name.")
-    errors = []
+    if template.reasoning_key or knows_tags:
+        messages = [with_reasoning_key(message, knows_tags) for message in messages]
+    if knows_tags and not template.reasoning_key:
+        messages = list(map(with_think_tags, messages))
+    return dataclasses.replace(conversation, messages=messages)
+
+
+def _is_shown_when_last(template: ChatTemplate, conversation: Conversation, what: str, turn: int) -> bool:
+    if turn == len(conversation.messages) - 1:
+        return False
+    start = {name: getattr(conversation, name)[: turn + 1] for name in ("messages", "trained")}
+    return Dropped(what, turn) not in _render(template, dataclasses.replace(conversation, **start)).dropped
+
+
+def _one_call_a_turn(conversation: Conversation) -> Conversation | None:
+    """GPT-OSS stops at each call. So put each call before its own result, or return None if one has no result."""
+    turns: list[tuple[Message, bool]] = []
+    given = iter(zip(conversation.messages, conversation.trained, strict=True))
+    for message, is_trained in given:
+        if len(calls := message.get("tool_calls", ())) < 2:
+            turns.append((message, is_trained))
+            continue
+        results = [result for result, _ in itertools.islice(given, len(calls))]
+        if [result["role"] for result in results] != ["tool"] * len(calls):
+            return None
+        by_id = {call.get("id"): call for call in calls}
+        if by_id.keys() == {result.get("tool_call_id") for result in results} and len(by_id) == len(calls):
+            calls = [by_id[result.get("tool_call_id")] for result in results]
+        for number, (call, result) in enumerate(zip(calls, results, strict=True)):
+            calling = {"role": "assistant", "content": ""} if number else message
+            turns += [(calling | {"tool_calls": [call]}, is_trained), (result, False)]
+    return dataclasses.replace(conversation, messages=[m for m, _ in turns], trained=[each for _, each in turns])
+
+
+def _render(template: ChatTemplate, conversation: Conversation) -> Rendered:
+    messages, errors = conversation.messages, []
     for respell in _spellings(template, messages):
         try:
             return _render_as(template, conversation, respell)
         except BrokenRow as error:
             errors.append(error)
 
-    if _any_has(messages, "tool_calls") and not template.mentions("tool_calls", with_tools):
+    if _any_has(messages, "tool_calls") and not template.mentions("tool_calls", "tools" in conversation.variables):
         as_list = template.mentions("<|tool_call|>", with_tools=True)
         as_text = dataclasses.replace(conversation, messages=[_with_text_calls(m, as_list) for m in messages])
         note = "have tool calls, which the chat template lacks, so they are trained as JSON text"
-        return render(template, as_text).noting(note)
-    if [message["role"] for message in messages[:2]] == ["system", "user"]:
-        system, user, *others = messages
-        joined = {**user, "content": f"{system['content']}\n\n{user['content']}"}
-        without_system = dataclasses.replace(conversation, messages=[joined, *others], trained=conversation.trained[1:])
+        return _render(template, as_text).noting(note)
+    if (roles := [message["role"] for message in messages[:2]]) in (["system", "user"], ["system", "system"]):
+        system, following, *others = messages
+        joined = {**following, "content": f"{system['content']}\n\n{following['content']}"}
+        fewer = dataclasses.replace(conversation, messages=[joined, *others], trained=conversation.trained[1:])
+        rendered = _render(template, fewer)
+        rendered = rendered._replace(dropped=frozenset(Dropped(what, turn + 1) for what, turn in rendered.dropped))
         note = "have a system message that the chat template lacks, so it leads the user's first turn"
-        return render(template, without_system).noting(note)
+        return rendered.noting(note) if roles[1] == "user" else rendered
     raise errors[0]
 
 
@@ -72,17 +123,16 @@ def _spellings(template: ChatTemplate, messages: list[Message]) -> Iterator[Call
     """Ways to write a turn for this template, the most faithful first."""
 
     def with_own_key(message: Message) -> Message:
-        return {template.reasoning_key if key == REASONING_KEYS[0] else key: value for key, value in message.items()}
+        return {(template.reasoning_key or key) if key == REASONING else key: value for key, value in message.items()}
 
-    def without_reasoning_beside_words(message: Message) -> Message:
-        """GPT-OSS's template takes a call with reasoning or with words, and not with both."""
-        if "tool_calls" in message and message["content"]:
-            return {key: value for key, value in message.items() if key != REASONING_KEYS[0]}
+    def with_words_as_reasoning(message: Message) -> Message:
+        """GPT-OSS's template takes a call with reasoning or with words, and writes either as reasoning."""
+        if "tool_calls" in message and REASONING in message and message["content"]:
+            message = message | {REASONING: f"{message[REASONING]}\n\n{message['content']}", "content": ""}
         return with_own_key(message)
 
-    has_reasoning = _any_has(messages, REASONING_KEYS[0])
     spellings: list[Callable[[Message], Message]] = (
-        [with_own_key, without_reasoning_beside_words] if has_reasoning else [dict]
+        [with_own_key, with_words_as_reasoning] if _any_has(messages, REASONING) else [dict]
     )
     for spelling in spellings:
         yield spelling
@@ -103,63 +153,29 @@ def _render_as(template: ChatTemplate, conversation: Conversation, respell: Call
     else:
         raise unsuited("renders a turn differently once it is marked, so the turns cannot be told apart")
 
-    notes = _dropped_text(messages, marked, text, marks)
-    notes |= {
-        f"list {name} that the chat template leaves out"
+    losses = dropped_text(messages, marked, text, marks) | {
+        Dropped(f"the list of {name}", len(messages))
         for name in ("tools", "documents")
         if variables.get(name) and not template.mentions(name, "tools" in variables)
     }
+    notes = set()
     if any(str(message.get("name", "")) not in text for message in messages if message["role"] != "tool"):
-        notes.add(_DROPPED_NAME)
+        notes.add("have a name on a turn that the chat template leaves out")
     finder = SpanFinder(template, marked, text, marks)
     spans = finder.find()
-    notes |= _dropped_calls(messages, finder.text, spans, marks)
-    return Rendered(finder.text, [span for span in spans if conversation.trained[span.turn]], notes)
+    losses |= dropped_calls(messages, finder.text, spans, marks)
+    trained = [
+        _after_reasoning(span, text, marks) if REASONING_IS_CONTEXT in messages[span.turn] else span
+        for span in spans
+        if conversation.trained[span.turn]
+    ]
+    return Rendered(finder.text, [span for span in trained if span.start <= span.end], notes, frozenset(losses))
 
 
-def _dropped_text(messages: list[Message], marked: MarkedConversation, text: str, marks: list[Mark]) -> set[str]:
-    """Refuse a turn that is left out whole, and return a note for each kind of smaller loss."""
-    found, notes = {mark.marker: mark.position for mark in marks}, set()
-    for turn, content in marked.contents.items():
-        start, end = (found.get(Marker(turn, part)) for part in (Part.CONTENT_START, Part.CONTENT_END))
-        message = messages[turn]
-        has_more = message["role"] == "assistant" and ("tool_calls" in message or "</think>" in message["content"])
-        if content and end is None and not has_more:
-            raise unsuited(f"leaves out turn {turn + 1}, the {message['role']}'s")
-        if content and end is None:
-            notes.add(_DROPPED_WORDS)
-        elif content and (start is None or _is_shorter(text[start:end], content)):
-            notes.add(_SHORTENED)
-    missing = [marker for marker in marked.planted if marker not in found and marker.part in _DROPPED]
-    # A call that is left out takes its arguments with it.
-    lose_calls = {marker.turn for marker in marked.planted if marker.part is Part.CALL and marker not in found}
-    return notes | {
-        _DROPPED[marker.part] for marker in missing if not (marker.part is Part.ARGUMENT and marker.turn in lose_calls)
-    }
-
-
-def _dropped_calls(messages: list[Message], text: str, spans: list[Span], marks: list[Mark]) -> set[str]:
-    """Refuse a turn of whose calls none is left, and return a note if only some are."""
-    found, notes = {mark.marker for mark in marks}, set()
-    written: defaultdict[int, str] = defaultdict(str)
-    for span in spans:
-        written[span.turn] += text[span.start : span.end]
-    for turn, message in enumerate(messages):
-        names = [call["function"]["name"] for call in message.get("tool_calls", ())]
-        # With no marker, as where the template prints a call's id alone, the names have to show the calls.
-        shown = sum(Marker(turn, Part.CALL, number) in found for number in range(len(names))) or sum(
-            min(count, written[turn].count(name) - message["content"].count(name))
-            for name, count in Counter(names).items()
-        )
-        if names and shown <= 0:
-            raise unsuited(f"leaves out the tool calls of turn {turn + 1}")
-        if shown < len(names):
-            notes.add(_DROPPED_CALLS)
-    return notes
-
-
-def _is_shorter(rendered: str, content: str) -> bool:
-    return len(rendered) < len(content) and len("".join(rendered.split())) < len("".join(content.split()))
+def _after_reasoning(span: Span, text: str, marks: list[Mark]) -> Span:
+    ends = [place for (turn, part, _), place in marks if turn == span.turn and part is Part.REASONING_END]
+    closed = _END_OF_THOUGHT.match(text, ends[-1]) if ends else None
+    return span._replace(start=max(span.start, closed.end())) if closed else span
 
 
 def _any_has(messages: list[Message], key: str) -> bool:

@@ -94,14 +94,14 @@ class ChatTemplate:
         return []
 
     @functools.cached_property
-    def reasoning_key(self) -> str:
-        """Under which key the template reads a turn's reasoning. Some show it only beside a tool call."""
+    def reasoning_key(self) -> str | None:
+        """Under which key the template reads a turn's reasoning, if it does. Some show it only beside a tool call."""
         for key in REASONING_KEYS:
             for reply in (ANSWER, CALLING):
                 with contextlib.suppress(BrokenRow):
                     if "Qx5thought" in self.apply([QUESTION, {**reply, key: "Qx5thought"}], {}):
                         return key
-        return REASONING_KEYS[0]
+        return None
 
     def _probe_answer(self) -> tuple[str, str]:
         """What a template with no generation prompt puts before an answer, and what any puts after the last."""

@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from moe_parallel.data.reasoning import REASONING, REASONING_IS_CONTEXT, has_thought, is_only_a_thought, with_thought
 from moe_parallel.data.rows import BrokenRow, UnsupportedRow, plain_name, printable
 from moe_parallel.data.values import objects, structure, text_of
 from moe_parallel.errors import either
@@ -32,10 +33,11 @@ _SWITCHES: tuple[str, ...] = ("weight", "train", "training", "trainable", "maske
 _SWITCHES += ("loss", "loss_weight", "loss_mask", "step_loss_mask", "loss_scale")
 _READ_ON_ANY_TURN = {"role", "content", "name", "tool_call_id", "train_detail", *_SWITCHES}
 _READ_ON_ASSISTANTS = {*_READ_ON_ANY_TURN, "reasoning_content", "tool_calls", "function_call", "tool_responses"}
+_READ_ON_ASSISTANTS |= {"channel", "recipient"}  # of Harmony
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _MEDIA = ("image", "video", "audio", "file")
 _IMAGE_PARTS = ("image", "image_url", "input_image")
-_IMAGE_KEYS = ("image", "image_url", "url", "path", "base64", "source")
+_IMAGE_KEYS = ("image", "image_url", "url", "path", "base64", "source", "value")
 _CALL_PARTS = ("tool_call", "tool_use", "function_call")
 _ARGUMENT_KEYS = ("arguments", "parameters", "params", "args", "input")
 _READ_ON_CALLS = {"id", "index", "type", "function", "name", *_ARGUMENT_KEYS, *_SWITCHES}
@@ -83,6 +85,11 @@ def conversation(turns: list[Any], fields: dict[str, Any], keys: dict[str, str],
         is_trained = turn.message["role"] == "assistant" and not turn.switched_off_by and number > context
         if turn.continues and messages and messages[-1]["role"] == "assistant" and trained[-1] == is_trained:
             messages[-1]["tool_calls"] = [*messages[-1].get("tool_calls", ()), *turn.message["tool_calls"]]
+        elif messages and _is_thought_of(messages[-1], turn.message):
+            if trained[-1] and not is_trained:
+                raise BrokenRow(f"turn {number} is not trained, and its reasoning before it is. Train both or neither.")
+            is_context = {REASONING_IS_CONTEXT: True} if is_trained and not trained[-1] else {}
+            messages[-1], trained[-1] = with_thought(messages[-1], turn.message) | is_context, is_trained
         else:
             messages.append(turn.message)
             trained.append(is_trained)
@@ -102,6 +109,13 @@ def conversation(turns: list[Any], fields: dict[str, Any], keys: dict[str, str],
         switches,
         tuple(image for _, turn in read for image in turn.images),
     )
+
+
+def _is_thought_of(earlier: Message, message: Message) -> bool:
+    """Whether the two are one turn of the assistant's, whose reasoning is written as a turn of its own."""
+    if message["role"] != "assistant" or not is_only_a_thought(earlier):
+        return False
+    return not has_thought(message) or (REASONING in earlier and REASONING in message)
 
 
 def exchange(question: Any, answer: Any) -> list[Message]:
@@ -170,7 +184,7 @@ def _read_turn(turn: dict[str, Any], number: int, keys: dict[str, str]) -> _Turn
     if given.get("train_detail"):
         raise BrokenRow(f"turn {number} has train_detail, and a turn is trained whole or not at all. Use weight.")
     role = _ROLE_OF[alias]
-    leading = (given.pop("images", None) or given.pop("image", None) or []) if role in ("user", "system") else []
+    leading = (given.pop("images", None) or given.pop("image", None) or []) if role != "assistant" else []
     leading = leading if isinstance(leading, list) else [leading]
     if media := [key for key in ("images", "image", "videos", "audio") if given.get(key)]:
         raise refers_to_media(f"turn {number} has {media[0]}")
@@ -179,6 +193,7 @@ def _read_turn(turn: dict[str, Any], number: int, keys: dict[str, str]) -> _Turn
     given = {key: value for key, value in given.items() if key in read}
 
     content = _calls_as_content(given) if alias in _CALLING_ROLES else _content(given.get("content", ""), number, role)
+    content = _by_channel(content, given, number)
     calls = [*content.calls, *objects(given.get("tool_calls") or given.get("function_call"), "tool_calls")]
     ignored |= content.ignored_keys | {key for call in calls for key in _unread_keys_of_call(call)}
     if given.get("tool_calls") and given.get("function_call"):
@@ -204,6 +219,18 @@ def _read_turn(turn: dict[str, Any], number: int, keys: dict[str, str]) -> _Turn
     continues = alias == "tool_call" and message.keys() == {"role", "content", "tool_calls"}
     switches = _switched_off_by(given, f"turn {number}") if role == "assistant" else set()
     return _Turn(message, switches, ignored, continues, (*leading, *content.images))
+
+
+def _by_channel(content: _Content, given: dict[str, Any], number: int) -> _Content:
+    """Harmony writes reasoning and each tool call as a message of its own, with a channel and a recipient."""
+    if (recipient := str(given.get("recipient") or "all")) not in ("all", "user"):
+        call = {"name": recipient.removeprefix("functions."), "arguments": content.text}
+        return content._replace(text="", calls=(*content.calls, call))
+    if (channel := plain_name(given.get("channel") or "final")) == "analysis":
+        return content._replace(text="", reasoning=content.reasoning + content.text)
+    if channel not in ("final", "commentary"):
+        raise BrokenRow(f"turn {number} has the channel {channel[:30]!r}. Use analysis, commentary or final.")
+    return content
 
 
 def _unread_keys(given: dict[str, Any], read: set[str]) -> set[str]:
@@ -235,12 +262,8 @@ def _calls_as_content(given: dict[str, Any]) -> _Content:
 
 
 def _content(content: Any, number: int, role: str) -> _Content:
-    is_parts = isinstance(content, list) and all(isinstance(p, dict) and p.get("type") == "text" for p in content)
-    if role == "tool" and not (content and is_parts):
-        if isinstance(content, list):
-            for part in content:
-                if isinstance(part, dict) and part.get("type") in _IMAGE_PARTS:
-                    raise refers_to_media(f"turn {number} has a part of type {part['type']}")
+    kinds = [isinstance(part, dict) and part.get("type") for part in content] if isinstance(content, list) else []
+    if role == "tool" and not (set(map(str, kinds)) == {"text"} or any(kind in _IMAGE_PARTS for kind in kinds)):
         return _Content(_result_text(content, f"turn {number}"))
     if not isinstance(content, list):
         return _Content(text_of(content, f"turn {number}"))
@@ -293,6 +316,6 @@ def _call(call: dict[str, Any], number: int) -> dict[str, Any]:
 def refers_to_media(evidence: str) -> UnsupportedRow:
     return UnsupportedRow(
         f"{evidence}, so the data refers to images or other media in a way that this script cannot train on. It takes "
-        "images in the user's turns of a conversation, for a model with a vision tower. For more, see "
+        "images in a conversation's requests and tool results, for a model with a vision tower. For more, see "
         "examples/vision.py."
     )

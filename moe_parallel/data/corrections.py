@@ -23,7 +23,7 @@ def correction_of_conversation(conversation: Conversation, template: ChatTemplat
     keys = {key for message in conversation.messages for key in message}
     if (
         "tool_responses" in keys
-        or (REASONING_KEYS[0] in keys and template.reasoning_key != REASONING_KEYS[0])
+        or (REASONING_KEYS[0] in keys and template.reasoning_key in REASONING_KEYS[1:])
         or template.answer_ending.missing_when_last
     ):
         return Correction.TOKENS

@@ -19,7 +19,7 @@ from moe_parallel.data.conversations import Conversation, exchange
 from moe_parallel.data.corrections import correction_of_columns, correction_of_conversation
 from moe_parallel.data.examples import Example, ImageRef
 from moe_parallel.data.image_slots import ImageStyle, placeholder_in, render_with_images
-from moe_parallel.data.images import Images
+from moe_parallel.data.images import BrokenImage, Images
 from moe_parallel.data.masks import Span
 from moe_parallel.data.offsets import tokenize_with_offsets
 from moe_parallel.data.report import Report
@@ -44,6 +44,8 @@ class Encoded(NamedTuple):
     lengths: np.ndarray
     targets: np.ndarray
     images: list[tuple[ImageRef, ...]]
+    is_text: list[bool]
+    places: list[str]
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,9 @@ class Encoder:
     data_encoding: str | None = None
     alpaca_prompt: bool = False
     images: Images | None = None  # for a model that takes them
+    text_unit: str | None = None
+    leaves_out_media: bool = False  # as the user has asked
+    keeps_lossy_rows: bool = False  # those of which something cannot be rendered, as release 0.2.0 did
 
     def __post_init__(self) -> None:
         self.shapes = Shapes(
@@ -98,6 +103,10 @@ class Encoder:
                 settings += [str(self.now.date()), self._rendered_exchange()]
         return json.dumps(settings, sort_keys=True, default=str)
 
+    def describe_rules(self) -> str:
+        """The settings that `describe` has to leave out, because checkpoints have recorded its digest."""
+        return f"{self.text_unit} {self.leaves_out_media} {self.keeps_lossy_rows}"
+
     def encode(self, rows: Iterable[NumberedRow], report: Report, cores: int = 1) -> Iterator[Encoded]:
         """Yield the examples in order, a chunk at a time."""
         with _one_thread_for_the_tokenizer():
@@ -114,16 +123,19 @@ class Encoder:
 
     def _encode_chunk(self, rows: list[NumberedRow]) -> tuple[Encoded | None, Report]:
         examples: list[Example] = []
-        report = Report()
+        report, is_text, places = Report(), list[bool](), list[str]()
         for source, row in rows:
             try:
                 of_row = self._encode_row(row, report)
             except BrokenRow as error:
                 self._reject(row, error)
                 report.skipped[source] += 1
+                report.failed_images |= error.stamps if isinstance(error, BrokenImage) else {}
                 report.first_skipped = report.first_skipped or f"{row.place}: {error}"
             else:
-                examples += of_row
+                examples += [example for example, _ in of_row]
+                is_text += [each for _, each in of_row]
+                places += [row.place.encode(errors="backslashreplace").decode()] * len(of_row)
                 report.examples[source] += len(of_row)
         if not examples:
             return None, report
@@ -133,14 +145,21 @@ class Encoder:
             lengths=np.array([len(example) for example in examples], np.int32),
             targets=np.array([example.num_targets for example in examples], np.int32),
             images=[example.images for example in examples],
+            is_text=is_text,
+            places=places,
         ), report
 
-    def _encode_row(self, row: Row, report: Report) -> list[Example]:
-        """It counts in the report only once all of it is known to be sound."""
+    def _encode_row(self, row: Row, report: Report) -> list[tuple[Example, bool]]:
+        """Return each example, and whether it is a plain text. The row counts in the report only if it is sound."""
         if isinstance(row.value, BrokenRow):
             raise row.value
         shaped, notes = self.shapes.read(row.value), set[str]()
-        examples = [self._checked(tokens) for each in shaped for tokens in self._tokenize(each, row, notes)]
+        found = [
+            (self._checked(tokens), _is_plain_text(each, tokens))
+            for each in shaped
+            for tokens in self._tokenize(each, row, notes)
+        ]
+        examples = [example for example, _ in found]
         if self._lacks_an_image(shaped, examples):
             report.first_stray_image_token = report.first_stray_image_token or row.place
         corrections = {correction_of_columns(row.value)}
@@ -151,7 +170,13 @@ class Encoder:
         report.unused_columns.update(sorted({column for each in shaped for column in each.unused_columns}))
         report.notes.update(sorted(notes))
         report.corrected.update(filter(None, corrections))
-        return examples
+        for example in examples:
+            report.added_targets.update(self._added_tokens.intersection(example.labels[1:].tolist()))
+        return found
+
+    @functools.cached_property
+    def _added_tokens(self) -> set[int]:
+        return set(getattr(self.tokenizer, "added_tokens_decoder", ()))
 
     def _lacks_an_image(self, shaped: list[Shaped], examples: list[Example]) -> bool:
         """Whether a row has an image's token or placeholder that no image fills."""
@@ -164,13 +189,9 @@ class Encoder:
 
     def _tokenize(self, shaped: Shaped, row: Row, notes: set[str]) -> list[Tokens]:
         content = shaped.content
-        if shaped.has_media and self.images:
-            notes.add(
-                "have a column of images or other media that is left out. Only a conversation takes images, from one "
-                "column: to read a prompt and its completion as one, pass --columns question=prompt,answer=completion"
-            )
-        elif shaped.has_media:
-            notes.add("refer to images or other media, which are left out")
+        if shaped.has_media:
+            self._refuse_blind_answer(shaped)
+            notes.add("have a column of images or other media, which is left out")
         if isinstance(content, list):
             return content
         if self.tokenizer is None:
@@ -181,9 +202,9 @@ class Encoder:
             draft = _Draft(content.text, [Span(content.start, len(content.text))], plain=True)
         elif self._trains_prompt(shaped) or any(message["role"] == "assistant" for message in content.messages):
             if content.images:
-                rendered = render_with_images(self._template, content, self._image_style)
+                rendered = render_with_images(self._template, content, self._image_style, self.keeps_lossy_rows)
             else:
-                rendered = chat.render(self._template, content)
+                rendered = chat.render(self._template, content, self.keeps_lossy_rows)
             draft = _Draft(rendered.text, rendered.spans, plain=False)
             notes |= rendered.notes | {f"have {key} on a turn, which is ignored" for key in content.ignored_keys}
         else:
@@ -200,6 +221,21 @@ class Encoder:
         if self.images and isinstance(content, Conversation) and content.images:
             return [self.images.expand(tokens, content.images, row)]
         return [tokens]
+
+    def _refuse_blind_answer(self, shaped: Shaped) -> None:
+        """A column of media beside a request belongs to that request. A plain text stands by itself."""
+        if self.leaves_out_media or self.keeps_lossy_rows or shaped.shape in ("text", "input_ids"):
+            return
+        why = "the model has no vision tower"
+        if self.images:
+            why = (
+                "only a conversation takes images, from one column. To read a prompt and its completion as one, pass "
+                "--columns question=prompt,answer=completion"
+            )
+        raise UnsupportedRow(
+            f"the row has a column of images or other media, without which its answer would be trained: {why}. To "
+            "train on the text alone, pass --use_images False."
+        )
 
     @functools.cached_property
     def _image_style(self) -> ImageStyle:
@@ -258,6 +294,12 @@ class Encoder:
         if not self.skip_bad_rows:
             hint = "" if isinstance(error, UnsupportedRow) else " (--skip_bad_rows goes on without such rows.)"
             raise UsageError(f"{row.place}: {error}{hint}") from error
+
+
+def _is_plain_text(shaped: Shaped, tokens: Tokens) -> bool:
+    if isinstance(shaped.content, Text):
+        return shaped.content.start == 0 and shaped.shape != "prompt/completion"
+    return isinstance(shaped.content, list) and IGNORE not in tokens.labels[1:]
 
 
 def library_versions() -> list[str]:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import xxhash
 
 from moe_parallel.data.shapes import IGNORE
 
@@ -43,13 +44,17 @@ class Example:
 
 @dataclass(frozen=True)
 class Examples(Sequence[Example]):
-    """Only the four numbers of each example are in memory. Its tokens are read when it is asked for."""
+    """Only a few numbers of each example are in memory. Its tokens are read when it is asked for."""
 
     blocks: list[Example]  # runs of examples, end to end
     block: np.ndarray
     start: np.ndarray  # within its block
     whole_lengths: np.ndarray
     whole_targets: np.ndarray
+    is_text: np.ndarray  # whether it is a plain text that is trained throughout
+    continues: np.ndarray  # whether it is a later piece of an example that was split
+    rows: np.ndarray  # its entry in `places`
+    places: pa.ChunkedArray  # memory-mapped, each as "train.jsonl, line 212"
     max_length: int | None = None
     images: "StoredImages | None" = None  # if any example has one
 
@@ -59,14 +64,38 @@ class Examples(Sequence[Example]):
     def __getitem__(self, index: Any) -> Any:
         start = int(self.start[index])
         example = self.blocks[self.block[index]].cut(start, start + int(self.lengths[index]))
+        if self.continues[index]:  # its first token is a target of the piece before it
+            example = replace(example, labels=np.r_[np.int32(IGNORE), example.labels[1:]])
         if self.images is None:
             return example
         return replace(example, images=tuple(image for image in self.images[index] if image.stop <= len(example)))
 
+    def place_of(self, index: Any) -> str:
+        return self.places[int(self.rows[index])].as_py()
+
     def select(self, indices: np.ndarray) -> "Examples":
-        names = ("block", "start", "whole_lengths", "whole_targets")
+        names = ("block", "start", "whole_lengths", "whole_targets", "is_text", "continues", "rows")
         selected = {name: getattr(self, name)[indices] for name in names}
         return replace(self, **selected, images=self.images and self.images.select(indices))
+
+    def split(self, is_split: np.ndarray, length: int) -> "Examples":
+        """Cut the marked examples into pieces of at most `length` tokens, and leave out those with no target.
+
+        A piece starts with the last token of the one before it, so that every target is predicted exactly once.
+        """
+        if not is_split.any():
+            return self
+        counts = np.where(is_split, -(-(self.whole_lengths - 1) // (length - 1)), 1)
+        owners = np.repeat(np.arange(len(self)), counts)
+        offsets = (np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]) * (length - 1)
+        pieces, is_piece = self.select(owners), is_split[owners]
+        lengths = np.where(is_piece, np.minimum(pieces.whole_lengths - offsets, length), pieces.whole_lengths)
+        has_gaps = is_piece & (pieces.whole_targets < pieces.whole_lengths - 1)
+        targets = np.where(is_piece, lengths - 1, pieces.whole_targets)
+        pieces = replace(pieces, start=pieces.start + offsets, whole_lengths=lengths, continues=offsets > 0)
+        for index in np.flatnonzero(has_gaps):
+            targets[index] = pieces[index].num_targets
+        return replace(pieces, whole_targets=targets).select(np.flatnonzero(~is_piece | (targets > 0)))
 
     def cut_to(self, max_length: int | None) -> "Examples":
         return replace(self, max_length=max_length)
@@ -113,6 +142,11 @@ class StoredImages:
 
     def select(self, indices: np.ndarray) -> "StoredImages":
         return StoredImages(self.column, self.firsts[indices], self.counts[indices])
+
+    def digest(self) -> str:
+        """Of the content of every image, and of the size to which it is scaled, whatever has been selected."""
+        checksums = (each for chunk in self.column.chunks for each in chunk.field("checksum").to_pylist())
+        return xxhash.xxh3_64_hexdigest("".join(checksums).encode())
 
     def files(self) -> Iterator[tuple[str, str, str]]:
         """The path, the stamp and the row's place of every image that has a file, whatever has been selected."""

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from moe_parallel.data import chat
 from moe_parallel.data.chat_template import ANSWER, ChatTemplate, unsuited
-from moe_parallel.data.conversations import IMAGE_PLACEHOLDER, IMAGE_SLOT, Conversation
+from moe_parallel.data.conversations import IMAGE_PLACEHOLDER, IMAGE_SLOT, Conversation, refers_to_media
 from moe_parallel.data.masks import Span
 from moe_parallel.data.rows import BrokenRow
 
@@ -41,9 +41,9 @@ def with_column(conversation: Conversation, of_column: list[Any]) -> Conversatio
         return IMAGE_SLOT
 
     pattern = _SLOT_OR_PLACEHOLDER if of_column else re.compile(IMAGE_SLOT)
-    messages = [
-        m | {"content": pattern.sub(fill, m["content"])} if m["role"] in ("user", "system") else m for m in messages
-    ]
+    if any(_ANY_PLACEHOLDER.search(m["content"]) for m in messages if m["role"] == "assistant"):
+        raise refers_to_media("an assistant's turn has an image's placeholder")
+    messages = [m if m["role"] == "assistant" else m | {"content": pattern.sub(fill, m["content"])} for m in messages]
     if not images:
         if (first := next((n for n, message in enumerate(messages) if message["role"] == "user"), None)) is None:
             raise BrokenRow("the row has images, and no turn of the user's for them. Add one.")
@@ -65,12 +65,15 @@ def with_column(conversation: Conversation, of_column: list[Any]) -> Conversatio
 
 
 def placeholder_in(conversation: Conversation) -> str | None:
-    """The first text in the user's turns that looks as if it stood for an image."""
-    found = _ANY_PLACEHOLDER.search("".join(m["content"] for m in conversation.messages if m["role"] == "user"))
+    """The first text in a request or a tool's result that looks as if it stood for an image."""
+    roles = ("user", "tool") if conversation.images else ("user",)  # a tool may well return SVG
+    found = _ANY_PLACEHOLDER.search("".join(m["content"] for m in conversation.messages if m["role"] in roles))
     return found[0] if found else None
 
 
-def render_with_images(template: ChatTemplate, conversation: Conversation, style: ImageStyle) -> chat.Rendered:
+def render_with_images(
+    template: ChatTemplate, conversation: Conversation, style: ImageStyle, may_lose: bool
+) -> chat.Rendered:
     """The turns stay texts, whose masks we can find. Afterwards each slot becomes what the template would write."""
     if style.trims:
         beside = re.compile(rf"\s*{IMAGE_SLOT}\s*")
@@ -78,7 +81,7 @@ def render_with_images(template: ChatTemplate, conversation: Conversation, style
             message | {"content": beside.sub(IMAGE_SLOT, message["content"])} for message in conversation.messages
         ]
         conversation = dataclasses.replace(conversation, messages=messages)
-    text, spans, notes = chat.render(template, conversation)
+    text, spans, notes, _ = chat.render(template, conversation, may_lose)
     if text.count(IMAGE_SLOT) != len(conversation.images):
         raise unsuited("leaves out an image, or repeats one")
 

@@ -10,13 +10,22 @@ import torch
 import xxhash
 from PIL import Image
 
+from moe_parallel.data.downloads import Downloads
 from moe_parallel.data.examples import Example, ImageRef
-from moe_parallel.data.image_files import decode_image, find_image, read_image_file
-from moe_parallel.data.rows import BrokenRow, Row
+from moe_parallel.data.image_files import ImageFile, decode_image, find_image, places_of, read_image_file, url_of
+from moe_parallel.data.rows import BrokenRow, Row, UnsupportedRow
 from moe_parallel.data.shapes import IGNORE, Tokens
 from moe_parallel.errors import UsageError, first_line
 
 _TOKEN_TYPES = ("mm_token_type_ids", "token_type_ids")
+
+
+class BrokenImage(BrokenRow):
+    """A fault that may pass although the row stays the same. `stamps` are those of the files that were tried."""
+
+    def __init__(self, message: str, stamps: dict[str, str]) -> None:
+        super().__init__(message)
+        self.stamps = stamps
 
 
 @dataclass(eq=False, kw_only=True)
@@ -27,6 +36,7 @@ class Images:
     folder: str | None
     most_pixels: int
     allows_urls: bool
+    downloads: Downloads = field(default_factory=Downloads)
     _tokens_by_size: dict[tuple[int, int], list[int]] = field(default_factory=dict)
 
     @functools.cached_property
@@ -54,8 +64,7 @@ class Images:
         folders = [Path(self.folder)] if self.folder else [*filter(None, [row.folder]), Path.cwd()]
         input_ids, labels, images, done = list[int](), list[int](), [], 0
         for place, each in zip(places, given, strict=True):
-            file = find_image(each, folders, self.allows_urls)
-            own = self._tokens_of(decode_image(file.data, file.name, self.most_pixels), file.name)
+            file, own = self._read(each, folders)
             start = len(input_ids) + place - done
             input_ids += tokens.input_ids[done:place] + own
             labels += tokens.labels[done:place] + [IGNORE] * len(own)
@@ -65,6 +74,17 @@ class Images:
                 ImageRef(file.path, b"" if file.path else file.data, start, len(input_ids), row.place, checksum, stamp)
             )
         return Tokens(input_ids + tokens.input_ids[done:], labels + tokens.labels[done:], tuple(images))
+
+    def _read(self, given: Any, folders: list[Path]) -> tuple[ImageFile, list[int]]:
+        try:
+            file = find_image(given, folders, self.downloads if self.allows_urls else None)
+            return file, self._tokens_of(decode_image(file.data, file.name, self.most_pixels), file.name)
+        except UnsupportedRow:
+            raise
+        except BrokenRow as error:
+            # No stamp says that a server has recovered, so such a row is tried again in every run.
+            stamps = {"": "a URL"} if url_of(given) else {str(p): stamp_of(str(p)) for p in places_of(given, folders)}
+            raise BrokenImage(str(error), stamps) from error
 
     def inputs_for(self, examples: Sequence[Example], input_ids: torch.Tensor) -> dict[str, torch.Tensor]:
         """What the model takes beside the `input_ids` of a batch of these examples. It decodes their images."""
@@ -107,6 +127,6 @@ def stamp_of(path: str) -> str:
     """It changes with the file, and is empty if there is none."""
     try:
         status = Path(path).stat()
-    except OSError:
+    except (OSError, ValueError):
         return ""
     return f"{status.st_size} {status.st_mtime_ns}"

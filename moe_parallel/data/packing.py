@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from moe_parallel.data.examples import Example, join
+from moe_parallel.data.shapes import IGNORE
 
 Sequences = Sequence[list[Example]]
 
@@ -26,7 +27,10 @@ class Unpacked(Sequence[list[Example]]):
 
 
 class BestFit(Sequence[list[Example]]):
-    """Longest first, each example goes to the fullest sequence with room. These keep their first examples' order."""
+    """Longest first, each example goes to the fullest sequence with room. These keep their first examples' order.
+
+    An example that is longer than the capacity is a sequence of its own.
+    """
 
     def __init__(self, examples: Sequence[Example], lengths: np.ndarray, capacity: int, rounds: int = 1) -> None:
         """The examples are packed in this many `rounds`, or an example that repeats would lie beside its copies."""
@@ -53,6 +57,13 @@ class Wrapped(Sequence[list[Example]]):
 
     def __len__(self) -> int:
         return -(-int(self.bounds[-1]) // self.capacity)
+
+    def count_lost_targets(self) -> int:
+        """Nothing predicts a sequence's first token, which is a target if the stream is cut within an example."""
+        cuts = np.arange(self.capacity, self.bounds[-1], self.capacity)
+        members = self.bounds.searchsorted(cuts, "right") - 1
+        places = zip(members.tolist(), (cuts - self.bounds[members]).tolist(), strict=True)
+        return sum(bool(place and self.examples[member].labels[place] != IGNORE) for member, place in places)
 
     def __getitem__(self, index: Any) -> Any:
         start = range(0, self.bounds[-1], self.capacity)[index]

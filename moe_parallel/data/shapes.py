@@ -120,6 +120,11 @@ class Shapes:
             raise refers_to_media("a turn has an image, and this run takes none")
         if media and (placeholder := _MEDIA_PLACEHOLDER.search(_all_text(content))):
             raise refers_to_media(f"the row has {media[0]} and the text has {placeholder[0]}")
+        if not is_empty(fields.get("objects")) and (box := _BOX_PLACEHOLDER.search(_all_text(content))):
+            raise UnsupportedRow(
+                f"the text has {box[0]}, which stands for an entry of the column objects. Write the names and the "
+                "boxes into the text, in the format that the model knows."
+            )
         unused = [printable(column) for column in fields if column and column not in (*needed, *optional)]
         return Shaped(shapes[0], content, unused, bool(media))
 
@@ -133,7 +138,9 @@ class Shapes:
     def _renamed(self, named: Fields) -> Fields:
         taken = {*self.columns, *self.columns.values()}
         kept = {column: value for column, value in named.items() if column not in taken}
-        for beside, theirs, ours in _USUAL_NAMES:
+        # A query beside the columns of another shape is only what those were made from.
+        has_shape = "query" in kept and any(shape not in _WEAK for shape in self._fitting({*kept, *self.columns}))
+        for beside, theirs, ours in _USUAL_NAMES if has_shape else (*_NAMES_OF_A_QUERY, *_USUAL_NAMES):
             if theirs in kept and ours not in {*kept, *self.columns} and beside in {*kept, *self.columns}:
                 kept[ours] = kept.pop(theirs)
         return kept | {ours: named[theirs] for ours, theirs in self.columns.items() if theirs in named}
@@ -282,18 +289,23 @@ def _as_turns(value: Any) -> list[Any] | None:
 
 
 def _question(shapes: Shapes, fields: Fields) -> Conversation:
-    return conversation(exchange(*(text_of(fields[name], name) for name in ("question", "answer"))), fields, {})
+    last = exchange(*(text_of(fields[name], name) for name in ("question", "answer")))
+    return conversation(_history(fields) + last, fields, {})
 
 
 def _alpaca(shapes: Shapes, fields: Fields) -> Content:
     if shapes.alpaca_prompt:
         return _in_alpacas_prompt(fields)
+    parts = [text_of(fields[name], name) for name in ("instruction", "input") if fields.get(name) is not None]
+    last = exchange("\n".join(filter(None, parts)), text_of(fields["output"], "output"))
+    return conversation(_history(fields) + last, fields, {})
+
+
+def _history(fields: Fields) -> list[Any]:
     history = structure(fields.get("history") or [], "history", list)
     if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in history):
         raise BrokenRow("history is not a list of pairs. Write it as [[question, answer], ...].")
-    parts = [text_of(fields[name], name) for name in ("instruction", "input") if fields.get(name) is not None]
-    last = exchange("\n".join(filter(None, parts)), text_of(fields["output"], "output"))
-    return conversation([turn for pair in history for turn in exchange(*pair)] + last, fields, {})
+    return [turn for pair in history for turn in exchange(*pair)]
 
 
 def _in_alpacas_prompt(fields: Fields) -> Text:
@@ -345,6 +357,7 @@ _MEDIA_COLUMNS = tuple(
     f"{medium}{ending}" for medium in ("image", "video", "audio") for ending in ("", "s", "_url", "_urls", "_path")
 )
 _MEDIA_PLACEHOLDER = re.compile(r"<\|?(image|img|video|audio)[\w ]{0,12}\|?>")
+_BOX_PLACEHOLDER = re.compile("<bbox>|<ref-object>")  # as ms-swift writes them
 _LOSS_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 _BESIDE_TOKENS = ("labels", "attention_mask", *_LOSS_MASKS, "position_ids")
 _BESIDE_TURNS = ("system", "tools", "functions", "documents", "chat_template_kwargs")
@@ -354,7 +367,7 @@ _SHAPES: dict[str, tuple[tuple[str, ...], tuple[str, ...], Callable[[Shapes, Fie
     "OpenAI messages": (("messages",), _BESIDE_TURNS, _messages("messages")),
     "ShareGPT": (("conversations",), _BESIDE_TURNS, _messages("conversations")),
     "prompt/completion": (("prompt", "completion"), _BESIDE_TURNS, _completion),
-    "question/answer": (("question", "answer"), _BESIDE_TURNS, _question),
+    "question/answer": (("question", "answer"), ("history", *_BESIDE_TURNS), _question),
     "Alpaca": (("instruction", "output"), ("input", "history", *_BESIDE_TURNS), _alpaca),
     "output": (("output",), (), _output),
     "text": (("text",), (), _text),
@@ -363,6 +376,7 @@ _WEAK = ("output", "text")
 _REQUIRED = {column for needed, *_ in _SHAPES.values() for column in needed}
 _KNOWN = {*_REQUIRED, "input", "system", "history", "tools", "labels", "role", "content", "images", "image"}
 # Beside the first column, the second stands for the third.
+_NAMES_OF_A_QUERY = (("response", "query", "question"), ("answer", "query", "question"))
 _USUAL_NAMES = (
     ("question", "response", "answer"),
     ("question", "system_prompt", "system"),

@@ -3,33 +3,43 @@
 import numpy as np
 
 from moe_parallel.data.cache import Tokenized
+from moe_parallel.data.examples import Examples
+from moe_parallel.data.lengths import Lengths, describe_lost
 from moe_parallel.data.report import Report
 from moe_parallel.errors import UsageError, logger, some
 
 _MOST_FILES_LISTED = 50
 
 
-def report_data(title: str, name: str, files: list[str], tokenized: Tokenized) -> None:
-    """Refuse data with nothing to learn. `files` names the sources, on the rank that has read them."""
-    examples, report = tokenized.examples, tokenized.report
+def report_data(title: str, name: str, files: list[str], tokenized: Tokenized, lengths: Lengths | None) -> None:
+    """Refuse data with nothing to learn. `files` names the sources, on the rank that has read them.
+
+    With no `lengths`, the examples stay as they are.
+    """
+    whole, report = tokenized.examples, tokenized.report
     skipped = report.skipped.total()
-    if not len(examples):
+    if not len(whole):
         if skipped:
             raise UsageError(f"All {skipped:,} rows of {name} are broken. The first: {report.first_skipped}")
         advice = "Check that the slice lies within its rows" if name.endswith("]") else "Check that the file is whole"
         raise UsageError(f"{name} has no rows. {advice}.")
-    cut = np.count_nonzero(examples.lengths < examples.whole_lengths)
+    if lengths:
+        lengths.refuse_broken(whole)
+    examples = lengths.fit(whole) if lengths else whole
     if not examples.targets.any():
-        fix = f"Raise --max_seq_length above {examples.max_length}" if cut else "Check its labels and weights"
+        has_lost = lengths and whole.targets.any()
+        fix = (
+            f"Raise --max_seq_length above {lengths.limit}" if lengths and has_lost else "Check its labels and weights"
+        )
         raise UsageError(f"No example of {name} has a token to train on. {fix}.")
     shapes = " and ".join(f"{count:,} examples of {shape}" for shape, count in report.shapes.items())
     unused = f" (without {some(sorted(report.unused_columns), 100)})" if report.unused_columns else ""
-    truncated = f"{cut:,} examples are truncated to {examples.max_length:,} tokens, and " if examples.max_length else ""
-    without_target = np.count_nonzero(examples.targets == 0)
     logger.info(
         f"{title}: {shapes}{unused} in {name}, with {examples.lengths.sum():,} tokens, of which "
-        f"{examples.targets.sum():,} are targets. {truncated}{without_target:,} have no target."
+        f"{examples.targets.sum():,} are targets. {np.count_nonzero(examples.targets == 0):,} have no target."
     )
+    if lengths:
+        _report_long_examples(whole, examples, lengths)
     if images := examples.images:
         if place := report.first_stray_image_token:
             raise UsageError(
@@ -37,17 +47,30 @@ def report_data(title: str, name: str, files: list[str], tokenized: Tokenized) -
                 "remove that."
             )
         logger.info(f"  {np.count_nonzero(images.counts):,} of them have images, {images.counts.sum():,} in all.")
-        shortened = np.flatnonzero((examples.lengths < examples.whole_lengths) & (images.counts > 0))
-        if lost := sum(images.counts[index] - len(examples[int(index)].images) for index in shortened):
-            logger.warning(
-                f"truncation leaves out {lost:,} images. Raise --max_seq_length, or lower --max_image_pixels."
-            )
     if files:
         _list_files(files, report)
     for note, count in report.notes.items():
         logger.warning(f"{count:,} examples {note}.")
     if skipped:
         logger.warning(f"{skipped:,} broken rows are skipped. The first: {report.first_skipped}")
+
+
+def _report_long_examples(whole: Examples, fitted: Examples, lengths: Lengths) -> None:
+    limit, is_kept = lengths.limit, lengths.keeps(whole)
+    if split := np.count_nonzero(lengths.splits(whole) & is_kept):
+        pieces = len(fitted) - np.count_nonzero(is_kept) + split
+        logger.info(f"  {split:,} examples are split into {pieces:,} pieces of up to {limit:,} tokens, with no loss.")
+    if longer := np.count_nonzero(fitted.lengths > limit):
+        logger.info(
+            f"  {longer:,} examples have more than {limit:,} tokens, up to {fitted.lengths.max():,}. Each stays whole, "
+            "as a sequence of its own."
+        )
+    if cut := np.count_nonzero(fitted.lengths < fitted.whole_lengths):
+        lost = describe_lost(int((fitted.whole_targets - fitted.targets).sum()), int(whole.targets.sum()))
+        logger.warning(f"{cut:,} examples are truncated to {limit:,} tokens, which loses {lost}.")
+    if lengths.rule == "drop" and not is_kept.all():
+        lost = describe_lost(int(whole.targets[~is_kept].sum()), int(whole.targets.sum()))
+        logger.warning(f"{np.count_nonzero(~is_kept):,} examples of over {limit:,} tokens are dropped, with {lost}.")
 
 
 def _list_files(files: list[str], report: Report) -> None:

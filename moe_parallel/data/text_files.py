@@ -13,6 +13,7 @@ import charset_normalizer
 
 from moe_parallel.data.json_files import looks_like_json, read_json
 from moe_parallel.data.lines import BLOCK, fault_of, read_lines
+from moe_parallel.data.prose import read_prose
 from moe_parallel.data.rows import Row
 from moe_parallel.data.tables import find_header, read_table
 from moe_parallel.errors import UsageError
@@ -29,6 +30,7 @@ _MOST_CHAOS = 1.0
 class ReadOptions:
     rate_header: Callable[[list[str]], int]  # 2 for columns that make a shape, 1 if that is a lone text, and else 0
     encoding: str | None = None  # of a table or a text that is not Unicode
+    text_unit: str | None = None  # what one example of a plain text is
 
 
 def read_text_file(
@@ -57,7 +59,7 @@ def read_text_file(
     if header := find_header(head, options.rate_header, is_table, is_prose):
         return read_table(text, name, header, remark)
     if is_prose or not head.strip():
-        return _plain_lines(text, name)
+        return read_prose(text, name, head, options.text_unit)
     raise _unknown_format(name)
 
 
@@ -96,12 +98,6 @@ def _settle_encoding(text: io.TextIOWrapper, name: str, given: str | None, remar
         f", with words such as {', '.join(map(repr, list(dict.fromkeys(words))[:_WORDS_SHOWN]))}" if words else ""
     )
     remark(f"is read as {given or 'Windows-1252'}{examples}. If that is wrong, name its encoding with --data_encoding.")
-
-
-def _plain_lines(text: IO[str], name: str) -> Iterator[Row]:
-    for number, line in enumerate(read_lines(text, name), 1):
-        if line.strip():
-            yield Row(f"{name}, line {number}", fault_of(line) or {"text": line.removesuffix("\n")})
 
 
 def _unknown_format(name: str) -> UsageError:

@@ -32,7 +32,7 @@ def count_all_targets(trainer: Trainer) -> bool:
     trainer.model_accepts_loss_kwargs = True
     _compat.count_shifted_labels(trainer)
     if trainer.label_smoother:  # transformers shifts its labels only for the classes of AutoModelForCausalLM
-        trainer.label_smoother = functools.partial(trainer.label_smoother, shift_labels=True)  # type: ignore[assignment]
+        trainer.label_smoother = functools.partial(trainer.label_smoother, shift_labels=True)
     return ignores_count
 
 

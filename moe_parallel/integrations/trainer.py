@@ -109,7 +109,7 @@ class MoETrainerMixin(Checkpoints):
             require_plain_head(self.model, self.accelerator.layout, not self._uses_token_logprobs)
         if hasattr(settings, "max_completion_length"):
             adapt_generation(self)
-        self._loss_ignores_count = count_all_targets(self)  # type: ignore[arg-type]
+        self._loss_ignores_count = count_all_targets(self)
         self._finish_setup()
 
     def _finish_setup(self) -> None:

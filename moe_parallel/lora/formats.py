@@ -56,6 +56,7 @@ class Facts:
     quantized_experts: str | None = None  # a `Quantization`
     lora_dropout: float | None = None
     base: dict[str, Any] | None = None  # from `take_fingerprint`
+    max_image_pixels: int | None = None
 
 
 @dataclass(frozen=True)
@@ -167,6 +168,7 @@ def check_adapter(model: Model, adapter: Adapter) -> dict[str, str]:
 def load_adapter(model: Model, adapter: Adapter, device: torch.device) -> None:
     tensors = model.state_dict(keep_vars=True)
     get_state(model).adapter_keys = check_adapter(model, adapter)
+    get_state(model).max_image_pixels = get_state(model).max_image_pixels or adapter.facts.max_image_pixels
     for key, name in get_state(model).adapter_keys.items():
         tensor = tensors[name]
         if tensor.is_meta:

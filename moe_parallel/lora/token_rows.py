@@ -4,7 +4,7 @@ PEFT's own forward copies the whole weight to put the rows in. Ours corrects the
 that weight is split.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -28,9 +28,11 @@ from moe_parallel.state import ShardedState, get_state
 TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"  # what follows a layer's name in an adapter's key
 
 
-def indices_for_new_tokens(model: PreTrainedModel, modules_to_save: Sequence[str]) -> dict[str, list[int]] | None:
-    """The `trainable_token_indices` of a model with new tokens: in every layer that is not trained whole."""
-    if not (ids := list(get_state(model).new_tokens)):
+def indices_for(
+    model: PreTrainedModel, tokens: Collection[int], modules_to_save: Sequence[str]
+) -> dict[str, list[int]] | None:
+    """Return the `trainable_token_indices` that train these tokens' rows in every layer that is not trained whole."""
+    if not (ids := sorted(tokens)):
         return None
     layers = token_layers(model)
     names = [name for name in layers if not is_named(name, modules_to_save)]

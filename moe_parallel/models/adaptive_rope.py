@@ -36,6 +36,16 @@ def scale_rope_by_example(decoder: nn.Module) -> None:
             wrap_forward(rotary, _embed, call, _longest_unscaled(rotary.config))
 
 
+def context_length(config: Any) -> int | None:
+    """Return how many positions a model takes. A config may scale its RoPE and leave the number as it was."""
+    if not (stated := getattr(text := config.get_text_config(), "max_position_embeddings", None)):
+        return None
+    rope = getattr(text, "rope_parameters", None) or {}
+    if rope.get("rope_type") not in ("yarn", "linear", "dynamic"):
+        return stated
+    return max(stated, int((rope.get("original_max_position_embeddings") or stated) * (rope.get("factor") or 1)))
+
+
 def _adapts(module: nn.Module) -> bool:
     kinds = getattr(module, "rope_type", "")
     return any(kind in ("longrope", "dynamic") for kind in (kinds.values() if isinstance(kinds, dict) else [kinds]))

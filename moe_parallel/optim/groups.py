@@ -12,10 +12,17 @@ from moe_parallel.errors import UsageError, some
 
 
 def parameter_groups(
-    model: nn.Module, weight_decay: float, learning_rates: dict[str, float] | None = None
+    model: nn.Module,
+    weight_decay: float,
+    learning_rates: dict[str, float] | None = None,
+    default_rates: dict[str, float] | None = None,
 ) -> list[dict[str, Any]]:
-    """Norms and biases get no weight decay. The groups that follow the optimizer's own rate come first."""
-    rates, groups = learning_rates or {}, defaultdict(list)
+    """Norms and biases get no weight decay. The groups that follow the optimizer's own rate come first.
+
+    `default_rates` are for the parameters that no pattern of `learning_rates` matches.
+    """
+    given, groups = learning_rates or {}, defaultdict(list)
+    rates = given | {pattern: rate for pattern, rate in (default_rates or {}).items() if pattern not in given}
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
             owner, _, leaf = name.rpartition(".")
@@ -24,7 +31,7 @@ def parameter_groups(
             )
             pattern = next((pattern for pattern in rates if _matches(pattern, name)), "")
             groups[pattern, weight_decay if plain else 0.0].append((name, parameter))
-    if idle := rates.keys() - {pattern for pattern, _ in groups}:
+    if idle := given.keys() - {pattern for pattern, _ in groups}:
         examples = some(name for named in groups.values() for name, _ in named[:2])
         raise UsageError(
             f"No trained parameter takes its rate from {some(idle)} in --learning_rates. Names are like {examples}."

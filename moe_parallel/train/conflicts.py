@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 TRACKERS = ("tensorboard", "wandb", "trackio")
 LORA_ONLY = (
     *("lora_r", "lora_dtype", "lora_alpha", "lora_dropout", "use_rslora"),
-    *("lora_target_modules", "lora_target_parameters", "lora_modules_to_save"),
+    *("lora_target_modules", "lora_target_parameters", "lora_modules_to_save", "lora_trainable_tokens"),
     *("merge_lora", "adapter_format", "text_only_adapter"),
 )
 EVALUATION_ONLY = ("eval_steps", "eval_on_start", "load_best_model_at_end", "early_stopping_patience")

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 import xxhash
-from transformers import PreTrainedTokenizerBase
+from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
 from moe_parallel.checkpoint.hf.files import read_config
 from moe_parallel.checkpoint.hf.own_code import uses_own_code
@@ -25,6 +25,7 @@ from moe_parallel.data import cache
 from moe_parallel.data.encoding import Encoder
 from moe_parallel.data.examples import Examples
 from moe_parallel.data.images import Images
+from moe_parallel.data.lengths import Lengths, describe_lost
 from moe_parallel.data.loader import Loader
 from moe_parallel.data.mix import draw_mix
 from moe_parallel.data.packing import BestFit, Sequences, Unpacked, Wrapped
@@ -37,6 +38,7 @@ from moe_parallel.distributed.devices import usable_cores
 from moe_parallel.distributed.process_group import gather_objects
 from moe_parallel.errors import UsageError, logger, some
 from moe_parallel.lora.formats import Adapter
+from moe_parallel.models.adaptive_rope import context_length
 from moe_parallel.models.packing import packing_unsupported_reason
 from moe_parallel.models.vocabulary import vocabulary_size
 from moe_parallel.models.wrappers import Model, unwrap
@@ -51,7 +53,8 @@ _BYTES_AT_A_TIME = 2**26
 @dataclass(frozen=True)
 class Data:
     tokenizer: PreTrainedTokenizerBase | None
-    examples: Examples  # all of --data_path, in its order
+    whole: Examples  # all of --data_path, in its order
+    lengths: Lengths
     training: Examples
     evaluation: dict[str, Examples]  # by the name of each set
     evaluation_digest: str
@@ -60,6 +63,7 @@ class Data:
     inputs: str  # a digest of their sources and settings
     corrected: Counter[str]  # how many examples release 0.1.0 may have masked otherwise
     images: Images | None  # if any example has one
+    added_targets: list[int]  # the added tokens among the targets
 
 
 @dataclass(frozen=True)
@@ -79,9 +83,20 @@ class DataReader:
         now: datetime,
         device: torch.device | None,
         images: Images | None,
+        config: PretrainedConfig,
+        keeps_lossy_rows: bool = False,
     ) -> None:
-        """`now` is the date that a chat template may insert."""
+        """`now` is the date that a chat template may insert. A run of release 0.2.0 `keeps_lossy_rows`."""
         self.options, self.device = options, device
+        self.lengths = Lengths(
+            capacity=options.sequence_length,
+            is_given=options.max_seq_length is not None,
+            rule=options.long_examples,
+            context=context_length(config),
+            skips_bad_rows=options.skip_bad_rows,
+            cuts_images=keeps_lossy_rows,
+        )
+        warn_of_context(options, config)
         with _together(device):
             self.encoder = Encoder(
                 tokenizer,
@@ -94,33 +109,35 @@ class DataReader:
                 data_encoding=options.data_encoding,
                 alpaca_prompt=options.alpaca_prompt,
                 images=images,
+                text_unit=options.text_unit,
+                leaves_out_media=not options.use_images,
+                keeps_lossy_rows=keeps_lossy_rows,
             )
 
-    def read_data_path(self) -> _Read:
-        length = None if self.options.packs == "wrapped" else self.options.max_seq_length
-        paths = self.options.data_path or [str(SAMPLE)]
-        return self._read("Data", paths, TRAINING_SPLITS, length, self.options.data_weights)
+    def read_data_path(self, is_wrapped: bool) -> _Read:
+        paths, lengths = self.options.data_path or [str(SAMPLE)], None if is_wrapped else self.lengths
+        return self._read("Data", paths, TRAINING_SPLITS, lengths, self.options.data_weights)
 
-    def read_eval_data_path(self) -> _Read:
-        paths = self.options.eval_data_path or ()
-        return self._read("Evaluation data", paths, EVALUATION_SPLITS, self.options.max_seq_length)
+    def read_eval_data_path(self) -> tuple[dict[str, Examples], str]:
+        """Return the sets, and their digest."""
+        read = self._read("Evaluation data", self.options.eval_data_path or (), EVALUATION_SPLITS, self.lengths)
+        return _as_sets(read, self.lengths), read.tokenized.digest
 
     def read_evaluation(self) -> dict[str, Examples]:
         """The sets that a run with these options evaluates on. If it has none, all of its data."""
         if self.options.eval_data_path:
-            return _as_sets(self.read_eval_data_path())
-        read = self.read_data_path()
-        examples = read.tokenized.examples.cut_to(self.options.max_seq_length)
+            return self.read_eval_data_path()[0]
+        examples = self.read_data_path(is_wrapped=False).tokenized.examples
         if self.options.eval_fraction:
-            return {"": examples.select(np.flatnonzero(_held_out(read.tokenized.examples, self.options)))}
-        return {"": examples}
+            examples = examples.select(np.flatnonzero(_held_out(examples, self.options, self.lengths)))
+        return {"": self.lengths.fit(examples)}
 
     def _read(
         self,
         title: str,
         paths: Sequence[str],
         splits: Sequence[str],
-        length: int | None,
+        lengths: Lengths | None,
         weights: Sequence[float] | None = None,
     ) -> _Read:
         device = self.device
@@ -139,8 +156,7 @@ class DataReader:
             if tokenizes:
                 key = cache.ensure_cached(sources, self.encoder, usable_cores())
         tokenized = cache.open_cache(_broadcast_cache(key, device) if device else key)
-        tokenized = dataclasses.replace(tokenized, examples=tokenized.examples.cut_to(length))
-        report_data(title, some(paths), [source.name for source in sources], tokenized)
+        report_data(title, some(paths), [source.name for source in sources], tokenized, lengths)
 
         counts = (tokenized.report.examples[number] for number in itertools.count())
         ends = itertools.accumulate((sum(itertools.islice(counts, len(of_name))) for _, of_name in found), initial=0)
@@ -148,8 +164,21 @@ class DataReader:
         return _Read(tokenized, gather_objects(named)[0] if device else named)
 
 
+def warn_of_context(options: Options, config: PretrainedConfig) -> None:
+    if options.max_seq_length and options.max_seq_length > (context := context_length(config) or math.inf):
+        logger.warning(
+            f"--max_seq_length {options.max_seq_length} passes the model's context of {context:,} tokens, so a longer "
+            "example is trained at positions that a server refuses. Lower it, or scale the RoPE in the model's config."
+        )
+
+
 def read_data(
-    options: Options, name: str, now: datetime, device: torch.device | None = None, adapter: Adapter | None = None
+    options: Options,
+    name: str,
+    now: datetime,
+    device: torch.device | None = None,
+    adapter: Adapter | None = None,
+    keeps_lossy_rows: bool = False,
 ) -> Data:
     """All ranks call this, with their device. Without one it runs in a lone process."""
     if options.is_demonstration:
@@ -165,21 +194,26 @@ def read_data(
     if options.chat_template and tokenizer is not None:
         _warn_of_plain_markers(tokenizer)
     vocab_size = vocabulary_size(config, (*new_tokens, *(adapter.new_tokens if adapter else ())))
-    reader = DataReader(options, vocab_size, tokenizer, now, device, images)
-    read = reader.read_data_path()
-    main, evaluation, evaluation_digest = read.tokenized, {}, ""
-    is_trained = np.ones(len(main.examples), bool)
+    reader = DataReader(options, vocab_size, tokenizer, now, device, images, config, keeps_lossy_rows)
+    lengths, is_wrapped = reader.lengths, options.packs == "wrapped"
+    read = reader.read_data_path(is_wrapped)
+    main, evaluation, evaluation_digest = read.tokenized, dict[str, Examples](), ""
+    is_trained = np.ones(len(main.examples), bool) if is_wrapped else lengths.keeps(main.examples)
     if options.eval_data_path and options.evaluates:
-        other = reader.read_eval_data_path()
-        evaluation, evaluation_digest = _as_sets(other), other.tokenized.digest
+        evaluation, evaluation_digest = reader.read_eval_data_path()
         if evaluation_digest == main.digest:
             logger.warning("the evaluation data is the training data.")
     elif options.eval_fraction:
-        is_trained = ~_held_out(main.examples, options)
+        is_held = _held_out(main.examples, options, lengths)
+        is_trained &= ~is_held
         if options.evaluates:
-            evaluation = {"": main.examples.select(np.flatnonzero(~is_trained)).cut_to(options.max_seq_length)}
+            held = main.examples.select(np.flatnonzero(is_held))
+            if is_wrapped:  # and so not yet checked
+                lengths.refuse_broken(held)
+            evaluation = {"": lengths.fit(held)}
             evaluation_digest = f"{main.digest} {options.eval_fraction} {options.seed}"
     training, rounds = _training_examples(read, is_trained, options)
+    training = training if is_wrapped else lengths.fit(training)
     sets = [training, *evaluation.values()]
     with _together(device):
         check_images(options, config, [main.examples, *(evaluation.values() if options.eval_data_path else ())])
@@ -193,16 +227,23 @@ def read_data(
         logger.warning(f"--eos_token {options.eos_token} is not trained, as the examples end with another token.")
     return Data(
         tokenizer=tokenizer,
-        examples=main.examples,
+        whole=main.examples,
+        lengths=lengths,
         training=training,
         evaluation=evaluation,
-        evaluation_digest=f"{evaluation_digest} {options.max_seq_length}",
+        evaluation_digest=f"{evaluation_digest} {lengths.limit}{_rule_in_digest(options)}",
         rounds=rounds,
         digest=main.digest,
         inputs=main.inputs,
         corrected=main.report.corrected,
         images=images if any(examples.has_images for examples in sets) else None,
+        added_targets=sorted(main.report.added_targets.keys() - new_tokens.keys()),
     )
+
+
+def _rule_in_digest(options: Options) -> str:
+    """Release 0.2.0 always truncated, and its checkpoints' digests say nothing of that."""
+    return "" if options.long_examples == "truncate" else f" {options.long_examples} {options.max_seq_length}"
 
 
 def _training_examples(read: _Read, is_trained: np.ndarray, options: Options) -> tuple[Examples, int]:
@@ -221,17 +262,17 @@ def _training_examples(read: _Read, is_trained: np.ndarray, options: Options) ->
     return examples.select(mix.draws), mix.rounds
 
 
-def _as_sets(read: _Read) -> dict[str, Examples]:
+def _as_sets(read: _Read, lengths: Lengths) -> dict[str, Examples]:
     """By short names, for the metrics. A set with no target has no loss, and `report_data` has counted those."""
     sets: dict[str, Examples] = {}
     for source, own in read.sources:
-        examples = read.tokenized.examples.select(np.arange(own.start, own.stop))
+        examples = lengths.fit(read.tokenized.examples.select(np.arange(own.start, own.stop)))
         words = (re.sub(r"\W+", "_", part.partition(".")[0]).strip("_") for part in Path(without_slice(source)).parts)
         stem = next(filter(None, reversed(list(words))), "set")
         name = next(name for n in itertools.count(1) if (name := stem if n == 1 else f"{stem}_{n}") not in sets)
         if examples.targets.any():
             sets[name] = examples
-        elif len(examples):
+        elif len(own):
             logger.warning(f"no example of {source} has a target, so it gets no loss.")
     return sets
 
@@ -246,16 +287,26 @@ def vision_of_the_run(options: Options, data: Data) -> str | None:
 def sizes_of_the_run(options: Options, data: Data, sequences: Sequences) -> dict[str, Any]:
     """The fields of `ParallelConfig` that the data decide."""
     lengths, batch_size = data.training.lengths, options.per_device_train_batch_size
-    longest = min(options.max_seq_length, int(lengths.sum() if options.packing else lengths.max()))
-    rows = batch_size * options.gradient_accumulation_steps
+    capacity, rows = options.sequence_length, batch_size * options.gradient_accumulation_steps
     steps_per_epoch = math.ceil(len(sequences) / (rows * layout_of(options).batch_share(0, dist.get_world_size())[1]))
     return {
-        "max_tokens": batch_size * longest,
-        "max_seqlen": options.max_seq_length if options.packs == "wrapped" else int(lengths.max()),
-        "merged_tokens": min(batch_size * options.max_seq_length, rows * longest),
+        "max_tokens": most_tokens(lengths, options),
+        "max_seqlen": capacity if options.packs == "wrapped" else int(lengths.max()),
+        "merged_tokens": min(batch_size * capacity, rows * _longest_within_capacity(lengths, options)),
         "num_steps": options.max_steps or math.ceil(options.num_epochs * steps_per_epoch),
         "tokens_per_step": rows * float(lengths.sum()) / len(sequences),
     }
+
+
+def most_tokens(lengths: np.ndarray, options: Options) -> int:
+    """Return the size of the largest micro-batch that examples of these lengths can make."""
+    batch_size, capacity = options.per_device_train_batch_size, options.sequence_length
+    longer = [] if options.packs == "wrapped" else np.sort(lengths[lengths > capacity])[-batch_size:].tolist()
+    return sum(longer) + (batch_size - len(longer)) * _longest_within_capacity(lengths, options)
+
+
+def _longest_within_capacity(lengths: np.ndarray, options: Options) -> int:
+    return min(options.sequence_length, int(lengths.sum() if options.packing else lengths.max()))
 
 
 def check_packing(options: Options, unpackable: str | None) -> None:
@@ -276,22 +327,30 @@ def make_loaders(
         logger.info(f"The model {unpackable}, so a micro-batch is padded and not flattened into one sequence.")
 
     if options.packing:
-        share = data.training.lengths.sum() / (len(sequences) * options.max_seq_length)
-        logger.info(
-            f"Packing with {options.packs}: {len(sequences):,} sequences of {options.max_seq_length:,} tokens, "
-            f"{share:.1%} full."
-        )
+        logger.info(describe_packing(data.training, sequences, options.sequence_length))
     batch_size, accumulation = options.per_device_train_batch_size, options.gradient_accumulation_steps
     training = _loader(options, sequences, batch_size, accumulation, options.shuffle, unpackable)
     training = dataclasses.replace(training, merge_up_to=merge_up_to, with_images=collator(data.images, model))
     return training, evaluation_loaders(options, data.evaluation, model, data.images)
 
 
+def describe_packing(examples: Examples, sequences: Sequences, capacity: int) -> str:
+    if not isinstance(sequences, Wrapped):
+        share = np.minimum(examples.lengths, capacity).sum() / (len(sequences) * capacity)
+        return f"Packing with bfd: {len(sequences):,} sequences of {capacity:,} tokens, {share:.1%} full."
+    share = examples.lengths.sum() / (len(sequences) * sequences.capacity)
+    lost = describe_lost(sequences.count_lost_targets(), int(examples.targets.sum()))
+    return (
+        f"Packing with wrapped: {len(sequences):,} sequences of {sequences.capacity:,} tokens, {share:.1%} full. "
+        f"Its cuts lose {lost}."
+    )
+
+
 def evaluation_loaders(
     options: Options, sets: Mapping[str, Examples], model: Model, images: Images | None
 ) -> dict[str, Loader]:
     unpackable = packing_unsupported_reason(unwrap(model))
-    capacity = options.max_seq_length if options.packing and not unpackable else None
+    capacity = options.sequence_length if options.packing and not unpackable else None
     batch_size = options.per_device_eval_batch_size or options.per_device_train_batch_size
     return {
         name: dataclasses.replace(
@@ -309,12 +368,13 @@ def _loader(
     return Loader(sequences, batch_size, accumulation, dp_rank, dp_size, shuffle, options.seed, flat=not unpackable)
 
 
-def training_sequences(examples: Examples, options: Options, rounds: int = 1) -> Sequences:
+def training_sequences(data: Data, options: Options) -> Sequences:
+    examples = data.training
     if options.packs != "wrapped":
-        return _whole_sequences(examples, options.max_seq_length if options.packs else None, rounds)
+        return _whole_sequences(examples, options.sequence_length if options.packs else None, data.rounds)
     if options.shuffle:
         examples = examples.select(np.random.default_rng(options.seed).permutation(len(examples)))
-    return Wrapped(examples, examples.lengths, options.max_seq_length)
+    return Wrapped(examples, examples.lengths, data.lengths.limit)
 
 
 def _whole_sequences(examples: Examples, capacity: int | None, rounds: int = 1) -> Sequences:
@@ -352,13 +412,13 @@ def _fingerprint(sources: list[Source]) -> str | None:
     return xxhash.xxh3_64_hexdigest(names.encode(errors="replace")) if sources else None
 
 
-def _held_out(examples: Examples, options: Options) -> np.ndarray:
+def _held_out(examples: Examples, options: Options, lengths: Lengths) -> np.ndarray:
     """Whether each is. That depends on the seed alone."""
     places = np.random.default_rng([options.seed, 2**32]).permutation(len(examples))
     held = places < max(1, round(options.eval_fraction * len(examples)))
-    training = examples.select(np.flatnonzero(~held))
-    evaluation = examples.select(np.flatnonzero(held)).cut_to(options.max_seq_length)
-    if not (training.targets.any() and evaluation.targets.any()):
+    training, evaluation = (examples.select(np.flatnonzero(part)) for part in (~held, held))
+    trained = training if options.packs == "wrapped" else lengths.fit(training)
+    if not (trained.targets.any() and lengths.fit(evaluation).targets.any()):
         raise UsageError(
             f"--eval_fraction {options.eval_fraction} leaves {len(training):,} examples to train on and "
             f"{len(evaluation):,} to evaluate on, and both need a target. Change it, or give --eval_data_path."
@@ -369,10 +429,11 @@ def _held_out(examples: Examples, options: Options) -> np.ndarray:
 
 def _broadcast_cache(key: str, device: torch.device) -> str:
     """Give rank 0's cache to the ranks that cannot see it, and return its key."""
-    key, size = gather_objects((key, cache.cache_path(key).stat().st_size if key else 0))[0]
+    own = (key, cache.cache_path(key).stat().st_size, cache.checksum_of(key)) if key else None
+    key, size, checksum = gather_objects(own)[0]
     # First one rank of each node writes. If others still lack the file, they have folders of their own.
     for writes in (os.environ.get("LOCAL_RANK", "0") == "0", True):
-        lacks = not cache.is_cached(key)
+        lacks = cache.checksum_of(key) != checksum  # under one key, the images' files may have changed
         lacking = torch.tensor(int(lacks), device=device)
         dist.all_reduce(lacking)
         if not lacking:

@@ -94,5 +94,5 @@ def training_facts(options: Options, steps: int, examples: int, global_batch_siz
         "steps": f"{steps:,}",
         "global batch size": f"{global_batch_size:,}",
         "peak learning rate": f"{options.peak_learning_rate:g}, with a {options.lr_scheduler_type} schedule",
-        "maximum sequence length": f"{options.max_seq_length:,}" + (", packed" if options.packing else ""),
+        "maximum sequence length": f"{options.sequence_length:,}" + (", packed" if options.packing else ""),
     } | ({"experts in training": f"quantized to {options.quantize_experts}"} if options.quantizes_experts else {})

@@ -20,7 +20,8 @@ class Intervals:
     def warmup_steps(self) -> int:
         if ratio := self.options.warmup_ratio:
             return math.ceil(self.total_steps * ratio)
-        return self._in_steps(self.options.num_warmup_steps)
+        steps = self.options.num_warmup_steps
+        return min(self.total_steps * 3 // 100, 100) if steps == "auto" else self._in_steps(steps)
 
     def is_last(self, progress: Progress) -> bool:
         return progress.step == self.total_steps

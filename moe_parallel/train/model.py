@@ -22,7 +22,7 @@ from moe_parallel.lora.kinds import targets_of
 from moe_parallel.lora.prepare import add_adapters, set_adapter_dtype
 from moe_parallel.lora.servers import SERVERS, unservable
 from moe_parallel.lora.targets import is_named
-from moe_parallel.lora.token_rows import indices_for_new_tokens
+from moe_parallel.lora.token_rows import indices_for
 from moe_parallel.models.packing import findings_of, packing_unsupported_reason
 from moe_parallel.models.structure import find_routers
 from moe_parallel.models.vocabulary import token_layers
@@ -47,8 +47,13 @@ def name_model(options: Options) -> tuple[str, Adapter | None]:
     )
 
 
-def build_trainable(options: Options, name: str, adapter: Adapter | None, vision: str | None = None) -> Model:
-    """With its adapters, and with no weights. `vision` says what trains of the tower, in a run that has images."""
+def build_trainable(
+    options: Options, name: str, adapter: Adapter | None, vision: str | None = None, tokens: Sequence[int] = ()
+) -> Model:
+    """Return the model with its adapters, and with no weights.
+
+    `vision` says what trains of the tower, in a run that has images. The rows of `tokens` train beside the adapters.
+    """
     dtype = getattr(torch, options.load_model_dtype)
     # Only the release's own class has a module of that name.
     names_whole = any("language_model" in name for name in options.lora_target_modules or ())
@@ -57,10 +62,11 @@ def build_trainable(options: Options, name: str, adapter: Adapter | None, vision
     new_tokens = _new_tokens(options, name, adapter)
     model = build_model(name, dtype, options.attn_implementation, options.num_layers, own_code, whole, new_tokens)
     get_state(model).has_default_dtype = options.load_model_dtype == Options.load_model_dtype
+    get_state(model).max_image_pixels = options.max_image_pixels if vision else None
     _check_router_flags(options, model)
     if options.trains_adapters:
         torch.manual_seed(options.seed)
-        model = _adapt(model, options, adapter, vision or "none")
+        model = _adapt(model, options, adapter, vision or "none", tokens)
         if options.lora_dtype != "float32":
             set_adapter_dtype(model, getattr(torch, options.lora_dtype))
     if options.freeze_router:
@@ -98,7 +104,7 @@ def _check_router_flags(options: Options, model: Model) -> None:
     for flag, usable in (("router_z_loss_coef", ["logits"]), ("router_aux_loss_coef", ["logits", "probabilities"])):
         # Where the probe could not tell, the first step will.
         if getattr(options, flag) and findings_of(model).router_outputs not in (*usable, None):
-            raise UsageError(f"--{flag} is set, but this model does not return its router logits. Leave it out.")
+            raise UsageError(f"--{flag} is set, but this model does not return its router logits. Set it to 0.")
     if options.router_bias_update_rate:
         find_balancing_biases(model)
         if options.trains_adapters:
@@ -114,10 +120,11 @@ def shard_for_run(
     adapter: Adapter | None,
     device: torch.device,
     vision: str | None = None,
+    tokens: Sequence[int] = (),
     **of_the_run: Any,
 ) -> Model:
     """Return the parallelized model, with its weights still on the meta device. The keywords are `ParallelConfig`'s."""
-    model = build_trainable(options, name, adapter, vision)
+    model = build_trainable(options, name, adapter, vision, tokens)
     if not may_merge(options, model):
         of_the_run["merged_tokens"] = None
     config = parallel_config(options, **of_the_run)
@@ -177,7 +184,7 @@ def may_merge(options: Options, model: Model) -> bool:
     return options.merge_micro_batches and packs and not options.router_aux_loss_coef
 
 
-def _adapt(model: Model, options: Options, adapter: Adapter | None, train_vision: str) -> Model:
+def _adapt(model: Model, options: Options, adapter: Adapter | None, train_vision: str, tokens: Sequence[int]) -> Model:
     alpha = int(options.lora_alpha) if options.lora_alpha % 1 == 0 else options.lora_alpha
     settings = {"r": options.lora_r, "lora_alpha": alpha, "use_rslora": options.use_rslora}
     if adapter is None:
@@ -189,7 +196,7 @@ def _adapt(model: Model, options: Options, adapter: Adapter | None, train_vision
         to_save = _modules_to_save(model, options)
         targets |= {
             "modules_to_save": to_save or None,
-            "trainable_token_indices": indices_for_new_tokens(model, to_save),
+            "trainable_token_indices": indices_for(model, {*get_state(model).new_tokens, *tokens}, to_save),
         }
         targets = with_vision_targets(model, targets, train_vision)
         config = LoraConfig(task_type="CAUSAL_LM", lora_dropout=options.lora_dropout or 0, **settings, **targets)

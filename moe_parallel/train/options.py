@@ -9,6 +9,7 @@ from moe_parallel.train.conflicts import find_conflicts
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 DEFAULT_DATA = "data.json"
+DEFAULT_LENGTH = 4096
 _NEVER = 2**53  # the bound of a count that people set very high to switch something off
 
 Schedule = Literal[
@@ -116,11 +117,22 @@ class Options:
         "only those.",
     )
     add_tokens: tuple[str, ...] | None = flag(None, "Tokens to add that are not special, and so stay in decoded text.")
-    max_seq_length: int = flag(
-        4096,
-        "Maximum sequence length in tokens. Longer examples are truncated, and packing fills it.",
+    max_seq_length: int | None = flag(
+        None,
+        "Maximum sequence length in tokens, which packing fills. By default 4096, and a longer conversation then stays "
+        "whole, as a sequence of its own.",
         least=2,
         below=_NEVER,
+    )
+    long_examples: Literal["split", "truncate", "drop"] | None = flag(
+        None,
+        "What happens to an example that passes max_seq_length: split, truncate or drop. By default plain text is "
+        "split, and any other example is truncated if max_seq_length is set.",
+    )
+    text_unit: Literal["line", "paragraph", "file"] | None = flag(
+        None,
+        "What one example of a plain text file is: a line, a paragraph or the file. By default a line, and a file "
+        "with wrapped lines is refused.",
     )
     packing: bool = flag(False, "Pack several examples into each sequence.")
     packing_strategy: Literal["bfd", "wrapped"] = flag(
@@ -133,7 +145,7 @@ class Options:
 
     use_images: bool = flag(
         True,
-        "Give a model with a vision tower the data's images. With False, a column of them is left out.",
+        "Give a model with a vision tower the data's images. With False, a column of them is left out, for any model.",
         group="images",
     )
     image_folder: str | None = flag(
@@ -254,8 +266,11 @@ class Options:
     lr_scheduler_kwargs: dict[str, float] | None = flag(
         None, "The schedule's own settings, by transformers' names, as in min_lr_rate=0.1.", least=0
     )
-    num_warmup_steps: int | float = flag(
-        0, "Number of steps in which the learning rate rises from 0. Below 1, a share of all steps.", least=0
+    num_warmup_steps: int | float | Literal["auto"] = flag(
+        0,
+        "Number of steps in which the learning rate rises from 0. Below 1, a share of all steps. auto is 3% of them, "
+        "rounded down, and at most 100.",
+        least=0,
     )
     warmup_ratio: float = flag(0, "The warm-up as a share of all steps, rounded up.", least=0, most=1)
     max_grad_norm: float = flag(1.0, "Clip the global gradient norm to this. 0 does not clip.", least=0)
@@ -284,6 +299,11 @@ class Options:
         None, "Weights to adapt, as in PEFT, such as experts.gate_up_proj. Also in place of use_lora's choice."
     )
     lora_modules_to_save: tuple[str, ...] | None = flag(None, "Modules to train whole beside the adapters, as in PEFT.")
+    lora_trainable_tokens: tuple[str, ...] | None = flag(
+        None,
+        "Tokens or token ids whose rows of the embedding and the head train beside the adapters, or none. By default "
+        "the added tokens among the targets that the base model never trained.",
+    )
     lora_r: int = flag(16, "LoRA rank. An expert's fused gate and up projection is one layer.", least=1)
     lora_alpha: float = flag(16, "LoRA alpha. An adapter's output is scaled by this over the rank.", above=0)
     lora_dropout: float | None = flag(
@@ -437,6 +457,11 @@ class Options:
     @property
     def names_lora_targets(self) -> bool:
         return bool(self.lora_target_modules or self.lora_target_parameters)
+
+    @property
+    def sequence_length(self) -> int:
+        """What packing fills."""
+        return self.max_seq_length or DEFAULT_LENGTH
 
     @property
     def packs(self) -> str | None:

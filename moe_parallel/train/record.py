@@ -18,7 +18,7 @@ from moe_parallel.train.resume import FOLLOWED_OPTIONS, Identity, describe_chang
 _OF_THE_RESULT = (
     *("num_epochs", "max_steps", "optim", "quantize_experts", "early_stopping_patience", "load_best_model_at_end"),
     *("metric_for_best_model", "greater_is_better", "train_vision", "adapter_name_or_path"),
-    *("use_lora", "lora_target_modules", "lora_target_parameters", "lora_modules_to_save"),
+    *("use_lora", "lora_target_modules", "lora_target_parameters", "lora_modules_to_save", "lora_trainable_tokens"),
     *("save_model", "merge_lora", "merge_base", "adapter_format", "text_only_adapter"),
 )
 

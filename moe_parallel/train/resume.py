@@ -22,6 +22,7 @@ from moe_parallel.train.data import Data
 from moe_parallel.train.options import Options
 
 _ORDER_OF_THE_DATA = ("max_seq_length", "packing", "packing_strategy", "shuffle", "seed", "eval_fraction")
+_OF_LONG_EXAMPLES = ("long_examples", "text_unit")
 _OF_A_MIX = ("data_weights", "data_stopping_strategy")
 _GLOBAL_BATCH = "The global batch is batch size times accumulation times ranks, over the tensor and context degrees."
 # A resumed run takes the new values of these.
@@ -46,6 +47,7 @@ FOLLOWED_OPTIONS = (
     *("router_aux_loss_coef", "router_z_loss_coef", "router_bias_update_rate", "freeze_router"),
 )
 _DIGESTS = {
+    "images": "its images, or the size to which they are scaled, differ",
     "tokens": "its tokens differ",
     "weights": "the pretrained weights differ",
     "evaluation": "the evaluation data differs",
@@ -98,13 +100,14 @@ def find_checkpoint(candidates: list[Path], named: Path | None) -> Resume:
     return Resume()
 
 
-def identity(options: Options, model: Model, data: str, global_batch: int) -> Identity:
-    """What makes a run the same run, by topic. `data` is a digest. These names are part of the stored format."""
+def identity(options: Options, model: Model, data: Data, global_batch: int) -> Identity:
+    """What makes a run the same run, by topic. These names are part of the stored format."""
     base = unwrap(model)
     config = json.loads(base.config.to_json_string())
     shape = {k: v for k, v in config.items() if k not in ("transformers_version", "architectures") and k[0] != "_"}
     lora = base.peft_config[ADAPTER] if is_adapted(model) else None
-    order = (*_ORDER_OF_THE_DATA, *(_OF_A_MIX if options.data_weights else ()))
+    images = data.whole.images and data.whole.images.digest()
+    order = (*_ORDER_OF_THE_DATA, *_OF_LONG_EXAMPLES, *(_OF_A_MIX if options.data_weights else ()))
     return {
         "model": {"--load_model_dtype": options.load_model_dtype, **shape},
         "LoRA shape": {
@@ -112,7 +115,7 @@ def identity(options: Options, model: Model, data: str, global_batch: int) -> Id
             **{flag: getattr(lora, name, None) for flag, name in (("--lora_r", "r"), ("--lora_alpha", "lora_alpha"))},
             "--use_rslora": getattr(lora, "use_rslora", None),
         },
-        "data": {"tokens": data, **{f"--{name}": getattr(options, name) for name in order}},
+        "data": {"images": images, "tokens": data.digest, **{f"--{name}": getattr(options, name) for name in order}},
         "global batch": {"rows": global_batch},
     }
 
@@ -143,7 +146,9 @@ def check_same_run(
         changes["model"] = "its weights differ"
     progress = Progress(**saved["progress"])
     same_order = loader.fingerprint(progress.epoch, progress.row) == saved["order"]
-    only_tokens_differ = saved["identity"]["data"] | {"tokens": data.digest} == now["data"]
+    # An earlier release recorded no digest of the images alone, so with images, other tokens may mean other images.
+    unrecorded = {"images": None, "--long_examples": "truncate", "--text_unit": "line"}
+    only_tokens_differ = unrecorded | saved["identity"]["data"] | {"tokens": data.digest} == now["data"]
     if "data" in changes and only_tokens_differ and (correction := _corrected_masks(saved, data, same_order)):
         del changes["data"]
         logger.warning(f"{correction} The run goes on at its place in the data, with the corrected masks.")

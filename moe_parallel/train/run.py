@@ -7,7 +7,7 @@ import glob
 import itertools
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from datetime import datetime
 from pathlib import Path
@@ -44,7 +44,9 @@ from moe_parallel.train.evaluation import metric_names
 from moe_parallel.train.expert_balancer import ExpertBalancer
 from moe_parallel.train.export import check_export, model_bytes
 from moe_parallel.train.finishing import export_or_keep, hand_over, record_finish
+from moe_parallel.train.inherited import INHERITED, inherited_settings, with_inherited
 from moe_parallel.train.launch import set_timeout, share_cores
+from moe_parallel.train.long_examples import longest_that_fits, without_too_long
 from moe_parallel.train.metrics.expert_load import ExpertLoad
 from moe_parallel.train.metrics.meters import Meters
 from moe_parallel.train.metrics.reports import Reports, check_reports
@@ -56,6 +58,7 @@ from moe_parallel.train.record import Finish, settings_of
 from moe_parallel.train.restarts import launch_name
 from moe_parallel.train.resume import Identity, Progress, Resume, check_same_run, find_checkpoint, identity
 from moe_parallel.train.same_run import agree_on_options, require_same_source
+from moe_parallel.train.trainable_tokens import announce_rows, trainable_tokens
 from moe_parallel.train.trainer import Trainer
 
 
@@ -73,30 +76,40 @@ class _Job:
     resume: Resume
     command: Command
     finish: Finish | None  # of the run that this one was told to resume
+    inherited: dict[str, Any]  # from `inherited_settings`
 
 
 @spelled_as("flags")
 def run(
-    options: Options, device: torch.device, config_files: Sequence[str] = (), arguments: Sequence[str] | None = None
+    options: Options,
+    device: torch.device,
+    config_files: Sequence[str] = (),
+    arguments: Sequence[str] | None = None,
+    tool_defaults: Collection[str] = (),
 ) -> None:
-    """Train and export. The options were read from the `config_files` and from the command line's `arguments`."""
-    with _start_job(agree_on_options(options), device, config_files, arguments) as job:
+    """Train and export. The options were read from the `config_files` and from the command line's `arguments`.
+
+    `tool_defaults` names those that have another tool's default.
+    """
+    with _start_job(agree_on_options(options), device, config_files, arguments, tool_defaults) as job:
         options = job.options
-        data = read_data(options, job.model_name, job.started, device, job.adapter)
-        sequences = training_sequences(data.training, options, data.rounds)
-        of_the_run = sizes_of_the_run(options, data, sequences) | _backend_to_resume_on(job) | _merging_to_resume(job)
+        data = read_data(options, job.model_name, job.started, device, job.adapter, bool(job.inherited))
         if job.adapter and data.images:
             job = replace(job, adapter=for_whole_class(job.adapter, job.model_name))
-        vision = vision_of_the_run(options, data)
-        model = shard_for_run(
-            _code_to_resume_on(options, job.resume), job.model_name, job.adapter, device, vision, **of_the_run
-        )
+        of_the_model = _code_to_resume_on(options, job.resume), job.model_name, job.adapter
+        # The free memory must not decide anew which examples a resumed run has.
+        longest = job.resume.saved.get("longest_example") or longest_that_fits(*of_the_model, device, data)
+        data = without_too_long(data, longest, options.skip_bad_rows)
+        sequences = training_sequences(data, options)
+        of_the_run = sizes_of_the_run(options, data, sequences) | _backend_to_resume_on(job) | _merging_to_resume(job)
+        tokens = trainable_tokens(*of_the_model, data)
+        model = shard_for_run(*of_the_model, device, vision_of_the_run(options, data), tokens, **of_the_run)
         loader, eval_loaders = make_loaders(options, data, sequences, model, get_state(model).merge_up_to)
         trainer = Trainer(model, options)
         if trainer.optimizer.offload:
             share_cores()
 
-        this_run = identity(options, model, data.digest, loader.global_batch_size)
+        this_run = identity(options, model, data, loader.global_batch_size)
         if job.finish and _has_nothing_to_train(job, job.finish, this_run, model, data.evaluation_digest):
             _close_finished_run(job, job.finish, model)
             return
@@ -110,6 +123,7 @@ def run(
         uploaded_to = job.output.uploaded_to(job.resume.path) if job.output else None
         repository, adapter_size = check_export(options, model, job.model_name, job.folder, uploaded_to)
         announce(options, model, loader, total_steps)
+        announce_rows(options, model, tokens, data)
 
         if job.resume.stored:
             trainer.load_state_dict(job.resume.saved | {"progress": asdict(progress)})
@@ -136,7 +150,13 @@ def run(
                 held=job.output,
                 disk=disk,
                 command=job.command,
-                run_info={"started": job.started.isoformat(), "identity": this_run, "data_inputs": data.inputs},
+                run_info={
+                    "started": job.started.isoformat(),
+                    "identity": this_run,
+                    "data_inputs": data.inputs,
+                    "longest_example": longest,
+                    INHERITED: job.inherited,
+                },
                 stop_request=stop_request,
                 interval=60 * options.save_minutes if options.saves_by_the_clock else math.inf,
                 newest_step=progress.step if _is_in_folder(job.resume.path, job.folder) else None,
@@ -164,7 +184,11 @@ def run(
 
 @contextlib.contextmanager
 def _start_job(
-    options: Options, device: torch.device, config_files: Sequence[str], arguments: Sequence[str] | None
+    options: Options,
+    device: torch.device,
+    config_files: Sequence[str],
+    arguments: Sequence[str] | None,
+    tool_defaults: Collection[str],
 ) -> Iterator[_Job]:
     """Make the checks that need no data and no model, and hold the output folder."""
     output, launches = None, set(gather_objects(launch_name())) - {""}
@@ -182,6 +206,8 @@ def _start_job(
         resume, finish = _find_resume(options, folder, output)
         if resume.stored and "use_images" not in resume.saved["options"]:  # a release that left them out began it
             options = replace(options, use_images=False)
+        inherited = inherited_settings(resume.saved, tool_defaults)
+        options = with_inherited(options, inherited, tool_defaults)
         if adapter and adapter.uses_own_code:
             with raise_on_all_ranks():
                 adapter = name_model(_code_to_resume_on(options, resume))[1]
@@ -197,6 +223,7 @@ def _start_job(
             resume=resume,
             command=command,
             finish=finish,
+            inherited=inherited,
         )
     finally:
         if output:

@@ -33,6 +33,7 @@ from moe_parallel.train.options import Options
 from moe_parallel.train.resume import Progress
 from moe_parallel.train.router_bias import RouterBiasUpdater
 from moe_parallel.train.step import accumulate_gradients
+from moe_parallel.train.trainable_tokens import rate_of_rows
 
 
 class Trainer:
@@ -40,7 +41,9 @@ class Trainer:
 
     def __init__(self, model: Model, options: Options) -> None:
         self.model, self.options, self.state = model, options, get_state(model)
-        groups = parameter_groups(model, options.weight_decay, learning_rates_of(options, model))
+        groups = parameter_groups(
+            model, options.weight_decay, learning_rates_of(options, model), rate_of_rows(options, model)
+        )
         settings: dict[str, Any] = {"seed": options.seed, "eps": options.adam_epsilon}
         settings["offload"] = "optimizer" in self.state.config.offload
         self.optimizer = new_adamw(model, options.optim, groups, options.peak_learning_rate, options.betas, **settings)

@@ -198,7 +198,7 @@ def test_an_architecture_that_transformers_has_is_sharded_and_exported_as_it_cam
 
 
 def targets_by_a_python_tokenizer(folder, path):
-    examples = read_data(Options(data_path=(str(path),), trust_remote_code=True), str(folder), datetime.now()).examples
+    examples = read_data(Options(data_path=(str(path),), trust_remote_code=True), str(folder), datetime.now()).whole
     return [bytes(token - 4 for token in example.labels.tolist() if token >= 4).decode() for example in examples]
 
 

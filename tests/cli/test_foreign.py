@@ -118,10 +118,15 @@ def test_an_axolotl_config(read):
         add_special_tokens=("<|end|>",),
         add_tokens=("<|start|>",),
         report_to=("wandb",),
+        weight_decay=0,
+        num_warmup_steps="auto",
+        long_examples="drop",
     )
     assert parsed.environment == {"WANDB_PROJECT": "mine"}
-    idle, _ = parsed.notices
-    assert all(name in idle for name in ("liger_rope", "special_tokens.pad_token", "fsdp_config.state_dict_type"))
+    defaults, otherwise, idle, _ = parsed.notices
+    assert "Axolotl's default: weight_decay 0, num_warmup_steps auto, long_examples drop" in defaults
+    assert "special_tokens.pad_token, since" in otherwise
+    assert all(name in idle for name in ("liger_rope", "fsdp_config.state_dict_type"))
     assert read(config=AXOLOTL, cls=EvalOptions).options.adapter is None
     assert read("--adapter out --max_seq_length 9", AXOLOTL, EvalOptions).options.max_seq_length == 9
 
@@ -148,11 +153,18 @@ def test_trls_mix_and_deepspeeds_file(read, tmp_path):
     [
         ("test_datasets: [{path: c/d}]", "", "--eval_data_path c/d:test"),
         ("test_datasets: [{path: splits, split: 'train[-2:]'}]", "", "--eval_data_path splits:train[-2:]"),
-        ("datasets: [{path: x.jsonl, type: completion}]", "", "--data_path x.jsonl --columns text=text"),
+        (
+            "datasets: [{path: x.jsonl, type: completion}]",
+            "",
+            "--data_path x.jsonl --columns text=text --long_examples split",
+        ),
         ("datasets: [{path: splits, data_files: splits/train.jsonl}]", "", "--data_path splits/train.jsonl"),
         ("datasets: [{path: c/d, type: alpaca, fraction: 1, shards: 3}]", "--data_path x", "--data_path x"),
         ("warmup_steps: 10", "--warmup_ratio 0.1", "--warmup_ratio 0.1"),
-        ("warmup_ratio: 0.1", "--warmup_steps 0", ""),
+        ("warmup_ratio: 0.1", "--warmup_steps 0", "--num_warmup_steps 0"),
+        ("sequence_len: 9\nexcess_length_strategy: truncate", "", "--max_seq_length 9 --long_examples truncate"),
+        ("lr_scheduler: constant\nweight_decay: null", "", "--lr_scheduler_type constant --num_warmup_steps 0"),
+        ("router_aux_loss_coef: 0.1\nmodel_config: {output_router_logits: false}", "", ""),
         ("saves_per_epoch: 1", "--save_steps 5", "--save_steps 5"),
         ("assistant_only_loss: true\ncompletion_only_loss: false", "", ""),
         (
@@ -165,7 +177,30 @@ def test_trls_mix_and_deepspeeds_file(read, tmp_path):
 def test_what_a_config_comes_to(read, tmp_path, config, flags, ours):
     (tmp_path / "splits").mkdir()
     (tmp_path / "splits/train.jsonl").touch()
-    assert read(flags, BASE + config).options == read(f"--model_name_or_path a/b {ours}").options
+    theirs = f"--weight_decay 0 --lr_scheduler_type cosine {'' if 'warmup' in ours else '--num_warmup_steps auto'}"
+    assert read(flags, BASE + config).options == read(f"--model_name_or_path a/b {theirs} {ours}").options
+
+
+def test_a_config_file_has_its_tools_defaults_and_a_flag_switches_none(read, saved):
+    model = saved("mixtral", router_aux_loss_coef=0.25)
+    config = f"model_name_or_path: {model}\ndataset_name: a/b\nuse_peft: true\n"
+    ours = f"--model_name_or_path {model} --data_path a/b --use_lora all"
+    theirs = "--learning_rate 2e-5 --per_device_train_batch_size 8 --num_epochs 3 --weight_decay 0 --lora_alpha 32 "
+    theirs += "--lora_dropout 0.05 --router_aux_loss_coef 0.25 --lora_target_modules q_proj v_proj"
+    assert read(config=config).options == read(f"{ours} {theirs}").options
+    assert read("--lora_alpha 4", config).options.lora_alpha == 4
+    assert read(config=config + "max_length: 9").options.long_examples == "truncate"
+    off = "router_aux_loss_coef: 0.1\nmodel_init_kwargs: {output_router_logits: false}"
+    assert read(config=config + off).options.router_aux_loss_coef == 0
+    assert read(f"--base_model {model} --dataset_name a/b --use_peft").options == read(ours).options
+
+
+def test_a_key_that_does_something_there_is_never_called_idle_or_advised_away(read, saved):
+    keys = {"chat_template": "qwen3", "loss_watchdog_threshold": 0, "trackio_space_id": "a/b", "eot_tokens": ["x"]}
+    notices = read(config=yaml.safe_dump(keys | {"base_model": saved("qwen3")})).notices
+    [otherwise] = [notice for notice in notices if "not honoured" in notice]
+    assert all(f"{name}, since" in otherwise for name in keys)
+    assert "leave it out" not in as_markdown().lower()
 
 
 @pytest.mark.parametrize(
@@ -270,7 +305,9 @@ def test_no_value_gives_anything_but_options_or_a_message(read):
     values = [None, "", True, False, 0, -1, 1, 0.5, "nan", "inf", "x", "{", "a\0", [], ["x"], [{}], [{"path": ["x"]}]]
     values += [{"x": {"y": 1}}, {"dtype": [1]}, [{"path": "a/b", "fraction": "x"}], {"zero_optimization": 1}]
     names = sorted(
-        RULES.keys() - {"model_config", "overrides_of_model_config", "chat_template", "chat_template_path"}
+        RULES.keys()
+        - {"model_config", "overrides_of_model_config", "chat_template", "chat_template_path"}
+        - {"model_type", "type_of_model"}
     )  # which read a model
     names = [name for name in names if RULES[name].kind != "idle"]
     for _ in range(600):

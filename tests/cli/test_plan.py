@@ -167,7 +167,7 @@ def test_a_run_is_estimated_for_the_tokens_that_attend_to_each_other(saved, tmp_
     options = flags.parse(Options, f"--data_path {rows} --max_seq_length 64 {packing}".split())
     data = read_data(options, saved("mixtral"), NOW)
     with mock.patch.object(dist, "get_world_size", return_value=1):
-        assert sizes_of_the_run(options, data, training_sequences(data.training, options))["max_seqlen"] == longest
+        assert sizes_of_the_run(options, data, training_sequences(data, options))["max_seqlen"] == longest
 
 
 QWEN3_30B = {"hidden_size": 2048, "num_hidden_layers": 48, "num_attention_heads": 32, "num_key_value_heads": 4}

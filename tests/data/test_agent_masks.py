@@ -76,7 +76,7 @@ def test_a_result_that_no_marker_could_find_is_refused(shown):
 def test_a_span_reaches_the_end_of_its_thought_or_its_call(shown, name):
     answered = calling(call(at="Hull"), tool_responses=[{"name": "tide", "response": "six"}])
     turns, ending = {
-        "gptoss": (["a:<think>\nHm\n</think>", "u:R", "a:B"], "</think><|end|>»"),
+        "gptoss": (["a:Well: <think>\nHm\n</think>", "u:R", "a:B"], "</think><|end|>»"),
         "gemma4_v2": ([answered, "a:B"], "}<tool_call|>»"),
     }[name]
     assert ending in shown(trl_templates()[name].read_text(), "u:Q", *turns)[0]
@@ -101,29 +101,88 @@ def test_a_last_turn_ends_with_the_role_token_that_ends_it_elsewhere(shown, turn
     assert shown(ENDS_WITH_A_ROLE, "u:Q", *turns)[0] == f"<|user|>Q<|assistant|>{expected}"
 
 
+def said(role="assistant", content="", **keys):
+    return {"role": role, "content": content, **keys}
+
+
+THOUGHTS = [
+    [said(content="No.", reasoning="7 x 13")],
+    ["a:<think>\n7 x 13\n</think>\nNo."],
+    ["a:[THINK]7 x 13[/THINK]No."],
+    ["a:<|channel|>analysis<|message|>7 x 13<|end|><|start|>assistant<|channel|>final<|message|>No."],
+    ["a:<think>\n7 x 13\n</think>\n", "a:No."],
+    [said(content="7 x 13", channel="analysis"), said(content="No.", channel="final")],
+]
+
+
+@pytest.mark.parametrize("name", ["gptoss", "qwen3", "qwen3_5_think", "glm4_7"])
+def test_every_spelling_of_reasoning_becomes_the_templates(shown, name):
+    template = trl_templates()[name].read_text()
+    expected = shown(template, "u:Q", *THOUGHTS[0])
+    assert re.search(r"(?s)«[^»]*7 x 13[^»]*No\.[^»]*»", expected[0])
+    assert [shown(template, "u:Q", *turns) for turns in THOUGHTS] == [expected] * len(THOUGHTS)
+
+
+def test_a_thought_that_is_not_trained_stays_before_its_answer(shown):
+    thought = said(content="<think>\n7 x 13\n</think>\n", loss=False)
+    text = shown(trl_templates()["qwen3"].read_text(), "u:Q", thought, "a:No.")[0]
+    assert text.endswith("assistant\n<think>\n7 x 13\n</think>\n\n«No.<|im_end|>»\n")
+
+
+def test_gpt_oss_is_trained_on_each_call_before_its_result_and_takes_two_system_turns(shown):
+    template, calls = trl_templates()["gptoss"].read_text(), [call(), call("wind") | {"id": "call00002"}]
+    results = [said("tool", "gale", tool_call_id="call00002"), said("tool", "six", tool_call_id="call00001")]
+    text = shown(template, "s:S", said("developer", "D"), "u:Q", calling(*calls), *results, "a:B")[0]
+    in_order = ["S\n\nD", "« to=functions.wind", "functions.wind to=assistant", "gale", "« to=functions.tide", "six"]
+    assert re.search(".*".join(map(re.escape, in_order)), text, re.DOTALL)
+    as_harmony = [said(content="T", channel="analysis"), said(content="{}", recipient="functions.tide")]
+    assert shown(template, "u:Q", *as_harmony) == shown(template, "u:Q", calling(reasoning="T"))
+
+
+def test_a_query_with_its_history_is_a_conversation(tmp_path):
+    row = {"system": "S", "query": "R", "response": "B", "history": [["Q", "A"]]}
+    assert read(write(tmp_path / "a", [row])) == read(write(tmp_path / "b", [chat("s:S", "u:Q", "a:A", "u:R", "a:B")]))
+
+
 def test_reasoning_goes_under_the_key_that_the_template_reads(shown):
     turn = {"role": "assistant", "content": "A", "reasoning_content": "T"}
     assert shown(FIRST_CALL_ONLY, "u:Q", turn) == (f"{ASKED}«(T)A<|end|>»", "")
 
 
 @pytest.mark.parametrize(
+    ("template", "turn", "what"),
+    [
+        (FIRST_CALL_ONLY, calling(call(), call()), "a tool call"),
+        (FIRST_CALL_ONLY, calling(content="Checking."), "text beside a tool call"),
+        (FIRST_CALL_ONLY, calling(reasoning="T"), "reasoning"),
+        (FIRST_CALL_ONLY, calling(call(port="Hull")), "arguments of a tool call"),
+        (
+            FIRST_CALL_ONLY.replace("m.content", "m.content | replace('aside', '')"),
+            "a:an aside here",
+            "a part of a turn",
+        ),
+    ],
+    ids=range(5),
+)
+@pytest.mark.parametrize("later", [[], ["u:R", "a:B"]], ids=["last", "earlier"])
+def test_what_a_template_cannot_show_breaks_the_row(shown, template, turn, what, later):
+    with pytest.raises(UsageError, match=f"line 1: the chat template leaves out {what}.* in turn 2"):
+        shown(template, "u:Q", turn, *later)
+
+
+@pytest.mark.parametrize(
     ("template", "turn", "note"),
     [
-        (FIRST_CALL_ONLY, calling(call(), call()), "have a tool call that the chat template leaves out"),
-        (FIRST_CALL_ONLY, calling(content="Checking."), "have text beside a tool call"),
-        (FIRST_CALL_ONLY, calling(reasoning="T"), "have reasoning that"),
-        (FIRST_CALL_ONLY, calling(call(port="Hull")), "have arguments of a tool call"),
-        (FIRST_CALL_ONLY.replace("m.content", "m.content | replace('aside', '')"), "a:an aside here", "shortens"),
-        (FIRST_CALL_ONLY, {"role": "assistant", "content": "A", "Channel": "final"}, "have channel on a turn"),
+        (FIRST_CALL_ONLY, {"role": "assistant", "content": "A", "Mood": "calm"}, "have mood on a turn"),
         (FIRST_CALL_ONLY, {"role": "assistant", "content": "A", "value": "B"}, "have a second content on a turn"),
         (RESULTS_INSIDE, {"role": "assistant", "content": "A", "name": "Ada"}, "have a name on a turn"),
         (RESULTS_INSIDE, calling(call() | {"result": "six"}), "have a tool call's result on a turn"),
         (RESULTS_INSIDE, calling(function_call={"name": "wind"}), "have a function_call beside tool_calls"),
         (RESULTS_INSIDE, {"role": "assistant", "content": [{"text": "A", "lang": "en"}]}, "have a part's lang"),
     ],
-    ids=range(11),
+    ids=range(6),
 )
-def test_what_is_dropped_or_ignored_is_reported(shown, template, turn, note):
+def test_what_is_ignored_is_reported(shown, template, turn, note):
     notes = shown(template, "u:Q", turn)[1]
     assert (note in notes, len(re.findall(r"\bhave\b", notes))) == (True, 1)
 
@@ -229,9 +288,8 @@ def random_conversation(generator):
     return {"messages": turns, "tools": tools}, words
 
 
-# What a note says that accounts for a missing word. A missing word of any other part has to be refused.
-REPORTED_AS = {"text": "have text", "reasoning": "reasoning", "call": "tool call that|arguments", "tools": "list tools"}
-REPORTED_AS["result"] = "have tool_responses"
+# What a note says that accounts for a word that history leaves out. Any other missing word has to be refused.
+REPORTED_AS = {"text": "have text", "reasoning": "reasoning"}
 SAMPLE = ("gemma4", "gemma4_v9", "gemma4_v10", "glm4_7", "gptoss", "qwen3", "qwen3_5_think", "deepseekv3", "mistral")
 
 
@@ -251,8 +309,8 @@ def test_only_the_assistants_words_are_targets_and_each_word_is_rendered_reporte
         for word, (trained, part) in words.items():
             if word in text:
                 assert (word in targets) == trained, (word, row, targets)
-            else:
+            elif trained or part not in REPORTED_AS:
                 assert re.search(REPORTED_AS[part], " ".join(report.notes)), (word, row, text, report.notes)
     # Some templates take no tool's result, and those of a few vision models no plain text at all.
     assert refused < count or name.startswith(("idefics", "llava", "smolvlm"))
-    assert refused < count / 4 or name not in SAMPLE or name == "mistral"
+    assert refused < count / 4 or name not in ("glm4_7", "qwen3", "qwen3_5_think"), refused  # which show all of it

@@ -131,7 +131,7 @@ def test_any_file(tmp_path, monkeypatch, capsys, rounds):
             key = cache.ensure_cached(find_sources([str(path)], TRAINING_SPLITS), generator.choice(encoders))
             tokenized = cache.open_cache(key)
             cache.cache_path(key).unlink()
-            report_data("Data", str(path), [str(path)], tokenized)
+            report_data("Data", str(path), [str(path)], tokenized, None)
             sound += 1
         except UsageError as error:
             assert path.name in str(error), data

@@ -149,7 +149,11 @@ def test_an_image_is_turned_upright_and_scaled_down(read, tmp_path):
         (llava("<|image_1|>What?", image="a.png"), "no image of the row goes where it has <.image_1"),
         (asking({"type": "image", "image": "a.png"}, images=["a.png"]), "a column has images too"),
         ({"question": "What?", "answer": None, "image": "a.png"}, "answer is empty"),
-        ({"question": "What?", "answer": "<|image_pad|>", "image": "a.png"}, "2 times the model's image token"),
+        ({"question": "What?", "answer": "<|image_pad|>", "image": "a.png"}, "turn has an image's placeholder"),
+        ({"question": "What?", "answer": "<image>is round.", "image": "a.png"}, "turn has an image's placeholder"),
+        ({"question": "<image>", "answer": "<bbox>", "image": "a.png", "objects": {"bbox": [[1]]}}, "has <bbox>"),
+        ({"prompt": "What?", "completion": "Round.", "image": "a.png"}, "only a conversation takes images"),
+        (llava("<image>", image="dim.png"), "used only 12 of them"),
         (asking({"type": "image"}), "1 places for an image, and the images column has 0"),
         (asking({"type": "image", "image": 7}), "no path and no data"),
         (asking({"type": "video", "video": "a.mp4"}), "a part of type video"),
@@ -160,6 +164,7 @@ def test_a_bad_image_is_named_by_its_line_or_skipped(read, tmp_path, monkeypatch
     monkeypatch.setattr(image_files, "MOST_PIXELS", 10_000)
     (tmp_path / "cut.png").write_bytes((tmp_path / "a.png").read_bytes()[:80])
     draw(1, (101, 100)).save(tmp_path / "huge.png")
+    Image.fromarray(np.full((16, 16), 4000, np.uint16)).save(tmp_path / "dim.png")
     Image.new("RGB", (500, 2)).save(tmp_path / "thin.png")
     with pytest.raises(UsageError, match=f"rows.jsonl, line 2: .*({message})"):
         read(rows := [llava("<image>", image="a.png"), row])
@@ -179,6 +184,55 @@ def test_a_stray_image_token_and_a_file_that_changes_are_noticed(read, tmp_path)
     (tmp_path / "a.png").unlink()
     with pytest.raises(UsageError, match=r"line 1: the image 'a.png' is not in"):
         read(rows)
+
+
+def test_an_image_stays_in_its_tool_result_however_it_is_given(read):
+    calling = {"role": "assistant", "tool_calls": [{"name": "screenshot", "arguments": {}}]}
+    as_part = {"role": "tool", "content": [{"type": "image_url", "value": "a.png"}]}
+    data = read([chat("u:Q", calling, "t:<image>", "a:A", images=["a.png"]), chat("u:Q", calling, as_part, "a:A")])
+    first, second = data.training
+    assert "<tool_response>" in data.tokenizer.decode(first.input_ids[: first.images[0].start])
+    assert first.input_ids.tolist() == second.input_ids.tolist()
+
+
+def test_an_image_that_would_be_cut_off_breaks_its_row(read):
+    rows = [chat("u:Q", "a:A", "u:<image>", "a:B", images=["a.png"]), chat("u:Q", "a:A")]
+    flags = f"--max_seq_length {read(rows).training[0].images[0].stop - 1}"
+    with pytest.raises(UsageError, match=r"line 1: .* would cut an image off"):
+        read(rows, flags)
+    assert [len(read(rows, f"{flags} {way}").training) for way in ("--skip_bad_rows", "--long_examples drop")] == [1, 1]
+
+
+def test_odd_exif_data_and_avif_give_the_picture(tmp_path):
+    exif, upright = Image.Exif(), draw(1)
+    exif[0x0112], exif[0x011A] = 6, 72
+    as_text = exif.tobytes().replace(b"\x01\x1a\x00\x05", b"\x01\x1a\x00\x02")  # the resolution's type
+    assert as_text != exif.tobytes()
+    upright.rotate(90, expand=True).save(tmp_path / "text.png", exif=as_text)
+    upright.save(tmp_path / "garbage.png", exif=b"Exif\0\0 not TIFF at all")
+    upright.save(tmp_path / "a.avif", quality=100, subsampling="4:4:4")
+    for name in ("text.png", "garbage.png", "a.avif"):
+        decoded = image_files.decode_image((tmp_path / name).read_bytes(), name, 2**20)
+        assert np.abs(np.asarray(decoded, float) - np.asarray(upright.convert("RGB"))).mean() < 2
+
+
+def test_a_row_that_was_skipped_for_its_image_comes_back_with_it(read, tmp_path):
+    rows, asked = [llava("<image>", image=name) for name in ("a.png", "late.png")], []
+    assert len(read(rows, "--skip_bad_rows").training) == 1
+    draw(2).save(tmp_path / "late.png")
+    assert len(read(rows, "--skip_bad_rows").training) == 2
+
+    class Handler(SimpleHTTPRequestHandler):
+        def do_GET(self):
+            asked.append(self.path)
+            return super().do_GET() if len(asked) > 1 else self.send_error(503)
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=tmp_path)) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        rows += [llava(f"<image>{n}", image=f"http://127.0.0.1:{server.server_port}/late.png") for n in range(20)]
+        counts = [len(read(rows, "--skip_bad_rows --allow_image_urls").training) for _ in range(3)]
+        server.shutdown()
+    assert (counts, len(asked)) == ([2, 22, 22], 2)
 
 
 def test_a_url_is_opened_only_if_that_is_allowed_and_only_once(read, tmp_path):

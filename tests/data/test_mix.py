@@ -67,7 +67,7 @@ def test_nothing_that_is_held_out_is_drawn_and_bad_weights_are_refused(saved, tm
     assert not texts.keys() & {
         found.tokenizer.decode(e.input_ids, skip_special_tokens=True) for e in found.evaluation[""]
     }
-    sequences = training_sequences(found.training, options, found.rounds)
+    sequences = training_sequences(found, options)
     assert all(len({tuple(e.input_ids) for e in sequences[n]}) == len(sequences[n]) for n in range(len(sequences)))
     with pytest.raises(UsageError, match="has 3 numbers, and --data_path names 2"):
         data("--data_weights 1 2 3")

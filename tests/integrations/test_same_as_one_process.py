@@ -128,7 +128,10 @@ def first_losses(folder, out):
 
     yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8, "rope_theta": 1e4}
     quantized = load_model(folder, dtype=torch.float32, peft_config=LoraConfig(**LORA), quantize_experts="nf4")
-    same = [first_loss(tuned()), first_loss(load_plain(folder, rope_parameters=yarn, head_dim=WIDE["hidden_size"] // 4))]
+    same = [
+        first_loss(tuned()),
+        first_loss(load_plain(folder, rope_parameters=yarn, head_dim=WIDE["hidden_size"] // 4)),
+    ]
     same += [first_loss(tiny_models.build("mixtral", initializer_range=0.1)), first_loss(quantized, ref_model=folder)]
     grpo = make("grpo", tuned(), out, beta=0.1, max_steps=1, save_strategy="no")
     grpo.train()

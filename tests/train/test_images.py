@@ -10,9 +10,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from peft import PeftModel
+from PIL import Image
 from safetensors.torch import load_file
 
-from moe_parallel import UsageError
+from moe_parallel import UsageError, cli
 from moe_parallel.cli import args
 from moe_parallel.cli.evaluate import show_loss
 from moe_parallel.cli.options import EvalOptions
@@ -26,7 +27,7 @@ from tests.data.reading import write
 from tests.marks import slow
 from tests.ranks import on_gpus, on_ranks
 from tests.reference import whole
-from tests.releases import load_release, stored
+from tests.releases import load_release, read_json, stored
 from tests.train.test_run import EXACT, job
 from tests.vision_models import FAMILIES, draw, drawn_rows, plain_inputs
 
@@ -177,3 +178,24 @@ def test_verify_tells_examples_apart_that_differ_only_in_their_images(vision_mod
     [verdicts] = on_ranks(1, verdicts_of, vision_model("qwen3_vl"), data)
     assert "routing" in {verdict.name for verdict in verdicts}
     assert [verdict for verdict in verdicts if not verdict.passes] == []
+
+
+def resumed_on_other_images(folder, scratch):
+    data = write(scratch / "rows.jsonl", drawn_rows(scratch))
+    flags = f"{EXACT} --use_lora attn-only --max_steps 2 --save_steps 1 --max_image_pixels 2048"
+    job(folder, data, scratch / "out", flags)
+    flags += f" --resume_from_checkpoint {scratch}/out/checkpoint-1"
+    with pytest.raises(UsageError, match="its images, or the size to which they are scaled, differ"):
+        job(folder, data, scratch / "again", f"{flags} --max_image_pixels 2049")
+    with Image.open(path := min(scratch.glob("*.png"))) as image:
+        image.rotate(180).save(path)
+    with pytest.raises(UsageError, match="its images"):
+        job(folder, data, scratch / "again", flags)
+
+
+def test_a_resume_notices_other_images_and_an_export_keeps_their_limit(vision_model, tmp_path):
+    on_ranks(1, resumed_on_other_images, vision_model("qwen3_vl"), tmp_path)
+    cli.main(["export", "--adapter", str(tmp_path / "out"), "--output_dir", str(tmp_path / "merged")])
+    cli.main(["export", "--checkpoint", str(tmp_path / "out/checkpoint-1"), "--output_dir", str(tmp_path / "first")])
+    for name in ("out", "merged", "first"):
+        assert read_json(tmp_path / name, "preprocessor_config.json")["size"]["longest_edge"] == 2048

@@ -18,6 +18,7 @@ from moe_parallel.checkpoint.hf.configs import (
     write_source_config,
 )
 from moe_parallel.checkpoint.hf.pretrained import PathLike
+from moe_parallel.checkpoint.hf.processor import limit_image_size
 from moe_parallel.checkpoint.hf.side_files import SideFiles, keep_tokenizer_class, write_side_files
 from moe_parallel.checkpoint.hf.source import Source, find_origin, find_source, source_name
 from moe_parallel.checkpoint.hf.stream import Weights, exportable_base, sharded_weights, stream_weights
@@ -117,6 +118,7 @@ def export_model(
         write_shards(stream, folder, max_shard_bytes)
         trusts = is_remote(model) or is_remote(tokenizer)
         side_files = write_side_files(source.name if source else None, tokenizer, trusts, folder)
+        limit_image_size(folder, get_state(model).max_image_pixels)
         _write_configs(weights, side_files, folder)
         return Export(base=source.name if source else "", runs_own_code=trusts)
 
@@ -139,6 +141,7 @@ def _adapter_part(model: nn.Module, path: PathLike, tokenizer: Any, form: Adapte
         folders, facts = adapter_folders(model, tensors, source, form), _facts_of(model, source, tensors)
         write_folders(folders, folder, facts)
         side_files = write_side_files(source.name if source else None, tokenizer, trusts, folder)
+        limit_image_size(folder, facts.max_image_pixels)
         if side_files.tokenizer is not None:
             keep_tokenizer_class(side_files.tokenizer, trusts, folder)
         config, depth, size = folders[""].config, count_layers(base.config), vocabulary_size(base.config)
@@ -168,6 +171,7 @@ def _facts_of(model: Model, source: Source | None, tensors: dict[str, Tensor]) -
         quantized_experts=str(state.quantization or "") or None,
         lora_dropout=model.peft_config[ADAPTER].lora_dropout or None,
         base=take_fingerprint(model, origin, tensors.__getitem__) if origin else None,
+        max_image_pixels=state.max_image_pixels,
     )
 
 

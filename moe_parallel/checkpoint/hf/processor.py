@@ -2,12 +2,14 @@
 
 import copy
 import inspect
+import json
 from pathlib import Path
 from typing import Any
 
 import xxhash
 from transformers import PROCESSOR_MAPPING, AutoImageProcessor, PretrainedConfig, PreTrainedTokenizerBase
 
+from moe_parallel.checkpoint.hf.configs import write_json
 from moe_parallel.checkpoint.hf.files import find_file
 from moe_parallel.errors import UsageError, first_line
 
@@ -17,6 +19,22 @@ _FILES = ("preprocessor_config.json", "processor_config.json")
 def processor_signature(name: str) -> str:
     paths = filter(None, (find_file(name, file) for file in _FILES))
     return xxhash.xxh3_64_hexdigest(b"".join(Path(path).read_bytes() for path in paths))
+
+
+def limit_image_size(folder: Path, most_pixels: int | None) -> None:
+    """Lower the limit of an export's processor to that of the training. Gemma 4's has a budget of tokens, and none."""
+    for path in (folder / file for file in _FILES if most_pixels and (folder / file).exists()):
+        whole = json.loads(before := path.read_bytes())
+        settings = whole.get("image_processor", whole)
+        size = settings.get("size") if "merge_size" in settings else None  # elsewhere an edge is a length
+        for part, least, most in (
+            (settings, "min_pixels", "max_pixels"),
+            (size or {}, "shortest_edge", "longest_edge"),
+        ):
+            if part.get(most):
+                part[most] = min(part[most], max(most_pixels or 0, part.get(least) or 0))
+        if whole != json.loads(before):
+            write_json(whole, path)
 
 
 def read_processor(name: str, config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase | None) -> Any:

@@ -105,6 +105,7 @@ def start_saving(
             "source_digest": _source_digest(model),
             "quantization": str(get_state(model).quantization or "") or None,
             "has_default_dtype": get_state(model).has_default_dtype,
+            "max_image_pixels": get_state(model).max_image_pixels,
             "lora_dropout": base.peft_config[ADAPTER].lora_dropout if is_adapted(model) else None,
             "adapter_keys": get_state(model).adapter_keys,
             "new_tokens": list(get_state(model).new_tokens),

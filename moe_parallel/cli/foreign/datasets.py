@@ -4,7 +4,16 @@ import os
 import re
 from pathlib import Path
 
-from moe_parallel.cli.foreign.rules import IDLE, Rule, by_name, noting_problems, refused, rule, unsupported
+from moe_parallel.cli.foreign.rules import (
+    UNKNOWN,
+    Rule,
+    by_name,
+    differs,
+    noting_problems,
+    refused,
+    rule,
+    unsupported,
+)
 from moe_parallel.cli.foreign.translation import Translation, as_text, as_texts, has_value, parts_of
 from moe_parallel.cli.values import Given
 from moe_parallel.data.slices import without_slice
@@ -96,17 +105,22 @@ def _require_one_mapping(key: Given, entries: list[dict[str, Given]]) -> None:
     if any(mapping(parts) != mapping(entries[0]) for parts in entries):
         raise UsageError(
             f"{key.label} has sources with different field, field_messages or type: completion, and all share one "
-            "--columns. Give those columns the names text and messages, and leave these keys out."
+            "--columns. Give those columns the names text and messages, by which they are known with no such key."
         )
 
 
-@rule("`chat_template` and `sharegpt` are known by their columns. `completion` is `text`. `alpaca` is `alpaca_prompt`.")
+@rule(
+    "`chat_template` and `sharegpt` are known by their columns. "
+    "`completion` is `text`, with `long_examples split`. `alpaca` is `alpaca_prompt`."
+)
 def _type(key: Given, found: Translation) -> None:
     if has_value(key, "alpaca"):
         found.imply(key, "alpaca_prompt", "true")
     elif has_value(key, "completion"):
         found.imply(key, "columns", {"text": "text"})
-        found.differences.append("a long text keeps only its start, unless packing_strategy is wrapped")
+        if "long_examples" not in found.given:
+            found.imply(key, "long_examples", "split")
+            found.tool_defaults["long_examples"] = "split"
     elif not has_value(key, "chat_template", "sharegpt"):
         raise unsupported(key, "Use chat_template, alpaca or completion, and map other columns with --columns.")
 
@@ -138,7 +152,7 @@ ENTRY = by_name(
         "message_field_content": column("content"),
         "message_property_mappings": _message_keys,
         "roles_to_train": _roles_to_train,
-        "ds_type": IDLE,
+        "ds_type": differs("a file's content decides its format", "json", "csv", "parquet", "arrow"),
         "chat_template": refused("Give one chat_template for all sources.", "tokenizer_default"),
         "field_thinking template_thinking_key": refused(
             "Rename that key of the messages.", "thinking", "reasoning", "reasoning_content"
@@ -166,7 +180,7 @@ def dataset_list(option: str) -> Rule:
             entries.append(parts := {part.name.removeprefix(f"{key.name}."): part for part in parts_of(entry)})
             for name, part in parts.items():
                 with noting_problems(found):
-                    ENTRY.get(name, refused("Leave it out.")).apply(part, found)
+                    ENTRY.get(name, refused(UNKNOWN)).apply(part, found)
             with noting_problems(found):
                 sources += _sources_of(entry, parts, evaluates=option == "eval_data_path")
                 fractions += [as_text(parts["fraction"])] if "fraction" in parts else []

@@ -16,12 +16,15 @@ from moe_parallel.redaction import quoted
 
 Apply = Callable[[Given, Translation], None]
 
+NO_EQUIVALENT = "It changes the result, and this script has nothing like it."
+UNKNOWN = "Check its spelling. It may change the result, so the run does not go on without it."
+
 
 @dataclass(frozen=True)
 class Rule:
     meaning: str
     apply: Apply
-    kind: Literal["read", "idle", "refused"] = "read"
+    kind: Literal["read", "idle", "differs", "refused"] = "read"
     parts: Mapping[str, "Rule"] | None = None  # of a key that holds a mapping
 
 
@@ -93,6 +96,18 @@ def refused(advice: str, *harmless: object) -> Rule:
     return Rule(advice + allowed, apply, "refused")
 
 
+def differs(effect: str, *harmless: object) -> Rule:
+    """A key that the run can do without, and says so. False or 0, or else the `harmless` values, change nothing."""
+
+    def apply(key: Given, found: Translation) -> None:
+        if has_value(key, *(harmless or [False])):
+            found.ignore(key)
+        else:
+            found.otherwise.append(f"{key.name}, since {effect}")
+
+    return Rule(f"{effect[0].upper()}{effect[1:]}.", apply, "differs")
+
+
 def nested(rules: Mapping[str, Rule], prefix: str = "") -> Rule:
     """A key that holds a mapping, or JSON for one, or its file. Each name in it may have the `prefix`."""
     parts = by_name(rules)
@@ -102,7 +117,7 @@ def nested(rules: Mapping[str, Rule], prefix: str = "") -> Rule:
             with noting_problems(found):
                 name = part.name.removeprefix(f"{key.name}.")
                 if not (known := parts.get(name) or parts.get(name.removeprefix(prefix))):
-                    raise unsupported(part, "Leave it out.")
+                    raise unsupported(part, UNKNOWN)
                 known.apply(part, found)
 
     return Rule("", apply, parts=parts)

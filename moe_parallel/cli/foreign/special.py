@@ -6,7 +6,7 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from moe_parallel.cli.foreign.rules import Rule, as_mapping, in_environment, rule, switch, unsupported
+from moe_parallel.cli.foreign.rules import NO_EQUIVALENT, Rule, as_mapping, in_environment, rule, switch, unsupported
 from moe_parallel.cli.foreign.translation import Translation, as_bool, as_number, as_text, as_texts, has_value, parts_of
 from moe_parallel.cli.values import Given
 from moe_parallel.errors import UsageError
@@ -41,7 +41,7 @@ def dtype(key: Given, found: Translation) -> None:
         if name == "bfloat16":
             raise UsageError(f"{key.label} bfloat16 conflicts with fp16. Leave one out.")
     elif name == "auto":
-        found.ignore(key)
+        found.otherwise.append(f"{key.name} auto, since the weights are loaded in bfloat16 whatever their dtype")
     else:
         found.set(key, "load_model_dtype", name)
 
@@ -148,11 +148,32 @@ def max_steps(key: Given, found: Translation) -> None:
     found.set(key, "max_steps", "null" if has_value(key, -1) else key.value)
 
 
-@rule("`max_seq_length`. Null, for no limit, is refused.")
+@rule("`max_seq_length`. Null, for no limit, leaves it unset.")
 def max_length(key: Given, found: Translation) -> None:
-    if key.is_unset:
-        raise UsageError(f"{key.label} has no limit, and the memory is planned for one. Give your longest example's.")
-    found.set(key, "max_seq_length", key.value)
+    found.set(key, "max_seq_length", "null" if key.is_unset else key.value)
+
+
+@rule("`bfd_split` is `bfd` with `long_examples split`.")
+def packing_strategy(key: Given, found: Translation) -> None:
+    found.set(key, key.name, "bfd" if has_value(key, "bfd_split") else key.value)
+    if has_value(key, "bfd_split") and has_value(found.given.get("packing"), True):
+        found.imply(key, "long_examples", "split")
+
+
+@rule("`long_examples`, for `drop` and `truncate`. A `completion` is split in any case.")
+def excess_length(key: Given, found: Translation) -> None:
+    if not has_value(key, "drop", "truncate"):
+        raise unsupported(key, "Use drop or truncate. With no sequence_len, no example is cut.")
+    entries = getattr(found.given.get("datasets"), "value", ())
+    if not any(isinstance(entry, dict) and entry.get("type") == "completion" for entry in entries):
+        found.set(key, "long_examples", key.value)
+
+
+@rule("`lora_trainable_tokens`")
+def trainable_tokens(key: Given, found: Translation) -> None:
+    if isinstance(key.value, dict):
+        raise unsupported(key, "Give one list of ids, whose rows then train in the embedding and in the head.")
+    found.set(key, "lora_trainable_tokens", as_texts(key))
 
 
 @rule(
@@ -220,28 +241,38 @@ def attention(key: Given, found: Translation) -> None:
         found.set(key, "attn_implementation", key.value)
 
 
-@rule("In an Axolotl config, `tokenizer_default` and the name of the model's own family mean the model's own template.")
+@rule(
+    "In an Axolotl config, `tokenizer_default` is the model's own template. So is the name of the model's own family, "
+    "with a notice, since Axolotl's template of that name may differ from it."
+)
 def chat_template(key: Given, found: Translation) -> None:
     name = str(key.value)
     if not found.is_axolotl or key.is_flag or not re.fullmatch(r"\w+", name) or name in ("alpaca", "chatml"):
         return found.keep(key)
     if name == "jinja" and "chat_template_jinja" in found.given:
         return None
-    is_own = name in _OWN_TEMPLATES and re.fullmatch(_OWN_TEMPLATES[name], _model_config(found).model_type)
-    if is_own or name.startswith("tokenizer_default"):  # a model that has none is refused later
+    is_own = name in _OWN_TEMPLATES and re.fullmatch(_OWN_TEMPLATES[name], model_config(found).model_type)
+    if name.startswith("tokenizer_default"):  # a model that has none is refused later
         return found.ignore(key)
+    if is_own:
+        return found.otherwise.append(
+            f"{key.name}, since the model's own template is used, from which Axolotl's {name} may differ in its "
+            "system turn, reasoning and tool calls (to use Axolotl's, give its Jinja file)"
+        )
     raise unsupported(key, "Name a model that has this template, or a Jinja file.")
 
 
-@rule("`router_aux_loss_coef`, with the model's own weight")
+@rule("`router_aux_loss_coef`, with the model's own weight, or 0 if false")
 def router_logits(key: Given, found: Translation) -> None:
+    """`translate` turns the loss off, whatever its weight."""
+    found.router_switch = key
     if not as_bool(key):
-        return found.ignore(key)
-    weight = getattr(_model_config(found).get_text_config(), "router_aux_loss_coef", 0)
+        return None
+    weight = getattr(model_config(found).get_text_config(), "router_aux_loss_coef", 0)
     return found.imply(key, "router_aux_loss_coef", repr(weight))
 
 
-def _model_config(found: Translation) -> Any:
+def model_config(found: Translation) -> Any:
     from moe_parallel.checkpoint.hf.files import read_config  # which imports torch
 
     return read_config(_model_name(found), False)
@@ -263,6 +294,22 @@ def own_token(key: Given, found: Translation) -> None:
     if as_text(key) != _token_of(_model_name(found), key.name.rpartition(".")[2]):
         raise unsupported(key, "Only the end token can be replaced.")
     found.ignore(key)
+
+
+@rule("Changes nothing if it names the class that the model has anyway. Any other gets a notice.")
+def model_class(key: Given, found: Translation) -> None:
+    if as_text(key).startswith("Auto") or key.value in (model_config(found).architectures or ()):
+        found.ignore(key)
+    else:
+        found.otherwise.append(f"{key.name}, since the model's config decides its class")
+
+
+@rule("Changes nothing, since each epoch is shuffled. False beside `wrapped` packing gets a notice.")
+def shuffle_dataset(key: Given, found: Translation) -> None:
+    if not as_bool(key) and has_value(found.given.get("packing_strategy"), "wrapped"):
+        found.otherwise.append(f"{key.name}, since the examples are shuffled before they are wrapped")
+    else:
+        found.ignore(key)
 
 
 @rule("`add_tokens`")
@@ -340,7 +387,7 @@ def use_cpu(key: Given, found: Translation) -> None:
 @rule("Those of kernels and of expert parallelism change nothing. Others are refused.")
 def plugins(key: Given, found: Translation) -> None:
     if others := [name for name in as_texts(key) if not name.endswith(_SPEED_PLUGINS)]:
-        raise UsageError(f"{key.label} has {others[0]}, which is not supported. Leave it out.")
+        raise UsageError(f"{key.label} has {others[0]}, which is not supported. {NO_EQUIVALENT}")
     found.ignore(key)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from dataclasses import fields
 
+from moe_parallel.cli.foreign.defaults import take_their_defaults
 from moe_parallel.cli.foreign.rules import noting_problems
 from moe_parallel.cli.foreign.special import uses_lora
 from moe_parallel.cli.foreign.table import RULES
@@ -42,6 +43,11 @@ def translate(given: Sequence[Given], known: Collection[str]) -> Translation:
     if has_their_names:
         with noting_problems(found):
             _drop_what_they_ignore(found)
+        marks = [key for name in ("base_model", "dataset_name") for key in given if key.name == name]
+        if mark := next((key for key in marks if not (key.is_flag or key.is_unset)), None):
+            take_their_defaults(mark, found)
+        if found.otherwise:
+            found.notices.append(f"These keys are not honoured: {'; '.join(dict.fromkeys(found.otherwise))}.")
         if found.idle:
             found.notices.append(f"These keys change nothing here: {', '.join(dict.fromkeys(found.idle))}.")
         if differences := _other_defaults(found):
@@ -86,6 +92,13 @@ def _drop_what_they_ignore(found: Translation) -> None:
         is_set("load_best_model_at_end", True) or is_set("early_stopping_patience") or is_set("save_strategy", "best")
     ):
         dropped += ["metric_for_best_model", "greater_is_better"]
+    if (
+        (switch := found.router_switch)
+        and has_value(switch, False)
+        and switch.layer >= found.layer_of("router_aux_loss_coef")
+    ):
+        found.drop("router_aux_loss_coef", is_idle=False)
+        found.set(switch, "router_aux_loss_coef", "0")
     for option in dropped:
         found.drop(option)
     if found.is_axolotl and is_set("early_stopping_patience"):
@@ -102,17 +115,15 @@ def _other_defaults(found: Translation) -> list[str]:
     of_both = {"weight_decay": "weight_decay is 0.01, not 0"}
     if found.is_axolotl:
         differences = {
-            "max_seq_length": "max_seq_length is 4096, not 512, and a longer example is truncated, not dropped",
+            "max_seq_length": "max_seq_length is 4096, not 512, and no longer example is dropped",
             "lr_scheduler_type": "the schedule is linear, not cosine",
         }
         if found.value_of("warmup_ratio") is None:
-            differences["num_warmup_steps"] = "there is no warm-up, where Axolotl takes 3% of the steps"
-        if found.value_of("eval_steps") and found.value_of("save_steps"):
-            differences["load_best_model_at_end"] = "the last model is exported, not the best"
+            differences["num_warmup_steps"] = "there is no warm-up, where Axolotl takes 3% of the steps, up to 100"
     else:
         differences = {
             "router_aux_loss_coef": "there is no auxiliary loss, where TRL adds the model's own",
-            "max_seq_length": "max_seq_length is 4096, not 1024",
+            "max_seq_length": "max_seq_length is 4096, not 1024, and no longer example is truncated",
             "load_model_dtype": "the weights are in bfloat16, not float32",
             "per_device_train_batch_size": "the batch size is 1, not 8",
             "learning_rate": f"the learning rate is {'1e-4' if uses_lora(found) else '1e-5'}, not 2e-5",

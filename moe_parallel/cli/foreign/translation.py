@@ -19,6 +19,9 @@ class Translation:
     environment: dict[str, str] = field(default_factory=dict)
     differences: list[str] = field(default_factory=list)  # from the other tool, that a key brings
     idle: list[str] = field(default_factory=list)  # the names of the keys that change nothing here
+    tool_defaults: dict[str, Any] = field(default_factory=dict)  # by option, what the other tool's default has set
+    otherwise: list[str] = field(default_factory=list)  # each says what a key does there, and does not do here
+    router_switch: Given | None = None  # the last `output_router_logits`
     _spelled: dict[str, list[tuple[str, Given]]] = field(default_factory=dict)  # by option, with the key's own name
     _implied: dict[str, Given] = field(default_factory=dict)
     _added: list[Given] = field(default_factory=list)

@@ -56,6 +56,7 @@ from moe_parallel.train.model import builds_own_code, may_merge, name_model, sha
 from moe_parallel.train.options import Options
 from moe_parallel.train.output import check_shared
 from moe_parallel.train.same_run import agree_on_options
+from moe_parallel.train.trainable_tokens import trainable_tokens
 from moe_parallel.train.trainer import Trainer
 
 _LONGEST_RANDOM_EXAMPLE = 48
@@ -149,7 +150,14 @@ def _verify(options: Options, device: torch.device, shrink: bool, steps: int, sc
     images = data.images if data else None
     if adapter and images:
         adapter = for_whole_class(adapter, name)
-    model = shard_for_run(options, name, adapter, device, vision_of_the_run(options, data) if data else None)
+    model = shard_for_run(
+        options,
+        name,
+        adapter,
+        device,
+        vision_of_the_run(options, data) if data else None,
+        trainable_tokens(options, name, adapter, data) if data else (),
+    )
     layout = as_flags(get_state(model).layout)
     logger.info(f"Verifying {len(find_layers(model))} layers with {layout}, activation checkpointing {mode}.")
     judge = None
@@ -234,14 +242,14 @@ def _without_noise(model: Model) -> Model:
 def _make_loader(options: Options, model: Model, data: Data | None, steps: int) -> Loader:
     unpackable, merge_up_to = packing_unsupported_reason(unwrap(model)), None
     if may_merge(options, model):
-        merge_up_to = options.per_device_train_batch_size * options.max_seq_length
+        merge_up_to = options.per_device_train_batch_size * options.sequence_length
     if data:
-        sequences = training_sequences(data.training, options, data.rounds)
+        sequences = training_sequences(data, options)
         return make_loaders(options, data, sequences, model, merge_up_to)[0]
     batch_size, accumulation = options.per_device_train_batch_size, options.gradient_accumulation_steps
     dp_rank, dp_size = get_state(model).layout.batch_share(dist.get_rank(), dist.get_world_size())
     draw, examples = np.random.default_rng(options.seed), []
-    longest = min(options.max_seq_length, _LONGEST_RANDOM_EXAMPLE)
+    longest = min(options.sequence_length, _LONGEST_RANDOM_EXAMPLE)
     for _ in range(steps * batch_size * accumulation * dp_size * (2 if options.packing else 1)):
         ids = draw.integers(2, model.config.get_text_config().vocab_size, draw.integers(longest // 2 + 1, longest + 1))
         examples.append(Example(ids, np.where(np.arange(len(ids)) < draw.integers(len(ids) // 2), IGNORE, ids)))

@@ -1,0 +1,89 @@
+"""What becomes of an example that is longer than a sequence: it is split, truncated, dropped or kept whole."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from moe_parallel.data.examples import Examples
+from moe_parallel.errors import UsageError, logger
+
+
+@dataclass(frozen=True)
+class Lengths:
+    capacity: int  # of a packed sequence
+    is_given: bool  # as --max_seq_length
+    rule: Literal["split", "truncate", "drop"] | None  # --long_examples
+    context: int | None  # the model's
+    skips_bad_rows: bool = False
+    cuts_images: bool = False  # as a run that release 0.2.0 began does
+
+    @property
+    def limit(self) -> int:
+        """The length of a piece, and of an example that is truncated."""
+        return self.capacity if self.is_given else min(self.capacity, self.context or self.capacity)
+
+    @property
+    def truncates(self) -> bool:
+        return self.rule == "truncate" or (self.is_given and self.rule is None)
+
+    def keeps(self, examples: Examples) -> np.ndarray:
+        """Mark the examples that are neither dropped nor broken."""
+        is_dropped = (examples.whole_lengths > self.limit) & (self.rule == "drop")
+        return ~(is_dropped | self._passes_context(examples) | self._loses_an_image(examples))
+
+    def fit(self, examples: Examples) -> Examples:
+        """Return what is trained of them, in their order."""
+        if not (kept := self.keeps(examples)).all():
+            examples = examples.select(np.flatnonzero(kept))
+        examples = examples.split(self.splits(examples), self.limit)
+        return examples.cut_to(self.limit if self.truncates else None)
+
+    def splits(self, examples: Examples) -> np.ndarray:
+        """A piece of a conversation would train an answer without its request, so that has to be asked for."""
+        may_split = examples.is_text if self.rule is None else self.rule == "split"
+        return (examples.whole_lengths > self.limit) & may_split
+
+    def refuse_broken(self, examples: Examples) -> None:
+        why = f"the model's context has {self.context or 0:,}"
+        refuse_too_long(examples, self._passes_context(examples), why, self.skips_bad_rows)
+        problem = (
+            f"and --max_seq_length {self.limit} would cut an image off. Raise that, lower --max_image_pixels, or leave "
+            "such examples out with --long_examples drop."
+        )
+        _refuse(examples, self._loses_an_image(examples), problem, self.skips_bad_rows)
+
+    def _passes_context(self, examples: Examples) -> np.ndarray:
+        most = self.context if self.context and not (self.is_given or self.rule) else np.inf
+        return (examples.whole_lengths > most) & ~examples.is_text
+
+    def _loses_an_image(self, examples: Examples) -> np.ndarray:
+        loses = np.zeros(len(examples), bool)
+        if examples.images and not self.cuts_images and (self.truncates or self.rule == "split"):
+            for index in np.flatnonzero((examples.whole_lengths > self.limit) & (examples.images.counts > 0)):
+                loses[index] = self.rule == "split" or examples.images[index][-1].stop > self.limit
+        return loses
+
+
+def refuse_too_long(examples: Examples, is_too_long: np.ndarray, why: str, skips_bad_rows: bool) -> None:
+    """The marked examples are broken rows. `why` names the limit that they pass."""
+    problem = (
+        f"and {why}. Shorten it, or give --long_examples drop to leave long examples out, or --long_examples truncate "
+        "to keep their starts. --max_seq_length sets what is long."
+    )
+    _refuse(examples, is_too_long, problem, skips_bad_rows)
+
+
+def _refuse(examples: Examples, is_broken: np.ndarray, problem: str, skips_bad_rows: bool) -> None:
+    if not len(broken := np.flatnonzero(is_broken)):
+        return
+    message = f"{examples.place_of(broken[0])}: the example has {examples.whole_lengths[broken[0]]:,} tokens, {problem}"
+    if not skips_bad_rows:
+        raise UsageError(f"{message} (--skip_bad_rows goes on without such rows, which are {len(broken):,}.)")
+    lost = describe_lost(int(examples.whole_targets[broken].sum()), int(examples.whole_targets.sum()))
+    logger.warning(f"{len(broken):,} long examples are skipped as broken rows, with {lost}. The first: {message}")
+
+
+def describe_lost(lost: int, whole: int) -> str:
+    share = lost / max(whole, 1)
+    return f"{lost:,} of {whole:,} targets ({'under 0.1%' if 0 < share < 0.001 else f'{share:.1%}'})"

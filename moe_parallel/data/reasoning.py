@@ -1,0 +1,63 @@
+"""The ways in which data spells an assistant's reasoning, and turning them into the one that a template reads."""
+
+import re
+from typing import Any
+
+Message = dict[str, Any]
+
+REASONING = "reasoning_content"
+# On a message whose reasoning came in a turn of its own that is not to be trained. No template reads it.
+REASONING_IS_CONTEXT = "reasoning_is_context"
+
+# What opens and what closes a thought at the start of an answer. The last is Harmony's, up to the final channel's text.
+_TAGS = (
+    ("<think>", "</think>"),
+    ("[THINK]", "[/THINK]"),
+    ("<seed:think>", "</seed:think>"),
+    ("\u25c1think\u25b7", "\u25c1/think\u25b7"),
+    ("<|channel>thought", "<channel|>"),
+    ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>"),
+)
+_TAGGED = [re.compile(rf"(?s)\s*{re.escape(start)}(.*?){re.escape(end)}\s*") for start, end in _TAGS]
+
+
+def split_thought(content: str) -> tuple[str, str] | None:
+    """Return the thought and the answer, if the text starts with a thought in tags."""
+    found = next(filter(None, (pattern.match(content) for pattern in _TAGGED)), None)
+    return (found[1].strip(), content[found.end() :]) if found else None
+
+
+def is_only_a_thought(message: Message) -> bool:
+    if message["role"] != "assistant" or message.keys() & {"tool_calls", "tool_responses"}:
+        return False
+    thought, answer = split_thought(message["content"]) or (message.get(REASONING), message["content"])
+    return bool(thought) and not answer.strip()
+
+
+def has_thought(message: Message) -> bool:
+    return REASONING in message or split_thought(message["content"]) is not None
+
+
+def with_thought(thought: Message, answer: Message) -> Message:
+    """Join a turn that is only a thought with the assistant's turn after it."""
+    if REASONING in thought:
+        return answer | {REASONING: "\n\n".join(filter(None, [thought[REASONING], answer.get(REASONING)]))}
+    return answer | {"content": thought["content"] + answer["content"]}
+
+
+def with_reasoning_key(message: Message, keeps_think_tags: bool) -> Message:
+    """Move a thought in tags out of an assistant's content."""
+    content = message["content"]
+    if message["role"] != "assistant" or REASONING in message or not (parts := split_thought(content)):
+        return message
+    if keeps_think_tags and content.lstrip().startswith("<think>"):
+        return message
+    return message | {"content": parts[1]} | ({REASONING: parts[0]} if parts[0] else {})
+
+
+def with_think_tags(message: Message) -> Message:
+    """For a template that looks for `<think>` in the content, and reads no key."""
+    if REASONING not in message:
+        return message
+    rest = {key: value for key, value in message.items() if key != REASONING}
+    return rest | {"content": f"<think>\n{message[REASONING]}\n</think>\n\n{message['content']}"}

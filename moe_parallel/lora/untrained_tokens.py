@@ -1,0 +1,56 @@
+"""Finding the added tokens whose rows the base model never trained, and which an adapter alone cannot make it write.
+
+Such a token was never a target, or hardly. So its row of the head is still at zero or at the mean of the others, where
+it started, or it has moved in step with the rows of the other unused tokens, and cannot be told from those.
+"""
+
+from collections.abc import Collection
+
+import torch
+from transformers import PreTrainedModel
+
+from moe_parallel.checkpoint.hf.load import read_box, trace_origin
+from moe_parallel.checkpoint.hf.samples import spread
+from moe_parallel.checkpoint.hf.weights import HFWeights
+from moe_parallel.distributed.shards import Box
+from moe_parallel.models.wrappers import base_tensors
+
+_SAMPLED_ROWS = 512
+_LAST_ROWS = 64  # which are often spare
+# As shares of the median distance from the mean row. In Granite 3.1, <|tool_call|> is at 0.07 from the mean, the
+# unused tokens are at 0.03 from each other, and the end token is at 0.45 and at over 0.4.
+_NEAR_THE_START = 0.15
+_NEAR_ANOTHER_ROW = 0.05
+
+
+def untrained_tokens(
+    model: PreTrainedModel, source: str, targets: Collection[int], added: Collection[int]
+) -> list[int]:
+    """Return those among `targets`. `added` has all added tokens. It reads a few hundred rows of one tensor."""
+    origin, head = trace_origin(model, HFWeights(source)), model.get_output_embeddings().weight
+    stored = origin.keys.targets()
+    name = next((name for name, tensor in base_tensors(model).items() if tensor is head and name in stored), None)
+    if name is None or not targets:
+        return []
+    size, width = head.shape
+    sampled = spread(range(size), _SAMPLED_ROWS)
+    others = {*sampled, *range(max(size - _LAST_ROWS, 0), size), *spread(sorted(added), _SAMPLED_ROWS)}
+    ids = sorted(token for token in {*targets, *others} if token < size)
+    rows = torch.empty(len(ids), width)
+    for token, row in zip(ids, rows.split(1), strict=True):
+        read_box(model, origin, name, Box.whole(row.shape).moved(0, token), row)
+    origin.checkpoint.close()
+
+    place = {token: number for number, token in enumerate(ids)}
+    ordinary = rows[[place[token] for token in sampled]]
+    mean = ordinary.mean(0)
+    usual = (ordinary - mean).norm(dim=1).median()
+
+    def is_untrained(token: int) -> bool:
+        row = rows[place[token]]
+        nearest = (rows - row).norm(dim=1).kthvalue(2).values  # after itself
+        return bool(
+            min(row.norm(), (row - mean).norm()) < _NEAR_THE_START * usual or nearest < _NEAR_ANOTHER_ROW * usual
+        )
+
+    return [token for token in sorted(targets) if token < size and is_untrained(token)]
