@@ -187,8 +187,8 @@ def resumed_on_other_images(folder, scratch):
     flags += f" --resume_from_checkpoint {scratch}/out/checkpoint-1"
     with pytest.raises(UsageError, match="its images, or the size to which they are scaled, differ"):
         job(folder, data, scratch / "again", f"{flags} --max_image_pixels 2049")
-    with Image.open(path := min(scratch.glob("*.png"))) as image:
-        image.rotate(180).save(path)
+    for path in scratch.glob("*.png"):
+        Image.open(path).rotate(180).save(path)
     with pytest.raises(UsageError, match="its images"):
         job(folder, data, scratch / "again", flags)
 

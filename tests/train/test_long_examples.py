@@ -52,7 +52,7 @@ def as_release_0_2_wrote_it(checkpoint):
 def test_a_run_of_an_earlier_release_keeps_the_settings_that_it_began_under(saved, tmp_path):
     def train(out, flags):
         words = f"train --config {config} --save_steps 1 --max_steps 4 --output_dir {tmp_path / out} {EXACT} {flags}"
-        on_ranks(1, cli.main, words.split())
+        on_ranks(1, cli.main, words.split(), end=False)
         return losses(map(json.loads, (tmp_path / out / "metrics.jsonl").read_text().splitlines()))
 
     line = "and the tide came in over the flats again while the boats were still"
