@@ -1,6 +1,7 @@
 """The images that the data gives as URLs. Each is fetched once, however many rows, processes and runs need it."""
 
 import base64
+import contextlib
 import fcntl
 import urllib.parse
 import urllib.request
@@ -29,7 +30,8 @@ class Downloads:
         with writing_to(path.parent):
             path.parent.mkdir(parents=True, exist_ok=True)
             with path.open("a+b") as file:
-                fcntl.flock(file, fcntl.LOCK_EX)  # another worker may be fetching it
+                with contextlib.suppress(OSError):  # some file systems have no locks
+                    fcntl.flock(file, fcntl.LOCK_EX)  # another worker may be fetching it
                 file.seek(0)
                 checksum, data = file.read(16), file.read()
                 if checksum != xxhash.xxh3_128_digest(data):

@@ -23,6 +23,7 @@ class Hub:
     files: dict = field(default_factory=dict)  # by repository, and then by name
     refuses_commits: bool = False
     failing: set = field(default_factory=set)  # the files for which it answers 503
+    is_mirror: bool = False  # whose 404 has none of the hub's headers
 
     def download(self, name, file):
         """Return the status, the content and the headers."""
@@ -30,7 +31,7 @@ class Hub:
         if file in self.failing:
             return 503, b"", {}
         if (content := self.files[name].get(file)) is None:
-            return 404, b"", headers | {"X-Error-Code": "EntryNotFound"}
+            return 404, b"", {} if self.is_mirror else headers | {"X-Error-Code": "EntryNotFound"}
         return 200, content, headers | {"ETag": f'"{hashlib.sha1(content).hexdigest()}"'}
 
     def answer(self, method, path, body):

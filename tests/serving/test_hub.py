@@ -188,6 +188,12 @@ def test_a_file_for_which_the_hub_fails_is_not_taken_for_absent(hub, saved, tmp_
         assert on_ranks(1, fetch_all, hub.url, tmp_path, offline=True)[0] == files
 
 
+def test_a_mirrors_plain_404_means_that_a_file_is_absent(hub, saved, tmp_path):
+    source, hub.is_mirror = Path(saved("qwen2")), True
+    hub.private["me/base"], hub.files["me/base"] = False, {path.name: path.read_bytes() for path in source.iterdir()}
+    assert on_ranks(1, fetch_all, hub.url, tmp_path)[0].keys() == other_files(source).keys()
+
+
 def test_a_bases_name_stays_text_in_the_card(tmp_path):
     write_card(Export(base="/models/<img src=x onerror=alert(1)> [a](b) `c`", adapter_format="peft"), {}, tmp_path)
     title = next(line for line in (tmp_path / "README.md").read_text().splitlines() if line.startswith("# "))

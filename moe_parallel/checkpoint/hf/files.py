@@ -110,8 +110,9 @@ def read_stated_format(name: str) -> WeightFormat | None:
 
 
 def read_json(name: str, file: str) -> dict[str, Any]:
+    path = find_file(name, file)
     try:
-        return dict(json.loads(Path(path).read_bytes())) if (path := find_file(name, file)) else {}
+        return dict(json.loads(Path(path).read_bytes())) if path else {}
     except (ValueError, TypeError) as error:
         raise UsageError(f"{file} of {name} is damaged ({first_line(error)}). Fetch it again.") from error
 
@@ -192,7 +193,9 @@ def _hub_file(name: str, file: str) -> str | None:
     except (RepositoryNotFoundError, HFValidationError) as error:
         raise UsageError(f"{file} of {name} cannot be fetched. Check the name or path. ({first_line(error)})") from None
     except Exception as error:  # the HTTP library's own are no OSError
-        is_not_found = isinstance(error, HfHubHTTPError) and error.response.status_code == HTTPStatus.NOT_FOUND
+        # A mirror's 404 lacks the hub's own error code, and then comes as the cause of another error.
+        answers = (each.response for each in (error, error.__cause__) if isinstance(each, HfHubHTTPError))
+        is_not_found = any(answer.status_code == HTTPStatus.NOT_FOUND for answer in answers)
         cached = try_to_load_from_cache(name, file)  # a path, or a marker that the file is absent, or None
         if is_not_found or is_offline_mode() or (cached is not None and not isinstance(cached, str)):
             return None
