@@ -6,7 +6,7 @@ import itertools
 import json
 import re
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from moe_parallel.data import dropped
 from moe_parallel.data.chat_template import ChatTemplate, unsuited, with_text_arguments
@@ -32,40 +32,57 @@ class Rendered(NamedTuple):
         return self._replace(notes={*self.notes, note})
 
 
-def render(template: ChatTemplate, conversation: Conversation, may_lose: bool = False) -> Rendered:
-    """Unless it `may_lose` them, the row is broken if the template cannot show something that it has."""
+def render(template: ChatTemplate, conversation: Conversation, as_before: bool = False) -> Rendered:
+    """The row is broken if the template cannot show something that it has.
+
+    `as_before` is for a run of release 0.2.0, which respelled no reasoning and no call, and went on without them.
+    """
     if clash := template.reserved & conversation.variables.keys():
         raise BrokenRow(f"chat_template_kwargs sets {min(clash)}, which is no variable of a template. Remove it.")
-    conversation = _in_its_spelling(template, conversation)
+    conversation = _with_results(template, conversation)
+    conversation = conversation if as_before else _with_reasoning(template, conversation)
     rendered = _render(template, conversation)
-    if any(what == dropped.CALL for what, _ in rendered.dropped) and (apart := _one_call_a_turn(conversation)):
+    loses_a_call = any(what == dropped.CALL for what, _ in rendered.dropped)
+    if loses_a_call and not as_before and (apart := _one_call_a_turn(conversation)):
         with contextlib.suppress(BrokenRow):
             rendered, conversation = _render(template, apart), apart
     # What an untrained turn loses is not missed, since a served model would not see it either.
     losses = [each for each in rendered.dropped if each.what not in _OF_HISTORY or conversation.trained[each.turn]]
     for what, turn in {each.what: each for each in sorted(losses, reverse=True)}.values():
-        if not (may_lose or (what in _OF_HISTORY and _is_shown_when_last(template, conversation, what, turn))):
-            where = f" in turn {turn + 1}" if turn < len(conversation.messages) else ""
-            raise unsuited(f"leaves out {what}{where}")
+        if not (as_before or (what in _OF_HISTORY and _is_shown_when_last(template, conversation, what, turn))):
+            if turn < len(conversation.messages):
+                raise unsuited(f"leaves out {what} in turn {turn + 1}")
+            raise BrokenRow(
+                f"the chat template leaves out {what}. Write it into the system message and remove its column, or give "
+                "another --chat_template."
+            )
     notes = {f"have {what} that the chat template leaves out, and that is not learned" for what, _ in losses}
     return rendered._replace(notes=rendered.notes | notes)
 
 
-def _in_its_spelling(template: ChatTemplate, conversation: Conversation) -> Conversation:
-    """Give the tools' results and the reasoning the form that this template reads."""
-    with_tools = "tools" in conversation.variables
-    if _any_has(conversation.messages, "tool_responses") and not template.mentions("tool_responses", with_tools):
-        conversation = as_tool_turns(conversation)
-    messages, knows_tags = conversation.messages, template.mentions("</think>", with_tools)
-    for turn, message in enumerate(messages, 1):
+def _with_results(template: ChatTemplate, conversation: Conversation) -> Conversation:
+    """Give the tools' results the form that this template reads."""
+    if not _any_has(conversation.messages, "tool_responses"):
+        return conversation
+    if not template.mentions("tool_responses", "tools" in conversation.variables):
+        return as_tool_turns(conversation)
+    for turn, message in enumerate(conversation.messages, 1):
         # Its name is the one text that a result is sure to have, and so what shows where the template puts it.
         if not all(isinstance(name := r.get("name"), str) and name.strip() for r in message.get("tool_responses", ())):
             raise BrokenRow(f"one of the tool_responses of turn {turn} has no name. Give it its function's name.")
-    if template.reasoning_key or knows_tags:
-        messages = [with_reasoning_key(message, knows_tags) for message in messages]
-    if knows_tags and not template.reasoning_key:
-        messages = list(map(with_think_tags, messages))
-    return dataclasses.replace(conversation, messages=messages)
+    return conversation
+
+
+def _with_reasoning(template: ChatTemplate, conversation: Conversation) -> Conversation:
+    """Give the reasoning the form that this template reads. Where it reads none, tags stay text."""
+    knows_tags = template.mentions("</think>", "tools" in conversation.variables)
+
+    def respelled(message: Message) -> Message:
+        has_key = template.reasoning_key if "tool_calls" in message else template.shows_reasoning_of_answers
+        message = with_reasoning_key(message, knows_tags) if has_key or knows_tags else message
+        return with_think_tags(message) if knows_tags and not template.reasoning_key else message
+
+    return dataclasses.replace(conversation, messages=list(map(respelled, conversation.messages)))
 
 
 def _is_shown_when_last(template: ChatTemplate, conversation: Conversation, what: str, turn: int) -> bool:
@@ -86,13 +103,24 @@ def _one_call_a_turn(conversation: Conversation) -> Conversation | None:
         results = [result for result, _ in itertools.islice(given, len(calls))]
         if [result["role"] for result in results] != ["tool"] * len(calls):
             return None
-        by_id = {call.get("id"): call for call in calls}
-        if by_id.keys() == {result.get("tool_call_id") for result in results} and len(by_id) == len(calls):
-            calls = [by_id[result.get("tool_call_id")] for result in results]
+        if (calls := _in_order_of(results, calls)) is None:
+            return None
         for number, (call, result) in enumerate(zip(calls, results, strict=True)):
             calling = {"role": "assistant", "content": ""} if number else message
             turns += [(calling | {"tool_calls": [call]}, is_trained), (result, False)]
     return dataclasses.replace(conversation, messages=[m for m, _ in turns], trained=[each for _, each in turns])
+
+
+def _in_order_of(results: list[Message], calls: list[Message]) -> list[Message] | None:
+    """Give each result the first call with its id, or else with its name. Return None if one answers no call."""
+    left, ordered = list(calls), []
+    for result in results:
+        name, answered = result.get("name"), result.get("tool_call_id")
+        fitting = [call for call in left if answered and call.get("id") == answered]
+        if not (fitting := fitting or [call for call in left if name in (None, call["function"]["name"])]):
+            return None
+        ordered.append(left.pop(left.index(fitting[0])))
+    return ordered
 
 
 def _render(template: ChatTemplate, conversation: Conversation) -> Rendered:
@@ -158,6 +186,8 @@ def _render_as(template: ChatTemplate, conversation: Conversation, respell: Call
         for name in ("tools", "documents")
         if variables.get(name) and not template.mentions(name, "tools" in variables)
     }
+    if isinstance(tools := variables.get("tools"), list) and _names_all_tools(messages[0]["content"], tools):
+        losses.discard(Dropped("the list of tools", len(messages)))
     notes = set()
     if any(str(message.get("name", "")) not in text for message in messages if message["role"] != "tool"):
         notes.add("have a name on a turn that the chat template leaves out")
@@ -170,6 +200,11 @@ def _render_as(template: ChatTemplate, conversation: Conversation, respell: Call
         if conversation.trained[span.turn]
     ]
     return Rendered(finder.text, [span for span in trained if span.start <= span.end], notes, frozenset(losses))
+
+
+def _names_all_tools(text: str, tools: list[Any]) -> bool:
+    functions = [tool.get("function", tool) if isinstance(tool, dict) else None for tool in tools]
+    return all(isinstance(each, dict) and str(each.get("name")) in text for each in functions)
 
 
 def _after_reasoning(span: Span, text: str, marks: list[Mark]) -> Span:

@@ -96,12 +96,16 @@ class ChatTemplate:
     @functools.cached_property
     def reasoning_key(self) -> str | None:
         """Under which key the template reads a turn's reasoning, if it does. Some show it only beside a tool call."""
-        for key in REASONING_KEYS:
-            for reply in (ANSWER, CALLING):
-                with contextlib.suppress(BrokenRow):
-                    if "Qx5thought" in self.apply([QUESTION, {**reply, key: "Qx5thought"}], {}):
-                        return key
-        return None
+        return next((key for key in REASONING_KEYS if self._shows(key, ANSWER) or self._shows(key, CALLING)), None)
+
+    @functools.cached_property
+    def shows_reasoning_of_answers(self) -> bool:
+        return self.reasoning_key is not None and self._shows(self.reasoning_key, ANSWER)
+
+    def _shows(self, key: str, reply: Message) -> bool:
+        with contextlib.suppress(BrokenRow):
+            return "Qx5thought" in self.apply([QUESTION, {**reply, key: "Qx5thought"}], {})
+        return False
 
     def _probe_answer(self) -> tuple[str, str]:
         """What a template with no generation prompt puts before an answer, and what any puts after the last."""

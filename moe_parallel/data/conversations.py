@@ -33,7 +33,7 @@ _SWITCHES: tuple[str, ...] = ("weight", "train", "training", "trainable", "maske
 _SWITCHES += ("loss", "loss_weight", "loss_mask", "step_loss_mask", "loss_scale")
 _READ_ON_ANY_TURN = {"role", "content", "name", "tool_call_id", "train_detail", *_SWITCHES}
 _READ_ON_ASSISTANTS = {*_READ_ON_ANY_TURN, "reasoning_content", "tool_calls", "function_call", "tool_responses"}
-_READ_ON_ASSISTANTS |= {"channel", "recipient"}  # of Harmony
+_CHANNELS = ("analysis", "commentary", "final")  # of Harmony
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _MEDIA = ("image", "video", "audio", "file")
 _IMAGE_PARTS = ("image", "image_url", "input_image")
@@ -60,6 +60,7 @@ class _Turn(NamedTuple):
     ignored_keys: set[str]
     continues: bool = False  # it is a call in a turn of its own, which belongs to the assistant's turn before it
     images: tuple[Any, ...] = ()
+    is_preamble: bool = False  # Harmony's commentary, which leads a call
 
 
 class _Content(NamedTuple):
@@ -81,9 +82,13 @@ def conversation(turns: list[Any], fields: dict[str, Any], keys: dict[str, str],
         for number, turn in enumerate(turns, 1)
         for piece in _results_apart(structure(turn, f"turn {number}", dict))
     ]
+    follows_preamble = False
     for number, turn in read:
         is_trained = turn.message["role"] == "assistant" and not turn.switched_off_by and number > context
-        if turn.continues and messages and messages[-1]["role"] == "assistant" and trained[-1] == is_trained:
+        if follows_preamble and turn.message.keys() != {"role", "content", "tool_calls"}:
+            raise BrokenRow(f"turn {number - 1} is commentary, and no tool call follows it. Join it to the answer.")
+        continues, follows_preamble = turn.continues or follows_preamble, turn.is_preamble
+        if continues and messages and messages[-1]["role"] == "assistant" and trained[-1] == is_trained:
             messages[-1]["tool_calls"] = [*messages[-1].get("tool_calls", ()), *turn.message["tool_calls"]]
         elif messages and _is_thought_of(messages[-1], turn.message):
             if trained[-1] and not is_trained:
@@ -189,11 +194,13 @@ def _read_turn(turn: dict[str, Any], number: int, keys: dict[str, str]) -> _Turn
     if media := [key for key in ("images", "image", "videos", "audio") if given.get(key)]:
         raise refers_to_media(f"turn {number} has {media[0]}")
     read = _READ_ON_ASSISTANTS if role == "assistant" else _READ_ON_ANY_TURN
+    is_harmony = given.get("channel") in _CHANNELS or str(given.get("recipient")).startswith("functions.")
+    read = read | {"channel", "recipient"} if is_harmony and role == "assistant" else read
     ignored |= _unread_keys(given, read)
     given = {key: value for key, value in given.items() if key in read}
 
     content = _calls_as_content(given) if alias in _CALLING_ROLES else _content(given.get("content", ""), number, role)
-    content = _by_channel(content, given, number)
+    content = _by_channel(content, given)
     calls = [*content.calls, *objects(given.get("tool_calls") or given.get("function_call"), "tool_calls")]
     ignored |= content.ignored_keys | {key for call in calls for key in _unread_keys_of_call(call)}
     if given.get("tool_calls") and given.get("function_call"):
@@ -218,18 +225,23 @@ def _read_turn(turn: dict[str, Any], number: int, keys: dict[str, str]) -> _Turn
         message["tool_responses"] = responses
     continues = alias == "tool_call" and message.keys() == {"role", "content", "tool_calls"}
     switches = _switched_off_by(given, f"turn {number}") if role == "assistant" else set()
-    return _Turn(message, switches, ignored, continues, (*leading, *content.images))
+    return _Turn(
+        message,
+        switches,
+        ignored,
+        continues,
+        (*leading, *content.images),
+        given.get("channel") == "commentary" and not calls,
+    )
 
 
-def _by_channel(content: _Content, given: dict[str, Any], number: int) -> _Content:
+def _by_channel(content: _Content, given: dict[str, Any]) -> _Content:
     """Harmony writes reasoning and each tool call as a message of its own, with a channel and a recipient."""
-    if (recipient := str(given.get("recipient") or "all")) not in ("all", "user"):
+    if (recipient := str(given.get("recipient") or "all")) not in ("all", "user", "assistant"):
         call = {"name": recipient.removeprefix("functions."), "arguments": content.text}
         return content._replace(text="", calls=(*content.calls, call))
-    if (channel := plain_name(given.get("channel") or "final")) == "analysis":
+    if given.get("channel") == "analysis":
         return content._replace(text="", reasoning=content.reasoning + content.text)
-    if channel not in ("final", "commentary"):
-        raise BrokenRow(f"turn {number} has the channel {channel[:30]!r}. Use analysis, commentary or final.")
     return content
 
 

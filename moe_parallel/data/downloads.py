@@ -6,7 +6,8 @@ import fcntl
 import urllib.parse
 import urllib.request
 from dataclasses import dataclass, field
-from http.client import HTTPException, InvalidURL
+from http.client import HTTPException, IncompleteRead, InvalidURL
+from pathlib import Path
 
 import xxhash
 
@@ -26,7 +27,7 @@ class Downloads:
         """Return at most one byte more than `MOST_BYTES`. `name` is for a message."""
         if url in self._failures:
             raise BrokenRow(self._failures[url])
-        path = cache_folder() / "images" / xxhash.xxh3_128_hexdigest(url.encode())
+        path = _path_of(url)
         with writing_to(path.parent):
             path.parent.mkdir(parents=True, exist_ok=True)
             with path.open("a+b") as file:
@@ -44,11 +45,23 @@ class Downloads:
                     file.write(xxhash.xxh3_128_digest(data) + data)
         return data
 
+    def forget(self, url: str, problem: str) -> None:
+        """What it gave was no usable image, such as a page that says to come back later. The next run asks again."""
+        self._failures[url] = problem
+        with contextlib.suppress(OSError):
+            _path_of(url).unlink()
+
+
+def _path_of(url: str) -> Path:
+    return cache_folder() / "images" / xxhash.xxh3_128_hexdigest(url.encode())
+
 
 def _download(url: str, name: str) -> bytes:
     try:
         with urllib.request.urlopen(_request_for(url), timeout=_TIMEOUT_SECONDS) as response:
             data = response.read(MOST_BYTES + 1)
+            if response.length and len(data) <= MOST_BYTES:
+                raise IncompleteRead(data, response.length)
     except (ValueError, InvalidURL):  # whose message may quote a part of the password
         raise BrokenRow(f"{name} is no valid URL. Percent-encode any /, ? or # in its password.") from None
     except (OSError, HTTPException) as error:

@@ -71,7 +71,7 @@ class Encoder:
     images: Images | None = None  # for a model that takes them
     text_unit: str | None = None
     leaves_out_media: bool = False  # as the user has asked
-    keeps_lossy_rows: bool = False  # those of which something cannot be rendered, as release 0.2.0 did
+    as_before: bool = False  # read the rows as release 0.2.0 did, for a run that it began
 
     def __post_init__(self) -> None:
         self.shapes = Shapes(
@@ -80,6 +80,7 @@ class Encoder:
             self.train_on_prompt is True,
             self.alpaca_prompt,
             self.images is not None,
+            self.as_before,
         )
 
     def describe(self) -> str:
@@ -105,7 +106,7 @@ class Encoder:
 
     def describe_rules(self) -> str:
         """The settings that `describe` has to leave out, because checkpoints have recorded its digest."""
-        return f"{self.text_unit} {self.leaves_out_media} {self.keeps_lossy_rows}"
+        return f"{self.text_unit} {self.leaves_out_media} {self.as_before}"
 
     def encode(self, rows: Iterable[NumberedRow], report: Report, cores: int = 1) -> Iterator[Encoded]:
         """Yield the examples in order, a chunk at a time."""
@@ -202,9 +203,9 @@ class Encoder:
             draft = _Draft(content.text, [Span(content.start, len(content.text))], plain=True)
         elif self._trains_prompt(shaped) or any(message["role"] == "assistant" for message in content.messages):
             if content.images:
-                rendered = render_with_images(self._template, content, self._image_style, self.keeps_lossy_rows)
+                rendered = render_with_images(self._template, content, self._image_style, self.as_before)
             else:
-                rendered = chat.render(self._template, content, self.keeps_lossy_rows)
+                rendered = chat.render(self._template, content, self.as_before)
             draft = _Draft(rendered.text, rendered.spans, plain=False)
             notes |= rendered.notes | {f"have {key} on a turn, which is ignored" for key in content.ignored_keys}
         else:
@@ -224,7 +225,7 @@ class Encoder:
 
     def _refuse_blind_answer(self, shaped: Shaped) -> None:
         """A column of media beside a request belongs to that request. A plain text stands by itself."""
-        if self.leaves_out_media or self.keeps_lossy_rows or shaped.shape in ("text", "input_ids"):
+        if self.leaves_out_media or self.as_before or shaped.shape in ("text", "input_ids"):
             return
         why = "the model has no vision tower"
         if self.images:

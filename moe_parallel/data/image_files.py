@@ -71,7 +71,7 @@ def url_of(given: Any) -> str | None:
 
 def places_of(given: Any, folders: list[Path]) -> list[Path]:
     """Return where the image's file may be, if it is given as a path."""
-    if not isinstance(given := _innermost(given), str) or _is_base64(given):
+    if not isinstance(given := _innermost(given), str) or _is_base64(given) or url_of(given):
         return []
     paths = map(os.path.expanduser, _spellings(given.removeprefix("file://")))
     return [(folder / path).absolute() for folder, path in itertools.product(folders, paths)]

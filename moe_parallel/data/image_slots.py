@@ -41,9 +41,10 @@ def with_column(conversation: Conversation, of_column: list[Any]) -> Conversatio
         return IMAGE_SLOT
 
     pattern = _SLOT_OR_PLACEHOLDER if of_column else re.compile(IMAGE_SLOT)
-    if any(_ANY_PLACEHOLDER.search(m["content"]) for m in messages if m["role"] == "assistant"):
-        raise refers_to_media("an assistant's turn has an image's placeholder")
     messages = [m if m["role"] == "assistant" else m | {"content": pattern.sub(fill, m["content"])} for m in messages]
+    is_left_over = images.count(None) < len(of_column)
+    if is_left_over and any(_ANY_PLACEHOLDER.search(m["content"]) for m in messages if m["role"] == "assistant"):
+        raise refers_to_media("an assistant's turn has an image's placeholder")
     if not images:
         if (first := next((n for n, message in enumerate(messages) if message["role"] == "user"), None)) is None:
             raise BrokenRow("the row has images, and no turn of the user's for them. Add one.")
@@ -72,7 +73,7 @@ def placeholder_in(conversation: Conversation) -> str | None:
 
 
 def render_with_images(
-    template: ChatTemplate, conversation: Conversation, style: ImageStyle, may_lose: bool
+    template: ChatTemplate, conversation: Conversation, style: ImageStyle, as_before: bool
 ) -> chat.Rendered:
     """The turns stay texts, whose masks we can find. Afterwards each slot becomes what the template would write."""
     if style.trims:
@@ -81,7 +82,7 @@ def render_with_images(
             message | {"content": beside.sub(IMAGE_SLOT, message["content"])} for message in conversation.messages
         ]
         conversation = dataclasses.replace(conversation, messages=messages)
-    text, spans, notes, _ = chat.render(template, conversation, may_lose)
+    text, spans, notes, _ = chat.render(template, conversation, as_before)
     if text.count(IMAGE_SLOT) != len(conversation.images):
         raise unsuited("leaves out an image, or repeats one")
 

@@ -82,8 +82,10 @@ class Images:
         except UnsupportedRow:
             raise
         except BrokenRow as error:
-            # No stamp says that a server has recovered, so such a row is tried again in every run.
-            stamps = {"": "a URL"} if url_of(given) else {str(p): stamp_of(str(p)) for p in places_of(given, folders)}
+            stamps = {str(place): stamp_of(str(place)) for place in places_of(given, folders)}
+            if url := url_of(given):
+                self.downloads.forget(url, str(error))
+                stamps = {"": "a URL"}  # which no file has, so that every run tries again
             raise BrokenImage(str(error), stamps) from error
 
     def inputs_for(self, examples: Sequence[Example], input_ids: torch.Tensor) -> dict[str, torch.Tensor]:

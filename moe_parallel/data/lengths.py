@@ -47,9 +47,10 @@ class Lengths:
     def refuse_broken(self, examples: Examples) -> None:
         why = f"the model's context has {self.context or 0:,}"
         refuse_too_long(examples, self._passes_context(examples), why, self.skips_bad_rows)
+        cause = "one with images cannot be split" if self.rule == "split" else "truncation would cut an image off"
         problem = (
-            f"and --max_seq_length {self.limit} would cut an image off. Raise that, lower --max_image_pixels, or leave "
-            "such examples out with --long_examples drop."
+            f"and {cause}. Raise --max_seq_length above {self.limit}, lower --max_image_pixels, or leave such examples "
+            "out with --long_examples drop."
         )
         _refuse(examples, self._loses_an_image(examples), problem, self.skips_bad_rows)
 

@@ -10,7 +10,9 @@ from moe_parallel.data.rows import MAX_ROW_CHARACTERS, Row
 from moe_parallel.errors import UsageError
 
 _ENDS_A_SENTENCE = re.compile(r"[.!?\u2026\u3002\uff01\uff1f\u0964][\"'\u201d\u2019\u00bb)\]\u300d]*")
-_WRAPPING_WIDTHS = range(20, 133)
+_SENTENCE_WITHIN = re.compile(r"\w\w[.!?\u0964][\"'\u201d\u2019\u00bb)]* +\S|[\u3002\uff01\uff1f]\w")
+_LEAST_SHARE_WITH_A_STOP = 0.05
+_WRAPPING_WIDTHS = range(20, 201)
 # Of wrapped prose, over half of the lines are full and stop in mid-sentence.
 _LEAST_SHARE_OF_WRAPPED_LINES = 0.25
 _FEWEST_WRAPPED_LINES = 3
@@ -52,7 +54,7 @@ def _first_wrapped_line(head: str) -> int | None:
 
     pairs = enumerate(itertools.pairwise(lines), 1)
     wrapped = [number for number, pair in pairs if all(pair) and is_wrapped(*pair)]
-    # Records of one length with no punctuation, such as a log's, are no prose.
-    is_prose = any(re.search(f"{_ENDS_A_SENTENCE.pattern}$", line) for line in lines)
+    # Captions, queries and a log's records may have one length too, but no sentence ends within them.
+    is_prose = sum(bool(_SENTENCE_WITHIN.search(line)) for line in lines) >= _LEAST_SHARE_WITH_A_STOP * len(lengths)
     has_many = len(wrapped) >= max(_FEWEST_WRAPPED_LINES, _LEAST_SHARE_OF_WRAPPED_LINES * len(lengths))
     return wrapped[0] if is_prose and has_many else None

@@ -3,6 +3,8 @@
 import re
 from typing import Any
 
+from moe_parallel.data.rows import BrokenRow
+
 Message = dict[str, Any]
 
 REASONING = "reasoning_content"
@@ -19,11 +21,13 @@ _TAGS = (
     ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>"),
 )
 _TAGGED = [re.compile(rf"(?s)\s*{re.escape(start)}(.*?){re.escape(end)}\s*") for start, end in _TAGS]
+_TAGGED.append(re.compile(r"(?s)((?:(?!<think>).)*?)\n</think>\s*"))  # where the prompt has opened the thought
 
 
 def split_thought(content: str) -> tuple[str, str] | None:
     """Return the thought and the answer, if the text starts with a thought in tags."""
-    found = next(filter(None, (pattern.match(content) for pattern in _TAGGED)), None)
+    patterns = _TAGGED if "</think>" in content else _TAGGED[1:-1]
+    found = next(filter(None, (pattern.match(content) for pattern in patterns)), None)
     return (found[1].strip(), content[found.end() :]) if found else None
 
 
@@ -48,11 +52,16 @@ def with_thought(thought: Message, answer: Message) -> Message:
 def with_reasoning_key(message: Message, keeps_think_tags: bool) -> Message:
     """Move a thought in tags out of an assistant's content."""
     content = message["content"]
-    if message["role"] != "assistant" or REASONING in message or not (parts := split_thought(content)):
+    if message["role"] != "assistant" or not (parts := split_thought(content)):
         return message
-    if keeps_think_tags and content.lstrip().startswith("<think>"):
+    thought, answer = parts
+    if REASONING in message:
+        if thought not in ("", message[REASONING].strip()):
+            raise BrokenRow("a turn has one reasoning under its key, and another in tags. Keep one.")
+        return message | {"content": answer}
+    if keeps_think_tags and "</think>" in content.removesuffix(answer):
         return message
-    return message | {"content": parts[1]} | ({REASONING: parts[0]} if parts[0] else {})
+    return message | {"content": answer} | ({REASONING: thought} if thought else {})
 
 
 def with_think_tags(message: Message) -> Message:

@@ -51,8 +51,13 @@ class Shapes:
         train_on_prompt: bool,
         alpaca_prompt: bool = False,
         takes_images: bool = False,
+        as_before: bool = False,
     ) -> None:
-        """`columns` gives the file's name for some of ours. The other way round works where it is unambiguous."""
+        """`columns` gives the file's name for some of ours. The other way round works where it is unambiguous.
+
+        `as_before` reads the columns as release 0.2.0 did, for a run that it began.
+        """
+        self.as_before = as_before
         self.response_template, self.train_on_prompt = response_template, train_on_prompt
         self.alpaca_prompt, self.takes_images = alpaca_prompt, takes_images
         self.columns: dict[str, str] = {}
@@ -120,7 +125,8 @@ class Shapes:
             raise refers_to_media("a turn has an image, and this run takes none")
         if media and (placeholder := _MEDIA_PLACEHOLDER.search(_all_text(content))):
             raise refers_to_media(f"the row has {media[0]} and the text has {placeholder[0]}")
-        if not is_empty(fields.get("objects")) and (box := _BOX_PLACEHOLDER.search(_all_text(content))):
+        has_objects = not (self.as_before or is_empty(fields.get("objects")))
+        if has_objects and (box := _BOX_PLACEHOLDER.search(_all_text(content))):
             raise UnsupportedRow(
                 f"the text has {box[0]}, which stands for an entry of the column objects. Write the names and the "
                 "boxes into the text, in the format that the model knows."
@@ -140,7 +146,9 @@ class Shapes:
         kept = {column: value for column, value in named.items() if column not in taken}
         # A query beside the columns of another shape is only what those were made from.
         has_shape = "query" in kept and any(shape not in _WEAK for shape in self._fitting({*kept, *self.columns}))
-        for beside, theirs, ours in _USUAL_NAMES if has_shape else (*_NAMES_OF_A_QUERY, *_USUAL_NAMES):
+        for beside, theirs, ours in (
+            _USUAL_NAMES if has_shape or self.as_before else (*_NAMES_OF_A_QUERY, *_USUAL_NAMES)
+        ):
             if theirs in kept and ours not in {*kept, *self.columns} and beside in {*kept, *self.columns}:
                 kept[ours] = kept.pop(theirs)
         return kept | {ours: named[theirs] for ours, theirs in self.columns.items() if theirs in named}
@@ -290,7 +298,7 @@ def _as_turns(value: Any) -> list[Any] | None:
 
 def _question(shapes: Shapes, fields: Fields) -> Conversation:
     last = exchange(*(text_of(fields[name], name) for name in ("question", "answer")))
-    return conversation(_history(fields) + last, fields, {})
+    return conversation(last if shapes.as_before else _history(fields) + last, fields, {})
 
 
 def _alpaca(shapes: Shapes, fields: Fields) -> Content:
@@ -303,6 +311,8 @@ def _alpaca(shapes: Shapes, fields: Fields) -> Content:
 
 def _history(fields: Fields) -> list[Any]:
     history = structure(fields.get("history") or [], "history", list)
+    if all(isinstance(turn, dict) for turn in history):
+        return history
     if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in history):
         raise BrokenRow("history is not a list of pairs. Write it as [[question, answer], ...].")
     return [turn for pair in history for turn in exchange(*pair)]

@@ -36,11 +36,23 @@ def is_source_of(policy: Model, name: str) -> bool:
 
 @torch.no_grad()
 def copy_weights(policy: Model, reference: PreTrainedModel) -> None:
-    """Give a sharded reference the weights that the policy has now. Quantized experts cannot have changed."""
+    """Give a sharded reference the weights that the policy has now.
+
+    Experts that only one of the two holds quantized or offloaded keep the values that the source gave the reference.
+    """
     reshard(policy)
-    weights, quantized = base_tensors(policy), base_frozen_weights(reference)
+    weights, own, theirs = base_tensors(policy), base_frozen_weights(reference), base_frozen_weights(policy)
+    for name in (name for name in own if name in theirs and own[name].format == theirs[name].format):
+        for part in own[name].part_names:
+            pieces = theirs[name].pieces(part)
+            for box, piece in own[name].pieces(part).items():
+                piece.copy_(pieces.get(box, piece))
+    buffers, stored = dict(unwrap(policy).named_buffers()), reference.state_dict()
+    for name, buffer in reference.named_buffers():
+        if name in buffers and name not in stored:  # a cast of the policy has rounded its RoPE's frequencies too
+            buffer.data = buffers[name].clone()
     for name, tensor in base_tensors(reference).items():
-        if name in quantized:
+        if name in own or name in theirs:
             continue
         if tensor.is_meta:
             materialize(tensor, get_state(reference).device)

@@ -24,16 +24,28 @@ def predicts_next_token(model: Model) -> bool:
     return is_own and base.can_generate() and not base.config.is_encoder_decoder
 
 
-def count_all_targets(trainer: Trainer) -> bool:
-    """Have the trainer count a step's targets. Return whether the model's own loss ignores that count."""
-    if not predicts_next_token(trainer.model) or getattr(trainer, "loss_is_scaled_for_ga", None) is not None:
-        return False
-    ignores_count = not trainer.model_accepts_loss_kwargs
+def ignores_count(trainer: Trainer) -> bool:
+    """Whether the trainer would average the means of the micro-batches, for want of the number of a step's targets."""
+    has_own_scale = getattr(trainer, "loss_is_scaled_for_ga", None) is not None or trainer.compute_loss_func
+    return predicts_next_token(trainer.model) and not (has_own_scale or trainer.model_accepts_loss_kwargs)
+
+
+def shift_labels(trainer: Trainer) -> None:
+    """transformers knows that the labels are shifted only for the classes of AutoModelForCausalLM."""
+    if predicts_next_token(trainer.model):
+        _compat.count_shifted_labels(trainer)
+        if trainer.label_smoother:
+            trainer.label_smoother = functools.partial(trainer.label_smoother, shift_labels=True)
+
+
+@contextlib.contextmanager
+def taking_count(trainer: Trainer) -> Iterator[None]:
+    """Only within this context does the trainer use that number, so a user's own `compute_loss` keeps its scale."""
     trainer.model_accepts_loss_kwargs = True
-    _compat.count_shifted_labels(trainer)
-    if trainer.label_smoother:  # transformers shifts its labels only for the classes of AutoModelForCausalLM
-        trainer.label_smoother = functools.partial(trainer.label_smoother, shift_labels=True)
-    return ignores_count
+    try:
+        yield
+    finally:
+        trainer.model_accepts_loss_kwargs = False
 
 
 @contextlib.contextmanager

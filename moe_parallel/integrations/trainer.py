@@ -27,7 +27,13 @@ from moe_parallel.integrations.generation import adapt_generation, require_gener
 from moe_parallel.integrations.models import build_named, require_plain_head, shard_for, shard_frozen
 from moe_parallel.integrations.reference import build_reference, is_source_of
 from moe_parallel.integrations.settings import take_settings
-from moe_parallel.integrations.token_mean import count_all_targets, dividing_by_count, predicts_next_token
+from moe_parallel.integrations.token_mean import (
+    dividing_by_count,
+    ignores_count,
+    predicts_next_token,
+    shift_labels,
+    taking_count,
+)
 from moe_parallel.loss.causal_lm import normalize_loss
 from moe_parallel.loss.cross_entropy import summed_cross_entropy
 from moe_parallel.loss.head import reduce_at_head
@@ -42,6 +48,7 @@ from moe_parallel.state import get_state
 # Others look at a whole matrix, or keep state that does not follow its shards.
 _OPTIMIZERS = (torch.optim.AdamW, torch.optim.Adam, torch.optim.SGD, torch.optim.Adagrad, torch.optim.RMSprop)
 _OPTIMS_IN_8_BITS = ("adamw_8bit", "adamw_bnb_8bit")
+_LOSSES_THAT_TAKE_A_COUNT = ("Trainer.compute_loss", "SFTTrainer.compute_loss")
 _REFUSED = {
     "auto_find_batch_size": "a rank that runs out of memory cannot retry alone",
     "use_liger_kernel": "it replaces the model's modules",
@@ -61,6 +68,9 @@ class MoETrainerMixin(Checkpoints):
     optimizer: Any
     _storage: dict[str, Any]
     _uses_token_logprobs = False
+    # The number of a step's targets, where the trainer itself does not count them. The second is set during a step.
+    _counted: Any = None
+    _step_targets: Any = None
 
     def __init__(
         self,
@@ -109,7 +119,7 @@ class MoETrainerMixin(Checkpoints):
             require_plain_head(self.model, self.accelerator.layout, not self._uses_token_logprobs)
         if hasattr(settings, "max_completion_length"):
             adapt_generation(self)
-        self._loss_ignores_count = count_all_targets(self)
+        shift_labels(self)
         self._finish_setup()
 
     def _finish_setup(self) -> None:
@@ -185,8 +195,26 @@ class MoETrainerMixin(Checkpoints):
             optimizer.param_groups = by_mesh(optimizer.param_groups)
         return self.optimizer
 
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        self._step_targets = self._counted
+        try:
+            return super().training_step(*args, **kwargs)  # type: ignore[misc]
+        finally:
+            self._step_targets = None
+
     def compute_loss(
         self, model: Model, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        """This micro-batch's share of the mean over a step's targets, for every class of model."""
+        if self._step_targets is None:
+            return self._loss_of(model, inputs, return_outputs, num_items_in_batch, 1)
+        steps = self.current_gradient_accumulation_steps  # type: ignore[attr-defined]
+        with taking_count(self), dividing_by_count(model):
+            result = self._loss_of(model, inputs, return_outputs, self._step_targets, steps)
+        return (result[0] * steps, result[1]) if return_outputs else result * steps  # by which the trainer divides
+
+    def _loss_of(
+        self, model: Model, inputs: Any, return_outputs: bool, num_items_in_batch: Any, aux_divisor: int
     ) -> Any:
         """The parent's, with no square mask over a packed sequence, and the auxiliary loss of all ranks' tokens."""
         base = unwrap(model)
@@ -198,11 +226,7 @@ class MoETrainerMixin(Checkpoints):
         )
         averages = self.args.average_tokens_across_devices and num_items_in_batch is not None
         scale = self.accelerator.num_processes if averages else 1
-        with (
-            packed_attention(base, starts, self.args.device) as packing,
-            dividing_by_count(model) if self._loss_ignores_count else contextlib.nullcontext(),
-            pooling_aux_loss(model, scale),
-        ):
+        with packed_attention(base, starts, self.args.device) as packing, pooling_aux_loss(model, scale * aux_divisor):
             inputs = {**inputs, **{name: value for name, value in packing.items() if value is not None}}
             return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)  # type: ignore[misc]
 
@@ -216,8 +240,13 @@ class MoETrainerMixin(Checkpoints):
 
     def _get_num_items_in_batch(self, *args: Any, **kwargs: Any) -> Any:
         """A whole number, since FSDP2 casts a model's floating inputs to the dtype that it computes in."""
-        count = super()._get_num_items_in_batch(*args, **kwargs)  # type: ignore[misc]
-        return count.long() if isinstance(count, Tensor) else count
+        parents_loss = super().compute_loss.__qualname__  # type: ignore[misc]
+        keeps_it = parents_loss in _LOSSES_THAT_TAKE_A_COUNT and ignores_count(self)
+        with taking_count(self) if keeps_it else contextlib.nullcontext():
+            count = super()._get_num_items_in_batch(*args, **kwargs)  # type: ignore[misc]
+        count = count.long() if isinstance(count, Tensor) else count
+        self._counted = count if keeps_it else None
+        return None if keeps_it else count
 
     def _clip_grad_norm(self, model: Model) -> Tensor:
         return clip_grad_norm_(model.parameters(), self.args.max_grad_norm)
@@ -229,14 +258,15 @@ class MoETrainerMixin(Checkpoints):
 class MoETrainer(MoETrainerMixin, Trainer):
     """`transformers.Trainer`, with its arguments, a `layout` and a `peft_config`. It trains with no full logits."""
 
-    def compute_loss(
-        self, model: Model, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+    def _loss_of(
+        self, model: Model, inputs: Any, return_outputs: bool, num_items_in_batch: Any, aux_divisor: int
     ) -> Any:
         base = unwrap(model)
         own = self.label_smoother or self.compute_loss_func or "shift_labels" in inputs or "labels" not in inputs
         if own or return_outputs or num_items_in_batch is None or not predicts_next_token(model):
-            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
-        balances = inputs.get("output_router_logits", getattr(base.config, "output_router_logits", False))
+            return super()._loss_of(model, inputs, return_outputs, num_items_in_batch, aux_divisor)
+        config = base.config.get_text_config()
+        balances = inputs.get("output_router_logits", getattr(config, "output_router_logits", False))
         summed, _, router_logits, _ = reduce_at_head(model, inputs, summed_cross_entropy, router_logits=balances)
         # Each rank has a share of the loss, and their gradients are averaged.
         ranks = dist.get_world_size() // (
@@ -245,7 +275,7 @@ class MoETrainer(MoETrainerMixin, Trainer):
         loss = normalize_loss(summed * ranks, torch.as_tensor(num_items_in_batch))
         if not balances:
             return loss
-        coefficient = base.config.get_text_config().router_aux_loss_coef
+        coefficient = config.router_aux_loss_coef / aux_divisor
         return loss + coefficient * pooled_aux_loss(base, router_logits, inputs.get("attention_mask"))
 
 

@@ -48,6 +48,9 @@ _USUAL_WORDS = {
     *("q_proj", "k_proj", "v_proj", "o_proj", "qkv_proj", "out_proj", "dense", "fc1", "fc2", "c_proj", "g_proj"),
     *("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj", "x_proj", "dt_proj", "embed_tokens", "lm_head"),
     *("in_proj", "in_proj_qkv", "in_proj_qkvz", "in_proj_z", "in_proj_a", "in_proj_b", "in_proj_ba"),
+    *("dense_h_to_4h", "dense_4h_to_h", "c_fc", "W_pack", "qkv", "wqkv", "wq", "wk", "wv", "wo", "wq_a", "wq_b", "wkv"),
+    *("kv_proj", "o_a_proj", "o_b_proj", "b_proj", "f_a_proj", "f_b_proj", "g_a_proj", "g_b_proj"),
+    *("linear_fc1", "linear_fc2", "fc1_latent_proj", "fc2_latent_proj"),
     *("gate", "router", "experts", "shared_expert", "shared_experts", "shared_expert_gate", "shared_mlp"),
     *("self_attn", "linear_attn", "mixer", "mlp", "feed_forward", "block_sparse_moe"),
 }
@@ -212,9 +215,19 @@ def _check_idle_names(model: nn.Module, config: LoraConfig, experts: dict[str, n
     keys = config.rank_pattern | config.alpha_pattern
     idle_keys = [key for key in keys if not any(re.match(rf"(.*\.)?({key})$", name) for name in names)]
     known = {*aliases, *_USUAL_WORDS, "weight", *(word for name in modules for word in name.split("."))}
-    for idle, title in ((idle_targets, "LoRA targets"), (idle_keys, "keys of rank_pattern or alpha_pattern")):
-        if unknown := [key for key in idle if not known.issuperset(re.findall(r"(?<![\w\\])[A-Za-z_]\w*", key))]:
-            raise UsageError(f"The {title} {some(unknown)} match nothing in the model. Check the spelling. {advice}")
+    misspelt_targets = [key for key in idle_targets if not known.issuperset(re.split(r"\.(?:\d+\.)?", key))]
+    misspelt_keys = [
+        key
+        for key in idle_keys
+        if not any(re.match(rf"(.*\.)?({key})$", name) for name in (*modules, *known))
+        and not known.issuperset(re.findall(r"(?<![\w\\])[A-Za-z_]\w*", key))
+    ]
+    for title, idle, misspelt in (
+        ("LoRA targets", idle_targets, misspelt_targets),
+        ("keys of rank_pattern or alpha_pattern", idle_keys, misspelt_keys),
+    ):
+        if misspelt:
+            raise UsageError(f"The {title} {some(misspelt)} match nothing in the model. Check the spelling. {advice}")
         if idle:
             warn(f"The {title} {some(idle)} adapt nothing in this model.")
 

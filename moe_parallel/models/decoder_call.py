@@ -32,7 +32,7 @@ def call_decoder(
     if tokens is None or (has_cache(kwargs) and cu_seqlens is None):
         return forward(**kwargs)
     if cu_seqlens is None:
-        if (starts := starts_in(kwargs, tokens.shape[:2])) is None:  # so these have nothing to say
+        if (starts := starts_in(kwargs, tokens.shape[:2], at_gaps=is_hybrid)) is None:  # so these have nothing to say
             kwargs = {name: value for name, value in kwargs.items() if name not in PACKING_KEYWORDS}
         elif reason := why_unpackable():
             raise unpackable(reason)
@@ -71,8 +71,12 @@ def has_cache(inputs: dict[str, Any]) -> bool:
     return any(inputs.get(name) is not None for name in CACHES)
 
 
-def starts_in(inputs: dict[str, Any], shape: torch.Size) -> Tensor | None:
-    """Mark each example's first token, if the inputs say that they are packed. It waits for the device."""
+def starts_in(inputs: dict[str, Any], shape: torch.Size, at_gaps: bool = False) -> Tensor | None:
+    """Mark each example's first token, if the inputs say that they are packed. It waits for the device.
+
+    With no cache, transformers' attention also starts an example where the positions skip forward. A hybrid makes no
+    cache in training, so its recurrent blocks have to start one `at_gaps` too.
+    """
     mask, positions = inputs.get("attention_mask"), inputs.get("position_ids")
     if (cu_seqlens := inputs.get("cu_seq_lens_q")) is not None:
         restarts = torch.isin(torch.arange(shape.numel(), device="cpu"), cu_seqlens.cpu()).view(shape)[:, 1:]
@@ -80,7 +84,8 @@ def starts_in(inputs: dict[str, Any], shape: torch.Size) -> Tensor | None:
         restarts = seq_idx.cpu().diff() != 0
     elif mask is None and positions is not None and (positions.ndim == 2 or len(positions) == 4):
         # Of four kinds of position, the first counts tokens.
-        restarts = (positions if positions.ndim == 2 else positions[0]).cpu().expand(shape).diff() != 1
+        steps = (positions if positions.ndim == 2 else positions[0]).cpu().expand(shape).diff()
+        restarts = steps != 1 if at_gaps else steps < 1
     else:
         return None
     if not restarts.any():

@@ -84,9 +84,9 @@ class DataReader:
         device: torch.device | None,
         images: Images | None,
         config: PretrainedConfig,
-        keeps_lossy_rows: bool = False,
+        as_before: bool = False,
     ) -> None:
-        """`now` is the date that a chat template may insert. A run of release 0.2.0 `keeps_lossy_rows`."""
+        """`now` is the date that a chat template may insert. A run of release 0.2.0 reads its rows `as_before`."""
         self.options, self.device = options, device
         self.lengths = Lengths(
             capacity=options.sequence_length,
@@ -94,7 +94,7 @@ class DataReader:
             rule=options.long_examples,
             context=context_length(config),
             skips_bad_rows=options.skip_bad_rows,
-            cuts_images=keeps_lossy_rows,
+            cuts_images=as_before,
         )
         warn_of_context(options, config)
         with _together(device):
@@ -111,7 +111,7 @@ class DataReader:
                 images=images,
                 text_unit=options.text_unit,
                 leaves_out_media=not options.use_images,
-                keeps_lossy_rows=keeps_lossy_rows,
+                as_before=as_before,
             )
 
     def read_data_path(self, is_wrapped: bool) -> _Read:
@@ -178,7 +178,7 @@ def read_data(
     now: datetime,
     device: torch.device | None = None,
     adapter: Adapter | None = None,
-    keeps_lossy_rows: bool = False,
+    as_before: bool = False,
 ) -> Data:
     """All ranks call this, with their device. Without one it runs in a lone process."""
     if options.is_demonstration:
@@ -194,7 +194,7 @@ def read_data(
     if options.chat_template and tokenizer is not None:
         _warn_of_plain_markers(tokenizer)
     vocab_size = vocabulary_size(config, (*new_tokens, *(adapter.new_tokens if adapter else ())))
-    reader = DataReader(options, vocab_size, tokenizer, now, device, images, config, keeps_lossy_rows)
+    reader = DataReader(options, vocab_size, tokenizer, now, device, images, config, as_before)
     lengths, is_wrapped = reader.lengths, options.packs == "wrapped"
     read = reader.read_data_path(is_wrapped)
     main, evaluation, evaluation_digest = read.tokenized, dict[str, Examples](), ""
@@ -257,8 +257,14 @@ def _training_examples(read: _Read, is_trained: np.ndarray, options: Options) ->
         raise UsageError(f"{some(empty)} has no example to train on. Leave it out, or give it 0 in --data_weights.")
     mix = draw_mix(sources, weights, options.data_stopping_strategy == "all_exhausted", options.seed)
     logger.info(f"An epoch of the mix has {len(mix.draws):,} examples:")
-    for name, own, count in zip(names, sources, mix.counts, strict=True):
-        logger.info(f"  {name}: {count / len(mix.draws):.1%}, which is {count / max(len(own), 1):.2f} passes over it")
+    targets = [
+        count * examples.targets[own].mean() if count else 0 for own, count in zip(sources, mix.counts, strict=True)
+    ]
+    for name, own, count, own_targets in zip(names, sources, mix.counts, targets, strict=True):
+        logger.info(
+            f"  {name}: {count / len(mix.draws):.1%}, which is {count / max(len(own), 1):.2f} passes over it, and "
+            f"{own_targets / max(sum(targets), 1):.1%} of the targets"
+        )
     return examples.select(mix.draws), mix.rounds
 
 
@@ -422,6 +428,7 @@ def _held_out(examples: Examples, options: Options, lengths: Lengths) -> np.ndar
         raise UsageError(
             f"--eval_fraction {options.eval_fraction} leaves {len(training):,} examples to train on and "
             f"{len(evaluation):,} to evaluate on, and both need a target. Change it, or give --eval_data_path."
+            + (" A file is one example: --text_unit paragraph makes more." if options.text_unit == "file" else "")
         )
     logger.info(f"{len(evaluation):,} of the examples are held out for evaluation.")
     return held

@@ -186,7 +186,10 @@ def _corrected_masks(saved: dict[str, Any], data: Data, same_order: bool) -> str
     """Why the same data gives other tokens or labels than the checkpoint knows. None if the data itself differs."""
     if "data_inputs" in saved:
         same = saved["data_inputs"] == data.inputs
-        return "The data is unchanged, but an earlier release tokenized or masked it otherwise." if same else None
+        reason = "The data is unchanged, but an earlier release tokenized or masked it otherwise."
+        if saved["options"].get("skip_bad_rows") and not same_order:
+            reason += " If it skipped rows that are now read, the order and the held-out examples change."
+        return reason if same else None
     if not (data.corrected[Correction.TOKENS] or (data.corrected[Correction.LABELS] and same_order)):
         return None
     return (

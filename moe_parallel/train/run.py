@@ -58,7 +58,7 @@ from moe_parallel.train.record import Finish, settings_of
 from moe_parallel.train.restarts import launch_name
 from moe_parallel.train.resume import Identity, Progress, Resume, check_same_run, find_checkpoint, identity
 from moe_parallel.train.same_run import agree_on_options, require_same_source
-from moe_parallel.train.trainable_tokens import announce_rows, trainable_tokens
+from moe_parallel.train.trainable_tokens import trainable_tokens
 from moe_parallel.train.trainer import Trainer
 
 
@@ -98,7 +98,11 @@ def run(
             job = replace(job, adapter=for_whole_class(job.adapter, job.model_name))
         of_the_model = _code_to_resume_on(options, job.resume), job.model_name, job.adapter
         # The free memory must not decide anew which examples a resumed run has.
-        longest = job.resume.saved.get("longest_example") or longest_that_fits(*of_the_model, device, data)
+        longest = (
+            job.resume.saved.get("longest_example")
+            if job.resume.stored
+            else longest_that_fits(*of_the_model, device, data)
+        )
         data = without_too_long(data, longest, options.skip_bad_rows)
         sequences = training_sequences(data, options)
         of_the_run = sizes_of_the_run(options, data, sequences) | _backend_to_resume_on(job) | _merging_to_resume(job)
@@ -123,7 +127,6 @@ def run(
         uploaded_to = job.output.uploaded_to(job.resume.path) if job.output else None
         repository, adapter_size = check_export(options, model, job.model_name, job.folder, uploaded_to)
         announce(options, model, loader, total_steps)
-        announce_rows(options, model, tokens, data)
 
         if job.resume.stored:
             trainer.load_state_dict(job.resume.saved | {"progress": asdict(progress)})

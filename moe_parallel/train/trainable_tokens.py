@@ -9,9 +9,9 @@ from moe_parallel.distributed.agreement import raise_on_all_ranks
 from moe_parallel.distributed.process_group import gather_objects, get_rank
 from moe_parallel.errors import UsageError, logger, some
 from moe_parallel.lora.formats import Adapter
+from moe_parallel.lora.targets import is_named
 from moe_parallel.lora.token_rows import TOKEN_ROWS
 from moe_parallel.lora.untrained_tokens import untrained_tokens
-from moe_parallel.models.wrappers import Model
 from moe_parallel.train.data import Data
 from moe_parallel.train.model import builds_own_code
 from moe_parallel.train.options import Options
@@ -31,37 +31,28 @@ def trainable_tokens(options: Options, name: str, adapter: Adapter | None, data:
                 "--lora_trainable_tokens is set, but the adapter's own config sets what trains. Merge it with "
                 "moe-parallel export, and train the merged model."
             )
-        if named:
-            return sorted({_token_id(token, tokenizer) for token in named})
-        found = _find_untrained(options, name, adapter, data) if get_rank() == 0 else []
+        found = sorted({_token_id(token, tokenizer) for token in named or ()})
+        if not named and get_rank() == 0:
+            found = _find_untrained(options, name, adapter, data)
         if adapter and found:
             raise UsageError(
                 f"The data trains {_listed(found, tokenizer)}, which the model has never learned to write, and the "
                 "adapter has no rows for that. Merge it with moe-parallel export, and train the merged model. To go on "
                 "without those rows, pass --lora_trainable_tokens none."
             )
+    if found:
+        why = "" if named else ", since the base model has never learned to write that"
+        logger.info(
+            f"The embedding's and the head's rows of {_listed(found, tokenizer)} train too{why}. vLLM and SGLang load "
+            "no adapter with such rows, so serve the merged model (--merge_lora). --lora_trainable_tokens none turns "
+            "this off."
+        )
     return gather_objects(found)[0]
 
 
-def announce_rows(options: Options, model: Model, tokens: Sequence[int], data: Data) -> None:
-    if tokens and _has_token_rows(model):
-        why = "" if options.lora_trainable_tokens else ", since the base model has never learned to write that"
-        logger.info(
-            f"The embedding's and the head's rows of {_listed(tokens, data.tokenizer)} train too{why}. "
-            "vLLM and SGLang load no adapter with such rows, so serve the merged model (--merge_lora). "
-            "--lora_trainable_tokens none turns this off."
-        )
-
-
-def rate_of_rows(options: Options, model: Model) -> dict[str, float]:
+def rate_of_rows(options: Options) -> dict[str, float]:
     """Return the entry of --learning_rates that the tokens' rows get by default."""
-    if options.lora_trainable_tokens == ("none",) or not _has_token_rows(model):
-        return {}
-    return {TOKEN_ROWS: _RATE_FACTOR * options.peak_learning_rate}
-
-
-def _has_token_rows(model: Model) -> bool:
-    return any(TOKEN_ROWS in name for name, _ in model.named_parameters())
+    return {} if options.lora_trainable_tokens == ("none",) else {TOKEN_ROWS: _RATE_FACTOR * options.peak_learning_rate}
 
 
 def _find_untrained(options: Options, name: str, adapter: Adapter | None, data: Data) -> list[int]:
@@ -70,17 +61,14 @@ def _find_untrained(options: Options, name: str, adapter: Adapter | None, data: 
     model = build_model(
         name, None, num_layers=options.num_layers, trust_remote_code=builds_own_code(options, name, adapter)
     )
-    found = untrained_tokens(model, name, data.added_targets, data.tokenizer.added_tokens_decoder)
-    if not adapter:
-        return found
-    given = adapter.config.trainable_token_indices or []
-    has_rows = {token for ids in (given.values() if isinstance(given, dict) else [given]) for token in ids}
     head = next(key for key, module in model.named_modules() if module is model.get_output_embeddings())
-    return (
-        []
-        if any(f".{head}." in key and TOKEN_ROWS not in key for key in adapter.tensors)
-        else sorted({*found} - has_rows)
-    )
+    named = " ".join([*(options.lora_target_modules or ()), *(options.lora_modules_to_save or ())])
+    stored = [key for key in adapter.tensors if TOKEN_ROWS not in key] if adapter else []
+    if is_named(head, named.replace(",", " ").split()) or any(f".{head}." in key for key in stored):
+        return []  # the whole head trains, or has an adapter
+    given = (adapter.config.trainable_token_indices if adapter else None) or []
+    has_rows = {token for ids in (given.values() if isinstance(given, dict) else [given]) for token in ids}
+    return untrained_tokens(model, name, {*data.added_targets} - has_rows, data.tokenizer.added_tokens_decoder)
 
 
 def _token_id(token: str, tokenizer: PreTrainedTokenizerBase | None) -> int:

@@ -41,9 +41,7 @@ class Trainer:
 
     def __init__(self, model: Model, options: Options) -> None:
         self.model, self.options, self.state = model, options, get_state(model)
-        groups = parameter_groups(
-            model, options.weight_decay, learning_rates_of(options, model), rate_of_rows(options, model)
-        )
+        groups = parameter_groups(model, options.weight_decay, learning_rates_of(options, model), rate_of_rows(options))
         settings: dict[str, Any] = {"seed": options.seed, "eps": options.adam_epsilon}
         settings["offload"] = "optimizer" in self.state.config.offload
         self.optimizer = new_adamw(model, options.optim, groups, options.peak_learning_rate, options.betas, **settings)

@@ -108,6 +108,7 @@ def said(role="assistant", content="", **keys):
 THOUGHTS = [
     [said(content="No.", reasoning="7 x 13")],
     ["a:<think>\n7 x 13\n</think>\nNo."],
+    [said(content="<think>7 x 13</think>No.", reasoning="7 x 13")],
     ["a:[THINK]7 x 13[/THINK]No."],
     ["a:<|channel|>analysis<|message|>7 x 13<|end|><|start|>assistant<|channel|>final<|message|>No."],
     ["a:<think>\n7 x 13\n</think>\n", "a:No."],
@@ -135,8 +136,20 @@ def test_gpt_oss_is_trained_on_each_call_before_its_result_and_takes_two_system_
     text = shown(template, "s:S", said("developer", "D"), "u:Q", calling(*calls), *results, "a:B")[0]
     in_order = ["S\n\nD", "« to=functions.wind", "functions.wind to=assistant", "gale", "« to=functions.tide", "six"]
     assert re.search(".*".join(map(re.escape, in_order)), text, re.DOTALL)
+    by_name = [said("tool", "gale", name="wind"), said("tool", "six", name="tide")]
+    assert shown(template, "s:S", said("developer", "D"), "u:Q", calling(*calls), *by_name, "a:B")[0] == text
+    assert shown(template, "u:Q", "a:7 x 13\n</think>\n\nNo.") == shown(template, "u:Q", *THOUGHTS[0])
+    led = [
+        said(content="P", channel="commentary"),
+        said(content="{}", channel="commentary", recipient="functions.tide"),
+    ]
+    assert shown(template, "u:Q", *led) == shown(template, "u:Q", calling(content="P"))
     as_harmony = [said(content="T", channel="analysis"), said(content="{}", recipient="functions.tide")]
     assert shown(template, "u:Q", *as_harmony) == shown(template, "u:Q", calling(reasoning="T"))
+
+
+def test_tags_stay_text_where_the_template_shows_no_reasoning_of_an_answer(shown):
+    assert "«<think>T</think>A" in shown(trl_templates()["gemma4"].read_text(), "u:Q", "a:<think>T</think>A")[0]
 
 
 def test_a_query_with_its_history_is_a_conversation(tmp_path):
@@ -173,7 +186,7 @@ def test_what_a_template_cannot_show_breaks_the_row(shown, template, turn, what,
 @pytest.mark.parametrize(
     ("template", "turn", "note"),
     [
-        (FIRST_CALL_ONLY, {"role": "assistant", "content": "A", "Mood": "calm"}, "have mood on a turn"),
+        (FIRST_CALL_ONLY, {"role": "assistant", "content": "A", "Channel": "email"}, "have channel on a turn"),
         (FIRST_CALL_ONLY, {"role": "assistant", "content": "A", "value": "B"}, "have a second content on a turn"),
         (RESULTS_INSIDE, {"role": "assistant", "content": "A", "name": "Ada"}, "have a name on a turn"),
         (RESULTS_INSIDE, calling(call() | {"result": "six"}), "have a tool call's result on a turn"),

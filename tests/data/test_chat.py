@@ -112,7 +112,7 @@ def test_what_a_template_drops_is_reported_or_refused(tmp_path):
     row = chat("s:S", "u:Q", {"role": "assistant", "content": "A", "reasoning_content": "T"}, tools=[TOOL])
     with pytest.raises(UsageError, match=r"leaves out (reasoning in turn 3|the list of tools)"):
         tokenize(path := write(tmp_path / "rows", [row]), tokenizer=with_template(NO_SYSTEM))
-    notes = tokenize(path, tokenizer=with_template(NO_SYSTEM), keeps_lossy_rows=True).report.notes
+    notes = tokenize(path, tokenizer=with_template(NO_SYSTEM), as_before=True).report.notes
     assert {re.search("reasoning|tools|system", note)[0] for note in notes} == {"reasoning", "tools", "system"}
     rows = [chat("u:Q", "a:<think>T</think>A", "u:R", "a:B"), chat("u:Q", "a:<think>T</think>A")]
     assert [*tokenize(write(tmp_path / "rows", rows), tokenizer=with_template(REWRITING)).report.notes.values()] == [1]

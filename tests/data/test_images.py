@@ -225,14 +225,16 @@ def test_a_row_that_was_skipped_for_its_image_comes_back_with_it(read, tmp_path)
     class Handler(SimpleHTTPRequestHandler):
         def do_GET(self):
             asked.append(self.path)
+            if len(asked) == 2:
+                self.path = "/rows.jsonl"  # as a page that is no image
             return super().do_GET() if len(asked) > 1 else self.send_error(503)
 
     with ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=tmp_path)) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         rows += [llava(f"<image>{n}", image=f"http://127.0.0.1:{server.server_port}/late.png") for n in range(20)]
-        counts = [len(read(rows, "--skip_bad_rows --allow_image_urls").training) for _ in range(3)]
+        counts = [len(read(rows, "--skip_bad_rows --allow_image_urls").training) for _ in range(4)]
         server.shutdown()
-    assert (counts, len(asked)) == ([2, 22, 22], 2)
+    assert (counts, len(asked)) == ([2, 2, 22, 22], 3)
 
 
 def test_a_url_is_opened_only_if_that_is_allowed_and_only_once(read, tmp_path):

@@ -109,9 +109,10 @@ def test_a_book_with_wrapped_lines_is_refused_until_its_unit_is_given(tmp_path):
     [
         PARAGRAPHS,
         [SENTENCE.format(n) for n in range(30)],
+        [f"a dog of kind {n:03} that runs along the beach{'.' * (n % 3 == 0)}" for n in range(30)],
         [f"the worker {n:03} has reported that its queue is empty" for n in range(30)],
     ],
-    ids=range(3),
+    ids=range(4),
 )
 def test_a_file_of_whole_lines_needs_no_unit(tmp_path, lines):
     (path := tmp_path / "lines.txt").write_text("\n".join(lines))

@@ -127,9 +127,9 @@ def test_parquet_gives_the_examples_and_the_report_of_json(tmp_path, said):
     table = pa.Table.from_pylist([row | {"images": [{"path": None, "bytes": b"\xff"}]}])
     pq.write_table(table.set_column(3, "made", pa.array([2**62], pa.timestamp("ns"))), tmp_path / "rows.parquet")
     paths = write(tmp_path / "rows", [row]), tmp_path / "rows.parquet"
-    from_json, from_parquet = (tokenize(path, keeps_lossy_rows=True) for path in paths)
+    from_json, from_parquet = (tokenize(path, as_before=True) for path in paths)
     assert (from_parquet.digest, from_parquet.report) == (from_json.digest, from_json.report)
-    assert '"binary": "101"' in read(paths[1], keeps_lossy_rows=True)[0]
+    assert '"binary": "101"' in read(paths[1], as_before=True)[0]
     notices = said(write(paths[0], [row | {"tools": None}]), "--use_images", "False")
     assert "(without images, made)" in notices
     assert "1 examples have a column of images" in notices

@@ -13,10 +13,13 @@ from transformers import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoConfig,
     AutoTokenizer,
+    DataCollatorForSeq2Seq,
+    Trainer,
     TrainerCallback,
+    TrainingArguments,
 )
 
-from moe_parallel import Layout, load_model
+from moe_parallel import Layout, integrations, load_model
 from moe_parallel.checkpoint.hf.pretrained import build_model
 from moe_parallel.checkpoint.hf.processor import read_processor
 from moe_parallel.cli.verify.run import save_random_model
@@ -49,6 +52,7 @@ def first_step(kind, folder, out, shifts=False, **changes):
     rows = [{"input_ids": ids, "labels": ids} for ids in ROWS]
     parts = {"train_dataset": Dataset.from_list(rows), "eval_dataset": None, "callbacks": [kept := KeepsGradients()]}
     changes |= {} if kind == "plain" else {"router_aux_loss_coef": 0.0}
+    changes["gradient_checkpointing"] = kind != "plain" and build_model(folder, None).supports_gradient_checkpointing
     layout = Layout(expert=2 if shards else 1)
     trainer = build(kind, folder, out, layout, trainer=parts, per_device_train_batch_size=1, **ONE_STEP, **changes)
     if shifts:  # as a collator for sequence parallelism does, which makes the model's own loss run
@@ -94,10 +98,40 @@ def test_a_class_with_a_tower_trains_on_the_mean_over_all_targets(vision_model, 
 @pytest.mark.parametrize("name", families.find_families())
 def test_every_family_trains_on_the_mean_over_all_targets(tmp_path, name):
     config = shrunk(CONFIG_MAPPING[name](**families.SETTINGS.get(name, {})), FEW_HEADS_AND_EXPERTS)
+    if name == "phimoe":  # whose routers would draw their experts
+        config.router_jitter_noise = 0.0
     if released := MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None):
         config.architectures = [released.__name__]
     save_random_model(config, folder := tmp_path / "model", torch.float32)
     assert_is_the_mean_over_all_targets(folder, on_ranks(2, first_step, "sft", str(folder), tmp_path / "out")[0])
+
+
+class WithItsOwnLoss:
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        return model(**inputs).loss
+
+
+def on_equal_rows(folder, out, parent, has_own_loss):
+    """The mean of these rows' means is right, so that transformers is the reference."""
+    model, tokenizer = load_release(folder), tiny_models.tokenizer()
+    vars(model.config.text_config).update(output_router_logits=True, router_aux_loss_coef=1.0)
+    rows = Dataset.from_list([{"input_ids": ROWS[-1][n : n + 9], "labels": ROWS[-1][n : n + 9]} for n in range(4)])
+    settings = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "logging_steps": 1, "use_cpu": True}
+    cls = type("Mine", (WithItsOwnLoss, parent), {}) if has_own_loss else parent
+    trainer = cls(model, TrainingArguments(str(out), **settings, **ONE_STEP), DataCollatorForSeq2Seq(tokenizer), rows)
+    trainer.train()
+    return [trainer.state.log_history[0][key] for key in ("loss", "grad_norm")]
+
+
+def ours_and_stock(folder, out):
+    return [
+        [on_equal_rows(folder, out, parent, has_own_loss) for has_own_loss in (False, True)]
+        for parent in (integrations.MoETrainer, Trainer)
+    ]
+
+
+def test_the_auxiliary_loss_and_a_loss_of_the_users_keep_their_scale(vision_model, tmp_path):
+    torch.testing.assert_close(*on_ranks(1, ours_and_stock, vision_model("qwen3_vl"), tmp_path)[0], rtol=1e-4, atol=0)
 
 
 def aux_losses(name):
@@ -133,6 +167,10 @@ def first_losses(folder, out):
         first_loss(load_plain(folder, rope_parameters=yarn, head_dim=WIDE["hidden_size"] // 4)),
     ]
     same += [first_loss(tiny_models.build("mixtral", initializer_range=0.1)), first_loss(quantized, ref_model=folder)]
+    for name, parameter in (changed := load_plain(folder)).named_parameters():
+        if "experts" in name:
+            parameter.requires_grad_(False).mul_(1.5)
+    same += [first_loss(changed, quantize_experts="nf4"), first_loss(load_plain(folder).to(torch.bfloat16).float())]
     grpo = make("grpo", tuned(), out, beta=0.1, max_steps=1, save_strategy="no")
     grpo.train()
     return same, first_loss(tuned(), ref_model=folder), grpo.state.log_history[0]["kl"]
@@ -140,7 +178,7 @@ def first_losses(folder, out):
 
 def test_the_reference_is_the_policy_as_it_starts_unless_another_is_given(saved, tmp_path):
     same, other, divergence = on_ranks(2, first_losses, saved("mixtral", **WIDE), tmp_path)[0]
-    assert same == pytest.approx([math.log(2)] * 4, abs=1e-4)
+    assert same == pytest.approx([math.log(2)] * 6, abs=1e-5)
     assert other != pytest.approx(math.log(2), abs=1e-2)
     assert divergence < 1e-8
 

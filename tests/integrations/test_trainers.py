@@ -236,6 +236,7 @@ def test_the_methods_that_we_override_still_exist():
     names = {name for cls in (Checkpoints, MoETrainerMixin) for name, value in vars(cls).items() if callable(value)}
     assert {name for name in names if not hasattr(Trainer, name)} == {
         "_stepped",
+        "_loss_of",
         "_finish_setup",
         "_shard_frozen_models",
     }

@@ -184,6 +184,16 @@ def test_a_direct_call_keeps_apart_the_examples_of_transformers_collator(name, t
         causal_lm_loss(model, inputs | {"past_key_values": DynamicCache(config=model.config)})
 
 
+def test_positions_that_only_skip_forward_are_no_packed_batch():
+    model, inputs = (
+        build("mixtral"),
+        {"input_ids": torch.tensor([[3, 4, 5, 6]]), "position_ids": torch.tensor([[0, 1, 7, 8]])},
+    )
+    expected = model(**inputs).logits
+    packing.apply_linear_memory_kernels(model, torch.device("cpu"), torch.float32)
+    torch.testing.assert_close(model(**inputs).logits, expected)
+
+
 def test_a_direct_call_refuses_a_packed_batch_that_the_model_would_mix():
     packing.apply_linear_memory_kernels(model := build("indexed"), torch.device("cpu"), torch.float32)
     with pytest.raises(UsageError, match="would mix its examples"):

@@ -55,7 +55,7 @@ def test_a_run_of_an_earlier_release_keeps_the_settings_that_it_began_under(save
         on_ranks(1, cli.main, words.split(), end=False)
         return losses(map(json.loads, (tmp_path / out / "metrics.jsonl").read_text().splitlines()))
 
-    line = "and the tide came in over the flats again while the boats were still"
+    line = "and the tide came in over the flats again. All the boats were still"
     (book := tmp_path / "book.txt").write_text("".join(f"{line} {n}\n" for n in range(7)) + "out.\n")
     config = tmp_path / "trl.yaml"
     config.write_text(f"model_name_or_path: {saved('mixtral')}\ndataset_name: {book}\nuse_peft: true\nmax_length: 32")

@@ -118,7 +118,7 @@ def _type(key: Given, found: Translation) -> None:
         found.imply(key, "alpaca_prompt", "true")
     elif has_value(key, "completion"):
         found.imply(key, "columns", {"text": "text"})
-        if "long_examples" not in found.given:
+        if key.name == "datasets.type" and "long_examples" not in found.given:
             found.imply(key, "long_examples", "split")
             found.tool_defaults["long_examples"] = "split"
     elif not has_value(key, "chat_template", "sharegpt"):

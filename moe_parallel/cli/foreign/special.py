@@ -1,5 +1,6 @@
 """The rules of the keys whose meaning depends on their value, on other keys or on the model."""
 
+import contextlib
 import math
 import os
 import re
@@ -275,7 +276,15 @@ def router_logits(key: Given, found: Translation) -> None:
 def model_config(found: Translation) -> Any:
     from moe_parallel.checkpoint.hf.files import read_config  # which imports torch
 
-    return read_config(_model_name(found), False)
+    # The command is about to set the config's token, and a gated model needs it now.
+    token = getattr(found.given.get("hub_token"), "value", None) or found.environment.get("HF_TOKEN")
+    is_lent = isinstance(token, str) and token.isprintable() and "HF_TOKEN" not in os.environ
+    os.environ.update({"HF_TOKEN": str(token)} if is_lent else {})
+    try:
+        return read_config(_model_name(found), False)
+    finally:
+        if is_lent:
+            del os.environ["HF_TOKEN"]
 
 
 def _model_name(found: Translation) -> str:
@@ -298,7 +307,10 @@ def own_token(key: Given, found: Translation) -> None:
 
 @rule("Changes nothing if it names the class that the model has anyway. Any other gets a notice.")
 def model_class(key: Given, found: Translation) -> None:
-    if as_text(key).startswith("Auto") or key.value in (model_config(found).architectures or ()):
+    is_own = as_text(key).startswith("Auto")
+    with contextlib.suppress(UsageError):  # the run says what is wrong with the model
+        is_own = is_own or key.value in (model_config(found).architectures or ())
+    if is_own:
         found.ignore(key)
     else:
         found.otherwise.append(f"{key.name}, since the model's config decides its class")

@@ -151,7 +151,11 @@ _LAYOUT = {
             "split_batches": refused("The batch size is each rank's."),
             "dispatch_batches even_batches use_seedable_sampler non_blocking": IDLE,
             "gradient_accumulation_kwargs": nested(
-                {"num_steps": same_as("gradient_accumulation_steps"), "sync_each_batch adjust_scheduler": IDLE}
+                {
+                    "num_steps": same_as("gradient_accumulation_steps"),
+                    "sync_each_batch adjust_scheduler": IDLE,
+                    "sync_with_dataloader": differs("no step spans two epochs", True),
+                }
             ),
             "use_configured_state": IDLE,
         }

@@ -130,6 +130,8 @@ def _other_defaults(found: Translation) -> list[str]:
         }
         if found.given.keys().isdisjoint({"assistant_only_loss", "train_on_prompt", "train_on_inputs"}):
             found.differences.append("in a conversation only the assistant's turns are trained, not all tokens")
+        if found.layer_of("max_seq_length") >= 0:  # as null, for no limit
+            del differences["max_seq_length"]
         if found.value_of("max_steps") is None:
             differences["num_epochs"] = "there is 1 epoch, not 3"
         if uses_lora(found):
