@@ -28,7 +28,7 @@ from moe_parallel.models.packing import packing_unsupported_reason
 from moe_parallel.models.shrink import FEW_HEADS_AND_EXPERTS, shrunk
 from moe_parallel.planner.flops import FlopCounter
 from moe_parallel.planner.profile import ModelProfile
-from moe_parallel.train.data import check_packing
+from moe_parallel.train.batching import check_packing
 from moe_parallel.train.options import Options
 from tests.lora.stock import randomize_adapters
 from tests.ranks import on_ranks

@@ -14,7 +14,8 @@ from moe_parallel.data.examples import Example, Examples
 from moe_parallel.data.packing import BestFit, Wrapped
 from moe_parallel.data.shapes import IGNORE
 from moe_parallel.models.packing import packing_unsupported_reason
-from moe_parallel.train.data import check_packing, describe_packing, read_data
+from moe_parallel.train.batching import check_packing, describe_packing
+from moe_parallel.train.data import read_data
 from moe_parallel.train.model import builds_own_code, name_model
 from moe_parallel.train.options import Options
 

@@ -14,7 +14,8 @@ from moe_parallel.distributed.agreement import raise_on_all_ranks
 from moe_parallel.distributed.process_group import gather_objects, get_rank
 from moe_parallel.errors import UsageError, spelled_as
 from moe_parallel.models.vocabulary import vocabulary_size
-from moe_parallel.train.data import DataReader, evaluation_loaders
+from moe_parallel.train.batching import evaluation_loaders
+from moe_parallel.train.data import DataReader
 from moe_parallel.train.evaluation import evaluate
 from moe_parallel.train.images import check_images, images_of
 from moe_parallel.train.same_run import agree_on_options

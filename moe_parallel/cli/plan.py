@@ -36,7 +36,8 @@ from moe_parallel.planner.savers import WayToFit, cheapest_savers
 from moe_parallel.planner.step_counts import count_step
 from moe_parallel.planner.timing import Setting, expected_imbalance, step_time
 from moe_parallel.planner.traffic import traffic
-from moe_parallel.train.data import check_packing, warn_of_context
+from moe_parallel.train.batching import check_packing
+from moe_parallel.train.data import warn_of_context
 from moe_parallel.train.export import adapter_bytes
 from moe_parallel.train.model import build_trainable, name_model
 from moe_parallel.train.options import Options

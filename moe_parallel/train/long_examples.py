@@ -12,7 +12,8 @@ from moe_parallel.data.examples import Examples
 from moe_parallel.data.lengths import refuse_too_long
 from moe_parallel.errors import UsageError
 from moe_parallel.lora.formats import Adapter
-from moe_parallel.train.data import Data, most_tokens, vision_of_the_run
+from moe_parallel.train.batching import most_tokens
+from moe_parallel.train.data import Data, vision_of_the_run
 from moe_parallel.train.model import build_trainable
 from moe_parallel.train.options import Options
 from moe_parallel.train.parallel_config import parallel_config

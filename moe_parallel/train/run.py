@@ -35,10 +35,11 @@ from moe_parallel.planner.flops import FlopCounter, peak_flops
 from moe_parallel.run_files import METRICS
 from moe_parallel.state import get_state
 from moe_parallel.train.announce import announce
+from moe_parallel.train.batching import make_loaders, sizes_of_the_run, training_sequences
 from moe_parallel.train.best import BestTracker
 from moe_parallel.train.checkpointer import Checkpointer, stop_requests
 from moe_parallel.train.command import Command
-from moe_parallel.train.data import make_loaders, read_data, sizes_of_the_run, training_sequences, vision_of_the_run
+from moe_parallel.train.data import read_data, vision_of_the_run
 from moe_parallel.train.disk import DiskNeeds, bytes_in, checkpoint_bytes
 from moe_parallel.train.evaluation import metric_names
 from moe_parallel.train.expert_balancer import ExpertBalancer

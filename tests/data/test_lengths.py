@@ -13,7 +13,8 @@ from moe_parallel.cli import args
 from moe_parallel.data.loader import flatten
 from moe_parallel.errors import logger
 from moe_parallel.models.adaptive_rope import context_length
-from moe_parallel.train.data import describe_packing, read_data, training_sequences
+from moe_parallel.train.batching import describe_packing, training_sequences
+from moe_parallel.train.data import read_data
 from moe_parallel.train.options import Options
 from tests import tiny_models
 from tests.data.reading import NOW, chat, read, write

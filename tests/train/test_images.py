@@ -1,6 +1,7 @@
 """Training on images through the script, against plain transformers on each example alone."""
 
 import json
+import os
 import re
 import warnings
 from datetime import datetime
@@ -8,6 +9,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from peft import PeftModel
 from PIL import Image
@@ -199,3 +201,17 @@ def test_a_resume_notices_other_images_and_an_export_keeps_their_limit(vision_mo
     cli.main(["export", "--checkpoint", str(tmp_path / "out/checkpoint-1"), "--output_dir", str(tmp_path / "first")])
     for name in ("out", "merged", "first"):
         assert read_json(tmp_path / name, "preprocessor_config.json")["size"]["longest_edge"] == 2048
+
+
+def images_on_nodes_that_share_no_cache(folder, data):
+    os.environ.update(MOE_PARALLEL_CACHE=str(data.parent / f"cache{dist.get_rank()}"), LOCAL_RANK="0")
+    return read_data(Options(data_path=(str(data),)), folder, datetime(2001, 2, 3), torch.device("cpu")).digest
+
+
+def test_another_nodes_copy_of_the_cache_follows_changed_images(vision_model, tmp_path):
+    data = write(tmp_path / "rows.jsonl", drawn_rows(tmp_path))
+    before = on_ranks(2, images_on_nodes_that_share_no_cache, vision_model("qwen3_vl"), data)
+    for path in tmp_path.glob("*.png"):
+        Image.open(path).rotate(180).save(path)
+    first, second = on_ranks(2, images_on_nodes_that_share_no_cache, vision_model("qwen3_vl"), data)
+    assert first == second != before[1]

@@ -51,7 +51,8 @@ from moe_parallel.models.wrappers import Model, is_remote, unwrap
 from moe_parallel.optim.adamw import AdamW
 from moe_parallel.routing.record import Recording, record_routing
 from moe_parallel.state import get_state, is_adapted
-from moe_parallel.train.data import Data, make_loaders, read_data, training_sequences, vision_of_the_run
+from moe_parallel.train.batching import make_loaders, training_sequences
+from moe_parallel.train.data import Data, read_data, vision_of_the_run
 from moe_parallel.train.model import builds_own_code, may_merge, name_model, shard_for_run
 from moe_parallel.train.options import Options
 from moe_parallel.train.output import check_shared
