@@ -18,6 +18,9 @@ RELEASED = json.loads((ROOT / "tests/released_api.json").read_text())
 ON_TRL = ("MoESFTTrainer", "MoEDPOTrainer", "MoEKTOTrainer", "MoEGRPOTrainer", "MoEDistillationTrainer")
 # These give the same gradients sooner. The released values still mean what they did.
 NEWER_DEFAULTS = {"torch_compile": "'auto'", "balance_experts": "'auto'"}
+# These can now tell a value that is named from none. CHANGELOG.md says what follows from that.
+NEWER_DEFAULTS |= {"lora_dropout": "None", "max_seq_length": "None"}
+NEWER_PARAMETERS = {"moe_parallel:load_model": {"dtype": "None"}}
 
 
 def signature_of(value):
@@ -39,6 +42,8 @@ def test_every_name_is_exported_and_takes_its_arguments():
         now = signature_of(operator.attrgetter(name)(module))
         if released is None:
             continue
+        newer = NEWER_PARAMETERS.get(path, {})
+        released = [[name, kind, newer.get(name, default)] for name, kind, default in released]
         positional = [parameter for parameter in released if "POSITIONAL" in parameter[1]]
         assert now[: len(positional)] == positional, path
         assert all(parameter in now for parameter in released), path

@@ -6,6 +6,7 @@ import sys
 from datetime import datetime
 
 import numpy as np
+import torch
 from transformers import PreTrainedTokenizerBase
 
 from moe_parallel.checkpoint.hf.pretrained import build_model
@@ -26,7 +27,9 @@ _MOST_CHARACTERS = 2000
 def show_data(options: Options, as_json: bool, count: int) -> None:
     name, adapter = name_model(options)
     if options.packs == "bfd":
-        model = build_model(name, None, options.attn_implementation, options.num_layers, builds_own_code(options, name))
+        model = build_model(
+            name, torch.float32, options.attn_implementation, options.num_layers, builds_own_code(options, name)
+        )
         check_packing(options, packing_unsupported_reason(model))
     data = read_data(options, name, datetime.now(), adapter=adapter)
     fitted = data.lengths.fit(data.whole) if options.packs != "wrapped" else data.whole

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from transformers import PreTrainedTokenizerBase
 
 from moe_parallel.checkpoint.hf.pretrained import build_model
@@ -59,7 +60,7 @@ def _find_untrained(options: Options, name: str, adapter: Adapter | None, data: 
     if not data.added_targets or data.tokenizer is None:
         return []
     model = build_model(
-        name, None, num_layers=options.num_layers, trust_remote_code=builds_own_code(options, name, adapter)
+        name, torch.float32, num_layers=options.num_layers, trust_remote_code=builds_own_code(options, name, adapter)
     )
     head = next(key for key, module in model.named_modules() if module is model.get_output_embeddings())
     named = " ".join([*(options.lora_target_modules or ()), *(options.lora_modules_to_save or ())])

@@ -210,17 +210,11 @@ def test_a_switch_of_mode_leaves_the_recurrent_blocks_of_a_pretrained_model_on_o
     assert_same_steps(steps, reference_steps(load_plain(saved("qwen3_5")), EXAMPLES, len(EXAMPLES)))
 
 
-def test_a_hybrid_that_we_do_not_pack_leaves_a_collators_packing_to_transformers():
-    model, seen = build("qwen3_5"), []
-    with mock.patch.object(packing, "_reason_in_its_structure", return_value="has an indexer"):
-        packing.apply_linear_memory_kernels(model, torch.device("cpu"), torch.float32)
-    source, seq_idx = sys.modules[type(model).__module__], torch.tensor([[0, 0, 1, 1]], dtype=torch.int32)
-    convolve = mock.patch.object(
-        source, "causal_conv1d_fn", lambda x, *args, **given: seen.append(given["seq_idx"]) or x
-    )
-    with convolve, contextlib.suppress(ValueError):  # with which transformers' scan asks for its library
-        model(torch.ones(1, 4).long(), seq_idx=seq_idx, use_cache=False)
-    assert seen[0] is seq_idx
+def test_a_hybrid_that_we_do_not_pack_refuses_a_collators_packing():
+    packing.apply_linear_memory_kernels(model := build("qwen3_5"), torch.device("cpu"), torch.float32)
+    has_indexer = mock.patch.object(packing, "_reason_in_its_structure", return_value="has an indexer")
+    with has_indexer, pytest.raises(UsageError, match="has an indexer, which would mix its examples"):
+        model(torch.ones(1, 4).long(), seq_idx=torch.tensor([[0, 0, 1, 1]], dtype=torch.int32), use_cache=False)
 
 
 def test_a_hybrid_whose_layers_were_patched_is_refused():

@@ -9,8 +9,7 @@ from accelerate import init_empty_weights
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
-from moe_parallel import parallelize, save_pretrained, shard_moe
-from moe_parallel.errors import MoeParallelWarning
+from moe_parallel import UsageError, parallelize, save_pretrained, shard_moe
 from tests import tiny_models
 from tests.checkpoint.test_export import stored
 from tests.ranks import on_ranks
@@ -36,9 +35,9 @@ def test_buffers_ties_and_settings_survive_empty_weights_and_wrappers(saved, tmp
 
 
 def save_a_new_model(out):
-    with pytest.warns(MoeParallelWarning, match="nothing is read from elsewhere"):
-        model = parallelize(tiny_models.build("mixtral"), checkpoint_name_or_path="elsewhere")
-    save_pretrained(model, out)
+    with pytest.raises(UsageError, match="weights are not those of elsewhere"):
+        parallelize(tiny_models.build("mixtral"), checkpoint_name_or_path="elsewhere")
+    save_pretrained(parallelize(tiny_models.build("mixtral")), out)
 
 
 def test_a_model_with_no_source_is_saved_as_transformers_would(saved, tmp_path):

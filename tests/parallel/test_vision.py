@@ -120,7 +120,7 @@ def test_a_trainer_builds_the_class_that_was_released(tmp_path):
     )
     config.save_pretrained(tmp_path)
     assert type(build_named(str(tmp_path), None)).__name__ == config.architectures[0]
-    assert type(build_model(tmp_path, None)).__name__ == "Qwen3_5MoeForCausalLM"
+    assert type(build_model(tmp_path, torch.float32)).__name__ == "Qwen3_5MoeForCausalLM"
 
 
 def test_a_tower_adds_nothing_to_the_flops_of_text(qwen_vl):

@@ -169,18 +169,22 @@ class Judge:
         return sorted(self.worst.values(), key=lambda verdict: (verdict.name not in ("loss", "norm"), verdict.name))
 
     def export(self, folder: Path) -> Verdict:
-        """As plain transformers or PEFT loads it, it must have exactly the reference's last weights."""
+        """As plain transformers or PEFT loads it, it must have exactly the reference's last weights.
+
+        A tensor that has not changed keeps the source's values, which the run and the reference have rounded.
+        """
         expected = self.models[0].state_dict()
         del self.models[1:]
         self.models[0].zero_grad()
         loaded = self._adapted(self._base(torch.float32), folder) if self.adapter else self._load(str(folder), None)
         found = loaded.state_dict()
         fits = {name: name in found and found[name].shape == tensor.shape for name, tensor in expected.items()}
-        changes = [
-            float((found[name].float().cpu() - tensor.float().cpu()).abs().nan_to_num(1).max()) if fits[name] else 1.0
-            for name, tensor in expected.items()
-            if tensor.numel()
-        ]
+
+        def change(name: str) -> float:
+            forms = (found[name].cpu(), found[name].cpu().to(self.stored))
+            return min(float((form.float() - expected[name].float().cpu()).abs().nan_to_num(1).max()) for form in forms)
+
+        changes = [change(name) if fits[name] else 1.0 for name, tensor in expected.items() if tensor.numel()]
         return Verdict("export", max(changes), 0)
 
     def merged(self, folder: Path) -> Verdict:
