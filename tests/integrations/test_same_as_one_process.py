@@ -6,7 +6,9 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
 from datasets import Dataset
+from packaging.version import Version
 from peft import LoraConfig
 from transformers import (
     CONFIG_MAPPING,
@@ -39,6 +41,11 @@ from tests.vision_models import draw
 
 ROWS = [[5 + (7 * row + place * place) % 90 for place in range(size)] for row, size in enumerate((3, 3, 4, 40))]
 ONE_STEP = {"max_steps": 1, "save_strategy": "no", "max_grad_norm": 0, "train_sampling_strategy": "sequential"}
+
+needs_router_outputs = pytest.mark.skipif(
+    Version(transformers.__version__) < Version("5.27"),
+    reason="these classes have no auxiliary loss in transformers 5.17",
+)
 
 
 class KeepsGradients(TrainerCallback):
@@ -130,6 +137,7 @@ def ours_and_stock(folder, out):
     ]
 
 
+@needs_router_outputs
 def test_the_auxiliary_loss_and_a_loss_of_the_users_keep_their_scale(vision_model, tmp_path):
     torch.testing.assert_close(*on_ranks(1, ours_and_stock, vision_model("qwen3_vl"), tmp_path)[0], rtol=1e-4, atol=0)
 
@@ -145,6 +153,7 @@ def aux_losses(name):
     )
 
 
+@needs_router_outputs
 def test_a_trainer_takes_the_log_of_routers_that_return_probabilities():
     torch.testing.assert_close(*on_ranks(1, aux_losses, "gemma4")[0])
 
