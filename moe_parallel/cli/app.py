@@ -44,7 +44,7 @@ def main(argv: list[str] | None = None) -> None:
             raise UsageError(f"There is no command {argv[0]!r}. Use {either(_COMMANDS)}.")
         cls, command = _COMMANDS[argv[0]]
         if not {"-h", "--help"} & set(argv):
-            command(_options(cls, argv[1:]), argv)
+            command(_read_flags(cls, argv[1:]), argv)
         elif reports:
             print(args.help_text(cls, f"moe-parallel {argv[0]}"))
     except (UsageError, OSError) as error:
@@ -76,7 +76,7 @@ def _refusing_on_all_nodes(cls: type) -> Iterator[None]:
         raise
 
 
-def _options(cls: type, words: list[str]) -> Any:
+def _read_flags(cls: type, words: list[str]) -> args.Parsed[Any]:
     """Also set what they put into the environment, and say what there is to say of other tools' names."""
     with _refusing_on_all_nodes(cls):
         parsed: args.Parsed[Any] = args.read(cls, _runs_as_a_flag(words) if cls is ReportOptions else words)
@@ -84,7 +84,7 @@ def _options(cls: type, words: list[str]) -> Any:
     if parsed.notices and not (cls in _ON_RANKS and _ranks_to_start(parsed.options)):  # whose rank 0 will
         for notice in parsed.notices:
             logger.info(notice)
-    return parsed.options
+    return parsed
 
 
 def _ranks_to_start(options: Options) -> int:
@@ -107,27 +107,29 @@ def _on_ranks(options: Options, argv: list[str], job: Callable[[Any], None]) -> 
     launch.run_rank(job)
 
 
-def _train(options: Options, argv: list[str]) -> None:
+def _train(parsed: args.Parsed[Options], argv: list[str]) -> None:
     def job(device: Any) -> None:
         from moe_parallel.train.run import run
 
-        run(options, device, args.config_files(argv), argv[1:], args.read(Options, argv[1:]).tool_defaults)
+        run(parsed.options, device, args.config_files(argv), argv[1:], parsed.tool_defaults)
 
-    _on_ranks(options, argv, job)
+    _on_ranks(parsed.options, argv, job)
 
 
-def _verify(options: VerifyOptions, argv: list[str]) -> None:
+def _verify(parsed: args.Parsed[VerifyOptions], argv: list[str]) -> None:
     def job(device: Any) -> None:
         from moe_parallel.cli.verify.run import show_verdicts, verify
 
+        options = parsed.options
         show_verdicts(verify(options, device, options.shrink, options.steps))
 
-    _on_ranks(options, argv, job)
+    _on_ranks(parsed.options, argv, job)
 
 
-def _data(options: DataOptions, argv: list[str]) -> None:
+def _data(parsed: args.Parsed[DataOptions], argv: list[str]) -> None:
     from moe_parallel.cli.data import show_data
 
+    options = parsed.options
     try:
         show_data(options.with_default_data(), options.json, options.num_examples)
         sys.stdout.flush()
@@ -135,33 +137,34 @@ def _data(options: DataOptions, argv: list[str]) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def _export(options: ExportOptions, argv: list[str]) -> None:
+def _export(parsed: args.Parsed[ExportOptions], argv: list[str]) -> None:
     from moe_parallel.cli.export import run_export
 
-    run_export(options)
+    run_export(parsed.options)
 
 
-def _eval(options: EvalOptions, argv: list[str]) -> None:
+def _eval(parsed: args.Parsed[EvalOptions], argv: list[str]) -> None:
     def job(device: Any) -> None:
         from moe_parallel.cli.evaluate import show_loss
 
-        show_loss(options, device)
+        show_loss(parsed.options, device)
 
-    _on_ranks(options, argv, job)
+    _on_ranks(parsed.options, argv, job)
 
 
-def _generate(options: GenerateOptions, argv: list[str]) -> None:
+def _generate(parsed: args.Parsed[GenerateOptions], argv: list[str]) -> None:
     def job(device: Any) -> None:
         from moe_parallel.cli.generate import show_answers
 
-        show_answers(options, device)
+        show_answers(parsed.options, device)
 
-    _on_ranks(options, argv, job)
+    _on_ranks(parsed.options, argv, job)
 
 
-def _plan(options: PlanOptions, argv: list[str]) -> None:
+def _plan(parsed: args.Parsed[PlanOptions], argv: list[str]) -> None:
     from moe_parallel.cli.plan import Cluster, show_plan
 
+    options = parsed.options
     cluster = Cluster.of(options.gpus, options.gpus_per_node, options.gpu, options.gpu_memory_gb)
     if not show_plan(options.with_default_data(), cluster, options.top, options.json, options.total_tokens):
         sys.exit(1)
@@ -175,9 +178,10 @@ def _runs_as_a_flag(words: list[str]) -> list[str]:
     return [*rest, *(["--runs", *(words[n] for n in runs)] if runs else [])]
 
 
-def _report(options: ReportOptions, argv: list[str]) -> None:
+def _report(parsed: args.Parsed[ReportOptions], argv: list[str]) -> None:
     from moe_parallel.cli.report.page import write_report
 
+    options = parsed.options
     if not options.runs:
         raise UsageError("report needs a run's output folder, as in: moe-parallel report runs/first runs/second")
     write_report(options.runs, Path(options.output).expanduser())
@@ -194,7 +198,7 @@ def _shorten_warnings() -> None:
     warnings.formatwarning = format_warning
 
 
-_COMMANDS: dict[str, tuple[type, Callable[[Any, list[str]], None]]] = {
+_COMMANDS: dict[str, tuple[type, Callable[[args.Parsed[Any], list[str]], None]]] = {
     "train": (Options, _train),
     "data": (DataOptions, _data),
     "verify": (VerifyOptions, _verify),

@@ -46,7 +46,7 @@ def show_data(options: Options, as_json: bool, count: int) -> None:
     _print_lengths(data.whole)
     tokens, capacity = int(fitted.lengths.sum()), options.sequence_length
     print(f"\nTargets: {fitted.targets.sum() / tokens:.1%} of {tokens:,} tokens.")
-    if len(apart := data.lengths.fit(data.whole)):
+    if len(apart := data.lengths.fit(data.whole) if options.packs == "wrapped" else fitted):
         print(describe_packing(apart, BestFit(apart, apart.lengths, capacity), capacity))
     print(describe_packing(data.whole, Wrapped(data.whole, data.whole.lengths, data.lengths.limit), capacity))
 

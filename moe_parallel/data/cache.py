@@ -91,11 +91,17 @@ def is_cached(key: str) -> bool:
 def checksum_of(key: str) -> bytes | None:
     """Return None for a file that is absent, cut short or altered."""
     try:
-        with (path := cache_path(key)).open("rb") as file:
-            size = file.seek(-_CHECKSUM_BYTES, os.SEEK_END)
-            return stored if (stored := file.read()) == _checksum(path, size) else None
+        path, stored = cache_path(key), stored_checksum(key)
+        return stored if stored == _checksum(path, path.stat().st_size - _CHECKSUM_BYTES) else None
     except OSError:
         return None
+
+
+def stored_checksum(key: str) -> bytes:
+    """What the file says of itself. The rest of it is not read."""
+    with cache_path(key).open("rb") as file:
+        file.seek(-_CHECKSUM_BYTES, os.SEEK_END)
+        return file.read()
 
 
 def _has_same_image_files(key: str) -> bool:

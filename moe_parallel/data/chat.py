@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 from moe_parallel.data import dropped
 from moe_parallel.data.chat_template import ChatTemplate, unsuited, with_text_arguments
-from moe_parallel.data.conversations import Conversation, Message, as_tool_turns
+from moe_parallel.data.conversations import Conversation, as_tool_turns
 from moe_parallel.data.dropped import Dropped, dropped_calls, dropped_text
 from moe_parallel.data.markers import Detail, Mark, MarkedConversation, Part, find_marks
 from moe_parallel.data.masks import Span, SpanFinder
-from moe_parallel.data.reasoning import REASONING, REASONING_IS_CONTEXT, with_reasoning_key, with_think_tags
+from moe_parallel.data.reasoning import REASONING, REASONING_IS_CONTEXT, Message, with_reasoning_key, with_think_tags
 from moe_parallel.data.rows import BrokenRow
 
 # A template may leave these out of a turn once it is history, as it does for a served model.

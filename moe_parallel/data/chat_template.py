@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 from transformers import PreTrainedTokenizerBase
 
 from moe_parallel import _compat
-from moe_parallel.data.conversations import Message, exchange
+from moe_parallel.data.conversations import exchange
 from moe_parallel.data.markers import Detail, MarkedConversation, Part, find_marks
+from moe_parallel.data.reasoning import Message
 from moe_parallel.data.rows import BrokenRow
 from moe_parallel.errors import UsageError, first_line
 

@@ -6,7 +6,14 @@ import re
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from moe_parallel.data.reasoning import REASONING, REASONING_IS_CONTEXT, has_thought, is_only_a_thought, with_thought
+from moe_parallel.data.reasoning import (
+    REASONING,
+    REASONING_IS_CONTEXT,
+    Message,
+    has_thought,
+    is_only_a_thought,
+    with_thought,
+)
 from moe_parallel.data.rows import BrokenRow, UnsupportedRow, plain_name, printable
 from moe_parallel.data.values import objects, structure, text_of
 from moe_parallel.errors import either
@@ -15,8 +22,6 @@ MAX_TURNS = 4096
 IMAGE_SLOT = "\ufdef"  # stands for an image in a turn's text. Unicode keeps it for such use.
 # LLaVA sets its placeholder off from the question by a line break, which is no part of that.
 IMAGE_PLACEHOLDER = re.compile(r"<image>\n?|\n<image>\Z")
-
-Message = dict[str, Any]
 
 # A turn with such a role has a tool call as its content.
 _CALLING_ROLES = ("function_call", "tool_call")

@@ -36,17 +36,13 @@ class Downloads:
                 file.seek(0)
                 checksum, data = file.read(16), file.read()
                 if checksum != xxhash.xxh3_128_digest(data):
-                    try:
-                        data = _download(url, name)
-                    except BrokenRow as error:
-                        self._failures[url] = str(error)
-                        raise
+                    data = _download(url, name)
                     file.truncate(0)
                     file.write(xxhash.xxh3_128_digest(data) + data)
         return data
 
     def forget(self, url: str, problem: str) -> None:
-        """What it gave was no usable image, such as a page that says to come back later. The next run asks again."""
+        """It gave no usable image: an error, or a page that says to come back later. The next run asks again."""
         self._failures[url] = problem
         with contextlib.suppress(OSError):
             _path_of(url).unlink()

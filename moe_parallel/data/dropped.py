@@ -4,9 +4,9 @@ from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from moe_parallel.data.chat_template import unsuited
-from moe_parallel.data.conversations import Message
 from moe_parallel.data.markers import Mark, MarkedConversation, Marker, Part
 from moe_parallel.data.masks import Span
+from moe_parallel.data.reasoning import Message
 
 REASONING, WORDS, CALL = "reasoning", "text beside a tool call or a thought", "a tool call"
 PART_OF_A_TURN = "a part of a turn"

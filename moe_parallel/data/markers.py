@@ -5,7 +5,7 @@ from collections import Counter
 from enum import Enum, StrEnum, auto
 from typing import Any, NamedTuple
 
-from moe_parallel.data.conversations import Message
+from moe_parallel.data.reasoning import Message
 
 # Letters and digits alone, which no filter of a template escapes.
 _FORMAT = "Zq7mark{turn}{part}{number}kram7qZ"

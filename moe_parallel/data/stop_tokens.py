@@ -9,7 +9,8 @@ from transformers import PreTrainedTokenizerBase
 
 from moe_parallel.data.chat import render
 from moe_parallel.data.chat_template import ANSWER, CALLING, QUESTION, RESULT, ChatTemplate
-from moe_parallel.data.conversations import Conversation, Message
+from moe_parallel.data.conversations import Conversation
+from moe_parallel.data.reasoning import Message
 from moe_parallel.data.rows import BrokenRow
 from moe_parallel.errors import UsageError
 

@@ -76,8 +76,7 @@ def _without_text_only_copies(adapter: Adapter, classes: TwoClasses) -> Adapter:
 
 def _new_tokens(adapter: Adapter, size: int) -> tuple[int, ...]:
     """It has rows for some tokens, or an embedding or a head that is stored whole."""
-    given = adapter.config.trainable_token_indices or []
-    ends = [size, *(max(ids, default=0) + 1 for ids in (given.values() if isinstance(given, dict) else [given]))]
+    ends = [size, *(token + 1 for token in adapter.trained_tokens)]
     ends += [view.shape[0] for key, view in adapter.tensors.items() if _WHOLE_TOKEN_LAYER.search(key)]
     return tuple(range(size, max(ends)))
 

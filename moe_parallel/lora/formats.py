@@ -76,6 +76,12 @@ class Adapter:
         """What its run did to the experts."""
         return Quantization.parse(self.facts.quantized_experts)
 
+    @property
+    def trained_tokens(self) -> set[int]:
+        """The ids for which it has a row in any layer."""
+        given = self.config.trainable_token_indices or []
+        return {token for ids in (given.values() if isinstance(given, dict) else [given]) for token in ids}
+
     def base_model(self) -> str:
         name, revision = self.config.base_model_name_or_path, self.config.revision
         if not name or revision not in (None, "main"):

@@ -14,8 +14,8 @@ from peft.utils.other import TrainableTokensWrapper
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from moe_parallel.checkpoint.hf.load import read_box
-from moe_parallel.distributed.shards import Box, fill_from
+from moe_parallel.checkpoint.hf.load import read_rows
+from moe_parallel.distributed.shards import fill_from
 from moe_parallel.errors import UsageError, either, some
 from moe_parallel.experts.lora import ADAPTER
 from moe_parallel.lora.targets import is_named
@@ -103,10 +103,7 @@ def init_token_rows(model: Model, device: torch.device) -> None:
     origin, weights = get_state(model).origin, base_tensors(model)
     for name, (ids, rows) in trained_rows(model).items():
         if origin and rows.is_meta and name in origin.keys.targets():
-            values = torch.empty(rows.shape, dtype=weights[name].dtype)
-            for token, row in zip(ids, values.split(1), strict=True):
-                read_box(unwrap(model), origin, name, Box.whole(row.shape).moved(0, token), row)
-            origin.checkpoint.close()
+            values = read_rows(unwrap(model), origin, name, ids, torch.empty(rows.shape, dtype=weights[name].dtype))
             materialize(rows, device)
             fill_from(rows, values)
 

@@ -9,10 +9,9 @@ from collections.abc import Collection
 import torch
 from transformers import PreTrainedModel
 
-from moe_parallel.checkpoint.hf.load import read_box, trace_origin
+from moe_parallel.checkpoint.hf.load import read_rows, trace_origin
 from moe_parallel.checkpoint.hf.samples import spread
 from moe_parallel.checkpoint.hf.weights import HFWeights
-from moe_parallel.distributed.shards import Box
 from moe_parallel.models.wrappers import base_tensors
 
 _SAMPLED_ROWS = 512
@@ -36,10 +35,7 @@ def untrained_tokens(
     sampled = spread(range(size), _SAMPLED_ROWS)
     others = {*sampled, *range(max(size - _LAST_ROWS, 0), size), *spread(sorted(added), _SAMPLED_ROWS)}
     ids = sorted(token for token in {*targets, *others} if token < size)
-    rows = torch.empty(len(ids), width)
-    for token, row in zip(ids, rows.split(1), strict=True):
-        read_box(model, origin, name, Box.whole(row.shape).moved(0, token), row)
-    origin.checkpoint.close()
+    rows = read_rows(model, origin, name, ids, torch.empty(len(ids), width))
 
     place = {token: number for number, token in enumerate(ids)}
     ordinary = rows[[place[token] for token in sampled]]

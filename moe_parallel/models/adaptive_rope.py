@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moe_parallel.models.attention import current_cu_seqlens
-from moe_parallel.models.decoder_call import as_keywords, has_cache, starts_in
+from moe_parallel.models.decoder_call import as_keywords, has_cache, starts_in, tokens_in
 from moe_parallel.models.patching import wrap_forward
 
 
@@ -24,7 +24,7 @@ class _Call:
 
     def begin(self, decoder: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         inputs = as_keywords(decoder, args, kwargs)
-        tokens = inputs.get("inputs_embeds") if inputs.get("input_ids") is None else inputs["input_ids"]
+        tokens = tokens_in(inputs)
         self.lengths = None if tokens is None or has_cache(inputs) else _example_lengths(inputs, tokens.shape[:2])
 
 

@@ -27,7 +27,7 @@ def call_decoder(
     **kwargs: Any,
 ) -> Any:
     kwargs = as_keywords(decoder, args, kwargs)
-    tokens = kwargs.get("inputs_embeds") if kwargs.get("input_ids") is None else kwargs["input_ids"]
+    tokens = tokens_in(kwargs)
     trains, cu_seqlens = decoder.training and torch.is_grad_enabled(), current_cu_seqlens()
     if tokens is None or (has_cache(kwargs) and cu_seqlens is None):
         return forward(**kwargs)
@@ -65,6 +65,11 @@ def unpackable(reason: str) -> UsageError:
 def as_keywords(decoder: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
     names = list(inspect.signature(type(decoder).forward).parameters)[1:] if args else []
     return kwargs | dict(zip(names, args, strict=False))
+
+
+def tokens_in(inputs: dict[str, Any]) -> Tensor | None:
+    """Their ids, or else their embeddings."""
+    return inputs.get("inputs_embeds") if inputs.get("input_ids") is None else inputs["input_ids"]
 
 
 def has_cache(inputs: dict[str, Any]) -> bool:

@@ -332,7 +332,7 @@ def _held_out(examples: Examples, options: Options, lengths: Lengths) -> np.ndar
 
 def _broadcast_cache(key: str, device: torch.device) -> str:
     """Give rank 0's cache to the ranks that cannot see it, and return its key."""
-    own = (key, cache.cache_path(key).stat().st_size, cache.checksum_of(key)) if key else None
+    own = (key, cache.cache_path(key).stat().st_size, cache.stored_checksum(key)) if key else None
     key, size, checksum = gather_objects(own)[0]
     # First one rank of each node writes. If others still lack the file, they have folders of their own.
     for writes in (os.environ.get("LOCAL_RANK", "0") == "0", True):

@@ -216,7 +216,7 @@ def _adapt(model: Model, options: Options, adapter: Adapter | None, train_vision
 def _named_targets(options: Options) -> dict[str, Any]:
     """PEFT takes a list as names, and a text as a regular expression or as all-linear."""
     words = options.lora_target_modules or ()
-    modules: str | list[str] = _names(words)
+    modules: str | list[str] = split_names(words)
     if len(words) == 1 and (words[0] == "all-linear" or re.search(r"[*+?|()\[\]{}^$\\]", words[0])):
         try:
             re.compile(modules := words[0])
@@ -224,12 +224,12 @@ def _named_targets(options: Options) -> dict[str, Any]:
             raise UsageError(f"--lora_target_modules {words[0]} is no regular expression: {error}.") from error
     elif "all-linear" in modules:
         raise UsageError("--lora_target_modules has all-linear beside other names. Give it alone, or only names.")
-    return {"target_modules": modules, "target_parameters": _names(options.lora_target_parameters or ()) or None}
+    return {"target_modules": modules, "target_parameters": split_names(options.lora_target_parameters or ()) or None}
 
 
 def _modules_to_save(model: Model, options: Options) -> list[str]:
     """PEFT passes over a name that it does not find."""
-    names, modules = _names(options.lora_modules_to_save or ()), [name for name, _ in model.named_modules()]
+    names, modules = split_names(options.lora_modules_to_save or ()), [name for name, _ in model.named_modules()]
     if unknown := [name for name in names if not any(is_named(module, [name]) for module in modules)]:
         raise UsageError(
             f"--lora_modules_to_save names {some(unknown)}, which the model lacks. Name some of its modules, such as "
@@ -238,7 +238,7 @@ def _modules_to_save(model: Model, options: Options) -> list[str]:
     return names
 
 
-def _names(words: Sequence[str]) -> list[str]:
+def split_names(words: Sequence[str]) -> list[str]:
     return [name for word in words for name in word.replace(",", " ").split()]
 
 

@@ -27,24 +27,23 @@ _OF_A_MIX = ("data_weights", "data_stopping_strategy")
 _GLOBAL_BATCH = "The global batch is batch size times accumulation times ranks, over the tensor and context degrees."
 # A resumed run takes the new values of these.
 FOLLOWED_OPTIONS = (
-    *(
-        "learning_rate",
-        "learning_rates",
-        "lr_scheduler_type",
-        "lr_scheduler_kwargs",
-        "num_warmup_steps",
-        "warmup_ratio",
-    ),
-    *(
-        "weight_decay",
-        "betas",
-        "adam_epsilon",
-        "max_grad_norm",
-        "projector_learning_rate",
-        "lora_dropout",
-        "lora_dtype",
-    ),
-    *("router_aux_loss_coef", "router_z_loss_coef", "router_bias_update_rate", "freeze_router"),
+    "learning_rate",
+    "learning_rates",
+    "lr_scheduler_type",
+    "lr_scheduler_kwargs",
+    "num_warmup_steps",
+    "warmup_ratio",
+    "weight_decay",
+    "betas",
+    "adam_epsilon",
+    "max_grad_norm",
+    "projector_learning_rate",
+    "lora_dropout",
+    "lora_dtype",
+    "router_aux_loss_coef",
+    "router_z_loss_coef",
+    "router_bias_update_rate",
+    "freeze_router",
 )
 _DIGESTS = {
     "images": "its images, or the size to which they are scaled, differ",

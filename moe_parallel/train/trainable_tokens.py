@@ -14,7 +14,7 @@ from moe_parallel.lora.targets import is_named
 from moe_parallel.lora.token_rows import TOKEN_ROWS
 from moe_parallel.lora.untrained_tokens import untrained_tokens
 from moe_parallel.train.data import Data
-from moe_parallel.train.model import builds_own_code
+from moe_parallel.train.model import builds_own_code, split_names
 from moe_parallel.train.options import Options
 
 # A row has to move by about its own size, and an adapter's weights by a small share of theirs.
@@ -63,12 +63,11 @@ def _find_untrained(options: Options, name: str, adapter: Adapter | None, data: 
         name, torch.float32, num_layers=options.num_layers, trust_remote_code=builds_own_code(options, name, adapter)
     )
     head = next(key for key, module in model.named_modules() if module is model.get_output_embeddings())
-    named = " ".join([*(options.lora_target_modules or ()), *(options.lora_modules_to_save or ())])
+    named = split_names([*(options.lora_target_modules or ()), *(options.lora_modules_to_save or ())])
     stored = [key for key in adapter.tensors if TOKEN_ROWS not in key] if adapter else []
-    if is_named(head, named.replace(",", " ").split()) or any(f".{head}." in key for key in stored):
+    if is_named(head, named) or any(f".{head}." in key for key in stored):
         return []  # the whole head trains, or has an adapter
-    given = (adapter.config.trainable_token_indices if adapter else None) or []
-    has_rows = {token for ids in (given.values() if isinstance(given, dict) else [given]) for token in ids}
+    has_rows = adapter.trained_tokens if adapter else set()
     return untrained_tokens(model, name, {*data.added_targets} - has_rows, data.tokenizer.added_tokens_decoder)
 
 

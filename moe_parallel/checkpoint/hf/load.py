@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -93,6 +94,14 @@ def read_box(model: Model, origin: Origin, name: str, box: Box, out: Tensor) -> 
     """Fill `out` with one block of the model's tensor `name`."""
     read = functools.partial(_read_stored, model, origin, name)
     return origin.new_rows[name].read(read, box, out) if name in origin.new_rows else read(box, out)
+
+
+def read_rows(model: Model, origin: Origin, name: str, ids: Sequence[int], out: Tensor) -> Tensor:
+    """Fill `out` with these rows of the model's matrix `name`, and close the checkpoint's files."""
+    for index, row in zip(ids, out.split(1), strict=True):
+        read_box(model, origin, name, Box.whole(row.shape).moved(0, index), row)
+    origin.checkpoint.close()
+    return out
 
 
 def _read_stored(model: Model, origin: Origin, name: str, box: Box, out: Tensor) -> Tensor:

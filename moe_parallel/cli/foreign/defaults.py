@@ -3,7 +3,8 @@
 import contextlib
 from typing import Any
 
-from moe_parallel.cli.foreign.special import model_config, uses_lora
+from moe_parallel.cli.foreign.named_model import model_config
+from moe_parallel.cli.foreign.special import uses_lora
 from moe_parallel.cli.foreign.translation import Translation, has_value
 from moe_parallel.cli.values import Given
 from moe_parallel.errors import UsageError

@@ -7,11 +7,12 @@ import re
 from dataclasses import replace
 from typing import Any
 
+from moe_parallel.cli.foreign.named_model import model_config, model_name, token_of
 from moe_parallel.cli.foreign.rules import NO_EQUIVALENT, Rule, as_mapping, in_environment, rule, switch, unsupported
 from moe_parallel.cli.foreign.translation import Translation, as_bool, as_number, as_text, as_texts, has_value, parts_of
 from moe_parallel.cli.values import Given
 from moe_parallel.errors import UsageError
-from moe_parallel.train.options import DEFAULT_MODEL, Options
+from moe_parallel.train.options import Options
 
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 _OPTIMIZERS = {
@@ -273,34 +274,9 @@ def router_logits(key: Given, found: Translation) -> None:
     return found.imply(key, "router_aux_loss_coef", repr(weight))
 
 
-def model_config(found: Translation) -> Any:
-    from moe_parallel.checkpoint.hf.files import read_config  # which imports torch
-
-    # The command is about to set the config's token, and a gated model needs it now.
-    token = getattr(found.given.get("hub_token"), "value", None) or found.environment.get("HF_TOKEN")
-    is_lent = isinstance(token, str) and token.isprintable() and "HF_TOKEN" not in os.environ
-    os.environ.update({"HF_TOKEN": str(token)} if is_lent else {})
-    try:
-        return read_config(_model_name(found), False)
-    finally:
-        if is_lent:
-            del os.environ["HF_TOKEN"]
-
-
-def _model_name(found: Translation) -> str:
-    names = [found.given[name] for name in ("model_name_or_path", "base_model") if name in found.given]
-    return os.path.expanduser(as_text(max(names, key=lambda key: key.layer)) if names else DEFAULT_MODEL)  # noqa: PTH111
-
-
-def _token_of(model: str, name: str) -> str | None:
-    from moe_parallel.checkpoint.hf.files import read_tokenizer
-
-    return getattr(read_tokenizer(model), name, None)
-
-
 @rule("Must be the tokenizer's own.")
 def own_token(key: Given, found: Translation) -> None:
-    if as_text(key) != _token_of(_model_name(found), key.name.rpartition(".")[2]):
+    if as_text(key) != token_of(model_name(found), key.name.rpartition(".")[2]):
         raise unsupported(key, "Only the end token can be replaced.")
     found.ignore(key)
 
@@ -358,7 +334,7 @@ def chat_template_path(key: Given, found: Translation) -> None:
     found.set(key, "chat_template", key.value)
     if not as_text(key).endswith((".jinja", ".j2")):
         found.imply(key, "add_special_tokens", "true")
-        if end := _token_of(os.path.expanduser(key.value), "eos_token"):  # noqa: PTH111
+        if end := token_of(os.path.expanduser(key.value), "eos_token"):  # noqa: PTH111
             found.imply(key, "eos_token", end)
             found.add(key, "add_special_tokens", [end])
 

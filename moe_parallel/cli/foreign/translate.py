@@ -115,7 +115,7 @@ def _other_defaults(found: Translation) -> list[str]:
     of_both = {"weight_decay": "weight_decay is 0.01, not 0"}
     if found.is_axolotl:
         differences = {
-            "max_seq_length": "max_seq_length is 4096, not 512, and no longer example is dropped",
+            "max_seq_length": "max_seq_length is 4096, not 512, and longer examples are not dropped",
             "lr_scheduler_type": "the schedule is linear, not cosine",
         }
         if found.value_of("warmup_ratio") is None:
@@ -123,7 +123,7 @@ def _other_defaults(found: Translation) -> list[str]:
     else:
         differences = {
             "router_aux_loss_coef": "there is no auxiliary loss, where TRL adds the model's own",
-            "max_seq_length": "max_seq_length is 4096, not 1024, and no longer example is truncated",
+            "max_seq_length": "max_seq_length is 4096, not 1024, and longer examples are not truncated",
             "load_model_dtype": "the weights are in bfloat16, not float32",
             "per_device_train_batch_size": "the batch size is 1, not 8",
             "learning_rate": f"the learning rate is {'1e-4' if uses_lora(found) else '1e-5'}, not 2e-5",
