@@ -1,14 +1,13 @@
 import functools
 import os
 import tempfile
-from pathlib import Path
 
 import pytest
 import torch
 
 from tests.interpreter import speed_up_interpreter
+from tests.paths import ROOT
 
-ROOT = Path(__file__).parents[1]
 os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(ROOT / "kernels"), *filter(None, [os.getenv("PYTHONPATH")])])
 # A fork server that had asked CUDA itself whether there is a GPU could start no rank on one.
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
@@ -59,7 +58,7 @@ def case(saved, tmp_path_factory):
 
     from tests.lora.stock import stock_config, stock_model
     from tests.reference import load_plain, reference_steps
-    from tests.test_gradients import EXAMPLES, ROWS_PER_STEP
+    from tests.steps import EXAMPLES, ROWS_PER_STEP
 
     @functools.cache
     def case(name, **config):
@@ -96,7 +95,7 @@ def quantized_case(quantized_release, tmp_path_factory):
     """Such a job with an adapter, and plain PEFT's steps on its twin in floats."""
     from tests.lora.stock import stock_config, stock_model
     from tests.reference import load_plain, reference_steps
-    from tests.test_gradients import EXAMPLES, ROWS_PER_STEP
+    from tests.steps import EXAMPLES, ROWS_PER_STEP
 
     @functools.cache
     def quantized_case(*kind):

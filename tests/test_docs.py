@@ -14,8 +14,8 @@ import moe_parallel
 from moe_parallel import load_model
 from moe_parallel.cli import app, args
 from moe_parallel.data.sources import SAMPLE
-from tests.cli.test_command_line import LOCAL, SCRIPT, TORCHRUN, finish, in_scratch_on_cpu  # noqa: F401
-from tests.conftest import ROOT
+from tests.cli.processes import LOCAL, SCRIPT, TORCHRUN, finish, in_scratch_on_cpu  # noqa: F401
+from tests.paths import ROOT
 from tests.ranks import on_ranks
 from tests.reference import load_plain
 

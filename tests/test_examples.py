@@ -7,9 +7,9 @@ import sys
 import pytest
 from peft import PeftModel
 
-from tests.cli.test_command_line import LOCAL, TORCHRUN, finish, in_scratch_on_cpu  # noqa: F401
-from tests.conftest import ROOT
-from tests.parallel.test_vision import tiny_encoder
+from tests.cli.processes import LOCAL, TORCHRUN, finish, in_scratch_on_cpu  # noqa: F401
+from tests.parallel.encoders import tiny_encoder
+from tests.paths import ROOT
 from tests.reference import load_plain
 
 pytestmark = pytest.mark.slow

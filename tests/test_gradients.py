@@ -7,25 +7,16 @@ import torch
 import torch.distributed as dist
 
 from moe_kernels import passes
-from moe_parallel import Layout, _compat, clip_grad_norm_, load_model, parallelize
-from moe_parallel.data.loader import Loader, balance_micro_batches, collate
-from moe_parallel.data.packing import Unpacked
+from moe_parallel import Layout, _compat, load_model, parallelize
+from moe_parallel.data.loader import balance_micro_batches, collate
 from moe_parallel.errors import MoeParallelWarning
 from moe_parallel.experts import module
-from moe_parallel.experts.find import find_experts
-from moe_parallel.models.packing import packing_unsupported_reason
-from moe_parallel.models.wrappers import unwrap
-from moe_parallel.state import get_state
-from moe_parallel.train.step import accumulate_gradients
 from tests.marks import slow, with_sharded_replicas
 from tests.ranks import gpus_up_to, on_gpus, on_ranks
-from tests.reference import STEPS, assert_same_steps, finish_step, load_plain, make_examples, reference_steps
+from tests.reference import assert_same_steps, load_plain, make_examples, reference_steps
+from tests.steps import BATCH_AND_ACCUMULATION, EXAMPLES, ROWS_PER_STEP, our_steps, route_to_the_first_experts
 from tests.tiny_models import FAMILIES
 
-# 12 rows a step, and a last step of 5: a short accumulation window in which some ranks have no rows.
-ROWS_PER_STEP = 12
-EXAMPLES = make_examples(29)
-BATCH_AND_ACCUMULATION = {1: (4, 3), 2: (3, 2), 3: (2, 2), 4: (1, 3)}
 LAYOUTS = [
     *((ranks, Layout(expert=degree)) for ranks in (1, 2, 3, 4) for degree in (1, 2, 3, 4) if ranks % degree == 0),
     (2, Layout(expert=1, replicate=2)),
@@ -36,18 +27,6 @@ LAYOUTS = [
 
 def layout_id(value):
     return f"expert{value.expert}-replicate{value.replicate}" if isinstance(value, Layout) else None
-
-
-def our_steps(model, examples=EXAMPLES, aux_coef=0.0, sizes=None, flat=True):
-    share = get_state(model).layout.batch_share(dist.get_rank(), dist.get_world_size())
-    sizes = sizes or BATCH_AND_ACCUMULATION[share[1]]
-    flat = flat and packing_unsupported_reason(unwrap(model)) is None
-    loader = Loader(Unpacked(examples), *sizes, *share, shuffle=False, seed=0, flat=flat)
-    records = []
-    for _, step in zip(range(STEPS), loader, strict=False):
-        loss, aux_loss, *_ = accumulate_gradients(model, step, aux_coef)
-        records.append(finish_step(model, loss, clip_grad_norm_) | {"aux_loss": float(aux_loss)})
-    return records
 
 
 def train(folder, layout, change=None, steps=None, **options):
@@ -105,14 +84,6 @@ def test_other_models_match(saved, name):
 
 def test_experts_of_another_form_train_under_plain_fsdp(saved):
     check(2, saved("jetmoe"), Layout(expert=1))
-
-
-def route_to_the_first_experts(model):
-    """Every token picks experts 0 and 1, so the other ranks receive nothing and their experts idle."""
-    for experts in find_experts(model).values():
-        experts.register_forward_pre_hook(
-            lambda _, args: (args[0], torch.arange(2).to(args[1]).expand_as(args[1]), args[2])
-        )
 
 
 @pytest.mark.parametrize(("ranks", "degree"), [(2, 2), (4, 2), (4, 4)])

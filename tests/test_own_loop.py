@@ -9,24 +9,13 @@ from transformers.models.mixtral.modeling_mixtral import MixtralSparseMoeBlock
 
 from examples import own_loop
 from moe_parallel import UsageError, causal_lm_loss, clip_grad_norm_, get_moe_kwargs, shard_moe
-from moe_parallel.data.loader import Loader, collate
-from moe_parallel.data.packing import Unpacked
+from moe_parallel.data.loader import collate
 from moe_parallel.errors import MoeParallelWarning
 from tests import tiny_models
+from tests.own_loop import stock_steps
 from tests.ranks import on_ranks
-from tests.reference import STEPS, assert_same_steps, finish_step, load_plain, mean_loss, reference_steps, whole
-from tests.test_gradients import BATCH_AND_ACCUMULATION, EXAMPLES, ROWS_PER_STEP, route_to_the_first_experts
-
-
-def stock_steps(model, optimizer=None, clip=torch.nn.utils.clip_grad_norm_):
-    ranks = dist.get_world_size()
-    loader = Loader(
-        Unpacked(EXAMPLES), *BATCH_AND_ACCUMULATION[ranks], dist.get_rank(), ranks, shuffle=False, seed=0, flat=False
-    )
-    return [
-        finish_step(model, own_loop.accumulate_gradients(model, step.batches), clip, optimizer)
-        for _, step in zip(range(STEPS), loader, strict=False)
-    ]
+from tests.reference import assert_same_steps, finish_step, load_plain, mean_loss, reference_steps, whole
+from tests.steps import EXAMPLES, ROWS_PER_STEP, route_to_the_first_experts
 
 
 def train_families(folders, degree):

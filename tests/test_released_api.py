@@ -10,9 +10,9 @@ import operator
 import pytest
 
 from moe_parallel.cli import app
-from tests.conftest import ROOT
+from tests.paths import ROOT
 from tests.ranks import on_ranks
-from tests.train.test_run import job, write_rows
+from tests.train.jobs import job, write_rows
 
 RELEASED = json.loads((ROOT / "tests/released_api.json").read_text())
 ON_TRL = ("MoESFTTrainer", "MoEDPOTrainer", "MoEKTOTrainer", "MoEGRPOTrainer", "MoEDistillationTrainer")

@@ -25,7 +25,7 @@ from moe_parallel.run_files import cache_folder
 from moe_parallel.train.options import Options
 from tests.ranks import on_ranks
 from tests.serving.mock_hub import TOKEN, running_hub, talking_to
-from tests.train.test_run import write_rows
+from tests.train.jobs import write_rows
 
 # With nothing by which it could be told from any other word.
 MARKER = "Zq7xKv93JwPb2Ym8RtLc4HgN6dSf"

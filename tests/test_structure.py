@@ -3,7 +3,7 @@
 import ast
 import graphlib
 
-from tests.conftest import ROOT
+from tests.paths import ROOT
 
 # From the top down. A module may import from its own level and from later ones.
 LEVELS = [

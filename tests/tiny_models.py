@@ -122,6 +122,8 @@ CHAT_TEMPLATE = (
 )
 DATED_TEMPLATE = CHAT_TEMPLATE.replace("03 Feb", "{{ strftime_now('%d %b') }}")
 
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+
 
 def build(name, **overrides):
     model_type, settings = CONFIGS[name]

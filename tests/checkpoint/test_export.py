@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 from safetensors.torch import save_file
-from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import AutoTokenizer, GenerationConfig
 
 from moe_parallel import Layout, UsageError, causal_lm_loss, load_model, parallelize, save_pretrained, shard_moe
 from moe_parallel.checkpoint.gather import Gatherer
@@ -15,15 +15,10 @@ from moe_parallel.checkpoint.hf import writer
 from moe_parallel.data.loader import collate
 from moe_parallel.distributed.shards import local
 from tests import tiny_models
+from tests.checkpoint.reading import load_strictly
 from tests.ranks import on_ranks
 from tests.reference import load_plain, make_examples
 from tests.releases import stored
-
-
-def load_strictly(folder):
-    model, problems = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
-    assert not any(problems.values()), problems
-    return model
 
 
 def double_and_save(folder, out, layout, how="load_model", **options):

@@ -29,13 +29,13 @@ from moe_parallel.checkpoint.hf.source import Source
 from moe_parallel.checkpoint.hf.weights import HFWeights
 from moe_parallel.integrations import MoESFTTrainer
 from moe_parallel.models.build import truncate
-from tests.conftest import ROOT
 from tests.lora.stock import randomize_adapters
 from tests.marks import slow
+from tests.paths import ROOT
 from tests.ranks import on_gpus, on_ranks
 from tests.reference import load_plain
 from tests.releases import edit_json, load_release, logits, other_files, read_json, stored
-from tests.train.test_run import EXACT, job, write_rows
+from tests.train.jobs import EXACT, job, write_rows
 
 RELEASED_CONFIGS = sorted((ROOT.parent / "shared/data/configs").glob("*/config.json"))
 

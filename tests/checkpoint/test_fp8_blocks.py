@@ -5,12 +5,12 @@ import math
 
 import pytest
 import torch
-import torch.nn.functional as F
 from safetensors.torch import save_file
 
 from moe_parallel import UsageError
 from moe_parallel.checkpoint.hf.weights import HFWeights
 from moe_parallel.distributed.shards import Box
+from tests.checkpoint.fp8_blocks import in_blocks
 
 KEY = "model.layers.0.self_attn.{}_proj.weight"
 BLOCK_FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
@@ -26,16 +26,6 @@ def matrix(rows, columns):
     """Its rows differ in size, so that a scale of another block shows."""
     torch.manual_seed(rows)
     return torch.randn(rows, columns) * (1 + torch.arange(rows) // 64 % 5)[:, None]
-
-
-def in_blocks(values, block=(128, 128)):
-    """Return the codes, the scales, and what those stand for."""
-    counts = [math.ceil(size / n) for size, n in zip(values.shape, block, strict=True)]
-    padded = F.pad(values, (0, counts[1] * block[1] - values.shape[1], 0, counts[0] * block[0] - len(values)))
-    scales = padded.view(counts[0], block[0], counts[1], block[1]).abs().amax((1, 3)) / 448
-    spread = torch.kron(scales, torch.ones(block))[: len(values), : values.shape[1]]
-    codes = (values / spread).to(torch.float8_e4m3fn)
-    return codes, scales, codes.float() * spread
 
 
 @pytest.mark.parametrize("shape", [(192, 256), (448, 192), (576, 128), (704, 320), (1856, 128)], ids=str)

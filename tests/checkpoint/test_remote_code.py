@@ -23,7 +23,7 @@ from moe_parallel.train.options import Options
 from tests.marks import slow
 from tests.ranks import on_ranks
 from tests.releases import edit_json, export_checkpoint, stored
-from tests.train.test_run import EXACT, job, write_rows
+from tests.train.jobs import EXACT, job, write_rows
 
 CODE = """
 import torch

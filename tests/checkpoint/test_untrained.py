@@ -6,30 +6,22 @@ from pathlib import Path
 import pytest
 import torch
 from peft import LoraConfig
-from safetensors.torch import save_file
 from transformers import TrainingArguments
 
 from moe_parallel import AdamW, UsageError, cli, iter_hf_weights, load_model, parallelize, save_pretrained, shard_moe
 from moe_parallel.integrations.models import build_named
 from tests import tiny_models
+from tests.checkpoint.rewriting import rewritten
 from tests.data.reading import chat, write
 from tests.ranks import on_ranks
 from tests.reference import load_plain
-from tests.releases import edit_json, export_checkpoint, stored
-from tests.train.test_run import job, write_rows
+from tests.releases import export_checkpoint, stored
+from tests.train.jobs import job, write_rows
 
 COPIES = {
     "model.layers.2.embed_tokens.weight": "model.embed_tokens.weight",
     "model.layers.2.shared_head.head.weight": "lm_head.weight",
 }
-
-
-def rewritten(source, folder, change, dtype="bfloat16"):
-    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("model*.safetensors*"))
-    tensors = {key: tensor.clone() for key, tensor in change(stored(source)).items()}
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    edit_json(folder, "config.json", lambda config: config | {"dtype": dtype})
-    return str(folder), tensors
 
 
 def changed(before, folder):

@@ -6,7 +6,7 @@ import pytest
 from moe_parallel import UsageError
 from moe_parallel.cli import args, main
 from moe_parallel.train.options import Options
-from tests.conftest import ROOT
+from tests.paths import ROOT
 
 
 def parse(*argv):

@@ -13,30 +13,20 @@ import psutil
 import pytest
 import torch
 
-from tests.conftest import ROOT
+from tests.cli.processes import (
+    LOCAL,
+    PIPES,
+    SCRIPT,
+    TORCHRUN,
+    errors,
+    finish,
+    in_scratch_on_cpu,  # noqa: F401
+)
 from tests.data.reading import write
+from tests.paths import ROOT
 from tests.quantized_releases import WIDE
-from tests.train.test_resume import history, names, weights
-from tests.train.test_run import write_rows
-
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
-LOCAL = ["--standalone", "--local-addr=127.0.0.1"]
-SCRIPT = str(ROOT / "scripts/train_moe.py")
-PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-
-
-@pytest.fixture(autouse=True)
-def in_scratch_on_cpu(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-
-
-def finish(*command):
-    return subprocess.run(command, timeout=600, **PIPES)
-
-
-def errors(done):
-    return [line for line in done.stderr.splitlines() if line.startswith("error: ")]
+from tests.train.jobs import write_rows
+from tests.train.resuming import history, names, weights
 
 
 def test_a_lone_torchrun_starts_its_ranks_and_learns_the_sample(saved, tmp_path):

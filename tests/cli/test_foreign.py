@@ -13,7 +13,7 @@ from moe_parallel.cli import args, main
 from moe_parallel.cli.foreign.table import RULES, as_markdown
 from moe_parallel.cli.options import EvalOptions
 from moe_parallel.train.options import Options
-from tests.conftest import ROOT
+from tests.paths import ROOT
 
 BASE = "base_model: a/b\n"
 

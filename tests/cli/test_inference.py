@@ -1,7 +1,5 @@
 """`generate` and `eval` give what plain transformers gives, for each kind of result and at any layout."""
 
-import contextlib
-import io
 import json
 import sys
 
@@ -10,17 +8,16 @@ import torch
 from transformers import AutoTokenizer
 
 from moe_parallel import UsageError
-from moe_parallel.cli import args
 from moe_parallel.cli.evaluate import show_loss
 from moe_parallel.cli.generate import show_answers
 from moe_parallel.cli.options import EvalOptions, GenerateOptions
 from moe_parallel.cli.terminal import printable
-from moe_parallel.distributed.process_group import join_process_group
-from tests.cli.test_command_line import finish, in_scratch_on_cpu  # noqa: F401
+from tests.cli.commands import command
+from tests.cli.processes import finish, in_scratch_on_cpu  # noqa: F401
 from tests.marks import slow
 from tests.ranks import on_gpus, on_ranks
 from tests.reference import load_plain, mean_loss
-from tests.train.test_run import EXACT, EXAMPLES, job, write_rows
+from tests.train.jobs import EXACT, EXAMPLES, job, write_rows
 
 PROMPTS = ["Hello", "What is a router?"]
 
@@ -37,12 +34,6 @@ def runs(release, tmp_path_factory):
     out = tmp_path_factory.mktemp("runs")
     [held_out_loss] = on_ranks(2, train, release("mixtral"), write_rows(out / "rows"), out)[0]
     return out, held_out_loss
-
-
-def command(cls, show, words):
-    with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(io.StringIO()) as notices:
-        show(args.parse(cls, [*map(str, words), *EXACT.split()]), join_process_group())
-    return out.getvalue(), notices.getvalue()
 
 
 def run_both(subjects, rows, layout):

@@ -9,16 +9,14 @@ import torch
 from safetensors.torch import save_file
 
 from moe_parallel import UsageError
-from moe_parallel.cli import args
-from moe_parallel.cli.plan import Cluster, Planner
-from moe_parallel.errors import spelled_as
+from moe_parallel.cli.plan import Cluster
 from moe_parallel.planner.flops import FlopCounter
-from moe_parallel.train.options import Options
 from tests import tiny_models
-from tests.conftest import ROOT
+from tests.cli.planning import planner
+from tests.paths import ROOT
 from tests.ranks import on_ranks
 from tests.releases import edit_json, stored
-from tests.train.test_run import job, write_rows
+from tests.train.jobs import job, write_rows
 
 CONFIGS = ROOT.parent / "shared/data/configs"
 NOT_IN_TRANSFORMERS = {"MiniMax-M3", "Kimi-K3"}
@@ -30,11 +28,6 @@ RECIPES = {
     "gpt_oss_120b_one_h100": ("openai--gpt-oss-120b", 1, "H100"),
 }
 EIGHT = Cluster.of(8, 8, "H100", None)
-
-
-@spelled_as("flags")
-def planner(folder, flags=""):
-    return Planner(args.parse(Options, [*flags.split(), "--model_name_or_path", str(folder)]))
 
 
 @pytest.mark.slow

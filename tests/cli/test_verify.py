@@ -21,11 +21,11 @@ from moe_parallel.distributed import replicas
 from moe_parallel.experts import module
 from moe_parallel.lora import formats
 from moe_parallel.models.structure import find_routers
-from tests.cli.test_command_line import errors, finish
+from tests.cli.processes import errors, finish
 from tests.ranks import on_ranks
-from tests.train.test_run import EXACT
+from tests.tiny_models import GRANITE
+from tests.train.jobs import EXACT
 
-GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 BF16 = "--load_model_dtype float32 --mixed_precision bf16"
 
 

@@ -17,10 +17,10 @@ from moe_parallel.data import cache
 from moe_parallel.data.encoding import Encoder
 from moe_parallel.data.sources import TRAINING_SPLITS, find_sources
 from moe_parallel.data.summary import report_data
+from tests.data.conversations import call, calling, random_conversation
 from tests.data.reading import NOW, chat, read
+from tests.data.tables import table
 from tests.data.templates import RESULTS_INSIDE, tokenizer_for
-from tests.data.test_agent_masks import call, calling, random_conversation
-from tests.data.test_sources import table
 from tests.marks import slow
 
 ROUNDS = [400, slow(20_000)]

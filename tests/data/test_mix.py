@@ -14,7 +14,7 @@ from moe_parallel.train.data import read_data
 from moe_parallel.train.options import Options
 from tests.data.reading import NOW, chat, read, write
 from tests.ranks import on_ranks
-from tests.train.test_run import EXACT, EXAMPLES, job, write_rows
+from tests.train.jobs import EXACT, EXAMPLES, job, write_rows
 
 
 def numbers(texts):

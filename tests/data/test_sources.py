@@ -1,6 +1,5 @@
 import csv
 import gzip
-import io
 import json
 import random
 import re
@@ -16,17 +15,11 @@ from moe_parallel.data import cache
 from moe_parallel.data.encoding import Encoder
 from tests import tiny_models
 from tests.data.reading import chat, read, tokenize, write
+from tests.data.tables import table
 
 PAIRS = [("Café, or\u2028tea?", 'Say "tea";\nthen go.'), ("None", "007")]
 ROWS = [{"question": question, "answer": answer} for question, answer in PAIRS]
 EXPECTED = [f"<s>03 Feb<turn>user\n{q}<end>\n<turn>assistant\n«{a}<end>»\n" for q, a in PAIRS]
-
-
-def table(rows, cell=json.dumps, **dialect):
-    writer = csv.DictWriter(text := io.StringIO(), rows[0], **{"lineterminator": "\n", **dialect})
-    writer.writeheader()
-    writer.writerows({k: v if isinstance(v, str) else cell(v) for k, v in row.items()} for row in rows)
-    return text.getvalue()
 
 
 def write_arrow(path, rows):

@@ -29,8 +29,8 @@ from moe_parallel.train.run import run
 from tests.lora.stock import stock_config
 from tests.ranks import on_ranks
 from tests.reference import load_plain
-from tests.train.test_resume import history, names, weights
-from tests.train.test_run import EXACT, EXAMPLES, job, write_rows
+from tests.train.jobs import EXACT, EXAMPLES, job, write_rows
+from tests.train.resuming import history, names, weights
 
 
 def enter_own_node(scratch, source):

@@ -11,7 +11,7 @@ from moe_parallel.distributed.layout import ModelSizes, ranks_needed, resolve_la
 from moe_parallel.errors import spelled_as
 from moe_parallel.train.options import Options
 from moe_parallel.train.parallel_config import layout_of
-from tests.conftest import ROOT
+from tests.paths import ROOT
 
 GRANITE = ModelSizes(experts=32, intermediate_size=512, heads=16, key_value_heads=8)
 

@@ -14,7 +14,7 @@ from moe_parallel.experts import backend
 from moe_parallel.experts.module import sharded_experts
 from tests.ranks import on_simulated_gpus
 from tests.simulated_gpu.card import Card
-from tests.train.test_run import job, write_rows
+from tests.train.jobs import job, write_rows
 
 
 def backend_of(folder, lora=False, **options):

@@ -34,12 +34,12 @@ from moe_parallel.state import get_state
 from tests.compiling import without_code_generation
 from tests.lora.stock import in_stock_layout
 from tests.marks import slow
-from tests.parallel.test_axes import SEQUENCE, WIDTH, table_id
+from tests.own_loop import stock_steps
+from tests.parallel.layouts import SEQUENCE, WIDTH, table_id
 from tests.quantized_releases import FP8_BLOCK, KINDS, WIDE, fp8, make_release, round_trip
 from tests.ranks import on_ranks
 from tests.reference import assert_same_steps, load_plain
-from tests.test_gradients import our_steps
-from tests.test_own_loop import stock_steps
+from tests.steps import our_steps
 
 CPU = torch.device("cpu")
 FEW = ("gpt-oss", "compressed nvfp4", "to nf4")

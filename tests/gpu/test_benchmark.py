@@ -22,8 +22,8 @@ from moe_parallel.experts.module import sharded_experts
 from moe_parallel.models.shrink import shrunk
 from moe_parallel.train.model import shard_for_run
 from moe_parallel.train.options import Options
-from tests.cli.test_command_line import PIPES, finish
-from tests.conftest import ROOT
+from tests.cli.processes import PIPES, finish
+from tests.paths import ROOT
 from tests.ranks import on_ranks, require_simulated_gpu
 from tests.simulated_gpu.card import Card
 from tests.simulated_gpu.commands import run_on_cards

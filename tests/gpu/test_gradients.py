@@ -10,26 +10,18 @@ from examples import own_loop
 from moe_parallel import Layout, MoeParallelWarning, load_model
 from moe_parallel.experts.module import sharded_experts
 from moe_parallel.state import get_state
-from tests import test_gradients
+from tests.gpu.settings import BF16_TOLERANCE, FP32_TOLERANCE, FULL, NONE, SELECTIVE, ranks_for
 from tests.lora.stock import in_stock_layout
 from tests.marks import slow
-from tests.parallel.test_axes import LOSS, SEQUENCE, WIDTH, table_id
+from tests.own_loop import stock_steps
+from tests.parallel.layouts import LOSS, SEQUENCE, WIDTH, table_id
 from tests.ranks import gpus_up_to, on_gpus, on_simulated_gpus
 from tests.reference import assert_same_steps, load_plain, reference_steps
 from tests.simulated_gpu.card import Card
-from tests.test_gradients import EXAMPLES, ROWS_PER_STEP, our_steps
-from tests.test_own_loop import stock_steps
+from tests.steps import EXAMPLES, ROWS_PER_STEP, our_steps
 from tests.tiny_models import CONFIGS
 
-FULL, SELECTIVE, NONE = ({"activation_checkpointing": mode} for mode in ("full", "selective", "none"))
 GRAPH = {"fsdp_mode": "graph", "enable_overlap": True}
-# In bf16, a step of these toy models is within 0.05 of fp32. Half or twice a gradient is off by 0.5 or more.
-FP32_TOLERANCE, BF16_TOLERANCE = 1e-4, 0.1
-
-
-def ranks_for(layout, wanted):
-    """On a machine with one card, the default layout is still worth its run."""
-    return gpus_up_to(wanted) if layout == Layout() else wanted
 
 
 def train_in_fp32(job, layout, **options):
@@ -74,7 +66,7 @@ def train_in_bf16(job, layout, **options):
     warnings.filterwarnings("error", "torch_compile failed", MoeParallelWarning)
     options |= {"dtype": torch.float32, "compute_dtype": torch.bfloat16, "adapter_name_or_path": adapter}
     model = load_model(folder, layout, **options)
-    mock.patch.object(test_gradients, "STEPS", 1).start()
+    mock.patch("tests.steps.STEPS", 1).start()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         steps = in_stock_layout(our_steps(model, flat=flat))
     operators = {event.name for event in profile.events()}

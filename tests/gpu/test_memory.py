@@ -14,8 +14,9 @@ from moe_parallel.models import attention
 from moe_parallel.planner.gpus import NCCL_BYTES
 from moe_parallel.planner.memory_plan import usable_bytes
 from moe_parallel.train.options import Options
-from tests.checkpoint.test_dequantize import WIDE, release
+from tests.checkpoint.quantized_sources import release
 from tests.marks import slow
+from tests.quantized_releases import WIDE
 from tests.ranks import on_gpus, on_ranks, on_simulated_gpus
 from tests.reference import load_plain, whole
 from tests.simulated_gpu.card import Card

@@ -23,16 +23,16 @@ from moe_parallel.state import get_state
 from moe_parallel.train import expert_balancer
 from moe_parallel.train.options import Options
 from moe_parallel.train.run import run
-from tests.gpu.test_gradients import BF16_TOLERANCE, FP32_TOLERANCE, FULL, NONE, SELECTIVE, ranks_for
-from tests.gpu.test_script import FP32, options_for, train_and_resume
+from tests.gpu.jobs import FP32, options_for, train_and_resume
+from tests.gpu.settings import BF16_TOLERANCE, FP32_TOLERANCE, FULL, NONE, SELECTIVE, ranks_for
 from tests.lora.stock import EXPERTS, in_stock_layout
 from tests.marks import slow
-from tests.parallel.test_axes import WIDTH, table_id
+from tests.parallel.layouts import WIDTH, table_id
 from tests.ranks import gpus_up_to, on_gpus, on_simulated_gpus
 from tests.reference import assert_same_steps
 from tests.simulated_gpu.card import Card
-from tests.test_gradients import our_steps
-from tests.train.test_resume import history, weights
+from tests.steps import our_steps
+from tests.train.resuming import history, weights
 
 NO_TRITON = Card(triton=False)
 BOTH = {"offload": ("experts", "activations")}

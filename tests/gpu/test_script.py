@@ -1,8 +1,5 @@
 """The script's job on the CUDA path: its steps, checkpoints and export, and `verify`."""
 
-import dataclasses
-import warnings
-
 import pytest
 import torch
 from peft import PeftModel
@@ -10,28 +7,16 @@ from peft import PeftModel
 from moe_parallel.cli.verify.run import verify
 from moe_parallel.distributed.process_group import join_process_group
 from moe_parallel.train.options import Options
-from moe_parallel.train.run import run
-from tests.cli.test_command_line import LOCAL, PIPES, TORCHRUN
-from tests.conftest import ROOT
+from tests.cli.processes import LOCAL, PIPES, TORCHRUN
+from tests.gpu.jobs import FP32, RATE, STEPS, options_for, train_and_resume
 from tests.marks import slow
+from tests.paths import ROOT
 from tests.ranks import gpus_up_to, on_gpus, on_simulated_gpus, require_simulated_gpu
 from tests.reference import load_plain, mean_loss
 from tests.simulated_gpu.card import Card
 from tests.simulated_gpu.commands import run_on_cards
-from tests.train.test_resume import history
-from tests.train.test_run import EXAMPLES, write_rows
-
-STEPS, RATE = 4, 3e-3
-FP32 = {"load_model_dtype": "float32", "mixed_precision": "no", "experts_backend": "grouped_mm"}
-
-
-def options_for(job, scratch, **changes):
-    """Every step has all the examples, however they are packed."""
-    folder, adapter, _ = job
-    settings = {"per_device_train_batch_size": 20, "max_seq_length": 32, "max_steps": STEPS, "save_steps": 2}
-    settings |= {"learning_rate": RATE, "lr_scheduler_type": "constant", "weight_decay": 0.0}
-    paths = {"data_path": (str(write_rows(scratch / "rows")),), "output_dir": str(scratch / "out")}
-    return Options(model_name_or_path=folder, adapter_name_or_path=adapter, **paths, **settings | changes)
+from tests.train.jobs import EXAMPLES
+from tests.train.resuming import history
 
 
 def load_trainable(folder, adapter):
@@ -47,13 +32,6 @@ def plain_steps(model):
         optimizer.step()
         optimizer.zero_grad()
     return steps
-
-
-def train_and_resume(options):
-    warnings.filterwarnings("error", "--torch_compile failed")
-    run(options, device := join_process_group())
-    resume = {"resume_from_checkpoint": f"{options.output_dir}/checkpoint-2", "output_dir": f"{options.output_dir}2"}
-    run(dataclasses.replace(options, **resume), device)
 
 
 @pytest.mark.gpu

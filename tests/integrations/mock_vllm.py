@@ -19,7 +19,7 @@ from trl.generation import vllm_client, vllm_generation
 from trl.trainer import distillation_trainer
 
 from tests.reference import load_plain
-from tests.routing.test_replay import as_from_vllm, plain_choices
+from tests.routing.choices import as_from_vllm, plain_choices
 
 DENSE_LAYER = 2  # of the tiny Qwen3
 VLLM_VERSION = Version("0.32.0")  # the last to which TRL's client sends the weights, and not an engine of vLLM's

@@ -11,56 +11,18 @@ from peft import LoraConfig, PeftModel
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoTokenizer
 
-from moe_parallel import Layout, UsageError, integrations, record_routing, save_pretrained
+from moe_parallel import Layout, UsageError, record_routing, save_pretrained
 from moe_parallel.checkpoint.hf.processor import read_processor
 from moe_parallel.distributed.shards import local
 from moe_parallel.experts.frozen import frozen_weights
 from moe_parallel.state import get_state
-from tests import tiny_models
-from tests.integrations.test_trainers import GLOBAL_BATCH, LORA, build, saved_weights, trl
+from tests.integrations.online import make
+from tests.integrations.trainers import LORA, build, saved_weights, trl
 from tests.marks import slow
 from tests.quantized_releases import WIDE
 from tests.ranks import on_gpus, on_ranks
 from tests.reference import load_plain
 from tests.vision_models import VOCAB, draw
-
-ROWS = Dataset.from_list([{"prompt": f"{n**3} is"} for n in range(32)])
-
-
-def reward(completion_ids, **others):
-    return [float(sum(ids) % 7) for ids in completion_ids]
-
-
-def fixed_completions(cls):
-    """They depend on the prompt and on a completion's place in its group alone."""
-
-    class Fixed(cls):
-        def _generate_single_turn(self, prompt_ids, *others, **options):
-            is_grpo = isinstance(self, trl.GRPOTrainer)
-            seeds = [sum(ids) + is_grpo * (place % 2) for place, ids in enumerate(prompt_ids)]
-            completions = [[4 + seed * (n + 3) % 250 for n in range(2 + seed % 4)] + [1] for seed in seeds]
-            return (completions, None, None) if is_grpo else completions
-
-    return Fixed
-
-
-def make(kind, model, out, teacher=None, stock=False, fixed=True, trainer=None, **changes):
-    settings = {"use_cpu": not torch.accelerator.is_available(), "bf16": False, "max_steps": 4, "logging_steps": 1}
-    settings |= {"save_steps": 2, "report_to": [], "learning_rate": 1e-2, "adam_epsilon": 1e-3, "disable_tqdm": True}
-    settings |= {"per_device_train_batch_size": GLOBAL_BATCH // dist.get_world_size(), "max_completion_length": 6}
-    settings |= {"pad_to_multiple_of": None, "temperature": 0.8} | changes
-    parts = {"train_dataset": ROWS, "processing_class": tiny_models.tokenizer()} | (trainer or {})
-    if kind == "grpo":
-        cls, args = (
-            trl.GRPOTrainer if stock else integrations.MoEGRPOTrainer,
-            trl.GRPOConfig(str(out), num_generations=2, **settings),
-        )
-    else:
-        cls, args = (
-            trl.DistillationTrainer if stock else integrations.MoEDistillationTrainer,
-            trl.DistillationConfig(str(out), **settings),
-        )
-    return (fixed_completions(cls) if fixed else cls)(model, reward if kind == "grpo" else teacher, args, **parts)
 
 
 def finish(trainer, resume=None):

@@ -30,8 +30,8 @@ from moe_parallel.integrations.aux_loss import pooled_aux_loss
 from moe_parallel.loss.aux_loss import load_balancing_loss_share
 from moe_parallel.models.shrink import FEW_HEADS_AND_EXPERTS, shrunk
 from tests import families, tiny_models
-from tests.integrations.test_online import make
-from tests.integrations.test_trainers import LORA, build, trl
+from tests.integrations.online import make
+from tests.integrations.trainers import LORA, build, trl
 from tests.marks import slow
 from tests.quantized_releases import WIDE
 from tests.ranks import on_ranks

@@ -1,7 +1,5 @@
 """Every backend against the reference: in Triton's interpreter here, and for real on a GPU."""
 
-import contextlib
-import os
 import warnings
 from collections import Counter
 from dataclasses import replace
@@ -17,40 +15,19 @@ from moe_kernels import (
     choice,
     choose_backend,
     expert_mlp,
-    fused,
     grouped_mm,
     sorting,
     trials,
 )
-from moe_kernels.backends import load_backend
-from tests.kernels.test_expert_mlp import BASE, CASES, Case, check, make, results, run, unwritten_memory_is_nan  # noqa: F401
+from tests.kernels.backends import PACKAGES, require
+from tests.kernels.cases import BASE, CASES, Case, check, make, results, run, unwritten_memory_is_nan  # noqa: F401
 from tests.marks import slow
 from tests.ranks import on_gpus, on_simulated_gpus
 from tests.simulated_gpu.card import Card
 
-PACKAGES = {"grouped_mm": "triton", "triton": "triton", "scattermoe": "scattermoe", "megablocks": "stk"}
 CPU = torch.device("cpu")
 IN_FP16 = {"dtype": torch.float16, "tolerance": 3e-3}  # fp32 would take small tiles whatever the config
 LARGE = Case(tokens=300, experts=3, hidden=136, width=72, ranks=(17, 8), elsewhere=1)
-
-
-def require(backend, interpreted=True):
-    if interpreted and os.environ.get("TRITON_INTERPRET") != "1":
-        pytest.skip("needs Triton's interpreter")
-    with contextlib.suppress(ImportError):
-        load_backend(backend)  # first, so that scattermoe leaves the reference alone
-    return pytest.importorskip(PACKAGES[backend])
-
-
-@pytest.fixture(params=PACKAGES)
-def backend(request, monkeypatch):
-    """grouped_mm is as on a GPU: grouped, with Triton between the matmuls."""
-    require(request.param)
-    if request.param == "grouped_mm":
-        monkeypatch.setattr(grouped_mm, "has_native_kernel", lambda device, dtype: True)
-    if request.param in ("grouped_mm", "triton"):
-        monkeypatch.setattr(fused, "runs_triton", lambda device: True)
-    return request.param
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -187,21 +164,6 @@ def test_launches_do_not_grow_with_the_experts_and_little_is_saved(backend, expe
         launched, saved = launches_and_saved_bytes(backend, case, monkeypatch)
         assert launched.total() == expected, launched
         assert saved == case.tokens * case.top_k * (4 * (2 * case.width + sum(case.ranks)) + 12) + 4 * experts
-
-
-@pytest.fixture
-def timed(monkeypatch):
-    """Tuning runs in the interpreter, from 10 rows on. Each candidate that is timed counts as the fastest so far."""
-    require("triton")
-    from moe_kernels.triton_kernels import tuning
-
-    timed = []
-    monkeypatch.setattr(tuning, "TUNED", {})
-    monkeypatch.setattr(tuning, "_untuned_calls", Counter())
-    monkeypatch.setattr(tuning, "FEWEST_ROWS_TO_TUNE", 10)
-    monkeypatch.setattr(tuning, "can_time", lambda device: True)
-    monkeypatch.setattr(tuning, "do_bench", lambda run, **options: timed.append(1) or -len(timed))
-    return timed
 
 
 def test_a_new_token_count_is_not_tuned_again(timed):

@@ -10,8 +10,8 @@ import torch
 from moe_kernels import QuantizedWeight, WeightFormat, expert_mlp, quantized, reference_mlp
 from moe_kernels.codecs import E8M0
 from moe_kernels.trials import random_weight
-from tests.kernels.test_backends import backend, require, timed  # noqa: F401
-from tests.kernels.test_expert_mlp import BASE, Case, make, results, unwritten_memory_is_nan  # noqa: F401
+from tests.kernels.backends import require
+from tests.kernels.cases import BASE, Case, make, results, unwritten_memory_is_nan  # noqa: F401
 from tests.marks import slow
 from tests.quantized_releases import round_trip
 
@@ -33,7 +33,7 @@ def drawn(name, shape):
     return random_weight(FORMATS[name], shape, torch.Generator().manual_seed(shape[1]))
 
 
-def check(name, backend, case=CASE):  # noqa: F811
+def check(name, backend, case=CASE):
     (*tokens, experts), inputs = make(case)
     packed = [replace(part, weight=drawn(name, part.weight.shape)) for part in (experts.up, experts.down)]
     floats = [replace(part, weight=part.weight.dequantize(F32, plainly=True)) for part in packed]
@@ -48,7 +48,7 @@ def check(name, backend, case=CASE):  # noqa: F811
 
 
 @pytest.mark.parametrize("name", ["mxfp4", "nf4", *map(slow, ["fp8", "nvfp4", "int4"])])
-def test_every_backend_dequantizes_a_few_experts_at_a_time(backend, name, monkeypatch):  # noqa: F811
+def test_every_backend_dequantizes_a_few_experts_at_a_time(backend, name, monkeypatch):
     monkeypatch.setattr(quantized, "MOST_DEQUANTIZED", 2 * 48 * 96)
     with mock.patch.object(QuantizedWeight, "dequantize", autospec=True, side_effect=QuantizedWeight.dequantize) as spy:
         check(name, backend, GPT_OSS if name == "mxfp4" else CASE)
@@ -61,7 +61,7 @@ def test_every_backend_dequantizes_a_few_experts_at_a_time(backend, name, monkey
     assert bool(sizes) == (backend != "triton" or name == "nf4")
 
 
-def test_dequantizing_first_is_timed_against_decoding_in_the_matmul(timed, monkeypatch):  # noqa: F811
+def test_dequantizing_first_is_timed_against_decoding_in_the_matmul(timed, monkeypatch):
     from moe_kernels.triton_kernels import launch, tuning
 
     monkeypatch.setattr(quantized, "MOST_DEQUANTIZED", 2 * 48 * 96)

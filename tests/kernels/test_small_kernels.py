@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 
 from moe_kernels import fused, rows, sorting
-from tests.kernels.test_backends import require
-from tests.kernels.test_expert_mlp import unwritten_memory_is_nan  # noqa: F401
+from tests.kernels.backends import require
+from tests.kernels.cases import unwritten_memory_is_nan  # noqa: F401
 
 
 @pytest.fixture(params=["triton", "torch"])

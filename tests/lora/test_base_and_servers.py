@@ -10,14 +10,14 @@ from safetensors.torch import save_file
 from moe_parallel import UsageError, cli, load_model, prepare_peft, save_pretrained
 from moe_parallel.experts.module import sharded_experts
 from moe_parallel.lora.formats import open_adapter
-from tests.checkpoint.test_fp8_blocks import in_blocks
-from tests.checkpoint.test_untrained import rewritten
+from tests.checkpoint.fp8_blocks import in_blocks
+from tests.checkpoint.rewriting import rewritten
 from tests.lora.stock import ATTENTION, EXPERTS
 from tests.quantized_releases import WIDE
 from tests.ranks import on_ranks
 from tests.reference import load_plain
 from tests.releases import edit_json, export_checkpoint, load_release, read_json, stored
-from tests.train.test_run import job, write_rows
+from tests.train.jobs import job, write_rows
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 TWICE, OTHER = "merged into it already", "has other weights than the adapter"

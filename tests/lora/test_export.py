@@ -9,12 +9,13 @@ from safetensors.torch import save_file
 
 from moe_parallel import Layout, UsageError, cli, load_model, prepare_peft, save_pretrained
 from moe_parallel.checkpoint.hf import load
-from tests.checkpoint.test_export import load_strictly, stored
+from tests.checkpoint.reading import load_strictly
 from tests.lora.stock import stock_config, stock_model
 from tests.ranks import on_ranks
 from tests.reference import load_plain, mean_loss
-from tests.test_gradients import our_steps
-from tests.train.test_run import EXAMPLES, job, write_rows
+from tests.releases import stored
+from tests.steps import our_steps
+from tests.train.jobs import EXAMPLES, job, write_rows
 
 ROW = torch.arange(3, 40)[None]
 

@@ -17,13 +17,13 @@ from trl import SFTConfig
 from moe_parallel import Layout, MoeParallelWarning, UsageError, cli, load_model, prepare_peft, save_pretrained
 from moe_parallel.integrations import MoESFTTrainer
 from moe_parallel.lora.factors import Factors, join_rows
-from tests.conftest import ROOT
 from tests.lora.stock import ATTENTION, EXPERTS, randomize_adapters, stock_model
 from tests.marks import slow
+from tests.paths import ROOT
 from tests.ranks import on_ranks
 from tests.reference import load_plain
 from tests.releases import add_by_name, edit_json, load_release, logits, read_json, stored
-from tests.train.test_run import EXACT, job, write_rows
+from tests.train.jobs import EXACT, job, write_rows
 
 CONFIG = "adapter_config.json"
 USUAL = {"target_modules": ATTENTION, "target_parameters": EXPERTS}

@@ -19,10 +19,10 @@ from moe_parallel.train.model import shard_for_run
 from moe_parallel.train.options import Options
 from tests.lora.stock import ATTENTION, in_stock_layout, stock_config, stock_model
 from tests.marks import slow
+from tests.own_loop import stock_steps
 from tests.ranks import on_ranks
 from tests.reference import assert_same_steps, finish_step, load_plain, mean_loss, reference_steps, whole
-from tests.test_gradients import EXAMPLES, ROWS_PER_STEP, our_steps, route_to_the_first_experts
-from tests.test_own_loop import stock_steps
+from tests.steps import EXAMPLES, ROWS_PER_STEP, our_steps, route_to_the_first_experts
 from tests.tiny_models import FAMILIES
 
 CPU = torch.device("cpu")

@@ -1,25 +1,13 @@
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
 
 from moe_parallel import UsageError, causal_lm_loss
 from moe_parallel.data.loader import collate
 from moe_parallel.loss import linear_head
 from moe_parallel.planner import memory
 from tests import tiny_models
-from tests.reference import make_examples, mean_loss
-
-EXAMPLES = make_examples(5)
-
-
-def adapted_head():
-    return get_peft_model(tiny_models.build("dense"), LoraConfig(target_modules=["lm_head"], init_lora_weights=False))
-
-
-def biased_head():
-    model = tiny_models.build("dense")
-    model.lm_head.bias = torch.nn.Parameter(torch.randn(tiny_models.VOCAB))
-    return model
+from tests.loss.heads import EXAMPLES, adapted_head, biased_head
+from tests.reference import mean_loss
 
 
 @pytest.mark.parametrize("chunk_rows", [4, 1000])

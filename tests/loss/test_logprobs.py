@@ -6,47 +6,15 @@ import torch.distributed as dist
 from peft import LoraConfig, get_peft_model
 
 from moe_parallel import Layout, load_model, token_logprobs
-from moe_parallel.data.loader import collate, flatten
 from moe_parallel.loss import linear_head
 from moe_parallel.loss.logprobs import score_tokens
 from moe_parallel.planner import memory
 from tests import tiny_models
-from tests.loss.test_causal_lm import EXAMPLES, adapted_head, biased_head
+from tests.loss.heads import EXAMPLES, adapted_head, biased_head
+from tests.loss.scores import TEMPERATURE, batch_of, of_targets, plain_scores, uneven
 from tests.marks import slow
 from tests.ranks import on_gpus, on_ranks
 from tests.reference import load_plain, whole
-
-TEMPERATURE = 0.7
-
-
-def plain_scores(model, examples=EXAMPLES):
-    """Of all targets in their order: their log-probabilities, and their distributions."""
-    logprobs, logits = [], []
-    for example in examples:
-        ids, labels = (torch.tensor(part).long() for part in (example.input_ids, example.labels))
-        logits.append(model(input_ids=ids[None]).logits[0, :-1][labels[1:] != -100] / TEMPERATURE)
-        logprobs.append(logits[-1].log_softmax(1).gather(1, labels[1:][labels[1:] != -100][:, None])[:, 0])
-    return torch.cat(logprobs), torch.cat(logits).detach()
-
-
-def uneven(logprobs):
-    """A loss in which each target counts otherwise."""
-    return (logprobs * torch.arange(len(logprobs), device=logprobs.device).cos()).sum() + logprobs.sum().square() / 99
-
-
-def batch_of(form, examples=EXAMPLES):
-    batch = flatten(examples) if form == "packed" else collate(examples)
-    if form == "left":
-        batch["labels"][:, 0] = -100
-        shifts = (batch["attention_mask"] == 0).sum(1).tolist()
-        batch = {key: torch.stack([*map(torch.roll, rows, shifts)]) for key, rows in batch.items()}
-    return batch
-
-
-def of_targets(values, batch):
-    is_target = (batch["labels"][:, 1:] != -100).to(values.device)
-    assert not values[~is_target].any()
-    return values[is_target]
 
 
 def assert_same_statistics(statistics, batch, logprobs, logits):

@@ -1,10 +1,14 @@
 """Packed attention on a GPU, beside its definition."""
 
+import contextlib
 import itertools
 import random
+from unittest import mock
 
 import torch
 
+from moe_parallel.models import attention, blockwise_attention
+from moe_parallel.models.recurrent import scan
 from moe_parallel.models.varlen import op
 
 
@@ -31,3 +35,12 @@ def assert_is_plain_attention(lengths, window=None, has_sinks=False):
     found = out, *torch.autograd.grad(out, ours, grad.to(out))
     for actual, right in zip(found, (expected, *torch.autograd.grad(expected, host, grad)), strict=True):
         assert (actual.cpu() - right).norm() < 1e-2 * right.norm(), (lengths, window, has_sinks)
+
+
+def use_small_blocks():
+    """So that these short examples have several blocks of queries, and several chunks."""
+    patches = contextlib.ExitStack()
+    patches.enter_context(mock.patch.object(attention, "_QUERY_BLOCK", 5))
+    patches.enter_context(mock.patch.multiple(blockwise_attention, _FEWEST_QUERIES=3, MOST_SCORES=100))
+    patches.enter_context(mock.patch.dict(scan.CHUNK_SIZES, dict.fromkeys(scan.CHUNK_SIZES, 4)))
+    return patches

@@ -1,6 +1,5 @@
 """A packed sequence gives the loss and gradients of its examples run one by one."""
 
-import contextlib
 import sys
 from unittest import mock
 
@@ -16,11 +15,12 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from moe_parallel import MoeParallelWarning, UsageError, _compat, causal_lm_loss
 from moe_parallel.data.examples import Example
 from moe_parallel.data.loader import collate, flatten
-from moe_parallel.models import attention, blockwise_attention, packing, probe
+from moe_parallel.models import packing, probe
 from moe_parallel.models.build import truncate
 from moe_parallel.models.recurrent import scan
 from tests import tiny_models
 from tests.marks import slow
+from tests.models.plain_attention import use_small_blocks
 from tests.ranks import on_gpus
 from tests.reference import assert_same_steps, finish_step, load_plain, make_examples, reference_steps
 
@@ -39,15 +39,6 @@ CASES = [
 
 def build(name, **settings):
     return tiny_models.build(name, experts_implementation="eager", **settings)
-
-
-def use_small_blocks():
-    """So that these short examples have several blocks of queries, and several chunks."""
-    patches = contextlib.ExitStack()
-    patches.enter_context(mock.patch.object(attention, "_QUERY_BLOCK", 5))
-    patches.enter_context(mock.patch.multiple(blockwise_attention, _FEWEST_QUERIES=3, MOST_SCORES=100))
-    patches.enter_context(mock.patch.dict(scan.CHUNK_SIZES, dict.fromkeys(scan.CHUNK_SIZES, 4)))
-    return patches
 
 
 def packed_step(model, batch):

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.conftest import ROOT
 from tests.families import check_exports, check_family, find_families, table_row
+from tests.paths import ROOT
 
 PROMISED = """mixtral qwen2_moe qwen3_moe qwen3_next qwen3_5_moe_text deepseek_v2 deepseek_v3 glm4_moe gpt_oss olmoe
 granitemoe phimoe ernie4_5_moe minimax_m2 nemotron_h""".split()  # noqa: SIM905

@@ -11,11 +11,11 @@ from moe_parallel import Layout, MoeParallelWarning, load_model
 from moe_parallel.state import get_state
 from tests.marks import slow
 from tests.models import kernel_libraries
-from tests.parallel.test_axes import table_id
+from tests.parallel.layouts import table_id
 from tests.ranks import on_gpus, on_simulated_gpus
 from tests.reference import assert_same_steps, load_plain, make_examples, reference_steps
 from tests.simulated_gpu.card import Card
-from tests.test_gradients import our_steps
+from tests.steps import our_steps
 
 NO_TRITON = Card(triton=False)
 EXAMPLES = make_examples(6)

@@ -11,8 +11,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
 from moe_parallel import UsageError, parallelize, save_pretrained, shard_moe
 from tests import tiny_models
-from tests.checkpoint.test_export import stored
 from tests.ranks import on_ranks
+from tests.releases import stored
 
 
 def load_wrap_and_save(folder, out, shard):

@@ -20,7 +20,7 @@ from moe_parallel.optim.loss_scaler import GROWTH_INTERVAL, INITIAL_SCALE, PATIE
 from moe_parallel.train.options import Options
 from moe_parallel.train.trainer import Trainer
 from tests import tiny_models
-from tests.kernels.test_backends import require
+from tests.kernels.backends import require
 from tests.marks import slow
 from tests.ranks import on_gpus, on_ranks
 from tests.reference import make_examples, whole

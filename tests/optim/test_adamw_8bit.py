@@ -11,7 +11,7 @@ from moe_parallel.optim import adamw
 from moe_parallel.optim.adamw import MOMENTS
 from moe_parallel.optim.adamw_8bit import SCALES, dequantize_moment
 from tests.marks import slow
-from tests.parallel.test_axes import WIDTH, table_id
+from tests.parallel.layouts import WIDTH, table_id
 from tests.quantized_releases import WIDE
 from tests.ranks import on_ranks
 from tests.reference import whole

@@ -22,18 +22,17 @@ from moe_parallel import (
     shard_moe,
 )
 from moe_parallel.data.loader import collate
-from moe_parallel.distributed.layout import as_flags
 from moe_parallel.distributed.process_group import gather_objects
 from moe_parallel.lora.formats import load_adapter, open_adapter
 from moe_parallel.models.layers import find_layers
 from moe_parallel.planner import memory
 from tests.lora.stock import in_stock_layout, stock_model
+from tests.own_loop import stock_steps
+from tests.parallel.layouts import LOSS, SEQUENCE, WIDTH, check, padded_batch, table_id, train_jobs
 from tests.ranks import on_ranks
 from tests.reference import assert_same_steps, finish_step, load_plain, reference_steps
-from tests.test_gradients import EXAMPLES, ROWS_PER_STEP, our_steps
-from tests.test_own_loop import stock_steps
+from tests.steps import EXAMPLES, ROWS_PER_STEP
 
-WIDTH, SEQUENCE, LOSS = {"split_experts": True}, {"sequence_parallel": True}, {"loss_parallel": True}
 # Ranks, layout, and the models that it trains. A plus is LoRA, and a star pads the rows and does not pack them.
 TABLE = [
     (2, Layout(expert=2, **WIDTH), "mixtral qwen2+ gpt_oss"),
@@ -58,28 +57,6 @@ SLOW_TABLE = [
     (8, Layout(expert=2, replicate=2, tensor=2, **WIDTH, **LOSS), "qwen3 mixtral+"),
     (8, Layout(tensor=4, **LOSS), "dense+ dense"),
 ]
-
-
-def table_id(value):
-    return as_flags(value).replace("--", "").replace("_degree ", "") if isinstance(value, Layout) else None
-
-
-def train_jobs(jobs, layout, **options):
-    results = []
-    for folder, adapter, flat in jobs:
-        attention = "eager" if "capped" in folder else None
-        options |= {"adapter_name_or_path": adapter, "attn_implementation": attention}
-        results.append(
-            in_stock_layout(our_steps(load_model(folder, layout, dtype=torch.float32, **options), flat=flat))
-        )
-    return results
-
-
-def check(cases, ranks, layout, function=train_jobs, tolerance=1e-5, **options):
-    jobs, expected = zip(*cases, strict=True)
-    for results in on_ranks(ranks, function, jobs, layout, **options):
-        for actual, steps in zip(results, expected, strict=True):
-            assert_same_steps(actual, steps, tolerance)
 
 
 @pytest.mark.parametrize(
@@ -109,13 +86,6 @@ def called_directly(folder, layout):
     steps = [finish_step(model, output.loss, clip_grad_norm_)]
     counts = [int(causal_lm_loss(model, padded_batch(length))[1]) for length in (1, 2, 7)]
     return [[tensor.detach() for tensor in result] for result in results], steps, counts
-
-
-def padded_batch(length):
-    ids = torch.randint(2, 263, (2, length), generator=torch.Generator().manual_seed(length))
-    mask = torch.ones_like(ids)
-    mask[1, length // 2 + 1 :] = 0
-    return {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)}
 
 
 def test_a_direct_call_returns_whole_rows_of_any_length(saved):

@@ -26,10 +26,10 @@ from moe_parallel.train import trainer
 from moe_parallel.train.step import accumulate_gradients
 from tests.compiling import without_code_generation
 from tests.marks import slow
-from tests.parallel.test_activation_checkpoint import assert_work, count_work
+from tests.parallel.work import assert_work, count_work
 from tests.ranks import gpus_up_to, on_gpus, on_ranks
 from tests.reference import assert_same_steps, finish_step, load_plain, make_examples
-from tests.train.test_run import EXACT, job, write_rows
+from tests.train.jobs import EXACT, job, write_rows
 
 # Five steps an epoch, of which the last leaves one rank with no row.
 EXAMPLES = make_examples(25)

@@ -28,12 +28,12 @@ from moe_parallel.parallel import compile as compiling
 from moe_parallel.state import get_state
 from tests.lora.stock import in_stock_layout
 from tests.marks import slow
-from tests.models.test_attention import use_small_blocks
-from tests.parallel.test_axes import LOSS, SEQUENCE, WIDTH, check, padded_batch, table_id, train_jobs
+from tests.models.plain_attention import use_small_blocks
+from tests.parallel.layouts import LOSS, SEQUENCE, WIDTH, check, padded_batch, table_id, train_jobs
 from tests.ranks import on_gpus, on_ranks
 from tests.reference import assert_same_steps, finish_step, load_plain, make_examples, reference_steps
 from tests.releases import load_release
-from tests.test_gradients import EXAMPLES, ROWS_PER_STEP, our_steps
+from tests.steps import EXAMPLES, ROWS_PER_STEP, our_steps
 from tests.tiny_models import CONFIGS
 
 # Ranks, layout, and the models that it trains. A plus is LoRA, and a star pads the examples and does not pack them.

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from examples import own_loop
 from moe_parallel import Layout, _compat, causal_lm_loss, load_model, no_sync
 from moe_parallel.cli.verify.reference import summed_loss
 from moe_parallel.data.loader import flatten
@@ -15,8 +16,7 @@ from moe_parallel.distributed import replicas
 from moe_parallel.models.layers import find_layers
 from tests.ranks import on_gpus, on_ranks
 from tests.reference import STEPS, assert_same_steps, load_plain, make_examples, reference_steps, whole
-from tests.test_gradients import EXAMPLES, ROWS_PER_STEP, our_steps
-from tests.test_own_loop import own_loop
+from tests.steps import EXAMPLES, ROWS_PER_STEP, our_steps
 
 
 def load(folder, **options):

@@ -11,20 +11,15 @@ import torch.distributed as dist
 
 from moe_parallel import Layout, UsageError, causal_lm_loss, load_model
 from moe_parallel.data.loader import flatten
-from moe_parallel.parallel import compile as compiling
 from moe_parallel.parallel.simple_fsdp import graph_pass
-from tests.compiling import without_code_generation
+from tests.compiling import use_backend, without_code_generation
 from tests.marks import slow
-from tests.parallel.test_axes import LOSS, SEQUENCE, WIDTH, check, table_id, train_jobs
+from tests.parallel.layouts import LOSS, SEQUENCE, WIDTH, check, table_id, train_jobs
 from tests.ranks import on_ranks
-from tests.test_gradients import EXAMPLES
+from tests.steps import EXAMPLES
 
 GRAPH, OVERLAP = {"fsdp_mode": "graph"}, {"fsdp_mode": "graph", "enable_overlap": True}
 FULL, NONE = ({"activation_checkpointing": mode} for mode in ("full", "none"))
-
-
-def use_backend(backend=without_code_generation):
-    mock.patch.object(compiling, "DEFAULT_BACKEND", backend).start()
 
 
 def train_compiled(jobs, layout, compiler=without_code_generation, **options):

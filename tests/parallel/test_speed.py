@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from examples import own_loop
 from moe_parallel import Layout, _compat, apply, causal_lm_loss, load_model, no_sync
 from moe_parallel.checkpoint.hf.pretrained import build_model
 from moe_parallel.cli.verify.reference import summed_loss
@@ -19,13 +20,11 @@ from moe_parallel.distributed import gloo
 from moe_parallel.planner import defaults
 from moe_parallel.state import get_state
 from moe_parallel.train.step import accumulate_gradients
-from tests import test_gradients
 from tests.lora.stock import in_stock_layout
 from tests.marks import slow
 from tests.ranks import on_gpus, on_ranks
 from tests.reference import STEPS, assert_same_steps, load_plain, make_examples, reference_steps, whole
-from tests.test_gradients import EXAMPLES, ROWS_PER_STEP, our_steps
-from tests.test_own_loop import own_loop
+from tests.steps import EXAMPLES, ROWS_PER_STEP, our_steps
 
 REDUCE_SCATTER = gloo.ReduceScatter.__call__
 
@@ -66,7 +65,7 @@ def accumulate(folder, max_tokens, **options):
         counts["reduce"] += ours["reduce"].call_count + names["c10d::_reduce_scatter_base_"]
         return losses
 
-    mock.patch.object(test_gradients, "accumulate_gradients", counting).start()
+    mock.patch("tests.steps.accumulate_gradients", counting).start()
     model = load_model(folder, Layout(expert=2), dtype=torch.float32, max_tokens=max_tokens, **options)
     return our_steps(model, sizes=(1, ROWS_PER_STEP // dist.get_world_size())), counts
 

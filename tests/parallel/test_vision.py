@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from peft import PeftModel
-from transformers import AutoConfig, AutoModel, AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModelForImageTextToText
 
 from examples.vision import Captioner
 from moe_parallel import Layout, UsageError, clip_grad_norm_, load_model, parallelize, prepare_peft, save_pretrained
@@ -17,16 +17,11 @@ from moe_parallel.models.shrink import FEW_HEADS_AND_EXPERTS, shrunk
 from moe_parallel.planner.flops import FlopCounter
 from tests import tiny_models
 from tests.lora.stock import in_stock_layout
+from tests.parallel.encoders import tiny_encoder
 from tests.ranks import on_ranks
 from tests.reference import assert_same_steps, finish_step, load_plain
 
 IMAGE, START = 260, 261
-
-
-def tiny_encoder():
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 56}
-    return AutoModel.from_config(AutoConfig.for_model("dinov2", **sizes))
 
 
 @pytest.fixture(scope="module")

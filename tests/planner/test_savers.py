@@ -15,10 +15,10 @@ from moe_parallel.planner import defaults
 from moe_parallel.planner.gpus import GPUS, find_gpu
 from moe_parallel.planner.savers import cheapest_savers
 from moe_parallel.train.options import Options
-from tests.cli.test_plan_refusals import planner
+from tests.cli.planning import planner
 from tests.marks import slow
 from tests.ranks import on_ranks
-from tests.train.test_run import job, write_rows
+from tests.train.jobs import job, write_rows
 
 LORA = f"--use_lora all --lora_r 8 --max_seq_length {SMALL_CARD_TOKENS}"
 

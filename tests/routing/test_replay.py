@@ -1,11 +1,8 @@
 """Recorded choices are the routers', and replayed ones give the gradients of a model that is made to choose them."""
 
-import base64
-import io
 import warnings
 from unittest import mock
 
-import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -14,21 +11,12 @@ from transformers import GenerationConfig
 from moe_parallel import Layout, UsageError, load_model, record_routing, replay_routing, shard_moe, token_logprobs
 from moe_parallel.experts.find import find_experts
 from moe_parallel.parallel import compile as compilation
-from tests.loss.test_logprobs import EXAMPLES, TEMPERATURE, batch_of, of_targets, plain_scores, uneven
+from tests.loss.heads import EXAMPLES
+from tests.loss.scores import TEMPERATURE, batch_of, of_targets, plain_scores, uneven
 from tests.marks import slow
 from tests.ranks import on_gpus, on_ranks
 from tests.reference import load_plain, whole
-
-
-def plain_choices(plain, ids):
-    chosen = []
-    hooks = [
-        each.register_forward_pre_hook(lambda _, args: chosen.append(args[1])) for each in find_experts(plain).values()
-    ]
-    plain(input_ids=torch.as_tensor(ids).long()[None])
-    for hook in hooks:
-        hook.remove()
-    return torch.stack(chosen, dim=1).int()
+from tests.routing.choices import as_from_vllm, plain_choices
 
 
 def forced_scores(plain, example, choices):
@@ -117,12 +105,6 @@ def test_graph_mode_is_refused(saved):
 @pytest.mark.slow
 def test_on_a_gpu(saved):
     on_gpus(2, record_and_replay, [(saved("qwen3"), Layout(), {})])
-
-
-def as_from_vllm(choices, dense_layer):
-    """Of all tokens but the last, with zeros for a layer that has no experts."""
-    np.save(file := io.BytesIO(), np.insert(choices[:-1].numpy(), dense_layer, 0, axis=1).astype(np.uint8))
-    return base64.b64encode(file.getvalue()).decode()
 
 
 def generate_and_refuse(folder):

@@ -19,7 +19,7 @@ from tests.ranks import on_ranks
 from tests.reference import load_plain
 from tests.releases import other_files, read_json, stored
 from tests.serving.mock_hub import TOKEN, running_hub, talking_to
-from tests.train.test_run import job, write_rows
+from tests.train.jobs import job, write_rows
 
 FLAGS = "--max_steps 1 --push_to_hub"
 

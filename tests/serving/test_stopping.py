@@ -20,7 +20,7 @@ from tests.data.templates import ENDS_WITH_A_ROLE, FIRST_CALL_ONLY, RESULTS_INSI
 from tests.ranks import on_ranks
 from tests.reference import load_plain
 from tests.releases import read_json
-from tests.train.test_run import EXACT, job
+from tests.train.jobs import EXACT, job
 
 EXCHANGE = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes."}]
 

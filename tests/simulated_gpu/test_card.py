@@ -18,7 +18,7 @@ from tests.simulated_gpu import build
 from tests.simulated_gpu.card import MODELS, Card
 from tests.simulated_gpu.commands import run_on_cards
 from tests.simulated_gpu.order import Entry, append_entry, assert_same_order
-from tests.test_gradients import our_steps
+from tests.steps import our_steps
 
 
 def on_a_card(function, *args, **card):

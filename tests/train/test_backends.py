@@ -12,10 +12,10 @@ import torch
 from moe_parallel.cli import args
 from moe_parallel.cli.verify.run import verify
 from moe_parallel.train.options import Options
-from tests.kernels.test_backends import require
+from tests.kernels.backends import require
 from tests.marks import slow
 from tests.ranks import on_ranks
-from tests.train.test_run import EXACT, job, write_rows
+from tests.train.jobs import EXACT, job, write_rows
 
 FLAGS = "--use_lora all --lora_r 6 --max_steps 3 --learning_rate 0.05 --load_model_dtype float32 --mixed_precision no "
 FLAGS += "--per_device_train_batch_size 2 --save_model False "

@@ -22,11 +22,11 @@ from moe_parallel.experts.load_balance import (
 from moe_parallel.train import expert_balancer
 from moe_parallel.train.expert_balancer import ExpertBalancer
 from moe_parallel.train.options import Options
-from tests.parallel.test_simple_fsdp import use_backend
+from tests.compiling import use_backend
 from tests.ranks import on_ranks
 from tests.reference import load_plain, whole
-from tests.train.test_resume import history, stopped_job, weights
-from tests.train.test_run import EXACT, EXAMPLES, job, write_rows
+from tests.train.jobs import EXACT, EXAMPLES, job, write_rows
+from tests.train.resuming import history, stopped_job, weights
 
 
 @pytest.mark.parametrize(("experts", "ranks"), [(32, 8), (30, 4), (6, 4), (64, 2)])

@@ -19,7 +19,7 @@ from moe_parallel.train.resolved_options import as_yaml
 from tests.marks import slow
 from tests.ranks import on_ranks
 from tests.reference import accuracy, load_plain, make_examples, mean_loss
-from tests.train.test_run import EXACT, EXAMPLES, job, write_rows
+from tests.train.jobs import EXACT, EXAMPLES, job, write_rows
 
 # Half of it is learned, and the other half gets worse as the model overfits.
 HELD_OUT = [*EXAMPLES[2:5], *make_examples(9, seed=1)]

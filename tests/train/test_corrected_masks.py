@@ -7,8 +7,8 @@ import pytest
 from moe_parallel import UsageError
 from moe_parallel.data import cache, conversations
 from tests.ranks import on_ranks
-from tests.train.test_resume import FORMAT_1, history
-from tests.train.test_run import EXACT, job
+from tests.train.jobs import EXACT, job
+from tests.train.resuming import FORMAT_1, history
 
 # The first release wrote this checkpoint after two of the four examples, and trained a turn whose loss_weight is 0.
 CHAT = FORMAT_1 / "chat"

@@ -32,10 +32,10 @@ from moe_parallel.planner import flops
 from moe_parallel.train import checkpointer, disk, trainer
 from moe_parallel.train.options import Options
 from moe_parallel.train.run import run
-from tests.conftest import ROOT
+from tests.paths import ROOT
 from tests.ranks import on_ranks
 from tests.reference import load_plain, make_examples, mean_loss
-from tests.train.test_run import EXACT, job, write_rows
+from tests.train.jobs import EXACT, job, write_rows
 
 ALWAYS = "--save_minutes 1e-9"
 FLAGS = "--max_steps 5 --learning_rate 1e-2"

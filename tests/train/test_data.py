@@ -18,7 +18,7 @@ from tests.data.reading import chat, write
 from tests.marks import slow
 from tests.ranks import on_ranks
 from tests.reference import load_plain, make_examples, mean_loss
-from tests.train.test_run import EXACT, EXAMPLES, job, write_rows
+from tests.train.jobs import EXACT, EXAMPLES, job, write_rows
 
 HELD_OUT = make_examples(7, seed=1)
 

@@ -24,13 +24,13 @@ from moe_parallel.distributed.process_group import join_process_group
 from moe_parallel.train import trainer
 from moe_parallel.train.data import read_data
 from moe_parallel.train.options import Options
-from tests.cli.test_inference import command
+from tests.cli.commands import command
 from tests.data.reading import write
 from tests.marks import slow
 from tests.ranks import on_gpus, on_ranks
 from tests.reference import whole
 from tests.releases import load_release, read_json, stored
-from tests.train.test_run import EXACT, job
+from tests.train.jobs import EXACT, job
 from tests.vision_models import FAMILIES, draw, drawn_rows, plain_inputs
 
 PROJECTOR = re.compile("merger|embed_vision")

@@ -11,7 +11,7 @@ from moe_parallel.planner.memory_plan import MemoryPlan
 from moe_parallel.train import options
 from tests.data.reading import chat, write
 from tests.ranks import on_ranks
-from tests.train.test_run import EXACT, job
+from tests.train.jobs import EXACT, job
 
 ROWS = [chat("u:Q", "a:" + "b" * size) for size in (1, 50, 90, 2, 3)]  # of 30, 79, 119, 31 and 32 tokens
 

@@ -13,8 +13,8 @@ from moe_parallel.train.model import may_merge
 from moe_parallel.train.options import Options
 from tests import tiny_models
 from tests.ranks import on_ranks
-from tests.train.test_resume import history, stopped_job, weights
-from tests.train.test_run import EXACT, job, write_rows
+from tests.train.jobs import EXACT, job, write_rows
+from tests.train.resuming import history, stopped_job, weights
 
 ACCUMULATED = "--per_device_train_batch_size 1 --gradient_accumulation_steps 4"
 RUNS = {

@@ -18,14 +18,14 @@ from moe_parallel.cli.verify.run import verify
 from moe_parallel.distributed.process_group import join_process_group
 from moe_parallel.train.options import Options
 from tests import tiny_models
-from tests.cli.test_command_line import finish
-from tests.cli.test_inference import command
-from tests.cli.test_verify import GRANITE
+from tests.cli.commands import command
+from tests.cli.processes import finish
 from tests.data.reading import chat, write
 from tests.marks import slow
 from tests.ranks import on_gpus, on_ranks
 from tests.reference import load_plain
-from tests.train.test_run import EXACT, job
+from tests.tiny_models import GRANITE
+from tests.train.jobs import EXACT, job
 
 KNOWN = len(tiny_models.tokenizer())
 SPARE, GROWN = "--add_special_tokens <a> <b>", "--add_special_tokens <a> <b> <c> --add_tokens <d>"

@@ -16,8 +16,8 @@ from moe_parallel.optim import loss_scaler
 from moe_parallel.train import output
 from tests.ranks import on_ranks
 from tests.reference import load_plain
-from tests.train.test_resume import history, names, weights
-from tests.train.test_run import EXACT, job, write_rows
+from tests.train.jobs import EXACT, job, write_rows
+from tests.train.resuming import history, names, weights
 
 OVERWRITE = "--overwrite_output_dir --max_steps 2"
 

@@ -18,13 +18,13 @@ from moe_parallel.cli.verify import quantized
 from moe_parallel.cli.verify.run import verify
 from moe_parallel.experts.frozen import frozen_weights
 from moe_parallel.train import expert_balancer
-from tests.checkpoint.test_dequantize import release
+from tests.checkpoint.quantized_sources import release
 from tests.marks import slow
 from tests.quantized_releases import WIDE
 from tests.ranks import on_ranks
 from tests.reference import load_plain, mean_loss
-from tests.train.test_resume import history, stopped_job, weights
-from tests.train.test_run import EXACT, EXAMPLES, job, write_rows
+from tests.train.jobs import EXACT, EXAMPLES, job, write_rows
+from tests.train.resuming import history, stopped_job, weights
 
 
 def straight_and_resumed(source, data, scratch, extra):
@@ -161,7 +161,7 @@ def test_8_bit_moments_move_with_experts_that_have_biases(saved, tmp_path):
 
 
 def in_a_trainer(kind, trained, out):
-    from tests.integrations.test_trainers import LORA, build, finish
+    from tests.integrations.trainers import LORA, build, finish
 
     extras = {"peft_config": LoraConfig(**LORA), "quantize_experts": trained.method}
     trainer = build(kind, trained.release, out, trainer=extras)
@@ -177,7 +177,7 @@ def in_a_trainer(kind, trained, out):
 @pytest.mark.slow
 @pytest.mark.parametrize(("kind", "form"), [("plain", "to nf4"), ("sft", "compressed int4"), ("dpo", "to fp8")])
 def test_a_trainer_logs_what_the_stock_one_does_on_the_twin(quantized_case, tmp_path, kind, form):
-    from tests.integrations.test_trainers import run_stock
+    from tests.integrations.trainers import run_stock
 
     trained = quantized_case(form)[0]
     ours = on_ranks(2, in_a_trainer, kind, trained, tmp_path / "ours")[0]

@@ -18,7 +18,7 @@ from moe_parallel.train.metrics import meters, reports, results_table
 from moe_parallel.train.metrics.expert_load import ExpertLoad
 from moe_parallel.train.options import Options
 from tests.ranks import on_ranks
-from tests.train.test_run import job, write_rows
+from tests.train.jobs import job, write_rows
 
 CPU = torch.device("cpu")
 

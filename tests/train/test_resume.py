@@ -1,9 +1,7 @@
 """Stopping a run, resuming it, and exporting its checkpoints."""
 
 import json
-import os
 import shutil
-import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -14,50 +12,21 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from safetensors.torch import load_file
 
 from moe_parallel import UsageError, cli
-from moe_parallel.checkpoint.output_dir import SERVER_FOLDERS
 from moe_parallel.checkpoint.resume import folder
 from moe_parallel.distributed import devices
 from moe_parallel.optim import loss_scaler
 from moe_parallel.train import launch, output, restarts, trainer
 from moe_parallel.train.options import Options
 from tests import tiny_models
+from tests.compiling import use_backend
 from tests.data.reading import chat, write
-from tests.parallel.test_simple_fsdp import use_backend
 from tests.ranks import on_ranks
 from tests.reference import load_plain, mean_loss
 from tests.releases import export_checkpoint
-from tests.train.test_run import EXACT, EXAMPLES, job, write_rows
-
-FORMAT_1 = Path(__file__).parents[1] / "format_1"
-
-
-def weights(out):
-    return {key: tensor for file in out.glob("*.safetensors") for key, tensor in load_file(file).items()}
-
-
-def history(out, keys=("step", "epoch", "loss", "grad_norm", "learning_rate")):
-    lines = map(json.loads, (out / "metrics.jsonl").read_text().splitlines())
-    return [[line[key] for key in keys] for line in lines if "step" in line]
-
-
-def names(out):
-    return sorted(path.name for path in out.iterdir() if path.is_dir() and path.name not in SERVER_FOLDERS)
-
-
-def stopped_job(step, *args):
-    """The last rank alone gets a signal during that step."""
-    take = trainer.Trainer.train_step
-
-    def signalled(self, batch):
-        if self.progress.step + 1 == step and dist.get_rank() == dist.get_world_size() - 1:
-            os.kill(os.getpid(), signal.SIGUSR1)
-        return take(self, batch)
-
-    with mock.patch.object(trainer.Trainer, "train_step", signalled), pytest.raises(launch.Stopped, match="SIGUSR1"):
-        job(*args)
+from tests.train.jobs import EXACT, EXAMPLES, job, write_rows
+from tests.train.resuming import FORMAT_1, history, names, stopped_job, weights
 
 
 def unbroken_and_broken(source, data, scratch, extra):

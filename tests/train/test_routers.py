@@ -14,7 +14,7 @@ from tests.marks import slow
 from tests.ranks import on_ranks
 from tests.reference import load_plain, mean_loss
 from tests.releases import export_checkpoint, stored
-from tests.train.test_run import EXACT, EXAMPLES, job, write_rows
+from tests.train.jobs import EXACT, EXAMPLES, job, write_rows
 
 RATE, Z_COEF, LEARNING_RATE, STEPS, BATCH = 0.02, 0.3, 1e-3, 3, 8
 FLAGS = f"{EXACT} --shuffle false --max_steps {STEPS} --learning_rate {LEARNING_RATE} --lr_scheduler_type constant "

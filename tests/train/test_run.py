@@ -1,7 +1,5 @@
 """The whole job, from flags to export."""
 
-import contextlib
-import io
 import json
 import shutil
 from pathlib import Path
@@ -14,33 +12,12 @@ from transformers import get_scheduler
 
 from moe_parallel import UsageError
 from moe_parallel.checkpoint.hf import load
-from moe_parallel.cli import args
 from moe_parallel.distributed import devices
-from moe_parallel.distributed.process_group import join_process_group
 from moe_parallel.optim import loss_scaler
 from moe_parallel.planner import flops, memory_plan
-from moe_parallel.train.options import Options
-from moe_parallel.train.run import run
 from tests.ranks import on_ranks
-from tests.reference import accuracy, load_plain, make_examples, mean_loss
-
-EXAMPLES = make_examples(20)
-EXACT = "--load_model_dtype float32 --mixed_precision no"
-
-
-def write_rows(path, examples=EXAMPLES):
-    rows = [{"input_ids": e.input_ids.tolist(), "labels": e.labels.tolist()} for e in examples]
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return path
-
-
-def job(folder, data, out, extra=""):
-    """Return the JSON lines and the notices."""
-    mock.patch.object(flops, "MEASURING_SECONDS", 0.01).start()
-    argv = ["--model_name_or_path", str(folder), "--data_path", str(data), "--output_dir", str(out), *extra.split()]
-    with contextlib.redirect_stdout(io.StringIO()) as lines, contextlib.redirect_stderr(io.StringIO()) as notices:
-        run(args.parse(Options, argv), join_process_group(), args.config_files(argv))
-    return [json.loads(line) for line in lines.getvalue().splitlines()], notices.getvalue()
+from tests.reference import accuracy, load_plain, mean_loss
+from tests.train.jobs import EXAMPLES, job, write_rows
 
 
 @pytest.mark.parametrize(

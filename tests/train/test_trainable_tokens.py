@@ -16,7 +16,7 @@ from tests import tiny_models
 from tests.ranks import on_ranks
 from tests.reference import load_plain
 from tests.releases import read_json
-from tests.train.test_run import EXACT, job
+from tests.train.jobs import EXACT, job
 
 END = 3  # the chat template's <end>, which is a target. <turn>, before it in the vocabulary, is none.
 CHATS = [{"question": f"{n} and {n}?", "answer": str(2 * n)} for n in range(8)]
