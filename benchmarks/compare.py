@@ -22,10 +22,10 @@ import torch
 from settings import OURS, PADDED, Settings
 from shapes import SHAPES, save_shape
 
-from moe_parallel.checkpoint.hf.files import read_config, read_tokenizer
 from moe_parallel.cli import args
 from moe_parallel.distributed.allocator import with_allocator_settings
 from moe_parallel.errors import UsageError, logger
+from moe_parallel.pretrained.files import read_config, read_tokenizer
 from moe_parallel.train.data import read_data
 from moe_parallel.train.options import Options
 

@@ -28,13 +28,13 @@ from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 from trl import DPOConfig, DPOTrainer
 
-from moe_parallel.checkpoint.hf.files import read_config
 from moe_parallel.cli import args
 from moe_parallel.config import DtypePolicy
 from moe_parallel.distributed.allocator import with_allocator_settings
 from moe_parallel.errors import UsageError, logger
 from moe_parallel.integrations import MoEDPOTrainer
 from moe_parallel.models.build import truncate
+from moe_parallel.pretrained.files import read_config
 from moe_parallel.train.options import DEFAULT_MODEL, flag
 
 OURS = "moe_parallel"

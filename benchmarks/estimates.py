@@ -30,8 +30,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from moe_parallel.apply import load_pretrained, settle_dtypes
-from moe_parallel.checkpoint.hf.files import has_local_weights
-from moe_parallel.checkpoint.hf.frozen_experts import released_formats
 from moe_parallel.cli import args
 from moe_parallel.config import DtypePolicy
 from moe_parallel.distributed.process_group import gather_objects, join_process_group
@@ -49,6 +47,8 @@ from moe_parallel.parallel.fsdp import reshard
 from moe_parallel.planner import memory as estimate
 from moe_parallel.planner.profile import ModelProfile, Workload, ranks_per_token
 from moe_parallel.planner.traffic import traffic
+from moe_parallel.pretrained.files import has_local_weights
+from moe_parallel.pretrained.frozen_experts import released_formats
 from moe_parallel.state import get_state
 from moe_parallel.train.launch import run_rank
 from moe_parallel.train.model import build_trainable, name_model, shard_for_run

@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM
 
 from moe_parallel.cli.verify.run import save_random_model, verify
 from moe_parallel.distributed.process_group import join_process_group
-from moe_parallel.run_files import METRICS
+from moe_parallel.files.names import METRICS
 from moe_parallel.train.options import Options
 from moe_parallel.train.run import run
 

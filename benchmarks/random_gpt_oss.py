@@ -11,8 +11,8 @@ import torch
 from shapes import MXFP4, released_config
 from torch import Tensor, nn
 
-from moe_parallel.checkpoint.hf.export import MAX_SHARD_BYTES
-from moe_parallel.checkpoint.hf.writer import write_shards
+from moe_parallel.export.save import MAX_SHARD_BYTES
+from moe_parallel.export.writer import write_shards
 from moe_parallel.models.build import build_empty
 
 _EXPONENT = 127 - 9  # of every scale, which gives the weights a deviation near that of the others

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from moe_kernels.trials import random_weight
 from moe_parallel.apply import load_pretrained
-from moe_parallel.checkpoint.hf.frozen_experts import allocate
 from moe_parallel.data.examples import Example
 from moe_parallel.data.loader import Loader
 from moe_parallel.data.packing import Unpacked
@@ -21,6 +20,7 @@ from moe_parallel.models.layers import find_layers
 from moe_parallel.models.packing import packing_unsupported_reason
 from moe_parallel.models.structure import find_routers
 from moe_parallel.models.wrappers import base_frozen_weights, base_tensors, unwrap
+from moe_parallel.pretrained.frozen_experts import allocate
 from moe_parallel.state import get_state
 
 _STD = 0.005

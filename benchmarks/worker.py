@@ -23,18 +23,18 @@ from transformers import AutoModelForCausalLM
 from transformers.distributed import DistributedConfig
 
 from moe_parallel import Layout, UsageError, _compat, clip_grad_norm_
+from moe_parallel.adapters import add_adapters
 from moe_parallel.apply import load_pretrained, parallelize_model
-from moe_parallel.checkpoint.hf.files import read_config
-from moe_parallel.checkpoint.hf.pretrained import build_model
 from moe_parallel.config import DtypePolicy, ParallelConfig
 from moe_parallel.data.examples import Example
 from moe_parallel.data.loader import Loader, collate
 from moe_parallel.data.packing import Unpacked
-from moe_parallel.lora.prepare import add_adapters
 from moe_parallel.loss.causal_lm import model_inputs
 from moe_parallel.models.build import truncate
 from moe_parallel.models.layers import find_layers
 from moe_parallel.planner.flops import FlopCounter, peak_flops
+from moe_parallel.pretrained.build import build_model
+from moe_parallel.pretrained.files import read_config
 from moe_parallel.train.launch import run_rank
 from moe_parallel.train.options import Options
 from moe_parallel.train.trainer import Trainer

@@ -7,13 +7,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from moe_parallel.adapters import prepare_peft
     from moe_parallel.api import get_moe_kwargs, load_model, parallelize, shard_moe
-    from moe_parallel.checkpoint.hf.export import save_pretrained
-    from moe_parallel.checkpoint.hf.stream import iter_hf_weights
-    from moe_parallel.checkpoint.resume.state import load_checkpoint, save_checkpoint
+    from moe_parallel.checkpoint.state import load_checkpoint, save_checkpoint
     from moe_parallel.distributed.layout import Layout
     from moe_parallel.errors import MoeParallelWarning, UsageError
-    from moe_parallel.lora.prepare import prepare_peft
+    from moe_parallel.export.save import save_pretrained
+    from moe_parallel.export.stream import iter_hf_weights
     from moe_parallel.loss.causal_lm import causal_lm_loss
     from moe_parallel.loss.logprobs import token_logprobs
     from moe_parallel.optim.adamw import AdamW
@@ -32,16 +32,16 @@ _HOMES = {
     "causal_lm_loss": "loss.causal_lm",
     "clip_grad_norm_": "optim.grad_norm",
     "get_moe_kwargs": "api",
-    "iter_hf_weights": "checkpoint.hf.stream",
-    "load_checkpoint": "checkpoint.resume.state",
+    "iter_hf_weights": "export.stream",
+    "load_checkpoint": "checkpoint.state",
     "load_model": "api",
     "no_sync": "parallel.fsdp",
     "parallelize": "api",
-    "prepare_peft": "lora.prepare",
+    "prepare_peft": "adapters",
     "record_routing": "routing.record",
     "replay_routing": "routing.replay",
-    "save_checkpoint": "checkpoint.resume.state",
-    "save_pretrained": "checkpoint.hf.export",
+    "save_checkpoint": "checkpoint.state",
+    "save_pretrained": "export.save",
     "shard_moe": "api",
     "token_logprobs": "loss.logprobs",
 }

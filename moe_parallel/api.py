@@ -11,14 +11,13 @@ from torch.distributed import DeviceMesh
 from transformers import PretrainedConfig
 
 from moe_kernels import BACKEND_NAMES
+from moe_parallel.adapters import add_adapters, set_adapter_dtype
 from moe_parallel.apply import (
     load_pretrained,
     parallelize_experts,
     parallelize_model,
     require_unsharded,
 )
-from moe_parallel.checkpoint.hf.own_code import may_shard_experts, uses_own_code
-from moe_parallel.checkpoint.hf.pretrained import PathLike, build_model, prepare_meta_weights
 from moe_parallel.config import DtypePolicy, ParallelConfig, as_offloads
 from moe_parallel.distributed.layout import Layout
 from moe_parallel.distributed.process_group import join_process_group
@@ -26,10 +25,11 @@ from moe_parallel.errors import UsageError, either, spelled_as
 from moe_parallel.experts.find import find_experts, require_shardable
 from moe_parallel.experts.spec import ExpertsSpec
 from moe_parallel.lora.fit import fit_adapter
-from moe_parallel.lora.formats import open_adapter
-from moe_parallel.lora.prepare import add_adapters, set_adapter_dtype
 from moe_parallel.models.wrappers import Model
 from moe_parallel.optim.rounding_guard import refuse_nearest_rounding
+from moe_parallel.pretrained.adapter import open_adapter
+from moe_parallel.pretrained.build import PathLike, build_model, prepare_meta_weights
+from moe_parallel.pretrained.own_code import may_shard_experts, uses_own_code
 from moe_parallel.state import get_state
 
 

@@ -23,10 +23,6 @@ from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 from transformers import PreTrainedModel
 
 from moe_parallel import _compat
-from moe_parallel.checkpoint.hf.files import has_local_weights, require_same_config
-from moe_parallel.checkpoint.hf.frozen_experts import fill_frozen_weights, released_formats
-from moe_parallel.checkpoint.hf.load import LoadPlan, load_weights, plan_load
-from moe_parallel.checkpoint.hf.weights import HFWeights
 from moe_parallel.config import ParallelConfig
 from moe_parallel.distributed.agreement import (
     raise_on_all_ranks,
@@ -44,8 +40,8 @@ from moe_parallel.experts.find import count_experts, find_experts, require_shard
 from moe_parallel.experts.frozen import frozen_weights
 from moe_parallel.experts.module import ShardedExperts, common_intermediate_size, sharded_experts, swap_experts
 from moe_parallel.experts.storage import Released, apply_storage, check_storage, note_other_base, start_streaming
-from moe_parallel.lora.fingerprint import require_same_base
-from moe_parallel.lora.formats import Adapter, check_adapter, load_adapter, require_same_adapter
+from moe_parallel.export.fingerprint import require_same_base
+from moe_parallel.lora.formats import check_adapter, load_adapter
 from moe_parallel.lora.init import init_adapters, share_new_weights
 from moe_parallel.models.build import float32_names, main_dtype, retype
 from moe_parallel.models.layers import layer_configs
@@ -73,6 +69,11 @@ from moe_parallel.parallel.unused_parameters import tie_unused_parameters
 from moe_parallel.planner.defaults import plan_run
 from moe_parallel.planner.gpus import gpu_of
 from moe_parallel.planner.memory_plan import MemoryPlan
+from moe_parallel.pretrained.adapter import Adapter, require_same_adapter
+from moe_parallel.pretrained.files import has_local_weights, require_same_config
+from moe_parallel.pretrained.frozen_experts import fill_frozen_weights, released_formats
+from moe_parallel.pretrained.load import LoadPlan, load_weights, plan_load
+from moe_parallel.pretrained.weights import HFWeights
 from moe_parallel.state import get_state, is_adapted, require_no_stock_peft, states_in
 
 Experts = dict[str, nn.Module]  # by name

@@ -17,13 +17,13 @@ from moe_parallel.models.wrappers import pretrained_in, unwrap
 
 if TYPE_CHECKING:
     from moe_kernels.streaming import WeightStream
-    from moe_parallel.checkpoint.hf.origin import Origin
     from moe_parallel.experts.frozen import Quantization
-    from moe_parallel.lora.formats import Facts
     from moe_parallel.models.probe import Findings
     from moe_parallel.parallel.compile import Compiler
     from moe_parallel.parallel.tensor import VocabShard
     from moe_parallel.planner.memory_plan import MemoryPlan
+    from moe_parallel.pretrained.adapter import Facts
+    from moe_parallel.pretrained.origin import Origin
 
 _ATTRIBUTE = "_moe_parallel_state"
 

@@ -18,10 +18,10 @@ from transformers import TrainingArguments
 from moe_parallel import UsageError, cli
 from moe_parallel.cli import args
 from moe_parallel.errors import logger
+from moe_parallel.files.names import cache_folder
 from moe_parallel.integrations import MoETrainer
 from moe_parallel.planner import flops
 from moe_parallel.redaction import redact
-from moe_parallel.run_files import cache_folder
 from moe_parallel.train.options import Options
 from tests.ranks import on_ranks
 from tests.serving.mock_hub import TOKEN, running_hub, talking_to

@@ -1,1 +1,1 @@
-"""Weights on disk: Hugging Face folders in `hf`, and our resumable format in `resume`."""
+"""Our checkpoint format, from which a run resumes at any layout."""

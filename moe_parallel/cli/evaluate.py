@@ -6,14 +6,14 @@ from datetime import datetime
 
 import torch
 
-from moe_parallel.checkpoint.hf.files import read_config
-from moe_parallel.checkpoint.hf.own_code import uses_own_code
 from moe_parallel.cli.inference import find_subject, load_subject
 from moe_parallel.cli.options import EvalOptions
 from moe_parallel.distributed.agreement import raise_on_all_ranks
 from moe_parallel.distributed.process_group import gather_objects, get_rank
 from moe_parallel.errors import UsageError, spelled_as
 from moe_parallel.models.vocabulary import vocabulary_size
+from moe_parallel.pretrained.files import read_config
+from moe_parallel.pretrained.own_code import uses_own_code
 from moe_parallel.train.batching import evaluation_loaders
 from moe_parallel.train.data import DataReader
 from moe_parallel.train.evaluation import evaluate

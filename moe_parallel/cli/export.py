@@ -11,39 +11,34 @@ from peft import PeftModel
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from moe_parallel.checkpoint.hf.export import export_adapter, export_model
-from moe_parallel.checkpoint.hf.files import (
-    HubFailure,
-    read_config,
-    read_generation_config,
-    read_tokenizer,
-    stated_dtype,
-)
-from moe_parallel.checkpoint.hf.frozen_experts import block_reader, requantizing_readers
-from moe_parallel.checkpoint.hf.load import LoadPlan, plan_load, read_box, trace_origin
-from moe_parallel.checkpoint.hf.pretrained import build_model
-from moe_parallel.checkpoint.hf.source import find_origin, find_source
-from moe_parallel.checkpoint.hf.stream import Weights, stored_keys
-from moe_parallel.checkpoint.hf.weights import HFWeights
-from moe_parallel.checkpoint.output_dir import check_output_dir, replacing_model, require_no_files_of_the_user
-from moe_parallel.checkpoint.resume.folder import CheckpointReader
-from moe_parallel.checkpoint.resume.state import WEIGHTS
+from moe_parallel.adapters import add_adapters
+from moe_parallel.checkpoint.folder import CheckpointReader
+from moe_parallel.checkpoint.state import WEIGHTS
 from moe_parallel.cli.options import ExportOptions
 from moe_parallel.cli.trained import Trained
 from moe_parallel.distributed.agreement import Lockstep
 from moe_parallel.distributed.shards import Box
 from moe_parallel.errors import UsageError, logger, require_bitsandbytes
-from moe_parallel.lora.fingerprint import require_same_base
+from moe_parallel.export.fingerprint import require_same_base
+from moe_parallel.export.merge import merged_tensors, with_deltas
+from moe_parallel.export.save import export_adapter, export_model
+from moe_parallel.export.server_forms import AdapterForm
+from moe_parallel.export.serving.deliver import deliver
+from moe_parallel.export.serving.description import Export
+from moe_parallel.export.serving.upload import open_repository
+from moe_parallel.export.stream import Weights, stored_keys
+from moe_parallel.files.model_folder import check_output_dir, replacing_model, require_no_files_of_the_user
 from moe_parallel.lora.fit import fit_adapter
-from moe_parallel.lora.formats import Adapter, load_adapter, open_adapter
-from moe_parallel.lora.merge import merged_tensors, with_deltas
-from moe_parallel.lora.prepare import add_adapters
-from moe_parallel.lora.server_forms import AdapterForm
+from moe_parallel.lora.formats import load_adapter
 from moe_parallel.models.build import materialize, retype
 from moe_parallel.models.wrappers import saved_copies
-from moe_parallel.serving.deliver import deliver
-from moe_parallel.serving.export import Export
-from moe_parallel.serving.hub import open_repository
+from moe_parallel.pretrained.adapter import Adapter, open_adapter
+from moe_parallel.pretrained.build import build_model
+from moe_parallel.pretrained.files import HubFailure, read_config, read_generation_config, read_tokenizer, stated_dtype
+from moe_parallel.pretrained.frozen_experts import block_reader, requantizing_readers
+from moe_parallel.pretrained.load import LoadPlan, plan_load, read_box, trace_origin
+from moe_parallel.pretrained.source import find_origin, find_source
+from moe_parallel.pretrained.weights import HFWeights
 from moe_parallel.state import get_state
 
 _CPU = torch.device("cpu")

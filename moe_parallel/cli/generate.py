@@ -5,7 +5,6 @@ from datetime import datetime
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from moe_parallel.checkpoint.hf.configs import stop_tokens_of
 from moe_parallel.cli.inference import find_subject, load_subject
 from moe_parallel.cli.options import GenerateOptions
 from moe_parallel.cli.terminal import printable
@@ -16,6 +15,7 @@ from moe_parallel.distributed.agreement import raise_on_all_ranks
 from moe_parallel.distributed.process_group import gather_objects, get_rank
 from moe_parallel.errors import UsageError, logger, spelled_as
 from moe_parallel.experts.module import sharded_experts
+from moe_parallel.export.configs import stop_tokens_of
 from moe_parallel.models.wrappers import Model, unwrap
 from moe_parallel.parallel.fsdp import keep_unsharded
 from moe_parallel.planner.memory_plan import usable_bytes

@@ -7,24 +7,24 @@ from pathlib import Path
 import torch
 from peft.utils import CONFIG_NAME
 
+from moe_parallel.adapters import add_adapters
 from moe_parallel.apply import load_pretrained, parallelize_model
-from moe_parallel.checkpoint.hf.files import has_tokenizer, read_generation_config
-from moe_parallel.checkpoint.hf.own_code import may_shard_experts, uses_own_code
-from moe_parallel.checkpoint.hf.pretrained import build_model
-from moe_parallel.checkpoint.resume.ownership import MANIFEST
-from moe_parallel.checkpoint.resume.state import restore
+from moe_parallel.checkpoint.ownership import MANIFEST
+from moe_parallel.checkpoint.state import restore
 from moe_parallel.cli.options import EvalOptions, GenerateOptions
 from moe_parallel.cli.trained import Trained
 from moe_parallel.distributed.agreement import raise_on_all_ranks
 from moe_parallel.distributed.layout import as_flags
 from moe_parallel.errors import UsageError, logger
 from moe_parallel.experts.storage import note_other_base
+from moe_parallel.files.names import SHARDED
 from moe_parallel.lora.fit import for_whole_class
-from moe_parallel.lora.formats import Adapter
-from moe_parallel.lora.prepare import add_adapters
 from moe_parallel.models.build import materialize
 from moe_parallel.models.wrappers import Model
-from moe_parallel.run_files import SHARDED
+from moe_parallel.pretrained.adapter import Adapter
+from moe_parallel.pretrained.build import build_model
+from moe_parallel.pretrained.files import has_tokenizer, read_generation_config
+from moe_parallel.pretrained.own_code import may_shard_experts, uses_own_code
 from moe_parallel.state import get_state
 from moe_parallel.train.model import name_model
 from moe_parallel.train.parallel_config import parallel_config

@@ -11,10 +11,6 @@ from typing import Any, NamedTuple
 import torch
 
 from moe_parallel.apply import model_sizes, settle_dtypes
-from moe_parallel.checkpoint.hf.files import has_local_weights
-from moe_parallel.checkpoint.hf.frozen_experts import released_formats
-from moe_parallel.checkpoint.hf.load import plan_load
-from moe_parallel.checkpoint.hf.weights import HFWeights
 from moe_parallel.cli import args
 from moe_parallel.distributed.layout import DEGREES, SWITCHES, Layout, as_flags, possible_layouts, resolve_layout
 from moe_parallel.errors import UsageError, either, spelled_as
@@ -36,6 +32,10 @@ from moe_parallel.planner.savers import WayToFit, cheapest_savers
 from moe_parallel.planner.step_counts import count_step
 from moe_parallel.planner.timing import Setting, expected_imbalance, step_time
 from moe_parallel.planner.traffic import traffic
+from moe_parallel.pretrained.files import has_local_weights
+from moe_parallel.pretrained.frozen_experts import released_formats
+from moe_parallel.pretrained.load import plan_load
+from moe_parallel.pretrained.weights import HFWeights
 from moe_parallel.train.batching import check_packing
 from moe_parallel.train.data import warn_of_context
 from moe_parallel.train.export import adapter_bytes

@@ -8,17 +8,17 @@ from peft import PeftModel
 from peft.utils import CONFIG_NAME
 from transformers import PreTrainedModel
 
-from moe_parallel.checkpoint.hf.files import has_tokenizer
-from moe_parallel.checkpoint.hf.pretrained import build_model
-from moe_parallel.checkpoint.resume.folder import CheckpointReader
-from moe_parallel.checkpoint.resume.state import WEIGHTS, misfits, stored_quantization
+from moe_parallel.adapters import add_adapters
+from moe_parallel.checkpoint.folder import CheckpointReader
+from moe_parallel.checkpoint.state import WEIGHTS, misfits, stored_quantization
 from moe_parallel.errors import UsageError, some
 from moe_parallel.experts.find import expert_weights
 from moe_parallel.experts.frozen import Quantization
-from moe_parallel.lora.formats import read_adapter_config
-from moe_parallel.lora.prepare import add_adapters
+from moe_parallel.files.names import SHARDED
 from moe_parallel.models.wrappers import unwrap
-from moe_parallel.run_files import SHARDED
+from moe_parallel.pretrained.adapter import read_adapter_config
+from moe_parallel.pretrained.build import build_model
+from moe_parallel.pretrained.files import has_tokenizer
 from moe_parallel.state import get_state
 
 

@@ -21,8 +21,8 @@ from moe_parallel.data.report import Report
 from moe_parallel.data.sources import Source
 from moe_parallel.data.text_files import ReadOptions
 from moe_parallel.errors import UsageError, first_line, logger
-from moe_parallel.partial_files import claimed, partial_path, remove_abandoned
-from moe_parallel.run_files import cache_folder
+from moe_parallel.files.names import cache_folder
+from moe_parallel.files.partial import claimed, partial_path, remove_abandoned
 
 _TOKENS = pa.list_(pa.int32())
 _OF_AN_IMAGE = {"data": pa.large_binary(), "start": pa.int32(), "stop": pa.int32()}

@@ -13,7 +13,7 @@ import xxhash
 
 from moe_parallel.data.rows import BrokenRow
 from moe_parallel.errors import first_line, writing_to
-from moe_parallel.run_files import cache_folder
+from moe_parallel.files.names import cache_folder
 
 MOST_BYTES = 2**28
 _TIMEOUT_SECONDS = 60

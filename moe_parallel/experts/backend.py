@@ -12,10 +12,10 @@ from moe_parallel.config import USUAL_TOKENS, ParallelConfig
 from moe_parallel.distributed.process_group import gather_objects
 from moe_parallel.errors import UsageError, setting, warn
 from moe_parallel.experts.module import sharded_experts
+from moe_parallel.files.timings import remembered_seconds
 from moe_parallel.models.structure import top_k_of
 from moe_parallel.models.wrappers import pretrained_in
 from moe_parallel.state import get_state
-from moe_parallel.timings import remembered_seconds
 
 
 def require_backend(config: ParallelConfig, device: torch.device, dtype: torch.dtype) -> None:

@@ -19,17 +19,17 @@ from transformers import TrainingArguments
 from transformers.trainer import TRAINER_STATE_NAME, TRAINING_ARGS_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
-from moe_parallel.checkpoint.hf.export import export_adapter, save_pretrained
-from moe_parallel.checkpoint.output_dir import CARD, SERVER_FOLDERS
-from moe_parallel.checkpoint.resume.state import load_checkpoint, save_checkpoint
+from moe_parallel.checkpoint.state import load_checkpoint, save_checkpoint
 from moe_parallel.distributed.process_group import gather_objects
 from moe_parallel.errors import UsageError
+from moe_parallel.export.save import export_adapter, save_pretrained
+from moe_parallel.export.server_forms import AdapterForm
+from moe_parallel.export.serving.public import is_hub_name, public_name, without_local_paths
+from moe_parallel.files.model_folder import CARD, SERVER_FOLDERS
+from moe_parallel.files.names import SHARDED
 from moe_parallel.integrations.reference import load_reference, save_reference
-from moe_parallel.lora.server_forms import AdapterForm
 from moe_parallel.models.wrappers import Model, pretrained_in
 from moe_parallel.redaction import is_secret, without_secrets
-from moe_parallel.run_files import SHARDED
-from moe_parallel.serving.public import is_hub_name, public_name, without_local_paths
 from moe_parallel.state import is_adapted
 
 

@@ -10,9 +10,8 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 from transformers import PreTrainedModel, TrainingArguments
 
+from moe_parallel.adapters import add_adapters
 from moe_parallel.apply import apply_to_sharded, is_sharded, load_pretrained, parallelize_model, require_unsharded
-from moe_parallel.checkpoint.hf.own_code import uses_own_code
-from moe_parallel.checkpoint.hf.pretrained import build_model, prepare_meta_weights
 from moe_parallel.config import DtypePolicy, ParallelConfig
 from moe_parallel.distributed.layout import Layout
 from moe_parallel.distributed.meshes import Meshes
@@ -20,9 +19,10 @@ from moe_parallel.distributed.process_group import join_process_group
 from moe_parallel.errors import UsageError, some
 from moe_parallel.experts.find import find_experts
 from moe_parallel.integrations.reference import copy_weights
-from moe_parallel.lora.prepare import add_adapters
 from moe_parallel.models.wrappers import Model, base_frozen_weights, pretrained_in, unwrap
 from moe_parallel.parallel.fsdp import reshard
+from moe_parallel.pretrained.build import build_model, prepare_meta_weights
+from moe_parallel.pretrained.own_code import uses_own_code
 from moe_parallel.state import get_state
 
 # The second is the name in older releases of transformers.

@@ -8,7 +8,7 @@ import torch
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
-from moe_parallel.checkpoint.resume.state import load_checkpoint, save_checkpoint
+from moe_parallel.checkpoint.state import load_checkpoint, save_checkpoint
 from moe_parallel.distributed.shards import fill_from, local
 from moe_parallel.errors import warn
 from moe_parallel.models.attention import attention_of

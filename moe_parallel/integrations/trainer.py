@@ -16,7 +16,6 @@ from torch import Tensor
 from transformers import Trainer, TrainingArguments
 
 from moe_parallel import _compat
-from moe_parallel.checkpoint.hf.own_code import may_shard_experts
 from moe_parallel.config import as_offloads
 from moe_parallel.distributed.layout import Layout
 from moe_parallel.errors import UsageError, warn
@@ -43,6 +42,7 @@ from moe_parallel.optim.adamw_8bit import new_adamw
 from moe_parallel.optim.grad_norm import clip_grad_norm_
 from moe_parallel.optim.groups import by_mesh
 from moe_parallel.parallel.fsdp import reshard
+from moe_parallel.pretrained.own_code import may_shard_experts
 from moe_parallel.state import get_state
 
 # Others look at a whole matrix, or keep state that does not follow its shards.

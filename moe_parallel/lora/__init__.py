@@ -1,1 +1,1 @@
-"""LoRA through PEFT: a config's targets, the adapters' initialization, their stored format, and merging."""
+"""LoRA through PEFT: a config's targets, the adapters' initialization, and reading an adapter of any form."""

@@ -12,20 +12,21 @@ from peft import LoraConfig
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from moe_parallel.checkpoint.hf.files import read_config
-from moe_parallel.checkpoint.hf.keys import Conversion, default_keys, key_renamer
-from moe_parallel.checkpoint.hf.own_code import uses_own_code
 from moe_parallel.errors import some, warn
 from moe_parallel.experts.find import count_experts, find_experts, has_interface
 from moe_parallel.experts.spec import ExpertsSpec
 from moe_parallel.lora.factors import Factors, join_rows
-from moe_parallel.lora.formats import PREFIX, Adapter, View, misfit, to_peft
+from moe_parallel.lora.formats import to_peft
 from moe_parallel.lora.per_expert import EXPERT, MIXTRAL_NAMES, module_of, projection_rows
 from moe_parallel.lora.servers import DELTA_NET_PARTS, delta_net_rows
 from moe_parallel.lora.targets import Size, explicit_config, find_targets, require_supported, size_of
 from moe_parallel.models.build import build_empty
 from moe_parallel.models.classes import TwoClasses, find_two_classes
 from moe_parallel.models.vocabulary import vocabulary_size
+from moe_parallel.pretrained.adapter import PREFIX, Adapter, View, misfit
+from moe_parallel.pretrained.files import read_config
+from moe_parallel.pretrained.keys import Conversion, default_keys, key_renamer
+from moe_parallel.pretrained.own_code import uses_own_code
 
 _FACTOR = re.compile(r"(.*)\.lora_(?:([AB])\.weight|embedding_([AB]))")
 _WHOLE_TOKEN_LAYER = re.compile(r"\.(embed_tokens|embeddings|lm_head)(\.token_adapter)?(\.base_layer)?\.weight$")

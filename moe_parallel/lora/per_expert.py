@@ -12,10 +12,10 @@ from collections.abc import Iterable, Iterator
 import torch
 from transformers import PreTrainedModel
 
-from moe_parallel.checkpoint.hf.keys import Conversion, KeyMap
 from moe_parallel.errors import UsageError, some
 from moe_parallel.experts.spec import ExpertsSpec
 from moe_parallel.lora.factors import Factors, join_rows
+from moe_parallel.pretrained.keys import Conversion, KeyMap
 
 MIXTRAL_NAMES = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 # Of a module's name: what comes before the expert's number, that number, and the projection.

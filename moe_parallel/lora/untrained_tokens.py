@@ -9,10 +9,10 @@ from collections.abc import Collection
 import torch
 from transformers import PreTrainedModel
 
-from moe_parallel.checkpoint.hf.load import read_rows, trace_origin
-from moe_parallel.checkpoint.hf.samples import spread
-from moe_parallel.checkpoint.hf.weights import HFWeights
 from moe_parallel.models.wrappers import base_tensors
+from moe_parallel.pretrained.load import read_rows, trace_origin
+from moe_parallel.pretrained.samples import spread
+from moe_parallel.pretrained.weights import HFWeights
 
 _SAMPLED_ROWS = 512
 _LAST_ROWS = 64  # which are often spare

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from moe_parallel.checkpoint.resume.folder import CheckpointReader
+from moe_parallel.checkpoint.folder import CheckpointReader
 from moe_parallel.errors import UsageError, either, logger
 from moe_parallel.train.options import Options
 from moe_parallel.train.resume import Resume

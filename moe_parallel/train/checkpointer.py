@@ -13,13 +13,13 @@ from typing import Any, Literal, NamedTuple
 from torch.optim import Optimizer
 from transformers import PreTrainedTokenizerBase
 
-from moe_parallel.checkpoint.resume.folder import CheckpointWriter
-from moe_parallel.checkpoint.resume.state import start_saving
+from moe_parallel.checkpoint.folder import CheckpointWriter
+from moe_parallel.checkpoint.state import start_saving
 from moe_parallel.distributed.agreement import raise_on_all_ranks
 from moe_parallel.distributed.process_group import gather_objects
 from moe_parallel.errors import UsageError, logger
+from moe_parallel.files.names import METRICS
 from moe_parallel.models.wrappers import Model
-from moe_parallel.run_files import METRICS
 from moe_parallel.train.command import Command
 from moe_parallel.train.disk import DiskNeeds, bytes_in
 from moe_parallel.train.launch import STOP_SIGNALS

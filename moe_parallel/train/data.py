@@ -17,8 +17,6 @@ import torch.distributed as dist
 import xxhash
 from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
-from moe_parallel.checkpoint.hf.files import read_config
-from moe_parallel.checkpoint.hf.own_code import uses_own_code
 from moe_parallel.data import cache
 from moe_parallel.data.encoding import Encoder
 from moe_parallel.data.examples import Examples
@@ -33,9 +31,11 @@ from moe_parallel.distributed.agreement import raise_on_all_ranks, require_same_
 from moe_parallel.distributed.devices import usable_cores
 from moe_parallel.distributed.process_group import gather_objects
 from moe_parallel.errors import UsageError, logger, some
-from moe_parallel.lora.formats import Adapter
 from moe_parallel.models.adaptive_rope import context_length
 from moe_parallel.models.vocabulary import vocabulary_size
+from moe_parallel.pretrained.adapter import Adapter
+from moe_parallel.pretrained.files import read_config
+from moe_parallel.pretrained.own_code import uses_own_code
 from moe_parallel.train.images import check_images, images_of
 from moe_parallel.train.options import Options
 from moe_parallel.train.tokenizer import configured_tokenizer, tokenizer_source

@@ -5,19 +5,19 @@ from pathlib import Path
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from moe_parallel.checkpoint.hf.export import export_adapter, export_model
-from moe_parallel.checkpoint.hf.side_files import fetch_side_files
-from moe_parallel.checkpoint.hf.source import find_source, source_name
-from moe_parallel.checkpoint.hf.stream import Weights, sharded_weights
-from moe_parallel.checkpoint.output_dir import replacing_model
 from moe_parallel.distributed.agreement import raise_on_all_ranks
 from moe_parallel.distributed.process_group import get_rank
-from moe_parallel.lora.convert import empty_adapter
-from moe_parallel.lora.merge import find_deltas
-from moe_parallel.lora.server_forms import AdapterForm, adapter_folders, count_bytes
+from moe_parallel.export.adapter_forms import empty_adapter
+from moe_parallel.export.merge import find_deltas
+from moe_parallel.export.save import export_adapter, export_model
+from moe_parallel.export.server_forms import AdapterForm, adapter_folders, count_bytes
+from moe_parallel.export.serving.description import Export
+from moe_parallel.export.serving.upload import Repository, open_repository
+from moe_parallel.export.stream import Weights, sharded_weights
+from moe_parallel.files.model_folder import replacing_model
 from moe_parallel.models.wrappers import Model, unwrap
-from moe_parallel.serving.export import Export
-from moe_parallel.serving.hub import Repository, open_repository
+from moe_parallel.pretrained.side_files import fetch_side_files
+from moe_parallel.pretrained.source import find_source, source_name
 from moe_parallel.state import get_state
 from moe_parallel.train.options import Options
 

@@ -4,17 +4,17 @@ import contextlib
 import dataclasses
 from pathlib import Path
 
-from moe_parallel.checkpoint.hf.load import read_box
-from moe_parallel.checkpoint.resume.folder import CheckpointReader
-from moe_parallel.checkpoint.resume.state import WEIGHTS, restore
+from moe_parallel.checkpoint.folder import CheckpointReader
+from moe_parallel.checkpoint.state import WEIGHTS, restore
 from moe_parallel.data.loader import Loader
 from moe_parallel.distributed.agreement import raise_on_all_ranks
 from moe_parallel.distributed.shards import local_pieces
 from moe_parallel.errors import UsageError, logger
+from moe_parallel.export.serving.deliver import deliver
+from moe_parallel.export.serving.description import Export
+from moe_parallel.export.serving.upload import Repository
 from moe_parallel.models.wrappers import base_tensors, unwrap
-from moe_parallel.serving.deliver import deliver
-from moe_parallel.serving.export import Export
-from moe_parallel.serving.hub import Repository
+from moe_parallel.pretrained.load import read_box
 from moe_parallel.train.checkpointer import Checkpointer
 from moe_parallel.train.export import export_run, training_facts
 from moe_parallel.train.output import OutputFolder

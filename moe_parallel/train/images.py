@@ -9,7 +9,6 @@ from typing import Any
 from torch import nn
 from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
-from moe_parallel.checkpoint.hf.processor import processor_signature, read_processor
 from moe_parallel.data.examples import Example, Examples
 from moe_parallel.data.images import Images, stamp_of
 from moe_parallel.data.loader import Batch
@@ -23,6 +22,7 @@ from moe_parallel.models.vision import (
     vision_modules,
 )
 from moe_parallel.models.wrappers import Model, unwrap
+from moe_parallel.pretrained.processor import processor_signature, read_processor
 from moe_parallel.train.options import Options
 
 

@@ -11,7 +11,7 @@ from moe_parallel.apply import plan_model
 from moe_parallel.data.examples import Examples
 from moe_parallel.data.lengths import refuse_too_long
 from moe_parallel.errors import UsageError
-from moe_parallel.lora.formats import Adapter
+from moe_parallel.pretrained.adapter import Adapter
 from moe_parallel.train.batching import most_tokens
 from moe_parallel.train.data import Data, vision_of_the_run
 from moe_parallel.train.model import build_trainable

@@ -11,15 +11,11 @@ from typing import Any
 import torch
 from peft import LoraConfig
 
+from moe_parallel.adapters import add_adapters, set_adapter_dtype
 from moe_parallel.apply import parallelize_model, plan_model
-from moe_parallel.checkpoint.hf.files import read_stated_format
-from moe_parallel.checkpoint.hf.own_code import may_shard_experts, uses_own_code
-from moe_parallel.checkpoint.hf.pretrained import build_model
 from moe_parallel.errors import UsageError, either, logger, some, warn
 from moe_parallel.lora.fit import fit_adapter
-from moe_parallel.lora.formats import Adapter, open_adapter
 from moe_parallel.lora.kinds import targets_of
-from moe_parallel.lora.prepare import add_adapters, set_adapter_dtype
 from moe_parallel.lora.servers import SERVERS, unservable
 from moe_parallel.lora.targets import is_named
 from moe_parallel.lora.token_rows import indices_for
@@ -28,6 +24,10 @@ from moe_parallel.models.structure import find_routers
 from moe_parallel.models.vocabulary import token_layers
 from moe_parallel.models.wrappers import Model, unwrap
 from moe_parallel.planner.memory_plan import GIB, MemoryPlan
+from moe_parallel.pretrained.adapter import Adapter, open_adapter
+from moe_parallel.pretrained.build import build_model
+from moe_parallel.pretrained.files import read_stated_format
+from moe_parallel.pretrained.own_code import may_shard_experts, uses_own_code
 from moe_parallel.state import get_state
 from moe_parallel.train.images import check_adapters_tower, freeze_towers, with_vision_targets
 from moe_parallel.train.options import DEFAULT_MODEL, Options

@@ -13,7 +13,11 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from moe_parallel.checkpoint.output_dir import (
+from moe_parallel.checkpoint.ownership import MANIFEST, foreign_files, is_ours, remove
+from moe_parallel.distributed.agreement import raise_on_all_ranks
+from moe_parallel.distributed.process_group import gather_objects
+from moe_parallel.errors import UsageError, logger, some, writing_to
+from moe_parallel.files.model_folder import (
     ADAPTER_FOLDER,
     LOCK,
     check_output_dir,
@@ -21,12 +25,8 @@ from moe_parallel.checkpoint.output_dir import (
     is_of_an_export,
     require_no_files_of_the_user,
 )
-from moe_parallel.checkpoint.resume.ownership import MANIFEST, foreign_files, is_ours, remove
-from moe_parallel.distributed.agreement import raise_on_all_ranks
-from moe_parallel.distributed.process_group import gather_objects
-from moe_parallel.errors import UsageError, logger, some, writing_to
-from moe_parallel.partial_files import PARTIAL
-from moe_parallel.run_files import LOAD, METRICS, OPTIONS, RUN, TRACE
+from moe_parallel.files.names import LOAD, METRICS, OPTIONS, RUN, TRACE
+from moe_parallel.files.partial import PARTIAL
 from moe_parallel.train.command import Command
 from moe_parallel.train.options import Options
 from moe_parallel.train.record import read_record, update_record

@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from moe_parallel.checkpoint.hf.writer import flush
 from moe_parallel.errors import some, writing_to
-from moe_parallel.partial_files import claimed, partial_path
-from moe_parallel.run_files import RUN
-from moe_parallel.serving.export import Export
+from moe_parallel.export.serving.description import Export
+from moe_parallel.files.names import RUN
+from moe_parallel.files.partial import claimed, flush, partial_path
 from moe_parallel.train.options import Options
 from moe_parallel.train.resume import FOLLOWED_OPTIONS, Identity, describe_changes
 

@@ -6,17 +6,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from moe_parallel.checkpoint.hf.load import plan_load
-from moe_parallel.checkpoint.hf.weights import HFWeights
-from moe_parallel.checkpoint.resume.folder import CheckpointReader, DamagedCheckpoint
-from moe_parallel.checkpoint.resume.state import misfits, stored_quantization
-from moe_parallel.checkpoint.resume.values import decode
+from moe_parallel.checkpoint.folder import CheckpointReader, DamagedCheckpoint
+from moe_parallel.checkpoint.state import misfits, stored_quantization
+from moe_parallel.checkpoint.values import decode
 from moe_parallel.data.corrections import Correction
 from moe_parallel.data.loader import Loader
 from moe_parallel.errors import UsageError, logger, some
 from moe_parallel.experts.frozen import method_of
 from moe_parallel.experts.lora import ADAPTER
 from moe_parallel.models.wrappers import Model, unwrap
+from moe_parallel.pretrained.load import plan_load
+from moe_parallel.pretrained.weights import HFWeights
 from moe_parallel.state import get_state, is_adapted
 from moe_parallel.train.data import Data
 from moe_parallel.train.options import Options

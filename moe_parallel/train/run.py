@@ -17,22 +17,22 @@ import torch
 import torch.distributed as dist
 
 from moe_parallel.apply import load_pretrained
-from moe_parallel.checkpoint.finite import non_finite
-from moe_parallel.checkpoint.hf.load import plan_load
-from moe_parallel.checkpoint.hf.weights import HFWeights
-from moe_parallel.checkpoint.resume.state import restore
+from moe_parallel.checkpoint.state import restore
 from moe_parallel.data.loader import Loader
 from moe_parallel.data.slices import without_slice
 from moe_parallel.data.sources import separate
 from moe_parallel.distributed.agreement import raise_on_all_ranks
+from moe_parallel.distributed.finite import non_finite
 from moe_parallel.distributed.layout import as_flags, ranks_of_one_seed
 from moe_parallel.distributed.process_group import gather_objects
 from moe_parallel.errors import UsageError, logger, spelled_as, writing_to
+from moe_parallel.files.names import METRICS
 from moe_parallel.lora.fit import for_whole_class
-from moe_parallel.lora.formats import Adapter
 from moe_parallel.models.wrappers import Model
 from moe_parallel.planner.flops import FlopCounter, peak_flops
-from moe_parallel.run_files import METRICS
+from moe_parallel.pretrained.adapter import Adapter
+from moe_parallel.pretrained.load import plan_load
+from moe_parallel.pretrained.weights import HFWeights
 from moe_parallel.state import get_state
 from moe_parallel.train.announce import announce
 from moe_parallel.train.batching import make_loaders, sizes_of_the_run, training_sequences

@@ -5,9 +5,6 @@ import os
 from pathlib import Path
 from typing import Any, TypeVar
 
-from moe_parallel.checkpoint.hf.files import read_config, require_same_config
-from moe_parallel.checkpoint.hf.own_code import uses_own_code
-from moe_parallel.checkpoint.hf.weights import HFWeights
 from moe_parallel.distributed.agreement import (
     raise_on_all_ranks,
     require_same,
@@ -15,7 +12,10 @@ from moe_parallel.distributed.agreement import (
     require_same_versions,
 )
 from moe_parallel.distributed.process_group import gather_objects
-from moe_parallel.lora.formats import Adapter, require_same_adapter
+from moe_parallel.pretrained.adapter import Adapter, require_same_adapter
+from moe_parallel.pretrained.files import read_config, require_same_config
+from moe_parallel.pretrained.own_code import uses_own_code
+from moe_parallel.pretrained.weights import HFWeights
 from moe_parallel.train.options import DEFAULT_DATA, Options
 
 AnyOptions = TypeVar("AnyOptions", bound=Options)

@@ -2,10 +2,10 @@
 
 from transformers import PreTrainedTokenizerBase
 
-from moe_parallel.checkpoint.hf.files import has_tokenizer, read_tokenizer
 from moe_parallel.data.stop_tokens import plain_markers
 from moe_parallel.data.tokenizer import add_tokens, set_chat_template, set_eos_token
 from moe_parallel.errors import UsageError
+from moe_parallel.pretrained.files import has_tokenizer, read_tokenizer
 from moe_parallel.train.options import Options
 
 

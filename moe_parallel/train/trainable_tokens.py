@@ -5,14 +5,14 @@ from collections.abc import Sequence
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from moe_parallel.checkpoint.hf.pretrained import build_model
 from moe_parallel.distributed.agreement import raise_on_all_ranks
 from moe_parallel.distributed.process_group import gather_objects, get_rank
 from moe_parallel.errors import UsageError, logger, some
-from moe_parallel.lora.formats import Adapter
 from moe_parallel.lora.targets import is_named
 from moe_parallel.lora.token_rows import TOKEN_ROWS
 from moe_parallel.lora.untrained_tokens import untrained_tokens
+from moe_parallel.pretrained.adapter import Adapter
+from moe_parallel.pretrained.build import build_model
 from moe_parallel.train.data import Data
 from moe_parallel.train.model import builds_own_code, split_names
 from moe_parallel.train.options import Options

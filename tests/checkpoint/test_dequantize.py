@@ -13,8 +13,8 @@ from transformers import FineGrainedFP8Config, Mxfp4Config
 
 from moe_kernels import QuantizedWeight
 from moe_parallel import Layout, UsageError, load_model, save_pretrained
-from moe_parallel.checkpoint.hf.weights import HFWeights
 from moe_parallel.distributed.shards import Box
+from moe_parallel.pretrained.weights import HFWeights
 from tests.checkpoint.quantized_sources import release
 from tests.quantized_releases import RELEASES, WIDE
 from tests.ranks import on_ranks

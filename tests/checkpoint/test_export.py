@@ -10,10 +10,10 @@ from safetensors.torch import save_file
 from transformers import AutoTokenizer, GenerationConfig
 
 from moe_parallel import Layout, UsageError, causal_lm_loss, load_model, parallelize, save_pretrained, shard_moe
-from moe_parallel.checkpoint.gather import Gatherer
-from moe_parallel.checkpoint.hf import writer
 from moe_parallel.data.loader import collate
+from moe_parallel.distributed.gather import Gatherer
 from moe_parallel.distributed.shards import local
+from moe_parallel.export import writer
 from tests import tiny_models
 from tests.checkpoint.reading import load_strictly
 from tests.ranks import on_ranks

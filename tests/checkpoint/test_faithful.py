@@ -23,12 +23,13 @@ from moe_parallel import (
     parallelize,
     save_pretrained,
 )
-from moe_parallel.checkpoint.hf import configs, side_files
-from moe_parallel.checkpoint.hf.files import read_config
-from moe_parallel.checkpoint.hf.source import Source
-from moe_parallel.checkpoint.hf.weights import HFWeights
+from moe_parallel.export import configs
 from moe_parallel.integrations import MoESFTTrainer
 from moe_parallel.models.build import truncate
+from moe_parallel.pretrained import side_files
+from moe_parallel.pretrained.files import read_config
+from moe_parallel.pretrained.source import Source
+from moe_parallel.pretrained.weights import HFWeights
 from tests.lora.stock import randomize_adapters
 from tests.marks import slow
 from tests.paths import ROOT

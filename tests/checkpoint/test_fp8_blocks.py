@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import save_file
 
 from moe_parallel import UsageError
-from moe_parallel.checkpoint.hf.weights import HFWeights
 from moe_parallel.distributed.shards import Box
+from moe_parallel.pretrained.weights import HFWeights
 from tests.checkpoint.fp8_blocks import in_blocks
 
 KEY = "model.layers.0.self_attn.{}_proj.weight"

@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from moe_parallel import Layout, UsageError, load_model
-from moe_parallel.checkpoint.hf import load, weights
 from moe_parallel.distributed.shards import local
+from moe_parallel.pretrained import load, weights
 from tests import tiny_models
 from tests.ranks import on_ranks
 from tests.reference import load_plain, whole

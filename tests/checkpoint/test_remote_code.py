@@ -11,13 +11,13 @@ from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from moe_parallel import UsageError, load_model, save_pretrained
-from moe_parallel.checkpoint.hf.load import plan_load
-from moe_parallel.checkpoint.hf.pretrained import build_model
-from moe_parallel.checkpoint.hf.weights import HFWeights
 from moe_parallel.cli import args
 from moe_parallel.cli.export import run_export
 from moe_parallel.cli.options import ExportOptions
 from moe_parallel.cli.verify.run import verify
+from moe_parallel.pretrained.build import build_model
+from moe_parallel.pretrained.load import plan_load
+from moe_parallel.pretrained.weights import HFWeights
 from moe_parallel.train.data import read_data
 from moe_parallel.train.options import Options
 from tests.marks import slow

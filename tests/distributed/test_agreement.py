@@ -16,13 +16,13 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from moe_parallel import Layout, UsageError, load_model, save_checkpoint, save_pretrained
-from moe_parallel.checkpoint import gather
-from moe_parallel.checkpoint.hf import export, stream
-from moe_parallel.checkpoint.hf import weights as hf_weights
-from moe_parallel.checkpoint.resume import folder
+from moe_parallel.checkpoint import folder
 from moe_parallel.cli import args
-from moe_parallel.distributed import agreement
+from moe_parallel.distributed import agreement, gather
 from moe_parallel.distributed.process_group import join_process_group
+from moe_parallel.export import save as export
+from moe_parallel.export import stream
+from moe_parallel.pretrained import weights as hf_weights
 from moe_parallel.train import launch
 from moe_parallel.train.options import Options
 from moe_parallel.train.run import run

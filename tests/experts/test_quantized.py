@@ -22,14 +22,15 @@ from moe_parallel import (
     prepare_peft,
     shard_moe,
 )
-from moe_parallel.checkpoint.hf import keys
-from moe_parallel.checkpoint.hf.weights import HFWeights
 from moe_parallel.distributed.shards import local
 from moe_parallel.experts.frozen import frozen_weights
-from moe_parallel.lora.formats import load_adapter, open_adapter
+from moe_parallel.lora.formats import load_adapter
 from moe_parallel.models.wrappers import base_frozen_weights
 from moe_parallel.parallel import compile as compiling
 from moe_parallel.planner.flops import FlopCounter
+from moe_parallel.pretrained import keys
+from moe_parallel.pretrained.adapter import open_adapter
+from moe_parallel.pretrained.weights import HFWeights
 from moe_parallel.state import get_state
 from tests.compiling import without_code_generation
 from tests.lora.stock import in_stock_layout

@@ -14,11 +14,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from moe_kernels import streaming
 from moe_parallel import AdamW, Layout, UsageError, causal_lm_loss, iter_hf_weights, load_model
-from moe_parallel.checkpoint.hf.weights import HFWeights
 from moe_parallel.distributed import host_memory
 from moe_parallel.distributed.process_group import join_process_group
 from moe_parallel.distributed.shards import local
 from moe_parallel.parallel import offload
+from moe_parallel.pretrained.weights import HFWeights
 from moe_parallel.state import get_state
 from moe_parallel.train import expert_balancer
 from moe_parallel.train.options import Options

@@ -12,9 +12,9 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoTokenizer
 
 from moe_parallel import Layout, UsageError, record_routing, save_pretrained
-from moe_parallel.checkpoint.hf.processor import read_processor
 from moe_parallel.distributed.shards import local
 from moe_parallel.experts.frozen import frozen_weights
+from moe_parallel.pretrained.processor import read_processor
 from moe_parallel.state import get_state
 from tests.integrations.online import make
 from tests.integrations.trainers import LORA, build, saved_weights, trl

@@ -21,7 +21,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from moe_kernels import Experts, LoRA, Projection, QuantizedWeight, WeightFormat, blocks, rows, triton_backend
 from moe_kernels.interface import Pairs, Saved
 from moe_kernels.triton_kernels import adamw, counting_sort, cross_entropy, dequantize, launch, norm, rowwise, tuning
-from moe_parallel.checkpoint.hf.quantization_config import FP8, MXFP4, NVFP4
+from moe_parallel.pretrained.quantized.config import FP8, MXFP4, NVFP4
 
 TYPES = {
     torch.bfloat16: "bf16",

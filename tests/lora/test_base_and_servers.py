@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 
 from moe_parallel import UsageError, cli, load_model, prepare_peft, save_pretrained
 from moe_parallel.experts.module import sharded_experts
-from moe_parallel.lora.formats import open_adapter
+from moe_parallel.pretrained.adapter import open_adapter
 from tests.checkpoint.fp8_blocks import in_blocks
 from tests.checkpoint.rewriting import rewritten
 from tests.lora.stock import ATTENTION, EXPERTS

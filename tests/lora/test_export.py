@@ -8,7 +8,7 @@ from peft import LoraConfig, PeftModel
 from safetensors.torch import save_file
 
 from moe_parallel import Layout, UsageError, cli, load_model, prepare_peft, save_pretrained
-from moe_parallel.checkpoint.hf import load
+from moe_parallel.pretrained import load
 from tests.checkpoint.reading import load_strictly
 from tests.lora.stock import stock_config, stock_model
 from tests.ranks import on_ranks

@@ -14,7 +14,8 @@ from moe_parallel.apply import load_pretrained
 from moe_parallel.cli import args
 from moe_parallel.data.loader import collate
 from moe_parallel.distributed.shards import local
-from moe_parallel.lora.formats import load_adapter, open_adapter
+from moe_parallel.lora.formats import load_adapter
+from moe_parallel.pretrained.adapter import open_adapter
 from moe_parallel.train.model import shard_for_run
 from moe_parallel.train.options import Options
 from tests.lora.stock import ATTENTION, in_stock_layout, stock_config, stock_model

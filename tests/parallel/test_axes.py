@@ -23,9 +23,10 @@ from moe_parallel import (
 )
 from moe_parallel.data.loader import collate
 from moe_parallel.distributed.process_group import gather_objects
-from moe_parallel.lora.formats import load_adapter, open_adapter
+from moe_parallel.lora.formats import load_adapter
 from moe_parallel.models.layers import find_layers
 from moe_parallel.planner import memory
+from moe_parallel.pretrained.adapter import open_adapter
 from tests.lora.stock import in_stock_layout, stock_model
 from tests.own_loop import stock_steps
 from tests.parallel.layouts import LOSS, SEQUENCE, WIDTH, check, padded_batch, table_id, train_jobs

@@ -17,7 +17,6 @@ from moe_parallel import (
     load_model,
     parallelize,
 )
-from moe_parallel.checkpoint.hf.pretrained import build_model
 from moe_parallel.data.examples import Example
 from moe_parallel.data.loader import collate, flatten
 from moe_parallel.experts.module import sharded_experts
@@ -25,6 +24,7 @@ from moe_parallel.models.attention import PackedMask
 from moe_parallel.models.layers import find_layers, tower_parameters
 from moe_parallel.models.recurrent.blocks import find_recurrent
 from moe_parallel.parallel import compile as compiling
+from moe_parallel.pretrained.build import build_model
 from moe_parallel.state import get_state
 from tests.lora.stock import in_stock_layout
 from tests.marks import slow

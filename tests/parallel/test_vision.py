@@ -10,11 +10,12 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 
 from examples.vision import Captioner
 from moe_parallel import Layout, UsageError, clip_grad_norm_, load_model, parallelize, prepare_peft, save_pretrained
-from moe_parallel.checkpoint.hf.pretrained import build_model
 from moe_parallel.integrations.models import build_named
-from moe_parallel.lora.formats import load_adapter, open_adapter
+from moe_parallel.lora.formats import load_adapter
 from moe_parallel.models.shrink import FEW_HEADS_AND_EXPERTS, shrunk
 from moe_parallel.planner.flops import FlopCounter
+from moe_parallel.pretrained.adapter import open_adapter
+from moe_parallel.pretrained.build import build_model
 from tests import tiny_models
 from tests.lora.stock import in_stock_layout
 from tests.parallel.encoders import tiny_encoder

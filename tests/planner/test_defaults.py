@@ -13,12 +13,12 @@ from shapes import released_config
 
 from moe_parallel import Layout, load_model
 from moe_parallel.apply import model_sizes
-from moe_parallel.checkpoint.hf.pretrained import build_model
 from moe_parallel.config import ParallelConfig
 from moe_parallel.distributed.layout import ModelSizes
 from moe_parallel.distributed.process_group import join_process_group
 from moe_parallel.experts.find import find_experts
 from moe_parallel.planner import defaults, memory
+from moe_parallel.pretrained.build import build_model
 from moe_parallel.state import get_state
 from tests.ranks import on_ranks, on_simulated_gpus
 from tests.simulated_gpu.card import Card

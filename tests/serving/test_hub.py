@@ -12,9 +12,9 @@ from huggingface_hub import ModelCard, constants
 from peft import LoraConfig
 
 from moe_parallel import UsageError, cli, load_model, prepare_peft, save_pretrained
-from moe_parallel.checkpoint.hf import load
-from moe_parallel.serving.card import write_card
-from moe_parallel.serving.export import Export
+from moe_parallel.export.serving.card import write_card
+from moe_parallel.export.serving.description import Export
+from moe_parallel.pretrained import load
 from tests.ranks import on_ranks
 from tests.reference import load_plain
 from tests.releases import other_files, read_json, stored

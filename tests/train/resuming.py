@@ -10,7 +10,7 @@ import pytest
 import torch.distributed as dist
 from safetensors.torch import load_file
 
-from moe_parallel.checkpoint.output_dir import SERVER_FOLDERS
+from moe_parallel.files.model_folder import SERVER_FOLDERS
 from moe_parallel.train import launch, trainer
 from tests.train.jobs import job
 

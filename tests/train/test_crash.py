@@ -22,12 +22,12 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 
 from moe_parallel import UsageError, cli
-from moe_parallel.checkpoint.hf import export
-from moe_parallel.checkpoint.resume import folder
+from moe_parallel.checkpoint import folder
 from moe_parallel.cli import args
 from moe_parallel.data import cache
 from moe_parallel.distributed.process_group import join_process_group
-from moe_parallel.partial_files import claimed, partial_path, remove_abandoned
+from moe_parallel.export import save as export
+from moe_parallel.files.partial import claimed, partial_path, remove_abandoned
 from moe_parallel.planner import flops
 from moe_parallel.train import checkpointer, disk, trainer
 from moe_parallel.train.options import Options

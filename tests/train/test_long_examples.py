@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 from moe_parallel import UsageError, cli
-from moe_parallel.checkpoint.resume import folder
+from moe_parallel.checkpoint import folder
 from moe_parallel.planner.memory_plan import MemoryPlan
 from moe_parallel.train import options
 from tests.data.reading import chat, write

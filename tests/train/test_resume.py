@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from moe_parallel import UsageError, cli
-from moe_parallel.checkpoint.resume import folder
+from moe_parallel.checkpoint import folder
 from moe_parallel.distributed import devices
 from moe_parallel.optim import loss_scaler
 from moe_parallel.train import launch, output, restarts, trainer

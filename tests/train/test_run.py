@@ -11,10 +11,10 @@ from safetensors.torch import load_file
 from transformers import get_scheduler
 
 from moe_parallel import UsageError
-from moe_parallel.checkpoint.hf import load
 from moe_parallel.distributed import devices
 from moe_parallel.optim import loss_scaler
 from moe_parallel.planner import flops, memory_plan
+from moe_parallel.pretrained import load
 from tests.ranks import on_ranks
 from tests.reference import accuracy, load_plain, mean_loss
 from tests.train.jobs import EXAMPLES, job, write_rows

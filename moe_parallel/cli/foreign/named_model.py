@@ -8,7 +8,7 @@ from moe_parallel.train.options import DEFAULT_MODEL
 
 
 def model_config(found: Translation) -> Any:
-    from moe_parallel.checkpoint.hf.files import read_config  # which imports torch
+    from moe_parallel.pretrained.files import read_config
 
     # The command is about to set the config's token, and a gated model needs it now.
     token = getattr(found.given.get("hub_token"), "value", None) or found.environment.get("HF_TOKEN")
@@ -27,6 +27,6 @@ def model_name(found: Translation) -> str:
 
 
 def token_of(model: str, name: str) -> str | None:
-    from moe_parallel.checkpoint.hf.files import read_tokenizer
+    from moe_parallel.pretrained.files import read_tokenizer
 
     return getattr(read_tokenizer(model), name, None)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from moe_parallel.cli.report.charts import COLORS, Series, heat_map, line_chart, number
 from moe_parallel.errors import UsageError, logger
-from moe_parallel.run_files import LOAD, METRICS, RUN
+from moe_parallel.files.names import LOAD, METRICS, RUN
 
 _START = '<!doctype html><html lang=en><meta charset=utf-8><meta name=viewport content="width=device-width">'
 # Each chart's title, its metric and what to divide that by.

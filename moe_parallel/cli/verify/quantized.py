@@ -7,15 +7,15 @@ import torch
 from transformers import PretrainedConfig, PreTrainedModel
 
 from moe_kernels.quantized import quantize
-from moe_parallel.checkpoint.hf.export import MAX_SHARD_BYTES
-from moe_parallel.checkpoint.hf.files import read_quantization
-from moe_parallel.checkpoint.hf.load import plan_load
-from moe_parallel.checkpoint.hf.side_files import fetch_side_files
-from moe_parallel.checkpoint.hf.weights import HFWeights
-from moe_parallel.checkpoint.hf.writer import write_shards
 from moe_parallel.errors import logger
 from moe_parallel.experts.frozen import FrozenWeight
+from moe_parallel.export.save import MAX_SHARD_BYTES
+from moe_parallel.export.writer import write_shards
 from moe_parallel.models.wrappers import Model, unwrap
+from moe_parallel.pretrained.files import read_quantization
+from moe_parallel.pretrained.load import plan_load
+from moe_parallel.pretrained.side_files import fetch_side_files
+from moe_parallel.pretrained.weights import HFWeights
 
 _DEQUANTIZED_BY_TRANSFORMERS = ("fp8", "mxfp4")
 

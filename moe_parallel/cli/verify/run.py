@@ -25,30 +25,31 @@ from torch import Tensor
 from transformers import PretrainedConfig
 
 from moe_parallel.apply import load_pretrained
-from moe_parallel.checkpoint.gather import Gatherer
-from moe_parallel.checkpoint.hf.export import save_pretrained
-from moe_parallel.checkpoint.hf.files import read_config
-from moe_parallel.checkpoint.output_dir import check_output_dir
-from moe_parallel.checkpoint.resume.state import load_checkpoint, save_checkpoint
+from moe_parallel.checkpoint.state import load_checkpoint, save_checkpoint
 from moe_parallel.cli.verify.judge import Judge, Verdict
 from moe_parallel.data.examples import Example
 from moe_parallel.data.loader import Loader, Step
 from moe_parallel.data.packing import BestFit, Unpacked
 from moe_parallel.data.shapes import IGNORE
 from moe_parallel.distributed.agreement import raise_on_all_ranks
+from moe_parallel.distributed.gather import Gatherer
 from moe_parallel.distributed.layout import as_flags
 from moe_parallel.distributed.process_group import gather_objects
 from moe_parallel.distributed.shards import local
 from moe_parallel.errors import UsageError, logger, some, spelled_as
 from moe_parallel.experts.module import sharded_experts
+from moe_parallel.export.save import save_pretrained
+from moe_parallel.files.model_folder import check_output_dir
 from moe_parallel.lora.fit import for_whole_class
-from moe_parallel.lora.formats import open_adapter, stored_names, to_peft
+from moe_parallel.lora.formats import stored_names, to_peft
 from moe_parallel.models.build import auto_class, can_load_truncated
 from moe_parallel.models.layers import find_layers, find_towers
 from moe_parallel.models.packing import packing_unsupported_reason
 from moe_parallel.models.shrink import layers_needed, shrunk
 from moe_parallel.models.wrappers import Model, is_remote, unwrap
 from moe_parallel.optim.adamw import AdamW
+from moe_parallel.pretrained.adapter import open_adapter
+from moe_parallel.pretrained.files import read_config
 from moe_parallel.routing.record import Recording, record_routing
 from moe_parallel.state import get_state, is_adapted
 from moe_parallel.train.batching import make_loaders, training_sequences

@@ -17,11 +17,11 @@ from moe_parallel import _compat
 from moe_parallel.config import USUAL_TOKENS, ParallelConfig
 from moe_parallel.distributed.process_group import gather_objects
 from moe_parallel.errors import first_line, logger, warn
+from moe_parallel.files.timings import installed_version, remembered_seconds
 from moe_parallel.models.attention import can_wrap_attention
 from moe_parallel.models.layers import layer_configs
 from moe_parallel.models.varlen import cudnn, flash, op
 from moe_parallel.models.varlen.interface import Call, Kernel
-from moe_parallel.timings import installed_version, remembered_seconds
 
 MOST_TOKENS_TIMED = 16384
 _TOLERANCE = 3e-2

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from moe_parallel import _compat
 from moe_parallel.errors import first_line
+from moe_parallel.files.timings import installed_version
 from moe_parallel.models.varlen.interface import Call, Kernel
-from moe_parallel.timings import installed_version
 
 # Each version of a hub kernel keeps its interface. transformers pins the same one.
 HUB_KERNEL, HUB_VERSION = "kernels-community/flash-attn3", 2

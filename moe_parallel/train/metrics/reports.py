@@ -18,7 +18,7 @@ from tqdm import tqdm
 
 from moe_parallel.data.loader import Loader
 from moe_parallel.errors import UsageError, first_line, logger
-from moe_parallel.run_files import LOAD, METRICS, OPTIONS, TRACE
+from moe_parallel.files.names import LOAD, METRICS, OPTIONS, TRACE
 from moe_parallel.state import ShardedState
 from moe_parallel.train.metrics.expert_load import ExpertLoad
 from moe_parallel.train.metrics.meters import Meters

@@ -1,1 +1,0 @@
-"""Hugging Face model folders: reading each rank's slices, and exporting."""

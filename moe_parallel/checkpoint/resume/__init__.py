@@ -1,1 +1,0 @@
-"""Our checkpoint format, which resumes at any layout."""

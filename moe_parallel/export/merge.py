@@ -1,0 +1,89 @@
+"""Adding the adapters' deltas to blocks of the base weights, as those pass on their way to disk."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from peft.tuners.lora import LoraLayer
+from torch import Tensor
+
+from moe_parallel.distributed.gather import Gatherer
+from moe_parallel.distributed.shards import Box
+from moe_parallel.experts.lora import ADAPTER
+from moe_parallel.experts.module import ShardedExperts
+from moe_parallel.lora.token_rows import trained_rows
+from moe_parallel.models.wrappers import Model, base_name, base_tensors, saved_copies, unwrap
+
+Fetch = Callable[[str, Box | None], Tensor]
+
+
+@dataclass(frozen=True)
+class Delta:
+    """`scale * b @ a`, for one matrix or for a stack of them."""
+
+    a: Tensor
+    b: Tensor
+    scale: float
+    transposed: bool = False
+
+
+def merged_tensors(model: Model) -> dict[str, Tensor]:
+    """The merged model's tensors before their deltas. A tied weight that is adapted under one name comes untied."""
+    adapted = find_deltas(model)
+    tensors = base_tensors(model) | saved_copies(model)
+    return {name: torch.nn.Parameter(t.detach(), False) if name in adapted else t for name, t in tensors.items()}
+
+
+def with_deltas(model: Model, fetch: Fetch) -> Fetch:
+    """Like `fetch`, which all ranks call alike, but with the delta added in fp32, and any tokens' trained rows."""
+    deltas, token_rows = find_deltas(model), trained_rows(model)
+    parts = {f"{name} {part}": getattr(delta, part) for name, delta in deltas.items() for part in "ab"}
+    factors = Gatherer(parts | {f"{name} rows": rows for name, (_, rows) in token_rows.items()})
+
+    @functools.lru_cache(maxsize=2)  # a checkpoint's keys alternate between an expert's two projections
+    def gather(name: str) -> tuple[Tensor, Tensor]:
+        a, b = (factors.fetch(f"{name} {part}", dtype=torch.float32) for part in "ab")
+        return (b.mT, a.mT) if deltas[name].transposed else (a, b)
+
+    def fetch_merged(name: str, box: Box | None) -> Tensor:
+        block = fetch(name, box)
+        if name in token_rows:
+            place = box or Box.whole(block.shape)
+            values = factors.fetch(f"{name} rows", dtype=block.dtype)[:, place.index()[1]]
+            for token, row in zip(token_rows[name][0], values, strict=True):
+                if place.start[0] <= token < place.stop[0]:
+                    block[token - place.start[0]] = row
+        if name not in deltas:
+            return block
+        a, b = gather(name)
+        *stack, rows, columns = (box or Box.whole(block.shape)).index()
+        a, b = a[(*stack, slice(None), columns)], b[(*stack, rows)]
+        # A matrix at a time, so that a fused stack of experts has no fp32 copy.
+        for matrix, left, right in zip(block, b, a, strict=True) if stack else [(block, b, a)]:
+            matrix.copy_(torch.addmm(matrix.float(), left, right, alpha=deltas[name].scale))
+        return block
+
+    return fetch_merged
+
+
+def find_deltas(model: Model) -> dict[str, Delta]:
+    """By the name of the weight that each adapts."""
+    deltas = {}
+    for name, module in unwrap(model).named_modules():
+        if isinstance(module, ShardedExperts):
+            for projection, lora in module.adapters.items():
+                deltas[f"{base_name(name)}.{projection}"] = Delta(
+                    lora.lora_A[ADAPTER],
+                    lora.lora_B[ADAPTER],
+                    lora.scale,
+                    module.spec.transposed and not lora.is_reversed,
+                )
+        elif isinstance(module, LoraLayer):
+            target, scale = f"{base_name(name)}.{getattr(module, 'parameter_name', 'weight')}", module.scaling[ADAPTER]
+            if ADAPTER in module.lora_embedding_A:
+                deltas[target] = Delta(module.lora_embedding_A[ADAPTER], module.lora_embedding_B[ADAPTER], scale, True)
+            else:
+                a, b = module.lora_A[ADAPTER].weight, module.lora_B[ADAPTER].weight
+                deltas[target] = Delta(a, b, scale, module.fan_in_fan_out)
+    return deltas

@@ -1,0 +1,62 @@
+"""An export's model card. It may be published, so it names no path of the machine that it was made on."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from huggingface_hub import ModelCardData
+
+from moe_parallel.export.serving.commands import recipes
+from moe_parallel.export.serving.description import Export
+from moe_parallel.export.serving.public import is_hub_name, public_name
+from moe_parallel.files.model_folder import CARD, card_mark
+
+_FORMS = {
+    "peft": "in PEFT's format",
+    "per-expert": "with a tensor for each expert",
+    "vllm": "in the form that vLLM loads",
+    "sglang": "in the form that SGLang loads",
+}
+
+
+def _as_text(name: str) -> str:
+    """Escape what Markdown or HTML would take for markup."""
+    return re.sub(r"[][<>&*`\\!|#~\r\n]|\b_|_\b", lambda found: f"&#{ord(found[0])};", name)
+
+
+def write_card(export: Export, training: Mapping[str, object], folder: Path) -> None:
+    is_on_hub = is_hub_name(export.base)
+    base = _as_text(public_name(export.base)) or "an unnamed model"
+    metadata = ModelCardData(
+        base_model=export.base if is_on_hub else None,
+        library_name={None: "transformers", "peft": "peft"}.get(export.adapter_format),
+        tags=["moe_parallel", "lora"] if export.adapter_format else ["moe_parallel"],
+    )
+    if export.adapter_format:
+        title = f"LoRA adapter for {base}"
+        summary = f"An adapter of rank {export.rank}, {_FORMS[export.adapter_format]}, trained with moe_parallel."
+    else:
+        title, summary = f"Fine-tune of {base}", "Trained with moe_parallel."
+    summary += " The base model's licence and terms of use apply."
+    paragraphs = [f"---\n{metadata.to_yaml()}\n---", card_mark(folder), f"# {title}", summary]
+    if stops := export.new_stop_tokens:
+        paragraphs.append(f"Generation has to stop at the tokens {stops}, as generation_config.json here says.")
+    if export.grown_to:
+        paragraphs.append(
+            "It has new tokens, so use the tokenizer here. Before PEFT loads it, call "
+            f"`resize_token_embeddings({export.grown_to})` on the base model."
+        )
+    if training:
+        rows = [f"| {name} | {value} |" for name, value in training.items()]
+        paragraphs += ["## Training", "\n".join(["| | |", "|---|---|", *rows])]
+
+    names_base = export.adapter_format is not None and not is_on_hub
+    places = (
+        "With this folder as `FOLDER`, and the base model's as `BASE`."
+        if names_base
+        else "With this folder as `FOLDER`."
+    )
+    paragraphs += ["## Use", places]
+    for recipe in recipes(export, "FOLDER", export.base if is_on_hub else "BASE", names_base):
+        paragraphs += [f"{recipe.title}:", "\n".join(["```bash", *recipe.commands, "```"])]
+    (folder / CARD).write_text("\n\n".join(paragraphs) + "\n", encoding="utf-8")

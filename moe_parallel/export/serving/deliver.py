@@ -1,0 +1,16 @@
+"""What a command does last with its export: upload it, and say how to serve it."""
+
+from pathlib import Path
+
+from moe_parallel.errors import logger
+from moe_parallel.export.serving.commands import as_text, recipes
+from moe_parallel.export.serving.description import Export
+from moe_parallel.export.serving.upload import Repository, upload
+
+
+def deliver(export: Export, folder: Path, repository: Repository | None, uploads: bool) -> None:
+    """All ranks call it. Rank 0 has the repository, if the export is uploaded."""
+    logger.info(f"Saved to {folder}.")
+    if uploads:
+        upload(repository, folder, export.files)
+    logger.info(as_text(recipes(export, str(folder), export.base or "BASE")))

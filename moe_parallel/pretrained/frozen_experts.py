@@ -1,0 +1,235 @@
+"""Frozen experts between a checkpoint and their `FrozenWeight`s, in both directions and one expert at a time.
+
+A rank reads and quantizes each expert that it has a share of whole, so the result is the same at every layout.
+"""
+
+import dataclasses
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from moe_kernels import QuantizedWeight, WeightFormat
+from moe_kernels.quantized import quantize
+from moe_parallel.distributed.agreement import Lockstep
+from moe_parallel.distributed.gather import Gatherer
+from moe_parallel.distributed.process_group import get_rank
+from moe_parallel.distributed.shards import Box
+from moe_parallel.experts.find import ExpertWeight, expert_weights
+from moe_parallel.experts.frozen import PLAIN, FrozenWeight, Quantization, quantizes
+from moe_parallel.models.build import materialize
+from moe_parallel.models.wrappers import Model, base_frozen_weights, base_name, unwrap
+from moe_parallel.pretrained.files import read_stated_format
+from moe_parallel.pretrained.keys import KeyMap, Piece
+from moe_parallel.pretrained.load import plan_load, read_box
+from moe_parallel.pretrained.origin import Origin
+from moe_parallel.pretrained.weights import HFWeights
+
+ReadExpert = Callable[[int], Tensor]  # one expert of a weight, as a stack of one
+
+
+def released_formats(model: Model, source: str, from_config: bool) -> dict[nn.Parameter, WeightFormat | None]:
+    """Of the frozen experts that the source has quantized. None stands for a form in which they cannot be kept.
+
+    `from_config` takes the config's word, and reads no weights.
+    """
+    weights = {
+        name: weight for name, weight in _by_base_name(model).items() if weight.is_frozen and weight.parameter.is_meta
+    }
+    if not weights:
+        return {}
+    stated = read_stated_format(source)
+    if from_config or not (stated or Path(source).is_dir()):
+        return {weight.parameter: stated for weight in weights.values() if stated}
+    if not (checkpoint := HFWeights(source)).quantized:
+        return {}
+    origin = plan_load(model, checkpoint).origin
+    quantized = {name: weight for name, weight in weights.items() if is_quantized(origin, name)}
+    return {weight.parameter: _released_format(origin, name, weight) for name, weight in quantized.items()}
+
+
+def fill_frozen_weights(model: Model, origin: Origin | None, device: torch.device) -> None:
+    """From the parameters that they have replaced, or from the checkpoint where those have no values."""
+    for name, weight in base_frozen_weights(model).items():
+        if weight.is_filled:
+            continue
+        allocate(weight, device)
+        if weight.format and not weight.method:
+            assert origin is not None
+            found = origin.keys.pieces_of(name, tuple(weight.shape))
+            assert found is not None
+            weight.fill(functools.partial(_read_as_released, origin.checkpoint, _by_expert(found[0]), found[1], weight))
+            continue
+        if weight.logical.is_meta:
+            assert origin is not None
+            read = _expert_reader(model, origin, name, weight.logical, weight.dtype, device)
+        else:
+            read = functools.partial(_expert_of, weight.logical.detach())
+        weight.fill(functools.partial(_encoded, read, weight, device))
+    if origin:
+        origin.checkpoint.close()
+
+
+def allocate(weight: FrozenWeight, device: torch.device) -> None:
+    weight.allocate_on_host()
+    for part in weight.parameters():
+        materialize(part, device)
+
+
+def trained_reader(weight: FrozenWeight, lockstep: Lockstep) -> ReadExpert:
+    """The dequantized values, on rank 0. All ranks call this and its result alike."""
+    parts = weight.parts()
+    gatherer = Gatherer(parts, lockstep, weight.on_host)
+
+    def read(expert: int) -> Tensor:
+        fetched = {name: gatherer.fetch(name, _box_of(expert, part)) for name, part in parts.items()}
+        return _nothing(weight.logical) if get_rank() else weight.to_floats(fetched)
+
+    return read
+
+
+def original_reader(model: Model, origin: Origin | None, name: str, like: Tensor) -> ReadExpert:
+    """The source's values, on the rank that has the `origin`."""
+    if origin is None:
+        return lambda expert: _nothing(like)
+    return _expert_reader(model, origin, name, like, torch.float32, torch.device("cpu"))
+
+
+def requantizing_readers(model: Model, origin: Origin, quantization: Quantization) -> dict[str, ReadExpert]:
+    """For a model with no weights: what a run with this `quantization` made of the source's experts, by name."""
+    dtype, cpu = getattr(torch, quantization.dtype), torch.device("cpu")
+
+    def read(source: ReadExpert, transposed: bool, expert: int) -> Tensor:
+        return quantize(source(expert)[0], quantization.method, transposed).dequantize(dtype)
+
+    readers: dict[str, ReadExpert] = {}
+    for name, weight in _by_base_name(model).items():
+        released = _released_format(origin, name, weight) if is_quantized(origin, name) else None
+        if quantizes(quantization.method, released):
+            source = _expert_reader(model, origin, name, weight.parameter, dtype, cpu)
+            readers[name] = functools.partial(read, source, weight.spec.transposed)
+    return readers
+
+
+def block_reader(readers: dict[str, ReadExpert]) -> Callable[[str, Box, torch.dtype], Tensor]:
+    """A function that gives any block of the named weights."""
+
+    @functools.lru_cache(maxsize=2)  # a checkpoint's keys alternate between an expert's two projections
+    def read_expert(name: str, expert: int) -> Tensor:
+        return readers[name](expert)[0]
+
+    def read_block(name: str, box: Box, dtype: torch.dtype) -> Tensor:
+        out = torch.empty(box.shape, dtype=dtype, device="meta" if get_rank() else "cpu")
+        for matrix, expert in zip(out, range(box.start[0], box.stop[0]), strict=True):
+            matrix.copy_(read_expert(name, expert)[box.index()[1:]])
+        return out
+
+    return read_block
+
+
+def _by_base_name(model: Model) -> dict[str, ExpertWeight]:
+    return {base_name(name): weight for name, weight in expert_weights(unwrap(model)).items()}
+
+
+def is_quantized(origin: Origin, name: str) -> bool:
+    keys = origin.keys
+    stored = [piece.key for piece in keys.pieces[name]] if name in keys.pieces else keys.conversion_to(name).shapes
+    return any(key in origin.checkpoint.quantized for key in stored)
+
+
+def _released_format(origin: Origin, name: str, weight: ExpertWeight) -> WeightFormat | None:
+    """One for all the weight's pieces, with a block that divides each one's."""
+    checkpoint, inputs = origin.checkpoint, weight.spec.shape(weight.parameter)[2]
+    if not (found := origin.keys.pieces_of(name, tuple(weight.parameter.shape))):
+        return None
+    (pieces, is_swapped), formats = found, set()
+    for piece in pieces:
+        if piece.key not in checkpoint.quantized:
+            return None
+        stored = checkpoint.describe(piece.key)
+        form, columns = stored.format.dividing(stored.rows, stored.columns), stored.columns
+        if stored.transposed ^ is_swapped ^ weight.spec.transposed:
+            if form.codes_per_byte > 1 or form.has_row_scales:
+                return None
+            form, columns = dataclasses.replace(form, block=form.block[::-1]), stored.rows
+        if columns != inputs:
+            return None
+        formats.add(form)
+    block = math.gcd(*(form.block[0] for form in formats)), math.gcd(*(form.block[1] for form in formats))
+    shared = {dataclasses.replace(form, block=block) for form in formats}
+    return shared.pop() if len(shared) == 1 else None
+
+
+def _read_as_released(
+    checkpoint: HFWeights, pieces: dict[int, list[Piece]], is_swapped: bool, weight: FrozenWeight, expert: int
+) -> dict[str, Tensor]:
+    form, parts = weight.format, []
+    assert form is not None
+    for piece in pieces[expert]:
+        stored, number = checkpoint.describe(piece.key), expert - piece.box.start[0]
+        swaps = stored.transposed ^ is_swapped ^ weight.transposed
+        read = stored.read(checkpoint, number, slice(0, stored.rows), form.block[::-1] if swaps else form.block)
+        parts.append(_swapped(read) if swaps else read.parts())
+    return {part: torch.cat([each[part] for each in parts], dim=1) for part in parts[0]}
+
+
+def _swapped(weight: QuantizedWeight) -> dict[str, Tensor]:
+    """The parts of the transpose of a weight in 8 bits."""
+    scales = weight.scales.unflatten(2, (-1, weight.format.scale_dtype.itemsize)).transpose(1, 2).flatten(2)
+    return {"codes": weight.codes.mT, "scales": scales}
+
+
+def _encoded(read: ReadExpert, weight: FrozenWeight, device: torch.device, expert: int) -> dict[str, Tensor]:
+    if not (weight.method and weight.format):
+        return {PLAIN: read(expert)}
+    matrix = read(expert)[0].to(device)
+    return quantize(matrix, weight.method, weight.transposed).with_block(weight.format.block).parts()
+
+
+def _expert_reader(
+    model: Model, origin: Origin, name: str, like: Tensor, dtype: torch.dtype, device: torch.device
+) -> ReadExpert:
+    """A weight that takes another conversion than stacking, joining or transposing is read whole, on the host."""
+    found, base = origin.keys.pieces_of(name, tuple(like.shape)), unwrap(model)
+
+    pieces = _by_expert(found[0] if found else [])
+    whole: list[Tensor] = []
+
+    def read(expert: int) -> Tensor:
+        box = _box_of(expert, like)
+        if found is None:
+            if not whole:
+                whole.append(read_box(base, origin, name, Box.whole(like.shape), torch.empty(like.shape, dtype=dtype)))
+            return _expert_of(whole.pop() if expert == len(like) - 1 else whole[0], expert)
+        if not found[1]:
+            by_slice = dataclasses.replace(origin, keys=KeyMap(pieces={name: pieces[expert]}))
+            return read_box(base, by_slice, name, box, torch.empty(box.shape, dtype=dtype, device=device))
+        stored = Box(box.start, (box.stop[0], box.stop[2], box.stop[1]))
+        return origin.checkpoint.read(found[0][0].key, stored, device).to(device, dtype).mT
+
+    return read
+
+
+def _by_expert(pieces: list[Piece]) -> dict[int, list[Piece]]:
+    found = defaultdict(list)
+    for piece in pieces:
+        for expert in range(piece.box.start[0], piece.box.stop[0]):
+            found[expert].append(piece)
+    return found
+
+
+def _box_of(expert: int, stack: Tensor) -> Box:
+    return Box.whole((1, *stack.shape[1:])).moved(0, expert)
+
+
+def _expert_of(stack: Tensor, expert: int) -> Tensor:
+    return stack[expert : expert + 1]
+
+
+def _nothing(like: Tensor) -> Tensor:
+    """What a rank gets in the place of an expert that goes to rank 0."""
+    return torch.empty(1, *like.shape[1:], dtype=like.dtype, device="meta")

@@ -1,0 +1,1 @@
+"""The quantized formats of released models, as their configs state them and as their tensors are stored."""

@@ -1,0 +1,111 @@
+"""The pretrained model that an export is made after."""
+
+import functools
+from dataclasses import dataclass
+from pathlib import Path
+
+import transformers
+from huggingface_hub import try_to_load_from_cache
+from torch import Tensor
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    GenerationConfig,
+    PretrainedConfig,
+    PreTrainedModel,
+)
+from transformers.utils import GENERATION_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+
+from moe_parallel.errors import UsageError, warn
+from moe_parallel.models.classes import TwoClasses, class_name, find_two_classes
+from moe_parallel.models.wrappers import is_remote
+from moe_parallel.pretrained.files import HubFailure, find_file, read_config
+from moe_parallel.pretrained.keys import KeyMap, export_keys
+from moe_parallel.pretrained.load import trace_origin
+from moe_parallel.pretrained.origin import Origin
+from moe_parallel.pretrained.weights import HFWeights
+from moe_parallel.state import get_state
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str  # a folder's absolute path, or a name on the hub
+    config: PretrainedConfig
+    is_same_kind: bool  # the model is this one or its text-only class, and has no other head
+
+    @functools.cached_property
+    def generation_config(self) -> GenerationConfig:
+        if find_file(self.name, GENERATION_CONFIG_NAME):
+            return GenerationConfig.from_pretrained(self.name)
+        return GenerationConfig.from_model_config(self.config)
+
+    @functools.cached_property
+    def classes(self) -> TwoClasses | None:
+        return find_two_classes(self.config) if self.is_same_kind else None
+
+
+def source_name(model: PreTrainedModel) -> str:
+    """Empty for a model that was built from a config alone."""
+    state = get_state(model)
+    name = (
+        state.origin.checkpoint.name
+        if state.origin
+        else str(state.source or getattr(model, "name_or_path", None) or "")
+    )
+    return str(Path(name).resolve()) if name and Path(name).exists() else name
+
+
+def find_source(model: PreTrainedModel) -> Source | None:
+    if not (name := source_name(model)):
+        return None
+    try:
+        config = read_config(name, is_remote(model))
+    except HubFailure:
+        raise
+    except UsageError as error:
+        warn(
+            f"The export cannot take its class, config and tokenizer from {name}, and has only the model's own. {error}"
+        )
+        return None
+    return Source(name, config, _is_same_kind(model, config))
+
+
+def find_origin(model: PreTrainedModel, source: Source | None) -> Origin | None:
+    """Of a model that transformers loaded, too. Its weights are never downloaded for this."""
+    if origin := get_state(model).origin:
+        return origin
+    if not (source and source.is_same_kind and _has_weights_at_hand(source.name)):
+        return None
+    try:
+        return trace_origin(model, HFWeights(source.name))
+    except HubFailure:
+        raise
+    except UsageError as error:
+        warn(f"The export cannot have the keys of {source.name}, and has transformers' own. {error}")
+        return None
+
+
+def release_keys(
+    model: PreTrainedModel, tensors: dict[str, Tensor], source: Source | None, origin: Origin | None
+) -> KeyMap:
+    """Where each of the model's tensors stands in a checkpoint of the release's class."""
+    classes = source.classes if source else None
+    rename = classes.to_whole if classes and classes.is_text_only(model) else str
+    return export_keys(model, tensors, origin.keys if origin else KeyMap(), rename)
+
+
+def _is_same_kind(model: PreTrainedModel, config: PretrainedConfig) -> bool:
+    named = set(config.architectures or ())
+    if is_remote(model):
+        return class_name(model) in named
+    mappings = (MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING)
+    generating = {mapping[type(config)].__name__ for mapping in mappings if type(config) in mapping}
+    has_other_head = any(name not in generating and hasattr(transformers, name) for name in named)
+    return class_name(model) in named or (class_name(model) in generating and not has_other_head)
+
+
+def _has_weights_at_hand(name: str) -> bool:
+    files = (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME)
+    if Path(name).is_dir():
+        return any(Path(name, file).is_file() for file in files)
+    return any(isinstance(try_to_load_from_cache(name, file), str) for file in files)
