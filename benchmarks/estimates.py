@@ -39,7 +39,7 @@ from moe_parallel.experts import dispatch
 from moe_parallel.experts.plan import DispatchPlan
 from moe_parallel.loss import causal_lm, chunks, head, linear_head
 from moe_parallel.loss.logit_transform import LogitTransform
-from moe_parallel.models import attention
+from moe_parallel.models.attention import packed as attention
 from moe_parallel.models.layers import find_layers
 from moe_parallel.models.wrappers import unwrap
 from moe_parallel.parallel import activation_checkpoint

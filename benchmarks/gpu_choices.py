@@ -14,7 +14,7 @@ from kernel_contenders import make_problem, ours
 from moe_kernels import Experts, WeightFormat
 from moe_kernels.trials import random_weight
 from moe_parallel.distributed.devices import default_device_type
-from moe_parallel.models.varlen import choice
+from moe_parallel.models.attention import choice
 
 HEADS = {"qwen3": choice.Heads(32, 4, 128), "gpt-oss": choice.Heads(64, 8, 64)}
 _MATMULS = 7  # two in attention's forward, and five in its backward

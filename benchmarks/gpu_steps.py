@@ -22,13 +22,13 @@ from shapes import MXFP4, released_config
 from torch.profiler import ProfilerActivity
 from transformers import AutoModelForCausalLM
 
-from moe_parallel.data.loader import prefetched
+from moe_parallel.data.batching.loader import prefetched
 from moe_parallel.distributed import devices
 from moe_parallel.distributed.process_group import join_process_group
 from moe_parallel.experts.module import sharded_experts
+from moe_parallel.models.attention.choice import chosen_kernels
 from moe_parallel.models.build import truncate
 from moe_parallel.models.shrink import shrunk
-from moe_parallel.models.varlen.choice import chosen_kernels
 from moe_parallel.models.wrappers import unwrap
 from moe_parallel.parallel.activation_checkpoint import mode_of_each_layer
 from moe_parallel.planner import memory_plan

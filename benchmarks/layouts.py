@@ -20,9 +20,9 @@ import torch.distributed as dist
 
 from moe_parallel import Layout, causal_lm_loss, load_model
 from moe_parallel.cli import args
+from moe_parallel.data.batching.loader import Loader, flatten
+from moe_parallel.data.batching.packing import Unpacked
 from moe_parallel.data.examples import Example
-from moe_parallel.data.loader import Loader, flatten
-from moe_parallel.data.packing import Unpacked
 from moe_parallel.distributed.layout import as_flags
 from moe_parallel.distributed.process_group import gather_objects
 from moe_parallel.errors import is_main_process

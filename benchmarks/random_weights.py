@@ -10,15 +10,15 @@ from torch import Tensor
 
 from moe_kernels.trials import random_weight
 from moe_parallel.apply import load_pretrained
+from moe_parallel.data.batching.loader import Loader
+from moe_parallel.data.batching.packing import Unpacked
 from moe_parallel.data.examples import Example
-from moe_parallel.data.loader import Loader
-from moe_parallel.data.packing import Unpacked
 from moe_parallel.distributed.shards import local
-from moe_parallel.experts.frozen import PLAIN, FrozenWeight
 from moe_parallel.models.build import materialize
 from moe_parallel.models.layers import find_layers
-from moe_parallel.models.packing import packing_unsupported_reason
-from moe_parallel.models.structure import find_routers
+from moe_parallel.models.moe.frozen import PLAIN, FrozenWeight
+from moe_parallel.models.moe.structure import find_routers
+from moe_parallel.models.packing.apply import packing_unsupported_reason
 from moe_parallel.models.wrappers import base_frozen_weights, base_tensors, unwrap
 from moe_parallel.pretrained.frozen_experts import allocate
 from moe_parallel.state import get_state

@@ -20,7 +20,7 @@ from tracing import Event, dry_run, stay_on_flash_2
 
 from moe_kernels import fused
 from moe_parallel.cli.plan import Candidate, Cluster, Planner
-from moe_parallel.data.loader import prefetched
+from moe_parallel.data.batching.loader import prefetched
 from moe_parallel.distributed.process_group import join_process_group
 from moe_parallel.models.build import truncate
 from moe_parallel.planner import defaults

@@ -23,7 +23,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from moe_kernels import fused, sorting
 from moe_kernels.triton_kernels import launch, tuning
-from moe_parallel.models.varlen import choice
+from moe_parallel.models.attention import choice
 
 _SMALL = 2**16  # elements
 _NO_KERNEL = ("empty", "new_empty", "set_", "resize_", "record_stream", "_unsafe_view", "is_pinned", "lift_fresh")
@@ -35,8 +35,8 @@ _PARTS = {
     "/moe_parallel/loss/cross_entropy": "loss",
     "/moe_parallel/experts/": "experts",
     "/moe_kernels/op.py": "experts",
-    "/moe_parallel/models/attention.py": "attention",
-    "/moe_parallel/models/varlen/": "attention",
+    "/moe_parallel/models/attention/packed.py": "attention",
+    "/moe_parallel/models/attention/varlen/": "attention",
 }
 
 

@@ -26,9 +26,9 @@ from moe_parallel import Layout, UsageError, _compat, clip_grad_norm_
 from moe_parallel.adapters import add_adapters
 from moe_parallel.apply import load_pretrained, parallelize_model
 from moe_parallel.config import DtypePolicy, ParallelConfig
+from moe_parallel.data.batching.loader import Loader, collate
+from moe_parallel.data.batching.packing import Unpacked
 from moe_parallel.data.examples import Example
-from moe_parallel.data.loader import Loader, collate
-from moe_parallel.data.packing import Unpacked
 from moe_parallel.loss.causal_lm import model_inputs
 from moe_parallel.models.build import truncate
 from moe_parallel.models.layers import find_layers

@@ -16,8 +16,7 @@ from torch.distributed.fsdp import FSDPModule
 from moe_kernels import choose_backend
 from moe_parallel.errors import UsageError, warn
 from moe_parallel.experts.backend import set_backends
-from moe_parallel.experts.find import require_shardable
-from moe_parallel.experts.lora import ADAPTER, ExpertLoRA
+from moe_parallel.experts.lora import ExpertLoRA
 from moe_parallel.experts.module import swap_experts
 from moe_parallel.export.save import save_pretrained
 from moe_parallel.lora.init import init_adapters
@@ -25,7 +24,8 @@ from moe_parallel.lora.targets import Targets, explicit_config, find_targets, re
 from moe_parallel.lora.token_rows import TOKEN_ROWS, apply_token_rows, checked_indices
 from moe_parallel.models.build import materialize, retype
 from moe_parallel.models.layers import find_layers
-from moe_parallel.models.wrappers import Model, adapter_tensors
+from moe_parallel.models.moe.find import require_shardable
+from moe_parallel.models.wrappers import ADAPTER, Model, adapter_tensors
 from moe_parallel.parallel.activation_checkpoint import apply_ac
 from moe_parallel.pretrained.adapter import without_server_guards
 from moe_parallel.state import get_state, require_no_stock_peft, states_in

@@ -22,9 +22,9 @@ from moe_parallel.config import DtypePolicy, ParallelConfig, as_offloads
 from moe_parallel.distributed.layout import Layout
 from moe_parallel.distributed.process_group import join_process_group
 from moe_parallel.errors import UsageError, either, spelled_as
-from moe_parallel.experts.find import find_experts, require_shardable
-from moe_parallel.experts.spec import ExpertsSpec
 from moe_parallel.lora.fit import fit_adapter
+from moe_parallel.models.moe.find import find_experts, require_shardable
+from moe_parallel.models.moe.spec import ExpertsSpec
 from moe_parallel.models.wrappers import Model
 from moe_parallel.optim.rounding_guard import refuse_nearest_rounding
 from moe_parallel.pretrained.adapter import open_adapter

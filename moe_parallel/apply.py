@@ -36,32 +36,31 @@ from moe_parallel.distributed.meshes import Meshes, build_flat_meshes, build_mes
 from moe_parallel.distributed.process_group import barrier
 from moe_parallel.errors import UsageError, require_bitsandbytes, setting, warn
 from moe_parallel.experts.backend import require_backend, set_backends
-from moe_parallel.experts.find import count_experts, find_experts, require_shardable, unsupported_reason
-from moe_parallel.experts.frozen import frozen_weights
 from moe_parallel.experts.module import ShardedExperts, common_intermediate_size, sharded_experts, swap_experts
 from moe_parallel.experts.storage import Released, apply_storage, check_storage, note_other_base, start_streaming
 from moe_parallel.export.fingerprint import require_same_base
 from moe_parallel.lora.formats import check_adapter, load_adapter
 from moe_parallel.lora.init import init_adapters, share_new_weights
+from moe_parallel.models.attention.choice import choose_attention
 from moe_parallel.models.build import float32_names, main_dtype, retype
+from moe_parallel.models.fused.norms import fuse_norms
+from moe_parallel.models.fused.rotary import fuse_rotary
 from moe_parallel.models.layers import layer_configs
-from moe_parallel.models.norms import fuse_norms
-from moe_parallel.models.packing import apply_linear_memory_kernels
+from moe_parallel.models.moe.find import count_experts, find_experts, require_shardable, unsupported_reason
+from moe_parallel.models.moe.frozen import frozen_weights
+from moe_parallel.models.packing.apply import apply_linear_memory_kernels
 from moe_parallel.models.patching import LayerStack
-from moe_parallel.models.rotary import fuse_rotary
-from moe_parallel.models.varlen.choice import choose_attention
 from moe_parallel.models.wrappers import Model, adapter_tensors, base_tensors, pretrained_in, unwrap
 from moe_parallel.parallel.activation_checkpoint import apply_ac, mode_of_each_layer
 from moe_parallel.parallel.checks import check_gradient_reduction
 from moe_parallel.parallel.compile import apply_compile
-from moe_parallel.parallel.context import apply_cp
 from moe_parallel.parallel.fsdp import apply_fsdp, keep_unsharded
 from moe_parallel.parallel.group_inputs import require_shared_inputs
 from moe_parallel.parallel.offload import apply_activation_offload
 from moe_parallel.parallel.one_rank import apply_one_rank, needs_fsdp
 from moe_parallel.parallel.placement import expert_splits
 from moe_parallel.parallel.replicas import overlap_replica_reductions
-from moe_parallel.parallel.sequence import apply_sequence_sharding
+from moe_parallel.parallel.sequence import apply_cp, apply_sequence_sharding
 from moe_parallel.parallel.simple_fsdp.graph import apply_simple_fsdp
 from moe_parallel.parallel.simple_fsdp.weights import ShardedWeights
 from moe_parallel.parallel.tensor import apply_tp

@@ -17,8 +17,8 @@ from moe_parallel.models.wrappers import pretrained_in, unwrap
 
 if TYPE_CHECKING:
     from moe_kernels.streaming import WeightStream
-    from moe_parallel.experts.frozen import Quantization
-    from moe_parallel.models.probe import Findings
+    from moe_parallel.models.moe.frozen import Quantization
+    from moe_parallel.models.packing.probe import Findings
     from moe_parallel.parallel.compile import Compiler
     from moe_parallel.parallel.tensor import VocabShard
     from moe_parallel.planner.memory_plan import MemoryPlan

@@ -21,9 +21,9 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from moe_parallel import Layout, UsageError, load_model, save_pretrained
 from moe_parallel.cli.verify.run import save_random_model, verify
-from moe_parallel.experts.find import find_experts, has_interface, unsupported_reason
 from moe_parallel.lora.kinds import targets_of
-from moe_parallel.models.packing import packing_unsupported_reason
+from moe_parallel.models.moe.find import find_experts, has_interface, unsupported_reason
+from moe_parallel.models.packing.apply import packing_unsupported_reason
 from moe_parallel.models.shrink import FEW_HEADS_AND_EXPERTS, shrunk
 from moe_parallel.planner.flops import FlopCounter
 from moe_parallel.planner.profile import ModelProfile

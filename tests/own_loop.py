@@ -4,8 +4,8 @@ import torch
 import torch.distributed as dist
 
 from examples import own_loop
-from moe_parallel.data.loader import Loader
-from moe_parallel.data.packing import Unpacked
+from moe_parallel.data.batching.loader import Loader
+from moe_parallel.data.batching.packing import Unpacked
 from tests.reference import STEPS, finish_step
 from tests.steps import BATCH_AND_ACCUMULATION, EXAMPLES
 

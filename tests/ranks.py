@@ -19,7 +19,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from moe_parallel.models.varlen.flash import NotDownloadedError
+from moe_parallel.models.attention.varlen.flash import NotDownloadedError
 from tests.simulated_gpu.build import build_library, unavailable_reason
 from tests.simulated_gpu.card import Card
 from tests.simulated_gpu.commands import SECONDS_BETWEEN_CHECKS
@@ -115,7 +115,7 @@ def _rank_main(rank, job, folder, end):
     torch.set_num_threads(1)
     warnings.simplefilter("default", UserWarning)
     mock.patch(
-        "moe_parallel.models.varlen.flash._download_flash_3", side_effect=NotDownloadedError("it is a test")
+        "moe_parallel.models.attention.varlen.flash._download_flash_3", side_effect=NotDownloadedError("it is a test")
     ).start()
     try:
         if job.card:
@@ -145,8 +145,8 @@ def _simulate(card):
     mock.patch("moe_kernels.triton_kernels.rowwise._ROWS", 256).start()
     mock.patch("moe_kernels.triton_kernels.tensor_table.BLOCK", 2**13).start()
     # Tiny examples reach cuDNN too, and it runs wherever it is right, whatever the host's speed at the moment.
-    mock.patch("moe_parallel.models.varlen.cudnn.SHORTEST_ALONE", 8).start()
-    mock.patch("moe_parallel.models.varlen.choice.time_kernels", _flash_2_is_slowest).start()
+    mock.patch("moe_parallel.models.attention.varlen.cudnn.SHORTEST_ALONE", 8).start()
+    mock.patch("moe_parallel.models.attention.choice.time_kernels", _flash_2_is_slowest).start()
     # These two would take a CPU many seconds, whatever the model's size.
     mock.patch("moe_parallel.planner.flops.GPU_MATMUL_SIZE", 64).start()
     mock.patch("moe_parallel.optim.adamw.GPU_CHUNK", 2**13).start()

@@ -4,10 +4,10 @@ import torch
 import torch.distributed as dist
 
 from moe_parallel import clip_grad_norm_
-from moe_parallel.data.loader import Loader
-from moe_parallel.data.packing import Unpacked
-from moe_parallel.experts.find import find_experts
-from moe_parallel.models.packing import packing_unsupported_reason
+from moe_parallel.data.batching.loader import Loader
+from moe_parallel.data.batching.packing import Unpacked
+from moe_parallel.models.moe.find import find_experts
+from moe_parallel.models.packing.apply import packing_unsupported_reason
 from moe_parallel.models.wrappers import unwrap
 from moe_parallel.state import get_state
 from moe_parallel.train.step import accumulate_gradients

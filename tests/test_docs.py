@@ -13,7 +13,7 @@ from torch.distributed.fsdp import fully_shard
 import moe_parallel
 from moe_parallel import load_model
 from moe_parallel.cli import app, args
-from moe_parallel.data.sources import SAMPLE
+from moe_parallel.data.sources.find import SAMPLE
 from tests.cli.processes import LOCAL, SCRIPT, TORCHRUN, finish, in_scratch_on_cpu  # noqa: F401
 from tests.paths import ROOT
 from tests.ranks import on_ranks

@@ -9,7 +9,7 @@ from transformers.models.mixtral.modeling_mixtral import MixtralSparseMoeBlock
 
 from examples import own_loop
 from moe_parallel import UsageError, causal_lm_loss, clip_grad_norm_, get_moe_kwargs, shard_moe
-from moe_parallel.data.loader import collate
+from moe_parallel.data.batching.loader import collate
 from moe_parallel.errors import MoeParallelWarning
 from tests import tiny_models
 from tests.own_loop import stock_steps

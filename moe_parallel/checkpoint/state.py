@@ -20,10 +20,9 @@ from moe_parallel.distributed.finite import require_finite
 from moe_parallel.distributed.layout import ranks_of_one_seed
 from moe_parallel.distributed.process_group import gather_objects, get_rank
 from moe_parallel.errors import UsageError, some
-from moe_parallel.experts.frozen import Quantization, method_of
-from moe_parallel.experts.lora import ADAPTER
 from moe_parallel.lora.formats import adapter_config, write_adapter_config
-from moe_parallel.models.wrappers import Model, unwrap, without_wrappers
+from moe_parallel.models.moe.frozen import Quantization, method_of
+from moe_parallel.models.wrappers import ADAPTER, Model, unwrap, without_wrappers
 from moe_parallel.optim.adamw import AdamW
 from moe_parallel.optim.adamw_8bit import SCALES, AdamW8bit
 from moe_parallel.parallel.fsdp import reshard

@@ -10,10 +10,9 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from moe_parallel.cli.terminal import printable
-from moe_parallel.data.examples import Example, Examples
-from moe_parallel.data.packing import BestFit, Wrapped
-from moe_parallel.data.shapes import IGNORE
-from moe_parallel.models.packing import packing_unsupported_reason
+from moe_parallel.data.batching.packing import BestFit, Wrapped
+from moe_parallel.data.examples import IGNORE, Example, Examples
+from moe_parallel.models.packing.apply import packing_unsupported_reason
 from moe_parallel.pretrained.build import build_model
 from moe_parallel.train.batching import check_packing, describe_packing
 from moe_parallel.train.data import read_data

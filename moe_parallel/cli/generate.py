@@ -8,9 +8,9 @@ from transformers import PreTrainedTokenizerBase
 from moe_parallel.cli.inference import find_subject, load_subject
 from moe_parallel.cli.options import GenerateOptions
 from moe_parallel.cli.terminal import printable
-from moe_parallel.data.chat_template import ChatTemplate
+from moe_parallel.data.chat.stop_tokens import find_stop_tokens
+from moe_parallel.data.chat.template import ChatTemplate
 from moe_parallel.data.rows import BrokenRow
-from moe_parallel.data.stop_tokens import find_stop_tokens
 from moe_parallel.distributed.agreement import raise_on_all_ranks
 from moe_parallel.distributed.process_group import gather_objects, get_rank
 from moe_parallel.errors import UsageError, logger, spelled_as

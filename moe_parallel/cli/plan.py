@@ -14,9 +14,9 @@ from moe_parallel.apply import model_sizes, settle_dtypes
 from moe_parallel.cli import args
 from moe_parallel.distributed.layout import DEGREES, SWITCHES, Layout, as_flags, possible_layouts, resolve_layout
 from moe_parallel.errors import UsageError, either, spelled_as
-from moe_parallel.experts.find import find_experts, require_shardable, unsupported_reason
 from moe_parallel.experts.storage import check_storage
-from moe_parallel.models.packing import packing_unsupported_reason
+from moe_parallel.models.moe.find import find_experts, require_shardable, unsupported_reason
+from moe_parallel.models.packing.apply import packing_unsupported_reason
 from moe_parallel.models.patching import LayerStack
 from moe_parallel.models.wrappers import unwrap
 from moe_parallel.parallel.context import require_context_parallel

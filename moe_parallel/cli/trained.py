@@ -12,9 +12,9 @@ from moe_parallel.adapters import add_adapters
 from moe_parallel.checkpoint.folder import CheckpointReader
 from moe_parallel.checkpoint.state import WEIGHTS, misfits, stored_quantization
 from moe_parallel.errors import UsageError, some
-from moe_parallel.experts.find import expert_weights
-from moe_parallel.experts.frozen import Quantization
 from moe_parallel.files.names import SHARDED
+from moe_parallel.models.moe.find import expert_weights
+from moe_parallel.models.moe.frozen import Quantization
 from moe_parallel.models.wrappers import unwrap
 from moe_parallel.pretrained.adapter import read_adapter_config
 from moe_parallel.pretrained.build import build_model

@@ -7,8 +7,8 @@ that has been corrected from data that has been changed.
 from enum import StrEnum
 from typing import Any
 
-from moe_parallel.data.chat_template import REASONING_KEYS, ChatTemplate
-from moe_parallel.data.conversations import Conversation
+from moe_parallel.data.chat.conversations import Conversation
+from moe_parallel.data.chat.template import REASONING_KEYS, ChatTemplate
 from moe_parallel.data.values import TypedNumber
 
 _SWITCHES_THAT_WERE_READ = {"weight", "train", "training", "loss"}

@@ -13,19 +13,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from moe_parallel.data import chat
-from moe_parallel.data.chat_template import ChatTemplate
-from moe_parallel.data.conversations import Conversation, exchange
+from moe_parallel.data.chat import render as chat
+from moe_parallel.data.chat.conversations import Conversation, exchange
+from moe_parallel.data.chat.masks import Span
+from moe_parallel.data.chat.offsets import tokenize_with_offsets
+from moe_parallel.data.chat.template import ChatTemplate
+from moe_parallel.data.chat.tokenizer import BUILT_IN_TEMPLATES
 from moe_parallel.data.corrections import correction_of_columns, correction_of_conversation
-from moe_parallel.data.examples import Example, ImageRef
-from moe_parallel.data.image_slots import ImageStyle, placeholder_in, render_with_images
-from moe_parallel.data.images import BrokenImage, Images
-from moe_parallel.data.masks import Span
-from moe_parallel.data.offsets import tokenize_with_offsets
+from moe_parallel.data.examples import IGNORE, Example, ImageRef, Tokens
+from moe_parallel.data.images.processor import BrokenImage, Images
+from moe_parallel.data.images.slots import ImageStyle, placeholder_in, render_with_images
 from moe_parallel.data.report import Report
 from moe_parallel.data.rows import BrokenRow, Row, UnsupportedRow, checked
-from moe_parallel.data.shapes import IGNORE, Shaped, Shapes, Text, Tokens
-from moe_parallel.data.tokenizer import BUILT_IN_TEMPLATES
+from moe_parallel.data.shapes import Shaped, Shapes, Text
 from moe_parallel.data.workers import map_on_cores
 from moe_parallel.errors import UsageError, either
 

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from moe_parallel.data.shapes import IGNORE
+IGNORE = -100
 
 
 class ImageRef(NamedTuple):
@@ -160,3 +160,10 @@ def join(examples: Sequence[Example]) -> Example:
     input_ids, labels = (np.concatenate([getattr(e, name) for e in examples]) for name in ("input_ids", "labels"))
     labels[np.cumsum([0, *map(len, examples[:-1])])] = IGNORE
     return Example(input_ids, labels)
+
+
+@dataclass(frozen=True)
+class Tokens:
+    input_ids: list[int]
+    labels: list[int]  # unshifted
+    images: tuple[Any, ...] = ()  # an `ImageRef` for each

@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from moe_parallel.data.conversations import Conversation, conversation, exchange, refers_to_media
-from moe_parallel.data.image_slots import with_column
+from moe_parallel.data.chat.conversations import Conversation, conversation, exchange, refers_to_media
+from moe_parallel.data.examples import IGNORE, Tokens
+from moe_parallel.data.images.slots import with_column
 from moe_parallel.data.rows import BrokenRow, UnsupportedRow, is_blank, is_empty, plain_name, printable
 from moe_parallel.data.values import objects, structure, text_of
 from moe_parallel.errors import UsageError, either, some
 
-IGNORE = -100
 DEFAULT_RESPONSE_TEMPLATE = "### Response"
 
 Fields = dict[str, Any]
@@ -24,13 +24,6 @@ Fields = dict[str, Any]
 class Text:
     text: str
     start: int  # of what is trained
-
-
-@dataclass(frozen=True)
-class Tokens:
-    input_ids: list[int]
-    labels: list[int]  # unshifted
-    images: tuple[Any, ...] = ()  # an `ImageRef` for each
 
 
 Content = Conversation | Text | list[Tokens]

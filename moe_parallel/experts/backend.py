@@ -13,7 +13,7 @@ from moe_parallel.distributed.process_group import gather_objects
 from moe_parallel.errors import UsageError, setting, warn
 from moe_parallel.experts.module import sharded_experts
 from moe_parallel.files.timings import remembered_seconds
-from moe_parallel.models.structure import top_k_of
+from moe_parallel.models.moe.structure import top_k_of
 from moe_parallel.models.wrappers import pretrained_in
 from moe_parallel.state import get_state
 

@@ -10,8 +10,7 @@ from torch import nn
 from moe_kernels import LoRA
 from moe_parallel.distributed.local_weights import to_local_weight
 from moe_parallel.errors import UsageError
-
-ADAPTER = "default"
+from moe_parallel.models.wrappers import ADAPTER
 
 
 class ExpertLoRA(nn.Module, BaseTunerLayer):

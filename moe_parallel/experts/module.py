@@ -18,9 +18,9 @@ from moe_parallel.distributed.local_weights import ModuleAttr, distributed_param
 from moe_parallel.distributed.meshes import Meshes
 from moe_parallel.distributed.shards import place
 from moe_parallel.experts.dispatch import Schedule, parallel_expert_mlp, splits_own_tokens
-from moe_parallel.experts.frozen import FrozenWeight
-from moe_parallel.experts.spec import ExpertsSpec, activation_of
-from moe_parallel.models.llama4 import routed_block
+from moe_parallel.models.moe.frozen import FrozenWeight
+from moe_parallel.models.moe.llama4 import routed_block
+from moe_parallel.models.moe.spec import ExpertsSpec, activation_of
 from moe_parallel.models.patching import override_attrs, wrap_forward
 
 LOAD = "moe_parallel_load"  # the key under which a compiled layer collects its experts' choices and counts

@@ -11,9 +11,9 @@ from moe_parallel.config import ParallelConfig
 from moe_parallel.distributed.layout import Layout
 from moe_parallel.distributed.meshes import Meshes
 from moe_parallel.errors import UsageError, how_to_freeze, setting, warn
-from moe_parallel.experts.find import ExpertWeight, expert_weights
-from moe_parallel.experts.frozen import Quantization, format_in_run, method_of, quantizes
 from moe_parallel.experts.module import sharded_experts, swap_experts
+from moe_parallel.models.moe.find import ExpertWeight, expert_weights
+from moe_parallel.models.moe.frozen import Quantization, format_in_run, method_of, quantizes
 from moe_parallel.state import get_state
 
 # Of each frozen weight that its source has quantized. None stands for a form in which it cannot be kept.

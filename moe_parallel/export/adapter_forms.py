@@ -13,7 +13,6 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from moe_parallel.errors import UsageError, either, setting, some
-from moe_parallel.experts.spec import ExpertsSpec
 from moe_parallel.export.merge import find_deltas
 from moe_parallel.lora import servers
 from moe_parallel.lora.factors import Factors
@@ -22,6 +21,7 @@ from moe_parallel.lora.per_expert import by_stored_name, module_of, target_modul
 from moe_parallel.lora.targets import explicit_config
 from moe_parallel.lora.token_rows import TOKEN_ROWS
 from moe_parallel.models.classes import TwoClasses, class_name
+from moe_parallel.models.moe.spec import ExpertsSpec
 from moe_parallel.models.wrappers import Model, base_name, base_tensors, unwrap
 from moe_parallel.pretrained.adapter import PREFIX
 from moe_parallel.pretrained.keys import KeyMap

@@ -16,7 +16,7 @@ import torch
 from transformers import GenerationConfig, PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
 
-from moe_parallel.data.stop_tokens import find_stop_tokens
+from moe_parallel.data.chat.stop_tokens import find_stop_tokens
 from moe_parallel.errors import some, warn
 from moe_parallel.files.model_folder import write_json
 from moe_parallel.models.classes import class_name, is_text_part

@@ -10,10 +10,9 @@ from torch import Tensor
 
 from moe_parallel.distributed.gather import Gatherer
 from moe_parallel.distributed.shards import Box
-from moe_parallel.experts.lora import ADAPTER
 from moe_parallel.experts.module import ShardedExperts
 from moe_parallel.lora.token_rows import trained_rows
-from moe_parallel.models.wrappers import Model, base_name, base_tensors, saved_copies, unwrap
+from moe_parallel.models.wrappers import ADAPTER, Model, base_name, base_tensors, saved_copies, unwrap
 
 Fetch = Callable[[str, Box | None], Tensor]
 

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from moe_parallel.distributed.agreement import Lockstep
 from moe_parallel.distributed.process_group import gather_objects, get_rank
 from moe_parallel.errors import UsageError, first_line, setting
-from moe_parallel.experts.lora import ADAPTER
 from moe_parallel.export.adapter_forms import require_format, served_forms
 from moe_parallel.export.configs import (
     not_compared,
@@ -35,7 +34,7 @@ from moe_parallel.lora.formats import gather_adapter
 from moe_parallel.models.classes import is_text_part
 from moe_parallel.models.layers import count_layers
 from moe_parallel.models.vocabulary import vocabulary_size
-from moe_parallel.models.wrappers import Model, is_remote, unwrap
+from moe_parallel.models.wrappers import ADAPTER, Model, is_remote, unwrap
 from moe_parallel.pretrained.adapter import Facts
 from moe_parallel.pretrained.build import PathLike
 from moe_parallel.pretrained.source import Source, find_origin, find_source, source_name

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import trl.trainer.utils
 
-from moe_parallel.data.shapes import IGNORE
+from moe_parallel.data.examples import IGNORE
 from moe_parallel.errors import UsageError
 from moe_parallel.integrations.aux_loss import pooled_aux_loss
 from moe_parallel.loss.logprobs import score_tokens

@@ -17,8 +17,8 @@ from moe_parallel.distributed.layout import Layout
 from moe_parallel.distributed.meshes import Meshes
 from moe_parallel.distributed.process_group import join_process_group
 from moe_parallel.errors import UsageError, some
-from moe_parallel.experts.find import find_experts
 from moe_parallel.integrations.reference import copy_weights
+from moe_parallel.models.moe.find import find_experts
 from moe_parallel.models.wrappers import Model, base_frozen_weights, pretrained_in, unwrap
 from moe_parallel.parallel.fsdp import reshard
 from moe_parallel.pretrained.build import build_model, prepare_meta_weights

@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from moe_parallel.checkpoint.state import load_checkpoint, save_checkpoint
 from moe_parallel.distributed.shards import fill_from, local
 from moe_parallel.errors import warn
-from moe_parallel.models.attention import attention_of
+from moe_parallel.models.attention.packed import attention_of
 from moe_parallel.models.build import build_empty, materialize
 from moe_parallel.models.layers import find_towers
 from moe_parallel.models.wrappers import Model, base_frozen_weights, base_tensors, unwrap

@@ -13,7 +13,7 @@ from torch import nn
 from transformers import PreTrainedModel, Trainer
 
 from moe_parallel import _compat
-from moe_parallel.data.shapes import IGNORE
+from moe_parallel.data.examples import IGNORE
 from moe_parallel.models.wrappers import Model, pretrained_in, unwrap
 
 

@@ -36,7 +36,7 @@ from moe_parallel.integrations.token_mean import (
 from moe_parallel.loss.causal_lm import normalize_loss
 from moe_parallel.loss.cross_entropy import summed_cross_entropy
 from moe_parallel.loss.head import reduce_at_head
-from moe_parallel.models.packing import example_starts, packed_attention, packing_unsupported_reason
+from moe_parallel.models.packing.apply import example_starts, packed_attention, packing_unsupported_reason
 from moe_parallel.models.wrappers import Model, pretrained_in, unwrap
 from moe_parallel.optim.adamw_8bit import new_adamw
 from moe_parallel.optim.grad_norm import clip_grad_norm_

@@ -13,8 +13,6 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from moe_parallel.errors import some, warn
-from moe_parallel.experts.find import count_experts, find_experts, has_interface
-from moe_parallel.experts.spec import ExpertsSpec
 from moe_parallel.lora.factors import Factors, join_rows
 from moe_parallel.lora.formats import to_peft
 from moe_parallel.lora.per_expert import EXPERT, MIXTRAL_NAMES, module_of, projection_rows
@@ -22,6 +20,8 @@ from moe_parallel.lora.servers import DELTA_NET_PARTS, delta_net_rows
 from moe_parallel.lora.targets import Size, explicit_config, find_targets, require_supported, size_of
 from moe_parallel.models.build import build_empty
 from moe_parallel.models.classes import TwoClasses, find_two_classes
+from moe_parallel.models.moe.find import count_experts, find_experts, has_interface
+from moe_parallel.models.moe.spec import ExpertsSpec
 from moe_parallel.models.vocabulary import vocabulary_size
 from moe_parallel.pretrained.adapter import PREFIX, Adapter, View, misfit
 from moe_parallel.pretrained.files import read_config

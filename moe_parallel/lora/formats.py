@@ -23,11 +23,10 @@ from moe_parallel.distributed.finite import require_finite
 from moe_parallel.distributed.gather import Gatherer
 from moe_parallel.distributed.shards import fill_from
 from moe_parallel.errors import UsageError, setting, some, warn
-from moe_parallel.experts.lora import ADAPTER
 from moe_parallel.experts.module import ShardedExperts
 from moe_parallel.models.build import materialize
 from moe_parallel.models.layers import find_layers
-from moe_parallel.models.wrappers import Model, is_remote, unwrap, without_wrappers
+from moe_parallel.models.wrappers import ADAPTER, Model, is_remote, unwrap, without_wrappers
 from moe_parallel.pretrained.adapter import FACTS_KEY, PREFIX, Adapter, Facts, misfit
 from moe_parallel.pretrained.files import read_config
 from moe_parallel.state import get_state

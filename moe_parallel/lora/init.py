@@ -8,11 +8,10 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from moe_parallel.distributed.shards import fill_from, local
-from moe_parallel.experts.lora import ADAPTER
 from moe_parallel.lora.token_rows import TOKEN_ROWS, init_token_rows
 from moe_parallel.models.build import materialize
 from moe_parallel.models.layers import tower_parameters
-from moe_parallel.models.wrappers import Model, adapter_tensors, base_tensors, saved_copies
+from moe_parallel.models.wrappers import ADAPTER, Model, adapter_tensors, base_tensors, saved_copies
 from moe_parallel.state import get_state
 
 

@@ -7,10 +7,10 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from moe_parallel.errors import some, warn
-from moe_parallel.experts.find import find_experts, projections_of
-from moe_parallel.experts.frozen import logical_parameters
 from moe_parallel.models.layers import find_layers
-from moe_parallel.models.structure import find_routers, is_attention
+from moe_parallel.models.moe.find import find_experts, projections_of
+from moe_parallel.models.moe.frozen import logical_parameters
+from moe_parallel.models.moe.structure import find_routers, is_attention
 
 ATTENTION, MLP, EXPERTS, ROUTERS, OTHER = "attention", "shared experts and MLPs", "routed experts", "routers", "other"
 

@@ -13,8 +13,8 @@ import torch
 from transformers import PreTrainedModel
 
 from moe_parallel.errors import UsageError, some
-from moe_parallel.experts.spec import ExpertsSpec
 from moe_parallel.lora.factors import Factors, join_rows
+from moe_parallel.models.moe.spec import ExpertsSpec
 from moe_parallel.pretrained.keys import Conversion, KeyMap
 
 MIXTRAL_NAMES = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}

@@ -17,9 +17,9 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from moe_parallel.errors import UsageError, some, warn
-from moe_parallel.experts.find import count_experts, find_experts, projections_of
-from moe_parallel.experts.frozen import frozen_weights
-from moe_parallel.models.structure import find_routers
+from moe_parallel.models.moe.find import count_experts, find_experts, projections_of
+from moe_parallel.models.moe.frozen import frozen_weights
+from moe_parallel.models.moe.structure import find_routers
 
 # For each stored projection: the names of all of it, and those of each of its halves.
 _NAMES = {

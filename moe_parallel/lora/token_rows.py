@@ -16,12 +16,11 @@ from transformers import PreTrainedModel
 
 from moe_parallel.distributed.shards import fill_from
 from moe_parallel.errors import UsageError, either, some
-from moe_parallel.experts.lora import ADAPTER
 from moe_parallel.lora.targets import is_named
 from moe_parallel.models.build import materialize, retype
 from moe_parallel.models.patching import override_attrs, wrap_forward
 from moe_parallel.models.vocabulary import rows_within, token_layers, vocabulary_size
-from moe_parallel.models.wrappers import Model, base_tensors, unwrap
+from moe_parallel.models.wrappers import ADAPTER, Model, base_tensors, unwrap
 from moe_parallel.pretrained.load import read_rows
 from moe_parallel.state import ShardedState, get_state
 

@@ -6,8 +6,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from moe_parallel.models.packing import findings_of
-from moe_parallel.models.structure import top_k_of
+from moe_parallel.models.moe.structure import top_k_of
+from moe_parallel.models.packing.apply import findings_of
 from moe_parallel.models.wrappers import Model, unwrap
 
 

@@ -13,12 +13,12 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from moe_parallel.data.shapes import IGNORE
+from moe_parallel.data.examples import IGNORE
 from moe_parallel.distributed.collectives import local_chunk
 from moe_parallel.distributed.layout import target_share
 from moe_parallel.errors import UsageError
 from moe_parallel.loss.logit_transform import LogitTransform, fit_transform, probe_logits
-from moe_parallel.models.packing import example_starts, packed_attention
+from moe_parallel.models.packing.apply import example_starts, packed_attention
 from moe_parallel.models.patching import override_attrs
 from moe_parallel.models.vocabulary import without_token_rows
 from moe_parallel.models.wrappers import Model, unwrap

@@ -25,7 +25,7 @@ from moe_parallel.loss.chunks import (
 )
 from moe_parallel.loss.head import Head, reduce_at_head
 from moe_parallel.loss.linear_head import Operands, Sweep, sweep_logits
-from moe_parallel.models.packing import without_padding
+from moe_parallel.models.packing.apply import without_padding
 from moe_parallel.models.wrappers import Model, unwrap
 from moe_parallel.state import get_state
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from transformers import PretrainedConfig, PreTrainedModel
 
-from moe_parallel.experts.find import find_experts
 from moe_parallel.models.build import build_empty, truncate
 from moe_parallel.models.layers import find_layers
+from moe_parallel.models.moe.find import find_experts
 
 _MOST_LAYERS = 6
 _VOCABULARY = 320

@@ -10,9 +10,8 @@ from transformers import PretrainedConfig, PreTrainedModel
 
 from moe_parallel.distributed.local_weights import to_local_weight
 from moe_parallel.errors import UsageError, some
-from moe_parallel.experts.lora import ADAPTER
 from moe_parallel.models.layers import find_towers
-from moe_parallel.models.wrappers import base_name
+from moe_parallel.models.wrappers import ADAPTER, base_name
 
 
 def vocabulary_size(config: PretrainedConfig, new_tokens: Sequence[int] = ()) -> int:

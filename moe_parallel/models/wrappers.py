@@ -12,11 +12,11 @@ from transformers import PreTrainedModel
 from transformers.utils import TRANSFORMERS_DYNAMIC_MODULE_NAME
 
 from moe_parallel import _compat
-from moe_parallel.experts.frozen import FrozenWeight, frozen_weights
-from moe_parallel.experts.lora import ADAPTER
+from moe_parallel.models.moe.frozen import FrozenWeight, frozen_weights
 
 Model: TypeAlias = PreTrainedModel | PeftModel  # a transformers model, with or without PEFT's wrapper
 
+ADAPTER = "default"
 _COPY = f".modules_to_save.{ADAPTER}."
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from moe_parallel.distributed.shards import local
 from moe_parallel.errors import require_bitsandbytes
-from moe_parallel.experts.find import find_experts
+from moe_parallel.models.moe.find import find_experts
 from moe_parallel.optim import adamw
 from moe_parallel.optim.adamw import MOMENTS, AdamW, Update
 

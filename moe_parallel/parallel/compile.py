@@ -21,15 +21,15 @@ from moe_parallel.config import ParallelConfig
 from moe_parallel.distributed.local_weights import distributed_parameters, to_local_weight
 from moe_parallel.distributed.process_group import gather_objects
 from moe_parallel.errors import UsageError, first_line, setting, warn
-from moe_parallel.experts.lora import ADAPTER
 from moe_parallel.experts.module import LOAD, prescaled_owners, sharded_experts
-from moe_parallel.models.attention import PackedMask
+from moe_parallel.models.attention.packed import PackedMask
 from moe_parallel.models.boundaries import Boundaries
 from moe_parallel.models.layers import find_layers
 from moe_parallel.models.patching import override_attrs, wrap_forward
+from moe_parallel.models.wrappers import ADAPTER
 from moe_parallel.parallel.activation_checkpoint import CONTEXTS, mode_of_each_layer, set_expert_recompute
 from moe_parallel.parallel.compile_check import mismatch_with_eager
-from moe_parallel.parallel.simple_fsdp.graph_pass import GraphPass
+from moe_parallel.parallel.graph_pass import GraphPass
 from moe_parallel.state import get_state
 
 _REASON_CHARACTERS = 400

@@ -12,7 +12,7 @@ gets the few tokens before them from the other ranks.
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -22,23 +22,10 @@ from transformers import PreTrainedModel
 
 from moe_parallel.distributed.collectives import all_gather, all_to_all, local_chunk
 from moe_parallel.errors import UsageError, setting
-from moe_parallel.models.attention import OwnHeads, attention_of, can_wrap_attention, wrap_attention
+from moe_parallel.models.attention.packed import OwnHeads, attention_of, can_wrap_attention
 from moe_parallel.models.layers import find_layers
-from moe_parallel.models.packing import packing_unsupported_reason, recurrent_sizes
+from moe_parallel.models.packing.apply import packing_unsupported_reason, recurrent_sizes
 from moe_parallel.models.recurrent.ops import SequenceOps
-
-if TYPE_CHECKING:
-    from moe_parallel.parallel.sequence import SequenceSharding
-
-
-def apply_cp(model: PreTrainedModel, sharding: "SequenceSharding") -> None:
-    """Have every attention run as `ulysses_attention`, and every recurrent block on `ShardedSequenceOps`."""
-    assert sharding.context is not None
-    require_context_parallel(model, sharding.context.size())
-    wrap_attention(model)
-    for layer in find_layers(model):
-        for module in layer.modules():
-            module.__dict__["sequence_sharding"] = sharding
 
 
 def require_context_parallel(model: PreTrainedModel, degree: int) -> None:

@@ -21,13 +21,19 @@ from transformers import PreTrainedModel
 from moe_parallel.distributed.collectives import all_gather, local_chunk, pad_to
 from moe_parallel.distributed.meshes import Meshes
 from moe_parallel.errors import UsageError, setting
-from moe_parallel.models.attention import PackedMask, padded_cu_seqlens, wrap_attention
+from moe_parallel.models.attention.packed import PackedMask, padded_cu_seqlens, wrap_attention
 from moe_parallel.models.boundaries import pad_cu_seqlens
-from moe_parallel.models.packing import findings_of
+from moe_parallel.models.layers import find_layers
+from moe_parallel.models.moe.structure import find_attention
+from moe_parallel.models.packing.apply import findings_of
 from moe_parallel.models.patching import LayerStack, wrap_forward
 from moe_parallel.models.recurrent.ops import SequenceOps
-from moe_parallel.models.structure import find_attention
-from moe_parallel.parallel.context import ShardedSequenceOps, require_wrapped_attention, ulysses_attention
+from moe_parallel.parallel.context import (
+    ShardedSequenceOps,
+    require_context_parallel,
+    require_wrapped_attention,
+    ulysses_attention,
+)
 
 _OF_WHOLE_SEQUENCES = ("attention_mask", "position_embeddings", "position_ids", "seq_idx")
 _SHARDED_LAYER_INPUTS = ("per_layer_input",)  # a layer uses these token by token, outside its attention
@@ -243,3 +249,13 @@ def _for_own_slice(name: str, value: Any, group: ProcessGroup) -> Any:
         return tuple(_for_own_slice(name, part, group) for part in value)
     # A copy, since the compiler guards on a view's offset and strides.
     return _own_slice(value, [group]).clone(memory_format=torch.contiguous_format)
+
+
+def apply_cp(model: PreTrainedModel, sharding: SequenceSharding) -> None:
+    """Have every attention run as `ulysses_attention`, and every recurrent block on `ShardedSequenceOps`."""
+    assert sharding.context is not None
+    require_context_parallel(model, sharding.context.size())
+    wrap_attention(model)
+    for layer in find_layers(model):
+        for module in layer.modules():
+            module.__dict__["sequence_sharding"] = sharding

@@ -23,10 +23,10 @@ from moe_parallel.distributed.collectives import all_gather, all_reduce, local_c
 from moe_parallel.distributed.local_weights import to_local_weight
 from moe_parallel.distributed.meshes import Meshes
 from moe_parallel.errors import UsageError, setting, some, warn
-from moe_parallel.models.attention import can_wrap_attention, wrap_attention
+from moe_parallel.models.attention.packed import can_wrap_attention, wrap_attention
 from moe_parallel.models.layers import find_layers
+from moe_parallel.models.moe.structure import find_attention
 from moe_parallel.models.patching import forward_of, override_attrs, wrap_forward
-from moe_parallel.models.structure import find_attention
 from moe_parallel.models.wrappers import base_name
 from moe_parallel.parallel.placement import Split, Splits
 from moe_parallel.parallel.sequence import SequenceSharding

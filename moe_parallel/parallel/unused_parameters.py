@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from moe_parallel.distributed.local_weights import ModuleAttr
-from moe_parallel.experts.find import find_experts, unsupported_reason
 from moe_parallel.models.layers import tower_parameters
+from moe_parallel.models.moe.find import find_experts, unsupported_reason
 from moe_parallel.models.wrappers import pretrained_in
 
 

@@ -3,7 +3,7 @@
 from moe_kernels.blocks import CPU_BLOCK_ELEMENTS, GPU_BLOCK_ELEMENTS
 from moe_parallel.config import RECOMPUTES_EXPERTS
 from moe_parallel.experts.dispatch import splits_own_tokens
-from moe_parallel.models.blockwise_attention import MOST_SCORES
+from moe_parallel.models.attention.blockwise import MOST_SCORES
 from moe_parallel.planner import eager_attention
 from moe_parallel.planner.profile import LayerSizes, ModelProfile, Workload, ranks_per_token
 

@@ -14,8 +14,8 @@ from moe_parallel.distributed.layout import Layout, ModelSizes, resolve_layout, 
 from moe_parallel.distributed.process_group import gather_objects
 from moe_parallel.errors import logger, setting
 from moe_parallel.experts.storage import Released
-from moe_parallel.models.varlen import op as varlen
-from moe_parallel.models.varlen.flash import FLASH_2
+from moe_parallel.models.attention.varlen import op as varlen
+from moe_parallel.models.attention.varlen.flash import FLASH_2
 from moe_parallel.planner.gpus import Gpu, gpu_of
 from moe_parallel.planner.memory_plan import MemoryPlan, plan_memory, usable_bytes
 from moe_parallel.planner.profile import ModelProfile, Workload

@@ -10,11 +10,11 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from moe_parallel.experts.find import count_experts, find_experts
-from moe_parallel.experts.frozen import logical_parameters
 from moe_parallel.models.layers import find_layers, layer_configs, tower_parameters
-from moe_parallel.models.packing import recurrent_sizes
-from moe_parallel.models.structure import top_k_of
+from moe_parallel.models.moe.find import count_experts, find_experts
+from moe_parallel.models.moe.frozen import logical_parameters
+from moe_parallel.models.moe.structure import top_k_of
+from moe_parallel.models.packing.apply import recurrent_sizes
 from moe_parallel.models.wrappers import Model, unwrap
 from moe_parallel.planner.gpus import find_gpu
 

@@ -15,16 +15,16 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from moe_parallel import _compat
 from moe_parallel.config import ParallelConfig
 from moe_parallel.distributed.layout import Layout, experts_per_rank
-from moe_parallel.experts.find import count_experts, expert_weights, find_experts, unsupported_reason
-from moe_parallel.experts.frozen import format_in_run
-from moe_parallel.experts.spec import ExpertsSpec
 from moe_parallel.experts.storage import Released
-from moe_parallel.models.attention import attention_of
+from moe_parallel.models.attention.packed import attention_of
+from moe_parallel.models.fused.norms import rms_norm_spec
 from moe_parallel.models.layers import find_layers, find_towers, layer_configs
-from moe_parallel.models.norms import rms_norm_spec
-from moe_parallel.models.packing import packing_unsupported_reason, recurrent_sizes, replaces_eager
+from moe_parallel.models.moe.find import count_experts, expert_weights, find_experts, unsupported_reason
+from moe_parallel.models.moe.frozen import format_in_run
+from moe_parallel.models.moe.spec import ExpertsSpec
+from moe_parallel.models.moe.structure import find_attention, find_routers, top_k_of
+from moe_parallel.models.packing.apply import packing_unsupported_reason, recurrent_sizes, replaces_eager
 from moe_parallel.models.recurrent.sizes import BlockSizes
-from moe_parallel.models.structure import find_attention, find_routers, top_k_of
 from moe_parallel.models.vocabulary import without_token_rows
 from moe_parallel.models.wrappers import pretrained_in, unwrap
 from moe_parallel.optim.adamw import MOMENTS

@@ -10,7 +10,7 @@ import torch
 
 from moe_parallel.config import as_offloads
 from moe_parallel.errors import settings
-from moe_parallel.experts.frozen import quantizes
+from moe_parallel.models.moe.frozen import quantizes
 from moe_parallel.planner.memory import estimate, host_bytes
 from moe_parallel.planner.profile import ModelProfile, Storage, Workload
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from moe_parallel.distributed.agreement import require_same, require_same_content
 from moe_parallel.errors import UsageError, first_line, logger
-from moe_parallel.experts.frozen import Quantization
+from moe_parallel.models.moe.frozen import Quantization
 from moe_parallel.pretrained.files import find_file
 from moe_parallel.pretrained.weights import HFWeights
 

@@ -19,9 +19,9 @@ from moe_parallel.distributed.agreement import Lockstep
 from moe_parallel.distributed.gather import Gatherer
 from moe_parallel.distributed.process_group import get_rank
 from moe_parallel.distributed.shards import Box
-from moe_parallel.experts.find import ExpertWeight, expert_weights
-from moe_parallel.experts.frozen import PLAIN, FrozenWeight, Quantization, quantizes
 from moe_parallel.models.build import materialize
+from moe_parallel.models.moe.find import ExpertWeight, expert_weights
+from moe_parallel.models.moe.frozen import PLAIN, FrozenWeight, Quantization, quantizes
 from moe_parallel.models.wrappers import Model, base_frozen_weights, base_name, unwrap
 from moe_parallel.pretrained.files import read_stated_format
 from moe_parallel.pretrained.keys import KeyMap, Piece

@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 
 from moe_parallel.errors import UsageError, first_line, logger
-from moe_parallel.experts.find import find_experts, unsupported_reason
 from moe_parallel.models.build import auto_class, build_empty
+from moe_parallel.models.moe.find import find_experts, unsupported_reason
 from moe_parallel.models.wrappers import is_remote
 from moe_parallel.pretrained.files import read_config
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from moe_parallel.errors import UsageError
-from moe_parallel.experts.find import find_experts
-from moe_parallel.models.attention import current_cu_seqlens
+from moe_parallel.models.attention.packed import current_cu_seqlens
 from moe_parallel.models.layers import find_layers
+from moe_parallel.models.moe.find import find_experts
 from moe_parallel.models.wrappers import pretrained_in, unwrap
 from moe_parallel.parallel.sequence import generates
 

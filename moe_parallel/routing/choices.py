@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from moe_parallel.errors import UsageError, first_line
-from moe_parallel.experts.find import count_experts, find_experts
 from moe_parallel.models.layers import find_layers
-from moe_parallel.models.structure import top_k_of
+from moe_parallel.models.moe.find import count_experts, find_experts
+from moe_parallel.models.moe.structure import top_k_of
 
 
 def read_choices(model: Any, choices: Iterable[Any]) -> list[Tensor]:

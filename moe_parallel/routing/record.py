@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from transformers import GenerationConfig, GenerationMixin
 
 from moe_parallel.errors import UsageError
-from moe_parallel.experts.find import find_experts
 from moe_parallel.experts.module import ShardedExperts
+from moe_parallel.models.moe.find import find_experts
 from moe_parallel.models.patching import override_attrs
 from moe_parallel.models.wrappers import pretrained_in, unwrap
 from moe_parallel.parallel.sequence import all_tokens

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from moe_parallel import _compat
 from moe_parallel.distributed.agreement import raise_on_all_ranks
 from moe_parallel.errors import UsageError, setting, warn
-from moe_parallel.experts.find import count_experts, find_experts, require_shardable
+from moe_parallel.models.moe.find import count_experts, find_experts, require_shardable
 from moe_parallel.models.patching import override_attrs
 from moe_parallel.models.wrappers import pretrained_in, unwrap
 from moe_parallel.parallel.activation_checkpoint import keeps_routing

@@ -3,14 +3,14 @@
 import torch
 import torch.distributed as dist
 
-from moe_parallel.data.loader import Loader
+from moe_parallel.data.batching.loader import Loader
 from moe_parallel.distributed.layout import as_flags
 from moe_parallel.distributed.shards import local
 from moe_parallel.errors import logger
-from moe_parallel.experts.frozen import frozen_weights
 from moe_parallel.experts.module import sharded_experts
 from moe_parallel.lora.kinds import describe_trainable
-from moe_parallel.models.varlen.choice import chosen_kernels
+from moe_parallel.models.attention.choice import chosen_kernels
+from moe_parallel.models.moe.frozen import frozen_weights
 from moe_parallel.models.wrappers import Model, unwrap
 from moe_parallel.planner.memory_plan import GIB
 from moe_parallel.state import get_state

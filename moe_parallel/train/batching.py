@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import torch.distributed as dist
 
+from moe_parallel.data.batching.lengths import describe_lost
+from moe_parallel.data.batching.loader import Loader
+from moe_parallel.data.batching.packing import BestFit, Sequences, Unpacked, Wrapped
 from moe_parallel.data.examples import Examples
-from moe_parallel.data.images import Images
-from moe_parallel.data.lengths import describe_lost
-from moe_parallel.data.loader import Loader
-from moe_parallel.data.packing import BestFit, Sequences, Unpacked, Wrapped
+from moe_parallel.data.images.processor import Images
 from moe_parallel.errors import UsageError, logger
-from moe_parallel.models.packing import packing_unsupported_reason
+from moe_parallel.models.packing.apply import packing_unsupported_reason
 from moe_parallel.models.wrappers import Model, unwrap
 from moe_parallel.train.data import Data
 from moe_parallel.train.images import collator

@@ -17,21 +17,21 @@ import torch.distributed as dist
 import xxhash
 from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
-from moe_parallel.data import cache
+from moe_parallel.data.batching import cache
+from moe_parallel.data.batching.lengths import Lengths
+from moe_parallel.data.batching.mix import draw_mix
+from moe_parallel.data.batching.summary import report_data
+from moe_parallel.data.chat.stop_tokens import find_stop_tokens, plain_markers
 from moe_parallel.data.encoding import Encoder
 from moe_parallel.data.examples import Examples
-from moe_parallel.data.images import Images
-from moe_parallel.data.lengths import Lengths
-from moe_parallel.data.mix import draw_mix
-from moe_parallel.data.slices import without_slice
-from moe_parallel.data.sources import EVALUATION_SPLITS, SAMPLE, TRAINING_SPLITS, Source, find_sources, separate
-from moe_parallel.data.stop_tokens import find_stop_tokens, plain_markers
-from moe_parallel.data.summary import report_data
+from moe_parallel.data.images.processor import Images
+from moe_parallel.data.sources.find import EVALUATION_SPLITS, SAMPLE, TRAINING_SPLITS, Source, find_sources, separate
+from moe_parallel.data.sources.slices import without_slice
 from moe_parallel.distributed.agreement import raise_on_all_ranks, require_same_content
 from moe_parallel.distributed.devices import usable_cores
 from moe_parallel.distributed.process_group import gather_objects
 from moe_parallel.errors import UsageError, logger, some
-from moe_parallel.models.adaptive_rope import context_length
+from moe_parallel.models.packing.adaptive_rope import context_length
 from moe_parallel.models.vocabulary import vocabulary_size
 from moe_parallel.pretrained.adapter import Adapter
 from moe_parallel.pretrained.files import read_config

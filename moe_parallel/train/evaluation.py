@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Mapping
 import torch
 import torch.distributed as dist
 
-from moe_parallel.data.loader import Loader, prefetched
+from moe_parallel.data.batching.loader import Loader, prefetched
 from moe_parallel.loss.causal_lm import model_inputs
 from moe_parallel.loss.cross_entropy import summed_cross_entropy
 from moe_parallel.loss.head import reduce_at_head

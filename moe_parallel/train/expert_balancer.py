@@ -17,8 +17,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from moe_parallel.data.loader import Step
-from moe_parallel.data.shapes import IGNORE
+from moe_parallel.data.batching.loader import Step
+from moe_parallel.data.examples import IGNORE
 from moe_parallel.distributed.process_group import gather_objects
 from moe_parallel.distributed.shards import local
 from moe_parallel.errors import UsageError, logger

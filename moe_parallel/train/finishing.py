@@ -6,7 +6,7 @@ from pathlib import Path
 
 from moe_parallel.checkpoint.folder import CheckpointReader
 from moe_parallel.checkpoint.state import WEIGHTS, restore
-from moe_parallel.data.loader import Loader
+from moe_parallel.data.batching.loader import Loader
 from moe_parallel.distributed.agreement import raise_on_all_ranks
 from moe_parallel.distributed.shards import local_pieces
 from moe_parallel.errors import UsageError, logger

@@ -9,9 +9,9 @@ from typing import Any
 from torch import nn
 from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
+from moe_parallel.data.batching.loader import Batch
 from moe_parallel.data.examples import Example, Examples
-from moe_parallel.data.images import Images, stamp_of
-from moe_parallel.data.loader import Batch
+from moe_parallel.data.images.processor import Images, stamp_of
 from moe_parallel.errors import UsageError, logger
 from moe_parallel.models.layers import find_towers, tower_parameters
 from moe_parallel.models.vision import (

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from moe_parallel.apply import plan_model
+from moe_parallel.data.batching.lengths import refuse_too_long
 from moe_parallel.data.examples import Examples
-from moe_parallel.data.lengths import refuse_too_long
 from moe_parallel.errors import UsageError
 from moe_parallel.pretrained.adapter import Adapter
 from moe_parallel.train.batching import most_tokens

@@ -19,8 +19,8 @@ from moe_parallel.lora.kinds import targets_of
 from moe_parallel.lora.servers import SERVERS, unservable
 from moe_parallel.lora.targets import is_named
 from moe_parallel.lora.token_rows import indices_for
-from moe_parallel.models.packing import findings_of, packing_unsupported_reason
-from moe_parallel.models.structure import find_routers
+from moe_parallel.models.moe.structure import find_routers
+from moe_parallel.models.packing.apply import findings_of, packing_unsupported_reason
 from moe_parallel.models.vocabulary import token_layers
 from moe_parallel.models.wrappers import Model, unwrap
 from moe_parallel.planner.memory_plan import GIB, MemoryPlan

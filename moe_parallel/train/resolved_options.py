@@ -7,9 +7,9 @@ from typing import Any
 
 import yaml
 
-from moe_parallel.data.slices import without_slice
-from moe_parallel.data.sources import separate
-from moe_parallel.data.tokenizer import BUILT_IN_TEMPLATES
+from moe_parallel.data.chat.tokenizer import BUILT_IN_TEMPLATES
+from moe_parallel.data.sources.find import separate
+from moe_parallel.data.sources.slices import without_slice
 from moe_parallel.train.options import Options
 
 # They say how this attempt began. A repeat must not go on from a checkpoint, or replace anything, unasked.

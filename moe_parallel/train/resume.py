@@ -9,12 +9,11 @@ from typing import Any
 from moe_parallel.checkpoint.folder import CheckpointReader, DamagedCheckpoint
 from moe_parallel.checkpoint.state import misfits, stored_quantization
 from moe_parallel.checkpoint.values import decode
+from moe_parallel.data.batching.loader import Loader
 from moe_parallel.data.corrections import Correction
-from moe_parallel.data.loader import Loader
 from moe_parallel.errors import UsageError, logger, some
-from moe_parallel.experts.frozen import method_of
-from moe_parallel.experts.lora import ADAPTER
-from moe_parallel.models.wrappers import Model, unwrap
+from moe_parallel.models.moe.frozen import method_of
+from moe_parallel.models.wrappers import ADAPTER, Model, unwrap
 from moe_parallel.pretrained.load import plan_load
 from moe_parallel.pretrained.weights import HFWeights
 from moe_parallel.state import get_state, is_adapted

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from moe_parallel.distributed.shards import local_pieces
 from moe_parallel.errors import UsageError
-from moe_parallel.experts.find import count_experts, find_experts, require_shardable
 from moe_parallel.models.build import BALANCING_BIAS
+from moe_parallel.models.moe.find import count_experts, find_experts, require_shardable
 from moe_parallel.models.wrappers import Model
 from moe_parallel.parallel.sequence import own_tokens
 from moe_parallel.state import get_state

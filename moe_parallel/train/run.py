@@ -18,9 +18,9 @@ import torch.distributed as dist
 
 from moe_parallel.apply import load_pretrained
 from moe_parallel.checkpoint.state import restore
-from moe_parallel.data.loader import Loader
-from moe_parallel.data.slices import without_slice
-from moe_parallel.data.sources import separate
+from moe_parallel.data.batching.loader import Loader
+from moe_parallel.data.sources.find import separate
+from moe_parallel.data.sources.slices import without_slice
 from moe_parallel.distributed.agreement import raise_on_all_ranks
 from moe_parallel.distributed.finite import non_finite
 from moe_parallel.distributed.layout import as_flags, ranks_of_one_seed

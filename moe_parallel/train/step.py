@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.profiler import record_function
 
-from moe_parallel.data.loader import Step
+from moe_parallel.data.batching.loader import Step
 from moe_parallel.errors import UsageError
 from moe_parallel.loss.aux_loss import aux_loss_share, summed_z_loss
 from moe_parallel.loss.causal_lm import model_inputs, normalize_loss

@@ -2,8 +2,8 @@
 
 from transformers import PreTrainedTokenizerBase
 
-from moe_parallel.data.stop_tokens import plain_markers
-from moe_parallel.data.tokenizer import add_tokens, set_chat_template, set_eos_token
+from moe_parallel.data.chat.stop_tokens import plain_markers
+from moe_parallel.data.chat.tokenizer import add_tokens, set_chat_template, set_eos_token
 from moe_parallel.errors import UsageError
 from moe_parallel.pretrained.files import has_tokenizer, read_tokenizer
 from moe_parallel.train.options import Options

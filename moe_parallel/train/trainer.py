@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.profiler import record_function
 from transformers import get_scheduler
 
-from moe_parallel.data.loader import Loader, Step, prefetched
+from moe_parallel.data.batching.loader import Loader, Step, prefetched
 from moe_parallel.errors import logger, some, warn
 from moe_parallel.models.wrappers import Model
 from moe_parallel.optim.adamw_8bit import new_adamw

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from transformers import AutoTokenizer, GenerationConfig
 
 from moe_parallel import Layout, UsageError, causal_lm_loss, load_model, parallelize, save_pretrained, shard_moe
-from moe_parallel.data.loader import collate
+from moe_parallel.data.batching.loader import collate
 from moe_parallel.distributed.gather import Gatherer
 from moe_parallel.distributed.shards import local
 from moe_parallel.export import writer

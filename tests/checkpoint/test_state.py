@@ -17,7 +17,7 @@ from examples import own_loop
 from moe_parallel import Layout, UsageError, causal_lm_loss, load_checkpoint, load_model, save_checkpoint
 from moe_parallel.checkpoint import folder, storage
 from moe_parallel.checkpoint.values import decode, encode
-from moe_parallel.data.loader import collate
+from moe_parallel.data.batching.loader import collate
 from tests.ranks import on_ranks
 from tests.reference import make_examples, whole
 

@@ -20,7 +20,7 @@ from moe_parallel.distributed import replicas
 from moe_parallel.experts import module
 from moe_parallel.export import save as export
 from moe_parallel.lora import formats
-from moe_parallel.models.structure import find_routers
+from moe_parallel.models.moe.structure import find_routers
 from moe_parallel.pretrained import load
 from tests.cli.processes import errors, finish
 from tests.ranks import on_ranks

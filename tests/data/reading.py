@@ -4,9 +4,9 @@ import json
 import re
 from datetime import datetime
 
-from moe_parallel.data import cache
+from moe_parallel.data.batching import cache
 from moe_parallel.data.encoding import Encoder
-from moe_parallel.data.sources import TRAINING_SPLITS, find_sources
+from moe_parallel.data.sources.find import TRAINING_SPLITS, find_sources
 from tests import tiny_models
 
 TOKENIZER = tiny_models.tokenizer()

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 
 from moe_parallel import UsageError
-from moe_parallel.data.chat_template import ChatTemplate
+from moe_parallel.data.chat.template import ChatTemplate
 from moe_parallel.data.encoding import Encoder
 from moe_parallel.data.report import Report
 from moe_parallel.data.rows import Row

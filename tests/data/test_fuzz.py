@@ -13,10 +13,10 @@ import pytest
 
 from moe_parallel import UsageError
 from moe_parallel.cli import app, args
-from moe_parallel.data import cache
+from moe_parallel.data.batching import cache
+from moe_parallel.data.batching.summary import report_data
 from moe_parallel.data.encoding import Encoder
-from moe_parallel.data.sources import TRAINING_SPLITS, find_sources
-from moe_parallel.data.summary import report_data
+from moe_parallel.data.sources.find import TRAINING_SPLITS, find_sources
 from tests.data.conversations import call, calling, random_conversation
 from tests.data.reading import NOW, chat, read
 from tests.data.tables import table

@@ -18,7 +18,7 @@ from PIL import Image
 
 from moe_parallel import UsageError
 from moe_parallel.cli import args, main
-from moe_parallel.data import image_files
+from moe_parallel.data.images import files as image_files
 from moe_parallel.files.names import cache_folder
 from moe_parallel.train.data import read_data
 from moe_parallel.train.options import Options

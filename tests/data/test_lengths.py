@@ -10,9 +10,9 @@ import pytest
 
 from moe_parallel import UsageError, cli
 from moe_parallel.cli import args
-from moe_parallel.data.loader import flatten
+from moe_parallel.data.batching.loader import flatten
 from moe_parallel.errors import logger
-from moe_parallel.models.adaptive_rope import context_length
+from moe_parallel.models.packing.adaptive_rope import context_length
 from moe_parallel.train.batching import describe_packing, training_sequences
 from moe_parallel.train.data import read_data
 from moe_parallel.train.options import Options

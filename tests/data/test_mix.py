@@ -8,7 +8,7 @@ import pytest
 
 from moe_parallel import UsageError
 from moe_parallel.cli import args
-from moe_parallel.data.mix import draw_mix
+from moe_parallel.data.batching.mix import draw_mix
 from moe_parallel.train.batching import training_sequences
 from moe_parallel.train.data import read_data
 from moe_parallel.train.options import Options

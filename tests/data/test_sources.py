@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from moe_parallel import UsageError
-from moe_parallel.data import cache
+from moe_parallel.data.batching import cache
 from moe_parallel.data.encoding import Encoder
 from tests import tiny_models
 from tests.data.reading import chat, read, tokenize, write

@@ -23,8 +23,8 @@ from moe_parallel import (
     shard_moe,
 )
 from moe_parallel.distributed.shards import local
-from moe_parallel.experts.frozen import frozen_weights
 from moe_parallel.lora.formats import load_adapter
+from moe_parallel.models.moe.frozen import frozen_weights
 from moe_parallel.models.wrappers import base_frozen_weights
 from moe_parallel.parallel import compile as compiling
 from moe_parallel.planner.flops import FlopCounter

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from moe_parallel import causal_lm_loss, clip_grad_norm_, load_model
-from moe_parallel.data.loader import flatten
+from moe_parallel.data.batching.loader import flatten
 from moe_parallel.parallel import compile as compiling
 from moe_parallel.state import get_state
 from tests.compiling import without_code_generation

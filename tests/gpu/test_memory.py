@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from moe_parallel import apply, load_model, save_checkpoint, save_pretrained, shard_moe
 from moe_parallel.distributed.process_group import join_process_group
-from moe_parallel.models import attention
+from moe_parallel.models.attention import packed as attention
 from moe_parallel.planner.gpus import NCCL_BYTES
 from moe_parallel.planner.memory_plan import usable_bytes
 from moe_parallel.train.options import Options

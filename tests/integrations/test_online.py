@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoTokenizer
 
 from moe_parallel import Layout, UsageError, record_routing, save_pretrained
 from moe_parallel.distributed.shards import local
-from moe_parallel.experts.frozen import frozen_weights
+from moe_parallel.models.moe.frozen import frozen_weights
 from moe_parallel.pretrained.processor import read_processor
 from moe_parallel.state import get_state
 from tests.integrations.online import make

@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from moe_parallel import Layout, causal_lm_loss, clip_grad_norm_, load_model, prepare_peft, shard_moe
 from moe_parallel.apply import load_pretrained
 from moe_parallel.cli import args
-from moe_parallel.data.loader import collate
+from moe_parallel.data.batching.loader import collate
 from moe_parallel.distributed.shards import local
 from moe_parallel.lora.formats import load_adapter
 from moe_parallel.pretrained.adapter import open_adapter

@@ -6,7 +6,7 @@ import torch
 from peft import IA3Config, LoraConfig, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
 
 from moe_parallel import UsageError, causal_lm_loss, parallelize, prepare_peft, shard_moe
-from moe_parallel.data.loader import collate
+from moe_parallel.data.batching.loader import collate
 from moe_parallel.distributed.agreement import Lockstep
 from moe_parallel.errors import MoeParallelWarning
 from moe_parallel.lora.formats import gather_adapter

@@ -2,7 +2,7 @@
 
 import torch
 
-from moe_parallel.data.loader import collate, flatten
+from moe_parallel.data.batching.loader import collate, flatten
 from tests.loss.heads import EXAMPLES
 
 TEMPERATURE = 0.7

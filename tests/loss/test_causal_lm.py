@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from moe_parallel import UsageError, causal_lm_loss
-from moe_parallel.data.loader import collate
+from moe_parallel.data.batching.loader import collate
 from moe_parallel.loss import linear_head
 from moe_parallel.planner import memory
 from tests import tiny_models

@@ -7,9 +7,10 @@ from unittest import mock
 
 import torch
 
-from moe_parallel.models import attention, blockwise_attention
+from moe_parallel.models.attention import blockwise as blockwise_attention
+from moe_parallel.models.attention import packed as attention
+from moe_parallel.models.attention.varlen import op
 from moe_parallel.models.recurrent import scan
-from moe_parallel.models.varlen import op
 
 
 def plain_attention(query, key, value, sinks, lengths, window):

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from moe_parallel import Layout, causal_lm_loss, load_model
+from moe_parallel.data.batching.loader import collate, flatten
 from moe_parallel.data.examples import Example
-from moe_parallel.data.loader import collate, flatten
 from tests.ranks import on_ranks
 from tests.reference import load_plain, mean_loss
 

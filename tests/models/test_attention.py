@@ -13,10 +13,11 @@ from transformers import AutoConfig, AutoModelForCausalLM, DataCollatorWithFlatt
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from moe_parallel import MoeParallelWarning, UsageError, _compat, causal_lm_loss
+from moe_parallel.data.batching.loader import collate, flatten
 from moe_parallel.data.examples import Example
-from moe_parallel.data.loader import collate, flatten
-from moe_parallel.models import packing, probe
 from moe_parallel.models.build import truncate
+from moe_parallel.models.packing import apply as packing
+from moe_parallel.models.packing import probe
 from moe_parallel.models.recurrent import scan
 from tests import tiny_models
 from tests.marks import slow

@@ -16,9 +16,10 @@ import torch.distributed as dist
 
 from moe_parallel import _compat, load_model
 from moe_parallel.errors import logger
-from moe_parallel.models.varlen import choice, flash, op
-from moe_parallel.models.varlen.choice import time_kernels
-from moe_parallel.models.varlen.flash import _download_flash_3 as download_flash_3
+from moe_parallel.models.attention import choice
+from moe_parallel.models.attention.choice import time_kernels
+from moe_parallel.models.attention.varlen import flash, op
+from moe_parallel.models.attention.varlen.flash import _download_flash_3 as download_flash_3
 from tests.models.plain_attention import assert_is_plain_attention
 from tests.ranks import on_simulated_gpus
 from tests.simulated_gpu.card import Card

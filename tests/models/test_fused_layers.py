@@ -15,8 +15,8 @@ from transformers.models.llama import modeling_llama
 
 from moe_parallel.apply import apply_fused_kernels
 from moe_parallel.distributed.process_group import join_process_group
-from moe_parallel.models import rotary
-from moe_parallel.models.norms import RMSNormSpec, rms_norm_spec
+from moe_parallel.models.fused import rotary
+from moe_parallel.models.fused.norms import RMSNormSpec, rms_norm_spec
 from moe_parallel.models.shrink import FEW_HEADS_AND_EXPERTS, shrunk
 from tests import families, tiny_models
 from tests.ranks import on_gpus

@@ -10,9 +10,10 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from moe_parallel import _compat, causal_lm_loss, load_model
+from moe_parallel.data.batching.loader import flatten
 from moe_parallel.data.examples import Example
-from moe_parallel.data.loader import flatten
-from moe_parallel.models.varlen import choice, cudnn, op
+from moe_parallel.models.attention import choice
+from moe_parallel.models.attention.varlen import cudnn, op
 from tests.models.plain_attention import assert_is_plain_attention
 from tests.ranks import on_gpus, on_simulated_gpus
 from tests.simulated_gpu.card import Card

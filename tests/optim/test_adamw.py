@@ -10,8 +10,8 @@ from torch import nn
 import moe_parallel
 from moe_kernels import fused
 from moe_parallel import Layout, UsageError, load_model
-from moe_parallel.data.loader import Loader
-from moe_parallel.data.packing import Unpacked
+from moe_parallel.data.batching.loader import Loader
+from moe_parallel.data.batching.packing import Unpacked
 from moe_parallel.distributed.shards import local
 from moe_parallel.optim import adamw as optimizer_module
 from moe_parallel.optim.adamw import AdamW

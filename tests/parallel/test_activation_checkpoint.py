@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from moe_parallel import Layout, MoeParallelWarning, causal_lm_loss, clip_grad_norm_, load_model
-from moe_parallel.data.loader import collate, flatten
+from moe_parallel.data.batching.loader import collate, flatten
 from moe_parallel.parallel import activation_checkpoint
 from moe_parallel.parallel import compile as compiling
 from moe_parallel.planner import defaults

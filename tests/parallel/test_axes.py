@@ -21,7 +21,7 @@ from moe_parallel import (
     save_checkpoint,
     shard_moe,
 )
-from moe_parallel.data.loader import collate
+from moe_parallel.data.batching.loader import collate
 from moe_parallel.distributed.process_group import gather_objects
 from moe_parallel.lora.formats import load_adapter
 from moe_parallel.models.layers import find_layers

@@ -12,8 +12,8 @@ from peft import LoraConfig
 
 from moe_kernels import LoRA
 from moe_parallel import Layout, causal_lm_loss, clip_grad_norm_, load_model
-from moe_parallel.data.loader import Loader, flatten
-from moe_parallel.data.packing import Unpacked
+from moe_parallel.data.batching.loader import Loader, flatten
+from moe_parallel.data.batching.packing import Unpacked
 from moe_parallel.errors import MoeParallelWarning
 from moe_parallel.experts import module
 from moe_parallel.experts.lora import ExpertLoRA

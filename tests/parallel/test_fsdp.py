@@ -6,7 +6,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from moe_parallel import Layout, causal_lm_loss, clip_grad_norm_, load_model
-from moe_parallel.data.loader import collate
+from moe_parallel.data.batching.loader import collate
 from moe_parallel.distributed.shards import local
 from moe_parallel.planner.memory import estimate
 from moe_parallel.planner.profile import ModelProfile, Workload

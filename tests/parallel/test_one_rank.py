@@ -7,7 +7,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from moe_parallel import causal_lm_loss, load_model
-from moe_parallel.data.loader import flatten
+from moe_parallel.data.batching.loader import flatten
 from tests.ranks import on_ranks
 from tests.reference import load_plain, make_examples
 

@@ -17,10 +17,10 @@ from moe_parallel import (
     load_model,
     parallelize,
 )
+from moe_parallel.data.batching.loader import collate, flatten
 from moe_parallel.data.examples import Example
-from moe_parallel.data.loader import collate, flatten
 from moe_parallel.experts.module import sharded_experts
-from moe_parallel.models.attention import PackedMask
+from moe_parallel.models.attention.packed import PackedMask
 from moe_parallel.models.layers import find_layers, tower_parameters
 from moe_parallel.models.recurrent.blocks import find_recurrent
 from moe_parallel.parallel import compile as compiling

@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 
 from moe_parallel import Layout, UsageError, causal_lm_loss, load_model
-from moe_parallel.data.loader import flatten
-from moe_parallel.parallel.simple_fsdp import graph_pass
+from moe_parallel.data.batching.loader import flatten
+from moe_parallel.parallel import graph_pass
 from tests.compiling import use_backend, without_code_generation
 from tests.marks import slow
 from tests.parallel.layouts import LOSS, SEQUENCE, WIDTH, check, table_id, train_jobs

@@ -14,7 +14,7 @@ from examples import own_loop
 from moe_parallel import Layout, _compat, apply, causal_lm_loss, load_model, no_sync
 from moe_parallel.cli.verify.reference import summed_loss
 from moe_parallel.config import ParallelConfig
-from moe_parallel.data.loader import flatten
+from moe_parallel.data.batching.loader import flatten
 from moe_parallel.distributed import gloo
 from moe_parallel.planner import defaults
 from moe_parallel.pretrained.build import build_model

@@ -7,7 +7,7 @@ import torch
 
 from moe_kernels import grouped_mm
 from moe_parallel import causal_lm_loss
-from moe_parallel.data.loader import flatten
+from moe_parallel.data.batching.loader import flatten
 from tests.reference import make_examples
 
 

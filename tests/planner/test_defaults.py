@@ -16,7 +16,7 @@ from moe_parallel.apply import model_sizes
 from moe_parallel.config import ParallelConfig
 from moe_parallel.distributed.layout import ModelSizes
 from moe_parallel.distributed.process_group import join_process_group
-from moe_parallel.experts.find import find_experts
+from moe_parallel.models.moe.find import find_experts
 from moe_parallel.planner import defaults, memory
 from moe_parallel.pretrained.build import build_model
 from moe_parallel.state import get_state

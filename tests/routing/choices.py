@@ -6,7 +6,7 @@ import io
 import numpy as np
 import torch
 
-from moe_parallel.experts.find import find_experts
+from moe_parallel.models.moe.find import find_experts
 
 
 def plain_choices(plain, ids):

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from transformers import GenerationConfig
 
 from moe_parallel import Layout, UsageError, load_model, record_routing, replay_routing, shard_moe, token_logprobs
-from moe_parallel.experts.find import find_experts
+from moe_parallel.models.moe.find import find_experts
 from moe_parallel.parallel import compile as compilation
 from tests.loss.heads import EXAMPLES
 from tests.loss.scores import TEMPERATURE, batch_of, of_targets, plain_scores, uneven

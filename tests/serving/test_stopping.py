@@ -9,12 +9,12 @@ from tokenizers import AddedToken
 from transformers import AutoTokenizer, GenerationConfig
 
 from moe_parallel import UsageError, cli
-from moe_parallel.data.chat import render
-from moe_parallel.data.chat_template import ChatTemplate
-from moe_parallel.data.conversations import Conversation
+from moe_parallel.data.chat.conversations import Conversation
+from moe_parallel.data.chat.render import render
+from moe_parallel.data.chat.stop_tokens import find_stop_tokens
+from moe_parallel.data.chat.template import ChatTemplate
+from moe_parallel.data.chat.tokenizer import BUILT_IN_TEMPLATES
 from moe_parallel.data.rows import BrokenRow
-from moe_parallel.data.stop_tokens import find_stop_tokens
-from moe_parallel.data.tokenizer import BUILT_IN_TEMPLATES
 from tests import tiny_models
 from tests.data.templates import ENDS_WITH_A_ROLE, FIRST_CALL_ONLY, RESULTS_INSIDE, tokenizer_for, trl_templates
 from tests.ranks import on_ranks

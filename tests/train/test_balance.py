@@ -10,7 +10,6 @@ import torch
 from moe_parallel import Layout, load_model
 from moe_parallel.cli import args
 from moe_parallel.cli.verify.run import verify
-from moe_parallel.experts.find import find_experts
 from moe_parallel.experts.load_balance import (
     default_owners,
     imbalance,
@@ -19,6 +18,7 @@ from moe_parallel.experts.load_balance import (
     slots_of,
     tokens_sent,
 )
+from moe_parallel.models.moe.find import find_experts
 from moe_parallel.train import expert_balancer
 from moe_parallel.train.expert_balancer import ExpertBalancer
 from moe_parallel.train.options import Options

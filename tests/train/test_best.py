@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 from moe_parallel import UsageError
 from moe_parallel.cli import args
-from moe_parallel.data.sources import separate
+from moe_parallel.data.sources.find import separate
 from moe_parallel.train import trainer
 from moe_parallel.train.options import Options
 from moe_parallel.train.resolved_options import as_yaml

@@ -5,7 +5,8 @@ from unittest import mock
 import pytest
 
 from moe_parallel import UsageError
-from moe_parallel.data import cache, conversations
+from moe_parallel.data.batching import cache
+from moe_parallel.data.chat import conversations
 from tests.ranks import on_ranks
 from tests.train.jobs import EXACT, job
 from tests.train.resuming import FORMAT_1, history

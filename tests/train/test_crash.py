@@ -24,7 +24,7 @@ from safetensors.torch import load_file
 from moe_parallel import UsageError, cli
 from moe_parallel.checkpoint import folder
 from moe_parallel.cli import args
-from moe_parallel.data import cache
+from moe_parallel.data.batching import cache
 from moe_parallel.distributed.process_group import join_process_group
 from moe_parallel.export import save as export
 from moe_parallel.files.partial import claimed, partial_path, remove_abandoned

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from moe_parallel import UsageError, cli
 from moe_parallel.cli import args
-from moe_parallel.data import cache
+from moe_parallel.data.batching import cache
 from moe_parallel.data.examples import join
 from moe_parallel.train import data
 from moe_parallel.train.options import Options

@@ -15,7 +15,7 @@ from moe_parallel.cli.inference import find_subject, load_subject
 from moe_parallel.cli.options import EvalOptions, VerifyOptions
 from moe_parallel.cli.verify import quantized
 from moe_parallel.cli.verify.run import verify
-from moe_parallel.experts.frozen import frozen_weights
+from moe_parallel.models.moe.frozen import frozen_weights
 from moe_parallel.pretrained.weights import HFWeights
 from moe_parallel.train import expert_balancer
 from tests.checkpoint.quantized_sources import release

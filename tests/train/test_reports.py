@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from moe_parallel import UsageError, _compat
 from moe_parallel.cli import args
-from moe_parallel.data.loader import Step
+from moe_parallel.data.batching.loader import Step
 from moe_parallel.planner.flops import FlopCounter
 from moe_parallel.train import run, trainer
 from moe_parallel.train.metrics import meters, reports, results_table

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 from moe_parallel import UsageError
-from moe_parallel.models.structure import find_routers
+from moe_parallel.models.moe.structure import find_routers
 from moe_parallel.parallel import compile as compiling
 from tests.marks import slow
 from tests.ranks import on_ranks

@@ -16,7 +16,7 @@ from moe_parallel.cli.foreign.rules import (
 )
 from moe_parallel.cli.foreign.translation import Translation, as_text, as_texts, has_value, parts_of
 from moe_parallel.cli.values import Given
-from moe_parallel.data.slices import without_slice
+from moe_parallel.data.sources.slices import without_slice
 from moe_parallel.errors import UsageError
 
 _FILE = re.compile(r"(?i)\.(jsonl?|ndjson|csv|tsv|parquet|arrow|txt|md)(\.gz)?$|\*")

@@ -24,17 +24,16 @@ from moe_parallel import _compat
 from moe_parallel.cli.verify.quantized import as_floats, dequantizing, round_trip
 from moe_parallel.cli.verify.reference import Routing, kind_of, relative_errors, summed_loss
 from moe_parallel.data.examples import Example
-from moe_parallel.data.images import Images
+from moe_parallel.data.images.processor import Images
 from moe_parallel.distributed.devices import free_memory
 from moe_parallel.distributed.shards import local
 from moe_parallel.errors import UsageError, logger
-from moe_parallel.experts.frozen import logical_parameters
-from moe_parallel.experts.lora import ADAPTER
 from moe_parallel.lora.formats import write_adapter
 from moe_parallel.models.build import auto_class, truncate
 from moe_parallel.models.layers import find_towers
+from moe_parallel.models.moe.frozen import logical_parameters
 from moe_parallel.models.vocabulary import token_layers
-from moe_parallel.models.wrappers import Model, base_frozen_weights, is_remote, unwrap
+from moe_parallel.models.wrappers import ADAPTER, Model, base_frozen_weights, is_remote, unwrap
 from moe_parallel.planner.memory_plan import GIB
 from moe_parallel.pretrained.adapter import Adapter
 from moe_parallel.pretrained.files import read_config

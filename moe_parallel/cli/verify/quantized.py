@@ -8,9 +8,9 @@ from transformers import PretrainedConfig, PreTrainedModel
 
 from moe_kernels.quantized import quantize
 from moe_parallel.errors import logger
-from moe_parallel.experts.frozen import FrozenWeight
 from moe_parallel.export.save import MAX_SHARD_BYTES
 from moe_parallel.export.writer import write_shards
+from moe_parallel.models.moe.frozen import FrozenWeight
 from moe_parallel.models.wrappers import Model, unwrap
 from moe_parallel.pretrained.files import read_quantization
 from moe_parallel.pretrained.load import plan_load

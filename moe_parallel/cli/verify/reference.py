@@ -11,8 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from moe_parallel.data.examples import Example
-from moe_parallel.data.shapes import IGNORE
+from moe_parallel.data.examples import IGNORE, Example
 from moe_parallel.models.wrappers import Model
 
 # A gradient that is all but zero is judged against this share of the norm of all.

@@ -27,10 +27,9 @@ from transformers import PretrainedConfig
 from moe_parallel.apply import load_pretrained
 from moe_parallel.checkpoint.state import load_checkpoint, save_checkpoint
 from moe_parallel.cli.verify.judge import Judge, Verdict
-from moe_parallel.data.examples import Example
-from moe_parallel.data.loader import Loader, Step
-from moe_parallel.data.packing import BestFit, Unpacked
-from moe_parallel.data.shapes import IGNORE
+from moe_parallel.data.batching.loader import Loader, Step
+from moe_parallel.data.batching.packing import BestFit, Unpacked
+from moe_parallel.data.examples import IGNORE, Example
 from moe_parallel.distributed.agreement import raise_on_all_ranks
 from moe_parallel.distributed.gather import Gatherer
 from moe_parallel.distributed.layout import as_flags
@@ -44,7 +43,7 @@ from moe_parallel.lora.fit import for_whole_class
 from moe_parallel.lora.formats import stored_names, to_peft
 from moe_parallel.models.build import auto_class, can_load_truncated
 from moe_parallel.models.layers import find_layers, find_towers
-from moe_parallel.models.packing import packing_unsupported_reason
+from moe_parallel.models.packing.apply import packing_unsupported_reason
 from moe_parallel.models.shrink import layers_needed, shrunk
 from moe_parallel.models.wrappers import Model, is_remote, unwrap
 from moe_parallel.optim.adamw import AdamW

@@ -17,13 +17,13 @@ import torch
 from torch import Tensor, nn
 
 from moe_parallel.errors import UsageError
-from moe_parallel.experts.find import find_experts
 from moe_parallel.models.boundaries import KEYWORD, Boundaries
 from moe_parallel.models.layers import find_layers
+from moe_parallel.models.moe.find import find_experts
+from moe_parallel.models.moe.structure import find_attention, is_attention, is_selector
 from moe_parallel.models.patching import wrap_forward
 from moe_parallel.models.recurrent.ops import SequenceOps
 from moe_parallel.models.recurrent.substitutes import forward_on_our_ops
-from moe_parallel.models.structure import find_attention, is_attention, is_selector
 
 CACHES = ("cache", "cache_params", "past_key_values")
 # By these, transformers' collators tell the libraries' kernels of their packing.

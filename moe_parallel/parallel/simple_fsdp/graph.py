@@ -20,7 +20,7 @@ from moe_parallel.errors import UsageError, setting, warn
 from moe_parallel.models.patching import LayerStack, override_attrs, wrap_forward
 from moe_parallel.models.wrappers import pretrained_in, unwrap
 from moe_parallel.parallel.compile import Compiler, mark_lengths_dynamic, run_layer
-from moe_parallel.parallel.simple_fsdp.graph_pass import in_layer
+from moe_parallel.parallel.graph_pass import in_layer
 from moe_parallel.parallel.simple_fsdp.weights import ShardedWeights
 from moe_parallel.state import get_state
 

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.profiler import record_function
 
-from moe_parallel.data.loader import Step
+from moe_parallel.data.batching.loader import Step
 from moe_parallel.experts.all_to_all import CLOCK
 from moe_parallel.planner.flops import FlopCounter
 from moe_parallel.train.metrics.expert_load import ExpertLoad

@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from tqdm import tqdm
 
-from moe_parallel.data.loader import Loader
+from moe_parallel.data.batching.loader import Loader
 from moe_parallel.errors import UsageError, first_line, logger
 from moe_parallel.files.names import LOAD, METRICS, OPTIONS, TRACE
 from moe_parallel.state import ShardedState

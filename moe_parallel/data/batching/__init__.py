@@ -1,0 +1,1 @@
+"""From tokenized examples to batches: the cache, length limits, mixing, packing and the loader."""

@@ -1,0 +1,92 @@
+"""Sequences of the batch: one example each, whole examples packed together, or a stream cut to length.
+
+A sequence is a list of examples that do not see each other.
+"""
+
+import bisect
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from moe_parallel.data.examples import IGNORE, Example, join
+
+Sequences = Sequence[list[Example]]
+
+
+class Unpacked(Sequence[list[Example]]):
+    def __init__(self, examples: Sequence[Example]) -> None:
+        self.examples = examples
+
+    def __len__(self) -> int:
+        return len(self.examples)
+
+    def __getitem__(self, index: Any) -> Any:
+        return [self.examples[index]]
+
+
+class BestFit(Sequence[list[Example]]):
+    """Longest first, each example goes to the fullest sequence with room. These keep their first examples' order.
+
+    An example that is longer than the capacity is a sequence of its own.
+    """
+
+    def __init__(self, examples: Sequence[Example], lengths: np.ndarray, capacity: int, rounds: int = 1) -> None:
+        """The examples are packed in this many `rounds`, or an example that repeats would lie beside its copies."""
+        self.examples = examples
+        parts = np.array_split(np.arange(len(lengths)), min(rounds, max(len(lengths), 1)))
+        sequence_of = np.concatenate([_best_fit_decreasing(lengths[part], capacity) + part[:1].sum() for part in parts])
+        _, firsts, numbers = np.unique(sequence_of, return_index=True, return_inverse=True)
+        first = firsts[numbers]
+        self.members = np.argsort(first, kind="stable")
+        self.bounds = np.flatnonzero(np.diff(first[self.members], prepend=-1, append=-1))
+
+    def __len__(self) -> int:
+        return len(self.bounds) - 1
+
+    def __getitem__(self, index: Any) -> Any:
+        return [self.examples[member] for member in self.members[self.bounds[index] : self.bounds[index + 1]]]
+
+
+class Wrapped(Sequence[list[Example]]):
+    """The examples as one stream. A sequence is a piece of it, in which attention crosses between examples."""
+
+    def __init__(self, examples: Sequence[Example], lengths: np.ndarray, capacity: int) -> None:
+        self.examples, self.capacity, self.bounds = examples, capacity, np.cumsum(np.r_[0, lengths])
+
+    def __len__(self) -> int:
+        return -(-int(self.bounds[-1]) // self.capacity)
+
+    def count_lost_targets(self) -> int:
+        """Nothing predicts a sequence's first token, which is a target if the stream is cut within an example."""
+        cuts = np.arange(self.capacity, self.bounds[-1], self.capacity)
+        members = self.bounds.searchsorted(cuts, "right") - 1
+        places = zip(members.tolist(), (cuts - self.bounds[members]).tolist(), strict=True)
+        return sum(bool(place and self.examples[member].labels[place] != IGNORE) for member, place in places)
+
+    def __getitem__(self, index: Any) -> Any:
+        start = range(0, self.bounds[-1], self.capacity)[index]
+        stop = min(start + self.capacity, self.bounds[-1])
+        members = range(self.bounds.searchsorted(start, "right") - 1, self.bounds.searchsorted(stop))
+        return [join([self.examples[m].cut(max(start - self.bounds[m], 0), stop - self.bounds[m]) for m in members])]
+
+
+def _best_fit_decreasing(lengths: np.ndarray, capacity: int) -> np.ndarray:
+    """Return each example's sequence. Sequences are filed by their room, so the time is linear in the examples."""
+    sequence_of, count = np.empty(len(lengths), np.int64), 0
+    rooms: list[int] = []  # sorted, each once
+    sequences_with: dict[int, list[int]] = {}
+    for example in np.argsort(-lengths, kind="stable"):
+        length = int(lengths[example])
+        if (place := bisect.bisect_left(rooms, length)) == len(rooms):
+            sequence, room, count = count, capacity, count + 1
+        else:
+            room = rooms[place]
+            sequence = sequences_with[room].pop()
+            if not sequences_with[room]:
+                del sequences_with[room], rooms[place]
+        sequence_of[example], room = sequence, room - length
+        if room not in sequences_with:
+            bisect.insort(rooms, room)
+        sequences_with.setdefault(room, []).append(sequence)
+    return sequence_of

@@ -1,0 +1,85 @@
+"""Telling the user what was read: the files, the shapes, and all that is left out."""
+
+import numpy as np
+
+from moe_parallel.data.batching.cache import Tokenized
+from moe_parallel.data.batching.lengths import Lengths, describe_lost
+from moe_parallel.data.examples import Examples
+from moe_parallel.data.report import Report
+from moe_parallel.errors import UsageError, logger, some
+
+_MOST_FILES_LISTED = 50
+
+
+def report_data(title: str, name: str, files: list[str], tokenized: Tokenized, lengths: Lengths | None) -> None:
+    """Refuse data with nothing to learn. `files` names the sources, on the rank that has read them.
+
+    With no `lengths`, the examples stay as they are.
+    """
+    whole, report = tokenized.examples, tokenized.report
+    skipped = report.skipped.total()
+    if not len(whole):
+        if skipped:
+            raise UsageError(f"All {skipped:,} rows of {name} are broken. The first: {report.first_skipped}")
+        advice = "Check that the slice lies within its rows" if name.endswith("]") else "Check that the file is whole"
+        raise UsageError(f"{name} has no rows. {advice}.")
+    if lengths:
+        lengths.refuse_broken(whole)
+    examples = lengths.fit(whole) if lengths else whole
+    if not examples.targets.any():
+        has_lost = lengths and whole.targets.any()
+        fix = (
+            f"Raise --max_seq_length above {lengths.limit}" if lengths and has_lost else "Check its labels and weights"
+        )
+        raise UsageError(f"No example of {name} has a token to train on. {fix}.")
+    shapes = " and ".join(f"{count:,} examples of {shape}" for shape, count in report.shapes.items())
+    unused = f" (without {some(sorted(report.unused_columns), 100)})" if report.unused_columns else ""
+    logger.info(
+        f"{title}: {shapes}{unused} in {name}, with {examples.lengths.sum():,} tokens, of which "
+        f"{examples.targets.sum():,} are targets. {np.count_nonzero(examples.targets == 0):,} have no target."
+    )
+    if lengths:
+        _report_long_examples(whole, examples, lengths)
+    if images := examples.images:
+        if place := report.first_stray_image_token:
+            raise UsageError(
+                f"{place}: the text has an image's token or placeholder, and the row has no image. Give it one, or "
+                "remove that."
+            )
+        logger.info(f"  {np.count_nonzero(images.counts):,} of them have images, {images.counts.sum():,} in all.")
+    if files:
+        _list_files(files, report)
+    for note, count in report.notes.items():
+        logger.warning(f"{count:,} examples {note}.")
+    if skipped:
+        logger.warning(f"{skipped:,} broken rows are skipped. The first: {report.first_skipped}")
+
+
+def _report_long_examples(whole: Examples, fitted: Examples, lengths: Lengths) -> None:
+    limit, is_kept = lengths.limit, lengths.keeps(whole)
+    if split := np.count_nonzero(lengths.splits(whole) & is_kept):
+        pieces = len(fitted) - np.count_nonzero(is_kept) + split
+        logger.info(f"  {split:,} examples are split into {pieces:,} pieces of up to {limit:,} tokens, with no loss.")
+    if longer := np.count_nonzero(fitted.lengths > limit):
+        logger.info(
+            f"  {longer:,} examples have more than {limit:,} tokens, up to {fitted.lengths.max():,}. Each stays whole, "
+            "as a sequence of its own."
+        )
+    if cut := np.count_nonzero(fitted.lengths < fitted.whole_lengths):
+        lost = describe_lost(int((fitted.whole_targets - fitted.targets).sum()), int(whole.targets.sum()))
+        logger.warning(f"{cut:,} examples are truncated to {limit:,} tokens, which loses {lost}.")
+    if lengths.rule == "drop" and not is_kept.all():
+        lost = describe_lost(int(whole.targets[~is_kept].sum()), int(whole.targets.sum()))
+        logger.warning(f"{np.count_nonzero(~is_kept):,} examples of over {limit:,} tokens are dropped, with {lost}.")
+
+
+def _list_files(files: list[str], report: Report) -> None:
+    for number, file in enumerate(files[:_MOST_FILES_LISTED]):
+        skipped = f", and {report.skipped[number]:,} rows skipped" if report.skipped[number] else ""
+        logger.info(f"  {file}: {report.examples[number]:,} examples{skipped}")
+    if others := range(_MOST_FILES_LISTED, len(files)):
+        logger.info(f"  {len(others):,} more files: {sum(report.examples[number] for number in others):,} examples")
+    if empty := [file for number, file in enumerate(files) if not report.examples[number]]:
+        logger.warning(f"there is no example in {some(empty, _MOST_FILES_LISTED)}.")
+    for number, remark in report.remarks:
+        logger.warning(f"{files[number]} {remark}")

@@ -1,0 +1,1 @@
+"""From the images that a row names to their tokens and pixels."""

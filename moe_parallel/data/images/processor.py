@@ -1,0 +1,133 @@
+"""A model's own processor, for the tokens that an image takes and for a batch's pixels."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+import xxhash
+from PIL import Image
+
+from moe_parallel.data.examples import IGNORE, Example, ImageRef, Tokens
+from moe_parallel.data.images.downloads import Downloads
+from moe_parallel.data.images.files import ImageFile, decode_image, find_image, places_of, read_image_file, url_of
+from moe_parallel.data.rows import BrokenRow, Row, UnsupportedRow
+from moe_parallel.errors import UsageError, first_line
+
+_TOKEN_TYPES = ("mm_token_type_ids", "token_type_ids")
+
+
+class BrokenImage(BrokenRow):
+    """A fault that may pass although the row stays the same. `stamps` are those of the files that were tried."""
+
+    def __init__(self, message: str, stamps: dict[str, str]) -> None:
+        super().__init__(message)
+        self.stamps = stamps
+
+
+@dataclass(eq=False, kw_only=True)
+class Images:
+    read_processor: Callable[[], Any]  # it is called once a row has an image
+    signature: str  # of that processor's settings
+    image_token_id: int
+    folder: str | None
+    most_pixels: int
+    allows_urls: bool
+    downloads: Downloads = field(default_factory=Downloads)
+    _tokens_by_size: dict[tuple[int, int], list[int]] = field(default_factory=dict)
+
+    @functools.cached_property
+    def processor(self) -> Any:
+        return self.read_processor()
+
+    def describe(self) -> str:
+        """All that the images' tokens depend on, beside the rows and their folders."""
+        return f"{self.signature} {self.folder} {Path.cwd()} {self.most_pixels} {self.allows_urls}"
+
+    @property
+    def plain_marker(self) -> str:
+        """For a chat template that knows no images."""
+        start, end = (getattr(self.processor, f"vision_{side}_token", "") for side in ("start", "end"))
+        return start + self.processor.image_token + end
+
+    def expand(self, tokens: Tokens, given: Sequence[Any], row: Row) -> Tokens:
+        """Put each image's tokens in the place of its one. They are never targets."""
+        places = [place for place, token in enumerate(tokens.input_ids) if token == self.image_token_id]
+        if len(places) != len(given):
+            raise BrokenRow(
+                f"the row has {len(given)} images, and its text {len(places)} times the model's image token. Write "
+                "<image> for each, or give them as parts of the turns."
+            )
+        folders = [Path(self.folder)] if self.folder else [*filter(None, [row.folder]), Path.cwd()]
+        input_ids, labels, images, done = list[int](), list[int](), [], 0
+        for place, each in zip(places, given, strict=True):
+            file, own = self._read(each, folders)
+            start = len(input_ids) + place - done
+            input_ids += tokens.input_ids[done:place] + own
+            labels += tokens.labels[done:place] + [IGNORE] * len(own)
+            done, checksum = place + 1, xxhash.xxh3_64_hexdigest(file.data, self.most_pixels)
+            stamp = stamp_of(file.path) if file.path else ""
+            images.append(
+                ImageRef(file.path, b"" if file.path else file.data, start, len(input_ids), row.place, checksum, stamp)
+            )
+        return Tokens(input_ids + tokens.input_ids[done:], labels + tokens.labels[done:], tuple(images))
+
+    def _read(self, given: Any, folders: list[Path]) -> tuple[ImageFile, list[int]]:
+        try:
+            file = find_image(given, folders, self.downloads if self.allows_urls else None)
+            return file, self._tokens_of(decode_image(file.data, file.name, self.most_pixels), file.name)
+        except UnsupportedRow:
+            raise
+        except BrokenRow as error:
+            stamps = {str(place): stamp_of(str(place)) for place in places_of(given, folders)}
+            if url := url_of(given):
+                self.downloads.forget(url, str(error))
+                stamps = {"": "a URL"}  # which no file has, so that every run tries again
+            raise BrokenImage(str(error), stamps) from error
+
+    def inputs_for(self, examples: Sequence[Example], input_ids: torch.Tensor) -> dict[str, torch.Tensor]:
+        """What the model takes beside the `input_ids` of a batch of these examples. It decodes their images."""
+        if not (references := [image for example in examples for image in example.images]):
+            return {}
+        made = self._process(list(map(self._load, references)))
+        inputs = {name: value for name, value in made.items() if name not in ("input_ids", "attention_mask")}
+        for name in inputs.keys() & _TOKEN_TYPES:
+            inputs[name] = (input_ids == self.image_token_id).long()
+        return inputs
+
+    def _load(self, image: ImageRef) -> Image.Image:
+        name = f"the image {image.path}".strip()
+        try:
+            data = read_image_file(Path(image.path), name) if image.path else bytes(image.data)
+        except OSError as error:
+            raise UsageError(
+                f"{image.place}: {name} cannot be read any more: {error.strerror}. Put it back."
+            ) from error
+        if xxhash.xxh3_64_hexdigest(data, self.most_pixels) != image.checksum:
+            raise UsageError(f"{image.place}: {name} has changed since the run began. Put it back, or start again.")
+        return decode_image(data, name, self.most_pixels)
+
+    def _tokens_of(self, image: Image.Image, name: str) -> list[int]:
+        if image.size not in self._tokens_by_size:
+            try:
+                self._tokens_by_size[image.size] = self._process([image])["input_ids"][0].tolist()
+            except UsageError:
+                raise
+            except ValueError as error:
+                raise BrokenRow(f"the model's processor refuses {name} ({first_line(error)[:200]}).") from error
+        return self._tokens_by_size[image.size]
+
+    def _process(self, images: list[Image.Image]) -> Any:
+        text = self.processor.image_token * len(images)
+        return self.processor(text=[text], images=[images], add_special_tokens=False, return_tensors="pt")
+
+
+def stamp_of(path: str) -> str:
+    """It changes with the file, and is empty if there is none."""
+    try:
+        status = Path(path).stat()
+    except (OSError, ValueError):
+        return ""
+    return f"{status.st_size} {status.st_mtime_ns}"

@@ -1,0 +1,93 @@
+"""Where a conversation's images stand: as parts of its turns, or as placeholders for a column of them."""
+
+import dataclasses
+import re
+from typing import Any, NamedTuple
+
+from moe_parallel.data.chat import render as chat
+from moe_parallel.data.chat.conversations import IMAGE_PLACEHOLDER, IMAGE_SLOT, Conversation, refers_to_media
+from moe_parallel.data.chat.masks import Span
+from moe_parallel.data.chat.template import ANSWER, ChatTemplate, unsuited
+from moe_parallel.data.rows import BrokenRow
+
+_SLOT_OR_PLACEHOLDER = re.compile(f"{IMAGE_SLOT}|{IMAGE_PLACEHOLDER.pattern}")
+_ANY_PLACEHOLDER = re.compile(r"<\|?image[\w ]{0,12}\|?>")
+
+
+class ImageStyle(NamedTuple):
+    """How a chat template writes an image."""
+
+    text: str  # with the image token in it once
+    trims: bool  # the texts beside it
+
+    @classmethod
+    def of(cls, template: ChatTemplate, image_token: str, by_default: str) -> "ImageStyle":
+        parts = [{"type": "text", "text": "Qx5a "}, {"type": "image"}, {"type": "text", "text": " Qx5b"}]
+        try:
+            found = re.search(
+                "(?s)Qx5a( ?)(.*?) ?Qx5b", template.apply([{"role": "user", "content": parts}, ANSWER], {})
+            )
+        except BrokenRow:  # it takes only texts
+            found = None
+        return cls(found[2], not found[1]) if found and found[2].count(image_token) == 1 else cls(by_default, False)
+
+
+def with_column(conversation: Conversation, of_column: list[Any]) -> Conversation:
+    """Fill the parts that name no image, and the `<image>` placeholders. With neither, they lead the first request."""
+    messages, own, images = conversation.messages, iter(conversation.images), list[Any]()
+
+    def fill(match: re.Match[str]) -> str:
+        images.append(next(own, None) if match[0] == IMAGE_SLOT else None)
+        return IMAGE_SLOT
+
+    pattern = _SLOT_OR_PLACEHOLDER if of_column else re.compile(IMAGE_SLOT)
+    messages = [m if m["role"] == "assistant" else m | {"content": pattern.sub(fill, m["content"])} for m in messages]
+    is_left_over = images.count(None) < len(of_column)
+    if is_left_over and any(_ANY_PLACEHOLDER.search(m["content"]) for m in messages if m["role"] == "assistant"):
+        raise refers_to_media("an assistant's turn has an image's placeholder")
+    if not images:
+        if (first := next((n for n, message in enumerate(messages) if message["role"] == "user"), None)) is None:
+            raise BrokenRow("the row has images, and no turn of the user's for them. Add one.")
+        messages[first] = messages[first] | {"content": IMAGE_SLOT * len(of_column) + messages[first]["content"]}
+        images = [None] * len(of_column)
+    if of_column and None not in images:
+        raise BrokenRow("the turns name their images, and a column has images too. Remove one of the two.")
+    if (empty := sum(image is None for image in images)) != len(of_column):
+        raise BrokenRow(
+            f"the turns have {empty} places for an image, and the images column has {len(of_column)}. "
+            "Give one for each."
+        )
+    given = iter(of_column)
+    filled = tuple(next(given) if image is None else image for image in images)
+    conversation = dataclasses.replace(conversation, messages=messages, images=filled)
+    if left := placeholder_in(conversation):
+        raise BrokenRow(f"no image of the row goes where it has {left}. Write <image> once for each image of a column.")
+    return conversation
+
+
+def placeholder_in(conversation: Conversation) -> str | None:
+    """The first text in a request or a tool's result that looks as if it stood for an image."""
+    roles = ("user", "tool") if conversation.images else ("user",)  # a tool may well return SVG
+    found = _ANY_PLACEHOLDER.search("".join(m["content"] for m in conversation.messages if m["role"] in roles))
+    return found[0] if found else None
+
+
+def render_with_images(
+    template: ChatTemplate, conversation: Conversation, style: ImageStyle, as_before: bool
+) -> chat.Rendered:
+    """The turns stay texts, whose masks we can find. Afterwards each slot becomes what the template would write."""
+    if style.trims:
+        beside = re.compile(rf"\s*{IMAGE_SLOT}\s*")
+        messages = [
+            message | {"content": beside.sub(IMAGE_SLOT, message["content"])} for message in conversation.messages
+        ]
+        conversation = dataclasses.replace(conversation, messages=messages)
+    text, spans, notes, _ = chat.render(template, conversation, as_before)
+    if text.count(IMAGE_SLOT) != len(conversation.images):
+        raise unsuited("leaves out an image, or repeats one")
+
+    def moved(place: int) -> int:
+        return place + text.count(IMAGE_SLOT, 0, place) * (len(style.text) - 1)
+
+    spans = [Span(moved(span.start), moved(span.end), span.turn) for span in spans]
+    return chat.Rendered(text.replace(IMAGE_SLOT, style.text), spans, notes)

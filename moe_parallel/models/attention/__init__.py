@@ -1,0 +1,1 @@
+"""Attention over packed sequences, and the kernels that compute it."""

@@ -1,0 +1,187 @@
+"""Causal attention within each example of a packed sequence, for what CUDA's flash kernel cannot do.
+
+It is one operation whatever the examples' lengths. It takes a block of queries at a time, and like the flash kernel it
+keeps only its output and the logsumexp. A CPU runs each block on its own flash kernel. A soft cap takes matmuls, and so
+does a GPU.
+
+Shapes: T tokens, H query heads, G key-value heads, D head size, and in a block Q queries and K keys.
+"""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from moe_parallel import _compat
+from moe_parallel.models.attention.sinks import add_sinks, sink_gradient
+
+MOST_SCORES = 2**25  # of a block that takes matmuls
+_FEWEST_QUERIES, _MOST_QUERIES = 128, 1024  # of a block under a window
+
+
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    host_cu_seqlens: Tensor,
+    window: int | None,
+    scale: float | None,
+    sinks: Tensor | None = None,
+    softcap: float | None = None,
+) -> Tensor:
+    """`query` is [T, H, D], and `key` and `value` are [T, G, D]."""
+    width = value.shape[2]
+    scale = query.shape[2] ** -0.5 if scale is None else scale
+    size = max(query.shape[2], width)  # the kernel takes one head size, which latent attention does not have
+    query, key, value = (F.pad(t, (0, size - t.shape[2])) if t.shape[2] < size else t for t in (query, key, value))
+    return _forward(query, key, value, sinks, host_cu_seqlens, window, scale, softcap)[0][..., :width]
+
+
+class _Block(NamedTuple):
+    queries: slice
+    keys: slice
+    window: int | None
+    scale: float
+    softcap: float | None
+    on_kernel: bool
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the output [H, Q, D] and its logsumexp [H, Q]."""
+        if self.on_kernel:
+            out, logsumexp = _compat.cpu_attention(query[None], key[None], value[None], **self._kernel_options(query))
+            return out[0], logsumexp[0]
+        scores = self._masked(self._scores(query, key))
+        logsumexp = scores.logsumexp(-1)
+        probabilities = scores.sub_(logsumexp[..., None]).exp_().to(value.dtype)
+        return (_grouped(probabilities, key) @ value).view(query.shape), logsumexp
+
+    def backward(
+        self, grad: Tensor, query: Tensor, key: Tensor, value: Tensor, out: Tensor, logsumexp: Tensor
+    ) -> list[Tensor]:
+        if self.on_kernel:
+            tensors = (tensor[None] for tensor in (grad, query, key, value, out, logsumexp))
+            return [each[0] for each in _compat.cpu_attention_backward(*tensors, **self._kernel_options(query))]
+        scores = self._scores(query, key)
+        slope = self.scale * (1 - (scores / self.softcap).square_()) if self.softcap else self.scale
+        probabilities = self._masked(scores).sub_(logsumexp[..., None]).exp_()
+        mean = (grad.to(scores.dtype) * out).sum(-1, keepdim=True)
+        of_scores = (_grouped(grad, key) @ value.mT).view(scores.shape).to(scores.dtype)
+        of_scores = _grouped(of_scores.sub_(mean).mul_(probabilities).mul_(slope).to(query.dtype), key)
+        of_value = _grouped(probabilities.to(value.dtype), key).mT @ _grouped(grad, key)
+        return [(of_scores @ key).view(query.shape), of_scores.mT @ _grouped(query, key), of_value]
+
+    def _scores(self, query: Tensor, key: Tensor) -> Tensor:
+        """[H, Q, K], in at least fp32."""
+        scores = (_grouped(query, key) @ key.mT).view(*query.shape[:2], -1).to(_wide(query)).mul_(self.scale)
+        return scores.div_(self.softcap).tanh_().mul_(self.softcap) if self.softcap else scores
+
+    def _masked(self, scores: Tensor) -> Tensor:
+        queries, keys = (
+            torch.arange(part.start, part.stop, device=scores.device) for part in (self.queries, self.keys)
+        )
+        distance = queries[:, None] - keys
+        unseen = (distance < 0) | (distance >= self.window) if self.window else distance < 0
+        return scores.masked_fill_(unseen, -torch.inf)
+
+    def _kernel_options(self, query: Tensor) -> dict[str, Any]:
+        queries, keys = query.shape[1], self.keys.stop - self.keys.start
+        if queries == keys <= (self.window or keys):
+            return {"is_causal": True, "scale": self.scale}
+        return {"is_causal": False, "attn_mask": self._masked(query.new_zeros(queries, keys)), "scale": self.scale}
+
+
+def _blocks(query: Tensor, cu_seqlens: Tensor, window: int | None, scale: float, cap: float | None) -> Iterator[_Block]:
+    on_kernel = query.is_cpu and not cap
+    for start, stop in itertools.pairwise(cu_seqlens.tolist()):
+        size = max(stop - start, 1)
+        if window and window < size:
+            size = min(max(window, _FEWEST_QUERIES), _MOST_QUERIES)
+        if not on_kernel:
+            most_keys = min(stop - start, size + window) if window else size
+            size = min(size, max(MOST_SCORES // (query.shape[1] * max(most_keys, 1)), 1))
+        for first, last in itertools.pairwise([*range(start, stop, size), stop]):
+            keys = slice(max(first - window + 1, start) if window else start, last)
+            yield _Block(slice(first, last), keys, window, scale, cap, on_kernel)
+
+
+def _grouped(tensor: Tensor, key: Tensor) -> Tensor:
+    """From [H, Q, ...] to [G, the queries of all heads that share a key, ...]."""
+    return tensor.reshape(len(key), -1, tensor.shape[2])
+
+
+def _heads_first(tokens: slice, *tensors: Tensor) -> list[Tensor]:
+    return [tensor[tokens].transpose(0, 1) for tensor in tensors]
+
+
+def _wide(tensor: Tensor) -> torch.dtype:
+    return torch.promote_types(tensor.dtype, torch.float32)
+
+
+@torch.library.custom_op("moe_parallel::varlen_attention", mutates_args=())
+def _forward(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sinks: Tensor | None,
+    cu_seqlens: Tensor,
+    window: int | None,
+    scale: float,
+    softcap: float | None,
+) -> tuple[Tensor, Tensor]:
+    out, logsumexp = _empty_results(query)
+    query, key, value = (t if t.stride(2) == 1 else t.contiguous() for t in (query, key, value))
+    for block in _blocks(query, cu_seqlens, window, scale, softcap):
+        results = block.forward(*_heads_first(block.queries, query), *_heads_first(block.keys, key, value))
+        for part, result in zip(_heads_first(block.queries, out, logsumexp), results, strict=True):
+            part.copy_(result)
+    if sinks is not None:
+        add_sinks(out, logsumexp, sinks)
+    return out, logsumexp
+
+
+@_forward.register_fake
+def _empty_results(query: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+    return query.new_empty(query.shape), query.new_empty(query.shape[:2], dtype=_wide(query))
+
+
+@torch.library.custom_op("moe_parallel::varlen_backward", mutates_args=())
+def _backward(
+    tensors: list[Tensor], cu_seqlens: Tensor, window: int | None, scale: float, softcap: float | None
+) -> list[Tensor]:
+    """`tensors` are the output's gradient, the query, key and value, the output and its logsumexp."""
+    grad, query, key, value, out, logsumexp = (t if t.stride(-1) == 1 else t.contiguous() for t in tensors)
+    of_query = query.new_empty(query.shape)
+    of_key, of_value = (tensor.new_zeros(tensor.shape, dtype=_wide(tensor)) for tensor in (key, value))
+    for block in _blocks(query, cu_seqlens, window, scale, softcap):
+        grads = block.backward(
+            *_heads_first(block.queries, grad, query),
+            *_heads_first(block.keys, key, value),
+            *_heads_first(block.queries, out, logsumexp),
+        )
+        of_query[block.queries] = grads[0].transpose(0, 1)
+        for total, part in zip(_heads_first(block.keys, of_key, of_value), grads[1:], strict=True):
+            total += part
+    return [of_query, of_key.to(key.dtype), of_value.to(value.dtype)]
+
+
+@_backward.register_fake
+def _empty_gradients(tensors: list[Tensor], *others: Any) -> list[Tensor]:
+    return [tensor.new_empty(tensor.shape) for tensor in tensors[1:4]]
+
+
+def _keep(ctx: Any, inputs: Any, output: Any) -> None:
+    ctx.save_for_backward(*inputs[:5], *output)
+    ctx.settings = inputs[5:]
+
+
+def _gradients(ctx: Any, grad: Tensor, _: Any) -> tuple[Tensor | None, ...]:
+    query, key, value, sinks, cu_seqlens, out, logsumexp = ctx.saved_tensors
+    grads = _backward([grad, query, key, value, out, logsumexp], cu_seqlens, *ctx.settings)
+    of_sinks = sink_gradient(grad, out, logsumexp, sinks) if sinks is not None and ctx.needs_input_grad[3] else None
+    return *grads, of_sinks, None, None, None, None
+
+
+_forward.register_autograd(_gradients, setup_context=_keep)

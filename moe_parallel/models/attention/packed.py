@@ -1,0 +1,281 @@
+"""Packed attention: keeping a sequence's examples apart in a transformers model, by `cu_seqlens` and with no mask.
+
+We register an attention that wraps the model's own, sdpa or eager. For a packed sequence its mask function returns a
+`PackedMask`, which transformers hands to each layer in a mask's place. Any other call goes to the wrapped attention.
+
+A family with sinks or a soft cap has only eager attention, which keeps a probability for every query and key. Where our
+kernels have been found to give its values, they take its place, for a padded batch too.
+"""
+
+import contextlib
+import functools
+import itertools
+import sys
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+
+from moe_parallel import _compat
+from moe_parallel.errors import UsageError
+from moe_parallel.models.attention import blockwise as blockwise_attention
+from moe_parallel.models.attention.varlen import op as varlen
+from moe_parallel.models.boundaries import cu_seqlens_of, pad_cu_seqlens
+from moe_parallel.models.moe import llama4
+from moe_parallel.models.vision import images_see_ahead
+
+_PREFIX = "moe_parallel_"
+_REPLACING_EAGER = "varlen"  # our kernels in the place of eager attention
+_WRAPPED = {"sdpa": "sdpa", "eager": "eager", _REPLACING_EAGER: "eager"}  # what each of our attentions wraps
+_QUERY_BLOCK = 1024
+
+_cu_seqlens: ContextVar[Tensor | None] = ContextVar("cu_seqlens", default=None)
+_ATTENTIONS, _MASKS = AttentionInterface(), AttentionMaskInterface()
+
+
+@dataclass
+class PackedMask:
+    """What a layer gets in a mask's place. Under chunked attention, each chunk counts as an example."""
+
+    cu_seqlens: Tensor  # where each example starts, and the last one ends, among the batch's tokens
+    host_cu_seqlens: Tensor
+    window: int | None  # how many tokens a query sees
+    blocks: Any  # a function that gives `_blocks`, for attention that none of our kernels can do
+    is_causal: bool = True
+
+    def __getitem__(self, index: tuple[slice, ...]) -> "PackedMask":
+        """Before its layers that share keys and values, Gemma 4 cuts its masks to the queries whose logits it needs."""
+        if any(part.start or part.stop is not None for part in index):
+            raise UsageError("This model cannot take logits_to_keep with a packed batch. Leave it out.")
+        return self
+
+
+class OwnHeads:
+    """An attention module, as it would be with this rank's heads alone."""
+
+    def __init__(self, module: Any, groups: int, sinks: Tensor | None) -> None:
+        self.module, self.num_key_value_groups, self.sinks = module, groups, sinks
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.module, name)
+
+
+def attention_of(model: PreTrainedModel) -> str:
+    """The implementation as transformers names it, whether or not we have wrapped it."""
+    name = _compat.attention_implementation(model.config.get_text_config()).removeprefix(_PREFIX)
+    return _WRAPPED.get(name, name)
+
+
+def can_wrap_attention(model: PreTrainedModel) -> bool:
+    return attention_of(model) in _WRAPPED
+
+
+def wrap_attention(model: PreTrainedModel, replaces_eager: bool = False) -> bool:
+    """Have the model call our attention, if its own is one that we wrap. One that calls it already stays as it is."""
+    config, name = model.config.get_text_config(), attention_of(model)
+    if name in _WRAPPED and replaces_eager:
+        _compat.set_attention_implementation(config, _PREFIX + _REPLACING_EAGER)
+    elif name in _WRAPPED and not _compat.attention_implementation(config).startswith(_PREFIX):
+        _compat.set_attention_implementation(config, _PREFIX + name)
+    return name in _WRAPPED
+
+
+def has_only_eager(model: PreTrainedModel) -> bool:
+    """Whether the model runs eager attention for want of a choice."""
+    is_capped = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)
+    return attention_of(model) == "eager" and (bool(is_capped) or not _compat.supports_sdpa(model))
+
+
+def padded_cu_seqlens(length: int, extra: int) -> contextlib.AbstractContextManager[None]:
+    """A context in which each packed sequence of `length` tokens has `extra` more in its last example."""
+    cu_seqlens = _cu_seqlens.get()
+    return using_cu_seqlens(None if cu_seqlens is None else pad_cu_seqlens(cu_seqlens, length, extra))
+
+
+@contextlib.contextmanager
+def using_cu_seqlens(cu_seqlens: Tensor | None) -> Iterator[None]:
+    token = _cu_seqlens.set(cu_seqlens)
+    try:
+        yield
+    finally:
+        _cu_seqlens.reset(token)
+
+
+def current_cu_seqlens() -> Tensor | None:
+    return _cu_seqlens.get()
+
+
+def _mask(name: str, **settings: Any) -> Any:
+    wrapped, cu_seqlens = _WRAPPED[name], _cu_seqlens.get()
+    if cu_seqlens is None and name == _REPLACING_EAGER:
+        cu_seqlens = _cu_seqlens_of_padded(settings)
+    if cu_seqlens is None:
+        # Gemma 4 drops queries before its last layers. It keeps them for want of a mask only under the name "sdpa".
+        if getattr(settings.get("config"), "num_kv_shared_layers", 0):
+            settings["allow_is_causal_skip"] = False
+        return _MASKS[wrapped](**settings)
+    is_causal = bool(settings.get("allow_is_causal_skip"))
+    if not (is_causal or images_see_ahead(settings["config"])):
+        raise UsageError("This model's mask is not plainly causal, so it cannot take a packed batch. Pad the examples.")
+    window = settings.get("local_size")
+    if window and window == getattr(settings["config"], "attention_chunk_size", None):
+        ends = cu_seqlens.tolist()
+        starts = [start for example in itertools.pairwise(ends) for start in range(*example, window)]
+        cu_seqlens, window = cu_seqlens.new_tensor([*starts, ends[-1]]), None
+    lengths = cu_seqlens.diff().tolist()
+    blocks = functools.partial(_blocks if is_causal else _blocks_of_any_mask, wrapped, lengths, window, settings)
+    return PackedMask(
+        cu_seqlens=cu_seqlens.to(settings["device"], non_blocking=True, copy=True),
+        host_cu_seqlens=cu_seqlens,
+        window=window,
+        blocks=functools.cache(blocks),
+        is_causal=is_causal,
+    )
+
+
+def _cu_seqlens_of_padded(settings: dict[str, Any]) -> Tensor | None:
+    """Padding before a sequence becomes an example of its own. None if only a square mask will do."""
+    mask, length = settings.get("attention_mask"), settings["kv_length"]
+    is_causal = settings.get("allow_is_causal_skip") and settings.get("q_length") == length > 1
+    if not is_causal or "attentions" in (_compat.OUTPUT_COLLECTOR.get() or {}):
+        return None
+    mask = torch.ones(settings["batch_size"], length, device="cpu") if mask is None else mask.cpu()
+    starts = F.pad(mask.int(), (1, 0)).diff() == 1
+    if mask.shape[1] != length or (starts.sum(1) > 1).any():
+        return None
+    starts[:, 0] = True
+    return cu_seqlens_of(starts)
+
+
+def query_blocks(length: int, window: int | None) -> list[tuple[range, range]]:
+    """How attention with a mask takes one packed example: some queries at a time, with the keys that they see."""
+    bounds = itertools.pairwise([*range(0, length, _QUERY_BLOCK), length])
+    return [(range(start, stop), range(max(start - window + 1, 0) if window else 0, stop)) for start, stop in bounds]
+
+
+def _blocks(wrapped: str, lengths: list[int], window: int | None, settings: dict[str, Any]) -> list[tuple[int, Any]]:
+    """For each example, its length and its blocks: the queries, the keys that they can see, and their mask."""
+
+    def block(queries: range, keys: range) -> tuple[slice, slice, Tensor | None]:
+        sizes = {"q_length": len(queries), "kv_length": len(keys), "q_offset": queries.start, "kv_offset": keys.start}
+        alone = {"batch_size": 1, "attention_mask": None, "allow_is_causal_skip": False}
+        return (
+            slice(queries.start, queries.stop),
+            slice(keys.start, keys.stop),
+            _MASKS[wrapped](**settings | sizes | alone),
+        )
+
+    @functools.cache
+    def blocks(length: int) -> list[tuple[slice, slice, Tensor | None]]:
+        if wrapped == "sdpa" and length <= (window or length):
+            return [(slice(None), slice(None), None)]
+        return [block(queries, keys) for queries, keys in query_blocks(length, window)]
+
+    return [(length, blocks(length)) for length in lengths]
+
+
+def _blocks_of_any_mask(
+    wrapped: str, lengths: list[int], window: int | None, settings: dict[str, Any]
+) -> list[tuple[int, Any]]:
+    """`_blocks` for a mask that depends on the tokens. Each block keeps only the run of keys that it sees."""
+    found = []
+    for first, length in zip(itertools.accumulate(lengths, initial=0), lengths, strict=False):
+        row, start = divmod(first, settings["q_length"])
+        blocks = []
+        for queries, _ in query_blocks(length, None):
+            sizes = {
+                "q_length": len(queries),
+                "kv_length": length,
+                "q_offset": start + queries.start,
+                "kv_offset": start,
+            }
+            mask = _MASKS[wrapped](**settings | sizes | {"attention_mask": None})[row : row + 1]
+            seen = (mask if mask.dtype == torch.bool else mask == 0).any(2).flatten().nonzero()[:, 0].tolist()
+            keys = slice(seen[0], seen[-1] + 1)
+            blocks.append((slice(queries.start, queries.stop), keys, mask[..., keys].clone()))
+        found.append((length, blocks))
+    return found
+
+
+def _attention(
+    name: str, module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
+) -> tuple[Tensor, Any]:
+    """The three are [batch, heads, tokens, size], and the result is [batch, tokens, heads, size]."""
+    attend = functools.partial(_attend, name, _wrapped_attention(_WRAPPED[name], module))
+    sharding = getattr(module, "sequence_sharding", None)  # from `apply_cp`
+    group = sharding.context if sharding is not None and sharding.is_sharded else None
+    cu_seqlens = attention_mask.cu_seqlens if isinstance(attention_mask, PackedMask) else None
+    if llama4.tunes_temperature(module) and (cu_seqlens is not None or group is not None):
+        query = llama4.with_right_temperature(module, query, cu_seqlens, group)
+    if (heads := getattr(module, "heads_of_sinks", None)) is not None:  # from `apply_tp`
+        options["s_aux"] = module.sinks[heads[0] : heads[1]]
+        module = OwnHeads(module, module.num_key_value_groups, options["s_aux"])
+    if sharding is not None and group is not None:
+        return sharding.attend(attend, module, [query, key, value], attention_mask, options)
+    return attend(module, query, key, value, attention_mask, **options)
+
+
+def _attend(
+    name: str,
+    own: Callable[..., Any],
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Any,
+    **options: Any,
+) -> tuple[Tensor, Any]:
+    if not isinstance(mask, PackedMask):
+        return own(module, query, key, value, mask, **options)
+    batch = query.shape[0]
+    if torch.is_autocast_enabled(query.device.type):
+        query, key, value = (t.to(torch.get_autocast_dtype(query.device.type)) for t in (query, key, value))
+    query, key, value = (tensor.transpose(1, 2).flatten(0, 1) for tensor in (query, key, value))
+    scale, sinks, softcap = options.get("scaling"), options.get("s_aux"), options.get("softcap")
+    is_usual = mask.is_causal and not options.get("dropout") and options.get("position_bias") is None
+    is_ours = is_usual and (name == _REPLACING_EAGER or (name == "sdpa" and sinks is None and softcap is None))
+    head_size = max(query.shape[2], value.shape[2])
+    # For a head that is too wide for flash, sdpa has a faster kernel than our blocks, but its loop cannot be traced.
+    must_trace = torch.compiler.is_compiling() and head_size > varlen.MOST_HEAD_SIZE
+    if is_ours and not softcap and varlen.has_kernel(query.device, query.dtype, head_size):
+        out = varlen.attend(query, key, value, mask.cu_seqlens, mask.host_cu_seqlens, mask.window, scale, sinks)
+    elif is_ours and (query.is_cpu or name == _REPLACING_EAGER or must_trace):
+        out = blockwise_attention.attend(query, key, value, mask.host_cu_seqlens, mask.window, scale, sinks, softcap)
+    else:
+        out = _example_by_example(functools.partial(own, module), query, key, value, mask, options)
+    return out.unflatten(0, (batch, -1)), None
+
+
+def _example_by_example(
+    attend: Callable[..., Any], query: Tensor, key: Tensor, value: Tensor, mask: PackedMask, options: dict[str, Any]
+) -> Tensor:
+    lengths, blocks = zip(*mask.blocks(), strict=True)
+    # Split, and not sliced: the backward of each slice would fill a tensor as large as the sequence.
+    examples = zip(
+        *(tensor.transpose(0, 1)[None].split(list(lengths), dim=2) for tensor in (query, key, value)), strict=True
+    )
+    results = [
+        attend(q[:, :, queries], k[:, :, keys], v[:, :, keys], block_mask, **options)[0][0]
+        for (q, k, v), example in zip(examples, blocks, strict=True)
+        for queries, keys, block_mask in example
+    ]
+    return torch.cat(results)
+
+
+def _wrapped_attention(wrapped: str, module: nn.Module) -> Callable[..., Any]:
+    """Each family has an eager attention of its own, beside its modules."""
+    return (
+        _ATTENTIONS[wrapped]
+        if wrapped == "sdpa"
+        else sys.modules[type(module).forward.__module__].eager_attention_forward
+    )
+
+
+for _name in _WRAPPED:
+    AttentionInterface.register(_PREFIX + _name, functools.partial(_attention, _name))
+    AttentionMaskInterface.register(_PREFIX + _name, functools.partial(_mask, _name))

@@ -1,0 +1,125 @@
+"""Packed attention as one operation with a backward, whichever kernel runs it. The compiler sees only the operation."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from moe_parallel.models.attention.sinks import add_sinks, sink_gradient
+from moe_parallel.models.attention.varlen.flash import FLASH_2
+from moe_parallel.models.attention.varlen.interface import Call, Kernel
+
+MOST_HEAD_SIZE = 256
+_ALIGNMENT = 8  # elements, since the kernels read 16 bytes at a time
+
+# By dtype and head size, the fastest first. It is global, because a custom operation takes no Python object.
+RANKED: dict[tuple[torch.dtype, int], list[Kernel]] = {}
+
+
+def has_kernel(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
+    return device.type == "cuda" and takes(dtype, head_size) and torch.cuda.get_device_properties(device).major >= 8
+
+
+def takes(dtype: torch.dtype, head_size: int) -> bool:
+    return dtype.itemsize == 2 and head_size <= MOST_HEAD_SIZE
+
+
+def kernel_for(dtype: torch.dtype, head_size: int, has_window: bool) -> Kernel:
+    # Only torch's own kernel follows torch's switch for deterministic algorithms.
+    ranked = [] if torch.are_deterministic_algorithms_enabled() else RANKED.get((dtype, head_size), [])
+    return next((kernel for kernel in ranked if kernel.takes_windows or not has_window), FLASH_2)
+
+
+def padded_head_size(size: int) -> int:
+    return size + -size % _ALIGNMENT
+
+
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    cu_seqlens: Tensor,
+    host_cu_seqlens: Tensor,
+    window: int | None,
+    scale: float | None,
+    sinks: Tensor | None = None,
+) -> Tensor:
+    """`query` is [T, H, D], `key` and `value` are [T, G, D], and `cu_seqlens` [N + 1] are where the examples start."""
+    width = value.shape[2]
+    scale = query.shape[2] ** -0.5 if scale is None else scale
+    # The kernels take one head size, which latent attention does not have.
+    size = padded_head_size(max(query.shape[2], width))
+    query, key, value = (F.pad(t, (0, size - t.shape[2])) if t.shape[2] < size else t for t in (query, key, value))
+    return _attention(query, key, value, sinks, cu_seqlens, host_cu_seqlens, window, scale)[0][..., :width]
+
+
+def _prepare(query: Tensor, cu_seqlens: Tensor, host: Tensor, window: int | None, scale: float) -> tuple[Kernel, Call]:
+    call = Call(cu_seqlens, host.tolist(), window, scale)
+    if window is not None and window >= call.max_seqlen:
+        call = call._replace(window=None)
+    return kernel_for(query.dtype, query.shape[2], has_window=call.window is not None), call
+
+
+def _aligned(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Copy a view whose rows do not start at multiples of 16 bytes. The kernels do not check that, and crash."""
+
+    def is_aligned(tensor: Tensor) -> bool:
+        offsets = tensor.storage_offset(), *tensor.stride()[:-1]
+        return tensor.stride(-1) == 1 and all(offset % _ALIGNMENT == 0 for offset in offsets)
+
+    return [t if is_aligned(t) else t.clone(memory_format=torch.contiguous_format) for t in tensors]
+
+
+@torch.library.custom_op("moe_parallel::gpu_attention", mutates_args=())
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sinks: Tensor | None,
+    cu_seqlens: Tensor,
+    host_cu_seqlens: Tensor,
+    window: int | None,
+    scale: float,
+) -> tuple[Tensor, Tensor]:
+    """Return the output and its logsumexp [H, T]."""
+    kernel, call = _prepare(query, cu_seqlens, host_cu_seqlens, window, scale)
+    out, logsumexp = kernel.forward(_aligned([query, key, value]), call)
+    if sinks is not None:
+        add_sinks(out, logsumexp.T, sinks)
+    return out.contiguous(), logsumexp.contiguous()
+
+
+@_attention.register_fake
+def _empty_results(query: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+    return query.new_empty(query.shape), query.new_empty(query.shape[1], query.shape[0], dtype=torch.float32)
+
+
+@torch.library.custom_op("moe_parallel::gpu_attention_backward", mutates_args=())
+def _attention_backward(
+    tensors: list[Tensor], cu_seqlens: Tensor, host_cu_seqlens: Tensor, window: int | None, scale: float
+) -> list[Tensor]:
+    """`tensors` are those of a kernel's backward."""
+    kernel, call = _prepare(tensors[1], cu_seqlens, host_cu_seqlens, window, scale)
+    return [grad.contiguous() for grad in kernel.backward([*_aligned(tensors[:-1]), tensors[-1]], call)]
+
+
+@_attention_backward.register_fake
+def _empty_gradients(tensors: list[Tensor], *others: Any) -> list[Tensor]:
+    return [tensor.new_empty(tensor.shape) for tensor in tensors[1:4]]
+
+
+def _keep(ctx: Any, inputs: Any, output: Any) -> None:
+    ctx.save_for_backward(*inputs[:6], *output)
+    ctx.settings = inputs[6:]
+
+
+def _gradients(ctx: Any, grad: Tensor, _: Any) -> tuple[Tensor | None, ...]:
+    query, key, value, sinks, cu_seqlens, host_cu_seqlens, out, logsumexp = ctx.saved_tensors
+    grads = _attention_backward([grad, query, key, value, out, logsumexp], cu_seqlens, host_cu_seqlens, *ctx.settings)
+    of_sinks = sink_gradient(grad, out, logsumexp.T, sinks) if ctx.needs_input_grad[3] else None
+    return *grads, of_sinks, None, None, None, None
+
+
+_attention.register_autograd(_gradients, setup_context=_keep)

@@ -1,0 +1,1 @@
+"""Fused kernels for a model's norms and its rotary position embedding."""

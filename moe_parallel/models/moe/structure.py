@@ -1,0 +1,55 @@
+"""The parts around the experts, known by their structure and not by their names."""
+
+import inspect
+import re
+
+from torch import nn
+from transformers import PretrainedConfig
+
+from moe_parallel.models.moe.find import count_experts, find_experts
+
+# A block that takes any of these looks at other tokens.
+_MIXER_ARGUMENTS = {"attention_mask", "position_embeddings", "cache", "past_key_values", "cache_params", "layer_past"}
+
+
+def find_routers(model: nn.Module) -> dict[str, nn.Module]:
+    """A router stands beside the experts, and its only matrix has a row for each of them."""
+    routers = {}
+    for name, experts in find_experts(model).items():
+        block = name.rpartition(".")[0]
+        for child, module in model.get_submodule(block).named_children():
+            others = "lora_|modules_to_save|_bias$"
+            matrices = [p for key, p in module.named_parameters() if p.ndim == 2 and not re.search(others, key)]
+            if module is not experts and len(matrices) == 1 and len(matrices[0]) == count_experts({name: experts}):
+                routers[f"{block}.{child}"] = module
+    return routers
+
+
+def top_k_of(config: PretrainedConfig) -> int:
+    """How many experts a token gets, which the families' configs name in several ways."""
+    names = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k", "moe_top_k")
+    found = next(
+        filter(
+            None,
+            (getattr(part, name, None) for part in (config, getattr(config, "ffn_config", None)) for name in names),
+        ),
+        1,
+    )
+    return max(found) if isinstance(found, list | tuple) else found
+
+
+def is_attention(block: nn.Module) -> bool:
+    """Whether a child of a decoder layer mixes tokens: fused, latent and linear attention alike."""
+    return not _MIXER_ARGUMENTS.isdisjoint(inspect.signature(type(block).forward).parameters)
+
+
+def find_attention(layer: nn.Module) -> list[nn.Module]:
+    """The outermost blocks in a decoder layer that mix tokens."""
+    return [
+        block for child in layer.children() for block in ([child] if is_attention(child) else find_attention(child))
+    ]
+
+
+def is_selector(module: nn.Module) -> bool:
+    """Whether it picks or pools the keys of a sparse attention, which shows only in long sequences."""
+    return type(module).__name__.endswith(("Indexer", "Compressor"))

@@ -1,0 +1,90 @@
+"""A RoPE whose frequencies depend on the length (LongRoPE, dynamic NTK), scaled for each example by its own length.
+
+transformers scales it by the highest position in the batch, so an example's result would depend on its neighbours.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from moe_parallel.models.attention.packed import current_cu_seqlens
+from moe_parallel.models.packing.decoder_call import as_keywords, has_cache, starts_in, tokens_in
+from moe_parallel.models.patching import wrap_forward
+
+
+@dataclass
+class _Call:
+    """What the decoder's inputs say, for its rotary embedding, which is given only the positions."""
+
+    lengths: Tensor | None = None  # [batch, tokens], on the CPU: that of each token's example, and 0 for padding
+
+    def begin(self, decoder: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        inputs = as_keywords(decoder, args, kwargs)
+        tokens = tokens_in(inputs)
+        self.lengths = None if tokens is None or has_cache(inputs) else _example_lengths(inputs, tokens.shape[:2])
+
+
+def scale_rope_by_example(decoder: nn.Module) -> None:
+    """A hook runs before any wrapper of the forward, so it sees no padding that sequence sharding adds."""
+    if adaptive := [module for module in decoder.children() if _adapts(module)]:
+        decoder.register_forward_pre_hook((call := _Call()).begin, with_kwargs=True)
+        for rotary in adaptive:
+            wrap_forward(rotary, _embed, call, _longest_unscaled(rotary.config))
+
+
+def context_length(config: Any) -> int | None:
+    """Return how many positions a model takes. A config may scale its RoPE and leave the number as it was."""
+    if not (stated := getattr(text := config.get_text_config(), "max_position_embeddings", None)):
+        return None
+    rope = getattr(text, "rope_parameters", None) or {}
+    if rope.get("rope_type") not in ("yarn", "linear", "dynamic"):
+        return stated
+    return max(stated, int((rope.get("original_max_position_embeddings") or stated) * (rope.get("factor") or 1)))
+
+
+def _adapts(module: nn.Module) -> bool:
+    kinds = getattr(module, "rope_type", "")
+    return any(kind in ("longrope", "dynamic") for kind in (kinds.values() if isinstance(kinds, dict) else [kinds]))
+
+
+def _longest_unscaled(config: Any) -> int:
+    rope = config.rope_parameters
+    parts = (rope, *(part for part in rope.values() if isinstance(part, dict)))
+    return min(config.max_position_embeddings, *(p.get("original_max_position_embeddings") or 2**62 for p in parts))
+
+
+def _example_lengths(inputs: dict[str, Any], shape: torch.Size) -> Tensor:
+    positions, mask = inputs.get("position_ids"), inputs.get("attention_mask")
+    positions = torch.arange(shape[1]) if positions is None else positions.cpu()
+    ends = (positions[-3:].amax(0) if positions.ndim == 3 else positions).expand(shape) + 1  # M-RoPE has three
+    if isinstance(mask, Tensor) and mask.ndim == 2:
+        ends = ends * mask.cpu().bool()
+    if (cu_seqlens := current_cu_seqlens()) is not None:
+        examples = torch.repeat_interleave(cu_seqlens.diff()).long()
+    elif (starts := starts_in(inputs, shape)) is not None:
+        examples = starts.flatten().cumsum(0) - 1
+    else:
+        examples = torch.arange(shape[0]).repeat_interleave(shape[1])
+    longest = ends.new_zeros(shape.numel()).scatter_reduce(0, examples, ends.flatten(), "amax")
+    return longest[examples].view(shape) * (ends > 0)
+
+
+def _embed(
+    forward: Callable[..., Any], call: _Call, unscaled: int, x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any
+) -> Any:
+    """Run the model's own rotary embedding once for the short examples, and once for each greater length."""
+    if call.lengths is None:
+        return forward(x, position_ids, *args, **kwargs)
+    lengths = F.pad(call.lengths, (0, position_ids.shape[-1] - call.lengths.shape[1])).clamp(min=unscaled)
+    forward(x, torch.zeros_like(position_ids[..., :1]), *args, **kwargs)  # dynamic NTK forgets its last length
+    tables: list[Tensor] = []
+    for length in lengths.unique().tolist():
+        is_own = (lengths == length).to(position_ids.device)
+        made = forward(x, (position_ids * is_own).clamp(max=length - 1), *args, **kwargs)
+        parts = made if isinstance(made, tuple) else (made,)
+        tables = [new.where(is_own[..., None], old) for new, old in zip(parts, tables or parts, strict=True)]
+    return tuple(tables) if isinstance(made, tuple) else tables[0]

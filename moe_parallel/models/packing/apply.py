@@ -1,0 +1,210 @@
+"""Which models can take packed examples, and running one on them."""
+
+import contextlib
+import functools
+import inspect
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from moe_parallel import _compat
+from moe_parallel.errors import UsageError, some, warn
+from moe_parallel.models.attention.packed import (
+    attention_of,
+    can_wrap_attention,
+    has_only_eager,
+    using_cu_seqlens,
+    wrap_attention,
+)
+from moe_parallel.models.boundaries import cu_seqlens_of
+from moe_parallel.models.layers import find_layers
+from moe_parallel.models.moe.structure import is_selector
+from moe_parallel.models.packing.adaptive_rope import scale_rope_by_example
+from moe_parallel.models.packing.decoder_call import call_decoder, unpackable
+from moe_parallel.models.packing.probe import Findings, probe
+from moe_parallel.models.patching import LayerStack, wrap_forward
+from moe_parallel.models.recurrent.blocks import blocks_on_our_ops, find_recurrent, wrap_recurrent
+from moe_parallel.models.recurrent.self_check import choose_fast_kernels
+from moe_parallel.models.recurrent.sizes import BlockSizes, sizes_of
+from moe_parallel.state import get_state
+
+_ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
+
+
+def packing_unsupported_reason(model: PreTrainedModel) -> str | None:
+    """Complete "The model ...", if the examples of one sequence would affect each other."""
+    if reason := _reason_in_its_structure(model):
+        return reason
+    findings = findings_of(model)
+    if findings.failure and not is_hybrid(model):  # it mixes tokens only through the attention that we wrap
+        return None
+    if findings.failure:
+        return f"has recurrent blocks, and a small copy of it fails to run ({findings.failure})"
+    return findings.why_not_isolated
+
+
+def findings_of(model: PreTrainedModel) -> Findings:
+    known = get_state(model).findings
+    if (implementation := attention_of(model)) not in known:
+        known[implementation] = probe(model, may_pack=_reason_in_its_structure(model) is None)
+    return known[implementation]
+
+
+def is_hybrid(model: nn.Module) -> bool:
+    return any(find_recurrent(layer) for layer in find_layers(model))
+
+
+def replaces_eager(model: PreTrainedModel) -> bool:
+    """Whether our kernels run in the place of the model's eager attention."""
+    return has_only_eager(model) and _cached_unsupported_reason(model) is None and findings_of(model).uses_our_kernels
+
+
+def recurrent_sizes(model: PreTrainedModel, layer: nn.Module) -> dict[nn.Module, BlockSizes | None]:
+    """For each of the layer's recurrent blocks. None for one that runs on its family's own code."""
+    blocks = find_recurrent(layer)
+    ours = blocks_on_our_ops(layer) if blocks and findings_of(model).uses_our_kernels else []
+    return {
+        block: sizes_of(block, model.config.get_text_config().hidden_size) if block in ours else None
+        for block in blocks
+    }
+
+
+def _has_attention_interface(model: PreTrainedModel) -> bool:
+    """Most hybrids use it without saying so."""
+    sources = [sys.modules.get(type(layer).forward.__module__) for layer in find_layers(model)]
+    uses_it = all(hasattr(source, "ALL_ATTENTION_FUNCTIONS") for source in sources)
+    return model.is_backend_compatible() or (uses_it and is_hybrid(model))
+
+
+def _reason_in_its_structure(model: PreTrainedModel) -> str | None:
+    """What a few tokens on a small copy would not show, or what keeps that from being tried."""
+    config, implementation = model.config.get_text_config(), attention_of(model)
+    if not _has_attention_interface(model) or "position_ids" not in inspect.signature(model.forward).parameters:
+        return "does not use transformers' attention interface"
+    if any(is_selector(module) or type(module).__name__.endswith("NgramEmbedding") for module in model.modules()):
+        return "looks at other tokens outside its attention"
+    layers = find_layers(model)
+    recurrent = {module for layer in layers for block in find_recurrent(layer) for module in block.modules()}
+    kinds = {*(getattr(config, "layer_types", None) or ()), *(getattr(config, "layers_block_type", None) or ())}
+    if (others := kinds - _ATTENTION_LAYERS - {"moe", "mlp"}) and not recurrent:
+        return f"has layers of type {min(map(str, others))}"
+    modules = (module for layer in layers for module in layer.modules() if module not in recurrent)
+    if any(isinstance(module, nn.Conv1d) or hasattr(module, "dt_proj") for module in modules):
+        return "looks at other tokens outside its attention"
+    if can_wrap_attention(model):
+        return None
+    if getattr(config, "attn_temperature_tuning", False):
+        return f"scales {implementation} by a token's place in the sequence"
+    return (
+        None if "flash" in implementation or implementation == "flex_attention" else f"runs {implementation} attention"
+    )
+
+
+def apply_linear_memory_kernels(model: PreTrainedModel, device: torch.device, dtype: torch.dtype) -> None:
+    """Put our kernels in the place of eager attention and into the recurrent blocks, if that has not been done."""
+    if not isinstance(model, PreTrainedModel):
+        return
+    state = get_state(model)
+    if for_eager := replaces_eager(model):
+        wrap_attention(model, replaces_eager=True)
+    if state.has_our_kernels:
+        return
+    _compat.remove_hub_kernels(model)
+    if has_blocks := _has_attention_interface(model) and is_hybrid(model):
+        blocks = {
+            block: sizes for layer in find_layers(model) for block, sizes in recurrent_sizes(model, layer).items()
+        }
+        state.fast_kernels = choose_fast_kernels(filter(None, blocks.values()), device, dtype)
+        wrap_recurrent(model, findings_of(model).uses_our_kernels, state.fast_kernels)
+        if device.type == "cuda" and (others := {type(block).__name__ for block in blocks if blocks[block] is None}):
+            warn(
+                f"{some(sorted(others))} runs on transformers' own code, one example at a time, and cannot be "
+                "compiled. transformers says which kernels it wants installed."
+            )
+    if has_only_eager(model) and not for_eager and device.type == "cuda":
+        warn(
+            "This model runs transformers' eager attention, whose memory grows with the square of an example's length."
+        )
+    with contextlib.suppress(UsageError):  # if it has no single stack of layers
+        decoder = LayerStack.of(model, "Packing", allows_towers=True).decoder
+        scale_rope_by_example(decoder)
+        if _has_attention_interface(model) and not (has_blocks and findings_of(model).failure):
+            wrap_forward(
+                decoder, call_decoder, decoder, has_blocks, functools.partial(_cached_unsupported_reason, model)
+            )
+    state.has_our_kernels = True
+
+
+def example_starts(batch: Mapping[str, Any]) -> Tensor | None:
+    """Mark each example's first token, if the batch has `position_ids` and no padding that a mask must hide."""
+    positions, mask = batch.get("position_ids"), batch.get("attention_mask")
+    if positions is not None and positions.ndim == 3 and len(positions) == 4:  # of M-RoPE's, the first counts tokens
+        positions = positions[0]
+    if (
+        positions is None
+        or positions.ndim != 2
+        or (mask is not None and (not isinstance(mask, Tensor) or mask.ndim > 2))
+    ):
+        return None
+    positions = positions.cpu().expand_as(batch["labels"])
+    restarts = positions.diff() != 1
+    if mask is not None and not (mask := mask.cpu().bool()).all():
+        if not (restarts & mask[:, 1:] & mask[:, :-1]).any():
+            return None
+        restarts |= mask[:, 1:] != mask[:, :-1]
+    return F.pad(restarts, (1, 0), value=True)
+
+
+def without_padding(model: PreTrainedModel, batch: Mapping[str, Any]) -> tuple[Mapping[str, Any], Tensor | None]:
+    """A padded batch of text as one packed sequence, and each token's place in the flattened batch.
+
+    Any other batch, and any of a model that cannot pack, comes back as it is, with None.
+    """
+    tensors = {name for name, value in batch.items() if isinstance(value, Tensor)}
+    if tensors != {"input_ids", "attention_mask", "labels"} or batch["attention_mask"].ndim != 2:
+        return batch, None
+    mask = batch["attention_mask"].cpu().bool()
+    has_gaps = (F.pad(mask, (1, 0)).int().diff() > 0).sum(1).max() > 1
+    if has_gaps or not mask.any() or _cached_unsupported_reason(model):
+        return batch, None
+    places = mask.flatten().nonzero()[:, 0]
+    packed = {name: batch[name].flatten()[places.to(batch[name].device)][None] for name in ("input_ids", "labels")}
+    others = {name: value for name, value in batch.items() if name not in tensors}
+    return others | packed | {"position_ids": (mask.cumsum(1) - 1)[mask][None]}, places
+
+
+@contextlib.contextmanager
+def packed_attention(model: PreTrainedModel, starts: Tensor | None, device: torch.device) -> Iterator[dict[str, Any]]:
+    """Yield the inputs that, within this context, make the model keep apart the examples that `starts` marks."""
+    if starts is None or (_cached_unsupported_reason(model) and not starts[:, 1:].any()):
+        yield {}
+        return
+    if reason := _cached_unsupported_reason(model):
+        raise unpackable(reason)
+    apply_linear_memory_kernels(model, device, model.dtype)
+    with using_cu_seqlens(cu_seqlens := cu_seqlens_of(starts)):
+        yield _attention_inputs(model, cu_seqlens, starts.shape, device)
+
+
+def _attention_inputs(
+    model: PreTrainedModel, cu_seqlens: Tensor, shape: torch.Size, device: torch.device
+) -> dict[str, Any]:
+    if wrap_attention(model):
+        # With a mask, transformers does not search the position ids for packing, which takes a host sync.
+        return {"attention_mask": torch.ones(shape, dtype=torch.bool, device=device)}
+    # flash and flex attention go by the position ids. With cu_seqlens, flash needs no host sync to find them.
+    sizes = {"cu_seq_lens": cu_seqlens.to(device, non_blocking=True), "max_length": int(cu_seqlens.diff().max())}
+    hints = {f"{name}_{side}": value for name, value in sizes.items() for side in "qk"}
+    return {"attention_mask": None, **(hints if "flash" in attention_of(model) else {})}
+
+
+def _cached_unsupported_reason(model: PreTrainedModel) -> str | None:
+    known = get_state(model).packing_unsupported_reasons
+    if (implementation := attention_of(model)) not in known:
+        known[implementation] = packing_unsupported_reason(model)
+    return known[implementation]

@@ -1,0 +1,176 @@
+"""What a tiny copy of a model shows: above all, whether its examples stay apart when they are packed.
+
+The copy has the model's own code and settings, small sizes and random weights, and runs on the CPU. So the answer is
+the same on every rank, and is known before any weight is read.
+"""
+
+import contextlib
+import copy
+import inspect
+import sys
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.initialization import no_init_weights
+from transformers.utils import logging
+
+from moe_parallel import _compat
+from moe_parallel.errors import first_line
+from moe_parallel.models.attention.packed import attention_of, has_only_eager, using_cu_seqlens, wrap_attention
+from moe_parallel.models.boundaries import KEYWORD, Boundaries, cu_seqlens_of
+from moe_parallel.models.layers import find_layers
+from moe_parallel.models.patching import LayerStack, override_attrs
+from moe_parallel.models.recurrent.blocks import blocks_on_our_ops, find_recurrent, wrap_recurrent
+from moe_parallel.models.shrink import FEW_HEADS_AND_EXPERTS, layers_with_every_kind, shrunk
+from moe_parallel.models.wrappers import original_class
+
+# One is longer than the copy's windows and chunks, and one shorter than a convolution. No other size is one of these.
+_LENGTHS = (7, 19, 3)
+_TOLERANCE = 1e-4
+_CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Findings:
+    failure: str | None = None  # why the copy could not be built or run
+    why_not_isolated: str | None = None  # completes "The model ...", unless packed examples come out as they do alone
+    uses_our_kernels: bool = False  # they give the values of its eager attention and of its recurrent blocks
+    # The tensors that layers get beside the hidden states, and which of their dimensions go by the tokens.
+    layer_inputs: dict[str, set[int]] = field(default_factory=dict)
+    router_outputs: Literal["logits", "probabilities", "neither"] | None = None  # what it returns as `router_logits`
+
+
+def probe(model: PreTrainedModel, may_pack: bool) -> Findings:
+    """Run the copy packed, on our kernels or else without, beside its examples alone. Pack only if it `may_pack`."""
+    with _quiet_on_the_cpu():
+        try:
+            tiny = _tiny_copy(model)
+            ids = torch.randint(2, tiny.get_input_embeddings().num_embeddings, (1, sum(_LENGTHS)))
+            alone, seen = _run_alone(tiny, ids)
+        except Exception as error:  # each family's sizes depend on each other in its own way
+            return Findings(failure=f"{type(error).__name__}: {first_line(error)}")
+        replaces_eager = may_pack and has_only_eager(model)
+        has_kernels = replaces_eager or any(blocks_on_our_ops(layer) for layer in find_layers(tiny))
+        if has_kernels and not _mismatch(_prepared(copy.deepcopy(tiny), True, replaces_eager), ids, alone, may_pack):
+            return Findings(uses_our_kernels=True, **seen)
+        if not may_pack:
+            return Findings(**seen)
+        return Findings(why_not_isolated=_mismatch(_prepared(tiny, False, False), ids, alone, True), **seen)
+
+
+def _tiny_copy(model: PreTrainedModel) -> PreTrainedModel:
+    """Of the decoder alone."""
+    decoder: Any = LayerStack.of(model, "Packing", allows_towers=True).decoder
+    config = shrunk(decoder.config, FEW_HEADS_AND_EXPERTS, layers_with_every_kind(model))
+    if getattr(config, "attn_logit_softcapping", None):
+        config.attn_logit_softcapping = 1.0  # so that it shows
+    _compat.set_attention_implementation(config, "eager" if attention_of(model) == "eager" else "sdpa")
+    _compat.set_experts_implementation(config, "eager")
+    with original_class(decoder), no_init_weights():
+        tiny = type(decoder)(config).float().eval()
+    # A family's own initialization may forget a token at once, or leave a branch at zero.
+    for parameter in tiny.parameters():
+        parameter.normal_(std=parameter.shape[-1] ** -0.5 if parameter.ndim > 1 else 0.5)
+    if missing := _recurrent_classes(model) - _recurrent_classes(tiny):
+        raise LookupError(f"its config builds no {min(missing)}")
+    return tiny
+
+
+def _recurrent_classes(model: nn.Module) -> set[str]:
+    blocks = [block for layer in find_layers(model) for block in find_recurrent(layer)]
+    return {type(block).forward.__qualname__.partition(".")[0] for block in blocks}
+
+
+def _run_alone(tiny: PreTrainedModel, ids: Tensor) -> tuple[Tensor, dict[str, Any]]:
+    """Return the hidden states of the examples, one by one in the family's own code, and what else that has shown."""
+    layer_inputs: dict[str, set[int]] = {}
+
+    def note_inputs(layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        names = list(inspect.signature(type(layer).forward).parameters)[2:]
+        for name, value in (*zip(names, args[1:], strict=False), *kwargs.items()):
+            if isinstance(value, Tensor) and name != "hidden_states" and max(_LENGTHS) in value.shape:
+                layer_inputs[name] = {dim for dim, size in enumerate(value.shape) if size == max(_LENGTHS)}
+
+    with contextlib.ExitStack() as stack:
+        for layer in find_layers(tiny):
+            stack.enter_context(layer.register_forward_pre_hook(note_inputs, with_kwargs=True))
+        stack.enter_context(_on_plain_torch(tiny))
+        outputs = [tiny(input_ids=own, use_cache=False, output_router_logits=True) for own in ids.split(_LENGTHS, 1)]
+    hidden = torch.cat([output.last_hidden_state for output in outputs], dim=1)
+    return hidden, {"layer_inputs": layer_inputs, "router_outputs": _kind_of(outputs[1].get("router_logits") or ())}
+
+
+def _kind_of(router_outputs: Any) -> str:
+    if not router_outputs or not all(isinstance(each, Tensor) for each in router_outputs):
+        return "neither"
+    if any(each.min() < 0 for each in router_outputs):
+        return "logits"
+    return "probabilities" if all((each.sum(-1) - 1).abs().max() < 1e-3 for each in router_outputs) else "neither"
+
+
+def _prepared(tiny: PreTrainedModel, uses_our_ops: bool, replaces_eager: bool) -> PreTrainedModel:
+    if _recurrent_classes(tiny):
+        wrap_recurrent(tiny, uses_our_ops)
+    wrap_attention(tiny, replaces_eager)
+    return tiny
+
+
+def _mismatch(tiny: PreTrainedModel, ids: Tensor, alone: Tensor, packed: bool) -> str | None:
+    positions = torch.cat([torch.arange(length) for length in _LENGTHS])[None]
+    cu_seqlens = cu_seqlens_of(positions == 0)
+    inputs: dict[str, Any] = {"position_ids": positions, "attention_mask": torch.ones_like(ids, dtype=torch.bool)}
+    if _recurrent_classes(tiny):
+        inputs[KEYWORD] = Boundaries.of(cu_seqlens, 1, _CPU)
+    try:
+        with _on_plain_torch(tiny), using_cu_seqlens(cu_seqlens if packed else None):
+            if packed:
+                found = tiny(input_ids=ids, use_cache=False, **inputs).last_hidden_state
+            else:
+                parts = [tiny(input_ids=own, use_cache=False).last_hidden_state for own in ids.split(_LENGTHS, 1)]
+                found = torch.cat(parts, dim=1)
+    except Exception as error:  # its code needs more of a mask, or of a kernel, than ours give
+        return f"fails on a packed sequence ({first_line(error)})"
+    is_close = F.pairwise_distance(found, alone, eps=0) <= _TOLERANCE * alone.norm(dim=-1)
+    return None if is_close.all() else "lets one packed example change the next"
+
+
+def _on_plain_torch(tiny: nn.Module) -> contextlib.AbstractContextManager[None]:
+    """Older releases of transformers would call an installed library's GPU kernels with these CPU tensors."""
+    blocks = [block for layer in find_layers(tiny) for block in find_recurrent(layer)]
+    sources: set[Any] = {sys.modules[type(block).forward.__module__] for block in blocks}
+    return override_attrs(
+        {
+            (source, name): inspect.unwrap(function)
+            for source in sources
+            for name, function in inspect.getmembers(source, inspect.isfunction)
+            if function.__module__ == source.__name__
+        }
+    )
+
+
+@contextlib.contextmanager
+def _quiet_on_the_cpu() -> Iterator[None]:
+    """With random numbers of its own, and with none of the notices that would seem to be about the real model."""
+    onednn: Any = torch.backends.mkldnn
+    verbosity, uses_onednn = logging.get_verbosity(), onednn.enabled
+    logging.set_verbosity_error()
+    onednn.enabled = False  # a lower matmul precision would have it round fp32
+    try:
+        with (
+            torch.random.fork_rng([]),
+            _CPU,
+            torch.no_grad(),
+            torch.autocast("cpu", enabled=False),
+            warnings.catch_warnings(action="ignore"),
+        ):
+            torch.default_generator.manual_seed(0)
+            yield
+    finally:
+        logging.set_verbosity(verbosity)
+        onednn.enabled = uses_onednn
