@@ -13,7 +13,7 @@ setup(
     packages=find_packages(include=["moe_parallel*"]) + find_packages("kernels"),
     package_dir={"moe_parallel": "moe_parallel", "moe_kernels": "kernels/moe_kernels"},
     package_data={
-        "moe_parallel": ["py.typed", "data/sample.jsonl", "cli/report/report.css"],
+        "moe_parallel": ["py.typed", "data/sample.jsonl", "report/report.css"],
         "moe_kernels": ["py.typed"],
     },
     install_requires=[

@@ -16,10 +16,10 @@ from moe_parallel import Layout, load_model
 from moe_parallel.cli import args
 from moe_parallel.experts.load_balance import default_owners, imbalance, place_experts, tokens_sent
 from moe_parallel.experts.module import sharded_experts
-from moe_parallel.train.data import read_data
+from moe_parallel.options.run import Options
+from moe_parallel.train.data.reader import read_data
 from moe_parallel.train.expert_balancer import SAMPLE_TOKENS
-from moe_parallel.train.model import name_model
-from moe_parallel.train.options import Options
+from moe_parallel.train.model.trainable import name_model
 
 
 @torch.no_grad()

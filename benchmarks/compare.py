@@ -25,9 +25,9 @@ from shapes import SHAPES, save_shape
 from moe_parallel.cli import args
 from moe_parallel.distributed.allocator import with_allocator_settings
 from moe_parallel.errors import UsageError, logger
+from moe_parallel.options.run import Options
 from moe_parallel.pretrained.files import read_config, read_tokenizer
-from moe_parallel.train.data import read_data
-from moe_parallel.train.options import Options
+from moe_parallel.train.data.reader import read_data
 
 Results = dict[str, list[dict[str, Any]]]  # each contender's rounds
 

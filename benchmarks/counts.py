@@ -20,9 +20,9 @@ import torch
 from fit_rates import fit, print_fit, read_samples
 from traced_steps import Case, Work, layer_work, plan_of, step_counts, work_beside_layers
 
-from moe_parallel.cli.plan import Candidate
 from moe_parallel.planner.gpus import GPUS
 from moe_parallel.planner.timing import RATES, Rates, Setting, expected_imbalance, step_time
+from moe_parallel.train.layout_search import Candidate
 
 RANKS, GPU, GB = 8, GPUS["H100"], 1e9
 FULL, LORA = Case(backend="grouped_mm"), Case(lora=True)

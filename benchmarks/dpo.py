@@ -34,8 +34,8 @@ from moe_parallel.distributed.allocator import with_allocator_settings
 from moe_parallel.errors import UsageError, logger
 from moe_parallel.integrations import MoEDPOTrainer
 from moe_parallel.models.build import truncate
+from moe_parallel.options.run import DEFAULT_MODEL, flag
 from moe_parallel.pretrained.files import read_config
-from moe_parallel.train.options import DEFAULT_MODEL, flag
 
 OURS = "moe_parallel"
 _UNCHECKPOINTED = {"gradient_checkpointing": False}

@@ -42,6 +42,7 @@ from moe_parallel.loss.logit_transform import LogitTransform
 from moe_parallel.models.attention import packed as attention
 from moe_parallel.models.layers import find_layers
 from moe_parallel.models.wrappers import unwrap
+from moe_parallel.options.run import Options, flag
 from moe_parallel.parallel import activation_checkpoint
 from moe_parallel.parallel.fsdp import reshard
 from moe_parallel.planner import memory as estimate
@@ -50,9 +51,8 @@ from moe_parallel.planner.traffic import traffic
 from moe_parallel.pretrained.files import has_local_weights
 from moe_parallel.pretrained.frozen_experts import released_formats
 from moe_parallel.state import get_state
-from moe_parallel.train.launch import run_rank
-from moe_parallel.train.model import build_trainable, name_model, shard_for_run
-from moe_parallel.train.options import Options, flag
+from moe_parallel.train.launch.ranks import run_rank
+from moe_parallel.train.model.trainable import build_trainable, name_model, shard_for_run
 from moe_parallel.train.trainer import Trainer
 
 

@@ -13,11 +13,11 @@ import torch
 from gpu_steps import Report, make_config
 from transformers import AutoModelForCausalLM
 
-from moe_parallel.cli.verify.run import save_random_model, verify
 from moe_parallel.distributed.process_group import join_process_group
 from moe_parallel.files.names import METRICS
-from moe_parallel.train.options import Options
+from moe_parallel.options.run import Options
 from moe_parallel.train.run import run
+from moe_parallel.verify.run import save_random_model, verify
 
 TESTS = Path(__file__).resolve().parents[1] / "tests"
 _SECONDS_FOR_A_TEST = 40

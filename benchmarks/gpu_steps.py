@@ -30,14 +30,14 @@ from moe_parallel.models.attention.choice import chosen_kernels
 from moe_parallel.models.build import truncate
 from moe_parallel.models.shrink import shrunk
 from moe_parallel.models.wrappers import unwrap
+from moe_parallel.options.run import Options
 from moe_parallel.parallel.activation_checkpoint import mode_of_each_layer
 from moe_parallel.planner import memory_plan
 from moe_parallel.planner.flops import FlopCounter, peak_flops
 from moe_parallel.planner.gpus import CONTEXT_BYTES
 from moe_parallel.state import get_state
 from moe_parallel.train.metrics.expert_load import ExpertLoad
-from moe_parallel.train.model import shard_for_run
-from moe_parallel.train.options import Options
+from moe_parallel.train.model.trainable import shard_for_run
 from moe_parallel.train.trainer import Trainer
 
 Report = Callable[..., None]

@@ -27,8 +27,8 @@ from moe_parallel.distributed.layout import as_flags
 from moe_parallel.distributed.process_group import gather_objects
 from moe_parallel.errors import is_main_process
 from moe_parallel.loss.causal_lm import model_inputs
-from moe_parallel.train.launch import run_rank
-from moe_parallel.train.options import DEFAULT_MODEL, Options, flag
+from moe_parallel.options.run import DEFAULT_MODEL, Options, flag
+from moe_parallel.train.launch.ranks import run_rank
 from moe_parallel.train.trainer import Trainer
 
 MODES = ("none", "selective", "full")

@@ -20,8 +20,8 @@ from moe_parallel.distributed.process_group import join_process_group
 from moe_parallel.loss.causal_lm import model_inputs
 from moe_parallel.models.build import truncate
 from moe_parallel.models.layers import find_layers
-from moe_parallel.train.model import shard_for_run
-from moe_parallel.train.options import Options
+from moe_parallel.options.run import Options
+from moe_parallel.train.model.trainable import shard_for_run
 
 LENGTHS, LAYERS, RANKS, GIB = (2048, 4096, 8192, 16384), 4, 8, 2**30
 

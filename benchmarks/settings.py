@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from moe_parallel.errors import UsageError
-from moe_parallel.train.options import DEFAULT_MODEL, flag
+from moe_parallel.options.run import DEFAULT_MODEL, flag
 
 OURS, PADDED = "moe_parallel", "moe_parallel, padded, on the family's own kernels"
 CHECKPOINTED, UNCHECKPOINTED, PLAIN_FSDP = "peer", "peer, no checkpointing", "plain FSDP2"

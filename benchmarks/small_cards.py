@@ -18,9 +18,9 @@ from shapes import MXFP4, released_config
 from tracing import dry_run, stay_on_flash_2
 
 from moe_parallel.distributed.process_group import join_process_group
+from moe_parallel.options.run import Options
 from moe_parallel.state import get_state
-from moe_parallel.train.model import shard_for_run
-from moe_parallel.train.options import Options
+from moe_parallel.train.model.trainable import shard_for_run
 from moe_parallel.train.trainer import Trainer
 
 GIB = 2**30

@@ -19,17 +19,17 @@ from shapes import released_config
 from tracing import Event, dry_run, stay_on_flash_2
 
 from moe_kernels import fused
-from moe_parallel.cli.plan import Candidate, Cluster, Planner
 from moe_parallel.data.batching.loader import prefetched
 from moe_parallel.distributed.process_group import join_process_group
 from moe_parallel.models.build import truncate
+from moe_parallel.options.run import Options
 from moe_parallel.planner import defaults
 from moe_parallel.planner.gpus import Gpu
 from moe_parallel.planner.memory_plan import MemoryPlan
 from moe_parallel.planner.timing import Counts, StepCounts, link_seconds
+from moe_parallel.train.layout_search import Candidate, Cluster, Planner
 from moe_parallel.train.metrics.expert_load import ExpertLoad
-from moe_parallel.train.model import shard_for_run
-from moe_parallel.train.options import Options
+from moe_parallel.train.model.trainable import shard_for_run
 from moe_parallel.train.trainer import Trainer
 
 _OUTER_LAYERS = 2  # the first and the last, which differ from those between them

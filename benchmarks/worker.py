@@ -32,11 +32,11 @@ from moe_parallel.data.examples import Example
 from moe_parallel.loss.causal_lm import model_inputs
 from moe_parallel.models.build import truncate
 from moe_parallel.models.layers import find_layers
+from moe_parallel.options.run import Options
 from moe_parallel.planner.flops import FlopCounter, peak_flops
 from moe_parallel.pretrained.build import build_model
 from moe_parallel.pretrained.files import read_config
-from moe_parallel.train.launch import run_rank
-from moe_parallel.train.options import Options
+from moe_parallel.train.launch.ranks import run_rank
 from moe_parallel.train.trainer import Trainer
 
 LEARNING_RATE = 1e-5

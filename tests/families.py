@@ -20,16 +20,16 @@ from transformers.models.auto.configuration_auto import model_type_to_module_nam
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from moe_parallel import Layout, UsageError, load_model, save_pretrained
-from moe_parallel.cli.verify.run import save_random_model, verify
 from moe_parallel.lora.kinds import targets_of
 from moe_parallel.models.moe.find import find_experts, has_interface, unsupported_reason
 from moe_parallel.models.packing.apply import packing_unsupported_reason
 from moe_parallel.models.shrink import FEW_HEADS_AND_EXPERTS, shrunk
+from moe_parallel.options.run import Options
 from moe_parallel.planner.flops import FlopCounter
 from moe_parallel.planner.profile import ModelProfile
 from moe_parallel.pretrained.build import build_model
-from moe_parallel.train.batching import check_packing
-from moe_parallel.train.options import Options
+from moe_parallel.train.data.batching import check_packing
+from moe_parallel.verify.run import save_random_model, verify
 from tests.lora.stock import randomize_adapters
 from tests.ranks import on_ranks
 from tests.releases import add_by_name, load_release, logits, other_files, stored

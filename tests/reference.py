@@ -5,10 +5,10 @@ import torch
 from torch.distributed.tensor import DTensor
 from transformers import AutoModelForCausalLM
 
-from moe_parallel.cli.verify.reference import relative_errors, summed_loss
 from moe_parallel.data.examples import Example
 from moe_parallel.distributed.process_group import gather_objects
 from moe_parallel.distributed.shards import local_pieces
+from moe_parallel.verify.reference import relative_errors, summed_loss
 from tests.tiny_models import VOCAB
 
 STEPS = 3

@@ -9,8 +9,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
-from moe_parallel.cli.export import run_export
-from moe_parallel.cli.options import ExportOptions
+from moe_parallel.convert import run_export
+from moe_parallel.options.commands import ExportOptions
 from tests import tiny_models
 
 TEXT = tiny_models.COMMON | {"hidden_size": 32, "head_dim": 16, "num_experts_per_tok": 2, "intermediate_size": 20}

@@ -20,9 +20,9 @@ from moe_parallel.cli import args
 from moe_parallel.errors import logger
 from moe_parallel.files.names import cache_folder
 from moe_parallel.integrations import MoETrainer
+from moe_parallel.options.run import Options
 from moe_parallel.planner import flops
 from moe_parallel.redaction import redact
-from moe_parallel.train.options import Options
 from tests.ranks import on_ranks
 from tests.serving.mock_hub import TOKEN, running_hub, talking_to
 from tests.train.jobs import write_rows
@@ -113,7 +113,7 @@ def command(words):
     with (
         contextlib.redirect_stdout(out := io.StringIO()),
         contextlib.redirect_stderr(out),
-        mock.patch("moe_parallel.train.launch.run_rank", lambda job: job(torch.device("cpu"))),
+        mock.patch("moe_parallel.train.launch.ranks.run_rank", lambda job: job(torch.device("cpu"))),
         mock.patch.dict(os.environ),
         contextlib.suppress(SystemExit),
     ):

@@ -11,7 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from moe_parallel.cli import args
-from moe_parallel.cli.options import (
+from moe_parallel.distributed.allocator import with_allocator_settings
+from moe_parallel.errors import MoeParallelWarning, UsageError, either, explain_os_error, logger, spelled_as
+from moe_parallel.options.commands import (
     DataOptions,
     EvalOptions,
     ExportOptions,
@@ -20,9 +22,7 @@ from moe_parallel.cli.options import (
     ReportOptions,
     VerifyOptions,
 )
-from moe_parallel.distributed.allocator import with_allocator_settings
-from moe_parallel.errors import MoeParallelWarning, UsageError, either, explain_os_error, logger, spelled_as
-from moe_parallel.train.options import Options
+from moe_parallel.options.run import Options
 
 _ON_RANKS = (Options, VerifyOptions, EvalOptions, GenerateOptions)
 
@@ -68,8 +68,8 @@ def _refusing_on_all_nodes(cls: type) -> Iterator[None]:
     except UsageError as error:
         has_other_nodes = os.environ.get("GROUP_WORLD_SIZE", "1") != "1"
         if has_other_nodes and cls in _ON_RANKS:
-            from moe_parallel.train.launch import run_rank
-            from moe_parallel.train.same_run import refuse_start
+            from moe_parallel.train.launch.ranks import run_rank
+            from moe_parallel.train.launch.same_run import refuse_start
 
             refusal = error
             run_rank(lambda device: refuse_start(refusal))
@@ -90,8 +90,8 @@ def _read_flags(cls: type, words: list[str]) -> args.Parsed[Any]:
 def _ranks_to_start(options: Options) -> int:
     """Those that a lone process needs, or 0."""
     from moe_parallel.distributed.layout import ranks_needed
-    from moe_parallel.train.launch import is_lone_process
-    from moe_parallel.train.parallel_config import layout_of
+    from moe_parallel.options.parallel import layout_of
+    from moe_parallel.train.launch.ranks import is_lone_process
 
     with _refusing_on_all_nodes(type(options)):
         needed = ranks_needed(layout_of(options))
@@ -100,7 +100,7 @@ def _ranks_to_start(options: Options) -> int:
 
 def _on_ranks(options: Options, argv: list[str], job: Callable[[Any], None]) -> None:
     """Run `job(device)` on this rank, or start the ranks that a lone process needs."""
-    from moe_parallel.train import launch
+    from moe_parallel.train.launch import ranks as launch
 
     if needed := _ranks_to_start(options):
         launch.start_local_ranks(needed, argv)
@@ -118,7 +118,7 @@ def _train(parsed: args.Parsed[Options], argv: list[str]) -> None:
 
 def _verify(parsed: args.Parsed[VerifyOptions], argv: list[str]) -> None:
     def job(device: Any) -> None:
-        from moe_parallel.cli.verify.run import show_verdicts, verify
+        from moe_parallel.verify.run import show_verdicts, verify
 
         options = parsed.options
         show_verdicts(verify(options, device, options.shrink, options.steps))
@@ -138,14 +138,14 @@ def _data(parsed: args.Parsed[DataOptions], argv: list[str]) -> None:
 
 
 def _export(parsed: args.Parsed[ExportOptions], argv: list[str]) -> None:
-    from moe_parallel.cli.export import run_export
+    from moe_parallel.convert import run_export
 
     run_export(parsed.options)
 
 
 def _eval(parsed: args.Parsed[EvalOptions], argv: list[str]) -> None:
     def job(device: Any) -> None:
-        from moe_parallel.cli.evaluate import show_loss
+        from moe_parallel.inference.evaluate import show_loss
 
         show_loss(parsed.options, device)
 
@@ -154,7 +154,7 @@ def _eval(parsed: args.Parsed[EvalOptions], argv: list[str]) -> None:
 
 def _generate(parsed: args.Parsed[GenerateOptions], argv: list[str]) -> None:
     def job(device: Any) -> None:
-        from moe_parallel.cli.generate import show_answers
+        from moe_parallel.inference.generate import show_answers
 
         show_answers(parsed.options, device)
 
@@ -162,7 +162,8 @@ def _generate(parsed: args.Parsed[GenerateOptions], argv: list[str]) -> None:
 
 
 def _plan(parsed: args.Parsed[PlanOptions], argv: list[str]) -> None:
-    from moe_parallel.cli.plan import Cluster, show_plan
+    from moe_parallel.cli.plan import show_plan
+    from moe_parallel.train.layout_search import Cluster
 
     options = parsed.options
     cluster = Cluster.of(options.gpus, options.gpus_per_node, options.gpu, options.gpu_memory_gb)
@@ -179,7 +180,7 @@ def _runs_as_a_flag(words: list[str]) -> list[str]:
 
 
 def _report(parsed: args.Parsed[ReportOptions], argv: list[str]) -> None:
-    from moe_parallel.cli.report.page import write_report
+    from moe_parallel.report.page import write_report
 
     options = parsed.options
     if not options.runs:

@@ -9,14 +9,14 @@ from collections.abc import Collection, Iterable
 from dataclasses import Field, dataclass, fields
 from typing import Any, Generic, Literal, TypeVar, get_args, get_origin
 
-from moe_parallel.cli.config_file import read_config_file
-from moe_parallel.cli.foreign.table import SUGGESTED
-from moe_parallel.cli.foreign.translate import translate
-from moe_parallel.cli.foreign.translation import Translation
-from moe_parallel.cli.values import Given, convert, takes_a_list
 from moe_parallel.errors import Problems, UsageError, either, refuse_all
+from moe_parallel.options.config_file import read_config_file
+from moe_parallel.options.foreign.table import SUGGESTED
+from moe_parallel.options.foreign.translate import translate
+from moe_parallel.options.foreign.translation import Translation
+from moe_parallel.options.run import Options
+from moe_parallel.options.values import Given, convert, takes_a_list
 from moe_parallel.redaction import is_secret, remember_secrets_in
-from moe_parallel.train.options import Options
 
 T = TypeVar("T")
 

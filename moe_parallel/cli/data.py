@@ -9,15 +9,15 @@ import numpy as np
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from moe_parallel.cli.terminal import printable
 from moe_parallel.data.batching.packing import BestFit, Wrapped
 from moe_parallel.data.examples import IGNORE, Example, Examples
 from moe_parallel.models.packing.apply import packing_unsupported_reason
+from moe_parallel.options.run import Options
 from moe_parallel.pretrained.build import build_model
-from moe_parallel.train.batching import check_packing, describe_packing
-from moe_parallel.train.data import read_data
-from moe_parallel.train.model import builds_own_code, name_model
-from moe_parallel.train.options import Options
+from moe_parallel.terminal import printable
+from moe_parallel.train.data.batching import check_packing, describe_packing
+from moe_parallel.train.data.reader import read_data
+from moe_parallel.train.model.trainable import builds_own_code, name_model
 
 _BAR = 40
 _MOST_CHARACTERS = 2000

@@ -10,7 +10,7 @@ from typing import Any
 
 from moe_parallel.checkpoint.folder import CheckpointReader
 from moe_parallel.errors import UsageError, either, logger
-from moe_parallel.train.options import Options
+from moe_parallel.options.run import Options
 from moe_parallel.train.resume import Resume
 
 

@@ -20,11 +20,11 @@ from moe_parallel.distributed.process_group import gather_objects
 from moe_parallel.errors import UsageError, logger
 from moe_parallel.files.names import METRICS
 from moe_parallel.models.wrappers import Model
-from moe_parallel.train.command import Command
-from moe_parallel.train.disk import DiskNeeds, bytes_in
-from moe_parallel.train.launch import STOP_SIGNALS
-from moe_parallel.train.output import TEMPORARY, OutputFolder
-from moe_parallel.train.restarts import is_orphaned
+from moe_parallel.train.launch.command import Command
+from moe_parallel.train.launch.ranks import STOP_SIGNALS
+from moe_parallel.train.launch.restarts import is_orphaned
+from moe_parallel.train.output.disk import DiskNeeds, bytes_in
+from moe_parallel.train.output.folder import TEMPORARY, OutputFolder
 
 # Why a checkpoint is written: the user asks for it by a flag or a signal, the default interval has passed, or the
 # export needs a way back to the last step. Only the first kind stays, and only its failure ends the run.

@@ -16,9 +16,9 @@ from moe_parallel.export.serving.upload import Repository
 from moe_parallel.models.wrappers import base_tensors, unwrap
 from moe_parallel.pretrained.load import read_box
 from moe_parallel.train.checkpointer import Checkpointer
-from moe_parallel.train.export import export_run, training_facts
-from moe_parallel.train.output import OutputFolder
-from moe_parallel.train.record import Finish, update_record
+from moe_parallel.train.output.export import export_run, training_facts
+from moe_parallel.train.output.folder import OutputFolder
+from moe_parallel.train.output.record import Finish, update_record
 from moe_parallel.train.trainer import Trainer
 
 

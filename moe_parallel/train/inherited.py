@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Collection
 from typing import Any
 
-from moe_parallel.train.options import Options
+from moe_parallel.options.run import Options
 
 INHERITED = "inherited"  # in a checkpoint's `extra`, so that they also hold for the resumes after the first
 

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from moe_parallel.train.options import Options
+from moe_parallel.options.run import Options
 from moe_parallel.train.resume import Progress
 
 _SAVE_STEPS = 500  # transformers' default

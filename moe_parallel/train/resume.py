@@ -14,11 +14,11 @@ from moe_parallel.data.corrections import Correction
 from moe_parallel.errors import UsageError, logger, some
 from moe_parallel.models.moe.frozen import method_of
 from moe_parallel.models.wrappers import ADAPTER, Model, unwrap
+from moe_parallel.options.run import Options
 from moe_parallel.pretrained.load import plan_load
 from moe_parallel.pretrained.weights import HFWeights
 from moe_parallel.state import get_state, is_adapted
-from moe_parallel.train.data import Data
-from moe_parallel.train.options import Options
+from moe_parallel.train.data.reader import Data
 
 _ORDER_OF_THE_DATA = ("max_seq_length", "packing", "packing_strategy", "shuffle", "seed", "eval_fraction")
 _OF_LONG_EXAMPLES = ("long_examples", "text_unit")

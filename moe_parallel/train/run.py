@@ -29,37 +29,37 @@ from moe_parallel.errors import UsageError, logger, spelled_as, writing_to
 from moe_parallel.files.names import METRICS
 from moe_parallel.lora.fit import for_whole_class
 from moe_parallel.models.wrappers import Model
+from moe_parallel.options.parallel import parallel_config
+from moe_parallel.options.run import Options
 from moe_parallel.planner.flops import FlopCounter, peak_flops
 from moe_parallel.pretrained.adapter import Adapter
 from moe_parallel.pretrained.load import plan_load
 from moe_parallel.pretrained.weights import HFWeights
 from moe_parallel.state import get_state
-from moe_parallel.train.announce import announce
-from moe_parallel.train.batching import make_loaders, sizes_of_the_run, training_sequences
 from moe_parallel.train.best import BestTracker
 from moe_parallel.train.checkpointer import Checkpointer, stop_requests
-from moe_parallel.train.command import Command
-from moe_parallel.train.data import read_data, vision_of_the_run
-from moe_parallel.train.disk import DiskNeeds, bytes_in, checkpoint_bytes
+from moe_parallel.train.data.batching import make_loaders, sizes_of_the_run, training_sequences
+from moe_parallel.train.data.reader import read_data, vision_of_the_run
 from moe_parallel.train.evaluation import metric_names
 from moe_parallel.train.expert_balancer import ExpertBalancer
-from moe_parallel.train.export import check_export, model_bytes
 from moe_parallel.train.finishing import export_or_keep, hand_over, record_finish
 from moe_parallel.train.inherited import INHERITED, inherited_settings, with_inherited
-from moe_parallel.train.launch import set_timeout, share_cores
-from moe_parallel.train.long_examples import longest_that_fits, without_too_long
+from moe_parallel.train.launch.command import Command
+from moe_parallel.train.launch.ranks import set_timeout, share_cores
+from moe_parallel.train.launch.restarts import launch_name
+from moe_parallel.train.launch.same_run import agree_on_options, require_same_source
 from moe_parallel.train.metrics.expert_load import ExpertLoad
 from moe_parallel.train.metrics.meters import Meters
 from moe_parallel.train.metrics.reports import Reports, check_reports
-from moe_parallel.train.model import name_model, shard_for_run
-from moe_parallel.train.options import Options
-from moe_parallel.train.output import OutputFolder, check_shared, checkpoints, folder_of_launch
-from moe_parallel.train.parallel_config import parallel_config
-from moe_parallel.train.record import Finish, settings_of
-from moe_parallel.train.restarts import launch_name
+from moe_parallel.train.model.announce import announce
+from moe_parallel.train.model.long_examples import longest_that_fits, without_too_long
+from moe_parallel.train.model.tokens import trainable_tokens
+from moe_parallel.train.model.trainable import name_model, shard_for_run
+from moe_parallel.train.output.disk import DiskNeeds, bytes_in, checkpoint_bytes
+from moe_parallel.train.output.export import check_export, model_bytes
+from moe_parallel.train.output.folder import OutputFolder, check_shared, checkpoints, folder_of_launch
+from moe_parallel.train.output.record import Finish, settings_of
 from moe_parallel.train.resume import Identity, Progress, Resume, check_same_run, find_checkpoint, identity
-from moe_parallel.train.same_run import agree_on_options, require_same_source
-from moe_parallel.train.trainable_tokens import trainable_tokens
 from moe_parallel.train.trainer import Trainer
 
 

@@ -18,22 +18,22 @@ from moe_parallel.optim.adamw_8bit import new_adamw
 from moe_parallel.optim.grad_norm import clip_factor, total_norm
 from moe_parallel.optim.groups import parameter_groups
 from moe_parallel.optim.loss_scaler import LossScaler
+from moe_parallel.options.run import Options
 from moe_parallel.parallel.fsdp import reshard
 from moe_parallel.state import get_state
 from moe_parallel.train.best import BestTracker
 from moe_parallel.train.checkpointer import Checkpointer, Reason
 from moe_parallel.train.evaluation import evaluate
 from moe_parallel.train.expert_balancer import ExpertBalancer
-from moe_parallel.train.images import learning_rates_of
 from moe_parallel.train.intervals import Intervals
-from moe_parallel.train.launch import Stopped
+from moe_parallel.train.launch.ranks import Stopped
 from moe_parallel.train.metrics.meters import Meters
 from moe_parallel.train.metrics.reports import Reports, profiling
-from moe_parallel.train.options import Options
+from moe_parallel.train.model.tokens import rate_of_rows
+from moe_parallel.train.model.towers import learning_rates_of
 from moe_parallel.train.resume import Progress
 from moe_parallel.train.router_bias import RouterBiasUpdater
 from moe_parallel.train.step import accumulate_gradients
-from moe_parallel.train.trainable_tokens import rate_of_rows
 
 
 class Trainer:

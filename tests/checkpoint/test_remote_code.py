@@ -12,14 +12,14 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from moe_parallel import UsageError, load_model, save_pretrained
 from moe_parallel.cli import args
-from moe_parallel.cli.export import run_export
-from moe_parallel.cli.options import ExportOptions
-from moe_parallel.cli.verify.run import verify
+from moe_parallel.convert import run_export
+from moe_parallel.options.commands import ExportOptions
+from moe_parallel.options.run import Options
 from moe_parallel.pretrained.build import build_model
 from moe_parallel.pretrained.load import plan_load
 from moe_parallel.pretrained.weights import HFWeights
-from moe_parallel.train.data import read_data
-from moe_parallel.train.options import Options
+from moe_parallel.train.data.reader import read_data
+from moe_parallel.verify.run import verify
 from tests.marks import slow
 from tests.ranks import on_ranks
 from tests.releases import edit_json, export_checkpoint, stored

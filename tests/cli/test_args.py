@@ -5,7 +5,7 @@ import pytest
 
 from moe_parallel import UsageError
 from moe_parallel.cli import args, main
-from moe_parallel.train.options import Options
+from moe_parallel.options.run import Options
 from tests.paths import ROOT
 
 

@@ -187,7 +187,7 @@ def test_a_killed_rank_ends_the_run(saved):
 
 def test_too_few_gpus_are_refused(monkeypatch):
     from moe_parallel import UsageError
-    from moe_parallel.train import launch
+    from moe_parallel.train.launch import ranks as launch
 
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **options: torch.device("cuda"))
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
@@ -197,7 +197,7 @@ def test_too_few_gpus_are_refused(monkeypatch):
 
 @pytest.mark.parametrize(("cores", "ranks", "threads"), [(16, 4, 4), (2, 8, 1)])
 def test_ranks_share_the_cores(monkeypatch, cores, ranks, threads):
-    from moe_parallel.train import launch
+    from moe_parallel.train.launch import ranks as launch
 
     asked = []
     monkeypatch.setattr(launch, "usable_cores", lambda: cores)

@@ -10,9 +10,9 @@ import yaml
 
 from moe_parallel import UsageError
 from moe_parallel.cli import args, main
-from moe_parallel.cli.foreign.table import RULES, as_markdown
-from moe_parallel.cli.options import EvalOptions
-from moe_parallel.train.options import Options
+from moe_parallel.options.commands import EvalOptions
+from moe_parallel.options.foreign.table import RULES, as_markdown
+from moe_parallel.options.run import Options
 from tests.paths import ROOT
 
 BASE = "base_model: a/b\n"

@@ -8,10 +8,10 @@ import torch
 from transformers import AutoTokenizer
 
 from moe_parallel import UsageError
-from moe_parallel.cli.evaluate import show_loss
-from moe_parallel.cli.generate import show_answers
-from moe_parallel.cli.options import EvalOptions, GenerateOptions
-from moe_parallel.cli.terminal import printable
+from moe_parallel.inference.evaluate import show_loss
+from moe_parallel.inference.generate import show_answers
+from moe_parallel.options.commands import EvalOptions, GenerateOptions
+from moe_parallel.terminal import printable
 from tests.cli.commands import command
 from tests.cli.processes import finish, in_scratch_on_cpu  # noqa: F401
 from tests.marks import slow

@@ -15,12 +15,12 @@ from transformers import AutoConfig
 
 from moe_parallel import Layout, _compat, cli
 from moe_parallel.cli import args as flags
+from moe_parallel.options.parallel import layout_of
+from moe_parallel.options.run import Options
 from moe_parallel.planner import defaults
 from moe_parallel.planner.traffic import Flow
-from moe_parallel.train.batching import sizes_of_the_run, training_sequences
-from moe_parallel.train.data import read_data
-from moe_parallel.train.options import Options
-from moe_parallel.train.parallel_config import layout_of
+from moe_parallel.train.data.batching import sizes_of_the_run, training_sequences
+from moe_parallel.train.data.reader import read_data
 from tests.data.reading import NOW, write
 from tests.ranks import on_ranks
 

@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import save_file
 
 from moe_parallel import UsageError
-from moe_parallel.cli.plan import Cluster
 from moe_parallel.planner.flops import FlopCounter
+from moe_parallel.train.layout_search import Cluster
 from tests import tiny_models
 from tests.cli.planning import planner
 from tests.paths import ROOT

@@ -11,7 +11,7 @@ from html.parser import HTMLParser
 import pytest
 
 from moe_parallel import cli
-from moe_parallel.cli.report.charts import Series, line_chart
+from moe_parallel.report.charts import Series, line_chart
 
 MARKUP = '</title><script>alert(1)</script><img src=x onerror="alert(2)"> & $5'
 

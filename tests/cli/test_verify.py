@@ -12,16 +12,16 @@ from moe_kernels import passes
 from moe_parallel import UsageError, _compat
 from moe_parallel.checkpoint import state
 from moe_parallel.cli import args
-from moe_parallel.cli.options import VerifyOptions
-from moe_parallel.cli.verify import run
-from moe_parallel.cli.verify.judge import Verdict
-from moe_parallel.cli.verify.reference import Routing
 from moe_parallel.distributed import replicas
 from moe_parallel.experts import module
 from moe_parallel.export import save as export
 from moe_parallel.lora import formats
 from moe_parallel.models.moe.structure import find_routers
+from moe_parallel.options.commands import VerifyOptions
 from moe_parallel.pretrained import load
+from moe_parallel.verify import run
+from moe_parallel.verify.judge import Verdict
+from moe_parallel.verify.reference import Routing
 from tests.cli.processes import errors, finish
 from tests.ranks import on_ranks
 from tests.tiny_models import GRANITE

@@ -8,8 +8,8 @@ import pytest
 
 from moe_parallel import UsageError
 from moe_parallel.data.chat.tokenizer import set_chat_template, set_eos_token
+from moe_parallel.options.run import DEFAULT_MODEL
 from moe_parallel.pretrained.files import read_tokenizer
-from moe_parallel.train.options import DEFAULT_MODEL
 from tests import tiny_models
 from tests.data.reading import chat, read, tokenize, write
 

@@ -20,8 +20,8 @@ from moe_parallel import UsageError
 from moe_parallel.cli import args, main
 from moe_parallel.data.images import files as image_files
 from moe_parallel.files.names import cache_folder
-from moe_parallel.train.data import read_data
-from moe_parallel.train.options import Options
+from moe_parallel.options.run import Options
+from moe_parallel.train.data.reader import read_data
 from tests.data.reading import NOW, chat, write
 from tests.vision_models import FAMILIES, draw, drawn_rows, plain_inputs
 

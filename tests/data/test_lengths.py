@@ -13,9 +13,9 @@ from moe_parallel.cli import args
 from moe_parallel.data.batching.loader import flatten
 from moe_parallel.errors import logger
 from moe_parallel.models.packing.adaptive_rope import context_length
-from moe_parallel.train.batching import describe_packing, training_sequences
-from moe_parallel.train.data import read_data
-from moe_parallel.train.options import Options
+from moe_parallel.options.run import Options
+from moe_parallel.train.data.batching import describe_packing, training_sequences
+from moe_parallel.train.data.reader import read_data
 from tests import tiny_models
 from tests.data.reading import NOW, chat, read, write
 

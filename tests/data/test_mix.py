@@ -9,9 +9,9 @@ import pytest
 from moe_parallel import UsageError
 from moe_parallel.cli import args
 from moe_parallel.data.batching.mix import draw_mix
-from moe_parallel.train.batching import training_sequences
-from moe_parallel.train.data import read_data
-from moe_parallel.train.options import Options
+from moe_parallel.options.run import Options
+from moe_parallel.train.data.batching import training_sequences
+from moe_parallel.train.data.reader import read_data
 from tests.data.reading import NOW, chat, read, write
 from tests.ranks import on_ranks
 from tests.train.jobs import EXACT, EXAMPLES, job, write_rows

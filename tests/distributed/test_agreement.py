@@ -22,9 +22,9 @@ from moe_parallel.distributed import agreement, gather
 from moe_parallel.distributed.process_group import join_process_group
 from moe_parallel.export import save as export
 from moe_parallel.export import stream
+from moe_parallel.options.run import Options
 from moe_parallel.pretrained import weights as hf_weights
-from moe_parallel.train import launch
-from moe_parallel.train.options import Options
+from moe_parallel.train.launch import ranks as launch
 from moe_parallel.train.run import run
 from tests.lora.stock import stock_config
 from tests.ranks import on_ranks
@@ -118,7 +118,7 @@ def nodes_that_agree(source, scratch):
         rows.rename("data.json")
     job(model, "corpus/chat", scratch / "like-a-hub-name", common)
     with (
-        mock.patch("moe_parallel.train.model.DEFAULT_MODEL", source),
+        mock.patch("moe_parallel.train.model.trainable.DEFAULT_MODEL", source),
         contextlib.redirect_stdout(io.StringIO()),
         contextlib.redirect_stderr(io.StringIO()) as notices,
     ):

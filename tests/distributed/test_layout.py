@@ -9,8 +9,8 @@ from moe_parallel import Layout, UsageError
 from moe_parallel.cli import args
 from moe_parallel.distributed.layout import ModelSizes, ranks_needed, resolve_layout, target_share
 from moe_parallel.errors import spelled_as
-from moe_parallel.train.options import Options
-from moe_parallel.train.parallel_config import layout_of
+from moe_parallel.options.parallel import layout_of
+from moe_parallel.options.run import Options
 from tests.paths import ROOT
 
 GRANITE = ModelSizes(experts=32, intermediate_size=512, heads=16, key_value_heads=8)

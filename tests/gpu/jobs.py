@@ -4,7 +4,7 @@ import dataclasses
 import warnings
 
 from moe_parallel.distributed.process_group import join_process_group
-from moe_parallel.train.options import Options
+from moe_parallel.options.run import Options
 from moe_parallel.train.run import run
 from tests.train.jobs import write_rows
 

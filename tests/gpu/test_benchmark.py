@@ -20,8 +20,8 @@ from shapes import released_config
 from moe_kernels import grouped_mm
 from moe_parallel.experts.module import sharded_experts
 from moe_parallel.models.shrink import shrunk
-from moe_parallel.train.model import shard_for_run
-from moe_parallel.train.options import Options
+from moe_parallel.options.run import Options
+from moe_parallel.train.model.trainable import shard_for_run
 from tests.cli.processes import PIPES, finish
 from tests.paths import ROOT
 from tests.ranks import on_ranks, require_simulated_gpu

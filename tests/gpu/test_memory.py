@@ -11,9 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from moe_parallel import apply, load_model, save_checkpoint, save_pretrained, shard_moe
 from moe_parallel.distributed.process_group import join_process_group
 from moe_parallel.models.attention import packed as attention
+from moe_parallel.options.run import Options
 from moe_parallel.planner.gpus import NCCL_BYTES
 from moe_parallel.planner.memory_plan import usable_bytes
-from moe_parallel.train.options import Options
 from tests.checkpoint.quantized_sources import release
 from tests.marks import slow
 from tests.quantized_releases import WIDE

@@ -17,11 +17,11 @@ from moe_parallel import AdamW, Layout, UsageError, causal_lm_loss, iter_hf_weig
 from moe_parallel.distributed import host_memory
 from moe_parallel.distributed.process_group import join_process_group
 from moe_parallel.distributed.shards import local
+from moe_parallel.options.run import Options
 from moe_parallel.parallel import offload
 from moe_parallel.pretrained.weights import HFWeights
 from moe_parallel.state import get_state
 from moe_parallel.train import expert_balancer
-from moe_parallel.train.options import Options
 from moe_parallel.train.run import run
 from tests.gpu.jobs import FP32, options_for, train_and_resume
 from tests.gpu.settings import BF16_TOLERANCE, FP32_TOLERANCE, FULL, NONE, SELECTIVE, ranks_for

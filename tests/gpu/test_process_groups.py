@@ -12,7 +12,7 @@ from moe_parallel import Layout, _compat, load_model, shard_moe
 from moe_parallel.distributed.process_group import join_process_group
 from moe_parallel.experts.module import sharded_experts
 from moe_parallel.state import get_state
-from moe_parallel.train import launch
+from moe_parallel.train.launch import ranks as launch
 from tests.ranks import on_ranks, on_simulated_gpus
 from tests.reference import load_plain
 from tests.simulated_gpu.card import Card

@@ -4,9 +4,9 @@ import pytest
 import torch
 from peft import PeftModel
 
-from moe_parallel.cli.verify.run import verify
 from moe_parallel.distributed.process_group import join_process_group
-from moe_parallel.train.options import Options
+from moe_parallel.options.run import Options
+from moe_parallel.verify.run import verify
 from tests.cli.processes import LOCAL, PIPES, TORCHRUN
 from tests.gpu.jobs import FP32, RATE, STEPS, options_for, train_and_resume
 from tests.marks import slow

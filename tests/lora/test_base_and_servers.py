@@ -76,8 +76,8 @@ def going_on(base, rows, adapter, out):
 
 def evaluating(words):
     from moe_parallel.cli import args
-    from moe_parallel.cli.evaluate import show_loss
-    from moe_parallel.cli.options import EvalOptions
+    from moe_parallel.inference.evaluate import show_loss
+    from moe_parallel.options.commands import EvalOptions
 
     with pytest.raises(UsageError, match=TWICE):
         show_loss(args.parse(EvalOptions, list(map(str, words))), torch.device("cpu"))

@@ -15,9 +15,9 @@ from moe_parallel.cli import args
 from moe_parallel.data.batching.loader import collate
 from moe_parallel.distributed.shards import local
 from moe_parallel.lora.formats import load_adapter
+from moe_parallel.options.run import Options
 from moe_parallel.pretrained.adapter import open_adapter
-from moe_parallel.train.model import shard_for_run
-from moe_parallel.train.options import Options
+from moe_parallel.train.model.trainable import shard_for_run
 from tests.lora.stock import ATTENTION, in_stock_layout, stock_config, stock_model
 from tests.marks import slow
 from tests.own_loop import stock_steps

@@ -17,7 +17,7 @@ from moe_parallel.optim import adamw as optimizer_module
 from moe_parallel.optim.adamw import AdamW
 from moe_parallel.optim.groups import by_mesh, parameter_groups
 from moe_parallel.optim.loss_scaler import GROWTH_INTERVAL, INITIAL_SCALE, PATIENCE, LossScaler
-from moe_parallel.train.options import Options
+from moe_parallel.options.run import Options
 from moe_parallel.train.trainer import Trainer
 from tests import tiny_models
 from tests.kernels.backends import require

@@ -10,10 +10,10 @@ import torch.distributed as dist
 
 from examples import own_loop
 from moe_parallel import Layout, _compat, causal_lm_loss, load_model, no_sync
-from moe_parallel.cli.verify.reference import summed_loss
 from moe_parallel.data.batching.loader import flatten
 from moe_parallel.distributed import replicas
 from moe_parallel.models.layers import find_layers
+from moe_parallel.verify.reference import summed_loss
 from tests.ranks import on_gpus, on_ranks
 from tests.reference import STEPS, assert_same_steps, load_plain, make_examples, reference_steps, whole
 from tests.steps import EXAMPLES, ROWS_PER_STEP, our_steps

@@ -12,7 +12,6 @@ import torch.distributed as dist
 
 from examples import own_loop
 from moe_parallel import Layout, _compat, apply, causal_lm_loss, load_model, no_sync
-from moe_parallel.cli.verify.reference import summed_loss
 from moe_parallel.config import ParallelConfig
 from moe_parallel.data.batching.loader import flatten
 from moe_parallel.distributed import gloo
@@ -20,6 +19,7 @@ from moe_parallel.planner import defaults
 from moe_parallel.pretrained.build import build_model
 from moe_parallel.state import get_state
 from moe_parallel.train.step import accumulate_gradients
+from moe_parallel.verify.reference import summed_loss
 from tests.lora.stock import in_stock_layout
 from tests.marks import slow
 from tests.ranks import on_gpus, on_ranks

@@ -10,11 +10,12 @@ from shapes import MXFP4, released_config
 
 from moe_parallel import UsageError
 from moe_parallel.cli import args
-from moe_parallel.cli.plan import Cluster, show_plan
+from moe_parallel.cli.plan import show_plan
+from moe_parallel.options.run import Options
 from moe_parallel.planner import defaults
 from moe_parallel.planner.gpus import GPUS, find_gpu
 from moe_parallel.planner.savers import cheapest_savers
-from moe_parallel.train.options import Options
+from moe_parallel.train.layout_search import Cluster
 from tests.cli.planning import planner
 from tests.marks import slow
 from tests.ranks import on_ranks

@@ -7,8 +7,8 @@ from unittest import mock
 
 from moe_parallel.cli import args
 from moe_parallel.distributed.process_group import join_process_group
+from moe_parallel.options.run import Options
 from moe_parallel.planner import flops
-from moe_parallel.train.options import Options
 from moe_parallel.train.run import run
 from tests.reference import make_examples
 

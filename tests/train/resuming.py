@@ -11,7 +11,8 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 
 from moe_parallel.files.model_folder import SERVER_FOLDERS
-from moe_parallel.train import launch, trainer
+from moe_parallel.train import trainer
+from moe_parallel.train.launch import ranks as launch
 from tests.train.jobs import job
 
 FORMAT_1 = Path(__file__).parents[1] / "format_1"

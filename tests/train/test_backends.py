@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from moe_parallel.cli import args
-from moe_parallel.cli.verify.run import verify
-from moe_parallel.train.options import Options
+from moe_parallel.options.run import Options
+from moe_parallel.verify.run import verify
 from tests.kernels.backends import require
 from tests.marks import slow
 from tests.ranks import on_ranks

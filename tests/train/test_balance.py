@@ -9,7 +9,6 @@ import torch
 
 from moe_parallel import Layout, load_model
 from moe_parallel.cli import args
-from moe_parallel.cli.verify.run import verify
 from moe_parallel.experts.load_balance import (
     default_owners,
     imbalance,
@@ -19,9 +18,10 @@ from moe_parallel.experts.load_balance import (
     tokens_sent,
 )
 from moe_parallel.models.moe.find import find_experts
+from moe_parallel.options.run import Options
 from moe_parallel.train import expert_balancer
 from moe_parallel.train.expert_balancer import ExpertBalancer
-from moe_parallel.train.options import Options
+from moe_parallel.verify.run import verify
 from tests.compiling import use_backend
 from tests.ranks import on_ranks
 from tests.reference import load_plain, whole

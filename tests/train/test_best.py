@@ -13,9 +13,9 @@ from safetensors.torch import load_file
 from moe_parallel import UsageError
 from moe_parallel.cli import args
 from moe_parallel.data.sources.find import separate
+from moe_parallel.options.as_yaml import as_yaml
+from moe_parallel.options.run import Options
 from moe_parallel.train import trainer
-from moe_parallel.train.options import Options
-from moe_parallel.train.resolved_options import as_yaml
 from tests.marks import slow
 from tests.ranks import on_ranks
 from tests.reference import accuracy, load_plain, make_examples, mean_loss

@@ -28,9 +28,10 @@ from moe_parallel.data.batching import cache
 from moe_parallel.distributed.process_group import join_process_group
 from moe_parallel.export import save as export
 from moe_parallel.files.partial import claimed, partial_path, remove_abandoned
+from moe_parallel.options.run import Options
 from moe_parallel.planner import flops
-from moe_parallel.train import checkpointer, disk, trainer
-from moe_parallel.train.options import Options
+from moe_parallel.train import checkpointer, trainer
+from moe_parallel.train.output import disk
 from moe_parallel.train.run import run
 from tests.paths import ROOT
 from tests.ranks import on_ranks

@@ -12,8 +12,8 @@ from moe_parallel import UsageError, cli
 from moe_parallel.cli import args
 from moe_parallel.data.batching import cache
 from moe_parallel.data.examples import join
-from moe_parallel.train import data
-from moe_parallel.train.options import Options
+from moe_parallel.options.run import Options
+from moe_parallel.train.data import reader as data
 from tests.data.reading import chat, write
 from tests.marks import slow
 from tests.ranks import on_ranks

@@ -17,13 +17,13 @@ from safetensors.torch import load_file
 
 from moe_parallel import UsageError, cli
 from moe_parallel.cli import args
-from moe_parallel.cli.evaluate import show_loss
-from moe_parallel.cli.options import EvalOptions
-from moe_parallel.cli.verify.run import verify
 from moe_parallel.distributed.process_group import join_process_group
+from moe_parallel.inference.evaluate import show_loss
+from moe_parallel.options.commands import EvalOptions
+from moe_parallel.options.run import Options
 from moe_parallel.train import trainer
-from moe_parallel.train.data import read_data
-from moe_parallel.train.options import Options
+from moe_parallel.train.data.reader import read_data
+from moe_parallel.verify.run import verify
 from tests.cli.commands import command
 from tests.data.reading import write
 from tests.marks import slow

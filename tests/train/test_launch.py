@@ -12,7 +12,7 @@ from torch.distributed.run import main as torchrun
 
 from moe_parallel import cli
 from moe_parallel.distributed.allocator import with_allocator_settings
-from moe_parallel.train.launch import explain, explain_killed_rank
+from moe_parallel.train.launch.ranks import explain, explain_killed_rank
 
 KILL, TERM, ABORT = -signal.SIGKILL, -signal.SIGTERM, -signal.SIGABRT
 

@@ -10,7 +10,7 @@ import pytest
 
 from moe_parallel.cli import args
 from moe_parallel.distributed.process_group import join_process_group
-from moe_parallel.train.options import Options
+from moe_parallel.options.run import Options
 from moe_parallel.train.run import run
 from tests import tiny_models
 from tests.data.reading import chat, write

@@ -7,8 +7,8 @@ import pytest
 
 from moe_parallel import UsageError, cli
 from moe_parallel.checkpoint import folder
+from moe_parallel.options import run as options
 from moe_parallel.planner.memory_plan import MemoryPlan
-from moe_parallel.train import options
 from tests.data.reading import chat, write
 from tests.ranks import on_ranks
 from tests.train.jobs import EXACT, job

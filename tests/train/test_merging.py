@@ -6,11 +6,11 @@ from unittest import mock
 import torch
 
 from moe_parallel import Layout, _compat
+from moe_parallel.options.run import Options
 from moe_parallel.planner import defaults
 from moe_parallel.planner.memory_plan import plan_memory
 from moe_parallel.planner.profile import ModelProfile, Workload
-from moe_parallel.train.model import may_merge
-from moe_parallel.train.options import Options
+from moe_parallel.train.model.trainable import may_merge
 from tests import tiny_models
 from tests.ranks import on_ranks
 from tests.train.jobs import EXACT, job, write_rows

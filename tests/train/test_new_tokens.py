@@ -12,11 +12,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from moe_parallel import UsageError, causal_lm_loss, load_model
 from moe_parallel.cli import args, main
-from moe_parallel.cli.evaluate import show_loss
-from moe_parallel.cli.options import EvalOptions
-from moe_parallel.cli.verify.run import verify
 from moe_parallel.distributed.process_group import join_process_group
-from moe_parallel.train.options import Options
+from moe_parallel.inference.evaluate import show_loss
+from moe_parallel.options.commands import EvalOptions
+from moe_parallel.options.run import Options
+from moe_parallel.verify.run import verify
 from tests import tiny_models
 from tests.cli.commands import command
 from tests.cli.processes import finish

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from moe_parallel import UsageError, cli
 from moe_parallel.distributed import devices
 from moe_parallel.optim import loss_scaler
-from moe_parallel.train import output
+from moe_parallel.train.output import folder as output
 from tests.ranks import on_ranks
 from tests.reference import load_plain
 from tests.train.jobs import EXACT, job, write_rows

@@ -11,13 +11,13 @@ from peft import LoraConfig, PeftModel
 
 from moe_parallel import AdamW8bit, Layout, UsageError, cli, load_checkpoint, save_checkpoint, save_pretrained
 from moe_parallel.cli import args
-from moe_parallel.cli.inference import find_subject, load_subject
-from moe_parallel.cli.options import EvalOptions, VerifyOptions
-from moe_parallel.cli.verify import quantized
-from moe_parallel.cli.verify.run import verify
+from moe_parallel.inference.subject import find_subject, load_subject
 from moe_parallel.models.moe.frozen import frozen_weights
+from moe_parallel.options.commands import EvalOptions, VerifyOptions
 from moe_parallel.pretrained.weights import HFWeights
 from moe_parallel.train import expert_balancer
+from moe_parallel.verify import quantized
+from moe_parallel.verify.run import verify
 from tests.checkpoint.quantized_sources import release
 from tests.marks import slow
 from tests.quantized_releases import WIDE

@@ -12,11 +12,11 @@ import torch.distributed as dist
 from moe_parallel import UsageError, _compat
 from moe_parallel.cli import args
 from moe_parallel.data.batching.loader import Step
+from moe_parallel.options.run import Options
 from moe_parallel.planner.flops import FlopCounter
 from moe_parallel.train import run, trainer
 from moe_parallel.train.metrics import meters, reports, results_table
 from moe_parallel.train.metrics.expert_load import ExpertLoad
-from moe_parallel.train.options import Options
 from tests.ranks import on_ranks
 from tests.train.jobs import job, write_rows
 

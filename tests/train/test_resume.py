@@ -17,8 +17,11 @@ from moe_parallel import UsageError, cli
 from moe_parallel.checkpoint import folder
 from moe_parallel.distributed import devices
 from moe_parallel.optim import loss_scaler
-from moe_parallel.train import launch, output, restarts, trainer
-from moe_parallel.train.options import Options
+from moe_parallel.options.run import Options
+from moe_parallel.train import trainer
+from moe_parallel.train.launch import ranks as launch
+from moe_parallel.train.launch import restarts
+from moe_parallel.train.output import folder as output
 from tests import tiny_models
 from tests.compiling import use_backend
 from tests.data.reading import chat, write

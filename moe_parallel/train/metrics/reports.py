@@ -19,13 +19,13 @@ from tqdm import tqdm
 from moe_parallel.data.batching.loader import Loader
 from moe_parallel.errors import UsageError, first_line, logger
 from moe_parallel.files.names import LOAD, METRICS, OPTIONS, TRACE
+from moe_parallel.options.as_yaml import as_yaml
+from moe_parallel.options.run import Options
 from moe_parallel.state import ShardedState
 from moe_parallel.train.metrics.expert_load import ExpertLoad
 from moe_parallel.train.metrics.meters import Meters
 from moe_parallel.train.metrics.results_table import append_result, check_results_table
-from moe_parallel.train.options import Options
-from moe_parallel.train.record import update_record
-from moe_parallel.train.resolved_options import as_yaml
+from moe_parallel.train.output.record import update_record
 
 PROFILED_STEPS = 3
 _SECONDS_BETWEEN_LOADS = 30

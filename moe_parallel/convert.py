@@ -1,0 +1,213 @@
+"""`moe-parallel export`: a model or an adapter from a checkpoint, a merged model, or an adapter in another form.
+
+It runs in one process. Weights are read as they are written, and never kept.
+"""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from peft import PeftModel
+from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from moe_parallel.adapters import add_adapters
+from moe_parallel.checkpoint.folder import CheckpointReader
+from moe_parallel.checkpoint.state import WEIGHTS
+from moe_parallel.distributed.agreement import Lockstep
+from moe_parallel.distributed.shards import Box
+from moe_parallel.errors import UsageError, logger, require_bitsandbytes
+from moe_parallel.export.fingerprint import require_same_base
+from moe_parallel.export.merge import merged_tensors, with_deltas
+from moe_parallel.export.save import export_adapter, export_model
+from moe_parallel.export.server_forms import AdapterForm
+from moe_parallel.export.serving.deliver import deliver
+from moe_parallel.export.serving.description import Export
+from moe_parallel.export.serving.upload import open_repository
+from moe_parallel.export.stream import Weights, stored_keys
+from moe_parallel.files.model_folder import check_output_dir, replacing_model, require_no_files_of_the_user
+from moe_parallel.lora.fit import fit_adapter
+from moe_parallel.lora.formats import load_adapter
+from moe_parallel.models.build import materialize, retype
+from moe_parallel.models.wrappers import saved_copies
+from moe_parallel.options.commands import ExportOptions
+from moe_parallel.pretrained.adapter import Adapter, open_adapter
+from moe_parallel.pretrained.build import build_model
+from moe_parallel.pretrained.files import HubFailure, read_config, read_generation_config, read_tokenizer, stated_dtype
+from moe_parallel.pretrained.frozen_experts import block_reader, requantizing_readers
+from moe_parallel.pretrained.load import LoadPlan, plan_load, read_box, trace_origin
+from moe_parallel.pretrained.source import find_origin, find_source
+from moe_parallel.pretrained.weights import HFWeights
+from moe_parallel.resolve import Trained
+from moe_parallel.state import get_state
+
+_CPU = torch.device("cpu")
+
+
+def run_export(options: ExportOptions) -> None:
+    folder = Path(str(options.output_dir))
+    if options.checkpoint:
+        trained = Trained.open(Path(options.checkpoint), options.model_name_or_path)
+        sources = [options.checkpoint, str(trained.configs), *filter(None, [trained.base])]
+    else:
+        adapter = open_adapter(str(options.adapter), options.allow_other_base)
+        sources = [str(options.adapter), base := options.model_name_or_path or adapter.base_model()]
+    check_output_dir(folder, options.overwrite_output_dir, sources)
+    writes_whole_model = not options.writes_adapter and (
+        not options.checkpoint or options.merge_lora or not trained.has_adapter
+    )
+    require_no_files_of_the_user(folder, writes_whole_model)
+    repository = None
+    if options.push_to_hub:
+        repository = open_repository(options.hub_model_id, folder, options.hub_private_repo, sources)
+    with replacing_model(folder, sources):
+        if options.checkpoint:
+            export = _from_checkpoint(options, trained, folder)
+        else:
+            export = _from_adapter(options, fit_adapter(adapter, base, options.trust_remote_code), base, folder)
+    deliver(export, folder, repository, uploads=options.push_to_hub)
+
+
+def _from_adapter(options: ExportOptions, adapter: Adapter, base: str, folder: Path) -> Export:
+    """A merged model has its base's dtype."""
+    trust, dtype = options.trust_remote_code, torch.float32  # which rounds nothing that an adapter stores whole
+    if not options.writes_adapter:
+        dtype = stated_dtype(read_config(base, adapter.uses_own_code)) or HFWeights(base).main_dtype
+    model = build_model(
+        base, dtype, None, options.num_layers, adapter.uses_own_code, adapter.needs_towers, adapter.new_tokens
+    )
+    get_state(model).has_default_dtype = True
+    read_generation_config(model, adapter.weights.name)
+    tokenizer = read_tokenizer(adapter.weights.name, trust)
+
+    def adapt() -> PeftModel:
+        adapted = add_adapters(model, adapter.config, as_stock=True)
+        load_adapter(adapted, adapter, _CPU)
+        state = get_state(model)
+        state.quantization, state.adapter_facts = adapter.quantization, adapter.facts
+        if state.origin and not options.writes_adapter:
+            require_same_base(adapted, adapter, state.origin)
+        return adapted
+
+    if options.writes_adapter:
+        return _write_adapter(options, model, adapt, folder, tokenizer)
+    return _write_model(model, plan_load(model, HFWeights(base)), folder, tokenizer, options.merge_base, adapt=adapt)
+
+
+def _from_checkpoint(options: ExportOptions, trained: Trained, folder: Path) -> Export:
+    stored, model = trained.stored, trained.build(None, None, options.trust_remote_code)
+    tokenizer = read_tokenizer(name, options.trust_remote_code) if (name := trained.tokenizer_folder) else None
+    if not trained.has_adapter:
+        for name in ("merge_lora", "adapter_format", "text_only_adapter"):
+            if getattr(options, name):
+                raise UsageError(f"--{name} is set, but {stored.path} has no adapter. Leave it out.")
+        plan = _plan_base(model, trained, required=options.model_name_or_path is not None)
+        get_state(model).quantization = trained.quantization
+        return _write_model(model, plan, folder, tokenizer, options.merge_base, stored=stored)
+
+    def adapt() -> PeftModel:
+        adapted = trained.add_adapters(model)
+        get_state(model).quantization = trained.quantization
+        for name, tensor in model.state_dict(keep_vars=True).items():
+            if WEIGHTS + name in stored.tensors:
+                materialize(tensor, _CPU)
+                retype(tensor, stored.dtype(WEIGHTS + name))
+                tensor.detach().copy_(stored.read(WEIGHTS + name))
+        return adapted
+
+    if options.merge_base != "trained" and not options.merge_lora:
+        raise UsageError("--merge_base is set, but nothing is merged. Add --merge_lora, or leave it out.")
+    if options.merge_lora:
+        return _write_model(
+            model, _plan_base(model, trained, required=True), folder, tokenizer, options.merge_base, adapt=adapt
+        )
+    return _write_adapter(options, model, adapt, folder, tokenizer, trained)
+
+
+def _plan_base(model: PreTrainedModel, trained: Trained, required: bool) -> LoadPlan | None:
+    """The base gives the frozen weights, the keys and the side files. A checkpoint with every weight can do without."""
+    try:
+        plan = plan_load(model, HFWeights(trained.base or "?"))
+        trained.require_same_base(plan.origin.digest)
+        return plan
+    except HubFailure:
+        raise
+    except UsageError as error:
+        if required or not trained.has_all_weights(model):
+            raise UsageError(f"The export needs the base model. Give --model_name_or_path. {error}") from error
+        logger.info(
+            f"The base model {trained.base} cannot be used, so the export has transformers' keys and config, and only "
+            "the checkpoint's tensors."
+        )
+        return None
+
+
+def _write_adapter(
+    options: ExportOptions,
+    model: PreTrainedModel,
+    adapt: Callable[[], PeftModel],
+    folder: Path,
+    tokenizer: PreTrainedTokenizerBase | None,
+    trained: Trained | None = None,
+) -> Export:
+    adapter_format = options.adapter_format or "peft"
+    if adapter_format != "peft":
+        try:
+            get_state(model).origin = trace_origin(model, HFWeights(model.name_or_path or "?"))
+        except UsageError as error:
+            raise UsageError(f"This form needs the base model's names. Give --model_name_or_path. {error}") from error
+    # The adapter gets the fingerprint of these weights, so they have to be those that it was trained on.
+    if trained and not options.allow_other_base and (origin := find_origin(model, find_source(model))):
+        trained.require_same_base(origin.digest)
+    return export_adapter(adapt(), folder, tokenizer, AdapterForm(adapter_format, options.text_only_adapter))
+
+
+def _write_model(
+    model: PreTrainedModel,
+    plan: LoadPlan | None,
+    folder: Path,
+    tokenizer: PreTrainedTokenizerBase | None,
+    merge_base: str,
+    stored: CheckpointReader | None = None,
+    adapt: Callable[[], PeftModel] | None = None,
+) -> Export:
+    """Each tensor comes from `stored` if that has it, and else from the base, with the adapter's delta added."""
+    aliases = model.state_dict(keep_vars=True)
+    in_base = {aliases[name]: name for name in plan.names} if plan else {}
+    in_checkpoint = {t: WEIGHTS + name for name, t in aliases.items() if stored and WEIGHTS + name in stored.tensors}
+    dtypes = {name: tensor.dtype for name, tensor in aliases.items()}
+    get_state(model).origin = origin = plan.origin if plan else None
+    source = find_source(model) if plan else None
+    adapted = adapt() if adapt else None
+    tensors, copies = (merged_tensors(adapted), saved_copies(adapted)) if adapted else (aliases, {})
+    requantized = {}
+    if origin and (quantization := get_state(model).quantization) and merge_base == "trained":
+        if quantization.method == "nf4":
+            require_bitsandbytes("The base that was trained on, unlike that of --merge_base original,")
+        logger.info(f"The experts are quantized to {quantization.method} and back, as the training saw them.")
+        requantized = requantizing_readers(model, origin, quantization)
+    read_requantized = block_reader(requantized)
+
+    def fetch(name: str, box: Box | None) -> Tensor:
+        tensor = tensors[name]
+        box = box or Box.whole(tensor.shape)
+        if stored and aliases[name] in in_checkpoint:
+            return stored.read(in_checkpoint[aliases[name]], box).to(dtypes[name])
+        if not plan or name in copies or (isinstance(tensor, torch.nn.Parameter) and not tensor.is_meta):
+            return tensor.detach()[box.index()].to(dtypes[name], copy=True)
+        if name in requantized:
+            return read_requantized(name, box, dtypes[name])
+        return read_box(model, plan.origin, in_base[aliases[name]], box, torch.empty(box.shape, dtype=dtypes[name]))
+
+    weights = Weights(
+        model=model,
+        tensors=tensors,
+        dtypes=dtypes,
+        fetch=with_deltas(adapted, fetch) if adapted else fetch,
+        lockstep=Lockstep(),
+        keys=stored_keys(model, tensors, source, origin),
+        source=source,
+        origin=origin,
+        is_dtype_named=not get_state(model).has_default_dtype,
+    )
+    return export_model(weights, folder, tokenizer)

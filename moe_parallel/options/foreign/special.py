@@ -1,0 +1,407 @@
+"""The rules of the keys whose meaning depends on their value, on other keys or on the model."""
+
+import contextlib
+import math
+import os
+import re
+from dataclasses import replace
+from typing import Any
+
+from moe_parallel.errors import UsageError
+from moe_parallel.options.foreign.named_model import model_config, model_name, token_of
+from moe_parallel.options.foreign.rules import (
+    NO_EQUIVALENT,
+    Rule,
+    as_mapping,
+    in_environment,
+    rule,
+    switch,
+    unsupported,
+)
+from moe_parallel.options.foreign.translation import (
+    Translation,
+    as_bool,
+    as_number,
+    as_text,
+    as_texts,
+    has_value,
+    parts_of,
+)
+from moe_parallel.options.run import Options
+from moe_parallel.options.values import Given
+
+_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+_OPTIMIZERS = {
+    **dict.fromkeys(["adamw", "adamw_torch", "adamw_torch_fused", "adamw_hf", "paged_adamw_32bit"], "adamw"),
+    **dict.fromkeys(["adamw_8bit", "adamw_bnb_8bit", "adamw_torch_8bit", "paged_adamw_8bit"], "adamw_8bit"),
+}
+_EXACT_KERNELS = re.compile(r"flash_attention_\d|flex_attention|xformers|kernels-community/.*flash-attn.*")
+_PROJECTION = re.compile(r"(_proj|\bw[123])$")
+# Axolotl's names for the templates that these model types come with.
+_OWN_TEMPLATES = {
+    "deepseek_v2": "deepseek_v2",
+    "deepseek_v3": "deepseek_v3",
+    "gemma4": "gemma4(_text)?",
+    "jamba": "jamba",
+    "llama4": "llama4(_text)?",
+    "nemotron_h": "nemotron_h",
+    "qwen3": "qwen3(_moe|_next)?",
+    "qwen3_5": "qwen3_5.*",
+}
+_SPEED_PLUGINS = ("LigerPlugin", "CutCrossEntropyPlugin", "KernelsPlugin", "ExpertParallelPlugin")
+
+
+@rule("`load_model_dtype`. `auto` keeps the default.")
+def dtype(key: Given, found: Translation) -> None:
+    name = as_text(key).removeprefix("torch.")
+    name = _DTYPES.get(name, name)
+    if has_value(found.given.get("fp16"), True):
+        if name == "bfloat16":
+            raise UsageError(f"{key.label} bfloat16 conflicts with fp16. Leave one out.")
+    elif name == "auto":
+        found.otherwise.append(f"{key.name} auto, since the weights are loaded in bfloat16 whatever their dtype")
+    else:
+        found.set(key, "load_model_dtype", name)
+
+
+@rule("`mixed_precision bf16`, `auto` or `no`. False also means float32 weights, unless a dtype is given.")
+def bf16(key: Given, found: Translation) -> None:
+    if has_value(key, "auto") or as_bool(key):
+        found.set(key, "mixed_precision", "auto" if has_value(key, "auto") else "bf16")
+    else:
+        found.set(key, "mixed_precision", "no")
+        found.imply(key, "load_model_dtype", "float32")
+
+
+fp16 = replace(
+    switch("load_model_dtype", "float16"),
+    meaning="`load_model_dtype float16`, which scales the loss and keeps the trained weights in float32",
+)
+
+
+@rule("`activation_checkpointing full`, or `none` if false. `offload` also sets `offload activations`.")
+def checkpointing(key: Given, found: Translation) -> None:
+    if key.name == "activation_checkpointing" and not has_value(key, True, False):
+        return found.keep(key)
+    if offloads := has_value(key, "offload"):
+        found.add(key, "offload", ["activations"])
+    if offloads or as_bool(key):
+        return found.set(key, "activation_checkpointing", "full")
+    if "fsdp_config" in found.given:  # which may have checkpointing of its own
+        return found.imply(key, "activation_checkpointing", "none")
+    return found.set(key, "activation_checkpointing", "none")
+
+
+@rule("`offload experts` with LoRA, and else `offload optimizer`")
+def offload_parameters(key: Given, found: Translation) -> None:
+    if as_bool(key):
+        found.add(key, "offload", ["experts" if uses_lora(found) else "optimizer"])
+    else:
+        found.ignore(key)
+
+
+def uses_lora(found: Translation) -> bool:
+    given = found.given
+    return (
+        has_value(given.get("use_peft"), True)
+        or has_value(given.get("adapter"), "lora", "qlora")
+        or not given.keys().isdisjoint({"adapter_name_or_path", "lora_model_dir"})
+        or ("use_lora" in given and not has_value(given["use_lora"], "none", False))
+    )
+
+
+@rule("`offload` in it is read as `fsdp_config.offload_params`. The layout is ours.")
+def fsdp(key: Given, found: Translation) -> None:
+    if key.value is not True and "offload" in " ".join(as_texts(key)).split():
+        offload_parameters.apply(replace(key, value="true"), found)
+    else:
+        found.ignore(key)
+
+
+@rule("Its offloading becomes `offload`, and its clipping `max_grad_norm`. The layout is ours.")
+def deepspeed(key: Given, found: Translation) -> None:
+    parts = {part.name.rpartition(".")[2]: part for part in parts_of(replace(key, value=as_mapping(key)))}
+    for name in ("optimizer", "scheduler"):
+        if name in parts and not _is_left_to_the_trainer(name, parts[name].value):
+            raise unsupported(parts[name], f"Remove it there, and set the {name} with flags.")
+    if "gradient_clipping" in parts and not has_value(parts["gradient_clipping"], "auto"):
+        found.imply(key, "max_grad_norm", parts["gradient_clipping"].value)
+    for part in parts_of(parts["zero_optimization"]) if "zero_optimization" in parts else []:
+        is_offloaded = isinstance(part.value, dict) and part.value.get("device", "none") != "none"
+        if is_offloaded and part.name.endswith("offload_optimizer"):
+            found.add(key, "offload", ["optimizer"])
+        elif is_offloaded:
+            offload_parameters.apply(replace(key, value="true"), found)
+    found.idle.append(f"{key.name}'s sharding")
+
+
+def _is_left_to_the_trainer(name: str, section: Any) -> bool:
+    if not isinstance(section, dict) or not isinstance(settings := section.get("params", {}), dict):
+        return False
+    return name == "optimizer" and section.get("type") == "AdamW" and all(each == "auto" for each in settings.values())
+
+
+@rule("`optim`. Every AdamW in 32 bits is `adamw`, and every one in 8 bits is `adamw_8bit`. Others are refused.")
+def optimizer(key: Given, found: Translation) -> None:
+    if (ours := _OPTIMIZERS.get(as_text(key).lower())) is None:
+        raise unsupported(key, "Use adamw or adamw_8bit. With offload: optimizer, its state takes no GPU memory.")
+    found.set(key, "optim", ours)
+
+
+@rule("`betas`")
+def beta(key: Given, found: Translation) -> None:
+    given = [found.given.get(name) for name in ("adam_beta1", "adam_beta2")]
+    pair = [as_text(each) if each else str(default) for each, default in zip(given, Options.betas, strict=True)]
+    found.set(key, "betas", pair)
+
+
+@rule("`lr_scheduler_type cosine_with_min_lr`, with this as its `min_lr_rate`")
+def cosine_floor(key: Given, found: Translation) -> None:
+    """`translate` changes the schedule's name."""
+    found.add(key, "lr_scheduler_kwargs", {"min_lr_rate": as_text(key)})
+
+
+@rule("-1 leaves it unset.")
+def max_steps(key: Given, found: Translation) -> None:
+    found.set(key, "max_steps", "null" if has_value(key, -1) else key.value)
+
+
+@rule("`max_seq_length`. Null, for no limit, leaves it unset.")
+def max_length(key: Given, found: Translation) -> None:
+    found.set(key, "max_seq_length", "null" if key.is_unset else key.value)
+
+
+@rule("`bfd_split` is `bfd` with `long_examples split`.")
+def packing_strategy(key: Given, found: Translation) -> None:
+    found.set(key, key.name, "bfd" if has_value(key, "bfd_split") else key.value)
+    if has_value(key, "bfd_split") and has_value(found.given.get("packing"), True):
+        found.imply(key, "long_examples", "split")
+
+
+@rule("`long_examples`, for `drop` and `truncate`. A `completion` is split in any case.")
+def excess_length(key: Given, found: Translation) -> None:
+    if not has_value(key, "drop", "truncate"):
+        raise unsupported(key, "Use drop or truncate. With no sequence_len, no example is cut.")
+    entries = getattr(found.given.get("datasets"), "value", ())
+    if not any(isinstance(entry, dict) and entry.get("type") == "completion" for entry in entries):
+        found.set(key, "long_examples", key.value)
+
+
+@rule("`lora_trainable_tokens`")
+def trainable_tokens(key: Given, found: Translation) -> None:
+    if isinstance(key.value, dict):
+        raise unsupported(key, "Give one list of ids, whose rows then train in the embedding and in the head.")
+    found.set(key, "lora_trainable_tokens", as_texts(key))
+
+
+@rule(
+    "`train_on_prompt`. Set to false, `assistant_only_loss` is `conversations`, and `completion_only_loss` is "
+    "`completions`."
+)
+def trained_tokens(key: Given, found: Translation) -> None:
+    as_bool(key)
+    kinds = {"assistant_only_loss": "conversations", "completion_only_loss": "completions"}
+    whole = [kind for name, kind in kinds.items() if has_value(found.given.get(name), False)]
+    if has_value(found.given.get("assistant_only_loss"), True):  # whose mask holds in any case
+        whole = []
+    found.set(key, "train_on_prompt", whole[0] if len(whole) == 1 else str(bool(whole)))
+
+
+def per_epoch(kind: str) -> Rule:
+    def apply(key: Given, found: Translation) -> None:
+        epochs = found.given.get("num_epochs") or found.given.get("num_train_epochs")
+        count = as_number(key) * (as_number(epochs) if epochs else 1)
+        if not 0 <= count < math.inf:
+            raise UsageError(f"{key.label} must be at least 0, not {key.value}.")
+        if count == 0:
+            found.ignore(key)
+        elif has_value(key, 1) or count <= 1:
+            found.set(key, f"{kind}_strategy", "epoch")
+        else:
+            found.set(key, f"{kind}_steps", repr(1 / count))
+
+    return Rule(f"`{kind}_strategy epoch` for 1, and else `{kind}_steps` as a share of all steps", apply)
+
+
+@rule("`eval_fraction`. A count of examples is refused.")
+def held_out(key: Given, found: Translation) -> None:
+    if as_number(key) >= 1:
+        raise unsupported(key, "Give a share below 1, or slices such as train[:-100] and train[-100:].")
+    found.set(key, "eval_fraction", key.value)
+
+
+@rule("`lora` is `use_lora`. `qlora` also sets `quantize_experts nf4`.")
+def adapter(key: Given, found: Translation) -> None:
+    if not has_value(key, "lora", "qlora"):
+        raise unsupported(key, "Use lora or qlora. To go on training an adapter, give --adapter_name_or_path.")
+    found.set(key, "use_lora", "all")
+    if has_value(key, "qlora"):
+        found.imply(key, "quantize_experts", "nf4")
+
+
+@rule("`lora_target_modules all-linear`")
+def target_linear(key: Given, found: Translation) -> None:
+    if not as_bool(key):
+        return found.ignore(key)
+    named = found.given.get("lora_target_modules")
+    if others := [name for name in as_texts(named) if not _PROJECTION.search(name)] if named else []:
+        raise UsageError(f"{key.label} cannot be joined with {others[0]}. List all targets in lora_target_modules.")
+    if named and named.layer <= key.layer:
+        found.drop("lora_target_modules")
+    return found.set(key, "lora_target_modules", "all-linear")
+
+
+@rule("Beside other tools' names, a flash or flex kernel changes nothing: attention runs on a flash kernel anyway.")
+def attention(key: Given, found: Translation) -> None:
+    if _EXACT_KERNELS.fullmatch(str(key.value)):
+        found.ignore(key)
+    else:
+        found.set(key, "attn_implementation", key.value)
+
+
+@rule(
+    "In an Axolotl config, `tokenizer_default` is the model's own template. So is the name of the model's own family, "
+    "with a notice, since Axolotl's template of that name may differ from it."
+)
+def chat_template(key: Given, found: Translation) -> None:
+    name = str(key.value)
+    if not found.is_axolotl or key.is_flag or not re.fullmatch(r"\w+", name) or name in ("alpaca", "chatml"):
+        return found.keep(key)
+    if name == "jinja" and "chat_template_jinja" in found.given:
+        return None
+    is_own = name in _OWN_TEMPLATES and re.fullmatch(_OWN_TEMPLATES[name], model_config(found).model_type)
+    if name.startswith("tokenizer_default"):  # a model that has none is refused later
+        return found.ignore(key)
+    if is_own:
+        return found.otherwise.append(
+            f"{key.name}, since the model's own template is used, from which Axolotl's {name} may differ in its "
+            "system turn, reasoning and tool calls (to use Axolotl's, give its Jinja file)"
+        )
+    raise unsupported(key, "Name a model that has this template, or a Jinja file.")
+
+
+@rule("`router_aux_loss_coef`, with the model's own weight, or 0 if false")
+def router_logits(key: Given, found: Translation) -> None:
+    """`translate` turns the loss off, whatever its weight."""
+    found.router_switch = key
+    if not as_bool(key):
+        return None
+    weight = getattr(model_config(found).get_text_config(), "router_aux_loss_coef", 0)
+    return found.imply(key, "router_aux_loss_coef", repr(weight))
+
+
+@rule("Must be the tokenizer's own.")
+def own_token(key: Given, found: Translation) -> None:
+    if as_text(key) != token_of(model_name(found), key.name.rpartition(".")[2]):
+        raise unsupported(key, "Only the end token can be replaced.")
+    found.ignore(key)
+
+
+@rule("Changes nothing if it names the class that the model has anyway. Any other gets a notice.")
+def model_class(key: Given, found: Translation) -> None:
+    is_own = as_text(key).startswith("Auto")
+    with contextlib.suppress(UsageError):  # the run says what is wrong with the model
+        is_own = is_own or key.value in (model_config(found).architectures or ())
+    if is_own:
+        found.ignore(key)
+    else:
+        found.otherwise.append(f"{key.name}, since the model's config decides its class")
+
+
+@rule("Changes nothing, since each epoch is shuffled. False beside `wrapped` packing gets a notice.")
+def shuffle_dataset(key: Given, found: Translation) -> None:
+    if not as_bool(key) and has_value(found.given.get("packing_strategy"), "wrapped"):
+        found.otherwise.append(f"{key.name}, since the examples are shuffled before they are wrapped")
+    else:
+        found.ignore(key)
+
+
+@rule("`add_tokens`")
+def plain_tokens(key: Given, found: Translation) -> None:
+    found.add(key, "add_tokens", as_texts(key))
+
+
+@rule("`auto` is true.")
+def tf32(key: Given, found: Translation) -> None:
+    found.set(key, "tf32", "true" if has_value(key, "auto") else key.value)
+
+
+@rule("`offload activations`")
+def activation_offloading(key: Given, found: Translation) -> None:
+    if has_value(key, "legacy") or as_bool(key):
+        found.add(key, "offload", ["activations"])
+    else:
+        found.ignore(key)
+
+
+@rule("`add_special_tokens`")
+def new_tokens(key: Given, found: Translation) -> None:
+    found.add(key, "add_special_tokens", as_texts(key))
+
+
+@rule("`eos_token`, which is added if it is new")
+def eos_token(key: Given, found: Translation) -> None:
+    found.set(key, "eos_token", key.value)
+    new_tokens.apply(key, found)
+
+
+@rule("`chat_template`. Of another model, that one's end token is taken too, and the template's markers are added.")
+def chat_template_path(key: Given, found: Translation) -> None:
+    found.set(key, "chat_template", key.value)
+    if not as_text(key).endswith((".jinja", ".j2")):
+        found.imply(key, "add_special_tokens", "true")
+        if end := token_of(os.path.expanduser(key.value), "eos_token"):  # noqa: PTH111
+            found.imply(key, "eos_token", end)
+            found.add(key, "add_special_tokens", [end])
+
+
+@rule("In an Axolotl config it also means `push_to_hub`.")
+def hub_model_id(key: Given, found: Translation) -> None:
+    found.keep(key)
+    if found.is_axolotl:
+        found.imply(key, "push_to_hub", "true")
+
+
+def tracker_project(tracker: str) -> Rule:
+    variable = in_environment(f"{tracker.upper()}_PROJECT")
+
+    def apply(key: Given, found: Translation) -> None:
+        variable.apply(key, found)
+        found.add(key, "report_to", [tracker])
+
+    return Rule(f"`report_to {tracker}`, and {variable.meaning}", apply)
+
+
+@rule("Each is set in the environment.")
+def environment(key: Given, found: Translation) -> None:
+    for part in parts_of(key):
+        if not re.fullmatch(r"[\w.-]+", name := part.name.removeprefix(f"{key.name}.")):  # which may hold the value
+            raise UsageError(f"{key.label} has a key that is no name of a variable. Write each as `NAME: value`.")
+        in_environment(name).apply(part, found)
+
+
+@rule("Hides the GPUs.")
+def use_cpu(key: Given, found: Translation) -> None:
+    if as_bool(key):
+        found.environment["CUDA_VISIBLE_DEVICES"] = ""
+    else:
+        found.ignore(key)
+
+
+@rule("Those of kernels and of expert parallelism change nothing. Others are refused.")
+def plugins(key: Given, found: Translation) -> None:
+    if others := [name for name in as_texts(key) if not name.endswith(_SPEED_PLUGINS)]:
+        raise UsageError(f"{key.label} has {others[0]}, which is not supported. {NO_EQUIVALENT}")
+    found.ignore(key)
+
+
+def must_equal(option: str, *names: str) -> Rule:
+    """A key that may only repeat what one of `names` says."""
+
+    def apply(key: Given, found: Translation) -> None:
+        values = [found.given[name].value for name in (option, *names) if name in found.given]
+        if not has_value(key, *(values or [getattr(Options, option)])):
+            raise unsupported(key, f"It must be the same as {option}.")
+        found.ignore(key)
+
+    return Rule(f"Must be the same as `{option}`.", apply)

@@ -1,0 +1,1 @@
+"""The HTML page that compares runs, for `moe-parallel report`."""

@@ -1,0 +1,1 @@
+"""From a run's data options to its tokenizer, examples and loaders."""

@@ -1,0 +1,73 @@
+"""A run on images: its processor, the checks of its options, and the pixels of its batches."""
+
+import functools
+import os
+from collections.abc import Callable, Sequence
+
+from transformers import PretrainedConfig, PreTrainedTokenizerBase
+
+from moe_parallel.data.batching.loader import Batch
+from moe_parallel.data.examples import Example, Examples
+from moe_parallel.data.images.processor import Images, stamp_of
+from moe_parallel.errors import UsageError
+from moe_parallel.models.vision import (
+    image_token_of,
+    needs_whole_sequences,
+    packed_position_ids,
+)
+from moe_parallel.models.wrappers import Model, unwrap
+from moe_parallel.options.run import Options
+from moe_parallel.pretrained.processor import processor_signature, read_processor
+
+
+def images_of(
+    options: Options, name: str, config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase | None
+) -> Images | None:
+    """None if the run takes no images."""
+    if not options.use_images or (token := image_token_of(config)) is None:
+        return None
+    return Images(
+        read_processor=functools.partial(read_processor, name, config, tokenizer),
+        signature=processor_signature(name),
+        image_token_id=token,
+        folder=options.image_folder and os.path.abspath(options.image_folder),  # noqa: PTH100
+        most_pixels=options.max_image_pixels,
+        allows_urls=options.allow_image_urls,
+    )
+
+
+def check_images(options: Options, config: PretrainedConfig, sets: Sequence[Examples]) -> None:
+    """Each rank calls it, once the data is read. The first of the `sets` is the one that is trained on."""
+    stored = [examples.images for examples in sets if examples.images]
+    idle = [] if stored else ["image_folder"]
+    idle += [] if sets[0].images else ["train_vision", "projector_learning_rate"]
+    if given := [name for name in idle if getattr(options, name) != getattr(Options, name)]:
+        raise UsageError(f"--{given[0]} is set, but the run trains on no images. Check the data, or leave it out.")
+    if not stored:
+        return
+    if options.packs == "wrapped":
+        raise UsageError("--packing_strategy wrapped would cut images apart. Leave it out.")
+    if (options.sequence_parallel or options.context_degree > 1) and needs_whole_sequences(config):
+        raise UsageError(
+            "This model needs whole sequences for its images. Leave --sequence_parallel and --context_degree out."
+        )
+    if options.fsdp_mode == "graph":
+        raise UsageError("--fsdp_mode graph takes no vision tower. Leave it out.")
+    if os.environ.get("LOCAL_RANK", "0") == "0":
+        for path, _, place in (each for images in stored for each in images.files()):
+            if not stamp_of(path):
+                raise UsageError(f"{place}: this node lacks the image {path}. Every node needs the images' files.")
+
+
+def collator(images: Images | None, model: Model) -> Callable[[Batch, Sequence[Example]], Batch] | None:
+    return None if images is None else functools.partial(_with_images, images, unwrap(model))
+
+
+def _with_images(images: Images, model: Model, batch: Batch, examples: Sequence[Example]) -> Batch:
+    if not (inputs := images.inputs_for(examples, batch["input_ids"])):
+        return batch
+    batch = batch | inputs
+    if "position_ids" in batch:  # of a padded batch, the model works them out itself
+        counts = [len(example.images) for example in examples]
+        batch["position_ids"] = packed_position_ids(model, batch, list(map(len, examples)), counts)
+    return batch

@@ -1,0 +1,361 @@
+"""From a run's options to its examples. One rank tokenizes, and nodes that lack the cache get it from that rank."""
+
+import contextlib
+import itertools
+import math
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import xxhash
+from transformers import PretrainedConfig, PreTrainedTokenizerBase
+
+from moe_parallel.data.batching import cache
+from moe_parallel.data.batching.lengths import Lengths
+from moe_parallel.data.batching.mix import draw_mix
+from moe_parallel.data.batching.summary import report_data
+from moe_parallel.data.chat.stop_tokens import find_stop_tokens, plain_markers
+from moe_parallel.data.encoding import Encoder
+from moe_parallel.data.examples import Examples
+from moe_parallel.data.images.processor import Images
+from moe_parallel.data.sources.find import EVALUATION_SPLITS, SAMPLE, TRAINING_SPLITS, Source, find_sources, separate
+from moe_parallel.data.sources.slices import without_slice
+from moe_parallel.distributed.agreement import raise_on_all_ranks, require_same_content
+from moe_parallel.distributed.devices import usable_cores
+from moe_parallel.distributed.process_group import gather_objects
+from moe_parallel.errors import UsageError, logger, some
+from moe_parallel.models.packing.adaptive_rope import context_length
+from moe_parallel.models.vocabulary import vocabulary_size
+from moe_parallel.options.run import Options
+from moe_parallel.pretrained.adapter import Adapter
+from moe_parallel.pretrained.files import read_config
+from moe_parallel.pretrained.own_code import uses_own_code
+from moe_parallel.train.data.images import check_images, images_of
+from moe_parallel.train.data.tokenizer import configured_tokenizer, tokenizer_source
+
+_BYTES_AT_A_TIME = 2**26
+
+
+@dataclass(frozen=True)
+class Data:
+    tokenizer: PreTrainedTokenizerBase | None
+    whole: Examples  # all of --data_path, in its order
+    lengths: Lengths
+    training: Examples
+    evaluation: dict[str, Examples]  # by the name of each set
+    evaluation_digest: str
+    rounds: int  # how often the training has its most frequent example
+    digest: str  # of the examples
+    inputs: str  # a digest of their sources and settings
+    corrected: Counter[str]  # how many examples release 0.1.0 may have masked otherwise
+    images: Images | None  # if any example has one
+    added_targets: list[int]  # the added tokens among the targets
+
+
+@dataclass(frozen=True)
+class _Read:
+    tokenized: cache.Tokenized
+    sources: list[tuple[str, range]]  # each name that was given, and its examples
+
+
+class DataReader:
+    """All ranks call every method, and give their device. With no device it runs in a lone process."""
+
+    def __init__(
+        self,
+        options: Options,
+        vocab_size: int,
+        tokenizer: PreTrainedTokenizerBase | None,
+        now: datetime,
+        device: torch.device | None,
+        images: Images | None,
+        config: PretrainedConfig,
+        as_before: bool = False,
+    ) -> None:
+        """`now` is the date that a chat template may insert. A run of release 0.2.0 reads its rows `as_before`."""
+        self.options, self.device = options, device
+        self.lengths = Lengths(
+            capacity=options.sequence_length,
+            is_given=options.max_seq_length is not None,
+            rule=options.long_examples,
+            context=context_length(config),
+            skips_bad_rows=options.skip_bad_rows,
+            cuts_images=as_before,
+        )
+        warn_of_context(options, config)
+        with _together(device):
+            self.encoder = Encoder(
+                tokenizer,
+                vocab_size,
+                now,
+                response_template=options.response_template,
+                train_on_prompt=options.train_on_prompt,
+                columns=options.columns,
+                skip_bad_rows=options.skip_bad_rows,
+                data_encoding=options.data_encoding,
+                alpaca_prompt=options.alpaca_prompt,
+                images=images,
+                text_unit=options.text_unit,
+                leaves_out_media=not options.use_images,
+                as_before=as_before,
+            )
+
+    def read_data_path(self, is_wrapped: bool) -> _Read:
+        paths, lengths = self.options.data_path or [str(SAMPLE)], None if is_wrapped else self.lengths
+        return self._read("Data", paths, TRAINING_SPLITS, lengths, self.options.data_weights)
+
+    def read_eval_data_path(self) -> tuple[dict[str, Examples], str]:
+        """Return the sets, and their digest."""
+        read = self._read("Evaluation data", self.options.eval_data_path or (), EVALUATION_SPLITS, self.lengths)
+        return _as_sets(read, self.lengths), read.tokenized.digest
+
+    def read_evaluation(self) -> dict[str, Examples]:
+        """The sets that a run with these options evaluates on. If it has none, all of its data."""
+        if self.options.eval_data_path:
+            return self.read_eval_data_path()[0]
+        examples = self.read_data_path(is_wrapped=False).tokenized.examples
+        if self.options.eval_fraction:
+            examples = examples.select(np.flatnonzero(_held_out(examples, self.options, self.lengths)))
+        return {"": self.lengths.fit(examples)}
+
+    def _read(
+        self,
+        title: str,
+        paths: Sequence[str],
+        splits: Sequence[str],
+        lengths: Lengths | None,
+        weights: Sequence[float] | None = None,
+    ) -> _Read:
+        device = self.device
+        key, tokenizes = "", device is None or dist.get_rank() == 0
+        with _together(device):
+            found = [(name, find_sources([name], splits)) for name in separate(paths)] if tokenizes else []
+            if tokenizes and weights and len(weights) != len(found):
+                raise UsageError(
+                    f"--data_weights has {len(weights)} numbers, and --data_path names {len(found)} sources: "
+                    f"{some(name for name, _ in found)}. Give one for each. A quoted glob is one source."
+                )
+        sources = [source for _, of_name in found for source in of_name]
+        if device:
+            _require_same_data(f"the {title.lower()}", paths, splits, sources)
+        with _together(device):
+            if tokenizes:
+                key = cache.ensure_cached(sources, self.encoder, usable_cores())
+        tokenized = cache.open_cache(_broadcast_cache(key, device) if device else key)
+        report_data(title, some(paths), [source.name for source in sources], tokenized, lengths)
+
+        counts = (tokenized.report.examples[number] for number in itertools.count())
+        ends = itertools.accumulate((sum(itertools.islice(counts, len(of_name))) for _, of_name in found), initial=0)
+        named = [(name, range(*edges)) for (name, _), edges in zip(found, itertools.pairwise(ends), strict=True)]
+        return _Read(tokenized, gather_objects(named)[0] if device else named)
+
+
+def warn_of_context(options: Options, config: PretrainedConfig) -> None:
+    if options.max_seq_length and options.max_seq_length > (context := context_length(config) or math.inf):
+        logger.warning(
+            f"--max_seq_length {options.max_seq_length} passes the model's context of {context:,} tokens, so a longer "
+            "example is trained at positions that a server refuses. Lower it, or scale the RoPE in the model's config."
+        )
+
+
+def read_data(
+    options: Options,
+    name: str,
+    now: datetime,
+    device: torch.device | None = None,
+    adapter: Adapter | None = None,
+    as_before: bool = False,
+) -> Data:
+    """All ranks call this, with their device. Without one it runs in a lone process."""
+    if options.is_demonstration:
+        logger.info("This run is a demonstration on the bundled sample. Give --data_path to train on your own data.")
+    with _together(device):
+        config = read_config(name, uses_own_code(name, options.trust_remote_code))  # which says best what is wrong
+        tokenizer, new_tokens = configured_tokenizer(options, tokenizer_source(options, name))
+        images = images_of(options, name, config, tokenizer)
+    if new_tokens:
+        size = vocabulary_size(config, list(new_tokens))
+        rows = f"grows to {size:,} rows" if size > vocabulary_size(config) else "has spare rows for them"
+        logger.info(f"New tokens: {some(new_tokens.values(), 8)}. The embedding {rows}.")
+    if options.chat_template and tokenizer is not None:
+        _warn_of_plain_markers(tokenizer)
+    vocab_size = vocabulary_size(config, (*new_tokens, *(adapter.new_tokens if adapter else ())))
+    reader = DataReader(options, vocab_size, tokenizer, now, device, images, config, as_before)
+    lengths, is_wrapped = reader.lengths, options.packs == "wrapped"
+    read = reader.read_data_path(is_wrapped)
+    main, evaluation, evaluation_digest = read.tokenized, dict[str, Examples](), ""
+    is_trained = np.ones(len(main.examples), bool) if is_wrapped else lengths.keeps(main.examples)
+    if options.eval_data_path and options.evaluates:
+        evaluation, evaluation_digest = reader.read_eval_data_path()
+        if evaluation_digest == main.digest:
+            logger.warning("the evaluation data is the training data.")
+    elif options.eval_fraction:
+        is_held = _held_out(main.examples, options, lengths)
+        is_trained &= ~is_held
+        if options.evaluates:
+            held = main.examples.select(np.flatnonzero(is_held))
+            if is_wrapped:  # and so not yet checked
+                lengths.refuse_broken(held)
+            evaluation = {"": lengths.fit(held)}
+            evaluation_digest = f"{main.digest} {options.eval_fraction} {options.seed}"
+    training, rounds = _training_examples(read, is_trained, options)
+    training = training if is_wrapped else lengths.fit(training)
+    sets = [training, *evaluation.values()]
+    with _together(device):
+        check_images(options, config, [main.examples, *(evaluation.values() if options.eval_data_path else ())])
+    end_token = getattr(tokenizer, "eos_token_id", None)
+    if options.eos_token and tokenizer is not None and end_token not in find_stop_tokens(tokenizer):
+        logger.warning(
+            f"--eos_token {options.eos_token} also stands inside the chat template's turns, so it does not become a "
+            "stop token, and a server that stops at it cuts answers short. Give a token that only ends a turn."
+        )
+    if options.eos_token and not any(end_token in e.labels for e in itertools.islice(training, 1000)):
+        logger.warning(f"--eos_token {options.eos_token} is not trained, as the examples end with another token.")
+    return Data(
+        tokenizer=tokenizer,
+        whole=main.examples,
+        lengths=lengths,
+        training=training,
+        evaluation=evaluation,
+        evaluation_digest=f"{evaluation_digest} {lengths.limit}{_rule_in_digest(options)}",
+        rounds=rounds,
+        digest=main.digest,
+        inputs=main.inputs,
+        corrected=main.report.corrected,
+        images=images if any(examples.has_images for examples in sets) else None,
+        added_targets=sorted(main.report.added_targets.keys() - new_tokens.keys()),
+    )
+
+
+def _rule_in_digest(options: Options) -> str:
+    """Release 0.2.0 always truncated, and its checkpoints' digests say nothing of that."""
+    return "" if options.long_examples == "truncate" else f" {options.long_examples} {options.max_seq_length}"
+
+
+def _training_examples(read: _Read, is_trained: np.ndarray, options: Options) -> tuple[Examples, int]:
+    """Those of an epoch, and how often it has the most frequent. None that is held out is drawn."""
+    examples, weights = read.tokenized.examples, options.data_weights
+    if not weights:
+        return examples if is_trained.all() else examples.select(np.flatnonzero(is_trained)), 1
+    sources = [own.start + np.flatnonzero(is_trained[own.start : own.stop]) for _, own in read.sources]
+    names = [name for name, _ in read.sources]
+    if empty := [name for name, own, weight in zip(names, sources, weights, strict=True) if weight and not len(own)]:
+        raise UsageError(f"{some(empty)} has no example to train on. Leave it out, or give it 0 in --data_weights.")
+    mix = draw_mix(sources, weights, options.data_stopping_strategy == "all_exhausted", options.seed)
+    logger.info(f"An epoch of the mix has {len(mix.draws):,} examples:")
+    targets = [
+        count * examples.targets[own].mean() if count else 0 for own, count in zip(sources, mix.counts, strict=True)
+    ]
+    for name, own, count, own_targets in zip(names, sources, mix.counts, targets, strict=True):
+        logger.info(
+            f"  {name}: {count / len(mix.draws):.1%}, which is {count / max(len(own), 1):.2f} passes over it, and "
+            f"{own_targets / max(sum(targets), 1):.1%} of the targets"
+        )
+    return examples.select(mix.draws), mix.rounds
+
+
+def _as_sets(read: _Read, lengths: Lengths) -> dict[str, Examples]:
+    """By short names, for the metrics. A set with no target has no loss, and `report_data` has counted those."""
+    sets: dict[str, Examples] = {}
+    for source, own in read.sources:
+        examples = lengths.fit(read.tokenized.examples.select(np.arange(own.start, own.stop)))
+        words = (re.sub(r"\W+", "_", part.partition(".")[0]).strip("_") for part in Path(without_slice(source)).parts)
+        stem = next(filter(None, reversed(list(words))), "set")
+        name = next(name for n in itertools.count(1) if (name := stem if n == 1 else f"{stem}_{n}") not in sets)
+        if examples.targets.any():
+            sets[name] = examples
+        elif len(own):
+            logger.warning(f"no example of {source} has a target, so it gets no loss.")
+    return sets
+
+
+def vision_of_the_run(options: Options, data: Data) -> str | None:
+    """What trains of the vision tower, or None if the run needs none."""
+    if data.images is None:
+        return None
+    return options.train_vision if data.training.has_images else "none"
+
+
+def _warn_of_plain_markers(tokenizer: PreTrainedTokenizerBase) -> None:
+    if markers := plain_markers(tokenizer):
+        logger.warning(
+            f"the tokenizer has no token for the chat template's {some(markers)}, so the model learns to spell that "
+            f"out, and stops only at the {tokenizer.eos_token} after its last turn. Pass --add_special_tokens, or give "
+            "--chat_template one that uses the model's own tokens, or alpaca, which needs none."
+        )
+
+
+def _together(device: torch.device | None) -> contextlib.AbstractContextManager[None]:
+    return raise_on_all_ranks() if device else contextlib.nullcontext()
+
+
+def _require_same_data(name: str, paths: Sequence[str], splits: Sequence[str], of_rank_zero: list[Source]) -> None:
+    """Another node need not have the data. It may have an empty folder, or take a path that it lacks for a hub name."""
+    uses_hub = gather_objects(any(source.hub_name for source in of_rank_zero))[0]
+
+    def own_sources() -> list[Source]:
+        with contextlib.suppress(UsageError):
+            sources = find_sources(paths, splits, local_only=True)
+            return sources if uses_hub or not any(source.hub_name for source in sources) else []
+        return []
+
+    require_same_content(name, tuple(paths), lambda: _fingerprint(of_rank_zero or own_sources()))
+
+
+def _fingerprint(sources: list[Source]) -> str | None:
+    names = " ".join(source.hub_name or source.digest for source in sources)
+    return xxhash.xxh3_64_hexdigest(names.encode(errors="replace")) if sources else None
+
+
+def _held_out(examples: Examples, options: Options, lengths: Lengths) -> np.ndarray:
+    """Whether each is. That depends on the seed alone."""
+    places = np.random.default_rng([options.seed, 2**32]).permutation(len(examples))
+    held = places < max(1, round(options.eval_fraction * len(examples)))
+    training, evaluation = (examples.select(np.flatnonzero(part)) for part in (~held, held))
+    trained = training if options.packs == "wrapped" else lengths.fit(training)
+    if not (trained.targets.any() and lengths.fit(evaluation).targets.any()):
+        raise UsageError(
+            f"--eval_fraction {options.eval_fraction} leaves {len(training):,} examples to train on and "
+            f"{len(evaluation):,} to evaluate on, and both need a target. Change it, or give --eval_data_path."
+            + (" A file is one example: --text_unit paragraph makes more." if options.text_unit == "file" else "")
+        )
+    logger.info(f"{len(evaluation):,} of the examples are held out for evaluation.")
+    return held
+
+
+def _broadcast_cache(key: str, device: torch.device) -> str:
+    """Give rank 0's cache to the ranks that cannot see it, and return its key."""
+    own = (key, cache.cache_path(key).stat().st_size, cache.stored_checksum(key)) if key else None
+    key, size, checksum = gather_objects(own)[0]
+    # First one rank of each node writes. If others still lack the file, they have folders of their own.
+    for writes in (os.environ.get("LOCAL_RANK", "0") == "0", True):
+        lacks = cache.checksum_of(key) != checksum  # under one key, the images' files may have changed
+        lacking = torch.tensor(int(lacks), device=device)
+        dist.all_reduce(lacking)
+        if not lacking:
+            break
+        chunks = _broadcast_file(cache.cache_path(key), size, device)
+        with raise_on_all_ranks():
+            try:
+                if lacks and writes:
+                    with cache.writing(key) as path, path.open("wb") as file:
+                        file.writelines(chunk.cpu().numpy().data for chunk in chunks)
+            finally:
+                list(map(len, chunks))  # a rank that does not write, or cannot, still joins every broadcast
+    return key
+
+
+def _broadcast_file(path: Path, size: int, device: torch.device) -> Iterator[torch.Tensor]:
+    for start in range(0, size, _BYTES_AT_A_TIME):
+        chunk = torch.empty(min(_BYTES_AT_A_TIME, size - start), dtype=torch.uint8, device=device)
+        if dist.get_rank() == 0:
+            chunk.copy_(torch.from_numpy(np.fromfile(path, np.uint8, len(chunk), offset=start)))
+        dist.broadcast(chunk, src=0)
+        yield chunk

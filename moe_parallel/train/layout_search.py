@@ -1,0 +1,258 @@
+"""Searching for the layouts at which a run fits a cluster, from the model's config alone."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from moe_parallel.apply import model_sizes, settle_dtypes
+from moe_parallel.distributed.layout import DEGREES, SWITCHES, Layout, possible_layouts
+from moe_parallel.errors import UsageError, either
+from moe_parallel.experts.storage import check_storage
+from moe_parallel.models.moe.find import find_experts, require_shardable, unsupported_reason
+from moe_parallel.models.packing.apply import packing_unsupported_reason
+from moe_parallel.models.patching import LayerStack
+from moe_parallel.models.wrappers import unwrap
+from moe_parallel.options.parallel import layout_of, parallel_config
+from moe_parallel.options.run import Options
+from moe_parallel.parallel.context import require_context_parallel
+from moe_parallel.parallel.sequence import shardable_stack
+from moe_parallel.parallel.tensor import require_splittable_head
+from moe_parallel.planner.defaults import compiling_gains
+from moe_parallel.planner.flops import FlopCounter
+from moe_parallel.planner.gpus import CONTEXT_BYTES, GPUS, NCCL_BYTES, UNKNOWN_GPU, Gpu, find_gpu
+from moe_parallel.planner.memory import Memory
+from moe_parallel.planner.memory_plan import GIB, plan_memory
+from moe_parallel.planner.profile import ModelProfile, Workload
+from moe_parallel.planner.savers import WayToFit, cheapest_savers
+from moe_parallel.planner.step_counts import count_step
+from moe_parallel.planner.timing import Setting, expected_imbalance, step_time
+from moe_parallel.planner.traffic import traffic
+from moe_parallel.pretrained.files import has_local_weights
+from moe_parallel.pretrained.frozen_experts import released_formats
+from moe_parallel.pretrained.load import plan_load
+from moe_parallel.pretrained.weights import HFWeights
+from moe_parallel.train.data.batching import check_packing
+from moe_parallel.train.data.reader import warn_of_context
+from moe_parallel.train.model.trainable import build_trainable, name_model
+from moe_parallel.train.output.export import adapter_bytes
+
+_NEAR_EQUAL = 0.05  # of the speed. The time model cannot tell such layouts apart.
+_MOST_GPUS = 4096
+_LAYOUTS_TO_SHRINK = 4
+
+
+class Cluster(NamedTuple):
+    gpus: int
+    per_node: int
+    gpu: Gpu
+
+    @classmethod
+    def of(cls, gpus: int, per_node: int, name: str, memory_gb: float | None) -> "Cluster":
+        if (gpu := find_gpu(name)) is None and memory_gb is None:
+            raise UsageError(f"The GPU {name} is not known. Give --gpu_memory_gb, or use {either(GPUS)}.")
+        if gpus > per_node and gpus % per_node:
+            raise UsageError(f"--gpus {gpus} is no whole number of nodes of {per_node}. Set --gpus_per_node.")
+        gpu = gpu or UNKNOWN_GPU
+        return cls(gpus, per_node, gpu._replace(memory_gib=memory_gb or gpu.memory_gib))
+
+    @property
+    def usable(self) -> int:
+        return int(self.gpu.memory_gib * GIB) - CONTEXT_BYTES - (NCCL_BYTES if self.gpus > 1 else 0)
+
+
+class Candidate(NamedTuple):
+    run: Workload
+    memory: Memory
+    within: int  # bytes that a rank sends in a step, within its node
+    between: int
+    checkpointing: str  # in words
+    step_tokens: int  # of all ranks
+    step_seconds: float
+    mfu: float
+    host: dict[str, int]  # the bytes that a rank offloads, by kind
+
+    @property
+    def speed(self) -> float:
+        return self.step_tokens / self.step_seconds
+
+    @property
+    def complexity(self) -> int:
+        """How many techniques it takes beside FSDP2 and expert parallelism."""
+        layout = self.run.layout
+        return sum([layout.tensor > 1, layout.context > 1, layout.replicate > 1, layout.split_experts])
+
+
+class Planner:
+    def __init__(self, options: Options) -> None:
+        config = parallel_config(options)  # which refuses what train would
+        # Between a release's own code and transformers', choose as a run on several ranks does.
+        self.options, on_ranks = options, dataclasses.replace(options, expert_degree=options.expert_degree or 2)
+        name, adapter = name_model(on_ranks)
+        model, dtype = build_trainable(on_ranks, name, adapter), getattr(torch, options.load_model_dtype)
+        self.dtype = config.dtypes.resolve(dtype, device=None)
+        settle_dtypes(model, dtype, self.dtype)
+        experts = find_experts(model)
+        check_storage(model, config)
+        released = {}
+        if config.quantize_experts != "none":
+            released = released_formats(model, name, from_config=not has_local_weights(name))
+        self.sizes, self.flops = model_sizes(model, experts), FlopCounter.of(model)
+        self.profile = ModelProfile(model, released)
+        self.shards_experts = bool(experts) and not any(map(unsupported_reason, experts.values()))
+        self.base, self.can_run = unwrap(model), functools.cache(self._can_run)
+        warn_of_context(options, self.base.config)
+        check_packing(options, packing_unsupported_reason(self.base))
+        if config.uses_simple_fsdp:
+            LayerStack.of(model, "--fsdp_mode graph")
+        if (config.layout.expert or 1) > 1 or config.layout.split_experts:
+            require_shardable(experts, "Use --expert_degree 1 to train the model under plain FSDP2.")
+        if config.experts_backend != "auto" and not config.backend_may_fall_back:
+            require_shardable(experts, "Use --experts_backend auto.")
+        if options.save_model and (options.adapter_format != "peft" or options.text_only_adapter):
+            adapter_bytes(options, model)  # which refuses an adapter that has no such form
+        self._require_axes(config.layout)
+        if has_local_weights(name):  # their headers show any quantization
+            plan_load(model, HFWeights(name))
+
+    def _require_axes(self, layout: Layout) -> None:
+        """Refuse those of the layout's axes that the model cannot have, as `train` does."""
+        if layout.sequence_parallel or layout.context > 1:
+            shardable_stack(self.base, context_parallel=layout.context > 1)
+        if layout.context > 1:
+            require_context_parallel(self.base, layout.context)
+        if layout.loss_parallel:
+            require_splittable_head(self.base, layout.tensor)
+
+    def _can_run(self, **axes: Any) -> bool:
+        try:
+            self._require_axes(Layout(**axes))
+        except UsageError:
+            return False
+        return True
+
+    def candidates(self, cluster: Cluster) -> list[Candidate]:
+        """Those that fit come first, the best of them first, and then the others, the leanest first."""
+        found = [self._candidate(layout, cluster) for layout in dict.fromkeys(self._layouts(cluster))]
+        fitting = [candidate for candidate in found if candidate.memory.fits(cluster.usable)]
+        others = [candidate for candidate in found if not candidate.memory.fits(cluster.usable)]
+        return [*_best_first(fitting), *sorted(others, key=lambda candidate: candidate.memory.peak)]
+
+    def fits(self, cluster: Cluster) -> bool:
+        return any(candidate.memory.fits(cluster.usable) for candidate in self.candidates(cluster)[:1])
+
+    def savers(self, cluster: Cluster) -> list[WayToFit]:
+        """The cheapest flags with which one of the leanest layouts fits."""
+        runs = [candidate.run for candidate in self.candidates(cluster)[:_LAYOUTS_TO_SHRINK]]
+        return cheapest_savers(self.profile, runs, cluster.usable, self.options.fsdp_mode != "graph") if runs else []
+
+    def _layouts(self, cluster: Cluster) -> Iterator[Layout]:
+        """A degree or a switch that the user has given stays as it is."""
+        wanted = layout_of(self.options)
+        given = [name for name in (*DEGREES, *SWITCHES) if getattr(wanted, name) != getattr(Layout(), name)]
+        for tensor_parallel in (False, True) if self.shards_experts else (False,):
+            like = Layout(
+                tensor=2,
+                split_experts=tensor_parallel,
+                sequence_parallel=self.can_run(tensor=2, sequence_parallel=True),
+                loss_parallel=self.can_run(tensor=2, loss_parallel=True),
+            )
+            for layout in possible_layouts(like, cluster.gpus, self.sizes):
+                expert = layout.expert or 1
+                useful = expert > 1 if tensor_parallel else expert <= max(self.sizes.experts * self.shards_experts, 1)
+                works = self.can_run(context=layout.context) and (expert == 1 or self.shards_experts)
+                works = works and not (self.options.balance_experts is True and (tensor_parallel or expert == 1))
+                if (
+                    works
+                    and all(getattr(layout, name) == getattr(wanted, name) for name in given)
+                    and (given or (useful and layout.tensor <= cluster.per_node))
+                ):
+                    yield layout
+
+    def _candidate(self, layout: Layout, cluster: Cluster) -> Candidate:
+        """Where more ranks share a batch than under the user's own flags, more micro-batches keep the global batch."""
+        options, length, gpu = self.options, self.options.sequence_length, cluster.gpu
+        batch_size, ranks_per_batch = options.per_device_train_batch_size, layout.tensor * layout.context
+        accumulation = options.gradient_accumulation_steps * ranks_per_batch
+        accumulation //= options.tensor_degree * options.context_degree
+        config = parallel_config(
+            options, max_tokens=batch_size * length, max_seqlen=length, gradient_accumulation_steps=accumulation
+        )
+        run = Workload.of(dataclasses.replace(config, layout=layout), cluster.gpus, self.dtype, "cuda")
+        run = dataclasses.replace(run, has_slow_links=gpu.has_slow_links)
+        plan = plan_memory(self.profile, run, cluster.usable)
+        run, flows = plan.applied_to(run), traffic(self.profile, plan.applied_to(run))
+
+        compiled = config.torch_compile is True or config.uses_simple_fsdp
+        if config.torch_compile == "auto":
+            compiled = compiled or compiling_gains(self.profile, run, gpu, cluster.per_node, options.max_steps)
+        expert_ranks = 1 if layout.split_experts else layout.expert or 1  # with a slice of each, the load is even
+        imbalance = expected_imbalance(self.sizes.experts, expert_ranks, placed=bool(options.balance_experts))
+        time = step_time(count_step(self.profile, run, gpu, cluster.per_node), Setting(gpu, imbalance, compiled))
+        examples = batch_size * accumulation * cluster.gpus // ranks_per_batch
+        between = sum(flow.between_nodes(cluster.per_node) for flow in flows)
+        assert plan.memory is not None
+        return Candidate(
+            run=run,
+            memory=plan.memory,
+            within=int(sum(flow.sent for flow in flows) - between),
+            between=int(between),
+            checkpointing=plan.describe(),
+            step_tokens=examples * length,
+            step_seconds=time.seconds,
+            mfu=examples * self.flops.count([length], length) / (time.seconds * cluster.gpus * gpu.teraflops * 1e12),
+            host=plan.host or {},
+        )
+
+
+def _best_first(candidates: list[Candidate]) -> Iterator[Candidate]:
+    """Each is the simplest of those left that are about as fast as the fastest."""
+    left = list(candidates)
+    while left:
+        fastest = max(candidate.speed for candidate in left)
+        near = [candidate for candidate in left if candidate.speed >= (1 - _NEAR_EQUAL) * fastest]
+        best = min(near, key=lambda candidate: (candidate.complexity, -candidate.speed, candidate.memory.peak))
+        left.remove(best)
+        yield best
+
+
+def remedies_for(planner: Planner, cluster: Cluster) -> Iterator[str]:
+    """Each makes some layout fit: first the cheapest ways to save memory, and then single changes."""
+    options = planner.options
+    yield from (way.describe() for way in planner.savers(cluster))
+    more = (cluster.gpus * 2**power for power in range(1, int(math.log2(max(_MOST_GPUS // cluster.gpus, 2))) + 1))
+    more = (gpus + (-gpus % cluster.per_node if gpus > cluster.per_node else 0) for gpus in more)
+    if gpus := next((gpus for gpus in more if planner.fits(cluster._replace(gpus=gpus))), None):
+        yield f"--gpus {gpus}"
+    larger = sorted(
+        (gpu.memory_gib, name)
+        for name, gpu in GPUS.items()
+        if gpu.memory_gib > cluster.gpu.memory_gib and gpu.is_rented_widely and " " not in name
+    )
+    if card := next((name for _, name in larger if planner.fits(cluster._replace(gpu=GPUS[name]))), None):
+        yield f"--gpu {card}" if cluster.gpu in GPUS.values() else f"--gpu {card}, and no --gpu_memory_gb"
+    lengths = [options.sequence_length >> power for power in range(1, 8) if options.sequence_length >> power >= 256]
+    smaller: dict[str, list[Any]] = {"max_seq_length": lengths, "per_device_train_batch_size": [1]}
+    smaller["activation_checkpointing"] = ["full"]
+    for name, values in smaller.items():
+        for value in values:
+            planner.options = dataclasses.replace(options, **{name: value})
+            if planner.fits(cluster):
+                yield f"--{name} {value}"
+                break
+    changes: dict[str, Any] = {"use_lora": "all", "load_model_dtype": "bfloat16"}
+    if options.router_bias_update_rate:  # which takes no adapters
+        del changes["use_lora"]
+    if not planner.shards_experts and planner.sizes.experts:
+        changes["use_lora"] = "attn-only"
+    for name, value in changes.items():
+        if getattr(options, name) == value:
+            continue
+        changed = Planner(dataclasses.replace(options, **{name: value}))
+        if changed.fits(cluster):
+            yield f"--{name} {value}"
+        elif name == "use_lora" and not options.trains_adapters:
+            yield from (way.describe(use_lora=value) for way in changed.savers(cluster))

@@ -1,0 +1,79 @@
+"""What a run trains of a model's vision tower and of its projectors."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from torch import nn
+
+from moe_parallel.errors import UsageError, logger
+from moe_parallel.models.layers import find_towers, tower_parameters
+from moe_parallel.models.vision import find_projectors, vision_modules
+from moe_parallel.models.wrappers import Model, unwrap
+from moe_parallel.options.run import Options
+
+
+def trained_projectors(model: Model, train_vision: str) -> dict[str, nn.Module]:
+    if train_vision == "none":
+        return {}
+    if not (projectors := find_projectors(unwrap(model))) and train_vision == "projector":
+        raise UsageError("No module of this model's tower is named like a projector. Pass --train_vision none or all.")
+    return projectors
+
+
+def with_vision_targets(model: Model, targets: dict[str, Any], train_vision: str) -> dict[str, Any]:
+    """A LoRA config's fields. The projectors train whole, and the rest of the tower is adapted only under "all"."""
+    projectors, names = trained_projectors(model, train_vision), {module: n for n, module in model.named_modules()}
+    towers = [names[tower] for tower in find_towers(model)]
+    targets = targets | {"modules_to_save": [*(targets["modules_to_save"] or ()), *projectors] or None}
+    if train_vision != "all":
+        return targets | {"exclude_modules": _within(towers)} if towers else targets
+    if isinstance(targets["target_modules"], list):
+        linear = [name for name, module in vision_modules(model).items() if isinstance(module, nn.Linear)]
+        targets["target_modules"] = [*targets["target_modules"], *linear]
+    return targets | {"exclude_modules": _within([*projectors, *(name for name in towers if "audio" in name)])}
+
+
+def freeze_towers(model: Model, train_vision: str, has_adapters: bool) -> None:
+    """All of them that is not to train. Under LoRA, the config has said what is."""
+    modules = (
+        vision_modules(unwrap(model))
+        if train_vision == "all" or has_adapters
+        else trained_projectors(model, train_vision)
+    )
+    kept = (
+        {parameter for module in modules.values() for parameter in module.parameters()}
+        if train_vision != "none"
+        else ()
+    )
+    for parameter in tower_parameters(model):
+        if parameter not in kept:
+            parameter.requires_grad_(False)
+
+
+def check_adapters_tower(model: Model, train_vision: str) -> None:
+    """A given adapter's own config says what trains, and one that was made on text has nothing in the tower."""
+    if train_vision == "none" or any(parameter.requires_grad for parameter in tower_parameters(model)):
+        return
+    if train_vision == "all":
+        raise UsageError(
+            "--train_vision all is set, but the adapter has nothing in the vision tower. Merge it with moe-parallel "
+            "export, and train the merged model."
+        )
+    logger.warning("the adapter has nothing in the vision tower, so the projector stays frozen.")
+
+
+def learning_rates_of(options: Options, model: Model) -> dict[str, float] | None:
+    """`--learning_rates`, after the projectors' own."""
+    if options.projector_learning_rate is None:
+        return options.learning_rates
+    projectors = find_projectors(unwrap(model))
+    if not any(parameter.requires_grad for module in projectors.values() for parameter in module.parameters()):
+        raise UsageError("--projector_learning_rate is set, but no projector trains in this run. Leave it out.")
+    names = "|".join(map(re.escape, projectors))
+    return {rf"({names})\.": options.projector_learning_rate, **(options.learning_rates or {})}
+
+
+def _within(names: Sequence[str]) -> str:
+    """A pattern for these modules and all in them."""
+    return rf"({'|'.join(map(re.escape, names))})(\..*)?"

@@ -1,0 +1,87 @@
+"""A run's record of itself, in run.json: its options, whether it has finished, and where it has uploaded to."""
+
+import dataclasses
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from moe_parallel.errors import some, writing_to
+from moe_parallel.export.serving.description import Export
+from moe_parallel.files.names import RUN
+from moe_parallel.files.partial import claimed, flush, partial_path
+from moe_parallel.options.run import Options
+from moe_parallel.train.resume import FOLLOWED_OPTIONS, Identity, describe_changes
+
+# Beside a run's identity and `FOLLOWED_OPTIONS`, these decide what it exports.
+_OF_THE_RESULT = (
+    *("num_epochs", "max_steps", "optim", "quantize_experts", "early_stopping_patience", "load_best_model_at_end"),
+    *("metric_for_best_model", "greater_is_better", "train_vision", "adapter_name_or_path"),
+    *("use_lora", "lora_target_modules", "lora_target_parameters", "lora_modules_to_save", "lora_trainable_tokens"),
+    *("save_model", "merge_lora", "merge_base", "adapter_format", "text_only_adapter"),
+)
+
+
+@dataclass(frozen=True)
+class Finish:
+    """What a run that has reached its end leaves in the record. These names are part of that format."""
+
+    step: int
+    started: str  # the time of its first attempt, which a chat template may put into the tokens
+    settings: Identity  # from `settings_of`
+    export: Export | None
+    is_uploaded: bool = False
+
+    def differences(self, settings: Identity, folder: Path) -> list[str]:
+        """Say why a run with these `settings` would not leave the folder as it is."""
+        found = list(describe_changes(self.settings, settings).values())
+        needed = [file for file in (self.export.files if self.export else ()) if not file.endswith(".md")]
+        if missing := [file for file in needed if not (folder / file).exists()]:
+            found.append(f"its export lacks {some(missing, 2)}")
+        return found
+
+
+@dataclass(frozen=True)
+class Record:
+    is_unfinished: bool = False  # a run of release 0.2.0 is neither this nor finished
+    finish: Finish | None = None
+    uploaded_to: str | None = None
+    options: dict[str, Any] = dataclasses.field(default_factory=dict)  # of its last attempt
+
+    def has_options(self, options: Options) -> bool:
+        return self.options == json.loads(json.dumps(dataclasses.asdict(options)))
+
+
+def settings_of(identity: Identity, options: Options, source: str | None, evaluation: str | None) -> Identity:
+    """Return all that decides a run's result, as JSON holds it.
+
+    `source` is a digest of the pretrained weights, and `evaluation` one of the evaluation data.
+    """
+    names = (*FOLLOWED_OPTIONS, *_OF_THE_RESULT, *(("eval_strategy", "eval_steps") if options.tracks_best else ()))
+    flags = {f"--{name}": getattr(options, name) for name in names}
+    digests = {"weights": source, "evaluation": evaluation if options.tracks_best else None}
+    return json.loads(json.dumps(identity | {"options": flags, "digests": digests}))
+
+
+def read_record(folder: Path) -> Record:
+    stored = _read(folder)
+    if finish := stored.get("finished"):
+        known = {field.name for field in dataclasses.fields(Export)}
+        export = finish["export"] and Export(**{key: value for key, value in finish["export"].items() if key in known})
+        finish = Finish(**finish | {"export": export})
+    return Record("finished" in stored and not finish, finish, stored.get("uploaded_to"), stored.get("options", {}))
+
+
+def update_record(folder: Path, **values: Any) -> None:
+    """The file is replaced whole, so a crash leaves the old record or the new one."""
+    with writing_to(folder), claimed(partial_path(folder / RUN)) as partial:
+        partial.write_text(json.dumps(_read(folder) | values, default=dataclasses.asdict))
+        flush(partial)
+        partial.replace(folder / RUN)
+
+
+def _read(folder: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads((folder / RUN).read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}
