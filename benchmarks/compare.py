@@ -19,8 +19,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from settings import OURS, PADDED, Settings
-from shapes import SHAPES, save_shape
+from harness.contenders import OURS, PADDED, Settings
+from harness.shapes import SHAPES, save_shape
 
 from moe_parallel.cli import args
 from moe_parallel.distributed.allocator import with_allocator_settings
@@ -56,7 +56,7 @@ def measure(contender: str, settings: Settings, folder: Path) -> dict[str, Any] 
     """None if a peer cannot run like this, as when it runs out of memory."""
     (folder / "settings.json").write_text(json.dumps(dataclasses.asdict(settings)))
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    worker = [str(Path(__file__).with_name("worker.py")), contender, str(folder)]
+    worker = [str(Path(__file__).with_name("compare_worker.py")), contender, str(folder)]
     # The peers get our allocator settings too.
     environment = with_allocator_settings(os.environ)
     command = [*launcher, f"--nproc-per-node={settings.ranks}", *worker]

@@ -15,10 +15,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-import loopback
 import torch
-from fit_rates import fit, print_fit, read_samples
-from traced_steps import Case, Work, layer_work, plan_of, step_counts, work_beside_layers
+from dry_run.fit_rates import fit, print_fit, read_samples
+from dry_run.traced_steps import Case, Work, layer_work, plan_of, step_counts, work_beside_layers
+from harness import loopback
 
 from moe_parallel.planner.gpus import GPUS
 from moe_parallel.planner.timing import RATES, Rates, Setting, expected_imbalance, step_time

@@ -18,12 +18,11 @@ from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
-import loopback
-import memory
 import numpy as np
 import torch
 import torch.distributed as dist
-from random_weights import fill_randomly, random_loader
+from harness import loopback, memory
+from harness.random_weights import fill_randomly, random_loader
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode

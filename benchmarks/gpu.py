@@ -34,8 +34,8 @@ import xxhash
 ROOT = Path(__file__).resolve().parents[1]
 sys.path[:0] = [str(ROOT), str(ROOT / "kernels")]
 
-from gpu_cases import PARTS, Case, list_cases  # noqa: E402
-from gpu_table import print_tables  # noqa: E402
+from card.cases import PARTS, Case, list_cases  # noqa: E402
+from card.table import print_tables  # noqa: E402
 
 from moe_parallel.distributed.agreement import source_fingerprint  # noqa: E402
 from moe_parallel.distributed.allocator import with_allocator_settings  # noqa: E402

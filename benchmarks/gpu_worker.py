@@ -11,26 +11,23 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import gpu_checks
-import gpu_choices
-import gpu_kernels
-import gpu_steps
 import torch
 import transformers
+from card import checks, choices, kernels, steps
 
 from moe_parallel.distributed.devices import default_device_type
 
 _SECONDS_OF_GRACE = 10
 # Each takes a function to report figures to, and its case's settings.
 FUNCTIONS: dict[str, Callable[..., None]] = {
-    "our_steps": gpu_steps.our_steps,
-    "peft_steps": gpu_steps.peft_steps,
-    "kernels": gpu_kernels.measure_contender,
-    "attention_kernels": gpu_choices.attention_kernels,
-    "tile_configs": gpu_choices.tile_configs,
-    "gpu_tests": gpu_checks.gpu_tests,
-    "script_run": gpu_checks.script_run,
-    "verify_shrunk": gpu_checks.verify_shrunk,
+    "our_steps": steps.our_steps,
+    "peft_steps": steps.peft_steps,
+    "kernels": kernels.measure_contender,
+    "attention_kernels": choices.attention_kernels,
+    "tile_configs": choices.tile_configs,
+    "gpu_tests": checks.gpu_tests,
+    "script_run": checks.script_run,
+    "verify_shrunk": checks.verify_shrunk,
 }
 
 

@@ -13,10 +13,10 @@ import time
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import memory
 import numpy as np
 import torch
 import torch.distributed as dist
+from harness import memory
 
 from moe_parallel import Layout, causal_lm_loss, load_model
 from moe_parallel.cli import args

@@ -8,12 +8,11 @@ It is a dry run of four layers as rank 0 of 8, with no recompute: the card's all
 import gc
 import tempfile
 
-import loopback
-import memory
 import torch
-from random_weights import fill_randomly, random_loader
-from shapes import released_config
-from tracing import dry_run, stay_on_flash_2
+from dry_run.tracing import dry_run, stay_on_flash_2
+from harness import loopback, memory
+from harness.random_weights import fill_randomly, random_loader
+from harness.shapes import released_config
 
 from moe_parallel import causal_lm_loss
 from moe_parallel.distributed.process_group import join_process_group

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-from shapes import MXFP4, released_config
+from harness.shapes import MXFP4, released_config
 from torch import Tensor, nn
 
 from moe_parallel.export.save import MAX_SHARD_BYTES

@@ -9,13 +9,12 @@ import subprocess
 import sys
 import tempfile
 
-import loopback
-import memory
-from gpu_cases import SMALL_ADAPTERS, SMALL_CARD_TOKENS, SMALL_CARDS
-from gpu_steps import planning_for
-from random_weights import fill_randomly, random_loader
-from shapes import MXFP4, released_config
-from tracing import dry_run, stay_on_flash_2
+from card.cases import SMALL_ADAPTERS, SMALL_CARD_TOKENS, SMALL_CARDS
+from card.steps import planning_for
+from dry_run.tracing import dry_run, stay_on_flash_2
+from harness import loopback, memory
+from harness.random_weights import fill_randomly, random_loader
+from harness.shapes import MXFP4, released_config
 
 from moe_parallel.distributed.process_group import join_process_group
 from moe_parallel.options.run import Options

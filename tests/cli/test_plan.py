@@ -10,7 +10,7 @@ import estimates
 import pytest
 import torch
 import torch.distributed as dist
-from shapes import released_config
+from harness.shapes import released_config
 from transformers import AutoConfig
 
 from moe_parallel import Layout, _compat, cli

@@ -7,15 +7,15 @@ from types import SimpleNamespace
 from unittest import mock
 
 import gpu
-import gpu_checks
-import loopback
 import pytest
 import torch
 import torch.distributed as dist
-from gpu_cases import PARTS, Case, list_cases
-from gpu_steps import summarize_trace
-from random_weights import fill_randomly, give_routers_distinct_rows
-from shapes import released_config
+from card import checks
+from card.cases import PARTS, Case, list_cases
+from card.steps import summarize_trace
+from harness import loopback
+from harness.random_weights import fill_randomly, give_routers_distinct_rows
+from harness.shapes import released_config
 
 from moe_kernels import grouped_mm
 from moe_parallel.experts.module import sharded_experts
@@ -176,7 +176,7 @@ def test_the_looped_back_routing_is_even(tmp_path, model):
 
 def test_tests_that_have_passed_are_not_run_again():
     figures = {}
-    progress = gpu_checks._Progress(lambda **values: figures.update(values), float("inf"), ["first"])
+    progress = checks._Progress(lambda **values: figures.update(values), float("inf"), ["first"])
     items = [SimpleNamespace(nodeid=name) for name in ("first", "second")]
     assert [progress.pytest_runtest_protocol(item) for item in items] == [True, None]
     progress.pytest_runtest_logreport(

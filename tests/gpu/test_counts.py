@@ -5,15 +5,13 @@ import json
 from unittest import mock
 
 import counts
-import fit_rates
-import loopback
 import pytest
 import torch
 import torch.distributed as dist
-import traced_steps
-import tracing
-from gpu_cases import list_cases
-from traced_steps import Case
+from card.cases import list_cases
+from dry_run import fit_rates, traced_steps, tracing
+from dry_run.traced_steps import Case
+from harness import loopback
 
 from moe_parallel.experts import dispatch
 from moe_parallel.planner.step_counts import count_step

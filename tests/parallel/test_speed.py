@@ -5,10 +5,10 @@ import warnings
 from collections import Counter
 from unittest import mock
 
-import loopback
 import pytest
 import torch
 import torch.distributed as dist
+from harness import loopback
 
 from examples import own_loop
 from moe_parallel import Layout, _compat, apply, causal_lm_loss, load_model, no_sync

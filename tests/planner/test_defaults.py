@@ -5,11 +5,11 @@ import io
 import os
 from unittest import mock
 
-import loopback
 import pytest
 import torch
 import torch.distributed as dist
-from shapes import released_config
+from harness import loopback
+from harness.shapes import released_config
 
 from moe_parallel import Layout, load_model
 from moe_parallel.apply import model_sizes

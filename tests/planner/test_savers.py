@@ -5,8 +5,8 @@ import re
 from unittest import mock
 
 import pytest
-from gpu_cases import SMALL_CARD_TOKENS, SMALL_CARDS
-from shapes import MXFP4, released_config
+from card.cases import SMALL_CARD_TOKENS, SMALL_CARDS
+from harness.shapes import MXFP4, released_config
 
 from moe_parallel import UsageError
 from moe_parallel.cli import args

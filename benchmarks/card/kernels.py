@@ -6,12 +6,12 @@ import time
 from pathlib import Path
 from typing import Any
 
-import memory
 import torch
-from gpu_steps import Report
-from kernel_contenders import PEERS, Forward, Problem, make_problem, ours
+from harness import memory
 from torch import Tensor
 
+from card.contenders import PEERS, Forward, Problem, make_problem, ours
+from card.steps import Report
 from moe_kernels import reference_mlp
 from moe_parallel.distributed.devices import default_device_type
 from moe_parallel.planner.flops import measure_matmul

@@ -12,7 +12,6 @@ from types import FrameType
 from typing import Any, NamedTuple
 from unittest import mock
 
-import kernel_costs
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -21,6 +20,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
+from dry_run import kernel_costs
 from moe_kernels import fused, sorting
 from moe_kernels.triton_kernels import launch, tuning
 from moe_parallel.models.attention import choice

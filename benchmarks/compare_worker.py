@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-import memory
 import numpy as np
 import torch
 import torch.distributed as dist
+from harness import memory
+from harness.contenders import OURS, PADDED, PLAIN_FSDP, UNCHECKPOINTED, Settings
 from peft import LoraConfig, get_peft_model
-from settings import OURS, PADDED, PLAIN_FSDP, UNCHECKPOINTED, Settings
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from transformers import AutoModelForCausalLM

@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import torch.distributed as dist
-from random_weights import fill_randomly, random_loader
-from shapes import released_config
-from tracing import Event, dry_run, stay_on_flash_2
+from harness.random_weights import fill_randomly, random_loader
+from harness.shapes import released_config
 
+from dry_run.tracing import Event, dry_run, stay_on_flash_2
 from moe_kernels import fused
 from moe_parallel.data.batching.loader import prefetched
 from moe_parallel.distributed.process_group import join_process_group

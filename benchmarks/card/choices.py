@@ -7,10 +7,10 @@ from typing import Any
 from unittest import mock
 
 import torch
-from gpu_kernels import RANKS, SHAPES, TINY_SHAPE, TINY_TOKENS, measure
-from gpu_steps import Report
-from kernel_contenders import make_problem, ours
 
+from card.contenders import make_problem, ours
+from card.kernels import RANKS, SHAPES, TINY_SHAPE, TINY_TOKENS, measure
+from card.steps import Report
 from moe_kernels import Experts, WeightFormat
 from moe_kernels.trials import random_weight
 from moe_parallel.distributed.devices import default_device_type

@@ -10,16 +10,16 @@ from typing import Any
 
 import numpy as np
 import torch
-from gpu_steps import Report, make_config
 from transformers import AutoModelForCausalLM
 
+from card.steps import Report, make_config
 from moe_parallel.distributed.process_group import join_process_group
 from moe_parallel.files.names import METRICS
 from moe_parallel.options.run import Options
 from moe_parallel.train.run import run
 from moe_parallel.verify.run import save_random_model, verify
 
-TESTS = Path(__file__).resolve().parents[1] / "tests"
+TESTS = Path(__file__).resolve().parents[2] / "tests"
 _SECONDS_FOR_A_TEST = 40
 
 

@@ -13,12 +13,11 @@ from pathlib import Path
 from typing import Any, Literal
 from unittest import mock
 
-import loopback
-import memory
 import torch
+from harness import loopback, memory
+from harness.random_weights import fill_randomly, give_routers_distinct_rows, random_loader
+from harness.shapes import MXFP4, released_config
 from peft import LoraConfig, get_peft_model
-from random_weights import fill_randomly, give_routers_distinct_rows, random_loader
-from shapes import MXFP4, released_config
 from torch.profiler import ProfilerActivity
 from transformers import AutoModelForCausalLM
 

@@ -6,8 +6,7 @@ import statistics
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from traced_steps import Case, step_counts
-
+from dry_run.traced_steps import Case, step_counts
 from moe_parallel.planner.gpus import Gpu, find_gpu
 from moe_parallel.planner.timing import (
     RATES,

@@ -1,0 +1,1 @@
+"""The cases that gpu.py measures and checks on one GPU."""

@@ -1,0 +1,1 @@
+"""What several benchmarks share: model sizes, random weights, stand-in collectives and memory readings."""
