@@ -30,6 +30,7 @@ _IMAGES = pa.list_(pa.struct([(name, _OF_AN_IMAGE.get(name, pa.string())) for na
 _COLUMNS = {"input_ids": _TOKENS, "labels": _TOKENS, "targets": pa.int32(), "images": _IMAGES}
 _SCHEMA = pa.schema(_COLUMNS | {"is_text": pa.bool_(), "place": pa.string()})
 _CHECKSUM_BYTES = 16
+TOKENIZING_CODE = Path(__file__).parents[1]  # all of data/
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ def ensure_cached(sources: Sequence[Source], encoder: Encoder, cores: int = 1) -
     """Tokenize the sources unless that has been done, and return the key of their cache."""
     inputs = xxhash.xxh3_128_hexdigest("\0".join([encoder.describe(), *(source.digest for source in sources)]).encode())
     # With this package's own source in the key, no release reads the masks of another.
-    code = [path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))]
+    code = [path.read_bytes() for path in sorted(TOKENIZING_CODE.rglob("*.py"))]
     of_images = [encoder.images.describe(), *(source.name for source in sources)] if encoder.images else []
     settings = [inputs, encoder.describe_rules(), *of_images, *library_versions()]
     key = xxhash.xxh3_128_hexdigest(b"\0".join([*code, *map(os.fsencode, settings)]))

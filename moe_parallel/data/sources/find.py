@@ -25,7 +25,7 @@ from moe_parallel.data.sources.slices import Slice, split_slice
 from moe_parallel.data.sources.text_files import ReadOptions, read_text_file
 from moe_parallel.errors import UsageError, either, first_line, logger
 
-SAMPLE = Path(__file__).with_name("sample.jsonl")
+SAMPLE = Path(__file__).parents[1] / "sample.jsonl"
 TRAINING_SPLITS = ("train",)
 EVALUATION_SPLITS = ("validation", "eval", "test")
 
