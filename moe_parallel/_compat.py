@@ -8,7 +8,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -180,10 +179,22 @@ def overlap_pass() -> Callable[..., Any] | None:
         from torch._inductor.fx_passes.overlap_manual_scheduling import manual_overlap_bucketing
     except ImportError:
         return None
+    if not hasattr(overlap_scheduling, "gather_node_runtime_estimations"):
+        return manual_overlap_bucketing
     # It would time every node, which it can on a GPU alone, and then go by the plan and not by the times.
-    untimed = mock.Mock(return_value=defaultdict(float))
-    patch = mock.patch.object(overlap_scheduling, "gather_node_runtime_estimations", untimed, create=True)
-    return patch(manual_overlap_bucketing)
+    untimed = _replaced(overlap_scheduling, "gather_node_runtime_estimations", lambda *_, **__: defaultdict(float))
+    return untimed(manual_overlap_bucketing)
+
+
+@contextlib.contextmanager
+def _replaced(module: Any, name: str, value: Any) -> Iterator[None]:
+    """Within this context, a library's global has this value. A name that has moved raises an AttributeError."""
+    before = getattr(module, name)
+    setattr(module, name, value)
+    try:
+        yield
+    finally:
+        setattr(module, name, before)
 
 
 def collective_of(node: Any) -> tuple[str, ProcessGroup] | None:
@@ -460,6 +471,8 @@ def set_weights_for_vllm(generation: Any, weights: Callable[[], Iterator[tuple[s
 def merged_weights_for_vllm() -> contextlib.AbstractContextManager[Any]:
     """A `VLLMGeneration` that is made within this context sends merged weights, also to a server that takes adapters.
 
-    From 1.21, TRL would have rank 0 alone save the adapter for it, and a sharded model's save needs all ranks.
+    TRL would have rank 0 alone save the adapter for it, and a sharded model's save needs all ranks.
     """
-    return mock.patch("trl.generation.vllm_generation.select_adapter_sync", return_value=False, create=True)
+    from trl.generation import vllm_generation
+
+    return _replaced(vllm_generation, "select_adapter_sync", lambda *_, **__: False)

@@ -25,6 +25,7 @@ from moe_parallel.lora.token_rows import TOKEN_ROWS, apply_token_rows, checked_i
 from moe_parallel.models.build import materialize, retype
 from moe_parallel.models.layers import find_layers
 from moe_parallel.models.moe.find import require_shardable
+from moe_parallel.models.patching import extend_class
 from moe_parallel.models.wrappers import ADAPTER, Model, adapter_tensors
 from moe_parallel.parallel.activation_checkpoint import apply_ac
 from moe_parallel.pretrained.adapter import without_server_guards
@@ -113,7 +114,7 @@ def add_adapters(
     whole.base_model_name_or_path = adapted.peft_config[ADAPTER].base_model_name_or_path
     whole.modules_to_save = adapted.peft_config[ADAPTER].modules_to_save
     adapted.peft_config[ADAPTER] = model.peft_config[ADAPTER] = whole
-    adapted.__class__ = type(type(adapted).__name__, (_Sharded, type(adapted)), {})
+    extend_class(adapted, _Sharded)
     get_state(model).adapter_seed = torch.initial_seed()
     if not any(parameter.is_meta for name, parameter in model.named_parameters() if ".lora_" not in name):
         init_adapters(adapted, weight.device, everything=True)

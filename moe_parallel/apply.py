@@ -19,7 +19,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
+from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedModel
 
 from moe_parallel import _compat
@@ -45,16 +45,15 @@ from moe_parallel.models.attention.choice import choose_attention
 from moe_parallel.models.build import float32_names, main_dtype, retype
 from moe_parallel.models.fused.norms import fuse_norms
 from moe_parallel.models.fused.rotary import fuse_rotary
-from moe_parallel.models.layers import layer_configs
+from moe_parallel.models.layers import LayerStack, layer_configs
 from moe_parallel.models.moe.find import count_experts, find_experts, require_shardable, unsupported_reason
 from moe_parallel.models.moe.frozen import frozen_weights
 from moe_parallel.models.packing.apply import apply_linear_memory_kernels
-from moe_parallel.models.patching import LayerStack
 from moe_parallel.models.wrappers import Model, adapter_tensors, base_tensors, pretrained_in, unwrap
 from moe_parallel.parallel.activation_checkpoint import apply_ac, mode_of_each_layer
 from moe_parallel.parallel.checks import check_gradient_reduction
 from moe_parallel.parallel.compile import apply_compile
-from moe_parallel.parallel.fsdp import apply_fsdp, keep_unsharded
+from moe_parallel.parallel.fsdp import apply_fsdp, gather_for_generation, keep_unsharded
 from moe_parallel.parallel.group_inputs import require_shared_inputs
 from moe_parallel.parallel.offload import apply_activation_offload
 from moe_parallel.parallel.one_rank import apply_one_rank, needs_fsdp
@@ -131,9 +130,7 @@ def parallelize_model(
         apply_fsdp(model, meshes, splits, compute_dtype, float32_parameters, compiles=bool(config.torch_compile))
     else:
         apply_one_rank(model, meshes, splits, compute_dtype, float32_parameters)
-    if base is not model and hasattr(model, "generate"):
-        # PEFT's, and a user's own, go past the root's forward, which gathers the head.
-        register_fsdp_forward_method(model, "generate")
+    gather_for_generation(model)
     check_gradient_reduction(unwrap(model))
     _apply_to_layers(model, config, plan)
     if "activations" in config.offload:

@@ -13,6 +13,7 @@ from moe_parallel.apply import apply_to_sharded, is_sharded
 from moe_parallel.distributed.layout import Layout
 from moe_parallel.errors import UsageError
 from moe_parallel.integrations.settings import take_settings
+from moe_parallel.models.patching import extend_class
 from moe_parallel.optim.grad_norm import clip_grad_norm_
 from moe_parallel.state import get_state
 
@@ -31,8 +32,7 @@ def prepare_model(accelerator: Accelerator, model: nn.Module) -> Any:
 
 def adapt(accelerator: Accelerator, model: nn.Module) -> None:
     accelerator.layout = get_state(model).layout
-    if not isinstance(accelerator, _Sharded):
-        accelerator.__class__ = type(type(accelerator).__name__, (_Sharded, type(accelerator)), {})
+    extend_class(accelerator, _Sharded)
 
 
 class _Sharded:

@@ -5,23 +5,18 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 
-from moe_parallel.loss.aux_loss import aux_loss_share
+from moe_parallel.loss.routers import RouterLossWeights, add_router_losses
 from moe_parallel.models.wrappers import Model, pretrained_in, unwrap
-
-
-def pooled_aux_loss(base: PreTrainedModel, router_logits: Any, mask: Tensor | None) -> Tensor:
-    """Its mean over the ranks is the loss of one process that has the micro-batches of all."""
-    mask = torch.ones(router_logits[0].shape[:-1]) if mask is None else mask
-    return aux_loss_share(base, router_logits, mask) * dist.get_world_size()
 
 
 @contextlib.contextmanager
 def pooling_aux_loss(model: Model, scale: int) -> Iterator[None]:
-    """The trainer multiplies the model's loss by `scale`, which is meant for the cross-entropy alone."""
+    """Within this context, the model's auxiliary loss is that of all ranks' tokens.
+
+    The trainer multiplies the model's loss by `scale`, which is meant for the cross-entropy alone.
+    """
     base = unwrap(pretrained_in(model))
     noted: list[tuple[Any, Tensor | None]] = []
 
@@ -32,11 +27,14 @@ def pooling_aux_loss(model: Model, scale: int) -> Iterator[None]:
 
     def pool(module: nn.Module, args: Any, output: Any) -> None:
         if noted and getattr(output, "aux_loss", None) is not None:
-            pooled = pooled_aux_loss(base, *noted[-1])
-            if getattr(output, "loss", None) is not None:
-                coefficient = getattr(base.config.get_text_config(), "router_aux_loss_coef", 0.0)
-                output.loss = output.loss + coefficient * (pooled / scale - output.aux_loss)
-            output.aux_loss = pooled
+            weights = RouterLossWeights.in_config(base, micro_batches=scale)
+            has_loss = getattr(output, "loss", None) is not None
+            # The model has added the auxiliary loss of this rank's tokens alone.
+            loss = output.loss - weights.aux_coef * output.aux_loss if has_loss else torch.zeros_like(output.aux_loss)
+            pooled = add_router_losses(loss, base, *noted[-1], weights)
+            output.aux_loss = pooled.aux_loss * scale
+            if has_loss:
+                output.loss = pooled.total
         noted.clear()
 
     with (

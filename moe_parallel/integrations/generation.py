@@ -13,6 +13,7 @@ from moe_parallel.distributed.layout import Layout
 from moe_parallel.distributed.process_group import gather_objects, get_rank
 from moe_parallel.errors import UsageError
 from moe_parallel.export.stream import iter_hf_weights
+from moe_parallel.models.patching import wrap_method
 from moe_parallel.models.wrappers import Model, unwrap
 from moe_parallel.parallel.fsdp import staying_gathered
 from moe_parallel.state import get_state, is_adapted
@@ -39,7 +40,7 @@ def adapt_generation(trainer: Any) -> None:
             "use_vllm."
         )
     if getattr(trainer.args, "ds3_gather_for_generation", True):
-        base.generate = functools.partial(_generate_gathered, model, base.generate)
+        wrap_method(base, "generate", _generate_gathered, model)
     if getattr(trainer, "log_multimodal", False):
         _compat.wrap_scored_generation(trainer, _logging_images_together)
     if vllm := getattr(trainer, "vllm_generation", None):
@@ -58,7 +59,7 @@ def _logging_images_together(trainer: Any, generate: Callable[..., Any], rows: l
     return batch
 
 
-def _generate_gathered(model: Model, generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _generate_gathered(generate: Callable[..., Any], model: Model, *args: Any, **kwargs: Any) -> Any:
     with staying_gathered(model):
         return generate(*args, **kwargs)
 

@@ -14,6 +14,7 @@ from transformers import PreTrainedModel, Trainer
 
 from moe_parallel import _compat
 from moe_parallel.data.examples import IGNORE
+from moe_parallel.loss.routers import RouterLossWeights
 from moe_parallel.models.wrappers import Model, pretrained_in, unwrap
 
 
@@ -63,7 +64,7 @@ def dividing_by_count(model: Model) -> Iterator[None]:
     def rescale(module: nn.Module, args: Any, output: Any) -> None:
         if shares:
             share, aux_loss = shares.pop(), getattr(output, "aux_loss", None)
-            coefficient = getattr(unwrap(model).config.get_text_config(), "router_aux_loss_coef", 0.0)
+            coefficient = RouterLossWeights.in_config(unwrap(model)).aux_coef
             added = 0.0 if aux_loss is None else coefficient * aux_loss
             # With no target the mean is NaN.
             output.loss = (output.loss - added).where(share > 0, 0.0) * share + added

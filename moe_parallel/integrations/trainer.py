@@ -20,7 +20,7 @@ from moe_parallel.config import as_offloads
 from moe_parallel.distributed.layout import Layout
 from moe_parallel.errors import UsageError, warn
 from moe_parallel.integrations.accelerator import adapt
-from moe_parallel.integrations.aux_loss import pooled_aux_loss, pooling_aux_loss
+from moe_parallel.integrations.aux_loss import pooling_aux_loss
 from moe_parallel.integrations.checkpoints import Checkpoints
 from moe_parallel.integrations.generation import adapt_generation, require_generation_works
 from moe_parallel.integrations.models import build_named, require_plain_head, shard_for, shard_frozen
@@ -36,6 +36,7 @@ from moe_parallel.integrations.token_mean import (
 from moe_parallel.loss.causal_lm import normalize_loss
 from moe_parallel.loss.cross_entropy import summed_cross_entropy
 from moe_parallel.loss.head import reduce_at_head
+from moe_parallel.loss.routers import RouterLossWeights, add_router_losses
 from moe_parallel.models.packing.apply import example_starts, packed_attention, packing_unsupported_reason
 from moe_parallel.models.wrappers import Model, pretrained_in, unwrap
 from moe_parallel.optim.adamw_8bit import new_adamw
@@ -273,10 +274,8 @@ class MoETrainer(MoETrainerMixin, Trainer):
             1 if self.args.average_tokens_across_devices else self.accelerator.num_processes
         )
         loss = normalize_loss(summed * ranks, torch.as_tensor(num_items_in_batch))
-        if not balances:
-            return loss
-        coefficient = config.router_aux_loss_coef / aux_divisor
-        return loss + coefficient * pooled_aux_loss(base, router_logits, inputs.get("attention_mask"))
+        weights = RouterLossWeights.in_config(base, micro_batches=aux_divisor)
+        return add_router_losses(loss, base, router_logits, inputs.get("attention_mask"), weights).total
 
 
 def _own_copy(settings: TrainingArguments) -> Any:

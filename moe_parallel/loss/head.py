@@ -107,7 +107,8 @@ def reduce_at_head(
         )
         # Through the head's own call, in case it is an FSDP2 unit of its own.
         with override_attrs({(head, "forward"): lambda hidden: reducer(whole, hidden, targets)}):
-            return head(noted.pop().flatten(0, -2).index_select(0, positions)), output.get("router_logits")
+            value = head(noted.pop().flatten(0, -2).index_select(0, positions))
+        return value, output.get("router_logits") if router_logits else None
 
     with packed_attention(unwrap(model), starts, device) as packing, override_attrs({(head, "forward"): note_input}):
         if forward:

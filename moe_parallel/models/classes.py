@@ -11,7 +11,7 @@ import torch
 from transformers import PretrainedConfig, PreTrainedModel
 
 from moe_parallel.models.build import auto_class, build_empty
-from moe_parallel.models.wrappers import original_class
+from moe_parallel.models.patching import original_class
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,17 @@
 """Finding a model's layers, the units of FSDP2, of recompute and of compilation, and getting between them."""
 
-from typing import Any
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from torch import nn
 from transformers import PretrainedConfig, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from moe_parallel import _compat
+from moe_parallel.errors import UsageError
+from moe_parallel.models.patching import override_attrs
 from moe_parallel.models.wrappers import pretrained_in, unwrap
 
 
@@ -56,3 +61,39 @@ def tower_parameters(model: nn.Module) -> list[nn.Parameter]:
     towers = set(find_towers(model))
     around = [module for module in model.modules() if not towers.isdisjoint(module.modules())] if towers else []
     return [parameter for module in around for parameter in module.parameters(recurse=module in towers)]
+
+
+class LayerStack(NamedTuple):
+    """The module that runs a model's layers, and the name of their list in it."""
+
+    decoder: nn.Module
+    name: str
+
+    @classmethod
+    def of(cls, model: nn.Module, flag: str, allows_towers: bool = False) -> "LayerStack":
+        layers = find_layers(model) if allows_towers or not find_towers(model) else []
+        for decoder in model.modules():
+            for name, child in decoder.named_children():
+                if layers and isinstance(child, nn.ModuleList) and list(child) == layers:
+                    return cls(decoder, name)
+        raise UsageError(f"{flag} needs a text model with one stack of layers, and this is none. Leave it out.")
+
+    @property
+    def layers(self) -> list[nn.Module]:
+        return list(dict(self.decoder.named_children())[self.name].children())
+
+    def through(self, call: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
+        """A context in which the decoder runs `call(number, layer, ...)` in the place of each `layer(...)`."""
+        layers = enumerate(getattr(self.decoder, self.name))
+        return override_attrs({self: [_StandIn(layer, functools.partial(call, n, layer)) for n, layer in layers]})
+
+
+class _StandIn:
+    def __init__(self, layer: Any, call: Callable[..., Any]) -> None:
+        self.layer, self.call = layer, call
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.call(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.layer, name)

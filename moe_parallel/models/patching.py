@@ -1,16 +1,31 @@
-"""Changing what a transformers module does without changing its class or its parameters' names."""
+"""The ways in which we change what a module does, without changing its name or its parameters' names.
+
+A wrapper is a function that takes the wrapped method first. A later wrapper runs around an earlier one. `apply.py`
+lists the wrappers of a layer's forward in their order. From the outside in, a call of `generate` passes:
+
+    parallel/fsdp.py or one_rank.py      the weights are gathered, where PEFT's or the user's wrapper has the method
+    routing/record.py                    within `record_routing`, a beam search is refused
+    integrations/generation.py           under a trainer, the weights stay gathered for the whole generation
+    parallel/activation_checkpoint.py    checkpointing is paused, so that the layers keep their cache
+    parallel/one_rank.py                 on one rank, a model with no such wrapper gets its weights here
+    parallel/group_inputs.py             all ranks generate until the last one has finished
+"""
 
 import contextlib
 import functools
 import types
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, TypeVar
 
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
+from transformers import PreTrainedModel
 
 from moe_parallel.distributed.local_weights import ModuleAttr
-from moe_parallel.errors import UsageError
-from moe_parallel.models.layers import find_layers, find_towers
+
+Record = TypeVar("Record")
+
+_RECORDS = "_moe_parallel_records"
 
 
 @contextlib.contextmanager
@@ -28,15 +43,31 @@ def override_attrs(values: Mapping[ModuleAttr, Any]) -> Iterator[None]:
             module.__dict__[name] = value
 
 
+def wrap_method(owner: Any, name: str, function: Callable[..., Any], *settings: Any) -> None:
+    """Have `owner.name(...)` call `function(method, *settings, ...)`. The method keeps its signature."""
+    owner.__dict__[name] = _wrapped(getattr(owner, name), function, settings)
+
+
+def wrapping_method(
+    owner: Any, name: str, function: Callable[..., Any], *settings: Any
+) -> contextlib.AbstractContextManager[None]:
+    """Return a context within which the method is wrapped as by `wrap_method`."""
+    return override_attrs({(owner, name): _wrapped(getattr(owner, name), function, settings)})
+
+
+def _wrapped(method: Callable[..., Any], function: Callable[..., Any], settings: tuple[Any, ...]) -> Callable[..., Any]:
+    return functools.update_wrapper(functools.partial(function, method, *settings), method, updated=())
+
+
 def wrap_forward(module: nn.Module, function: Callable[..., Any], *settings: Any) -> None:
-    """Have the module call `function(forward, *settings, ...)`. Unlike hooks, this lets layers share a graph."""
+    """Wrap a forward that may be compiled, as `wrap_method` does. Unlike hooks, this lets layers share a graph."""
     module.__dict__["wrapped_forward"] = functools.partial(function, forward_of(module), *settings)
     # The compiler would guard on the identity of any callable but a method.
     module.forward = types.MethodType(_call_wrapped, module)
 
 
 def forward_of(module: nn.Module) -> Callable[..., Any]:
-    """As it is now, whatever wraps it later."""
+    """Return the module's forward as it is now, which later wrappers do not change."""
     return module.__dict__.get("wrapped_forward", module.forward)
 
 
@@ -44,37 +75,35 @@ def _call_wrapped(module: Any, *args: Any, **kwargs: Any) -> Any:
     return module.wrapped_forward(*args, **kwargs)
 
 
-class LayerStack(NamedTuple):
-    """The module that runs a model's layers, and the name of their list in it."""
-
-    decoder: nn.Module
-    name: str
-
-    @classmethod
-    def of(cls, model: nn.Module, flag: str, allows_towers: bool = False) -> "LayerStack":
-        layers = find_layers(model) if allows_towers or not find_towers(model) else []
-        for decoder in model.modules():
-            for name, child in decoder.named_children():
-                if layers and isinstance(child, nn.ModuleList) and list(child) == layers:
-                    return cls(decoder, name)
-        raise UsageError(f"{flag} needs a text model with one stack of layers, and this is none. Leave it out.")
-
-    @property
-    def layers(self) -> list[nn.Module]:
-        return list(dict(self.decoder.named_children())[self.name].children())
-
-    def through(self, call: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
-        """A context in which the decoder runs `call(number, layer, ...)` in the place of each `layer(...)`."""
-        layers = enumerate(getattr(self.decoder, self.name))
-        return override_attrs({self: [_StandIn(layer, functools.partial(call, n, layer)) for n, layer in layers]})
+def extend_class(instance: Any, mixin: type) -> None:
+    """Give one object the methods of `mixin`, in a subclass that has the name of the object's class."""
+    if not isinstance(instance, mixin):
+        instance.__class__ = _with_mixin(mixin, type(instance))  # type: ignore[arg-type]
 
 
-class _StandIn:
-    def __init__(self, layer: Any, call: Callable[..., Any]) -> None:
-        self.layer, self.call = layer, call
+@functools.cache
+def _with_mixin(mixin: type, cls: type) -> type:
+    return type(cls.__name__, (mixin, cls), {"__module__": cls.__module__})
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.call(*args, **kwargs)
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.layer, name)
+@contextlib.contextmanager
+def original_class(model: PreTrainedModel) -> Iterator[None]:
+    """Within this context, the model lacks FSDP2's subclass, since transformers looks its format up by its class."""
+    sharded = type(model)
+    model.__class__ = next(cls for cls in sharded.__mro__ if not issubclass(cls, FSDPModule))
+    try:
+        yield
+    finally:
+        model.__class__ = sharded
+
+
+def attached(module: nn.Module, kind: type[Record]) -> Record:
+    """Return the record of this kind that is attached to the module. The first call attaches an empty one."""
+    records = module.__dict__.setdefault(_RECORDS, {})
+    if kind not in records:
+        records[kind] = kind()
+    return records[kind]
+
+
+def find_attached(module: nn.Module, kind: type[Record]) -> Record | None:
+    return module.__dict__.get(_RECORDS, {}).get(kind)

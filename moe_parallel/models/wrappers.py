@@ -1,13 +1,10 @@
 """Seeing through the wrappers of PEFT, FSDP2 and the compiler, which rename a model's tensors."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 from peft import PeftModel
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedModel
 from transformers.utils import TRANSFORMERS_DYNAMIC_MODULE_NAME
 
@@ -31,17 +28,6 @@ def pretrained_in(model: nn.Module) -> Any:
         return model
     inner = (module for module in model.modules() if isinstance(module, PeftModel | PreTrainedModel))
     return next((module for module in inner if unwrap(module).can_generate()), model)
-
-
-@contextmanager
-def original_class(model: PreTrainedModel) -> Iterator[None]:
-    """FSDP2 gives a module a class of its own, and transformers looks a model's format up by its class."""
-    sharded = type(model)
-    model.__class__ = next(cls for cls in sharded.__mro__ if not issubclass(cls, FSDPModule))
-    try:
-        yield
-    finally:
-        model.__class__ = sharded
 
 
 def without_wrappers(name: str) -> str:

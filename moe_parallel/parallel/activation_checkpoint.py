@@ -25,7 +25,7 @@ from moe_parallel.config import RECOMPUTES_EXPERTS
 from moe_parallel.errors import UsageError, setting, warn
 from moe_parallel.experts.module import sharded_experts
 from moe_parallel.models.layers import find_layers
-from moe_parallel.models.patching import override_attrs
+from moe_parallel.models.patching import override_attrs, wrap_method
 from moe_parallel.parallel import offload
 
 _ROUTING = ("aten::topk", "moe_parallel::plan", "moe_parallel::read_sizes")
@@ -63,11 +63,11 @@ def apply_ac(model: PreTrainedModel, mode: str, layer_modes: Sequence[str] = ())
         elif layer_modes:
             function = functools.partial(checkpoint, use_reentrant=False, context_fn=CONTEXTS[own])
             _compat.set_checkpoint_function(layer, function)
-    if generate := getattr(model, "generate", None):
-        model.__dict__["generate"] = functools.partial(_generate_with_cache, model, generate)
+    if hasattr(model, "generate"):
+        wrap_method(model, "generate", _generate_with_cache, model)
 
 
-def _generate_with_cache(model: nn.Module, generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _generate_with_cache(generate: Callable[..., Any], model: nn.Module, *args: Any, **kwargs: Any) -> Any:
     """In training mode, transformers 5.17 drops a checkpointed layer's cache, and still gives it only the new token."""
     checkpointed = [module for module in model.modules() if getattr(module, "gradient_checkpointing", False)]
     with override_attrs({(module, "gradient_checkpointing"): False for module in checkpointed}):

@@ -25,7 +25,7 @@ from moe_parallel.experts.module import LOAD, prescaled_owners, sharded_experts
 from moe_parallel.models.attention.packed import PackedMask
 from moe_parallel.models.boundaries import Boundaries
 from moe_parallel.models.layers import find_layers
-from moe_parallel.models.patching import override_attrs, wrap_forward
+from moe_parallel.models.patching import extend_class, override_attrs, wrap_forward
 from moe_parallel.models.wrappers import ADAPTER
 from moe_parallel.parallel.activation_checkpoint import CONTEXTS, mode_of_each_layer, set_expert_recompute
 from moe_parallel.parallel.compile_check import mismatch_with_eager
@@ -119,7 +119,7 @@ class Compiler:
         set_expert_recompute(ac_modes)
         for module in model.modules():
             if type(module) is ParamWrapper:
-                module.__class__ = _TraceableParamWrapper
+                extend_class(module, _TraceableParamWrapper)
         # Each model gets a code object of its own, so that one's graphs do not count against another's limit.
         own = types.FunctionType(function.__code__.replace(), function.__globals__, None, function.__defaults__)
         backend = config.compile_backend or DEFAULT_BACKEND

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed import DeviceMesh
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from transformers import PreTrainedModel
 
@@ -20,6 +20,7 @@ from moe_parallel.distributed.meshes import Meshes
 from moe_parallel.distributed.shards import local, place
 from moe_parallel.models.layers import find_layers, find_towers
 from moe_parallel.models.patching import override_attrs, wrap_forward
+from moe_parallel.models.wrappers import pretrained_in, unwrap
 from moe_parallel.parallel.placement import Splits, fsdp_can_shard, replace_parameters, warn_of_whole_replicas
 from moe_parallel.parallel.replicas import overlap_replica_reductions
 from moe_parallel.state import get_state
@@ -246,3 +247,9 @@ def separate_embedding(model: PreTrainedModel) -> nn.Module | None:
         return None
     embedding = model.get_input_embeddings()
     return embedding if set(embedding.parameters()).isdisjoint(head.parameters()) else None
+
+
+def gather_for_generation(model: nn.Module) -> None:
+    """Gather the root's weights in the `generate` of PEFT's or a user's wrapper, which skips the root's forward."""
+    if unwrap(pretrained_in(model)) is not model and hasattr(model, "generate"):
+        register_fsdp_forward_method(model, "generate")

@@ -1,6 +1,5 @@
 """What ranks must do alike: generate until the last has finished, and give a tensor or context group one batch."""
 
-import functools
 from typing import Any
 
 import torch
@@ -13,12 +12,13 @@ from moe_parallel.distributed.layout import Layout
 from moe_parallel.distributed.process_group import gather_objects
 from moe_parallel.errors import UsageError
 from moe_parallel.models.layers import find_towers
+from moe_parallel.models.patching import wrap_method
 
 
 def require_shared_inputs(model: PreTrainedModel, layout: Layout) -> None:
     """`model` is the transformers model."""
     if dist.get_world_size() > 1 and hasattr(model, "generate"):
-        model.generate = functools.partial(_generate, model, model.generate, layout)
+        wrap_method(model, "generate", _generate, model, layout)
     if layout.tensor * layout.context > 1:
 
         def check(module: Any, args: Any) -> None:
@@ -29,7 +29,7 @@ def require_shared_inputs(model: PreTrainedModel, layout: Layout) -> None:
         handle = model.get_input_embeddings().register_forward_pre_hook(check)
 
 
-def _generate(model: PreTrainedModel, generate: Any, layout: Layout, *args: Any, **kwargs: Any) -> Any:
+def _generate(generate: Any, model: PreTrainedModel, layout: Layout, *args: Any, **kwargs: Any) -> Any:
     """A rank that has finished must still serve its experts and its shards to the others."""
     kwargs["synced_gpus"], sharing = True, layout.tensor * layout.context
     if find_towers(model) and isinstance(model, FSDPModule):

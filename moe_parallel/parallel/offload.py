@@ -16,7 +16,8 @@ from torch import Tensor, nn
 from moe_parallel.distributed.devices import free_memory
 from moe_parallel.distributed.shards import local
 from moe_parallel.errors import UsageError, setting
-from moe_parallel.models.patching import LayerStack, wrap_forward
+from moe_parallel.models.layers import LayerStack
+from moe_parallel.models.patching import wrap_forward
 
 LEAST_BYTES = 2**16  # of a storage that is worth a copy
 _SPARE_HOST_BYTES = 2**29

@@ -5,7 +5,7 @@ in their place. Only adapters and weights that train in fp32 are cast.
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +19,7 @@ from moe_parallel import _compat
 from moe_parallel.distributed.local_weights import ModuleAttr, distributed_parameters
 from moe_parallel.distributed.meshes import Meshes
 from moe_parallel.models.layers import find_layers
-from moe_parallel.models.patching import override_attrs
+from moe_parallel.models.patching import override_attrs, wrap_method
 from moe_parallel.models.wrappers import base_tensors, pretrained_in, unwrap
 from moe_parallel.parallel.fsdp import separate_embedding
 from moe_parallel.parallel.placement import Splits
@@ -53,8 +53,8 @@ def apply_one_rank(
     # PEFT's forward goes past the hooks of the model in it, and a `generate` past its own model's.
     for module in dict.fromkeys([model, unwrap(pretrained_in(model))]):
         root.hook(module)
-    if generate := getattr(model, "generate", None):
-        model.__dict__["generate"] = root.in_use()(generate)
+    if hasattr(model, "generate"):
+        wrap_method(model, "generate", root.generate)
     # It manages no parameter. It moves and casts the inputs, and gives the model the methods of an FSDPModule.
     policy = MixedPrecisionPolicy(compute_dtype)
     fully_shard(model, mesh=meshes.dense, mp_policy=policy, ignored_params=set(model.parameters()))
@@ -77,11 +77,10 @@ class _Unit:
         module.register_forward_pre_hook(self._enter)
         module.register_forward_hook(self._leave, always_call=True)
 
-    @contextlib.contextmanager
-    def in_use(self) -> Iterator[None]:
+    def generate(self, generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._enter(None, ())
         try:
-            yield
+            return generate(*args, **kwargs)
         finally:
             self._leave(None, None, None)
 

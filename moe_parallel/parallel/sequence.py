@@ -23,10 +23,10 @@ from moe_parallel.distributed.meshes import Meshes
 from moe_parallel.errors import UsageError, setting
 from moe_parallel.models.attention.packed import PackedMask, padded_cu_seqlens, wrap_attention
 from moe_parallel.models.boundaries import pad_cu_seqlens
-from moe_parallel.models.layers import find_layers
+from moe_parallel.models.layers import LayerStack, find_layers
 from moe_parallel.models.moe.structure import find_attention
 from moe_parallel.models.packing.apply import findings_of
-from moe_parallel.models.patching import LayerStack, wrap_forward
+from moe_parallel.models.patching import wrap_forward
 from moe_parallel.models.recurrent.ops import SequenceOps
 from moe_parallel.parallel.context import (
     ShardedSequenceOps,

@@ -26,7 +26,8 @@ from moe_kernels import WeightFormat
 from moe_parallel.distributed.agreement import require_same
 from moe_parallel.errors import UsageError, first_line, logger, setting, settings
 from moe_parallel.files.model_folder import TEMPLATE_FOLDER, TOKENIZER_FILES
-from moe_parallel.models.wrappers import is_remote, original_class
+from moe_parallel.models.patching import original_class
+from moe_parallel.models.wrappers import is_remote
 from moe_parallel.pretrained.quantized.config import stated_format
 
 

@@ -27,7 +27,7 @@ from transformers.core_model_loading import (
 
 from moe_parallel.distributed.shards import Box
 from moe_parallel.errors import UsageError, first_line, some
-from moe_parallel.models.wrappers import original_class
+from moe_parallel.models.patching import original_class
 
 Shape = tuple[int, ...]
 

@@ -1,7 +1,6 @@
 """Recording the experts that a forward or a generation chooses."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,7 +11,7 @@ from transformers import GenerationConfig, GenerationMixin
 from moe_parallel.errors import UsageError
 from moe_parallel.experts.module import ShardedExperts
 from moe_parallel.models.moe.find import find_experts
-from moe_parallel.models.patching import override_attrs
+from moe_parallel.models.patching import wrapping_method
 from moe_parallel.models.wrappers import pretrained_in, unwrap
 from moe_parallel.parallel.sequence import all_tokens
 from moe_parallel.routing.calls import Call, find_backbone
@@ -65,9 +64,9 @@ def record_routing(model: nn.Module) -> Iterator[Recording]:
         recording.add(call, choices if call.is_whole else all_tokens(meshes, choices, length))
 
     base = unwrap(pretrained_in(model))
-    guards = {}
+    without_beams: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
     if isinstance(base, GenerationMixin):
-        guards[base, "generate"] = functools.partial(_generate_without_beams, base.generation_config, base.generate)
+        without_beams = wrapping_method(base, "generate", _generate_without_beams, base.generation_config)
     before = [layer.notes_choices for layer in layers]
     for layer in layers:
         layer.notes_choices = True
@@ -75,7 +74,7 @@ def record_routing(model: nn.Module) -> Iterator[Recording]:
         with (
             backbone.register_forward_pre_hook(lambda *call: calls.append(Call.of(*call)), with_kwargs=True),
             backbone.register_forward_hook(note),
-            override_attrs(guards),
+            without_beams,
         ):
             yield recording
     finally:
@@ -84,8 +83,8 @@ def record_routing(model: nn.Module) -> Iterator[Recording]:
 
 
 def _generate_without_beams(
-    defaults: GenerationConfig,
     generate: Callable[..., Any],
+    defaults: GenerationConfig,
     inputs: Tensor | None = None,
     generation_config: GenerationConfig | None = None,
     *args: Any,

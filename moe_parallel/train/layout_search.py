@@ -12,9 +12,9 @@ from moe_parallel.apply import model_sizes, settle_dtypes
 from moe_parallel.distributed.layout import DEGREES, SWITCHES, Layout, possible_layouts
 from moe_parallel.errors import UsageError, either
 from moe_parallel.experts.storage import check_storage
+from moe_parallel.models.layers import LayerStack
 from moe_parallel.models.moe.find import find_experts, require_shardable, unsupported_reason
 from moe_parallel.models.packing.apply import packing_unsupported_reason
-from moe_parallel.models.patching import LayerStack
 from moe_parallel.models.wrappers import unwrap
 from moe_parallel.options.parallel import layout_of, parallel_config
 from moe_parallel.options.run import Options

@@ -11,10 +11,10 @@ from torch.profiler import record_function
 
 from moe_parallel.data.batching.loader import Step
 from moe_parallel.errors import UsageError
-from moe_parallel.loss.aux_loss import aux_loss_share, summed_z_loss
 from moe_parallel.loss.causal_lm import model_inputs, normalize_loss
 from moe_parallel.loss.cross_entropy import summed_cross_entropy
 from moe_parallel.loss.head import reduce_at_head
+from moe_parallel.loss.routers import RouterLossWeights, add_router_losses
 from moe_parallel.models.wrappers import Model
 from moe_parallel.parallel.fsdp import keeping_frozen_weights, no_replica_sync, no_sync
 from moe_parallel.state import get_state
@@ -38,6 +38,9 @@ def accumulate_gradients(
     accumulating = no_sync if has_room else no_replica_sync
     finishing = keeping_frozen_weights if has_room else contextlib.nullcontext
     num_tokens = _count_tokens(step, get_state(model).device) if z_coef else 0
+    weights = RouterLossWeights(
+        aux_coef=aux_coef or None, z_coef=z_coef, micro_batches=len(step.batches), num_tokens=num_tokens
+    )
     for batch in step.batches:
         with finishing(model) if batch is step.batches[-1] else accumulating(model):
             with record_function("forward"):
@@ -50,14 +53,8 @@ def accumulate_gradients(
                         "This model does not return its router logits. Leave out --router_aux_loss_coef and "
                         "--router_z_loss_coef."
                     )
-                loss = total = normalize_loss(reduced.value, step.num_targets)
-                aux_loss = z_loss = torch.zeros_like(loss)
-                if aux_coef:
-                    aux_loss = aux_loss_share(model, reduced.router_logits, mask) / len(step.batches)
-                    total = total + aux_coef * aux_loss
-                if z_coef:
-                    z_loss = normalize_loss(summed_z_loss(reduced.router_logits, mask), num_tokens)
-                    total = total + z_coef * z_loss
+                loss = normalize_loss(reduced.value, step.num_targets)
+                total, aux_loss, z_loss = add_router_losses(loss, model, reduced.router_logits, mask, weights)
                 if after_forward:
                     after_forward(mask)
             with record_function("backward"):

@@ -23,7 +23,7 @@ from transformers import (
 
 from moe_parallel import Layout, integrations, load_model
 from moe_parallel.integrations.aux_loss import pooled_aux_loss
-from moe_parallel.loss.aux_loss import load_balancing_loss_share
+from moe_parallel.loss.routers import load_balancing_loss_share
 from moe_parallel.models.moe.find import find_experts, unsupported_reason
 from moe_parallel.models.shrink import FEW_HEADS_AND_EXPERTS, shrunk
 from moe_parallel.pretrained.build import build_model

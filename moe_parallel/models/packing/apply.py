@@ -22,12 +22,12 @@ from moe_parallel.models.attention.packed import (
     wrap_attention,
 )
 from moe_parallel.models.boundaries import cu_seqlens_of
-from moe_parallel.models.layers import find_layers
+from moe_parallel.models.layers import LayerStack, find_layers
 from moe_parallel.models.moe.structure import is_selector
 from moe_parallel.models.packing.adaptive_rope import scale_rope_by_example
 from moe_parallel.models.packing.decoder_call import call_decoder, unpackable
 from moe_parallel.models.packing.probe import Findings, probe
-from moe_parallel.models.patching import LayerStack, wrap_forward
+from moe_parallel.models.patching import wrap_forward
 from moe_parallel.models.recurrent.blocks import blocks_on_our_ops, find_recurrent, wrap_recurrent
 from moe_parallel.models.recurrent.self_check import choose_fast_kernels
 from moe_parallel.models.recurrent.sizes import BlockSizes, sizes_of

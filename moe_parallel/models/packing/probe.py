@@ -24,11 +24,10 @@ from moe_parallel import _compat
 from moe_parallel.errors import first_line
 from moe_parallel.models.attention.packed import attention_of, has_only_eager, using_cu_seqlens, wrap_attention
 from moe_parallel.models.boundaries import KEYWORD, Boundaries, cu_seqlens_of
-from moe_parallel.models.layers import find_layers
-from moe_parallel.models.patching import LayerStack, override_attrs
+from moe_parallel.models.layers import LayerStack, find_layers
+from moe_parallel.models.patching import original_class, override_attrs
 from moe_parallel.models.recurrent.blocks import blocks_on_our_ops, find_recurrent, wrap_recurrent
 from moe_parallel.models.shrink import FEW_HEADS_AND_EXPERTS, layers_with_every_kind, shrunk
-from moe_parallel.models.wrappers import original_class
 
 # One is longer than the copy's windows and chunks, and one shorter than a convolution. No other size is one of these.
 _LENGTHS = (7, 19, 3)

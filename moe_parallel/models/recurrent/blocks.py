@@ -21,7 +21,7 @@ from moe_parallel.models.boundaries import KEYWORD, Boundaries
 from moe_parallel.models.layers import find_layers
 from moe_parallel.models.moe.find import find_experts
 from moe_parallel.models.moe.structure import find_attention, is_attention, is_selector
-from moe_parallel.models.patching import wrap_forward
+from moe_parallel.models.patching import extend_class, wrap_forward
 from moe_parallel.models.recurrent.ops import SequenceOps
 from moe_parallel.models.recurrent.substitutes import forward_on_our_ops
 
@@ -80,12 +80,12 @@ def wrap_recurrent(model: nn.Module, uses_our_ops: bool, fast: tuple[str, ...] =
             else:
                 wrap_forward(block, _example_by_example, call)
         layer_class: Any = type(layer)
-        layer.__class__ = _taking_boundaries(layer_class)
+        extend_class(layer, _taking_boundaries(layer_class))
 
 
 @functools.cache
-def _taking_boundaries(layer_class: type[nn.Module]) -> type[nn.Module]:
-    """A subclass, since transformers checkpoints a class's forward: a wrapper of the layer would miss the recompute."""
+def _taking_boundaries(layer_class: type[nn.Module]) -> type:
+    """Return a mixin. transformers checkpoints a class's forward, so `wrap_forward` would miss the recompute."""
     own = layer_class.forward
 
     @functools.wraps(own)
@@ -95,7 +95,7 @@ def _taking_boundaries(layer_class: type[nn.Module]) -> type[nn.Module]:
         self.layer_call.boundaries = None
         return out
 
-    return type(layer_class.__name__, (layer_class,), {"forward": forward, "__module__": layer_class.__module__})
+    return type("TakingBoundaries", (layer_class,), {"forward": forward})
 
 
 def _on_our_ops(

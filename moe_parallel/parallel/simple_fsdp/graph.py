@@ -17,7 +17,8 @@ from moe_parallel import _compat
 from moe_parallel.config import ParallelConfig
 from moe_parallel.distributed.local_weights import LocalWeight, distributed_parameters
 from moe_parallel.errors import UsageError, setting, warn
-from moe_parallel.models.patching import LayerStack, override_attrs, wrap_forward
+from moe_parallel.models.layers import LayerStack
+from moe_parallel.models.patching import override_attrs, wrap_forward
 from moe_parallel.models.wrappers import pretrained_in, unwrap
 from moe_parallel.parallel.compile import Compiler, mark_lengths_dynamic, run_layer
 from moe_parallel.parallel.graph_pass import in_layer
