@@ -37,7 +37,8 @@ from moe_parallel.loss.causal_lm import normalize_loss
 from moe_parallel.loss.cross_entropy import summed_cross_entropy
 from moe_parallel.loss.head import reduce_at_head
 from moe_parallel.loss.routers import RouterLossWeights, add_router_losses
-from moe_parallel.models.packing.apply import example_starts, packed_attention, packing_unsupported_reason
+from moe_parallel.models.packed_batch import PackedBatch
+from moe_parallel.models.packing.apply import packed_attention, packing_unsupported_reason
 from moe_parallel.models.wrappers import Model, pretrained_in, unwrap
 from moe_parallel.optim.adamw_8bit import new_adamw
 from moe_parallel.optim.grad_norm import clip_grad_norm_
@@ -219,15 +220,12 @@ class MoETrainerMixin(Checkpoints):
     ) -> Any:
         """The parent's, with no square mask over a packed sequence, and the auxiliary loss of all ranks' tokens."""
         base = unwrap(model)
-        packed = "attention_mask" not in inputs and "labels" in inputs and base is unwrap(pretrained_in(model))
-        starts = (
-            example_starts(inputs)
-            if packed and "position_ids" in inputs and not packing_unsupported_reason(base)
-            else None
-        )
+        is_whole = base is unwrap(pretrained_in(model))
+        is_packed = is_whole and "attention_mask" not in inputs and {"labels", "position_ids"} <= inputs.keys()
+        packed = PackedBatch.of_labelled(inputs) if is_packed and not packing_unsupported_reason(base) else None
         averages = self.args.average_tokens_across_devices and num_items_in_batch is not None
         scale = self.accelerator.num_processes if averages else 1
-        with packed_attention(base, starts, self.args.device) as packing, pooling_aux_loss(model, scale * aux_divisor):
+        with packed_attention(base, packed, self.args.device) as packing, pooling_aux_loss(model, scale * aux_divisor):
             inputs = {**inputs, **{name: value for name, value in packing.items() if value is not None}}
             return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)  # type: ignore[misc]
 

@@ -18,7 +18,8 @@ from moe_parallel.distributed.collectives import local_chunk
 from moe_parallel.distributed.layout import target_share
 from moe_parallel.errors import UsageError
 from moe_parallel.loss.logit_transform import LogitTransform, fit_transform, probe_logits
-from moe_parallel.models.packing.apply import example_starts, packed_attention
+from moe_parallel.models.packed_batch import PackedBatch
+from moe_parallel.models.packing.apply import packed_attention
 from moe_parallel.models.patching import override_attrs
 from moe_parallel.models.vocabulary import without_token_rows
 from moe_parallel.models.wrappers import Model, unwrap
@@ -75,9 +76,9 @@ def reduce_at_head(
     state, head = get_state(model), model.get_output_embeddings()
     weight = without_token_rows(head).weight
     device, vocab_size = state.device if state.meshes else weight.device, len(weight)
-    labels, starts = batch["labels"], example_starts(batch)
-    if starts is not None:
-        labels = labels.masked_fill(starts.to(labels.device), IGNORE)
+    labels, packed = batch["labels"], PackedBatch.of_labelled(batch)
+    if packed is not None:
+        labels = labels.masked_fill(packed.starts.to(labels.device), IGNORE)
     shifted = F.pad(labels[..., 1:], (0, 1), value=IGNORE).flatten()
     positions, count = _local_targets(state, (shifted != IGNORE).nonzero()[:, 0])
     num_targets = shifted.new_full((), count, device=device)
@@ -110,7 +111,7 @@ def reduce_at_head(
             value = head(noted.pop().flatten(0, -2).index_select(0, positions))
         return value, output.get("router_logits") if router_logits else None
 
-    with packed_attention(unwrap(model), starts, device) as packing, override_attrs({(head, "forward"): note_input}):
+    with packed_attention(unwrap(model), packed, device) as packing, override_attrs({(head, "forward"): note_input}):
         if forward:
             value, logits = reduce(model, (), forward(**inputs | packing))
         else:

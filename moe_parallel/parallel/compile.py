@@ -23,8 +23,8 @@ from moe_parallel.distributed.process_group import gather_objects
 from moe_parallel.errors import UsageError, first_line, setting, warn
 from moe_parallel.experts.module import LOAD, prescaled_owners, sharded_experts
 from moe_parallel.models.attention.packed import PackedMask
-from moe_parallel.models.boundaries import Boundaries
 from moe_parallel.models.layers import find_layers
+from moe_parallel.models.packed_batch import Boundaries
 from moe_parallel.models.patching import extend_class, override_attrs, wrap_forward
 from moe_parallel.models.wrappers import ADAPTER
 from moe_parallel.parallel.activation_checkpoint import CONTEXTS, mode_of_each_layer, set_expert_recompute

@@ -21,10 +21,10 @@ from transformers import PreTrainedModel
 from moe_parallel.distributed.collectives import all_gather, local_chunk, pad_to
 from moe_parallel.distributed.meshes import Meshes
 from moe_parallel.errors import UsageError, setting
-from moe_parallel.models.attention.packed import PackedMask, padded_cu_seqlens, wrap_attention
-from moe_parallel.models.boundaries import pad_cu_seqlens
+from moe_parallel.models.attention.packed import PackedMask, wrap_attention
 from moe_parallel.models.layers import LayerStack, find_layers
 from moe_parallel.models.moe.structure import find_attention
+from moe_parallel.models.packed_batch import current_packed_batch, running_packed
 from moe_parallel.models.packing.apply import findings_of
 from moe_parallel.models.patching import wrap_forward
 from moe_parallel.models.recurrent.ops import SequenceOps
@@ -175,7 +175,8 @@ def _run_decoder(
             sequences = all_gather(sequences, 1, group)
         return sequences[:, :length].flatten(0, 1) if part.ndim == 2 else sequences[:, :length]
 
-    with padded_cu_seqlens(length, extra), stack.through(call):
+    packed = current_packed_batch()
+    with running_packed(packed and packed.padded(extra)), stack.through(call):
         output = forward(**_padded(kwargs, batch, length, extra) | {"use_cache": False, "return_dict": True})
     for name, value in list(output.items()):
         if name not in ("last_hidden_state", "hidden_states", "router_logits"):
@@ -201,7 +202,7 @@ def _padded(inputs: dict[str, Any], batch: int, length: int, extra: int) -> dict
         elif name == "position_ids":
             padded[name] = torch.cat([value, value[..., -1:] + torch.arange(1, extra + 1, device=value.device)], -1)
         elif name.startswith("cu_seq_lens_"):
-            padded[name] = pad_cu_seqlens(value, length, extra)
+            padded[name] = value + value // length * extra
         elif name.startswith("max_length_"):
             padded[name] = value + extra
     return padded

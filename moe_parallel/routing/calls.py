@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from moe_parallel.errors import UsageError
-from moe_parallel.models.attention.packed import current_cu_seqlens
 from moe_parallel.models.layers import find_layers
 from moe_parallel.models.moe.find import find_experts
+from moe_parallel.models.packed_batch import PackedBatch, current_packed_batch
 from moe_parallel.models.wrappers import pretrained_in, unwrap
 from moe_parallel.parallel.sequence import generates
 
@@ -38,13 +38,10 @@ class Call:
             raise UsageError(
                 "Router replay cannot tell the padding from this mask. Use a 2-D one, and a dynamic cache."
             )
-        starts = torch.zeros(shape, dtype=torch.bool)
-        if (cu_seqlens := current_cu_seqlens()) is not None:
-            starts.view(-1)[cu_seqlens[:-1].long()] = True
-        elif mask is None and positions is not None and positions.ndim == 2:  # as transformers finds packed examples
-            starts[:, 1:] = positions.cpu().expand(shape).diff() != 1
-        starts[:, 0] = True
-        example = starts.flatten().cumsum(0) - 1
+        # As in transformers, only the positions tell the examples apart, and only with no mask.
+        said = {"position_ids": positions, "attention_mask": mask}
+        packed = current_packed_batch() or PackedBatch.of_decoder_inputs(said, shape, at_gaps=True)
+        example = (packed or PackedBatch.unpacked(shape)).example_numbers.flatten()
         lengths = torch.bincount(example[is_real.flatten()], minlength=int(example[-1]) + 1).tolist()
         return cls(is_real=is_real, lengths=lengths, input_ids=ids, is_whole=generates(inputs), continues=continues)
 

@@ -22,8 +22,7 @@ from transformers import (
 )
 
 from moe_parallel import Layout, integrations, load_model
-from moe_parallel.integrations.aux_loss import pooled_aux_loss
-from moe_parallel.loss.routers import load_balancing_loss_share
+from moe_parallel.loss.routers import RouterLossWeights, add_router_losses, load_balancing_loss_share
 from moe_parallel.models.moe.find import find_experts, unsupported_reason
 from moe_parallel.models.shrink import FEW_HEADS_AND_EXPERTS, shrunk
 from moe_parallel.pretrained.build import build_model
@@ -148,9 +147,10 @@ def aux_losses(name):
     returned = model(torch.tensor([[3, 4, 5]]), output_router_logits=True).router_logits[0]
     torch.testing.assert_close(returned.sum(-1), torch.ones_like(returned.sum(-1)))
     top_k = model.config.get_text_config().top_k_experts
-    return pooled_aux_loss(model, [logits[0].softmax(-1)], None), load_balancing_loss_share(
-        logits, torch.ones(5), top_k
-    )
+    weights = RouterLossWeights.in_config(model)
+    return add_router_losses(
+        torch.zeros(()), model, [logits[0].softmax(-1)], None, weights
+    ).aux_loss, load_balancing_loss_share(logits, torch.ones(5), top_k)
 
 
 @needs_router_outputs

@@ -16,6 +16,7 @@ from moe_parallel import MoeParallelWarning, UsageError, _compat, causal_lm_loss
 from moe_parallel.data.batching.loader import collate, flatten
 from moe_parallel.data.examples import Example
 from moe_parallel.models.build import truncate
+from moe_parallel.models.packed_batch import PackedBatch
 from moe_parallel.models.packing import apply as packing
 from moe_parallel.models.packing import probe
 from moe_parallel.models.recurrent import scan
@@ -244,8 +245,7 @@ def test_a_model_generates_as_before(name):
 def test_flash_attention_is_told_the_edges():
     model = build("mixtral")
     _compat.set_attention_implementation(model.config, "flash_attention_2")
-    starts = torch.tensor([[True, False, True, False, False]])
-    with packing.packed_attention(model, starts, torch.device("cpu")) as inputs:
+    with packing.packed_attention(model, PackedBatch.of_lengths([2, 3]), torch.device("cpu")) as inputs:
         assert inputs["attention_mask"] is None
         assert (inputs["cu_seq_lens_k"].tolist(), inputs["max_length_q"]) == ([0, 2, 5], 3)
 
@@ -302,7 +302,7 @@ def test_every_family_that_is_allowed_to_pack_keeps_its_examples_apart():
             alone = torch.cat([model(torch.tensor(e.input_ids)[None], use_cache=False).logits for e in EXAMPLES], 1)
         except Exception:
             continue
-        with packing.packed_attention(model, packing.example_starts(batch), torch.device("cpu")) as inputs:
+        with packing.packed_attention(model, PackedBatch.of_labelled(batch), torch.device("cpu")) as inputs:
             logits = model(batch["input_ids"], position_ids=batch["position_ids"], use_cache=False, **inputs).logits
         assert (logits - alone).norm() < 1e-4 * alone.norm(), family
         checked += 1

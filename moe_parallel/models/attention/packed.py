@@ -7,17 +7,14 @@ A family with sinks or a soft cap has only eager attention, which keeps a probab
 kernels have been found to give its values, they take its place, for a padded batch too.
 """
 
-import contextlib
 import functools
 import itertools
 import sys
-from collections.abc import Callable, Iterator
-from contextvars import ContextVar
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
@@ -25,8 +22,8 @@ from moe_parallel import _compat
 from moe_parallel.errors import UsageError
 from moe_parallel.models.attention import blockwise as blockwise_attention
 from moe_parallel.models.attention.varlen import op as varlen
-from moe_parallel.models.boundaries import cu_seqlens_of, pad_cu_seqlens
 from moe_parallel.models.moe import llama4
+from moe_parallel.models.packed_batch import PackedBatch, current_packed_batch
 from moe_parallel.models.vision import images_see_ahead
 
 _PREFIX = "moe_parallel_"
@@ -34,7 +31,6 @@ _REPLACING_EAGER = "varlen"  # our kernels in the place of eager attention
 _WRAPPED = {"sdpa": "sdpa", "eager": "eager", _REPLACING_EAGER: "eager"}  # what each of our attentions wraps
 _QUERY_BLOCK = 1024
 
-_cu_seqlens: ContextVar[Tensor | None] = ContextVar("cu_seqlens", default=None)
 _ATTENTIONS, _MASKS = AttentionInterface(), AttentionMaskInterface()
 
 
@@ -91,30 +87,11 @@ def has_only_eager(model: PreTrainedModel) -> bool:
     return attention_of(model) == "eager" and (bool(is_capped) or not _compat.supports_sdpa(model))
 
 
-def padded_cu_seqlens(length: int, extra: int) -> contextlib.AbstractContextManager[None]:
-    """A context in which each packed sequence of `length` tokens has `extra` more in its last example."""
-    cu_seqlens = _cu_seqlens.get()
-    return using_cu_seqlens(None if cu_seqlens is None else pad_cu_seqlens(cu_seqlens, length, extra))
-
-
-@contextlib.contextmanager
-def using_cu_seqlens(cu_seqlens: Tensor | None) -> Iterator[None]:
-    token = _cu_seqlens.set(cu_seqlens)
-    try:
-        yield
-    finally:
-        _cu_seqlens.reset(token)
-
-
-def current_cu_seqlens() -> Tensor | None:
-    return _cu_seqlens.get()
-
-
 def _mask(name: str, **settings: Any) -> Any:
-    wrapped, cu_seqlens = _WRAPPED[name], _cu_seqlens.get()
-    if cu_seqlens is None and name == _REPLACING_EAGER:
-        cu_seqlens = _cu_seqlens_of_padded(settings)
-    if cu_seqlens is None:
+    wrapped, packed = _WRAPPED[name], current_packed_batch()
+    if packed is None and name == _REPLACING_EAGER:
+        packed = _as_packed(settings)
+    if packed is None:
         # Gemma 4 drops queries before its last layers. It keeps them for want of a mask only under the name "sdpa".
         if getattr(settings.get("config"), "num_kv_shared_layers", 0):
             settings["allow_is_causal_skip"] = False
@@ -122,7 +99,7 @@ def _mask(name: str, **settings: Any) -> Any:
     is_causal = bool(settings.get("allow_is_causal_skip"))
     if not (is_causal or images_see_ahead(settings["config"])):
         raise UsageError("This model's mask is not plainly causal, so it cannot take a packed batch. Pad the examples.")
-    window = settings.get("local_size")
+    cu_seqlens, window = packed.cu_seqlens, settings.get("local_size")
     if window and window == getattr(settings["config"], "attention_chunk_size", None):
         ends = cu_seqlens.tolist()
         starts = [start for example in itertools.pairwise(ends) for start in range(*example, window)]
@@ -138,18 +115,14 @@ def _mask(name: str, **settings: Any) -> Any:
     )
 
 
-def _cu_seqlens_of_padded(settings: dict[str, Any]) -> Tensor | None:
-    """Padding before a sequence becomes an example of its own. None if only a square mask will do."""
+def _as_packed(settings: dict[str, Any]) -> PackedBatch | None:
+    """Return a padded batch as a packed one, or None if it needs a T x T mask."""
     mask, length = settings.get("attention_mask"), settings["kv_length"]
     is_causal = settings.get("allow_is_causal_skip") and settings.get("q_length") == length > 1
     if not is_causal or "attentions" in (_compat.OUTPUT_COLLECTOR.get() or {}):
         return None
-    mask = torch.ones(settings["batch_size"], length, device="cpu") if mask is None else mask.cpu()
-    starts = F.pad(mask.int(), (1, 0)).diff() == 1
-    if mask.shape[1] != length or (starts.sum(1) > 1).any():
-        return None
-    starts[:, 0] = True
-    return cu_seqlens_of(starts)
+    mask = torch.ones(settings["batch_size"], length, device="cpu") if mask is None else mask
+    return PackedBatch.of_padded(mask) if mask.shape[1] == length else None
 
 
 def query_blocks(length: int, window: int | None) -> list[tuple[range, range]]:

@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from moe_parallel.models.attention.packed import current_cu_seqlens
-from moe_parallel.models.packing.decoder_call import as_keywords, has_cache, starts_in, tokens_in
+from moe_parallel.models.packed_batch import PackedBatch, current_packed_batch
+from moe_parallel.models.packing.decoder_call import as_keywords, has_cache, tokens_in
 from moe_parallel.models.patching import wrap_forward
 
 
@@ -63,12 +63,8 @@ def _example_lengths(inputs: dict[str, Any], shape: torch.Size) -> Tensor:
     ends = (positions[-3:].amax(0) if positions.ndim == 3 else positions).expand(shape) + 1  # M-RoPE has three
     if isinstance(mask, Tensor) and mask.ndim == 2:
         ends = ends * mask.cpu().bool()
-    if (cu_seqlens := current_cu_seqlens()) is not None:
-        examples = torch.repeat_interleave(cu_seqlens.diff()).long()
-    elif (starts := starts_in(inputs, shape)) is not None:
-        examples = starts.flatten().cumsum(0) - 1
-    else:
-        examples = torch.arange(shape[0]).repeat_interleave(shape[1])
+    packed = current_packed_batch() or PackedBatch.of_decoder_inputs(inputs, shape) or PackedBatch.unpacked(shape)
+    examples = packed.example_numbers.flatten()
     longest = ends.new_zeros(shape.numel()).scatter_reduce(0, examples, ends.flatten(), "amax")
     return longest[examples].view(shape) * (ends > 0)
 

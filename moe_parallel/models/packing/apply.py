@@ -14,16 +14,10 @@ from transformers import PreTrainedModel
 
 from moe_parallel import _compat
 from moe_parallel.errors import UsageError, some, warn
-from moe_parallel.models.attention.packed import (
-    attention_of,
-    can_wrap_attention,
-    has_only_eager,
-    using_cu_seqlens,
-    wrap_attention,
-)
-from moe_parallel.models.boundaries import cu_seqlens_of
+from moe_parallel.models.attention.packed import attention_of, can_wrap_attention, has_only_eager, wrap_attention
 from moe_parallel.models.layers import LayerStack, find_layers
 from moe_parallel.models.moe.structure import is_selector
+from moe_parallel.models.packed_batch import PackedBatch, running_packed
 from moe_parallel.models.packing.adaptive_rope import scale_rope_by_example
 from moe_parallel.models.packing.decoder_call import call_decoder, unpackable
 from moe_parallel.models.packing.probe import Findings, probe
@@ -140,26 +134,6 @@ def apply_linear_memory_kernels(model: PreTrainedModel, device: torch.device, dt
     state.has_our_kernels = True
 
 
-def example_starts(batch: Mapping[str, Any]) -> Tensor | None:
-    """Mark each example's first token, if the batch has `position_ids` and no padding that a mask must hide."""
-    positions, mask = batch.get("position_ids"), batch.get("attention_mask")
-    if positions is not None and positions.ndim == 3 and len(positions) == 4:  # of M-RoPE's, the first counts tokens
-        positions = positions[0]
-    if (
-        positions is None
-        or positions.ndim != 2
-        or (mask is not None and (not isinstance(mask, Tensor) or mask.ndim > 2))
-    ):
-        return None
-    positions = positions.cpu().expand_as(batch["labels"])
-    restarts = positions.diff() != 1
-    if mask is not None and not (mask := mask.cpu().bool()).all():
-        if not (restarts & mask[:, 1:] & mask[:, :-1]).any():
-            return None
-        restarts |= mask[:, 1:] != mask[:, :-1]
-    return F.pad(restarts, (1, 0), value=True)
-
-
 def without_padding(model: PreTrainedModel, batch: Mapping[str, Any]) -> tuple[Mapping[str, Any], Tensor | None]:
     """A padded batch of text as one packed sequence, and each token's place in the flattened batch.
 
@@ -179,25 +153,26 @@ def without_padding(model: PreTrainedModel, batch: Mapping[str, Any]) -> tuple[M
 
 
 @contextlib.contextmanager
-def packed_attention(model: PreTrainedModel, starts: Tensor | None, device: torch.device) -> Iterator[dict[str, Any]]:
-    """Yield the inputs that, within this context, make the model keep apart the examples that `starts` marks."""
-    if starts is None or (_cached_unsupported_reason(model) and not starts[:, 1:].any()):
+def packed_attention(
+    model: PreTrainedModel, packed: PackedBatch | None, device: torch.device
+) -> Iterator[dict[str, Any]]:
+    """Yield the inputs that, within this context, make the model keep the batch's examples apart."""
+    if packed is None or (_cached_unsupported_reason(model) and not packed.has_several_in_a_sequence):
         yield {}
         return
     if reason := _cached_unsupported_reason(model):
         raise unpackable(reason)
     apply_linear_memory_kernels(model, device, model.dtype)
-    with using_cu_seqlens(cu_seqlens := cu_seqlens_of(starts)):
-        yield _attention_inputs(model, cu_seqlens, starts.shape, device)
+    with running_packed(packed):
+        yield _attention_inputs(model, packed, device)
 
 
-def _attention_inputs(
-    model: PreTrainedModel, cu_seqlens: Tensor, shape: torch.Size, device: torch.device
-) -> dict[str, Any]:
+def _attention_inputs(model: PreTrainedModel, packed: PackedBatch, device: torch.device) -> dict[str, Any]:
     if wrap_attention(model):
         # With a mask, transformers does not search the position ids for packing, which takes a host sync.
-        return {"attention_mask": torch.ones(shape, dtype=torch.bool, device=device)}
+        return {"attention_mask": torch.ones(packed.starts.shape, dtype=torch.bool, device=device)}
     # flash and flex attention go by the position ids. With cu_seqlens, flash needs no host sync to find them.
+    cu_seqlens = packed.cu_seqlens
     sizes = {"cu_seq_lens": cu_seqlens.to(device, non_blocking=True), "max_length": int(cu_seqlens.diff().max())}
     hints = {f"{name}_{side}": value for name, value in sizes.items() for side in "qk"}
     return {"attention_mask": None, **(hints if "flash" in attention_of(model) else {})}

@@ -22,9 +22,9 @@ from transformers.utils import logging
 
 from moe_parallel import _compat
 from moe_parallel.errors import first_line
-from moe_parallel.models.attention.packed import attention_of, has_only_eager, using_cu_seqlens, wrap_attention
-from moe_parallel.models.boundaries import KEYWORD, Boundaries, cu_seqlens_of
+from moe_parallel.models.attention.packed import attention_of, has_only_eager, wrap_attention
 from moe_parallel.models.layers import LayerStack, find_layers
+from moe_parallel.models.packed_batch import KEYWORD, PackedBatch, running_packed
 from moe_parallel.models.patching import original_class, override_attrs
 from moe_parallel.models.recurrent.blocks import blocks_on_our_ops, find_recurrent, wrap_recurrent
 from moe_parallel.models.shrink import FEW_HEADS_AND_EXPERTS, layers_with_every_kind, shrunk
@@ -122,12 +122,12 @@ def _prepared(tiny: PreTrainedModel, uses_our_ops: bool, replaces_eager: bool) -
 
 def _mismatch(tiny: PreTrainedModel, ids: Tensor, alone: Tensor, packed: bool) -> str | None:
     positions = torch.cat([torch.arange(length) for length in _LENGTHS])[None]
-    cu_seqlens = cu_seqlens_of(positions == 0)
+    batch = PackedBatch.of_lengths(_LENGTHS)
     inputs: dict[str, Any] = {"position_ids": positions, "attention_mask": torch.ones_like(ids, dtype=torch.bool)}
     if _recurrent_classes(tiny):
-        inputs[KEYWORD] = Boundaries.of(cu_seqlens, 1, _CPU)
+        inputs[KEYWORD] = batch.boundaries(_CPU)
     try:
-        with _on_plain_torch(tiny), using_cu_seqlens(cu_seqlens if packed else None):
+        with _on_plain_torch(tiny), running_packed(batch if packed else None):
             if packed:
                 found = tiny(input_ids=ids, use_cache=False, **inputs).last_hidden_state
             else:

@@ -17,10 +17,10 @@ import torch
 from torch import Tensor, nn
 
 from moe_parallel.errors import UsageError
-from moe_parallel.models.boundaries import KEYWORD, Boundaries
 from moe_parallel.models.layers import find_layers
 from moe_parallel.models.moe.find import find_experts
 from moe_parallel.models.moe.structure import find_attention, is_attention, is_selector
+from moe_parallel.models.packed_batch import KEYWORD, Boundaries
 from moe_parallel.models.patching import extend_class, wrap_forward
 from moe_parallel.models.recurrent.ops import SequenceOps
 from moe_parallel.models.recurrent.substitutes import forward_on_our_ops

@@ -16,7 +16,7 @@ from torch import Tensor
 from transformers.activations import ACT2FN
 
 from moe_parallel import _compat
-from moe_parallel.models.boundaries import Boundaries
+from moe_parallel.models.packed_batch import Boundaries
 from moe_parallel.models.recurrent import convolution, libraries, scan
 
 # The plain scan takes as many key heads at a time as keep its largest tensor to this many elements, or else one.

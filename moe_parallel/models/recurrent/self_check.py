@@ -1,6 +1,7 @@
 """Choosing the libraries' kernels for a model on a GPU. Each has to match plain torch first, at the model's sizes."""
 
 import importlib.util
+import itertools
 from collections.abc import Callable, Iterable
 
 import torch
@@ -8,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moe_parallel.errors import first_line, logger, warn
-from moe_parallel.models.boundaries import Boundaries
+from moe_parallel.models.packed_batch import PackedBatch
 from moe_parallel.models.recurrent import libraries
 from moe_parallel.models.recurrent.ops import SequenceOps
 from moe_parallel.models.recurrent.sizes import BlockSizes, ConvolutionSizes, ScanSizes
@@ -58,7 +59,9 @@ def _is_usable(kernel: str, cases: set[ConvolutionSizes | ScanSizes], device: to
 
 def _require_right(kernel: str, sizes: ConvolutionSizes | ScanSizes, device: torch.device, dtype: torch.dtype) -> None:
     """Packed and not, since those are other kernels."""
-    packed = Boundaries.of(torch.tensor(_CU_SEQLENS, dtype=torch.int32, device="cpu"), 1, device)
+    packed = PackedBatch.of_lengths([stop - start for start, stop in itertools.pairwise(_CU_SEQLENS)]).boundaries(
+        device
+    )
     for boundaries in (packed, None):
         found, expected = (_results(SequenceOps(boundaries, fast), sizes, device, dtype) for fast in ((kernel,), ()))
         for number, (ours, right) in enumerate(zip(found, expected, strict=True)):

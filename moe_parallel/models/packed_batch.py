@@ -1,0 +1,132 @@
+"""A packed batch: where its examples start, and each way in which a caller's inputs can say so."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+KEYWORD = "example_boundaries"  # under which a hybrid passes its `Boundaries` on to its layers
+
+
+@dataclass(frozen=True)
+class Boundaries:
+    """A `PackedBatch` in the forms that the kernels of recurrent blocks take."""
+
+    cu_seqlens: Tensor  # on the device
+    host_cu_seqlens: Tensor  # the same on the CPU, where reading it takes no sync
+    seq_idx: Tensor  # [batch, tokens]: the number of each token's example
+
+
+@dataclass(frozen=True)
+class PackedBatch:
+    """The examples of a batch. Its sequences count as one, and each of them starts an example."""
+
+    starts: Tensor  # [batch, tokens], on the CPU: whether a token is its example's first
+
+    @classmethod
+    def unpacked(cls, shape: torch.Size) -> Self:
+        """Return a batch that has one example in each sequence."""
+        return cls._of_restarts(torch.zeros(shape[0], shape[1] - 1, dtype=torch.bool, device="cpu"), None)
+
+    @classmethod
+    def of_lengths(cls, lengths: Sequence[int]) -> Self:
+        """Return one sequence of examples with these lengths."""
+        return cls(torch.cat([torch.arange(length, device="cpu") == 0 for length in lengths])[None])
+
+    @classmethod
+    def of_labelled(cls, batch: Mapping[str, Any]) -> Self | None:
+        """Read the batch of one of our losses. Return None without `position_ids`, or if it is only padded."""
+        mask, positions = batch.get("attention_mask"), _token_positions(batch)
+        if positions is None or (mask is not None and (not isinstance(mask, Tensor) or mask.ndim > 2)):
+            return None
+        restarts = positions.cpu().expand_as(batch["labels"]).diff() != 1
+        is_padded = mask is not None and not (mask := mask.cpu().bool()).all()
+        if mask is not None and is_padded and not (restarts & mask[:, 1:] & mask[:, :-1]).any():
+            return None
+        return cls._of_restarts(restarts, mask if is_padded else None)
+
+    @classmethod
+    def of_decoder_inputs(cls, inputs: Mapping[str, Any], shape: torch.Size, at_gaps: bool = False) -> Self | None:
+        """Read the inputs of a direct call, and return None if they are not packed. This waits for the device.
+
+        With no cache, transformers' attention also starts an example where the positions skip forward. A hybrid makes
+        no cache in training, so its recurrent blocks have to start one `at_gaps` too.
+        """
+        mask, positions = inputs.get("attention_mask"), _token_positions(inputs)
+        if (cu_seqlens := inputs.get("cu_seq_lens_q")) is not None:
+            restarts = torch.isin(torch.arange(shape.numel(), device="cpu"), cu_seqlens.cpu()).view(shape)[:, 1:]
+        elif (seq_idx := inputs.get("seq_idx")) is not None:
+            restarts = seq_idx.cpu().diff() != 0
+        elif mask is None and positions is not None:
+            steps = positions.cpu().expand(shape).diff()
+            restarts = steps != 1 if at_gaps else steps < 1
+        else:
+            return None
+        return cls._of_restarts(restarts, mask) if restarts.any() else None
+
+    @classmethod
+    def of_padded(cls, mask: Tensor) -> Self | None:
+        """Take the padding before each sequence as an example of its own. Return None if a sequence has a gap."""
+        starts = F.pad(mask.cpu().int(), (1, 0)).diff() == 1
+        return None if (starts.sum(1) > 1).any() else cls._of_restarts(starts[:, 1:], None)
+
+    @classmethod
+    def _of_restarts(cls, restarts: Tensor, mask: Any) -> Self:
+        """`restarts` lacks each sequence's first token. A stretch of padding is an example of its own."""
+        if isinstance(mask, Tensor) and mask.ndim == 2:
+            restarts = restarts | (mask.cpu().int().diff() != 0)
+        return cls(F.pad(restarts, (1, 0), value=True))
+
+    @property
+    def has_several_in_a_sequence(self) -> bool:
+        return bool(self.starts[:, 1:].any())
+
+    @property
+    def cu_seqlens(self) -> Tensor:
+        """Where each example starts and the last one ends, on the CPU."""
+        return F.pad(self.starts.flatten().nonzero()[:, 0], (0, 1), value=self.starts.numel()).int()
+
+    @property
+    def example_numbers(self) -> Tensor:
+        """The number of each token's example, as [batch, tokens]."""
+        return (self.starts.flatten().cumsum(0) - 1).view(self.starts.shape)
+
+    def padded(self, extra: int) -> Self:
+        """Return the batch with `extra` more tokens in each sequence's last example."""
+        return type(self)(F.pad(self.starts, (0, extra)))
+
+    def boundaries(self, device: torch.device) -> Boundaries:
+        cu_seqlens, seq_idx = self.cu_seqlens, self.example_numbers.int()
+        return Boundaries(
+            cu_seqlens.to(device, non_blocking=True, copy=True), cu_seqlens, seq_idx.to(device, non_blocking=True)
+        )
+
+
+_current: ContextVar[PackedBatch | None] = ContextVar("packed_batch", default=None)
+
+
+@contextlib.contextmanager
+def running_packed(batch: PackedBatch | None) -> Iterator[None]:
+    """Within this context, a model's attention and its other wrappers take this as the batch that is running."""
+    token = _current.set(batch)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def current_packed_batch() -> PackedBatch | None:
+    return _current.get()
+
+
+def _token_positions(inputs: Mapping[str, Any]) -> Tensor | None:
+    """Return the positions that count tokens. Of M-RoPE's four kinds, those are the first."""
+    positions = inputs.get("position_ids")
+    if positions is not None and positions.ndim == 3 and len(positions) == 4:
+        return positions[0]
+    return positions if positions is not None and positions.ndim == 2 else None
