@@ -8,7 +8,7 @@ import os
 import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Literal
+from typing import Any, Literal, Self
 
 from tqdm import tqdm
 
@@ -29,8 +29,17 @@ _spelling: Spelling = "keywords"  # of the process, since a backward runs in thr
 class UsageError(ValueError):
     """Bad input. The message names the cause and the fix, so the command line prints it without a traceback."""
 
+    cause = ""  # of an error that `of` has made
+
     def __init__(self, *messages: str) -> None:
         super().__init__(*map(redact, messages))
+
+    @classmethod
+    def of(cls, cause: str, fix: str) -> Self:
+        """Return an error that keeps its `cause` apart, for a caller that knows another fix."""
+        error = cls(f"{cause} {fix}")
+        error.cause = redact(cause)
+        return error
 
 
 class Problems(UsageError):
@@ -59,13 +68,15 @@ def is_main_process() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
-class _StandardError(logging.Handler):
-    """Writes to what `sys.stderr` is now. That may be a terminal that has died of the signal that stops the run."""
+def _print_line(line: str) -> None:
+    """Write to what `sys.stderr` is now. That may be a terminal that has died of the signal that stops the run."""
+    with contextlib.suppress(OSError), tqdm.external_write_mode(sys.stderr):  # on a line apart from a progress bar
+        print(line, file=sys.stderr, flush=True)
 
+
+class _StandardError(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        with contextlib.suppress(OSError), tqdm.external_write_mode(sys.stderr):  # on a line apart from a progress bar
-            print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+        _print_line(record.getMessage())
 
 
 def _redacted_on_main_process(record: logging.LogRecord) -> bool:
@@ -123,11 +134,29 @@ def how_to_freeze() -> str:
 
 
 def warn(message: str, every_rank: bool = False) -> None:
-    """`every_rank` is for what may befall any rank alone."""
+    """Issue a `MoeParallelWarning` on rank 0, or on `every_rank` for what may happen to one rank alone."""
     if every_rank and not is_main_process():
         message = f"Rank {os.environ['RANK']}: {message}"
     if every_rank or is_main_process():
         warnings.warn(redact(message), MoeParallelWarning, stacklevel=3)
+
+
+@contextlib.contextmanager
+def printing_warnings() -> Iterator[None]:
+    """Within this context, each of our warnings is printed once, as one line, whatever Python's filters say."""
+    show_other = warnings.showwarning
+    shown: set[str] = set()
+
+    def show(message: Warning | str, category: type[Warning], *where: Any, **line: Any) -> None:
+        if not issubclass(category, MoeParallelWarning):
+            show_other(message, category, *where, **line)
+        elif str(message) not in shown:
+            shown.add(str(message))
+            _print_line(f"warning: {message}")
+
+    with warnings.catch_warnings(action="always", category=MoeParallelWarning):
+        warnings.showwarning = show
+        yield
 
 
 def require_bitsandbytes(what: str) -> None:

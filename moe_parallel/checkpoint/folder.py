@@ -192,7 +192,9 @@ class CheckpointReader:
                 raise UsageError(f"{file} cannot be read ({error.strerror}). Check its permissions.") from error
 
     def _damaged(self, name: str, problem: str) -> DamagedCheckpoint:
-        return DamagedCheckpoint(f"The checkpoint {self.path} is damaged: {name} {problem}. Use another checkpoint.")
+        return DamagedCheckpoint.of(
+            f"The checkpoint {self.path} is damaged: {name} {problem}.", "Use another checkpoint."
+        )
 
     def dtype(self, key: str) -> torch.dtype:
         return getattr(torch, self.tensors[key]["dtype"])

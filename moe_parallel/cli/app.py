@@ -5,14 +5,20 @@ import logging
 import os
 import sys
 import time
-import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from moe_parallel.cli import args
 from moe_parallel.distributed.allocator import with_allocator_settings
-from moe_parallel.errors import MoeParallelWarning, UsageError, either, explain_os_error, logger, spelled_as
+from moe_parallel.errors import (
+    UsageError,
+    either,
+    explain_os_error,
+    logger,
+    printing_warnings,
+    spelled_as,
+)
 from moe_parallel.options.commands import (
     DataOptions,
     EvalOptions,
@@ -28,10 +34,10 @@ _ON_RANKS = (Options, VerifyOptions, EvalOptions, GenerateOptions)
 
 
 @spelled_as("flags")
+@printing_warnings()
 def main(argv: list[str] | None = None) -> None:
     argv = sys.argv[1:] if argv is None else argv
     os.environ.update(with_allocator_settings(os.environ))
-    _shorten_warnings()
     # As it is imported, it reports that it lacks a CPU kernel for inference, which nothing here uses.
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     reports = os.environ.get("LOCAL_RANK", "0") == "0"
@@ -187,16 +193,6 @@ def _report(parsed: args.Parsed[ReportOptions], argv: list[str]) -> None:
         raise UsageError("report needs a run's output folder, as in: moe-parallel report runs/first runs/second")
     write_report(options.runs, Path(options.output).expanduser())
     logger.info(f"The report is in {options.output}.")
-
-
-def _shorten_warnings() -> None:
-    format_other = warnings.formatwarning
-
-    def format_warning(message: Any, category: type[Warning], *where: Any, **line: Any) -> str:
-        ours = issubclass(category, MoeParallelWarning)
-        return f"warning: {message}\n" if ours else format_other(message, category, *where, **line)
-
-    warnings.formatwarning = format_warning
 
 
 _COMMANDS: dict[str, tuple[type, Callable[[args.Parsed[Any], list[str]], None]]] = {

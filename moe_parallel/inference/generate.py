@@ -10,7 +10,7 @@ from moe_parallel.data.chat.template import ChatTemplate
 from moe_parallel.data.rows import BrokenRow
 from moe_parallel.distributed.agreement import raise_on_all_ranks
 from moe_parallel.distributed.process_group import gather_objects, get_rank
-from moe_parallel.errors import UsageError, logger, spelled_as
+from moe_parallel.errors import UsageError, logger, spelled_as, warn
 from moe_parallel.experts.module import sharded_experts
 from moe_parallel.export.configs import stop_tokens_of
 from moe_parallel.inference.subject import find_subject, load_subject
@@ -72,9 +72,7 @@ def _encode(prompt: str, tokenizer: PreTrainedTokenizerBase, options: GenerateOp
     try:
         text = template.apply(messages, {}, generation_prompt=True) + template.header
     except BrokenRow as error:
-        raise UsageError(
-            f"On this prompt, {str(error).partition('. Change')[0]}. Try without --system_prompt."
-        ) from error
+        raise UsageError(f"On this prompt, {error.cause} Try without --system_prompt.") from error
     return tokenizer(text, add_special_tokens=False)["input_ids"]
 
 
@@ -95,4 +93,4 @@ def _print_answer(answer: list[int], stops: list[int], tokenizer: PreTrainedToke
     if length < len(answer):
         logger.info(f"Stopped at {tokenizer.decode(answer[length])} after {length:,} tokens.")
     else:
-        logger.warning(f"the model has not stopped within {length:,} tokens. --max_new_tokens allows more.")
+        warn(f"The model has not stopped within {length:,} tokens. --max_new_tokens allows more.")

@@ -24,7 +24,7 @@ from transformers.dynamic_module_utils import custom_object_save
 
 from moe_kernels import WeightFormat
 from moe_parallel.distributed.agreement import require_same
-from moe_parallel.errors import UsageError, first_line, logger, setting, settings
+from moe_parallel.errors import UsageError, first_line, setting, settings, warn
 from moe_parallel.files.model_folder import TEMPLATE_FOLDER, TOKENIZER_FILES
 from moe_parallel.models.patching import original_class
 from moe_parallel.models.wrappers import is_remote
@@ -77,7 +77,7 @@ def _read_config(name: str, trust_remote_code: bool) -> PretrainedConfig:
     has_own_code = trust_remote_code and "AutoConfig" in settings.get("auto_map", {})
     built_in = next((each for each in settings.get("architectures") or () if hasattr(transformers, each)), None)
     if built_in and not has_own_code and names_unknown_type(name):
-        _say_once(f"{name} is a {settings.pop('model_type')} model, which runs as its architecture, {built_in}.")
+        warn(f"{name} is a {settings.pop('model_type')} model, which runs as its architecture, {built_in}.")
         config = getattr(transformers, built_in).config_class.from_dict(settings)
         config.name_or_path = name
     else:
@@ -90,11 +90,6 @@ def _read_config(name: str, trust_remote_code: bool) -> PretrainedConfig:
 def names_unknown_type(name: str) -> bool:
     model_type = PretrainedConfig.get_config_dict(name)[0].get("model_type")
     return model_type is not None and model_type not in CONFIG_MAPPING
-
-
-@functools.cache
-def _say_once(message: str) -> None:
-    logger.warning(message)
 
 
 def read_quantization(name: str) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from moe_parallel.errors import UsageError, logger
+from moe_parallel.errors import UsageError, warn
 from moe_parallel.files.names import LOAD, METRICS, RUN
 from moe_parallel.report.charts import COLORS, Series, heat_map, line_chart, number
 
@@ -71,7 +71,7 @@ def read_run(path: Path) -> Recorded:
     if not lines:
         raise UsageError(f"{file} has no steps. Name the output folder of a run that has taken some.")
     if len(parsed) < len(texts):
-        logger.warning(f"{len(texts) - len(parsed)} lines of {file} are not JSON objects, and are left out.")
+        warn(f"{len(texts) - len(parsed)} lines of {file} are not JSON objects, and are left out.")
     run, load = (
         _parsed(f.read_text("utf-8-sig", "replace")) if f.is_file() else None
         for f in (file.with_name(RUN), file.with_name(LOAD))

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from moe_parallel.checkpoint.folder import CheckpointReader
-from moe_parallel.errors import UsageError, either, logger
+from moe_parallel.errors import UsageError, either, warn
 from moe_parallel.options.run import Options
 from moe_parallel.train.resume import Resume
 
@@ -71,7 +71,7 @@ class BestTracker:
         else:
             self.best, self.no_better = best, saved["no_better"]
             return
-        logger.warning(f"the best evaluation up to {resume.path.name} {reason}, so only those from here on count.")
+        warn(f"The best evaluation up to {resume.path.name} {reason}, so only those from here on count.")
 
 
 def _with_checkpoint(best: Best, folder: Path) -> Best | None:

@@ -17,7 +17,7 @@ from moe_parallel.checkpoint.folder import CheckpointWriter
 from moe_parallel.checkpoint.state import start_saving
 from moe_parallel.distributed.agreement import raise_on_all_ranks
 from moe_parallel.distributed.process_group import gather_objects
-from moe_parallel.errors import UsageError, logger
+from moe_parallel.errors import UsageError, logger, warn
 from moe_parallel.files.names import METRICS
 from moe_parallel.models.wrappers import Model
 from moe_parallel.train.launch.command import Command
@@ -81,7 +81,7 @@ class Checkpointer:
         if reason != "request" and self.held:
             lack = self.disk.lack_of_room(bytes_in(self.held.temporary_checkpoints()))
         if lack := gather_objects(lack)[0]:
-            logger.warning(f"no checkpoint is written after step {step:,}. {lack}{_GOES_ON[reason]}")
+            warn(f"No checkpoint is written after step {step:,}. {lack}{_GOES_ON[reason]}")
         else:
             writer = start_saving(
                 self.model,
@@ -110,7 +110,7 @@ class Checkpointer:
         except UsageError as error:
             if pending.reason == "request":
                 raise UsageError(f"{error} {self.how_to_resume()}") from error
-            logger.warning(f"{error}{_GOES_ON[pending.reason]}")
+            warn(f"{error}{_GOES_ON[pending.reason]}")
         else:
             if pending.reason == "time" and not self._has_said_how_to_resume:
                 logger.info(f"If this run dies, it can be resumed. {self.how_to_resume()}")

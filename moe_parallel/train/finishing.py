@@ -9,7 +9,7 @@ from moe_parallel.checkpoint.state import WEIGHTS, restore
 from moe_parallel.data.batching.loader import Loader
 from moe_parallel.distributed.agreement import raise_on_all_ranks
 from moe_parallel.distributed.shards import local_pieces
-from moe_parallel.errors import UsageError, logger
+from moe_parallel.errors import UsageError, logger, warn
 from moe_parallel.export.serving.deliver import deliver
 from moe_parallel.export.serving.description import Export
 from moe_parallel.export.serving.upload import Repository
@@ -41,7 +41,7 @@ def export_or_keep(trainer: Trainer, checkpointer: Checkpointer, loader: Loader,
         metric = trainer.best_tracker.metric
         logger.info(f"The best {metric} is {best.value:.4f}, after step {step:,}. That model is exported.")
     elif options.load_best_model_at_end:
-        logger.warning("no evaluation has counted as the best, so the last step's model is exported.")
+        warn("No evaluation has counted as the best, so the last step's model is exported.")
 
     facts = training_facts(options, step, examples, loader.global_batch_size)
     try:

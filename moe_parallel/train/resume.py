@@ -11,7 +11,7 @@ from moe_parallel.checkpoint.state import misfits, stored_quantization
 from moe_parallel.checkpoint.values import decode
 from moe_parallel.data.batching.loader import Loader
 from moe_parallel.data.corrections import Correction
-from moe_parallel.errors import UsageError, logger, some
+from moe_parallel.errors import UsageError, logger, some, warn
 from moe_parallel.models.moe.frozen import method_of
 from moe_parallel.models.wrappers import ADAPTER, Model, unwrap
 from moe_parallel.options.run import Options
@@ -91,10 +91,10 @@ def find_checkpoint(candidates: list[Path], named: Path | None) -> Resume:
         if not isinstance(resume.saved, dict) or "identity" not in resume.saved:
             raise UsageError(f"{path} is from a loop of your own. Make a model of it with moe-parallel export.")
         for problem in problems.values():
-            logger.warning(f"{str(problem).rpartition('. ')[0]}. The run falls back to {path.name}.")
+            warn(f"{problem.cause} The run falls back to {path.name}.")
         return resume
     if problems:
-        raise UsageError(f"No checkpoint is whole. {str(problems[candidates[0]]).rpartition('. ')[0]}. Move them away.")
+        raise UsageError(f"No checkpoint is whole. {problems[candidates[0]].cause} Move them away.")
     return Resume()
 
 
@@ -149,7 +149,7 @@ def check_same_run(
     only_tokens_differ = unrecorded | saved["identity"]["data"] | {"tokens": data.digest} == now["data"]
     if "data" in changes and only_tokens_differ and (correction := _corrected_masks(saved, data, same_order)):
         del changes["data"]
-        logger.warning(f"{correction} The run goes on at its place in the data, with the corrected masks.")
+        warn(f"{correction} The run goes on at its place in the data, with the corrected masks.")
         if progress.row >= len(loader.sequences):  # corrected examples may pack into fewer sequences
             progress = dataclasses.replace(progress, epoch=progress.epoch + 1, row=0)
     elif "data" not in changes and not same_order:
@@ -161,7 +161,8 @@ def check_same_run(
         if not options.resume_despite_changes:
             message = f"Since {resume.stored.path} was saved, {listed}. Undo that, or pass --resume_despite_changes."
             raise UsageError(f"{message} {_GLOBAL_BATCH}" if "global batch" in changes else message)
-        logger.warning(f"{listed}. These weights start anew: {some(unfit)}." if unfit else f"{listed}.")
+        anew = f" These weights start anew: {some(unfit)}." if unfit else ""
+        warn(f"Since the checkpoint was saved, {listed}.{anew}")
         if "data" in changes:
             progress = dataclasses.replace(progress, row=0)
     for flag in FOLLOWED_OPTIONS:

@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 
 from moe_parallel.data.examples import Examples
-from moe_parallel.errors import UsageError, logger
+from moe_parallel.errors import UsageError, warn
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ def _refuse(examples: Examples, is_broken: np.ndarray, problem: str, skips_bad_r
     if not skips_bad_rows:
         raise UsageError(f"{message} (--skip_bad_rows goes on without such rows, which are {len(broken):,}.)")
     lost = describe_lost(int(examples.whole_targets[broken].sum()), int(examples.whole_targets.sum()))
-    logger.warning(f"{len(broken):,} long examples are skipped as broken rows, with {lost}. The first: {message}")
+    warn(f"{len(broken):,} long examples are skipped as broken rows, with {lost}. The first: {message}")
 
 
 def describe_lost(lost: int, whole: int) -> str:

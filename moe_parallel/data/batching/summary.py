@@ -6,7 +6,7 @@ from moe_parallel.data.batching.cache import Tokenized
 from moe_parallel.data.batching.lengths import Lengths, describe_lost
 from moe_parallel.data.examples import Examples
 from moe_parallel.data.report import Report
-from moe_parallel.errors import UsageError, logger, some
+from moe_parallel.errors import UsageError, logger, some, warn
 
 _MOST_FILES_LISTED = 50
 
@@ -50,9 +50,9 @@ def report_data(title: str, name: str, files: list[str], tokenized: Tokenized, l
     if files:
         _list_files(files, report)
     for note, count in report.notes.items():
-        logger.warning(f"{count:,} examples {note}.")
+        warn(f"{count:,} examples {note}.")
     if skipped:
-        logger.warning(f"{skipped:,} broken rows are skipped. The first: {report.first_skipped}")
+        warn(f"{skipped:,} broken rows are skipped. The first: {report.first_skipped}")
 
 
 def _report_long_examples(whole: Examples, fitted: Examples, lengths: Lengths) -> None:
@@ -67,10 +67,10 @@ def _report_long_examples(whole: Examples, fitted: Examples, lengths: Lengths) -
         )
     if cut := np.count_nonzero(fitted.lengths < fitted.whole_lengths):
         lost = describe_lost(int((fitted.whole_targets - fitted.targets).sum()), int(whole.targets.sum()))
-        logger.warning(f"{cut:,} examples are truncated to {limit:,} tokens, which loses {lost}.")
+        warn(f"{cut:,} examples are truncated to {limit:,} tokens, which loses {lost}.")
     if lengths.rule == "drop" and not is_kept.all():
         lost = describe_lost(int(whole.targets[~is_kept].sum()), int(whole.targets.sum()))
-        logger.warning(f"{np.count_nonzero(~is_kept):,} examples of over {limit:,} tokens are dropped, with {lost}.")
+        warn(f"{np.count_nonzero(~is_kept):,} examples of over {limit:,} tokens are dropped, with {lost}.")
 
 
 def _list_files(files: list[str], report: Report) -> None:
@@ -80,6 +80,6 @@ def _list_files(files: list[str], report: Report) -> None:
     if others := range(_MOST_FILES_LISTED, len(files)):
         logger.info(f"  {len(others):,} more files: {sum(report.examples[number] for number in others):,} examples")
     if empty := [file for number, file in enumerate(files) if not report.examples[number]]:
-        logger.warning(f"there is no example in {some(empty, _MOST_FILES_LISTED)}.")
+        warn(f"There is no example in {some(empty, _MOST_FILES_LISTED)}.")
     for number, remark in report.remarks:
-        logger.warning(f"{files[number]} {remark}")
+        warn(f"{files[number]} {remark}")

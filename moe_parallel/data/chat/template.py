@@ -146,4 +146,4 @@ def with_text_arguments(message: Message) -> Message:
 
 
 def unsuited(problem: str) -> BrokenRow:
-    return BrokenRow(f"the chat template {problem}. Change the row, or give another --chat_template.")
+    return BrokenRow.of(f"the chat template {problem}.", "Change the row, or give another --chat_template.")

@@ -13,7 +13,7 @@ from huggingface_hub.utils import validate_repo_id
 
 from moe_parallel.distributed.agreement import raise_on_all_ranks
 from moe_parallel.distributed.process_group import gather_objects
-from moe_parallel.errors import UsageError, first_line, logger, some
+from moe_parallel.errors import UsageError, first_line, logger, some, warn
 from moe_parallel.export.serving.public import without_local_paths
 from moe_parallel.files.model_folder import ADAPTER_FOLDER, MODEL_PATTERNS, SERVER_FOLDERS
 from moe_parallel.files.partial import partial_path, remove_abandoned
@@ -71,7 +71,7 @@ def open_repository(
             "--hub_private_repo False."
         )
     if is_private and not private:
-        logger.warning(f"the hub repository {name} exists and is private, and stays so.")
+        warn(f"The hub repository {name} exists and is private, and stays so.")
     return Repository(name, is_private)
 
 

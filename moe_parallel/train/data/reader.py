@@ -30,7 +30,7 @@ from moe_parallel.data.sources.slices import without_slice
 from moe_parallel.distributed.agreement import raise_on_all_ranks, require_same_content
 from moe_parallel.distributed.devices import usable_cores
 from moe_parallel.distributed.process_group import gather_objects
-from moe_parallel.errors import UsageError, logger, some
+from moe_parallel.errors import UsageError, logger, some, warn
 from moe_parallel.models.packing.adaptive_rope import context_length
 from moe_parallel.models.vocabulary import vocabulary_size
 from moe_parallel.options.run import Options
@@ -159,7 +159,7 @@ class DataReader:
 
 def warn_of_context(options: Options, config: PretrainedConfig) -> None:
     if options.max_seq_length and options.max_seq_length > (context := context_length(config) or math.inf):
-        logger.warning(
+        warn(
             f"--max_seq_length {options.max_seq_length} passes the model's context of {context:,} tokens, so a longer "
             "example is trained at positions that a server refuses. Lower it, or scale the RoPE in the model's config."
         )
@@ -195,7 +195,7 @@ def read_data(
     if options.eval_data_path and options.evaluates:
         evaluation, evaluation_digest = reader.read_eval_data_path()
         if evaluation_digest == main.digest:
-            logger.warning("the evaluation data is the training data.")
+            warn("The evaluation data is the training data.")
     elif options.eval_fraction:
         is_held = _held_out(main.examples, options, lengths)
         is_trained &= ~is_held
@@ -212,12 +212,12 @@ def read_data(
         check_images(options, config, [main.examples, *(evaluation.values() if options.eval_data_path else ())])
     end_token = getattr(tokenizer, "eos_token_id", None)
     if options.eos_token and tokenizer is not None and end_token not in find_stop_tokens(tokenizer):
-        logger.warning(
+        warn(
             f"--eos_token {options.eos_token} also stands inside the chat template's turns, so it does not become a "
             "stop token, and a server that stops at it cuts answers short. Give a token that only ends a turn."
         )
     if options.eos_token and not any(end_token in e.labels for e in itertools.islice(training, 1000)):
-        logger.warning(f"--eos_token {options.eos_token} is not trained, as the examples end with another token.")
+        warn(f"--eos_token {options.eos_token} is not trained, as the examples end with another token.")
     return Data(
         tokenizer=tokenizer,
         whole=main.examples,
@@ -272,7 +272,7 @@ def _as_sets(read: _Read, lengths: Lengths) -> dict[str, Examples]:
         if examples.targets.any():
             sets[name] = examples
         elif len(own):
-            logger.warning(f"no example of {source} has a target, so it gets no loss.")
+            warn(f"No example of {source} has a target, so it gets no loss.")
     return sets
 
 
@@ -285,8 +285,8 @@ def vision_of_the_run(options: Options, data: Data) -> str | None:
 
 def _warn_of_plain_markers(tokenizer: PreTrainedTokenizerBase) -> None:
     if markers := plain_markers(tokenizer):
-        logger.warning(
-            f"the tokenizer has no token for the chat template's {some(markers)}, so the model learns to spell that "
+        warn(
+            f"The tokenizer has no token for the chat template's {some(markers)}, so the model learns to spell that "
             f"out, and stops only at the {tokenizer.eos_token} after its last turn. Pass --add_special_tokens, or give "
             "--chat_template one that uses the model's own tokens, or alpaca, which needs none."
         )

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from tqdm import tqdm
 
 from moe_parallel.data.batching.loader import Loader
-from moe_parallel.errors import UsageError, first_line, logger
+from moe_parallel.errors import UsageError, first_line, logger, warn
 from moe_parallel.files.names import LOAD, METRICS, OPTIONS, TRACE
 from moe_parallel.options.as_yaml import as_yaml
 from moe_parallel.options.run import Options
@@ -137,7 +137,7 @@ class Reports:
                 with contextlib.suppress(OSError):
                     os.truncate(self.path, size)
             if len(self.unwritten) == 1:
-                logger.warning(f"{self.path} cannot be written: {error.strerror}. Its lines wait until it can be.")
+                warn(f"{self.path} cannot be written: {error.strerror}. Its lines wait until it can be.")
 
 
 def short_line(values: dict[str, Any]) -> str:

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from moe_parallel.errors import UsageError, logger
+from moe_parallel.errors import UsageError, warn
 
 COLUMNS = "label,world_size,per_gpu_batch,grad_accum,effective_batch,tokens_per_sec,peak_mem_gb,activation_ckpt"
 
@@ -39,7 +39,7 @@ def append_result(path: Path, label: str, figures: dict[str, Any]) -> None:
                 writer.writerow([] if before else COLUMNS.split(","))
             writer.writerow(row)
     except OSError as error:
-        logger.warning(f"{path} cannot be written: {error.strerror}. The row is {','.join(map(str, row))}")
+        warn(f"{path} cannot be written: {error.strerror}. The row is {','.join(map(str, row))}")
 
 
 def _is_converted(label: str) -> bool:

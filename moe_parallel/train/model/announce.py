@@ -6,7 +6,7 @@ import torch.distributed as dist
 from moe_parallel.data.batching.loader import Loader
 from moe_parallel.distributed.layout import as_flags
 from moe_parallel.distributed.shards import local
-from moe_parallel.errors import logger
+from moe_parallel.errors import logger, warn
 from moe_parallel.experts.module import sharded_experts
 from moe_parallel.lora.kinds import describe_trainable
 from moe_parallel.models.attention.choice import chosen_kernels
@@ -49,9 +49,7 @@ def announce(options: Options, model: Model, loader: Loader, steps: int) -> None
     )
     if not plan.memory.fits(plan.usable):
         verdict = "will not" if plan.memory.peak > plan.usable else "may not"
-        logger.warning(
-            f"that {verdict} fit. {ways_to_fit(plan)}{LESS_MEMORY} moe-parallel plan lists the layouts that do."
-        )
+        warn(f"That {verdict} fit. {ways_to_fit(plan)}{LESS_MEMORY} moe-parallel plan lists the layouts that do.")
     logger.info(f"Trained{' as LoRA adapters' if options.trains_adapters else ''}: {describe_trainable(model)}.")
     logger.info(f"Training for {steps:,} steps at a global batch size of {loader.global_batch_size:,}.")
     if loader.merge_up_to and loader.merge_up_to > (state.config.max_tokens or 0):

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from moe_parallel.errors import UsageError, logger
+from moe_parallel.errors import UsageError, warn
 from moe_parallel.models.layers import find_towers, tower_parameters
 from moe_parallel.models.vision import find_projectors, vision_modules
 from moe_parallel.models.wrappers import Model, unwrap
@@ -60,7 +60,7 @@ def check_adapters_tower(model: Model, train_vision: str) -> None:
             "--train_vision all is set, but the adapter has nothing in the vision tower. Merge it with moe-parallel "
             "export, and train the merged model."
         )
-    logger.warning("the adapter has nothing in the vision tower, so the projector stays frozen.")
+    warn("The adapter has nothing in the vision tower, so the projector stays frozen.")
 
 
 def learning_rates_of(options: Options, model: Model) -> dict[str, float] | None:

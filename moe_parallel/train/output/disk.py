@@ -5,7 +5,7 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from moe_parallel.errors import UsageError, logger
+from moe_parallel.errors import UsageError, warn
 from moe_parallel.models.wrappers import Model
 from moe_parallel.options.run import Options
 
@@ -28,8 +28,8 @@ class DiskNeeds:
             )
         # The earlier checkpoint stays until the next one is whole.
         if writes_checkpoints and free < (needed := self.checkpoint + max(self.checkpoint, self.export)):
-            logger.warning(
-                f"the disk of {self.folder} has {as_size(free)} free, and the checkpoints and the export need "
+            warn(
+                f"The disk of {self.folder} has {as_size(free)} free, and the checkpoints and the export need "
                 f"{as_size(needed)}. If a checkpoint does not fit, a crash loses the steps since the last one. "
                 "Free some space."
             )

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from moe_parallel.checkpoint.ownership import MANIFEST, foreign_files, is_ours, remove
 from moe_parallel.distributed.agreement import raise_on_all_ranks
 from moe_parallel.distributed.process_group import gather_objects
-from moe_parallel.errors import UsageError, logger, some, writing_to
+from moe_parallel.errors import UsageError, some, warn, writing_to
 from moe_parallel.files.model_folder import (
     ADAPTER_FOLDER,
     LOCK,
@@ -54,7 +54,7 @@ class OutputFolder:
                 raise UsageError(
                     f"Another run is writing to {path}. Stop it, or choose another --output_dir."
                 ) from error
-            logger.warning(f"{path} cannot be locked ({error.strerror}), so take care that no other run writes to it.")
+            warn(f"{path} cannot be locked ({error.strerror}), so take care that no other run writes to it.")
         self.lock.seek(0)
         self.holder = self.lock.read()
         # torchrun starts a failed run anew with the same flags. The folder is then its own.
@@ -106,7 +106,7 @@ class OutputFolder:
                     "save under that name. Move it away, or choose another --output_dir."
                 )
         if foreign:
-            logger.warning(f"{some(map(str, foreign))} is no checkpoint of moe_parallel, and is left alone.")
+            warn(f"{some(map(str, foreign))} is no checkpoint of moe_parallel, and is left alone.")
 
     def superseded(self, resumed: Path | None, step: int) -> list[Path]:
         """Return the checkpoints that come after `step`, or all of another run."""
@@ -228,7 +228,7 @@ def check_shared(folder: Path, required: bool) -> None:
     if blind and required:
         raise UsageError(f"Rank {blind[0]} cannot see {folder}. Put --output_dir on a shared disk.")
     if blind:
-        logger.warning(
-            f"rank {blind[0]} cannot see {folder}, so no checkpoint can be written, and a crash or a signal that "
+        warn(
+            f"Rank {blind[0]} cannot see {folder}, so no checkpoint can be written, and a crash or a signal that "
             "stops this run loses all its progress. Put --output_dir on a shared disk."
         )
