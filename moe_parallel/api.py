@@ -77,7 +77,6 @@ def shard_moe(
     key_ep: str = "expert_parallel",
     parallize_tensor: bool = False,
     *,
-    parallelize_tensor: bool = False,
     quantize_experts: str = "auto",
     offload: str | Sequence[str] = (),
 ) -> DeviceMesh:
@@ -90,12 +89,12 @@ def shard_moe(
         ep_size: the expert-parallel size. By default as many ranks as fit.
         moe_kwargs: from `get_moe_kwargs`.
         device_type: by default that of `torch.accelerator`, or else "cpu".
-        parallize_tensor, parallelize_tensor: expert tensor parallelism: each of the `ep_size` ranks has a slice of
+        parallize_tensor: expert tensor parallelism: each of the `ep_size` ranks has a slice of
             every expert's intermediate size, in place of whole experts.
         quantize_experts, offload: as for `parallelize`. The experts must be frozen by now, as by `prepare_peft`.
     """
     settings = get_moe_kwargs(**(moe_kwargs or {}))
-    tensor_parallel = bool(parallize_tensor or parallelize_tensor or settings["use_tensor_parallelism"])
+    tensor_parallel = bool(parallize_tensor or settings["use_tensor_parallelism"])
     require_unsharded(model)
     experts = find_experts(model, moe_cls)
     if not experts:

@@ -6,7 +6,6 @@ from moe_kernels.interface import Experts, ExpertShapes, LoRA, Projection
 from moe_kernels.op import expert_mlp
 from moe_kernels.quantized import QuantizedWeight, WeightFormat
 from moe_kernels.reference import reference_mlp
-from moe_kernels.rows import sum_rows
 
 __all__ = [
     "ACTIVATIONS",
@@ -22,5 +21,4 @@ __all__ = [
     "expert_mlp",
     "name_activation",
     "reference_mlp",
-    "sum_rows",
 ]

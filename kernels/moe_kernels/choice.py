@@ -18,18 +18,15 @@ class BackendUnavailableError(RuntimeError):
     """The named backend cannot run here. The message says why."""
 
 
-def choose_backend(
-    name: str, device: torch.device, dtype: torch.dtype, num_weights: int = 0, *, shapes: ExpertShapes | None = None
-) -> str:
+def choose_backend(name: str, device: torch.device, dtype: torch.dtype, *, shapes: ExpertShapes | None = None) -> str:
     """Resolve "auto" to a backend, or check that the named one can compute in `dtype` on `device`.
 
-    Every backend takes every form of `Experts`. `num_weights` is the size of the largest projection on this device.
-    With `shapes`, "auto" and the check go by those experts.
+    Every backend takes every form of `Experts`. With `shapes`, "auto" and the check go by those experts.
     """
     if name not in BACKEND_NAMES:
         raise ValueError(f"There is no experts backend {name!r}. Use one of {', '.join(BACKEND_NAMES)}.")
-    if name in ("scattermoe", "megablocks") and num_weights >= 2**31:
-        raise BackendUnavailableError(f"its 32-bit offsets cannot address a projection of {num_weights:,} weights")
+    if name in ("scattermoe", "megablocks") and shapes and (size := _largest_projection(shapes)) >= 2**31:
+        raise BackendUnavailableError(f"its 32-bit offsets cannot address a projection of {size:,} weights")
     if name == "auto":
         name = _likely_fastest(device, dtype, shapes)
         if reason := _unavailable_reason(name, device, dtype, shapes):
@@ -92,3 +89,8 @@ def _unavailable_reason(name: str, device: torch.device, dtype: torch.dtype, sha
     except ImportError as error:
         return f"{error.name or name} cannot be imported ({BACKENDS[name][1]})"
     return check_itself(name, device, dtype, shapes)
+
+
+def _largest_projection(shapes: ExpertShapes) -> int:
+    outputs = shapes.intermediate_size * (2 if ACTIVATIONS[shapes.activation].gated else 1)
+    return shapes.num_experts * shapes.hidden_size * outputs

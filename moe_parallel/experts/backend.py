@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from moe_kernels import ACTIVATIONS, BackendUnavailableError, ExpertShapes, choose_backend
+from moe_kernels import BackendUnavailableError, ExpertShapes, choose_backend
 from moe_kernels.choice import time_backends
 from moe_parallel.config import USUAL_TOKENS, ParallelConfig
 from moe_parallel.distributed.process_group import gather_objects
@@ -39,7 +39,7 @@ def _backend_for(model: nn.Module, shapes: ExpertShapes) -> str:
     if state.config.experts_backend == name and not state.config.backend_may_fall_back:
         return _choose(name, device, dtype, shapes)
     try:
-        return choose_backend(name, device, dtype, _largest_projection(shapes), shapes=shapes)
+        return choose_backend(name, device, dtype, shapes=shapes)
     except BackendUnavailableError as error:
         instead = _choose("auto", device, dtype, shapes)
         warn(f"The {name} backend cannot run: {error}. The experts run on {instead} instead.")
@@ -48,15 +48,10 @@ def _backend_for(model: nn.Module, shapes: ExpertShapes) -> str:
 
 def _choose(name: str, device: torch.device, dtype: torch.dtype, shapes: ExpertShapes | None) -> str:
     try:
-        return choose_backend(name, device, dtype, _largest_projection(shapes) if shapes else 0, shapes=shapes)
+        return choose_backend(name, device, dtype, shapes=shapes)
     except BackendUnavailableError as error:
         advice = "" if name == "auto" else " Use auto."
         raise UsageError(f"{setting('experts_backend', name)} cannot run: {error}.{advice}") from error
-
-
-def _largest_projection(shapes: ExpertShapes) -> int:
-    outputs = shapes.intermediate_size * (2 if ACTIVATIONS[shapes.activation].gated else 1)
-    return shapes.num_experts * shapes.hidden_size * outputs
 
 
 def _fastest(model: nn.Module, shapes: ExpertShapes) -> str | None:

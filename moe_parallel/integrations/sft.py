@@ -1,6 +1,5 @@
 """TRL's supervised trainer."""
 
-import trl.trainer.utils
 from trl import SFTTrainer
 
 from moe_parallel.integrations.fused_head import use_token_logprobs
@@ -10,9 +9,7 @@ from moe_parallel.integrations.trainer import MoETrainerMixin
 class MoESFTTrainer(MoETrainerMixin, SFTTrainer):
     """`trl.SFTTrainer`, with its arguments and a `layout`."""
 
-    # An older TRL has no place for them, and computes its own loss.
-    _uses_token_logprobs = hasattr(trl.trainer.utils, "FusedCausalLMOutput")
+    _uses_token_logprobs = True
 
     def _finish_setup(self) -> None:
-        if self._uses_token_logprobs:
-            use_token_logprobs(self, is_its_own_reference=False)
+        use_token_logprobs(self, is_its_own_reference=False)

@@ -50,7 +50,7 @@ def test_dimensions_of_size_one(backend, case):
 @pytest.mark.parametrize("name", ["scattermoe", "megablocks"])
 def test_weights_past_32_bit_offsets_are_refused(name):
     with pytest.raises(BackendUnavailableError, match="32-bit offsets"):
-        choose_backend(name, CPU, torch.float32, num_weights=2**31)
+        choose_backend(name, CPU, torch.float32, shapes=ExpertShapes(2**10, 2**10, 2**10))
 
 
 def test_fp16(backend):

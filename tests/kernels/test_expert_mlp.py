@@ -14,8 +14,8 @@ from moe_kernels import (
     grouped_mm,
     name_activation,
     reference_mlp,
-    sum_rows,
 )
+from moe_kernels.rows import sum_rows
 from tests.kernels.cases import (
     BASE,
     CASES,
