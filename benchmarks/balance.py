@@ -14,12 +14,17 @@ import torch
 
 from moe_parallel import Layout, load_model
 from moe_parallel.cli import args
-from moe_parallel.experts.load_balance import default_owners, imbalance, place_experts, tokens_sent
+from moe_parallel.experts.load_balance import default_owners, imbalance, rebalanced
 from moe_parallel.experts.module import sharded_experts
 from moe_parallel.options.run import Options
 from moe_parallel.train.data.reader import read_data
 from moe_parallel.train.expert_balancer import SAMPLE_TOKENS
 from moe_parallel.train.model.trainable import name_model
+
+
+def tokens_sent(choices: torch.Tensor, owners: torch.Tensor) -> int:
+    """Count the copies of the tokens. Each token goes once to each rank that owns one of its experts."""
+    return len(choices) + int((owners[choices].sort().values.diff() != 0).sum())
 
 
 @torch.no_grad()
@@ -41,7 +46,10 @@ def main(options: Options) -> None:
         seen.update({experts: [] for experts in seen})
 
     counts = [experts.num_experts for experts in seen]
-    placed = [place_experts(choices, count, ranks) for choices, count in zip(samples[0], counts, strict=True)]
+    placed = [
+        rebalanced(default_owners(count, ranks), choices.flatten().bincount(minlength=count), ranks, 0.0)
+        for choices, count in zip(samples[0], counts, strict=True)
+    ]
     print("| on other rows | busiest rank over the mean | in the worst layer | rows a token |\n|---|---|---|---|")
     for title, owners in (("in order", [default_owners(count, ranks) for count in counts]), ("placed", placed)):
         pairs = list(zip(samples[1], owners, strict=True))

@@ -1,16 +1,12 @@
-"""Expert load balancing, as in EPLB: which rank should own which expert, from a sample of the routing.
+"""Expert load balancing, as in EPLB: which rank should own which expert, so that the ranks have an even load.
 
-Shapes: T tokens, K choices a token, E experts, N ranks.
+E is the number of experts.
 """
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from moe_parallel.distributed.layout import experts_per_rank
-
-# The share of the mean load that the busiest rank may gain, for the sake of sending fewer tokens.
-_SLACK = 0.015
 
 
 def default_owners(num_experts: int, ranks: int) -> Tensor:
@@ -28,30 +24,6 @@ def slots_of(owners: Tensor, ranks: int) -> Tensor:
 def imbalance(load: Tensor, owners: Tensor, ranks: int) -> float:
     """The busiest rank's load over the mean."""
     return float(load.new_zeros(ranks).index_add(0, owners, load).max() * ranks / load.sum().clamp(min=1e-9))
-
-
-def tokens_sent(choices: Tensor, owners: Tensor) -> int:
-    """Each token goes once to each rank that owns one of its experts."""
-    return len(choices) + int((owners[choices].sort().values.diff() != 0).sum())
-
-
-def place_experts(choices: Tensor, num_experts: int, ranks: int) -> Tensor:
-    """Return each expert's owner [E] for `choices` [T, K]. Every rank keeps as many experts as it has.
-
-    Pairs of experts swap owners: first for an even load, and then for fewer tokens while it stays even.
-    """
-    chosen = torch.zeros(len(choices), num_experts, device="cpu").scatter_(1, choices, 1.0)
-    load = chosen.sum(0).double() * ranks / max(choices.numel(), 1)  # in mean loads of a rank
-    start = default_owners(num_experts, ranks)
-    candidates = [
-        _even_out_load(owners, load, ranks) for owners in (_heaviest_first(load, start, ranks), start.clone())
-    ]
-    limit = min(imbalance(load, owners, ranks) for owners in candidates) + _SLACK
-    even = [owners for owners in candidates if imbalance(load, owners, ranks) <= limit]
-    return min(
-        (_minimize_dispatch(owners, chosen, load, ranks, limit) for owners in even),
-        key=lambda o: tokens_sent(choices, o),
-    )
 
 
 def rebalanced(owners: Tensor, load: Tensor, ranks: int, least_gain: float) -> Tensor:
@@ -84,17 +56,6 @@ def _even_out_load(owners: Tensor, load: Tensor, ranks: int) -> Tensor:
         now, after = _loads_after_swaps(owners, load, ranks)
         change = after.square() - now.square()
         if not _swap_best(owners, change + change.T, 1e-7):
-            return owners
-
-
-def _minimize_dispatch(owners: Tensor, chosen: Tensor, load: Tensor, ranks: int, limit: float) -> Tensor:
-    while True:
-        counts = chosen @ F.one_hot(owners, ranks).float()  # [T, N]
-        alone = chosen * (counts[:, owners] == 1)  # the choices that are a token's only one on their rank
-        # Sends gained when expert a moves to b's rank, less those lost. A token that has both is still sent twice.
-        moved = (chosen.T @ (counts == 0).float())[:, owners] - alone.sum(0)[:, None] + alone.T @ chosen
-        after = _loads_after_swaps(owners, load, ranks)[1]
-        if not _swap_best(owners, (moved + moved.T).masked_fill(after.maximum(after.T) > limit, 0), len(chosen) / 1000):
             return owners
 
 

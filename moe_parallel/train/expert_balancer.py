@@ -3,13 +3,12 @@
 Only where an expert is stored changes. Whatever reads the weights does so in their original order, so checkpoints and
 exports know nothing of it.
 
-`True` places them once, by a sample of the routing. `auto` goes by the counts of the steps, at steps that depend on
+`True` places them once, by their load in the first batches. `auto` goes by the counts of the steps, at steps that depend on
 nothing but their number. The counts since its last look are part of a checkpoint, so a resumed run decides alike.
 """
 
 import contextlib
 import functools
-import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -22,14 +21,7 @@ from moe_parallel.data.examples import IGNORE
 from moe_parallel.distributed.process_group import gather_objects
 from moe_parallel.distributed.shards import local
 from moe_parallel.errors import UsageError, logger
-from moe_parallel.experts.load_balance import (
-    default_owners,
-    imbalance,
-    place_experts,
-    rebalanced,
-    slots_of,
-    tokens_sent,
-)
+from moe_parallel.experts.load_balance import default_owners, imbalance, rebalanced, slots_of
 from moe_parallel.experts.load_counter import LoadCounter
 from moe_parallel.experts.module import ShardedExperts, sharded_experts
 from moe_parallel.loss.causal_lm import causal_lm_loss, model_inputs
@@ -81,12 +73,19 @@ class ExpertBalancer:
         if self.owners is None and get_state(self.model).compiler:  # or the first move would compile the layers anew
             self.place(self._owners_now())
         is_due = steps_done.bit_count() == 1 or (steps_done > 0 and steps_done % _STEPS_BETWEEN_LOOKS == 0)
-        if not is_due or min(counts.double().mean() for counts in self._collect()) < _LEAST_CHOICES:
-            return
-        loads, before = [counts.double() for counts in self.counted], self._owners_now()
-        self.counted = list(map(torch.zeros_like, self.counted))
-        after = self._for_each_layer(lambda n: rebalanced(torch.tensor(before[n]), loads[n], self.ranks, _LEAST_GAIN))
-        if after == before:
+        if is_due and min(counts.double().mean() for counts in self._collect()) >= _LEAST_CHOICES:
+            loads, self.counted = self.counted, list(map(torch.zeros_like, self.counted))
+            self._place_by(loads, _LEAST_GAIN, f"After step {steps_done:,}")
+
+    def measure(self, steps: Iterable[Step]) -> None:
+        """Place the experts by their load in extra forwards over the first steps, which train nothing here."""
+        self._place_by(self._count_in_forwards(steps), 0.0, "Before the training")
+
+    def _place_by(self, counts: list[Tensor], least_gain: float, when: str) -> None:
+        """Move the experts of each layer whose busiest rank would lose `least_gain` of the mean load."""
+        loads, before = [each.double() for each in counts], self._owners_now()
+        after = self._for_each_layer(lambda n: rebalanced(torch.tensor(before[n]), loads[n], self.ranks, least_gain))
+        if after == before and least_gain:
             return
         self.place(after)
 
@@ -95,24 +94,9 @@ class ExpertBalancer:
             return sum(imbalance(load, torch.tensor(owners), self.ranks) for load, owners in pairs) / len(loads)
 
         logger.info(
-            f"After step {steps_done:,} the experts are placed by their load: the busiest rank goes from "
-            f"{busiest(before):.2f} to {busiest(after):.2f} times the mean."
+            f"{when} the experts are placed by their load: the busiest rank goes from {busiest(before):.2f} to "
+            f"{busiest(after):.2f} times the mean."
         )
-
-    def measure(self, steps: Iterable[Step]) -> None:
-        """Place the experts by the routing of the first steps, which train nothing here."""
-        samples = self._sample(steps)
-        placed = self._for_each_layer(lambda n: place_experts(samples[n], self.layers[n].num_experts, self.ranks))
-        self.place(placed)
-
-        def describe(owners: list[list[int]]) -> str:
-            pairs = list(zip(samples, map(torch.tensor, owners), strict=True))
-            busiest = sum(imbalance(s.flatten().bincount(minlength=len(o)).double(), o, self.ranks) for s, o in pairs)
-            copies = sum(tokens_sent(s, o) / len(s) for s, o in pairs)
-            return f"{busiest / len(pairs):.2f} times the mean load and {copies / len(pairs):.2f} ranks a token"
-
-        before = describe([default_owners(layer.num_experts, self.ranks).tolist() for layer in self.layers])
-        logger.info(f"The experts are placed by {len(samples[0]):,} tokens: from {before} to {describe(placed)}.")
 
     def place(self, owners: list[list[int]] | None) -> None:
         if owners is None and self.owners is None:
@@ -154,14 +138,15 @@ class ExpertBalancer:
         parts = gather_objects([owners_of(number).tolist() for number in numbers[dist.get_rank() :: world_size]])
         return [parts[number % world_size][number // world_size] for number in numbers]
 
-    def _sample(self, steps: Iterable[Step]) -> list[Tensor]:
-        """Each layer's choices [tokens, K], the same on all ranks."""
-        seen: dict[Any, list[Tensor]] = {layer: [] for layer in self.layers}
+    def _count_in_forwards(self, steps: Iterable[Step]) -> list[Tensor]:
+        """Return how often the real tokens of all ranks choose each expert, for each layer."""
+        counts = {layer: torch.zeros(layer.num_experts, dtype=torch.int64) for layer in self.layers}
         tokens = examples = 0
 
         def note(mask: Tensor, layer: Any, args: Any) -> None:
             chosen = args[1].cpu()
-            seen[layer].append(chosen[mask] if len(mask) == len(chosen) else chosen)
+            real = chosen[mask] if len(mask) == len(chosen) else chosen
+            counts[layer] += real.flatten().bincount(minlength=layer.num_experts)
 
         with evaluating(self.model, self.device):
             for step in steps:
@@ -176,9 +161,7 @@ class ExpertBalancer:
                 tokens, examples = tokens + sum(step.lengths), examples + len(step.examples)
                 if tokens >= SAMPLE_TOKENS and examples >= _LEAST_EXAMPLES:
                     break
-        every = math.ceil(tokens / (2 * SAMPLE_TOKENS))
-        everyones = gather_objects([torch.cat(seen[layer])[::every].int() for layer in self.layers])
-        return [torch.cat(parts).long() for parts in zip(*everyones, strict=True)]
+        return [torch.stack(of_ranks).sum(0) for of_ranks in zip(*gather_objects(list(counts.values())), strict=True)]
 
     @torch.no_grad()
     def _move(self, layer: ShardedExperts, slots: Tensor | None) -> None:

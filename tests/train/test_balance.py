@@ -9,14 +9,7 @@ import torch
 
 from moe_parallel import Layout, load_model
 from moe_parallel.cli import args
-from moe_parallel.experts.load_balance import (
-    default_owners,
-    imbalance,
-    place_experts,
-    rebalanced,
-    slots_of,
-    tokens_sent,
-)
+from moe_parallel.experts.load_balance import default_owners, imbalance, rebalanced, slots_of
 from moe_parallel.models.moe.find import find_experts
 from moe_parallel.options.run import Options
 from moe_parallel.train import expert_balancer
@@ -30,24 +23,17 @@ from tests.train.resuming import history, stopped_job, weights
 
 
 @pytest.mark.parametrize(("experts", "ranks"), [(32, 8), (30, 4), (6, 4), (64, 2)])
-def test_a_placement_is_even_and_sends_fewer_rows(experts, ranks):
+def test_a_placement_is_even_and_moves_only_what_it_must(experts, ranks):
     torch.manual_seed(experts)
     topics = torch.randn(8, experts) + 0.3 * torch.randn(experts)
     choices = (topics[torch.randint(8, (4000,))] + torch.randn(4000, experts)).topk(min(4, experts // 2)).indices
-    owners, before = place_experts(choices, experts, ranks), default_owners(experts, ranks)
-    load = choices.flatten().bincount(minlength=experts).double()
+    before, load = default_owners(experts, ranks), choices.flatten().bincount(minlength=experts).double()
+    owners = rebalanced(before, load, ranks, 0.0)
     assert torch.equal(owners.sort().values, before)
     slots, stays = slots_of(owners, ranks), owners == before
     assert (sorted(slots.tolist()), before[slots].tolist()) == (list(range(experts)), owners.tolist())
     assert torch.equal(slots[stays], torch.arange(experts)[stays])
-    assert imbalance(load, owners, ranks) <= min(imbalance(load, before, ranks) + 0.015, 1.08 if experts > 6 else 2)
-    assert tokens_sent(choices, owners) < tokens_sent(choices, before) or experts == 6
-
-
-def test_experts_that_are_chosen_together_end_up_together():
-    choices = torch.tensor([[0, 3], [1, 2]] * 10)
-    owners = place_experts(choices, 4, 2)
-    assert (tokens_sent(choices, default_owners(4, 2)), tokens_sent(choices, owners)) == (40, 20)
+    assert imbalance(load, owners, ranks) <= min(imbalance(load, before, ranks), 1.08 if experts > 6 else 2)
 
 
 def verified(argv):
@@ -95,7 +81,7 @@ def four_runs(source, data, scratch):
 
 def test_a_placed_run_is_the_same_run_and_resumes_under_any_placement(saved, tmp_path):
     notices = on_ranks(2, four_runs, saved("granite"), write_rows(tmp_path / "rows"), tmp_path)[0]
-    assert "The experts are placed by" in notices
+    assert "Before the training the experts are placed by" in notices
     placement = json.loads((tmp_path / "kept/checkpoint-2/checkpoint.json").read_text())["state"]["extra"]["placement"]
     assert any(owners != sorted(owners) for owners in placement["owners"])
     torch.testing.assert_close(weights(tmp_path / "kept"), weights(tmp_path / "placed"), rtol=0, atol=0)
