@@ -19,7 +19,7 @@ from moe_parallel.experts.module import sharded_experts
 from moe_parallel.options.run import Options
 from moe_parallel.train.data.reader import read_data
 from moe_parallel.train.expert_balancer import SAMPLE_TOKENS
-from moe_parallel.train.model.trainable import name_model
+from moe_parallel.train.model.trainable import resolve_run
 
 
 def tokens_sent(choices: torch.Tensor, owners: torch.Tensor) -> int:
@@ -29,13 +29,15 @@ def tokens_sent(choices: torch.Tensor, owners: torch.Tensor) -> int:
 
 @torch.no_grad()
 def main(options: Options) -> None:
-    name, ranks = name_model(options)[0], options.expert_degree or 8
-    examples = read_data(options, name, datetime.now()).training
-    model = load_model(name, Layout(expert=1), num_layers=options.num_layers).eval()
+    spec, ranks = resolve_run(options).spec, options.layout.expert_degree or 8
+    examples = read_data(options.data, spec, datetime.now()).training
+    model = load_model(
+        spec.configs.name, Layout(expert=1), revision=spec.configs.commit, num_layers=options.model.num_layers
+    ).eval()
     seen: dict[Any, list[torch.Tensor]] = {experts: [] for experts in sharded_experts(model)}
     for experts in seen:
         experts.register_forward_pre_hook(lambda module, args: seen[module].append(args[1].cpu()))
-    order, samples = iter(np.random.default_rng(options.seed).permutation(len(examples))), []
+    order, samples = iter(np.random.default_rng(options.data.seed).permutation(len(examples))), []
     for _ in range(2):
         tokens = 0
         while tokens < SAMPLE_TOKENS:

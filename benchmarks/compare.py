@@ -23,10 +23,14 @@ from harness.contenders import OURS, PADDED, Settings
 from harness.shapes import SHAPES, save_shape
 
 from moe_parallel.cli import args
+from moe_parallel.cli.help import help_text
 from moe_parallel.distributed.allocator import with_allocator_settings
 from moe_parallel.errors import UsageError, logger
-from moe_parallel.options.run import Options
+from moe_parallel.options.data import DataOptions
 from moe_parallel.pretrained.files import read_config, read_tokenizer
+from moe_parallel.pretrained.repo import Repo
+from moe_parallel.pretrained.spec import ModelSpec
+from moe_parallel.resolve import resolve
 from moe_parallel.train.data.reader import read_data
 
 Results = dict[str, list[dict[str, Any]]]  # each contender's rounds
@@ -36,13 +40,15 @@ def make_rows(settings: Settings) -> list[list[list[int]]]:
     """The input ids and labels of every row of every step: the first examples, or all joined and cut to length."""
     count = (settings.warmup_steps + settings.steps) * settings.ranks * (settings.rows or 1)
     name = settings.tokenizer or settings.model_name_or_path
-    if read_tokenizer(name) is None and not (settings.rows or settings.data_path):
-        vocab_size = read_config(name).get_text_config().vocab_size
+    if read_tokenizer(Repo(name)) is None and not (settings.rows or settings.data_path):
+        vocab_size = read_config(Repo(name)).get_text_config().vocab_size
         return [
             [row, row] for row in np.random.default_rng(0).integers(vocab_size, size=(count, settings.tokens)).tolist()
         ]
     examples = read_data(
-        Options(data_path=settings.data_path, max_seq_length=2**20), name, datetime(2026, 1, 1)
+        DataOptions(data_path=settings.data_path, max_seq_length=2**20),
+        resolve(ModelSpec(source=Repo(name))),
+        datetime(2026, 1, 1),
     ).training
     if settings.rows:
         rows = [(e.input_ids, e.labels) for e in (examples[index % len(examples)] for index in range(count))]
@@ -135,7 +141,7 @@ def compare(settings: Settings, folder: Path) -> None:
 
 def main() -> None:
     if "--help" in sys.argv:
-        print(args.help_text(Settings, "python benchmarks/compare.py"))
+        print(help_text(Settings, "python benchmarks/compare.py"))
         return
     with tempfile.TemporaryDirectory() as folder:
         compare(args.parse(Settings, sys.argv[1:]), Path(folder))

@@ -24,18 +24,23 @@ from transformers.distributed import DistributedConfig
 
 from moe_parallel import Layout, UsageError, _compat, clip_grad_norm_
 from moe_parallel.adapters import add_adapters
-from moe_parallel.apply import load_pretrained, parallelize_model
+from moe_parallel.apply import parallelize_model
 from moe_parallel.config import DtypePolicy, ParallelConfig
 from moe_parallel.data.batching.loader import Loader, collate
 from moe_parallel.data.batching.packing import Unpacked
 from moe_parallel.data.examples import Example
+from moe_parallel.loading import load_pretrained
 from moe_parallel.loss.causal_lm import model_inputs
 from moe_parallel.models.build import truncate
 from moe_parallel.models.layers import find_layers
+from moe_parallel.options.data import DEFAULT_LENGTH
 from moe_parallel.options.run import Options
 from moe_parallel.planner.flops import FlopCounter, peak_flops
-from moe_parallel.pretrained.build import build_model
+from moe_parallel.pretrained.build import build
 from moe_parallel.pretrained.files import read_config
+from moe_parallel.pretrained.repo import Repo
+from moe_parallel.pretrained.spec import ModelSpec
+from moe_parallel.resolve import resolve
 from moe_parallel.train.launch.ranks import run_rank
 from moe_parallel.train.trainer import Trainer
 
@@ -58,7 +63,7 @@ def ours(settings: Settings, dtype: torch.dtype, device: torch.device, longest: 
     accumulation, name = settings.accumulations[0], settings.model_name_or_path
     size = (settings.rows or 1) // accumulation
     stored, adapters = torch.bfloat16 if settings.dtype == "auto" else dtype, lora_config(settings)
-    model = build_model(name, stored, num_layers=settings.layers)
+    model = build(resolve(ModelSpec(source=Repo(name), dtype=stored, num_layers=settings.layers)))
     if adapters:
         model = add_adapters(model, adapters)
     if not packs:
@@ -69,12 +74,10 @@ def ours(settings: Settings, dtype: torch.dtype, device: torch.device, longest: 
         max_tokens=size * longest,
         max_seqlen=longest,
         gradient_accumulation_steps=accumulation,
-        merged_tokens=min(size * max(Options().sequence_length, longest), size * accumulation * longest)
-        if packs
-        else None,
+        merged_tokens=min(size * max(DEFAULT_LENGTH, longest), size * accumulation * longest) if packs else None,
     )
-    parallelize_model(model, config, device, name)
-    trainer = Trainer(load_pretrained(model), Options(learning_rate=LEARNING_RATE, seed=0))
+    parallelize_model(model, config, device)
+    trainer = Trainer(load_pretrained(model), Options.of(learning_rate=LEARNING_RATE, seed=0))
     share = dist.get_rank(), settings.ranks
 
     def step(rows: list[Example]) -> float:
@@ -90,7 +93,7 @@ def peer(name: str, settings: Settings, dtype: torch.dtype, device: torch.device
     Its expert parallelism takes no LoRA on experts, so with adapters the peer is PEFT under FSDP2 alone.
     """
     checkpointing, plain_fsdp = name != UNCHECKPOINTED, settings.lora or name == PLAIN_FSDP
-    config = read_config(settings.model_name_or_path)
+    config = read_config(Repo(settings.model_name_or_path))
     truncate(config, settings.layers)
     experts = "eager" if settings.peer_setting == "eager" else "grouped_mm"
     options = {"config": config, "dtype": dtype, "experts_implementation": experts}

@@ -29,13 +29,16 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 from trl import DPOConfig, DPOTrainer
 
 from moe_parallel.cli import args
+from moe_parallel.cli.help import help_text
 from moe_parallel.config import DtypePolicy
 from moe_parallel.distributed.allocator import with_allocator_settings
 from moe_parallel.errors import UsageError, logger
 from moe_parallel.integrations import MoEDPOTrainer
 from moe_parallel.models.build import truncate
-from moe_parallel.options.run import DEFAULT_MODEL, flag
+from moe_parallel.options.flags import Group, flag
+from moe_parallel.options.model import DEFAULT_MODEL
 from moe_parallel.pretrained.files import read_config
+from moe_parallel.pretrained.repo import Repo
 
 OURS = "moe_parallel"
 _UNCHECKPOINTED = {"gradient_checkpointing": False}
@@ -48,11 +51,13 @@ CONTENDERS: dict[str, dict[str, Any]] = {
 }
 
 
-@dataclass(frozen=True)
-class Settings:
+@dataclass(frozen=True, kw_only=True)
+class Settings(Group):
     """Compare the speed and memory of MoEDPOTrainer with those of TRL's DPOTrainer."""
 
-    data_path: str | None = flag(None, "JSON lines with a question and an answer.", group="benchmark")
+    TITLE = "benchmark"
+
+    data_path: str | None = flag(None, "JSON lines with a question and an answer.")
     model_name_or_path: str = flag(DEFAULT_MODEL, "A model on the hub, or its folder.")
     layers: int = flag(6, "Keep the model's first layers.", least=1)
     ranks: int = flag(2, "Processes.", least=1)
@@ -164,7 +169,7 @@ def compare(settings: Settings, folder: Path) -> None:
     if not settings.data_path:
         raise UsageError("Give --data_path, a file of JSON lines with a question and an answer, such as GSM8K's.")
     make_pairs(settings)
-    config = read_config(settings.model_name_or_path)
+    config = read_config(Repo(settings.model_name_or_path))
     truncate(config, settings.layers)
     AutoModelForCausalLM.from_pretrained(settings.model_name_or_path, config=config).save_pretrained(folder / "model")
     AutoTokenizer.from_pretrained(settings.model_name_or_path).save_pretrained(folder / "model")
@@ -185,7 +190,7 @@ def main() -> None:
     if "LOCAL_RANK" in os.environ:
         work(sys.argv[1], Path(sys.argv[2]))
     elif "--help" in sys.argv:
-        print(args.help_text(Settings, "python benchmarks/dpo.py"))
+        print(help_text(Settings, "python benchmarks/dpo.py"))
     else:
         with tempfile.TemporaryDirectory() as folder:
             compare(args.parse(Settings, sys.argv[1:]), Path(folder))

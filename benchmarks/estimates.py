@@ -23,12 +23,13 @@ import torch
 import torch.distributed as dist
 from harness import loopback, memory
 from harness.random_weights import fill_randomly, random_loader
+from harness.sharding import shard_by_options
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from moe_parallel.apply import load_pretrained, settle_dtypes
+from moe_parallel.apply import settle_dtypes
 from moe_parallel.cli import args
 from moe_parallel.config import DtypePolicy
 from moe_parallel.distributed.process_group import gather_objects, join_process_group
@@ -36,31 +37,38 @@ from moe_parallel.distributed.shards import local
 from moe_parallel.errors import is_main_process
 from moe_parallel.experts import dispatch
 from moe_parallel.experts.plan import DispatchPlan
+from moe_parallel.loading import load_pretrained
 from moe_parallel.loss import causal_lm, chunks, head, linear_head
 from moe_parallel.loss.logit_transform import LogitTransform
 from moe_parallel.models.attention import packed as attention
 from moe_parallel.models.layers import find_layers
+from moe_parallel.models.packing.apply import packing_state
 from moe_parallel.models.wrappers import unwrap
-from moe_parallel.options.run import Options, flag
+from moe_parallel.options.flags import Group, flag
+from moe_parallel.options.run import Options
 from moe_parallel.parallel import activation_checkpoint
 from moe_parallel.parallel.fsdp import reshard
 from moe_parallel.planner import memory as estimate
+from moe_parallel.planner.memory_plan import memory_plan_of
 from moe_parallel.planner.profile import ModelProfile, Workload, ranks_per_token
 from moe_parallel.planner.traffic import traffic
 from moe_parallel.pretrained.files import has_local_weights
 from moe_parallel.pretrained.frozen_experts import released_formats
 from moe_parallel.state import get_state
 from moe_parallel.train.launch.ranks import run_rank
-from moe_parallel.train.model.trainable import build_trainable, name_model, shard_for_run
+from moe_parallel.train.model.trainable import build_trainable, resolve_run
 from moe_parallel.train.trainer import Trainer
 
 
-@dataclass(frozen=True)
-class Settings(Options):
+@dataclass(frozen=True, kw_only=True)
+class Settings(Group):
     """Compare the estimates with a step."""
 
-    fake_ranks: int | None = flag(None, "Trace one rank of this many, with fake tensors.", group="benchmark")
+    TITLE = "benchmark"
+
+    fake_ranks: int | None = flag(None, "Trace one rank of this many, with fake tensors.")
     kept_on_ranks: int | None = flag(None, "Run a forward as rank 0 of this many, with random weights.")
+    run: Options = dataclasses.field(default_factory=Options)
 
 
 class SentBytes(TorchDispatchMode):
@@ -111,19 +119,20 @@ class LiveBytes(TorchDispatchMode):
 
 
 def prepare(options: Options, device: torch.device, device_type: str) -> tuple[Any, ModelProfile, Workload]:
-    name, length = name_model(options)[0], options.sequence_length
-    tokens = length * options.per_device_train_batch_size
+    trainable, length = resolve_run(options), options.data.sequence_length
+    tokens = length * options.batches.per_device_train_batch_size
     # The estimate is of eager layers.
-    options = dataclasses.replace(options, torch_compile=options.torch_compile is True)
-    model = shard_for_run(options, name, None, device, max_tokens=tokens, max_seqlen=length)
-    whole = build_trainable(options, name, None)
+    options = options.changed(torch_compile=options.kernels.torch_compile is True)
+    model = shard_by_options(options, None, device, max_tokens=tokens, max_seqlen=length)
+    whole, name = build_trainable(trainable), trainable.spec.configs
     state = get_state(model)
-    assert state.memory_plan is not None
-    settle_dtypes(whole, getattr(torch, options.load_model_dtype), state.compute_dtype)
+    plan = memory_plan_of(model)
+    assert plan is not None
+    settle_dtypes(whole, getattr(torch, options.model.load_model_dtype), state.compute_dtype)
     workload = Workload.of(state.config, dist.get_world_size(), state.compute_dtype, device_type)
-    workload = dataclasses.replace(workload, has_fast_scans=state.has_fast_scans)
+    workload = dataclasses.replace(workload, has_fast_scans=packing_state(model).has_fast_scans)
     released = released_formats(whole, name, from_config=not has_local_weights(name))
-    return model, ModelProfile(whole, released), state.memory_plan.applied_to(workload)
+    return model, ModelProfile(whole, released), plan.applied_to(workload)
 
 
 def measure(options: Options, device: torch.device, counts_sent: bool = True) -> dict[str, tuple[float, float]]:
@@ -135,10 +144,12 @@ def measure(options: Options, device: torch.device, counts_sent: bool = True) ->
     model, profile, run = prepare(options, device, device.type)
     load_pretrained(model)
     # The routing must stay as it is, or a CPU would make kernels for new shapes in the step that is measured.
-    trainer = Trainer(
-        model, dataclasses.replace(options, learning_rate=0.0, learning_rates=None, balance_experts=False)
+    trainer = Trainer(model, options.changed(learning_rate=0.0, learning_rates=None, balance_experts=False))
+    sizes = (
+        options.batches.per_device_train_batch_size,
+        options.data.sequence_length,
+        options.batches.gradient_accumulation_steps,
     )
-    sizes = options.per_device_train_batch_size, options.sequence_length, options.gradient_accumulation_steps
     step, sent = next(iter(random_loader(model, *sizes))), SentBytes()
     with sent if counts_sent else contextlib.nullcontext():
         trainer.train_step(step)
@@ -175,7 +186,7 @@ def measure_kept(options: Options, device: torch.device) -> dict[str, tuple[floa
         return readings[-1] - readings[-2]
 
     weights = added(1, 2)  # that FSDP2 has gathered
-    found = added(options.per_device_train_batch_size, options.sequence_length) - weights
+    found = added(options.batches.per_device_train_batch_size, options.data.sequence_length) - weights
     return {"kept": (estimate.estimate(profile, run).activations, found)}
 
 
@@ -253,9 +264,9 @@ def show(results: dict[str, tuple[float, float]]) -> None:
 if __name__ == "__main__":
     settings = args.parse(Settings, sys.argv[1:])
     if settings.fake_ranks:
-        show(trace(settings, settings.fake_ranks))
+        show(trace(settings.run, settings.fake_ranks))
     elif settings.kept_on_ranks:
         loopback.join_as_rank_zero(settings.kept_on_ranks)
-        show(measure_kept(settings, join_process_group()))
+        show(measure_kept(settings.run, join_process_group()))
     else:
-        run_rank(lambda device: show(measure(settings, device)))
+        run_rank(lambda device: show(measure(settings.run, device)))

@@ -20,6 +20,7 @@ from harness import memory
 
 from moe_parallel import Layout, causal_lm_loss, load_model
 from moe_parallel.cli import args
+from moe_parallel.cli.help import help_text
 from moe_parallel.data.batching.loader import Loader, flatten
 from moe_parallel.data.batching.packing import Unpacked
 from moe_parallel.data.examples import Example
@@ -27,7 +28,9 @@ from moe_parallel.distributed.layout import as_flags
 from moe_parallel.distributed.process_group import gather_objects
 from moe_parallel.errors import is_main_process
 from moe_parallel.loss.causal_lm import model_inputs
-from moe_parallel.options.run import DEFAULT_MODEL, Options, flag
+from moe_parallel.options.flags import Group, flag
+from moe_parallel.options.model import DEFAULT_MODEL
+from moe_parallel.options.run import Options
 from moe_parallel.train.launch.ranks import run_rank
 from moe_parallel.train.trainer import Trainer
 
@@ -40,11 +43,13 @@ WAYS: dict[str, dict[str, Any]] = {
 }
 
 
-@dataclass(frozen=True)
-class Settings:
+@dataclass(frozen=True, kw_only=True)
+class Settings(Group):
     """Measure the activations that each axis keeps, and the speed of graph mode."""
 
-    model_name_or_path: str = flag(DEFAULT_MODEL, "A model on the hub, or its folder.", group="benchmark")
+    TITLE = "benchmark"
+
+    model_name_or_path: str = flag(DEFAULT_MODEL, "A model on the hub, or its folder.")
     layers: int = flag(6, "Keep the model's first layers.", least=1)
     tokens: int = flag(512, "In a row, of random ids.", least=8)
     steps: int = flag(5, "Timed steps, after two that are not.", least=1)
@@ -100,7 +105,7 @@ def speed(settings: Settings, device: torch.device) -> None:
     ranks, runs = dist.get_world_size(), {}
     for name, options in WAYS.items():
         model = load_model(settings.model_name_or_path, num_layers=settings.layers, **options)
-        runs[name] = Trainer(model, Options(learning_rate=1e-5, seed=0))
+        runs[name] = Trainer(model, Options.of(learning_rate=1e-5, seed=0))
     seconds: dict[str, list[float]] = {name: [] for name in runs}
     losses = {}
     for number in range(settings.steps + 2):
@@ -131,6 +136,6 @@ def work(device: torch.device) -> None:
 
 if __name__ == "__main__":
     if "--help" in sys.argv:
-        print(args.help_text(Settings, "torchrun --nproc_per_node 2 benchmarks/layouts.py"))
+        print(help_text(Settings, "torchrun --nproc_per_node 2 benchmarks/layouts.py"))
     else:
         run_rank(work)

@@ -13,6 +13,7 @@ from dry_run.tracing import dry_run, stay_on_flash_2
 from harness import loopback, memory
 from harness.random_weights import fill_randomly, random_loader
 from harness.shapes import released_config
+from harness.sharding import shard_by_options
 
 from moe_parallel import causal_lm_loss
 from moe_parallel.distributed.process_group import join_process_group
@@ -20,7 +21,6 @@ from moe_parallel.loss.causal_lm import model_inputs
 from moe_parallel.models.build import truncate
 from moe_parallel.models.layers import find_layers
 from moe_parallel.options.run import Options
-from moe_parallel.train.model.trainable import shard_for_run
 
 LENGTHS, LAYERS, RANKS, GIB = (2048, 4096, 8192, 16384), 4, 8, 2**30
 
@@ -30,14 +30,14 @@ def measure(name: str, context_degree: int, device: torch.device) -> list[str]:
     truncate(config := released_config(name), LAYERS)
     with tempfile.TemporaryDirectory() as folder:
         config.save_pretrained(folder)
-        options = Options(
+        options = Options.of(
             model_name_or_path=folder,
             use_lora="all",
             context_degree=context_degree,
             activation_checkpointing="none",
             torch_compile=False,
         )
-        model = shard_for_run(options, folder, None, device)
+        model = shard_by_options(options, folder, device)
     readings, layers, cells = [], find_layers(model), []
     layers[0].register_forward_pre_hook(lambda *call: readings.append(memory.in_use(device)))
     layers[-1].register_forward_hook(lambda *call: readings.append(memory.in_use(device)))

@@ -15,11 +15,11 @@ from dry_run.tracing import dry_run, stay_on_flash_2
 from harness import loopback, memory
 from harness.random_weights import fill_randomly, random_loader
 from harness.shapes import MXFP4, released_config
+from harness.sharding import shard_by_options
 
 from moe_parallel.distributed.process_group import join_process_group
 from moe_parallel.options.run import Options
-from moe_parallel.state import get_state
-from moe_parallel.train.model.trainable import shard_for_run
+from moe_parallel.planner.memory_plan import memory_plan_of
 from moe_parallel.train.trainer import Trainer
 
 GIB = 2**30
@@ -32,12 +32,12 @@ def measure(case: str) -> str:
     device, config = join_process_group(), released_config(name)
     if name.startswith("gpt-oss"):
         config.quantization_config = MXFP4
-    options = Options(use_lora="all", torch_compile=False, balance_experts=False, **SMALL_ADAPTERS | flags)
+    options = Options.of(use_lora="all", torch_compile=False, balance_experts=False, **SMALL_ADAPTERS | flags)
     with tempfile.TemporaryDirectory() as folder, planning_for(card_gib):
         config.save_pretrained(folder)
         sizes = {"max_tokens": SMALL_CARD_TOKENS, "max_seqlen": SMALL_CARD_TOKENS}
-        model = shard_for_run(options, folder, None, device, **sizes)
-    plan = get_state(model).memory_plan
+        model = shard_by_options(options, folder, device, **sizes)
+    plan = memory_plan_of(model)
     assert plan is not None and plan.memory is not None
     with dry_run():
         trainer = Trainer(fill_randomly(model, is_dry_run=True), options)

@@ -22,14 +22,15 @@ from moe_parallel.export.save import save_pretrained
 from moe_parallel.lora.init import init_adapters
 from moe_parallel.lora.targets import Targets, explicit_config, find_targets, require_supported
 from moe_parallel.lora.token_rows import TOKEN_ROWS, apply_token_rows, checked_indices
+from moe_parallel.models.adapted import adapter_state, is_adapted, require_no_stock_peft
 from moe_parallel.models.build import materialize, retype
 from moe_parallel.models.layers import find_layers
 from moe_parallel.models.moe.find import require_shardable
 from moe_parallel.models.patching import extend_class
 from moe_parallel.models.wrappers import ADAPTER, Model, adapter_tensors
 from moe_parallel.parallel.activation_checkpoint import apply_ac
-from moe_parallel.pretrained.adapter import without_server_guards
-from moe_parallel.state import get_state, require_no_stock_peft, states_in
+from moe_parallel.pretrained.adapter import Adapter, without_server_guards
+from moe_parallel.state import get_state
 
 
 def prepare_peft(
@@ -75,7 +76,7 @@ def add_adapters(
 ) -> PeftModel:
     """Over weights on the meta device the adapters stay there too, until `init_adapters`."""
     require_no_stock_peft(model)
-    if any(state.adapter_seed is not None for state in states_in(model)):
+    if any(map(is_adapted, model.modules())):
         raise UsageError("The model has adapters already. A sharded model takes one set, so call prepare_peft once.")
     require_supported(config)
     config = without_server_guards(config)
@@ -115,12 +116,17 @@ def add_adapters(
     whole.modules_to_save = adapted.peft_config[ADAPTER].modules_to_save
     adapted.peft_config[ADAPTER] = model.peft_config[ADAPTER] = whole
     extend_class(adapted, _Sharded)
-    get_state(model).adapter_seed = torch.initial_seed()
+    adapter_state(model).seed = torch.initial_seed()
     if not any(parameter.is_meta for name, parameter in model.named_parameters() if ".lora_" not in name):
         init_adapters(adapted, weight.device, everything=True)
     else:
         _unwrite(adapted)
     return adapted
+
+
+def add_stored_adapter(model: Model, adapter: Adapter | None) -> Model:
+    """Give the model the adapters that a stored one will fill, if there is one."""
+    return add_adapters(model, adapter.config, as_stock=True) if adapter else model
 
 
 def set_adapter_dtype(model: Model, dtype: torch.dtype) -> None:

@@ -1,6 +1,5 @@
 """The public ways to shard a model. Each translates its keywords into a `ParallelConfig`."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -11,26 +10,23 @@ from torch.distributed import DeviceMesh
 from transformers import PretrainedConfig
 
 from moe_kernels import BACKEND_NAMES
-from moe_parallel.adapters import add_adapters, set_adapter_dtype
-from moe_parallel.apply import (
-    load_pretrained,
-    parallelize_experts,
-    parallelize_model,
-    require_unsharded,
-)
+from moe_parallel.adapters import add_adapters, add_stored_adapter, set_adapter_dtype
+from moe_parallel.apply import parallelize_experts, parallelize_model, require_unsharded
 from moe_parallel.config import DtypePolicy, ParallelConfig, as_offloads
 from moe_parallel.distributed.layout import Layout
 from moe_parallel.distributed.process_group import join_process_group
 from moe_parallel.errors import UsageError, either, spelled_as
-from moe_parallel.lora.fit import fit_adapter
+from moe_parallel.loading import load_pretrained
 from moe_parallel.models.moe.find import find_experts, require_shardable
 from moe_parallel.models.moe.spec import ExpertsSpec
 from moe_parallel.models.wrappers import Model
 from moe_parallel.optim.rounding_guard import refuse_nearest_rounding
 from moe_parallel.pretrained.adapter import open_adapter
-from moe_parallel.pretrained.build import PathLike, build_model, prepare_meta_weights
-from moe_parallel.pretrained.own_code import may_shard_experts, uses_own_code
-from moe_parallel.state import get_state
+from moe_parallel.pretrained.build import build
+from moe_parallel.pretrained.own_code import may_shard_experts
+from moe_parallel.pretrained.repo import PathLike
+from moe_parallel.pretrained.spec import ModelSpec
+from moe_parallel.resolve import resolve, resolve_built, source_for
 
 
 def get_moe_kwargs(
@@ -79,6 +75,7 @@ def shard_moe(
     *,
     quantize_experts: str = "auto",
     offload: str | Sequence[str] = (),
+    revision: str | None = None,
 ) -> DeviceMesh:
     """Shard a model's experts in place, and return the `(key_dp, key_ep)` mesh to give to `fully_shard`.
 
@@ -92,6 +89,7 @@ def shard_moe(
         parallize_tensor: expert tensor parallelism: each of the `ep_size` ranks has a slice of
             every expert's intermediate size, in place of whole experts.
         quantize_experts, offload: as for `parallelize`. The experts must be frozen by now, as by `prepare_peft`.
+        revision: as for `parallelize`.
     """
     settings = get_moe_kwargs(**(moe_kwargs or {}))
     tensor_parallel = bool(parallize_tensor or settings["use_tensor_parallelism"])
@@ -105,7 +103,7 @@ def shard_moe(
         raise UsageError("has_bias is set, but this model's experts have no biases. Leave it out.")
 
     device = join_process_group(device_type, rank, world_size)
-    source = prepare_meta_weights(model, checkpoint_name_or_path)
+    resolve_built(model, checkpoint_name_or_path, revision)
     param_dtype = next(iter(experts.values())).get_parameter("down_proj").dtype
     named_dtype = torch.float16 if settings["fp16"] else torch.bfloat16 if settings["bf16"] else param_dtype
     config = ParallelConfig(
@@ -116,7 +114,7 @@ def shard_moe(
         quantize_experts=quantize_experts,
         offload=_offloads_of_a_model(offload),
     )
-    return parallelize_experts(model, experts, config, device, source=source, mesh_dim_names=(key_dp, key_ep)).dense
+    return parallelize_experts(model, experts, config, device, (key_dp, key_ep)).dense
 
 
 def parallelize(
@@ -124,6 +122,7 @@ def parallelize(
     layout: Layout | None = None,
     *,
     checkpoint_name_or_path: PathLike | None = None,
+    revision: str | None = None,
     compute_dtype: torch.dtype | None = None,
     experts_backend: str = "auto",
     activation_checkpointing: str = "auto",
@@ -142,6 +141,8 @@ def parallelize(
 
     Args:
         checkpoint_name_or_path: fills in the weights that are on the meta device, after they are sharded.
+        revision: that checkpoint's branch, tag or commit on the hub. For a model that `from_pretrained` has loaded
+            at a revision, pass the same one, so that an export takes its other files from there.
         compute_dtype: what weights are cast to as they are used. By default their own dtype, or fp32 on a device
             with no instructions for it.
         experts_backend: the named backend runs, or the call is refused.
@@ -159,11 +160,23 @@ def parallelize(
             needs. For the optimizer's state, pass `offload=True` to `AdamW`.
         device_type: by default that of `torch.accelerator`, or else "cpu".
     """
-    config = _parallel_config(locals())
+    config = ParallelConfig(
+        layout=layout or Layout(),
+        dtypes=DtypePolicy(compute_dtype=compute_dtype),
+        experts_backend=experts_backend,
+        activation_checkpointing=activation_checkpointing,
+        max_tokens=max_tokens,
+        torch_compile=torch_compile,
+        fsdp_mode=fsdp_mode,
+        enable_overlap=enable_overlap,
+        inspect_graph=inspect_graph,
+        quantize_experts=quantize_experts,
+        offload=_offloads_of_a_model(offload),
+    )
     require_unsharded(model)
     device = join_process_group(device_type)
-    source = prepare_meta_weights(model, checkpoint_name_or_path)
-    parallelize_model(model, config, device, source)
+    resolve_built(model, checkpoint_name_or_path, revision)
+    parallelize_model(model, config, device)
     return load_pretrained(model)
 
 
@@ -171,6 +184,7 @@ def load_model(
     name: PathLike,
     layout: Layout | None = None,
     *,
+    revision: str | None = None,
     dtype: torch.dtype | None = None,
     peft_config: LoraConfig | None = None,
     adapter_name_or_path: PathLike | None = None,
@@ -194,6 +208,7 @@ def load_model(
     """Load a causal language model from the hub or a folder, sharded and ready to train. No rank holds all of it.
 
     Args:
+        revision: a branch, tag or commit on the hub. By default the commit that the adapter records, or else main.
         dtype: what the weights are stored in. By default bfloat16, for which torch's own optimizers are refused, since
             they would round most updates away. With float16, those that train are stored in fp32.
         peft_config: a `LoraConfig`, as for `prepare_peft`. The result is a `PeftModel`.
@@ -207,7 +222,19 @@ def load_model(
 
     The other arguments are those of `parallelize`.
     """
-    config = _parallel_config(locals())
+    config = ParallelConfig(
+        layout=layout or Layout(),
+        dtypes=DtypePolicy(compute_dtype=compute_dtype),
+        experts_backend=experts_backend,
+        activation_checkpointing=activation_checkpointing,
+        max_tokens=max_tokens,
+        torch_compile=torch_compile,
+        fsdp_mode=fsdp_mode,
+        enable_overlap=enable_overlap,
+        inspect_graph=inspect_graph,
+        quantize_experts=quantize_experts,
+        offload=_offloads_of_a_model(offload),
+    )
     if peft_config is not None and adapter_name_or_path is not None:
         raise UsageError("The adapter brings its own config. Pass peft_config or adapter_name_or_path, not both.")
     if lora_dtype not in (torch.float32, torch.bfloat16):
@@ -215,38 +242,27 @@ def load_model(
     if lora_dtype != torch.float32 and peft_config is None and adapter_name_or_path is None:
         raise UsageError("lora_dtype is set, but the model gets no adapters. Pass a peft_config, or leave it out.")
     device = join_process_group(device_type)
-    adapter, shards_experts = None, may_shard_experts(config.layout.expert)
-    if adapter_name_or_path is not None:
-        adapter = open_adapter(str(adapter_name_or_path), allow_other_base)
-        adapter = fit_adapter(adapter, str(name), trust_remote_code, shards_experts)
-        own_code, whole = adapter.uses_own_code, adapter.needs_towers
-    else:
-        needs_our_experts = shards_experts or bool(peft_config and peft_config.target_parameters)
-        own_code, whole = uses_own_code(str(name), trust_remote_code, needs_our_experts), False
-    new_tokens = adapter.new_tokens if adapter else ()
-    model = build_model(name, dtype or torch.bfloat16, attn_implementation, num_layers, own_code, whole, new_tokens)
-    get_state(model).has_default_dtype = dtype is None
+    adapter = None if adapter_name_or_path is None else open_adapter(adapter_name_or_path, allow_other_base)
+    wanted = ModelSpec(
+        source=source_for(str(name), revision, adapter),
+        adapter=adapter,
+        dtype=dtype or torch.bfloat16,
+        has_default_dtype=dtype is None,
+        attn_implementation=attn_implementation,
+        num_layers=num_layers,
+        trusts_code=trust_remote_code,
+    )
+    spec = resolve(
+        wanted, may_shard_experts(config.layout.expert) or bool(peft_config and peft_config.target_parameters)
+    )
+    model = build(spec)
     if dtype is None and lora_dtype == torch.float32:
         refuse_nearest_rounding(model)
-    if adapter or peft_config is not None:
-        model = add_adapters(model, adapter.config if adapter else peft_config, as_stock=adapter is not None)
-        if lora_dtype != torch.float32:
-            set_adapter_dtype(model, lora_dtype)
-    parallelize_model(model, config, device, str(name))
-    return load_pretrained(model, adapter)
-
-
-def _parallel_config(arguments: dict[str, Any]) -> ParallelConfig:
-    """An argument that has the name of a field is that field."""
-    values = {
-        field.name: arguments[field.name] for field in dataclasses.fields(ParallelConfig) if field.name in arguments
-    }
-    values |= {
-        "layout": arguments["layout"] or Layout(),
-        "dtypes": DtypePolicy(compute_dtype=arguments["compute_dtype"]),
-        "offload": _offloads_of_a_model(arguments["offload"]),
-    }
-    return ParallelConfig(**values)
+    model = add_stored_adapter(model, spec.adapter) if peft_config is None else add_adapters(model, peft_config)
+    if lora_dtype != torch.float32:
+        set_adapter_dtype(model, lora_dtype)
+    parallelize_model(model, config, device)
+    return load_pretrained(model, spec.adapter)
 
 
 def _offloads_of_a_model(offload: str | Sequence[str]) -> tuple[str, ...]:

@@ -14,7 +14,6 @@ The order decides how the hooks and the wrapped forwards nest. From the outside 
 import dataclasses
 import math
 from collections.abc import Collection
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -27,20 +26,18 @@ from moe_parallel.config import ParallelConfig
 from moe_parallel.distributed.agreement import (
     raise_on_all_ranks,
     require_same,
-    require_same_content,
     require_same_versions,
 )
 from moe_parallel.distributed.host_memory import require_host_memory
-from moe_parallel.distributed.layout import ModelSizes, resolve_layout
+from moe_parallel.distributed.layout import Layout, ModelSizes, resolve_layout
 from moe_parallel.distributed.meshes import Meshes, build_flat_meshes, build_meshes
-from moe_parallel.distributed.process_group import barrier
 from moe_parallel.errors import UsageError, require_bitsandbytes, setting, warn
 from moe_parallel.experts.backend import require_backend, set_backends
 from moe_parallel.experts.module import ShardedExperts, common_intermediate_size, sharded_experts, swap_experts
-from moe_parallel.experts.storage import Released, apply_storage, check_storage, note_other_base, start_streaming
-from moe_parallel.export.fingerprint import require_same_base
-from moe_parallel.lora.formats import check_adapter, load_adapter
-from moe_parallel.lora.init import init_adapters, share_new_weights
+from moe_parallel.experts.storage import Released, apply_storage, check_storage
+from moe_parallel.loading import fill_meta_weights, plan_loading
+from moe_parallel.lora.init import share_new_weights
+from moe_parallel.models.adapted import require_no_stock_peft
 from moe_parallel.models.attention.choice import choose_attention
 from moe_parallel.models.build import float32_names, main_dtype, retype
 from moe_parallel.models.fused.norms import fuse_norms
@@ -49,15 +46,16 @@ from moe_parallel.models.layers import LayerStack, layer_configs
 from moe_parallel.models.moe.find import count_experts, find_experts, require_shardable, unsupported_reason
 from moe_parallel.models.moe.frozen import frozen_weights
 from moe_parallel.models.packing.apply import apply_linear_memory_kernels
+from moe_parallel.models.patching import attach
 from moe_parallel.models.wrappers import Model, adapter_tensors, base_tensors, pretrained_in, unwrap
 from moe_parallel.parallel.activation_checkpoint import apply_ac, mode_of_each_layer
 from moe_parallel.parallel.checks import check_gradient_reduction
-from moe_parallel.parallel.compile import apply_compile
+from moe_parallel.parallel.compile import apply_compile, compiler_of
 from moe_parallel.parallel.fsdp import apply_fsdp, gather_for_generation, keep_unsharded
 from moe_parallel.parallel.group_inputs import require_shared_inputs
 from moe_parallel.parallel.offload import apply_activation_offload
 from moe_parallel.parallel.one_rank import apply_one_rank, needs_fsdp
-from moe_parallel.parallel.placement import expert_splits
+from moe_parallel.parallel.placement import Splits, expert_splits
 from moe_parallel.parallel.replicas import overlap_replica_reductions
 from moe_parallel.parallel.sequence import apply_cp, apply_sequence_sharding
 from moe_parallel.parallel.simple_fsdp.graph import apply_simple_fsdp
@@ -66,136 +64,155 @@ from moe_parallel.parallel.tensor import apply_tp
 from moe_parallel.parallel.unused_parameters import tie_unused_parameters
 from moe_parallel.planner.defaults import plan_run
 from moe_parallel.planner.gpus import gpu_of
-from moe_parallel.planner.memory_plan import MemoryPlan
-from moe_parallel.pretrained.adapter import Adapter, require_same_adapter
+from moe_parallel.planner.memory_plan import MemoryPlan, memory_plan_of
 from moe_parallel.pretrained.files import has_local_weights, require_same_config
-from moe_parallel.pretrained.frozen_experts import fill_frozen_weights, released_formats
-from moe_parallel.pretrained.load import LoadPlan, load_weights, plan_load
-from moe_parallel.pretrained.weights import HFWeights
-from moe_parallel.state import get_state, is_adapted, require_no_stock_peft, states_in
+from moe_parallel.pretrained.frozen_experts import released_formats
+from moe_parallel.pretrained.spec import spec_of
+from moe_parallel.state import get_state, has_meshes, holder_of
 
 Experts = dict[str, nn.Module]  # by name
 
 
 def parallelize_model(
-    model: nn.Module, config: ParallelConfig, device: torch.device, source: str | None, beside: Meshes | None = None
+    model: nn.Module, config: ParallelConfig, device: torch.device, beside: Meshes | None = None
 ) -> None:
-    """Shard the model in place. Its weights on the meta device stay there, until `load_pretrained` reads `source`.
+    """Shard the model in place. Its weights on the meta device stay there, until `load_pretrained` reads its source.
 
     Between the two calls a run can still be refused, before what may be a long download. Only a quantized release
     with frozen experts is fetched here already, since its files say how those are stored.
 
     A reference or a teacher takes the meshes of the model that it stands `beside`.
     """
-    base, state = unwrap(pretrained_in(model)), get_state(model)
-    _require_same_on_all_ranks(base, config)
-
     experts, param_dtype = find_experts(model), main_dtype(model)
-    compute_dtype = config.dtypes.resolve(param_dtype, device)
-    sizes = model_sizes(model, experts)
-    layout = resolve_layout(config.layout, dist.get_world_size(), sizes)
+    sizes, compute_dtype = model_sizes(model, experts), config.dtypes.resolve(param_dtype, device)
+    layout = _agree_on_layout(model, config, sizes)
     experts = _shardable(experts, dataclasses.replace(config, layout=layout))
-    require_backend(config, device, compute_dtype)
     float32_parameters = settle_dtypes(model, param_dtype, compute_dtype)
-    choose_attention(base, config, device, compute_dtype)
-    apply_linear_memory_kernels(base, device, compute_dtype)
-    config, released = _prepare_storage(model, config, device, source)
+    apply_kernels(model, config, device, compute_dtype)
+    config, released = _prepare_storage(model, config, device)
     config, plan = plan_run(model, config, sizes, device, compute_dtype, released)
-    layout = config.layout
-    meshes = build_meshes(layout, dist.get_world_size(), device.type, beside)
-    state.begin(config, meshes, device, compute_dtype, source)
-    state.applies_fsdp, state.memory_plan = True, plan
+    meshes = build_meshes(config.layout, dist.get_world_size(), device.type, beside)
+    get_state(model).begin(config, meshes, device, compute_dtype)
+    _follow_plan(model, plan)
 
     apply_ep(model, experts, meshes, released)
-    _require_host_memory(model, plan)
     share_new_weights(model, device)
-    apply_fused_kernels(base, device)
-    tie_unused_parameters(model)
-    require_shared_inputs(base, layout)
-
-    sequence_sharding = apply_sequence_sharding(unwrap(model), meshes)
-    if sequence_sharding and layout.context > 1:
-        apply_cp(unwrap(model), sequence_sharding)
-    splits = expert_splits(model, meshes) | apply_tp(base, meshes, sequence_sharding, compute_dtype)
-
+    apply_fused_kernels(unwrap(pretrained_in(model)), device)
+    apply_lockstep(model)
+    splits = expert_splits(model, meshes) | apply_tp_and_cp(model, meshes)
     if config.uses_simple_fsdp:
-        stack = LayerStack.of(model, setting("fsdp_mode", "graph"))
-        weights = ShardedWeights(model, meshes, splits, compute_dtype, float32_parameters)
-        check_gradient_reduction(unwrap(model))
-        ac_modes = mode_of_each_layer(base, plan.activation_checkpointing, plan.layer_modes)
-        apply_simple_fsdp(model, stack, weights, config, ac_modes)
-        return
-
-    if needs_fsdp(model, meshes, splits, compute_dtype, float32_parameters):
-        apply_fsdp(model, meshes, splits, compute_dtype, float32_parameters, compiles=bool(config.torch_compile))
+        apply_graph_mode(model, meshes, splits, float32_parameters, plan)
     else:
-        apply_one_rank(model, meshes, splits, compute_dtype, float32_parameters)
-    gather_for_generation(model)
-    check_gradient_reduction(unwrap(model))
-    _apply_to_layers(model, config, plan)
-    if "activations" in config.offload:
-        apply_activation_offload(base, device)
-
-
-def plan_model(model: nn.Module, config: ParallelConfig, device: torch.device, source: str | None) -> MemoryPlan:
-    """The memory plan that `parallelize_model` would make, with nothing downloaded. The model is not sharded."""
-    param_dtype = main_dtype(model)
-    compute_dtype = config.dtypes.resolve(param_dtype, device)
-    settle_dtypes(model, param_dtype, compute_dtype)
-    config, released = _prepare_storage(model, config, device, source, may_download=False)
-    config = dataclasses.replace(config, torch_compile=False, inspect_graph=False, tokens_per_step=None)
-    return plan_run(model, config, model_sizes(model, find_experts(model)), device, compute_dtype, released)[1]
+        apply_hooks_mode(model, meshes, splits, float32_parameters, plan)
 
 
 def parallelize_experts(
-    model: nn.Module,
-    experts: Experts,
-    config: ParallelConfig,
-    device: torch.device,
-    *,
-    source: str | None,
-    mesh_dim_names: tuple[str, str],
+    model: nn.Module, experts: Experts, config: ParallelConfig, device: torch.device, mesh_dim_names: tuple[str, str]
 ) -> Meshes:
-    """The steps of `parallelize_model` that EP alone needs, and then the loading. FSDP2 is left to the caller."""
-    layout = resolve_layout(config.layout, dist.get_world_size(), model_sizes(model, experts))
-    config = dataclasses.replace(config, layout=layout)
+    """Take the steps of `parallelize_model` that EP alone needs, and load the weights. FSDP2 is left to the caller."""
+    config = dataclasses.replace(config, layout=_agree_on_layout(model, config, model_sizes(model, experts)))
     compute_dtype = config.dtypes.resolve(next(iter(experts.values())).get_parameter("down_proj").dtype, device)
-    require_backend(config, device, compute_dtype)
-    plan = plan_load(pretrained_in(model), HFWeights(source)) if source else None
-    config, released = _prepare_storage(model, config, device, source)
-    meshes = build_flat_meshes(layout, dist.get_world_size(), device.type, *mesh_dim_names)
-    get_state(model).begin(config, meshes, device, compute_dtype, source)
+    apply_kernels(model, config, device, compute_dtype)
+    load_plan = plan_loading(model)
+    config, released = _prepare_storage(model, config, device)
+    meshes = build_flat_meshes(config.layout, dist.get_world_size(), device.type, *mesh_dim_names)
+    get_state(model).begin(config, meshes, device, compute_dtype)
 
-    choose_attention(unwrap(pretrained_in(model)), config, device, compute_dtype)
-    apply_linear_memory_kernels(unwrap(pretrained_in(model)), device, compute_dtype)
     share_new_weights(model, device)
     for module in apply_ep(model, experts, meshes, released):
         module.place_on(meshes.dense)
         _compat.hide_from_fsdp(module)
     if meshes.expert.fsdp.size() > 1:
         overlap_replica_reductions(model)
-    _require_host_memory(model, None)
-    _fill_meta_weights(model, plan, device)
-    if "activations" in config.offload:
-        apply_activation_offload(unwrap(pretrained_in(model)), device)
-    tie_unused_parameters(model)
-    require_shared_inputs(unwrap(pretrained_in(model)), layout)
+    fill_meta_weights(model, load_plan, device)
+    apply_offload(model)
+    apply_lockstep(model)
     check_gradient_reduction(unwrap(model))
     return meshes
 
 
+def plan_model(model: nn.Module, config: ParallelConfig, device: torch.device) -> MemoryPlan:
+    """Return the memory plan that `parallelize_model` would make. Nothing is downloaded, and nothing is sharded."""
+    param_dtype = main_dtype(model)
+    compute_dtype = config.dtypes.resolve(param_dtype, device)
+    settle_dtypes(model, param_dtype, compute_dtype)
+    config, released = _prepare_storage(model, config, device, may_download=False)
+    config = dataclasses.replace(config, torch_compile=False, inspect_graph=False, tokens_per_step=None)
+    return plan_run(model, config, model_sizes(model, find_experts(model)), device, compute_dtype, released)[1]
+
+
 def apply_to_sharded(model: nn.Module, config: ParallelConfig) -> None:
-    """A trainer's settings, for a model that is sharded already. `parallelize_model`'s keeps its checkpointing."""
+    """Apply a trainer's settings to a sharded model. One from `parallelize_model` keeps its own checkpointing."""
     state = get_state(model)
-    config = dataclasses.replace(config, torch_compile=config.torch_compile and state.compiler is None)
+    config = dataclasses.replace(config, torch_compile=config.torch_compile and compiler_of(model) is None)
     if state.applies_fsdp and config.torch_compile:
         raise UsageError("This model was sharded to run eagerly. Pass torch_compile=True to load_model too.")
     mode = "none" if state.applies_fsdp else config.activation_checkpointing
     _apply_to_layers(model, config, MemoryPlan(mode, config.reshard_after_forward))
 
 
+def apply_kernels(model: nn.Module, config: ParallelConfig, device: torch.device, compute_dtype: torch.dtype) -> None:
+    """Check the experts' backend, and put our attention and our scans into the model."""
+    base = unwrap(pretrained_in(model))
+    require_backend(config, device, compute_dtype)
+    choose_attention(base, config, device, compute_dtype)
+    apply_linear_memory_kernels(base, device, compute_dtype)
+
+
+def apply_lockstep(model: nn.Module) -> None:
+    """Keep the ranks' collectives in step, whatever their batches reach and however long they generate."""
+    tie_unused_parameters(model)
+    require_shared_inputs(unwrap(pretrained_in(model)), get_state(model).layout)
+
+
+def apply_tp_and_cp(model: nn.Module, meshes: Meshes) -> Splits:
+    """Apply sequence, context and tensor parallelism, and return how TP has split the weights."""
+    state, sequence_sharding = get_state(model), apply_sequence_sharding(unwrap(model), meshes)
+    if sequence_sharding and state.layout.context > 1:
+        apply_cp(unwrap(model), sequence_sharding)
+    return apply_tp(unwrap(pretrained_in(model)), meshes, sequence_sharding, state.compute_dtype)
+
+
+def apply_graph_mode(
+    model: nn.Module, meshes: Meshes, splits: Splits, float32: set[nn.Parameter], plan: MemoryPlan
+) -> None:
+    """Apply SimpleFSDP, whose one graph has all layers, their checkpointing and FSDP's collectives."""
+    state, stack = get_state(model), LayerStack.of(model, setting("fsdp_mode", "graph"))
+    weights = ShardedWeights(model, meshes, splits, state.compute_dtype, float32)
+    check_gradient_reduction(unwrap(model))
+    ac_modes = mode_of_each_layer(unwrap(pretrained_in(model)), plan.activation_checkpointing, plan.layer_modes)
+    apply_simple_fsdp(model, stack, weights, state.config, ac_modes)
+
+
+def apply_hooks_mode(
+    model: nn.Module, meshes: Meshes, splits: Splits, float32: set[nn.Parameter], plan: MemoryPlan
+) -> None:
+    """Apply FSDP2, and then each layer's checkpointing, compilation and offloading."""
+    config, compute_dtype = get_state(model).config, get_state(model).compute_dtype
+    if needs_fsdp(model, meshes, splits, compute_dtype, float32):
+        apply_fsdp(model, meshes, splits, compute_dtype, float32, compiles=bool(config.torch_compile))
+    else:
+        apply_one_rank(model, meshes, splits, compute_dtype, float32)
+    gather_for_generation(model)
+    check_gradient_reduction(unwrap(model))
+    _apply_to_layers(model, config, plan)
+    apply_offload(model)
+
+
+def apply_offload(model: nn.Module) -> None:
+    if "activations" in (state := get_state(model)).config.offload:
+        apply_activation_offload(unwrap(pretrained_in(model)), state.device)
+
+
+def _follow_plan(model: nn.Module, plan: MemoryPlan) -> None:
+    state = get_state(model)
+    state.applies_fsdp, state.reshards_after_forward = True, plan.reshard_after_forward
+    state.merge_up_to = plan.tokens if state.config.merged_tokens else None
+    attach(holder_of(model), plan)
+
+
 def _apply_to_layers(model: nn.Module, config: ParallelConfig, plan: MemoryPlan) -> None:
-    """What comes after FSDP2."""
+    """Checkpoint or compile the layers, once FSDP2 has been applied."""
     base = unwrap(pretrained_in(model))
     if not plan.reshard_after_forward:
         keep_unsharded(model)
@@ -216,14 +233,16 @@ def apply_ep(model: nn.Module, names: Collection[str], meshes: Meshes, released:
         module.join(meshes, has_slow_links=gpu is not None and gpu.has_slow_links)
     apply_storage(model, names, released, meshes)
     set_backends(model)
+    _require_host_memory(model)
     return modules
 
 
 def _prepare_storage(
-    model: nn.Module, config: ParallelConfig, device: torch.device, source: str | None, may_download: bool = True
+    model: nn.Module, config: ParallelConfig, device: torch.device, may_download: bool = True
 ) -> tuple[ParallelConfig, Released]:
     """Return the config with what is offloaded on this device, and the source's formats of the frozen experts."""
     released: Released = {}
+    source = spec_of(model).source
     with raise_on_all_ranks():
         check_storage(model, config)
         for flag, value in (("quantize_experts", "nf4"), ("optim", "adamw_8bit")):
@@ -232,7 +251,7 @@ def _prepare_storage(
         if config.offload and device.type not in ("cpu", "cuda"):
             raise UsageError(f"{setting('offload')} works on CUDA devices, and not on {device.type}. Leave it out.")
         if source and config.quantize_experts != "none":
-            has_weights = has_local_weights(source) if Path(source).is_dir() else may_download
+            has_weights = has_local_weights(source) if source.is_local else may_download
             released = released_formats(pretrained_in(model), source, from_config=not has_weights)
     if config.offload and device.type == "cpu":
         warn(f"{setting('offload')} changes nothing on CPU ranks, where all is in host memory already.")
@@ -240,8 +259,9 @@ def _prepare_storage(
     return config, released
 
 
-def _require_host_memory(model: nn.Module, plan: MemoryPlan | None) -> None:
+def _require_host_memory(model: nn.Module) -> None:
     if get_state(model).config.offload:
+        plan = memory_plan_of(model)
         experts = sum(weight.host_bytes for weight in frozen_weights(model).values())
         require_host_memory({**(plan.host if plan and plan.host else {}), "experts": experts})
 
@@ -251,39 +271,6 @@ def apply_fused_kernels(model: PreTrainedModel, device: torch.device) -> None:
     if device.type == "cuda" and isinstance(model, PreTrainedModel):
         fuse_norms(model)
         fuse_rotary(model)
-
-
-def load_pretrained(model: Model, adapter: Adapter | None = None) -> Model:
-    """Check the source and the adapter against the sharded model, read this rank's slices, and return the model."""
-    state = get_state(model)
-    if adapter:
-        require_same_adapter(adapter)
-    with raise_on_all_ranks():
-        if adapter:
-            check_adapter(model, adapter)
-        plan = plan_load(pretrained_in(model), HFWeights(state.source)) if state.source else None
-        if adapter and plan and dist.get_rank() == 0:
-            require_same_base(model, adapter, plan.origin)
-    _fill_meta_weights(model, plan, state.device)
-    if adapter:
-        load_adapter(model, adapter, state.device)
-        note_other_base(f"The adapter {adapter.weights.name}", adapter.quantization, state.quantization)
-    return model.train()
-
-
-def _fill_meta_weights(model: nn.Module, plan: LoadPlan | None, device: torch.device) -> None:
-    """Read the pretrained weights, and initialize the adapters."""
-    if plan:
-        files, unused = plan.origin.checkpoint, plan.origin.keys.unused
-        require_same_content("the model's weights", files.name, lambda: files.fingerprint(without=unused))
-        load_weights(pretrained_in(model), plan, device)
-    with raise_on_all_ranks():
-        fill_frozen_weights(pretrained_in(model), plan.origin if plan else None, device)
-    start_streaming(model, device)
-    if is_adapted(pretrained_in(model)):
-        init_adapters(pretrained_in(model), device)
-    model.to(device)
-    barrier()  # a rank that is slow to load must not make the others time out in their first all-to-all
 
 
 def model_sizes(model: Model, experts: Experts) -> ModelSizes:
@@ -318,8 +305,7 @@ def settle_dtypes(model: nn.Module, param_dtype: torch.dtype, compute_dtype: tor
 
 
 def is_sharded(model: nn.Module) -> bool:
-    has_meshes = any(state.meshes for state in states_in(model))
-    return has_meshes or any(experts.has_joined for experts in sharded_experts(model))
+    return any(map(has_meshes, model.modules())) or any(experts.has_joined for experts in sharded_experts(model))
 
 
 def require_unsharded(model: nn.Module) -> None:
@@ -328,11 +314,14 @@ def require_unsharded(model: nn.Module) -> None:
         raise UsageError("The model is sharded already. Shard its experts once, and before fully_shard.")
 
 
-def _require_same_on_all_ranks(base: PreTrainedModel, config: ParallelConfig) -> None:
+def _agree_on_layout(model: nn.Module, config: ParallelConfig, sizes: ModelSizes) -> Layout:
+    """Refuse ranks that differ in versions, layout or model config. Return the layout with its degrees filled in."""
+    base = unwrap(pretrained_in(model))
     require_same_versions()
     require_same({"the layout": config.layout}, "Give every rank the same.")
     if hasattr(getattr(base, "config", None), "to_json_string"):
         require_same_config(base.config)
+    return resolve_layout(config.layout, dist.get_world_size(), sizes)
 
 
 def _shardable(experts: Experts, config: ParallelConfig) -> Experts:

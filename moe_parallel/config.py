@@ -41,7 +41,7 @@ class DtypePolicy:
 
 @dataclass(frozen=True, kw_only=True)
 class ParallelConfig:
-    """A field with the name of a training option, or of a keyword of the API, gets its value with no further code."""
+    """All that `parallelize_model` is told: the layout, the dtypes, the kernels and the sizes of the run."""
 
     layout: Layout = field(default_factory=Layout)
     dtypes: DtypePolicy = field(default_factory=DtypePolicy)

@@ -1,8 +1,9 @@
-"""`moe-parallel export`: a model or an adapter from a checkpoint, a merged model, or an adapter in another form.
+"""Making a model or an adapter from a checkpoint, and merging or converting an adapter, for `moe-parallel export`.
 
 It runs in one process. Weights are read as they are written, and never kept.
 """
 
+import dataclasses
 from collections.abc import Callable
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from peft import PeftModel
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from moe_parallel.adapters import add_adapters
+from moe_parallel.adapters import add_stored_adapter
 from moe_parallel.checkpoint.folder import CheckpointReader
 from moe_parallel.checkpoint.state import WEIGHTS
 from moe_parallel.distributed.agreement import Lockstep
@@ -26,82 +27,89 @@ from moe_parallel.export.serving.description import Export
 from moe_parallel.export.serving.upload import open_repository
 from moe_parallel.export.stream import Weights, stored_keys
 from moe_parallel.files.model_folder import check_output_dir, replacing_model, require_no_files_of_the_user
-from moe_parallel.lora.fit import fit_adapter
 from moe_parallel.lora.formats import load_adapter
 from moe_parallel.models.build import materialize, retype
+from moe_parallel.models.layers import count_layers
 from moe_parallel.models.wrappers import saved_copies
-from moe_parallel.options.commands import ExportOptions
-from moe_parallel.pretrained.adapter import Adapter, open_adapter
-from moe_parallel.pretrained.build import build_model
-from moe_parallel.pretrained.files import HubFailure, read_config, read_generation_config, read_tokenizer, stated_dtype
+from moe_parallel.options.commands import ConvertOptions
+from moe_parallel.pretrained.adapter import Facts, open_adapter
+from moe_parallel.pretrained.build import build
+from moe_parallel.pretrained.files import read_tokenizer
 from moe_parallel.pretrained.frozen_experts import block_reader, requantizing_readers
 from moe_parallel.pretrained.load import LoadPlan, plan_load, read_box, trace_origin
+from moe_parallel.pretrained.repo import HubFailure
 from moe_parallel.pretrained.source import find_origin, find_source
+from moe_parallel.pretrained.spec import ModelSpec, provenance_of, spec_of
 from moe_parallel.pretrained.weights import HFWeights
-from moe_parallel.resolve import Trained
+from moe_parallel.resolve import Trained, resolve, source_for
 from moe_parallel.state import get_state
 
 _CPU = torch.device("cpu")
 
 
-def run_export(options: ExportOptions) -> None:
-    folder = Path(str(options.output_dir))
+def convert(options: ConvertOptions) -> None:
+    folder, name, revision = (
+        Path(str(options.output_dir)),
+        options.model.model_name_or_path,
+        options.model.model_revision,
+    )
+    wanted = dataclasses.replace(options.model.as_spec(), dtype=None, has_default_dtype=True)  # the stored dtype
     if options.checkpoint:
-        trained = Trained.open(Path(options.checkpoint), options.model_name_or_path)
-        sources = [options.checkpoint, str(trained.configs), *filter(None, [trained.base])]
+        trained = Trained.open(Path(options.checkpoint), name, revision)
+        sources = [options.checkpoint, *(repo.name for repo in (trained.configs, trained.base) if repo)]
     else:
         adapter = open_adapter(str(options.adapter), options.allow_other_base)
-        sources = [str(options.adapter), base := options.model_name_or_path or adapter.base_model()]
+        wanted = dataclasses.replace(wanted, adapter=adapter, source=source_for(name, revision, adapter))
+        sources = [str(options.adapter), wanted.configs.name]
     check_output_dir(folder, options.overwrite_output_dir, sources)
     writes_whole_model = not options.writes_adapter and (
         not options.checkpoint or options.merge_lora or not trained.has_adapter
     )
     require_no_files_of_the_user(folder, writes_whole_model)
-    repository = None
-    if options.push_to_hub:
-        repository = open_repository(options.hub_model_id, folder, options.hub_private_repo, sources)
+    repository, upload = None, options.upload
+    if upload.push_to_hub:
+        repository = open_repository(upload.hub_model_id, folder, upload.hub_private_repo, sources)
     with replacing_model(folder, sources):
         if options.checkpoint:
-            export = _from_checkpoint(options, trained, folder)
+            export = _from_checkpoint(options, trained, wanted, folder)
         else:
-            export = _from_adapter(options, fit_adapter(adapter, base, options.trust_remote_code), base, folder)
-    deliver(export, folder, repository, uploads=options.push_to_hub)
+            export = _from_adapter(options, resolve(wanted), folder)
+    deliver(export, folder, repository, uploads=upload.push_to_hub)
 
 
-def _from_adapter(options: ExportOptions, adapter: Adapter, base: str, folder: Path) -> Export:
-    """A merged model has its base's dtype."""
-    trust, dtype = options.trust_remote_code, torch.float32  # which rounds nothing that an adapter stores whole
-    if not options.writes_adapter:
-        dtype = stated_dtype(read_config(base, adapter.uses_own_code)) or HFWeights(base).main_dtype
-    model = build_model(
-        base, dtype, None, options.num_layers, adapter.uses_own_code, adapter.needs_towers, adapter.new_tokens
+def _from_adapter(options: ConvertOptions, spec: ModelSpec, folder: Path) -> Export:
+    """A merged model has its base's dtype. An adapter is converted in fp32, which rounds nothing that it stores."""
+    adapter, model = (
+        spec.adapter,
+        build(dataclasses.replace(spec, dtype=torch.float32) if options.writes_adapter else spec),
     )
-    get_state(model).has_default_dtype = True
-    read_generation_config(model, adapter.weights.name)
-    tokenizer = read_tokenizer(adapter.weights.name, trust)
+    assert adapter is not None
+    tokenizer = read_tokenizer(adapter.weights.repo, spec.trusts_code)
 
     def adapt() -> PeftModel:
-        adapted = add_adapters(model, adapter.config, as_stock=True)
+        adapted = add_stored_adapter(model, adapter)
         load_adapter(adapted, adapter, _CPU)
-        state = get_state(model)
-        state.quantization, state.adapter_facts = adapter.quantization, adapter.facts
-        if state.origin and not options.writes_adapter:
-            require_same_base(adapted, adapter, state.origin)
+        get_state(model).quantization = adapter.quantization
+        if (origin := provenance_of(model).origin) and not options.writes_adapter:
+            require_same_base(adapted, adapter, origin)
         return adapted
 
     if options.writes_adapter:
-        return _write_adapter(options, model, adapt, folder, tokenizer)
-    return _write_model(model, plan_load(model, HFWeights(base)), folder, tokenizer, options.merge_base, adapt=adapt)
+        return _write_adapter(options, model, adapt, folder, tokenizer, facts=adapter.facts)
+    plan = plan_load(model, HFWeights(spec.configs))
+    return _write_model(model, plan, folder, tokenizer, options.merge_base, adapt=adapt)
 
 
-def _from_checkpoint(options: ExportOptions, trained: Trained, folder: Path) -> Export:
-    stored, model = trained.stored, trained.build(None, None, options.trust_remote_code)
-    tokenizer = read_tokenizer(name, options.trust_remote_code) if (name := trained.tokenizer_folder) else None
+def _from_checkpoint(options: ConvertOptions, trained: Trained, wanted: ModelSpec, folder: Path) -> Export:
+    stored, model = trained.stored, build(trained.resolve(wanted))
+    if wanted.num_layers and wanted.num_layers < count_layers(model.config):
+        raise UsageError("A checkpoint knows its number of layers. Leave --truncate_model_for_debug out.")
+    tokenizer = read_tokenizer(repo, wanted.trusts_code) if (repo := trained.tokenizer_folder) else None
     if not trained.has_adapter:
         for name in ("merge_lora", "adapter_format", "text_only_adapter"):
-            if getattr(options, name):
+            if name in options.given():
                 raise UsageError(f"--{name} is set, but {stored.path} has no adapter. Leave it out.")
-        plan = _plan_base(model, trained, required=options.model_name_or_path is not None)
+        plan = _plan_base(model, trained, required=options.model.model_name_or_path is not None)
         get_state(model).quantization = trained.quantization
         return _write_model(model, plan, folder, tokenizer, options.merge_base, stored=stored)
 
@@ -124,10 +132,16 @@ def _from_checkpoint(options: ExportOptions, trained: Trained, folder: Path) -> 
     return _write_adapter(options, model, adapt, folder, tokenizer, trained)
 
 
+def _weights_of_the_base(model: PreTrainedModel) -> HFWeights:
+    if (source := spec_of(model).source) is None:
+        raise UsageError("The checkpoint does not name it.")
+    return HFWeights(source)
+
+
 def _plan_base(model: PreTrainedModel, trained: Trained, required: bool) -> LoadPlan | None:
     """The base gives the frozen weights, the keys and the side files. A checkpoint with every weight can do without."""
     try:
-        plan = plan_load(model, HFWeights(trained.base or "?"))
+        plan = plan_load(model, _weights_of_the_base(model))
         trained.require_same_base(plan.origin.digest)
         return plan
     except HubFailure:
@@ -143,23 +157,26 @@ def _plan_base(model: PreTrainedModel, trained: Trained, required: bool) -> Load
 
 
 def _write_adapter(
-    options: ExportOptions,
+    options: ConvertOptions,
     model: PreTrainedModel,
     adapt: Callable[[], PeftModel],
     folder: Path,
     tokenizer: PreTrainedTokenizerBase | None,
     trained: Trained | None = None,
+    facts: Facts | None = None,
 ) -> Export:
     adapter_format = options.adapter_format or "peft"
     if adapter_format != "peft":
         try:
-            get_state(model).origin = trace_origin(model, HFWeights(model.name_or_path or "?"))
+            provenance_of(model).origin = trace_origin(model, _weights_of_the_base(model))
         except UsageError as error:
             raise UsageError(f"This form needs the base model's names. Give --model_name_or_path. {error}") from error
     # The adapter gets the fingerprint of these weights, so they have to be those that it was trained on.
     if trained and not options.allow_other_base and (origin := find_origin(model, find_source(model))):
         trained.require_same_base(origin.digest)
-    return export_adapter(adapt(), folder, tokenizer, AdapterForm(adapter_format, options.text_only_adapter))
+    return export_adapter(
+        adapt(), folder, tokenizer, AdapterForm(adapter_format, options.text_only_adapter), facts=facts
+    )
 
 
 def _write_model(
@@ -176,7 +193,7 @@ def _write_model(
     in_base = {aliases[name]: name for name in plan.names} if plan else {}
     in_checkpoint = {t: WEIGHTS + name for name, t in aliases.items() if stored and WEIGHTS + name in stored.tensors}
     dtypes = {name: tensor.dtype for name, tensor in aliases.items()}
-    get_state(model).origin = origin = plan.origin if plan else None
+    provenance_of(model).origin = origin = plan.origin if plan else None
     source = find_source(model) if plan else None
     adapted = adapt() if adapt else None
     tensors, copies = (merged_tensors(adapted), saved_copies(adapted)) if adapted else (aliases, {})
@@ -208,6 +225,6 @@ def _write_model(
         keys=stored_keys(model, tensors, source, origin),
         source=source,
         origin=origin,
-        is_dtype_named=not get_state(model).has_default_dtype,
+        is_dtype_named=not spec_of(model).has_default_dtype,
     )
     return export_model(weights, folder, tokenizer)

@@ -21,8 +21,8 @@ _LAYOUT_FIELDS = {
     **{name: name for name in ("sequence_parallel", "loss_parallel")},
     "use_tp_sharding": "split_experts",
 }
-_KEYWORDS = {**_LAYOUT_FIELDS, "truncate_model_for_debug": "num_layers"}
-_SHARD_MOE_ARGUMENTS = {"expert_degree": "ep_size", "use_tp_sharding": "parallize_tensor"}
+_KEYWORDS = {**_LAYOUT_FIELDS, "truncate_model_for_debug": "num_layers", "model_revision": "revision"}
+_SHARD_MOE_ARGUMENTS = {"expert_degree": "ep_size", "use_tp_sharding": "parallize_tensor", "model_revision": "revision"}
 _spelling: Spelling = "keywords"  # of the process, since a backward runs in threads of its own
 
 

@@ -5,7 +5,6 @@
 prints the table in docs/models.md.
 """
 
-import dataclasses
 import re
 import sys
 import tempfile
@@ -27,9 +26,9 @@ from moe_parallel.models.shrink import FEW_HEADS_AND_EXPERTS, shrunk
 from moe_parallel.options.run import Options
 from moe_parallel.planner.flops import FlopCounter
 from moe_parallel.planner.profile import ModelProfile
-from moe_parallel.pretrained.build import build_model
 from moe_parallel.train.data.batching import check_packing
 from moe_parallel.verify.run import save_random_model, verify
+from tests.building import build_model
 from tests.lora.stock import randomize_adapters
 from tests.ranks import on_ranks
 from tests.releases import add_by_name, load_release, logits, other_files, stored
@@ -115,18 +114,16 @@ def _run_checks(folder):
     exact = {"load_model_dtype": "float32", "mixed_precision": "no", "activation_checkpointing": "auto"}
     sizes = {"max_seq_length": 20, "per_device_train_batch_size": 2, "truncate_model_for_debug": 99}
     _check_sizes(folder)
-    options, results = Options(model_name_or_path=folder, expert_degree=2, **exact, **sizes), {}
+    options, results = Options.of(model_name_or_path=folder, expert_degree=2, **exact, **sizes), {}
     for check, changes in CHECKS.items():
         try:
             if check == "packs":  # verify would go on with padded examples
-                check_packing(
-                    dataclasses.replace(options, **changes), packing_unsupported_reason(build_model(folder, None))
-                )
-            results[check] = _passes(check, dataclasses.replace(options, **changes))
+                check_packing(options.changed(**changes).data, packing_unsupported_reason(build_model(folder, None)))
+            results[check] = _passes(check, options.changed(**changes))
         except UsageError as error:
             results[check] = str(error)
             if "--expert_degree 1" in str(error):
-                _passes("plain FSDP2", dataclasses.replace(options, expert_degree=1, packing=True))
+                _passes("plain FSDP2", options.changed(expert_degree=1, packing=True))
                 return results | {"packs": packing_unsupported_reason(build_model(folder, None)) or "passes"}
             assert check != "experts", error
     return results

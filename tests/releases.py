@@ -9,8 +9,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
-from moe_parallel.convert import run_export
-from moe_parallel.options.commands import ExportOptions
+from moe_parallel.convert import convert
+from moe_parallel.options.commands import ConvertOptions
 from tests import tiny_models
 
 TEXT = tiny_models.COMMON | {"hidden_size": 32, "head_dim": 16, "num_experts_per_tok": 2, "intermediate_size": 20}
@@ -34,7 +34,7 @@ def stored(folder):
 
 
 def export_checkpoint(checkpoint, out, **flags):
-    run_export(ExportOptions(checkpoint=str(checkpoint), output_dir=str(out), **flags))
+    convert(ConvertOptions.of(checkpoint=str(checkpoint), output_dir=str(out), **flags))
 
 
 def read_json(folder, name="config.json"):

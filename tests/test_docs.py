@@ -14,6 +14,7 @@ import moe_parallel
 from moe_parallel import load_model
 from moe_parallel.cli import app, args
 from moe_parallel.data.sources.find import SAMPLE
+from moe_parallel.options.commands import COMMANDS
 from tests.cli.processes import LOCAL, SCRIPT, TORCHRUN, finish, in_scratch_on_cpu  # noqa: F401
 from tests.paths import ROOT
 from tests.ranks import on_ranks
@@ -49,7 +50,7 @@ def test_links_and_flags(page):
             anchor
         )
     for _, (command, *words) in commands(page):
-        args.parse(app._COMMANDS[command][0], app._runs_as_a_flag(words) if command == "report" else words)
+        args.parse(COMMANDS[command][0], app._runs_as_a_flag(words) if command == "report" else words)
 
 
 @pytest.mark.parametrize("page", pages_with(lambda page: any(commands(page))))

@@ -1,6 +1,5 @@
 """The cases of gpu.py that time nothing, and show that the card computes rightly."""
 
-import dataclasses
 import json
 import math
 import time
@@ -77,7 +76,7 @@ def script_run(report: Report, folder: Path, *, tiny: bool) -> None:
     save_random_model(config := make_config("qwen3", tiny=True), folder / "model", torch.bfloat16)
     rows = np.random.default_rng(0).integers(2, config.vocab_size, size=(4, 12)).tolist()
     (folder / "rows.jsonl").write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in rows))
-    options = Options(
+    options = Options.of(
         model_name_or_path=str(folder / "model"),
         data_path=(str(folder / "rows.jsonl"),),
         output_dir=str(folder / "first"),
@@ -89,7 +88,7 @@ def script_run(report: Report, folder: Path, *, tiny: bool) -> None:
     )
     device, checkpoint = join_process_group(), str(folder / "first/checkpoint-2")
     run(options, device)
-    run(dataclasses.replace(options, output_dir=str(folder / "resumed"), resume_from_checkpoint=checkpoint), device)
+    run(options.changed(output_dir=str(folder / "resumed"), resume_from_checkpoint=checkpoint), device)
     first, resumed = (_losses(folder / name) for name in ("first", "resumed"))
     report(losses=first, resumed_losses=resumed, process_group=str(torch.distributed.get_backend()))
     exported = AutoModelForCausalLM.from_pretrained(folder / "resumed", dtype=torch.float32)
@@ -104,7 +103,9 @@ def script_run(report: Report, folder: Path, *, tiny: bool) -> None:
 def verify_shrunk(report: Report, folder: Path, *, model: str, tiny: bool) -> None:
     """`moe-parallel verify --shrink`: every gradient, a checkpoint and an export, beside plain transformers."""
     make_config(model, tiny).save_pretrained(folder)
-    options = Options(model_name_or_path=str(folder), max_seq_length=12 if tiny else 48, per_device_train_batch_size=2)
+    options = Options.of(
+        model_name_or_path=str(folder), max_seq_length=12 if tiny else 48, per_device_train_batch_size=2
+    )
     verdicts = verify(options, join_process_group(), shrink=True, steps=1 if tiny else 3)
     report(verdicts={verdict.name: [verdict.error, verdict.allowed, verdict.word] for verdict in verdicts})
     if wrong := [f"{verdict.name} ({verdict.word})" for verdict in verdicts if not verdict.passes]:

@@ -17,6 +17,7 @@ import torch
 from harness import loopback, memory
 from harness.random_weights import fill_randomly, give_routers_distinct_rows, random_loader
 from harness.shapes import MXFP4, released_config
+from harness.sharding import shard_by_options
 from peft import LoraConfig, get_peft_model
 from torch.profiler import ProfilerActivity
 from transformers import AutoModelForCausalLM
@@ -29,14 +30,16 @@ from moe_parallel.models.attention.choice import chosen_kernels
 from moe_parallel.models.build import truncate
 from moe_parallel.models.shrink import shrunk
 from moe_parallel.models.wrappers import unwrap
+from moe_parallel.options.lora import LoraOptions
 from moe_parallel.options.run import Options
 from moe_parallel.parallel.activation_checkpoint import mode_of_each_layer
+from moe_parallel.parallel.compile import count_compilations
 from moe_parallel.planner import memory_plan
 from moe_parallel.planner.flops import FlopCounter, peak_flops
 from moe_parallel.planner.gpus import CONTEXT_BYTES
+from moe_parallel.planner.memory_plan import memory_plan_of
 from moe_parallel.state import get_state
 from moe_parallel.train.metrics.expert_load import ExpertLoad
-from moe_parallel.train.model.trainable import shard_for_run
 from moe_parallel.train.trainer import Trainer
 
 Report = Callable[..., None]
@@ -97,7 +100,7 @@ def our_steps(
     if flags and model.startswith("gpt-oss"):
         config.quantization_config = MXFP4
     config.save_pretrained(folder)
-    options = Options(
+    options = Options.of(
         model_name_or_path=str(folder),
         use_lora="all" if lora else "none",
         torch_compile=compiled,
@@ -108,9 +111,9 @@ def our_steps(
         **flags or {},
     )
     with planning_for(card_gib):
-        trained = shard_for_run(options, str(folder), None, device, max_tokens=examples * length, max_seqlen=length)
+        trained = shard_by_options(options, folder, device, max_tokens=examples * length, max_seqlen=length)
     state = get_state(trained)
-    plan = state.memory_plan
+    plan = memory_plan_of(trained)
     assert plan is not None and plan.memory is not None
     report(
         backend=sharded_experts(trained)[0].backend,
@@ -132,7 +135,7 @@ def our_steps(
 
     flops = FlopCounter.of(trained).count([length] * examples, examples * (length - 1))
     _measure(report, step, examples * length, flops / peak_flops(device, state.compute_dtype), device, folder)
-    report(compilations=state.compilations, **load.read(load.counter.take().cpu().double(), None))
+    report(compilations=count_compilations(trained), **load.read(load.counter.take().cpu().double(), None))
 
 
 def peft_steps(
@@ -159,7 +162,7 @@ def peft_steps(
         "target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"],
         "target_parameters": ["experts.gate_up_proj", "experts.down_proj"],
     }
-    trained = get_peft_model(base, LoraConfig(r=Options.lora_r, lora_alpha=Options.lora_alpha, **targets))
+    trained = get_peft_model(base, LoraConfig(r=LoraOptions.lora_r, lora_alpha=LoraOptions.lora_alpha, **targets))
     parameters = [parameter for parameter in trained.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(parameters, 1e-4, fused=True)
 

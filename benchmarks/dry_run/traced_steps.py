@@ -3,7 +3,6 @@
 A few layers are run. One layer's counts are what it adds to a model of two, and a step's are those of all its layers.
 """
 
-import dataclasses
 import functools
 import gc
 import tempfile
@@ -16,6 +15,7 @@ from unittest import mock
 import torch.distributed as dist
 from harness.random_weights import fill_randomly, random_loader
 from harness.shapes import released_config
+from harness.sharding import shard_by_options
 
 from dry_run.tracing import Event, dry_run, stay_on_flash_2
 from moe_kernels import fused
@@ -29,7 +29,6 @@ from moe_parallel.planner.memory_plan import MemoryPlan
 from moe_parallel.planner.timing import Counts, StepCounts, link_seconds
 from moe_parallel.train.layout_search import Candidate, Cluster, Planner
 from moe_parallel.train.metrics.expert_load import ExpertLoad
-from moe_parallel.train.model.trainable import shard_for_run
 from moe_parallel.train.trainer import Trainer
 
 _OUTER_LAYERS = 2  # the first and the last, which differ from those between them
@@ -48,7 +47,7 @@ class Case:
         return released_config(self.model).num_hidden_layers
 
     def options(self, folder: str) -> Options:
-        return Options(
+        return Options.of(
             model_name_or_path=folder,
             use_lora="all" if self.lora else "none",
             experts_backend=self.backend,
@@ -123,7 +122,7 @@ def plan_of(case: Case, gpu: Gpu) -> tuple[Planner, Candidate]:
     ranks = dist.get_world_size()
     with tempfile.TemporaryDirectory() as folder:
         released_config(case.model).save_pretrained(folder)
-        planner = Planner(dataclasses.replace(case.options(folder), expert_degree=ranks))
+        planner = Planner(case.options(folder).changed(expert_degree=ranks))
     candidates = planner.candidates(Cluster(ranks, ranks, gpu))
     return planner, next(candidate for candidate in candidates if not candidate.complexity)
 
@@ -154,8 +153,8 @@ def _trace(case: Case, modes: tuple[str, ...], reshards: bool) -> Work:
         raise SystemExit("error: the counts are of our Triton kernels, and Triton does not work here.")
     with tempfile.TemporaryDirectory() as folder, mock.patch.object(defaults, "plan_memory", return_value=plan):
         config.save_pretrained(folder)
-        options = dataclasses.replace(case.options(folder), torch_compile=False, balance_experts=False)
-        model = shard_for_run(options, folder, None, device, max_tokens=plan.tokens, max_seqlen=case.length)
+        options = case.options(folder).changed(torch_compile=False, balance_experts=False)
+        model = shard_by_options(options, folder, device, max_tokens=plan.tokens, max_seqlen=case.length)
     steps = prefetched(iter(random_loader(model, case.examples, case.length)), device)
     with dry_run() as events:
         trainer = Trainer(fill_randomly(model), options)

@@ -4,20 +4,21 @@ from dataclasses import dataclass
 from typing import Literal
 
 from moe_parallel.errors import UsageError
-from moe_parallel.options.run import DEFAULT_MODEL, flag
+from moe_parallel.options.flags import Group, flag
+from moe_parallel.options.model import DEFAULT_MODEL
 
 OURS, PADDED = "moe_parallel", "moe_parallel, padded, on the family's own kernels"
 CHECKPOINTED, UNCHECKPOINTED, PLAIN_FSDP = "peer", "peer, no checkpointing", "plain FSDP2"
 
 
-@dataclass(frozen=True)
-class Settings:
+@dataclass(frozen=True, kw_only=True)
+class Settings(Group):
     """Compare the speed and memory of moe_parallel with those of its peers."""
 
+    TITLE = "benchmark"
+
     model_name_or_path: str = flag(
-        DEFAULT_MODEL,
-        "A model on the hub or its folder, or mixtral, qwen3 or qwen3.5 for random weights.",
-        group="benchmark",
+        DEFAULT_MODEL, "A model on the hub or its folder, or mixtral, qwen3 or qwen3.5 for random weights."
     )
     layers: int = flag(6, "Keep the model's first layers.", least=1)
     shrink: int | None = flag(

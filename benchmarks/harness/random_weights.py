@@ -9,11 +9,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from moe_kernels.trials import random_weight
-from moe_parallel.apply import load_pretrained
 from moe_parallel.data.batching.loader import Loader
 from moe_parallel.data.batching.packing import Unpacked
 from moe_parallel.data.examples import Example
 from moe_parallel.distributed.shards import local
+from moe_parallel.loading import load_pretrained
 from moe_parallel.models.build import materialize
 from moe_parallel.models.layers import find_layers
 from moe_parallel.models.moe.frozen import PLAIN, FrozenWeight
@@ -21,6 +21,7 @@ from moe_parallel.models.moe.structure import find_routers
 from moe_parallel.models.packing.apply import packing_unsupported_reason
 from moe_parallel.models.wrappers import base_frozen_weights, base_tensors, unwrap
 from moe_parallel.pretrained.frozen_experts import allocate
+from moe_parallel.pretrained.spec import update_spec
 from moe_parallel.state import get_state
 
 _STD = 0.005
@@ -46,7 +47,7 @@ def fill_randomly(model: Any, is_dry_run: bool = False) -> Any:
                 local(tensor).fill_(1)
             else:
                 local(tensor).normal_(std=1.0 if tensor is embedding else _STD)
-    get_state(model).source = None
+    update_spec(model, source=None)
     return load_pretrained(model)
 
 

@@ -22,6 +22,7 @@ from torch import Tensor
 
 from moe_parallel.checkpoint.ownership import MANIFEST, is_ours, move_foreign_files
 from moe_parallel.checkpoint.storage import ShardReader, ShardWriter, copy_block, piece_key
+from moe_parallel.checkpoint.upgrade import upgrade
 from moe_parallel.distributed.agreement import require_same
 from moe_parallel.distributed.devices import free_memory
 from moe_parallel.distributed.process_group import barrier, gather_objects, get_rank
@@ -155,6 +156,7 @@ class CheckpointReader:
         if problem := next(filter(None, gather_objects(problem)), None):
             raise problem
         require_same({"the checkpoint": f"fingerprint {self.checksum[:16]}"}, "Give every node the same one.")
+        self.state: dict[str, Any] = upgrade(self.state, self.path)
 
     def _open(self) -> None:
         if not self.path.is_dir():

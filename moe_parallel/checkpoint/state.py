@@ -4,6 +4,7 @@ import contextlib
 import os
 import random
 from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -21,16 +22,30 @@ from moe_parallel.distributed.layout import ranks_of_one_seed
 from moe_parallel.distributed.process_group import gather_objects, get_rank
 from moe_parallel.errors import UsageError, some
 from moe_parallel.lora.formats import adapter_config, write_adapter_config
+from moe_parallel.models.adapted import adapter_state, is_adapted, require_no_stock_peft
 from moe_parallel.models.moe.frozen import Quantization, method_of
 from moe_parallel.models.wrappers import ADAPTER, Model, unwrap, without_wrappers
 from moe_parallel.optim.adamw import AdamW
 from moe_parallel.optim.adamw_8bit import SCALES, AdamW8bit
 from moe_parallel.parallel.fsdp import reshard
 from moe_parallel.pretrained.files import write_configs
-from moe_parallel.pretrained.source import source_name
-from moe_parallel.state import get_state, is_adapted, require_no_stock_peft
+from moe_parallel.pretrained.source import source_of
+from moe_parallel.pretrained.spec import provenance_of, spec_of
+from moe_parallel.state import get_state, record_of
 
 WEIGHTS = "model."
+
+
+@dataclass
+class ChangedTensors:
+    """The tensors that get no gradient, and that a checkpoint has to hold because they are no longer the source's."""
+
+    restored: set[str] = field(default_factory=set)  # an earlier checkpoint has overwritten them
+    updated: set[str] = field(default_factory=set)  # they change in another way, as routers' balancing biases do
+
+
+def changed_tensors(model: nn.Module) -> ChangedTensors:
+    return record_of(model, ChangedTensors)
 
 
 def save_checkpoint(
@@ -99,15 +114,17 @@ def start_saving(
     with raise_on_all_ranks():
         require_finite({n: t for n, t in _weights(model).items() if t.requires_grad}, f"The checkpoint {path}")
         tensors = {WEIGHTS + name: tensor.detach() for name, tensor in _weights(model).items()} | _random_state(model)
+        source = source_of(base)
         state = {
-            "source": source_name(base) or None,
+            "source": source and source.name,
+            "source_commit": source and source.commit,
             "source_digest": _source_digest(model),
             "quantization": str(get_state(model).quantization or "") or None,
-            "has_default_dtype": get_state(model).has_default_dtype,
-            "max_image_pixels": get_state(model).max_image_pixels,
+            "has_default_dtype": spec_of(model).has_default_dtype,
+            "max_image_pixels": spec_of(model).max_image_pixels,
             "lora_dropout": base.peft_config[ADAPTER].lora_dropout if is_adapted(model) else None,
-            "adapter_keys": get_state(model).adapter_keys,
-            "new_tokens": list(get_state(model).new_tokens),
+            "adapter_keys": adapter_state(model).keys,
+            "new_tokens": list(spec_of(model).new_tokens),
             "optimizer": optimizer and _describe_optimizer(model, optimizer, tensors),
             "scheduler": scheduler and encode(scheduler.state_dict()),
             "extra": encode(extra),
@@ -129,7 +146,7 @@ def start_saving(
 
 
 def stored_quantization(stored: CheckpointReader) -> Quantization | None:
-    return Quantization.parse(stored.state.get("quantization"))
+    return Quantization.parse(stored.state["quantization"])
 
 
 def misfits(model: nn.Module, stored: CheckpointReader) -> dict[str, str]:
@@ -138,7 +155,7 @@ def misfits(model: nn.Module, stored: CheckpointReader) -> dict[str, str]:
     ours = {name: list(tensor.shape) for name, tensor in _weights(model).items()}
     theirs = {key.removeprefix(WEIGHTS): e["shape"] for key, e in stored.tensors.items() if key.startswith(WEIGHTS)}
     frozen = {name: list(tensor.shape) for name, tensor in _tensors(model).items()}
-    optional = get_state(model).updated  # the source has them as they were before the updates began
+    optional = changed_tensors(model).updated  # the source has them as they were before the updates began
     problems = {name: f"it lacks {name}" for name in ours if name not in theirs and name not in optional}
     for name, shape in theirs.items():
         if name not in frozen:
@@ -165,12 +182,12 @@ def restore(
         optimizer.load_state_dict(state[0])
     _restore_random_state(model, stored)
     # One that is frozen from now on must stay in the checkpoints.
-    get_state(model).restored = {key.removeprefix(WEIGHTS) for key in named if key in stored.tensors}
+    changed_tensors(model).restored = {key.removeprefix(WEIGHTS) for key in named if key in stored.tensors}
 
 
 def _source_digest(model: nn.Module) -> str | None:
     """On rank 0, if the source's files are still there."""
-    origin = get_state(model).origin
+    origin = provenance_of(model).origin
     with contextlib.suppress(UsageError, OSError):
         return origin.digest if origin and get_rank() == 0 else None
     return None
@@ -184,8 +201,8 @@ def _tensors(model: nn.Module) -> dict[str, Tensor]:
 
 def _weights(model: Model) -> dict[str, Tensor]:
     """What the source checkpoint cannot give back: what trains, buffers, and all that other files brought."""
-    brought = {name.removeprefix("base_model.model.") for name in get_state(model).adapter_keys.values()}
-    brought |= get_state(model).restored | get_state(model).updated
+    brought = {name.removeprefix("base_model.model.") for name in adapter_state(model).keys.values()}
+    brought |= changed_tensors(model).restored | changed_tensors(model).updated
     return {
         name: tensor
         for name, tensor in _tensors(model).items()
@@ -296,7 +313,7 @@ def _random_state(model: nn.Module) -> dict[str, Tensor]:
 
 
 def _restore_random_state(model: nn.Module, stored: CheckpointReader) -> None:
-    sharing, before, device = _sharing(model), stored.state.get("ranks_of_one_seed", 1), next(model.parameters()).device
+    sharing, before, device = _sharing(model), stored.state["ranks_of_one_seed"], next(model.parameters()).device
     prefix = f"random.{get_rank() // sharing * before}."
     # A rank or a device that the saved run did not have gets numbers of its own.
     seed = random.Random(prefix.encode() + stored.read("random.0.cpu").numpy().tobytes()).getrandbits(32)

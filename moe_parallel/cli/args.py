@@ -1,24 +1,25 @@
-"""Parsing a command line and a YAML file into a flat dataclass, and describing that dataclass."""
+"""Parsing a command line and its YAML files into a group of options."""
 
 import difflib
 import itertools
 import os
 import re
-import textwrap
-from collections.abc import Collection, Iterable
-from dataclasses import Field, dataclass, fields
-from typing import Any, Generic, Literal, TypeVar, get_args, get_origin
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
-from moe_parallel.errors import Problems, UsageError, either, refuse_all
+from moe_parallel.errors import Problems, UsageError, refuse_all
+from moe_parallel.options.commands import Command
 from moe_parallel.options.config_file import read_config_file
-from moe_parallel.options.foreign.table import SUGGESTED
+from moe_parallel.options.flags import Flag, Group, Trait
+from moe_parallel.options.foreign.table import RULES, SUGGESTED
 from moe_parallel.options.foreign.translate import translate
-from moe_parallel.options.foreign.translation import Translation
+from moe_parallel.options.foreign.translation import Translation, has_value
 from moe_parallel.options.run import Options
 from moe_parallel.options.values import Given, convert, takes_a_list
 from moe_parallel.redaction import is_secret, remember_secrets_in
 
-T = TypeVar("T")
+T = TypeVar("T", bound=Group)
 
 _FLAG = re.compile("--|-[a-zA-Z]")
 
@@ -29,6 +30,7 @@ class Parsed(Generic[T]):
     notices: list[str]  # on the names of other tools
     environment: dict[str, str]  # what those set there, such as a token
     tool_defaults: list[str]  # the options that have another tool's default
+    words: list[str]  # the command line after the command's name
 
 
 def parse(cls: type[T], argv: list[str]) -> T:
@@ -42,8 +44,9 @@ def read(cls: type[T], argv: list[str]) -> Parsed[T]:
     adds to its own earlier uses.
     """
     remember_secrets_in("\n".join(argv))
-    known = {item.name: item for item in fields(cls)}  # type: ignore[arg-type]
-    flags = _split(argv, single={name for name, item in known.items() if not takes_a_list(item)} | {"config"})
+    known = cls.flags()
+    of_any_run = {**Options.flags(), **known} if issubclass(cls, Command) else known
+    flags = _split(argv, single={name for name, option in of_any_run.items() if not takes_a_list(option)} | {"config"})
     paths = [value for name, value in flags if name == "config"]
     given = [
         Given(name, value, f"{path}: {name}", layer)
@@ -51,8 +54,13 @@ def read(cls: type[T], argv: list[str]) -> Parsed[T]:
         for name, value in read_config_file(path).items()
     ]
     given += [Given(name, value, f"--{name}", len(paths)) for name, value in flags if name != "config"]
-    takes_foreign = issubclass(cls, Options)
-    found = translate(given, known) if takes_foreign else Translation.untranslated(given, known)
+    takes_foreign = known.keys() >= Options.flags().keys()
+    if takes_foreign:
+        found = translate(given, known)
+    else:
+        given, notices = _without_the_runs_own(cls, given) if issubclass(cls, Command) else (given, [])
+        found = Translation.untranslated(given, known)
+        found.notices += notices
 
     others = SUGGESTED if takes_foreign else ()
     problems = [f"{each.label} is not a known option. {_hint(each.name, known, others)}" for each in found.unknown]
@@ -67,7 +75,7 @@ def read(cls: type[T], argv: list[str]) -> Parsed[T]:
             problems.append(str(error))
             failed.add(each.name)
     try:
-        options = cls(**values)
+        options = cls.of(**values)
     except UsageError as error:
         conflicts = error.problems if isinstance(error, Problems) else [str(error)]
         # One that names a flag which could not be read may only follow from that.
@@ -75,7 +83,28 @@ def read(cls: type[T], argv: list[str]) -> Parsed[T]:
             found.with_spellings(each) for each in conflicts if failed.isdisjoint(re.findall(r"--(\w+)", each))
         ]
     refuse_all(problems)
-    return Parsed(options, found.notices, found.environment, list(found.tool_defaults))
+    return Parsed(options, found.notices, found.environment, list(found.tool_defaults), argv)
+
+
+def _without_the_runs_own(cls: type[Command], given: list[Given]) -> tuple[list[Given], list[str]]:
+    """Pass over the options that only a run uses, and return the others with a notice of such flags.
+
+    A file that has any is a run's config. Its defaults, and its output folder, are that run's and not this command's.
+    """
+    own = {name: option for name, option in cls.flags().items() if option.group is cls or name in cls.USES}
+    unused = [each for each in given if each.name not in own and (each.name in Options.flags() or each.name in RULES)]
+    of_runs = {each.layer for each in unused if not each.is_flag}
+
+    def is_the_runs(each: Given) -> bool:
+        if each.layer not in of_runs:
+            return False
+        if each.name not in own or each.name not in Options.flags():  # such as Axolotl's `adapter`
+            return each.name in RULES
+        return Trait.ONE_ATTEMPT in own[each.name].traits or has_value(each, Options.defaults()[each.name])
+
+    flags = [each.label for each in unused if each.is_flag]
+    notices = [f"These flags of train change nothing here: {', '.join(flags)}."] if flags else []
+    return [each for each in given if each not in unused and not is_the_runs(each)], notices
 
 
 def config_files(argv: list[str]) -> list[str]:
@@ -85,39 +114,15 @@ def config_files(argv: list[str]) -> list[str]:
     return list(map(os.path.expanduser, paths))
 
 
-def unparse(options: Any, names: list[str]) -> list[str]:
-    """The words that give those of `names` that differ from their defaults."""
+def unparse(values: Mapping[str, Any]) -> list[str]:
+    """Return the words of a command line that gives a run's flags these values."""
     words = []
-    for item in fields(options):
-        if item.name in names and (value := getattr(options, item.name)) != item.default:
-            values = [",".join(f"{k}={v}" for k, v in value.items())] if isinstance(value, dict) else [value]
-            if isinstance(value, tuple):
-                values = list(value) if takes_a_list(item) else [",".join(map(str, value))]
-            words += [f"--{item.name}", *([] if value is True else map(str, values))]
+    for name, value in values.items():
+        parts = [",".join(f"{k}={v}" for k, v in value.items())] if isinstance(value, dict) else [value]
+        if isinstance(value, tuple):
+            parts = list(value) if takes_a_list(Options.flags()[name]) else [",".join(map(str, value))]
+        words += [f"--{name}", *([] if value is True else map(str, parts))]
     return words
-
-
-def describe(cls: type) -> list[tuple[str, str, str, str]]:
-    """Each option's group, name, default and meaning."""
-    rows, group = [], ""
-    for item in fields(cls):
-        group = item.metadata["group"] or group
-        default = ",".join(map(str, item.default)) if isinstance(item.default, tuple) else str(item.default)
-        choices = f" One of {either(get_args(item.type))}." if get_origin(item.type) is Literal else ""
-        rows.append((group, item.name, "" if item.default is None else default, item.metadata["help"] + choices))
-    return rows
-
-
-def help_text(cls: type, command: str) -> str:
-    lines, last = [f"usage: {command} [--config FILE.yaml] [--name value ...]", "", str(cls.__doc__)], ""
-    own = vars(cls)["__annotations__"]  # a command's own flags, before those that it takes from train
-    for group, name, default, meaning in sorted(describe(cls), key=lambda row: row[1] not in own):
-        if group != last:
-            lines += ["", f"{group}:"]
-        lines += [f"  --{name}" + (f" ({default})" if default else "")]
-        lines += textwrap.wrap(meaning, 100, initial_indent=" " * 6, subsequent_indent=" " * 6)
-        last = group
-    return "\n".join(lines)
 
 
 def _hint(name: str, ours: Collection[str], others: Iterable[str]) -> str:
@@ -137,10 +142,10 @@ def _hint(name: str, ours: Collection[str], others: Iterable[str]) -> str:
     return "See --help."
 
 
-def _added(earlier: Any, later: Any, item: Field[Any]) -> Any:
+def _added(earlier: Any, later: Any, option: Flag) -> Any:
     if isinstance(earlier, dict) and isinstance(later, dict):
         return earlier | later
-    is_list = takes_a_list(item) and isinstance(earlier, tuple) and isinstance(later, tuple)
+    is_list = takes_a_list(option) and isinstance(earlier, tuple) and isinstance(later, tuple)
     return earlier + later if is_list else later
 
 

@@ -2,35 +2,47 @@
 
 import itertools
 import json
+import os
 import sys
 from datetime import datetime
 
 import numpy as np
-import torch
 from transformers import PreTrainedTokenizerBase
 
+from moe_parallel.cli.args import Parsed
+from moe_parallel.cli.terminal import printable
 from moe_parallel.data.batching.packing import BestFit, Wrapped
 from moe_parallel.data.examples import IGNORE, Example, Examples
 from moe_parallel.models.packing.apply import packing_unsupported_reason
+from moe_parallel.options.commands import DataCommand
+from moe_parallel.options.parallel import parallel_config
 from moe_parallel.options.run import Options
-from moe_parallel.pretrained.build import build_model
-from moe_parallel.terminal import printable
+from moe_parallel.pretrained.build import build
 from moe_parallel.train.data.batching import check_packing, describe_packing
+from moe_parallel.train.data.images import require_layout_for_images
 from moe_parallel.train.data.reader import read_data
-from moe_parallel.train.model.trainable import builds_own_code, name_model
+from moe_parallel.train.model.trainable import resolve_run
 
 _BAR = 40
 _MOST_CHARACTERS = 2000
 
 
-def show_data(options: Options, as_json: bool, count: int) -> None:
-    name, adapter = name_model(options)
+def run(parsed: Parsed[DataCommand]) -> None:
+    command = parsed.options
+    try:
+        show_data(command.run.with_default_data(), command.json, command.num_examples)
+        sys.stdout.flush()
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def show_data(run_options: Options, as_json: bool, count: int) -> None:
+    options, spec = run_options.data, resolve_run(run_options).spec
     if options.packs == "bfd":
-        model = build_model(
-            name, torch.float32, options.attn_implementation, options.num_layers, builds_own_code(options, name)
-        )
-        check_packing(options, packing_unsupported_reason(model))
-    data = read_data(options, name, datetime.now(), adapter=adapter)
+        check_packing(options, packing_unsupported_reason(build(spec)))
+    data = read_data(options, spec, datetime.now(), evaluates=run_options.evaluates)
+    if data.images:
+        require_layout_for_images(parallel_config(run_options), spec.read_config())
     fitted = data.lengths.fit(data.whole) if options.packs != "wrapped" else data.whole
     if as_json:
         for example in fitted:

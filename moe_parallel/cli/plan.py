@@ -3,11 +3,14 @@
 import dataclasses
 import json
 import shlex
+import sys
 from typing import Any
 
 from moe_parallel.cli import args
+from moe_parallel.cli.args import Parsed
 from moe_parallel.distributed.layout import DEGREES, SWITCHES, as_flags, resolve_layout
 from moe_parallel.errors import UsageError, spelled_as
+from moe_parallel.options.commands import PlanCommand
 from moe_parallel.options.parallel import layout_of
 from moe_parallel.options.run import Options
 from moe_parallel.planner.memory import Memory
@@ -17,15 +20,22 @@ from moe_parallel.train.layout_search import Candidate, Cluster, Planner, remedi
 _USUAL_TOKENS = 10**9
 
 
+def run(parsed: Parsed[PlanCommand]) -> None:
+    command = parsed.options
+    cluster = Cluster.of(command.gpus, command.gpus_per_node, command.gpu, command.gpu_memory_gb)
+    if not show_plan(command.run.with_default_data(), cluster, command.top, command.json, command.total_tokens):
+        sys.exit(1)
+
+
 @spelled_as("flags")
 def show_plan(options: Options, cluster: Cluster, top: int, as_json: bool, total_tokens: float | None) -> bool:
     """Return whether any layout fits. The hours are those of `total_tokens`, or else of --max_steps."""
     planner = Planner(options)
     if not (candidates := planner.candidates(cluster)):
-        resolve_layout(layout_of(options), cluster.gpus, planner.sizes)
+        resolve_layout(layout_of(options.layout), cluster.gpus, planner.sizes)
         raise UsageError("This model cannot run with the layout flags that are given. Leave them out.")
     fitting = [candidate for candidate in candidates if candidate.memory.fits(cluster.usable)][:top]
-    tokens = int(total_tokens or (options.max_steps or 0) * candidates[0].step_tokens or _USUAL_TOKENS)
+    tokens = int(total_tokens or (options.batches.max_steps or 0) * candidates[0].step_tokens or _USUAL_TOKENS)
     rows = [_describe(candidate, candidates[0], options, cluster, tokens) for candidate in fitting]
     remedies = [] if fitting else list(remedies_for(planner, cluster))
     if as_json:
@@ -52,16 +62,16 @@ def _describe(candidate: Candidate, best: Candidate, options: Options, cluster: 
     launch = f"--nnodes {nodes} {launch} --rdzv_backend c10d --rdzv_endpoint HOST" if nodes > 1 else launch
     decided = {*(f"{name}_degree" for name in DEGREES), *SWITCHES.values(), "activation_checkpointing"}
     chosen = f"{as_flags(run.layout)} --activation_checkpointing {run.activation_checkpointing}"
-    if run.accumulation != options.gradient_accumulation_steps:
+    if run.accumulation != options.batches.gradient_accumulation_steps:
         decided.add("gradient_accumulation_steps")
         chosen += f" --gradient_accumulation_steps {run.accumulation}"
-    given = args.unparse(options, [f.name for f in dataclasses.fields(Options) if f.name not in decided])
+    given = args.unparse({name: value for name, value in options.given().items() if name not in decided})
     return {
         "layout": dataclasses.asdict(run.layout),
         "flags": chosen,
         "activation_checkpointing": run.activation_checkpointing,
         "activation_checkpointing_by_layer": candidate.checkpointing,
-        "global_batch_size": candidate.step_tokens // options.sequence_length,
+        "global_batch_size": candidate.step_tokens // options.data.sequence_length,
         "estimated_tokens_per_second_per_gpu": round(candidate.speed / cluster.gpus),
         "estimated_mfu": round(candidate.mfu, 3),
         "estimated_hours": tokens / candidate.speed / 3600,

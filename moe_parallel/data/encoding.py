@@ -19,7 +19,6 @@ from moe_parallel.data.chat.masks import Span
 from moe_parallel.data.chat.offsets import tokenize_with_offsets
 from moe_parallel.data.chat.template import ChatTemplate
 from moe_parallel.data.chat.tokenizer import BUILT_IN_TEMPLATES
-from moe_parallel.data.corrections import correction_of_columns, correction_of_conversation
 from moe_parallel.data.examples import IGNORE, Example, ImageRef, Tokens
 from moe_parallel.data.images.processor import BrokenImage, Images
 from moe_parallel.data.images.slots import ImageStyle, placeholder_in, render_with_images
@@ -163,14 +162,9 @@ class Encoder:
         examples = [example for example, _ in found]
         if self._lacks_an_image(shaped, examples):
             report.first_stray_image_token = report.first_stray_image_token or row.place
-        corrections = {correction_of_columns(row.value)}
-        for each in shaped:
-            if isinstance(each.content, Conversation):
-                corrections.add(correction_of_conversation(each.content, self._template))
         report.shapes.update({each.shape for each in shaped})
         report.unused_columns.update(sorted({column for each in shaped for column in each.unused_columns}))
         report.notes.update(sorted(notes))
-        report.corrected.update(filter(None, corrections))
         for example in examples:
             report.added_targets.update(self._added_tokens.intersection(example.labels[1:].tolist()))
         return found

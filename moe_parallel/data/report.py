@@ -13,7 +13,6 @@ class Report:
     shapes: Counter[str] = field(default_factory=Counter)
     unused_columns: Counter[str] = field(default_factory=Counter)
     notes: Counter[str] = field(default_factory=Counter)  # each completes "3 examples ..."
-    corrected: Counter[str] = field(default_factory=Counter)  # by `corrections.Correction`
     added_targets: Counter[int] = field(default_factory=Counter)  # the examples that train each added token
     # These three go by the number of the source.
     examples: Counter[int] = field(default_factory=Counter)
@@ -24,7 +23,7 @@ class Report:
     first_stray_image_token: str = ""  # the place of a row that has an image's token or placeholder, and no image
 
     def add(self, later: "Report") -> None:
-        for name in ("shapes", "corrected", "examples", "skipped", "added_targets", "failed_images"):
+        for name in ("shapes", "examples", "skipped", "added_targets", "failed_images"):
             getattr(self, name).update(getattr(later, name))
         for ours, theirs in ((self.unused_columns, later.unused_columns), (self.notes, later.notes)):
             for kind, count in theirs.items():
@@ -37,7 +36,7 @@ class Report:
     def from_json(cls, stored: dict[str, Any]) -> "Report":
         report = cls(remarks=list(map(tuple, stored["remarks"])), first_skipped=stored["first_skipped"])
         report.first_stray_image_token = stored["first_stray_image_token"]
-        for name in ("shapes", "unused_columns", "notes", "corrected", "failed_images"):
+        for name in ("shapes", "unused_columns", "notes", "failed_images"):
             getattr(report, name).update(stored[name])
         for name in ("examples", "skipped", "added_targets"):
             getattr(report, name).update({int(key): count for key, count in stored[name].items()})

@@ -75,3 +75,9 @@ def _room_in_control_groups() -> Iterator[int]:
                 with contextlib.suppress(OSError, ValueError, KeyError):
                     usage = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
                     yield int((folder / limit).read_text()) - int(usage[used])
+
+
+def apply_tf32(wanted: bool, device: torch.device) -> None:
+    """Let this process's float32 matmuls use TF32, if that is `wanted` and the device is a GPU."""
+    if wanted and device.type == "cuda":
+        torch.set_float32_matmul_precision("high")

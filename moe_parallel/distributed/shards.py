@@ -1,10 +1,12 @@
 """Which part of a whole tensor a rank holds."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.distributed import DeviceMesh
+from torch.distributed import DeviceMesh, ProcessGroup
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from moe_parallel import _compat
@@ -104,3 +106,11 @@ def place(parameter: Tensor, mesh: DeviceMesh, *last: Placement) -> nn.Parameter
 def _joint(boxes: list[Box]) -> int:
     """The dimension along which two boxes lie side by side."""
     return next(dim for dim, (a, b) in enumerate(zip(boxes[0].start, boxes[1].start, strict=True)) if a != b)
+
+
+class VocabShard(NamedTuple):
+    """This rank's shard of the head, for the vocab-parallel loss."""
+
+    group: ProcessGroup
+    start: int
+    forward: Callable[[Tensor], Tensor]  # gives this rank's logits

@@ -62,7 +62,7 @@ def convert_adapter(
     """`tensors` are the whole adapter in PEFT's layout, under the keys of the model's own class."""
     base, config = unwrap(model), adapter_config(model)
     if source:
-        config.base_model_name_or_path = source.name
+        config.base_model_name_or_path, config.revision = source.repo.name, source.repo.commit
     classes = source.classes if source else None
     if adapter_format == "peft":
         return _for_class(base, AdapterFiles(config, tensors), classes, text_only)

@@ -20,7 +20,7 @@ from moe_parallel.data.chat.stop_tokens import find_stop_tokens
 from moe_parallel.errors import some, warn
 from moe_parallel.files.model_folder import write_json
 from moe_parallel.models.classes import class_name, is_text_part
-from moe_parallel.pretrained.files import drop_quantization, find_file, write_configs
+from moe_parallel.pretrained.files import drop_quantization, write_configs
 from moe_parallel.pretrained.source import Source
 
 Settings = dict[str, Any]
@@ -71,7 +71,7 @@ def write_generation_config(
     """With the stop tokens that the tokenizer's template trains. Return all of them, if the source has others."""
     if not (generation := getattr(model, "generation_config", None)):
         return None
-    path = find_file(source.name, GENERATION_CONFIG_NAME) if source else None
+    path = source.repo.file(GENERATION_CONFIG_NAME) if source else None
     before = source.generation_config if source else generation
     old, new = (json.loads(each.to_json_string(use_diff=False)) for each in (before, generation))
     changes = {key: new[key] for (key,) in _differences(old, new, not_compared(model, source, tokenizer))}
@@ -128,7 +128,7 @@ def write_source_config(
     ignored: set[str] = _NOT_COMPARED,
 ) -> None:
     """`config` is the model's."""
-    path = Path(str(find_file(source.name, CONFIG_NAME)))
+    path = Path(str(source.repo.file(CONFIG_NAME)))
     original = json.loads(path.read_bytes())
     settings = _with_changes(original, source.config, _wanted(config, source.config, untied), ignored)
     for part in _parts(settings):

@@ -31,14 +31,16 @@ from moe_parallel.export.writer import publish, spare_users_files, write_shards
 from moe_parallel.files.model_folder import ADAPTER_FOLDER, TEMPLATE_FILE
 from moe_parallel.files.partial import claimed, partial_path
 from moe_parallel.lora.formats import gather_adapter
+from moe_parallel.models.adapted import is_adapted
 from moe_parallel.models.classes import is_text_part
 from moe_parallel.models.layers import count_layers
 from moe_parallel.models.vocabulary import vocabulary_size
 from moe_parallel.models.wrappers import ADAPTER, Model, is_remote, unwrap
 from moe_parallel.pretrained.adapter import Facts
-from moe_parallel.pretrained.build import PathLike
-from moe_parallel.pretrained.source import Source, find_origin, find_source, source_name
-from moe_parallel.state import get_state, is_adapted
+from moe_parallel.pretrained.repo import PathLike
+from moe_parallel.pretrained.source import Source, find_origin, find_source, source_of
+from moe_parallel.pretrained.spec import spec_of
+from moe_parallel.state import get_state
 
 MAX_SHARD_BYTES = 5 * 10**8
 
@@ -95,11 +97,17 @@ def save_pretrained(
 
 
 def export_adapter(
-    model: nn.Module, path: PathLike, tokenizer: Any, form: AdapterForm, training: Mapping[str, object] | None = None
+    model: nn.Module,
+    path: PathLike,
+    tokenizer: Any,
+    form: AdapterForm,
+    training: Mapping[str, object] | None = None,
+    facts: Facts | None = None,
 ) -> Export:
-    """`training` has facts of the run, for the model card."""
+    """`training` describes the run, for the model card. An adapter that is only converted keeps its own `facts`."""
     lockstep = Lockstep()
-    return _export_from_rank_zero(path, {"": _adapter_part(model, path, tokenizer, form, lockstep)}, lockstep, training)
+    part = _adapter_part(model, path, tokenizer, form, lockstep, facts)
+    return _export_from_rank_zero(path, {"": part}, lockstep, training)
 
 
 def export_model(
@@ -116,10 +124,11 @@ def export_model(
     def write(folder: Path) -> Export:
         write_shards(stream, folder, max_shard_bytes)
         trusts = is_remote(model) or is_remote(tokenizer)
-        side_files = write_side_files(source.name if source else None, tokenizer, trusts, folder)
-        limit_image_size(folder, get_state(model).max_image_pixels)
+        side_files = write_side_files(source.repo if source else None, tokenizer, trusts, folder)
+        limit_image_size(folder, spec_of(model).max_image_pixels)
         _write_configs(weights, side_files, folder)
-        return Export(base=source.name if source else "", runs_own_code=trusts)
+        base, commit = (source.repo.name, source.repo.commit) if source else ("", None)
+        return Export(base=base, base_commit=commit, runs_own_code=trusts)
 
     parts = {}
     if adapter:
@@ -128,24 +137,27 @@ def export_model(
     return _export_from_rank_zero(path, parts | {"": _Part(write, stream)}, weights.lockstep, training)
 
 
-def _adapter_part(model: nn.Module, path: PathLike, tokenizer: Any, form: AdapterForm, lockstep: Lockstep) -> _Part:
+def _adapter_part(
+    model: nn.Module, path: PathLike, tokenizer: Any, form: AdapterForm, lockstep: Lockstep, own: Facts | None = None
+) -> _Part:
     base = exportable_base(model, merge_lora=False)
     stream = gather_adapter(model, lockstep)
 
     def write(folder: Path) -> Export:
-        if (name := source_name(base)) and Path(name).exists() and Path(name).resolve() == Path(path).resolve():
+        if (repo := source_of(base)) and repo.is_local and Path(repo.name) == Path(path).resolve():
             raise UsageError(f"{path} holds the base model, which the adapter would replace. Choose another folder.")
         source, tensors = find_source(base), dict(stream)
         trusts = is_remote(base) or is_remote(tokenizer)
-        folders, facts = adapter_folders(model, tensors, source, form), _facts_of(model, source, tensors)
+        folders, facts = adapter_folders(model, tensors, source, form), own or _facts_of(model, source, tensors)
         write_folders(folders, folder, facts)
-        side_files = write_side_files(source.name if source else None, tokenizer, trusts, folder)
+        side_files = write_side_files(source.repo if source else None, tokenizer, trusts, folder)
         limit_image_size(folder, facts.max_image_pixels)
         if side_files.tokenizer is not None:
             keep_tokenizer_class(side_files.tokenizer, trusts, folder)
         config, depth, size = folders[""].config, count_layers(base.config), vocabulary_size(base.config)
         return Export(
             base=config.base_model_name_or_path or "",
+            base_commit=config.revision,
             runs_own_code=trusts,
             adapter_format=form.adapter_format,
             served_forms=served_forms(model, source, tensors),
@@ -162,15 +174,12 @@ def _adapter_part(model: nn.Module, path: PathLike, tokenizer: Any, form: Adapte
 
 
 def _facts_of(model: Model, source: Source | None, tensors: dict[str, Tensor]) -> Facts:
-    state = get_state(model)
-    if state.adapter_facts:
-        return state.adapter_facts
     origin = find_origin(unwrap(model), source) if source else None
     return Facts(
-        quantized_experts=str(state.quantization or "") or None,
+        quantized_experts=str(get_state(model).quantization or "") or None,
         lora_dropout=model.peft_config[ADAPTER].lora_dropout or None,
         base=take_fingerprint(model, origin, tensors.__getitem__) if origin else None,
-        max_image_pixels=state.max_image_pixels,
+        max_image_pixels=spec_of(model).max_image_pixels,
     )
 
 

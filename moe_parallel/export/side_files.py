@@ -13,9 +13,10 @@ from transformers import PreTrainedTokenizerBase
 
 from moe_parallel.errors import UsageError
 from moe_parallel.files.model_folder import TEMPLATE_FILE, TEMPLATE_FOLDER, write_json
-from moe_parallel.pretrained.files import has_own_tokenizer_code, read_tokenizer
+from moe_parallel.pretrained.files import TOKENIZER_PATTERNS, has_own_tokenizer_code, read_tokenizer
 from moe_parallel.pretrained.processor import IMAGE_PROCESSOR_FILES
-from moe_parallel.pretrained.side_files import TOKENIZER_PATTERNS, TOKENIZER_SETTINGS, fetch_side_files, matches_any
+from moe_parallel.pretrained.repo import Repo, matches_any
+from moe_parallel.pretrained.side_files import TOKENIZER_SETTINGS, fetch_side_files
 
 # What transformers notes of how a tokenizer was loaded or last called.
 _NOT_SETTINGS = {"is_local", "local_files_only", "max_length", "stride", "truncation_strategy", "pad_to_multiple_of"}
@@ -31,11 +32,11 @@ class SideFiles:
 
 def keep_tokenizer_class(tokenizer: PreTrainedTokenizerBase, trust_remote_code: bool, folder: Path) -> None:
     """For an adapter's folder. transformers may choose a tokenizer's class by a config.json, which that lacks."""
-    if type(read_tokenizer(str(folder), trust_remote_code)).__name__ != type(tokenizer).__name__:
+    if type(read_tokenizer(Repo(str(folder)), trust_remote_code)).__name__ != type(tokenizer).__name__:
         tokenizer.save_pretrained(folder)
 
 
-def write_side_files(source: str | None, given: Any, trust_remote_code: bool, folder: Path) -> SideFiles:
+def write_side_files(source: Repo | None, given: Any, trust_remote_code: bool, folder: Path) -> SideFiles:
     """`given` is a tokenizer or a processor in place of the source's."""
     for name, path in (fetch_side_files(source) if source else {}).items():
         (folder / name).parent.mkdir(exist_ok=True)
@@ -63,13 +64,13 @@ def write_side_files(source: str | None, given: Any, trust_remote_code: bool, fo
     return SideFiles(tokenizer, is_new, earlier is not None and tokenizer.eos_token != earlier.eos_token)
 
 
-def _read_like(given: Any, source: str, trust_remote_code: bool) -> Any:
+def _read_like(given: Any, source: Repo, trust_remote_code: bool) -> Any:
     """The source's own tokenizer or processor, or None if it has none that can be read."""
     with contextlib.suppress(UsageError, OSError, ValueError):
         if isinstance(given, PreTrainedTokenizerBase):
             return read_tokenizer(source, trust_remote_code)
         if hasattr(given, "tokenizer"):
-            return type(given).from_pretrained(source)
+            return type(given).from_pretrained(source.name, **source.loading_options())
     return None
 
 

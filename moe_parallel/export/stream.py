@@ -21,6 +21,7 @@ from moe_parallel.distributed.shards import Box
 from moe_parallel.errors import UsageError, either, first_line, setting
 from moe_parallel.export.merge import Fetch, merged_tensors, with_deltas
 from moe_parallel.export.untrained import source_if_unchanged, stored_otherwise, with_copies, with_vocabulary_of
+from moe_parallel.models.adapted import is_adapted, require_no_stock_peft
 from moe_parallel.models.build import float32_names
 from moe_parallel.models.wrappers import base_frozen_weights, base_tensors, unwrap
 from moe_parallel.parallel.fsdp import reshard
@@ -28,7 +29,8 @@ from moe_parallel.pretrained.frozen_experts import block_reader, original_reader
 from moe_parallel.pretrained.keys import Conversion, KeyMap, Piece, export_keys
 from moe_parallel.pretrained.origin import Origin
 from moe_parallel.pretrained.source import Source, find_origin, find_source, release_keys
-from moe_parallel.state import get_state, is_adapted, require_no_stock_peft
+from moe_parallel.pretrained.spec import spec_of
+from moe_parallel.state import get_state
 
 Stream = Iterator[tuple[str, Tensor]]
 MERGE_BASES = ("trained", "original")
@@ -180,7 +182,7 @@ def sharded_weights(
         keys=keys,
         source=source,
         origin=origin,
-        is_dtype_named=dtype is not None or not get_state(model).has_default_dtype,
+        is_dtype_named=dtype is not None or not spec_of(model).has_default_dtype,
     )
 
 

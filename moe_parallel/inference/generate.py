@@ -1,41 +1,53 @@
-"""`moe-parallel generate`: a model's answers, with no server."""
+"""A model's answers to prompts, with no server."""
 
+from collections.abc import Iterator
 from datetime import datetime
+from typing import NamedTuple
 
 import torch
 from transformers import PreTrainedTokenizerBase
 
+from moe_parallel.config import ParallelConfig
 from moe_parallel.data.chat.stop_tokens import find_stop_tokens
 from moe_parallel.data.chat.template import ChatTemplate
 from moe_parallel.data.rows import BrokenRow
 from moe_parallel.distributed.agreement import raise_on_all_ranks
-from moe_parallel.distributed.process_group import gather_objects, get_rank
-from moe_parallel.errors import UsageError, logger, spelled_as, warn
+from moe_parallel.distributed.process_group import gather_objects
+from moe_parallel.errors import UsageError
 from moe_parallel.experts.module import sharded_experts
 from moe_parallel.export.configs import stop_tokens_of
-from moe_parallel.inference.subject import find_subject, load_subject
+from moe_parallel.inference.subject import Subject, load_subject
 from moe_parallel.models.wrappers import Model, unwrap
-from moe_parallel.options.commands import GenerateOptions
+from moe_parallel.options.commands import PromptOptions
+from moe_parallel.options.data import TokenizerOptions
 from moe_parallel.parallel.fsdp import keep_unsharded
 from moe_parallel.planner.memory_plan import usable_bytes
 from moe_parallel.state import get_state
-from moe_parallel.terminal import printable
 from moe_parallel.train.data.tokenizer import unchanged_vocabulary
-from moe_parallel.train.launch.same_run import agree_on_options
 
 
-@spelled_as("flags")
-def show_answers(options: GenerateOptions, device: torch.device) -> None:
-    """All ranks answer each prompt alike, and rank 0 prints the answers alone to standard output."""
-    options = agree_on_options(options)
-    subject = find_subject(options)
+class Answer(NamedTuple):
+    text: str  # with its special tokens, which show its reasoning and its tool calls
+    length: int  # in tokens
+    stop: str | None  # the token that has ended it, or None if it was cut off
+
+
+def generate_answers(
+    subject: Subject,
+    options: PromptOptions,
+    tokenizer_options: TokenizerOptions,
+    seed: int,
+    config: ParallelConfig,
+    device: torch.device,
+) -> Iterator[Answer]:
+    """Yield the answer to each prompt. All ranks call it, and answer alike."""
     with raise_on_all_ranks():
-        if (tokenizer := unchanged_vocabulary(options, subject.tokenizer)) is None:
+        if (tokenizer := unchanged_vocabulary(tokenizer_options, subject.tokenizer, subject.spec.trusts_code)) is None:
             raise UsageError(f"{subject.tokenizer} has no tokenizer to read a prompt with. Add one to its folder.")
         prompts = [_encode(prompt, tokenizer, options) for prompt in options.prompt or ()]
     # A template may insert the time of day.
     prompts = gather_objects(prompts)[0]
-    model = load_subject(subject, options, device)
+    model = load_subject(subject, config, device)
     _stay_gathered_if_there_is_room(model, device)
 
     base = unwrap(model)
@@ -46,7 +58,7 @@ def show_answers(options: GenerateOptions, device: torch.device) -> None:
     )
     sampling = {"do_sample": True, "temperature": options.temperature} if options.temperature else {"do_sample": False}
     for prompt in prompts:
-        torch.manual_seed(options.seed)
+        torch.manual_seed(seed)
         ids = torch.tensor([prompt], device=device)
         with torch.no_grad():
             answer = model.generate(
@@ -58,10 +70,12 @@ def show_answers(options: GenerateOptions, device: torch.device) -> None:
                 use_cache=True,
                 **sampling,
             )[0, len(prompt) :].tolist()
-        _print_answer(answer, stops, tokenizer)
+        length = next((position for position, token in enumerate(answer) if token in stops), len(answer))
+        stop = tokenizer.decode(answer[length]) if length < len(answer) else None
+        yield Answer(tokenizer.decode(answer[:length]), length, stop)
 
 
-def _encode(prompt: str, tokenizer: PreTrainedTokenizerBase, options: GenerateOptions) -> list[int]:
+def _encode(prompt: str, tokenizer: PreTrainedTokenizerBase, options: PromptOptions) -> list[int]:
     if not (options.use_chat_template and tokenizer.chat_template):
         if options.system_prompt:
             raise UsageError("--system_prompt needs a chat template. Give --chat_template, or put it into the prompt.")
@@ -83,14 +97,3 @@ def _stay_gathered_if_there_is_room(model: Model, device: torch.device) -> None:
     gathered = sum(p.numel() // (state.layout.expert or 1) if p in experts else p.numel() for p in model.parameters())
     if gathered * state.compute_dtype.itemsize < usable_bytes(model, device) / 3:
         keep_unsharded(model)
-
-
-def _print_answer(answer: list[int], stops: list[int], tokenizer: PreTrainedTokenizerBase) -> None:
-    """Other special tokens stay in the text, since they show its reasoning and its tool calls."""
-    length = next((position for position, token in enumerate(answer) if token in stops), len(answer))
-    if get_rank() == 0:
-        print(printable(tokenizer.decode(answer[:length])), flush=True)
-    if length < len(answer):
-        logger.info(f"Stopped at {tokenizer.decode(answer[length])} after {length:,} tokens.")
-    else:
-        warn(f"The model has not stopped within {length:,} tokens. --max_new_tokens allows more.")

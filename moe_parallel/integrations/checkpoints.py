@@ -28,9 +28,9 @@ from moe_parallel.export.serving.public import is_hub_name, public_name, without
 from moe_parallel.files.model_folder import CARD, SERVER_FOLDERS
 from moe_parallel.files.names import SHARDED
 from moe_parallel.integrations.reference import load_reference, save_reference
+from moe_parallel.models.adapted import is_adapted
 from moe_parallel.models.wrappers import Model, pretrained_in
 from moe_parallel.redaction import is_secret, without_secrets
-from moe_parallel.state import is_adapted
 
 
 class Checkpoints:

@@ -32,12 +32,10 @@ class MoEDistillationTrainer(MoETrainerMixin, DistillationTrainer):
             raise UsageError("This trainer needs its args, and a teacher_model or its name.")
         if isinstance(teacher_model, dict):
             raise UsageError("With several teachers, a rank may skip one whose shards the others need. Give one.")
-        if args.teacher_model_revision not in (None, "main"):
-            raise UsageError("teacher_model_revision is not supported. Download that revision, and name its folder.")
-        is_named = isinstance(teacher_model, str)
-        self._teacher = (
-            build_named(teacher_model, args, True, "teacher_model_init_kwargs") if is_named else teacher_model
-        )
+        self._teacher = teacher_model
+        if is_named := isinstance(teacher_model, str):
+            revision = args.teacher_model_revision
+            self._teacher = build_named(teacher_model, args, True, "teacher_model_init_kwargs", revision)
         self._of_teacher = quantize_teacher, offload_teacher
         # TRL refuses them beside a teacher that it has not loaded.
         with hiding_settings(self, args, {"teacher_model_init_kwargs": None} if is_named else {}):

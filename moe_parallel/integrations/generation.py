@@ -13,10 +13,11 @@ from moe_parallel.distributed.layout import Layout
 from moe_parallel.distributed.process_group import gather_objects, get_rank
 from moe_parallel.errors import UsageError
 from moe_parallel.export.stream import iter_hf_weights
+from moe_parallel.models.adapted import is_adapted
 from moe_parallel.models.patching import wrap_method
 from moe_parallel.models.wrappers import Model, unwrap
 from moe_parallel.parallel.fsdp import staying_gathered
-from moe_parallel.state import get_state, is_adapted
+from moe_parallel.state import get_state
 
 
 def require_generation_works(args: TrainingArguments, layout: Layout) -> None:

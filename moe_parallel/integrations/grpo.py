@@ -17,11 +17,11 @@ from moe_parallel.integrations.fused_head import use_token_logprobs
 from moe_parallel.integrations.reference import build_reference
 from moe_parallel.integrations.settings import hiding_settings
 from moe_parallel.integrations.trainer import MoETrainerMixin
+from moe_parallel.models.adapted import is_adapted
 from moe_parallel.models.wrappers import unwrap
 from moe_parallel.routing.choices import read_choices
 from moe_parallel.routing.record import record_routing
 from moe_parallel.routing.replay import replaying
-from moe_parallel.state import is_adapted
 
 Tokens = tuple[int, ...]
 

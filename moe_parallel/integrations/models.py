@@ -11,18 +11,21 @@ from torch import nn
 from transformers import PreTrainedModel, TrainingArguments
 
 from moe_parallel.adapters import add_adapters
-from moe_parallel.apply import apply_to_sharded, is_sharded, load_pretrained, parallelize_model, require_unsharded
+from moe_parallel.apply import apply_to_sharded, is_sharded, parallelize_model, require_unsharded
 from moe_parallel.config import DtypePolicy, ParallelConfig
 from moe_parallel.distributed.layout import Layout
 from moe_parallel.distributed.meshes import Meshes
 from moe_parallel.distributed.process_group import join_process_group
 from moe_parallel.errors import UsageError, some
 from moe_parallel.integrations.reference import copy_weights
+from moe_parallel.loading import load_pretrained
 from moe_parallel.models.moe.find import find_experts
 from moe_parallel.models.wrappers import Model, base_frozen_weights, pretrained_in, unwrap
 from moe_parallel.parallel.fsdp import reshard
-from moe_parallel.pretrained.build import build_model, prepare_meta_weights
-from moe_parallel.pretrained.own_code import uses_own_code
+from moe_parallel.pretrained.build import build
+from moe_parallel.pretrained.repo import Repo
+from moe_parallel.pretrained.spec import ModelSpec, spec_of
+from moe_parallel.resolve import resolve, resolve_built
 from moe_parallel.state import get_state
 
 # The second is the name in older releases of transformers.
@@ -30,15 +33,20 @@ _CHECKPOINTING = ("activation_checkpointing", "gradient_checkpointing")
 
 
 def build_named(
-    name: str, args: TrainingArguments, needs_our_experts: bool = False, settings: str = "model_init_kwargs"
+    name: str,
+    args: TrainingArguments,
+    needs_our_experts: bool = False,
+    settings: str = "model_init_kwargs",
+    revision: str | None = None,
 ) -> PreTrainedModel:
-    """With no weights yet, so that no rank ever holds all of them. `settings` names the field of `args` for it."""
+    """Build a model with no weights, so that no rank ever holds all of them. `settings` names its field of `args`."""
     options = dict(getattr(args, settings, None) or {})
     has_default_dtype = options.get("dtype") in (None, "auto")
     dtype = options.pop("dtype", "float32" if settings == "model_init_kwargs" else "auto")
     dtype = None if dtype == "auto" else getattr(torch, dtype) if isinstance(dtype, str) else dtype
     trust = options.pop("trust_remote_code", getattr(args, "trust_remote_code", False))
     attention = options.pop("attn_implementation", None)
+    revision = options.pop("revision", None) or revision
     if options.pop("token", None):
         raise UsageError(f"{settings} has a token. Leave that out, and run hf auth login or set HF_TOKEN.")
     if others := [key for key, value in options.items() if value is not None]:
@@ -47,9 +55,15 @@ def build_named(
         raise UsageError(
             "Another model's chat template may add tokens. Give a .jinja file, or load the model and pass it."
         )
-    model = build_model(name, dtype, attention, None, uses_own_code(name, trust, needs_our_experts), whole=True)
-    get_state(model).has_default_dtype = has_default_dtype
-    return model
+    wanted = ModelSpec(
+        source=Repo(name, revision),
+        dtype=dtype,
+        has_default_dtype=has_default_dtype,
+        attn_implementation=attention,
+        trusts_code=trust,
+        with_towers=True,
+    )
+    return build(resolve(wanted, needs_our_experts))
 
 
 def shard_for(
@@ -151,11 +165,10 @@ def _shard(
     require_unsharded(model)
     device, inner = join_process_group(args.device.type), pretrained_in(model)
     empty = any(parameter.is_meta for parameter in inner.parameters())
-    source = prepare_meta_weights(model, inner.name_or_path if empty else None) if reads_source else None
+    if reads_source and spec_of(model).source is None:
+        resolve_built(model, inner.name_or_path if empty else None)
     if peft_config is not None:
         model = add_adapters(model, peft_config)
     dtypes = DtypePolicy(compute_dtype=torch.bfloat16 if args.bf16 else None, only_if_native=True)
-    parallelize_model(
-        model, dataclasses.replace(config, layout=layout or Layout(), dtypes=dtypes), device, source, beside
-    )
+    parallelize_model(model, dataclasses.replace(config, layout=layout or Layout(), dtypes=dtypes), device, beside)
     return load_pretrained(model) if reads_source else model

@@ -8,7 +8,7 @@ import torch
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
-from moe_parallel.checkpoint.state import load_checkpoint, save_checkpoint
+from moe_parallel.checkpoint.state import changed_tensors, load_checkpoint, save_checkpoint
 from moe_parallel.distributed.shards import fill_from, local
 from moe_parallel.errors import warn
 from moe_parallel.models.attention.packed import attention_of
@@ -16,6 +16,9 @@ from moe_parallel.models.build import build_empty, materialize
 from moe_parallel.models.layers import find_towers
 from moe_parallel.models.wrappers import Model, base_frozen_weights, base_tensors, unwrap
 from moe_parallel.parallel.fsdp import reshard
+from moe_parallel.pretrained.repo import Repo
+from moe_parallel.pretrained.source import source_of
+from moe_parallel.pretrained.spec import update_spec
 from moe_parallel.state import get_state
 
 _FOLDER = "reference"  # in a trainer's checkpoint
@@ -25,13 +28,15 @@ def build_reference(policy: Model) -> PreTrainedModel:
     """Return a model with the policy's class and config, as they are now, and with no weights."""
     base = unwrap(policy)
     reference = build_empty(copy.deepcopy(base.config), base.dtype, attention_of(base), bool(find_towers(base)))
-    reference.name_or_path = get_state(policy).source or base.name_or_path
+    source = source_of(base)
+    reference.name_or_path = str(source or "")
+    update_spec(reference, source=source)
     return reference
 
 
 def is_source_of(policy: Model, name: str) -> bool:
-    source = get_state(policy).source or unwrap(policy).name_or_path
-    return name == source or (Path(name).is_dir() and Path(name).resolve() == Path(source).resolve())
+    source = source_of(unwrap(policy))
+    return source is not None and Repo(name).absolute().name == source.name
 
 
 @torch.no_grad()
@@ -64,7 +69,7 @@ def copy_weights(policy: Model, reference: PreTrainedModel) -> None:
 
 def save_reference(reference: PreTrainedModel, checkpoint: str) -> None:
     """For a reference that follows the policy, and whose weights the source therefore cannot give back."""
-    get_state(reference).updated = set(base_tensors(reference))
+    changed_tensors(reference).updated = set(base_tensors(reference))
     save_checkpoint(reference, Path(checkpoint, _FOLDER))
 
 

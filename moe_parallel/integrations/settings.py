@@ -16,7 +16,7 @@ from moe_parallel.config import ParallelConfig
 from moe_parallel.errors import UsageError
 from moe_parallel.models.layers import find_layers
 from moe_parallel.models.wrappers import pretrained_in, unwrap
-from moe_parallel.state import get_state
+from moe_parallel.pretrained.spec import provenance_of
 
 _LOADED_ON_RANK_ZERO = (
     "With fsdp_cpu_ram_efficient_loading, from_pretrained gives weights to one rank alone. Set it to false, or give "
@@ -82,7 +82,7 @@ def hiding_settings(trainer: Any, args: Any, values: dict[str, Any]) -> Iterator
 def _is_read_by_every_rank(model: nn.Module) -> bool:
     """Whether we have loaded its weights, or are going to."""
     if is_sharded(model):
-        return get_state(model).origin is not None
+        return provenance_of(model).origin is not None
     return all(parameter.is_meta for parameter in unwrap(pretrained_in(model)).parameters())
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection
 import torch
 from peft import LoraConfig
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PretrainedConfig, PreTrainedModel
 
 from moe_parallel.errors import some, warn
 from moe_parallel.lora.factors import Factors, join_rows
@@ -27,6 +27,7 @@ from moe_parallel.pretrained.adapter import PREFIX, Adapter, View, misfit
 from moe_parallel.pretrained.files import read_config
 from moe_parallel.pretrained.keys import Conversion, default_keys, key_renamer
 from moe_parallel.pretrained.own_code import uses_own_code
+from moe_parallel.pretrained.spec import ModelSpec
 
 _FACTOR = re.compile(r"(.*)\.lora_(?:([AB])\.weight|embedding_([AB]))")
 _WHOLE_TOKEN_LAYER = re.compile(r"\.(embed_tokens|embeddings|lm_head)(\.token_adapter)?(\.base_layer)?\.weight$")
@@ -35,24 +36,37 @@ _USUAL_NAMES = {theirs: ours for ours, theirs in MIXTRAL_NAMES.items()}
 Read = Callable[[], Factors]
 
 
-def fit_adapter(adapter: Adapter, base: str, trust_remote_code: bool = False, shards_experts: bool = False) -> Adapter:
-    """Of the model `base`, it reads only the config."""
+def fit_adapter(spec: ModelSpec, shards_experts: bool) -> ModelSpec:
+    """Return the spec with its adapter in our form, and with the class and the tokens that the adapter needs.
+
+    Of the base model, only the config is read.
+    """
+    adapter = spec.adapter
+    assert adapter is not None
     require_supported(adapter.config)
     matches = (_FACTOR.fullmatch(key.removeprefix(PREFIX)) for key in adapter.tensors)
     modules = frozenset(match[1].replace(".base_layer", "") for match in matches if match)
     needs_our_experts = shards_experts or any(".experts." in key for key in adapter.tensors)
-    own_code = uses_own_code(base, trust_remote_code, needs_our_experts, modules)
-    adapter, config = dataclasses.replace(adapter, uses_own_code=own_code), read_config(base, own_code)
-    adapter = dataclasses.replace(adapter, new_tokens=_new_tokens(adapter, vocabulary_size(config)))
+    own_code = uses_own_code(spec.configs, spec.may_use_own_code, needs_our_experts, modules)
+    config = read_config(spec.configs, own_code)
+    fitted, needs_towers = _for_its_class(adapter, config)
+    new_tokens = _new_tokens(adapter, vocabulary_size(config))
+    return dataclasses.replace(
+        spec, adapter=fitted, uses_own_code=own_code, new_tokens=new_tokens, with_towers=needs_towers
+    )
+
+
+def _for_its_class(adapter: Adapter, config: PretrainedConfig) -> tuple[Adapter, bool]:
+    """Also return whether it adapts a vision tower. If it does not, it gets the names of the text-only class."""
     classes = find_two_classes(config)
     names = [key.removeprefix(PREFIX) for key in adapter.tensors]
     if classes and any(map(classes.is_in_whole_decoder, names)):
         adapter = _without_text_only_copies(adapter, classes)
         names = [key.removeprefix(PREFIX) for key in adapter.tensors]
         needs_towers = any(classes.to_text_only(name) is None for name in names)
-        fitted = dataclasses.replace(_in_pefts_layout(adapter, classes.whole), needs_towers=needs_towers)
-        return fitted if needs_towers else _renamed(fitted, classes.whole, classes.to_text_only)
-    return _in_pefts_layout(adapter, classes.text_only if classes else build_empty(config, torch.float32))
+        fitted = _in_pefts_layout(adapter, classes.whole)
+        return fitted if needs_towers else _renamed(fitted, classes.whole, classes.to_text_only), needs_towers
+    return _in_pefts_layout(adapter, classes.text_only if classes else build_empty(config, torch.float32)), False
 
 
 def _without_text_only_copies(adapter: Adapter, classes: TwoClasses) -> Adapter:
@@ -82,11 +96,12 @@ def _new_tokens(adapter: Adapter, size: int) -> tuple[int, ...]:
     return tuple(range(size, max(ends)))
 
 
-def for_whole_class(adapter: Adapter, base: str) -> Adapter:
-    """A fitted adapter, for a run that needs the vision tower whether or not the adapter does."""
-    classes = None if adapter.needs_towers else find_two_classes(read_config(base, adapter.uses_own_code))
-    moved = _renamed(adapter, classes.text_only, classes.to_whole) if classes else adapter
-    return dataclasses.replace(moved, needs_towers=True)
+def with_towers(spec: ModelSpec) -> ModelSpec:
+    """Return a resolved spec for a run that needs the vision tower, whether or not its adapter does."""
+    adapter = spec.adapter
+    if adapter and not spec.with_towers and (classes := find_two_classes(spec.read_config())):
+        adapter = _renamed(adapter, classes.text_only, classes.to_whole)
+    return dataclasses.replace(spec, adapter=adapter, with_towers=True)
 
 
 def _renamed(adapter: Adapter, model: PreTrainedModel, rename: Callable[[str], str | None]) -> Adapter:

@@ -24,12 +24,14 @@ from moe_parallel.distributed.gather import Gatherer
 from moe_parallel.distributed.shards import fill_from
 from moe_parallel.errors import UsageError, setting, some, warn
 from moe_parallel.experts.module import ShardedExperts
+from moe_parallel.models.adapted import adapter_state
 from moe_parallel.models.build import materialize
 from moe_parallel.models.layers import find_layers
 from moe_parallel.models.wrappers import ADAPTER, Model, is_remote, unwrap, without_wrappers
 from moe_parallel.pretrained.adapter import FACTS_KEY, PREFIX, Adapter, Facts, misfit
 from moe_parallel.pretrained.files import read_config
-from moe_parallel.state import get_state
+from moe_parallel.pretrained.source import source_of
+from moe_parallel.pretrained.spec import spec_of, update_spec
 
 
 def check_adapter(model: Model, adapter: Adapter) -> dict[str, str]:
@@ -51,9 +53,9 @@ def check_adapter(model: Model, adapter: Adapter) -> dict[str, str]:
 
 def load_adapter(model: Model, adapter: Adapter, device: torch.device) -> None:
     tensors = model.state_dict(keep_vars=True)
-    get_state(model).adapter_keys = check_adapter(model, adapter)
-    get_state(model).max_image_pixels = get_state(model).max_image_pixels or adapter.facts.max_image_pixels
-    for key, name in get_state(model).adapter_keys.items():
+    adapter_state(model).keys = check_adapter(model, adapter)
+    update_spec(model, max_image_pixels=spec_of(model).max_image_pixels or adapter.facts.max_image_pixels)
+    for key, name in adapter_state(model).keys.items():
         tensor = tensors[name]
         if tensor.is_meta:
             materialize(tensor, device)
@@ -130,7 +132,7 @@ def write_adapter_config(config: LoraConfig, folder: Path) -> None:
 
 def exported_names(model: Model) -> dict[str, str]:
     """The model's tensor for each key of its adapter."""
-    return stored_names(model, embeddings=_is_resized(model)) | get_state(model).adapter_keys
+    return stored_names(model, embeddings=_is_resized(model)) | adapter_state(model).keys
 
 
 def stored_names(model: Model, embeddings: bool = False) -> dict[str, str]:
@@ -152,10 +154,10 @@ def stored_names(model: Model, embeddings: bool = False) -> dict[str, str]:
 
 def _is_resized(model: Model) -> bool:
     """New tokens' rows are in no base model, so the adapter has to bring the embeddings, unless it has those rows."""
-    if get_state(model).new_tokens:
+    if spec_of(model).new_tokens:
         return False
     with contextlib.suppress(UsageError):
-        source = read_config(model.name_or_path, is_remote(model.config)) if model.name_or_path else model.config
+        source = read_config(repo, is_remote(model.config)) if (repo := source_of(unwrap(model))) else model.config
         return source.get_text_config().vocab_size != model.config.get_text_config().vocab_size
     return False
 

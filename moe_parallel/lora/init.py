@@ -9,16 +9,16 @@ from torch.distributed.tensor import DTensor
 
 from moe_parallel.distributed.shards import fill_from, local
 from moe_parallel.lora.token_rows import TOKEN_ROWS, init_token_rows
+from moe_parallel.models.adapted import adapter_state
 from moe_parallel.models.build import materialize
 from moe_parallel.models.layers import tower_parameters
 from moe_parallel.models.wrappers import ADAPTER, Model, adapter_tensors, base_tensors, saved_copies
-from moe_parallel.state import get_state
 
 
 @torch.no_grad()
 def init_adapters(model: Model, device: torch.device, everything: bool = False) -> None:
     """Write the factors and `modules_to_save` copies that are on the meta device, or `everything`."""
-    seed = [get_state(model).adapter_seed]
+    seed = [adapter_state(model).seed]
     # Before the model is sharded this rank may not have picked its GPU, and `share_new_weights` is still to come.
     if any(isinstance(parameter, DTensor) for parameter in model.parameters()):
         dist.broadcast_object_list(seed, src=0)

@@ -22,6 +22,7 @@ from moe_parallel.models.patching import override_attrs, wrap_forward
 from moe_parallel.models.vocabulary import rows_within, token_layers, vocabulary_size
 from moe_parallel.models.wrappers import ADAPTER, Model, base_tensors, unwrap
 from moe_parallel.pretrained.load import read_rows
+from moe_parallel.pretrained.spec import provenance_of
 from moe_parallel.state import ShardedState, get_state
 
 TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"  # what follows a layer's name in an adapter's key
@@ -99,7 +100,7 @@ def apply_token_rows(model: PreTrainedModel, float32: bool) -> None:
 @torch.no_grad()
 def init_token_rows(model: Model, device: torch.device) -> None:
     """Those on the meta device start as the weight's own rows, which every rank reads from the checkpoint."""
-    origin, weights = get_state(model).origin, base_tensors(model)
+    origin, weights = provenance_of(model).origin, base_tensors(model)
     for name, (ids, rows) in trained_rows(model).items():
         if origin and rows.is_meta and name in origin.keys.targets():
             values = read_rows(unwrap(model), origin, name, ids, torch.empty(rows.shape, dtype=weights[name].dtype))

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from moe_parallel.models.wrappers import base_tensors
 from moe_parallel.pretrained.load import read_rows, trace_origin
+from moe_parallel.pretrained.repo import Repo
 from moe_parallel.pretrained.samples import spread
 from moe_parallel.pretrained.weights import HFWeights
 
@@ -23,7 +24,7 @@ _NEAR_ANOTHER_ROW = 0.05
 
 
 def untrained_tokens(
-    model: PreTrainedModel, source: str, targets: Collection[int], added: Collection[int]
+    model: PreTrainedModel, source: Repo, targets: Collection[int], added: Collection[int]
 ) -> list[int]:
     """Return those among `targets`. `added` has all added tokens. It reads a few hundred rows of one tensor."""
     origin, head = trace_origin(model, HFWeights(source)), model.get_output_embeddings().weight

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from moe_parallel.data.examples import IGNORE
 from moe_parallel.distributed.collectives import local_chunk
 from moe_parallel.distributed.layout import target_share
+from moe_parallel.distributed.shards import VocabShard
 from moe_parallel.errors import UsageError
 from moe_parallel.loss.logit_transform import LogitTransform, fit_transform, probe_logits
 from moe_parallel.models.packed_batch import PackedBatch
@@ -23,7 +24,6 @@ from moe_parallel.models.packing.apply import packed_attention
 from moe_parallel.models.patching import override_attrs
 from moe_parallel.models.vocabulary import without_token_rows
 from moe_parallel.models.wrappers import Model, unwrap
-from moe_parallel.parallel.tensor import VocabShard
 from moe_parallel.state import ShardedState, get_state
 
 # By the module that is called, and not in the state: a wrapper may do more to the logits than the model in it.

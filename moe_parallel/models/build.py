@@ -54,6 +54,7 @@ def build_empty(
     """Parameters are on the meta device. Buffers are real, because no checkpoint has the rotary tables."""
     builder = auto_class(config, whole)
     options = {"dtype": dtype, "attn_implementation": attn_implementation, "trust_remote_code": is_remote(config)}
+    options |= _code_revision(config, builder.__name__)
     try:
         with init_empty_weights(include_buffers=False), _ExpertsOnMeta():
             model = builder.from_config(config, **options)
@@ -67,6 +68,14 @@ def build_empty(
     for name in float32_names(model, dtype):
         retype(model.get_parameter_or_buffer(name), torch.float32)
     return model
+
+
+def _code_revision(config: PretrainedConfig, builder: str) -> dict[str, str]:
+    """Have a model's own class come from the commit of its config's class, which is in that class's module name."""
+    named = getattr(config, "auto_map", {})
+    homes = {named[key].rpartition("--")[0] for key in ("AutoConfig", builder) if key in named}
+    commit = re.search("[0-9a-f]{40}", type(config).__module__)
+    return {"code_revision": commit[0]} if commit and builder in named and len(homes) == 1 else {}
 
 
 def can_load_truncated(config: PretrainedConfig) -> bool:

@@ -99,10 +99,14 @@ def original_class(model: PreTrainedModel) -> Iterator[None]:
 
 def attached(module: nn.Module, kind: type[Record]) -> Record:
     """Return the record of this kind that is attached to the module. The first call attaches an empty one."""
-    records = module.__dict__.setdefault(_RECORDS, {})
-    if kind not in records:
-        records[kind] = kind()
-    return records[kind]
+    if (record := find_attached(module, kind)) is None:
+        attach(module, record := kind())
+    return record
+
+
+def attach(module: nn.Module, record: Any) -> None:
+    """Attach a record in the place of any other of its kind."""
+    module.__dict__.setdefault(_RECORDS, {})[type(record)] = record
 
 
 def find_attached(module: nn.Module, kind: type[Record]) -> Record | None:

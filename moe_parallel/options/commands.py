@@ -1,48 +1,117 @@
-"""The flags of each command but `train`, whose flags most of them take too."""
+"""Each command's own flags, its example, and the options of a run that it uses.
 
-from dataclasses import dataclass
+A command's docstring is its summary in --help. Every command takes all of a run's options, so that one config serves
+them all, and its help lists only those that it `USES`.
+"""
 
-from moe_parallel.errors import UsageError, refuse_all
-from moe_parallel.options.conflicts import export_conflicts
-from moe_parallel.options.run import (
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+from moe_parallel.options.data import DataOptions
+from moe_parallel.options.export import (
     ADAPTER_FORMAT_HELP,
-    HUB_MODEL_HELP,
-    HUB_PRIVATE_HELP,
-    MERGE_BASE_HELP,
-    OTHER_BASE_HELP,
-    PUSH_HELP,
-    TEXT_ONLY_HELP,
     AdapterFormat,
+    ExportOptions,
     MergeBase,
-    Options,
-    flag,
-    layers_kept,
+    UploadOptions,
+    adapter_form_problems,
+)
+from moe_parallel.options.flags import Group, Trait, flag
+from moe_parallel.options.layout import KernelOptions, LayoutOptions, MemoryOptions
+from moe_parallel.options.lora import LoraOptions
+from moe_parallel.options.model import ModelOptions
+from moe_parallel.options.optim import BatchOptions, OptimOptions
+from moe_parallel.options.run import Options
+
+
+def _of(*groups: type[Group], without: str = "") -> tuple[str, ...]:
+    return tuple(name for group in groups for name in group.flags() if name not in without.split())
+
+
+_TO_RUN_A_MODEL = (
+    *_of(ModelOptions, MemoryOptions),
+    *_of(LayoutOptions, without="fsdp_mode enable_overlap balance_experts ddp_timeout"),
+    *_of(KernelOptions, without="activation_checkpointing torch_compile inspect_graph"),
+    "allow_other_base",
 )
 
 
-@dataclass(frozen=True)
-class VerifyOptions(Options):
-    """Compare real steps on these ranks with plain transformers on one process. It takes the flags of train."""
+@dataclass(frozen=True, kw_only=True)
+class Command(Group):
+    EXAMPLE: ClassVar[str]
+    USES: ClassVar[tuple[str, ...]] = ()
 
-    shrink: bool = flag(
-        False, "Use a narrow model with random weights, so that only the config is read.", group="verify"
+
+@dataclass(frozen=True, kw_only=True)
+class RunCommand(Command):
+    """A command that works on the model or the data of a run, and so checks all its options as `train` does."""
+
+    ON_RANKS: ClassVar[bool] = True
+
+    run: Options = field(default_factory=Options)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainCommand(RunCommand):
+    """Fine-tune a model, with its experts sharded over ranks and the rest under FSDP2."""
+
+    EXAMPLE = "moe-parallel train --model_name_or_path Qwen/Qwen3-30B-A3B --data_path train.jsonl --expert_degree 8"
+    USES = _of(Options)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataCommand(RunCommand):
+    """Show what a model would learn from the data. It loads no weights."""
+
+    TITLE = "display"
+    EXAMPLE = "moe-parallel data --model_name_or_path Qwen/Qwen3-30B-A3B --data_path train.jsonl"
+    USES = (
+        *_of(ModelOptions, without="load_model_dtype attn_implementation truncate_model_for_debug"),
+        *_of(DataOptions, without="shuffle train_vision projector_learning_rate"),
+        "adapter_name_or_path",
     )
-    steps: int = flag(3, "How many steps to compare.", least=1)
+    ON_RANKS = False
 
-
-@dataclass(frozen=True)
-class DataOptions(Options):
-    """Show what a model would learn from the data. It takes the flags of train, and loads no weights."""
-
-    json: bool = flag(False, "Print only each example's input_ids and labels, as JSON lines.", group="display")
+    json: bool = flag(False, "Print only each example's input_ids and labels, as JSON lines.")
     num_examples: int = flag(3, "How many examples to show.", least=0)
 
 
-@dataclass(frozen=True)
-class PlanOptions(Options):
-    """List the layouts that fit, from the model's config alone. It takes the flags of train."""
+@dataclass(frozen=True, kw_only=True)
+class VerifyCommand(RunCommand):
+    """Compare real steps on these ranks with plain transformers on one process."""
 
-    gpus: int = flag(8, "Total number of GPUs.", group="plan", least=1, below=2**16)
+    TITLE = "verify"
+    EXAMPLE = "moe-parallel verify --model_name_or_path Qwen/Qwen3-30B-A3B --expert_degree 8"
+    USES = (
+        *_of(
+            ModelOptions, DataOptions, LayoutOptions, KernelOptions, MemoryOptions, without="eval_data_path ddp_timeout"
+        ),
+        *_of(BatchOptions, without="per_device_eval_batch_size num_epochs max_steps"),
+        *_of(OptimOptions, without="lr_scheduler_type lr_scheduler_kwargs num_warmup_steps warmup_ratio"),
+        *_of(LoraOptions, without="lora_dropout"),
+        *("freeze_router", "merge_lora", "merge_base", "output_dir"),
+    )
+
+    shrink: bool = flag(False, "Use a narrow model with random weights, so that only the config is read.")
+    steps: int = flag(3, "How many steps to compare.", least=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlanCommand(RunCommand):
+    """List the layouts that fit, from the model's config alone."""
+
+    TITLE = "plan"
+    EXAMPLE = "moe-parallel plan --model_name_or_path Qwen/Qwen3-30B-A3B --gpus 8 --gpu H100 --use_lora all"
+    USES = (
+        *_of(ModelOptions, LayoutOptions, KernelOptions, MemoryOptions, without="ddp_timeout inspect_graph tf32"),
+        *_of(LoraOptions, without="lora_trainable_tokens lora_alpha use_rslora allow_other_base"),
+        *("max_seq_length", "packing", "per_device_train_batch_size", "gradient_accumulation_steps", "max_steps"),
+        *("optim", "freeze_router"),
+    )
+    ON_RANKS = False
+
+    gpus: int = flag(8, "Total number of GPUs.", least=1, below=2**16)
     gpu: str = flag(
         "H100", "GPU model, such as H100, H200, B200, GB200, A100, A100-40GB, L40S, MI300X, 4090 or RTX-PRO-6000."
     )
@@ -55,81 +124,112 @@ class PlanOptions(Options):
     json: bool = flag(False, "Print one JSON object.")
 
 
-@dataclass(frozen=True)
-class ReportOptions:
-    """Write one HTML page that compares runs, as in: moe-parallel report RUN [RUN ...]"""
+@dataclass(frozen=True, kw_only=True)
+class ReportCommand(Command):
+    """Write one HTML page that compares runs."""
 
-    runs: tuple[str, ...] | None = flag(None, "The runs' output folders.", group="report", path=True)
-    output: str = flag("report.html", "The file to write.", path=True)
+    TITLE = "report"
+    EXAMPLE = "moe-parallel report runs/first runs/second --output report.html"
+
+    runs: tuple[str, ...] | None = flag(None, "The runs' output folders.", Trait.PATH)
+    output: str = flag("report.html", "The file to write.", Trait.PATH)
+
+    def problems(self) -> Iterator[str]:
+        if not self.runs:
+            yield "report needs a run's output folder, as in: moe-parallel report runs/first runs/second"
 
 
-@dataclass(frozen=True)
-class ExportOptions:
-    """Make a model or an adapter from a checkpoint, or merge or convert an adapter, in one process."""
+@dataclass(frozen=True, kw_only=True)
+class ConvertOptions(Group):
+    """What `moe-parallel export` reads, and what it makes of that."""
 
-    checkpoint: str | None = flag(None, "A checkpoint's folder.", group="export", path=True)
+    TITLE = "export"
+
+    checkpoint: str | None = flag(None, "A checkpoint's folder.", Trait.PATH)
     adapter: str | None = flag(
-        None, "In place of a checkpoint: an adapter to merge or convert, as a folder or a hub name.", path=True
+        None, "In place of a checkpoint: an adapter to merge or convert, as a folder or a hub name.", Trait.PATH
     )
-    output_dir: str | None = flag(None, "Folder to write to.", path=True)
-    merge_lora: bool = flag(False, "Of a LoRA checkpoint, write the merged model and not the adapter.")
-    merge_base: MergeBase = flag("trained", MERGE_BASE_HELP)
+    output_dir: str | None = flag(None, "Folder to write to.", Trait.PATH, Trait.ONE_ATTEMPT)
+    overwrite_output_dir: bool = flag(False, "Replace the model in a folder that is not empty.", Trait.ONE_ATTEMPT)
+    merge_lora: bool = ExportOptions.like(
+        "merge_lora", "Of a LoRA checkpoint, write the merged model and not the adapter."
+    )
+    merge_base: MergeBase = ExportOptions.like("merge_base")  # noqa: RUF009
     adapter_format: AdapterFormat | None = flag(
         None, f"Write the adapter in this form, and do not merge it. {ADAPTER_FORMAT_HELP}"
     )
-    text_only_adapter: bool = flag(False, TEXT_ONLY_HELP)
-    model_name_or_path: str | None = flag(None, "The base model. By default the one that was trained on.", path=True)
-    allow_other_base: bool = flag(False, OTHER_BASE_HELP)
-    truncate_model_for_debug: bool | int = flag(False, "For an adapter that was trained with this flag.", least=0)
-    overwrite_output_dir: bool = flag(False, "Replace the model in a folder that is not empty.")
-    trust_remote_code: bool = flag(False, "Run the code that the model or the checkpoint brings.")
-    push_to_hub: bool = flag(False, PUSH_HELP)
-    hub_model_id: str | None = flag(None, HUB_MODEL_HELP)
-    hub_private_repo: bool = flag(True, HUB_PRIVATE_HELP)
+    text_only_adapter: bool = ExportOptions.like("text_only_adapter")
+    allow_other_base: bool = LoraOptions.like("allow_other_base")
 
-    def __post_init__(self) -> None:
-        if (self.checkpoint is None) == (self.adapter is None) or self.output_dir is None:
-            raise UsageError("export needs --output_dir OUT, and either --checkpoint DIR or --adapter DIR.")
-        refuse_all(export_conflicts(self))
-        if self.merge_lora and self.writes_adapter:
-            raise UsageError("--merge_lora writes a model, and no adapter that could have a form. Leave one flag out.")
-        if self.merge_base != "trained" and self.writes_adapter:
-            raise UsageError("--merge_base is set, but an adapter is written, and nothing is merged. Leave it out.")
-        if self.checkpoint and self.num_layers:
-            raise UsageError("A checkpoint knows its number of layers. Leave --truncate_model_for_debug out.")
+    model: ModelOptions = field(default_factory=ModelOptions)
+    upload: UploadOptions = field(default_factory=UploadOptions)
 
     @property
     def writes_adapter(self) -> bool:
         return self.adapter_format is not None or self.text_only_adapter
 
-    @property
-    def num_layers(self) -> int | None:
-        return layers_kept(self.truncate_model_for_debug)
+    def problems(self) -> Iterator[str]:
+        if (self.checkpoint is None) == (self.adapter is None) or self.output_dir is None:
+            yield "export needs --output_dir OUT, and either --checkpoint DIR or --adapter DIR."
+        yield from adapter_form_problems(self.adapter_format, self.text_only_adapter)
+        if self.merge_lora and self.writes_adapter:
+            yield "--merge_lora writes a model, and no adapter that could have a form. Leave one flag out."
+        if self.merge_base != "trained" and self.writes_adapter:
+            yield "--merge_base is set, but an adapter is written, and nothing is merged. Leave it out."
 
 
-_CHECKPOINT_HELP = "A checkpoint's folder, in place of a model or an adapter."
-_ADAPTER_HELP = (
-    "An adapter in any form, as a folder or a hub name. Its base is model_name_or_path, or the one it names."
-)
+@dataclass(frozen=True, kw_only=True)
+class ExportCommand(Command):
+    """Make a model or an adapter from a checkpoint, or merge or convert an adapter, in one process."""
+
+    EXAMPLE = "moe-parallel export --checkpoint out/checkpoint-500 --output_dir model"
+    USES = _of(ConvertOptions, without="load_model_dtype attn_implementation")
+
+    convert: ConvertOptions = field(default_factory=ConvertOptions)
 
 
-@dataclass(frozen=True)
-class EvalOptions(Options):
-    """Print the loss of a model, an adapter or a checkpoint on data. It takes the flags of train."""
+@dataclass(frozen=True, kw_only=True)
+class SubjectOptions(Group):
+    """What `eval` and `generate` run, if that is not model_name_or_path alone."""
 
-    checkpoint: str | None = flag(None, _CHECKPOINT_HELP, group="eval", path=True)
-    adapter: str | None = flag(None, _ADAPTER_HELP, path=True)
+    TITLE = "what to run"
 
-
-@dataclass(frozen=True)
-class GenerateOptions(Options):
-    """Print the answers of a model, an adapter or a checkpoint. It takes the flags of train, for the layout."""
-
-    prompt: tuple[str, ...] | None = flag(
-        None, "What the user says. Several are answered one by one.", group="generate"
+    checkpoint: str | None = flag(None, "A checkpoint's folder, in place of a model or an adapter.", Trait.PATH)
+    adapter: str | None = flag(
+        None,
+        "An adapter in any form, as a folder or a hub name. Its base is model_name_or_path, or the one it names.",
+        Trait.PATH,
     )
-    checkpoint: str | None = flag(None, _CHECKPOINT_HELP, path=True)
-    adapter: str | None = flag(None, _ADAPTER_HELP, path=True)
+
+    def problems(self) -> Iterator[str]:
+        if self.checkpoint and self.adapter:
+            yield "A checkpoint has its own adapter. Give --checkpoint or --adapter, not both."
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalCommand(RunCommand):
+    """Print the loss of a model, an adapter or a checkpoint on data."""
+
+    EXAMPLE = "moe-parallel eval --adapter out --data_path test.jsonl"
+    USES = (
+        *_of(SubjectOptions),
+        *_TO_RUN_A_MODEL,
+        *_of(
+            DataOptions,
+            without="data_weights data_stopping_strategy shuffle packing_strategy add_special_tokens add_tokens "
+            "train_vision projector_learning_rate",
+        ),
+        "per_device_eval_batch_size",
+    )
+
+    subject: SubjectOptions = field(default_factory=SubjectOptions)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PromptOptions(Group):
+    TITLE = "generate"
+
+    prompt: tuple[str, ...] | None = flag(None, "What the user says. Several are answered one by one.")
     system_prompt: str | None = flag(None, "A system message before each prompt.")
     use_chat_template: bool = flag(True, "With False, or where there is no template, a prompt is continued as it is.")
     max_new_tokens: int = flag(512, "The most tokens in an answer.", least=1)
@@ -137,7 +237,30 @@ class GenerateOptions(Options):
         0, "0 takes the likeliest token. Above it, the model's own top_k and top_p apply.", least=0
     )
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def problems(self) -> Iterator[str]:
         if not self.prompt:
-            raise UsageError('generate needs a prompt, as in: moe-parallel generate --adapter out --prompt "Hello"')
+            yield 'generate needs a prompt, as in: moe-parallel generate --adapter out --prompt "Hello"'
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerateCommand(RunCommand):
+    """Print the answers of a model, an adapter or a checkpoint."""
+
+    EXAMPLE = 'moe-parallel generate --adapter out --prompt "Hello"'
+    USES = (*_of(PromptOptions, SubjectOptions), *_TO_RUN_A_MODEL, "chat_template", "eos_token", "seed")
+
+    prompts: PromptOptions = field(default_factory=PromptOptions)
+    subject: SubjectOptions = field(default_factory=SubjectOptions)
+
+
+# `moe-parallel NAME` calls `run` in the module of `cli/` that stands beside its options.
+COMMANDS: dict[str, tuple[type[Command], str]] = {
+    "train": (TrainCommand, "train"),
+    "data": (DataCommand, "data"),
+    "verify": (VerifyCommand, "verify"),
+    "plan": (PlanCommand, "plan"),
+    "report": (ReportCommand, "report"),
+    "export": (ExportCommand, "export"),
+    "generate": (GenerateCommand, "generate"),
+    "eval": (EvalCommand, "evaluate"),
+}

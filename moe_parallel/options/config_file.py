@@ -3,7 +3,6 @@
 import itertools
 import os
 import re
-from collections import ChainMap
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,34 +18,42 @@ _MOST_VALUES = 2**17
 class _Loader(yaml.BaseLoader):
     """Every scalar stays text, as on the command line: YAML itself reads `no` as false and `1e-5` as a string."""
 
+    flatten_mapping = yaml.SafeLoader.flatten_mapping  # which merges the keys that a mapping takes by `<<`
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        _check_nodes(node, itertools.count())
+        return super().construct_document(node)
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        self.flatten_mapping(node)  # type: ignore[misc]
+        return super().construct_mapping(node, deep)
+
+
+_Loader.add_implicit_resolver("tag:yaml.org,2002:merge", re.compile("^<<$"), ["<"])
+
+
+def read_yaml(text: str | bytes) -> Any:
+    return yaml.load(text, _Loader)
+
+
+def _check_nodes(node: yaml.Node, visited: Iterator[int]) -> None:
+    """Refuse a key that comes twice, and a small file whose anchors stand for a huge number of values."""
+    if next(visited) > _MOST_VALUES:
+        raise UsageError("has too many values for a config. Check the path.")
+    if isinstance(node, yaml.SequenceNode):
+        for item in node.value:
+            _check_nodes(item, visited)
+    elif isinstance(node, yaml.MappingNode):
         seen = set()
-        for key, _ in node.value:
+        for key, value in node.value:
             if isinstance(key.value, str):
                 if (name := key.value.replace("-", "_")) in seen:
                     raise UsageError(
                         f"has {redact(key.value)[:60]} twice, again in line {key.start_mark.line + 1}. Keep one."
                     )
                 seen.add(name)
-        return super().construct_mapping(node, deep)
-
-
-def read_yaml(text: str | bytes) -> Any:
-    """With the keys that a mapping takes from another by `<<`."""
-    return _merged(yaml.load(text, _Loader), itertools.count())
-
-
-def _merged(value: Any, visited: Iterator[int]) -> Any:
-    if next(visited) > _MOST_VALUES:  # anchors can make a small file stand for any number
-        raise UsageError("has too many values for a config. Check the path.")
-    if isinstance(value, list):
-        return [_merged(each, visited) for each in value]
-    if not isinstance(value, dict):
-        return value
-    own = {key: _merged(each, visited) for key, each in value.items()}
-    taken = own.pop("<<", [])
-    parents = [each for each in (taken if isinstance(taken, list) else [taken]) if isinstance(each, dict)]
-    return dict(ChainMap(own, *parents))
+            _check_nodes(key, visited)
+            _check_nodes(value, visited)
 
 
 def _describe(error: Exception) -> str:

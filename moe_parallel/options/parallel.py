@@ -1,25 +1,41 @@
-"""From a run's options to its `ParallelConfig`."""
-
-import dataclasses
-from typing import Any
+"""From a run's options to its `Layout` and its `ParallelConfig`. Unlike the groups, this module imports torch."""
 
 import torch
 
-from moe_parallel.config import DtypePolicy, ParallelConfig
+from moe_parallel.config import DtypePolicy, ParallelConfig, as_offloads
 from moe_parallel.distributed.layout import Layout
+from moe_parallel.options.layout import LayoutOptions
 from moe_parallel.options.run import Options
 
 
-def parallel_config(options: Options, **of_the_run: Any) -> ParallelConfig:
-    """`of_the_run` are the fields that the data or a checkpoint decide, such as `max_tokens`."""
-    names = (field.name for field in dataclasses.fields(ParallelConfig))
-    values: dict[str, Any] = {name: getattr(options, name) for name in names if hasattr(options, name)}
-    if options.experts_backend == "auto" and options.preferred_backend:
-        values |= {"experts_backend": options.preferred_backend, "backend_may_fall_back": True}
-    return ParallelConfig(layout=layout_of(options), dtypes=_dtypes(options), **values | of_the_run)
+def parallel_config(options: Options) -> ParallelConfig:
+    """Return the config without the fields that the data or a checkpoint decide, such as `max_tokens`."""
+    kernels = options.kernels
+    preferred = kernels.preferred_backend if kernels.experts_backend == "auto" else None
+    return ParallelConfig(
+        layout=layout_of(options.layout),
+        dtypes=_dtypes(kernels.mixed_precision, options.model.load_model_dtype),
+        experts_backend=preferred or kernels.experts_backend,
+        backend_may_fall_back=preferred is not None,
+        activation_checkpointing=kernels.activation_checkpointing,
+        torch_compile=kernels.torch_compile,
+        fsdp_mode=options.layout.fsdp_mode,
+        enable_overlap=options.layout.enable_overlap,
+        inspect_graph=kernels.inspect_graph,
+        quantize_experts=options.memory.quantize_experts,
+        offload=as_offloads(options.memory.offload),
+        gradient_accumulation_steps=options.batches.gradient_accumulation_steps,
+        optim=options.optimizer.optim,
+    )
 
 
-def layout_of(options: Options) -> Layout:
+def inference_config(options: Options) -> ParallelConfig:
+    """Return the config for a model that is only run. Nothing is kept for a backward, and no layer is compiled."""
+    eager = {"activation_checkpointing": "none", "torch_compile": False, "inspect_graph": False}
+    return parallel_config(options.changed(**eager, fsdp_mode="hooks", enable_overlap=False))
+
+
+def layout_of(options: LayoutOptions) -> Layout:
     return Layout(
         expert=options.expert_degree,
         replicate=options.replicate_degree,
@@ -31,9 +47,9 @@ def layout_of(options: Options) -> Layout:
     )
 
 
-def _dtypes(options: Options) -> DtypePolicy:
-    if options.mixed_precision == "bf16":
+def _dtypes(mixed_precision: str | bool, stored_dtype: str) -> DtypePolicy:
+    if mixed_precision == "bf16":
         return DtypePolicy(compute_dtype=torch.bfloat16)
-    if options.mixed_precision in ("auto", True) and options.load_model_dtype == "float32":
+    if mixed_precision in ("auto", True) and stored_dtype == "float32":
         return DtypePolicy(compute_dtype=torch.bfloat16, only_if_native=True)
     return DtypePolicy()

@@ -1,27 +1,22 @@
-"""From the text that a flag or a YAML key was given to a value of its option's type."""
+"""From the text that a flag or a YAML key was given to a value of its option's type, which pydantic validates."""
 
-import contextlib
-import math
-import operator
 import os
 import re
 import types
-from dataclasses import Field, dataclass
-from typing import Any, Literal, Union, get_args, get_origin
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from moe_parallel.errors import UsageError, either
+from moe_parallel.options.flags import Flag, Trait
 from moe_parallel.redaction import quoted, redact
 
 BOOLEANS = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(["false", "no", "off", "0"], False)
 _UNSET = ("None", "null", "Null", "NULL", "~")
 _LONGEST_NAME, _LONGEST_PATH = 255, 2**16
 _TRIED = {bool: 1, str: 2}  # of a union's types, a number first and a text last
-_BOUNDS = {
-    "least": ("at least", operator.ge),
-    "most": ("at most", operator.le),
-    "above": ("above", operator.gt),
-    "below": ("below", operator.lt),
-}
+_BOUNDS = {"least": ("ge", "at least"), "most": ("le", "at most"), "above": ("gt", "above"), "below": ("lt", "below")}
+_LARGEST_COUNT = {"below": 2**31}  # a larger one overflows somewhere in torch or numpy
 
 
 @dataclass(frozen=True)
@@ -46,40 +41,76 @@ def is_null(value: Any) -> bool:
     return any(value in (word, [word]) for word in _UNSET)
 
 
-def takes_a_list(item: Field[Any]) -> bool:
-    return not {tuple[str, ...], tuple[float, ...]}.isdisjoint(get_args(item.type))
+def takes_a_list(option: Flag) -> bool:
+    return not {tuple[str, ...], tuple[float, ...]}.isdisjoint(get_args(option.type))
 
 
-def convert(given: Any, item: Field[Any], label: str) -> Any:
-    kinds = get_args(item.type) if get_origin(item.type) in (Union, types.UnionType) else (item.type,)
+def convert(given: Any, option: Flag, label: str) -> Any:
+    """Return the value as the first of the option's types that it fits. `label` names the option in a message."""
+    kinds = list(get_args(option.type) if get_origin(option.type) in (Union, types.UnionType) else [option.type])
     if type(None) in kinds and is_null(given):
         return None
-    if bool in kinds and takes_a_list(item):
+    kinds = [kind for kind in kinds if kind is not type(None)]
+    if bool in kinds and takes_a_list(option):
         given = given[0] if isinstance(given, list) and len(given) == 1 else given
         if str(given).lower() in ("true", "false"):
-            return _as(bool, given)
-    for kind in sorted((kind for kind in kinds if kind is not type(None)), key=lambda kind: _TRIED.get(kind, 0)):
-        with contextlib.suppress(ValueError, KeyError):
-            value = _as(kind, given)
-            break
-    else:
-        wanted = either(_name(kind) for kind in kinds if kind is not type(None))
-        raise UsageError(
-            f"{label} takes {wanted}, " + ("and has no value." if given is True else f"not {quoted(given)}.")
-        )
-    # A larger count overflows somewhere in torch or numpy.
-    bounds = ({"below": 2**31} if type(value) is int else {}) | item.metadata["bounds"]
-    for bound, limit in bounds.items():
-        words, holds = _BOUNDS[bound]
-        for number in value.values() if isinstance(value, dict) else value if isinstance(value, tuple) else [value]:
-            if not isinstance(number, str) and not holds(number, limit):
-                raise UsageError(f"{label} must be {words} {limit}, not {quoted(number)}.")
-    if item.metadata["path"] and not isinstance(value, bool):
+            return BOOLEANS[str(given).lower()]
+    for kind in sorted(kinds, key=lambda kind: _TRIED.get(kind, 0)):
+        if (value := _validated(given, kind, option.bounds, label)) is None:
+            continue
+        if Trait.PATH not in option.traits or isinstance(value, bool):
+            return value
         return tuple(_path(each, label) for each in value) if isinstance(value, tuple) else _path(value, label)
-    return value
+    found = "and has no value" if given is True else f"not {quoted(given)}"
+    raise UsageError(f"{label} takes {either(map(_name, kinds))}, {found}.")
+
+
+def _validated(given: Any, kind: Any, bounds: Mapping[str, float], label: str) -> Any:
+    """Return None if the value is not of this type. One that is, and that passes a bound, is refused."""
+    import pydantic  # which --help does without
+
+    if given is True and kind is not bool:  # a flag that stands alone
+        return None
+    bounds = {**(_LARGEST_COUNT if kind is int else {}), **bounds}
+    try:
+        return pydantic.TypeAdapter(_constrained(kind, bounds)).validate_python(_in_parts(given, kind))
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+    for bound, limit in bounds.items():
+        if _BOUNDS[bound][0] in first.get("ctx", {}):
+            raise UsageError(f"{label} must be {_BOUNDS[bound][1]} {limit}, not {quoted(first['input'])}.")
+    return None
+
+
+def _constrained(kind: Any, bounds: Mapping[str, float]) -> Any:
+    """Return the type with the bounds on each number in it. No text in it may be empty or hold a NUL."""
+    from pydantic import Field
+
+    if get_origin(kind) in (tuple, dict):
+        return get_origin(kind)[tuple(_constrained(part, bounds) for part in get_args(kind))]
+    if kind in (int, float):
+        limits: dict[str, Any] = {_BOUNDS[bound][0]: limit for bound, limit in bounds.items()}
+        return Annotated[kind, Field(**limits, allow_inf_nan=False) if kind is float else Field(**limits)]
+    return Annotated[str, Field(pattern=r"^[^\x00]+$")] if kind is str else kind
+
+
+def _in_parts(given: Any, kind: Any) -> Any:
+    """Take apart the text of a list or of pairs, as a command line spells them. Return None for broken pairs."""
+    words = given if isinstance(given, list) else [given]
+    if kind == tuple[str, ...]:
+        return words
+    if get_origin(kind) is tuple:
+        return [part for word in words for part in re.split(r"[,\s]+", str(word).strip("()[], "))]
+    if get_origin(kind) is dict and isinstance(given, str):
+        entries = given.strip("{} ").split(",") if given != "{}" else []
+        matches = filter(None, (re.fullmatch(r"(.+)[=:]([^=:]+)", entry) for entry in entries))
+        pairs = {match[1].strip("\"' "): match[2].strip("\"' ") for match in matches}
+        return pairs if len(pairs) == len(entries) else None  # or one is no pair, or a name comes twice
+    return given.lower() if get_origin(kind) is Literal and isinstance(given, str) else given
 
 
 def _path(given: str, label: str) -> str:
+    """Expand ~, and refuse a path that no file system takes."""
     path = os.path.expanduser(given)  # noqa: PTH111 - Path's would drop the ./ that tells a folder from a hub name
     if path.startswith("~") and not os.path.lexists(path):
         raise UsageError(
@@ -89,40 +120,6 @@ def _path(given: str, label: str) -> str:
     if len(path) > _LONGEST_PATH or any(len(os.fsencode(name)) > _LONGEST_NAME for name in re.split("[/,]", path)):
         raise UsageError(f"{label} {redact(given)[:60]}... is too long for a path. Choose a shorter one.")
     return f"./{path}" if path.startswith("~") else path
-
-
-def _as(kind: Any, given: Any) -> Any:
-    if kind == tuple[str, ...]:
-        words = given if isinstance(given, list) else [given]
-        return tuple(_as(str, word) for word in words)
-    if kind == tuple[float, ...]:
-        words = given if isinstance(given, list) else [given]
-        return tuple(_as(float, part) for word in words for part in re.split(r"[,\s]+", _as(str, word).strip("()[], ")))
-    if get_origin(kind) is tuple:
-        parts = given if isinstance(given, list) else re.split(r"[,\s]+", str(given).strip("()[] "))
-        return tuple(_as(part_kind, part) for part_kind, part in zip(get_args(kind), parts, strict=True))
-    if get_origin(kind) is dict:
-        if given == "{}":
-            return {}
-        if isinstance(given, dict) and not all(isinstance(value, str) for value in given.values()):
-            raise ValueError
-        if not isinstance(given, dict):
-            entries = [re.fullmatch(r"(.+)[=:]([^=:]+)", entry) for entry in str(given).strip("{} ").split(",")]
-            given = {entry[1].strip("\"' "): entry[2] for entry in entries if entry}
-            if len(given) < len(entries):  # one is no pair, or a name comes twice
-                raise ValueError
-        return {key: _as(get_args(kind)[1], str(value).strip("\"' ")) for key, value in given.items()}
-    if kind is bool:
-        return BOOLEANS[str(given).lower()]
-    if get_origin(kind) is Literal:
-        return {choice: choice for choice in get_args(kind)}[str(given).lower()]
-    if not isinstance(given, str) or not given or "\0" in given:
-        raise ValueError
-    os.fsencode(given)  # half of a surrogate pair, from an escape in YAML, is no text
-    value = kind(given)
-    if kind is float and not math.isfinite(value):
-        raise ValueError
-    return value
 
 
 def _name(kind: Any) -> str:

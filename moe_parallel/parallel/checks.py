@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from moe_parallel import _compat
 from moe_parallel.errors import UsageError, some, warn
-from moe_parallel.state import require_no_stock_peft
+from moe_parallel.models.adapted import require_no_stock_peft
 
 
 def check_gradient_reduction(model: nn.Module) -> None:

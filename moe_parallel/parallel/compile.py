@@ -25,12 +25,12 @@ from moe_parallel.experts.module import LOAD, prescaled_owners, sharded_experts
 from moe_parallel.models.attention.packed import PackedMask
 from moe_parallel.models.layers import find_layers
 from moe_parallel.models.packed_batch import Boundaries
-from moe_parallel.models.patching import extend_class, override_attrs, wrap_forward
+from moe_parallel.models.patching import attach, extend_class, find_attached, override_attrs, wrap_forward
 from moe_parallel.models.wrappers import ADAPTER
 from moe_parallel.parallel.activation_checkpoint import CONTEXTS, mode_of_each_layer, set_expert_recompute
 from moe_parallel.parallel.compile_check import mismatch_with_eager
 from moe_parallel.parallel.graph_pass import GraphPass
-from moe_parallel.state import get_state
+from moe_parallel.state import holder_of
 
 _REASON_CHARACTERS = 400
 DEFAULT_BACKEND: Any = "inductor"
@@ -132,7 +132,7 @@ class Compiler:
         self.seen: set[nn.Module] = set()
         self.checked: set[Any] = set()  # the kinds of layer
         self.is_checking = self.has_stopped_everywhere = self.is_paused = False
-        get_state(model).compiler = self
+        attach(holder_of(model), self)
 
     def __call__(self, module: nn.Module, contexts: Any, *inputs: Any) -> Any:
         collector = _compat.OUTPUT_COLLECTOR.get() or {}
@@ -223,3 +223,12 @@ def mark_lengths_dynamic(args: Any, kwargs: dict[str, Any]) -> None:
                 # A mask has the tokens in its last two dimensions, and cu_seqlens has only one.
                 for dim in {1: [0], 4: [0, 2, 3]}.get(tensor.ndim, range(min(tensor.ndim, hidden.ndim - 1))):
                     _compat.mark_dynamic(tensor, dim)
+
+
+def compiler_of(model: nn.Module) -> Compiler | None:
+    return find_attached(holder_of(model), Compiler)
+
+
+def count_compilations(model: nn.Module) -> int:
+    """Return how often a graph of the model has been compiled so far."""
+    return compiler.count if (compiler := compiler_of(model)) else 0

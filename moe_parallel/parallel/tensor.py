@@ -10,7 +10,7 @@ sharded like any other parameter, and sliced as they are used, so FSDP2's reduct
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -22,6 +22,7 @@ from transformers import PreTrainedModel
 from moe_parallel.distributed.collectives import all_gather, all_reduce, local_chunk, reduce_scatter
 from moe_parallel.distributed.local_weights import to_local_weight
 from moe_parallel.distributed.meshes import Meshes
+from moe_parallel.distributed.shards import VocabShard
 from moe_parallel.errors import UsageError, setting, some, warn
 from moe_parallel.models.attention.packed import can_wrap_attention, wrap_attention
 from moe_parallel.models.layers import find_layers
@@ -38,14 +39,6 @@ _DIMS = {"colwise": 0, "colwise_gather_output": 0, "rowwise": 1, "rowwise_split_
 _SUMMED = {"replicated_with_grad_allreduce", "mla_kv_a_proj", "replicate"}
 # For attention with sinks, which transformers' plans leave whole.
 _WITH_SINKS = {"q_proj": "colwise", "k_proj": "colwise", "v_proj": "colwise", "o_proj": "rowwise"}
-
-
-class VocabShard(NamedTuple):
-    """This rank's shard of the head, for the vocab-parallel loss."""
-
-    group: ProcessGroup
-    start: int
-    forward: Callable[[Tensor], Tensor]  # gives this rank's logits
 
 
 @dataclass(frozen=True)

@@ -16,13 +16,13 @@ from moe_parallel.errors import logger, setting
 from moe_parallel.experts.storage import Released
 from moe_parallel.models.attention.varlen import op as varlen
 from moe_parallel.models.attention.varlen.flash import FLASH_2
+from moe_parallel.models.packing.apply import packing_state
 from moe_parallel.planner.gpus import Gpu, gpu_of
 from moe_parallel.planner.memory_plan import MemoryPlan, plan_memory, usable_bytes
 from moe_parallel.planner.profile import ModelProfile, Workload
 from moe_parallel.planner.savers import cheapest_savers
 from moe_parallel.planner.step_counts import count_step
 from moe_parallel.planner.timing import Setting, StepTime, step_time
-from moe_parallel.state import get_state
 
 _COMPILE_SECONDS = 60  # for each mode of activation checkpointing, which has a graph of its own
 _IDLE_SHARE = 0.5  # of a step, from which a run is told that its steps are too small
@@ -39,7 +39,7 @@ def plan_run(
 ) -> tuple[ParallelConfig, MemoryPlan]:
     """Return the config with its degrees and its compilation decided, and the memory plan. All ranks get the same."""
     world_size, gpu = dist.get_world_size(), gpu_of(device)
-    own = gpu, int(os.environ.get("LOCAL_WORLD_SIZE", world_size)), get_state(model).has_fast_scans
+    own = gpu, int(os.environ.get("LOCAL_WORLD_SIZE", world_size)), packing_state(model).has_fast_scans
     gpus, local_sizes, have_fast_scans = zip(*gather_objects(own), strict=True)
     gpu, per_node = gpus[0], math.gcd(*local_sizes)
     layouts = default_layouts(config.layout, world_size, per_node, sizes)

@@ -14,10 +14,12 @@ from torch import nn
 from moe_parallel.config import AC_MODES, LAYER_MODES, RECOMPUTES_EXPERTS
 from moe_parallel.distributed.devices import USABLE_HOST_SHARE, free_memory
 from moe_parallel.distributed.process_group import gather_objects
+from moe_parallel.models.patching import find_attached
 from moe_parallel.planner.gpus import NCCL_BYTES
 from moe_parallel.planner.memory import Memory, estimate, host_bytes
 from moe_parallel.planner.profile import ModelProfile, Workload
 from moe_parallel.planner.savers import WayToFit
+from moe_parallel.state import holder_of
 
 GIB = 2**30
 
@@ -120,3 +122,8 @@ def usable_bytes(model: nn.Module, device: torch.device) -> int:
     reports = gather_objects((node, usable, taken))
     sharing = Counter(node for node, *_ in reports if device.type == "cpu")
     return min(usable // sharing.get(node, 1) + taken for node, usable, taken in reports)
+
+
+def memory_plan_of(model: nn.Module) -> MemoryPlan | None:
+    """Return the plan that `parallelize_model` has sharded the model by."""
+    return find_attached(holder_of(model), MemoryPlan)

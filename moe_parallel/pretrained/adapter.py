@@ -13,10 +13,10 @@ from peft import LoraConfig
 from peft.utils import CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME
 from torch import Tensor
 
-from moe_parallel.distributed.agreement import require_same, require_same_content
+from moe_parallel.distributed.agreement import raise_on_all_ranks, require_same, require_same_content
 from moe_parallel.errors import UsageError, first_line, logger
 from moe_parallel.models.moe.frozen import Quantization
-from moe_parallel.pretrained.files import find_file
+from moe_parallel.pretrained.repo import PathLike, Repo, pinned_on_all_ranks
 from moe_parallel.pretrained.weights import HFWeights
 
 PREFIX = "base_model.model."
@@ -49,9 +49,6 @@ class Adapter:
     tensors: dict[str, View]  # by key
     facts: Facts = Facts()
     allows_other_base: bool = False
-    needs_towers: bool = False  # it adapts a vision tower, which the text-only class lacks
-    uses_own_code: bool = False  # it has been fitted to the code that its base model brings
-    new_tokens: tuple[int, ...] = ()  # the ids beyond its base model's vocabulary that it has rows for
     is_converted: bool = False  # its files have another form, or another class's keys, than `config` and `tensors`
 
     @property
@@ -65,34 +62,36 @@ class Adapter:
         given = self.config.trainable_token_indices or []
         return {token for ids in (given.values() if isinstance(given, dict) else [given]) for token in ids}
 
-    def base_model(self) -> str:
-        name, revision = self.config.base_model_name_or_path, self.config.revision
-        if not name or revision not in (None, "main"):
-            problem = f"was trained on revision {revision} of {name}" if name else "does not name its base model"
+    def base_model(self) -> Repo:
+        """Return the model that it names as its base, at the commit that it was trained on if it records that."""
+        if not (name := self.config.base_model_name_or_path):
             raise UsageError(
-                f"The adapter {self.weights.name} {problem}. Give that model's folder as --model_name_or_path."
+                f"The adapter {self.weights.name} does not name its base model. Give that model's folder as "
+                "--model_name_or_path."
             )
         if Path(name, "config.json").is_file():
-            return name
+            return Repo(name)
         # A relative path was one from the folder where the run started, in which the adapter usually lies.
         folders = Path(self.weights.name).parents if Path(self.weights.name).is_dir() else ()
         if found := next((folder / name for folder in folders if (folder / name / "config.json").is_file()), None):
             logger.info(f"The adapter's base model {name} is taken to be {found}.")
-            return str(found)
+            return Repo(str(found))
         if name.startswith((".", "/")) or name.count("/") > 1:
             raise UsageError(
                 f"The adapter {self.weights.name} was trained on {name}, which is not there. "
                 "Give that model's folder as --model_name_or_path."
             )
-        return name
+        return Repo(name, self.config.revision)
 
 
-def open_adapter(name: str, allow_other_base: bool = False) -> Adapter:
-    """As it is stored. `fit_adapter` gives it the form and the names of a model of ours."""
-    config, weights = read_adapter_config(name), HFWeights(name, SAFETENSORS_WEIGHTS_NAME)
-    facts = _read_facts(weights)
+def open_adapter(name: PathLike, allow_other_base: bool = False) -> Adapter:
+    """Open an adapter as it is stored. All ranks call it. `resolve` gives it the form and the names of our model."""
+    repo = pinned_on_all_ranks(Repo(str(name)), CONFIG_NAME)
+    with raise_on_all_ranks():
+        config, weights = read_adapter_config(repo), HFWeights(repo, SAFETENSORS_WEIGHTS_NAME)
+        facts = _read_facts(weights)
+        tensors = {key: View(weights.shape(key), functools.partial(weights.read, key)) for key in weights.files}
     config.lora_dropout = config.lora_dropout or facts.lora_dropout or 0.0
-    tensors = {key: View(weights.shape(key), functools.partial(weights.read, key)) for key in weights.files}
     return Adapter(config, weights, tensors, facts, allow_other_base)
 
 
@@ -112,9 +111,9 @@ def misfit(adapter: Adapter, problem: str) -> UsageError:
     )
 
 
-def read_adapter_config(name: str) -> LoraConfig:
-    if not (path := find_file(name, CONFIG_NAME)):
-        raise UsageError(f"{name} has no {CONFIG_NAME}. Name an adapter's folder, or an adapter on the hub.")
+def read_adapter_config(repo: Repo) -> LoraConfig:
+    if not (path := repo.file(CONFIG_NAME)):
+        raise UsageError(f"{repo} has no {CONFIG_NAME}. Name an adapter's folder, or an adapter on the hub.")
     try:
         settings = json.loads(Path(path).read_bytes())
         known = {field.name for field in dataclasses.fields(LoraConfig)}
@@ -123,7 +122,7 @@ def read_adapter_config(name: str) -> LoraConfig:
     except (ValueError, TypeError, AttributeError) as error:
         raise UsageError(f"{path} is not a LoRA config that this PEFT reads ({first_line(error)}).") from error
     if settings.get("peft_type") != "LORA":
-        raise UsageError(f"{name} is an adapter of type {settings.get('peft_type')}. Use a LoRA adapter.")
+        raise UsageError(f"{repo} is an adapter of type {settings.get('peft_type')}. Use a LoRA adapter.")
     config.inference_mode = False
     return without_server_guards(config)
 

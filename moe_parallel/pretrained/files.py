@@ -1,16 +1,12 @@
 """A pretrained model's configs and tokenizer, in a local folder or on the hub."""
 
-import functools
 import json
 from collections.abc import Iterator
-from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from huggingface_hub import hf_hub_download, is_offline_mode, try_to_load_from_cache
-from huggingface_hub.errors import HfHubHTTPError, HFValidationError, RepositoryNotFoundError
 from transformers import (
     CONFIG_MAPPING,
     AutoConfig,
@@ -21,6 +17,7 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 from transformers.dynamic_module_utils import custom_object_save
+from transformers.utils import CONFIG_NAME
 
 from moe_kernels import WeightFormat
 from moe_parallel.distributed.agreement import require_same
@@ -29,90 +26,95 @@ from moe_parallel.files.model_folder import TEMPLATE_FOLDER, TOKENIZER_FILES
 from moe_parallel.models.patching import original_class
 from moe_parallel.models.wrappers import is_remote
 from moe_parallel.pretrained.quantized.config import stated_format
+from moe_parallel.pretrained.repo import Repo
+
+TOKENIZER_PATTERNS = (
+    *(*TOKENIZER_FILES, f"{TEMPLATE_FOLDER}/*.jinja", "*.tiktoken", "tokenizer.model.v*"),
+    *("tiktoken.model", "spiece.model", "sentencepiece*.model"),
+)
 
 
-class HubFailure(UsageError):
-    """The hub has given no answer about a file, which may well exist. So no caller goes on without that file."""
-
-
-def read_config(name: str, trust_remote_code: bool = False) -> PretrainedConfig:
-    """The config of the model as it will be once it is loaded, which is not quantized."""
-    if (name.startswith((".", "/")) or Path(name).exists()) and not Path(name, "config.json").is_file():
-        raise UsageError(f"{name} is not a folder with a config.json. Name a model's folder, or a model on the hub.")
+def read_config(repo: Repo, trust_remote_code: bool = False) -> PretrainedConfig:
+    """Return the config of the model as it will be once it is loaded, which is not quantized."""
+    if not repo.file(CONFIG_NAME):
+        if repo.is_local:
+            raise UsageError(
+                f"{repo} is not a folder with a config.json. Name a model's folder, or a model on the hub."
+            )
+        raise _unreadable(repo, f"no config.json is found at revision {repo.revision or 'main'}")
     try:
-        find_file(name, "config.json")
-        config = _read_config(name, trust_remote_code)
-    except HubFailure:
+        config = _read_config(repo, trust_remote_code)
+    except UsageError:
         raise
-    except UsageError as error:
-        raise _unreadable(name, error) from error
     except ValueError as error:
         if "trust_remote_code" in str(error):
             raise UsageError(
-                f"{name} brings its own code, whose experts cannot be sharded. If you trust that code, "
+                f"{repo} brings its own code, whose experts cannot be sharded. If you trust that code, "
                 f"{settings({'trust_remote_code': True, 'expert_degree': 1})} runs it, and trains the model under "
                 "plain FSDP2."
             ) from error
         raise UsageError(
-            f"{name} is not a model that this transformers has built in. Upgrade transformers, or pick another model. "
+            f"{repo} is not a model that this transformers has built in. Upgrade transformers, or pick another model. "
             f"({first_line(error)})"
         ) from error
     except Exception as error:
-        raise _unreadable(name, error) from error
+        raise _unreadable(repo, first_line(error)) from error
     if quantization := drop_quantization(config):
-        stated_format(name, quantization, getattr(config, "expert_dtype", None))
+        stated_format(repo.name, quantization, getattr(config, "expert_dtype", None))
     return config
 
 
-def _unreadable(name: str, error: Exception) -> UsageError:
+def _unreadable(repo: Repo, cause: str) -> UsageError:
     return UsageError(
-        f"The model {name} cannot be read. Check its name, its config.json and that you may access it. "
-        f"({first_line(error)})"
+        f"The model {repo} cannot be read. Check its name, its config.json and that you may access it. ({cause})"
     )
 
 
-def _read_config(name: str, trust_remote_code: bool) -> PretrainedConfig:
+def _read_config(repo: Repo, trust_remote_code: bool) -> PretrainedConfig:
     """A model type that transformers does not know may still name one of its classes as the architecture."""
-    settings = PretrainedConfig.get_config_dict(name)[0]
+    settings = PretrainedConfig.get_config_dict(repo.name, **repo.loading_options())[0]
     has_own_code = trust_remote_code and "AutoConfig" in settings.get("auto_map", {})
     built_in = next((each for each in settings.get("architectures") or () if hasattr(transformers, each)), None)
-    if built_in and not has_own_code and names_unknown_type(name):
-        warn(f"{name} is a {settings.pop('model_type')} model, which runs as its architecture, {built_in}.")
+    if built_in and not has_own_code and names_unknown_type(repo):
+        warn(f"{repo} is a {settings.pop('model_type')} model, which runs as its architecture, {built_in}.")
         config = getattr(transformers, built_in).config_class.from_dict(settings)
-        config.name_or_path = name
+        config.name_or_path = repo.name
     else:
-        config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+        options = repo.loading_options(has_own_code)
+        config = AutoConfig.from_pretrained(repo.name, trust_remote_code=trust_remote_code, **options)
     if not trust_remote_code:  # or a checkpoint's config would name code that the model did not run on
         vars(config).pop("auto_map", None)
     return config
 
 
-def names_unknown_type(name: str) -> bool:
-    model_type = PretrainedConfig.get_config_dict(name)[0].get("model_type")
+def names_unknown_type(repo: Repo) -> bool:
+    model_type = read_json(repo, CONFIG_NAME).get("model_type")
     return model_type is not None and model_type not in CONFIG_MAPPING
 
 
-def read_quantization(name: str) -> dict[str, Any]:
+def read_quantization(repo: Repo) -> dict[str, Any]:
     """The release's `quantization_config`, or nothing. NVIDIA's releases may have it only in a file of their own."""
-    config = read_json(name, "config.json")
+    config = read_json(repo, "config.json")
     stated = (part.get("quantization_config") for part in (config, config.get("text_config") or {}))
-    return next(filter(None, stated), None) or read_json(name, "hf_quant_config.json").get("quantization") or {}
+    return next(filter(None, stated), None) or read_json(repo, "hf_quant_config.json").get("quantization") or {}
 
 
-def read_stated_format(name: str) -> WeightFormat | None:
+def read_stated_format(repo: Repo) -> WeightFormat | None:
     """That of the experts, if the release says that it is quantized. One that we cannot read is refused."""
-    quantization = read_quantization(name)
+    quantization = read_quantization(repo)
     return (
-        stated_format(name, quantization, read_json(name, "config.json").get("expert_dtype")) if quantization else None
+        stated_format(repo.name, quantization, read_json(repo, "config.json").get("expert_dtype"))
+        if quantization
+        else None
     )
 
 
-def read_json(name: str, file: str) -> dict[str, Any]:
-    path = find_file(name, file)
+def read_json(repo: Repo, file: str) -> dict[str, Any]:
+    path = repo.file(file)
     try:
         return dict(json.loads(Path(path).read_bytes())) if path else {}
     except (ValueError, TypeError) as error:
-        raise UsageError(f"{file} of {name} is damaged ({first_line(error)}). Fetch it again.") from error
+        raise UsageError(f"{file} of {repo} is damaged ({first_line(error)}). Fetch it again.") from error
 
 
 def require_same_config(config: PretrainedConfig) -> None:
@@ -137,70 +139,45 @@ def drop_quantization(config: PretrainedConfig) -> Any:
     return found[0] or found[1]
 
 
-def read_generation_config(model: PreTrainedModel, name: str) -> None:
+def read_generation_config(model: PreTrainedModel, repo: Repo) -> None:
     """A model that is built from its config has default settings, and would be exported with them."""
-    if path := find_file(name, "generation_config.json"):
+    if path := repo.file("generation_config.json"):
         try:
-            model.generation_config = GenerationConfig.from_pretrained(name)
+            model.generation_config = GenerationConfig.from_pretrained(Path(path).parent)
         except Exception as error:
             raise UsageError(f"{path} cannot be read ({first_line(error)}). Repair or remove it.") from error
 
 
-def has_local_weights(name: str) -> bool:
-    return Path(name).is_dir() and any(Path(name).glob("*.safetensors"))
+def has_local_weights(repo: Repo) -> bool:
+    return repo.is_local and any(Path(repo.name).glob("*.safetensors"))
 
 
-def has_tokenizer(name: str) -> bool:
-    return any(find_file(name, file) for file in ("tokenizer.json", "tokenizer_config.json", "tokenizer.model"))
+def has_tokenizer(repo: Repo) -> bool:
+    return any(repo.file(file) for file in ("tokenizer.json", "tokenizer_config.json", "tokenizer.model"))
 
 
-def has_own_tokenizer_code(name: str) -> bool:
-    path = find_file(name, "tokenizer_config.json")
+def has_own_tokenizer_code(repo: Repo) -> bool:
+    path = repo.file("tokenizer_config.json")
     return path is not None and b'"AutoTokenizer"' in Path(path).read_bytes()
 
 
-def read_tokenizer(name: str, trust_remote_code: bool = False) -> PreTrainedTokenizerBase | None:
+def read_tokenizer(repo: Repo, trust_remote_code: bool = False) -> PreTrainedTokenizerBase | None:
     """Return None if the model comes without one. transformers would make up an empty tokenizer."""
-    if not has_tokenizer(name):
+    if not has_tokenizer(repo):
         return None
     # transformers takes a file that it fails to fetch, such as the chat template, for one that the model lacks.
     for file in TOKENIZER_FILES:
         if file != TEMPLATE_FOLDER:
-            find_file(name, file)
+            repo.file(file)
+    repo.fetch(TOKENIZER_PATTERNS)
+    options = repo.loading_options(trust_remote_code)
     try:
-        return AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+        return AutoTokenizer.from_pretrained(repo.name, trust_remote_code=trust_remote_code, **options)
     except Exception as error:
-        if not trust_remote_code and has_own_tokenizer_code(name):
+        if not trust_remote_code and has_own_tokenizer_code(repo):
             flag = setting("trust_remote_code", True)
-            raise UsageError(f"The tokenizer of {name} is code of its own. If you trust that, add {flag}.") from error
-        raise UsageError(f"The tokenizer of {name} cannot be read ({first_line(error)}). Fetch it again.") from error
-
-
-def find_file(name: str, file: str) -> str | None:
-    """Return the path of a model's file, which is fetched if need be, or None if the model has no such file."""
-    if Path(name).is_dir():
-        return str(Path(name, file)) if Path(name, file).is_file() else None
-    return _hub_file(name, file)
-
-
-@functools.cache
-def _hub_file(name: str, file: str) -> str | None:
-    """A file is absent only if the hub answers 404 or has done so before, or if the user has set HF_HUB_OFFLINE."""
-    try:
-        return hf_hub_download(name, file)
-    except (RepositoryNotFoundError, HFValidationError) as error:
-        raise UsageError(f"{file} of {name} cannot be fetched. Check the name or path. ({first_line(error)})") from None
-    except Exception as error:  # the HTTP library's own are no OSError
-        # A mirror's 404 lacks the hub's own error code, and then comes as the cause of another error.
-        answers = (each.response for each in (error, error.__cause__) if isinstance(each, HfHubHTTPError))
-        is_not_found = any(answer.status_code == HTTPStatus.NOT_FOUND for answer in answers)
-        cached = try_to_load_from_cache(name, file)  # a path, or a marker that the file is absent, or None
-        if is_not_found or is_offline_mode() or (cached is not None and not isinstance(cached, str)):
-            return None
-        raise HubFailure(
-            f"{file} of {name} cannot be fetched ({first_line(error.__cause__ or error)}). Try again. If the cache has "
-            "the whole model, HF_HUB_OFFLINE=1 runs without the hub."
-        ) from None
+            raise UsageError(f"The tokenizer of {repo} is code of its own. If you trust that, add {flag}.") from error
+        raise UsageError(f"The tokenizer of {repo} cannot be read ({first_line(error)}). Fetch it again.") from error
 
 
 def write_configs(model: PreTrainedModel, config: PretrainedConfig, folder: Path) -> None:

@@ -8,7 +8,6 @@ import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -27,12 +26,13 @@ from moe_parallel.pretrained.files import read_stated_format
 from moe_parallel.pretrained.keys import KeyMap, Piece
 from moe_parallel.pretrained.load import plan_load, read_box
 from moe_parallel.pretrained.origin import Origin
+from moe_parallel.pretrained.repo import Repo
 from moe_parallel.pretrained.weights import HFWeights
 
 ReadExpert = Callable[[int], Tensor]  # one expert of a weight, as a stack of one
 
 
-def released_formats(model: Model, source: str, from_config: bool) -> dict[nn.Parameter, WeightFormat | None]:
+def released_formats(model: Model, source: Repo, from_config: bool) -> dict[nn.Parameter, WeightFormat | None]:
     """Of the frozen experts that the source has quantized. None stands for a form in which they cannot be kept.
 
     `from_config` takes the config's word, and reads no weights.
@@ -43,7 +43,7 @@ def released_formats(model: Model, source: str, from_config: bool) -> dict[nn.Pa
     if not weights:
         return {}
     stated = read_stated_format(source)
-    if from_config or not (stated or Path(source).is_dir()):
+    if from_config or not (stated or source.is_local):
         return {weight.parameter: stated for weight in weights.values() if stated}
     if not (checkpoint := HFWeights(source)).quantized:
         return {}

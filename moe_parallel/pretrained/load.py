@@ -19,8 +19,8 @@ from moe_parallel.pretrained.files import names_unknown_type, read_config
 from moe_parallel.pretrained.keys import map_keys
 from moe_parallel.pretrained.new_rows import NewRows
 from moe_parallel.pretrained.origin import Origin
+from moe_parallel.pretrained.spec import provenance_of, spec_of
 from moe_parallel.pretrained.weights import HFWeights
-from moe_parallel.state import get_state
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ def load_weights(model: Model, plan: LoadPlan, device: torch.device) -> None:
         for box, piece in local_pieces(tensors[name]).items():
             read_box(model, plan.origin, name, box, piece)
     plan.origin.checkpoint.close()
-    get_state(model).origin = plan.origin
+    provenance_of(model).origin = plan.origin
 
 
 def read_box(model: Model, origin: Origin, name: str, box: Box, out: Tensor) -> Tensor:
@@ -124,9 +124,9 @@ def is_draft_layer(key: str, model: Model) -> bool:
 
 
 def _new_rows(model: Model, checkpoint: HFWeights, shapes: dict[str, tuple[int, ...]]) -> dict[str, NewRows]:
-    if not (ids := get_state(model).new_tokens):
+    if not (ids := spec_of(model).new_tokens):
         return {}
-    stored, found = vocabulary_size(read_config(checkpoint.name, is_remote(model))), {}
+    stored, found = vocabulary_size(read_config(checkpoint.repo, is_remote(model))), {}
     for layer in token_layers(model):
         found[f"{layer}.weight"] = NewRows((stored, *shapes[f"{layer}.weight"][1:]), ids)
         # A spare row keeps its bias, for which an adapter has no place.
@@ -137,7 +137,7 @@ def _new_rows(model: Model, checkpoint: HFWeights, shapes: dict[str, tuple[int, 
 
 def _require_same_architecture(model: Model, checkpoint: HFWeights, unused: list[str]) -> None:
     """A release of an unknown type runs as the architecture that it names, which must then use all its weights."""
-    if is_remote(model) or not unused or not names_unknown_type(checkpoint.name):
+    if is_remote(model) or not unused or not names_unknown_type(checkpoint.repo):
         return
     if extra := [key for key in unused if not (is_draft_layer(key, model) or key.endswith("inv_freq"))]:
         flags = settings({"trust_remote_code": True, "expert_degree": 1})
@@ -149,7 +149,7 @@ def _require_same_architecture(model: Model, checkpoint: HFWeights, unused: list
 
 def _carried(model: Model, checkpoint: HFWeights, unused: list[str]) -> list[str]:
     """What a truncated model leaves unused are its lost layers, which must not come back, and any tower, which must."""
-    config = read_config(checkpoint.name, is_remote(model))
+    config = read_config(checkpoint.repo, is_remote(model))
     if count_layers(model.config) >= count_layers(config):
         return unused
     if not (classes := find_two_classes(config)):

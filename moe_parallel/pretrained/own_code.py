@@ -15,6 +15,7 @@ from moe_parallel.models.build import auto_class, build_empty
 from moe_parallel.models.moe.find import find_experts, unsupported_reason
 from moe_parallel.models.wrappers import is_remote
 from moe_parallel.pretrained.files import read_config
+from moe_parallel.pretrained.repo import Repo
 
 Modules = frozenset[str]  # their names
 
@@ -27,17 +28,17 @@ def may_shard_experts(expert_degree: int | None) -> bool:
 
 @functools.cache
 def uses_own_code(
-    name: str, trust_remote_code: bool, needs_our_experts: bool = False, adapted: Modules = frozenset()
+    repo: Repo, trust_remote_code: bool, needs_our_experts: bool = False, adapted: Modules = frozenset()
 ) -> bool:
     """Trusted code is used, unless it cannot do the job and transformers' can. `adapted` are an adapter's modules."""
     if not trust_remote_code:
         return False
     try:
-        auto_class(built_in := read_config(name))
+        auto_class(built_in := read_config(repo))
     except UsageError:
         return True
     try:
-        config = read_config(name, trust_remote_code=True)
+        config = read_config(repo, trust_remote_code=True)
         if not is_remote(config):
             return True
         model = build_empty(config, torch.float32)
@@ -50,5 +51,5 @@ def uses_own_code(
             problem = "lacks the adapter's modules"
         else:
             return True
-    logger.info(f"The code of {name} {problem}, so the model runs on transformers' {built_in.model_type}.")
+    logger.info(f"The code of {repo} {problem}, so the model runs on transformers' {built_in.model_type}.")
     return False

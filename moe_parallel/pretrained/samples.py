@@ -15,6 +15,7 @@ from moe_parallel.models.wrappers import Model, base_tensors, unwrap
 from moe_parallel.pretrained.frozen_experts import is_quantized, original_reader
 from moe_parallel.pretrained.load import read_box, trace_origin
 from moe_parallel.pretrained.origin import Origin
+from moe_parallel.pretrained.repo import Repo
 from moe_parallel.pretrained.weights import HFWeights
 
 T = TypeVar("T")
@@ -80,10 +81,10 @@ def differing(before: dict[str, Sample], now: dict[str, Sample]) -> list[str]:
     return found
 
 
-def has_weights_of(model: Model, name: str) -> bool:
-    """Whether a model with real weights has those of the checkpoint `name`, or a fine-tune of them."""
+def has_weights_of(model: Model, repo: Repo) -> bool:
+    """Whether a model with real weights has those of that checkpoint, or a fine-tune of them."""
     try:
-        origin = trace_origin(model, HFWeights(name))
+        origin = trace_origin(model, HFWeights(repo))
         matrices = [(key, tensor) for key, tensor in stored_tensors(model, origin).items() if tensor.ndim == 2]
         errors = [
             relative_error(
@@ -92,7 +93,7 @@ def has_weights_of(model: Model, name: str) -> bool:
             for key, t in spread(matrices, _COMPARED_MATRICES)
         ]
     except UsageError:  # only transformers reads its format
-        return name == getattr(model, "name_or_path", None)
+        return repo.name == getattr(model, "name_or_path", None)
     origin.checkpoint.close()
     return bool(errors) and statistics.median(errors) < _MOST_QUANTIZATION_ERROR
 

@@ -1,33 +1,29 @@
 """Fetching the files beside a model's weights and configs: its tokenizer, processor, code and licence."""
 
-import fnmatch
 import functools
 import json
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import is_offline_mode
 from huggingface_hub.utils import disable_progress_bars
 from transformers.dynamic_module_utils import get_relative_import_files
 from transformers.utils import CONFIG_NAME
 
-from moe_parallel.errors import first_line, warn
+from moe_parallel.errors import warn
 from moe_parallel.files.model_folder import LICENCE_PATTERNS, PROCESSOR_FILES, TEMPLATE_FOLDER, TOKENIZER_FILES
-from moe_parallel.pretrained.files import find_file
+from moe_parallel.pretrained.files import TOKENIZER_PATTERNS
+from moe_parallel.pretrained.repo import HubFailure, Repo, matches_any
 
-TOKENIZER_PATTERNS = (
-    *(*TOKENIZER_FILES, f"{TEMPLATE_FOLDER}/*.jinja", "*.tiktoken", "tokenizer.model.v*"),
-    *("tiktoken.model", "spiece.model", "sentencepiece*.model"),
-)
 # What releases call their code. Any other module comes along only if a config names it, for it may be the user's own.
 _CODE_PATTERNS = ("modeling_*.py", "configuration_*.py", "tokenization_*.py", "*processing_*.py", "*_parser.py")
 _PATTERNS = (*TOKENIZER_PATTERNS, *PROCESSOR_FILES, "*processor_config.json", *_CODE_PATTERNS, *LICENCE_PATTERNS)
 TOKENIZER_SETTINGS = "tokenizer_config.json"
 
 
-def fetch_side_files(name: str) -> dict[str, Path]:
-    """The path of each of a model's side files, by its name in the model's folder."""
-    folder = Path(name) if Path(name).is_dir() else _download(name)
+def fetch_side_files(repo: Repo) -> dict[str, Path]:
+    """Return the path of each of a model's side files, by its name in the model's folder."""
+    folder = Path(repo.name) if repo.is_local else _download(repo)
     paths = [*folder.iterdir(), *(folder / TEMPLATE_FOLDER).glob("*.jinja")]
     named = {path.relative_to(folder).as_posix(): path for path in paths if path.is_file()}
     files = {file: path for file, path in named.items() if matches_any(file, _PATTERNS)}
@@ -35,17 +31,19 @@ def fetch_side_files(name: str) -> dict[str, Path]:
 
 
 @functools.cache  # so that the export needs no network once the training has begun
-def _download(name: str) -> Path:
+def _download(repo: Repo) -> Path:
     """Without the hub, the cache has to have all that loading needs. Only a licence or a parser can then be missing."""
     for file in (*TOKENIZER_FILES, *PROCESSOR_FILES):
         if file != TEMPLATE_FOLDER:
-            find_file(name, file)
+            repo.file(file)
     try:
         with disable_progress_bars():
-            return Path(snapshot_download(name, allow_patterns=[*_PATTERNS, "*.py", CONFIG_NAME]))
-    except OSError as error:
-        warn(f"The hub does not list the files of {name}, so the export may lack its licence. ({first_line(error)})")
-        return Path(str(find_file(name, CONFIG_NAME))).parent
+            repo.fetch([*_PATTERNS, "*.py"])
+    except HubFailure as error:
+        warn(f"The export may lack its licence, or a module of the model's code. {error}")
+    if repo.listed is None and not is_offline_mode():
+        warn(f"The hub does not list the files of {repo}, so the export may lack its licence.")
+    return Path(str(repo.file(CONFIG_NAME))).parent
 
 
 def _named_modules(folder: Path) -> set[str]:
@@ -63,7 +61,3 @@ def _auto_map(path: Path) -> list[Any]:
     """An older tokenizer's is a list."""
     found = json.loads(path.read_bytes()).get("auto_map") or {}
     return list(found.values()) if isinstance(found, dict) else found
-
-
-def matches_any(name: str, patterns: tuple[str, ...]) -> bool:
-    return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)

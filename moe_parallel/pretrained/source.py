@@ -19,24 +19,25 @@ from transformers.utils import GENERATION_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, 
 from moe_parallel.errors import UsageError, warn
 from moe_parallel.models.classes import TwoClasses, class_name, find_two_classes
 from moe_parallel.models.wrappers import is_remote
-from moe_parallel.pretrained.files import HubFailure, find_file, read_config
+from moe_parallel.pretrained.files import read_config
 from moe_parallel.pretrained.keys import KeyMap, export_keys
 from moe_parallel.pretrained.load import trace_origin
 from moe_parallel.pretrained.origin import Origin
+from moe_parallel.pretrained.repo import HubFailure, Repo
+from moe_parallel.pretrained.spec import provenance_of
 from moe_parallel.pretrained.weights import HFWeights
-from moe_parallel.state import get_state
 
 
 @dataclass(frozen=True)
 class Source:
-    name: str  # a folder's absolute path, or a name on the hub
+    repo: Repo  # a folder by its absolute path, or a commit on the hub
     config: PretrainedConfig
     is_same_kind: bool  # the model is this one or its text-only class, and has no other head
 
     @functools.cached_property
     def generation_config(self) -> GenerationConfig:
-        if find_file(self.name, GENERATION_CONFIG_NAME):
-            return GenerationConfig.from_pretrained(self.name)
+        if path := self.repo.file(GENERATION_CONFIG_NAME):
+            return GenerationConfig.from_pretrained(Path(path).parent)
         return GenerationConfig.from_model_config(self.config)
 
     @functools.cached_property
@@ -44,44 +45,52 @@ class Source:
         return find_two_classes(self.config) if self.is_same_kind else None
 
 
-def source_name(model: PreTrainedModel) -> str:
-    """Empty for a model that was built from a config alone."""
-    state = get_state(model)
-    name = (
-        state.origin.checkpoint.name
-        if state.origin
-        else str(state.source or getattr(model, "name_or_path", None) or "")
-    )
-    return str(Path(name).resolve()) if name and Path(name).exists() else name
+def source_of(model: PreTrainedModel) -> Repo | None:
+    """Return where the model's pretrained weights are from, or None if it was built from a config alone."""
+    provenance = provenance_of(model)
+    if provenance.origin:
+        return provenance.origin.checkpoint.repo
+    if provenance.spec.source:
+        return provenance.spec.source.absolute()
+    name = str(getattr(model, "name_or_path", None) or "")
+    if provenance.loaded_from is None or provenance.loaded_from.name != name:
+        note_loaded_from(model)
+    return provenance.loaded_from and provenance.loaded_from.absolute()
+
+
+def note_loaded_from(model: PreTrainedModel, revision: str | None = None) -> None:
+    """Remember the commit of a model that transformers has loaded, before a later download moves the cache on."""
+    name = getattr(model, "name_or_path", None)
+    provenance_of(model).loaded_from = Repo(name, revision).pinned_by_cache() if name else None
 
 
 def find_source(model: PreTrainedModel) -> Source | None:
-    if not (name := source_name(model)):
+    if not (repo := source_of(model)):
         return None
     try:
-        config = read_config(name, is_remote(model))
+        config = read_config(repo, is_remote(model))
     except HubFailure:
         raise
     except UsageError as error:
         warn(
-            f"The export cannot take its class, config and tokenizer from {name}, and has only the model's own. {error}"
+            f"The export cannot take its class, config and tokenizer from {repo}, and has only the model's own. {error}"
         )
         return None
-    return Source(name, config, _is_same_kind(model, config))
+    return Source(repo, config, _is_same_kind(model, config))
 
 
 def find_origin(model: PreTrainedModel, source: Source | None) -> Origin | None:
     """Of a model that transformers loaded, too. Its weights are never downloaded for this."""
-    if origin := get_state(model).origin:
+    if origin := provenance_of(model).origin:
         return origin
-    if not (source and source.is_same_kind and _has_weights_at_hand(source.name)):
+    if not (source and source.is_same_kind and _has_weights_at_hand(source.repo)):
         return None
     try:
-        return trace_origin(model, HFWeights(source.name))
+        return trace_origin(model, HFWeights(source.repo))
     except HubFailure:
         raise
     except UsageError as error:
-        warn(f"The export cannot have the keys of {source.name}, and has transformers' own. {error}")
+        warn(f"The export cannot have the keys of {source.repo}, and has transformers' own. {error}")
         return None
 
 
@@ -104,8 +113,8 @@ def _is_same_kind(model: PreTrainedModel, config: PretrainedConfig) -> bool:
     return class_name(model) in named or (class_name(model) in generating and not has_other_head)
 
 
-def _has_weights_at_hand(name: str) -> bool:
+def _has_weights_at_hand(repo: Repo) -> bool:
     files = (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME)
-    if Path(name).is_dir():
-        return any(Path(name, file).is_file() for file in files)
-    return any(isinstance(try_to_load_from_cache(name, file), str) for file in files)
+    if repo.is_local:
+        return any(map(repo.file, files))
+    return any(isinstance(try_to_load_from_cache(repo.name, file, revision=repo.revision), str) for file in files)

@@ -4,7 +4,6 @@ import functools
 import itertools
 import json
 import math
-import os
 import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -20,7 +19,7 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from moe_parallel.distributed.shards import Box
 from moe_parallel.errors import UsageError, first_line, require_bitsandbytes
-from moe_parallel.pretrained.files import find_file, read_json, read_quantization
+from moe_parallel.pretrained.files import read_json, read_quantization
 from moe_parallel.pretrained.quantized.config import Block, joint_head_sizes, stated_blocks, unsupported_quantization
 from moe_parallel.pretrained.quantized.tensors import (
     FLOATS,
@@ -31,6 +30,7 @@ from moe_parallel.pretrained.quantized.tensors import (
     describe_joint,
     find_quantized,
 )
+from moe_parallel.pretrained.repo import Repo
 
 _CPU = torch.device("cpu")
 _MOST_BYTES_MAPPED = 2**26
@@ -43,25 +43,26 @@ class HFWeights:
     A quantized tensor and its scales show as one tensor of floats.
     """
 
-    def __init__(self, name: str | os.PathLike[str], single_file: str = SAFE_WEIGHTS_NAME) -> None:
-        self.name = str(Path(name).resolve()) if Path(name).exists() else str(name)
+    def __init__(self, repo: Repo, single_file: str = SAFE_WEIGHTS_NAME) -> None:
+        self.repo = repo.absolute()
+        self.name = self.repo.name
         self._single_file = single_file
         self._paths: dict[str, str] = {}
         self._headers: dict[str, tuple[tuple[int, ...], str]] = {}
         self._open_files: dict[str, Any] = {}
         self._bytes_mapped = 0
         self.files: dict[str, str]
-        if find_file(self.name, single_file):
+        if self.repo.file(single_file):
             with self._open(single_file) as opened:
                 self.files = dict.fromkeys(opened.keys(), single_file)
-        elif index := find_file(self.name, SAFE_WEIGHTS_INDEX_NAME):
+        elif index := self.repo.file(SAFE_WEIGHTS_INDEX_NAME):
             try:
                 self.files = dict(json.loads(Path(index).read_bytes())["weight_map"])
             except (ValueError, KeyError, TypeError) as error:
                 raise UsageError(f"{index} is damaged ({first_line(error)}). Fetch it again.") from error
         else:
             raise UsageError(
-                f"{name} has no {single_file} and no index of such files. If its weights have another format, "
+                f"{repo} has no {single_file} and no index of such files. If its weights have another format, "
                 "load them with transformers or PEFT and call save_pretrained."
             )
         self._stored = dict(self.files)
@@ -85,7 +86,7 @@ class HFWeights:
     def _open(self, file: str) -> Iterator[Any]:
         """Map a file into memory. It stays open, since reading a header of thousands of tensors takes long."""
         if file not in self._paths:
-            if not (path := find_file(self.name, file)):
+            if not (path := self.repo.file(file)):
                 raise UsageError(f"{self.name} lacks {file}, which its index lists. Fetch it again.")
             self._paths[file] = path
         if self._bytes_mapped > _MOST_BYTES_MAPPED:
@@ -205,11 +206,11 @@ class HFWeights:
 
     @functools.cached_property
     def _blocks(self) -> set[Block]:
-        return stated_blocks(read_quantization(self.name))
+        return stated_blocks(read_quantization(self.repo))
 
     @functools.cached_property
     def _joint_head_sizes(self) -> set[tuple[int, int]]:
-        return joint_head_sizes(read_json(self.name, "config.json"))
+        return joint_head_sizes(read_json(self.repo, "config.json"))
 
     def header(self, key: str) -> tuple[tuple[int, ...], str]:
         if key not in self._headers:

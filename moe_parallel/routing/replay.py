@@ -23,6 +23,7 @@ from moe_parallel.models.moe.find import count_experts, find_experts, require_sh
 from moe_parallel.models.patching import override_attrs
 from moe_parallel.models.wrappers import pretrained_in, unwrap
 from moe_parallel.parallel.activation_checkpoint import keeps_routing
+from moe_parallel.parallel.compile import compiler_of
 from moe_parallel.parallel.sequence import own_tokens
 from moe_parallel.routing.calls import Call, find_backbone
 from moe_parallel.routing.choices import read_choices
@@ -96,9 +97,9 @@ def replaying(model: nn.Module, examples: list[Tensor]) -> Iterator[Replay]:
             block = backbone.get_submodule(name.rpartition(".")[0])
             stack.enter_context(block.register_forward_pre_hook(functools.partial(mode.start_block, number)))
             stack.enter_context(module.register_forward_pre_hook(mode.finish_block))
-        if state.compiler:
+        if compiler := compiler_of(model):
             warn(f"Under router replay the layers run eagerly, despite {setting('torch_compile')}.")
-            stack.enter_context(override_attrs({(state.compiler, "is_paused"): True}))  # type: ignore[dict-item]
+            stack.enter_context(override_attrs({(compiler, "is_paused"): True}))  # type: ignore[dict-item]
         stack.enter_context(mode)
         yield replay
     if mode.taken % len(examples):

@@ -10,7 +10,7 @@ from typing import Any
 
 from moe_parallel.checkpoint.folder import CheckpointReader
 from moe_parallel.errors import UsageError, either, warn
-from moe_parallel.options.run import Options
+from moe_parallel.options.output import EvaluationOptions
 from moe_parallel.train.resume import Resume
 
 
@@ -26,7 +26,7 @@ class Best:
 class BestTracker:
     """All ranks call every method, with the same metrics."""
 
-    def __init__(self, options: Options, metrics: Collection[str], data_digest: str, folder: Path) -> None:
+    def __init__(self, options: EvaluationOptions, metrics: Collection[str], data_digest: str, folder: Path) -> None:
         """`metrics` names those of an evaluation, and `data_digest` is of its examples."""
         self.options, self.folder = options, folder
         self.metric = "eval_" + (options.metric_for_best_model or "loss").removeprefix("eval_")
@@ -60,7 +60,7 @@ class BestTracker:
 
     def resume(self, resume: Resume, has_other_weights: bool) -> None:
         """The best so far still counts if it was measured alike, and if its checkpoint is there where one is needed."""
-        saved = resume.saved.get("best_evaluation")
+        saved = resume.saved["best_evaluation"] if resume.stored else None
         if not (saved and resume.path):
             return
         best = saved["best"] and Best(**saved["best"])

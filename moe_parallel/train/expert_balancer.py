@@ -3,8 +3,9 @@
 Only where an expert is stored changes. Whatever reads the weights does so in their original order, so checkpoints and
 exports know nothing of it.
 
-`True` places them once, by their load in the first batches. `auto` goes by the counts of the steps, at steps that depend on
-nothing but their number. The counts since its last look are part of a checkpoint, so a resumed run decides alike.
+`True` places them once, by their load in the first batches. `auto` goes by the counts of the steps, at steps that
+depend on nothing but their number. The counts since its last look are part of a checkpoint, so a resumed run decides
+alike.
 """
 
 import contextlib
@@ -26,6 +27,7 @@ from moe_parallel.experts.load_counter import LoadCounter
 from moe_parallel.experts.module import ShardedExperts, sharded_experts
 from moe_parallel.loss.causal_lm import causal_lm_loss, model_inputs
 from moe_parallel.models.wrappers import Model
+from moe_parallel.parallel.compile import compiler_of
 from moe_parallel.parallel.fsdp import reshard
 from moe_parallel.state import get_state
 from moe_parallel.train.evaluation import evaluating
@@ -70,7 +72,7 @@ class ExpertBalancer:
         """Under `auto`, look at the load if that is due, and move the experts of the layers where it pays."""
         if self.counter is None:
             return
-        if self.owners is None and get_state(self.model).compiler:  # or the first move would compile the layers anew
+        if self.owners is None and compiler_of(self.model):  # or the first move would compile the layers anew
             self.place(self._owners_now())
         is_due = steps_done.bit_count() == 1 or (steps_done > 0 and steps_done % _STEPS_BETWEEN_LOOKS == 0)
         if is_due and min(counts.double().mean() for counts in self._collect()) >= _LEAST_CHOICES:

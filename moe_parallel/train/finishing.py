@@ -5,7 +5,7 @@ import dataclasses
 from pathlib import Path
 
 from moe_parallel.checkpoint.folder import CheckpointReader
-from moe_parallel.checkpoint.state import WEIGHTS, restore
+from moe_parallel.checkpoint.state import WEIGHTS, changed_tensors, restore
 from moe_parallel.data.batching.loader import Loader
 from moe_parallel.distributed.agreement import raise_on_all_ranks
 from moe_parallel.distributed.shards import local_pieces
@@ -14,17 +14,22 @@ from moe_parallel.export.serving.deliver import deliver
 from moe_parallel.export.serving.description import Export
 from moe_parallel.export.serving.upload import Repository
 from moe_parallel.models.wrappers import base_tensors, unwrap
+from moe_parallel.options.export import ExportOptions
 from moe_parallel.pretrained.load import read_box
+from moe_parallel.pretrained.spec import provenance_of
 from moe_parallel.train.checkpointer import Checkpointer
-from moe_parallel.train.output.export import export_run, training_facts
+from moe_parallel.train.output.export import export_run
 from moe_parallel.train.output.folder import OutputFolder
 from moe_parallel.train.output.record import Finish, update_record
 from moe_parallel.train.trainer import Trainer
 
 
-def export_or_keep(trainer: Trainer, checkpointer: Checkpointer, loader: Loader, examples: int) -> Export:
+def export_or_keep(
+    trainer: Trainer, checkpointer: Checkpointer, loader: Loader, options: ExportOptions, facts: dict[str, object]
+) -> Export:
     """Export the trained model. If that fails, keep the last step in a checkpoint, and say how to finish from there."""
-    options, last = trainer.options, trainer.progress.step
+    last, tracker = trainer.progress.step, trainer.best_tracker
+    wants_best = tracker is not None and tracker.options.load_best_model_at_end
 
     def keep_last_step() -> None:
         if checkpointer.newest_step != last:
@@ -32,18 +37,17 @@ def export_or_keep(trainer: Trainer, checkpointer: Checkpointer, loader: Loader,
                 trainer.save(checkpointer, loader, "export")
             checkpointer.finish()
 
-    best = trainer.best_tracker.best if trainer.best_tracker and options.load_best_model_at_end else None
+    best = tracker.best if tracker and wants_best else None
     step = best.step if best and best.checkpoint else last
     if best and best.checkpoint and step != last:
         keep_last_step()  # now, since the best model is about to take its place
         _load_best(trainer, CheckpointReader(Path(best.checkpoint)))
-    if trainer.best_tracker and best and best.checkpoint:
-        metric = trainer.best_tracker.metric
-        logger.info(f"The best {metric} is {best.value:.4f}, after step {step:,}. That model is exported.")
-    elif options.load_best_model_at_end:
+    if tracker and best and best.checkpoint:
+        logger.info(f"The best {tracker.metric} is {best.value:.4f}, after step {step:,}. That model is exported.")
+    elif wants_best:
         warn("No evaluation has counted as the best, so the last step's model is exported.")
 
-    facts = training_facts(options, step, examples, loader.global_batch_size)
+    facts = {"steps": f"{step:,}", **facts}
     try:
         return export_run(options, trainer.model, checkpointer.tokenizer, checkpointer.folder, facts)
     except UsageError as error:
@@ -81,11 +85,11 @@ def hand_over(
 
 def _load_best(trainer: Trainer, stored: CheckpointReader) -> None:
     """A balancing bias that the checkpoint lacks has only begun to change since, so it goes back to the source's."""
-    model, state = trainer.model, trainer.state
-    changed = state.updated | state.restored
+    model, origin = trainer.model, provenance_of(trainer.model).origin
+    changed = changed_tensors(model).updated | changed_tensors(model).restored
     restore(model, stored, None, hyperparameters=False)
     tensors = base_tensors(model)
     for name in sorted(name for name in changed if WEIGHTS + name not in stored.tensors and name in tensors):
-        assert state.origin is not None
+        assert origin is not None
         for box, piece in local_pieces(tensors[name]).items():
-            read_box(unwrap(model), state.origin, name, box, piece)
+            read_box(unwrap(model), origin, name, box, piece)

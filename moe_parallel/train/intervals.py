@@ -3,7 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from moe_parallel.options.run import Options
+from moe_parallel.options.optim import OptimOptions
+from moe_parallel.options.output import EvaluationOptions, OutputOptions
 from moe_parallel.train.resume import Progress
 
 _SAVE_STEPS = 500  # transformers' default
@@ -13,31 +14,34 @@ _SAVE_STEPS = 500  # transformers' default
 class Intervals:
     """Each method is asked right after a step."""
 
-    options: Options
     total_steps: int
+    optimizer: OptimOptions
+    output: OutputOptions
+    logging_steps: float
+    evaluation: EvaluationOptions
 
     @property
     def warmup_steps(self) -> int:
-        if ratio := self.options.warmup_ratio:
+        if ratio := self.optimizer.warmup_ratio:
             return math.ceil(self.total_steps * ratio)
-        steps = self.options.num_warmup_steps
+        steps = self.optimizer.num_warmup_steps
         return min(self.total_steps * 3 // 100, 100) if steps == "auto" else self._in_steps(steps)
 
     def is_last(self, progress: Progress) -> bool:
         return progress.step == self.total_steps
 
     def logs(self, progress: Progress) -> bool:
-        return self.is_last(progress) or self._every(self.options.logging_steps, progress)
+        return self.is_last(progress) or self._every(self.logging_steps, progress)
 
     def evaluates(self, progress: Progress) -> bool:
-        options = self.options
+        options = self.evaluation
         if options.eval_strategy == "epoch":
             return self._ends_an_epoch(progress)
-        steps = options.eval_steps or (options.logging_steps if options.eval_strategy == "steps" else None)
+        steps = options.eval_steps or (self.logging_steps if options.eval_strategy == "steps" else None)
         return self.is_last(progress) or self._every(steps, progress)
 
     def saves(self, progress: Progress) -> bool:
-        options = self.options
+        options = self.output
         if options.save_strategy == "epoch":
             return self._ends_an_epoch(progress)
         return self._every(options.save_steps or (_SAVE_STEPS if options.save_strategy == "steps" else None), progress)

@@ -6,8 +6,6 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import torch
-
 from moe_parallel.apply import model_sizes, settle_dtypes
 from moe_parallel.distributed.layout import DEGREES, SWITCHES, Layout, possible_layouts
 from moe_parallel.errors import UsageError, either
@@ -37,7 +35,7 @@ from moe_parallel.pretrained.load import plan_load
 from moe_parallel.pretrained.weights import HFWeights
 from moe_parallel.train.data.batching import check_packing
 from moe_parallel.train.data.reader import warn_of_context
-from moe_parallel.train.model.trainable import build_trainable, name_model
+from moe_parallel.train.model.trainable import build_trainable, resolve_run
 from moe_parallel.train.output.export import adapter_bytes
 
 _NEAR_EQUAL = 0.05  # of the speed. The time model cannot tell such layouts apart.
@@ -88,11 +86,11 @@ class Candidate(NamedTuple):
 
 class Planner:
     def __init__(self, options: Options) -> None:
-        config = parallel_config(options)  # which refuses what train would
+        self.options, config = options, parallel_config(options)  # which refuses what train would
         # Between a release's own code and transformers', choose as a run on several ranks does.
-        self.options, on_ranks = options, dataclasses.replace(options, expert_degree=options.expert_degree or 2)
-        name, adapter = name_model(on_ranks)
-        model, dtype = build_trainable(on_ranks, name, adapter), getattr(torch, options.load_model_dtype)
+        trainable = resolve_run(options.changed(expert_degree=options.layout.expert_degree or 2))
+        model, name, dtype = build_trainable(trainable), trainable.spec.configs, trainable.spec.dtype
+        assert dtype is not None
         self.dtype = config.dtypes.resolve(dtype, device=None)
         settle_dtypes(model, dtype, self.dtype)
         experts = find_experts(model)
@@ -104,16 +102,16 @@ class Planner:
         self.profile = ModelProfile(model, released)
         self.shards_experts = bool(experts) and not any(map(unsupported_reason, experts.values()))
         self.base, self.can_run = unwrap(model), functools.cache(self._can_run)
-        warn_of_context(options, self.base.config)
-        check_packing(options, packing_unsupported_reason(self.base))
+        warn_of_context(options.data, self.base.config)
+        check_packing(options.data, packing_unsupported_reason(self.base))
         if config.uses_simple_fsdp:
             LayerStack.of(model, "--fsdp_mode graph")
         if (config.layout.expert or 1) > 1 or config.layout.split_experts:
             require_shardable(experts, "Use --expert_degree 1 to train the model under plain FSDP2.")
         if config.experts_backend != "auto" and not config.backend_may_fall_back:
             require_shardable(experts, "Use --experts_backend auto.")
-        if options.save_model and (options.adapter_format != "peft" or options.text_only_adapter):
-            adapter_bytes(options, model)  # which refuses an adapter that has no such form
+        if options.export.save_model and (options.export.adapter_format != "peft" or options.export.text_only_adapter):
+            adapter_bytes(options.export, model)  # which refuses an adapter that has no such form
         self._require_axes(config.layout)
         if has_local_weights(name):  # their headers show any quantization
             plan_load(model, HFWeights(name))
@@ -147,11 +145,15 @@ class Planner:
     def savers(self, cluster: Cluster) -> list[WayToFit]:
         """The cheapest flags with which one of the leanest layouts fits."""
         runs = [candidate.run for candidate in self.candidates(cluster)[:_LAYOUTS_TO_SHRINK]]
-        return cheapest_savers(self.profile, runs, cluster.usable, self.options.fsdp_mode != "graph") if runs else []
+        return (
+            cheapest_savers(self.profile, runs, cluster.usable, self.options.layout.fsdp_mode != "graph")
+            if runs
+            else []
+        )
 
     def _layouts(self, cluster: Cluster) -> Iterator[Layout]:
         """A degree or a switch that the user has given stays as it is."""
-        wanted = layout_of(self.options)
+        wanted = layout_of(self.options.layout)
         given = [name for name in (*DEGREES, *SWITCHES) if getattr(wanted, name) != getattr(Layout(), name)]
         for tensor_parallel in (False, True) if self.shards_experts else (False,):
             like = Layout(
@@ -164,7 +166,7 @@ class Planner:
                 expert = layout.expert or 1
                 useful = expert > 1 if tensor_parallel else expert <= max(self.sizes.experts * self.shards_experts, 1)
                 works = self.can_run(context=layout.context) and (expert == 1 or self.shards_experts)
-                works = works and not (self.options.balance_experts is True and (tensor_parallel or expert == 1))
+                works = works and not (self.options.layout.balance_experts is True and (tensor_parallel or expert == 1))
                 if (
                     works
                     and all(getattr(layout, name) == getattr(wanted, name) for name in given)
@@ -174,12 +176,15 @@ class Planner:
 
     def _candidate(self, layout: Layout, cluster: Cluster) -> Candidate:
         """Where more ranks share a batch than under the user's own flags, more micro-batches keep the global batch."""
-        options, length, gpu = self.options, self.options.sequence_length, cluster.gpu
-        batch_size, ranks_per_batch = options.per_device_train_batch_size, layout.tensor * layout.context
-        accumulation = options.gradient_accumulation_steps * ranks_per_batch
-        accumulation //= options.tensor_degree * options.context_degree
-        config = parallel_config(
-            options, max_tokens=batch_size * length, max_seqlen=length, gradient_accumulation_steps=accumulation
+        options, length, gpu = self.options, self.options.data.sequence_length, cluster.gpu
+        batch_size, ranks_per_batch = options.batches.per_device_train_batch_size, layout.tensor * layout.context
+        accumulation = options.batches.gradient_accumulation_steps * ranks_per_batch
+        accumulation //= options.layout.tensor_degree * options.layout.context_degree
+        config = dataclasses.replace(
+            parallel_config(options),
+            max_tokens=batch_size * length,
+            max_seqlen=length,
+            gradient_accumulation_steps=accumulation,
         )
         run = Workload.of(dataclasses.replace(config, layout=layout), cluster.gpus, self.dtype, "cuda")
         run = dataclasses.replace(run, has_slow_links=gpu.has_slow_links)
@@ -188,9 +193,9 @@ class Planner:
 
         compiled = config.torch_compile is True or config.uses_simple_fsdp
         if config.torch_compile == "auto":
-            compiled = compiled or compiling_gains(self.profile, run, gpu, cluster.per_node, options.max_steps)
+            compiled = compiled or compiling_gains(self.profile, run, gpu, cluster.per_node, options.batches.max_steps)
         expert_ranks = 1 if layout.split_experts else layout.expert or 1  # with a slice of each, the load is even
-        imbalance = expected_imbalance(self.sizes.experts, expert_ranks, placed=bool(options.balance_experts))
+        imbalance = expected_imbalance(self.sizes.experts, expert_ranks, placed=bool(options.layout.balance_experts))
         time = step_time(count_step(self.profile, run, gpu, cluster.per_node), Setting(gpu, imbalance, compiled))
         examples = batch_size * accumulation * cluster.gpus // ranks_per_batch
         between = sum(flow.between_nodes(cluster.per_node) for flow in flows)
@@ -234,25 +239,27 @@ def remedies_for(planner: Planner, cluster: Cluster) -> Iterator[str]:
     )
     if card := next((name for _, name in larger if planner.fits(cluster._replace(gpu=GPUS[name]))), None):
         yield f"--gpu {card}" if cluster.gpu in GPUS.values() else f"--gpu {card}, and no --gpu_memory_gb"
-    lengths = [options.sequence_length >> power for power in range(1, 8) if options.sequence_length >> power >= 256]
+    lengths = [
+        options.data.sequence_length >> power for power in range(1, 8) if options.data.sequence_length >> power >= 256
+    ]
     smaller: dict[str, list[Any]] = {"max_seq_length": lengths, "per_device_train_batch_size": [1]}
     smaller["activation_checkpointing"] = ["full"]
     for name, values in smaller.items():
         for value in values:
-            planner.options = dataclasses.replace(options, **{name: value})
+            planner.options = options.changed(**{name: value})
             if planner.fits(cluster):
                 yield f"--{name} {value}"
                 break
     changes: dict[str, Any] = {"use_lora": "all", "load_model_dtype": "bfloat16"}
-    if options.router_bias_update_rate:  # which takes no adapters
+    if options.routers.router_bias_update_rate:  # which takes no adapters
         del changes["use_lora"]
     if not planner.shards_experts and planner.sizes.experts:
         changes["use_lora"] = "attn-only"
     for name, value in changes.items():
-        if getattr(options, name) == value:
+        if options.flat()[name] == value:
             continue
-        changed = Planner(dataclasses.replace(options, **{name: value}))
+        changed = Planner(options.changed(**{name: value}))
         if changed.fits(cluster):
             yield f"--{name} {value}"
-        elif name == "use_lora" and not options.trains_adapters:
+        elif name == "use_lora" and not options.lora.trains_adapters:
             yield from (way.describe(use_lora=value) for way in changed.savers(cluster))

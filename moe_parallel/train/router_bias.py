@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from moe_parallel.checkpoint.state import changed_tensors
 from moe_parallel.distributed.shards import local_pieces
 from moe_parallel.errors import UsageError
 from moe_parallel.models.build import BALANCING_BIAS
@@ -58,7 +59,8 @@ class RouterBiasUpdater:
             layer.notes_choices = True
         self.sizes = [layer.num_experts for layer in self.layers]
         self.loads = torch.zeros(sum(self.sizes), dtype=torch.int64, device=self.state.device)
-        self.state.updated |= {router.bias for router in self.routers}  # so that a checkpoint has a frozen one too
+        # So that a checkpoint has a frozen one too.
+        changed_tensors(model).updated |= {router.bias for router in self.routers}
 
     def count(self, attention_mask: Tensor) -> None:
         """After a micro-batch's forward."""

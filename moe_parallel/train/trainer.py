@@ -12,13 +12,14 @@ from torch.profiler import record_function
 from transformers import get_scheduler
 
 from moe_parallel.data.batching.loader import Loader, Step, prefetched
-from moe_parallel.errors import logger, some, warn
+from moe_parallel.errors import UsageError, logger, some, warn
 from moe_parallel.models.wrappers import Model
 from moe_parallel.optim.adamw_8bit import new_adamw
 from moe_parallel.optim.grad_norm import clip_factor, total_norm
 from moe_parallel.optim.groups import parameter_groups
 from moe_parallel.optim.loss_scaler import LossScaler
 from moe_parallel.options.run import Options
+from moe_parallel.parallel.compile import compiler_of, count_compilations
 from moe_parallel.parallel.fsdp import reshard
 from moe_parallel.state import get_state
 from moe_parallel.train.best import BestTracker
@@ -30,7 +31,7 @@ from moe_parallel.train.launch.ranks import Stopped
 from moe_parallel.train.metrics.meters import Meters
 from moe_parallel.train.metrics.reports import Reports, profiling
 from moe_parallel.train.model.tokens import rate_of_rows
-from moe_parallel.train.model.towers import learning_rates_of
+from moe_parallel.train.model.towers import rate_of_projectors
 from moe_parallel.train.resume import Progress
 from moe_parallel.train.router_bias import RouterBiasUpdater
 from moe_parallel.train.step import accumulate_gradients
@@ -40,42 +41,49 @@ class Trainer:
     """All ranks call every method. The model is parallelized, and its weights may be loaded later."""
 
     def __init__(self, model: Model, options: Options) -> None:
-        self.model, self.options, self.state = model, options, get_state(model)
-        groups = parameter_groups(model, options.weight_decay, learning_rates_of(options, model), rate_of_rows(options))
-        settings: dict[str, Any] = {"seed": options.seed, "eps": options.adam_epsilon}
+        self.model, self.state, self.flags = model, get_state(model), options.flat()
+        self.optim, self.routers = optim, routers = options.optimizer, options.routers
+        self.has_automatic_backend = options.kernels.has_automatic_backend
+        rates = rate_of_projectors(options.data.images, model) | (optim.learning_rates or {})
+        groups = parameter_groups(
+            model, optim.weight_decay, rates, rate_of_rows(options.lora, optim.peak_learning_rate)
+        )
+        settings: dict[str, Any] = {"seed": options.data.seed, "eps": optim.adam_epsilon}
         settings["offload"] = "optimizer" in self.state.config.offload
-        self.optimizer = new_adamw(model, options.optim, groups, options.peak_learning_rate, options.betas, **settings)
+        self.optimizer = new_adamw(model, optim.optim, groups, optim.peak_learning_rate, optim.betas, **settings)
         self.loss_scaler = LossScaler(scales_loss=self.state.compute_dtype == torch.float16)
-        self.balancer = ExpertBalancer(model, self.optimizer, follows_load=options.balance_experts == "auto")
-        rate = options.router_bias_update_rate
+        if options.layout.balance_experts is True and self.state.layout.expert == 1:
+            raise UsageError("--balance_experts moves experts between ranks, and the expert degree is 1. Leave it out.")
+        self.balancer = ExpertBalancer(model, self.optimizer, follows_load=options.layout.balance_experts == "auto")
+        rate = routers.router_bias_update_rate
         self.bias_updater = RouterBiasUpdater(model, rate) if rate else None
         self.progress = Progress()
         self.best_tracker: BestTracker | None = None
 
     def train_step(self, step: Step) -> dict[str, Any]:
         """Update the weights, unless the step has no targets or its gradient is not finite. Return its metrics."""
-        options, optimizer, scale = self.options, self.optimizer, self.loss_scaler.scale
+        routers, optimizer, scale = self.routers, self.optimizer, self.loss_scaler.scale
         self.balancer.before_step(self.progress.step)
         losses = accumulate_gradients(
             self.model,
             step,
-            options.router_aux_loss_coef,
+            routers.router_aux_loss_coef,
             scale,
-            z_coef=options.router_z_loss_coef,
+            z_coef=routers.router_z_loss_coef,
             after_forward=self.bias_updater.count if self.bias_updater else None,
         )
         with record_function("gradient norm"):
             norm = total_norm(self._gradients()) / scale
-        factor = clip_factor(norm, options.max_grad_norm or math.inf) / scale
+        factor = clip_factor(norm, self.optim.max_grad_norm or math.inf) / scale
         # The device decides whether to skip, so the host reads nothing back until all the step's work is launched.
         optimizer.step(gradient_factor=factor.where(norm.isfinite() & (step.num_targets > 0), math.nan))
 
         loss, aux_loss, z_loss, accuracy, grad_norm = torch.cat([losses, norm[None]]).tolist()
         metrics: dict[str, Any] = {"loss": loss, "aux_loss": aux_loss, "z_loss": z_loss, "grad_norm": grad_norm}
         metrics["mean_token_accuracy"] = accuracy
-        if not options.router_aux_loss_coef:
+        if not routers.router_aux_loss_coef:
             del metrics["aux_loss"]
-        if not options.router_z_loss_coef:
+        if not routers.router_z_loss_coef:
             del metrics["z_loss"]
         if step.num_targets and math.isfinite(grad_norm):
             self.progress.updates += 1
@@ -91,27 +99,26 @@ class Trainer:
     def train(
         self,
         loader: Loader,
-        total_steps: int,
+        intervals: Intervals,
         *,
         eval_loaders: Mapping[str, Loader],
         meters: Meters,
         reports: Reports,
         checkpointer: Checkpointer,
     ) -> None:
-        """Go on from `self.progress` up to `total_steps`, or until patience runs out.
+        """Go on from `self.progress` up to the last step, or until patience runs out.
 
         Raise `Stopped` once a signal's checkpoint is written.
         """
-        options, progress, device, best = self.options, self.progress, self.state.device, self.best_tracker
-        intervals = Intervals(options, total_steps)
+        total_steps, progress, device, best = intervals.total_steps, self.progress, self.state.device, self.best_tracker
         set_learning_rates = self._schedule(intervals)
         remaining = 0 if self._is_out_of_patience() else max(total_steps - progress.step, 0)
         steps = itertools.islice(loader.steps(progress.epoch, progress.row), remaining)
         with (
             reports.progress_bar(progress.step, total_steps),
-            profiling(options.profile, checkpointer.folder, remaining) as profiler_step,
+            profiling(reports.options.profile, checkpointer.folder, remaining) as profiler_step,
         ):
-            if options.eval_on_start and progress.step == 0:
+            if intervals.evaluation.eval_on_start and progress.step == 0:
                 with meters.paused():
                     reports.log({"step": 0, "epoch": 0.0, **evaluate(self.model, eval_loaders, device)})
             for step in meters.timing(prefetched(steps, device)):
@@ -120,7 +127,7 @@ class Trainer:
                 progress.epoch, progress.row = loader.after(progress.epoch, progress.row)
                 if not step.num_targets:
                     logger.info(f"Step {progress.step} is skipped: none of its examples has a target.")
-                meters.count(step, self.state.compilations)
+                meters.count(step, count_compilations(self.model))
                 reports.bar.update()
                 with meters.paused():
                     profiler_step()
@@ -161,7 +168,7 @@ class Trainer:
             "automatic_backend": self._automatic_backend(),
             "merge_up_to": self.state.merge_up_to,
             "best_evaluation": self.best_tracker and self.best_tracker.state_dict(),
-            "options": dataclasses.asdict(self.options),
+            "options": self.flags,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -172,8 +179,7 @@ class Trainer:
     def _automatic_backend(self) -> dict[str, str] | None:
         """The one that "auto" has picked for all layers on a GPU."""
         names, device = {experts.backend for experts in self.balancer.layers}, self.state.device
-        is_automatic = self.options.experts_backend == "auto" and not self.options.preferred_backend
-        if not (is_automatic and device.type == "cuda" and len(names) == 1):
+        if not (self.has_automatic_backend and device.type == "cuda" and len(names) == 1):
             return None
         return {"name": names.pop(), "card": torch.cuda.get_device_name(device)}
 
@@ -193,7 +199,7 @@ class Trainer:
     def _save_if_due(
         self, is_due: bool, checkpointer: Checkpointer, loader: Loader, meters: Meters, is_finite: bool, is_last: bool
     ) -> None:
-        compiler = self.state.compiler
+        compiler = compiler_of(self.model)
         mine = [
             checkpointer.stop_request(),
             checkpointer.busy,
@@ -218,7 +224,7 @@ class Trainer:
 
     def _schedule(self, intervals: Intervals) -> Callable[[int], float]:
         """The rates are a function of the steps done, so the schedule has no state of its own to lose."""
-        options, groups = self.options, self.optimizer.param_groups
+        options, groups = self.optim, self.optimizer.param_groups
         schedule = get_scheduler(
             options.lr_scheduler_type,
             self.optimizer,

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, cast
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict
+from peft.utils import CONFIG_NAME
 from torch import Tensor
 from transformers import PretrainedConfig, PreTrainedModel
 from transformers.utils import logging
@@ -27,17 +28,20 @@ from moe_parallel.distributed.devices import free_memory
 from moe_parallel.distributed.shards import local
 from moe_parallel.errors import UsageError, logger
 from moe_parallel.lora.formats import write_adapter
+from moe_parallel.models.adapted import is_adapted
 from moe_parallel.models.build import auto_class, truncate
 from moe_parallel.models.layers import find_towers
 from moe_parallel.models.moe.frozen import logical_parameters
 from moe_parallel.models.vocabulary import token_layers
 from moe_parallel.models.wrappers import ADAPTER, Model, base_frozen_weights, is_remote, unwrap
-from moe_parallel.options.run import Options
+from moe_parallel.options.lora import LoraOptions
 from moe_parallel.planner.memory_plan import GIB
 from moe_parallel.pretrained.adapter import Adapter
 from moe_parallel.pretrained.files import read_config
+from moe_parallel.pretrained.repo import Repo
+from moe_parallel.pretrained.spec import spec_of
 from moe_parallel.routing.replay import NotReplayable, replaying
-from moe_parallel.state import get_state, is_adapted
+from moe_parallel.state import get_state
 from moe_parallel.verify.quantized import as_floats, dequantizing, round_trip
 from moe_parallel.verify.reference import Routing, kind_of, relative_errors, summed_loss
 
@@ -66,13 +70,21 @@ class Verdict(NamedTuple):
 
 class Judge:
     def __init__(
-        self, sharded: Model, options: Options, given: Adapter | None, adapter_folder: Path, images: Images | None
+        self,
+        sharded: Model,
+        options: LoraOptions,
+        tf32: bool,
+        given: Adapter | None,
+        adapter_folder: Path,
+        images: Images | None,
     ) -> None:
         """Under LoRA, PEFT makes an adapter with no zeros in it and writes that for the run to start from."""
         self.sharded, self.state = sharded, get_state(sharded)
-        self.trust, self.stored = is_remote(unwrap(sharded)), getattr(torch, options.load_model_dtype)
+        self.spec = spec_of(sharded)
+        assert self.spec.dtype is not None
+        self.trust, self.stored = is_remote(unwrap(sharded)), self.spec.dtype
         self.layers = unwrap(sharded).config.get_text_config().num_hidden_layers
-        rounds = options.tf32 and self.state.device.type == "cuda" and self.state.compute_dtype == torch.float32
+        rounds = tf32 and self.state.device.type == "cuda" and self.state.compute_dtype == torch.float32
         dtypes = {torch.float32, torch.bfloat16 if rounds else self.state.compute_dtype}
         of_adapters = getattr(torch, options.lora_dtype)
         self.floor = max(_EXACT, *(torch.finfo(dtype).eps for dtype in (self.stored, of_adapters, *dtypes)))
@@ -87,12 +99,11 @@ class Judge:
                 f"The reference needs {needed / GIB:.1f} GiB on rank 0, and {free / GIB:.1f} are left. "
                 "Pass --shrink or fewer layers as --truncate_model_for_debug, and no trained adapter."
             )
-        self.source = as_floats(sharded, str(self.state.source), adapter_folder.with_name("dequantized"))
-        self.merge_base = options.merge_base
+        self.source = as_floats(sharded, self.spec.configs, adapter_folder.with_name("dequantized"))
         self.whole, self.images = bool(find_towers(sharded)), images
         self.adapter: str | Path | None = adapter_folder if is_adapted(self.sharded) else None
         if given and not given.is_converted:
-            self.adapter = given.weights.name
+            self.adapter = Path(str(given.weights.repo.file(CONFIG_NAME))).parent
         elif given:  # PEFT does not read its form
             adapter_folder.mkdir()
             write_adapter(given.config, {key: view.read() for key, view in given.tensors.items()}, adapter_folder)
@@ -171,12 +182,14 @@ class Judge:
     def export(self, folder: Path) -> Verdict:
         """As plain transformers or PEFT loads it, it must have exactly the reference's last weights.
 
-        A tensor that has not changed keeps the source's values, which the run and the reference have rounded.
+        A tensor that no step has changed keeps the source's values, which the run and the reference have rounded.
         """
         expected = self.models[0].state_dict()
         del self.models[1:]
         self.models[0].zero_grad()
-        loaded = self._adapted(self._base(torch.float32), folder) if self.adapter else self._load(str(folder), None)
+        loaded = (
+            self._adapted(self._base(torch.float32), folder) if self.adapter else self._load(Repo(str(folder)), None)
+        )
         found = loaded.state_dict()
         fits = {name: name in found and found[name].shape == tensor.shape for name, tensor in expected.items()}
 
@@ -187,11 +200,11 @@ class Judge:
         changes = [change(name) if fits[name] else 1.0 for name, tensor in expected.items() if tensor.numel()]
         return Verdict("export", max(changes), 0)
 
-    def merged(self, folder: Path) -> Verdict:
+    def merged(self, folder: Path, merge_base: str) -> Verdict:
         """Against PEFT's own merge, by the size of the deltas. This is the reference's last use."""
-        before, found = self._base(torch.float32).state_dict(), self._load(str(folder), None).state_dict()
+        before, found = self._base(torch.float32).state_dict(), self._load(Repo(str(folder)), None).state_dict()
         expected = self.models.pop().merge_and_unload().cpu().state_dict()
-        if self.merge_base == "original":
+        if merge_base == "original":
             original = self._base(torch.float32, as_trained=False).state_dict()
             found = {name: tensor - original[name] + before[name] for name, tensor in found.items()}
         moved = [name for name in expected if not torch.equal(expected[name], before[name])]
@@ -199,10 +212,10 @@ class Judge:
         return Verdict("merged export", float(max(errors, default=math.inf)), 10 * _EXACT)
 
     def _base(self, dtype: torch.dtype, as_trained: bool = True) -> PreTrainedModel:
-        config = read_config(str(self.state.source), self.trust)
+        config = read_config(self.spec.configs, self.trust)
         truncate(config, self.layers)
         model = self._load(self.source, config, self.stored if dtype == torch.float32 else dtype)
-        _add_tokens(model, self.state.new_tokens)
+        _add_tokens(model, self.spec.new_tokens)
         if as_trained:
             round_trip(model, base_frozen_weights(self.sharded), self.state.device)
         if dtype == torch.float32:
@@ -210,13 +223,13 @@ class Judge:
                 parameter.data = parameter.data.float()
         return model
 
-    def _load(self, name: str, config: PretrainedConfig, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
+    def _load(self, repo: Repo, config: PretrainedConfig, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
         options = {"dtype": dtype, "attn_implementation": "eager", "experts_implementation": "eager"}
         options["use_kernels"] = False  # the reference is the family's own code, and needs no download
-        config = dequantizing(config or read_config(name, self.trust), name)
+        config = dequantizing(config or read_config(repo, self.trust), repo)
         with quiet_transformers():
             return auto_class(config, self.whole).from_pretrained(
-                name, config=config, trust_remote_code=self.trust, **options
+                repo.name, revision=repo.revision or "main", config=config, trust_remote_code=self.trust, **options
             )
 
     @staticmethod

@@ -14,39 +14,40 @@ from moe_parallel.models.moe.frozen import FrozenWeight
 from moe_parallel.models.wrappers import Model, unwrap
 from moe_parallel.pretrained.files import read_quantization
 from moe_parallel.pretrained.load import plan_load
+from moe_parallel.pretrained.repo import Repo
 from moe_parallel.pretrained.side_files import fetch_side_files
 from moe_parallel.pretrained.weights import HFWeights
 
 _DEQUANTIZED_BY_TRANSFORMERS = ("fp8", "mxfp4")
 
 
-def dequantizing(config: PretrainedConfig, name: str) -> PretrainedConfig:
+def dequantizing(config: PretrainedConfig, repo: Repo) -> PretrainedConfig:
     """Have `from_pretrained` dequantize the release, if it can. It goes by the config to tell that there is a need."""
-    quantization = read_quantization(name)
+    quantization = read_quantization(repo)
     if quantization.get("quant_method") in _DEQUANTIZED_BY_TRANSFORMERS:
         config.quantization_config = quantization | {"dequantize": True}
     return config
 
 
-def as_floats(sharded: Model, name: str, folder: Path) -> str:
+def as_floats(sharded: Model, repo: Repo, folder: Path) -> Repo:
     """The release, if transformers reads it as floats. Otherwise a copy that it does read so, less the cut layers."""
-    checkpoint = HFWeights(name)
+    checkpoint = HFWeights(repo)
     if not checkpoint.quantized:
-        return name
+        return repo
     origin = plan_load(sharded, checkpoint).origin
     keys = sorted(checkpoint.files.keys() - (set(origin.keys.unused) - set(origin.carried)))
     tensors = [checkpoint.describe(key) for key in keys if key in checkpoint.quantized]
     has_whole_blocks = all(each.format == each.format.dividing(each.rows, each.columns) for each in tensors)
-    if has_whole_blocks and read_quantization(name).get("quant_method") in _DEQUANTIZED_BY_TRANSFORMERS:
-        return name
+    if has_whole_blocks and read_quantization(repo).get("quant_method") in _DEQUANTIZED_BY_TRANSFORMERS:
+        return repo
     logger.info("transformers cannot dequantize this release, so the reference gets its weights from our decoder.")
     folder.mkdir()
     write_shards(((key, checkpoint.read(key).clone()) for key in keys), folder, MAX_SHARD_BYTES)
     unwrap(sharded).config.save_pretrained(folder)
-    for file, path in fetch_side_files(name).items():
+    for file, path in fetch_side_files(repo).items():
         if file.endswith(".py"):
             shutil.copyfile(path, folder / file)
-    return str(folder)
+    return Repo(str(folder))
 
 
 @torch.no_grad()

@@ -24,7 +24,6 @@ import torch.distributed as dist
 from torch import Tensor
 from transformers import PretrainedConfig
 
-from moe_parallel.apply import load_pretrained
 from moe_parallel.checkpoint.state import load_checkpoint, save_checkpoint
 from moe_parallel.data.batching.loader import Loader, Step
 from moe_parallel.data.batching.packing import BestFit, Unpacked
@@ -34,28 +33,33 @@ from moe_parallel.distributed.gather import Gatherer
 from moe_parallel.distributed.layout import as_flags
 from moe_parallel.distributed.process_group import gather_objects
 from moe_parallel.distributed.shards import local
-from moe_parallel.errors import UsageError, logger, some, spelled_as
+from moe_parallel.errors import UsageError, logger, spelled_as
 from moe_parallel.experts.module import sharded_experts
 from moe_parallel.export.save import save_pretrained
 from moe_parallel.files.model_folder import check_output_dir
-from moe_parallel.lora.fit import for_whole_class
+from moe_parallel.loading import load_pretrained
 from moe_parallel.lora.formats import stored_names, to_peft
+from moe_parallel.models.adapted import is_adapted
 from moe_parallel.models.build import auto_class, can_load_truncated
 from moe_parallel.models.layers import find_layers, find_towers
 from moe_parallel.models.packing.apply import packing_unsupported_reason
 from moe_parallel.models.shrink import layers_needed, shrunk
 from moe_parallel.models.wrappers import Model, is_remote, unwrap
 from moe_parallel.optim.adamw import AdamW
+from moe_parallel.options.data import DataOptions
+from moe_parallel.options.optim import BatchOptions
+from moe_parallel.options.parallel import parallel_config
 from moe_parallel.options.run import Options
 from moe_parallel.pretrained.adapter import open_adapter
-from moe_parallel.pretrained.files import read_config
+from moe_parallel.pretrained.repo import Repo
+from moe_parallel.pretrained.spec import ModelSpec
 from moe_parallel.routing.record import Recording, record_routing
-from moe_parallel.state import get_state, is_adapted
+from moe_parallel.state import get_state
 from moe_parallel.train.data.batching import make_loaders, training_sequences
-from moe_parallel.train.data.reader import Data, read_data, vision_of_the_run
+from moe_parallel.train.data.reader import Data, read_data
 from moe_parallel.train.launch.same_run import agree_on_options
-from moe_parallel.train.model.tokens import trainable_tokens
-from moe_parallel.train.model.trainable import builds_own_code, may_merge, name_model, shard_for_run
+from moe_parallel.train.model.sharding import may_merge, shard_for_run
+from moe_parallel.train.model.trainable import for_data, resolve_run
 from moe_parallel.train.output.folder import check_shared
 from moe_parallel.train.trainer import Trainer
 from moe_parallel.verify.judge import Judge, Verdict
@@ -68,9 +72,9 @@ _FLOAT16_SCALE = 256.0
 def verify(options: Options, device: torch.device, shrink: bool, steps: int) -> list[Verdict]:
     """All ranks call it, and get the same verdicts. Its files go into a folder that it removes."""
     as_in_training = agree_on_options(options)
-    if options.adapter_name_or_path is None:  # data.json decides what trains, but is not read
-        options = dataclasses.replace(options, use_lora=as_in_training.lora_scope)  # type: ignore[arg-type]
-    parent = Path(options.output_dir or tempfile.gettempdir()).expanduser()
+    if options.lora.adapter_name_or_path is None:  # data.json decides what trains, but is not read
+        options = options.changed(use_lora=as_in_training.lora.scope)
+    parent = Path(options.output.output_dir or tempfile.gettempdir()).expanduser()
     with raise_on_all_ranks():
         scratch = _make_scratch(parent) if dist.get_rank() == 0 else None
     scratch = gather_objects(scratch)[0]
@@ -83,27 +87,6 @@ def verify(options: Options, device: torch.device, shrink: bool, steps: int) -> 
         signal.signal(signal.SIGTERM, before)
         if dist.get_rank() == 0:
             shutil.rmtree(scratch, ignore_errors=True)
-
-
-def show_verdicts(verdicts: list[Verdict]) -> None:
-    """Raises on all ranks if any fails."""
-    width = max(len(verdict.name) for verdict in verdicts) + 2
-    lines = [f"{'':{width}}worst error  allowed"]
-    lines += [f"{v.name:{width}}{v.error:11.1e}  {v.allowed:7.1e}  {v.word}" for v in verdicts]
-    if dist.get_rank() == 0:
-        print("\n".join(lines), flush=True)
-    dist.barrier()
-    if all(verdict.word != "MISMATCH" for verdict in verdicts) and not all(verdict.passes for verdict in verdicts):
-        raise UsageError(
-            "The reference itself is too noisy, or not finite, to judge this run by. Verify again with "
-            "--load_model_dtype float32 --mixed_precision no."
-        )
-    if wrong := [verdict.name for verdict in verdicts if verdict.word == "MISMATCH"]:
-        raise UsageError(
-            f"This run does not match one process in {some(wrong, 5)}. Do not train with it. To find the cause, verify "
-            "again with --experts_backend grouped_mm, with no compilation, or with fewer axes."
-        )
-    logger.info("This run matches one process.")
 
 
 def save_random_model(config: PretrainedConfig, folder: Path, dtype: torch.dtype) -> None:
@@ -126,66 +109,73 @@ def _make_scratch(parent: Path) -> Path:
 
 
 def _verify(options: Options, device: torch.device, shrink: bool, steps: int, scratch: Path) -> list[Verdict]:
-    name, adapter = name_model(options)
-    config = read_config(name, builds_own_code(options, name, adapter))
-    if shrink and (adapter or options.data_path or options.adds_tokens):
+    routers = options.routers
+    if options.lora.lora_dropout or routers.router_aux_loss_coef:
+        logger.info("Dropout and the auxiliary loss depend on how a step is split, so they are off for the comparison.")
+    if routers.router_z_loss_coef or routers.router_bias_update_rate:
+        logger.info("transformers has no z-loss and no bias update, so they are off for the comparison.")
+    trainable = resolve_run(options)  # on the class that the training would have
+    options = options.changed(router_aux_loss_coef=0, router_z_loss_coef=0, router_bias_update_rate=0)
+    if shrink and (trainable.spec.adapter or options.data.data_path or options.data.tokenizer.adds_tokens):
         raise UsageError(
             "--shrink makes a model with other sizes and tokens. Leave out the adapter, the data and any new tokens."
         )
-    if shrink:
-        name = str(scratch / "model")
-        if dist.get_rank() == 0:
-            save_random_model(shrunk(config), Path(name), getattr(torch, options.load_model_dtype))
-        dist.barrier()
-    elif options.num_layers is None and adapter is None and can_load_truncated(config):
-        options = dataclasses.replace(options, truncate_model_for_debug=layers_needed(config))
-    if options.lora_dropout or options.router_aux_loss_coef:
-        logger.info("Dropout and the auxiliary loss depend on how a step is split, so they are off for the comparison.")
-    if options.router_z_loss_coef or options.router_bias_update_rate:
-        logger.info("transformers has no z-loss and no bias update, so they are off for the comparison.")
+    spec = _shrunk(trainable.spec, scratch / "model") if shrink else _with_few_layers(trainable.spec)
+    trainable = dataclasses.replace(trainable, spec=spec, routers=options.routers)
 
     # With no count of tokens, "auto" is "selective" and weights are gathered anew, as in a large run.
-    mode = options.activation_checkpointing.replace("auto", "selective")
-    options = dataclasses.replace(options, router_aux_loss_coef=0, router_z_loss_coef=0, router_bias_update_rate=0)
-    data = read_data(options, name, datetime.now(), device, adapter) if options.data_path else None
-    images = data.images if data else None
-    if adapter and images:
-        adapter = for_whole_class(adapter, name)
-    model = shard_for_run(
-        options,
-        name,
-        adapter,
-        device,
-        vision_of_the_run(options, data) if data else None,
-        trainable_tokens(options, name, adapter, data) if data else (),
-    )
+    config, mode = parallel_config(options), options.kernels.activation_checkpointing.replace("auto", "selective")
+    data = read_data(options.data, spec, datetime.now(), device, options.evaluates) if options.data.data_path else None
+    trainable = for_data(trainable, data, config) if data else trainable
+    model, adapter = shard_for_run(trainable, config, device), trainable.spec.adapter
     layout = as_flags(get_state(model).layout)
     logger.info(f"Verifying {len(find_layers(model))} layers with {layout}, activation checkpointing {mode}.")
     judge = None
     with raise_on_all_ranks():
         if dist.get_rank() == 0:
-            judge = Judge(model, options, adapter, scratch / "adapter", images)
+            judge = Judge(
+                model, options.lora, options.kernels.tf32, adapter, scratch / "adapter", data.images if data else None
+            )
     if adapter is None and is_adapted(model):
         adapter = open_adapter(str(scratch / "adapter"))
     trainer = Trainer(_without_noise(load_pretrained(model, adapter)), options)
-    _compare_steps(trainer, judge, _make_loader(options, model, data, steps), steps)
+    merges = options.batches.merge_micro_batches and may_merge(model, options.routers)
+    loader = _make_loader(options.data, options.batches, model, data, steps, merges)
+    if options.layout.balance_experts and trainer.balancer.ranks > 1 and not config.layout.split_experts:
+        trainer.balancer.measure(itertools.islice(loader, steps))
+    _compare_steps(trainer, judge, loader, steps, options.kernels.tf32)
 
     lost = max(gather_objects(_lost_in_a_checkpoint(model, trainer.optimizer, scratch / "checkpoint")))
     # The reference has the class that was trained.
     is_text_only = is_adapted(model) and not find_towers(model)
     save_pretrained(model, scratch / "export", text_only_adapter=is_text_only)
     verdicts = [*judge.verdicts(), Verdict("checkpoint", lost, 0), judge.export(scratch / "export")] if judge else []
-    if options.merge_lora:
-        save_pretrained(model, scratch / "merged", merge_lora=True, merge_base=options.merge_base, dtype=torch.float32)
-        verdicts += [judge.merged(scratch / "merged")] if judge else []
+    if options.export.merge_lora:
+        merge_base = options.export.merge_base
+        save_pretrained(model, scratch / "merged", merge_lora=True, merge_base=merge_base, dtype=torch.float32)
+        verdicts += [judge.merged(scratch / "merged", merge_base)] if judge else []
     return gather_objects(verdicts)[0]
 
 
-def _compare_steps(trainer: Trainer, judge: Judge | None, loader: Loader, steps: int) -> None:
+def _shrunk(spec: ModelSpec, folder: Path) -> ModelSpec:
+    """Write a narrow model of the same kind with random weights, and return its spec."""
+    assert spec.dtype is not None
+    if dist.get_rank() == 0:
+        save_random_model(shrunk(spec.read_config()), folder, spec.dtype)
+    dist.barrier()
+    return dataclasses.replace(spec, source=Repo(str(folder)))
+
+
+def _with_few_layers(spec: ModelSpec) -> ModelSpec:
+    """Keep only as many layers as it takes to have one of each kind, where the model can be loaded so."""
+    if spec.num_layers or spec.adapter or not can_load_truncated(config := spec.read_config()):
+        return spec
+    return dataclasses.replace(spec, num_layers=layers_needed(config))
+
+
+def _compare_steps(trainer: Trainer, judge: Judge | None, loader: Loader, steps: int, tf32: bool) -> None:
     """Take the trainer's own steps, and show the judge, who is on rank 0, their gradients and the new weights."""
-    model, options, balancer = trainer.model, trainer.options, trainer.balancer
-    if options.balance_experts and balancer.ranks > 1 and not trainer.state.layout.split_experts:
-        balancer.measure(itertools.islice(loader, steps))
+    model, balancer = trainer.model, trainer.balancer
     if trainer.loss_scaler.scales_loss:
         trainer.loss_scaler.scale = _FLOAT16_SCALE
     scale, grads = trainer.loss_scaler.scale, {}
@@ -197,7 +187,7 @@ def _compare_steps(trainer: Trainer, judge: Judge | None, loader: Loader, steps:
     with trainer.optimizer.register_step_pre_hook(gather_gradients):
         for step in itertools.islice(loader, steps):
             recorder = record_routing(model) if sharded_experts(model) else contextlib.nullcontext()
-            with _tf32(options.tf32 and trainer.state.device.type == "cuda"), recorder as recording:
+            with _tf32(tf32 and trainer.state.device.type == "cuda"), recorder as recording:
                 metrics = trainer.train_step(step)
             choices = _choices_of(step, recording) if recording else None
             if judge:
@@ -240,14 +230,15 @@ def _without_noise(model: Model) -> Model:
     return model
 
 
-def _make_loader(options: Options, model: Model, data: Data | None, steps: int) -> Loader:
-    unpackable, merge_up_to = packing_unsupported_reason(unwrap(model)), None
-    if may_merge(options, model):
-        merge_up_to = options.per_device_train_batch_size * options.sequence_length
+def _make_loader(
+    options: DataOptions, batches: BatchOptions, model: Model, data: Data | None, steps: int, merges: bool
+) -> Loader:
+    """Return the training's loader of the user's data, or with none a loader of random examples."""
+    batch_size, accumulation = batches.per_device_train_batch_size, batches.gradient_accumulation_steps
+    unpackable = packing_unsupported_reason(unwrap(model))
+    merge_up_to = batch_size * options.sequence_length if merges else None
     if data:
-        sequences = training_sequences(data, options)
-        return make_loaders(options, data, sequences, model, merge_up_to)[0]
-    batch_size, accumulation = options.per_device_train_batch_size, options.gradient_accumulation_steps
+        return make_loaders(data, training_sequences(data), batches, model, merge_up_to)[0]
     dp_rank, dp_size = get_state(model).layout.batch_share(dist.get_rank(), dist.get_world_size())
     draw, examples = np.random.default_rng(options.seed), []
     longest = min(options.sequence_length, _LONGEST_RANDOM_EXAMPLE)

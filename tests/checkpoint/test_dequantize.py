@@ -14,6 +14,7 @@ from transformers import FineGrainedFP8Config, Mxfp4Config
 from moe_kernels import QuantizedWeight
 from moe_parallel import Layout, UsageError, load_model, save_pretrained
 from moe_parallel.distributed.shards import Box
+from moe_parallel.pretrained.repo import Repo
 from moe_parallel.pretrained.weights import HFWeights
 from tests.checkpoint.quantized_sources import release
 from tests.quantized_releases import RELEASES, WIDE
@@ -40,14 +41,14 @@ def test_each_ranks_slices_are_those_of_transformers(saved, tmp_path, family, me
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
     config = json.loads((tmp_path / "out/config.json").read_text())
     assert ("quantization_config" in config, config["dtype"]) == (False, "bfloat16")
-    assert not [key for key in HFWeights(tmp_path / "out").files if key.endswith(("_inv", "_scales", "_blocks"))]
+    assert not [key for key in HFWeights(Repo(tmp_path / "out")).files if key.endswith(("_inv", "_scales", "_blocks"))]
     torch.testing.assert_close(load_plain(tmp_path / "out", dtype="auto").state_dict(), expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("kind", RELEASES)
 def test_any_block_is_that_of_the_formats_own_library(quantized_release, kind):
     job, draw = quantized_release(kind), random.Random(0)
-    checkpoint, twin = HFWeights(job.release), HFWeights(job.twin)
+    checkpoint, twin = HFWeights(Repo(job.release)), HFWeights(Repo(job.twin))
     assert checkpoint.files.keys() == twin.files.keys()
     for key in draw.choices(sorted(checkpoint.quantized), k=40):
         box = Box(*zip(*(sorted(draw.sample(range(size + 1), 2)) for size in checkpoint.shape(key)), strict=True))
@@ -73,7 +74,7 @@ def test_a_tensor_that_we_would_decode_wrongly_is_refused(quantized_release, tmp
     tensors = load_file(folder / "model.safetensors") | {KEY + ending: tensor for ending, tensor in changed.items()}
     save_file({key: tensor.clone() for key, tensor in tensors.items()}, folder / "model.safetensors")
     with pytest.raises(UsageError, match=f"is quantized .*{message}"):
-        HFWeights(folder).read(KEY)
+        HFWeights(Repo(folder)).read(KEY)
 
 
 def test_the_last_fp8_block_may_be_short_as_in_deepseek(saved, tmp_path):
@@ -83,15 +84,15 @@ def test_the_last_fp8_block_may_be_short_as_in_deepseek(saved, tmp_path):
     )
     values, scales = load_file(folder / "values.safetensors")[key], load_file(folder / "scales.safetensors")
     expected = values.float() * torch.kron(scales[f"{key}_scale_inv"], torch.ones(16, 16))[:24, :24]
-    assert torch.equal(HFWeights(folder).read(key), expected)
+    assert torch.equal(HFWeights(Repo(folder)).read(key), expected)
     for grid in [(3, 2), (5, 5)]:  # the first would fit blocks of 8 x 12
         save_file(scales | {f"{key}_scale_inv": torch.ones(grid)}, folder / "scales.safetensors")
         with pytest.raises(UsageError, match=r"no scales that fit it.*the config states blocks of 16 x 16"):
-            HFWeights(folder).read(key)
+            HFWeights(Repo(folder)).read(key)
 
 
 def test_a_stack_that_is_read_whole_is_dequantized_expert_by_expert(saved, tmp_path):
-    checkpoint = HFWeights(release(saved("gpt_oss", **WIDE), tmp_path / "release", "mxfp4"))
+    checkpoint = HFWeights(Repo(release(saved("gpt_oss", **WIDE), tmp_path / "release", "mxfp4")))
     key = min(checkpoint.quantized)
     with mock.patch.object(QuantizedWeight, "dequantize", autospec=True, side_effect=QuantizedWeight.dequantize) as spy:
         stack = checkpoint.read_whole(key, torch.device("cpu"))

@@ -28,6 +28,7 @@ from moe_parallel.integrations import MoESFTTrainer
 from moe_parallel.models.build import truncate
 from moe_parallel.pretrained import side_files
 from moe_parallel.pretrained.files import read_config
+from moe_parallel.pretrained.repo import Repo
 from moe_parallel.pretrained.source import Source
 from moe_parallel.pretrained.weights import HFWeights
 from tests.lora.stock import randomize_adapters
@@ -143,11 +144,10 @@ def test_an_export_takes_the_licence_and_the_code_of_an_earlier_one_away(release
 def test_with_no_network_an_export_has_what_the_cache_has(release, tmp_path):
     source = Path(release("mixtral"))
     with (
-        mock.patch.object(side_files, "snapshot_download", side_effect=OSError("offline")),
-        mock.patch.object(side_files, "find_file", return_value=str(source / "config.json")),
+        mock.patch.object(Repo, "file", return_value=str(source / "config.json")),
         pytest.warns(match="may lack its licence"),
     ):
-        assert side_files.fetch_side_files("me/base")["tokenizer.json"] == source / "tokenizer.json"
+        assert side_files.fetch_side_files(Repo("me/base"))["tokenizer.json"] == source / "tokenizer.json"
 
 
 def save_with_another_head(source, out):
@@ -191,7 +191,7 @@ def test_a_released_config_that_is_truncated_keeps_its_keys(path, tmp_path, recw
     shutil.copy(path, folder)
     edit_json(folder, "config.json", lambda config: {k: v for k, v in config.items() if k != "quantization_config"})
     try:
-        source, config = Source(str(folder), read_config(str(folder)), True), read_config(str(folder))
+        source, config = Source(Repo(folder), read_config(Repo(folder)), True), read_config(Repo(folder))
     except UsageError as error:
         pytest.skip(str(error))
     truncate(config, 6)
@@ -199,7 +199,7 @@ def test_a_released_config_that_is_truncated_keeps_its_keys(path, tmp_path, recw
     assert not [warning for warning in recwarn if warning.category is MoeParallelWarning]
     assert read_json(tmp_path).keys() >= read_json(folder).keys()
     assert "rope_parameters" in read_json(folder) or "rope_parameters" not in read_json(tmp_path)
-    written = read_config(str(tmp_path))
+    written = read_config(Repo(tmp_path))
     assert written.get_text_config().num_hidden_layers == 6
     assert configs.stop_tokens_of(written) in ([7, 9], [7])
 

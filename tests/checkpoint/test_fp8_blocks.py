@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 
 from moe_parallel import UsageError
 from moe_parallel.distributed.shards import Box
+from moe_parallel.pretrained.repo import Repo
 from moe_parallel.pretrained.weights import HFWeights
 from tests.checkpoint.fp8_blocks import in_blocks
 
@@ -19,7 +20,7 @@ BLOCK_FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 def release(folder, tensors, **config):
     save_file({key: tensor.contiguous() for key, tensor in tensors.items()}, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(config))
-    return HFWeights(folder)
+    return HFWeights(Repo(folder))
 
 
 def matrix(rows, columns):

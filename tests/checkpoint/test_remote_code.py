@@ -12,14 +12,14 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from moe_parallel import UsageError, load_model, save_pretrained
 from moe_parallel.cli import args
-from moe_parallel.convert import run_export
-from moe_parallel.options.commands import ExportOptions
+from moe_parallel.convert import convert
+from moe_parallel.options.commands import ConvertOptions
 from moe_parallel.options.run import Options
-from moe_parallel.pretrained.build import build_model
 from moe_parallel.pretrained.load import plan_load
+from moe_parallel.pretrained.repo import Repo
 from moe_parallel.pretrained.weights import HFWeights
-from moe_parallel.train.data.reader import read_data
 from moe_parallel.verify.run import verify
+from tests.building import build_model, data_of
 from tests.marks import slow
 from tests.ranks import on_ranks
 from tests.releases import edit_json, export_checkpoint, stored
@@ -176,8 +176,8 @@ def export_kimi(scratch, trust):
     flags += f" --resume_from_checkpoint {scratch}/out/checkpoint-2"
     job(scratch / "model", scratch / "rows", scratch / "resumed", flags)
     export_checkpoint(scratch / "out/checkpoint-2", scratch / "again", trust_remote_code=trust)
-    run_export(
-        ExportOptions(adapter=str(scratch / "lora"), output_dir=str(scratch / "merged"), trust_remote_code=trust)
+    convert(
+        ConvertOptions.of(adapter=str(scratch / "lora"), output_dir=str(scratch / "merged"), trust_remote_code=trust)
     )
 
 
@@ -198,7 +198,7 @@ def test_an_architecture_that_transformers_has_is_sharded_and_exported_as_it_cam
 
 
 def targets_by_a_python_tokenizer(folder, path):
-    examples = read_data(Options(data_path=(str(path),), trust_remote_code=True), str(folder), datetime.now()).whole
+    examples = data_of(Options.of(data_path=(str(path),), trust_remote_code=True), str(folder), datetime.now()).whole
     return [bytes(token - 4 for token in example.labels.tolist() if token >= 4).decode() for example in examples]
 
 
@@ -216,4 +216,4 @@ def test_a_release_with_weights_that_its_named_architecture_lacks_is_refused(sav
     extra = {"model.layers.0.self_attn.gate.weight": torch.ones(2)}
     save_file(stored(folder) | harmless | extra, folder / "model.safetensors")
     with pytest.raises(UsageError, match=r"deepseek_v3 lacks: model.layers.0.self_attn.gate.weight\. So"):
-        plan_load(build_model(folder, torch.float32), HFWeights(folder))
+        plan_load(build_model(folder, torch.float32), HFWeights(Repo(folder)))

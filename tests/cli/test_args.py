@@ -1,10 +1,15 @@
+import re
+import shlex
 import subprocess
 import sys
 
 import pytest
 
 from moe_parallel import UsageError
-from moe_parallel.cli import args, main
+from moe_parallel.cli import app, args, main
+from moe_parallel.cli.help import describe
+from moe_parallel.options.as_yaml import as_yaml
+from moe_parallel.options.commands import COMMANDS
 from moe_parallel.options.run import Options
 from tests.paths import ROOT
 
@@ -34,7 +39,8 @@ def parse(*argv):
     ],
 )
 def test_values_get_their_types(argv, name, value):
-    assert getattr(parse(*argv), name) == value
+    options = parse(*argv)
+    assert (options.flat() | {"num_layers": options.model.num_layers})[name] == value
 
 
 @pytest.mark.parametrize(
@@ -67,7 +73,7 @@ def test_bad_flags_are_refused(argv, message):
 def test_flags_override_the_yaml_file(tmp_path):
     path = tmp_path / "run.yaml"
     path.write_text("learning_rate: 1e-4\nseed: 1\nmixed_precision: no\nbetas: [0.5, 0.6]\nmax_steps: null\n")
-    assert parse("--seed", "2", "--config", str(path)) == Options(
+    assert parse("--seed", "2", "--config", str(path)) == Options.of(
         learning_rate=1e-4, seed=2, mixed_precision="no", betas=(0.5, 0.6)
     )
     path.write_text("sead: 1")
@@ -76,7 +82,8 @@ def test_flags_override_the_yaml_file(tmp_path):
 
 
 def test_help_needs_no_torch():
-    code = "import sys; from moe_parallel.cli import main; main(['train', '--help']); assert 'torch' not in sys.modules"
+    code = "import sys; from moe_parallel.cli import main; main(['train', '--help'])"
+    code += "; assert not {'torch', 'pydantic'} & set(sys.modules)"
     assert (
         "--expert_degree"
         in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
@@ -87,18 +94,19 @@ def test_the_docs_list_every_flag_as_it_is():
     page = (ROOT / "docs/flags.md").read_text()
     rows = [
         f"| `{name}` | {f'`{default}`' if default else ''} | {text} |"
-        for _, name, default, text in args.describe(Options)
+        for name, option in Options.flags().items()
+        for default, text in [describe(option)]
     ]
     assert [row for row in rows if row not in page] == []
 
 
 def test_a_repeated_list_flag_adds_up_and_replaces_a_configs_list(tmp_path):
     (config := tmp_path / "run.yaml").write_text("data_path: [x, y]\ncolumns: {text: body}\n")
-    assert parse("--config", str(config)).data_path == ("x", "y")
-    assert parse("--config", str(config), "--data_path", "null").data_path is None
-    assert parse("--data_path", "a", "b", "--config", str(config), "--data_path=c").data_path == ("a", "b", "c")
-    assert parse("--columns", "question=q", "--columns", "answer=a").columns == {"question": "q", "answer": "a"}
-    assert parse("--seed", "1", "--seed", "2", "--betas", "0.1,0.2", "--betas", "0.3,0.4") == Options(
+    assert parse("--config", str(config)).data.data_path == ("x", "y")
+    assert parse("--config", str(config), "--data_path", "null").data.data_path is None
+    assert parse("--data_path", "a", "b", "--config", str(config), "--data_path=c").data.data_path == ("a", "b", "c")
+    assert parse("--columns", "question=q", "--columns", "answer=a").data.columns == {"question": "q", "answer": "a"}
+    assert parse("--seed", "1", "--seed", "2", "--betas", "0.1,0.2", "--betas", "0.3,0.4") == Options.of(
         seed=2, betas=(0.3, 0.4)
     )
 
@@ -106,7 +114,7 @@ def test_a_repeated_list_flag_adds_up_and_replaces_a_configs_list(tmp_path):
 def test_a_later_config_overrides_an_earlier_one_and_a_duplicate_key_is_refused(tmp_path):
     (first := tmp_path / "first.yaml").write_text("seed: 1\nmax_steps: 5\n")
     (second := tmp_path / "second.yaml").write_text("seed: 2\nmax_steps:\n")
-    assert parse("--config", str(first), "--config", str(second)) == Options(seed=2, max_steps=5)
+    assert parse("--config", str(first), "--config", str(second)) == Options.of(seed=2, max_steps=5)
     for text in ("max_steps: 1\nseed: 1\nmax-steps: 2", "columns:\n  text: a\n  text: b"):
         second.write_text(text)
         with pytest.raises(UsageError, match=r"second.yaml has (max-steps|text) twice, again in line 3"):
@@ -117,7 +125,7 @@ def test_a_config_is_read_as_it_is_meant(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     text = "model_name_or_path: ~/model\ndata_path: [~/a, b]\neval_data_path:\nreport_to: []\npacking: on\nshuffle: off"
     (tmp_path / "run.yaml").write_text(text)
-    assert parse("--config", "~/run.yaml") == Options(
+    assert parse("--config", "~/run.yaml") == Options.of(
         model_name_or_path=f"{tmp_path}/model", data_path=(f"{tmp_path}/a", "b"), packing=True, shuffle=False
     )
 
@@ -128,3 +136,40 @@ def test_a_commands_own_flags_come_first_in_its_help(capsys, command, first):
     flags = [line.strip() for line in capsys.readouterr().out.splitlines() if line.startswith("  --")]
     assert flags[0].startswith(first)
     assert any(flag.startswith("--expert_degree") for flag in flags)
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_a_commands_help_starts_with_an_example_that_it_takes(capsys, command):
+    main([command, "--help"])
+    text = capsys.readouterr().out
+    assert text.index("example:") < text.index("usage:")
+    program, name, *words = shlex.split(re.search("example: (.*)", text)[1])
+    assert (program, name) == ("moe-parallel", command)
+    cls = COMMANDS[command][0]
+    args.parse(cls, app._runs_as_a_flag(words) if command == "report" else words)
+    assert set(cls.USES) <= cls.flags().keys()
+    assert ("  --learning_rate\n" in text) == (command in ("train", "verify"))
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_every_command_takes_a_whole_runs_config_and_flags(tmp_path, command):
+    run = Options.of(use_lora="all", packing=True, output_dir="run", overwrite_output_dir=True, save_steps=5)
+    (config := tmp_path / "run.yaml").write_text(as_yaml(run, "a/b", "0" * 40) + "overwrite_output_dir: true\n")
+    own = {"export": "--adapter run --output_dir out", "generate": "--prompt Hi", "report": "--runs run"}
+    words = ["--config", str(config), "--learning_rate", "1e-3", *own.get(command, "").split()]
+    parsed = args.read(COMMANDS[command][0], words)
+    if command in ("export", "report"):
+        assert parsed.notices == ["These flags of train change nothing here: --learning_rate."]
+    else:
+        assert (parsed.options.run.optimizer.learning_rate, parsed.options.run.data.packing) == (1e-3, True)
+    if command == "export":  # it merges the adapter, as it does with no config, and replaces nothing
+        model = {"model_name_or_path": "a/b", "model_revision": "0" * 40}
+        assert parsed.options.given() == {"adapter": "run", "output_dir": "out", **model}
+        with pytest.raises(UsageError, match="export needs --output_dir"):
+            args.parse(COMMANDS[command][0], ["--config", str(config), "--adapter", "run"])
+
+
+def test_the_problems_of_all_groups_come_at_once():
+    words = "--seed x --packing_strategy wrapped --warmup_ratio 0.1 --num_warmup_steps 2 --lora_r 4 --data_path a"
+    with pytest.raises(UsageError, match="have 4 problems"):
+        parse(*words.split())

@@ -10,7 +10,7 @@ import yaml
 
 from moe_parallel import UsageError
 from moe_parallel.cli import args, main
-from moe_parallel.options.commands import EvalOptions
+from moe_parallel.options.commands import EvalCommand
 from moe_parallel.options.foreign.table import RULES, as_markdown
 from moe_parallel.options.run import Options
 from tests.paths import ROOT
@@ -95,7 +95,7 @@ a_key_of_a_later_release:
 
 def test_an_axolotl_config(read):
     parsed = read(config=AXOLOTL)
-    assert parsed.options == Options(
+    assert parsed.options == Options.of(
         model_name_or_path="a/b",
         use_lora="all",
         quantize_experts="nf4",
@@ -127,8 +127,8 @@ def test_an_axolotl_config(read):
     assert "Axolotl's default: weight_decay 0, num_warmup_steps auto, long_examples drop" in defaults
     assert "special_tokens.pad_token, since" in otherwise
     assert all(name in idle for name in ("liger_rope", "fsdp_config.state_dict_type"))
-    assert read(config=AXOLOTL, cls=EvalOptions).options.adapter is None
-    assert read("--adapter out --max_seq_length 9", AXOLOTL, EvalOptions).options.max_seq_length == 9
+    assert read(config=AXOLOTL, cls=EvalCommand).options.subject.adapter is None
+    assert read("--adapter out --max_seq_length 9", AXOLOTL, EvalCommand).options.run.data.max_seq_length == 9
 
 
 def test_trls_mix_and_deepspeeds_file(read, tmp_path):
@@ -137,8 +137,8 @@ def test_trls_mix_and_deepspeeds_file(read, tmp_path):
     options = read(
         "--deepspeed zero.json", "datasets: [{path: a/b, fraction: 3}, {path: c/d, name: e, fraction: 1}]"
     ).options
-    assert (options.data_path, options.data_weights) == (("a/b", "c/d:e:"), (3, 1))
-    assert (options.data_stopping_strategy, options.offload, options.max_grad_norm) == (
+    assert (options.data.data_path, options.data.data_weights) == (("a/b", "c/d:e:"), (3, 1))
+    assert (options.data.data_stopping_strategy, options.memory.offload, options.optimizer.max_grad_norm) == (
         "first_exhausted",
         ("optimizer",),
         0.5,
@@ -188,10 +188,10 @@ def test_a_config_file_has_its_tools_defaults_and_a_flag_switches_none(read, sav
     theirs = "--learning_rate 2e-5 --per_device_train_batch_size 8 --num_epochs 3 --weight_decay 0 --lora_alpha 32 "
     theirs += "--lora_dropout 0.05 --router_aux_loss_coef 0.25 --lora_target_modules q_proj v_proj"
     assert read(config=config).options == read(f"{ours} {theirs}").options
-    assert read("--lora_alpha 4", config).options.lora_alpha == 4
-    assert read(config=config + "max_length: 9").options.long_examples == "truncate"
+    assert read("--lora_alpha 4", config).options.lora.lora_alpha == 4
+    assert read(config=config + "max_length: 9").options.data.long_examples == "truncate"
     off = "router_aux_loss_coef: 0.1\nmodel_init_kwargs: {output_router_logits: false}"
-    assert read(config=config + off).options.router_aux_loss_coef == 0
+    assert read(config=config + off).options.routers.router_aux_loss_coef == 0
     assert read(f"--base_model {model} --dataset_name a/b --use_peft").options == read(ours).options
 
 
@@ -219,7 +219,7 @@ def test_what_would_train_otherwise_is_refused(read, config, message):
 def test_keys_that_depend_on_the_model(read, saved):
     base = f"base_model: {saved('qwen3', router_aux_loss_coef=0.25)}\n"
     options = read(config=base + "chat_template: qwen3\nmodel_config: {output_router_logits: true}").options
-    assert (options.chat_template, options.router_aux_loss_coef) == (None, 0.25)
+    assert (options.data.tokenizer.chat_template, options.routers.router_aux_loss_coef) == (None, 0.25)
     lent = read(f"--chat_template_path {saved('dense')}").options
     assert (lent.eos_token, lent.add_special_tokens) == ("</s>", ("</s>",))
     with pytest.raises(UsageError, match="chat_template llama3 is not supported"):
@@ -252,9 +252,9 @@ def test_both_spellings_are_refused(read, flags, config):
 
 
 def test_a_flag_overrides_a_file_in_either_spelling(read):
-    assert read("--max_length 8", "max_seq_length: 9").options.max_seq_length == 8
-    assert read("--max_seq_length 8", "max_length: 9").options.max_seq_length == 8
-    assert read("--data_path x", BASE + "datasets: [{path: a/b}]").options.data_path == ("x",)
+    assert read("--max_length 8", "max_seq_length: 9").options.data.max_seq_length == 8
+    assert read("--max_seq_length 8", "max_length: 9").options.data.max_seq_length == 8
+    assert read("--data_path x", BASE + "datasets: [{path: a/b}]").options.data.data_path == ("x",)
 
 
 @pytest.mark.parametrize(
@@ -294,10 +294,10 @@ def test_every_field_of_trls_script_is_known_and_its_default_is_accepted(read):
     trl = pytest.importorskip("trl")
     classes = (trl.SFTConfig, trl.ModelConfig, trl.ScriptArguments, trl.DatasetMixtureConfig)
     defaults = {each.name: each.default for cls in classes for each in dataclasses.fields(cls) if each.init}
-    assert defaults.keys() - RULES.keys() - {each.name for each in dataclasses.fields(Options)} == set()
+    assert defaults.keys() - RULES.keys() - Options.flags().keys() == set()
     plain = {name: value for name, value in defaults.items() if isinstance(value, str | int | float | None)}
     options = read(config=yaml.safe_dump(plain | {"dataset_name": "a/b"})).options
-    assert (options.max_seq_length, options.num_epochs, options.trains_adapters) == (1024, 3, False)
+    assert (options.data.max_seq_length, options.batches.num_epochs, options.lora.trains_adapters) == (1024, 3, False)
 
 
 def test_no_value_gives_anything_but_options_or_a_message(read):
@@ -318,7 +318,7 @@ def test_no_value_gives_anything_but_options_or_a_message(read):
 
 def test_anchors_and_merges_are_read_and_a_bomb_is_not(read):
     config = "datasets:\n- &first {path: a/b, type: alpaca}\n- {<<: *first, path: c/d}"
-    assert read(config=config).options.data_path == ("a/b", "c/d")
+    assert read(config=config).options.data.data_path == ("a/b", "c/d")
     with pytest.raises(UsageError, match="too many values"):
         read(config="k0: &k0 [x]\n" + "".join(f"k{n + 1}: &k{n + 1} [*k{n}, *k{n}]\n" for n in range(60)))
 

@@ -8,10 +8,7 @@ import torch
 from transformers import AutoTokenizer
 
 from moe_parallel import UsageError
-from moe_parallel.inference.evaluate import show_loss
-from moe_parallel.inference.generate import show_answers
-from moe_parallel.options.commands import EvalOptions, GenerateOptions
-from moe_parallel.terminal import printable
+from moe_parallel.cli.terminal import printable
 from tests.cli.commands import command
 from tests.cli.processes import finish, in_scratch_on_cpu  # noqa: F401
 from tests.marks import slow
@@ -40,8 +37,8 @@ def run_both(subjects, rows, layout):
     results = []
     for words in subjects:
         words = [*words, *layout.split()]
-        answers = command(GenerateOptions, show_answers, [*words, "--prompt", *PROMPTS, "--max_new_tokens", 4])[0]
-        results.append((answers, command(EvalOptions, show_loss, [*words, "--data_path", rows])[0]))
+        answers = command("generate", [*words, "--prompt", *PROMPTS, "--max_new_tokens", 4])[0]
+        results.append((answers, command("eval", [*words, "--data_path", rows])[0]))
     return results
 
 
@@ -109,16 +106,16 @@ def evaluate_and_refuse(out, other):
         (["--checkpoint", out / "lora/checkpoint-2", "--adapter", out, "--data_path", rows], "not both"),
     ]:
         with pytest.raises(UsageError, match=message):
-            command(EvalOptions, show_loss, words)
+            command("eval", words)
     with pytest.raises(UsageError, match="needs a chat template"):
-        command(GenerateOptions, show_answers, [*adapter, "--prompt=a", "--system_prompt=b", "--use_chat_template=no"])
+        command("generate", [*adapter, "--prompt=a", "--system_prompt=b", "--use_chat_template=no"])
     sampled = [
-        command(GenerateOptions, show_answers, [*adapter, "--prompt=a", "--max_new_tokens=6", "--temperature=2", seed])
+        command("generate", [*adapter, "--prompt=a", "--max_new_tokens=6", "--temperature=2", seed])
         for seed in ("--seed=1", "--seed=1", "--seed=2")
     ]
     assert sampled[0] == sampled[1] != sampled[2]
     assert "has not stopped within 6 tokens" in sampled[0][1]
-    return json.loads(command(EvalOptions, show_loss, [*adapter, "--data_path", rows, "--eval_fraction", 0.3])[0])
+    return json.loads(command("eval", [*adapter, "--data_path", rows, "--eval_fraction", 0.3])[0])
 
 
 def test_eval_repeats_a_runs_own_evaluation_and_bad_input_is_named(runs):

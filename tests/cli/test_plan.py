@@ -15,12 +15,12 @@ from transformers import AutoConfig
 
 from moe_parallel import Layout, _compat, cli
 from moe_parallel.cli import args as flags
-from moe_parallel.options.parallel import layout_of
+from moe_parallel.options.parallel import layout_of, parallel_config
 from moe_parallel.options.run import Options
 from moe_parallel.planner import defaults
 from moe_parallel.planner.traffic import Flow
-from moe_parallel.train.data.batching import sizes_of_the_run, training_sequences
-from moe_parallel.train.data.reader import read_data
+from moe_parallel.train.data.batching import sized_for, training_sequences
+from tests.building import data_of
 from tests.data.reading import NOW, write
 from tests.ranks import on_ranks
 
@@ -109,10 +109,14 @@ def test_the_layouts_that_fit_come_best_first_with_commands_that_parse(plan, mon
     )
     for row in layouts:
         options = flags.parse(Options, shlex.split(row["command"].partition(" train ")[2]))
-        assert dataclasses.asdict(layout_of(options)) == row["layout"]
-        assert (options.max_seq_length, options.betas, options.learning_rates) == (16384, (0.9, 0.95), {"norm": 0})
-        groups = 16 // (options.tensor_degree * options.context_degree)
-        assert options.gradient_accumulation_steps * groups == row["global_batch_size"] == 16
+        assert dataclasses.asdict(layout_of(options.layout)) == row["layout"]
+        assert (options.data.max_seq_length, options.optimizer.betas, options.optimizer.learning_rates) == (
+            16384,
+            (0.9, 0.95),
+            {"norm": 0},
+        )
+        groups = 16 // (options.layout.tensor_degree * options.layout.context_degree)
+        assert options.batches.gradient_accumulation_steps * groups == row["global_batch_size"] == 16
         assert row["estimated_hours"] * 3600 * 16 * row["estimated_tokens_per_second_per_gpu"] == pytest.approx(
             1e9, 0.01
         )
@@ -166,9 +170,11 @@ def test_the_same_tokens_take_the_same_activations_as_short_examples_and_as_one(
 def test_a_run_is_estimated_for_the_tokens_that_attend_to_each_other(saved, tmp_path, packing, longest):
     rows = write(tmp_path / "rows.jsonl", [{"input_ids": [5] * length} for length in (4, 9, 6)])
     options = flags.parse(Options, f"--data_path {rows} --max_seq_length 64 {packing}".split())
-    data = read_data(options, saved("mixtral"), NOW)
+    data = data_of(options, saved("mixtral"), NOW)
     with mock.patch.object(dist, "get_world_size", return_value=1):
-        assert sizes_of_the_run(options, data, training_sequences(data, options))["max_seqlen"] == longest
+        assert (
+            sized_for(parallel_config(options), data, training_sequences(data), options.batches).max_seqlen == longest
+        )
 
 
 QWEN3_30B = {"hidden_size": 2048, "num_hidden_layers": 48, "num_attention_heads": 32, "num_key_value_heads": 4}

@@ -12,12 +12,13 @@ from moe_kernels import passes
 from moe_parallel import UsageError, _compat
 from moe_parallel.checkpoint import state
 from moe_parallel.cli import args
+from moe_parallel.cli.verify import show_verdicts
 from moe_parallel.distributed import replicas
 from moe_parallel.experts import module
 from moe_parallel.export import save as export
 from moe_parallel.lora import formats
 from moe_parallel.models.moe.structure import find_routers
-from moe_parallel.options.commands import VerifyOptions
+from moe_parallel.options.commands import VerifyCommand
 from moe_parallel.pretrained import load
 from moe_parallel.verify import run
 from moe_parallel.verify.judge import Verdict
@@ -79,10 +80,10 @@ def failures(argv, faults):
     found = {}
     for fault in faults:
         extra = " --use_lora all" * (fault in ("scrambled", "none with LoRA"))
-        options = args.parse(VerifyOptions, (argv + extra).split())
+        options = args.parse(VerifyCommand, (argv + extra).split())
         with pytest.MonkeyPatch.context() as patch:
             plant(fault, patch)
-            verdicts = run.verify(options, torch.device("cpu"), options.shrink, options.steps)
+            verdicts = run.verify(options.run, torch.device("cpu"), options.shrink, options.steps)
         found[fault] = " ".join(verdict.name for verdict in verdicts if not verdict.passes)
     return found
 
@@ -133,7 +134,7 @@ def test_the_command_shrinks_a_model_of_which_there_is_only_a_config(tmp_path):
 
 def with_a_mismatch():
     with pytest.raises(UsageError, match="does not match one process in norm"):
-        run.show_verdicts([Verdict("loss", 0, 1e-4), Verdict("norm", float("inf"), 1e-4)])
+        show_verdicts([Verdict("loss", 0, 1e-4), Verdict("norm", float("inf"), 1e-4)])
 
 
 def test_no_noise_in_the_reference_lets_a_large_error_pass():

@@ -8,8 +8,9 @@ import pytest
 
 from moe_parallel import UsageError
 from moe_parallel.data.chat.tokenizer import set_chat_template, set_eos_token
-from moe_parallel.options.run import DEFAULT_MODEL
+from moe_parallel.options.model import DEFAULT_MODEL
 from moe_parallel.pretrained.files import read_tokenizer
+from moe_parallel.pretrained.repo import Repo
 from tests import tiny_models
 from tests.data.reading import chat, read, tokenize, write
 
@@ -153,7 +154,7 @@ def test_a_template_and_an_end_token_can_be_given(tmp_path, saved):
     ("name", "end"), [(DEFAULT_MODEL, "<|end_of_text|>"), ("HuggingFaceTB/SmolLM2-135M-Instruct", "<|im_end|>")]
 )
 def test_real_tokenizers(tmp_path, name, end):
-    row, tokenizer = chat("u:Six?", "a:It is 6.", "u:It is 6.", "a:Yes 😀"), read_tokenizer(name)
+    row, tokenizer = chat("u:Six?", "a:It is 6.", "u:It is 6.", "a:Yes 😀"), read_tokenizer(Repo(name))
     [text] = read(write(tmp_path / "rows", [row]), tokenizer=tokenizer)
     assert re.findall("«(.*?)»", text) == [f"It is 6.{end}", f"Yes 😀{end}"]
     assert ("February 03, 2001" in text) == (name == DEFAULT_MODEL)

@@ -1,6 +1,5 @@
 """Whatever a file or a command line holds, it gives examples or options, or one clear message."""
 
-import dataclasses
 import gzip
 import io
 import json
@@ -12,11 +11,12 @@ import pyarrow.parquet as pq
 import pytest
 
 from moe_parallel import UsageError
-from moe_parallel.cli import app, args
+from moe_parallel.cli import args
 from moe_parallel.data.batching import cache
 from moe_parallel.data.batching.summary import report_data
 from moe_parallel.data.encoding import Encoder
 from moe_parallel.data.sources.find import TRAINING_SPLITS, find_sources
+from moe_parallel.options.commands import COMMANDS
 from tests.data.conversations import call, calling, random_conversation
 from tests.data.reading import NOW, chat, read
 from tests.data.tables import table
@@ -173,8 +173,8 @@ YAML_VALUES = [
 def test_any_command_line_and_config(tmp_path, rounds):
     generator, config, sound = random.Random(rounds), tmp_path / "run.yaml", 0
     for _ in range(rounds):
-        cls = generator.choice([cls for cls, _ in app._COMMANDS.values()])
-        names = [item.name for item in dataclasses.fields(cls)] + ["config", "nopacking", "self", "help_", "_", "é"]
+        cls = generator.choice([cls for cls, _ in COMMANDS.values()])
+        names = [*cls.flags(), "config", "nopacking", "self", "help_", "_", "é"]
         words = []
         for name in generator.choices(names, k=generator.randrange(4)):
             flag, values = generator.choice(["--", "--", "--", "-", "---"]) + name, generator.choices(WORDS, k=2)

@@ -21,7 +21,7 @@ from moe_parallel.cli import args, main
 from moe_parallel.data.images import files as image_files
 from moe_parallel.files.names import cache_folder
 from moe_parallel.options.run import Options
-from moe_parallel.train.data.reader import read_data
+from tests.building import data_of
 from tests.data.reading import NOW, chat, write
 from tests.vision_models import FAMILIES, draw, drawn_rows, plain_inputs
 
@@ -42,7 +42,7 @@ def read(vision_model, tmp_path):
 
     def read(rows, flags="", family="qwen3_vl"):
         path = write(tmp_path / "rows.jsonl", rows) if isinstance(rows, list) else rows
-        return read_data(args.parse(Options, f"--data_path {path} {flags}".split()), vision_model(family), NOW)
+        return data_of(args.parse(Options, f"--data_path {path} {flags}".split()), vision_model(family), NOW)
 
     return read
 

@@ -15,8 +15,8 @@ from moe_parallel.errors import logger
 from moe_parallel.models.packing.adaptive_rope import context_length
 from moe_parallel.options.run import Options
 from moe_parallel.train.data.batching import describe_packing, training_sequences
-from moe_parallel.train.data.reader import read_data
 from tests import tiny_models
+from tests.building import data_of
 from tests.data.reading import NOW, chat, read, write
 
 
@@ -25,10 +25,10 @@ def trained(saved, capsys):
     def trained(path, flags="", **config):
         """The packed sequences, and what the run says of them."""
         options = args.parse(Options, f"--data_path {path} {flags}".split())
-        data = read_data(options, saved("dense", **config), NOW)
-        sequences = training_sequences(data, options)
-        if options.packing:
-            logger.info(describe_packing(data.training, sequences, options.sequence_length))
+        data = data_of(options, saved("dense", **config), NOW)
+        sequences = training_sequences(data)
+        if options.data.packing:
+            logger.info(describe_packing(data.training, sequences, options.data.sequence_length))
         return list(sequences), capsys.readouterr().err
 
     return trained

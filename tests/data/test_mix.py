@@ -11,7 +11,7 @@ from moe_parallel.cli import args
 from moe_parallel.data.batching.mix import draw_mix
 from moe_parallel.options.run import Options
 from moe_parallel.train.data.batching import training_sequences
-from moe_parallel.train.data.reader import read_data
+from tests.building import data_of
 from tests.data.reading import NOW, chat, read, write
 from tests.ranks import on_ranks
 from tests.train.jobs import EXACT, EXAMPLES, job, write_rows
@@ -60,15 +60,15 @@ def test_nothing_that_is_held_out_is_drawn_and_bad_weights_are_refused(saved, tm
 
     def data(flags):
         options = args.parse(Options, f"--data_path {a} {b} --packing --max_seq_length 30 {flags}".split())
-        return read_data(options, saved("dense"), NOW), options
+        return data_of(options, saved("dense"), NOW), options
 
-    found, options = data("--data_weights 1,1 --eval_fraction 0.3")
+    found, _ = data("--data_weights 1,1 --eval_fraction 0.3")
     texts = Counter(found.tokenizer.decode(e.input_ids, skip_special_tokens=True) for e in found.training)
     assert sum(texts[text] for text in texts if text[0] == "b") == texts.total() / 2
     assert not texts.keys() & {
         found.tokenizer.decode(e.input_ids, skip_special_tokens=True) for e in found.evaluation[""]
     }
-    sequences = training_sequences(found, options)
+    sequences = training_sequences(found)
     assert all(len({tuple(e.input_ids) for e in sequences[n]}) == len(sequences[n]) for n in range(len(sequences)))
     with pytest.raises(UsageError, match="has 3 numbers, and --data_path names 2"):
         data("--data_weights 1 2 3")

@@ -24,6 +24,7 @@ from moe_parallel.export import save as export
 from moe_parallel.export import stream
 from moe_parallel.options.run import Options
 from moe_parallel.pretrained import weights as hf_weights
+from moe_parallel.pretrained.repo import Repo
 from moe_parallel.train.launch import ranks as launch
 from moe_parallel.train.run import run
 from tests.lora.stock import stock_config
@@ -139,7 +140,7 @@ def test_the_fingerprint_covers_all_of_a_small_model_and_samples_a_large_one_by_
         tensors = {str(number): torch.zeros(4) for number in range(300)} | {"table": torch.zeros(2**20)}
         tensors["table"][changed] = 1
         save_file(tensors, tmp_path / "model.safetensors")
-        return hf_weights.HFWeights(tmp_path).fingerprint()
+        return hf_weights.HFWeights(Repo(tmp_path)).fingerprint()
 
     assert len({fingerprint(place) for place in ([], 2**18, 2**18 + 1)}) == 3
     with mock.patch.object(hf_weights, "_FINGERPRINT_BYTES", 2**20):

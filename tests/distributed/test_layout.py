@@ -62,7 +62,7 @@ def test_whatever_a_refusal_offers_works():
             assert ranks % ranks_needed(resolve_layout(layout, ranks, GRANITE)) == 0
         except UsageError as error:
             for offer in filter(None, str(error).partition("These work: ")[2].rstrip(".").split("; ")):
-                resolve_layout(layout_of(args.parse(Options, offer.split())), ranks, GRANITE)
+                resolve_layout(layout_of(args.parse(Options, offer.split()).layout), ranks, GRANITE)
                 offers += 1
     assert offers > 50
 
@@ -77,4 +77,6 @@ def test_the_ranks_of_a_batch_share_out_its_targets():
 def test_the_example_configs_fit_the_ranks_that_they_name(path):
     launch = re.search(r"(?:--nnodes (\d+) )?--nproc_per_node (\d+)|moe-parallel train", path.read_text())
     nodes, each = launch[1], launch[2] or 1
-    assert int(nodes or 1) * int(each) % ranks_needed(layout_of(args.parse(Options, ["--config", str(path)]))) == 0
+    assert (
+        int(nodes or 1) * int(each) % ranks_needed(layout_of(args.parse(Options, ["--config", str(path)]).layout)) == 0
+    )

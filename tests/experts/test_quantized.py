@@ -27,11 +27,12 @@ from moe_parallel.lora.formats import load_adapter
 from moe_parallel.models.moe.frozen import frozen_weights
 from moe_parallel.models.wrappers import base_frozen_weights
 from moe_parallel.parallel import compile as compiling
+from moe_parallel.parallel.compile import compiler_of
 from moe_parallel.planner.flops import FlopCounter
 from moe_parallel.pretrained import keys
 from moe_parallel.pretrained.adapter import open_adapter
+from moe_parallel.pretrained.repo import Repo
 from moe_parallel.pretrained.weights import HFWeights
-from moe_parallel.state import get_state
 from tests.compiling import without_code_generation
 from tests.lora.stock import in_stock_layout
 from tests.marks import slow
@@ -56,7 +57,7 @@ def train(jobs, layout, **options):
             frozen = frozen_weights(model).values()
             held = sum(local(part).nbytes for weight in frozen for part in weight.parts().values())
             results.append((in_stock_layout(our_steps(model)), 8 * held / sum(w.logical.numel() for w in frozen)))
-            assert not (get_state(model).compiler and get_state(model).compiler.failure)
+            assert not (compiler_of(model) and compiler_of(model).failure)
     return results
 
 
@@ -201,7 +202,7 @@ def test_the_weights_that_training_sees_are_the_twins_bit_for_bit(quantized_rele
     """In bf16, what a run quantizes itself has been rounded first, and so has another twin."""
     jobs = [quantized_release(kind) for kind in KINDS if dtype == torch.float32 or not kind.startswith("to ")]
     for job, weights in zip(jobs, on_ranks(2, base_weights, jobs, Layout(**WIDTH), dtype)[1], strict=True):
-        twin = HFWeights(job.twin)
+        twin = HFWeights(Repo(job.twin))
         torch.testing.assert_close(weights, {key: twin.read(key).to(dtype) for key in twin.files}, rtol=0, atol=0)
 
 

@@ -1,6 +1,5 @@
 """Training and resuming on a GPU."""
 
-import dataclasses
 import warnings
 
 from moe_parallel.distributed.process_group import join_process_group
@@ -18,11 +17,14 @@ def options_for(job, scratch, **changes):
     settings = {"per_device_train_batch_size": 20, "max_seq_length": 32, "max_steps": STEPS, "save_steps": 2}
     settings |= {"learning_rate": RATE, "lr_scheduler_type": "constant", "weight_decay": 0.0}
     paths = {"data_path": (str(write_rows(scratch / "rows")),), "output_dir": str(scratch / "out")}
-    return Options(model_name_or_path=folder, adapter_name_or_path=adapter, **paths, **settings | changes)
+    return Options.of(model_name_or_path=folder, adapter_name_or_path=adapter, **paths, **settings | changes)
 
 
 def train_and_resume(options):
     warnings.filterwarnings("error", "--torch_compile failed")
     run(options, device := join_process_group())
-    resume = {"resume_from_checkpoint": f"{options.output_dir}/checkpoint-2", "output_dir": f"{options.output_dir}2"}
-    run(dataclasses.replace(options, **resume), device)
+    resume = {
+        "resume_from_checkpoint": f"{options.output.output_dir}/checkpoint-2",
+        "output_dir": f"{options.output.output_dir}2",
+    }
+    run(options.changed(**resume), device)

@@ -16,12 +16,13 @@ from card.steps import summarize_trace
 from harness import loopback
 from harness.random_weights import fill_randomly, give_routers_distinct_rows
 from harness.shapes import released_config
+from harness.sharding import shard_by_options
 
 from moe_kernels import grouped_mm
 from moe_parallel.experts.module import sharded_experts
 from moe_parallel.models.shrink import shrunk
+from moe_parallel.options.layout import KernelOptions
 from moe_parallel.options.run import Options
-from moe_parallel.train.model.trainable import shard_for_run
 from tests.cli.processes import PIPES, finish
 from tests.paths import ROOT
 from tests.ranks import on_ranks, require_simulated_gpu
@@ -115,7 +116,7 @@ def test_a_second_run_of_the_same_code_leaves_out_what_has_passed_whatever_its_o
 
 def test_the_headline_comes_first():
     first, *others = list_cases(False, 4096)[:5]
-    defaults = {"compiled": Options.torch_compile, "backend": Options.experts_backend}
+    defaults = {"compiled": KernelOptions.torch_compile, "backend": KernelOptions.experts_backend}
     assert first.settings.items() >= {"model": "qwen3", "examples": 4, "length": 4096, **defaults}.items()
     assert [case.function for case in others] == ["our_steps", "peft_steps", "peft_steps", "script_run"]
 
@@ -152,8 +153,8 @@ def test_the_loopback_repeats_its_shard_and_returns_what_is_sent():
 def pairs_of_each_expert(folder):
     dist.destroy_process_group()
     loopback.join_as_rank_zero(8)
-    options = Options(model_name_or_path=folder, load_model_dtype="float32", mixed_precision="no")
-    model, chosen = fill_randomly(shard_for_run(options, folder, None, torch.device("cpu"))), []
+    options = Options.of(model_name_or_path=folder, load_model_dtype="float32", mixed_precision="no")
+    model, chosen = fill_randomly(shard_by_options(options, folder, torch.device("cpu"))), []
     give_routers_distinct_rows(model, torch.device("cpu"))
     sharded_experts(model)[0].register_forward_pre_hook(lambda module, args: chosen.append(args[1]))
     with mock.patch.object(grouped_mm, "forward", wraps=grouped_mm.forward) as forward:

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from moe_parallel import causal_lm_loss, clip_grad_norm_, load_model
 from moe_parallel.data.batching.loader import flatten
 from moe_parallel.parallel import compile as compiling
-from moe_parallel.state import get_state
+from moe_parallel.parallel.compile import count_compilations
 from tests.compiling import without_code_generation
 from tests.marks import slow
 from tests.ranks import on_ranks, on_simulated_gpus
@@ -52,9 +52,8 @@ def steps_and_warnings(folder, backends):
             torch.manual_seed(0)
             (loss := causal_lm_loss(model, batch)[0]).backward()
             steps.append([finish_step(model, loss, clip_grad_norm_)])
-    state = get_state(model)
     said = [str(warning.message) for warning in caught if "compile" in str(warning.message)]
-    return steps, said, state.compilations, state.compiler.failure
+    return steps, said, count_compilations(model), compiler_of(model).failure
 
 
 @pytest.fixture
@@ -90,7 +89,7 @@ def test_one_ranks_failure_makes_all_go_on_eagerly(folder, backend, reason):
 
 
 def compiler_of(folder):
-    return get_state(load_model(folder, dtype=torch.bfloat16, torch_compile="auto")).compiler
+    return compiler_of(load_model(folder, dtype=torch.bfloat16, torch_compile="auto"))
 
 
 def test_a_cpu_and_a_card_without_triton_stay_eager(folder):

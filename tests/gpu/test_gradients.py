@@ -9,7 +9,7 @@ import torch
 from examples import own_loop
 from moe_parallel import Layout, MoeParallelWarning, load_model
 from moe_parallel.experts.module import sharded_experts
-from moe_parallel.state import get_state
+from moe_parallel.parallel.compile import count_compilations
 from tests.gpu.settings import BF16_TOLERANCE, FP32_TOLERANCE, FULL, NONE, SELECTIVE, ranks_for
 from tests.lora.stock import in_stock_layout
 from tests.marks import slow
@@ -70,7 +70,7 @@ def train_in_bf16(job, layout, **options):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         steps = in_stock_layout(our_steps(model, flat=flat))
     operators = {event.name for event in profile.events()}
-    return steps, sharded_experts(model)[0].backend, get_state(model).compilations, operators
+    return steps, sharded_experts(model)[0].backend, count_compilations(model), operators
 
 
 def with_every_expert(case, name):

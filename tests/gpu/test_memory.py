@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from moe_parallel import apply, load_model, save_checkpoint, save_pretrained, shard_moe
+from moe_parallel import load_model, loading, save_checkpoint, save_pretrained, shard_moe
 from moe_parallel.distributed.process_group import join_process_group
 from moe_parallel.models.attention import packed as attention
 from moe_parallel.options.run import Options
@@ -93,7 +93,7 @@ HEADS = {
 )
 def test_the_estimate_knows_each_way_to_mix_tokens(saved, name, ranks, changes):
     settings = {"activation_checkpointing": "none", "max_seq_length": 1024} | changes
-    options = Options(model_name_or_path=saved(name, **NARROW | HEADS.get(name, {})), **settings)
+    options = Options.of(model_name_or_path=saved(name, **NARROW | HEADS.get(name, {})), **settings)
     results = on_simulated_gpus(NO_TRITON, ranks, kept_and_peak, options)[0]
     ratios = {what: estimated / found for what, (estimated, found) in results.items()}
     assert ratios == {"kept": pytest.approx(1, abs=0.15), "peak": pytest.approx(1, abs=0.15)}
@@ -109,7 +109,7 @@ def test_compiled_layers_keep_no_more_than_eager_ones(saved, mode):
     settings = {"activation_checkpointing": mode, "max_seq_length": 512, "experts_backend": "grouped_mm"}
     settings["model_name_or_path"] = saved("mixtral", **NARROW)
     eager, compiled = (
-        on_simulated_gpus(NO_TRITON, 2, kept_by_layers, Options(torch_compile=compiles, **settings))[0]
+        on_simulated_gpus(NO_TRITON, 2, kept_by_layers, Options.of(torch_compile=compiles, **settings))[0]
         for compiles in (False, True)
     )
     assert 0 < compiled < 1.05 * eager
@@ -133,8 +133,8 @@ def load_quantized(folder):
         with decoding:
             load_weights(*args)
 
-    decoding, load_weights = Decoding(), apply.load_weights
-    with mock.patch.object(apply, "load_weights", load_watched):
+    decoding, load_weights = Decoding(), loading.load_weights
+    with mock.patch.object(loading, "load_weights", load_watched):
         model = load_model(folder)
     return {name: whole(tensor) for name, tensor in model.state_dict().items()}, decoding.devices
 

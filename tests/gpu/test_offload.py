@@ -1,6 +1,5 @@
 """Quantized experts on the CUDA path, and offloading: the same gradients, in less of the card's memory."""
 
-import dataclasses
 import gc
 import itertools
 from types import SimpleNamespace
@@ -19,8 +18,9 @@ from moe_parallel.distributed.process_group import join_process_group
 from moe_parallel.distributed.shards import local
 from moe_parallel.options.run import Options
 from moe_parallel.parallel import offload
+from moe_parallel.parallel.compile import compiler_of
+from moe_parallel.pretrained.repo import Repo
 from moe_parallel.pretrained.weights import HFWeights
-from moe_parallel.state import get_state
 from moe_parallel.train import expert_balancer
 from moe_parallel.train.run import run
 from tests.gpu.jobs import FP32, options_for, train_and_resume
@@ -43,7 +43,7 @@ def train(job, layout, **options):
     mock.patch.object(offload, "LEAST_BYTES", 64).start()
     model = job.load(layout, **{"experts_backend": "grouped_mm"} | options)
     steps = in_stock_layout(our_steps(model))
-    compiler = get_state(model).compiler
+    compiler = compiler_of(model)
     assert not (compiler and compiler.failure)
     return steps, dict(iter_hf_weights(model, rank0_only=True))
 
@@ -68,7 +68,7 @@ def test_the_gradients_and_the_weights_are_those_of_peft_on_the_twin(quantized_c
     results = on_gpus(ranks_for(layout, ranks), train, job, layout, **options)
     for steps, _ in results:
         assert_same_steps(steps, expected, FP32_TOLERANCE)
-    twin = HFWeights(job.twin)
+    twin = HFWeights(Repo(job.twin))
     torch.testing.assert_close(results[0][1], {key: twin.read(key) for key in twin.files})
 
 
@@ -230,7 +230,7 @@ def offloaded_and_not(options):
     mock.patch.object(expert_balancer, "_LEAST_CHOICES", 1).start()
     mock.patch.object(expert_balancer, "_LEAST_GAIN", 0).start()
     train_and_resume(options)
-    run(dataclasses.replace(options, offload=None, output_dir=f"{options.output_dir}3"), join_process_group())
+    run(options.changed(offload=None, output_dir=f"{options.output.output_dir}3"), join_process_group())
 
 
 @pytest.mark.gpu
@@ -273,6 +273,6 @@ def estimated_and_counted(options):
 )
 def test_the_estimate_knows_what_is_quantized_and_offloaded(saved, changes):
     folder = saved("mixtral", num_hidden_layers=8, hidden_size=256, intermediate_size=512, num_local_experts=8)
-    options = Options(model_name_or_path=folder, max_seq_length=256, **{"use_lora": "all"} | changes)
+    options = Options.of(model_name_or_path=folder, max_seq_length=256, **{"use_lora": "all"} | changes)
     estimated, counted = on_simulated_gpus(NO_TRITON, 1, estimated_and_counted, options)[0]
     assert estimated / counted == pytest.approx(1, abs=0.15)

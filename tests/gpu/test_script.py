@@ -55,12 +55,12 @@ def test_a_run_its_resume_and_its_export_are_those_of_one_process(case, tmp_path
     on_gpus(gpus_up_to(2), train_and_resume, options)
 
     *expected, (final_loss, _) = plain_steps(load_trainable(*job[:2]))
-    exact = options.mixed_precision == "no"
+    exact = options.kernels.mixed_precision == "no"
     for out in (tmp_path / "out", tmp_path / "out2"):
         losses, norms = zip(*history(out, ["loss", "grad_norm"]), strict=True)
         assert losses == pytest.approx([loss for loss, _ in expected], rel=1e-4 if exact else 5e-3)
         assert norms == pytest.approx([norm for _, norm in expected], rel=1e-3 if exact else 0.1)
-        exported = load_trainable(job[0], out) if job[1] and not options.merge_lora else load_plain(out)
+        exported = load_trainable(job[0], out) if job[1] and not options.export.merge_lora else load_plain(out)
         # The steps take more off the loss than this allows.
         assert mean_loss(exported, EXAMPLES).item() == pytest.approx(final_loss, abs=0.25 * (losses[0] - final_loss))
     for used, reserved in history(tmp_path / "out", ["gpu_mem_used_peak", "gpu_mem_reserved_peak"]):
@@ -100,7 +100,7 @@ def mismatches(options):
     ids=str,
 )
 def test_verify_passes(saved, name, changes):
-    options = Options(model_name_or_path=saved(name), max_seq_length=16, per_device_train_batch_size=2, **changes)
+    options = Options.of(model_name_or_path=saved(name), max_seq_length=16, per_device_train_batch_size=2, **changes)
     assert on_gpus(gpus_up_to(2), mismatches, options)[0] == []
 
 

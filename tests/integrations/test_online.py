@@ -15,6 +15,7 @@ from moe_parallel import Layout, UsageError, record_routing, save_pretrained
 from moe_parallel.distributed.shards import local
 from moe_parallel.models.moe.frozen import frozen_weights
 from moe_parallel.pretrained.processor import read_processor
+from moe_parallel.pretrained.repo import Repo
 from moe_parallel.state import get_state
 from tests.integrations.online import make
 from tests.integrations.trainers import LORA, build, saved_weights, trl
@@ -126,7 +127,7 @@ def test_the_samplers_routing_is_replayed_also_after_an_update(saved, tmp_path, 
 
 def replay_with_images(folder, out, lora):
     tokenizer = AutoTokenizer.from_pretrained(folder)
-    processor = read_processor(folder, AutoConfig.from_pretrained(folder), tokenizer)
+    processor = read_processor(Repo(folder), AutoConfig.from_pretrained(folder), tokenizer)
     processor.chat_template = tokenizer.chat_template
     rows = [{"prompt": [{"role": "user", "content": "Colour?"}], "image": draw(n, (32, 32))} for n in range(8)]
     parts = {"replay_routing": True, "train_dataset": Dataset.from_list(rows), "processing_class": processor}

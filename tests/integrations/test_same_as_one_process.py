@@ -25,10 +25,11 @@ from moe_parallel import Layout, integrations, load_model
 from moe_parallel.loss.routers import RouterLossWeights, add_router_losses, load_balancing_loss_share
 from moe_parallel.models.moe.find import find_experts, unsupported_reason
 from moe_parallel.models.shrink import FEW_HEADS_AND_EXPERTS, shrunk
-from moe_parallel.pretrained.build import build_model
 from moe_parallel.pretrained.processor import read_processor
+from moe_parallel.pretrained.repo import Repo
 from moe_parallel.verify.run import save_random_model
 from tests import families, tiny_models
+from tests.building import build_model
 from tests.integrations.online import make
 from tests.integrations.trainers import LORA, build, trl
 from tests.marks import slow
@@ -207,7 +208,7 @@ def test_a_reference_that_follows_the_policy_is_resumed_too(saved, tmp_path):
 
 def with_one_image(folder, out, stock):
     tokenizer = AutoTokenizer.from_pretrained(folder)
-    processor = read_processor(folder, AutoConfig.from_pretrained(folder), tokenizer)
+    processor = read_processor(Repo(folder), AutoConfig.from_pretrained(folder), tokenizer)
     processor.chat_template = tokenizer.chat_template
     rows = [{"prompt": [{"role": "user", "content": f"Shape {n}?"}], "images": [draw(n)] * (1 - n)} for n in range(2)]
     parts = {"train_dataset": Dataset.from_list(rows), "processing_class": processor}

@@ -14,6 +14,7 @@ from transformers import Trainer
 from moe_parallel import Layout, UsageError
 from moe_parallel.integrations import MoESFTTrainer, MoETrainerMixin
 from moe_parallel.integrations.checkpoints import Checkpoints
+from moe_parallel.parallel.compile import count_compilations
 from moe_parallel.state import get_state
 from tests import tiny_models
 from tests.integrations.trainers import LORA, build, finish, run_stock, saved_weights, trl
@@ -28,7 +29,7 @@ def run_ours(kind, folder, out, layout, lora, resume=None, **changes):
     if lora:
         trainer.save_model(out / "start")
     return finish(trainer, resume) | {
-        "compilations": get_state(trainer._given).compilations,
+        "compilations": count_compilations(trainer._given),
         "class": type(trainer.model_wrapped).__name__,
     }
 

@@ -12,6 +12,7 @@ from moe_parallel.experts.module import sharded_experts
 from moe_parallel.pretrained.adapter import open_adapter
 from tests.checkpoint.fp8_blocks import in_blocks
 from tests.checkpoint.rewriting import rewritten
+from tests.cli.commands import command
 from tests.lora.stock import ATTENTION, EXPERTS
 from tests.quantized_releases import WIDE
 from tests.ranks import on_ranks
@@ -75,12 +76,9 @@ def going_on(base, rows, adapter, out):
 
 
 def evaluating(words):
-    from moe_parallel.cli import args
-    from moe_parallel.inference.evaluate import show_loss
-    from moe_parallel.options.commands import EvalOptions
 
     with pytest.raises(UsageError, match=TWICE):
-        show_loss(args.parse(EvalOptions, list(map(str, words))), torch.device("cpu"))
+        command("eval", words, exact=False)
 
 
 @pytest.mark.parametrize("family", ["mixtral", "qwen3_vl"])

@@ -5,19 +5,19 @@ import itertools
 import pytest
 import torch
 import torch.distributed as dist
+from harness.sharding import shard_by_options
 from peft import LoraConfig, PeftModel
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from moe_parallel import Layout, causal_lm_loss, clip_grad_norm_, load_model, prepare_peft, shard_moe
-from moe_parallel.apply import load_pretrained
 from moe_parallel.cli import args
 from moe_parallel.data.batching.loader import collate
 from moe_parallel.distributed.shards import local
+from moe_parallel.loading import load_pretrained
 from moe_parallel.lora.formats import load_adapter
 from moe_parallel.options.run import Options
 from moe_parallel.pretrained.adapter import open_adapter
-from moe_parallel.train.model.trainable import shard_for_run
 from tests.lora.stock import ATTENTION, in_stock_layout, stock_config, stock_model
 from tests.marks import slow
 from tests.own_loop import stock_steps
@@ -37,9 +37,7 @@ def train_from_flags(jobs, degree, replicate, skewed):
     for folder, adapter, scope, rank in jobs:
         argv = f"--use_lora {scope} --lora_r {rank} --lora_alpha 5 --use_rslora {rank == 6} --expert_degree {degree} "
         argv += f"--replicate_degree {replicate} --load_model_dtype float32 --mixed_precision no"
-        model = load_pretrained(
-            shard_for_run(args.parse(Options, argv.split()), folder, None, CPU), open_adapter(adapter)
-        )
+        model = load_pretrained(shard_by_options(args.parse(Options, argv.split()), folder, CPU), open_adapter(adapter))
         if skewed:
             route_to_the_first_experts(model)
         results.append(in_stock_layout(our_steps(model)))

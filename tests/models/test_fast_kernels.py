@@ -8,6 +8,8 @@ import pytest
 import torch
 
 from moe_parallel import Layout, MoeParallelWarning, load_model
+from moe_parallel.models.packing.apply import packing_state
+from moe_parallel.parallel.compile import count_compilations
 from moe_parallel.state import get_state
 from tests.marks import slow
 from tests.models import kernel_libraries
@@ -39,7 +41,7 @@ def outcomes(folder):
         else:
             kernel_libraries.install_stand_ins(fault)
         with warnings.catch_warnings(record=True, action="always") as caught:
-            fast = get_state(load(folder)).fast_kernels
+            fast = packing_state(load(folder)).fast_kernels
         found[fault] = set(fast), " ".join(str(w.message) for w in caught if "lain torch" in str(w.message))
     return found
 
@@ -63,7 +65,7 @@ def one_step(folder, layout, flat=True, **options):
     kernel_libraries.CALLS.clear()
     shares = get_state(model).layout.batch_share(0, torch.distributed.get_world_size())[1]
     steps = our_steps(model, EXAMPLES, sizes=(len(EXAMPLES) // shares, 1), flat=flat)[:1]
-    return steps, set(get_state(model).fast_kernels), set(kernel_libraries.CALLS), get_state(model).compilations
+    return steps, set(packing_state(model).fast_kernels), set(kernel_libraries.CALLS), count_compilations(model)
 
 
 def on_stand_ins(*args, **options):

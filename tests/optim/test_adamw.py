@@ -78,7 +78,7 @@ def steps_in_bf16(folder, poisoned_rank=None, triton=False):
     before = [local(parameter).clone() for parameter in model.parameters()]
     if dist.get_rank() == poisoned_rank:
         model.model.norm.register_forward_hook(lambda module, args, out: out * torch.nan)
-    trainer = Trainer(model, Options(learning_rate=1e-4, seed=0))
+    trainer = Trainer(model, Options.of(learning_rate=1e-4, seed=0))
     loader = Loader(Unpacked(make_examples(24)), 2, 1, dist.get_rank(), 4, shuffle=False, seed=0)
     lines = [trainer.train_step(step) for _, step in zip(range(3), loader, strict=False)]
     after = [local(parameter) for parameter in model.parameters()]

@@ -18,10 +18,10 @@ from moe_parallel.errors import MoeParallelWarning
 from moe_parallel.experts import module
 from moe_parallel.experts.lora import ExpertLoRA
 from moe_parallel.parallel import compile as compiling
+from moe_parallel.parallel.compile import compiler_of, count_compilations
 from moe_parallel.parallel.fsdp import reshard
 from moe_parallel.planner import defaults
 from moe_parallel.planner.gpus import GPUS
-from moe_parallel.state import get_state
 from moe_parallel.train import trainer
 from moe_parallel.train.step import accumulate_gradients
 from tests.compiling import without_code_generation
@@ -163,7 +163,7 @@ def compiled_on_cuda(folder):
         steps = [ten_steps(each, 0.0, True) for each in (model, eager)]
     assert steps[0][0]["loss"] == pytest.approx(steps[1][0]["loss"], rel=2e-2)
     assert steps[0][0]["norm"] == pytest.approx(steps[1][0]["norm"], rel=1e-1)
-    assert get_state(model).compilations == 1
+    assert count_compilations(model) == 1
 
 
 def with_eager_attention(folder):
@@ -196,7 +196,7 @@ def with_an_adapted_router(folder, backend, **options):
             steps.append([finish_step(each, loss, clip_grad_norm_)])
     assert any("mlp.gate.lora_B" in name for name in steps[0][0]["grads"])
     assert_same_steps(*steps, 1e-4)
-    return get_state(model).compilations
+    return count_compilations(model)
 
 
 @pytest.mark.slow
@@ -220,7 +220,7 @@ def with_a_float32_router(folder, setting):
             reshard(model)
             steps.append([finish_step(model, loss, clip_grad_norm_)])
     assert_same_steps(*steps, 0.1)
-    return get_state(model).compilations
+    return count_compilations(model)
 
 
 @pytest.mark.parametrize("setting", ["auto", slow(True)])
@@ -257,9 +257,9 @@ def failing_late_on_one_rank(folder, data, out):
     step, compilers = trainer.Trainer.train_step, []
 
     def train_step(self, batch):
-        compilers.append(bool(self.state.compiler.failure))
+        compilers.append(bool(compiler_of(self.model).failure))
         if len(compilers) == 2 and dist.get_rank():
-            self.state.compiler._fail(RuntimeError("planted"))
+            compiler_of(self.model)._fail(RuntimeError("planted"))
         return step(self, batch)
 
     with mock.patch.object(trainer.Trainer, "train_step", train_step), warnings.catch_warnings(record=True) as caught:

@@ -24,8 +24,8 @@ from moe_parallel.models.attention.packed import PackedMask
 from moe_parallel.models.layers import find_layers, tower_parameters
 from moe_parallel.models.recurrent.blocks import find_recurrent
 from moe_parallel.parallel import compile as compiling
-from moe_parallel.pretrained.build import build_model
-from moe_parallel.state import get_state
+from moe_parallel.parallel.compile import count_compilations
+from tests.building import build_model
 from tests.lora.stock import in_stock_layout
 from tests.marks import slow
 from tests.models.plain_attention import use_small_blocks
@@ -110,7 +110,7 @@ def train_compiled(job, layout, backend, **options):
     warnings.filterwarnings("error", "torch_compile failed|.* is compiled again", MoeParallelWarning)
     folder, adapter, flat = job
     model = load_model(folder, layout, dtype=torch.float32, adapter_name_or_path=adapter, torch_compile=True, **options)
-    return in_stock_layout(our_steps(model, flat=flat)), get_state(model).compilations
+    return in_stock_layout(our_steps(model, flat=flat)), count_compilations(model)
 
 
 @pytest.mark.parametrize(

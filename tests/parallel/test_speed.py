@@ -16,10 +16,10 @@ from moe_parallel.config import ParallelConfig
 from moe_parallel.data.batching.loader import flatten
 from moe_parallel.distributed import gloo
 from moe_parallel.planner import defaults
-from moe_parallel.pretrained.build import build_model
-from moe_parallel.state import get_state
+from moe_parallel.planner.memory_plan import memory_plan_of
 from moe_parallel.train.step import accumulate_gradients
 from moe_parallel.verify.reference import summed_loss
+from tests.building import build_model
 from tests.lora.stock import in_stock_layout
 from tests.marks import slow
 from tests.ranks import on_gpus, on_ranks
@@ -34,8 +34,8 @@ def choices(folder):
     for spare in (2**30, *(int(2**23 * 0.93**power) for power in range(30))):
         mock.patch.object(defaults, "usable_bytes", lambda *args, spare=spare: spare).start()
         model = build_model(folder, torch.float32)
-        apply.parallelize_model(model, ParallelConfig(max_tokens=512), torch.device("cpu"), folder)
-        plan = get_state(model).memory_plan
+        apply.parallelize_model(model, ParallelConfig(max_tokens=512), torch.device("cpu"))
+        plan = memory_plan_of(model)
         chosen.append((plan.describe(), not plan.reshard_after_forward))
     return chosen
 

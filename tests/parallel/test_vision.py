@@ -15,8 +15,8 @@ from moe_parallel.lora.formats import load_adapter
 from moe_parallel.models.shrink import FEW_HEADS_AND_EXPERTS, shrunk
 from moe_parallel.planner.flops import FlopCounter
 from moe_parallel.pretrained.adapter import open_adapter
-from moe_parallel.pretrained.build import build_model
 from tests import tiny_models
+from tests.building import build_model
 from tests.lora.stock import in_stock_layout
 from tests.parallel.encoders import tiny_encoder
 from tests.ranks import on_ranks

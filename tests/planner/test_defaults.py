@@ -18,8 +18,8 @@ from moe_parallel.distributed.layout import ModelSizes
 from moe_parallel.distributed.process_group import join_process_group
 from moe_parallel.models.moe.find import find_experts
 from moe_parallel.planner import defaults, memory
-from moe_parallel.pretrained.build import build_model
 from moe_parallel.state import get_state
+from tests.building import build_model
 from tests.ranks import on_ranks, on_simulated_gpus
 from tests.simulated_gpu.card import Card
 

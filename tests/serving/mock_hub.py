@@ -23,14 +23,27 @@ class Hub:
     files: dict = field(default_factory=dict)  # by repository, and then by name
     refuses_commits: bool = False
     failing: set = field(default_factory=set)  # the files for which it answers 503
-    is_mirror: bool = False  # whose 404 has none of the hub's headers
+    is_mirror: bool = False  # which lists no files, and whose 404 has none of the hub's headers
+    history: dict = field(default_factory=dict)  # the files of each commit that has been main, by the commit
+    tags: dict = field(default_factory=dict)  # the commit of each
+    requests: list = field(default_factory=list)  # the method and the path of each
 
-    def download(self, name, file):
+    def commit_of(self, name, revision="main"):
+        """main follows `files`, and so moves when a test changes those."""
+        if revision != "main":
+            return self.tags.get(revision, revision if revision in self.history else None)
+        files = dict(self.files.get(name, {}))
+        self.history[commit := hashlib.sha1(repr((name, sorted(files.items()))).encode()).hexdigest()] = files
+        return commit
+
+    def download(self, name, revision, file):
         """Return the status, the content and the headers."""
-        headers = {"X-Repo-Commit": "0" * 40}
         if file in self.failing:
             return 503, b"", {}
-        if (content := self.files[name].get(file)) is None:
+        if (commit := self.commit_of(name, revision)) is None:
+            return 404, b"", {"X-Error-Code": "RevisionNotFound"}
+        headers = {"X-Repo-Commit": commit}
+        if (content := self.history[commit].get(file)) is None:
             return 404, b"", {} if self.is_mirror else headers | {"X-Error-Code": "EntryNotFound"}
         return 200, content, headers | {"ETag": f'"{hashlib.sha1(content).hexdigest()}"'}
 
@@ -41,21 +54,24 @@ class Hub:
             return 200, {}
         if path == "/api/repos/create":
             return self._create(json.loads(body))
-        found = re.fullmatch(r"/api/models/([^/]+/[^/]+)(?:/([\w-]+).*)?", path)
+        found = re.fullmatch(r"/api/models/([^/]+/[^/]+)(?:/([\w-]+)(?:/(\w+))?.*)?", path)
         if not found or found[1] not in self.private:
             return 404, {"error": "Not found"}
-        name, action = found.groups()
+        name, action, revision = found.groups()
         files = self.files.setdefault(name, {})
         if action == "auth-check":
             return (200, {}) if name.startswith("me/") else (403, {"error": "You may not write here"})
         if action == "tree":
+            if self.is_mirror:
+                return 404, {"error": "Not found"}
+            files = self.history[self.commit_of(name, revision)]
             return 200, [{"type": "file", "path": file, "size": len(files[file]), "oid": "0"} for file in files]
         if action == "preupload":
             listed = json.loads(body)["files"]
             return 200, {"files": [{"path": f["path"], "uploadMode": "regular", "shouldIgnore": False} for f in listed]}
         if action == "commit":
             return self._commit(name, body)
-        return 200, {"id": name, "private": self.private[name], "sha": "0" * 40}
+        return 200, {"id": name, "private": self.private[name], "sha": self.commit_of(name, revision or "main")}
 
     def _create(self, request):
         name = f"{request.get('organization') or 'me'}/{request['name']}"
@@ -80,9 +96,10 @@ def running_hub():
 
     class Handler(BaseHTTPRequestHandler):
         def handle_any(self):
+            hub.requests.append((self.command, self.path))
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
             status, answer, headers = 401, {"error": "Invalid credentials"}, {"Content-Type": "application/json"}
-            if found := re.fullmatch(r"/([^/]+/[^/]+)/resolve/\w+/(.*)", self.path):
+            if found := re.fullmatch(r"/([^/]+/[^/]+)/resolve/(\w+)/(.*)", self.path):
                 status, answer, headers = hub.download(*found.groups())
             elif self.headers.get("Authorization") == f"Bearer {TOKEN}":
                 status, answer = hub.answer(self.command, self.path.partition("?")[0], body)

@@ -18,16 +18,10 @@ from moe_parallel.pretrained import load
 from tests.ranks import on_ranks
 from tests.reference import load_plain
 from tests.releases import other_files, read_json, stored
-from tests.serving.mock_hub import TOKEN, running_hub, talking_to
+from tests.serving.mock_hub import TOKEN, talking_to
 from tests.train.jobs import job, write_rows
 
 FLAGS = "--max_steps 1 --push_to_hub"
-
-
-@pytest.fixture
-def hub():
-    with running_hub() as running:
-        yield running
 
 
 def push(url, source, rows, out, flags):

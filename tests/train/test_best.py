@@ -1,6 +1,5 @@
 """When a run evaluates and saves, the best model, early stopping, and the file that repeats a run."""
 
-import dataclasses
 import os
 import signal
 from unittest import mock
@@ -101,7 +100,7 @@ def test_epochs_shares_several_sets_and_a_repeat(saved, tmp_path):
 def test_the_resolved_options_read_back_as_they_were(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "x.jsonl").touch()
-    options = Options(
+    options = Options.of(
         model_name_or_path="a/b",
         data_path=("x.jsonl[:5]", "c/d:train"),
         data_weights=(0.7, 0.3),
@@ -116,7 +115,7 @@ def test_the_resolved_options_read_back_as_they_were(tmp_path, monkeypatch):
         truncate_model_for_debug=True,
     )
     (tmp_path / "run.yaml").write_text(as_yaml(options, "a/b"))
-    expected = dataclasses.replace(options, data_path=(f"{tmp_path}/x.jsonl[:5]", "c/d:train"))
+    expected = options.changed(data_path=(f"{tmp_path}/x.jsonl[:5]", "c/d:train"))
     parsed = args.read(Options, ["--config", "run.yaml"])
     assert (parsed.options, parsed.notices) == (expected, [])
 
@@ -126,6 +125,6 @@ def test_the_resolved_options_keep_a_comma_in_a_name_and_split_at_any_other(tmp_
     monkeypatch.chdir(folder)
     for name in ("a,b.jsonl", "c.jsonl", "d.jsonl"):
         (folder / name).touch()
-    (folder / "run.yaml").write_text(as_yaml(Options(data_path=("a,b.jsonl[:5]", "c.jsonl, d.jsonl")), "a/b"))
-    names = separate(args.read(Options, ["--config", "run.yaml"]).options.data_path)
+    (folder / "run.yaml").write_text(as_yaml(Options.of(data_path=("a,b.jsonl[:5]", "c.jsonl, d.jsonl")), "a/b"))
+    names = separate(args.read(Options, ["--config", "run.yaml"]).options.data.data_path)
     assert names == [f"{folder}/{name}" for name in ("a,b.jsonl[:5]", "c.jsonl", "d.jsonl")]

@@ -166,10 +166,10 @@ def test_the_ranks_agree_on_the_step_and_keep_only_the_newest(unbroken, tmp_path
 
 
 def test_other_saving_turns_the_clock_off():
-    assert Options().saves_by_the_clock
-    assert Options().save_minutes == 30
+    assert Options().output.saves_by_the_clock
+    assert Options().output.save_minutes == 30
     for flags in ("--save_steps 5", "--save_strategy no", "--save_strategy epoch"):
-        assert not args.parse(Options, flags.split()).saves_by_the_clock
+        assert not args.parse(Options, flags.split()).output.saves_by_the_clock
         with pytest.raises(UsageError, match="--save_minutes conflicts"):
             args.parse(Options, f"{flags} {ALWAYS}".split())
 

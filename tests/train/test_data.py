@@ -14,6 +14,8 @@ from moe_parallel.data.batching import cache
 from moe_parallel.data.examples import join
 from moe_parallel.options.run import Options
 from moe_parallel.train.data import reader as data
+from moe_parallel.train.data import sharing
+from tests.building import data_of
 from tests.data.reading import chat, write
 from tests.marks import slow
 from tests.ranks import on_ranks
@@ -25,7 +27,7 @@ HELD_OUT = make_examples(7, seed=1)
 
 def job_on_nodes_that_share_no_disk(scratch, *args):
     os.environ.update(MOE_PARALLEL_CACHE=str(scratch / f"cache{dist.get_rank()}"), LOCAL_RANK=str(dist.get_rank() % 2))
-    mock.patch.object(data, "_BYTES_AT_A_TIME", 500).start()
+    mock.patch.object(sharing, "_BYTES_AT_A_TIME", 500).start()
     if dist.get_rank():
         mock.patch.object(cache, "ensure_cached", None).start()
         mock.patch.object(data, "find_sources", None).start()
@@ -72,7 +74,7 @@ def test_the_export_has_the_template_and_stops_at_the_end_token(saved, tmp_path)
 def test_the_held_out_rows_are_not_trained_on(saved, tmp_path):
     def split(*extra):
         argv = ["--data_path", str(write_rows(tmp_path / "rows")), "--eval_fraction", *extra]
-        found = data.read_data(args.parse(Options, argv), saved("dense"), data.datetime.now())
+        found = data_of(args.parse(Options, argv), saved("dense"), data.datetime.now())
         return [
             [example.input_ids.tolist() for example in part] for part in (found.training, *found.evaluation.values())
         ]

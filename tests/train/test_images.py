@@ -18,12 +18,10 @@ from safetensors.torch import load_file
 from moe_parallel import UsageError, cli
 from moe_parallel.cli import args
 from moe_parallel.distributed.process_group import join_process_group
-from moe_parallel.inference.evaluate import show_loss
-from moe_parallel.options.commands import EvalOptions
 from moe_parallel.options.run import Options
 from moe_parallel.train import trainer
-from moe_parallel.train.data.reader import read_data
 from moe_parallel.verify.run import verify
+from tests.building import data_of
 from tests.cli.commands import command
 from tests.data.reading import write
 from tests.marks import slow
@@ -45,7 +43,7 @@ def data(tmp_path_factory):
 
 def plain_loss(model, folder, data):
     """The labels are ours, and tests/data/test_images.py holds them."""
-    examples = read_data(Options(data_path=(str(data),)), folder, datetime.now()).training
+    examples = data_of(Options.of(data_path=(str(data),)), folder, datetime.now()).training
     total = 0
     for line, example in zip(data.read_text().splitlines(), examples, strict=True):
         inputs = plain_inputs(folder, data.parent, json.loads(line))
@@ -113,7 +111,7 @@ def lora_and_resume(folder, data, out, extra):
     lines, _ = job(folder, data, out / "whole", flags)
     job(folder, data, out / "resumed", f"{flags} --resume_from_checkpoint {out}/whole/checkpoint-2")
     subjects = (f"--checkpoint {out}/whole/checkpoint-4", f"--adapter {out}/whole/adapter")
-    shown = [command(EvalOptions, show_loss, [*words.split(), "--data_path", data])[0] for words in subjects]
+    shown = [command("eval", [*words.split(), "--data_path", data])[0] for words in subjects]
     options = args.parse(Options, f"{flags} --model_name_or_path {folder} --data_path {data}".split())
     assert [verdict for verdict in verify(options, join_process_group(), False, 1) if not verdict.passes] == []
     return [line["eval_loss"] for line in (*lines, *map(json.loads, filter(None, shown))) if "eval_loss" in line]
@@ -205,7 +203,7 @@ def test_a_resume_notices_other_images_and_an_export_keeps_their_limit(vision_mo
 
 def images_on_nodes_that_share_no_cache(folder, data):
     os.environ.update(MOE_PARALLEL_CACHE=str(data.parent / f"cache{dist.get_rank()}"), LOCAL_RANK="0")
-    return read_data(Options(data_path=(str(data),)), folder, datetime(2001, 2, 3), torch.device("cpu")).digest
+    return data_of(Options.of(data_path=(str(data),)), folder, datetime(2001, 2, 3), torch.device("cpu")).digest
 
 
 def test_another_nodes_copy_of_the_cache_follows_changed_images(vision_model, tmp_path):

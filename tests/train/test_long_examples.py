@@ -7,7 +7,7 @@ import pytest
 
 from moe_parallel import UsageError, cli
 from moe_parallel.checkpoint import folder
-from moe_parallel.options import run as options
+from moe_parallel.options import data as options
 from moe_parallel.planner.memory_plan import MemoryPlan
 from tests.data.reading import chat, write
 from tests.ranks import on_ranks

@@ -6,11 +6,11 @@ from unittest import mock
 import torch
 
 from moe_parallel import Layout, _compat
-from moe_parallel.options.run import Options
+from moe_parallel.options.optim import RouterOptions
 from moe_parallel.planner import defaults
 from moe_parallel.planner.memory_plan import plan_memory
 from moe_parallel.planner.profile import ModelProfile, Workload
-from moe_parallel.train.model.trainable import may_merge
+from moe_parallel.train.model.sharding import may_merge
 from tests import tiny_models
 from tests.ranks import on_ranks
 from tests.train.jobs import EXACT, job, write_rows
@@ -46,7 +46,7 @@ def test_accumulation_makes_the_all_to_alls_of_one_batch(saved, tmp_path):
 
 
 def test_a_model_that_cannot_pack_keeps_its_micro_batches():
-    assert not may_merge(Options(), tiny_models.build("indexed"))
+    assert not may_merge(tiny_models.build("indexed"), RouterOptions())
 
 
 def test_micro_batches_are_merged_only_as_far_as_no_expert_is_recomputed():

@@ -13,8 +13,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from moe_parallel import UsageError, causal_lm_loss, load_model
 from moe_parallel.cli import args, main
 from moe_parallel.distributed.process_group import join_process_group
-from moe_parallel.inference.evaluate import show_loss
-from moe_parallel.options.commands import EvalOptions
 from moe_parallel.options.run import Options
 from moe_parallel.verify.run import verify
 from tests import tiny_models
@@ -82,7 +80,7 @@ def train_and_resume(model, data, out):
         f"--adapter {out}/whole/adapter",
         f"--model_name_or_path {out}/whole",
     ]
-    shown = [command(EvalOptions, show_loss, [*words.split(), "--data_path", data])[0] for words in subjects]
+    shown = [command("eval", [*words.split(), "--data_path", data])[0] for words in subjects]
     with pytest.raises(UsageError, match="no rows for <e>"):
         job(model, data, out / "never", f"--adapter_name_or_path {out}/whole/adapter --add_special_tokens <e>")
     for refused in ("--lora_modules_to_save lm_head", "--lora_target_modules embed_tokens"):

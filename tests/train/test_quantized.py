@@ -1,6 +1,5 @@
 """A run over quantized experts: resuming, exporting, verifying and the trainers."""
 
-import dataclasses
 import json
 import warnings
 from unittest import mock
@@ -13,7 +12,9 @@ from moe_parallel import AdamW8bit, Layout, UsageError, cli, load_checkpoint, sa
 from moe_parallel.cli import args
 from moe_parallel.inference.subject import find_subject, load_subject
 from moe_parallel.models.moe.frozen import frozen_weights
-from moe_parallel.options.commands import EvalOptions, VerifyOptions
+from moe_parallel.options.commands import EvalCommand, VerifyCommand
+from moe_parallel.options.parallel import inference_config
+from moe_parallel.pretrained.repo import Repo
 from moe_parallel.pretrained.weights import HFWeights
 from moe_parallel.train import expert_balancer
 from moe_parallel.verify import quantized
@@ -88,14 +89,14 @@ def test_a_merge_is_pefts_into_the_base_that_was_asked_for(quantized_case, tmp_p
         for way in ("live", "adapter", "checkpoint"):
             folder = tmp_path / f"{name}-{way}"
             assert not {"quantization_config", "expert_dtype"} & json.loads((folder / "config.json").read_text()).keys()
-            assert HFWeights(folder).files.keys() == HFWeights(trained.twin).files.keys()
+            assert HFWeights(Repo(folder)).files.keys() == HFWeights(Repo(trained.twin)).files.keys()
             assert not (folder / "hf_quant_config.json").exists()
             torch.testing.assert_close(load_plain(folder).state_dict(), expected, rtol=0, atol=1e-6)
 
 
 def verdicts(argv):
-    options = args.parse(VerifyOptions, argv.split())
-    return verify(options, torch.device("cpu"), options.shrink, options.steps)
+    options = args.parse(VerifyCommand, argv.split())
+    return verify(options.run, torch.device("cpu"), options.shrink, options.steps)
 
 
 @pytest.mark.parametrize(
@@ -129,10 +130,11 @@ def train_and_evaluate(source, data, scratch):
     """With the routers frozen, the checkpoint needs the source."""
     extra = f"{EXACT} --freeze_router --max_steps 1 --save_steps 1 --learning_rate 1e-2 --eval_data_path {data}"
     logged = job(source, data, scratch / "out", extra)[0][0]["eval_loss"]
-    options = args.parse(EvalOptions, f"--checkpoint {scratch}/out/checkpoint-1 {EXACT}".split())
-    model = load_subject(find_subject(options), options, torch.device("cpu"))
+    options = args.parse(EvalCommand, f"--checkpoint {scratch}/out/checkpoint-1 {EXACT}".split())
+    subject = find_subject(options.subject, options.run.model, options.run.lora, None)
+    model = load_subject(subject, inference_config(options.run), torch.device("cpu"))
     with pytest.raises(UsageError, match="experts were trained"):
-        load_subject(find_subject(options), dataclasses.replace(options, quantize_experts="fp8"), torch.device("cpu"))
+        load_subject(subject, inference_config(options.run.changed(quantize_experts="fp8")), torch.device("cpu"))
     return logged, mean_loss(model, EXAMPLES).item()
 
 

@@ -17,8 +17,8 @@ from moe_parallel import UsageError, cli
 from moe_parallel.checkpoint import folder
 from moe_parallel.distributed import devices
 from moe_parallel.optim import loss_scaler
-from moe_parallel.options.run import Options
-from moe_parallel.train import trainer
+from moe_parallel.options.output import OutputOptions
+from moe_parallel.train import start, trainer
 from moe_parallel.train.launch import ranks as launch
 from moe_parallel.train.launch import restarts
 from moe_parallel.train.output import folder as output
@@ -162,9 +162,8 @@ def test_ranks_meet_whatever_an_earlier_attempt_left_in_the_store():
 
 
 def job_on(day, source, data, out, flags):
-    from moe_parallel.train import run
 
-    with mock.patch.object(run, "datetime", wraps=datetime, **{"now.return_value": day}):
+    with mock.patch.object(start, "datetime", wraps=datetime, **{"now.return_value": day}):
         job(source, data, out, f"{EXACT} --lr_scheduler_type constant {flags}")
 
 
@@ -210,7 +209,7 @@ def test_training_goes_on_while_a_checkpoint_is_written_and_pruning_waits_for_it
 
 
 def test_two_runs_cannot_write_one_folder(saved, tmp_path):
-    held = output.OutputFolder(tmp_path / "out", Options(), [], set())
+    held = output.OutputFolder(tmp_path / "out", OutputOptions(), [], set())
     with pytest.raises(AssertionError, match="Another run is writing"):
         on_ranks(1, job, saved("dense"), write_rows(tmp_path / "rows"), tmp_path / "out", "--overwrite_output_dir")
     held.release()

@@ -11,7 +11,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from moe_parallel import UsageError
-from moe_parallel.options.run import DEFAULT_MODEL
+from moe_parallel.options.model import DEFAULT_MODEL
 from tests import tiny_models
 from tests.ranks import on_ranks
 from tests.reference import load_plain

@@ -37,6 +37,8 @@ def write_card(export: Export, training: Mapping[str, object], folder: Path) -> 
         summary = f"An adapter of rank {export.rank}, {_FORMS[export.adapter_format]}, trained with moe_parallel."
     else:
         title, summary = f"Fine-tune of {base}", "Trained with moe_parallel."
+    if export.base_commit:
+        summary += f" Its base is at revision {_as_text(export.base_commit)}."
     summary += " The base model's licence and terms of use apply."
     paragraphs = [f"---\n{metadata.to_yaml()}\n---", card_mark(folder), f"# {title}", summary]
     if stops := export.new_stop_tokens:

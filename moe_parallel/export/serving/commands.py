@@ -63,9 +63,14 @@ def _folder_for(server: str, export: Export, folder: str) -> str:
     return shlex.quote(f"{folder}/{subfolder}" if subfolder else folder)
 
 
+def _revision(export: Export) -> str:
+    """Return the flag with which vLLM and SGLang load the commit that the adapter was trained on."""
+    return f" --revision {shlex.quote(export.base_commit)}" if export.base_commit else ""
+
+
 def _vllm(export: Export, folder: str, base: str) -> Recipe:
     adapter, folder = _folder_for("vllm", export, folder), shlex.quote(folder)
-    words = [f"vllm serve {base} --enable-lora --lora-modules tuned={adapter}"]
+    words = [f"vllm serve {base}{_revision(export)} --enable-lora --lora-modules tuned={adapter}"]
     if export.rank > _VLLM_RANKS[0]:
         words.append(f"--max-lora-rank {next((rank for rank in _VLLM_RANKS if rank >= export.rank), export.rank)}")
     if export.has_new_tokenizer:
@@ -77,7 +82,8 @@ def _vllm(export: Export, folder: str, base: str) -> Recipe:
 
 def _sglang(export: Export, folder: str, base: str) -> Recipe:
     adapter, folder = _folder_for("sglang", export, folder), shlex.quote(folder)
-    words = [f"python -m sglang.launch_server --model-path {base} --enable-lora --lora-paths tuned={adapter}"]
+    words = [f"python -m sglang.launch_server --model-path {base}{_revision(export)}"]
+    words.append(f"--enable-lora --lora-paths tuned={adapter}")
     if export.has_new_tokenizer:
         words.append(f"--tokenizer-path {folder}")
     stops = f' and "stop_token_ids": {export.new_stop_tokens}' if export.new_stop_tokens else ""

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 @dataclass(frozen=True, kw_only=True)
 class Export:
     base: str  # the pretrained model: a folder, a name on the hub, or empty
+    base_commit: str | None = None  # of one on the hub
     runs_own_code: bool = False
     files: tuple[str, ...] = ()  # their names in the export's folder
 

@@ -5,6 +5,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -21,13 +22,31 @@ from moe_parallel.models.packed_batch import PackedBatch, running_packed
 from moe_parallel.models.packing.adaptive_rope import scale_rope_by_example
 from moe_parallel.models.packing.decoder_call import call_decoder, unpackable
 from moe_parallel.models.packing.probe import Findings, probe
-from moe_parallel.models.patching import wrap_forward
+from moe_parallel.models.patching import attached, wrap_forward
 from moe_parallel.models.recurrent.blocks import blocks_on_our_ops, find_recurrent, wrap_recurrent
 from moe_parallel.models.recurrent.self_check import choose_fast_kernels
 from moe_parallel.models.recurrent.sizes import BlockSizes, sizes_of
-from moe_parallel.state import get_state
+from moe_parallel.models.wrappers import pretrained_in, unwrap
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
+
+
+@dataclass
+class PackingState:
+    """What has been found out about how a model mixes its tokens. The first two go by the attention implementation."""
+
+    findings: dict[str, Findings] = field(default_factory=dict)
+    packing_unsupported_reasons: dict[str, str | None] = field(default_factory=dict)
+    has_our_kernels: bool = False  # `apply_linear_memory_kernels` has been called
+    fast_kernels: tuple[str, ...] = ()  # those of the libraries that its recurrent blocks run on
+
+    @property
+    def has_fast_scans(self) -> bool:
+        return bool(set(self.fast_kernels) - {"convolution"})
+
+
+def packing_state(model: nn.Module) -> PackingState:
+    return attached(unwrap(pretrained_in(model)), PackingState)
 
 
 def packing_unsupported_reason(model: PreTrainedModel) -> str | None:
@@ -43,7 +62,7 @@ def packing_unsupported_reason(model: PreTrainedModel) -> str | None:
 
 
 def findings_of(model: PreTrainedModel) -> Findings:
-    known = get_state(model).findings
+    known = packing_state(model).findings
     if (implementation := attention_of(model)) not in known:
         known[implementation] = probe(model, may_pack=_reason_in_its_structure(model) is None)
     return known[implementation]
@@ -103,7 +122,7 @@ def apply_linear_memory_kernels(model: PreTrainedModel, device: torch.device, dt
     """Put our kernels in the place of eager attention and into the recurrent blocks, if that has not been done."""
     if not isinstance(model, PreTrainedModel):
         return
-    state = get_state(model)
+    state = packing_state(model)
     if for_eager := replaces_eager(model):
         wrap_attention(model, replaces_eager=True)
     if state.has_our_kernels:
@@ -179,7 +198,7 @@ def _attention_inputs(model: PreTrainedModel, packed: PackedBatch, device: torch
 
 
 def _cached_unsupported_reason(model: PreTrainedModel) -> str | None:
-    known = get_state(model).packing_unsupported_reasons
+    known = packing_state(model).packing_unsupported_reasons
     if (implementation := attention_of(model)) not in known:
         known[implementation] = packing_unsupported_reason(model)
     return known[implementation]

@@ -1,10 +1,13 @@
 """Reading the model that a config names, for the keys and defaults that depend on it."""
 
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from moe_parallel.options.foreign.translation import Translation, as_text
-from moe_parallel.options.run import DEFAULT_MODEL
+from moe_parallel.options.foreign.translation import Translation, as_text, parts_of
+from moe_parallel.options.model import DEFAULT_MODEL
+
+if TYPE_CHECKING:
+    from moe_parallel.pretrained.repo import Repo
 
 
 def model_config(found: Translation) -> Any:
@@ -15,7 +18,7 @@ def model_config(found: Translation) -> Any:
     is_lent = isinstance(token, str) and token.isprintable() and "HF_TOKEN" not in os.environ
     os.environ.update({"HF_TOKEN": str(token)} if is_lent else {})
     try:
-        return read_config(model_name(found), False)
+        return read_config(model_repo(found).pinned())
     finally:
         if is_lent:
             del os.environ["HF_TOKEN"]
@@ -26,7 +29,20 @@ def model_name(found: Translation) -> str:
     return os.path.expanduser(as_text(max(names, key=lambda key: key.layer)) if names else DEFAULT_MODEL)  # noqa: PTH111
 
 
-def token_of(model: str, name: str) -> str | None:
+def token_of(model: "Repo", name: str) -> str | None:
     from moe_parallel.pretrained.files import read_tokenizer
 
     return getattr(read_tokenizer(model), name, None)
+
+
+def model_repo(found: Translation) -> "Repo":
+    keys = [found.given[name] for name in ("model_revision", "revision_of_model") if name in found.given]
+    if (settings := found.given.get("model_init_kwargs")) and isinstance(settings.value, dict):
+        keys += [key for key in parts_of(settings) if key.name == "model_init_kwargs.revision"]
+    return repo_named(model_name(found), as_text(max(keys, key=lambda key: key.layer)) if keys else None)
+
+
+def repo_named(name: str, revision: str | None = None) -> "Repo":
+    from moe_parallel.pretrained.repo import Repo
+
+    return Repo(os.path.expanduser(name), revision)  # noqa: PTH111

@@ -2,13 +2,12 @@
 
 import contextlib
 import math
-import os
 import re
 from dataclasses import replace
 from typing import Any
 
 from moe_parallel.errors import UsageError
-from moe_parallel.options.foreign.named_model import model_config, model_name, token_of
+from moe_parallel.options.foreign.named_model import model_config, model_repo, repo_named, token_of
 from moe_parallel.options.foreign.rules import (
     NO_EQUIVALENT,
     Rule,
@@ -27,6 +26,7 @@ from moe_parallel.options.foreign.translation import (
     has_value,
     parts_of,
 )
+from moe_parallel.options.optim import OptimOptions
 from moe_parallel.options.run import Options
 from moe_parallel.options.values import Given
 
@@ -151,7 +151,7 @@ def optimizer(key: Given, found: Translation) -> None:
 @rule("`betas`")
 def beta(key: Given, found: Translation) -> None:
     given = [found.given.get(name) for name in ("adam_beta1", "adam_beta2")]
-    pair = [as_text(each) if each else str(default) for each, default in zip(given, Options.betas, strict=True)]
+    pair = [as_text(each) if each else str(default) for each, default in zip(given, OptimOptions.betas, strict=True)]
     found.set(key, "betas", pair)
 
 
@@ -292,7 +292,7 @@ def router_logits(key: Given, found: Translation) -> None:
 
 @rule("Must be the tokenizer's own.")
 def own_token(key: Given, found: Translation) -> None:
-    if as_text(key) != token_of(model_name(found), key.name.rpartition(".")[2]):
+    if as_text(key) != token_of(model_repo(found).pinned(), key.name.rpartition(".")[2]):
         raise unsupported(key, "Only the end token can be replaced.")
     found.ignore(key)
 
@@ -350,7 +350,7 @@ def chat_template_path(key: Given, found: Translation) -> None:
     found.set(key, "chat_template", key.value)
     if not as_text(key).endswith((".jinja", ".j2")):
         found.imply(key, "add_special_tokens", "true")
-        if end := token_of(os.path.expanduser(key.value), "eos_token"):  # noqa: PTH111
+        if end := token_of(repo_named(key.value), "eos_token"):
             found.imply(key, "eos_token", end)
             found.add(key, "add_special_tokens", [end])
 
@@ -400,7 +400,7 @@ def must_equal(option: str, *names: str) -> Rule:
 
     def apply(key: Given, found: Translation) -> None:
         values = [found.given[name].value for name in (option, *names) if name in found.given]
-        if not has_value(key, *(values or [getattr(Options, option)])):
+        if not has_value(key, *(values or [Options.defaults()[option]])):
             raise unsupported(key, f"It must be the same as {option}.")
         found.ignore(key)
 

@@ -17,7 +17,6 @@ from moe_parallel.options.foreign.rules import (
     switch,
 )
 
-_A_REVISION = refused("Download that revision with hf download, and name its folder.", "main")
 _ANOTHER_METHOD = refused("This script does supervised fine-tuning. Use a trainer of moe_parallel.integrations.")
 _NESTED_QUANTIZATION = differs("the scales of 4-bit weights are not quantized again")
 _PAD_TOKEN = differs("the padding takes no token, and the export keeps the tokenizer's own")
@@ -37,7 +36,7 @@ _MODEL = {
             "output_router_logits": special.router_logits,
             "router_aux_loss_coef": same_as("router_aux_loss_coef"),
             "use_cache device_map low_cpu_mem_usage experts_implementation use_kernels": IDLE,
-            "revision": _A_REVISION,
+            "revision": same_as("model_revision"),
             "token": in_environment("HF_TOKEN"),
         }
     ),
@@ -49,7 +48,7 @@ _MODEL = {
         }
     ),
     "tokenizer_config base_model_config": special.must_equal("model_name_or_path", "base_model"),
-    "model_revision revision_of_model": _A_REVISION,
+    "revision_of_model": same_as("model_revision"),
     "model_quantization_config": refused("Use quantize_experts.", "Mxfp4Config", "FineGrainedFP8Config"),
     "model_quantization_config_kwargs": nested({"dequantize": switch("quantize_experts", "none")}),
     "load_in_8bit": refused("Use quantize_experts: fp8 for experts in 8 bits, or load_in_4bit."),

@@ -1,19 +1,19 @@
 """From the given flags and keys, whoever's names they have, to our options."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import fields
 
 from moe_parallel.errors import UsageError
-from moe_parallel.options.conflicts import LORA_ONLY
+from moe_parallel.options.flags import Trait
 from moe_parallel.options.foreign.defaults import take_their_defaults
 from moe_parallel.options.foreign.rules import noting_problems
 from moe_parallel.options.foreign.special import uses_lora
 from moe_parallel.options.foreign.table import RULES
 from moe_parallel.options.foreign.translation import Translation, has_value
+from moe_parallel.options.lora import LoraOptions
 from moe_parallel.options.run import Options
 from moe_parallel.options.values import Given
 
-_OF_TRAIN = {item.name for item in fields(Options)}
+_OF_TRAIN = Options.flags()
 _ONLY_THEIR_VALUES = ("attn_implementation",)  # whose values are ours too, and so are read alike without other names
 
 
@@ -69,7 +69,7 @@ def _drop_what_they_ignore(found: Translation) -> None:
 
     dropped: list[str] = []
     if not uses_lora(found) and (found.is_axolotl or "use_peft" in found.given):
-        dropped += [name for name in LORA_ONLY if name.startswith("lora_") or name == "use_rslora"]
+        dropped += LoraOptions().flat(Trait.NEEDS_LORA)
     has_eval_data = is_set("eval_data_path") or (is_set("eval_fraction") and not is_set("eval_fraction", 0))
     if not has_eval_data and (found.is_axolotl or not is_set("eval_strategy", "steps", "epoch")):
         dropped += ["eval_steps"] + (["eval_strategy"] if found.is_axolotl and not has_eval_data else [])

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
+from moe_parallel.config import ParallelConfig
 from moe_parallel.data.batching.loader import Batch
 from moe_parallel.data.examples import Example, Examples
 from moe_parallel.data.images.processor import Images, stamp_of
@@ -16,19 +17,20 @@ from moe_parallel.models.vision import (
     packed_position_ids,
 )
 from moe_parallel.models.wrappers import Model, unwrap
-from moe_parallel.options.run import Options
+from moe_parallel.options.data import DataOptions, ImageOptions
 from moe_parallel.pretrained.processor import processor_signature, read_processor
+from moe_parallel.pretrained.repo import Repo
 
 
 def images_of(
-    options: Options, name: str, config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase | None
+    options: ImageOptions, repo: Repo, config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase | None
 ) -> Images | None:
-    """None if the run takes no images."""
+    """Return the model's image processing, or None if the run takes no images."""
     if not options.use_images or (token := image_token_of(config)) is None:
         return None
     return Images(
-        read_processor=functools.partial(read_processor, name, config, tokenizer),
-        signature=processor_signature(name),
+        read_processor=functools.partial(read_processor, repo, config, tokenizer),
+        signature=processor_signature(repo),
         image_token_id=token,
         folder=options.image_folder and os.path.abspath(options.image_folder),  # noqa: PTH100
         most_pixels=options.max_image_pixels,
@@ -36,27 +38,30 @@ def images_of(
     )
 
 
-def check_images(options: Options, config: PretrainedConfig, sets: Sequence[Examples]) -> None:
+def check_images(options: DataOptions, sets: Sequence[Examples]) -> None:
     """Each rank calls it, once the data is read. The first of the `sets` is the one that is trained on."""
     stored = [examples.images for examples in sets if examples.images]
     idle = [] if stored else ["image_folder"]
     idle += [] if sets[0].images else ["train_vision", "projector_learning_rate"]
-    if given := [name for name in idle if getattr(options, name) != getattr(Options, name)]:
+    if given := [name for name in idle if name in options.images.given()]:
         raise UsageError(f"--{given[0]} is set, but the run trains on no images. Check the data, or leave it out.")
     if not stored:
         return
     if options.packs == "wrapped":
         raise UsageError("--packing_strategy wrapped would cut images apart. Leave it out.")
-    if (options.sequence_parallel or options.context_degree > 1) and needs_whole_sequences(config):
-        raise UsageError(
-            "This model needs whole sequences for its images. Leave --sequence_parallel and --context_degree out."
-        )
-    if options.fsdp_mode == "graph":
-        raise UsageError("--fsdp_mode graph takes no vision tower. Leave it out.")
     if os.environ.get("LOCAL_RANK", "0") == "0":
         for path, _, place in (each for images in stored for each in images.files()):
             if not stamp_of(path):
                 raise UsageError(f"{place}: this node lacks the image {path}. Every node needs the images' files.")
+
+
+def require_layout_for_images(parallel: ParallelConfig, config: PretrainedConfig) -> None:
+    if (parallel.layout.sequence_parallel or parallel.layout.context > 1) and needs_whole_sequences(config):
+        raise UsageError(
+            "This model needs whole sequences for its images. Leave --sequence_parallel and --context_degree out."
+        )
+    if parallel.uses_simple_fsdp:
+        raise UsageError("--fsdp_mode graph takes no vision tower. Leave it out.")
 
 
 def collator(images: Images | None, model: Model) -> Callable[[Batch, Sequence[Example]], Batch] | None:

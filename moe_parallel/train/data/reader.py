@@ -3,10 +3,8 @@
 import contextlib
 import itertools
 import math
-import os
 import re
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -14,7 +12,6 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.distributed as dist
-import xxhash
 from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
 from moe_parallel.data.batching import cache
@@ -25,26 +22,24 @@ from moe_parallel.data.chat.stop_tokens import find_stop_tokens, plain_markers
 from moe_parallel.data.encoding import Encoder
 from moe_parallel.data.examples import Examples
 from moe_parallel.data.images.processor import Images
-from moe_parallel.data.sources.find import EVALUATION_SPLITS, SAMPLE, TRAINING_SPLITS, Source, find_sources, separate
+from moe_parallel.data.sources.find import EVALUATION_SPLITS, SAMPLE, TRAINING_SPLITS, find_sources, separate
 from moe_parallel.data.sources.slices import without_slice
-from moe_parallel.distributed.agreement import raise_on_all_ranks, require_same_content
+from moe_parallel.distributed.agreement import raise_on_all_ranks
 from moe_parallel.distributed.devices import usable_cores
 from moe_parallel.distributed.process_group import gather_objects
 from moe_parallel.errors import UsageError, logger, some, warn
 from moe_parallel.models.packing.adaptive_rope import context_length
 from moe_parallel.models.vocabulary import vocabulary_size
-from moe_parallel.options.run import Options
-from moe_parallel.pretrained.adapter import Adapter
-from moe_parallel.pretrained.files import read_config
-from moe_parallel.pretrained.own_code import uses_own_code
+from moe_parallel.options.data import DataOptions
+from moe_parallel.pretrained.spec import ModelSpec
 from moe_parallel.train.data.images import check_images, images_of
+from moe_parallel.train.data.sharing import broadcast_cache, require_same_data
 from moe_parallel.train.data.tokenizer import configured_tokenizer, tokenizer_source
-
-_BYTES_AT_A_TIME = 2**26
 
 
 @dataclass(frozen=True)
 class Data:
+    options: DataOptions
     tokenizer: PreTrainedTokenizerBase | None
     whole: Examples  # all of --data_path, in its order
     lengths: Lengths
@@ -54,7 +49,6 @@ class Data:
     rounds: int  # how often the training has its most frequent example
     digest: str  # of the examples
     inputs: str  # a digest of their sources and settings
-    corrected: Counter[str]  # how many examples release 0.1.0 may have masked otherwise
     images: Images | None  # if any example has one
     added_targets: list[int]  # the added tokens among the targets
 
@@ -70,7 +64,7 @@ class DataReader:
 
     def __init__(
         self,
-        options: Options,
+        options: DataOptions,
         vocab_size: int,
         tokenizer: PreTrainedTokenizerBase | None,
         now: datetime,
@@ -103,7 +97,7 @@ class DataReader:
                 alpaca_prompt=options.alpaca_prompt,
                 images=images,
                 text_unit=options.text_unit,
-                leaves_out_media=not options.use_images,
+                leaves_out_media=not options.images.use_images,
                 as_before=as_before,
             )
 
@@ -144,11 +138,11 @@ class DataReader:
                 )
         sources = [source for _, of_name in found for source in of_name]
         if device:
-            _require_same_data(f"the {title.lower()}", paths, splits, sources)
+            require_same_data(f"the {title.lower()}", paths, splits, sources)
         with _together(device):
             if tokenizes:
                 key = cache.ensure_cached(sources, self.encoder, usable_cores())
-        tokenized = cache.open_cache(_broadcast_cache(key, device) if device else key)
+        tokenized = cache.open_cache(broadcast_cache(key, device) if device else key)
         report_data(title, some(paths), [source.name for source in sources], tokenized, lengths)
 
         counts = (tokenized.report.examples[number] for number in itertools.count())
@@ -157,7 +151,7 @@ class DataReader:
         return _Read(tokenized, gather_objects(named)[0] if device else named)
 
 
-def warn_of_context(options: Options, config: PretrainedConfig) -> None:
+def warn_of_context(options: DataOptions, config: PretrainedConfig) -> None:
     if options.max_seq_length and options.max_seq_length > (context := context_length(config) or math.inf):
         warn(
             f"--max_seq_length {options.max_seq_length} passes the model's context of {context:,} tokens, so a longer "
@@ -166,40 +160,40 @@ def warn_of_context(options: Options, config: PretrainedConfig) -> None:
 
 
 def read_data(
-    options: Options,
-    name: str,
+    options: DataOptions,
+    spec: ModelSpec,
     now: datetime,
     device: torch.device | None = None,
-    adapter: Adapter | None = None,
+    evaluates: bool = True,
     as_before: bool = False,
 ) -> Data:
     """All ranks call this, with their device. Without one it runs in a lone process."""
     if options.is_demonstration:
         logger.info("This run is a demonstration on the bundled sample. Give --data_path to train on your own data.")
     with _together(device):
-        config = read_config(name, uses_own_code(name, options.trust_remote_code))  # which says best what is wrong
-        tokenizer, new_tokens = configured_tokenizer(options, tokenizer_source(options, name))
-        images = images_of(options, name, config, tokenizer)
+        config = spec.read_config()
+        tokenizer, new_tokens = configured_tokenizer(options.tokenizer, tokenizer_source(spec), spec.trusts_code)
+        images = images_of(options.images, spec.configs, config, tokenizer)
     if new_tokens:
         size = vocabulary_size(config, list(new_tokens))
         rows = f"grows to {size:,} rows" if size > vocabulary_size(config) else "has spare rows for them"
         logger.info(f"New tokens: {some(new_tokens.values(), 8)}. The embedding {rows}.")
-    if options.chat_template and tokenizer is not None:
+    if options.tokenizer.chat_template and tokenizer is not None:
         _warn_of_plain_markers(tokenizer)
-    vocab_size = vocabulary_size(config, (*new_tokens, *(adapter.new_tokens if adapter else ())))
+    vocab_size = vocabulary_size(config, (*new_tokens, *spec.new_tokens))
     reader = DataReader(options, vocab_size, tokenizer, now, device, images, config, as_before)
     lengths, is_wrapped = reader.lengths, options.packs == "wrapped"
     read = reader.read_data_path(is_wrapped)
     main, evaluation, evaluation_digest = read.tokenized, dict[str, Examples](), ""
     is_trained = np.ones(len(main.examples), bool) if is_wrapped else lengths.keeps(main.examples)
-    if options.eval_data_path and options.evaluates:
+    if options.eval_data_path and evaluates:
         evaluation, evaluation_digest = reader.read_eval_data_path()
         if evaluation_digest == main.digest:
             warn("The evaluation data is the training data.")
     elif options.eval_fraction:
         is_held = _held_out(main.examples, options, lengths)
         is_trained &= ~is_held
-        if options.evaluates:
+        if evaluates:
             held = main.examples.select(np.flatnonzero(is_held))
             if is_wrapped:  # and so not yet checked
                 lengths.refuse_broken(held)
@@ -209,16 +203,11 @@ def read_data(
     training = training if is_wrapped else lengths.fit(training)
     sets = [training, *evaluation.values()]
     with _together(device):
-        check_images(options, config, [main.examples, *(evaluation.values() if options.eval_data_path else ())])
-    end_token = getattr(tokenizer, "eos_token_id", None)
-    if options.eos_token and tokenizer is not None and end_token not in find_stop_tokens(tokenizer):
-        warn(
-            f"--eos_token {options.eos_token} also stands inside the chat template's turns, so it does not become a "
-            "stop token, and a server that stops at it cuts answers short. Give a token that only ends a turn."
-        )
-    if options.eos_token and not any(end_token in e.labels for e in itertools.islice(training, 1000)):
-        warn(f"--eos_token {options.eos_token} is not trained, as the examples end with another token.")
+        check_images(options, [main.examples, *(evaluation.values() if options.eval_data_path else ())])
+    if eos_token := options.tokenizer.eos_token:
+        _warn_of_end_token(eos_token, tokenizer, training)
     return Data(
+        options=options,
         tokenizer=tokenizer,
         whole=main.examples,
         lengths=lengths,
@@ -228,18 +217,28 @@ def read_data(
         rounds=rounds,
         digest=main.digest,
         inputs=main.inputs,
-        corrected=main.report.corrected,
         images=images if any(examples.has_images for examples in sets) else None,
         added_targets=sorted(main.report.added_targets.keys() - new_tokens.keys()),
     )
 
 
-def _rule_in_digest(options: Options) -> str:
+def _warn_of_end_token(eos_token: str, tokenizer: PreTrainedTokenizerBase | None, training: Examples) -> None:
+    end_token = getattr(tokenizer, "eos_token_id", None)
+    if tokenizer is not None and end_token not in find_stop_tokens(tokenizer):
+        warn(
+            f"--eos_token {eos_token} also stands inside the chat template's turns, so it does not become a "
+            "stop token, and a server that stops at it cuts answers short. Give a token that only ends a turn."
+        )
+    if not any(end_token in e.labels for e in itertools.islice(training, 1000)):
+        warn(f"--eos_token {eos_token} is not trained, as the examples end with another token.")
+
+
+def _rule_in_digest(options: DataOptions) -> str:
     """Release 0.2.0 always truncated, and its checkpoints' digests say nothing of that."""
     return "" if options.long_examples == "truncate" else f" {options.long_examples} {options.max_seq_length}"
 
 
-def _training_examples(read: _Read, is_trained: np.ndarray, options: Options) -> tuple[Examples, int]:
+def _training_examples(read: _Read, is_trained: np.ndarray, options: DataOptions) -> tuple[Examples, int]:
     """Those of an epoch, and how often it has the most frequent. None that is held out is drawn."""
     examples, weights = read.tokenized.examples, options.data_weights
     if not weights:
@@ -276,13 +275,6 @@ def _as_sets(read: _Read, lengths: Lengths) -> dict[str, Examples]:
     return sets
 
 
-def vision_of_the_run(options: Options, data: Data) -> str | None:
-    """What trains of the vision tower, or None if the run needs none."""
-    if data.images is None:
-        return None
-    return options.train_vision if data.training.has_images else "none"
-
-
 def _warn_of_plain_markers(tokenizer: PreTrainedTokenizerBase) -> None:
     if markers := plain_markers(tokenizer):
         warn(
@@ -296,25 +288,7 @@ def _together(device: torch.device | None) -> contextlib.AbstractContextManager[
     return raise_on_all_ranks() if device else contextlib.nullcontext()
 
 
-def _require_same_data(name: str, paths: Sequence[str], splits: Sequence[str], of_rank_zero: list[Source]) -> None:
-    """Another node need not have the data. It may have an empty folder, or take a path that it lacks for a hub name."""
-    uses_hub = gather_objects(any(source.hub_name for source in of_rank_zero))[0]
-
-    def own_sources() -> list[Source]:
-        with contextlib.suppress(UsageError):
-            sources = find_sources(paths, splits, local_only=True)
-            return sources if uses_hub or not any(source.hub_name for source in sources) else []
-        return []
-
-    require_same_content(name, tuple(paths), lambda: _fingerprint(of_rank_zero or own_sources()))
-
-
-def _fingerprint(sources: list[Source]) -> str | None:
-    names = " ".join(source.hub_name or source.digest for source in sources)
-    return xxhash.xxh3_64_hexdigest(names.encode(errors="replace")) if sources else None
-
-
-def _held_out(examples: Examples, options: Options, lengths: Lengths) -> np.ndarray:
+def _held_out(examples: Examples, options: DataOptions, lengths: Lengths) -> np.ndarray:
     """Whether each is. That depends on the seed alone."""
     places = np.random.default_rng([options.seed, 2**32]).permutation(len(examples))
     held = places < max(1, round(options.eval_fraction * len(examples)))
@@ -328,34 +302,3 @@ def _held_out(examples: Examples, options: Options, lengths: Lengths) -> np.ndar
         )
     logger.info(f"{len(evaluation):,} of the examples are held out for evaluation.")
     return held
-
-
-def _broadcast_cache(key: str, device: torch.device) -> str:
-    """Give rank 0's cache to the ranks that cannot see it, and return its key."""
-    own = (key, cache.cache_path(key).stat().st_size, cache.stored_checksum(key)) if key else None
-    key, size, checksum = gather_objects(own)[0]
-    # First one rank of each node writes. If others still lack the file, they have folders of their own.
-    for writes in (os.environ.get("LOCAL_RANK", "0") == "0", True):
-        lacks = cache.checksum_of(key) != checksum  # under one key, the images' files may have changed
-        lacking = torch.tensor(int(lacks), device=device)
-        dist.all_reduce(lacking)
-        if not lacking:
-            break
-        chunks = _broadcast_file(cache.cache_path(key), size, device)
-        with raise_on_all_ranks():
-            try:
-                if lacks and writes:
-                    with cache.writing(key) as path, path.open("wb") as file:
-                        file.writelines(chunk.cpu().numpy().data for chunk in chunks)
-            finally:
-                list(map(len, chunks))  # a rank that does not write, or cannot, still joins every broadcast
-    return key
-
-
-def _broadcast_file(path: Path, size: int, device: torch.device) -> Iterator[torch.Tensor]:
-    for start in range(0, size, _BYTES_AT_A_TIME):
-        chunk = torch.empty(min(_BYTES_AT_A_TIME, size - start), dtype=torch.uint8, device=device)
-        if dist.get_rank() == 0:
-            chunk.copy_(torch.from_numpy(np.fromfile(path, np.uint8, len(chunk), offset=start)))
-        dist.broadcast(chunk, src=0)
-        yield chunk

@@ -9,17 +9,17 @@ from pathlib import Path
 
 import psutil
 
-from moe_parallel.options.run import Options
+from moe_parallel.options.output import OutputOptions
 from moe_parallel.redaction import redact_command
 
 
 @dataclass(frozen=True)
 class Command:
     words: list[str] | None  # None where each node has a command of its own
-    options: Options
+    options: OutputOptions
 
     @classmethod
-    def of(cls, arguments: Sequence[str] | None, options: Options) -> "Command":
+    def of(cls, arguments: Sequence[str] | None, options: OutputOptions) -> "Command":
         """`arguments` are those of `train`. Under torchrun, the command is torchrun's own."""
         if arguments is None or os.environ.get("GROUP_WORLD_SIZE", "1") != "1":
             return cls(None, options)

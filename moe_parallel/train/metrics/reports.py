@@ -1,14 +1,13 @@
 """Where a run's figures go: JSON lines, a progress bar, trackers, a table of results and a profile."""
 
 import contextlib
-import dataclasses
 import importlib.util
 import json
 import math
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +18,8 @@ from tqdm import tqdm
 from moe_parallel.data.batching.loader import Loader
 from moe_parallel.errors import UsageError, first_line, logger, warn
 from moe_parallel.files.names import LOAD, METRICS, OPTIONS, TRACE
-from moe_parallel.options.as_yaml import as_yaml
-from moe_parallel.options.run import Options
-from moe_parallel.state import ShardedState
+from moe_parallel.options.output import LogOptions
+from moe_parallel.planner.memory_plan import MemoryPlan
 from moe_parallel.train.metrics.expert_load import ExpertLoad
 from moe_parallel.train.metrics.meters import Meters
 from moe_parallel.train.metrics.results_table import append_result, check_results_table
@@ -41,7 +39,7 @@ _ON_A_TERMINAL = (
 )
 
 
-def check_reports(options: Options) -> None:
+def check_reports(options: LogOptions) -> None:
     """Refuse now what would fail after the model has loaded, or after the training."""
     for name in options.trackers:
         if importlib.util.find_spec(name) is None:
@@ -53,7 +51,16 @@ def check_reports(options: Options) -> None:
 class Reports:
     """All ranks call every method, and rank 0 writes. `history` has the lines up to the checkpoint that is resumed."""
 
-    def __init__(self, options: Options, folder: Path, history: Path | None, about: str, device: torch.device) -> None:
+    def __init__(
+        self,
+        options: LogOptions,
+        folder: Path,
+        history: Path | None,
+        about: str,
+        flags: Mapping[str, Any],
+        device: torch.device,
+    ) -> None:
+        """`about` is a line on the run, and `flags` are the values of its options, for its record and its trackers."""
         self.options, self.path, self.writes = options, folder / METRICS, dist.get_rank() == 0
         self.label = options.label or folder.absolute().name
         self.bar: Any = None
@@ -63,12 +70,12 @@ class Reports:
         if self.writes:
             self.path.write_text(earlier := history.read_text() if history else "", encoding="utf-8")
             self.has_summary = '"train_runtime"' in earlier
-            update_record(folder, label=self.label, about=about, options=options)
-        self.trackers = _start_trackers(options, folder, self.label, device) if options.trackers else []
+            update_record(folder, label=self.label, about=about, options=flags)
+        self.trackers = _start_trackers(options.trackers, flags, folder, self.label, device) if options.trackers else []
 
-    def write_options(self, model_name: str) -> None:
+    def write_options(self, as_yaml: str) -> None:
         if self.writes:
-            self.path.with_name(OPTIONS).write_text(as_yaml(self.options, model_name), "utf-8", "replace")
+            self.path.with_name(OPTIONS).write_text(as_yaml, "utf-8", "replace")
 
     @contextlib.contextmanager
     def progress_bar(self, done: int, steps: int) -> Iterator[None]:
@@ -96,11 +103,11 @@ class Reports:
                 partial.replace(self.path.with_name(LOAD))
             self.load_due = time.monotonic() + _SECONDS_BETWEEN_LOADS
 
-    def finish(self, meters: Meters, loader: Loader, state: ShardedState) -> None:
+    def finish(self, meters: Meters, loader: Loader, plan: MemoryPlan | None) -> None:
         if meters.steps or not self.has_summary:
             self._print(meters.summary())
         speed = meters.steady_tokens_per_second
-        if not (self.writes and self.options.results_csv and speed and state.memory_plan):
+        if not (self.writes and self.options.results_csv and speed and plan):
             return
         figures = {
             "world_size": dist.get_world_size(),
@@ -109,7 +116,7 @@ class Reports:
             "effective_batch": loader.global_batch_size,
             "tokens_per_sec": f"{speed:.1f}",
             "peak_mem_gb": f"{meters.peak_memory / 2**30:.2f}",
-            "activation_ckpt": state.memory_plan.describe(),
+            "activation_ckpt": plan.describe(),
         }
         append_result(Path(self.options.results_csv).expanduser(), self.label, figures)
 
@@ -168,7 +175,9 @@ def profiling(wanted: bool, folder: Path, steps: int) -> Iterator[Callable[[], N
         yield profiler.step
 
 
-def _start_trackers(options: Options, folder: Path, label: str, device: torch.device) -> list[Any]:
+def _start_trackers(
+    names: Collection[str], flags: Mapping[str, Any], folder: Path, label: str, device: torch.device
+) -> list[Any]:
     from accelerate import PartialState
     from accelerate.tracking import TensorBoardTracker, TrackioTracker, WandBTracker
 
@@ -183,13 +192,13 @@ def _start_trackers(options: Options, folder: Path, label: str, device: torch.de
     }
     trackers = []
     if dist.get_rank() == 0:
-        for name in sorted(options.trackers):
+        for name in sorted(names):
             try:
                 (folder / "logs").mkdir(exist_ok=True)
                 with contextlib.redirect_stdout(sys.stderr):
                     trackers.append(tracker := makers[name]())
                     tracker.start()
-                    tracker.store_init_configuration({k: str(v) for k, v in dataclasses.asdict(options).items()})
+                    tracker.store_init_configuration({k: str(v) for k, v in flags.items()})
             except Exception as error:
                 raise UsageError(
                     f"--report_to {name} cannot start ({first_line(error)}). Set it up, or leave it out."

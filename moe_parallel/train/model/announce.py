@@ -1,6 +1,5 @@
 """What a run says of itself before it loads its weights."""
 
-import torch
 import torch.distributed as dist
 
 from moe_parallel.data.batching.loader import Loader
@@ -9,23 +8,27 @@ from moe_parallel.distributed.shards import local
 from moe_parallel.errors import logger, warn
 from moe_parallel.experts.module import sharded_experts
 from moe_parallel.lora.kinds import describe_trainable
+from moe_parallel.models.adapted import is_adapted
 from moe_parallel.models.attention.choice import chosen_kernels
 from moe_parallel.models.moe.frozen import frozen_weights
 from moe_parallel.models.wrappers import Model, unwrap
-from moe_parallel.options.run import Options
-from moe_parallel.planner.memory_plan import GIB
+from moe_parallel.parallel.compile import compiler_of
+from moe_parallel.planner.memory_plan import GIB, memory_plan_of
+from moe_parallel.pretrained.spec import spec_of
 from moe_parallel.state import get_state
 from moe_parallel.train.launch.ranks import LESS_MEMORY
-from moe_parallel.train.model.trainable import ways_to_fit
+from moe_parallel.train.model.sharding import ways_to_fit
 
 
-def announce(options: Options, model: Model, loader: Loader, steps: int) -> None:
-    state = get_state(model)
-    computed = str(state.compute_dtype).removeprefix("torch.")
-    is_widened = state.compute_dtype.itemsize > getattr(torch, options.load_model_dtype).itemsize
+def announce(model: Model, loader: Loader, steps: int) -> None:
+    state, spec = get_state(model), spec_of(model)
+    assert spec.source is not None and spec.dtype is not None
+    stored, computed = (str(dtype).removeprefix("torch.") for dtype in (spec.dtype, state.compute_dtype))
+    is_widened = state.compute_dtype.itemsize > spec.dtype.itemsize
+    commit = f" at commit {spec.source.commit[:10]}" if spec.source.commit else ""
     logger.info(
-        f"Model: {state.source} in {options.load_model_dtype}, computed in {computed}"
-        + (f", because this device has no {options.load_model_dtype} instructions." if is_widened else ".")
+        f"Model: {spec.source}{commit} in {stored}, computed in {computed}"
+        + (f", because this device has no {stored} instructions." if is_widened else ".")
     )
     experts = sharded_experts(model)
     logger.info(
@@ -35,13 +38,13 @@ def announce(options: Options, model: Model, loader: Loader, steps: int) -> None
     if kernels := chosen_kernels(unwrap(model), state.device, state.compute_dtype):
         logger.info(f"Packed attention runs on {' and '.join(kernel.title for kernel in kernels)}.")
     if frozen := frozen_weights(model).values():
-        formats = dict.fromkeys(weight.format.title if weight.format else options.load_model_dtype for weight in frozen)
+        formats = dict.fromkeys(weight.format.title if weight.format else stored for weight in frozen)
         size = sum(local(part).nbytes for weight in frozen for part in weight.parts().values())
         place = ", in host memory" if "experts" in state.config.offload else ""
         logger.info(f"Frozen experts: {' and '.join(formats)}, {size / GIB:.1f} GiB a rank{place}.")
-    plan = state.memory_plan
+    plan = memory_plan_of(model)
     assert plan is not None and plan.memory is not None
-    layers = "one graph" if options.fsdp_mode == "graph" else "compiled" if state.compiler else "eager"
+    layers = "one graph" if state.config.uses_simple_fsdp else "compiled" if compiler_of(model) else "eager"
     logger.info(
         f"Activation checkpointing: {plan.describe()}, so a rank needs about "
         f"{plan.memory.peak / GIB:.1f} GiB of its {plan.usable / GIB:.1f}. Layers are {layers}"
@@ -50,7 +53,7 @@ def announce(options: Options, model: Model, loader: Loader, steps: int) -> None
     if not plan.memory.fits(plan.usable):
         verdict = "will not" if plan.memory.peak > plan.usable else "may not"
         warn(f"That {verdict} fit. {ways_to_fit(plan)}{LESS_MEMORY} moe-parallel plan lists the layouts that do.")
-    logger.info(f"Trained{' as LoRA adapters' if options.trains_adapters else ''}: {describe_trainable(model)}.")
+    logger.info(f"Trained{' as LoRA adapters' if is_adapted(model) else ''}: {describe_trainable(model)}.")
     logger.info(f"Training for {steps:,} steps at a global batch size of {loader.global_batch_size:,}.")
     if loader.merge_up_to and loader.merge_up_to > (state.config.max_tokens or 0):
         logger.info(f"A step's micro-batches are merged into packed sequences of up to {loader.merge_up_to:,} tokens.")

@@ -1,8 +1,8 @@
 """Which existing tokens' rows train beside a run's adapters."""
 
+import dataclasses
 from collections.abc import Sequence
 
-import torch
 from transformers import PreTrainedTokenizerBase
 
 from moe_parallel.distributed.agreement import raise_on_all_ranks
@@ -11,18 +11,19 @@ from moe_parallel.errors import UsageError, logger, some
 from moe_parallel.lora.targets import is_named
 from moe_parallel.lora.token_rows import TOKEN_ROWS
 from moe_parallel.lora.untrained_tokens import untrained_tokens
-from moe_parallel.options.run import Options
-from moe_parallel.pretrained.adapter import Adapter
-from moe_parallel.pretrained.build import build_model
+from moe_parallel.options.lora import LoraOptions
+from moe_parallel.pretrained.build import build
+from moe_parallel.pretrained.spec import ModelSpec
 from moe_parallel.train.data.reader import Data
-from moe_parallel.train.model.trainable import builds_own_code, split_names
+from moe_parallel.train.model.adapters import split_names
 
 # A row has to move by about its own size, and an adapter's weights by a small share of theirs.
 _RATE_FACTOR = 30
 
 
-def trainable_tokens(options: Options, name: str, adapter: Adapter | None, data: Data) -> list[int]:
-    """Those that --lora_trainable_tokens names, or else the untrained ones among the targets. All ranks call it."""
+def trainable_tokens(options: LoraOptions, spec: ModelSpec, data: Data) -> list[int]:
+    """Return those that the options name, or else the untrained ones among the targets. All ranks call it."""
+    adapter = spec.adapter
     tokenizer, named = data.tokenizer, options.lora_trainable_tokens
     if not options.trains_adapters or named == ("none",):
         return []
@@ -34,7 +35,7 @@ def trainable_tokens(options: Options, name: str, adapter: Adapter | None, data:
             )
         found = sorted({_token_id(token, tokenizer) for token in named or ()})
         if not named and get_rank() == 0:
-            found = _find_untrained(options, name, adapter, data)
+            found = _find_untrained(options, spec, data)
         if adapter and found:
             raise UsageError(
                 f"The data trains {_listed(found, tokenizer)}, which the model has never learned to write, and the "
@@ -51,24 +52,22 @@ def trainable_tokens(options: Options, name: str, adapter: Adapter | None, data:
     return gather_objects(found)[0]
 
 
-def rate_of_rows(options: Options) -> dict[str, float]:
+def rate_of_rows(options: LoraOptions, peak_learning_rate: float) -> dict[str, float]:
     """Return the entry of --learning_rates that the tokens' rows get by default."""
-    return {} if options.lora_trainable_tokens == ("none",) else {TOKEN_ROWS: _RATE_FACTOR * options.peak_learning_rate}
+    return {} if options.lora_trainable_tokens == ("none",) else {TOKEN_ROWS: _RATE_FACTOR * peak_learning_rate}
 
 
-def _find_untrained(options: Options, name: str, adapter: Adapter | None, data: Data) -> list[int]:
+def _find_untrained(options: LoraOptions, spec: ModelSpec, data: Data) -> list[int]:
     if not data.added_targets or data.tokenizer is None:
         return []
-    model = build_model(
-        name, torch.float32, num_layers=options.num_layers, trust_remote_code=builds_own_code(options, name, adapter)
-    )
+    model, adapter = build(dataclasses.replace(spec, new_tokens=())), spec.adapter
     head = next(key for key, module in model.named_modules() if module is model.get_output_embeddings())
     named = split_names([*(options.lora_target_modules or ()), *(options.lora_modules_to_save or ())])
     stored = [key for key in adapter.tensors if TOKEN_ROWS not in key] if adapter else []
     if is_named(head, named) or any(f".{head}." in key for key in stored):
         return []  # the whole head trains, or has an adapter
     has_rows = adapter.trained_tokens if adapter else set()
-    return untrained_tokens(model, name, {*data.added_targets} - has_rows, data.tokenizer.added_tokens_decoder)
+    return untrained_tokens(model, spec.configs, {*data.added_targets} - has_rows, data.tokenizer.added_tokens_decoder)
 
 
 def _token_id(token: str, tokenizer: PreTrainedTokenizerBase | None) -> int:

@@ -10,7 +10,7 @@ from moe_parallel.errors import UsageError, warn
 from moe_parallel.models.layers import find_towers, tower_parameters
 from moe_parallel.models.vision import find_projectors, vision_modules
 from moe_parallel.models.wrappers import Model, unwrap
-from moe_parallel.options.run import Options
+from moe_parallel.options.data import ImageOptions
 
 
 def trained_projectors(model: Model, train_vision: str) -> dict[str, nn.Module]:
@@ -63,15 +63,15 @@ def check_adapters_tower(model: Model, train_vision: str) -> None:
     warn("The adapter has nothing in the vision tower, so the projector stays frozen.")
 
 
-def learning_rates_of(options: Options, model: Model) -> dict[str, float] | None:
-    """`--learning_rates`, after the projectors' own."""
+def rate_of_projectors(options: ImageOptions, model: Model) -> dict[str, float]:
+    """Return the entry that comes before those of --learning_rates, if the projectors have a rate of their own."""
     if options.projector_learning_rate is None:
-        return options.learning_rates
+        return {}
     projectors = find_projectors(unwrap(model))
     if not any(parameter.requires_grad for module in projectors.values() for parameter in module.parameters()):
         raise UsageError("--projector_learning_rate is set, but no projector trains in this run. Leave it out.")
     names = "|".join(map(re.escape, projectors))
-    return {rf"({names})\.": options.projector_learning_rate, **(options.learning_rates or {})}
+    return {rf"({names})\.": options.projector_learning_rate}
 
 
 def _within(names: Sequence[str]) -> str:

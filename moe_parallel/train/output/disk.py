@@ -7,7 +7,6 @@ from pathlib import Path
 
 from moe_parallel.errors import UsageError, warn
 from moe_parallel.models.wrappers import Model
-from moe_parallel.options.run import Options
 
 
 @dataclass(frozen=True)
@@ -42,10 +41,10 @@ class DiskNeeds:
         return f"The disk of {self.folder} has {as_size(free)} free, and it and the export need {as_size(needed)}."
 
 
-def checkpoint_bytes(model: Model, options: Options) -> int:
+def checkpoint_bytes(model: Model, optim: str) -> int:
     """Return the size of the weights that train and of AdamW's two moments."""
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    return sum(p.numel() * (p.itemsize + 2 * (1 if options.optim == "adamw_8bit" else p.itemsize)) for p in trained)
+    return sum(p.numel() * (p.itemsize + 2 * (1 if optim == "adamw_8bit" else p.itemsize)) for p in trained)
 
 
 def free_bytes(folder: Path) -> float:

@@ -9,7 +9,9 @@ import os
 import re
 import time
 import uuid
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch.distributed as dist
 
@@ -27,7 +29,7 @@ from moe_parallel.files.model_folder import (
 )
 from moe_parallel.files.names import LOAD, METRICS, OPTIONS, RUN, TRACE
 from moe_parallel.files.partial import PARTIAL
-from moe_parallel.options.run import Options
+from moe_parallel.options.output import OutputOptions
 from moe_parallel.train.launch.command import Command
 from moe_parallel.train.output.record import read_record, update_record
 
@@ -40,7 +42,7 @@ _CHECKPOINT = re.compile(r"checkpoint-([0-9]{1,18})")
 class OutputFolder:
     """Rank 0's hold on the folder. The system lets go of the lock when the process ends, however it ends."""
 
-    def __init__(self, path: Path, options: Options, sources: list[str], launches: set[str]) -> None:
+    def __init__(self, path: Path, options: OutputOptions, sources: list[str], launches: set[str]) -> None:
         """`sources` are the paths that the run reads. `launches` names each node's torchrun, if it may restart it."""
         self.path, self.options, self.launches, self.started = path, options, launches, False
         check_output_dir(path, True, sources, _may_be_replaced)
@@ -61,16 +63,19 @@ class OutputFolder:
         self.restarted = not launches.isdisjoint(self.holder.split())
         self.record = read_record(path)
 
-    def check(self, resumed: Path | None, command: Command) -> None:
-        """Refuse to replace another run's results, unless told to. `resumed` is the checkpoint that is named."""
+    def check(self, command: Command, flags: Mapping[str, Any], writes_whole_model: bool | None) -> None:
+        """Refuse to replace another run's results, unless told to.
+
+        `flags` are the values of this attempt's options. `writes_whole_model` is None if nothing is exported.
+        """
         options, record, found = self.options, self.record, checkpoints(self.path)
-        goes_on = self.restarted or self._holds(resumed)
+        goes_on = self.restarted or self._holds(options.named_checkpoint)
         if options.resume_from_checkpoint is True:
             ours = {LOCK, METRICS, LOAD, f".{LOAD}", RUN, OPTIONS, "logs", "profile"}
             has_only_ours = all(file.name in ours or file.name.startswith(PARTIAL) for file in self.path.iterdir())
             goes_on |= bool(found or record.is_unfinished or record.finish) or has_only_ours
         # A job that is queued again repeats its --overwrite_output_dir, which was meant for the run before it.
-        is_repeated = record.is_unfinished and record.has_options(options) and any(map(_is_temporary, found))
+        is_repeated = record.is_unfinished and record.has_options(flags) and any(map(_is_temporary, found))
         if is_repeated and options.overwrite_output_dir and not goes_on:
             raise UsageError(
                 f"--output_dir {self.path} holds an unfinished run of this same command, with a checkpoint after step "
@@ -85,8 +90,8 @@ class OutputFolder:
                     f"pass --overwrite_output_dir. {command.how_to_resume(self.path, bool(found))}"
                 )
             check_output_dir(self.path, False)
-        if options.save_model and not (goes_on and (record.is_unfinished or record.finish)):
-            require_no_files_of_the_user(self.path, options.merge_lora or not options.trains_adapters)
+        if writes_whole_model is not None and not (goes_on and (record.is_unfinished or record.finish)):
+            require_no_files_of_the_user(self.path, writes_whole_model)
 
     def check_later(self, resumed: Path, step: int, damaged: list[Path]) -> None:
         later = [path for path in checkpoints(self.path) if _step(path) > step and path not in damaged]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,16 +11,7 @@ from moe_parallel.errors import some, writing_to
 from moe_parallel.export.serving.description import Export
 from moe_parallel.files.names import RUN
 from moe_parallel.files.partial import claimed, flush, partial_path
-from moe_parallel.options.run import Options
-from moe_parallel.train.resume import FOLLOWED_OPTIONS, Identity, describe_changes
-
-# Beside a run's identity and `FOLLOWED_OPTIONS`, these decide what it exports.
-_OF_THE_RESULT = (
-    *("num_epochs", "max_steps", "optim", "quantize_experts", "early_stopping_patience", "load_best_model_at_end"),
-    *("metric_for_best_model", "greater_is_better", "train_vision", "adapter_name_or_path"),
-    *("use_lora", "lora_target_modules", "lora_target_parameters", "lora_modules_to_save", "lora_trainable_tokens"),
-    *("save_model", "merge_lora", "merge_base", "adapter_format", "text_only_adapter"),
-)
+from moe_parallel.train.resume import Identity, describe_changes
 
 
 @dataclass(frozen=True)
@@ -48,19 +40,19 @@ class Record:
     uploaded_to: str | None = None
     options: dict[str, Any] = dataclasses.field(default_factory=dict)  # of its last attempt
 
-    def has_options(self, options: Options) -> bool:
-        return self.options == json.loads(json.dumps(dataclasses.asdict(options)))
+    def has_options(self, flags: Mapping[str, Any]) -> bool:
+        return self.options == json.loads(json.dumps(flags))
 
 
-def settings_of(identity: Identity, options: Options, source: str | None, evaluation: str | None) -> Identity:
+def settings_of(identity: Identity, flags: Mapping[str, Any], source: str | None, evaluation: str | None) -> Identity:
     """Return all that decides a run's result, as JSON holds it.
 
-    `source` is a digest of the pretrained weights, and `evaluation` one of the evaluation data.
+    `flags` are the options that decide it. `source` is a digest of the pretrained weights, and `evaluation` one of the
+    evaluation data, if that chooses the best model.
     """
-    names = (*FOLLOWED_OPTIONS, *_OF_THE_RESULT, *(("eval_strategy", "eval_steps") if options.tracks_best else ()))
-    flags = {f"--{name}": getattr(options, name) for name in names}
-    digests = {"weights": source, "evaluation": evaluation if options.tracks_best else None}
-    return json.loads(json.dumps(identity | {"options": flags, "digests": digests}))
+    options = {f"--{name}": value for name, value in flags.items()}
+    digests = {"weights": source, "evaluation": evaluation}
+    return json.loads(json.dumps(identity | {"options": options, "digests": digests}))
 
 
 def read_record(folder: Path) -> Record:

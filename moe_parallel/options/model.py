@@ -1,0 +1,55 @@
+"""The options that say which model is loaded, and how."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+from moe_parallel.options.flags import Group, Trait, flag
+
+if TYPE_CHECKING:
+    from moe_parallel.pretrained.spec import ModelSpec
+
+DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions(Group):
+    TITLE = "model"
+
+    model_name_or_path: str | None = flag(
+        None,
+        f"A model on the hub, or its folder. By default the base of adapter_name_or_path, or {DEFAULT_MODEL}.",
+        Trait.PATH,
+    )
+    model_revision: str | None = flag(
+        None,
+        "A branch, tag or commit of a model on the hub. By default the commit that the checkpoint or the adapter was "
+        "trained on, or else main.",
+    )
+    load_model_dtype: Literal["bfloat16", "float16", "float32"] = flag(
+        "bfloat16",
+        "Dtype of the weights and the optimizer state. bfloat16 uses stochastic rounding. float16 uses loss scaling, "
+        "and keeps the trained weights in float32.",
+    )
+    attn_implementation: str | None = flag(
+        None, "Attention implementation, by transformers' name. By default sdpa, or what the model needs."
+    )
+    trust_remote_code: bool = flag(False, "Run the code that the model or its tokenizer brings.")
+    truncate_model_for_debug: bool | int = flag(False, "Keep only the first layers: 2 with True, or N.", least=0)
+
+    @property
+    def num_layers(self) -> int | None:
+        return 2 if self.truncate_model_for_debug is True else self.truncate_model_for_debug or None
+
+    def as_spec(self) -> "ModelSpec":
+        """Return the spec with these settings. `resolve` adds its source, and all that depends on that."""
+        import torch  # which --help does without
+
+        from moe_parallel.pretrained.spec import ModelSpec
+
+        return ModelSpec(
+            dtype=getattr(torch, self.load_model_dtype),
+            has_default_dtype=self.load_model_dtype == ModelOptions.load_model_dtype,
+            attn_implementation=self.attn_implementation,
+            num_layers=self.num_layers,
+            trusts_code=self.trust_remote_code,
+        )

@@ -1,0 +1,71 @@
+"""All that decides which model is built and loaded, and what a model remembers of that."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PretrainedConfig
+
+from moe_parallel.pretrained.adapter import Adapter
+from moe_parallel.pretrained.files import read_config
+from moe_parallel.pretrained.origin import Origin
+from moe_parallel.pretrained.repo import Repo
+from moe_parallel.state import record_of
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSpec:
+    """A caller fills in what it wants, `resolve` completes it, and `build` makes the model."""
+
+    source: Repo | None = None  # the pretrained model, whose weights fill those on the meta device
+    adapter: Adapter | None = None  # a stored one, to run or to go on training
+    dtype: torch.dtype | None = None  # by default the config's, or else the weights'
+    has_default_dtype: bool = False  # the user has named none, so an export leaves untrained tensors in the source's
+    attn_implementation: str | None = None
+    num_layers: int | None = None  # how many of the first layers are kept
+    trusts_code: bool = False  # the code that the model or its tokenizer brings may run
+    keeps_built_in_code: bool = False  # the model runs on transformers' class all the same, as its run began
+    with_towers: bool = False  # the class has its vision tower even if it can do without
+
+    uses_own_code: bool = False  # the class is the one that the release brings
+    new_tokens: tuple[int, ...] = ()  # the ids whose rows start as the mean of the source's others
+    max_image_pixels: int | None = None  # to which the training scales its images, and so an export's processor
+    saved_configs: Repo | None = None  # a checkpoint's, which have their layers and tokens, in place of the source's
+
+    @property
+    def configs(self) -> Repo:
+        """The folder or the repository that has the model's config.json."""
+        repo = self.saved_configs or self.source
+        assert repo is not None
+        return repo
+
+    @property
+    def may_use_own_code(self) -> bool:
+        return self.trusts_code and not self.keeps_built_in_code
+
+    def read_config(self) -> PretrainedConfig:
+        """Return the config as it is stored, with all of its layers and none of the new tokens."""
+        return read_config(self.configs, self.uses_own_code)
+
+
+@dataclass(eq=False)
+class Provenance:
+    """Where a model's weights have come from. A model that the user has built starts with an empty spec."""
+
+    spec: ModelSpec = field(default_factory=ModelSpec)
+    origin: Origin | None = None  # the source's files and keys, once it has been read
+    loaded_from: Repo | None = None  # of a model that transformers has loaded
+
+
+def provenance_of(model: nn.Module) -> Provenance:
+    return record_of(model, Provenance)
+
+
+def spec_of(model: nn.Module) -> ModelSpec:
+    return provenance_of(model).spec
+
+
+def update_spec(model: nn.Module, **changes: Any) -> None:
+    provenance_of(model).spec = dataclasses.replace(spec_of(model), **changes)
