@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import xxhash
-from huggingface_hub import constants, hf_hub_download, is_offline_mode, list_repo_files, try_to_load_from_cache
+from huggingface_hub import HfApi, constants, hf_hub_download, is_offline_mode, try_to_load_from_cache
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
 from transformers.utils import CONFIG_NAME
 
@@ -144,7 +144,7 @@ def _list_files(name: str, commit: str) -> frozenset[str] | None:
     with contextlib.suppress(OSError, ValueError):
         return frozenset(json.loads(path.read_bytes()))
     try:
-        files = list_repo_files(name, revision=commit)
+        files = HfApi().list_repo_files(name, revision=commit)
     except Exception:  # the HTTP library's own are no OSError. Each file is then asked for by its name.
         return None
     with contextlib.suppress(OSError):

@@ -1,4 +1,4 @@
-"""`moe-parallel report`: one HTML page about some runs. It has no script and loads nothing."""
+"""One HTML page about some runs. It has no script and loads nothing."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from moe_parallel.errors import UsageError, warn
 from moe_parallel.files.names import LOAD, METRICS, RUN
-from moe_parallel.report.charts import COLORS, Series, heat_map, line_chart, number
+from moe_parallel.report.charts import COLORS, Series, as_svg, heat_map, line_chart, number
 
 _START = '<!doctype html><html lang=en><meta charset=utf-8><meta name=viewport content="width=device-width">'
 # Each chart's title, its metric and what to divide that by.
@@ -87,11 +87,13 @@ def read_run(path: Path) -> Recorded:
 def render(runs: list[Recorded]) -> str:
     charts = []
     for title, metric, unit in _CHARTS:
-        series = [Series(run.label, _color(n), run.points(metric, unit)) for n, run in enumerate(runs)]
+        series = [Series(_color(n), run.points(metric, unit)) for n, run in enumerate(runs)]
         if series := [each for each in series if each.points]:
-            charts.append(f"<figure><figcaption>{escape(title)}</figcaption>{line_chart(series)}</figure>")
+            charts.append(f"<figure><figcaption>{escape(title)}</figcaption>{as_svg(line_chart(series))}</figure>")
     maps = [
-        f"<figure><figcaption>{escape(run.label)}</figcaption>{heat_map(run.load)}</figure>" for run in runs if run.load
+        f"<figure><figcaption>{escape(run.label)}</figcaption>{as_svg(heat_map(run.load))}</figure>"
+        for run in runs
+        if run.load
     ]
     loads = (
         "<h2>Expert load</h2><p>Each expert's tokens over its layer's mean: blue is fewer, and red is more, up to four "

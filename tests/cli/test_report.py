@@ -11,7 +11,7 @@ from html.parser import HTMLParser
 import pytest
 
 from moe_parallel import cli
-from moe_parallel.report.charts import Series, line_chart
+from moe_parallel.report.charts import COLORS, Series, as_svg, heat_map, line_chart
 
 MARKUP = '</title><script>alert(1)</script><img src=x onerror="alert(2)"> & $5'
 
@@ -43,7 +43,7 @@ class Page(HTMLParser):
 
     def handle_starttag(self, tag, attributes):
         self.tags.append(tag)
-        assert all(value == "data:," for name, value in attributes if name in ("src", "href"))
+        assert all(value.startswith(("data:", "#")) for name, value in attributes if name.endswith(("src", "href")))
 
     def handle_data(self, text):
         self.texts.append(text)
@@ -51,9 +51,17 @@ class Page(HTMLParser):
 
 def test_runs_are_overlaid_and_their_labels_stay_text(page):
     found = Page(page.read_text())
-    assert {MARKUP, "<b>second", "layer 0, expert 1: 2.00"} <= set(found.texts)
+    assert {MARKUP, "<b>second"} <= set(found.texts)
     assert not {"script", "img"} & set(found.tags)
-    assert (found.tags.count("polyline"), found.tags.count("rect")) == (9, 6)
+    lines = [
+        len(re.findall(f"fill: none; stroke: {color}; stroke-width: 1.2", page.read_text())) for color in COLORS[:2]
+    ]
+    assert (lines, found.tags.count("svg")) == ([5, 4], 6)
+
+
+def test_the_heat_map_has_a_cell_for_each_expert():
+    [cells] = heat_map([[0, 2, 1], [1, 9]]).axes[0].images
+    assert cells.get_array().tolist() == [[0.25, 2, 1], [1, 4, None]]
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
@@ -72,9 +80,12 @@ def test_any_values_stay_inside_the_chart_and_a_spike_is_kept():
     for _ in range(100):
         scale, offset = 10.0 ** draw.randint(-12, 12), draw.choice([0, 1, -3, 1e6])
         points = [(step, offset + scale * draw.choice([0, draw.random()])) for step in range(draw.randint(1, 9))]
-        pairs = re.search(r'points="(.*?)"', line_chart([Series("", "", points)]))[1].split()
-        assert all(52 <= x <= 288 and 8 <= y <= 158 for x, y in (map(float, pair.split(",")) for pair in pairs))
-    assert ",8.0 " in line_chart([Series("", "", [(step, float(step == 4321)) for step in range(10_000)])])
+        [axes] = line_chart([Series("red", points)]).axes
+        assert all(axes.viewLim.contains(*point) for point in points)
+    spike = as_svg(line_chart([Series("#ff0000", [(step, float(step == 4321)) for step in range(10_000)])]))
+    corners = re.findall(r"[ML] \S+ (\S+)", re.search(r'<path d="([^"]*)"[^>]*stroke: #ff0000', spike)[1])
+    assert len(corners) < 600
+    assert len(set(corners)) == 2
 
 
 @pytest.mark.parametrize(("content", "message"), [(None, "cannot be read"), (b"\xff\x00[1]\n", "has no steps")])

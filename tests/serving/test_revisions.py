@@ -129,7 +129,7 @@ def by_every_entry_point(rows, scratch):
     settings = SimpleNamespace(model_init_kwargs={"revision": "v1"})
     parallelize_model(named := build_named(NAME, settings), ParallelConfig(), torch.device("cpu"))
     save_pretrained(load_pretrained(named), scratch / "trainer")
-    with pytest.raises(UsageError, match="has no revision v2. Give --model_revision"):
+    with pytest.raises(UsageError, match=r"has no revision v2\. Give --model_revision"):
         job(NAME, rows, scratch / "refused", "--model_revision v2")
     with pytest.raises(UsageError, match="is a folder, and only a model on the hub has a revision"):
         load_model(scratch / "script", revision="v1")
