@@ -33,13 +33,11 @@ from moe_parallel.pretrained.source import Source
 from moe_parallel.pretrained.weights import HFWeights
 from tests.lora.stock import randomize_adapters
 from tests.marks import slow
-from tests.paths import ROOT
 from tests.ranks import on_gpus, on_ranks
 from tests.reference import load_plain
+from tests.released_configs import CONFIGS, NOT_IN_TRANSFORMERS, write_config
 from tests.releases import edit_json, load_release, logits, other_files, read_json, stored
 from tests.train.jobs import EXACT, job, write_rows
-
-RELEASED_CONFIGS = sorted((ROOT.parent / "shared/data/configs").glob("*/config.json"))
 
 
 def export_every_way(source, rows, out):
@@ -185,15 +183,12 @@ def test_the_users_readme_and_licence_stay_and_the_sources_data_does_not_come_al
     assert not [name for name in private if (out / name).exists()]
 
 
-@pytest.mark.parametrize("path", RELEASED_CONFIGS, ids=lambda path: path.parent.name)
-def test_a_released_config_that_is_truncated_keeps_its_keys(path, tmp_path, recwarn):
-    (folder := tmp_path / "source").mkdir()
-    shutil.copy(path, folder)
+@pytest.mark.parametrize("name", [name for name in CONFIGS if name not in NOT_IN_TRANSFORMERS])
+def test_a_released_config_that_is_truncated_keeps_its_keys(name, tmp_path, recwarn):
+    folder = write_config(CONFIGS[name], tmp_path / "source")
     edit_json(folder, "config.json", lambda config: {k: v for k, v in config.items() if k != "quantization_config"})
-    try:
-        source, config = Source(Repo(folder), read_config(Repo(folder)), True), read_config(Repo(folder))
-    except UsageError as error:
-        pytest.skip(str(error))
+    source, config = Source(Repo(folder), read_config(Repo(folder)), True), read_config(Repo(folder))
+    recwarn.clear()  # of a model type that runs as its architecture
     truncate(config, 6)
     configs.write_source_config(config, source, tmp_path, dtype=torch.bfloat16, untied=False, stops=[7, 9])
     assert not [warning for warning in recwarn if warning.category is MoeParallelWarning]

@@ -15,41 +15,39 @@ from tests import tiny_models
 from tests.cli.planning import planner
 from tests.paths import ROOT
 from tests.ranks import on_ranks
+from tests.released_configs import CONFIGS, FULL_SIZES, NOT_IN_TRANSFORMERS, write_config
 from tests.releases import edit_json, stored
 from tests.train.jobs import job, write_rows
 
-CONFIGS = ROOT.parent / "shared/data/configs"
-NOT_IN_TRANSFORMERS = {"MiniMax-M3", "Kimi-K3"}
 RECIPES = {
-    "gpt_oss_120b": ("openai--gpt-oss-120b", 8, "H100"),
-    "qwen3_5_35b_a3b": ("Qwen--Qwen3.5-35B-A3B", 8, "H100"),
-    "qwen3_30b_a3b_24gb": ("Qwen--Qwen3-30B-A3B", 1, "4090"),
-    "gpt_oss_20b_24gb": ("openai--gpt-oss-20b", 1, "3090"),
-    "gpt_oss_120b_one_h100": ("openai--gpt-oss-120b", 1, "H100"),
+    "gpt_oss_120b": ("gpt-oss-120b", 8, "H100"),
+    "qwen3_5_35b_a3b": ("qwen3.5", 8, "H100"),
+    "qwen3_30b_a3b_24gb": ("qwen3", 1, "4090"),
+    "gpt_oss_20b_24gb": ("gpt-oss", 1, "3090"),
+    "gpt_oss_120b_one_h100": ("gpt-oss-120b", 1, "H100"),
 }
 EIGHT = Cluster.of(8, 8, "H100", None)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("path", sorted(CONFIGS.glob("*/config.json")), ids=lambda path: path.parent.name)
-def test_a_released_config_is_planned_or_refused_with_its_reason(path):
-    name = path.parent.name.partition("--")[2]
+@pytest.mark.parametrize("name", CONFIGS)
+def test_a_released_config_is_planned_or_refused_with_its_reason(name, tmp_path):
+    write_config(CONFIGS[name], tmp_path)
     if name in NOT_IN_TRANSFORMERS:
         with pytest.raises(UsageError, match=r"own code|has built in"):
-            planner(path.parent)
+            planner(tmp_path)
         return
-    planned = planner(path.parent, "--use_lora all")
+    planned = planner(tmp_path, "--use_lora all")
     assert planned.shards_experts
     assert 0 < planned.candidates(EIGHT)[0].mfu < 0.7
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not CONFIGS.exists(), reason="needs the released configs")
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_a_recipe_fits_as_it_is_written(recipe):
+def test_a_recipe_fits_as_it_is_written(recipe, tmp_path):
     model, gpus, card = RECIPES[recipe]
     cluster = Cluster.of(gpus, 8, card, None)
-    planned = planner(CONFIGS / model, f"--config {ROOT}/examples/recipes/{recipe}.yaml")
+    planned = planner(write_config(FULL_SIZES[model], tmp_path), f"--config {ROOT}/examples/recipes/{recipe}.yaml")
     [plain] = [each for each in planned.candidates(cluster) if not each.complexity]
     assert plain.memory.fits(cluster.usable)
 
