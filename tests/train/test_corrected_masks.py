@@ -19,7 +19,7 @@ FLAGS = f"{EXACT} --use_lora attn-only --lora_r 1 --max_steps 4 --per_device_tra
 def resumed_from_the_first_release(scratch):
     resume = f"{FLAGS} --resume_from_checkpoint {CHAT}/checkpoint"
     notices = job(CHAT / "base", CHAT / "rows.jsonl", scratch / "resumed", f"{resume} --learning_rate 0")[1]
-    assert "from a release that masked up to 4 of these" in notices
+    assert "from a release that masked some examples differently" in notices
     job(CHAT / "base", CHAT / "rows.jsonl", scratch / "new", f"{FLAGS} --learning_rate 0")
 
     text = (CHAT / "rows.jsonl").read_text()
