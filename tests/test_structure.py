@@ -14,7 +14,7 @@ MODULES = {path.relative_to(PACKAGE).with_suffix("").parts: path for path in PAC
 # From the top down. A file or a folder imports only from those that come after it.
 ORDER = """
     __main__ __init__ cli verify inference report train convert integrations api options resolve apply loading adapters
-    checkpoint export lora pretrained loss optim routing planner parallel experts state models config data files
+    checkpoint export lora pretrained loss routing planner optim parallel experts state models config data files
     distributed _compat errors redaction
 """.split()  # noqa: SIM905
 
@@ -73,6 +73,7 @@ def test_one_function_builds_a_model_from_a_name():
         "pretrained/build:build",
         "pretrained/own_code:uses_own_code",
         "models/classes:find_two_classes",
+        "models/shrink:layers_needed",
         "lora/fit:_for_its_class",
         "integrations/reference:build_reference",
     }

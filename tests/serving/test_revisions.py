@@ -123,7 +123,7 @@ def test_what_a_run_has_stored_keeps_to_its_commit(hub, versions, tmp_path):
 
 def by_every_entry_point(rows, scratch):
     job(NAME, rows, scratch / "script", f"{FLAGS} --learning_rate 0 --model_revision v1")
-    save_pretrained(load_model(NAME, revision="v1"), scratch / "load_model")
+    save_pretrained(load_model(NAME, revision="v1", dtype=torch.float32), scratch / "load_model")
     loaded = AutoModelForCausalLM.from_pretrained(NAME, revision="v1")
     save_pretrained(parallelize(loaded, revision="v1"), scratch / "parallelize")
     settings = SimpleNamespace(model_init_kwargs={"revision": "v1"})
