@@ -38,12 +38,15 @@ class DamagedCheckpoint(UsageError):
 
 
 class CheckpointWriter:
-    """A checkpoint on its way to disk. All ranks create it and call `finish`, which alone makes it visible."""
+    """A checkpoint that is being written. All ranks create it and call `finish`, and only then is it visible."""
 
     def __init__(
         self, path: Path, tensors: dict[str, Tensor], state: Any, add_files: Callable[[Path], None], background: bool
     ) -> None:
-        """Rank 0's `state` and `add_files` count. With `background` and the memory for a copy, this returns at once."""
+        """Start writing the checkpoint. Only rank 0's `state` and `add_files` are used.
+
+        With `background` and enough host memory for a copy of the shards, this returns without waiting for the write.
+        """
         self.path, self.state = path, state
         self.staging = path.with_name(gather_objects(partial_path(path).name)[0])
         self.claim = contextlib.ExitStack()  # rank 0's, on that folder
@@ -90,7 +93,10 @@ class CheckpointWriter:
             )
 
     def _attempt(self, action: Callable[..., None], *args: Any) -> None:
-        """A rank that raised would leave the others waiting, so its failure waits for `finish`."""
+        """Run `action` unless an earlier one has failed, and keep any exception for `finish` to report.
+
+        A rank that raised here would leave the other ranks waiting.
+        """
         try:
             if not self.failure:
                 action(*args)
@@ -144,7 +150,7 @@ class CheckpointWriter:
 
 
 class CheckpointReader:
-    """A checkpoint that has been checked, byte for byte. All ranks open it, and share that work."""
+    """A checkpoint whose checksums have been verified. All ranks open it, and share the verification."""
 
     def __init__(self, path: Path) -> None:
         self.path = _replaced(path) if not path.exists() and _replaced(path).exists() else path
@@ -221,7 +227,10 @@ class CheckpointReader:
 
 
 def _apart(tensors: dict[str, Tensor]) -> tuple[dict[str, Tensor], list[tuple[str, tuple[int, ...], Box, Tensor]]]:
-    """The tensors of which a rank holds one block, and each block of the others, with the whole's key and shape."""
+    """Separate the tensors of which this rank holds a single block from those of which it holds several.
+
+    Return the former by key, and each block of the latter as `(key, whole shape, box, block)`.
+    """
     pieces = {key: found for key, tensor in tensors.items() if len(found := local_pieces(tensor)) > 1}
     scattered = [(key, tuple(tensors[key].shape), *piece) for key in pieces for piece in pieces[key].items()]
     return {key: tensor for key, tensor in tensors.items() if key not in pieces}, scattered
@@ -229,7 +238,10 @@ def _apart(tensors: dict[str, Tensor]) -> tuple[dict[str, Tensor], list[tuple[st
 
 @contextlib.contextmanager
 def _plain_errors() -> Iterator[None]:
-    """torch wraps a failure in something that is no `Exception`, and warns when it runs in one process."""
+    """Unwrap the failures of torch.distributed.checkpoint, and silence its warnings.
+
+    torch wraps a failure in a class that is not an `Exception`, and warns when it runs in a single process.
+    """
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
@@ -238,7 +250,10 @@ def _plain_errors() -> Iterator[None]:
 
 
 def _on_cpu(shards: dict[str, Tensor], copy: bool) -> dict[str, Tensor]:
-    """safetensors refuses tensors that share memory, as views of one buffer do."""
+    """Return the shards as contiguous CPU tensors.
+
+    Views of a larger buffer are always copied, because safetensors refuses tensors that share memory.
+    """
     return {
         key: t.to("cpu", copy=copy or t.untyped_storage().nbytes() > t.nbytes).contiguous() for key, t in shards.items()
     }

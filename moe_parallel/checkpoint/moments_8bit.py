@@ -1,8 +1,9 @@
-"""An 8-bit moment in a checkpoint.
+"""How a checkpoint stores an 8-bit optimizer moment.
 
-Its codes are stored like any tensor that is placed like its parameter. Its scales belong to blocks of one rank's part,
-so each part's are a tensor of their own, whose key lists the part's boxes. At the same layout both are read as they
-are. At another, a rank dequantizes the saved parts that it overlaps, and quantizes its own anew.
+The codes are stored like any tensor that is sharded like its parameter. The scales belong to blocks of one rank's
+shard, so each shard's scales are a separate tensor, whose key lists the shard's boxes. At the same layout, codes and
+scales are read unchanged. At another layout, a rank dequantizes the saved shards that overlap its own, and quantizes
+its own shard again.
 """
 
 import json
@@ -16,13 +17,13 @@ from moe_parallel.optim.adamw_8bit import SCALES, dequantize_moment, quantize_mo
 
 
 def scales_key(key: str, parameter: Tensor) -> str:
-    """Of this rank's scales for the moment that is stored as `key`."""
+    """Return the key of this rank's scales for the moment that is stored as `key`."""
     boxes = [[box.start, box.stop] for box in local_pieces(parameter)]
     return f"{key}{SCALES}{json.dumps(boxes, separators=(',', ':'))}"
 
 
 def saved_parts(stored: CheckpointReader) -> dict[str, dict[str, list[Box]]]:
-    """For each 8-bit moment's key: the keys of its scales, with their boxes."""
+    """Map the key of each stored 8-bit moment to the keys of its scales, each with the boxes that it covers."""
     found: dict[str, dict[str, list[Box]]] = {}
     for key in stored.tensors:
         moment, marker, boxes = key.partition(f"{SCALES}[")

@@ -22,7 +22,7 @@ def is_ours(path: Path) -> bool:
 
 
 def foreign_files(path: Path) -> list[Path]:
-    """What someone else has put into a checkpoint of ours, such as an evaluation's results."""
+    """Return the files that someone else has put into one of our checkpoints, such as evaluation results."""
     listed = _listed_files(path)
 
     def is_own(name: str) -> bool:
@@ -33,7 +33,7 @@ def foreign_files(path: Path) -> list[Path]:
 
 
 def remove(path: Path) -> None:
-    """Delete a checkpoint. No half of one is ever taken for whole."""
+    """Delete a checkpoint's own files, so that a half-deleted checkpoint is never mistaken for a whole one."""
     if path.is_symlink():
         path.unlink()
     elif foreign := foreign_files(path):
@@ -48,7 +48,7 @@ def remove(path: Path) -> None:
 
 
 def move_foreign_files(earlier: Path, later: Path) -> None:
-    """From a checkpoint to the one that has replaced it."""
+    """Move the files that we did not write from a checkpoint to the checkpoint that has replaced it."""
     for file in foreign_files(earlier):
         (destination := later / file.relative_to(earlier)).parent.mkdir(parents=True, exist_ok=True)
         if not destination.exists():
@@ -60,7 +60,7 @@ def _files(path: Path) -> list[Path]:
 
 
 def _listed_files(path: Path) -> set[str] | None:
-    """None if there is no manifest of ours that can be read."""
+    """Return the files that the manifest lists, or None if the folder has no readable manifest of ours."""
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
         manifest = json.loads((path / MANIFEST).read_bytes())
         return set(manifest["files"]) if manifest["xxh3"] else None

@@ -132,7 +132,7 @@ def start_saving(
         }
 
     def add_all_files(folder: Path) -> None:
-        """What an export needs beside the weights."""
+        """Write the configs that an export needs besides the weights, and the caller's files."""
         if hasattr(getattr(base, "config", None), "save_pretrained"):
             write_configs(base, base.config, folder)
         if generation := getattr(base, "generation_config", None):
@@ -150,7 +150,7 @@ def stored_quantization(stored: CheckpointReader) -> Quantization | None:
 
 
 def misfits(model: nn.Module, stored: CheckpointReader) -> dict[str, str]:
-    """Say what is wrong with each weight that the model and the checkpoint do not have alike."""
+    """Return a description of the problem for each weight in which the model and the checkpoint disagree."""
     reshard(model)
     ours = {name: list(tensor.shape) for name, tensor in _weights(model).items()}
     theirs = {key.removeprefix(WEIGHTS): e["shape"] for key, e in stored.tensors.items() if key.startswith(WEIGHTS)}
@@ -186,7 +186,7 @@ def restore(
 
 
 def _source_digest(model: nn.Module) -> str | None:
-    """On rank 0, if the source's files are still there."""
+    """Return the digest of the source's weights on rank 0. Return None on other ranks, or if the files are gone."""
     origin = provenance_of(model).origin
     with contextlib.suppress(UsageError, OSError):
         return origin.digest if origin and get_rank() == 0 else None
@@ -194,13 +194,17 @@ def _source_digest(model: nn.Module) -> str | None:
 
 
 def _tensors(model: nn.Module) -> dict[str, Tensor]:
-    """A tied weight is there once."""
+    """Return the model's parameters and persistent buffers by name, with a tied weight listed only once."""
     first = {t: name for name, t in reversed(unwrap(model).state_dict(keep_vars=True).items()) if isinstance(t, Tensor)}
     return {without_wrappers(name): tensor for tensor, name in reversed(first.items())}
 
 
 def _weights(model: Model) -> dict[str, Tensor]:
-    """What the source checkpoint cannot give back: what trains, buffers, and all that other files brought."""
+    """Return the tensors that a checkpoint must hold because the source checkpoint cannot restore them.
+
+    These are the trainable parameters, the buffers, and any tensor that was loaded from an adapter or an earlier
+    checkpoint, or that is updated without a gradient.
+    """
     brought = {name.removeprefix("base_model.model.") for name in adapter_state(model).keys.values()}
     brought |= changed_tensors(model).restored | changed_tensors(model).updated
     return {
@@ -218,7 +222,10 @@ def _groups(model: nn.Module, optimizer: torch.optim.Optimizer) -> list[dict[str
 
 
 def _describe_optimizer(model: nn.Module, optimizer: torch.optim.Optimizer, tensors: dict[str, Tensor]) -> Any:
-    """Add its large tensors to `tensors`. Groups may differ between layouts, so each parameter names its own."""
+    """Return a JSON description of the optimizer's state, and add its large tensors to `tensors`.
+
+    Parameter groups may differ between layouts, so each parameter records its own group.
+    """
     parameters: dict[str, Any] = {}
     for number, group in enumerate(_groups(model, optimizer)):
         for name, parameter in group.items():
@@ -247,7 +254,10 @@ def _describe_optimizer(model: nn.Module, optimizer: torch.optim.Optimizer, tens
 
 
 def _regrouped(state: Any, model: nn.Module, optimizer: torch.optim.Optimizer | None, stored: CheckpointReader) -> Any:
-    """A scheduler's state has lists with an entry for each group, and another layout may have other groups."""
+    """Return a scheduler's state with its per-group lists rearranged for the optimizer's current parameter groups.
+
+    The checkpoint may come from a layout with different groups.
+    """
     if optimizer is None or not isinstance(state, dict):
         return state
     saved = stored.state["optimizer"]

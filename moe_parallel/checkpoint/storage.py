@@ -21,12 +21,15 @@ _PIECE = "@"
 
 
 def piece_key(key: str, shape: tuple[int, ...], box: Box) -> str:
-    """torch takes one block of a tensor from each rank. So where a rank has several, each goes as a tensor itself."""
+    """Return the key under which one block of a tensor is saved as a separate tensor.
+
+    torch.distributed.checkpoint takes only one block of a tensor from each rank, and a rank may hold several.
+    """
     return key + _PIECE + json.dumps([list(shape), box.start], separators=(",", ":"))
 
 
 class _Planless:
-    """The steps of a storage's protocol in which ours has nothing to add."""
+    """No-op implementations of the steps of torch's storage protocol that our storage does not need."""
 
     def reset(self, checkpoint_id: Any = None) -> None:
         pass
@@ -43,7 +46,7 @@ class _Planless:
 
 
 class ShardWriter(_Planless, dcp.StorageWriter):
-    """Sorts this rank's shards into files, which can then be written with no further collective."""
+    """A storage writer that assigns this rank's shards to files, so that writing them needs no collective."""
 
     def __init__(self, rank: int) -> None:
         self.rank = rank
@@ -108,7 +111,10 @@ class ShardReader(_Planless, dcp.StorageReader):
 
 
 def copy_block(file: Path, key: str, index: tuple[slice, ...], target: Tensor) -> None:
-    """Each read maps the file anew, since what has been read counts as this process's memory until it is closed."""
+    """Copy a block of the tensor `key` in a safetensors file into `target`.
+
+    Each call maps the file again, because the pages that were read count as this process's memory until it is closed.
+    """
     with safe_open(file, framework="pt") as opened:
         target.copy_(opened.get_slice(key)[index] if index else opened.get_tensor(key))
 

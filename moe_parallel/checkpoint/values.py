@@ -1,4 +1,4 @@
-"""Small Python values as JSON, so that they come back as they were and reading them runs no code."""
+"""Encoding small Python values as JSON, so that they round-trip unchanged and decoding them runs no code."""
 
 from collections import Counter
 from typing import Any

@@ -59,7 +59,10 @@ def empty_adapter(model: Model) -> dict[str, Tensor]:
 def convert_adapter(
     model: Model, tensors: dict[str, Tensor], source: Source | None, adapter_format: str, text_only: bool
 ) -> AdapterFiles:
-    """`tensors` are the whole adapter in PEFT's layout, under the keys of the model's own class."""
+    """Convert an adapter to the tensors and the config of `adapter_format`.
+
+    `tensors` holds the whole adapter in PEFT's layout, under the keys of the model's own class.
+    """
     base, config = unwrap(model), adapter_config(model)
     if source:
         config.base_model_name_or_path, config.revision = source.repo.name, source.repo.commit
@@ -86,7 +89,7 @@ def convert_adapter(
 
 
 def served_forms(model: Model, source: Source | None, tensors: dict[str, Tensor]) -> tuple[str, ...]:
-    """The forms in which a server is known to apply all of this adapter. per-expert stands for llama.cpp."""
+    """Return the formats in which a server is known to apply the whole adapter. "per-expert" stands for llama.cpp."""
     if source is None or any(".lora_" not in key for key in tensors):
         return ()
     base, weights = unwrap(model), list(find_deltas(model))
@@ -95,7 +98,7 @@ def served_forms(model: Model, source: Source | None, tensors: dict[str, Tensor]
 
 
 def _as_factors(model: Model, tensors: dict[str, Tensor]) -> tuple[dict[str, Factors], dict[str, Tensor]]:
-    """Return the adapters by the name of their weight, and by key all that is stored whole."""
+    """Return the low-rank factors by the name of their weight, and the tensors that are stored whole by their key."""
     own = model.state_dict(keep_vars=True)
     keys = {own[name]: key for key, name in exported_names(model).items()}
     adapters, others = {}, dict(tensors)
@@ -132,7 +135,10 @@ def _require_servable(
 
 
 def _with_one_size(config: LoraConfig, adapters: dict[str, Factors]) -> tuple[LoraConfig, dict[str, Factors]]:
-    """Servers know one rank and one alpha, and no rsLoRA. Lower ranks are padded, and other scales go into B."""
+    """Give all adapters one rank and one alpha without rsLoRA, which is all that servers support.
+
+    Lower ranks are zero-padded, and differing scales are folded into B.
+    """
     rank = max(factors.rank for factors in adapters.values())
     scale = Counter(factors.scale for factors in adapters.values()).most_common(1)[0][0]
     alpha = round(scale * rank) if math.isclose(scale * rank, round(scale * rank)) else scale * rank
@@ -141,7 +147,7 @@ def _with_one_size(config: LoraConfig, adapters: dict[str, Factors]) -> tuple[Lo
 
 
 def _fused(config: LoraConfig, adapters: dict[str, Factors]) -> AdapterFiles:
-    """PEFT's own layout, of adapters that have both of the experts' projections."""
+    """Return the adapter in PEFT's own fused layout. Both projections of adapted experts must have an adapter."""
     config, adapters = _with_one_size(config, adapters)
     tensors = {}
     for weight, factors in adapters.items():
@@ -197,7 +203,7 @@ def _per_module(
 def _for_class(
     model: PreTrainedModel, files: AdapterFiles, classes: TwoClasses | None, text_only: bool
 ) -> AdapterFiles:
-    """Give PEFT's form the keys of the release's own class, or those of the text-only class."""
+    """Rename an adapter in PEFT's layout for the release's own class, or with `text_only` for the text-only class."""
     if classes is None:
         return files
     to_whole = classes.to_whole if classes.is_text_only(model) else str

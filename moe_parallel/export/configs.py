@@ -36,7 +36,10 @@ _TOKEN_IDS = ("bos_token_id", "pad_token_id")
 
 
 def not_compared(model: PreTrainedModel, source: Source | None, tokenizer: PreTrainedTokenizerBase | None) -> set[str]:
-    """The settings that stay the source's. Trainer copies the tokenizer's ids into the configs, which is no change."""
+    """Return the names of the settings that keep the source's values in an export.
+
+    They include the token ids that Trainer has only copied from the tokenizer into the configs, which is not a change.
+    """
     configs = (model.config, source.config if source else model.config)
     is_resized = len({getattr(config.get_text_config(), "vocab_size", None) for config in configs}) > 1
     if tokenizer is None or is_resized or not model.can_generate():
@@ -68,7 +71,10 @@ def write_generation_config(
     folder: Path,
     only_if_changed: bool = False,
 ) -> list[int] | None:
-    """With the stop tokens that the tokenizer's template trains. Return all of them, if the source has others."""
+    """Write generation_config.json, including the stop tokens that the tokenizer's chat template trains.
+
+    Return all stop tokens if they differ from the source's, and otherwise None.
+    """
     if not (generation := getattr(model, "generation_config", None)):
         return None
     path = source.repo.file(GENERATION_CONFIG_NAME) if source else None
@@ -90,7 +96,7 @@ def write_generation_config(
 def _new_stop_tokens(
     model: PreTrainedModel, source: Source | None, tokenizer: PreTrainedTokenizerBase | None
 ) -> list[int] | None:
-    """Those that the source lacks come first."""
+    """Return the export's stop tokens, or None if they equal the source's. Tokens that the source lacks come first."""
     released = source or model
     earlier = stop_tokens_of(released.generation_config) or stop_tokens_of(released.config)
     vocabulary = model.config.get_text_config().vocab_size
@@ -105,7 +111,7 @@ def _new_stop_tokens(
 def write_own_config(
     model: PreTrainedModel, folder: Path, *, dtype: torch.dtype, untied: bool, stops: list[int] | None
 ) -> None:
-    """For a model with no source, or of another kind than its source."""
+    """Write config.json from the model's own config, for a model with no source or of another kind than its source."""
     config = copy.deepcopy(model.config)
     config.dtype, config.architectures = dtype, [class_name(model)]
     if untied:
@@ -127,7 +133,7 @@ def write_source_config(
     stops: list[int] | None,
     ignored: set[str] = _NOT_COMPARED,
 ) -> None:
-    """`config` is the model's."""
+    """Write the source's config.json, updated with the changes in `config`, which is the model's config."""
     path = Path(str(source.repo.file(CONFIG_NAME)))
     original = json.loads(path.read_bytes())
     settings = _with_changes(original, source.config, _wanted(config, source.config, untied), ignored)
@@ -145,7 +151,7 @@ def write_source_config(
 
 
 def _with_changes(original: Settings, released: PretrainedConfig, wanted: Settings, ignored: set[str]) -> Settings:
-    """The source's file, changed as little as makes transformers read it as `wanted`."""
+    """Return the source's settings with the fewest changes that make transformers read them as `wanted`."""
     changed = list(_differences(_as_settings(released), wanted, ignored))
 
     def put(base: Settings, places: list[Place]) -> Settings:
@@ -172,7 +178,10 @@ def _with_changes(original: Settings, released: PretrainedConfig, wanted: Settin
 
 
 def _with_stop_tokens(settings: Settings, config_class: type[PretrainedConfig], stops: list[int]) -> Settings:
-    """Wherever config.json names one. A few families take no list, and get the first."""
+    """Return the settings with `stops` as the `eos_token_id` wherever config.json has one.
+
+    A few model families do not accept a list, and get only the first stop token.
+    """
 
     def put(value: int | list[int]) -> Settings:
         changed = copy.deepcopy(settings)
@@ -187,7 +196,10 @@ def _with_stop_tokens(settings: Settings, config_class: type[PretrainedConfig], 
 
 
 def _read(config_class: type[PretrainedConfig], settings: Settings) -> PretrainedConfig | None:
-    """As from a file, in which infinities have a spelling of their own."""
+    """Return the config that transformers builds from `settings`, or None if it rejects them.
+
+    The settings go through a file, because infinities have a special spelling there.
+    """
     with tempfile.TemporaryDirectory() as folder:
         write_json(settings, Path(folder, CONFIG_NAME))
         try:
@@ -201,7 +213,10 @@ def _as_settings(config: PretrainedConfig) -> Settings:
 
 
 def _wanted(own: PretrainedConfig, released: PretrainedConfig, untied: bool) -> Settings:
-    """The model's settings, in the release's config. A text-only class has only a part of that."""
+    """Return the model's settings in the structure of the release's config.
+
+    A text-only class has only the text part of that config, so the other parts come from the release.
+    """
     settings = _as_settings(own)
     if is_text_part(own, released):
         key = next(key for key in released.sub_configs if getattr(released, key) is released.get_text_config())
@@ -242,7 +257,7 @@ def _at(settings: Settings, place: Place) -> Any:
 
 
 def _spellings(settings: Settings, config: PretrainedConfig, place: Place) -> list[str]:
-    """The keys under which the source's file has this setting."""
+    """Return the keys under which the source's config.json stores the setting at `place`."""
     *around, name = place
     for key in around:
         config = getattr(config, key)

@@ -49,7 +49,7 @@ class _Projection(NamedTuple):
 
 
 def take_fingerprint(model: Model, origin: Origin, read: ReadFactor) -> dict[str, Any]:
-    """Return JSON. Its names are part of an adapter's format."""
+    """Return the base model's fingerprint as a JSON-serializable dict, whose keys are part of the adapter format."""
     tensors = stored_tensors(model, origin)
     layers = {f"{layer}.weight" for layer in token_layers(unwrap(model))}  # whose rows may be new
     adapted = sorted(find_deltas(model).keys() & tensors.keys() - layers, key=common_name)
@@ -68,7 +68,10 @@ def take_fingerprint(model: Model, origin: Origin, read: ReadFactor) -> dict[str
 
 
 def require_same_base(model: Model, adapter: Adapter, origin: Origin) -> None:
-    """Refuse a base whose weights are not those that the adapter was trained on. The model's need not be loaded."""
+    """Refuse a base model whose weights differ from those that the adapter was trained on.
+
+    The model's weights need not be loaded.
+    """
     if not (fingerprint := adapter.facts.base) or adapter.allows_other_base:
         return
     tensors = stored_tensors(model, origin)
@@ -108,7 +111,10 @@ def require_same_base(model: Model, adapter: Adapter, origin: Origin) -> None:
 def _project(
     model: Model, origin: Origin, read: ReadFactor, experts: dict[str, int | None]
 ) -> Iterator[tuple[str, _Projection]]:
-    """`experts` says which expert of each weight to take. None takes the one that has trained the most."""
+    """Yield the inner product of a block of each base weight with the adapter's delta, and that delta's squared norm.
+
+    `experts` maps each weight to the expert to use. None selects the expert that training has changed the most.
+    """
     own, deltas, tensors = model.state_dict(keep_vars=True), find_deltas(model), stored_tensors(model, origin)
     keys = {own[name]: key for key, name in stored_names(model).items()}
     for name in (name for name in experts if name in deltas):

@@ -19,7 +19,7 @@ Fetch = Callable[[str, Box | None], Tensor]
 
 @dataclass(frozen=True)
 class Delta:
-    """`scale * b @ a`, for one matrix or for a stack of them."""
+    """The low-rank delta `scale * b @ a` of one matrix or of a stack of matrices."""
 
     a: Tensor
     b: Tensor
@@ -28,14 +28,20 @@ class Delta:
 
 
 def merged_tensors(model: Model) -> dict[str, Tensor]:
-    """The merged model's tensors before their deltas. A tied weight that is adapted under one name comes untied."""
+    """Return the merged model's tensors before their deltas are added.
+
+    A tied weight that is adapted under one of its names is returned untied.
+    """
     adapted = find_deltas(model)
     tensors = base_tensors(model) | saved_copies(model)
     return {name: torch.nn.Parameter(t.detach(), False) if name in adapted else t for name, t in tensors.items()}
 
 
 def with_deltas(model: Model, fetch: Fetch) -> Fetch:
-    """Like `fetch`, which all ranks call alike, but with the delta added in fp32, and any tokens' trained rows."""
+    """Wrap `fetch` so that it adds each weight's delta in fp32 and inserts the rows of any trainable tokens.
+
+    All ranks must make the same calls to the result, as they must to `fetch`.
+    """
     deltas, token_rows = find_deltas(model), trained_rows(model)
     parts = {f"{name} {part}": getattr(delta, part) for name, delta in deltas.items() for part in "ab"}
     factors = Gatherer(parts | {f"{name} rows": rows for name, (_, rows) in token_rows.items()})
@@ -67,7 +73,7 @@ def with_deltas(model: Model, fetch: Fetch) -> Fetch:
 
 
 def find_deltas(model: Model) -> dict[str, Delta]:
-    """By the name of the weight that each adapts."""
+    """Return the model's LoRA deltas, keyed by the name of the weight that each adapts."""
     deltas = {}
     for name, module in unwrap(model).named_modules():
         if isinstance(module, ShardedExperts):

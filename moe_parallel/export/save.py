@@ -46,7 +46,7 @@ MAX_SHARD_BYTES = 5 * 10**8
 
 
 class _Part(NamedTuple):
-    """A model or an adapter. Rank 0 calls `write`, which consumes the stream. The other ranks only feed it."""
+    """A model or an adapter to export. Rank 0 calls `write`, which consumes the stream that the other ranks feed."""
 
     write: Callable[[Path], Export]
     stream: Iterator[Any]
@@ -104,7 +104,10 @@ def export_adapter(
     training: Mapping[str, object] | None = None,
     facts: Facts | None = None,
 ) -> Export:
-    """`training` describes the run, for the model card. An adapter that is only converted keeps its own `facts`."""
+    """Write the model's adapter to `path`, and return a description of the export. All ranks call it.
+
+    `training` describes the run for the model card. An adapter that is only being converted keeps its own `facts`.
+    """
     lockstep = Lockstep()
     part = _adapter_part(model, path, tokenizer, form, lockstep, facts)
     return _export_from_rank_zero(path, {"": part}, lockstep, training)
@@ -118,7 +121,11 @@ def export_model(
     max_shard_bytes: int = MAX_SHARD_BYTES,
     adapter: tuple[nn.Module, AdapterForm] | None = None,
 ) -> Export:
-    """The `adapter` goes into a subfolder. Beside the merged model, transformers would apply it a second time."""
+    """Write a whole model to `path`, and return a description of the export. All ranks call it.
+
+    The `adapter` goes into a subfolder, because transformers would apply it a second time if it were next to the merged
+    model.
+    """
     model, source, stream = weights.model, weights.source, stream_weights(weights)
 
     def write(folder: Path) -> Export:
@@ -186,9 +193,10 @@ def _facts_of(model: Model, source: Source | None, tensors: dict[str, Tensor]) -
 def _export_from_rank_zero(
     path: PathLike, parts: dict[str, _Part], lockstep: Lockstep, training: Mapping[str, object] | None
 ) -> Export:
-    """Rank 0 writes each part into its subfolder, while the others feed the streams. The last part is the main one.
+    """Write each part into its subfolder on rank 0, while the other ranks feed the streams.
 
-    No file moves into `path` until all are written. If that fails on any rank, all raise.
+    The last part is the main one. No file moves into `path` until all files are written. If writing fails on any rank,
+    all ranks raise.
     """
 
     def describe(error: Exception) -> str:
@@ -231,7 +239,10 @@ def _write_configs(weights: Weights, side_files: SideFiles, folder: Path) -> Non
 
 
 def _config_source(weights: Weights) -> Source | None:
-    """None if the source's config would promise what the export lacks: another head, or a tower that is not at hand."""
+    """Return the source whose config the export should use, or None if that config would not describe the export.
+
+    That is the case if the source has another head, or a vision tower whose weights are not available.
+    """
     source = weights.source
     if source is None or not source.is_same_kind:
         return None

@@ -1,4 +1,4 @@
-"""An adapter's folder, such that vLLM and SGLang either apply all of the adapter or refuse it.
+"""Writing an adapter's folder so that vLLM and SGLang either apply the whole adapter or refuse it.
 
 Both skip a tensor for which they have no module, and then answer with the base model. So where a server would do that,
 the config gets one more name, which that server cannot load and quotes in its error: for vLLM in `modules_to_save`, and
@@ -36,7 +36,7 @@ class AdapterForm:
 def adapter_folders(
     model: Model, tensors: dict[str, Tensor], source: Source | None, form: AdapterForm
 ) -> dict[str, AdapterFiles]:
-    """Return the files to write, by subfolder. Those in the form that is asked for are under the empty name."""
+    """Return the files to write, keyed by subfolder. The files in the requested format are under the empty name."""
     adapter_format, text_only = form.adapter_format, form.text_only
     files = convert_adapter(model, tensors, source, adapter_format, text_only)
     if source and not source.is_same_kind:  # a classifier, of whose serving nothing is known
@@ -77,7 +77,7 @@ def adapter_folders(
 
 
 def write_folders(folders: dict[str, AdapterFiles], folder: Path, facts: Facts) -> None:
-    """Write what `adapter_folders` has returned. Two servers that take the same tensors share one file, by a link."""
+    """Write the result of `adapter_folders`. Two servers that take the same tensors share one hard-linked file."""
     written: dict[frozenset[str], Path] = {}
     for name, files in folders.items():
         (folder / name).mkdir(exist_ok=True)
@@ -100,7 +100,7 @@ def count_bytes(folders: dict[str, AdapterFiles]) -> int:
 
 
 def server_folders(folders: dict[str, AdapterFiles]) -> dict[str, str]:
-    """For each server that loads one of `adapter_folders`, return its name."""
+    """Map each server that can load one of the `folders` to the name of that folder."""
     return {
         server: folder
         for server, field in _REFUSED_FIELD.items()

@@ -31,13 +31,16 @@ class SideFiles:
 
 
 def keep_tokenizer_class(tokenizer: PreTrainedTokenizerBase, trust_remote_code: bool, folder: Path) -> None:
-    """For an adapter's folder. transformers may choose a tokenizer's class by a config.json, which that lacks."""
+    """Save the tokenizer into an adapter's folder if transformers would otherwise load it as a different class.
+
+    transformers may choose a tokenizer's class from config.json, which an adapter's folder lacks.
+    """
     if type(read_tokenizer(Repo(str(folder)), trust_remote_code)).__name__ != type(tokenizer).__name__:
         tokenizer.save_pretrained(folder)
 
 
 def write_side_files(source: Repo | None, given: Any, trust_remote_code: bool, folder: Path) -> SideFiles:
-    """`given` is a tokenizer or a processor in place of the source's."""
+    """Copy the source's side files to `folder`. `given` is a tokenizer or a processor that replaces the source's."""
     for name, path in (fetch_side_files(source) if source else {}).items():
         (folder / name).parent.mkdir(exist_ok=True)
         shutil.copyfile(path, folder / name)
@@ -65,7 +68,7 @@ def write_side_files(source: Repo | None, given: Any, trust_remote_code: bool, f
 
 
 def _read_like(given: Any, source: Repo, trust_remote_code: bool) -> Any:
-    """The source's own tokenizer or processor, or None if it has none that can be read."""
+    """Return the source's tokenizer or processor, whichever `given` is, or None if the source has no readable one."""
     with contextlib.suppress(UsageError, OSError, ValueError):
         if isinstance(given, PreTrainedTokenizerBase):
             return read_tokenizer(source, trust_remote_code)
@@ -75,7 +78,7 @@ def _read_like(given: Any, source: Repo, trust_remote_code: bool) -> Any:
 
 
 def _differ_only_in_settings(before: Path, after: Path) -> bool:
-    """Of two folders that transformers saved: whether all but the chat templates and tokenizer_config.json is equal."""
+    """Whether two folders that transformers saved are equal apart from chat templates and tokenizer_config.json."""
     names = {file.name for folder in (before, after) for file in folder.iterdir()}
     for name in names - {TOKENIZER_SETTINGS, TEMPLATE_FILE, TEMPLATE_FOLDER}:
         if not ((before / name).is_file() and (after / name).is_file()):
@@ -88,7 +91,7 @@ def _differ_only_in_settings(before: Path, after: Path) -> bool:
 
 
 def _vocabulary(path: Path) -> dict[str, Any]:
-    """All of a tokenizer.json but the truncation and padding of its last call."""
+    """Return the content of a tokenizer.json without the truncation and padding left by the tokenizer's last call."""
     return json.loads(path.read_bytes()) | {"truncation": None, "padding": None}
 
 
@@ -125,7 +128,10 @@ def _remove(folder: Path, patterns: tuple[str, ...]) -> None:
 
 
 def limit_image_size(folder: Path, most_pixels: int | None) -> None:
-    """Lower the limit of an export's processor to that of the training. Gemma 4's has a budget of tokens, and none."""
+    """Lower the pixel limit of the exported image processor to the limit that was used in training.
+
+    Gemma 4's processor has a token budget and no pixel limit, so it is left unchanged.
+    """
     for path in (folder / file for file in IMAGE_PROCESSOR_FILES if most_pixels and (folder / file).exists()):
         whole = json.loads(before := path.read_bytes())
         settings = whole.get("image_processor", whole)

@@ -38,7 +38,10 @@ MERGE_BASES = ("trained", "original")
 
 @dataclass(frozen=True, kw_only=True)
 class Weights:
-    """A model's tensors by name, and how to get their values. All ranks fetch alike, and rank 0 receives."""
+    """A model's tensors by name, and how to fetch their values.
+
+    All ranks make the same calls to `fetch`, and rank 0 receives the values.
+    """
 
     model: PreTrainedModel
     tensors: dict[str, Tensor]  # for their shapes and ties
@@ -56,20 +59,26 @@ class Weights:
 
     @functools.cached_property
     def changes_dtype(self) -> bool:
-        """Whether the user has asked for another dtype than the source's. Rank 0 knows."""
+        """Whether the user has asked for a dtype other than the source's. The result is valid only on rank 0."""
         if self.origin is None or not self.is_dtype_named:
             return False
         return self.origin.checkpoint.dtype_of_largest(self._dtypes_by_key) != self.main_dtype
 
     @functools.cached_property
     def source_dtypes(self) -> dict[str, torch.dtype]:
-        """For each key, the dtype that it keeps if it is untrained, where the model's is another. Rank 0 knows."""
+        """The source's dtype for each key where it differs from the model's. An untrained tensor keeps this dtype.
+
+        The result is valid only on rank 0.
+        """
         if self.source is None or self.origin is None or self.changes_dtype:
             return {}
         return stored_otherwise(self.origin.checkpoint, self._dtypes_by_key)
 
     def count_bytes(self, adapted: Collection[str]) -> int:
-        """Return the size of the export's tensors, if all that trains or is `adapted` changes. Rank 0 knows."""
+        """Return the size of the export's tensors, assuming that every trainable or `adapted` tensor changes.
+
+        The result is valid only on rank 0.
+        """
         trained = {*adapted, *(name for name, tensor in self.tensors.items() if tensor.requires_grad)}
         shapes = {piece.key: piece.shape for pieces in self.keys.pieces.values() for piece in pieces}
         shapes |= {key: shape for conversion in self.keys.conversions for key, shape in conversion.shapes.items()}
@@ -80,7 +89,7 @@ class Weights:
 
     @functools.cached_property
     def _names(self) -> dict[str, str]:
-        """The model's tensor for each key."""
+        """The name of the model's tensor for each stored key."""
         found = {piece.key: name for name, pieces in self.keys.pieces.items() for piece in pieces}
         return found | {key: each.targets[0] for each in self.keys.conversions for key in each.shapes}
 
@@ -124,7 +133,7 @@ def iter_hf_weights(
 
 
 def exportable_base(model: nn.Module, merge_lora: bool) -> PreTrainedModel:
-    """Return the transformers model, with its weights as shards, or refuse."""
+    """Return the underlying transformers model with its weights resharded. Refuse a model that cannot be exported."""
     require_no_stock_peft(model)
     if merge_lora and not is_adapted(model):
         raise UsageError(f"{setting('merge_lora')} is set, but the model has no adapter. Leave it out.")
@@ -189,7 +198,10 @@ def sharded_weights(
 def stored_keys(
     model: PreTrainedModel, tensors: dict[str, Tensor], source: Source | None, origin: Origin | None
 ) -> KeyMap:
-    """The keys of an export. Its `unused` are those that it carries over from the source, such as a vision tower's."""
+    """Return the key map of an export.
+
+    Its `unused` keys are those that the export carries over from the source, such as a vision tower's.
+    """
     if origin is None:  # with no tower to carry, the model stays of its own class
         return export_keys(model, tensors, KeyMap())
     keys = dataclasses.replace(release_keys(model, tensors, source, origin), unused=origin.carried)
@@ -197,7 +209,7 @@ def stored_keys(
 
 
 def stream_weights(weights: Weights) -> Stream:
-    """In the order of the keys, so that an export's files do not depend on the class that was trained."""
+    """Yield `(key, tensor)` in key order, so that an export's files do not depend on the class that was trained."""
     model, keys = weights.model, weights.keys
 
     def fetch(name: str, box: Box | None) -> Tensor:
@@ -241,7 +253,7 @@ def _read_carried(weights: Weights, key: str) -> dict[str, Tensor]:
 
 
 def _with_meta_elsewhere(tensor: Tensor | None, lockstep: Lockstep) -> Tensor:
-    """Return rank 0's tensor there, and one like it on the meta device on the other ranks."""
+    """Return the tensor on rank 0, and a meta tensor of the same shape and dtype on the other ranks."""
     shape, dtype = _from_rank_zero(None if tensor is None else (tensor.shape, tensor.dtype), lockstep)
     return torch.empty(shape, dtype=dtype, device="meta") if tensor is None else tensor
 

@@ -38,7 +38,10 @@ def source_if_unchanged(checkpoint: HFWeights, key: str, tensor: Tensor) -> Tens
 
 
 def with_copies(model: PreTrainedModel, tensors: dict[str, Tensor], keys: KeyMap, origin: Origin) -> KeyMap:
-    """Make the source's copies of the embedding and the head, as in a multi-token-prediction head, follow those."""
+    """Return a key map that writes the source's copies of the embedding and the head from the model's current weights.
+
+    A multi-token-prediction head, for example, may hold such copies.
+    """
     checkpoint, pieces, carried = origin.checkpoint, dict(keys.pieces), []
     originals = _token_keys(model, origin)
     for key in keys.unused:
@@ -54,7 +57,10 @@ def with_copies(model: PreTrainedModel, tensors: dict[str, Tensor], keys: KeyMap
 
 
 def with_vocabulary_of(model: PreTrainedModel, origin: Origin, key: str, tensor: Tensor) -> Tensor:
-    """Resize a prediction head's own embedding or head as the model's was. New rows are the mean of the others."""
+    """Resize a multi-token-prediction head's own embedding or output head to the model's vocabulary.
+
+    New rows are the mean of the existing rows. Any other tensor is returned unchanged.
+    """
     if tensor.ndim != 2 or not is_draft_layer(key, model):
         return tensor
     for original in _token_keys(model, origin).values():
@@ -68,7 +74,7 @@ def with_vocabulary_of(model: PreTrainedModel, origin: Origin, key: str, tensor:
 
 
 def _token_keys(model: PreTrainedModel, origin: Origin) -> dict[str, str]:
-    """Return the source's key for the weight of the embedding and of the head, which may be one."""
+    """Return the source's keys for the weights of the embedding and the head. Tied weights may share one key."""
     names, pieces = [f"{layer}.weight" for layer in token_layers(model)], origin.keys.pieces
     stored = {name: pieces[name][0].key for name in names if name in pieces}
     return {name: stored.get(name) or next(iter(stored.values())) for name in names} if stored else {}

@@ -54,7 +54,7 @@ def write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path, max_shard_
 
 
 def spare_users_files(staging: Path, folder: Path) -> None:
-    """Take out of an export what would replace a README.md or a licence of the user's own."""
+    """Remove from a staged export any file that would replace the user's own README.md or licence."""
     for file in list(staging.iterdir()):
         if is_users_own(folder / file.name) and not filecmp.cmp(file, folder / file.name, shallow=False):
             logger.info(f"{folder} has a {file.name} that is not from an export. It stays, and the export has none.")
@@ -64,7 +64,7 @@ def spare_users_files(staging: Path, folder: Path) -> None:
 def publish(staging: Path, folder: Path) -> list[str]:
     """Move a finished export into place once it is on disk, and return its files' names.
 
-    The card comes first, since it shows whose the other files are. The file that loaders start from comes last.
+    The model card moves first, because it marks the other files as ours. The file that loaders start from moves last.
     """
     files = sorted(
         (file for file in staging.rglob("*") if file.is_file()),

@@ -36,7 +36,7 @@ def adapt(accelerator: Accelerator, model: nn.Module) -> None:
 
 
 class _Sharded:
-    """What an `Accelerator` has to do differently. The ranks that share a batch count as one process."""
+    """Overrides of `Accelerator` for a sharded model. The ranks that share a batch count as one process."""
 
     layout: Layout
     state: Any

@@ -13,7 +13,7 @@ from moe_parallel.models.wrappers import Model, pretrained_in, unwrap
 
 @contextlib.contextmanager
 def pooling_aux_loss(model: Model, scale: int) -> Iterator[None]:
-    """Within this context, the model's auxiliary loss is that of all ranks' tokens.
+    """Compute the model's auxiliary loss over the tokens of all ranks within this context.
 
     The trainer multiplies the model's loss by `scale`, which is meant for the cross-entropy alone.
     """

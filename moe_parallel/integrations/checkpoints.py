@@ -34,7 +34,10 @@ from moe_parallel.redaction import is_secret, without_secrets
 
 
 class Checkpoints:
-    """Overrides of `transformers.Trainer`. tests/integrations fails if it loses one of these private methods."""
+    """Overrides of `transformers.Trainer` that save and resume a sharded model.
+
+    tests/integrations fails if Trainer loses one of these private methods.
+    """
 
     args: TrainingArguments
     model: Model
@@ -49,7 +52,7 @@ class Checkpoints:
         return super().train(resume_from_checkpoint, *args, **kwargs)  # type: ignore[misc]
 
     def save_model(self: Any, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        """All ranks call it."""
+        """Save the model or its adapter as plain transformers or PEFT loads it. All ranks call it."""
         folder = Path(output_dir or self.args.output_dir)
         language, uploads = pretrained_in(self.model), self.args.push_to_hub or self._is_pushing
         if is_adapted(language) and folder.name.startswith(f"{PREFIX_CHECKPOINT_DIR}-"):
@@ -75,7 +78,7 @@ class Checkpoints:
             self._is_pushing = False
 
     def create_model_card(self, *args: Any, **kwargs: Any) -> None:
-        """PEFT puts the base model's path into the card's metadata."""
+        """Create the model card, and remove the base model's local path, which PEFT puts into the card's metadata."""
         super().create_model_card(*args, **kwargs)  # type: ignore[misc]
         base, card = getattr(pretrained_in(self.model), "name_or_path", ""), Path(self.args.output_dir, CARD)
         if self.args.should_save and base and not is_hub_name(base) and card.exists():
@@ -101,7 +104,7 @@ class Checkpoints:
             save_reference(self.ref_model, output_dir)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Model | None = None) -> None:
-        """The weights come later, with the optimizer."""
+        """Refuse a checkpoint that cannot be resumed. The weights are loaded later, together with the optimizer."""
         if not Path(resume_from_checkpoint, SHARDED).exists():
             raise UsageError(
                 f"{resume_from_checkpoint} was saved with save_only_model or by another trainer, so it cannot be "
@@ -131,7 +134,7 @@ class Checkpoints:
 
 
 def _storable(args: TrainingArguments, uploads: bool) -> TrainingArguments:
-    """Return a copy with no secret in it, and for an upload with no local path either."""
+    """Return a copy of the arguments without secrets and, if `uploads` is set, without local paths."""
     stored = copy.copy(args)
     for name, value in vars(args).items():
         is_path = isinstance(value, str) and name.endswith(("_dir", "_path", "_checkpoint", "run_name"))
@@ -142,7 +145,7 @@ def _storable(args: TrainingArguments, uploads: bool) -> TrainingArguments:
 
 @contextlib.contextmanager
 def _pickled_as(stored: TrainingArguments) -> Iterator[None]:
-    """Within this context, pickling any arguments of this class writes `stored`."""
+    """Make pickle write `stored` in place of any arguments of the same class within this context."""
     copyreg.pickle(type(stored), lambda args: stored.__reduce_ex__(2))
     try:
         yield

@@ -11,7 +11,9 @@ from moe_parallel.integrations.trainer import MoETrainerMixin
 
 
 class MoEDistillationTrainer(MoETrainerMixin, DistillationTrainer):
-    """`trl.DistillationTrainer`, with its arguments and a `layout`. A teacher that is given by name is never whole.
+    """`trl.DistillationTrainer`, with its arguments and a `layout`.
+
+    A teacher that is given by name is never loaded whole on any rank.
 
     Args:
         quantize_teacher: `quantize_experts` for the teacher.

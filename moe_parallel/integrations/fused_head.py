@@ -20,9 +20,10 @@ _ONLY_IN_TRL = ("shift_labels", "support_ids", "score_ids", "router_aux_loss_coe
 
 
 def use_token_logprobs(trainer: Any, temperature: float = 1.0, is_its_own_reference: bool = True) -> None:
-    """After TRL has added its own fused head to the trainer's model and to any reference.
+    """Replace TRL's fused head with `token_logprobs` in the trainer's model and in any reference model.
 
-    TRL asks a reference for no statistics. A model that is its own serves as one in a training's forwards with no
+    Call this after TRL has added its own fused head. TRL asks a reference for no statistics, so none are computed for
+    one. A model that `is_its_own_reference` acts as the reference in the forward passes of training that have no
     gradients.
     """
 

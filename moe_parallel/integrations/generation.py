@@ -32,7 +32,7 @@ def require_generation_works(args: TrainingArguments, layout: Layout) -> None:
 
 
 def adapt_generation(trainer: Any) -> None:
-    """Once TRL has made the trainer."""
+    """Adapt a trainer's generation to the sharded model. Call this after TRL has constructed the trainer."""
     model, base = trainer.model, unwrap(trainer.model)
     asks_a_server = getattr(trainer, "use_vllm", False)
     if getattr(trainer, "tools", None) and not asks_a_server and dist.get_world_size() > 1:
@@ -49,7 +49,10 @@ def adapt_generation(trainer: Any) -> None:
 
 
 def _logging_images_together(trainer: Any, generate: Callable[..., Any], rows: list[Any]) -> Any:
-    """TRL gathers the images for its log only on the ranks that have some, and those would wait for the others."""
+    """Generate a batch, and gather its images for TRL's log on all ranks.
+
+    TRL gathers the images only on the ranks that have some, and those ranks would hang waiting for the others.
+    """
     trainer.log_multimodal = False
     try:
         batch = generate(rows)
@@ -66,7 +69,7 @@ def _generate_gathered(generate: Callable[..., Any], model: Model, *args: Any, *
 
 
 def _whole_weights(model: Model, only_rank_zero_sends: bool) -> Iterator[tuple[str, Tensor]]:
-    """Under the checkpoint's keys, which are those that vLLM loads."""
+    """Yield the model's whole weights, with any adapter merged, under the checkpoint's keys, which vLLM loads."""
     device = get_state(model).device
     for key, tensor in iter_hf_weights(model, merge_lora=is_adapted(model), rank0_only=only_rank_zero_sends):
         yield key, tensor.to(device) if get_rank() == 0 else tensor

@@ -81,7 +81,7 @@ class MoEGRPOTrainer(MoETrainerMixin, GRPOTrainer):
             self.add_callback(SyncRefModelCallback(ref_model=self.ref_model, accelerator=self.accelerator))
 
     def _note_response(self, response: Any, **settings: Any) -> None:
-        """TRL's client drops what it does not know of the server's answer."""
+        """Record the tokens and the `routed_experts` in a vLLM server's response. TRL's client drops unknown fields."""
         if response.ok and response.url.endswith(("/v1/completions", "/inference/v1/generate")):
             asked = json.loads(response.request.body)
             for choice in response.json()["choices"]:
@@ -137,7 +137,7 @@ class MoEGRPOTrainer(MoETrainerMixin, GRPOTrainer):
         return checked
 
     def _generate_and_score_completions(self, *args: Any, **kwargs: Any) -> Any:
-        """TRL shuffles and splits the choices with the rest of the batch."""
+        """Add any replayed routing choices to the batch, so that TRL shuffles and splits them with the rest of it."""
         batch = super()._generate_and_score_completions(*args, **kwargs)
         return batch | {"routed_experts": self._choices} if self.replays_routing else batch
 
@@ -146,7 +146,7 @@ class MoEGRPOTrainer(MoETrainerMixin, GRPOTrainer):
         return super()._compute_loss(model, inputs)
 
     def _get_per_token_logps_and_entropies(self, model: Any, *args: Any, **kwargs: Any) -> Any:
-        """The reference chooses its own experts."""
+        """Score the tokens, with the sampler's routing if it is replayed. The reference chooses its own experts."""
         if not self.replays_routing or model is self.ref_model or _has_adapters_off(model):
             return super()._get_per_token_logps_and_entropies(model, *args, **kwargs)
         with replaying(model, self._choices) as replay:
@@ -161,6 +161,10 @@ def _has_adapters_off(model: Any) -> bool:
 
 
 def _of_longest_start(sampled: Iterable[tuple[Tokens, Any]], sequence: Tokens) -> Any:
-    """With tools, a sequence is sampled in turns, each over all before it. Its end may be cut off afterwards."""
+    """Return the routing choices of the sample that covers the longest prefix of `sequence`, or None if none fits.
+
+    With tools, a sequence is sampled in turns, each of which includes all earlier turns. The end of the sequence may be
+    truncated afterwards.
+    """
     fitting = [(tokens, choices) for tokens, choices in sampled if tokens[: len(sequence)] == sequence[: len(tokens)]]
     return max(fitting, key=lambda pair: min(len(pair[0]), len(sequence)), default=((), None))[1]

@@ -1,4 +1,4 @@
-"""From what a trainer is given as its model to a sharded one."""
+"""Turning the model, or the model's name, that a trainer is given into a sharded model."""
 
 import copy
 import dataclasses
@@ -39,7 +39,10 @@ def build_named(
     settings: str = "model_init_kwargs",
     revision: str | None = None,
 ) -> PreTrainedModel:
-    """Build a model with no weights, so that no rank ever holds all of them. `settings` names its field of `args`."""
+    """Build the named model on the meta device, so that no rank ever holds all of its weights.
+
+    `settings` names the field of `args` that holds the model's loading options.
+    """
     options = dict(getattr(args, settings, None) or {})
     has_default_dtype = options.get("dtype") in (None, "auto")
     dtype = options.pop("dtype", "float32" if settings == "model_init_kwargs" else "auto")
@@ -75,7 +78,7 @@ def shard_for(
     peft_config: LoraConfig | None,
     selective: bool,
 ) -> Model:
-    """`args` are the trainer's, and `config` has accelerate's settings."""
+    """Return the model sharded for a trainer. `args` are the trainer's, and `config` has accelerate's settings."""
     base = unwrap(pretrained_in(model))
     if args.gradient_checkpointing or getattr(args, "activation_checkpointing", False):
         config = dataclasses.replace(config, activation_checkpointing="full")
@@ -94,9 +97,10 @@ def shard_for(
 
 
 def _guard_checkpointing(model: nn.Module) -> None:
-    """The trainer would replace our recompute with transformers'. So its switches only pause ours and bring it back.
+    """Make the model's gradient checkpointing switches only pause and resume our activation checkpointing.
 
-    TRL pauses it to generate, since transformers 5.17 drops the cache of a checkpointed layer even with no gradients.
+    The trainer would otherwise replace ours with transformers'. TRL pauses checkpointing to generate, because
+    transformers 5.17 drops the cache of a checkpointed layer even with no gradients.
     """
     paused: list[Any] = []
 
@@ -146,7 +150,11 @@ def shard_frozen(
 
 
 def require_plain_head(model: Model, layout: Layout, reads_its_weight: bool) -> None:
-    """Under one of TRL's trainers. Some compute their loss from the head's whole weight."""
+    """Refuse a setup of the head that one of TRL's trainers cannot use.
+
+    No TRL trainer would train an adapter on the head, and some compute their loss from the head's whole weight, which
+    defeats `loss_parallel`.
+    """
     if layout.loss_parallel and reads_its_weight:
         raise UsageError("TRL's loss gathers the head, so loss_parallel would save nothing. Leave it out.")
     if isinstance(model.get_output_embeddings(), BaseTunerLayer):

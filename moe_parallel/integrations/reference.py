@@ -1,4 +1,4 @@
-"""The frozen reference of DPO, KTO and GRPO: the model that trains as it starts, unless the user gives another."""
+"""The frozen reference of DPO, KTO and GRPO: a copy of the initial policy, unless the user gives another model."""
 
 import copy
 from pathlib import Path
@@ -68,7 +68,7 @@ def copy_weights(policy: Model, reference: PreTrainedModel) -> None:
 
 
 def save_reference(reference: PreTrainedModel, checkpoint: str) -> None:
-    """For a reference that follows the policy, and whose weights the source therefore cannot give back."""
+    """Save a reference that is synced with the policy, and whose weights the source therefore cannot restore."""
     changed_tensors(reference).updated = set(base_tensors(reference))
     save_checkpoint(reference, Path(checkpoint, _FOLDER))
 

@@ -27,7 +27,10 @@ _LOADED_ON_RANK_ZERO = (
 def take_settings(
     accelerator: Accelerator, model: nn.Module, plugin_arguments: dict[str, Any] | None = None
 ) -> ParallelConfig:
-    """Translate its settings. From here on the accelerator takes the ranks for plain data-parallel ones."""
+    """Translate the accelerator's settings into a `ParallelConfig`, and refuse those that are unsupported.
+
+    Afterwards the accelerator treats the ranks as plain data-parallel ranks.
+    """
     state = accelerator.state
     if dist.is_initialized() and PartialState().num_processes != dist.get_world_size():
         raise UsageError(
@@ -69,7 +72,10 @@ def take_settings(
 
 @contextlib.contextmanager
 def hiding_settings(trainer: Any, args: Any, values: dict[str, Any]) -> Iterator[None]:
-    """While TRL makes the `trainer`, these of its `args` have other values. It may have a copy of them by the end."""
+    """Override some of the `args` with `values` while TRL constructs the `trainer`.
+
+    The trainer may hold a copy of the `args` by the end, so the original values are restored in both.
+    """
     before = {name: getattr(args, name) for name in values}
     vars(args).update(values)
     try:
@@ -80,7 +86,7 @@ def hiding_settings(trainer: Any, args: Any, values: dict[str, Any]) -> Iterator
 
 
 def _is_read_by_every_rank(model: nn.Module) -> bool:
-    """Whether we have loaded its weights, or are going to."""
+    """Whether we have loaded the model's weights, or are going to, so that each rank reads its own shards."""
     if is_sharded(model):
         return provenance_of(model).origin is not None
     return all(parameter.is_meta for parameter in unwrap(pretrained_in(model)).parameters())

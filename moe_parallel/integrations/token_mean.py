@@ -19,20 +19,23 @@ from moe_parallel.models.wrappers import Model, pretrained_in, unwrap
 
 
 def predicts_next_token(model: Model) -> bool:
-    """Whether it is a causal language model itself, and no module of the user's own around one."""
+    """Whether the model is itself a causal language model, and not a user's module that wraps one."""
     base = unwrap(model)
     is_own = isinstance(base, PreTrainedModel) and base is unwrap(pretrained_in(model))
     return is_own and base.can_generate() and not base.config.is_encoder_decoder
 
 
 def ignores_count(trainer: Trainer) -> bool:
-    """Whether the trainer would average the means of the micro-batches, for want of the number of a step's targets."""
+    """Whether the trainer would average the micro-batches' means because it does not count a step's targets."""
     has_own_scale = getattr(trainer, "loss_is_scaled_for_ga", None) is not None or trainer.compute_loss_func
     return predicts_next_token(trainer.model) and not (has_own_scale or trainer.model_accepts_loss_kwargs)
 
 
 def shift_labels(trainer: Trainer) -> None:
-    """transformers knows that the labels are shifted only for the classes of AutoModelForCausalLM."""
+    """Tell the trainer that a causal language model shifts its labels.
+
+    transformers knows this only for the classes of AutoModelForCausalLM.
+    """
     if predicts_next_token(trainer.model):
         _compat.count_shifted_labels(trainer)
         if trainer.label_smoother:
@@ -41,7 +44,10 @@ def shift_labels(trainer: Trainer) -> None:
 
 @contextlib.contextmanager
 def taking_count(trainer: Trainer) -> Iterator[None]:
-    """Only within this context does the trainer use that number, so a user's own `compute_loss` keeps its scale."""
+    """Make the trainer use `num_items_in_batch` within this context.
+
+    The trainer ignores that count elsewhere, so that a user's own `compute_loss` keeps its scale.
+    """
     trainer.model_accepts_loss_kwargs = True
     try:
         yield
@@ -51,7 +57,7 @@ def taking_count(trainer: Trainer) -> Iterator[None]:
 
 @contextlib.contextmanager
 def dividing_by_count(model: Model) -> Iterator[None]:
-    """Within this context, a model whose loss ignores `num_items_in_batch` divides its summed loss by that."""
+    """Make a model whose loss ignores `num_items_in_batch` divide its summed loss by that count within this context."""
     shares: list[Any] = []
 
     def take_count(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -60,10 +60,11 @@ _REFUSED = {
 
 
 class MoETrainerMixin(Checkpoints):
-    """List it before a trainer, as in `class MoERLOOTrainer(MoETrainerMixin, RLOOTrainer)`.
+    """A mixin that makes a trainer shard its model.
 
-    The trainer takes its parent's arguments, a `layout`, a `peft_config`, and `quantize_experts` and `offload` as the
-    script does. A model that is given by name is never whole on any rank. A sharded one is taken as it is.
+    List it before the trainer, as in `class MoERLOOTrainer(MoETrainerMixin, RLOOTrainer)`. The trainer takes its
+    parent's arguments, a `layout`, a `peft_config`, and `quantize_experts` and `offload` as `moe-parallel train` does.
+    A model that is given by name is never whole on any rank. A model that is already sharded is used as it is.
     """
 
     accelerator: Accelerator
@@ -125,7 +126,7 @@ class MoETrainerMixin(Checkpoints):
         self._finish_setup()
 
     def _finish_setup(self) -> None:
-        """For a subclass, once the parent is whole."""
+        """Finish a subclass's setup. This hook runs after the parent trainer is fully constructed."""
 
     @property
     def model(self) -> Any:
@@ -133,11 +134,17 @@ class MoETrainerMixin(Checkpoints):
 
     @model.setter
     def model(self, model: Model) -> None:
-        """The parent sets the model that it was given, around which there may be PEFT's wrapper by then."""
+        """Set the model, substituting the sharded one when the parent sets the model that it was given.
+
+        By then the sharded model may be PEFT's wrapper around the given one.
+        """
         self._model = self._sharded if model is self._given and self._sharded is not None else model
 
     def create_accelerator_and_postprocess(self) -> None:
-        """This is when the parent has made its own changes to the model, and has not yet moved it to a device."""
+        """Create the accelerator, check the arguments, and shard the model.
+
+        At this point the parent has made its own changes to the model, and has not yet moved it to a device.
+        """
         super().create_accelerator_and_postprocess()  # type: ignore[misc]
         for name, reason in _REFUSED.items():
             if getattr(self.args, name, False):
@@ -163,7 +170,10 @@ class MoETrainerMixin(Checkpoints):
         adapt(self.accelerator, self.model)
 
     def _shard_frozen_models(self) -> None:
-        """A reference has the experts of the model that trains. One that follows it takes updates, and so floats."""
+        """Shard the reference model, if there is one, with its experts stored like those of the policy.
+
+        A reference that is synced with the policy receives updates, so its experts are not quantized.
+        """
         if self._frozen is not None:
             follows = getattr(self.args, "sync_ref_model", False)
             quantize = "none" if follows else get_state(self.model).config.quantize_experts
@@ -207,7 +217,7 @@ class MoETrainerMixin(Checkpoints):
     def compute_loss(
         self, model: Model, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
-        """This micro-batch's share of the mean over a step's targets, for every class of model."""
+        """Return this micro-batch's share of the mean loss over a step's targets, for every class of model."""
         if self._step_targets is None:
             return self._loss_of(model, inputs, return_outputs, num_items_in_batch, 1)
         steps = self.current_gradient_accumulation_steps  # type: ignore[attr-defined]
@@ -218,7 +228,10 @@ class MoETrainerMixin(Checkpoints):
     def _loss_of(
         self, model: Model, inputs: Any, return_outputs: bool, num_items_in_batch: Any, aux_divisor: int
     ) -> Any:
-        """The parent's, with no square mask over a packed sequence, and the auxiliary loss of all ranks' tokens."""
+        """Return the parent's loss, with the auxiliary loss computed over the tokens of all ranks.
+
+        A packed sequence runs without a T x T attention mask.
+        """
         base = unwrap(model)
         is_whole = base is unwrap(pretrained_in(model))
         is_packed = is_whole and "attention_mask" not in inputs and {"labels", "position_ids"} <= inputs.keys()
@@ -238,7 +251,10 @@ class MoETrainerMixin(Checkpoints):
         return args.train_batch_size * args.gradient_accumulation_steps * self.accelerator.num_processes
 
     def _get_num_items_in_batch(self, *args: Any, **kwargs: Any) -> Any:
-        """A whole number, since FSDP2 casts a model's floating inputs to the dtype that it computes in."""
+        """Count a step's targets as an integer, because FSDP2 casts floating-point inputs to its compute dtype.
+
+        If the parent's loss would ignore the count, keep the count for `compute_loss` and return None.
+        """
         parents_loss = super().compute_loss.__qualname__  # type: ignore[misc]
         keeps_it = parents_loss in _LOSSES_THAT_TAKE_A_COUNT and ignores_count(self)
         with taking_count(self) if keeps_it else contextlib.nullcontext():
@@ -277,7 +293,7 @@ class MoETrainer(MoETrainerMixin, Trainer):
 
 
 def _own_copy(settings: TrainingArguments) -> Any:
-    """Of the caller's `TrainingArguments`, where the trainer has to change them."""
+    """Return a copy of the caller's `TrainingArguments` that the trainer may change, without the `selective` option."""
     settings = copy.copy(settings)
     # TRL would apply its own selective checkpointing. The second is the name in older releases of transformers.
     for name in ("activation_checkpointing_kwargs", "gradient_checkpointing_kwargs"):
@@ -287,7 +303,7 @@ def _own_copy(settings: TrainingArguments) -> Any:
 
 
 def _reference(given: dict[str, Any], peft_config: LoraConfig | None, layout: Layout | None) -> Any:
-    """The parent would load one whole on every rank."""
+    """Return the `ref_model` to give the parent trainer, which would otherwise load a whole one on every rank."""
     model, settings, reference = given["model"], given.get("args"), given.get("ref_model")
     if settings is None:
         raise UsageError("This trainer needs its args.")

@@ -10,7 +10,7 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Factors:
-    """`scale * b @ a`, of one matrix or of each expert's."""
+    """The low-rank delta `scale * b @ a` of one matrix, or of each expert's matrix in a stack."""
 
     a: Tensor  # [..., rank, in]
     b: Tensor  # [..., out, rank]
@@ -18,7 +18,7 @@ class Factors:
 
     @classmethod
     def zeros(cls, like: "Factors", outputs: int, inputs: int) -> "Factors":
-        """An adapter that does nothing, with the experts, rank and scale of another."""
+        """Return an all-zero adapter with the same number of experts, rank and scale as `like`."""
         experts = like.a.shape[:-2]
         return cls(
             like.a.new_zeros(*experts, like.rank, inputs), like.b.new_zeros(*experts, outputs, like.rank), like.scale
@@ -32,31 +32,34 @@ class Factors:
         return Factors(self.a[number], self.b[number], self.scale)
 
     def rows(self, rows: slice) -> "Factors":
-        """The delta of some outputs alone. It shares A."""
+        """Return the delta of the given output rows. The result shares A with this delta."""
         return Factors(self.a, self.b[..., rows, :], self.scale)
 
     def transposed(self) -> "Factors":
         return Factors(self.b.mT, self.a.mT, self.scale)
 
     def with_rank(self, rank: int) -> "Factors":
-        """Padded with zeros."""
+        """Return the same delta with its factors zero-padded to `rank`."""
         if rank == self.rank:
             return self
         return Factors(F.pad(self.a, (0, 0, 0, rank - self.rank)), F.pad(self.b, (0, rank - self.rank)), self.scale)
 
     def without_padding(self) -> "Factors":
-        """Without the last ranks, as far as both factors are zero there. Of one matrix."""
+        """Return the delta of a single matrix without the trailing rank dimensions in which both factors are zero."""
         used = (self.a.any(dim=1) | self.b.any(dim=0)).nonzero()
         rank = int(used[-1]) + 1 if len(used) else 0
         return Factors(self.a[:rank], self.b[:, :rank], self.scale)
 
     def with_scale(self, scale: float) -> "Factors":
-        """The difference goes into B, in fp32."""
+        """Return the same delta with another scale. The ratio of the two scales is folded into B, in fp32."""
         return self if scale == self.scale else Factors(self.a, self.b.float() * (self.scale / scale), scale)
 
 
 def join_rows(parts: Sequence[tuple[slice, Factors]], outputs: int) -> Factors:
-    """One delta from those of some of its rows each. Parts that share A keep their rank, and others add theirs up."""
+    """Join deltas that each cover some output rows into one delta.
+
+    If all parts share A, the result keeps their rank. Otherwise its rank is the sum of their ranks.
+    """
     first = parts[0][1]
     parts = [(rows, part.with_scale(first.scale)) for rows, part in parts]
     shares_a = not first.a.is_meta and all(torch.equal(part.a, first.a) for _, part in parts)

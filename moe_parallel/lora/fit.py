@@ -57,7 +57,10 @@ def fit_adapter(spec: ModelSpec, shards_experts: bool) -> ModelSpec:
 
 
 def _for_its_class(adapter: Adapter, config: PretrainedConfig) -> tuple[Adapter, bool]:
-    """Also return whether it adapts a vision tower. If it does not, it gets the names of the text-only class."""
+    """Return the adapter fitted to the model class that it needs, and whether it adapts a vision tower.
+
+    An adapter that adapts no tower gets the names of the text-only class.
+    """
     classes = find_two_classes(config)
     names = [key.removeprefix(PREFIX) for key in adapter.tensors]
     if classes and any(map(classes.is_in_whole_decoder, names)):
@@ -90,7 +93,10 @@ def _without_text_only_copies(adapter: Adapter, classes: TwoClasses) -> Adapter:
 
 
 def _new_tokens(adapter: Adapter, size: int) -> tuple[int, ...]:
-    """It has rows for some tokens, or an embedding or a head that is stored whole."""
+    """Return the token ids that the adapter adds to a vocabulary of `size` tokens.
+
+    An adapter adds tokens through trainable token rows, or through an embedding or a head that is stored whole.
+    """
     ends = [size, *(token + 1 for token in adapter.trained_tokens)]
     ends += [view.shape[0] for key, view in adapter.tensors.items() if _WHOLE_TOKEN_LAYER.search(key)]
     return tuple(range(size, max(ends)))
@@ -105,7 +111,7 @@ def with_towers(spec: ModelSpec) -> ModelSpec:
 
 
 def _renamed(adapter: Adapter, model: PreTrainedModel, rename: Callable[[str], str | None]) -> Adapter:
-    """From the names of `model`, which it fits, to those of its release's other class."""
+    """Rename an adapter that fits `model` so that it fits the release's other class (multimodal or text-only)."""
 
     def renamed(sizes: dict[str, Size]) -> dict[str, Size]:
         return {other: size for name, size in sizes.items() if (other := rename(name))}
@@ -119,7 +125,7 @@ def _renamed(adapter: Adapter, model: PreTrainedModel, rename: Callable[[str], s
 
 
 def _in_pefts_layout(adapter: Adapter, model: PreTrainedModel) -> Adapter:
-    """An adapter of stock PEFT is left as it is. One under a checkpoint's names is converted."""
+    """Convert an adapter that uses a checkpoint's names to PEFT's layout. Return a stock PEFT adapter unchanged."""
     factors: defaultdict[str, dict[str, str]] = defaultdict(dict)
     for key in adapter.tensors:
         if match := _FACTOR.fullmatch(key.removeprefix(PREFIX)):
@@ -176,7 +182,7 @@ def _divisor(config: LoraConfig, rank: int) -> float:
 
 
 def _by_weight(adapter: Adapter, model: PreTrainedModel, stored: dict[str, Read]) -> dict[str, Read]:
-    """From the checkpoint's modules to the model's weights."""
+    """Regroup the readers of the stored factors from the checkpoint's module names to the model's weight names."""
     shapes = {name: tuple(tensor.shape) for name, tensor in model.named_parameters(remove_duplicate=False)}
     rename, experts = key_renamer(model), find_experts(model)
     # For each weight: the parts of it that are stored, by expert. A dense weight counts as one expert.
@@ -238,7 +244,7 @@ def _converted(model: PreTrainedModel, conversion: Conversion, weight: str, read
 def _assemble(
     adapter: Adapter, model: PreTrainedModel, weight: str, parts: dict[int, list[tuple[slice, Read]]]
 ) -> Factors:
-    """One weight's adapter from its parts. An expert that has none gets zeros."""
+    """Assemble one weight's adapter from its stored parts. An expert with no stored part gets zeros."""
     owner, parameter = model.get_submodule(weight.rpartition(".")[0]), model.get_parameter(weight)
     if parameter.ndim == 3:
         count, outputs, inputs = ExpertsSpec.of(owner).shape(parameter)
@@ -263,7 +269,10 @@ def _assemble(
 def _as_views(
     config: LoraConfig, model: PreTrainedModel, weights: dict[str, Read]
 ) -> tuple[dict[str, Size], dict[str, View]]:
-    """Each weight's rank and alpha, and PEFT's tensors. Those are read again as they load, and none is kept."""
+    """Return each weight's rank and alpha, and lazy views of the adapter's tensors in PEFT's layout.
+
+    No tensor is kept in memory: each is read again when it is loaded.
+    """
     sizes, shapes, idle = {}, {}, []
     for weight, read in weights.items():
         if (factors := read()).rank:  # a server's form fills its gaps with zeros

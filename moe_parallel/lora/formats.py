@@ -1,4 +1,4 @@
-"""PEFT's adapter folder, in both directions.
+"""Reading and writing PEFT's adapter folder.
 
 PEFT stores a projection's expert adapters as two matrices: A as [E * R, in], expert after expert, and B as
 [out, R * E], with the experts interleaved. If both projections are adapted, gate_up_proj's keys have `.base_layer`.
@@ -35,7 +35,7 @@ from moe_parallel.pretrained.spec import spec_of, update_spec
 
 
 def check_adapter(model: Model, adapter: Adapter) -> dict[str, str]:
-    """Return the name in the model of each stored key, if the file has exactly the model's adapters."""
+    """Map each stored key to its tensor's name in the model. Refuse an adapter whose keys or shapes do not fit."""
     tensors, names = model.state_dict(keep_vars=True), stored_names(model, embeddings=True)
     stored = adapter.tensors.keys()
     for problem, keys in (
@@ -66,7 +66,11 @@ def load_adapter(model: Model, adapter: Adapter, device: torch.device) -> None:
 
 
 def _warn_if_from_truncated_model(model: Model, adapter: Adapter) -> None:
-    """It has the first layers, and stops before one that has a module of the same name."""
+    """Warn if the adapter seems to have been trained on a truncated model.
+
+    Such an adapter covers only the first layers, although a later layer has a module of the same name as an adapted
+    one.
+    """
     layers = find_layers(unwrap(model))
     names = {module: f"{PREFIX}{without_wrappers(name)}." for name, module in unwrap(model).named_modules()}
     modules = [
@@ -100,7 +104,7 @@ def gather_adapter(model: Model, lockstep: Lockstep) -> Iterator[tuple[str, Tens
 
 
 def adapter_config(model: Model) -> LoraConfig:
-    """As it is stored."""
+    """Return a copy of the model's `LoraConfig` in the form in which it is saved."""
     config = copy.deepcopy(model.peft_config[ADAPTER])
     config.inference_mode = True
     if config.target_parameters:
@@ -109,7 +113,11 @@ def adapter_config(model: Model) -> LoraConfig:
 
 
 def write_adapter(config: LoraConfig, tensors: dict[str, Tensor], folder: Path, facts: Facts | None = None) -> None:
-    """safetensors refuses tensors that share memory, as a gate's and an up projection's A do."""
+    """Write an adapter's tensors, facts and config to `folder`.
+
+    Tensors that share memory, such as the A of a gate and an up projection, are cloned because safetensors refuses
+    them.
+    """
     uses = Counter(tensor.untyped_storage().data_ptr() for tensor in tensors.values())
     apart = {
         key: tensor.clone(memory_format=torch.contiguous_format)
@@ -124,19 +132,25 @@ def write_adapter(config: LoraConfig, tensors: dict[str, Tensor], folder: Path, 
 
 
 def write_adapter_config(config: LoraConfig, folder: Path) -> None:
-    """With its names in order. PEFT keeps them in a set, which would give another file each time."""
+    """Write the config with its `target_modules` sorted.
+
+    PEFT keeps them in a set, whose order would give a different file each time.
+    """
     config = copy.copy(config)
     config.target_modules = sorted(config.target_modules)
     config.save_pretrained(str(folder))
 
 
 def exported_names(model: Model) -> dict[str, str]:
-    """The model's tensor for each key of its adapter."""
+    """Map each key of the exported adapter to the name of its tensor in the model."""
     return stored_names(model, embeddings=_is_resized(model)) | adapter_state(model).keys
 
 
 def stored_names(model: Model, embeddings: bool = False) -> dict[str, str]:
-    """The model's tensor for each key. With `embeddings`, also for the frozen ones that PEFT sometimes stores."""
+    """Map each key that PEFT would store to the name of its tensor in the model.
+
+    With `embeddings`, include the frozen embedding layers that PEFT sometimes stores.
+    """
     names = {}
     for prefix, module in model.named_modules():
         if isinstance(module, ShardedExperts):
@@ -153,7 +167,10 @@ def stored_names(model: Model, embeddings: bool = False) -> dict[str, str]:
 
 
 def _is_resized(model: Model) -> bool:
-    """New tokens' rows are in no base model, so the adapter has to bring the embeddings, unless it has those rows."""
+    """Whether the vocabulary was resized, so that the adapter has to include the embedding layers.
+
+    No base model has the rows of new tokens. The result is False if the adapter already stores those rows.
+    """
     if spec_of(model).new_tokens:
         return False
     with contextlib.suppress(UsageError):

@@ -17,7 +17,10 @@ from moe_parallel.models.wrappers import ADAPTER, Model, adapter_tensors, base_t
 
 @torch.no_grad()
 def init_adapters(model: Model, device: torch.device, everything: bool = False) -> None:
-    """Write the factors and `modules_to_save` copies that are on the meta device, or `everything`."""
+    """Initialize the LoRA factors, token rows and `modules_to_save` copies that are on the meta device.
+
+    With `everything`, also initialize the factors that already have values.
+    """
     seed = [adapter_state(model).seed]
     # Before the model is sharded this rank may not have picked its GPU, and `share_new_weights` is still to come.
     if any(isinstance(parameter, DTensor) for parameter in model.parameters()):
@@ -41,7 +44,7 @@ def init_adapters(model: Model, device: torch.device, everything: bool = False) 
 
 @torch.no_grad()
 def share_new_weights(model: Model, device: torch.device) -> None:
-    """Give all ranks rank 0's adapters and projectors, for which each may have drawn values from a seed of its own."""
+    """Broadcast rank 0's adapters and projectors, which each rank may have initialized from a different seed."""
     for tensor in dict.fromkeys([*adapter_tensors(model).values(), *tower_parameters(model)]):
         if not tensor.is_meta:
             dist.broadcast(shared := tensor.detach().to(device).contiguous(), src=0)

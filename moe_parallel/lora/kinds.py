@@ -28,7 +28,7 @@ def module_kinds(model: nn.Module) -> dict[nn.Module, str]:
 
 
 def targets_of(model: nn.Module, use_lora: str) -> dict[str, list[str]]:
-    """The `target_modules` and `target_parameters` that "attn-only", "mlp-only" or "all" means."""
+    """Return the `target_modules` and `target_parameters` that "attn-only", "mlp-only" or "all" stands for."""
     wanted = {"attn-only": [ATTENTION], "mlp-only": [MLP], "all": [ATTENTION, MLP]}[use_lora]
     kinds = module_kinds(model)
     # A projection to one value is a shared expert's gate, which belongs to the routing.
@@ -61,7 +61,10 @@ def describe_trainable(model: nn.Module) -> str:
 
 
 def _renamed_on_load(model: nn.Module, layers: dict[str, nn.Module]) -> dict[str, nn.Module]:
-    """PEFT applies a family's renamings of old checkpoints to an adapter's keys, and a few match today's names too."""
+    """Return the layers whose adapter keys PEFT would rename when it loads them.
+
+    PEFT applies a family's renamings for old checkpoints to an adapter's keys, and a few match current names too.
+    """
     renamings = [rule for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightRenaming)]
     keys = {name: f"base_model.model.{name}.lora_A.weight" for name in layers}
     return {name: layers[name] for name, key in keys.items() if rename_source_key(key, renamings, [])[0] != key}

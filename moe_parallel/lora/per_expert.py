@@ -23,7 +23,7 @@ EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)")
 
 
 def projection_rows(spec: ExpertsSpec, projection: str, outputs: int) -> dict[str, slice]:
-    """Which of a stored projection's outputs belong to gate_proj, up_proj and down_proj."""
+    """Return which output rows of a stored projection belong to gate_proj, up_proj and down_proj."""
     if projection != "gate_up_proj":
         return {projection: slice(None)}
     if spec.halves:
@@ -32,7 +32,7 @@ def projection_rows(spec: ExpertsSpec, projection: str, outputs: int) -> dict[st
 
 
 def by_stored_name(model: PreTrainedModel, keys: KeyMap, adapters: dict[str, Factors]) -> dict[str, Factors]:
-    """From adapters by the name of the model's weight to adapters by the name of the checkpoint's module."""
+    """Convert adapters keyed by the model's weight names to adapters keyed by the checkpoint's module names."""
     stored: dict[str, Factors] = {}
     for weight, factors in adapters.items():
         if factors.a.ndim == 3:
@@ -46,7 +46,10 @@ def by_stored_name(model: PreTrainedModel, keys: KeyMap, adapters: dict[str, Fac
 
 
 def target_modules(adapted: Iterable[str], keys: KeyMap) -> list[str]:
-    """A config's names for just these modules: their last part, where no other module of the checkpoint has it."""
+    """Return the `target_modules` that match exactly the `adapted` modules.
+
+    A name is shortened to its last component if no unadapted module of the checkpoint ends in that component.
+    """
     adapted = set(adapted)
     blocks = {match[1] for name in adapted if (match := EXPERT.fullmatch(name))}
     others = {module_of(piece.key) for pieces in keys.pieces.values() for piece in pieces if len(piece.shape) == 2}
@@ -87,7 +90,7 @@ def _of_experts(model: PreTrainedModel, keys: KeyMap, weight: str, factors: Fact
 
 
 def _of_converted(model: PreTrainedModel, conversion: Conversion, adapters: dict[str, Factors]) -> dict[str, Factors]:
-    """Of dense weights that the checkpoint stores transposed, or with their rows joined or in another order."""
+    """Return the adapters of dense weights that the checkpoint stores transposed, fused or with reordered rows."""
     if conversion.only_transposes:
         return {module_of(min(conversion.shapes)): adapters[conversion.targets[0]].transposed()}
     heights = [model.get_submodule(module_of(name)).weight.shape[0] for name in conversion.targets]

@@ -1,7 +1,7 @@
 """The adapters that vLLM 0.36 and SGLang 1.0 load in their default setup. docs/serving.md says what was checked.
 
-Both pass over a tensor for which they have no module, and answer with less of the adapter or none. So whatever is not
-known to arrive is refused here.
+Both servers skip a tensor for which they have no module, and then answer with only part of the adapter or none of it.
+So any adapter that a server is not known to apply is refused here.
 """
 
 import re
@@ -55,7 +55,7 @@ DELTA_NET_PARTS = ("in_proj_q", "in_proj_k", "in_proj_v")
 
 
 def unservable(model: PreTrainedModel, server: str, weights: list[str]) -> dict[str, str]:
-    """For each of these weights whose adapter the server would ignore or refuse: what kind of weight it is."""
+    """Map each of the `weights` whose adapter the server would ignore or refuse to a description of its kind."""
     routers = tuple(f"{base_name(name)}." for name in find_routers(model))
     experts = {base_name(name): module for name, module in find_experts(model).items()}
     layers = set(find_layers(model))
@@ -85,7 +85,7 @@ def unservable(model: PreTrainedModel, server: str, weights: list[str]) -> dict[
 
 
 def with_whole_groups(model: PreTrainedModel, server: str, adapters: dict[str, Factors]) -> dict[str, Factors]:
-    """Add an adapter of zeros to each weight that the server joins with an adapted one."""
+    """Add a zero adapter to each weight that the server fuses with an adapted weight."""
     filled = dict(adapters)
     for weight, factors in adapters.items():
         owner = weight.rpartition(".")[0]
@@ -103,7 +103,7 @@ def with_whole_groups(model: PreTrainedModel, server: str, adapters: dict[str, F
 
 
 def in_servers_names(model: PreTrainedModel, server: str, stored: dict[str, Factors]) -> dict[str, Factors]:
-    """From the per-expert form under the checkpoint's names."""
+    """Rename per-expert adapters from the checkpoint's module names to the names that the server expects."""
     usual = {theirs: ours for ours, theirs in MIXTRAL_NAMES.items()}
     renames = server == "sglang" or model.config.model_type.startswith("granitemoe")
     renamed: dict[str, Factors] = {}
@@ -120,7 +120,10 @@ def in_servers_names(model: PreTrainedModel, server: str, stored: dict[str, Fact
 
 
 def sglang_targets(targets: list[str]) -> list[str]:
-    """It reads only a name's last part, and has to be told the layer into which it joins a delta net's parts."""
+    """Return `targets` with the input projections of a gated delta net renamed to SGLang's fused `in_proj_qkvz`.
+
+    SGLang reads only the last component of a name, and needs the name of the layer into which it fuses the parts.
+    """
     return sorted({re.sub(r"\bin_proj_[qkvz]$", "in_proj_qkvz", name) for name in targets})
 
 

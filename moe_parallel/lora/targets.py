@@ -87,7 +87,11 @@ def require_supported(config: LoraConfig) -> None:
 
 
 def find_targets(model: PreTrainedModel, config: LoraConfig, as_stock: bool = False) -> Targets:
-    """`as_stock` adapts just what PEFT would, as a trained adapter needs. Otherwise every name for experts counts."""
+    """Return the modules, parameters and expert projections that `config` targets, each with its rank and alpha.
+
+    With `as_stock`, return exactly what PEFT would adapt, as a trained adapter requires. Otherwise every known alias of
+    an expert projection counts too.
+    """
     # A pattern, like all-linear, may also match what is no linear layer, such as a tower's convolution named proj.
     is_listed = not isinstance(config.target_modules, str)
     config = _spelled_out(model, config, as_stock)
@@ -125,7 +129,7 @@ def find_targets(model: PreTrainedModel, config: LoraConfig, as_stock: bool = Fa
 
 
 def explicit_config(config: LoraConfig, modules: dict[str, Size], parameters: dict[str, Size]) -> LoraConfig:
-    """A config with full names, which PEFT reads in one way whatever the model's family."""
+    """Return a config that lists its targets by full name, which PEFT reads the same way for every model family."""
     sizes = modules | parameters
     return dataclasses.replace(
         copy.deepcopy(config),
@@ -140,7 +144,7 @@ def explicit_config(config: LoraConfig, modules: dict[str, Size], parameters: di
 
 
 def _spelled_out(model: PreTrainedModel, config: LoraConfig, as_stock: bool) -> LoraConfig:
-    """Replace "all-linear", and no targets at all, by the names that they stand for."""
+    """Return a copy of the config with "all-linear", or unset targets, replaced by the names that they stand for."""
     config = copy.deepcopy(config)
     everything = str(config.target_modules).lower() == "all-linear"
     if not (as_stock or everything or config.target_modules is None):
@@ -200,7 +204,10 @@ def _add_experts_named_as_modules(config: LoraConfig, experts: dict[str, nn.Modu
 
 
 def _check_idle_names(model: nn.Module, config: LoraConfig, experts: dict[str, nn.Module], found: Targets) -> None:
-    """Refuse a misspelt name. A config that serves several families may name layers that this one lacks."""
+    """Refuse misspelt target names, and warn about other names that adapt nothing.
+
+    The latter are allowed because a config for several model families may name layers that this family lacks.
+    """
     aliases = [alias for whole, parts in _NAMES.values() for names in (whole, *parts) for alias in names]
     reached = [*found.modules, *(name.removesuffix(".weight") for name in found.parameters), *experts]
     reached += [f"{name}.{alias}" for name in experts for alias in aliases]
@@ -233,7 +240,10 @@ def _check_idle_names(model: nn.Module, config: LoraConfig, experts: dict[str, n
 
 
 def _named(config: LoraConfig, experts: str, aliases: tuple[str, ...], count: int) -> str | None:
-    """The alias under which the config names this projection: as `experts.w1`, or as `experts.N.w1` for every N."""
+    """Return the alias by which the config targets this projection, or None if the config does not target it.
+
+    The config may name the projection as `experts.w1`, or as `experts.N.w1` for every N.
+    """
     for alias in aliases:
         if check_target_module_exists(config, f"{experts}.{alias}"):
             return alias

@@ -42,7 +42,10 @@ def indices_for(
 
 
 def checked_indices(model: PreTrainedModel, config: LoraConfig, adapted: Sequence[str]) -> dict[str, list[int]] | None:
-    """By the last part of each layer's name, which a release's own class and its text-only one have alike."""
+    """Validate the config's `trainable_token_indices`, and return them by the last component of each layer's name.
+
+    That component is the same in a release's own class and in its text-only class.
+    """
     if not (given := config.trainable_token_indices):
         return None
     layers, size = {_leaf(name): name for name in token_layers(model)}, vocabulary_size(model.config)
@@ -80,7 +83,7 @@ def checked_indices(model: PreTrainedModel, config: LoraConfig, adapted: Sequenc
 
 
 def trained_rows(model: Model) -> dict[str, tuple[list[int], Tensor]]:
-    """The ids and the rows, by the name of the weight in which they stand."""
+    """Return the ids and the rows of the trainable tokens, keyed by the name of the weight that the rows belong to."""
     return {
         f"{name}.weight": (layer.token_indices[ADAPTER], layer.trainable_tokens_delta[ADAPTER])
         for name, layer in _token_adapters(unwrap(model)).items()
@@ -88,7 +91,7 @@ def trained_rows(model: Model) -> dict[str, tuple[list[int], Tensor]]:
 
 
 def apply_token_rows(model: PreTrainedModel, float32: bool) -> None:
-    """After PEFT has wrapped the layers."""
+    """Replace the forward of PEFT's trainable-token layers with ours. Call this after PEFT has wrapped the layers."""
     for name, layer in _token_adapters(model).items():
         layer.trainable_tokens_original.clear()  # only PEFT's unmerge reads them
         rows = layer.trainable_tokens_delta[ADAPTER]
@@ -99,7 +102,7 @@ def apply_token_rows(model: PreTrainedModel, float32: bool) -> None:
 
 @torch.no_grad()
 def init_token_rows(model: Model, device: torch.device) -> None:
-    """Those on the meta device start as the weight's own rows, which every rank reads from the checkpoint."""
+    """Copy the base weight's rows, which every rank reads from the checkpoint, into token rows on the meta device."""
     origin, weights = provenance_of(model).origin, base_tensors(model)
     for name, (ids, rows) in trained_rows(model).items():
         if origin and rows.is_meta and name in origin.keys.targets():
@@ -124,7 +127,10 @@ def _embed(merged: Callable[..., Tensor], wrapper: Any, state: ShardedState, ids
 
 
 def _logits(merged: Callable[..., Tensor], wrapper: Any, state: ShardedState, hidden: Tensor) -> Tensor:
-    """Under `loss_parallel` these are this rank's columns."""
+    """Return the logits with the trainable tokens' columns recomputed from their rows.
+
+    Under `loss_parallel`, the result has only this rank's columns of the vocabulary.
+    """
     head, start = wrapper.token_adapter.base_layer, state.vocab_shard.start if state.vocab_shard else 0
     logits = head(hidden)
     if wrapper.token_adapter.disable_adapters:

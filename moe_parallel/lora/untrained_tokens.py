@@ -1,7 +1,7 @@
-"""Finding the added tokens whose rows the base model never trained, and which an adapter alone cannot make it write.
+"""Finding the added tokens that the base model never trained, and that an adapter alone cannot make it generate.
 
-Such a token was never a target, or hardly. So its row of the head is still at zero or at the mean of the others, where
-it started, or it has moved in step with the rows of the other unused tokens, and cannot be told from those.
+Such a token was rarely or never a target. So its row of the head is still at its initial value (zero, or the mean of
+the other rows), or it has moved together with the rows of the other unused tokens and is indistinguishable from them.
 """
 
 from collections.abc import Collection
@@ -26,7 +26,10 @@ _NEAR_ANOTHER_ROW = 0.05
 def untrained_tokens(
     model: PreTrainedModel, source: Repo, targets: Collection[int], added: Collection[int]
 ) -> list[int]:
-    """Return those among `targets`. `added` has all added tokens. It reads a few hundred rows of one tensor."""
+    """Return the tokens among `targets` whose rows of the head the base model never trained.
+
+    `added` holds the ids of all added tokens. Only a few hundred rows of one tensor are read.
+    """
     origin, head = trace_origin(model, HFWeights(source)), model.get_output_embeddings().weight
     stored = origin.keys.targets()
     name = next((name for name, tensor in base_tensors(model).items() if tensor is head and name in stored), None)

@@ -53,17 +53,17 @@ class Adapter:
 
     @property
     def quantization(self) -> Quantization | None:
-        """What its run did to the experts."""
+        """The quantization that was applied to the experts when the adapter was trained."""
         return Quantization.parse(self.facts.quantized_experts)
 
     @property
     def trained_tokens(self) -> set[int]:
-        """The ids for which it has a row in any layer."""
+        """The ids of the tokens for which the adapter has a trained row in any layer."""
         given = self.config.trainable_token_indices or []
         return {token for ids in (given.values() if isinstance(given, dict) else [given]) for token in ids}
 
     def base_model(self) -> Repo:
-        """Return the model that it names as its base, at the commit that it was trained on if it records that."""
+        """Return the adapter's base model, at the commit that it was trained on if the adapter records one."""
         if not (name := self.config.base_model_name_or_path):
             raise UsageError(
                 f"The adapter {self.weights.name} does not name its base model. Give that model's folder as "
@@ -137,7 +137,7 @@ def without_server_guards(config: LoraConfig) -> LoraConfig:
 
 
 def require_same_adapter(adapter: Adapter) -> None:
-    """On all ranks, which call it together."""
+    """Refuse an adapter whose config or weights differ between ranks. All ranks call it."""
     settings = {
         f"the adapter's {name}": sorted(value) if isinstance(value, set) else value
         for name, value in adapter.config.to_dict().items()

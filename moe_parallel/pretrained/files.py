@@ -71,7 +71,11 @@ def _unreadable(repo: Repo, cause: str) -> UsageError:
 
 
 def _read_config(repo: Repo, trust_remote_code: bool) -> PretrainedConfig:
-    """A model type that transformers does not know may still name one of its classes as the architecture."""
+    """Read the model's config.
+
+    If transformers does not know the model type but has the class that is named as the architecture, use that class's
+    config.
+    """
     settings = PretrainedConfig.get_config_dict(repo.name, **repo.loading_options())[0]
     has_own_code = trust_remote_code and "AutoConfig" in settings.get("auto_map", {})
     built_in = next((each for each in settings.get("architectures") or () if hasattr(transformers, each)), None)
@@ -93,14 +97,20 @@ def names_unknown_type(repo: Repo) -> bool:
 
 
 def read_quantization(repo: Repo) -> dict[str, Any]:
-    """The release's `quantization_config`, or nothing. NVIDIA's releases may have it only in a file of their own."""
+    """Return the release's `quantization_config`, or an empty dict if it has none.
+
+    NVIDIA's releases may have it only in a separate file, hf_quant_config.json.
+    """
     config = read_json(repo, "config.json")
     stated = (part.get("quantization_config") for part in (config, config.get("text_config") or {}))
     return next(filter(None, stated), None) or read_json(repo, "hf_quant_config.json").get("quantization") or {}
 
 
 def read_stated_format(repo: Repo) -> WeightFormat | None:
-    """That of the experts, if the release says that it is quantized. One that we cannot read is refused."""
+    """Return the experts' quantized format as the release's config states it, or None if it is not quantized.
+
+    Refuse a format that we cannot read.
+    """
     quantization = read_quantization(repo)
     return (
         stated_format(repo.name, quantization, read_json(repo, "config.json").get("expert_dtype"))
@@ -118,7 +128,7 @@ def read_json(repo: Repo, file: str) -> dict[str, Any]:
 
 
 def require_same_config(config: PretrainedConfig) -> None:
-    """On all ranks, which call it together."""
+    """Refuse a model config that differs between ranks. All ranks call it."""
 
     def settings(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
         for key, value in values.items():
@@ -140,7 +150,10 @@ def drop_quantization(config: PretrainedConfig) -> Any:
 
 
 def read_generation_config(model: PreTrainedModel, repo: Repo) -> None:
-    """A model that is built from its config has default settings, and would be exported with them."""
+    """Load the repository's generation_config.json into the model, if there is one.
+
+    A model that is built from its config has default generation settings, and would be exported with them.
+    """
     if path := repo.file("generation_config.json"):
         try:
             model.generation_config = GenerationConfig.from_pretrained(Path(path).parent)
@@ -162,7 +175,7 @@ def has_own_tokenizer_code(repo: Repo) -> bool:
 
 
 def read_tokenizer(repo: Repo, trust_remote_code: bool = False) -> PreTrainedTokenizerBase | None:
-    """Return None if the model comes without one. transformers would make up an empty tokenizer."""
+    """Return the model's tokenizer, or None if it has none. transformers would create an empty one in that case."""
     if not has_tokenizer(repo):
         return None
     # transformers takes a file that it fails to fetch, such as the chat template, for one that the model lacks.
@@ -181,7 +194,7 @@ def read_tokenizer(repo: Repo, trust_remote_code: bool = False) -> PreTrainedTok
 
 
 def write_configs(model: PreTrainedModel, config: PretrainedConfig, folder: Path) -> None:
-    """With the model's own code, if it came with any."""
+    """Write `config` to `folder`, together with the model's remote code if it has any."""
     if is_remote(model):
         with original_class(model):
             custom_object_save(model, folder, config=config)

@@ -1,6 +1,6 @@
-"""Frozen experts between a checkpoint and their `FrozenWeight`s, in both directions and one expert at a time.
+"""Moving frozen experts from a checkpoint into their `FrozenWeight`s and back out, one expert at a time.
 
-A rank reads and quantizes each expert that it has a share of whole, so the result is the same at every layout.
+A rank reads and quantizes the whole of each expert that it holds a shard of, so the result is the same at every layout.
 """
 
 import dataclasses
@@ -33,9 +33,10 @@ ReadExpert = Callable[[int], Tensor]  # one expert of a weight, as a stack of on
 
 
 def released_formats(model: Model, source: Repo, from_config: bool) -> dict[nn.Parameter, WeightFormat | None]:
-    """Of the frozen experts that the source has quantized. None stands for a form in which they cannot be kept.
+    """Return the format of each frozen expert weight that the source stores quantized.
 
-    `from_config` takes the config's word, and reads no weights.
+    A value of None means that the weight cannot be kept in its stored format. With `from_config`, trust the config and
+    read no weights.
     """
     weights = {
         name: weight for name, weight in _by_base_name(model).items() if weight.is_frozen and weight.parameter.is_meta
@@ -53,7 +54,7 @@ def released_formats(model: Model, source: Repo, from_config: bool) -> dict[nn.P
 
 
 def fill_frozen_weights(model: Model, origin: Origin | None, device: torch.device) -> None:
-    """From the parameters that they have replaced, or from the checkpoint where those have no values."""
+    """Fill each `FrozenWeight` from the parameter that it replaced, or from the checkpoint if that has no values."""
     for name, weight in base_frozen_weights(model).items():
         if weight.is_filled:
             continue
@@ -81,7 +82,10 @@ def allocate(weight: FrozenWeight, device: torch.device) -> None:
 
 
 def trained_reader(weight: FrozenWeight, lockstep: Lockstep) -> ReadExpert:
-    """The dequantized values, on rank 0. All ranks call this and its result alike."""
+    """Return a function that gathers one expert's dequantized values on rank 0.
+
+    All ranks call `trained_reader`, and make the same calls to its result.
+    """
     parts = weight.parts()
     gatherer = Gatherer(parts, lockstep, weight.on_host)
 
@@ -93,14 +97,17 @@ def trained_reader(weight: FrozenWeight, lockstep: Lockstep) -> ReadExpert:
 
 
 def original_reader(model: Model, origin: Origin | None, name: str, like: Tensor) -> ReadExpert:
-    """The source's values, on the rank that has the `origin`."""
+    """Return a function that reads one expert from the source. Without an `origin`, it returns meta tensors."""
     if origin is None:
         return lambda expert: _nothing(like)
     return _expert_reader(model, origin, name, like, torch.float32, torch.device("cpu"))
 
 
 def requantizing_readers(model: Model, origin: Origin, quantization: Quantization) -> dict[str, ReadExpert]:
-    """For a model with no weights: what a run with this `quantization` made of the source's experts, by name."""
+    """Return readers, by weight name, that reproduce the experts as a run with this `quantization` saw them.
+
+    Each reader quantizes and dequantizes the source's values, so the model needs no weights.
+    """
     dtype, cpu = getattr(torch, quantization.dtype), torch.device("cpu")
 
     def read(source: ReadExpert, transposed: bool, expert: int) -> Tensor:
@@ -116,7 +123,7 @@ def requantizing_readers(model: Model, origin: Origin, quantization: Quantizatio
 
 
 def block_reader(readers: dict[str, ReadExpert]) -> Callable[[str, Box, torch.dtype], Tensor]:
-    """A function that gives any block of the named weights."""
+    """Return a function that reads any block of the weights in `readers`."""
 
     @functools.lru_cache(maxsize=2)  # a checkpoint's keys alternate between an expert's two projections
     def read_expert(name: str, expert: int) -> Tensor:
@@ -142,7 +149,10 @@ def is_quantized(origin: Origin, name: str) -> bool:
 
 
 def _released_format(origin: Origin, name: str, weight: ExpertWeight) -> WeightFormat | None:
-    """One for all the weight's pieces, with a block that divides each one's."""
+    """Return one format that fits all of the weight's stored pieces, or None if there is no such format.
+
+    Its block size divides the block size of every piece.
+    """
     checkpoint, inputs = origin.checkpoint, weight.spec.shape(weight.parameter)[2]
     if not (found := origin.keys.pieces_of(name, tuple(weight.parameter.shape))):
         return None
@@ -178,7 +188,7 @@ def _read_as_released(
 
 
 def _swapped(weight: QuantizedWeight) -> dict[str, Tensor]:
-    """The parts of the transpose of a weight in 8 bits."""
+    """Return the codes and the scales of the transpose of an 8-bit weight."""
     scales = weight.scales.unflatten(2, (-1, weight.format.scale_dtype.itemsize)).transpose(1, 2).flatten(2)
     return {"codes": weight.codes.mT, "scales": scales}
 
@@ -193,7 +203,10 @@ def _encoded(read: ReadExpert, weight: FrozenWeight, device: torch.device, exper
 def _expert_reader(
     model: Model, origin: Origin, name: str, like: Tensor, dtype: torch.dtype, device: torch.device
 ) -> ReadExpert:
-    """A weight that takes another conversion than stacking, joining or transposing is read whole, on the host."""
+    """Return a function that reads one expert of the weight `name` from the checkpoint.
+
+    A weight that needs a conversion other than stacking, concatenating or transposing is read whole, on the host.
+    """
     found, base = origin.keys.pieces_of(name, tuple(like.shape)), unwrap(model)
 
     pieces = _by_expert(found[0] if found else [])
@@ -231,5 +244,5 @@ def _expert_of(stack: Tensor, expert: int) -> Tensor:
 
 
 def _nothing(like: Tensor) -> Tensor:
-    """What a rank gets in the place of an expert that goes to rank 0."""
+    """Return the meta tensor that other ranks get in place of an expert that goes to rank 0."""
     return torch.empty(1, *like.shape[1:], dtype=like.dtype, device="meta")

@@ -51,7 +51,7 @@ class Conversion:
     targets: list[str] = field(default_factory=list)
 
     def revert(self, model: PreTrainedModel, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        """The stored tensors from the `targets`, under their keys and in their orientation."""
+        """Convert the model's `targets` back into the stored tensors, with the checkpoint's keys and orientation."""
         # transformers may spell a key in another way than this checkpoint, but reads both as one name.
         rename = key_renamer(model)
         own_keys = {rename(key): key for key in self.shapes}
@@ -69,7 +69,10 @@ class Conversion:
         return all(type(operation) is Transpose for operation in self.converter.operations)
 
     def as_pieces(self, target: str, shape: Shape) -> tuple[list[Piece], bool] | None:
-        """If it only lays stacks side by side, or swaps one's rows and columns: its pieces, and whether it swaps."""
+        """Return the conversion as pieces that can be read by slice, and whether their rows and columns are swapped.
+
+        Return None unless the conversion only concatenates stacks of matrices, or transposes the matrices of one stack.
+        """
         operation, *others = self.converter.operations
         keys = [key for pattern in self.converter.source_patterns for key in self.keys.get(pattern, ())]
         if others or len(shape) != 3 or any(len(self.shapes[key]) != 3 for key in keys):
@@ -104,7 +107,7 @@ class KeyMap:
         return next(conversion for conversion in self.conversions if target in conversion.targets)
 
     def pieces_of(self, target: str, shape: Shape) -> tuple[list[Piece], bool] | None:
-        """If a tensor can be read by slice: its pieces, and whether they have its rows for their columns."""
+        """Return a tensor's stored pieces and whether they are transposed, or None if it cannot be read by slice."""
         if target in self.pieces:
             return self.pieces[target], False
         return self.conversion_to(target).as_pieces(target, shape)
@@ -171,9 +174,9 @@ def map_keys(
 def export_keys(
     model: PreTrainedModel, tensors: dict[str, Tensor], loaded: KeyMap, rename: Callable[[str], str] = str
 ) -> KeyMap:
-    """The keys that the model was `loaded` from, as far as they still describe its `tensors`.
+    """Return the keys that the model was `loaded` from, as far as they still describe its `tensors`.
 
-    A tensor that it has gained since, as by untying, gets transformers' key for it, after `rename`.
+    A tensor that the model has gained since, for example by untying, gets transformers' key, passed through `rename`.
     """
     keys = KeyMap(conversions=[each for each in loaded.conversions if tensors.keys() >= set(each.targets)])
     for target, pieces in loaded.pieces.items():
@@ -194,7 +197,7 @@ def export_keys(
 
 
 def default_keys(model: PreTrainedModel, shapes: dict[str, Shape]) -> KeyMap:
-    """The format in which transformers itself would save these tensors of the model."""
+    """Return the key map with which transformers itself would save these tensors of the model."""
     empty = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
     stored = {key: tuple(tensor.shape) for key, tensor in _revert(model, empty).items()}
     keys = map_keys(model, shapes, stored, stored.__getitem__)
@@ -204,7 +207,7 @@ def default_keys(model: PreTrainedModel, shapes: dict[str, Shape]) -> KeyMap:
 
 
 def key_renamer(model: PreTrainedModel) -> Callable[[str], str]:
-    """A function that does to a stored key what transformers' renamings do, and applies no other conversion."""
+    """Return a function that applies transformers' renamings, and no other conversion, to a stored key."""
     renamings = _transforms(model)[0]
     return lambda key: rename_source_key(key, renamings, [])[0]
 
@@ -228,7 +231,10 @@ def _only_stacks(converter: Any) -> bool:
 
 
 def _stacked_pieces(target: str, shape: Shape, stacks: list[list[str]], dim: int) -> list[Piece]:
-    """Each stack has a key for every expert, and the stacks lie side by side along `dim`."""
+    """Return the pieces of a weight that is stacked from per-expert tensors.
+
+    Each of the `stacks` has a key for every expert, and the stacks are concatenated along `dim`.
+    """
     size = [1, *shape[1:]]
     size[dim] //= len(stacks)
     pieces = []

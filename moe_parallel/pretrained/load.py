@@ -30,7 +30,10 @@ class LoadPlan:
 
 
 def plan_load(model: Model, checkpoint: HFWeights) -> LoadPlan:
-    """Check that the checkpoint has every tensor that is on the meta device. Reads no weights."""
+    """Return the plan for filling the model from the checkpoint, without loading the weights.
+
+    Refuse a checkpoint that lacks a tensor that is on the meta device.
+    """
     model, tensors = unwrap(model), base_tensors(model)
     shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
     new_rows = _new_rows(model, checkpoint, shapes)
@@ -68,7 +71,10 @@ def plan_load(model: Model, checkpoint: HFWeights) -> LoadPlan:
 
 
 def trace_origin(model: Model, checkpoint: HFWeights) -> Origin:
-    """For a model that was not loaded by us, and that may have been resized since. It needs few files, if any."""
+    """Match the checkpoint's keys to a model that we did not load, and that may have been resized since.
+
+    This needs few of the weight files, if any.
+    """
     model = unwrap(model)
     shapes = {name: tuple(tensor.shape) for name, tensor in base_tensors(model).items()}
     keys = map_keys(model, shapes, checkpoint.files, checkpoint.shape, check_shapes=False)
@@ -76,7 +82,7 @@ def trace_origin(model: Model, checkpoint: HFWeights) -> Origin:
 
 
 def load_weights(model: Model, plan: LoadPlan, device: torch.device) -> None:
-    """All but the quantized and the offloaded ones, which `fill_frozen_weights` reads."""
+    """Load the planned tensors, except for the quantized and offloaded experts, which `fill_frozen_weights` reads."""
     model, tensors, frozen = unwrap(model), base_tensors(model), base_frozen_weights(model)
     if plan.origin.checkpoint.quantized:
         but = ", but for the frozen experts that stay so" if any(weight.format for weight in frozen.values()) else ""
@@ -118,7 +124,7 @@ def _read_stored(model: Model, origin: Origin, name: str, box: Box, out: Tensor)
 
 
 def is_draft_layer(key: str, model: Model) -> bool:
-    """Of a multi-token-prediction head, which no class that trains has."""
+    """Whether `key` belongs to a multi-token-prediction head, which none of the classes that we train has."""
     layer = re.search(r"layers\.(\d+)\.", key)
     return bool(re.search(r"^mtp|\bmtp\b", key) or (layer and int(layer[1]) >= count_layers(model.config)))
 
@@ -136,7 +142,10 @@ def _new_rows(model: Model, checkpoint: HFWeights, shapes: dict[str, tuple[int, 
 
 
 def _require_same_architecture(model: Model, checkpoint: HFWeights, unused: list[str]) -> None:
-    """A release of an unknown type runs as the architecture that it names, which must then use all its weights."""
+    """Refuse a release of an unknown model type if the architecture that it names does not use all of its weights.
+
+    Such a release runs as that architecture.
+    """
     if is_remote(model) or not unused or not names_unknown_type(checkpoint.repo):
         return
     if extra := [key for key in unused if not (is_draft_layer(key, model) or key.endswith("inv_freq"))]:
@@ -148,7 +157,10 @@ def _require_same_architecture(model: Model, checkpoint: HFWeights, unused: list
 
 
 def _carried(model: Model, checkpoint: HFWeights, unused: list[str]) -> list[str]:
-    """What a truncated model leaves unused are its lost layers, which must not come back, and any tower, which must."""
+    """Return the `unused` keys that an export carries over from the source.
+
+    For a truncated model, these include any vision tower but not the removed layers, which must not come back.
+    """
     config = read_config(checkpoint.repo, is_remote(model))
     if count_layers(model.config) >= count_layers(config):
         return unused
@@ -161,7 +173,7 @@ def _carried(model: Model, checkpoint: HFWeights, unused: list[str]) -> list[str
 
 
 def _require_equal(checkpoint: HFWeights, keys: list[str]) -> None:
-    """A checkpoint may store both names of a tied weight. If they differ, tying would throw one away."""
+    """Refuse a checkpoint that stores different values under the names of a tied weight, as tying would discard one."""
     if len(keys) < 2:
         return
     samples = [checkpoint.first_rows(key, 64).float() for key in keys]

@@ -1,4 +1,4 @@
-"""The rows that an embedding and a head get for new tokens: the mean of those of the tokens before them."""
+"""The embedding and head rows of new tokens, which start as the mean of the rows of the tokens before them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -15,7 +15,7 @@ Read = Callable[[Box, Tensor], Tensor]  # fills a tensor with a block of the sto
 
 @dataclass(eq=False)
 class NewRows:
-    """Of one tensor."""
+    """The new tokens' rows of one tensor, which are filled with the mean of the old rows as the tensor is read."""
 
     stored_shape: tuple[int, ...]
     ids: tuple[int, ...]

@@ -22,7 +22,10 @@ class Origin:
 
     @functools.cached_property
     def digest(self) -> str:
-        """Of the start of a spread of the loaded tensors: enough to tell two models apart, wherever their files lie."""
+        """A hash of the first values of evenly sampled loaded tensors.
+
+        It is enough to tell two models apart, and does not depend on where their files are stored.
+        """
         checkpoint, digest = self.checkpoint, xxhash.xxh3_64()
         keys = sorted(checkpoint.files.keys() - self.keys.unused)
         for key in keys[:: -(-len(keys) // _SAMPLED_TENSORS)]:

@@ -21,7 +21,7 @@ Modules = frozenset[str]  # their names
 
 
 def may_shard_experts(expert_degree: int | None) -> bool:
-    """With no degree given, a run on several ranks does."""
+    """Whether the run may shard its experts. With no `expert_degree` given, any run on several ranks may."""
     world_size = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", "1"))
     return (expert_degree or world_size) > 1
 
@@ -30,7 +30,11 @@ def may_shard_experts(expert_degree: int | None) -> bool:
 def uses_own_code(
     repo: Repo, trust_remote_code: bool, needs_our_experts: bool = False, adapted: Modules = frozenset()
 ) -> bool:
-    """Trusted code is used, unless it cannot do the job and transformers' can. `adapted` are an adapter's modules."""
+    """Whether the model runs on the release's remote code instead of transformers' built-in class.
+
+    Trusted remote code is used unless it cannot do the job and transformers' class can. `adapted` holds the names of an
+    adapter's modules.
+    """
     if not trust_remote_code:
         return False
     try:

@@ -31,7 +31,7 @@ PathLike = str | os.PathLike[str]
 
 
 class HubFailure(UsageError):
-    """The hub has given no answer about a file, which may well exist. So no caller goes on without that file."""
+    """The hub gave no answer about a file that may well exist, so no caller may treat the file as absent."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Repo:
         return self.revision if not self.is_local and re.fullmatch("[0-9a-f]{40}", self.revision or "") else None
 
     def absolute(self) -> Self:
-        """Return a name for the same files that holds in any working folder."""
+        """Return the repository with a local path made absolute, so that it is valid in any working directory."""
         return type(self)(str(Path(self.name).resolve())) if Path(self.name).exists() else self
 
     def pinned(self, entry: str = CONFIG_NAME) -> Self:
@@ -100,7 +100,7 @@ class Repo:
         raise HubFailure(f"{self.name} has {name}, but {where}.")
 
     def fetch(self, patterns: Collection[str]) -> None:
-        """Fetch the listed files that match."""
+        """Fetch the repository's listed files that match any of the `patterns`."""
         for name in sorted(self.listed or ()):
             if matches_any(name, patterns):
                 self.file(name)
@@ -156,7 +156,10 @@ def _list_files(name: str, commit: str) -> frozenset[str] | None:
 
 
 def _download(name: str, revision: str | None, file: str) -> str | None:
-    """A file is absent only if the hub answers 404 or has done so before, or if the user has set HF_HUB_OFFLINE."""
+    """Return the cached path of a file on the hub, which is downloaded if necessary, or None if the file is absent.
+
+    A file counts as absent only if the hub answers 404 or has done so before, or if the user has set HF_HUB_OFFLINE.
+    """
     try:
         return hf_hub_download(name, file, revision=revision)
     except RevisionNotFoundError:

@@ -105,7 +105,10 @@ def relative_error(expected: Tensor, actual: Tensor) -> float:
 
 
 def _differ(first: Tensor, second: Tensor) -> bool:
-    """Values of one precision have to be equal, and those of two to be equal up to the rounding of each."""
+    """Whether two samples differ by more than rounding explains.
+
+    Values of the same precision must be equal. Values of two precisions must be equal up to the rounding of each.
+    """
     steps = [torch.finfo(_narrowest_dtype(values)).eps for values in (first, second)]
     tolerance = 0 if steps[0] == steps[1] else sum(steps) / 2
     return first.shape != second.shape or not torch.allclose(first, second, tolerance, _SMALLEST_FLOAT16)

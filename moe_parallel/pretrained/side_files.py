@@ -32,7 +32,11 @@ def fetch_side_files(repo: Repo) -> dict[str, Path]:
 
 @functools.cache  # so that the export needs no network once the training has begun
 def _download(repo: Repo) -> Path:
-    """Without the hub, the cache has to have all that loading needs. Only a licence or a parser can then be missing."""
+    """Download the model's side files, and return their folder in the cache.
+
+    If the hub is unreachable, the cache must have every file that loading needs, so only a licence or a parser can be
+    missing.
+    """
     for file in (*TOKENIZER_FILES, *PROCESSOR_FILES):
         if file != TEMPLATE_FOLDER:
             repo.file(file)
@@ -47,7 +51,7 @@ def _download(repo: Repo) -> Path:
 
 
 def _named_modules(folder: Path) -> set[str]:
-    """The files of the classes in the configs' `auto_map`, and those that they import."""
+    """Return the files that define the classes in the configs' `auto_map`, and the files that those import."""
     configs = [
         folder / name for name in (CONFIG_NAME, TOKENIZER_SETTINGS, *PROCESSOR_FILES) if (folder / name).is_file()
     ]
@@ -58,6 +62,6 @@ def _named_modules(folder: Path) -> set[str]:
 
 
 def _auto_map(path: Path) -> list[Any]:
-    """An older tokenizer's is a list."""
+    """Return the entries of a config file's `auto_map`, which is a list instead of a dict in older tokenizers."""
     found = json.loads(path.read_bytes()).get("auto_map") or {}
     return list(found.values()) if isinstance(found, dict) else found

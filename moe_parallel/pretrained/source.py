@@ -1,4 +1,4 @@
-"""The pretrained model that an export is made after."""
+"""The pretrained model from which an export takes its class, config and keys."""
 
 import functools
 from dataclasses import dataclass
@@ -80,7 +80,10 @@ def find_source(model: PreTrainedModel) -> Source | None:
 
 
 def find_origin(model: PreTrainedModel, source: Source | None) -> Origin | None:
-    """Of a model that transformers loaded, too. Its weights are never downloaded for this."""
+    """Return the checkpoint and the keys that the model was loaded from, or None if they are not available.
+
+    This also works for a model that transformers loaded. Weights are never downloaded for this purpose.
+    """
     if origin := provenance_of(model).origin:
         return origin
     if not (source and source.is_same_kind and _has_weights_at_hand(source.repo)):
@@ -97,7 +100,7 @@ def find_origin(model: PreTrainedModel, source: Source | None) -> Origin | None:
 def release_keys(
     model: PreTrainedModel, tensors: dict[str, Tensor], source: Source | None, origin: Origin | None
 ) -> KeyMap:
-    """Where each of the model's tensors stands in a checkpoint of the release's class."""
+    """Return where each of the model's tensors is stored in a checkpoint of the release's class."""
     classes = source.classes if source else None
     rename = classes.to_whole if classes and classes.is_text_only(model) else str
     return export_keys(model, tensors, origin.keys if origin else KeyMap(), rename)

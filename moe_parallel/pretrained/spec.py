@@ -1,4 +1,4 @@
-"""All that decides which model is built and loaded, and what a model remembers of that."""
+"""The spec that decides which model is built and loaded, and the provenance that a model keeps of it."""
 
 import dataclasses
 from dataclasses import dataclass, field
@@ -17,7 +17,7 @@ from moe_parallel.state import record_of
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec:
-    """A caller fills in what it wants, `resolve` completes it, and `build` makes the model."""
+    """The model to load. The caller fills it in, `resolve` completes it, and `build` makes the model."""
 
     source: Repo | None = None  # the pretrained model, whose weights fill those on the meta device
     adapter: Adapter | None = None  # a stored one, to run or to go on training

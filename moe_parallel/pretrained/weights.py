@@ -74,11 +74,15 @@ class HFWeights:
             self.files |= {key: self._stored[keys.codes] for key, keys in self.quantized.items()}
 
     def __getstate__(self) -> dict[str, Any]:
-        """A model that remembers its source can still be copied."""
+        """Return the state without the open files, so that a model that remembers its source can still be copied."""
         return self.__dict__ | {"_open_files": {}}
 
     def close(self) -> None:
-        """What was read counts as this process's memory until its file is closed. A later read opens it again."""
+        """Close the open files.
+
+        The pages that were read count as this process's memory until their file is closed. A later read reopens the
+        file.
+        """
         self._open_files.clear()
         self._bytes_mapped = 0
 
@@ -102,7 +106,7 @@ class HFWeights:
         return self.describe(key).shape if key in self.quantized else self.header(key)[0]
 
     def describe(self, key: str) -> QuantizedTensor:
-        """Of a key in `quantized`. A form that we cannot read is refused."""
+        """Return the shape and the format of a key in `quantized`. Refuse a layout that we cannot read."""
         if key not in self._described:
             try:
                 self._described[key] = self._describe_joint(key) or describe(self, self.quantized[key], self._blocks)
@@ -131,7 +135,7 @@ class HFWeights:
 
     @property
     def metadata(self) -> dict[str, str]:
-        """Of the first file."""
+        """The safetensors metadata of the first file."""
         with self._open(min(self._stored.values(), default=self._single_file)) as opened:
             return opened.metadata() or {}
 
@@ -144,10 +148,10 @@ class HFWeights:
             raise unsupported_quantization(self.name, f"{key} is stored as {dtype}, with no scales that fit it")
 
     def read(self, key: str, box: Box | None = None, device: torch.device = _CPU) -> Tensor:
-        """A block of a tensor, or all of it.
+        """Read a block of a tensor, or the whole tensor.
 
-        A quantized tensor goes to `device` as it is stored, and is dequantized there, a matrix at a time. Any other
-        stays on the CPU.
+        A quantized tensor is moved to `device` in its stored form and dequantized there, one matrix at a time. Any
+        other tensor stays on the CPU.
         """
         box = box or Box.whole(self.shape(key))
         if key not in self.quantized:
@@ -162,7 +166,10 @@ class HFWeights:
         return out
 
     def read_whole(self, key: str, device: torch.device) -> Tensor:
-        """On the CPU. The device dequantizes one expert at a time, since it may have no room for all of them."""
+        """Return a whole tensor on the CPU.
+
+        `device` dequantizes one expert at a time, since it may not have room for all of them.
+        """
         shape = self.shape(key)
         if key not in self.quantized or len(shape) < 3:
             return self.read(key, device=device).cpu()
@@ -170,9 +177,10 @@ class HFWeights:
         return torch.cat([self.read(key, first.moved(0, n), device).cpu() for n in range(shape[0])])
 
     def fingerprint(self, without: Collection[str] = ()) -> str:
-        """Of each tensor's name, shape, type and values. Of a large model's, the start, the middle and the end count.
+        """Return a hash of each tensor's name, shape, dtype and values.
 
-        The files of the tensors `without` need not be there.
+        For a large model, only the start, the middle and the end of each tensor are hashed. The tensors in `without`
+        are skipped, and their files need not be present.
         """
         skipped = {
             stored for key in without for stored in (self.quantized[key].all if key in self.quantized else [key])

@@ -18,9 +18,10 @@ class Recipe(NamedTuple):
 
 
 def recipes(export: Export, folder: str, base: str, names_base: bool = False) -> list[Recipe]:
-    """`folder` and `base` are where the reader has the export and its base model.
+    """Return the commands with which a user can try, serve, convert or merge an export.
 
-    With `names_base` our own commands name that too, as the adapter's path to it is of another machine.
+    `folder` and `base` are where the user has the export and its base model. With `names_base`, the moe-parallel
+    commands also name the base model, because the path that the adapter records is from another machine.
     """
     here = shlex.quote(folder)
     ours = " --trust_remote_code" if export.runs_own_code else ""

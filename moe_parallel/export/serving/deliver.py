@@ -9,7 +9,10 @@ from moe_parallel.export.serving.upload import Repository, upload
 
 
 def deliver(export: Export, folder: Path, repository: Repository | None, uploads: bool) -> None:
-    """All ranks call it. Rank 0 has the repository, if the export is uploaded."""
+    """Upload the export if `uploads` is set, and log the commands that serve it.
+
+    All ranks call it. Only rank 0 has the `repository`, and only if the export is uploaded.
+    """
     logger.info(f"Saved to {folder}.")
     if uploads:
         upload(repository, folder, export.files)

@@ -1,4 +1,4 @@
-"""What has been exported, as far as serving it depends on that."""
+"""A description of an export, with the facts that are needed to serve it."""
 
 from dataclasses import dataclass, field
 

@@ -1,4 +1,4 @@
-"""What an export may say in public of the machine that it was made on: a folder's own name, and no path."""
+"""Keeping local paths out of a published export, which may mention a folder's name but not its path."""
 
 import json
 import re
@@ -12,14 +12,14 @@ def is_hub_name(name: str) -> bool:
 
 
 def public_name(name: str) -> str:
-    """Return a model's name on the hub, also where it is given as a folder of the hub's cache, or its folder's name."""
+    """Return a model's name on the hub, even if `name` is a path into the hub's cache, or else its folder's name."""
     if cached := re.search(r"/models--([^/]+?)--([^/]+)/snapshots/\w+$", name):
         return f"{cached[1]}/{cached[2]}"
     return name if is_hub_name(name) else Path(name).name
 
 
 def without_local_paths(file: Path) -> str | None:
-    """Return the text of a config with `public_name`s in the place of its paths, or None if it has no path."""
+    """Return the text of a config with each local path replaced by its `public_name`, or None if it has no path."""
     if not file.name.endswith("config.json") or file.stat().st_size > _MOST_CONFIG_BYTES:
         return None
     changed = []

@@ -1,4 +1,4 @@
-"""Uploading an export to the Hugging Face hub. huggingface_hub finds the token, and it is never ours to keep."""
+"""Uploading an export to the Hugging Face hub. huggingface_hub finds the token, which we never store."""
 
 import glob
 import re
@@ -121,7 +121,10 @@ def _upload(repository: Repository, folder: Path, files: Sequence[str]) -> None:
 
 
 def _without_local_paths(folder: Path, files: Sequence[str]) -> Path:
-    """Return the folder to upload. If a config names a local path, that is one of links and of rewritten configs."""
+    """Return the folder to upload.
+
+    If a config names a local path, this is a temporary folder of rewritten configs and symlinks to the other files.
+    """
     texts = {file: without_local_paths(folder / file) for file in files}
     if not any(texts.values()):
         return folder

@@ -21,7 +21,10 @@ _MODELOPT = {"NVFP4": NVFP4, "W4A16_NVFP4": NVFP4, "FP8": FP8, "MIXED_PRECISION"
 
 
 def stated_format(name: str, quantization: Mapping[str, Any], expert_dtype: str | None = None) -> WeightFormat:
-    """Of the experts, by the `quantization_config` of the release `name`. Its tensors have the last word."""
+    """Return the experts' format according to the `quantization_config` of the release `name`.
+
+    If the release's tensors disagree with the config, the tensors take precedence when they are loaded.
+    """
     method = quantization.get("quant_method") or ("modelopt" if "quant_algo" in quantization else "unknown")
     if expert_dtype not in (None, "fp8", "fp4"):
         raise unsupported_quantization(name, f"its experts are {expert_dtype}")
@@ -63,7 +66,7 @@ def _compressed_tensors(name: str, quantization: Mapping[str, Any]) -> WeightFor
 
 
 def stated_blocks(quantization: Mapping[str, Any]) -> set[Block]:
-    """Return each block of weights that, by the `quantization_config`, shares a scale."""
+    """Return the shapes of the blocks of weights that share a scale, according to the `quantization_config`."""
     schemes = [group.get("weights") or {} for group in (quantization.get("config_groups") or {}).values()]
     blocks = [quantization.get("weight_block_size"), *(scheme.get("block_structure") for scheme in schemes)]
     blocks += [(1, size) for scheme in schemes if (size := scheme.get("group_size") or -1) > 0]

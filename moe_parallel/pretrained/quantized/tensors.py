@@ -61,11 +61,14 @@ class QuantizedKeys:
 
 
 class UnknownLayout(Exception):
-    """Its message completes "The tensor ..."."""
+    """A quantized tensor is stored in a layout that we cannot read. The message completes "The tensor ..."."""
 
 
 def find_quantized(keys: Collection[str]) -> dict[str, QuantizedKeys]:
-    """By the key that each would have as floats. It needs no file but the index."""
+    """Return the stored keys of each quantized tensor, by the key that the tensor would have if stored as floats.
+
+    Only the checkpoint's index is needed.
+    """
     found = {}
     for key in keys:
         stem = re.sub(r"_blocks$|(?<=\.weight)_packed$", "", key)
@@ -82,7 +85,7 @@ def find_quantized(keys: Collection[str]) -> dict[str, QuantizedKeys]:
 
 @dataclass(frozen=True)
 class JointScales:
-    """The scales of a matrix that was quantized together with another, so that some are stored with that one."""
+    """The scales of a matrix that was quantized together with another matrix, which stores some of those scales."""
 
     keys: tuple[str, ...]  # of the stored scales, whose rows are joined in this order
     rows: tuple[int, ...]  # for each block of the matrix's rows, the row that has its scales
@@ -90,7 +93,7 @@ class JointScales:
 
 @dataclass(frozen=True)
 class QuantizedTensor:
-    """A matrix, or a stack of them. The last of a row's or a column's blocks may be short."""
+    """A quantized matrix, or a stack of them. The last block of a row or a column may be incomplete."""
 
     keys: QuantizedKeys
     stack: tuple[int, ...]
@@ -109,7 +112,7 @@ class QuantizedTensor:
         return self.keys.scales.endswith(".absmax")
 
     def read(self, files: Files, number: int, rows: slice, block: tuple[int, int] | None = None) -> QuantizedWeight:
-        """Some rows of one matrix, as a stack of one. `block` must divide those, and the format's own block."""
+        """Read some rows of matrix `number`, as a stack of one. `block` must divide the rows and the format's block."""
         form = self.format.dividing(math.gcd(rows.start, rows.stop), self.columns)
         form = replace(form, block=block or form.block)
         matrix = (slice(number, number + 1),) if self.stack else ()
@@ -150,7 +153,10 @@ def _bitsandbytes_scales(files: Files, keys: tuple[str, ...], rows: int, columns
 
 
 def describe(files: Files, keys: QuantizedKeys, stated: Collection[Block]) -> QuantizedTensor:
-    """A format that bf16 holds exactly is dequantized to that, and any other to fp32."""
+    """Return the shape and the format of a quantized tensor, or raise `UnknownLayout`.
+
+    A format whose values bf16 holds exactly is dequantized to bf16, and any other format to fp32.
+    """
     if extra := keys.others.keys() & {"_zero_point", "_g_idx", "pre_quant_scale"}:
         raise UnknownLayout(f"has a {min(extra).strip('_')}")
     if keys.scales.endswith(".absmax"):
