@@ -46,7 +46,7 @@ OUTPUT_COLLECTOR = output_capturing._active_collector
 
 
 class PassiveDispatchMode(TorchDispatchMode):
-    """It lets flex attention, and whatever else a layer compiles for itself, run as usual."""
+    """A dispatch mode under which flex attention, and anything else that a layer compiles itself, runs as usual."""
 
     supports_higher_order_operators = True
 
@@ -56,12 +56,12 @@ class PassiveDispatchMode(TorchDispatchMode):
 
 
 def outside_dispatch_modes() -> contextlib.AbstractContextManager[Any]:
-    """For bookkeeping within a layer, which the tape of its recompute is not to see."""
+    """Return a context that disables dispatch modes, to hide a layer's bookkeeping from its recompute tape."""
     return _disable_current_modes()
 
 
 def start_all_to_all(tensor: Tensor, output_splits: list[int], input_splits: list[int], group: ProcessGroup) -> Tensor:
-    """A functional collective, which the compiler can see and order."""
+    """Start an all-to-all as a functional collective, which the compiler can see and order."""
     return torch.ops._c10d_functional.all_to_all_single(
         tensor.contiguous(), output_splits, input_splits, group.group_name
     )
@@ -72,12 +72,12 @@ def wait(tensor: Tensor) -> Tensor:
 
 
 def functional(group: ProcessGroup, name: str, tensor: Tensor, *settings: Any) -> Tensor:
-    """The result of the functional collective of that name."""
+    """Run the functional collective called `name`, wait for it, and return its result."""
     return wait(getattr(torch.ops._c10d_functional, name)(tensor.contiguous(), *settings, group.group_name))
 
 
 def paired_shard(dim: int) -> Placement:
-    """Each rank has its share of the first half of `dim`, and then the same share of the second half."""
+    """Return a placement that gives each rank its shard of the first half of `dim`, then of the second half."""
     return _StridedShard(dim, split_factor=2)
 
 
@@ -91,7 +91,10 @@ def set_group_timeout(group: ProcessGroup, timeout: timedelta) -> None:
 
 
 def _backends(group: ProcessGroup) -> list[Any]:
-    """TORCH_DISTRIBUTED_DEBUG=DETAIL puts a wrapper around each, which in torch 2.11 knows no timeout."""
+    """Return the process group's backends, unwrapped.
+
+    TORCH_DISTRIBUTED_DEBUG=DETAIL puts a wrapper around each backend, and in torch 2.11 that wrapper has no timeout.
+    """
     backends = map(group._get_backend, group._device_types)
     return [getattr(backend, "wrapped_pg", backend) for backend in backends]
 
@@ -105,7 +108,7 @@ def after_this_backward(function: Callable[[], None]) -> None:
 
 
 def tensors_in(value: Any) -> list[Tensor]:
-    """At any depth of lists, dictionaries and model outputs."""
+    """Return the tensors in `value`, at any depth of lists, dictionaries and model outputs."""
     return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
 
 
@@ -116,7 +119,7 @@ def assume(condition: Any) -> None:
 
 @contextlib.contextmanager
 def compiler_settings() -> Iterator[None]:
-    """A context in which dynamo takes sizes that depend on data, and transformers' use of context variables."""
+    """Let dynamo trace data-dependent sizes and transformers' use of context variables, within this context."""
     names = (
         "capture_scalar_outputs",
         "capture_dynamic_output_shape_ops",
@@ -141,14 +144,21 @@ def is_tracing() -> bool:
 
 
 def is_compile_error(error: BaseException) -> bool:
-    """Whether it was raised before the graph ran. dynamo passes some kinds of error on as they are."""
+    """Whether the error was raised during compilation, before the graph ran.
+
+    The traceback is checked as well as the type, because dynamo re-raises some kinds of error unwrapped.
+    """
     modules = {frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)}
     is_dynamos = isinstance(error, dynamo_errors.TorchDynamoException | dynamo_errors.FailOnRecompileLimitHit)
     return is_dynamos or "torch._dynamo.convert_frame" in modules
 
 
 def inductor_options(graph_pass: Callable[[Any], None] | None = None, eager_random: bool = False) -> dict[str, Any]:
-    """`graph_pass` sees each graph last before it is lowered. With `eager_random`, dropout draws as it does eagerly."""
+    """Return the options with which Inductor compiles our graphs.
+
+    `graph_pass` is the last pass over each graph before lowering. With `eager_random`, dropout draws the same random
+    numbers as in eager mode.
+    """
     # These passes would move the all-to-alls away from the work that hides them.
     options: dict[str, Any] = {"reorder_for_peak_memory": False, "reorder_for_locality": False}
     if eager_random:
@@ -164,7 +174,7 @@ def inductor_options(graph_pass: Callable[[Any], None] | None = None, eager_rand
             run(graph)
 
         def uuid(self) -> None:
-            """With none, no cached graph goes past the pass."""
+            """Return None, which disables the graph cache, so that no cached graph skips the pass."""
 
         def __deepcopy__(self, memo: Any) -> "Pass":
             return self
@@ -173,7 +183,7 @@ def inductor_options(graph_pass: Callable[[Any], None] | None = None, eager_rand
 
 
 def overlap_pass() -> Callable[..., Any] | None:
-    """The compiler's pass that buckets FSDP's collectives by a plan and moves their waits, if this torch has it."""
+    """Return Inductor's pass that buckets FSDP's collectives by a plan and moves their waits, if torch has it."""
     try:
         from torch._inductor.fx_passes import overlap_scheduling
         from torch._inductor.fx_passes.overlap_manual_scheduling import manual_overlap_bucketing
@@ -188,7 +198,7 @@ def overlap_pass() -> Callable[..., Any] | None:
 
 @contextlib.contextmanager
 def _replaced(module: Any, name: str, value: Any) -> Iterator[None]:
-    """Within this context, a library's global has this value. A name that has moved raises an AttributeError."""
+    """Set a library's global to `value` within this context. A name that has moved raises an AttributeError."""
     before = getattr(module, name)
     setattr(module, name, value)
     try:
@@ -198,7 +208,7 @@ def _replaced(module: Any, name: str, value: Any) -> Iterator[None]:
 
 
 def collective_of(node: Any) -> tuple[str, ProcessGroup] | None:
-    """The name and the group of the collective that a graph's node starts."""
+    """Return the name and process group of the collective that a graph node starts, or None if it starts none."""
     if getattr(node.target, "namespace", None) != "_c10d_functional" or is_wait(node):
         return None
     name, arguments, _ = describe_operation(node.target)
@@ -219,7 +229,7 @@ def is_wait(node: Any) -> bool:
 
 
 def size_hint(size: Any) -> int | None:
-    """A size in a graph as it is for the example inputs, and None if it depends on data."""
+    """Return the value of a graph's size for the example inputs, or None if the size is data-dependent."""
     return size.node.hint if isinstance(size, torch.SymInt) else size
 
 
@@ -238,7 +248,7 @@ def describe_operation(operation: Any) -> tuple[str, list[str], bool]:
 
 
 def cpu_attention(*tensors: Tensor, is_causal: bool, **options: Any) -> tuple[Tensor, Tensor]:
-    """The kernel behind `scaled_dot_product_attention`, which also returns the logsumexp that its backward needs."""
+    """Run the CPU kernel of `scaled_dot_product_attention`. Return the output and the logsumexp for the backward."""
     return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*tensors, 0.0, is_causal, **options)
 
 
@@ -261,7 +271,10 @@ def flash_attention(
 def flash_attention_backward(
     tensors: Sequence[Tensor], cu_seqlens: Tensor, max_seqlen: int, window: int | None, scale: float
 ) -> Sequence[Tensor]:
-    """`tensors` are the output's gradient, the query, the key, the value, the output and its logsumexp."""
+    """Run the backward of torch's flash kernel, and return the gradients of the query, key and value.
+
+    `tensors` are the output's gradient, the query, the key, the value, the output and its logsumexp.
+    """
     no_dropout = cu_seqlens.new_empty(2, dtype=torch.uint64), tensors[-1].new_empty(0)
     sizes = cu_seqlens, cu_seqlens, max_seqlen, max_seqlen
     options = {"scale": scale, **_window_keywords(window)}
@@ -334,7 +347,7 @@ def with_autograd() -> Iterator[None]:
 
 
 def hide_from_fsdp(module: nn.Module) -> None:
-    """`fully_shard` does not descend into a module that the composable registry lists as replicated."""
+    """Make `fully_shard` skip the module, by listing the module as replicated in the composable registry."""
     module.__dict__.setdefault(REGISTRY_KEY, {})["replicate"] = RegistryItem()
 
 
@@ -345,12 +358,12 @@ def fsdp_mesh_info(mesh: DeviceMesh) -> Any:
 
 
 def fsdp_placement(dim: int, mesh_info: Any) -> Any:
-    """What a `shard_placement_fn` returns to shard a parameter over a mesh of its own."""
+    """Return the result with which a `shard_placement_fn` shards a parameter over a mesh of its own."""
     return _fsdp_common.ShardPlacementResult(Shard(dim), mesh_info)
 
 
 def fsdp_managed(model: nn.Module) -> set[Tensor]:
-    """The parameters, as they stand now, of the FSDP units in `model` and of a running root around it."""
+    """Return the current parameters of the FSDP units in `model`, and of a running FSDP root around `model`."""
     states: set[Any] = set()
     for module in model.modules():
         if isinstance(module, FSDPModule):
@@ -365,12 +378,15 @@ def fsdp_managed(model: nn.Module) -> set[Tensor]:
 
 
 def gate_function(experts: Any) -> Any:
-    """What a transformers experts module applies between its two projections."""
+    """Return the function that a transformers experts module applies between its two projections."""
     return experts._apply_gate
 
 
 def post_norm_function(experts: Any) -> Any:
-    """What it applies to each expert's output, as a function of a module with a `post_expert_norm`."""
+    """Return the unbound method that a transformers experts module applies to each expert's output.
+
+    The method's first argument is a module that has a `post_expert_norm`.
+    """
     return type(experts)._apply_post_expert_norm
 
 
@@ -386,7 +402,10 @@ def chat_template_global(template: str, name: str, value: Any) -> Iterator[None]
 
 
 def use_one_gpu(training_arguments: Any) -> None:
-    """As Trainer does for a model that is spread over GPUs by layer: it then neither widens a batch nor wraps."""
+    """Make a Trainer use one GPU, so that it neither multiplies the batch size nor wraps the model in DataParallel.
+
+    Trainer does the same for a model that is spread over GPUs by layer.
+    """
     training_arguments._n_gpu = 1
 
 
@@ -402,12 +421,12 @@ def wrap_scored_generation(trainer: Any, wrapper: Callable[..., Any]) -> None:
 
 
 def log_images(trainer: Any, images: list[Any]) -> None:
-    """Add each prompt's images to the table of completions that such a trainer logs."""
+    """Add each prompt's images to the table of completions that TRL's GRPO or RLOO trainer logs."""
     trainer._logs["images"].extend(images)
 
 
 def set_checkpoint_function(layer: nn.Module, function: Callable[..., Any]) -> None:
-    """The one through which transformers runs this layer, where its checkpointing is on."""
+    """Set the function through which transformers runs this layer when activation checkpointing is on."""
     layer.__dict__["_gradient_checkpointing_func"] = function
 
 
@@ -416,7 +435,7 @@ def checkpoint_function(layer: nn.Module) -> Callable[..., Any] | None:
 
 
 def layer_class_names(model: nn.Module) -> set[str]:
-    """The classes that a transformers model calls its indivisible blocks."""
+    """Return the names of the classes that a transformers model lists as its indivisible blocks."""
     return {name for module in model.modules() for name in getattr(module, "_no_split_modules", None) or ()}
 
 
@@ -457,21 +476,21 @@ def supports_sdpa(model: PreTrainedModel) -> bool:
 
 
 def float32_patterns(model: PreTrainedModel, dtype: torch.dtype) -> list[str]:
-    """Patterns of the tensors that a transformers model keeps in fp32 when it is loaded in `dtype`."""
+    """Return name patterns for the tensors that a transformers model keeps in fp32 when it is loaded in `dtype`."""
     return list(model._get_dtype_plan(dtype)) if hasattr(model, "_get_dtype_plan") else []
 
 
 def set_weights_for_vllm(generation: Any, weights: Callable[[], Iterator[tuple[str, Tensor]]]) -> None:
-    """Of TRL's `VLLMGeneration`, which by itself would send this rank's shards."""
+    """Have TRL's `VLLMGeneration` read its weights from `weights`. By default it would send this rank's shards."""
     if not hasattr(generation, "_iter_named_params") or getattr(generation, "lora_sync", False):
         raise UsageError("This release of TRL reads the weights for vLLM in a way that we do not know. Use TRL 1.21.")
     generation._iter_named_params = weights
 
 
 def merged_weights_for_vllm() -> contextlib.AbstractContextManager[Any]:
-    """A `VLLMGeneration` that is made within this context sends merged weights, also to a server that takes adapters.
+    """Return a context in which a new `VLLMGeneration` sends merged weights, even if the server takes adapters.
 
-    TRL would have rank 0 alone save the adapter for it, and a sharded model's save needs all ranks.
+    For such a server TRL would have rank 0 alone save the adapter, but saving a sharded model needs all ranks.
     """
     from trl.generation import vllm_generation
 

@@ -1,4 +1,4 @@
-"""Whether a model has our adapters, and what is known of them."""
+"""The state that records whether a model has our adapters, their seed, and the keys that they were loaded from."""
 
 from dataclasses import dataclass, field
 

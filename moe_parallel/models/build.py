@@ -38,7 +38,11 @@ def auto_class(config: PretrainedConfig, whole: bool = False) -> Any:
 
 
 class _ExpertsOnMeta(TorchFunctionMode):
-    """A parameter is made before it is moved to the meta device. Llama 4 would fill 20 GiB of experts with zeros."""
+    """A function mode that creates large 3D tensors directly on the meta device.
+
+    Otherwise a parameter is allocated before it moves to the meta device, and Llama 4 would fill 20 GiB of experts with
+    zeros.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (torch.zeros, torch.empty):
@@ -51,7 +55,10 @@ class _ExpertsOnMeta(TorchFunctionMode):
 def build_empty(
     config: PretrainedConfig, dtype: torch.dtype, attn_implementation: str | None = None, whole: bool = False
 ) -> PreTrainedModel:
-    """Parameters are on the meta device. Buffers are real, because no checkpoint has the rotary tables."""
+    """Build the model with its parameters on the meta device.
+
+    The buffers are real, because no checkpoint has the rotary tables.
+    """
     builder = auto_class(config, whole)
     options = {"dtype": dtype, "attn_implementation": attn_implementation, "trust_remote_code": is_remote(config)}
     options |= _code_revision(config, builder.__name__)
@@ -71,7 +78,10 @@ def build_empty(
 
 
 def _code_revision(config: PretrainedConfig, builder: str) -> dict[str, str]:
-    """Have a model's own class come from the commit of its config's class, which is in that class's module name."""
+    """Return the option that loads a remote model class from the same commit as its config class.
+
+    The commit is read from the name of the config class's module.
+    """
     named = getattr(config, "auto_map", {})
     homes = {named[key].rpartition("--")[0] for key in ("AutoConfig", builder) if key in named}
     commit = re.search("[0-9a-f]{40}", type(config).__module__)
@@ -79,7 +89,7 @@ def _code_revision(config: PretrainedConfig, builder: str) -> dict[str, str]:
 
 
 def can_load_truncated(config: PretrainedConfig) -> bool:
-    """Gemma 4 may store the embeddings of all its layers in one tensor."""
+    """Whether the first layers can be loaded alone. Gemma 4 may store all its layers' embeddings in one tensor."""
     return not getattr(config.get_text_config(), "hidden_size_per_layer_input", None)
 
 
@@ -111,7 +121,7 @@ def main_dtype(model: nn.Module) -> torch.dtype:
 
 
 def float32_names(model: nn.Module, dtype: torch.dtype) -> list[str]:
-    """The tensors that the model keeps in fp32 when the rest is in `dtype`."""
+    """Return the names of the tensors that the model keeps in fp32 when the rest is in `dtype`."""
     patterns = [pattern.replace("*", ".*") for pattern in _compat.float32_patterns(unwrap(pretrained_in(model)), dtype)]
     # A router's balancing bias moves in steps that 16 bits would lose, and not every family says so.
     patterns.append(BALANCING_BIAS)
@@ -120,7 +130,7 @@ def float32_names(model: nn.Module, dtype: torch.dtype) -> list[str]:
 
 
 def retype(tensor: Tensor, dtype: torch.dtype) -> None:
-    """Change a parameter's or buffer's dtype in place, so that ties hold."""
+    """Change a parameter's or buffer's dtype in place, so that tied weights stay tied."""
     if tensor.dtype != dtype:
         _replace(tensor, tensor.detach().to(dtype))
 

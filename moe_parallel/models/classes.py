@@ -16,7 +16,7 @@ from moe_parallel.models.patching import original_class
 
 @dataclass(frozen=True)
 class TwoClasses:
-    """A model of each class, with no weights."""
+    """A release's text-only model and its whole model, both with no weights."""
 
     text_only: PreTrainedModel
     whole: PreTrainedModel
@@ -28,7 +28,7 @@ class TwoClasses:
         return _moved(name, self.text_only, self.whole) or name
 
     def to_text_only(self, name: str) -> str | None:
-        """None for a module or a tensor of a tower."""
+        """Return the text-only class's name for a module or tensor of the whole model, or None for a tower's."""
         return _moved(name, self.whole, self.text_only)
 
     def is_in_whole_decoder(self, name: str) -> bool:
@@ -36,7 +36,7 @@ class TwoClasses:
 
 
 def find_two_classes(config: PretrainedConfig) -> TwoClasses | None:
-    """None for a release that has only one class."""
+    """Build the release's text-only and whole models, or return None if the release has only one class."""
     if config.get_text_config() is config or auto_class(config) is auto_class(config, whole=True):
         return None
     text_only, whole = (build_empty(copy.deepcopy(config), torch.float32, whole=each) for each in (False, True))
@@ -44,7 +44,7 @@ def find_two_classes(config: PretrainedConfig) -> TwoClasses | None:
 
 
 def is_text_part(own: PretrainedConfig, released: PretrainedConfig) -> bool:
-    """Whether a model's config is only the text model's part of its release's."""
+    """Whether a model's config is only the text part of its release's config."""
     return own.get_text_config() is own and released.get_text_config() is not released
 
 

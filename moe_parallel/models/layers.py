@@ -16,7 +16,7 @@ from moe_parallel.models.wrappers import pretrained_in, unwrap
 
 
 def find_layers(model: nn.Module) -> list[nn.Module]:
-    """The outermost blocks that transformers itself marks as layers, in order, but for those of a vision tower."""
+    """Return the outermost blocks that transformers marks as layers, in order, except those of a vision tower."""
     classes, towers = _compat.layer_class_names(model), find_towers(model)
 
     def search(module: nn.Module) -> list[nn.Module]:
@@ -34,13 +34,16 @@ def count_layers(config: PretrainedConfig) -> int:
 
 
 def layer_configs(config: PretrainedConfig) -> list[Any]:
-    """The text model's config as each layer sees it."""
+    """Return the text model's config for each layer, with that layer's own settings."""
     text = config.get_text_config()
     return list(text.per_layer_config) if getattr(text, "is_heterogeneous", False) else [text] * text.num_hidden_layers
 
 
 def find_towers(model: nn.Module) -> list[nn.Module]:
-    """The outermost modules with weights beside a language model's decoder and head. A batch may not reach them."""
+    """Return the towers: the outermost modules with weights outside a language model's decoder and head.
+
+    A batch may not reach a tower.
+    """
     language = unwrap(pretrained_in(model))
     if not isinstance(language, PreTrainedModel) or language.config.is_encoder_decoder:
         return []
@@ -57,14 +60,14 @@ def find_towers(model: nn.Module) -> list[nn.Module]:
 
 
 def tower_parameters(model: nn.Module) -> list[nn.Parameter]:
-    """The towers', and those of the modules around them, such as a learned separator between image and text."""
+    """Return the parameters of the towers and of the modules around them, such as a learned image separator."""
     towers = set(find_towers(model))
     around = [module for module in model.modules() if not towers.isdisjoint(module.modules())] if towers else []
     return [parameter for module in around for parameter in module.parameters(recurse=module in towers)]
 
 
 class LayerStack(NamedTuple):
-    """The module that runs a model's layers, and the name of their list in it."""
+    """The decoder module that runs a model's layers, and the name of its attribute that lists them."""
 
     decoder: nn.Module
     name: str
@@ -83,7 +86,7 @@ class LayerStack(NamedTuple):
         return list(dict(self.decoder.named_children())[self.name].children())
 
     def through(self, call: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
-        """A context in which the decoder runs `call(number, layer, ...)` in the place of each `layer(...)`."""
+        """Return a context in which the decoder runs `call(number, layer, ...)` instead of each `layer(...)`."""
         layers = enumerate(getattr(self.decoder, self.name))
         return override_attrs({self: [_StandIn(layer, functools.partial(call, n, layer)) for n, layer in layers]})
 

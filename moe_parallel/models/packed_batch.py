@@ -24,7 +24,7 @@ class Boundaries:
 
 @dataclass(frozen=True)
 class PackedBatch:
-    """The examples of a batch. Its sequences count as one, and each of them starts an example."""
+    """The boundaries of a batch's examples. The sequences count as concatenated, and each one starts an example."""
 
     starts: Tensor  # [batch, tokens], on the CPU: whether a token is its example's first
 
@@ -40,7 +40,7 @@ class PackedBatch:
 
     @classmethod
     def of_labelled(cls, batch: Mapping[str, Any]) -> Self | None:
-        """Read the batch of one of our losses. Return None without `position_ids`, or if it is only padded."""
+        """Read the boundaries from a loss's batch. Return None if it has no `position_ids` or is only padded."""
         mask, positions = batch.get("attention_mask"), _token_positions(batch)
         if positions is None or (mask is not None and (not isinstance(mask, Tensor) or mask.ndim > 2)):
             return None
@@ -52,10 +52,11 @@ class PackedBatch:
 
     @classmethod
     def of_decoder_inputs(cls, inputs: Mapping[str, Any], shape: torch.Size, at_gaps: bool = False) -> Self | None:
-        """Read the inputs of a direct call, and return None if they are not packed. This waits for the device.
+        """Read the boundaries from a decoder's inputs, or return None if they are not packed.
 
-        With no cache, transformers' attention also starts an example where the positions skip forward. A hybrid makes
-        no cache in training, so its recurrent blocks have to start one `at_gaps` too.
+        This takes a host sync. With no cache, transformers' attention also starts an example where the positions skip
+        forward. A hybrid makes no cache in training, so its recurrent blocks have to start an example there too, which
+        `at_gaps` asks for.
         """
         mask, positions = inputs.get("attention_mask"), _token_positions(inputs)
         if (cu_seqlens := inputs.get("cu_seq_lens_q")) is not None:
@@ -77,7 +78,10 @@ class PackedBatch:
 
     @classmethod
     def _of_restarts(cls, restarts: Tensor, mask: Any) -> Self:
-        """`restarts` lacks each sequence's first token. A stretch of padding is an example of its own."""
+        """Build a batch from `restarts`, which is `starts` without each sequence's first token.
+
+        Each stretch of padding in `mask` becomes an example of its own.
+        """
         if isinstance(mask, Tensor) and mask.ndim == 2:
             restarts = restarts | (mask.cpu().int().diff() != 0)
         return cls(F.pad(restarts, (1, 0), value=True))
@@ -112,7 +116,7 @@ _current: ContextVar[PackedBatch | None] = ContextVar("packed_batch", default=No
 
 @contextlib.contextmanager
 def running_packed(batch: PackedBatch | None) -> Iterator[None]:
-    """Within this context, a model's attention and its other wrappers take this as the batch that is running."""
+    """Make `batch` the current packed batch for a model's attention and other wrappers, within this context."""
     token = _current.set(batch)
     try:
         yield
@@ -125,7 +129,7 @@ def current_packed_batch() -> PackedBatch | None:
 
 
 def _token_positions(inputs: Mapping[str, Any]) -> Tensor | None:
-    """Return the positions that count tokens. Of M-RoPE's four kinds, those are the first."""
+    """Return the position ids that count tokens. Under M-RoPE, they are the first of the four kinds."""
     positions = inputs.get("position_ids")
     if positions is not None and positions.ndim == 3 and len(positions) == 4:
         return positions[0]

@@ -30,7 +30,7 @@ _RECORDS = "_moe_parallel_records"
 
 @contextlib.contextmanager
 def override_attrs(values: Mapping[ModuleAttr, Any]) -> Iterator[None]:
-    """Within this context, the modules' attributes have these values. Registered parameters stay as they are."""
+    """Give the modules' attributes these values within this context. Registered parameters stay as they are."""
     before = {(module, name): module.__dict__[name] for module, name in values if name in module.__dict__}
     for (module, name), value in values.items():
         module.__dict__[name] = value
@@ -88,7 +88,7 @@ def _with_mixin(mixin: type, cls: type) -> type:
 
 @contextlib.contextmanager
 def original_class(model: PreTrainedModel) -> Iterator[None]:
-    """Within this context, the model lacks FSDP2's subclass, since transformers looks its format up by its class."""
+    """Remove FSDP2's subclass from the model within this context, since transformers looks formats up by class."""
     sharded = type(model)
     model.__class__ = next(cls for cls in sharded.__mro__ if not issubclass(cls, FSDPModule))
     try:
@@ -105,7 +105,7 @@ def attached(module: nn.Module, kind: type[Record]) -> Record:
 
 
 def attach(module: nn.Module, record: Any) -> None:
-    """Attach a record in the place of any other of its kind."""
+    """Attach a record to the module, replacing any other record of the same type."""
     module.__dict__.setdefault(_RECORDS, {})[type(record)] = record
 
 

@@ -35,12 +35,15 @@ FEW_HEADS_AND_EXPERTS = {
 
 
 def layers_needed(config: PretrainedConfig) -> int:
-    """The fewest first layers that have experts, and every kind of layer that comes early."""
+    """Return how many first layers it takes to include experts and every kind of layer that occurs early."""
     return layers_with_every_kind(build_empty(copy.deepcopy(config), torch.float32), among=_MOST_LAYERS)
 
 
 def layers_with_every_kind(model: PreTrainedModel, among: int | None = None) -> int:
-    """The fewest first layers that have experts, and every kind of layer `among` that many, or among all."""
+    """Return how many first layers it takes to include experts and every kind of layer.
+
+    With `among`, only the kinds that occur in the first `among` layers count.
+    """
     layers, types = find_layers(model), getattr(model.config.get_text_config(), "layer_types", None) or []
     kinds = [
         (frozenset(map(_kind, layer.modules())), *types[number : number + 1]) for number, layer in enumerate(layers)
@@ -56,7 +59,10 @@ def _kind(module: Any) -> tuple[str, bool]:
 def shrunk(
     config: PretrainedConfig, limits: dict[str, int] | None = None, layers: int | None = None
 ) -> PretrainedConfig:
-    """Narrow, with a small vocabulary. The heads and experts stay as many, for the layout, unless in `limits`."""
+    """Return the config of a narrow, shallow model of the same kind, with a small vocabulary.
+
+    The numbers of heads and experts are kept, because the layout depends on them, unless `limits` caps them.
+    """
     config = type(config).from_dict(_narrowed(config.to_dict(), _WIDTHS | (limits or {})))
     truncate(config, layers or layers_needed(config))
     return config

@@ -15,31 +15,34 @@ _PROJECTOR = re.compile("merger|projector|connector|aligner|resampler|embed_visi
 
 
 def image_token_of(config: PretrainedConfig) -> int | None:
-    """None for a model that reads no images."""
+    """Return the id of the image token, or None for a model that reads no images."""
     if getattr(config, "vision_config", None) is None or type(config) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         return None
     return getattr(config, "image_token_id", None)
 
 
 def images_see_ahead(config: PretrainedConfig) -> bool:
-    """Whether the tokens of an image attend to its later ones, as in Gemma 4's sliding layers."""
+    """Whether an image's tokens attend to later tokens of the same image, as in Gemma 4's sliding layers."""
     return getattr(config.get_text_config(), "use_bidirectional_attention", None) == "vision"
 
 
 def needs_whole_sequences(config: Any) -> bool:
-    """Whether a batch with images cannot be sharded. Qwen3-VL adds them to the hidden states between its layers."""
+    """Whether sequences with images cannot be sharded. Qwen3-VL adds images to the hidden states between layers."""
     return images_see_ahead(config) or bool(getattr(config.vision_config, "deepstack_visual_indexes", None))
 
 
 def vision_modules(model: nn.Module) -> dict[str, nn.Module]:
-    """All that are or lie in a tower, but for one of audio. By their names without adapters."""
+    """Return the towers, except an audio tower, and all their submodules, by their names without adapters."""
     names = {module: base_name(name) for name, module in model.named_modules()}
     towers = [tower for tower in find_towers(model) if "audio" not in names[tower]]
     return {names[module]: module for tower in towers for module in reversed(list(tower.modules()))}
 
 
 def find_projectors(model: nn.Module) -> dict[str, nn.Module]:
-    """The outermost modules that take the tower's features to the language model's width. Only their names tell."""
+    """Return the outermost modules that project a tower's features to the language model's hidden size.
+
+    A projector can be recognized only by its name.
+    """
     found: dict[str, nn.Module] = {}
     for name, module in sorted(vision_modules(model).items()):
         is_inside = any(name.startswith(f"{outer}.") for outer in found)
@@ -49,9 +52,9 @@ def find_projectors(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def packed_position_ids(model: Any, batch: dict[str, Tensor], lengths: Sequence[int], images: Sequence[int]) -> Tensor:
-    """Of one packed sequence, whose examples have these `lengths` and numbers of `images`.
+    """Return the position ids of one packed sequence, whose examples have these `lengths` and numbers of `images`.
 
-    Under M-RoPE an image's tokens have a time, a row and a column, which follow below the plain positions.
+    Under M-RoPE an image's tokens also have a time, a row and a column, which are stacked after the plain positions.
     """
     if not hasattr(backbone := model.base_model, "get_rope_index"):
         return batch["position_ids"]

@@ -19,7 +19,7 @@ def vocabulary_size(config: PretrainedConfig, new_tokens: Sequence[int] = ()) ->
 
 
 def grow_vocabulary(config: PretrainedConfig, new_tokens: Sequence[int]) -> tuple[int, ...]:
-    """Make room for these ids where the spare rows do not. Return them, with any other row that is gained."""
+    """Grow the config's vocabulary if its spare rows do not hold the new ids. Return those ids and all added rows."""
     before, after = vocabulary_size(config), vocabulary_size(config, new_tokens)
     for part in (config, config.get_text_config()):
         for name in ("vocab_size", "vocab_size_per_layer_input"):
@@ -29,7 +29,10 @@ def grow_vocabulary(config: PretrainedConfig, new_tokens: Sequence[int]) -> tupl
 
 
 def require_growable(model: PreTrainedModel) -> None:
-    """DeepSeek-V4's first layers look a token's experts up in a table."""
+    """Refuse a model that has an integer table with a row for each token, which cannot be extended.
+
+    DeepSeek-V4's first layers look up a token's experts in such a table.
+    """
     size, tensors = vocabulary_size(model.config), model.state_dict().items()
     if tables := [name for name, tensor in tensors if tensor.shape[:1] == (size,) and not tensor.is_floating_point()]:
         raise UsageError(
@@ -39,7 +42,7 @@ def require_growable(model: PreTrainedModel) -> None:
 
 
 def token_layers(model: PreTrainedModel) -> dict[str, nn.Module]:
-    """The embedding, any other table of the tokens, and the head, by their names without adapters."""
+    """Return the embedding, any other per-token table, and the head, by their names without adapters."""
     size, head = vocabulary_size(model.config), model.get_output_embeddings()
     in_towers = {module for tower in find_towers(model) for module in tower.modules()}
     found: dict[str, nn.Module] = {}
@@ -51,12 +54,12 @@ def token_layers(model: PreTrainedModel) -> dict[str, nn.Module]:
 
 
 def without_token_rows(layer: nn.Module) -> Any:
-    """The layer under PEFT's trainable tokens, whose own `weight` is a merged copy."""
+    """Return the base layer inside PEFT's trainable-tokens wrapper. The wrapper's own `weight` is a merged copy."""
     return layer.token_adapter.base_layer if isinstance(layer, TrainableTokensWrapper) else layer
 
 
 def rows_within(layer: nn.Module, start: int, count: int) -> tuple[tuple[int, ...], Tensor]:
-    """The trainable rows that stand in for some of `count` rows from `start`: their ids less `start`, and values."""
+    """Return the trainable token rows among the `count` rows from `start`: their ids minus `start`, and values."""
     if not isinstance(layer, TrainableTokensWrapper) or layer.token_adapter.disable_adapters:
         return (), torch.empty(0)
     ids = layer.token_adapter.token_indices[ADAPTER]

@@ -23,7 +23,7 @@ def unwrap(model: nn.Module) -> Any:
 
 
 def pretrained_in(model: nn.Module) -> Any:
-    """The model itself, or the language model in a module of the user's own, with its PEFT wrapper if it has one."""
+    """Return the model itself, or the language model inside a user's module, with its PEFT wrapper if it has one."""
     if isinstance(unwrap(model), PreTrainedModel):
         return model
     inner = (module for module in model.modules() if isinstance(module, PeftModel | PreTrainedModel))
@@ -44,9 +44,9 @@ def base_name(name: str) -> str:
 
 
 def base_tensors(model: nn.Module) -> dict[str, Tensor]:
-    """The pretrained model's own tensors, under the names that they have without adapters.
+    """Return the pretrained model's own tensors, under the names that they have without adapters.
 
-    A quantized or offloaded weight shows as a parameter on the meta device, in the place of its parts.
+    A quantized or offloaded weight appears as one parameter on the meta device, instead of its parts.
     """
     frozen = {name: weight.logical for name, weight in base_frozen_weights(model).items()}
     own = {base_name(n): t for n, t in _state(model).items() if not _is_of_adapter(n) and _COPY not in n}
@@ -54,12 +54,12 @@ def base_tensors(model: nn.Module) -> dict[str, Tensor]:
 
 
 def base_frozen_weights(model: nn.Module) -> dict[str, FrozenWeight]:
-    """By their names in `base_tensors`."""
+    """Return the quantized or offloaded weights, under their names in `base_tensors`."""
     return {base_name(name): weight for name, weight in frozen_weights(unwrap(model)).items()}
 
 
 def saved_copies(model: nn.Module) -> dict[str, Tensor]:
-    """The copies that `modules_to_save` trains, under the names of their originals."""
+    """Return the copies that `modules_to_save` trains, under the names of their originals."""
     return {base_name(name): tensor for name, tensor in _state(model).items() if _COPY in name}
 
 
@@ -76,5 +76,5 @@ def _state(model: nn.Module) -> dict[str, Tensor]:
 
 
 def is_remote(model_or_config: Any) -> bool:
-    """Whether its class came with the checkpoint, so that the user has agreed to run that code."""
+    """Whether the object's class is remote code from the checkpoint, which the user has thus agreed to run."""
     return any(cls.__module__.startswith(TRANSFORMERS_DYNAMIC_MODULE_NAME) for cls in type(model_or_config).__mro__)

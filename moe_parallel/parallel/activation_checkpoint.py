@@ -39,7 +39,10 @@ _LINEAR |= _compat.CAST_AND_VIEW_OPERATIONS
 
 
 def apply_ac(model: PreTrainedModel, mode: str, layer_modes: Sequence[str] = ()) -> None:
-    """For layers that run eagerly. They all get `mode`, in which "auto" is "selective", unless each has its own."""
+    """Turn on activation checkpointing for layers that run eagerly.
+
+    Every layer gets `mode`, where "auto" means "selective", unless `layer_modes` gives each layer its own.
+    """
     modes = mode_of_each_layer(model, mode, layer_modes)
     if mode == "none" or set(modes.values()) == {"none"}:
         return
@@ -68,7 +71,10 @@ def apply_ac(model: PreTrainedModel, mode: str, layer_modes: Sequence[str] = ())
 
 
 def _generate_with_cache(generate: Callable[..., Any], model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """In training mode, transformers 5.17 drops a checkpointed layer's cache, and still gives it only the new token."""
+    """Generate with activation checkpointing paused, so that the layers keep their cache.
+
+    In training mode, transformers 5.17 drops a checkpointed layer's cache but still gives it only the new token.
+    """
     checkpointed = [module for module in model.modules() if getattr(module, "gradient_checkpointing", False)]
     with override_attrs({(module, "gradient_checkpointing"): False for module in checkpointed}):
         return generate(*args, **kwargs)
@@ -80,7 +86,7 @@ def mode_of_each_layer(model: nn.Module, mode: str, layer_modes: Sequence[str]) 
 
 
 def keeps_routing(model: nn.Module) -> bool:
-    """Whether no layer is under a checkpointing of the user's own, whose recompute would choose its experts anew."""
+    """Whether every recompute reuses its forward's routing. A user's own checkpointing would choose experts anew."""
     if any(name.endswith(_compat.CHECKPOINTED_CHILD) for name, _ in model.named_modules()):
         return False
     checkpointed = [layer for layer in find_layers(model) if getattr(layer, "gradient_checkpointing", False)]
@@ -135,7 +141,7 @@ def _describe(operation: Any) -> tuple[str, list[str], bool]:
 
 
 def _is_taped(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any], mode: str) -> bool:
-    """Whether a recompute leaves this operation out."""
+    """Whether the forward records this operation on the tape, so that a recompute skips it."""
     name, parameters, mutates = _describe(operation)
     if mode != "full" and not mutates and ("_attention" in name or "_attn" in name):
         # Skipping a dropout would shift the random numbers of all that follows it.
@@ -145,7 +151,7 @@ def _is_taped(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any], mod
 
 @dataclass(frozen=True)
 class _Hollow:
-    """An output whose values the recompute will not use, so that any memory of its shape will do."""
+    """A placeholder for an output whose values the recompute will not read, so any memory of its shape will do."""
 
     shape: torch.Size
     dtype: torch.dtype

@@ -14,7 +14,10 @@ from moe_parallel.models.adapted import require_no_stock_peft
 
 
 def check_gradient_reduction(model: nn.Module) -> None:
-    """`model` is the transformers model, without PEFT's wrapper."""
+    """Install hooks that refuse stock PEFT adapters and check, in the first step, that all gradients are reduced.
+
+    `model` is the transformers model, without PEFT's wrapper.
+    """
 
     @torch.compiler.disable
     def check(module: nn.Module, args: Any) -> None:

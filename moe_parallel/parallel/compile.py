@@ -44,7 +44,7 @@ def apply_compile(model: nn.Module, config: ParallelConfig, ac_mode: str, layer_
 
 
 class _TraceableParamWrapper(ParamWrapper):
-    """PEFT adapts a router by rebuilding its module in every call, which cannot be traced."""
+    """A traceable `ParamWrapper`. PEFT's own rebuilds a router's module in every call, which cannot be traced."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         router, name = self.base_layer, self.parameter_name
@@ -81,7 +81,10 @@ def run_layer(
 
 
 def _call_layer(forward: Any, compiler: "Compiler", layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """Evaluation and generation run eagerly: their own graphs would take longer to compile than to run."""
+    """Run a layer compiled in training, and eagerly otherwise.
+
+    Evaluation and generation would need graphs of their own, which would take longer to compile than to run.
+    """
     if not (torch.is_grad_enabled() and layer.training):
         return forward(*args, **kwargs)
     if not args:
@@ -102,7 +105,7 @@ def _call_layer(forward: Any, compiler: "Compiler", layer: nn.Module, *args: Any
 
 
 class Compiler:
-    """Calls `function(module, contexts, wants_logits, ...)` as one graph, and says when and why it compiles anew."""
+    """A runner of `function(module, contexts, wants_logits, ...)` as one graph, which reports why it recompiles."""
 
     def __init__(
         self, model: nn.Module, function: Callable[..., Any], config: ParallelConfig, ac_modes: dict[nn.Module, str]
@@ -146,7 +149,10 @@ class Compiler:
         return out
 
     def check(self, layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-        """Under "auto", hold the first layer of each kind to eager. All ranks do so at once, and come to one answer."""
+        """Under "auto", compare the first compiled layer of each kind with the same layer run eagerly.
+
+        All ranks check at the same time, and reach the same decision.
+        """
         if not self.is_automatic or self.has_stopped_everywhere or self.is_paused or layer in self.seen:
             return
         kind = self.contexts[layer], tuple((type(m), getattr(m, "sliding_window", None)) for m in layer.modules())
@@ -163,7 +169,7 @@ class Compiler:
         self.stop_if_any_rank_failed()
 
     def stop_if_any_rank_failed(self) -> None:
-        """Under "auto", all ranks call this together, and if one has gone eager then so do the rest."""
+        """Under "auto", make all ranks run eagerly if any rank has fallen back. All ranks call this together."""
         if self.is_automatic and not self.has_stopped_everywhere:
             failures = [(rank, why) for rank, why in enumerate(gather_objects(self.failure)) if why]
             if failures:
@@ -198,7 +204,10 @@ class Compiler:
         return None
 
     def _fail(self, error: Exception) -> None:
-        """Where it may, each rank falls back alone: compiled or not, a layer has the same collectives in one order."""
+        """Fall back to eager on this rank after a compile error, or raise if the layout does not allow that.
+
+        A rank can fall back alone because a layer has the same collectives in the same order, compiled or not.
+        """
         reason = (" ".join(re.split(r"\n\s*\n|Hint:", str(error))[0].split()) or first_line(error))[:_REASON_CHARACTERS]
         if not self.may_fall_back:
             raise UsageError(
@@ -211,7 +220,7 @@ class Compiler:
 
 
 def mark_lengths_dynamic(args: Any, kwargs: dict[str, Any]) -> None:
-    """The batch and token dimensions of every input, from the first call on."""
+    """Mark the batch and token dimensions of every input as dynamic, so that they are from the first call on."""
     hidden = args[0] if args else kwargs["hidden_states"]
     for value in (*args, *kwargs.values()):
         if isinstance(value, PackedMask):

@@ -24,7 +24,10 @@ _WEIGHT_TOLERANCE = 0.4  # half or twice a gradient is off by more
 
 
 def mismatch_with_eager(layer: nn.Module, eager: Run, compiled: Run, args: Any, kwargs: dict[str, Any]) -> str | None:
-    """Say what differs, if anything does. It leaves no gradient, and the random state and the load as they were."""
+    """Return a description of how the compiled layer differs from the eager one, or None if they match.
+
+    The comparison leaves no gradients, and restores the random state and the experts' load counts.
+    """
     places = [(m, name) for m in layer.modules() for name, p in m.named_parameters(recurse=False) if p.requires_grad]
     hidden, loads = args[0], [experts.load for experts in sharded_experts(layer) if experts.load is not None]
     generator = torch.Generator(hidden.device)
@@ -37,7 +40,7 @@ def mismatch_with_eager(layer: nn.Module, eager: Run, compiled: Run, args: Any, 
     values = {at: weight if weight.any() else random_like(weight, _STD_FOR_ZEROS) for at, weight in weights.items()}
 
     def results(run: Run) -> list[Any]:
-        """On leaves of its own, with the same random numbers each time."""
+        """Return the output and gradients of `run`, on fresh leaf tensors and always the same random numbers."""
         leaves = {at: _leaf(values[at], like=weights[at]) for at in places}
         x = _leaf(hidden, like=hidden)
         with _in_place_of_weights(leaves), torch.random.fork_rng([] if hidden.is_cpu else [hidden.device]):
@@ -70,7 +73,7 @@ def mismatch_with_eager(layer: nn.Module, eager: Run, compiled: Run, args: Any, 
 
 @contextlib.contextmanager
 def _in_place_of_weights(leaves: dict[ModuleAttr, Any]) -> Iterator[None]:
-    """Each goes where its weight is now, since the compiler's guards look there."""
+    """Put each leaf where its weight is stored now, within this context, since the compiler's guards look there."""
     overridden = {(module, name): leaf for (module, name), leaf in leaves.items() if name in vars(module)}
     registered = {at: getattr(*at) for at in leaves if at not in overridden}
     try:
@@ -84,14 +87,20 @@ def _in_place_of_weights(leaves: dict[ModuleAttr, Any]) -> Iterator[None]:
 
 
 def _leaf(values: Tensor, like: Tensor) -> Tensor:
-    """Of the same kind and with the same marks, so that the graph that is checked is the one that then trains."""
+    """Return `values` as a leaf tensor with the type and the dynamic-shape marks of `like`.
+
+    The graph that is checked is then the same one that trains.
+    """
     leaf = nn.Parameter(values.detach()) if type(like) is nn.Parameter else values.detach().requires_grad_()
     leaf.__dict__.update(like.__dict__)
     return leaf
 
 
 def _share_of_tokens_off(found: Tensor, expected: Tensor, through: Tensor) -> float:
-    """`through` is the residual stream, whose rounding is allowed for. A new NaN or infinity counts fully."""
+    """Return the fraction of tokens whose error exceeds the tolerance, or 1 if there is a new NaN or infinity.
+
+    `through` is the residual stream, whose rounding error is allowed for.
+    """
     if expected.isfinite().all() and not found.isfinite().all():
         return 1.0
     error, added, size = (part.float().norm(dim=-1) for part in (found - expected, expected - through, expected))

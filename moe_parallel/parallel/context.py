@@ -62,7 +62,10 @@ def ulysses_attention(
     mask: Any,
     options: dict[str, Any],
 ) -> tuple[Tensor, None]:
-    """`tensors` are the query, key and value as [batch, heads, tokens, size]. The result has tokens before heads."""
+    """Run Ulysses attention: trade positions for heads, attend over whole sequences, and trade back.
+
+    `tensors` are the query, key and value as [batch, heads, tokens, size]. The output is [batch, tokens, heads, size].
+    """
     query, key, value = (tensor.transpose(1, 2) for tensor in tensors)
     cp_size, heads = group.size(), query.shape[2]
     if heads % cp_size or options.get("position_bias") is not None:
@@ -81,7 +84,7 @@ def ulysses_attention(
 
 @dataclass(frozen=True)
 class ShardedSequenceOps:
-    """`SequenceOps` on this rank's positions."""
+    """A version of `SequenceOps` that takes and returns only this rank's positions."""
 
     whole: SequenceOps
     group: ProcessGroup
@@ -104,13 +107,13 @@ class ShardedSequenceOps:
 
 
 def _enough_heads(tensors: Sequence[Tensor], cp_size: int) -> Sequence[Tensor]:
-    """With too few key heads, each goes to all the ranks whose other heads use it."""
+    """Repeat the key heads until they divide among the ranks, so that each goes to every rank whose heads use it."""
     copies = cp_size // math.gcd(tensors[0].shape[2], cp_size)
     return tensors if copies == 1 else [tensor.repeat_interleave(copies, dim=2) for tensor in tensors]
 
 
 def _shard_heads(tensors: Sequence[Tensor], group: ProcessGroup) -> list[Tensor]:
-    """From [batch, own tokens, heads, ...] to [batch, tokens, own heads, ...], in one all-to-all."""
+    """Turn [batch, own tokens, heads, ...] into [batch, tokens, own heads, ...], in one all-to-all."""
     parts = [tensor.unflatten(2, (group.size(), -1)).transpose(0, 2) for tensor in tensors]
     flat = [part.flatten(3) for part in parts]
     sequences = all_to_all(torch.cat(flat, dim=3), group).flatten(0, 1).transpose(0, 1)
@@ -121,6 +124,6 @@ def _shard_heads(tensors: Sequence[Tensor], group: ProcessGroup) -> list[Tensor]
 
 
 def _shard_positions(tensor: Tensor, group: ProcessGroup) -> Tensor:
-    """The other way."""
+    """Turn [batch, tokens, own heads, size] back into [batch, own tokens, heads, size], in one all-to-all."""
     returned = all_to_all(tensor.unflatten(1, (group.size(), -1)).transpose(0, 1), group)
     return returned.permute(1, 2, 0, 3, 4).flatten(2, 3)

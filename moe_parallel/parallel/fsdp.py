@@ -34,7 +34,10 @@ def apply_fsdp(
     float32: set[nn.Parameter],
     compiles: bool = False,
 ) -> None:
-    """Shard every parameter. Those in `float32` are not cast to `compute_dtype`. `compiles` is said of the layers."""
+    """Shard every parameter with FSDP2.
+
+    The parameters in `float32` are not cast to `compute_dtype`. `compiles` says whether the layers are compiled.
+    """
     layers = find_layers(model)
     new, sharded = _place_splits(model, splits)
     float32 = {new.get(parameter, parameter) for parameter in float32}
@@ -149,7 +152,7 @@ def no_sync(model: nn.Module) -> Iterator[None]:
 
 @contextlib.contextmanager
 def keeping_frozen_weights(model: nn.Module) -> Iterator[None]:
-    """After a backward in this context, the units in which nothing trains stay gathered for the next step."""
+    """Keep the FSDP2 units in which nothing trains gathered after a backward in this context, for the next step."""
     frozen = []
     for unit in _units(model):
         inner = {parameter for other in _units(unit) if other is not unit for parameter in other.parameters()}
@@ -165,7 +168,10 @@ def keeping_frozen_weights(model: nn.Module) -> Iterator[None]:
 
 @contextlib.contextmanager
 def staying_gathered(model: nn.Module) -> Iterator[None]:
-    """For a generation, whose every token would gather all weights anew. They are resharded afterwards."""
+    """Keep the weights gathered within this context, and reshard them afterwards.
+
+    Otherwise, generation would gather all weights again for every token.
+    """
     state = get_state(model)
     # The others never reshard after a forward, or are the user's own.
     kept = (model, *find_layers(model)[-1:])
@@ -181,13 +187,16 @@ def staying_gathered(model: nn.Module) -> Iterator[None]:
 
 
 def no_replica_sync(model: nn.Module) -> contextlib.AbstractContextManager[None]:
-    """The part of `no_sync` that takes no memory: that of the experts' whole replicas."""
+    """Return a context that defers the gradient reduction of the experts' unsharded replicas.
+
+    This is the part of `no_sync` that takes no extra memory.
+    """
     reducer = get_state(model).replica_reducer
     return reducer.held() if reducer else contextlib.nullcontext()
 
 
 def reshard(model: nn.Module) -> None:
-    """A forward with no backward leaves some units gathered."""
+    """Reshard every FSDP2 unit. A forward with no backward leaves some units gathered."""
     for unit in _units(model):
         unit.reshard()
 
@@ -221,7 +230,7 @@ def _place_splits(
 
 
 def _replicate(model: nn.Module, parameters: list[nn.Parameter], mesh: DeviceMesh) -> set[nn.Parameter]:
-    """Keep these whole on every rank, and have each use all-reduce its gradient. Return what replaces them."""
+    """Replicate the parameters on every rank, with a gradient all-reduce for each use. Return their replacements."""
     new = {parameter: place(parameter, mesh, Replicate()) for parameter in parameters}
     for module in model.modules():
         owners = [module, *(child for child in module.children() if isinstance(child, nn.Conv1d))]
@@ -240,7 +249,11 @@ def _with_local_weights(forward: Any, places: list[ModuleAttr], *args: Any, **kw
 
 
 def separate_embedding(model: PreTrainedModel) -> nn.Module | None:
-    """The embedding, if it can be a unit of its own. Around a tower, ranks may call it a different number of times."""
+    """Return the embedding if it can be an FSDP2 unit of its own, or else None.
+
+    It cannot if it is tied to the head, or if the model has a tower, since ranks may then call the embedding different
+    numbers of times.
+    """
     if find_towers(model):
         return None
     if not hasattr(model, "get_output_embeddings") or (head := model.get_output_embeddings()) is None:

@@ -31,7 +31,7 @@ class Collective(NamedTuple):
 
 
 def in_layer(number: int) -> contextlib.AbstractContextManager[Any]:
-    """Marks a layer's nodes, in the forward and the backward graph."""
+    """Return a context that marks the traced nodes with their layer, in both the forward and the backward graph."""
     return annotate({_LAYER: number})
 
 
@@ -62,7 +62,11 @@ class GraphPass:
             )
 
     def _check_order(self, found: list[Collective]) -> None:
-        """All ranks compile their first two graphs at once. A rank may compile later ones alone."""
+        """Raise if the graph's collectives are in a different order than on other ranks or in this rank's first graph.
+
+        All ranks compile their first two graphs at the same time, and compare them. A rank may compile later graphs
+        alone, so it compares those with its own first forward or backward graph.
+        """
         first = self.graphs[(len(self.graphs) - 1) % 2]
         orders = [str([collective[:2] for collective in graph]) for graph in (found, first)]
         if found is first:
@@ -106,7 +110,10 @@ def describe(collectives: list[Collective], title: str) -> str:
 
 
 def _buckets(graph: Graph) -> dict[str, list[Node]]:
-    """FSDP's collectives by layer. A bucket's gathers all start at the first, so their inputs move before it."""
+    """Group FSDP's collectives into one bucket for each layer.
+
+    A bucket's all-gathers all start where its first one does, so their inputs are moved before that node.
+    """
     buckets, layer = defaultdict(list), 0
     first: dict[int, Node] = {}
     places = {node: place for place, node in enumerate(graph.nodes)}

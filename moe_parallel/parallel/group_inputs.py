@@ -16,7 +16,10 @@ from moe_parallel.models.patching import wrap_method
 
 
 def require_shared_inputs(model: PreTrainedModel, layout: Layout) -> None:
-    """`model` is the transformers model."""
+    """Make the ranks generate in step, and check that the ranks of a tensor or context group get the same tokens.
+
+    `model` is the transformers model.
+    """
     if dist.get_world_size() > 1 and hasattr(model, "generate"):
         wrap_method(model, "generate", _generate, model, layout)
     if layout.tensor * layout.context > 1:
@@ -30,7 +33,7 @@ def require_shared_inputs(model: PreTrainedModel, layout: Layout) -> None:
 
 
 def _generate(generate: Any, model: PreTrainedModel, layout: Layout, *args: Any, **kwargs: Any) -> Any:
-    """A rank that has finished must still serve its experts and its shards to the others."""
+    """Generate until every rank has finished, since a finished rank must still serve its experts and its shards."""
     kwargs["synced_gpus"], sharing = True, layout.tensor * layout.context
     if find_towers(model) and isinstance(model, FSDPModule):
         model.unshard()  # transformers encodes the images before the first forward, whose hook would do this

@@ -31,7 +31,7 @@ class _Storage:
 
 
 class _Layer:
-    """The storages that one layer's forward has left. Each lives for as long as the backward has a use for it."""
+    """The storages that one layer's forward has saved. Each one lives for as long as the backward needs it."""
 
     def __init__(self, stream: torch.cuda.Stream, earlier: "_Layer | None") -> None:
         self.stream, self.earlier = stream, earlier
@@ -62,13 +62,13 @@ class _Layer:
         self._copy(copies)
 
     def wait(self) -> None:
-        """For the current stream, whose memory it all is. The host does not wait."""
+        """Make the current stream, which owns all the device memory, wait for the copies. The host does not wait."""
         if self.copied is not None:
             self.copied.wait(torch.cuda.current_stream(self.stream.device))
         self.in_flight, self.copied = [], None
 
     def __del__(self) -> None:
-        """A backward may end before the layers that it has asked for."""
+        """Wait for pending copies, since a backward may end before it reaches a layer that it has prefetched."""
         self.wait()
 
     def _copy(self, copies: list[tuple[Tensor, Tensor]]) -> None:
@@ -81,7 +81,7 @@ class _Layer:
 
 
 class Offloaded:
-    """Stands for a kept tensor."""
+    """A placeholder for a tensor that is saved for the backward, and whose storage may be in host memory."""
 
     def __init__(self, tensor: Tensor, storage: _Storage) -> None:
         self.storage, self.dtype = storage, tensor.dtype
@@ -99,7 +99,7 @@ class Offloaded:
 
 
 class _Forward:
-    """One forward of the decoder."""
+    """The offloading state of one forward pass of the decoder."""
 
     running: "_Forward | None" = None
 
@@ -133,7 +133,10 @@ class _Forward:
 
 
 def _require_room(size: int) -> None:
-    """Where a run's tokens were not known before it started, this keeps the system from killing it with no word."""
+    """Refuse to offload `size` more bytes if the host has too little free memory.
+
+    If a run's token counts were not known at its start, the system would otherwise kill it with no message.
+    """
     if size and (free := free_memory(torch.device("cpu"))) < size + _SPARE_HOST_BYTES:
         raise UsageError(
             f"{setting('offload', 'activations')} has left {free / 2**30:.1f} GiB of host memory. Use fewer tokens in "
@@ -149,7 +152,7 @@ def apply_activation_offload(model: nn.Module, device: torch.device) -> None:
 
 
 def keep(value: Any) -> Any:
-    """For what is kept outside autograd. Where activations are offloaded, a tensor is too. `restore` undoes it."""
+    """Offload a tensor that is kept outside autograd, if activation offloading is on. `restore` brings it back."""
     return _Forward.running.keep(value) if _Forward.running and isinstance(value, Tensor) else value
 
 

@@ -29,9 +29,10 @@ from moe_parallel.parallel.simple_fsdp.weights import ShardedWeights
 def needs_fsdp(
     model: nn.Module, meshes: Meshes, splits: Splits, compute_dtype: torch.dtype, float32: set[nn.Parameter]
 ) -> bool:
-    """On one rank it still does the work of casting a dense model's weights, a layer at a time.
+    """Whether the model needs FSDP2, as it always does on several ranks.
 
-    And PEFT's adapter of a bare parameter, such as a router's, needs a registered one in its forward.
+    On one rank, FSDP2 is still needed to cast dense weights, a layer at a time. It is also needed if PEFT adapts a bare
+    parameter, such as a router's, because that adapter's forward requires a registered parameter.
     """
     if any(isinstance(module, ParamWrapper) for module in model.modules()):
         return True
@@ -86,7 +87,7 @@ class _Unit:
 
     @torch.compiler.disable
     def _enter(self, module: nn.Module | None, args: Any) -> None:
-        """A call within another finds the weights there."""
+        """Put the local weights in place of the unit's parameters. A nested call finds them already there."""
         # After Ctrl-C torch calls no hook, and a backward that raises has no end.
         if not _compat.is_in_backward():
             self.in_backward.close()
@@ -104,7 +105,7 @@ class _Unit:
         stack.close()
 
         def before_backward(grad: Tensor) -> None:
-            """A recompute reads the weights again."""
+            """Put the local weights back for the backward, since a recompute reads them again."""
             self.in_backward.enter_context(override_attrs(local))
             _compat.after_this_backward(self.in_backward.close)
 

@@ -21,7 +21,10 @@ class Split(NamedTuple):
         return self.axis.fsdp.shape[-1]
 
     def shard_dim(self, parameter: Tensor) -> int | None:
-        """One that is not split already. FSDP2 shards unevenly only on dimension 0."""
+        """Return a dimension that FSDP2 can shard and that is not split already, or None if there is none.
+
+        FSDP2 shards unevenly only on dimension 0.
+        """
         free = (dim for dim in range(parameter.ndim) if dim != getattr(self.placement, "dim", None))
         return next((dim for dim in free if dim == 0 or parameter.shape[dim] % self.shards == 0), None)
 
@@ -30,7 +33,10 @@ Splits = dict[nn.Parameter, Split]
 
 
 def expert_splits(model: nn.Module, meshes: Meshes) -> Splits:
-    """At degree 1 the experts are sharded with all else, as far as FSDP2 can."""
+    """Return how each parameter of the experts is split over the expert axis.
+
+    At expert degree 1, the parameters that FSDP2 can shard are left out, and are sharded with the rest of the model.
+    """
     named = ((experts, *pair) for experts in sharded_experts(model) for pair in experts.named_parameters())
     splits = {parameter: Split(meshes.expert, experts.placement(name)) for experts, name, parameter in named}
     if meshes.expert.split.size() == 1 and meshes.expert.fsdp.size() > 1:
@@ -43,7 +49,7 @@ def fsdp_can_shard(parameter: Tensor) -> bool:
 
 
 def replace_parameters(model: nn.Module, new: dict[nn.Parameter, nn.Parameter]) -> None:
-    """In every module that holds them, so that ties hold."""
+    """Replace the parameters in every module that holds them, so that tied weights stay tied."""
     for module in model.modules():
         for name, parameter in list(module.named_parameters(recurse=False)):
             if parameter in new:

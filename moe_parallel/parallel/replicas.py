@@ -18,7 +18,10 @@ Selector = Callable[[nn.Parameter], bool]
 
 
 def overlap_replica_reductions(model: nn.Module, is_outside_fsdp: Selector = lambda parameter: True) -> None:
-    """For the experts' parameters and adapters that FSDP2 does not manage, also those that are added later."""
+    """Install hooks that overlap the gradient reduction of unsharded replicas with the next layer's backward.
+
+    The hooks cover the experts' parameters and adapters that FSDP2 does not manage, including any that are added later.
+    """
     reducer = get_state(model).replica_reducer = ReplicaReducer()
     layers = find_layers(model)
     experts = [sharded_experts(layer) for layer in layers]

@@ -51,12 +51,12 @@ class SequenceSharding:
         return [group for group in (self.context, self.tensor) if group is not None]
 
     def attend(self, *arguments: Any) -> tuple[Tensor, None]:
-        """What our attention function calls under CP."""
+        """Run Ulysses attention over the context group. Our attention function calls this under CP."""
         assert self.context is not None
         return ulysses_attention(self.context, *arguments)
 
     def shard_recurrent(self, ops: SequenceOps, kwargs: dict[str, Any]) -> tuple[ShardedSequenceOps, dict[str, Any]]:
-        """What a recurrent block runs on under CP, and its keywords with this rank's part of any padding mask."""
+        """Return a recurrent block's operations under CP, and its keywords with this rank's part of any mask."""
         assert self.context is not None
         if isinstance(mask := kwargs.get("attention_mask"), Tensor):
             kwargs = kwargs | {"attention_mask": _own_slice(mask, [self.context])}
@@ -74,7 +74,7 @@ def apply_sequence_sharding(model: PreTrainedModel, meshes: Meshes) -> SequenceS
 
 
 def shardable_stack(model: PreTrainedModel, context_parallel: bool) -> LayerStack:
-    """Refuse a model whose sequences cannot be sharded."""
+    """Return the model's stack of layers, and refuse a model whose sequences cannot be sharded."""
     flag = setting("context_degree" if context_parallel else "sequence_parallel")
     stack = LayerStack.of(model, flag, allows_towers=isinstance(model, PreTrainedModel))
     modules = [module for layer in stack.layers for module in layer.modules()]
@@ -88,13 +88,13 @@ def shardable_stack(model: PreTrainedModel, context_parallel: bool) -> LayerStac
 
 
 def own_tokens(meshes: Meshes, mask: Tensor) -> Tensor:
-    """The part of a mask [batch, tokens] that this rank's MoE blocks get, with zeros for the decoder's padding."""
+    """Return the part of a mask [batch, tokens] that this rank's MoE blocks get, with zeros for added padding."""
     groups = _sharding_of(meshes).groups
     return _own_slice(pad_to(mask, 1, _padded_length(mask.shape[1], groups)), groups) if groups else mask
 
 
 def all_tokens(meshes: Meshes, part: Tensor, length: int) -> Tensor:
-    """The reverse of `own_tokens`, for sequences of this `length`. All ranks call it."""
+    """Gather the ranks' parts into whole sequences of this `length`, reversing `own_tokens`. All ranks call this."""
     for group in reversed(_sharding_of(meshes).groups):
         part = all_gather(part, 1, group)
     return part[:, :length]
@@ -112,13 +112,19 @@ def _sharding_of(meshes: Meshes) -> SequenceSharding:
 
 
 def _padded_length(length: int, groups: list[ProcessGroup]) -> int:
-    """The compiler would make a graph of its own for a slice of 1."""
+    """Return the length padded to a multiple of the ranks, with at least two tokens for each rank.
+
+    The compiler would make a separate graph for a shard of one token.
+    """
     ranks = math.prod(group.size() for group in groups)
     return max(length + -length % ranks, 2 * ranks)
 
 
 def _require_shardable(name: str, token_dims: set[int], context_parallel: bool) -> None:
-    """Of a layer's input. Under SP alone, attention has whole sequences, and its inputs have heads before tokens."""
+    """Refuse a per-token layer input that we do not know how to shard.
+
+    Under SP alone, attention gets whole sequences, so its inputs, which have heads before tokens, are accepted.
+    """
     is_of_tokens = bool(token_dims - {0}) if context_parallel else 1 in token_dims
     if is_of_tokens and name not in (*_OF_WHOLE_SEQUENCES, *_SHARDED_LAYER_INPUTS):
         raise UsageError(
@@ -186,7 +192,7 @@ def _run_decoder(
 
 
 def _padded(inputs: dict[str, Any], batch: int, length: int, extra: int) -> dict[str, Any]:
-    """The new tokens go on from each sequence's last, so no real token sees them."""
+    """Pad the decoder's inputs with `extra` tokens. They follow each sequence's last, so no real token sees them."""
     if not extra:
         return inputs
     padded = dict(inputs)
@@ -209,7 +215,10 @@ def _padded(inputs: dict[str, Any], batch: int, length: int, extra: int) -> dict
 
 
 def _padded_mask(mask: Any, shape: tuple[int, int]) -> Any:
-    """A model with a vision tower may make its decoder's masks itself, one for each type of layer."""
+    """Pad an attention mask, or a dictionary of masks, to `shape`.
+
+    A model with a vision tower may make its decoder's masks itself, one for each type of layer.
+    """
     if isinstance(mask, dict):
         if packed := next((each for each in mask.values() if isinstance(each, PackedMask)), None):
             if not all(getattr(each, "is_causal", True) for each in mask.values()):

@@ -85,7 +85,7 @@ def plan_blocks(model: PreTrainedModel, degree: int) -> tuple[dict[nn.Module, di
 def split_weights(
     model: PreTrainedModel, blocks: dict[nn.Module, dict[str, str]], degree: int, head: bool
 ) -> dict[nn.Parameter, int]:
-    """The dimension along which each matrix is stored split."""
+    """Return the dimension along which each tensor-parallel matrix is split in storage."""
     dims: dict[nn.Parameter, int] = {}
     for block, styles in blocks.items():
         for name, style in styles.items():
@@ -141,7 +141,7 @@ def apply_tp(model: PreTrainedModel, meshes: Meshes, sharding: SequenceSharding 
 
 
 def _bases(module: nn.Module | None, kind: type) -> list[Any]:
-    """The layer itself, or what PEFT has wrapped or copied of it."""
+    """Return the modules of type `kind` in a layer: the layer itself, or the ones that PEFT has wrapped or copied."""
     named = module.named_modules() if module is not None else ()
     return [inner for name, inner in named if isinstance(inner, kind) and "lora_" not in name]
 
@@ -155,7 +155,7 @@ def _can_split(part: Any, style: str, degree: int) -> bool:
 
 
 def _shared_heads(block: Any, styles: dict[str, str], degree: int) -> int:
-    """The number of key-value heads if the ranks cannot each have their own, and else 0."""
+    """Return the number of key-value heads if they do not divide among the ranks, or else 0."""
     if not hasattr(block, "head_dim"):
         return 0
     if styles.get("k_proj") == "colwise":
@@ -174,7 +174,7 @@ def _split_blocks(
     sequence: SequenceSharding | None,
     dim: int,
 ) -> None:
-    """Split the `blocks` that are or lie in `outer`, which sees all positions."""
+    """Split the `blocks`, each of which is `outer` or one of its submodules. `outer` sees all positions."""
     scatters = False
     for block, styles in blocks.items():
         shared = _shared_heads(block, styles, group.size())
@@ -194,7 +194,7 @@ def _split_blocks(
 
 
 def _cut_linear(layer: nn.Module, dim: int, group: ProcessGroup, shared: int = 0) -> tuple[_Slice, int]:
-    """Make a linear layer, with any adapter, use a slice of `dim`. Return it, and the size of the whole."""
+    """Make a linear layer, with any adapter, use a slice of `dim`. Return the slice and the full size of `dim`."""
     size = _bases(layer, nn.Linear)[0].weight.shape[dim]
     part = local_chunk(size, group)
     if shared:

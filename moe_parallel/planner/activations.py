@@ -14,7 +14,7 @@ _ATTENTION_TEMPORARIES = 8
 
 
 def kept_bytes(model: ModelProfile, sizes: LayerSizes, run: Workload, ac_mode: str) -> float:
-    """What a layer keeps for its backward under that mode of activation checkpointing."""
+    """Return the bytes that a layer keeps for its backward under this mode of activation checkpointing."""
     layout, itemsize = run.layout, run.compute_dtype.itemsize
     layer_input = tokens_between_blocks(run) * sizes.hidden * itemsize
     if ac_mode == "full":
@@ -35,7 +35,7 @@ def kept_bytes(model: ModelProfile, sizes: LayerSizes, run: Workload, ac_mode: s
 
 
 def backward_temporaries(sizes: LayerSizes, run: Workload, ac_mode: str) -> float:
-    """The gradients of the residual stream, and the temporaries of whichever block has most."""
+    """Return the bytes of the residual stream's gradients, plus the largest temporaries of any one block."""
     layout, itemsize = run.layout, run.compute_dtype.itemsize
     stream_tokens = tokens_between_blocks(run)
     if layout.sequence_parallel:  # a block's output and input have whole gradients between its gather and its scatter
@@ -60,12 +60,12 @@ def eager_attention_bytes(model: ModelProfile, sizes: LayerSizes, run: Workload)
 
 
 def tokens_between_blocks(run: Workload) -> float:
-    """Sequence parallelism shards them there."""
+    """Return how many tokens a rank holds between blocks, where sequence parallelism shards them."""
     return tokens_in_blocks(run) / (run.layout.tensor if run.layout.sequence_parallel else 1)
 
 
 def overlaps(model: ModelProfile, run: Workload) -> bool:
-    """Whether a rank computes its own tokens apart, while the others' are in flight."""
+    """Whether a rank runs its experts on its own tokens separately, while the other ranks' tokens are in flight."""
     degree = run.layout.expert or 1
     return degree > 1 and splits_own_tokens(run.has_slow_links, degree, not model.frozen_base)
 
@@ -75,18 +75,18 @@ def tokens_in_blocks(run: Workload) -> float:
 
 
 def routed_tokens(run: Workload) -> float:
-    """The ranks of a tensor group each dispatch a slice."""
+    """Return how many tokens a rank dispatches. Each rank of a tensor group dispatches a slice of them."""
     return tokens_in_blocks(run) / run.layout.tensor
 
 
 def _routing_bytes(sizes: LayerSizes, run: Workload) -> float:
-    """The top-k indices and weights, and the dispatch plan's row and index for each choice."""
+    """Return the bytes of the top-k indices and weights, and of the dispatch plan's row and index per choice."""
     top_k = tokens_between_blocks(run) * sizes.top_k * (INT64 + FP32)
     return top_k + (0 if run.layout.expert == 1 else routed_tokens(run) * sizes.top_k * 2 * INT32)
 
 
 def _expert_bytes(model: ModelProfile, sizes: LayerSizes, run: Workload) -> float:
-    """The experts' inputs, their pre-activations, LoRA's thin products, and the sorted routing."""
+    """Return the bytes of the experts' inputs and pre-activations, LoRA's low-rank products and the sorted routing."""
     layout, degree = run.layout, run.layout.expert or 1
     input_copies = 0.0 if layout.expert == 1 else ranks_per_token(sizes, layout)
     if overlaps(model, run):  # the rank keeps all its own tokens, and not only those that it would have sent itself
@@ -98,9 +98,11 @@ def _expert_bytes(model: ModelProfile, sizes: LayerSizes, run: Workload) -> floa
 
 
 def _norm_bytes(model: ModelProfile, sizes: LayerSizes, run: Workload) -> float:
-    """A norm keeps its input in fp32 and, if its weight trains, what that multiplies. A block keeps the output.
+    """Return the bytes that a layer keeps for its norms.
 
-    A fused one keeps its input as it is, and what the weight multiplies only if it adds one to the weight.
+    An unfused norm keeps its input in fp32 and, if its weight trains, the normalized input. The next block keeps the
+    norm's output. A fused norm keeps its input in its own dtype, and the normalized input only if it adds one to a
+    weight that trains.
     """
     itemsize = run.compute_dtype.itemsize
     per_element = FP32 + (0 if model.frozen_base else itemsize)
@@ -111,7 +113,7 @@ def _norm_bytes(model: ModelProfile, sizes: LayerSizes, run: Workload) -> float:
 
 
 def _dense_bytes(sizes: LayerSizes, run: Workload) -> float:
-    """What the attention and the dense MLPs keep."""
+    """Return the bytes that the attention and the dense MLPs keep for the backward."""
     tokens = tokens_in_blocks(run)
     attention = sizes.queries + sizes.keys + sizes.values + sizes.attended + 2 * sizes.gates
     if run.layout.context > 1:  # the output both before and after its all-to-all

@@ -78,7 +78,7 @@ def plan_run(
 
 
 def default_layouts(layout: Layout, world_size: int, per_node: int, sizes: ModelSizes) -> list[Layout]:
-    """The layouts to try in turn. With no expert degree given, the first keeps the all-to-alls within a node."""
+    """Return the layouts to try in turn. With no expert degree given, the first keeps all-to-alls within a node."""
     widest = resolve_layout(layout, world_size, sizes)
     if layout.expert is not None or per_node % (widest.expert or 1) == 0:
         return [widest]
@@ -88,7 +88,7 @@ def default_layouts(layout: Layout, world_size: int, per_node: int, sizes: Model
 
 
 def compiling_gains(model: ModelProfile, run: Workload, gpu: Gpu, per_node: int, num_steps: int | None) -> bool:
-    """Whether the time model has a run of `num_steps` end sooner, and all ranks could go on eagerly if need be."""
+    """Whether compiling should shorten a run of `num_steps`, and all ranks could fall back to eager if needed."""
     is_traceable = run.compute_dtype.itemsize == 2 and all(
         not (sizes.eager or sizes.recurrent.has_unknown_blocks)
         and varlen.takes(run.compute_dtype, sizes.queries // sizes.heads)
@@ -103,7 +103,7 @@ def compiling_gains(model: ModelProfile, run: Workload, gpu: Gpu, per_node: int,
 
 
 def _as_it_will_run(run: Workload, config: ParallelConfig) -> Workload:
-    """With the micro-batches of an average step in the place of the largest."""
+    """Return the workload with the micro-batches of an average step instead of the largest ones."""
     if not config.tokens_per_step:
         return run
     accumulation = run.accumulation

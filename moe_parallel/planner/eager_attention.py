@@ -18,7 +18,7 @@ class Bytes(NamedTuple):
 
 
 class EagerAttention(NamedTuple):
-    """Of one layer."""
+    """The settings that decide the memory of one layer's eager attention."""
 
     heads: int
     repeated: int  # elements a key that are copied, so that each head has its own key and value
@@ -34,7 +34,10 @@ class EagerAttention(NamedTuple):
         return cls(heads, repeated, window, has_sinks, extra_copies=caps + 2 * drops)
 
     def bytes_for(self, tokens: int, max_seqlen: int, packed: bool, itemsize: int) -> Bytes:
-        """For all heads, on examples of `max_seqlen` tokens. Unless they are `packed`, each is one whole square."""
+        """Return the bytes for all heads, on examples of `max_seqlen` tokens.
+
+        Unless the examples are `packed`, each one has a whole T x T attention matrix.
+        """
         blocks = query_blocks if packed else lambda length, window: [(range(length), range(length))]
         examples, rest = divmod(tokens, max_seqlen)
         one_example = blocks(max_seqlen, self.window)

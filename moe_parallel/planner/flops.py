@@ -24,9 +24,10 @@ CPU_MATMUL_SIZE, GPU_MATMUL_SIZE = 1024, 8192
 
 @dataclass(frozen=True)
 class FlopCounter:
-    """Counts the matmuls of active parameters, causal attention and scans: no recompute, padding or frozen gradient.
+    """A counter of useful FLOPs: those of the active parameters' matmuls, causal attention and scans.
 
-    The tokens are text, which passes through no vision tower.
+    It leaves out recomputes, padding and the gradients of frozen weights. It assumes that all tokens are text, which
+    passes through no vision tower.
     """
 
     per_token: float
@@ -61,14 +62,14 @@ class FlopCounter:
 
 
 def _attention_width(config: Any) -> int:
-    """Of the queries and the values together."""
+    """Return the width of the queries plus that of the values, over all heads."""
     heads = getattr(config, "num_attention_heads", 0)
     size = heads and (getattr(config, "head_dim", None) or config.hidden_size // heads)
     return heads * ((getattr(config, "qk_head_dim", None) or size) + (getattr(config, "v_head_dim", None) or size))
 
 
 def attention_windows(model_config: Any) -> tuple[tuple[int, bool], ...]:
-    """Of each attention layer: its size, and whether it slides."""
+    """Return each attention layer's window size, and whether the window slides rather than being a fixed chunk."""
     return tuple(window for _, window in _attention_layers(model_config))
 
 
@@ -83,13 +84,13 @@ def _attention_layers(model_config: Any) -> Iterator[tuple[Any, tuple[int, bool]
 
 
 def attended_pairs(length: int, window: int, slides: bool) -> int:
-    """Of a token and one that it attends to."""
+    """Return how many query-key pairs causal attention computes in an example of this length."""
     whole, rest = (0, min(length, window)) if slides else divmod(length, window)
     return (whole * window * (window + 1) + rest * (rest + 1)) // 2 + slides * (length - rest) * window
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
-    """The FLOP/s of all ranks together: the data sheet's for a known GPU, or else measured."""
+    """Return the peak FLOP/s of all ranks together, from the data sheet for a known GPU, or else measured."""
     name = torch.cuda.get_device_name(device) if device.type == "cuda" and dtype.itemsize == 2 else ""
     listed = gpu.teraflops * 1e12 if (gpu := find_gpu(name)) else None
     dist.barrier()
@@ -99,7 +100,7 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
 
 
 def measure_matmul(device: torch.device, dtype: torch.dtype) -> float:
-    """This rank's FLOP/s on square matmuls. Ranks that share a processor must measure at the same time."""
+    """Measure this rank's FLOP/s on square matmuls. Ranks that share a processor must measure at the same time."""
     size = CPU_MATMUL_SIZE if device.type == "cpu" else GPU_MATMUL_SIZE
     matrix = torch.randn(size, size, device=device, generator=torch.Generator(device)).to(dtype)
     out = matrix @ matrix

@@ -20,7 +20,7 @@ class Gpu(NamedTuple):
 
     @property
     def has_slow_links(self) -> bool:
-        """PCIe, and not NVLink."""
+        """Whether the GPUs of a node are connected by PCIe rather than NVLink."""
         return self.link_gigabytes < 100
 
 

@@ -29,7 +29,7 @@ _LAYERS_ON_DEVICE = 2  # of what is offloaded: the one in use, and the one in fl
 
 
 class Memory(NamedTuple):
-    """Bytes on the fullest rank."""
+    """The estimated bytes on the rank that uses the most memory."""
 
     weights: int
     gradients: int
@@ -66,7 +66,7 @@ def estimate(model: ModelProfile, run: Workload) -> Memory:
 
 
 def host_bytes(model: ModelProfile, run: Workload) -> dict[str, int]:
-    """What a rank holds in host memory, by the kinds that are offloaded."""
+    """Return the bytes that a rank holds in host memory, for each kind of offloading."""
     step = _Step(model, run)
     sizes = {
         "experts": sum(unit.offloaded_weights for unit in step.units),
@@ -78,7 +78,7 @@ def host_bytes(model: ModelProfile, run: Workload) -> dict[str, int]:
 
 
 class _Unit(NamedTuple):
-    """What one FSDP2 unit takes on a rank."""
+    """The bytes that one FSDP2 unit takes on a rank."""
 
     sharded_weights: float
     offloaded_weights: float
@@ -110,7 +110,7 @@ class _Unit(NamedTuple):
 
 
 class _Step:
-    """What a step holds at its moments, beyond what it holds throughout."""
+    """The memory that a step holds at each possible peak, beyond what it holds throughout."""
 
     def __init__(self, model: ModelProfile, run: Workload) -> None:
         self.model, self.run, self.itemsize = model, run, run.compute_dtype.itemsize
@@ -126,12 +126,12 @@ class _Step:
         self.head_grad_elements = self.local_vocab_size * model.hidden if model.head_trains else 0
 
     def kept_up_to(self, layers: int) -> float:
-        """What the device holds of that many first layers' activations."""
+        """Return the bytes of activations that the device holds for the first `layers` layers."""
         kept = self.kept[:layers]
         return sum(kept[-1:] if "activations" in self.run.storage.offload else kept)
 
     def attention_masks(self) -> float:
-        """Eager attention's. The layers that have the same window share one."""
+        """Return the bytes of eager attention's masks. Layers that have the same window share one mask."""
         by_window = {sizes.eager.window: sizes for sizes in self.model.layer_sizes if sizes.eager}
         return sum(eager_attention_bytes(self.model, sizes, self.run).mask for sizes in by_window.values())
 
@@ -156,7 +156,10 @@ class _Step:
         return self.kept_up_to(len(self.kept)) + weights + hidden_states + FP32 * head + chunk
 
     def in_the_backward(self) -> Iterator[float]:
-        """Two moments of each layer, from the last to the first, and then those of the embedding and the root."""
+        """Yield the bytes held at two points of each layer's backward, last layer first.
+
+        The values after those are for the backward of the embedding and of the root.
+        """
         reduced_grads = in_flight = 0.0
         for number, layer in reversed(list(enumerate(self.layers))):
             grads = self.itemsize * self.head_grad_elements + layer.direct_grads + layer.unsharded_grads
@@ -178,7 +181,7 @@ class _Step:
         yield reduced_grads + root.unsharded_grads + root.reduce_buffer - root.unsharded_weights
 
     def _gathered_during(self, number: int) -> float:
-        """The unsharded weights during a layer's backward."""
+        """Return the bytes of the unsharded weights during a layer's backward."""
         if self.run.reshard_after_forward:
             prefetched = self.layers[number - 1] if number else self.embedding
             return self.layers[number].unsharded_weights + prefetched.unsharded_weights
@@ -187,7 +190,7 @@ class _Step:
         )
 
     def _working_memory(self, number: int) -> float:
-        """A layer's recomputed activations, and the temporaries of its backward."""
+        """Return the bytes of a layer's recomputed activations and of the temporaries of its backward."""
         model, run, layer, sizes = self.model, self.run, self.layers[number], self.model.layer_sizes[number]
         mode = run.mode_of(number)
         temporaries = max(backward_temporaries(sizes, run, mode), eager_attention_bytes(model, sizes, run).temporaries)
@@ -198,7 +201,10 @@ class _Step:
         return temporaries + kept_bytes(model, sizes, run, "none") - self.kept[number] + output + layer.cast_weights
 
     def _dequantized(self, number: int) -> float:
-        """The experts that are dequantized at a time: on a CPU one, through fp32 and an index for each byte."""
+        """Return the bytes of the experts that are dequantized at a time.
+
+        A CPU dequantizes one expert at a time, through fp32 and with an index for each byte.
+        """
         sizes, shares = self.model.layer_sizes[number], self.model.parts(self.run)[number]
         if not (elements := sum(share.elements for share in shares if share.is_quantized)):
             return 0

@@ -49,7 +49,7 @@ class MemoryPlan(NamedTuple):
         return self.memory is not None and self.memory.fits(self.usable)
 
     def describe(self) -> str:
-        """Such as "selective", or "attention in 20 layers and selective in 28"."""
+        """Describe the checkpointing, such as "selective" or "attention in 20 layers and selective in 28"."""
         counts = list(Counter(self.layer_modes).items())
         if len(counts) < 2:
             return counts[0][0] if counts else self.activation_checkpointing
@@ -57,9 +57,10 @@ class MemoryPlan(NamedTuple):
 
 
 def plan_memory(model: ModelProfile, workload: Workload, usable: int, merged_tokens: int | None = None) -> MemoryPlan:
-    """Where activation checkpointing is "auto", keep as much as fits, or else as little as can be.
+    """Choose the activation checkpointing and the micro-batch size for `usable` bytes of memory.
 
-    Micro-batches grow to `merged_tokens`, or to its half and so on, as far as that fits with no expert recomputed.
+    Under "auto", the plan keeps as many activations as fit, or as few as possible if nothing fits. Micro-batches grow
+    to `merged_tokens`, or to half of that and so on, as far as they fit without "auto" recomputing any expert.
     """
     tokens = merged_tokens or 0
     while tokens > workload.tokens:
@@ -101,7 +102,11 @@ def _plan(model: ModelProfile, workload: Workload, usable: int) -> MemoryPlan:
 
 
 def _from_fastest_to_leanest(layers: int) -> list[MemoryPlan]:
-    """One layer after the other steps down a mode, the first one first, since its activations are held the longest."""
+    """Return the checkpointing plans, from the fastest to the one that takes the least memory.
+
+    Each plan moves one more layer to a leaner mode. The first layer moves first, since its activations are held the
+    longest.
+    """
     plans = [MemoryPlan("none")]
     for faster, leaner in itertools.pairwise(reversed(LAYER_MODES)):
         for count in range(1, layers + 1):
@@ -112,7 +117,10 @@ def _from_fastest_to_leanest(layers: int) -> list[MemoryPlan]:
 
 
 def usable_bytes(model: nn.Module, device: torch.device) -> int:
-    """On the rank that has the fewest, counting what the model already takes. A node's CPU ranks share its memory."""
+    """Return the usable bytes on the rank that has the fewest, including what the model already takes.
+
+    The CPU ranks of a node share that node's memory.
+    """
     node, usable = os.environ.get("GROUP_RANK", "0"), free_memory(device)
     if device.type == "cpu":
         usable = int(usable * USABLE_HOST_SHARE)

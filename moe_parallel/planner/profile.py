@@ -45,7 +45,7 @@ class Storage(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:
-    """All that an estimate needs beside the model. `plan_memory` tries several for one `ParallelConfig`."""
+    """The inputs of an estimate other than the model. `plan_memory` tries several for one `ParallelConfig`."""
 
     layout: Layout  # with its expert degree
     world_size: int
@@ -113,7 +113,7 @@ class Linears(NamedTuple):
 
 
 class LayerSizes(NamedTuple):
-    """Of one layer, in elements a token."""
+    """The sizes of one layer, in elements per token."""
 
     hidden: int
     heads: int
@@ -188,11 +188,11 @@ class ModelProfile:
         self._parts = functools.cache(self._find_parts)
 
     def parts(self, run: Workload) -> list[list[ParamShare]]:
-        """For each layer, then for an untied embedding, and then for all the rest."""
+        """Return a rank's parameter shares for each layer, then for an untied embedding, then for all the rest."""
         return self._parts(run.layout, run.world_size, run.storage)
 
     def attention_ranks(self, layout: Layout) -> int:
-        """How many ranks shard the heads. A model's `tp_plan` may leave its attention whole."""
+        """Return how many ranks shard the heads. A model's `tp_plan` may leave its attention unsplit."""
         whole = self._attention.isdisjoint(self._split(layout.tensor, layout.loss_parallel))
         return layout.context * (1 if whole else layout.tensor)
 
@@ -227,7 +227,7 @@ class ModelProfile:
         return found
 
     def _stored_as(self, parameter: nn.Parameter, storage: Storage) -> tuple[float, bool, float]:
-        """The bytes of an element, whether it is quantized, and the bytes of its moments."""
+        """Return a parameter's bytes per element, whether it is quantized, and its moments' bytes per element."""
         if spec := self.frozen_experts.get(parameter):
             _, outputs, inputs = spec.shape(parameter)
             released = self.released.get(parameter)
@@ -245,7 +245,10 @@ class ModelProfile:
 
 
 def is_fsdp_managed(part: ParamShare, run: Workload) -> bool:
-    """A split parameter with no shards is used where it lies, and so is one on a lone rank that needs no cast."""
+    """Whether FSDP2 gathers these parameters before they are used.
+
+    It does not gather offloaded parameters, split ones that have no shards, or ones on a single rank that need no cast.
+    """
     if part.is_offloaded:
         return False
     if part.axis == "dense":
@@ -255,7 +258,7 @@ def is_fsdp_managed(part: ParamShare, run: Workload) -> bool:
 
 @functools.cache
 def ranks_per_token(layer_sizes: LayerSizes, layout: Layout) -> float:
-    """How many ranks get a token, if the router picks its experts evenly."""
+    """Return how many ranks receive a token on average, if the router picks its experts uniformly."""
     degree = layout.expert or 1
     if layout.split_experts or degree == 1 or not layer_sizes.experts:
         return degree * bool(layer_sizes.experts)

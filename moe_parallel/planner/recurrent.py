@@ -18,7 +18,7 @@ _FAST_LAUNCHES, _PLAIN_LAUNCHES, _LAUNCHES_A_CHUNK = 40, 330, 30
 
 
 class Recurrent(NamedTuple):
-    """Sizes are in elements a token."""
+    """The sizes of a layer's recurrent blocks, in elements per token."""
 
     scans: tuple[ScanSizes, ...] = ()
     convolved: int = 0
@@ -43,16 +43,19 @@ class Recurrent(NamedTuple):
 
     @property
     def values(self) -> int:
-        """The scans' outputs, which activation checkpointing keeps as it does attention's."""
+        """The size of the scans' outputs, which activation checkpointing keeps as it keeps attention's output."""
         return sum(scan.values for scan in self.scans)
 
     @property
     def exchanged(self) -> int:
-        """What the all-to-alls of context parallelism carry in a forward."""
+        """The elements that the all-to-alls of context parallelism carry in a forward."""
         return sum(2 * scan.keys + 2 * scan.values + 2 * (scan.decays + scan.value_heads) for scan in self.scans)
 
     def kept_bytes(self, itemsize: int, trains: bool) -> int:
-        """With no recompute: the convolution's input, output and activation, the decays, and the gated norm."""
+        """Return the bytes per token that the blocks keep with no recompute.
+
+        They are the convolution's input, output and activation, the decays, and the gated norm's tensors.
+        """
         total = itemsize * (3 * self.convolved + self.unknown)
         for scan in self.scans:
             norm = 4 * _FP32 if scan.rule == "mamba2" else 3 * _FP32 + itemsize
@@ -60,7 +63,7 @@ class Recurrent(NamedTuple):
         return total
 
     def temporary_bytes(self, tokens: float, ranks: int, itemsize: int, device_type: str, is_fast: bool) -> float:
-        """Of a scan's backward, on all `tokens` of the sequences and a share of the heads."""
+        """Return the temporary bytes of a scan's backward, on all `tokens` and one rank's share of the heads."""
 
         def of(scan: ScanSizes) -> float:
             gradients = tokens / ranks * itemsize * (2 * scan.keys + 2 * scan.values)
@@ -84,7 +87,7 @@ class Recurrent(NamedTuple):
 
 
 def _elements_at_a_time(scan: ScanSizes, tokens: float, ranks: int, device_type: str) -> tuple[float, float]:
-    """Of the plain scan's largest tensor, and in how many turns it takes a rank's heads."""
+    """Return the elements of the plain scan's largest tensor, and how many passes cover a rank's heads."""
     groups = scan.key_heads
     each = max(tokens, 1) * elements_per_key_head(
         scan.rule, scan.key_size, scan.values // groups, scan.value_heads // groups

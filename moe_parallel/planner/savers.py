@@ -45,7 +45,7 @@ _STREAMING_COST = 11  # for each byte of an offloaded expert's weight, on top
 def cheapest_savers(
     model: ModelProfile, runs: Sequence[Workload], usable: int, may_offload_activations: bool, of_host: float = math.inf
 ) -> list[WayToFit]:
-    """Flags with which one of these runs fits: the cheapest, and if those quantize, the cheapest that do not.
+    """Return the cheapest flags with which one of these runs fits, and if they quantize, the cheapest that do not.
 
     `usable` and `of_host` are the bytes that a rank has on its device and in host memory.
     """
@@ -98,7 +98,7 @@ def _combinations(savers: list[_Saver]) -> Iterator[tuple[_Saver, ...]]:
 
 
 def _with(storage: Storage, chosen: Sequence[_Saver]) -> Storage:
-    """Of two ways to quantize, the later counts."""
+    """Return the storage settings with the chosen savers applied. Of two quantization methods, the later wins."""
     for saver in chosen:
         if saver.flag == "lora_dtype":
             storage = storage._replace(narrows_adapters=True)

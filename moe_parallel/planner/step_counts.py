@@ -29,7 +29,7 @@ _UNFUSED_NORM = 6  # times the bytes of a fused one
 
 
 def count_step(model: ModelProfile, run: Workload, gpu: Gpu, ranks_per_node: int) -> StepCounts:
-    """With all micro-batches full, of examples of `max_seqlen`, and every token a target."""
+    """Count a step's work, assuming full micro-batches, examples of `max_seqlen`, and a target for every token."""
     windows = iter(attention_windows(model.base.config))
     layers = [
         Counts.sum(
@@ -61,7 +61,11 @@ def count_step(model: ModelProfile, run: Workload, gpu: Gpu, ranks_per_node: int
 
 
 def _streamed_bytes(model: ModelProfile, run: Workload) -> float:
-    """Experts come for the forward and for the backward. Activations go in the one, and come in the other."""
+    """Return the bytes that offloading copies between the host and the device in a step.
+
+    Experts are copied to the device for the forward and again for the backward. Activations are copied to the host in
+    the forward, and back in the backward.
+    """
     total = sum(share.elements * share.itemsize for unit in model.parts(run) for share in unit if share.is_offloaded)
     if "activations" in run.storage.offload:
         total += sum(kept_bytes(model, sizes, run, run.mode_of(n)) for n, sizes in enumerate(model.layer_sizes))
@@ -69,7 +73,7 @@ def _streamed_bytes(model: ModelProfile, run: Workload) -> float:
 
 
 def _host_step_seconds(model: ModelProfile, run: Workload) -> float:
-    """A weight goes to the host with its gradient, and comes back."""
+    """Return the seconds of an offloaded optimizer's step, which copies weights and gradients out and weights back."""
     if "optimizer" not in run.storage.offload:
         return 0
     shares = [share for unit in model.parts(run) for share in unit if share.trains]
@@ -79,7 +83,7 @@ def _host_step_seconds(model: ModelProfile, run: Workload) -> float:
 
 
 def _dense(model: ModelProfile, sizes: LayerSizes, run: Workload, ac_mode: str) -> Counts:
-    """The projections, their adapters, and the pointwise work around them."""
+    """Count the work of a layer's dense projections, their adapters, and the pointwise operations around them."""
     tokens, tensor, itemsize = tokens_in_blocks(run), run.layout.tensor, run.compute_dtype.itemsize
     forwards, linears, adapted = 1 if ac_mode == "none" else 2, sizes.linears, sizes.adapted
     products = forwards + (1 if model.frozen_base else 2)
@@ -104,7 +108,11 @@ def _dense(model: ModelProfile, sizes: LayerSizes, run: Workload, ac_mode: str) 
 
 
 def _attention(sizes: LayerSizes, run: Workload, ac_mode: str, window: tuple[int, bool] | None) -> Counts:
-    """A flash forward has two matmuls, and its backward five. Eager or capped attention moves its scores about."""
+    """Count the work of a layer's attention.
+
+    A flash forward has two matmuls, and its backward five. Eager or soft-capped attention also reads and writes its
+    scores in memory.
+    """
     if window is None or not run.tokens:
         return Counts()
     length = min(run.max_seqlen or run.tokens, run.tokens)
@@ -116,7 +124,10 @@ def _attention(sizes: LayerSizes, run: Workload, ac_mode: str, window: tuple[int
 
 
 def _recurrent(sizes: LayerSizes, run: Workload, ac_mode: str) -> Counts:
-    """An estimate by reading: no trace holds it. A scan's backward repeats its forward."""
+    """Count the work of a layer's recurrent blocks. A scan's backward repeats its forward.
+
+    These counts are estimated from reading the code, and no test compares them with a trace.
+    """
     blocks, tokens, itemsize = sizes.recurrent, tokens_in_blocks(run), run.compute_dtype.itemsize
     forwards, length = 1 if ac_mode == "none" else 2, min(run.max_seqlen or run.tokens, run.tokens)
     passes = _FAST_SCAN_PASSES * itemsize if run.runs_fast_scans else _PLAIN_SCAN_PASSES * FP32
@@ -131,7 +142,7 @@ def _recurrent(sizes: LayerSizes, run: Workload, ac_mode: str) -> Counts:
 
 
 def _experts(model: ModelProfile, sizes: LayerSizes, run: Workload, ac_mode: str) -> Counts:
-    """On the `triton` backend."""
+    """Count the work of a layer's experts on the `triton` backend."""
     if not sizes.experts:
         return Counts()
     degree, itemsize, recomputes = run.layout.expert or 1, run.compute_dtype.itemsize, ac_mode in RECOMPUTES_EXPERTS
@@ -162,14 +173,17 @@ def _experts(model: ModelProfile, sizes: LayerSizes, run: Workload, ac_mode: str
 
 
 def _dequantizing(shares: list[ParamShare], run: Workload, ac_mode: str) -> Counts:
-    """Each use reads a quantized weight and writes it as floats. Decoding within a matmul is taken to cost as much."""
+    """Count the bytes of dequantization: each use reads a quantized weight and writes it as floats.
+
+    Dequantizing inside a matmul is assumed to cost the same.
+    """
     uses = 3 if ac_mode in RECOMPUTES_EXPERTS else 2
     moved = sum(s.elements * (s.itemsize + run.compute_dtype.itemsize) for s in shares if s.is_quantized)
     return Counts(bytes=uses * moved)
 
 
 def _loss(model: ModelProfile, run: Workload) -> Counts:
-    """With the embedding's gradient."""
+    """Count the work of the head and the loss, and of the embedding's gradient."""
     layout, itemsize = run.layout, run.compute_dtype.itemsize
     columns = model.vocab_size / (layout.tensor if layout.loss_parallel else 1)
     logits = tokens_in_blocks(run) / layout.tensor * model.vocab_size
@@ -181,7 +195,7 @@ def _loss(model: ModelProfile, run: Workload) -> Counts:
 
 
 def _parameter_work(model: ModelProfile, run: Workload) -> list[Counts]:
-    """For each unit: FSDP2's copies around its collectives, and adding up the micro-batches' gradients."""
+    """Count, for each unit, FSDP2's copies around its collectives and the accumulation of its gradients."""
     itemsize, found = run.compute_dtype.itemsize, []
     times = run.accumulation if run.reshard_after_forward else 1
     for unit in model.parts(run):
@@ -197,6 +211,6 @@ def _parameter_work(model: ModelProfile, run: Workload) -> list[Counts]:
 
 
 def _update(model: ModelProfile, run: Workload) -> Counts:
-    """The norm reads the gradient. AdamW reads four tensors and writes three."""
+    """Count the optimizer step's work. The gradient norm reads one tensor, and AdamW reads four and writes three."""
     shares = [share for unit in model.parts(run) for share in unit if share.trains]
     return Counts(bytes=8 * sum(s.itemsize * s.elements / s.shards for s in shares), launches=_UPDATE, syncs=1)

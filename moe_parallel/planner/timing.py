@@ -12,7 +12,10 @@ from moe_parallel.planner.gpus import Gpu
 
 
 class Rates(NamedTuple):
-    """A kernel takes the time of its FLOPs plus that of its bytes, so a thin matmul is priced by what it reads."""
+    """The rates that convert counts of work into seconds.
+
+    A kernel takes the time of its FLOPs plus the time of its bytes, so a thin matmul's cost is mostly what it reads.
+    """
 
     matmul_share: float = 0.85  # of the data sheet's FLOP/s
     expert_share: float = 0.88  # the same for the experts' grouped matmuls, fitted
@@ -42,7 +45,7 @@ _IMBALANCE_IN_ORDER, _IMBALANCE_PLACED = 0.52, 0.06
 
 
 class Counts(NamedTuple):
-    """The work of some part of a step on one rank. The experts' is that of an even load."""
+    """The work of some part of a step on one rank. The experts' counts assume an even load."""
 
     flops: float = 0  # of dense matmuls
     attention_flops: float = 0
@@ -74,7 +77,7 @@ class StepCounts(NamedTuple):
 
 
 class Setting(NamedTuple):
-    """What decides the time beside the counts."""
+    """The inputs of the time model other than the counts."""
 
     gpu: Gpu
     imbalance: float = 1.0
@@ -90,7 +93,7 @@ class StepTime(NamedTuple):
 
 
 def step_time(step: StepCounts, setting: Setting) -> StepTime:
-    """The layers, and then the rest, each take as long as the slower of the host and the device."""
+    """Estimate a step's time. The layers, and then the rest, each take as long as the slower of host and device."""
     rates, layers, host_share = setting.rates, step.layers, 1.0
     if setting.compiled:
         layers, host_share = as_compiled(layers), _COMPILED_HOST_TIME
@@ -128,12 +131,16 @@ def kernel_seconds(counts: Counts, setting: Setting) -> float:
 
 
 def link_seconds(within_node: float, between_nodes: float, gpu: Gpu, rates: Rates = RATES) -> float:
-    """For that many bytes from one rank."""
+    """Return the seconds that one rank takes to send these numbers of bytes within its node and between nodes."""
     return within_node / (gpu.link_gigabytes * 1e9 * rates.link_share) + between_nodes / rates.network_bytes
 
 
 def expected_imbalance(experts: int, ranks: int, placed: bool) -> float:
-    """Granite's, scaled as the largest of `ranks` sums of independent loads. A lone expert cannot be evened out."""
+    """Estimate the busiest rank's expert load relative to the mean.
+
+    The estimate is Granite's measured imbalance, scaled like the largest of `ranks` sums of independent loads. With one
+    expert on each rank, placement cannot even out the load.
+    """
     if ranks == 1 or not experts:
         return 1.0
     each, spread = max(experts / ranks, 1), math.sqrt(math.log(ranks) / math.log(8))

@@ -19,7 +19,10 @@ class Flow(NamedTuple):
     stride: int  # between their numbers
 
     def between_nodes(self, ranks_per_node: int) -> float:
-        """The mean over the ranks. An all-to-all goes to every rank directly, and the others round a ring."""
+        """Return the bytes of this flow that cross between nodes, averaged over the ranks.
+
+        An all-to-all sends to every rank directly, and the other collectives send around a ring.
+        """
         near = min(max(ranks_per_node // self.stride, 1), self.ranks)
         if near == self.ranks:
             return 0.0
@@ -71,7 +74,7 @@ def _of_activations(model: ModelProfile, run: Workload) -> Iterator[Flow]:
 
 
 def _all_to_all_bytes(sizes: LayerSizes, run: Workload, ac_mode: str) -> float:
-    """For one token that is sent: the dispatch, the combine, and their gradients."""
+    """Return the bytes for each token that is sent: the dispatch, the combine, and their gradients."""
     hidden, routing = sizes.hidden * run.compute_dtype.itemsize, -(-FP32 * sizes.top_k // ALIGNMENT) * ALIGNMENT
     dispatch = hidden + 2 * routing  # with its weights and its experts' indices
     resent = dispatch if ac_mode in RECOMPUTES_EXPERTS else 0
@@ -79,7 +82,7 @@ def _all_to_all_bytes(sizes: LayerSizes, run: Workload, ac_mode: str) -> float:
 
 
 def _tp_collectives(sizes: LayerSizes, run: Workload, ac_mode: str) -> int:
-    """A layer's all-gathers and reduce-scatters of the hidden states. An all-reduce counts as both."""
+    """Count a layer's all-gathers and reduce-scatters of the hidden states. An all-reduce counts as one of each."""
     sequence_parallel, mlps = run.layout.sequence_parallel, len(sizes.mlps)
     count = 4 * (1 + mlps)  # each block's, in the forward and the backward
     if ac_mode != "none":
@@ -91,7 +94,10 @@ def _tp_collectives(sizes: LayerSizes, run: Workload, ac_mode: str) -> int:
 
 
 def _ulysses_elements(sizes: LayerSizes, run: Workload, ac_mode: str) -> float:
-    """For one token: the queries, keys, values and outputs, in the forward, any recompute, and the backward."""
+    """Return the elements per token in Ulysses' all-to-alls, over the forward, any recompute and the backward.
+
+    The all-to-alls carry the queries, keys, values and outputs.
+    """
     layout, head_size = run.layout, sizes.queries / max(sizes.heads, 1)
     # Every rank of the context group gets at least one key head and one value head.
     least = 2 * head_size * layout.context if sizes.keys else 0

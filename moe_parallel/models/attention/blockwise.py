@@ -32,7 +32,10 @@ def attend(
     sinks: Tensor | None = None,
     softcap: float | None = None,
 ) -> Tensor:
-    """`query` is [T, H, D], and `key` and `value` are [T, G, D]."""
+    """Compute causal attention within each packed example, a block of queries at a time.
+
+    `query` is [T, H, D], and `key` and `value` are [T, G, D].
+    """
     width = value.shape[2]
     scale = query.shape[2] ** -0.5 if scale is None else scale
     size = max(query.shape[2], width)  # the kernel takes one head size, which latent attention does not have
@@ -74,7 +77,7 @@ class _Block(NamedTuple):
         return [(of_scores @ key).view(query.shape), of_scores.mT @ _grouped(query, key), of_value]
 
     def _scores(self, query: Tensor, key: Tensor) -> Tensor:
-        """[H, Q, K], in at least fp32."""
+        """Return the attention scores as [H, Q, K], in at least fp32."""
         scores = (_grouped(query, key) @ key.mT).view(*query.shape[:2], -1).to(_wide(query)).mul_(self.scale)
         return scores.div_(self.softcap).tanh_().mul_(self.softcap) if self.softcap else scores
 
@@ -108,7 +111,7 @@ def _blocks(query: Tensor, cu_seqlens: Tensor, window: int | None, scale: float,
 
 
 def _grouped(tensor: Tensor, key: Tensor) -> Tensor:
-    """From [H, Q, ...] to [G, the queries of all heads that share a key, ...]."""
+    """Reshape [H, Q, ...] to [G, the queries of all heads that share a key-value head, ...]."""
     return tensor.reshape(len(key), -1, tensor.shape[2])
 
 
@@ -151,7 +154,10 @@ def _empty_results(query: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
 def _backward(
     tensors: list[Tensor], cu_seqlens: Tensor, window: int | None, scale: float, softcap: float | None
 ) -> list[Tensor]:
-    """`tensors` are the output's gradient, the query, key and value, the output and its logsumexp."""
+    """Return the gradients of the query, key and value.
+
+    `tensors` are the output's gradient, the query, key and value, the output and its logsumexp.
+    """
     grad, query, key, value, out, logsumexp = (t if t.stride(-1) == 1 else t.contiguous() for t in tensors)
     of_query = query.new_empty(query.shape)
     of_key, of_value = (tensor.new_zeros(tensor.shape, dtype=_wide(tensor)) for tensor in (key, value))

@@ -126,7 +126,10 @@ def _attention_layers(model: nn.Module, device: torch.device, dtype: torch.dtype
 
 
 def _lengths_to_time(config: ParallelConfig) -> list[int]:
-    """Fill a micro-batch with examples of falling lengths, from the run's longest. Similar runs get the same."""
+    """Return the example lengths on which to time the kernels. Similar runs get the same lengths.
+
+    The examples fill a micro-batch with decreasing lengths, starting from the run's longest.
+    """
     tokens = config.max_tokens or USUAL_TOKENS
     tokens, longest = (
         min(2 ** (size - 1).bit_length(), MOST_TOKENS_TIMED) for size in (tokens, config.max_seqlen or tokens)
@@ -158,7 +161,7 @@ def usable_kernels(heads: Heads, device: torch.device, dtype: torch.dtype) -> li
 
 
 def _rank(heads: Heads, config: ParallelConfig, device: torch.device, dtype: torch.dtype) -> list[Kernel]:
-    """Sort the usable kernels by rank 0's times. Where there are none, FlashAttention-2 alone runs."""
+    """Return the usable kernels, fastest first by rank 0's timings, or FlashAttention-2 alone if none was timed."""
     kernels, lengths, seconds = usable_kernels(heads, device, dtype), _lengths_to_time(config), {}
     if (config.max_seqlen or math.inf) < cudnn.SHORTEST_ALONE:  # then it is FlashAttention-2 by another name
         kernels = [kernel for kernel in kernels if kernel is not cudnn.CUDNN_BY_EXAMPLE]

@@ -36,7 +36,7 @@ _ATTENTIONS, _MASKS = AttentionInterface(), AttentionMaskInterface()
 
 @dataclass
 class PackedMask:
-    """What a layer gets in a mask's place. Under chunked attention, each chunk counts as an example."""
+    """The object that a layer gets instead of a mask. Under chunked attention, each chunk counts as an example."""
 
     cu_seqlens: Tensor  # where each example starts, and the last one ends, among the batch's tokens
     host_cu_seqlens: Tensor
@@ -45,14 +45,17 @@ class PackedMask:
     is_causal: bool = True
 
     def __getitem__(self, index: tuple[slice, ...]) -> "PackedMask":
-        """Before its layers that share keys and values, Gemma 4 cuts its masks to the queries whose logits it needs."""
+        """Return the mask itself for a full slice, and refuse any other slice.
+
+        Before its layers that share keys and values, Gemma 4 slices its masks to the queries whose logits it needs.
+        """
         if any(part.start or part.stop is not None for part in index):
             raise UsageError("This model cannot take logits_to_keep with a packed batch. Leave it out.")
         return self
 
 
 class OwnHeads:
-    """An attention module, as it would be with this rank's heads alone."""
+    """A view of an attention module that has only this rank's heads."""
 
     def __init__(self, module: Any, groups: int, sinks: Tensor | None) -> None:
         self.module, self.num_key_value_groups, self.sinks = module, groups, sinks
@@ -62,7 +65,7 @@ class OwnHeads:
 
 
 def attention_of(model: PreTrainedModel) -> str:
-    """The implementation as transformers names it, whether or not we have wrapped it."""
+    """Return transformers' name for the model's attention implementation, whether or not we have wrapped it."""
     name = _compat.attention_implementation(model.config.get_text_config()).removeprefix(_PREFIX)
     return _WRAPPED.get(name, name)
 
@@ -72,7 +75,10 @@ def can_wrap_attention(model: PreTrainedModel) -> bool:
 
 
 def wrap_attention(model: PreTrainedModel, replaces_eager: bool = False) -> bool:
-    """Have the model call our attention, if its own is one that we wrap. One that calls it already stays as it is."""
+    """Switch the model to our attention if we can wrap its implementation, and return whether we can.
+
+    A model that already calls our attention stays as it is, unless `replaces_eager` is set.
+    """
     config, name = model.config.get_text_config(), attention_of(model)
     if name in _WRAPPED and replaces_eager:
         _compat.set_attention_implementation(config, _PREFIX + _REPLACING_EAGER)
@@ -82,7 +88,7 @@ def wrap_attention(model: PreTrainedModel, replaces_eager: bool = False) -> bool
 
 
 def has_only_eager(model: PreTrainedModel) -> bool:
-    """Whether the model runs eager attention for want of a choice."""
+    """Whether the model runs eager attention because it has a soft cap or does not support sdpa."""
     is_capped = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)
     return attention_of(model) == "eager" and (bool(is_capped) or not _compat.supports_sdpa(model))
 
@@ -126,13 +132,13 @@ def _as_packed(settings: dict[str, Any]) -> PackedBatch | None:
 
 
 def query_blocks(length: int, window: int | None) -> list[tuple[range, range]]:
-    """How attention with a mask takes one packed example: some queries at a time, with the keys that they see."""
+    """Split one packed example into blocks for masked attention. Return each block's queries and their keys."""
     bounds = itertools.pairwise([*range(0, length, _QUERY_BLOCK), length])
     return [(range(start, stop), range(max(start - window + 1, 0) if window else 0, stop)) for start, stop in bounds]
 
 
 def _blocks(wrapped: str, lengths: list[int], window: int | None, settings: dict[str, Any]) -> list[tuple[int, Any]]:
-    """For each example, its length and its blocks: the queries, the keys that they can see, and their mask."""
+    """Return each example's length and blocks. A block has its queries, the keys that they attend to, and a mask."""
 
     def block(queries: range, keys: range) -> tuple[slice, slice, Tensor | None]:
         sizes = {"q_length": len(queries), "kv_length": len(keys), "q_offset": queries.start, "kv_offset": keys.start}
@@ -155,7 +161,10 @@ def _blocks(wrapped: str, lengths: list[int], window: int | None, settings: dict
 def _blocks_of_any_mask(
     wrapped: str, lengths: list[int], window: int | None, settings: dict[str, Any]
 ) -> list[tuple[int, Any]]:
-    """`_blocks` for a mask that depends on the tokens. Each block keeps only the run of keys that it sees."""
+    """Return the same as `_blocks`, for a mask that depends on the tokens.
+
+    Each block keeps only the range of keys that its queries attend to.
+    """
     found = []
     for first, length in zip(itertools.accumulate(lengths, initial=0), lengths, strict=False):
         row, start = divmod(first, settings["q_length"])
@@ -178,7 +187,10 @@ def _blocks_of_any_mask(
 def _attention(
     name: str, module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
 ) -> tuple[Tensor, Any]:
-    """The three are [batch, heads, tokens, size], and the result is [batch, tokens, heads, size]."""
+    """Run a layer's attention. This is the function that we register with transformers.
+
+    The query, key and value are [batch, heads, tokens, size], and the output is [batch, tokens, heads, size].
+    """
     attend = functools.partial(_attend, name, _wrapped_attention(_WRAPPED[name], module))
     sharding = getattr(module, "sequence_sharding", None)  # from `apply_cp`
     group = sharding.context if sharding is not None and sharding.is_sharded else None
@@ -241,7 +253,7 @@ def _example_by_example(
 
 
 def _wrapped_attention(wrapped: str, module: nn.Module) -> Callable[..., Any]:
-    """Each family has an eager attention of its own, beside its modules."""
+    """Return the attention function that ours wraps: sdpa, or the eager one in the family's own modeling file."""
     return (
         _ATTENTIONS[wrapped]
         if wrapped == "sdpa"

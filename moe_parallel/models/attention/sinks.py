@@ -12,14 +12,14 @@ from torch import Tensor
 
 
 def add_sinks(out: Tensor, logsumexp: Tensor, sinks: Tensor) -> None:
-    """Change both in place."""
+    """Update `out` and `logsumexp` in place to include the sinks."""
     with_sinks = torch.logaddexp(logsumexp, sinks.to(logsumexp.dtype))
     out.mul_((logsumexp - with_sinks).exp_()[..., None])
     logsumexp.copy_(with_sinks)
 
 
 def sink_gradient(grad: Tensor, out: Tensor, logsumexp: Tensor, sinks: Tensor) -> Tensor:
-    """`out` and `logsumexp` include the sinks."""
+    """Return the gradient of the sinks. `out` and `logsumexp` must already include the sinks."""
     probabilities = (sinks.to(logsumexp.dtype) - logsumexp).exp()
     # Under a loss scale, a product of two fp16 numbers may overflow.
     products = (grad.float() if grad.dtype == torch.float16 else grad) * out

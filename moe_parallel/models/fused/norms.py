@@ -25,7 +25,7 @@ def fuse_norms(model: nn.Module) -> None:
 
 
 def rms_norm_spec(module: Any) -> RMSNormSpec | None:
-    """None for any other module. Its weight may be on the meta device."""
+    """Return the spec of a plain RMSNorm, or None for any other module. The weight may be on the meta device."""
     eps, parameters = getattr(module, "variance_epsilon", getattr(module, "eps", None)), dict(module.named_parameters())
     if "RMSNorm" not in type(module).__name__ or not isinstance(eps, float) or "forward" in vars(module):
         return None
@@ -51,7 +51,10 @@ def rms_norm_spec(module: Any) -> RMSNormSpec | None:
 
 
 def _forward(forward: Callable[..., Any], module: nn.Module, spec: RMSNormSpec, *args: Any, **kwargs: Any) -> Any:
-    """The compiler fuses the family's own code. The kernel takes one dtype, which autocast would widen."""
+    """Run the norm on the fused kernel where possible, and otherwise on the family's own code.
+
+    The compiler fuses the family's code by itself. The kernel takes a single dtype, which autocast would widen.
+    """
     if torch.compiler.is_compiling() or len(args) != 1 or kwargs:
         return forward(*args, **kwargs)
     x, weight = args[0], getattr(module, "weight", None)

@@ -26,7 +26,7 @@ def fuse_rotary(model: nn.Module) -> None:
 
 
 def _forward(forward: Callable[..., Any], source: Any, apply_rotary: Any, *args: Any, **kwargs: Any) -> Any:
-    """Only for this call, so that other models of the family stay as they are."""
+    """Run the attention block with our RoPE swapped in for this call only, so that other models are unaffected."""
     if torch.compiler.is_compiling():
         return forward(*args, **kwargs)
     with override_attrs({(source, _NAME): apply_rotary}):
@@ -47,7 +47,11 @@ def _apply_rotary(own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 @functools.cache
 def _repeats(own: Callable[..., Any], head_size: int, columns: int) -> int | None:
-    """1 if the tables have a column for each rotated one, 2 if for each pair, and None if `own` is another function."""
+    """Return how often the cos and sin tables must be repeated for our rotation to match the function `own`.
+
+    The result is 1 if the tables have a column for each rotated column, 2 if they have one for each pair, and None if
+    `own` computes something else.
+    """
     generator = torch.Generator().manual_seed(0)
     query, key, cos, sin = (
         torch.randn(shape, generator=generator, device="cpu")
@@ -67,14 +71,14 @@ def _repeats(own: Callable[..., Any], head_size: int, columns: int) -> int | Non
 
 
 def _tables(cos: Tensor, sin: Tensor, repeats: int) -> tuple[Tensor, Tensor]:
-    """As [B, 1, T, R]."""
+    """Return the cos and sin tables as [B, 1, T, R]."""
     if repeats > 1:
         cos, sin = cos.repeat(1, 1, repeats), sin.repeat(1, 1, repeats)
     return cos[:, None], sin[:, None]
 
 
 def _rotated(x: Tensor, cos: Tensor, sin: Tensor, is_adjoint: bool) -> Tensor:
-    """Column i of `x` [B, H, T, D] turns with column i + R/2. Those from R on stay."""
+    """Rotate column i of `x` [B, H, T, D] together with column i + R/2. The columns from R on are unchanged."""
     out, width = torch.empty_like(x), cos.shape[3]
     first, second = slice(0, width // 2), slice(width // 2, width)
     torch.mul(x[..., :width], cos, out=out[..., :width])

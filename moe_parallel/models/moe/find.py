@@ -34,7 +34,7 @@ def find_experts(model: nn.Module, block_class: type | None = None) -> dict[str,
 
 
 def expert_weights(model: nn.Module) -> dict[str, ExpertWeight]:
-    """By name, the weights of the experts that we can shard, as far as they are still parameters."""
+    """Return, by name, the weights of the experts that we can shard, except those that are no longer parameters."""
     found = {}
     for owner, module in find_experts(model).items():
         if not unsupported_reason(module):
@@ -46,7 +46,7 @@ def expert_weights(model: nn.Module) -> dict[str, ExpertWeight]:
 
 
 def count_experts(experts: dict[str, nn.Module]) -> int:
-    """The fewest experts that any of these modules holds, and 0 if there are none."""
+    """Return the smallest number of experts that any of these modules holds, or 0 if there are no modules."""
     return min((_count(module) for module in experts.values()), default=0)
 
 
@@ -55,7 +55,7 @@ def projections_of(module: nn.Module) -> tuple[str, str]:
 
 
 def unsupported_reason(module: nn.Module) -> str | None:
-    """Complete "These experts ...", if there is a reason why they cannot be sharded."""
+    """Return why the experts cannot be sharded, as the end of the sentence "These experts ...", or else None."""
     if getattr(module, "runs_on_our_kernels", False):
         return None
     if not has_interface(module):
@@ -80,7 +80,7 @@ def require_shardable(experts: dict[str, nn.Module], way_out: str) -> None:
 
 
 def has_interface(module: nn.Module) -> bool:
-    """Llama 4's get it as they are swapped."""
+    """Whether the module has transformers' experts interface. Llama 4's experts gain it when they are swapped."""
     return (hasattr(module, "has_gate") and hasattr(module, "is_transposed")) or is_llama4_experts(module)
 
 

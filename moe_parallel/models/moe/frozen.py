@@ -20,7 +20,7 @@ PLAIN = "weight"  # the one part of a weight that is not quantized
 
 
 class Quantization(NamedTuple):
-    """What a run has done to its experts itself. With the source, it gives the weights that training saw."""
+    """The quantization that a run applied to its experts. With the source, it gives the weights used in training."""
 
     method: str
     dtype: str  # which they had before
@@ -34,19 +34,22 @@ class Quantization(NamedTuple):
 
 
 def method_of(quantization: Quantization | None) -> str:
-    """The `quantize_experts` that gives a run those weights."""
+    """Return the value of `quantize_experts` that reproduces this quantization."""
     return quantization.method if quantization else "auto"
 
 
 def quantizes(method: str, released: WeightFormat | None) -> bool:
-    """Whether "nf4" or "fp8" makes a weight smaller than it is in its release."""
+    """Whether `method` is "nf4" or "fp8", and makes a weight smaller than its released format does."""
     return method in ("nf4", "fp8") and (released is None or (method == "nf4" and released.codes_per_byte == 1))
 
 
 def format_in_run(
     method: str, released: WeightFormat | None, outputs: int, inputs: int, dtype: torch.dtype
 ) -> WeightFormat | None:
-    """Of a frozen weight of that size and dtype, under `quantize_experts=method`."""
+    """Return the format of a frozen weight of this size and dtype under `quantize_experts=method`.
+
+    Return None if the weight is not quantized.
+    """
     if quantizes(method, released):
         return format_of(method, outputs, inputs, dtype)
     if released is None or method == "none":
@@ -55,16 +58,20 @@ def format_in_run(
 
 
 class FrozenWeight(nn.Module):
-    """Takes a parameter's place and name. Its own parameters are the parts of a `QuantizedWeight`.
+    """A module that replaces a frozen parameter, under the same name, and holds the parts of a `QuantizedWeight`.
 
-    Offloaded, it has no parameters, so that neither FSDP2 nor `model.to` moves anything.
+    The parts are the module's parameters. An offloaded module has no parameters, so that neither FSDP2 nor `model.to`
+    moves anything.
     """
 
     logical: Tensor
     requires_grad = False
 
     def __init__(self, weight: Tensor, form: WeightFormat | None, method: str | None, transposed: bool) -> None:
-        """The parts are on the meta device until `fill`. `method` quantizes, where the source has another form."""
+        """Create the parts on the meta device, where they stay until `fill`.
+
+        `method` is the quantization to apply if the source stores the weight in another format.
+        """
         super().__init__()
         self.format, self.method, self.transposed = form, method, transposed
         self.shape, self.dtype = weight.shape, weight.dtype
@@ -100,7 +107,7 @@ class FrozenWeight(nn.Module):
         self.on_host = {name: pinned_empty(local(part).shape, part.dtype) for name, part in self.placed.items()}
 
     def fill(self, parts_of: Callable[[int], dict[str, Tensor]]) -> None:
-        """Write this rank's shares, from each of its experts' whole parts, which are stacks of one."""
+        """Write this rank's shards. `parts_of(expert)` returns one expert's whole parts, each as a stack of one."""
         pieces = {name: self.pieces(name) for name in self.part_names}
         held = {expert for boxes in pieces.values() for box in boxes for expert in range(box.start[0], box.stop[0])}
         for expert in sorted(held):
@@ -113,14 +120,14 @@ class FrozenWeight(nn.Module):
         self.is_filled = True
 
     def local_weight(self) -> Weight:
-        """[E, out, in], for the kernels."""
+        """Return this rank's weight as [E, out, in], for the kernels."""
         parts = self.on_host or {name: to_local_weight(getattr(self, name), prescaled=True) for name in self.part_names}
         if self.format is None:
             return parts[PLAIN].mT if self.transposed else parts[PLAIN]
         return QuantizedWeight.from_parts(self.format, parts)
 
     def to_floats(self, parts: dict[str, Tensor]) -> Tensor:
-        """Some experts' whole parts, as the model's own weight has them."""
+        """Dequantize the whole parts of some experts, into the layout and dtype of the model's own weight."""
         if self.format is None:
             return parts[PLAIN]
         return QuantizedWeight.from_parts(self.format, parts, self.transposed).dequantize(self.dtype)
@@ -135,7 +142,7 @@ def frozen_weights(model: nn.Module) -> dict[str, FrozenWeight]:
 
 
 def logical_parameters(model: nn.Module) -> list[Tensor]:
-    """The parameters as they would be with nothing quantized or offloaded, for whatever counts them."""
+    """Return the parameters as they would be with nothing quantized or offloaded, for code that counts them."""
     frozen = frozen_weights(model).values()
     parts = {part for weight in frozen for part in weight.parameters()}
     return [*(parameter for parameter in model.parameters() if parameter not in parts), *(w.logical for w in frozen)]

@@ -17,7 +17,7 @@ def is_llama4_experts(module: nn.Module) -> bool:
 
 
 def routed_block(forward: Callable[..., Any], block: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
-    """The block's forward, for experts that take each token's choices."""
+    """Run Llama 4's MoE block on experts that take each token's top-k choices."""
     tokens = hidden_states.reshape(-1, hidden_states.shape[-1])
     scores, logits = block.router(tokens)
     index = logits.topk(block.top_k, dim=1).indices
@@ -32,7 +32,10 @@ def tunes_temperature(attention: Any) -> bool:
 def with_right_temperature(
     attention: Any, query: Tensor, cu_seqlens: Tensor | None, context_group: ProcessGroup | None
 ) -> Tensor:
-    """`query` [batch, heads, tokens, size] has been scaled as if each sequence here were one whole example."""
+    """Rescale the query so that its temperature depends on each token's position within its example.
+
+    The model has scaled `query` [batch, heads, tokens, size] as if each sequence on this rank were one whole example.
+    """
 
     def scale(places: Tensor) -> Tensor:
         return 1 + attention.attn_scale * ((places + 1) // attention.floor_scale).float().log1p()

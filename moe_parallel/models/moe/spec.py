@@ -56,12 +56,12 @@ class ExpertsSpec:
         return [name + end for name in self.projections for end in ("", "_bias")[: 1 + self.has_bias]]
 
     def shape(self, weight: Tensor | FrozenWeight) -> tuple[int, int, int]:
-        """Experts, outputs and inputs."""
+        """Return the weight's numbers of experts, outputs and inputs."""
         experts, rows, columns = weight.shape
         return (experts, columns, rows) if self.transposed else (experts, rows, columns)
 
     def tp_placement(self, name: str) -> Placement:
-        """For the tensor `name` of the experts' module, under expert tensor parallelism."""
+        """Return the placement of the experts' tensor `name` under expert tensor parallelism."""
         up = "up_proj" in name
         if "lora_" in name:
             dim = {("lora_B", True): 1, ("lora_A", False): 2}.get((name.split(".")[-2], up != self.reverses_adapters))
@@ -77,7 +77,7 @@ class ExpertsSpec:
 
 
 def activation_of(experts: Any) -> str | None:
-    """The kernels' name for what the experts apply between their projections, if it acts on each unit alone."""
+    """Return the kernels' name for the experts' activation, or None if it does not act on each unit alone."""
     spec = ExpertsSpec.of(experts)
     # The kernels keep this function, which must not keep the weights.
     empty = copy.deepcopy(experts, {id(value): None for value in experts.parameters(recurse=False)} | _shared(experts))

@@ -13,7 +13,7 @@ _MIXER_ARGUMENTS = {"attention_mask", "position_embeddings", "cache", "past_key_
 
 
 def find_routers(model: nn.Module) -> dict[str, nn.Module]:
-    """A router stands beside the experts, and its only matrix has a row for each of them."""
+    """Return the routers by name. A router is a sibling of the experts whose only matrix has a row per expert."""
     routers = {}
     for name, experts in find_experts(model).items():
         block = name.rpartition(".")[0]
@@ -26,7 +26,7 @@ def find_routers(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def top_k_of(config: PretrainedConfig) -> int:
-    """How many experts a token gets, which the families' configs name in several ways."""
+    """Return how many experts each token is routed to. The families' configs have several names for this setting."""
     names = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k", "moe_top_k")
     found = next(
         filter(
@@ -44,12 +44,12 @@ def is_attention(block: nn.Module) -> bool:
 
 
 def find_attention(layer: nn.Module) -> list[nn.Module]:
-    """The outermost blocks in a decoder layer that mix tokens."""
+    """Return the outermost blocks in a decoder layer that mix tokens."""
     return [
         block for child in layer.children() for block in ([child] if is_attention(child) else find_attention(child))
     ]
 
 
 def is_selector(module: nn.Module) -> bool:
-    """Whether it picks or pools the keys of a sparse attention, which shows only in long sequences."""
+    """Whether the module selects or pools a sparse attention's keys, which has an effect only in long sequences."""
     return type(module).__name__.endswith(("Indexer", "Compressor"))

@@ -18,7 +18,7 @@ from moe_parallel.models.patching import wrap_forward
 
 @dataclass
 class _Call:
-    """What the decoder's inputs say, for its rotary embedding, which is given only the positions."""
+    """The example lengths of the current decoder call, kept for the rotary embedding, which gets only positions."""
 
     lengths: Tensor | None = None  # [batch, tokens], on the CPU: that of each token's example, and 0 for padding
 
@@ -29,7 +29,10 @@ class _Call:
 
 
 def scale_rope_by_example(decoder: nn.Module) -> None:
-    """A hook runs before any wrapper of the forward, so it sees no padding that sequence sharding adds."""
+    """Make the decoder's length-dependent RoPE scale each example by that example's own length.
+
+    A hook reads the lengths before any wrapper of the forward runs, so it sees no padding from sequence sharding.
+    """
     if adaptive := [module for module in decoder.children() if _adapts(module)]:
         decoder.register_forward_pre_hook((call := _Call()).begin, with_kwargs=True)
         for rotary in adaptive:
@@ -37,7 +40,7 @@ def scale_rope_by_example(decoder: nn.Module) -> None:
 
 
 def context_length(config: Any) -> int | None:
-    """Return how many positions a model takes. A config may scale its RoPE and leave the number as it was."""
+    """Return how many positions a model takes. A config may scale its RoPE without updating its stated maximum."""
     if not (stated := getattr(text := config.get_text_config(), "max_position_embeddings", None)):
         return None
     rope = getattr(text, "rope_parameters", None) or {}

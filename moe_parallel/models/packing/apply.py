@@ -33,7 +33,7 @@ _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention",
 
 @dataclass
 class PackingState:
-    """What has been found out about how a model mixes its tokens. The first two go by the attention implementation."""
+    """The cached facts about how a model mixes tokens. The two dictionaries are keyed by attention implementation."""
 
     findings: dict[str, Findings] = field(default_factory=dict)
     packing_unsupported_reasons: dict[str, str | None] = field(default_factory=dict)
@@ -50,7 +50,7 @@ def packing_state(model: nn.Module) -> PackingState:
 
 
 def packing_unsupported_reason(model: PreTrainedModel) -> str | None:
-    """Complete "The model ...", if the examples of one sequence would affect each other."""
+    """Return why packed examples would affect each other, as the end of the sentence "The model ...", or None."""
     if reason := _reason_in_its_structure(model):
         return reason
     findings = findings_of(model)
@@ -78,7 +78,7 @@ def replaces_eager(model: PreTrainedModel) -> bool:
 
 
 def recurrent_sizes(model: PreTrainedModel, layer: nn.Module) -> dict[nn.Module, BlockSizes | None]:
-    """For each of the layer's recurrent blocks. None for one that runs on its family's own code."""
+    """Return the sizes of each recurrent block in the layer, with None for one that runs its family's own code."""
     blocks = find_recurrent(layer)
     ours = blocks_on_our_ops(layer) if blocks and findings_of(model).uses_our_kernels else []
     return {
@@ -88,14 +88,17 @@ def recurrent_sizes(model: PreTrainedModel, layer: nn.Module) -> dict[nn.Module,
 
 
 def _has_attention_interface(model: PreTrainedModel) -> bool:
-    """Most hybrids use it without saying so."""
+    """Whether the model uses transformers' attention interface. Most hybrids use it without declaring so."""
     sources = [sys.modules.get(type(layer).forward.__module__) for layer in find_layers(model)]
     uses_it = all(hasattr(source, "ALL_ATTENTION_FUNCTIONS") for source in sources)
     return model.is_backend_compatible() or (uses_it and is_hybrid(model))
 
 
 def _reason_in_its_structure(model: PreTrainedModel) -> str | None:
-    """What a few tokens on a small copy would not show, or what keeps that from being tried."""
+    """Return a reason against packing that is visible in the model's structure, or None.
+
+    These are the reasons that a few tokens on a tiny copy would not reveal, or that keep the copy from being tried.
+    """
     config, implementation = model.config.get_text_config(), attention_of(model)
     if not _has_attention_interface(model) or "position_ids" not in inspect.signature(model.forward).parameters:
         return "does not use transformers' attention interface"
@@ -154,9 +157,9 @@ def apply_linear_memory_kernels(model: PreTrainedModel, device: torch.device, dt
 
 
 def without_padding(model: PreTrainedModel, batch: Mapping[str, Any]) -> tuple[Mapping[str, Any], Tensor | None]:
-    """A padded batch of text as one packed sequence, and each token's place in the flattened batch.
+    """Return a padded batch of text as one packed sequence, and each token's index in the flattened batch.
 
-    Any other batch, and any of a model that cannot pack, comes back as it is, with None.
+    Any other batch, and any batch for a model that cannot pack, is returned unchanged, with None for the indices.
     """
     tensors = {name for name, value in batch.items() if isinstance(value, Tensor)}
     if tensors != {"input_ids", "attention_mask", "labels"} or batch["attention_mask"].ndim != 2:

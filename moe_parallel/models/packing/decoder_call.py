@@ -65,7 +65,7 @@ def as_keywords(decoder: nn.Module, args: Sequence[Any], kwargs: dict[str, Any])
 
 
 def tokens_in(inputs: dict[str, Any]) -> Tensor | None:
-    """Their ids, or else their embeddings."""
+    """Return the token ids among a decoder's inputs, or else the input embeddings."""
     return inputs.get("inputs_embeds") if inputs.get("input_ids") is None else inputs["input_ids"]
 
 

@@ -46,7 +46,10 @@ class Findings:
 
 
 def probe(model: PreTrainedModel, may_pack: bool) -> Findings:
-    """Run the copy packed, on our kernels or else without, beside its examples alone. Pack only if it `may_pack`."""
+    """Compare a tiny copy of the model on a packed sequence with the same examples run one by one.
+
+    The copy is tried on our kernels first, and then without them. The examples are packed only if `may_pack` is set.
+    """
     with _quiet_on_the_cpu():
         try:
             tiny = _tiny_copy(model)
@@ -64,7 +67,7 @@ def probe(model: PreTrainedModel, may_pack: bool) -> Findings:
 
 
 def _tiny_copy(model: PreTrainedModel) -> PreTrainedModel:
-    """Of the decoder alone."""
+    """Build a tiny copy of the model's decoder, with random weights."""
     decoder: Any = LayerStack.of(model, "Packing", allows_towers=True).decoder
     config = shrunk(decoder.config, FEW_HEADS_AND_EXPERTS, layers_with_every_kind(model))
     if getattr(config, "attn_logit_softcapping", None):
@@ -87,7 +90,7 @@ def _recurrent_classes(model: nn.Module) -> set[str]:
 
 
 def _run_alone(tiny: PreTrainedModel, ids: Tensor) -> tuple[Tensor, dict[str, Any]]:
-    """Return the hidden states of the examples, one by one in the family's own code, and what else that has shown."""
+    """Run the examples one by one on the family's own code. Return their hidden states and fields of `Findings`."""
     layer_inputs: dict[str, set[int]] = {}
 
     def note_inputs(layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
@@ -140,7 +143,10 @@ def _mismatch(tiny: PreTrainedModel, ids: Tensor, alone: Tensor, packed: bool) -
 
 
 def _on_plain_torch(tiny: nn.Module) -> contextlib.AbstractContextManager[None]:
-    """Older releases of transformers would call an installed library's GPU kernels with these CPU tensors."""
+    """Return a context in which the recurrent blocks call their plain torch functions.
+
+    Older releases of transformers would call an installed library's GPU kernels with the copy's CPU tensors.
+    """
     blocks = [block for layer in find_layers(tiny) for block in find_recurrent(layer)]
     sources: set[Any] = {sys.modules[type(block).forward.__module__] for block in blocks}
     return override_attrs(
@@ -155,7 +161,7 @@ def _on_plain_torch(tiny: nn.Module) -> contextlib.AbstractContextManager[None]:
 
 @contextlib.contextmanager
 def _quiet_on_the_cpu() -> Iterator[None]:
-    """With random numbers of its own, and with none of the notices that would seem to be about the real model."""
+    """Run on the CPU with a separate random state, and hide warnings that would seem to be about the real model."""
     onednn: Any = torch.backends.mkldnn
     verbosity, uses_onednn = logging.get_verbosity(), onednn.enabled
     logging.set_verbosity_error()

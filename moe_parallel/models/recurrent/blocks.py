@@ -37,7 +37,7 @@ class _LayerCall:
 
 
 def find_recurrent(layer: nn.Module) -> list[nn.Module]:
-    """The outermost blocks that look at other tokens, and do not go through transformers' attention interface."""
+    """Return the layer's outermost blocks that mix tokens without using transformers' attention interface."""
 
     def search(module: nn.Module) -> list[nn.Module]:
         if is_selector(module):
@@ -51,7 +51,7 @@ def find_recurrent(layer: nn.Module) -> list[nn.Module]:
 
 
 def blocks_on_our_ops(layer: nn.Module) -> list[nn.Module]:
-    """Those of its recurrent blocks whose code allows it. They take the layer's hidden states."""
+    """Return the layer's recurrent blocks that can run on our operations. Each takes the layer's hidden states."""
     outermost = find_attention(layer)
     return [block for block in find_recurrent(layer) if block in outermost and forward_on_our_ops(block)]
 
@@ -65,7 +65,7 @@ def _attends(module_class: type) -> bool:
 
 
 def wrap_recurrent(model: nn.Module, uses_our_ops: bool, fast: tuple[str, ...] = ()) -> None:
-    """Have every layer take the boundaries, and its recurrent blocks keep to them."""
+    """Make every layer accept the examples' boundaries, and make its recurrent blocks keep the examples apart."""
     if patched := [type(layer).__name__ for layer in find_layers(model) if "forward" in vars(layer)]:
         raise UsageError(
             f"The forward of a {patched[0]} has been replaced, as by a device_map or torch.compile, so its recurrent "
@@ -85,7 +85,10 @@ def wrap_recurrent(model: nn.Module, uses_our_ops: bool, fast: tuple[str, ...] =
 
 @functools.cache
 def _taking_boundaries(layer_class: type[nn.Module]) -> type:
-    """Return a mixin. transformers checkpoints a class's forward, so `wrap_forward` would miss the recompute."""
+    """Return a mixin whose forward takes the examples' boundaries and stores them for the layer's blocks.
+
+    transformers checkpoints the class's forward, so `wrap_forward` would miss the recompute.
+    """
     own = layer_class.forward
 
     @functools.wraps(own)
@@ -123,7 +126,7 @@ def _example_by_example(forward: Callable[..., Any], call: _LayerCall, *args: An
     shape, lengths = call.boundaries.seq_idx.shape, call.boundaries.host_cu_seqlens.diff().tolist()
 
     def cut(value: Any) -> Any:
-        """An iterable of what each example gets."""
+        """Split an argument into an iterable that has each example's part."""
         if isinstance(value, Tensor) and value.shape[:2] == shape:
             return value.flatten(0, 1)[None].split(lengths, dim=1)
         if isinstance(value, tuple) and value:
@@ -131,7 +134,7 @@ def _example_by_example(forward: Callable[..., Any], call: _LayerCall, *args: An
         return itertools.repeat(value, len(lengths))
 
     def join(parts: Any) -> Any:
-        """What is not one for each token, such as a last state, is of no use without a cache."""
+        """Concatenate the examples' per-token outputs. Drop others, such as a last state, which only a cache uses."""
         if isinstance(parts[0], tuple):
             return tuple(map(join, zip(*parts, strict=True)))
         if isinstance(parts[0], Tensor) and [part.shape[:2] for part in parts] == [(1, length) for length in lengths]:

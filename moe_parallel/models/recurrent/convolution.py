@@ -11,7 +11,10 @@ from torch import Tensor
 
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, seq_idx: Tensor | None, num_examples: int) -> Tensor:
-    """`x` is [B, T, C] and `weight` [C, W]. `seq_idx` [B, T] numbers the examples in order."""
+    """Apply a causal depthwise convolution within each example.
+
+    `x` is [B, T, C] and `weight` is [C, W]. `seq_idx` [B, T] numbers the examples in order.
+    """
     gap, unpadded = weight.shape[1] - 1, _OnCpu.apply if x.is_cpu else _unpadded
     if seq_idx is None:
         return unpadded(F.pad(x, (0, 0, gap, 0)), weight, bias)
@@ -23,13 +26,16 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, seq_idx: Tensor | N
 
 
 def _unpadded(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """As an image of one row, for which torch has kernels that take the channels last."""
+    """Convolve `x` with no padding, as an image of one row, for which torch has channels-last kernels."""
     image = x[:, None].permute(0, 3, 1, 2)
     return F.conv2d(image, weight[:, None, None], bias, groups=x.shape[2]).permute(0, 2, 3, 1).squeeze(1)
 
 
 class _OnCpu(torch.autograd.Function):
-    """There torch's own backward of a 16-bit convolution is many times slower than its forward."""
+    """The convolution with our own backward.
+
+    On a CPU, torch's own backward of a 16-bit convolution is many times slower than its forward.
+    """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

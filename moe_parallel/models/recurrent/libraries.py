@@ -16,7 +16,7 @@ _SCANS = {
 
 
 def scan(rule: str, cu_seqlens: Tensor | None, host_cu_seqlens: Tensor | None, *tensors: Tensor) -> Tensor:
-    """On the tensors of `scan.scan`, each with B before T."""
+    """Run flash-linear-attention's kernel for `rule` on the tensors of `scan.scan`, each with B before T."""
     module, name = _SCANS[rule]
     kernel = getattr(importlib.import_module(module), name)
     # A packed batch has to be one sequence.
@@ -35,7 +35,7 @@ def can_convolve(channels: int, taps: int, activation: str | None) -> bool:
 
 
 def convolve(seq_idx: Tensor | None, activation: str | None, x: Tensor, weight: Tensor, *bias: Tensor) -> Tensor:
-    """`x` is [B, T, C] and `weight` [C, W]."""
+    """Run causal-conv1d's kernel on `x` [B, T, C] and `weight` [C, W]."""
     kernel = importlib.import_module("causal_conv1d").causal_conv1d_fn
     # It takes `seq_idx` only with the channels last in memory, and with strides that are multiples of 8.
     is_aligned = x.stride(2) == 1 and x.stride(0) % 8 == x.stride(1) % 8 == x.storage_offset() % 8 == 0

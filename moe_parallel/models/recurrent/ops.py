@@ -29,13 +29,13 @@ class SequenceOps:
     fast: tuple[str, ...] = ()  # the kernels of the libraries that have passed their check
 
     def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
-        """`x` is [B, T, C] and `weight` [C, W]."""
+        """Apply the causal convolution within each example. `x` is [B, T, C] and `weight` is [C, W]."""
         return self.convolve_by(self.boundaries.seq_idx if self.boundaries else None, x, weight, bias, activation)
 
     def convolve_by(
         self, seq_idx: Tensor | None, x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None
     ) -> Tensor:
-        """For a part of the batch's tokens, whose examples `seq_idx` gives."""
+        """Apply the causal convolution to some of the batch's tokens. `seq_idx` gives each token's example."""
         if libraries.CONVOLUTION in self.fast and x.is_cuda:
             return _fast_convolution([x, weight] if bias is None else [x, weight, bias], seq_idx, activation)
         num_examples = self.boundaries.cu_seqlens.shape[0] - 1 if self.boundaries else x.shape[0]
@@ -43,7 +43,7 @@ class SequenceOps:
         return (out if activation is None else _activation(activation)(out)).to(x.dtype)
 
     def scan(self, rule: str, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Tensor:
-        """On the tensors of `scan.scan`, each with B before T."""
+        """Run the scan for `rule` within each example, on the tensors of `scan.scan`, each with B before T."""
         examples = (self.boundaries.cu_seqlens, self.boundaries.host_cu_seqlens) if self.boundaries else (None, None)
         is_fast = rule in self.fast and v.is_cuda and v.dtype.itemsize == 2
         return _scan([q, k, v, g, beta], *examples, rule, is_fast)
@@ -109,12 +109,18 @@ def _plain_scan(rule: str, host_cu_seqlens: Tensor | None, *tensors: Tensor) -> 
 
 
 def elements_per_key_head(rule: str, key_size: int, values: int, value_heads: int) -> int:
-    """Of the plain scan's largest tensor, for a token. A key head has `value_heads`, with `values` elements in all."""
+    """Return the elements of the plain scan's largest tensor, for one token and one key head.
+
+    A key head has `value_heads` value heads, with `values` elements in all.
+    """
     return max(values, value_heads * key_size * (scan.CHUNK_SIZES[rule] if rule == "kda" else 1))
 
 
 def _some_heads_at_a_time(rule: str, tensors: list[Tensor]) -> Iterator[list[Tensor]]:
-    """Views of tensors that are like the scan's query or value, of which those come first and third."""
+    """Yield views of the tensors for a few key heads at a time.
+
+    Each tensor has its heads in dimension 2. The first tensor must be the scan's query, and the third its value.
+    """
     (batch, length, groups, key_size), value = tensors[0].shape, tensors[2]
     each = elements_per_key_head(rule, key_size, value[0, 0].numel() // groups, value.shape[2] // groups)
     size = max((CPU_SCAN_ELEMENTS if value.is_cpu else GPU_SCAN_ELEMENTS) // (batch * length * each), 1)
@@ -141,7 +147,7 @@ def _fast_convolution_backward(
 
 
 def _register_backward(operation: Any, backward: Any) -> None:
-    """For an operation whose first argument is a list of all that has a gradient."""
+    """Register the backward of a custom operation whose first argument lists all its differentiable inputs."""
 
     def keep(ctx: Any, inputs: Any, output: Tensor) -> None:
         tensors, *others = inputs

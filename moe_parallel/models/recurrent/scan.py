@@ -24,7 +24,7 @@ _EPS = 1e-6
 
 
 class _Chunks(NamedTuple):
-    """The first chunks of all examples, then the second ones, and so on. Longer examples come first."""
+    """The order of the chunks: all examples' first chunks, then their second ones, and so on, longer examples first."""
 
     counts: list[int]  # how many examples have a first chunk, a second one, ...
     tokens: Tensor  # [N * C]: the token in each place, or T for padding
@@ -32,12 +32,15 @@ class _Chunks(NamedTuple):
 
 
 def scan(rule: str, cu_seqlens: tuple[int, ...], q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Tensor:
-    """`q` and `k` are [T, G, K], `v` is [T, G * R, V], `beta` [T, G * R], and `g` like it or with K too."""
+    """Compute linear attention by `rule` within each example of a packed sequence.
+
+    `q` and `k` are [T, G, K], `v` is [T, G * R, V], `beta` is [T, G * R], and `g` is [T, G * R] or [T, G * R, K].
+    """
     size, groups, dtype = CHUNK_SIZES[rule], q.shape[1], v.dtype
     chunks = _cut_into_chunks(cu_seqlens, size, v.device)
 
     def chunked(tensor: Tensor) -> Tensor:
-        """As [N, G, R or 1, C, columns], in at least fp32."""
+        """Rearrange a tensor into chunks, as [N, G, R or 1, C, columns] in at least fp32."""
         padded = F.pad(tensor.reshape(*tensor.shape[:2], -1), (0, 0, 0, 0, 0, 1)).index_select(0, chunks.tokens)
         in_order = padded.unflatten(1, (groups, -1)).unflatten(0, (-1, size)).permute(0, 2, 3, 1, 4)
         return in_order.to(torch.promote_types(dtype, torch.float32)).contiguous()
@@ -50,7 +53,7 @@ def scan(rule: str, cu_seqlens: tuple[int, ...], q: Tensor, k: Tensor, v: Tensor
     between = _decay(total[..., None, :] - total[..., None, :, :], is_later)
 
     def with_keys(rows: Tensor) -> Tensor:
-        """[N, G, R, C, C]: each row's product with the keys up to its own, decayed in between."""
+        """Return each row's products with the keys up to its position, decayed in between, as [N, G, R, C, C]."""
         if between.shape[-1] == 1:
             return rows @ k.mT * between[..., 0]
         return (rows[..., None, :] * between * k[..., None, :, :]).sum(-1)
@@ -110,7 +113,7 @@ def _unit(tensor: Tensor, length: float) -> Tensor:
 
 @functools.lru_cache(maxsize=2)
 def _cut_into_chunks(cu_seqlens: tuple[int, ...], size: int, device: torch.device) -> _Chunks:
-    """All layers have the same examples."""
+    """Split the examples into chunks of `size` tokens. This is cached, since all layers have the same examples."""
     examples = sorted(itertools.pairwise(cu_seqlens), key=lambda example: example[0] - example[1])
     steps = [
         [(start + offset, stop) for start, stop in examples if start + offset < stop]

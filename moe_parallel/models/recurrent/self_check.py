@@ -22,7 +22,7 @@ _TOLERANCE = 5e-2
 
 
 def choose_fast_kernels(blocks: Iterable[BlockSizes], device: torch.device, dtype: torch.dtype) -> tuple[str, ...]:
-    """Return the `fast` of `SequenceOps`, and warn of each kernel that is missing or wrong."""
+    """Return the usable library kernels, for `SequenceOps.fast`, and warn of each one that is missing or wrong."""
     if device.type != "cuda":
         return ()
     needed: dict[str, set[ConvolutionSizes | ScanSizes]] = {}
@@ -58,7 +58,7 @@ def _is_usable(kernel: str, cases: set[ConvolutionSizes | ScanSizes], device: to
 
 
 def _require_right(kernel: str, sizes: ConvolutionSizes | ScanSizes, device: torch.device, dtype: torch.dtype) -> None:
-    """Packed and not, since those are other kernels."""
+    """Raise unless the kernel matches plain torch on both packed and unpacked input, which run different kernels."""
     packed = PackedBatch.of_lengths([stop - start for start, stop in itertools.pairwise(_CU_SEQLENS)]).boundaries(
         device
     )
@@ -74,7 +74,7 @@ def _require_right(kernel: str, sizes: ConvolutionSizes | ScanSizes, device: tor
 def _results(
     ops: SequenceOps, sizes: ConvolutionSizes | ScanSizes, device: torch.device, dtype: torch.dtype
 ) -> list[Tensor]:
-    """The output and its inputs' gradients."""
+    """Run the convolution or the scan on random inputs, and return the output and the inputs' gradients."""
     generator, tokens = torch.Generator().manual_seed(0), (1, _CU_SEQLENS[-1])
 
     def draw(*shape: int, through: Callable[[Tensor], Tensor] = torch.clone, dtype: torch.dtype = dtype) -> Tensor:

@@ -40,13 +40,13 @@ class ScanSizes(NamedTuple):
 
     @property
     def flops(self) -> int:
-        """Of a token's forward: the state is written and read, and for the delta rule read once more."""
+        """The FLOPs of one token's forward: the state is written and read, and the delta rule reads it again."""
         return 2 * self.values * self.key_size * (2 if self.rule == "mamba2" else 3)
 
 
 @dataclass
 class BlockSizes:
-    """It stands in for `SequenceOps`, and notes their calls."""
+    """A stand-in for `SequenceOps` that records the sizes of each convolution and scan that a block calls."""
 
     convolutions: list[ConvolutionSizes] = field(default_factory=list)
     scans: list[ScanSizes] = field(default_factory=list)
@@ -61,7 +61,7 @@ class BlockSizes:
 
 
 def sizes_of(block: nn.Module, hidden_size: int) -> BlockSizes:
-    """Of one of `blocks_on_our_ops`. The first call has to come before the block is sharded."""
+    """Return the sizes of a block from `blocks_on_our_ops`. The first call must come before the block is sharded."""
     if _ATTRIBUTE not in vars(block):
         forward: Any = forward_on_our_ops(block)
         empty = {

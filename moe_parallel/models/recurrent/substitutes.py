@@ -20,13 +20,16 @@ _LARGEST_STEP = 1e38  # that fp32 can hold
 
 
 def forward_on_our_ops(block: nn.Module) -> Callable[..., Any] | None:
-    """Its class's forward, which now takes the keyword `sequence_ops`. None if it calls none of those functions."""
+    """Return a copy of the block's forward that runs on our operations and takes the keyword `sequence_ops`.
+
+    Return None if the forward calls none of the functions in `_SUBSTITUTES`, or takes no `**kwargs`.
+    """
     return _with_substitutes(inspect.unwrap(type(block).forward))
 
 
 @functools.cache
 def _with_substitutes(own: types.FunctionType) -> Callable[..., Any] | None:
-    """One for all layers, so that they share a graph."""
+    """Copy a forward with `_SUBSTITUTES` among its globals. All layers share the copy, so they share a graph."""
     if _SUBSTITUTES.keys().isdisjoint(own.__code__.co_names) or not own.__code__.co_flags & inspect.CO_VARKEYWORDS:
         return None
     # With a module's name among them, the compiler would look the names up in that module.
@@ -45,7 +48,7 @@ def _convolve(
     sequence_ops: SequenceOps,
     **others: Any,
 ) -> Tensor:
-    """`x` has its channels before its tokens."""
+    """Run our convolution on an `x` that has its channels before its tokens."""
     return sequence_ops.convolve(x.mT, weight, bias, activation).mT
 
 
@@ -74,7 +77,7 @@ def _mamba2_scan(
     dt_limit: tuple[float, float] = (0.0, math.inf),
     **others: Any,
 ) -> Tensor:
-    """With Mamba's own names: it is linear attention with the query C, the key B and the value x."""
+    """Run Mamba-2's scan as linear attention. In Mamba's notation, the query is C, the key B and the value x."""
     step = F.softplus(dt.float() + dt_bias).clamp(dt_limit[0], min(dt_limit[1], _LARGEST_STEP))
     return sequence_ops.scan("mamba2", C, B, x, A * step, step).addcmul(x, D[:, None].to(x.dtype))
 
@@ -88,7 +91,10 @@ def _mamba2_scan_by_module(
 
 
 def _no_fused_block(*args: Any, **kwargs: Any) -> None:
-    """mamba-ssm's kernel for a whole block reads the last projection's weight, and so would pass its adapter by."""
+    """Return None instead of running mamba-ssm's fused kernel for a whole block.
+
+    That kernel reads the weight of `out_proj` directly, so it would skip a LoRA adapter on that projection.
+    """
 
 
 # Older releases of transformers call the functions that take no module.

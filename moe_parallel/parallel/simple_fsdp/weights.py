@@ -17,7 +17,7 @@ from moe_parallel.parallel.placement import Splits, replace_parameters, warn_of_
 
 
 class ShardedWeights:
-    """Shards a model's parameters, and knows how each is made whole."""
+    """A model's parameters, which the constructor shards, and the way to gather each of them."""
 
     def __init__(
         self, model: nn.Module, meshes: Meshes, splits: Splits, compute_dtype: torch.dtype, float32: set[nn.Parameter]
@@ -43,13 +43,13 @@ class ShardedWeights:
         return {at: found[parameter] for at, parameter in parameters.items()}
 
     def whole(self, parameters: dict[ModuleAttr, DTensor]) -> dict[ModuleAttr, Tensor]:
-        """A tied one is gathered once."""
+        """Gather the parameters and return them. A tied parameter is gathered only once."""
         parts = self.parts(parameters)
         whole = {part: use(part) for part, use in dict(parts.values()).items()}
         return {at: whole[part] for at, (part, _) in parts.items()}
 
     def gathered(self, parameters: dict[ModuleAttr, DTensor]) -> contextlib.AbstractContextManager[None]:
-        """A context in which the modules have these parameters whole."""
+        """Return a context in which the modules hold these parameters gathered."""
         return override_attrs(self.whole(parameters))
 
 

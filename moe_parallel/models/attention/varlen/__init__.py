@@ -4,7 +4,8 @@
     flash.py      FlashAttention-2, -3 and -4
     cudnn.py      cuDNN, with few distinct shapes
     op.py         the operation that a model calls, with its sinks
-    choice.py     checking and timing the kernels
+
+`attention/choice.py`, one folder up, checks and times the kernels.
 
 Shapes: T tokens, H query heads, G key-value heads, D head size, N examples.
 """

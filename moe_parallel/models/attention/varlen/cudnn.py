@@ -83,7 +83,7 @@ CUDNN = Kernel("cuDNN", _packed_forward, _packed_backward, takes_windows=False)
 
 
 class _Run(NamedTuple):
-    """Neighbouring examples that share a call."""
+    """Consecutive examples that share one kernel call."""
 
     tokens: slice
     call: Call
@@ -102,7 +102,10 @@ class _Run(NamedTuple):
 
 
 def _runs(call: Call) -> Iterator[_Run]:
-    """Long examples of one length that need no padding are batched, by powers of two."""
+    """Yield the runs of examples that each take one kernel call.
+
+    Long examples that have the same length and need no padding are batched, in batch sizes that are powers of two.
+    """
     first = 0
     for length, group in itertools.groupby(call.lengths, key=lambda own: own if own >= SHORTEST_ALONE else None):
         remaining, rounded = len(list(group)), length and _rounded_up(length, _LENGTHS_PER_OCTAVE)
@@ -117,7 +120,10 @@ def _runs(call: Call) -> Iterator[_Run]:
 
 
 def _forward_by_example(tensors: Sequence[Tensor], call: Call) -> Sequence[Tensor]:
-    """Under a causal mask, padding after an example changes none of its outputs."""
+    """Run the forward with the long examples padded on cuDNN, and the short ones on FlashAttention-2.
+
+    Under a causal mask, padding after an example changes none of its outputs.
+    """
     results = []
     for run in _runs(call):
         own = [tensor[run.tokens] for tensor in tensors]
@@ -132,7 +138,10 @@ def _forward_by_example(tensors: Sequence[Tensor], call: Call) -> Sequence[Tenso
 
 
 def _backward_by_example(tensors: Sequence[Tensor], call: Call) -> Sequence[Tensor]:
-    """The padding's gradient is zero, so it adds nothing to the keys' and the values'."""
+    """Run the backward of `_forward_by_example`.
+
+    The output's gradient is zero for the padding, so the padding adds nothing to the key and value gradients.
+    """
     results = []
     for run in _runs(call):
         own = [*(tensor[run.tokens] for tensor in tensors[:-1]), tensors[-1][:, run.tokens]]

@@ -53,7 +53,7 @@ def has_flash_3() -> bool:
 
 
 def load_flash_3() -> Kernel:
-    """Load it from its own package, or else through Hugging Face's `kernels`."""
+    """Load FlashAttention-3 from its own package, or else through Hugging Face's `kernels`."""
     has_package = importlib.util.find_spec("flash_attn_interface")
     module = importlib.import_module("flash_attn_interface") if has_package else _flash_3_from_hub()
 
@@ -75,7 +75,10 @@ class NotDownloadedError(Exception):
 
 
 def _flash_3_from_hub() -> ModuleType:
-    """A build that has been downloaded is loaded with no request, so a node with no network does not wait."""
+    """Import the hub's build of FlashAttention-3, and download it first if it is not cached.
+
+    A cached build is loaded with no request, so a node with no network does not wait.
+    """
     kernels = importlib.import_module("kernels")
     # The download has checked the publisher. Without the second keyword, every rank would warn that this call does not.
     from_cache = {"local_files_only": True, "trust_remote_code": [HUB_KERNEL]}
@@ -96,7 +99,7 @@ def _download_flash_3(kernels: ModuleType) -> Path:
 
 
 def load_flash_4() -> Kernel:
-    """Call the package itself, since torch 2.11's adapter for it refuses a packed backward."""
+    """Load FlashAttention-4 from its own package, since torch 2.11's adapter for it refuses a packed backward."""
     module = importlib.import_module("flash_attn.cute.interface")
 
     def forward(tensors: Sequence[Tensor], call: Call) -> Sequence[Tensor]:

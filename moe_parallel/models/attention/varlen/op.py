@@ -46,7 +46,10 @@ def attend(
     scale: float | None,
     sinks: Tensor | None = None,
 ) -> Tensor:
-    """`query` is [T, H, D], `key` and `value` are [T, G, D], and `cu_seqlens` [N + 1] are where the examples start."""
+    """Compute causal attention within each packed example, on the fastest kernel that can run the call.
+
+    `query` is [T, H, D], `key` and `value` are [T, G, D], and `cu_seqlens` [N + 1] has the examples' boundaries.
+    """
     width = value.shape[2]
     scale = query.shape[2] ** -0.5 if scale is None else scale
     # The kernels take one head size, which latent attention does not have.
@@ -63,7 +66,10 @@ def _prepare(query: Tensor, cu_seqlens: Tensor, host: Tensor, window: int | None
 
 
 def _aligned(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Copy a view whose rows do not start at multiples of 16 bytes. The kernels do not check that, and crash."""
+    """Return the tensors, with a copy of each view whose rows do not start at multiples of 16 bytes.
+
+    The kernels do not check the alignment, and crash on such a view.
+    """
 
     def is_aligned(tensor: Tensor) -> bool:
         offsets = tensor.storage_offset(), *tensor.stride()[:-1]
@@ -100,7 +106,7 @@ def _empty_results(query: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
 def _attention_backward(
     tensors: list[Tensor], cu_seqlens: Tensor, host_cu_seqlens: Tensor, window: int | None, scale: float
 ) -> list[Tensor]:
-    """`tensors` are those of a kernel's backward."""
+    """Return the gradients of the query, key and value. `tensors` are those that `Kernel.backward` takes."""
     kernel, call = _prepare(tensors[1], cu_seqlens, host_cu_seqlens, window, scale)
     return [grad.contiguous() for grad in kernel.backward([*_aligned(tensors[:-1]), tensors[-1]], call)]
 
