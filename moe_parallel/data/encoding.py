@@ -36,7 +36,7 @@ NumberedRow = tuple[int, Row]  # with the number of its source
 
 
 class Encoded(NamedTuple):
-    """A run of examples, end to end."""
+    """Several examples, concatenated into flat arrays."""
 
     input_ids: np.ndarray
     labels: np.ndarray
@@ -49,7 +49,7 @@ class Encoded(NamedTuple):
 
 @dataclass(frozen=True)
 class _Draft:
-    """A text that waits for the tokenizer."""
+    """A text and its trained spans, before tokenization."""
 
     text: str
     spans: list[Span]
@@ -83,7 +83,7 @@ class Encoder:
         )
 
     def describe(self) -> str:
-        """All that the user has chosen and that the tokens depend on, beside the rows."""
+        """Return, as JSON, the user's settings that the tokens depend on. The rows are not included."""
         settings: list[Any] = [
             self.vocab_size,
             self.response_template,
@@ -104,7 +104,7 @@ class Encoder:
         return json.dumps(settings, sort_keys=True, default=str)
 
     def describe_rules(self) -> str:
-        """The settings that `describe` has to leave out, because checkpoints have recorded its digest."""
+        """Return the settings that `describe` has to leave out, because checkpoints have recorded its digest."""
         return f"{self.text_unit} {self.leaves_out_media} {self.as_before}"
 
     def encode(self, rows: Iterable[NumberedRow], report: Report, cores: int = 1) -> Iterator[Encoded]:
@@ -116,7 +116,7 @@ class Encoder:
                     yield encoded
 
     def _rendered_exchange(self) -> str:
-        """It shows the time of day, if the template does."""
+        """Render a sample question and answer, which show the time of day if the template inserts it."""
         with contextlib.suppress(UsageError):
             return self._template.apply(exchange("a", "b"), {})
         return ""
@@ -150,7 +150,7 @@ class Encoder:
         ), report
 
     def _encode_row(self, row: Row, report: Report) -> list[tuple[Example, bool]]:
-        """Return each example, and whether it is a plain text. The row counts in the report only if it is sound."""
+        """Return each of the row's examples, and whether it is a plain text. Only a valid row counts in `report`."""
         if isinstance(row.value, BrokenRow):
             raise row.value
         shaped, notes = self.shapes.read(row.value), set[str]()
@@ -218,7 +218,10 @@ class Encoder:
         return [tokens]
 
     def _refuse_blind_answer(self, shaped: Shaped) -> None:
-        """A column of media beside a request belongs to that request. A plain text stands by itself."""
+        """Refuse a row whose answer would be trained without the row's column of images or other media.
+
+        A column of media beside a request belongs to that request. A plain text does not depend on the column.
+        """
         if self.leaves_out_media or self.as_before or shaped.shape in ("text", "input_ids"):
             return
         why = "the model has no vision tower"
@@ -258,7 +261,10 @@ class Encoder:
         return encoded["input_ids"][: [*encoded["special_tokens_mask"], 0].index(0)]
 
     def _labelled(self, draft: _Draft, input_ids: list[int], spans: list[tuple[int, int]]) -> Tokens:
-        """Train on each token that reaches into a span. The text is tokenized whole, as it is at inference."""
+        """Return the tokens with labels that train each token that overlaps one of the draft's spans.
+
+        The text is tokenized whole, as it is at inference.
+        """
         labels = [IGNORE] * len(input_ids)
         offsets = np.fromiter(itertools.chain.from_iterable(spans), np.int64).reshape(-1, 2)
         for start, end, _ in draft.spans:
@@ -298,7 +304,7 @@ def _is_plain_text(shaped: Shaped, tokens: Tokens) -> bool:
 
 
 def library_versions() -> list[str]:
-    """Of what renders and tokenizes."""
+    """Return the versions of the libraries that render and tokenize."""
     return [importlib.metadata.version(name) for name in ("transformers", "tokenizers", "jinja2")]
 
 
@@ -317,7 +323,7 @@ def _chunks(rows: Iterable[NumberedRow]) -> Iterator[list[NumberedRow]]:
 
 @contextlib.contextmanager
 def _one_thread_for_the_tokenizer() -> Iterator[None]:
-    """Each core has a process, and the tokenizer's own threads would not outlive the fork."""
+    """Turn off the tokenizer's own threads, which would not survive the fork. Each core has a process instead."""
     before = os.environ.get("TOKENIZERS_PARALLELISM")
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     try:

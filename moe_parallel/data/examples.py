@@ -13,7 +13,7 @@ IGNORE = -100
 
 
 class ImageRef(NamedTuple):
-    """An example's image, which is decoded only when a batch is made."""
+    """A reference to an example's image, which is decoded only when a batch is made."""
 
     path: str  # of its file. Where there is none, `data` has what that would.
     data: Any
@@ -38,13 +38,16 @@ class Example:
 
     @property
     def num_targets(self) -> int:
-        """Nothing predicts the first token."""
+        """The number of trained tokens. The first token never counts, because nothing predicts it."""
         return int(np.count_nonzero(self.labels[1:] != IGNORE))
 
 
 @dataclass(frozen=True)
 class Examples(Sequence[Example]):
-    """Only a few numbers of each example are in memory. Its tokens are read when it is asked for."""
+    """A memory-mapped sequence of examples.
+
+    Only a few numbers for each example are in memory. An example's tokens are read when it is indexed.
+    """
 
     blocks: list[Example]  # runs of examples, end to end
     block: np.ndarray
@@ -79,9 +82,9 @@ class Examples(Sequence[Example]):
         return replace(self, **selected, images=self.images and self.images.select(indices))
 
     def split(self, is_split: np.ndarray, length: int) -> "Examples":
-        """Cut the marked examples into pieces of at most `length` tokens, and leave out those with no target.
+        """Cut the examples in `is_split` into pieces of at most `length` tokens, and drop pieces with no target.
 
-        A piece starts with the last token of the one before it, so that every target is predicted exactly once.
+        A piece starts with the last token of the previous piece, so that every target is predicted exactly once.
         """
         if not is_split.any():
             return self
@@ -102,7 +105,7 @@ class Examples(Sequence[Example]):
 
     @functools.cached_property
     def lengths(self) -> np.ndarray:
-        """An example is cut before an image that does not fit whole."""
+        """Each example's length after truncation, which cuts before an image that does not fit whole."""
         if self.max_length is None:
             return self.whole_lengths
         lengths = np.minimum(self.whole_lengths, self.max_length)
@@ -144,19 +147,19 @@ class StoredImages:
         return StoredImages(self.column, self.firsts[indices], self.counts[indices])
 
     def digest(self) -> str:
-        """Of the content of every image, and of the size to which it is scaled, whatever has been selected."""
+        """Return a hash of the content and the size limit of every stored image, regardless of `select`."""
         checksums = (each for chunk in self.column.chunks for each in chunk.field("checksum").to_pylist())
         return xxhash.xxh3_64_hexdigest("".join(checksums).encode())
 
     def files(self) -> Iterator[tuple[str, str, str]]:
-        """The path, the stamp and the row's place of every image that has a file, whatever has been selected."""
+        """Yield the path, the stamp and the row's place of every image that has a file, regardless of `select`."""
         for chunk in self.column.chunks:
             columns = (chunk.field(name).to_pylist() for name in ("path", "stamp", "place"))
             yield from (each for each in zip(*columns, strict=True) if each[0])
 
 
 def join(examples: Sequence[Example]) -> Example:
-    """End to end. No example's last token is trained to predict the next one's first."""
+    """Concatenate the examples. No example's last token is trained to predict the next example's first token."""
     input_ids, labels = (np.concatenate([getattr(e, name) for e in examples]) for name in ("input_ids", "labels"))
     labels[np.cumsum([0, *map(len, examples[:-1])])] = IGNORE
     return Example(input_ids, labels)

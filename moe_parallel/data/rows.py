@@ -15,11 +15,11 @@ TOO_DEEP = f"the row is nested more than {MAX_NESTING} levels deep. Flatten it."
 
 
 class BrokenRow(UsageError):
-    """A fault of one row, which --skip_bad_rows may skip. Whoever knows the row's place adds it to the message."""
+    """An error in one row, which --skip_bad_rows may skip. The caller that knows the row's place adds it."""
 
 
 class UnsupportedRow(BrokenRow):
-    """A sound row of a kind of data that needs another trainer. Skipping it is no way to train on that data."""
+    """A valid row of a kind of data that needs another trainer. Skipping such rows does not train on that data."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ def checked(row: Row) -> tuple[Row, int]:
 
 
 def check_size(value: Any) -> int:
-    """Return about how many characters it has."""
+    """Return the value's approximate size in characters, and refuse a value that is too long or too deeply nested."""
     level, size = [value], 0
     for _ in range(MAX_NESTING + 1):
         size += len(level) + sum(len(item) for item in level if type(item) is str)
@@ -61,15 +61,18 @@ def is_empty(value: Any) -> bool:
 
 
 def is_blank(row: Any) -> bool:
-    """pandas writes NaN for an absent value, and a date, which comes as bytes, is no content."""
+    """Whether no column of the row has content.
+
+    NaN, which pandas writes for an absent value, is not content. Neither is a date, which arrives as bytes.
+    """
     return isinstance(row, dict) and all(is_empty(v) or v != v or isinstance(v, bytes) for v in row.values())
 
 
 def plain_name(name: Any) -> str:
-    """A column or a role, whatever its case and spacing."""
+    """Normalize the case and spacing of a column's or a role's name."""
     return "_".join(str(name).replace("\ufeff", "").lower().split())
 
 
 def printable(name: Any) -> str:
-    """A column or a key for a message: short, and with nothing that would steer a terminal."""
+    """Shorten a column's name or a key for a message, and escape any terminal control characters in it."""
     return repr(str(name)[:40])[1:-1]

@@ -46,9 +46,10 @@ class Shapes:
         takes_images: bool = False,
         as_before: bool = False,
     ) -> None:
-        """`columns` gives the file's name for some of ours. The other way round works where it is unambiguous.
+        """Set up the column mapping and the options for reading rows.
 
-        `as_before` reads the columns as release 0.2.0 did, for a run that it began.
+        `columns` maps some of our column names to the file's. The reverse order works where it is unambiguous.
+        `as_before` reads the columns as release 0.2.0 did, for a run begun by that release.
         """
         self.as_before = as_before
         self.response_template, self.train_on_prompt = response_template, train_on_prompt
@@ -65,14 +66,14 @@ class Shapes:
                 self.columns[ours] = theirs
 
     def rate_header(self, cells: list[str]) -> int:
-        """2 for columns that make a shape or preference data, 1 if the shape is a lone text, and else 0."""
+        """Rate a possible header: 2 if its columns make a shape or preference data, 1 for a lone text, and else 0."""
         fields = self._renamed(dict.fromkeys(cells, "x"))
         if {"instruction", "instances"} <= fields.keys() or {"chosen", "rejected"} <= fields.keys():
             return 2
         return max((1 if shape in _WEAK else 2 for shape in self._fitting(fields)), default=0)
 
     def read(self, row: Fields) -> list[Shaped]:
-        """Nothing if every column is empty, and one for each of its `instances` if it has those."""
+        """Return the row's contents: none if every column is empty, one for each of its `instances`, or else one."""
         if is_blank(row):
             return []
         # pandas writes NaN for an absent value.
@@ -128,7 +129,7 @@ class Shapes:
         return Shaped(shapes[0], content, unused, bool(media))
 
     def _refuse_empty_columns(self, fields: Fields, fitting: list[str]) -> None:
-        """Name the column for lack of which the row has no shape, or only that of a lone text."""
+        """Refuse, by name, an empty column that leaves the row with no shape, or only with that of a lone text."""
         for shape in self._fitting(fields):
             empty = [column for column in _SHAPES[shape][0] if fields[column] is None]
             if empty and (not fitting or (len(empty) == 1 < len(_SHAPES[shape][0]) and "output" not in fitting)):
@@ -147,7 +148,10 @@ class Shapes:
         return kept | {ours: named[theirs] for ours, theirs in self.columns.items() if theirs in named}
 
     def _fitting(self, columns: Iterable[str]) -> list[str]:
-        """Once --columns maps a column that a shape needs, only such shapes count."""
+        """Return the shapes whose required columns are all present.
+
+        If --columns maps a required column, only the shapes that require a mapped column count.
+        """
         present, mapped = set(columns), _REQUIRED.intersection(self.columns)
         return [
             shape
@@ -167,14 +171,14 @@ class Shapes:
 
 
 def _listed_images(value: Any, column: str) -> list[Any]:
-    """A table's cell may hold a list as text."""
+    """Return a column's images as a list. A table's cell may hold that list as text."""
     if isinstance(value, str) and value.lstrip().startswith("["):
         return structure(value, column, list)
     return value if isinstance(value, list) else [value]
 
 
 def _preference_columns(fields: Fields) -> list[str]:
-    """A column for the chosen answer and one for the rejected one, or nothing."""
+    """Return the columns of the chosen and the rejected answer, or an empty list if the row has no such pair."""
     for column in fields:
         for preferred, other in _PREFERENCE_WORDS:
             partner = re.sub(rf"(?<![^_]){preferred}(?![^_])", other, column)
@@ -200,7 +204,10 @@ def _preference_data(columns: list[str], fields: Fields) -> UnsupportedRow:
 
 
 def _refuse_rejected_answer(fields: Fields, has_answer: bool) -> None:
-    """Beside a lone text, a table's 0 or False is the name of a class."""
+    """Refuse a row whose `label` or `kto_tag` marks its answer as rejected.
+
+    Beside a lone text, a table's "0" or "False" is the name of a class, and is accepted.
+    """
     for column in ("label", "kto_tag"):
         if isinstance(label := fields.get(column), str | int | float):
             word = str(label).strip().lower()
@@ -334,7 +341,10 @@ def _text(shapes: Shapes, fields: Fields) -> Text:
 
 
 def _marked(text: str, marker: str | None) -> Text:
-    """The marker is looked for in the text, where its tokens in context do not matter."""
+    """Return the text, trained from after the last `marker`, or trained whole if `marker` is None.
+
+    The marker is searched for in the text, so it does not matter how it is tokenized in context.
+    """
     if marker is None:
         return Text(text, 0)
     # A shell hands over the two characters \n.

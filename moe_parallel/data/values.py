@@ -37,7 +37,7 @@ def text_of(value: Any, name: str) -> str:
 
 
 def structure(value: Any, name: str, kind: type) -> Any:
-    """A list or an object, which a table's cell holds as JSON or as Python wrote it."""
+    """Return the value as a list or a dict, as `kind` says. A table's cell may hold it as JSON or a Python literal."""
     for parse in (JSON.decode, _python_literal):
         if isinstance(value, str):
             with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):

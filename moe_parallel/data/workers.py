@@ -23,7 +23,11 @@ _function: Callable[[Any], Any]  # in a worker
 
 
 def map_on_cores(function: Callable[[Item], Result], items: Iterable[Item], cores: int) -> Iterator[Result]:
-    """The first item is done here, so that short data starts no process, and workers inherit a warm function."""
+    """Yield `function(item)` for each item, in order, computed by up to `cores` worker processes.
+
+    The first item is computed in this process, so that short data starts no worker, and so that the workers inherit the
+    function's warm caches.
+    """
     items = iter(items)
     yield from map(function, itertools.islice(items, 1))
     if cores < 2:

@@ -1,4 +1,4 @@
-"""Keeping the ranks of one mind: they start with the same inputs, and when one fails, all do."""
+"""Keeping the ranks consistent: they start with the same inputs, and when one fails, all do."""
 
 import contextlib
 import functools
@@ -21,7 +21,10 @@ from moe_parallel.errors import UsageError, explain_os_error, first_line
 
 @contextlib.contextmanager
 def raise_on_all_ranks() -> Iterator[None]:
-    """Raise on all ranks what the block, which must have no collectives, raises on any. So each node says why."""
+    """Raise on all ranks an error that the block raises on any rank, so that every node reports the cause.
+
+    The block must contain no collectives.
+    """
     failure: Exception | None = None
     mine: tuple[bool, str] | None = None  # whether the user can mend it, and the message
     try:
@@ -46,7 +49,7 @@ def raise_on_all_ranks() -> Iterator[None]:
 
 
 def require_same(values: Mapping[str, Any], advice: str) -> None:
-    """Refuse, by its name, a value that differs between ranks. All ranks call it, and any may leave a name out."""
+    """Refuse, by its name, a value that differs between ranks. All ranks call this, and any may omit a name."""
     firsts: dict[str, tuple[int, Any]] = {}
     for rank, theirs in enumerate(gather_objects(dict(values))):
         for name, value in theirs.items():
@@ -59,9 +62,10 @@ def require_same(values: Mapping[str, Any], advice: str) -> None:
 
 
 def require_same_content(name: str, location: Hashable, fingerprint: Callable[[], str | None]) -> None:
-    """Refuse files whose content differs between ranks, wherever they lie. All ranks call it.
+    """Refuse files whose content differs between ranks, wherever they are stored. All ranks call this.
 
-    Of the ranks of a node that have the same `location`, one calls `fingerprint`. That returns None to be left out.
+    Among a node's ranks that have the same `location`, one calls `fingerprint`. If `fingerprint` returns None, that
+    location is left out of the comparison.
     """
     place = socket.gethostname(), os.environ.get("GROUP_RANK"), str(Path.cwd()), location
     places = gather_objects(place)
@@ -85,7 +89,7 @@ def require_same_versions() -> None:
 
 @functools.cache
 def source_fingerprint() -> str:
-    """Of the source, since two clones may have one version number."""
+    """Return a hash of the source of moe_parallel and moe_kernels, since two clones may share a version number."""
     digest = xxhash.xxh3_64()
     for package in (Path(__file__).parents[1], Path(moe_kernels.__file__).parent):
         for path in sorted(package.rglob("*.py")):
@@ -95,10 +99,10 @@ def source_fingerprint() -> str:
 
 
 class Lockstep:
-    """For work in which collectives alternate with steps that may fail on one rank, as an export's do.
+    """Keeps the ranks in step where collectives alternate with work that may fail on one rank, as in an export.
 
-    Each rank does all that may fail, and then enters `step` for the collectives. A rank that fails meets the others at
-    their next `step`, or at the end of `run`, so none waits for a rank that has left.
+    Each rank does the work that may fail, and then enters `step` for the collectives. A rank that fails meets the
+    others at their next `step`, or at the end of `run`, so no rank waits for a rank that has left.
     """
 
     class _Aborted(Exception):
@@ -117,7 +121,10 @@ class Lockstep:
 
     @contextlib.contextmanager
     def run(self, describe: Callable[[Exception], str]) -> Iterator[None]:
-        """If the block fails on any rank, all raise a UsageError, with what `describe` makes of that failure."""
+        """Run the block, and raise a UsageError on all ranks if it fails on any rank.
+
+        `describe` turns a failure that is not already a UsageError into the message.
+        """
         failure = None
         try:
             yield

@@ -8,7 +8,7 @@ _CUDA_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 
 
 def with_allocator_settings(environment: Mapping[str, str]) -> dict[str, str]:
-    """Add our settings to a copy of `environment`. What the user has decided stays."""
+    """Return a copy of `environment` with our allocator settings added. The user's own settings are kept."""
     settings = dict(environment)
     if sys.platform != "linux":
         return settings

@@ -27,7 +27,10 @@ def all_reduce(tensor: Tensor, group: ProcessGroup) -> Tensor:
 
 
 def all_gather(tensor: Tensor, dim: int, group: ProcessGroup, length: int | None = None) -> Tensor:
-    """The ranks' parts are equal, or are the `torch.chunk`s of `length`."""
+    """Concatenate the ranks' shards along `dim`.
+
+    The shards have equal sizes, or are the `torch.chunk`s of a dimension of size `length`.
+    """
     if length is not None:
         tensor = pad_to(tensor, dim, -(-length // group.size()))
     whole = _Collective.apply(tensor.movedim(dim, 0), group, raw_all_gather, raw_reduce_scatter).movedim(0, dim)
@@ -39,7 +42,7 @@ def reduce_scatter(tensor: Tensor, dim: int, group: ProcessGroup) -> Tensor:
 
 
 def all_to_all(tensor: Tensor, group: ProcessGroup) -> Tensor:
-    """Send `tensor[n]` to rank n, and put what it sends in that place."""
+    """Send `tensor[n]` to rank n, and return a tensor whose entry n is what rank n sent."""
     return _Collective.apply(tensor, group, _raw_all_to_all, _raw_all_to_all)
 
 

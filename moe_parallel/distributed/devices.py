@@ -1,4 +1,4 @@
-"""This process's device, what it can compute in, and its process group."""
+"""This process's device: the dtypes that it computes in, its cores and its free memory."""
 
 import contextlib
 import math
@@ -46,7 +46,7 @@ def has_instructions(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 def usable_cores() -> int:
-    """The cores that this process may run on, within its container's quota."""
+    """Return the number of cores that this process may run on, within its container's quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     with contextlib.suppress(OSError, ValueError):
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
@@ -55,7 +55,7 @@ def usable_cores() -> int:
 
 
 def free_memory(device: torch.device) -> int:
-    """Bytes. On a CPU, what is free within the container's limit."""
+    """Return the device's free memory in bytes. For a CPU, that is what is free within the container's limit."""
     if device.type != "cpu":
         module = torch.get_device_module(device.type)
         return module.mem_get_info(device)[0] + module.memory_reserved(device) - module.memory_allocated(device)
@@ -63,7 +63,10 @@ def free_memory(device: torch.device) -> int:
 
 
 def _room_in_control_groups() -> Iterator[int]:
-    """A limit may be on any group above this process's. Cached files can be dropped, so they count as free."""
+    """Yield the free bytes under each memory limit of this process's cgroups and their ancestors.
+
+    Cached files can be dropped, so they count as free.
+    """
     with contextlib.suppress(OSError):
         for line in Path("/proc/self/cgroup").read_text().splitlines():
             _, controllers, group = line.split(":", 2)

@@ -8,7 +8,7 @@ from moe_parallel.errors import UsageError, some
 
 
 def non_finite(tensors: dict[str, Tensor]) -> list[str]:
-    """The names of those whose part on this rank has a NaN or an infinity. It waits for the device once."""
+    """Return the names of the tensors whose local shard has a NaN or an infinity. This syncs the device once."""
     parts = {name: local(tensor).detach() for name, tensor in tensors.items() if tensor.is_floating_point()}
     # The extremes show both, and need no temporary as large as the tensor.
     finite = {

@@ -15,12 +15,15 @@ from moe_parallel.distributed.shards import Box, local, local_pieces
 
 
 class Gatherer:
-    """All ranks build one over the same tensors, and then call `fetch` with the same arguments in the same order."""
+    """Gathers blocks of sharded tensors to rank 0.
+
+    All ranks build one over the same tensors, and then call `fetch` with the same arguments in the same order.
+    """
 
     def __init__(
         self, tensors: dict[str, Tensor], lockstep: Lockstep | None = None, on_host: dict[str, Tensor] | None = None
     ) -> None:
-        """`on_host` has this rank's parts of the tensors that are offloaded."""
+        """Find which rank holds each block. `on_host` has this rank's shards of the offloaded tensors."""
         self.tensors, self.lockstep, self.on_host = tensors, lockstep or Lockstep(), on_host or {}
         self.rank = get_rank()
         mine = {name: list(local_pieces(tensor)) for name, tensor in tensors.items()}
@@ -63,6 +66,10 @@ class Gatherer:
 
 
 def _transfer(operation: Callable[..., Any], tensor: Tensor, peer: int) -> None:
-    """A batch uses the connections that `join_process_group` has made. A lone send may make a new communicator."""
+    """Send or receive a tensor with `batch_isend_irecv`, and wait for it.
+
+    A batched operation uses the connections that `join_process_group` has made. A lone send may create a new
+    communicator.
+    """
     for work in dist.batch_isend_irecv([dist.P2POp(operation, tensor, peer)]):
         work.wait()

@@ -18,7 +18,7 @@ _GIB = 2**30
 
 
 def pinned_empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """For a tensor that lasts. torch's own `pin_memory` would round its size up to a power of two."""
+    """Allocate a long-lived pinned tensor. torch's own `pin_memory` would round its size up to a power of two."""
     if not (size := math.prod(shape) * dtype.itemsize):
         return torch.empty(tuple(shape), dtype=dtype, device="cpu")
     mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
@@ -35,7 +35,10 @@ def pinned_empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
 
 
 def require_host_memory(needed: Mapping[str, float]) -> None:
-    """All ranks call it, with the bytes that each offloads, by kind. A node's ranks share its memory."""
+    """Refuse to offload more than a node's host memory can hold, which all ranks of the node share.
+
+    All ranks call this, each with the bytes that it offloads, by kind.
+    """
     reports = gather_objects((os.environ.get("GROUP_RANK", "0"), dict(needed), free_memory(torch.device("cpu"))))
     for node in dict.fromkeys(node for node, _, _ in reports):
         own = [report for report in reports if report[0] == node]

@@ -63,24 +63,27 @@ class Layout:
                 )
 
     def batch_share(self, rank: int, world_size: int) -> tuple[int, int]:
-        """Which batch `rank` takes, and of how many: the `rank` and `num_replicas` of a sampler."""
+        """Return which batch `rank` takes and how many batches there are: a sampler's `rank` and `num_replicas`."""
         return rank // (self.tensor * self.context), world_size // (self.tensor * self.context)
 
 
 def target_share(layout: Layout, rank: int) -> tuple[int, int]:
-    """Which part of its batch's targets `rank` computes the loss of, and of how many parts."""
+    """Return the index of the part of its batch's targets whose loss `rank` computes, and the number of parts."""
     ranks = layout.tensor * layout.context
     return (rank % ranks // layout.tensor, layout.context) if layout.loss_parallel else (rank % ranks, ranks)
 
 
 def ranks_of_one_seed(layout: Layout) -> int:
-    """Neighbours that hold the same activations must drop the same values. All others draw numbers of their own."""
+    """Return how many consecutive ranks share a random seed.
+
+    Ranks that hold the same activations must draw the same dropout masks. All other ranks draw their own numbers.
+    """
     return 1 if layout.sequence_parallel else layout.tensor
 
 
 @dataclass(frozen=True)
 class ModelSizes:
-    """What a model offers to divide. 0 is for what it lacks."""
+    """The sizes of a model that parallelism can divide. A size is 0 if the model lacks that part."""
 
     experts: int = 0
     intermediate_size: int = 0
@@ -110,7 +113,7 @@ def resolve_layout(layout: Layout, world_size: int, sizes: ModelSizes) -> Layout
 
 
 def possible_layouts(like: Layout, world_size: int, sizes: ModelSizes) -> Iterator[Layout]:
-    """All degrees that work, with the switches of `like` where they apply."""
+    """Yield every layout that fits the ranks and the model, with the switches of `like` where they apply."""
     for degrees in itertools.product(_divisors(world_size), repeat=len(DEGREES)):
         layout = _changed(like, **dict(zip(DEGREES, degrees, strict=True)))
         if not _problem(layout, world_size, sizes):
@@ -123,7 +126,7 @@ def as_flags(layout: Layout) -> str:
 
 
 def _given(layout: Layout) -> dict[str, object]:
-    """What differs from the defaults, by its flag's name."""
+    """Return the layout's settings that differ from the defaults, by their flags' names."""
     default = Layout()
     flags = {**{name: f"{name}_degree" for name in reversed(DEGREES)}, **SWITCHES}
     return {
@@ -132,17 +135,17 @@ def _given(layout: Layout) -> dict[str, object]:
 
 
 def ranks_needed(layout: Layout) -> int:
-    """The fewest ranks on which a layout can run."""
+    """Return the fewest ranks on which a layout can run."""
     return math.lcm(layout.expert or 1, layout.tensor * layout.context) * layout.replicate
 
 
 def experts_per_rank(num_experts: int, degree: int) -> int:
-    """Experts are split as `torch.chunk` splits, so the last ranks may own fewer than this, or none."""
+    """Return the most experts that a rank owns. As with `torch.chunk`, the last ranks may own fewer, or none."""
     return -(-num_experts // degree)
 
 
 def with_expert_degree(layout: Layout, world_size: int, sizes: ModelSizes) -> Layout:
-    """If it has none, give it the highest that the ranks and the experts allow."""
+    """Fill in a missing expert degree with the highest that the ranks and the experts allow."""
     if layout.expert is not None:
         return layout
     degrees = _divisors(max(world_size // layout.replicate, 1)) if sizes.experts else [1]
@@ -157,7 +160,7 @@ def _changed(layout: Layout, **degrees: int) -> Layout:
 
 
 def _problem(layout: Layout, world_size: int, sizes: ModelSizes) -> tuple[str, str] | None:
-    """The degree at fault, and what is wrong with it."""
+    """Return the name of a degree that does not fit and what is wrong with it, or None if all degrees fit."""
     ranks, expert, tensor, context = world_size // layout.replicate, layout.expert or 1, layout.tensor, layout.context
     scope = f"the {ranks} ranks of each replica" if layout.replicate > 1 else f"the {ranks} ranks"
     heads, kv_heads = sizes.heads, sizes.key_value_heads or sizes.heads

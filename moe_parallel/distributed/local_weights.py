@@ -22,7 +22,10 @@ NEXT_USE = WeakIdKeyDictionary()
 
 
 class LocalWeight(NamedTuple):
-    """All that a compiled graph needs to know of a parameter's mesh."""
+    """Turns a parameter's local shard into the weight to compute with.
+
+    It holds all that a compiled graph needs to know of the parameter's mesh.
+    """
 
     copies: tuple[ProcessGroup, ...]  # the groups whose ranks hold the same part
     divisor: int
@@ -40,7 +43,7 @@ class LocalWeight(NamedTuple):
 def use_of(
     parameter: DTensor, prescaled: bool = False, gathers: int | None = None, dtype: torch.dtype | None = None
 ) -> tuple[Tensor, LocalWeight]:
-    """This rank's part, and how to make the tensor to compute with from it.
+    """Return this rank's shard, and the `LocalWeight` that turns it into the tensor to compute with.
 
     Args:
         prescaled: the gradient comes divided by the size of the mesh's last dimension, as the experts' does.

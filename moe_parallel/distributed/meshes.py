@@ -30,7 +30,10 @@ class Meshes:
 
 
 def build_meshes(layout: Layout, world_size: int, device_type: str, beside: Meshes | None = None) -> Meshes:
-    """A model `beside` another shares its meshes. Their layouts may differ in the experts alone."""
+    """Build the device meshes and process groups of a layout.
+
+    `beside` gives another model's meshes to share. The two layouts may differ only in how they split the experts.
+    """
     ranks = world_size // layout.replicate
     outer = {"replicate": layout.replicate} if layout.replicate > 1 else {}
 
@@ -56,7 +59,7 @@ def build_meshes(layout: Layout, world_size: int, device_type: str, beside: Mesh
 
 
 def build_flat_meshes(layout: Layout, world_size: int, device_type: str, key_dp: str, key_ep: str) -> Meshes:
-    """Those of `shard_moe`: one 2-D mesh, which the experts and the user's own FSDP2 share."""
+    """Build the meshes of `shard_moe`: one 2-D mesh, which the experts and the user's own FSDP2 share."""
     if key_dp == key_ep:
         raise UsageError(f"key_dp and key_ep are both {key_dp!r}. Give the mesh's two dimensions different names.")
     degree = layout.expert or 1
@@ -66,7 +69,10 @@ def build_flat_meshes(layout: Layout, world_size: int, device_type: str, key_dp:
 
 
 def activation_group(kind: str, size: int, stride: int = 1) -> ProcessGroup | None:
-    """A group for activations alone, which would queue behind FSDP2's prefetch in a mesh's group."""
+    """Create a process group for activations alone, or return None if `size` is 1.
+
+    In a mesh's group, the activations' collectives would queue behind FSDP2's prefetch.
+    """
     if size == 1:
         return None
     members = torch.arange(dist.get_world_size(), device="cpu").view(-1, size, stride).mT.flatten(0, 1).tolist()

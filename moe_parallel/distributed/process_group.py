@@ -74,18 +74,19 @@ def _say_if_torch_is_untested(version: str) -> None:
 
 @functools.cache
 def _pause_at_exit() -> None:
-    """Gloo's threads need the GIL to free the last collective's tensors, and abort a process that is shutting down.
+    """Make the process sleep briefly at exit, so that gloo's threads can finish.
 
+    Those threads need the GIL to free the last collective's tensors, and abort a process that is shutting down.
     `destroy_process_group` does not join them while a mesh holds their group, and torch has no call that does.
     """
     atexit.register(time.sleep, 0.2)
 
 
 def _connect_to_rank_zero(device: torch.device) -> None:
-    """Use the point-to-point connections that a checkpoint and an export need.
+    """Open the point-to-point connections to rank 0 that a checkpoint and an export need.
 
-    NCCL allocates a connection's buffers at its first use, outside torch's cache. By the first save, that cache may
-    hold the whole card.
+    NCCL allocates a connection's buffers at its first use, outside torch's caching allocator. By the first save, that
+    allocator may hold all of the GPU's memory.
     """
     own = torch.zeros(1, device=device)
     everyones = [own.clone() for _ in range(dist.get_world_size())] if dist.get_rank() == 0 else None
@@ -102,12 +103,12 @@ def inherit_timeout(groups: Iterable[dist.ProcessGroup]) -> None:
 
 
 def get_rank() -> int:
-    """0 with no process group."""
+    """Return this process's rank, or 0 if there is no process group."""
     return dist.get_rank() if dist.is_initialized() else 0
 
 
 def gather_objects(value: Any) -> list[Any]:
-    """Every rank's value, in the order of the ranks. It works with no process group too."""
+    """Return every rank's value, in rank order. This also works with no process group."""
     values = [value] * (dist.get_world_size() if dist.is_initialized() else 1)
     if len(values) > 1:
         dist.all_gather_object(values, value)
@@ -115,5 +116,5 @@ def gather_objects(value: Any) -> list[Any]:
 
 
 def barrier() -> None:
-    """Unlike `dist.barrier`, it works with no process group too."""
+    """Wait for all ranks. Unlike `dist.barrier`, this also works with no process group."""
     gather_objects(None)

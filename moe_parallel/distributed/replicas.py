@@ -25,13 +25,13 @@ from moe_parallel.distributed.shards import local
 
 @dataclass(eq=False)
 class ReplicaReducer:
-    """One for a model."""
+    """All-reduces the gradients of one model's replicated parameters, overlapped with the backward."""
 
     is_held: bool = False
     unreduced: set[int] = field(default_factory=set)  # the ids of the parameters whose `grad` is this rank's alone
 
     def prepare(self, parameters: Iterable[DTensor]) -> None:
-        """Make the waiting node for the next use of each of these that has replicas and trains."""
+        """Create the waiting autograd node for the next use of each parameter that is replicated and trainable."""
         for parameter in parameters:
             NEXT_USE.pop(parameter, None)
             if parameter.requires_grad and torch.is_grad_enabled():
@@ -42,7 +42,10 @@ class ReplicaReducer:
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
-        """The forwards in this context leave their gradients on this rank. The next one outside it reduces them."""
+        """Keep the gradients of this context's forwards on this rank, like `no_sync`.
+
+        The backward of the next forward outside the context reduces them.
+        """
         before, self.is_held = self.is_held, True
         try:
             yield
@@ -59,7 +62,10 @@ class _Reduction:
     work: Any = None
 
     def start(self, grad: Tensor, use: LocalWeight) -> None:
-        """What is held is scaled so that the mean over the copies is the gradient, as it is of one that is reduced."""
+        """Start the gradient's all-reduce, or only keep the gradient if the reduction is held.
+
+        A held gradient is scaled so that its mean over the replicas is the true gradient, as for a reduced one.
+        """
         copies, key = math.prod(group.size() for group in use.copies), id(self.parameter)
         if self.is_held:
             self.reducer.unreduced.add(key)

@@ -35,13 +35,16 @@ class Box:
         return shared if all(size > 0 for size in shared.shape) else None
 
     def index(self, within: "Box | None" = None) -> tuple[slice, ...]:
-        """Slices that take this box from the whole tensor, or from a tensor that holds the box `within`."""
+        """Return the slices that select this box from the whole tensor, or from a tensor that holds `within`."""
         origin = within.start if within else (0,) * len(self.start)
         return tuple(slice(a - o, b - o) for a, b, o in zip(self.start, self.stop, origin, strict=True))
 
 
 def boxes_on_mesh(shape: tuple[int, ...], mesh: DeviceMesh, placements: tuple[Placement, ...]) -> list[Box]:
-    """One box, or two that lie side by side in this rank's part if a dimension has paired halves."""
+    """Return the blocks of a tensor that this rank holds under these placements.
+
+    There is one box, or two that are adjacent in this rank's shard if a dimension is sharded as paired halves.
+    """
     start, stop, paired = [0] * len(shape), list(shape), None
     for mesh_dim, placement in enumerate(placements):
         if placement.is_replicate():
@@ -59,7 +62,10 @@ def boxes_on_mesh(shape: tuple[int, ...], mesh: DeviceMesh, placements: tuple[Pl
 
 
 def local_pieces(tensor: Tensor, part: Tensor | None = None) -> dict[Box, Tensor]:
-    """The blocks of the whole tensor that this rank holds, each as a view of its part, or of a `part` kept apart."""
+    """Return the blocks of the whole tensor that this rank holds, each as a view of the local shard.
+
+    `part` replaces the local shard, for a shard that is stored separately.
+    """
     part = local(tensor) if part is None else part
     if not isinstance(tensor, DTensor):
         return {Box.whole(tensor.shape): part}
@@ -71,7 +77,7 @@ def split_part(part: Tensor, boxes: list[Box]) -> dict[Box, Tensor]:
 
 
 def part_shape(boxes: list[Box]) -> tuple[int, ...]:
-    """Of the part of a rank that holds these."""
+    """Return the shape of the local shard that consists of these boxes."""
     joint = _joint(boxes) if boxes[1:] else None
     return tuple(size * (len(boxes) if dim == joint else 1) for dim, size in enumerate(boxes[0].shape))
 
@@ -82,7 +88,7 @@ def fill_from(tensor: Tensor, whole: Tensor) -> None:
 
 
 def local(tensor: Tensor) -> Tensor:
-    """This rank's part, as a plain tensor outside autograd that shares its memory."""
+    """Return this rank's shard as a detached plain tensor that shares its memory."""
     with torch.no_grad():
         return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
 
@@ -104,7 +110,7 @@ def place(parameter: Tensor, mesh: DeviceMesh, *last: Placement) -> nn.Parameter
 
 
 def _joint(boxes: list[Box]) -> int:
-    """The dimension along which two boxes lie side by side."""
+    """Return the dimension along which two boxes are concatenated in the local shard."""
     return next(dim for dim, (a, b) in enumerate(zip(boxes[0].start, boxes[1].start, strict=True)) if a != b)
 
 

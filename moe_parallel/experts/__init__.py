@@ -1,1 +1,1 @@
-"""Expert parallelism: finding the experts, the all-to-all dispatch and combine, and load balancing."""
+"""Expert parallelism: the sharded experts module, the all-to-all dispatch and combine, and load balancing."""

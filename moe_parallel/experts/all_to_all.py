@@ -20,7 +20,7 @@ from moe_parallel import _compat
 
 
 class WaitClock:
-    """How long this rank has waited for all-to-alls. On a GPU that is its stream's time, and takes no sync."""
+    """Measures how long this rank waits for all-to-alls. On a GPU it times the stream, and needs no sync."""
 
     def __init__(self) -> None:
         self.running = False
@@ -29,7 +29,7 @@ class WaitClock:
         self.now: Callable[[], float] = time.perf_counter
 
     def start(self, clock: Callable[[], float]) -> None:
-        """`clock` times the waits of a CPU."""
+        """Reset the total and start timing. `clock` times the waits on a CPU."""
         self.running, self.now = True, clock
         self.take()
 
@@ -47,7 +47,7 @@ class WaitClock:
         self.seconds += self.now() - started
 
     def take(self) -> float:
-        """The seconds since the last call. The device must have caught up."""
+        """Return the seconds waited since the last call. The device must have finished its queued work."""
         seconds = self.seconds + sum(start.elapsed_time(end) for start, end in self.events) / 1000
         self.seconds, self.events = 0.0, []
         return seconds
@@ -58,9 +58,10 @@ CLOCK = WaitClock()
 
 
 def wait_all_to_all(in_flight: Tensor, after: list[Tensor]) -> tuple[Tensor, Tensor]:
-    """Wait, but not before `after` are computed.
+    """Wait for an all-to-all, but not before the tensors in `after` are computed.
 
-    Return the buffer, and an empty tensor that a reader of the buffer takes too, so that it comes after the wait.
+    Return the buffer and an empty tensor. An op that reads the buffer takes the empty tensor too, which orders the op
+    after the wait.
     """
     wait_dependency = _wait(in_flight, after)
     return _compat.wait(in_flight), wait_dependency
@@ -68,7 +69,10 @@ def wait_all_to_all(in_flight: Tensor, after: list[Tensor]) -> tuple[Tensor, Ten
 
 @torch.library.custom_op("moe_parallel::wait", mutates_args=())
 def _wait(in_flight: Tensor, after: list[Tensor]) -> Tensor:
-    """The wait that is timed, and that the compiler cannot move up. The compiler's own then finds the data there."""
+    """Wait for an all-to-all in a timed op that the compiler cannot move earlier.
+
+    The compiler's own wait then finds that the data has arrived.
+    """
     # torch 2.16 leaves a custom operation out of a profile, so the wait gets a name of its own.
     with CLOCK.waiting(in_flight.device), record_function("all-to-all wait"):
         _compat.wait(in_flight)
@@ -82,7 +86,7 @@ def _(in_flight: Tensor, after: list[Tensor]) -> Tensor:
 
 @torch.library.custom_op("moe_parallel::pack", mutates_args=())
 def pack(by_token: list[Tensor], position: Tensor, num_rows: int) -> Tensor:
-    """A buffer that has each token's row of these tensors, side by side, at each of the token's `position` [T, C]."""
+    """Return a buffer with each token's rows of these tensors, side by side, at each of its `position`s [T, C]."""
     buffer = empty_buffer(num_rows, by_token)
     if num_rows:
         fused.spread(by_token, position, fields(buffer, by_token))
@@ -95,9 +99,10 @@ def _(by_token: list[Tensor], position: Tensor, num_rows: int) -> Tensor:
 
 
 def unpack(arrived: tuple[Tensor, Tensor], like: list[Tensor], wide: int) -> list[Tensor]:
-    """The fields of a buffer, of which `like` has the widths and dtypes.
+    """Split a received buffer into its fields, whose widths and dtypes are those of `like`.
 
-    The first `wide` have the buffer's dtype, and are read where they lie. The others are the routing, and are copied.
+    The first `wide` fields have the buffer's dtype, and are returned as views. The others are the routing, and are
+    copied.
     """
     buffer, starts = arrived[0], field_starts(like)
     views = [buffer[:, starts[number] : starts[number] + like[number].shape[1]] for number in range(wide)]
@@ -122,7 +127,7 @@ def _empty_fields(buffer: Tensor, wait_dependency: Tensor, like: list[Tensor], f
 
 @torch.library.custom_op("moe_parallel::combine", mutates_args=())
 def combine(rows: Tensor, wait_dependency: Tensor, position: Tensor, own: Tensor | None) -> Tensor:
-    """Sum each token's rows and what this rank computed for it, and write that once."""
+    """Sum each token's returned rows and this rank's `own` output for it, writing the result once."""
     return fused.combine(rows, position, base=own)
 
 

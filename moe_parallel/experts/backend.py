@@ -25,7 +25,7 @@ def require_backend(config: ParallelConfig, device: torch.device, dtype: torch.d
 
 
 def set_backends(model: nn.Module) -> None:
-    """Give each of our experts modules its backend, by its shapes and adapters as they are now. All ranks call this."""
+    """Choose each `ShardedExperts`' backend from its current shapes and adapters. All ranks call this."""
     backend_for = functools.cache(functools.partial(_backend_for, model))
     for experts in sharded_experts(model):
         experts.backend = backend_for(experts.local_shapes())
@@ -55,7 +55,7 @@ def _choose(name: str, device: torch.device, dtype: torch.dtype, shapes: ExpertS
 
 
 def _fastest(model: nn.Module, shapes: ExpertShapes) -> str | None:
-    """By the times that this card has shown before, or else by new ones. None if there is nothing to time."""
+    """Return the fastest backend by this GPU's cached timings or by new ones, or None if nothing can be timed."""
     state, config = get_state(model), getattr(pretrained_in(model), "config", None)
     top_k = top_k_of(config.get_text_config()) if config is not None else 1
     tokens = (state.merge_up_to or state.config.max_tokens or USUAL_TOKENS) // (

@@ -42,7 +42,7 @@ class _Needs(NamedTuple):
 
 
 class _Grads(NamedTuple):
-    """None stands for one that is not needed."""
+    """The gradients from one backward pass of the experts. A gradient that is not needed is None."""
 
     x: Tensor | None
     routing_weight: Tensor | None
@@ -51,7 +51,7 @@ class _Grads(NamedTuple):
 
 
 class _Call(NamedTuple):
-    """All that the forward and the backward share, but for the tensors that autograd tracks."""
+    """The state that the forward and the backward share, except for the tensors that autograd tracks."""
 
     plan: DispatchPlan
     settings: Settings
@@ -68,10 +68,10 @@ class _Call(NamedTuple):
 
 
 def splits_own_tokens(has_slow_links: bool, ranks: int, trains_weights: bool) -> bool:
-    """Whether it pays to compute a rank's own tokens while the others' are in flight.
+    """Whether it pays to compute a rank's own tokens while the other ranks' tokens are in flight.
 
-    That hides one rank's share of the work, and costs a second set of launches and a second gradient of all that
-    trains. So it takes few ranks, links as slow as PCIe, and frozen weights.
+    The overlap hides one rank's share of the work. It costs a second set of kernel launches and a second gradient of
+    every trainable parameter. So it pays only with few ranks, links as slow as PCIe, and frozen weights.
     """
     return has_slow_links and ranks <= _MOST_RANKS_TO_SPLIT and not trains_weights
 
@@ -86,7 +86,10 @@ def parallel_expert_mlp(
     backend: str,
     schedule: Schedule,
 ) -> Tensor:
-    """`expert_mlp`, with this rank's shard as `experts`. Their gradient is the mean over the group's ranks."""
+    """Compute `expert_mlp` across the group, with this rank's shard as `experts`.
+
+    The experts' gradient is the mean over the group's ranks.
+    """
     parameters, settings = passes.unpack_experts(experts, backend, 1 / group.size())
     routing_weight = routing_weight.to(torch.promote_types(x.dtype, torch.float32))
     trains = torch.is_grad_enabled()
@@ -177,13 +180,13 @@ class _DispatchAndCombine(torch.autograd.Function):
 
 
 def _start_dispatch(by_token: list[Tensor], plan: DispatchPlan, group: ProcessGroup) -> Tensor:
-    """From the tokens' ranks to their experts'."""
+    """Start the all-to-all that sends the tokens to the ranks that own their experts."""
     buffer = pack(by_token, plan.position, sum(plan.input_splits))
     return _compat.start_all_to_all(buffer, plan.output_splits, plan.input_splits, group)
 
 
 def _start_combine(buffer: Tensor, plan: DispatchPlan, group: ProcessGroup) -> Tensor:
-    """And back."""
+    """Start the all-to-all that returns the experts' outputs, or their inputs' gradients, to the tokens' ranks."""
     return _compat.start_all_to_all(buffer, plan.input_splits, plan.output_splits, group)
 
 
@@ -197,7 +200,10 @@ def _backward(
     returns_grad_pre: bool = False,
     **options: Any,
 ) -> _Grads:
-    """`passes.backward` with names. The pre-activation's gradient from one call saves the next its matmuls."""
+    """Call `passes.backward`, and return its gradients by name.
+
+    Passing one call's pre-activation gradient to the next call saves the matmuls that compute it.
+    """
     needed = [needs.x, needs.routing_weight, *needs.parameters, returns_grad_pre]
     grad_x, grad_weight, *parameter_grads, grad_pre = passes.backward(
         grad_out, work, parameters, settings, kept, needed, **options

@@ -14,7 +14,10 @@ def default_owners(num_experts: int, ranks: int) -> Tensor:
 
 
 def slots_of(owners: Tensor, ranks: int) -> Tensor:
-    """Where each expert is stored. One that is on its default rank keeps its slot, so that few have to move."""
+    """Return the slot in which each expert is stored.
+
+    An expert that is on its default rank keeps its slot, so that few experts have to move.
+    """
     slots = torch.arange(len(owners), device="cpu")
     away = slots[owners != default_owners(len(owners), ranks)]
     slots[away[owners[away].argsort(stable=True)]] = away
@@ -22,12 +25,15 @@ def slots_of(owners: Tensor, ranks: int) -> Tensor:
 
 
 def imbalance(load: Tensor, owners: Tensor, ranks: int) -> float:
-    """The busiest rank's load over the mean."""
+    """Return the busiest rank's load divided by the mean load."""
     return float(load.new_zeros(ranks).index_add(0, owners, load).max() * ranks / load.sum().clamp(min=1e-9))
 
 
 def rebalanced(owners: Tensor, load: Tensor, ranks: int, least_gain: float) -> Tensor:
-    """Return owners with an even `load` [E], found by swaps from `owners`, or those if that gains too little."""
+    """Return an assignment of experts to ranks that evens out `load` [E], found by swapping experts.
+
+    Return `owners` itself if the imbalance would fall by less than `least_gain`.
+    """
     load = load.double() * ranks / load.sum().clamp(min=1)  # in fp32, rounding could pass for a gain for ever
     starts = owners.clone(), _heaviest_first(load, owners, ranks)
     best = min(
@@ -46,7 +52,7 @@ def _heaviest_first(load: Tensor, start: Tensor, ranks: int) -> Tensor:
 
 
 def _loads_after_swaps(owners: Tensor, load: Tensor, ranks: int) -> tuple[Tensor, Tensor]:
-    """The load of each expert's owner now [E, 1], and once that expert has swapped with each other one [E, E]."""
+    """Return the load of each expert's owner now [E, 1], and after swapping that expert with each other one [E, E]."""
     now = load.new_zeros(ranks).index_add(0, owners, load)[owners, None]
     return now, now + load[None] - load[:, None]
 
@@ -60,7 +66,7 @@ def _even_out_load(owners: Tensor, load: Tensor, ranks: int) -> Tensor:
 
 
 def _swap_best(owners: Tensor, change: Tensor, least: float) -> bool:
-    """Make the swap that lowers a cost the most, if that is by more than `least`."""
+    """Make the swap that lowers the cost the most, if by more than `least`, and return whether it was made."""
     change = change.masked_fill(owners[:, None] == owners[None], 0)
     first, second = divmod(int(change.argmin()), len(owners))
     if improves := bool(change[first, second] < -least):

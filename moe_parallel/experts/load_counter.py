@@ -9,7 +9,7 @@ from moe_parallel.experts.module import ShardedExperts
 
 class LoadCounter:
     def __init__(self, layers: list[ShardedExperts], device: torch.device) -> None:
-        """It has the experts count from now on."""
+        """Make the layers count from now on how often each expert is chosen."""
         for layer in layers:
             if layer.load is None:
                 layer.load = torch.zeros(layer.num_experts, dtype=torch.int64, device=device)
@@ -18,7 +18,10 @@ class LoadCounter:
         self.seen = torch.cat(self.loads)
 
     def take(self) -> Tensor:
-        """All ranks' counts since this reader's last call, layer after layer, still on the device."""
+        """Return the counts since this counter's last call, summed over all ranks.
+
+        The layers' counts are concatenated, and stay on the device.
+        """
         before, self.seen = self.seen, torch.cat(self.loads)
         if len(counts := self.seen - before):
             dist.all_reduce(counts)

@@ -14,12 +14,12 @@ from moe_parallel.models.wrappers import ADAPTER
 
 
 class ExpertLoRA(nn.Module, BaseTunerLayer):
-    """Holds the factors, A as [E, R, in] and B as [E, out, R], placed like the weight. The kernels apply them.
+    """Holds the LoRA factors, A as [E, R, in] and B as [E, out, R], placed like the weight. The kernels apply them.
 
-    For Llama 4, PEFT takes the weight's inputs for its outputs. So that its files are ours, `is_reversed` factors are
-    those of the transposed weight.
+    For Llama 4, PEFT mistakes the weight's inputs for its outputs. With `is_reversed` the factors are those of the
+    transposed weight, so that PEFT's files and ours match.
 
-    It is a tuner layer so that PEFT's own switches, such as `disable_adapter`, reach it.
+    The class is a tuner layer so that PEFT's own switches, such as `disable_adapter`, reach it.
     """
 
     active_adapters: list[str]
@@ -35,7 +35,7 @@ class ExpertLoRA(nn.Module, BaseTunerLayer):
         dtype: torch.dtype,
         is_reversed: bool = False,
     ) -> None:
-        """`shape` is the experts, outputs and inputs. The factors are left unwritten."""
+        """Create uninitialized factors on the meta device. `shape` is (experts, outputs, inputs)."""
         super().__init__()
         experts, outputs, inputs = shape
         if is_reversed:

@@ -27,12 +27,12 @@ LOAD = "moe_parallel_load"  # the key under which a compiled layer collects its 
 
 
 class ShardedExperts(nn.Module):
-    """Holds a share of a layer's experts, under their usual names, and has the other ranks' compute the rest.
+    """Holds this rank's shard of a layer's experts, under their usual names. Other ranks compute the rest.
 
     The gradient of an expert is the mean over the group's ranks of what each rank's tokens contribute.
     """
 
-    # What `find_experts` and `unsupported_reason` go by.
+    # `unsupported_reason` checks this attribute.
     runs_on_our_kernels = True
 
     def __init__(self, source: Any, backend: str) -> None:
@@ -87,7 +87,7 @@ class ShardedExperts(nn.Module):
         self.has_slow_links, self.has_joined = has_slow_links, True
 
     def local_shapes(self) -> ExpertShapes:
-        """Of the share that the first rank of the group computes with."""
+        """Return the shapes of the shard that the group's first rank computes with."""
         count, width, ranks = self.num_experts, self.intermediate_size, self.group.size() if self.group else 1
         adapters = [self.adapters[name] if name in self.adapters else None for name in self.spec.projections]  # noqa: SIM401
         up_rank, down_rank = (adapter.rank if adapter is not None else 0 for adapter in adapters)
@@ -111,7 +111,10 @@ class ShardedExperts(nn.Module):
     def freeze(
         self, projection: str, form: WeightFormat | None, method: str | None, host_mesh: DeviceMesh | None
     ) -> None:
-        """Hold a weight that is not yet sharded in this format, and with a `host_mesh` in host memory."""
+        """Replace a projection's weight, which is not yet sharded, with a `FrozenWeight` in the format `form`.
+
+        With a `host_mesh`, the weight is offloaded to host memory.
+        """
         weight = FrozenWeight(getattr(self, projection), form, method, self.spec.transposed)
         if host_mesh is not None:
             weight.offload(host_mesh, lambda part: self.placement(f"{projection}.{part}"))
@@ -123,7 +126,7 @@ class ShardedExperts(nn.Module):
         return [part for weight in weights if isinstance(weight, FrozenWeight) for part in weight.on_host.values()]
 
     def placement(self, name: str) -> Placement:
-        """Of the parameter `name` over the group."""
+        """Return the placement of the parameter `name` over the expert group."""
         if name.startswith("post_expert_norm."):
             return Replicate()
         return self.spec.tp_placement(name) if self.tensor_parallel else Shard(0)
@@ -137,7 +140,7 @@ class ShardedExperts(nn.Module):
                 self.get_submodule(owner).register_parameter(leaf, place(parameter, mesh, self.placement(name)))
 
     def prescaled(self) -> set[nn.Module]:
-        """The owners of the parameters whose gradient the kernels divide by the size of the group."""
+        """Return the modules whose parameters' gradients the kernels divide by the size of the group."""
         return {self, *self.adapters.modules()}
 
     def _weighted_sum(self, x: Tensor, index: Tensor, weight: Tensor) -> Tensor:
@@ -159,7 +162,7 @@ class ShardedExperts(nn.Module):
         return (out.unflatten(0, index.shape) * weight[..., None]).sum(1).to(x.dtype)
 
     def _count(self, chosen: Tensor, load: Tensor) -> None:
-        """A recompute does not count again."""
+        """Count how often each expert is chosen, for `load`. A recompute does not count again."""
         if torch.compiler.is_compiling():  # a compiled recompute may change nothing outside it
             # inductor fuses this, and would run an index_add of integers by sorting.
             counts = (chosen[:, None] == torch.arange(len(load), device=load.device)).sum(0, dtype=load.dtype)
@@ -174,7 +177,7 @@ class ShardedExperts(nn.Module):
             self.choices = choices
 
     def take_collected(self, collected: Iterator[Tensor]) -> None:
-        """After a compiled forward, do what an eager one does with its choices and its counts."""
+        """Store the choices and add the counts that a compiled forward collected, as an eager forward does itself."""
         if self.notes_choices:
             self.choices = next(collected)
         if self.load is not None:
@@ -224,7 +227,7 @@ def _require_original_order(experts: ShardedExperts, *call: Any) -> None:
 
 
 def swap_experts(model: nn.Module, name: str, backend: str) -> ShardedExperts:
-    """Put our module in the place of the experts `name`, unless it is there already."""
+    """Replace the experts module `name` with a `ShardedExperts`, unless it is one already, and return it."""
     module = model.get_submodule(name)
     if not isinstance(module, ShardedExperts):
         model.set_submodule(name, module := ShardedExperts(module, backend))
@@ -243,5 +246,5 @@ def prescaled_owners(model: nn.Module) -> set[nn.Module]:
 
 
 def common_intermediate_size(experts: dict[str, nn.Module]) -> int:
-    """The largest number that divides the intermediate size of all these experts, which must be shardable."""
+    """Return the greatest common divisor of the intermediate sizes of these experts, which must be shardable."""
     return math.gcd(*(ExpertsSpec.of(module).shape(cast(Any, module).down_proj)[2] for module in experts.values()))

@@ -27,7 +27,7 @@ from moe_parallel.experts.all_to_all import wait_all_to_all
 
 
 class DispatchPlan(NamedTuple):
-    """The forward makes it, and the backward and a recompute use it too."""
+    """Where each token goes in the all-to-all. The forward makes the plan. The backward and a recompute reuse it."""
 
     position: Tensor  # [T, K], or [T, N] if every rank gets every token
     expert_index: Tensor  # [T, K] int32
@@ -39,7 +39,7 @@ class DispatchPlan(NamedTuple):
 
 
 def make_plan(expert_index: Tensor, experts_per_rank: int | None, group: ProcessGroup, keeps_own: bool) -> DispatchPlan:
-    """With `keeps_own`, a rank sends itself no tokens."""
+    """Exchange token counts over the group, and return the plan. With `keeps_own`, a rank sends itself no tokens."""
     ranks, own_rank = group.size(), group.rank() if keeps_own else None
     position, counts = _place(expert_index, experts_per_rank, ranks, own_rank)
     in_flight = _compat.start_all_to_all(counts, [1] * ranks, [1] * ranks, group)
@@ -75,7 +75,10 @@ def _(expert_index: Tensor, experts_per_rank: int | None, ranks: int, own: int |
 
 @torch.library.custom_op("moe_parallel::read_sizes", mutates_args=())
 def _read_sizes(counts: Tensor, incoming: Tensor, wait_dependency: Tensor, own: int | None) -> Tensor:
-    """The layer's one host sync. The sizes stay on the CPU, where the backward and a recompute read them for free."""
+    """Copy the all-to-all's split sizes and pair counts to the CPU, which is the layer's only host sync.
+
+    The sizes stay on the CPU, where the backward and a recompute read them without a sync.
+    """
     sent, received = torch.stack([counts, incoming]).tolist()
     own_pairs = 0 if own is None else sent[own][1]
     num_pairs = sum(pairs for _, pairs in received) - own_pairs

@@ -36,7 +36,10 @@ def check_storage(model: nn.Module, config: ParallelConfig) -> None:
 def choose_formats(
     model: nn.Module, method: str, released: Released, layout: Layout
 ) -> dict[nn.Parameter, WeightFormat]:
-    """Of the frozen weights that are to be quantized in this run, with blocks that no rank's slice cuts."""
+    """Return the format of each frozen weight that this run holds quantized.
+
+    The block sizes are chosen so that no rank's slice cuts through a block.
+    """
     formats, dequantized = {}, None
     for weight in (weight for weight in expert_weights(model).values() if weight.is_frozen):
         parameter, source = weight.parameter, released.get(weight.parameter)
@@ -61,7 +64,10 @@ def choose_formats(
 
 
 def apply_storage(model: nn.Module, names: Collection[str], released: Released, meshes: Meshes) -> None:
-    """Put `FrozenWeight`s in the place of the frozen weights of the experts `names`, which have joined their group."""
+    """Replace the frozen weights that are quantized or offloaded with `FrozenWeight`s, in the experts `names`.
+
+    Those experts must have joined their group.
+    """
     state = get_state(model)
     method, offloads = state.config.quantize_experts, "experts" in state.config.offload
     formats = choose_formats(model, method, released, state.layout)
@@ -78,13 +84,16 @@ def apply_storage(model: nn.Module, names: Collection[str], released: Released, 
 
 
 def start_streaming(model: nn.Module, device: torch.device) -> None:
-    """Once the offloaded experts are in host memory."""
+    """Set up streaming of the offloaded experts to the device. Call this once they are in host memory."""
     if layers := [tensors for experts in sharded_experts(model) if (tensors := experts.host_tensors())]:
         get_state(model).weight_stream = WeightStream(layers, device)
 
 
 def note_other_base(what: str, trained_over: Quantization | None, now: Quantization | None) -> None:
-    """An adapter also serves on the experts as they were released, and so this is no error."""
+    """Warn if an adapter was trained over experts with another quantization than they have now.
+
+    This is not an error, because an adapter also works on the experts as they were released.
+    """
     if trained_over and trained_over.method != method_of(now):
         warn(
             f"{what} was trained over experts in {trained_over.method}, and runs on others here. "
@@ -93,7 +102,7 @@ def note_other_base(what: str, trained_over: Quantization | None, now: Quantizat
 
 
 def _slice_of(weight: ExpertWeight, layout: Layout) -> tuple[int, int]:
-    """The rows and columns of the unbroken blocks of an expert's matrix that a rank holds."""
+    """Return the rows and columns of each contiguous block that a rank holds of an expert's matrix."""
     _, outputs, inputs = weight.spec.shape(weight.parameter)
     ranks = (layout.expert or 1) if layout.split_experts else 1
     if weight.projection == "down_proj":

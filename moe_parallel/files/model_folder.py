@@ -40,7 +40,7 @@ _CARD_MARK = (
 
 
 def card_mark(folder: Path) -> str:
-    """For the card of the export that is in `folder`."""
+    """Return the model card's line that lists the card, licences and code files of the export in `folder`."""
     return _CARD_MARK.format(json.dumps([CARD, *sorted(filter(_is_licence_or_code, os.listdir(folder)))]))  # noqa: PTH208
 
 
@@ -78,7 +78,10 @@ def holds_model(folder: Path) -> bool:
 
 
 def superseded_files(folder: Path, with_tokenizer: bool) -> list[Path]:
-    """What a loader would take for a part of the model that is written there next. The entry files come first."""
+    """Return the files in `folder` that a loader would mistake for parts of the next model written there.
+
+    The entry files come first.
+    """
     files = [folder / name for name in (*ENTRY_FILES, "adapter_config.json")]
     files += [file for file in folder.iterdir() if _WEIGHT_SHARD.fullmatch(file.name)]
     if holds_model(folder):
@@ -90,13 +93,16 @@ def superseded_files(folder: Path, with_tokenizer: bool) -> list[Path]:
 
 
 def _server_files(folder: Path) -> list[Path]:
-    """A folder of such a name that has a model card is an export of its own."""
+    """Return the adapter files in the vLLM and SGLang subfolders.
+
+    A subfolder that has a model card is an export of its own, and is skipped.
+    """
     subfolders = [folder / name for name in SERVER_FOLDERS if not (folder / name / CARD).exists()]
     return [file for each in subfolders for name in ADAPTER_FILES if (file := each / name).is_file()]
 
 
 def _config_files(folder: Path) -> list[Path]:
-    """An adapter has no config.json, so one beside it is the user's."""
+    """Return the paths of the model's config files. An adapter has no config.json, so one beside it is the user's."""
     return [folder / name for name in _CONFIG_FILES if name != "config.json" or _holds_whole_model(folder)]
 
 
@@ -122,9 +128,10 @@ def require_no_files_of_the_user(folder: Path, writes_whole_model: bool) -> None
 
 @contextlib.contextmanager
 def replacing_model(folder: Path, sources: Iterable[str] = ()) -> Iterator[None]:
-    """Once the block has written a model, rank 0 removes what is left of the earlier one, and of its adapter.
+    """Remove, on rank 0, what is left of the earlier model and its adapter once the block has written a new model.
 
-    Other files stay. So does an adapter with no merged model beside it, another run's, or one among the `sources`.
+    Other files stay. So does an adapter that has no merged model beside it, belongs to another run, or is among the
+    `sources`.
     """
     folders = [folder]
     if _has_companion_adapter(folder) and ADAPTER_FOLDER not in _entries_read(folder, sources):
@@ -174,7 +181,10 @@ def _has_companion_adapter(folder: Path) -> bool:
 
 
 def _entries_read(folder: Path, sources: Iterable[str]) -> set[str]:
-    """The names in `folder` through which these paths lead, or the files in them, also by way of links."""
+    """Return the names of the entries of `folder` that a source's path leads through, also by way of symlinks.
+
+    If a source is a folder, the paths of the files in it count too.
+    """
     paths = [Path(source).absolute() for source in sources if os.path.exists(source)]  # noqa: PTH110
     paths += [file for path in paths if path.is_dir() for file in path.iterdir()]
     real = os.path.realpath(folder)

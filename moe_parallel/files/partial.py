@@ -26,7 +26,7 @@ def partial_path(path: Path) -> Path:
 
 @contextlib.contextmanager
 def claimed(partial: Path) -> Iterator[Path]:
-    """Protect `partial` while the block writes and renames it, and then remove what is left of it."""
+    """Lock `partial` against cleanup while the block writes and renames it, and then remove what is left of it."""
     lock = partial.with_name(partial.name + _LOCK)
     with contextlib.ExitStack() as stack:
         while not lock.exists():  # again, if another process has removed it before it was locked

@@ -13,16 +13,20 @@ from moe_parallel.files.names import cache_folder
 
 
 def installed_version(package: str) -> str | None:
-    """Ask the package's metadata, since a folder of that name in the working directory would import too."""
+    """Return the package's version, or None if it is not installed.
+
+    This reads the package's metadata, because a folder of that name in the working directory would import too.
+    """
     return next((found.version for found in importlib.metadata.distributions(name=package)), None)
 
 
 def remembered_seconds(
     what: str, device: torch.device, key: list[object], measure: Callable[[], dict[str, float]]
 ) -> dict[str, float]:
-    """Return each alternative's seconds, as stored for this card and `key`, or else from `measure`.
+    """Return each alternative's seconds, as stored for this GPU and `key`, or else from `measure`.
 
-    It is empty if they cannot be timed. It does not raise, since the other ranks wait for this one's answer.
+    The result is empty if the alternatives cannot be timed. A failure is not raised, because the other ranks wait for
+    this rank's answer.
     """
     whole_key = repr([torch.cuda.get_device_name(device), torch.__version__, installed_version("triton"), *key])
     path = cache_folder() / f"{what.replace(' ', '-')}-{xxhash.xxh3_64_hexdigest(whole_key.encode())}.json"

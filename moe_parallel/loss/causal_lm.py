@@ -24,10 +24,13 @@ def causal_lm_loss(model: nn.Module, batch: Mapping[str, Any]) -> tuple[Tensor, 
 
 
 def normalize_loss(summed: Tensor, num_targets: Tensor | int) -> Tensor:
-    """This rank's share of the mean over `num_targets`, which counts those of all ranks, and may be 0."""
+    """Return this rank's share of the mean loss. `num_targets` counts the targets of all ranks, and may be 0."""
     return summed / (num_targets.clamp(min=1) if isinstance(num_targets, Tensor) else max(num_targets, 1))
 
 
 def model_inputs(batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Our own batches are padded on the right, where no real token looks. With no mask, attention is plainly causal."""
+    """Return the batch without its attention mask, so that attention is plainly causal.
+
+    Our own batches are padded on the right, so no real token attends to the padding.
+    """
     return {name: tensor for name, tensor in batch.items() if name != "attention_mask"}

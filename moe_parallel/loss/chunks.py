@@ -27,14 +27,20 @@ def tokens_at_a_time(head: Head, hidden: Tensor, fused_itemsize: int | None = No
 
 
 def in_dtype_of_head(head: Head, hidden: Tensor) -> Tensor:
-    """Under autocast, a LayerNorm gives fp32."""
+    """Cast fp32 hidden states, which a LayerNorm gives under autocast, to the dtype of the head's weight.
+
+    They are left as they are if autocast is still on or the weight is a DTensor.
+    """
     weight = without_token_rows(head.module).weight
     is_cast_anyway = type(weight) is DTensor or torch.is_autocast_enabled(hidden.device.type)
     return hidden if hidden.dtype != torch.float32 or is_cast_anyway else hidden.to(weight.dtype)
 
 
 def as_matmul(head: Head, hidden: Tensor) -> tuple[Operands, Sweep] | None:
-    """If the head is no more than that. Under autocast, the operands have its dtype."""
+    """Return the operands and the `Sweep` of a head that is a plain matmul, or None for any other head.
+
+    Under autocast, the operands have the autocast dtype.
+    """
     layer, device_type = without_token_rows(head.module), hidden.device.type
     forward = head.forward if layer is head.module else layer.forward
     is_linear = isinstance(layer, nn.Linear) if head.group else getattr(forward, "__func__", None) is nn.Linear.forward
@@ -55,7 +61,10 @@ def as_matmul(head: Head, hidden: Tensor) -> tuple[Operands, Sweep] | None:
 def map_checkpointed(
     head: Head, function: Callable[[Tensor, Tensor], T], chunks: Iterable[tuple[Tensor, Tensor]]
 ) -> list[T]:
-    """`function(logits, targets)` for each chunk of hidden states and targets. The backward makes the logits again."""
+    """Return `function(logits, targets)` for each chunk of hidden states and targets.
+
+    The backward recomputes the logits.
+    """
     forward = head.vocab_shard.forward if head.vocab_shard else head.forward
     # Once for all chunks, whose number differs between ranks. And in graph mode nothing else keeps them gathered.
     weights = {
@@ -73,7 +82,10 @@ def map_checkpointed(
 
 
 def losses_of_logits(group: ProcessGroup | None, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """Each token's loss, and its logsumexp. With a vocabulary that `group` shards, the ranks' losses add up to it."""
+    """Return each token's loss and its logsumexp.
+
+    If `group` shards the vocabulary, the ranks' losses add up to the token's loss.
+    """
     logsumexp = logits.logsumexp(1)
     if group is not None:
         logsumexp = all_gather(logsumexp[None], 0, group).logsumexp(0)
@@ -83,14 +95,14 @@ def losses_of_logits(group: ProcessGroup | None, logits: Tensor, targets: Tensor
 
 @torch.no_grad()
 def is_likeliest(group: ProcessGroup | None, logits: Tensor, targets: Tensor) -> Tensor:
-    """Whether no token is likelier than the target. Of a `group`, only the rank that has the target says so."""
+    """Whether no token is likelier than the target. In a `group`, only the rank with the target's row gives True."""
     top = logits.amax(1) if group is None else raw_all_gather(logits.amax(1)[None], group).amax(0)
     of_target, is_here = _logits_of_targets(logits, targets)
     return (of_target >= top) & is_here
 
 
 def _logits_of_targets(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """They are 0 for a target in another rank's shard. Also return which are in this one."""
+    """Return each target's logit, and whether the target is in this rank's shard. If it is not, the logit is 0."""
     column = targets.clamp(0, logits.shape[1] - 1)
     is_here = column == targets
     return logits.gather(1, column[:, None])[:, 0] * is_here, is_here

@@ -25,12 +25,12 @@ from moe_parallel.loss.linear_head import Operands, Sweep, sweep_logits
 
 
 def summed_cross_entropy(head: Head, hidden: Tensor, targets: Tensor, correct: Tensor | None = None) -> Tensor:
-    """The reducer that gives the summed loss of `hidden` [N, H] on `targets` [N].
+    """Return the summed loss of `hidden` [N, H] on `targets` [N]. This is a `Reducer` for `reduce_at_head`.
 
-    It adds to `correct` the number of targets that no other token is likelier than.
+    The number of targets that are the likeliest token, ties included, is added to `correct`.
 
     Under `loss_parallel` this is Megatron's `vocab_parallel_cross_entropy`: the TP ranks call it with the same tokens,
-    and each returns the loss over the TP size.
+    and each returns the loss divided by the TP size.
     """
     targets, chunk_size = targets - head.first_row, tokens_at_a_time(head, hidden)
     hidden = in_dtype_of_head(head, hidden)
@@ -49,7 +49,7 @@ def summed_cross_entropy(head: Head, hidden: Tensor, targets: Tensor, correct: T
 
 
 def _chunk_loss(group: ProcessGroup | None, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """Also return how many targets are the likeliest."""
+    """Return the chunk's summed loss, and how many of its targets are the likeliest token."""
     hits = is_likeliest(group, logits, targets).sum()
     if group is None:
         return F.cross_entropy(logits, targets, reduction="sum"), hits
@@ -58,7 +58,7 @@ def _chunk_loss(group: ProcessGroup | None, logits: Tensor, targets: Tensor) -> 
 
 
 class _FusedLinearCrossEntropy(torch.autograd.Function):
-    """Makes the gradients in the forward: three matmuls and no recompute."""
+    """A linear head and cross-entropy that computes its gradients in the forward: three matmuls and no recompute."""
 
     @staticmethod
     def forward(
@@ -78,5 +78,8 @@ class _FusedLinearCrossEntropy(torch.autograd.Function):
 
 
 def _scaled(grad: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
-    """With a dimension, the factor is not rounded to a 16-bit gradient's dtype first."""
+    """Return `grad * factor` in `dtype`, in place if `grad` has that dtype.
+
+    The factor is given a dimension so that torch does not first round it to a 16-bit gradient's dtype.
+    """
     return torch.mul(grad, factor[None], out=grad if grad.dtype == dtype else torch.empty_like(grad, dtype=dtype))

@@ -67,9 +67,9 @@ def reduce_at_head(
     router_logits: bool = False,
     forward: Callable[..., Any] | None = None,
 ) -> Reduced:
-    """Run the model on the batch, and `reducer` in the place of its head.
+    """Run the model on the batch, with `reducer` in place of its head.
 
-    From within a call of the model, whose hooks have run, give its `forward`.
+    From within a call of the model, whose hooks have already run, pass the model's `forward`.
     """
     if "labels" not in batch:
         raise UsageError("The batch has no labels. Give a copy of input_ids, with -100 where there is to be no loss.")
@@ -121,7 +121,10 @@ def reduce_at_head(
 
 
 def _local_targets(state: ShardedState, positions: Tensor) -> tuple[Tensor, int]:
-    """The ranks that have the same batch shard its targets. Return this rank's, and how many it is to count."""
+    """Return the positions of this rank's targets, and how many of them this rank counts.
+
+    The ranks that have the same batch shard its targets.
+    """
     if state.meshes is None:
         return positions, len(positions)
     part, parts = target_share(state.layout, dist.get_rank())

@@ -47,7 +47,11 @@ class Swept(NamedTuple):
 def sweep_logits(
     operands: Operands, targets: Tensor, sweep: Sweep, needs_grad: Sequence[bool], factors: Tensor | None = None
 ) -> Swept:
-    """The gradients are those of the summed loss. In the weight's and the rows', each token counts by its factor."""
+    """Compute each token's loss, and the gradients that `needs_grad` asks for, one chunk of logits at a time.
+
+    The gradients are those of the summed loss. In the gradients of `weight` and `rows`, each token is weighted by its
+    entry of `factors`.
+    """
     hidden, weight, rows = operands
     wide, group = torch.promote_types(hidden.dtype, torch.float32), sweep.group
     columns = CPU_BLOCK_COLUMNS if hidden.is_cpu else len(weight)
@@ -96,7 +100,10 @@ def sweep_logits(
 
 
 def _joined_moments(of_blocks: Tensor, log_mass: Tensor, log_top: Tensor) -> Tensor:
-    """From [3, blocks, N], with the logarithm of each block's whole probability and of its highest."""
+    """Combine the blocks' moments [3, blocks, N] into the moments [3, N] over all their columns.
+
+    `log_mass` is the log of each block's total probability, and `log_top` is the log of its highest probability.
+    """
     weighted, squared, total = of_blocks
     top = log_top.exp()
     return torch.stack([top * weighted + log_mass.exp() * log_top, top.square() * squared, total]).sum(1)
@@ -106,7 +113,10 @@ _OF_A_BLOCK = ("logsumexp", "top", "of_target")
 
 
 def _rows_by_block(ids: tuple[int, ...], columns: int, device: torch.device) -> dict[int, Tensor]:
-    """By a block's first column: the numbers of the rows that fall into it, over their columns in it."""
+    """Group the trainable rows by vocabulary block, keyed by the block's first column.
+
+    Each value has two rows: the indices into `ids` that fall into the block, and their columns within the block.
+    """
     pairs: dict[int, list[tuple[int, int]]] = {}
     for number, row in enumerate(ids):
         pairs.setdefault(row - row % columns, []).append((number, row % columns))
@@ -115,7 +125,7 @@ def _rows_by_block(ids: tuple[int, ...], columns: int, device: torch.device) -> 
 
 @contextlib.contextmanager
 def _standing_in(weight: Tensor, rows: Tensor, ids: tuple[int, ...]) -> Iterator[None]:
-    """The rows are in the frozen weight for a while, which spares a copy of all of it."""
+    """Temporarily write the trainable rows into the frozen weight, which avoids copying the whole weight."""
     if not ids:
         yield
         return
@@ -142,7 +152,7 @@ class _Block(NamedTuple):
 
     @classmethod
     def of(cls, logits: Tensor, target: Tensor, sweep: Sweep) -> "_Block":
-        """May overwrite the head's output."""
+        """Compute a block's softmax statistics from its `logits`, which may be overwritten."""
         transform, moments = sweep.transform, None
         logits, slope = logits.to(torch.promote_types(logits.dtype, torch.float32)), None
         if transform.cap is not None:
@@ -164,14 +174,14 @@ class _Block(NamedTuple):
         return cls(top + logits.sum(1).log(), of_target, logits, top, column, has_target, slope, moments)
 
     def gradient(self, logsumexp: Tensor) -> Tensor:
-        """The loss's, short of the transform's scale."""
+        """Return the loss's gradient with respect to the block's logits, without the transform's scale factor."""
         grad = self.exponentials.mul_((self.top - logsumexp).exp()[:, None])
         grad.scatter_(1, self.column, grad.gather(1, self.column) - self.has_target.to(grad.dtype))
         return grad if self.slope is None else grad.mul_(self.slope)
 
 
 class _KernelBlock(NamedTuple):
-    """`_Block` on a GPU. The logits stay in their dtype, and their gradient takes their place."""
+    """The GPU version of `_Block`. The logits stay in their dtype, and their gradient overwrites them."""
 
     logsumexp: Tensor
     of_target: Tensor

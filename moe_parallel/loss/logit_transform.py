@@ -26,12 +26,12 @@ class LogitTransform:
 
 
 def probe_logits(vocab_size: int, device: torch.device) -> Tensor:
-    """Logits to hand to the model in place of its head's."""
+    """Return the probe logits that the model is given in place of its head's output."""
     return torch.tensor(_POINTS, dtype=torch.float64, device=device)[None, :, None].repeat(1, 1, vocab_size)
 
 
 def fit_transform(returned: Tensor, vocab_size: int) -> LogitTransform:
-    """Read the transform off what the model made of the probe, and refuse one of another form."""
+    """Infer the scale and soft cap from what the model returned for the probe, and refuse any other transform."""
     probe = probe_logits(vocab_size, returned.device)
     if returned.shape == probe.shape:
         small, huge = returned[0, :2, 0].tolist()

@@ -31,7 +31,7 @@ from moe_parallel.state import get_state
 
 
 class Statistics(NamedTuple):
-    """Of each next-token distribution, with no gradient."""
+    """Statistics of each next-token distribution, with no gradient."""
 
     is_likeliest: Tensor  # whether the target is
     entropy: Tensor
@@ -40,7 +40,7 @@ class Statistics(NamedTuple):
 
 
 class Scores(NamedTuple):
-    """Each is [B, T - 1], and 0 where there is no target."""
+    """The result of `score_tokens`. The log-probabilities and statistics are [B, T - 1], and 0 without a target."""
 
     logprobs: Tensor
     statistics: Statistics | None
@@ -69,7 +69,10 @@ def score_tokens(
     router_logits: bool = False,
     forward: Callable[..., Any] | None = None,
 ) -> Scores:
-    """The last two are as for `reduce_at_head`."""
+    """Return the targets' log-probabilities, and on request their `Statistics` and the router logits.
+
+    `router_logits` and `forward` are as for `reduce_at_head`.
+    """
     if not 0 < temperature < math.inf:
         raise UsageError(f"temperature is {temperature}. Give a number above 0.")
     run, places = without_padding(unwrap(model), batch)
@@ -97,7 +100,7 @@ def _groups_that_share_out_targets(model: Model) -> list[ProcessGroup]:
 def _scores_of_targets(
     temperature: float, wants_statistics: bool, head: Head, hidden: Tensor, targets: Tensor
 ) -> Tensor:
-    """The reducer. It returns the log-probabilities [1, N], and below them any `Statistics`."""
+    """Return the log-probabilities [1, N], with any `Statistics` stacked below them. This is the `Reducer`."""
     head = replace(head, transform=head.transform.at_temperature(temperature))
     hidden, targets = in_dtype_of_head(head, hidden), targets - head.first_row
     if matmul := as_matmul(head, hidden):
@@ -120,7 +123,7 @@ def _scores_of_targets(
 def _chunk_losses(
     group: ProcessGroup | None, wants_statistics: bool, logits: Tensor, targets: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """What `_LinearTokenLosses` gives, for any head."""
+    """Return a chunk's token losses and the sums for its `Statistics`, as `_LinearTokenLosses` does, for any head."""
     losses, logsumexp = losses_of_logits(group, logits, targets)
     if not wants_statistics:
         return losses, losses.new_empty(0, len(losses))
@@ -133,8 +136,9 @@ def _chunk_losses(
 class _LinearTokenLosses(torch.autograd.Function):
     """Returns each token's loss, and the sums for its `Statistics`.
 
-    A hidden state's gradient is its own token's, times one number. So over a frozen head the forward makes it, and the
-    backward only scales it. A head that trains needs those numbers first, and its backward makes the logits again.
+    A hidden state's gradient is the gradient of its own token's loss, times one scalar. So with a frozen head the
+    forward computes that gradient, and the backward only scales it. A trainable head needs those scalars first, so its
+    backward recomputes the logits.
     """
 
     @staticmethod

@@ -87,7 +87,7 @@ def load_balancing_loss_share(router_logits: Sequence[Tensor], attention_mask: T
 
 
 def summed_z_loss(router_logits: Sequence[Tensor], attention_mask: Tensor) -> Tensor:
-    """Return ST-MoE's z-loss, the squared logsumexp of a token's logits, averaged over layers and summed."""
+    """Return ST-MoE's z-loss, the squared logsumexp of router logits, averaged over layers and summed over tokens."""
     mask = attention_mask.to(router_logits[0].device, non_blocking=True).flatten()
     squares = [logits.float().logsumexp(-1).flatten().square() for logits in router_logits]
     return (torch.stack(squares).mean(0) * mask).sum()

@@ -49,9 +49,10 @@ class AdamW(torch.optim.Optimizer):
         seed: int = 0,
         offload: bool = False,
     ) -> None:
-        """The first five are torch's, with its defaults. `seed` is that of the rounding, and the same on all ranks.
+        """Create the optimizer. The first five arguments are those of torch's AdamW, with the same defaults.
 
-        With `offload`, the moments lie in host memory, and the CPU takes the step. All ranks create it together then.
+        `seed` seeds the stochastic rounding, and must be the same on all ranks. With `offload`, the moments are stored
+        in host memory and the CPU computes the step. All ranks must then create the optimizer together.
         """
         if not (min(lr, eps, weight_decay, *betas) >= 0 and max(betas) < 1):
             raise UsageError("AdamW needs lr, eps and weight_decay from 0 up, and betas from 0 up to less than 1.")
@@ -66,14 +67,20 @@ class AdamW(torch.optim.Optimizer):
         return super().__getstate__() | {"seed": self.seed, "offload": self.offload}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """`load_state_dict` ends here too. torch's own AdamW counts its steps in tensors."""
+        """Restore the state, converting step counts to ints. torch's own AdamW stores them as tensors.
+
+        `load_state_dict` calls this too.
+        """
         self.offload, self._roundings = getattr(self, "offload", False), {}
         super().__setstate__(state)
         for moments in filter(None, self.state.values()):
             moments["step"] = int(moments["step"])
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """torch's would give all state its parameter's device and dtype."""
+        """Load a state dict, keeping offloaded moments on the host and 8-bit moments in their dtype.
+
+        torch's method would cast all state to its parameter's device and dtype.
+        """
         if type(self) is AdamW and not self.offload:
             super().load_state_dict(state_dict)
             return
@@ -92,16 +99,16 @@ class AdamW(torch.optim.Optimizer):
         return torch.device("cpu") if self.offload else local(parameter).device
 
     def new_moments(self, parameter: Tensor, device: torch.device | str) -> dict[str, Tensor]:
-        """All of a parameter's state but its step, at the start."""
+        """Return a parameter's initial optimizer state, without the step count."""
         return {name: torch.zeros_like(parameter, device=device) for name in MOMENTS}
 
     def state_bytes(self, parameter: Tensor) -> int:
         return sum(local(moment).nbytes for moment in self.new_moments(parameter, "meta").values())
 
     def step(self, closure: Callable[[], Any] | None = None, *, gradient_factor: Tensor | None = None) -> Any:
-        """Update from the gradients times `gradient_factor`, so that clipping needs no pass of its own.
+        """Update the weights from the gradients times `gradient_factor`, so that clipping needs no pass of its own.
 
-        A factor of NaN changes no tensor. Call `uncount_step` once the host knows that it was.
+        A factor of NaN changes no tensor. Call `uncount_step` once the host knows that the factor was NaN.
         """
         with torch.enable_grad():
             loss = closure() if closure else None
@@ -125,7 +132,10 @@ class AdamW(torch.optim.Optimizer):
             self._roundings.clear()
 
     def _apply_on_host(self, update: Update, group: dict[str, Any], factor: Tensor | None) -> None:
-        """The host keeps no copy of a weight between steps, so none goes stale when the model is loaded anew."""
+        """Copy a weight and its gradient to the host, update the weight there, and copy it back.
+
+        The host keeps no copy of a weight between steps, so no copy goes stale when the model is reloaded.
+        """
         pins = not update.weight.is_cpu
         weight, grad = (
             torch.empty_like(each, device="cpu", pin_memory=pins).copy_(each) for each in (update.weight, update.grad)
@@ -134,7 +144,10 @@ class AdamW(torch.optim.Optimizer):
         update.weight.copy_(weight, non_blocking=True)
 
     def _updates(self, number: int, group: dict[str, Any]) -> Iterator[Update]:
-        """It counts the step, also of a parameter of which this rank has nothing."""
+        """Yield an `Update` for each of the group's parameters that has a gradient and a nonempty local shard.
+
+        This also increments the step count, even of a parameter whose shard on this rank is empty.
+        """
         for position, parameter in enumerate(group["params"]):
             if parameter.grad is None:
                 continue
@@ -170,7 +183,7 @@ class AdamW(torch.optim.Optimizer):
         return self._roundings[device]
 
     def _require_supported(self) -> None:
-        """A group or a loaded state may bring torch's other options."""
+        """Refuse non-contiguous parameters, and torch's other options, which a group or a loaded state may bring."""
         for group in self.param_groups:
             if options := [name for name in ("maximize", "amsgrad") if group.get(name)]:
                 raise UsageError(f"This AdamW has no {options[0]}. Leave it out, or use torch's.")
@@ -183,8 +196,11 @@ class AdamW(torch.optim.Optimizer):
 
 
 class Rounding:
-    """One step's random bits. Drawing 16 for every value would cost more than the update, so chunks share one table,
-    each from an offset of its own: every value still meets bits that are uniform, and new in every step."""
+    """One step's random bits for stochastic rounding.
+
+    Drawing 16 bits for every value would cost more than the update, so the chunks share one table, each from an offset
+    of its own. Every value still gets bits that are uniform, and new in every step.
+    """
 
     def __init__(self, device: torch.device, seed: int) -> None:
         self.size = CPU_CHUNK if device.type == "cpu" else GPU_CHUNK
@@ -204,7 +220,10 @@ class Rounding:
                 stored.copy_(value)
 
     def round_(self, rows: Tensor, offsets: random.Random) -> None:
-        """bf16 is the upper half of fp32: add random lower bits, and cut them off."""
+        """Round fp32 values stochastically to bf16 precision, in place.
+
+        bf16 is the upper half of fp32, so this adds random lower bits and then clears the lower half.
+        """
         offset = offsets.randrange(self.size)
         rows.view(torch.int32).add_(self.bits[offset : offset + rows.shape[-1]]).bitwise_and_(-(2**16))
 

@@ -23,13 +23,18 @@ SCALES = "_scales"  # what the state's name for a moment's scales adds to that f
 
 
 class AdamW8bit(AdamW):
-    """A moment is a byte for each weight, placed like the parameter, and a scale for each block of this rank's part.
+    """AdamW with 8-bit moments.
 
-    No block spans two experts' matrices, so that those can move between ranks. bf16 weights are rounded stochastically.
+    A moment is one byte for each weight, placed like the parameter, and one scale for each block of this rank's shard.
+    No block spans two experts' matrices, so that experts can move between ranks. bf16 weights are rounded
+    stochastically.
     """
 
     def __init__(self, params: Iterable[Any], *args: Any, unquantized: Iterable[Tensor] = (), **options: Any) -> None:
-        """Small parameters and the `unquantized` keep plain moments. The other arguments are `AdamW`'s."""
+        """Create the optimizer. Small parameters and those in `unquantized` keep unquantized moments.
+
+        The other arguments are those of `AdamW`.
+        """
         require_bitsandbytes("AdamW in 8 bits")
         self.unquantized = set(unquantized)
         super().__init__(params, *args, **options)
@@ -46,7 +51,7 @@ class AdamW8bit(AdamW):
         return codes | {name + SCALES: torch.zeros(shape, dtype=torch.float32, device=device) for name in MOMENTS}
 
     def _apply(self, updates: list[Update], group: dict[str, Any], factor: Tensor | None) -> None:
-        """bitsandbytes takes the factor as a number, so the host waits for it."""
+        """Apply the updates. bitsandbytes takes the gradient factor as a Python number, which costs a host sync."""
         quantized = [update for update in updates if MOMENTS[0] + SCALES in update.state]
         super()._apply([update for update in updates if MOMENTS[0] + SCALES not in update.state], group, factor)
         if quantized and not math.isnan(scale := 1.0 if factor is None else float(factor)):
@@ -87,20 +92,23 @@ class AdamW8bit(AdamW):
 
 
 def new_adamw(model: nn.Module, optim: str, *args: Any, **options: Any) -> AdamW:
-    """The optimizer of that name."""
+    """Return an `AdamW8bit` if `optim` is "adamw_8bit", and otherwise an `AdamW`."""
     if optim != "adamw_8bit":
         return AdamW(*args, **options)
     return AdamW8bit(*args, unquantized=with_plain_moments(model), **options)
 
 
 def with_plain_moments(model: nn.Module) -> set[Tensor]:
-    """Embeddings, where a block would lose a rare token's moments, and the experts' biases, where it spans experts."""
+    """Return the parameters whose moments stay unquantized: the embeddings and the experts' biases.
+
+    In an embedding, a quantization block would lose a rare token's moments. In a bias, a block would span experts.
+    """
     embeddings = {p for module in model.modules() if isinstance(module, nn.Embedding) for p in module.parameters()}
     return embeddings | {p for experts in find_experts(model).values() for p in experts.parameters() if p.ndim == 2}
 
 
 def dequantize_moment(name: str, codes: Tensor, scales: Tensor) -> Tensor:
-    """Of one rank's part, in fp32."""
+    """Return one rank's shard of the moment `name`, dequantized to fp32."""
     from bitsandbytes.functional import dequantize_blockwise
 
     values = torch.empty_like(codes, dtype=torch.float32)
@@ -110,7 +118,7 @@ def dequantize_moment(name: str, codes: Tensor, scales: Tensor) -> Tensor:
 
 
 def quantize_moment(name: str, values: Tensor, codes: Tensor, scales: Tensor) -> None:
-    """Write one rank's codes and scales."""
+    """Quantize one rank's shard of the moment `name`, writing into `codes` and `scales`."""
     from bitsandbytes.functional import quantize_blockwise
 
     for (part, target), (absmax,) in _chunks([values, codes], [scales]):
@@ -120,12 +128,15 @@ def quantize_moment(name: str, values: Tensor, codes: Tensor, scales: Tensor) ->
 
 
 def _runs_of(part: Tensor) -> tuple[int, int]:
-    """How many unbroken runs of blocks a rank's part has, and their length: one for each expert of a stack."""
+    """Return how many contiguous runs of blocks a rank's shard has, and their length.
+
+    A stack of experts has one run for each expert. Any other tensor is one run.
+    """
     return (len(part), math.prod(part.shape[1:])) if part.ndim == 3 else (1, part.numel())
 
 
 def _chunks(tensors: list[Tensor], scales: list[Tensor]) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
-    """Flat views of bounded size, each with its blocks' scales."""
+    """Yield flat views of the tensors in chunks of bounded size, each with the scales of its blocks."""
     runs, length = _runs_of(tensors[0])
     if length % BLOCK == 0:
         runs, length = 1, runs * length
@@ -139,7 +150,7 @@ def _chunks(tensors: list[Tensor], scales: list[Tensor]) -> Iterator[tuple[list[
 
 @functools.cache
 def _values_of(name: str, device: torch.device) -> Tensor:
-    """What a moment's 256 codes stand for. The second moment has no sign."""
+    """Return the values that a moment's 256 codes stand for. The second moment's values are unsigned."""
     from bitsandbytes.functional import create_dynamic_map
 
     return create_dynamic_map(signed=name == MOMENTS[0]).to(device)

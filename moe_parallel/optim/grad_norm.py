@@ -23,7 +23,10 @@ def clip_grad_norm_(
     error_if_nonfinite: bool = False,
     foreach: bool | None = None,
 ) -> Tensor:
-    """`torch.nn.utils.clip_grad_norm_` for parameters on any meshes. All ranks call it, and get the same norm."""
+    """Clip gradients like `torch.nn.utils.clip_grad_norm_`, for parameters on any meshes.
+
+    All ranks call this, and get the same norm.
+    """
     grads = [p.grad for p in ([parameters] if isinstance(parameters, Tensor) else parameters) if p.grad is not None]
     norm = total_norm(grads, float(norm_type))
     if error_if_nonfinite and not norm.isfinite():
@@ -40,7 +43,10 @@ def clip_factor(norm: Tensor, max_norm: float) -> Tensor:
 
 @torch.no_grad()
 def total_norm(grads: list[Tensor], norm_type: float = 2.0) -> Tensor:
-    """The norm of all gradients as one vector, in one all-reduce. A plain tensor counts as the same on all ranks."""
+    """Return the norm of all gradients as one vector, with one all-reduce.
+
+    A plain tensor counts as replicated on all ranks.
+    """
     if not grads:
         return torch.tensor(0.0)
     world_size = dist.get_world_size() if dist.is_initialized() else 1

@@ -17,8 +17,9 @@ def parameter_groups(
     learning_rates: dict[str, float] | None = None,
     default_rates: dict[str, float] | None = None,
 ) -> list[dict[str, Any]]:
-    """Norms and biases get no weight decay. The groups that follow the optimizer's own rate come first.
+    """Group the trainable parameters by learning rate and weight decay.
 
+    Norms and biases get no weight decay. The groups that use the optimizer's own learning rate come first.
     `default_rates` are for the parameters that no pattern of `learning_rates` matches.
     """
     given, groups = learning_rates or {}, defaultdict(list)
@@ -43,7 +44,7 @@ def parameter_groups(
 
 
 def by_mesh(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Split a stock optimizer's groups, since its `foreach` and `fused` updates take tensors of one mesh."""
+    """Split a stock optimizer's groups by mesh, since its `foreach` and `fused` updates take tensors of one mesh."""
     parts: dict[Any, dict[str, Any]] = {}
     for number, group in enumerate(groups):
         for parameter in group["params"]:

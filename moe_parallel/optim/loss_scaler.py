@@ -12,7 +12,10 @@ PATIENCE = 5
 
 @dataclass
 class LossScaler:
-    """Every rank sees the same norm, so all take the same decisions."""
+    """Adjusts the fp16 loss scale, and stops a run whose gradient stays non-finite.
+
+    Every rank sees the same gradient norm, so all ranks take the same decisions.
+    """
 
     scales_loss: bool
     scale: float = 1.0

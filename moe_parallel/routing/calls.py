@@ -47,7 +47,7 @@ class Call:
 
 
 def find_backbone(model: nn.Module) -> nn.Module:
-    """The module under the head. It gets the tokens as they are computed, with no padding that has been dropped."""
+    """Return the module under the head, which gets the tokens as they are computed, without any dropped padding."""
     base = unwrap(pretrained_in(model))
     if not find_experts(base):
         raise UsageError(f"{type(base).__name__} has no experts, and so no routing to record or to replay.")

@@ -16,7 +16,10 @@ from moe_parallel.models.moe.structure import top_k_of
 
 
 def read_choices(model: Any, choices: Iterable[Any]) -> list[Tensor]:
-    """For each example, [tokens, MoE layers, top k] on the CPU. `model` is the transformers model."""
+    """Validate each example's expert choices, and return them as [tokens, MoE layers, top k] on the CPU.
+
+    `model` is the transformers model.
+    """
     experts, top_k = find_experts(model), top_k_of(model.config.get_text_config())
     layers, num_experts = find_layers(model), count_experts(experts)
     with_experts = [number for number, layer in enumerate(layers) if _has_any(layer, experts.values())]

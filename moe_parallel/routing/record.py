@@ -19,7 +19,7 @@ from moe_parallel.state import get_state
 
 
 class Recording:
-    """The examples of all calls so far, in their order."""
+    """The recorded expert choices and tokens of the examples of all calls so far, in their order."""
 
     def __init__(self) -> None:
         self._parts: list[list[tuple[Tensor | None, Tensor]]] = []
@@ -31,7 +31,7 @@ class Recording:
 
     @property
     def input_ids(self) -> list[list[int]]:
-        """The tokens themselves."""
+        """For each example, the ids of its real tokens."""
         return [[token for ids, _ in parts if ids is not None for token in ids.tolist()] for parts in self._parts]
 
     def add(self, call: Call, choices: Tensor) -> None:
@@ -48,9 +48,9 @@ class Recording:
 
 @contextlib.contextmanager
 def record_routing(model: nn.Module) -> Iterator[Recording]:
-    """Within this context, note the experts that a sharded model's forwards and generations choose.
+    """Within this context, record the experts that a sharded model's forwards and generations choose.
 
-    The `choices` of what it yields are what `replay_routing` takes. All ranks call it. A beam search is refused.
+    Pass the `choices` of the yielded `Recording` to `replay_routing`. All ranks call this. A beam search is refused.
     """
     backbone, meshes, recording = find_backbone(model), get_state(model).meshes, Recording()
     layers: list[Any] = list(find_experts(backbone).values())

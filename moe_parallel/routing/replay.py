@@ -33,18 +33,18 @@ _LIVE = -1  # in the place of a token's choices, where the router makes its own
 
 
 class NotReplayable(UsageError):
-    """Of a family whose routers do not choose by a top-k over the experts."""
+    """The error for a model family whose routers do not choose by a top-k over the experts."""
 
 
 class Comparison(NamedTuple):
-    """One top-k of a router, of experts or of their groups, against what was replayed there."""
+    """A comparison of one router top-k, over experts or over expert groups, with the choices replayed in its place."""
 
     best: Tensor  # [N, k], the router's own highest scores
     gap: Tensor  # [N], by how much the worst that was replayed falls short of those
 
 
 class Replay:
-    """What has been replayed so far, against what the routers would have chosen."""
+    """A tally of how the choices replayed so far differ from what the live routers would have chosen."""
 
     def __init__(self, device: torch.device) -> None:
         self.counts = torch.zeros(2, dtype=torch.int64, device=device)  # of the choices that differed, and of all
@@ -59,7 +59,7 @@ class Replay:
 
 @contextlib.contextmanager
 def replay_routing(model: nn.Module, choices: Iterable[Any]) -> Iterator[Replay]:
-    """Within this context, tokens go to the experts in `choices`. The routers still give the weights, and train.
+    """Within this context, route tokens to the experts in `choices`. The routers still give the weights, and train.
 
     All ranks call it. Forwards take the examples in their order, and start again after the last. The backward may come
     after the context. Compiled layers run eagerly within it.
@@ -77,7 +77,7 @@ def replay_routing(model: nn.Module, choices: Iterable[Any]) -> Iterator[Replay]
 
 @contextlib.contextmanager
 def replaying(model: nn.Module, examples: list[Tensor]) -> Iterator[Replay]:
-    """`replay_routing` for choices that have been checked. It has no collective."""
+    """Replay routing like `replay_routing`, for choices that are already validated. This runs no collective."""
     backbone, state = find_backbone(model), get_state(model)
     experts = find_experts(backbone)
     if state.config.uses_simple_fsdp:
@@ -187,10 +187,10 @@ class _ForcedTopK(_compat.PassiveDispatchMode):
 
 
 def _unadapted(experts: Any) -> nn.Module:
-    """The reference of `verify` has stock PEFT's wrappers around its experts."""
+    """Return the experts module inside a PEFT wrapper. The reference model of `verify` has stock PEFT's wrappers."""
     return experts.get_base_layer() if isinstance(experts, BaseTunerLayer) else experts
 
 
 def _is_among(values: Tensor, others: Tensor) -> Tensor:
-    """Row by row."""
+    """Whether each entry of `values` occurs in the same row of `others`."""
     return (values[:, :, None] == others[:, None]).any(-1)

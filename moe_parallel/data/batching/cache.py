@@ -90,7 +90,7 @@ def is_cached(key: str) -> bool:
 
 
 def checksum_of(key: str) -> bytes | None:
-    """Return None for a file that is absent, cut short or altered."""
+    """Return the cache file's verified checksum, or None if the file is absent, truncated or altered."""
     try:
         path, stored = cache_path(key), stored_checksum(key)
         return stored if stored == _checksum(path, path.stat().st_size - _CHECKSUM_BYTES) else None
@@ -99,21 +99,21 @@ def checksum_of(key: str) -> bytes | None:
 
 
 def stored_checksum(key: str) -> bytes:
-    """What the file says of itself. The rest of it is not read."""
+    """Return the checksum stored at the end of the cache file, without reading or verifying the rest."""
     with cache_path(key).open("rb") as file:
         file.seek(-_CHECKSUM_BYTES, os.SEEK_END)
         return file.read()
 
 
 def _has_same_image_files(key: str) -> bool:
-    """Those that were read, and those for which a row was skipped."""
+    """Whether the image files are unchanged: both the files that were read and those that made a row be skipped."""
     tokenized = open_cache(key)
     read = (each[:2] for each in tokenized.examples.images.files()) if tokenized.examples.images else ()
     return all(stamp_of(path) == stamp for path, stamp in itertools.chain(tokenized.report.failed_images.items(), read))
 
 
 def _checksum(path: Path, size: int) -> bytes:
-    """Of the file's first `size` bytes."""
+    """Return the checksum of the file's first `size` bytes."""
     digest = xxhash.xxh3_128()
     with path.open("rb") as file:
         for start in range(0, size, BLOCK):
@@ -129,7 +129,7 @@ def _read_rows(sources: Sequence[Source], options: ReadOptions, report: Report) 
 
 
 def _as_batch(encoded: Encoded, digest: xxhash.xxh3_128) -> pa.RecordBatch:
-    """It also adds the examples to `digest`, in the form that checkpoints have recorded."""
+    """Return the examples as an Arrow batch, and add them to `digest` in the form that checkpoints have recorded."""
     offsets = np.cumsum([0, *encoded.lengths], dtype=np.int32)
     for (start, stop), images in zip(itertools.pairwise(offsets.tolist()), encoded.images, strict=True):
         input_ids, labels = encoded.input_ids[start:stop], encoded.labels[start:stop]
@@ -142,7 +142,10 @@ def _as_batch(encoded: Encoded, digest: xxhash.xxh3_128) -> pa.RecordBatch:
 
 @contextlib.contextmanager
 def writing(key: str) -> Iterator[Path]:
-    """The file appears whole or not at all, so several runs may write it at once."""
+    """Yield a temporary path to write, and then rename it to the cache file.
+
+    The rename is atomic, so several runs may write the same cache file at once.
+    """
     path = cache_path(key)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -20,7 +20,7 @@ class Lengths:
 
     @property
     def limit(self) -> int:
-        """The length of a piece, and of an example that is truncated."""
+        """The maximum length of a piece of a split example, and of a truncated example."""
         return self.capacity if self.is_given else min(self.capacity, self.context or self.capacity)
 
     @property
@@ -28,19 +28,23 @@ class Lengths:
         return self.rule == "truncate" or (self.is_given and self.rule is None)
 
     def keeps(self, examples: Examples) -> np.ndarray:
-        """Mark the examples that are neither dropped nor broken."""
+        """Return a mask of the examples that are neither dropped nor broken."""
         is_dropped = (examples.whole_lengths > self.limit) & (self.rule == "drop")
         return ~(is_dropped | self._passes_context(examples) | self._loses_an_image(examples))
 
     def fit(self, examples: Examples) -> Examples:
-        """Return what is trained of them, in their order."""
+        """Return the examples as they are trained, in their order, after dropping, splitting and truncation."""
         if not (kept := self.keeps(examples)).all():
             examples = examples.select(np.flatnonzero(kept))
         examples = examples.split(self.splits(examples), self.limit)
         return examples.cut_to(self.limit if self.truncates else None)
 
     def splits(self, examples: Examples) -> np.ndarray:
-        """A piece of a conversation would train an answer without its request, so that has to be asked for."""
+        """Return a mask of the examples to split.
+
+        By default only plain texts are split, because a piece of a conversation would train an answer without its
+        request.
+        """
         may_split = examples.is_text if self.rule is None else self.rule == "split"
         return (examples.whole_lengths > self.limit) & may_split
 
@@ -67,7 +71,10 @@ class Lengths:
 
 
 def refuse_too_long(examples: Examples, is_too_long: np.ndarray, why: str, skips_bad_rows: bool) -> None:
-    """The marked examples are broken rows. `why` names the limit that they pass."""
+    """Treat the examples in `is_too_long` as broken rows: refuse them, or warn under `skips_bad_rows`.
+
+    `why` names the limit that they exceed.
+    """
     problem = (
         f"and {why}. Shorten it, or give --long_examples drop to leave long examples out, or --long_examples truncate "
         "to keep their starts. --max_seq_length sets what is long."

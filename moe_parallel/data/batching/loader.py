@@ -33,7 +33,10 @@ class Step:
 
 @dataclass(frozen=True)
 class Loader:
-    """A step's sequences depend on the seed and the global batch size alone. An epoch's last step may be short."""
+    """Yields this rank's micro-batches for each step.
+
+    A step's sequences depend only on the seed and the global batch size. An epoch's last step may be short.
+    """
 
     sequences: Sequences
     batch_size: int
@@ -58,12 +61,15 @@ class Loader:
         return epoch * self.steps_per_epoch + math.ceil(row / self.global_batch_size)
 
     def after(self, epoch: int, row: int) -> tuple[int, int]:
-        """Where the next step starts, after the one that starts here."""
+        """Return the epoch and row at which the next step starts, after the step that starts at `epoch` and `row`."""
         row += self.global_batch_size
         return (epoch, row) if row < len(self.sequences) else (epoch + 1, 0)
 
     def fingerprint(self, epoch: int, row: int) -> str:
-        """Of the number of sequences and the next few, which another release might pack or shuffle differently."""
+        """Return a hash of the number of sequences and of the next few sequences.
+
+        Another release might pack or shuffle the sequences differently.
+        """
         coming = [example for index in self._order(epoch)[row : row + 8] for example in self.sequences[index]]
         return xxhash.xxh3_64_hexdigest(str([len(self.sequences), *(e.input_ids.tolist() for e in coming)]).encode())
 
@@ -71,7 +77,7 @@ class Loader:
         return self.steps()
 
     def steps(self, epoch: int = 0, row: int = 0) -> Iterator[Step]:
-        """Go on for ever, epoch after epoch, from the given sequence of the given epoch's order."""
+        """Yield steps endlessly, epoch after epoch, starting at position `row` in the order of `epoch`."""
         count = len(self.sequences)
         for number in itertools.count(epoch):
             order = self._order(number)
@@ -109,7 +115,10 @@ def balance_micro_batches(lengths: list[int], batch_size: int, ranks: int) -> li
 
 
 def merge_micro_batches(lengths: list[int], most_tokens: int, ranks: int, fewer_than: int) -> list[list[int]] | None:
-    """Split them into the fewest shares of at most `most_tokens`, as many for each rank. None if that saves none."""
+    """Split a step's sequences into the fewest shares of at most `most_tokens`, equally many for each rank.
+
+    Return None if the number of shares would not be below `fewer_than`.
+    """
     fewest = max(math.ceil(sum(lengths) / (most_tokens * ranks)), 1)
     for count in range(fewest * ranks, fewer_than, ranks):
         shares = _balance(lengths, count, len(lengths), ranks)
@@ -119,7 +128,7 @@ def merge_micro_batches(lengths: list[int], most_tokens: int, ranks: int, fewer_
 
 
 def _balance(lengths: list[int], count: int, batch_size: int, ranks: int) -> list[list[int]]:
-    """The fullest of the `count` shares comes first."""
+    """Split the sequences into `count` shares with similar token counts, and return the fullest share first."""
     shares: list[list[int]] = [[] for _ in range(count)]
     emptiest = [(0, number) for number in range(len(shares))]
     for row in sorted(range(len(lengths)), key=lambda row: -lengths[row]):
@@ -144,13 +153,16 @@ def _balance(lengths: list[int], count: int, batch_size: int, ranks: int) -> lis
 
 
 def flatten(examples: Sequence[Example]) -> Batch:
-    """One sequence, in which `position_ids` start anew with each example."""
+    """Return the examples as a batch of one sequence, in which `position_ids` restart with each example."""
     batch = collate([join(examples)] if examples else [])
     return batch | {"position_ids": torch.cat([torch.arange(n) for n in list(map(len, examples)) or [_FILLER]])[None]}
 
 
 def collate(examples: Sequence[Example]) -> Batch:
-    """Pad on the right. With no examples, give padding alone, for the rank must still join the all-to-alls."""
+    """Return the examples as a batch that is padded on the right.
+
+    With no examples the batch is only padding, because the rank must still join the all-to-alls.
+    """
     shape = (len(examples) or 1, max(map(len, examples), default=_FILLER))
     input_ids, labels, mask = np.zeros(shape, np.int64), np.full(shape, IGNORE, np.int64), np.zeros(shape, np.int64)
     for row, example in enumerate(examples):
@@ -160,7 +172,10 @@ def collate(examples: Sequence[Example]) -> Batch:
 
 
 def prefetched(steps: Iterator[Step], device: torch.device) -> Iterator[Step]:
-    """Make each step in a thread while the one before it trains. For a GPU, in memory that copies with no sync."""
+    """Yield the steps, building each in a thread while the previous step trains.
+
+    For a GPU the batches are in pinned memory, so copying them needs no sync.
+    """
 
     def make() -> Step | None:
         if (step := next(steps, None)) is not None and device.type != "cpu":

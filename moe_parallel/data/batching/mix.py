@@ -19,9 +19,10 @@ class Mix:
 
 
 def draw_mix(sources: Sequence[np.ndarray], weights: Sequence[float], draws_all: bool, seed: int) -> Mix:
-    """`sources` have their examples' indices, and those with a weight have at least one.
+    """Draw one epoch's examples from the sources, in proportion to their weights.
 
-    With `draws_all` the epoch ends once every example has been drawn, and else once one source is used up.
+    Each of `sources` holds the indices of its examples, and a source with a nonzero weight has at least one. With
+    `draws_all` the epoch ends once every example has been drawn. Otherwise it ends once one source is used up.
     """
     shares = [weight / max(weights) for weight in weights]
     lengths = [len(source) / share for source, share in zip(sources, shares, strict=True) if share]

@@ -26,13 +26,14 @@ class Unpacked(Sequence[list[Example]]):
 
 
 class BestFit(Sequence[list[Example]]):
-    """Longest first, each example goes to the fullest sequence with room. These keep their first examples' order.
+    """Best-fit decreasing packing: longest first, each example goes to the fullest sequence that has room.
 
-    An example that is longer than the capacity is a sequence of its own.
+    The sequences are ordered by their first examples. An example that is longer than the capacity is a sequence of its
+    own.
     """
 
     def __init__(self, examples: Sequence[Example], lengths: np.ndarray, capacity: int, rounds: int = 1) -> None:
-        """The examples are packed in this many `rounds`, or an example that repeats would lie beside its copies."""
+        """Pack the examples in `rounds` separate parts, so that a repeated example is not packed with its copies."""
         self.examples = examples
         parts = np.array_split(np.arange(len(lengths)), min(rounds, max(len(lengths), 1)))
         sequence_of = np.concatenate([_best_fit_decreasing(lengths[part], capacity) + part[:1].sum() for part in parts])
@@ -49,7 +50,7 @@ class BestFit(Sequence[list[Example]]):
 
 
 class Wrapped(Sequence[list[Example]]):
-    """The examples as one stream. A sequence is a piece of it, in which attention crosses between examples."""
+    """The examples as one token stream, cut into sequences within which attention crosses between examples."""
 
     def __init__(self, examples: Sequence[Example], lengths: np.ndarray, capacity: int) -> None:
         self.examples, self.capacity, self.bounds = examples, capacity, np.cumsum(np.r_[0, lengths])
@@ -58,7 +59,10 @@ class Wrapped(Sequence[list[Example]]):
         return -(-int(self.bounds[-1]) // self.capacity)
 
     def count_lost_targets(self) -> int:
-        """Nothing predicts a sequence's first token, which is a target if the stream is cut within an example."""
+        """Count the targets that are lost where the stream is cut within an example.
+
+        Such a cut makes a target the first token of a sequence, which nothing predicts.
+        """
         cuts = np.arange(self.capacity, self.bounds[-1], self.capacity)
         members = self.bounds.searchsorted(cuts, "right") - 1
         places = zip(members.tolist(), (cuts - self.bounds[members]).tolist(), strict=True)
@@ -72,7 +76,10 @@ class Wrapped(Sequence[list[Example]]):
 
 
 def _best_fit_decreasing(lengths: np.ndarray, capacity: int) -> np.ndarray:
-    """Return each example's sequence. Sequences are filed by their room, so the time is linear in the examples."""
+    """Return the number of each example's sequence.
+
+    Sequences are indexed by their free room, so the time is linear in the number of examples.
+    """
     sequence_of, count = np.empty(len(lengths), np.int64), 0
     rooms: list[int] = []  # sorted, each once
     sequences_with: dict[int, list[int]] = {}

@@ -12,9 +12,9 @@ _MOST_FILES_LISTED = 50
 
 
 def report_data(title: str, name: str, files: list[str], tokenized: Tokenized, lengths: Lengths | None) -> None:
-    """Refuse data with nothing to learn. `files` names the sources, on the rank that has read them.
+    """Log what was read and what is left out, and refuse data that has no target to train on.
 
-    With no `lengths`, the examples stay as they are.
+    `files` names the sources, on the rank that has read them. If `lengths` is None, no length limit is applied.
     """
     whole, report = tokenized.examples, tokenized.report
     skipped = report.skipped.total()

@@ -77,7 +77,10 @@ class _Content(NamedTuple):
 
 
 def conversation(turns: list[Any], fields: dict[str, Any], keys: dict[str, str], context: int = 0) -> Conversation:
-    """The first `context` turns are not trained. `keys` maps a message's own names to role and content."""
+    """Build a `Conversation` from a row's turns and its other fields.
+
+    The first `context` turns are not trained. `keys` maps the data's own message keys to "role" and "content".
+    """
     if len(turns) > MAX_TURNS:
         raise BrokenRow(f"the conversation has more than {MAX_TURNS:,} turns. Split it.")
     messages: list[Message] = []
@@ -122,7 +125,7 @@ def conversation(turns: list[Any], fields: dict[str, Any], keys: dict[str, str],
 
 
 def _is_thought_of(earlier: Message, message: Message) -> bool:
-    """Whether the two are one turn of the assistant's, whose reasoning is written as a turn of its own."""
+    """Whether `earlier` holds only the reasoning of the assistant's `message`, written as a turn of its own."""
     if message["role"] != "assistant" or not is_only_a_thought(earlier):
         return False
     return not has_thought(message) or (REASONING in earlier and REASONING in message)
@@ -133,7 +136,10 @@ def exchange(question: Any, answer: Any) -> list[Message]:
 
 
 def as_tool_turns(original: Conversation) -> Conversation:
-    """Gemma writes a call, its `tool_responses` and the answer to them as one turn. Other templates take three."""
+    """Split each turn with `tool_responses` into the call, the tools' results and the answer.
+
+    Gemma writes all three as one turn. Other templates take separate turns.
+    """
     messages: list[Message] = []
     trained: list[bool] = []
     for message, is_trained in zip(original.messages, original.trained, strict=True):
@@ -164,7 +170,7 @@ def _variables(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _results_apart(turn: dict[str, Any]) -> list[dict[str, Any]]:
-    """Anthropic's format has the results of tools as parts of a user's turn."""
+    """Split tool results into turns of their own. Anthropic's format stores them as parts of a user's turn."""
     parts = turn["content"] if isinstance(turn.get("content"), list) else []
     results = [part for part in parts if isinstance(part, dict) and part.get("type") == "tool_result"]
     if not results:
@@ -241,7 +247,10 @@ def _read_turn(turn: dict[str, Any], number: int, keys: dict[str, str]) -> _Turn
 
 
 def _by_channel(content: _Content, given: dict[str, Any]) -> _Content:
-    """Harmony writes reasoning and each tool call as a message of its own, with a channel and a recipient."""
+    """Reinterpret a Harmony message's text as reasoning or as a tool call, if its channel or recipient says so.
+
+    Harmony writes the reasoning and each tool call as a message of its own.
+    """
     if (recipient := str(given.get("recipient") or "all")) not in ("all", "user", "assistant"):
         call = {"name": recipient.removeprefix("functions."), "arguments": content.text}
         return content._replace(text="", calls=(*content.calls, call))

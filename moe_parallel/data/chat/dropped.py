@@ -25,7 +25,7 @@ class Dropped(NamedTuple):
 
 
 def dropped_text(messages: list[Message], marked: MarkedConversation, text: str, marks: list[Mark]) -> set[Dropped]:
-    """Refuse a turn that is left out whole, and return each smaller loss."""
+    """Return the parts of the conversation that the template left out, and refuse a turn that it left out whole."""
     found, dropped = {mark.marker: mark.position for mark in marks}, set()
     for turn, content in marked.contents.items():
         start, end = (found.get(Marker(turn, part)) for part in (Part.CONTENT_START, Part.CONTENT_END))
@@ -48,7 +48,7 @@ def dropped_text(messages: list[Message], marked: MarkedConversation, text: str,
 
 
 def dropped_calls(messages: list[Message], text: str, spans: list[Span], marks: list[Mark]) -> set[Dropped]:
-    """Refuse a turn of whose calls none is left, and return the turns of which only some are."""
+    """Return the turns of which the template left out some tool calls, and refuse a turn that lost all its calls."""
     found, dropped = {mark.marker for mark in marks}, set()
     written: defaultdict[int, str] = defaultdict(str)
     for span in spans:

@@ -39,14 +39,17 @@ class Marker(NamedTuple):
 
 
 class Mark(NamedTuple):
-    """A marker as it was found."""
+    """A marker and the position at which it was found in the rendered text."""
 
     marker: Marker
     position: int  # in the text without markers
 
 
 class MarkedConversation:
-    """Markers go inside the whitespace that a template may trim, and inside the tags that it may look for."""
+    """A copy of a conversation with markers in its texts.
+
+    Markers go inside the whitespace that a template may trim, and inside the tags that it may look for.
+    """
 
     def __init__(self, messages: list[Message], variables: dict[str, Any], detail: Detail = Detail.EVERYTHING) -> None:
         self.detail = detail
@@ -122,7 +125,7 @@ class MarkedConversation:
 
 
 def find_marks(marked: str) -> tuple[str, list[Mark]]:
-    """Return the text without its markers, and where each stood, in the order of the text."""
+    """Return the text without its markers, and each marker with its position, in the order of the text."""
     marks, removed = [], 0
     for match in _PATTERN.finditer(marked):
         turn, part, number = match.groups()

@@ -35,7 +35,10 @@ class Span(NamedTuple):
 
 
 class _Passage(NamedTuple):
-    """Markers of one assistant turn with no other's between them. A turn that shows no marker has none."""
+    """A run of one assistant turn's markers, with no marker of another turn between them.
+
+    `marks` is empty for a turn that shows no marker.
+    """
 
     turn: int
     marks: list[Mark]
@@ -45,7 +48,10 @@ class _Passage(NamedTuple):
 
 class SpanFinder:
     def __init__(self, template: ChatTemplate, marked: MarkedConversation, text: str, marks: list[Mark]) -> None:
-        """`marks` are those that `marked` left in `text`, which gains an end token if its last turn has none."""
+        """Take the rendered `text`, and the `marks` that the `marked` conversation left in it.
+
+        `find` appends an end token to `self.text` if the last turn has none.
+        """
         self.template, self.text = template, text
         self.messages, self.variables = marked.messages, marked.variables
         self.marks = self._without_echoes(marks)
@@ -55,7 +61,7 @@ class SpanFinder:
         self._prompt_lengths: dict[tuple[str, str], int] = {}
 
     def find(self) -> list[Span]:
-        """Of every assistant turn, in the order of the text."""
+        """Return the spans of every assistant turn, in the order of the text."""
         spans: list[Span] = []
         started: set[int] = set()
         for passage in self._passages():
@@ -70,7 +76,10 @@ class SpanFinder:
         return marker.part not in (Part.RESULT, Part.TOOL) and self.messages[marker.turn]["role"] == "assistant"
 
     def _without_echoes(self, marks: list[Mark]) -> list[Mark]:
-        """A template may repeat a call's name around its result, where the assistant does not write it."""
+        """Keep only the first occurrence of each of the assistant's markers.
+
+        A template may repeat a call's name around its result, where the assistant does not write it.
+        """
         firsts = {mark.marker: index for index, mark in reversed(list(enumerate(marks)))}
         return [
             mark
@@ -115,7 +124,7 @@ class SpanFinder:
         raise unsuited(f"does not show where turn {passage.turn + 1} starts")
 
     def _prompt_length(self, passage: _Passage, highest: int) -> int | None:
-        """How much of the text after the previous marker the model is given, and does not write."""
+        """Return how many characters after the previous marker belong to the prompt, or None if that is unknown."""
         if passage.previous is None or not passage.turn:
             return None
         marker, position = passage.previous
@@ -134,7 +143,10 @@ class SpanFinder:
         return None
 
     def _last_exchange(self, first: int, stop: int) -> list[int]:
-        """The turns from `first` on, with the call that a result answers, the user's request and the system message."""
+        """Return the numbers of the turns from `first` up to `stop`, and of the turns that they depend on.
+
+        Those are the call that a tool result answers, the user's request and the system message.
+        """
         first = min(first, stop - 1)
         while first and self.messages[first]["role"] == "tool":
             first -= 1
@@ -174,7 +186,10 @@ class SpanFinder:
         return min(after + len(_shared(template.closing.rstrip(), text, after)), limit)
 
     def _close_with_end_token(self) -> int:
-        """Under a template with no end token, the model would never learn to stop."""
+        """Append the tokenizer's end token to the text, and return the text's new length.
+
+        Under a template with no end token, the model would otherwise never learn to stop.
+        """
         if not (end_token := self.template.tokenizer.eos_token):
             raise UsageError("Neither the chat template nor the tokenizer has an end token. Give --eos_token.")
         self.text = self.text.rstrip("\n") + end_token
@@ -186,6 +201,6 @@ def _is_of_call(mark: Mark) -> bool:
 
 
 def _shared(expected: str, text: str, position: int) -> str:
-    """As much of `expected` as stands at `position`, short of a tag that only starts alike."""
+    """Return the longest prefix of `expected` that `text` has at `position`, without a partly matching tag."""
     shared = os.path.commonprefix([expected, text[position : position + len(expected)]])  # noqa: RUF071
     return shared if shared == expected else re.sub(r"<[^<>]*$", "", shared)

@@ -8,7 +8,10 @@ _MOST_TOKENS_FOR_A_CHARACTER = 16
 
 
 def tokenize_with_offsets(tokenizer: Any, text: str) -> tuple[list[int], list[tuple[int, int]]]:
-    """A tokenizer in Python, such as Kimi's, knows no offsets. They follow from decoding its tokens one by one."""
+    """Return the text's token ids and each token's character offsets.
+
+    A Python tokenizer, such as Kimi's, gives no offsets, so they are found by decoding its tokens one by one.
+    """
     encoded = tokenizer([text], add_special_tokens=False, return_attention_mask=False, verbose=False)
     if tokenizer.is_fast:
         return encoded.encodings[0].ids, encoded.encodings[0].offsets
@@ -33,6 +36,6 @@ def tokenize_with_offsets(tokenizer: Any, text: str) -> tuple[list[int], list[tu
 
 
 def _continues(tokenizer: Any, ids: list[int], following: int, piece: str) -> bool:
-    """Whether the replacement character that ends `piece` stands for bytes that the next token goes on from."""
+    """Whether the replacement character that ends `piece` stands for incomplete bytes that the next token continues."""
     apart = piece + tokenizer.decode([following], clean_up_tokenization_spaces=False)
     return tokenizer.decode([*ids, following], clean_up_tokenization_spaces=False) != apart

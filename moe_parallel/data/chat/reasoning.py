@@ -65,7 +65,7 @@ def with_reasoning_key(message: Message, keeps_think_tags: bool) -> Message:
 
 
 def with_think_tags(message: Message) -> Message:
-    """For a template that looks for `<think>` in the content, and reads no key."""
+    """Move a message's reasoning into its content, for a template that looks for `<think>` there and reads no key."""
     if REASONING not in message:
         return message
     rest = {key: value for key, value in message.items() if key != REASONING}

@@ -39,9 +39,10 @@ class Rendered(NamedTuple):
 
 
 def render(template: ChatTemplate, conversation: Conversation, as_before: bool = False) -> Rendered:
-    """The row is broken if the template cannot show something that it has.
+    """Render a conversation and find its trained spans. Refuse the row if the template cannot show a part of it.
 
-    `as_before` is for a run of release 0.2.0, which respelled no reasoning and no call, and went on without them.
+    `as_before` is for a run begun by release 0.2.0, which did not convert reasoning or tool calls to the template's
+    form, and trained without the ones that the template left out.
     """
     if clash := template.reserved & conversation.variables.keys():
         raise BrokenRow(f"chat_template_kwargs sets {min(clash)}, which is no variable of a template. Remove it.")
@@ -80,7 +81,7 @@ def _with_results(template: ChatTemplate, conversation: Conversation) -> Convers
 
 
 def _with_reasoning(template: ChatTemplate, conversation: Conversation) -> Conversation:
-    """Give the reasoning the form that this template reads. Where it reads none, tags stay text."""
+    """Give the reasoning the form that this template reads. If it reads no reasoning, the tags stay plain text."""
     knows_tags = template.mentions("</think>", "tools" in conversation.variables)
 
     def respelled(message: Message) -> Message:
@@ -99,7 +100,10 @@ def _is_shown_when_last(template: ChatTemplate, conversation: Conversation, what
 
 
 def _one_call_a_turn(conversation: Conversation) -> Conversation | None:
-    """GPT-OSS stops at each call. So put each call before its own result, or return None if one has no result."""
+    """Give each tool call a turn of its own, followed by its result. Return None if a call has no result.
+
+    GPT-OSS needs this form, because it stops at each call.
+    """
     turns: list[tuple[Message, bool]] = []
     given = iter(zip(conversation.messages, conversation.trained, strict=True))
     for message, is_trained in given:
@@ -118,7 +122,10 @@ def _one_call_a_turn(conversation: Conversation) -> Conversation | None:
 
 
 def _in_order_of(results: list[Message], calls: list[Message]) -> list[Message] | None:
-    """Give each result the first call with its id, or else with its name. Return None if one answers no call."""
+    """Return the calls in the order of their results, or None if a result answers no call.
+
+    Each result takes the first remaining call with its id, or else with its name.
+    """
     left, ordered = list(calls), []
     for result in results:
         name, answered = result.get("name"), result.get("tool_call_id")
@@ -154,13 +161,16 @@ def _render(template: ChatTemplate, conversation: Conversation) -> Rendered:
 
 
 def _spellings(template: ChatTemplate, messages: list[Message]) -> Iterator[Callable[[Message], Message]]:
-    """Ways to write a turn for this template, the most faithful first."""
+    """Yield functions that each rewrite a turn in a form that this template may take, the most faithful first."""
 
     def with_own_key(message: Message) -> Message:
         return {(template.reasoning_key or key) if key == REASONING else key: value for key, value in message.items()}
 
     def with_words_as_reasoning(message: Message) -> Message:
-        """GPT-OSS's template takes a call with reasoning or with words, and writes either as reasoning."""
+        """Append the text beside a tool call to the turn's reasoning.
+
+        GPT-OSS's template takes a call with either reasoning or text, and writes either as reasoning.
+        """
         if "tool_calls" in message and REASONING in message and message["content"]:
             message = message | {REASONING: f"{message[REASONING]}\n\n{message['content']}", "content": ""}
         return with_own_key(message)
@@ -224,7 +234,11 @@ def _any_has(messages: list[Message], key: str) -> bool:
 
 
 def _with_text_calls(message: Message, as_list: bool) -> Message:
-    """As a list after <|tool_call|> if the template asks the model for that, and else each in <tool_call> tags."""
+    """Write a message's tool calls into its content as JSON.
+
+    With `as_list` they are one list after <|tool_call|>, for a template that asks the model for that form. Otherwise
+    each call is in <tool_call> tags.
+    """
     if not (calls := [call["function"] for call in message.get("tool_calls", ())]):
         return message
     texts = [json.dumps(call, ensure_ascii=False, default=str) for call in calls]

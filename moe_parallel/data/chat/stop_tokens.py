@@ -30,9 +30,10 @@ _PROBES: list[list[Message]] = [
 
 
 def find_stop_tokens(tokenizer: PreTrainedTokenizerBase) -> list[int]:
-    """The tokenizer's end token, and those with which its chat template ends a reply, as training sees it.
+    """Return the ids of the end token and of the tokens with which the chat template ends a reply in training.
 
-    One that also stands inside a reply, like GPT-OSS's <|end|> after the reasoning, would cut it short and is left out.
+    A token that also occurs inside a reply, like GPT-OSS's <|end|> after the reasoning, is left out, because it would
+    cut the reply short.
     """
     endings, inside = [tokenizer.eos_token], set()
     for reply, tokens in _trained_replies(tokenizer):
@@ -44,9 +45,9 @@ def find_stop_tokens(tokenizer: PreTrainedTokenizerBase) -> list[int]:
 
 
 def plain_markers(tokenizer: PreTrainedTokenizerBase, candidates: Sequence[str] = ()) -> list[str]:
-    """The control tokens that the chat template writes, and that are no tokens of the model's.
+    """Return the control tokens that the chat template writes but that the vocabulary lacks.
 
-    They look like <|im_end|>, or they are among the `candidates`.
+    A control token looks like <|im_end|>, or is among the `candidates`.
     """
     text = ""
     for turns in _PROBES:
@@ -59,7 +60,7 @@ def plain_markers(tokenizer: PreTrainedTokenizerBase, candidates: Sequence[str] 
 
 
 def _trained_replies(tokenizer: PreTrainedTokenizerBase) -> Iterator[tuple[str, list[str]]]:
-    """The text of each probe's reply that the template takes, and the special tokens in it."""
+    """Yield the text of the reply and the special tokens in it, for each probe that the template can render."""
     if not tokenizer.chat_template:
         return
     try:

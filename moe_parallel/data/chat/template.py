@@ -49,7 +49,7 @@ class ChatTemplate:
             raise UsageError(f"On a plain question and answer, {error}") from error
 
     def apply(self, messages: list[Message], variables: dict[str, Any], generation_prompt: bool = False) -> str:
-        """transformers renders in Jinja's sandbox."""
+        """Render the messages as text. transformers runs the template in Jinja's sandbox."""
         try:
             source = self._source(variables.get("tools") is not None)
             with _compat.chat_template_global(source, "strftime_now", lambda form: self.now.strftime(form)):
@@ -63,12 +63,12 @@ class ChatTemplate:
         return word in self._source(with_tools)
 
     def _source(self, with_tools: bool) -> str:
-        """A tokenizer may have a second template, for conversations with tools."""
+        """Return the template's Jinja source. A tokenizer may have a second template for conversations with tools."""
         return self.tokenizer.get_chat_template(tools=[] if with_tools else None)
 
     @functools.cached_property
     def answer_ending(self) -> Ending:
-        """The last of the special tokens that follow an answer, or the tokenizer's end token among them."""
+        """The ending of an answer: the last special token after it, or the tokenizer's end token if that is earlier."""
         token, position = "", len(self.closing) - len(self.closing.lstrip())
         while token != self.tokenizer.eos_token and (match := self.special_tokens.match(self.closing, position)):
             token, position = match[0], match.end()
@@ -89,14 +89,20 @@ class ChatTemplate:
 
     @functools.cached_property
     def tokens_after_call(self) -> list[str]:
-        """The special tokens that close a last turn's call. Where a result follows, only the first few may be there."""
+        """The special tokens that close a tool call in the last turn.
+
+        Where a tool result follows the call, only the first few of these tokens may be present.
+        """
         with contextlib.suppress(BrokenRow):
             return self.special_tokens.findall(self._after_reply([QUESTION, CALLING]))
         return []
 
     @functools.cached_property
     def reasoning_key(self) -> str | None:
-        """Under which key the template reads a turn's reasoning, if it does. Some show it only beside a tool call."""
+        """The key under which the template reads a turn's reasoning, or None.
+
+        Some templates show the reasoning only beside a tool call.
+        """
         return next((key for key in REASONING_KEYS if self._shows(key, ANSWER) or self._shows(key, CALLING)), None)
 
     @functools.cached_property
@@ -109,7 +115,10 @@ class ChatTemplate:
         return False
 
     def _probe_answer(self) -> tuple[str, str]:
-        """What a template with no generation prompt puts before an answer, and what any puts after the last."""
+        """Return the text that the template puts before an answer, and the text that it puts after the last answer.
+
+        The text before an answer is empty if the template has a generation prompt.
+        """
         text, marks = find_marks(self.apply(MarkedConversation([QUESTION, ANSWER], {}).messages, {}))
         found = {(mark.marker.turn, mark.marker.part): mark.position for mark in marks}
         if not {(0, Part.CONTENT_END), (1, Part.CONTENT_START), (1, Part.CONTENT_END)} <= found.keys():
@@ -120,7 +129,7 @@ class ChatTemplate:
         return header.rstrip(" "), text[found[1, Part.CONTENT_END] :]
 
     def _after_reply(self, messages: list[Message]) -> str:
-        """The text after the last marker of the second turn, up to the third turn's content."""
+        """Return the rendered text between the second turn's last marker and the third turn's content."""
         text, marks = find_marks(self.apply(MarkedConversation(messages, {}, Detail.NO_EMPTY_TURNS).messages, {}))
         firsts = {mark.marker: mark.position for mark in reversed(marks)}
         start = max((position for marker, position in firsts.items() if marker.turn == 1), default=0)
@@ -136,7 +145,7 @@ class ChatTemplate:
 
 
 def with_text_arguments(message: Message) -> Message:
-    """Some templates join a call's arguments to a string."""
+    """Serialize each tool call's arguments as JSON, for templates that concatenate them with a string."""
 
     def as_text(function: dict[str, Any]) -> dict[str, Any]:
         return {**function, "arguments": json.dumps(function["arguments"], ensure_ascii=False, default=str)}

@@ -30,9 +30,9 @@ BUILT_IN_TEMPLATES = {
 def set_chat_template(
     tokenizer: PreTrainedTokenizerBase, template: str, read_tokenizer: Callable[[str], Any]
 ) -> list[str]:
-    """`template` is Jinja text, a built-in name, a file, or a model whose template to take.
+    """Set the tokenizer's chat template from Jinja text, a built-in name, a file, or another model.
 
-    Return that model's added tokens, among which are the template's markers.
+    If `template` names a model, return that model's added tokens, which include the template's control tokens.
     """
     lender = None
     if "{{" in template or "{%" in template:
@@ -57,7 +57,7 @@ def set_chat_template(
 
 
 def add_tokens(tokenizer: PreTrainedTokenizerBase, tokens: Sequence[str], special: bool) -> dict[int, str]:
-    """Return by their ids those that were not in the vocabulary."""
+    """Add the tokens that the vocabulary lacks to the tokenizer, and return them by their new ids."""
     known, flag = tokenizer.get_vocab() if tokens else {}, "--add_special_tokens" if special else "--add_tokens"
     if blank := [token for token in tokens if not token.strip()]:
         raise UsageError(f"{flag} has {blank[0]!r}, which is only white space. Leave it out.")

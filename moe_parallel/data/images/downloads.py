@@ -24,7 +24,10 @@ class Downloads:
     _failures: dict[str, str] = field(default_factory=dict)  # by URL, in this process
 
     def fetch(self, url: str, name: str) -> bytes:
-        """Return at most one byte more than `MOST_BYTES`. `name` is for a message."""
+        """Return the URL's content from the cache, or download it. `name` names the image in error messages.
+
+        At most one byte more than `MOST_BYTES` is returned.
+        """
         if url in self._failures:
             raise BrokenRow(self._failures[url])
         path = _path_of(url)
@@ -42,7 +45,10 @@ class Downloads:
         return data
 
     def forget(self, url: str, problem: str) -> None:
-        """It gave no usable image: an error, or a page that says to come back later. The next run asks again."""
+        """Record that the URL gave no usable image, and remove it from the cache so that the next run tries again.
+
+        The server may have sent an error, or a page that says to come back later.
+        """
         self._failures[url] = problem
         with contextlib.suppress(OSError):
             _path_of(url).unlink()
@@ -66,7 +72,7 @@ def _download(url: str, name: str) -> bytes:
 
 
 def _request_for(url: str) -> urllib.request.Request:
-    """A user and a password go into a header, which a redirect does not pass on."""
+    """Build a request with the URL's user name and password in a header that a redirect does not pass on."""
     parts = urllib.parse.urlsplit(url)
     credentials, _, host = parts.netloc.rpartition("@")
     request = urllib.request.Request(parts._replace(netloc=host).geturl())

@@ -37,7 +37,10 @@ class ImageFile(NamedTuple):
 
 
 def find_image(given: Any, folders: list[Path], downloads: Downloads | None) -> ImageFile:
-    """`given` is a path, a URL, base64, bytes, or a mapping with one of those. A path is looked for in `folders`."""
+    """Return the file of an image that is `given` as a path, a URL, base64, bytes, or a mapping with one of those.
+
+    A path is looked up in `folders`.
+    """
     if isinstance(given := _innermost(given), bytes):
         return ImageFile("", given, "an image")
     if not isinstance(given, str) or not given.strip():
@@ -94,7 +97,7 @@ def read_image_file(path: Path, name: str) -> bytes:
 
 
 def decode_image(data: bytes, name: str, most_pixels: int) -> Image.Image:
-    """Upright, in RGB, and scaled down to `most_pixels`."""
+    """Decode an image, rotate it upright, convert it to RGB and scale it down to at most `most_pixels`."""
     try:
         with Image.open(io.BytesIO(data), formats=_FORMATS) as stored:
             if math.prod(stored.size) > MOST_PIXELS:
@@ -114,7 +117,10 @@ def decode_image(data: bytes, name: str, most_pixels: int) -> Image.Image:
 
 
 def _upright(stored: Image.Image) -> Image.Image:
-    """Pillow would write all the EXIF data anew, which fails where any other of its fields is malformed."""
+    """Apply the image's EXIF orientation, ignoring its other EXIF fields.
+
+    Pillow would rewrite all the EXIF data, which fails if any other field is malformed.
+    """
     image, orientation = stored.copy(), None
     with contextlib.suppress(SyntaxError, ValueError, struct.error):  # what cannot be read turns nothing
         orientation = stored.getexif().get(ExifTags.Base.Orientation)
@@ -124,7 +130,11 @@ def _upright(stored: Image.Image) -> Image.Image:
 
 
 def _in_rgb(image: Image.Image, name: str) -> Image.Image:
-    """What is transparent becomes white, as in transformers' processors. A plain conversion would clip 16 bits."""
+    """Convert an image to RGB.
+
+    Transparent pixels become white, as in transformers' processors. 16-bit values are scaled to 8 bits, because a plain
+    conversion would clip them.
+    """
     if image.mode in ("I", "F"):
         raise BrokenRow(f"{name} has 32 bits a pixel, whose range is unknown. Save it with 8 or 16.")
     if image.mode.startswith("I;16"):
@@ -140,7 +150,7 @@ def _in_rgb(image: Image.Image, name: str) -> Image.Image:
 
 
 def _spellings(path: str) -> list[str]:
-    """The path itself, and then as another system may have meant it."""
+    """Return the path itself, and then variants of it for another system's separators and Unicode normalization."""
     tidied = path.strip().replace("\\", "/")
     return [path, unicodedata.normalize("NFC", tidied), unicodedata.normalize("NFD", tidied)]
 

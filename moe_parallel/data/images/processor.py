@@ -20,7 +20,10 @@ _TOKEN_TYPES = ("mm_token_type_ids", "token_type_ids")
 
 
 class BrokenImage(BrokenRow):
-    """A fault that may pass although the row stays the same. `stamps` are those of the files that were tried."""
+    """An error in a row's image, which may go away although the row stays the same.
+
+    `stamps` maps each file that was tried to its `stamp_of`.
+    """
 
     def __init__(self, message: str, stamps: dict[str, str]) -> None:
         super().__init__(message)
@@ -43,17 +46,17 @@ class Images:
         return self.read_processor()
 
     def describe(self) -> str:
-        """All that the images' tokens depend on, beside the rows and their folders."""
+        """Return the settings that the images' tokens depend on, apart from the rows and their folders."""
         return f"{self.signature} {self.folder} {Path.cwd()} {self.most_pixels} {self.allows_urls}"
 
     @property
     def plain_marker(self) -> str:
-        """For a chat template that knows no images."""
+        """The text that stands for an image under a chat template that does not support images."""
         start, end = (getattr(self.processor, f"vision_{side}_token", "") for side in ("start", "end"))
         return start + self.processor.image_token + end
 
     def expand(self, tokens: Tokens, given: Sequence[Any], row: Row) -> Tokens:
-        """Put each image's tokens in the place of its one. They are never targets."""
+        """Replace each image's single placeholder token with the image's full tokens, which are never targets."""
         places = [place for place, token in enumerate(tokens.input_ids) if token == self.image_token_id]
         if len(places) != len(given):
             raise BrokenRow(
@@ -88,7 +91,7 @@ class Images:
             raise BrokenImage(str(error), stamps) from error
 
     def inputs_for(self, examples: Sequence[Example], input_ids: torch.Tensor) -> dict[str, torch.Tensor]:
-        """What the model takes beside the `input_ids` of a batch of these examples. It decodes their images."""
+        """Decode the examples' images, and return the inputs that the model takes beside the batch's `input_ids`."""
         if not (references := [image for example in examples for image in example.images]):
             return {}
         made = self._process(list(map(self._load, references)))
@@ -125,7 +128,7 @@ class Images:
 
 
 def stamp_of(path: str) -> str:
-    """It changes with the file, and is empty if there is none."""
+    """Return the file's size and modification time as a string, which is empty if the file does not exist."""
     try:
         status = Path(path).stat()
     except (OSError, ValueError):

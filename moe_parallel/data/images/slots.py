@@ -33,7 +33,10 @@ class ImageStyle(NamedTuple):
 
 
 def with_column(conversation: Conversation, of_column: list[Any]) -> Conversation:
-    """Fill the parts that name no image, and the `<image>` placeholders. With neither, they lead the first request."""
+    """Assign a column's images to the image parts that name no image, and to the `<image>` placeholders.
+
+    If the conversation has no image parts and no placeholders, the images go at the start of the user's first turn.
+    """
     messages, own, images = conversation.messages, iter(conversation.images), list[Any]()
 
     def fill(match: re.Match[str]) -> str:
@@ -66,7 +69,7 @@ def with_column(conversation: Conversation, of_column: list[Any]) -> Conversatio
 
 
 def placeholder_in(conversation: Conversation) -> str | None:
-    """The first text in a request or a tool's result that looks as if it stood for an image."""
+    """Return the first text in a user's turn or a tool's result that looks like an image placeholder, or None."""
     roles = ("user", "tool") if conversation.images else ("user",)  # a tool may well return SVG
     found = _ANY_PLACEHOLDER.search("".join(m["content"] for m in conversation.messages if m["role"] in roles))
     return found[0] if found else None
@@ -75,7 +78,10 @@ def placeholder_in(conversation: Conversation) -> str | None:
 def render_with_images(
     template: ChatTemplate, conversation: Conversation, style: ImageStyle, as_before: bool
 ) -> chat.Rendered:
-    """The turns stay texts, whose masks we can find. Afterwards each slot becomes what the template would write."""
+    """Render a conversation with images, and replace each image slot with what the template writes for an image.
+
+    The turns are rendered as plain texts, so that their trained spans can be found.
+    """
     if style.trims:
         beside = re.compile(rf"\s*{IMAGE_SLOT}\s*")
         messages = [

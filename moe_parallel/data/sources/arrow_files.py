@@ -17,7 +17,7 @@ _NOT_TEXT = b"not text"
 
 
 def read_arrow_file(stream: IO[bytes], name: str) -> Iterator[Row] | None:
-    """None if the file is in neither format."""
+    """Return the rows of a Parquet or Arrow file, or None if the file is in neither format."""
     magic = stream.read(6)
     stream.seek(0)
     if magic.startswith(b"PAR1"):
@@ -54,7 +54,10 @@ def _values(column: Any, column_name: str, name: str) -> list[Any]:
 
 
 def _as_in_json(value: Any, is_image: bool) -> Any:
-    """Arrow gives each struct the keys of all its column's structs, which a template would print."""
+    """Convert an Arrow value to what JSON would hold, without the null fields of structs.
+
+    Arrow gives each struct the keys of all structs in its column, and a chat template would print those keys.
+    """
     if isinstance(value, dict):
         return {
             key: _as_in_json(item, is_image or key in ("bytes", "image"))

@@ -40,7 +40,7 @@ class Source:
 
     @functools.cached_property
     def digest(self) -> str:
-        """Of the content, and of what else decides how it is read."""
+        """A hash of the files' content, and of the split and the file extension, which decide how it is read."""
         digest = xxhash.xxh3_128(f"{self.split} {suffix_of(self.files[0]) if self.files else self.name}".encode())
         for path in self.files:
             with _reading(path), path.open("rb") as file:
@@ -49,7 +49,10 @@ class Source:
         return digest.hexdigest()
 
     def rows(self, options: ReadOptions, remark: Callable[[str], None]) -> Iterator[Row]:
-        """`remark` takes what the user should know of the source, as the rest of a sentence about it."""
+        """Yield the source's rows.
+
+        `remark` is called with each note for the user, worded as the rest of a sentence about the source.
+        """
         if self.dataset is not None:
             with _reading(self.name):
                 yield from read_batches(self.dataset.with_format("arrow").iter(ROWS_AT_A_TIME), self.name)
@@ -64,7 +67,7 @@ class Source:
 
 @dataclass(frozen=True, kw_only=True)
 class _Sliced(Source):
-    """Some rows of several sources that lie end to end. Blank rows do not count."""
+    """A slice of the rows of several concatenated sources. Blank rows do not count."""
 
     parts: list[Source]
     rows_taken: Slice
@@ -82,7 +85,7 @@ class _Sliced(Source):
 
 
 def separate(names: Sequence[str]) -> list[str]:
-    """One name for each source of a mix. A comma may stand between them, unless it is in a path's own name."""
+    """Return one name for each source of a mix. Commas separate names, unless they are part of an existing path."""
 
     def is_one(name: str) -> bool:
         path = os.path.expanduser(split_slice(name)[0])  # noqa: PTH111
@@ -93,9 +96,10 @@ def separate(names: Sequence[str]) -> list[str]:
 
 
 def find_sources(names: Sequence[str], splits: Sequence[str], local_only: bool = False) -> list[Source]:
-    """Of a data set with several splits, take the one that its name asks for, or else the first of `splits`.
+    """Return the sources that `names` refer to.
 
-    With `local_only`, a data set on the hub is not fetched, and its source has nothing but the name.
+    From a data set with several splits, take the split that its name asks for, or else the first of `splits` that it
+    has. With `local_only`, a data set on the hub is not fetched, and its source has only the name.
     """
     return [source for name in separate(names) for source in _find(name, splits, local_only)]
 

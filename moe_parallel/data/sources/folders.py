@@ -28,7 +28,10 @@ def suffix_of(path: Path) -> str:
 
 
 def files_of_folder(folder: Path, split: str | None, splits: Sequence[str]) -> list[Path]:
-    """Of a folder whose files are named after splits, those of `split`, or else of the first of `splits`."""
+    """Return the folder's data files.
+
+    If the files are named after splits, return only those of `split`, or else of the first of `splits` that is present.
+    """
     files: list[Path] = []
     others: list[Path] = []
     for parent, folders, names in os.walk(folder, onerror=_refuse_unreadable):
@@ -55,7 +58,7 @@ def files_of_folder(folder: Path, split: str | None, splits: Sequence[str]) -> l
 
 
 def files_of_glob(pattern: str, matches: list[str]) -> list[str]:
-    """The files that it matches, or with none its folders."""
+    """Return the data files among a glob's matches, or the matched folders if it matches no file."""
     if not (files := [match for match in matches if Path(match).is_file()]):
         return matches
     files = [file for file in files if _may_be_data(Path(file))] or files

@@ -42,7 +42,7 @@ def read_json(
 
 
 def _spans_lines(start: str) -> bool:
-    """Whether this is an array, or indented objects, and not one object a line."""
+    """Whether the text is a JSON array or indented objects, rather than one object on each line."""
     first, _, rest = start.partition("\n")
     if first.startswith("["):
         return not (first.rstrip()[-1] == "]" and rest.strip())
@@ -64,7 +64,10 @@ def _parse_line(line: str) -> object:
 
 
 def _document_rows(document: str, name: str) -> Iterator[Row]:
-    """One at a time, so that each has its line. A fault hides where the next starts, so it cannot be skipped."""
+    """Yield the objects of a JSON document, parsed one at a time so that each has its line number.
+
+    A syntax error hides where the next object starts, so the broken row cannot be skipped.
+    """
     line, start, end = 1, 0, 0
     while found := _ROW_START.search(document, end):
         line, start = line + document.count("\n", start, found.start()), found.start()

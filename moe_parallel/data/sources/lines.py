@@ -14,7 +14,7 @@ _UNDECODED = re.compile("[\udc80-\udcff]")  # what `surrogateescape` makes of a 
 
 
 def read_lines(text: IO[str], name: str) -> Iterator[str]:
-    """A line that is too long is cut just past the limit, where `fault_of` finds it."""
+    """Yield the text's lines. A line that is too long is cut just past the limit, so that `fault_of` detects it."""
     for number in itertools.count(1):
         try:
             line = text.readline(MAX_ROW_CHARACTERS + 2)

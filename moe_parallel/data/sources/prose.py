@@ -19,7 +19,10 @@ _FEWEST_WRAPPED_LINES = 3
 
 
 def read_prose(text: IO[str], name: str, head: str, unit: str | None) -> Iterator[Row]:
-    """`head` is the start of the text. With no `unit` each line is an example, unless the lines are wrapped."""
+    """Yield a row for each `unit` of a plain text: each line, each paragraph or the whole file.
+
+    With no `unit` each line is a row, and a text with wrapped lines is refused. `head` is the start of the text.
+    """
     if unit is None and (number := _first_wrapped_line(head)):
         raise UsageError(
             f"{name} has wrapped lines, such as line {number}, and an example for each line would teach the model to "
@@ -42,7 +45,10 @@ def read_prose(text: IO[str], name: str, head: str, unit: str | None) -> Iterato
 
 
 def _first_wrapped_line(head: str) -> int | None:
-    """Return its number if many lines end in mid-sentence, just where the next word would pass a common width."""
+    """Return the number of the first wrapped line, or None if the text does not look wrapped.
+
+    In wrapped text many lines end in mid-sentence, just where the next word would exceed a common width.
+    """
     lines = [line.rstrip() for line in head.split("\n")]
     lengths = sorted(len(line) for line in lines if line)
     if not lengths or (width := lengths[len(lengths) * 19 // 20]) not in _WRAPPING_WIDTHS:

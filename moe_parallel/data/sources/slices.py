@@ -17,7 +17,7 @@ class Slice:
         return f"[{self.start}:{self.stop}]"
 
     def bounds(self, count_rows: Callable[[], int]) -> tuple[int, int | None]:
-        """The rows are counted only if a bound depends on their number."""
+        """Return the start and stop as row numbers. `count_rows` is called only if a bound depends on the count."""
         if not re.search("[-%]", str(self)):
             return _number(self.start or "0"), _number(self.stop) if self.stop else None
         count = count_rows()

@@ -25,7 +25,10 @@ class Header(NamedTuple):
 def find_header(
     head: str, rate_header: Callable[[list[str]], int], is_table: bool = False, is_prose: bool = False
 ) -> Header | None:
-    """`is_table` and `is_prose` are what the file's extension says."""
+    """Find a table's header and CSV dialect in `head`, the start of a file, or return None.
+
+    `is_table` and `is_prose` say what the file's extension suggests.
+    """
     lines = head.split("\n")
     most_above = 0 if is_prose else MOST_LINES_ABOVE_A_HEADER
     of_a_shape = _first_accepted(lines, most_above, lambda cells: rate_header(cells) == 2)
@@ -91,7 +94,7 @@ def read_table(text: IO[str], name: str, header: Header, remark: Callable[[str],
 
 
 def _records(lines: Iterator[str], name: str, header: Header) -> Iterator[tuple[int, list[str] | BrokenRow]]:
-    """The line on which each starts, and its cells."""
+    """Yield each record's first line number, with its cells or with the `BrokenRow` that parsing it gave."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     reader = csv.reader(lines, strict=True, **header.dialect)
     while True:
@@ -125,7 +128,10 @@ def _has_cells(line: str) -> bool:
 
 
 def _has_no_quoting(lines: list[str]) -> bool:
-    """In many TSV files a quote is a character like any other. Then every line is a row, and some quote stays open."""
+    """Whether a TSV file treats quotes as ordinary characters, as many do.
+
+    The evidence is that every line has the same number of cells, and that some quote is never closed.
+    """
     rows = [line.split("\t") for line in lines if line.strip()]
     opened = (cell for row in rows for cell in row if cell.startswith('"'))
     return len(set(map(len, rows))) == 1 and any(not re.fullmatch('"[^"]*(""[^"]*)*"', cell) for cell in opened)

@@ -36,9 +36,10 @@ class ReadOptions:
 def read_text_file(
     stream: IO[bytes], name: str, suffix: str, options: ReadOptions, remark: Callable[[str], None]
 ) -> Iterator[Row]:
-    """The content decides the format. Only plain text, which could hold anything, needs its extension.
+    """Return the rows of a JSON, table or plain text file.
 
-    `remark` takes what the user should know of the file, as the rest of a sentence that starts with its name.
+    The content decides the format. Only plain text, which could hold anything, needs its extension. `remark` is called
+    with each note for the user, worded as the rest of a sentence that starts with the file's name.
     """
     unicode_encoding = json.detect_encoding(stream.read(4))
     stream.seek(0)
