@@ -37,7 +37,10 @@ Results = dict[str, list[dict[str, Any]]]  # each contender's rounds
 
 
 def make_rows(settings: Settings) -> list[list[list[int]]]:
-    """The input ids and labels of every row of every step: the first examples, or all joined and cut to length."""
+    """Return the input ids and labels of every sequence of every step.
+
+    The sequences are the first examples, or all examples concatenated and cut to length.
+    """
     count = (settings.warmup_steps + settings.steps) * settings.ranks * (settings.rows or 1)
     name = settings.tokenizer or settings.model_name_or_path
     if read_tokenizer(Repo(name)) is None and not (settings.rows or settings.data_path):
@@ -59,7 +62,7 @@ def make_rows(settings: Settings) -> list[list[list[int]]]:
 
 
 def measure(contender: str, settings: Settings, folder: Path) -> dict[str, Any] | None:
-    """None if a peer cannot run like this, as when it runs out of memory."""
+    """Run one contender in fresh processes and return its result, or None if a peer fails, e.g. out of memory."""
     (folder / "settings.json").write_text(json.dumps(dataclasses.asdict(settings)))
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     worker = [str(Path(__file__).with_name("compare_worker.py")), contender, str(folder)]

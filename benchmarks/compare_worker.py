@@ -59,7 +59,7 @@ def lora_config(settings: Settings) -> Any:
 
 
 def ours(settings: Settings, dtype: torch.dtype, device: torch.device, longest: int, packs: bool) -> Contender:
-    """The step of the training script, with its defaults."""
+    """Return our model and the training script's step function, with the script's defaults."""
     accumulation, name = settings.accumulations[0], settings.model_name_or_path
     size = (settings.rows or 1) // accumulation
     stored, adapters = torch.bfloat16 if settings.dtype == "auto" else dtype, lora_config(settings)
@@ -88,9 +88,10 @@ def ours(settings: Settings, dtype: torch.dtype, device: torch.device, longest: 
 
 
 def peer(name: str, settings: Settings, dtype: torch.dtype, device: torch.device) -> Contender:
-    """transformers with torch's fused AdamW, under its own expert parallelism and FSDP2, or under FSDP2 alone.
+    """Return a peer's model and step function: transformers with torch's fused AdamW.
 
-    Its expert parallelism takes no LoRA on experts, so with adapters the peer is PEFT under FSDP2 alone.
+    The peer runs under transformers' own expert parallelism and FSDP2, or under FSDP2 alone. That expert parallelism
+    does not support LoRA on experts, so with adapters the peer is PEFT under FSDP2 alone.
     """
     checkpointing, plain_fsdp = name != UNCHECKPOINTED, settings.lora or name == PLAIN_FSDP
     config = read_config(Repo(settings.model_name_or_path))

@@ -79,7 +79,7 @@ BUDGETS = {
 
 
 def counted(budget: Budget) -> float:
-    """Eagerly, and with no recompute."""
+    """Return the count that the budget limits, for eager layers with no activation checkpointing."""
     layer, layers = layer_work(budget.case, "none"), budget.case.layers
     return budget.measure(layer, work_beside_layers(budget.case).plus(layer, layers))
 

@@ -68,7 +68,7 @@ class Settings(Group):
 
 
 class Clock(TrainerCallback):
-    """It starts after the warm-up, and so does the peak of memory."""
+    """A callback that times the steps after the warm-up, and resets the peak memory when the warm-up ends."""
 
     def __init__(self, warmup_steps: int) -> None:
         self.warmup_steps, self.start, self.seconds = warmup_steps, 0.0, 0.0
@@ -100,7 +100,7 @@ def make_pairs(settings: Settings) -> Dataset:
 
 
 def work(name: str, folder: Path) -> None:
-    """One rank of one contender."""
+    """Train as one rank of one contender. Rank 0 writes the result to `folder`."""
     settings = Settings(**json.loads((folder / "settings.json").read_text()))
     device, steps = (
         torch.accelerator.current_accelerator() or torch.device("cpu"),

@@ -72,7 +72,10 @@ class Settings(Group):
 
 
 class SentBytes(TorchDispatchMode):
-    """Counts as `traffic` does: by a ring for the reductions and gathers, and token by token for an all-to-all."""
+    """A dispatch mode that counts the bytes that this rank sends, in the same way as `traffic` does.
+
+    Reductions and gathers are counted as a ring algorithm, and an all-to-all token by token.
+    """
 
     total = 0.0
 
@@ -91,7 +94,7 @@ class SentBytes(TorchDispatchMode):
 
 
 class LiveBytes(TorchDispatchMode):
-    """The most that the storages of all operations' results hold at one time."""
+    """A dispatch mode that tracks the live bytes in the storages of all operations' results, and their peak."""
 
     def __init__(self, tensors: list[torch.Tensor]) -> None:
         super().__init__()
@@ -136,9 +139,10 @@ def prepare(options: Options, device: torch.device, device_type: str) -> tuple[A
 
 
 def measure(options: Options, device: torch.device, counts_sent: bool = True) -> dict[str, tuple[float, float]]:
-    """The estimate and the measure of the fullest rank's peak, and of the mean bytes that a rank sends.
+    """Return the estimated and the measured peak memory of the fullest rank, and the mean bytes that a rank sends.
 
-    Counting those takes a dispatch mode, under which torch cannot differentiate a family's own activation.
+    The bytes sent are left out unless `counts_sent`. Counting them takes a dispatch mode, under which torch cannot
+    differentiate a model family's own activation function.
     """
     memory.return_freed_memory()
     model, profile, run = prepare(options, device, device.type)
@@ -169,7 +173,10 @@ def measure(options: Options, device: torch.device, counts_sent: bool = True) ->
 
 
 def measure_kept(options: Options, device: torch.device) -> dict[str, tuple[float, float]]:
-    """The estimate and the measure of what the layers keep on a GPU: the bytes that they add to those of 2 tokens."""
+    """Return the estimated and the measured bytes that the layers keep for the backward on a GPU.
+
+    The measurement subtracts what the layers keep for a batch of 2 tokens.
+    """
     model, profile, run = prepare(options, device, device.type)
     model, readings = fill_randomly(model), []
     layers = find_layers(model)
@@ -214,7 +221,7 @@ def trace(options: Options, ranks: int) -> dict[str, tuple[float, float]]:
 
 @contextlib.contextmanager
 def _without_data(model: Any, profile: ModelProfile, run: Workload) -> Iterator[None]:
-    """Stand-ins for all that reads a tensor's values, and a GPU's settings."""
+    """Replace everything that reads a tensor's values with a stand-in, and apply a GPU's settings, in this block."""
     layer_sizes = next(
         (layer_sizes for layer_sizes in profile.layer_sizes if layer_sizes.experts), profile.layer_sizes[0]
     )

@@ -81,7 +81,7 @@ class Worker:
 
 
 def run_part(cases: list[Case], seconds: float, environment: dict[str, str], path: Path) -> None:
-    """Append each case's result to `path`."""
+    """Run the cases within a total time limit, and append each case's result to `path`."""
     deadline, earlier = time.monotonic() + seconds, read_results(path)
     with tempfile.TemporaryDirectory() as scratch:
         spare = Worker(environment, Path(scratch))
@@ -106,7 +106,7 @@ def run_part(cases: list[Case], seconds: float, environment: dict[str, str], pat
 
 
 def read_results(path: Path) -> dict[str, dict[str, Any]]:
-    """Each case's last line."""
+    """Return each case's latest result in the file, by the case's name."""
     lines = path.read_text().splitlines() if path.exists() else []
     return {result["case"]: result for result in map(json.loads, lines)}
 

@@ -38,13 +38,13 @@ def main(folder: Path) -> int:
     notices: list[str] = []
 
     def report(**values: Any) -> None:
-        """Written at once, so that they outlive a crash or the time limit."""
+        """Write the figures to disk at once, so that they survive a crash or the time limit."""
         figures.update(values, warnings=notices)
         (folder / "partial").write_text(json.dumps(figures))
         (folder / "partial").replace(folder / "figures.json")
 
     def note_warning(message: Any, *where: Any) -> None:
-        """A fallback to another backend or to eager layers belongs beside the figures."""
+        """Record a warning with the figures, so that a fallback to another backend or to eager layers is visible."""
         notices.append(str(message)[:400])
 
     warnings.showwarning = note_warning  # type: ignore[assignment]

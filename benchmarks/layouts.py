@@ -62,7 +62,7 @@ def make_row(model: Any, tokens: int, seed: int) -> Example:
 
 
 def kept_bytes(model: Any, tokens: int, device: torch.device) -> int:
-    """What a forward allocates and leaves allocated."""
+    """Return the bytes that a forward allocates and keeps for the backward."""
     before = memory.in_use(device)
     loss, _ = causal_lm_loss(model, model_inputs(flatten([make_row(model, tokens, 0)])))
     kept = memory.in_use(device) - before
@@ -72,7 +72,10 @@ def kept_bytes(model: Any, tokens: int, device: torch.device) -> int:
 
 
 def activations(settings: Settings, device: torch.device) -> None:
-    """Per token, from rows of two lengths, so that gathered weights and the head's gradient cancel."""
+    """Print the activation memory per token for each layout and activation checkpointing mode.
+
+    It is the difference between sequences of two lengths, so that gathered weights and the head's gradient cancel.
+    """
     ranks = dist.get_world_size()
     memory.return_freed_memory()
     plain = Layout(expert=ranks)
@@ -101,7 +104,10 @@ def activations(settings: Settings, device: torch.device) -> None:
 
 
 def speed(settings: Settings, device: torch.device) -> None:
-    """The ways take their steps in turn, so that a change in the machine's speed reaches all."""
+    """Print the speed of each FSDP setting in `WAYS`.
+
+    The settings take their steps in turn, so that a change in the machine's speed affects all of them.
+    """
     ranks, runs = dist.get_world_size(), {}
     for name, options in WAYS.items():
         model = load_model(settings.model_name_or_path, num_layers=settings.layers, **options)

@@ -26,7 +26,10 @@ LENGTHS, LAYERS, RANKS, GIB = (2048, 4096, 8192, 16384), 4, 8, 2**30
 
 
 def measure(name: str, context_degree: int, device: torch.device) -> list[str]:
-    """For each length: what the layers keep, and the most that the forward and the backward add, under LoRA."""
+    """Return a table cell for each length, under LoRA.
+
+    A cell has the GiB that the layers keep for the backward, and the peak that the forward and the backward add.
+    """
     truncate(config := released_config(name), LAYERS)
     with tempfile.TemporaryDirectory() as folder:
         config.save_pretrained(folder)

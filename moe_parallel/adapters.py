@@ -42,7 +42,7 @@ def prepare_peft(
 ) -> PeftModel:
     """Add the adapters of a stock `LoraConfig`, before or after `shard_moe`, and return a `PeftModel`.
 
-    Their start depends on rank 0's `torch.manual_seed` alone.
+    The adapters' initial values depend on rank 0's `torch.manual_seed` alone.
 
     Args:
         gradient_checkpointing: turn on selective activation checkpointing.
@@ -74,7 +74,10 @@ def add_adapters(
     compute_dtype: torch.dtype | None = None,
     as_stock: bool = False,
 ) -> PeftModel:
-    """Over weights on the meta device the adapters stay there too, until `init_adapters`."""
+    """Add the config's LoRA adapters to the dense layers and the experts, and return the `PeftModel`.
+
+    If any base weight is on the meta device, the adapters stay there too until `init_adapters` is called.
+    """
     require_no_stock_peft(model)
     if any(map(is_adapted, model.modules())):
         raise UsageError("The model has adapters already. A sharded model takes one set, so call prepare_peft once.")
@@ -125,12 +128,12 @@ def add_adapters(
 
 
 def add_stored_adapter(model: Model, adapter: Adapter | None) -> Model:
-    """Give the model the adapters that a stored one will fill, if there is one."""
+    """Add the adapters that a stored adapter will be loaded into. With no `adapter`, return the model unchanged."""
     return add_adapters(model, adapter.config, as_stock=True) if adapter else model
 
 
 def set_adapter_dtype(model: Model, dtype: torch.dtype) -> None:
-    """Of all that trains, before the model is sharded: FSDP2 wants it in one dtype."""
+    """Cast every trainable parameter to `dtype`, since FSDP2 requires one dtype for them. Call it before sharding."""
     for parameter in model.parameters():
         if parameter.requires_grad:
             retype(parameter, dtype)
@@ -158,17 +161,23 @@ def _refuse_pefts_layout(module: nn.Module, state: dict[str, Any], prefix: str, 
 
 
 def _unwrite(model: Model) -> None:
-    """Where only some weights are on the meta device, PEFT has drawn the others' adapters in its own way."""
+    """Move the adapters back to the meta device, except the trainable token rows.
+
+    If only some weights are on the meta device, PEFT has initialized the other weights' adapters in its own way.
+    """
     for name, tensor in adapter_tensors(model).items():
         if not tensor.is_meta and TOKEN_ROWS not in name:
             materialize(tensor, torch.device("meta"))
 
 
 class _Sharded:
-    """What a `PeftModel` has to do differently when it is sharded."""
+    """A mixin that overrides the methods of `PeftModel` that must behave differently in a sharded model."""
 
     def save_pretrained(self: Any, save_directory: str | os.PathLike[str], **options: Any) -> None:
-        """All ranks call it, and rank 0 writes. PEFT's own would not know our experts' adapters."""
+        """Save the adapter, including our expert adapters, which PEFT's own method would miss.
+
+        All ranks call it, and rank 0 writes.
+        """
         usual: dict[str, list[Any]] = {
             "safe_serialization": [True],
             "selected_adapters": [None, [ADAPTER]],

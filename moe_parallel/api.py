@@ -266,7 +266,7 @@ def load_model(
 
 
 def _offloads_of_a_model(offload: str | Sequence[str]) -> tuple[str, ...]:
-    """The optimizer is the caller's, who might take it for offloaded."""
+    """Parse `offload`, and refuse "optimizer": the caller owns the optimizer, and might think it was offloaded."""
     if "optimizer" in (names := as_offloads(offload)):
         raise UsageError(
             'A model cannot offload its optimizer. Leave "optimizer" out, and use moe_parallel.AdamW(offload=True).'

@@ -267,7 +267,7 @@ def _require_host_memory(model: nn.Module) -> None:
 
 
 def apply_fused_kernels(model: PreTrainedModel, device: torch.device) -> None:
-    """Faster kernels for the dense parts of a transformers model on a GPU."""
+    """Replace a transformers model's norms and rotary embedding with faster fused kernels, on a GPU."""
     if device.type == "cuda" and isinstance(model, PreTrainedModel):
         fuse_norms(model)
         fuse_rotary(model)
@@ -325,7 +325,7 @@ def _agree_on_layout(model: nn.Module, config: ParallelConfig, sizes: ModelSizes
 
 
 def _shardable(experts: Experts, config: ParallelConfig) -> Experts:
-    """All of them, or none if transformers' own code has to run them."""
+    """Return all the experts modules, or none if transformers' own code has to run them."""
     reasons = {unsupported_reason(module) for module in experts.values()} - {None}
     if not reasons:
         return experts

@@ -22,7 +22,7 @@ USUAL_TOKENS = 4096  # of a micro-batch, where the caller gives no number
 
 @dataclass(frozen=True, kw_only=True)
 class DtypePolicy:
-    """Which dtype the weights are cast to as they are used."""
+    """The rule that chooses the compute dtype, to which the weights are cast as they are used."""
 
     compute_dtype: torch.dtype | None = None  # by default the weights' own
     only_if_native: bool = False  # on a device with no instructions for `compute_dtype`, use the default
@@ -41,7 +41,7 @@ class DtypePolicy:
 
 @dataclass(frozen=True, kw_only=True)
 class ParallelConfig:
-    """All that `parallelize_model` is told: the layout, the dtypes, the kernels and the sizes of the run."""
+    """The settings of `parallelize_model`: the layout, the dtypes, the kernels and the sizes of the run."""
 
     layout: Layout = field(default_factory=Layout)
     dtypes: DtypePolicy = field(default_factory=DtypePolicy)
@@ -103,7 +103,7 @@ class ParallelConfig:
 
 
 def as_offloads(given: str | Iterable[str] | None) -> tuple[str, ...]:
-    """From one name or several, which commas may part."""
+    """Parse one or several offload names, which may be separated by commas, and refuse an unknown one."""
     words = given if isinstance(given, Iterable) and not isinstance(given, str) else [given or ""]
     names = {name.strip() for word in words for name in str(word).split(",")} - {"", "none"}
     if unknown := names - set(OFFLOADS):

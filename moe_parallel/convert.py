@@ -78,7 +78,10 @@ def convert(options: ConvertOptions) -> None:
 
 
 def _from_adapter(options: ConvertOptions, spec: ModelSpec, folder: Path) -> Export:
-    """A merged model has its base's dtype. An adapter is converted in fp32, which rounds nothing that it stores."""
+    """Merge an adapter into its base model, or convert it to another format.
+
+    A merged model has its base's dtype. An adapter is converted in fp32, so none of its stored values is rounded.
+    """
     adapter, model = (
         spec.adapter,
         build(dataclasses.replace(spec, dtype=torch.float32) if options.writes_adapter else spec),
@@ -139,7 +142,10 @@ def _weights_of_the_base(model: PreTrainedModel) -> HFWeights:
 
 
 def _plan_base(model: PreTrainedModel, trained: Trained, required: bool) -> LoadPlan | None:
-    """The base gives the frozen weights, the keys and the side files. A checkpoint with every weight can do without."""
+    """Plan loading the base model, which supplies the frozen weights, the tensor keys and the side files.
+
+    Return None if the base cannot be used, is not `required`, and the checkpoint has every weight.
+    """
     try:
         plan = plan_load(model, _weights_of_the_base(model))
         trained.require_same_base(plan.origin.digest)
@@ -188,7 +194,10 @@ def _write_model(
     stored: CheckpointReader | None = None,
     adapt: Callable[[], PeftModel] | None = None,
 ) -> Export:
-    """Each tensor comes from `stored` if that has it, and else from the base, with the adapter's delta added."""
+    """Export the whole model, with any adapter's delta added.
+
+    Each tensor comes from the checkpoint `stored` if that has it, and otherwise from the base model.
+    """
     aliases = model.state_dict(keep_vars=True)
     in_base = {aliases[name]: name for name in plan.names} if plan else {}
     in_checkpoint = {t: WEIGHTS + name for name, t in aliases.items() if stored and WEIGHTS + name in stored.tensors}

@@ -27,7 +27,7 @@ _spelling: Spelling = "keywords"  # of the process, since a backward runs in thr
 
 
 class UsageError(ValueError):
-    """Bad input. The message names the cause and the fix, so the command line prints it without a traceback."""
+    """An error for bad input. Its message names the cause and the fix, so the command line prints no traceback."""
 
     cause = ""  # of an error that `of` has made
 
@@ -43,7 +43,7 @@ class UsageError(ValueError):
 
 
 class Problems(UsageError):
-    """Several faults of one command line or config, so that one try finds them all."""
+    """Several errors in one command line or config, reported together so that one attempt finds them all."""
 
     def __init__(self, *problems: str) -> None:
         super().__init__(*problems)
@@ -61,7 +61,7 @@ def refuse_all(problems: Iterable[str]) -> None:
 
 
 class MoeParallelWarning(UserWarning):
-    """The call goes on, but not quite as it was asked to."""
+    """A warning that a call continues, but not quite as it was asked to."""
 
 
 def is_main_process() -> bool:
@@ -69,7 +69,10 @@ def is_main_process() -> bool:
 
 
 def _print_line(line: str) -> None:
-    """Write to what `sys.stderr` is now. That may be a terminal that has died of the signal that stops the run."""
+    """Print to the current `sys.stderr`, and ignore write errors.
+
+    The terminal may have been closed by the same signal that stops the run.
+    """
     with contextlib.suppress(OSError), tqdm.external_write_mode(sys.stderr):  # on a line apart from a progress bar
         print(line, file=sys.stderr, flush=True)
 
@@ -93,7 +96,7 @@ logger.propagate = False
 
 @contextlib.contextmanager
 def spelled_as(spelling: Spelling) -> Iterator[None]:
-    """Within this context, messages name settings as this kind of caller does."""
+    """Make the messages in this context name settings as this kind of caller spells them."""
     global _spelling
     before, _spelling = _spelling, spelling
     try:
@@ -103,12 +106,12 @@ def spelled_as(spelling: Spelling) -> Iterator[None]:
 
 
 def setting(flag: str, value: object = None) -> str:
-    """Name a setting, and any value, as the caller has: `--expert_degree 2`, `Layout(expert=2)` or `ep_size=2`."""
+    """Format a setting and any value as the caller does: `--expert_degree 2`, `Layout(expert=2)` or `ep_size=2`."""
     return settings({flag: value})
 
 
 def settings(values: Mapping[str, object]) -> str:
-    """`setting` for several that go together, by their flags' names."""
+    """Format several related settings as `setting` does. The keys of `values` are the flags' names."""
     if _spelling == "flags":
         return " ".join(
             f"--{flag}" if value is None or value is True else f"--{flag} {value}" for flag, value in values.items()
@@ -125,7 +128,7 @@ def settings(values: Mapping[str, object]) -> str:
 
 
 def how_to_freeze() -> str:
-    """The caller's way to a model whose experts are frozen."""
+    """Return advice on how to freeze the experts, in the terms of the caller's interface."""
     return {
         "flags": "Add --use_lora all",
         "keywords": "Pass a peft_config, or freeze them before they are sharded",
@@ -143,7 +146,7 @@ def warn(message: str, every_rank: bool = False) -> None:
 
 @contextlib.contextmanager
 def printing_warnings() -> Iterator[None]:
-    """Within this context, each of our warnings is printed once, as one line, whatever Python's filters say."""
+    """Print each of our warnings in this context once, as one line, regardless of Python's warning filters."""
     show_other = warnings.showwarning
     shown: set[str] = set()
 
@@ -165,13 +168,13 @@ def require_bitsandbytes(what: str) -> None:
 
 
 def either(choices: Iterable[object]) -> str:
-    """Join as "1, 2 or 4"."""
+    """Join the choices as in "1, 2 or 4"."""
     *most, last = map(str, choices)
     return f"{', '.join(most)} or {last}" if most else last
 
 
 def some(names: Iterable[str], shown: int = 3) -> str:
-    """Join as "a, b, c and 9 more"."""
+    """Join the first `shown` names and count the rest, as in "a, b, c and 9 more"."""
     names = list(names)
     return ", ".join(names[:shown]) + (f" and {len(names) - shown} more" if len(names) > shown else "")
 
@@ -181,7 +184,7 @@ def first_line(error: BaseException) -> str:
 
 
 def explain_os_error(error: OSError) -> str:
-    """For one that names a path."""
+    """Return a message with the cause and the fix of an `OSError` that names a path."""
     path = redact(str(error.filename))
     shown = path if len(path) < 120 else f"{path[:60]}...{path[-40:]}"
     fix = "Free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Check the path"
@@ -190,7 +193,7 @@ def explain_os_error(error: OSError) -> str:
 
 @contextlib.contextmanager
 def writing_to(folder: os.PathLike[str]) -> Iterator[None]:
-    """Name the folder in the error, since a write that fails on a full disk names no file."""
+    """Turn an `OSError` into a `UsageError` that names the folder, since a write to a full disk names no file."""
     try:
         yield
     except OSError as error:

@@ -31,12 +31,12 @@ _known: set[str] = set()
 
 
 def is_secret(name: str) -> bool:
-    """Whether a flag, a key or an environment variable of this name holds a secret, or may."""
+    """Whether a flag, a key or an environment variable of this name may hold a secret."""
     return _SECRET_NAME.fullmatch(name.lstrip("-")) is not None
 
 
 def remember_secret(value: str) -> None:
-    """Have `redact` hide this value wherever it stands. Those in the environment are hidden already."""
+    """Make `redact` hide this value wherever it appears. Secrets in the environment are hidden already."""
     _known.add(value)
 
 

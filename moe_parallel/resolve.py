@@ -41,7 +41,7 @@ from moe_parallel.pretrained.spec import ModelSpec, update_spec
 
 
 def source_for(name: PathLike | None, revision: str | None, adapter: Adapter | None) -> Repo:
-    """Return the model that is named, or else the adapter's base. With no revision, the adapter's commit holds."""
+    """Return the named model, or else the adapter's base. With no `revision`, that base is at the adapter's commit."""
     with raise_on_all_ranks():
         if adapter and name in (None, adapter.config.base_model_name_or_path):
             base = adapter.base_model() if name is None else Repo(str(name), adapter.config.revision)
@@ -64,7 +64,10 @@ def resolve(wanted: ModelSpec, needs_our_experts: bool = False) -> ModelSpec:
 
 
 def resolve_built(model: nn.Module, checkpoint: PathLike | None, revision: str | None = None) -> None:
-    """Make a model that the user has built like one of `build`. The checkpoint is the source of its meta weights."""
+    """Prepare a model that the user has built so that it matches one from `build`.
+
+    `checkpoint` becomes the source of its weights on the meta device.
+    """
     inner = pretrained_in(model)
     inside = set(inner.parameters())
     if outside := [name for name, p in model.named_parameters() if p.is_meta and p not in inside]:
@@ -105,7 +108,10 @@ class Trained:
 
     @classmethod
     def open(cls, path: Path, name: str | None, revision: str | None) -> Self:
-        """`path` may also be a trainer's checkpoint, which has ours inside. `name` replaces the base that it names."""
+        """Open a checkpoint. `name`, if given, replaces the base model that the checkpoint records.
+
+        `path` may also be a trainer's checkpoint, which has ours in a subfolder.
+        """
         stored = CheckpointReader(path / SHARDED if (path / SHARDED).is_dir() else path)
         if not (stored.path / "run" / "config.json").exists():
             raise UsageError(f"{path} is not of a transformers model. Open it with load_checkpoint.")
@@ -130,7 +136,7 @@ class Trained:
 
     @property
     def tokenizer_folder(self) -> Repo | None:
-        """The folder that has its tokenizer, if any. A trainer keeps that beside our checkpoint."""
+        """The folder with the checkpoint's tokenizer, if any. A trainer saves the tokenizer beside our checkpoint."""
         beside = [Repo(str(self.stored.path.parent))] if self.stored.path.name == SHARDED else []
         return next(filter(has_tokenizer, [self.configs, *beside]), None)
 

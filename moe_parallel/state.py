@@ -18,9 +18,10 @@ from moe_parallel.models.wrappers import pretrained_in, unwrap
 
 @dataclass(eq=False, kw_only=True)
 class ShardedState:
-    """It hangs on the transformers model, below the wrappers of PEFT, FSDP2, the compiler and the user.
+    """The record of how a model is sharded.
 
-    Adapters may come before the sharding, and the loss takes any model. So a state can be one of an unsharded model.
+    It is attached to the transformers model, inside the wrappers of PEFT, FSDP2, the compiler and the user. An
+    unsharded model can have one too, since adapters may be added before sharding and the loss takes any model.
     """
 
     config: ParallelConfig = field(default_factory=ParallelConfig)
@@ -36,7 +37,7 @@ class ShardedState:
     quantization: Quantization | None = None  # where this run has quantized the experts
 
     def begin(self, config: ParallelConfig, meshes: Meshes, device: torch.device, compute_dtype: torch.dtype) -> None:
-        """From here on the model counts as sharded."""
+        """Record the config, the meshes, the device and the compute dtype. The model then counts as sharded."""
         self.config, self.meshes, self.device, self.compute_dtype = config, meshes, device, compute_dtype
 
     @property
@@ -45,23 +46,23 @@ class ShardedState:
 
 
 def get_state(model: nn.Module) -> ShardedState:
-    """Return the state of a model in any wrapper. One that has none gets an empty one."""
+    """Return the state of a model, however it is wrapped. A model without a state gets an empty one."""
     return record_of(model, ShardedState)
 
 
 def record_of(model: nn.Module, kind: type[Record]) -> Record:
-    """Return the record of this kind that hangs beside the model's state. The first call attaches an empty one."""
+    """Return the model's record of this kind, kept beside its state. The first call attaches an empty one."""
     return attached(holder_of(model), kind)
 
 
 def holder_of(model: nn.Module) -> nn.Module:
-    """Return the module that a model's records hang on."""
+    """Return the module that a model's records are attached to."""
     base = unwrap(pretrained_in(model))
     # A module of the user's own may hold a sharded model that has no head, or that is not its first.
     return base if has_meshes(base) else next(filter(has_meshes, model.modules()), base)
 
 
 def has_meshes(module: nn.Module) -> bool:
-    """Whether this module itself has been sharded, and not one in it."""
+    """Whether this module itself has been sharded, as opposed to one of its submodules."""
     state = find_attached(module, ShardedState)
     return state is not None and state.meshes is not None

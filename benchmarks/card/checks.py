@@ -26,7 +26,7 @@ class _Progress:
     """A plugin of pytest that reports each test as it ends, and starts none close to the time limit."""
 
     def __init__(self, report: Report, deadline: float, passed: list[str]) -> None:
-        """The tests that have `passed` in an earlier run are left out."""
+        """Set up the plugin. It skips the tests in `passed`, which passed in an earlier run."""
         self.report, self.deadline, self.passed = report, deadline, passed
         self.counts: Counter[str] = Counter(passed=len(passed))
         self.failures: dict[str, str] = {}
@@ -57,7 +57,11 @@ class _Progress:
 
 
 def gpu_tests(report: Report, folder: Path, *, tiny: bool, deadline: float, passed: list[str]) -> None:
-    """Only their own files are collected, since others import packages that this machine need not have."""
+    """Run the tests marked `gpu` with pytest.
+
+    Only the files that contain such tests are collected, since other files import packages that this machine need not
+    have.
+    """
     import pytest
 
     files = sorted(str(path) for path in TESTS.rglob("test_*.py") if "@pytest.mark.gpu" in path.read_text())
@@ -72,7 +76,10 @@ def gpu_tests(report: Report, folder: Path, *, tiny: bool, deadline: float, pass
 
 
 def script_run(report: Report, folder: Path, *, tiny: bool) -> None:
-    """The script's own job on a toy model: it learns, saves and exports, and a resume from its middle ends the same."""
+    """Run the training script on a toy model and check the result.
+
+    The model must learn, the run must save and export, and a run resumed from the middle must give the same losses.
+    """
     save_random_model(config := make_config("qwen3", tiny=True), folder / "model", torch.bfloat16)
     rows = np.random.default_rng(0).integers(2, config.vocab_size, size=(4, 12)).tolist()
     (folder / "rows.jsonl").write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in rows))
@@ -101,7 +108,10 @@ def script_run(report: Report, folder: Path, *, tiny: bool) -> None:
 
 
 def verify_shrunk(report: Report, folder: Path, *, model: str, tiny: bool) -> None:
-    """`moe-parallel verify --shrink`: every gradient, a checkpoint and an export, beside plain transformers."""
+    """Run `moe-parallel verify --shrink`, which checks every gradient, a checkpoint and an export.
+
+    The reference is plain transformers.
+    """
     make_config(model, tiny).save_pretrained(folder)
     options = Options.of(
         model_name_or_path=str(folder), max_seq_length=12 if tiny else 48, per_device_train_batch_size=2

@@ -20,7 +20,7 @@ Shape = tuple[int, int, int, int]  # experts, top-k, hidden size and intermediat
 
 @dataclass(frozen=True)
 class Problem:
-    """What one rank's experts are called with. An index past their number is an expert of another rank."""
+    """The inputs and weights of one rank's experts. An expert index beyond the local experts is on another rank."""
 
     x: Tensor
     index: Tensor
@@ -30,19 +30,19 @@ class Problem:
 
     @property
     def flops(self) -> float:
-        """Of the base weights' matmuls, with no weight gradient if they are frozen."""
+        """The FLOPs of the base weights' matmuls, forward and backward. Frozen weights have no weight gradient."""
         up, down = self.experts.up.weight, self.experts.down.weight
         trains = isinstance(up, Tensor) and up.requires_grad
         return (6 if trains else 4) * self.num_pairs * (math.prod(up.shape[1:]) + math.prod(down.shape[1:]))
 
     @property
     def inputs(self) -> dict[str, Tensor]:
-        """Those that get a gradient."""
+        """The tensors that require a gradient, by name."""
         tensors = {"x": self.x, "routing": self.weight, **self.experts.tensors()}
         return {name: tensor for name, tensor in tensors.items() if tensor.requires_grad}
 
     def by_pair(self) -> "Problem":
-        """As the peers' expert parallelism delivers the same work: a row for each pair of a token and an expert."""
+        """Return the same work as the peers' expert parallelism delivers it: one row per (token, expert) pair."""
         token, choice = torch.where(self.index < self.experts.up.weight.shape[0])
         x, weight = (tensor.detach().requires_grad_() for tensor in (self.x[token], self.weight[token, choice, None]))
         return Problem(x, self.index[token, choice, None], weight, self.experts, self.num_pairs)
@@ -51,7 +51,10 @@ class Problem:
 def make_problem(
     shape: Shape, ranks: int, tokens: int, skewed: bool, lora: bool, device: torch.device, dtype: torch.dtype
 ) -> Problem:
-    """The share of the first of `ranks`, each of which has `tokens`. Skewed routing follows a power law."""
+    """Build the workload of the first of `ranks` ranks, each of which has `tokens` tokens.
+
+    Skewed routing follows a power law.
+    """
     count, top_k, hidden, width = shape
     own = count // ranks
     torch.manual_seed(0)
@@ -100,7 +103,10 @@ def transformers_grouped_mm(problem: Problem) -> Forward:
 
 
 def scattermoe(problem: Problem) -> Forward:
-    """As its own gated MLP: the gather fused into the first matmul, and the scatter into the second."""
+    """Return a forward like scattermoe's own gated MLP.
+
+    The gather is fused into the first matmul, and the scatter into the second.
+    """
     package, top_k = importlib.import_module("scattermoe"), problem.index.shape[1]
 
     def forward() -> Tensor:
@@ -120,7 +126,10 @@ def liger(problem: Problem) -> Forward:
 
 
 def _with_deltas(experts: Experts) -> list[Tensor]:
-    """The peers have no LoRA of their own, so they get it as PEFT gives it: `W + B @ A` in each forward."""
+    """Return the up and down weights with any LoRA delta added.
+
+    The peers have no LoRA of their own, so they get it as PEFT implements it: `W + B @ A` in each forward.
+    """
     parts = zip(_weights(experts), (experts.up.lora, experts.down.lora), strict=True)
     return [weight if lora is None else torch.baddbmm(weight, lora.b, lora.a) for weight, lora in parts]
 

@@ -44,7 +44,7 @@ def measure_contender(
 
 
 def measure(problem: Problem, forward: Forward, rounds: int, repeats: int) -> dict[str, Any]:
-    """Of a forward and a backward."""
+    """Check a forward and a backward against the reference, and return their speed, memory and errors."""
     device, inputs, grad = problem.x.device, problem.inputs, torch.randn_like(problem.x)
 
     def with_gradients(out: Tensor) -> dict[str, Tensor]:
@@ -52,7 +52,10 @@ def measure(problem: Problem, forward: Forward, rounds: int, repeats: int) -> di
         return {"output": out.detach(), **dict(zip(inputs, grads, strict=True))}
 
     def timed(repeats: int) -> float:
-        """The passes are queued, as a model's layers are, so the launches hide behind the kernels."""
+        """Return the mean time of one forward and backward, in seconds.
+
+        The passes are queued without a sync, as a model's layers are, so the launch overhead hides behind the kernels.
+        """
         torch.get_device_module(device).synchronize()
         start = time.perf_counter()
         for _ in range(repeats):

@@ -64,7 +64,7 @@ def make_config(model: str, tiny: bool, layers: int | None = None) -> Any:
 
 
 def planning_for(card_gib: float | None) -> contextlib.AbstractContextManager[Any]:
-    """In this context a run is planned for a card that has no more than that."""
+    """Return a context in which runs are planned for a GPU with at most `card_gib` GiB of memory."""
 
     def free_memory(device: torch.device) -> float:
         return min(devices.free_memory(device), (card_gib or math.inf) * 2**30 - CONTEXT_BYTES)
@@ -88,9 +88,10 @@ def our_steps(
     flags: dict[str, Any] | None = None,
     card_gib: float | None = None,
 ) -> None:
-    """The script's step with its defaults. Several `ranks` are looped back, so no time goes into communication.
+    """Measure the training script's step with its default options.
 
-    With `flags` a release is quantized as it is published. With `card_gib` the run is planned for a card of that size.
+    With several `ranks` the collectives are looped back, so no time goes into communication. With `flags`, a model that
+    is published quantized keeps that format. With `card_gib`, the run is planned for a GPU of that size.
     """
     warnings.filterwarnings("error", ".*torch_compile failed")  # or eager figures would pass for compiled ones
     if ranks > 1:
@@ -149,7 +150,7 @@ def peft_steps(
     checkpointing: bool,
     tiny: bool,
 ) -> None:
-    """transformers with its `grouped_mm` experts, the same adapters from PEFT, and torch's fused AdamW."""
+    """Measure a step of transformers with `grouped_mm` experts, the same adapters from PEFT and torch's fused AdamW."""
     device, length = join_process_group(), TINY_LENGTH if tiny else length
     config, dtype = make_config(model, tiny, layers), torch.float32 if device.type == "cpu" else torch.bfloat16
     config.initializer_range = 0.005
@@ -214,7 +215,10 @@ def _measure(
 
 
 def summarize_trace(events: list[dict[str, Any]], seconds: float, categories: tuple[str, ...]) -> dict[str, Any]:
-    """The device's time is that in which any kernel ran. The host's is the step's, less its waits for the device."""
+    """Return a profiled step's device time, host time and longest-running kernels.
+
+    Device time is the time in which any kernel ran. Host time is the step's time minus the waits for the device.
+    """
     kernels = sorted((event for event in events if event.get("cat") in categories), key=lambda event: event["ts"])
     if not kernels:
         return {"summary": "the profiler saw no kernel. It needs CUPTI, and the permission to use it."}
@@ -235,7 +239,10 @@ def summarize_trace(events: list[dict[str, Any]], seconds: float, categories: tu
 
 
 def _microseconds_waited(calls: list[dict[str, Any]]) -> float:
-    """A copy to the host's pageable memory waits within the call, and so does a launch once the queue is full."""
+    """Return how long the host waited for the device in these CUDA API calls.
+
+    Besides a synchronization, a copy to pageable host memory blocks, and so does a launch once the queue is full.
+    """
     syncs = sum(call["dur"] for call in calls if "Synchronize" in call["name"] or "Memcpy" in call["name"])
     launches = [call["dur"] for call in calls if "Launch" in call["name"]]
     usual = statistics.median(launches or [0])

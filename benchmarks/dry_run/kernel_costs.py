@@ -18,7 +18,7 @@ _TENSORS_A_LAUNCH, _ELEMENTS_A_LAUNCH = 36, 320 * 2**16
 
 
 def of_aten(func: Any, name: str, args: Any, kwargs: Any, result: Any) -> tuple[str, float, float, int]:
-    """Return the kind, the bytes, the FLOPs and the launches."""
+    """Return the kind, the bytes, the FLOPs and the kernel launches of an ATen operation."""
     read = [*args, *(value for key, value in kwargs.items() if key != "out")]
     written = args[0] if result is None else result
     if name in _OVERWRITES or name.startswith(_READS_NOTHING) or kwargs.get("beta") == 0:
@@ -45,7 +45,7 @@ def of_aten(func: Any, name: str, args: Any, kwargs: Any, result: Any) -> tuple[
 
 
 def of_triton(name: str, arguments: dict[str, Any]) -> tuple[str, float, float]:
-    """For one of our own kernels: the kind, the bytes and the FLOPs."""
+    """Return the kind, the bytes and the FLOPs of one of our Triton kernels."""
     tensors = {key: getattr(value, "base", value) for key, value in arguments.items()}  # from a descriptor
     size = _bytes(tensors)
     if name.startswith("project"):
@@ -67,7 +67,7 @@ def of_triton(name: str, arguments: dict[str, Any]) -> tuple[str, float, float]:
 
 
 def _bytes(values: Any) -> int:
-    """An expanded dimension is read once."""
+    """Return the bytes of the CUDA tensors in `values`. An expanded dimension counts once, since it is read once."""
     tensors = [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor) and leaf.is_cuda]
     return sum(
         tensor.itemsize * math.prod(size for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride)
@@ -76,12 +76,12 @@ def _bytes(values: Any) -> int:
 
 
 def _gathered(source: Tensor, rows: int) -> int:
-    """What reading that many of its rows adds to reading it once."""
+    """Return the extra bytes that gathering `rows` rows of `source` reads, compared with reading it once."""
     return (rows - len(source)) * source.shape[1] * source.itemsize
 
 
 def _attention_flops(name: str, args: Any, kwargs: Any) -> float:
-    """Causal attention has two matmuls in its forward, and five in its backward."""
+    """Return the FLOPs of causal attention, which has two matmuls in its forward and five in its backward."""
     is_backward = name.endswith("backward")
     query = args[1 if is_backward else 0]
     if query.ndim == 4:  # [batch, heads, tokens, size]

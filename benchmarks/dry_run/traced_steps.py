@@ -64,7 +64,7 @@ class Total(NamedTuple):
 
 
 class Work:
-    """Sums of events, by their part, kind and name."""
+    """A weighted list of traced events, which can be summed by part, kind and name."""
 
     def __init__(self, weighted: Iterable[tuple[float, Event]]) -> None:
         self.weighted = list(weighted)
@@ -73,7 +73,7 @@ class Work:
         return Work([*self.weighted, *((times * weight, event) for weight, event in other.weighted)])
 
     def total(self, parts: str = "", kinds: str = "") -> Total:
-        """Of the parts and kinds that are named, separated by spaces, or else of all."""
+        """Return the total of the named parts and kinds, which are separated by spaces. An empty string selects all."""
         return _total(
             (weight, event)
             for weight, event in self.weighted
@@ -108,7 +108,7 @@ def _total(weighted: Iterable[tuple[float, Event]]) -> Total:
 
 
 def layer_work(case: Case, ac_mode: str, reshards: bool = True) -> Work:
-    """One layer's forward, backward and share of the update."""
+    """Return the work of one layer's forward, backward and share of the optimizer step."""
     return _trace(case, ("none", ac_mode, "none"), reshards).plus(_trace(case, ("none", "none"), reshards), -1)
 
 
@@ -118,7 +118,7 @@ def work_beside_layers(case: Case, reshards: bool = True) -> Work:
 
 @functools.cache
 def plan_of(case: Case, gpu: Gpu) -> tuple[Planner, Candidate]:
-    """What the script's defaults come to for the whole model, on one node."""
+    """Return the planner, and the plan that the script's defaults give for the whole model on one node."""
     ranks = dist.get_world_size()
     with tempfile.TemporaryDirectory() as folder:
         released_config(case.model).save_pretrained(folder)
@@ -128,7 +128,7 @@ def plan_of(case: Case, gpu: Gpu) -> tuple[Planner, Candidate]:
 
 
 def step_counts(case: Case, modes: Iterable[str], reshards: bool, gpu: Gpu) -> StepCounts:
-    """`modes` are the layers' activation checkpointing."""
+    """Return the counts of a whole step. `modes` has each layer's activation checkpointing mode."""
     layers, rest = Work([]), work_beside_layers(case, reshards)
     for mode in modes:
         layers = layers.plus(layer_work(case, mode, reshards))
@@ -144,7 +144,7 @@ def step_counts(case: Case, modes: Iterable[str], reshards: bool, gpu: Gpu) -> S
 
 @functools.cache
 def _trace(case: Case, modes: tuple[str, ...], reshards: bool) -> Work:
-    """The second step of a model with these layers. The first makes the optimizer's state."""
+    """Trace the second step of a model with one layer per mode. The first step creates the optimizer's state."""
     device, config = join_process_group(), released_config(case.model)
     truncate(config, len(modes))
     stay_on_flash_2()

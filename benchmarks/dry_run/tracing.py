@@ -50,13 +50,13 @@ class Event(NamedTuple):
 
 
 def stay_on_flash_2() -> None:
-    """Leave attention on torch's own kernel in this process. Timing the others at real sizes is no dry run."""
+    """Keep attention on torch's own kernel in this process, since timing the others would run them at real sizes."""
     mock.patch.object(choice, "candidates", return_value={}).start()
 
 
 @contextlib.contextmanager
 def dry_run() -> Iterator[list[Event]]:
-    """Yield the list to which the events are appended."""
+    """Trace the kernels of this block in a dry run, and yield the list to which their events are appended."""
     tracer = _Tracer()
 
     def note_launch(kernel: Any, grid: tuple[int, ...], **arguments: Any) -> None:
@@ -73,7 +73,10 @@ def dry_run() -> Iterator[list[Event]]:
 
 
 def _sort_in_torch(arguments: dict[str, Any]) -> None:
-    """Sizes depend on the dispatch plan, for which Triton's interpreter would take minutes. Other indices are 0."""
+    """Compute the dispatch plan's counting sort in torch, and fill any other sort's indices with 0.
+
+    Tensor sizes depend on the dispatch plan, and Triton's interpreter would take minutes to compute it.
+    """
     if not arguments["DISTINCT"]:
         for name in ("position", "ends", "token"):
             arguments[name].zero_()
@@ -124,7 +127,7 @@ class _Tracer(TorchDispatchMode):
         return result
 
     def _decomposed(self, func: Any, args: Any, kwargs: Any) -> Any:
-        """Below autograd, as in a custom operation, torch has not done this yet."""
+        """Run a composite operation's decomposition, which torch skips below autograd, as in a custom operation."""
         with self:
             return func._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
@@ -161,7 +164,11 @@ def _is_composite(func: Any) -> bool:
 
 
 def _is_computed(tensor: Tensor) -> bool:
-    """Bytes are the all-to-all's buffers, and float64 is the probe of the logits."""
+    """Whether the dry run really computes this tensor's values.
+
+    It computes small tensors, indices, masks and the float64 probe of the logits. It skips large byte tensors, which
+    are the all-to-all's buffers.
+    """
     return tensor.numel() <= _SMALL or tensor.dtype in (torch.int32, torch.int64, torch.bool, torch.float64)
 
 
@@ -198,7 +205,10 @@ def _part() -> str:
 
 
 def _bytes_sent(name: str, args: Any) -> float:
-    """By a ring for the gathers and reductions, and token by token for an all-to-all."""
+    """Return the bytes that this rank sends in a collective.
+
+    Gathers and reductions are counted as a ring algorithm, and an all-to-all token by token.
+    """
     group = dist.ProcessGroup.unbox(next(arg for arg in args if isinstance(arg, torch.ScriptObject)))
     if name == "alltoall_base_" and args[4]:
         return (sum(args[4]) - args[4][group.rank()]) * math.prod(args[1].shape[1:]) * args[1].itemsize

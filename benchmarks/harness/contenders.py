@@ -58,6 +58,6 @@ class Settings(Group):
 
     @property
     def contenders(self) -> list[str]:
-        """Under LoRA the peer is plain FSDP2 itself."""
+        """The names of the contenders to run. Under LoRA the peer is plain FSDP2 already, so it is listed only once."""
         peers = [CHECKPOINTED, UNCHECKPOINTED, *([] if self.lora else [PLAIN_FSDP])][: self.peers]
         return [OURS, *([PADDED] if self.padded else []), *peers]

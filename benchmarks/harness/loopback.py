@@ -22,7 +22,11 @@ _place_tokens, _spread = plan.place_tokens, fused.spread
 
 
 class _Routing:
-    """A token that was meant for another rank names that rank's experts. As it comes back, they become ours."""
+    """Renumbers the expert indices of looped-back tokens.
+
+    A token that was meant for another rank names that rank's experts. As it comes back, the indices are shifted to this
+    rank's experts.
+    """
 
     def __init__(self) -> None:
         self.experts_per_rank = 0  # stays so where every rank has a slice of every expert
@@ -47,7 +51,7 @@ _ROUTING = _Routing()
 
 
 def join_as_rank_zero(world_size: int) -> None:
-    """From here on, this process can run no real collective."""
+    """Join a fake process group as rank 0, with looped-back collectives. No real collective can run afterwards."""
     kernels = {
         "alltoall_base_": _all_to_all,
         "_allgather_base_": _all_gather,
@@ -75,7 +79,7 @@ def _all_to_all(output: Tensor, sent: Tensor, group: Any, received: list[int], s
 
 
 def _all_gather(output: Tensor, shard: Tensor, *settings: Any) -> tuple[Tensor, Any]:
-    """Every rank's shard is ours. FSDP2 gathers in place, so the first may be `shard` itself."""
+    """Fill every rank's shard with this rank's. FSDP2 gathers in place, so the first may be `shard` itself."""
     shards = output.detach().view(-1, shard.numel())
     shards[0].copy_(shard.detach().flatten())
     shards[1:].copy_(shards[0])

@@ -14,7 +14,7 @@ def return_freed_memory() -> None:
 
 
 def reset_peak(device: torch.device) -> int:
-    """Return the bytes in use."""
+    """Reset the peak memory statistic, and return the bytes in use."""
     if device.type != "cpu":
         torch.get_device_module(device).reset_peak_memory_stats()
     else:

@@ -28,9 +28,11 @@ _STD = 0.005
 
 
 def fill_randomly(model: Any, is_dry_run: bool = False) -> Any:
-    """The embedding is large beside the layers' outputs, so that tokens stay unlike and the routing is about even.
+    """Fill the model's meta tensors with random weights, and return it ready to train.
 
-    A dry run never reads offloaded experts, which take no host memory until they are written.
+    The embedding is large compared with the layers' outputs, so that tokens stay distinct and the routing is about
+    even. With `is_dry_run` the frozen experts are not written: a dry run never reads offloaded experts, which take no
+    host memory until they are written.
     """
     torch.manual_seed(0)
     embedding = unwrap(model).get_input_embeddings().weight
@@ -52,7 +54,7 @@ def fill_randomly(model: Any, is_dry_run: bool = False) -> Any:
 
 
 def _write_frozen(weight: FrozenWeight) -> None:
-    """Every expert gets the same values."""
+    """Fill a frozen expert weight with random values, which are the same for every expert."""
     _, outputs, inputs = (weight.logical.mT if weight.transposed else weight.logical).shape
     if weight.format:
         parts = random_weight(weight.format, (1, outputs, inputs), torch.Generator().manual_seed(0)).parts()
@@ -64,7 +66,10 @@ def _write_frozen(weight: FrozenWeight) -> None:
 
 
 def give_routers_distinct_rows(model: Any, device: torch.device) -> None:
-    """Under the loopback a gathered router is one shard many times, and would pick the same expert on every rank."""
+    """Overwrite each router's gathered weights with distinct random rows before every forward.
+
+    Under the loopback, a gathered router repeats one shard, so it would pick the same expert on every rank.
+    """
 
     def overwrite(routers: dict[Any, dict[str, Tensor]], *hook_arguments: Any) -> None:
         for router, values in routers.items():
@@ -72,7 +77,7 @@ def give_routers_distinct_rows(model: Any, device: torch.device) -> None:
                 parameter.data.copy_(values[name])
 
     def draw(parameter: Tensor) -> Tensor:
-        """A bias stays zero."""
+        """Return random values for a weight matrix, or zeros for a bias."""
         values = torch.zeros(parameter.shape, dtype=parameter.dtype, device=device)
         return values.normal_(std=_STD) if parameter.ndim == 2 else values
 
@@ -87,7 +92,7 @@ def give_routers_distinct_rows(model: Any, device: torch.device) -> None:
 
 
 def random_loader(model: Any, examples: int, length: int, accumulation: int = 1) -> Loader:
-    """Each micro-batch gives each rank that many examples, with every token a target."""
+    """Return a loader of random tokens, all of them targets, with `examples` examples in each rank's micro-batch."""
     rank, ranks = get_state(model).layout.batch_share(dist.get_rank(), dist.get_world_size())
     vocabulary = model.config.get_text_config().vocab_size
     rows = np.random.default_rng(0).integers(vocabulary, size=(8 * ranks * examples * accumulation, length))

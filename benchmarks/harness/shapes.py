@@ -44,12 +44,15 @@ MXFP4 = {"quant_method": "mxfp4"}  # the quantization_config of GPT-OSS
 
 
 def released_config(name: str) -> Any:
-    """The short names are Qwen3-30B-A3B, GPT-OSS-20B, and the language model of Qwen3.5-35B-A3B."""
+    """Return the config of a released model by its short name in `RELEASES`.
+
+    "qwen3" is Qwen3-30B-A3B, "gpt-oss" is GPT-OSS-20B, and "qwen3.5" is the language model of Qwen3.5-35B-A3B.
+    """
     return AutoConfig.for_model(**RELEASES[name])
 
 
 def save_shape(name: str, layers: int, shrink: int, folder: Path) -> None:
-    """With random weights."""
+    """Save a model with random weights and the named sizes to `folder`. Its widths are divided by `shrink`."""
     widths, fixed = SHAPES[name]
     heads, key_heads, head_size = _ATTENTION[name]
     widths = {**widths, "num_attention_heads": heads, "num_key_value_heads": key_heads}

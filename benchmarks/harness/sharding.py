@@ -14,6 +14,9 @@ from moe_parallel.train.model.trainable import resolve_run
 
 
 def shard_by_options(options: Options, folder: PathLike | None, device: torch.device, **sizes: Any) -> Model:
-    """`folder` replaces the model that the options name. `sizes` are fields of `ParallelConfig`."""
+    """Build and shard the model as the training script does, without loading weights.
+
+    `folder` replaces the model that the options name. `sizes` are fields of `ParallelConfig`.
+    """
     options = options.changed(model_name_or_path=str(folder)) if folder else options
     return shard_for_run(resolve_run(options), dataclasses.replace(parallel_config(options), **sizes), device)

@@ -72,7 +72,10 @@ def _run(cls: type[Command], module: str, argv: list[str]) -> None:
 
 @contextlib.contextmanager
 def _refusing_on_all_nodes() -> Iterator[None]:
-    """Tell the other nodes of a refusal that comes before the ranks have met. They would wait for a node that left."""
+    """Share a `UsageError` with the other nodes if it is raised before the rendezvous.
+
+    Otherwise they would wait for a node that has exited.
+    """
     try:
         yield
     except UsageError as error:

@@ -38,10 +38,10 @@ def parse(cls: type[T], argv: list[str]) -> T:
 
 
 def read(cls: type[T], argv: list[str]) -> Parsed[T]:
-    """Anything unknown or ill-typed is refused, with all problems in one message.
+    """Parse a command line and its YAML files into options.
 
-    Flags override the files that --config names, and a later file an earlier one. A flag that takes a list or pairs
-    adds to its own earlier uses.
+    Anything unknown or ill-typed is refused, with all problems in one message. Flags override the files that --config
+    names, and a later file overrides an earlier one. A flag that takes a list or pairs adds to its own earlier uses.
     """
     remember_secrets_in("\n".join(argv))
     known = cls.flags()
@@ -87,9 +87,10 @@ def read(cls: type[T], argv: list[str]) -> Parsed[T]:
 
 
 def _without_the_runs_own(cls: type[Command], given: list[Given]) -> tuple[list[Given], list[str]]:
-    """Pass over the options that only a run uses, and return the others with a notice of such flags.
+    """Drop the options that only `train` uses. Return the rest, and a notice that names any dropped flags.
 
-    A file that has any is a run's config. Its defaults, and its output folder, are that run's and not this command's.
+    A file with any such option is a run's config. Its default values and its output folder belong to that run, so they
+    are dropped too.
     """
     own = {name: option for name, option in cls.flags().items() if option.group is cls or name in cls.USES}
     unused = [each for each in given if each.name not in own and (each.name in Options.flags() or each.name in RULES)]
@@ -108,7 +109,7 @@ def _without_the_runs_own(cls: type[Command], given: list[Given]) -> tuple[list[
 
 
 def config_files(argv: list[str]) -> list[str]:
-    """Those that --config names, in a command line that has been parsed."""
+    """Return the paths that --config names, in a command line that has already been parsed."""
     words = [part for word in argv for part in word.split("=", 1)]
     paths = [path for word, path in itertools.pairwise(words) if re.fullmatch("-+config", word)]
     return list(map(os.path.expanduser, paths))
@@ -126,7 +127,11 @@ def unparse(values: Mapping[str, Any]) -> list[str]:
 
 
 def _hint(name: str, ours: Collection[str], others: Iterable[str]) -> str:
-    """Only for a typo, or for a part of one name. A name that merely looks alike may mean anything."""
+    """Return a hint for an unknown option's name.
+
+    A known name is suggested only for a typo, or for a part of exactly one name. A name that merely looks similar may
+    mean something else.
+    """
 
     def changed_letters(other: str) -> int:
         blocks = difflib.SequenceMatcher(None, name[:100], other).get_matching_blocks()
@@ -150,7 +155,10 @@ def _added(earlier: Any, later: Any, option: Flag) -> Any:
 
 
 def _split(words: list[str], single: set[str]) -> list[tuple[str, Any]]:
-    """Each flag's name in turn, with its text, its words if it has several, or True if it stands alone."""
+    """Split a command line into (name, value) pairs, in order.
+
+    A value is the flag's text, a list if it has several words, or True if the flag stands alone.
+    """
     groups: list[list[str]] = []
     for before, word in itertools.pairwise(["", *words]):
         if before.startswith("--") and is_secret(before) and _FLAG.match(word) and not word.startswith("--"):

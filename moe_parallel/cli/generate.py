@@ -15,7 +15,7 @@ from moe_parallel.train.launch.same_run import agree_on_options
 
 
 def run(parsed: Parsed[GenerateCommand], device: torch.device) -> None:
-    """Rank 0 prints the answers alone to standard output."""
+    """Generate the answers. Rank 0 prints them, and nothing else, to standard output."""
     command = agree_on_options(parsed.options)
     options = command.run
     subject = find_subject(command.subject, options.model, options.lora, options.layout.expert_degree)

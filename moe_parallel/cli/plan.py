@@ -29,7 +29,10 @@ def run(parsed: Parsed[PlanCommand]) -> None:
 
 @spelled_as("flags")
 def show_plan(options: Options, cluster: Cluster, top: int, as_json: bool, total_tokens: float | None) -> bool:
-    """Return whether any layout fits. The hours are those of `total_tokens`, or else of --max_steps."""
+    """Print the layouts that fit, and return whether any does.
+
+    The estimated hours are for `total_tokens`, or else for --max_steps, or else for a billion tokens.
+    """
     planner = Planner(options)
     if not (candidates := planner.candidates(cluster)):
         resolve_layout(layout_of(options.layout), cluster.gpus, planner.sizes)

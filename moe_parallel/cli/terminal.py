@@ -5,7 +5,7 @@ import sys
 
 
 def printable(text: str) -> str:
-    """With escapes for control characters, which would steer the terminal, and for what its encoding lacks."""
+    """Escape control characters, which the terminal would interpret, and characters that its encoding lacks."""
     text = re.sub("[\0-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
     encoding = sys.stdout.encoding or "utf-8"
     return text.encode(encoding, "backslashreplace").decode(encoding)

@@ -40,7 +40,7 @@ def generate_answers(
     config: ParallelConfig,
     device: torch.device,
 ) -> Iterator[Answer]:
-    """Yield the answer to each prompt. All ranks call it, and answer alike."""
+    """Yield the answer to each prompt. All ranks call it, and get the same answers."""
     with raise_on_all_ranks():
         if (tokenizer := unchanged_vocabulary(tokenizer_options, subject.tokenizer, subject.spec.trusts_code)) is None:
             raise UsageError(f"{subject.tokenizer} has no tokenizer to read a prompt with. Add one to its folder.")
@@ -91,7 +91,7 @@ def _encode(prompt: str, tokenizer: PreTrainedTokenizerBase, options: PromptOpti
 
 
 def _stay_gathered_if_there_is_room(model: Model, device: torch.device) -> None:
-    """Otherwise FSDP2 gathers every layer anew for each token."""
+    """Keep the weights unsharded if they fit. Otherwise FSDP2 all-gathers every layer again for each token."""
     state = get_state(model)
     experts = {parameter for module in sharded_experts(model) for parameter in module.parameters()}
     gathered = sum(p.numel() // (state.layout.expert or 1) if p in experts else p.numel() for p in model.parameters())

@@ -36,7 +36,7 @@ from moe_parallel.train.model.trainable import wanted_spec
 
 @dataclass(frozen=True, kw_only=True)
 class Subject:
-    """What is to be run."""
+    """The model, adapter or checkpoint that `eval` or `generate` runs."""
 
     title: str
     spec: ModelSpec
@@ -45,7 +45,10 @@ class Subject:
 
 
 def find_subject(named: SubjectOptions, model: ModelOptions, lora: LoraOptions, expert_degree: int | None) -> Subject:
-    """All ranks call it. model_name_or_path may itself be an adapter or a checkpoint."""
+    """Resolve the model, adapter or checkpoint that the options name. All ranks call it.
+
+    `model_name_or_path` may itself be an adapter or a checkpoint.
+    """
     base, adapter, checkpoint = model.model_name_or_path, named.adapter or lora.adapter_name_or_path, named.checkpoint
     if base and not (adapter or checkpoint):
         if Path(base, MANIFEST).is_file() or Path(base, SHARDED, MANIFEST).is_file():

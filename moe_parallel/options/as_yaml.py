@@ -16,7 +16,10 @@ _HEADER = "# To repeat this run: moe-parallel train --config THIS_FILE --output_
 
 
 def as_yaml(options: Options, model_name: str, commit: str | None = None) -> str:
-    """Write out every value, the defaults too. No option holds a token or a key: those stay in the environment."""
+    """Return the options as YAML, including those at their defaults.
+
+    No option holds an access token or an API key: those stay in the environment.
+    """
     results_csv, output_dir = options.logs.results_csv, options.output.output_dir
     options = options.changed(
         model_name_or_path=model_name,
@@ -39,7 +42,7 @@ def as_yaml(options: Options, model_name: str, commit: str | None = None) -> str
 
 
 def _from_anywhere(name: str) -> str:
-    """A name on the hub, a built-in template and a template's text stay as they are."""
+    """Make a local path absolute. A hub name, a built-in template and a template's text are returned unchanged."""
     if "{{" in name or "{%" in name or name in BUILT_IN_TEMPLATES:
         return name
     whole = without_slice(name)

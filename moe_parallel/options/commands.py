@@ -141,7 +141,7 @@ class ReportCommand(Command):
 
 @dataclass(frozen=True, kw_only=True)
 class ConvertOptions(Group):
-    """What `moe-parallel export` reads, and what it makes of that."""
+    """The options of `moe-parallel export`: what it reads, and what it writes."""
 
     TITLE = "export"
 
@@ -190,7 +190,7 @@ class ExportCommand(Command):
 
 @dataclass(frozen=True, kw_only=True)
 class SubjectOptions(Group):
-    """What `eval` and `generate` run, if that is not model_name_or_path alone."""
+    """The options that name a checkpoint or an adapter for `eval` and `generate` to run."""
 
     TITLE = "what to run"
 

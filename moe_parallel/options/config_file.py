@@ -16,7 +16,10 @@ _MOST_VALUES = 2**17
 
 
 class _Loader(yaml.BaseLoader):
-    """Every scalar stays text, as on the command line: YAML itself reads `no` as false and `1e-5` as a string."""
+    """A YAML loader that keeps every scalar as text, as on the command line.
+
+    YAML's own rules read `no` as false and `1e-5` as a string.
+    """
 
     flatten_mapping = yaml.SafeLoader.flatten_mapping  # which merges the keys that a mapping takes by `<<`
 
@@ -57,7 +60,10 @@ def _check_nodes(node: yaml.Node, visited: Iterator[int]) -> None:
 
 
 def _describe(error: Exception) -> str:
-    """PyYAML's own message quotes the lines around the error, and names from them. Those may hold a secret."""
+    """Describe a YAML error without quoting the file.
+
+    PyYAML's own message quotes the lines around the error and names from them, which may hold a secret.
+    """
     if not isinstance(error, yaml.MarkedYAMLError):
         return getattr(error, "reason", "it is nested too deeply, or has a character that YAML does not allow")
     parts = ((error.context, error.context_mark), (error.problem, error.problem_mark))
@@ -72,7 +78,7 @@ def _describe(error: Exception) -> str:
 
 
 def read_config_file(path: Any, flag: str = "--config") -> dict[str, Any]:
-    """Each value is a text, or a list or a mapping of values. JSON is read too."""
+    """Read a YAML or JSON file into a mapping. Each value is a string, or a list or a mapping of such values."""
     if not isinstance(path, str):
         raise UsageError(f"{flag} takes the path of a YAML file, and has no value.")
     try:

@@ -13,7 +13,7 @@ NEVER = 2**53  # the bound of a count that people set very high to switch someth
 
 
 class Trait(enum.Enum):
-    """What code that handles many flags at once has to know of one."""
+    """A property of a flag, for code that handles many flags at once."""
 
     PATH = "It may name local files. ~ stands for the home folder, and nodes are compared by the files' content."
     RANK_ZERO = "Rank 0's value holds for all ranks."
@@ -43,7 +43,10 @@ def flag(default: Any, help: str, *traits: Trait, **bounds: float) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class Group:
-    """Its fields are flags, other groups, and values that the group around it derives from other flags."""
+    """A group of options.
+
+    Its fields are flags, nested groups, and values that the enclosing group derives from other flags.
+    """
 
     TITLE: ClassVar[str] = ""  # its heading in --help
 
@@ -58,7 +61,7 @@ class Group:
 
     @classmethod
     def like(cls, name: str, help: str | None = None) -> Any:
-        """Declare this group's flag in another group too."""
+        """Declare a field for another group as a copy of this group's flag `name`. `help` replaces its help text."""
         own = cls.flags()[name]
         return flag(own.default, help or own.help, *own.traits, **own.bounds)
 
@@ -76,7 +79,7 @@ class Group:
         return self.of(**self.flat() | values)
 
     def problems(self) -> Iterator[str]:
-        """Yield a message for each conflict that this group knows of. Each value is sound by itself."""
+        """Yield a message for each conflict between this group's values. Each value is already valid by itself."""
         return iter(())
 
     def groups(self) -> Iterator["Group"]:

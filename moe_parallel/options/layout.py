@@ -85,7 +85,7 @@ class KernelOptions(Group):
 
     @property
     def preferred_backend(self) -> str | None:
-        """The backend that is asked for, and that gives way to auto where it cannot run."""
+        """The backend that a `use_*` flag asks for, if any. It falls back to auto where it cannot run."""
         return "scattermoe" if self.use_scattermoe else "megablocks" if self.use_megablocks_sharding else None
 
     @property

@@ -16,7 +16,11 @@ from moe_parallel.options.output import EvaluationOptions, LogOptions, OutputOpt
 
 @dataclass(frozen=True, kw_only=True)
 class Options(Group):
-    """`Options.of(learning_rate=1e-4)` takes the flat names. Pass a function the groups that it uses, and not this."""
+    """All the options of a training run, in groups.
+
+    `Options.of(learning_rate=1e-4)` takes the flat names. Pass a function the groups that it uses, and not this whole
+    object.
+    """
 
     model: ModelOptions = field(default_factory=ModelOptions)
     data: DataOptions = field(default_factory=DataOptions)

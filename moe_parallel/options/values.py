@@ -66,7 +66,7 @@ def convert(given: Any, option: Flag, label: str) -> Any:
 
 
 def _validated(given: Any, kind: Any, bounds: Mapping[str, float], label: str) -> Any:
-    """Return None if the value is not of this type. One that is, and that passes a bound, is refused."""
+    """Return the value converted to `kind`, or None if it is not of that type. Refuse one that is out of bounds."""
     import pydantic  # which --help does without
 
     if given is True and kind is not bool:  # a flag that stands alone

@@ -49,7 +49,10 @@ def line_chart(series: list[Series]) -> Figure:
 
 @matplotlib.rc_context(_STYLE)
 def heat_map(load: list[list[float]]) -> Figure:
-    """Draw a row for each layer. An even load is white, and the colours are full at a quarter and at four times."""
+    """Draw the experts' load, with a row for each layer.
+
+    An even load is white, and the colours saturate at a quarter of the mean load and at four times the mean.
+    """
     shares = np.full((len(load), max(map(len, load))), math.nan)
     for layer, row in enumerate(load):
         shares[layer, : len(row)] = np.clip(row, 0.25, 4)

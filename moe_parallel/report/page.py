@@ -51,7 +51,7 @@ def write_report(folders: Sequence[str], output: Path) -> None:
 
 
 def _refuse_to_replace(output: Path) -> None:
-    """Only an earlier report may be replaced."""
+    """Refuse to overwrite a file, unless it is empty or an earlier report."""
     if output.is_file():
         with output.open(encoding="utf-8", errors="replace") as file:
             start = file.read(len(_START))
@@ -60,7 +60,7 @@ def _refuse_to_replace(output: Path) -> None:
 
 
 def read_run(path: Path) -> Recorded:
-    """`path` is a run's folder or its metrics file. The run may be going on, so a broken line is passed over."""
+    """Read a run from its folder or its metrics file. The run may still be writing, so broken lines are skipped."""
     file = path / METRICS if path.is_dir() else path
     try:
         texts = [text for text in file.read_text("utf-8-sig", "replace").split("\n") if text.strip()]

@@ -1,1 +1,1 @@
-"""The training job: its options, launch, trainer, checkpoints and metrics."""
+"""The training job: its launch, data, model, trainer, checkpoints, metrics and output folder."""

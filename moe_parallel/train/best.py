@@ -16,7 +16,7 @@ from moe_parallel.train.resume import Resume
 
 @dataclass(frozen=True)
 class Best:
-    """These names are part of a checkpoint's format."""
+    """The best evaluation so far. The field names are part of the checkpoint format."""
 
     step: int
     value: float
@@ -24,10 +24,10 @@ class Best:
 
 
 class BestTracker:
-    """All ranks call every method, with the same metrics."""
+    """Tracks a run's best evaluation. All ranks call every method, with the same metrics."""
 
     def __init__(self, options: EvaluationOptions, metrics: Collection[str], data_digest: str, folder: Path) -> None:
-        """`metrics` names those of an evaluation, and `data_digest` is of its examples."""
+        """Choose the metric to track among the evaluation's `metrics`. `data_digest` identifies its examples."""
         self.options, self.folder = options, folder
         self.metric = "eval_" + (options.metric_for_best_model or "loss").removeprefix("eval_")
         if self.metric not in metrics:
@@ -59,7 +59,10 @@ class BestTracker:
         return {"measure": self.measure, "best": best, "no_better": self.no_better}
 
     def resume(self, resume: Resume, has_other_weights: bool) -> None:
-        """The best so far still counts if it was measured alike, and if its checkpoint is there where one is needed."""
+        """Restore the best evaluation from a checkpoint, or warn that it no longer counts.
+
+        It counts if it was measured in the same way, and if its own checkpoint still exists where one is needed.
+        """
         saved = resume.saved["best_evaluation"] if resume.stored else None
         if not (saved and resume.path):
             return
@@ -75,7 +78,10 @@ class BestTracker:
 
 
 def _with_checkpoint(best: Best, folder: Path) -> Best | None:
-    """The run's folder may have moved, and another run may have saved under the old name."""
+    """Return `best` with the current path of its checkpoint, or None if that checkpoint is not found.
+
+    The run's folder may have moved, and another run may have saved under the old name.
+    """
     for path in dict.fromkeys(
         [folder.absolute() / f"checkpoint-{best.step}", *map(Path, filter(None, [best.checkpoint]))]
     ):

@@ -42,7 +42,7 @@ class _Pending(NamedTuple):
 
 @dataclass(kw_only=True)
 class Checkpointer:
-    """All ranks call every method. A checkpoint is written while the next steps train."""
+    """Writes a run's checkpoints in the background while the next steps train. All ranks call every method."""
 
     model: Model
     optimizer: Optimizer
@@ -75,7 +75,10 @@ class Checkpointer:
     def save(
         self, step: int, trainer_state: dict[str, Any], reason: Reason, healthy: bool, best_step: int | None
     ) -> None:
-        """Weights that give no finite gradient are not `healthy`, and their checkpoint displaces no earlier one."""
+        """Start writing a checkpoint in the background.
+
+        Weights that give no finite gradient are not `healthy`, and their checkpoint does not replace an earlier one.
+        """
         self.finish()
         lack = None
         if reason != "request" and self.held:

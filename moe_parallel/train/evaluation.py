@@ -19,13 +19,13 @@ _METRICS = ("loss", "mean_token_accuracy")
 
 
 def metric_names(sets: Collection[str]) -> list[str]:
-    """Those of all sets together, and where there are several, those of each."""
+    """Return the names of the metrics over all sets together and, if there are several sets, for each set."""
     prefixes = ["eval", *(f"eval_{name}" for name in sets if len(sets) > 1)]
     return [f"{prefix}_{metric}" for prefix in prefixes for metric in _METRICS]
 
 
 def evaluate(model: Model, loaders: Mapping[str, Loader], device: torch.device) -> dict[str, float]:
-    """Each metric is a mean over target tokens. `loaders` has the sets by name."""
+    """Return the evaluation metrics, each a mean over target tokens. `loaders` has a loader for each set, by name."""
     sums = torch.zeros(len(loaders), len(_METRICS), dtype=torch.float64, device=device)
     targets = [0] * len(loaders)
     with evaluating(model, device):
@@ -45,7 +45,7 @@ def evaluate(model: Model, loaders: Mapping[str, Loader], device: torch.device) 
 
 @contextlib.contextmanager
 def evaluating(model: Model, device: torch.device) -> Iterator[None]:
-    """It leaves the model's modes and the training's random numbers as they were."""
+    """Run this block in eval mode without gradients, and then restore the modules' modes and the RNG state."""
     modes = {module: module.training for module in model.modules()}
     model.eval()
     try:

@@ -40,7 +40,7 @@ _LEAST_GAIN = 0.03  # of the mean load, that the busiest rank must lose for a la
 
 
 class ExpertBalancer:
-    """All ranks call every method."""
+    """Moves experts between ranks to even out the ranks' load. All ranks call every method."""
 
     def __init__(self, model: Model, optimizer: torch.optim.Optimizer, follows_load: bool = False) -> None:
         self.model, self.optimizer, self.layers = model, optimizer, sharded_experts(model)
@@ -59,7 +59,7 @@ class ExpertBalancer:
         return {"ranks": self.ranks, "owners": self.owners, "counted": counted}
 
     def load_state_dict(self, state: dict[str, Any]) -> bool:
-        """Return whether the placement fits this run's layout, and so is taken over."""
+        """Restore the load counts, and the placement if it fits this run's layout. Return whether it fits."""
         sizes = [layer.num_experts for layer in self.layers]
         if state.get("counted") and list(map(len, state["counted"])) == sizes:
             self.counted = list(map(torch.tensor, state["counted"]))
@@ -69,7 +69,7 @@ class ExpertBalancer:
         return fits
 
     def before_step(self, steps_done: int) -> None:
-        """Under `auto`, look at the load if that is due, and move the experts of the layers where it pays."""
+        """Check the load if that is due under `auto`, and move the experts of the layers that gain enough."""
         if self.counter is None:
             return
         if self.owners is None and compiler_of(self.model):  # or the first move would compile the layers anew
@@ -135,7 +135,7 @@ class ExpertBalancer:
         return self.counted
 
     def _for_each_layer(self, owners_of: Callable[[int], Tensor]) -> list[list[int]]:
-        """The ranks share out the layers, and all get the same answers."""
+        """Return `owners_of` for every layer. The ranks split the layers among them, and all get the same result."""
         numbers, world_size = range(len(self.layers)), dist.get_world_size()
         parts = gather_objects([owners_of(number).tolist() for number in numbers[dist.get_rank() :: world_size]])
         return [parts[number % world_size][number // world_size] for number in numbers]

@@ -84,7 +84,10 @@ def hand_over(
 
 
 def _load_best(trainer: Trainer, stored: CheckpointReader) -> None:
-    """A balancing bias that the checkpoint lacks has only begun to change since, so it goes back to the source's."""
+    """Load the best checkpoint's weights into the model.
+
+    A balancing bias that the checkpoint lacks only began to change later, so it is reset to its pretrained value.
+    """
     model, origin = trainer.model, provenance_of(trainer.model).origin
     changed = changed_tensors(model).updated | changed_tensors(model).restored
     restore(model, stored, None, hyperparameters=False)

@@ -12,7 +12,7 @@ _SAVE_STEPS = 500  # transformers' default
 
 @dataclass(frozen=True)
 class Intervals:
-    """Each method is asked right after a step."""
+    """Decides after which steps a run logs, evaluates and saves. Call each method right after a step."""
 
     total_steps: int
     optimizer: OptimOptions

@@ -79,7 +79,7 @@ class Candidate(NamedTuple):
 
     @property
     def complexity(self) -> int:
-        """How many techniques it takes beside FSDP2 and expert parallelism."""
+        """The number of parallelism techniques that the layout uses besides FSDP2 and expert parallelism."""
         layout = self.run.layout
         return sum([layout.tensor > 1, layout.context > 1, layout.replicate > 1, layout.split_experts])
 
@@ -133,7 +133,7 @@ class Planner:
         return True
 
     def candidates(self, cluster: Cluster) -> list[Candidate]:
-        """Those that fit come first, the best of them first, and then the others, the leanest first."""
+        """Return all candidates: those that fit, best first, and then the others, by increasing peak memory."""
         found = [self._candidate(layout, cluster) for layout in dict.fromkeys(self._layouts(cluster))]
         fitting = [candidate for candidate in found if candidate.memory.fits(cluster.usable)]
         others = [candidate for candidate in found if not candidate.memory.fits(cluster.usable)]
@@ -143,7 +143,7 @@ class Planner:
         return any(candidate.memory.fits(cluster.usable) for candidate in self.candidates(cluster)[:1])
 
     def savers(self, cluster: Cluster) -> list[WayToFit]:
-        """The cheapest flags with which one of the leanest layouts fits."""
+        """Return the cheapest memory-saving flags with which one of the layouts that need the least memory fits."""
         runs = [candidate.run for candidate in self.candidates(cluster)[:_LAYOUTS_TO_SHRINK]]
         return (
             cheapest_savers(self.profile, runs, cluster.usable, self.options.layout.fsdp_mode != "graph")
@@ -152,7 +152,7 @@ class Planner:
         )
 
     def _layouts(self, cluster: Cluster) -> Iterator[Layout]:
-        """A degree or a switch that the user has given stays as it is."""
+        """Yield the layouts to consider. A degree or a switch that the user has given stays as it is."""
         wanted = layout_of(self.options.layout)
         given = [name for name in (*DEGREES, *SWITCHES) if getattr(wanted, name) != getattr(Layout(), name)]
         for tensor_parallel in (False, True) if self.shards_experts else (False,):
@@ -175,7 +175,11 @@ class Planner:
                     yield layout
 
     def _candidate(self, layout: Layout, cluster: Cluster) -> Candidate:
-        """Where more ranks share a batch than under the user's own flags, more micro-batches keep the global batch."""
+        """Estimate a layout's memory, traffic and step time.
+
+        If more ranks share a batch than under the user's own flags, gradient accumulation rises to keep the global
+        batch size.
+        """
         options, length, gpu = self.options, self.options.data.sequence_length, cluster.gpu
         batch_size, ranks_per_batch = options.batches.per_device_train_batch_size, layout.tensor * layout.context
         accumulation = options.batches.gradient_accumulation_steps * ranks_per_batch
@@ -214,7 +218,10 @@ class Planner:
 
 
 def _best_first(candidates: list[Candidate]) -> Iterator[Candidate]:
-    """Each is the simplest of those left that are about as fast as the fastest."""
+    """Yield the candidates, best first.
+
+    The best is the simplest of those left that are about as fast as the fastest.
+    """
     left = list(candidates)
     while left:
         fastest = max(candidate.speed for candidate in left)
@@ -225,7 +232,7 @@ def _best_first(candidates: list[Candidate]) -> Iterator[Candidate]:
 
 
 def remedies_for(planner: Planner, cluster: Cluster) -> Iterator[str]:
-    """Each makes some layout fit: first the cheapest ways to save memory, and then single changes."""
+    """Yield changes that each make some layout fit: first the cheapest ways to save memory, then single flags."""
     options = planner.options
     yield from (way.describe() for way in planner.savers(cluster))
     more = (cluster.gpus * 2**power for power in range(1, int(math.log2(max(_MOST_GPUS // cluster.gpus, 2))) + 1))

@@ -60,12 +60,12 @@ class Resume:
 
     @property
     def saved(self) -> dict[str, Any]:
-        """What the run put into the checkpoint beside the model and the optimizer."""
+        """The state that the run saved in the checkpoint besides the model and the optimizer."""
         return decode(self.stored.state["extra"]) if self.stored else {}
 
     @property
     def flags(self) -> dict[str, Any]:
-        """The values of that run's options. One that its release lacked had today's default."""
+        """The option values in the checkpoint. An option that its release lacked has today's default."""
         return Options.defaults() | self.saved.get("options", {})
 
 
@@ -160,7 +160,7 @@ def source_digest(model: Model) -> str:
 
 
 def announce_followed(resume: Resume, followed: Mapping[str, Any]) -> None:
-    """Name each of the options that a resume follows, where it has a new value."""
+    """Log each option whose new value the resumed run adopts in place of the checkpoint's."""
     earlier = resume.flags
     for name, value in followed.items() if resume.stored else ():
         if earlier[name] != value and (earlier[name] or value):

@@ -29,7 +29,7 @@ class _Router(NamedTuple):
 
 
 def find_balancing_biases(model: Model) -> list[_Router]:
-    """Refuse a model that has none."""
+    """Return the names of each router's experts and balancing bias. Refuse a model that has no such bias."""
     experts, routers = find_experts(model), []
     require_shardable(experts, f"Leave {_FLAG} out.")
     for name, module in experts.items():
@@ -49,7 +49,10 @@ def find_balancing_biases(model: Model) -> list[_Router]:
 
 
 class RouterBiasUpdater:
-    """All ranks call every method. Only real tokens count, so the load is the same at every layout."""
+    """Updates the routers' balancing biases after each step.
+
+    All ranks call every method. Padding tokens do not count, so the load is the same at every layout.
+    """
 
     def __init__(self, model: Model, rate: float) -> None:
         self.model, self.rate, self.state = model, rate, get_state(model)
@@ -63,7 +66,7 @@ class RouterBiasUpdater:
         changed_tensors(model).updated |= {router.bias for router in self.routers}
 
     def count(self, attention_mask: Tensor) -> None:
-        """After a micro-batch's forward."""
+        """Add the experts that a micro-batch's tokens chose to the loads. Call it after the micro-batch's forward."""
         assert self.state.meshes is not None
         is_real = own_tokens(self.state.meshes, attention_mask).flatten().to(self.loads, non_blocking=True)
         for layer, load in zip(self.layers, self.loads.split(self.sizes), strict=True):
@@ -77,7 +80,11 @@ class RouterBiasUpdater:
 
     @torch.no_grad()
     def _update(self) -> None:
-        """Without sequence parallelism, all ranks of a tensor group count a token. That changes no sign."""
+        """Move each bias by the rate: up if its expert's load is below the mean, and down if it is above.
+
+        Without sequence parallelism, every rank of a tensor-parallel group counts the same token. That scales all loads
+        alike, so it changes no update's sign.
+        """
         dist.all_reduce(self.loads)
         for router, load in zip(self.routers, self.loads.split(self.sizes), strict=True):
             bias = self.model.get_parameter_or_buffer(router.bias)

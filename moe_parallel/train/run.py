@@ -232,7 +232,10 @@ def _take_over_folder(job: Job, disk: DiskNeeds, step: int, writes_checkpoints: 
 
 
 def _place_experts(balance_experts: str | bool, resume: Resume, balancer: ExpertBalancer, loader: Loader) -> None:
-    """A resumed run keeps its placement if it can, and then goes on bit for bit."""
+    """Restore the checkpoint's expert placement, or else measure one if --balance_experts is True.
+
+    A resumed run keeps its placement if it can, and then continues bit for bit.
+    """
     is_kept = bool(balance_experts and resume.stored) and balancer.load_state_dict(resume.saved["placement"])
     if balance_experts is True and not is_kept:
         balancer.measure(itertools.islice(loader, loader.steps_per_epoch))
@@ -276,7 +279,10 @@ def _checkpointer(
 
 
 def _has_nothing_to_train(job: Job, finish: Finish, prepared: _Prepared, may_overwrite: bool) -> bool:
-    """Whether the run that has finished is this one. If it is not, this one needs a checkpoint to go on from."""
+    """Whether the run that has finished in the folder is this same run.
+
+    If it is not, this run needs a checkpoint to continue from, or --overwrite_output_dir.
+    """
     with raise_on_all_ranks():
         settings = prepared.settings(source_digest(prepared.trainer.model))
     differences = gather_objects(finish.differences(settings, job.folder) if job.output else None)[0]

@@ -37,7 +37,7 @@ from moe_parallel.train.resume import Resume, find_checkpoint
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    """What all ranks have agreed on before any data or weight is loaded."""
+    """The state that all ranks have agreed on before any data or weight is loaded."""
 
     device: torch.device
     trainable: Trainable
@@ -128,7 +128,10 @@ def _paths_of(options: DataOptions) -> list[str]:
 
 
 def _agree_on_run(options: OutputOptions, launches: set[str]) -> tuple[datetime, Path]:
-    """Rank 0's clock and output folder hold for all. A run that torchrun restarts finds its default folder again."""
+    """Return rank 0's start time and output folder on all ranks.
+
+    A run that torchrun restarts finds its default folder again.
+    """
     now, runs = datetime.now(), Path("runs").absolute()
     if options.output_dir:
         return gather_objects((now, Path(options.output_dir).expanduser()))[0]

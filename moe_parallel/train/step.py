@@ -67,7 +67,10 @@ def accumulate_gradients(
 
 
 def _count_tokens(step: Step, device: torch.device) -> Tensor:
-    """The ranks of a tensor or context group each count their batch, as each has all its router logits."""
+    """Return the number of non-padding tokens in the step, summed over all ranks.
+
+    Each rank of a tensor- or context-parallel group counts the shared batch, since each has all its router logits.
+    """
     count = torch.full((), sum(int(batch["attention_mask"].sum()) for batch in step.batches), device=device)
     dist.all_reduce(count)
     return count

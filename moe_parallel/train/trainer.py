@@ -38,7 +38,10 @@ from moe_parallel.train.step import accumulate_gradients
 
 
 class Trainer:
-    """All ranks call every method. The model is parallelized, and its weights may be loaded later."""
+    """Runs the optimizer steps of a parallelized model, whose weights may be loaded later.
+
+    All ranks call every method.
+    """
 
     def __init__(self, model: Model, options: Options) -> None:
         self.model, self.state, self.flags = model, get_state(model), options.flat()
@@ -106,9 +109,9 @@ class Trainer:
         reports: Reports,
         checkpointer: Checkpointer,
     ) -> None:
-        """Go on from `self.progress` up to the last step, or until patience runs out.
+        """Train from `self.progress` up to the last step, or until early stopping ends the run.
 
-        Raise `Stopped` once a signal's checkpoint is written.
+        After a stop signal, write a checkpoint and raise `Stopped`.
         """
         total_steps, progress, device, best = intervals.total_steps, self.progress, self.state.device, self.best_tracker
         set_learning_rates = self._schedule(intervals)
@@ -160,7 +163,7 @@ class Trainer:
         return True
 
     def state_dict(self) -> dict[str, Any]:
-        """What a checkpoint holds beside the model and the optimizer. These names are part of its format."""
+        """Return what a checkpoint holds besides the model and the optimizer. The keys are part of its format."""
         return {
             "progress": dataclasses.asdict(self.progress),
             "stability": dataclasses.asdict(self.loss_scaler),
@@ -172,12 +175,15 @@ class Trainer:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """The options are those of this run. The experts are placed once the weights are there."""
+        """Restore the progress and the loss scaler.
+
+        The options stay those of this run. The experts' placement is restored later, once the weights are loaded.
+        """
         self.progress = Progress(**state["progress"])
         self.loss_scaler.restore(state["stability"])
 
     def _automatic_backend(self) -> dict[str, str] | None:
-        """The one that "auto" has picked for all layers on a GPU."""
+        """Return the backend that "auto" has picked for all layers on a GPU, with the GPU's name, or else None."""
         names, device = {experts.backend for experts in self.balancer.layers}, self.state.device
         if not (self.has_automatic_backend and device.type == "cuda" and len(names) == 1):
             return None
@@ -223,7 +229,10 @@ class Trainer:
             raise Stopped(stop_signal, checkpointer.how_to_resume())
 
     def _schedule(self, intervals: Intervals) -> Callable[[int], float]:
-        """The rates are a function of the steps done, so the schedule has no state of its own to lose."""
+        """Return a function that sets the learning rates for a number of completed steps.
+
+        The rates depend only on that number, so the schedule has no state to save or lose.
+        """
         options, groups = self.optim, self.optimizer.param_groups
         schedule = get_scheduler(
             options.lr_scheduler_type,

@@ -78,7 +78,11 @@ class Judge:
         adapter_folder: Path,
         images: Images | None,
     ) -> None:
-        """Under LoRA, PEFT makes an adapter with no zeros in it and writes that for the run to start from."""
+        """Load the reference model in each precision.
+
+        Under LoRA with no `given` adapter, PEFT makes an adapter with no zeros in it, which is written to
+        `adapter_folder` for the run to start from.
+        """
         self.sharded, self.state = sharded, get_state(sharded)
         self.spec = spec_of(sharded)
         assert self.spec.dtype is not None
@@ -120,7 +124,10 @@ class Judge:
     def step(
         self, ours: dict[str, Any], examples: Sequence[Example], scale: float, choices: list[Tensor] | None
     ) -> None:
-        """`choices` are our experts for each example, if they could be recorded."""
+        """Run the same step on the reference, and record the errors of our loss, gradient norm and gradients.
+
+        `choices` are the experts that our run chose for each example, if they could be recorded.
+        """
 
         def run(model: Model) -> dict[str, Any]:
             return _step(model, examples, self.images, ours["grads"], scale)
@@ -180,7 +187,7 @@ class Judge:
         return sorted(self.worst.values(), key=lambda verdict: (verdict.name not in ("loss", "norm"), verdict.name))
 
     def export(self, folder: Path) -> Verdict:
-        """As plain transformers or PEFT loads it, it must have exactly the reference's last weights.
+        """Check that the export, loaded by plain transformers or PEFT, has exactly the reference's last weights.
 
         A tensor that no step has changed keeps the source's values, which the run and the reference have rounded.
         """
@@ -201,7 +208,10 @@ class Judge:
         return Verdict("export", max(changes), 0)
 
     def merged(self, folder: Path, merge_base: str) -> Verdict:
-        """Against PEFT's own merge, by the size of the deltas. This is the reference's last use."""
+        """Compare the merged export with PEFT's own merge, relative to the size of the deltas.
+
+        This consumes the reference, so call it last.
+        """
         before, found = self._base(torch.float32).state_dict(), self._load(Repo(str(folder)), None).state_dict()
         expected = self.models.pop().merge_and_unload().cpu().state_dict()
         if merge_base == "original":
@@ -239,7 +249,7 @@ class Judge:
 
 @contextlib.contextmanager
 def quiet_transformers() -> Iterator[None]:
-    """It would list every weight of the layers that were cut."""
+    """Silence transformers in this block. It would list every weight of the layers that were truncated."""
     before = logging.get_verbosity()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
@@ -251,7 +261,7 @@ def quiet_transformers() -> Iterator[None]:
 
 @torch.no_grad()
 def _add_tokens(model: PreTrainedModel, ids: Sequence[int]) -> None:
-    """With transformers' own resizing, and then the mean of the rows before them."""
+    """Resize the embeddings with transformers' own method, and set each new row to the mean of the earlier rows."""
     if not ids:
         return
     size = len(model.get_input_embeddings().weight)

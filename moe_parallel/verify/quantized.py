@@ -22,7 +22,10 @@ _DEQUANTIZED_BY_TRANSFORMERS = ("fp8", "mxfp4")
 
 
 def dequantizing(config: PretrainedConfig, repo: Repo) -> PretrainedConfig:
-    """Have `from_pretrained` dequantize the release, if it can. It goes by the config to tell that there is a need."""
+    """Return the config, set so that `from_pretrained` dequantizes the release if transformers can.
+
+    `from_pretrained` only knows from the config that the weights are quantized.
+    """
     quantization = read_quantization(repo)
     if quantization.get("quant_method") in _DEQUANTIZED_BY_TRANSFORMERS:
         config.quantization_config = quantization | {"dequantize": True}
@@ -30,7 +33,10 @@ def dequantizing(config: PretrainedConfig, repo: Repo) -> PretrainedConfig:
 
 
 def as_floats(sharded: Model, repo: Repo, folder: Path) -> Repo:
-    """The release, if transformers reads it as floats. Otherwise a copy that it does read so, less the cut layers."""
+    """Return the release if transformers can load it as floats, or else write and return a dequantized copy.
+
+    The copy leaves out the layers that were truncated.
+    """
     checkpoint = HFWeights(repo)
     if not checkpoint.quantized:
         return repo

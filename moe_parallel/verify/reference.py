@@ -21,7 +21,7 @@ _TIE = 8
 
 
 def summed_loss(model: Model, example: Example, **of_images: Tensor) -> Tensor:
-    """Of one example, with full logits and no padding."""
+    """Return the summed cross-entropy of one example, computed with full logits and no padding."""
     ids, labels = (torch.tensor(part, device=model.device).long() for part in (example.input_ids, example.labels))
     logits = model(
         input_ids=ids[None], use_cache=False, **{name: each.to(model.device) for name, each in of_images.items()}
@@ -30,7 +30,10 @@ def summed_loss(model: Model, example: Example, **of_images: Tensor) -> Tensor:
 
 
 def relative_errors(actual: dict[str, Any], expected: dict[str, Any]) -> dict[str, float]:
-    """Of a step's loss, norm and each gradient. Each is judged by its own size, so that none hides behind another."""
+    """Return the relative errors of a step's loss, its gradient norm and each gradient.
+
+    Each error is relative to that value's own size, so that a small tensor's error cannot hide behind a large one.
+    """
     errors = {name: abs(actual[name] - expected[name]) / (abs(expected[name]) or 1) for name in ("loss", "norm")}
     floor = _FLOOR * expected["norm"] or 1
     for name in expected["grads"].keys() | actual["grads"].keys():
@@ -41,15 +44,15 @@ def relative_errors(actual: dict[str, Any], expected: dict[str, Any]) -> dict[st
 
 
 def kind_of(name: str) -> str:
-    """A parameter's name, less what its layers share."""
+    """Return a parameter's name without its prefix and indices, so that it is the same in every layer."""
     name = re.sub(r"\.(default|weight)\b", "", re.split(r"layers?\.\d+\.", name)[-1])
     return re.sub(r"^(base_model\.|model\.)+", "", re.sub(r"\.\d+\b", ".*", name))
 
 
 class Routing(TorchFunctionMode):
-    """Notes the scores behind each top-k choice. Given those of a rounded run, it flips every near-tie.
+    """A mode that records the scores behind each top-k choice. Given a rounded run's scores, it flips every near-tie.
 
-    A router that rounds differently may flip any of them, and none is at fault.
+    A router that rounds differently may flip any near-tie without being wrong.
     """
 
     def __init__(self, rounded: list[Tensor] | None = None) -> None:

@@ -70,7 +70,10 @@ _FLOAT16_SCALE = 256.0
 
 @spelled_as("flags")
 def verify(options: Options, device: torch.device, shrink: bool, steps: int) -> list[Verdict]:
-    """All ranks call it, and get the same verdicts. Its files go into a folder that it removes."""
+    """Compare real steps with plain transformers, and return the verdicts.
+
+    All ranks call it, and get the same verdicts. Its files go into a temporary folder, which it removes.
+    """
     as_in_training = agree_on_options(options)
     if options.lora.adapter_name_or_path is None:  # data.json decides what trains, but is not read
         options = options.changed(use_lora=as_in_training.lora.scope)
@@ -202,7 +205,10 @@ def _compare_steps(trainer: Trainer, judge: Judge | None, loader: Loader, steps:
 
 
 def _choices_of(step: Step, recording: Recording) -> list[Tensor]:
-    """From whichever rank ran each example. The recording also has padding, and the fillers of empty micro-batches."""
+    """Return the experts that were chosen for each example of the step, from whichever rank ran that example.
+
+    The recording also has padding and the fillers of empty micro-batches, so examples are matched by their tokens.
+    """
     recorded, own = zip(recording.input_ids, recording.choices, strict=True), {}
     for place in step.own:
         tokens = step.examples[place].input_ids.tolist()
@@ -213,7 +219,7 @@ def _choices_of(step: Step, recording: Recording) -> list[Tensor]:
 
 @contextlib.contextmanager
 def _tf32(wanted: bool) -> Iterator[None]:
-    """For our steps, and not the reference's."""
+    """Allow TF32 matmuls in this block if `wanted`, so that they apply to our steps and not to the reference's."""
     before = torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision("high" if wanted else before)
     try:
@@ -223,7 +229,7 @@ def _tf32(wanted: bool) -> Iterator[None]:
 
 
 def _without_noise(model: Model) -> Model:
-    """No dropout and no router noise. The layers themselves go on training, for recompute and compilation."""
+    """Turn off dropout and router noise. The layers stay in training mode, for recomputation and compilation."""
     model.eval()
     for layer in find_layers(model):
         layer.training = True
@@ -261,7 +267,7 @@ def _make_loader(
 
 
 def _gathered(model: Model, gradients: bool) -> dict[str, Tensor]:
-    """What trains, or its gradient: whole on rank 0, under the reference's names and in its layout."""
+    """Return the trainable weights or their gradients, unsharded on rank 0, with the reference's names and layout."""
     trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
     names = stored_names(model) if is_adapted(model) else {name: name for name in trained}
     tensors = {key: trained[name] for key, name in names.items() if name in trained}
@@ -273,7 +279,7 @@ def _gathered(model: Model, gradients: bool) -> dict[str, Tensor]:
 
 @torch.no_grad()
 def _lost_in_a_checkpoint(model: Model, optimizer: AdamW, path: Path) -> float:
-    """The largest change in this rank's weights and moments, after they are saved, wiped and loaded."""
+    """Return the largest change in this rank's weights and moments after they are saved, wiped and loaded."""
 
     def held() -> list[Tensor]:
         states = optimizer.state.items()

@@ -25,7 +25,7 @@ _KNOWN_ANYWAY = {"messages": ("messages", "conversations"), "role": ("role", "fr
 
 
 def source_name(key: Given, path: str, subset: str | None, split: str | None, evaluates: bool = False) -> str:
-    """`split` may have a slice."""
+    """Return the `data_path` entry for another tool's path, subset and split. `split` may have a slice."""
     name, bracket, rows = (split or "").partition("[")
     if not _is_local(path):
         return ":".join([path, subset, split or ""] if subset else [path, *filter(None, [split])])
@@ -46,7 +46,7 @@ def _is_local(path: str) -> bool:
 
 
 def _is_replaced(key: Given, found: Translation, *by: str) -> bool:
-    """With all that goes with it, by the data of a later file or of the command line."""
+    """Whether a later file or the command line sets one of `by`, which overrides this key and its related keys."""
     return any(name in found.given and found.given[name].layer > key.layer for name in by)
 
 
@@ -94,7 +94,7 @@ def column(ours: str) -> Rule:
 
 
 def _require_one_mapping(key: Given, entries: list[dict[str, Given]]) -> None:
-    """All sources share --columns, and it says which shape they have."""
+    """Refuse sources that need different column mappings. All share --columns, which determines their format."""
 
     def mapping(parts: dict[str, Given]) -> object:
         if has_value(parts.get("type"), "completion"):

@@ -11,7 +11,10 @@ from moe_parallel.options.values import Given
 
 
 def take_their_defaults(key: Given, found: Translation) -> None:
-    """`key` is the one by which a config file shows whose it is. Whatever is set stays as it is."""
+    """Give the options that are not set the defaults of Axolotl or TRL.
+
+    `key` is the key that shows which tool the config file was written for.
+    """
     defaults = _of_axolotl(found) if key.name == "base_model" else _of_trl(found)
     for option, value in defaults.items():
         if found.value_of(option) is None:
@@ -53,7 +56,10 @@ def _of_trl(found: Translation) -> dict[str, Any]:
 
 
 def _pefts_targets(config: Any) -> list[str]:
-    """PEFT has none for most MoE families, and TRL then refuses the config."""
+    """Return PEFT's default target modules for the model type.
+
+    PEFT has none for most MoE families, and TRL then refuses the config.
+    """
     from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING  # which imports torch
 
     targets = TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING.get(config.model_type, [])

@@ -33,7 +33,7 @@ def rule(meaning: str) -> Callable[[Apply], Rule]:
 
 
 def by_name(rules: Mapping[str, Rule]) -> dict[str, Rule]:
-    """From a table in which several names, with spaces between them, may share a rule."""
+    """Expand a table whose keys may list several names, separated by spaces, into one entry for each name."""
     return {name: each for names, each in rules.items() for name in names.split()}
 
 
@@ -58,7 +58,7 @@ def same_as(option: str) -> Rule:
 
 
 def switch(option: str, on: str, off: str | None = None) -> Rule:
-    """A key that is true or false. With no `off`, false changes nothing."""
+    """Return a rule for a boolean key that sets `option` to `on` or `off`. With no `off`, false changes nothing."""
 
     def apply(key: Given, found: Translation) -> None:
         if value := on if as_bool(key) else off:
@@ -85,7 +85,10 @@ def in_environment(variable: str) -> Rule:
 
 
 def refused(advice: str, *harmless: object) -> Rule:
-    """A key that would change the training. False or 0, or else the `harmless` values, change nothing."""
+    """Return a rule that refuses a key that would change the training.
+
+    The `harmless` values, by default False or 0, change nothing and are accepted.
+    """
 
     def apply(key: Given, found: Translation) -> None:
         if not has_value(key, *(harmless or [False])):
@@ -97,7 +100,10 @@ def refused(advice: str, *harmless: object) -> Rule:
 
 
 def differs(effect: str, *harmless: object) -> Rule:
-    """A key that the run can do without, and says so. False or 0, or else the `harmless` values, change nothing."""
+    """Return a rule for a key that the run does not honour, and reports in a notice.
+
+    The `harmless` values, by default False or 0, change nothing and are not reported as a difference.
+    """
 
     def apply(key: Given, found: Translation) -> None:
         if has_value(key, *(harmless or [False])):
@@ -109,7 +115,10 @@ def differs(effect: str, *harmless: object) -> Rule:
 
 
 def nested(rules: Mapping[str, Rule], prefix: str = "") -> Rule:
-    """A key that holds a mapping, or JSON for one, or its file. Each name in it may have the `prefix`."""
+    """Return a rule for a key that holds a mapping, given directly, as JSON or as a file's path.
+
+    Each name in the mapping may start with `prefix`.
+    """
     parts = by_name(rules)
 
     def apply(key: Given, found: Translation) -> None:

@@ -157,7 +157,7 @@ def beta(key: Given, found: Translation) -> None:
 
 @rule("`lr_scheduler_type cosine_with_min_lr`, with this as its `min_lr_rate`")
 def cosine_floor(key: Given, found: Translation) -> None:
-    """`translate` changes the schedule's name."""
+    """Set the schedule's `min_lr_rate`. `translate` later changes the schedule to `cosine_with_min_lr`."""
     found.add(key, "lr_scheduler_kwargs", {"min_lr_rate": as_text(key)})
 
 
@@ -282,7 +282,10 @@ def chat_template(key: Given, found: Translation) -> None:
 
 @rule("`router_aux_loss_coef`, with the model's own weight, or 0 if false")
 def router_logits(key: Given, found: Translation) -> None:
-    """`translate` turns the loss off, whatever its weight."""
+    """Turn the auxiliary loss on, with the model's own coefficient, if the key is true.
+
+    If it is false, `translate` later turns the loss off, whatever its coefficient.
+    """
     found.router_switch = key
     if not as_bool(key):
         return None
@@ -396,7 +399,7 @@ def plugins(key: Given, found: Translation) -> None:
 
 
 def must_equal(option: str, *names: str) -> Rule:
-    """A key that may only repeat what one of `names` says."""
+    """Return a rule for a key that may only repeat the value of `option` or of one of `names`."""
 
     def apply(key: Given, found: Translation) -> None:
         values = [found.given[name].value for name in (option, *names) if name in found.given]

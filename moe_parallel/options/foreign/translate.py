@@ -18,7 +18,10 @@ _ONLY_THEIR_VALUES = ("attn_implementation",)  # whose values are ours too, and 
 
 
 def translate(given: Sequence[Given], known: Collection[str]) -> Translation:
-    """`known` names the command's own options."""
+    """Translate the given flags and keys, ours or another tool's, into our options.
+
+    `known` names the command's own options.
+    """
     last = {each.name: each for each in given if each.value != "" or each.is_flag}
     found = Translation(given={name: each for name, each in last.items() if not each.is_unset})
 
@@ -57,14 +60,17 @@ def translate(given: Sequence[Given], known: Collection[str]) -> Translation:
 
 
 def _drop_what_they_ignore(found: Translation) -> None:
-    """Among our own flags, one that has no effect is a mistake. In their configs it is usual."""
+    """Drop the options that have no effect in the other tool, and apply its rules for keys that interact.
+
+    Among our own flags, one that has no effect is a mistake. In other tools' configs it is common.
+    """
 
     def is_set(option: str, *values: object) -> bool:
         value = found.value_of(option)
         return has_value(Given(option, value, "", 0), *values) if values else value is not None
 
     def loser(first: str, second: str) -> str:
-        """The first wins, unless the second is of a later layer."""
+        """Return the option to drop: `second`, unless it is set by a later config layer than `first`."""
         return first if found.layer_of(second) > found.layer_of(first) else second
 
     dropped: list[str] = []
@@ -111,7 +117,7 @@ def _drop_what_they_ignore(found: Translation) -> None:
 
 
 def _other_defaults(found: Translation) -> list[str]:
-    """Of the options that are not set, those where the other tool would train otherwise."""
+    """Describe each unset option for which the other tool's default would train differently from ours."""
     of_both = {"weight_decay": "weight_decay is 0.01, not 0"}
     if found.is_axolotl:
         differences = {

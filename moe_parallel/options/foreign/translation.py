@@ -39,11 +39,11 @@ class Translation:
         return "base_model" in self.given
 
     def keep(self, key: Given) -> None:
-        """It is one of our options."""
+        """Keep a key that is already one of our options."""
         self.set(key, key.name, key.value)
 
     def set(self, key: Given, option: str, value: Any) -> None:
-        """The key is another spelling of the option."""
+        """Set `option` from a key that is another spelling of it."""
         setting = Given(option, value, key.label, key.layer)
         if setting.value in ("", [], {}) and not key.is_flag:  # a key with no value is not set
             return
@@ -58,11 +58,11 @@ class Translation:
             listed.append((key.name, setting))
 
     def imply(self, key: Given, option: str, value: Any) -> None:
-        """Unless another key sets the option."""
+        """Give `option` this value, unless another key sets it."""
         self._implied.setdefault(option, Given(option, value, key.label, key.layer))
 
     def add(self, key: Given, option: str, value: Any) -> None:
-        """To an option that takes a list or pairs, unless a later layer sets it."""
+        """Add a value to an option that takes a list or pairs, unless a later layer sets that option."""
         if not any(each.name == option and each.value == value for each in self._added):
             self._added.append(Given(option, value, key.label, key.layer))
 
@@ -70,7 +70,7 @@ class Translation:
         self.idle.append(key.name)
 
     def drop(self, option: str, is_idle: bool = True) -> None:
-        """Unset the option. The keys that set it count as changing nothing, if it `is_idle`."""
+        """Unset the option. With `is_idle`, the keys that set it are reported as having no effect."""
         self.idle += [name for name, each in self._spelled.pop(option, []) if is_idle and not each.is_unset]
         self._implied.pop(option, None)
 
@@ -78,12 +78,12 @@ class Translation:
         return max((each.layer for _, each in self._spelled.get(option, ())), default=-1)
 
     def value_of(self, option: str) -> Any:
-        """As it was given, or None."""
+        """Return the option's last value as it was given, without conversion, or None if it is not set."""
         values = [each.value for each in self.settings() if each.name == option and not each.is_unset]
         return values[-1] if values else None
 
     def settings(self) -> Iterator[Given]:
-        """Under our names. Those of one option add up in this order."""
+        """Yield the settings under our option names. Several settings of one option accumulate in this order."""
         yield from (each for option, each in self._implied.items() if option not in self._spelled)
         for listed in self._spelled.values():
             # None is also how some of our choices may be written.
@@ -93,7 +93,7 @@ class Translation:
                 yield each
 
     def with_spellings(self, problem: str) -> str:
-        """A message about our options, with the names that the user gave them."""
+        """Return a message about our options, followed by the names under which the user gave them."""
         named = dict.fromkeys(re.findall(r"--(\w+)", problem))
         pairs = [
             f"--{option} is {name}" for option in named for name, _ in self._spelled.get(option, ()) if name != option
@@ -128,7 +128,7 @@ def as_number(key: Given) -> float:
 
 
 def has_value(key: Given | None, *values: object) -> bool:
-    """Whether it is given as one of them, however that is written."""
+    """Whether the key is given and has one of `values`, however that value is spelled."""
     return key is not None and any(_plain(key.value) == _plain(value) for value in values)
 
 
@@ -141,7 +141,7 @@ def _plain(value: object) -> object:
 
 
 def parts_of(key: Given) -> list[Given]:
-    """The keys of a mapping that have a value, named as in `fsdp_config.offload_params`."""
+    """Return the entries of a mapping that have a value, as keys named like `fsdp_config.offload_params`."""
     if not isinstance(key.value, dict):
         raise UsageError(f"{key.label} takes `name: value` pairs, not {quoted(key.value, key.name)}.")
     parts = (Given(f"{key.name}.{name}", value, f"{key.label}.{name}", key.layer) for name, value in key.value.items())

@@ -39,7 +39,10 @@ def images_of(
 
 
 def check_images(options: DataOptions, sets: Sequence[Examples]) -> None:
-    """Each rank calls it, once the data is read. The first of the `sets` is the one that is trained on."""
+    """Refuse image options that have no effect, wrapped packing of images, and image files that a node lacks.
+
+    Each rank calls it once the data is read. The first of the `sets` is the training set.
+    """
     stored = [examples.images for examples in sets if examples.images]
     idle = [] if stored else ["image_folder"]
     idle += [] if sets[0].images else ["train_vision", "projector_learning_rate"]

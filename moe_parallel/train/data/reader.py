@@ -60,7 +60,10 @@ class _Read:
 
 
 class DataReader:
-    """All ranks call every method, and give their device. With no device it runs in a lone process."""
+    """Reads and tokenizes a run's data.
+
+    All ranks create one with their device, and call every method. With no device it runs in a single process.
+    """
 
     def __init__(
         self,
@@ -73,7 +76,11 @@ class DataReader:
         config: PretrainedConfig,
         as_before: bool = False,
     ) -> None:
-        """`now` is the date that a chat template may insert. A run of release 0.2.0 reads its rows `as_before`."""
+        """Set up the encoder and the length rules.
+
+        `now` is the date that a chat template may insert. With `as_before`, rows are read as release 0.2.0 read them,
+        for a run that began under that release.
+        """
         self.options, self.device = options, device
         self.lengths = Lengths(
             capacity=options.sequence_length,
@@ -106,12 +113,12 @@ class DataReader:
         return self._read("Data", paths, TRAINING_SPLITS, lengths, self.options.data_weights)
 
     def read_eval_data_path(self) -> tuple[dict[str, Examples], str]:
-        """Return the sets, and their digest."""
+        """Return the evaluation sets by name, and their digest."""
         read = self._read("Evaluation data", self.options.eval_data_path or (), EVALUATION_SPLITS, self.lengths)
         return _as_sets(read, self.lengths), read.tokenized.digest
 
     def read_evaluation(self) -> dict[str, Examples]:
-        """The sets that a run with these options evaluates on. If it has none, all of its data."""
+        """Return the sets that a run with these options evaluates on, or all of its data if it has none."""
         if self.options.eval_data_path:
             return self.read_eval_data_path()[0]
         examples = self.read_data_path(is_wrapped=False).tokenized.examples
@@ -167,7 +174,10 @@ def read_data(
     evaluates: bool = True,
     as_before: bool = False,
 ) -> Data:
-    """All ranks call this, with their device. Without one it runs in a lone process."""
+    """Read and tokenize the training and evaluation data.
+
+    All ranks call it, with their device. With no device it runs in a single process.
+    """
     if options.is_demonstration:
         logger.info("This run is a demonstration on the bundled sample. Give --data_path to train on your own data.")
     with _together(device):
@@ -234,12 +244,15 @@ def _warn_of_end_token(eos_token: str, tokenizer: PreTrainedTokenizerBase | None
 
 
 def _rule_in_digest(options: DataOptions) -> str:
-    """Release 0.2.0 always truncated, and its checkpoints' digests say nothing of that."""
+    """Return the part of the evaluation digest that records how long examples are handled.
+
+    It is empty for truncation: release 0.2.0 always truncated, and its checkpoints' digests do not record that.
+    """
     return "" if options.long_examples == "truncate" else f" {options.long_examples} {options.max_seq_length}"
 
 
 def _training_examples(read: _Read, is_trained: np.ndarray, options: DataOptions) -> tuple[Examples, int]:
-    """Those of an epoch, and how often it has the most frequent. None that is held out is drawn."""
+    """Return an epoch's examples, and how often the most frequent one occurs. No held-out example is drawn."""
     examples, weights = read.tokenized.examples, options.data_weights
     if not weights:
         return examples if is_trained.all() else examples.select(np.flatnonzero(is_trained)), 1
@@ -261,7 +274,10 @@ def _training_examples(read: _Read, is_trained: np.ndarray, options: DataOptions
 
 
 def _as_sets(read: _Read, lengths: Lengths) -> dict[str, Examples]:
-    """By short names, for the metrics. A set with no target has no loss, and `report_data` has counted those."""
+    """Split the evaluation data into one set for each source, keyed by a short name for the metrics.
+
+    A set with no target has no loss, so it is left out. `report_data` has already counted such examples.
+    """
     sets: dict[str, Examples] = {}
     for source, own in read.sources:
         examples = lengths.fit(read.tokenized.examples.select(np.arange(own.start, own.stop)))
@@ -289,7 +305,7 @@ def _together(device: torch.device | None) -> contextlib.AbstractContextManager[
 
 
 def _held_out(examples: Examples, options: DataOptions, lengths: Lengths) -> np.ndarray:
-    """Whether each is. That depends on the seed alone."""
+    """Return a mask of the examples that are held out for evaluation. Only the seed decides which are drawn."""
     places = np.random.default_rng([options.seed, 2**32]).permutation(len(examples))
     held = places < max(1, round(options.eval_fraction * len(examples)))
     training, evaluation = (examples.select(np.flatnonzero(part)) for part in (~held, held))

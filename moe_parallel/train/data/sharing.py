@@ -20,7 +20,11 @@ _BYTES_AT_A_TIME = 2**26
 
 
 def require_same_data(name: str, paths: Sequence[str], splits: Sequence[str], of_rank_zero: list[Source]) -> None:
-    """Another node need not have the data. It may have an empty folder, or take a path that it lacks for a hub name."""
+    """Refuse nodes whose data differs from rank 0's.
+
+    Another node need not have the data at all. It may have an empty folder, or mistake a path that it lacks for a hub
+    name.
+    """
     uses_hub = gather_objects(any(source.hub_name for source in of_rank_zero))[0]
 
     def own_sources() -> list[Source]:

@@ -19,7 +19,7 @@ def tokenizer_source(spec: ModelSpec) -> Repo:
 def configured_tokenizer(
     options: TokenizerOptions, repo: Repo, trusts_code: bool
 ) -> tuple[PreTrainedTokenizerBase | None, dict[int, str]]:
-    """Return the tokenizer of `repo`, if it has one, and by their ids the tokens that it has gained."""
+    """Return the tokenizer of `repo` with the options applied, or None, and the added tokens by id."""
     tokenizer = read_tokenizer(repo, trusts_code)
     if tokenizer is None:
         if given := next(iter(options.given()), None):

@@ -20,7 +20,10 @@ class Command:
 
     @classmethod
     def of(cls, arguments: Sequence[str] | None, options: OutputOptions) -> "Command":
-        """`arguments` are those of `train`. Under torchrun, the command is torchrun's own."""
+        """Return the command that started this run, from the `arguments` of `train`.
+
+        Under torchrun, that is torchrun's own command line.
+        """
         if arguments is None or os.environ.get("GROUP_WORLD_SIZE", "1") != "1":
             return cls(None, options)
         if sys.argv[1:] in ([*arguments], ["train", *arguments]):

@@ -52,7 +52,7 @@ _CAUSES = {
 
 
 class Stopped(Exception):
-    """All ranks raise this once they have saved upon a signal."""
+    """The exception that all ranks raise once they have saved a checkpoint in response to a stop signal."""
 
     def __init__(self, number: int, advice: str) -> None:
         super().__init__(f"Stopped by {signal.Signals(number).name}. {advice}")
@@ -145,7 +145,7 @@ def run_rank(job: Callable[[torch.device], None]) -> None:
 
 
 def explain(error: Exception) -> str | None:
-    """One message for a failure that the user can do something about, and None for a bug."""
+    """Return a message for a failure that the user can do something about, or None for a bug."""
     text, rank = first_line(error), os.environ.get("RANK", 0)
     if isinstance(error, UsageError):
         return str(error)
@@ -172,7 +172,7 @@ def _is_collective_timeout(error: Exception, text: str) -> bool:
 
 
 def set_timeout(model: nn.Module, seconds: float) -> None:
-    """On the default process group and on all of the model's."""
+    """Set the collective timeout of the default process group and of all the model's process groups."""
     meshes = {parameter.device_mesh for parameter in model.parameters() if isinstance(parameter, DTensor)}
     for_activations = ours.groups.values() if (ours := get_state(model).meshes) else ()
     for group in {dist.group.WORLD, *for_activations, *(group for mesh in meshes for group in mesh.get_all_groups())}:
@@ -195,7 +195,10 @@ def share_cores() -> None:
 
 
 def _someone_failed_first(store: dist.Store | None, reports: bool) -> bool:
-    """One rank on each node reports bad input. Ranks whose collectives break once it has left add nothing."""
+    """Return whether another rank on this node has already reported a failure.
+
+    Only one rank on each node reports bad input. Ranks whose collectives break after it has exited print nothing.
+    """
     if store is None:
         return False
     with contextlib.suppress(dist.DistError):
@@ -207,7 +210,10 @@ def _someone_failed_first(store: dist.Store | None, reports: bool) -> bool:
 
 
 def _exit_now(code: int) -> NoReturn:
-    """A normal exit would wait for the process group, whose other ranks may be stuck in a collective."""
+    """Flush the output and exit at once.
+
+    A normal exit would wait for the process group, whose other ranks may be stuck in a collective.
+    """
     with contextlib.suppress(OSError):
         sys.stderr.flush()
         sys.stdout.flush()

@@ -17,7 +17,10 @@ _LAUNCHER = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
 
 
 def launch_name() -> str:
-    """What all attempts of this node's torchrun have in common, and no other's. Empty if it restarts nothing."""
+    """Return a name that is unique to this node's torchrun and the same in all its restarts.
+
+    The name is empty if torchrun does not restart failed ranks.
+    """
     if int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)) < 1:
         return os.environ.get(LAUNCH_VARIABLE, "")
     launcher = psutil.Process(os.getppid())
@@ -25,12 +28,18 @@ def launch_name() -> str:
 
 
 def is_orphaned() -> bool:
-    """torchrun dies of a signal that it was not told to pass on, and its ranks would train on unseen."""
+    """Whether the torchrun that started this rank has died.
+
+    torchrun dies of a signal that it was not told to forward, and its ranks would keep training unnoticed.
+    """
     return _LAUNCHER not in (None, os.getppid())
 
 
 def fresh_store(store: dist.Store, rank: int, world_size: int) -> dist.Store:
-    """A part of torchrun's store that no earlier attempt has written to. Nodes count their restarts differently."""
+    """Return a namespace in torchrun's store that no earlier attempt has written to.
+
+    The ranks agree on it by a handshake, since nodes count their restarts differently.
+    """
     mine = uuid.uuid4().hex
     if rank:
         store.set(f"hello {rank}", mine)

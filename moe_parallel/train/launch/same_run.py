@@ -23,7 +23,7 @@ AnyOptions = TypeVar("AnyOptions", bound=Group)
 def agree_on_options(options: AnyOptions) -> AnyOptions:
     """Refuse ranks that differ in versions or options. Return the options with rank 0's default for the data.
 
-    They are a run's, or those of a command that has a run's.
+    `options` are a run's options, or those of a command that contains them.
     """
     with raise_on_all_ranks():
         pass  # where `refuse_start` meets the others
@@ -38,13 +38,19 @@ def agree_on_options(options: AnyOptions) -> AnyOptions:
 
 
 def refuse_start(error: Exception) -> None:
-    """For a rank whose flags are refused. Its launcher would end that node, and leave the other nodes waiting."""
+    """Raise `error` on all ranks, from a rank whose flags were refused.
+
+    Otherwise its launcher would end only that node, and leave the other nodes waiting.
+    """
     with raise_on_all_ranks():
         raise error
 
 
 def require_same_source(spec: ModelSpec) -> None:
-    """Weights that are still to be downloaded, or of which only some layers are needed, are compared as they load."""
+    """Refuse ranks that differ in the model's config, its local weights or the adapter.
+
+    Weights that are still to be downloaded, or of which only some layers are needed, are compared as they load.
+    """
     source = spec.configs
     require_same_config(spec.read_config())
     is_at_hand = source.is_local and spec.num_layers is None

@@ -11,7 +11,10 @@ from moe_parallel.experts.module import sharded_experts
 
 
 class ExpertLoad:
-    """The experts count their tokens on the device. The counts reach the host with the other meters' readings."""
+    """A meter of the experts' load.
+
+    The experts count their tokens on the device. The counts reach the host with the other meters' readings.
+    """
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         self.layers = sharded_experts(model)
@@ -19,7 +22,10 @@ class ExpertLoad:
         self.counter = LoadCounter(self.layers, device)
 
     def read(self, counts: Tensor, owners: list[list[int]] | None) -> dict[str, float]:
-        """From what the counter gave, now on the host. `owners` is the experts' placement, if they have moved."""
+        """Add the counter's `counts`, already on the host, to the totals, and return the load metrics.
+
+        `owners` is the experts' placement, if they have moved.
+        """
         busiest, entropy = [], []
         for number, (layer, load) in enumerate(
             zip(self.layers, counts.split(list(map(len, self.totals))), strict=True)
@@ -37,5 +43,5 @@ class ExpertLoad:
         }
 
     def shares(self) -> list[list[float]]:
-        """Each expert's load over its layer's mean, since the run began or resumed."""
+        """Return each expert's load divided by its layer's mean, since the run began or resumed."""
         return [[round(share, 3) for share in (total / total.mean().clamp(min=1e-9)).tolist()] for total in self.totals]

@@ -30,7 +30,10 @@ class _Reading(NamedTuple):
 
 
 class Meters:
-    """All ranks call every method. A run's first step, and any that compiles, count only until a warm one has run."""
+    """The meters of a run's speed, waiting time and memory. All ranks call every method.
+
+    A run's first step, and any step that compiles, count only until a warm step has run.
+    """
 
     def __init__(
         self,
@@ -79,7 +82,7 @@ class Meters:
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """The time of this block does not count against the training's speed."""
+        """Exclude the time spent in this block from the training speed."""
         start = self.clock()
         try:
             yield
@@ -90,7 +93,10 @@ class Meters:
             self.step_started += seconds
 
     def read(self, owners: list[list[int]] | None = None) -> dict[str, float]:
-        """The memory is the fullest rank's, and the shares are those of the rank that waits the longest."""
+        """Return the metrics over the window of recent steps.
+
+        The memory is the fullest rank's, and each wait share is that of the rank that waits the longest.
+        """
         total = _Reading(*map(sum, zip(*self.window, strict=True)))
         mine = {
             "exchange_wait_share": total.all_to_all_seconds / total.seconds,
@@ -112,7 +118,7 @@ class Meters:
 
     @property
     def steady_tokens_per_second(self) -> float:
-        """Over all warm steps, or the last step if there is none."""
+        """The throughput over all warm steps, or over the last step if none was warm."""
         return self.warm_tokens / self.warm_seconds if self.warm else sum(r.tokens / r.seconds for r in self.window)
 
     def summary(self) -> dict[str, float]:
@@ -122,7 +128,10 @@ class Meters:
 
 
 def memory_used(device: torch.device) -> dict[str, int]:
-    """This rank's bytes, now and at their peak: allocated on a GPU, and resident on a CPU. A GPU adds its cache's."""
+    """Return this rank's current and peak memory in bytes: allocated on a GPU, and resident on a CPU.
+
+    On a GPU, the result also has the peak that the caching allocator has reserved.
+    """
     if device.type != "cpu":
         module = torch.get_device_module(device.type)
         return {

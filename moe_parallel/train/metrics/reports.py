@@ -49,7 +49,10 @@ def check_reports(options: LogOptions) -> None:
 
 
 class Reports:
-    """All ranks call every method, and rank 0 writes. `history` has the lines up to the checkpoint that is resumed."""
+    """Writes a run's metrics to its file, the terminal and the trackers.
+
+    All ranks call every method, and rank 0 writes. `history` is a file with the lines up to the resumed checkpoint.
+    """
 
     def __init__(
         self,
@@ -60,7 +63,10 @@ class Reports:
         flags: Mapping[str, Any],
         device: torch.device,
     ) -> None:
-        """`about` is a line on the run, and `flags` are the values of its options, for its record and its trackers."""
+        """Start the metrics file and the trackers.
+
+        `about` describes the run in one line. `flags` are its options' values, for its record and its trackers.
+        """
         self.options, self.path, self.writes = options, folder / METRICS, dist.get_rank() == 0
         self.label = options.label or folder.absolute().name
         self.bar: Any = None
@@ -96,7 +102,7 @@ class Reports:
             tracker.log({name: value for name, value in values.items() if name != "step"}, step=values["step"])
 
     def log_load(self, load: ExpertLoad, force: bool) -> None:
-        """For the report's heat map. It is rewritten now and then, and not in every step."""
+        """Write the experts' load for the report's heat map, periodically or when `force` is set."""
         if self.writes and load.layers and (force or time.monotonic() > self.load_due):
             with contextlib.suppress(OSError):  # the metrics report a full disk
                 (partial := self.path.with_name(f".{LOAD}")).write_text(json.dumps(load.shares()))
@@ -131,7 +137,10 @@ class Reports:
             print(short_line(values) if sys.stdout.isatty() else line, flush=True)
 
     def _append(self, line: str) -> None:
-        """A disk that is full for a while, as under a checkpoint that does not fit, must not end the run."""
+        """Append a line to the metrics file, or keep it for later if the write fails.
+
+        A disk that is full for a while, as when a checkpoint does not fit, must not end the run.
+        """
         self.unwritten.append(f"{line}\n")
         size = None
         try:
@@ -148,7 +157,7 @@ class Reports:
 
 
 def short_line(values: dict[str, Any]) -> str:
-    """A step's metrics, or the run's summary, for a person at a terminal."""
+    """Format a step's metrics, or the run's summary, as one line for a terminal."""
     if "step" not in values:
         return f"Trained for {values['train_runtime']:,.0f} s, at {values['train_tokens_per_second']:,.0f} tokens/s."
     parts = [f"{label} {values[key]:{form}}" for key, label, form in _ON_A_TERMINAL if key in values]

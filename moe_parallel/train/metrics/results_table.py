@@ -27,7 +27,10 @@ def check_results_table(path: Path) -> None:
 
 
 def append_result(path: Path, label: str, figures: dict[str, Any]) -> None:
-    """Several runs may append to one table at once. A failure only warns, since the model is still to be saved."""
+    """Append a run's row to the table, which several runs may do at once.
+
+    A failure only warns, since the model is still to be saved.
+    """
     label = label.replace("\r", " ")
     row = [f"'{label}" if _is_converted(label) else label, *(figures.get(column) for column in COLUMNS.split(",")[1:])]
     try:

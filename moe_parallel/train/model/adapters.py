@@ -26,7 +26,10 @@ _NAMING_FIELDS = ("target_modules", "target_parameters", "modules_to_save")
 def add_new_adapters(
     model: Model, options: LoraOptions, adapter_format: str, train_vision: str, tokens: Sequence[int]
 ) -> Model:
-    """The rows of `tokens` train beside the adapters, as those of the model's new tokens do."""
+    """Add new LoRA adapters as the options describe them.
+
+    The embedding and head rows of `tokens` train beside the adapters, as do those of the model's new tokens.
+    """
     targets: dict[str, Any]
     if options.names_targets:
         targets = _named_targets(options)
@@ -49,7 +52,7 @@ def add_new_adapters(
 
 
 def continue_adapter(model: Model, options: LoraOptions, adapter: Adapter) -> Model:
-    """Add the adapters of a stored one. Its own config sets their targets and their ranks."""
+    """Add the adapters that continue a stored adapter, whose own config sets their targets and ranks."""
     stored = adapter.config
     for flag, theirs in {"lora_r": stored.r, "lora_alpha": stored.lora_alpha, "use_rslora": stored.use_rslora}.items():
         if (value := options.given().get(flag, theirs)) != theirs:
@@ -65,7 +68,10 @@ def continue_adapter(model: Model, options: LoraOptions, adapter: Adapter) -> Mo
 
 
 def _named_targets(options: LoraOptions) -> dict[str, Any]:
-    """PEFT takes a list as names, and a text as a regular expression or as all-linear."""
+    """Return the `LoraConfig` fields for the targets that the options name.
+
+    PEFT takes a list as module names, and a string as a regular expression or as all-linear.
+    """
     words = options.lora_target_modules or ()
     modules: str | list[str] = split_names(words)
     if len(words) == 1 and (words[0] == "all-linear" or re.search(r"[*+?|()\[\]{}^$\\]", words[0])):
@@ -79,7 +85,7 @@ def _named_targets(options: LoraOptions) -> dict[str, Any]:
 
 
 def _modules_to_save(model: Model, options: LoraOptions) -> list[str]:
-    """PEFT passes over a name that it does not find."""
+    """Return the names in --lora_modules_to_save. Refuse one that the model lacks, which PEFT would ignore."""
     names, modules = split_names(options.lora_modules_to_save or ()), [name for name, _ in model.named_modules()]
     if unknown := [name for name in names if not any(is_named(module, [name]) for module in modules)]:
         raise UsageError(
@@ -94,7 +100,7 @@ def split_names(words: Sequence[str]) -> list[str]:
 
 
 def _servable(model: Model, targets: dict[str, list[str]], adapter_format: str) -> dict[str, list[str]]:
-    """Without the dense layers whose adapters the server would not apply."""
+    """Return the targets without the dense layers whose adapters the inference server would not apply."""
     if adapter_format not in SERVERS:
         return targets
     refused = unservable(model, adapter_format, [f"{name}.weight" for name in targets["target_modules"]])

@@ -44,7 +44,7 @@ def longest_that_fits(
 
 
 def without_too_long(data: Data, most: int | None) -> Data:
-    """The examples of more than `most` tokens are broken rows."""
+    """Treat examples of more than `most` tokens as broken rows: refuse them, or drop them under --skip_bad_rows."""
     if most is None:
         return data
 

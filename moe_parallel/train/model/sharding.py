@@ -49,7 +49,10 @@ def _require_room(plan: MemoryPlan, trainable: Trainable, config: ParallelConfig
 
 
 def ways_to_fit(plan: MemoryPlan, **first: str) -> str:
-    """Return a sentence that names the cheapest flags, each set after those given here, or nothing."""
+    """Return a sentence that names the cheapest sets of flags with which the run fits, or "" if there are none.
+
+    Each set starts with the flags in `first`.
+    """
     ways = [way.describe(**first) for way in plan.savers]
     return f"It would fit with {', or with '.join(ways)}. " if ways else ""
 
@@ -66,7 +69,7 @@ def _ways_with_lora(trainable: Trainable, config: ParallelConfig, device: torch.
 def may_merge(model: Model, routers: RouterOptions) -> bool:
     """Whether a step's result is the same however its examples are split into micro-batches.
 
-    The auxiliary loss is taken over a micro-batch.
+    The result differs with an auxiliary loss, which is computed per micro-batch. Merging also requires packing.
     """
     packs = packing_unsupported_reason(unwrap(model)) is None
     return packs and not routers.router_aux_loss_coef

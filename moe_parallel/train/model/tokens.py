@@ -22,7 +22,10 @@ _RATE_FACTOR = 30
 
 
 def trainable_tokens(options: LoraOptions, spec: ModelSpec, data: Data) -> list[int]:
-    """Return those that the options name, or else the untrained ones among the targets. All ranks call it."""
+    """Return the ids of the tokens whose rows train beside the adapters. All ranks call it.
+
+    They are the tokens that the options name, or else the untrained tokens among the targets.
+    """
     adapter = spec.adapter
     tokenizer, named = data.tokenizer, options.lora_trainable_tokens
     if not options.trains_adapters or named == ("none",):

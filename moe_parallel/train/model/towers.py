@@ -22,7 +22,10 @@ def trained_projectors(model: Model, train_vision: str) -> dict[str, nn.Module]:
 
 
 def with_vision_targets(model: Model, targets: dict[str, Any], train_vision: str) -> dict[str, Any]:
-    """A LoRA config's fields. The projectors train whole, and the rest of the tower is adapted only under "all"."""
+    """Return the `LoraConfig` fields in `targets`, extended for the vision tower.
+
+    The projectors train in full unless `train_vision` is "none". The rest of the tower is adapted only under "all".
+    """
     projectors, names = trained_projectors(model, train_vision), {module: n for n, module in model.named_modules()}
     towers = [names[tower] for tower in find_towers(model)]
     targets = targets | {"modules_to_save": [*(targets["modules_to_save"] or ()), *projectors] or None}
@@ -35,7 +38,7 @@ def with_vision_targets(model: Model, targets: dict[str, Any], train_vision: str
 
 
 def freeze_towers(model: Model, train_vision: str, has_adapters: bool) -> None:
-    """All of them that is not to train. Under LoRA, the config has said what is."""
+    """Freeze the towers' parameters that are not to train. Under LoRA, the `LoraConfig` has chosen those that are."""
     modules = (
         vision_modules(unwrap(model))
         if train_vision == "all" or has_adapters
@@ -52,7 +55,10 @@ def freeze_towers(model: Model, train_vision: str, has_adapters: bool) -> None:
 
 
 def check_adapters_tower(model: Model, train_vision: str) -> None:
-    """A given adapter's own config says what trains, and one that was made on text has nothing in the tower."""
+    """Warn, or refuse `--train_vision all`, if a stored adapter trains nothing in the vision tower.
+
+    A stored adapter's own config sets what trains, and an adapter that was trained on text has nothing in the tower.
+    """
     if train_vision == "none" or any(parameter.requires_grad for parameter in tower_parameters(model)):
         return
     if train_vision == "all":
@@ -75,5 +81,5 @@ def rate_of_projectors(options: ImageOptions, model: Model) -> dict[str, float]:
 
 
 def _within(names: Sequence[str]) -> str:
-    """A pattern for these modules and all in them."""
+    """Return a regular expression that matches these modules and all their submodules."""
     return rf"({'|'.join(map(re.escape, names))})(\..*)?"

@@ -11,7 +11,7 @@ from moe_parallel.models.wrappers import Model
 
 @dataclass(frozen=True)
 class DiskNeeds:
-    """In bytes. Rank 0 calls the methods."""
+    """The bytes that a run's export and each of its checkpoints need. Rank 0 calls the methods."""
 
     folder: Path
     export: int
@@ -34,7 +34,10 @@ class DiskNeeds:
             )
 
     def lack_of_room(self, replaced: int) -> str | None:
-        """Say why a checkpoint should not be written now. Once it is, `replaced` bytes of earlier ones go."""
+        """Return why there is no room for a checkpoint now, or None if there is.
+
+        `replaced` is the size of the earlier checkpoints that are deleted once the new one is written.
+        """
         free, needed = free_bytes(self.folder), self.checkpoint + max(self.export - replaced, 0)
         if free >= needed:
             return None

@@ -74,7 +74,7 @@ def export_run(
     folder: Path,
     training: dict[str, object],
 ) -> Export:
-    """`training` has facts of the run, for the model card."""
+    """Export the run's model or adapter to `folder`. `training` has facts about the run, for the model card."""
     form = _adapter_form(options)
     with replacing_model(folder):
         if weights := _weights(options, model):
@@ -85,7 +85,7 @@ def export_run(
 
 
 def _adapter_form(options: ExportOptions) -> AdapterForm:
-    """Where the adapter is merged, a server takes the merged model."""
+    """Return the form to save the adapter in. With --merge_lora it has no server forms: the merged model is served."""
     return AdapterForm(options.adapter_format, options.text_only_adapter, with_server_forms=not options.merge_lora)
 
 

@@ -40,10 +40,13 @@ _CHECKPOINT = re.compile(r"checkpoint-([0-9]{1,18})")
 
 
 class OutputFolder:
-    """Rank 0's hold on the folder. The system lets go of the lock when the process ends, however it ends."""
+    """The output folder, locked by rank 0. The operating system releases the lock however the process ends."""
 
     def __init__(self, path: Path, options: OutputOptions, sources: list[str], launches: set[str]) -> None:
-        """`sources` are the paths that the run reads. `launches` names each node's torchrun, if it may restart it."""
+        """Check, create and lock the folder.
+
+        `sources` are the paths that the run reads. `launches` names each node's torchrun that may restart the run.
+        """
         self.path, self.options, self.launches, self.started = path, options, launches, False
         check_output_dir(path, True, sources, _may_be_replaced)
         self.created = [folder for folder in (path, *path.parents) if not folder.exists()]
@@ -102,7 +105,7 @@ class OutputFolder:
             )
 
     def check_room(self, step: int, last_step: int, damaged: list[Path]) -> None:
-        """Refuse what is not ours and has the name of a checkpoint that the steps after `step` may write."""
+        """Refuse foreign files under the name of a checkpoint that the steps after `step` may write."""
         foreign = [path for path in _named_like_checkpoints(self.path) if not is_ours(path)]
         for path in _named_like_checkpoints(self.path):
             if step < _step(path) <= last_step and path not in damaged and (path in foreign or foreign_files(path)):
@@ -153,7 +156,10 @@ class OutputFolder:
                 remove(path)
 
     def prune(self, best_step: int | None) -> None:
-        """The best counts towards the limit, as in transformers, but never displaces the newest."""
+        """Delete the oldest checkpoints beyond --save_total_limit, or without a limit the superseded temporary ones.
+
+        The best checkpoint counts towards the limit, as in transformers, but never displaces the newest.
+        """
         with writing_to(self.path):
             for path in filter(_is_temporary, checkpoints(self.path)[self.options.save_total_limit or 1 :]):
                 remove(path)
@@ -164,7 +170,10 @@ class OutputFolder:
                         remove(path)
 
     def release(self) -> None:
-        """The lock file stays if it has to tell a restart that the folder is its own."""
+        """Release the lock, and remove the folders that were created for a run that never started.
+
+        The lock file stays if a restart by torchrun needs it to recognize the folder as its own.
+        """
         with contextlib.suppress(OSError):
             if not (self.launches if self.started else self.holder):
                 (self.path / LOCK).unlink()
@@ -181,7 +190,7 @@ class OutputFolder:
 
 
 def checkpoints(folder: Path) -> list[Path]:
-    """Ours, whole or damaged, the newest first."""
+    """Return our checkpoints in the folder, complete or damaged, newest first."""
     return list(filter(is_ours, _named_like_checkpoints(folder)))
 
 
@@ -215,9 +224,10 @@ def _may_be_replaced(name: str) -> bool:
 
 
 def check_shared(folder: Path, required: bool) -> None:
-    """Say now, and not at the first checkpoint, that a rank cannot see the folder. All ranks call it.
+    """Check now, and not at the first checkpoint, that every rank can see the folder. All ranks call it.
 
-    It is `required` if the user has asked for checkpoints.
+    A rank that cannot see it is an error if `required`, as when the user has asked for checkpoints, and otherwise a
+    warning.
     """
     token = folder / gather_objects(f"{PARTIAL}{uuid.uuid4().hex}")[0]
     with raise_on_all_ranks():

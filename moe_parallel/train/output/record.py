@@ -16,7 +16,7 @@ from moe_parallel.train.resume import Identity, describe_changes
 
 @dataclass(frozen=True)
 class Finish:
-    """What a run that has reached its end leaves in the record. These names are part of that format."""
+    """The entry that a finished run leaves in its record. The field names are part of the record's format."""
 
     step: int
     started: str  # the time of its first attempt, which a chat template may put into the tokens
@@ -65,7 +65,7 @@ def read_record(folder: Path) -> Record:
 
 
 def update_record(folder: Path, **values: Any) -> None:
-    """The file is replaced whole, so a crash leaves the old record or the new one."""
+    """Update the record with `values`. The file is replaced atomically, so a crash leaves the old or the new record."""
     with writing_to(folder), claimed(partial_path(folder / RUN)) as partial:
         partial.write_text(json.dumps(_read(folder) | values, default=dataclasses.asdict))
         flush(partial)
