@@ -21,7 +21,6 @@ from moe_parallel.errors import UsageError, logger, require_bitsandbytes
 from moe_parallel.export.fingerprint import require_same_base
 from moe_parallel.export.merge import merged_tensors, with_deltas
 from moe_parallel.export.save import export_adapter, export_model
-from moe_parallel.export.server_forms import AdapterForm
 from moe_parallel.export.serving.deliver import deliver
 from moe_parallel.export.serving.description import Export
 from moe_parallel.export.serving.upload import open_repository
@@ -32,6 +31,7 @@ from moe_parallel.models.build import materialize, retype
 from moe_parallel.models.layers import count_layers
 from moe_parallel.models.wrappers import saved_copies
 from moe_parallel.options.commands import ConvertOptions
+from moe_parallel.options.export import FormOptions
 from moe_parallel.pretrained.adapter import Facts, open_adapter
 from moe_parallel.pretrained.build import build
 from moe_parallel.pretrained.files import read_tokenizer
@@ -100,7 +100,7 @@ def _from_adapter(options: ConvertOptions, spec: ModelSpec, folder: Path) -> Exp
     if options.writes_adapter:
         return _write_adapter(options, model, adapt, folder, tokenizer, facts=adapter.facts)
     plan = plan_load(model, HFWeights(spec.configs))
-    return _write_model(model, plan, folder, tokenizer, options.merge_base, adapt=adapt)
+    return _write_model(model, plan, folder, tokenizer, options.form, adapt=adapt)
 
 
 def _from_checkpoint(options: ConvertOptions, trained: Trained, wanted: ModelSpec, folder: Path) -> Export:
@@ -114,7 +114,7 @@ def _from_checkpoint(options: ConvertOptions, trained: Trained, wanted: ModelSpe
                 raise UsageError(f"--{name} is set, but {stored.path} has no adapter. Leave it out.")
         plan = _plan_base(model, trained, required=options.model.model_name_or_path is not None)
         get_state(model).quantization = trained.quantization
-        return _write_model(model, plan, folder, tokenizer, options.merge_base, stored=stored)
+        return _write_model(model, plan, folder, tokenizer, options.form, stored=stored)
 
     def adapt() -> PeftModel:
         adapted = trained.add_adapters(model)
@@ -126,11 +126,11 @@ def _from_checkpoint(options: ConvertOptions, trained: Trained, wanted: ModelSpe
                 tensor.detach().copy_(stored.read(WEIGHTS + name))
         return adapted
 
-    if options.merge_base != "trained" and not options.merge_lora:
+    if options.form.merge_base != "trained" and not options.merge_lora:
         raise UsageError("--merge_base is set, but nothing is merged. Add --merge_lora, or leave it out.")
     if options.merge_lora:
         return _write_model(
-            model, _plan_base(model, trained, required=True), folder, tokenizer, options.merge_base, adapt=adapt
+            model, _plan_base(model, trained, required=True), folder, tokenizer, options.form, adapt=adapt
         )
     return _write_adapter(options, model, adapt, folder, tokenizer, trained)
 
@@ -180,9 +180,7 @@ def _write_adapter(
     # The adapter gets the fingerprint of these weights, so they have to be those that it was trained on.
     if trained and not options.allow_other_base and (origin := find_origin(model, find_source(model))):
         trained.require_same_base(origin.digest)
-    return export_adapter(
-        adapt(), folder, tokenizer, AdapterForm(adapter_format, options.text_only_adapter), facts=facts
-    )
+    return export_adapter(adapt(), folder, tokenizer, options.form.as_form(adapter_format).adapter, facts=facts)
 
 
 def _write_model(
@@ -190,7 +188,7 @@ def _write_model(
     plan: LoadPlan | None,
     folder: Path,
     tokenizer: PreTrainedTokenizerBase | None,
-    merge_base: str,
+    options: FormOptions,
     stored: CheckpointReader | None = None,
     adapt: Callable[[], PeftModel] | None = None,
 ) -> Export:
@@ -207,7 +205,7 @@ def _write_model(
     adapted = adapt() if adapt else None
     tensors, copies = (merged_tensors(adapted), saved_copies(adapted)) if adapted else (aliases, {})
     requantized = {}
-    if origin and (quantization := get_state(model).quantization) and merge_base == "trained":
+    if origin and (quantization := get_state(model).quantization) and options.merge_base == "trained":
         if quantization.method == "nf4":
             require_bitsandbytes("The base that was trained on, unlike that of --merge_base original,")
         logger.info(f"The experts are quantized to {quantization.method} and back, as the training saw them.")
@@ -236,4 +234,4 @@ def _write_model(
         origin=origin,
         is_dtype_named=not spec_of(model).has_default_dtype,
     )
-    return export_model(weights, folder, tokenizer)
+    return export_model(weights, folder, tokenizer, options.as_form("peft"))

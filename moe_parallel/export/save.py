@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -45,6 +46,14 @@ from moe_parallel.state import get_state
 MAX_SHARD_BYTES = 5 * 10**8
 
 
+@dataclass(frozen=True, kw_only=True)
+class ExportForm:
+    """The form in which a model or an adapter is written."""
+
+    adapter: AdapterForm = field(default_factory=AdapterForm)
+    max_shard_bytes: int = MAX_SHARD_BYTES
+
+
 class _Part(NamedTuple):
     """A model or an adapter to export. Rank 0 calls `write`, which consumes the stream that the other ranks feed."""
 
@@ -81,19 +90,18 @@ def save_pretrained(
         max_shard_bytes: the size of a file, and so of what rank 0 holds at a time. A larger tensor gets a file alone.
     """
     require_format(adapter_format, text_only_adapter)
+    form = ExportForm(adapter=AdapterForm(adapter_format, text_only_adapter), max_shard_bytes=max_shard_bytes)
     if is_adapted(model) and not merge_lora:
         if merge_base != "trained":
             raise UsageError(
                 f"{setting('merge_base')} is set, but nothing is merged. Add {setting('merge_lora', True)}."
             )
-        export_adapter(model, path, tokenizer, AdapterForm(adapter_format, text_only_adapter))
+        export_adapter(model, path, tokenizer, form.adapter)
         return
     if adapter_format != "peft" or text_only_adapter:
         given = setting("text_only_adapter" if text_only_adapter else "adapter_format")
         raise UsageError(f"{given} is set, but a whole model is written, and no adapter. Leave it out.")
-    export_model(
-        sharded_weights(model, merge_lora, dtype, merge_base), path, tokenizer, max_shard_bytes=max_shard_bytes
-    )
+    export_model(sharded_weights(model, merge_lora, dtype, merge_base), path, tokenizer, form)
 
 
 def export_adapter(
@@ -117,19 +125,19 @@ def export_model(
     weights: Weights,
     path: PathLike,
     tokenizer: Any,
+    form: ExportForm,
     training: Mapping[str, object] | None = None,
-    max_shard_bytes: int = MAX_SHARD_BYTES,
-    adapter: tuple[nn.Module, AdapterForm] | None = None,
+    adapted: nn.Module | None = None,
 ) -> Export:
     """Write a whole model to `path`, and return a description of the export. All ranks call it.
 
-    The `adapter` goes into a subfolder, because transformers would apply it a second time if it were next to the merged
-    model.
+    The adapter of the `adapted` model goes into a subfolder, because transformers would apply it a second time if it
+    were next to the merged model.
     """
     model, source, stream = weights.model, weights.source, stream_weights(weights)
 
     def write(folder: Path) -> Export:
-        write_shards(stream, folder, max_shard_bytes)
+        write_shards(stream, folder, form.max_shard_bytes)
         trusts = is_remote(model) or is_remote(tokenizer)
         side_files = write_side_files(source.repo if source else None, tokenizer, trusts, folder)
         limit_image_size(folder, spec_of(model).max_image_pixels)
@@ -138,9 +146,9 @@ def export_model(
         return Export(base=base, base_commit=commit, runs_own_code=trusts)
 
     parts = {}
-    if adapter:
+    if adapted is not None:
         subfolder = Path(path, ADAPTER_FOLDER)
-        parts[ADAPTER_FOLDER] = _adapter_part(adapter[0], subfolder, tokenizer, adapter[1], weights.lockstep)
+        parts[ADAPTER_FOLDER] = _adapter_part(adapted, subfolder, tokenizer, form.adapter, weights.lockstep)
     return _export_from_rank_zero(path, parts | {"": _Part(write, stream)}, weights.lockstep, training)
 
 

@@ -13,7 +13,7 @@ from moe_parallel.options.export import (
     ADAPTER_FORMAT_HELP,
     AdapterFormat,
     ExportOptions,
-    MergeBase,
+    FormOptions,
     UploadOptions,
     adapter_form_problems,
 )
@@ -154,27 +154,26 @@ class ConvertOptions(Group):
     merge_lora: bool = ExportOptions.like(
         "merge_lora", "Of a LoRA checkpoint, write the merged model and not the adapter."
     )
-    merge_base: MergeBase = ExportOptions.like("merge_base")  # noqa: RUF009
     adapter_format: AdapterFormat | None = flag(
         None, f"Write the adapter in this form, and do not merge it. {ADAPTER_FORMAT_HELP}"
     )
-    text_only_adapter: bool = ExportOptions.like("text_only_adapter")
     allow_other_base: bool = LoraOptions.like("allow_other_base")
 
+    form: FormOptions = field(default_factory=FormOptions)
     model: ModelOptions = field(default_factory=ModelOptions)
     upload: UploadOptions = field(default_factory=UploadOptions)
 
     @property
     def writes_adapter(self) -> bool:
-        return self.adapter_format is not None or self.text_only_adapter
+        return self.adapter_format is not None or self.form.text_only_adapter
 
     def problems(self) -> Iterator[str]:
         if (self.checkpoint is None) == (self.adapter is None) or self.output_dir is None:
             yield "export needs --output_dir OUT, and either --checkpoint DIR or --adapter DIR."
-        yield from adapter_form_problems(self.adapter_format, self.text_only_adapter)
+        yield from adapter_form_problems(self.adapter_format, self.form.text_only_adapter)
         if self.merge_lora and self.writes_adapter:
             yield "--merge_lora writes a model, and no adapter that could have a form. Leave one flag out."
-        if self.merge_base != "trained" and self.writes_adapter:
+        if self.form.merge_base != "trained" and self.writes_adapter:
             yield "--merge_base is set, but an adapter is written, and nothing is merged. Leave it out."
 
 

@@ -2,9 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from moe_parallel.options.flags import Group, Trait, flag
+
+if TYPE_CHECKING:
+    from moe_parallel.export.save import ExportForm
 
 AdapterFormat = Literal["peft", "per-expert", "vllm", "sglang"]
 MergeBase = Literal["trained", "original"]
@@ -35,21 +38,16 @@ class UploadOptions(Group):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExportOptions(Group):
+class FormOptions(Group):
+    """The flags of the written form that `train` and `export` have alike."""
+
     TITLE = "export"
 
-    save_model: bool = flag(True, "Write the model to the output folder at the end.", Trait.RESULT)
-    merge_lora: bool = flag(
-        False, "Save the merged model, with the adapter in its subfolder adapter.", Trait.RESULT, Trait.NEEDS_LORA
-    )
     merge_base: MergeBase = flag(
         "trained",
         "Where a run has quantized the experts, merge into the dequantized weights that it saw (trained), or into the "
         "source's (original).",
         Trait.RESULT,
-    )
-    adapter_format: AdapterFormat = flag(
-        "peft", f"The form of the saved adapter. {ADAPTER_FORMAT_HELP}", Trait.RESULT, Trait.NEEDS_LORA
     )
     text_only_adapter: bool = flag(
         False,
@@ -58,11 +56,31 @@ class ExportOptions(Group):
         Trait.NEEDS_LORA,
     )
 
+    def as_form(self, adapter_format: str, with_server_forms: bool = True) -> "ExportForm":
+        from moe_parallel.export.save import ExportForm  # which imports torch
+        from moe_parallel.export.server_forms import AdapterForm
+
+        return ExportForm(adapter=AdapterForm(adapter_format, self.text_only_adapter, with_server_forms))
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportOptions(Group):
+    TITLE = "export"
+
+    save_model: bool = flag(True, "Write the model to the output folder at the end.", Trait.RESULT)
+    merge_lora: bool = flag(
+        False, "Save the merged model, with the adapter in its subfolder adapter.", Trait.RESULT, Trait.NEEDS_LORA
+    )
+    adapter_format: AdapterFormat = flag(
+        "peft", f"The form of the saved adapter. {ADAPTER_FORMAT_HELP}", Trait.RESULT, Trait.NEEDS_LORA
+    )
+
+    form: FormOptions = field(default_factory=FormOptions)
     upload: UploadOptions = field(default_factory=UploadOptions)
 
     def problems(self) -> Iterator[str]:
-        yield from adapter_form_problems(self.adapter_format, self.text_only_adapter)
-        if self.merge_base != "trained" and not self.merge_lora:
+        yield from adapter_form_problems(self.adapter_format, self.form.text_only_adapter)
+        if self.form.merge_base != "trained" and not self.merge_lora:
             yield "--merge_base has no effect without a merge. Add --merge_lora, or leave it out."
         for name, is_set in (("merge_lora", self.merge_lora), ("push_to_hub", self.upload.push_to_hub)):
             if is_set and not self.save_model:

@@ -110,7 +110,9 @@ class Planner:
             require_shardable(experts, "Use --expert_degree 1 to train the model under plain FSDP2.")
         if config.experts_backend != "auto" and not config.backend_may_fall_back:
             require_shardable(experts, "Use --experts_backend auto.")
-        if options.export.save_model and (options.export.adapter_format != "peft" or options.export.text_only_adapter):
+        if options.export.save_model and (
+            options.export.adapter_format != "peft" or options.export.form.text_only_adapter
+        ):
             adapter_bytes(options.export, model)  # which refuses an adapter that has no such form
         self._require_axes(config.layout)
         if has_local_weights(name):  # their headers show any quantization

@@ -104,6 +104,7 @@ class Judge:
                 "Pass --shrink or fewer layers as --truncate_model_for_debug, and no trained adapter."
             )
         self.source = as_floats(sharded, self.spec.configs, adapter_folder.with_name("dequantized"))
+        self.changed: dict[int, Tensor] = {}  # which values a step has changed, by the reference's tensor's address
         self.whole, self.images = bool(find_towers(sharded)), images
         self.adapter: str | Path | None = adapter_folder if is_adapted(self.sharded) else None
         if given and not given.is_converted:
@@ -181,6 +182,9 @@ class Judge:
         for model in self.models:
             for name, tensor in _trainable(model).items():
                 if name in weights:
+                    if model is self.models[0]:
+                        is_new = tensor.cpu() != weights[name].cpu()
+                        self.changed[tensor.data_ptr()] = is_new | self.changed.get(tensor.data_ptr(), False)
                     tensor.copy_(weights[name])
 
     def verdicts(self) -> list[Verdict]:
@@ -189,7 +193,7 @@ class Judge:
     def export(self, folder: Path) -> Verdict:
         """Check that the export, loaded by plain transformers or PEFT, has exactly the reference's last weights.
 
-        A tensor that no step has changed keeps the source's values, which the run and the reference have rounded.
+        A value that no step has changed may be the source's own, which the run and the reference have rounded.
         """
         expected = self.models[0].state_dict()
         del self.models[1:]
@@ -201,8 +205,11 @@ class Judge:
         fits = {name: name in found and found[name].shape == tensor.shape for name, tensor in expected.items()}
 
         def change(name: str) -> float:
-            forms = (found[name].cpu(), found[name].cpu().to(self.stored))
-            return min(float((form.float() - expected[name].float().cpu()).abs().nan_to_num(1).max()) for form in forms)
+            value, is_changed = found[name].cpu(), self.changed.get(expected[name].data_ptr(), torch.tensor(False))
+            exact, rounded = (
+                (form.float() - expected[name].float().cpu()).abs() for form in (value, value.to(self.stored))
+            )
+            return float(exact.where(is_changed, exact.minimum(rounded)).nan_to_num(1).max())
 
         changes = [change(name) if fits[name] else 1.0 for name, tensor in expected.items() if tensor.numel()]
         return Verdict("export", max(changes), 0)

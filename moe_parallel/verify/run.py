@@ -154,7 +154,7 @@ def _verify(options: Options, device: torch.device, shrink: bool, steps: int, sc
     save_pretrained(model, scratch / "export", text_only_adapter=is_text_only)
     verdicts = [*judge.verdicts(), Verdict("checkpoint", lost, 0), judge.export(scratch / "export")] if judge else []
     if options.export.merge_lora:
-        merge_base = options.export.merge_base
+        merge_base = options.export.form.merge_base
         save_pretrained(model, scratch / "merged", merge_lora=True, merge_base=merge_base, dtype=torch.float32)
         verdicts += [judge.merged(scratch / "merged", merge_base)] if judge else []
     return gather_objects(verdicts)[0]

@@ -55,7 +55,6 @@ class Conversation:
     trained: list[bool]
     variables: dict[str, Any] = field(default_factory=dict)  # for the template: tools and the like
     ignored_keys: frozenset[str] = frozenset()  # of its turns
-    switches: frozenset[str] = frozenset()  # the keys with which turns are switched off
     images: tuple[Any, ...] = ()  # what the row gives for each slot, or None where a column has that
 
 
@@ -113,13 +112,11 @@ def conversation(turns: list[Any], fields: dict[str, Any], keys: dict[str, str],
             raise BrokenRow("the system column and the first turn are different system messages. Keep one.")
 
     ignored = frozenset(key for _, turn in read for key in turn.ignored_keys)
-    switches = frozenset(key for _, turn in read for key in turn.switched_off_by)
     return Conversation(
         messages,
         trained,
         _variables(fields),
         ignored,
-        switches,
         tuple(image for _, turn in read for image in turn.images),
     )
 

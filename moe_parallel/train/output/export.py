@@ -9,8 +9,8 @@ from moe_parallel.distributed.agreement import raise_on_all_ranks
 from moe_parallel.distributed.process_group import get_rank
 from moe_parallel.export.adapter_forms import empty_adapter
 from moe_parallel.export.merge import find_deltas
-from moe_parallel.export.save import export_adapter, export_model
-from moe_parallel.export.server_forms import AdapterForm, adapter_folders, count_bytes
+from moe_parallel.export.save import ExportForm, export_adapter, export_model
+from moe_parallel.export.server_forms import adapter_folders, count_bytes
 from moe_parallel.export.serving.description import Export
 from moe_parallel.export.serving.upload import Repository, open_repository
 from moe_parallel.export.stream import Weights, sharded_weights
@@ -49,7 +49,7 @@ def adapter_bytes(options: ExportOptions, model: Model) -> int:
     """Return the size of the adapter in all its forms, or raise what its export would raise. It reads no weights."""
     if not is_adapted(model):
         return 0
-    folders = adapter_folders(model, empty_adapter(model), find_source(unwrap(model)), _adapter_form(options))
+    folders = adapter_folders(model, empty_adapter(model), find_source(unwrap(model)), _form(options).adapter)
     return count_bytes(folders)
 
 
@@ -75,18 +75,16 @@ def export_run(
     training: dict[str, object],
 ) -> Export:
     """Export the run's model or adapter to `folder`. `training` has facts about the run, for the model card."""
-    form = _adapter_form(options)
+    form = _form(options)
     with replacing_model(folder):
         if weights := _weights(options, model):
-            return export_model(
-                weights, folder, tokenizer, training, adapter=(model, form) if options.merge_lora else None
-            )
-        return export_adapter(model, folder, tokenizer, form, training)
+            return export_model(weights, folder, tokenizer, form, training, model if options.merge_lora else None)
+        return export_adapter(model, folder, tokenizer, form.adapter, training)
 
 
-def _adapter_form(options: ExportOptions) -> AdapterForm:
-    """Return the form to save the adapter in. With --merge_lora it has no server forms: the merged model is served."""
-    return AdapterForm(options.adapter_format, options.text_only_adapter, with_server_forms=not options.merge_lora)
+def _form(options: ExportOptions) -> ExportForm:
+    """Return the form to write in. With --merge_lora the adapter gets no server forms: the merged model is served."""
+    return options.form.as_form(options.adapter_format, with_server_forms=not options.merge_lora)
 
 
 def _weights(options: ExportOptions, model: Model) -> Weights | None:
@@ -94,7 +92,7 @@ def _weights(options: ExportOptions, model: Model) -> Weights | None:
     if is_adapted(model) and not options.merge_lora:
         return None
     dtype = None if spec_of(model).has_default_dtype else spec_of(model).dtype
-    return sharded_weights(model, options.merge_lora, dtype, options.merge_base)
+    return sharded_weights(model, options.merge_lora, dtype, options.form.merge_base)
 
 
 def training_facts(data: Data, optimizer: OptimOptions, loader: Loader, model: Model) -> dict[str, object]:
