@@ -6,7 +6,6 @@
 A checkpoint gives a spec too, and so does a model that the user has built. All ranks call every function.
 """
 
-import contextlib
 import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,7 +22,7 @@ from moe_parallel.checkpoint.folder import CheckpointReader
 from moe_parallel.checkpoint.state import WEIGHTS, misfits, stored_quantization
 from moe_parallel.checkpoint.upgrade import is_of_a_run
 from moe_parallel.distributed.agreement import raise_on_all_ranks
-from moe_parallel.errors import UsageError, some
+from moe_parallel.errors import UsageError, some, warn
 from moe_parallel.files.names import SHARDED
 from moe_parallel.lora.fit import fit_adapter
 from moe_parallel.models.adapted import adapter_state, is_adapted
@@ -34,19 +33,25 @@ from moe_parallel.models.wrappers import base_tensors, pretrained_in, unwrap
 from moe_parallel.pretrained.adapter import Adapter, read_adapter_config
 from moe_parallel.pretrained.files import has_tokenizer, read_config, read_generation_config
 from moe_parallel.pretrained.own_code import uses_own_code
-from moe_parallel.pretrained.repo import PathLike, Repo, pinned_on_all_ranks
+from moe_parallel.pretrained.repo import PathLike, Repo, UnknownRevision, pinned_on_all_ranks
 from moe_parallel.pretrained.samples import has_weights_of
 from moe_parallel.pretrained.source import note_loaded_from
-from moe_parallel.pretrained.spec import ModelSpec, update_spec
+from moe_parallel.pretrained.spec import ModelSpec, provenance_of, update_spec
 
 
 def source_for(name: PathLike | None, revision: str | None, adapter: Adapter | None) -> Repo:
     """Return the named model, or else the adapter's base. With no `revision`, that base is at the adapter's commit."""
     with raise_on_all_ranks():
-        if adapter and name in (None, adapter.config.base_model_name_or_path):
-            base = adapter.base_model() if name is None else Repo(str(name), adapter.config.revision)
-            return Repo(base.name, revision or (None if base.is_local else base.revision))
-        return Repo(str(name), revision)
+        if not adapter or name not in (None, adapter.config.base_model_name_or_path):
+            return Repo(str(name), revision)
+        base = adapter.base_model() if name is None else Repo(str(name), adapter.config.revision)
+    if revision or base.is_local or not base.revision:
+        return Repo(base.name, revision)
+    try:
+        return pinned_on_all_ranks(base)
+    except UnknownRevision:
+        warn(f"The adapter names the revision {base.revision}, which {base} does not have. Its main is used.")
+        return Repo(base.name)
 
 
 def resolve(wanted: ModelSpec, needs_our_experts: bool = False) -> ModelSpec:
@@ -82,15 +87,16 @@ def resolve_built(model: nn.Module, checkpoint: PathLike | None, revision: str |
     if checkpoint is None:
         return
     source = Repo(str(checkpoint), revision)
-    source = pinned_on_all_ranks(source if empty else source.pinned_by_cache())
     if not empty:
-        if not has_weights_of(base, source):
+        loaded = provenance_of(base).loaded_from
+        if not has_weights_of(base, loaded if loaded and loaded.name == source.name else source.pinned_by_cache()):
             raise UsageError(
                 f"The model's weights are not those of {checkpoint}, and none is on the meta device, so none would be "
                 "read from there. Load the model with from_pretrained, or build it on the meta device. To train the "
                 "weights that it has, leave checkpoint_name_or_path out."
             )
         return
+    source = pinned_on_all_ranks(source)
     if not is_adapted(model):
         base.tie_weights()  # building under accelerate's init_empty_weights unties them
     for name in float32_names(model, main_dtype(model)):
@@ -118,8 +124,11 @@ class Trained:
         if not (name := name or stored.state["source"]):
             return cls(stored, None)
         base = at_commit_of(stored, Repo(name, revision))
-        with contextlib.suppress(UsageError):  # a checkpoint that has every weight can do without it
+        try:
             base = pinned_on_all_ranks(base)
+        except UsageError:  # a checkpoint that has every weight can do without its base
+            if revision:
+                raise
         return cls(stored, base)
 
     @property

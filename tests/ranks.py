@@ -1,6 +1,7 @@
 """Running a function on real processes. They fork from a server that has imported torch once, so they start at once."""
 
 import dataclasses
+import faulthandler
 import functools
 import multiprocessing
 import os
@@ -112,6 +113,7 @@ def _wait_for(processes, folder):
 def _rank_main(rank, job, folder, end):
     size = str(job.world_size)
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
+    faulthandler.enable()
     torch.set_num_threads(1)
     warnings.simplefilter("default", UserWarning)
     mock.patch(

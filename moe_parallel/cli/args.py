@@ -15,6 +15,7 @@ from moe_parallel.options.flags import Flag, Group, Trait
 from moe_parallel.options.foreign.table import RULES, SUGGESTED
 from moe_parallel.options.foreign.translate import translate
 from moe_parallel.options.foreign.translation import Translation, has_value
+from moe_parallel.options.model import ModelOptions
 from moe_parallel.options.run import Options
 from moe_parallel.options.values import Given, convert, takes_a_list
 from moe_parallel.redaction import is_secret, remember_secrets_in
@@ -54,6 +55,7 @@ def read(cls: type[T], argv: list[str]) -> Parsed[T]:
         for name, value in read_config_file(path).items()
     ]
     given += [Given(name, value, f"--{name}", len(paths)) for name, value in flags if name != "config"]
+    given = _without_an_earlier_models_revision(given)
     takes_foreign = known.keys() >= Options.flags().keys()
     if takes_foreign:
         found = translate(given, known)
@@ -87,25 +89,52 @@ def read(cls: type[T], argv: list[str]) -> Parsed[T]:
 
 
 def _without_the_runs_own(cls: type[Command], given: list[Given]) -> tuple[list[Given], list[str]]:
-    """Drop the options that only `train` uses. Return the rest, and a notice that names any dropped flags.
+    """Drop the options that only `train` uses. Return the rest, and notices that name what was dropped.
 
-    A file with any such option is a run's config. Its default values and its output folder belong to that run, so they
-    are dropped too.
+    A file with any such option, and with none that only this command has, is a run's config. It names the model. What
+    it says about an output belongs to that run, so it is dropped too.
     """
+    of_a_run = Options.flags()
     own = {name: option for name, option in cls.flags().items() if option.group is cls or name in cls.USES}
-    unused = [each for each in given if each.name not in own and (each.name in Options.flags() or each.name in RULES)]
-    of_runs = {each.layer for each in unused if not each.is_flag}
+    others = [each for each in given if each.name not in own]
+    unused = [each for each in others if each.name in of_a_run or (each.name in RULES and not _is_a_token(each))]
+    for each in unused:
+        if each.is_flag and each.name in of_a_run:  # so that one which stands alone cannot swallow the word after it
+            convert(each.value, of_a_run[each.name], each.label)
+    of_this_command = {
+        each.layer for each in given if each.name in own.keys() - of_a_run.keys() and not _is_a_method(each)
+    }
+    of_runs = {each.layer for each in unused if not each.is_flag} - of_this_command
+    of_outputs = [
+        each for each in given if each.layer in of_runs and each.name in own.keys() - ModelOptions.flags().keys()
+    ]
 
-    def is_the_runs(each: Given) -> bool:
-        if each.layer not in of_runs:
-            return False
-        if each.name not in own or each.name not in Options.flags():  # such as Axolotl's `adapter`
-            return each.name in RULES
-        return Trait.ONE_ATTEMPT in own[each.name].traits or has_value(each, Options.defaults()[each.name])
+    notices = []
+    if flags := [each.label for each in unused if each.is_flag]:
+        notices.append(f"These flags of train change nothing here: {', '.join(flags)}.")
+    chosen = (each for each in of_outputs if each.name in of_a_run and Trait.ONE_ATTEMPT not in own[each.name].traits)
+    if keys := [each.name for each in chosen if not has_value(each, of_a_run[each.name].default)]:
+        notices.append(
+            f"These keys of the run's config apply to that run alone: {', '.join(keys)}. Give them as flags to use them here."
+        )
+    return [each for each in given if each not in unused and each not in of_outputs], notices
 
-    flags = [each.label for each in unused if each.is_flag]
-    notices = [f"These flags of train change nothing here: {', '.join(flags)}."] if flags else []
-    return [each for each in given if each not in unused and not is_the_runs(each)], notices
+
+def _is_a_token(given: Given) -> bool:
+    """Whether this flag gives a credential, which must not be dropped in favour of the user's stored one."""
+    return given.is_flag and is_secret(given.label)
+
+
+def _is_a_method(given: Given) -> bool:
+    """Whether this is Axolotl's `adapter`, which names a method and not a folder."""
+    return given.name == "adapter" and (given.is_unset or given.value in ("lora", "qlora"))
+
+
+def _without_an_earlier_models_revision(given: list[Given]) -> list[Given]:
+    """Drop a file's `model_revision` if a later file or a flag names another model."""
+    names = [each for each in given if each.name == "model_name_or_path"]
+    replaced = {each.layer for each in names if each.value != names[-1].value and each.layer < names[-1].layer}
+    return [each for each in given if each.name != "model_revision" or each.layer not in replaced]
 
 
 def config_files(argv: list[str]) -> list[str]:

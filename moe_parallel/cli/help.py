@@ -29,7 +29,9 @@ def help_text(cls: type[Group], invocation: str) -> str:
         for option in options:
             default, meaning = describe(option)
             lines += [f"  --{option.name}" + (f" ({default})" if default else "")]
-            lines += textwrap.wrap(meaning, 100, initial_indent=" " * 6, subsequent_indent=" " * 6)
+            lines += textwrap.wrap(
+                meaning, 100, initial_indent=" " * 6, subsequent_indent=" " * 6, break_on_hyphens=False
+            )
     if issubclass(cls, Command) and Options.flags().keys() - set(cls.USES):
         lines += [
             "",

@@ -33,6 +33,7 @@ _TO_RUN_A_MODEL = (
     *_of(ModelOptions, MemoryOptions),
     *_of(LayoutOptions, without="fsdp_mode enable_overlap balance_experts ddp_timeout"),
     *_of(KernelOptions, without="activation_checkpointing torch_compile inspect_graph"),
+    "adapter_name_or_path",
     "allow_other_base",
 )
 
@@ -107,7 +108,8 @@ class PlanCommand(RunCommand):
         *_of(ModelOptions, LayoutOptions, KernelOptions, MemoryOptions, without="ddp_timeout inspect_graph tf32"),
         *_of(LoraOptions, without="lora_trainable_tokens lora_alpha use_rslora allow_other_base"),
         *("max_seq_length", "packing", "per_device_train_batch_size", "gradient_accumulation_steps", "max_steps"),
-        *("optim", "freeze_router"),
+        *("optim", "freeze_router", "router_bias_update_rate", "add_tokens", "add_special_tokens"),
+        *("save_model", "adapter_format", "text_only_adapter"),
     )
     ON_RANKS = False
 
@@ -169,7 +171,7 @@ class ConvertOptions(Group):
 
     def problems(self) -> Iterator[str]:
         if (self.checkpoint is None) == (self.adapter is None) or self.output_dir is None:
-            yield "export needs --output_dir OUT, and either --checkpoint DIR or --adapter DIR."
+            yield "export needs --output_dir OUT, and either --checkpoint DIR or --adapter DIR. A run's config gives neither."
         yield from adapter_form_problems(self.adapter_format, self.form.text_only_adapter)
         if self.merge_lora and self.writes_adapter:
             yield "--merge_lora writes a model, and no adapter that could have a form. Leave one flag out."

@@ -17,7 +17,8 @@ class ModelOptions(Group):
 
     model_name_or_path: str | None = flag(
         None,
-        f"A model on the hub, or its folder. By default the base of adapter_name_or_path, or {DEFAULT_MODEL}.",
+        "A model on the hub, or its folder. By default the base of the adapter or the checkpoint. With neither, "
+        f"train, data, verify and plan take {DEFAULT_MODEL}.",
         Trait.PATH,
     )
     model_revision: str | None = flag(

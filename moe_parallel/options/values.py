@@ -75,28 +75,40 @@ def _validated(given: Any, kind: Any, bounds: Mapping[str, float], label: str) -
     try:
         return pydantic.TypeAdapter(_constrained(kind, bounds)).validate_python(_in_parts(given, kind))
     except pydantic.ValidationError as error:
-        first = error.errors()[0]
+        errors = error.errors()
+    if any(each["type"] in ("missing", "too_long") for each in errors):  # the wrong count of numbers
+        return None
+    first = errors[0]
     for bound, limit in bounds.items():
         if _BOUNDS[bound][0] in first.get("ctx", {}):
-            raise UsageError(f"{label} must be {_BOUNDS[bound][1]} {limit}, not {quoted(first['input'])}.")
+            raise UsageError(f"{label} must be {_BOUNDS[bound][1]} {limit}, not {str(first['input'])[:60]}.")
     return None
 
 
 def _constrained(kind: Any, bounds: Mapping[str, float]) -> Any:
     """Return the type with the bounds on each number in it. No text in it may be empty or hold a NUL."""
-    from pydantic import Field
+    from pydantic import Field, PlainValidator
 
     if get_origin(kind) in (tuple, dict):
         return get_origin(kind)[tuple(_constrained(part, bounds) for part in get_args(kind))]
     if kind in (int, float):
         limits: dict[str, Any] = {_BOUNDS[bound][0]: limit for bound, limit in bounds.items()}
         return Annotated[kind, Field(**limits, allow_inf_nan=False) if kind is float else Field(**limits)]
-    return Annotated[str, Field(pattern=r"^[^\x00]+$")] if kind is str else kind
+    return Annotated[str, PlainValidator(_text)] if kind is str else kind
+
+
+def _text(value: Any) -> str:
+    """Validate a text. pydantic's own check would refuse a file name that is not UTF-8."""
+    if not isinstance(value, str) or not value or "\0" in value:
+        raise ValueError
+    return value
 
 
 def _in_parts(given: Any, kind: Any) -> Any:
     """Take apart the text of a list or of pairs, as a command line spells them. Return None for broken pairs."""
     words = given if isinstance(given, list) else [given]
+    if kind is bool:  # pydantic also takes t, f, y and n, which may be the names of folders
+        return BOOLEANS.get(str(given).lower())
     if kind == tuple[str, ...]:
         return words
     if get_origin(kind) is tuple:

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from transformers import PreTrainedModel
+from transformers import PretrainedConfig, PreTrainedModel
 
 from moe_parallel.errors import UsageError, setting
 from moe_parallel.models.build import build_empty, can_load_truncated, truncate
@@ -13,10 +13,9 @@ from moe_parallel.pretrained.spec import ModelSpec, provenance_of
 from moe_parallel.pretrained.weights import HFWeights
 
 
-def build(spec: ModelSpec) -> PreTrainedModel:
-    """Return the model without any adapter. Every entry point that is given a name builds its model here."""
-    config, new_tokens = spec.read_config(), spec.new_tokens
-    read_stated_format(spec.configs)  # which refuses a format that cannot be loaded
+def build_config(spec: ModelSpec) -> PretrainedConfig:
+    """Return the stored config with the spec's settings applied. `verify` builds its reference from it too."""
+    config = spec.read_config()
     if spec.num_layers is not None:
         if spec.num_layers < count_layers(config) and not can_load_truncated(config):
             raise UsageError(
@@ -24,8 +23,15 @@ def build(spec: ModelSpec) -> PreTrainedModel:
                 f"layers. Leave {setting('truncate_model_for_debug')} out."
             )
         truncate(config, spec.num_layers)
-    grows = vocabulary_size(config, new_tokens) > vocabulary_size(config)
-    new_tokens = grow_vocabulary(config, new_tokens)
+    return config
+
+
+def build(spec: ModelSpec) -> PreTrainedModel:
+    """Return the model without any adapter. Every entry point that is given a name builds its model here."""
+    config = build_config(spec)
+    read_stated_format(spec.configs)  # which refuses a format that cannot be loaded
+    grows = vocabulary_size(config, spec.new_tokens) > vocabulary_size(config)
+    new_tokens = grow_vocabulary(config, spec.new_tokens)
     dtype = spec.dtype or stated_dtype(config) or HFWeights(spec.configs).main_dtype
     model = build_empty(config, dtype, spec.attn_implementation, spec.with_towers)
     if grows:

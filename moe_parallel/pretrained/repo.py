@@ -34,6 +34,10 @@ class HubFailure(UsageError):
     """The hub gave no answer about a file that may well exist, so no caller may treat the file as absent."""
 
 
+class UnknownRevision(UsageError):
+    """The repository has no such branch, tag or commit."""
+
+
 @dataclass(frozen=True)
 class Repo:
     name: str  # a folder, or OWNER/NAME
@@ -78,6 +82,11 @@ class Repo:
             path = try_to_load_from_cache(self.name, CONFIG_NAME, revision=self.revision)
             return self._at_commit_of(path if isinstance(path, str) else None, CONFIG_NAME)
         return self
+
+    def cached_commits(self) -> list[Self]:
+        """Return the repository at each commit that the default cache has a file of."""
+        snapshots = Path(constants.HF_HUB_CACHE, f"models--{self.name.replace('/', '--')}", "snapshots")
+        return [type(self)(self.name, path.name) for path in sorted(snapshots.glob("*"))]
 
     def _at_commit_of(self, path: str | None, file: str) -> Self:
         if path is None:  # whoever reads the file says that it is missing
@@ -164,7 +173,9 @@ def _download(name: str, revision: str | None, file: str) -> str | None:
         return hf_hub_download(name, file, revision=revision)
     except RevisionNotFoundError:
         flag = setting("model_revision")
-        raise UsageError(f"{name} has no revision {revision}. Give {flag} a branch, tag or commit of it.") from None
+        raise UnknownRevision(
+            f"{name} has no revision {revision}. Give {flag} a branch, tag or commit of it."
+        ) from None
     except (RepositoryNotFoundError, HFValidationError) as error:
         raise UsageError(
             f"{name} cannot be read. Check its name or path, and that you may access it. ({first_line(error)})"

@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from moe_parallel.distributed.shards import Box
 from moe_parallel.errors import UsageError
@@ -81,20 +82,31 @@ def differing(before: dict[str, Sample], now: dict[str, Sample]) -> list[str]:
     return found
 
 
-def has_weights_of(model: Model, repo: Repo) -> bool:
-    """Whether a model with real weights has those of that checkpoint, or a fine-tune of them."""
+def weight_errors(model: Model, repo: Repo) -> list[float] | None:
+    """Return the relative error of a few of the model's unsharded matrices against those of a checkpoint.
+
+    Return None if only transformers reads the checkpoint's format.
+    """
     try:
         origin = trace_origin(model, HFWeights(repo))
-        matrices = [(key, tensor) for key, tensor in stored_tensors(model, origin).items() if tensor.ndim == 2]
+        tensors = stored_tensors(model, origin).items()
+        matrices = [(key, t) for key, t in tensors if t.ndim == 2 and not (t.is_meta or isinstance(t, DTensor))]
         errors = [
             relative_error(
                 read_sample(model, origin, key, t).values, t[first_values(t.shape).index()][0].detach().cpu()
             )
             for key, t in spread(matrices, _COMPARED_MATRICES)
         ]
-    except UsageError:  # only transformers reads its format
-        return repo.name == getattr(model, "name_or_path", None)
+    except UsageError:
+        return None
     origin.checkpoint.close()
+    return errors
+
+
+def has_weights_of(model: Model, repo: Repo) -> bool:
+    """Whether a model with real weights has those of that checkpoint, or a fine-tune of them."""
+    if (errors := weight_errors(model, repo)) is None:
+        return repo.name == getattr(model, "name_or_path", None)
     return bool(errors) and statistics.median(errors) < _MOST_QUANTIZATION_ERROR
 
 

@@ -1,6 +1,7 @@
 """The pretrained model from which an export takes its class, config and keys."""
 
 import functools
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,6 +25,7 @@ from moe_parallel.pretrained.keys import KeyMap, export_keys
 from moe_parallel.pretrained.load import trace_origin
 from moe_parallel.pretrained.origin import Origin
 from moe_parallel.pretrained.repo import HubFailure, Repo
+from moe_parallel.pretrained.samples import weight_errors
 from moe_parallel.pretrained.spec import provenance_of
 from moe_parallel.pretrained.weights import HFWeights
 
@@ -61,7 +63,14 @@ def source_of(model: PreTrainedModel) -> Repo | None:
 def note_loaded_from(model: PreTrainedModel, revision: str | None = None) -> None:
     """Remember the commit of a model that transformers has loaded, before a later download moves the cache on."""
     name = getattr(model, "name_or_path", None)
-    provenance_of(model).loaded_from = Repo(name, revision).pinned_by_cache() if name else None
+    repo = Repo(name, revision).pinned_by_cache() if name else None
+    if repo and not repo.is_local and not revision:
+        # transformers keeps no record of the revision that it was asked for, so the weights have to tell.
+        candidates = sorted(filter(_has_weights_at_hand, repo.cached_commits()), key=lambda each: each != repo)
+        if len(candidates) > 1:
+            candidates.sort(key=lambda each: sum(weight_errors(model, each) or [math.inf]))
+        repo = candidates[0].pinned_by_cache() if candidates else repo
+    provenance_of(model).loaded_from = repo
 
 
 def find_source(model: PreTrainedModel) -> Source | None:

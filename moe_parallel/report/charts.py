@@ -8,7 +8,7 @@ import matplotlib
 import numpy as np
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, MaxNLocator
+from matplotlib.ticker import MaxNLocator
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLORS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
@@ -42,7 +42,7 @@ def line_chart(series: list[Series]) -> Figure:
         axes.plot(*zip(*points, strict=True), color=color, linewidth=1.2, marker=marker, markersize=3)
     axes.set_xlabel("step")
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
-    axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: number(value)))
+    axes.ticklabel_format(axis="y", useOffset=False, scilimits=(-3, 6))
     axes.grid(axis="y", color="#e6eaef")
     return figure
 
@@ -51,13 +51,15 @@ def line_chart(series: list[Series]) -> Figure:
 def heat_map(load: list[list[float]]) -> Figure:
     """Draw the experts' load, with a row for each layer.
 
-    An even load is white, and the colours saturate at a quarter of the mean load and at four times the mean.
+    An even load is white, and the colours saturate at a quarter of the mean load and at four times the mean. An
+    expert with no tokens is black.
     """
     shares = np.full((len(load), max(map(len, load))), math.nan)
     for layer, row in enumerate(load):
-        shares[layer, : len(row)] = np.clip(row, 0.25, 4)
+        shares[layer, : len(row)] = np.where(np.array(row) > 0, np.clip(row, 0.25, 4), 0.1)
     axes = (figure := Figure((6.0, min(1.2 + 0.12 * len(load), 4.0)), layout="constrained")).subplots()
-    image = axes.imshow(shares, cmap="RdBu_r", norm=LogNorm(0.25, 4), aspect="auto", interpolation="none")
+    colors = matplotlib.colormaps["RdBu_r"].with_extremes(under="black")
+    image = axes.imshow(shares, cmap=colors, norm=LogNorm(0.25, 4), aspect="auto", interpolation="none")
     axes.set(xlabel="expert", ylabel="layer")
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))

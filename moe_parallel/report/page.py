@@ -97,7 +97,7 @@ def render(runs: list[Recorded]) -> str:
     ]
     loads = (
         "<h2>Expert load</h2><p>Each expert's tokens over its layer's mean: blue is fewer, and red is more, up to four "
-        f"times. The first layer is at the top.</p><section class=maps>{''.join(maps)}</section>"
+        f"times. Black is none. The first layer is at the top.</p><section class=maps>{''.join(maps)}</section>"
     )
     return (
         f"{_START}<meta http-equiv=Content-Security-Policy "

@@ -79,7 +79,8 @@ def start_job(
         resume, finish = _find_resume(options.output, folder, output, options.plans_checkpoints)
         inherited = _inherited(resume, tool_defaults)
         options = options.with_inherited(inherited, tool_defaults)
-        trainable = resolve_run(options, _as_begun(wanted, resume, finish))
+        asked = gather_objects(output and output.record.options.get("model_revision"))[0]
+        trainable = resolve_run(options, _as_begun(wanted, resume, finish, asked))
         require_same_source(trainable.spec)
         started = resume.saved["started"] if resume.stored else finish and finish.started
         job = Job(
@@ -107,12 +108,15 @@ def _inherited(resume: Resume, tool_defaults: Collection[str]) -> dict[str, Any]
     return {name: flags[name] for name in tool_defaults if saved["predates_tool_defaults"]} | saved["inherited"]
 
 
-def _as_begun(wanted: ModelSpec, resume: Resume, finish: Finish | None) -> ModelSpec:
-    """Keep a resumed run on the commit and on the code that it began with, wherever its branch has moved since."""
+def _as_begun(wanted: ModelSpec, resume: Resume, finish: Finish | None, asked: str | None) -> ModelSpec:
+    """Keep a resumed run on the commit and on the code that it began with, wherever its branch has moved since.
+
+    `asked` is the revision that the folder's last attempt named.
+    """
     source, export = wanted.configs, finish and finish.export
     if resume.stored:
         source = at_commit_of(resume.stored, source)
-    elif export and source == Repo(export.base):
+    elif export and source in (Repo(export.base), Repo(export.base, asked)):
         source = Repo(export.base, export.base_commit)
     # One rank alone would use the release's own code, where several have used transformers'.
     began_on_built_in = resume.stored is not None and "auto_map" not in resume.saved["identity"]["model"]

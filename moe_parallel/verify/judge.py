@@ -29,7 +29,7 @@ from moe_parallel.distributed.shards import local
 from moe_parallel.errors import UsageError, logger
 from moe_parallel.lora.formats import write_adapter
 from moe_parallel.models.adapted import is_adapted
-from moe_parallel.models.build import auto_class, truncate
+from moe_parallel.models.build import auto_class
 from moe_parallel.models.layers import find_towers
 from moe_parallel.models.moe.frozen import logical_parameters
 from moe_parallel.models.vocabulary import token_layers
@@ -37,6 +37,7 @@ from moe_parallel.models.wrappers import ADAPTER, Model, base_frozen_weights, is
 from moe_parallel.options.lora import LoraOptions
 from moe_parallel.planner.memory_plan import GIB
 from moe_parallel.pretrained.adapter import Adapter
+from moe_parallel.pretrained.build import build_config
 from moe_parallel.pretrained.files import read_config
 from moe_parallel.pretrained.repo import Repo
 from moe_parallel.pretrained.spec import spec_of
@@ -229,8 +230,7 @@ class Judge:
         return Verdict("merged export", float(max(errors, default=math.inf)), 10 * _EXACT)
 
     def _base(self, dtype: torch.dtype, as_trained: bool = True) -> PreTrainedModel:
-        config = read_config(self.spec.configs, self.trust)
-        truncate(config, self.layers)
+        config = build_config(dataclasses.replace(self.spec, num_layers=self.layers, uses_own_code=self.trust))
         model = self._load(self.source, config, self.stored if dtype == torch.float32 else dtype)
         _add_tokens(model, self.spec.new_tokens)
         if as_trained:

@@ -108,5 +108,7 @@ def test_scales_that_are_named_as_deepseek_v4s_are_found_too(saved, tmp_path):
     )
     index = renamed / "model.safetensors.index.json"
     index.write_text(index.read_text().replace("weight_scale_inv", "scale"))
-    ours, expected = ({key: each.read(key) for key in each.files} for each in map(HFWeights, (renamed, usual)))
+    ours, expected = (
+        {key: each.read(key) for key in each.files} for each in map(HFWeights, map(Repo, (renamed, usual)))
+    )
     torch.testing.assert_close(ours, expected, rtol=0, atol=0)

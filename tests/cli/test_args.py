@@ -169,6 +169,27 @@ def test_every_command_takes_a_whole_runs_config_and_flags(tmp_path, command):
             args.parse(COMMANDS[command][0], ["--config", str(config), "--adapter", "run"])
 
 
+def test_export_leaves_a_runs_form_and_upload_to_that_run(tmp_path):
+    export = COMMANDS["export"][0]
+    (config := tmp_path / "a.yaml").write_text(
+        "use_lora: all\npush_to_hub: true\nmerge_lora: true\nadapter_format: vllm"
+    )
+    parsed = args.read(export, f"--config {config} --adapter a --output_dir o".split())
+    assert parsed.options.given() == {"adapter": "a", "output_dir": "o"}
+    assert "push_to_hub, merge_lora, adapter_format" in parsed.notices[0]
+    config.write_text("adapter: a\noutput_dir: o\nload_model_dtype: float16")
+    assert args.parse(export, ["--config", str(config)]).given() == {"adapter": "a", "output_dir": "o"}
+    with pytest.raises(UsageError, match="--hub_token is not a known option"):
+        args.parse(export, ["--config", str(config), "--hub_token", "hf_abcdefgh"])
+    with pytest.raises(UsageError, match="--packing takes True or False"):
+        args.parse(COMMANDS["report"][0], ["--packing", "a", "--runs", "b"])
+
+
+def test_a_name_stays_a_name():
+    options = parse("--resume_from_checkpoint", "n", "--data_path", "donn\udce9es.jsonl")
+    assert (options.output.resume_from_checkpoint, options.data.data_path) == ("n", ("donn\udce9es.jsonl",))
+
+
 def test_the_problems_of_all_groups_come_at_once():
     words = "--seed x --packing_strategy wrapped --warmup_ratio 0.1 --num_warmup_steps 2 --lora_r 4 --data_path a"
     with pytest.raises(UsageError, match="have 4 problems"):

@@ -220,7 +220,7 @@ def test_keys_that_depend_on_the_model(read, saved):
     base = f"base_model: {saved('qwen3', router_aux_loss_coef=0.25)}\n"
     options = read(config=base + "chat_template: qwen3\nmodel_config: {output_router_logits: true}").options
     assert (options.data.tokenizer.chat_template, options.routers.router_aux_loss_coef) == (None, 0.25)
-    lent = read(f"--chat_template_path {saved('dense')}").options
+    lent = read(f"--chat_template_path {saved('dense')}").options.data.tokenizer
     assert (lent.eos_token, lent.add_special_tokens) == ("</s>", ("</s>",))
     with pytest.raises(UsageError, match="chat_template llama3 is not supported"):
         read(config=base + "chat_template: llama3")

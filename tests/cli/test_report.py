@@ -61,7 +61,7 @@ def test_runs_are_overlaid_and_their_labels_stay_text(page):
 
 def test_the_heat_map_has_a_cell_for_each_expert():
     [cells] = heat_map([[0, 2, 1], [1, 9]]).axes[0].images
-    assert cells.get_array().tolist() == [[0.25, 2, 1], [1, 4, None]]
+    assert cells.get_array().tolist() == [[0.1, 2, 1], [1, 4, None]]  # an idle expert is below the scale
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")

@@ -42,7 +42,7 @@ TOOL = {"name": "add", "description": "Adds.", "parameters": {"type": "object", 
 
 
 def with_template(template):
-    set_chat_template(tokenizer := tiny_models.tokenizer(), template, read_tokenizer)
+    set_chat_template(tokenizer := tiny_models.tokenizer(), template, lambda name: read_tokenizer(Repo(name)))
     return tokenizer
 
 

@@ -11,7 +11,7 @@ import pytest
 from moe_parallel import UsageError, cli
 from moe_parallel.cli import args
 from moe_parallel.data.batching.loader import flatten
-from moe_parallel.errors import logger
+from moe_parallel.errors import logger, printing_warnings
 from moe_parallel.models.packing.adaptive_rope import context_length
 from moe_parallel.options.run import Options
 from moe_parallel.train.data.batching import describe_packing, training_sequences
@@ -25,8 +25,9 @@ def trained(saved, capsys):
     def trained(path, flags="", **config):
         """The packed sequences, and what the run says of them."""
         options = args.parse(Options, f"--data_path {path} {flags}".split())
-        data = data_of(options, saved("dense", **config), NOW)
-        sequences = training_sequences(data)
+        with printing_warnings():
+            data = data_of(options, saved("dense", **config), NOW)
+            sequences = training_sequences(data)
         if options.data.packing:
             logger.info(describe_packing(data.training, sequences, options.data.sequence_length))
         return list(sequences), capsys.readouterr().err

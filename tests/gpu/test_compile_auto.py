@@ -10,7 +10,7 @@ import torch.distributed as dist
 from moe_parallel import causal_lm_loss, clip_grad_norm_, load_model
 from moe_parallel.data.batching.loader import flatten
 from moe_parallel.parallel import compile as compiling
-from moe_parallel.parallel.compile import count_compilations
+from moe_parallel.parallel.compile import compiler_of, count_compilations
 from tests.compiling import without_code_generation
 from tests.marks import slow
 from tests.ranks import on_ranks, on_simulated_gpus
@@ -88,9 +88,13 @@ def test_one_ranks_failure_makes_all_go_on_eagerly(folder, backend, reason):
     assert not silent
 
 
-def compiler_of(folder):
+def compiler_on_loading(folder):
     return compiler_of(load_model(folder, dtype=torch.bfloat16, torch_compile="auto"))
 
 
 def test_a_cpu_and_a_card_without_triton_stay_eager(folder):
-    assert on_ranks(1, compiler_of, folder) == on_simulated_gpus(Card(triton=False), 1, compiler_of, folder) == [None]
+    assert (
+        on_ranks(1, compiler_on_loading, folder)
+        == on_simulated_gpus(Card(triton=False), 1, compiler_on_loading, folder)
+        == [None]
+    )

@@ -115,7 +115,8 @@ def refusals(folder, out):
         ("plain", {"auto_find_batch_size": True}, "cannot retry alone"),
         ("mixin", {"layout": Layout(tensor=2, loss_parallel=True)}, "gathers the head"),
         ("sft", {"trainer": {"peft_config": LoraConfig(target_modules=["lm_head"])}}, "adapter on the head"),
-        ("sft", {"model_init_kwargs": {"revision": "old"}}, "model_init_kwargs has revision"),
+        ("sft", {"model_init_kwargs": {"revision": "old"}}, "only a model on the hub has a revision"),
+        ("sft", {"model_init_kwargs": {"subfolder": "old"}}, "model_init_kwargs has subfolder"),
     ]:
         with pytest.raises(UsageError, match=message):
             build(kind, **{"model": folder, "out": out} | options).train()

@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 from transformers import AutoTokenizer
 from trl import SFTConfig
 
-from moe_parallel import Layout, MoeParallelWarning, UsageError, cli, load_model, prepare_peft, save_pretrained
+from moe_parallel import Layout, UsageError, cli, load_model, prepare_peft, save_pretrained
 from moe_parallel.integrations import MoESFTTrainer
 from moe_parallel.lora.factors import Factors, join_rows
 from tests.lora.stock import ATTENTION, EXPERTS, randomize_adapters, stock_model
@@ -357,8 +357,10 @@ def test_an_adapter_of_a_truncated_model_says_so(release, tmp_path, capsys):
     assert "Add --truncate_model_for_debug 1" in capsys.readouterr().err
     shutil.copytree(tmp_path / "adapter", tmp_path / "stock")
     save_file(stored(tmp_path / "adapter"), tmp_path / "stock/adapter_model.safetensors")  # with no fingerprint
-    with pytest.warns(match="only the first 1 of the model's 2 layers.*--truncate_model_for_debug 1"):
-        export("--adapter", tmp_path / "stock", "--output_dir", tmp_path / "whole")
-    with warnings.catch_warnings(action="error", category=MoeParallelWarning):
-        export("--adapter", tmp_path / "adapter", "--truncate_model_for_debug", 1, "--output_dir", tmp_path / "cut")
+    export("--adapter", tmp_path / "stock", "--output_dir", tmp_path / "whole")
+    assert re.search(
+        "warning: .*only the first 1 of the model's 2 layers.*--truncate_model_for_debug 1", capsys.readouterr().err
+    )
+    export("--adapter", tmp_path / "adapter", "--truncate_model_for_debug", 1, "--output_dir", tmp_path / "cut")
+    assert "warning" not in capsys.readouterr().err
     assert_same_logits(logits(load_plain(tmp_path / "cut")), logits(model))

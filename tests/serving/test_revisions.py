@@ -93,6 +93,7 @@ def test_an_export_has_the_files_of_the_commit_that_was_loaded(hub, versions, tm
 def after_main_has_moved(rows, scratch):
     lora, adapter = f"{FLAGS} --use_lora all --resume_from_checkpoint True", scratch / "lora"
     assert "nothing to train" in job(NAME, rows, scratch / "finished", lora)[1]
+    assert "nothing to train" in job(NAME, rows, scratch / "named", f"{lora} --model_revision main")[1]
     cli.main(["export", "--checkpoint", f"{adapter}/checkpoint-2", "--merge_lora", "--output_dir", f"{scratch}/a"])
     cli.main(["export", "--adapter", str(adapter), "--output_dir", f"{scratch}/b"])
     save_pretrained(load_model(NAME, adapter_name_or_path=adapter), scratch / "c", merge_lora=True)
@@ -110,7 +111,7 @@ def after_main_has_moved(rows, scratch):
 
 def test_what_a_run_has_stored_keeps_to_its_commit(hub, versions, tmp_path):
     commit, rows = publish(hub, versions[0]), write_rows(tmp_path / "rows")
-    for name, extra in (("lora", "--save_steps 2"), ("finished", "")):
+    for name, extra in (("lora", "--save_steps 2"), ("finished", ""), ("named", "--model_revision main")):
         run = job, NAME, rows, tmp_path / name, f"{FLAGS} --use_lora all {extra}"
         [(_, notices)] = on_ranks(1, at_hub, hub.url, tmp_path / "cache", *run)
     assert f"vllm serve {NAME} --revision {commit}" in notices
@@ -121,16 +122,45 @@ def test_what_a_run_has_stored_keeps_to_its_commit(hub, versions, tmp_path):
         assert (tmp_path / name / "LICENSE").read_bytes() == (versions[0] / "LICENSE").read_bytes()
 
 
+def with_an_unknown_revision(adapter):
+    with pytest.warns(match="The adapter names the revision gone, which me/base does not have"):
+        return type(load_model(NAME, adapter_name_or_path=adapter)).__name__
+
+
+def test_an_adapter_opens_though_its_base_lacks_the_revision_that_it_names(hub, versions, tmp_path):
+    publish(hub, versions[0])
+    run = job, NAME, write_rows(tmp_path / "rows"), tmp_path / "out", f"{FLAGS} --use_lora all"
+    on_ranks(1, at_hub, hub.url, tmp_path / "cache", *run)
+    edit_json(tmp_path / "out", "adapter_config.json", lambda config: config | {"revision": "gone"})
+    assert "Peft" in on_ranks(1, at_hub, hub.url, tmp_path / "cache", with_an_unknown_revision, tmp_path / "out")[0]
+
+
 def by_every_entry_point(rows, scratch):
-    job(NAME, rows, scratch / "script", f"{FLAGS} --learning_rate 0 --model_revision v1")
+    job(NAME, rows, scratch / "script", f"{FLAGS} --learning_rate 0 --model_revision v1 --save_steps 2")
     save_pretrained(load_model(NAME, revision="v1", dtype=torch.float32), scratch / "load_model")
     loaded = AutoModelForCausalLM.from_pretrained(NAME, revision="v1")
     save_pretrained(parallelize(loaded, revision="v1"), scratch / "parallelize")
+    AutoModelForCausalLM.from_pretrained(NAME)  # so that the cache has main too
+    save_pretrained(parallelize(AutoModelForCausalLM.from_pretrained(NAME, revision="v1")), scratch / "untold")
     settings = SimpleNamespace(model_init_kwargs={"revision": "v1"})
     parallelize_model(named := build_named(NAME, settings), ParallelConfig(), torch.device("cpu"))
     save_pretrained(load_pretrained(named), scratch / "trainer")
     with pytest.raises(UsageError, match=r"has no revision v2\. Give --model_revision"):
         job(NAME, rows, scratch / "refused", "--model_revision v2")
+    with pytest.raises(SystemExit):
+        cli.main(
+            [
+                "export",
+                "--checkpoint",
+                f"{scratch}/script/checkpoint-2",
+                "--model_revision",
+                "v2",
+                "--output_dir",
+                f"{scratch}/refused",
+            ]
+        )
+    config = ["--config", scratch / "script/resolved_options.yaml"]
+    assert "eval_loss" in command("eval", [*config, "--model_name_or_path", scratch / "script"])[0]
     with pytest.raises(UsageError, match="is a folder, and only a model on the hub has a revision"):
         load_model(scratch / "script", revision="v1")
 
@@ -139,7 +169,7 @@ def test_a_revision_can_be_named(hub, versions, tmp_path):
     hub.tags["v1"] = publish(hub, versions[0])
     publish(hub, versions[1])
     on_ranks(1, at_hub, hub.url, tmp_path / "cache", by_every_entry_point, write_rows(tmp_path / "rows"), tmp_path)
-    for name in ("script", "load_model", "parallelize", "trainer"):
+    for name in ("script", "load_model", "parallelize", "untold", "trainer"):
         assert other_files(tmp_path / name) == other_files(versions[0]), name
         torch.testing.assert_close(stored(tmp_path / name), stored(versions[0]), rtol=0, atol=0)
 

@@ -250,7 +250,7 @@ def test_only_a_lack_of_room_for_the_export_refuses_a_run(unbroken, tmp_path):
     assert not (tmp_path / "refused").exists()
     assert saved_steps(tmp_path / "best") == [1]
     assert "a crash loses the steps since the last one" in tight
-    assert "no checkpoint is written after step 4" in tight
+    assert "No checkpoint is written after step 4" in tight
     assert "because the disk is full" in quota
     assert exported(tmp_path / "tight") == exported(tmp_path / "quota") == expected
 

@@ -176,5 +176,5 @@ def on_disks_of_their_own(source, data, scratch):
 
 def test_a_folder_that_not_all_nodes_see_is_said_at_the_start(saved, tmp_path):
     notices = on_ranks(2, on_disks_of_their_own, saved("mixtral"), write_rows(tmp_path / "rows"), tmp_path)[0]
-    assert 0 <= notices.index("warning: rank 1 cannot see out") < notices.index("Data:")
+    assert 0 <= notices.index("warning: Rank 1 cannot see out") < notices.index("Data:")
     assert json.loads((tmp_path / "node0/out/config.json").read_text())["model_type"] == "mixtral"

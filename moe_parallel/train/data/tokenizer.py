@@ -25,7 +25,11 @@ def configured_tokenizer(
         if given := next(iter(options.given()), None):
             raise UsageError(f"{repo} has no tokenizer for --{given}. Add one to its folder.")
         return None, {}
-    lent = set_chat_template(tokenizer, options.chat_template, _tokenizer_named) if options.chat_template else []
+
+    def read_lender(name: str) -> PreTrainedTokenizerBase | None:
+        return read_tokenizer(repo if name == repo.name else Repo(name).pinned("tokenizer_config.json"))
+
+    lent = set_chat_template(tokenizer, options.chat_template, read_lender) if options.chat_template else []
     new_tokens = {}
     if listed := options.add_special_tokens:
         markers = plain_markers(tokenizer, lent) if options.chat_template else []
@@ -45,7 +49,3 @@ def unchanged_vocabulary(options: TokenizerOptions, repo: Repo, trusts_code: boo
             "name the result of the run that added it."
         )
     return tokenizer
-
-
-def _tokenizer_named(name: str) -> PreTrainedTokenizerBase | None:
-    return read_tokenizer(Repo(name).pinned("tokenizer_config.json"))
