@@ -115,7 +115,8 @@ def _without_the_runs_own(cls: type[Command], given: list[Given]) -> tuple[list[
     chosen = (each for each in of_outputs if each.name in of_a_run and Trait.ONE_ATTEMPT not in own[each.name].traits)
     if keys := [each.name for each in chosen if not has_value(each, of_a_run[each.name].default)]:
         notices.append(
-            f"These keys of the run's config apply to that run alone: {', '.join(keys)}. Give them as flags to use them here."
+            f"These keys of the run's config apply to that run alone: {', '.join(keys)}. "
+            "Give them as flags to use them here."
         )
     return [each for each in given if each not in unused and each not in of_outputs], notices
 

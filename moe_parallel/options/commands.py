@@ -171,7 +171,7 @@ class ConvertOptions(Group):
 
     def problems(self) -> Iterator[str]:
         if (self.checkpoint is None) == (self.adapter is None) or self.output_dir is None:
-            yield "export needs --output_dir OUT, and either --checkpoint DIR or --adapter DIR. A run's config gives neither."
+            yield "export needs --output_dir OUT, and either --checkpoint DIR or --adapter DIR, as flags."
         yield from adapter_form_problems(self.adapter_format, self.form.text_only_adapter)
         if self.merge_lora and self.writes_adapter:
             yield "--merge_lora writes a model, and no adapter that could have a form. Leave one flag out."
