@@ -256,56 +256,50 @@ def cpu_attention_backward(*tensors: Tensor, is_causal: bool, **options: Any) ->
     return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(*tensors, 0.0, is_causal, **options)
 
 
-def flash_attention(
-    tensors: Sequence[Tensor], cu_seqlens: Tensor, max_seqlen: int, window: int | None, scale: float
-) -> Sequence[Tensor]:
+FlashSizes = tuple[Tensor, Tensor, int, int]  # `cu_seqlens` of the queries and of the keys, and their `max_seqlen`
+
+
+def flash_attention(tensors: Sequence[Tensor], sizes: FlashSizes, window: int | None, scale: float) -> Sequence[Tensor]:
     """Run torch's causal flash kernel on a packed query, key and value, and return the output and its logsumexp.
 
     `varlen_attn` would repeat the keys for each query head in torch 2.11, and may choose cuDNN in torch 2.16.
     """
-    sizes = cu_seqlens, cu_seqlens, max_seqlen, max_seqlen
     options = {"scale": scale, **_window_keywords(window)}
     return torch.ops.aten._flash_attention_forward(*tensors, *sizes, 0.0, True, False, **options)[:2]
 
 
 def flash_attention_backward(
-    tensors: Sequence[Tensor], cu_seqlens: Tensor, max_seqlen: int, window: int | None, scale: float
+    tensors: Sequence[Tensor], sizes: FlashSizes, window: int | None, scale: float
 ) -> Sequence[Tensor]:
     """Run the backward of torch's flash kernel, and return the gradients of the query, key and value.
 
     `tensors` are the output's gradient, the query, the key, the value, the output and its logsumexp.
     """
-    no_dropout = cu_seqlens.new_empty(2, dtype=torch.uint64), tensors[-1].new_empty(0)
-    sizes = cu_seqlens, cu_seqlens, max_seqlen, max_seqlen
+    no_dropout = sizes[0].new_empty(2, dtype=torch.uint64), tensors[-1].new_empty(0)
     options = {"scale": scale, **_window_keywords(window)}
     return torch.ops.aten._flash_attention_backward(*tensors, *sizes, 0.0, True, *no_dropout, **options)
 
 
 def flash_3_backward(
-    module: Any, tensors: Sequence[Tensor], cu_seqlens: Tensor, max_seqlen: int, window: int | None, scale: float
+    module: Any, tensors: Sequence[Tensor], sizes: FlashSizes, window: int | None, scale: float
 ) -> Sequence[Tensor]:
     """Run FlashAttention-3's backward directly. Through autograd it would not get the output with its sinks."""
     grads = {name: torch.empty_like(tensor) for name, tensor in zip(("dq", "dk", "dv"), tensors[1:4], strict=True)}
-    options = flash_size_keywords(cu_seqlens, max_seqlen) | _window_keywords(window)
+    options = flash_size_keywords(sizes) | _window_keywords(window)
     module._flash_attn_backward(*tensors, **grads, softmax_scale=scale, is_causal=True, **options)
     return list(grads.values())
 
 
 def flash_4_backward(
-    module: Any, tensors: Sequence[Tensor], cu_seqlens: Tensor, max_seqlen: int, window: int | None, scale: float
+    module: Any, tensors: Sequence[Tensor], sizes: FlashSizes, window: int | None, scale: float
 ) -> Sequence[Tensor]:
     grad, *inputs, out, logsumexp = tensors
-    options = flash_size_keywords(cu_seqlens, max_seqlen) | _window_keywords(window)
+    options = flash_size_keywords(sizes) | _window_keywords(window)
     return module._flash_attn_bwd(*inputs, out, grad, logsumexp, softmax_scale=scale, causal=True, **options)
 
 
-def flash_size_keywords(cu_seqlens: Tensor, max_seqlen: int) -> dict[str, Any]:
-    return {
-        "cu_seqlens_q": cu_seqlens,
-        "cu_seqlens_k": cu_seqlens,
-        "max_seqlen_q": max_seqlen,
-        "max_seqlen_k": max_seqlen,
-    }
+def flash_size_keywords(sizes: FlashSizes) -> dict[str, Any]:
+    return dict(zip(("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k"), sizes, strict=True))
 
 
 def _window_keywords(window: int | None) -> dict[str, Any]:

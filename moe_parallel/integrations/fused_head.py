@@ -1,5 +1,6 @@
 """`token_logprobs` in the place where TRL asks a model for each token's log-probability."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,7 @@ from transformers import PreTrainedModel
 
 from moe_parallel.data.examples import IGNORE
 from moe_parallel.errors import UsageError
-from moe_parallel.loss.logprobs import score_tokens
+from moe_parallel.loss.logprobs import Scores, score_tokens
 from moe_parallel.loss.routers import RouterLossWeights, add_router_losses
 from moe_parallel.models.patching import wrap_method
 from moe_parallel.models.wrappers import unwrap
@@ -30,19 +31,20 @@ def use_token_logprobs(trainer: Any, temperature: float = 1.0, is_its_own_refere
     def is_measured() -> bool:
         return not is_its_own_reference or torch.is_grad_enabled() or not trainer.model.training
 
-    _replace_fused_head(unwrap(trainer.model), temperature, is_measured)
+    score = functools.partial(score_tokens, temperature=temperature, share_prefixes=trainer.shares_prefixes)
+    _replace_fused_head(unwrap(trainer.model), score, is_measured)
     if (reference := getattr(trainer, "ref_model", None)) is not None:
-        _replace_fused_head(unwrap(reference), temperature, lambda: False)
+        _replace_fused_head(unwrap(reference), score, lambda: False)
 
 
-def _replace_fused_head(base: PreTrainedModel, temperature: float, is_measured: Callable[[], bool]) -> None:
-    wrap_method(base, "forward", _forward, base, temperature, is_measured)
+def _replace_fused_head(base: PreTrainedModel, score: Callable[..., Scores], is_measured: Callable[[], bool]) -> None:
+    wrap_method(base, "forward", _forward, base, score, is_measured)
 
 
 def _forward(
     theirs: Callable[..., Any],
     base: PreTrainedModel,
-    temperature: float,
+    score: Callable[..., Scores],
     is_measured: Callable[[], bool],
     *args: Any,
     fused_lm_head: bool = False,
@@ -56,9 +58,7 @@ def _forward(
             raise UsageError("This batch needs TRL's own loss, which gathers the head. Leave loss_parallel out.")
         return theirs(*args, fused_lm_head=True, **kwargs)
     balances = bool(batch.pop("output_router_logits", False))
-    scores = score_tokens(
-        base, batch, temperature, wants_statistics=is_measured(), router_logits=balances, forward=theirs
-    )
+    scores = score(base, batch, wants_statistics=is_measured(), router_logits=balances, forward=theirs)
     is_target = (batch["labels"][:, 1:] != IGNORE).to(scores.logprobs.device)
     fields: dict[str, Any] = {"log_probs": scores.logprobs, "label_mask": is_target}
     if statistics := scores.statistics:

@@ -63,8 +63,9 @@ class MoETrainerMixin(Checkpoints):
     """A mixin that makes a trainer shard its model.
 
     List it before the trainer, as in `class MoERLOOTrainer(MoETrainerMixin, RLOOTrainer)`. The trainer takes its
-    parent's arguments, a `layout`, a `peft_config`, and `quantize_experts` and `offload` as `moe-parallel train` does.
-    A model that is given by name is never whole on any rank. A model that is already sharded is used as it is.
+    parent's arguments, a `layout`, a `peft_config`, and `quantize_experts`, `offload` and `share_prefixes` as
+    `moe-parallel train` does. A model that is given by name is never whole on any rank. A model that is already
+    sharded is used as it is.
     """
 
     accelerator: Accelerator
@@ -81,6 +82,7 @@ class MoETrainerMixin(Checkpoints):
         layout: Layout | None = None,
         quantize_experts: str = "auto",
         offload: str | Sequence[str] = (),
+        share_prefixes: bool = True,
         **kwargs: Any,
     ) -> None:
         parent = inspect.signature(super().__init__).parameters
@@ -89,6 +91,7 @@ class MoETrainerMixin(Checkpoints):
             raise UsageError("This trainer takes no model_init. Pass a model, or its name.")
         if given.get("quantization_config") is not None:
             raise UsageError('This trainer takes no quantization_config. For QLoRA, pass quantize_experts="nf4".')
+        self.shares_prefixes = share_prefixes
         self._storage = {"quantize_experts": quantize_experts, "offload": as_offloads(offload)}
         settings, peft_config = given.get("args"), given.pop("peft_config", None)
         checkpointing = getattr(settings, "gradient_checkpointing_kwargs", None) or {}
@@ -282,14 +285,14 @@ class MoETrainer(MoETrainerMixin, Trainer):
             return super()._loss_of(model, inputs, return_outputs, num_items_in_batch, aux_divisor)
         config = base.config.get_text_config()
         balances = inputs.get("output_router_logits", getattr(config, "output_router_logits", False))
-        summed, _, router_logits, _ = reduce_at_head(model, inputs, summed_cross_entropy, router_logits=balances)
+        reduced = reduce_at_head(model, inputs, summed_cross_entropy, balances, share_prefixes=self.shares_prefixes)
         # Each rank has a share of the loss, and their gradients are averaged.
         ranks = dist.get_world_size() // (
             1 if self.args.average_tokens_across_devices else self.accelerator.num_processes
         )
-        loss = normalize_loss(summed * ranks, torch.as_tensor(num_items_in_batch))
+        loss = normalize_loss(reduced.value * ranks, torch.as_tensor(num_items_in_batch))
         weights = RouterLossWeights.in_config(base, micro_batches=aux_divisor)
-        return add_router_losses(loss, base, router_logits, inputs.get("attention_mask"), weights).total
+        return add_router_losses(loss, base, reduced.router_logits, reduced.router_mask, weights).total
 
 
 def _own_copy(settings: TrainingArguments) -> Any:

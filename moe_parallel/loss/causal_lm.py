@@ -9,7 +9,7 @@ from moe_parallel.loss.cross_entropy import summed_cross_entropy
 from moe_parallel.loss.head import reduce_at_head
 
 
-def causal_lm_loss(model: nn.Module, batch: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
+def causal_lm_loss(model: nn.Module, batch: Mapping[str, Any], *, share_prefixes: bool = True) -> tuple[Tensor, Tensor]:
     """Return the summed cross-entropy of this rank's targets, and their count.
 
     `batch` holds unshifted `labels`, with -100 where there is no loss, and the model's inputs. It is moved to the
@@ -18,8 +18,11 @@ def causal_lm_loss(model: nn.Module, batch: Mapping[str, Any]) -> tuple[Tensor, 
     Where `position_ids` start anew within a sequence, a new example starts, which does not see the one before it.
 
     Under a tensor or context degree, the ranks that have the same batch each return a part of its loss and its count.
+
+    Args:
+        share_prefixes: compute a start that several examples have in common once, with the same result.
     """
-    reduced = reduce_at_head(model, batch, summed_cross_entropy)
+    reduced = reduce_at_head(model, batch, summed_cross_entropy, share_prefixes=share_prefixes)
     return reduced.value, reduced.num_targets
 
 

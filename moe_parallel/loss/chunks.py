@@ -58,10 +58,8 @@ def as_matmul(head: Head, hidden: Tensor) -> tuple[Operands, Sweep] | None:
     return Operands(hidden, weight, rows.to(hidden)), sweep
 
 
-def map_checkpointed(
-    head: Head, function: Callable[[Tensor, Tensor], T], chunks: Iterable[tuple[Tensor, Tensor]]
-) -> list[T]:
-    """Return `function(logits, targets)` for each chunk of hidden states and targets.
+def map_checkpointed(head: Head, function: Callable[..., T], chunks: Iterable[tuple[Tensor, ...]]) -> list[T]:
+    """Return `function(logits, *others)` for each chunk, which has the hidden states and then the others.
 
     The backward recomputes the logits.
     """
@@ -73,10 +71,10 @@ def map_checkpointed(
         for name, _ in module.named_parameters(recurse=False)
     }
 
-    def of_chunk(hidden: Tensor, targets: Tensor) -> T:
+    def of_chunk(hidden: Tensor, *others: Tensor) -> T:
         with override_attrs(weights):
             logits = head.transform(forward(hidden).float())
-        return function(logits, targets)
+        return function(logits, *others)
 
     return [checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in chunks]
 

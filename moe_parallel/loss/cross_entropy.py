@@ -38,9 +38,10 @@ def summed_cross_entropy(head: Head, hidden: Tensor, targets: Tensor, correct: T
     is_fusable = torch.is_grad_enabled() and hidden.dtype != torch.float16
     if is_fusable and not torch.is_autocast_enabled(hidden.device.type) and (matmul := as_matmul(head, hidden)):
         operands, sweep = matmul
-        loss, hits = _FusedLinearCrossEntropy.apply(*operands, targets, sweep)
+        loss, hits = _FusedLinearCrossEntropy.apply(*operands, targets, sweep, head.counts)
     else:
-        chunks = zip(hidden.split(chunk_size), targets.split(chunk_size), strict=True)
+        by_token = (hidden, targets) if head.counts is None else (hidden, targets, head.counts)
+        chunks = zip(*(each.split(chunk_size) for each in by_token), strict=True)
         of_chunks = map_checkpointed(head, functools.partial(_chunk_loss, head.group), chunks)
         loss, hits = (torch.stack(each).sum() for each in zip(*of_chunks, strict=True))
     if correct is not None:
@@ -48,13 +49,19 @@ def summed_cross_entropy(head: Head, hidden: Tensor, targets: Tensor, correct: T
     return loss if head.group is None else all_reduce(loss, head.group) / head.group.size()
 
 
-def _chunk_loss(group: ProcessGroup | None, logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+def _chunk_loss(
+    group: ProcessGroup | None, logits: Tensor, targets: Tensor, counts: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """Return the chunk's summed loss, and how many of its targets are the likeliest token."""
-    hits = is_likeliest(group, logits, targets).sum()
-    if group is None:
+    hits = _total(is_likeliest(group, logits, targets), counts)
+    if group is None and counts is None:
         return F.cross_entropy(logits, targets, reduction="sum"), hits
     losses, _ = losses_of_logits(group, logits, targets)
-    return losses.sum(), hits
+    return _total(losses, counts), hits
+
+
+def _total(values: Tensor, counts: Tensor | None) -> Tensor:
+    return (values if counts is None else values * counts).sum()
 
 
 class _FusedLinearCrossEntropy(torch.autograd.Function):
@@ -62,11 +69,13 @@ class _FusedLinearCrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, rows: Tensor, targets: Tensor, sweep: Sweep
+        ctx: Any, hidden: Tensor, weight: Tensor, rows: Tensor, targets: Tensor, sweep: Sweep, counts: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        swept = sweep_logits(Operands(hidden, weight, rows), targets, sweep, ctx.needs_input_grad[:3])
+        swept = sweep_logits(Operands(hidden, weight, rows), targets, sweep, ctx.needs_input_grad[:3], counts)
+        if counts is not None and swept.grads[0] is not None:
+            swept.grads[0].mul_(counts[:, None].float())
         ctx.grads, ctx.scale, ctx.dtype = swept.grads, sweep.transform.scale, hidden.dtype
-        return swept.losses.sum(), swept.is_likeliest.sum()
+        return _total(swept.losses, counts), _total(swept.is_likeliest, counts)
 
     @staticmethod
     def backward(ctx: Any, *grad_loss: Tensor) -> tuple[Tensor | None, ...]:
@@ -74,7 +83,7 @@ class _FusedLinearCrossEntropy(torch.autograd.Function):
             raise RuntimeError("causal_lm_loss takes one backward for each forward.")
         grads, ctx.grads = ctx.grads, None
         factor = grad_loss[0] * ctx.scale
-        return *(None if grad is None else _scaled(grad, factor, ctx.dtype) for grad in grads), None, None
+        return *(None if grad is None else _scaled(grad, factor, ctx.dtype) for grad in grads), None, None, None
 
 
 def _scaled(grad: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:

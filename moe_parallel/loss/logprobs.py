@@ -45,10 +45,12 @@ class Scores(NamedTuple):
     logprobs: Tensor
     statistics: Statistics | None
     router_logits: Any  # of each MoE layer, if they were asked for
-    router_mask: Tensor  # which of their tokens are real
+    router_mask: Tensor  # how often each of their tokens occurs in the batch
 
 
-def token_logprobs(model: nn.Module, batch: Mapping[str, Any], *, temperature: float = 1.0) -> Tensor:
+def token_logprobs(
+    model: nn.Module, batch: Mapping[str, Any], *, temperature: float = 1.0, share_prefixes: bool = True
+) -> Tensor:
     """Return the log-probability of each of `labels[:, 1:]` in fp32, with gradients, and 0 where that is -100.
 
     `batch` is as for `causal_lm_loss`. It may be packed, and then an example's first token has 0. Where it is padded,
@@ -56,8 +58,9 @@ def token_logprobs(model: nn.Module, batch: Mapping[str, Any], *, temperature: f
 
     Args:
         temperature: what the logits are divided by.
+        share_prefixes: compute a start that several examples have in common once, such as a pair's prompt.
     """
-    return score_tokens(model, batch, temperature).logprobs
+    return score_tokens(model, batch, temperature, share_prefixes=share_prefixes).logprobs
 
 
 def score_tokens(
@@ -68,6 +71,7 @@ def score_tokens(
     wants_statistics: bool = False,
     router_logits: bool = False,
     forward: Callable[..., Any] | None = None,
+    share_prefixes: bool = True,
 ) -> Scores:
     """Return the targets' log-probabilities, and on request their `Statistics` and the router logits.
 
@@ -77,15 +81,16 @@ def score_tokens(
         raise UsageError(f"temperature is {temperature}. Give a number above 0.")
     run, places = without_padding(unwrap(model), batch)
     reducer = functools.partial(_scores_of_targets, temperature, wants_statistics)
-    reduced = reduce_at_head(model, run, reducer, router_logits, forward)
+    reduced = reduce_at_head(model, run, reducer, router_logits, forward, share_prefixes)
     device, shape = reduced.value.device, batch["labels"].shape
     positions = reduced.positions if places is None else places.to(device, non_blocking=True)[reduced.positions]
-    whole = reduced.value.new_zeros(len(reduced.value), shape.numel()).index_copy(1, positions, reduced.value)
+    values = reduced.value if reduced.rows is None else reduced.value.index_select(1, reduced.rows)
+    whole = values.new_zeros(len(values), shape.numel()).index_copy(1, positions, values)
     for group in _groups_that_share_out_targets(model):
         whole = all_reduce(whole, group)
     logprobs, *others = whole.unflatten(1, shape)[..., :-1]
     statistics = Statistics(others[0] > 0, *(each.detach() for each in others[1:])) if others else None
-    mask = run.get("attention_mask")
+    mask = reduced.router_mask
     return Scores(
         logprobs, statistics, reduced.router_logits, torch.ones(run["labels"].shape) if mask is None else mask
     )

@@ -43,7 +43,8 @@ def add_router_losses(
 ) -> WithRouterLosses:
     """Add this rank's share of the routers' losses to its `loss`. All ranks call it.
 
-    `outputs` are the model's `router_logits`, and `mask` says which of their tokens are real.
+    `outputs` are the model's `router_logits`, and `mask` says how often each of their tokens occurs: 0 for padding,
+    and more than 1 for a token that examples share.
     """
     aux_loss = z_loss = torch.zeros_like(loss)
     if not outputs:

@@ -4,13 +4,28 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from moe_parallel.data.prefixes import Branch, Forest
+from moe_parallel.models.paths import Paths, groups_of
+
 KEYWORD = "example_boundaries"  # under which a hybrid passes its `Boundaries` on to its layers
+
+
+HALO = 7  # how many of a branch's ancestors a convolution may reach
+
+
+class Halos(NamedTuple):
+    """The branches, each after its last few ancestors, as a sequence of examples for a convolution."""
+
+    tokens: Tensor  # where each of that sequence's tokens is in the batch
+    seq_idx: Tensor
+    own: Tensor  # where each of the batch's tokens is in that sequence
 
 
 @dataclass(frozen=True)
@@ -20,6 +35,9 @@ class Boundaries:
     cu_seqlens: Tensor  # on the device
     host_cu_seqlens: Tensor  # the same on the CPU, where reading it takes no sync
     seq_idx: Tensor  # [batch, tokens]: the number of each token's example
+    # Where prefixes are shared, each branch counts as an example, and these lead to its ancestors.
+    paths: Paths | None = None
+    halos: Halos | None = None
 
 
 @dataclass(frozen=True)
@@ -27,6 +45,11 @@ class PackedBatch:
     """The boundaries of a batch's examples. The sequences count as concatenated, and each one starts an example."""
 
     starts: Tensor  # [batch, tokens], on the CPU: whether a token is its example's first
+    forest: Forest | None = None  # if the batch is its computed tokens. Each branch then counts as an example.
+
+    @classmethod
+    def of_forest(cls, forest: Forest) -> Self:
+        return cls(cls.of_lengths([branch.length for branch in forest.branches]).starts, forest)
 
     @classmethod
     def unpacked(cls, shape: torch.Size) -> Self:
@@ -102,13 +125,32 @@ class PackedBatch:
 
     def padded(self, extra: int) -> Self:
         """Return the batch with `extra` more tokens in each sequence's last example."""
-        return type(self)(F.pad(self.starts, (0, extra)))
+        return type(self)(F.pad(self.starts, (0, extra)), self.forest)
+
+    @property
+    def branches(self) -> list[Branch]:
+        """The examples as branches, with any padding in the last one."""
+        lengths = self.cu_seqlens.diff().tolist()
+        ancestors = (
+            [branch.ancestors for branch in self.forest.branches] if self.forest else [np.arange(0)] * len(lengths)
+        )
+        return list(map(Branch, ancestors, lengths))
 
     def boundaries(self, device: torch.device) -> Boundaries:
         cu_seqlens, seq_idx = self.cu_seqlens, self.example_numbers.int()
         return Boundaries(
-            cu_seqlens.to(device, non_blocking=True, copy=True), cu_seqlens, seq_idx.to(device, non_blocking=True)
+            cu_seqlens.to(device, non_blocking=True, copy=True),
+            cu_seqlens,
+            seq_idx.to(device, non_blocking=True),
+            Paths.of(self.branches, device) if self.forest else None,
+            self._halos(device) if self.forest else None,
         )
+
+    def _halos(self, device: torch.device) -> Halos:
+        paths = Paths.of([Branch(ancestors[-HALO:], length) for ancestors, length in self.branches], device)
+        [group] = groups_of(self.cu_seqlens, paths.host_bounds, len(paths.tokens))
+        seq_idx = torch.repeat_interleave(paths.host_bounds.diff())[None]
+        return Halos(paths.tokens, seq_idx.to(device, non_blocking=True), group.own_places(device))
 
 
 _current: ContextVar[PackedBatch | None] = ContextVar("packed_batch", default=None)

@@ -224,9 +224,9 @@ def mark_lengths_dynamic(args: Any, kwargs: dict[str, Any]) -> None:
     hidden = args[0] if args else kwargs["hidden_states"]
     for value in (*args, *kwargs.values()):
         if isinstance(value, PackedMask):
-            value = value.cu_seqlens, value.host_cu_seqlens
+            value = value.cu_seqlens, value.host_cu_seqlens, *(value.paths or ())
         elif isinstance(value, Boundaries):
-            value = value.cu_seqlens, value.host_cu_seqlens, value.seq_idx
+            value = value.cu_seqlens, value.host_cu_seqlens, value.seq_idx, *(value.paths or ()), *(value.halos or ())
         for tensor in value if isinstance(value, tuple) else [value]:
             if isinstance(tensor, Tensor):
                 # A mask has the tokens in its last two dimensions, and cu_seqlens has only one.

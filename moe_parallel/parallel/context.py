@@ -6,7 +6,8 @@
 Every rank then has whole sequences, so any mask and any packing work as on one rank, and the causal work is even.
 
 A recurrent block's scan is sharded by heads in the same way. Its convolution stays with the rank's own positions, and
-gets the few tokens before them from the other ranks.
+gets the few tokens before them from the other ranks. In a prefix tree those may lie anywhere, so there the convolution
+is sharded by channels.
 """
 
 import math
@@ -26,6 +27,8 @@ from moe_parallel.models.attention.packed import OwnHeads, attention_of, can_wra
 from moe_parallel.models.layers import find_layers
 from moe_parallel.models.packing.apply import packing_unsupported_reason, recurrent_sizes
 from moe_parallel.models.recurrent.ops import SequenceOps
+
+_CHANNEL_MULTIPLE = 8  # as causal-conv1d needs
 
 
 def require_context_parallel(model: PreTrainedModel, degree: int) -> None:
@@ -90,6 +93,8 @@ class ShardedSequenceOps:
     group: ProcessGroup
 
     def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
+        if self.whole.boundaries is not None and self.whole.boundaries.halos is not None:
+            return self._convolve_by_channels(x, weight, bias, activation)
         reach, length, rank = weight.shape[1] - 1, x.shape[1], self.group.rank()
         # A shard may be shorter than the reach. The first rank takes only zeros, but must join the gather's backward.
         tail = torch.sym_min(reach, length)
@@ -99,6 +104,15 @@ class ShardedSequenceOps:
             places = (torch.arange(-reach, length, device=x.device) + rank * length).clamp(min=0)
             seq_idx = self.whole.boundaries.seq_idx.index_select(1, places)
         return self.whole.convolve_by(seq_idx, x, weight, bias, activation)[:, reach:]
+
+    def _convolve_by_channels(self, x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
+        channels, ranks = x.shape[2], self.group.size()
+        extra = -channels % (_CHANNEL_MULTIPLE * ranks)
+        [own] = _shard_heads([F.pad(x, (0, extra)).unflatten(2, (ranks, -1))], self.group)
+        part = local_chunk(channels + extra, self.group)
+        weight, bias = F.pad(weight, (0, 0, 0, extra))[part], None if bias is None else F.pad(bias, (0, extra))[part]
+        out = self.whole.convolve(own.squeeze(2), weight, bias, activation)
+        return _shard_positions(out[:, :, None], self.group).flatten(2)[..., :channels]
 
     def scan(self, rule: str, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Tensor:
         q, k, v = _shard_heads([*_enough_heads([q, k], self.group.size()), v], self.group)

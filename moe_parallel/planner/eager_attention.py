@@ -5,7 +5,7 @@ from typing import NamedTuple
 from torch import nn
 from transformers import PretrainedConfig
 
-from moe_parallel.models.attention.packed import query_blocks
+from moe_parallel.models.attention.by_example import query_blocks
 
 # While a block's scores are made, or their gradient is, about this many tensors of that size exist beside what is kept.
 _TEMPORARIES = 2

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from moe_parallel.data.prefixes import Forest
 from moe_parallel.errors import UsageError
 from moe_parallel.models.layers import find_layers
 from moe_parallel.models.moe.find import find_experts
@@ -22,6 +23,7 @@ class Call:
     input_ids: Tensor | None
     is_whole: bool  # its sequences are not sharded, whatever the layout
     continues: bool  # the examples of the call before it, from their cache
+    forest: Forest | None = None  # if the call has its computed tokens. `lengths` are then those of its paths.
 
     @classmethod
     def of(cls, backbone: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Call":
@@ -43,7 +45,21 @@ class Call:
         packed = current_packed_batch() or PackedBatch.of_decoder_inputs(said, shape, at_gaps=True)
         example = (packed or PackedBatch.unpacked(shape)).example_numbers.flatten()
         lengths = torch.bincount(example[is_real.flatten()], minlength=int(example[-1]) + 1).tolist()
-        return cls(is_real=is_real, lengths=lengths, input_ids=ids, is_whole=generates(inputs), continues=continues)
+        if forest := packed.forest if packed else None:
+            lengths = forest.lengths.tolist()
+        return cls(
+            is_real=is_real,
+            lengths=lengths,
+            input_ids=ids,
+            is_whole=generates(inputs),
+            continues=continues,
+            forest=forest,
+        )
+
+    @property
+    def tokens_of_examples(self) -> Tensor:
+        """Where each of the examples' tokens is in the flattened call. Several may be in the same place."""
+        return torch.from_numpy(self.forest.index) if self.forest else self.is_real.flatten().nonzero()[:, 0]
 
 
 def find_backbone(model: nn.Module) -> nn.Module:

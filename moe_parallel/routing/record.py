@@ -37,7 +37,7 @@ class Recording:
     def add(self, call: Call, choices: Tensor) -> None:
         if not (call.continues and self._parts):
             self._parts += [[] for _ in call.lengths]
-        real = call.is_real.flatten().nonzero()[:, 0].to(choices.device, non_blocking=True)
+        real = call.tokens_of_examples.to(choices.device, non_blocking=True)
         of_examples = choices.flatten(0, 1)[real].split(call.lengths)
         ids = (
             [None] * len(call.lengths) if call.input_ids is None else call.input_ids.flatten()[real].split(call.lengths)

@@ -13,6 +13,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
+import xxhash
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 
@@ -20,6 +21,7 @@ from moe_parallel import _compat
 from moe_parallel.distributed.agreement import raise_on_all_ranks
 from moe_parallel.errors import UsageError, setting, warn
 from moe_parallel.models.moe.find import count_experts, find_experts, require_shardable
+from moe_parallel.models.packing.sharing import telling_apart
 from moe_parallel.models.patching import override_attrs
 from moe_parallel.models.wrappers import pretrained_in, unwrap
 from moe_parallel.parallel.activation_checkpoint import keeps_routing
@@ -100,6 +102,7 @@ def replaying(model: nn.Module, examples: list[Tensor]) -> Iterator[Replay]:
         if compiler := compiler_of(model):
             warn(f"Under router replay the layers run eagerly, despite {setting('torch_compile')}.")
             stack.enter_context(override_attrs({(compiler, "is_paused"): True}))  # type: ignore[dict-item]
+        stack.enter_context(telling_apart(model, mode.marks))
         stack.enter_context(mode)
         yield replay
     if mode.taken % len(examples):
@@ -121,21 +124,31 @@ class _ForcedTopK(_compat.PassiveDispatchMode):
         call = Call.of(backbone, args, kwargs)
         if call.continues:
             raise UsageError("Routing is replayed in a forward over whole examples. Generate outside replay_routing.")
-        first, count = self.taken % len(self.examples), len(call.lengths)
-        if first + count > len(self.examples):
-            raise UsageError(
-                f"The batch has {count} examples, and the choices of {len(self.examples) - first} are left. Give "
-                "replay_routing those of every example, in the order of the forwards."
-            )
-        self.taken += count
-        real = torch.full((sum(call.lengths), *self.examples[0].shape[1:]), _LIVE, dtype=torch.int32)
-        for own, given in zip(real.split(call.lengths), itertools.islice(self.examples, first, None), strict=False):
-            own[: len(given)] = given[: len(own)]
+        real = self._next_choices(call.lengths)
+        self.taken += len(call.lengths)
         placed = real.new_full((*call.is_real.shape, *real.shape[1:]), _LIVE)
-        placed[call.is_real] = real
+        placed[call.is_real] = real[torch.from_numpy(call.forest.kept)] if call.forest else real
         if self.meshes and not call.is_whole:
             placed = own_tokens(self.meshes, placed - _LIVE) + _LIVE  # it pads with zeros
         self.of_call = placed.flatten(0, 1).to(self.replay.counts.device, non_blocking=True).long()
+
+    def marks(self, lengths: list[int]) -> Tensor:
+        """Return a hash of the choices of each token of the next call, so that only tokens that agree are shared."""
+        choices = self._next_choices(lengths).sort().values.flatten(1).numpy()
+        return torch.tensor([xxhash.xxh3_64_intdigest(row.tobytes()) >> 1 for row in choices])[:, None]
+
+    def _next_choices(self, lengths: list[int]) -> Tensor:
+        """Return the choices of the tokens of the next examples, which have these lengths, end to end."""
+        first = self.taken % len(self.examples)
+        if first + len(lengths) > len(self.examples):
+            raise UsageError(
+                f"The batch has {len(lengths)} examples, and the choices of {len(self.examples) - first} are left. "
+                "Give replay_routing those of every example, in the order of the forwards."
+            )
+        real = torch.full((sum(lengths), *self.examples[0].shape[1:]), _LIVE, dtype=torch.int32)
+        for own, given in zip(real.split(lengths), itertools.islice(self.examples, first, None), strict=False):
+            own[: len(given)] = given[: len(own)]
+        return real
 
     def start_block(self, layer: int, *call: Any) -> None:
         if self.of_call is not None and not _compat.is_in_backward():

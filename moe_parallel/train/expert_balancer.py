@@ -158,7 +158,9 @@ class ExpertBalancer:
                         for layer in self.layers:
                             hooks.enter_context(layer.register_forward_pre_hook(noting))
                         causal_lm_loss(
-                            self.model, model_inputs(batch) | {"labels": torch.full_like(batch["labels"], IGNORE)}
+                            self.model,
+                            model_inputs(batch) | {"labels": torch.full_like(batch["labels"], IGNORE)},
+                            share_prefixes=False,
                         )
                 tokens, examples = tokens + sum(step.lengths), examples + len(step.examples)
                 if tokens >= SAMPLE_TOKENS and examples >= _LEAST_EXAMPLES:

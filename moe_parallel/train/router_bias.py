@@ -65,13 +65,13 @@ class RouterBiasUpdater:
         # So that a checkpoint has a frozen one too.
         changed_tensors(model).updated |= {router.bias for router in self.routers}
 
-    def count(self, attention_mask: Tensor) -> None:
-        """Add the experts that a micro-batch's tokens chose to the loads. Call it after the micro-batch's forward."""
+    def count(self, counts: Tensor) -> None:
+        """After a micro-batch's forward, add each token's choices to the loads, as often as `counts` says."""
         assert self.state.meshes is not None
-        is_real = own_tokens(self.state.meshes, attention_mask).flatten().to(self.loads, non_blocking=True)
+        weights = own_tokens(self.state.meshes, counts).flatten().to(self.loads, non_blocking=True)
         for layer, load in zip(self.layers, self.loads.split(self.sizes), strict=True):
             choices, layer.choices = layer.choices, None
-            load.index_add_(0, choices.flatten().long(), is_real.repeat_interleave(choices.shape[-1]))
+            load.index_add_(0, choices.flatten().long(), weights.repeat_interleave(choices.shape[-1]))
 
     def finish_step(self, updates: bool) -> None:
         if updates:

@@ -32,7 +32,8 @@ def accumulate_gradients(
     """Add the gradient of the step's loss, and return that loss, the auxiliary one, the z-loss and the token accuracy.
 
     The loss is the mean over the target tokens of all ranks and micro-batches, and the z-loss over all their tokens.
-    The auxiliary loss is the mean over the micro-batches. `after_forward` gets each micro-batch's attention mask.
+    The auxiliary loss is the mean over the micro-batches. `after_forward` gets how often each of a micro-batch's
+    computed tokens counts, which is 0 for padding.
     """
     shares, has_room = [], not get_state(model).reshards_after_forward
     accumulating = no_sync if has_room else no_replica_sync
@@ -44,7 +45,7 @@ def accumulate_gradients(
     for batch in step.batches:
         with finishing(model) if batch is step.batches[-1] else accumulating(model):
             with record_function("forward"):
-                mask, wants_logits = batch["attention_mask"], bool(aux_coef or z_coef)
+                wants_logits = bool(aux_coef or z_coef)
                 correct = torch.zeros((), device=get_state(model).device)
                 reducer = functools.partial(summed_cross_entropy, correct=correct)
                 reduced = reduce_at_head(model, model_inputs(batch), reducer, router_logits=wants_logits)
@@ -53,6 +54,7 @@ def accumulate_gradients(
                         "This model does not return its router logits. Leave out --router_aux_loss_coef and "
                         "--router_z_loss_coef."
                     )
+                mask = batch["attention_mask"] if reduced.router_mask is None else reduced.router_mask
                 loss = normalize_loss(reduced.value, step.num_targets)
                 total, aux_loss, z_loss = add_router_losses(loss, model, reduced.router_logits, mask, weights)
                 if after_forward:

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from moe_parallel import load_model, loading, save_checkpoint, save_pretrained, shard_moe
 from moe_parallel.distributed.process_group import join_process_group
-from moe_parallel.models.attention import packed as attention
+from moe_parallel.models.attention import by_example
 from moe_parallel.options.run import Options
 from moe_parallel.planner.gpus import NCCL_BYTES
 from moe_parallel.planner.memory_plan import usable_bytes
@@ -55,7 +55,7 @@ def test_several_ranks_leave_room_for_nccl(ranks, reserve):
 
 
 def kept_and_peak(options):
-    mock.patch.object(attention, "_QUERY_BLOCK", 128).start()
+    mock.patch.object(by_example, "_QUERY_BLOCK", 128).start()
     device = join_process_group()
     return estimates.measure_kept(options, device) | estimates.measure(options, device, counts_sent=False)
 

@@ -8,7 +8,7 @@ from unittest import mock
 import torch
 
 from moe_parallel.models.attention import blockwise as blockwise_attention
-from moe_parallel.models.attention import packed as attention
+from moe_parallel.models.attention import by_example
 from moe_parallel.models.attention.varlen import op
 from moe_parallel.models.recurrent import scan
 
@@ -41,7 +41,7 @@ def assert_is_plain_attention(lengths, window=None, has_sinks=False):
 def use_small_blocks():
     """So that these short examples have several blocks of queries, and several chunks."""
     patches = contextlib.ExitStack()
-    patches.enter_context(mock.patch.object(attention, "_QUERY_BLOCK", 5))
+    patches.enter_context(mock.patch.object(by_example, "_QUERY_BLOCK", 5))
     patches.enter_context(mock.patch.multiple(blockwise_attention, _FEWEST_QUERIES=3, MOST_SCORES=100))
     patches.enter_context(mock.patch.dict(scan.CHUNK_SIZES, dict.fromkeys(scan.CHUNK_SIZES, 4)))
     return patches

@@ -39,12 +39,13 @@ def install_flash_3(name="flash_attn_interface", key_factor=1.0):
 
     def forward(q, k, v, cu_q, cu_k, max_q, max_k, *, softmax_scale, causal, window_size, return_attn_probs):
         window = None if window_size == (-1, -1) else window_size[0] + 1
-        return _compat.flash_attention([q, k, v], cu_q, max_q, window, softmax_scale)
+        return _compat.flash_attention([q, k, v], (cu_q, cu_k, max_q, max_k), window, softmax_scale)
 
     def backward(*tensors, cu_seqlens_q, max_seqlen_q, dq, dk, dv, softmax_scale, window_size_left=-1, **others):
         assert others.keys() <= {"cu_seqlens_k", "max_seqlen_k", "is_causal", "window_size_right"}
         window = window_size_left + 1 or None
-        grads = _compat.flash_attention_backward(tensors, cu_seqlens_q, max_seqlen_q, window, softmax_scale)
+        sizes = cu_seqlens_q, others["cu_seqlens_k"], max_seqlen_q, others["max_seqlen_k"]
+        grads = _compat.flash_attention_backward(tensors, sizes, window, softmax_scale)
         for target, grad, factor in zip((dq, dk, dv), grads, (1, key_factor, 1), strict=True):
             target.copy_(factor * grad)
 
@@ -55,13 +56,13 @@ def install_flash_4():
     def forward(q, k, v, *, cu_seqlens_q, max_seqlen_q, softmax_scale, window_size, **others):
         assert others.keys() == {"cu_seqlens_k", "max_seqlen_k", "causal", "return_lse"}
         window = None if window_size == (None, None) else window_size[0] + 1
-        return _compat.flash_attention([q, k, v], cu_seqlens_q, max_seqlen_q, window, softmax_scale)
+        sizes = cu_seqlens_q, others["cu_seqlens_k"], max_seqlen_q, others["max_seqlen_k"]
+        return _compat.flash_attention([q, k, v], sizes, window, softmax_scale)
 
     def backward(q, k, v, out, dout, lse, *, cu_seqlens_q, max_seqlen_q, softmax_scale, window_size_left=-1, **others):
         window = window_size_left + 1 or None
-        return _compat.flash_attention_backward(
-            [dout, q, k, v, out, lse], cu_seqlens_q, max_seqlen_q, window, softmax_scale
-        )
+        sizes = cu_seqlens_q, others["cu_seqlens_k"], max_seqlen_q, others["max_seqlen_k"]
+        return _compat.flash_attention_backward([dout, q, k, v, out, lse], sizes, window, softmax_scale)
 
     new_module("flash_attn.cute.interface", flash_attn_varlen_func=forward, _flash_attn_bwd=backward)
     mock.patch.object(choice, "installed_version", {"flash-attn-4": "4.0.0"}.get).start()

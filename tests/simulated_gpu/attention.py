@@ -35,6 +35,7 @@ class _Sequence(NamedTuple):
     behind: int | None  # how many keys a query sees before its own place, if not all
     ahead: int | None
     bias: torch.Tensor | None = None  # [H, Q, K]
+    first: int = 0  # the place of the first query among the keys
 
     def blocks(self):
         """Yield some queries at a time, and their scaled scores in fp32."""
@@ -43,7 +44,7 @@ class _Sequence(NamedTuple):
         for start in range(0, queries, _QUERY_BLOCK):
             block = slice(start, start + _QUERY_BLOCK)
             scores = self.query[:, block].float() @ key.mT * self.factor
-            distance = torch.arange(queries)[block, None] - torch.arange(keys)
+            distance = self.first + torch.arange(queries)[block, None] - torch.arange(keys)
             if self.behind is not None:
                 scores.masked_fill_(distance > self.behind, -torch.inf)
             if self.ahead is not None:
@@ -91,26 +92,32 @@ def _require_flash_inputs(query, key, value, dropout):
     require(not dropout, "FlashAttention's dropout is not simulated")
 
 
-def _packed_sequences(query, key, value, cu_seqlens, cu_seqlens_k, max_seqlen, dropout, causal, options):
-    """Yield each sequence of [tokens, heads, D] tensors, and the slice of its tokens."""
+def _packed_sequences(query, key, value, cu_q, cu_k, max_q, max_k, dropout, causal, options):
+    """Yield each sequence of [tokens, heads, D] tensors, and the slices of its queries and its keys.
+
+    As in FlashAttention 2.1 and later, the masks are aligned at the bottom right.
+    """
     _require_flash_inputs(query, key, value, dropout)
-    require(cu_seqlens.dtype == torch.int32 and cu_seqlens.is_contiguous(), "cu_seqlens must be contiguous int32")
-    require(torch.equal(cu_seqlens, cu_seqlens_k), "Only self-attention is simulated")
-    ends = cu_seqlens.tolist()
-    require(ends[0] == 0 and ends[-1] <= len(query), "cu_seqlens is out of bounds")
+    for cu_seqlens, tensor, max_seqlen in ((cu_q, query, max_q), (cu_k, key, max_k)):
+        require(cu_seqlens.dtype == torch.int32 and cu_seqlens.is_contiguous(), "cu_seqlens must be contiguous int32")
+        require(cu_seqlens[0] == 0 and cu_seqlens[-1] <= len(tensor), "cu_seqlens is out of bounds")
+        require(
+            0 <= cu_seqlens.diff().min() <= cu_seqlens.diff().max() <= max_seqlen,
+            "A sequence is longer than max_seqlen",
+        )
     window = (options.get(f"window_size_{side}") for side in ("left", "right"))
     behind, ahead = (None if size is None or size < 0 else size for size in window)
-    for start, stop in itertools.pairwise(ends):
-        require(0 <= stop - start <= max_seqlen, "A sequence is longer than max_seqlen")
-        tensors = (tensor[start:stop].transpose(0, 1) for tensor in (query, key, value))
-        yield slice(start, stop), _Sequence(*tensors, options.get("scale"), behind, 0 if causal else ahead)
+    for queries, keys in zip(
+        *(itertools.starmap(slice, itertools.pairwise(cu.tolist())) for cu in (cu_q, cu_k)), strict=True
+    ):
+        tensors = [tensor.transpose(0, 1) for tensor in (query[queries], key[keys], value[keys])]
+        first = tensors[1].shape[1] - tensors[0].shape[1]
+        yield queries, keys, _Sequence(*tensors, options.get("scale"), behind, 0 if causal else ahead, first=first)
 
 
 def varlen_forward(query, key, value, cu_q, cu_k, max_q, max_k, dropout, causal, debug, **options):
     out, logsumexp = torch.full_like(query, torch.nan), torch.full((query.shape[1], len(query)), torch.nan)
-    for tokens, sequence in _packed_sequences(
-        query, key, value, cu_q, cu_k, min(max_q, max_k), dropout, causal, options
-    ):
+    for tokens, _, sequence in _packed_sequences(query, key, value, cu_q, cu_k, max_q, max_k, dropout, causal, options):
         sequence.forward(out[tokens].transpose(0, 1), logsumexp[:, tokens])
     return out, logsumexp, *_unused_results(query)
 
@@ -120,11 +127,13 @@ def varlen_backward(grad, query, key, value, out, lse, cu_q, cu_k, max_q, max_k,
         lse.shape == (query.shape[1], len(query)) and lse.dtype == torch.float32, "The logsumexp must be [H, T] fp32"
     )
     grads = [torch.full_like(tensor, torch.nan) for tensor in (query, key, value)]
-    for tokens, sequence in _packed_sequences(
-        query, key, value, cu_q, cu_k, min(max_q, max_k), dropout, causal, options
+    for tokens, keys, sequence in _packed_sequences(
+        query, key, value, cu_q, cu_k, max_q, max_k, dropout, causal, options
     ):
-        own_grad, own_out, *own_grads = (tensor[tokens].transpose(0, 1) for tensor in (grad, out, *grads))
-        sequence.backward(own_grad, own_out, lse[:, tokens], *own_grads)
+        own_grad, own_out, own_query = (tensor[tokens].transpose(0, 1) for tensor in (grad, out, grads[0]))
+        sequence.backward(
+            own_grad, own_out, lse[:, tokens], own_query, *(each[keys].transpose(0, 1) for each in grads[1:])
+        )
     return tuple(grads)
 
 

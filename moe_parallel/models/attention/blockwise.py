@@ -2,7 +2,8 @@
 
 It is one operation whatever the examples' lengths. It takes a block of queries at a time, and like the flash kernel it
 keeps only its output and the logsumexp. A CPU runs each block on its own flash kernel. A soft cap takes matmuls, and so
-does a GPU.
+does a GPU. A branch of a prefix tree attends to its ancestors in blocks of their own, which the logsumexp joins to its
+other blocks.
 
 Shapes: T tokens, H query heads, G key-value heads, D head size, and in a block Q queries and K keys.
 """
@@ -17,6 +18,7 @@ from torch import Tensor
 
 from moe_parallel import _compat
 from moe_parallel.models.attention.sinks import add_sinks, sink_gradient
+from moe_parallel.models.paths import Paths
 
 MOST_SCORES = 2**25  # of a block that takes matmuls
 _FEWEST_QUERIES, _MOST_QUERIES = 128, 1024  # of a block under a window
@@ -31,6 +33,7 @@ def attend(
     scale: float | None,
     sinks: Tensor | None = None,
     softcap: float | None = None,
+    paths: Paths | None = None,
 ) -> Tensor:
     """Compute causal attention within each packed example, a block of queries at a time.
 
@@ -40,16 +43,24 @@ def attend(
     scale = query.shape[2] ** -0.5 if scale is None else scale
     size = max(query.shape[2], width)  # the kernel takes one head size, which latent attention does not have
     query, key, value = (F.pad(t, (0, size - t.shape[2])) if t.shape[2] < size else t for t in (query, key, value))
-    return _forward(query, key, value, sinks, host_cu_seqlens, window, scale, softcap)[0][..., :width]
+    tokens, _, bounds = paths or (None, None, None)
+    return _forward(query, key, value, sinks, host_cu_seqlens, tokens, bounds, window, scale, softcap)[0][..., :width]
 
 
 class _Block(NamedTuple):
     queries: slice
-    keys: slice
+    keys: slice  # for ancestors, the places that they would have right before the branch
     window: int | None
     scale: float
     softcap: float | None
     on_kernel: bool
+    ancestors: Tensor | None = None  # the tokens that are its keys, if those are not the branch's own
+
+    def take(self, *keys_and_values: Tensor) -> list[Tensor]:
+        """Return the block's part of each tensor, as [G, K, D]."""
+        if self.ancestors is None:
+            return _heads_first(self.keys, *keys_and_values)
+        return [tensor.index_select(0, self.ancestors).transpose(0, 1) for tensor in keys_and_values]
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """Return the output [H, Q, D] and its logsumexp [H, Q]."""
@@ -91,23 +102,46 @@ class _Block(NamedTuple):
 
     def _kernel_options(self, query: Tensor) -> dict[str, Any]:
         queries, keys = query.shape[1], self.keys.stop - self.keys.start
-        if queries == keys <= (self.window or keys):
-            return {"is_causal": True, "scale": self.scale}
+        is_within_window = not self.window or self.queries.stop - self.keys.start <= self.window
+        if is_within_window and (queries == keys or self.ancestors is not None):
+            return {"is_causal": self.ancestors is None, "scale": self.scale}
         return {"is_causal": False, "attn_mask": self._masked(query.new_zeros(queries, keys)), "scale": self.scale}
 
 
-def _blocks(query: Tensor, cu_seqlens: Tensor, window: int | None, scale: float, cap: float | None) -> Iterator[_Block]:
+def _blocks(
+    query: Tensor,
+    cu_seqlens: Tensor,
+    path_tokens: Tensor | None,
+    path_bounds: Tensor | None,
+    window: int | None,
+    scale: float,
+    cap: float | None,
+) -> Iterator[_Block]:
+    """Yield the blocks. A query's block of its own branch comes before its block of ancestors."""
     on_kernel = query.is_cpu and not cap
-    for start, stop in itertools.pairwise(cu_seqlens.tolist()):
-        size = max(stop - start, 1)
-        if window and window < size:
+    paths = itertools.pairwise((cu_seqlens if path_bounds is None else path_bounds).tolist())
+    for (start, stop), (path_start, path_stop) in zip(itertools.pairwise(cu_seqlens.tolist()), paths, strict=True):
+        size, ancestors = max(stop - start, 1), path_stop - path_start - (stop - start)
+        if window and window < size + ancestors:
             size = min(max(window, _FEWEST_QUERIES), _MOST_QUERIES)
         if not on_kernel:
-            most_keys = min(stop - start, size + window) if window else size
+            most_keys = min(path_stop - path_start, size + window) if window else path_stop - path_start
             size = min(size, max(MOST_SCORES // (query.shape[1] * max(most_keys, 1)), 1))
         for first, last in itertools.pairwise([*range(start, stop, size), stop]):
             keys = slice(max(first - window + 1, start) if window else start, last)
             yield _Block(slice(first, last), keys, window, scale, cap, on_kernel)
+            seen = min(ancestors, start - (first - window + 1)) if window else ancestors
+            if seen > 0 and path_tokens is not None:
+                queries = slice(first, min(last, start + window - 1) if window else last)
+                tokens = path_tokens[path_start + ancestors - seen : path_start + ancestors]
+                yield _Block(queries, slice(start - seen, start), window, scale, cap, on_kernel, tokens)
+
+
+def _join(out: Tensor, logsumexp: Tensor, other_out: Tensor, other_logsumexp: Tensor) -> None:
+    """Update an attention's results in place with those of the same queries over other keys."""
+    joined = torch.logaddexp(logsumexp, other_logsumexp)
+    out.copy_(torch.lerp(out.to(joined.dtype), other_out.to(joined.dtype), (other_logsumexp - joined).exp()[..., None]))
+    logsumexp.copy_(joined)
 
 
 def _grouped(tensor: Tensor, key: Tensor) -> Tensor:
@@ -130,16 +164,22 @@ def _forward(
     value: Tensor,
     sinks: Tensor | None,
     cu_seqlens: Tensor,
+    path_tokens: Tensor | None,
+    path_bounds: Tensor | None,
     window: int | None,
     scale: float,
     softcap: float | None,
 ) -> tuple[Tensor, Tensor]:
     out, logsumexp = _empty_results(query)
     query, key, value = (t if t.stride(2) == 1 else t.contiguous() for t in (query, key, value))
-    for block in _blocks(query, cu_seqlens, window, scale, softcap):
-        results = block.forward(*_heads_first(block.queries, query), *_heads_first(block.keys, key, value))
-        for part, result in zip(_heads_first(block.queries, out, logsumexp), results, strict=True):
-            part.copy_(result)
+    for block in _blocks(query, cu_seqlens, path_tokens, path_bounds, window, scale, softcap):
+        results = block.forward(*_heads_first(block.queries, query), *block.take(key, value))
+        own_out, own_logsumexp = _heads_first(block.queries, out, logsumexp)
+        if block.ancestors is None:
+            own_out.copy_(results[0])
+            own_logsumexp.copy_(results[1])
+        else:
+            _join(own_out, own_logsumexp, *results)
     if sinks is not None:
         add_sinks(out, logsumexp, sinks)
     return out, logsumexp
@@ -152,7 +192,13 @@ def _empty_results(query: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
 
 @torch.library.custom_op("moe_parallel::varlen_backward", mutates_args=())
 def _backward(
-    tensors: list[Tensor], cu_seqlens: Tensor, window: int | None, scale: float, softcap: float | None
+    tensors: list[Tensor],
+    cu_seqlens: Tensor,
+    path_tokens: Tensor | None,
+    path_bounds: Tensor | None,
+    window: int | None,
+    scale: float,
+    softcap: float | None,
 ) -> list[Tensor]:
     """Return the gradients of the query, key and value.
 
@@ -161,15 +207,20 @@ def _backward(
     grad, query, key, value, out, logsumexp = (t if t.stride(-1) == 1 else t.contiguous() for t in tensors)
     of_query = query.new_empty(query.shape)
     of_key, of_value = (tensor.new_zeros(tensor.shape, dtype=_wide(tensor)) for tensor in (key, value))
-    for block in _blocks(query, cu_seqlens, window, scale, softcap):
-        grads = block.backward(
+    for block in _blocks(query, cu_seqlens, path_tokens, path_bounds, window, scale, softcap):
+        own_query, *others = block.backward(
             *_heads_first(block.queries, grad, query),
-            *_heads_first(block.keys, key, value),
+            *block.take(key, value),
             *_heads_first(block.queries, out, logsumexp),
         )
-        of_query[block.queries] = grads[0].transpose(0, 1)
-        for total, part in zip(_heads_first(block.keys, of_key, of_value), grads[1:], strict=True):
-            total += part
+        if block.ancestors is None:
+            of_query[block.queries] = own_query.transpose(0, 1)
+            for total, part in zip(block.take(of_key, of_value), others, strict=True):
+                total += part
+        else:
+            of_query[block.queries] += own_query.transpose(0, 1)
+            for total, part in zip((of_key, of_value), others, strict=True):
+                total.index_add_(0, block.ancestors, part.transpose(0, 1).to(total.dtype))
     return [of_query, of_key.to(key.dtype), of_value.to(value.dtype)]
 
 
@@ -179,15 +230,15 @@ def _empty_gradients(tensors: list[Tensor], *others: Any) -> list[Tensor]:
 
 
 def _keep(ctx: Any, inputs: Any, output: Any) -> None:
-    ctx.save_for_backward(*inputs[:5], *output)
-    ctx.settings = inputs[5:]
+    ctx.save_for_backward(*inputs[:7], *output)
+    ctx.settings = inputs[7:]
 
 
 def _gradients(ctx: Any, grad: Tensor, _: Any) -> tuple[Tensor | None, ...]:
-    query, key, value, sinks, cu_seqlens, out, logsumexp = ctx.saved_tensors
-    grads = _backward([grad, query, key, value, out, logsumexp], cu_seqlens, *ctx.settings)
+    query, key, value, sinks, *examples, out, logsumexp = ctx.saved_tensors
+    grads = _backward([grad, query, key, value, out, logsumexp], *examples, *ctx.settings)
     of_sinks = sink_gradient(grad, out, logsumexp, sinks) if sinks is not None and ctx.needs_input_grad[3] else None
-    return *grads, of_sinks, None, None, None, None
+    return *grads, of_sinks, *[None] * 6
 
 
 _forward.register_autograd(_gradients, setup_context=_keep)

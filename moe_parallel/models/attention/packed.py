@@ -19,17 +19,19 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
 from moe_parallel import _compat
+from moe_parallel.data.prefixes import Branch
 from moe_parallel.errors import UsageError
 from moe_parallel.models.attention import blockwise as blockwise_attention
+from moe_parallel.models.attention import by_example
 from moe_parallel.models.attention.varlen import op as varlen
 from moe_parallel.models.moe import llama4
 from moe_parallel.models.packed_batch import PackedBatch, current_packed_batch
+from moe_parallel.models.paths import Paths
 from moe_parallel.models.vision import images_see_ahead
 
 _PREFIX = "moe_parallel_"
 _REPLACING_EAGER = "varlen"  # our kernels in the place of eager attention
 _WRAPPED = {"sdpa": "sdpa", "eager": "eager", _REPLACING_EAGER: "eager"}  # what each of our attentions wraps
-_QUERY_BLOCK = 1024
 
 _ATTENTIONS, _MASKS = AttentionInterface(), AttentionMaskInterface()
 
@@ -41,8 +43,9 @@ class PackedMask:
     cu_seqlens: Tensor  # where each example starts, and the last one ends, among the batch's tokens
     host_cu_seqlens: Tensor
     window: int | None  # how many tokens a query sees
-    blocks: Any  # a function that gives `_blocks`, for attention that none of our kernels can do
+    blocks: Any  # a function that gives the blocks of `by_example`, for attention that none of our kernels can do
     is_causal: bool = True
+    paths: Paths | None = None  # which lead from each branch of a prefix tree to the ancestors that it sees
 
     def __getitem__(self, index: tuple[slice, ...]) -> "PackedMask":
         """Return the mask itself for a full slice, and refuse any other slice.
@@ -105,20 +108,46 @@ def _mask(name: str, **settings: Any) -> Any:
     is_causal = bool(settings.get("allow_is_causal_skip"))
     if not (is_causal or images_see_ahead(settings["config"])):
         raise UsageError("This model's mask is not plainly causal, so it cannot take a packed batch. Pad the examples.")
-    cu_seqlens, window = packed.cu_seqlens, settings.get("local_size")
-    if window and window == getattr(settings["config"], "attention_chunk_size", None):
-        ends = cu_seqlens.tolist()
-        starts = [start for example in itertools.pairwise(ends) for start in range(*example, window)]
-        cu_seqlens, window = cu_seqlens.new_tensor([*starts, ends[-1]]), None
+    cu_seqlens, window, device = packed.cu_seqlens, settings.get("local_size"), settings["device"]
+    is_chunked = bool(window) and window == getattr(settings["config"], "attention_chunk_size", None)
+    branches = packed.branches if packed.forest or is_chunked else []
+    if window and is_chunked:
+        branches, window = [chunk for branch in branches for chunk in _in_chunks(branch, window)], None
+        cu_seqlens = cu_seqlens.new_tensor([0, *itertools.accumulate(chunk.length for chunk in branches)])
+    elif window:
+        branches = [Branch(ancestors[max(len(ancestors) - window + 1, 0) :], length) for ancestors, length in branches]
+    paths = Paths.of(branches, device) if packed.forest else Paths.without_ancestors(cu_seqlens, device)
     lengths = cu_seqlens.diff().tolist()
-    blocks = functools.partial(_blocks if is_causal else _blocks_of_any_mask, wrapped, lengths, window, settings)
+    if is_causal:
+        blocks = functools.partial(
+            by_example.causal_blocks,
+            _MASKS[wrapped],
+            wrapped == "sdpa",
+            lengths,
+            paths.host_bounds.diff().tolist(),
+            window,
+            settings,
+        )
+    else:
+        blocks = functools.partial(by_example.blocks_of_any_mask, _MASKS[wrapped], lengths, settings)
     return PackedMask(
-        cu_seqlens=cu_seqlens.to(settings["device"], non_blocking=True, copy=True),
+        cu_seqlens=cu_seqlens.to(device, non_blocking=True, copy=True),
         host_cu_seqlens=cu_seqlens,
         window=window,
         blocks=functools.cache(blocks),
         is_causal=is_causal,
+        paths=paths,
     )
+
+
+def _in_chunks(branch: Branch, size: int) -> list[Branch]:
+    """Cut a branch where its path enters a new chunk. Only the first piece has ancestors in its own chunk."""
+    ancestors, length = branch
+    seen = len(ancestors) % size
+    first, *others = (
+        stop - start for start, stop in itertools.pairwise([0, *range(size - seen, length, size), length])
+    )
+    return [Branch(ancestors[len(ancestors) - seen :], first), *(Branch(ancestors[:0], each) for each in others)]
 
 
 def _as_packed(settings: dict[str, Any]) -> PackedBatch | None:
@@ -131,59 +160,6 @@ def _as_packed(settings: dict[str, Any]) -> PackedBatch | None:
     return PackedBatch.of_padded(mask) if mask.shape[1] == length else None
 
 
-def query_blocks(length: int, window: int | None) -> list[tuple[range, range]]:
-    """Split one packed example into blocks for masked attention. Return each block's queries and their keys."""
-    bounds = itertools.pairwise([*range(0, length, _QUERY_BLOCK), length])
-    return [(range(start, stop), range(max(start - window + 1, 0) if window else 0, stop)) for start, stop in bounds]
-
-
-def _blocks(wrapped: str, lengths: list[int], window: int | None, settings: dict[str, Any]) -> list[tuple[int, Any]]:
-    """Return each example's length and blocks. A block has its queries, the keys that they attend to, and a mask."""
-
-    def block(queries: range, keys: range) -> tuple[slice, slice, Tensor | None]:
-        sizes = {"q_length": len(queries), "kv_length": len(keys), "q_offset": queries.start, "kv_offset": keys.start}
-        alone = {"batch_size": 1, "attention_mask": None, "allow_is_causal_skip": False}
-        return (
-            slice(queries.start, queries.stop),
-            slice(keys.start, keys.stop),
-            _MASKS[wrapped](**settings | sizes | alone),
-        )
-
-    @functools.cache
-    def blocks(length: int) -> list[tuple[slice, slice, Tensor | None]]:
-        if wrapped == "sdpa" and length <= (window or length):
-            return [(slice(None), slice(None), None)]
-        return [block(queries, keys) for queries, keys in query_blocks(length, window)]
-
-    return [(length, blocks(length)) for length in lengths]
-
-
-def _blocks_of_any_mask(
-    wrapped: str, lengths: list[int], window: int | None, settings: dict[str, Any]
-) -> list[tuple[int, Any]]:
-    """Return the same as `_blocks`, for a mask that depends on the tokens.
-
-    Each block keeps only the range of keys that its queries attend to.
-    """
-    found = []
-    for first, length in zip(itertools.accumulate(lengths, initial=0), lengths, strict=False):
-        row, start = divmod(first, settings["q_length"])
-        blocks = []
-        for queries, _ in query_blocks(length, None):
-            sizes = {
-                "q_length": len(queries),
-                "kv_length": length,
-                "q_offset": start + queries.start,
-                "kv_offset": start,
-            }
-            mask = _MASKS[wrapped](**settings | sizes | {"attention_mask": None})[row : row + 1]
-            seen = (mask if mask.dtype == torch.bool else mask == 0).any(2).flatten().nonzero()[:, 0].tolist()
-            keys = slice(seen[0], seen[-1] + 1)
-            blocks.append((slice(queries.start, queries.stop), keys, mask[..., keys].clone()))
-        found.append((length, blocks))
-    return found
-
-
 def _attention(
     name: str, module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
 ) -> tuple[Tensor, Any]:
@@ -194,9 +170,10 @@ def _attention(
     attend = functools.partial(_attend, name, _wrapped_attention(_WRAPPED[name], module))
     sharding = getattr(module, "sequence_sharding", None)  # from `apply_cp`
     group = sharding.context if sharding is not None and sharding.is_sharded else None
-    cu_seqlens = attention_mask.cu_seqlens if isinstance(attention_mask, PackedMask) else None
-    if llama4.tunes_temperature(module) and (cu_seqlens is not None or group is not None):
-        query = llama4.with_right_temperature(module, query, cu_seqlens, group)
+    paths = attention_mask.paths if isinstance(attention_mask, PackedMask) else None
+    if llama4.tunes_temperature(module) and (paths is not None or group is not None):
+        bounds = None if paths is None else (attention_mask.cu_seqlens, paths.bounds)
+        query = llama4.with_right_temperature(module, query, bounds, group)
     if (heads := getattr(module, "heads_of_sinks", None)) is not None:  # from `apply_tp`
         options["s_aux"] = module.sinks[heads[0] : heads[1]]
         module = OwnHeads(module, module.num_key_value_groups, options["s_aux"])
@@ -228,28 +205,16 @@ def _attend(
     # For a head that is too wide for flash, sdpa has a faster kernel than our blocks, but its loop cannot be traced.
     must_trace = torch.compiler.is_compiling() and head_size > varlen.MOST_HEAD_SIZE
     if is_ours and not softcap and varlen.has_kernel(query.device, query.dtype, head_size):
-        out = varlen.attend(query, key, value, mask.cu_seqlens, mask.host_cu_seqlens, mask.window, scale, sinks)
+        out = varlen.attend(
+            query, key, value, mask.cu_seqlens, mask.host_cu_seqlens, mask.window, scale, sinks, mask.paths
+        )
     elif is_ours and (query.is_cpu or name == _REPLACING_EAGER or must_trace):
-        out = blockwise_attention.attend(query, key, value, mask.host_cu_seqlens, mask.window, scale, sinks, softcap)
+        out = blockwise_attention.attend(
+            query, key, value, mask.host_cu_seqlens, mask.window, scale, sinks, softcap, mask.paths
+        )
     else:
-        out = _example_by_example(functools.partial(own, module), query, key, value, mask, options)
+        out = by_example.attend(functools.partial(own, module, **options), query, key, value, mask.blocks(), mask.paths)
     return out.unflatten(0, (batch, -1)), None
-
-
-def _example_by_example(
-    attend: Callable[..., Any], query: Tensor, key: Tensor, value: Tensor, mask: PackedMask, options: dict[str, Any]
-) -> Tensor:
-    lengths, blocks = zip(*mask.blocks(), strict=True)
-    # Split, and not sliced: the backward of each slice would fill a tensor as large as the sequence.
-    examples = zip(
-        *(tensor.transpose(0, 1)[None].split(list(lengths), dim=2) for tensor in (query, key, value)), strict=True
-    )
-    results = [
-        attend(q[:, :, queries], k[:, :, keys], v[:, :, keys], block_mask, **options)[0][0]
-        for (q, k, v), example in zip(examples, blocks, strict=True)
-        for queries, keys, block_mask in example
-    ]
-    return torch.cat(results)
 
 
 def _wrapped_attention(wrapped: str, module: nn.Module) -> Callable[..., Any]:

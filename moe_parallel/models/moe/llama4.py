@@ -30,11 +30,12 @@ def tunes_temperature(attention: Any) -> bool:
 
 
 def with_right_temperature(
-    attention: Any, query: Tensor, cu_seqlens: Tensor | None, context_group: ProcessGroup | None
+    attention: Any, query: Tensor, bounds: tuple[Tensor, Tensor] | None, context_group: ProcessGroup | None
 ) -> Tensor:
     """Rescale the query so that its temperature depends on each token's position within its example.
 
     The model has scaled `query` [batch, heads, tokens, size] as if each sequence on this rank were one whole example.
+    `bounds` are those of a packed batch's examples, and those of their paths.
     """
 
     def scale(places: Tensor) -> Tensor:
@@ -44,7 +45,9 @@ def with_right_temperature(
     rank, ranks = (0, 1) if context_group is None else (context_group.rank(), context_group.size())
     assumed = torch.arange(length, device=query.device)
     places = (assumed + rank * length).expand(batch, -1)
-    if cu_seqlens is not None:
+    if bounds is not None:
+        cu_seqlens, path_bounds = bounds
         places = places + ranks * length * torch.arange(batch, device=query.device)[:, None]
-        places = places - cu_seqlens[torch.bucketize(places, cu_seqlens.long(), right=True) - 1]
+        starts = cu_seqlens[1:] - (path_bounds[1:] - path_bounds[:-1])  # as if the ancestors stood right before
+        places = places - starts[torch.bucketize(places, cu_seqlens.long(), right=True) - 1]
     return (query * (scale(places) / scale(assumed))[:, None, :, None]).to(query.dtype)

@@ -39,6 +39,11 @@ def scale_rope_by_example(decoder: nn.Module) -> None:
             wrap_forward(rotary, _embed, call, _longest_unscaled(rotary.config))
 
 
+def longest_unscaled_in(model: nn.Module) -> int | None:
+    """Return the length from which the model's RoPE depends on an example's length, or None if it never does."""
+    return min((_longest_unscaled(module.config) for module in model.modules() if _adapts(module)), default=None)
+
+
 def context_length(config: Any) -> int | None:
     """Return how many positions a model takes. A config may scale its RoPE without updating its stated maximum."""
     if not (stated := getattr(text := config.get_text_config(), "max_position_embeddings", None)):

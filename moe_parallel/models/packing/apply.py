@@ -74,7 +74,7 @@ def is_hybrid(model: nn.Module) -> bool:
 
 def replaces_eager(model: PreTrainedModel) -> bool:
     """Whether our kernels run in the place of the model's eager attention."""
-    return has_only_eager(model) and _cached_unsupported_reason(model) is None and findings_of(model).uses_our_kernels
+    return has_only_eager(model) and cached_unsupported_reason(model) is None and findings_of(model).uses_our_kernels
 
 
 def recurrent_sizes(model: PreTrainedModel, layer: nn.Module) -> dict[nn.Module, BlockSizes | None]:
@@ -151,7 +151,7 @@ def apply_linear_memory_kernels(model: PreTrainedModel, device: torch.device, dt
         scale_rope_by_example(decoder)
         if _has_attention_interface(model) and not (has_blocks and findings_of(model).failure):
             wrap_forward(
-                decoder, call_decoder, decoder, has_blocks, functools.partial(_cached_unsupported_reason, model)
+                decoder, call_decoder, decoder, has_blocks, functools.partial(cached_unsupported_reason, model)
             )
     state.has_our_kernels = True
 
@@ -166,7 +166,7 @@ def without_padding(model: PreTrainedModel, batch: Mapping[str, Any]) -> tuple[M
         return batch, None
     mask = batch["attention_mask"].cpu().bool()
     has_gaps = (F.pad(mask, (1, 0)).int().diff() > 0).sum(1).max() > 1
-    if has_gaps or not mask.any() or _cached_unsupported_reason(model):
+    if has_gaps or not mask.any() or cached_unsupported_reason(model):
         return batch, None
     places = mask.flatten().nonzero()[:, 0]
     packed = {name: batch[name].flatten()[places.to(batch[name].device)][None] for name in ("input_ids", "labels")}
@@ -179,10 +179,10 @@ def packed_attention(
     model: PreTrainedModel, packed: PackedBatch | None, device: torch.device
 ) -> Iterator[dict[str, Any]]:
     """Yield the inputs that, within this context, make the model keep the batch's examples apart."""
-    if packed is None or (_cached_unsupported_reason(model) and not packed.has_several_in_a_sequence):
+    if packed is None or (cached_unsupported_reason(model) and not packed.has_several_in_a_sequence):
         yield {}
         return
-    if reason := _cached_unsupported_reason(model):
+    if reason := cached_unsupported_reason(model):
         raise unpackable(reason)
     apply_linear_memory_kernels(model, device, model.dtype)
     with running_packed(packed):
@@ -200,7 +200,7 @@ def _attention_inputs(model: PreTrainedModel, packed: PackedBatch, device: torch
     return {"attention_mask": None, **(hints if "flash" in attention_of(model) else {})}
 
 
-def _cached_unsupported_reason(model: PreTrainedModel) -> str | None:
+def cached_unsupported_reason(model: PreTrainedModel) -> str | None:
     known = packing_state(model).packing_unsupported_reasons
     if (implementation := attention_of(model)) not in known:
         known[implementation] = packing_unsupported_reason(model)

@@ -9,7 +9,7 @@ import copy
 import inspect
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -21,6 +21,7 @@ from transformers.initialization import no_init_weights
 from transformers.utils import logging
 
 from moe_parallel import _compat
+from moe_parallel.data.prefixes import Forest
 from moe_parallel.errors import first_line
 from moe_parallel.models.attention.packed import attention_of, has_only_eager, wrap_attention
 from moe_parallel.models.layers import LayerStack, find_layers
@@ -39,6 +40,7 @@ _CPU = torch.device("cpu")
 class Findings:
     failure: str | None = None  # why the copy could not be built or run
     why_not_isolated: str | None = None  # completes "The model ...", unless packed examples come out as they do alone
+    why_not_shared: str | None = None  # the same, unless the paths of a prefix tree come out as they do when packed
     uses_our_kernels: bool = False  # they give the values of its eager attention and of its recurrent blocks
     # The tensors that layers get beside the hidden states, and which of their dimensions go by the tokens.
     layer_inputs: dict[str, set[int]] = field(default_factory=dict)
@@ -59,11 +61,15 @@ def probe(model: PreTrainedModel, may_pack: bool) -> Findings:
             return Findings(failure=f"{type(error).__name__}: {first_line(error)}")
         replaces_eager = may_pack and has_only_eager(model)
         has_kernels = replaces_eager or any(blocks_on_our_ops(layer) for layer in find_layers(tiny))
-        if has_kernels and not _mismatch(_prepared(copy.deepcopy(tiny), True, replaces_eager), ids, alone, may_pack):
-            return Findings(uses_our_kernels=True, **seen)
+        prepared = _prepared(copy.deepcopy(tiny), True, replaces_eager) if has_kernels else None
+        if prepared and not _mismatch(prepared, ids, alone, may_pack):
+            return Findings(
+                uses_our_kernels=True, why_not_shared=_tree_mismatch(prepared, ids) if may_pack else None, **seen
+            )
         if not may_pack:
             return Findings(**seen)
-        return Findings(why_not_isolated=_mismatch(_prepared(tiny, False, False), ids, alone, True), **seen)
+        reason = _mismatch(_prepared(tiny, False, False), ids, alone, True)
+        return Findings(why_not_isolated=reason, why_not_shared=reason or _tree_mismatch(tiny, ids), **seen)
 
 
 def _tiny_copy(model: PreTrainedModel) -> PreTrainedModel:
@@ -124,22 +130,46 @@ def _prepared(tiny: PreTrainedModel, uses_our_ops: bool, replaces_eager: bool) -
 
 
 def _mismatch(tiny: PreTrainedModel, ids: Tensor, alone: Tensor, packed: bool) -> str | None:
-    positions = torch.cat([torch.arange(length) for length in _LENGTHS])[None]
-    batch = PackedBatch.of_lengths(_LENGTHS)
-    inputs: dict[str, Any] = {"position_ids": positions, "attention_mask": torch.ones_like(ids, dtype=torch.bool)}
-    if _recurrent_classes(tiny):
-        inputs[KEYWORD] = batch.boundaries(_CPU)
     try:
-        with _on_plain_torch(tiny), running_packed(batch if packed else None):
-            if packed:
-                found = tiny(input_ids=ids, use_cache=False, **inputs).last_hidden_state
-            else:
+        if packed:
+            found = _run_packed(tiny, ids, _positions(_LENGTHS), PackedBatch.of_lengths(_LENGTHS))
+        else:
+            with _on_plain_torch(tiny), running_packed(None):
                 parts = [tiny(input_ids=own, use_cache=False).last_hidden_state for own in ids.split(_LENGTHS, 1)]
                 found = torch.cat(parts, dim=1)
     except Exception as error:  # its code needs more of a mask, or of a kernel, than ours give
         return f"fails on a packed sequence ({first_line(error)})"
-    is_close = F.pairwise_distance(found, alone, eps=0) <= _TOLERANCE * alone.norm(dim=-1)
-    return None if is_close.all() else "lets one packed example change the next"
+    return None if _is_close(found, alone) else "lets one packed example change the next"
+
+
+def _tree_mismatch(tiny: PreTrainedModel, ids: Tensor) -> str | None:
+    """Compare a prefix tree with its paths as packed examples, which the model has been found to keep apart."""
+    trunk, others = ids[0, : max(_LENGTHS)], ids[0, -4:]
+    paths = [trunk, torch.cat([trunk[:13], others]), torch.cat([trunk[:2], others])]
+    forest, lengths = Forest.of([path.numpy() for path in paths], shortest=1), list(map(len, paths))
+    expanded, positions = torch.cat(paths)[None], _positions(lengths)
+    try:
+        expected = _run_packed(tiny, expanded, positions, PackedBatch.of_lengths(lengths))
+        found = _run_packed(tiny, expanded[:, forest.kept], positions[:, forest.kept], PackedBatch.of_forest(forest))
+    except Exception as error:
+        return f"fails on a prefix tree ({first_line(error)})"
+    return None if _is_close(found[:, forest.index], expected) else "gives other results on a prefix tree"
+
+
+def _run_packed(tiny: PreTrainedModel, ids: Tensor, positions: Tensor, batch: PackedBatch) -> Tensor:
+    inputs: dict[str, Any] = {"position_ids": positions, "attention_mask": torch.ones_like(ids, dtype=torch.bool)}
+    if _recurrent_classes(tiny):
+        inputs[KEYWORD] = batch.boundaries(_CPU)
+    with _on_plain_torch(tiny), running_packed(batch):
+        return tiny(input_ids=ids, use_cache=False, **inputs).last_hidden_state
+
+
+def _positions(lengths: Sequence[int]) -> Tensor:
+    return torch.cat([torch.arange(length) for length in lengths])[None]
+
+
+def _is_close(found: Tensor, expected: Tensor) -> bool:
+    return bool((F.pairwise_distance(found, expected, eps=0) <= _TOLERANCE * expected.norm(dim=-1)).all())
 
 
 def _on_plain_torch(tiny: nn.Module) -> contextlib.AbstractContextManager[None]:

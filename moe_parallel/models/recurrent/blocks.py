@@ -9,12 +9,13 @@ its keywords on, so it leaves them where its blocks look.
 import functools
 import inspect
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from moe_parallel.errors import UsageError
 from moe_parallel.models.layers import find_layers
@@ -121,9 +122,14 @@ def _example_by_example(forward: Callable[..., Any], call: _LayerCall, *args: An
     if call.boundaries is None:
         return forward(*args, **kwargs)
     kwargs = {name: value for name, value in kwargs.items() if name not in PACKING_KEYWORDS}
-    if len(call.boundaries.host_cu_seqlens) == len(call.boundaries.seq_idx) + 1:  # one example in each sequence
+    if (
+        call.boundaries.paths is None and len(call.boundaries.host_cu_seqlens) == len(call.boundaries.seq_idx) + 1
+    ):  # one example in each sequence
         return forward(*args, **kwargs)
     shape, lengths = call.boundaries.seq_idx.shape, call.boundaries.host_cu_seqlens.diff().tolist()
+
+    def run(values: Sequence[Any]) -> Any:
+        return forward(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
 
     def cut(value: Any) -> Any:
         """Split an argument into an iterable that has each example's part."""
@@ -133,6 +139,11 @@ def _example_by_example(forward: Callable[..., Any], call: _LayerCall, *args: An
             return zip(*map(cut, value), strict=True)
         return itertools.repeat(value, len(lengths))
 
+    def run_path(values: Any, tokens: Tensor, length: int) -> Any:
+        """Run the block on a branch's whole path, and keep the results of the branch's own `length` tokens."""
+        out = run(_per_token(values, shape, lambda tensor: tensor.index_select(1, tokens)))
+        return _per_token(out, (1, len(tokens)), lambda tensor: tensor[:, -length:].clone())
+
     def join(parts: Any) -> Any:
         """Concatenate the examples' per-token outputs. Drop others, such as a last state, which only a cache uses."""
         if isinstance(parts[0], tuple):
@@ -141,5 +152,15 @@ def _example_by_example(forward: Callable[..., Any], call: _LayerCall, *args: An
             return torch.cat(parts, dim=1).squeeze(0).unflatten(0, shape)
         return None
 
-    examples = cut((*args, *kwargs.values()))
-    return join([forward(*own[: len(args)], **dict(zip(kwargs, own[len(args) :], strict=True))) for own in examples])
+    values = (*args, *kwargs.values())
+    if (paths := call.boundaries.paths) is None:
+        return join(list(map(run, cut(values))))
+    of_branches = zip(paths.tokens.split(paths.host_bounds.diff().tolist()), lengths, strict=True)
+    return join([checkpoint(run_path, values, *branch, use_reentrant=False) for branch in of_branches])
+
+
+def _per_token(value: Any, shape: tuple[int, ...], function: Callable[[Tensor], Tensor]) -> Any:
+    """Apply `function` to each tensor in `value` whose shape starts with this batch size and number of tokens."""
+    if isinstance(value, tuple):
+        return tuple(_per_token(part, shape, function) for part in value)
+    return function(value) if isinstance(value, Tensor) and value.shape[:2] == shape else value

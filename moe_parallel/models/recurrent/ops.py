@@ -17,6 +17,7 @@ from transformers.activations import ACT2FN
 
 from moe_parallel import _compat
 from moe_parallel.models.packed_batch import Boundaries
+from moe_parallel.models.paths import Group, Paths, groups_of
 from moe_parallel.models.recurrent import convolution, libraries, scan
 
 # The plain scan takes as many key heads at a time as keep its largest tensor to this many elements, or else one.
@@ -30,6 +31,9 @@ class SequenceOps:
 
     def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
         """Apply the causal convolution within each example. `x` is [B, T, C] and `weight` is [C, W]."""
+        if self.boundaries is not None and (halos := self.boundaries.halos) is not None:
+            out = self.convolve_by(halos.seq_idx, x.index_select(1, halos.tokens), weight, bias, activation)
+            return out.index_select(1, halos.own)
         return self.convolve_by(self.boundaries.seq_idx if self.boundaries else None, x, weight, bias, activation)
 
     def convolve_by(
@@ -46,6 +50,10 @@ class SequenceOps:
         """Run the scan for `rule` within each example, on the tensors of `scan.scan`, each with B before T."""
         examples = (self.boundaries.cu_seqlens, self.boundaries.host_cu_seqlens) if self.boundaries else (None, None)
         is_fast = rule in self.fast and v.is_cuda and v.dtype.itemsize == 2
+        if self.boundaries is not None and self.boundaries.paths is not None:
+            return _scan_of_paths(
+                [q, k, v, g, beta], self.boundaries.host_cu_seqlens, *self.boundaries.paths, rule, is_fast
+            )
         return _scan([q, k, v, g, beta], *examples, rule, is_fast)
 
 
@@ -100,6 +108,54 @@ def _scan_backward(
             for result, found in zip(results, _gradients_of(plain, inputs, grad_part), strict=True):
                 result.copy_(found)
     return grads
+
+
+@torch.library.custom_op("moe_parallel::linear_attention_of_paths", mutates_args=())
+def _scan_of_paths(
+    tensors: list[Tensor],
+    host_cu_seqlens: Tensor,
+    tokens: Tensor,
+    bounds: Tensor,
+    host_bounds: Tensor,
+    rule: str,
+    is_fast: bool,
+) -> Tensor:
+    """Scan each branch's whole path, a few paths at a time, and keep the results of the branch's own tokens."""
+    out = _empty_output(tensors)
+    for group, gathered, examples in _gathered_paths(tensors, host_cu_seqlens, Paths(tokens, bounds, host_bounds)):
+        out[:, group.own] = _scan(gathered, *examples, rule, is_fast).index_select(1, group.own_places(out.device))
+    return out
+
+
+_scan_of_paths.register_fake(_empty_output)
+
+
+@torch.library.custom_op("moe_parallel::scan_of_paths_backward", mutates_args=())
+def _scan_of_paths_backward(
+    grad: Tensor,
+    tensors: list[Tensor],
+    host_cu_seqlens: Tensor,
+    tokens: Tensor,
+    bounds: Tensor,
+    host_bounds: Tensor,
+    rule: str,
+    is_fast: bool,
+) -> list[Tensor]:
+    totals = [t.new_zeros(t.shape, dtype=torch.promote_types(t.dtype, torch.float32)) for t in tensors]
+    for group, gathered, examples in _gathered_paths(tensors, host_cu_seqlens, Paths(tokens, bounds, host_bounds)):
+        of_paths = grad.new_zeros(gathered[2].shape).index_copy_(1, group.own_places(grad.device), grad[:, group.own])
+        for total, part in zip(totals, _scan_backward(of_paths, gathered, *examples, rule, is_fast), strict=True):
+            total.index_add_(1, tokens[group.gathered], part.to(total.dtype))
+    return [total.to(tensor.dtype) for total, tensor in zip(totals, tensors, strict=True)]
+
+
+def _gathered_paths(
+    tensors: list[Tensor], host_cu_seqlens: Tensor, paths: Paths
+) -> Iterator[tuple[Group, list[Tensor], list[Tensor]]]:
+    """Yield groups of at most a batch's tokens, with the tensors of their paths, and those paths' `cu_seqlens`."""
+    for group in groups_of(host_cu_seqlens, paths.host_bounds, tensors[0].shape[1]):
+        gathered = [tensor.index_select(1, paths.tokens[group.gathered]) for tensor in tensors]
+        yield group, gathered, [each[group.edges] - group.path_bounds[0] for each in (paths.bounds, paths.host_bounds)]
 
 
 def _plain_scan(rule: str, host_cu_seqlens: Tensor | None, *tensors: Tensor) -> Tensor:
@@ -166,4 +222,5 @@ def _register_backward(operation: Any, backward: Any) -> None:
 
 
 _register_backward(_scan, _scan_backward)
+_register_backward(_scan_of_paths, _scan_of_paths_backward)
 _register_backward(_fast_convolution, _fast_convolution_backward)

@@ -3,6 +3,7 @@
     interface.py  what a kernel is
     flash.py      FlashAttention-2, -3 and -4
     cudnn.py      cuDNN, with few distinct shapes
+    branches.py   a flash kernel on the branches of a prefix tree
     op.py         the operation that a model calls, with its sinks
 
 `attention/choice.py`, one folder up, checks and times the kernels.

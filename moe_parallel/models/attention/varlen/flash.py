@@ -22,7 +22,7 @@ HUB_SECONDS = 2  # for which a node waits to learn whether it can reach the hub
 
 
 def _flash_2_forward(tensors: Sequence[Tensor], call: Call) -> Sequence[Tensor]:
-    out, logsumexp = _compat.flash_attention(tensors, call.cu_seqlens, call.max_seqlen, call.window, call.scale)
+    out, logsumexp = _compat.flash_attention(tensors, call.sizes, call.window, call.scale)
     if logsumexp.ndim == 3:
         logsumexp = torch.cat([row[:, :length] for row, length in zip(logsumexp, call.lengths, strict=True)], dim=1)
     return out, logsumexp
@@ -33,7 +33,7 @@ def _flash_2_backward(tensors: Sequence[Tensor], call: Call) -> Sequence[Tensor]
     if torch.version.hip is not None and _pads_logsumexp(logsumexp.device):
         rows = torch.nn.utils.rnn.pad_sequence(list(logsumexp.T.split(call.lengths)), batch_first=True)
         logsumexp = rows.mT.contiguous()
-    settings = call.cu_seqlens, call.max_seqlen, call.window, call.scale
+    settings = call.sizes, call.window, call.scale
     return _compat.flash_attention_backward([*others, logsumexp.contiguous()], *settings)
 
 
@@ -42,7 +42,7 @@ def _pads_logsumexp(device: torch.device) -> bool:
     """Return whether the kernel's logsumexp is [N, H, max_seqlen], as on ROCm in older releases of torch."""
     token = torch.zeros(1, 1, 64, dtype=torch.float16, device=device)
     cu_seqlens = torch.arange(2, dtype=torch.int32, device=device)
-    return _compat.flash_attention([token] * 3, cu_seqlens, 1, None, 1.0)[1].ndim == 3
+    return _compat.flash_attention([token] * 3, (cu_seqlens, cu_seqlens, 1, 1), None, 1.0)[1].ndim == 3
 
 
 FLASH_2 = Kernel("FlashAttention-2", _flash_2_forward, _flash_2_backward)
@@ -58,14 +58,13 @@ def load_flash_3() -> Kernel:
     module = importlib.import_module("flash_attn_interface") if has_package else _flash_3_from_hub()
 
     def forward(tensors: Sequence[Tensor], call: Call) -> Sequence[Tensor]:
-        sizes = call.cu_seqlens, call.cu_seqlens, call.max_seqlen, call.max_seqlen
         window = (-1, -1) if call.window is None else (call.window - 1, 0)
         return module.flash_attn_varlen_func(
-            *tensors, *sizes, softmax_scale=call.scale, causal=True, window_size=window, return_attn_probs=True
+            *tensors, *call.sizes, softmax_scale=call.scale, causal=True, window_size=window, return_attn_probs=True
         )
 
     def backward(tensors: Sequence[Tensor], call: Call) -> Sequence[Tensor]:
-        return _compat.flash_3_backward(module, tensors, call.cu_seqlens, call.max_seqlen, call.window, call.scale)
+        return _compat.flash_3_backward(module, tensors, call.sizes, call.window, call.scale)
 
     return Kernel("FlashAttention-3", forward, backward)
 
@@ -103,13 +102,13 @@ def load_flash_4() -> Kernel:
     module = importlib.import_module("flash_attn.cute.interface")
 
     def forward(tensors: Sequence[Tensor], call: Call) -> Sequence[Tensor]:
-        sizes = _compat.flash_size_keywords(call.cu_seqlens, call.max_seqlen)
+        sizes = _compat.flash_size_keywords(call.sizes)
         window = (None, None) if call.window is None else (call.window - 1, 0)
         return module.flash_attn_varlen_func(
             *tensors, **sizes, softmax_scale=call.scale, causal=True, window_size=window, return_lse=True
         )
 
     def backward(tensors: Sequence[Tensor], call: Call) -> Sequence[Tensor]:
-        return _compat.flash_4_backward(module, tensors, call.cu_seqlens, call.max_seqlen, call.window, call.scale)
+        return _compat.flash_4_backward(module, tensors, call.sizes, call.window, call.scale)
 
     return Kernel("FlashAttention-4", forward, backward)

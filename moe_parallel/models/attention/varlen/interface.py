@@ -14,6 +14,8 @@ class Call(NamedTuple):
     bounds: list[int]  # the same on the host
     window: int | None  # how many tokens a query sees
     scale: float
+    # If the keys are not the queries' own tokens, their boundaries. The causal mask is aligned at the bottom right.
+    keys: "Call | None" = None
 
     @property
     def lengths(self) -> list[int]:
@@ -23,6 +25,14 @@ class Call(NamedTuple):
     def max_seqlen(self) -> int:
         return max(self.lengths)
 
+    @property
+    def sizes(self) -> tuple[Tensor, Tensor, int, int]:
+        """The `cu_seqlens` of the queries and of the keys, and then their `max_seqlen`, as flash kernels take them."""
+        if self.keys is None:
+            return self.cu_seqlens, self.cu_seqlens, self.max_seqlen, self.max_seqlen
+        # With one query in each sequence, FlashAttention-2 would take a path for decoding, with another layout.
+        return self.cu_seqlens, self.keys.cu_seqlens, max(self.max_seqlen, 2), max(self.keys.max_seqlen, 2)
+
 
 class Kernel(NamedTuple):
     title: str
@@ -30,4 +40,4 @@ class Kernel(NamedTuple):
     forward: Callable[[Sequence[Tensor], Call], Sequence[Tensor]]
     # From the output's gradient, those three, the output and its logsumexp, to the gradients of the three.
     backward: Callable[[Sequence[Tensor], Call], Sequence[Tensor]]
-    takes_windows: bool = True
+    takes_windows: bool = True  # and `Call.keys`

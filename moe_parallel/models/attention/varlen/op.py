@@ -8,8 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moe_parallel.models.attention.sinks import add_sinks, sink_gradient
+from moe_parallel.models.attention.varlen.branches import over_paths
 from moe_parallel.models.attention.varlen.flash import FLASH_2
 from moe_parallel.models.attention.varlen.interface import Call, Kernel
+from moe_parallel.models.paths import Paths, has_ancestors
 
 MOST_HEAD_SIZE = 256
 _ALIGNMENT = 8  # elements, since the kernels read 16 bytes at a time
@@ -45,21 +47,29 @@ def attend(
     window: int | None,
     scale: float | None,
     sinks: Tensor | None = None,
+    paths: Paths | None = None,
 ) -> Tensor:
     """Compute causal attention within each packed example, on the fastest kernel that can run the call.
 
-    `query` is [T, H, D], `key` and `value` are [T, G, D], and `cu_seqlens` [N + 1] has the examples' boundaries.
+    `query` is [T, H, D], `key` and `value` are [T, G, D], and `cu_seqlens` [N + 1] has the examples' boundaries. With
+    `paths`, each example is a branch that also attends to its ancestors.
     """
     width = value.shape[2]
     scale = query.shape[2] ** -0.5 if scale is None else scale
     # The kernels take one head size, which latent attention does not have.
     size = padded_head_size(max(query.shape[2], width))
     query, key, value = (F.pad(t, (0, size - t.shape[2])) if t.shape[2] < size else t for t in (query, key, value))
-    return _attention(query, key, value, sinks, cu_seqlens, host_cu_seqlens, window, scale)[0][..., :width]
+    examples = [cu_seqlens, host_cu_seqlens, *(paths or ())]
+    return _attention(query, key, value, sinks, examples, window, scale)[0][..., :width]
 
 
-def _prepare(query: Tensor, cu_seqlens: Tensor, host: Tensor, window: int | None, scale: float) -> tuple[Kernel, Call]:
-    call = Call(cu_seqlens, host.tolist(), window, scale)
+def _prepare(query: Tensor, examples: list[Tensor], window: int | None, scale: float) -> tuple[Kernel, Call]:
+    """Return the kernel and its call. `examples` are `cu_seqlens`, its copy on the host, and any fields of `Paths`."""
+    cu_seqlens, host_cu_seqlens, *paths = examples
+    call = Call(cu_seqlens, host_cu_seqlens.tolist(), window, scale)
+    if paths and has_ancestors(host_cu_seqlens, Paths(*paths).host_bounds):
+        flash = kernel_for(query.dtype, query.shape[2], has_window=True)
+        return over_paths(flash, host_cu_seqlens, Paths(*paths)), call
     if window is not None and window >= call.max_seqlen:
         call = call._replace(window=None)
     return kernel_for(query.dtype, query.shape[2], has_window=call.window is not None), call
@@ -84,13 +94,12 @@ def _attention(
     key: Tensor,
     value: Tensor,
     sinks: Tensor | None,
-    cu_seqlens: Tensor,
-    host_cu_seqlens: Tensor,
+    examples: list[Tensor],
     window: int | None,
     scale: float,
 ) -> tuple[Tensor, Tensor]:
     """Return the output and its logsumexp [H, T]."""
-    kernel, call = _prepare(query, cu_seqlens, host_cu_seqlens, window, scale)
+    kernel, call = _prepare(query, examples, window, scale)
     out, logsumexp = kernel.forward(_aligned([query, key, value]), call)
     if sinks is not None:
         add_sinks(out, logsumexp.T, sinks)
@@ -104,10 +113,10 @@ def _empty_results(query: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
 
 @torch.library.custom_op("moe_parallel::gpu_attention_backward", mutates_args=())
 def _attention_backward(
-    tensors: list[Tensor], cu_seqlens: Tensor, host_cu_seqlens: Tensor, window: int | None, scale: float
+    tensors: list[Tensor], examples: list[Tensor], window: int | None, scale: float
 ) -> list[Tensor]:
     """Return the gradients of the query, key and value. `tensors` are those that `Kernel.backward` takes."""
-    kernel, call = _prepare(tensors[1], cu_seqlens, host_cu_seqlens, window, scale)
+    kernel, call = _prepare(tensors[1], examples, window, scale)
     return [grad.contiguous() for grad in kernel.backward([*_aligned(tensors[:-1]), tensors[-1]], call)]
 
 
@@ -117,15 +126,15 @@ def _empty_gradients(tensors: list[Tensor], *others: Any) -> list[Tensor]:
 
 
 def _keep(ctx: Any, inputs: Any, output: Any) -> None:
-    ctx.save_for_backward(*inputs[:6], *output)
-    ctx.settings = inputs[6:]
+    ctx.save_for_backward(*inputs[:4], *output, *inputs[4])
+    ctx.settings = inputs[5:]
 
 
-def _gradients(ctx: Any, grad: Tensor, _: Any) -> tuple[Tensor | None, ...]:
-    query, key, value, sinks, cu_seqlens, host_cu_seqlens, out, logsumexp = ctx.saved_tensors
-    grads = _attention_backward([grad, query, key, value, out, logsumexp], cu_seqlens, host_cu_seqlens, *ctx.settings)
+def _gradients(ctx: Any, grad: Tensor, _: Any) -> tuple[Any, ...]:
+    query, key, value, sinks, out, logsumexp, *examples = ctx.saved_tensors
+    grads = _attention_backward([grad, query, key, value, out, logsumexp], examples, *ctx.settings)
     of_sinks = sink_gradient(grad, out, logsumexp.T, sinks) if ctx.needs_input_grad[3] else None
-    return *grads, of_sinks, None, None, None, None
+    return *grads, of_sinks, [None] * len(examples), None, None
 
 
 _attention.register_autograd(_gradients, setup_context=_keep)
