@@ -8,7 +8,8 @@ import torch.distributed as dist
 
 from moe_kernels import passes
 from moe_parallel import Layout, _compat, load_model, parallelize
-from moe_parallel.data.batching.loader import balance_micro_batches, collate
+from moe_parallel.data.batching.loader import collate
+from moe_parallel.data.batching.shares import balance_micro_batches
 from moe_parallel.errors import MoeParallelWarning
 from moe_parallel.experts import module
 from tests.marks import slow, with_sharded_replicas

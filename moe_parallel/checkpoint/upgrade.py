@@ -47,11 +47,14 @@ def is_of_a_run(extra: Any) -> bool:
 
 def _upgraded_run(saved: dict[str, Any]) -> dict[str, Any]:
     run, options = _OF_A_RUN | saved, saved["options"]
+    if "split_turns" not in options:  # each conversation was rendered once
+        run["identity"]["data"]["--split_turns"] = False
+        run["inherited"] = run["inherited"] | {"split_turns": False}
     if "long_examples" in options:
         return run
     # Up to release 0.2.0, long examples were truncated, each line was an example, and no token's row trained unasked.
     rules = {"long_examples": "truncate", "text_unit": "line"}
-    inherited = {"max_seq_length": options["max_seq_length"], **rules}
+    inherited = {**run["inherited"], "max_seq_length": options["max_seq_length"], **rules}
     if run["identity"]["LoRA shape"]["--use_lora"]:
         inherited["lora_trainable_tokens"] = ("none",)
     if "use_images" not in options:  # release 0.1.0 left them out

@@ -11,14 +11,15 @@ from transformers import PreTrainedTokenizerBase
 
 from moe_parallel.cli.args import Parsed
 from moe_parallel.cli.terminal import printable
-from moe_parallel.data.batching.packing import BestFit, Wrapped
-from moe_parallel.data.examples import IGNORE, Example, Examples
+from moe_parallel.data.batching.packing import BestFit
+from moe_parallel.data.examples import IGNORE, Example
+from moe_parallel.data.stored import Examples
 from moe_parallel.models.packing.apply import packing_unsupported_reason
 from moe_parallel.options.commands import DataCommand
 from moe_parallel.options.parallel import parallel_config
 from moe_parallel.options.run import Options
 from moe_parallel.pretrained.build import build
-from moe_parallel.train.data.batching import check_packing, describe_packing
+from moe_parallel.train.data.batching import check_packing, describe_computed, describe_packing, wrapped
 from moe_parallel.train.data.images import require_layout_for_images
 from moe_parallel.train.data.reader import read_data
 from moe_parallel.train.model.trainable import resolve_run
@@ -45,21 +46,24 @@ def show_data(run_options: Options, as_json: bool, count: int) -> None:
         require_layout_for_images(parallel_config(run_options), spec.read_config())
     fitted = data.lengths.fit(data.whole) if options.packs != "wrapped" else data.whole
     if as_json:
-        for example in fitted:
+        for example in (path for each in fitted for path in each.paths):
             line = {"input_ids": example.input_ids.tolist(), "labels": example.labels.tolist()}
             images = [{"path": each.path or None, "start": each.start, "stop": each.stop} for each in example.images]
             print(json.dumps(line | ({"images": images} if images else {})))
         return
     for number, example in enumerate(itertools.islice(fitted, count), 1):
-        print(f"Example {number}: {len(example):,} tokens, of which {example.num_targets:,} are [[trained]].")
-        print(_marked(example, data.tokenizer, sys.stdout.isatty()))
-        print()
+        for place, path in enumerate(paths := example.paths, 1):
+            name = f"Example {number}" + (f", path {place} of {len(paths)}" if len(paths) > 1 else "")
+            print(f"{name}: {len(path):,} tokens, of which {path.num_targets:,} are [[trained]].")
+            print(_marked(path, data.tokenizer, sys.stdout.isatty()))
+            print()
     _print_lengths(data.whole)
-    tokens, capacity = int(fitted.lengths.sum()), options.sequence_length
+    tokens, capacity = int(fitted.tokens.sum()), options.sequence_length
     print(f"\nTargets: {fitted.targets.sum() / tokens:.1%} of {tokens:,} tokens.")
+    print(describe_computed(spec, data, run_options.batches))
     if len(apart := data.lengths.fit(data.whole) if options.packs == "wrapped" else fitted):
-        print(describe_packing(apart, BestFit(apart, apart.lengths, capacity), capacity))
-    print(describe_packing(data.whole, Wrapped(data.whole, data.whole.lengths, data.lengths.limit), capacity))
+        print(describe_packing(apart, BestFit(apart, apart.sizes, capacity), capacity))
+    print(describe_packing(data.whole, wrapped(data.whole, data.lengths.limit), capacity))
 
 
 def _marked(example: Example, tokenizer: PreTrainedTokenizerBase | None, color: bool) -> str:

@@ -25,6 +25,7 @@ from moe_parallel.data.images.slots import ImageStyle, placeholder_in, render_wi
 from moe_parallel.data.report import Report
 from moe_parallel.data.rows import BrokenRow, Row, UnsupportedRow, checked
 from moe_parallel.data.shapes import Shaped, Shapes, Text
+from moe_parallel.data.stored import StoredPath, as_stored
 from moe_parallel.data.workers import map_on_cores
 from moe_parallel.errors import UsageError, either
 
@@ -36,12 +37,12 @@ NumberedRow = tuple[int, Row]  # with the number of its source
 
 
 class Encoded(NamedTuple):
-    """Several examples, concatenated into flat arrays."""
+    """Several examples in their stored form, concatenated into flat arrays."""
 
     input_ids: np.ndarray
     labels: np.ndarray
     lengths: np.ndarray
-    targets: np.ndarray
+    paths: list[list[StoredPath]]
     images: list[tuple[ImageRef, ...]]
     is_text: list[bool]
     places: list[str]
@@ -71,6 +72,7 @@ class Encoder:
     text_unit: str | None = None
     leaves_out_media: bool = False  # as the user has asked
     as_before: bool = False  # read the rows as release 0.2.0 did, for a run that it began
+    split_turns: bool = False
 
     def __post_init__(self) -> None:
         self.shapes = Shapes(
@@ -105,7 +107,7 @@ class Encoder:
 
     def describe_rules(self) -> str:
         """Return the settings that `describe` has to leave out, because checkpoints have recorded its digest."""
-        return f"{self.text_unit} {self.leaves_out_media} {self.as_before}"
+        return f"{self.text_unit} {self.leaves_out_media} {self.as_before} {self.split_turns}"
 
     def encode(self, rows: Iterable[NumberedRow], report: Report, cores: int = 1) -> Iterator[Encoded]:
         """Yield the examples in order, a chunk at a time."""
@@ -139,11 +141,13 @@ class Encoder:
                 report.examples[source] += len(of_row)
         if not examples:
             return None, report
+        stored = list(map(as_stored, examples))
+        examples = [tokens for tokens, _ in stored]
         return Encoded(
             input_ids=np.concatenate([example.input_ids for example in examples]),
             labels=np.concatenate([example.labels for example in examples]),
             lengths=np.array([len(example) for example in examples], np.int32),
-            targets=np.array([example.num_targets for example in examples], np.int32),
+            paths=[paths for _, paths in stored],
             images=[example.images for example in examples],
             is_text=is_text,
             places=places,
@@ -155,18 +159,21 @@ class Encoder:
             raise row.value
         shaped, notes = self.shapes.read(row.value), set[str]()
         found = [
-            (self._checked(tokens), _is_plain_text(each, tokens))
+            (Example.of_paths(list(map(self._checked, paths))), _is_plain_text(each, paths[0]))
             for each in shaped
-            for tokens in self._tokenize(each, row, notes)
+            for paths in self._tokenize(each, row, notes)
         ]
         examples = [example for example, _ in found]
-        if self._lacks_an_image(shaped, examples):
+        if self._lacks_an_image(shaped, [path for example in examples for path in example.paths]):
             report.first_stray_image_token = report.first_stray_image_token or row.place
         report.shapes.update({each.shape for each in shaped})
         report.unused_columns.update(sorted({column for each in shaped for column in each.unused_columns}))
         report.notes.update(sorted(notes))
         for example in examples:
-            report.added_targets.update(self._added_tokens.intersection(example.labels[1:].tolist()))
+            trained = (
+                token for path in example.paths for token in self._added_tokens.intersection(path.labels[1:].tolist())
+            )
+            report.added_targets.update(set(trained))
         return found
 
     @functools.cached_property
@@ -182,40 +189,56 @@ class Encoder:
             placeholder_in(each.content) for each in shaped if isinstance(each.content, Conversation)
         )
 
-    def _tokenize(self, shaped: Shaped, row: Row, notes: set[str]) -> list[Tokens]:
+    def _tokenize(self, shaped: Shaped, row: Row, notes: set[str]) -> list[list[Tokens]]:
+        """Return the paths of each example that a part of a row gives."""
         content = shaped.content
         if shaped.has_media:
             self._refuse_blind_answer(shaped)
             notes.add("have a column of images or other media, which is left out")
         if isinstance(content, list):
-            return content
+            return [[tokens] for tokens in content]
         if self.tokenizer is None:
             raise UsageError(
                 "The model has no tokenizer. Add a tokenizer.json to its folder, or give rows of input_ids and labels."
             )
+        trains_prompt = self._trains_prompt(shaped)
         if isinstance(content, Text):
-            draft = _Draft(content.text, [Span(content.start, len(content.text))], plain=True)
-        elif self._trains_prompt(shaped) or any(message["role"] == "assistant" for message in content.messages):
-            if content.images:
-                rendered = render_with_images(self._template, content, self._image_style, self.as_before)
-            else:
-                rendered = chat.render(self._template, content, self.as_before)
-            draft = _Draft(rendered.text, rendered.spans, plain=False)
-            notes |= rendered.notes | {f"have {key} on a turn, which is ignored" for key in content.ignored_keys}
-        else:
+            return [
+                [
+                    self._tokens_of(
+                        _Draft(content.text, [Span(content.start, len(content.text))], plain=True), trains_prompt
+                    )
+                ]
+            ]
+        if not (trains_prompt or any(message["role"] == "assistant" for message in content.messages)):
             raise BrokenRow(
                 "the conversation has no assistant turn, so there is nothing to learn from it. "
                 "Add one, or remove the row."
             )
+        splits = self.split_turns and not trains_prompt
+        if content.images:
+            rendered = render_with_images(self._template, content, self._image_style, self.as_before, splits)
+        else:
+            rendered = [(path, 0) for path in chat.render(self._template, content, self.as_before, splits)]
+        notes.update(*(path.notes for path, _ in rendered))
+        notes.update(f"have {key} on a turn, which is ignored" for key in content.ignored_keys)
+        paths = [
+            (self._tokens_of(_Draft(path.text, path.spans, plain=False), trains_prompt), images)
+            for path, images in rendered
+        ]
+        return [
+            self.images.expand(paths, content.images, row)
+            if self.images and content.images
+            else [tokens for tokens, _ in paths]
+        ]
+
+    def _tokens_of(self, draft: _Draft, trains_prompt: bool) -> Tokens:
         try:
             draft.text.encode()
         except UnicodeEncodeError as error:
             raise BrokenRow("the row holds half of a surrogate pair, which is not text. Remove it.") from error
         tokens = self._labelled(draft, *tokenize_with_offsets(self.tokenizer, draft.text))
-        tokens = Tokens(tokens.input_ids, tokens.input_ids) if self._trains_prompt(shaped) else tokens
-        if self.images and isinstance(content, Conversation) and content.images:
-            return [self.images.expand(tokens, content.images, row)]
-        return [tokens]
+        return Tokens(tokens.input_ids, tokens.input_ids) if trains_prompt else tokens
 
     def _refuse_blind_answer(self, shaped: Shaped) -> None:
         """Refuse a row whose answer would be trained without the row's column of images or other media.

@@ -51,8 +51,10 @@ def find_projectors(model: nn.Module) -> dict[str, nn.Module]:
     return found
 
 
-def packed_position_ids(model: Any, batch: dict[str, Tensor], lengths: Sequence[int], images: Sequence[int]) -> Tensor:
-    """Return the position ids of one packed sequence, whose examples have these `lengths` and numbers of `images`.
+def packed_position_ids(
+    model: Any, batch: dict[str, Tensor], lengths: Sequence[int], images: Sequence[list[int]]
+) -> Tensor:
+    """Return the position ids of one packed sequence, whose examples have these `lengths` and these of its `images`.
 
     Under M-RoPE an image's tokens also have a time, a row and a column, which are stacked after the plain positions.
     """
@@ -60,7 +62,7 @@ def packed_position_ids(model: Any, batch: dict[str, Tensor], lengths: Sequence[
         return batch["position_ids"]
     tokens = (batch[name].split(list(lengths), dim=1) for name in ("input_ids", "mm_token_type_ids"))
     positions = [
-        backbone.get_rope_index(ids, mm_token_type_ids=types, image_grid_thw=grids)[0]
-        for ids, types, grids in zip(*tokens, batch["image_grid_thw"].split(list(images)), strict=True)
+        backbone.get_rope_index(ids, mm_token_type_ids=types, image_grid_thw=batch["image_grid_thw"][own])[0]
+        for ids, types, own in zip(*tokens, images, strict=True)
     ]
     return torch.cat([batch["position_ids"][None], torch.cat(positions, dim=-1)])

@@ -70,11 +70,13 @@ class DataCommand(RunCommand):
     USES = (
         *_of(ModelOptions, without="load_model_dtype attn_implementation truncate_model_for_debug"),
         *_of(DataOptions, without="shuffle train_vision projector_learning_rate"),
-        "adapter_name_or_path",
+        *("adapter_name_or_path", "per_device_train_batch_size", "gradient_accumulation_steps"),
     )
     ON_RANKS = False
 
-    json: bool = flag(False, "Print only each example's input_ids and labels, as JSON lines.")
+    json: bool = flag(
+        False, "Print only the input_ids and labels of each example, or of each of its paths, as JSON lines."
+    )
     num_examples: int = flag(3, "How many examples to show.", least=0)
 
 

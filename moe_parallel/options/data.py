@@ -106,6 +106,12 @@ class DataOptions(Group):
         "Compute the loss on every token, and not only on the responses. completions does so only in rows of a prompt "
         "and a completion, and conversations in all other rows that have turns.",
     )
+    split_turns: bool = flag(
+        True,
+        "Train each answer after the prompt that a server would build for it. With False, a conversation is rendered "
+        "once, and its earlier answers are trained in the form that the chat template gives to history.",
+        Trait.DATA_ORDER,
+    )
     alpaca_prompt: bool = flag(False, "Put Alpaca rows into Stanford Alpaca's own prompt, with no chat template.")
     response_template: str | None = flag(
         None, "The marker in an output or text column after which the loss counts. For output, ### Response by default."
@@ -136,6 +142,9 @@ class DataOptions(Group):
         "bfd (best-fit decreasing) keeps examples whole, with no attention between them. wrapped cuts one stream "
         "into sequences, with attention across its examples.",
         Trait.DATA_ORDER,
+    )
+    share_prefixes: bool = flag(
+        True, "Compute a start that turns or examples have in common once in each micro-batch, with the same result."
     )
     shuffle: bool = flag(True, "Shuffle the data anew in each epoch.", Trait.DATA_ORDER)
     seed: int = flag(42, "Random seed, also for the data order.", Trait.DATA_ORDER, least=0, below=2**32)

@@ -52,13 +52,17 @@ class FlopCounter:
         attention = tuple((6 * _attention_width(config), *window) for config, window in _attention_layers(model.config))
         return cls(flops(dense) + active * flops(routed) + scans, flops(head), attention)
 
-    def count(self, lengths: Sequence[int], num_targets: int) -> float:
+    def count(self, lengths: Sequence[int], num_targets: int, shared: Sequence[int] = ()) -> float:
+        """Return the FLOPs of examples with these lengths, without those of their `shared` prefixes."""
+        return self._of_layers(lengths) - self._of_layers(shared) + self.per_target * num_targets
+
+    def _of_layers(self, lengths: Sequence[int]) -> float:
         attention = sum(
             count * per_pair * attended_pairs(length, window, slides)
             for (per_pair, window, slides), count in Counter(self.attention).items()
             for length in lengths
         )
-        return self.per_token * sum(lengths) + self.per_target * num_targets + attention
+        return self.per_token * sum(lengths) + attention
 
 
 def _attention_width(config: Any) -> int:

@@ -109,7 +109,8 @@ def run(
 def _prepare(options: Options, job: Job) -> _Prepared:
     """Read the data, and shard the model for the sizes that the data has."""
     config, device, batches = parallel_config(options), job.device, options.batches
-    data = read_data(options.data, job.trainable.spec, job.started, device, options.evaluates, bool(job.inherited))
+    as_before = "long_examples" in job.inherited  # release 0.2.0 has begun the run
+    data = read_data(options.data, job.trainable.spec, job.started, device, options.evaluates, as_before)
     trainable = for_data(job.trainable, data, config)
     if job.resume.stored:  # the free memory must not decide anew which examples a resumed run has
         longest = job.resume.saved["longest_example"]
@@ -117,7 +118,7 @@ def _prepare(options: Options, job: Job) -> _Prepared:
         longest = longest_that_fits(trainable, config, device, data, batches.per_device_train_batch_size)
     data = without_too_long(data, longest)
     sequences = training_sequences(data)
-    config = as_resumed(sized_for(config, data, sequences, batches), job.resume, data, batches, device)
+    config = as_resumed(sized_for(config, trainable.spec, data, sequences, batches), job.resume, data, batches, device)
     model = shard_for_run(trainable, config, device)
     loader, eval_loaders = make_loaders(data, sequences, batches, model, get_state(model).merge_up_to)
     trainer = Trainer(model, options)

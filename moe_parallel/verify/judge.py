@@ -307,7 +307,7 @@ def _step(
     model.zero_grad()
     loss, targets = 0.0, max(sum(example.num_targets for example in examples), 1)
     for example in examples:
-        inputs = images.inputs_for([example], torch.tensor(example.input_ids)[None]) if images else {}
+        inputs = images.inputs_for(example.images, torch.tensor(example.input_ids)[None]) if images else {}
         share = summed_loss(model, example, **inputs) / targets
         # Under the replay's mode autograd adds up out of place, and each expert makes a gradient for the whole stack.
         with _compat.outside_dispatch_modes():

@@ -43,6 +43,7 @@ from moe_parallel.models.adapted import is_adapted
 from moe_parallel.models.build import auto_class, can_load_truncated
 from moe_parallel.models.layers import find_layers, find_towers
 from moe_parallel.models.packing.apply import packing_unsupported_reason
+from moe_parallel.models.packing.sharing import sharing_of, why_not_shared
 from moe_parallel.models.shrink import layers_needed, shrunk
 from moe_parallel.models.wrappers import Model, is_remote, unwrap
 from moe_parallel.optim.adamw import AdamW
@@ -239,18 +240,22 @@ def _without_noise(model: Model) -> Model:
 def _make_loader(
     options: DataOptions, batches: BatchOptions, model: Model, data: Data | None, steps: int, merges: bool
 ) -> Loader:
-    """Return the training's loader of the user's data, or with none a loader of random examples."""
+    """Return the training's loader of the user's data, or with none a loader of random examples and trees."""
     batch_size, accumulation = batches.per_device_train_batch_size, batches.gradient_accumulation_steps
     unpackable = packing_unsupported_reason(unwrap(model))
     merge_up_to = batch_size * options.sequence_length if merges else None
     if data:
         return make_loaders(data, training_sequences(data), batches, model, merge_up_to)[0]
     dp_rank, dp_size = get_state(model).layout.batch_share(dist.get_rank(), dist.get_world_size())
-    draw, examples = np.random.default_rng(options.seed), []
+    draw, examples = np.random.default_rng(options.seed), list[Example]()
     longest = min(options.sequence_length, _LONGEST_RANDOM_EXAMPLE)
     for _ in range(steps * batch_size * accumulation * dp_size * (2 if options.packing else 1)):
         ids = draw.integers(2, model.config.get_text_config().vocab_size, draw.integers(longest // 2 + 1, longest + 1))
-        examples.append(Example(ids, np.where(np.arange(len(ids)) < draw.integers(len(ids) // 2), IGNORE, ids)))
+        example = Example(ids, np.where(np.arange(len(ids)) < draw.integers(len(ids) // 2), IGNORE, ids))
+        if len(examples) % 2 and options.share_prefixes:  # a tree, whose other path has a different last third
+            other = np.r_[ids[: 2 * len(ids) // 3], ids[::-1][1 : len(ids) // 3]]
+            example = Example.of_paths([Example(other, other), example])
+        examples.append(example)
     packs = options.packs == "bfd" and not unpackable
     sequences = BestFit(examples, np.array(list(map(len, examples))), 2 * longest) if packs else Unpacked(examples)
     return Loader(
@@ -263,6 +268,7 @@ def _make_loader(
         seed=0,
         flat=not unpackable,
         merge_up_to=merge_up_to,
+        sharing=sharing_of(unwrap(model)) if options.share_prefixes and not why_not_shared(unwrap(model)) else None,
     )
 
 

@@ -20,6 +20,7 @@ from moe_parallel.options.run import Options
 from moe_parallel.planner import defaults
 from moe_parallel.planner.traffic import Flow
 from moe_parallel.train.data.batching import sized_for, training_sequences
+from moe_parallel.train.model.trainable import resolve_run
 from tests.building import data_of
 from tests.data.reading import NOW, write
 from tests.ranks import on_ranks
@@ -173,7 +174,10 @@ def test_a_run_is_estimated_for_the_tokens_that_attend_to_each_other(saved, tmp_
     data = data_of(options, saved("mixtral"), NOW)
     with mock.patch.object(dist, "get_world_size", return_value=1):
         assert (
-            sized_for(parallel_config(options), data, training_sequences(data), options.batches).max_seqlen == longest
+            sized_for(
+                parallel_config(options), resolve_run(options).spec, data, training_sequences(data), options.batches
+            ).max_seqlen
+            == longest
         )
 
 

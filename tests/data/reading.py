@@ -19,9 +19,10 @@ def tokenize(*paths, tokenizer=TOKENIZER, cores=1, now=NOW, **settings):
 
 
 def read(*paths, tokenizer=TOKENIZER, **settings):
-    """Each example's text, with what is trained in «»."""
+    """The text of each example, or of each of its paths, with what is trained in «»."""
     texts = []
-    for example in tokenize(*paths, tokenizer=tokenizer, **settings).examples:
+    examples = tokenize(*paths, tokenizer=tokenizer, **settings).examples
+    for example in (path for each in examples for path in each.paths):
         assert all(label in (-100, token) for token, label in zip(example.input_ids, example.labels, strict=True))
         text, start = "", 0
         flags = "".join("0" if label == -100 else "1" for label in example.labels)

@@ -48,7 +48,7 @@ def read(vision_model, tmp_path):
 
 
 def pixels(data, example):
-    return data.images.inputs_for([example], torch.tensor(example.input_ids)[None])["pixel_values"]
+    return data.images.inputs_for(example.images, torch.tensor(example.input_ids)[None])["pixel_values"]
 
 
 def test_every_form_gives_the_same_example(read, tmp_path):

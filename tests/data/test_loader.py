@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 import torch
 
-from moe_parallel.data.batching.loader import Loader, balance_micro_batches, flatten, prefetched
+from moe_parallel.data.batching.loader import Loader, flatten, prefetched
 from moe_parallel.data.batching.packing import BestFit, Unpacked, Wrapped
+from moe_parallel.data.batching.shares import balance_micro_batches
 from moe_parallel.data.examples import Example
 
 

@@ -14,12 +14,13 @@ import xxhash
 from tqdm import tqdm
 
 from moe_parallel.data.encoding import Encoded, Encoder, NumberedRow, library_versions
-from moe_parallel.data.examples import Example, Examples, ImageRef, StoredImages
+from moe_parallel.data.examples import Example, ImageRef
 from moe_parallel.data.images.processor import stamp_of
 from moe_parallel.data.report import Report
 from moe_parallel.data.sources.find import Source
 from moe_parallel.data.sources.lines import BLOCK
 from moe_parallel.data.sources.text_files import ReadOptions
+from moe_parallel.data.stored import Examples, StoredImages, StoredPath, StoredPaths
 from moe_parallel.errors import UsageError, first_line, logger
 from moe_parallel.files.names import cache_folder
 from moe_parallel.files.partial import claimed, partial_path, remove_abandoned
@@ -27,7 +28,8 @@ from moe_parallel.files.partial import claimed, partial_path, remove_abandoned
 _TOKENS = pa.list_(pa.int32())
 _OF_AN_IMAGE = {"data": pa.large_binary(), "start": pa.int32(), "stop": pa.int32()}
 _IMAGES = pa.list_(pa.struct([(name, _OF_AN_IMAGE.get(name, pa.string())) for name in ImageRef._fields]))
-_COLUMNS = {"input_ids": _TOKENS, "labels": _TOKENS, "targets": pa.int32(), "images": _IMAGES}
+_PATHS = pa.list_(pa.list_(pa.int32(), len(StoredPath._fields)))
+_COLUMNS = {"input_ids": _TOKENS, "labels": _TOKENS, "paths": _PATHS, "images": _IMAGES}
 _SCHEMA = pa.schema(_COLUMNS | {"is_text": pa.bool_(), "place": pa.string()})
 _CHECKSUM_BYTES = 16
 TOKENIZING_CODE = Path(__file__).parents[1]  # all of data/
@@ -131,13 +133,19 @@ def _read_rows(sources: Sequence[Source], options: ReadOptions, report: Report) 
 def _as_batch(encoded: Encoded, digest: xxhash.xxh3_128) -> pa.RecordBatch:
     """Return the examples as an Arrow batch, and add them to `digest` in the form that checkpoints have recorded."""
     offsets = np.cumsum([0, *encoded.lengths], dtype=np.int32)
-    for (start, stop), images in zip(itertools.pairwise(offsets.tolist()), encoded.images, strict=True):
+    for (start, stop), images, paths in zip(
+        itertools.pairwise(offsets.tolist()), encoded.images, encoded.paths, strict=True
+    ):
         input_ids, labels = encoded.input_ids[start:stop], encoded.labels[start:stop]
         digest.update((stop - start).to_bytes(8) + input_ids.tobytes() + labels.tobytes())
         digest.update("".join(image.checksum for image in images).encode())
+        if len(paths) > 1:
+            digest.update(np.array(paths, np.int32).tobytes())
     columns = [pa.ListArray.from_arrays(offsets, values) for values in (encoded.input_ids, encoded.labels)]
     images = pa.array([list(map(tuple, each)) for each in encoded.images], _IMAGES)
-    return pa.record_batch([*columns, encoded.targets, images, encoded.is_text, encoded.places], schema=_SCHEMA)
+    return pa.record_batch(
+        [*columns, pa.array(encoded.paths, _PATHS), images, encoded.is_text, encoded.places], schema=_SCHEMA
+    )
 
 
 @contextlib.contextmanager
@@ -164,26 +172,24 @@ def writing(key: str) -> Iterator[Path]:
 def open_cache(key: str) -> Tokenized:
     mapped = pa.memory_map(str(cache_path(key)))
     file = pa.ipc.open_file(mapped.read_buffer(mapped.size() - _CHECKSUM_BYTES))
-    blocks, columns, of_images, places = [], [], [], []
+    blocks, columns, of_images, of_paths, places = [], [], [], [], []
     for number in range(file.num_record_batches):
-        input_ids, labels, targets, images, is_text, place = file.get_batch(number).columns
+        input_ids, labels, paths, images, is_text, place = file.get_batch(number).columns
         of_images.append(images)
+        of_paths.append(paths.values.flatten().to_numpy())
         places.append(place)
         blocks.append(Example(input_ids.values.to_numpy(), labels.values.to_numpy()))
-        offsets = input_ids.offsets.to_numpy() if len(targets) else np.zeros(1, np.int32)
-        sizes = [np.diff(offsets), targets.to_numpy(), is_text.to_numpy(zero_copy_only=False)]
-        columns.append([np.full(len(targets), number, np.int32), offsets[:-1], *sizes])
-    block, start, lengths, counts, is_text = (np.concatenate(column) for column in zip(*columns, strict=True))
+        offsets = input_ids.offsets.to_numpy() if len(paths) else np.zeros(1, np.int32)
+        facts = [paths.value_lengths().to_numpy(), is_text.to_numpy(zero_copy_only=False)]
+        columns.append([np.full(len(paths), number, np.int32), offsets[:-1], *facts])
+    block, start, num_paths, is_text = (np.concatenate(column) for column in zip(*columns, strict=True))
     summary = file.get_batch_with_custom_metadata(file.num_record_batches - 1).custom_metadata
-    examples = Examples(
+    examples = Examples.of(
+        StoredPaths(np.concatenate(of_paths).reshape(-1, len(StoredPath._fields)), np.cumsum(np.r_[0, num_paths])),
         blocks=blocks,
         block=block,
         start=start,
-        whole_lengths=lengths.astype(np.int64),
-        whole_targets=counts.astype(np.int64),
         is_text=is_text,
-        continues=np.zeros(len(block), bool),
-        rows=np.arange(len(block)),
         places=pa.chunked_array(places),
         images=_stored_images(of_images),
     )

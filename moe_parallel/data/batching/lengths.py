@@ -1,11 +1,14 @@
-"""What becomes of an example that is longer than a sequence: it is split, truncated, dropped or kept whole."""
+"""What becomes of an example that is longer than a sequence: it is split, truncated, dropped or kept whole.
+
+The length of a conversation that is split by turn is that of its longest path.
+"""
 
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
-from moe_parallel.data.examples import Examples
+from moe_parallel.data.stored import Examples
 from moe_parallel.errors import UsageError, warn
 
 
@@ -36,6 +39,7 @@ class Lengths:
         """Return the examples as they are trained, in their order, after dropping, splitting and truncation."""
         if not (kept := self.keeps(examples)).all():
             examples = examples.select(np.flatnonzero(kept))
+        examples = examples.as_paths(self.splits(examples))
         examples = examples.split(self.splits(examples), self.limit)
         return examples.cut_to(self.limit if self.truncates else None)
 
@@ -66,7 +70,9 @@ class Lengths:
         loses = np.zeros(len(examples), bool)
         if examples.images and not self.cuts_images and (self.truncates or self.rule == "split"):
             for index in np.flatnonzero((examples.whole_lengths > self.limit) & (examples.images.counts > 0)):
-                loses[index] = self.rule == "split" or examples.images[index][-1].stop > self.limit
+                loses[index] = self.rule == "split" or any(
+                    image.stop > self.limit for image in examples.images_of(index)
+                )
         return loses
 
 

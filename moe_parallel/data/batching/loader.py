@@ -1,34 +1,45 @@
 """Which sequences make each step, and which of them each rank takes."""
 
-import heapq
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import xxhash
 
 from moe_parallel.data.batching.packing import Sequences
+from moe_parallel.data.batching.shares import balance_micro_batches, cut_forest, merge_micro_batches
 from moe_parallel.data.examples import IGNORE, Example, join
+from moe_parallel.data.prefixes import FOREST, Forest, Sharing
 
 _FILLER = 2  # tokens. The compiler would make a graph of its own for a length of 1.
 
-Batch = dict[str, torch.Tensor]
+Batch = dict[str, Any]  # tensors, and under `FOREST` any forest of its examples
 
 
 @dataclass(frozen=True)
 class Step:
     batches: list[Batch]  # this rank's micro-batches: as many on every rank
-    examples: list[Example]  # of all ranks
+    examples: list[Example]  # of all ranks, with each path as an example
     num_targets: int  # on all ranks
     own: Sequence[int] = ()  # the places in `examples` of this rank's, in the order of its micro-batches
+    shared: Sequence[int] = ()  # the length of each prefix that one of the examples takes from another
+    shared_targets: int = 0  # that lie in those prefixes, and are computed for another example
 
     @property
     def lengths(self) -> list[int]:
         return list(map(len, self.examples))
+
+
+class Share(NamedTuple):
+    """One micro-batch of one rank."""
+
+    paths: list[int]  # their numbers in the step
+    forest: Forest  # of those paths, in that order
 
 
 @dataclass(frozen=True)
@@ -48,6 +59,8 @@ class Loader:
     flat: bool = True  # whether the model can take a micro-batch as one sequence, and needs no padding
     merge_up_to: int | None = None  # tokens. A step then has as few flat micro-batches as hold no more than this.
     with_images: Callable[[Batch, Sequence[Example]], Batch] | None = None  # decodes those of a micro-batch
+    most_tokens: int | None = None  # that a flat micro-batch may compute. A step that would pass it gets more of them.
+    sharing: Sharing | None = None  # if a flat micro-batch computes a shared prefix once
 
     @property
     def global_batch_size(self) -> int:
@@ -78,78 +91,101 @@ class Loader:
 
     def steps(self, epoch: int = 0, row: int = 0) -> Iterator[Step]:
         """Yield steps endlessly, epoch after epoch, starting at position `row` in the order of `epoch`."""
-        count = len(self.sequences)
+        return map(self._step, self._sequences_of_steps(epoch, row))
+
+    def forests(self, steps: int) -> list[Forest]:
+        """Return the forests of all ranks' micro-batches in the first steps of the first epoch."""
+        sampled = itertools.islice(self._sequences_of_steps(0, 0), min(steps, self.steps_per_epoch))
+        return [share.forest for sequences in sampled for share in self._shares(sequences)[1]]
+
+    def _sequences_of_steps(self, epoch: int, row: int) -> Iterator[list[list[Example]]]:
         for number in itertools.count(epoch):
             order = self._order(number)
-            for start in range(row if number == epoch else 0, count, self.global_batch_size):
-                yield self._step([self.sequences[index] for index in order[start : start + self.global_batch_size]])
+            for start in range(row if number == epoch else 0, len(order), self.global_batch_size):
+                yield [self.sequences[index] for index in order[start : start + self.global_batch_size]]
 
     def _order(self, epoch: int) -> np.ndarray:
         count = len(self.sequences)
         return np.random.default_rng([self.seed, epoch]).permutation(count) if self.shuffle else np.arange(count)
 
     def _step(self, sequences: list[list[Example]]) -> Step:
-        lengths = [sum(map(len, row)) for row in sequences]
-        shares = balance_micro_batches(lengths, self.batch_size, self.world_size)
-        if self.merge_up_to:
-            shares = merge_micro_batches(lengths, self.merge_up_to, self.world_size, len(shares)) or shares
-        mine = [
-            [example for index in share for example in sequences[index]]
-            for share in shares[self.rank :: self.world_size]
+        paths, shares = self._shares(sequences)
+        mine = shares[self.rank :: self.world_size]
+        prefixes = [
+            (paths[before].labels[1:shared], paths[own].labels[1:shared], shared)
+            for numbers, forest in shares
+            for (before, own), shared in zip(itertools.pairwise(numbers), forest.shared[1:].tolist(), strict=True)
+            if shared
         ]
-        examples = [example for row in sequences for example in row]
-        batches = list(map(flatten if self.flat else collate, mine))
-        if self.with_images:
-            batches = list(map(self.with_images, batches, mine))
-        places = {id(example): place for place, example in enumerate(examples)}
-        own = [places[id(example)] for share in mine for example in share]
-        return Step(batches, examples, sum(example.num_targets for example in examples), own)
+        return Step(
+            batches=[self._batch([paths[number] for number in numbers], forest) for numbers, forest in mine],
+            examples=paths,
+            num_targets=sum(path.num_targets for path in paths),
+            own=[number for share in mine for number in share.paths],
+            shared=[shared for *_, shared in prefixes],
+            shared_targets=sum(int(((own == before) & (own != IGNORE)).sum()) for before, own, _ in prefixes),
+        )
+
+    def _batch(self, paths: list[Example], forest: Forest) -> Batch:
+        batch = (flatten if self.flat else collate)(paths) | ({FOREST: forest} if forest.shared.any() else {})
+        return self.with_images(batch, paths) if self.with_images else batch
+
+    def _shares(self, sequences: list[list[Example]]) -> tuple[list[Example], list[Share]]:
+        """Return a step's paths, and all ranks' micro-batches. Each `world_size` of them run at the same time."""
+        rows = [[path for example in row for path in example.paths] for row in sequences]
+        paths = [path for row in rows for path in row]
+        if self.sharing and self.flat:
+            forest = self.sharing.forest_of(list(map(_identities, paths)))
+        else:
+            forest = Forest.apart(list(map(len, paths)))
+        # In a padded batch, each path is a sequence.
+        edges = itertools.accumulate(map(len, rows), initial=0) if self.flat else range(len(paths) + 1)
+        dealt = self._dealt_whole(forest, list(itertools.starmap(range, itertools.pairwise(edges))))
+        most = max(self.most_tokens or 0, self.merge_up_to or 0, int(forest.lengths.max()))
+        shares = [_share_of(forest, numbers, most) for numbers in dealt]
+        largest = max(share.forest.size for share in shares)
+        fits = largest <= most or not (self.flat and self.most_tokens)
+        if forest.pays or not fits:
+            most, fewest = max(most, largest) if fits else most, self.world_size if self.merge_up_to else len(dealt)
+            cut = [_share_of(forest, numbers, most) for numbers in cut_forest(forest, most, self.world_size, fewest)]
+            shares = min(shares, cut, key=self._duration) if fits else cut
+        return paths, shares
+
+    def _dealt_whole(self, forest: Forest, sequences: list[range]) -> list[list[int]]:
+        """Deal whole sequences out by the batch size. Each is given as the numbers of its paths."""
+        shares_any = forest.shared.any()
+        sizes = [
+            forest.select(own)[1].size
+            if shares_any and len(own) > 1
+            else int(forest.lengths[own.start : own.stop].sum())
+            for own in sequences
+        ]
+        shares = balance_micro_batches(sizes, self.batch_size, self.world_size)
+        if self.merge_up_to:
+            shares = merge_micro_batches(sizes, self.merge_up_to, self.world_size, len(shares)) or shares
+        return [[number for row in share for number in sequences[row]] for share in shares]
+
+    def _duration(self, shares: list[Share]) -> tuple[int, int]:
+        """Return the tokens of the fullest rank, summed over the rounds of micro-batches, and the number of rounds."""
+        sizes = np.array([share.forest.size for share in shares]).reshape(-1, self.world_size)
+        return int(sizes.max(1).sum()), len(sizes)
 
 
-def balance_micro_batches(lengths: list[int], batch_size: int, ranks: int) -> list[list[int]]:
-    """Split a step's sequences into shares of at most `batch_size`, of which each `ranks` in turn run at the same time.
-
-    Every layer waits for the slowest rank, so shares that run together get token counts that are close.
-    """
-    return _balance(lengths, math.ceil(len(lengths) / (batch_size * ranks)) * ranks, batch_size, ranks)
-
-
-def merge_micro_batches(lengths: list[int], most_tokens: int, ranks: int, fewer_than: int) -> list[list[int]] | None:
-    """Split a step's sequences into the fewest shares of at most `most_tokens`, equally many for each rank.
-
-    Return None if the number of shares would not be below `fewer_than`.
-    """
-    fewest = max(math.ceil(sum(lengths) / (most_tokens * ranks)), 1)
-    for count in range(fewest * ranks, fewer_than, ranks):
-        shares = _balance(lengths, count, len(lengths), ranks)
-        if all(sum(lengths[row] for row in share) <= most_tokens for share in shares):
-            return shares
-    return None
+def _share_of(forest: Forest, numbers: list[int], most_tokens: int) -> Share:
+    """Return a micro-batch of these paths. They share their prefixes if that pays, or if they would not fit apart."""
+    if forest.shared.any():
+        ordered, own = forest.select(numbers)
+        if own.pays or own.lengths.sum() > most_tokens >= own.size:
+            return Share(ordered, own)
+    return Share(numbers, Forest.apart(forest.lengths[numbers].tolist()))
 
 
-def _balance(lengths: list[int], count: int, batch_size: int, ranks: int) -> list[list[int]]:
-    """Split the sequences into `count` shares with similar token counts, and return the fullest share first."""
-    shares: list[list[int]] = [[] for _ in range(count)]
-    emptiest = [(0, number) for number in range(len(shares))]
-    for row in sorted(range(len(lengths)), key=lambda row: -lengths[row]):
-        load, number = heapq.heappop(emptiest)
-        shares[number].append(row)
-        if len(shares[number]) < batch_size:
-            heapq.heappush(emptiest, (load + lengths[row], number))
-
-    sizes = np.array(lengths)
-    loads = np.array([sizes[share].sum() if share else 0 for share in shares])
-    for _ in range(len(shares) if batch_size > 1 and ranks > 1 else 0):
-        # Swap the two sequences that bring the fullest and the emptiest share closest.
-        full, empty = shares[loads.argmax()], shares[loads.argmin()]
-        gap = loads.max() - loads.min()
-        moved = sizes[full][:, None] - sizes[empty or full][None]
-        give, take = np.unravel_index(np.abs(gap - 2 * moved).argmin(), moved.shape)
-        if not empty or not 0 < moved[give, take] < gap:
-            break
-        loads[[loads.argmax(), loads.argmin()]] += [-moved[give, take], moved[give, take]]
-        full[give], empty[take] = empty[take], full[give]
-    return [sorted(shares[number]) for number in np.argsort(-loads, kind="stable")]
+def _identities(path: Example) -> np.ndarray:
+    """Return the path's tokens, with a hash of each image in the place of its tokens."""
+    tokens = path.input_ids.astype(np.int64)
+    for image in path.images:
+        tokens[image.start : image.stop] = -1 - (int(image.checksum, 16) >> 1)
+    return tokens
 
 
 def flatten(examples: Sequence[Example]) -> Batch:
@@ -181,7 +217,7 @@ def prefetched(steps: Iterator[Step], device: torch.device) -> Iterator[Step]:
         if (step := next(steps, None)) is not None and device.type != "cpu":
             torch.accelerator.set_device_index(device)
             for batch in step.batches:
-                batch.update({name: tensor.pin_memory() for name, tensor in batch.items()})
+                batch.update({name: tensor.pin_memory() for name, tensor in batch.items() if name != FOREST})
         return step
 
     with ThreadPoolExecutor(1) as pool:

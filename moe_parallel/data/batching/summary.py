@@ -4,8 +4,8 @@ import numpy as np
 
 from moe_parallel.data.batching.cache import Tokenized
 from moe_parallel.data.batching.lengths import Lengths, describe_lost
-from moe_parallel.data.examples import Examples
 from moe_parallel.data.report import Report
+from moe_parallel.data.stored import Examples
 from moe_parallel.errors import UsageError, logger, some, warn
 
 _MOST_FILES_LISTED = 50
@@ -35,9 +35,15 @@ def report_data(title: str, name: str, files: list[str], tokenized: Tokenized, l
     shapes = " and ".join(f"{count:,} examples of {shape}" for shape, count in report.shapes.items())
     unused = f" (without {some(sorted(report.unused_columns), 100)})" if report.unused_columns else ""
     logger.info(
-        f"{title}: {shapes}{unused} in {name}, with {examples.lengths.sum():,} tokens, of which "
+        f"{title}: {shapes}{unused} in {name}, with {examples.tokens.sum():,} tokens, of which "
         f"{examples.targets.sum():,} are targets. {np.count_nonzero(examples.targets == 0):,} have no target."
     )
+    if (is_tree := examples.is_tree).any():
+        logger.info(
+            f"  The chat template rewrites the history of {np.count_nonzero(is_tree):,} conversations, so they are "
+            f"trained turn by turn, as {examples.num_paths[is_tree].sum():,} paths. Of their "
+            f"{examples.tokens[is_tree].sum():,} tokens, {examples.sizes[is_tree].sum():,} are distinct."
+        )
     if lengths:
         _report_long_examples(whole, examples, lengths)
     if images := examples.images:

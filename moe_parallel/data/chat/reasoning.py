@@ -31,6 +31,15 @@ def split_thought(content: str) -> tuple[str, str] | None:
     return (found[1].strip(), content[found.end() :]) if found else None
 
 
+def unclosed_thought(prompt: str) -> str | None:
+    """Return the tag that closes the thought which a prompt opens at its end, if it opens one."""
+    return next((end for start, end in _TAGS if prompt.rstrip().endswith(start)), None)
+
+
+def ends_a_thought(prompt: str) -> bool:
+    return prompt.rstrip().endswith(tuple(end for _, end in _TAGS))
+
+
 def is_only_a_thought(message: Message) -> bool:
     if message["role"] != "assistant" or message.keys() & {"tool_calls", "tool_responses"}:
         return False

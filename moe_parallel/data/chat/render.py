@@ -21,6 +21,7 @@ from moe_parallel.data.chat.reasoning import (
     with_think_tags,
 )
 from moe_parallel.data.chat.template import ChatTemplate, unsuited, with_text_arguments
+from moe_parallel.data.chat.turns import Opening, Served, after_its_prompt, split_by_turn
 from moe_parallel.data.rows import BrokenRow
 
 # A template may leave these out of a turn once it is history, as it does for a served model.
@@ -33,13 +34,18 @@ class Rendered(NamedTuple):
     spans: list[Span]  # that are trained
     notes: set[str]  # what the template changes. Each completes "3 examples ...".
     dropped: frozenset[Dropped] = frozenset()
+    opening: Callable[[], Opening] | None = None  # of its last turn, if that is the assistant's
 
     def noting(self, note: str) -> "Rendered":
         return self._replace(notes={*self.notes, note})
 
 
-def render(template: ChatTemplate, conversation: Conversation, as_before: bool = False) -> Rendered:
+def render(
+    template: ChatTemplate, conversation: Conversation, as_before: bool = False, split_turns: bool = False
+) -> list[Rendered]:
     """Render a conversation and find its trained spans. Refuse the row if the template cannot show a part of it.
+
+    The result is one text, or with `split_turns` as many as it takes to train each turn as it is served.
 
     `as_before` is for a run begun by release 0.2.0, which did not convert reasoning or tool calls to the template's
     form, and trained without the ones that the template left out.
@@ -63,8 +69,27 @@ def render(template: ChatTemplate, conversation: Conversation, as_before: bool =
                 f"the chat template leaves out {what}. Write it into the system message and remove its column, or give "
                 "another --chat_template."
             )
-    notes = {f"have {what} that the chat template leaves out, and that is not learned" for what, _ in losses}
-    return rendered._replace(notes=rendered.notes | notes)
+    if not (split_turns and rendered.spans):
+        return [rendered._replace(notes=rendered.notes | _notes_of(losses))]
+
+    def as_served(turn: int) -> Served | None:
+        start = dataclasses.replace(
+            conversation, messages=conversation.messages[: turn + 1], trained=[False] * turn + [True]
+        )
+        try:
+            served = rendered if turn == len(conversation.messages) - 1 else _render(template, start)
+            own = Served(served.text, [span for span in served.spans if span.turn == turn], set())
+            own = after_its_prompt(own, served.opening(), conversation.messages[turn]) if served.opening else own
+        except BrokenRow:  # as for a greeting before the first question, which no server could be asked for either
+            return None
+        return own._replace(notes=own.notes | _notes_of([each for each in served.dropped if each.turn == turn]))
+
+    paths = split_by_turn(Served(rendered.text, rendered.spans, set()), conversation.messages, as_served)
+    return [Rendered(text, spans, rendered.notes | notes) for text, spans, notes in paths]
+
+
+def _notes_of(losses: list[Dropped]) -> set[str]:
+    return {f"have {what} that the chat template leaves out, and that is not learned" for what, _ in losses}
 
 
 def _with_results(template: ChatTemplate, conversation: Conversation) -> Conversation:
@@ -154,7 +179,10 @@ def _render(template: ChatTemplate, conversation: Conversation) -> Rendered:
         joined = {**following, "content": f"{system['content']}\n\n{following['content']}"}
         fewer = dataclasses.replace(conversation, messages=[joined, *others], trained=conversation.trained[1:])
         rendered = _render(template, fewer)
-        rendered = rendered._replace(dropped=frozenset(Dropped(what, turn + 1) for what, turn in rendered.dropped))
+        rendered = rendered._replace(
+            spans=[span._replace(turn=span.turn + 1) for span in rendered.spans],
+            dropped=frozenset(Dropped(what, turn + 1) for what, turn in rendered.dropped),
+        )
         note = "have a system message that the chat template lacks, so it leads the user's first turn"
         return rendered.noting(note) if roles[1] == "user" else rendered
     raise errors[0]
@@ -215,7 +243,13 @@ def _render_as(template: ChatTemplate, conversation: Conversation, respell: Call
         for span in spans
         if conversation.trained[span.turn]
     ]
-    return Rendered(finder.text, [span for span in trained if span.start <= span.end], notes, frozenset(losses))
+    starts = [span.start for span in spans if span.turn == len(messages) - 1]
+
+    def opening() -> Opening:
+        return Opening(template.apply(list(map(respell, messages[:-1])), variables, generation_prompt=True), starts[0])
+
+    trained = [span for span in trained if span.start <= span.end]
+    return Rendered(finder.text, trained, notes, frozenset(losses), opening if starts and len(messages) > 1 else None)
 
 
 def _names_all_tools(text: str, tools: list[Any]) -> bool:

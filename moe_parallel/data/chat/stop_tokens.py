@@ -71,7 +71,7 @@ def _trained_replies(tokenizer: PreTrainedTokenizerBase) -> Iterator[tuple[str, 
         messages = [QUESTION, *turns]
         with contextlib.suppress(BrokenRow, UsageError):
             probe = Conversation(messages, [turn == 1 for turn in range(len(messages))])
-            rendered = render(template, probe, as_before=True)  # a reply ends alike whatever is left out of it
+            [rendered] = render(template, probe, as_before=True)  # a reply ends alike whatever is left out of it
             for span in rendered.spans:
                 reply = rendered.text[span.start : span.end]
                 yield reply, template.special_tokens.findall(reply)

@@ -10,7 +10,7 @@ import torch
 import xxhash
 from PIL import Image
 
-from moe_parallel.data.examples import IGNORE, Example, ImageRef, Tokens
+from moe_parallel.data.examples import IGNORE, ImageRef, Tokens
 from moe_parallel.data.images.downloads import Downloads
 from moe_parallel.data.images.files import ImageFile, decode_image, find_image, places_of, read_image_file, url_of
 from moe_parallel.data.rows import BrokenRow, Row, UnsupportedRow
@@ -55,18 +55,27 @@ class Images:
         start, end = (getattr(self.processor, f"vision_{side}_token", "") for side in ("start", "end"))
         return start + self.processor.image_token + end
 
-    def expand(self, tokens: Tokens, given: Sequence[Any], row: Row) -> Tokens:
-        """Replace each image's single placeholder token with the image's full tokens, which are never targets."""
+    def expand(self, paths: Sequence[tuple[Tokens, int]], given: Sequence[Any], row: Row) -> list[Tokens]:
+        """Replace each image's single placeholder token with the image's full tokens, which are never targets.
+
+        Each of a row's `paths` comes with the number of the `given` images that it has, which are the first ones.
+        """
+        folders = [Path(self.folder)] if self.folder else [*filter(None, [row.folder]), Path.cwd()]
+        read = functools.cache(lambda number: self._read(given[number], folders))
+        return [self._expand(tokens, count, read, row) for tokens, count in paths]
+
+    def _expand(
+        self, tokens: Tokens, count: int, read: Callable[[int], tuple[ImageFile, list[int]]], row: Row
+    ) -> Tokens:
         places = [place for place, token in enumerate(tokens.input_ids) if token == self.image_token_id]
-        if len(places) != len(given):
+        if len(places) != count:
             raise BrokenRow(
-                f"the row has {len(given)} images, and its text {len(places)} times the model's image token. Write "
+                f"the row has {count} images, and its text {len(places)} times the model's image token. Write "
                 "<image> for each, or give them as parts of the turns."
             )
-        folders = [Path(self.folder)] if self.folder else [*filter(None, [row.folder]), Path.cwd()]
         input_ids, labels, images, done = list[int](), list[int](), [], 0
-        for place, each in zip(places, given, strict=True):
-            file, own = self._read(each, folders)
+        for number, place in enumerate(places):
+            file, own = read(number)
             start = len(input_ids) + place - done
             input_ids += tokens.input_ids[done:place] + own
             labels += tokens.labels[done:place] + [IGNORE] * len(own)
@@ -90,9 +99,9 @@ class Images:
                 stamps = {"": "a URL"}  # which no file has, so that every run tries again
             raise BrokenImage(str(error), stamps) from error
 
-    def inputs_for(self, examples: Sequence[Example], input_ids: torch.Tensor) -> dict[str, torch.Tensor]:
-        """Decode the examples' images, and return the inputs that the model takes beside the batch's `input_ids`."""
-        if not (references := [image for example in examples for image in example.images]):
+    def inputs_for(self, references: Sequence[ImageRef], input_ids: torch.Tensor) -> dict[str, torch.Tensor]:
+        """Decode the images, and return the inputs that the model takes beside the batch's `input_ids`."""
+        if not references:
             return {}
         made = self._process(list(map(self._load, references)))
         inputs = {name: value for name, value in made.items() if name not in ("input_ids", "attention_mask")}

@@ -1,6 +1,7 @@
 """Where a conversation's images stand: as parts of its turns, or as placeholders for a column of them."""
 
 import dataclasses
+import itertools
 import re
 from typing import Any, NamedTuple
 
@@ -76,11 +77,12 @@ def placeholder_in(conversation: Conversation) -> str | None:
 
 
 def render_with_images(
-    template: ChatTemplate, conversation: Conversation, style: ImageStyle, as_before: bool
-) -> chat.Rendered:
+    template: ChatTemplate, conversation: Conversation, style: ImageStyle, as_before: bool, split_turns: bool
+) -> list[tuple[chat.Rendered, int]]:
     """Render a conversation with images, and replace each image slot with what the template writes for an image.
 
-    The turns are rendered as plain texts, so that their trained spans can be found.
+    The turns are rendered as plain texts, so that their trained spans can be found. Return each path, and how many of
+    the images it has.
     """
     if style.trims:
         beside = re.compile(rf"\s*{IMAGE_SLOT}\s*")
@@ -88,12 +90,20 @@ def render_with_images(
             message | {"content": beside.sub(IMAGE_SLOT, message["content"])} for message in conversation.messages
         ]
         conversation = dataclasses.replace(conversation, messages=messages)
-    text, spans, notes, _ = chat.render(template, conversation, as_before)
-    if text.count(IMAGE_SLOT) != len(conversation.images):
-        raise unsuited("leaves out an image, or repeats one")
+    paths = chat.render(template, conversation, as_before, split_turns)
+    counts = [path.text.count(IMAGE_SLOT) for path in paths]
+    slots = list(itertools.accumulate(message["content"].count(IMAGE_SLOT) for message in conversation.messages))
+    for path, count in zip(paths, counts, strict=True):
+        last = max((span.turn for span in path.spans), default=-1)
+        # A path ends with its last trained turn, or else is the whole conversation.
+        if count not in (len(conversation.images), *(slots[last : last + 1] if split_turns else ())):
+            raise unsuited("leaves out an image, or repeats one")
+    return [(_with_image_text(path, style), count) for path, count in zip(paths, counts, strict=True)]
 
+
+def _with_image_text(path: chat.Rendered, style: ImageStyle) -> chat.Rendered:
     def moved(place: int) -> int:
-        return place + text.count(IMAGE_SLOT, 0, place) * (len(style.text) - 1)
+        return place + path.text.count(IMAGE_SLOT, 0, place) * (len(style.text) - 1)
 
-    spans = [Span(moved(span.start), moved(span.end), span.turn) for span in spans]
-    return chat.Rendered(text.replace(IMAGE_SLOT, style.text), spans, notes)
+    spans = [Span(moved(span.start), moved(span.end), span.turn) for span in path.spans]
+    return chat.Rendered(path.text.replace(IMAGE_SLOT, style.text), spans, path.notes)

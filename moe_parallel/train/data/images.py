@@ -8,8 +8,10 @@ from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
 from moe_parallel.config import ParallelConfig
 from moe_parallel.data.batching.loader import Batch
-from moe_parallel.data.examples import Example, Examples
+from moe_parallel.data.examples import Example
 from moe_parallel.data.images.processor import Images, stamp_of
+from moe_parallel.data.prefixes import FOREST
+from moe_parallel.data.stored import Examples
 from moe_parallel.errors import UsageError
 from moe_parallel.models.vision import (
     image_token_of,
@@ -72,10 +74,16 @@ def collator(images: Images | None, model: Model) -> Callable[[Batch, Sequence[E
 
 
 def _with_images(images: Images, model: Model, batch: Batch, examples: Sequence[Example]) -> Batch:
-    if not (inputs := images.inputs_for(examples, batch["input_ids"])):
+    """Add the pixels of the images that are computed, and their tokens' positions."""
+    shared = batch[FOREST].shared if FOREST in batch else [0] * len(examples)
+    computed = [
+        image for path, start in zip(examples, shared, strict=True) for image in path.images if image.start >= start
+    ]
+    if not (inputs := images.inputs_for(computed, batch["input_ids"])):
         return batch
     batch = batch | inputs
     if "position_ids" in batch:  # of a padded batch, the model works them out itself
-        counts = [len(example.images) for example in examples]
-        batch["position_ids"] = packed_position_ids(model, batch, list(map(len, examples)), counts)
+        numbers = {image.checksum: number for number, image in enumerate(computed)}
+        of_examples = [[numbers[image.checksum] for image in example.images] for example in examples]
+        batch["position_ids"] = packed_position_ids(model, batch, list(map(len, examples)), of_examples)
     return batch

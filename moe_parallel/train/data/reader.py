@@ -20,10 +20,10 @@ from moe_parallel.data.batching.mix import draw_mix
 from moe_parallel.data.batching.summary import report_data
 from moe_parallel.data.chat.stop_tokens import find_stop_tokens, plain_markers
 from moe_parallel.data.encoding import Encoder
-from moe_parallel.data.examples import Examples
 from moe_parallel.data.images.processor import Images
 from moe_parallel.data.sources.find import EVALUATION_SPLITS, SAMPLE, TRAINING_SPLITS, find_sources, separate
 from moe_parallel.data.sources.slices import without_slice
+from moe_parallel.data.stored import Examples
 from moe_parallel.distributed.agreement import raise_on_all_ranks
 from moe_parallel.distributed.devices import usable_cores
 from moe_parallel.distributed.process_group import gather_objects
@@ -106,6 +106,7 @@ class DataReader:
                 text_unit=options.text_unit,
                 leaves_out_media=not options.images.use_images,
                 as_before=as_before,
+                split_turns=options.split_turns,
             )
 
     def read_data_path(self, is_wrapped: bool) -> _Read:

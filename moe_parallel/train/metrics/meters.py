@@ -23,7 +23,8 @@ WINDOW = 20
 
 class _Reading(NamedTuple):
     seconds: float
-    tokens: float
+    tokens: float  # that are computed
+    shared_tokens: float
     flops: float
     all_to_all_seconds: float
     data_seconds: float
@@ -62,9 +63,9 @@ class Meters:
             yield step
 
     def count(self, step: Step, compilations: int) -> None:
-        now, tokens = self.clock(), sum(step.lengths)
-        flops = self.flops.count(step.lengths, step.num_targets)
-        reading = _Reading(now - self.step_started, tokens, flops, CLOCK.take(), self.data_seconds)
+        now, tokens = self.clock(), sum(step.lengths) - sum(step.shared)
+        flops = self.flops.count(step.lengths, step.num_targets - step.shared_targets, step.shared)
+        reading = _Reading(now - self.step_started, tokens, sum(step.shared), flops, CLOCK.take(), self.data_seconds)
         warm = self.steps > 0 and compilations == self.compilations
         if not self.warm:
             self.window.clear()
@@ -112,6 +113,7 @@ class Meters:
         return {
             "tokens_per_second": total.tokens / total.seconds,
             "mfu": total.flops / total.seconds / self.peak,
+            "shared_token_share": total.shared_tokens / max(total.tokens + total.shared_tokens, 1),
             **of_any_rank,
             **(self.load.read(counts, owners) if self.load.layers else {}),
         }

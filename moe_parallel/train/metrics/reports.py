@@ -161,6 +161,8 @@ def short_line(values: dict[str, Any]) -> str:
     if "step" not in values:
         return f"Trained for {values['train_runtime']:,.0f} s, at {values['train_tokens_per_second']:,.0f} tokens/s."
     parts = [f"{label} {values[key]:{form}}" for key, label, form in _ON_A_TERMINAL if key in values]
+    if shared := values.get("shared_token_share"):
+        parts.append(f"shared {shared:.0%}")
     if "gpu_mem_used_peak" in values:
         parts.append(f"mem {values['gpu_mem_used_peak'] / 2**30:.1f} GiB")
     return "  ".join([*parts, "skipped"] if values.get("skipped") else parts)

@@ -10,9 +10,9 @@ import torch
 from moe_parallel.apply import plan_model
 from moe_parallel.config import ParallelConfig
 from moe_parallel.data.batching.lengths import refuse_too_long
-from moe_parallel.data.examples import Examples
+from moe_parallel.data.stored import Examples
 from moe_parallel.errors import UsageError
-from moe_parallel.train.data.batching import most_tokens
+from moe_parallel.train.data.batching import loads_of, most_tokens
 from moe_parallel.train.data.reader import Data
 from moe_parallel.train.model.trainable import Trainable, build_trainable
 
@@ -33,7 +33,7 @@ def longest_that_fits(
         model = build_trainable(trainable)
 
         def is_too_long(length: int) -> bool:
-            tokens = most_tokens(np.minimum(data.training.lengths, length), data.options, batch_size)
+            tokens = most_tokens(np.minimum(loads_of(data.training, data.options), length), data.options, batch_size)
             sized = dataclasses.replace(config, max_tokens=max(tokens, length), max_seqlen=length)
             return not plan_model(model, sized, device).fits
 
