@@ -30,6 +30,10 @@ FIRST_CALL_ONLY = """{% set last = namespace(name='') %}{% for m in messages %}
 {%- elif m.tool_calls %}{% set last.name = m.tool_calls[0].function.name %}<|turn|>assistant:to={{ last.name }}<|call|>
 {%- else %}<|turn|>{{ m.role }}:{% if m.thinking %}({{ m.thinking }}){% endif %}{{ m.content }}<|end|>{% endif %}
 {%- endfor %}{% if add_generation_prompt %}<|turn|>assistant:{% endif %}"""
+# Like GPT-OSS's: only the last turn has its reasoning and the token that stops the model.
+REWRITING = """{% for m in messages %}<|turn|>{{ m.role }}:
+{%- if m.role == 'assistant' and loop.last %}({{ m.reasoning_content }}){{ m.content }}<|return|>
+{%- else %}{{ m.content }}<|end|>{% endif %}{% endfor %}{% if add_generation_prompt %}<|turn|>assistant:{% endif %}"""
 
 _CONTROL_TOKENS = r'<\|[\w"/]+\|?>|<\w+\|>|<\uff5c[^\uff5c<>]+\uff5c>|<(?:start|end)_of_\w+>|\[/?[A-Z_]+\]|</s>'
 

@@ -16,15 +16,11 @@ from moe_parallel.data.rows import Row
 from tests.data import reading
 from tests.data.conversations import random_conversation
 from tests.data.reading import NOW, chat, write
-from tests.data.templates import ENDS_WITH_A_ROLE, tokenizer_for, trl_templates
+from tests.data.templates import ENDS_WITH_A_ROLE, REWRITING, tokenizer_for, trl_templates
 from tests.marks import slow
 
 read, tokenize = (functools.partial(function, split_turns=True) for function in (reading.read, reading.tokenize))
 
-# Like GPT-OSS's: only the last turn has its reasoning and the token that stops the model.
-REWRITING = """{% for m in messages %}<|turn|>{{ m.role }}:
-{%- if m.role == 'assistant' and loop.last %}({{ m.reasoning_content }}){{ m.content }}<|return|>
-{%- else %}{{ m.content }}<|end|>{% endif %}{% endfor %}{% if add_generation_prompt %}<|turn|>assistant:{% endif %}"""
 SAMPLE = ("gptoss", "qwen3", "qwen3_5_think", "gemma4", "glm4_7", "deepseek_r1_distill", "mistral_7b_v0_3", "llama3_1")
 EVERY_TEMPLATE = [name if name in SAMPLE else slow(name) for name in trl_templates()]
 

@@ -40,9 +40,9 @@ def test_an_example_that_does_not_fit_the_memory_is_a_broken_row(saved, tmp_path
 def as_release_0_2_wrote_it(checkpoint):
     manifest = json.loads((path := checkpoint / folder.MANIFEST).read_bytes())
     extra = manifest["state"]["extra"]
-    for name in ("long_examples", "text_unit", "lora_trainable_tokens"):
+    for name in ("long_examples", "text_unit", "lora_trainable_tokens", "split_turns"):
         del extra["options"][name]
-    for name in ("--long_examples", "--text_unit", "images"):
+    for name in ("--long_examples", "--text_unit", "--split_turns", "images"):
         del extra["identity"]["data"][name]
     del extra["inherited"], extra["longest_example"]
     content = {key: value for key, value in manifest.items() if key not in ("format", "xxh3")}
