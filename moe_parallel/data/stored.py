@@ -76,7 +76,7 @@ class StoredPaths:
         return self.table[self.bounds[row] : self.bounds[row + 1]].tolist()
 
     def reduced(self, operation: np.ufunc, field: str) -> np.ndarray:
-        """Return the sum or the maximum of one field over each example's paths."""
+        """Return the sum, the minimum or the maximum of one field over each example's paths."""
         column = self.table[:, StoredPath._fields.index(field)].astype(np.int64)
         return operation.reduceat(column, self.bounds[:-1]) if len(column) else column
 
@@ -100,6 +100,7 @@ class Examples(Sequence[Example]):
     places: pa.ChunkedArray  # memory-mapped, each as "train.jsonl, line 212"
     stored_paths: StoredPaths
     max_length: int | None = None
+    drops_paths: bool = False  # that pass `max_length`, in the place of truncating them
     images: "StoredImages | None" = None  # if any example has one
 
     @classmethod
@@ -120,7 +121,9 @@ class Examples(Sequence[Example]):
         return len(self.block)
 
     def __getitem__(self, index: Any) -> Any:
-        paths = [_piece(path, int(self.offset[index]), int(self.lengths[index])) for path in self._whole_paths(index)]
+        offset, length = int(self.offset[index]), int(self.lengths[index])
+        whole = self._whole_paths(index)
+        paths = [_piece(path, offset, length) for path in whole if not (self.drops_paths and len(path) > length)]
         if len(paths) > 1 and self.lengths[index] < self.whole_lengths[index]:
             paths = [path for path in paths if path.num_targets] or paths[:1]
         return Example.of_paths(paths)
@@ -153,7 +156,7 @@ class Examples(Sequence[Example]):
         """Make an example of each path of the `wanted` trees."""
         if not (is_apart := self.is_tree & wanted).any():
             return self
-        owners, numbers = _repeated(np.where(is_apart, self.num_paths, 1))
+        owners, numbers = _repeated(np.where(is_apart, np.diff(self.stored_paths.bounds)[self.rows], 1))
         paths, is_path = self.select(owners), is_apart[owners]
         _, lengths, targets = self.stored_paths.table[self.stored_paths.bounds[paths.rows] + numbers].T
         return replace(
@@ -181,8 +184,8 @@ class Examples(Sequence[Example]):
             targets[index] = pieces[index].num_targets
         return replace(pieces, whole_targets=targets).select(np.flatnonzero(~is_piece | (targets > 0)))
 
-    def cut_to(self, max_length: int | None) -> "Examples":
-        return replace(self, max_length=max_length)
+    def cut_to(self, max_length: int | None, drops_paths: bool = False) -> "Examples":
+        return replace(self, max_length=max_length, drops_paths=drops_paths)
 
     @functools.cached_property
     def lengths(self) -> np.ndarray:
@@ -190,7 +193,7 @@ class Examples(Sequence[Example]):
         if self.max_length is None:
             return self.whole_lengths
         lengths = np.minimum(self.whole_lengths, self.max_length)
-        if self.images is not None:
+        if self.images is not None and not self.drops_paths:
             for index in np.flatnonzero((lengths < self.whole_lengths) & (self.images.counts > 0)):
                 lengths[index] = min(
                     [lengths[index], *(i.start for i in self.images_of(index) if i.stop > lengths[index])]
@@ -202,30 +205,36 @@ class Examples(Sequence[Example]):
         return self.path == _ALL_PATHS
 
     @property
+    def shortest_paths(self) -> np.ndarray:
+        """The length of each example's shortest path, before any cut."""
+        return np.where(self.is_tree, self.stored_paths.reduced(np.minimum, "length")[self.rows], self.whole_lengths)
+
+    @property
     def num_paths(self) -> np.ndarray:
-        """How many paths each example has before truncation."""
-        return np.where(self.is_tree, np.diff(self.stored_paths.bounds)[self.rows], 1)
+        return self._of_trees[0]
 
     @property
     def tokens(self) -> np.ndarray:
-        """The tokens of all of each example's paths, after truncation."""
-        return self._tokens_and_sizes[0]
+        """The tokens of all of each example's paths."""
+        return self._of_trees[1]
 
     @property
     def sizes(self) -> np.ndarray:
         """The tokens that each example computes if its paths share their prefixes."""
-        return self._tokens_and_sizes[1]
+        return self._of_trees[2]
 
     @functools.cached_property
-    def _tokens_and_sizes(self) -> tuple[np.ndarray, np.ndarray]:
+    def _of_trees(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """`num_paths`, `tokens` and `sizes`, after any cut."""
+        counts = np.where(self.is_tree, np.diff(self.stored_paths.bounds)[self.rows], 1)
         if not self.is_tree.any():
-            return self.lengths, self.lengths
+            return counts, self.lengths, self.lengths
         total, shared = (self.stored_paths.reduced(np.add, field)[self.rows] for field in ("length", "shared"))
         tokens, sizes = (np.where(self.is_tree, each, self.lengths) for each in (total, total - shared))
         for index in np.flatnonzero(self.is_tree & (self.lengths < self.whole_lengths)):
             forest = Forest.of([path.input_ids for path in self[index].paths])
-            tokens[index], sizes[index] = forest.lengths.sum(), forest.size
-        return tokens, sizes
+            counts[index], tokens[index], sizes[index] = len(forest.lengths), forest.lengths.sum(), forest.size
+        return counts, tokens, sizes
 
     @property
     def has_images(self) -> bool:

@@ -14,7 +14,7 @@ from moe_parallel.data.encoding import Encoder
 from moe_parallel.data.report import Report
 from moe_parallel.data.rows import Row
 from tests.data import reading
-from tests.data.conversations import random_conversation
+from tests.data.conversations import call, calling, random_conversation
 from tests.data.reading import NOW, chat, write
 from tests.data.templates import ENDS_WITH_A_ROLE, REWRITING, tokenizer_for, trl_templates
 from tests.marks import slow
@@ -67,6 +67,7 @@ def test_each_turns_context_is_the_servers_prompt(tmp_path, name, thinks):
     )
     if template is None or (thinks and not template.shows_reasoning_of_answers):
         pytest.skip("The template takes no plain text, or no reasoning.")
+    messages += [{"role": "system", "content": "Be brief."}] * template.shows_system_in_prompts
     for n in range(3):
         thought = {template.reasoning_key: f"Thought{n}"} if thinks else {}
         messages += [
@@ -81,11 +82,11 @@ def test_each_turns_context_is_the_servers_prompt(tmp_path, name, thinks):
         found += [("".join(parts[:place]), parts[place]) for place in range(1, len(parts), 2)]
     assert len(found) == 3
     for n, (context, trained) in enumerate(found):
-        assert context == template.apply(messages[: 2 * n + 1], variables, generation_prompt=True) + template.header
+        assert context == template.apply(messages[: 2 * n - 5], variables, generation_prompt=True) + template.header
         assert f"Answer{n}" in trained
         assert (f"Thought{n}" in trained) == thinks
         assert (context + trained).count("<think>") <= (context + trained).count("</think>") + template.apply(
-            messages[:1], variables
+            messages[:-5], variables
         ).count("<think>")
 
 
@@ -108,6 +109,21 @@ def test_with_tools_each_trained_word_is_a_target_once(name):
             assert targets.count(word) <= 1 or "call" in words[word][1], (word, row, targets)
 
 
+@pytest.mark.skipif(not trl_templates(), reason="needs TRL's templates")
+@pytest.mark.parametrize(("name", "reasoning"), [("gemma4_v5", ""), ("gemma4_v5", "T"), ("diffusion_gemma", "T")])
+def test_a_thought_that_the_prompt_opens_is_closed_once(tmp_path, name, reasoning):
+    row = chat("u:Q", calling(), "t:6", answer("A", reasoning), chat_template_kwargs={"enable_thinking": True})
+    text = read(write(tmp_path / "rows", [row]), tokenizer=tokenizer_for(trl_templates()[name].read_text()))[-1]
+    assert f"<|channel>thought\n«{reasoning and reasoning + chr(10)}<channel|>A" in text
+
+
+@pytest.mark.skipif(not trl_templates(), reason="needs TRL's templates")
+def test_a_dropped_call_is_refused_though_its_name_is_part_of_another_word(tmp_path):
+    path = write(tmp_path / "rows", [chat("u:Q", calling(call("f")), "t:6", "a:A")])
+    with pytest.raises(UsageError, match="leaves out the tool calls of turn 2"):
+        read(path, tokenizer=tokenizer_for(trl_templates()["deepseek_r1_distill"].read_text()))
+
+
 def test_the_cache_is_linear_in_the_turns(tmp_path):
     tokenizer, sizes = tokenizer_for(REWRITING), []
     for turns in (20, 80):
@@ -128,6 +144,9 @@ def test_the_length_limits_a_path(tmp_path, rule):
     paths = [path for example in fitted for path in example.paths]
     assert max(map(len, paths)) <= limit
     assert (fitted.tokens.sum(), fitted.targets.sum()) == (sum(map(len, paths)), sum(p.num_targets for p in paths))
+    fitting = sum(path.num_targets for path in whole[1].paths[:3])
     cut = sum(np.count_nonzero(path.labels[:limit] >= 0) for path in whole[1].paths)
-    assert fitted.targets.sum() == whole.targets[0] + {"truncate": cut, "split": whole.targets[1], "drop": 0}[rule]
+    assert (
+        fitted.targets.sum() == whole.targets[0] + {"truncate": cut, "split": whole.targets[1], "drop": fitting}[rule]
+    )
     assert fitted.is_tree[0]

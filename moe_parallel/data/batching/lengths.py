@@ -1,6 +1,6 @@
 """What becomes of an example that is longer than a sequence: it is split, truncated, dropped or kept whole.
 
-The length of a conversation that is split by turn is that of its longest path.
+In a conversation that is split by turn, the length limits each path.
 """
 
 from dataclasses import dataclass
@@ -32,7 +32,7 @@ class Lengths:
 
     def keeps(self, examples: Examples) -> np.ndarray:
         """Return a mask of the examples that are neither dropped nor broken."""
-        is_dropped = (examples.whole_lengths > self.limit) & (self.rule == "drop")
+        is_dropped = (examples.shortest_paths > self.limit) & (self.rule == "drop")
         return ~(is_dropped | self._passes_context(examples) | self._loses_an_image(examples))
 
     def fit(self, examples: Examples) -> Examples:
@@ -41,6 +41,8 @@ class Lengths:
             examples = examples.select(np.flatnonzero(kept))
         examples = examples.as_paths(self.splits(examples))
         examples = examples.split(self.splits(examples), self.limit)
+        if self.rule == "drop":
+            return examples.cut_to(self.limit, drops_paths=True)
         return examples.cut_to(self.limit if self.truncates else None)
 
     def splits(self, examples: Examples) -> np.ndarray:

@@ -73,7 +73,12 @@ def _report_long_examples(whole: Examples, fitted: Examples, lengths: Lengths) -
         )
     if cut := np.count_nonzero(fitted.lengths < fitted.whole_lengths):
         lost = describe_lost(int((fitted.whole_targets - fitted.targets).sum()), int(whole.targets.sum()))
-        warn(f"{cut:,} examples are truncated to {limit:,} tokens, which loses {lost}.")
+        what = (
+            f"lose their turns past {limit:,} tokens, with"
+            if fitted.drops_paths
+            else f"are truncated to {limit:,} tokens, which loses"
+        )
+        warn(f"{cut:,} examples {what} {lost}.")
     if lengths.rule == "drop" and not is_kept.all():
         lost = describe_lost(int(whole.targets[~is_kept].sum()), int(whole.targets.sum()))
         warn(f"{np.count_nonzero(~is_kept):,} examples of over {limit:,} tokens are dropped, with {lost}.")

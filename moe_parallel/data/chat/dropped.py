@@ -1,5 +1,6 @@
 """What a chat template has left out of a conversation, as its markers show."""
 
+import re
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
@@ -57,7 +58,7 @@ def dropped_calls(messages: list[Message], text: str, spans: list[Span], marks: 
         names = [call["function"]["name"] for call in message.get("tool_calls", ())]
         # With no marker, as where the template prints a call's id alone, the names have to show the calls.
         shown = sum(Marker(turn, Part.CALL, number) in found for number in range(len(names))) or sum(
-            min(count, written[turn].count(name) - message["content"].count(name))
+            min(count, _occurrences(name, written[turn]) - _occurrences(name, message["content"]))
             for name, count in Counter(names).items()
         )
         if names and shown <= 0:
@@ -65,6 +66,11 @@ def dropped_calls(messages: list[Message], text: str, spans: list[Span], marks: 
         if shown < len(names):
             dropped.add(Dropped(CALL, turn))
     return dropped
+
+
+def _occurrences(name: str, text: str) -> int:
+    """Count a name where it is no part of a longer word."""
+    return len(re.findall(rf"(?<![a-zA-Z]){re.escape(name)}(?![a-zA-Z])", text))
 
 
 def _is_shorter(rendered: str, content: str) -> bool:

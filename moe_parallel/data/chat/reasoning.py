@@ -31,9 +31,9 @@ def split_thought(content: str) -> tuple[str, str] | None:
     return (found[1].strip(), content[found.end() :]) if found else None
 
 
-def unclosed_thought(prompt: str) -> str | None:
-    """Return the tag that closes the thought which a prompt opens at its end, if it opens one."""
-    return next((end for start, end in _TAGS if prompt.rstrip().endswith(start)), None)
+def opened_thought(prompt: str) -> tuple[str, str] | None:
+    """Return the opening and the closing tag of the thought that a prompt opens at its end, if it opens one."""
+    return next((tags for tags in _TAGS if prompt.rstrip().endswith(tags[0])), None)
 
 
 def ends_a_thought(prompt: str) -> bool:

@@ -26,6 +26,7 @@ from moe_parallel.data.rows import BrokenRow
 
 # A template may leave these out of a turn once it is history, as it does for a served model.
 _OF_HISTORY = (dropped.REASONING, dropped.WORDS, dropped.PART_OF_A_TURN)
+_JOINED_SYSTEM = "have a system message that the chat template lacks, so it leads the user's first turn"
 _END_OF_THOUGHT = re.compile(r"\s*(</think>\s*)?")
 
 
@@ -85,7 +86,8 @@ def render(
         return own._replace(notes=own.notes | _notes_of([each for each in served.dropped if each.turn == turn]))
 
     paths = split_by_turn(Served(rendered.text, rendered.spans, set()), conversation.messages, as_served)
-    return [Rendered(text, spans, rendered.notes | notes) for text, spans, notes in paths]
+    of_all = rendered.notes - ({_JOINED_SYSTEM} if template.shows_system_in_prompts else set())
+    return [Rendered(text, spans, of_all | notes) for text, spans, notes in paths]
 
 
 def _notes_of(losses: list[Dropped]) -> set[str]:
@@ -161,11 +163,12 @@ def _in_order_of(results: list[Message], calls: list[Message]) -> list[Message] 
     return ordered
 
 
-def _render(template: ChatTemplate, conversation: Conversation) -> Rendered:
+def _render(template: ChatTemplate, conversation: Conversation, asked: list[Message] | None = None) -> Rendered:
+    """Render in the first form that the template takes. `asked` are the messages that a server gets, if others."""
     messages, errors = conversation.messages, []
     for respell in _spellings(template, messages):
         try:
-            return _render_as(template, conversation, respell)
+            return _render_as(template, conversation, respell, asked or messages)
         except BrokenRow as error:
             errors.append(error)
 
@@ -178,13 +181,14 @@ def _render(template: ChatTemplate, conversation: Conversation) -> Rendered:
         system, following, *others = messages
         joined = {**following, "content": f"{system['content']}\n\n{following['content']}"}
         fewer = dataclasses.replace(conversation, messages=[joined, *others], trained=conversation.trained[1:])
-        rendered = _render(template, fewer)
+        rendered = _render(
+            template, fewer, messages if roles[1] == "user" and template.shows_system_in_prompts else None
+        )
         rendered = rendered._replace(
             spans=[span._replace(turn=span.turn + 1) for span in rendered.spans],
             dropped=frozenset(Dropped(what, turn + 1) for what, turn in rendered.dropped),
         )
-        note = "have a system message that the chat template lacks, so it leads the user's first turn"
-        return rendered.noting(note) if roles[1] == "user" else rendered
+        return rendered.noting(_JOINED_SYSTEM) if roles[1] == "user" else rendered
     raise errors[0]
 
 
@@ -212,7 +216,9 @@ def _spellings(template: ChatTemplate, messages: list[Message]) -> Iterator[Call
             yield lambda message, spelling=spelling: with_text_arguments(spelling(message))  # type: ignore[misc]
 
 
-def _render_as(template: ChatTemplate, conversation: Conversation, respell: Callable[[Message], Message]) -> Rendered:
+def _render_as(
+    template: ChatTemplate, conversation: Conversation, respell: Callable[[Message], Message], asked: list[Message]
+) -> Rendered:
     messages, variables = conversation.messages, conversation.variables
     text = template.apply(list(map(respell, messages)), variables)
     for detail in Detail:
@@ -246,7 +252,7 @@ def _render_as(template: ChatTemplate, conversation: Conversation, respell: Call
     starts = [span.start for span in spans if span.turn == len(messages) - 1]
 
     def opening() -> Opening:
-        return Opening(template.apply(list(map(respell, messages[:-1])), variables, generation_prompt=True), starts[0])
+        return Opening(template.apply(list(map(respell, asked[:-1])), variables, generation_prompt=True), starts[0])
 
     trained = [span for span in trained if span.start <= span.end]
     return Rendered(finder.text, trained, notes, frozenset(losses), opening if starts and len(messages) > 1 else None)

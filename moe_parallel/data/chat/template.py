@@ -109,6 +109,13 @@ class ChatTemplate:
     def shows_reasoning_of_answers(self) -> bool:
         return self.reasoning_key is not None and self._shows(self.reasoning_key, ANSWER)
 
+    @functools.cached_property
+    def shows_system_in_prompts(self) -> bool:
+        """Whether a generation prompt has the system message. Mistral's drop it once the question has an answer."""
+        with contextlib.suppress(BrokenRow):
+            return "Qx5system" in self.apply([{"role": "system", "content": "Qx5system"}, QUESTION], {}, True)
+        return False
+
     def _shows(self, key: str, reply: Message) -> bool:
         with contextlib.suppress(BrokenRow):
             return "Qx5thought" in self.apply([QUESTION, {**reply, key: "Qx5thought"}], {})

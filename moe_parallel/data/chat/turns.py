@@ -12,11 +12,12 @@ gives one path, which is the whole conversation.
 
 import functools
 import itertools
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from moe_parallel.data.chat.masks import Span
-from moe_parallel.data.chat.reasoning import Message, ends_a_thought, has_thought, unclosed_thought
+from moe_parallel.data.chat.reasoning import Message, ends_a_thought, has_thought, opened_thought
 
 _THINKING_IS_OFF = (
     "have reasoning, though the chat template's generation prompt turns thinking off. Turn it on in their "
@@ -43,16 +44,21 @@ def after_its_prompt(turn: Served, opening: Opening, message: Message) -> Served
     A generation prompt may open a thought, or hold an empty one. And some templates put the system message and the
     tools only before a question that has no answer yet.
     """
-    prompt, answer = opening.prompt, turn.text[opening.start :]
+    prompt, start = opening
     if turn.text.startswith(prompt):
         return turn
     if has_thought(message) and ends_a_thought(prompt):  # the turn would have two thoughts
         return turn._replace(notes={_THINKING_IS_OFF})
-    closing = unclosed_thought(prompt)
-    added = "" if not closing or closing in answer else f"\n{closing}\n\n" if prompt.endswith("\n") else closing
-    moved = len(prompt) + len(added) - opening.start
+    added = ""
+    if tags := opened_thought(prompt):
+        before, closing, _ = turn.text[start:].partition(tags[1])
+        if not closing:
+            added = "\n</think>\n\n" if prompt.endswith("<think>\n") else tags[1]
+        elif again := re.search(f"{re.escape(tags[0])}\n?", before):
+            start += again.end()
+    answer, moved = turn.text[start:], len(prompt) + len(added) - start
     spans = [
-        span._replace(start=len(prompt) if span.start == opening.start else span.start + moved, end=span.end + moved)
+        span._replace(start=len(prompt) if span.start <= start else span.start + moved, end=span.end + moved)
         for span in turn.spans
     ]
     return Served(prompt + added + answer, spans, turn.notes)
@@ -71,7 +77,7 @@ def split_by_turn(whole: Served, messages: list[Message], as_served: Callable[[i
     # One turn of each kind shows whether the template rewrites any, which keeps the time linear where it does not.
     last_question = max((turn for turn, message in enumerate(messages) if message["role"] == "user"), default=0)
     samples = {(_kind_of(messages, turn), turn > last_question): turn for turn in reversed(spans_of)}.values()
-    found = [(turn, served) for turn in samples if (served := as_served(turn))]
+    found = [(turn, served) for turn in sorted({*samples, max(spans_of)}) if (served := as_served(turn))]
     if all(_starts(whole, served) and served.spans == spans_of[turn] for turn, served in found):
         return [whole._replace(notes={note for _, served in found for note in served.notes})]
 

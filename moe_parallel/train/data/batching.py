@@ -14,7 +14,7 @@ from moe_parallel.data.batching.packing import BestFit, Sequences, Unpacked, Wra
 from moe_parallel.data.images.processor import Images
 from moe_parallel.data.prefixes import Sharing
 from moe_parallel.data.stored import Examples
-from moe_parallel.errors import UsageError, logger
+from moe_parallel.errors import UsageError, logger, warn
 from moe_parallel.models.packing.apply import packing_unsupported_reason
 from moe_parallel.models.packing.sharing import say_why_not_shared, sharing_of, why_not_shared
 from moe_parallel.models.wrappers import Model, unwrap
@@ -49,6 +49,8 @@ def sized_for(
         if shares_much and needed < most and not why_not_shared(build(spec), examples.has_images):
             most, per_step = needed, computed
     merged = min(batch_size * capacity, rows * _longest_within_capacity(loads, options), accumulation * most)
+    if options.share_prefixes and options.packs != "wrapped":  # each cut of a tree computes its trunk once more
+        merged = max(merged, int(examples.sizes.max()))
     return dataclasses.replace(
         config,
         max_tokens=most,
@@ -199,6 +201,11 @@ def training_sequences(data: Data) -> Sequences:
     options, examples = data.options, data.training
     if options.packs != "wrapped":
         return _whole_sequences(examples, options.sequence_length if options.packs else None, data.rounds)
+    if examples.is_tree.any():
+        warn(
+            f"--packing_strategy wrapped shares no prefix between a conversation's turns, so it computes "
+            f"{examples.tokens.sum():,} tokens where bfd would compute {examples.sizes.sum():,}. Leave it out."
+        )
     if options.shuffle:
         examples = examples.select(np.random.default_rng(options.seed).permutation(len(examples)))
     return wrapped(examples, data.lengths.limit)
