@@ -121,3 +121,9 @@ def plain_inputs(model_folder, image_folder, row):
     ]
     text = parts["tokenizer"].apply_chat_template(row["messages"], tokenize=False)
     return processor(text=[text], images=[images] if images else None, add_special_tokens=False, return_tensors="pt")
+
+
+def rows_of_paths(row, example):
+    """Return the row that each of the example's paths renders: the conversation up to that path's answer."""
+    turns = range(2, len(row["messages"]) + 1, 2)[-len(example.paths) :]
+    return [{"messages": row["messages"][:count]} for count in turns]

@@ -23,7 +23,7 @@ from moe_parallel.files.names import cache_folder
 from moe_parallel.options.run import Options
 from tests.building import data_of
 from tests.data.reading import NOW, chat, write
-from tests.vision_models import FAMILIES, draw, drawn_rows, plain_inputs
+from tests.vision_models import FAMILIES, draw, drawn_rows, plain_inputs, rows_of_paths
 
 QUESTION = {"type": "text", "text": "What?"}
 
@@ -99,8 +99,11 @@ def test_every_form_gives_the_same_example(read, tmp_path):
 def test_the_tokens_are_the_processors_and_no_image_is_a_target(read, vision_model, tmp_path, family):
     data = read(rows := drawn_rows(tmp_path, 4), family=family)
     for number, (row, example) in enumerate(zip(rows, data.training, strict=True)):
-        assert example.input_ids.tolist() == plain_inputs(vision_model(family), tmp_path, row)["input_ids"][0].tolist()
-        trained = data.tokenizer.decode(example.labels[example.labels != -100], skip_special_tokens=True)
+        for path, rendered in zip(example.paths, rows_of_paths(row, example), strict=True):
+            expected = plain_inputs(vision_model(family), tmp_path, rendered)["input_ids"][0]
+            assert path.input_ids.tolist() == expected.tolist()
+        labels = np.concatenate([path.labels for path in example.paths])
+        trained = data.tokenizer.decode(labels[labels != -100], skip_special_tokens=True)
         assert re.findall("No!*|See|Is", trained) == [f"No{'!' * number}"] * (len(row["messages"]) // 2)
     for example in read(rows, "--train_on_prompt", family).training:
         is_image = np.zeros(len(example), bool)

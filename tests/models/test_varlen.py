@@ -41,17 +41,18 @@ def test_every_kernel_gives_plain_attention_with_windows_and_sinks():
 def with_the_logsumexp_of_rocm():
     forward, backward = _compat.flash_attention, _compat.flash_attention_backward
 
-    def padded_forward(tensors, cu_seqlens, max_seqlen, *settings):
-        out, logsumexp = forward(tensors, cu_seqlens, max_seqlen, *settings)
+    def padded_forward(tensors, sizes, *settings):
+        (out, logsumexp), (cu_seqlens, _, max_seqlen, _) = forward(tensors, sizes, *settings), sizes
         padded = logsumexp.new_full((len(cu_seqlens) - 1, len(logsumexp), max_seqlen), torch.nan)
         for row, (start, stop) in zip(padded, itertools.pairwise(cu_seqlens.tolist()), strict=True):
             row[:, : stop - start] = logsumexp[:, start:stop]
         return out, padded
 
-    def padded_backward(tensors, cu_seqlens, max_seqlen, *settings):
+    def padded_backward(tensors, sizes, *settings):
+        cu_seqlens, _, max_seqlen, _ = sizes
         assert tensors[-1].shape == (len(cu_seqlens) - 1, 4, max_seqlen)
         rows = [row[:, :length] for row, length in zip(tensors[-1], cu_seqlens.diff().tolist(), strict=True)]
-        return backward([*tensors[:-1], torch.cat(rows, dim=1)], cu_seqlens, max_seqlen, *settings)
+        return backward([*tensors[:-1], torch.cat(rows, dim=1)], sizes, *settings)
 
     mock.patch.multiple(_compat, flash_attention=padded_forward, flash_attention_backward=padded_backward).start()
     mock.patch.object(torch.version, "hip", "7.0").start()

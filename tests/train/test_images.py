@@ -29,7 +29,7 @@ from tests.ranks import on_gpus, on_ranks
 from tests.reference import whole
 from tests.releases import load_release, read_json, stored
 from tests.train.jobs import EXACT, job
-from tests.vision_models import FAMILIES, draw, drawn_rows, plain_inputs
+from tests.vision_models import FAMILIES, draw, drawn_rows, plain_inputs, rows_of_paths
 
 PROJECTOR = re.compile("merger|embed_vision")
 IN_A_TOWER = re.compile("visual|vision")
@@ -46,10 +46,11 @@ def plain_loss(model, folder, data):
     examples = data_of(Options.of(data_path=(str(data),)), folder, datetime.now()).training
     total = 0
     for line, example in zip(data.read_text().splitlines(), examples, strict=True):
-        inputs = plain_inputs(folder, data.parent, json.loads(line))
-        assert inputs["input_ids"][0].tolist() == example.input_ids.tolist()
-        logits = model(**inputs, use_cache=False).logits[0, :-1]
-        total += F.cross_entropy(logits, torch.tensor(example.labels[1:]).long(), reduction="sum")
+        for path, row in zip(example.paths, rows_of_paths(json.loads(line), example), strict=True):
+            inputs = plain_inputs(folder, data.parent, row)
+            assert inputs["input_ids"][0].tolist() == path.input_ids.tolist()
+            logits = model(**inputs, use_cache=False).logits[0, :-1]
+            total += F.cross_entropy(logits, torch.tensor(path.labels[1:]).long(), reduction="sum")
     return total / int(examples.targets.sum())
 
 

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from moe_parallel import UsageError, cli
 from moe_parallel.distributed import devices
+from moe_parallel.errors import printing_warnings
 from moe_parallel.optim import loss_scaler
 from moe_parallel.train.output import folder as output
 from tests.ranks import on_ranks
@@ -171,7 +172,8 @@ def on_disks_of_their_own(source, data, scratch):
     (own := scratch / f"node{os.environ['RANK']}").mkdir()
     os.chdir(own)
     mock.patch.object(output, "_SHARING_SECONDS_BEFORE_A_WARNING", 0.1).start()
-    return job(source, data, "out", "--max_steps 1")[1]
+    with printing_warnings():
+        return job(source, data, "out", "--max_steps 1")[1]
 
 
 def test_a_folder_that_not_all_nodes_see_is_said_at_the_start(saved, tmp_path):

@@ -49,6 +49,7 @@ def test_a_run_is_that_of_stock_adamw_on_one_process(saved, tmp_path, ranks, spl
         assert 0 <= line.pop("data_wait_share") < 1
         assert line.pop("expert_load_imbalance") >= 1 >= line.pop("routing_entropy") > line.pop("dead_experts") == 0
         assert line.pop("mean_token_accuracy") == pytest.approx(accuracy(plain, EXAMPLES[start : start + 8]))
+        assert 0 <= line.pop("shared_token_share") < 1
         assert line.keys() == {"tokens_per_second", "mfu", "gpu_mem_used_now", "gpu_mem_used_peak"}
         assert min(line.values()) > 0
         optimizer.step()
