@@ -42,7 +42,7 @@ def is_null(value: Any) -> bool:
 
 
 def takes_a_list(option: Flag) -> bool:
-    return not {tuple[str, ...], tuple[float, ...]}.isdisjoint(get_args(option.type))
+    return not {tuple[str, ...], tuple[float, ...]}.isdisjoint([option.type, *get_args(option.type)])
 
 
 def convert(given: Any, option: Flag, label: str) -> Any:
