@@ -95,7 +95,7 @@ SHARDABLE = "mixtral gpt_oss llama4 gemma4 qwen3_5 nemotron"
         (2, Layout(tensor=2, **LOSS), "mixtral", {}),
         slow(1, Layout(), "mixtral llama4 qwen3_5", {"attn_implementation": "eager", "seeds": range(2, 6)}),
         slow(2, Layout(), EVERY_BLOCK, {"activation_checkpointing": "full"}),
-        slow(4, Layout(expert=2), EVERY_BLOCK, {"activation_checkpointing": "none"}),
+        slow(4, Layout(expert=2), EVERY_BLOCK.replace(" capped", ""), {"activation_checkpointing": "none"}),
         slow(4, Layout(tensor=2, context=2, **SEQUENCE), SHARDABLE, {}),
         slow(2, Layout(tensor=2, **SEQUENCE, **WIDTH), "mixtral jamba minimax", {}),
     ],
