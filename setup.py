@@ -30,6 +30,7 @@ setup(
         "fire",
         "jinja2",
         "matplotlib",
+        "numba",
         "numpy",
         "packaging",
         "pillow>=11.3",

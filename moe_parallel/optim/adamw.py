@@ -1,6 +1,8 @@
 """AdamW on each rank's shards, with stochastic rounding for weights that are stored in bf16."""
 
 import itertools
+import math
+import os
 import random
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -11,6 +13,7 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from moe_kernels import fused
+from moe_parallel.distributed.devices import usable_cores
 from moe_parallel.distributed.host_memory import require_host_memory
 from moe_parallel.distributed.shards import local
 from moe_parallel.errors import UsageError
@@ -19,6 +22,8 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 # Elements updated at a time in fp32: what fits a CPU's cache, and what keeps a GPU busy.
 CPU_CHUNK = 2**17
 GPU_CHUNK = 2**24
+# A smaller tensor is not worth compiling the CPU's kernel for.
+FEWEST_FOR_CPU_KERNEL = 2**19
 
 
 class Update(NamedTuple):
@@ -168,6 +173,8 @@ class AdamW(torch.optim.Optimizer):
                 exact.append((tensors, state["step"]))
             elif fused.runs_triton(weight.device):
                 by_step[state["step"], weight.device].append((flat, random.Random(key).getrandbits(62)))
+            elif weight.is_cpu and weight.numel() >= FEWEST_FOR_CPU_KERNEL:
+                self._apply_on_cpu(flat, state["step"], group, factor, key)
             else:
                 self._rounding(weight.device, state["step"]).update(flat, state["step"], group, divisor, key)
         _fused_update(exact, group, divisor)
@@ -176,6 +183,19 @@ class AdamW(torch.optim.Optimizer):
 
             on_device = None if divisor is None else divisor.to(device)
             adamw_step(rounded, step, group["lr"], group["betas"], group["eps"], group["weight_decay"], on_device)
+
+    def _apply_on_cpu(
+        self, flat: list[Tensor], step: int, group: dict[str, Any], factor: Tensor | None, key: str
+    ) -> None:
+        from moe_parallel.optim.cpu_adamw import adamw_step
+
+        if math.isnan(scale := 1.0 if factor is None else float(factor)):
+            return
+        rounding, offsets = self._rounding(flat[0].device, step), random.Random(key)
+        bits = [rounding.draw(rounding.size, offsets) for _ in range(0, len(flat[0]), rounding.size)]
+        # torchrun gives each rank one thread, which would leave most of a GPU node's cores idle.
+        of_node = usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if self.offload else 1
+        adamw_step(flat, bits, rounding.size, step, group, scale, max(torch.get_num_threads(), of_node))
 
     def _rounding(self, device: torch.device, step: int) -> "Rounding":
         if device not in self._roundings:
@@ -224,8 +244,12 @@ class Rounding:
 
         bf16 is the upper half of fp32, so this adds random lower bits and then clears the lower half.
         """
+        rows.view(torch.int32).add_(self.draw(rows.shape[-1], offsets)).bitwise_and_(-(2**16))
+
+    def draw(self, count: int, offsets: random.Random) -> Tensor:
+        """Return `count` values of 16 random bits, at most a chunk's."""
         offset = offsets.randrange(self.size)
-        rows.view(torch.int32).add_(self.bits[offset : offset + rows.shape[-1]]).bitwise_and_(-(2**16))
+        return self.bits[offset : offset + count]
 
 
 def _fused_update(updates: list[tuple[list[Tensor], int]], group: dict[str, Any], divisor: Tensor | None) -> None:

@@ -14,7 +14,7 @@ from moe_parallel.data.batching.loader import Loader
 from moe_parallel.data.batching.packing import Unpacked
 from moe_parallel.distributed.shards import local
 from moe_parallel.optim import adamw as optimizer_module
-from moe_parallel.optim.adamw import AdamW
+from moe_parallel.optim.adamw import MOMENTS, AdamW
 from moe_parallel.optim.groups import by_mesh, parameter_groups
 from moe_parallel.optim.loss_scaler import GROWTH_INTERVAL, INITIAL_SCALE, PATIENCE, LossScaler
 from moe_parallel.options.run import Options
@@ -41,6 +41,27 @@ def test_it_follows_torchs_adamw_on_average(dtype, triton, monkeypatch):
 @pytest.mark.parametrize("dtype", [torch.float32, slow(torch.bfloat16)], ids=str)
 def test_it_follows_torchs_adamw_on_a_gpu(dtype):
     on_gpus(1, follow_torchs_adamw, dtype, "cuda")
+
+
+def test_the_cpus_kernel_follows_torchs_adamw_on_average(monkeypatch):
+    monkeypatch.setattr(optimizer_module, "FEWEST_FOR_CPU_KERNEL", 1)
+    follow_torchs_adamw(torch.bfloat16, "cpu")
+
+
+def test_the_cpus_kernel_rounds_like_plain_torch_on_any_number_of_threads(monkeypatch):
+    monkeypatch.setattr(optimizer_module, "CPU_CHUNK", 1000)
+    results = []
+    for fewest, threads in ((2**30, 1), (1, 1), (1, 3)):
+        monkeypatch.setattr(optimizer_module, "FEWEST_FOR_CPU_KERNEL", fewest)
+        monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
+        torch.manual_seed(0)
+        optimizer = AdamW([weight := nn.Parameter(torch.randn(7, 1111).bfloat16())], 1e-2, weight_decay=0.3)
+        for _ in range(3):
+            weight.grad = torch.randn_like(weight)
+            optimizer.step(gradient_factor=torch.tensor(0.7))
+        results.append(torch.stack([weight.detach(), *(optimizer.state[weight][name] for name in MOMENTS)]))
+    assert torch.equal(results[1], results[2])
+    assert (results[0] != results[1]).float().mean() < 1e-3
 
 
 def follow_torchs_adamw(dtype, device):
