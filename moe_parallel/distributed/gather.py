@@ -37,14 +37,16 @@ class Gatherer:
             for name in tensors
         }
 
-    def fetch(self, name: str, box: Box | None = None, dtype: torch.dtype | None = None) -> Tensor:
-        """Return the block, or the whole tensor: on the CPU on rank 0, and on the meta device elsewhere."""
+    def fetch(
+        self, name: str, box: Box | None = None, dtype: torch.dtype | None = None, onto: torch.device | str = "cpu"
+    ) -> Tensor:
+        """Return the block, or the whole tensor: on the device `onto` on rank 0, and on the meta device elsewhere."""
         tensor = self.tensors[name]
         pieces, device = local_pieces(tensor, self.on_host.get(name)), local(tensor).device
         if name in self.on_host and isinstance(tensor, DTensor):
             device = torch.device(tensor.device_mesh.device_type)
         box, dtype = box or Box.whole(tensor.shape), dtype or tensor.dtype
-        result = torch.empty(box.shape, dtype=dtype, device="cpu" if self.rank == 0 else "meta")
+        result = torch.empty(box.shape, dtype=dtype, device=onto if self.rank == 0 else "meta")
         blocks = [(held, rank, shared) for held, rank in self.holders[name].items() if (shared := held.overlap(box))]
         # Whatever may run out of memory comes before the transfers, which the other ranks wait for.
         own = {held: pieces[held][shared.index(within=held)] for held, rank, shared in blocks if rank == self.rank}

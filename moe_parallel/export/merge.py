@@ -37,10 +37,10 @@ def merged_tensors(model: Model) -> dict[str, Tensor]:
     return {name: torch.nn.Parameter(t.detach(), False) if name in adapted else t for name, t in tensors.items()}
 
 
-def with_deltas(model: Model, fetch: Fetch) -> Fetch:
+def with_deltas(model: Model, fetch: Fetch, onto: torch.device | str = "cpu") -> Fetch:
     """Wrap `fetch` so that it adds each weight's delta in fp32 and inserts the rows of any trainable tokens.
 
-    All ranks must make the same calls to the result, as they must to `fetch`.
+    All ranks must make the same calls to the result, as they must to `fetch`. Its blocks are on the device `onto`.
     """
     deltas, token_rows = find_deltas(model), trained_rows(model)
     parts = {f"{name} {part}": getattr(delta, part) for name, delta in deltas.items() for part in "ab"}
@@ -48,14 +48,14 @@ def with_deltas(model: Model, fetch: Fetch) -> Fetch:
 
     @functools.lru_cache(maxsize=2)  # a checkpoint's keys alternate between an expert's two projections
     def gather(name: str) -> tuple[Tensor, Tensor]:
-        a, b = (factors.fetch(f"{name} {part}", dtype=torch.float32) for part in "ab")
+        a, b = (factors.fetch(f"{name} {part}", dtype=torch.float32, onto=onto) for part in "ab")
         return (b.mT, a.mT) if deltas[name].transposed else (a, b)
 
     def fetch_merged(name: str, box: Box | None) -> Tensor:
         block = fetch(name, box)
         if name in token_rows:
             place = box or Box.whole(block.shape)
-            values = factors.fetch(f"{name} rows", dtype=block.dtype)[:, place.index()[1]]
+            values = factors.fetch(f"{name} rows", dtype=block.dtype, onto=onto)[:, place.index()[1]]
             for token, row in zip(token_rows[name][0], values, strict=True):
                 if place.start[0] <= token < place.stop[0]:
                     block[token - place.start[0]] = row

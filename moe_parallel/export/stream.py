@@ -118,8 +118,12 @@ def iter_hf_weights(
             them on its device.
         merge_base: as for `save_pretrained`. Quantized experts come dequantized.
     """
-    weights = sharded_weights(model, merge_lora, dtype, merge_base)
-    device = get_state(model).device
+    onto = torch.device("cpu") if rank0_only else get_state(model).device
+    return whole_weights(sharded_weights(model, merge_lora, dtype, merge_base, onto), onto, rank0_only)
+
+
+def whole_weights(weights: Weights, device: torch.device, rank0_only: bool) -> Stream:
+    """Yield the tensors of `stream_weights` on `device`: on all ranks, or as meta tensors on all but rank 0."""
 
     def describe(error: Exception) -> str:
         return f"The weights could not be gathered: {first_line(error)} (rank {get_rank()}). Check that rank's memory."
@@ -127,6 +131,7 @@ def iter_hf_weights(
     def stream() -> Stream:
         with weights.lockstep.run(describe):
             for key, tensor in stream_weights(weights):
+                tensor = tensor if tensor.is_meta else tensor.to(device)
                 yield key, tensor if rank0_only else _on_every_rank(tensor, device, weights.lockstep)
 
     return stream()
@@ -144,8 +149,13 @@ def exportable_base(model: nn.Module, merge_lora: bool) -> PreTrainedModel:
 
 
 def sharded_weights(
-    model: nn.Module, merge_lora: bool, dtype: torch.dtype | None, merge_base: str = "trained"
+    model: nn.Module,
+    merge_lora: bool,
+    dtype: torch.dtype | None,
+    merge_base: str = "trained",
+    onto: torch.device | str = "cpu",
 ) -> Weights:
+    """Return a sharded model's weights, whose blocks rank 0 gathers, dequantizes and merges on the device `onto`."""
     if merge_base not in MERGE_BASES:
         raise UsageError(f"{setting('merge_base')} takes {either(MERGE_BASES)}, not {merge_base!r}.")
     base, lockstep = exportable_base(model, merge_lora), Lockstep()
@@ -174,19 +184,21 @@ def sharded_weights(
     }
     gatherer = Gatherer({name: tensor for name, tensor in tensors.items() if name not in frozen}, lockstep)
     readers = {name: original_reader(base, origin, name, tensors[name]) for name in from_source}
-    readers |= {name: trained_reader(weight, lockstep) for name, weight in frozen.items() if name not in from_source}
-    read_block = block_reader(readers)
+    readers |= {
+        name: trained_reader(weight, lockstep, onto) for name, weight in frozen.items() if name not in from_source
+    }
+    read_block = block_reader(readers, onto)
 
     def fetch(name: str, box: Box | None) -> Tensor:
         if name in frozen:
             return read_block(name, box or Box.whole(tensors[name].shape), dtypes[name])
-        return gatherer.fetch(name, box, dtypes[name])
+        return gatherer.fetch(name, box, dtypes[name], onto)
 
     return Weights(
         model=base,
         tensors=tensors,
         dtypes=dtypes,
-        fetch=with_deltas(model, fetch) if merge_lora else fetch,
+        fetch=with_deltas(model, fetch, onto) if merge_lora else fetch,
         lockstep=lockstep,
         keys=keys,
         source=source,
@@ -264,9 +276,7 @@ def _from_rank_zero(value: Any, lockstep: Lockstep) -> Any:
 
 
 def _on_every_rank(tensor: Tensor, device: torch.device, lockstep: Lockstep) -> Tensor:
-    whole = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
-    if get_rank() == 0:
-        whole.copy_(tensor)
+    whole = torch.empty(tensor.shape, dtype=tensor.dtype, device=device) if get_rank() else tensor.contiguous()
     if dist.is_initialized():
         with lockstep.step():
             dist.broadcast(whole.flatten().view(torch.uint8), src=0)

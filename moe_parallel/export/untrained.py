@@ -34,7 +34,7 @@ def source_if_unchanged(checkpoint: HFWeights, key: str, tensor: Tensor) -> Tens
         return tensor
     stored = checkpoint.read(key)  # which maps it, so a trained tensor costs only its first part
     parts = zip(*(each.flatten().split(_ELEMENTS_AT_A_TIME) for each in (stored, tensor)), strict=True)
-    return stored.clone() if all(torch.equal(old.to(new.dtype), new) for old, new in parts) else tensor
+    return stored.clone() if all(torch.equal(old.to(new), new) for old, new in parts) else tensor
 
 
 def with_copies(model: PreTrainedModel, tensors: dict[str, Tensor], keys: KeyMap, origin: Origin) -> KeyMap:

@@ -81,8 +81,8 @@ def allocate(weight: FrozenWeight, device: torch.device) -> None:
         materialize(part, device)
 
 
-def trained_reader(weight: FrozenWeight, lockstep: Lockstep) -> ReadExpert:
-    """Return a function that gathers one expert's dequantized values on rank 0.
+def trained_reader(weight: FrozenWeight, lockstep: Lockstep, onto: torch.device | str = "cpu") -> ReadExpert:
+    """Return a function that gathers one expert's dequantized values on rank 0's device `onto`.
 
     All ranks call `trained_reader`, and make the same calls to its result.
     """
@@ -90,7 +90,7 @@ def trained_reader(weight: FrozenWeight, lockstep: Lockstep) -> ReadExpert:
     gatherer = Gatherer(parts, lockstep, weight.on_host)
 
     def read(expert: int) -> Tensor:
-        fetched = {name: gatherer.fetch(name, _box_of(expert, part)) for name, part in parts.items()}
+        fetched = {name: gatherer.fetch(name, _box_of(expert, part), onto=onto) for name, part in parts.items()}
         return _nothing(weight.logical) if get_rank() else weight.to_floats(fetched)
 
     return read
@@ -122,7 +122,9 @@ def requantizing_readers(model: Model, origin: Origin, quantization: Quantizatio
     return readers
 
 
-def block_reader(readers: dict[str, ReadExpert]) -> Callable[[str, Box, torch.dtype], Tensor]:
+def block_reader(
+    readers: dict[str, ReadExpert], onto: torch.device | str = "cpu"
+) -> Callable[[str, Box, torch.dtype], Tensor]:
     """Return a function that reads any block of the weights in `readers`."""
 
     @functools.lru_cache(maxsize=2)  # a checkpoint's keys alternate between an expert's two projections
@@ -130,7 +132,7 @@ def block_reader(readers: dict[str, ReadExpert]) -> Callable[[str, Box, torch.dt
         return readers[name](expert)[0]
 
     def read_block(name: str, box: Box, dtype: torch.dtype) -> Tensor:
-        out = torch.empty(box.shape, dtype=dtype, device="meta" if get_rank() else "cpu")
+        out = torch.empty(box.shape, dtype=dtype, device="meta" if get_rank() else onto)
         for matrix, expert in zip(out, range(box.start[0], box.stop[0]), strict=True):
             matrix.copy_(read_expert(name, expert)[box.index()[1:]])
         return out

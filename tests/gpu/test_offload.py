@@ -8,6 +8,7 @@ from unittest import mock
 import estimates
 import pytest
 import torch
+import torch.distributed as dist
 from peft import LoraConfig
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -16,6 +17,7 @@ from moe_parallel import AdamW, Layout, UsageError, causal_lm_loss, iter_hf_weig
 from moe_parallel.distributed import host_memory
 from moe_parallel.distributed.process_group import join_process_group
 from moe_parallel.distributed.shards import local
+from moe_parallel.integrations import generation
 from moe_parallel.options.run import Options
 from moe_parallel.parallel import offload
 from moe_parallel.parallel.compile import compiler_of
@@ -276,3 +278,19 @@ def test_the_estimate_knows_what_is_quantized_and_offloaded(saved, changes):
     options = Options.of(model_name_or_path=folder, max_seq_length=256, **{"use_lora": "all"} | changes)
     estimated, counted = on_simulated_gpus(NO_TRITON, 1, estimated_and_counted, options)[0]
     assert estimated / counted == pytest.approx(1, abs=0.15)
+
+
+def weights_for_a_server(job):
+    model, seen, addmm = job.load(Layout(), experts_backend="grouped_mm"), set(), torch.addmm
+    expected = dict(iter_hf_weights(model, merge_lora=True, rank0_only=True))
+    with mock.patch.object(torch, "addmm", lambda *args, **kw: seen.add(args[0].device.type) or addmm(*args, **kw)):
+        found = dict(generation._whole_weights(model, only_rank_zero_sends=True))
+    if dist.get_rank() == 0:
+        assert seen == {tensor.device.type for tensor in found.values()} == {"cuda"}
+        torch.testing.assert_close({key: tensor.cpu() for key, tensor in found.items()}, expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["to nf4", slow("gpt-oss")])
+def test_the_weights_for_a_server_are_dequantized_and_merged_on_the_device(quantized_case, kind):
+    on_gpus(gpus_up_to(2), weights_for_a_server, quantized_case(kind)[0])
