@@ -1,13 +1,12 @@
 """One rank of one contender. compare.py starts it."""
 
 import gc
-import itertools
 import json
-import math
 import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -22,7 +21,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from transformers import AutoModelForCausalLM
 from transformers.distributed import DistributedConfig
 
-from moe_parallel import Layout, UsageError, _compat, clip_grad_norm_
+from moe_parallel import Layout, UsageError, clip_grad_norm_
 from moe_parallel.adapters import add_adapters
 from moe_parallel.apply import parallelize_model
 from moe_parallel.config import DtypePolicy, ParallelConfig
@@ -41,6 +40,7 @@ from moe_parallel.pretrained.files import read_config
 from moe_parallel.pretrained.repo import Repo
 from moe_parallel.pretrained.spec import ModelSpec
 from moe_parallel.resolve import resolve
+from moe_parallel.state import get_state
 from moe_parallel.train.launch.ranks import run_rank
 from moe_parallel.train.trainer import Trainer
 
@@ -70,6 +70,7 @@ def ours(settings: Settings, dtype: torch.dtype, device: torch.device, longest: 
         mock.patch("moe_parallel.apply.apply_linear_memory_kernels").start()
     config = ParallelConfig(
         layout=Layout(expert=settings.ranks),
+        dispatch_chunks=settings.dispatch_chunks,
         torch_compile=settings.torch_compile,
         max_tokens=size * longest,
         max_seqlen=longest,
@@ -160,14 +161,17 @@ def work(device: torch.device) -> None:
         model, step = peer(name, settings, dtype, device)
     flops = FlopCounter.of(model).count(list(map(len, rows)), sum(row.num_targets for row in rows))
 
-    all_to_alls, start_all_to_all = itertools.count(), _compat.start_all_to_all
+    sent, all_to_all = torch.zeros(3, dtype=torch.float64), dist.all_to_all_single  # calls, bytes, and between nodes
 
-    def counting(*args: Any) -> Tensor:
-        next(all_to_alls)
-        return start_all_to_all(*args)
+    def counting(room: Tensor, rows: Tensor, received: list[int], splits: list[int], group: Any, **options: Any) -> Any:
+        own, per_node = dist.get_rank(), settings.ranks // settings.nodes
+        to = dict(zip(dist.get_process_group_ranks(group), splits, strict=True))
+        far = sum(count for rank, count in to.items() if rank // per_node != own // per_node)
+        row_bytes = rows.shape[1] * rows.itemsize
+        sent.add_(torch.tensor([1 / settings.ranks, (len(rows) - to[own]) * row_bytes, far * row_bytes]))
+        return all_to_all(room, rows, received, splits, group, **options)
 
-    if not settings.torch_compile:
-        mock.patch.object(_compat, "start_all_to_all", counting).start()
+    mock.patch("moe_parallel.experts.all_to_all.dist", SimpleNamespace(all_to_all_single=counting)).start()
     gc.freeze()
     speeds, losses, size = [], [], settings.ranks * (settings.rows or 1)
     for first in range(0, len(rows), size):
@@ -180,13 +184,15 @@ def work(device: torch.device) -> None:
         speeds.append(sum(map(len, rows[first : first + size])) / (time.perf_counter() - start))
     gc.unfreeze()
     peak_bytes = torch.tensor(memory.peak(device), device=device)
+    dist.all_reduce(sent := sent.to(device))
     dist.all_reduce(peak_bytes, dist.ReduceOp.MAX)
 
     if dist.get_rank() == 0:
         result = {
             "speeds": speeds[settings.warmup_steps :],
             "losses": losses,
-            "all_to_alls": math.nan if settings.torch_compile else next(all_to_alls) / len(losses),
+            **dict(zip(("all_to_alls", "sent_bytes", "network_bytes"), (sent / len(losses)).tolist(), strict=True)),
+            "chunks": get_state(model).config.dispatch_chunks,
             "peak_bytes": int(peak_bytes),
             "flops_per_token": flops / sum(map(len, rows)),
             "peak_flops": peak,

@@ -8,6 +8,7 @@ It needs no GPU: with none, it runs on the simulated one. The counts are of the 
 """
 
 import argparse
+import dataclasses
 import os
 import sys
 from collections import Counter
@@ -116,9 +117,12 @@ def print_predictions(rates: Rates) -> None:
         "compiled, FlashAttention-2": (True, True, rates),
         "compiled": (True, False, rates),
     }
-    print(f"\n| predicted tokens/s a GPU (MFU) | recompute | {' | '.join(settings)} | by `plan` |\n|{'---|' * 7}")
+    print(
+        f"\n| predicted tokens/s a GPU (MFU) | recompute; chunks | {' | '.join(settings)} | by `plan` |\n|{'---|' * 7}"
+    )
     for title, case in PREDICTED.items():
-        planner, planned = plan_of(case, GPU)
+        planner, planned = plan_of(dataclasses.replace(case, chunks="auto"), GPU)
+        case = dataclasses.replace(case, chunks=planned.run.dispatch_chunks)
         modes = modes_of(planned, case)
         step = step_counts(case, modes, planned.run.reshard_after_forward, GPU)
         imbalance = expected_imbalance(planner.sizes.experts, RANKS, placed=True)
@@ -128,7 +132,7 @@ def print_predictions(rates: Rates) -> None:
             for time in (*times, planned.step_seconds)
         ]
         recompute = ", ".join(f"{mode} in {count}" for mode, count in Counter(modes).items())
-        print(f"| {title} | {recompute} | {' | '.join(cells)} |", flush=True)
+        print(f"| {title} | {recompute}; {case.chunks} | {' | '.join(cells)} |", flush=True)
 
 
 def main() -> None:

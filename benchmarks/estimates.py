@@ -24,11 +24,13 @@ import torch.distributed as dist
 from harness import loopback, memory
 from harness.random_weights import fill_randomly, random_loader
 from harness.sharding import shard_by_options
+from torch._C import DispatchKey, DispatchKeySet
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from moe_parallel import _compat
 from moe_parallel.apply import settle_dtypes
 from moe_parallel.cli import args
 from moe_parallel.config import DtypePolicy
@@ -36,7 +38,7 @@ from moe_parallel.distributed.process_group import gather_objects, join_process_
 from moe_parallel.distributed.shards import local
 from moe_parallel.errors import is_main_process
 from moe_parallel.experts import dispatch
-from moe_parallel.experts.plan import DispatchPlan
+from moe_parallel.experts.plan import chunk_shares
 from moe_parallel.loading import load_pretrained
 from moe_parallel.loss import causal_lm, chunks, head, linear_head
 from moe_parallel.loss.logit_transform import LogitTransform
@@ -49,6 +51,7 @@ from moe_parallel.options.run import Options
 from moe_parallel.parallel import activation_checkpoint
 from moe_parallel.parallel.fsdp import reshard
 from moe_parallel.planner import memory as estimate
+from moe_parallel.planner.activations import routed_tokens
 from moe_parallel.planner.memory_plan import memory_plan_of
 from moe_parallel.planner.profile import ModelProfile, Workload, ranks_per_token
 from moe_parallel.planner.traffic import traffic
@@ -81,9 +84,15 @@ class SentBytes(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = str(func).split(".")[1]
+        if func.namespace == "moe_parallel" and name.startswith(("dispatch", "plan")):  # its all-to-alls are inside
+            with self:
+                return func.redispatch(DispatchKeySet(DispatchKey.CPU), *args, **kwargs or {})
         if func.namespace == "_c10d_functional" and name == "all_to_all_single":
-            rank = dist.distributed_c10d._resolve_process_group(args[3]).rank()
+            rank = _compat.group_named(args[3]).rank()
             self.total += (sum(args[2]) - args[2][rank]) * args[0].shape[1] * args[0].element_size()
+        elif name == "alltoall_base_" and args[4]:
+            rank = dist.ProcessGroup.unbox(args[2]).rank()
+            self.total += (sum(args[4]) - args[4][rank]) * args[1].shape[1] * args[1].element_size()
         elif func.namespace == "c10d" and name != "recv_":
             ranks = dist.ProcessGroup.unbox(next(arg for arg in args if isinstance(arg, torch.ScriptObject))).size()
             size = max(
@@ -226,11 +235,11 @@ def _without_data(model: Any, profile: ModelProfile, run: Workload) -> Iterator[
         (layer_sizes for layer_sizes in profile.layer_sizes if layer_sizes.experts), profile.layer_sizes[0]
     )
 
-    def even_plan(index: Any, share: int | None, group: Any, keeps_own: bool) -> DispatchPlan:
-        ranks, (tokens, top_k) = group.size(), index.shape
-        rows = [int(tokens * ranks_per_token(layer_sizes, run.layout) / ranks)] * ranks
-        position = index.new_empty(tokens, top_k if share else ranks, dtype=torch.int32)
-        return DispatchPlan(position, index.int(), 0, rows, rows, tokens * top_k * (1 if share else ranks), 0)
+    def even_totals(sizes: Any) -> list[int]:
+        tokens, chunks = routed_tokens(run), chunk_shares(len(sizes))
+        rows, pairs = tokens * ranks_per_token(layer_sizes, run.layout), tokens * layer_sizes.top_k
+        pairs *= (run.layout.expert or 1) if run.layout.split_experts else 1
+        return [int(share * total) for share in chunks for total in (rows, rows, pairs)]
 
     def kernel_block(logits: torch.Tensor, *settings: Any) -> Any:
         by_token = logits.new_empty(len(logits), dtype=torch.float32)
@@ -244,7 +253,7 @@ def _without_data(model: Any, profile: ModelProfile, run: Workload) -> Iterator[
     attention.wrap_attention(unwrap(model))
     head.TRANSFORMS[model] = LogitTransform()
     with (
-        mock.patch.object(dispatch, "make_plan", even_plan),
+        mock.patch.object(dispatch, "_totals_of", even_totals),
         mock.patch.dict(attention._MASKS._global_mapping, {"moe_parallel_sdpa": lambda **settings: mask}),
         mock.patch("transformers.masking_utils.find_packed_sequence_indices", return_value=None),
         mock.patch.object(torch.Tensor, "nonzero", lambda tensor: torch.zeros(len(tensor), 1, dtype=torch.int64)),

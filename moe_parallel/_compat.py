@@ -40,7 +40,6 @@ FSDP_TAKES_A_MESH_PER_PARAMETER = hasattr(_fsdp_common, "ShardPlacementResult")
 FSDP_SHARDS_INTEGERS = torch.__version__ >= "2.13"
 # What `torch.compile` and `checkpoint_wrapper` call the module in them.
 COMPILED_CHILD, CHECKPOINTED_CHILD = "_orig_mod", "_checkpoint_wrapped_module"
-ALL_TO_ALL_OPERATIONS = {"_c10d_functional::all_to_all_single", "_c10d_functional::wait_tensor"}
 CAST_AND_VIEW_OPERATIONS = {"aten::_to_copy", "aten::_unsafe_view"}
 OUTPUT_COLLECTOR = output_capturing._active_collector
 
@@ -60,11 +59,20 @@ def outside_dispatch_modes() -> contextlib.AbstractContextManager[Any]:
     return _disable_current_modes()
 
 
-def start_all_to_all(tensor: Tensor, output_splits: list[int], input_splits: list[int], group: ProcessGroup) -> Tensor:
-    """Start an all-to-all as a functional collective, which the compiler can see and order."""
-    return torch.ops._c10d_functional.all_to_all_single(
-        tensor.contiguous(), output_splits, input_splits, group.group_name
-    )
+def group_named(name: str) -> ProcessGroup:
+    """Return the process group with this `group_name`. A custom operation can take a name, but not a group."""
+    return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
+
+
+@contextlib.contextmanager
+def sparing_processors(count: int) -> Iterator[None]:
+    """Have the persistent kernels of torch's `grouped_mm` leave `count` multiprocessors free within this context."""
+    before = torch._C._get_sm_carveout_experimental()
+    torch._C._set_sm_carveout_experimental(max(count, before or 0))
+    try:
+        yield
+    finally:
+        torch._C._set_sm_carveout_experimental(before)
 
 
 def wait(tensor: Tensor) -> Tensor:
@@ -159,7 +167,7 @@ def inductor_options(graph_pass: Callable[[Any], None] | None = None, eager_rand
     `graph_pass` is the last pass over each graph before lowering. With `eager_random`, dropout draws the same random
     numbers as in eager mode.
     """
-    # These passes would move the all-to-alls away from the work that hides them.
+    # These passes could put a graph's collectives in another order than on a rank that runs eagerly.
     options: dict[str, Any] = {"reorder_for_peak_memory": False, "reorder_for_locality": False}
     if eager_random:
         options["fallback_random"] = True
@@ -216,12 +224,7 @@ def collective_of(node: Any) -> tuple[str, ProcessGroup] | None:
         return None
     group = {**dict(zip(arguments, node.args, strict=False)), **node.kwargs}["group_name"]
     group = group.meta["val"] if isinstance(group, torch.fx.Node) else group
-    resolved = (
-        torch.distributed.distributed_c10d._resolve_process_group(group)
-        if not isinstance(group, ProcessGroup)
-        else group
-    )
-    return name.partition("::")[2], resolved
+    return name.partition("::")[2], group if isinstance(group, ProcessGroup) else group_named(group)
 
 
 def is_wait(node: Any) -> bool:

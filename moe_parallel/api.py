@@ -76,6 +76,7 @@ def shard_moe(
     quantize_experts: str = "auto",
     offload: str | Sequence[str] = (),
     revision: str | None = None,
+    dispatch_chunks: int | Literal["auto"] = "auto",
 ) -> DeviceMesh:
     """Shard a model's experts in place, and return the `(key_dp, key_ep)` mesh to give to `fully_shard`.
 
@@ -89,7 +90,7 @@ def shard_moe(
         parallize_tensor: expert tensor parallelism: each of the `ep_size` ranks has a slice of
             every expert's intermediate size, in place of whole experts.
         quantize_experts, offload: as for `parallelize`. The experts must be frozen by now, as by `prepare_peft`.
-        revision: as for `parallelize`.
+        revision, dispatch_chunks: as for `parallelize`.
     """
     settings = get_moe_kwargs(**(moe_kwargs or {}))
     tensor_parallel = bool(parallize_tensor or settings["use_tensor_parallelism"])
@@ -111,6 +112,7 @@ def shard_moe(
         dtypes=DtypePolicy(compute_dtype=named_dtype),
         experts_backend=settings["mlp_impl"].replace("sparse", "megablocks"),
         backend_may_fall_back=True,
+        dispatch_chunks=dispatch_chunks,
         quantize_experts=quantize_experts,
         offload=_offloads_of_a_model(offload),
     )
@@ -125,6 +127,7 @@ def parallelize(
     revision: str | None = None,
     compute_dtype: torch.dtype | None = None,
     experts_backend: str = "auto",
+    dispatch_chunks: int | Literal["auto"] = "auto",
     activation_checkpointing: str = "auto",
     max_tokens: int | None = None,
     torch_compile: bool | Literal["auto"] = False,
@@ -146,6 +149,8 @@ def parallelize(
         compute_dtype: what weights are cast to as they are used. By default their own dtype, or fp32 on a device
             with no instructions for it.
         experts_backend: the named backend runs, or the call is refused.
+        dispatch_chunks: in how many chunks of the tokens the experts' all-to-alls are pipelined. "auto" takes 1 where
+            that would not pay.
         activation_checkpointing: "auto", "selective", "full" or "none".
         max_tokens: the most in one rank's micro-batch. With it, "auto" is the fastest mode that fits, and FSDP2 keeps
             the weights gathered until the backward if there is room. Without it, "auto" is "selective".
@@ -164,6 +169,7 @@ def parallelize(
         layout=layout or Layout(),
         dtypes=DtypePolicy(compute_dtype=compute_dtype),
         experts_backend=experts_backend,
+        dispatch_chunks=dispatch_chunks,
         activation_checkpointing=activation_checkpointing,
         max_tokens=max_tokens,
         torch_compile=torch_compile,
@@ -195,6 +201,7 @@ def load_model(
     num_layers: int | None = None,
     trust_remote_code: bool = False,
     experts_backend: str = "auto",
+    dispatch_chunks: int | Literal["auto"] = "auto",
     activation_checkpointing: str = "auto",
     max_tokens: int | None = None,
     torch_compile: bool | Literal["auto"] = False,
@@ -226,6 +233,7 @@ def load_model(
         layout=layout or Layout(),
         dtypes=DtypePolicy(compute_dtype=compute_dtype),
         experts_backend=experts_backend,
+        dispatch_chunks=dispatch_chunks,
         activation_checkpointing=activation_checkpointing,
         max_tokens=max_tokens,
         torch_compile=torch_compile,

@@ -37,7 +37,7 @@ from moe_parallel.experts.module import ShardedExperts, common_intermediate_size
 from moe_parallel.experts.storage import Released, apply_storage, check_storage
 from moe_parallel.loading import fill_meta_weights, plan_loading
 from moe_parallel.lora.init import share_new_weights
-from moe_parallel.models.adapted import require_no_stock_peft
+from moe_parallel.models.adapted import is_adapted, require_no_stock_peft
 from moe_parallel.models.attention.choice import choose_attention
 from moe_parallel.models.build import float32_names, main_dtype, retype
 from moe_parallel.models.fused.norms import fuse_norms
@@ -62,8 +62,7 @@ from moe_parallel.parallel.simple_fsdp.graph import apply_simple_fsdp
 from moe_parallel.parallel.simple_fsdp.weights import ShardedWeights
 from moe_parallel.parallel.tensor import apply_tp
 from moe_parallel.parallel.unused_parameters import tie_unused_parameters
-from moe_parallel.planner.defaults import plan_run
-from moe_parallel.planner.gpus import gpu_of
+from moe_parallel.planner.defaults import decide_chunks, plan_run
 from moe_parallel.planner.memory_plan import MemoryPlan, memory_plan_of
 from moe_parallel.pretrained.files import has_local_weights, require_same_config
 from moe_parallel.pretrained.frozen_experts import released_formats
@@ -190,7 +189,9 @@ def apply_hooks_mode(
     """Apply FSDP2, and then each layer's checkpointing, compilation and offloading."""
     config, compute_dtype = get_state(model).config, get_state(model).compute_dtype
     if needs_fsdp(model, meshes, splits, compute_dtype, float32):
-        apply_fsdp(model, meshes, splits, compute_dtype, float32, compiles=bool(config.torch_compile))
+        # Weights that would stay gathered through a step, and never change, need not be sharded at all.
+        keeps_frozen = is_adapted(model) and plan.memory is not None and not plan.reshard_after_forward
+        apply_fsdp(model, meshes, splits, compute_dtype, float32, bool(config.torch_compile), keeps_frozen)
     else:
         apply_one_rank(model, meshes, splits, compute_dtype, float32)
     gather_for_generation(model)
@@ -225,12 +226,16 @@ def _apply_to_layers(model: nn.Module, config: ParallelConfig, plan: MemoryPlan)
 def apply_ep(model: nn.Module, names: Collection[str], meshes: Meshes, released: Released) -> list[ShardedExperts]:
     """Swap these experts' modules for ours, which dispatch their tokens by all-to-all.
 
-    Settle how their frozen weights are held, and choose their backend.
+    Settle how their frozen weights are held, and choose their backend and the number of chunks.
     """
-    gpu = gpu_of(get_state(model).device)
+    state, plan = get_state(model), memory_plan_of(model)
     modules = [swap_experts(model, name, "grouped_mm") for name in names]
     for module in modules:
-        module.join(meshes, has_slow_links=gpu is not None and gpu.has_slow_links)
+        module.join(meshes)
+    chunks = decide_chunks(model, plan.tokens if plan else 0)
+    state.config = dataclasses.replace(state.config, dispatch_chunks=chunks)
+    for module in modules:
+        module.chunks = chunks
     apply_storage(model, names, released, meshes)
     set_backends(model)
     _require_host_memory(model)

@@ -11,13 +11,15 @@ from moe_parallel.distributed.layout import Layout
 from moe_parallel.errors import UsageError, either, setting
 
 AC_MODES = ("auto", "selective", "full", "none")
-# What a layer can have, from the leanest to the fastest. Only "auto" gives a layer the second.
-LAYER_MODES = ("full", "attention", "selective", "none")
+# What a layer can have, from the leanest to the fastest. Only "auto" gives "attention" and "projections".
+LAYER_MODES = ("full", "attention", "selective", "projections", "none")
 RECOMPUTES_EXPERTS = LAYER_MODES[:2]
+RESENDS_TOKENS = (*RECOMPUTES_EXPERTS, "projections")  # in the backward's first all-to-all
 FSDP_MODES = ("hooks", "graph")
 QUANTIZATIONS = ("auto", "none", "nf4", "fp8")
 OFFLOADS = ("experts", "activations", "optimizer")
 USUAL_TOKENS = 4096  # of a micro-batch, where the caller gives no number
+MOST_CHUNKS = 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +50,7 @@ class ParallelConfig:
 
     experts_backend: str = "auto"
     backend_may_fall_back: bool = False  # to "auto", with a warning, where the named one cannot run
+    dispatch_chunks: int | Literal["auto"] = "auto"
     activation_checkpointing: str = "auto"
     torch_compile: bool | Literal["auto"] = False  # "auto" compiles where it gains, and checks the result
     compile_backend: Any = None  # torch.compile's. By default inductor.
@@ -76,6 +79,11 @@ class ParallelConfig:
             raise UsageError(f"There is no FSDP mode {self.fsdp_mode!r}. Use {either(FSDP_MODES)}.")
         if isinstance(self.torch_compile, str) and self.torch_compile != "auto":
             raise UsageError(f'{setting("torch_compile")} takes True, False or "auto", not {self.torch_compile!r}.')
+        chunks = self.dispatch_chunks
+        if chunks != "auto" and not (type(chunks) is int and 1 <= chunks <= MOST_CHUNKS):
+            raise UsageError(
+                f'{setting("dispatch_chunks")} takes "auto" or a whole number from 1 to {MOST_CHUNKS}, not {chunks!r}.'
+            )
         graph_mode = setting("fsdp_mode", "graph")
         if self.quantize_experts not in QUANTIZATIONS:
             raise UsageError(
@@ -100,6 +108,11 @@ class ParallelConfig:
     @property
     def uses_simple_fsdp(self) -> bool:
         return self.fsdp_mode == "graph"
+
+
+def keeps_projection(inputs: int, outputs: int) -> bool:
+    """Whether the mode "projections" keeps a matmul's output. One from few inputs, like LoRA's B, is cheap to redo."""
+    return 8 * inputs > outputs
 
 
 def as_offloads(given: str | Iterable[str] | None) -> tuple[str, ...]:

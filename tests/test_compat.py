@@ -22,7 +22,11 @@ from tests.ranks import on_ranks
 def distributed_parts():
     rank = dist.get_rank()
     sent = torch.tensor([2.0 * rank, 2.0 * rank + 1])
-    assert _compat.wait(_compat.start_all_to_all(sent, [1, 1], [1, 1], dist.group.WORLD)).tolist() == [rank, rank + 2]
+    assert _compat.functional(dist.group.WORLD, "all_to_all_single", sent, [1, 1], [1, 1]).tolist() == [rank, rank + 2]
+    assert _compat.group_named(dist.group.WORLD.group_name) is dist.group.WORLD
+    with _compat.sparing_processors(7):
+        assert torch._C._get_sm_carveout_experimental() == 7
+    assert torch._C._get_sm_carveout_experimental() is None
     dist.group.WORLD.set_timeout(timedelta(seconds=77))
     assert _compat.group_timeout(dist.group.WORLD) == timedelta(seconds=77)
 
@@ -158,7 +162,7 @@ def test_names(tmp_path):
     module = nn.Linear(1, 1)
     assert dict(torch.compile(module).named_children()) == {_compat.COMPILED_CHILD: module}
     assert dict(checkpoint_wrapper(module).named_children()) == {_compat.CHECKPOINTED_CHILD: module}
-    for name in _compat.ALL_TO_ALL_OPERATIONS | _compat.CAST_AND_VIEW_OPERATIONS:
+    for name in _compat.CAST_AND_VIEW_OPERATIONS:
         assert hasattr(getattr(torch.ops, name.partition("::")[0]), name.partition("::")[2])
 
 

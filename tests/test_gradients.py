@@ -1,5 +1,6 @@
 """`load_model` and the training step give the loss, norm and gradients of one process, at every layout."""
 
+import os
 from unittest import mock
 
 import pytest
@@ -11,7 +12,7 @@ from moe_parallel import Layout, _compat, load_model, parallelize
 from moe_parallel.data.batching.loader import collate
 from moe_parallel.data.batching.shares import balance_micro_batches
 from moe_parallel.errors import MoeParallelWarning
-from moe_parallel.experts import module
+from moe_parallel.experts import module, pipeline
 from tests.marks import slow, with_sharded_replicas
 from tests.ranks import gpus_up_to, on_gpus, on_ranks
 from tests.reference import assert_same_steps, load_plain, make_examples, reference_steps
@@ -60,15 +61,36 @@ def test_every_layout_matches_one_process(saved, family, ranks, layout):
     check(ranks, saved(family), layout)
 
 
-def train_overlapped(*args, **options):
-    mock.patch.object(module, "splits_own_tokens", lambda *settings: True).start()
-    return train(*args, **options)
+def train_on_nodes(per_node, *args, **options):
+    os.environ["LOCAL_WORLD_SIZE"] = str(per_node)
+    with mock.patch.object(pipeline, "place_for_relay", wraps=pipeline.place_for_relay) as relay:
+        steps = train(*args, **options)
+    assert relay.called == (per_node < dist.get_world_size())
+    return steps
 
 
-@pytest.mark.parametrize(("family", "ranks", "mode"), [("qwen2", 4, "selective"), ("granite", 2, "full")])
-def test_own_tokens_that_are_computed_apart_match(saved, family, ranks, mode):
-    expected = reference_steps(load_plain(saved(family)), EXAMPLES, ROWS_PER_STEP)
-    for actual in on_ranks(ranks, train_overlapped, saved(family), Layout(), activation_checkpointing=mode):
+PIPELINES = [
+    ("qwen2", 4, 4, 2, "selective", {}, False),
+    ("qwen3", 2, 2, 4, "full", {}, True),
+    ("qwen3", 4, 2, 1, "none", {}, False),
+    ("mixtral", 4, 2, 2, "full", {}, True),
+    ("qwen3", 4, 2, 4, "selective", {}, False),
+    ("mixtral", 4, 2, 4, "none", {"split_experts": True}, False),
+    slow("qwen2", 4, 2, 2, "full", {"split_experts": True}, False),
+    slow("qwen2", 4, 2, 4, "selective", {"tensor": 2, "sequence_parallel": True}, False),
+    slow("qwen3", 4, 2, 2, "none", {"context": 2}, True),
+]
+
+
+@pytest.mark.parametrize("on", [on_ranks, pytest.param(on_gpus, marks=[pytest.mark.gpu, pytest.mark.slow])])
+@pytest.mark.parametrize(("family", "ranks", "per_node", "chunks", "mode", "axes", "is_skewed"), PIPELINES, ids=str)
+def test_chunks_and_relays_match(saved, on, family, ranks, per_node, chunks, mode, axes, is_skewed):
+    plain, change = load_plain(saved(family)), route_to_the_first_experts if is_skewed else None
+    if change:
+        change(plain)
+    expected = reference_steps(plain, EXAMPLES, ROWS_PER_STEP)
+    options = {"activation_checkpointing": mode, "dispatch_chunks": chunks}
+    for actual in on(ranks, train_on_nodes, per_node, saved(family), Layout(ranks, **axes), change, **options):
         assert_same_steps(actual, expected)
 
 

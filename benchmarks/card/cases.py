@@ -89,6 +89,12 @@ def _other_steps() -> Iterator[Case]:
     headline = _step(3, "qwen3", "4x4k", "full", "default")
     settings = headline.settings | {"card_gib": 79.2}
     yield dataclasses.replace(headline, name=f"{headline.name}-80gb", settings=settings, repeats_a_size=True)
+    # One card has no transfers to hide, so these show what the chunks cost.
+    for chunks in (1, 4):
+        settings = headline.settings | {"flags": {"dispatch_chunks": chunks}}
+        yield dataclasses.replace(
+            headline, name=f"{headline.name}-{chunks}-chunks", settings=settings, repeats_a_size=True
+        )
     yield from (_step(3, "qwen3", "4k", trains) for trains in ("full", "lora"))
     yield _step(3, "qwen3", "16k", "full")
     yield from (_step(3, "qwen3", "4k", trains, "compiled") for trains in ("full", "lora"))

@@ -121,6 +121,7 @@ def our_steps(
         attention=" and ".join(kernel.title for kernel in chosen_kernels(unwrap(trained), device, state.compute_dtype)),
         recompute=plan.describe(),
         layer_modes=list(mode_of_each_layer(trained, plan.activation_checkpointing, plan.layer_modes).values()),
+        chunks=state.config.dispatch_chunks,
         reshards=plan.reshard_after_forward,
         estimated_peak_bytes=plan.memory.peak,
     )

@@ -59,7 +59,9 @@ def _is_traceable(result: dict[str, Any]) -> bool:
 
 def _sample(name: str, result: dict[str, Any], gpu: Gpu) -> Sample:
     settings, is_compiled = result["settings"], bool(result.get("compilations"))
-    case = Case(settings["examples"], settings["length"], settings["lora"], result["backend"])
+    case = Case(
+        settings["examples"], settings["length"], settings["lora"], result["backend"], chunks=result.get("chunks", 1)
+    )
     step = step_counts(case, result["layer_modes"], result["reshards"], gpu)
     seconds = dict.fromkeys(_PARTS, 0.0)
     for kernel, times in result["kernels"].items():

@@ -41,6 +41,7 @@ class Case:
     lora: bool = False
     backend: Any = "auto"
     model: str = "qwen3"
+    chunks: Any = 1  # of the dispatch. Only a plan can have "auto".
 
     @property
     def layers(self) -> int:
@@ -51,6 +52,7 @@ class Case:
             model_name_or_path=folder,
             use_lora="all" if self.lora else "none",
             experts_backend=self.backend,
+            dispatch_chunks=self.chunks,
             per_device_train_batch_size=self.examples,
             max_seq_length=self.length,
         )
@@ -139,6 +141,7 @@ def step_counts(case: Case, modes: Iterable[str], reshards: bool, gpu: Gpu) -> S
         all_to_all_seconds=link_seconds(whole.total("experts", "collective").bytes, 0, gpu),
         fsdp_seconds=link_seconds(whole.total("FSDP", "collective").bytes, 0, gpu),
         trains_experts=not case.lora,
+        chunks=case.chunks,
     )
 
 

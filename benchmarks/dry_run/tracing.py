@@ -81,9 +81,8 @@ def _sort_in_torch(arguments: dict[str, Any]) -> None:
         for name in ("position", "ends", "token"):
             arguments[name].zero_()
         return
-    skipped = None if arguments["skipped"] < 0 else arguments["skipped"]
     with mock.patch.object(fused, "fuses", return_value=False):
-        position, counts = sorting.place_tokens(arguments["index"], arguments["SHARE"], arguments["BUCKETS"], skipped)
+        position, counts = sorting.place_tokens(arguments["index"], arguments["SHARE"], arguments["BUCKETS"])
     arguments["position"].copy_(position)
     arguments["counts"].copy_(counts)
 

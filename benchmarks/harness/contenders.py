@@ -1,5 +1,6 @@
 """What the benchmark can be asked for, and its contenders."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -33,6 +34,10 @@ class Settings(Group):
     tokenizer: str | None = flag(None, "The model whose tokenizer reads the data, for random weights.")
     padded: bool = flag(False, "Also run our step with padded --rows, and with transformers' own recurrent blocks.")
     ranks: int = flag(2, "Processes, which is also the expert degree. One for each GPU at most.", least=1)
+    nodes: int = flag(1, "Put the CPU ranks on one node or on two, each a network namespace.", least=1, most=2)
+    link_mbit: float | None = flag(None, "Limit the link that a node's CPU ranks share to this many Mbit/s.", above=0)
+    network_mbit: float | None = flag(None, "Limit each direction between two --nodes to this many Mbit/s.", above=0)
+    dispatch_chunks: Literal["auto"] | int = flag("auto", "In how many chunks our all-to-alls are pipelined.", least=1)
     tokens: int = flag(1024, "In each rank's row, with every token a target.", least=2)
     multiples: tuple[str, ...] | None = flag(None, "Measure at these multiples of the tokens. By default 1 2 4.")
     rows: int | None = flag(
@@ -48,6 +53,12 @@ class Settings(Group):
     warmup_steps: int = flag(2, "Steps that are not timed.", least=0)
     steps: int = flag(3, "Timed steps in each round.", least=1)
     rounds: int = flag(3, "How often each contender runs.", least=1)
+
+    def problems(self) -> Iterator[str]:
+        if self.ranks % self.nodes:
+            yield f"--nodes {self.nodes} does not divide --ranks {self.ranks}. Change one of them."
+        if self.network_mbit and self.nodes == 1:
+            yield "--network_mbit limits the link between nodes. Add --nodes 2, or use --link_mbit."
 
     @property
     def accumulations(self) -> list[int]:

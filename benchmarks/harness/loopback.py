@@ -40,11 +40,14 @@ class _Routing:
         self.field = next((target for target in targets if target.dtype == torch.int32), None)
         _spread(sources, position, targets)
 
-    def renumber(self, splits: list[int]) -> None:
-        field, self.field = self.field, None
-        if field is not None:
-            for rank, rows in enumerate(field.data.split(splits)):
-                rows.sub_(rank * self.experts_per_rank)
+    def renumber(self, sent: Tensor, splits: list[int]) -> None:
+        """Renumber the rows of the chunk that is being `sent`, if it is of the buffer with the indices."""
+        if self.field is None or self.field.untyped_storage().data_ptr() != sent.untyped_storage().data_ptr():
+            return
+        *of_ranks, later = self.field.data.split([*splits, len(self.field) - sum(splits)])
+        self.field = later if len(later) else None
+        for rank, rows in enumerate(of_ranks):
+            rows.sub_(rank * self.experts_per_rank)
 
 
 _ROUTING = _Routing()
@@ -73,7 +76,7 @@ def _done() -> Any:
 
 
 def _all_to_all(output: Tensor, sent: Tensor, group: Any, received: list[int], splits: list[int], *rest: Any) -> Any:
-    _ROUTING.renumber(splits)
+    _ROUTING.renumber(sent, splits)
     output.detach().copy_(sent)
     return _done()
 

@@ -18,9 +18,11 @@ BACKENDS = {
     "megablocks": ("megablocks_backend", "pip install stanford-stk"),
 }
 
+Named = dict[str, Tensor]
+
 
 class Backend(Protocol):
-    """A module with these two functions. Both compute in the dtype of `x`, whose rows may lie apart."""
+    """A module with these three functions. They compute in the dtype of `x`, whose rows may lie apart."""
 
     def forward(self, x: Tensor, pairs: Pairs, experts: Experts, saved: Saved | None, out: TokenSums | None) -> None:
         """Give `out` the experts' weighted outputs, and fill in `saved`. With no `out` there is no down projection."""
@@ -37,8 +39,17 @@ class Backend(Protocol):
     ) -> None:
         """Fill in the gradients that are given, and compute no others. An expert with no pairs gets zeros.
 
-        The names in `grads` are "routing" ([P], fp32), "pre" ([P, U]) and those of `Experts.tensors`. Where `saved` has
-        the pre-activation's gradient, only the up projection's are asked for.
+        The names in `grads` are "routing" ([P], fp32) and those of `Experts.tensors`. "pre" [P, U] gets the
+        pre-activation's gradient and "hidden" [P, I] the weighted activation, for `weight_gradients`.
+        """
+
+    def weight_gradients(
+        self, grad: Tensor, x: Tensor, pairs: Pairs, experts: Experts, terms: Named, grads: Named
+    ) -> None:
+        """Fill in the given gradients of "up.weight" and "down.weight" from the `terms` "pre" and "hidden".
+
+        The pairs may be those of several chunks of the tokens. `pairs.ends` then has E entries for each chunk in turn.
+        Only `pairs.token` and `pairs.ends` are valid.
         """
 
 

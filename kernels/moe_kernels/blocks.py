@@ -1,6 +1,7 @@
 """Cutting the pairs into blocks of bounded size, with no host sync. Skewed routing costs blocks, and not memory."""
 
 from collections.abc import Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeVar
@@ -15,6 +16,9 @@ from moe_kernels.quantized import QuantizedWeight
 # The most elements in one temporary.
 CPU_BLOCK_ELEMENTS = 2**23
 GPU_BLOCK_ELEMENTS = 2**29
+# Set while another stream's kernels have to run beside ours. A persistent grid would hold every multiprocessor until
+# its matmul ends, so our Triton kernels then give each tile a program of its own.
+SHARES_THE_CARD: ContextVar[bool] = ContextVar("shares_the_card", default=False)
 
 
 class TokenSums:
@@ -59,6 +63,10 @@ class MixedBlock:
 
     def __len__(self) -> int:
         return self.span.stop - self.span.start
+
+    @property
+    def own(self) -> slice:
+        return slice(0, len(self))
 
     def product(self, rows: Tensor, matrices: Tensor) -> Tensor:
         raise NotImplementedError
@@ -128,7 +136,8 @@ def fill(target: Tensor, values: Tensor) -> None:
     """Write `values`, which the caller is done with, to `target`: if possible by taking over their memory."""
     alike = values.shape == target.shape and values.dtype == target.dtype and values.stride() == target.stride()
     # A bias's gradient comes as a view with one column, and has to be written through.
-    if alike and values.shape[-1] > 1 and values.untyped_storage().nbytes() == values.nbytes:
+    is_all_of_its_memory = all(each.untyped_storage().nbytes() == each.nbytes for each in (target, values))
+    if alike and values.shape[-1] > 1 and is_all_of_its_memory:
         target.set_(values)  # type: ignore[call-overload]
     else:
         target.copy_(values)

@@ -4,22 +4,29 @@ The routing weight w multiplies the activation h, before the down projection. It
 `grad @ W_down` with h, so the backward needs no expert output, and it gets h back from the pre-activation.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Protocol
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from moe_kernels import fused
 from moe_kernels.blocks import TokenSums, fill
 from moe_kernels.interface import Experts, LoRA, Pairs, Projection, Saved, Weight
+from moe_kernels.sorting import merge_chunks
 
 
 class Block(Protocol):
     """A run of consecutive pairs, short enough to bound the temporaries, and the products over its rows."""
 
     @property
-    def span(self) -> slice: ...
+    def span(self) -> slice:
+        """The pairs whose rows are computed."""
+
+    @property
+    def own(self) -> slice:
+        """Those of the rows that count. Any others only round the number of rows up, and get a routing weight of 0."""
 
     def matmul(self, rows: Tensor, matrices: Weight, add_to: Tensor | None = None) -> Tensor:
         """Multiply each row by its expert's matrix: [n, in], [E, in, out] -> [n, out]. May reuse `add_to`."""
@@ -39,7 +46,7 @@ def forward(
 ) -> None:
     up, down = experts.up, experts.down
     for block in blocks:
-        token, weight = pairs.token[block.span], pairs.weight[block.span]
+        token, weight = pairs.token[block.span], _routing_weight(block, pairs)
         rows = x.index_select(0, token)
 
         pre = block.matmul(rows, up.weight.mT)
@@ -49,9 +56,9 @@ def forward(
             thin = _thin_product(block, rows, up.lora, _mask(rows, up.lora, pairs, block, 0))
             pre = block.matmul(thin, up.lora.b.mT, add_to=pre)
             if saved:
-                saved.up_thin[block.span] = thin
+                _store(saved.up_thin, block, thin, is_last_use=False)
         if saved:
-            _store(saved.pre, block.span, pre)
+            _store(saved.pre, block, pre)
 
         if not (out or down.lora):
             continue
@@ -59,7 +66,7 @@ def forward(
         if down.lora:
             thin = _thin_product(block, hidden, down.lora, _mask(hidden, down.lora, pairs, block, 1))
             if saved:
-                saved.down_thin[block.span] = thin
+                _store(saved.down_thin, block, thin, is_last_use=False)
             hidden *= weight[:, None]
         if not out:
             continue
@@ -81,14 +88,34 @@ def backward(
     grads: dict[str, Tensor],
     grad_x: TokenSums | None,
 ) -> None:
-    reaches_up = grad_x is not None or any(not name.startswith("down.") for name in grads)
+    reaches_up = grad_x is not None or any(not name.startswith(("down.", "hidden")) for name in grads)
     for block in blocks:
-        if saved.grad_pre is None:
-            grad_pre = _down_backward(block, grad, pairs, experts, saved, grads, reaches_up)
-        else:
-            grad_pre = saved.grad_pre[block.span]
+        grad_pre = _down_backward(block, grad, pairs, experts, saved, grads, reaches_up)
         if grad_pre is not None:
             _up_backward(block, grad_pre, x, pairs, experts.up, saved, grads, grad_x)
+
+
+def weight_gradients(
+    blocks_of: Callable[[Pairs, Experts], Iterable[Block]],
+    grad: Tensor,
+    x: Tensor,
+    pairs: Pairs,
+    experts: Experts,
+    terms: dict[str, Tensor],
+    grads: dict[str, Tensor],
+) -> None:
+    """Form the weights' gradients, with each expert's pairs gathered from all chunks."""
+    pairs, order = merge_chunks(pairs, experts.up.weight.shape[0])
+
+    def term(name: str, span: slice) -> Tensor:
+        return terms[name][span] if order is None else terms[name].index_select(0, order[span])
+
+    for block in blocks_of(pairs, experts):
+        token = pairs.token[block.span]
+        if "down.weight" in grads:
+            block.outer(grad.index_select(0, token), term("hidden", block.span), grads["down.weight"])
+        if "up.weight" in grads:
+            block.outer(term("pre", block.span), x.index_select(0, token), grads["up.weight"])
 
 
 def _down_backward(
@@ -101,7 +128,7 @@ def _down_backward(
     reaches_up: bool,
 ) -> Tensor | None:
     """Through the down projection and the activation. Return the pre-activation's gradient if it `reaches_up`."""
-    down, weight, pre = experts.down, pairs.weight[block.span], saved.pre[block.span]
+    down, weight, pre = experts.down, _routing_weight(block, pairs), saved.pre[block.span]
     grad_rows, grad_pre = grad.index_select(0, pairs.token[block.span]), None
     mask = _mask(pre[:, : down.weight.shape[2]], down.lora, pairs, block, 1)
     grad_thin = _thin_gradient(block, grad_rows, down.lora)
@@ -109,14 +136,16 @@ def _down_backward(
         unweighted = _input_gradient(block, grad_rows, grad_thin, down, mask)
         hidden, grad_pre, grad_weight = fused.activate_backward(pre, unweighted, weight, experts.activation)
         if "pre" in grads:
-            _store(grads["pre"], block.span, grad_pre)
+            _store(grads["pre"], block, grad_pre)
         if "routing" in grads:
             if down.bias is not None:
                 grad_weight += block.matmul(grad_rows, down.bias[:, :, None])[:, 0]
-            _store(grads["routing"], block.span, grad_weight)
+            _store(grads["routing"], block, grad_weight)
     else:
         hidden = fused.activate(pre, weight, experts.activation)
 
+    if "hidden" in grads:
+        _store(grads["hidden"], block, hidden)
     if "down.weight" in grads:
         block.outer(grad_rows, hidden, grads["down.weight"])
     if "down.bias" in grads:
@@ -157,11 +186,16 @@ def _up_backward(
         block.scatter(_input_gradient(block, grad_pre, grad_thin, up, mask), token, grad_x)
 
 
-def _store(total: Tensor, span: slice, rows: Tensor) -> None:
-    if len(rows) == len(total):
+def _routing_weight(block: Block, pairs: Pairs) -> Tensor:
+    weight, own = pairs.weight[block.span], block.own
+    return weight if own == slice(0, len(weight)) else F.pad(weight[own], (own.start, len(weight) - own.stop))
+
+
+def _store(total: Tensor, block: Block, rows: Tensor, is_last_use: bool = True) -> None:
+    if is_last_use and block.own == slice(0, len(total)):
         fill(total, rows)
     else:
-        total[span] = rows
+        total[block.span][block.own] = rows[block.own]
 
 
 def _thin_product(block: Block, rows: Tensor, lora: LoRA, mask: Tensor | None) -> Tensor:

@@ -1,7 +1,8 @@
 """The `grouped_mm` backend: torch's grouped matmul where it has a kernel, and elsewhere one expert at a time."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -15,7 +16,7 @@ _CPU_ROWS = 32
 
 
 def forward(x: Tensor, pairs: Pairs, experts: Experts, saved: Saved | None, out: TokenSums | None) -> None:
-    blockwise.forward(_blocks(pairs, experts, x.dtype), x, pairs, experts, saved, out)
+    blockwise.forward(_blocks(pairs, experts, x.dtype), x, pairs, _with_cast_adapters(experts, x.dtype), saved, out)
 
 
 def backward(
@@ -27,13 +28,31 @@ def backward(
     grads: dict[str, Tensor],
     grad_x: TokenSums | None,
 ) -> None:
+    experts = _with_cast_adapters(experts, x.dtype)
     blockwise.backward(_blocks(pairs, experts, x.dtype), grad, x, pairs, experts, saved, grads, grad_x)
 
 
-def _blocks(pairs: Pairs, experts: Experts, dtype: torch.dtype) -> Iterator[blockwise.Block]:
+def weight_gradients(
+    grad: Tensor, x: Tensor, pairs: Pairs, experts: Experts, terms: dict[str, Tensor], grads: dict[str, Tensor]
+) -> None:
+    blockwise.weight_gradients(
+        partial(_blocks, dtype=x.dtype, may_overlap=False), grad, x, pairs, experts, terms, grads
+    )
+
+
+def _with_cast_adapters(experts: Experts, dtype: torch.dtype) -> Experts:
+    """Cast LoRA's small factors at once, and not for one expert at a time."""
+    up, down = (
+        replace(part, lora=part.lora and replace(part.lora, a=part.lora.a.to(dtype), b=part.lora.b.to(dtype)))
+        for part in (experts.up, experts.down)
+    )
+    return replace(experts, up=up, down=down)
+
+
+def _blocks(pairs: Pairs, experts: Experts, dtype: torch.dtype, may_overlap: bool = True) -> Iterator[blockwise.Block]:
     if has_native_kernel(pairs.ends.device, dtype):
         return mixed_blocks(GroupedBlock, pairs, experts)
-    return _expert_blocks(pairs, most_rows(pairs, experts))
+    return _expert_blocks(pairs, most_rows(pairs, experts), may_overlap and pairs.ends.is_cpu and dtype.itemsize == 2)
 
 
 def has_native_kernel(device: torch.device, dtype: torch.dtype) -> bool:
@@ -45,21 +64,29 @@ def has_native_kernel(device: torch.device, dtype: torch.dtype) -> bool:
     return nvidia and dtype == torch.bfloat16 and torch.cuda.get_device_capability(device)[0] in (9, 10)
 
 
-def _expert_blocks(pairs: Pairs, size: int) -> Iterator["ExpertBlock"]:
-    begin, scratch = 0, _Scratch()
+def _expert_blocks(pairs: Pairs, size: int, rounds_up: bool) -> Iterator["ExpertBlock"]:
+    """Yield each expert's blocks. With `rounds_up`, a block takes its neighbours' rows to reach a usual number."""
+    begin, scratch, total = 0, _Scratch(), len(pairs.token)
     for expert, end in enumerate(pairs.ends.tolist()):
         # An idle expert gets one empty block, which writes its zero gradients.
         for start in range(begin, max(end, begin + 1), size):
-            yield ExpertBlock(slice(start, min(start + size, end)), expert, start == begin, scratch)
+            count = min(size, end - start)
+            rows = min(_usual_number(count), total) if rounds_up else count
+            first = min(start, total - rows)
+            own = slice(start - first, start - first + count)
+            yield ExpertBlock(slice(first, first + rows), own, expert, start == begin, scratch)
         begin = end
 
 
+def _usual_number(rows: int) -> int:
+    """Round a number of rows up. On a CPU, oneDNN compiles a 16-bit matmul for each new shape, which takes longer."""
+    return rows if rows < _CPU_ROWS else rows + -rows % _CPU_ROWS
+
+
 def _in_a_usual_number(rows: Tensor) -> Tensor:
-    """With zero rows added. On a CPU, oneDNN compiles a 16-bit matmul for each new shape, and that takes longer."""
-    missing = -len(rows) % _CPU_ROWS
-    if rows.device.type != "cpu" or rows.dtype.itemsize > 2 or len(rows) < _CPU_ROWS or not missing:
-        return rows
-    return F.pad(rows, (0, 0, 0, missing))
+    """Return the rows, with rows of zeros added if a CPU would have to compile a matmul for their number."""
+    missing = _usual_number(len(rows)) - len(rows)
+    return F.pad(rows, (0, 0, 0, missing)) if missing and rows.is_cpu and rows.dtype.itemsize == 2 else rows
 
 
 class _Scratch:
@@ -81,6 +108,7 @@ class ExpertBlock:
     """Pairs of one expert. Weights are cast or dequantized one expert at a time."""
 
     span: slice
+    own: slice
     expert: int
     first: bool
     scratch: _Scratch
@@ -94,11 +122,7 @@ class ExpertBlock:
             matrix = matrices.select(slice(self.expert, self.expert + 1)).dequantize(matrices.format.dtype)[0]
         if matrix.dtype != rows.dtype:
             matrix = self.scratch.shaped_like(matrix, rows.dtype).copy_(matrix)
-        if (rounded := _in_a_usual_number(rows)) is rows:
-            return rows @ matrix if add_to is None else add_to.addmm_(rows, matrix)
-        if add_to is None:
-            return (rounded @ matrix)[: len(rows)]
-        return add_to.copy_(_in_a_usual_number(add_to).addmm_(rounded, matrix)[: len(rows)])
+        return rows @ matrix if add_to is None else add_to.addmm_(rows, matrix)
 
     def outer(self, left: Tensor, right: Tensor, total: Tensor) -> None:
         target, left, right = total[self.expert], _in_a_usual_number(left), _in_a_usual_number(right)
@@ -115,7 +139,7 @@ class ExpertBlock:
         return vectors[self.expert]
 
     def scatter(self, rows: Tensor, token: Tensor, sums: TokenSums) -> None:
-        sums.index_add(rows, token)
+        sums.index_add(rows[self.own], token[self.own])
 
 
 @dataclass(frozen=True)

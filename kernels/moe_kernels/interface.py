@@ -105,4 +105,3 @@ class Saved(NamedTuple):
     pre: Tensor  # [P, U] the pre-activation
     up_thin: Tensor  # [P, R] scale * dropout(x) @ a.T, with R = 0 if there is no adapter
     down_thin: Tensor  # [P, R] scale * dropout(activation) @ a.T
-    grad_pre: Tensor | None = None  # [P, U] if an earlier backward has returned it, as "pre"

@@ -5,7 +5,7 @@ matrix of [padded rows, E * width], in which a row has values only in its own ex
 """
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import stk
@@ -38,6 +38,12 @@ def backward(
     grad_x: TokenSums | None,
 ) -> None:
     blockwise.backward(mixed_blocks(SparseBlock, pairs, experts), grad, x, pairs, experts, saved, grads, grad_x)
+
+
+def weight_gradients(
+    grad: Tensor, x: Tensor, pairs: Pairs, experts: Experts, terms: dict[str, Tensor], grads: dict[str, Tensor]
+) -> None:
+    blockwise.weight_gradients(partial(mixed_blocks, SparseBlock), grad, x, pairs, experts, terms, grads)
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,14 @@
 """`expert_mlp`: the experts on one device, with their hand-written backward."""
 
+import itertools
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from moe_kernels import passes
+from moe_kernels import passes, streaming
 from moe_kernels.interface import Experts
-from moe_kernels.passes import Work
+from moe_kernels.passes import SETTINGS_SCHEMA, Settings, Work
 
 
 def expert_mlp(
@@ -43,17 +44,72 @@ def expert_mlp(
 
 class _ExpertMLP(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: Any, index: Tensor, x: Tensor, weight: Tensor, *tensors: Tensor) -> Tensor:
+    def forward(ctx: Any, call: Any, index: Tensor, *inputs: Tensor) -> Tensor:
         settings, num_pairs, seed, _, keep = ctx.call = call
-        out, kept = passes.forward(Work(x, index, weight, num_pairs, seed), list(tensors), settings, keep)
-        ctx.save_for_backward(x, index, weight, *tensors, *kept)
+        out, *kept = _forward(list(inputs), index, num_pairs, seed, keep, *settings)
+        ctx.save_for_backward(index, *inputs, *kept)
         return out
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         settings, num_pairs, seed, needed, _ = ctx.call
-        x, index, weight, *rest = ctx.saved_tensors
-        work, tensors, kept = Work(x, index, weight, num_pairs, seed), rest[: len(needed) - 2], rest[len(needed) - 2 :]
-        kept = kept or passes.recompute(grads[0], work, tensors, settings)
-        *input_grads, _of_pre_activation = passes.backward(grads[0], work, tensors, settings, kept, [*needed, False])
-        return None, None, *input_grads
+        index, *saved = ctx.saved_tensors
+        inputs, kept = saved[: len(needed)], saved[len(needed) :]
+        computed = _backward(inputs, needed, grads[0], kept, index, num_pairs, seed, *settings)
+        return None, None, *[computed[sum(needed[:place])] if need else None for place, need in enumerate(needed)]
+
+
+# The `inputs` of both operations are the tokens, the routing weights and the experts' tensors.
+_ROUTING = "Tensor expert_index, SymInt num_pairs, Tensor? seed"
+
+
+@torch.library.custom_op(
+    "moe_kernels::expert_mlp",
+    mutates_args=(),
+    schema=f"(Tensor[] inputs, {_ROUTING}, bool keep, {SETTINGS_SCHEMA}) -> Tensor[]",
+)
+def _forward(
+    inputs: list[Tensor], index: Tensor, num_pairs: int, seed: Tensor | None, keep: bool, *fields: Any
+) -> list[Tensor]:
+    (x, weight, *tensors), settings = inputs, Settings(*fields)
+    experts, out = passes.experts_on(x.device, tensors, settings, streaming.FORWARD), x.new_empty(x.shape)
+    work = Work(x, index, weight, num_pairs, passes.seed_of(seed))
+    return [out, *passes.forward(work, experts, settings.backend, keep, out)]
+
+
+@_forward.register_fake
+def _(
+    inputs: list[Tensor], index: Tensor, num_pairs: int, seed: Tensor | None, keep: bool, *fields: Any
+) -> list[Tensor]:
+    x, weight, *tensors = inputs
+    kept = passes.empty_kept(Work(x, index, weight, num_pairs), passes.pack_experts(tensors, Settings(*fields)))
+    return [x.new_empty(x.shape), *(kept if keep else [])]
+
+
+@torch.library.custom_op(
+    "moe_kernels::expert_mlp_backward",
+    mutates_args=(),
+    schema=f"(Tensor[] inputs, bool[] needed, Tensor grad, Tensor[] kept, {_ROUTING}, {SETTINGS_SCHEMA}) -> Tensor[]",
+)
+def _backward(
+    inputs: list[Tensor],
+    needed: list[bool],
+    grad: Tensor,
+    kept: list[Tensor],
+    index: Tensor,
+    num_pairs: int,
+    seed: Tensor | None,
+    *fields: Any,
+) -> list[Tensor]:
+    (x, weight, *tensors), settings = inputs, Settings(*fields)
+    experts = passes.experts_on(x.device, tensors, settings, streaming.BACKWARD)
+    work = Work(x, index, weight, num_pairs, passes.seed_of(seed))
+    kept = kept or passes.forward(work, experts, settings.backend, True, None)
+    wanted = passes.empty_gradients(inputs, needed, settings)
+    passes.backward(grad, x, kept, work.seed, experts, settings, wanted)
+    return list(wanted.values())
+
+
+@_backward.register_fake
+def _(inputs: list[Tensor], needed: list[bool], *others: Any) -> list[Tensor]:
+    return [passes.empty_gradient(like) for like in itertools.compress(inputs, needed)]

@@ -43,6 +43,8 @@ def field_starts(like: list[Tensor]) -> list[int]:
 
 
 def fields(buffer: Tensor, like: list[Tensor]) -> list[Tensor]:
-    """Views of a buffer that has rows, with the widths and dtypes of `like`."""
+    """Return views of a buffer, with the widths and dtypes of `like`."""
+    if not len(buffer):  # torch cannot view an empty tensor in another dtype
+        return [tensor.new_empty(0, tensor.shape[1]) for tensor in like]
     starts = zip(field_starts(like), like, strict=False)
     return [buffer[:, start:].view(tensor.dtype)[:, : tensor.shape[1]] for start, tensor in starts]

@@ -4,7 +4,7 @@ Its `parallel_linear` is called outside autograd, whose backward would compute a
 """
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from scattermoe import parallel_linear
@@ -30,6 +30,12 @@ def backward(
     grad_x: TokenSums | None,
 ) -> None:
     blockwise.backward(mixed_blocks(ScatterBlock, pairs, experts), grad, x, pairs, experts, saved, grads, grad_x)
+
+
+def weight_gradients(
+    grad: Tensor, x: Tensor, pairs: Pairs, experts: Experts, terms: dict[str, Tensor], grads: dict[str, Tensor]
+) -> None:
+    blockwise.weight_gradients(partial(mixed_blocks, ScatterBlock), grad, x, pairs, experts, terms, grads)
 
 
 @dataclass(frozen=True)

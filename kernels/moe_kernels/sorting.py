@@ -28,23 +28,35 @@ def sort_pairs(expert_index: Tensor, routing_weight: Tensor, num_experts: int, n
     return Pairs((slot // expert_index.shape[1]).int(), routing_weight.flatten()[slot], position, ends)
 
 
-def place_tokens(expert_index: Tensor, share: int, groups: int, skipped: int | None) -> tuple[Tensor, Tensor]:
-    """Give each token one row for each group of `share` experts that it chooses from, but for the `skipped` group.
+def merge_chunks(pairs: Pairs, num_experts: int) -> tuple[Pairs, Tensor | None]:
+    """Sort by expert the pairs of several chunks, each of which is sorted by expert already.
+
+    Return them with the earlier place of each pair, or with None if there is one chunk.
+    """
+    if len(pairs.ends) == num_experts:
+        return pairs, None
+    rows = torch.arange(len(pairs.token), device=pairs.ends.device, dtype=pairs.ends.dtype)
+    order, _, ends = _stable_sort(torch.searchsorted(pairs.ends, rows, right=True) % num_experts, num_experts)
+    return pairs._replace(token=pairs.token[order], ends=ends), order
+
+
+def place_tokens(expert_index: Tensor, share: int, groups: int) -> tuple[Tensor, Tensor]:
+    """Give each token one row for each group of `share` experts that it chooses from.
 
     The rows are sorted by group. Return `position` [T, K], in which a token's first choice in a group has that row and
-    its other choices -1, and each group's numbers of rows and of choices, [groups, 2].
+    its other choices -1, and each group's numbers of rows and of choices, [groups, 2]. A choice outside all groups has
+    no row.
     """
     if fused.fuses(expert_index):
         from moe_kernels.triton_kernels import counting_sort
 
-        return counting_sort.place_tokens(expert_index, share, groups, skipped)
+        return counting_sort.place_tokens(expert_index, share, groups)
     group = expert_index.long() // share
+    group.masked_fill_((group < 0) | (group > groups), groups)
     has_no_row = (group[:, :, None] == group[:, None, :]).tril(-1).any(dim=-1)
-    if skipped is not None:
-        has_no_row |= group == skipped
     _, position, ends = _stable_sort(group.masked_fill(has_no_row, groups), groups)
-    choices = group.new_zeros(groups).index_add_(0, group.flatten(), torch.ones_like(group).flatten())
-    return position, torch.stack([ends.diff(prepend=ends.new_zeros(1)).long(), choices], dim=1)
+    choices = group.new_zeros(groups + 1).index_add_(0, group.flatten(), torch.ones_like(group).flatten())
+    return position, torch.stack([ends.diff(prepend=ends.new_zeros(1)).long(), choices[:-1]], dim=1)
 
 
 def _stable_sort(keys: Tensor, buckets: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -93,11 +93,19 @@ def backward(
         blockwise.backward(blocks, grad, x, pairs, experts, saved, grads, grad_x)
         return
     for block in blocks:
-        if saved.grad_pre is None:
-            grad_pre = _down_backward(block, grad, experts, saved, grads)
-        else:
-            grad_pre = saved.grad_pre[block.span]
+        grad_pre = _down_backward(block, grad, experts, saved, grads)
         _up_backward(block, grad_pre, x, experts.up, saved, grads, grad_x)
+
+
+def weight_gradients(
+    grad: Tensor, x: Tensor, pairs: Pairs, experts: Experts, terms: dict[str, Tensor], grads: dict[str, Tensor]
+) -> None:
+    """Form the weights' gradients in one launch each. The kernel passes over an expert's pairs of every chunk."""
+    for block in mixed_blocks(TritonBlock, pairs, experts):
+        if "down.weight" in grads:
+            block.outer(grad, terms["hidden"][block.span], grads["down.weight"], left_index=block.token)
+        if "up.weight" in grads:
+            block.outer(terms["pre"][block.span], x, grads["up.weight"], right_index=block.token)
 
 
 def _is_fused(experts: Experts) -> bool:
@@ -112,7 +120,9 @@ def _down_backward(
     down, token, weight, width = experts.down, block.token, block.weight, experts.down.weight.shape[2]
     terms = _lora_gradient_terms(block, grad, token, down.lora)
     grad_pre = grads["pre"][block.span] if "pre" in grads else grad.new_empty(len(block), 2 * width)
-    hidden = grad.new_empty(len(block), width) if "down.weight" in grads or "down.a" in grads else None
+    hidden = grads["hidden"][block.span] if "hidden" in grads else None
+    if hidden is None and ("down.weight" in grads or "down.a" in grads):
+        hidden = grad.new_empty(len(block), width)
     shares = weight.new_empty(len(block), triton.cdiv(width, launch.BACKWARD_COLUMNS))
     inputs = {"index": token, "pre": saved.pre[block.span], "weight": weight, **terms}
     outputs = {"grad_pre": grad_pre, "hidden": hidden, "grad_weight": shares}

@@ -23,6 +23,7 @@ _OF_A_RUN: dict[str, Any] = {
     "longest_example": None,
     "automatic_backend": None,
     "merge_up_to": None,
+    "dispatch_chunks": ["auto", None, None],  # with the expert degree and the ranks that it was chosen for
     "placement": {},
     "best_evaluation": None,
     "inherited": {},  # the settings that the run began under, and keeps where the user sets none

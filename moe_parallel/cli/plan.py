@@ -74,6 +74,7 @@ def _describe(candidate: Candidate, best: Candidate, options: Options, cluster: 
         "flags": chosen,
         "activation_checkpointing": run.activation_checkpointing,
         "activation_checkpointing_by_layer": candidate.checkpointing,
+        "dispatch_chunks": run.dispatch_chunks,
         "global_batch_size": candidate.step_tokens // options.data.sequence_length,
         "estimated_tokens_per_second_per_gpu": round(candidate.speed / cluster.gpus),
         "estimated_mfu": round(candidate.mfu, 3),

@@ -144,6 +144,11 @@ def experts_per_rank(num_experts: int, degree: int) -> int:
     return -(-num_experts // degree)
 
 
+def relay_size(degree: int, ranks_per_node: int) -> int:
+    """Return among how many ranks of a node a token from another node is relayed, or 1 if tokens go directly."""
+    return 1 if ranks_per_node % degree == 0 else math.gcd(degree, ranks_per_node)
+
+
 def with_expert_degree(layout: Layout, world_size: int, sizes: ModelSizes) -> Layout:
     """Fill in a missing expert degree with the highest that the ranks and the experts allow."""
     if layout.expert is not None:

@@ -6,9 +6,11 @@ import torch
 import torch.distributed as dist
 from torch.distributed import DeviceMesh, ProcessGroup, init_device_mesh
 
-from moe_parallel.distributed.layout import Layout
-from moe_parallel.distributed.process_group import inherit_timeout
+from moe_parallel.distributed.layout import Layout, relay_size
+from moe_parallel.distributed.process_group import inherit_timeout, ranks_per_node
 from moe_parallel.errors import UsageError
+
+_HOPS = ("expert_across_nodes", "expert_within_node")
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,12 @@ class Meshes:
     dense: DeviceMesh  # FSDP2's mesh for all that no axis splits
     expert: Axis
     tensor: Axis | None
-    groups: dict[str, ProcessGroup]  # for activations, by kind: "expert", "tensor" and "context", above degree 1
+    groups: dict[str, ProcessGroup]  # for activations, by kind: "expert" with its hops, "tensor" and "context"
+
+    @property
+    def expert_hops(self) -> tuple[ProcessGroup, ...]:
+        """The groups across nodes and within this node through which the expert group relays its tokens, if it does."""
+        return tuple(self.groups[kind] for kind in _HOPS if kind in self.groups)
 
 
 def build_meshes(layout: Layout, world_size: int, device_type: str, beside: Meshes | None = None) -> Meshes:
@@ -44,18 +51,14 @@ def build_meshes(layout: Layout, world_size: int, device_type: str, beside: Mesh
     if beside and layout.expert == beside.layout.expert:
         return replace(beside, layout=layout)
     if beside:
-        listed = beside.groups | {"expert": activation_group("expert", layout.expert or 1)}
-        own = {kind: group for kind, group in listed.items() if group}
+        own = {kind: group for kind, group in beside.groups.items() if not kind.startswith("expert")}
+        own |= _expert_groups(layout.expert or 1)
         return replace(beside, layout=layout, expert=axis("expert", layout.expert or 1), groups=own)
     tensor = axis("tensor", layout.tensor) if layout.tensor > 1 else None
     dense, expert = _mesh(device_type, {**outer, "shard": ranks}), axis("expert", layout.expert or 1)
-    members = {
-        "expert": (layout.expert or 1, 1),
-        "tensor": (layout.tensor, 1),
-        "context": (layout.context, layout.tensor),
-    }
+    members = {"tensor": (layout.tensor, 1), "context": (layout.context, layout.tensor)}
     groups = {kind: group for kind, sizes in members.items() if (group := activation_group(kind, *sizes))}
-    return Meshes(layout, dense, expert, tensor, groups)
+    return Meshes(layout, dense, expert, tensor, _expert_groups(layout.expert or 1) | groups)
 
 
 def build_flat_meshes(layout: Layout, world_size: int, device_type: str, key_dp: str, key_ep: str) -> Meshes:
@@ -64,8 +67,15 @@ def build_flat_meshes(layout: Layout, world_size: int, device_type: str, key_dp:
         raise UsageError(f"key_dp and key_ep are both {key_dp!r}. Give the mesh's two dimensions different names.")
     degree = layout.expert or 1
     mesh = _mesh(device_type, {key_dp: world_size // degree, key_ep: degree})
-    group = activation_group("expert", degree)
-    return Meshes(layout, mesh, Axis(mesh[key_ep], mesh[key_dp], mesh), None, {"expert": group} if group else {})
+    return Meshes(layout, mesh, Axis(mesh[key_ep], mesh[key_dp], mesh), None, _expert_groups(degree))
+
+
+def _expert_groups(degree: int) -> dict[str, ProcessGroup]:
+    local = relay_size(degree, ranks_per_node())
+    members = {"expert": (degree, 1)}
+    if local > 1:
+        members |= dict(zip(_HOPS, [(degree // local, local), (local, 1)], strict=True))
+    return {kind: group for kind, sizes in members.items() if (group := activation_group(kind, *sizes))}
 
 
 def activation_group(kind: str, size: int, stride: int = 1) -> ProcessGroup | None:

@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+import math
 import os
 import time
 from collections.abc import Iterable
@@ -113,6 +114,11 @@ def gather_objects(value: Any) -> list[Any]:
     if len(values) > 1:
         dist.all_gather_object(values, value)
     return values
+
+
+def ranks_per_node() -> int:
+    """Return the largest number of ranks that divides every node's. All ranks call this."""
+    return math.gcd(*gather_objects(int(os.environ.get("LOCAL_WORLD_SIZE", dist.get_world_size()))))
 
 
 def barrier() -> None:

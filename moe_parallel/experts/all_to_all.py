@@ -1,22 +1,18 @@
-"""The all-to-all between tokens and experts: packing several tensors into its buffer, waiting for it, and unpacking.
+"""One all-to-all between tokens and experts: starting it, and timing the wait for it.
 
-`_compat.start_all_to_all` launches it as a functional collective, which the compiler sees. Every rank joins every
-all-to-all, even with no tokens to send: a rank that skipped one would hang the others. A buffer has a row for each
-token that is sent.
+Every rank joins every all-to-all, even with no tokens to send: a rank that skipped one would hang the others.
 """
 
 import contextlib
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import ProcessGroup
 from torch.profiler import record_function
-
-from moe_kernels import fused
-from moe_kernels.rows import empty_buffer, field_starts, fields
-from moe_parallel import _compat
 
 
 class WaitClock:
@@ -57,80 +53,37 @@ class WaitClock:
 CLOCK = WaitClock()
 
 
-def wait_all_to_all(in_flight: Tensor, after: list[Tensor]) -> tuple[Tensor, Tensor]:
-    """Wait for an all-to-all, but not before the tensors in `after` are computed.
+class Splits(NamedTuple):
+    """How many rows this rank sends to each rank of a group, and how many it receives from each."""
 
-    Return the buffer and an empty tensor. An op that reads the buffer takes the empty tensor too, which orders the op
-    after the wait.
-    """
-    wait_dependency = _wait(in_flight, after)
-    return _compat.wait(in_flight), wait_dependency
+    sent: list[int]
+    received: list[int]
 
+    @classmethod
+    def halves_of(cls, sizes: list[int]) -> "Splits":
+        return cls(sizes[: len(sizes) // 2], sizes[len(sizes) // 2 :])
 
-@torch.library.custom_op("moe_parallel::wait", mutates_args=())
-def _wait(in_flight: Tensor, after: list[Tensor]) -> Tensor:
-    """Wait for an all-to-all in a timed op that the compiler cannot move earlier.
-
-    The compiler's own wait then finds that the data has arrived.
-    """
-    # torch 2.16 leaves a custom operation out of a profile, so the wait gets a name of its own.
-    with CLOCK.waiting(in_flight.device), record_function("all-to-all wait"):
-        _compat.wait(in_flight)
-    return in_flight.new_empty(0)
+    @property
+    def back(self) -> "Splits":
+        """The splits of the all-to-all that answers this one."""
+        return Splits(self.received, self.sent)
 
 
-@_wait.register_fake
-def _(in_flight: Tensor, after: list[Tensor]) -> Tensor:
-    return in_flight.new_empty(0)
+class InFlight:
+    """An all-to-all that has been started."""
+
+    def __init__(self, work: Any, received: Tensor) -> None:
+        self.work, self.received = work, received
+
+    def wait(self) -> Tensor:
+        """Wait for the rows, and return them. The buffer that was sent is released."""
+        with CLOCK.waiting(self.received.device), record_function("all-to-all wait"):
+            self.work.wait()
+        self.work = None
+        return self.received
 
 
-@torch.library.custom_op("moe_parallel::pack", mutates_args=())
-def pack(by_token: list[Tensor], position: Tensor, num_rows: int) -> Tensor:
-    """Return a buffer with each token's rows of these tensors, side by side, at each of its `position`s [T, C]."""
-    buffer = empty_buffer(num_rows, by_token)
-    if num_rows:
-        fused.spread(by_token, position, fields(buffer, by_token))
-    return buffer
-
-
-@pack.register_fake
-def _(by_token: list[Tensor], position: Tensor, num_rows: int) -> Tensor:
-    return empty_buffer(num_rows, by_token)
-
-
-def unpack(arrived: tuple[Tensor, Tensor], like: list[Tensor], wide: int) -> list[Tensor]:
-    """Split a received buffer into its fields, whose widths and dtypes are those of `like`.
-
-    The first `wide` fields have the buffer's dtype, and are returned as views. The others are the routing, and are
-    copied.
-    """
-    buffer, starts = arrived[0], field_starts(like)
-    views = [buffer[:, starts[number] : starts[number] + like[number].shape[1]] for number in range(wide)]
-    if wide == len(like):
-        return views
-    return views + _unpack(*arrived, [tensor.new_empty(0, tensor.shape[1]) for tensor in like], wide)
-
-
-@torch.library.custom_op("moe_parallel::unpack", mutates_args=())
-def _unpack(buffer: Tensor, wait_dependency: Tensor, like: list[Tensor], first: int) -> list[Tensor]:
-    tensors = _empty_fields(buffer, wait_dependency, like, first)
-    if len(buffer):
-        for tensor, field in zip(tensors, fields(buffer, like)[first:], strict=True):
-            tensor.copy_(field)
-    return tensors
-
-
-@_unpack.register_fake
-def _empty_fields(buffer: Tensor, wait_dependency: Tensor, like: list[Tensor], first: int) -> list[Tensor]:
-    return [tensor.new_empty(buffer.shape[0], tensor.shape[1]) for tensor in like[first:]]
-
-
-@torch.library.custom_op("moe_parallel::combine", mutates_args=())
-def combine(rows: Tensor, wait_dependency: Tensor, position: Tensor, own: Tensor | None) -> Tensor:
-    """Sum each token's returned rows and this rank's `own` output for it, writing the result once."""
-    return fused.combine(rows, position, base=own)
-
-
-@combine.register_fake
-def _(rows: Tensor, wait_dependency: Tensor, position: Tensor, own: Tensor | None) -> Tensor:
-    return rows.new_empty(position.shape[0], rows.shape[1])
+def start_all_to_all(rows: Tensor, splits: Splits, group: ProcessGroup, room: Tensor | None = None) -> InFlight:
+    """Start sending the `rows`. Those that arrive are written to `room`, or else to a new tensor."""
+    room = rows.new_empty(sum(splits.received), rows.shape[1]) if room is None else room
+    return InFlight(dist.all_to_all_single(room, rows, splits.received, splits.sent, group, async_op=True), room)

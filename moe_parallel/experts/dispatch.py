@@ -1,14 +1,7 @@
-"""Expert parallelism's dispatch and combine: two all-to-alls in the forward, and two in the backward.
+"""Expert parallelism's forward and backward: the dispatch, this rank's experts and the combine.
 
-                in flight                               computed meanwhile
-    forward     dispatch: tokens and their routing      (this rank's own tokens)
-                combine: the experts' outputs
-    backward    the outputs' gradients                  (this rank's own tokens)
-                the tokens' and routing's gradients     the up projection's weight gradient
-
-"Own" tokens are this rank's, for the experts that it owns. They are computed apart only where `splits_own_tokens` says
-so, and else go through the all-to-all with the rest. To recompute, the backward sends the tokens again beside the
-outputs' gradients, so it has two all-to-alls in any mode.
+Each direction is one custom operation around a `RoundTrip`. So a compiler cannot move an all-to-all away from the work
+that hides it, and a recompute skips the forward as a whole.
 """
 
 import itertools
@@ -18,62 +11,23 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from moe_kernels import Experts, passes
-from moe_kernels.passes import Settings, Work
+from moe_kernels import Experts, passes, streaming
+from moe_kernels.passes import NUM_KEPT, SETTINGS_SCHEMA, TERMS, Settings, Work
+from moe_kernels.rows import empty_buffer, fields
 from moe_parallel import _compat
-from moe_parallel.experts.all_to_all import combine, pack, unpack, wait_all_to_all
-from moe_parallel.experts.plan import DispatchPlan, make_plan
+from moe_parallel.experts.pipeline import RoundTrip
+from moe_parallel.experts.plan import ROUTE_SCHEMA, DispatchPlan, Route, make_plan
 
-_OWN_SEED_BIT = 2**40  # LoRA's dropout must not repeat the received tokens' mask on the own ones
-_MOST_RANKS_TO_SPLIT = 4
+_SEEDS_OF_A_CHUNK = 2**40  # LoRA's dropout must not repeat one chunk's mask in another
 
 
 class Schedule(NamedTuple):
-    overlap: bool  # compute this rank's own tokens apart from the received ones
-    recompute: bool  # keep nothing but the inputs
+    """How a layer's tokens travel, and what its forward keeps. All ranks of the group must have the same."""
 
-
-class _Needs(NamedTuple):
-    """Which gradients a backward has to compute."""
-
-    x: bool
-    routing_weight: bool
-    parameters: list[bool]  # the first is the up projection's weight
-
-
-class _Grads(NamedTuple):
-    """The gradients from one backward pass of the experts. A gradient that is not needed is None."""
-
-    x: Tensor | None
-    routing_weight: Tensor | None
-    parameters: list[Any]
-    pre_activation: Tensor | None = None
-
-
-class _Call(NamedTuple):
-    """The state that the forward and the backward share, except for the tensors that autograd tracks."""
-
-    plan: DispatchPlan
-    settings: Settings
-    seed: Tensor | None
-    needs: _Needs
-    schedule: Schedule
-
-    def own_work(self, x: Tensor, routing_weight: Tensor) -> Work:
-        seed = None if self.seed is None else self.seed ^ _OWN_SEED_BIT
-        return Work(x, self.plan.expert_index - self.plan.first_expert, routing_weight, self.plan.own_pairs, seed)
-
-    def received_work(self, x: Tensor, routing_weight: Tensor, expert_index: Tensor) -> Work:
-        return Work(x, expert_index - self.plan.first_expert, routing_weight, self.plan.num_pairs, self.seed)
-
-
-def splits_own_tokens(has_slow_links: bool, ranks: int, trains_weights: bool) -> bool:
-    """Whether it pays to compute a rank's own tokens while the other ranks' tokens are in flight.
-
-    The overlap hides one rank's share of the work. It costs a second set of kernel launches and a second gradient of
-    every trainable parameter. So it pays only with few ranks, links as slow as PCIe, and frozen weights.
-    """
-    return has_slow_links and ranks <= _MOST_RANKS_TO_SPLIT and not trains_weights
+    chunks: int = 1
+    recomputes: bool = False  # keep no pre-activation: the backward sends the tokens again and repeats that projection
+    resends: bool = False  # keep no received tokens: the backward sends them again
+    hops: tuple[ProcessGroup, ...] = ()  # the groups across nodes and within this node, if tokens are relayed
 
 
 def parallel_expert_mlp(
@@ -91,135 +45,217 @@ def parallel_expert_mlp(
     The experts' gradient is the mean over the group's ranks.
     """
     parameters, settings = passes.unpack_experts(experts, backend, 1 / group.size())
-    routing_weight = routing_weight.to(torch.promote_types(x.dtype, torch.float32))
-    trains = torch.is_grad_enabled()
-    needs = _Needs(
-        x=trains and x.requires_grad,
-        routing_weight=trains and routing_weight.requires_grad,
-        parameters=[trains and parameter.requires_grad for parameter in parameters],
-    )
-    plan = make_plan(expert_index, experts_per_rank, group, schedule.overlap)
-    call = _Call(plan, settings, passes.draw_seed(settings), needs, schedule)
-    return _DispatchAndCombine.apply(call, group, x, routing_weight, *parameters)
+    inputs = [x, routing_weight.to(torch.promote_types(x.dtype, torch.float32)), *parameters]
+    needed = [torch.is_grad_enabled() and tensor.requires_grad for tensor in inputs]
+    keeps_pre = any(needed) and not schedule.recomputes
+    route = Route(",".join([each.group_name for each in (group, *schedule.hops)]), experts_per_rank)
+    plan = make_plan(expert_index, route, schedule.chunks)
+    keeps_tokens, totals = keeps_pre and not schedule.resends, _totals_of(plan.sizes)
+    call = _Call(route, settings, passes.draw_seed(settings), totals, needed, keeps_pre, keeps_tokens)
+    return _DispatchAndCombine.apply(call, expert_index.int(), *plan, *inputs)
+
+
+class _Call(NamedTuple):
+    """The state that the forward and the backward share, except for the tensors that autograd tracks."""
+
+    route: Route
+    settings: Settings
+    seed: Tensor | None
+    totals: list[int]  # from `_totals_of`
+    needed: list[bool]  # which inputs need a gradient
+    keeps_pre: bool
+    keeps_tokens: bool
 
 
 class _DispatchAndCombine(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, call: _Call, group: ProcessGroup, x: Tensor, routing_weight: Tensor, *tensors: Tensor
-    ) -> Tensor:
-        plan, settings, needs, parameters = call.plan, call.settings, call.needs, list(tensors)
-        keeps = (needs.x or needs.routing_weight or any(needs.parameters)) and not call.schedule.recompute
-
-        sent = [x, routing_weight, plan.expert_index]
-        in_flight = _start_dispatch(sent, plan, group)
-        own_out: Tensor | None = None
-        own_kept: list[Tensor] = []
-        if call.schedule.overlap:
-            own_out, own_kept = passes.forward(call.own_work(x, routing_weight), parameters, settings, keeps)
-        work = call.received_work(*unpack(wait_all_to_all(in_flight, after=_present([own_out])), sent, wide=1))
-        out, kept = passes.forward(work, parameters, settings, keeps)
-        in_flight = _start_combine(out, plan, group)
-        del out
-
-        inputs = [x, routing_weight] if call.schedule.overlap or not keeps else []
-        received = [work.x, work.expert_index, work.routing_weight] if keeps else []
-        ctx.call, ctx.group = call, group
-        _save_lists(ctx, [parameters, inputs, own_kept, received, kept])
-        return combine(*wait_all_to_all(in_flight, after=[]), plan.position, own_out)
+    def forward(ctx: Any, call: _Call, index: Tensor, position: Tensor, sizes: Tensor, *inputs: Tensor) -> Tensor:
+        shared = index, position, sizes, call.seed, call.keeps_pre, call.keeps_tokens, *call.route, *call.settings
+        x, weight, *parameters = inputs
+        if call.keeps_tokens:  # then the backward does not send them again, and needs only their width and dtype
+            x = x.new_empty(0, x.shape[1])
+        out, *kept = _forward(list(inputs), call.totals, *shared)
+        ctx.call = call
+        ctx.save_for_backward(index, position, sizes, x, weight, *parameters, *kept)
+        return out
 
     @staticmethod
-    def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
-        call, group, grad_out = ctx.call, ctx.group, grad_outputs[0]
-        plan, settings, needs = call.plan, call.settings, call.needs
-        parameters, inputs, own_kept, received, kept = _saved_lists(ctx)
-
-        # The outputs' gradients go the way that the tokens went. To recompute, the tokens go with them.
-        sent = [grad_out] if kept else [grad_out, *inputs, plan.expert_index]
-        in_flight = _start_dispatch(sent, plan, group)
-        own = _Grads(None, None, [None] * len(parameters))
-        if call.schedule.overlap:
-            own_work = call.own_work(*inputs)
-            own_kept = own_kept or passes.recompute(grad_out, own_work, parameters, settings)
-            own = _backward(grad_out, own_work, parameters, settings, own_kept, needs)
-        arrived = wait_all_to_all(in_flight, after=_present([own.x, own.routing_weight, *own.parameters]))
-        grad_received, *resent = unpack(arrived, sent, wide=1 if kept else 2)
-        if kept:
-            work = Work(received[0], received[1], received[2], plan.num_pairs, call.seed)
-        else:
-            work = call.received_work(*resent)
-            kept = passes.recompute(grad_received, work, parameters, settings)
-
-        # The up projection's weight gradient comes last, while the inputs' gradients are in flight. On a CPU too, a
-        # rank with few tokens can then go on.
-        defers = (needs.x or needs.routing_weight) and needs.parameters[0]
-        joins = needs.x and needs.routing_weight
-        first = _Needs(needs.x, needs.routing_weight, [needs.parameters[0] and not defers, *needs.parameters[1:]])
-        options = {"returns_grad_pre": defers, "joins_inputs": joins, "after": arrived[1]}
-        grads = _backward(grad_received, work, parameters, settings, kept, first, **options)
-        input_grads, parameter_grads = _present([grads.x, grads.routing_weight]), grads.parameters
-        returning = _start_combine(input_grads[0], plan, group) if input_grads else None
-        if defers:
-            last = _Needs(False, False, [True] + [False] * (len(parameters) - 1))
-            deferred = _backward(grad_received, work, parameters, settings, kept, last, grad_pre=grads.pre_activation)
-            parameter_grads = [deferred.parameters[0], *parameter_grads[1:]]
-        summed_grads = [
-            theirs if theirs is None or ours is None else theirs.add_(ours)
-            for theirs, ours in zip(parameter_grads, own.parameters, strict=True)
-        ]
-
-        grad_x = grad_routing_weight = None
-        if returning is not None:
-            arrived = wait_all_to_all(returning, after=_present(parameter_grads))
-            returned = unpack(arrived, [work.x, work.routing_weight], wide=1) if joins else [arrived[0]]
-            if needs.x:
-                grad_x = combine(returned[0], arrived[1], plan.position, own.x)
-            if needs.routing_weight:
-                grad_routing_weight = combine(returned[-1], arrived[1], plan.position, own.routing_weight)
-        return None, None, grad_x, grad_routing_weight, *summed_grads
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        call, needed = ctx.call, ctx.call.needed
+        index, position, sizes, *saved = ctx.saved_tensors
+        shared = index, position, sizes, call.seed, call.keeps_pre, call.keeps_tokens, *call.route, *call.settings
+        found = _backward(grads[0], saved[: len(needed)], needed, saved[len(needed) :], *shared)
+        return *[None] * 4, *[found[sum(needed[:place])] if need else None for place, need in enumerate(needed)]
 
 
-def _start_dispatch(by_token: list[Tensor], plan: DispatchPlan, group: ProcessGroup) -> Tensor:
-    """Start the all-to-all that sends the tokens to the ranks that own their experts."""
-    buffer = pack(by_token, plan.position, sum(plan.input_splits))
-    return _compat.start_all_to_all(buffer, plan.output_splits, plan.input_splits, group)
+def _totals_of(sizes: Tensor) -> list[int]:
+    """Return the first three sizes of each chunk, from which a compiler learns the shapes of what the forward keeps."""
+    totals = sizes[:, :3].flatten().tolist()
+    for size in totals:
+        _compat.assume(size >= 0)
+    return totals
 
 
-def _start_combine(buffer: Tensor, plan: DispatchPlan, group: ProcessGroup) -> Tensor:
-    """Start the all-to-all that returns the experts' outputs, or their inputs' gradients, to the tokens' ranks."""
-    return _compat.start_all_to_all(buffer, plan.input_splits, plan.output_splits, group)
+class _Shared(NamedTuple):
+    """The last arguments of both operations."""
+
+    expert_index: Tensor
+    plan: DispatchPlan
+    seed: Tensor | None
+    keeps_pre: bool
+    keeps_tokens: bool
+    route: Route
+    settings: Settings
+
+    @classmethod
+    def of(cls, arguments: tuple[Any, ...]) -> "_Shared":
+        index, position, sizes, seed, keeps_pre, keeps_tokens, groups, experts_per_rank, *settings = arguments
+        plan, route = DispatchPlan(position, sizes), Route(groups, experts_per_rank)
+        return cls(index, plan, seed, keeps_pre, keeps_tokens, route, Settings(*settings))
+
+    def seed_of(self, chunk: int) -> int:
+        return passes.seed_of(self.seed) + chunk * _SEEDS_OF_A_CHUNK
+
+    def work(self, trip: RoundTrip, chunk: int, x: Tensor, routing_weight: Tensor, expert_index: Tensor) -> Work:
+        own_index = expert_index - (self.route.experts_per_rank or 0) * trip.whole.rank()
+        return Work(x, own_index, routing_weight, trip.chunks[chunk].num_pairs, self.seed_of(chunk))
 
 
-def _backward(
-    grad_out: Tensor,
-    work: Work,
-    parameters: list[Tensor],
-    settings: Settings,
-    kept: list[Tensor],
-    needs: _Needs,
-    returns_grad_pre: bool = False,
-    **options: Any,
-) -> _Grads:
-    """Call `passes.backward`, and return its gradients by name.
+_SHARED_SCHEMA = (
+    "Tensor expert_index, Tensor position, Tensor sizes, Tensor? seed, bool keeps_pre, bool keeps_tokens, "
+    f"{ROUTE_SCHEMA}, {SETTINGS_SCHEMA}"
+)
 
-    Passing one call's pre-activation gradient to the next call saves the matmuls that compute it.
+
+@torch.library.custom_op(
+    "moe_parallel::dispatch",
+    mutates_args=(),
+    schema=f"(Tensor[] inputs, SymInt[] totals, {_SHARED_SCHEMA}) -> Tensor[]",
+)
+def _forward(inputs: list[Tensor], totals: list[int], *arguments: Any) -> list[Tensor]:
+    """Return the output, and then what the backward needs of the received tokens, the chunks and their relays.
+
+    The `inputs` are the tokens, the routing weights and the experts' tensors.
     """
-    needed = [needs.x, needs.routing_weight, *needs.parameters, returns_grad_pre]
-    grad_x, grad_weight, *parameter_grads, grad_pre = passes.backward(
-        grad_out, work, parameters, settings, kept, needed, **options
+    (x, weight, *tensors), shared = inputs, _Shared.of(arguments)
+    trip, sent = RoundTrip(shared.plan, shared.route), [x, weight, shared.expert_index]
+    experts = passes.experts_on(x.device, tensors, shared.settings, streaming.FORWARD)
+    out, received, kept = x.new_empty(x.shape), trip.room_for(sent), []
+
+    def compute(chunk: int, arrived: list[Tensor], answers: list[Tensor]) -> None:
+        work = shared.work(trip, chunk, *arrived)
+        kept.extend(passes.forward(work, experts, shared.settings.backend, shared.keeps_pre, answers[0]))
+
+    trip.run(sent, received, compute, [out])
+    return [out, *[received] * shared.keeps_tokens, *kept, *trip.relay_positions * shared.keeps_pre]
+
+
+@_forward.register_fake
+def _(inputs: list[Tensor], totals: list[int], *arguments: Any) -> list[Tensor]:
+    (x, weight, *tensors), shared = inputs, _Shared.of(arguments)
+    index, relay, outputs = shared.expert_index, shared.route.hops()[2], [x.new_empty(x.shape)]
+    if shared.keeps_tokens:
+        outputs.append(empty_buffer(sum(totals[1::3]), [x, weight, index]))
+    if shared.keeps_pre:
+        experts = passes.pack_experts(tensors, shared.settings)
+        for rows, pairs in zip(totals[1::3], totals[2::3], strict=True):
+            outputs += passes.empty_kept(Work(x, index.new_empty(rows, index.shape[1]), weight, pairs), experts)
+        if relay:
+            places = index.shape[1] if shared.route.experts_per_rank else relay.size()
+            outputs += [index.new_empty(rows, places) for rows in totals[::3]]
+    return outputs
+
+
+@torch.library.custom_op(
+    "moe_parallel::dispatch_backward",
+    mutates_args=(),
+    schema=f"(Tensor grad, Tensor[] inputs, bool[] needed, Tensor[] kept, {_SHARED_SCHEMA}) -> Tensor[]",
+)
+def _backward(
+    grad: Tensor, inputs: list[Tensor], needed: list[bool], kept: list[Tensor], *arguments: Any
+) -> list[Tensor]:
+    """Return the `needed` gradients of the `inputs`."""
+    (x, weight, *tensors), shared = inputs, _Shared.of(arguments)
+    tokens, kept = (kept[0], kept[1:]) if shared.keeps_tokens else (None, kept)
+    count, settings = len(shared.plan.sizes), shared.settings
+    trip = RoundTrip(shared.plan, shared.route, kept[count * NUM_KEPT :])
+    experts = passes.experts_on(grad.device, tensors, settings, streaming.BACKWARD)
+    sent = [grad, x, weight, shared.expert_index][: 1 if shared.keeps_tokens else 2 if shared.keeps_pre else 4]
+    received = trip.room_for(sent)
+    all_grads, all_tokens = fields(received, sent)[0], fields(received, sent)[1] if tokens is None else tokens
+    all_tokens = all_tokens[:, : x.shape[1]]
+    first_rows = list(itertools.accumulate((chunk.num_rows for chunk in trip.chunks), initial=0))
+
+    grads = passes.empty_gradients([grad, weight, *tensors], needed, settings)
+    by_token: dict[str, Tensor] = {name: grads[name] for name in ("x", "routing") if name in grads}
+    gradients = _ParameterGradients(
+        trip, experts, {n: g for n, g in grads.items() if n not in by_token}, grad, by_token
     )
-    return _Grads(grad_x, grad_weight, parameter_grads, grad_pre)
+    with_pairs = []
+
+    def compute(chunk: int, arrived: list[Tensor], answers: list[Tensor]) -> None:
+        if not trip.chunks[chunk].num_pairs:
+            return
+        own = kept[chunk * NUM_KEPT : (chunk + 1) * NUM_KEPT]
+        own = own or passes.forward(shared.work(trip, chunk, *arrived[1:]), experts, settings.backend, True, None)
+        rows, wanted = all_tokens[first_rows[chunk] : first_rows[chunk + 1]], gradients.wanted_of(chunk)
+        wanted |= dict(zip(by_token, answers, strict=True))
+        passes.backward(arrived[0], rows, own, shared.seed_of(chunk), experts, settings, wanted)
+        gradients.add(wanted)
+        with_pairs.append((first_rows[chunk], passes.pairs_of(own)))
+
+    def form_weight_gradients() -> None:
+        if with_pairs and gradients.deferred:
+            terms, deferred = gradients.terms, gradients.deferred
+            passes.weight_gradients(all_grads, all_tokens, with_pairs, terms, experts, settings.backend, deferred)
+        gradients.finish()
+
+    trip.run(sent, received, compute, list(by_token.values()), form_weight_gradients)
+    return list(grads.values())
 
 
-def _save_lists(ctx: Any, lists: list[list[Tensor]]) -> None:
-    ctx.bounds = [sum(map(len, lists[:count])) for count in range(len(lists) + 1)]
-    ctx.save_for_backward(*[tensor for tensors in lists for tensor in tensors])
+@_backward.register_fake
+def _(grad: Tensor, inputs: list[Tensor], needed: list[bool], *others: Any) -> list[Tensor]:
+    return [passes.empty_gradient(like) for like in itertools.compress([grad, *inputs[1:]], needed)]
 
 
-def _saved_lists(ctx: Any) -> list[list[Tensor]]:
-    saved = list(ctx.saved_tensors)
-    return [saved[start:stop] for start, stop in itertools.pairwise(ctx.bounds)]
+class _ParameterGradients:
+    """The gradients of the experts' tensors, as the chunks contribute to them.
 
+    A weight's gradient is `deferred`: it is formed once from the `terms` of all chunks, while the last answers are in
+    flight. The gradients of adapters and biases are small, so each chunk forms its own, and they are summed in fp32.
+    """
 
-def _present(tensors: list[Any]) -> list[Tensor]:
-    return [tensor for tensor in tensors if tensor is not None]
+    def __init__(
+        self, trip: RoundTrip, experts: Experts, grads: dict[str, Tensor], like: Tensor, by_token: dict[str, Tensor]
+    ) -> None:
+        self.grads, self.sums = grads, dict[str, Tensor]()
+        self.first_pairs = list(itertools.accumulate((chunk.num_pairs for chunk in trip.chunks), initial=0))
+        self.has_one_part = sum(chunk.num_pairs > 0 for chunk in trip.chunks) <= 1
+        # With one part, the up projection's gradient is enough to hide the return, and the activation need not be kept.
+        names = list(TERMS) if not self.has_one_part else ["up.weight"] if by_token else []
+        self.deferred = {name: grads[name] for name in names if name in grads}
+        widths = {"up.weight": experts.up.weight.shape[1], "down.weight": experts.down.weight.shape[2]}
+        self.terms = {TERMS[name]: like.new_empty(self.first_pairs[-1], widths[name]) for name in self.deferred}
+
+    def wanted_of(self, chunk: int) -> dict[str, Tensor]:
+        """Return the room for what this chunk's backward has to write."""
+        direct = {name: grad for name, grad in self.grads.items() if name not in self.deferred}
+        if self.has_one_part:
+            return direct | self.terms
+        span = slice(*self.first_pairs[chunk : chunk + 2])
+        wide = {name: torch.promote_types(grad.dtype, torch.float32) for name, grad in direct.items()}
+        parts = {name: passes.empty_gradient(grad, wide[name]) for name, grad in direct.items()}
+        return parts | {name: term[span] for name, term in self.terms.items()}
+
+    def add(self, written: dict[str, Tensor]) -> None:
+        for name in [] if self.has_one_part else self.grads.keys() & written.keys():
+            self.sums[name] = self.sums[name].add_(written[name]) if name in self.sums else written[name]
+
+    def finish(self) -> None:
+        self.terms = {}
+        for name, total in self.sums.items():
+            self.grads[name].copy_(total)
+        if not self.first_pairs[-1]:
+            for grad in self.grads.values():
+                grad.zero_()

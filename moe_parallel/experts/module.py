@@ -17,7 +17,7 @@ from moe_parallel.distributed.layout import experts_per_rank
 from moe_parallel.distributed.local_weights import ModuleAttr, distributed_parameters, to_local_weight
 from moe_parallel.distributed.meshes import Meshes
 from moe_parallel.distributed.shards import place
-from moe_parallel.experts.dispatch import Schedule, parallel_expert_mlp, splits_own_tokens
+from moe_parallel.experts.dispatch import Schedule, parallel_expert_mlp
 from moe_parallel.models.moe.frozen import FrozenWeight
 from moe_parallel.models.moe.llama4 import routed_block
 from moe_parallel.models.moe.spec import ExpertsSpec, activation_of
@@ -50,7 +50,8 @@ class ShardedExperts(nn.Module):
         self.backend = backend
         self.has_joined = False
         self.group: ProcessGroup | None = None
-        self.has_slow_links = False  # between the GPUs of the group
+        self.hops: tuple[ProcessGroup, ...] = ()  # across nodes and within this one, where the group spans nodes
+        self.chunks = 1  # in which the all-to-alls are pipelined
         self.tensor_parallel = False  # each rank of the group has a slice of every expert
         self.tp_group: ProcessGroup | None = (
             None  # the ranks that call with the same tokens, of which each takes a slice
@@ -61,7 +62,7 @@ class ShardedExperts(nn.Module):
         self.notes_choices = False
         self.choices: Tensor | None = None  # the routing of the last forward, while it notes them
         self.register_state_dict_pre_hook(_require_original_order)
-        self.recomputes = False
+        self.recomputes = self.resends = False  # as in `Schedule`
         self.adapters: Any = nn.ModuleDict()  # an ExpertLoRA for each adapted projection
         self.train(source.training)
 
@@ -78,13 +79,13 @@ class ShardedExperts(nn.Module):
         out = self._weighted_sum(*(tensor.index_select(0, mine) for tensor in inputs))
         return all_gather(out, 0, self.tp_group).narrow(0, 0, tokens)
 
-    def join(self, meshes: Meshes, has_slow_links: bool) -> None:
+    def join(self, meshes: Meshes) -> None:
         """From here on, dispatch tokens over these meshes' expert group. `apply_ep` calls it."""
         self.group = meshes.groups.get("expert")
         self.tensor_parallel = meshes.layout.split_experts
         # Under sequence parallelism, each rank of the tensor group has tokens of its own already.
         self.tp_group = None if meshes.layout.sequence_parallel else meshes.groups.get("tensor")
-        self.has_slow_links, self.has_joined = has_slow_links, True
+        self.hops, self.has_joined = meshes.expert_hops, True
 
     def local_shapes(self) -> ExpertShapes:
         """Return the shapes of the shard that the group's first rank computes with."""
@@ -197,9 +198,9 @@ class ShardedExperts(nn.Module):
             out = expert_mlp(x, index, weight, experts, backend=self.backend, recompute=self.recomputes)
         else:
             share = None if self.tensor_parallel else experts_per_rank(self.num_experts, self.group.size())
-            trains = self.weight_of(self.spec.up).requires_grad
-            overlap = splits_own_tokens(self.has_slow_links, self.group.size(), trains)
-            schedule = Schedule(overlap, self.recomputes)
+            # A token that needs one rank crosses the network once without a relay.
+            hops = self.hops if self.tensor_parallel or index.shape[1] > 1 else ()
+            schedule = Schedule(self.chunks, self.recomputes, self.resends, hops)
             out = parallel_expert_mlp(x, index, weight, experts, share, self.group, self.backend, schedule)
         return out.to(hidden_states.dtype)
 

@@ -7,15 +7,20 @@ With experts 0 and 1 on rank 0, and 2 and 3 on rank 1:
     b -> 1, 3          b                 b                 b = b0 + b1
     c -> 2, 3                            c                 c = c1
 
-The buffer is a, b, b, c. So `position`, which names each token's rows in it, is (0, -1), (1, 2), (3, -1).
+The buffer is a, b, b, c. So `position`, which names each token's rows in it, is (0, -1), (1, 2), (3, -1). With several
+chunks, the buffer has such a run of rows for each chunk of the tokens.
 
 A token carries its routing. The owner weights and sums the outputs of its own experts, and answers.
 Under expert tensor parallelism `experts_per_rank` is None: every rank owns a part of each, and gets every token.
 
-Shapes: T tokens, K choices a token, N ranks.
+Where the group spans nodes, a token takes two hops. It goes once to each node that it needs, to the rank there that has
+its sender's local index. That rank relays it to the owners on its node, and sums their answers.
+
+Shapes: T tokens, K choices a token, C chunks, M ranks in the first hop, L ranks in the relay.
 """
 
-from typing import NamedTuple
+import itertools
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,68 +28,128 @@ from torch.distributed import ProcessGroup
 
 from moe_kernels.sorting import place_tokens
 from moe_parallel import _compat
-from moe_parallel.experts.all_to_all import wait_all_to_all
+from moe_parallel.experts.all_to_all import Splits, start_all_to_all
+
+# Nothing hides the first chunk's dispatch or the last one's combine, so the others are this many times as large.
+_MIDDLE_CHUNK = 2
+
+
+class Route(NamedTuple):
+    """The ranks that a token passes on its way to its experts. The fields are arguments of custom operations."""
+
+    groups: str  # the names of the expert group and, for two hops, of the group across nodes and the one within a node
+    experts_per_rank: int | None
+
+    def hops(self) -> tuple[ProcessGroup, ProcessGroup, ProcessGroup | None]:
+        """Return the whole expert group, the group of the first hop, and that of the relay if there is one."""
+        whole, *hops = map(_compat.group_named, self.groups.split(","))
+        return (whole, hops[0], hops[1]) if hops else (whole, whole, None)
+
+    def targets(self, expert_index: Tensor, ranks: int, ranks_in_each: int) -> tuple[Tensor, int]:
+        """Return what each token needs among `ranks` ranks, and how many of those ids `ranks_in_each` ranks share."""
+        if self.experts_per_rank is not None:
+            return expert_index, self.experts_per_rank * ranks_in_each
+        every_one = torch.arange(ranks // ranks_in_each, device=expert_index.device)
+        return every_one.expand(len(expert_index), -1), 1
+
+
+ROUTE_SCHEMA = "str groups, int? experts_per_rank"
+
+
+class Chunk(NamedTuple):
+    """The sizes of one chunk of the tokens, as this rank sends and receives it."""
+
+    first: Splits
+    relay: Splits | None
+    num_pairs: int  # of a received token and an expert of this rank
+
+    @property
+    def num_rows(self) -> int:
+        """The number of tokens that reach this rank's experts."""
+        return sum((self.relay or self.first).received)
 
 
 class DispatchPlan(NamedTuple):
-    """Where each token goes in the all-to-all. The forward makes the plan. The backward and a recompute reuse it."""
+    """Where each token goes in the all-to-alls. The forward makes the plan. The backward and a recompute reuse it."""
 
-    position: Tensor  # [T, K], or [T, N] if every rank gets every token
-    expert_index: Tensor  # [T, K] int32
-    first_expert: int  # that this rank owns
-    input_splits: list[int]  # tokens for each rank
-    output_splits: list[int]  # tokens from each rank
-    num_pairs: int  # of a received token and an expert of this rank
-    own_pairs: int  # of a token that stays and an expert of this rank
+    position: Tensor  # [T, K], or [T, M] if every rank gets every token
+    # [C, 3 + 2M + 2L], on the CPU, where it is read without a sync. For each chunk: the rows that the first hop brings,
+    # the rows and the pairs that reach the experts, and the rows sent to and received from each rank of each hop.
+    sizes: Tensor
 
-
-def make_plan(expert_index: Tensor, experts_per_rank: int | None, group: ProcessGroup, keeps_own: bool) -> DispatchPlan:
-    """Exchange token counts over the group, and return the plan. With `keeps_own`, a rank sends itself no tokens."""
-    ranks, own_rank = group.size(), group.rank() if keeps_own else None
-    position, counts = _place(expert_index, experts_per_rank, ranks, own_rank)
-    in_flight = _compat.start_all_to_all(counts, [1] * ranks, [1] * ranks, group)
-    sent_index = expert_index.int()
-    *splits, num_pairs, own_pairs = _read_sizes(counts, *wait_all_to_all(in_flight, []), own_rank).tolist()
-    for size in (*splits, num_pairs, own_pairs):
-        _compat.assume(size >= 0)
-    first_expert = (experts_per_rank or 0) * group.rank()
-    return DispatchPlan(position, sent_index, first_expert, splits[:ranks], splits[ranks:], num_pairs, own_pairs)
+    def chunks(self, route: Route) -> list[Chunk]:
+        first = route.hops()[1].size()
+        found = []
+        for _, _, num_pairs, *splits in self.sizes.tolist():
+            own, relayed = splits[: 2 * first], splits[2 * first :]
+            found.append(Chunk(Splits.halves_of(own), Splits.halves_of(relayed) if relayed else None, num_pairs))
+        return found
 
 
-@torch.library.custom_op("moe_parallel::plan", mutates_args=())
-def _place(expert_index: Tensor, experts_per_rank: int | None, ranks: int, own: int | None) -> tuple[Tensor, Tensor]:
-    """Return `position`, and the tokens and the pairs that each rank will get from this one, [N, 2]."""
-    if experts_per_rank is not None:
-        return place_tokens(expert_index, experts_per_rank, ranks, own)
-    (tokens, top_k), others = expert_index.shape, ranks if own is None else ranks - 1
-    position = expert_index.new_full((tokens, ranks), -1, dtype=torch.int32)
-    position[:, :others] = torch.arange(others * tokens, device=position.device).view(others, tokens).T
-    counts = expert_index.new_full((ranks, 2), tokens, dtype=torch.int64)
-    counts[:, 1] *= top_k
-    if own is not None:
-        counts[own, 0].zero_()
-    return position, counts
+def chunk_shares(chunks: int) -> list[float]:
+    """Return each chunk's share of the tokens."""
+    sizes = [_MIDDLE_CHUNK if 0 < number < chunks - 1 else 1 for number in range(chunks)]
+    return [size / sum(sizes) for size in sizes]
 
 
-@_place.register_fake
-def _(expert_index: Tensor, experts_per_rank: int | None, ranks: int, own: int | None) -> tuple[Tensor, Tensor]:
-    tokens, top_k = expert_index.shape
-    position = expert_index.new_empty(tokens, ranks if experts_per_rank is None else top_k, dtype=torch.int32)
-    return position, expert_index.new_empty(ranks, 2, dtype=torch.int64)
+def make_plan(expert_index: Tensor, route: Route, chunks: int) -> DispatchPlan:
+    """Exchange the token counts of all chunks and hops over the group, which is the layer's only host sync."""
+    return DispatchPlan(*_plan(expert_index, chunks, *route))
 
 
-@torch.library.custom_op("moe_parallel::read_sizes", mutates_args=())
-def _read_sizes(counts: Tensor, incoming: Tensor, wait_dependency: Tensor, own: int | None) -> Tensor:
-    """Copy the all-to-all's split sizes and pair counts to the CPU, which is the layer's only host sync.
-
-    The sizes stay on the CPU, where the backward and a recompute read them without a sync.
-    """
-    sent, received = torch.stack([counts, incoming]).tolist()
-    own_pairs = 0 if own is None else sent[own][1]
-    num_pairs = sum(pairs for _, pairs in received) - own_pairs
-    return torch.tensor([*(rows for rows, _ in sent + received), num_pairs, own_pairs], device="cpu")
+def place_for_relay(expert_index: Tensor, route: Route) -> Tensor:
+    """Return the `position` of the tokens that this rank relays within its node. The plan has their counts already."""
+    whole, _, relay = route.hops()
+    assert relay is not None
+    first_of_node = (route.experts_per_rank or 0) * (whole.rank() - relay.rank())
+    targets, share = route.targets(expert_index - first_of_node, relay.size(), 1)
+    return place_tokens(targets, share, relay.size())[0]
 
 
-@_read_sizes.register_fake
-def _(counts: Tensor, incoming: Tensor, wait_dependency: Tensor, own: int | None) -> Tensor:
-    return torch.empty(2 * counts.shape[0] + 2, dtype=torch.int64, device="cpu")
+@torch.library.custom_op(
+    "moe_parallel::plan",
+    mutates_args=(),
+    schema=f"(Tensor expert_index, int chunks, {ROUTE_SCHEMA}) -> (Tensor, Tensor)",
+)
+def _plan(expert_index: Tensor, chunks: int, *fields: Any) -> tuple[Tensor, Tensor]:
+    route = Route(*fields)
+    whole, first, relay = route.hops()
+    local_rank, per_node = (relay.rank(), relay.size()) if relay else (0, 1)
+
+    # Each rank is told what this one has for its whole node: [rows], then the rows and the pairs for each rank there.
+    position, counts = _place(expert_index, route, chunks, whole.size(), 1)
+    table = counts.view(chunks, first.size(), 2 * per_node)
+    if relay:
+        position, counts = _place(expert_index, route, chunks, whole.size(), per_node)
+        table = torch.cat([counts.view(chunks, -1, 2)[..., :1], table], dim=2)
+    told = table.transpose(0, 1)[:, None].expand(-1, per_node, -1, -1).reshape(whole.size(), -1).contiguous()
+    heard = start_all_to_all(told, Splits([1] * whole.size(), [1] * whole.size()), whole).wait()
+    sent, received = torch.stack([told, heard]).cpu().view(2, first.size(), per_node, chunks, -1).permute(0, 3, 1, 2, 4)
+
+    by_rank = received[..., -2 * per_node :].unflatten(-1, (per_node, 2)).sum(1)  # [C, relay, owner, rows and pairs]
+    splits = [sent[:, :, 0, 0], received[:, :, local_rank, 0]]
+    if relay:
+        splits += [by_rank[:, local_rank, :, 0], by_rank[:, :, local_rank, 0]]
+    rows, pairs = by_rank[:, :, local_rank].sum(1).T
+    if route.experts_per_rank is None:
+        pairs = rows * expert_index.shape[1]
+    return position, torch.cat([torch.stack([splits[1].sum(1), rows, pairs], dim=1), *splits], dim=1)
+
+
+@_plan.register_fake
+def _(expert_index: Tensor, chunks: int, *fields: Any) -> tuple[Tensor, Tensor]:
+    route, (tokens, top_k) = Route(*fields), expert_index.shape
+    _, first, relay = route.hops()
+    position = expert_index.new_empty(tokens, top_k if route.experts_per_rank else first.size(), dtype=torch.int32)
+    width = 3 + 2 * first.size() + (2 * relay.size() if relay else 0)
+    return position, torch.empty(chunks, width, dtype=torch.int64, device="cpu")
+
+
+def _place(expert_index: Tensor, route: Route, chunks: int, ranks: int, ranks_in_each: int) -> tuple[Tensor, Tensor]:
+    """Give each token a row for each set of `ranks_in_each` ranks that it needs, in one sort by chunk and set."""
+    (targets, share), sets = route.targets(expert_index, ranks, ranks_in_each), ranks // ranks_in_each
+    if chunks > 1:
+        targets = targets.clone(memory_format=torch.contiguous_format)
+        for before in itertools.accumulate(chunk_shares(chunks)[:-1]):
+            targets[round(before * len(targets)) :].add_(share * sets)
+    return place_tokens(targets, share, chunks * sets)

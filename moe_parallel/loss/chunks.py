@@ -23,7 +23,8 @@ T = TypeVar("T")
 
 def tokens_at_a_time(head: Head, hidden: Tensor, fused_itemsize: int | None = None) -> int:
     columns = -(-head.vocab_size // (head.group.size() if head.group else 1))
-    return max(1, logits_at_a_time(hidden.device.type, fused_itemsize) // columns)
+    trains = without_token_rows(head.module).weight.requires_grad
+    return max(1, logits_at_a_time(hidden.device.type, fused_itemsize, trains) // columns)
 
 
 def in_dtype_of_head(head: Head, hidden: Tensor) -> Tensor:

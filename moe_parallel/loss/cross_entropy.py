@@ -89,6 +89,8 @@ class _FusedLinearCrossEntropy(torch.autograd.Function):
 def _scaled(grad: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
     """Return `grad * factor` in `dtype`, in place if `grad` has that dtype.
 
-    The factor is given a dimension so that torch does not first round it to a 16-bit gradient's dtype.
+    On a GPU the factor is given a dimension, so that torch does not first round it to a 16-bit gradient's dtype.
     """
+    if grad.is_cpu:  # where a multiplication of mixed dtypes makes whole fp32 copies
+        return grad.mul_(factor).to(dtype)
     return torch.mul(grad, factor[None], out=grad if grad.dtype == dtype else torch.empty_like(grad, dtype=dtype))

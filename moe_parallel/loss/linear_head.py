@@ -58,7 +58,8 @@ def sweep_logits(
     block_type = _KernelBlock if fused.fuses(hidden) else _Block
     # One matmul gives all of a chunk's gradient on a GPU. On a CPU it is a sum over the blocks.
     grad_hidden = torch.empty_like(hidden, dtype=wide if hidden.is_cpu else hidden.dtype) if needs_grad[0] else None
-    grad_weight = torch.empty_like(weight, dtype=wide) if needs_grad[1] else None
+    is_summed = len(hidden) > sweep.chunk_size or not hidden.is_cpu
+    grad_weight = torch.empty_like(weight, dtype=wide if is_summed else weight.dtype) if needs_grad[1] else None
     grad_rows = torch.zeros_like(rows, dtype=wide) if needs_grad[2] else None
     rows_by_block = _rows_by_block(sweep.row_ids, columns, hidden.device)
     losses, is_likeliest, moments = [], [], []

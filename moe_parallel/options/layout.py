@@ -40,6 +40,13 @@ class LayoutOptions(Group):
     enable_overlap: bool = flag(
         False, "In graph mode, have the compiler bucket FSDP's collectives and overlap them with compute."
     )
+    dispatch_chunks: Literal["auto"] | int = flag(
+        "auto",
+        "Pipeline the experts' all-to-alls in this many chunks of the tokens, so that one chunk travels while another "
+        "is computed. auto takes 1 where that would not pay.",
+        least=1,
+        most=16,
+    )
     balance_experts: Literal["auto"] | bool = flag(
         "auto",
         "Expert load balancing (EPLB). auto places the experts on ranks by the load that the steps count, and again "

@@ -17,6 +17,7 @@ def parallel_config(options: Options) -> ParallelConfig:
         dtypes=_dtypes(kernels.mixed_precision, options.model.load_model_dtype),
         experts_backend=preferred or kernels.experts_backend,
         backend_may_fall_back=preferred is not None,
+        dispatch_chunks=options.layout.dispatch_chunks,
         activation_checkpointing=kernels.activation_checkpointing,
         torch_compile=kernels.torch_compile,
         fsdp_mode=options.layout.fsdp_mode,

@@ -3,10 +3,12 @@
 Every mode keeps the routing, so that a recompute cannot choose other experts and needs no host sync. None adds an
 all-to-all, a down projection or a combine. In `full` the experts keep nothing: their own backward sends the tokens
 again in its first all-to-all, and redoes the up projection. `attention` is that with the attention output kept.
-`selective` also keeps the received tokens and the experts' pre-activations. Each layer may have a mode of its own.
+`selective` also keeps the received tokens and the experts' pre-activations. `projections` repeats no costly matmul: it
+keeps the pre-activations and the outputs of the dense projections, repeats norms and RoPE, and sends the tokens again.
+Each layer may have a mode of its own.
 
 A compiled layer gets torch's selective policy. An eager one gets the tape below, because there torch's policy would
-also hold every buffer of the all-to-alls, and it refuses a router that normalizes its top-k values in place.
+also hold outputs that no backward reads, and it refuses a router that normalizes its top-k values in place.
 """
 
 import functools
@@ -21,18 +23,17 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 from transformers import PreTrainedModel
 
 from moe_parallel import _compat
-from moe_parallel.config import RECOMPUTES_EXPERTS
+from moe_parallel.config import RECOMPUTES_EXPERTS, keeps_projection
 from moe_parallel.errors import UsageError, setting, warn
 from moe_parallel.experts.module import sharded_experts
 from moe_parallel.models.layers import find_layers
 from moe_parallel.models.patching import override_attrs, wrap_method
 from moe_parallel.parallel import offload
 
-_ROUTING = ("aten::topk", "moe_parallel::plan", "moe_parallel::read_sizes")
-_WAIT, _UNPACK = "moe_parallel::wait", "moe_parallel::unpack"
+_ROUTING = ("aten::topk", "moe_parallel::plan")
 # The first output of these is the experts' result, which most layers only add to the residual stream.
-_RESULTS = ("moe_kernels::expert_mlp", "moe_parallel::combine")
-_IN_FLIGHT = {"moe_parallel::pack", _WAIT, *_compat.ALL_TO_ALL_OPERATIONS}
+_RESULTS = ("moe_kernels::expert_mlp", "moe_parallel::dispatch")
+_MATMULS = ("aten::mm", "aten::addmm")
 # The backward of these needs no value of their input.
 _LINEAR = {f"aten::{name}" for name in ("add", "add_", "view", "detach", "alias", "clone")}
 _LINEAR |= _compat.CAST_AND_VIEW_OPERATIONS
@@ -97,7 +98,7 @@ def keeps_routing(model: nn.Module) -> bool:
 def set_expert_recompute(modes: dict[nn.Module, str]) -> None:
     for layer, mode in modes.items():
         for experts in sharded_experts(layer):
-            experts.recomputes = mode in RECOMPUTES_EXPERTS
+            experts.recomputes, experts.resends = mode in RECOMPUTES_EXPERTS, mode == "projections"
 
 
 def _full_contexts() -> tuple[Any, Any]:
@@ -112,23 +113,24 @@ def _selective_contexts() -> tuple[Any, Any]:
     return _contexts("selective")
 
 
-CONTEXTS = {"full": _full_contexts, "attention": _attention_contexts, "selective": _selective_contexts}
+def _projections_contexts() -> tuple[Any, Any]:
+    return _contexts("projections")
+
+
+CONTEXTS = {
+    "full": _full_contexts,
+    "attention": _attention_contexts,
+    "selective": _selective_contexts,
+    "projections": _projections_contexts,
+}
 
 
 def _contexts(mode: str) -> tuple[Any, Any]:
     if _compat.is_tracing():
-        previous = ""
 
         def policy(context: Any, operation: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
-            nonlocal previous
-            name = _describe(operation)[0]
-            # What our wait is followed by gives an all-to-all's buffer, in which the experts read their tokens.
-            is_buffer = previous == _WAIT and mode == "selective"
-            # Unless this all-to-all counts as saved, the compiler keeps the experts' outputs in order to repeat it.
-            returns_outputs = previous == _RESULTS[0] and name in _compat.ALL_TO_ALL_OPERATIONS
-            kept = is_buffer or returns_outputs or (_is_taped(operation, args, kwargs, mode) and name not in _IN_FLIGHT)
-            previous = name
-            return CheckpointPolicy.MUST_SAVE if kept else CheckpointPolicy.PREFER_RECOMPUTE
+            is_kept = _is_taped(operation, args, kwargs, mode)
+            return CheckpointPolicy.MUST_SAVE if is_kept else CheckpointPolicy.PREFER_RECOMPUTE
 
         return create_selective_checkpoint_contexts(policy)
     tape: deque[_Entry] = deque()
@@ -146,7 +148,9 @@ def _is_taped(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any], mod
     if mode != "full" and not mutates and ("_attention" in name or "_attn" in name):
         # Skipping a dropout would shift the random numbers of all that follows it.
         return not {**dict(zip(parameters, args, strict=False)), **kwargs}.get("dropout_p")
-    return name in _ROUTING or name in _RESULTS or name in _IN_FLIGHT or name == _UNPACK
+    if name in _MATMULS:
+        return mode == "projections" and not mutates and keeps_projection(*args[-1].shape)
+    return name in _ROUTING or name in _RESULTS
 
 
 @dataclass(frozen=True)
@@ -173,7 +177,7 @@ class _TapeMode(_compat.PassiveDispatchMode):
     def __init__(self, tape: deque[_Entry], mode: str) -> None:
         super().__init__()
         self.tape, self.mode = tape, mode
-        # For each result of the experts that nothing has yet needed the values of, the tensors made from it.
+        # For each kept result whose values nothing has needed yet, the tensors that were made from it.
         self.unneeded: list[tuple[_Entry, list[Tensor]]] = []
 
 
@@ -189,12 +193,9 @@ class _Record(_TapeMode):
             return result
 
         outputs = [result] if isinstance(result, Tensor) else list(result)
-        if name == _UNPACK and self.mode == "selective":
-            self.tape[-1].outputs = [args[0].detach()]  # the buffer just waited for, where the experts read the tokens
-        hollow = name in _IN_FLIGHT or (name == _UNPACK and self.mode != "selective")
-        kept = [out if not isinstance(out, Tensor) else _Hollow.of(out) if hollow else out.detach() for out in outputs]
+        kept = [out.detach() if isinstance(out, Tensor) else out for out in outputs]
         self.tape.append(entry := _Entry(name, kept, None if isinstance(result, Tensor) else type(result)))
-        if name in _RESULTS:
+        if name in _RESULTS or name in _MATMULS:
             self.unneeded.append((entry, outputs[:1]))
         return result
 
@@ -205,13 +206,10 @@ class _Record(_TapeMode):
             t for arg in args for t in (arg if isinstance(arg, list | tuple) else [arg]) if isinstance(t, Tensor)
         ]
         linear = name in _LINEAR or (name == "aten::mul" and len(tensors) == 1)
-        for position, (entry, made) in reversed(list(enumerate(self.unneeded))):
+        for position, (_, made) in reversed(list(enumerate(self.unneeded))):
             reads = any(_aliases(tensor, other) for tensor in tensors for other in made)
-            if reads and name in _IN_FLIGHT and entry.name == _RESULTS[0] and len(made) == 1:
-                entry.outputs[0] = _Hollow.of(entry.outputs[0])  # it is on its way to a combine
-                self.unneeded.pop(position)
             # With gradients off, this is inside a function that may hand any tensor to a kernel that we cannot see.
-            elif (reads and not linear) or not torch.is_grad_enabled():
+            if (reads and not linear) or not torch.is_grad_enabled():
                 self.unneeded.pop(position)
             elif reads:
                 made.append(result)

@@ -33,16 +33,20 @@ def apply_fsdp(
     compute_dtype: torch.dtype,
     float32: set[nn.Parameter],
     compiles: bool = False,
+    keeps_frozen: bool = False,
 ) -> None:
     """Shard every parameter with FSDP2.
 
     The parameters in `float32` are not cast to `compute_dtype`. `compiles` says whether the layers are compiled.
+    With `keeps_frozen`, the frozen parameters that need no cast stay whole, so that no step gathers them.
     """
     layers = find_layers(model)
-    new, sharded = _place_splits(model, splits)
+    kept = {p for p in model.parameters() if keeps_frozen and not p.requires_grad and p.dtype == compute_dtype}
+    new, sharded = _place_splits(model, splits, kept)
     float32 = {new.get(parameter, parameter) for parameter in float32}
     # FSDP2 cannot gather nothing, as on a rank that owns no expert.
     ignored = {parameter for parameter in new.values() if parameter not in sharded or not local(parameter).numel()}
+    ignored |= kept - new.keys()
     infos = {mesh: _compat.fsdp_mesh_info(mesh) for _, mesh in sharded.values()}
 
     over_gloo = meshes.dense.device_type == "cpu" and "gloo" in dist.get_backend_config()
@@ -72,7 +76,9 @@ def apply_fsdp(
         # FSDP2 takes no custom collectives for a unit with several meshes. Every rank must decide alike.
         if over_gloo and not own_meshes:
             unit.set_custom_all_gather(cast(Any, gloo.AllGather()))
-            unit.set_custom_reduce_scatter(cast(Any, gloo.ReduceScatter()))
+            stored = {parameter.dtype for parameter in module.parameters() if parameter.requires_grad}
+            is_narrow = stored == {dtype} == {torch.bfloat16} and meshes.dense.ndim == 1
+            unit.set_custom_reduce_scatter(cast(Any, gloo.ReduceScatter(torch.bfloat16 if is_narrow else None)))
         return unit
 
     # A unit has one dtype. So what stays in fp32 is left whole if it is frozen, and else gets a unit of its own.
@@ -206,15 +212,21 @@ def _units(model: nn.Module) -> list[Any]:
 
 
 def _place_splits(
-    model: nn.Module, splits: Splits
+    model: nn.Module, splits: Splits, kept: set[nn.Parameter]
 ) -> tuple[dict[nn.Parameter, nn.Parameter], dict[nn.Parameter, tuple[int, DeviceMesh]]]:
-    """Return what replaces each split parameter, and the dimension and mesh of those whose replicas FSDP2 shards."""
+    """Return what replaces each split parameter, and the dimension and mesh of those whose replicas FSDP2 shards.
+
+    The replicas of the `kept` parameters stay whole.
+    """
     new, sharded = {}, {}
     whole: Splits = {}
     unsupported: Splits = {}
     for parameter, split in splits.items():
         axis, dim = split.axis, split.shard_dim(parameter)
         is_supported = _compat.FSDP_TAKES_A_MESH_PER_PARAMETER and fsdp_can_shard(parameter)
+        if parameter in kept:
+            new[parameter] = place(parameter, axis.whole, split.placement)
+            continue
         if axis.fsdp.size() == 1 or dim is None or not is_supported:
             new[parameter] = place(parameter, axis.whole, split.placement)
             (whole if is_supported else unsupported)[parameter] = split

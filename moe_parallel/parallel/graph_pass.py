@@ -94,6 +94,9 @@ def list_collectives(graph: Graph) -> list[Collective]:
             waited = min((done[user] for user in node.users if _compat.is_wait(user)), default=done[node])
             short = operation.removesuffix("_out").removesuffix("_single").removesuffix("_tensor").removesuffix("_into")
             found.append(Collective(_kind(group), short, *max(sizes), waited - done[node]))
+        elif "moe_parallel.dispatch" in str(node.target):  # which has its all-to-alls inside, and hides them itself
+            by_token = node.all_input_nodes[0].meta["val"]
+            found.append(Collective("expert", "round_trip", by_token.shape[1] * by_token.element_size(), True, 1))
     return found
 
 
@@ -142,7 +145,7 @@ def _kind(group: ProcessGroup) -> str:
 
 def _is_work(node: Node) -> bool:
     return node.op == "call_function" and any(
-        word in str(node.target) for word in ("mm.", "attention", "attn", "expert_mlp")
+        word in str(node.target) for word in ("mm.", "attention", "attn", "expert_mlp", "moe_parallel.dispatch")
     )
 
 

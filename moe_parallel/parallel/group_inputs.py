@@ -11,8 +11,9 @@ from transformers import PreTrainedModel
 from moe_parallel.distributed.layout import Layout
 from moe_parallel.distributed.process_group import gather_objects
 from moe_parallel.errors import UsageError
+from moe_parallel.experts.module import sharded_experts
 from moe_parallel.models.layers import find_towers
-from moe_parallel.models.patching import wrap_method
+from moe_parallel.models.patching import override_attrs, wrap_method
 
 
 def require_shared_inputs(model: PreTrainedModel, layout: Layout) -> None:
@@ -37,6 +38,8 @@ def _generate(generate: Any, model: PreTrainedModel, layout: Layout, *args: Any,
     kwargs["synced_gpus"], sharing = True, layout.tensor * layout.context
     if find_towers(model) and isinstance(model, FSDPModule):
         model.unshard()  # transformers encodes the images before the first forward, whose hook would do this
+    # One token a sequence is too little to pipeline.
+    generate = override_attrs({(experts, "chunks"): 1 for experts in sharded_experts(model)})(generate)
     if sharing == 1:
         return generate(*args, **kwargs)
     _require_same(args[0] if args else kwargs.get("input_ids", kwargs.get("inputs")), layout)

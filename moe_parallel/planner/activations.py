@@ -1,8 +1,7 @@
 """The bytes of one layer's activations on a rank: what it keeps for its backward, and the temporaries of that."""
 
 from moe_kernels.blocks import CPU_BLOCK_ELEMENTS, GPU_BLOCK_ELEMENTS
-from moe_parallel.config import RECOMPUTES_EXPERTS
-from moe_parallel.experts.dispatch import splits_own_tokens
+from moe_parallel.config import RESENDS_TOKENS
 from moe_parallel.models.attention.blockwise import MOST_SCORES
 from moe_parallel.planner import eager_attention
 from moe_parallel.planner.profile import LayerSizes, ModelProfile, Workload, ranks_per_token
@@ -23,7 +22,10 @@ def kept_bytes(model: ModelProfile, sizes: LayerSizes, run: Workload, ac_mode: s
     attended += tokens_in_blocks(run) * sizes.recurrent.values * itemsize
     if ac_mode == "attention":  # eager attention is repeated
         return layer_input + attended + _routing_bytes(sizes, run)
-    moe = _routing_bytes(sizes, run) + _expert_bytes(model, sizes, run)
+    moe = _routing_bytes(sizes, run) + _expert_bytes(sizes, run, keeps_tokens=ac_mode != "projections")
+    if ac_mode == "projections":
+        outputs = tokens_in_blocks(run) * (sizes.linears.kept_outputs / layout.tensor + sizes.adapters)
+        return layer_input + attended + moe + (outputs + tokens_between_blocks(run) * sizes.experts) * itemsize
     if ac_mode == "selective":
         return layer_input + attended + moe
     router_scores = tokens_between_blocks(run) * sizes.experts * FP32
@@ -64,12 +66,6 @@ def tokens_between_blocks(run: Workload) -> float:
     return tokens_in_blocks(run) / (run.layout.tensor if run.layout.sequence_parallel else 1)
 
 
-def overlaps(model: ModelProfile, run: Workload) -> bool:
-    """Whether a rank runs its experts on its own tokens separately, while the other ranks' tokens are in flight."""
-    degree = run.layout.expert or 1
-    return degree > 1 and splits_own_tokens(run.has_slow_links, degree, not model.frozen_base)
-
-
 def tokens_in_blocks(run: Workload) -> float:
     return run.tokens / run.layout.context
 
@@ -85,14 +81,12 @@ def _routing_bytes(sizes: LayerSizes, run: Workload) -> float:
     return top_k + (0 if run.layout.expert == 1 else routed_tokens(run) * sizes.top_k * 2 * INT32)
 
 
-def _expert_bytes(model: ModelProfile, sizes: LayerSizes, run: Workload) -> float:
+def _expert_bytes(sizes: LayerSizes, run: Workload, keeps_tokens: bool) -> float:
     """Return the bytes of the experts' inputs and pre-activations, LoRA's low-rank products and the sorted routing."""
     layout, degree = run.layout, run.layout.expert or 1
     input_copies = 0.0 if layout.expert == 1 else ranks_per_token(sizes, layout)
-    if overlaps(model, run):  # the rank keeps all its own tokens, and not only those that it would have sent itself
-        input_copies += 1 - input_copies / degree
     lora_ranks = sizes.expert_adapters * (degree if layout.split_experts else 1)
-    elements = input_copies * sizes.hidden + sizes.top_k * (sizes.pre_activation + lora_ranks)
+    elements = keeps_tokens * input_copies * sizes.hidden + sizes.top_k * (sizes.pre_activation + lora_ranks)
     routing = sizes.top_k * (INT32 + FP32 + max(input_copies, 1) * (3 * INT32 + FP32))
     return routed_tokens(run) * (elements * run.compute_dtype.itemsize + routing)
 
@@ -138,6 +132,6 @@ def _expert_temporaries(sizes: LayerSizes, run: Workload, ac_mode: str) -> float
     if layout.expert == 1:
         return in_kernels
     buffer = received_elements * itemsize  # of one all-to-all
-    buffers_held = 2 if ac_mode in RECOMPUTES_EXPERTS else 1
+    buffers_held = 2 if ac_mode in RESENDS_TOKENS else 1
     pre_activation_grads = pairs * sizes.pre_activation * itemsize
     return buffers_held * buffer + pre_activation_grads + max(in_kernels, 2 * buffer)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-import os
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -11,18 +11,24 @@ from torch import nn
 from moe_kernels import fused
 from moe_parallel.config import USUAL_TOKENS, ParallelConfig
 from moe_parallel.distributed.layout import Layout, ModelSizes, resolve_layout, with_expert_degree
-from moe_parallel.distributed.process_group import gather_objects
+from moe_parallel.distributed.process_group import gather_objects, ranks_per_node
 from moe_parallel.errors import logger, setting
+from moe_parallel.experts.module import sharded_experts
 from moe_parallel.experts.storage import Released
 from moe_parallel.models.attention.varlen import op as varlen
 from moe_parallel.models.attention.varlen.flash import FLASH_2
+from moe_parallel.models.moe.structure import top_k_of
 from moe_parallel.models.packing.apply import packing_state
+from moe_parallel.models.wrappers import pretrained_in
+from moe_parallel.planner.activations import routed_tokens
+from moe_parallel.planner.chunks import Speeds, best_chunks, measure_link, sent_bytes
 from moe_parallel.planner.gpus import Gpu, gpu_of
 from moe_parallel.planner.memory_plan import MemoryPlan, plan_memory, usable_bytes
-from moe_parallel.planner.profile import ModelProfile, Workload
+from moe_parallel.planner.profile import ModelProfile, MoeSizes, Workload
 from moe_parallel.planner.savers import cheapest_savers
 from moe_parallel.planner.step_counts import count_step
 from moe_parallel.planner.timing import Setting, StepTime, step_time
+from moe_parallel.state import get_state
 
 _COMPILE_SECONDS = 60  # for each mode of activation checkpointing, which has a graph of its own
 _IDLE_SHARE = 0.5  # of a step, from which a run is told that its steps are too small
@@ -39,9 +45,8 @@ def plan_run(
 ) -> tuple[ParallelConfig, MemoryPlan]:
     """Return the config with its degrees and its compilation decided, and the memory plan. All ranks get the same."""
     world_size, gpu = dist.get_world_size(), gpu_of(device)
-    own = gpu, int(os.environ.get("LOCAL_WORLD_SIZE", world_size)), packing_state(model).has_fast_scans
-    gpus, local_sizes, have_fast_scans = zip(*gather_objects(own), strict=True)
-    gpu, per_node = gpus[0], math.gcd(*local_sizes)
+    gpus, have_fast_scans = zip(*gather_objects((gpu, packing_state(model).has_fast_scans)), strict=True)
+    gpu, per_node = gpus[0], ranks_per_node()
     layouts = default_layouts(config.layout, world_size, per_node, sizes)
     plan = MemoryPlan(config.activation_checkpointing, config.reshard_after_forward)
     if not config.max_tokens and len(layouts) == 1 and config.torch_compile != "auto":
@@ -51,7 +56,10 @@ def plan_run(
     for layout in layouts:
         run = Workload.of(dataclasses.replace(config, layout=layout), world_size, dtype, device.type)
         run = dataclasses.replace(
-            run, has_slow_links=gpu is not None and gpu.has_slow_links, has_fast_scans=all(have_fast_scans)
+            run,
+            has_slow_links=gpu is not None and gpu.has_slow_links,
+            ranks_per_node=per_node,
+            has_fast_scans=all(have_fast_scans),
         )
         if not config.max_tokens:  # then "auto" will be "selective"
             mode = config.activation_checkpointing.replace("auto", "selective")
@@ -67,14 +75,51 @@ def plan_run(
         )
     config = dataclasses.replace(config, layout=layout)
     run = _as_it_will_run(plan.applied_to(run), config)
+    run = with_chunks(profile, run, gpu, config.dispatch_chunks) if gpu else run
 
     if config.torch_compile == "auto":
-        compiles = gpu is not None and compiling_gains(profile, run, gpu, per_node, config.num_steps)
+        compiles = gpu is not None and compiling_gains(profile, run, gpu, config.num_steps)
         if config.uses_simple_fsdp or not (compiles and all(gather_objects(fused.runs_triton(device)))):
             config = dataclasses.replace(config, torch_compile=False)
     if gpu and config.tokens_per_step:
-        _say_if_idle(profile, run, gpu, per_node, compiled=bool(config.torch_compile) or config.uses_simple_fsdp)
+        _say_if_idle(profile, run, gpu, compiled=bool(config.torch_compile) or config.uses_simple_fsdp)
     return config, plan
+
+
+def with_chunks(model: ModelProfile, run: Workload, gpu: Gpu, asked: int | str) -> Workload:
+    """Return the workload with the number of chunks that the user has `asked` for, or that "auto" takes on this GPU."""
+    layer = max(model.layer_sizes, key=lambda sizes: sizes.experts)
+    if isinstance(asked, str):
+        speeds, per_node = Speeds.of_gpu(gpu, run.spans_nodes), run.ranks_per_node or run.world_size
+        asked = best_chunks(layer, run.layout, per_node, routed_tokens(run), run.compute_dtype.itemsize, speeds)
+    return dataclasses.replace(run, dispatch_chunks=asked)
+
+
+def decide_chunks(model: nn.Module, tokens: int) -> int:
+    """Return in how many chunks a sharded model pipelines its all-to-alls. All ranks get the same.
+
+    `tokens` is the most in a micro-batch, or 0 if that is not known.
+    """
+    state, modules = get_state(model), sharded_experts(model)
+    if isinstance(asked := state.config.dispatch_chunks, int):
+        return asked
+    if not modules or (group := modules[0].group) is None:
+        return 1
+    experts, layout, per_node, dtype = modules[0], state.layout, ranks_per_node(), state.compute_dtype
+    config: Any = getattr(pretrained_in(model), "config", None)
+    top_k = min(top_k_of(config.get_text_config()), experts.num_experts) if hasattr(config, "get_text_config") else 1
+    weights = (3 if experts.has_gate else 2) * experts.hidden_size * experts.intermediate_size
+    layer = MoeSizes(experts.hidden_size, experts.num_experts, top_k, weights)
+    routed = min(tokens or USUAL_TOKENS, state.config.tokens_per_step or math.inf) / (layout.tensor * layout.context)
+    routed = gather_objects(routed)[0]
+    if gpu := gpu_of(state.device):
+        speeds = Speeds.of_gpu(gpu, spans_nodes=bool(per_node % group.size()))
+    elif state.device.type == "cpu" and "gloo" in dist.get_backend_config():
+        needed = sent_bytes(layer, layout, per_node, routed, dtype.itemsize)
+        speeds = Speeds.of_cpu(dtype, measure_link((*experts.hops, group)[0], needed))
+    else:
+        return 1
+    return gather_objects(best_chunks(layer, layout, per_node, routed, dtype.itemsize, speeds))[0]
 
 
 def default_layouts(layout: Layout, world_size: int, per_node: int, sizes: ModelSizes) -> list[Layout]:
@@ -87,7 +132,7 @@ def default_layouts(layout: Layout, world_size: int, per_node: int, sizes: Model
     return [widest] if within_node.expert == 1 else [within_node, widest]
 
 
-def compiling_gains(model: ModelProfile, run: Workload, gpu: Gpu, per_node: int, num_steps: int | None) -> bool:
+def compiling_gains(model: ModelProfile, run: Workload, gpu: Gpu, num_steps: int | None) -> bool:
     """Whether compiling should shorten a run of `num_steps`, and all ranks could fall back to eager if needed."""
     is_traceable = run.compute_dtype.itemsize == 2 and all(
         not (sizes.eager or sizes.recurrent.has_unknown_blocks)
@@ -98,7 +143,7 @@ def compiling_gains(model: ModelProfile, run: Workload, gpu: Gpu, per_node: int,
         return False
     if num_steps is None or not run.tokens:
         return True
-    eager, compiled = (_time(model, run, gpu, per_node, compiles).seconds for compiles in (False, True))
+    eager, compiled = (_time(model, run, gpu, compiles).seconds for compiles in (False, True))
     return num_steps * (eager - compiled) > _COMPILE_SECONDS * max(len(set(run.layer_modes)), 1)
 
 
@@ -112,14 +157,14 @@ def _as_it_will_run(run: Workload, config: ParallelConfig) -> Workload:
     return dataclasses.replace(run, tokens=math.ceil(config.tokens_per_step / accumulation), accumulation=accumulation)
 
 
-def _time(model: ModelProfile, run: Workload, gpu: Gpu, per_node: int, compiled: bool) -> StepTime:
+def _time(model: ModelProfile, run: Workload, gpu: Gpu, compiled: bool) -> StepTime:
     on_flash_2 = any(ranked[0] is FLASH_2 for ranked in varlen.RANKED.values())
-    return step_time(count_step(model, run, gpu, per_node), Setting(gpu, 1.0, compiled, on_flash_2))
+    return step_time(count_step(model, run, gpu), Setting(gpu, 1.0, compiled, on_flash_2))
 
 
-def _say_if_idle(model: ModelProfile, run: Workload, gpu: Gpu, per_node: int, compiled: bool) -> None:
+def _say_if_idle(model: ModelProfile, run: Workload, gpu: Gpu, compiled: bool) -> None:
     def idle_share(tokens: int) -> float:
-        time = _time(model, dataclasses.replace(run, tokens=tokens), gpu, per_node, compiled)
+        time = _time(model, dataclasses.replace(run, tokens=tokens), gpu, compiled)
         return 1 - time.device_seconds / time.seconds
 
     if (idle := idle_share(run.tokens)) < _IDLE_SHARE:

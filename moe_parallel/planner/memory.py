@@ -42,9 +42,9 @@ class Memory(NamedTuple):
         return self.peak + _MARGIN * uncertain <= usable
 
 
-def logits_at_a_time(device_type: str, fused_itemsize: int | None = None) -> int:
-    if device_type == "cpu":
-        return CPU_LOGITS
+def logits_at_a_time(device_type: str, fused_itemsize: int | None = None, head_trains: bool = True) -> int:
+    if device_type == "cpu":  # where more chunks cost nothing but the sums of the head's gradient
+        return CPU_LOGITS if head_trains else CPU_LOGITS // 4
     return GPU_LOGITS if fused_itemsize is None else _FUSED_LOGIT_BYTES // fused_itemsize
 
 
@@ -60,7 +60,7 @@ def estimate(model: ModelProfile, run: Workload) -> Memory:
     if step.accumulates:
         throughout += gradients
         if not run.reshard_after_forward:  # under no_sync
-            throughout += sum(unit.reduce_buffer for unit in step.units)
+            throughout += sum(unit.accumulated_grads for unit in step.units)
     peak = throughout + max(step.at_the_loss(), *step.in_the_backward())
     return Memory(int(weights), int(gradients), int(optimizer), int(step.kept_up_to(len(step.kept)) + masks), int(peak))
 
@@ -86,7 +86,8 @@ class _Unit(NamedTuple):
     moments: float
     unsharded_weights: float  # after the all-gather, in the compute dtype
     unsharded_grads: float  # in the compute dtype
-    reduce_buffer: float  # the same in fp32, for the reduce-scatter
+    accumulated_grads: float  # the same in fp32, under `no_sync`
+    reduce_buffer: float  # the same as the reduce-scatter takes them
     direct_grads: float  # of the parameters that FSDP2 does not manage
     cast_weights: float  # copies of the tensor-parallel matrices that FSDP2 does not gather, and so does not cast
 
@@ -103,7 +104,8 @@ class _Unit(NamedTuple):
             sharded_grads=sum(s.elements / s.shards * s.itemsize for s in shares if s.trains),
             unsharded_weights=sum(s.elements * s.gathered_itemsize(run) for s in managed),
             unsharded_grads=itemsize * trained_elements,
-            reduce_buffer=FP32 * trained_elements,
+            accumulated_grads=FP32 * trained_elements,
+            reduce_buffer=sum(s.elements * s.reduced_itemsize(run) for s in managed if s.trains),
             direct_grads=sum(s.elements * s.itemsize for s in direct if s.trains),
             cast_weights=itemsize * sum(s.elements for s in direct if s.axis == "tensor" and s.itemsize != itemsize),
         )
@@ -142,10 +144,12 @@ class _Step:
         if run.device_type == "cuda" and run.compute_dtype != torch.float16:
             chunk = itemsize * min(logits, logits_at_a_time("cuda", itemsize))
         else:  # a CPU's matmuls take narrow blocks of the vocabulary
-            chunk = min(logits, logits_at_a_time(run.device_type)) * (
+            chunk = min(logits, logits_at_a_time(run.device_type, None, self.model.head_trains)) * (
                 FP32 if run.device_type == "cpu" else FP32 + itemsize
             )
-        if itemsize < FP32:  # the head's gradient is cast at the end
+        # A CPU forms the head's gradient in its own dtype if one chunk has all the tokens.
+        summed = itemsize if run.device_type == "cpu" and logits <= CPU_LOGITS else FP32
+        if itemsize < summed:  # the head's gradient is cast at the end
             chunk = max(chunk, itemsize * head)
         # The head's input with its fp32 gradient, the last norm's input, and the embedding's output.
         hidden_states = self.model.hidden * (
@@ -153,7 +157,7 @@ class _Step:
         )
         still_gathered = self.layers[-1:] if run.reshard_after_forward else self.layers
         weights = sum(layer.unsharded_weights for layer in still_gathered) + self.root.cast_weights
-        return self.kept_up_to(len(self.kept)) + weights + hidden_states + FP32 * head + chunk
+        return self.kept_up_to(len(self.kept)) + weights + hidden_states + summed * head + chunk
 
     def in_the_backward(self) -> Iterator[float]:
         """Yield the bytes held at two points of each layer's backward, last layer first.

@@ -15,6 +15,7 @@ from moe_parallel.config import AC_MODES, LAYER_MODES, RECOMPUTES_EXPERTS
 from moe_parallel.distributed.devices import USABLE_HOST_SHARE, free_memory
 from moe_parallel.distributed.process_group import gather_objects
 from moe_parallel.models.patching import find_attached
+from moe_parallel.planner.activations import kept_bytes
 from moe_parallel.planner.gpus import NCCL_BYTES
 from moe_parallel.planner.memory import Memory, estimate, host_bytes
 from moe_parallel.planner.profile import ModelProfile, Workload
@@ -80,7 +81,7 @@ def _plan(model: ModelProfile, workload: Workload, usable: int) -> MemoryPlan:
     plans = [MemoryPlan(workload.activation_checkpointing)]
     if workload.activation_checkpointing == "auto":
         can_checkpoint = getattr(model.base, "supports_gradient_checkpointing", False)
-        plans = _from_fastest_to_leanest(len(model.layer_sizes)) if can_checkpoint else [MemoryPlan("none")]
+        plans = _from_fastest_to_leanest(model, workload) if can_checkpoint else [MemoryPlan("none")]
         if can_checkpoint and "activations" in workload.storage.offload:
             # More would take the host's link longer than its recompute takes the GPU.
             plans = [MemoryPlan("auto", layer_modes=("attention",) * len(model.layer_sizes)), MemoryPlan("full")]
@@ -101,14 +102,28 @@ def _plan(model: ModelProfile, workload: Workload, usable: int) -> MemoryPlan:
     )
 
 
-def _from_fastest_to_leanest(layers: int) -> list[MemoryPlan]:
+def _useful_modes(model: ModelProfile, workload: Workload) -> list[str]:
+    """Return the layers' modes from the fastest to the leanest, less those that another beats in both ways.
+
+    "projections" sends the tokens again where "selective" repeats the dense matmuls. That is faster only on fast links.
+    """
+    modes = list(reversed(LAYER_MODES))
+    if workload.layout.expert != 1 and (workload.has_slow_links or workload.spans_nodes):
+        return [mode for mode in modes if mode != "projections"]
+    kept = {mode: sum(kept_bytes(model, sizes, workload, mode) for sizes in model.layer_sizes) for mode in modes}
+    if not model.checkpoints_by_layer or kept["projections"] >= kept["none"]:
+        return [mode for mode in modes if mode != "projections"]
+    return [mode for mode in modes if mode != "selective" or kept[mode] < kept["projections"]]
+
+
+def _from_fastest_to_leanest(model: ModelProfile, workload: Workload) -> list[MemoryPlan]:
     """Return the checkpointing plans, from the fastest to the one that takes the least memory.
 
     Each plan moves one more layer to a leaner mode. The first layer moves first, since its activations are held the
     longest.
     """
-    plans = [MemoryPlan("none")]
-    for faster, leaner in itertools.pairwise(reversed(LAYER_MODES)):
+    plans, layers = [MemoryPlan("none")], len(model.layer_sizes)
+    for faster, leaner in itertools.pairwise(_useful_modes(model, workload)):
         for count in range(1, layers + 1):
             is_named = count == layers and leaner in AC_MODES
             modes = (leaner,) * count + (faster,) * (layers - count)

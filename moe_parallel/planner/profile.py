@@ -13,9 +13,10 @@ from transformers import PretrainedConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from moe_parallel import _compat
-from moe_parallel.config import ParallelConfig
-from moe_parallel.distributed.layout import Layout, experts_per_rank
+from moe_parallel.config import ParallelConfig, keeps_projection
+from moe_parallel.distributed.layout import Layout, experts_per_rank, relay_size
 from moe_parallel.experts.storage import Released
+from moe_parallel.models.adapted import is_adapted
 from moe_parallel.models.attention.packed import attention_of
 from moe_parallel.models.fused.norms import rms_norm_spec
 from moe_parallel.models.layers import find_layers, find_towers, layer_configs
@@ -57,13 +58,24 @@ class Workload:
     reshard_after_forward: bool = True  # if not, a step also gathers and reduces once, under `no_sync`
     max_seqlen: int | None = None
     layer_modes: tuple[str, ...] = ()  # each layer's activation checkpointing, where they differ
-    has_slow_links: bool = False
+    has_slow_links: bool = False  # within a node
+    ranks_per_node: int | None = None  # by default all ranks are on one
+    dispatch_chunks: int = 1
     has_fast_scans: bool = True  # whether flash-linear-attention is there, for a GPU in 16 bits
     storage: Storage = Storage()  # noqa: RUF009 - it is immutable
 
     @property
     def runs_fast_scans(self) -> bool:
         return self.has_fast_scans and self.device_type == "cuda" and self.compute_dtype.itemsize == 2
+
+    @property
+    def spans_nodes(self) -> bool:
+        """Whether the expert group has ranks on several nodes."""
+        return bool((self.ranks_per_node or self.world_size) % (self.layout.expert or 1))
+
+    @property
+    def relay_size(self) -> int:
+        return relay_size(self.layout.expert or 1, self.ranks_per_node or self.world_size)
 
     def mode_of(self, layer: int) -> str:
         return self.layer_modes[layer] if self.layer_modes else self.activation_checkpointing
@@ -93,11 +105,17 @@ class ParamShare(NamedTuple):
     copies: int  # how many ranks hold each shard
     is_quantized: bool
     is_offloaded: bool
+    is_whole: bool  # on every rank that computes with it, so that FSDP2 never gathers it
     moment_bytes: float  # of each element that trains
     elements: float  # that the rank computes with
 
     def gathered_itemsize(self, run: Workload) -> float:
         return self.itemsize if self.is_quantized else run.compute_dtype.itemsize
+
+    def reduced_itemsize(self, run: Workload) -> int:
+        """Return the bytes of an element in FSDP2's reduce-scatter. CPU ranks send bf16 gradients as they are."""
+        is_narrow = run.device_type == "cpu" and self.itemsize == run.compute_dtype.itemsize == 2
+        return 2 if is_narrow and self.axis == "dense" and run.layout.replicate == 1 else 4
 
 
 class Linears(NamedTuple):
@@ -105,11 +123,24 @@ class Linears(NamedTuple):
     inputs: int  # summed, like the next two
     outputs: int
     weights: int
+    kept_outputs: int  # by the mode "projections"
+    kept_weights: int  # of the projections that it does not repeat
 
     @classmethod
     def of(cls, modules: list[nn.Linear]) -> "Linears":
         inputs, outputs = [m.in_features for m in modules], [m.out_features for m in modules]
-        return cls(len(modules), sum(inputs), sum(outputs), sum(m.weight.numel() for m in modules))
+        kept = [m for m in modules if keeps_projection(m.in_features, m.out_features)]
+        weights, kept_weights = (sum(m.weight.numel() for m in each) for each in (modules, kept))
+        return cls(len(modules), sum(inputs), sum(outputs), weights, sum(m.out_features for m in kept), kept_weights)
+
+
+class MoeSizes(NamedTuple):
+    """The fields of `LayerSizes` that decide the experts' traffic."""
+
+    hidden: int
+    experts: int
+    top_k: int
+    expert_weights: int
 
 
 class LayerSizes(NamedTuple):
@@ -186,10 +217,12 @@ class ModelProfile:
         }
         self._split = functools.cache(self._find_split)
         self._parts = functools.cache(self._find_parts)
+        self._is_adapted = is_adapted(model)
 
     def parts(self, run: Workload) -> list[list[ParamShare]]:
         """Return a rank's parameter shares for each layer, then for an untied embedding, then for all the rest."""
-        return self._parts(run.layout, run.world_size, run.storage)
+        keeps_frozen = self._is_adapted and not run.reshard_after_forward
+        return self._parts(run.layout, run.world_size, run.storage, run.compute_dtype if keeps_frozen else None)
 
     def attention_ranks(self, layout: Layout) -> int:
         """Return how many ranks shard the heads. A model's `tp_plan` may leave its attention unsplit."""
@@ -199,7 +232,10 @@ class ModelProfile:
     def _find_split(self, degree: int, head: bool) -> set[nn.Parameter]:
         return set(split_weights(self.base, plan_blocks(self.base, degree)[0], degree, head)) if degree > 1 else set()
 
-    def _find_parts(self, layout: Layout, world_size: int, storage: Storage) -> list[list[ParamShare]]:
+    def _find_parts(
+        self, layout: Layout, world_size: int, storage: Storage, whole_dtype: torch.dtype | None
+    ) -> list[list[ParamShare]]:
+        """Find the shares. Frozen parameters that are stored in `whole_dtype` stay whole."""
         ranks, degree = world_size // layout.replicate, layout.expert or 1
         split, found = self._split(layout.tensor, layout.loss_parallel), []
         for unit in self.units:
@@ -209,6 +245,7 @@ class ModelProfile:
                 is_offloaded = parameter in self.frozen_experts and "experts" in storage.offload
                 itemsize, is_quantized, moment_bytes = self._stored_as(parameter, storage)
                 stays_whole = is_offloaded or (is_quantized and not _compat.FSDP_SHARDS_INTEGERS)
+                stays_whole |= not parameter.requires_grad and not is_quantized and parameter.dtype == whole_dtype
                 if parameter in self.of_experts and (degree > 1 or world_size == 1 or stays_whole):
                     count, whole = self.of_experts[parameter]
                     axis, share, over = "expert", experts_per_rank(count, degree) / count, degree
@@ -216,13 +253,15 @@ class ModelProfile:
                         share, copies = (1.0, copies * degree) if whole else (1 / degree, copies)
                 elif parameter in split:
                     axis, share, over = "tensor", 1 / layout.tensor, layout.tensor
-                elif parameter.ndim:  # FSDP pads dimension 0, which for experts may be shorter than the ranks
+                elif (
+                    parameter.ndim and not stays_whole
+                ):  # FSDP pads dimension 0, which for experts may be shorter than the ranks
                     share = -(-len(parameter) // ranks) * ranks / len(parameter)
                 shards = ranks // over
                 if stays_whole or (axis != "dense" and not _compat.FSDP_TAKES_A_MESH_PER_PARAMETER):
                     shards, copies = 1, copies * shards
-                kind = axis, parameter.requires_grad, itemsize, shards, copies, is_quantized, is_offloaded, moment_bytes
-                sizes[kind] += share * parameter.numel()
+                kind = axis, parameter.requires_grad, itemsize, shards, copies, is_quantized, is_offloaded, stays_whole
+                sizes[*kind, moment_bytes] += share * parameter.numel()
             found.append([ParamShare._make((*key, size)) for key, size in sizes.items()])
         return found
 
@@ -247,9 +286,9 @@ class ModelProfile:
 def is_fsdp_managed(part: ParamShare, run: Workload) -> bool:
     """Whether FSDP2 gathers these parameters before they are used.
 
-    It does not gather offloaded parameters, split ones that have no shards, or ones on a single rank that need no cast.
+    It does not gather whole parameters, split ones that have no shards, or ones on a single rank that need no cast.
     """
-    if part.is_offloaded:
+    if part.is_whole:
         return False
     if part.axis == "dense":
         return run.world_size > 1 or part.itemsize != run.compute_dtype.itemsize
@@ -257,12 +296,15 @@ def is_fsdp_managed(part: ParamShare, run: Workload) -> bool:
 
 
 @functools.cache
-def ranks_per_token(layer_sizes: LayerSizes, layout: Layout) -> float:
-    """Return how many ranks receive a token on average, if the router picks its experts uniformly."""
-    degree = layout.expert or 1
+def ranks_per_token(layer_sizes: LayerSizes | MoeSizes, layout: Layout, together: int = 1) -> float:
+    """Return how many ranks receive a token on average, if the router picks its experts uniformly.
+
+    With `together`, that many neighbouring ranks count as one, as those of a node do in the first of two hops.
+    """
+    degree = (layout.expert or 1) // together
     if layout.split_experts or degree == 1 or not layer_sizes.experts:
         return degree * bool(layer_sizes.experts)
-    each = experts_per_rank(layer_sizes.experts, degree)
+    each = min(together * experts_per_rank(layer_sizes.experts, degree * together), layer_sizes.experts)
     missed = math.comb(layer_sizes.experts - each, layer_sizes.top_k) / math.comb(
         layer_sizes.experts, layer_sizes.top_k
     )

@@ -4,8 +4,9 @@ Sizes of tensors are in elements until they are multiplied by the compute dtype'
 """
 
 from moe_kernels.rows import ALIGNMENT
-from moe_parallel.config import RECOMPUTES_EXPERTS
+from moe_parallel.config import RECOMPUTES_EXPERTS, RESENDS_TOKENS
 from moe_parallel.planner.activations import FP32, kept_bytes, routed_tokens, tokens_between_blocks, tokens_in_blocks
+from moe_parallel.planner.chunks import LAUNCHES_OF_A_CHUNK
 from moe_parallel.planner.flops import attended_pairs, attention_windows
 from moe_parallel.planner.gpus import Gpu
 from moe_parallel.planner.memory import logits_at_a_time
@@ -28,7 +29,7 @@ _FAST_SCAN_PASSES, _PLAIN_SCAN_PASSES, _GATED_NORM_PASSES = 70, 250, 16  # over 
 _UNFUSED_NORM = 6  # times the bytes of a fused one
 
 
-def count_step(model: ModelProfile, run: Workload, gpu: Gpu, ranks_per_node: int) -> StepCounts:
+def count_step(model: ModelProfile, run: Workload, gpu: Gpu) -> StepCounts:
     """Count a step's work, assuming full micro-batches, examples of `max_seqlen`, and a target for every token."""
     windows = iter(attention_windows(model.base.config))
     layers = [
@@ -43,20 +44,23 @@ def count_step(model: ModelProfile, run: Workload, gpu: Gpu, ranks_per_node: int
         )
         for number, sizes in enumerate(model.layer_sizes)
     ]
-    seconds = dict.fromkeys(("FSDP", "expert", "tensor", "context"), 0.0)
+    seconds, network = dict.fromkeys(("FSDP", "expert", "relay", "tensor", "context"), 0.0), 0.0
     for flow in traffic(model, run):
-        between = flow.between_nodes(ranks_per_node)
+        between = flow.between_nodes(run.ranks_per_node or run.world_size)
         seconds[flow.kind] += link_seconds(flow.sent - between, between, gpu)
+        network += link_seconds(0, between, gpu)
     *of_layers, embedding, root = _parameter_work(model, run)
     return StepCounts(
         layers=Counts.sum([Counts.sum(layers).times(run.accumulation), *of_layers]),
         rest=Counts.sum([_loss(model, run).times(run.accumulation), embedding, root, _update(model, run)]),
         all_to_all_seconds=seconds["expert"],
-        activation_seconds=seconds["tensor"] + seconds["context"],
+        activation_seconds=seconds["relay"] + seconds["tensor"] + seconds["context"],
         fsdp_seconds=seconds["FSDP"],
         trains_experts=not model.frozen_base,
         streaming_seconds=_streamed_bytes(model, run) / RATES.host_link_bytes,
         host_step_seconds=_host_step_seconds(model, run),
+        chunks=run.dispatch_chunks,
+        network_seconds=network,
     )
 
 
@@ -86,7 +90,9 @@ def _dense(model: ModelProfile, sizes: LayerSizes, run: Workload, ac_mode: str) 
     """Count the work of a layer's dense projections, their adapters, and the pointwise operations around them."""
     tokens, tensor, itemsize = tokens_in_blocks(run), run.layout.tensor, run.compute_dtype.itemsize
     forwards, linears, adapted = 1 if ac_mode == "none" else 2, sizes.linears, sizes.adapted
-    products = forwards + (1 if model.frozen_base else 2)
+    repeated = 1 - linears.kept_weights / max(linears.weights, 1) if ac_mode == "projections" else forwards - 1
+    backwards = 1 if model.frozen_base else 2
+    products = 1 + repeated + backwards
     matmuls = products * (tokens * (linears.inputs + linears.outputs) + linears.weights)
     matmuls += (forwards + 2) * tokens * (adapted.inputs + adapted.outputs)
 
@@ -95,8 +101,8 @@ def _dense(model: ModelProfile, sizes: LayerSizes, run: Workload, ac_mode: str) 
     in_blocks = per_norm * sizes.attention_norms + 5 * (forwards + 1) * (sizes.queries + sizes.keys)
     in_blocks += (5 * forwards + 9) * sum(sizes.mlps) + (5 * forwards + 9) * sizes.gates
     in_blocks += (5 * forwards + 2) * adapted.outputs + 3 * adapted.inputs
-    launches = forwards * (_LAYER_FORWARD + linears.number + 4 * adapted.number)
-    launches += _LAYER_BACKWARD + (products - forwards) * linears.number + 6 * adapted.number
+    launches = forwards * (_LAYER_FORWARD + 4 * adapted.number) + products * linears.number
+    launches += _LAYER_BACKWARD + 6 * adapted.number
     blocks = 1 + len(sizes.mlps)
     return Counts(
         flops=2 * products * tokens * linears.weights / tensor,
@@ -161,14 +167,20 @@ def _experts(model: ModelProfile, sizes: LayerSizes, run: Workload, ac_mode: str
     received = tokens * ranks_per_token(sizes, run.layout) * hidden
     elements += 2 * (rows + received)  # the experts' combines
     if degree > 1:  # packing the tokens, and combining their results
-        elements += (4 + recomputes) * (tokens * hidden + received) + ALIGNMENT * pairs
+        elements += (4 + (ac_mode in RESENDS_TOKENS)) * (tokens * hidden + received) + ALIGNMENT * pairs
     launches = _EXPERTS + adapters * _EXPERT_ADAPTER + recomputes * _EXPERT_RECOMPUTE + (degree > 1) * _DISPATCH
+    chunks = run.dispatch_chunks if degree > 1 else 1
+    launches += (chunks - 1) * (LAUNCHES_OF_A_CHUNK + adapters * _EXPERT_ADAPTER + recomputes * _EXPERT_RECOMPUTE)
+    elements += (chunks - 1) * own_weights * (2 + recomputes * up_share)
+    hops = 2 if run.relay_size > 1 else 1
+    if hops > 1:  # a relay packs the tokens again, and sums their answers
+        elements += 4 * (tokens * ranks_per_token(sizes, run.layout, run.relay_size) * hidden + received)
     return Counts(
         expert_flops=flops,
         expert_bytes=elements * itemsize,
         launches=launches,
         syncs=degree > 1,
-        collectives=5 * (degree > 1),
+        collectives=(1 + 4 * chunks * hops) * (degree > 1),
     )
 
 
@@ -178,6 +190,7 @@ def _dequantizing(shares: list[ParamShare], run: Workload, ac_mode: str) -> Coun
     Dequantizing inside a matmul is assumed to cost the same.
     """
     uses = 3 if ac_mode in RECOMPUTES_EXPERTS else 2
+    uses *= run.dispatch_chunks
     moved = sum(s.elements * (s.itemsize + run.compute_dtype.itemsize) for s in shares if s.is_quantized)
     return Counts(bytes=uses * moved)
 

@@ -4,10 +4,13 @@ The rates that are marked so are fitted to steps on an H200, by benchmarks/count
 `plan` and the fast defaults work the counts out from a model's sizes. benchmarks/counts.py traces them.
 """
 
+import itertools
 import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from moe_parallel.experts.pipeline import NCCL_PROCESSORS
+from moe_parallel.experts.plan import chunk_shares
 from moe_parallel.planner.gpus import Gpu
 
 
@@ -24,6 +27,7 @@ class Rates(NamedTuple):
     bandwidth_share: float = 0.82  # of its memory bandwidth
     pointwise_share: float = 0.34  # the same for eager norms and RoPE, fitted
     link_share: float = 0.7  # of its links'
+    link_processor_share: float = NCCL_PROCESSORS / 132  # of an H100, which a transfer takes while it is hidden
     network_bytes: float = 25e9  # a second between nodes, for each GPU
     host_link_bytes: float = 22e9  # a second between the host and a GPU, each way
     host_updates: float = 3e8  # of weights in a second, by an offloaded optimizer
@@ -68,12 +72,14 @@ class Counts(NamedTuple):
 class StepCounts(NamedTuple):
     layers: Counts  # all of them, in all micro-batches
     rest: Counts  # the embedding, the loss and the update
-    all_to_all_seconds: float = 0  # on the links, for the experts' tokens
-    activation_seconds: float = 0  # for those of tensor and context parallelism
+    all_to_all_seconds: float = 0  # on the links, for the experts' tokens, in the hop that is pipelined
+    activation_seconds: float = 0  # for their relay within a node, and for tensor and context parallelism
     fsdp_seconds: float = 0
     trains_experts: bool = True  # then one of a layer's four all-to-alls is hidden behind a weight gradient
     streaming_seconds: float = 0  # for offloaded experts and activations, beside the layers' work
     host_step_seconds: float = 0  # of an offloaded optimizer, for which the GPU waits
+    chunks: int = 1  # in which the all-to-alls are pipelined
+    network_seconds: float = 0  # of all traffic between nodes, which shares one link
 
 
 class Setting(NamedTuple):
@@ -97,7 +103,11 @@ def step_time(step: StepCounts, setting: Setting) -> StepTime:
     rates, layers, host_share = setting.rates, step.layers, 1.0
     if setting.compiled:
         layers, host_share = as_compiled(layers), _COMPILED_HOST_TIME
-    all_to_all = step.all_to_all_seconds * setting.imbalance * (_EXPOSED_BESIDE_GRADIENT if step.trains_experts else 1)
+    # The weights' gradients come after the last chunk.
+    of_experts = Counts(expert_flops=layers.expert_flops, expert_bytes=layers.expert_bytes)
+    beside = kernel_seconds(of_experts, setting) * (2 / 3 if step.trains_experts else 1)
+    link = step.all_to_all_seconds * setting.imbalance
+    all_to_all = exposed_seconds(link, beside, step.chunks, step.trains_experts, rates.link_processor_share)
     device = [
         kernel_seconds(layers, setting) + all_to_all + step.activation_seconds,
         kernel_seconds(step.rest, setting),
@@ -106,7 +116,26 @@ def step_time(step: StepCounts, setting: Setting) -> StepTime:
     busy = max(device[0], host[0], step.streaming_seconds) + max(device[1], host[1]) + step.host_step_seconds
     busy += (layers.syncs + step.rest.syncs) * rates.sync_seconds
     fsdp = max(step.fsdp_seconds - _HIDDEN_SHARE * busy, 0.1 * step.fsdp_seconds)
-    return StepTime(busy + fsdp, sum(device), sum(host))
+    return StepTime(max(busy + fsdp, step.network_seconds), sum(device), sum(host))
+
+
+def exposed_seconds(link: float, compute: float, chunks: int, trains_experts: bool, processor_share: float) -> float:
+    """Return what all-to-alls of `link` seconds add to the experts' `compute` seconds, which can run beside them.
+
+    This plays through the order of `RoundTrip`. While a transfer is hidden, it takes `processor_share` of the device.
+    """
+    if chunks == 1:
+        return link * (_EXPOSED_BESIDE_GRADIENT if trains_experts else 1)
+    shares = chunk_shares(chunks)
+    arrived = link_is_free = shares[0] * link / 2
+    computed = 0.0
+    for share, following in itertools.pairwise([*shares, 0]):
+        link_is_free = next_arrives = max(link_is_free, computed) + following * link / 2
+        computed = max(computed, arrived) + share * compute
+        arrived, link_is_free = next_arrives, max(link_is_free, computed) + share * link / 2
+    # The weights' gradients hide the backward's last combine.
+    exposed = link_is_free - compute - trains_experts * shares[-1] * link / 4
+    return exposed + (link - exposed) * processor_share
 
 
 def as_compiled(layers: Counts) -> Counts:

@@ -13,7 +13,7 @@ from moe_parallel.planner.profile import LayerSizes, ModelProfile, Workload, is_
 
 
 class Flow(NamedTuple):
-    kind: str  # "FSDP", "expert", "tensor" or "context"
+    kind: str  # "FSDP", "expert", "relay", "tensor" or "context"
     sent: float
     ranks: int  # in the group
     stride: int  # between their numbers
@@ -43,7 +43,7 @@ def _of_parameters(model: ModelProfile, run: Workload) -> Iterator[Flow]:
         gathers_once = number in (last_layer, root) or (number == embedding and not model.embedding_trains)
         all_gathers = 1 if gathers_once or not run.reshard_after_forward else 2
         for share in unit:
-            grad_bytes = FP32 * share.elements if share.trains else 0
+            grad_bytes = share.reduced_itemsize(run) * share.elements if share.trains else 0
             if is_fsdp_managed(share, run):
                 weight_bytes = all_gathers * share.elements * share.gathered_itemsize(run)
                 yield Flow("FSDP", times * (weight_bytes + grad_bytes), share.shards, ranks // share.shards)
@@ -59,8 +59,10 @@ def _of_activations(model: ModelProfile, run: Workload) -> Iterator[Flow]:
     hidden_states = tokens * model.hidden * itemsize
     for number, sizes in enumerate(model.layer_sizes):
         mode = run.mode_of(number)
-        sent_tokens = tokens / layout.tensor * ranks_per_token(sizes, layout)
-        yield Flow("expert", sent_tokens * _all_to_all_bytes(sizes, run, mode), layout.expert or 1, 1)
+        sent = tokens / layout.tensor * _all_to_all_bytes(sizes, run, mode)
+        local = run.relay_size if sizes.top_k > 1 or layout.split_experts else 1
+        yield Flow("expert", sent * ranks_per_token(sizes, layout, local), (layout.expert or 1) // local, local)
+        yield Flow("relay", sent * ranks_per_token(sizes, layout), local, 1)
         yield Flow("tensor", hidden_states * _tp_collectives(sizes, run, mode), layout.tensor, 1)
         yield Flow("context", tokens * _ulysses_elements(sizes, run, mode) * itemsize, layout.context, layout.tensor)
 
@@ -77,7 +79,7 @@ def _all_to_all_bytes(sizes: LayerSizes, run: Workload, ac_mode: str) -> float:
     """Return the bytes for each token that is sent: the dispatch, the combine, and their gradients."""
     hidden, routing = sizes.hidden * run.compute_dtype.itemsize, -(-FP32 * sizes.top_k // ALIGNMENT) * ALIGNMENT
     dispatch = hidden + 2 * routing  # with its weights and its experts' indices
-    resent = dispatch if ac_mode in RECOMPUTES_EXPERTS else 0
+    resent = dispatch if ac_mode in RECOMPUTES_EXPERTS else hidden if ac_mode == "projections" else 0
     return dispatch + hidden + (hidden + resent) + (hidden + routing)
 
 

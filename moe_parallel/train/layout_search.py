@@ -19,7 +19,7 @@ from moe_parallel.options.run import Options
 from moe_parallel.parallel.context import require_context_parallel
 from moe_parallel.parallel.sequence import shardable_stack
 from moe_parallel.parallel.tensor import require_splittable_head
-from moe_parallel.planner.defaults import compiling_gains
+from moe_parallel.planner.defaults import compiling_gains, with_chunks
 from moe_parallel.planner.flops import FlopCounter
 from moe_parallel.planner.gpus import CONTEXT_BYTES, GPUS, NCCL_BYTES, UNKNOWN_GPU, Gpu, find_gpu
 from moe_parallel.planner.memory import Memory
@@ -193,16 +193,19 @@ class Planner:
             gradient_accumulation_steps=accumulation,
         )
         run = Workload.of(dataclasses.replace(config, layout=layout), cluster.gpus, self.dtype, "cuda")
-        run = dataclasses.replace(run, has_slow_links=gpu.has_slow_links)
+        run = dataclasses.replace(
+            run, has_slow_links=gpu.has_slow_links, ranks_per_node=min(cluster.per_node, cluster.gpus)
+        )
         plan = plan_memory(self.profile, run, cluster.usable)
-        run, flows = plan.applied_to(run), traffic(self.profile, plan.applied_to(run))
+        run = with_chunks(self.profile, plan.applied_to(run), gpu, config.dispatch_chunks)
+        flows = traffic(self.profile, run)
 
         compiled = config.torch_compile is True or config.uses_simple_fsdp
         if config.torch_compile == "auto":
-            compiled = compiled or compiling_gains(self.profile, run, gpu, cluster.per_node, options.batches.max_steps)
+            compiled = compiled or compiling_gains(self.profile, run, gpu, options.batches.max_steps)
         expert_ranks = 1 if layout.split_experts else layout.expert or 1  # with a slice of each, the load is even
         imbalance = expected_imbalance(self.sizes.experts, expert_ranks, placed=bool(options.layout.balance_experts))
-        time = step_time(count_step(self.profile, run, gpu, cluster.per_node), Setting(gpu, imbalance, compiled))
+        time = step_time(count_step(self.profile, run, gpu), Setting(gpu, imbalance, compiled))
         examples = batch_size * accumulation * cluster.gpus // ranks_per_batch
         between = sum(flow.between_nodes(cluster.per_node) for flow in flows)
         assert plan.memory is not None

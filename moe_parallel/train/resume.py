@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from moe_parallel.checkpoint.folder import CheckpointReader, DamagedCheckpoint
 from moe_parallel.checkpoint.state import misfits, stored_quantization
@@ -178,6 +179,10 @@ def as_resumed(
         card = torch.cuda.get_device_name(device) if device.type == "cuda" else None
         if all(gather_objects(card == backend["card"])):
             config = dataclasses.replace(config, experts_backend=backend["name"], backend_may_fall_back=True)
+    # On a CPU the number of chunks follows a timing of the links, and it too changes the rounding and the dropout.
+    chunks, degree, ranks = resume.saved["dispatch_chunks"]
+    if config.dispatch_chunks == "auto" and ranks == dist.get_world_size() and config.layout.expert in (None, degree):
+        config = dataclasses.replace(config, dispatch_chunks=chunks)
     # With more free memory the micro-batches would be merged differently, which changes the rounding and the dropout.
     sizes = {
         "per_device_train_batch_size": batches.per_device_train_batch_size,

@@ -170,6 +170,7 @@ class Trainer:
             "placement": self.balancer.state_dict(),
             "automatic_backend": self._automatic_backend(),
             "merge_up_to": self.state.merge_up_to,
+            "dispatch_chunks": [self.state.config.dispatch_chunks, self.state.layout.expert, dist.get_world_size()],
             "best_evaluation": self.best_tracker and self.best_tracker.state_dict(),
             "options": self.flags,
         }

@@ -13,7 +13,7 @@ from dry_run import fit_rates, traced_steps, tracing
 from dry_run.traced_steps import Case
 from harness import loopback
 
-from moe_parallel.experts import dispatch
+from moe_parallel.experts import pipeline
 from moe_parallel.planner.step_counts import count_step
 from moe_parallel.planner.timing import RATES, Counts, Setting, StepCounts, step_time
 from tests.marks import slow
@@ -44,9 +44,9 @@ def test_every_count_is_within_its_budget():
 
 
 def what_a_copy_adds():
-    before, combine = traced_steps.layer_work(counts.FULL, "none").total("experts"), dispatch.combine
+    before, combine = traced_steps.layer_work(counts.FULL, "none").total("experts"), pipeline._combine
     traced_steps._trace.cache_clear()
-    mock.patch.object(dispatch, "combine", lambda *args: combine(*args).clone()).start()
+    mock.patch.object(pipeline, "_combine", lambda *args: combine(*args) or [t.clone() for t in args[-1]]).start()
     after = traced_steps.layer_work(counts.FULL, "none").total("experts")
     return after.launches - before.launches, after.bytes - before.bytes
 
@@ -60,7 +60,7 @@ def test_a_planted_copy_is_counted():
 def planned_beside_traced(case, mode):
     planner, planned = traced_steps.plan_of(case, counts.GPU)
     run = dataclasses.replace(planned.run, layer_modes=(mode,) * case.layers, reshard_after_forward=True)
-    analytic = count_step(planner.profile, run, counts.GPU, counts.RANKS)
+    analytic = count_step(planner.profile, run, counts.GPU)
     return analytic, traced_steps.step_counts(case, run.layer_modes, True, counts.GPU)
 
 
@@ -79,6 +79,7 @@ def assert_near(planned, found):
     [
         slow(Case(backend="triton"), "none"),
         slow(Case(examples=4, backend="triton"), "selective"),
+        slow(Case(examples=4, backend="triton", chunks=3), "projections"),
         slow(Case(length=8192, backend="triton"), "attention"),
         slow(Case(length=512, lora=True), "full"),
     ],

@@ -100,6 +100,10 @@ def run_backend(count, hidden, width, rank, dtype=torch.bfloat16, like_gpt_oss=F
     trained = {name: t for name, t in experts.tensors().items() if name.endswith((".a", ".b")) == bool(rank)}
     grads = {name: torch.empty_like(tensor) for name, tensor in {"routing": weight, **trained}.items()}
     triton_backend.backward(x, x, pairs, experts, saved, grads, blocks.TokenSums(x))
+    if not rank:
+        of_three_chunks = pairs._replace(ends=empty(3 * count, dtype=torch.int32))
+        terms = {"pre": saved.pre, "hidden": empty(8192, width, dtype=dtype)}
+        triton_backend.weight_gradients(x, x, of_three_chunks, experts, terms, grads)
     rowwise.activate(saved.pre, weight, activation)
     rowwise.activate_backward(saved.pre, empty(8192, width, dtype=dtype), weight, activation)
 
@@ -107,7 +111,7 @@ def run_backend(count, hidden, width, rank, dtype=torch.bfloat16, like_gpt_oss=F
 def run_small_kernels():
     """At Qwen3-30B-A3B's sizes."""
     index, weight = empty(4096, 8, dtype=torch.int64), empty(4096, 8, dtype=torch.float32)
-    position, _ = counting_sort.place_tokens(index, 16, 8, None)
+    position, _ = counting_sort.place_tokens(index, 16, 8)
     sent = [empty(4096, 2048), weight, position]
     for source, field in zip(sent, rows.fields(rows.empty_buffer(20_000, sent), sent), strict=True):
         rowwise.spread(field, source, position)

@@ -47,10 +47,11 @@ def test_pairs_are_sorted_by_expert_and_then_by_token(path, seed):
 def test_a_token_gets_one_row_in_each_group_that_it_chooses_from(path, seed):
     _, index, experts, draw = routing(seed)
     groups = draw(1, 4)
-    share, skipped = -(-experts // groups), draw(0, groups - 1) if seed % 2 else None
-    position, counts = sorting.place_tokens(index, share, groups, skipped)
+    share = -(-experts // groups)
+    index = index - seed % 2 * share * draw(-1, 1)  # a relay gets choices of experts that are on other nodes too
+    position, counts = sorting.place_tokens(index, share, groups)
     chosen = (index // share).tolist()
-    wanted = sorted({(group, token) for token, own in enumerate(chosen) for group in own if group != skipped})
+    wanted = sorted({(group, token) for token, own in enumerate(chosen) for group in own if 0 <= group < groups})
     expected = torch.full_like(index, -1)
     for row, (group, token) in enumerate(wanted):
         expected[token, chosen[token].index(group)] = row

@@ -5,6 +5,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from moe_parallel import Layout, MoeParallelWarning, causal_lm_loss, clip_grad_norm_, load_model
 from moe_parallel.data.batching.loader import collate, flatten
@@ -74,9 +75,25 @@ def kept_by_each_mode(folder):
 
 def test_the_experts_result_is_kept_only_if_the_backward_needs_its_values(saved):
     widths, steps = zip(*on_ranks(2, kept_by_each_mode, saved("mixtral", intermediate_size=18))[0], strict=True)
-    # The received tokens with their routing, the pre-activation, and the combined result.
-    assert widths == ([32, 36], [], [32, 36, 24], [24])
+    # The combined result, the received tokens with their routing, and the pre-activation.
+    assert widths == ([32, 36], [], [24, 32, 36], [24])
     assert_same_steps(steps[2], steps[3])
+
+
+def matmuls_of_a_backward(folder):
+    found = {}
+    for mode in ("none", "projections", "selective"):
+        mock.patch.object(defaults, "plan_memory", return_value=MemoryPlan("auto", layer_modes=(mode,) * 2)).start()
+        loss = causal_lm_loss(load_model(folder, Layout(expert=2), dtype=torch.float32, max_tokens=64), BATCH)[0]
+        with FlopCounterMode(display=False) as counter:
+            loss.backward()
+        found[mode] = counter.get_flop_counts()["Global"][torch.ops.aten.mm]
+    return found
+
+
+def test_a_layer_that_keeps_its_projections_repeats_no_matmul(saved):
+    flops = on_ranks(2, matmuls_of_a_backward, saved("mixtral"))[0]
+    assert flops["none"] == flops["projections"] < flops["selective"]
 
 
 def noisy_step(folder, mode):
@@ -106,7 +123,7 @@ def test_a_recompute_keeps_the_choice_when_a_tie_breaks_the_other_way():
     assert scores.grad.tolist() == [[2.0, 0.0]]
 
 
-MODES = ("full", "attention", "selective", "none")
+MODES = ("full", "attention", "selective", "projections", "none")
 
 
 def with_a_mode_each(folder, options):

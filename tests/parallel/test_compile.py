@@ -1,6 +1,5 @@
 """Compiled layers: their graphs, their gradients, and what they repeat."""
 
-import itertools
 import warnings
 from types import SimpleNamespace
 from unittest import mock
@@ -15,7 +14,6 @@ from moe_parallel import Layout, causal_lm_loss, clip_grad_norm_, load_model
 from moe_parallel.data.batching.loader import Loader, flatten
 from moe_parallel.data.batching.packing import Unpacked
 from moe_parallel.errors import MoeParallelWarning
-from moe_parallel.experts import module
 from moe_parallel.experts.lora import ExpertLoRA
 from moe_parallel.parallel import compile as compiling
 from moe_parallel.parallel.compile import compiler_of, count_compilations
@@ -51,31 +49,13 @@ def ten_steps(model, aux_coef, flat):
     return [finish_step(model, loss, clip_grad_norm_) for loss in losses]
 
 
-def order_of_a_layer(model):
-    """The launches, waits and passes over the experts that run, in order."""
-    with torch.profiler.profile() as profile:
-        causal_lm_loss(model, flatten(EXAMPLES[:4]))[0].backward()
-    model.zero_grad()
-    events = sorted(profile.events(), key=lambda event: event.time_range.start)
-    # These run only below an operation that a recompute has not left out.
-    marks = {"c10d::alltoall_base_": "launch", "aten::silu": "experts", "aten::silu_backward": "experts"}
-    names = [marks.get(event.name) for event in events if event.name == "c10d::alltoall_base_" or below_experts(event)]
-    return [name for name, _ in itertools.groupby(filter(None, names))]
-
-
-def below_experts(event):
-    return event is not None and ("expert_mlp" in event.name or below_experts(event.cpu_parent))
-
-
-def compiled_beside_eager(folder, mode, backend, lora=False, overlap=False, aux_coef=0.0, degree=2, flat=True):
-    mock.patch.object(module, "splits_own_tokens", lambda *settings: overlap).start()
-    eager, model = (load(folder, name, lora, degree, activation_checkpointing=mode) for name in (None, backend))
+def compiled_beside_eager(folder, mode, backend, lora=False, chunks=1, aux_coef=0.0, degree=2, flat=True):
+    options = {"activation_checkpointing": mode, "dispatch_chunks": chunks}
+    eager, model = (load(folder, name, lora, degree, **options) for name in (None, backend))
     assert list(model.state_dict()) == list(eager.state_dict())
     expected = ten_steps(eager, aux_coef, flat)
     with warnings.catch_warnings(action="error" if flat else "ignore", category=MoeParallelWarning):
         assert_same_steps(ten_steps(model, aux_coef, flat), expected, 1e-4 if backend == "inductor" else 2e-5)
-    if overlap:
-        assert order_of_a_layer(model) == order_of_a_layer(eager)
     graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
     return graphs, count_work(model)
 
@@ -83,13 +63,13 @@ def compiled_beside_eager(folder, mode, backend, lora=False, overlap=False, aux_
 @pytest.mark.parametrize(
     ("family", "mode", "backend", "options"),
     [
-        ("mixtral", "full", "aot_eager", {"overlap": True}),
+        ("mixtral", "full", "aot_eager", {"chunks": 2}),
         slow("granite", "selective", "aot_eager", {"lora": True}),
         slow("qwen2", "none", "aot_eager", {"lora": True}),
         slow("qwen3", "selective", "aot_eager", {"aux_coef": 0.5}),
         slow("mixtral", "full", "aot_eager", {"flat": False}),
-        slow("granite", "selective", "inductor", {}),
-        slow("mixtral", "full", "inductor", {"lora": True, "overlap": True}),
+        slow("granite", "selective", "inductor", {"chunks": 2}),
+        slow("mixtral", "full", "inductor", {"lora": True, "chunks": 2}),
     ],
     ids=str,
 )
@@ -97,7 +77,7 @@ def test_like_layers_share_one_graph_that_ten_steps_do_not_recompile(saved, fami
     for graphs, work in on_ranks(2, compiled_beside_eager, saved(family), mode, backend, **options):
         # Qwen3 has a dense layer too. A padded batch of one row has a graph of its own.
         assert graphs == (2 if family == "qwen3" or not options.get("flat", True) else 1)
-        assert_work(work, mode, layers=3 if family == "qwen3" else 2, passes=2 if options.get("overlap") else 1)
+        assert_work(work, mode, layers=3 if family == "qwen3" else 2, chunks=options.get("chunks", 1))
 
 
 @pytest.mark.slow

@@ -31,7 +31,7 @@ REDUCE_SCATTER = gloo.ReduceScatter.__call__
 
 def choices(folder):
     chosen = []
-    for spare in (2**30, *(int(2**23 * 0.93**power) for power in range(30))):
+    for spare in (2**30, *(int(2**24 * 0.93**power) for power in range(40))):
         mock.patch.object(defaults, "usable_bytes", lambda *args, spare=spare: spare).start()
         model = build_model(folder, torch.float32)
         apply.parallelize_model(model, ParallelConfig(max_tokens=512), torch.device("cpu"))
@@ -43,7 +43,7 @@ def choices(folder):
 def test_auto_takes_the_fastest_mode_that_fits(saved):
     [chosen] = on_ranks(1, choices, saved("granite", num_hidden_layers=8))
     first_layers = [description.split()[0] for description, _ in chosen]
-    assert list(dict.fromkeys(first_layers)) == ["none", "selective", "attention", "full"]
+    assert list(dict.fromkeys(first_layers)) == ["none", "projections", "selective", "attention", "full"]
     assert any(" layers and none in " in description for description, _ in chosen)
     assert (chosen[0][1], chosen[-1][1]) == (True, False)
 
@@ -79,11 +79,11 @@ def test_with_room_a_step_gathers_and_reduces_each_layer_once(saved, ranks):
     assert counts == {"gather": STEPS * units, "reduce": STEPS * units}
 
 
-def test_with_room_a_frozen_embedding_and_head_are_gathered_once(case):
+def test_with_room_frozen_weights_are_never_gathered(case):
     (folder, adapter, _), expected = case("mixtral+")
     steps, counts = on_ranks(2, accumulate, folder, 64, adapter_name_or_path=adapter)[0]
     assert_same_steps(in_stock_layout(steps), expected)
-    assert counts == {"gather": 2 + STEPS * 2, "reduce": STEPS * 2}
+    assert counts == {"gather": STEPS * 2, "reduce": STEPS * 2}
 
 
 def accumulate_in_own_loop(folder, own_fsdp):

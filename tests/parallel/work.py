@@ -32,8 +32,8 @@ def count_work(model):
     return work
 
 
-def assert_work(work, mode, layers, passes=1):
+def assert_work(work, mode, layers, chunks=1):
     # The backward's sums are of the rows' and the routing weights' gradients. There is no second combine.
-    forward = {"all-to-all": 3, "plan": 1, "up": passes, "down": passes, "sum": 1}
-    backward = {"all-to-all": 2, "sum": 2} | ({"up": passes} if mode == "full" else {})
+    forward = {"all-to-all": 1 + 2 * chunks, "plan": 1, "up": chunks, "down": chunks, "sum": 1}
+    backward = {"all-to-all": 2 * chunks, "sum": 2} | ({"up": chunks} if mode == "full" else {})
     assert work == [{kind: layers * count for kind, count in part.items()} for part in (forward, backward)]

@@ -4,8 +4,9 @@ import dataclasses
 from unittest import mock
 
 import torch
+import torch.distributed as dist
 
-from moe_parallel import Layout, _compat
+from moe_parallel import Layout
 from moe_parallel.options.optim import RouterOptions
 from moe_parallel.planner import defaults
 from moe_parallel.planner.memory_plan import plan_memory
@@ -29,7 +30,7 @@ RUNS = {
 def all_to_alls(folder, data, scratch):
     counts = {}
     for name, flags in RUNS.items():
-        with mock.patch.object(_compat, "start_all_to_all", wraps=_compat.start_all_to_all) as start:
+        with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as start:
             job(folder, data, scratch / name, f"{EXACT} --max_steps 2 --learning_rate 1e-3 {flags}")
         counts[name] = start.call_count
     return counts

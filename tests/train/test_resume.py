@@ -50,6 +50,8 @@ def unbroken_and_broken(source, data, scratch, extra):
         "--load_model_dtype bfloat16 --freeze_router",
         f"{EXACT} --use_lora all --lora_dropout 0.2 --merge_lora",
         "--load_model_dtype bfloat16 --use_lora all",
+        f"{EXACT} --use_lora all --lora_dropout 0.2 --dispatch_chunks 4",
+        pytest.param("--load_model_dtype bfloat16 --dispatch_chunks 2", marks=pytest.mark.slow),
         pytest.param("--load_model_dtype bfloat16", marks=pytest.mark.slow),
         pytest.param("--load_model_dtype float16 --max_steps 12", marks=pytest.mark.slow),
     ],
@@ -85,6 +87,18 @@ def test_a_run_is_the_same_from_four_ranks_to_two_to_three(saved, tmp_path, extr
     on_ranks(2, stopped_job, 5, source, data, tmp_path / "out", f"{extra} 6 --expert_degree 1")
     on_ranks(3, job, source, data, tmp_path / "out", f"{extra} 2 --gradient_accumulation_steps 2")
     torch.testing.assert_close(history(tmp_path / "out"), history(tmp_path / "unbroken"), rtol=1e-5, atol=0)
+
+
+def chunks_of_a_resume(source, data, out):
+    for best, flags in ((3, "--max_steps 1 --save_steps 1"), (2, "--max_steps 2 --resume_from_checkpoint True")):
+        with mock.patch("moe_parallel.planner.defaults.best_chunks", return_value=best):
+            notices = job(source, data, out, flags)[1]
+    return notices
+
+
+def test_a_resume_keeps_the_number_of_chunks_that_auto_has_chosen(saved, tmp_path):
+    notices = on_ranks(2, chunks_of_a_resume, saved("mixtral"), write_rows(tmp_path / "rows"), tmp_path / "out")[0]
+    assert "pipelined in 3 chunks" in notices
 
 
 def changed_runs(source, other, scratch):

@@ -21,15 +21,15 @@ _PROGRAMS = 256
 def sort_pairs(pairs: Pairs, expert_index: Tensor, routing_weight: Tensor) -> None:
     """Fill in `pairs`."""
     results = {"position": pairs.position, "ends": pairs.ends, "token": pairs.token, "sorted_weight": pairs.weight}
-    inputs = {"weight": routing_weight.contiguous(), "num_rows": len(pairs.token), "skipped": -1}
+    inputs = {"weight": routing_weight.contiguous(), "num_rows": len(pairs.token)}
     _run(expert_index, len(pairs.ends), **results, **inputs, counts=None, SHARE=1, DISTINCT=False)
 
 
-def place_tokens(expert_index: Tensor, share: int, groups: int, skipped: int | None) -> tuple[Tensor, Tensor]:
+def place_tokens(expert_index: Tensor, share: int, groups: int) -> tuple[Tensor, Tensor]:
     position = expert_index.new_empty(expert_index.shape, dtype=torch.int32)
     counts = expert_index.new_empty(groups, 2, dtype=torch.int64)
     unused = dict.fromkeys(("ends", "token", "sorted_weight", "weight"))
-    settings = {"num_rows": 0, "skipped": -1 if skipped is None else skipped, "SHARE": share, "DISTINCT": True}
+    settings = {"num_rows": 0, "SHARE": share, "DISTINCT": True}
     _run(expert_index, groups, position=position, counts=counts, **unused, **settings)
     return position, counts
 
@@ -45,7 +45,7 @@ def _run(index: Tensor, buckets: int, **arguments: Any) -> None:
     table = index.new_empty(*grid, 2, width, dtype=torch.int32)
     shared = {"index": index.contiguous(), "table": table, "num_tokens": num_tokens, "chunk": chunk, "num_warps": 8}
     shared |= {"BUCKETS": buckets, "BB": width, "TOP_K": top_k, "BK": padded, "BT": block}
-    keys = {name: arguments[name] for name in ("skipped", "SHARE", "DISTINCT")}
+    keys = {name: arguments[name] for name in ("SHARE", "DISTINCT")}
     launch.launch(_count_by_chunk, grid, **shared, **keys)
     launch.launch(_counting_sort, grid, **shared, **arguments)
 
@@ -55,7 +55,6 @@ def _load_keys(
     index,
     start,
     num_tokens,
-    skipped,
     SHARE: tl.constexpr,
     DISTINCT: tl.constexpr,
     BUCKETS: tl.constexpr,
@@ -69,7 +68,7 @@ def _load_keys(
     at, inside = tokens.to(tl.int64) * TOP_K + choices, (tokens < num_tokens) & (choices < TOP_K)
     ids = tl.load(index + at, mask=inside, other=-1).to(tl.int32)
     keys = tl.where((ids >= 0) & (ids < BUCKETS * SHARE), ids // SHARE, -1)
-    has_row = (keys >= 0) & (keys != skipped)
+    has_row = keys >= 0
     if DISTINCT:
         for back in range(1, TOP_K):
             earlier = tl.load(index + at - back, mask=inside & (choices >= back), other=-1).to(tl.int32)
@@ -77,13 +76,12 @@ def _load_keys(
     return at, inside, keys, has_row
 
 
-@triton.jit(do_not_specialize=["num_tokens", "chunk", "skipped"])
+@triton.jit(do_not_specialize=["num_tokens", "chunk"])
 def _count_by_chunk(
     table,
     index,
     num_tokens,
     chunk,
-    skipped,
     SHARE: tl.constexpr,
     DISTINCT: tl.constexpr,
     BUCKETS: tl.constexpr,
@@ -95,9 +93,7 @@ def _count_by_chunk(
     first, buckets = tl.program_id(0) * chunk, tl.arange(0, BB)
     rows, choices = tl.zeros((BB,), tl.int32), tl.zeros((BB,), tl.int32)
     for start in range(first, tl.minimum(first + chunk, num_tokens), BT):
-        _at, _inside, keys, has_row = _load_keys(
-            index, start, num_tokens, skipped, SHARE, DISTINCT, BUCKETS, TOP_K, BK, BT
-        )
+        _at, _inside, keys, has_row = _load_keys(index, start, num_tokens, SHARE, DISTINCT, BUCKETS, TOP_K, BK, BT)
         in_bucket = keys[:, None] == buckets[None, :]
         rows += tl.sum((in_bucket & has_row[:, None]).to(tl.int32), 0)
         choices += tl.sum(in_bucket.to(tl.int32), 0)
@@ -105,7 +101,7 @@ def _count_by_chunk(
     tl.store(table + 2 * BB * tl.program_id(0) + BB + buckets, choices)
 
 
-@triton.jit(do_not_specialize=["num_tokens", "num_rows", "chunk", "skipped"])
+@triton.jit(do_not_specialize=["num_tokens", "num_rows", "chunk"])
 def _counting_sort(
     position,
     ends,
@@ -118,7 +114,6 @@ def _counting_sort(
     num_tokens,
     num_rows,
     chunk,
-    skipped,
     SHARE: tl.constexpr,
     DISTINCT: tl.constexpr,
     BUCKETS: tl.constexpr,
@@ -147,9 +142,7 @@ def _counting_sort(
 
     next_rows = bucket_ends - sizes + ahead
     for start in range(own * chunk, tl.minimum((own + 1) * chunk, num_tokens), BT):
-        at, inside, keys, has_row = _load_keys(
-            index, start, num_tokens, skipped, SHARE, DISTINCT, BUCKETS, TOP_K, BK, BT
-        )
+        at, inside, keys, has_row = _load_keys(index, start, num_tokens, SHARE, DISTINCT, BUCKETS, TOP_K, BK, BT)
         in_bucket = ((keys[:, None] == buckets[None, :]) & has_row[:, None]).to(tl.int32)
         # An entry that is in no bucket gets -1.
         rows = tl.sum(in_bucket * (next_rows[None, :] + tl.cumsum(in_bucket, 0)), 1) - 1

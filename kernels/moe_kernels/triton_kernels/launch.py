@@ -11,6 +11,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from moe_kernels.activations import ACTIVATIONS
+from moe_kernels.blocks import SHARES_THE_CARD
 from moe_kernels.codecs import TABLE_CODES
 from moe_kernels.interface import Weight
 from moe_kernels.quantized import QuantizedWeight
@@ -118,7 +119,7 @@ def _run_over_rows(
             operands["source"] = _describe(source, [sizes["BM"], sizes["BK"]])
         # The counts are on the device. Each expert adds at most one partly filled tile, and spare programs do nothing.
         programs = (num_rows // sizes["BM"] + min(experts, num_rows)) * triton.cdiv(columns, sizes["BN"])
-        if card.has_descriptors and config.resident:
+        if card.has_descriptors and config.resident and not SHARES_THE_CARD.get():
             programs = min(programs, config.resident * card.processors)
         sizes.update(E=experts, E_PADDED=triton.next_power_of_2(experts), CONTINUES=continues)
         launch(getattr(matmuls, name), (programs,), **arguments | operands, **sizes)
@@ -135,11 +136,11 @@ def _run_over_rows(
 def run_outer(out: Tensor, left: Tensor, index: Tensor | None, right: Tensor, ends: Tensor, add: bool) -> None:
     """Write `left[index].T @ right` over each expert's rows to `out` [E, M, N], or add it.
 
-    `out` is stored either way round.
+    `out` is stored either way round. `ends` has E entries for each chunk of the rows.
     """
     experts, height, width = out.shape
     arguments: dict[str, Any] = {"out": out, "left": left, "index": index, "right": right, "ends": ends}
-    arguments.update(M=height, N=width, TRANSPOSED=not out.is_contiguous())
+    arguments.update(M=height, N=width, TRANSPOSED=not out.is_contiguous(), CHUNKS=len(ends) // experts)
     arguments.update(LEFT_STRIDE=row_stride(left), RIGHT_STRIDE=row_stride(right))
     descriptor = _takes_descriptor(right, row_stride(right))
 

@@ -275,6 +275,7 @@ def outer(
     N: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     ADD: tl.constexpr,
+    CHUNKS: tl.constexpr,
     PRECISION: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
@@ -282,22 +283,25 @@ def outer(
 ):
     """out[e] = left.T @ right over expert e's rows, which is zero if it has none: a weight's gradient.
 
-    `index` gathers the rows of `left`. With TRANSPOSED, `out` is stored as [E, N, M].
+    `index` gathers the rows of `left`. With TRANSPOSED, `out` is stored as [E, N, M]. `ends` has E entries for each
+    of the CHUNKS, and an expert has rows in each chunk.
     """
     COLUMN_TILES: tl.constexpr = (N + BN - 1) // BN
     expert, m, n = tl.program_id(1), tl.program_id(0) // COLUMN_TILES * BM, tl.program_id(0) % COLUMN_TILES * BN
-    start, stop = tl.load(ends + expert - 1, mask=expert > 0, other=0), tl.load(ends + expert)
-    if ADD:  # noqa: SIM102
-        if start == stop:
+    if ADD and CHUNKS == 1:  # noqa: SIM102
+        if tl.load(ends + expert - 1, mask=expert > 0, other=0) == tl.load(ends + expert):
             return
     total = tl.zeros((BM, BN), tl.float32)
-    for first in range(start, stop, BK):
-        rows, mask = tiles.row_numbers(first, stop, BK)
-        lefts = tiles.load_rows(left, tiles.gathered(index, rows, mask), mask, m, LEFT_STRIDE, M, BM)
-        # A descriptor also brings the next expert's first rows, which meet the zeros of `lefts`. If those rows are not
-        # finite they spoil this expert's gradient too, in a step that is skipped in any case.
-        rights = tiles.load_operand(right, first, rows, mask, n, RIGHT_STRIDE, N, BN)
-        total = tl.dot(lefts.T, rights, total, input_precision=PRECISION)
+    for chunk in range(CHUNKS):
+        run = chunk * tl.num_programs(1) + expert
+        start, stop = tl.load(ends + run - 1, mask=run > 0, other=0), tl.load(ends + run)
+        for first in range(start, stop, BK):
+            rows, mask = tiles.row_numbers(first, stop, BK)
+            lefts = tiles.load_rows(left, tiles.gathered(index, rows, mask), mask, m, LEFT_STRIDE, M, BM)
+            # A descriptor also brings the next expert's first rows, which meet the zeros of `lefts`. If those rows are
+            # not finite they spoil this expert's gradient too, in a step that is skipped in any case.
+            rights = tiles.load_operand(right, first, rows, mask, n, RIGHT_STRIDE, N, BN)
+            total = tl.dot(lefts.T, rights, total, input_precision=PRECISION)
     if TRANSPOSED:
         tiles.store_matrix(out, total.T, expert, n, m, N, M, BM, ADD)
     else:

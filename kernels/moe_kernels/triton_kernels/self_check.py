@@ -19,7 +19,7 @@ def check_small_kernels(device: torch.device) -> None:
     assert_close(rowwise.activate(rows, None, "swiglu"), ACTIVATIONS["swiglu"](rows))
     assert_close(norm.sum_of_squares([rows, rows[1, 1:]]).float(), rows.square().sum() + rows[1, 1:].square().sum())
 
-    position, counts = counting_sort.place_tokens(torch.tensor([[3, 2], [0, 3], [1, 0]], device=device), 2, 2, None)
+    position, counts = counting_sort.place_tokens(torch.tensor([[3, 2], [0, 3], [1, 0]], device=device), 2, 2)
     assert_close((position.tolist(), counts.tolist()), ([[2, -1], [0, 3], [1, -1]], [[2, 3], [2, 3]]))
     copies, total = rows.new_empty(4, 16), torch.empty_like(rows)
     rowwise.spread(copies, rows, position)

@@ -53,6 +53,8 @@ def announce(model: Model, loader: Loader, steps: int) -> None:
     if not plan.memory.fits(plan.usable):
         verdict = "will not" if plan.memory.peak > plan.usable else "may not"
         warn(f"That {verdict} fit. {ways_to_fit(plan)}{LESS_MEMORY} moe-parallel plan lists the layouts that do.")
+    if (chunks := state.config.dispatch_chunks) != 1 and state.layout.expert != 1:
+        logger.info(f"The experts' all-to-alls are pipelined in {chunks} chunks.")
     logger.info(f"Trained{' as LoRA adapters' if is_adapted(model) else ''}: {describe_trainable(model)}.")
     logger.info(f"Training for {steps:,} steps at a global batch size of {loader.global_batch_size:,}.")
     if loader.merge_up_to and loader.merge_up_to > (state.config.max_tokens or 0):
