@@ -13,6 +13,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from typing import Any
 import numpy as np
 import torch
 from harness.contenders import OURS, PADDED, Settings
+from harness.links import linked_nodes
 from harness.shapes import SHAPES, save_shape
 
 from moe_parallel.cli import args
@@ -49,7 +51,7 @@ def make_rows(settings: Settings) -> list[list[list[int]]]:
             [row, row] for row in np.random.default_rng(0).integers(vocab_size, size=(count, settings.tokens)).tolist()
         ]
     examples = read_data(
-        DataOptions(data_path=settings.data_path, max_seq_length=2**20),
+        DataOptions(data_path=settings.data_path, max_seq_length=2**15),
         resolve(ModelSpec(source=Repo(name))),
         datetime(2026, 1, 1),
     ).training
@@ -61,15 +63,29 @@ def make_rows(settings: Settings) -> list[list[list[int]]]:
     return [[part.tolist() for part in row] for row in rows]
 
 
+def launch(worker: list[str], settings: Settings) -> subprocess.CompletedProcess[str]:
+    """Run the ranks of every node to their end. Return the outcome of a node that has failed, or else of the first."""
+    with linked_nodes(settings.nodes, settings.link_mbit, settings.network_mbit) as nodes:
+
+        def run(number: int) -> subprocess.CompletedProcess[str]:
+            # The peers get our allocator settings too.
+            node, environment = nodes[number], with_allocator_settings(os.environ)
+            if node.interface:  # which has no way to the hub
+                environment |= {"GLOO_SOCKET_IFNAME": node.interface, "HF_HUB_OFFLINE": "1"}
+            places = [f"--nnodes={len(nodes)}", f"--node-rank={number}", f"--master-addr={nodes[0].address}"]
+            places = places if len(nodes) > 1 else ["--standalone"]
+            places += [f"--local-addr={node.address}", f"--nproc-per-node={settings.ranks // len(nodes)}"]
+            command = [*node.prefix, sys.executable, "-m", "torch.distributed.run", *places, *worker]
+            return subprocess.run(command, env=environment, capture_output=True, text=True)
+
+        with ThreadPoolExecutor() as pool:
+            return max(pool.map(run, range(len(nodes))), key=lambda done: abs(done.returncode))
+
+
 def measure(contender: str, settings: Settings, folder: Path) -> dict[str, Any] | None:
     """Run one contender in fresh processes and return its result, or None if a peer fails, e.g. out of memory."""
     (folder / "settings.json").write_text(json.dumps(dataclasses.asdict(settings)))
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    worker = [str(Path(__file__).with_name("compare_worker.py")), contender, str(folder)]
-    # The peers get our allocator settings too.
-    environment = with_allocator_settings(os.environ)
-    command = [*launcher, f"--nproc-per-node={settings.ranks}", *worker]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    done = launch([str(Path(__file__).with_name("compare_worker.py")), contender, str(folder)], settings)
     if done.returncode and contender == OURS:
         sys.exit(f"{done.stderr}\nerror: {contender} failed.")
     if done.returncode:
@@ -102,7 +118,9 @@ def report(results: Results, settings: Settings, name: str, accumulation: int) -
     print(
         f"\n{name}, {settings.layers} layers, {'LoRA' if settings.lora else 'full'}, {ours['dtype']}, "
         f"{settings.ranks} ranks of {size} on {ours['device']}. "
-        f"Peak of all ranks: {peak / 1e9:,.0f} GFLOP/s. Our all-to-alls in a step: {ours['all_to_alls']:g}.\n"
+        f"Peak of all ranks: {peak / 1e9:,.0f} GFLOP/s. Our all-to-alls in a step: {ours['all_to_alls']:g}, "
+        f"in {ours['chunks']} chunks, with {ours['sent_bytes'] / 1e6:,.1f} MB between ranks, of which "
+        f"{ours['network_bytes'] / 1e6:,.1f} MB between nodes.\n"
     )
     print("| | tokens/s | peak GiB a rank | our speed over its | our memory over its | MFU | first, last loss |")
     print("|---|---|---|---|---|---|---|")
@@ -124,6 +142,8 @@ def report(results: Results, settings: Settings, name: str, accumulation: int) -
 
 def compare(settings: Settings, folder: Path) -> None:
     name = settings.model_name_or_path
+    if torch.cuda.is_available() and (settings.link_mbit or settings.nodes > 1):
+        raise UsageError('--link_mbit and --nodes are for CPU ranks. Set CUDA_VISIBLE_DEVICES="", or leave them out.')
     if name in SHAPES:
         save_shape(name, settings.layers, settings.shrink or (1 if torch.cuda.is_available() else 4), folder / name)
         settings = dataclasses.replace(settings, model_name_or_path=str(folder / name))
