@@ -75,13 +75,10 @@ def sparing_processors(count: int) -> Iterator[None]:
         torch._C._set_sm_carveout_experimental(before)
 
 
-def wait(tensor: Tensor) -> Tensor:
-    return torch.ops._c10d_functional.wait_tensor(tensor)
-
-
 def functional(group: ProcessGroup, name: str, tensor: Tensor, *settings: Any) -> Tensor:
     """Run the functional collective called `name`, wait for it, and return its result."""
-    return wait(getattr(torch.ops._c10d_functional, name)(tensor.contiguous(), *settings, group.group_name))
+    operations = torch.ops._c10d_functional
+    return operations.wait_tensor(getattr(operations, name)(tensor.contiguous(), *settings, group.group_name))
 
 
 def paired_shard(dim: int) -> Placement:

@@ -323,7 +323,9 @@ def _agree_on_layout(model: nn.Module, config: ParallelConfig, sizes: ModelSizes
     """Refuse ranks that differ in versions, layout or model config. Return the layout with its degrees filled in."""
     base = unwrap(pretrained_in(model))
     require_same_versions()
-    require_same({"the layout": config.layout}, "Give every rank the same.")
+    require_same(
+        {"the layout": config.layout, setting("dispatch_chunks"): config.dispatch_chunks}, "Give every rank the same."
+    )
     if hasattr(getattr(base, "config", None), "to_json_string"):
         require_same_config(base.config)
     return resolve_layout(config.layout, dist.get_world_size(), sizes)

@@ -41,10 +41,10 @@ SETTINGS_SCHEMA = (
 
 
 class Work(NamedTuple):
-    """Tokens for the experts. The arguments of `expert_mlp` say more."""
+    """The tokens that the experts compute in one pass. `expert_mlp` documents the fields."""
 
-    x: Tensor  # whose rows may lie apart
-    expert_index: Tensor  # below 0, an index marks an expert that is elsewhere too
+    x: Tensor  # its rows may be strided
+    expert_index: Tensor  # an index outside this rank's experts, even a negative one, is skipped
     routing_weight: Tensor  # fp32 or wider
     num_pairs: int
     seed: int = 0

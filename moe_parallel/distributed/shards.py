@@ -1,10 +1,11 @@
 """Which part of a whole tensor a rank holds."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import DeviceMesh, ProcessGroup
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
@@ -85,6 +86,27 @@ def part_shape(boxes: list[Box]) -> tuple[int, ...]:
 def fill_from(tensor: Tensor, whole: Tensor) -> None:
     for box, piece in local_pieces(tensor).items():
         piece.copy_(whole[box.index()])
+
+
+def copy_across_layouts(tensor: Tensor, source: Tensor) -> None:
+    """Copy the `source`'s values, however each of the two is sharded. All ranks call this."""
+    if _sharding_of(source) == _sharding_of(tensor):
+        local(tensor).copy_(local(source))
+    else:
+        fill_from(tensor, source.full_tensor() if isinstance(source, DTensor) else source)
+
+
+def _sharding_of(tensor: Tensor) -> object:
+    return (tensor.device_mesh, tensor.placements) if isinstance(tensor, DTensor) else None
+
+
+@torch.no_grad()
+def take_first_ranks(tensors: Iterable[Tensor], device: torch.device) -> None:
+    """Give these unsharded tensors rank 0's values, unless they are still on the meta device. All ranks call this."""
+    for tensor in tensors:
+        if not tensor.is_meta:
+            dist.broadcast(shared := tensor.detach().to(device).contiguous(), src=0)
+            tensor.copy_(shared)
 
 
 def local(tensor: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ from moe_parallel import _compat
 from moe_parallel.experts.pipeline import RoundTrip
 from moe_parallel.experts.plan import ROUTE_SCHEMA, DispatchPlan, Route, make_plan
 
-_SEEDS_OF_A_CHUNK = 2**40  # LoRA's dropout must not repeat one chunk's mask in another
+_SEEDS_OF_A_CHUNK = 2**40 + 2**27  # so that LoRA's dropout masks differ. A CPU's generator reads only 32 bits.
 
 
 class Schedule(NamedTuple):

@@ -11,10 +11,12 @@ import contextlib
 from collections import deque
 from collections.abc import Callable, Iterator
 
+import torch
 from torch import Tensor
 
 from moe_kernels import fused
 from moe_kernels.blocks import SHARES_THE_CARD
+from moe_kernels.grouped_mm import has_native_kernel
 from moe_kernels.rows import empty_buffer, fields
 from moe_parallel import _compat
 from moe_parallel.experts.all_to_all import InFlight, start_all_to_all
@@ -122,7 +124,10 @@ def _leaving_room(like: Tensor) -> Iterator[None]:
     """Keep the experts' matmuls from holding all of a GPU's multiprocessors, which NCCL's kernels need too."""
     token = SHARES_THE_CARD.set(True)
     try:
-        with _compat.sparing_processors(NCCL_PROCESSORS) if like.is_cuda else contextlib.nullcontext():
+        with contextlib.ExitStack() as stack:
+            if has_native_kernel(like.device, like.dtype):  # a slice of a card may have few
+                processors = torch.cuda.get_device_properties(like.device).multi_processor_count
+                stack.enter_context(_compat.sparing_processors(min(NCCL_PROCESSORS, processors // 4)))
             yield
     finally:
         SHARES_THE_CARD.reset(token)

@@ -146,7 +146,10 @@ def _(expert_index: Tensor, chunks: int, *fields: Any) -> tuple[Tensor, Tensor]:
 
 
 def _place(expert_index: Tensor, route: Route, chunks: int, ranks: int, ranks_in_each: int) -> tuple[Tensor, Tensor]:
-    """Give each token a row for each set of `ranks_in_each` ranks that it needs, in one sort by chunk and set."""
+    """Give each token a row for each set of `ranks_in_each` ranks that it needs, in one sort by chunk and set.
+
+    Every index must be an expert's, as a router's top-k is. A larger one would be counted in the next chunk.
+    """
     (targets, share), sets = route.targets(expert_index, ranks, ranks_in_each), ranks // ranks_in_each
     if chunks > 1:
         targets = targets.clone(memory_format=torch.contiguous_format)

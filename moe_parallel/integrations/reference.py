@@ -2,14 +2,12 @@
 
 import copy
 from pathlib import Path
-from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 from moe_parallel.checkpoint.state import changed_tensors, load_checkpoint, save_checkpoint
-from moe_parallel.distributed.shards import fill_from, local
+from moe_parallel.distributed.shards import copy_across_layouts
 from moe_parallel.errors import warn
 from moe_parallel.models.attention.packed import attention_of
 from moe_parallel.models.build import build_empty, materialize
@@ -61,10 +59,7 @@ def copy_weights(policy: Model, reference: PreTrainedModel) -> None:
             continue
         if tensor.is_meta:
             materialize(tensor, get_state(reference).device)
-        if _sharding_of(weight := weights[name]) == _sharding_of(tensor):
-            local(tensor).copy_(local(weight))
-        else:  # the user has applied FSDP2
-            fill_from(tensor, weight.full_tensor() if isinstance(weight, DTensor) else weight)
+        copy_across_layouts(tensor, weights[name])  # they differ if the user has applied FSDP2
 
 
 def save_reference(reference: PreTrainedModel, checkpoint: str) -> None:
@@ -78,7 +73,3 @@ def load_reference(reference: PreTrainedModel, checkpoint: str) -> None:
         load_checkpoint(reference, path)
     else:
         warn(f"{checkpoint} was saved without a reference that follows the model, so that starts from the base again.")
-
-
-def _sharding_of(tensor: torch.Tensor) -> Any:
-    return (tensor.device_mesh, tensor.placements) if isinstance(tensor, DTensor) else None

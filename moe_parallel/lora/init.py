@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from moe_parallel.distributed.shards import fill_from, local
+from moe_parallel.distributed.shards import copy_across_layouts, fill_from, take_first_ranks
 from moe_parallel.lora.token_rows import TOKEN_ROWS, init_token_rows
 from moe_parallel.models.adapted import adapter_state
 from moe_parallel.models.build import materialize
@@ -39,16 +39,12 @@ def init_adapters(model: Model, device: torch.device, everything: bool = False) 
         for name, tensor in copies.items():
             if tensor.is_meta:
                 materialize(tensor, device)
-            local(tensor).copy_(local(originals[name]))
+            copy_across_layouts(tensor, originals[name])
 
 
-@torch.no_grad()
 def share_new_weights(model: Model, device: torch.device) -> None:
     """Broadcast rank 0's adapters and projectors, which each rank may have initialized from a different seed."""
-    for tensor in dict.fromkeys([*adapter_tensors(model).values(), *tower_parameters(model)]):
-        if not tensor.is_meta:
-            dist.broadcast(shared := tensor.detach().to(device).contiguous(), src=0)
-            tensor.copy_(shared)
+    take_first_ranks(dict.fromkeys([*adapter_tensors(model).values(), *tower_parameters(model)]), device)
 
 
 def _draw(name: str, shape: torch.Size, method: bool | str, generator: torch.Generator) -> Tensor:

@@ -17,7 +17,7 @@ from moe_parallel import _compat
 from moe_parallel.distributed import gloo
 from moe_parallel.distributed.local_weights import ModuleAttr, to_local_weight, use_of
 from moe_parallel.distributed.meshes import Meshes
-from moe_parallel.distributed.shards import local, place
+from moe_parallel.distributed.shards import local, place, take_first_ranks
 from moe_parallel.models.layers import find_layers, find_towers
 from moe_parallel.models.patching import override_attrs, wrap_forward
 from moe_parallel.models.wrappers import pretrained_in, unwrap
@@ -42,6 +42,8 @@ def apply_fsdp(
     """
     layers = find_layers(model)
     kept = {p for p in model.parameters() if keeps_frozen and not p.requires_grad and p.dtype == compute_dtype}
+    # Each rank may have drawn its own values, as for the rows of new tokens.
+    take_first_ranks([p for p in model.parameters() if p in kept and p not in splits], get_state(model).device)
     new, sharded = _place_splits(model, splits, kept)
     float32 = {new.get(parameter, parameter) for parameter in float32}
     # FSDP2 cannot gather nothing, as on a rank that owns no expert.

@@ -24,7 +24,10 @@ def kept_bytes(model: ModelProfile, sizes: LayerSizes, run: Workload, ac_mode: s
         return layer_input + attended + _routing_bytes(sizes, run)
     moe = _routing_bytes(sizes, run) + _expert_bytes(sizes, run, keeps_tokens=ac_mode != "projections")
     if ac_mode == "projections":
-        outputs = tokens_in_blocks(run) * (sizes.linears.kept_outputs / layout.tensor + sizes.adapters)
+        whole = sizes.linears.stream_outputs
+        outputs = tokens_in_blocks(run) * (
+            (sizes.linears.kept_outputs - whole) / layout.tensor + whole + sizes.adapters
+        )
         return layer_input + attended + moe + (outputs + tokens_between_blocks(run) * sizes.experts) * itemsize
     if ac_mode == "selective":
         return layer_input + attended + moe
@@ -133,5 +136,9 @@ def _expert_temporaries(sizes: LayerSizes, run: Workload, ac_mode: str) -> float
         return in_kernels
     buffer = received_elements * itemsize  # of one all-to-all
     buffers_held = 2 if ac_mode in RESENDS_TOKENS else 1
-    pre_activation_grads = pairs * sizes.pre_activation * itemsize
-    return buffers_held * buffer + pre_activation_grads + max(in_kernels, 2 * buffer)
+    # With several chunks, the activations wait for the down projection's gradient. A GPU's number is chosen later.
+    may_have_chunks = run.dispatch_chunks > 1 or run.device_type == "cuda"
+    activations = sizes.expert_weights / sizes.hidden - sizes.pre_activation if may_have_chunks else 0
+    terms = pairs * (sizes.pre_activation + activations) * itemsize
+    relayed = buffer / run.dispatch_chunks if run.spans_nodes else 0
+    return buffers_held * buffer + terms + relayed + max(in_kernels, 2 * buffer)

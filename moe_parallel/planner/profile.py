@@ -124,14 +124,17 @@ class Linears(NamedTuple):
     outputs: int
     weights: int
     kept_outputs: int  # by the mode "projections"
+    stream_outputs: int  # those of them that join the residual stream, which tensor parallelism does not shard
     kept_weights: int  # of the projections that it does not repeat
 
     @classmethod
-    def of(cls, modules: list[nn.Linear]) -> "Linears":
+    def of(cls, modules: list[nn.Linear], hidden: int) -> "Linears":
         inputs, outputs = [m.in_features for m in modules], [m.out_features for m in modules]
         kept = [m for m in modules if keeps_projection(m.in_features, m.out_features)]
         weights, kept_weights = (sum(m.weight.numel() for m in each) for each in (modules, kept))
-        return cls(len(modules), sum(inputs), sum(outputs), weights, sum(m.out_features for m in kept), kept_weights)
+        stream = sum(m.out_features for m in kept if m.out_features == hidden)
+        outputs_kept = sum(m.out_features for m in kept)
+        return cls(len(modules), sum(inputs), sum(outputs), weights, outputs_kept, stream, kept_weights)
 
 
 class MoeSizes(NamedTuple):
@@ -365,7 +368,7 @@ def _layer_sizes(
         expert_adapters=sum(p.shape[1] for m in experts for name, p in m.named_parameters() if "lora_A" in name),
         eager=EagerAttention.of(attending[0], config, attends * heads, repeated) if eager and attending else None,
         is_capped=bool(attends and getattr(config, "attn_logit_softcapping", None)),
-        linears=Linears.of(plain),
-        adapted=Linears.of([module for name, module in linear.items() if name.endswith("base_layer")]),
+        linears=Linears.of(plain, hidden),
+        adapted=Linears.of([module for name, module in linear.items() if name.endswith("base_layer")], hidden),
         expert_weights=weights // count if count else 0,
     )

@@ -9,9 +9,10 @@ import pytest
 import torch
 import torch.distributed as dist
 from harness import loopback
+from peft import LoraConfig
 
 from examples import own_loop
-from moe_parallel import Layout, _compat, apply, causal_lm_loss, load_model, no_sync
+from moe_parallel import Layout, _compat, apply, causal_lm_loss, load_model, no_sync, parallelize, prepare_peft
 from moe_parallel.config import ParallelConfig
 from moe_parallel.data.batching.loader import flatten
 from moe_parallel.distributed import gloo
@@ -84,6 +85,25 @@ def test_with_room_frozen_weights_are_never_gathered(case):
     steps, counts = on_ranks(2, accumulate, folder, 64, adapter_name_or_path=adapter)[0]
     assert_same_steps(in_stock_layout(steps), expected)
     assert counts == {"gather": STEPS * 2, "reduce": STEPS * 2}
+
+
+def adapt_with_room(folder):
+    """Return this rank's copy of the head and its frozen weights, after each rank has disturbed its own."""
+    lora = LoraConfig(r=2, target_modules=["q_proj"], modules_to_save=["lm_head"])
+    loaded = load_model(folder, Layout(expert=2), dtype=torch.float32, max_tokens=64, peft_config=lora)
+    [head] = [whole(p) for name, p in loaded.named_parameters() if "modules_to_save" in name]
+
+    model = load_plain(folder)
+    model.model.embed_tokens.weight.data += dist.get_rank()
+    model = parallelize(prepare_peft(model, lora), Layout(expert=2), max_tokens=64)
+    return head, whole(model.get_input_embeddings().weight)
+
+
+def test_frozen_weights_that_stay_whole_are_copied_and_agree(saved):
+    plain = load_plain(saved("mixtral"))
+    for head, embedding in on_ranks(2, adapt_with_room, saved("mixtral")):
+        assert torch.equal(head, plain.lm_head.weight)
+        assert torch.equal(embedding, plain.model.embed_tokens.weight)
 
 
 def accumulate_in_own_loop(folder, own_fsdp):

@@ -3,13 +3,14 @@ import csv
 import functools
 import io
 import json
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
-from moe_parallel import UsageError, _compat
+from moe_parallel import UsageError
 from moe_parallel.cli import args
 from moe_parallel.data.batching.loader import Step
 from moe_parallel.options.run import Options
@@ -59,18 +60,15 @@ def test_the_window_moves_and_skips_warm_up_compilation_and_pauses():
 def job_with_a_slow_rank(*args):
     """A step takes 20 s. Rank 1 waits 4 s for its data and computes for 16, and rank 0 waits 10 s of those for it."""
     clock, slow = Clock(), dist.get_rank() == 1
-    wait, prefetched, arrived = _compat.wait, trainer.prefetched, []
+    start, prefetched = dist.all_to_all_single, trainer.prefetched
 
-    def wait_once(tensor):
-        """Each of the two layers has five all-to-alls, and a second wait for one finds it over."""
-        if not slow and not any(tensor is other for other in arrived):
-            arrived.append(tensor)
-            clock.now += 1
-        return wait(tensor)
+    def start_slowly(*given, **named):
+        """Each of the two layers has five all-to-alls, and rank 0 waits a second for each."""
+        return SimpleNamespace(wait=clock.taking(0 if slow else 1, start(*given, **named).wait))
 
     with (
         mock.patch.object(run, "Meters", functools.partial(meters.Meters, clock=clock)),
-        mock.patch.object(_compat, "wait", wait_once),
+        mock.patch.object(dist, "all_to_all_single", start_slowly),
         mock.patch.object(trainer, "prefetched", lambda *a: map(clock.taking(4 * slow, lambda s: s), prefetched(*a))),
         mock.patch.object(trainer.Trainer, "train_step", clock.taking(16 if slow else 10, trainer.Trainer.train_step)),
     ):
