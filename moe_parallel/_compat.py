@@ -4,6 +4,7 @@ import contextlib
 import functools
 import logging
 import traceback
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
@@ -68,7 +69,8 @@ def group_named(name: str) -> ProcessGroup:
 def sparing_processors(count: int) -> Iterator[None]:
     """Have the persistent kernels of torch's `grouped_mm` leave `count` multiprocessors free within this context."""
     before = torch._C._get_sm_carveout_experimental()
-    torch._C._set_sm_carveout_experimental(max(count, before or 0))
+    with warnings.catch_warnings(action="ignore"):  # torch warns, once, that the setting is experimental
+        torch._C._set_sm_carveout_experimental(max(count, before or 0))
     try:
         yield
     finally:
