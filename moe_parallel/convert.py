@@ -19,19 +19,19 @@ from moe_parallel.distributed.agreement import Lockstep
 from moe_parallel.distributed.shards import Box
 from moe_parallel.errors import UsageError, logger, require_bitsandbytes
 from moe_parallel.export.fingerprint import require_same_base
-from moe_parallel.export.merge import merged_tensors, with_deltas
+from moe_parallel.export.merge import merged_tensors, merger
+from moe_parallel.export.rounding import Rounder
 from moe_parallel.export.save import export_adapter, export_model
 from moe_parallel.export.serving.deliver import deliver
 from moe_parallel.export.serving.description import Export
 from moe_parallel.export.serving.upload import open_repository
-from moe_parallel.export.stream import Weights, stored_keys
+from moe_parallel.export.weights import Weights, stored_form
 from moe_parallel.files.model_folder import check_output_dir, replacing_model, require_no_files_of_the_user
 from moe_parallel.lora.formats import load_adapter
 from moe_parallel.models.build import materialize, retype
 from moe_parallel.models.layers import count_layers
 from moe_parallel.models.wrappers import saved_copies
 from moe_parallel.options.commands import ConvertOptions
-from moe_parallel.options.export import FormOptions
 from moe_parallel.pretrained.adapter import Facts, open_adapter
 from moe_parallel.pretrained.build import build
 from moe_parallel.pretrained.files import read_tokenizer
@@ -100,7 +100,7 @@ def _from_adapter(options: ConvertOptions, spec: ModelSpec, folder: Path) -> Exp
     if options.writes_adapter:
         return _write_adapter(options, model, adapt, folder, tokenizer, facts=adapter.facts)
     plan = plan_load(model, HFWeights(spec.configs))
-    return _write_model(model, plan, folder, tokenizer, options.form, adapt=adapt)
+    return _write_model(model, plan, folder, tokenizer, options, adapt=adapt)
 
 
 def _from_checkpoint(options: ConvertOptions, trained: Trained, wanted: ModelSpec, folder: Path) -> Export:
@@ -112,9 +112,10 @@ def _from_checkpoint(options: ConvertOptions, trained: Trained, wanted: ModelSpe
         for name in ("merge_lora", "adapter_format", "text_only_adapter"):
             if name in options.given():
                 raise UsageError(f"--{name} is set, but {stored.path} has no adapter. Leave it out.")
-        plan = _plan_base(model, trained, required=options.model.model_name_or_path is not None)
+        needs_base = options.model.model_name_or_path is not None or options.form.export_quantization == "source"
+        plan = _plan_base(model, trained, required=needs_base)
         get_state(model).quantization = trained.quantization
-        return _write_model(model, plan, folder, tokenizer, options.form, stored=stored)
+        return _write_model(model, plan, folder, tokenizer, options, stored=stored)
 
     def adapt() -> PeftModel:
         adapted = trained.add_adapters(model)
@@ -126,12 +127,10 @@ def _from_checkpoint(options: ConvertOptions, trained: Trained, wanted: ModelSpe
                 tensor.detach().copy_(stored.read(WEIGHTS + name))
         return adapted
 
-    if options.form.merge_base != "trained" and not options.merge_lora:
-        raise UsageError("--merge_base is set, but nothing is merged. Add --merge_lora, or leave it out.")
+    if not options.merge_lora and (flag := next(options.form.about_a_whole_model(), None)):
+        raise UsageError(f"--{flag} is set, but nothing is merged. Add --merge_lora, or leave it out.")
     if options.merge_lora:
-        return _write_model(
-            model, _plan_base(model, trained, required=True), folder, tokenizer, options.form, adapt=adapt
-        )
+        return _write_model(model, _plan_base(model, trained, required=True), folder, tokenizer, options, adapt=adapt)
     return _write_adapter(options, model, adapt, folder, tokenizer, trained)
 
 
@@ -188,7 +187,7 @@ def _write_model(
     plan: LoadPlan | None,
     folder: Path,
     tokenizer: PreTrainedTokenizerBase | None,
-    options: FormOptions,
+    options: ConvertOptions,
     stored: CheckpointReader | None = None,
     adapt: Callable[[], PeftModel] | None = None,
 ) -> Export:
@@ -205,16 +204,15 @@ def _write_model(
     adapted = adapt() if adapt else None
     tensors, copies = (merged_tensors(adapted), saved_copies(adapted)) if adapted else (aliases, {})
     requantized = {}
-    if origin and (quantization := get_state(model).quantization) and options.merge_base == "trained":
+    if origin and (quantization := get_state(model).quantization) and options.form.merge_base == "trained":
         if quantization.method == "nf4":
             require_bitsandbytes("The base that was trained on, unlike that of --merge_base original,")
         logger.info(f"The experts are quantized to {quantization.method} and back, as the training saw them.")
         requantized = requantizing_readers(model, origin, quantization)
     read_requantized = block_reader(requantized)
 
-    def fetch(name: str, box: Box | None) -> Tensor:
+    def fetch(name: str, box: Box) -> Tensor:
         tensor = tensors[name]
-        box = box or Box.whole(tensor.shape)
         if stored and aliases[name] in in_checkpoint:
             return stored.read(in_checkpoint[aliases[name]], box).to(dtypes[name])
         if not plan or name in copies or (isinstance(tensor, torch.nn.Parameter) and not tensor.is_meta):
@@ -223,15 +221,20 @@ def _write_model(
             return read_requantized(name, box, dtypes[name])
         return read_box(model, plan.origin, in_base[aliases[name]], box, torch.empty(box.shape, dtype=dtypes[name]))
 
+    keys, quantized = stored_form(model, tensors, source, origin, options.form.export_quantization)
+    rounder = Rounder(options.seed, _CPU)
     weights = Weights(
         model=model,
         tensors=tensors,
         dtypes=dtypes,
-        fetch=with_deltas(adapted, fetch) if adapted else fetch,
+        fetch=fetch,
+        merge=merger(adapted, rounder) if adapted else None,
+        rounder=rounder,
         lockstep=Lockstep(),
-        keys=stored_keys(model, tensors, source, origin),
+        keys=keys,
+        quantized=quantized,
         source=source,
         origin=origin,
         is_dtype_named=not spec_of(model).has_default_dtype,
     )
-    return export_model(weights, folder, tokenizer, options.as_form("peft"))
+    return export_model(weights, folder, tokenizer, options.form.as_form("peft"))

@@ -14,7 +14,7 @@ TABLE_CODES = ("e4m3", "e5m2", "e2m1", "int4")  # which our Triton kernels decod
 E8M0 = torch.float8_e8m0fnu
 NF4_BLOCK, FP8_BLOCK = 64, (128, 128)
 
-_FLOAT8 = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
+FLOAT8 = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _NIBBLES = {"e2m1": (*_E2M1, *(-value for value in _E2M1)), "int4": tuple(range(-8, 8))}
 _BITSANDBYTES_BLOCKS = (32, 64, 128, 256, 512, 1024)
@@ -64,11 +64,42 @@ def encode_fp8(matrix: Tensor, block: tuple[int, int]) -> tuple[Tensor, Tensor]:
     """The codes and the scales. A block's largest magnitude gets e4m3's largest value."""
     blocks, limits = (
         matrix.float().reshape(-1, block[0], matrix.shape[1] // block[1], block[1]),
-        torch.finfo(_FLOAT8["e4m3"]),
+        torch.finfo(FLOAT8["e4m3"]),
     )
     scales = (blocks.abs().amax(dim=(1, 3), keepdim=True) / limits.max).clamp(min=torch.finfo(torch.float32).tiny)
-    codes = (blocks / scales).clamp_(limits.min, limits.max).to(_FLOAT8["e4m3"])
+    codes = (blocks / scales).clamp_(limits.min, limits.max).to(FLOAT8["e4m3"])
     return codes.view(torch.uint8).reshape(matrix.shape), scales[:, 0, :, 0]
+
+
+def code_values(code: str) -> Tensor:
+    """Return the value of each of the 16 codes of a 4-bit format."""
+    both_halves = torch.arange(16, dtype=torch.uint8, device="cpu") * 17
+    return decode(both_halves.repeat(2).view(1, 1, -1), code, torch.ones(1, 1, 1, device="cpu"), torch.float32)[
+        0, 0, :32:2
+    ]
+
+
+def encode_values(values: Tensor, code: str) -> Tensor:
+    """Return the bytes for a matrix of fp32 values, each of which is one of the code's own."""
+    if code in FLOAT8:
+        return values.to(FLOAT8[code]).view(torch.uint8)
+    # The 12 leading bits tell the values of any of these formats apart.
+    nibbles = _nibbles_by_leading_bits(code, values.device).index_select(0, _leading_bits(values).flatten())
+    first, second = nibbles.view(len(values), -1, 2).unbind(2)
+    return first | second << 4 if code in TABLE_CODES else first << 4 | second
+
+
+def _leading_bits(values: Tensor) -> Tensor:
+    return (values.view(torch.int32) >> 20) & 0xFFF
+
+
+@functools.cache
+def _nibbles_by_leading_bits(code: str, device: torch.device) -> Tensor:
+    values, table = code_values(code), torch.zeros(2**12, dtype=torch.uint8, device="cpu")
+    table[_leading_bits(-torch.zeros(1, device="cpu"))] = int((values == 0).nonzero()[0])
+    for nibble in reversed(range(16)):
+        table[_leading_bits(values[nibble])] = nibble
+    return table.to(device)
 
 
 def _look_up(codes: Tensor, code: str, dtype: torch.dtype) -> Tensor:
@@ -79,8 +110,8 @@ def _look_up(codes: Tensor, code: str, dtype: torch.dtype) -> Tensor:
 def _table(code: str, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Each byte's values as one integer. Of two, the first is in the byte's lower half."""
     every = torch.arange(256, device="cpu")
-    if code in _FLOAT8:
-        values = every.to(torch.uint8).view(_FLOAT8[code]).to(dtype)[:, None]
+    if code in FLOAT8:
+        values = every.to(torch.uint8).view(FLOAT8[code]).to(dtype)[:, None]
     else:
         nibbles = torch.tensor(_NIBBLES[code], dtype=dtype, device="cpu")
         values = torch.stack([nibbles[every & 15], nibbles[every >> 4]], dim=1)

@@ -18,7 +18,7 @@ from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
 
 from moe_parallel.data.chat.stop_tokens import find_stop_tokens
 from moe_parallel.errors import some, warn
-from moe_parallel.files.model_folder import write_json
+from moe_parallel.files.model_folder import MODELOPT_CONFIG, write_json
 from moe_parallel.models.classes import class_name, is_text_part
 from moe_parallel.pretrained.files import drop_quantization, write_configs
 from moe_parallel.pretrained.source import Source
@@ -128,16 +128,21 @@ def write_source_config(
     source: Source,
     folder: Path,
     *,
-    dtype: torch.dtype,
+    dtype: torch.dtype | None,
     untied: bool,
     stops: list[int] | None,
     ignored: set[str] = _NOT_COMPARED,
 ) -> None:
-    """Write the source's config.json, updated with the changes in `config`, which is the model's config."""
+    """Write the source's config.json, updated with the changes in `config`, which is the model's config.
+
+    Without a `dtype`, the weights have the source's own formats, and the source's account of its quantization stays.
+    """
+    if dtype is None and (separate := source.repo.file(MODELOPT_CONFIG)):
+        shutil.copyfile(separate, folder / MODELOPT_CONFIG)
     path = Path(str(source.repo.file(CONFIG_NAME)))
     original = json.loads(path.read_bytes())
     settings = _with_changes(original, source.config, _wanted(config, source.config, untied), ignored)
-    for part in _parts(settings):
+    for part in _parts(settings) if dtype else ():
         if part.get("quantization_config"):
             del part["quantization_config"]
             part.pop("expert_dtype", None)  # DeepSeek-V4's, by which a server would take the experts for FP4
@@ -148,6 +153,12 @@ def write_source_config(
         shutil.copyfile(path, folder / CONFIG_NAME)
     else:
         write_json(settings, folder / CONFIG_NAME)
+
+
+def add_quantization(quantization: Settings, folder: Path) -> None:
+    """Add a `quantization_config` to the config.json in `folder`."""
+    settings = json.loads((folder / CONFIG_NAME).read_bytes())
+    write_json(settings | {"quantization_config": quantization}, folder / CONFIG_NAME)
 
 
 def _with_changes(original: Settings, released: PretrainedConfig, wanted: Settings, ignored: set[str]) -> Settings:

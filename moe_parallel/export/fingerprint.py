@@ -115,7 +115,7 @@ def _project(
 
     `experts` maps each weight to the expert to use. None selects the expert that training has changed the most.
     """
-    own, deltas, tensors = model.state_dict(keep_vars=True), find_deltas(model), stored_tensors(model, origin)
+    own, deltas = model.state_dict(keep_vars=True), find_deltas(model)
     keys = {own[name]: key for key, name in stored_names(model).items()}
     for name in (name for name in experts if name in deltas):
         delta = deltas[name]
@@ -127,7 +127,7 @@ def _project(
         a, b = (b.T, a.T) if delta.transposed else (a, b)
         change = delta.scale * b[:_PROJECTED_SIDE].double() @ a[:, :_PROJECTED_SIDE].double()
         box = Box.whole((*stack, *change.shape)).moved(0, expert)
-        block = read_block(model, origin, name, tensors[name], box)
+        block = read_block(model, origin, name, box)
         yield name, _Projection(expert, float((block * change).sum()), float(change.square().sum()))
 
 

@@ -11,10 +11,12 @@ from torch import Tensor
 from moe_parallel.distributed.gather import Gatherer
 from moe_parallel.distributed.shards import Box
 from moe_parallel.experts.module import ShardedExperts
+from moe_parallel.export.rounding import Rounder
 from moe_parallel.lora.token_rows import trained_rows
 from moe_parallel.models.wrappers import ADAPTER, Model, base_name, base_tensors, saved_copies, unwrap
+from moe_parallel.pretrained.samples import common_name
 
-Fetch = Callable[[str, Box | None], Tensor]
+Merge = Callable[[str, Box, Tensor], None]
 
 
 @dataclass(frozen=True)
@@ -37,10 +39,11 @@ def merged_tensors(model: Model) -> dict[str, Tensor]:
     return {name: torch.nn.Parameter(t.detach(), False) if name in adapted else t for name, t in tensors.items()}
 
 
-def with_deltas(model: Model, fetch: Fetch, onto: torch.device | str = "cpu") -> Fetch:
-    """Wrap `fetch` so that it adds each weight's delta in fp32 and inserts the rows of any trainable tokens.
+def merger(model: Model, rounder: Rounder, onto: torch.device | str = "cpu") -> Merge:
+    """Return a function that adds a weight's delta to a block of it in place, and inserts any trainable tokens' rows.
 
-    All ranks must make the same calls to the result, as they must to `fetch`. Its blocks are on the device `onto`.
+    The sum is formed in fp32, and the `rounder` keeps the delta in a narrower block. All ranks must make the same calls
+    to the result. Its blocks are on the device `onto`.
     """
     deltas, token_rows = find_deltas(model), trained_rows(model)
     parts = {f"{name} {part}": getattr(delta, part) for name, delta in deltas.items() for part in "ab"}
@@ -51,25 +54,24 @@ def with_deltas(model: Model, fetch: Fetch, onto: torch.device | str = "cpu") ->
         a, b = (factors.fetch(f"{name} {part}", dtype=torch.float32, onto=onto) for part in "ab")
         return (b.mT, a.mT) if deltas[name].transposed else (a, b)
 
-    def fetch_merged(name: str, box: Box | None) -> Tensor:
-        block = fetch(name, box)
+    def merge(name: str, box: Box, block: Tensor) -> None:
         if name in token_rows:
-            place = box or Box.whole(block.shape)
-            values = factors.fetch(f"{name} rows", dtype=block.dtype, onto=onto)[:, place.index()[1]]
+            values = factors.fetch(f"{name} rows", dtype=block.dtype, onto=onto)[:, box.index()[1]]
             for token, row in zip(token_rows[name][0], values, strict=True):
-                if place.start[0] <= token < place.stop[0]:
-                    block[token - place.start[0]] = row
+                if box.start[0] <= token < box.stop[0]:
+                    block[token - box.start[0]] = row
         if name not in deltas:
-            return block
+            return
         a, b = gather(name)
-        *stack, rows, columns = (box or Box.whole(block.shape)).index()
+        *stack, rows, columns = box.index()
         a, b = a[(*stack, slice(None), columns)], b[(*stack, rows)]
         # A matrix at a time, so that a fused stack of experts has no fp32 copy.
-        for matrix, left, right in zip(block, b, a, strict=True) if stack else [(block, b, a)]:
-            matrix.copy_(torch.addmm(matrix.float(), left, right, alpha=deltas[name].scale))
-        return block
+        matrices = zip(block, b, a, strict=True) if stack else [(block, b, a)]
+        for number, (matrix, left, right) in enumerate(matrices, box.start[0]):
+            tuned = torch.addmm(matrix.float(), left, right, alpha=deltas[name].scale)
+            rounder.round_into(matrix, (common_name(name), number, box.start[1:]), matrix, tuned)
 
-    return fetch_merged
+    return merge
 
 
 def find_deltas(model: Model) -> dict[str, Delta]:

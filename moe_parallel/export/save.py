@@ -13,9 +13,10 @@ from torch import Tensor, nn
 
 from moe_parallel.distributed.agreement import Lockstep
 from moe_parallel.distributed.process_group import gather_objects, get_rank
-from moe_parallel.errors import UsageError, first_line, setting
+from moe_parallel.errors import UsageError, first_line, logger, setting
 from moe_parallel.export.adapter_forms import require_format, served_forms
 from moe_parallel.export.configs import (
+    add_quantization,
     not_compared,
     stop_tokens_of,
     write_generation_config,
@@ -25,9 +26,10 @@ from moe_parallel.export.configs import (
 from moe_parallel.export.fingerprint import take_fingerprint
 from moe_parallel.export.server_forms import AdapterForm, adapter_folders, server_folders, write_folders
 from moe_parallel.export.serving.card import write_card
-from moe_parallel.export.serving.description import Export
+from moe_parallel.export.serving.description import Export, describe_rounding
 from moe_parallel.export.side_files import SideFiles, keep_tokenizer_class, limit_image_size, write_side_files
-from moe_parallel.export.stream import Weights, exportable_base, sharded_weights, stream_weights
+from moe_parallel.export.stream import stream_weights
+from moe_parallel.export.weights import DEFAULT_SEED, Weights, WeightsForm, exportable_base, sharded_weights
 from moe_parallel.export.writer import publish, spare_users_files, write_shards
 from moe_parallel.files.model_folder import ADAPTER_FOLDER, TEMPLATE_FILE
 from moe_parallel.files.partial import claimed, partial_path
@@ -38,7 +40,8 @@ from moe_parallel.models.layers import count_layers
 from moe_parallel.models.vocabulary import vocabulary_size
 from moe_parallel.models.wrappers import ADAPTER, Model, is_remote, unwrap
 from moe_parallel.pretrained.adapter import Facts
-from moe_parallel.pretrained.repo import PathLike
+from moe_parallel.pretrained.files import read_quantization
+from moe_parallel.pretrained.repo import PathLike, Repo
 from moe_parallel.pretrained.source import Source, find_origin, find_source, source_of
 from moe_parallel.pretrained.spec import spec_of
 from moe_parallel.state import get_state
@@ -67,6 +70,8 @@ def save_pretrained(
     *,
     merge_lora: bool = False,
     merge_base: str = "trained",
+    export_quantization: str = "none",
+    seed: int = DEFAULT_SEED,
     adapter_format: str = "peft",
     text_only_adapter: bool = False,
     tokenizer: Any = None,
@@ -82,6 +87,9 @@ def save_pretrained(
         merge_lora: write the model with its adapter merged in, and not the adapter.
         merge_base: where the run has quantized the experts, "trained" merges into the dequantized weights that it saw,
             and "original" into the source's.
+        export_quantization: "source" writes a model in its source's own formats. "fp8", "mxfp4", "nvfp4" and "int4"
+            quantize its routed experts. With "none" a quantized source comes out in 16 bits.
+        seed: of the rounding that keeps the fine-tune in a merged or quantized model.
         adapter_format: "peft", "per-expert" (as llama.cpp converts it), or the form that "vllm" or "sglang" loads.
         text_only_adapter: for a release with a vision tower, give the adapter the keys of the text-only class.
         tokenizer: a tokenizer or a processor, saved beside the model. By default it is the source's.
@@ -92,16 +100,21 @@ def save_pretrained(
     require_format(adapter_format, text_only_adapter)
     form = ExportForm(adapter=AdapterForm(adapter_format, text_only_adapter), max_shard_bytes=max_shard_bytes)
     if is_adapted(model) and not merge_lora:
-        if merge_base != "trained":
-            raise UsageError(
-                f"{setting('merge_base')} is set, but nothing is merged. Add {setting('merge_lora', True)}."
-            )
+        for name, is_set in (
+            ("merge_base", merge_base != "trained"),
+            ("export_quantization", export_quantization != "none"),
+        ):
+            if is_set:
+                raise UsageError(f"{setting(name)} is set, but nothing is merged. Add {setting('merge_lora', True)}.")
         export_adapter(model, path, tokenizer, form.adapter)
         return
     if adapter_format != "peft" or text_only_adapter:
         given = setting("text_only_adapter" if text_only_adapter else "adapter_format")
         raise UsageError(f"{given} is set, but a whole model is written, and no adapter. Leave it out.")
-    export_model(sharded_weights(model, merge_lora, dtype, merge_base), path, tokenizer, form)
+    of_weights = WeightsForm(dtype=dtype, merge_base=merge_base, quantization=export_quantization, seed=seed)
+    export = export_model(sharded_weights(model, merge_lora, of_weights), path, tokenizer, form)
+    for sentence in describe_rounding(export):
+        logger.info(sentence)
 
 
 def export_adapter(
@@ -143,7 +156,16 @@ def export_model(
         limit_image_size(folder, spec_of(model).max_image_pixels)
         _write_configs(weights, side_files, folder)
         base, commit = (source.repo.name, source.repo.commit) if source else ("", None)
-        return Export(base=base, base_commit=commit, runs_own_code=trusts)
+        kept, quantized = weights.rounder.kept, weights.quantized
+        return Export(
+            base=base,
+            base_commit=commit,
+            runs_own_code=trusts,
+            quantized_to=quantized.title if quantized else None,
+            quantization_method=read_quantization(Repo(str(folder))).get("quant_method"),
+            loads_in_transformers=not quantized or quantized.loads_in_transformers,
+            kept_share=kept.share if kept else None,
+        )
 
     parts = {}
     if adapted is not None:
@@ -174,6 +196,7 @@ def _adapter_part(
             base=config.base_model_name_or_path or "",
             base_commit=config.revision,
             runs_own_code=trusts,
+            quantization_method=read_quantization(source.repo).get("quant_method") if source else None,
             adapter_format=form.adapter_format,
             served_forms=served_forms(model, source, tensors),
             server_folders=server_folders(folders),
@@ -237,13 +260,14 @@ def _write_configs(weights: Weights, side_files: SideFiles, folder: Path) -> Non
         stops = stop_tokens_of(getattr(model, "generation_config", None))
     has_ties = len(set(weights.tensors.values())) < len(weights.tensors)
     untied = getattr(model.config, "tie_word_embeddings", False) and not has_ties
+    dtype = None if weights.keeps_source_format else weights.main_dtype
     if source:
         ignored = not_compared(model, source, side_files.tokenizer)
-        write_source_config(
-            model.config, source, folder, dtype=weights.main_dtype, untied=untied, stops=stops, ignored=ignored
-        )
+        write_source_config(model.config, source, folder, dtype=dtype, untied=untied, stops=stops, ignored=ignored)
     else:
         write_own_config(model, folder, dtype=weights.main_dtype, untied=untied, stops=stops)
+    if weights.quantized and weights.quantized.config:
+        add_quantization(weights.quantized.config, folder)
 
 
 def _config_source(weights: Weights) -> Source | None:

@@ -4,6 +4,7 @@ Whether a tensor has changed is decided by its values. `requires_grad` would not
 tensor as it was, and a user's loop may write to a frozen one.
 """
 
+import functools
 import math
 
 import torch
@@ -11,10 +12,12 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from moe_parallel.distributed.shards import Box
+from moe_parallel.export.rounding import Rounder, strips
 from moe_parallel.models.vocabulary import token_layers, vocabulary_size
-from moe_parallel.pretrained.keys import KeyMap, Piece
+from moe_parallel.pretrained.keys import KeyMap
 from moe_parallel.pretrained.load import is_draft_layer
 from moe_parallel.pretrained.origin import Origin
+from moe_parallel.pretrained.pieces import Piece
 from moe_parallel.pretrained.quantized.tensors import FLOATS
 from moe_parallel.pretrained.weights import HFWeights
 
@@ -35,6 +38,29 @@ def source_if_unchanged(checkpoint: HFWeights, key: str, tensor: Tensor) -> Tens
     stored = checkpoint.read(key)  # which maps it, so a trained tensor costs only its first part
     parts = zip(*(each.flatten().split(_ELEMENTS_AT_A_TIME) for each in (stored, tensor)), strict=True)
     return stored.clone() if all(torch.equal(old.to(new), new) for old, new in parts) else tensor
+
+
+def with_change(source: Tensor, current: Tensor, *dtypes: torch.dtype) -> Tensor:
+    """Return the `source` plus the change that has led to the `current` weights since loading. Both are in fp32.
+
+    The `dtypes` are those that the weights have been cast to since. Their rounding is no part of the change.
+    """
+    return source + (current - functools.reduce(Tensor.to, dtypes, source))
+
+
+def in_source_dtype(checkpoint: HFWeights, key: str, tensor: Tensor, rounder: Rounder) -> Tensor:
+    """Return a tensor in the dtype that the source has for its key, with its change since loading kept."""
+    stored = checkpoint.read(key)
+    if stored.shape != tensor.shape or not stored.numel():
+        return tensor.to(stored.dtype)
+    out = stored.clone()
+    rows_out, rows_in = (each.reshape(-1, *each.shape[-1:] or [1]) for each in (out, tensor))
+    for rows in strips(*rows_out.shape):
+        base = rows_out[rows].float()
+        tuned = with_change(base, rows_in[rows].to(base), tensor.dtype)
+        if not torch.equal(base, tuned):
+            rounder.round_into(rows_out[rows], (key, rows.start), base, tuned)
+    return out
 
 
 def with_copies(model: PreTrainedModel, tensors: dict[str, Tensor], keys: KeyMap, origin: Origin) -> KeyMap:

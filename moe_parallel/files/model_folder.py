@@ -23,7 +23,8 @@ ADAPTER_FILES = ("adapter_model.safetensors", "adapter_config.json")
 # The files that loaders start from.
 ENTRY_FILES = ("model.safetensors", "model.safetensors.index.json", "adapter_model.safetensors")
 _WEIGHT_SHARD = re.compile(r"model-\d+-of-\d+\.safetensors")
-_CONFIG_FILES = ("config.json", "generation_config.json", "adapter_config.json")
+MODELOPT_CONFIG = "hf_quant_config.json"
+_CONFIG_FILES = ("config.json", "generation_config.json", "adapter_config.json", MODELOPT_CONFIG)
 TEMPLATE_FILE, TEMPLATE_FOLDER = "chat_template.jinja", "additional_chat_templates"
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 TOKENIZER_FILES = (
@@ -103,7 +104,8 @@ def _server_files(folder: Path) -> list[Path]:
 
 def _config_files(folder: Path) -> list[Path]:
     """Return the paths of the model's config files. An adapter has no config.json, so one beside it is the user's."""
-    return [folder / name for name in _CONFIG_FILES if name != "config.json" or _holds_whole_model(folder)]
+    of_a_model = ("config.json", MODELOPT_CONFIG)
+    return [folder / name for name in _CONFIG_FILES if name not in of_a_model or _holds_whole_model(folder)]
 
 
 def _holds_whole_model(folder: Path) -> bool:

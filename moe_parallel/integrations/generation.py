@@ -12,7 +12,8 @@ from moe_parallel import _compat
 from moe_parallel.distributed.layout import Layout
 from moe_parallel.distributed.process_group import gather_objects
 from moe_parallel.errors import UsageError
-from moe_parallel.export.stream import sharded_weights, whole_weights
+from moe_parallel.export.stream import whole_weights
+from moe_parallel.export.weights import WeightsForm, sharded_weights
 from moe_parallel.models.adapted import is_adapted
 from moe_parallel.models.patching import wrap_method
 from moe_parallel.models.wrappers import Model, unwrap
@@ -71,4 +72,6 @@ def _generate_gathered(generate: Callable[..., Any], model: Model, *args: Any, *
 def _whole_weights(model: Model, only_rank_zero_sends: bool) -> Iterator[tuple[str, Tensor]]:
     """Yield the model's whole weights, with any adapter merged, under the checkpoint's keys, which vLLM loads."""
     device = get_state(model).device
-    yield from whole_weights(sharded_weights(model, is_adapted(model), None, onto=device), device, only_rank_zero_sends)
+    yield from whole_weights(
+        sharded_weights(model, is_adapted(model), WeightsForm(), onto=device), device, only_rank_zero_sends
+    )

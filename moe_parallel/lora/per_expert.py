@@ -56,7 +56,7 @@ def target_modules(adapted: Iterable[str], keys: KeyMap) -> list[str]:
     others |= {module_of(key) for key in keys.unused}
     taken = {_leaf(name) for name in others - adapted}
     fused = (pieces[0].key for pieces in keys.pieces.values() if len(pieces[0].shape) == 3)
-    if any(".experts" in key and _experts_of(key) not in blocks for key in fused):
+    if any(".experts" in key and experts_of(key) not in blocks for key in fused):
         taken |= {*MIXTRAL_NAMES, *MIXTRAL_NAMES.values()}
     return sorted({name if _leaf(name) in taken else _leaf(name) for name in adapted})
 
@@ -69,7 +69,8 @@ def _leaf(name: str) -> str:
     return name.rpartition(".")[2]
 
 
-def _experts_of(fused_key: str) -> str:
+def experts_of(fused_key: str) -> str:
+    """Return the name that a checkpoint would give the module with the experts of this fused tensor."""
     return re.sub(r"(\.experts)?\.[^.]+(\.weight)?$", ".experts", fused_key, count=1)
 
 
@@ -80,8 +81,7 @@ def _of_experts(model: PreTrainedModel, keys: KeyMap, weight: str, factors: Fact
             rows = slice(piece.box.start[1], piece.box.stop[1])
             yield module_of(piece.key), factors.expert(piece.box.start[0]).rows(rows)
         return
-    key = pieces[0].key if pieces else next(min(each.shapes) for each in keys.conversions if weight in each.targets)
-    experts, (owner, _, projection) = _experts_of(key), weight.rpartition(".")
+    experts, (owner, _, projection) = experts_of(keys.first_key(weight)), weight.rpartition(".")
     names = MIXTRAL_NAMES if experts.endswith(".block_sparse_moe.experts") else {}
     spec = ExpertsSpec.of(model.get_submodule(owner))
     for name, rows in projection_rows(spec, projection, factors.b.shape[1]).items():

@@ -162,6 +162,7 @@ class ConvertOptions(Group):
         None, f"Write the adapter in this form, and do not merge it. {ADAPTER_FORMAT_HELP}"
     )
     allow_other_base: bool = LoraOptions.like("allow_other_base")
+    seed: int = DataOptions.like("seed", "The seed of the rounding that keeps the fine-tune in a model's weights.")
 
     form: FormOptions = field(default_factory=FormOptions)
     model: ModelOptions = field(default_factory=ModelOptions)
@@ -177,8 +178,8 @@ class ConvertOptions(Group):
         yield from adapter_form_problems(self.adapter_format, self.form.text_only_adapter)
         if self.merge_lora and self.writes_adapter:
             yield "--merge_lora writes a model, and no adapter that could have a form. Leave one flag out."
-        if self.form.merge_base != "trained" and self.writes_adapter:
-            yield "--merge_base is set, but an adapter is written, and nothing is merged. Leave it out."
+        for name in self.form.about_a_whole_model() if self.writes_adapter else ():
+            yield f"--{name} is set, but an adapter is written, and nothing is merged. Leave it out."
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 
 AdapterFormat = Literal["peft", "per-expert", "vllm", "sglang"]
 MergeBase = Literal["trained", "original"]
+ExportQuantization = Literal["none", "source", "fp8", "mxfp4", "nvfp4", "int4"]
 
 ADAPTER_FORMAT_HELP = (
     "peft loads in PEFT. per-expert has a tensor for each expert, and converts for llama.cpp. vllm and sglang are what "
@@ -49,12 +50,25 @@ class FormOptions(Group):
         "source's (original).",
         Trait.RESULT,
     )
+    export_quantization: ExportQuantization = flag(
+        "none",
+        "Write a merged or fully trained model in its source's own formats (source), or with its routed experts in "
+        "this format. The rounding keeps the fine-tune. none writes 16 bits.",
+        Trait.RESULT,
+    )
     text_only_adapter: bool = flag(
         False,
         "For a release with a vision tower, give a PEFT adapter the keys of the text-only class.",
         Trait.RESULT,
         Trait.NEEDS_LORA,
     )
+
+    def about_a_whole_model(self) -> Iterator[str]:
+        """Yield the names of the flags that are set, and that mean nothing for an adapter."""
+        if self.merge_base != "trained":
+            yield "merge_base"
+        if self.export_quantization != "none":
+            yield "export_quantization"
 
     def as_form(self, adapter_format: str, with_server_forms: bool = True) -> "ExportForm":
         from moe_parallel.export.save import ExportForm  # which imports torch
@@ -82,7 +96,8 @@ class ExportOptions(Group):
         yield from adapter_form_problems(self.adapter_format, self.form.text_only_adapter)
         if self.form.merge_base != "trained" and not self.merge_lora:
             yield "--merge_base has no effect without a merge. Add --merge_lora, or leave it out."
-        for name, is_set in (("merge_lora", self.merge_lora), ("push_to_hub", self.upload.push_to_hub)):
+        uses = {"merge_lora": self.merge_lora, "push_to_hub": self.upload.push_to_hub}
+        for name, is_set in (uses | {"export_quantization": self.form.export_quantization != "none"}).items():
             if is_set and not self.save_model:
                 yield f"--{name} conflicts with --save_model False. Leave one out."
 

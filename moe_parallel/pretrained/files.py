@@ -22,7 +22,7 @@ from transformers.utils import CONFIG_NAME
 from moe_kernels import WeightFormat
 from moe_parallel.distributed.agreement import require_same
 from moe_parallel.errors import UsageError, first_line, setting, settings, warn
-from moe_parallel.files.model_folder import TEMPLATE_FOLDER, TOKENIZER_FILES
+from moe_parallel.files.model_folder import MODELOPT_CONFIG, TEMPLATE_FOLDER, TOKENIZER_FILES
 from moe_parallel.models.patching import original_class
 from moe_parallel.models.wrappers import is_remote
 from moe_parallel.pretrained.quantized.config import stated_format
@@ -103,7 +103,7 @@ def read_quantization(repo: Repo) -> dict[str, Any]:
     """
     config = read_json(repo, "config.json")
     stated = (part.get("quantization_config") for part in (config, config.get("text_config") or {}))
-    return next(filter(None, stated), None) or read_json(repo, "hf_quant_config.json").get("quantization") or {}
+    return next(filter(None, stated), None) or read_json(repo, MODELOPT_CONFIG).get("quantization") or {}
 
 
 def read_stated_format(repo: Repo) -> WeightFormat | None:

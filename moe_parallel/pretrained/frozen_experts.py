@@ -23,9 +23,10 @@ from moe_parallel.models.moe.find import ExpertWeight, expert_weights
 from moe_parallel.models.moe.frozen import PLAIN, FrozenWeight, Quantization, quantizes
 from moe_parallel.models.wrappers import Model, base_frozen_weights, base_name, unwrap
 from moe_parallel.pretrained.files import read_stated_format
-from moe_parallel.pretrained.keys import KeyMap, Piece
+from moe_parallel.pretrained.keys import KeyMap
 from moe_parallel.pretrained.load import plan_load, read_box
 from moe_parallel.pretrained.origin import Origin
+from moe_parallel.pretrained.pieces import Piece
 from moe_parallel.pretrained.repo import Repo
 from moe_parallel.pretrained.weights import HFWeights
 
@@ -61,9 +62,8 @@ def fill_frozen_weights(model: Model, origin: Origin | None, device: torch.devic
         allocate(weight, device)
         if weight.format and not weight.method:
             assert origin is not None
-            found = origin.keys.pieces_of(name, tuple(weight.shape))
-            assert found is not None
-            weight.fill(functools.partial(_read_as_released, origin.checkpoint, _by_expert(found[0]), found[1], weight))
+            pieces = _by_expert(origin.keys.pieces_of(name) or [])
+            weight.fill(functools.partial(_read_as_released, origin.checkpoint, pieces, weight))
             continue
         if weight.logical.is_meta:
             assert origin is not None
@@ -156,36 +156,38 @@ def _released_format(origin: Origin, name: str, weight: ExpertWeight) -> WeightF
     Its block size divides the block size of every piece.
     """
     checkpoint, inputs = origin.checkpoint, weight.spec.shape(weight.parameter)[2]
-    if not (found := origin.keys.pieces_of(name, tuple(weight.parameter.shape))):
+    if not (pieces := origin.keys.pieces_of(name)):
         return None
-    (pieces, is_swapped), formats = found, set()
+    formats = set()
     for piece in pieces:
         if piece.key not in checkpoint.quantized:
             return None
         stored = checkpoint.describe(piece.key)
         form, columns = stored.format.dividing(stored.rows, stored.columns), stored.columns
-        if stored.transposed ^ is_swapped ^ weight.spec.transposed:
+        if stored.transposed ^ piece.transposed ^ weight.spec.transposed:
             if form.codes_per_byte > 1 or form.has_row_scales:
                 return None
             form, columns = dataclasses.replace(form, block=form.block[::-1]), stored.rows
         if columns != inputs:
             return None
-        formats.add(form)
+        formats.add(form if piece.alternate is None else form.dividing(1, columns))
     block = math.gcd(*(form.block[0] for form in formats)), math.gcd(*(form.block[1] for form in formats))
     shared = {dataclasses.replace(form, block=block) for form in formats}
     return shared.pop() if len(shared) == 1 else None
 
 
 def _read_as_released(
-    checkpoint: HFWeights, pieces: dict[int, list[Piece]], is_swapped: bool, weight: FrozenWeight, expert: int
+    checkpoint: HFWeights, pieces: dict[int, list[Piece]], weight: FrozenWeight, expert: int
 ) -> dict[str, Tensor]:
     form, parts = weight.format, []
     assert form is not None
     for piece in pieces[expert]:
         stored, number = checkpoint.describe(piece.key), expert - piece.box.start[0]
-        swaps = stored.transposed ^ is_swapped ^ weight.transposed
+        swaps = stored.transposed ^ piece.transposed ^ weight.transposed
         read = stored.read(checkpoint, number, slice(0, stored.rows), form.block[::-1] if swaps else form.block)
         parts.append(_swapped(read) if swaps else read.parts())
+    if pieces[expert][0].alternate is not None:
+        return {part: torch.stack([each[part] for each in parts], dim=2).flatten(1, 2) for part in parts[0]}
     return {part: torch.cat([each[part] for each in parts], dim=1) for part in parts[0]}
 
 
@@ -209,9 +211,8 @@ def _expert_reader(
 
     A weight that needs a conversion other than stacking, concatenating or transposing is read whole, on the host.
     """
-    found, base = origin.keys.pieces_of(name, tuple(like.shape)), unwrap(model)
-
-    pieces = _by_expert(found[0] if found else [])
+    found, base = origin.keys.pieces_of(name), unwrap(model)
+    pieces = _by_expert(found or [])
     whole: list[Tensor] = []
 
     def read(expert: int) -> Tensor:
@@ -220,11 +221,8 @@ def _expert_reader(
             if not whole:
                 whole.append(read_box(base, origin, name, Box.whole(like.shape), torch.empty(like.shape, dtype=dtype)))
             return _expert_of(whole.pop() if expert == len(like) - 1 else whole[0], expert)
-        if not found[1]:
-            by_slice = dataclasses.replace(origin, keys=KeyMap(pieces={name: pieces[expert]}))
-            return read_box(base, by_slice, name, box, torch.empty(box.shape, dtype=dtype, device=device))
-        stored = Box(box.start, (box.stop[0], box.stop[2], box.stop[1]))
-        return origin.checkpoint.read(found[0][0].key, stored, device).to(device, dtype).mT
+        by_slice = dataclasses.replace(origin, keys=KeyMap(pieces={name: pieces[expert]}))
+        return read_box(base, by_slice, name, box, torch.empty(box.shape, dtype=dtype, device=device))
 
     return read
 

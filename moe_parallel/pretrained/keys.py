@@ -6,9 +6,10 @@ fused `gate_up_proj`. Those are `Piece`s, which are read and written by slice. A
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,16 +29,8 @@ from transformers.core_model_loading import (
 from moe_parallel.distributed.shards import Box
 from moe_parallel.errors import UsageError, first_line, some
 from moe_parallel.models.patching import original_class
-
-Shape = tuple[int, ...]
-
-
-@dataclass(frozen=True)
-class Piece:
-    key: str
-    target: str
-    box: Box
-    shape: Shape  # as stored: the box's shape, less the leading 1 if it is one of a stack
+from moe_parallel.pretrained.other_layouts import expert_specs, match_other_layouts
+from moe_parallel.pretrained.pieces import Piece, Shape
 
 
 @dataclass(frozen=True)
@@ -48,7 +41,11 @@ class Conversion:
     first_target: str
     keys: dict[str, list[str]]  # by the converter's source pattern
     shapes: dict[str, Shape]  # as stored, by key
-    targets: list[str] = field(default_factory=list)
+    target_shapes: dict[str, Shape] = field(default_factory=dict)
+
+    @property
+    def targets(self) -> list[str]:
+        return list(self.target_shapes)
 
     def revert(self, model: PreTrainedModel, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """Convert the model's `targets` back into the stored tensors, with the checkpoint's keys and orientation."""
@@ -68,12 +65,12 @@ class Conversion:
     def only_transposes(self) -> bool:
         return all(type(operation) is Transpose for operation in self.converter.operations)
 
-    def as_pieces(self, target: str, shape: Shape) -> tuple[list[Piece], bool] | None:
-        """Return the conversion as pieces that can be read by slice, and whether their rows and columns are swapped.
+    def as_pieces(self, target: str) -> list[Piece] | None:
+        """Return the conversion as pieces that can be read by slice.
 
         Return None unless the conversion only concatenates stacks of matrices, or transposes the matrices of one stack.
         """
-        operation, *others = self.converter.operations
+        (operation, *others), shape = self.converter.operations, self.target_shapes[target]
         keys = [key for pattern in self.converter.source_patterns for key in self.keys.get(pattern, ())]
         if others or len(shape) != 3 or any(len(self.shapes[key]) != 3 for key in keys):
             return None
@@ -82,10 +79,10 @@ class Conversion:
             for key in keys:
                 start = sum(piece.shape[dim] for piece in pieces)
                 pieces.append(Piece(key, target, Box.whole(self.shapes[key]).moved(dim, start), self.shapes[key]))
-            return pieces, False
+            return pieces
         if self.only_transposes and len(keys) == 1 and {operation.dim0 % 3, operation.dim1 % 3} == {1, 2}:
             fits_as_it_is = getattr(operation, "check_dims", False) and self.shapes[keys[0]] == shape
-            return [Piece(keys[0], target, Box.whole(shape), shape)], not fits_as_it_is
+            return [Piece(keys[0], target, Box.whole(shape), self.shapes[keys[0]], transposed=not fits_as_it_is)]
         return None
 
     def run(self, model: PreTrainedModel, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
@@ -102,40 +99,43 @@ class KeyMap:
     pieces: dict[str, list[Piece]] = field(default_factory=dict)  # by target
     conversions: list[Conversion] = field(default_factory=list)
     unused: list[str] = field(default_factory=list)
+    foreign: set[str] = field(default_factory=set)  # the targets whose pieces transformers has no rule for
 
     def conversion_to(self, target: str) -> Conversion:
         return next(conversion for conversion in self.conversions if target in conversion.targets)
 
-    def pieces_of(self, target: str, shape: Shape) -> tuple[list[Piece], bool] | None:
-        """Return a tensor's stored pieces and whether they are transposed, or None if it cannot be read by slice."""
-        if target in self.pieces:
-            return self.pieces[target], False
-        return self.conversion_to(target).as_pieces(target, shape)
+    def pieces_of(self, target: str) -> list[Piece] | None:
+        """Return a tensor's stored pieces, or None if it cannot be read by slice."""
+        return self.pieces.get(target) or self.conversion_to(target).as_pieces(target)
+
+    def first_key(self, target: str) -> str:
+        return self.pieces[target][0].key if target in self.pieces else min(self.conversion_to(target).shapes)
+
+    def shapes(self) -> dict[str, Shape]:
+        """Return the stored shape of each key that belongs to one of the model's tensors."""
+        found = {piece.key: piece.shape for pieces in self.pieces.values() for piece in pieces}
+        return found | {key: shape for conversion in self.conversions for key, shape in conversion.shapes.items()}
+
+    def for_transformers(self) -> "KeyMap":
+        """Return the map without the pieces that transformers could not load."""
+        pieces = {target: pieces for target, pieces in self.pieces.items() if target not in self.foreign}
+        return KeyMap(pieces, self.conversions, self.unused)
 
     def targets(self) -> set[str]:
         return {*self.pieces, *(target for conversion in self.conversions for target in conversion.targets)}
 
 
-def map_keys(
-    model: PreTrainedModel,
-    shapes: dict[str, Shape],
-    keys: Iterable[str],
-    shape_of: Callable[[str], Shape],
-    check_shapes: bool = True,
-) -> KeyMap:
-    """Match stored `keys` to the model's tensors, whose `shapes` are given by name, and refuse a misshapen one.
+class Matches(NamedTuple):
+    """Which of the model's tensors each stored key belongs to, as far as the names alone tell."""
 
-    Without `check_shapes`, `shape_of` is asked only about the tensors that need a conversion.
-    """
+    keys: KeyMap  # without the next
+    converted: dict[str, dict[str, list[str]]]  # the keys for transformers' converters, by target and source pattern
+
+
+def match_keys(model: PreTrainedModel, shapes: dict[str, Shape], keys: Iterable[str]) -> Matches:
+    """Match stored `keys` to the model's tensors, whose `shapes` are given by name. It needs no file of weights."""
     renamings, converters = _transforms(model)
-    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
-
-    def require_shape(key: str, expected: Shape) -> None:
-        if check_shapes:
-            _require_shape(key, shape_of(key), expected)
-
-    found = KeyMap()
-    grouped: dict[str, dict[str, list[str]]] = {}
+    found, converted = KeyMap(), dict[str, dict[str, list[str]]]()
     for key in sorted(keys, key=dot_natural_key):
         target, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, shapes)
         if target not in shapes and key in shapes:
@@ -143,19 +143,37 @@ def map_keys(
         if target not in shapes:
             found.unused.append(key)
         elif pattern is None:
-            require_shape(key, shapes[target])
             found.pieces[target] = [Piece(key, target, Box.whole(shapes[target]), shapes[target])]
         else:
-            grouped.setdefault(target, {}).setdefault(pattern, []).append(key)
+            converted.setdefault(target, {}).setdefault(pattern, []).append(key)
 
+    missing = {name: shape for name, shape in shapes.items() if name not in found.pieces and name not in converted}
+    if missing and found.unused:
+        rename = functools.cache(lambda key: rename_source_key(key, renamings, [], model.base_model_prefix, shapes)[0])
+        others = match_other_layouts(expert_specs(model), missing, found.unused, rename)
+        taken = {piece.key for pieces in others.values() for piece in pieces}
+        found = KeyMap(found.pieces | others, [], [key for key in found.unused if key not in taken], set(others))
+    return Matches(found, converted)
+
+
+def map_keys(
+    model: PreTrainedModel,
+    shapes: dict[str, Shape],
+    keys: Iterable[str] | Matches,
+    shape_of: Callable[[str], Shape],
+    check_shapes: bool = True,
+) -> KeyMap:
+    """Return where stored `keys` belong in the model's tensors, which have these `shapes`. Refuse a misshapen one.
+
+    Without `check_shapes`, `shape_of` is asked only about the tensors that need a conversion.
+    """
+    found, grouped = keys if isinstance(keys, Matches) else match_keys(model, shapes, keys)
+    by_pattern = {pattern: converter for converter in _transforms(model)[1] for pattern in converter.source_patterns}
     for target, keys_by_pattern in grouped.items():
         converter = by_pattern[next(iter(keys_by_pattern))]
         if _only_stacks(converter):
             stacks = [keys_by_pattern.get(pattern, []) for pattern in converter.source_patterns]
-            dim = converter.operations[-1].dim
-            found.pieces[target] = _stacked_pieces(target, shapes[target], stacks, dim)
-            for piece in found.pieces[target]:
-                require_shape(piece.key, piece.shape)
+            found.pieces[target] = _stacked_pieces(target, shapes[target], stacks, converter.operations[-1].dim)
             continue
         stored = {key: shape_of(key) for listed in keys_by_pattern.values() for key in listed}
         conversion = Conversion(converter, target, keys_by_pattern, stored)
@@ -166,8 +184,10 @@ def map_keys(
         for name in converted.keys() & shapes.keys():
             if check_shapes:
                 _require_shape(name, tuple(converted[name].shape), shapes[name])
-        conversion.targets.extend(name for name in converted if name in shapes)
+        conversion.target_shapes.update({name: shapes[name] for name in converted if name in shapes})
         found.conversions.append(conversion)
+    for piece in (piece for pieces in found.pieces.values() for piece in pieces if check_shapes):
+        _require_shape(piece.key, shape_of(piece.key), piece.shape)
     return found
 
 

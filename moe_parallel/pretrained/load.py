@@ -16,9 +16,10 @@ from moe_parallel.models.layers import count_layers
 from moe_parallel.models.vocabulary import token_layers, vocabulary_size
 from moe_parallel.models.wrappers import Model, base_frozen_weights, base_tensors, is_remote, unwrap
 from moe_parallel.pretrained.files import names_unknown_type, read_config
-from moe_parallel.pretrained.keys import map_keys
+from moe_parallel.pretrained.keys import Matches, map_keys, match_keys
 from moe_parallel.pretrained.new_rows import NewRows
 from moe_parallel.pretrained.origin import Origin
+from moe_parallel.pretrained.other_layouts import expert_specs
 from moe_parallel.pretrained.spec import provenance_of, spec_of
 from moe_parallel.pretrained.weights import HFWeights
 
@@ -38,7 +39,9 @@ def plan_load(model: Model, checkpoint: HFWeights) -> LoadPlan:
     shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
     new_rows = _new_rows(model, checkpoint, shapes)
     shapes |= {name: rows.stored_shape for name, rows in new_rows.items()}
-    keys = map_keys(model, shapes, checkpoint.files, checkpoint.shape)
+    matches = match_keys(model, shapes, checkpoint.files)
+    _require_known_layout(model, checkpoint, matches)
+    keys = map_keys(model, shapes, matches, checkpoint.shape)
     for target, pieces in keys.pieces.items():
         if tensors[target].is_floating_point():
             for piece in pieces:
@@ -112,14 +115,15 @@ def read_rows(model: Model, origin: Origin, name: str, ids: Sequence[int], out: 
 
 def _read_stored(model: Model, origin: Origin, name: str, box: Box, out: Tensor) -> Tensor:
     checkpoint, keys = origin.checkpoint, origin.keys
-    if name not in keys.pieces:
+    pieces = keys.pieces_of(name)
+    if pieces is None:
         converted = keys.conversion_to(name).run(model, lambda key: checkpoint.read_whole(key, out.device))
         return out.copy_(converted[name][box.index()])
-    for piece in keys.pieces[name]:
+    for piece in pieces:
         if shared := piece.box.overlap(box):
-            index = shared.index(within=piece.box)[len(shared.shape) - len(piece.shape) :]
-            stored = Box(tuple(part.start for part in index), tuple(part.stop for part in index))
-            out[shared.index(within=box)].copy_(checkpoint.read(piece.key, stored, out.device))
+            stored, room = piece.locate(shared, out[shared.index(within=box)])
+            if room.numel():
+                room.copy_(checkpoint.read(piece.key, stored, out.device))
     return out
 
 
@@ -139,6 +143,19 @@ def _new_rows(model: Model, checkpoint: HFWeights, shapes: dict[str, tuple[int, 
         if f"{layer}.bias" in shapes and ids[-1] >= stored:
             found[f"{layer}.bias"] = NewRows((stored,), tuple(token for token in ids if token >= stored))
     return found
+
+
+def _require_known_layout(model: Model, checkpoint: HFWeights, matches: Matches) -> None:
+    """Refuse a checkpoint whose index shows a layout that we cannot read. No file of weights has been fetched yet."""
+    checkpoint.require_known_parts()
+    unused, matched = matches.keys.unused, matches.keys.pieces.keys() | matches.converted.keys()
+    for name in sorted(expert_specs(model).keys() - matched):
+        layer = "".join(re.findall(r"layers\.\d+\.", name)[-1:])
+        if unknown := [key for key in unused if layer in key and "experts" in key and not is_draft_layer(key, model)]:
+            raise UsageError(
+                f"moe_parallel cannot read the layout in which {checkpoint.name} stores {name}: it has keys like "
+                f"{some(unknown, 2)}. Use another release of the model, such as its makers' own."
+            )
 
 
 def _require_same_architecture(model: Model, checkpoint: HFWeights, unused: list[str]) -> None:

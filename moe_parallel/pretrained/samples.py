@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from moe_parallel.distributed.shards import Box
 from moe_parallel.errors import UsageError
 from moe_parallel.models.wrappers import Model, base_tensors, unwrap
-from moe_parallel.pretrained.frozen_experts import is_quantized, original_reader
+from moe_parallel.pretrained.frozen_experts import is_quantized
 from moe_parallel.pretrained.load import read_box, trace_origin
 from moe_parallel.pretrained.origin import Origin
 from moe_parallel.pretrained.repo import Repo
@@ -57,13 +57,11 @@ def first_values(shape: Sequence[int]) -> Box:
 
 
 def read_sample(model: Model, origin: Origin, name: str, like: Tensor) -> Sample:
-    return Sample(read_block(model, origin, name, like, first_values(like.shape)).flatten(), is_quantized(origin, name))
+    return Sample(read_block(model, origin, name, first_values(like.shape)).flatten(), is_quantized(origin, name))
 
 
-def read_block(model: Model, origin: Origin, name: str, like: Tensor, box: Box) -> Tensor:
-    """Read a block of one matrix in fp32. A stack of experts that is stored transposed is not converted whole."""
-    if like.ndim == 3 and name not in origin.keys.pieces:
-        return original_reader(model, origin, name, like)(box.start[0])[(slice(None), *box.index()[1:])]
+def read_block(model: Model, origin: Origin, name: str, box: Box) -> Tensor:
+    """Read a block of one of the model's tensors in fp32."""
     return read_box(unwrap(model), origin, name, box, torch.empty(box.shape))
 
 

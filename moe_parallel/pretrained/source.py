@@ -107,12 +107,19 @@ def find_origin(model: PreTrainedModel, source: Source | None) -> Origin | None:
 
 
 def release_keys(
-    model: PreTrainedModel, tensors: dict[str, Tensor], source: Source | None, origin: Origin | None
+    model: PreTrainedModel,
+    tensors: dict[str, Tensor],
+    source: Source | None,
+    origin: Origin | None,
+    as_released: bool = False,
 ) -> KeyMap:
-    """Return where each of the model's tensors is stored in a checkpoint of the release's class."""
-    classes = source.classes if source else None
+    """Return where each of the model's tensors is stored in a checkpoint of the release's class.
+
+    A tensor whose released keys transformers cannot load gets transformers' own, unless it is wanted `as_released`.
+    """
+    classes, loaded = source.classes if source else None, origin.keys if origin else KeyMap()
     rename = classes.to_whole if classes and classes.is_text_only(model) else str
-    return export_keys(model, tensors, origin.keys if origin else KeyMap(), rename)
+    return export_keys(model, tensors, loaded if as_released else loaded.for_transformers(), rename)
 
 
 def _is_same_kind(model: PreTrainedModel, config: PretrainedConfig) -> bool:

@@ -29,6 +29,7 @@ from moe_parallel.pretrained.quantized.tensors import (
     describe,
     describe_joint,
     find_quantized,
+    find_unknown_part,
 )
 from moe_parallel.pretrained.repo import Repo
 
@@ -68,9 +69,11 @@ class HFWeights:
         self._stored = dict(self.files)
         self._described: dict[str, QuantizedTensor] = {}
         self.quantized = find_quantized(self._stored)
+        # Of the activations and the KV cache. Only an export in the source's format needs them.
+        self.activation_scales = [key for key in self.files if self.quantized and key.endswith(OTHER_SCALES)]
         if self.quantized:
-            parts = {part for keys in self.quantized.values() for part in keys.all}
-            self.files = {k: file for k, file in self.files.items() if k not in parts and not k.endswith(OTHER_SCALES)}
+            hidden = {*self.activation_scales, *(part for keys in self.quantized.values() for part in keys.all)}
+            self.files = {key: file for key, file in self.files.items() if key not in hidden}
             self.files |= {key: self._stored[keys.codes] for key, keys in self.quantized.items()}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -138,6 +141,11 @@ class HFWeights:
         """The safetensors metadata of the first file."""
         with self._open(min(self._stored.values(), default=self._single_file)) as opened:
             return opened.metadata() or {}
+
+    def require_known_parts(self) -> None:
+        """Refuse a checkpoint whose index has a part of a quantized tensor that we cannot apply."""
+        if key := find_unknown_part(self.files):
+            raise unsupported_quantization(self.name, f"it has {key}")
 
     def require_floats(self, key: str) -> None:
         """Refuse a tensor that is neither stored as floats nor in a form that we can turn into them."""

@@ -7,7 +7,7 @@ from pathlib import Path
 from huggingface_hub import ModelCardData
 
 from moe_parallel.export.serving.commands import recipes
-from moe_parallel.export.serving.description import Export
+from moe_parallel.export.serving.description import Export, describe_rounding
 from moe_parallel.export.serving.public import is_hub_name, public_name
 from moe_parallel.files.model_folder import CARD, card_mark
 
@@ -41,6 +41,8 @@ def write_card(export: Export, training: Mapping[str, object], folder: Path) -> 
         summary += f" Its base is at revision {_as_text(export.base_commit)}."
     summary += " The base model's licence and terms of use apply."
     paragraphs = [f"---\n{metadata.to_yaml()}\n---", card_mark(folder), f"# {title}", summary]
+    if sentences := describe_rounding(export):
+        paragraphs.append(" ".join(sentences))
     if stops := export.new_stop_tokens:
         paragraphs.append(f"Generation has to stop at the tokens {stops}, as generation_config.json here says.")
     if export.grown_to:

@@ -9,6 +9,12 @@ class Export:
     base_commit: str | None = None  # of one on the hub
     runs_own_code: bool = False
     files: tuple[str, ...] = ()  # their names in the export's folder
+    quantization_method: str | None = None  # the `quant_method` of a model, or of an adapter's base
+
+    # Of a model.
+    quantized_to: str | None = None  # the format of most of its weights
+    loads_in_transformers: bool = True
+    kept_share: float | None = None  # of the update, in the weights that had to be rounded
 
     # Of an adapter.
     adapter_format: str | None = None
@@ -20,3 +26,16 @@ class Export:
     has_new_tokenizer: bool = False  # with another chat template, or other tokens, than the base's
     has_new_template: bool = False
     new_stop_tokens: list[int] | None = None  # all of them, if the base has others
+
+
+def describe_rounding(export: Export) -> list[str]:
+    """Return sentences that say which format a model is in, and what it has kept of the fine-tune."""
+    sentences = [f"Most of the weights are in {export.quantized_to}."] if export.quantized_to else []
+    if export.kept_share is not None:
+        sentences.append(f"The rounded weights keep {export.kept_share:.1%} of the fine-tune's update.")
+    if not export.loads_in_transformers:
+        sentences.append(
+            "Do not load it with transformers, which has no rule for this family's experts in this format and would "
+            "leave them random. vLLM and moe-parallel read it."
+        )
+    return sentences

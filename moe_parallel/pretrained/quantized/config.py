@@ -15,9 +15,17 @@ Block = tuple[int, int]  # the rows and the columns that share a scale
 MXFP4 = WeightFormat("e2m1", (1, 32), E8M0)
 NVFP4 = WeightFormat("e2m1", (1, 16), torch.float8_e4m3fn, has_row_scales=True)
 FP8 = WeightFormat("e4m3", FP8_BLOCK, torch.float32)
+MXFP8 = WeightFormat("e4m3", (1, 32), E8M0)
 
-# A mix counts as its widest part.
-_MODELOPT = {"NVFP4": NVFP4, "W4A16_NVFP4": NVFP4, "FP8": FP8, "MIXED_PRECISION": FP8}
+_MODELOPT = {
+    **dict.fromkeys(("NVFP4", "W4A16_NVFP4", "W4A8_NVFP4_FP8"), NVFP4),
+    **dict.fromkeys(("MXFP4", "W4A16_MXFP4", "W4A8_MXFP4_FP8"), MXFP4),
+    **dict.fromkeys(("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO"), FP8),
+    "MXFP8": MXFP8,
+    "MIXED_PRECISION": FP8,  # a mix counts as its widest part
+}
+# ModelOpt's configs imply these blocks by the format's name.
+_NAMED_BLOCKS = {"FP8_PB_WO": FP8.block, "MXFP8": MXFP8.block}
 
 
 def stated_format(name: str, quantization: Mapping[str, Any], expert_dtype: str | None = None) -> WeightFormat:
@@ -35,7 +43,7 @@ def stated_format(name: str, quantization: Mapping[str, Any], expert_dtype: str 
     if method == "bitsandbytes" and quantization.get("load_in_4bit"):
         return WeightFormat(quantization.get("bnb_4bit_quant_type", "fp4"), (1, NF4_BLOCK), torch.float32)
     if method == "modelopt":
-        if (algorithm := quantization.get("quant_algo")) not in _MODELOPT:
+        if (algorithm := str(quantization.get("quant_algo")).upper()) not in _MODELOPT:
             raise unsupported_quantization(name, f"by ModelOpt's {algorithm}")
         return _MODELOPT[algorithm]
     if method == "compressed-tensors":
@@ -70,6 +78,7 @@ def stated_blocks(quantization: Mapping[str, Any]) -> set[Block]:
     schemes = [group.get("weights") or {} for group in (quantization.get("config_groups") or {}).values()]
     blocks = [quantization.get("weight_block_size"), *(scheme.get("block_structure") for scheme in schemes)]
     blocks += [(1, size) for scheme in schemes if (size := scheme.get("group_size") or -1) > 0]
+    blocks += [block for name, block in _NAMED_BLOCKS.items() if name in str(quantization).upper()]
     # compressed-tensors used to write a block as "128x128".
     sizes = ([int(size) for size in re.findall(r"\d+", str(block))] for block in blocks if block)
     return {(size[0], size[1]) for size in sizes if len(size) == 2 and all(size)}
@@ -85,6 +94,6 @@ def joint_head_sizes(config: Mapping[str, Any]) -> set[tuple[int, int]]:
 
 def unsupported_quantization(name: str, evidence: str) -> UsageError:
     return UsageError(
-        f"{name} is quantized ({evidence}). Use a release of the model in 16 bits, FP8, MXFP4, NVFP4, "
-        "compressed-tensors' symmetric INT4 or bitsandbytes' 4 bits."
+        f"{name} is quantized ({evidence}), and moe_parallel cannot read that. Use a release of the model in 16 bits, "
+        "FP8, MXFP4, NVFP4, compressed-tensors' symmetric INT4 or bitsandbytes' 4 bits."
     )

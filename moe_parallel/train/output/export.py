@@ -13,7 +13,7 @@ from moe_parallel.export.save import ExportForm, export_adapter, export_model
 from moe_parallel.export.server_forms import adapter_folders, count_bytes
 from moe_parallel.export.serving.description import Export
 from moe_parallel.export.serving.upload import Repository, open_repository
-from moe_parallel.export.stream import Weights, sharded_weights
+from moe_parallel.export.weights import DEFAULT_SEED, Weights, WeightsForm, sharded_weights
 from moe_parallel.files.model_folder import replacing_model
 from moe_parallel.models.adapted import is_adapted
 from moe_parallel.models.wrappers import Model, unwrap
@@ -87,12 +87,14 @@ def _form(options: ExportOptions) -> ExportForm:
     return options.form.as_form(options.adapter_format, with_server_forms=not options.merge_lora)
 
 
-def _weights(options: ExportOptions, model: Model) -> Weights | None:
+def _weights(options: ExportOptions, model: Model, seed: int = DEFAULT_SEED) -> Weights | None:
     """Return the weights to export, or None if only an adapter is exported."""
     if is_adapted(model) and not options.merge_lora:
         return None
-    dtype = None if spec_of(model).has_default_dtype else spec_of(model).dtype
-    return sharded_weights(model, options.merge_lora, dtype, options.form.merge_base)
+    quantization = options.form.export_quantization
+    dtype = None if spec_of(model).has_default_dtype or quantization == "source" else spec_of(model).dtype
+    form = WeightsForm(dtype=dtype, merge_base=options.form.merge_base, quantization=quantization, seed=seed)
+    return sharded_weights(model, options.merge_lora, form)
 
 
 def training_facts(data: Data, optimizer: OptimOptions, loader: Loader, model: Model) -> dict[str, object]:
