@@ -76,7 +76,7 @@ PIPELINES = [
     ("mixtral", 4, 2, 2, "full", {}, True),
     ("qwen3", 4, 2, 4, "selective", {}, False),
     ("mixtral", 4, 2, 4, "none", {"split_experts": True}, False),
-    slow("qwen2", 4, 2, 2, "full", {"split_experts": True}, False),
+    slow("mixtral", 4, 2, 2, "full", {"split_experts": True}, False),
     slow("qwen2", 4, 2, 4, "selective", {"tensor": 2, "sequence_parallel": True}, False),
     slow("qwen3", 4, 2, 2, "none", {"context": 2}, True),
 ]

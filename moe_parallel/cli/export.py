@@ -1,9 +1,15 @@
 """`moe-parallel export`: make a model or an adapter from a checkpoint, or merge or convert an adapter."""
 
+import functools
+
 from moe_parallel.cli.args import Parsed
 from moe_parallel.convert import convert
+from moe_parallel.inference.evaluate import report_export_losses
 from moe_parallel.options.commands import ExportCommand
+from moe_parallel.train.launch.ranks import run_rank
 
 
 def run(parsed: Parsed[ExportCommand]) -> None:
-    convert(parsed.options.convert)
+    convert(options := parsed.options.convert)
+    if options.eval_data_path:
+        run_rank(functools.partial(report_export_losses, options))

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from moe_kernels import codecs
 
-ELEMENTS_OF_A_STRIP = 2**20  # of a matrix's rows, which are rounded together
+ELEMENTS_OF_A_STRIP = 2**17  # of a matrix's rows, which are rounded together
 _EXPONENT_MASK = 0x7F800000
 
 
@@ -132,5 +132,4 @@ def keep_update(
     tuned: Tensor, update: Tensor, scales: Tensor | float, grid: Grid, generator: torch.Generator
 ) -> Tensor:
     units = in_units(tuned, scales, grid)
-    lower, gap = grid.cell(units)
-    return lower + gap * ((units - lower) / gap + torch.rand(units.shape, generator=generator)).floor()
+    return nearest(units, grid)

@@ -41,6 +41,7 @@ from moe_parallel.models.vocabulary import vocabulary_size
 from moe_parallel.models.wrappers import ADAPTER, Model, is_remote, unwrap
 from moe_parallel.pretrained.adapter import Facts
 from moe_parallel.pretrained.files import read_quantization
+from moe_parallel.pretrained.quantized.config import quantization_method_of
 from moe_parallel.pretrained.repo import PathLike, Repo
 from moe_parallel.pretrained.source import Source, find_origin, find_source, source_of
 from moe_parallel.pretrained.spec import spec_of
@@ -162,7 +163,7 @@ def export_model(
             base_commit=commit,
             runs_own_code=trusts,
             quantized_to=quantized.title if quantized else None,
-            quantization_method=read_quantization(Repo(str(folder))).get("quant_method"),
+            quantization_method=quantization_method_of(read_quantization(Repo(str(folder)))),
             loads_in_transformers=not quantized or quantized.loads_in_transformers,
             kept_share=kept.share if kept else None,
         )
@@ -196,7 +197,7 @@ def _adapter_part(
             base=config.base_model_name_or_path or "",
             base_commit=config.revision,
             runs_own_code=trusts,
-            quantization_method=read_quantization(source.repo).get("quant_method") if source else None,
+            quantization_method=quantization_method_of(read_quantization(source.repo)) if source else None,
             adapter_format=form.adapter_format,
             served_forms=served_forms(model, source, tensors),
             server_folders=server_folders(folders),

@@ -1,6 +1,7 @@
 """A model's loss on data, as training reports it."""
 
 import dataclasses
+import gc
 import math
 from datetime import datetime
 
@@ -9,12 +10,18 @@ import torch
 from moe_parallel.config import ParallelConfig
 from moe_parallel.distributed.agreement import raise_on_all_ranks
 from moe_parallel.distributed.process_group import gather_objects
-from moe_parallel.errors import UsageError
-from moe_parallel.inference.subject import Subject, load_subject
+from moe_parallel.errors import UsageError, logger
+from moe_parallel.export.serving.description import describe_losses
+from moe_parallel.inference.subject import Subject, find_subject, load_subject
 from moe_parallel.lora.fit import with_towers
 from moe_parallel.models.vocabulary import vocabulary_size
+from moe_parallel.options.commands import ConvertOptions, SubjectOptions
 from moe_parallel.options.data import DataOptions
+from moe_parallel.options.lora import LoraOptions
+from moe_parallel.options.model import ModelOptions
 from moe_parallel.options.optim import BatchOptions
+from moe_parallel.options.parallel import inference_config
+from moe_parallel.options.run import Options
 from moe_parallel.train.data.batching import evaluation_loaders
 from moe_parallel.train.data.images import check_images, images_of, require_layout_for_images
 from moe_parallel.train.data.reader import DataReader
@@ -45,3 +52,18 @@ def evaluate_subject(
         raise UsageError(f"The loss is {loss}. Check the weights, and try --load_model_dtype float32.")
     targets = sum(int(examples.targets.sum()) for examples in sets.values())
     return {**metrics, "perplexity": math.exp(loss), "examples": sum(map(len, sets.values())), "targets": targets}
+
+
+def report_export_losses(options: ConvertOptions, device: torch.device) -> None:
+    """Log the loss of a model that `export` has written, beside those of its base and of what it was made from."""
+    run = Options.of(eval_data_path=options.eval_data_path)
+    named = SubjectOptions(checkpoint=options.checkpoint, adapter=options.adapter)
+    trained = find_subject(named, options.model, LoraOptions(allow_other_base=options.allow_other_base), None)
+    base = Subject(title="the base", spec=dataclasses.replace(trained.spec, adapter=None), tokenizer=trained.tokenizer)
+    written = ModelOptions(model_name_or_path=options.output_dir, trust_remote_code=options.model.trust_remote_code)
+    exported = find_subject(SubjectOptions(), written, LoraOptions(), None)
+    losses = []
+    for subject in (base, trained, exported):
+        losses.append(evaluate_subject(subject, run.data, run.batches, inference_config(run), device)["eval_loss"])
+        gc.collect()  # a sharded model's hooks refer to it
+    logger.info(describe_losses(*losses))

@@ -16,8 +16,10 @@ from moe_parallel.export.stream import whole_weights
 from moe_parallel.export.weights import WeightsForm, sharded_weights
 from moe_parallel.models.adapted import is_adapted
 from moe_parallel.models.patching import wrap_method
-from moe_parallel.models.wrappers import Model, unwrap
+from moe_parallel.models.wrappers import Model, pretrained_in, unwrap
 from moe_parallel.parallel.fsdp import staying_gathered
+from moe_parallel.pretrained.files import read_quantization
+from moe_parallel.pretrained.source import source_of
 from moe_parallel.state import get_state
 
 
@@ -32,8 +34,12 @@ def require_generation_works(args: TrainingArguments, layout: Layout) -> None:
             raise UsageError(f"{name} does not work with sharded experts, as it casts the model. Leave it out.")
 
 
-def adapt_generation(trainer: Any) -> None:
-    """Adapt a trainer's generation to the sharded model. Call this after TRL has constructed the trainer."""
+def adapt_generation(trainer: Any, quantization: str | None) -> None:
+    """Adapt a trainer's generation to the sharded model. Call this after TRL has constructed the trainer.
+
+    vLLM gets the weights in the format `quantization`. By default a vLLM that TRL starts gets the source's, which it
+    has loaded, and a server gets 16 bits.
+    """
     model, base = trainer.model, unwrap(trainer.model)
     asks_a_server = getattr(trainer, "use_vllm", False)
     if getattr(trainer, "tools", None) and not asks_a_server and dist.get_world_size() > 1:
@@ -46,7 +52,10 @@ def adapt_generation(trainer: Any) -> None:
     if getattr(trainer, "log_multimodal", False):
         _compat.wrap_scored_generation(trainer, _logging_images_together)
     if vllm := getattr(trainer, "vllm_generation", None):
-        _compat.set_weights_for_vllm(vllm, functools.partial(_whole_weights, model, vllm.mode == "server"))
+        is_server, source = vllm.mode == "server", source_of(unwrap(pretrained_in(model)))
+        default = "source" if source and not is_server and read_quantization(source) else "none"
+        form = WeightsForm(quantization=quantization or default, seed=trainer.args.seed)
+        _compat.set_weights_for_vllm(vllm, functools.partial(_whole_weights, model, form, is_server))
 
 
 def _logging_images_together(trainer: Any, generate: Callable[..., Any], rows: list[Any]) -> Any:
@@ -69,9 +78,7 @@ def _generate_gathered(generate: Callable[..., Any], model: Model, *args: Any, *
         return generate(*args, **kwargs)
 
 
-def _whole_weights(model: Model, only_rank_zero_sends: bool) -> Iterator[tuple[str, Tensor]]:
+def _whole_weights(model: Model, form: WeightsForm, only_rank_zero_sends: bool) -> Iterator[tuple[str, Tensor]]:
     """Yield the model's whole weights, with any adapter merged, under the checkpoint's keys, which vLLM loads."""
     device = get_state(model).device
-    yield from whole_weights(
-        sharded_weights(model, is_adapted(model), WeightsForm(), onto=device), device, only_rank_zero_sends
-    )
+    yield from whole_weights(sharded_weights(model, is_adapted(model), form, onto=device), device, only_rank_zero_sends)

@@ -83,6 +83,7 @@ class MoETrainerMixin(Checkpoints):
         quantize_experts: str = "auto",
         offload: str | Sequence[str] = (),
         share_prefixes: bool = True,
+        export_quantization: str | None = None,
         **kwargs: Any,
     ) -> None:
         parent = inspect.signature(super().__init__).parameters
@@ -94,6 +95,11 @@ class MoETrainerMixin(Checkpoints):
         self.shares_prefixes = share_prefixes
         self._storage = {"quantize_experts": quantize_experts, "offload": as_offloads(offload)}
         settings, peft_config = given.get("args"), given.pop("peft_config", None)
+        if export_quantization and not getattr(settings, "use_vllm", False):
+            raise UsageError(
+                "A trainer's export_quantization is the format of the weights that it sends to vLLM. Set use_vllm, or "
+                "pass it to moe_parallel.save_pretrained."
+            )
         checkpointing = getattr(settings, "gradient_checkpointing_kwargs", None) or {}
         selective = checkpointing.get("selective", False)
         # Otherwise `trainer.args` is the caller's object, as in the parent.
@@ -124,7 +130,7 @@ class MoETrainerMixin(Checkpoints):
         if any(cls.__module__.startswith("trl.") for cls in type(self).__mro__):
             require_plain_head(self.model, self.accelerator.layout, not self._uses_token_logprobs)
         if hasattr(settings, "max_completion_length"):
-            adapt_generation(self)
+            adapt_generation(self, export_quantization)
         shift_labels(self)
         self._finish_setup()
 

@@ -163,6 +163,10 @@ class ConvertOptions(Group):
     )
     allow_other_base: bool = LoraOptions.like("allow_other_base")
     seed: int = DataOptions.like("seed", "The seed of the rounding that keeps the fine-tune in a model's weights.")
+    eval_data_path: tuple[str, ...] | None = DataOptions.like(
+        "eval_data_path",
+        "Afterwards, load the base, the trained model and the export in turn, and compare their losses.",
+    )
 
     form: FormOptions = field(default_factory=FormOptions)
     model: ModelOptions = field(default_factory=ModelOptions)

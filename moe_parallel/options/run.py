@@ -74,6 +74,8 @@ class Options(Group):
             yield "--mixed_precision bf16 conflicts with --load_model_dtype float16. Use float32 weights."
         for name in () if self.lora.trains_adapters else self.given(Trait.NEEDS_LORA):
             yield f"--{name} has no effect without LoRA. Add --use_lora all, or leave it out."
+        if self.export.form.export_quantization != "none" and self.lora.trains_adapters and not self.export.merge_lora:
+            yield "--export_quantization writes a whole model, and this run saves an adapter. Add --merge_lora."
         if self.evaluation.load_best_model_at_end and self.output.save_strategy == "no":
             yield "--load_best_model_at_end needs a checkpoint of the best. Leave --save_strategy no out."
         yield from self._problems_of_evaluating()

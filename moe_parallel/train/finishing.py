@@ -49,7 +49,9 @@ def export_or_keep(
 
     facts = {"steps": f"{step:,}", **facts}
     try:
-        return export_run(options, trainer.model, checkpointer.tokenizer, checkpointer.folder, facts)
+        return export_run(
+            options, trainer.model, checkpointer.tokenizer, checkpointer.folder, facts, trainer.flags["seed"]
+        )
     except UsageError as error:
         if step == last:
             keep_last_step()

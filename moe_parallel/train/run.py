@@ -26,7 +26,7 @@ from moe_parallel.options.export import UploadOptions
 from moe_parallel.options.flags import Trait
 from moe_parallel.options.optim import BatchOptions
 from moe_parallel.options.output import LogOptions, OutputOptions
-from moe_parallel.options.parallel import parallel_config
+from moe_parallel.options.parallel import inference_config, parallel_config
 from moe_parallel.options.run import Options
 from moe_parallel.planner.flops import FlopCounter, peak_flops
 from moe_parallel.planner.memory_plan import memory_plan_of
@@ -52,6 +52,7 @@ from moe_parallel.train.model.sharding import shard_for_run
 from moe_parallel.train.model.trainable import for_data
 from moe_parallel.train.output.disk import DiskNeeds, bytes_in, checkpoint_bytes
 from moe_parallel.train.output.export import check_export, model_bytes, open_upload, training_facts
+from moe_parallel.train.output.losses import report_losses
 from moe_parallel.train.output.record import Finish, settings_of
 from moe_parallel.train.resume import (
     Identity,
@@ -195,6 +196,8 @@ def _train(options: Options, job: Job, prepared: _Prepared) -> None:
         settings = prepared.settings(origin.digest if origin else None)
         finish = Finish(trainer.progress.step, job.started.isoformat(), settings, exported)
         record_finish(job.output, finish)
+    if exported and exported.quantized_to and prepared.eval_loaders:
+        report_losses(trainer, prepared.eval_loaders, prepared.spec, inference_config(options), job.folder)
     hand_over(job.output, job.folder, finish, repository, export.upload.push_to_hub)
 
 

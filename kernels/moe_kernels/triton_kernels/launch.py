@@ -140,7 +140,8 @@ def run_outer(out: Tensor, left: Tensor, index: Tensor | None, right: Tensor, en
     """
     experts, height, width = out.shape
     arguments: dict[str, Any] = {"out": out, "left": left, "index": index, "right": right, "ends": ends}
-    arguments.update(M=height, N=width, TRANSPOSED=not out.is_contiguous(), chunks=len(ends) // experts)
+    chunks = len(ends) // experts
+    arguments.update(M=height, N=width, TRANSPOSED=not out.is_contiguous(), chunks=chunks if chunks > 1 else None)
     arguments.update(LEFT_STRIDE=row_stride(left), RIGHT_STRIDE=row_stride(right))
     descriptor = _takes_descriptor(right, row_stride(right))
 

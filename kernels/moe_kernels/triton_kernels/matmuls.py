@@ -284,15 +284,15 @@ def outer(
     """out[e] = left.T @ right over expert e's rows, which is zero if it has none: a weight's gradient.
 
     `index` gathers the rows of `left`. With TRANSPOSED, `out` is stored as [E, N, M]. `ends` has E entries for each
-    of the `chunks`, and an expert has rows in each chunk.
+    of the `chunks`, and an expert has rows in each chunk. None stands for one, which compiles without that loop.
     """
     COLUMN_TILES: tl.constexpr = (N + BN - 1) // BN
     expert, m, n = tl.program_id(1), tl.program_id(0) // COLUMN_TILES * BM, tl.program_id(0) % COLUMN_TILES * BN
-    if ADD:  # noqa: SIM102
-        if (tl.load(ends + expert - 1, mask=expert > 0, other=0) == tl.load(ends + expert)) & (chunks == 1):
+    if ADD and chunks is None:  # noqa: SIM102
+        if tl.load(ends + expert - 1, mask=expert > 0, other=0) == tl.load(ends + expert):
             return
     total = tl.zeros((BM, BN), tl.float32)
-    for chunk in range(chunks):
+    for chunk in range(1 if chunks is None else chunks):
         run = chunk * tl.num_programs(1) + expert
         start, stop = tl.load(ends + run - 1, mask=run > 0, other=0), tl.load(ends + run)
         for first in range(start, stop, BK):

@@ -25,15 +25,16 @@ def recipes(export: Export, folder: str, base: str, names_base: bool = False) ->
     """
     here = shlex.quote(folder)
     ours = " --trust_remote_code" if export.runs_own_code else ""
+    servers_read_it = export.quantization_method != "bitsandbytes"  # for which vLLM has no built-in method
     if export.adapter_format is None:
         theirs = " --trust-remote-code" if export.runs_own_code else ""
         servers = [f"vllm serve {here}{theirs}", f"python -m sglang.launch_server --model-path {here}{theirs}"]
         llama_cpp = [f"python convert_hf_to_gguf.py {here} --outfile model.gguf", "llama-server -m model.gguf --jinja"]
-        return [
-            Recipe("Try it", [f"moe-parallel generate --model_name_or_path {here}{ours} --prompt Hello"]),
-            Recipe("Serve it with vLLM or SGLang", servers),
-            Recipe("Or with llama.cpp", llama_cpp),
-        ]
+        found = [Recipe("Try it", [f"moe-parallel generate --model_name_or_path {here}{ours} --prompt Hello"])]
+        found += [Recipe("Serve it with vLLM or SGLang", servers)] if servers_read_it else []
+        # Of the quantized formats, its converter takes these two as they are. It would round any other once more.
+        is_for_llama_cpp = export.quantized_to in (None, "NVFP4") or export.quantization_method == "mxfp4"
+        return found + ([Recipe("Or with llama.cpp", llama_cpp)] if is_for_llama_cpp else [])
 
     if names_base:
         ours += f" --model_name_or_path {shlex.quote(base)}"
@@ -46,13 +47,18 @@ def recipes(export: Export, folder: str, base: str, names_base: bool = False) ->
     found = [Recipe("Try it", [f"moe-parallel generate --adapter {here}{ours} --prompt Hello"])]
     serve = {"vllm": _vllm, "sglang": _sglang, "per-expert": _llama_cpp}
     # A server would put a truncated model's adapter on the whole model.
-    forms = [] if export.truncated_to else [*export.served_forms, *({export.adapter_format} & {"vllm", "sglang"})]
+    forms = [*export.served_forms, *({export.adapter_format} & {"vllm", "sglang"})]
+    forms = forms if servers_read_it and not export.truncated_to else []
     at_hand = {export.adapter_format, *export.server_folders}
     found += [serve[name](export, folder, shlex.quote(base)) for name in serve if name in forms and name in at_hand]
     if others := [name for name in serve if name in forms and name not in at_hand]:
         title = f"Convert it for {either(_SERVERS[name] for name in others)}"
         found.append(Recipe(title, [exported(name, f" --adapter_format {name}") for name in others]))
-    return [*found, Recipe("Merge it into a model that any server loads", [exported("merged")])]
+    found.append(Recipe("Merge it into a model that any server loads", [exported("merged")]))
+    if export.quantization_method and servers_read_it:
+        command = exported("quantized", " --export_quantization source")
+        found.append(Recipe("Or into one that is quantized like its base", [command]))
+    return found
 
 
 def as_text(found: list[Recipe]) -> str:

@@ -39,3 +39,16 @@ def describe_rounding(export: Export) -> list[str]:
             "leave them random. vLLM and moe-parallel read it."
         )
     return sentences
+
+
+def describe_losses(base: float, unrounded: float, exported: float) -> str:
+    """Return a sentence that compares an export's evaluation loss with its base's and with the trained model's."""
+    sentence = (
+        f"The evaluation loss is {base:.4f} for the base, {unrounded:.4f} for the model as it was trained, and "
+        f"{exported:.4f} for the export."
+    )
+    return (
+        f"{sentence} It keeps {(base - exported) / (base - unrounded):.1%} of the gain."
+        if unrounded < base
+        else sentence
+    )

@@ -28,12 +28,18 @@ _MODELOPT = {
 _NAMED_BLOCKS = {"FP8_PB_WO": FP8.block, "MXFP8": MXFP8.block}
 
 
+def quantization_method_of(quantization: Mapping[str, Any]) -> str | None:
+    """Return the name of the method that a `quantization_config` describes, or None if it is empty."""
+    unnamed = "modelopt" if "quant_algo" in quantization else "unknown"
+    return quantization.get("quant_method") or (unnamed if quantization else None)
+
+
 def stated_format(name: str, quantization: Mapping[str, Any], expert_dtype: str | None = None) -> WeightFormat:
     """Return the experts' format according to the `quantization_config` of the release `name`.
 
     If the release's tensors disagree with the config, the tensors take precedence when they are loaded.
     """
-    method = quantization.get("quant_method") or ("modelopt" if "quant_algo" in quantization else "unknown")
+    method = quantization_method_of(quantization)
     if expert_dtype not in (None, "fp8", "fp4"):
         raise unsupported_quantization(name, f"its experts are {expert_dtype}")
     if method == "mxfp4" or (method == "fp8" and expert_dtype == "fp4"):

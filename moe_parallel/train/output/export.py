@@ -73,11 +73,12 @@ def export_run(
     tokenizer: PreTrainedTokenizerBase | None,
     folder: Path,
     training: dict[str, object],
+    seed: int,
 ) -> Export:
     """Export the run's model or adapter to `folder`. `training` has facts about the run, for the model card."""
     form = _form(options)
     with replacing_model(folder):
-        if weights := _weights(options, model):
+        if weights := _weights(options, model, seed):
             return export_model(weights, folder, tokenizer, form, training, model if options.merge_lora else None)
         return export_adapter(model, folder, tokenizer, form.adapter, training)
 
