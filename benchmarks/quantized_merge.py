@@ -28,14 +28,14 @@ Batch = dict[str, Tensor]
 HELD_OUT, UNRELATED_TOKENS = 32, 1024
 
 
-def to_nearest(tuned: Tensor, update: Tensor, scales: Any, grid: rounding.Grid, generator: torch.Generator) -> Tensor:
-    return rounding.nearest(rounding.in_units(tuned, scales, grid), grid)
+def to_nearest(tuned: Tensor, update: Tensor, scales: Any, grid: rounding.Grid, uniform: Tensor) -> Tensor:
+    return grid.nearest(rounding.in_units(tuned, scales, grid)).values
 
 
-def at_random(tuned: Tensor, update: Tensor, scales: Any, grid: rounding.Grid, generator: torch.Generator) -> Tensor:
+def at_random(tuned: Tensor, update: Tensor, scales: Any, grid: rounding.Grid, uniform: Tensor) -> Tensor:
     units = rounding.in_units(tuned, scales, grid)
-    lower, gap = grid.cell(units)
-    return lower + gap * (torch.rand(units.shape, generator=generator) * gap < units - lower)
+    values, gaps = grid.nearest(units)
+    return values + gaps.copysign(units - values) * (uniform * gaps < (units - values).abs())
 
 
 ROUNDINGS: dict[str, Callable[..., Tensor]] = {

@@ -71,34 +71,37 @@ def encode_fp8(matrix: Tensor, block: tuple[int, int]) -> tuple[Tensor, Tensor]:
     return codes.view(torch.uint8).reshape(matrix.shape), scales[:, 0, :, 0]
 
 
+def decode_values(codes: Tensor, code: str) -> Tensor:
+    """Return the fp32 values of a matrix of codes, with no scale."""
+    ones = torch.ones(1, len(codes), 1, dtype=torch.float32, device=codes.device)
+    return decode(codes.contiguous()[None], code, ones, torch.float32)[0]
+
+
 def code_values(code: str) -> Tensor:
     """Return the value of each of the 16 codes of a 4-bit format."""
-    both_halves = torch.arange(16, dtype=torch.uint8, device="cpu") * 17
-    return decode(both_halves.repeat(2).view(1, 1, -1), code, torch.ones(1, 1, 1, device="cpu"), torch.float32)[
-        0, 0, :32:2
-    ]
+    in_both_halves = torch.arange(16, dtype=torch.uint8, device="cpu") * 17
+    return decode_values(in_both_halves[None], code)[0, ::2]
 
 
 def encode_values(values: Tensor, code: str) -> Tensor:
-    """Return the bytes for a matrix of fp32 values, each of which is one of the code's own."""
+    """Return the bytes for a matrix of fp32 values, each of which is one of the code's own, up to fp32's rounding."""
     if code in FLOAT8:
         return values.to(FLOAT8[code]).view(torch.uint8)
-    # The 12 leading bits tell the values of any of these formats apart.
-    nibbles = _nibbles_by_leading_bits(code, values.device).index_select(0, _leading_bits(values).flatten())
+    nibbles = _nibbles_by_step(code, values.device).index_select(0, _step_of(values, code).flatten())
     first, second = nibbles.view(len(values), -1, 2).unbind(2)
     return first | second << 4 if code in TABLE_CODES else first << 4 | second
 
 
-def _leading_bits(values: Tensor) -> Tensor:
-    return (values.view(torch.int32) >> 20) & 0xFFF
+def _step_of(values: Tensor, code: str) -> Tensor:
+    """Return a number from 0 to 1024 that tells the values of a 4-bit format apart."""
+    return (values * (64 if code in TABLE_CODES else 512)).round_().add_(512).int()
 
 
 @functools.cache
-def _nibbles_by_leading_bits(code: str, device: torch.device) -> Tensor:
-    values, table = code_values(code), torch.zeros(2**12, dtype=torch.uint8, device="cpu")
-    table[_leading_bits(-torch.zeros(1, device="cpu"))] = int((values == 0).nonzero()[0])
-    for nibble in reversed(range(16)):
-        table[_leading_bits(values[nibble])] = nibble
+def _nibbles_by_step(code: str, device: torch.device) -> Tensor:
+    table = torch.zeros(1025, dtype=torch.uint8, device="cpu")
+    for nibble, step in reversed(list(enumerate(_step_of(code_values(code), code)))):  # a zero gets its first code
+        table[step] = nibble
     return table.to(device)
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from moe_parallel.distributed.gather import Gatherer
 from moe_parallel.distributed.shards import Box
 from moe_parallel.experts.module import ShardedExperts
-from moe_parallel.export.rounding import Rounder
+from moe_parallel.export.rounding import Place, Rounder
 from moe_parallel.lora.token_rows import trained_rows
 from moe_parallel.models.wrappers import ADAPTER, Model, base_name, base_tensors, saved_copies, unwrap
 from moe_parallel.pretrained.samples import common_name
@@ -69,7 +69,9 @@ def merger(model: Model, rounder: Rounder, onto: torch.device | str = "cpu") -> 
         matrices = zip(block, b, a, strict=True) if stack else [(block, b, a)]
         for number, (matrix, left, right) in enumerate(matrices, box.start[0]):
             tuned = torch.addmm(matrix.float(), left, right, alpha=deltas[name].scale)
-            rounder.round_into(matrix, (common_name(name), number, box.start[1:]), matrix, tuned)
+            rounder.round_into(
+                matrix, Place(f"{common_name(name)} {number} {columns.start}", rows.start), matrix, tuned
+            )
 
     return merge
 

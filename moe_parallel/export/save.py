@@ -157,15 +157,15 @@ def export_model(
         limit_image_size(folder, spec_of(model).max_image_pixels)
         _write_configs(weights, side_files, folder)
         base, commit = (source.repo.name, source.repo.commit) if source else ("", None)
-        kept, quantized = weights.rounder.kept, weights.quantized
+        quantized = weights.quantized
         return Export(
             base=base,
             base_commit=commit,
             runs_own_code=trusts,
             quantized_to=quantized.title if quantized else None,
             quantization_method=quantization_method_of(read_quantization(Repo(str(folder)))),
-            loads_in_transformers=not quantized or quantized.loads_in_transformers,
-            kept_share=kept.share if kept else None,
+            transformers_fault=quantized.transformers_fault if quantized else None,
+            kept_share=weights.rounder.kept_share,
         )
 
     parts = {}

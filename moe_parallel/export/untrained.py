@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from moe_parallel.distributed.shards import Box
-from moe_parallel.export.rounding import Rounder, strips
+from moe_parallel.export.rounding import Place, Rounder
 from moe_parallel.models.vocabulary import token_layers, vocabulary_size
 from moe_parallel.pretrained.keys import KeyMap
 from moe_parallel.pretrained.load import is_draft_layer
@@ -55,11 +55,11 @@ def in_source_dtype(checkpoint: HFWeights, key: str, tensor: Tensor, rounder: Ro
         return tensor.to(stored.dtype)
     out = stored.clone()
     rows_out, rows_in = (each.reshape(-1, *each.shape[-1:] or [1]) for each in (out, tensor))
-    for rows in strips(*rows_out.shape):
+    for rows in rounder.strips(*rows_out.shape):
         base = rows_out[rows].float()
         tuned = with_change(base, rows_in[rows].to(base), tensor.dtype)
         if not torch.equal(base, tuned):
-            rounder.round_into(rows_out[rows], (key, rows.start), base, tuned)
+            rounder.round_into(rows_out[rows], Place(key, rows.start), base, tuned)
     return out
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from moe_kernels import WeightFormat, codecs
 from moe_kernels.codecs import E8M0
-from moe_parallel.export.rounding import Rounder, grid_of, in_units, nearest, strips
+from moe_parallel.export.rounding import Place, Rounder, grid_of, in_units
 from moe_parallel.pretrained.quantized.config import Block
 from moe_parallel.pretrained.quantized.tensors import Files, QuantizedTensor
 
@@ -37,7 +37,7 @@ def write_matrix(
         scales = tensor.read_scales(source, number)
     overall = tensor.row_scales_in(stored[key], number) if (key := tensor.overall_key) else torch.ones(tensor.rows, 1)
 
-    for rows in strips(tensor.rows, tensor.columns, form.block[0]):
+    for rows in rounder.strips(tensor.rows, tensor.columns, form.block[0]):
         old, new, factor = (each[rows].to(device).contiguous() for each in (base, tuned, overall))
         of_strip = scales[rows.start // form.block[0] : -(-rows.stop // form.block[0])]
         values = (of_strip.view(E8M0) if form.scale_dtype == E8M0 else of_strip).float().to(device)
@@ -45,7 +45,9 @@ def write_matrix(
             values = fit_scales(new / factor, values, form)
             of_strip.copy_(values.cpu().to(form.scale_dtype).view(of_strip.dtype))
         each_scale = _spread(values, form.block, new) * factor
-        rounded = rounder.round((tensor.keys.codes, number, rows.start), old, new, grid_of(form.code), each_scale)
+        rounded = rounder.round(
+            Place(f"{tensor.keys.codes} {number}", rows.start), old, new, grid_of(form.code), each_scale
+        )
         codes[rows] = _changed_codes(codes[rows].to(device), rounded, form.code)
 
 
@@ -58,9 +60,8 @@ def fit_scales(weights: Tensor, scales: Tensor, form: WeightFormat) -> Tensor:
 
     def squared_error(candidates: Tensor) -> Tensor:
         each = _spread(candidates, block, weights)
-        return _by_block(
-            nearest(in_units(weights, each, grid), grid).mul_(each).sub_(weights).square_(), block, torch.sum
-        )
+        rounded = grid.nearest(in_units(weights, each, grid)).values
+        return _by_block(rounded.mul_(each).sub_(weights).square_(), block, torch.sum)
 
     highest, lowest = _by_block(weights, block, torch.amax), _by_block(weights, block, torch.amin)
     clips = (highest > scales * grid.highest) | (lowest < scales * grid.lowest)
@@ -85,8 +86,7 @@ def _changed_codes(before: Tensor, values: Tensor, code: str) -> Tensor:
     codes = codecs.encode_values(values, code)
     if code == "int4":
         return codes
-    one = torch.ones(1, 1, 1, device=values.device)
-    stays = codecs.decode(before.contiguous()[None], code, one, torch.float32)[0] == values
+    stays = codecs.decode_values(before, code) == values
     return before.where(stays.view(len(values), before.shape[1], -1).all(2), codes)
 
 

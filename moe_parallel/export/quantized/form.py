@@ -42,7 +42,7 @@ class QuantizedForm:
     headers: dict[str, Header]  # of their parts, and of the next
     copied: list[str] = field(default_factory=list)  # from the source, byte for byte
     config: dict[str, Any] | None = None  # the new quantization_config. None keeps the source's, and its format.
-    loads_in_transformers: bool = True
+    transformers_fault: str | None = None  # why transformers would load it wrongly, as the end of "transformers ..."
 
     @property
     def is_of_source(self) -> bool:

@@ -76,12 +76,11 @@ def new_form(
     in_blocks = method == "fp8" and all(
         not each.spec.transposed and not any(size % FP8.block[0] for size in each.matrix) for each in weights
     )
-    pieces, described, headers, is_known = dict(keys.pieces), {}, dict[str, Header](), True
+    pieces, described, headers, fault = dict(keys.pieces), {}, dict[str, Header](), None
     for weight in weights:
         apart, has_rule = _apart(model, weight, keys)
-        as_stack = is_gpt_oss or (in_blocks and not has_rule)
-        pieces[weight.name] = _as_stack(weight) if as_stack else apart
-        is_known &= as_stack or has_rule or weight.spec.scales_input  # transformers takes Llama 4's experts apart
+        pieces[weight.name] = _as_stack(weight) if is_gpt_oss or (in_blocks and not has_rule) else apart
+        fault = fault or _transformers_fault(method, weight.spec, has_rule, in_blocks)
         for piece in pieces[weight.name]:
             form = FP8 if in_blocks else _format(method, weight.matrix[1], tensors[weight.name].dtype)
             described[piece.key], parts = _describe(piece, form, in_blocks, is_gpt_oss)
@@ -97,7 +96,7 @@ def new_form(
             config |= {"fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": list(FP8.block)}
     else:
         config = _compressed_tensors(method, list(described), ignored)
-    return QuantizedForm(keys=keys, tensors=described, headers=headers, config=config, loads_in_transformers=is_known)
+    return QuantizedForm(keys=keys, tensors=described, headers=headers, config=config, transformers_fault=fault)
 
 
 def blank_parts(tensor: QuantizedTensor, headers: dict[str, Header], largest: Callable[[], float]) -> dict[str, Tensor]:
@@ -135,6 +134,17 @@ def _require_quantizable(method: str, weights: list[_Experts]) -> None:
                 f"{name} has a scale for every {group} weights of a row, and the rows of {weight.name} have {inputs}. "
                 f"Use {setting('export_quantization', 'fp8')}."
             )
+
+
+def _transformers_fault(method: str, spec: ExpertsSpec, has_rule: bool, in_blocks: bool) -> str | None:
+    """Return what transformers 5.27 gets wrong in loading such experts, with no error."""
+    if spec.has_bias or spec.scales_input:  # it has code of its own for GPT-OSS and for Llama 4
+        return None
+    if has_rule:
+        return "ignores the overall scales of experts in NVFP4" if method == "nvfp4" else None
+    if in_blocks:
+        return "ignores the scales of this family's experts, unless it runs on a GPU that computes in FP8"
+    return "has no rule for this family's experts in this format, and leaves them random"
 
 
 def _format(method: str, inputs: int, dtype: torch.dtype) -> WeightFormat:

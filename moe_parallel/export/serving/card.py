@@ -11,6 +11,7 @@ from moe_parallel.export.serving.description import Export, describe_rounding
 from moe_parallel.export.serving.public import is_hub_name, public_name
 from moe_parallel.files.model_folder import CARD, card_mark
 
+_LIBRARIES = {None: "transformers", "peft": "peft"}
 _FORMS = {
     "peft": "in PEFT's format",
     "per-expert": "with a tensor for each expert",
@@ -29,7 +30,7 @@ def write_card(export: Export, training: Mapping[str, object], folder: Path) -> 
     base = _as_text(public_name(export.base)) or "an unnamed model"
     metadata = ModelCardData(
         base_model=export.base if is_on_hub else None,
-        library_name={None: "transformers", "peft": "peft"}.get(export.adapter_format),
+        library_name=None if export.transformers_fault else _LIBRARIES.get(export.adapter_format),
         tags=["moe_parallel", "lora"] if export.adapter_format else ["moe_parallel"],
     )
     if export.adapter_format:

@@ -13,7 +13,7 @@ class Export:
 
     # Of a model.
     quantized_to: str | None = None  # the format of most of its weights
-    loads_in_transformers: bool = True
+    transformers_fault: str | None = None  # what transformers would get wrong in loading it
     kept_share: float | None = None  # of the update, in the weights that had to be rounded
 
     # Of an adapter.
@@ -33,11 +33,8 @@ def describe_rounding(export: Export) -> list[str]:
     sentences = [f"Most of the weights are in {export.quantized_to}."] if export.quantized_to else []
     if export.kept_share is not None:
         sentences.append(f"The rounded weights keep {export.kept_share:.1%} of the fine-tune's update.")
-    if not export.loads_in_transformers:
-        sentences.append(
-            "Do not load it with transformers, which has no rule for this family's experts in this format and would "
-            "leave them random. vLLM and moe-parallel read it."
-        )
+    if export.transformers_fault:
+        sentences.append(f"Load it with vLLM or moe-parallel. transformers {export.transformers_fault}.")
     return sentences
 
 
