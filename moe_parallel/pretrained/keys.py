@@ -4,10 +4,11 @@ Most stored tensors are a block of one of the model's tensors: all of it, under 
 fused `gate_up_proj`. Those are `Piece`s, which are read and written by slice. Any other conversion is run whole.
 """
 
+import contextlib
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -28,7 +29,8 @@ from transformers.core_model_loading import (
 
 from moe_parallel.distributed.shards import Box
 from moe_parallel.errors import UsageError, first_line, some
-from moe_parallel.models.patching import original_class
+from moe_parallel.models.patching import original_class, override_attrs
+from moe_parallel.models.wrappers import base_tensors
 from moe_parallel.pretrained.other_layouts import expert_specs, match_other_layouts
 from moe_parallel.pretrained.pieces import Piece, Shape
 
@@ -90,7 +92,8 @@ class Conversion:
         for pattern, keys in self.keys.items():
             for key in keys:
                 converter.add_tensor(self.first_target, key, pattern, read(key))
-        converted = converter.convert(self.first_target, model=model, config=model.config)
+        with _as_transformers_built_it(model):
+            converted = converter.convert(self.first_target, model=model, config=model.config)
         return {name: value[0] if isinstance(value, list) else value for name, value in converted.items()}
 
 
@@ -240,8 +243,15 @@ def _transforms(model: PreTrainedModel) -> tuple[list[WeightRenaming], list[Weig
 
 
 def _revert(model: PreTrainedModel, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    with original_class(model):
+    with _as_transformers_built_it(model):
         return revert_weight_conversion(model, tensors)
+
+
+@contextlib.contextmanager
+def _as_transformers_built_it(model: PreTrainedModel) -> Iterator[None]:
+    """Show a conversion the model's own class, and a parameter for each weight, even for a quantized one."""
+    with original_class(model), override_attrs({(model, "get_parameter"): lambda name: base_tensors(model)[name]}):
+        yield
 
 
 def _only_stacks(converter: Any) -> bool:

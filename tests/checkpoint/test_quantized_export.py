@@ -101,10 +101,11 @@ def test_the_default_merge_keeps_a_delta_that_is_finer_than_bf16(tmp_path):
 
 
 def export_anew(source, out, methods):
-    model = adapted(source, 0.01)
-    save_pretrained(model, out / "none", merge_lora=True)
+    model = load_model(source) if "nemotron" in read_json(source)["model_type"] else adapted(source, 0.01)
+    merges = hasattr(model, "peft_config")
+    save_pretrained(model, out / "none", merge_lora=merges)
     for method in methods:
-        save_pretrained(model, out / method, merge_lora=True, export_quantization=method)
+        save_pretrained(model, out / method, merge_lora=merges, export_quantization=method)
     return {method: logits(load_model(out / method, dtype=torch.float32)) for method in ("none", *methods)}
 
 
@@ -200,9 +201,7 @@ def test_a_run_and_the_export_command_report_the_three_losses(quantized_release,
     assert "Most of the weights are in NVFP4." in notices
 
     words = f"export --checkpoint {out}/checkpoint-4 --export_quantization source --eval_data_path {rows}"
-    on_ranks(
-        1, cli.main, [*words.split(), *["--merge_lora"] * ("lora" in flags), "--output_dir", str(tmp_path / "again")]
-    )
+    cli.main([*words.split(), *["--merge_lora"] * ("lora" in flags), "--output_dir", str(tmp_path / "again")])
     assert as_bytes(tmp_path / "again") == as_bytes(out)
     assert list(map(float, re.findall(pattern, capfd.readouterr().err)[-1])) == pytest.approx(losses, abs=0.02)
 

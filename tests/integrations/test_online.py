@@ -222,6 +222,30 @@ def test_a_server_that_takes_adapters_gets_merged_tensors_too(saved, tmp_path, k
     torch.testing.assert_close(sent, load_file(tmp_path / "merged/model.safetensors"), rtol=0, atol=0)
 
 
+def sync_in_the_sources_format(folder, out):
+    from tests.integrations import mock_vllm
+
+    warnings.simplefilter("ignore")
+    (scratch := out / str(dist.get_rank())).mkdir()
+    with mock_vllm.serving(folder, scratch) as server, mock.patch.object(mock_vllm, "load_plain"):
+        settings = {"use_vllm": True, "vllm_mode": "server", "seed": 5}
+        settings["vllm_server_base_url"] = f"http://127.0.0.1:{server.server_port}"
+        given = {"peft_config": LoraConfig(**LORA | {"init_lora_weights": False}), "export_quantization": "source"}
+        trainer = make("grpo", folder, out, fixed=False, trainer=given, **settings)
+        trainer.vllm_generation.sync_weights()
+    save_pretrained(trainer.model, out / "merged", merge_lora=True, export_quantization="source", seed=5)
+    return server.updates
+
+
+def test_a_quantized_server_gets_tensors_in_its_own_format(quantized_release, tmp_path):
+    release = quantized_release("gpt-oss").release
+    (sent,) = on_ranks(2, sync_in_the_sources_format, release, tmp_path)[0]
+    torch.testing.assert_close(sent, load_file(tmp_path / "merged/model.safetensors"), rtol=0, atol=0)
+    before = load_file(f"{release}/model.safetensors")
+    assert {key: tensor.dtype for key, tensor in sent.items()} == {key: tensor.dtype for key, tensor in before.items()}
+    assert all(not torch.equal(sent[key], before[key]) for key in before if key.endswith("_blocks"))
+
+
 def on_quantized_experts(folder, out):
     parts = {"peft_config": LoraConfig(**LORA), "quantize_experts": "nf4"}
     trainers = [build(kind, folder, out, trainer=parts, max_steps=2) for kind in ("dpo", "kto")]
