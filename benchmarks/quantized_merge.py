@@ -6,6 +6,7 @@ export_quantization="source". The releases and the adapters stay in --folder, an
 
 import argparse
 import contextlib
+import gc
 import json
 import shutil
 import time
@@ -59,6 +60,7 @@ def read_examples(path: Path, tokenizer: Any, numbers: slice) -> list[Batch]:
 
 
 def load(folder: Path, **settings: Any) -> Model:
+    gc.collect()  # the hooks of an earlier model refer to it
     return load_model(folder, quantize_experts="none", activation_checkpointing="none", **settings)
 
 
@@ -91,9 +93,9 @@ def measure(arguments: argparse.Namespace, method: str) -> Iterator[str]:
     tokenizer = AutoTokenizer.from_pretrained(arguments.model_name_or_path)
     held_out = read_examples(arguments.data_path, tokenizer, slice(-HELD_OUT, None))
     unrelated = tokenizer(topics["execmodel"], return_tensors="pt")["input_ids"][:, :UNRELATED_TOKENS]
-    release, merged = arguments.folder / method, arguments.folder / "merged"
+    release, merged = arguments.folder / method, arguments.folder / f"{method}-merged"
     adapters = {steps: arguments.folder / f"{method}-adapter-{steps}" for steps in arguments.steps}
-    if not release.exists():
+    if not (release / "config.json").exists():
         save_pretrained(load(arguments.model_name_or_path), release, export_quantization=method)
     if not all(map(Path.exists, adapters.values())):
         train(release, read_examples(arguments.data_path, tokenizer, slice(max(adapters))), adapters)
