@@ -222,7 +222,7 @@ def _write_model(
         return read_box(model, plan.origin, in_base[aliases[name]], box, torch.empty(box.shape, dtype=dtypes[name]))
 
     keys, quantized = stored_form(model, tensors, source, origin, options.form.export_quantization)
-    rounder = Rounder(options.seed, _CPU)
+    rounder = Rounder(options.data.seed, _CPU)
     weights = Weights(
         model=model,
         tensors=tensors,

@@ -8,6 +8,7 @@ import torch
 from peft.tuners.lora import LoraLayer
 from torch import Tensor
 
+from moe_parallel.distributed.finite import require_finite
 from moe_parallel.distributed.gather import Gatherer
 from moe_parallel.distributed.shards import Box
 from moe_parallel.experts.module import ShardedExperts
@@ -69,6 +70,7 @@ def merger(model: Model, rounder: Rounder, onto: torch.device | str = "cpu") -> 
         matrices = zip(block, b, a, strict=True) if stack else [(block, b, a)]
         for number, (matrix, left, right) in enumerate(matrices, box.start[0]):
             tuned = torch.addmm(matrix.float(), left, right, alpha=deltas[name].scale)
+            require_finite({name: tuned.to(matrix.dtype)}, "The model")  # which the rounding would clip
             rounder.round_into(
                 matrix, Place(f"{common_name(name)} {number} {columns.start}", rows.start), matrix, tuned
             )

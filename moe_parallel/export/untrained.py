@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from moe_parallel.distributed.finite import require_finite
 from moe_parallel.distributed.shards import Box
 from moe_parallel.export.rounding import Place, Rounder
 from moe_parallel.models.vocabulary import token_layers, vocabulary_size
@@ -56,9 +57,10 @@ def in_source_dtype(checkpoint: HFWeights, key: str, tensor: Tensor, rounder: Ro
     out = stored.clone()
     rows_out, rows_in = (each.reshape(-1, *each.shape[-1:] or [1]) for each in (out, tensor))
     for rows in rounder.strips(*rows_out.shape):
-        base = rows_out[rows].float()
-        tuned = with_change(base, rows_in[rows].to(base), tensor.dtype)
-        if not torch.equal(base, tuned):
+        if not torch.equal(rows_out[rows].to(rows_in), rows_in[rows]):
+            base = rows_out[rows].float()
+            tuned = with_change(base, rows_in[rows].to(base), tensor.dtype)
+            require_finite({key: tuned.to(out.dtype)}, "The model")
             rounder.round_into(rows_out[rows], Place(key, rows.start), base, tuned)
     return out
 

@@ -74,8 +74,8 @@ class Weights:
     merge: Merge | None
     rounder: Rounder
     lockstep: Lockstep
-    keys: KeyMap  # from `stored_form`, like the next
-    quantized: QuantizedForm | None
+    keys: KeyMap  # from `stored_form`
+    quantized: QuantizedForm | None  # from `stored_form` too
     source: Source | None  # on rank 0
     origin: Origin | None  # on rank 0
     is_dtype_named: bool = False  # by the user

@@ -56,14 +56,16 @@ def evaluate_subject(
 
 def report_export_losses(options: ConvertOptions, device: torch.device) -> None:
     """Log the loss of a model that `export` has written, beside those of its base and of what it was made from."""
-    run = Options.of(eval_data_path=options.eval_data_path)
     named = SubjectOptions(checkpoint=options.checkpoint, adapter=options.adapter)
     trained = find_subject(named, options.model, LoraOptions(allow_other_base=options.allow_other_base), None)
     base = Subject(title="the base", spec=dataclasses.replace(trained.spec, adapter=None), tokenizer=trained.tokenizer)
     written = ModelOptions(model_name_or_path=options.output_dir, trust_remote_code=options.model.trust_remote_code)
     exported = find_subject(SubjectOptions(), written, LoraOptions(), None)
+    stored = trained.trained or trained.spec.adapter
+    as_trained = stored.quantization.method if stored and stored.quantization else "auto"
     losses = []
-    for subject in (base, trained, exported):
-        losses.append(evaluate_subject(subject, run.data, run.batches, inference_config(run), device)["eval_loss"])
+    for subject, method in ((base, as_trained), (trained, as_trained), (exported, "auto")):
+        config = inference_config(Options.of(quantize_experts=method))
+        losses.append(evaluate_subject(subject, options.data, BatchOptions(), config, device)["eval_loss"])
         gc.collect()  # a sharded model's hooks refer to it
     logger.info(describe_losses(*losses))

@@ -29,6 +29,10 @@ def _of(*groups: type[Group], without: str = "") -> tuple[str, ...]:
     return tuple(name for group in groups for name in group.flags() if name not in without.split())
 
 
+_ONLY_FOR_TRAINING_DATA = (
+    "data_weights data_stopping_strategy shuffle packing_strategy add_special_tokens add_tokens train_vision "
+    "projector_learning_rate"
+)
 _TO_RUN_A_MODEL = (
     *_of(ModelOptions, MemoryOptions),
     *_of(LayoutOptions, without="fsdp_mode enable_overlap balance_experts ddp_timeout"),
@@ -162,13 +166,9 @@ class ConvertOptions(Group):
         None, f"Write the adapter in this form, and do not merge it. {ADAPTER_FORMAT_HELP}"
     )
     allow_other_base: bool = LoraOptions.like("allow_other_base")
-    seed: int = DataOptions.like("seed", "The seed of the rounding that keeps the fine-tune in a model's weights.")
-    eval_data_path: tuple[str, ...] | None = DataOptions.like(
-        "eval_data_path",
-        "Afterwards, load the base, the trained model and the export in turn, and compare their losses.",
-    )
 
     form: FormOptions = field(default_factory=FormOptions)
+    data: DataOptions = field(default_factory=DataOptions)  # to evaluate a model on, and the seed of its rounding
     model: ModelOptions = field(default_factory=ModelOptions)
     upload: UploadOptions = field(default_factory=UploadOptions)
 
@@ -182,6 +182,8 @@ class ConvertOptions(Group):
         yield from adapter_form_problems(self.adapter_format, self.form.text_only_adapter)
         if self.merge_lora and self.writes_adapter:
             yield "--merge_lora writes a model, and no adapter that could have a form. Leave one flag out."
+        if self.data.eval_data_path and self.writes_adapter:
+            yield "--eval_data_path is set, but an adapter is written. Run moe-parallel eval on it."
         for name in self.form.about_a_whole_model() if self.writes_adapter else ():
             yield f"--{name} is set, but an adapter is written, and nothing is merged. Leave it out."
 
@@ -191,7 +193,10 @@ class ExportCommand(Command):
     """Make a model or an adapter from a checkpoint, or merge or convert an adapter, in one process."""
 
     EXAMPLE = "moe-parallel export --checkpoint out/checkpoint-500 --output_dir model"
-    USES = _of(ConvertOptions, without="load_model_dtype attn_implementation")
+    USES = _of(
+        ConvertOptions,
+        without=f"load_model_dtype attn_implementation data_path eval_fraction {_ONLY_FOR_TRAINING_DATA}",
+    )
 
     convert: ConvertOptions = field(default_factory=ConvertOptions)
 
@@ -222,11 +227,7 @@ class EvalCommand(RunCommand):
     USES = (
         *_of(SubjectOptions),
         *_TO_RUN_A_MODEL,
-        *_of(
-            DataOptions,
-            without="data_weights data_stopping_strategy shuffle packing_strategy add_special_tokens add_tokens "
-            "train_vision projector_learning_rate",
-        ),
+        *_of(DataOptions, without=_ONLY_FOR_TRAINING_DATA),
         "per_device_eval_batch_size",
     )
 

@@ -43,7 +43,7 @@ class LayoutOptions(Group):
     dispatch_chunks: Literal["auto"] | int = flag(
         "auto",
         "Pipeline the experts' all-to-alls in this many chunks of the tokens, so that one chunk travels while another "
-        "is computed. auto takes 1 where that would not pay.",
+        "is computed. It is at most 16, and auto takes 1 where chunks would not pay.",
         least=1,
         most=16,
     )

@@ -122,7 +122,7 @@ class KeyMap:
     def for_transformers(self) -> "KeyMap":
         """Return the map without the pieces that transformers could not load."""
         pieces = {target: pieces for target, pieces in self.pieces.items() if target not in self.foreign}
-        return KeyMap(pieces, self.conversions, self.unused)
+        return dataclasses.replace(self, pieces=pieces)
 
     def targets(self) -> set[str]:
         return {*self.pieces, *(target for conversion in self.conversions for target in conversion.targets)}
@@ -131,7 +131,7 @@ class KeyMap:
 class Matches(NamedTuple):
     """Which of the model's tensors each stored key belongs to, as far as the names alone tell."""
 
-    keys: KeyMap  # without the next
+    keys: KeyMap  # without those that need a converter
     converted: dict[str, dict[str, list[str]]]  # the keys for transformers' converters, by target and source pattern
 
 
@@ -215,7 +215,12 @@ def export_keys(
     gained = default_keys(model, {name: tuple(tensor.shape) for tensor, name in first_names.items()})
     for target, pieces in gained.pieces.items():
         keys.pieces[target] = [dataclasses.replace(piece, key=rename(piece.key)) for piece in pieces]
-    keys.conversions += gained.conversions
+    for each in gained.conversions:
+        # transformers reads Qwen3-VL's stacks either way round, and writes them as they are. vLLM takes only the other.
+        if each.only_transposes and each.targets[0] in loaded.foreign:
+            *stack, rows, columns = each.target_shapes[each.targets[0]]
+            each = dataclasses.replace(each, shapes=dict.fromkeys(each.shapes, (*stack, columns, rows)))
+        keys.conversions.append(each)
     return keys
 
 

@@ -88,7 +88,11 @@ def load_weights(model: Model, plan: LoadPlan, device: torch.device) -> None:
     """Load the planned tensors, except for the quantized and offloaded experts, which `fill_frozen_weights` reads."""
     model, tensors, frozen = unwrap(model), base_tensors(model), base_frozen_weights(model)
     if plan.origin.checkpoint.quantized:
-        but = ", but for the frozen experts that stay so" if any(weight.format for weight in frozen.values()) else ""
+        but = (
+            ", except the frozen experts, which stay quantized"
+            if any(weight.format for weight in frozen.values())
+            else ""
+        )
         logger.info(f"{plan.origin.checkpoint.name} is quantized. It is dequantized as it loads{but}.")
     for name in (name for name in plan.names if name not in frozen):
         if tensors[name].is_meta:

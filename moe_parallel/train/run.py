@@ -196,9 +196,9 @@ def _train(options: Options, job: Job, prepared: _Prepared) -> None:
         settings = prepared.settings(origin.digest if origin else None)
         finish = Finish(trainer.progress.step, job.started.isoformat(), settings, exported)
         record_finish(job.output, finish)
+    hand_over(job.output, job.folder, finish, repository, export.upload.push_to_hub)
     if exported and exported.quantized_to and prepared.eval_loaders:
         report_losses(trainer, prepared.eval_loaders, prepared.spec, inference_config(options), job.folder)
-    hand_over(job.output, job.folder, finish, repository, export.upload.push_to_hub)
 
 
 def _total_steps(batches: BatchOptions, loader: Loader, progress: Progress) -> int:

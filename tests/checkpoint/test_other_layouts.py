@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from transformers import AutoConfig, AutoModelForImageTextToText
 
 from moe_parallel import Layout, UsageError, causal_lm_loss, load_model, save_pretrained
 from moe_parallel.experts.module import sharded_experts
@@ -18,7 +19,7 @@ from tests.marks import slow
 from tests.modelopt_releases import RECIPES, write_release
 from tests.quantized_releases import RELEASES, WIDE, bitsandbytes, compressed_tensors, modelopt
 from tests.ranks import on_ranks
-from tests.releases import ROW, edit_json, load_release, logits, stored
+from tests.releases import ROW, edit_json, load_release, logits, read_json, stored
 from tests.serving.mock_hub import running_hub, talking_to
 
 FUSED = re.compile(r"(.*experts)\.(gate_up_proj|down_proj)")
@@ -164,6 +165,28 @@ def test_a_vision_models_experts_load_apart_though_transformers_transposes_its_s
     release, twin = make_release(source, tmp_path, apart(fp8), RELEASES["compressed fp8"][1])
     actual = assert_trains_and_exports(release, tmp_path, Layout(expert=2))
     torch.testing.assert_close(actual, logits(load_release(twin)), atol=1e-3, rtol=1e-3)
+    stacks = {key: tensor.mT.shape for key, tensor in stored(source).items() if FUSED.fullmatch(key)}
+    assert {key: stored(tmp_path / "floats")[key].shape for key in stacks} == stacks  # as released, and as vLLM reads
+
+
+def export_in_fp8(source, out):
+    save_pretrained(load_model(source), out, export_quantization="fp8")
+
+
+@pytest.mark.slow
+def test_a_new_format_keeps_the_orientation_of_a_releases_stacks(vision_model, tmp_path):
+    config = AutoConfig.from_pretrained(vision_model("qwen3_vl"))
+    config.text_config.update({"hidden_size": 128, "moe_intermediate_size": 256})
+    plain = tiny_models.save(AutoModelForImageTextToText.from_config(config), tmp_path / "plain")
+    source, tensors = rewritten(
+        plain,
+        tmp_path / "source",
+        lambda all: {k: t.mT.contiguous() if FUSED.fullmatch(k) else t for k, t in all.items()},
+    )
+    on_ranks(1, export_in_fp8, source, tmp_path / "out")
+    assert read_json(tmp_path / "out")["quantization_config"]["quant_method"] == "fp8"
+    for key in filter(FUSED.fullmatch, tensors):
+        assert 0 < (as_floats(tmp_path / "out")[key] - tensors[key]).norm() / tensors[key].norm() < 0.04
 
 
 @pytest.mark.slow

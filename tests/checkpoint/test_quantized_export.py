@@ -100,6 +100,34 @@ def test_the_default_merge_keeps_a_delta_that_is_finer_than_bf16(tmp_path):
     assert kept_and_noise(base, unrounded, as_floats(tmp_path / "merged"))[0] == pytest.approx(1, abs=0.03)
 
 
+def merge_a_diverged_adapter(source, out, value):
+    model = adapted(source, 0.01, dtype=torch.bfloat16)
+    local(next(p for name, p in model.named_parameters() if "q_proj.lora_A" in name))[0] = value
+    with pytest.raises(UsageError, match="not finite"):
+        save_pretrained(model, out, merge_lora=True)
+
+
+@pytest.mark.parametrize("value", [torch.nan, slow(torch.inf)])
+def test_the_rounding_does_not_hide_a_weight_that_is_not_finite(saved, tmp_path, value):
+    on_ranks(1, merge_a_diverged_adapter, saved("mixtral"), tmp_path, value)
+    assert not list(tmp_path.glob("*.safetensors"))
+
+
+def test_vllm_finds_in_the_ignore_list_the_names_that_it_asks_for(tmp_path):
+    def with_draft_experts(tensors):
+        return tensors | {"mtp.layers.0.experts.down_proj": torch.zeros(4, 64, 32)}
+
+    plain = tiny_models.save(tiny_models.build("gemma4", hidden_size=64, moe_intermediate_size=32), tmp_path / "plain")
+    source, tensors = rewritten(plain, tmp_path / "source", with_draft_experts)
+    on_ranks(1, export_anew, source, tmp_path, ["int4"])
+    ignored = read_json(tmp_path / "int4")["quantization_config"]["ignore"]
+    assert "model.layers.1.self_attn.v_proj.weight" not in tensors
+    assert "model.layers.1.self_attn.v_proj" in ignored
+    [pattern] = [each.removeprefix("re:") for each in ignored if each.startswith("re:")]
+    assert re.match(pattern, "mtp.layers.0.experts.0.down_proj")
+    assert not re.match(pattern, "model.layers.0.experts.0.down_proj")
+
+
 def export_anew(source, out, methods):
     model = load_model(source) if "nemotron" in read_json(source)["model_type"] else adapted(source, 0.01)
     merges = hasattr(model, "peft_config")

@@ -39,7 +39,7 @@ class QuantizedForm:
 
     keys: KeyMap  # in which a quantized tensor has the key that it would have as floats
     tensors: dict[str, QuantizedTensor]  # by that key
-    headers: dict[str, Header]  # of their parts, and of the next
+    headers: dict[str, Header]  # of the tensors' stored parts, and of the `copied` keys
     copied: list[str] = field(default_factory=list)  # from the source, byte for byte
     config: dict[str, Any] | None = None  # the new quantization_config. None keeps the source's, and its format.
     transformers_fault: str | None = None  # why transformers would load it wrongly, as the end of "transformers ..."

@@ -9,6 +9,7 @@ nvfp4    compressed-tensors'           FP8 for 16 weights, and fp32 for the matr
 int4     compressed-tensors'           the model's dtype, for 32 weights
 """
 
+import dataclasses
 import math
 import re
 from collections.abc import Callable
@@ -79,7 +80,7 @@ def new_form(
     pieces, described, headers, fault = dict(keys.pieces), {}, dict[str, Header](), None
     for weight in weights:
         apart, has_rule = _apart(model, weight, keys)
-        pieces[weight.name] = _as_stack(weight) if is_gpt_oss or (in_blocks and not has_rule) else apart
+        pieces[weight.name] = _as_stack(weight, keys) if is_gpt_oss or (in_blocks and not has_rule) else apart
         fault = fault or _transformers_fault(method, weight.spec, has_rule, in_blocks)
         for piece in pieces[weight.name]:
             form = FP8 if in_blocks else _format(method, weight.matrix[1], tensors[weight.name].dtype)
@@ -167,8 +168,11 @@ def _apart(model: PreTrainedModel, weight: _Experts, keys: KeyMap) -> tuple[list
     return found.pieces[weight.name], not found.foreign
 
 
-def _as_stack(weight: _Experts) -> list[Piece]:
+def _as_stack(weight: _Experts, keys: KeyMap) -> list[Piece]:
+    """Return one piece for all experts. vLLM expects it transposed where the release's is, as Qwen3-VL's."""
     key = f"{weight.owner}.{weight.name.rpartition('.')[2]}"
+    if (pieces := keys.pieces_of(weight.name)) and pieces[0].transposed:
+        return [dataclasses.replace(pieces[0], key=key)]
     return [Piece(key, weight.name, Box.whole(weight.shape), weight.shape)]
 
 
@@ -198,6 +202,8 @@ def _modules_of(shapes: dict[str, Shape]) -> list[str]:
     matrices = [key for key, shape in shapes.items() if len(shape) > 1]
     modules = {module_of(key) for key in matrices if key.endswith(".weight")}
     modules |= {experts_of(key) for key in matrices if len(shapes[key]) == 3 and ".experts." in key}
+    # vLLM fuses q, k and v, and wants all three listed, also where Gemma 4 has its keys serve as values.
+    modules |= {name.removesuffix("k_proj") + "v_proj" for name in modules if name.endswith(".k_proj")}
     return sorted(modules | {"lm_head"})  # a tied head has no key
 
 
@@ -216,6 +222,7 @@ def _compressed_tensors(method: str, keys: list[str], ignored: list[str]) -> dic
         "format": form,
         "quantization_status": "compressed",
         "config_groups": {"group_0": group},
-        "ignore": ignored,
+        # vLLM asks about each expert's projections, even where the checkpoint has a stack.
+        "ignore": [*ignored, *(rf"re:.*{re.escape(name)}\..*" for name in ignored if name.endswith(".experts"))],
         "kv_cache_scheme": None,
     }
