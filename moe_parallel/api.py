@@ -1,6 +1,6 @@
 """The public ways to shard a model. Each translates its keywords into a `ParallelConfig`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import torch
@@ -23,6 +23,7 @@ from moe_parallel.models.wrappers import Model
 from moe_parallel.optim.rounding_guard import refuse_nearest_rounding
 from moe_parallel.pretrained.adapter import open_adapter
 from moe_parallel.pretrained.build import build
+from moe_parallel.pretrained.overrides import RopeScaling
 from moe_parallel.pretrained.own_code import may_shard_experts
 from moe_parallel.pretrained.repo import PathLike
 from moe_parallel.pretrained.spec import ModelSpec
@@ -198,6 +199,9 @@ def load_model(
     lora_dtype: torch.dtype = torch.float32,
     compute_dtype: torch.dtype | None = None,
     attn_implementation: str | None = None,
+    config_overrides: Mapping[str, Any] | None = None,
+    rope_scaling: str | None = None,
+    max_seq_length: int | None = None,
     num_layers: int | None = None,
     trust_remote_code: bool = False,
     experts_backend: str = "auto",
@@ -223,6 +227,8 @@ def load_model(
         allow_other_base: take that adapter although it was trained on other weights than those of `name`.
         lora_dtype: what the adapters are stored in. Train bfloat16 ones with our `AdamW`, which rounds stochastically.
         attn_implementation: transformers' name. By default "sdpa", or what the model needs.
+        config_overrides: settings that replace those of the model's config.json, such as `{"rope_theta": 5e6}`.
+        rope_scaling: "yarn" or "linear", which scales the model's RoPE so that its context is `max_seq_length`.
         num_layers: keep only the first layers, for debugging.
         trust_remote_code: run the code that the model brings, whose experts need `Layout(expert=1)`. At another layout,
             transformers' own code runs if it has the architecture.
@@ -249,6 +255,8 @@ def load_model(
         raise UsageError(f"lora_dtype takes torch.float32 or torch.bfloat16, not {lora_dtype!r}.")
     if lora_dtype != torch.float32 and peft_config is None and adapter_name_or_path is None:
         raise UsageError("lora_dtype is set, but the model gets no adapters. Pass a peft_config, or leave it out.")
+    if (rope_scaling is None) != (max_seq_length is None):
+        raise UsageError("rope_scaling scales the context to max_seq_length. Pass both, or neither.")
     device = join_process_group(device_type)
     adapter = None if adapter_name_or_path is None else open_adapter(adapter_name_or_path, allow_other_base)
     wanted = ModelSpec(
@@ -257,6 +265,8 @@ def load_model(
         dtype=dtype or torch.bfloat16,
         has_default_dtype=dtype is None,
         attn_implementation=attn_implementation,
+        config_overrides=config_overrides or {},
+        rope_scaling=RopeScaling(rope_scaling, max_seq_length) if rope_scaling and max_seq_length else None,
         num_layers=num_layers,
         trusts_code=trust_remote_code,
     )

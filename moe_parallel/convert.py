@@ -98,7 +98,8 @@ def _from_adapter(options: ConvertOptions, spec: ModelSpec, folder: Path) -> Exp
         return adapted
 
     if options.writes_adapter:
-        return _write_adapter(options, model, adapt, folder, tokenizer, facts=adapter.facts)
+        facts = dataclasses.replace(adapter.facts, config_overrides=dict(spec.config_overrides) or None)
+        return _write_adapter(options, model, adapt, folder, tokenizer, facts=facts)
     plan = plan_load(model, HFWeights(spec.configs))
     return _write_model(model, plan, folder, tokenizer, options, adapt=adapt)
 

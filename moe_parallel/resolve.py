@@ -62,10 +62,10 @@ def resolve(wanted: ModelSpec, needs_our_experts: bool = False) -> ModelSpec:
     spec = dataclasses.replace(wanted, source=pinned_on_all_ranks(wanted.configs))
     with raise_on_all_ranks():
         if spec.adapter:
-            return fit_adapter(spec, needs_our_experts)
+            return fit_adapter(spec, needs_our_experts).with_overrides_resolved(spec.adapter.facts.config_overrides)
         own_code = uses_own_code(spec.configs, spec.may_use_own_code, needs_our_experts)
         read_config(spec.configs, own_code)  # which says best what is wrong with a name
-        return dataclasses.replace(spec, uses_own_code=own_code)
+        return dataclasses.replace(spec, uses_own_code=own_code).with_overrides_resolved(None)
 
 
 def resolve_built(model: nn.Module, checkpoint: PathLike | None, revision: str | None = None) -> None:
@@ -162,7 +162,7 @@ class Trained:
             has_default_dtype=state["has_default_dtype"],
             new_tokens=tuple(state["new_tokens"]),
             max_image_pixels=state["max_image_pixels"],
-        )
+        ).with_overrides_resolved(state["config_overrides"])
 
     def has_all_weights(self, model: PreTrainedModel) -> bool:
         stored = self.stored.tensors

@@ -121,6 +121,7 @@ def start_saving(
             "source_digest": _source_digest(model),
             "quantization": str(get_state(model).quantization or "") or None,
             "has_default_dtype": spec_of(model).has_default_dtype,
+            "config_overrides": dict(spec_of(model).config_overrides),
             "max_image_pixels": spec_of(model).max_image_pixels,
             "lora_dropout": base.peft_config[ADAPTER].lora_dropout if is_adapted(model) else None,
             "adapter_keys": adapter_state(model).keys,

@@ -14,6 +14,7 @@ _OF_ANY_CHECKPOINT: dict[str, Any] = {
     "source_commit": None,
     "quantization": None,
     "max_image_pixels": None,
+    "config_overrides": {},
     "lora_dropout": None,
     "new_tokens": [],
     "ranks_of_one_seed": 1,

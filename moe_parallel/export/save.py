@@ -199,6 +199,7 @@ def _adapter_part(
             runs_own_code=trusts,
             quantization_method=quantization_method_of(read_quantization(source.repo)) if source else None,
             adapter_format=form.adapter_format,
+            config_overrides=facts.config_overrides,
             served_forms=served_forms(model, source, tensors),
             server_folders=server_folders(folders),
             rank=max([config.r, *config.rank_pattern.values()]),
@@ -219,6 +220,7 @@ def _facts_of(model: Model, source: Source | None, tensors: dict[str, Tensor]) -
         lora_dropout=model.peft_config[ADAPTER].lora_dropout or None,
         base=take_fingerprint(model, origin, tensors.__getitem__) if origin else None,
         max_image_pixels=spec_of(model).max_image_pixels,
+        config_overrides=dict(spec_of(model).config_overrides) or None,
     )
 
 

@@ -16,7 +16,7 @@ from moe_parallel.config import DtypePolicy, ParallelConfig
 from moe_parallel.distributed.layout import Layout
 from moe_parallel.distributed.meshes import Meshes
 from moe_parallel.distributed.process_group import join_process_group
-from moe_parallel.errors import UsageError, some
+from moe_parallel.errors import UsageError
 from moe_parallel.integrations.reference import copy_weights
 from moe_parallel.loading import load_pretrained
 from moe_parallel.models.moe.find import find_experts
@@ -52,8 +52,6 @@ def build_named(
     revision = options.pop("revision", None) or revision
     if options.pop("token", None):
         raise UsageError(f"{settings} has a token. Leave that out, and run hf auth login or set HF_TOKEN.")
-    if others := [key for key, value in options.items() if value is not None]:
-        raise UsageError(f"{settings} has {some(others)}. Leave that out, or load the model and pass it.")
     if not (getattr(args, "chat_template_path", None) or ".jinja").endswith((".jinja", ".j2")):
         raise UsageError(
             "Another model's chat template may add tokens. Give a .jinja file, or load the model and pass it."
@@ -63,6 +61,7 @@ def build_named(
         dtype=dtype,
         has_default_dtype=has_default_dtype,
         attn_implementation=attention,
+        config_overrides={key: value for key, value in options.items() if value is not None},
         trusts_code=trust,
         with_towers=True,
     )

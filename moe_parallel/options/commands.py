@@ -195,7 +195,7 @@ class ExportCommand(Command):
     EXAMPLE = "moe-parallel export --checkpoint out/checkpoint-500 --output_dir model"
     USES = _of(
         ConvertOptions,
-        without=f"load_model_dtype attn_implementation data_path eval_fraction {_ONLY_FOR_TRAINING_DATA}",
+        without=f"load_model_dtype attn_implementation rope_scaling data_path eval_fraction {_ONLY_FOR_TRAINING_DATA}",
     )
 
     convert: ConvertOptions = field(default_factory=ConvertOptions)
@@ -256,7 +256,14 @@ class GenerateCommand(RunCommand):
     """Print the answers of a model, an adapter or a checkpoint."""
 
     EXAMPLE = 'moe-parallel generate --adapter out --prompt "Hello"'
-    USES = (*_of(PromptOptions, SubjectOptions), *_TO_RUN_A_MODEL, "chat_template", "eos_token", "seed")
+    USES = (
+        *_of(PromptOptions, SubjectOptions),
+        *_TO_RUN_A_MODEL,
+        "chat_template",
+        "eos_token",
+        "seed",
+        "max_seq_length",
+    )
 
     prompts: PromptOptions = field(default_factory=PromptOptions)
     subject: SubjectOptions = field(default_factory=SubjectOptions)

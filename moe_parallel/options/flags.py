@@ -16,6 +16,7 @@ class Trait(enum.Enum):
     """A property of a flag, for code that handles many flags at once."""
 
     PATH = "It may name local files. ~ stands for the home folder, and nodes are compared by the files' content."
+    PAIRS = "It is a list of KEY=VALUE, which a config file may give as a mapping."
     RANK_ZERO = "Rank 0's value holds for all ranks."
     ONE_ATTEMPT = "It says how one attempt begins, so the config that repeats the run leaves it out."
     DATA_ORDER = "It decides the examples or their order, so a resume refuses a new value."

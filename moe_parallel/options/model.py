@@ -1,9 +1,12 @@
 """The options that say which model is loaded, and how."""
 
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 from moe_parallel.options.flags import Group, Trait, flag
+from moe_parallel.options.values import json_value
 
 if TYPE_CHECKING:
     from moe_parallel.pretrained.spec import ModelSpec
@@ -34,8 +37,25 @@ class ModelOptions(Group):
     attn_implementation: str | None = flag(
         None, "Attention implementation, by transformers' name. By default sdpa, or what the model needs."
     )
+    rope_scaling: Literal["yarn", "linear"] | None = flag(
+        None, "Scale the model's RoPE so that its context is max_seq_length. The export and an adapter keep that."
+    )
+    config_overrides: tuple[str, ...] | None = flag(
+        None,
+        "Change settings of the model's config.json, each as KEY=VALUE, such as rope_parameters.rope_theta=5e6. The "
+        "export and an adapter keep them.",
+        Trait.PAIRS,
+    )
     trust_remote_code: bool = flag(False, "Run the code that the model or its tokenizer brings.")
     truncate_model_for_debug: bool | int = flag(False, "Keep only the first layers: 2 with True, or N.", least=0)
+
+    scaled_length: int | None = None  # the run's max_seq_length
+
+    def problems(self) -> Iterator[str]:
+        if self.rope_scaling and not self.scaled_length:
+            yield "--rope_scaling needs the length to scale the context to. Add --max_seq_length."
+        if not all(re.match(r"[\w.]+=.", pair) for pair in self.config_overrides or ()):
+            yield "--config_overrides takes KEY=VALUE pairs with spaces between them, as in num_experts_per_tok=4."
 
     @property
     def num_layers(self) -> int | None:
@@ -45,9 +65,13 @@ class ModelOptions(Group):
         """Return the spec with these settings. `resolve` adds its source, and all that depends on that."""
         import torch  # which --help does without
 
+        from moe_parallel.pretrained.overrides import RopeScaling
         from moe_parallel.pretrained.spec import ModelSpec
 
+        pairs = (pair.split("=", 1) for pair in self.config_overrides or ())
         return ModelSpec(
+            config_overrides={key: json_value(text) for key, text in pairs},
+            rope_scaling=RopeScaling(self.rope_scaling, self.scaled_length or 0) if self.rope_scaling else None,
             dtype=getattr(torch, self.load_model_dtype),
             has_default_dtype=self.load_model_dtype == ModelOptions.load_model_dtype,
             attn_implementation=self.attn_implementation,

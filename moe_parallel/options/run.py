@@ -38,6 +38,7 @@ class Options(Group):
 
     def __post_init__(self) -> None:
         is_demonstration = self.data.is_demonstration and self.model.model_name_or_path is None
+        self._set("model", replace(self.model, scaled_length=self.data.max_seq_length))
         self._set("lora", replace(self.lora, is_demonstration=is_demonstration))
         self._set("optimizer", replace(self.optimizer, trains_adapters=self.lora.trains_adapters))
         self._set("evaluation", replace(self.evaluation, saves_best=self.output.save_strategy == "best"))

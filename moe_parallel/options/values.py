@@ -1,5 +1,6 @@
 """From the text that a flag or a YAML key was given to a value of its option's type, which pydantic validates."""
 
+import json
 import os
 import re
 import types
@@ -45,12 +46,30 @@ def takes_a_list(option: Flag) -> bool:
     return not {tuple[str, ...], tuple[float, ...]}.isdisjoint([option.type, *get_args(option.type)])
 
 
+def json_value(given: Any) -> Any:
+    """Return the number, boolean, null, list or mapping that a text spells, or else the text."""
+    if isinstance(given, list):
+        return list(map(json_value, given))
+    if isinstance(given, dict):
+        return {key: json_value(value) for key, value in given.items()}
+    try:
+        return None if is_null(given) else json.loads(given.lower() if given in ("True", "False") else given)
+    except (ValueError, TypeError, RecursionError):
+        return given
+
+
+def as_pairs(mapping: dict[str, Any]) -> list[str]:
+    return [f"{key}={json.dumps(json_value(value))}" for key, value in mapping.items()]
+
+
 def convert(given: Any, option: Flag, label: str) -> Any:
     """Return the value as the first of the option's types that it fits. `label` names the option in a message."""
     kinds = list(get_args(option.type) if get_origin(option.type) in (Union, types.UnionType) else [option.type])
     if type(None) in kinds and is_null(given):
         return None
     kinds = [kind for kind in kinds if kind is not type(None)]
+    if Trait.PAIRS in option.traits and isinstance(given, dict):
+        given = as_pairs(given)
     if bool in kinds and takes_a_list(option):
         given = given[0] if isinstance(given, list) and len(given) == 1 else given
         if str(given).lower() in ("true", "false"):

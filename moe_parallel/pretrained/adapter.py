@@ -40,6 +40,7 @@ class Facts:
     lora_dropout: float | None = None
     base: dict[str, Any] | None = None  # from `take_fingerprint`
     max_image_pixels: int | None = None
+    config_overrides: dict[str, Any] | None = None  # of its base's config.json
 
 
 @dataclass(frozen=True)

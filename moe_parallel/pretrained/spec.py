@@ -2,7 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import nn
@@ -11,6 +11,7 @@ from transformers import PretrainedConfig
 from moe_parallel.pretrained.adapter import Adapter
 from moe_parallel.pretrained.files import read_config
 from moe_parallel.pretrained.origin import Origin
+from moe_parallel.pretrained.overrides import Overrides, RopeScaling, overridden, resolve_overrides
 from moe_parallel.pretrained.repo import Repo
 from moe_parallel.state import record_of
 
@@ -24,6 +25,8 @@ class ModelSpec:
     dtype: torch.dtype | None = None  # by default the config's, or else the weights'
     has_default_dtype: bool = False  # the user has named none, so an export leaves untrained tensors in the source's
     attn_implementation: str | None = None
+    config_overrides: Overrides = field(default_factory=dict)  # once resolved, with the adapter's and the scaling's
+    rope_scaling: RopeScaling | None = None  # until it is resolved
     num_layers: int | None = None  # how many of the first layers are kept
     trusts_code: bool = False  # the code that the model or its tokenizer brings may run
     keeps_built_in_code: bool = False  # the model runs on transformers' class all the same, as its run began
@@ -46,8 +49,16 @@ class ModelSpec:
         return self.trusts_code and not self.keeps_built_in_code
 
     def read_config(self) -> PretrainedConfig:
-        """Return the config as it is stored, with all of its layers and none of the new tokens."""
-        return read_config(self.configs, self.uses_own_code)
+        """Return the config with its overrides, with all of its layers, and with none of the new tokens."""
+        return overridden(read_config(self.configs, self.uses_own_code), self.configs, self.config_overrides)
+
+    def with_overrides_resolved(self, earlier: Overrides | None) -> Self:
+        """Return the spec with its own overrides merged over the `earlier` ones of an adapter or a checkpoint."""
+        if not (self.config_overrides or self.rope_scaling):
+            return dataclasses.replace(self, config_overrides=earlier or {})
+        config = read_config(self.configs, self.uses_own_code)
+        overrides = resolve_overrides(config, self.configs, earlier or {}, self.config_overrides, self.rope_scaling)
+        return dataclasses.replace(self, config_overrides=overrides, rope_scaling=None)
 
 
 @dataclass(eq=False)

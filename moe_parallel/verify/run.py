@@ -167,7 +167,7 @@ def _shrunk(spec: ModelSpec, folder: Path) -> ModelSpec:
     if dist.get_rank() == 0:
         save_random_model(shrunk(spec.read_config()), folder, spec.dtype)
     dist.barrier()
-    return dataclasses.replace(spec, source=Repo(str(folder)))
+    return dataclasses.replace(spec, source=Repo(str(folder)), config_overrides={})
 
 
 def _with_few_layers(spec: ModelSpec) -> ModelSpec:

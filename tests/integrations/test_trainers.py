@@ -116,7 +116,7 @@ def refusals(folder, out):
         ("mixin", {"layout": Layout(tensor=2, loss_parallel=True)}, "gathers the head"),
         ("sft", {"trainer": {"peft_config": LoraConfig(target_modules=["lm_head"])}}, "adapter on the head"),
         ("sft", {"model_init_kwargs": {"revision": "old"}}, "only a model on the hub has a revision"),
-        ("sft", {"model_init_kwargs": {"subfolder": "old"}}, "model_init_kwargs has subfolder"),
+        ("sft", {"model_init_kwargs": {"subfolder": "old"}}, "subfolder is no setting of the config"),
     ]:
         with pytest.raises(UsageError, match=message):
             build(kind, **{"model": folder, "out": out} | options).train()

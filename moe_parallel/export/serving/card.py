@@ -1,6 +1,8 @@
 """An export's model card. It may be published, so it names no path of the machine that it was made on."""
 
+import json
 import re
+import textwrap
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -46,6 +48,9 @@ def write_card(export: Export, training: Mapping[str, object], folder: Path) -> 
         paragraphs.append(" ".join(sentences))
     if stops := export.new_stop_tokens:
         paragraphs.append(f"Generation has to stop at the tokens {stops}, as generation_config.json here says.")
+    if export.config_overrides:
+        paragraphs.append("It was trained with these changes to the base model's config.json. PEFT does not make them:")
+        paragraphs.append(textwrap.indent(json.dumps(export.config_overrides, indent=2), "    "))
     if export.grown_to:
         paragraphs.append(
             "It has new tokens, so use the tokenizer here. Before PEFT loads it, call "

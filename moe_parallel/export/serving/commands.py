@@ -1,5 +1,6 @@
 """The commands that serve an export, for a run's last lines and for the model card."""
 
+import json
 import shlex
 from pathlib import Path
 from typing import NamedTuple
@@ -49,6 +50,8 @@ def recipes(export: Export, folder: str, base: str, names_base: bool = False) ->
     # A server would put a truncated model's adapter on the whole model.
     forms = [*export.served_forms, *({export.adapter_format} & {"vllm", "sglang"})]
     forms = forms if servers_read_it and not export.truncated_to else []
+    if export.config_overrides:  # llama.cpp would run it with the base's own settings
+        forms = [name for name in forms if name != "per-expert"]
     at_hand = {export.adapter_format, *export.server_folders}
     found += [serve[name](export, folder, shlex.quote(base)) for name in serve if name in forms and name in at_hand]
     if others := [name for name in serve if name in forms and name not in at_hand]:
@@ -84,6 +87,8 @@ def _vllm(export: Export, folder: str, base: str) -> Recipe:
         words.append(f"--tokenizer {folder}")
     if export.new_stop_tokens:
         words.append(f"--generation-config {folder}")
+    if export.config_overrides:
+        words.append(f"--hf-overrides {shlex.quote(json.dumps(export.config_overrides))}")
     return Recipe('Serve it with vLLM, and ask for "model": "tuned"', [" ".join(words)])
 
 
@@ -93,6 +98,8 @@ def _sglang(export: Export, folder: str, base: str) -> Recipe:
     words.append(f"--enable-lora --lora-paths tuned={adapter}")
     if export.has_new_tokenizer:
         words.append(f"--tokenizer-path {folder}")
+    if export.config_overrides:
+        words.append(f"--json-model-override-args {shlex.quote(json.dumps(export.config_overrides))}")
     stops = f' and "stop_token_ids": {export.new_stop_tokens}' if export.new_stop_tokens else ""
     return Recipe(f'Serve it with SGLang, and ask with "lora_path": "tuned"{stops}', [" ".join(words)])
 

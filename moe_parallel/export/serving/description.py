@@ -1,6 +1,7 @@
 """A description of an export, with the facts that are needed to serve it."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +19,7 @@ class Export:
 
     # Of an adapter.
     adapter_format: str | None = None
+    config_overrides: dict[str, Any] | None = None  # which its base needs
     rank: int = 0  # its highest
     served_forms: tuple[str, ...] = ()  # in which a server is known to apply all of it
     server_folders: dict[str, str] = field(default_factory=dict)  # which each server loads: a subfolder, or ""

@@ -114,10 +114,10 @@ def differs(effect: str, *harmless: object) -> Rule:
     return Rule(f"{effect[0].upper()}{effect[1:]}.", apply, "differs")
 
 
-def nested(rules: Mapping[str, Rule], prefix: str = "") -> Rule:
+def nested(rules: Mapping[str, Rule], prefix: str = "", others: Rule | None = None) -> Rule:
     """Return a rule for a key that holds a mapping, given directly, as JSON or as a file's path.
 
-    Each name in the mapping may start with `prefix`.
+    Each name in the mapping may start with `prefix`. A name with no rule is refused, unless there is one for `others`.
     """
     parts = by_name(rules)
 
@@ -125,11 +125,11 @@ def nested(rules: Mapping[str, Rule], prefix: str = "") -> Rule:
         for part in parts_of(replace(key, value=as_mapping(key))):
             with noting_problems(found):
                 name = part.name.removeprefix(f"{key.name}.")
-                if not (known := parts.get(name) or parts.get(name.removeprefix(prefix))):
+                if not (known := parts.get(name) or parts.get(name.removeprefix(prefix)) or others):
                     raise unsupported(part, UNKNOWN)
                 known.apply(part, found)
 
-    return Rule("", apply, parts=parts)
+    return Rule(f"Any key that is not listed here goes into {others.meaning}." if others else "", apply, parts=parts)
 
 
 def as_mapping(key: Given) -> Any:

@@ -28,7 +28,8 @@ from moe_parallel.options.foreign.translation import (
 )
 from moe_parallel.options.optim import OptimOptions
 from moe_parallel.options.run import Options
-from moe_parallel.options.values import Given
+from moe_parallel.options.values import Given, as_pairs
+from moe_parallel.redaction import is_secret
 
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 _OPTIMIZERS = {
@@ -408,3 +409,18 @@ def must_equal(option: str, *names: str) -> Rule:
         found.ignore(key)
 
     return Rule(f"Must be the same as `{option}`.", apply)
+
+
+@rule("`config_overrides`")
+def config_override(key: Given, found: Translation) -> None:
+    if is_secret(name := key.name.rpartition(".")[2]):
+        raise UsageError(f"{key.label} is no setting of a model's config. Give a token in the environment.")
+    found.add(key, "config_overrides", as_pairs({name: key.value}))
+
+
+@rule("`rope_scaling`. Axolotl's mapping is `config_overrides`.")
+def rope_scaling(key: Given, found: Translation) -> None:
+    if isinstance(key.value, dict):
+        config_override.apply(key, found)
+    else:
+        found.keep(key)

@@ -37,6 +37,7 @@ _MODEL = {
             "router_aux_loss_coef": same_as("router_aux_loss_coef"),
             "use_cache device_map low_cpu_mem_usage experts_implementation use_kernels": IDLE,
             "revision": same_as("model_revision"),
+            "rope_scaling rope_parameters rope_theta max_position_embeddings": special.config_override,
             "token": in_environment("HF_TOKEN"),
         }
     ),
@@ -45,8 +46,10 @@ _MODEL = {
             "output_router_logits": special.router_logits,
             "router_aux_loss_coef": same_as("router_aux_loss_coef"),
             "use_cache": IDLE,
-        }
+        },
+        others=special.config_override,
     ),
+    "rope_scaling": special.rope_scaling,
     "tokenizer_config base_model_config": special.must_equal("model_name_or_path", "base_model"),
     "revision_of_model": same_as("model_revision"),
     "model_quantization_config": refused("Use quantize_experts.", "Mxfp4Config", "FineGrainedFP8Config"),

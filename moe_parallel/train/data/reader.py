@@ -163,7 +163,7 @@ def warn_of_context(options: DataOptions, config: PretrainedConfig) -> None:
     if options.max_seq_length and options.max_seq_length > (context := context_length(config) or math.inf):
         warn(
             f"--max_seq_length {options.max_seq_length} passes the model's context of {context:,} tokens, so a longer "
-            "example is trained at positions that a server refuses. Lower it, or scale the RoPE in the model's config."
+            "example is trained at positions that a server refuses. Lower it, or add --rope_scaling yarn."
         )
 
 
