@@ -33,8 +33,8 @@ def recipes(export: Export, folder: str, base: str, names_base: bool = False) ->
         llama_cpp = [f"python convert_hf_to_gguf.py {here} --outfile model.gguf", "llama-server -m model.gguf --jinja"]
         found = [Recipe("Try it", [f"moe-parallel generate --model_name_or_path {here}{ours} --prompt Hello"])]
         found += [Recipe("Serve it with vLLM or SGLang", servers)] if servers_read_it else []
-        # Of the quantized formats, its converter takes these two as they are. It would round any other once more.
-        is_for_llama_cpp = export.quantized_to in (None, "NVFP4") or export.quantization_method == "mxfp4"
+        # Whether it reads another quantized format depends on the family. It runs Granite's NVFP4 wrongly.
+        is_for_llama_cpp = export.quantization_method in (None, "mxfp4")
         return found + ([Recipe("Or with llama.cpp", llama_cpp)] if is_for_llama_cpp else [])
 
     if names_base:
