@@ -24,11 +24,12 @@ from moe_parallel.errors import UsageError, some
 from moe_parallel.lora.formats import adapter_config, write_adapter_config
 from moe_parallel.models.adapted import adapter_state, is_adapted, require_no_stock_peft
 from moe_parallel.models.moe.frozen import Quantization, method_of
-from moe_parallel.models.wrappers import ADAPTER, Model, unwrap, without_wrappers
+from moe_parallel.models.wrappers import ADAPTER, Model, pretrained_in, unwrap, without_wrappers
 from moe_parallel.optim.adamw import AdamW
 from moe_parallel.optim.adamw_8bit import SCALES, AdamW8bit
 from moe_parallel.parallel.fsdp import reshard
 from moe_parallel.pretrained.files import write_configs
+from moe_parallel.pretrained.overrides import has_overrides
 from moe_parallel.pretrained.source import source_of
 from moe_parallel.pretrained.spec import provenance_of, spec_of
 from moe_parallel.state import get_state, record_of
@@ -89,6 +90,11 @@ def load_checkpoint(
     if before != now:
         raise UsageError(
             f"{stored.path} was trained over other experts. Load the model with quantize_experts={before!r}."
+        )
+    saved, asked = stored.state["config_overrides"], spec_of(model).config_overrides
+    if asked != saved and (asked or not has_overrides(unwrap(pretrained_in(model)).config, saved)):
+        raise UsageError(
+            f"{stored.path} was trained with another config. Load the model with config_overrides={saved}."
         )
     for name, given in (("optimizer", optimizer), ("scheduler", scheduler)):
         if given is not None and stored.state[name] is None:

@@ -1,6 +1,8 @@
 """What changes for a trainer that generates: with the sharded model itself, or with a vLLM that gets its weights."""
 
 import functools
+import json
+import shlex
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,7 +13,7 @@ from transformers import TrainingArguments
 from moe_parallel import _compat
 from moe_parallel.distributed.layout import Layout
 from moe_parallel.distributed.process_group import gather_objects
-from moe_parallel.errors import UsageError
+from moe_parallel.errors import UsageError, warn
 from moe_parallel.export.stream import whole_weights
 from moe_parallel.export.weights import WeightsForm, sharded_weights
 from moe_parallel.models.adapted import is_adapted
@@ -20,6 +22,7 @@ from moe_parallel.models.wrappers import Model, pretrained_in, unwrap
 from moe_parallel.parallel.fsdp import staying_gathered
 from moe_parallel.pretrained.files import read_quantization
 from moe_parallel.pretrained.source import source_of
+from moe_parallel.pretrained.spec import spec_of
 from moe_parallel.state import get_state
 
 
@@ -52,10 +55,24 @@ def adapt_generation(trainer: Any, quantization: str | None) -> None:
     if getattr(trainer, "log_multimodal", False):
         _compat.wrap_scored_generation(trainer, _logging_images_together)
     if vllm := getattr(trainer, "vllm_generation", None):
+        _require_same_config_in_vllm(model, vllm.mode)
         is_server, source = vllm.mode == "server", source_of(unwrap(pretrained_in(model)))
         default = "source" if source and not is_server and read_quantization(source) else "none"
         form = WeightsForm(quantization=quantization or default, seed=trainer.args.seed)
         _compat.set_weights_for_vllm(vllm, functools.partial(_whole_weights, model, form, is_server))
+
+
+def _require_same_config_in_vllm(model: Model, mode: str) -> None:
+    """Refuse a vLLM that is known to lack the model's config overrides, and say what a server needs."""
+    if not (overrides := spec_of(model).config_overrides):
+        return
+    flag = f"--hf-overrides {shlex.quote(json.dumps(overrides))}"
+    if mode != "server":
+        raise UsageError(
+            f'TRL starts its own vLLM without the model\'s config overrides. Use vllm_mode="server", and start that '
+            f"server with {flag}."
+        )
+    warn(f"vLLM gets only the weights, so it samples from another model unless it was started with {flag}.")
 
 
 def _logging_images_together(trainer: Any, generate: Callable[..., Any], rows: list[Any]) -> Any:

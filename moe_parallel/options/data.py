@@ -147,7 +147,9 @@ class DataOptions(Group):
         True, "Compute a start that turns or examples have in common once in each micro-batch, with the same result."
     )
     shuffle: bool = flag(True, "Shuffle the data anew in each epoch.", Trait.DATA_ORDER)
-    seed: int = flag(42, "Random seed, also for the data order.", Trait.DATA_ORDER, least=0, below=2**32)
+    seed: int = flag(
+        42, "Random seed, also for the data order and an export's rounding.", Trait.DATA_ORDER, least=0, below=2**32
+    )
 
     tokenizer: TokenizerOptions = field(default_factory=TokenizerOptions)
     images: ImageOptions = field(default_factory=ImageOptions)

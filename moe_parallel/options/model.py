@@ -38,12 +38,12 @@ class ModelOptions(Group):
         None, "Attention implementation, by transformers' name. By default sdpa, or what the model needs."
     )
     rope_scaling: Literal["yarn", "linear"] | None = flag(
-        None, "Scale the model's RoPE so that its context is max_seq_length. The export and an adapter keep that."
+        None, "Scale the model's RoPE so that its context is max_seq_length. Exports and adapters record the scaling."
     )
     config_overrides: tuple[str, ...] | None = flag(
         None,
-        "Change settings of the model's config.json, each as KEY=VALUE, such as rope_parameters.rope_theta=5e6. The "
-        "export and an adapter keep them.",
+        "Change settings of the model's config.json, each as KEY=VALUE, such as rope_parameters.rope_theta=5e6. "
+        "Exports and adapters record the changes.",
         Trait.PAIRS,
     )
     trust_remote_code: bool = flag(False, "Run the code that the model or its tokenizer brings.")

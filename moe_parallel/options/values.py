@@ -51,7 +51,7 @@ def json_value(given: Any) -> Any:
     if isinstance(given, list):
         return list(map(json_value, given))
     if isinstance(given, dict):
-        return {key: json_value(value) for key, value in given.items()}
+        return {key: json_value(value) for key, value in given.items() if value != ""}  # a key with no value is not set
     try:
         return None if is_null(given) else json.loads(given.lower() if given in ("True", "False") else given)
     except (ValueError, TypeError, RecursionError):

@@ -4,7 +4,7 @@ import dataclasses
 
 from transformers import PretrainedConfig, PreTrainedModel
 
-from moe_parallel.errors import UsageError, setting
+from moe_parallel.errors import UsageError, first_line, setting, some
 from moe_parallel.models.build import build_empty, can_load_truncated, truncate
 from moe_parallel.models.layers import count_layers
 from moe_parallel.models.vocabulary import grow_vocabulary, require_growable, vocabulary_size
@@ -33,7 +33,15 @@ def build(spec: ModelSpec) -> PreTrainedModel:
     grows = vocabulary_size(config, spec.new_tokens) > vocabulary_size(config)
     new_tokens = grow_vocabulary(config, spec.new_tokens)
     dtype = spec.dtype or stated_dtype(config) or HFWeights(spec.configs).main_dtype
-    model = build_empty(config, dtype, spec.attn_implementation, spec.with_towers)
+    try:
+        model = build_empty(config, dtype, spec.attn_implementation, spec.with_towers)
+    except (KeyError, TypeError, ValueError) as error:
+        if not spec.config_overrides:
+            raise
+        raise UsageError(
+            f"transformers cannot build the model with the new {some(spec.config_overrides)} "
+            f"({type(error).__name__}: {first_line(error)}). Correct the overrides."
+        ) from error
     if grows:
         require_growable(model)
     # The adapter's open files are not kept.

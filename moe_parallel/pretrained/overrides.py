@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from transformers import PretrainedConfig
-from transformers.modeling_rope_utils import RopeParameters
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS, RopeParameters
 
 from moe_parallel.errors import UsageError, either, first_line, setting, some
 from moe_parallel.models.packing.adaptive_rope import context_length
@@ -23,10 +23,11 @@ ROPE_SCALINGS = ("yarn", "linear")
 
 _ROPE = "rope_parameters"
 _OLDER_NAMES: dict[str, Path] = {"rope_scaling": (_ROPE,), "rope_theta": (_ROPE, "rope_theta")}
-_OF_ANY_ROPE = {"rope_theta", "partial_rotary_factor"}
+_OF_ANY_ROPE = {"rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved"}
 _OF_A_TYPE = {*RopeParameters.__annotations__, "type", "mscale", "mscale_all_dim", "truncate"} - _OF_ANY_ROPE
 # Other flags decide these, or the files of the weights do.
-_FIXED = {"model_type", "architectures", "auto_map", "dtype", "torch_dtype", "vocab_size", "transformers_version"}
+_FIXED = {"model_type", "architectures", "auto_map", "transformers_version"}
+_FIXED |= {"dtype", "torch_dtype", "vocab_size", "router_aux_loss_coef"}
 
 
 class RopeScaling(NamedTuple):
@@ -50,11 +51,10 @@ def overridden(config: PretrainedConfig, repo: Repo, overrides: Overrides, is_ne
             name, within, before = found
             values[name] = _with_value(values.get(name, copy.deepcopy(before)), name, within, value)
         elif is_new:
-            raise UsageError(
-                f"{'.'.join(path)} is no setting of the config of {repo} that can be overridden. Check its spelling "
-                "against the model's config.json."
-            )
+            raise _unknown(config, repo, path)
     for name, value in values.items():
+        if is_new and name[-1] == _ROPE:
+            _check_rope(value, functools.reduce(getattr, name, config))
         _store(stored, config, name, value)
     try:
         changed = type(config).from_dict(stored | {"model_type": config.model_type})
@@ -80,15 +80,62 @@ def resolve_overrides(
 
     That is what an adapter or a checkpoint records, and what a server takes.
     """
-    overridden(config, repo, new, is_new=True)
     leaves = {".".join(path): value for path, value in (*_leaves(earlier), *_leaves(new))}
+    of_other_parts = {".".join(path) for path, _ in _leaves(earlier) if not _locate(config, path)}
+    overridden(config, repo, {key: leaves[key] for key in leaves if key not in of_other_parts}, is_new=True)
     if scaling:
         scaled = _scaled_rope(overridden(config, repo, leaves), scaling)
         leaves |= {".".join(path): value for path, value in _leaves(scaled, ("text_config",))}
-    text = overridden(config, repo, leaves).get_text_config()
-    if getattr(text, "head_dim", 0) is None and (getattr(text, _ROPE, None) or {}).get("rope_type") == "yarn":
-        leaves["head_dim"] = text.hidden_size // text.num_attention_heads  # transformers' YaRN fails on Mixtral's None
+    changed = overridden(config, repo, leaves)
+    text = vars(changed.get_text_config())
+    rope = text.get(_ROPE) or {}
+    if rope != vars(config.get_text_config()).get(_ROPE) and "yarn" in str(rope):
+        leaves["text_config.max_position_embeddings"] = context_length(changed)  # at which vLLM caps a request
+        if text.get("head_dim", 0) is None:  # as Mixtral's, on which transformers' YaRN fails
+            leaves["head_dim"] = text["hidden_size"] // text["num_attention_heads"]
     return _changes(config, overridden(config, repo, leaves))
+
+
+def merged_overrides(earlier: Overrides, later: Overrides) -> dict[str, Any]:
+    """Return the `earlier` resolved overrides with the `later` ones, which may be those of the text-only class."""
+    if "text_config" in earlier and "text_config" not in later:
+        later = {"text_config": later}
+    shared = [key for key in later if key.endswith("_config") and key in earlier]
+    return {**earlier, **later} | {key: earlier[key] | later[key] for key in shared}
+
+
+def has_overrides(config: PretrainedConfig, overrides: Overrides) -> bool:
+    """Whether the config has the values of these resolved overrides, as far as it has their settings."""
+    located = ((_locate(config, path), value) for path, value in _leaves(overrides))
+    return all(functools.reduce(dict.get, found[1], found[2]) == value for found, value in located if found)
+
+
+def _unknown(config: PretrainedConfig, repo: Repo, path: Path) -> UsageError:
+    rope = vars(config.get_text_config()).get(_ROPE) or {}
+    if path[-1] in _FIXED:
+        advice = "The model's files or another option decide it, so leave it out."
+    elif "rope" in path[0] and rope and "rope_type" not in rope:
+        advice = f"This model has several RoPEs, so name one, as in {_ROPE}.{min(rope)}.rope_theta."
+    else:
+        advice = "Check its spelling against the model's config.json."
+    return UsageError(f"{'.'.join(path)} is no setting of the config of {repo} that can be overridden. {advice}")
+
+
+def _check_rope(rope: Any, before: Any) -> None:
+    """Refuse new RoPE parameters that transformers would ignore, or would fail on only as it builds the model."""
+    if not isinstance(rope, dict):
+        raise UsageError(f"{_ROPE} takes a mapping, not {rope!r}.")
+    before = before or {}
+    for key, value in ((key, value) for key, value in rope.items() if value != before.get(key)):
+        if isinstance(value, dict):
+            _check_rope(value, before.get(key))
+        elif key == "rope_type":
+            if value not in (kinds := ("default", *ROPE_INIT_FUNCTIONS)):
+                raise UsageError(f"RoPE's type is {either(kinds)}, not {value!r}.")
+        elif isinstance(value, str):
+            raise UsageError(f"RoPE's {key} takes a number, not {value!r}. Put a space between two overrides.")
+        elif key in _OF_A_TYPE and rope.get("rope_type") == "default":
+            raise UsageError(f"RoPE's {key} has no effect on an unscaled model. Use {setting('rope_scaling')}.")
 
 
 def _scaled_rope(config: PretrainedConfig, scaling: RopeScaling) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from transformers import PretrainedConfig
 from moe_parallel.pretrained.adapter import Adapter
 from moe_parallel.pretrained.files import read_config
 from moe_parallel.pretrained.origin import Origin
-from moe_parallel.pretrained.overrides import Overrides, RopeScaling, overridden, resolve_overrides
+from moe_parallel.pretrained.overrides import Overrides, RopeScaling, merged_overrides, overridden, resolve_overrides
 from moe_parallel.pretrained.repo import Repo
 from moe_parallel.state import record_of
 
@@ -58,6 +58,8 @@ class ModelSpec:
             return dataclasses.replace(self, config_overrides=earlier or {})
         config = read_config(self.configs, self.uses_own_code)
         overrides = resolve_overrides(config, self.configs, earlier or {}, self.config_overrides, self.rope_scaling)
+        if self.saved_configs:  # which have the earlier ones already, so that those show as no change
+            overrides = merged_overrides(earlier or {}, overrides)
         return dataclasses.replace(self, config_overrides=overrides, rope_scaling=None)
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers import AutoConfig
 
-from moe_parallel import UsageError, cli
+from moe_parallel import UsageError, cli, load_checkpoint, load_model, save_checkpoint
 from moe_parallel.cli import args
 from moe_parallel.options.run import Options
 from moe_parallel.pretrained.overrides import RopeScaling
@@ -32,7 +32,7 @@ def resolved(tmp_path, stored, overrides=None, scaling=None):
     wanted = ModelSpec(source=Repo(str(tmp_path)), config_overrides=overrides or {}, rope_scaling=scaling)
     spec = wanted.with_overrides_resolved(None)
     recorded = json.loads(json.dumps(spec.config_overrides))
-    assert wanted.with_overrides_resolved(recorded).read_config() == spec.read_config()
+    assert wanted.with_overrides_resolved(recorded).read_config().to_dict() == spec.read_config().to_dict()
     return recorded, spec.read_config()
 
 
@@ -49,10 +49,18 @@ def test_the_factor_follows_the_length(tmp_path):
 
 def test_a_setting_of_the_text_model_goes_into_its_config(tmp_path):
     stored = AutoConfig.for_model("qwen3_5_moe").to_dict()
+    stored["text_config"]["rope_parameters"]["mrope_section"] = [12, 10, 10]
     recorded, config = resolved(tmp_path, stored, {"num_experts_per_tok": 2}, RopeScaling("yarn", 2**20))
     assert recorded.keys() == {"text_config"}
     assert config.text_config.num_experts_per_tok == 2
     assert config.text_config.rope_parameters["partial_rotary_factor"] == 0.25
+    assert config.text_config.rope_parameters["mrope_section"] == [12, 10, 10]
+
+
+def test_the_stated_context_is_yarns_also_when_a_run_repeats_its_flags(tmp_path):
+    assert resolved(tmp_path, OLD_SPELLING, {"rope_scaling": YARN})[1].max_position_embeddings == 4096
+    config = resolved(tmp_path, OLD_SPELLING, {"max_position_embeddings": 512}, RopeScaling("yarn", 4096))[1]
+    assert (config.max_position_embeddings, config.rope_parameters["factor"]) == (4096, 8)
 
 
 def test_only_full_attention_is_scaled_where_layers_have_their_own_rope(tmp_path):
@@ -63,7 +71,8 @@ def test_only_full_attention_is_scaled_where_layers_have_their_own_rope(tmp_path
 @pytest.mark.parametrize(
     ("stored", "overrides"),
     [
-        (OLD_SPELLING, {"rope_scaling": YARN}),
+        (OLD_SPELLING, {"rope_scaling": YARN, "max_position_embeddings": 4096}),
+        ({"model_type": "gemma4_text"}, {"sliding_window": 4}),
         (OLD_SPELLING, {"rope_theta": 5e6}),
         (OLD_SPELLING | {"rope_scaling": YARN}, {"rope_scaling": None}),
         (OLD_SPELLING | {"num_experts": 8}, {"num_experts": 4, "norm_topk_prob": True}),
@@ -84,6 +93,10 @@ def test_an_override_is_an_edit_of_the_file(tmp_path, stored, overrides):
         (OLD_SPELLING, {"model_type": "llama"}, None, "model_type is no setting"),
         (OLD_SPELLING, {"hidden_act.x": 1}, None, "hidden_act.x is no setting"),
         (OLD_SPELLING, {"num_experts_per_tok": "four"}, None, "refuses the config with the new num_experts_per_tok"),
+        (OLD_SPELLING, {"rope_parameters.factor": 4}, None, "no effect on an unscaled model"),
+        (OLD_SPELLING, {"rope_scaling.type": "yarnn"}, None, "not 'yarnn'"),
+        (OLD_SPELLING, {"rope_theta": "5e6,hidden_act=gelu"}, None, "takes a number"),
+        ({"model_type": "gemma4_text"}, {"rope_theta": 5e6}, None, "has several RoPEs"),
         (OLD_SPELLING, {}, RopeScaling("yarn", 1024), "fit the model's context"),
         (OLD_SPELLING | {"rope_scaling": YARN}, {}, RopeScaling("linear", 2**20), "of the type yarn already"),
         ({"model_type": "jamba"}, {}, RopeScaling("yarn", 2**20), "has no RoPE"),
@@ -110,6 +123,20 @@ def test_each_tools_spelling_gives_the_same_overrides(tmp_path, text):
     assert options.model.as_spec().config_overrides == {"rope_scaling": {"type": "yarn", "factor": 4}}
 
 
+def resume_in_own_loop(source, out):
+    scaled = load_model(source, rope_scaling="yarn", max_seq_length=64)
+    save_checkpoint(scaled, out)
+    load_checkpoint(scaled, out)
+    with pytest.raises(UsageError, match="another config"):
+        load_checkpoint(load_model(source), out)
+    with pytest.raises(UsageError, match="cannot build the model with the new hidden_act"):
+        load_model(source, config_overrides={"hidden_act": "nope"})
+
+
+def test_a_checkpoint_is_refused_by_a_model_without_its_overrides(saved, tmp_path):
+    on_ranks(1, resume_in_own_loop, saved("mixtral", max_position_embeddings=8), tmp_path / "out")
+
+
 def train_with_yarn(source, rows, out, flags):
     flags += f" {EXACT} --eval_data_path {rows} --max_steps 2 --save_steps 2 --max_seq_length 64 --learning_rate 1e-2"
     changes = "--rope_scaling yarn --config_overrides num_experts_per_tok=3 rope_theta=5e2"
@@ -131,7 +158,7 @@ def test_a_model_that_trained_with_yarn_has_the_runs_loss_in_plain_transformers(
             shlex.split(line)[-1] for line in notices.splitlines() if re.search("vllm serve.*--hf-overrides", line)
         ]
         assert json.loads(served)["rope_parameters"]["factor"] == 8
-        export_checkpoint(out / "checkpoint-2", tmp_path / "adapter")
+        export_checkpoint(out / "checkpoint-2", tmp_path / "adapter", config_overrides=("num_experts_per_tok=3",))
         cli.main(["export", "--adapter", str(tmp_path / "adapter"), "--output_dir", str(out := tmp_path / "merged")])
     assert read_json(out)["num_experts_per_tok"] == 3
     model = load_plain(out)

@@ -55,7 +55,7 @@ class Lengths:
         return (examples.whole_lengths > self.limit) & may_split
 
     def refuse_broken(self, examples: Examples) -> None:
-        why = f"the model's context has {self.context or 0:,} without --rope_scaling"
+        why = f"the model's context has {self.context or 0:,}, unless --rope_scaling extends it"
         refuse_too_long(examples, self._passes_context(examples), why, self.skips_bad_rows)
         cause = "one with images cannot be split" if self.rule == "split" else "truncation would cut an image off"
         problem = (

@@ -49,7 +49,7 @@ def write_card(export: Export, training: Mapping[str, object], folder: Path) -> 
     if stops := export.new_stop_tokens:
         paragraphs.append(f"Generation has to stop at the tokens {stops}, as generation_config.json here says.")
     if export.config_overrides:
-        paragraphs.append("It was trained with these changes to the base model's config.json. PEFT does not make them:")
+        paragraphs.append("Make these changes to the base model's config.json before you load the adapter with PEFT:")
         paragraphs.append(textwrap.indent(json.dumps(export.config_overrides, indent=2), "    "))
     if export.grown_to:
         paragraphs.append(
