@@ -1,5 +1,7 @@
 """Tiny releases that NVIDIA's ModelOpt writes. It patches transformers, so call this in a process of its own."""
 
+from unittest import mock
+
 import torch
 
 from tests import tiny_models
@@ -21,7 +23,7 @@ def write_release(source, folder, recipe):
     from modelopt.torch.quantization.nn import TensorQuantizer
 
     # Simulating most of these formats takes a GPU. Calibrating and writing them does not.
-    TensorQuantizer._fake_quantize = lambda self, inputs: inputs
+    mock.patch.object(TensorQuantizer, "_fake_quantize", lambda self, inputs: inputs).start()
     model = load_plain(source).to(torch.bfloat16)
     tokens = torch.randint(model.config.vocab_size, (8, 32), generator=torch.Generator().manual_seed(0))
     quantization.quantize(model, getattr(quantization, RECIPES[recipe]), lambda model: model(tokens))

@@ -11,6 +11,7 @@ from typing import Any, Generic, TypeVar
 from moe_parallel.errors import Problems, UsageError, refuse_all
 from moe_parallel.options.commands import Command
 from moe_parallel.options.config_file import read_config_file
+from moe_parallel.options.data import DataOptions
 from moe_parallel.options.flags import Flag, Group, Trait
 from moe_parallel.options.foreign.table import RULES, SUGGESTED
 from moe_parallel.options.foreign.translate import translate
@@ -113,6 +114,8 @@ def _without_the_runs_own(cls: type[Command], given: list[Given]) -> tuple[list[
     if flags := [each.label for each in unused if each.is_flag]:
         notices.append(f"These flags of train change nothing here: {', '.join(flags)}.")
     chosen = (each for each in of_outputs if each.name in of_a_run and Trait.ONE_ATTEMPT not in own[each.name].traits)
+    # How the run read its data decides nothing of an export, but its seed does.
+    chosen = (each for each in chosen if each.name == "seed" or each.name not in DataOptions.flags())
     if keys := [each.name for each in chosen if not has_value(each, of_a_run[each.name].default)]:
         notices.append(
             f"These keys of the run's config apply to that run alone: {', '.join(keys)}. "

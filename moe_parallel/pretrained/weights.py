@@ -111,6 +111,7 @@ class HFWeights:
     def describe(self, key: str) -> QuantizedTensor:
         """Return the shape and the format of a key in `quantized`. Refuse a layout that we cannot read."""
         if key not in self._described:
+            self.require_known_parts()
             try:
                 self._described[key] = self._describe_joint(key) or describe(self, self.quantized[key], self._blocks)
             except UnknownLayout as error:
@@ -144,8 +145,8 @@ class HFWeights:
 
     def require_known_parts(self) -> None:
         """Refuse a checkpoint whose index has a part of a quantized tensor that we cannot apply."""
-        if key := find_unknown_part(self.files):
-            raise unsupported_quantization(self.name, f"it has {key}")
+        if self._unknown_part:
+            raise unsupported_quantization(self.name, f"it has {self._unknown_part}")
 
     def require_floats(self, key: str) -> None:
         """Refuse a tensor that is neither stored as floats nor in a form that we can turn into them."""
@@ -219,6 +220,10 @@ class HFWeights:
     def first_rows(self, key: str, count: int) -> Tensor:
         shape = self.shape(key)
         return self.read(key, Box.whole((min(count, shape[0]), *shape[1:]) if shape else ()))
+
+    @functools.cached_property
+    def _unknown_part(self) -> str | None:
+        return find_unknown_part(self.files)
 
     @functools.cached_property
     def _blocks(self) -> set[Block]:

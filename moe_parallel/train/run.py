@@ -39,6 +39,7 @@ from moe_parallel.train.data.batching import make_loaders, sized_for, training_s
 from moe_parallel.train.data.reader import Data, read_data
 from moe_parallel.train.evaluation import metric_names
 from moe_parallel.train.expert_balancer import ExpertBalancer
+from moe_parallel.train.export_losses import report_losses
 from moe_parallel.train.finishing import export_or_keep, hand_over, record_finish
 from moe_parallel.train.intervals import Intervals
 from moe_parallel.train.launch.ranks import set_timeout, share_cores
@@ -52,7 +53,6 @@ from moe_parallel.train.model.sharding import shard_for_run
 from moe_parallel.train.model.trainable import for_data
 from moe_parallel.train.output.disk import DiskNeeds, bytes_in, checkpoint_bytes
 from moe_parallel.train.output.export import check_export, model_bytes, open_upload, training_facts
-from moe_parallel.train.output.losses import report_losses
 from moe_parallel.train.output.record import Finish, settings_of
 from moe_parallel.train.resume import (
     Identity,

@@ -61,8 +61,8 @@ KEY = "model.layers.0.self_attn.q_proj.weight"
 @pytest.mark.parametrize(
     ("changed", "message"),
     [
-        ({"_zero_point": torch.zeros(8, 2, dtype=torch.int32)}, "has a zero_point"),
-        ({"_g_idx": torch.zeros(64, dtype=torch.int32)}, "has a g_idx"),
+        ({"_zero_point": torch.zeros(8, 2, dtype=torch.int32)}, "has .*weight_zero_point"),
+        ({"_g_idx": torch.zeros(64, dtype=torch.int32)}, "has .*weight_g_idx"),
         ({"_packed": torch.zeros(64, 16, dtype=torch.int32)}, "another width than 4 bits"),
         ({"_packed": torch.zeros(64, 64, dtype=torch.int8)}, "stored as I8, with no scales that fit"),
         ({"_scale": torch.ones(64, 5)}, "no scales that fit"),

@@ -21,7 +21,7 @@ from moe_parallel.cli import args
 from moe_parallel.distributed import agreement, gather
 from moe_parallel.distributed.process_group import join_process_group
 from moe_parallel.export import save as export
-from moe_parallel.export import stream
+from moe_parallel.export import weights as exported
 from moe_parallel.options.run import Options
 from moe_parallel.pretrained import weights as hf_weights
 from moe_parallel.pretrained.repo import Repo
@@ -180,7 +180,7 @@ def failing_saves(source, out):
     save_pretrained(model, out)
     before = weights(out)
     for saved_model, owner, name, rank, call in [
-        (model, stream, "require_finite", 0, 3),  # inside the generator of tensors
+        (model, exported, "require_finite", 0, 3),  # inside the generator of tensors
         (model, gather, "local", 1, 3),
         (model, gather, "local", 2, 0),
         (model, export, "_write_configs", 0, 0),

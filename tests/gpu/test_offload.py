@@ -17,6 +17,7 @@ from moe_parallel import AdamW, Layout, UsageError, causal_lm_loss, iter_hf_weig
 from moe_parallel.distributed import host_memory
 from moe_parallel.distributed.process_group import join_process_group
 from moe_parallel.distributed.shards import local
+from moe_parallel.export.weights import WeightsForm
 from moe_parallel.integrations import generation
 from moe_parallel.options.run import Options
 from moe_parallel.parallel import offload
@@ -284,7 +285,7 @@ def weights_for_a_server(job):
     model, seen, addmm = job.load(Layout(), experts_backend="grouped_mm"), set(), torch.addmm
     expected = dict(iter_hf_weights(model, merge_lora=True, rank0_only=True))
     with mock.patch.object(torch, "addmm", lambda *args, **kw: seen.add(args[0].device.type) or addmm(*args, **kw)):
-        found = dict(generation._whole_weights(model, only_rank_zero_sends=True))
+        found = dict(generation._whole_weights(model, WeightsForm(), only_rank_zero_sends=True))
     if dist.get_rank() == 0:
         assert seen == {tensor.device.type for tensor in found.values()} == {"cuda"}
         torch.testing.assert_close({key: tensor.cpu() for key, tensor in found.items()}, expected)

@@ -56,7 +56,8 @@ def test_micro_batches_are_merged_only_as_far_as_no_expert_is_recomputed():
     run = dataclasses.replace(run, activation_checkpointing="auto")
     plans = [plan_memory(profile, run, int(2**26 * 0.7**power), merged_tokens=1600) for power in range(14)]
     assert list(dict.fromkeys(plan.tokens for plan in plans)) == [1600, 800, 400, 200, 100]
-    assert all(plan.fits and plan.describe().split()[0] in ("none", "selective") for plan in plans if plan.tokens > 100)
+    keeping_experts = ("none", "projections", "selective")
+    assert all(plan.fits and plan.describe().split()[0] in keeping_experts for plan in plans if plan.tokens > 100)
 
 
 def test_a_step_that_is_merged_whole_is_planned_like_one_batch():
