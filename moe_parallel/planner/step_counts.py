@@ -23,7 +23,7 @@ from moe_parallel.planner.traffic import traffic
 
 # Launches, as traced. Those of a forward are repeated in a recompute.
 _LAYER_FORWARD, _LAYER_BACKWARD = 24, 36  # without its projections, adapters and experts
-_EXPERTS, _EXPERT_ADAPTER, _EXPERT_RECOMPUTE, _DISPATCH = 15, 6, 8, 13
+_EXPERTS, _EXPERT_ADAPTER, _EXPERT_RECOMPUTE, _DISPATCH = 15, 6, 8, 11
 _MICRO_BATCH, _LOSS_CHUNK, _UPDATE = 55, 14, 22
 _FAST_SCAN_PASSES, _PLAIN_SCAN_PASSES, _GATED_NORM_PASSES = 70, 250, 16  # over a tensor of the values' size
 _UNFUSED_NORM = 6  # times the bytes of a fused one
