@@ -11,6 +11,7 @@ from transformers import AutoConfig
 from moe_parallel import UsageError, cli, load_checkpoint, load_model, save_checkpoint
 from moe_parallel.cli import args
 from moe_parallel.options.run import Options
+from moe_parallel.pretrained.build import build
 from moe_parallel.pretrained.overrides import RopeScaling
 from moe_parallel.pretrained.repo import Repo
 from moe_parallel.pretrained.spec import ModelSpec
@@ -135,6 +136,16 @@ def resume_in_own_loop(source, out):
 
 def test_a_checkpoint_is_refused_by_a_model_without_its_overrides(saved, tmp_path):
     on_ranks(1, resume_in_own_loop, saved("mixtral", max_position_embeddings=8), tmp_path / "out")
+
+
+def test_grpo_refuses_a_vllm_that_cannot_have_the_overrides_and_tells_a_server_them(saved):
+    generation = pytest.importorskip("moe_parallel.integrations.generation")
+    model = build(ModelSpec(source=Repo(saved("mixtral")), config_overrides={"num_experts_per_tok": 3}))
+    flag = re.escape("""--hf-overrides '{"num_experts_per_tok": 3}'""")
+    with pytest.raises(UsageError, match=flag):
+        generation._require_same_config_in_vllm(model, "colocate")
+    with pytest.warns(Warning, match=flag):
+        generation._require_same_config_in_vllm(model, "server")
 
 
 def train_with_yarn(source, rows, out, flags):
