@@ -94,5 +94,5 @@ class QuantizedReads:
         return self.weights.origin.keys.targets() if self.weights.origin else set()
 
     def _with_base(self, name: str, base: Tensor, current: Tensor) -> Pair:
-        dtypes = self.weights.tensors[name].dtype, self.weights.dtypes[name]
-        return base.to(current.device), with_change(base.to(current.device), current, *dtypes)
+        base = base.to(current.device)
+        return base, with_change(base, current, self.weights.tensors[name].dtype, self.weights.dtypes[name])

@@ -1,8 +1,6 @@
 """What changes for a trainer that generates: with the sharded model itself, or with a vLLM that gets its weights."""
 
 import functools
-import json
-import shlex
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,6 +12,7 @@ from moe_parallel import _compat
 from moe_parallel.distributed.layout import Layout
 from moe_parallel.distributed.process_group import gather_objects
 from moe_parallel.errors import UsageError, warn
+from moe_parallel.export.serving.commands import vllm_overrides
 from moe_parallel.export.stream import whole_weights
 from moe_parallel.export.weights import WeightsForm, sharded_weights
 from moe_parallel.models.adapted import is_adapted
@@ -66,7 +65,7 @@ def _require_same_config_in_vllm(model: Model, mode: str) -> None:
     """Refuse a vLLM that is known to lack the model's config overrides, and say what a server needs."""
     if not (overrides := spec_of(model).config_overrides):
         return
-    flag = f"--hf-overrides {shlex.quote(json.dumps(overrides))}"
+    flag = vllm_overrides(overrides)
     if mode != "server":
         raise UsageError(
             f'TRL starts its own vLLM without the model\'s config overrides. Use vllm_mode="server", and start that '

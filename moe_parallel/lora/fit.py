@@ -15,7 +15,7 @@ from transformers import PretrainedConfig, PreTrainedModel
 from moe_parallel.errors import some, warn
 from moe_parallel.lora.factors import Factors, join_rows
 from moe_parallel.lora.formats import to_peft
-from moe_parallel.lora.per_expert import EXPERT, MIXTRAL_NAMES, module_of, projection_rows
+from moe_parallel.lora.per_expert import EXPERT, module_of, projection_rows
 from moe_parallel.lora.servers import DELTA_NET_PARTS, delta_net_rows
 from moe_parallel.lora.targets import Size, explicit_config, find_targets, require_supported, size_of
 from moe_parallel.models.build import build_empty
@@ -26,12 +26,12 @@ from moe_parallel.models.vocabulary import vocabulary_size
 from moe_parallel.pretrained.adapter import PREFIX, Adapter, View, misfit
 from moe_parallel.pretrained.files import read_config
 from moe_parallel.pretrained.keys import Conversion, default_keys, key_renamer
+from moe_parallel.pretrained.other_layouts import USUAL_NAMES
 from moe_parallel.pretrained.own_code import uses_own_code
 from moe_parallel.pretrained.spec import ModelSpec
 
 _FACTOR = re.compile(r"(.*)\.lora_(?:([AB])\.weight|embedding_([AB]))")
 _WHOLE_TOKEN_LAYER = re.compile(r"\.(embed_tokens|embeddings|lm_head)(\.token_adapter)?(\.base_layer)?\.weight$")
-_USUAL_NAMES = {theirs: ours for ours, theirs in MIXTRAL_NAMES.items()}
 
 Read = Callable[[], Factors]
 
@@ -201,7 +201,7 @@ def _by_weight(adapter: Adapter, model: PreTrainedModel, stored: dict[str, Read]
         for projection in spec.projections:
             outputs = spec.shape(experts[owner].get_parameter(projection))[1]
             if rows := ({projection: slice(None)} | projection_rows(spec, projection, outputs)).get(
-                _USUAL_NAMES.get(leaf, leaf)
+                USUAL_NAMES.get(leaf, leaf)
             ):
                 return f"{owner}.{projection}", rows
         return None

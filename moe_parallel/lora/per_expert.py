@@ -16,8 +16,8 @@ from moe_parallel.errors import UsageError, some
 from moe_parallel.lora.factors import Factors, join_rows
 from moe_parallel.models.moe.spec import ExpertsSpec
 from moe_parallel.pretrained.keys import Conversion, KeyMap
+from moe_parallel.pretrained.other_layouts import MIXTRAL_NAMES
 
-MIXTRAL_NAMES = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 # Of a module's name: what comes before the expert's number, that number, and the projection.
 EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)")
 

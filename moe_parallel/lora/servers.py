@@ -9,12 +9,13 @@ import re
 from transformers import PretrainedConfig, PreTrainedModel
 
 from moe_parallel.lora.factors import Factors
-from moe_parallel.lora.per_expert import EXPERT, MIXTRAL_NAMES
+from moe_parallel.lora.per_expert import EXPERT
 from moe_parallel.models.layers import find_layers
 from moe_parallel.models.moe.find import find_experts, has_interface
 from moe_parallel.models.moe.spec import ExpertsSpec
 from moe_parallel.models.moe.structure import find_routers
 from moe_parallel.models.wrappers import base_name
+from moe_parallel.pretrained.other_layouts import MIXTRAL_NAMES
 
 SERVERS = {"vllm": "vLLM", "sglang": "SGLang"}
 

@@ -25,7 +25,8 @@ _KEY = re.compile(
     r"(?P<owner>.*?\bexperts)(\.experts)?(\.(?P<before>\d+))?"
     r"\.(?P<projection>(gate|up|down|gate_up)_proj|w[123])(s\.(?P<after>\d+))?\.(?P<leaf>weight|bias)"
 )
-_USUAL_NAMES = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
+MIXTRAL_NAMES = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
+USUAL_NAMES = {theirs: ours for ours, theirs in MIXTRAL_NAMES.items()}
 
 
 class _Part(NamedTuple):
@@ -51,7 +52,7 @@ def match_other_layouts(
     found, parts = {}, defaultdict(list)
     for key in keys:
         if match := _KEY.fullmatch(key):
-            projection, bias = _USUAL_NAMES.get(match["projection"], match["projection"]), match["leaf"] == "bias"
+            projection, bias = USUAL_NAMES.get(match["projection"], match["projection"]), match["leaf"] == "bias"
             number, half = match["before"] or match["after"], {"gate_proj": 0, "up_proj": 1}.get(projection)
             for fused, place in [(projection, None), *[("gate_up_proj", half)] * (half is not None)]:
                 if (target := rename(f"{match['owner']}.{fused}{'_bias' * bias}")) in missing and target in specs:

@@ -18,11 +18,11 @@ from moe_parallel.pretrained.files import drop_quantization
 from moe_parallel.pretrained.repo import Repo
 
 Overrides = Mapping[str, Any]
-Path = tuple[str, ...]
+KeyPath = tuple[str, ...]  # the keys that lead to a value through nested dicts
 ROPE_SCALINGS = ("yarn", "linear")
 
 _ROPE = "rope_parameters"
-_OLDER_NAMES: dict[str, Path] = {"rope_scaling": (_ROPE,), "rope_theta": (_ROPE, "rope_theta")}
+_OLDER_NAMES: dict[str, KeyPath] = {"rope_scaling": (_ROPE,), "rope_theta": (_ROPE, "rope_theta")}
 _OF_ANY_ROPE = {"rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved"}
 _OF_A_TYPE = {*RopeParameters.__annotations__, "type", "mscale", "mscale_all_dim", "truncate"} - _OF_ANY_ROPE
 # Other flags decide these, or the files of the weights do.
@@ -44,7 +44,7 @@ def overridden(config: PretrainedConfig, repo: Repo, overrides: Overrides, is_ne
     if not overrides:
         return config
     stored = PretrainedConfig.get_config_dict(repo.name, **repo.loading_options())[0]
-    values: dict[Path, Any] = {}
+    values: dict[KeyPath, Any] = {}
     # The type comes first, because it decides which of RoPE's settings stay.
     for path, value in sorted(_leaves(overrides), key=lambda leaf: leaf[0][-1] not in ("rope_type", "type")):
         if found := _locate(config, path):
@@ -110,7 +110,7 @@ def has_overrides(config: PretrainedConfig, overrides: Overrides) -> bool:
     return all(functools.reduce(dict.get, found[1], found[2]) == value for found, value in located if found)
 
 
-def _unknown(config: PretrainedConfig, repo: Repo, path: Path) -> UsageError:
+def _unknown(config: PretrainedConfig, repo: Repo, path: KeyPath) -> UsageError:
     rope = vars(config.get_text_config()).get(_ROPE) or {}
     if path[-1] in _FIXED:
         advice = "The model's files or another option decide it, so leave it out."
@@ -172,13 +172,13 @@ def _scaled_rope(config: PretrainedConfig, scaling: RopeScaling) -> dict[str, An
     return {key: yarn, "max_position_embeddings": scaling.length}
 
 
-def _leaves(overrides: Overrides, around: Path = ()) -> Iterator[tuple[Path, Any]]:
+def _leaves(overrides: Overrides, around: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
     for key, value in overrides.items():
         path = (*around, *str(key).split("."))
         yield from _leaves(value, path) if isinstance(value, Mapping) else [(path, value)]
 
 
-def _locate(config: PretrainedConfig, path: Path) -> tuple[Path, Path, Any] | None:
+def _locate(config: PretrainedConfig, path: KeyPath) -> tuple[KeyPath, KeyPath, Any] | None:
     """Return the full name of the setting that `path` leads into, the rest of the path, and the setting's value."""
     first, rest = path[0], path[1:]
     if isinstance(part := vars(config).get(first), PretrainedConfig):
@@ -186,7 +186,7 @@ def _locate(config: PretrainedConfig, path: Path) -> tuple[Path, Path, Any] | No
         return found and ((first, *found[0]), *found[1:])
     if first == "text_config" and rest:  # in a checkpoint of a text-only class
         return _locate(config, rest)
-    own_name: Path = _OLDER_NAMES.get(first) or (config.attribute_map.get(first, first),)
+    own_name: KeyPath = _OLDER_NAMES.get(first) or (config.attribute_map.get(first, first),)
     first, *within = own_name + rest
     if first not in vars(config) or first in _FIXED or first.startswith("_"):
         return _locate(config, ("text_config", *path)) if "text_config" in vars(config) else None
@@ -200,7 +200,7 @@ def _locate(config: PretrainedConfig, path: Path) -> tuple[Path, Path, Any] | No
     return (first,), tuple(within), value
 
 
-def _with_value(whole: Any, name: Path, within: Path, value: Any) -> Any:
+def _with_value(whole: Any, name: KeyPath, within: KeyPath, value: Any) -> Any:
     """Return a setting's `whole` value, with `value` at the path `within` it."""
     if name[-1] == _ROPE and not within and value is None:  # as config.json says that RoPE is not scaled
         within, value = ("rope_type",), "default"
@@ -214,7 +214,7 @@ def _with_value(whole: Any, name: Path, within: Path, value: Any) -> Any:
     return whole
 
 
-def _store(stored: dict[str, Any], config: PretrainedConfig, name: Path, value: Any) -> None:
+def _store(stored: dict[str, Any], config: PretrainedConfig, name: KeyPath, value: Any) -> None:
     """Put a value into the content of config.json, and remove the setting's other spellings."""
     for key in name[:-1]:
         config = getattr(config, key)

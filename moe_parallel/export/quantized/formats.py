@@ -24,10 +24,10 @@ from moe_kernels.codecs import E8M0
 from moe_parallel.distributed.shards import Box
 from moe_parallel.errors import UsageError, setting
 from moe_parallel.export.quantized.form import Header, QuantizedForm
-from moe_parallel.lora.per_expert import MIXTRAL_NAMES, experts_of, module_of
+from moe_parallel.lora.per_expert import experts_of, module_of
 from moe_parallel.models.moe.spec import ExpertsSpec
 from moe_parallel.pretrained.keys import KeyMap, map_keys
-from moe_parallel.pretrained.other_layouts import expert_specs
+from moe_parallel.pretrained.other_layouts import MIXTRAL_NAMES, expert_specs
 from moe_parallel.pretrained.pieces import Piece, Shape
 from moe_parallel.pretrained.quantized.config import FP8, MXFP4, NVFP4
 from moe_parallel.pretrained.quantized.tensors import QuantizedTensor, find_quantized

@@ -2,8 +2,9 @@
 
 import json
 import shlex
+from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from moe_parallel.errors import either
 from moe_parallel.export.serving.description import Export
@@ -68,6 +69,11 @@ def as_text(found: list[Recipe]) -> str:
     return "\n".join(line for title, commands in found for line in (f"{title}:", *(f"  {each}" for each in commands)))
 
 
+def vllm_overrides(overrides: Mapping[str, Any]) -> str:
+    """Return the flag with which vLLM applies a model's config overrides."""
+    return f"--hf-overrides {shlex.quote(json.dumps(overrides))}"
+
+
 def _folder_for(server: str, export: Export, folder: str) -> str:
     subfolder = export.server_folders.get(server)
     return shlex.quote(f"{folder}/{subfolder}" if subfolder else folder)
@@ -88,7 +94,7 @@ def _vllm(export: Export, folder: str, base: str) -> Recipe:
     if export.new_stop_tokens:
         words.append(f"--generation-config {folder}")
     if export.config_overrides:
-        words.append(f"--hf-overrides {shlex.quote(json.dumps(export.config_overrides))}")
+        words.append(vllm_overrides(export.config_overrides))
     return Recipe('Serve it with vLLM, and ask for "model": "tuned"', [" ".join(words)])
 
 
