@@ -258,6 +258,30 @@ def cpu_attention_backward(*tensors: Tensor, is_causal: bool, **options: Any) ->
     return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(*tensors, 0.0, is_causal, **options)
 
 
+def biased_attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    """Run CUDA's memory-efficient attention on [heads, tokens, size] tensors. Return the output and its logsumexp.
+
+    The rows of `bias` must start at multiples of 16 elements.
+    """
+    inputs = (tensor[None] for tensor in (query, key, value, bias.expand(len(query), -1, -1)))
+    out, logsumexp, *_ = torch.ops.aten._scaled_dot_product_efficient_attention(*inputs, True, scale=scale)
+    return out[0], logsumexp[0, :, : query.shape[1]]
+
+
+def biased_attention_backward(
+    grad: Tensor, inputs: Sequence[Tensor], out: Tensor, logsumexp: Tensor, scale: float
+) -> list[Tensor]:
+    """Return the gradients of the query, key and value. `out` must have its tokens before its heads in memory."""
+    *tensors, bias = inputs
+    padded = torch.nn.functional.pad(logsumexp, (0, -logsumexp.shape[1] % 32), value=torch.inf).contiguous()
+    batched = (tensor[None] for tensor in (grad, *tensors, bias.expand(len(grad), -1, -1), out, padded))
+    no_seed = torch.zeros((), dtype=torch.int64, device="cpu")
+    grads = torch.ops.aten._scaled_dot_product_efficient_attention_backward(
+        *batched, no_seed, no_seed, 0.0, [True, True, True, False], scale=scale
+    )
+    return [each[0] for each in grads[:3]]
+
+
 FlashSizes = tuple[Tensor, Tensor, int, int]  # `cu_seqlens` of the queries and of the keys, and their `max_seqlen`
 
 

@@ -58,7 +58,7 @@ def reference_steps(model, examples, rows_per_step, extra_loss=None, steps=STEPS
 
 
 def finish_step(model, loss, clip, optimizer=None):
-    grads = {name: whole(p.grad).clone() for name, p in model.named_parameters() if p.requires_grad}
+    grads = {name: whole(p.grad).clone() for name, p in model.named_parameters() if p.grad is not None}
     norm = whole(clip(model.parameters(), MAX_NORM))
     if optimizer:
         optimizer.step()

@@ -25,6 +25,12 @@ GATED_DELTA = ROUTED | {"shared_expert_intermediate_size": 20, "head_dim": 8, "l
 GATED_DELTA |= {"linear_num_value_heads": 4, "linear_key_head_dim": 8, "linear_value_head_dim": 6}
 GATED_DELTA |= {"initializer_range": 0.08}  # with more, rounding the weights moves a gradient by 3e-5
 GATED_DELTA |= {"num_hidden_layers": 3, "layer_types": ["linear_attention", "linear_attention", "full_attention"]}
+INDEXED = {**QWEN, "n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 2, "topk_group": 1, "index_topk": 4}
+INDEXED |= {"first_k_dense_replace": 1, "num_key_value_heads": 4, "q_lora_rank": 12, "kv_lora_rank": 8}
+INDEXED |= {"qk_rope_head_dim": 4, "qk_nope_head_dim": 4, "v_head_dim": 8, "index_head_dim": 8, "index_n_heads": 32}
+BIASED = {**QWEN, "n_routed_experts": 4, "num_experts_per_tok": 2, "head_dim": 8, "swa_head_dim": 8, "d_rel": 4}
+BIASED |= {"swa_num_attention_heads": 4, "swa_num_key_value_heads": 2, "layer_types": ["hybrid_sliding", "hybrid"]}
+BIASED |= {"sliding_window_size": 4, "rel_extent": 6, "log_scaling_n_floor": 3, "unpadded_vocab_size": VOCAB}
 # Mixtral's gate_up_proj is square, where a transpose hides. Qwen2's shared gate has fewer rows than there are ranks.
 CONFIGS = {
     "mixtral": ("mixtral", {"intermediate_size": 12, "num_local_experts": 4, "num_experts_per_tok": 2}),
@@ -63,13 +69,47 @@ CONFIGS = {
         | {"first_k_dense_replace": 1, "num_key_value_heads": 4, "q_lora_rank": 12, "kv_lora_rank": 8}
         | {"qk_rope_head_dim": 4, "qk_nope_head_dim": 4, "v_head_dim": 8},
     ),
-    # It cannot pack, since an indexer picks its keys.
-    "indexed": (
-        "deepseek_v32",
-        {**QWEN, "n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 2, "topk_group": 1}
-        | {"first_k_dense_replace": 1, "num_key_value_heads": 4, "q_lora_rank": 12, "kv_lora_rank": 8}
-        | {"qk_rope_head_dim": 4, "qk_nope_head_dim": 4, "v_head_dim": 8, "index_head_dim": 8, "index_n_heads": 2},
+    # Their indexers drop keys within a few tokens. They have many heads, or else scores of zero would tie.
+    "indexed": ("deepseek_v32", INDEXED),
+    "unpackable": ("deepseek_v32", INDEXED | {"attention_dropout": 1e-12, "index_topk": 2048}),
+    "glm5": ("glm_moe_dsa", INDEXED | {"num_hidden_layers": 3, "indexer_types": ["full", "shared", "full"]}),
+    "hy4": ("hy_v4", INDEXED | {"mlp_layer_types": ["dense", "sparse"], "indexer_types": ["full", "shared"]}),
+    "deepseek4": (
+        "deepseek_v4",
+        {"moe_intermediate_size": 10, "n_routed_experts": 4, "num_experts_per_tok": 2, "num_key_value_heads": 1}
+        | {"head_dim": 8, "qk_rope_head_dim": 4, "q_lora_rank": 12, "o_groups": 2, "o_lora_rank": 6, "hc_mult": 2}
+        | {"index_head_dim": 8, "index_n_heads": 32, "index_topk": 2, "sliding_window": 4, "num_hidden_layers": 3}
+        | {"layer_types": ["compressed_sparse_attention", "heavily_compressed_attention", "sliding_attention"]}
+        | {"compress_rates": {"compressed_sparse_attention": 2, "heavily_compressed_attention": 5}}
+        | {"mlp_layer_types": ["hash_moe", "moe", "moe"]},
     ),
+    "qwen4": (
+        "qwen4_moe_text",
+        GATED_DELTA
+        | {"layer_types": ["linear_attention", "indexed_attention"], "num_hidden_layers": 2, "hc_lowrank": 4}
+        | {"indexer_n_heads": 32, "indexer_head_dim": 8, "indexer_budget": 4, "indexer_compress_ratio": 2}
+        | {"ple_layer_ids": [1], "ple_embed_dim": 8, "heads_per_ngram": 2, "ngram_vocab_size_base": 50}
+        | {"split_ngram_parts": 2},
+    ),
+    "minimax3": (
+        "minimax_m3_vl_text",
+        {"intermediate_size": 10, "num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 8, "rotary_dim": 4}
+        | {"dense_intermediate_size": 20, "shared_intermediate_size": 10, "index_n_heads": 2, "index_head_dim": 8}
+        | {"index_block_size": 2, "index_topk_blocks": 2, "layer_types": ["full_attention", "indexed_attention"]},
+    ),
+    # Its second indexer chooses within the pool of its first.
+    "kolibri": (
+        "kolibri1_1",
+        {**QWEN, **ROUTED, "num_attention_heads": 32, "num_key_value_heads": 2, "head_dim": 16, "index_num_heads": 16}
+        | {"num_hidden_layers": 3, "layer_types": ["sliding_attention", *["indexed_attention"] * 2]}
+        | {"index_layers": [1], "kv_source_layers": [0, 1, 1], "sliding_window": 4, "mlp_only_layers": []}
+        | {"index_topk": 2, "index_pool_size": 8, "index_compression": 2}
+        | {"index_num_local_tokens": 1, "index_num_sink_tokens": 1},
+    ),
+    # These two have convolutions everywhere, and a position bias that grows with the position.
+    "inkling": ("inkling_text", BIASED),
+    "inkling2": ("inkling2_text", BIASED | {"n_layers_per_attn_res_block": 1}),
+    "beam": ("beam", {**QWEN, **ROUTED, "head_dim": 8, "layer_types": ["sliding_attention", "full_attention"]}),
     "ernie": ("ernie4_5_moe", {**QWEN, "moe_num_experts": 4, "moe_k": 2, "moe_layer_start_index": 0}),
     "mimo": (
         "mimo_v2_flash",
@@ -136,7 +176,9 @@ def build(name, **overrides):
                 tensor.normal_(-0.5, 0.5)
             elif name == "gemma4" and key.endswith("q_norm.weight"):  # its attention has no scale but this
                 tensor.normal_(0.3, 0.03)
-            elif tensor.ndim == 1:
+            elif key.endswith("tid2eid"):  # the experts that each token id is routed to
+                tensor.copy_(torch.rand(len(tensor), 4).argsort(1)[:, : tensor.shape[1]])
+            elif key.endswith("position_bias") or (tensor.ndim == 1 and tensor.is_floating_point()):
                 tensor += 0.1 * torch.randn_like(tensor)
     return model
 

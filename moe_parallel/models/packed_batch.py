@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moe_parallel.data.prefixes import Branch, Forest
-from moe_parallel.models.paths import Paths, groups_of
+from moe_parallel.models.paths import Path, Paths, each_path, groups_of
 
 KEYWORD = "example_boundaries"  # under which a hybrid passes its `Boundaries` on to its layers
 
@@ -38,6 +38,10 @@ class Boundaries:
     # Where prefixes are shared, each branch counts as an example, and these lead to its ancestors.
     paths: Paths | None = None
     halos: Halos | None = None
+
+    def each_path(self) -> list[Path]:
+        tokens, _, bounds = self.paths or (None, None, None)
+        return each_path(self.host_cu_seqlens, tokens, bounds)
 
 
 @dataclass(frozen=True)
@@ -122,6 +126,12 @@ class PackedBatch:
     def example_numbers(self) -> Tensor:
         """The number of each token's example, as [batch, tokens]."""
         return (self.starts.flatten().cumsum(0) - 1).view(self.starts.shape)
+
+    @property
+    def positions(self) -> Tensor:
+        """Each token's place within its example, as [batch, tokens]."""
+        places = torch.arange(self.starts.shape[1], device="cpu")
+        return places - (places * self.starts).cummax(1).values
 
     def padded(self, extra: int) -> Self:
         """Return the batch with `extra` more tokens in each sequence's last example."""

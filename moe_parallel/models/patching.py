@@ -13,8 +13,9 @@ lists the wrappers of a layer's forward in their order. From the outside in, a c
 
 import contextlib
 import functools
+import inspect
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from torch import nn
@@ -111,3 +112,22 @@ def attach(module: nn.Module, record: Any) -> None:
 
 def find_attached(module: nn.Module, kind: type[Record]) -> Record | None:
     return module.__dict__.get(_RECORDS, {}).get(kind)
+
+
+def argument_names(module: nn.Module) -> list[str]:
+    """Return the names of the parameters of a module's own forward."""
+    return list(inspect.signature(type(module).forward).parameters)[1:]
+
+
+def as_keywords(module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Return all arguments of a call of the module by name."""
+    return kwargs | dict(zip(argument_names(module) if args else (), args, strict=False))
+
+
+def with_globals(own: types.FunctionType, replaced: Mapping[str, Any]) -> Callable[..., Any]:
+    """Return a copy of a function in which these global names have other values. Its module stays as it is."""
+    # With a module's name among them, the compiler would look the names up in that module.
+    names = {name: value for name, value in own.__globals__.items() if name != "__name__"} | dict(replaced)
+    copy = types.FunctionType(own.__code__.replace(), names, own.__name__, own.__defaults__, own.__closure__)
+    copy.__kwdefaults__ = own.__kwdefaults__
+    return copy

@@ -7,14 +7,22 @@ Shapes: T tokens, N branches, P tokens in all paths.
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple, Self
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from moe_parallel.data.prefixes import Branch
+
+
+@dataclass(kw_only=True)
+class ByLength:
+    """A stand-in for an input with an entry for each query and key, such as a mask. It is made for each example."""
+
+    of_length: Callable[[int], Any]
 
 
 class Paths(NamedTuple):
@@ -39,6 +47,33 @@ class Paths(NamedTuple):
         """Return the paths of plain examples. They are tensors too, so that one compiled graph serves all batches."""
         bounds = host_cu_seqlens.to(device, non_blocking=True, copy=True)
         return cls(torch.empty(2, dtype=torch.int64, device=device), bounds, host_cu_seqlens.clone())
+
+
+class Path(NamedTuple):
+    """One example, or one branch after its ancestors. A token's depth is its place within the path."""
+
+    start: int  # the row of its first own token in the flattened batch
+    ancestors: int
+    length: int  # with the ancestors
+    tokens: Tensor | None  # the row of each token, if the batch shares prefixes
+
+    def own_rows(self, first: int, last: int) -> slice:
+        """Return the rows of the branch's own tokens between these depths."""
+        return slice(self.start + first - self.ancestors, self.start + last - self.ancestors)
+
+    def rows(self, first: int, last: int) -> slice | Tensor:
+        """Return the rows of the tokens between these depths, as a slice if they are consecutive."""
+        return self.own_rows(first, last) if self.tokens is None or first >= self.ancestors else self.tokens[first:last]
+
+
+def each_path(host_cu_seqlens: Tensor, tokens: Tensor | None, host_bounds: Tensor | None) -> list[Path]:
+    """Return the paths of a batch. `tokens` and `host_bounds` are those of its `Paths`, if it shares prefixes."""
+    own = itertools.pairwise(host_cu_seqlens.tolist())
+    whole = itertools.pairwise((host_cu_seqlens if host_bounds is None else host_bounds).tolist())
+    return [
+        Path(start, last - first - (stop - start), last - first, None if tokens is None else tokens[first:last])
+        for (start, stop), (first, last) in zip(own, whole, strict=True)
+    ]
 
 
 def has_ancestors(host_cu_seqlens: Tensor, host_bounds: Tensor | None) -> bool:

@@ -31,6 +31,12 @@ FEW_HEADS_AND_EXPERTS = {
     r"^(num_experts_per_tok|moe_top_?k|moe_k|top_k_experts|topk_group|n_group|num_(expert_)?group)": 2,
     r"^num_(attention_)?heads$|^n_heads$|linear_num_value_heads": 4,
     r"num_key_value_heads|linear_num_key_heads|index_num_heads": 2,
+    # So few that an example of twenty tokens loses keys to an indexer, has pooled ones, and outgrows a position bias.
+    r"^index_topk$": 3,
+    r"^index_(topk_blocks|block_size|compression|num_local_tokens|num_sink_tokens)$": 2,
+    r"^(indexer_budget|sliding_window_size|rel_extent|log_scaling_n_floor)$": 8,
+    r"^index_pool_size$": 12,
+    r"^heavily_compressed_attention$": 6,
 }
 
 

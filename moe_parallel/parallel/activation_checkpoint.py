@@ -5,7 +5,7 @@ all-to-all, a down projection or a combine. In `full` the experts keep nothing: 
 again in its first all-to-all, and redoes the up projection. `attention` is that with the attention output kept.
 `selective` also keeps the received tokens and the experts' pre-activations. `projections` repeats no costly matmul: it
 keeps the pre-activations and the outputs of the dense projections, repeats norms and RoPE, and sends the tokens again.
-Each layer may have a mode of its own.
+Every mode but `full` keeps an indexer's choice of keys. Each layer may have a mode of its own.
 
 A compiled layer gets torch's selective policy. An eager one gets the tape below, because there torch's policy would
 also hold outputs that no backward reads, and it refuses a router that normalizes its top-k values in place.
@@ -28,6 +28,7 @@ from moe_parallel.errors import UsageError, setting, warn
 from moe_parallel.experts.module import sharded_experts
 from moe_parallel.models.layers import find_layers
 from moe_parallel.models.patching import override_attrs, wrap_method
+from moe_parallel.models.recompute import KEEPER, Work
 from moe_parallel.parallel import offload
 
 _ROUTING = ("aten::topk", "moe_parallel::plan")
@@ -179,11 +180,30 @@ class _TapeMode(_compat.PassiveDispatchMode):
         self.tape, self.mode = tape, mode
         # For each kept result whose values nothing has needed yet, the tensors that were made from it.
         self.unneeded: list[tuple[_Entry, list[Tensor]]] = []
+        self.is_paused = False
+
+    def __enter__(self) -> Any:
+        self.token = KEEPER.set(self.once)
+        return super().__enter__()
+
+    def __exit__(self, *exception: Any) -> None:
+        KEEPER.reset(self.token)
+        super().__exit__(*exception)
+
+    def once(self, work: Work) -> list[Tensor]:
+        """Run `work` with none of its operations on the tape."""
+        self.is_paused = True
+        try:
+            return work()
+        finally:
+            self.is_paused = False
 
 
 class _Record(_TapeMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if self.is_paused:
+            return func(*args, **kwargs)
         name, _, mutates = _describe(func)
         if mutates and args and type(args[0]) is Tensor:
             self._copy_before_write(args[0])
@@ -198,6 +218,12 @@ class _Record(_TapeMode):
         if name in _RESULTS or name in _MATMULS:
             self.unneeded.append((entry, outputs[:1]))
         return result
+
+    def once(self, work: Work) -> list[Tensor]:
+        results = super().once(work)
+        if self.mode != "full":
+            self.tape.append(_Entry("once", list(results), list))
+        return results
 
     def _follow(self, name: str, args: list[Any], result: Any) -> None:
         if not self.unneeded:
@@ -230,11 +256,17 @@ class _Record(_TapeMode):
 class _Replay(_TapeMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not _is_taped(func, args, kwargs, self.mode):
+        if self.is_paused or not _is_taped(func, args, kwargs, self.mode):
             return func(*args, **kwargs)
-        if not self.tape or self.tape[0].name != _describe(func)[0]:
+        return self._next(_describe(func)[0])
+
+    def once(self, work: Work) -> list[Tensor]:
+        return super().once(work) if self.mode == "full" else self._next("once")
+
+    def _next(self, name: str) -> Any:
+        if not self.tape or self.tape[0].name != name:
             raise RuntimeError(
-                f"The recompute of a layer reached {func}, which its forward did not leave for it. A checkpointed "
+                f"The recompute of a layer reached {name}, which its forward did not leave for it. A checkpointed "
                 'layer takes one backward for each forward. Use activation_checkpointing="none" for more.'
             )
         entry = self.tape.popleft()

@@ -7,7 +7,7 @@ Every rank then has whole sequences, so any mask and any packing work as on one 
 
 A recurrent block's scan is sharded by heads in the same way. Its convolution stays with the rank's own positions, and
 gets the few tokens before them from the other ranks. In a prefix tree those may lie anywhere, so there the convolution
-is sharded by channels.
+is sharded by channels. Indexers, compressors and blocks that run on their family's own code gather their inputs.
 """
 
 import math
@@ -24,6 +24,7 @@ from transformers import PreTrainedModel
 from moe_parallel.distributed.collectives import all_gather, all_to_all, local_chunk
 from moe_parallel.errors import UsageError, setting
 from moe_parallel.models.attention.packed import OwnHeads, attention_of, can_wrap_attention
+from moe_parallel.models.attention.selected import Selection
 from moe_parallel.models.layers import find_layers
 from moe_parallel.models.packing.apply import packing_unsupported_reason, recurrent_sizes
 from moe_parallel.models.recurrent.ops import SequenceOps
@@ -33,10 +34,7 @@ _CHANNEL_MULTIPLE = 8  # as causal-conv1d needs
 
 def require_context_parallel(model: PreTrainedModel, degree: int) -> None:
     blocks = {block: sizes for layer in find_layers(model) for block, sizes in recurrent_sizes(model, layer).items()}
-    reason = packing_unsupported_reason(model)
-    if own_code := [type(block).__name__ for block, sizes in blocks.items() if sizes is None]:
-        reason = reason or f"runs {own_code[0]} on whole examples"
-    if reason:
+    if reason := packing_unsupported_reason(model):
         raise UsageError(
             f"The model {reason}, so its sequences cannot be sharded. Leave {setting('context_degree')} out."
         )
@@ -75,7 +73,10 @@ def ulysses_attention(
         raise UsageError(
             f"This attention's {heads} heads cannot be sharded over {cp_size} ranks. Lower {setting('context_degree')}."
         )
-    sharded = _shard_heads([query, *_enough_heads([key, value], cp_size)], group)
+    key, value = _enough_heads([key, value], cp_size)
+    if isinstance(mask, Selection):
+        mask = mask.of_key_heads(key.shape[2], local_chunk(key.shape[2], group))
+    sharded = _shard_heads([query, key, value], group)
     query, key, value = (tensor.transpose(1, 2) for tensor in sharded)
 
     sinks = options.get("s_aux")

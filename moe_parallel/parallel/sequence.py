@@ -7,7 +7,6 @@ The decoder takes and returns whole sequences. It pads them so that they divide,
     positions       0-3 4-7 8-b c-f
 """
 
-import inspect
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -25,8 +24,9 @@ from moe_parallel.models.attention.packed import PackedMask, wrap_attention
 from moe_parallel.models.layers import LayerStack, find_layers
 from moe_parallel.models.moe.structure import find_attention
 from moe_parallel.models.packed_batch import current_packed_batch, running_packed
-from moe_parallel.models.packing.apply import findings_of
-from moe_parallel.models.patching import wrap_forward
+from moe_parallel.models.packing.apply import findings_of, recurrent_sizes
+from moe_parallel.models.packing.probe import LayerInput
+from moe_parallel.models.patching import argument_names, wrap_forward
 from moe_parallel.models.recurrent.ops import SequenceOps
 from moe_parallel.parallel.context import (
     ShardedSequenceOps,
@@ -35,9 +35,9 @@ from moe_parallel.parallel.context import (
     ulysses_attention,
 )
 
-_OF_WHOLE_SEQUENCES = ("attention_mask", "position_embeddings", "position_ids", "seq_idx")
-_SHARDED_LAYER_INPUTS = ("per_layer_input",)  # a layer uses these token by token, outside its attention
-_PADDED_DECODER_INPUTS = ("input_ids", "inputs_embeds", "per_layer_inputs")
+_OF_WHOLE_SEQUENCES = ("attention_mask", "conv_mask", "seq_idx")
+_POSITIONS = ("position_embeddings", "position_ids")
+_PADDED_DECODER_INPUTS = ("input_ids", "inputs_embeds", "per_layer_inputs", "ple_input_ids", "visual_pos_masks")
 
 
 @dataclass
@@ -58,9 +58,9 @@ class SequenceSharding:
     def shard_recurrent(self, ops: SequenceOps, kwargs: dict[str, Any]) -> tuple[ShardedSequenceOps, dict[str, Any]]:
         """Return a recurrent block's operations under CP, and its keywords with this rank's part of any mask."""
         assert self.context is not None
-        if isinstance(mask := kwargs.get("attention_mask"), Tensor):
-            kwargs = kwargs | {"attention_mask": _own_slice(mask, [self.context])}
-        return ShardedSequenceOps(ops, self.context), kwargs
+        masks = {name: kwargs[name] for name in ("attention_mask", "conv_mask") if isinstance(kwargs.get(name), Tensor)}
+        own = {name: _own_slice(mask, [self.context]) for name, mask in masks.items()}
+        return ShardedSequenceOps(ops, self.context), kwargs | own
 
 
 def apply_sequence_sharding(model: PreTrainedModel, meshes: Meshes) -> SequenceSharding | None:
@@ -69,7 +69,8 @@ def apply_sequence_sharding(model: PreTrainedModel, meshes: Meshes) -> SequenceS
     if not sharding.groups:
         return None
     stack = shardable_stack(model, context_parallel=sharding.context is not None)
-    wrap_forward(stack.decoder, _run_decoder, stack, sharding)
+    layer_inputs = findings_of(model).layer_inputs if isinstance(model, PreTrainedModel) else {}
+    wrap_forward(stack.decoder, _run_decoder, stack, sharding, layer_inputs)
     return sharding
 
 
@@ -81,9 +82,6 @@ def shardable_stack(model: PreTrainedModel, context_parallel: bool) -> LayerStac
     mixing = {module for layer in stack.layers for block in find_attention(layer) for module in block.modules()}
     if not context_parallel and any(isinstance(module, nn.Conv1d) and module not in mixing for module in modules):
         raise UsageError(f"The model has convolutions outside its attention. Leave {flag} out.")
-    if isinstance(model, PreTrainedModel):
-        for name, dims in findings_of(model).layer_inputs.items():
-            _require_shardable(name, dims, context_parallel)
     return stack
 
 
@@ -120,23 +118,38 @@ def _padded_length(length: int, groups: list[ProcessGroup]) -> int:
     return max(length + -length % ranks, 2 * ranks)
 
 
-def _require_shardable(name: str, token_dims: set[int], context_parallel: bool) -> None:
-    """Refuse a per-token layer input that we do not know how to shard.
+def _layer_input(name: str, value: Any, found: LayerInput | None, length: int, sharding: SequenceSharding) -> Any:
+    """Return the part of a layer's input that this rank needs, for sequences of this `length`.
 
-    Under SP alone, attention gets whole sequences, so its inputs, which have heads before tokens, are accepted.
+    Under SP, attention gathers the tensor group's tokens, so its inputs are sharded only over the context group.
     """
-    is_of_tokens = bool(token_dims - {0}) if context_parallel else 1 in token_dims
-    if is_of_tokens and name not in (*_OF_WHOLE_SEQUENCES, *_SHARDED_LAYER_INPUTS):
-        raise UsageError(
-            f"The model hands its layers {name} for each token, so its sequences cannot be sharded. "
-            f"Leave {setting('sequence_parallel')} and {setting('context_degree')} out."
-        )
+    of_attention = [sharding.context] if sharding.context else []
+    if name in _POSITIONS:
+        return _own_positions(value, of_attention)
+    if not isinstance(value, Tensor) or name in _OF_WHOLE_SEQUENCES:
+        return value
+    if found is None:  # the model's tiny copy got no such input
+        if length in (value.shape[1:] if sharding.context else value.shape[1:2]):
+            raise UsageError(
+                f"The model hands its layers {name} for each token, and we cannot tell how they use it. "
+                f"Leave {setting('sequence_parallel')} and {setting('context_degree')} out."
+            )
+        return value
+    if found.is_carried or len(found.token_dims) > 1:  # a layer has made it to fit, or it is like a mask
+        return value
+    part = _own_slice(value, of_attention if found.is_for_attention else sharding.groups, min(found.token_dims))
+    return part.clone(memory_format=torch.contiguous_format)
 
 
 def _run_decoder(
-    forward: Callable[..., Any], stack: LayerStack, sharding: SequenceSharding, *args: Any, **kwargs: Any
+    forward: Callable[..., Any],
+    stack: LayerStack,
+    sharding: SequenceSharding,
+    layer_inputs: dict[str, LayerInput],
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
-    kwargs.update(zip(_argument_names(stack.decoder), args, strict=False))
+    kwargs.update(zip(argument_names(stack.decoder), args, strict=False))
     if generates(kwargs):
         if torch.is_grad_enabled():
             raise UsageError("A sequence that is sharded over ranks takes no cache. Generate under torch.no_grad().")
@@ -148,37 +161,34 @@ def _run_decoder(
     if sharding.context:
         require_wrapped_attention(stack.decoder)
         wrap_attention(stack.decoder)
-    if kwargs.get("visual_pos_masks") is not None:
-        raise UsageError(
-            "The model adds its images to the hidden states between its layers, so a batch with images cannot be "
-            f"sharded. Leave {setting('sequence_parallel')} and {setting('context_degree')} out."
-        )
-    if "logits_to_keep" in _argument_names(stack.decoder):  # the last tokens of a shard are not those of the sequence
+    # A decoder that works on the hidden states between its layers, as by adding images to them, gets them whole.
+    gathers = kwargs.get("visual_pos_masks") is not None or any(each.grows for each in layer_inputs.values())
+    if "logits_to_keep" in argument_names(stack.decoder):  # the last tokens of a shard are not those of the sequence
         kwargs["logits_to_keep"] = 0
 
     batch, length = kwargs["inputs_embeds" if kwargs.get("input_ids") is None else "input_ids"].shape[:2]
     extra = _padded_length(length, sharding.groups) - length
 
     def sharded(name: str, value: Any) -> Any:
-        if isinstance(value, Tensor):
-            token_dims = {dim for dim, size in enumerate(value.shape) if size == length + extra}
-            _require_shardable(name, token_dims, sharding.context is not None)
-            if name in _SHARDED_LAYER_INPUTS:
-                return _own_slice(value, sharding.groups).clone(memory_format=torch.contiguous_format)
-        return _for_own_slice(name, value, sharding.context) if sharding.context else value
+        return _layer_input(name, value, layer_inputs.get(name), length + extra, sharding)
+
+    def gathered(part: Tensor) -> Tensor:
+        for group in reversed(sharding.groups):
+            part = all_gather(part, 1, group)
+        return part
 
     def call(number: int, layer: Any, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if number == 0:
+        if number == 0 or gathers:
             hidden = _own_slice(hidden, sharding.groups).clone()  # so that the layer does not keep the whole
-        names = _argument_names(stack.layers[number])[1:]
-        return layer(
-            hidden, *map(sharded, names, args), **{name: sharded(name, value) for name, value in kwargs.items()}
-        )
+        names = argument_names(stack.layers[number])[1:]
+        out = layer(hidden, *map(sharded, names, args), **{name: sharded(name, each) for name, each in kwargs.items()})
+        if not gathers:
+            return out
+        return (gathered(out[0]), *out[1:]) if isinstance(out, tuple) else gathered(out)
 
     def whole(part: Tensor) -> Tensor:
         sequences = part.unflatten(0, (batch, -1)) if part.ndim == 2 else part
-        for group in reversed(sharding.groups):
-            sequences = all_gather(sequences, 1, group)
+        sequences = sequences if sequences.shape[1] == length + extra else gathered(sequences)
         return sequences[:, :length].flatten(0, 1) if part.ndim == 2 else sequences[:, :length]
 
     packed = current_packed_batch()
@@ -240,25 +250,21 @@ def _with_last_repeated(tensor: Tensor, length: int) -> Tensor:
     return torch.cat([tensor, tensor[:, -1:].expand(-1, length - tensor.shape[1])], dim=1)
 
 
-def _argument_names(module: nn.Module) -> list[str]:
-    return list(inspect.signature(type(module).forward).parameters)[1:]
-
-
-def _own_slice(sequences: Tensor, groups: list[ProcessGroup]) -> Tensor:
+def _own_slice(sequences: Tensor, groups: list[ProcessGroup], dim: int = 1) -> Tensor:
     for group in groups:
-        sequences = sequences[:, local_chunk(sequences.shape[1], group)]
+        sequences = sequences[(slice(None),) * dim + (local_chunk(sequences.shape[dim], group),)]
     return sequences
 
 
-def _for_own_slice(name: str, value: Any, group: ProcessGroup) -> Any:
-    if name not in ("position_embeddings", "position_ids") or value is None:
+def _own_positions(value: Any, groups: list[ProcessGroup]) -> Any:
+    if value is None or not groups:
         return value
     if isinstance(value, dict):
-        return {key: _for_own_slice(name, part, group) for key, part in value.items()}
+        return {key: _own_positions(part, groups) for key, part in value.items()}
     if isinstance(value, tuple):
-        return tuple(_for_own_slice(name, part, group) for part in value)
+        return tuple(_own_positions(part, groups) for part in value)
     # A copy, since the compiler guards on a view's offset and strides.
-    return _own_slice(value, [group]).clone(memory_format=torch.contiguous_format)
+    return _own_slice(value, groups).clone(memory_format=torch.contiguous_format)
 
 
 def apply_cp(model: PreTrainedModel, sharding: SequenceSharding) -> None:
@@ -267,5 +273,8 @@ def apply_cp(model: PreTrainedModel, sharding: SequenceSharding) -> None:
     require_context_parallel(model, sharding.context.size())
     wrap_attention(model)
     for layer in find_layers(model):
-        for module in layer.modules():
+        if call := vars(layer).get("layer_call"):
+            call.sharding = sharding
+        on_own_code = [block for block, sizes in recurrent_sizes(model, layer).items() if sizes is None]
+        for module in set(layer.modules()).difference(*(block.modules() for block in on_own_code)):
             module.__dict__["sequence_sharding"] = sharding

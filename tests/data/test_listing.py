@@ -141,5 +141,5 @@ def test_data_refuses_the_packing_that_train_refuses(tmp_path, said, capsys):
     path = write(tmp_path / "rows", [ROW])
     assert "1 examples" in said(path, "--packing")
     with pytest.raises(SystemExit, match="2"):
-        said(path, "--packing", family="indexed")
+        said(path, "--packing", family="unpackable")
     assert "cannot isolate the examples of a packed sequence" in capsys.readouterr().err

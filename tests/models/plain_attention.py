@@ -8,9 +8,10 @@ from unittest import mock
 import torch
 
 from moe_parallel.models.attention import blockwise as blockwise_attention
-from moe_parallel.models.attention import by_example
+from moe_parallel.models.attention import by_example, selected
 from moe_parallel.models.attention.varlen import op
 from moe_parallel.models.recurrent import scan
+from moe_parallel.models.sparse import indexer
 
 
 def plain_attention(query, key, value, sinks, lengths, window):
@@ -44,4 +45,6 @@ def use_small_blocks():
     patches.enter_context(mock.patch.object(by_example, "_QUERY_BLOCK", 5))
     patches.enter_context(mock.patch.multiple(blockwise_attention, _FEWEST_QUERIES=3, MOST_SCORES=100))
     patches.enter_context(mock.patch.dict(scan.CHUNK_SIZES, dict.fromkeys(scan.CHUNK_SIZES, 4)))
+    patches.enter_context(mock.patch.multiple(selected, TILE_QUERIES=4, TILE_KEYS=3))
+    patches.enter_context(mock.patch.object(indexer, "MOST_SCORES", 900))
     return patches

@@ -188,7 +188,7 @@ def test_positions_that_only_skip_forward_are_no_packed_batch():
 
 
 def test_a_direct_call_refuses_a_packed_batch_that_the_model_would_mix():
-    packing.apply_linear_memory_kernels(model := build("indexed"), torch.device("cpu"), torch.float32)
+    packing.apply_linear_memory_kernels(model := build("unpackable"), torch.device("cpu"), torch.float32)
     with pytest.raises(UsageError, match="would mix its examples"):
         model(torch.tensor([[3, 4, 5, 6]]), position_ids=torch.tensor([[0, 1, 0, 1]]))
 

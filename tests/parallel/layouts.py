@@ -5,6 +5,7 @@ import torch
 from moe_parallel import Layout, load_model
 from moe_parallel.distributed.layout import as_flags
 from tests.lora.stock import in_stock_layout
+from tests.models.plain_attention import use_small_blocks
 from tests.ranks import on_ranks
 from tests.reference import assert_same_steps
 from tests.steps import our_steps
@@ -25,6 +26,11 @@ def train_jobs(jobs, layout, **options):
             in_stock_layout(our_steps(load_model(folder, layout, dtype=torch.float32, **options), flat=flat))
         )
     return results
+
+
+def train_in_small_blocks(jobs, layout, **options):
+    use_small_blocks()
+    return train_jobs(jobs, layout, **options)
 
 
 def check(cases, ranks, layout, function=train_jobs, tolerance=1e-5, **options):

@@ -126,7 +126,7 @@ def test_shard_moe_splits_by_width_under_stock_clipping(case, name, ranks, same_
 
 def refusals(folders):
     for name, layout, options, message in [
-        ("minimax", Layout(context=2), {}, "on whole examples, so its sequences cannot be sharded"),
+        ("unpackable", Layout(context=2), {}, "in its sparse attention, so its sequences cannot be sharded"),
         ("mixtral", Layout(context=2), {"attn_implementation": "flex_attention"}, "Use attn_implementation='sdpa'"),
         ("mixtral", Layout(tensor=2, context=2), {}, "times the tensor degree 2 does not divide the 2 ranks"),
     ]:

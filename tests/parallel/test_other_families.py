@@ -29,7 +29,7 @@ from tests.building import build_model
 from tests.lora.stock import in_stock_layout
 from tests.marks import slow
 from tests.models.plain_attention import use_small_blocks
-from tests.parallel.layouts import LOSS, SEQUENCE, WIDTH, check, padded_batch, table_id, train_jobs
+from tests.parallel.layouts import LOSS, SEQUENCE, WIDTH, check, padded_batch, table_id, train_in_small_blocks
 from tests.ranks import on_gpus, on_ranks
 from tests.reference import assert_same_steps, finish_step, load_plain, make_examples, reference_steps
 from tests.releases import load_release
@@ -52,11 +52,6 @@ WINDOW = {"gpt_oss": {"sliding_window": 5}}
 
 def cases(case, names):
     return [case(name, **WINDOW.get(name.rstrip("+*"), {})) for name in names.split()]
-
-
-def train_in_small_blocks(jobs, layout, **options):
-    use_small_blocks()
-    return train_jobs(jobs, layout, **options)
 
 
 @pytest.mark.parametrize(("ranks", "layout", "names"), TABLE, ids=table_id)
@@ -202,17 +197,13 @@ def one_step_each_way(folder, layout, examples):
 
 
 def refusals(folders):
-    for name, message in [
-        ("jamba", "runs JambaMambaMixer on whole examples"),
-        ("three_heads", "does not divide the 3 heads of the model's linear attention"),
-    ]:
-        with pytest.raises(UsageError, match=message):
-            load_model(folders[name], Layout(context=2))
+    with pytest.raises(UsageError, match="does not divide the 3 heads of the model's linear attention"):
+        load_model(folders["three_heads"], Layout(context=2))
     assert len(sharded_experts(load_model(folders["llama4"]))) == 2
 
 
 def test_what_cannot_be_sharded_by_heads_is_refused(saved):
-    folders = {name: saved(name) for name in ("jamba", "llama4")}
+    folders = {"llama4": saved("llama4")}
     on_ranks(2, refusals, folders | {"three_heads": saved("qwen3_5", linear_num_key_heads=1, linear_num_value_heads=3)})
 
 

@@ -1,17 +1,14 @@
 """A batch whose shared prefixes are computed once has the loss and the gradients of its separate examples."""
 
-import contextlib
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
-import torch.distributed as dist
 
 from moe_parallel import (
     Layout,
     causal_lm_loss,
-    clip_grad_norm_,
     load_model,
     record_routing,
     replay_routing,
@@ -20,68 +17,14 @@ from moe_parallel import (
 from moe_parallel.data.batching.loader import collate, flatten
 from moe_parallel.data.examples import Example
 from moe_parallel.data.prefixes import Forest
-from moe_parallel.models.attention.varlen import branches
 from moe_parallel.models.packing.sharing import why_not_shared
-from moe_parallel.parallel import compile as compiling
-from moe_parallel.state import get_state
 from tests import tiny_models
 from tests.building import build_model
-from tests.forests import random_forest
+from tests.forests import check_forests, counting_tokens, random_forest
 from tests.marks import slow
-from tests.models.plain_attention import use_small_blocks
 from tests.parallel.layouts import LOSS, SEQUENCE, WIDTH, table_id
 from tests.ranks import on_gpus, on_ranks
-from tests.reference import assert_same_steps, finish_step, load_plain, mean_loss
-
-SETTINGS = {"gpt_oss": {"sliding_window": 5}, "mixtral": {"sliding_window": 19}}
-SEEDS = range(2)
-
-
-@contextlib.contextmanager
-def counting_tokens(model):
-    """Yield a list that gets the number of tokens of each call of the model."""
-    counts = []
-    with model.get_input_embeddings().register_forward_pre_hook(lambda module, args: counts.append(args[0].numel())):
-        yield counts
-
-
-def plain_steps(folder, batches, seeds=SEEDS, dtype=torch.float32):
-    model, steps = load_plain(folder, dtype=dtype), []
-    for seed in seeds:
-        loss = mean_loss(model, [example for batch in range(batches) for example in random_forest([seed, batch])])
-        loss.backward()
-        steps.append(finish_step(model, loss, torch.nn.utils.clip_grad_norm_))
-    return steps
-
-
-def shared_steps(folders, layout, dtype=torch.float32, seeds=SEEDS, **options):
-    """Each rank's batch is a forest of its own, and is packed in one step and padded in the next."""
-    use_small_blocks()
-    mock.patch.object(branches, "GATHERED_TOKENS", 1).start()
-    mock.patch.object(compiling, "DEFAULT_BACKEND", "aot_eager").start()
-    results = []
-    for folder in folders:
-        model, steps = load_model(folder, layout, dtype=dtype, **options), []
-        own, _ = get_state(model).layout.batch_share(dist.get_rank(), dist.get_world_size())
-        for seed in seeds:
-            examples = random_forest([seed, own])
-            with counting_tokens(model) as counts:
-                loss, count = causal_lm_loss(model, (collate if seed % 2 else flatten)(examples))
-            assert 0 <= counts[0] - Forest.of([example.input_ids for example in examples]).size < 4  # with padding
-            dist.all_reduce(count)
-            (loss / count * dist.get_world_size()).backward()
-            dist.all_reduce(loss := loss.detach() / count)
-            steps.append(finish_step(model, loss, clip_grad_norm_))
-        results.append(steps)
-    return results
-
-
-def check(saved, names, ranks, layout, run=on_ranks, tolerance=1e-5, **options):
-    folders = [saved(name, **SETTINGS.get(name, {})) for name in names.split()]
-    batches = layout.batch_share(0, ranks)[1]
-    for folder, steps in zip(folders, run(ranks, shared_steps, folders, layout, **options)[0], strict=True):
-        assert_same_steps(steps, plain_steps(folder, batches, options.get("seeds", SEEDS)), tolerance)
-
+from tests.reference import load_plain, mean_loss
 
 EVERY_BLOCK = "mixtral capped gpt_oss llama4 deepseek gemma4 qwen3_5 nemotron kimi_linear jamba minimax zaya"
 SHARDABLE = "mixtral gpt_oss llama4 gemma4 qwen3_5 nemotron"
@@ -102,12 +45,12 @@ SHARDABLE = "mixtral gpt_oss llama4 gemma4 qwen3_5 nemotron"
     ids=table_id,
 )
 def test_a_random_forest_has_the_gradients_of_its_examples(saved, ranks, layout, names, options):
-    check(saved, names, ranks, layout, **options)
+    check_forests(saved, names, ranks, layout, **options)
 
 
 @pytest.mark.parametrize("names", ["mixtral", slow("gpt_oss llama4 qwen3_5")])
 def test_compiled_layers_take_a_forest(saved, names):
-    check(saved, names, 1, Layout(), tolerance=2e-5, torch_compile=True)
+    check_forests(saved, names, 1, Layout(), tolerance=2e-5, torch_compile=True)
 
 
 @pytest.mark.gpu
@@ -117,7 +60,7 @@ def test_compiled_layers_take_a_forest(saved, names):
     ids=table_id,
 )
 def test_a_forest_in_fp32_on_cuda(saved, ranks, layout, names):
-    check(saved, names, ranks, layout, on_gpus, experts_backend="grouped_mm")
+    check_forests(saved, names, ranks, layout, on_gpus, experts_backend="grouped_mm")
 
 
 def logprobs_both_ways(folder, make_batch):
@@ -187,11 +130,11 @@ def run_apart(folder, batch):
 
 
 def test_a_model_that_cannot_share_says_so_once(saved):
-    batch, folder = collate(examples := random_forest(0)), saved("indexed")
+    batch, folder = collate(examples := random_forest(0)), saved("unpackable")
     [(loss, count, notices)] = on_ranks(1, run_apart, folder, batch)
     assert count == batch["input_ids"].numel()
     assert len(notices) == 1
-    assert "looks at other tokens outside its attention, so a prefix" in notices[0]
+    assert "has dropout in its sparse attention, so a prefix" in notices[0]
     targets = sum(example.num_targets for example in examples)
     assert loss / targets == pytest.approx(float(mean_loss(load_plain(folder), examples).detach()), rel=1e-5)
 

@@ -39,7 +39,7 @@ def job_on_nodes_that_share_no_disk(scratch, *args):
     [
         ("qwen3", 1, "--per_device_train_batch_size 20"),
         ("granite", 3, "--per_device_train_batch_size 3 --packing"),
-        ("indexed", 2, "--per_device_train_batch_size 10"),
+        ("unpackable", 2, "--per_device_train_batch_size 10"),
         slow("qwen3_5", 2, "--per_device_train_batch_size 5 --packing"),
     ],
 )
@@ -53,7 +53,7 @@ def test_the_training_and_evaluation_losses_are_exact(saved, tmp_path, name, ran
         assert second["loss"] == pytest.approx(float(mean_loss(load_plain(saved(name)), EXAMPLES)), rel=1e-5)
         assert third["eval_loss"] == pytest.approx(float(mean_loss(load_plain(tmp_path / "out"), HELD_OUT)), rel=1e-5)
     assert second["eval_loss"] != third["eval_loss"]
-    assert ("is padded" in notices) == (name == "indexed")
+    assert ("is padded" in notices) == (name == "unpackable")
 
 
 def test_wrapped_rows_are_pieces_of_one_stream(saved, tmp_path):

@@ -47,7 +47,7 @@ def test_accumulation_makes_the_all_to_alls_of_one_batch(saved, tmp_path):
 
 
 def test_a_model_that_cannot_pack_keeps_its_micro_batches():
-    assert not may_merge(tiny_models.build("indexed"), RouterOptions())
+    assert not may_merge(tiny_models.build("unpackable"), RouterOptions())
 
 
 def test_micro_batches_are_merged_only_as_far_as_no_expert_is_recomputed():

@@ -108,7 +108,7 @@ def refusals(folders, data, scratch):
         ((mixtral, data, out, "--replicate_degree 2"), "does not divide"),
         ((mixtral, data, out, "--experts_backend triton --mixed_precision bf16"), "triton cannot run"),
         ((mixtral, data, out, "--attn_implementation nonsense"), "--attn_implementation nonsense cannot be used"),
-        ((folders["indexed"], data, out, "--packing"), "cannot isolate the examples"),
+        ((folders["unpackable"], data, out, "--packing"), "cannot isolate the examples"),
         ((folders["dense"], data, out, "--router_aux_loss_coef 1"), "no routers"),
         ((folders["jetmoe"], data, out, "--experts_backend grouped_mm"), "cannot be sharded"),
     ]:
@@ -121,7 +121,7 @@ def refusals(folders, data, scratch):
 
 
 def test_bad_input_is_refused_before_the_weights_load(saved, tmp_path):
-    folders = {name: saved(name) for name in ("mixtral", "dense", "indexed", "jetmoe")}
+    folders = {name: saved(name) for name in ("mixtral", "dense", "unpackable", "jetmoe")}
     on_ranks(1, refusals, folders, write_rows(tmp_path / "rows"), tmp_path)
 
 

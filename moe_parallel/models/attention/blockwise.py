@@ -39,15 +39,19 @@ def attend(
 
     `query` is [T, H, D], and `key` and `value` are [T, G, D].
     """
-    width = value.shape[2]
     scale = query.shape[2] ** -0.5 if scale is None else scale
-    size = max(query.shape[2], width)  # the kernel takes one head size, which latent attention does not have
-    query, key, value = (F.pad(t, (0, size - t.shape[2])) if t.shape[2] < size else t for t in (query, key, value))
     tokens, _, bounds = paths or (None, None, None)
-    return _forward(query, key, value, sinks, host_cu_seqlens, tokens, bounds, window, scale, softcap)[0][..., :width]
+    padded = with_one_head_size(query, key, value)
+    return _forward(*padded, sinks, host_cu_seqlens, tokens, bounds, window, scale, softcap)[0][..., : value.shape[2]]
 
 
-class _Block(NamedTuple):
+def with_one_head_size(*tensors: Tensor) -> list[Tensor]:
+    """Pad the tensors to one head size, which the kernels need and latent attention does not have."""
+    size = max(tensor.shape[2] for tensor in tensors)
+    return [F.pad(t, (0, size - t.shape[2])) if t.shape[2] < size else t for t in tensors]
+
+
+class Block(NamedTuple):
     queries: slice
     keys: slice  # for ancestors, the places that they would have right before the branch
     window: int | None
@@ -55,6 +59,8 @@ class _Block(NamedTuple):
     softcap: float | None
     on_kernel: bool
     ancestors: Tensor | None = None  # the tokens that are its keys, if those are not the branch's own
+    joins: bool = False  # whether an earlier block has the same queries, and other keys
+    bias: Tensor | None = None  # [1 or H, Q, K], in the place of the causal mask and the window
 
     def take(self, *keys_and_values: Tensor) -> list[Tensor]:
         """Return the block's part of each tensor, as [G, K, D]."""
@@ -64,6 +70,8 @@ class _Block(NamedTuple):
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """Return the output [H, Q, D] and its logsumexp [H, Q]."""
+        if self.on_kernel and self.bias is not None and query.is_cuda:
+            return _compat.biased_attention(query, *_for_each_head(query, key, value), self.bias, self.scale)
         if self.on_kernel:
             out, logsumexp = _compat.cpu_attention(query[None], key[None], value[None], **self._kernel_options(query))
             return out[0], logsumexp[0]
@@ -75,6 +83,10 @@ class _Block(NamedTuple):
     def backward(
         self, grad: Tensor, query: Tensor, key: Tensor, value: Tensor, out: Tensor, logsumexp: Tensor
     ) -> list[Tensor]:
+        if self.on_kernel and self.bias is not None and query.is_cuda:
+            inputs = query, *_for_each_head(query, key, value), self.bias
+            of_query, *others = _compat.biased_attention_backward(grad, inputs, out, logsumexp, self.scale)
+            return [of_query, *(each.unflatten(0, (len(key), -1)).sum(1, dtype=_wide(key)) for each in others)]
         if self.on_kernel:
             tensors = (tensor[None] for tensor in (grad, query, key, value, out, logsumexp))
             return [each[0] for each in _compat.cpu_attention_backward(*tensors, **self._kernel_options(query))]
@@ -93,6 +105,8 @@ class _Block(NamedTuple):
         return scores.div_(self.softcap).tanh_().mul_(self.softcap) if self.softcap else scores
 
     def _masked(self, scores: Tensor) -> Tensor:
+        if self.bias is not None:
+            return scores.add_(self.bias)
         queries, keys = (
             torch.arange(part.start, part.stop, device=scores.device) for part in (self.queries, self.keys)
         )
@@ -101,6 +115,8 @@ class _Block(NamedTuple):
         return scores.masked_fill_(unseen, -torch.inf)
 
     def _kernel_options(self, query: Tensor) -> dict[str, Any]:
+        if self.bias is not None:
+            return {"is_causal": False, "attn_mask": self.bias[None], "scale": self.scale}
         queries, keys = query.shape[1], self.keys.stop - self.keys.start
         is_within_window = not self.window or self.queries.stop - self.keys.start <= self.window
         if is_within_window and (queries == keys or self.ancestors is not None):
@@ -116,7 +132,7 @@ def _blocks(
     window: int | None,
     scale: float,
     cap: float | None,
-) -> Iterator[_Block]:
+) -> Iterator[Block]:
     """Yield the blocks. A query's block of its own branch comes before its block of ancestors."""
     on_kernel = query.is_cpu and not cap
     paths = itertools.pairwise((cu_seqlens if path_bounds is None else path_bounds).tolist())
@@ -129,12 +145,12 @@ def _blocks(
             size = min(size, max(MOST_SCORES // (query.shape[1] * max(most_keys, 1)), 1))
         for first, last in itertools.pairwise([*range(start, stop, size), stop]):
             keys = slice(max(first - window + 1, start) if window else start, last)
-            yield _Block(slice(first, last), keys, window, scale, cap, on_kernel)
+            yield Block(slice(first, last), keys, window, scale, cap, on_kernel)
             seen = min(ancestors, start - (first - window + 1)) if window else ancestors
             if seen > 0 and path_tokens is not None:
                 queries = slice(first, min(last, start + window - 1) if window else last)
                 tokens = path_tokens[path_start + ancestors - seen : path_start + ancestors]
-                yield _Block(queries, slice(start - seen, start), window, scale, cap, on_kernel, tokens)
+                yield Block(queries, slice(start - seen, start), window, scale, cap, on_kernel, tokens, joins=True)
 
 
 def _join(out: Tensor, logsumexp: Tensor, other_out: Tensor, other_logsumexp: Tensor) -> None:
@@ -147,6 +163,11 @@ def _join(out: Tensor, logsumexp: Tensor, other_out: Tensor, other_logsumexp: Te
 def _grouped(tensor: Tensor, key: Tensor) -> Tensor:
     """Reshape [H, Q, ...] to [G, the queries of all heads that share a key-value head, ...]."""
     return tensor.reshape(len(key), -1, tensor.shape[2])
+
+
+def _for_each_head(query: Tensor, *keys_and_values: Tensor) -> list[Tensor]:
+    """Repeat [G, K, D] as [H, K, D]. A single key-value head is repeated without a copy."""
+    return [t[:, None].expand(-1, len(query) // len(t), -1, -1).flatten(0, 1) for t in keys_and_values]
 
 
 def _heads_first(tokens: slice, *tensors: Tensor) -> list[Tensor]:
@@ -170,16 +191,24 @@ def _forward(
     scale: float,
     softcap: float | None,
 ) -> tuple[Tensor, Tensor]:
+    blocks = _blocks(query, cu_seqlens, path_tokens, path_bounds, window, scale, softcap)
+    return forward_by_blocks(blocks, query, key, value, sinks)
+
+
+def forward_by_blocks(
+    blocks: Iterator[Block], query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Return the attention's output and its logsumexp."""
     out, logsumexp = _empty_results(query)
     query, key, value = (t if t.stride(2) == 1 else t.contiguous() for t in (query, key, value))
-    for block in _blocks(query, cu_seqlens, path_tokens, path_bounds, window, scale, softcap):
+    for block in blocks:
         results = block.forward(*_heads_first(block.queries, query), *block.take(key, value))
         own_out, own_logsumexp = _heads_first(block.queries, out, logsumexp)
-        if block.ancestors is None:
+        if block.joins:
+            _join(own_out, own_logsumexp, *results)
+        else:
             own_out.copy_(results[0])
             own_logsumexp.copy_(results[1])
-        else:
-            _join(own_out, own_logsumexp, *results)
     if sinks is not None:
         add_sinks(out, logsumexp, sinks)
     return out, logsumexp
@@ -200,6 +229,12 @@ def _backward(
     scale: float,
     softcap: float | None,
 ) -> list[Tensor]:
+    return backward_by_blocks(
+        _blocks(tensors[1], cu_seqlens, path_tokens, path_bounds, window, scale, softcap), tensors
+    )
+
+
+def backward_by_blocks(blocks: Iterator[Block], tensors: list[Tensor]) -> list[Tensor]:
     """Return the gradients of the query, key and value.
 
     `tensors` are the output's gradient, the query, key and value, the output and its logsumexp.
@@ -207,19 +242,20 @@ def _backward(
     grad, query, key, value, out, logsumexp = (t if t.stride(-1) == 1 else t.contiguous() for t in tensors)
     of_query = query.new_empty(query.shape)
     of_key, of_value = (tensor.new_zeros(tensor.shape, dtype=_wide(tensor)) for tensor in (key, value))
-    for block in _blocks(query, cu_seqlens, path_tokens, path_bounds, window, scale, softcap):
+    for block in blocks:
         own_query, *others = block.backward(
             *_heads_first(block.queries, grad, query),
             *block.take(key, value),
             *_heads_first(block.queries, out, logsumexp),
         )
-        if block.ancestors is None:
-            of_query[block.queries] = own_query.transpose(0, 1)
-            for total, part in zip(block.take(of_key, of_value), others, strict=True):
-                total += part
-        else:
+        if block.joins:
             of_query[block.queries] += own_query.transpose(0, 1)
-            for total, part in zip((of_key, of_value), others, strict=True):
+        else:
+            of_query[block.queries] = own_query.transpose(0, 1)
+        for total, part in zip((of_key, of_value), others, strict=True):
+            if block.ancestors is None:
+                total[block.keys] += part.transpose(0, 1)
+            else:
                 total.index_add_(0, block.ancestors, part.transpose(0, 1).to(total.dtype))
     return [of_query, of_key.to(key.dtype), of_value.to(value.dtype)]
 

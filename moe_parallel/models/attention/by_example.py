@@ -64,6 +64,12 @@ def causal_blocks(
     return list(map(of_example, lengths, path_lengths))
 
 
+def mask_of_example(make_mask: Callable[..., Any], settings: dict[str, Any], length: int) -> Tensor:
+    """Return the whole mask of one example."""
+    sizes = {"batch_size": 1, "q_length": length, "kv_length": length, "q_offset": 0, "kv_offset": 0}
+    return make_mask(**settings | sizes | {"attention_mask": None, "allow_is_causal_skip": False})
+
+
 def blocks_of_any_mask(make_mask: Callable[..., Any], lengths: list[int], settings: dict[str, Any]) -> list[Blocks]:
     """Return each example's blocks for a mask that depends on the tokens. A block has only the keys that it sees."""
     found = []

@@ -7,26 +7,27 @@ A family with sinks or a soft cap has only eager attention, which keeps a probab
 kernels have been found to give its values, they take its place, for a padded batch too.
 """
 
+import contextlib
 import functools
 import itertools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers import AttentionInterface, AttentionMaskInterface, PretrainedConfig, PreTrainedModel
 
 from moe_parallel import _compat
 from moe_parallel.data.prefixes import Branch
 from moe_parallel.errors import UsageError
 from moe_parallel.models.attention import blockwise as blockwise_attention
-from moe_parallel.models.attention import by_example
+from moe_parallel.models.attention import by_example, selected
 from moe_parallel.models.attention.varlen import op as varlen
 from moe_parallel.models.moe import llama4
 from moe_parallel.models.packed_batch import PackedBatch, current_packed_batch
-from moe_parallel.models.paths import Paths
+from moe_parallel.models.paths import ByLength, Paths
 from moe_parallel.models.vision import images_see_ahead
 
 _PREFIX = "moe_parallel_"
@@ -37,7 +38,7 @@ _ATTENTIONS, _MASKS = AttentionInterface(), AttentionMaskInterface()
 
 
 @dataclass
-class PackedMask:
+class PackedMask(ByLength):
     """The object that a layer gets instead of a mask. Under chunked attention, each chunk counts as an example."""
 
     cu_seqlens: Tensor  # where each example starts, and the last one ends, among the batch's tokens
@@ -90,6 +91,17 @@ def wrap_attention(model: PreTrainedModel, replaces_eager: bool = False) -> bool
     return name in _WRAPPED
 
 
+@contextlib.contextmanager
+def own_attention(config: PretrainedConfig) -> Iterator[None]:
+    """Switch a model back to the attention that ours wraps, within this context."""
+    name = _compat.attention_implementation(config)
+    _compat.set_attention_implementation(config, _WRAPPED.get(name.removeprefix(_PREFIX), name))
+    try:
+        yield
+    finally:
+        _compat.set_attention_implementation(config, name)
+
+
 def has_only_eager(model: PreTrainedModel) -> bool:
     """Whether the model runs eager attention because it has a soft cap or does not support sdpa."""
     is_capped = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)
@@ -137,6 +149,7 @@ def _mask(name: str, **settings: Any) -> Any:
         blocks=functools.cache(blocks),
         is_causal=is_causal,
         paths=paths,
+        of_length=functools.partial(by_example.mask_of_example, _MASKS[wrapped], settings),
     )
 
 
@@ -168,6 +181,8 @@ def _attention(
     The query, key and value are [batch, heads, tokens, size], and the output is [batch, tokens, heads, size].
     """
     attend = functools.partial(_attend, name, _wrapped_attention(_WRAPPED[name], module))
+    if (selection := options.pop(selected.KEYWORD, None)) and not isinstance(attention_mask, PackedMask):
+        attention_mask = selection
     sharding = getattr(module, "sequence_sharding", None)  # from `apply_cp`
     group = sharding.context if sharding is not None and sharding.is_sharded else None
     paths = attention_mask.paths if isinstance(attention_mask, PackedMask) else None
@@ -192,13 +207,15 @@ def _attend(
     mask: Any,
     **options: Any,
 ) -> tuple[Tensor, Any]:
-    if not isinstance(mask, PackedMask):
+    if not isinstance(mask, PackedMask | selected.Selection):
         return own(module, query, key, value, mask, **options)
     batch = query.shape[0]
     if torch.is_autocast_enabled(query.device.type):
         query, key, value = (t.to(torch.get_autocast_dtype(query.device.type)) for t in (query, key, value))
     query, key, value = (tensor.transpose(1, 2).flatten(0, 1) for tensor in (query, key, value))
     scale, sinks, softcap = options.get("scaling"), options.get("s_aux"), options.get("softcap")
+    if isinstance(mask, selected.Selection):
+        return selected.attend(query, key, value, mask, scale, sinks).unflatten(0, (batch, -1)), None
     is_usual = mask.is_causal and not options.get("dropout") and options.get("position_bias") is None
     is_ours = is_usual and (name == _REPLACING_EAGER or (name == "sdpa" and sinks is None and softcap is None))
     head_size = max(query.shape[2], value.shape[2])

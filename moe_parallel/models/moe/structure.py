@@ -1,7 +1,9 @@
 """The parts around the experts, known by their structure and not by their names."""
 
+import functools
 import inspect
 import re
+from typing import Any
 
 from torch import nn
 from transformers import PretrainedConfig
@@ -50,6 +52,23 @@ def find_attention(layer: nn.Module) -> list[nn.Module]:
     ]
 
 
+def attends(module: nn.Module) -> bool:
+    """Whether the module or one of its submodules calls transformers' attention interface."""
+    classes: set[Any] = {type(inner) for inner in module.modules()}
+    return any("ALL_ATTENTION_FUNCTIONS" in names_in(each) for each in classes)
+
+
 def is_selector(module: nn.Module) -> bool:
-    """Whether the module selects or pools a sparse attention's keys, which has an effect only in long sequences."""
-    return type(module).__name__.endswith(("Indexer", "Compressor"))
+    """Whether a module within a layer selects or pools the keys of a sparse attention: an indexer or a compressor."""
+    if not is_attention(module) or attends(module):
+        return False
+    module_class: Any = type(module)
+    return any(re.search("topk|compress", name) for name in names_in(module_class))
+
+
+@functools.cache
+def names_in(module_class: type) -> frozenset[str]:
+    """Return the global names and the attributes that a class's own methods use."""
+    methods = (inspect.unwrap(method) for _, method in inspect.getmembers(module_class, inspect.isfunction))
+    own = (method for method in methods if inspect.isfunction(method) and not method.__module__.startswith("torch."))
+    return frozenset(name for method in own for name in method.__code__.co_names)

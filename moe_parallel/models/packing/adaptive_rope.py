@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moe_parallel.models.packed_batch import PackedBatch, current_packed_batch
-from moe_parallel.models.packing.decoder_call import as_keywords, has_cache, tokens_in
-from moe_parallel.models.patching import wrap_forward
+from moe_parallel.models.packing.decoder_call import has_cache, tokens_in
+from moe_parallel.models.patching import as_keywords, wrap_forward
 
 
 @dataclass

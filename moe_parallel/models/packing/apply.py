@@ -17,15 +17,16 @@ from moe_parallel import _compat
 from moe_parallel.errors import UsageError, some, warn
 from moe_parallel.models.attention.packed import attention_of, can_wrap_attention, has_only_eager, wrap_attention
 from moe_parallel.models.layers import LayerStack, find_layers
-from moe_parallel.models.moe.structure import is_selector
 from moe_parallel.models.packed_batch import PackedBatch, running_packed
 from moe_parallel.models.packing.adaptive_rope import scale_rope_by_example
-from moe_parallel.models.packing.decoder_call import call_decoder, unpackable
+from moe_parallel.models.packing.decoder_call import Mixers, call_decoder, unpackable
 from moe_parallel.models.packing.probe import Findings, probe
 from moe_parallel.models.patching import attached, wrap_forward
 from moe_parallel.models.recurrent.blocks import blocks_on_our_ops, find_recurrent, wrap_recurrent
 from moe_parallel.models.recurrent.self_check import choose_fast_kernels
 from moe_parallel.models.recurrent.sizes import BlockSizes, sizes_of
+from moe_parallel.models.sparse.blocks import wrap_sparse
+from moe_parallel.models.sparse.sizes import sparse_blocks
 from moe_parallel.models.wrappers import pretrained_in, unwrap
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
@@ -54,10 +55,11 @@ def packing_unsupported_reason(model: PreTrainedModel) -> str | None:
     if reason := _reason_in_its_structure(model):
         return reason
     findings = findings_of(model)
-    if findings.failure and not is_hybrid(model):  # it mixes tokens only through the attention that we wrap
+    if findings.failure and not any(Mixers.of(model)):  # it mixes tokens only through the attention that we wrap
         return None
     if findings.failure:
-        return f"has recurrent blocks, and a small copy of it fails to run ({findings.failure})"
+        kind = "recurrent blocks" if is_hybrid(model) else "sparse attention"
+        return f"has {kind}, and a small copy of it fails to run ({findings.failure})"
     return findings.why_not_isolated
 
 
@@ -91,7 +93,7 @@ def _has_attention_interface(model: PreTrainedModel) -> bool:
     """Whether the model uses transformers' attention interface. Most hybrids use it without declaring so."""
     sources = [sys.modules.get(type(layer).forward.__module__) for layer in find_layers(model)]
     uses_it = all(hasattr(source, "ALL_ATTENTION_FUNCTIONS") for source in sources)
-    return model.is_backend_compatible() or (uses_it and is_hybrid(model))
+    return model.is_backend_compatible() or (uses_it and any(Mixers.of(model)))
 
 
 def _reason_in_its_structure(model: PreTrainedModel) -> str | None:
@@ -102,12 +104,17 @@ def _reason_in_its_structure(model: PreTrainedModel) -> str | None:
     config, implementation = model.config.get_text_config(), attention_of(model)
     if not _has_attention_interface(model) or "position_ids" not in inspect.signature(model.forward).parameters:
         return "does not use transformers' attention interface"
-    if any(is_selector(module) or type(module).__name__.endswith("NgramEmbedding") for module in model.modules()):
+    if any(type(module).__name__.endswith("NgramEmbedding") for module in model.modules()):
         return "looks at other tokens outside its attention"
+    mixers = Mixers.of(model)
+    if mixers.own_masks and not can_wrap_attention(model):
+        return f"runs its {'sparse' if mixers.sparse else 'biased'} attention on {implementation}"
+    if mixers.sparse and getattr(config, "attention_dropout", 0):
+        return "has dropout in its sparse attention"
     layers = find_layers(model)
     recurrent = {module for layer in layers for block in find_recurrent(layer) for module in block.modules()}
     kinds = {*(getattr(config, "layer_types", None) or ()), *(getattr(config, "layers_block_type", None) or ())}
-    if (others := kinds - _ATTENTION_LAYERS - {"moe", "mlp"}) and not recurrent:
+    if (others := kinds - _ATTENTION_LAYERS - {"moe", "mlp"}) and not any(mixers):
         return f"has layers of type {min(map(str, others))}"
     modules = (module for layer in layers for module in layer.modules() if module not in recurrent)
     if any(isinstance(module, nn.Conv1d) or hasattr(module, "dt_proj") for module in modules):
@@ -142,17 +149,16 @@ def apply_linear_memory_kernels(model: PreTrainedModel, device: torch.device, dt
                 f"{some(sorted(others))} runs on transformers' own code, one example at a time, and cannot be "
                 "compiled. transformers says which kernels it wants installed."
             )
-    if has_only_eager(model) and not for_eager and device.type == "cuda":
-        warn(
-            "This model runs transformers' eager attention, whose memory grows with the square of an example's length."
-        )
+    if is_sparse := bool(sparse_blocks(model)) and cached_unsupported_reason(model) is None:
+        wrap_sparse(model)
+    mixers = Mixers(has_blocks, is_sparse, has_blocks and Mixers.of(model).position_bias)
+    if device.type == "cuda" and (mixers.position_bias or (has_only_eager(model) and not for_eager)):
+        warn("This model runs its own attention code, whose memory grows with the square of an example's length.")
     with contextlib.suppress(UsageError):  # if it has no single stack of layers
         decoder = LayerStack.of(model, "Packing", allows_towers=True).decoder
         scale_rope_by_example(decoder)
         if _has_attention_interface(model) and not (has_blocks and findings_of(model).failure):
-            wrap_forward(
-                decoder, call_decoder, decoder, has_blocks, functools.partial(cached_unsupported_reason, model)
-            )
+            wrap_forward(decoder, call_decoder, decoder, mixers, functools.partial(cached_unsupported_reason, model))
     state.has_our_kernels = True
 
 

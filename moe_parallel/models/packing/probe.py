@@ -11,7 +11,7 @@ import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -25,15 +25,28 @@ from moe_parallel.data.prefixes import Forest
 from moe_parallel.errors import first_line
 from moe_parallel.models.attention.packed import attention_of, has_only_eager, wrap_attention
 from moe_parallel.models.layers import LayerStack, find_layers
-from moe_parallel.models.packed_batch import KEYWORD, PackedBatch, running_packed
-from moe_parallel.models.patching import original_class, override_attrs
+from moe_parallel.models.moe.structure import find_attention
+from moe_parallel.models.packed_batch import PackedBatch, running_packed
+from moe_parallel.models.packing.decoder_call import Mixers, call_decoder
+from moe_parallel.models.patching import argument_names, as_keywords, original_class, override_attrs
 from moe_parallel.models.recurrent.blocks import blocks_on_our_ops, find_recurrent, wrap_recurrent
 from moe_parallel.models.shrink import FEW_HEADS_AND_EXPERTS, layers_with_every_kind, shrunk
+from moe_parallel.models.sparse.blocks import wrap_sparse
+from moe_parallel.models.sparse.sizes import find_selectors, is_compressor, sparse_blocks
 
 # One is longer than the copy's windows and chunks, and one shorter than a convolution. No other size is one of these.
 _LENGTHS = (7, 19, 3)
 _TOLERANCE = 1e-4
 _CPU = torch.device("cpu")
+
+
+class LayerInput(NamedTuple):
+    """A tensor that layers get beside the hidden states."""
+
+    token_dims: set[int]  # those of its dimensions that have an entry for each token
+    is_carried: bool  # an earlier layer has returned it
+    is_for_attention: bool  # the layer hands it to a block that mixes tokens
+    grows: bool  # from layer to layer, as the decoder appends the layers' outputs to it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,8 +55,7 @@ class Findings:
     why_not_isolated: str | None = None  # completes "The model ...", unless packed examples come out as they do alone
     why_not_shared: str | None = None  # the same, unless the paths of a prefix tree come out as they do when packed
     uses_our_kernels: bool = False  # they give the values of its eager attention and of its recurrent blocks
-    # The tensors that layers get beside the hidden states, and which of their dimensions go by the tokens.
-    layer_inputs: dict[str, set[int]] = field(default_factory=dict)
+    layer_inputs: dict[str, LayerInput] = field(default_factory=dict)
     router_outputs: Literal["logits", "probabilities", "neither"] | None = None  # what it returns as `router_logits`
 
 
@@ -61,14 +73,14 @@ def probe(model: PreTrainedModel, may_pack: bool) -> Findings:
             return Findings(failure=f"{type(error).__name__}: {first_line(error)}")
         replaces_eager = may_pack and has_only_eager(model)
         has_kernels = replaces_eager or any(blocks_on_our_ops(layer) for layer in find_layers(tiny))
-        prepared = _prepared(copy.deepcopy(tiny), True, replaces_eager) if has_kernels else None
+        prepared = _prepared(copy.deepcopy(tiny), True, replaces_eager, may_pack) if has_kernels else None
         if prepared and not _mismatch(prepared, ids, alone, may_pack):
             return Findings(
                 uses_our_kernels=True, why_not_shared=_tree_mismatch(prepared, ids) if may_pack else None, **seen
             )
         if not may_pack:
             return Findings(**seen)
-        reason = _mismatch(_prepared(tiny, False, False), ids, alone, True)
+        reason = _mismatch(_prepared(tiny, False, False, True), ids, alone, True)
         return Findings(why_not_isolated=reason, why_not_shared=reason or _tree_mismatch(tiny, ids), **seen)
 
 
@@ -97,21 +109,57 @@ def _recurrent_classes(model: nn.Module) -> set[str]:
 
 def _run_alone(tiny: PreTrainedModel, ids: Tensor) -> tuple[Tensor, dict[str, Any]]:
     """Run the examples one by one on the family's own code. Return their hidden states and fields of `Findings`."""
-    layer_inputs: dict[str, set[int]] = {}
+    given: dict[str, list[Tensor]] = {}
+    returned: list[Any] = []
+    attended: list[Any] = []
+    choices: list[Tensor] = []
 
     def note_inputs(layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-        names = list(inspect.signature(type(layer).forward).parameters)[2:]
-        for name, value in (*zip(names, args[1:], strict=False), *kwargs.items()):
-            if isinstance(value, Tensor) and name != "hidden_states" and max(_LENGTHS) in value.shape:
-                layer_inputs[name] = {dim for dim, size in enumerate(value.shape) if size == max(_LENGTHS)}
+        for name, value in as_keywords(layer, args, kwargs).items():
+            if isinstance(value, Tensor) and name != argument_names(layer)[0] and max(_LENGTHS) in value.shape:
+                given.setdefault(name, []).append(value)
+
+    def note_attended(block: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        attended.extend((*args, *kwargs.values()))
 
     with contextlib.ExitStack() as stack:
         for layer in find_layers(tiny):
-            stack.enter_context(layer.register_forward_pre_hook(note_inputs, with_kwargs=True))
+            hooks = [
+                layer.register_forward_pre_hook(note_inputs, with_kwargs=True),
+                layer.register_forward_hook(lambda _, __, out: returned.extend(_as_tuple(out)[1:])),
+                *(block.register_forward_pre_hook(note_attended, with_kwargs=True) for block in find_attention(layer)),
+                *(
+                    selector.register_forward_hook(lambda _, __, out: choices.append(_as_tuple(out)[0]))
+                    for selector in find_selectors(layer)
+                    if not is_compressor(selector)
+                ),
+            ]
+            for hook in hooks:
+                stack.enter_context(hook)
         stack.enter_context(_on_plain_torch(tiny))
         outputs = [tiny(input_ids=own, use_cache=False, output_router_logits=True) for own in ids.split(_LENGTHS, 1)]
+    if choices and not any(map(_drops_keys, choices)):
+        raise LookupError("its indexer drops no key at the sizes that we know how to set")
+    layer_inputs = {
+        name: LayerInput(
+            token_dims={dim for dim, size in enumerate(values[0].shape) if size == max(_LENGTHS)},
+            is_carried=any(values[-1] is each for each in returned),
+            is_for_attention=any(value is each for value in values for each in attended),
+            grows=values[0].shape != values[-1].shape,
+        )
+        for name, values in given.items()
+    }
     hidden = torch.cat([output.last_hidden_state for output in outputs], dim=1)
     return hidden, {"layer_inputs": layer_inputs, "router_outputs": _kind_of(outputs[1].get("router_logits") or ())}
+
+
+def _as_tuple(output: Any) -> tuple[Any, ...]:
+    return output if isinstance(output, tuple) else (output,)
+
+
+def _drops_keys(indices: Tensor) -> bool:
+    """Whether an indexer has passed over a key for some query: it has chosen fewer places than its last one implies."""
+    return bool(indices.numel() and (indices.amax(-1) >= (indices >= 0).sum(-1)).any())
 
 
 def _kind_of(router_outputs: Any) -> str:
@@ -122,10 +170,13 @@ def _kind_of(router_outputs: Any) -> str:
     return "probabilities" if all((each.sum(-1) - 1).abs().max() < 1e-3 for each in router_outputs) else "neither"
 
 
-def _prepared(tiny: PreTrainedModel, uses_our_ops: bool, replaces_eager: bool) -> PreTrainedModel:
+def _prepared(tiny: PreTrainedModel, uses_our_ops: bool, replaces_eager: bool, packs: bool) -> PreTrainedModel:
     if _recurrent_classes(tiny):
         wrap_recurrent(tiny, uses_our_ops)
-    wrap_attention(tiny, replaces_eager)
+    if packs and sparse_blocks(tiny):
+        wrap_sparse(tiny)
+    if packs:
+        wrap_attention(tiny, replaces_eager)
     return tiny
 
 
@@ -157,11 +208,9 @@ def _tree_mismatch(tiny: PreTrainedModel, ids: Tensor) -> str | None:
 
 
 def _run_packed(tiny: PreTrainedModel, ids: Tensor, positions: Tensor, batch: PackedBatch) -> Tensor:
-    inputs: dict[str, Any] = {"position_ids": positions, "attention_mask": torch.ones_like(ids, dtype=torch.bool)}
-    if _recurrent_classes(tiny):
-        inputs[KEYWORD] = batch.boundaries(_CPU)
+    inputs = {"input_ids": ids, "position_ids": positions, "attention_mask": torch.ones_like(ids, dtype=torch.bool)}
     with _on_plain_torch(tiny), running_packed(batch):
-        return tiny(input_ids=ids, use_cache=False, **inputs).last_hidden_state
+        return call_decoder(tiny, tiny, Mixers.of(tiny), lambda: None, **inputs).last_hidden_state
 
 
 def _positions(lengths: Sequence[int]) -> Tensor:

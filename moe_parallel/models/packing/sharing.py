@@ -18,7 +18,7 @@ from moe_parallel.models.packed_batch import PackedBatch
 from moe_parallel.models.packing.adaptive_rope import longest_unscaled_in
 from moe_parallel.models.packing.apply import cached_unsupported_reason, findings_of
 from moe_parallel.models.patching import attached, override_attrs
-from moe_parallel.models.recurrent.blocks import PACKING_KEYWORDS
+from moe_parallel.models.recurrent.by_example import PACKING_KEYWORDS
 from moe_parallel.models.vision import images_see_ahead
 from moe_parallel.models.wrappers import pretrained_in, unwrap
 

@@ -14,6 +14,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from moe_parallel.models.patching import with_globals
 from moe_parallel.models.recurrent.ops import SequenceOps
 
 _LARGEST_STEP = 1e38  # that fp32 can hold
@@ -32,11 +33,7 @@ def _with_substitutes(own: types.FunctionType) -> Callable[..., Any] | None:
     """Copy a forward with `_SUBSTITUTES` among its globals. All layers share the copy, so they share a graph."""
     if _SUBSTITUTES.keys().isdisjoint(own.__code__.co_names) or not own.__code__.co_flags & inspect.CO_VARKEYWORDS:
         return None
-    # With a module's name among them, the compiler would look the names up in that module.
-    names = {name: value for name, value in own.__globals__.items() if name != "__name__"} | _SUBSTITUTES
-    forward = types.FunctionType(own.__code__.replace(), names, own.__name__, own.__defaults__, own.__closure__)
-    forward.__kwdefaults__ = own.__kwdefaults__
-    return forward
+    return with_globals(own, _SUBSTITUTES)
 
 
 def _convolve(
