@@ -249,7 +249,7 @@ def _without_data(model: Any, profile: ModelProfile, run: Workload) -> Iterator[
         return all(type(t) is FakeTensor for t in pair) and pair[0].untyped_storage() is pair[1].untyped_storage()
 
     cu_seqlens = torch.zeros(2, dtype=torch.int32)
-    mask = attention.PackedMask(cu_seqlens, cu_seqlens, None, None, of_length=None)
+    mask = attention.PackedMask(cu_seqlens, cu_seqlens, None, None, of_length=lambda length: None)
     attention.wrap_attention(unwrap(model))
     head.TRANSFORMS[model] = LogitTransform()
     with (

@@ -7,7 +7,7 @@ The order decides how the hooks and the wrapped forwards nest. From the outside 
     activation checkpointing         transformers' own, for an eager layer. Older releases have it around the hooks.
     the layer's wrapped forward      torch.compile, which has the checkpointing inside its graph
     a hybrid's layer's subclass      it hands the examples' boundaries to the recurrent blocks
-    the blocks' wrapped forwards     TP and SP; CP in the attention function; EP in the experts' module
+    the blocks' wrapped forwards     tiles; TP and SP; CP in the attention function; EP in the experts' module
     the innermost forwards           recurrent blocks, with their CP; fused norms and RoPE, on a GPU
 """
 
@@ -61,6 +61,7 @@ from moe_parallel.parallel.sequence import apply_cp, apply_sequence_sharding
 from moe_parallel.parallel.simple_fsdp.graph import apply_simple_fsdp
 from moe_parallel.parallel.simple_fsdp.weights import ShardedWeights
 from moe_parallel.parallel.tensor import apply_tp
+from moe_parallel.parallel.tiles import apply_tiles
 from moe_parallel.parallel.unused_parameters import tie_unused_parameters
 from moe_parallel.planner.defaults import decide_chunks, plan_run
 from moe_parallel.planner.memory_plan import MemoryPlan, memory_plan_of
@@ -221,6 +222,8 @@ def _apply_to_layers(model: nn.Module, config: ParallelConfig, plan: MemoryPlan)
         apply_compile(base, config, plan.activation_checkpointing, plan.layer_modes)
     else:
         apply_ac(base, plan.activation_checkpointing, plan.layer_modes)
+    if plan.is_tiled:
+        apply_tiles(base, plan.tokens / (config.layout.tensor * config.layout.context))
 
 
 def apply_ep(model: nn.Module, names: Collection[str], meshes: Meshes, released: Released) -> list[ShardedExperts]:
@@ -232,7 +235,7 @@ def apply_ep(model: nn.Module, names: Collection[str], meshes: Meshes, released:
     modules = [swap_experts(model, name, "grouped_mm") for name in names]
     for module in modules:
         module.join(meshes)
-    chunks = decide_chunks(model, plan.tokens if plan else 0)
+    chunks = decide_chunks(model, plan.tokens if plan else 0, is_tiled=bool(plan and plan.is_tiled))
     state.config = dataclasses.replace(state.config, dispatch_chunks=chunks)
     for module in modules:
         module.chunks = chunks

@@ -96,6 +96,11 @@ def test_autograd_within_a_custom_operation_under_a_dispatch_mode():
     [
         ("_flash_attention_forward", "query key value cum_seq_q cum_seq_k max_q max_k dropout_p is_causal"),
         ("_flash_attention_backward", "grad_out query key value out logsumexp cum_seq_q cum_seq_k max_q max_k"),
+        ("_scaled_dot_product_efficient_attention", "query key value attn_bias compute_log_sumexp"),
+        (
+            "_scaled_dot_product_efficient_attention_backward",
+            "grad_out_ query key value attn_bias out logsumexp philox_seed philox_offset dropout_p grad_input_mask",
+        ),
         ("_cudnn_attention_forward", "query key value attn_bias cum_seq_q cum_seq_k max_q max_k compute_log_sumexp"),
         ("_cudnn_attention_backward", "grad_out query key value out logsumexp philox_seed philox_offset attn_bias"),
     ],

@@ -27,6 +27,13 @@ SMALL_CARDS: dict[str, tuple[str, int, float, dict[str, Any]]] = {
     "qwen3-nf4-all-offloaded": ("qwen3", 1, 11.6, _NF4 | {"offload": ("experts", "activations", "optimizer")}),
     "qwen3-fp8-8-bit-adamw": ("qwen3", 1, 47.4, {"quantize_experts": "fp8", "optim": "adamw_8bit"}),
 }
+_LONG = {"offload": ("experts", "activations")}
+# The same for one long example, with its tokens and the host's GiB after those.
+LONG_EXAMPLES: dict[str, tuple[str, int, float, dict[str, Any], int, int]] = {
+    "gpt-oss-24gb-128k": ("gpt-oss", 1, 23.6, _LONG, 131072, 59),
+    "qwen3-nf4-24gb-64k": ("qwen3", 1, 23.6, _NF4 | _LONG, 65536, 59),
+    "gpt-oss-h100-512k": ("gpt-oss", 1, 79.6, {"offload": ("activations",)}, 524288, 119),
+}
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import statistics
 import time
 import warnings
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Literal
 from unittest import mock
@@ -23,7 +23,7 @@ from torch.profiler import ProfilerActivity
 from transformers import AutoModelForCausalLM
 
 from moe_parallel.data.batching.loader import prefetched
-from moe_parallel.distributed import devices
+from moe_parallel.distributed import devices, host_memory
 from moe_parallel.distributed.process_group import join_process_group
 from moe_parallel.experts.module import sharded_experts
 from moe_parallel.models.attention.choice import chosen_kernels
@@ -63,13 +63,20 @@ def make_config(model: str, tiny: bool, layers: int | None = None) -> Any:
     return shrunk(config, _TINY_COUNTS) if tiny else config
 
 
-def planning_for(card_gib: float | None) -> contextlib.AbstractContextManager[Any]:
-    """Return a context in which runs are planned for a GPU with at most `card_gib` GiB of memory."""
+@contextlib.contextmanager
+def planning_for(card_gib: float | None, host_gib: float | None = None) -> Iterator[None]:
+    """Plan runs for a GPU with at most `card_gib` GiB of memory, and as if the host had `host_gib` free."""
 
     def free_memory(device: torch.device) -> float:
+        if device.type == "cpu":
+            return host_gib * 2**30 if host_gib else devices.free_memory(device)
         return min(devices.free_memory(device), (card_gib or math.inf) * 2**30 - CONTEXT_BYTES)
 
-    return mock.patch.object(memory_plan, "free_memory", free_memory)
+    with (
+        mock.patch.object(memory_plan, "free_memory", free_memory),
+        mock.patch.object(host_memory, "free_memory", free_memory),
+    ):
+        yield
 
 
 def our_steps(

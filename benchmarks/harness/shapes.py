@@ -24,6 +24,7 @@ SHAPES: dict[str, tuple[dict[str, int], dict[str, Any]]] = {
 }
 _ATTENTION = {"mixtral": (32, 8, 128), "qwen3": (32, 4, 128), "qwen3.5": (16, 2, 256)}  # heads, key heads, head size
 
+_COMPRESSED = ["compressed_sparse_attention", "heavily_compressed_attention"]
 # Those that the benchmarks train. What is not named here is the default of the family's config class.
 RELEASES: dict[str, dict[str, Any]] = {
     "qwen3": {
@@ -36,6 +37,11 @@ RELEASES: dict[str, dict[str, Any]] = {
     },
     "gpt-oss": {"model_type": "gpt_oss", "num_hidden_layers": 24, "num_local_experts": 32},
     "qwen3.5": {"model_type": "qwen3_5_moe_text"},
+    "glm-5": {"model_type": "glm_moe_dsa"},
+    "deepseek-v4": {
+        "model_type": "deepseek_v4",
+        "layer_types": ["sliding_attention"] * 2 + [*_COMPRESSED * 20, _COMPRESSED[0]],
+    },
     "gpt-oss-120b": {"model_type": "gpt_oss", "num_hidden_layers": 36, "num_local_experts": 128},
 }
 RELEASES["qwen3-235b"] = RELEASES["qwen3"] | {"hidden_size": 4096, "moe_intermediate_size": 1536}
@@ -46,7 +52,8 @@ MXFP4 = {"quant_method": "mxfp4"}  # the quantization_config of GPT-OSS
 def released_config(name: str) -> Any:
     """Return the config of a released model by its short name in `RELEASES`.
 
-    "qwen3" is Qwen3-30B-A3B, "gpt-oss" is GPT-OSS-20B, and "qwen3.5" is the language model of Qwen3.5-35B-A3B.
+    "qwen3" is Qwen3-30B-A3B, "gpt-oss" is GPT-OSS-20B, "deepseek-v4" is DeepSeek-V4-Flash, and "qwen3.5" is the
+    language model of Qwen3.5-35B-A3B.
     """
     return AutoConfig.for_model(**RELEASES[name])
 

@@ -22,7 +22,9 @@ _USUAL_TOKENS = 10**9
 
 def run(parsed: Parsed[PlanCommand]) -> None:
     command = parsed.options
-    cluster = Cluster.of(command.gpus, command.gpus_per_node, command.gpu, command.gpu_memory_gb)
+    cluster = Cluster.of(
+        command.gpus, command.gpus_per_node, command.gpu, command.gpu_memory_gb, command.host_memory_gb
+    )
     if not show_plan(command.run.with_default_data(), cluster, command.top, command.json, command.total_tokens):
         sys.exit(1)
 
@@ -37,7 +39,7 @@ def show_plan(options: Options, cluster: Cluster, top: int, as_json: bool, total
     if not (candidates := planner.candidates(cluster)):
         resolve_layout(layout_of(options.layout), cluster.gpus, planner.sizes)
         raise UsageError("This model cannot run with the layout flags that are given. Leave them out.")
-    fitting = [candidate for candidate in candidates if candidate.memory.fits(cluster.usable)][:top]
+    fitting = [candidate for candidate in candidates if candidate.fits(cluster)][:top]
     tokens = int(total_tokens or (options.batches.max_steps or 0) * candidates[0].step_tokens or _USUAL_TOKENS)
     rows = [_describe(candidate, candidates[0], options, cluster, tokens) for candidate in fitting]
     remedies = [] if fitting else list(remedies_for(planner, cluster))
@@ -52,6 +54,10 @@ def show_plan(options: Options, cluster: Cluster, top: int, as_json: bool, total
             f"No layout fits. The leanest, {as_flags(candidates[0].run.layout)}, needs about "
             f"{candidates[0].memory.peak / GIB:.1f} GiB and a margin, and a GPU has {cluster.usable / GIB:.1f} to use."
         )
+        if (host := sum(candidates[0].host.values())) > cluster.usable_host:
+            print(
+                f"A rank offloads {host / GIB:.1f} GiB, and has {cluster.usable_host / GIB:.1f} of host memory to use."
+            )
         print(
             "\n".join(f"It would fit with {remedy}." for remedy in remedies)
             or "No single change makes it fit, and no offloading."
@@ -77,6 +83,7 @@ def _describe(candidate: Candidate, best: Candidate, options: Options, cluster: 
         "dispatch_chunks": run.dispatch_chunks,
         "global_batch_size": candidate.step_tokens // options.data.sequence_length,
         "estimated_tokens_per_second_per_gpu": round(candidate.speed / cluster.gpus),
+        "estimated_step_seconds": candidate.step_seconds,
         "estimated_mfu": round(candidate.mfu, 3),
         "estimated_hours": tokens / candidate.speed / 3600,
         "memory_bytes": candidate.memory._asdict(),

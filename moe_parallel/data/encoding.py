@@ -9,7 +9,7 @@ import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -34,6 +34,7 @@ CHUNK_CHARACTERS = 2**17
 _CHARACTERS_FOR_A_ROW = 256  # what a row costs, however short it is
 
 NumberedRow = tuple[int, Row]  # with the number of its source
+Label = TypeVar("Label")
 
 
 class Encoded(NamedTuple):
@@ -109,13 +110,12 @@ class Encoder:
         """Return the settings that `describe` has to leave out, because checkpoints have recorded its digest."""
         return f"{self.text_unit} {self.leaves_out_media} {self.as_before} {self.split_turns}"
 
-    def encode(self, rows: Iterable[NumberedRow], report: Report, cores: int = 1) -> Iterator[Encoded]:
-        """Yield the examples in order, a chunk at a time."""
+    def encode(
+        self, chunks: Iterable[tuple[Label, list[NumberedRow]]], cores: int = 1
+    ) -> Iterator[tuple[Label, Encoded | None, Report]]:
+        """Yield each chunk's examples and its report, in order, with the label that the chunk came with."""
         with _one_thread_for_the_tokenizer():
-            for encoded, of_chunk in map_on_cores(self._encode_chunk, _chunks(rows), cores):
-                report.add(of_chunk)
-                if encoded:
-                    yield encoded
+            yield from map_on_cores(lambda chunk: (chunk[0], *self._encode_chunk(chunk[1])), chunks, cores)
 
     def _rendered_exchange(self) -> str:
         """Render a sample question and answer, which show the time of day if the template inserts it."""
@@ -331,7 +331,8 @@ def library_versions() -> list[str]:
     return [importlib.metadata.version(name) for name in ("transformers", "tokenizers", "jinja2")]
 
 
-def _chunks(rows: Iterable[NumberedRow]) -> Iterator[list[NumberedRow]]:
+def in_chunks(rows: Iterable[NumberedRow]) -> Iterator[list[NumberedRow]]:
+    """Yield the rows, with their sizes checked, in chunks that each take about as long to tokenize."""
     chunk, characters = [], 0
     for source, unchecked in rows:
         row, size = checked(unchecked)

@@ -22,9 +22,13 @@ class Report:
     failed_images: dict[str, str] = field(default_factory=dict)  # the stamp of each file for which a row was skipped
     first_stray_image_token: str = ""  # the place of a row that has an image's token or placeholder, and no image
 
-    def add(self, later: "Report") -> None:
-        for name in ("shapes", "examples", "skipped", "added_targets", "failed_images"):
+    def add(self, later: "Report", first_source: int = 0) -> None:
+        """Add a report of later rows, whose sources are numbered from `first_source` on in this one."""
+        for name in ("shapes", "added_targets", "failed_images"):
             getattr(self, name).update(getattr(later, name))
+        for name in ("examples", "skipped"):
+            getattr(self, name).update({first_source + n: count for n, count in getattr(later, name).items()})
+        self.remarks += [(first_source + number, remark) for number, remark in later.remarks]
         for ours, theirs in ((self.unused_columns, later.unused_columns), (self.notes, later.notes)):
             for kind, count in theirs.items():
                 if kind in ours or len(ours) < _MOST_KINDS:

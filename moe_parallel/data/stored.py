@@ -65,6 +65,35 @@ def _moved(images: Sequence[ImageRef], distance: int) -> list[ImageRef]:
     return [image._replace(start=image.start + distance, stop=image.stop + distance) for image in images]
 
 
+class TokenBlock(NamedTuple):
+    """A run of stored examples, end to end. An example that is trained from some token to its end stores no labels."""
+
+    input_ids: np.ndarray
+    bounds: np.ndarray  # where each example's tokens start, and the last one's end
+    labels: np.ndarray
+    label_bounds: np.ndarray
+    untrained: np.ndarray  # how many tokens at the start of each example are no targets
+
+    @classmethod
+    def of(cls, input_ids: np.ndarray, labels: np.ndarray, lengths: np.ndarray) -> "TokenBlock":
+        bounds = np.cumsum(np.r_[0, lengths], dtype=np.int32)
+        owners, places = _repeated(lengths)
+        untrained = np.bincount(owners[labels == IGNORE], minlength=len(lengths)).astype(np.int32)
+        is_unexpected = labels != np.where(places < untrained[owners], IGNORE, input_ids)
+        has_labels = np.bincount(owners[is_unexpected], minlength=len(lengths)) > 0
+        label_bounds = np.cumsum(np.r_[0, lengths * has_labels], dtype=np.int32)
+        return cls(input_ids, bounds, labels[has_labels[owners]], label_bounds, untrained)
+
+    def example(self, number: int, start: int = 0, stop: int | None = None) -> Example:
+        """Return the tokens of an example from `start` to `stop`."""
+        input_ids = self.input_ids[self.bounds[number] : self.bounds[number + 1]][start:stop]
+        if len(labels := self.labels[self.label_bounds[number] : self.label_bounds[number + 1]]):
+            return Example(input_ids, labels[start:stop])
+        labels = input_ids.copy()
+        labels[: max(self.untrained[number] - start, 0)] = IGNORE
+        return Example(input_ids, labels)
+
+
 @dataclass(frozen=True)
 class StoredPaths:
     """The paths of all stored examples, by each example's row."""
@@ -88,9 +117,9 @@ class Examples(Sequence[Example]):
     Only a few numbers for each example are in memory. An example's tokens are read when it is indexed.
     """
 
-    blocks: list[Example]  # runs of examples, end to end
+    blocks: list[TokenBlock]
     block: np.ndarray
-    start: np.ndarray  # within its block
+    number: np.ndarray  # within its block
     whole_lengths: np.ndarray  # of its longest path
     whole_targets: np.ndarray
     is_text: np.ndarray  # whether it is a plain text that is trained throughout
@@ -122,6 +151,10 @@ class Examples(Sequence[Example]):
 
     def __getitem__(self, index: Any) -> Any:
         offset, length = int(self.offset[index]), int(self.lengths[index])
+        if offset and len(self.stored_paths[self.rows[index]]) == 1:  # a piece of what may be a whole book
+            return _without_first_target(
+                self.blocks[self.block[index]].example(self.number[index], offset, offset + length)
+            )
         whole = self._whole_paths(index)
         paths = [_piece(path, offset, length) for path in whole if not (self.drops_paths and len(path) > length)]
         if len(paths) > 1 and self.lengths[index] < self.whole_lengths[index]:
@@ -129,8 +162,8 @@ class Examples(Sequence[Example]):
         return Example.of_paths(paths)
 
     def _whole_paths(self, index: Any) -> list[Example]:
-        stored, start = self.stored_paths[self.rows[index]], int(self.start[index])
-        tokens = self.blocks[self.block[index]].cut(start, start + sum(length - shared for shared, length, _ in stored))
+        stored = self.stored_paths[self.rows[index]]
+        tokens = self.blocks[self.block[index]].example(self.number[index])
         tokens = tokens if self.images is None else replace(tokens, images=tuple(self.images[index]))
         if len(stored) == 1:
             return [tokens]
@@ -148,7 +181,7 @@ class Examples(Sequence[Example]):
         return self.places[int(self.rows[index])].as_py()
 
     def select(self, indices: np.ndarray) -> "Examples":
-        names = ("block", "start", "whole_lengths", "whole_targets", "is_text", "path", "offset", "rows")
+        names = ("block", "number", "whole_lengths", "whole_targets", "is_text", "path", "offset", "rows")
         selected = {name: getattr(self, name)[indices] for name in names}
         return replace(self, **selected, images=self.images and self.images.select(indices))
 
@@ -250,11 +283,16 @@ class Examples(Sequence[Example]):
 
 def _piece(path: Example, offset: int, length: int) -> Example:
     piece = path.cut(offset, offset + length)
-    if offset:  # its first token is a target of the piece before it
-        return replace(piece, labels=np.r_[np.int32(IGNORE), piece.labels[1:]])
+    if offset:
+        return _without_first_target(piece)
     return (
         replace(piece, images=tuple(image for image in path.images if image.stop <= length)) if path.images else piece
     )
+
+
+def _without_first_target(piece: Example) -> Example:
+    """Return a later piece of a split example. Its first token is a target of the piece before it."""
+    return replace(piece, labels=np.r_[np.int32(IGNORE), piece.labels[1:]])
 
 
 def _repeated(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -52,6 +52,7 @@ class ShardedExperts(nn.Module):
         self.group: ProcessGroup | None = None
         self.hops: tuple[ProcessGroup, ...] = ()  # across nodes and within this one, where the group spans nodes
         self.chunks = 1  # in which the all-to-alls are pipelined
+        self.tiles = 1  # of the tokens in training, each of which is dispatched and computed before the next
         self.tensor_parallel = False  # each rank of the group has a slice of every expert
         self.tp_group: ProcessGroup | None = (
             None  # the ranks that call with the same tokens, of which each takes a slice
@@ -147,6 +148,13 @@ class ShardedExperts(nn.Module):
     def _weighted_sum(self, x: Tensor, index: Tensor, weight: Tensor) -> Tensor:
         if self.load is not None and torch.is_grad_enabled():
             self._count(index.flatten(), self.load)
+        if self.tiles == 1 or not torch.is_grad_enabled():
+            return self._sum_of_tile(x, index, weight)
+        # Every rank has as many tiles, however few tokens it has.
+        sizes = [len(x) // self.tiles + (tile < len(x) % self.tiles) for tile in range(self.tiles)]
+        return torch.cat(list(map(self._sum_of_tile, x.split(sizes), index.split(sizes), weight.split(sizes))))
+
+    def _sum_of_tile(self, x: Tensor, index: Tensor, weight: Tensor) -> Tensor:
         if not (self.spec.has_norm or self.spec.scales_input):
             return self._run(x, index, weight)
         # The routing weight is not next to an expert's output, so each choice travels as a token of its own.

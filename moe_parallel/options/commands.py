@@ -124,6 +124,7 @@ class PlanCommand(RunCommand):
         "H100", "GPU model, such as H100, H200, B200, GB200, A100, A100-40GB, L40S, MI300X, 4090 or RTX-PRO-6000."
     )
     gpu_memory_gb: float | None = flag(None, "Memory of each GPU in GiB, in place of that model's.", above=2)
+    host_memory_gb: float | None = flag(None, "Host memory of each node in GB, which limits --offload.", above=0)
     gpus_per_node: int = flag(8, "Number of GPUs in a node, which share fast links.", least=1)
     total_tokens: float | None = flag(
         None, "Tokens to estimate the hours for. By default those of --max_steps, or else a billion.", least=1

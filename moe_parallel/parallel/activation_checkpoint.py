@@ -36,7 +36,7 @@ _ROUTING = ("aten::topk", "moe_parallel::plan")
 _RESULTS = ("moe_kernels::expert_mlp", "moe_parallel::dispatch")
 _MATMULS = ("aten::mm", "aten::addmm")
 # The backward of these needs no value of their input.
-_LINEAR = {f"aten::{name}" for name in ("add", "add_", "view", "detach", "alias", "clone")}
+_LINEAR = {f"aten::{name}" for name in ("add", "add_", "view", "detach", "alias", "clone", "cat")}
 _LINEAR |= _compat.CAST_AND_VIEW_OPERATIONS
 
 

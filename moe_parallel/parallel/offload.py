@@ -20,6 +20,7 @@ from moe_parallel.models.layers import LayerStack
 from moe_parallel.models.patching import wrap_forward
 
 LEAST_BYTES = 2**16  # of a storage that is worth a copy
+BLOCK_BYTES = 2**26  # torch rounds a pinned block up to a power of two, so a larger storage takes several of these
 _SPARE_HOST_BYTES = 2**29
 
 
@@ -27,7 +28,7 @@ class _Storage:
     def __init__(self, storage: torch.UntypedStorage, layer: "_Layer") -> None:
         self.layer, self.size = layer, storage.nbytes()
         self.on_device: Tensor | None = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-        self.on_host: Tensor | None = None
+        self.on_host: list[Tensor] = []
 
 
 class _Layer:
@@ -41,24 +42,25 @@ class _Layer:
 
     def send(self) -> None:
         _require_room(sum(storage.size for storage in self.storages.values()))
-        copies = []
+        copies: list[tuple[Tensor, Tensor]] = []
         for storage in self.storages.values():
             # One that FSDP2 has freed since is a weight, and will be filled again.
             if storage.on_device is not None and storage.on_device.untyped_storage().nbytes() == storage.size:
-                storage.on_host = torch.empty(storage.size, dtype=torch.uint8, device="cpu", pin_memory=True)
-                copies.append((storage.on_host, storage.on_device))
+                blocks = storage.on_device.split(BLOCK_BYTES)
+                storage.on_host = [torch.empty_like(block, device="cpu", pin_memory=True) for block in blocks]
+                copies += zip(storage.on_host, blocks, strict=True)
                 self.in_flight.append(storage.on_device)
                 storage.on_device = None
         self._copy(copies)
 
     def bring_back(self) -> None:
-        copies = []
+        copies: list[tuple[Tensor, Tensor]] = []
         for storage in self.storages.values():
-            if storage.on_host is not None:
-                storage.on_device = torch.empty_like(storage.on_host, device=self.stream.device)
-                copies.append((storage.on_device, storage.on_host))
+            if storage.on_host:
+                storage.on_device = torch.empty(storage.size, dtype=torch.uint8, device=self.stream.device)
+                copies += zip(storage.on_device.split(BLOCK_BYTES), storage.on_host, strict=True)
                 self.in_flight.append(storage.on_device)
-                storage.on_host = None
+                storage.on_host = []
         self._copy(copies)
 
     def wait(self) -> None:

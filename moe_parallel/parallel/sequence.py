@@ -276,5 +276,7 @@ def apply_cp(model: PreTrainedModel, sharding: SequenceSharding) -> None:
         if call := vars(layer).get("layer_call"):
             call.sharding = sharding
         on_own_code = [block for block, sizes in recurrent_sizes(model, layer).items() if sizes is None]
-        for module in set(layer.modules()).difference(*(block.modules() for block in on_own_code)):
+        # Outside these blocks, a module may call the attention function on each token's own earlier states.
+        mixing = {module for block in find_attention(layer) for module in block.modules()}
+        for module in mixing.difference(*(block.modules() for block in on_own_code)):
             module.__dict__["sequence_sharding"] = sharding

@@ -250,8 +250,13 @@ def _gather_positions(
     if not sequence.is_sharded:
         return forward(*args, **kwargs)
     part = args[0] if args else kwargs["hidden_states"]
-    whole = all_gather(part, dim, group).contiguous()
-    out = forward(whole, *args[1:], **kwargs) if args else forward(**{**kwargs, "hidden_states": whole})
+
+    def gathered(tensor: Tensor) -> Tensor:
+        return all_gather(tensor, dim, group).contiguous()
+
+    # Some blocks take other hidden states for their keys and values than for their queries.
+    kwargs |= {name: gathered(v) for name, v in kwargs.items() if name.endswith("hidden_states") and v is not None}
+    out = forward(*map(gathered, args[:1]), *args[1:], **kwargs)
     if not slices:
         return out
     first = (out[0] if isinstance(out, tuple) else out).narrow(dim, part.shape[dim] * group.rank(), part.shape[dim])

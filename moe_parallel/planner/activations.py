@@ -3,6 +3,7 @@
 from moe_kernels.blocks import CPU_BLOCK_ELEMENTS, GPU_BLOCK_ELEMENTS
 from moe_parallel.config import RESENDS_TOKENS
 from moe_parallel.models.attention.blockwise import MOST_SCORES
+from moe_parallel.models.attention.varlen.op import count_head_groups
 from moe_parallel.planner import eager_attention
 from moe_parallel.planner.profile import LayerSizes, ModelProfile, Workload, ranks_per_token
 
@@ -10,19 +11,25 @@ FP32, INT32, INT64 = 4, 4, 8
 # In an attention kernel's backward, times the queries' bytes. On an H100, FlashAttention-2 and cuDNN each took 5, to
 # which cuDNN's padded copies add.
 _ATTENTION_TEMPORARIES = 8
+_SPARSE_TEMPORARIES = 4  # as counted for GLM-5 and DeepSeek-V4
+_AROUND_HEAD_GROUPS = (
+    2  # the whole gradients of the output and the queries, where the kernel takes a few heads at a time
+)
 
 
 def kept_bytes(model: ModelProfile, sizes: LayerSizes, run: Workload, ac_mode: str) -> float:
     """Return the bytes that a layer keeps for its backward under this mode of activation checkpointing."""
     layout, itemsize = run.layout, run.compute_dtype.itemsize
-    layer_input = tokens_between_blocks(run) * sizes.hidden * itemsize
+    layer_input = tokens_between_blocks(run) * sizes.streams * sizes.hidden * itemsize
     if ac_mode == "full":
         return layer_input + _routing_bytes(sizes, run)
     attended = 0 if sizes.eager else tokens_in_blocks(run) * sizes.attended / layout.tensor * itemsize
     attended += tokens_in_blocks(run) * sizes.recurrent.values * itemsize
+    choice = sizes.sparse.choice_bytes(run.tokens, run.longest) if sizes.sparse else 0
+    attended += choice
     if ac_mode == "attention":  # eager attention is repeated
         return layer_input + attended + _routing_bytes(sizes, run)
-    moe = _routing_bytes(sizes, run) + _expert_bytes(sizes, run, keeps_tokens=ac_mode != "projections")
+    moe = _routing_bytes(sizes, run) + _expert_bytes(sizes, run, keeps_tokens=ac_mode != "projections") / run.tiles
     if ac_mode == "projections":
         whole = sizes.linears.stream_outputs
         outputs = tokens_in_blocks(run) * (
@@ -35,7 +42,13 @@ def kept_bytes(model: ModelProfile, sizes: LayerSizes, run: Workload, ac_mode: s
     attention_scores = eager_attention_bytes(model, sizes, run).kept
     recurrent = tokens_in_blocks(run) * sizes.recurrent.kept_bytes(itemsize, trains=not model.frozen_base)
     return (
-        _norm_bytes(model, sizes, run) + _dense_bytes(sizes, run) + recurrent + router_scores + moe + attention_scores
+        _norm_bytes(model, sizes, run)
+        + _dense_bytes(sizes, run)
+        + recurrent
+        + router_scores
+        + moe
+        + attention_scores
+        + choice
     )
 
 
@@ -45,20 +58,34 @@ def backward_temporaries(sizes: LayerSizes, run: Workload, ac_mode: str) -> floa
     stream_tokens = tokens_between_blocks(run)
     if layout.sequence_parallel:  # a block's output and input have whole gradients between its gather and its scatter
         stream_tokens += tokens_in_blocks(run)
-    mlp = 2 * tokens_in_blocks(run) * max(sizes.mlps, default=0) / layout.tensor * itemsize
+    mlp = 2 * tokens_in_blocks(run) * max(sizes.mlps, default=0) / layout.tensor * itemsize / run.tiles
     scan = sizes.recurrent.temporary_bytes(run.tokens, layout.context, itemsize, run.device_type, run.runs_fast_scans)
     scores = min(sizes.heads * (run.max_seqlen or run.tokens) ** 2, MOST_SCORES) if sizes.is_capped else 0
-    queries = tokens_in_blocks(run) * sizes.queries / layout.tensor * itemsize
-    attention = _ATTENTION_TEMPORARIES * queries if run.device_type == "cuda" and not sizes.eager else 0
-    most = max(_expert_temporaries(sizes, run, ac_mode), mlp, scan, 4 * FP32 * scores, attention)
-    return 2 * stream_tokens * sizes.hidden * itemsize + most
+    experts = _expert_temporaries(sizes, run, ac_mode) / run.tiles
+    most = max(experts, mlp, scan, 4 * FP32 * scores, _attention_temporaries(sizes, run))
+    return 2 * stream_tokens * sizes.streams * sizes.hidden * itemsize + most
+
+
+def _attention_temporaries(sizes: LayerSizes, run: Workload) -> float:
+    if run.device_type != "cuda" or sizes.eager or not sizes.queries:
+        return 0
+    queries = tokens_in_blocks(run) * sizes.queries / run.layout.tensor
+    if sizes.sparse:  # the gradients of the keys and values are summed over the tiles in fp32
+        keys = tokens_in_blocks(run) * (sizes.keys + sizes.values) / run.layout.tensor
+        return max(
+            _SPARSE_TEMPORARIES * queries * run.compute_dtype.itemsize + keys * FP32,
+            sizes.sparse.indexer_temporaries(run.longest),
+        )
+    groups = count_head_groups(queries, max(sizes.key_heads // (run.layout.tensor * run.layout.context), 1))
+    copies = _ATTENTION_TEMPORARIES if groups == 1 else _AROUND_HEAD_GROUPS + _ATTENTION_TEMPORARIES / groups
+    return copies * queries * run.compute_dtype.itemsize
 
 
 def eager_attention_bytes(model: ModelProfile, sizes: LayerSizes, run: Workload) -> eager_attention.Bytes:
     if sizes.eager is None or not run.tokens:
         return eager_attention.Bytes()
     is_packed = model.packs and run.max_seqlen is not None
-    max_seqlen = min(run.max_seqlen or run.tokens, run.tokens)
+    max_seqlen = run.longest
     whole = sizes.eager.bytes_for(run.tokens, max_seqlen, is_packed, run.compute_dtype.itemsize)
     ranks = model.attention_ranks(run.layout)
     return whole._replace(kept=whole.kept / ranks, temporaries=whole.temporaries / ranks)
@@ -115,9 +142,15 @@ def _dense_bytes(sizes: LayerSizes, run: Workload) -> float:
     attention = sizes.queries + sizes.keys + sizes.values + sizes.attended + 2 * sizes.gates
     if run.layout.context > 1:  # the output both before and after its all-to-all
         attention += sizes.attended
-    mlps = 4 * sum(sizes.mlps)  # the gate, its activation, the up projection and their product
+    mlps = 4 * sum(sizes.mlps) / run.tiles  # the gate, its activation, the up projection and their product
     gathered_inputs = (tokens - tokens_between_blocks(run)) * sizes.hidden * (1 + len(sizes.mlps))
     elements = tokens * ((attention + mlps) / run.layout.tensor + sizes.adapters) + gathered_inputs
+    if sizes.sparse:  # a compressor pools its inputs in fp32
+        elements += tokens * sizes.sparse.pooled_inputs * FP32 / run.compute_dtype.itemsize
+    if sizes.streams > 1:  # each block reads all streams, which it mixes by weights that it computes in fp32
+        elements += (
+            2 * tokens_between_blocks(run) * sizes.streams * sizes.hidden * (1 + FP32 / run.compute_dtype.itemsize)
+        )
     return elements * run.compute_dtype.itemsize
 
 

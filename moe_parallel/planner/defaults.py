@@ -20,6 +20,7 @@ from moe_parallel.models.attention.varlen.flash import FLASH_2
 from moe_parallel.models.moe.structure import top_k_of
 from moe_parallel.models.packing.apply import packing_state
 from moe_parallel.models.wrappers import pretrained_in
+from moe_parallel.parallel.tiles import count_tiles
 from moe_parallel.planner.activations import routed_tokens
 from moe_parallel.planner.chunks import Speeds, best_chunks, measure_link, sent_bytes
 from moe_parallel.planner.gpus import Gpu, gpu_of
@@ -53,6 +54,7 @@ def plan_run(
         return dataclasses.replace(config, layout=layouts[0]), plan
 
     profile, usable = ModelProfile(model, released), usable_bytes(model, device)
+    of_host = usable_bytes(nn.Module(), torch.device("cpu"))
     for layout in layouts:
         run = Workload.of(dataclasses.replace(config, layout=layout), world_size, dtype, device.type)
         run = dataclasses.replace(
@@ -64,12 +66,11 @@ def plan_run(
         if not config.max_tokens:  # then "auto" will be "selective"
             mode = config.activation_checkpointing.replace("auto", "selective")
             run = dataclasses.replace(run, tokens=USUAL_TOKENS, activation_checkpointing=mode)
-        if (estimated := plan_memory(profile, run, usable, config.merged_tokens)).fits:
+        if (estimated := plan_memory(profile, run, usable, config.merged_tokens, of_host)).fits:
             break
     if config.max_tokens:
         plan = estimated if config.reshard_after_forward else estimated._replace(reshard_after_forward=False)
     if config.max_tokens and not plan.fits:
-        of_host = usable_bytes(nn.Module(), torch.device("cpu"))
         plan = plan._replace(
             savers=tuple(cheapest_savers(profile, [run], usable, not config.uses_simple_fsdp, of_host))
         )
@@ -91,11 +92,13 @@ def with_chunks(model: ModelProfile, run: Workload, gpu: Gpu, asked: int | str) 
     layer = max(model.layer_sizes, key=lambda sizes: sizes.experts)
     if isinstance(asked, str):
         speeds, per_node = Speeds.of_gpu(gpu, run.spans_nodes), run.ranks_per_node or run.world_size
-        asked = best_chunks(layer, run.layout, per_node, routed_tokens(run), run.compute_dtype.itemsize, speeds)
+        asked = best_chunks(
+            layer, run.layout, per_node, routed_tokens(run) / run.tiles, run.compute_dtype.itemsize, speeds
+        )
     return dataclasses.replace(run, dispatch_chunks=asked)
 
 
-def decide_chunks(model: nn.Module, tokens: int) -> int:
+def decide_chunks(model: nn.Module, tokens: int, is_tiled: bool = False) -> int:
     """Return in how many chunks a sharded model pipelines its all-to-alls. All ranks get the same.
 
     `tokens` is the most in a micro-batch, or 0 if that is not known.
@@ -111,7 +114,7 @@ def decide_chunks(model: nn.Module, tokens: int) -> int:
     weights = (3 if experts.has_gate else 2) * experts.hidden_size * experts.intermediate_size
     layer = MoeSizes(experts.hidden_size, experts.num_experts, top_k, weights)
     routed = min(tokens or USUAL_TOKENS, state.config.tokens_per_step or math.inf) / (layout.tensor * layout.context)
-    routed = gather_objects(routed)[0]
+    routed = gather_objects(routed / (count_tiles(routed) if is_tiled else 1))[0]
     if gpu := gpu_of(state.device):
         speeds = Speeds.of_gpu(gpu, spans_nodes=bool(per_node % group.size()))
     elif state.device.type == "cpu" and "gloo" in dist.get_backend_config():
@@ -135,11 +138,11 @@ def default_layouts(layout: Layout, world_size: int, per_node: int, sizes: Model
 def compiling_gains(model: ModelProfile, run: Workload, gpu: Gpu, num_steps: int | None) -> bool:
     """Whether compiling should shorten a run of `num_steps`, and all ranks could fall back to eager if needed."""
     is_traceable = run.compute_dtype.itemsize == 2 and all(
-        not (sizes.eager or sizes.recurrent.has_unknown_blocks)
+        not (sizes.eager or sizes.sparse or sizes.recurrent.has_unknown_blocks)
         and varlen.takes(run.compute_dtype, sizes.queries // sizes.heads)
         for sizes in model.layer_sizes
     )
-    if not is_traceable or run.layout.tensor * run.layout.context > 1:
+    if not is_traceable or run.is_tiled or run.layout.tensor * run.layout.context > 1:
         return False
     if num_steps is None or not run.tokens:
         return True

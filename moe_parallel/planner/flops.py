@@ -4,7 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -20,6 +20,25 @@ from moe_parallel.planner.gpus import find_gpu
 
 MEASURING_SECONDS = 0.5
 CPU_MATMUL_SIZE, GPU_MATMUL_SIZE = 1024, 8192
+_UNLIMITED = 2**62
+
+
+class Reach(NamedTuple):
+    """The keys that the queries of one attention layer see."""
+
+    window: int = _UNLIMITED
+    slides: bool = True  # or else the window is a fixed chunk
+    rate: int = 0  # the tokens in each of the keys that are seen beside the window, which may be pooled
+    selected: int = _UNLIMITED  # the most of those keys that a query sees
+
+    def pairs(self, length: int) -> int:
+        """Return how many query-key pairs causal attention has in an example of this length."""
+        beside = Reach(self.selected * self.rate).pairs(length) // self.rate if self.rate else 0
+        window = self.window
+        whole, rest = (0, min(length, window)) if self.slides else divmod(length, window)
+        return (
+            (whole * window * (window + 1) + rest * (rest + 1)) // 2 + self.slides * (length - rest) * window + beside
+        )
 
 
 @dataclass(frozen=True)
@@ -32,7 +51,7 @@ class FlopCounter:
 
     per_token: float
     per_target: float
-    attention: tuple[tuple[float, int, bool], ...] = ()  # of each such layer: the FLOPs of a pair, and its window
+    attention: tuple[tuple[float, Reach], ...] = ()  # of each such layer, with the FLOPs of a pair
 
     @classmethod
     def of(cls, model: Model) -> "FlopCounter":
@@ -49,7 +68,7 @@ class FlopCounter:
         dense = set(logical_parameters(model)) - routed - head - looked_up - set(tower_parameters(model))
         blocks = [sizes for layer in find_layers(base) for sizes in recurrent_sizes(base, layer).values() if sizes]
         scans = 3 * sum(scan.flops for sizes in blocks for scan in sizes.scans)
-        attention = tuple((6 * _attention_width(config), *window) for config, window in _attention_layers(model.config))
+        attention = tuple((6 * _attention_width(config), reach) for config, reach in _attention_layers(model.config))
         return cls(flops(dense) + active * flops(routed) + scans, flops(head), attention)
 
     def count(self, lengths: Sequence[int], num_targets: int, shared: Sequence[int] = ()) -> float:
@@ -58,8 +77,8 @@ class FlopCounter:
 
     def _of_layers(self, lengths: Sequence[int]) -> float:
         attention = sum(
-            count * per_pair * attended_pairs(length, window, slides)
-            for (per_pair, window, slides), count in Counter(self.attention).items()
+            count * per_pair * reach.pairs(length)
+            for (per_pair, reach), count in Counter(self.attention).items()
             for length in lengths
         )
         return self.per_token * sum(lengths) + attention
@@ -72,25 +91,25 @@ def _attention_width(config: Any) -> int:
     return heads * ((getattr(config, "qk_head_dim", None) or size) + (getattr(config, "v_head_dim", None) or size))
 
 
-def attention_windows(model_config: Any) -> tuple[tuple[int, bool], ...]:
-    """Return each attention layer's window size, and whether the window slides rather than being a fixed chunk."""
-    return tuple(window for _, window in _attention_layers(model_config))
+def attention_reaches(model_config: Any) -> tuple[Reach, ...]:
+    return tuple(reach for _, reach in _attention_layers(model_config))
 
 
-def _attention_layers(model_config: Any) -> Iterator[tuple[Any, tuple[int, bool]]]:
+def _attention_layers(model_config: Any) -> Iterator[tuple[Any, Reach]]:
     configs = layer_configs(model_config)
     kinds = getattr(configs[-1], "layer_types", None) or ["sliding_attention"] * len(configs)
     for config, kind in zip(configs, kinds, strict=False):
-        sizes = {"full_attention": None, "sliding_attention": getattr(config, "sliding_window", None)}
-        sizes["chunked_attention"] = getattr(config, "attention_chunk_size", None)
-        if kind in sizes:
-            yield config, (sizes[kind] or 2**62, kind != "chunked_attention")
-
-
-def attended_pairs(length: int, window: int, slides: bool) -> int:
-    """Return how many query-key pairs causal attention computes in an example of this length."""
-    whole, rest = (0, min(length, window)) if slides else divmod(length, window)
-    return (whole * window * (window + 1) + rest * (rest + 1)) // 2 + slides * (length - rest) * window
+        window, selected = (getattr(config, name, None) or _UNLIMITED for name in ("sliding_window", "index_topk"))
+        reaches = {
+            "full_attention": Reach(),
+            "sliding_attention": Reach(window),
+            "chunked_attention": Reach(getattr(config, "attention_chunk_size", None) or _UNLIMITED, slides=False),
+            "indexed_attention": Reach(0, rate=1, selected=selected),
+        }
+        for name, rate in (getattr(config, "compress_rates", None) or {}).items():
+            reaches[name] = Reach(window, rate=rate, selected=selected if "sparse" in name else _UNLIMITED)
+        if kind in reaches:
+            yield config, reaches[kind]
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 
 from moe_kernels.quantized import MOST_DEQUANTIZED
+from moe_parallel.parallel.offload import BLOCK_BYTES
 from moe_parallel.planner.activations import (
     FP32,
     backward_temporaries,
@@ -25,6 +26,7 @@ CPU_LOGITS, GPU_LOGITS = 2**26, 2**28
 _FUSED_LOGIT_BYTES = 6 * GPU_LOGITS
 # Real routing gives the busiest rank more than the mean, and an allocator wastes some memory.
 _MARGIN = 0.3
+_TENSORS_OF_A_LAYER = 2  # that are large, where activations are offloaded
 _LAYERS_ON_DEVICE = 2  # of what is offloaded: the one in use, and the one in flight
 
 
@@ -70,8 +72,8 @@ def host_bytes(model: ModelProfile, run: Workload) -> dict[str, int]:
     step = _Step(model, run)
     sizes = {
         "experts": sum(unit.offloaded_weights for unit in step.units),
-        # torch rounds each pinned block up to a power of two, and keeps those of other sizes for later.
-        "activations": 2 * sum(step.kept[:-1]),
+        # torch rounds the last pinned block of each tensor up to a power of two, and keeps other sizes for later.
+        "activations": sum(kept + min(kept, _TENSORS_OF_A_LAYER * BLOCK_BYTES) for kept in step.kept[:-1]),
         "optimizer": sum(unit.moments for unit in step.units),
     }
     return {kind: int(sizes[kind]) for kind in run.storage.offload}
@@ -201,7 +203,7 @@ class _Step:
         temporaries += self._dequantized(number)
         if mode == "none":
             return temporaries
-        output = tokens_between_blocks(run) * model.hidden * self.itemsize
+        output = tokens_between_blocks(run) * sizes.streams * model.hidden * self.itemsize
         return temporaries + kept_bytes(model, sizes, run, "none") - self.kept[number] + output + layer.cast_weights
 
     def _dequantized(self, number: int) -> float:

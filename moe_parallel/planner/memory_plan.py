@@ -3,6 +3,7 @@
 import bisect
 import dataclasses
 import itertools
+import math
 import os
 from collections import Counter
 from typing import NamedTuple
@@ -35,6 +36,7 @@ class MemoryPlan(NamedTuple):
     usable: int = 0  # bytes on the rank that has the fewest
     host: dict[str, int] | None = None  # the bytes that a rank offloads, by kind
     savers: tuple[WayToFit, ...] = ()  # where it does not fit
+    is_tiled: bool = False
 
     def applied_to(self, workload: Workload) -> Workload:
         return dataclasses.replace(
@@ -42,8 +44,13 @@ class MemoryPlan(NamedTuple):
             activation_checkpointing=self.activation_checkpointing,
             reshard_after_forward=self.reshard_after_forward,
             layer_modes=self.layer_modes,
+            is_tiled=self.is_tiled,
             tokens=self.tokens,
         )
+
+    @property
+    def modes(self) -> set[str]:
+        return set(self.layer_modes or [self.activation_checkpointing])
 
     @property
     def fits(self) -> bool:
@@ -53,30 +60,40 @@ class MemoryPlan(NamedTuple):
         """Describe the checkpointing, such as "selective" or "attention in 20 layers and selective in 28"."""
         counts = list(Counter(self.layer_modes).items())
         if len(counts) < 2:
-            return counts[0][0] if counts else self.activation_checkpointing
+            return (counts[0][0] if counts else self.activation_checkpointing) + (", in tiles" * self.is_tiled)
         return f"{counts[0][0]} in {counts[0][1]} layers and {counts[1][0]} in {counts[1][1]}"
 
 
-def plan_memory(model: ModelProfile, workload: Workload, usable: int, merged_tokens: int | None = None) -> MemoryPlan:
+def plan_memory(
+    model: ModelProfile, workload: Workload, usable: int, merged_tokens: int | None = None, of_host: float = math.inf
+) -> MemoryPlan:
     """Choose the activation checkpointing and the micro-batch size for `usable` bytes of memory.
 
     Under "auto", the plan keeps as many activations as fit, or as few as possible if nothing fits. Micro-batches grow
     to `merged_tokens`, or to half of that and so on, as far as they fit without "auto" recomputing any expert.
+    Where recomputing the experts is not enough, the layers run in tiles. `of_host` limits what "auto" offloads.
     """
     tokens = merged_tokens or 0
     while tokens > workload.tokens:
         accumulation = 1 if tokens >= workload.tokens * workload.accumulation else workload.accumulation
-        plan = _plan(model, dataclasses.replace(workload, tokens=tokens, accumulation=accumulation), usable)
+        plan = _plan(model, dataclasses.replace(workload, tokens=tokens, accumulation=accumulation), usable, of_host)
         modes = plan.layer_modes or [plan.activation_checkpointing]
-        if plan.fits and (workload.activation_checkpointing != "auto" or modes[0] not in RECOMPUTES_EXPERTS):
+        if (
+            plan.fits
+            and not plan.is_tiled
+            and (workload.activation_checkpointing != "auto" or modes[0] not in RECOMPUTES_EXPERTS)
+        ):
             return plan
         tokens //= 2
-    return _plan(model, workload, usable)
+    return _plan(model, workload, usable, of_host)
 
 
-def _plan(model: ModelProfile, workload: Workload, usable: int) -> MemoryPlan:
+def _plan(model: ModelProfile, workload: Workload, usable: int, of_host: float) -> MemoryPlan:
     def memory_of(plan: MemoryPlan) -> Memory:
         return estimate(model, plan.applied_to(workload))
+
+    def host_holds(plan: MemoryPlan) -> bool:
+        return sum(host_bytes(model, plan.applied_to(workload)).values()) <= of_host
 
     plans = [MemoryPlan(workload.activation_checkpointing)]
     if workload.activation_checkpointing == "auto":
@@ -93,6 +110,12 @@ def _plan(model: ModelProfile, workload: Workload, usable: int) -> MemoryPlan:
     if len(plans) > 1 and not memory_of(plans[0]).fits(usable):
         fastest = bisect.bisect(plans, False, 1, len(plans) - 1, key=lambda plan: memory_of(plan).fits(usable))
     plan = plans[fastest]
+    if not (memory_of(plan).fits(usable) and host_holds(plan)) or plan.modes == {"full"}:
+        # Tiles cost less than repeating the attention of a long example, so each mode is tried with them.
+        lean = [each for each in plans if each.modes in ({mode} for mode in RECOMPUTES_EXPERTS)]
+        tried = [each._replace(is_tiled=is_tiled) for each in lean for is_tiled in (False, workload.may_tile)]
+        tried = [each for each in tried if not each.is_tiled or each.applied_to(workload).tiles > 1]
+        plan = next((each for each in tried if memory_of(each).fits(usable) and host_holds(each)), [plan, *tried][-1])
     least = estimate(model, dataclasses.replace(plan.applied_to(workload), tokens=0, accumulation=1)).peak
     # Only where that fits with ease, since it saves little.
     if memory_of(unsharded := plan._replace(reshard_after_forward=False)).fits(usable / 2):
@@ -134,7 +157,7 @@ def _from_fastest_to_leanest(model: ModelProfile, workload: Workload) -> list[Me
 def usable_bytes(model: nn.Module, device: torch.device) -> int:
     """Return the usable bytes on the rank that has the fewest, including what the model already takes.
 
-    The CPU ranks of a node share that node's memory.
+    The ranks of a node share that node's host memory.
     """
     node, usable = os.environ.get("GROUP_RANK", "0"), free_memory(device)
     if device.type == "cpu":

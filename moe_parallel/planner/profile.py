@@ -26,13 +26,16 @@ from moe_parallel.models.moe.spec import ExpertsSpec
 from moe_parallel.models.moe.structure import find_attention, find_routers, top_k_of
 from moe_parallel.models.packing.apply import packing_unsupported_reason, recurrent_sizes, replaces_eager
 from moe_parallel.models.recurrent.sizes import BlockSizes
+from moe_parallel.models.sparse.sizes import find_selectors, sparse_blocks
 from moe_parallel.models.vocabulary import without_token_rows
 from moe_parallel.models.wrappers import pretrained_in, unwrap
 from moe_parallel.optim.adamw import MOMENTS
 from moe_parallel.optim.adamw_8bit import BLOCK, FEWEST_QUANTIZED, with_plain_moments
 from moe_parallel.parallel.tensor import plan_blocks, split_weights
+from moe_parallel.parallel.tiles import count_tiles
 from moe_parallel.planner.eager_attention import EagerAttention
 from moe_parallel.planner.recurrent import Recurrent
+from moe_parallel.planner.sparse import Sparse
 
 
 class Storage(NamedTuple):
@@ -61,6 +64,8 @@ class Workload:
     has_slow_links: bool = False  # within a node
     ranks_per_node: int | None = None  # by default all ranks are on one
     dispatch_chunks: int = 1
+    may_tile: bool = False  # which compiled layers may not
+    is_tiled: bool = False
     has_fast_scans: bool = True  # whether flash-linear-attention is there, for a GPU in 16 bits
     storage: Storage = Storage()  # noqa: RUF009 - it is immutable
 
@@ -77,6 +82,16 @@ class Workload:
     def relay_size(self) -> int:
         return relay_size(self.layout.expert or 1, self.ranks_per_node or self.world_size)
 
+    @property
+    def longest(self) -> int:
+        """The most tokens in one example."""
+        return min(self.max_seqlen or self.tokens, self.tokens)
+
+    @property
+    def tiles(self) -> int:
+        """The number of tiles of the experts. Dense MLPs and norms have at least as many."""
+        return count_tiles(self.tokens / (self.layout.tensor * self.layout.context)) if self.is_tiled else 1
+
     def mode_of(self, layer: int) -> str:
         return self.layer_modes[layer] if self.layer_modes else self.activation_checkpointing
 
@@ -91,6 +106,7 @@ class Workload:
             activation_checkpointing=config.activation_checkpointing,
             accumulation=config.gradient_accumulation_steps,
             max_seqlen=config.max_seqlen,
+            may_tile=config.torch_compile is not True and not config.uses_simple_fsdp,
             storage=Storage(config.quantize_experts, config.offload, config.optim),
         )
 
@@ -150,7 +166,9 @@ class LayerSizes(NamedTuple):
     """The sizes of one layer, in elements per token."""
 
     hidden: int
+    streams: int  # how many residual streams pass between the layers
     heads: int
+    key_heads: int
     norms: tuple[int, ...]  # outside the attention
     attention_norms: int
     queries: int
@@ -167,6 +185,7 @@ class LayerSizes(NamedTuple):
     adapters: int  # the ranks of all dense adapters
     expert_adapters: int
     eager: EagerAttention | None
+    sparse: Sparse | None
     is_capped: bool  # its attention's scores have a soft cap, which takes matmuls
     linears: Linears  # the dense projections
     adapted: Linears  # those of them that have an adapter
@@ -182,11 +201,12 @@ class ModelProfile:
         layers = find_layers(model)
         configs = layer_configs(base.config)
         recurrent = {layer: recurrent_sizes(base, layer) for layer in layers}
+        sparse = set(sparse_blocks(base).values())
         # Our kernels have no dropout.
         has_dropout = bool(getattr(base.config.get_text_config(), "attention_dropout", None))
         eager = attention_of(base) == "eager" and (has_dropout or not replaces_eager(base))
         self.layer_sizes = [
-            _layer_sizes(layer, configs[min(n, len(configs) - 1)], eager, recurrent[layer])
+            _layer_sizes(layer, configs[min(n, len(configs) - 1)], eager, layer in sparse, recurrent[layer])
             for n, layer in enumerate(layers)
         ]
         gated = {m for layer in layers[-1:] for block in recurrent[layer] for m in block.modules()}
@@ -315,12 +335,17 @@ def ranks_per_token(layer_sizes: LayerSizes | MoeSizes, layout: Layout, together
 
 
 def _layer_sizes(
-    layer: nn.Module, config: PretrainedConfig, eager: bool, recurrent: dict[nn.Module, BlockSizes | None]
+    layer: nn.Module,
+    config: PretrainedConfig,
+    eager: bool,
+    is_sparse: bool,
+    recurrent: dict[nn.Module, BlockSizes | None],
 ) -> LayerSizes:
     hidden, experts = config.hidden_size, list(find_experts(layer).values())
     blocks = find_attention(layer)
     mixing = {module for block in blocks for module in block.modules()}
     in_recurrent = {module for block in recurrent for module in block.modules()}
+    selecting = {module for selector in find_selectors(layer) for module in selector.modules()}
     routing = {module for block in (*experts, *find_routers(layer).values()) for module in block.modules()}
     linear = {name: m for name, m in layer.named_modules() if isinstance(m, nn.Linear) and m not in routing}
     plain = [module for name, module in linear.items() if "lora_" not in name]
@@ -337,20 +362,22 @@ def _layer_sizes(
     is_gated = any(re.search(r"\bq_proj", name) and m.out_features == 2 * heads * size for name, m in linear.items())
 
     def width(name: str, norm: nn.Module) -> int:
-        own = max((parameter.numel() for parameter in norm.parameters()), default=hidden)
+        own = max((parameter.numel() for parameter in norm.parameters()), default=size if norm in mixing else hidden)
         return own * (shared if name.rpartition(".")[2].startswith("k") else heads) if own == size != hidden else own
 
     norms = {
         m: width(name, m)
         for name, m in layer.named_modules()
-        if "Norm" in type(m).__name__ and m not in routing | in_recurrent
+        if "Norm" in type(m).__name__ and m not in routing | in_recurrent | selecting
     }
     count = count_experts({str(number): module for number, module in enumerate(experts)})
     weights = sum(p.numel() for module in experts for name, p in module.named_parameters() if "lora_" not in name)
     gated = all(getattr(module, "has_gate", True) for module in experts)
     return LayerSizes(
         hidden=hidden,
+        streams=getattr(config, "hc_mult", None) or getattr(config, "hc_count", None) or 1,
         heads=heads,
+        key_heads=shared,
         norms=tuple(wide for module, wide in norms.items() if module not in mixing),
         attention_norms=sum(wide for module, wide in norms.items() if module in mixing),
         queries=attends * heads * size,
@@ -367,6 +394,7 @@ def _layer_sizes(
         adapters=sum(module.out_features for name, module in linear.items() if "lora_A" in name),
         expert_adapters=sum(p.shape[1] for m in experts for name, p in m.named_parameters() if "lora_A" in name),
         eager=EagerAttention.of(attending[0], config, attends * heads, repeated) if eager and attending else None,
+        sparse=Sparse.of(layer) if is_sparse else None,
         is_capped=bool(attends and getattr(config, "attn_logit_softcapping", None)),
         linears=Linears.of(plain, hidden),
         adapted=Linears.of([module for name, module in linear.items() if name.endswith("base_layer")], hidden),

@@ -113,4 +113,7 @@ def _with(storage: Storage, chosen: Sequence[_Saver]) -> Storage:
 
 def _at_its_leanest(run: Workload) -> Workload:
     mode = "full" if run.activation_checkpointing == "auto" else run.activation_checkpointing
-    return dataclasses.replace(run, activation_checkpointing=mode, layer_modes=(), reshard_after_forward=True)
+    is_tiled = run.may_tile and mode == "full"
+    return dataclasses.replace(
+        run, activation_checkpointing=mode, layer_modes=(), reshard_after_forward=True, is_tiled=is_tiled
+    )

@@ -7,7 +7,7 @@ from moe_kernels.rows import ALIGNMENT
 from moe_parallel.config import RECOMPUTES_EXPERTS, RESENDS_TOKENS
 from moe_parallel.planner.activations import FP32, kept_bytes, routed_tokens, tokens_between_blocks, tokens_in_blocks
 from moe_parallel.planner.chunks import LAUNCHES_OF_A_CHUNK
-from moe_parallel.planner.flops import attended_pairs, attention_windows
+from moe_parallel.planner.flops import Reach, attention_reaches
 from moe_parallel.planner.gpus import Gpu
 from moe_parallel.planner.memory import logits_at_a_time
 from moe_parallel.planner.profile import (
@@ -31,12 +31,12 @@ _UNFUSED_NORM = 6  # times the bytes of a fused one
 
 def count_step(model: ModelProfile, run: Workload, gpu: Gpu) -> StepCounts:
     """Count a step's work, assuming full micro-batches, examples of `max_seqlen`, and a target for every token."""
-    windows = iter(attention_windows(model.base.config))
+    reaches = iter(attention_reaches(model.base.config))
     layers = [
         Counts.sum(
             [
                 _dense(model, sizes, run, run.mode_of(number)),
-                _attention(sizes, run, run.mode_of(number), next(windows, None) if sizes.queries else None),
+                _attention(sizes, run, run.mode_of(number), next(reaches, None) if sizes.queries else None),
                 _recurrent(sizes, run, run.mode_of(number)),
                 _experts(model, sizes, run, run.mode_of(number)),
                 _dequantizing(model.parts(run)[number], run, run.mode_of(number)),
@@ -113,16 +113,19 @@ def _dense(model: ModelProfile, sizes: LayerSizes, run: Workload, ac_mode: str) 
     )
 
 
-def _attention(sizes: LayerSizes, run: Workload, ac_mode: str, window: tuple[int, bool] | None) -> Counts:
+def _attention(sizes: LayerSizes, run: Workload, ac_mode: str, reach: Reach | None) -> Counts:
     """Count the work of a layer's attention.
 
     A flash forward has two matmuls, and its backward five. Eager or soft-capped attention also reads and writes its
     scores in memory.
     """
-    if window is None or not run.tokens:
+    if reach is None or not run.tokens:
         return Counts()
-    length = min(run.max_seqlen or run.tokens, run.tokens)
-    pairs = run.tokens / length * attended_pairs(length, *window) / (run.layout.tensor * run.layout.context)
+    length = run.longest
+    # The keys that an indexer does not select are masked, and so are computed too.
+    pairs = (
+        run.tokens / length * reach._replace(selected=length).pairs(length) / (run.layout.tensor * run.layout.context)
+    )
     is_repeated = ac_mode == "full" or (sizes.eager is not None and ac_mode != "none")
     flops = pairs * (sizes.queries + sizes.attended) * (9 if is_repeated else 7)
     scores = pairs * sizes.heads * (70 if is_repeated else 50) if sizes.eager or sizes.is_capped else 0
@@ -135,7 +138,7 @@ def _recurrent(sizes: LayerSizes, run: Workload, ac_mode: str) -> Counts:
     These counts are estimated from reading the code, and no test compares them with a trace.
     """
     blocks, tokens, itemsize = sizes.recurrent, tokens_in_blocks(run), run.compute_dtype.itemsize
-    forwards, length = 1 if ac_mode == "none" else 2, min(run.max_seqlen or run.tokens, run.tokens)
+    forwards, length = 1 if ac_mode == "none" else 2, run.longest
     passes = _FAST_SCAN_PASSES * itemsize if run.runs_fast_scans else _PLAIN_SCAN_PASSES * FP32
     return Counts(
         attention_flops=tokens * sum(scan.flops for scan in blocks.scans) * (5 if ac_mode == "full" else 4),
@@ -169,7 +172,7 @@ def _experts(model: ModelProfile, sizes: LayerSizes, run: Workload, ac_mode: str
     if degree > 1:  # packing the tokens, and combining their results
         elements += (4 + (ac_mode in RESENDS_TOKENS)) * (tokens * hidden + received) + ALIGNMENT * pairs
     launches = _EXPERTS + adapters * _EXPERT_ADAPTER + recomputes * _EXPERT_RECOMPUTE + (degree > 1) * _DISPATCH
-    chunks = run.dispatch_chunks if degree > 1 else 1
+    chunks = run.tiles * (run.dispatch_chunks if degree > 1 else 1)
     launches += (chunks - 1) * (LAUNCHES_OF_A_CHUNK + adapters * _EXPERT_ADAPTER + recomputes * _EXPERT_RECOMPUTE)
     elements += (chunks - 1) * own_weights * (2 + recomputes * up_share)
     hops = 2 if run.relay_size > 1 else 1
@@ -179,7 +182,7 @@ def _experts(model: ModelProfile, sizes: LayerSizes, run: Workload, ac_mode: str
         expert_flops=flops,
         expert_bytes=elements * itemsize,
         launches=launches,
-        syncs=degree > 1,
+        syncs=run.tiles * (degree > 1),
         collectives=(1 + 4 * chunks * hops) * (degree > 1),
     )
 
@@ -190,7 +193,7 @@ def _dequantizing(shares: list[ParamShare], run: Workload, ac_mode: str) -> Coun
     Dequantizing inside a matmul is assumed to cost the same.
     """
     uses = 3 if ac_mode in RECOMPUTES_EXPERTS else 2
-    uses *= run.dispatch_chunks
+    uses *= run.dispatch_chunks * run.tiles
     moved = sum(s.elements * (s.itemsize + run.compute_dtype.itemsize) for s in shares if s.is_quantized)
     return Counts(bytes=uses * moved)
 

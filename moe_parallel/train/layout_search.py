@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from moe_parallel.apply import model_sizes, settle_dtypes
+from moe_parallel.distributed.devices import USABLE_HOST_SHARE
 from moe_parallel.distributed.layout import DEGREES, SWITCHES, Layout, possible_layouts
 from moe_parallel.errors import UsageError, either
 from moe_parallel.experts.storage import check_storage
@@ -47,19 +48,27 @@ class Cluster(NamedTuple):
     gpus: int
     per_node: int
     gpu: Gpu
+    host_gb: float = math.inf  # of a node
 
     @classmethod
-    def of(cls, gpus: int, per_node: int, name: str, memory_gb: float | None) -> "Cluster":
+    def of(
+        cls, gpus: int, per_node: int, name: str, memory_gb: float | None, host_gb: float | None = None
+    ) -> "Cluster":
         if (gpu := find_gpu(name)) is None and memory_gb is None:
             raise UsageError(f"The GPU {name} is not known. Give --gpu_memory_gb, or use {either(GPUS)}.")
         if gpus > per_node and gpus % per_node:
             raise UsageError(f"--gpus {gpus} is no whole number of nodes of {per_node}. Set --gpus_per_node.")
         gpu = gpu or UNKNOWN_GPU
-        return cls(gpus, per_node, gpu._replace(memory_gib=memory_gb or gpu.memory_gib))
+        return cls(gpus, per_node, gpu._replace(memory_gib=memory_gb or gpu.memory_gib), host_gb or math.inf)
 
     @property
     def usable(self) -> int:
         return int(self.gpu.memory_gib * GIB) - CONTEXT_BYTES - (NCCL_BYTES if self.gpus > 1 else 0)
+
+    @property
+    def usable_host(self) -> float:
+        """The bytes of host memory that a rank may offload to."""
+        return USABLE_HOST_SHARE * self.host_gb * 10**9 / min(self.gpus, self.per_node)
 
 
 class Candidate(NamedTuple):
@@ -72,6 +81,9 @@ class Candidate(NamedTuple):
     step_seconds: float
     mfu: float
     host: dict[str, int]  # the bytes that a rank offloads, by kind
+
+    def fits(self, cluster: Cluster) -> bool:
+        return self.memory.fits(cluster.usable) and sum(self.host.values()) <= cluster.usable_host
 
     @property
     def speed(self) -> float:
@@ -137,18 +149,20 @@ class Planner:
     def candidates(self, cluster: Cluster) -> list[Candidate]:
         """Return all candidates: those that fit, best first, and then the others, by increasing peak memory."""
         found = [self._candidate(layout, cluster) for layout in dict.fromkeys(self._layouts(cluster))]
-        fitting = [candidate for candidate in found if candidate.memory.fits(cluster.usable)]
-        others = [candidate for candidate in found if not candidate.memory.fits(cluster.usable)]
+        fitting = [candidate for candidate in found if candidate.fits(cluster)]
+        others = [candidate for candidate in found if not candidate.fits(cluster)]
         return [*_best_first(fitting), *sorted(others, key=lambda candidate: candidate.memory.peak)]
 
     def fits(self, cluster: Cluster) -> bool:
-        return any(candidate.memory.fits(cluster.usable) for candidate in self.candidates(cluster)[:1])
+        return any(candidate.fits(cluster) for candidate in self.candidates(cluster)[:1])
 
     def savers(self, cluster: Cluster) -> list[WayToFit]:
         """Return the cheapest memory-saving flags with which one of the layouts that need the least memory fits."""
         runs = [candidate.run for candidate in self.candidates(cluster)[:_LAYOUTS_TO_SHRINK]]
         return (
-            cheapest_savers(self.profile, runs, cluster.usable, self.options.layout.fsdp_mode != "graph")
+            cheapest_savers(
+                self.profile, runs, cluster.usable, self.options.layout.fsdp_mode != "graph", cluster.usable_host
+            )
             if runs
             else []
         )
@@ -196,7 +210,7 @@ class Planner:
         run = dataclasses.replace(
             run, has_slow_links=gpu.has_slow_links, ranks_per_node=min(cluster.per_node, cluster.gpus)
         )
-        plan = plan_memory(self.profile, run, cluster.usable)
+        plan = plan_memory(self.profile, run, cluster.usable, of_host=cluster.usable_host)
         run = with_chunks(self.profile, plan.applied_to(run), gpu, config.dispatch_chunks)
         flows = traffic(self.profile, run)
 

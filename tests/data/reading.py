@@ -4,9 +4,9 @@ import json
 import re
 from datetime import datetime
 
-from moe_parallel.data.batching import cache
 from moe_parallel.data.encoding import Encoder
 from moe_parallel.data.sources.find import TRAINING_SPLITS, find_sources
+from moe_parallel.train.data.sharing import tokenize_alone
 from tests import tiny_models
 
 TOKENIZER = tiny_models.tokenizer()
@@ -15,7 +15,7 @@ NOW = datetime(2001, 2, 3)
 
 def tokenize(*paths, tokenizer=TOKENIZER, cores=1, now=NOW, **settings):
     encoder = Encoder(tokenizer, len(tokenizer), now, **settings)
-    return cache.open_cache(cache.ensure_cached(find_sources(list(map(str, paths)), TRAINING_SPLITS), encoder, cores))
+    return tokenize_alone(find_sources(list(map(str, paths)), TRAINING_SPLITS), encoder, cores)
 
 
 def read(*paths, tokenizer=TOKENIZER, **settings):

@@ -10,7 +10,6 @@ import pytest
 from moe_parallel import UsageError
 from moe_parallel.data.chat.template import ChatTemplate
 from moe_parallel.data.encoding import Encoder
-from moe_parallel.data.report import Report
 from moe_parallel.data.rows import Row
 from tests.data.conversations import call, calling, random_conversation
 from tests.data.reading import NOW, chat, read, tokenize, write
@@ -258,9 +257,9 @@ def test_only_the_assistants_words_are_targets_and_each_word_is_rendered_reporte
     tokenizer, generator = tokenizer_for(trl_templates()[name].read_text()), random.Random(name)
     encoder, refused, count = Encoder(tokenizer, len(tokenizer), NOW), 0, 40
     for _ in range(count):
-        (row, words), report = random_conversation(generator), Report()
+        row, words = random_conversation(generator)
         try:
-            [encoded] = encoder.encode([(0, Row("here", row))], report)
+            [(_, encoded, report)] = encoder.encode([(None, [(0, Row("here", row))])])
         except UsageError as error:
             assert "the chat template" in str(error)
             refused += 1

@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import random
+import shutil
 from unittest import mock
 
 import pyarrow as pa
@@ -12,11 +13,12 @@ import pytest
 
 from moe_parallel import UsageError
 from moe_parallel.cli import args
-from moe_parallel.data.batching import cache
+from moe_parallel.data.batching import parts
 from moe_parallel.data.batching.summary import report_data
 from moe_parallel.data.encoding import Encoder
 from moe_parallel.data.sources.find import TRAINING_SPLITS, find_sources
 from moe_parallel.options.commands import COMMANDS
+from moe_parallel.train.data.sharing import tokenize_alone
 from tests.data.conversations import call, calling, random_conversation
 from tests.data.reading import NOW, chat, read
 from tests.data.tables import table
@@ -120,7 +122,7 @@ def random_file(generator):
 @pytest.mark.parametrize("rounds", ROUNDS)
 def test_any_file(tmp_path, monkeypatch, capsys, rounds):
     monkeypatch.setenv("MOE_PARALLEL_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(cache.os, "fsync", mock.Mock())
+    monkeypatch.setattr(parts.os, "fsync", mock.Mock())
     generator, tokenizer, sound = random.Random(rounds), tokenizer_for(RESULTS_INSIDE), 0
     settings = [{}, {"skip_bad_rows": True}, {"data_encoding": "shift_jis"}, {"data_encoding": "utf-16"}]
     encoders = [Encoder(tokenizer, len(tokenizer), NOW, **each) for each in settings]
@@ -128,9 +130,8 @@ def test_any_file(tmp_path, monkeypatch, capsys, rounds):
         suffix, data = random_file(generator)
         (path := tmp_path / f"rows{suffix}").write_bytes(data)
         try:
-            key = cache.ensure_cached(find_sources([str(path)], TRAINING_SPLITS), generator.choice(encoders))
-            tokenized = cache.open_cache(key)
-            cache.cache_path(key).unlink()
+            shutil.rmtree(tmp_path / "cache", ignore_errors=True)
+            tokenized = tokenize_alone(find_sources([str(path)], TRAINING_SPLITS), generator.choice(encoders), 1)
             report_data("Data", str(path), [str(path)], tokenized, None)
             sound += 1
         except UsageError as error:

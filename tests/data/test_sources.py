@@ -11,7 +11,6 @@ import pyarrow.parquet as pq
 import pytest
 
 from moe_parallel import UsageError
-from moe_parallel.data.batching import cache
 from moe_parallel.data.encoding import Encoder
 from tests import tiny_models
 from tests.data.reading import chat, read, tokenize, write
@@ -280,7 +279,6 @@ def test_the_cache_goes_by_content_and_settings(tmp_path, monkeypatch):
     monkeypatch.setenv("MOE_PARALLEL_CACHE", str(path / "below a file"))
     with pytest.raises(UsageError, match="set MOE_PARALLEL_CACHE"):
         read(path)
-    assert not cache.is_cached("absent")
 
 
 def test_a_column_may_mix_numbers_and_text(tmp_path):

@@ -18,6 +18,7 @@ from moe_parallel.pretrained.adapter import open_adapter
 from tests import tiny_models
 from tests.building import build_model
 from tests.lora.stock import in_stock_layout
+from tests.marks import slow
 from tests.parallel.encoders import tiny_encoder
 from tests.ranks import on_ranks
 from tests.reference import assert_same_steps, finish_step, load_plain
@@ -78,7 +79,13 @@ def train_qwen(folder, out, layout):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "layout"), [(2, Layout()), pytest.param(4, Layout(2, tensor=2), marks=pytest.mark.slow)]
+    ("ranks", "layout"),
+    [
+        (2, Layout()),
+        slow(4, Layout(2, tensor=2)),
+        slow(4, Layout(context=2)),
+        slow(4, Layout(tensor=2, sequence_parallel=True)),
+    ],
 )
 def test_qwen3_vl_matches_one_process(qwen_vl, tmp_path, ranks, layout):
     expected = steps_of(plain := load_qwen(qwen_vl), "qwen", [0, 1], torch.nn.utils.clip_grad_norm_)

@@ -29,7 +29,8 @@ def job_on_nodes_that_share_no_disk(scratch, *args):
     os.environ.update(MOE_PARALLEL_CACHE=str(scratch / f"cache{dist.get_rank()}"), LOCAL_RANK=str(dist.get_rank() % 2))
     mock.patch.object(sharing, "_BYTES_AT_A_TIME", 500).start()
     if dist.get_rank():
-        mock.patch.object(cache, "ensure_cached", None).start()
+        mock.patch.object(sharing, "find_sources", side_effect=UsageError("This node lacks the data.")).start()
+        mock.patch.object(cache.Corpus, "tokenize", None).start()
         mock.patch.object(data, "find_sources", None).start()
     return job(*args)
 

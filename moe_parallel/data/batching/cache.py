@@ -1,38 +1,37 @@
-"""The tokens of some sources as one Arrow file and its checksum, named after their content and the settings."""
+"""Tokenizing sources into the cache, part by part, so that only the parts that are missing cost any time.
+
+A bundle is one large source, or several small ones in a row. Its parts are named after its content and the settings,
+and numbered. Where bundles and parts end depends on the data alone, so every process finds the same.
+"""
 
 import contextlib
 import itertools
-import json
 import os
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
-import numpy as np
-import pyarrow as pa
 import xxhash
 from tqdm import tqdm
 
-from moe_parallel.data.encoding import Encoded, Encoder, NumberedRow, library_versions
-from moe_parallel.data.examples import Example, ImageRef
-from moe_parallel.data.images.processor import stamp_of
+from moe_parallel.data.batching import parts
+from moe_parallel.data.batching.parts import Part
+from moe_parallel.data.encoding import Encoded, Encoder, NumberedRow, in_chunks, library_versions
 from moe_parallel.data.report import Report
 from moe_parallel.data.sources.find import Source
-from moe_parallel.data.sources.lines import BLOCK
 from moe_parallel.data.sources.text_files import ReadOptions
-from moe_parallel.data.stored import Examples, StoredImages, StoredPath, StoredPaths
-from moe_parallel.errors import UsageError, first_line, logger
+from moe_parallel.data.stored import Examples
+from moe_parallel.errors import UsageError, logger
+from moe_parallel.files import digests
 from moe_parallel.files.names import cache_folder
-from moe_parallel.files.partial import claimed, partial_path, remove_abandoned
+from moe_parallel.files.partial import remove_abandoned
 
-_TOKENS = pa.list_(pa.int32())
-_OF_AN_IMAGE = {"data": pa.large_binary(), "start": pa.int32(), "stop": pa.int32()}
-_IMAGES = pa.list_(pa.struct([(name, _OF_AN_IMAGE.get(name, pa.string())) for name in ImageRef._fields]))
-_PATHS = pa.list_(pa.list_(pa.int32(), len(StoredPath._fields)))
-_COLUMNS = {"input_ids": _TOKENS, "labels": _TOKENS, "paths": _PATHS, "images": _IMAGES}
-_SCHEMA = pa.schema(_COLUMNS | {"is_text": pa.bool_(), "place": pa.string()})
-_CHECKSUM_BYTES = 16
 TOKENIZING_CODE = Path(__file__).parents[1]  # all of data/
+BUNDLE_BYTES = 2**22  # of small files, on average
+CHUNKS_IN_A_PART = 128  # which make about 16 MB of text
+_LONG_PASS_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -43,41 +42,162 @@ class Tokenized:
     inputs: str  # a digest of the sources and the settings, which no release changes
 
 
-def cache_path(key: str) -> Path:
-    return cache_folder() / f"{key}.arrow"
+class Manifest(NamedTuple):
+    """All that a process needs to open a corpus whose parts are in its cache."""
+
+    names: list[str]  # of the parts, in order
+    report: Report
+    digest: str
+    inputs: str
+
+    def open(self) -> Tokenized:
+        return Tokenized(parts.open_examples(self.names), self.report, self.digest, self.inputs)
 
 
-def ensure_cached(sources: Sequence[Source], encoder: Encoder, cores: int = 1) -> str:
-    """Tokenize the sources unless that has been done, and return the key of their cache."""
-    inputs = xxhash.xxh3_128_hexdigest("\0".join([encoder.describe(), *(source.digest for source in sources)]).encode())
-    # With this package's own source in the key, no release reads the masks of another.
-    code = [path.read_bytes() for path in sorted(TOKENIZING_CODE.rglob("*.py"))]
-    of_images = [encoder.images.describe(), *(source.name for source in sources)] if encoder.images else []
-    settings = [inputs, encoder.describe_rules(), *of_images, *library_versions()]
-    key = xxhash.xxh3_128_hexdigest(b"\0".join([*code, *map(os.fsencode, settings)]))
-    _remove_abandoned_files()
-    if is_cached(key) and (not encoder.images or _has_same_image_files(key)):
-        logger.info(f"The tokens are read from the cache {cache_path(key)}.")
-        return key
+class Bundle(NamedTuple):
+    key: str
+    first_source: int
+    sources: Sequence[Source]
 
-    report, digest = Report(), xxhash.xxh3_128()
-    rows = _read_rows(
-        sources, ReadOptions(encoder.shapes.rate_header, encoder.data_encoding, encoder.text_unit), report
-    )
-    with writing(key) as path:
-        with (
-            pa.ipc.new_file(str(path), _SCHEMA) as writer,
-            tqdm(rows, "Tokenizing", unit=" rows", leave=False, mininterval=1, dynamic_ncols=True) as progress,
-        ):
-            for encoded in encoder.encode(progress, report, cores):
-                writer.write_batch(_as_batch(encoded, digest))
-            # What is known only at the end rides on an empty last batch.
-            summary = {"report": json.dumps(vars(report)), "digest": digest.hexdigest(), "inputs": inputs}
-            writer.write_batch(pa.record_batch([[]] * len(_SCHEMA), _SCHEMA), custom_metadata=summary)
-        checksum = _checksum(path, path.stat().st_size)
-        with path.open("ab") as file:
-            file.write(checksum)
-    return key
+    @property
+    def size(self) -> int:
+        return sum(source.size for source in self.sources)
+
+    def name_of(self, number: int) -> str:
+        return f"{self.key}-{number}"
+
+    def names_in(self, found: Mapping[str, Part]) -> list[str] | None:
+        """Return the names of all the bundle's parts, or None if one is not among those `found`."""
+        names: list[str] = []
+        while part := found.get(self.name_of(len(names))):
+            names.append(part.name)
+            if part.is_last:
+                return names
+        return None
+
+
+class _Label(NamedTuple):
+    """What travels with a chunk of rows."""
+
+    part: str
+    rows: int
+    remarks: list[tuple[int, str]] | None  # of the bundle's sources, with its last chunk
+
+
+class Corpus:
+    """Some sources with the encoder that tokenizes them."""
+
+    def __init__(self, sources: Sequence[Source], encoder: Encoder) -> None:
+        self.encoder, described = encoder, encoder.describe()
+        self.inputs = _digest([described, *(source.digest for source in sources)])
+        # With this package's own source in the key, no release reads the masks of another.
+        code = [xxhash.xxh3_128_hexdigest(path.read_bytes()) for path in sorted(TOKENIZING_CODE.rglob("*.py"))]
+        of_images = [encoder.images.describe()] if encoder.images else []
+        settings = _digest([*code, described, encoder.describe_rules(), *of_images, *library_versions()])
+        self.bundles = []
+        for first, last in itertools.pairwise(_bundle_bounds(sources)):
+            # An image's path may be relative to the file that names it.
+            content = (f"{source.digest} {source.name if encoder.images else ''}" for source in sources[first:last])
+            self.bundles.append(Bundle(_digest([settings, *content]), first, sources[first:last]))
+
+    def find_parts(self) -> dict[str, Part]:
+        """Return those of the corpus's parts that this process's cache holds."""
+        _remove_abandoned_files()
+        keys = {bundle.key for bundle in self.bundles}
+        names = (path.stem for path in cache_folder().glob("*-*.arrow") if path.stem.partition("-")[0] in keys)
+        found = filter(None, map(parts.find_part, names))
+        return {part.name: part for part in found if not self.encoder.images or parts.has_same_image_files(part.name)}
+
+    def is_complete(self, found: Mapping[str, Part]) -> bool:
+        return all(bundle.names_in(found) for bundle in self.bundles)
+
+    def tokenize(self, found: Mapping[str, Part], cores: int, node: int = 0, nodes: int = 1) -> None:
+        """Write this node's share of the parts that are not among those `found`."""
+        if found:
+            logger.info(
+                f"{len(found):,} parts of the tokens are in the cache {cache_folder()}. The others are made now."
+            )
+        start = time.monotonic()
+        encoded = self.encoder.encode(self._missing_chunks(found, node, nodes), cores)
+        with tqdm(
+            desc="Tokenizing", unit=" rows", leave=False, mininterval=1, dynamic_ncols=True, disable=node > 0
+        ) as bar:
+            for name, chunks in itertools.groupby(encoded, lambda chunk: chunk[0].part):
+                parts.write_part(name, (_counted(*chunk, bar) for chunk in chunks))
+        if time.monotonic() - start > _LONG_PASS_SECONDS:
+            time.sleep(digests.SETTLING_SECONDS)  # so that the digests are remembered now, and not by the next start
+
+    def _missing_chunks(
+        self, found: Mapping[str, Part], node: int, nodes: int
+    ) -> Iterator[tuple[_Label, list[NumberedRow]]]:
+        """Yield the chunks of this node's parts.
+
+        The nodes take the parts of a large bundle in turn, and each has to parse all its rows. A small bundle goes
+        whole to the node that has the least work so far.
+        """
+        missing = list({bundle.key: bundle for bundle in self.bundles if not bundle.names_in(found)}.values())
+        loads, large = [0] * nodes, sum(bundle.size for bundle in missing) / (2 * nodes)
+        for bundle in missing:
+            owner, is_shared = loads.index(min(loads)), bundle.size > large
+            loads[owner] += bundle.size // nodes if is_shared else bundle.size
+            if is_shared or owner == node:
+                for number, label, rows in self._chunks(bundle):
+                    if label.part not in found and (not is_shared or (owner + number) % nodes == node):
+                        yield label, rows
+
+    def _chunks(self, bundle: Bundle) -> Iterator[tuple[int, _Label, list[NumberedRow]]]:
+        """Yield all chunks of a bundle, each with its part's number. An empty chunk ends them."""
+        options = ReadOptions(self.encoder.shapes.rate_header, self.encoder.data_encoding, self.encoder.text_unit)
+        remarks: list[tuple[int, str]] = []
+
+        def rows_of(number: int, source: Source) -> Iterator[NumberedRow]:
+            return ((number, row) for row in source.rows(options, lambda remark: remarks.append((number, remark))))
+
+        number = 0
+        rows = itertools.chain.from_iterable(itertools.starmap(rows_of, enumerate(bundle.sources)))
+        for index, chunk in enumerate(in_chunks(rows)):
+            number = index // CHUNKS_IN_A_PART
+            yield number, _Label(bundle.name_of(number), len(chunk), None), chunk
+        yield number, _Label(bundle.name_of(number), 0, remarks), []
+
+    def parts_in_order(self, found: Mapping[str, Part]) -> list[str]:
+        if not self.is_complete(found):
+            raise UsageError(
+                f"The token cache {cache_folder()} or an image changed while the data was tokenized. Run this again."
+            )
+        return [name for bundle in self.bundles for name in bundle.names_in(found) or ()]
+
+    def manifest(self, found: Mapping[str, Part]) -> Manifest:
+        """Return the manifest, once this process's cache holds all parts."""
+        names, report = self.parts_in_order(found), Report()
+        for bundle in self.bundles:
+            for name in bundle.names_in(found) or ():
+                report.add(parts.report_of(name), bundle.first_source)
+        return Manifest(names, report, parts.digest_of_tokens(names), self.inputs)
+
+
+def _counted(label: _Label, encoded: Encoded | None, report: Report, bar: tqdm) -> tuple[Encoded | None, Report, bool]:
+    bar.update(label.rows)
+    report.remarks = label.remarks or []
+    return encoded, report, label.remarks is not None
+
+
+def _digest(texts: Sequence[str]) -> str:
+    return xxhash.xxh3_128_hexdigest(os.fsencode("\0".join(texts)))
+
+
+def _bundle_bounds(sources: Sequence[Source]) -> list[int]:
+    """Return the number of each bundle's first source, and the number of sources.
+
+    A source's digest decides whether a bundle ends with it, so a new file changes only the bundle that it joins.
+    """
+    bounds = {0, len(sources)}
+    for number, source in enumerate(sources):
+        if source.size >= BUNDLE_BYTES:
+            bounds |= {number, number + 1}
+        elif int(source.digest, 16) % BUNDLE_BYTES < source.size:
+            bounds.add(number + 1)
+    return sorted(bounds) if sources else [0, 0]
 
 
 def _remove_abandoned_files() -> None:
@@ -85,120 +205,3 @@ def _remove_abandoned_files() -> None:
     for path in cache_folder().glob("*.*.partial"):  # as release 0.2.0 named them
         with contextlib.suppress(OSError):
             path.unlink()
-
-
-def is_cached(key: str) -> bool:
-    return checksum_of(key) is not None
-
-
-def checksum_of(key: str) -> bytes | None:
-    """Return the cache file's verified checksum, or None if the file is absent, truncated or altered."""
-    try:
-        path, stored = cache_path(key), stored_checksum(key)
-        return stored if stored == _checksum(path, path.stat().st_size - _CHECKSUM_BYTES) else None
-    except OSError:
-        return None
-
-
-def stored_checksum(key: str) -> bytes:
-    """Return the checksum stored at the end of the cache file, without reading or verifying the rest."""
-    with cache_path(key).open("rb") as file:
-        file.seek(-_CHECKSUM_BYTES, os.SEEK_END)
-        return file.read()
-
-
-def _has_same_image_files(key: str) -> bool:
-    """Whether the image files are unchanged: both the files that were read and those that made a row be skipped."""
-    tokenized = open_cache(key)
-    read = (each[:2] for each in tokenized.examples.images.files()) if tokenized.examples.images else ()
-    return all(stamp_of(path) == stamp for path, stamp in itertools.chain(tokenized.report.failed_images.items(), read))
-
-
-def _checksum(path: Path, size: int) -> bytes:
-    """Return the checksum of the file's first `size` bytes."""
-    digest = xxhash.xxh3_128()
-    with path.open("rb") as file:
-        for start in range(0, size, BLOCK):
-            digest.update(file.read(min(BLOCK, size - start)))
-    return digest.digest()
-
-
-def _read_rows(sources: Sequence[Source], options: ReadOptions, report: Report) -> Iterator[NumberedRow]:
-    for number, source in enumerate(sources):
-        remarks: list[str] = []
-        yield from ((number, row) for row in source.rows(options, remarks.append))
-        report.remarks += [(number, remark) for remark in remarks]
-
-
-def _as_batch(encoded: Encoded, digest: xxhash.xxh3_128) -> pa.RecordBatch:
-    """Return the examples as an Arrow batch, and add them to `digest` in the form that checkpoints have recorded."""
-    offsets = np.cumsum([0, *encoded.lengths], dtype=np.int32)
-    for (start, stop), images, paths in zip(
-        itertools.pairwise(offsets.tolist()), encoded.images, encoded.paths, strict=True
-    ):
-        input_ids, labels = encoded.input_ids[start:stop], encoded.labels[start:stop]
-        digest.update((stop - start).to_bytes(8) + input_ids.tobytes() + labels.tobytes())
-        digest.update("".join(image.checksum for image in images).encode())
-        if len(paths) > 1:
-            digest.update(np.array(paths, np.int32).tobytes())
-    columns = [pa.ListArray.from_arrays(offsets, values) for values in (encoded.input_ids, encoded.labels)]
-    images = pa.array([list(map(tuple, each)) for each in encoded.images], _IMAGES)
-    return pa.record_batch(
-        [*columns, pa.array(encoded.paths, _PATHS), images, encoded.is_text, encoded.places], schema=_SCHEMA
-    )
-
-
-@contextlib.contextmanager
-def writing(key: str) -> Iterator[Path]:
-    """Yield a temporary path to write, and then rename it to the cache file.
-
-    The rename is atomic, so several runs may write the same cache file at once.
-    """
-    path = cache_path(key)
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with claimed(partial_path(path)) as partial:
-            yield partial
-            with partial.open("rb") as file:
-                os.fsync(file.fileno())
-            partial.replace(path)
-    except OSError as error:
-        raise UsageError(
-            f"The token cache {path.parent} cannot be written ({first_line(error)}). "
-            "Free some space, or set MOE_PARALLEL_CACHE to another folder."
-        ) from error
-
-
-def open_cache(key: str) -> Tokenized:
-    mapped = pa.memory_map(str(cache_path(key)))
-    file = pa.ipc.open_file(mapped.read_buffer(mapped.size() - _CHECKSUM_BYTES))
-    blocks, columns, of_images, of_paths, places = [], [], [], [], []
-    for number in range(file.num_record_batches):
-        input_ids, labels, paths, images, is_text, place = file.get_batch(number).columns
-        of_images.append(images)
-        of_paths.append(paths.values.flatten().to_numpy())
-        places.append(place)
-        blocks.append(Example(input_ids.values.to_numpy(), labels.values.to_numpy()))
-        offsets = input_ids.offsets.to_numpy() if len(paths) else np.zeros(1, np.int32)
-        facts = [paths.value_lengths().to_numpy(), is_text.to_numpy(zero_copy_only=False)]
-        columns.append([np.full(len(paths), number, np.int32), offsets[:-1], *facts])
-    block, start, num_paths, is_text = (np.concatenate(column) for column in zip(*columns, strict=True))
-    summary = file.get_batch_with_custom_metadata(file.num_record_batches - 1).custom_metadata
-    examples = Examples.of(
-        StoredPaths(np.concatenate(of_paths).reshape(-1, len(StoredPath._fields)), np.cumsum(np.r_[0, num_paths])),
-        blocks=blocks,
-        block=block,
-        start=start,
-        is_text=is_text,
-        places=pa.chunked_array(places),
-        images=_stored_images(of_images),
-    )
-    report = Report.from_json(json.loads(summary["report"]))
-    return Tokenized(examples, report, summary["digest"].decode(), summary["inputs"].decode())
-
-
-def _stored_images(columns: list[pa.ListArray]) -> StoredImages | None:
-    counts = np.concatenate([column.value_lengths().to_numpy() for column in columns])
-    if not counts.any():
-        return None
-    return StoredImages(pa.chunked_array([column.values for column in columns]), np.cumsum(counts) - counts, counts)

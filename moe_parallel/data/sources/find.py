@@ -24,6 +24,7 @@ from moe_parallel.data.sources.lines import BLOCK
 from moe_parallel.data.sources.slices import Slice, split_slice
 from moe_parallel.data.sources.text_files import ReadOptions, read_text_file
 from moe_parallel.errors import UsageError, either, first_line, logger
+from moe_parallel.files.digests import remembered
 
 SAMPLE = Path(__file__).parents[1] / "sample.jsonl"
 TRAINING_SPLITS = ("train",)
@@ -41,12 +42,24 @@ class Source:
     @functools.cached_property
     def digest(self) -> str:
         """A hash of the files' content, and of the split and the file extension, which decide how it is read."""
-        digest = xxhash.xxh3_128(f"{self.split} {suffix_of(self.files[0]) if self.files else self.name}".encode())
-        for path in self.files:
-            with _reading(path), path.open("rb") as file:
-                while block := file.read(BLOCK):
-                    digest.update(block)
-        return digest.hexdigest()
+        kind = f"{self.split} {suffix_of(self.files[0]) if self.files else self.name}"
+
+        def read() -> str:
+            digest = xxhash.xxh3_128(kind.encode())
+            for path in self.files:
+                with _reading(path), path.open("rb") as file:
+                    while block := file.read(BLOCK):
+                        digest.update(block)
+            return digest.hexdigest()
+
+        with _reading(self.name):
+            return remembered(kind, self.files, read)
+
+    @functools.cached_property
+    def size(self) -> int:
+        """The bytes of the files."""
+        with _reading(self.name):
+            return sum(path.stat().st_size for path in self.files)
 
     def rows(self, options: ReadOptions, remark: Callable[[str], None]) -> Iterator[Row]:
         """Yield the source's rows.
@@ -75,6 +88,10 @@ class _Sliced(Source):
     @functools.cached_property
     def digest(self) -> str:
         return xxhash.xxh3_128_hexdigest(f"{[part.digest for part in self.parts]} {self.rows_taken}".encode())
+
+    @functools.cached_property
+    def size(self) -> int:
+        return sum(part.size for part in self.parts)
 
     def rows(self, options: ReadOptions, remark: Callable[[str], None]) -> Iterator[Row]:
         def filled(remark: Callable[[str], None]) -> Iterator[Row]:

@@ -71,7 +71,8 @@ class Block(NamedTuple):
     def forward(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """Return the output [H, Q, D] and its logsumexp [H, Q]."""
         if self.on_kernel and self.bias is not None and query.is_cuda:
-            return _compat.biased_attention(query, *_for_each_head(query, key, value), self.bias, self.scale)
+            key, value = _for_each_head(query, key, value)
+            return _compat.biased_attention(query, key, value, self.bias, self.scale)
         if self.on_kernel:
             out, logsumexp = _compat.cpu_attention(query[None], key[None], value[None], **self._kernel_options(query))
             return out[0], logsumexp[0]

@@ -59,8 +59,8 @@ def attend(
     batch, width = selection.boundaries, value.shape[2]
     if selection.indices is None and selection.pooled is None:  # no example is long enough to lose a key
         if varlen.has_kernel(query.device, query.dtype, max(query.shape[2], width)):
-            bounds = batch.cu_seqlens, batch.host_cu_seqlens
-            return varlen.attend(query, key, value, *bounds, None, scale, sinks, batch.paths)
+            cu_seqlens = batch.cu_seqlens, batch.host_cu_seqlens
+            return varlen.attend(query, key, value, *cu_seqlens, None, scale, sinks, batch.paths)
         return blockwise.attend(query, key, value, batch.host_cu_seqlens, None, scale, sinks, paths=batch.paths)
     if selection.pooled is not None:
         key, value = (torch.cat([tensor, selection.pooled.to(tensor.dtype)]) for tensor in (key, value))

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from moe_parallel.models.patching import override_attrs, wrap_forward
+from moe_parallel.models.patching import attach, find_attached, override_attrs, wrap_forward
 
 
 class RMSNormSpec(NamedTuple):
@@ -22,6 +22,11 @@ def fuse_norms(model: nn.Module) -> None:
     for module in model.modules():
         if (spec := rms_norm_spec(module)) is not None:
             wrap_forward(module, _forward, module, spec)
+            attach(module, spec)
+
+
+def is_fused(module: nn.Module) -> bool:
+    return find_attached(module, RMSNormSpec) is not None
 
 
 def rms_norm_spec(module: Any) -> RMSNormSpec | None:

@@ -109,7 +109,7 @@ def _reason_in_its_structure(model: PreTrainedModel) -> str | None:
     mixers = Mixers.of(model)
     if mixers.own_masks and not can_wrap_attention(model):
         return f"runs its {'sparse' if mixers.sparse else 'biased'} attention on {implementation}"
-    if mixers.sparse and getattr(config, "attention_dropout", 0):
+    if mixers.sparse and getattr(config, "attention_dropout", None):
         return "has dropout in its sparse attention"
     layers = find_layers(model)
     recurrent = {module for layer in layers for block in find_recurrent(layer) for module in block.modules()}

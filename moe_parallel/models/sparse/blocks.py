@@ -59,7 +59,8 @@ def _run_block(
     if not has_selectors:  # it may be handed an earlier layer's choice
         chosen = [value for name, value in kwargs.items() if "topk" in name and isinstance(value, Tensor)]
         selection.indices = as_selected(chosen[0]) if chosen else None
-    return _without_mask(type(block))(block, **kwargs, **{KEYWORD: selection})
+    block_class: Any = type(block)
+    return _without_mask(block_class)(block, **kwargs, **{KEYWORD: selection})
 
 
 @functools.cache

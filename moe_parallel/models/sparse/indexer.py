@@ -109,7 +109,8 @@ class _Run(NamedTuple):
 
     def _on_block(self, inputs: dict[str, Any], path: Path, keys: Tensor | None, first: int, last: int) -> list[Tensor]:
         """Return the indexer's results, as places, for the queries between these depths."""
-        arguments, queries = {}, path.own_rows(first, last)
+        arguments: dict[str, Any] = {}
+        queries = path.own_rows(first, last)
         for name, value in inputs.items():
             if isinstance(value, StoredMask):
                 arguments[name] = _as_mask(value.places[:, queries], last)

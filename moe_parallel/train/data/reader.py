@@ -1,4 +1,4 @@
-"""From a run's options to its examples. One rank tokenizes, and nodes that lack the cache get it from that rank."""
+"""From a run's options to its examples. All ranks get the same, whichever of their nodes see the data."""
 
 import contextlib
 import itertools
@@ -33,7 +33,7 @@ from moe_parallel.models.vocabulary import vocabulary_size
 from moe_parallel.options.data import DataOptions
 from moe_parallel.pretrained.spec import ModelSpec
 from moe_parallel.train.data.images import check_images, images_of
-from moe_parallel.train.data.sharing import broadcast_cache, require_same_data
+from moe_parallel.train.data.sharing import sources_of_this_node, tokenize_alone, tokenize_together
 from moe_parallel.train.data.tokenizer import configured_tokenizer, tokenizer_source
 
 
@@ -136,21 +136,20 @@ class DataReader:
         weights: Sequence[float] | None = None,
     ) -> _Read:
         device = self.device
-        key, tokenizes = "", device is None or dist.get_rank() == 0
+        is_first = device is None or dist.get_rank() == 0
         with _together(device):
-            found = [(name, find_sources([name], splits)) for name in separate(paths)] if tokenizes else []
-            if tokenizes and weights and len(weights) != len(found):
+            found = [(name, find_sources([name], splits)) for name in separate(paths)] if is_first else []
+            if is_first and weights and len(weights) != len(found):
                 raise UsageError(
                     f"--data_weights has {len(weights)} numbers, and --data_path names {len(found)} sources: "
                     f"{some(name for name, _ in found)}. Give one for each. A quoted glob is one source."
                 )
         sources = [source for _, of_name in found for source in of_name]
         if device:
-            require_same_data(f"the {title.lower()}", paths, splits, sources)
-        with _together(device):
-            if tokenizes:
-                key = cache.ensure_cached(sources, self.encoder, usable_cores())
-        tokenized = cache.open_cache(broadcast_cache(key, device) if device else key)
+            own = sources_of_this_node(f"the {title.lower()}", paths, splits, sources)
+            tokenized = tokenize_together(own, self.encoder, device)
+        else:
+            tokenized = tokenize_alone(sources, self.encoder, usable_cores())
         report_data(title, some(paths), [source.name for source in sources], tokenized, lengths)
 
         counts = (tokenized.report.examples[number] for number in itertools.count())

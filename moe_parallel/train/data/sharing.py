@@ -1,29 +1,35 @@
-"""Making sure that all nodes name the same data, and giving rank 0's token cache to those that lack it."""
+"""Tokenizing a corpus on all nodes that see its files, and giving each part to the ranks that lack it."""
 
 import contextlib
 import os
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 import numpy as np
 import torch
 import torch.distributed as dist
 import xxhash
 
-from moe_parallel.data.batching import cache
+from moe_parallel.data.batching import parts
+from moe_parallel.data.batching.cache import Corpus, Tokenized
+from moe_parallel.data.batching.parts import Part
+from moe_parallel.data.encoding import Encoder
 from moe_parallel.data.sources.find import Source, find_sources
 from moe_parallel.distributed.agreement import raise_on_all_ranks, require_same_content
+from moe_parallel.distributed.devices import usable_cores
 from moe_parallel.distributed.process_group import gather_objects
-from moe_parallel.errors import UsageError
+from moe_parallel.errors import UsageError, logger
+from moe_parallel.files.names import cache_folder
 
 _BYTES_AT_A_TIME = 2**26
 
 
-def require_same_data(name: str, paths: Sequence[str], splits: Sequence[str], of_rank_zero: list[Source]) -> None:
-    """Refuse nodes whose data differs from rank 0's.
+def sources_of_this_node(
+    name: str, paths: Sequence[str], splits: Sequence[str], of_rank_zero: list[Source]
+) -> list[Source]:
+    """Return the sources that this rank tokenizes for its node, and refuse nodes whose data differs from rank 0's.
 
     Another node need not have the data at all. It may have an empty folder, or mistake a path that it lacks for a hub
-    name.
+    name. Only rank 0 downloads from the hub.
     """
     uses_hub = gather_objects(any(source.hub_name for source in of_rank_zero))[0]
 
@@ -34,6 +40,7 @@ def require_same_data(name: str, paths: Sequence[str], splits: Sequence[str], of
         return []
 
     require_same_content(name, tuple(paths), lambda: _fingerprint(of_rank_zero or own_sources()))
+    return own_sources() if dist.get_rank() and _leads_its_node() and not uses_hub else of_rank_zero
 
 
 def _fingerprint(sources: list[Source]) -> str | None:
@@ -41,32 +48,80 @@ def _fingerprint(sources: list[Source]) -> str | None:
     return xxhash.xxh3_64_hexdigest(names.encode(errors="replace")) if sources else None
 
 
-def broadcast_cache(key: str, device: torch.device) -> str:
-    """Give rank 0's cache to the ranks that cannot see it, and return its key."""
-    own = (key, cache.cache_path(key).stat().st_size, cache.stored_checksum(key)) if key else None
-    key, size, checksum = gather_objects(own)[0]
-    # First one rank of each node writes. If others still lack the file, they have folders of their own.
-    for writes in (os.environ.get("LOCAL_RANK", "0") == "0", True):
-        lacks = cache.checksum_of(key) != checksum  # under one key, the images' files may have changed
-        lacking = torch.tensor(int(lacks), device=device)
-        dist.all_reduce(lacking)
-        if not lacking:
-            break
-        chunks = _broadcast_file(cache.cache_path(key), size, device)
+def _leads_its_node() -> bool:
+    return os.environ.get("LOCAL_RANK", "0") == "0"
+
+
+def tokenize_alone(sources: Sequence[Source], encoder: Encoder, cores: int) -> Tokenized:
+    """Return the sources' tokens in a single process, from the cache as far as it has them."""
+    corpus = Corpus(sources, encoder)
+    if corpus.is_complete(found := corpus.find_parts()):
+        _say_cached()
+    else:
+        corpus.tokenize(found, cores)
+        found = corpus.find_parts()
+    return corpus.manifest(found).open()
+
+
+def tokenize_together(sources: Sequence[Source], encoder: Encoder, device: torch.device) -> Tokenized:
+    """Return rank 0's tokens on all ranks. The other ranks that are given the same `sources` share the work."""
+    rank, corpus = dist.get_rank(), None
+    with raise_on_all_ranks():
+        # A node that lacks the images would skip their rows as broken.
+        if rank == 0 or (sources and not (encoder.images and encoder.skip_bad_rows)):
+            corpus = Corpus(sources, encoder)
+    keys = gather_objects(corpus and [bundle.key for bundle in corpus.bundles])
+    workers = [number for number, own in enumerate(keys) if own == keys[0]]
+    corpus = corpus if rank in workers else None
+
+    found, holders = _find_everywhere(corpus)
+    if gather_objects(corpus and corpus.is_complete(found))[0]:
+        _say_cached()
+    else:
         with raise_on_all_ranks():
-            try:
-                if lacks and writes:
-                    with cache.writing(key) as path, path.open("wb") as file:
-                        file.writelines(chunk.cpu().numpy().data for chunk in chunks)
-            finally:
-                list(map(len, chunks))  # a rank that does not write, or cannot, still joins every broadcast
-    return key
+            if corpus:
+                corpus.tokenize(found, usable_cores(), workers.index(rank), len(workers))
+        found, holders = _find_everywhere(corpus)
+    _copy_to_all([(found[name], holders[name]) for name in sorted(found)], device)
+    with raise_on_all_ranks():
+        manifest = corpus.manifest(found) if corpus and rank == 0 else None
+    return gather_objects(manifest)[0].open()
 
 
-def _broadcast_file(path: Path, size: int, device: torch.device) -> Iterator[torch.Tensor]:
-    for start in range(0, size, _BYTES_AT_A_TIME):
-        chunk = torch.empty(min(_BYTES_AT_A_TIME, size - start), dtype=torch.uint8, device=device)
-        if dist.get_rank() == 0:
-            chunk.copy_(torch.from_numpy(np.fromfile(path, np.uint8, len(chunk), offset=start)))
-        dist.broadcast(chunk, src=0)
+def _say_cached() -> None:
+    logger.info(f"The tokens are read from the cache {cache_folder()}.")
+
+
+def _find_everywhere(corpus: Corpus | None) -> tuple[dict[str, Part], dict[str, int]]:
+    """Return the parts that any rank holds, and for each one the first rank that does."""
+    with raise_on_all_ranks():
+        own = corpus.find_parts() if corpus else {}
+    held = list(enumerate(gather_objects(own)))[::-1]
+    found = {name: part for _, each in held for name, part in each.items()}
+    return found, {name: rank for rank, each in held for name in each}
+
+
+def _copy_to_all(held: list[tuple[Part, int]], device: torch.device) -> None:
+    """Broadcast each part, from the rank that holds it, if some rank's cache has none or a different one."""
+    # First one rank of each node writes. If others still lack a part, they have folders of their own.
+    for writes in (_leads_its_node(), True):
+        lacking = {part.name for part, _ in held if writes and parts.find_part(part.name) != part}
+        wanted = set().union(*gather_objects(lacking))
+        for part, holder in (each for each in held if each[0].name in wanted):
+            chunks = _broadcast(part, holder, device)
+            with raise_on_all_ranks():
+                try:
+                    if part.name in lacking:
+                        with parts.writing(part.name) as path, path.open("wb") as file:
+                            file.writelines(chunk.cpu().numpy().data for chunk in chunks)
+                finally:
+                    list(map(len, chunks))  # a rank that does not write, or cannot, still joins every broadcast
+
+
+def _broadcast(part: Part, holder: int, device: torch.device) -> Iterator[torch.Tensor]:
+    for start in range(0, part.size, _BYTES_AT_A_TIME):
+        chunk = torch.empty(min(_BYTES_AT_A_TIME, part.size - start), dtype=torch.uint8, device=device)
+        if dist.get_rank() == holder:
+            chunk.copy_(torch.from_numpy(np.fromfile(parts.part_path(part.name), np.uint8, len(chunk), offset=start)))
+        dist.broadcast(chunk, src=holder)
         yield chunk

@@ -14,6 +14,7 @@ from moe_parallel.models.attention.varlen.interface import Call, Kernel
 from moe_parallel.models.paths import Paths, has_ancestors
 
 MOST_HEAD_SIZE = 256
+MOST_QUERY_ELEMENTS = 2**27  # in one call of a backward kernel: 32,768 tokens of 32 heads of 128
 _ALIGNMENT = 8  # elements, since the kernels read 16 bytes at a time
 
 # By dtype and head size, the fastest first. It is global, because a custom operation takes no Python object.
@@ -117,7 +118,23 @@ def _attention_backward(
 ) -> list[Tensor]:
     """Return the gradients of the query, key and value. `tensors` are those that `Kernel.backward` takes."""
     kernel, call = _prepare(tensors[1], examples, window, scale)
-    return [grad.contiguous() for grad in kernel.backward([*_aligned(tensors[:-1]), tensors[-1]], call)]
+    grad, query, key, value, out = _aligned(tensors[:-1])
+    if (groups := count_head_groups(query.numel(), key.shape[1])) == 1:
+        return [each.contiguous() for each in kernel.backward([grad, query, key, value, out, tensors[-1]], call)]
+    grads = _empty_gradients(tensors)
+    parts = (each.chunk(groups, dim=1) for each in (grad, query, key, value, out, tensors[-1].T, *grads))
+    for *inputs, logsumexp, of_query, of_key, of_value in zip(*parts, strict=True):
+        for total, part in zip(
+            (of_query, of_key, of_value), kernel.backward([*inputs, logsumexp.T], call), strict=True
+        ):
+            total.copy_(part)
+    return grads
+
+
+def count_head_groups(query_elements: float, key_heads: int) -> int:
+    """Return in how many groups of heads a backward runs. A kernel's temporaries are several times its queries."""
+    divisors = (groups for groups in range(1, key_heads) if key_heads % groups == 0)
+    return next((groups for groups in divisors if query_elements <= groups * MOST_QUERY_ELEMENTS), key_heads)
 
 
 @_attention_backward.register_fake
