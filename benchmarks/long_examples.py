@@ -1,6 +1,6 @@
 """How a rank's activations grow with one example's length, at the sizes of released models, beside the estimate.
 
-    python -m tests.simulated_gpu --lazy_memory python benchmarks/long_examples.py [MODEL [LENGTH ...]]
+    python -m tests.simulated_gpu --lazy_memory --memory_gib 140 python benchmarks/long_examples.py [MODEL [LENGTH ...]]
 
 It is a dry run of four layers as rank 0 of 8, with no recompute: the card's allocator counts, and little is computed.
 """

@@ -38,7 +38,9 @@ def main(
         teacher,
         DistillationConfig(**settings | changes),
         train_dataset=Dataset.from_list([{"prompt": [{"role": "user", "content": text}]} for text in questions]),
-        peft_config=LoraConfig(r=8, target_modules="all-linear", task_type="CAUSAL_LM"),
+        peft_config=LoraConfig(
+            r=8, target_modules=["q_proj", "k_proj", "v_proj", "o_proj", "experts"], task_type="CAUSAL_LM"
+        ),
     )
     trainer.train()
     trainer.save_model()

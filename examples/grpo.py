@@ -38,7 +38,9 @@ def main(model: str = "ibm-granite/granite-3.1-1b-a400m-instruct", **changes: An
         share_of_digits,
         GRPOConfig(**settings | changes),
         train_dataset=Dataset.from_list([{"prompt": prompt} for prompt in prompts]),
-        peft_config=LoraConfig(r=8, target_modules="all-linear", task_type="CAUSAL_LM"),
+        peft_config=LoraConfig(
+            r=8, target_modules=["q_proj", "k_proj", "v_proj", "o_proj", "experts"], task_type="CAUSAL_LM"
+        ),
         replay_routing=True,
     )
     trainer.train()

@@ -33,7 +33,9 @@ def main(model: str = "ibm-granite/granite-3.1-1b-a400m-instruct", **changes: An
         "use_cpu": not torch.accelerator.is_available(),
     }
     examples = Dataset.from_list([example(a, b, b % 2 == 0) for a in range(14) for b in range(14)])
-    adapters = LoraConfig(r=8, target_modules="all-linear", task_type="CAUSAL_LM")
+    adapters = LoraConfig(
+        r=8, target_modules=["q_proj", "k_proj", "v_proj", "o_proj", "experts"], task_type="CAUSAL_LM"
+    )
     trainer = MoEKTOTrainer(model, args=KTOConfig(**settings | changes), train_dataset=examples, peft_config=adapters)
     trainer.train()
     trainer.save_model()

@@ -26,7 +26,9 @@ def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", **changes: Any) -> 
         "logging_steps": 1,
         "use_cpu": not torch.accelerator.is_available(),
     }
-    adapters = LoraConfig(r=8, target_modules="all-linear", task_type="CAUSAL_LM")
+    adapters = LoraConfig(
+        r=8, target_modules=["q_proj", "k_proj", "v_proj", "o_proj", "experts"], task_type="CAUSAL_LM"
+    )
     trainer = MoESFTTrainer(model, args=SFTConfig(**settings | changes), train_dataset=rows, peft_config=adapters)
     trainer.train()
     trainer.save_model()

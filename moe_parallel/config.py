@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -41,6 +41,13 @@ class DtypePolicy:
         return param_dtype if is_native(param_dtype) else torch.float32
 
 
+class FrozenModels(NamedTuple):
+    """The models that share the ranks' memory with the one that trains."""
+
+    has_reference: bool = False  # a copy of the model, or of its adapter
+    teacher_bytes: int = 0  # on all ranks of a replica together
+
+
 @dataclass(frozen=True, kw_only=True)
 class ParallelConfig:
     """The settings of `parallelize_model`: the layout, the dtypes, the kernels and the sizes of the run."""
@@ -66,6 +73,7 @@ class ParallelConfig:
     max_seqlen: int | None = None  # of an example. With None, a batch may be one square of attention.
     gradient_accumulation_steps: int = 2
     optim: str = "adamw"
+    frozen_models: FrozenModels = FrozenModels()  # noqa: RUF009 - it is immutable
     merged_tokens: int | None = None  # the most in a micro-batch, if a step's are merged as far as the memory allows
 
     # For `torch_compile="auto"`. With none, the run counts as long.

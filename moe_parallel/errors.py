@@ -130,7 +130,7 @@ def settings(values: Mapping[str, object]) -> str:
 def how_to_freeze() -> str:
     """Return advice on how to freeze the experts, in the terms of the caller's interface."""
     return {
-        "flags": "Add --use_lora all",
+        "flags": "Add --use_lora all or --freeze experts",
         "keywords": "Pass a peft_config, or freeze them before they are sharded",
         "shard_moe": "Call prepare_peft before shard_moe",
     }[_spelling]

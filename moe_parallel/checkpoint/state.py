@@ -3,7 +3,7 @@
 import contextlib
 import os
 import random
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -113,6 +113,7 @@ def start_saving(
     extra: Any,
     add_files: Callable[[Path], None] | None = None,
     background: bool = False,
+    more: Mapping[str, Tensor] | None = None,
 ) -> CheckpointWriter:
     require_no_stock_peft(model)
     reshard(model)
@@ -149,7 +150,7 @@ def start_saving(
         if add_files:
             add_files(folder)
 
-    return CheckpointWriter(path, tensors, state, add_all_files, background)
+    return CheckpointWriter(path, {**tensors, **(more or {})}, state, add_all_files, background)
 
 
 def stored_quantization(stored: CheckpointReader) -> Quantization | None:
@@ -187,7 +188,7 @@ def restore(
     stored.load({key: t.detach() for key, t in named.items() if key in stored.tensors} | (state[1] if state else {}))
     if optimizer and state:
         optimizer.load_state_dict(state[0])
-    _restore_random_state(model, stored)
+    restore_random_state(model, stored)
     # One that is frozen from now on must stay in the checkpoints.
     changed_tensors(model).restored = {key.removeprefix(WEIGHTS) for key in named if key in stored.tensors}
 
@@ -329,7 +330,7 @@ def _random_state(model: nn.Module) -> dict[str, Tensor]:
     return {prefix + name: state for name, state in states.items()}
 
 
-def _restore_random_state(model: nn.Module, stored: CheckpointReader) -> None:
+def restore_random_state(model: nn.Module, stored: CheckpointReader) -> None:
     sharing, before, device = _sharing(model), stored.state["ranks_of_one_seed"], next(model.parameters()).device
     prefix = f"random.{get_rank() // sharing * before}."
     # A rank or a device that the saved run did not have gets numbers of its own.

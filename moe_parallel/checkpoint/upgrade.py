@@ -20,6 +20,7 @@ _OF_ANY_CHECKPOINT: dict[str, Any] = {
     "ranks_of_one_seed": 1,
 }
 _OF_A_RUN: dict[str, Any] = {
+    "method": "train",  # the command
     "data_inputs": None,  # release 0.1.0 knew its data only by a digest of the tokens and the labels
     "longest_example": None,
     "automatic_backend": None,
@@ -43,7 +44,7 @@ def upgrade(saved: dict[str, Any], folder: Path) -> dict[str, Any]:
 
 
 def is_of_a_run(extra: Any) -> bool:
-    """Whether `moe-parallel train` has written this `extra`, and not a trainer or a loop of the user's own."""
+    """Whether one of our commands has written this `extra`, and not a trainer or a loop of the user's own."""
     return isinstance(extra, dict) and {"identity", "options", "progress", "order"} <= extra.keys()
 
 

@@ -9,13 +9,15 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from moe_parallel.errors import Problems, UsageError, refuse_all
-from moe_parallel.options.commands import Command
+from moe_parallel.options.commands import Command, MethodCommand
 from moe_parallel.options.config_file import read_config_file
 from moe_parallel.options.data import DataOptions
 from moe_parallel.options.flags import Flag, Group, Trait
+from moe_parallel.options.foreign.methods import method_of
 from moe_parallel.options.foreign.table import RULES, SUGGESTED
 from moe_parallel.options.foreign.translate import translate
 from moe_parallel.options.foreign.translation import Translation, has_value
+from moe_parallel.options.method import BATCH_SIZES, MethodOptions
 from moe_parallel.options.model import ModelOptions
 from moe_parallel.options.run import Options
 from moe_parallel.options.values import Given, convert, takes_a_list
@@ -58,8 +60,11 @@ def read(cls: type[T], argv: list[str]) -> Parsed[T]:
     given += [Given(name, value, f"--{name}", len(paths)) for name, value in flags if name != "config"]
     given = _without_an_earlier_models_revision(given)
     takes_foreign = known.keys() >= Options.flags().keys()
+    method = method_of(given, cls.METHOD) if issubclass(cls, MethodCommand) else "sft"
     if takes_foreign:
-        found = translate(given, known)
+        # In SFT, a name such as loss_type is that of TRL's SFT script.
+        of_others = MethodOptions.flags().keys() - {"method"} if method == "sft" and "method" in known else ()
+        found = translate(given, known.keys() - of_others, method)
     else:
         given, notices = _without_the_runs_own(cls, given) if issubclass(cls, Command) else (given, [])
         found = Translation.untranslated(given, known)
@@ -68,7 +73,9 @@ def read(cls: type[T], argv: list[str]) -> Parsed[T]:
     others = SUGGESTED if takes_foreign else ()
     problems = [f"{each.label} is not a known option. {_hint(each.name, known, others)}" for each in found.unknown]
     problems += found.problems
-    values: dict[str, Any] = {}
+    values: dict[str, Any] = {} if method == "sft" else {"method": method}
+    if method in BATCH_SIZES:
+        values["per_device_train_batch_size"] = BATCH_SIZES[method]
     failed = set()
     for each in found.settings():
         try:
@@ -154,7 +161,11 @@ def unparse(values: Mapping[str, Any]) -> list[str]:
     for name, value in values.items():
         parts = [",".join(f"{k}={v}" for k, v in value.items())] if isinstance(value, dict) else [value]
         if isinstance(value, tuple):
-            parts = list(value) if takes_a_list(Options.flags()[name]) else [",".join(map(str, value))]
+            parts = (
+                list(value)
+                if takes_a_list({**Options.flags(), **MethodOptions.flags()}[name])
+                else [",".join(map(str, value))]
+            )
         words += [f"--{name}", *([] if value is True else map(str, parts))]
     return words
 

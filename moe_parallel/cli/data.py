@@ -13,11 +13,13 @@ from moe_parallel.cli.args import Parsed
 from moe_parallel.cli.terminal import printable
 from moe_parallel.data.batching.packing import BestFit
 from moe_parallel.data.examples import IGNORE, Example
-from moe_parallel.data.stored import Examples
+from moe_parallel.errors import UsageError, some
 from moe_parallel.models.packing.apply import packing_unsupported_reason
 from moe_parallel.options.commands import DataCommand
+from moe_parallel.options.method import MethodOptions
 from moe_parallel.options.parallel import parallel_config
 from moe_parallel.options.run import Options
+from moe_parallel.post_training.rows import read_rows, tokenizer_for
 from moe_parallel.pretrained.build import build
 from moe_parallel.train.data.batching import check_packing, describe_computed, describe_packing, wrapped
 from moe_parallel.train.data.images import require_layout_for_images
@@ -31,7 +33,10 @@ _MOST_CHARACTERS = 2000
 def run(parsed: Parsed[DataCommand]) -> None:
     command = parsed.options
     try:
-        show_data(command.run.with_default_data(), command.json, command.num_examples)
+        if command.loss.method == "sft":
+            show_data(command.run.with_default_data(), command.json, command.num_examples)
+        else:
+            show_rows(command.run.with_default_data(), command.loss, command.json, command.num_examples)
         sys.stdout.flush()
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -57,13 +62,36 @@ def show_data(run_options: Options, as_json: bool, count: int) -> None:
             print(f"{name}: {len(path):,} tokens, of which {path.num_targets:,} are [[trained]].")
             print(_marked(path, data.tokenizer, sys.stdout.isatty()))
             print()
-    _print_lengths(data.whole)
+    _print_lengths(data.whole.whole_lengths)
     tokens, capacity = int(fitted.tokens.sum()), options.sequence_length
     print(f"\nTargets: {fitted.targets.sum() / tokens:.1%} of {tokens:,} tokens.")
     print(describe_computed(spec, data, run_options.batches))
     if len(apart := data.lengths.fit(data.whole) if options.packs == "wrapped" else fitted):
         print(describe_packing(apart, BestFit(apart, apart.sizes, capacity), capacity))
     print(describe_packing(data.whole, wrapped(data.whole, data.lengths.limit), capacity))
+
+
+def show_rows(options: Options, loss: MethodOptions, as_json: bool, count: int) -> None:
+    """Show the data as TRL's trainer of a method gets it."""
+    if not options.data.data_path:
+        raise UsageError(f"The bundled sample is for supervised training. Give --data_path for {loss.method}.")
+    spec = resolve_run(options).spec
+    items = read_rows(options.data, loss, spec, tokenizer_for(options.data, spec), options.evaluates).training
+    if as_json:
+        print("\n".join(json.dumps(item.row) for item in items))
+        return
+    for number, item in enumerate(items[:count], 1):
+        prompt, *answered = item.texts
+        titles = ["chosen", "rejected"] if len(answered) > 1 else ["good" if item.row.get("label") else "bad"]
+        print(f"Example {number}: a prompt of {item.prompt_length:,} tokens.\n{printable(prompt)}")
+        for title, text in zip(titles, answered, strict=False):
+            print(f"  {title}: [[{printable(text[len(os.path.commonprefix([prompt, text])) :])}]]")  # noqa: RUF071
+        if loss.method == "grpo":
+            print(
+                f"  The rewards get the columns {printable(some((name for name in item.row if name != 'prompt'), 20))}."
+            )
+        print()
+    _print_lengths(np.array([item.length - loss.generated_tokens for item in items]))
 
 
 def _marked(example: Example, tokenizer: PreTrainedTokenizerBase | None, color: bool) -> str:
@@ -85,8 +113,7 @@ def _marked(example: Example, tokenizer: PreTrainedTokenizerBase | None, color: 
     return "".join(parts)
 
 
-def _print_lengths(examples: Examples) -> None:
-    lengths = examples.whole_lengths
+def _print_lengths(lengths: np.ndarray) -> None:
     points = {"least": 0, "median": 50, "90%": 90, "99%": 99, "most": 100}
     figures = (f"{name} {np.percentile(lengths, point, method='nearest'):,}" for name, point in points.items())
     print(f"Lengths of {len(lengths):,} examples before any cut, in tokens: {', '.join(figures)}.")

@@ -23,7 +23,7 @@ from moe_parallel.data.examples import IGNORE, Example, ImageRef, Tokens
 from moe_parallel.data.images.processor import BrokenImage, Images
 from moe_parallel.data.images.slots import ImageStyle, placeholder_in, render_with_images
 from moe_parallel.data.report import Report
-from moe_parallel.data.rows import BrokenRow, Row, UnsupportedRow, checked
+from moe_parallel.data.rows import BrokenRow, Row, UnsupportedRow, checked, row_error
 from moe_parallel.data.shapes import Shaped, Shapes, Text
 from moe_parallel.data.stored import StoredPath, as_stored
 from moe_parallel.data.workers import map_on_cores
@@ -114,7 +114,7 @@ class Encoder:
         self, chunks: Iterable[tuple[Label, list[NumberedRow]]], cores: int = 1
     ) -> Iterator[tuple[Label, Encoded | None, Report]]:
         """Yield each chunk's examples and its report, in order, with the label that the chunk came with."""
-        with _one_thread_for_the_tokenizer():
+        with one_thread_for_the_tokenizer():
             yield from map_on_cores(lambda chunk: (chunk[0], *self._encode_chunk(chunk[1])), chunks, cores)
 
     def _rendered_exchange(self) -> str:
@@ -130,7 +130,8 @@ class Encoder:
             try:
                 of_row = self._encode_row(row, report)
             except BrokenRow as error:
-                self._reject(row, error)
+                if not self.skip_bad_rows:
+                    raise row_error(row, error) from error
                 report.skipped[source] += 1
                 report.failed_images |= error.stamps if isinstance(error, BrokenImage) else {}
                 report.first_skipped = report.first_skipped or f"{row.place}: {error}"
@@ -271,12 +272,7 @@ class Encoder:
 
     @functools.cached_property
     def _template(self) -> ChatTemplate:
-        if not self.tokenizer.chat_template:
-            raise UsageError(
-                "The rows are conversations, and the model has no chat template. Give --chat_template a Jinja file, "
-                f"a model that has one, {either(BUILT_IN_TEMPLATES)}."
-            )
-        return ChatTemplate(self.tokenizer, self.now)
+        return chat_template_of(self.tokenizer, self.now)
 
     @functools.cached_property
     def _start_tokens(self) -> list[int]:
@@ -314,10 +310,14 @@ class Encoder:
                 raise BrokenRow(f"token {token} is not among the model's {self.vocab_size}. Use the model's tokenizer.")
         return Example(np.array(tokens.input_ids, np.int32), np.array(tokens.labels, np.int32), tokens.images)
 
-    def _reject(self, row: Row, error: BrokenRow) -> None:
-        if not self.skip_bad_rows:
-            hint = "" if isinstance(error, UnsupportedRow) else " (--skip_bad_rows goes on without such rows.)"
-            raise UsageError(f"{row.place}: {error}{hint}") from error
+
+def chat_template_of(tokenizer: Any, now: datetime) -> ChatTemplate:
+    if not tokenizer.chat_template:
+        raise UsageError(
+            "The rows are conversations, and the model has no chat template. Give --chat_template a Jinja file, "
+            f"a model that has one, {either(BUILT_IN_TEMPLATES)}."
+        )
+    return ChatTemplate(tokenizer, now)
 
 
 def _is_plain_text(shaped: Shaped, tokens: Tokens) -> bool:
@@ -346,7 +346,7 @@ def in_chunks(rows: Iterable[NumberedRow]) -> Iterator[list[NumberedRow]]:
 
 
 @contextlib.contextmanager
-def _one_thread_for_the_tokenizer() -> Iterator[None]:
+def one_thread_for_the_tokenizer() -> Iterator[None]:
     """Turn off the tokenizer's own threads, which would not survive the fork. Each core has a process instead."""
     before = os.environ.get("TOKENIZERS_PARALLELISM")
     os.environ["TOKENIZERS_PARALLELISM"] = "false"

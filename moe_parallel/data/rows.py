@@ -29,6 +29,12 @@ class Row:
     folder: Path | None = None  # of its file, beside which its images may lie
 
 
+def row_error(row: Row, error: BrokenRow) -> UsageError:
+    """Return the error that ends a run at a broken row."""
+    hint = "" if isinstance(error, UnsupportedRow) else " (--skip_bad_rows goes on without such rows.)"
+    return UsageError(f"{row.place}: {error}{hint}")
+
+
 def checked(row: Row) -> tuple[Row, int]:
     """Return the row with a dict or a BrokenRow as its value, and its size in characters."""
     try:

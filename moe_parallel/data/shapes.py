@@ -72,12 +72,18 @@ class Shapes:
             return 2
         return max((1 if shape in _WEAK else 2 for shape in self._fitting(fields)), default=0)
 
+    def rate_prompts_header(self, cells: list[str]) -> int:
+        """Rate a possible header as `rate_header` does, in a file whose rows need no answers."""
+        has_request = (
+            not self._renamed(dict.fromkeys(cells, "x")).keys().isdisjoint(("prompt", "question", "instruction"))
+        )
+        return max(self.rate_header(cells), min(len(cells), 2) * has_request)
+
     def read(self, row: Fields) -> list[Shaped]:
         """Return the row's contents: none if every column is empty, one for each of its `instances`, or else one."""
         if is_blank(row):
             return []
-        # pandas writes NaN for an absent value.
-        named = {plain_name(column): None if value != value else value for column, value in row.items()}
+        named = _named(row)
         if len(named) < len(row) and (twice := _KNOWN & {n for n, c in Counter(map(plain_name, row)).items() if c > 1}):
             raise BrokenRow(f"two columns are named {min(twice)}. Rename one.")
         fields = self._renamed(named)
@@ -87,6 +93,15 @@ class Shapes:
             raise BrokenRow("instances is empty. Fill it in, or remove the row.")
         return [self._read_one(named | {plain_name(key): value for key, value in each.items()}) for each in instances]
 
+    def fields_of(self, row: Fields) -> Fields:
+        """Return the row's values under our names for its columns."""
+        return self._renamed(_named(row))
+
+    def has_answer(self, fields: Fields) -> bool:
+        """Whether these columns hold more than a request, or are a whole conversation."""
+        fitting = self._fitting(column for column, value in fields.items() if value is not None)
+        return any(shape not in _WEAK for shape in fitting) or "instances" in fields
+
     def _read_one(self, named: Fields) -> Shaped:
         fields = self._renamed(named)
         if fields.get("instruction", "") is None and fields.get("input"):
@@ -94,7 +109,7 @@ class Shapes:
         fitting = self._fitting(column for column, value in fields.items() if value is not None)
         # A text often stands beside the columns that it was made from. It must not stand in for an empty one.
         shapes = [shape for shape in fitting if shape not in _WEAK]
-        preferences = _preference_columns(fields)
+        preferences = preference_columns(fields)
         if preferences and not shapes:
             raise _preference_data(preferences, fields)
         media = [column for column in _MEDIA_COLUMNS if not is_empty(fields.get(column))]
@@ -170,6 +185,11 @@ class Shapes:
         return f"{found}. Name them {known}, or map them, as in --columns question=YOURS,answer=YOURS."
 
 
+def _named(row: Fields) -> Fields:
+    # pandas writes NaN for an absent value.
+    return {plain_name(column): None if value != value else value for column, value in row.items()}
+
+
 def _listed_images(value: Any, column: str) -> list[Any]:
     """Return a column's images as a list. A table's cell may hold that list as text."""
     if isinstance(value, str) and value.lstrip().startswith("["):
@@ -177,7 +197,7 @@ def _listed_images(value: Any, column: str) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def _preference_columns(fields: Fields) -> list[str]:
+def preference_columns(fields: Fields) -> list[str]:
     """Return the columns of the chosen and the rejected answer, or an empty list if the row has no such pair."""
     for column in fields:
         for preferred, other in _PREFERENCE_WORDS:
@@ -199,7 +219,7 @@ def _preference_data(columns: list[str], fields: Fields) -> UnsupportedRow:
     if ours:
         advice = f" To imitate the chosen answers alone, map them, as in --columns {ours}={shown[0]}."
     return UnsupportedRow(
-        f"the row has {' and '.join(shown)}, so this is preference data. Train on it with MoEDPOTrainer.{advice}"
+        f"the row has {' and '.join(shown)}, so this is preference data. Train on it with moe-parallel dpo.{advice}"
     )
 
 
@@ -214,7 +234,7 @@ def _refuse_rejected_answer(fields: Fields, has_answer: bool) -> None:
             if label is False or (has_answer and word in ("false", "0", "0.0")):
                 raise UnsupportedRow(
                     f"its {column} is {word}, which marks a rejected answer, so this is preference data. Train on it "
-                    f"with MoEKTOTrainer, or remove those rows. Rename {column} if it means "
+                    f"with moe-parallel kto, or remove those rows. Rename {column} if it means "
                     "something else."
                 )
 
@@ -274,7 +294,7 @@ def _messages(column: str) -> Callable[[Shapes, Fields], Conversation]:
 
 
 def _completion(shapes: Shapes, fields: Fields) -> Content:
-    prompt, completion = (_as_turns(fields[column]) for column in ("prompt", "completion"))
+    prompt, completion = (as_turns(fields[column]) for column in ("prompt", "completion"))
     if prompt is None and completion is None:
         if fields.get("system"):
             raise BrokenRow(
@@ -288,7 +308,7 @@ def _completion(shapes: Shapes, fields: Fields) -> Content:
     return conversation(prompt + completion, fields, shapes.keys, context=len(prompt))
 
 
-def _as_turns(value: Any) -> list[Any] | None:
+def as_turns(value: Any) -> list[Any] | None:
     if isinstance(value, str) and re.match(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']""", value):
         with contextlib.suppress(BrokenRow):
             turns = structure(value, "", list)
@@ -319,7 +339,7 @@ def _history(fields: Fields) -> list[Any]:
 
 
 def _in_alpacas_prompt(fields: Fields) -> Text:
-    if more := [name for name in ("history", *_BESIDE_TURNS) if not is_empty(fields.get(name))]:
+    if more := [name for name in ("history", *BESIDE_TURNS) if not is_empty(fields.get(name))]:
         raise BrokenRow(f"the row has {more[0]}, for which Alpaca's prompt has no place. Leave --alpaca_prompt out.")
     parts = {name: text_of(fields[name], name) for name in ("instruction", "input") if fields.get(name) is not None}
     prompt = (_ALPACA_WITH_INPUT if parts.get("input") else _ALPACA).format(**parts)
@@ -373,21 +393,22 @@ _MEDIA_PLACEHOLDER = re.compile(r"<\|?(image|img|video|audio)[\w ]{0,12}\|?>")
 _BOX_PLACEHOLDER = re.compile("<bbox>|<ref-object>")  # as ms-swift writes them
 _LOSS_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 _BESIDE_TOKENS = ("labels", "attention_mask", *_LOSS_MASKS, "position_ids")
-_BESIDE_TURNS = ("system", "tools", "functions", "documents", "chat_template_kwargs")
+BESIDE_TURNS = ("system", "tools", "functions", "documents", "chat_template_kwargs")
 # The columns that each shape needs, those that it may have, and its reader.
 _SHAPES: dict[str, tuple[tuple[str, ...], tuple[str, ...], Callable[[Shapes, Fields], Content]]] = {
     "input_ids": (("input_ids",), (*_BESIDE_TOKENS, "seq_lengths"), _pretokenized),
-    "OpenAI messages": (("messages",), _BESIDE_TURNS, _messages("messages")),
-    "ShareGPT": (("conversations",), _BESIDE_TURNS, _messages("conversations")),
-    "prompt/completion": (("prompt", "completion"), _BESIDE_TURNS, _completion),
-    "question/answer": (("question", "answer"), ("history", *_BESIDE_TURNS), _question),
-    "Alpaca": (("instruction", "output"), ("input", "history", *_BESIDE_TURNS), _alpaca),
+    "OpenAI messages": (("messages",), BESIDE_TURNS, _messages("messages")),
+    "ShareGPT": (("conversations",), BESIDE_TURNS, _messages("conversations")),
+    "prompt/completion": (("prompt", "completion"), BESIDE_TURNS, _completion),
+    "question/answer": (("question", "answer"), ("history", *BESIDE_TURNS), _question),
+    "Alpaca": (("instruction", "output"), ("input", "history", *BESIDE_TURNS), _alpaca),
     "output": (("output",), (), _output),
     "text": (("text",), (), _text),
 }
 _WEAK = ("output", "text")
 _REQUIRED = {column for needed, *_ in _SHAPES.values() for column in needed}
 _KNOWN = {*_REQUIRED, "input", "system", "history", "tools", "labels", "role", "content", "images", "image"}
+_KNOWN |= {"chosen", "rejected", "label"}
 # Beside the first column, the second stands for the third.
 _NAMES_OF_A_QUERY = (("response", "query", "question"), ("answer", "query", "question"))
 _USUAL_NAMES = (

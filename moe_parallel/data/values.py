@@ -66,3 +66,8 @@ def _python_literal(text: str) -> Any:
         return text
     # numpy prints an array of objects with a line break for each comma.
     return ast.literal_eval(text.replace("}\n {", "}, {"))
+
+
+def as_plain(value: Any) -> Any:
+    """Return a copy of a row's value with only the types that JSON has, for code that is not ours."""
+    return json.loads(json.dumps(value, default=str))

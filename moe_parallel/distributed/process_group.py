@@ -124,3 +124,11 @@ def ranks_per_node() -> int:
 def barrier() -> None:
     """Wait for all ranks. Unlike `dist.barrier`, this also works with no process group."""
     gather_objects(None)
+
+
+def from_rank_zero(value: Any) -> Any:
+    """Return rank 0's value on every rank. Unlike `gather_objects`, it sends nothing else."""
+    values = [value]
+    if dist.is_initialized() and dist.get_world_size() > 1:
+        dist.broadcast_object_list(values, src=0)
+    return values[0]

@@ -52,7 +52,7 @@ class ShardedExperts(nn.Module):
         self.group: ProcessGroup | None = None
         self.hops: tuple[ProcessGroup, ...] = ()  # across nodes and within this one, where the group spans nodes
         self.chunks = 1  # in which the all-to-alls are pipelined
-        self.tiles = 1  # of the tokens in training, each of which is dispatched and computed before the next
+        self.tiles = 1  # of the tokens, each of which is dispatched and computed before the next
         self.tensor_parallel = False  # each rank of the group has a slice of every expert
         self.tp_group: ProcessGroup | None = (
             None  # the ranks that call with the same tokens, of which each takes a slice
@@ -148,7 +148,8 @@ class ShardedExperts(nn.Module):
     def _weighted_sum(self, x: Tensor, index: Tensor, weight: Tensor) -> Tensor:
         if self.load is not None and torch.is_grad_enabled():
             self._count(index.flatten(), self.load)
-        if self.tiles == 1 or not torch.is_grad_enabled():
+        # With no backward, one rank's kernels keep their temporaries small by themselves.
+        if self.tiles == 1 or not (self.group or torch.is_grad_enabled()):
             return self._sum_of_tile(x, index, weight)
         # Every rank has as many tiles, however few tokens it has.
         sizes = [len(x) // self.tiles + (tile < len(x) % self.tiles) for tile in range(self.tiles)]

@@ -13,14 +13,20 @@ from pathlib import Path
 from peft.utils import SAFETENSORS_WEIGHTS_NAME
 from torch import Tensor
 
-from moe_parallel.errors import UsageError, warn
-from moe_parallel.export.adapter_forms import AdapterFiles, convert_adapter, for_both_classes, served_forms
+from moe_parallel.errors import UsageError, is_main_process, warn
+from moe_parallel.export.adapter_forms import (
+    AdapterFiles,
+    convert_adapter,
+    empty_adapter,
+    for_both_classes,
+    served_forms,
+)
 from moe_parallel.lora.formats import write_adapter, write_adapter_config
 from moe_parallel.lora.servers import CHECKED, SERVERS
 from moe_parallel.models.layers import count_layers
-from moe_parallel.models.wrappers import Model
+from moe_parallel.models.wrappers import Model, unwrap
 from moe_parallel.pretrained.adapter import NOT_FOR, Facts
-from moe_parallel.pretrained.source import Source
+from moe_parallel.pretrained.source import Source, find_source
 
 _REFUSED_FIELD = {"vllm": "modules_to_save", "sglang": "target_modules"}
 
@@ -74,6 +80,15 @@ def adapter_folders(
 
     main = for_both_classes(files, source.classes) if source and adapter_format == "peft" and not text_only else files
     return {"": guarded(files, main)} | {server: guarded(forms[server], forms[server]) for server in beside}
+
+
+def warn_if_not_served(model: Model) -> None:
+    """Warn, before any training, of an adapter that vLLM could not load beside its base. No weight is read."""
+    if is_main_process() and (source := find_source(unwrap(model))) and source.is_same_kind:
+        try:
+            convert_adapter(model, empty_adapter(model), source, "vllm", text_only=False)
+        except UsageError as error:
+            warn(f"This adapter can be served only after a merge. {error}")
 
 
 def write_folders(folders: dict[str, AdapterFiles], folder: Path, facts: Facts) -> None:

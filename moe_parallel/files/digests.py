@@ -9,7 +9,7 @@ import xxhash
 
 from moe_parallel.files.names import cache_folder
 
-LEAST_BYTES = 2**20  # fewer are read faster than a digest is looked up
+LEAST_BYTES = 2**16  # fewer are read faster than a digest is looked up
 # A file that is written again within its file system's resolution keeps its times, so a new one is not trusted.
 SETTLING_SECONDS = 2.0
 

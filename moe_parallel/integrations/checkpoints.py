@@ -29,6 +29,7 @@ from moe_parallel.files.model_folder import CARD, SERVER_FOLDERS
 from moe_parallel.files.names import SHARDED
 from moe_parallel.integrations.reference import load_reference, save_reference
 from moe_parallel.models.adapted import is_adapted
+from moe_parallel.models.patching import wrapping_method
 from moe_parallel.models.wrappers import Model, pretrained_in
 from moe_parallel.redaction import is_secret, without_secrets
 
@@ -73,7 +74,8 @@ class Checkpoints:
     def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
         self._is_pushing = True
         try:
-            return super().push_to_hub(*args, **kwargs)  # type: ignore[misc]
+            with self._keeping_our_card():
+                return super().push_to_hub(*args, **kwargs)  # type: ignore[misc]
         finally:
             self._is_pushing = False
 
@@ -94,8 +96,13 @@ class Checkpoints:
             super()._push_from_checkpoint(*args, **kwargs)  # type: ignore[misc]
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        super()._save_checkpoint(*args, **kwargs)  # type: ignore[misc]
+        with self._keeping_our_card():
+            super()._save_checkpoint(*args, **kwargs)  # type: ignore[misc]
         dist.barrier()
+
+    def _keeping_our_card(self) -> contextlib.AbstractContextManager[None]:
+        """Return a context in which the parent writes no model card. `save_model` writes ours, which names the base."""
+        return wrapping_method(self, "create_model_card", lambda *args, **kwargs: None)
 
     def _save_optimizer_and_scheduler(self: Any, output_dir: str) -> None:
         extra = {"global_batch": self.get_total_train_batch_size(self.args)}

@@ -37,7 +37,9 @@ class MoEDistillationTrainer(MoETrainerMixin, DistillationTrainer):
         self._teacher = teacher_model
         if is_named := isinstance(teacher_model, str):
             revision = args.teacher_model_revision
-            self._teacher = build_named(teacher_model, args, True, "teacher_model_init_kwargs", revision)
+            self._teacher = build_named(
+                teacher_model, args, True, settings="teacher_model_init_kwargs", revision=revision
+            )
         self._of_teacher = quantize_teacher, offload_teacher
         # TRL refuses them beside a teacher that it has not loaded.
         with hiding_settings(self, args, {"teacher_model_init_kwargs": None} if is_named else {}):

@@ -60,7 +60,8 @@ def _forward(
     balances = bool(batch.pop("output_router_logits", False))
     scores = score(base, batch, wants_statistics=is_measured(), router_logits=balances, forward=theirs)
     is_target = (batch["labels"][:, 1:] != IGNORE).to(scores.logprobs.device)
-    fields: dict[str, Any] = {"log_probs": scores.logprobs, "label_mask": is_target}
+    # FSDP2 hooks the root's backward on its outputs, and an in-place change of a view would drop that hook.
+    fields: dict[str, Any] = {"log_probs": scores.logprobs.clone(), "label_mask": is_target}
     if statistics := scores.statistics:
         fields |= {"entropy": statistics.entropy, "log_sum_sq_probs": statistics.log_sum_of_squares}
         fields |= {"mean_logits": statistics.mean_logit, "is_top1": statistics.is_likeliest}

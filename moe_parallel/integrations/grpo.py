@@ -48,11 +48,6 @@ class MoEGRPOTrainer(MoETrainerMixin, GRPOTrainer):
             raise UsageError("This trainer needs its args.")
         if replay_routing and args.use_vllm and args.vllm_mode != "server" and not kwargs.get("rollout_func"):
             raise UsageError('TRL starts its own vLLM with no record of the routing. Use vllm_mode="server".')
-        if args.beta and not isinstance(model, str) and is_adapted(model):
-            raise UsageError(
-                "TRL would add a second adapter as the reference. Give the trainer the peft_config, and merge a "
-                "trained adapter into the model first."
-            )
         self.replays_routing = replay_routing
         self._sampled: list[tuple[Tokens, Any]] = []  # each sequence of a generation, and its choices
         self._has_images = False  # in this rank's part of a generation
@@ -61,6 +56,8 @@ class MoEGRPOTrainer(MoETrainerMixin, GRPOTrainer):
         with hiding_settings(self, args, {"beta": 0.0, "sync_ref_model": False}):
             super().__init__(model, reward_funcs, args, *others, **kwargs)
         self.beta = args.beta
+        if self.beta and is_adapted(self.model):
+            self._keep_adapter_as_reference()
         if self.beta and not is_adapted(self.model):
             self._add_reference()
         elif args.sync_ref_model:
@@ -147,7 +144,8 @@ class MoEGRPOTrainer(MoETrainerMixin, GRPOTrainer):
 
     def _get_per_token_logps_and_entropies(self, model: Any, *args: Any, **kwargs: Any) -> Any:
         """Score the tokens, with the sampler's routing if it is replayed. The reference chooses its own experts."""
-        if not self.replays_routing or model is self.ref_model or _has_adapters_off(model):
+        is_reference = model is self.ref_model or (self._adapter_reference and self._adapter_reference.is_in_use)
+        if not self.replays_routing or is_reference or _has_adapters_off(model):
             return super()._get_per_token_logps_and_entropies(model, *args, **kwargs)
         with replaying(model, self._choices) as replay:
             result = super()._get_per_token_logps_and_entropies(model, *args, **kwargs)

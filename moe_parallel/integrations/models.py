@@ -2,15 +2,17 @@
 
 import copy
 import dataclasses
+from pathlib import Path
 from typing import Any
 
 import torch
 from peft import LoraConfig
 from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils import CONFIG_NAME
 from torch import nn
 from transformers import PreTrainedModel, TrainingArguments
 
-from moe_parallel.adapters import add_adapters
+from moe_parallel.adapters import add_adapters, add_stored_adapter
 from moe_parallel.apply import apply_to_sharded, is_sharded, parallelize_model, require_unsharded
 from moe_parallel.config import DtypePolicy, ParallelConfig
 from moe_parallel.distributed.layout import Layout
@@ -22,24 +24,31 @@ from moe_parallel.loading import load_pretrained
 from moe_parallel.models.moe.find import find_experts
 from moe_parallel.models.wrappers import Model, base_frozen_weights, pretrained_in, unwrap
 from moe_parallel.parallel.fsdp import reshard
+from moe_parallel.pretrained.adapter import Adapter, open_adapter
 from moe_parallel.pretrained.build import build
-from moe_parallel.pretrained.repo import Repo
 from moe_parallel.pretrained.spec import ModelSpec, spec_of
-from moe_parallel.resolve import resolve, resolve_built
+from moe_parallel.resolve import resolve, resolve_built, source_for
 from moe_parallel.state import get_state
 
 # The second is the name in older releases of transformers.
 _CHECKPOINTING = ("activation_checkpointing", "gradient_checkpointing")
 
 
-def build_named(
+def build_named(name: str, args: TrainingArguments, needs_our_experts: bool = False, **others: Any) -> PreTrainedModel:
+    """Build a reference or a teacher on the meta device, so that no rank ever holds all of its weights."""
+    if (spec := spec_of_name(name, args, needs_our_experts, **others)).adapter:
+        raise UsageError(f"{name} is an adapter, and cannot be a frozen model. Merge it with moe-parallel export.")
+    return build(spec)
+
+
+def spec_of_name(
     name: str,
     args: TrainingArguments,
     needs_our_experts: bool = False,
     settings: str = "model_init_kwargs",
     revision: str | None = None,
-) -> PreTrainedModel:
-    """Build the named model on the meta device, so that no rank ever holds all of its weights.
+) -> ModelSpec:
+    """Resolve the name of a model, or the folder of an adapter. All ranks call it.
 
     `settings` names the field of `args` that holds the model's loading options.
     """
@@ -56,8 +65,11 @@ def build_named(
         raise UsageError(
             "Another model's chat template may add tokens. Give a .jinja file, or load the model and pass it."
         )
+    is_adapter = Path(name, CONFIG_NAME).is_file() and not Path(name, "config.json").exists()
+    adapter = open_adapter(name) if is_adapter else None
     wanted = ModelSpec(
-        source=Repo(name, revision),
+        source=source_for(None if adapter else name, revision, adapter),
+        adapter=adapter,
         dtype=dtype,
         has_default_dtype=has_default_dtype,
         attn_implementation=attention,
@@ -65,7 +77,7 @@ def build_named(
         trusts_code=trust,
         with_towers=True,
     )
-    return build(resolve(wanted, needs_our_experts))
+    return resolve(wanted, needs_our_experts)
 
 
 def shard_for(
@@ -75,6 +87,7 @@ def shard_for(
     *,
     layout: Layout | None,
     peft_config: LoraConfig | None,
+    adapter: Adapter | None,
     selective: bool,
 ) -> Model:
     """Return the model sharded for a trainer. `args` are the trainer's, and `config` has accelerate's settings."""
@@ -90,7 +103,7 @@ def shard_for(
     else:
         if selective and config.activation_checkpointing == "full":
             config = dataclasses.replace(config, activation_checkpointing="selective")
-        model = _shard(model, layout, copy.deepcopy(peft_config), config, args)
+        model = _shard(model, layout, adapter or copy.deepcopy(peft_config), config, args)
     _guard_checkpointing(base)
     return model
 
@@ -163,7 +176,7 @@ def require_plain_head(model: Model, layout: Layout, reads_its_weight: bool) -> 
 def _shard(
     model: Model,
     layout: Layout | None,
-    peft_config: LoraConfig | None,
+    lora: LoraConfig | Adapter | None,
     config: ParallelConfig,
     args: TrainingArguments,
     beside: Meshes | None = None,
@@ -174,8 +187,8 @@ def _shard(
     empty = any(parameter.is_meta for parameter in inner.parameters())
     if reads_source and spec_of(model).source is None:
         resolve_built(model, inner.name_or_path if empty else None)
-    if peft_config is not None:
-        model = add_adapters(model, peft_config)
+    adapter = lora if isinstance(lora, Adapter) else None
+    model = add_stored_adapter(model, adapter) if adapter or lora is None else add_adapters(model, lora)
     dtypes = DtypePolicy(compute_dtype=torch.bfloat16 if args.bf16 else None, only_if_native=True)
     parallelize_model(model, dataclasses.replace(config, layout=layout or Layout(), dtypes=dtypes), device, beside)
-    return load_pretrained(model) if reads_source else model
+    return load_pretrained(model, adapter) if reads_source else model

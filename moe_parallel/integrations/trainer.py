@@ -11,7 +11,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator
-from peft import LoraConfig
 from torch import Tensor
 from transformers import Trainer, TrainingArguments
 
@@ -19,11 +18,14 @@ from moe_parallel import _compat
 from moe_parallel.config import as_offloads
 from moe_parallel.distributed.layout import Layout
 from moe_parallel.errors import UsageError, warn
+from moe_parallel.export.server_forms import warn_if_not_served
 from moe_parallel.integrations.accelerator import adapt
+from moe_parallel.integrations.adapter_reference import AdapterReference, changes_nothing_yet
 from moe_parallel.integrations.aux_loss import pooling_aux_loss
 from moe_parallel.integrations.checkpoints import Checkpoints
 from moe_parallel.integrations.generation import adapt_generation, require_generation_works
-from moe_parallel.integrations.models import build_named, require_plain_head, shard_for, shard_frozen
+from moe_parallel.integrations.metrics_file import MetricsFile
+from moe_parallel.integrations.models import build_named, require_plain_head, shard_for, shard_frozen, spec_of_name
 from moe_parallel.integrations.reference import build_reference, is_source_of
 from moe_parallel.integrations.settings import take_settings
 from moe_parallel.integrations.token_mean import (
@@ -37,14 +39,21 @@ from moe_parallel.loss.causal_lm import normalize_loss
 from moe_parallel.loss.cross_entropy import summed_cross_entropy
 from moe_parallel.loss.head import reduce_at_head
 from moe_parallel.loss.routers import RouterLossWeights, add_router_losses
+from moe_parallel.models.adapted import is_adapted, require_no_stock_peft
+from moe_parallel.models.layers import find_towers
 from moe_parallel.models.packed_batch import PackedBatch
 from moe_parallel.models.packing.apply import packed_attention, packing_unsupported_reason
+from moe_parallel.models.patching import wrapping_method
 from moe_parallel.models.wrappers import Model, pretrained_in, unwrap
 from moe_parallel.optim.adamw_8bit import new_adamw
 from moe_parallel.optim.grad_norm import clip_grad_norm_
 from moe_parallel.optim.groups import by_mesh
 from moe_parallel.parallel.fsdp import reshard
+from moe_parallel.pretrained.build import build
+from moe_parallel.pretrained.files import has_tokenizer, read_tokenizer
 from moe_parallel.pretrained.own_code import may_shard_experts
+from moe_parallel.pretrained.processor import read_processor
+from moe_parallel.pretrained.repo import Repo
 from moe_parallel.state import get_state
 
 # Others look at a whole matrix, or keep state that does not follow its shards.
@@ -64,14 +73,15 @@ class MoETrainerMixin(Checkpoints):
 
     List it before the trainer, as in `class MoERLOOTrainer(MoETrainerMixin, RLOOTrainer)`. The trainer takes its
     parent's arguments, a `layout`, a `peft_config`, and `quantize_experts`, `offload` and `share_prefixes` as
-    `moe-parallel train` does. A model that is given by name is never whole on any rank. A model that is already
-    sharded is used as it is.
+    `moe-parallel train` does. A model that is given by name is never whole on any rank. The name may be an
+    adapter's, which is then trained further. A model that is already sharded is used as it is.
     """
 
     accelerator: Accelerator
     optimizer: Any
     _storage: dict[str, Any]
     _uses_token_logprobs = False
+    _adapter_reference: AdapterReference | None = None
     # The number of a step's targets, where the trainer itself does not count them. The second is set during a step.
     _counted: Any = None
     _step_targets: Any = None
@@ -105,24 +115,31 @@ class MoETrainerMixin(Checkpoints):
         # Otherwise `trainer.args` is the caller's object, as in the parent.
         if settings is not None and ("selective" in checkpointing or settings.n_gpu > 1):
             given["args"] = settings = _own_copy(settings)
+        adapter = None
         if isinstance(given["model"], str):
             if any(cls.__name__ in ("RewardTrainer", "PRMTrainer") for cls in type(self).__mro__):
                 raise UsageError("This trainer puts another head on a model. Load it with that head, and pass it.")
             has_expert_adapters = bool(peft_config and peft_config.target_parameters)
             needs_our_experts = has_expert_adapters or may_shard_experts(layout.expert if layout else None)
-            given["model"] = build_named(given["model"], settings, needs_our_experts)
+            spec = spec_of_name(given["model"], settings, needs_our_experts)
+            given["model"], adapter = build(spec), spec.adapter
+            if adapter and peft_config:
+                raise UsageError("The adapter brings its own config. Leave peft_config out, or name its base model.")
+            if adapter and given.get("processing_class") is None and has_tokenizer(adapter.weights.repo):
+                given["processing_class"] = _processor_of(adapter.weights.repo, given["model"], spec.trusts_code)
         # A model with no weights yet is about to get its source's, which a reference can read too.
         has_weights = not any(parameter.is_meta for parameter in given["model"].parameters())
         self._reference_copies_policy = has_weights and given.get("ref_model") is None
         if "ref_model" in parent:
-            given["ref_model"] = _reference(given, peft_config, layout)
+            given["ref_model"] = _reference(given, bool(peft_config or adapter), layout)
         if hasattr(settings, "max_completion_length"):
             require_generation_works(settings, layout or get_state(given["model"]).layout)
-        self._given, self._sharded, self._wanted = (
-            given["model"],
-            None,
-            {"layout": layout, "peft_config": peft_config, "selective": selective},
-        )
+        self._original, self._sharded = given["model"], None
+        self._wanted = {"layout": layout, "peft_config": peft_config, "adapter": adapter, "selective": selective}
+        needs_reference = "ref_model" in parent or hasattr(settings, "num_generations")
+        if needs_reference and is_adapted(self._original):  # TRL would add a second adapter as the reference
+            given["model"] = unwrap(self._original)
+        self._given = given["model"]
         self._vocabulary = _vocabulary(self._given)
         self._frozen = given.get("ref_model")
         with _compat.merged_weights_for_vllm() if getattr(settings, "use_vllm", False) else contextlib.nullcontext():
@@ -132,7 +149,17 @@ class MoETrainerMixin(Checkpoints):
         if hasattr(settings, "max_completion_length"):
             adapt_generation(self, export_quantization)
         shift_labels(self)
+        self.add_callback(MetricsFile)  # type: ignore[attr-defined]
+        if is_adapted(self.model):
+            warn_if_not_served(self.model)
+            if self._frozen is None and ("ref_model" in parent or (needs_reference and self.args.beta)):
+                self._keep_adapter_as_reference()
         self._finish_setup()
+
+    def _keep_adapter_as_reference(self) -> None:
+        """Keep a copy of an adapter that has been trained before. A new one is turned off to give the reference."""
+        if not (self._wanted["peft_config"] or changes_nothing_yet(self.model)):
+            self._adapter_reference = AdapterReference(self.model)
 
     def _finish_setup(self) -> None:
         """Finish a subclass's setup. This hook runs after the parent trainer is fully constructed."""
@@ -174,7 +201,7 @@ class MoETrainerMixin(Checkpoints):
         optim = "adamw_8bit" if self.args.optim in _OPTIMS_IN_8_BITS else "adamw"
         config = dataclasses.replace(config, optim=optim, **self._storage)
         self.is_fsdp_enabled = False
-        self._sharded = self.model = shard_for(self.args, self._given, config, **self._wanted)
+        self._sharded = self.model = shard_for(self.args, self._original, config, **self._wanted)
         self._shard_frozen_models()
         adapt(self.accelerator, self.model)
 
@@ -219,9 +246,20 @@ class MoETrainerMixin(Checkpoints):
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         self._step_targets = self._counted
         try:
-            return super().training_step(*args, **kwargs)  # type: ignore[misc]
+            with self._with_its_reference():
+                return super().training_step(*args, **kwargs)  # type: ignore[misc]
         finally:
             self._step_targets = None
+
+    def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self._with_its_reference():
+            return super().prediction_step(*args, **kwargs)  # type: ignore[misc]
+
+    def _with_its_reference(self) -> contextlib.AbstractContextManager[None]:
+        """Return a context in which TRL gets the initial adapter where it turns the adapters off for a reference."""
+        if (reference := self._adapter_reference) is None:
+            return contextlib.nullcontext()
+        return wrapping_method(self.model, "disable_adapter", lambda own: reference.in_use())
 
     def compute_loss(
         self, model: Model, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
@@ -311,20 +349,23 @@ def _own_copy(settings: TrainingArguments) -> Any:
     return settings
 
 
-def _reference(given: dict[str, Any], peft_config: LoraConfig | None, layout: Layout | None) -> Any:
+def _reference(given: dict[str, Any], gets_adapters: bool, layout: Layout | None) -> Any:
     """Return the `ref_model` to give the parent trainer, which would otherwise load a whole one on every rank."""
     model, settings, reference = given["model"], given.get("args"), given.get("ref_model")
     if settings is None:
         raise UsageError("This trainer needs its args.")
-    if reference is None and unwrap(model) is not model:
-        raise UsageError(
-            "TRL would add a second adapter as the reference. Give the trainer the peft_config, or a ref_model."
-        )
+    require_no_stock_peft(model)
     if isinstance(reference, str) and is_source_of(model, reference):
         return build_reference(model)
     if isinstance(reference, str):
         return build_named(reference, settings, may_shard_experts(layout.expert if layout else None))
-    return build_reference(model) if reference is None and not peft_config else reference
+    return build_reference(model) if reference is None and not (gets_adapters or is_adapted(model)) else reference
+
+
+def _processor_of(adapter: Repo, model: Model, trusts_code: bool) -> Any:
+    """Return the tokenizer that an adapter was trained with, in its processor if the model takes images."""
+    tokenizer = read_tokenizer(adapter, trusts_code)
+    return read_processor(adapter, model.config, tokenizer) if find_towers(model) else tokenizer
 
 
 def _vocabulary(model: Model) -> int | None:

@@ -30,7 +30,7 @@ def parameter_groups(
             plain = (
                 parameter.ndim > 1 and "bias" not in leaf and "Norm" not in type(model.get_submodule(owner)).__name__
             )
-            pattern = next((pattern for pattern in rates if _matches(pattern, name)), "")
+            pattern = next((pattern for pattern in rates if matches(pattern, name)), "")
             groups[pattern, weight_decay if plain else 0.0].append((name, parameter))
     if idle := given.keys() - {pattern for pattern, _ in groups}:
         examples = some(name for named in groups.values() for name, _ in named[:2])
@@ -53,7 +53,8 @@ def by_mesh(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return list(parts.values())
 
 
-def _matches(pattern: str, name: str) -> bool:
+def matches(pattern: str, name: str) -> bool:
+    """Whether the pattern, as a regular expression or as a glob, is found in a parameter's name."""
     with contextlib.suppress(re.error):
         if re.search(pattern, name):
             return True

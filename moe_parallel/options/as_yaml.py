@@ -10,12 +10,13 @@ from moe_parallel.data.chat.tokenizer import BUILT_IN_TEMPLATES
 from moe_parallel.data.sources.find import separate
 from moe_parallel.data.sources.slices import without_slice
 from moe_parallel.options.flags import Trait
+from moe_parallel.options.method import MethodOptions
 from moe_parallel.options.run import Options
 
-_HEADER = "# To repeat this run: moe-parallel train --config THIS_FILE --output_dir NEW_FOLDER\n"
+_HEADER = "# To repeat this run: moe-parallel {} --config THIS_FILE --output_dir NEW_FOLDER\n"
 
 
-def as_yaml(options: Options, model_name: str, commit: str | None = None) -> str:
+def as_yaml(options: Options, model_name: str, commit: str | None = None, loss: MethodOptions | None = None) -> str:
     """Return the options as YAML, including those at their defaults.
 
     No option holds an access token or an API key: those stay in the environment.
@@ -38,7 +39,14 @@ def as_yaml(options: Options, model_name: str, commit: str | None = None) -> str
             values[name] = list(map(_from_anywhere, separate(value)) if name in paths else value)
         else:
             values[name] = _from_anywhere(value) if name in paths else value
-    return _HEADER + yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
+    for name, value in loss.given().items() if loss else ():
+        if isinstance(value, tuple):
+            values[name] = [_from_anywhere(each) if name == "reward_funcs" else each for each in value]
+        else:
+            values[name] = _from_anywhere(value) if name.endswith("_or_path") else value
+    return _HEADER.format(loss.method if loss else "train") + yaml.safe_dump(
+        values, sort_keys=False, allow_unicode=True
+    )
 
 
 def _from_anywhere(name: str) -> str:

@@ -20,6 +20,7 @@ from moe_parallel.options.export import (
 from moe_parallel.options.flags import Group, Trait, flag
 from moe_parallel.options.layout import KernelOptions, LayoutOptions, MemoryOptions
 from moe_parallel.options.lora import LoraOptions
+from moe_parallel.options.method import FLAGS_OF, MethodOptions
 from moe_parallel.options.model import ModelOptions
 from moe_parallel.options.optim import BatchOptions, OptimOptions
 from moe_parallel.options.run import Options
@@ -32,6 +33,12 @@ def _of(*groups: type[Group], without: str = "") -> tuple[str, ...]:
 _ONLY_FOR_TRAINING_DATA = (
     "data_weights data_stopping_strategy shuffle packing_strategy add_special_tokens add_tokens train_vision "
     "projector_learning_rate"
+)
+_ONLY_FOR_SFT = (
+    *("data_weights", "data_stopping_strategy", "train_on_prompt", "split_turns", "packing", "packing_strategy"),
+    *("add_special_tokens", "add_tokens", "lora_trainable_tokens", "merge_micro_batches", "balance_experts"),
+    *("image_folder", "max_image_pixels", "allow_image_urls", "train_vision", "projector_learning_rate"),
+    *("fsdp_mode", "enable_overlap", "router_z_loss_coef", "router_bias_update_rate", "profile", "results_csv"),
 )
 _TO_RUN_A_MODEL = (
     *_of(ModelOptions, MemoryOptions),
@@ -66,7 +73,70 @@ class TrainCommand(RunCommand):
 
 
 @dataclass(frozen=True, kw_only=True)
-class DataCommand(RunCommand):
+class MethodCommand(RunCommand):
+    """A command that takes the flags of the methods after SFT. Unless it has a `METHOD`, --method names one."""
+
+    METHOD: ClassVar[str | None] = None
+
+    loss: MethodOptions = field(default_factory=MethodOptions)
+
+    def problems(self) -> Iterator[str]:
+        if (method := self.loss.method) == "sft":
+            return
+        for name in self.run.given().keys() & _ONLY_FOR_SFT:
+            yield f"--{name} is for supervised training, and {method} has nothing like it. Leave it out."
+        if self.run.data.long_examples == "split":
+            yield f"{method} cannot split an example. Use --long_examples truncate or drop."
+        if self.run.model.load_model_dtype == "float16":
+            yield f"{method} has no loss scaling for float16. Use --load_model_dtype bfloat16 or float32."
+        if self.loss.generates and self.run.layout.tensor_degree * self.run.layout.context_degree > 1:
+            yield f"{method} gives each rank prompts of its own. Leave --tensor_degree and --context_degree out."
+        if self.METHOD and not self.run.data.data_path:
+            yield f"{method} needs its data. Give --data_path."
+        if self.METHOD == "grpo" and not (self.loss.reward_funcs or self.loss.reward_model_name_or_path):
+            yield "grpo needs a reward. Give --reward_funcs, as in --reward_funcs rewards.py:is_correct."
+        if self.METHOD == "distill" and not self.loss.teacher_model_name_or_path:
+            yield "distill needs a teacher. Give --teacher_model_name_or_path."
+
+
+def _flags_of(method: str) -> tuple[str, ...]:
+    return *FLAGS_OF[method].split(), *_of(Options, without=" ".join(_ONLY_FOR_SFT))
+
+
+@dataclass(frozen=True, kw_only=True)
+class DpoCommand(MethodCommand):
+    """Train on pairs of a chosen and a rejected answer, with TRL's DPO."""
+
+    METHOD, USES = "dpo", _flags_of("dpo")
+    EXAMPLE = "moe-parallel dpo --adapter_name_or_path sft --data_path pairs.jsonl --output_dir dpo"
+
+
+@dataclass(frozen=True, kw_only=True)
+class KtoCommand(MethodCommand):
+    """Train on answers that are each labelled good or bad, with TRL's KTO."""
+
+    METHOD, USES = "kto", _flags_of("kto")
+    EXAMPLE = "moe-parallel kto --adapter_name_or_path sft --data_path labelled.jsonl --output_dir kto"
+
+
+@dataclass(frozen=True, kw_only=True)
+class GrpoCommand(MethodCommand):
+    """Train by reinforcement learning on the rewards of the model's own answers, with TRL's GRPO."""
+
+    METHOD, USES = "grpo", _flags_of("grpo")
+    EXAMPLE = "moe-parallel grpo --adapter_name_or_path sft --data_path prompts.jsonl --reward_funcs rewards.py:score"
+
+
+@dataclass(frozen=True, kw_only=True)
+class DistillCommand(MethodCommand):
+    """Train on a teacher's probabilities for the model's own answers, with TRL's distillation."""
+
+    METHOD, USES = "distill", _flags_of("distill")
+    EXAMPLE = "moe-parallel distill --model_name_or_path small --teacher_model_name_or_path large --data_path in.jsonl"
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataCommand(MethodCommand):
     """Show what a model would learn from the data. It loads no weights."""
 
     TITLE = "display"
@@ -74,7 +144,7 @@ class DataCommand(RunCommand):
     USES = (
         *_of(ModelOptions, without="load_model_dtype attn_implementation truncate_model_for_debug"),
         *_of(DataOptions, without="shuffle train_vision projector_learning_rate"),
-        *("adapter_name_or_path", "per_device_train_batch_size", "gradient_accumulation_steps"),
+        *("adapter_name_or_path", "per_device_train_batch_size", "gradient_accumulation_steps", "method"),
     )
     ON_RANKS = False
 
@@ -97,7 +167,7 @@ class VerifyCommand(RunCommand):
         *_of(BatchOptions, without="per_device_eval_batch_size num_epochs max_steps"),
         *_of(OptimOptions, without="lr_scheduler_type lr_scheduler_kwargs num_warmup_steps warmup_ratio"),
         *_of(LoraOptions, without="lora_dropout"),
-        *("freeze_router", "merge_lora", "merge_base", "output_dir"),
+        *("freeze", "train_only", "freeze_router", "merge_lora", "merge_base", "output_dir"),
     )
 
     shrink: bool = flag(False, "Use a narrow model with random weights, so that only the config is read.")
@@ -105,7 +175,7 @@ class VerifyCommand(RunCommand):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PlanCommand(RunCommand):
+class PlanCommand(MethodCommand):
     """List the layouts that fit, from the model's config alone."""
 
     TITLE = "plan"
@@ -114,8 +184,16 @@ class PlanCommand(RunCommand):
         *_of(ModelOptions, LayoutOptions, KernelOptions, MemoryOptions, without="ddp_timeout inspect_graph tf32"),
         *_of(LoraOptions, without="lora_trainable_tokens lora_alpha use_rslora allow_other_base"),
         *("max_seq_length", "packing", "per_device_train_batch_size", "gradient_accumulation_steps", "max_steps"),
-        *("optim", "freeze_router", "router_bias_update_rate", "add_tokens", "add_special_tokens"),
-        *("save_model", "adapter_format", "text_only_adapter"),
+        *(
+            "optim",
+            "freeze",
+            "train_only",
+            "freeze_router",
+            "router_bias_update_rate",
+            "add_tokens",
+            "add_special_tokens",
+        ),
+        *("save_model", "adapter_format", "text_only_adapter", "method"),
     )
     ON_RANKS = False
 
@@ -273,6 +351,10 @@ class GenerateCommand(RunCommand):
 # `moe-parallel NAME` calls `run` in the module of `cli/` that stands beside its options.
 COMMANDS: dict[str, tuple[type[Command], str]] = {
     "train": (TrainCommand, "train"),
+    "dpo": (DpoCommand, "post_train"),
+    "kto": (KtoCommand, "post_train"),
+    "grpo": (GrpoCommand, "post_train"),
+    "distill": (DistillCommand, "post_train"),
     "data": (DataCommand, "data"),
     "verify": (VerifyCommand, "verify"),
     "plan": (PlanCommand, "plan"),

@@ -94,8 +94,6 @@ class ExportOptions(Group):
 
     def problems(self) -> Iterator[str]:
         yield from adapter_form_problems(self.adapter_format, self.form.text_only_adapter)
-        if self.form.merge_base != "trained" and not self.merge_lora:
-            yield "--merge_base has no effect without a merge. Add --merge_lora, or leave it out."
         uses = {"merge_lora": self.merge_lora, "push_to_hub": self.upload.push_to_hub}
         for name, is_set in (uses | {"export_quantization": self.form.export_quantization != "none"}).items():
             if is_set and not self.save_model:

@@ -118,6 +118,23 @@ class OptimOptions(Group):
 
 
 @dataclass(frozen=True, kw_only=True)
+class FreezeOptions(Group):
+    TITLE = "frozen weights"
+
+    freeze: tuple[str, ...] | None = flag(
+        None,
+        "Do not train the parameters in whose name one of these patterns is found, each a regular expression or a "
+        "glob. They get no gradient and no optimizer state.",
+        Trait.FOLLOWED,
+    )
+    train_only: tuple[str, ...] | None = flag(
+        None,
+        "Train only the parameters that match one of these patterns, except any that freeze names.",
+        Trait.FOLLOWED,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
 class RouterOptions(Group):
     TITLE = "routers"
 

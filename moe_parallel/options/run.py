@@ -10,7 +10,7 @@ from moe_parallel.options.flags import Group, Trait
 from moe_parallel.options.layout import KernelOptions, LayoutOptions, MemoryOptions
 from moe_parallel.options.lora import LoraOptions
 from moe_parallel.options.model import ModelOptions
-from moe_parallel.options.optim import BatchOptions, OptimOptions, RouterOptions
+from moe_parallel.options.optim import BatchOptions, FreezeOptions, OptimOptions, RouterOptions
 from moe_parallel.options.output import EvaluationOptions, LogOptions, OutputOptions
 
 
@@ -29,6 +29,7 @@ class Options(Group):
     memory: MemoryOptions = field(default_factory=MemoryOptions)
     batches: BatchOptions = field(default_factory=BatchOptions)
     optimizer: OptimOptions = field(default_factory=OptimOptions)
+    frozen: FreezeOptions = field(default_factory=FreezeOptions)
     routers: RouterOptions = field(default_factory=RouterOptions)
     lora: LoraOptions = field(default_factory=LoraOptions)
     output: OutputOptions = field(default_factory=OutputOptions)
@@ -75,6 +76,10 @@ class Options(Group):
             yield "--mixed_precision bf16 conflicts with --load_model_dtype float16. Use float32 weights."
         for name in () if self.lora.trains_adapters else self.given(Trait.NEEDS_LORA):
             yield f"--{name} has no effect without LoRA. Add --use_lora all, or leave it out."
+        for name in self.frozen.given() if self.lora.trains_adapters else ():
+            yield f"--{name} is for a run with no adapters. Under LoRA, choose what trains with --lora_target_modules."
+        if self.export.form.merge_base != "trained" and not (self.export.merge_lora or self.frozen.given()):
+            yield "--merge_base has no effect without a merge. Add --merge_lora, or leave it out."
         if self.export.form.export_quantization != "none" and self.lora.trains_adapters and not self.export.merge_lora:
             yield "--export_quantization writes a whole model, and this run saves an adapter. Add --merge_lora."
         if self.evaluation.load_best_model_at_end and self.output.save_strategy == "no":

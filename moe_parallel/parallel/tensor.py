@@ -255,7 +255,9 @@ def _gather_positions(
         return all_gather(tensor, dim, group).contiguous()
 
     # Some blocks take other hidden states for their keys and values than for their queries.
-    kwargs |= {name: gathered(v) for name, v in kwargs.items() if name.endswith("hidden_states") and v is not None}
+    kwargs |= {
+        name: gathered(v) for name, v in kwargs.items() if name.endswith("hidden_states") and isinstance(v, Tensor)
+    }
     out = forward(*map(gathered, args[:1]), *args[1:], **kwargs)
     if not slices:
         return out

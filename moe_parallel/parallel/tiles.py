@@ -57,6 +57,6 @@ def find_tokenwise(layer: nn.Module) -> list[nn.Module]:
 def _in_tiles(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Tensor:
     [x] = *args, *kwargs.values()
     dim = 1 if x.ndim > 2 else 0  # which has the tokens
-    if (tiles := min(count_tiles(x.shape[: dim + 1].numel()), x.shape[dim])) <= 1 or not torch.is_grad_enabled():
+    if (tiles := min(count_tiles(x.shape[: dim + 1].numel()), x.shape[dim])) <= 1:
         return forward(x)
     return torch.cat([checkpoint(forward, tile, use_reentrant=False) for tile in x.chunk(tiles, dim)], dim)

@@ -55,6 +55,9 @@ def estimate(model: ModelProfile, run: Workload) -> Memory:
     streamed = sum(sorted(unit.offloaded_weights for unit in step.units)[-_LAYERS_ON_DEVICE:])
     weights = sum(unit.sharded_weights for unit in step.units) + streamed
     gradients = sum(unit.sharded_grads for unit in step.units)
+    if run.frozen_models.has_reference:
+        weights += gradients if model.is_adapted else weights
+    weights += run.frozen_models.teacher_bytes * run.layout.replicate / run.world_size
     optimizer = 0 if "optimizer" in run.storage.offload else sum(unit.moments for unit in step.units)
     masks = step.attention_masks()
 
@@ -122,10 +125,11 @@ class _Step:
         self.units = [_Unit.of(shares, run) for shares in model.parts(run)]
         *self.layers, self.embedding, self.root = self.units
         self.embedding_is_in_root = not model.parts(run)[-2]
-        self.kept = []
+        self.kept: list[float] = []
         for number, (sizes, layer) in enumerate(zip(model.layer_sizes, self.layers, strict=True)):
             mode = run.mode_of(number)
             self.kept.append(kept_bytes(model, sizes, run, mode) + (layer.cast_weights if mode == "none" else 0))
+        self.kept[: model.layers_with_no_backward] = [0] * model.layers_with_no_backward
         self.local_vocab_size = model.vocab_size / (run.layout.tensor if run.layout.loss_parallel else 1)
         self.head_grad_elements = self.local_vocab_size * model.hidden if model.head_trains else 0
 

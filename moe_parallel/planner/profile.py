@@ -13,13 +13,13 @@ from transformers import PretrainedConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from moe_parallel import _compat
-from moe_parallel.config import ParallelConfig, keeps_projection
+from moe_parallel.config import FrozenModels, ParallelConfig, keeps_projection
 from moe_parallel.distributed.layout import Layout, experts_per_rank, relay_size
 from moe_parallel.experts.storage import Released
 from moe_parallel.models.adapted import is_adapted
 from moe_parallel.models.attention.packed import attention_of
 from moe_parallel.models.fused.norms import rms_norm_spec
-from moe_parallel.models.layers import find_layers, find_towers, layer_configs
+from moe_parallel.models.layers import find_layers, find_towers, layer_configs, tower_parameters
 from moe_parallel.models.moe.find import count_experts, expert_weights, find_experts, unsupported_reason
 from moe_parallel.models.moe.frozen import format_in_run
 from moe_parallel.models.moe.spec import ExpertsSpec
@@ -67,6 +67,7 @@ class Workload:
     may_tile: bool = False  # which compiled layers may not
     is_tiled: bool = False
     has_fast_scans: bool = True  # whether flash-linear-attention is there, for a GPU in 16 bits
+    frozen_models: FrozenModels = FrozenModels()  # noqa: RUF009 - it is immutable
     storage: Storage = Storage()  # noqa: RUF009 - it is immutable
 
     @property
@@ -106,6 +107,7 @@ class Workload:
             activation_checkpointing=config.activation_checkpointing,
             accumulation=config.gradient_accumulation_steps,
             max_seqlen=config.max_seqlen,
+            frozen_models=config.frozen_models,
             may_tile=config.torch_compile is not True and not config.uses_simple_fsdp,
             storage=Storage(config.quantize_experts, config.offload, config.optim),
         )
@@ -226,7 +228,13 @@ class ModelProfile:
         self.embedding_trains = without_token_rows(embedding).weight.requires_grad
         self.frozen_base = not any(p.requires_grad for name, p in base.named_parameters() if "norm" in name)
 
+        self.experts_train = any(not weight.is_frozen for weight in expert_weights(model).values())
+
         units = [list(layer.parameters()) for layer in layers]
+        before = [*embedding.parameters(), *tower_parameters(model)]
+        trains = [any(p.requires_grad for p in unit) for unit in ([*before, *(units[0] if units else ())], *units[1:])]
+        # The backward ends at the first layer that trains, so the layers before that keep nothing.
+        self.layers_with_no_backward = trains.index(True) if any(trains) else len(layers)
         tied = head is None or not set(embedding.parameters()).isdisjoint(head.parameters()) or bool(find_towers(model))
         units.append([] if tied else list(embedding.parameters()))
         placed = {parameter for unit in units for parameter in unit}
@@ -240,11 +248,11 @@ class ModelProfile:
         }
         self._split = functools.cache(self._find_split)
         self._parts = functools.cache(self._find_parts)
-        self._is_adapted = is_adapted(model)
+        self.is_adapted = is_adapted(model)
 
     def parts(self, run: Workload) -> list[list[ParamShare]]:
         """Return a rank's parameter shares for each layer, then for an untied embedding, then for all the rest."""
-        keeps_frozen = self._is_adapted and not run.reshard_after_forward
+        keeps_frozen = self.is_adapted and not run.reshard_after_forward
         return self._parts(run.layout, run.world_size, run.storage, run.compute_dtype if keeps_frozen else None)
 
     def attention_ranks(self, layout: Layout) -> int:

@@ -56,7 +56,7 @@ def count_step(model: ModelProfile, run: Workload, gpu: Gpu) -> StepCounts:
         all_to_all_seconds=seconds["expert"],
         activation_seconds=seconds["relay"] + seconds["tensor"] + seconds["context"],
         fsdp_seconds=seconds["FSDP"],
-        trains_experts=not model.frozen_base,
+        trains_experts=model.experts_train,
         streaming_seconds=_streamed_bytes(model, run) / RATES.host_link_bytes,
         host_step_seconds=_host_step_seconds(model, run),
         chunks=run.dispatch_chunks,
@@ -159,7 +159,7 @@ def _experts(model: ModelProfile, sizes: LayerSizes, run: Workload, ac_mode: str
     pairs, width = tokens * sizes.top_k, sizes.expert_weights / hidden  # of the pre-activation and the activation
     # Under expert tensor parallelism a rank has every rank's pairs, at a share of the width.
     rows = pairs * hidden * (degree if run.layout.split_experts else 1)
-    own_weights, products = weights * sizes.experts / degree, 2 if model.frozen_base else 3
+    own_weights, products = weights * sizes.experts / degree, 3 if model.experts_train else 2
     up_share = sizes.pre_activation / width
 
     flops = 2 * pairs * weights * (products + recomputes * up_share)

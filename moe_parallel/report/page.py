@@ -16,6 +16,13 @@ _START = '<!doctype html><html lang=en><meta charset=utf-8><meta name=viewport c
 _CHARTS = (
     ("Loss", "loss", 1),
     ("Held-out loss", "eval_loss", 1),
+    ("Reward", "reward", 1),
+    ("Held-out reward", "eval_reward", 1),
+    ("Share of pairs in which the chosen answer is preferred", "rewards/accuracies", 1),
+    ("Share of held-out pairs in which it is preferred", "eval_rewards/accuracies", 1),
+    ("Reward margin", "rewards/margins", 1),
+    ("KL divergence from the reference", "kl", 1),
+    ("Tokens in a completion", "completions/mean_length", 1),
     ("Token accuracy", "mean_token_accuracy", 1),
     ("Learning rate", "learning_rate", 1),
     ("Gradient norm", "grad_norm", 1),
@@ -63,11 +70,14 @@ def read_run(path: Path) -> Recorded:
     """Read a run from its folder or its metrics file. The run may still be writing, so broken lines are skipped."""
     file = path / METRICS if path.is_dir() else path
     try:
-        texts = [text for text in file.read_text("utf-8-sig", "replace").split("\n") if text.strip()]
+        texts = _logged_by_a_trainer(path) if path.is_dir() and not file.exists() else None
+        texts = texts or [text for text in file.read_text("utf-8-sig", "replace").split("\n") if text.strip()]
     except OSError as error:
         raise UsageError(f"{file} cannot be read: {error.strerror}. Name a run's output folder.") from error
     parsed = [line for line in map(_parsed, texts) if isinstance(line, dict)]
-    lines = {line["step"]: line for line in parsed if type(line.get("step")) is int and abs(line["step"]) < 2**53}
+    lines: dict[int, dict[str, Any]] = {}
+    for line in (line for line in parsed if type(line.get("step")) is int and abs(line["step"]) < 2**53):
+        lines[line["step"]] = lines.get(line["step"], {}) | line  # a trainer logs its evaluation apart
     if not lines:
         raise UsageError(f"{file} has no steps. Name the output folder of a run that has taken some.")
     if len(parsed) < len(texts):
@@ -82,6 +92,15 @@ def read_run(path: Path) -> Recorded:
     ):
         raise UsageError(f"{file.with_name(LOAD)} is not a list of layers' loads. Remove it.")
     return Recorded(str(run.get("label") or file.absolute().parent.name), str(run.get("about", "")), lines, load or [])
+
+
+def _logged_by_a_trainer(folder: Path) -> list[str]:
+    """Return the lines of the longest history that transformers' Trainer has left in the folder or its checkpoints."""
+    files = [*folder.glob("trainer_state.json"), *folder.glob("checkpoint-*/trainer_state.json")]
+    states = (_parsed(file.read_text("utf-8-sig", "replace")) for file in files)
+    histories = [state.get("log_history") for state in states if isinstance(state, dict)]
+    longest: list[Any] = max([[], *(each for each in histories if isinstance(each, list))], key=len)
+    return list(map(json.dumps, longest))
 
 
 def render(runs: list[Recorded]) -> str:

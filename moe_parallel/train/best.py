@@ -26,11 +26,13 @@ class Best:
 class BestTracker:
     """Tracks a run's best evaluation. All ranks call every method, with the same metrics."""
 
-    def __init__(self, options: EvaluationOptions, metrics: Collection[str], data_digest: str, folder: Path) -> None:
-        """Choose the metric to track among the evaluation's `metrics`. `data_digest` identifies its examples."""
+    def __init__(
+        self, options: EvaluationOptions, metrics: Collection[str] | None, data_digest: str, folder: Path
+    ) -> None:
+        """Choose the metric to track among any known `metrics`. `data_digest` identifies its examples."""
         self.options, self.folder = options, folder
         self.metric = "eval_" + (options.metric_for_best_model or "loss").removeprefix("eval_")
-        if self.metric not in metrics:
+        if metrics is not None and self.metric not in metrics:
             raise UsageError(f"--metric_for_best_model {self.metric} is no metric of this run. Use {either(metrics)}.")
         is_greater_better = options.greater_is_better
         self.sign = -1 if (not self.metric.endswith("loss") if is_greater_better is None else is_greater_better) else 1

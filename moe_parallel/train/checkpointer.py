@@ -5,11 +5,12 @@ import os
 import shutil
 import signal
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from torch import Tensor
 from torch.optim import Optimizer
 from transformers import PreTrainedTokenizerBase
 
@@ -73,9 +74,15 @@ class Checkpointer:
         return self.command.how_to_resume(self.folder, self.newest_step is not None)
 
     def save(
-        self, step: int, trainer_state: dict[str, Any], reason: Reason, healthy: bool, best_step: int | None
+        self,
+        step: int,
+        trainer_state: dict[str, Any],
+        reason: Reason,
+        healthy: bool,
+        best_step: int | None,
+        more: Mapping[str, Tensor] | None = None,
     ) -> None:
-        """Start writing a checkpoint in the background.
+        """Start writing a checkpoint in the background, with any `more` tensors beside the model's.
 
         Weights that give no finite gradient are not `healthy`, and their checkpoint does not replace an earlier one.
         """
@@ -94,6 +101,7 @@ class Checkpointer:
                 extra=self.run_info | trainer_state | {TEMPORARY: reason != "request"},
                 add_files=self._add_files,
                 background=True,
+                more=more,
             )
             self._pending = _Pending(writer, step, reason, healthy, best_step)
         self._last_time = time.monotonic()

@@ -2,46 +2,51 @@
 
 import contextlib
 import dataclasses
+from collections.abc import Callable
 from pathlib import Path
 
 from moe_parallel.checkpoint.folder import CheckpointReader
 from moe_parallel.checkpoint.state import WEIGHTS, changed_tensors, restore
-from moe_parallel.data.batching.loader import Loader
 from moe_parallel.distributed.agreement import raise_on_all_ranks
 from moe_parallel.distributed.shards import local_pieces
 from moe_parallel.errors import UsageError, logger, warn
 from moe_parallel.export.serving.deliver import deliver
 from moe_parallel.export.serving.description import Export
 from moe_parallel.export.serving.upload import Repository
-from moe_parallel.models.wrappers import base_tensors, unwrap
+from moe_parallel.models.wrappers import Model, base_tensors, unwrap
 from moe_parallel.options.export import ExportOptions
 from moe_parallel.pretrained.load import read_box
 from moe_parallel.pretrained.spec import provenance_of
-from moe_parallel.train.checkpointer import Checkpointer
+from moe_parallel.train.best import BestTracker
+from moe_parallel.train.checkpointer import Checkpointer, Reason
 from moe_parallel.train.output.export import export_run
 from moe_parallel.train.output.folder import OutputFolder
 from moe_parallel.train.output.record import Finish, update_record
-from moe_parallel.train.trainer import Trainer
 
 
 def export_or_keep(
-    trainer: Trainer, checkpointer: Checkpointer, loader: Loader, options: ExportOptions, facts: dict[str, object]
+    checkpointer: Checkpointer,
+    last: int,
+    tracker: BestTracker | None,
+    save: Callable[[Reason], None],
+    options: ExportOptions,
+    facts: dict[str, object],
+    seed: int,
 ) -> Export:
-    """Export the trained model. If that fails, keep the last step in a checkpoint, and say how to finish from there."""
-    last, tracker = trainer.progress.step, trainer.best_tracker
+    """Export the trained model. If that fails, `save` the `last` step, and say how to finish from there."""
     wants_best = tracker is not None and tracker.options.load_best_model_at_end
 
     def keep_last_step() -> None:
         if checkpointer.newest_step != last:
             with contextlib.suppress(UsageError):  # weights that are not finite, which the export reports
-                trainer.save(checkpointer, loader, "export")
+                save("export")
             checkpointer.finish()
 
     best = tracker.best if tracker and wants_best else None
     step = best.step if best and best.checkpoint else last
     if best and best.checkpoint and step != last:
         keep_last_step()  # now, since the best model is about to take its place
-        _load_best(trainer, CheckpointReader(Path(best.checkpoint)))
+        _load_best(checkpointer.model, CheckpointReader(Path(best.checkpoint)))
     if tracker and best and best.checkpoint:
         logger.info(f"The best {tracker.metric} is {best.value:.4f}, after step {step:,}. That model is exported.")
     elif wants_best:
@@ -49,9 +54,7 @@ def export_or_keep(
 
     facts = {"steps": f"{step:,}", **facts}
     try:
-        return export_run(
-            options, trainer.model, checkpointer.tokenizer, checkpointer.folder, facts, trainer.flags["seed"]
-        )
+        return export_run(options, checkpointer.model, checkpointer.tokenizer, checkpointer.folder, facts, seed)
     except UsageError as error:
         if step == last:
             keep_last_step()
@@ -85,12 +88,12 @@ def hand_over(
             update_record(folder, finished=dataclasses.replace(finish, is_uploaded=True))
 
 
-def _load_best(trainer: Trainer, stored: CheckpointReader) -> None:
+def _load_best(model: Model, stored: CheckpointReader) -> None:
     """Load the best checkpoint's weights into the model.
 
     A balancing bias that the checkpoint lacks only began to change later, so it is reset to its pretrained value.
     """
-    model, origin = trainer.model, provenance_of(trainer.model).origin
+    origin = provenance_of(model).origin
     changed = changed_tensors(model).updated | changed_tensors(model).restored
     restore(model, stored, None, hyperparameters=False)
     tensors = base_tensors(model)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from moe_parallel.apply import model_sizes, settle_dtypes
+from moe_parallel.config import FrozenModels
 from moe_parallel.distributed.devices import USABLE_HOST_SHARE
 from moe_parallel.distributed.layout import DEGREES, SWITCHES, Layout, possible_layouts
 from moe_parallel.errors import UsageError, either
@@ -15,6 +16,7 @@ from moe_parallel.models.layers import LayerStack
 from moe_parallel.models.moe.find import find_experts, require_shardable, unsupported_reason
 from moe_parallel.models.packing.apply import packing_unsupported_reason
 from moe_parallel.models.wrappers import unwrap
+from moe_parallel.options.method import MethodOptions
 from moe_parallel.options.parallel import layout_of, parallel_config
 from moe_parallel.options.run import Options
 from moe_parallel.parallel.context import require_context_parallel
@@ -40,6 +42,7 @@ from moe_parallel.train.model.trainable import build_trainable, resolve_run
 from moe_parallel.train.output.export import adapter_bytes
 
 _NEAR_EQUAL = 0.05  # of the speed. The time model cannot tell such layouts apart.
+_FORWARD_SHARE = 1 / 3  # of a step's time, which a reference's or a teacher's forward adds
 _MOST_GPUS = 4096
 _LAYOUTS_TO_SHRINK = 4
 
@@ -79,6 +82,7 @@ class Candidate(NamedTuple):
     checkpointing: str  # in words
     step_tokens: int  # of all ranks
     step_seconds: float
+    rows: int  # the global batch size
     mfu: float
     host: dict[str, int]  # the bytes that a rank offloads, by kind
 
@@ -97,7 +101,9 @@ class Candidate(NamedTuple):
 
 
 class Planner:
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, loss: MethodOptions | None = None, frozen: FrozenModels | None = None) -> None:
+        """Plan a run of SFT, or of the method of `loss` with its `frozen` models."""
+        self.loss, self.frozen = loss or MethodOptions(), frozen or FrozenModels()
         self.options, config = options, parallel_config(options)  # which refuses what train would
         # Between a release's own code and transformers', choose as a run on several ranks does.
         trainable = resolve_run(options.changed(expert_degree=options.layout.expert_degree or 2))
@@ -182,6 +188,7 @@ class Planner:
                 expert = layout.expert or 1
                 useful = expert > 1 if tensor_parallel else expert <= max(self.sizes.experts * self.shards_experts, 1)
                 works = self.can_run(context=layout.context) and (expert == 1 or self.shards_experts)
+                works = works and not (self.loss.generates and layout.tensor * layout.context > 1)
                 works = works and not (self.options.layout.balance_experts is True and (tensor_parallel or expert == 1))
                 if (
                     works
@@ -196,8 +203,9 @@ class Planner:
         If more ranks share a batch than under the user's own flags, gradient accumulation rises to keep the global
         batch size.
         """
-        options, length, gpu = self.options, self.options.data.sequence_length, cluster.gpu
-        batch_size, ranks_per_batch = options.batches.per_device_train_batch_size, layout.tensor * layout.context
+        options, gpu, ranks_per_batch = self.options, cluster.gpu, layout.tensor * layout.context
+        length = options.data.sequence_length + self.loss.generated_tokens
+        batch_size = options.batches.per_device_train_batch_size * self.loss.sequences_per_row
         accumulation = options.batches.gradient_accumulation_steps * ranks_per_batch
         accumulation //= options.layout.tensor_degree * options.layout.context_degree
         config = dataclasses.replace(
@@ -205,6 +213,7 @@ class Planner:
             max_tokens=batch_size * length,
             max_seqlen=length,
             gradient_accumulation_steps=accumulation,
+            frozen_models=self.frozen,
         )
         run = Workload.of(dataclasses.replace(config, layout=layout), cluster.gpus, self.dtype, "cuda")
         run = dataclasses.replace(
@@ -215,11 +224,12 @@ class Planner:
         flows = traffic(self.profile, run)
 
         compiled = config.torch_compile is True or config.uses_simple_fsdp
-        if config.torch_compile == "auto":
+        if config.torch_compile == "auto" and self.loss.method == "sft":
             compiled = compiled or compiling_gains(self.profile, run, gpu, options.batches.max_steps)
         expert_ranks = 1 if layout.split_experts else layout.expert or 1  # with a slice of each, the load is even
         imbalance = expected_imbalance(self.sizes.experts, expert_ranks, placed=bool(options.layout.balance_experts))
         time = step_time(count_step(self.profile, run, gpu), Setting(gpu, imbalance, compiled))
+        seconds = time.seconds * (1 + _FORWARD_SHARE * any(self.frozen))
         examples = batch_size * accumulation * cluster.gpus // ranks_per_batch
         between = sum(flow.between_nodes(cluster.per_node) for flow in flows)
         assert plan.memory is not None
@@ -230,8 +240,9 @@ class Planner:
             between=int(between),
             checkpointing=plan.describe(),
             step_tokens=examples * length,
-            step_seconds=time.seconds,
-            mfu=examples * self.flops.count([length], length) / (time.seconds * cluster.gpus * gpu.teraflops * 1e12),
+            step_seconds=seconds,
+            rows=examples // self.loss.sequences_per_row,
+            mfu=examples * self.flops.count([length], length) / (seconds * cluster.gpus * gpu.teraflops * 1e12),
             host=plan.host or {},
         )
 
@@ -277,14 +288,14 @@ def remedies_for(planner: Planner, cluster: Cluster) -> Iterator[str]:
                 yield f"--{name} {value}"
                 break
     changes: dict[str, Any] = {"use_lora": "all", "load_model_dtype": "bfloat16"}
-    if options.routers.router_bias_update_rate:  # which takes no adapters
-        del changes["use_lora"]
     if not planner.shards_experts and planner.sizes.experts:
         changes["use_lora"] = "attn-only"
+    if options.routers.router_bias_update_rate or options.frozen.given():  # which take no adapters
+        del changes["use_lora"]
     for name, value in changes.items():
         if options.flat()[name] == value:
             continue
-        changed = Planner(options.changed(**{name: value}))
+        changed = Planner(options.changed(**{name: value}), planner.loss, planner.frozen)
         if changed.fits(cluster):
             yield f"--{name} {value}"
         elif name == "use_lora" and not options.lora.trains_adapters:

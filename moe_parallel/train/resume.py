@@ -92,14 +92,18 @@ def find_checkpoint(candidates: list[Path], named: Path | None) -> Resume:
 
 
 def identity(model: Model, data: Data, global_batch: int) -> Identity:
+    order = data.options.flat(Trait.DATA_ORDER)
+    order |= {name: data.options.flat()[name] for name in _OF_A_MIX if data.options.data_weights}
+    digests = {"images": data.whole.images and data.whole.images.digest(), "tokens": data.digest}
+    return identity_of(model, digests | {f"--{name}": value for name, value in order.items()}, global_batch)
+
+
+def identity_of(model: Model, data: dict[str, Any], global_batch: int) -> Identity:
     """Return what makes a run the same run, by topic. These names are part of the stored format."""
     base = unwrap(model)
     config = json.loads(base.config.to_json_string())
     shape = {k: v for k, v in config.items() if k not in ("transformers_version", "architectures") and k[0] != "_"}
     lora = base.peft_config[ADAPTER] if is_adapted(model) else None
-    images = data.whole.images and data.whole.images.digest()
-    order = data.options.flat(Trait.DATA_ORDER)
-    order |= {name: data.options.flat()[name] for name in _OF_A_MIX if data.options.data_weights}
     return {
         "model": {"--load_model_dtype": str(spec_of(model).dtype).removeprefix("torch."), **shape},
         "LoRA shape": {
@@ -107,7 +111,7 @@ def identity(model: Model, data: Data, global_batch: int) -> Identity:
             **{flag: getattr(lora, name, None) for flag, name in (("--lora_r", "r"), ("--lora_alpha", "lora_alpha"))},
             "--use_rslora": getattr(lora, "use_rslora", None),
         },
-        "data": {"images": images, "tokens": data.digest, **{f"--{name}": value for name, value in order.items()}},
+        "data": data,
         "global batch": {"rows": global_batch},
     }
 
@@ -118,18 +122,9 @@ def check_same_run(
     """Return where the run goes on, and the weights that cannot be taken from the checkpoint."""
     if resume.stored is None:
         return Progress(), set()
-    saved, changes = resume.saved, {}
-    if (before := resume.flags["optim"]) != optim:
-        raise UsageError(f"{resume.stored.path} has the state of another optimizer. Resume with --optim {before}.")
-    was, is_now = method_of(stored_quantization(resume.stored)), method_of(get_state(model).quantization)
-    if was != is_now:
-        changes["frozen base"] = _change("--quantize_experts", was, is_now)
-    changes |= describe_changes(saved["identity"], now)
+    saved, changes = resume.saved, changes_since(resume, now, model, optim)
     if (weights := resume.flags["data_weights"]) != data.options.data_weights:
         changes.setdefault("data", _change("--data_weights", weights, data.options.data_weights))
-    source = source_digest(model) if "model" not in changes else None
-    if len({source, resume.stored.state["source_digest"]} - {None}) > 1:
-        changes["model"] = "its weights differ"
     progress = Progress(**saved["progress"])
     same_order = loader.fingerprint(progress.epoch, progress.row) == saved["order"]
     # An earlier release recorded no digest of the images alone, so with images, other tokens may mean other images.
@@ -141,8 +136,29 @@ def check_same_run(
             progress = dataclasses.replace(progress, epoch=progress.epoch + 1, row=0)
     elif "data" not in changes and not same_order:
         changes["data"] = "its examples come in another order"
+    unfit = accept_changes(resume, changes, model, despite_changes)
+    return dataclasses.replace(progress, row=0) if "data" in changes else progress, unfit
+
+
+def changes_since(resume: Resume, now: Identity, model: Model, optim: str) -> dict[str, str]:
+    """Say what has changed since the checkpoint, by topic. Another optimizer is refused."""
+    assert resume.stored is not None
+    if (before := resume.flags["optim"]) != optim:
+        raise UsageError(f"{resume.stored.path} has the state of another optimizer. Resume with --optim {before}.")
+    was, is_now = method_of(stored_quantization(resume.stored)), method_of(get_state(model).quantization)
+    changes = {} if was == is_now else {"frozen base": _change("--quantize_experts", was, is_now)}
+    changes |= describe_changes(resume.saved["identity"], now)
+    source = source_digest(model) if "model" not in changes else None
+    if len({source, resume.stored.state["source_digest"]} - {None}) > 1:
+        changes["model"] = "its weights differ"
+    return changes
+
+
+def accept_changes(resume: Resume, changes: dict[str, str], model: Model, despite_changes: bool) -> set[str]:
+    """Refuse a changed run, or warn of it. Return the weights that cannot be taken from the checkpoint."""
+    assert resume.stored is not None
     if (unfit := misfits(model, resume.stored)) and not changes.keys() & {"model", "LoRA shape"}:
-        changes["LoRA shape" if is_adapted(model) else "set of trained weights"] = some(unfit.values(), 1)
+        changes = changes | {"LoRA shape" if is_adapted(model) else "set of trained weights": some(unfit.values(), 1)}
     if changes:
         listed = "; ".join(f"the {topic} has changed ({how})" for topic, how in changes.items())
         message = f"Since {resume.stored.path} was saved, {listed}."
@@ -150,9 +166,7 @@ def check_same_run(
             message += " Undo that, or pass --resume_despite_changes."
             raise UsageError(f"{message} {_GLOBAL_BATCH}" if "global batch" in changes else message)
         warn(f"{message} These weights start anew: {some(unfit)}." if unfit else message)
-        if "data" in changes:
-            progress = dataclasses.replace(progress, row=0)
-    return progress, set(unfit)
+    return set(unfit)
 
 
 def source_digest(model: Model) -> str:

@@ -1,10 +1,11 @@
 """One rank's training job: check everything, load, train and export."""
 
 import atexit
+import functools
 import gc
 import itertools
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -16,16 +17,12 @@ from moe_parallel.data.batching.loader import Loader
 from moe_parallel.distributed.agreement import raise_on_all_ranks
 from moe_parallel.distributed.devices import apply_tf32
 from moe_parallel.distributed.finite import non_finite
-from moe_parallel.distributed.layout import as_flags, ranks_of_one_seed
-from moe_parallel.distributed.process_group import gather_objects
-from moe_parallel.errors import UsageError, logger, spelled_as, writing_to
-from moe_parallel.files.names import METRICS
+from moe_parallel.distributed.layout import ranks_of_one_seed
+from moe_parallel.errors import UsageError, logger, spelled_as
 from moe_parallel.loading import load_pretrained
 from moe_parallel.options.as_yaml import as_yaml
-from moe_parallel.options.export import UploadOptions
 from moe_parallel.options.flags import Trait
 from moe_parallel.options.optim import BatchOptions
-from moe_parallel.options.output import LogOptions, OutputOptions
 from moe_parallel.options.parallel import inference_config, parallel_config
 from moe_parallel.options.run import Options
 from moe_parallel.planner.flops import FlopCounter, peak_flops
@@ -34,7 +31,7 @@ from moe_parallel.pretrained.adapter import Adapter
 from moe_parallel.pretrained.spec import ModelSpec, provenance_of
 from moe_parallel.state import get_state
 from moe_parallel.train.best import BestTracker
-from moe_parallel.train.checkpointer import Checkpointer, stop_requests
+from moe_parallel.train.checkpointer import stop_requests
 from moe_parallel.train.data.batching import make_loaders, sized_for, training_sequences
 from moe_parallel.train.data.reader import Data, read_data
 from moe_parallel.train.evaluation import metric_names
@@ -46,12 +43,11 @@ from moe_parallel.train.launch.ranks import set_timeout, share_cores
 from moe_parallel.train.launch.same_run import agree_on_options
 from moe_parallel.train.metrics.expert_load import ExpertLoad
 from moe_parallel.train.metrics.meters import Meters
-from moe_parallel.train.metrics.reports import Reports
 from moe_parallel.train.model.announce import announce
 from moe_parallel.train.model.long_examples import longest_that_fits, without_too_long
 from moe_parallel.train.model.sharding import shard_for_run
 from moe_parallel.train.model.trainable import for_data
-from moe_parallel.train.output.disk import DiskNeeds, bytes_in, checkpoint_bytes
+from moe_parallel.train.output.disk import DiskNeeds, checkpoint_bytes
 from moe_parallel.train.output.export import check_export, model_bytes, open_upload, training_facts
 from moe_parallel.train.output.record import Finish, settings_of
 from moe_parallel.train.resume import (
@@ -64,6 +60,7 @@ from moe_parallel.train.resume import (
     identity,
     source_digest,
 )
+from moe_parallel.train.stages import check_output, close_if_finished, new_checkpointer, start_reports, take_over_folder
 from moe_parallel.train.start import Job, start_job
 from moe_parallel.train.trainer import Trainer
 
@@ -101,9 +98,10 @@ def run(
     """
     with start_job(agree_on_options(options), device, config_files, arguments, tool_defaults) as (options, job):
         prepared = _prepare(options, job)
-        if job.finish and _has_nothing_to_train(job, job.finish, prepared, options.output.overwrite_output_dir):
-            _close_finished_run(job, job.finish, options.export.upload)
-        else:
+        model = prepared.trainer.model
+        if not close_if_finished(
+            job, lambda: prepared.settings(source_digest(model)), options.output, options.export.upload
+        ):
             _train(options, job, prepared)
 
 
@@ -147,7 +145,7 @@ def _train(options: Options, job: Job, prepared: _Prepared) -> None:
             resume, prepared.identity, model, data, loader, options.optimizer.optim, output.resume_despite_changes
         )
         total_steps = _total_steps(options.batches, loader, progress)
-        _check_output(job, progress.step, total_steps)
+        check_output(job, progress.step, total_steps)
     announce_followed(resume, options.flat(Trait.FOLLOWED))
     if options.evaluation.tracks_best:
         metrics = metric_names(prepared.eval_loaders)
@@ -165,18 +163,23 @@ def _train(options: Options, job: Job, prepared: _Prepared) -> None:
     apply_tf32(options.kernels.tf32, job.device)
     export_size = adapter_size + model_bytes(export, model)
     disk = DiskNeeds(job.folder, export_size, checkpoint_bytes(model, options.optimizer.optim))
-    _take_over_folder(job, disk, progress.step, output.saves_by_the_clock or options.plans_checkpoints)
+    take_over_folder(job, disk, progress.step, output.saves_by_the_clock or options.plans_checkpoints)
     _place_experts(options.layout.balance_experts, resume, trainer.balancer, loader)
     set_timeout(model, options.layout.ddp_timeout)
     source = prepared.spec.configs
-    reports, meters = _start_metrics(job, options.logs, trainer, as_yaml(options, source.name, source.commit))
+    reports = start_reports(job, options.logs, model, trainer.flags, as_yaml(options, source.name, source.commit))
+    peak = peak_flops(job.device, trainer.state.compute_dtype)
+    meters = Meters(FlopCounter.of(model), peak, ExpertLoad(model, job.device), job.device)
     # What has been loaded lives on, and each full collection would pause to visit it.
     gc.freeze()
     atexit.register(gc.unfreeze)
 
     intervals = Intervals(total_steps, options.optimizer, output, options.logs.logging_steps, options.evaluation)
     with stop_requests() as stop_request:  # one that comes during the export lets it finish
-        checkpointer = _checkpointer(job, prepared, output, disk, stop_request)
+        info = {"identity": prepared.identity, "data_inputs": data.inputs, "longest_example": prepared.longest_example}
+        checkpointer = new_checkpointer(
+            job, model, trainer.optimizer, data.tokenizer, output, disk, info, trainer.progress.step, stop_request
+        )
         trainer.train(
             loader,
             intervals,
@@ -191,7 +194,9 @@ def _train(options: Options, job: Job, prepared: _Prepared) -> None:
                 "Every step was skipped, so nothing was learned and nothing is saved. See the reasons above."
             )
         facts = training_facts(data, options.optimizer, loader, model)
-        exported = export_or_keep(trainer, checkpointer, loader, export, facts) if export.save_model else None
+        last, save, exported = trainer.progress.step, functools.partial(trainer.save, checkpointer, loader), None
+        if export.save_model:
+            exported = export_or_keep(checkpointer, last, trainer.best_tracker, save, export, facts, options.data.seed)
         origin = provenance_of(model).origin
         settings = prepared.settings(origin.digest if origin else None)
         finish = Finish(trainer.progress.step, job.started.isoformat(), settings, exported)
@@ -208,13 +213,6 @@ def _total_steps(batches: BatchOptions, loader: Loader, progress: Progress) -> i
     return progress.step + in_all_epochs - loader.steps_before(progress.epoch, progress.row)
 
 
-def _check_output(job: Job, step: int, total_steps: int) -> None:
-    if job.output:
-        if job.resume.path:
-            job.output.check_later(job.resume.path, step, job.resume.damaged)
-        job.output.check_room(step, total_steps, job.resume.damaged)
-
-
 def _load_weights(job: Job, trainer: Trainer, adapter: Adapter | None, unfit: set[str]) -> None:
     """Load the pretrained weights, and then those of the checkpoint except the `unfit`."""
     model = load_pretrained(trainer.model, adapter)
@@ -227,14 +225,6 @@ def _load_weights(job: Job, trainer: Trainer, adapter: Adapter | None, unfit: se
         logger.info(f"Resumed from {stored.path}, after step {trainer.progress.step:,}.")
 
 
-def _take_over_folder(job: Job, disk: DiskNeeds, step: int, writes_checkpoints: bool) -> None:
-    """Check the disk, and clear away what this run supersedes."""
-    with raise_on_all_ranks():
-        if job.output:
-            disk.check(bytes_in(job.output.superseded(job.resume.path, step)), writes_checkpoints)
-            job.output.start(job.resume.path, step, job.resume.damaged)
-
-
 def _place_experts(balance_experts: str | bool, resume: Resume, balancer: ExpertBalancer, loader: Loader) -> None:
     """Restore the checkpoint's expert placement, or else measure one if --balance_experts is True.
 
@@ -243,72 +233,3 @@ def _place_experts(balance_experts: str | bool, resume: Resume, balancer: Expert
     is_kept = bool(balance_experts and resume.stored) and balancer.load_state_dict(resume.saved["placement"])
     if balance_experts is True and not is_kept:
         balancer.measure(itertools.islice(loader, loader.steps_per_epoch))
-
-
-def _start_metrics(job: Job, options: LogOptions, trainer: Trainer, config_text: str) -> tuple[Reports, Meters]:
-    model, state, device = trainer.model, trainer.state, job.device
-    about = f"{job.trainable.spec.source} on {dist.get_world_size()} ranks, {as_flags(state.layout)}"
-    history = job.resume.path / "run" / METRICS if job.resume.path else None
-    with raise_on_all_ranks(), writing_to(job.folder):
-        reports = Reports(options, job.folder, history, about, trainer.flags, device)
-        reports.write_options(config_text)
-    peak = peak_flops(device, state.compute_dtype)
-    return reports, Meters(FlopCounter.of(model), peak, ExpertLoad(model, device), device)
-
-
-def _checkpointer(
-    job: Job, prepared: _Prepared, options: OutputOptions, disk: DiskNeeds, stop_request: Callable[[], int]
-) -> Checkpointer:
-    trainer, resumed = prepared.trainer, job.resume.path
-    is_in_folder = gather_objects(resumed is not None and resumed.parent.resolve() == job.folder.resolve())[0]
-    return Checkpointer(
-        model=trainer.model,
-        optimizer=trainer.optimizer,
-        tokenizer=prepared.data.tokenizer,
-        folder=job.folder,
-        held=job.output,
-        disk=disk,
-        command=job.command,
-        run_info={
-            "started": job.started.isoformat(),
-            "identity": prepared.identity,
-            "data_inputs": prepared.data.inputs,
-            "longest_example": prepared.longest_example,
-            "inherited": job.inherited,
-        },
-        stop_request=stop_request,
-        interval=60 * options.save_minutes if options.saves_by_the_clock else math.inf,
-        newest_step=trainer.progress.step if is_in_folder else None,
-    )
-
-
-def _has_nothing_to_train(job: Job, finish: Finish, prepared: _Prepared, may_overwrite: bool) -> bool:
-    """Whether the run that has finished in the folder is this same run.
-
-    If it is not, this run needs a checkpoint to continue from, or --overwrite_output_dir.
-    """
-    with raise_on_all_ranks():
-        settings = prepared.settings(source_digest(prepared.trainer.model))
-    differences = gather_objects(finish.differences(settings, job.folder) if job.output else None)[0]
-    if differences and not (job.resume.stored or may_overwrite):
-        raise UsageError(
-            f"The run in {job.folder} has finished and has no checkpoint, so it cannot go on with a change "
-            f"({'; '.join(differences)}). Train on from its export in another --output_dir, or pass "
-            "--overwrite_output_dir to start over. --save_strategy epoch keeps a checkpoint of a run's end."
-        )
-    return not (differences or job.resume.damaged)
-
-
-def _close_finished_run(job: Job, finish: Finish, upload: UploadOptions) -> None:
-    """Do only what an attempt that died after its export has left undone."""
-    logger.info(f"The run in {job.folder} has finished, after step {finish.step:,}. There is nothing to train.")
-    repository = None
-    if uploads := upload.push_to_hub and not finish.is_uploaded:
-        repository = open_upload(
-            upload, job.trainable.spec, job.folder, job.output.record.uploaded_to if job.output else None
-        )
-    with raise_on_all_ranks():
-        if job.output:
-            job.output.remove_temporary()
-    if uploads:
-        hand_over(job.output, job.folder, finish, repository, uploads)

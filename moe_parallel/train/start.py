@@ -17,7 +17,7 @@ from moe_parallel.data.sources.find import separate
 from moe_parallel.data.sources.slices import without_slice
 from moe_parallel.distributed.agreement import raise_on_all_ranks
 from moe_parallel.distributed.process_group import gather_objects
-from moe_parallel.errors import logger
+from moe_parallel.errors import UsageError, logger
 from moe_parallel.options.data import DataOptions
 from moe_parallel.options.output import OutputOptions
 from moe_parallel.options.parallel import parallel_config
@@ -57,14 +57,15 @@ def start_job(
     config_files: Sequence[str],
     arguments: Sequence[str] | None,
     tool_defaults: Collection[str],
+    name: str = "train",
 ) -> Iterator[tuple[Options, Job]]:
     """Make the checks that need no data and no weights, and hold the output folder.
 
-    Yield the options with what a resumed run inherits, and the job.
+    `name` is the command's. Yield the options with what a resumed run inherits, and the job.
     """
     output, launches = None, set(gather_objects(launch_name())) - {""}
     now, folder = _agree_on_run(options.output, launches)
-    command = gather_objects(Command.of(arguments, options.output))[0]
+    command = gather_objects(Command.of(arguments, options.output, name))[0]
     wanted = wanted_spec(options.model, options.lora.adapter_name_or_path, options.lora.allow_other_base)
     try:
         with raise_on_all_ranks():
@@ -77,6 +78,11 @@ def start_job(
                 is_whole = options.export.merge_lora or not options.lora.trains_adapters
                 output.check(command, options.flat(), is_whole if options.export.save_model else None)
         resume, finish = _find_resume(options.output, folder, output, options.plans_checkpoints)
+        if (began := resume.saved.get("method", name)) != name:
+            raise UsageError(
+                f"{resume.path} is from moe-parallel {began}. Resume it with that command. To start {name} from that "
+                "run's result, give its export as --adapter_name_or_path or --model_name_or_path."
+            )
         inherited = _inherited(resume, tool_defaults)
         options = options.with_inherited(inherited, tool_defaults)
         asked = gather_objects(output and output.record.options.get("model_revision"))[0]

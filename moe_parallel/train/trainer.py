@@ -14,10 +14,14 @@ from transformers import get_scheduler
 from moe_parallel.data.batching.loader import Loader, Step, prefetched
 from moe_parallel.errors import UsageError, logger, some, warn
 from moe_parallel.models.wrappers import Model
+from moe_parallel.optim.adamw import AdamW
 from moe_parallel.optim.adamw_8bit import new_adamw
 from moe_parallel.optim.grad_norm import clip_factor, total_norm
 from moe_parallel.optim.groups import parameter_groups
 from moe_parallel.optim.loss_scaler import LossScaler
+from moe_parallel.options.data import DataOptions
+from moe_parallel.options.lora import LoraOptions
+from moe_parallel.options.optim import OptimOptions
 from moe_parallel.options.run import Options
 from moe_parallel.parallel.compile import compiler_of, count_compilations
 from moe_parallel.parallel.fsdp import reshard
@@ -37,6 +41,14 @@ from moe_parallel.train.router_bias import RouterBiasUpdater
 from moe_parallel.train.step import accumulate_gradients
 
 
+def new_optimizer(model: Model, optim: OptimOptions, lora: LoraOptions, data: DataOptions) -> AdamW:
+    rates = rate_of_projectors(data.images, model) | (optim.learning_rates or {})
+    groups = parameter_groups(model, optim.weight_decay, rates, rate_of_rows(lora, optim.peak_learning_rate))
+    settings: dict[str, Any] = {"seed": data.seed, "eps": optim.adam_epsilon}
+    settings["offload"] = "optimizer" in get_state(model).config.offload
+    return new_adamw(model, optim.optim, groups, optim.peak_learning_rate, optim.betas, **settings)
+
+
 class Trainer:
     """Runs the optimizer steps of a parallelized model, whose weights may be loaded later.
 
@@ -45,20 +57,14 @@ class Trainer:
 
     def __init__(self, model: Model, options: Options) -> None:
         self.model, self.state, self.flags = model, get_state(model), options.flat()
-        self.optim, self.routers = optim, routers = options.optimizer, options.routers
+        self.optim, self.routers = options.optimizer, options.routers
         self.has_automatic_backend = options.kernels.has_automatic_backend
-        rates = rate_of_projectors(options.data.images, model) | (optim.learning_rates or {})
-        groups = parameter_groups(
-            model, optim.weight_decay, rates, rate_of_rows(options.lora, optim.peak_learning_rate)
-        )
-        settings: dict[str, Any] = {"seed": options.data.seed, "eps": optim.adam_epsilon}
-        settings["offload"] = "optimizer" in self.state.config.offload
-        self.optimizer = new_adamw(model, optim.optim, groups, optim.peak_learning_rate, optim.betas, **settings)
+        self.optimizer = new_optimizer(model, options.optimizer, options.lora, options.data)
         self.loss_scaler = LossScaler(scales_loss=self.state.compute_dtype == torch.float16)
         if options.layout.balance_experts is True and self.state.layout.expert == 1:
             raise UsageError("--balance_experts moves experts between ranks, and the expert degree is 1. Leave it out.")
         self.balancer = ExpertBalancer(model, self.optimizer, follows_load=options.layout.balance_experts == "auto")
-        rate = routers.router_bias_update_rate
+        rate = self.routers.router_bias_update_rate
         self.bias_updater = RouterBiasUpdater(model, rate) if rate else None
         self.progress = Progress()
         self.best_tracker: BestTracker | None = None

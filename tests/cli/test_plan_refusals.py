@@ -71,7 +71,6 @@ def test_what_train_refuses_plan_refuses_in_the_same_words(saved, tmp_path):
         (packed, "", "is stored as I8"),
         (saved("unpackable"), "--packing", "cannot isolate the examples"),
         (saved("unpackable"), "--context_degree 2", "its sequences cannot be sharded"),
-        (saved("zaya"), "--tensor_degree 2 --sequence_parallel", "prev_router_hidden_states for each token"),
         (saved("jetmoe"), "--expert_degree 2", "cannot be sharded"),
         (saved("jetmoe"), "--expert_degree 1 --experts_backend grouped_mm", "--experts_backend auto"),
         (saved("nemotron"), "--use_lora all --adapter_format sglang", "experts with no gate"),
@@ -82,9 +81,9 @@ def test_what_train_refuses_plan_refuses_in_the_same_words(saved, tmp_path):
 
 
 def test_it_proposes_no_axis_that_the_model_cannot_have(saved):
-    layouts = [each.run.layout for each in planner(saved("zaya")).candidates(EIGHT)]
+    layouts = [each.run.layout for each in planner(saved("unpackable")).candidates(EIGHT)]
     assert any(layout.tensor > 1 for layout in layouts)
-    assert not any(layout.sequence_parallel or layout.context > 1 for layout in layouts)
+    assert not any(layout.context > 1 for layout in layouts)
     assert any(each.run.layout.context > 1 for each in planner(saved("nemotron")).candidates(EIGHT))
 
 

@@ -11,7 +11,6 @@ from moe_parallel import UsageError
 from moe_parallel.data.batching.lengths import Lengths
 from moe_parallel.data.chat.template import ChatTemplate
 from moe_parallel.data.encoding import Encoder
-from moe_parallel.data.report import Report
 from moe_parallel.data.rows import Row
 from tests.data import reading
 from tests.data.conversations import call, calling, random_conversation
@@ -95,12 +94,12 @@ def test_with_tools_each_trained_word_is_a_target_once(name):
     tokenizer, generator = tokenizer_for(trl_templates()[name].read_text()), random.Random(name)
     whole, split = (Encoder(tokenizer, len(tokenizer), NOW, split_turns=splits) for splits in (False, True))
     for _ in range(12):
-        (row, words), report = random_conversation(generator), Report()
+        row, words = random_conversation(generator)
         try:
-            list(whole.encode([(0, Row("here", row))], Report()))
+            list(whole.encode([(None, [(0, Row("here", row))])]))
         except UsageError:
             continue
-        [encoded] = split.encode([(0, Row("here", row))], report)
+        [(_, encoded, report)] = split.encode([(None, [(0, Row("here", row))])])
         targets = tokenizer.decode(encoded.labels[encoded.labels >= 0])
         for word, (trained, _) in words.items():
             is_reported = trained and word not in targets and any("is not learned" in note for note in report.notes)

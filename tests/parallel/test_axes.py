@@ -138,7 +138,7 @@ def refusals(folders):
 
 
 def test_what_an_axis_cannot_split_is_refused_or_named(saved):
-    on_ranks(2, refusals, {name: saved(name) for name in ("hybrid", "mixtral", "minimax")})
+    on_ranks(2, refusals, {name: saved(name) for name in ("hybrid", "mixtral", "unpackable")})
 
 
 def draws_after_a_resume(folder, path):

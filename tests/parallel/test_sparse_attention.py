@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from peft import LoraConfig
 from transformers import CONFIG_MAPPING
 
 from moe_parallel import Layout, UsageError, causal_lm_loss, load_model
@@ -15,7 +16,7 @@ from tests.forests import check_forests
 from tests.marks import slow
 from tests.parallel.layouts import SEQUENCE, check, table_id, train_in_small_blocks
 from tests.ranks import on_gpus, on_ranks
-from tests.reference import load_plain, make_examples
+from tests.reference import load_plain, make_examples, whole
 
 pytestmark = pytest.mark.skipif(
     "qwen4_moe_text" not in CONFIG_MAPPING, reason="this release of transformers has other indexers"
@@ -95,6 +96,19 @@ def test_generation_and_padded_batches_after_a_packed_step_are_those_of_transfor
     else:
         expected = plain(input_ids=ids[1:, 3:], use_cache=False).logits[0, 3:]
     torch.testing.assert_close(logits[1, 6:], expected, rtol=1e-4, atol=1e-4)
+
+
+def gradients_with_dropout(folder, mode):
+    torch.manual_seed(0)
+    config = LoraConfig(r=2, target_modules="all-linear", lora_dropout=0.3)
+    model = load_model(folder, dtype=torch.float32, peft_config=config, activation_checkpointing=mode)
+    causal_lm_loss(model, flatten(make_examples(3)))[0].backward()
+    return {name: whole(p.grad) for name, p in model.named_parameters() if p.grad is not None}
+
+
+def test_a_recompute_that_skips_the_indexer_has_the_dropout_of_its_forward(saved):
+    found = (on_ranks(1, gradients_with_dropout, saved("glm5"), mode) for mode in ("none", "selective"))
+    torch.testing.assert_close(*found)
 
 
 def refuses_a_gap(folder):

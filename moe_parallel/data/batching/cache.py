@@ -94,7 +94,8 @@ class Corpus:
         code = [xxhash.xxh3_128_hexdigest(path.read_bytes()) for path in sorted(TOKENIZING_CODE.rglob("*.py"))]
         of_images = [encoder.images.describe()] if encoder.images else []
         settings = _digest([*code, described, encoder.describe_rules(), *of_images, *library_versions()])
-        self.bundles = []
+        self.bundles: list[Bundle] = []
+        self.written: set[str] = set()  # a part with a dead URL is good for this pass alone
         for first, last in itertools.pairwise(_bundle_bounds(sources)):
             # An image's path may be relative to the file that names it.
             content = (f"{source.digest} {source.name if encoder.images else ''}" for source in sources[first:last])
@@ -106,7 +107,10 @@ class Corpus:
         keys = {bundle.key for bundle in self.bundles}
         names = (path.stem for path in cache_folder().glob("*-*.arrow") if path.stem.partition("-")[0] in keys)
         found = filter(None, map(parts.find_part, names))
-        return {part.name: part for part in found if not self.encoder.images or parts.has_same_image_files(part.name)}
+        return {part.name: part for part in found if self._has_current_images(part.name)}
+
+    def _has_current_images(self, name: str) -> bool:
+        return not self.encoder.images or name in self.written or parts.has_same_image_files(name)
 
     def is_complete(self, found: Mapping[str, Part]) -> bool:
         return all(bundle.names_in(found) for bundle in self.bundles)
@@ -124,6 +128,7 @@ class Corpus:
         ) as bar:
             for name, chunks in itertools.groupby(encoded, lambda chunk: chunk[0].part):
                 parts.write_part(name, (_counted(*chunk, bar) for chunk in chunks))
+                self.written.add(name)
         if time.monotonic() - start > _LONG_PASS_SECONDS:
             time.sleep(digests.SETTLING_SECONDS)  # so that the digests are remembered now, and not by the next start
 

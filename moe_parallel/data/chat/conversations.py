@@ -25,13 +25,13 @@ IMAGE_PLACEHOLDER = re.compile(r"<image>\n?|\n<image>\Z")
 
 # A turn with such a role has a tool call as its content.
 _CALLING_ROLES = ("function_call", "tool_call")
-_ROLES = {
+ROLES = {
     "system": ("system", "developer"),
     "user": ("user", "human", "prompter"),
     "assistant": ("assistant", "gpt", "chatgpt", "model", "bot", "ai", *_CALLING_ROLES),
     "tool": ("tool", "function", "observation", "function_response", "tool_response", "tool_result", "ipython"),
 }
-_ROLE_OF = {alias: role for role, aliases in _ROLES.items() for alias in aliases}
+_ROLE_OF = {alias: role for role, aliases in ROLES.items() for alias in aliases}
 _KEYS = {"from": "role", "value": "content", "reasoning": "reasoning_content", "thinking": "reasoning_content"}
 # Each says whether a turn is trained, but for `masked`, which says that it is not.
 _SWITCHES: tuple[str, ...] = ("weight", "train", "training", "trainable", "masked")
@@ -193,7 +193,7 @@ def _read_turn(turn: dict[str, Any], number: int, keys: dict[str, str]) -> _Turn
     if "role" not in given:
         raise BrokenRow(f"turn {number} has no role. Map its keys with --columns role=KEY,content=KEY.")
     if (alias := plain_name(given["role"])) not in _ROLE_OF:
-        raise BrokenRow(f"turn {number} has the role {str(given['role'])[:30]!r}. Use {either(_ROLES)}.")
+        raise BrokenRow(f"turn {number} has the role {str(given['role'])[:30]!r}. Use {either(ROLES)}.")
     if given.get("train_detail"):
         raise BrokenRow(f"turn {number} has train_detail, and a turn is trained whole or not at all. Use weight.")
     role = _ROLE_OF[alias]

@@ -19,7 +19,7 @@ from torch.distributed import ProcessGroup
 
 from moe_parallel.distributed.collectives import all_gather
 from moe_parallel.models.attention.selected import Selection
-from moe_parallel.models.patching import argument_names
+from moe_parallel.models.patching import argument_names, override_attrs
 from moe_parallel.models.paths import Path
 from moe_parallel.models.recompute import compute_once
 from moe_parallel.models.sparse.keys import KeyCache, keys_of, token_counts
@@ -49,7 +49,9 @@ def select_keys(
     # Pooled keys are selected one by one. Other indexers expand their choice into tokens, or into spans of tokens.
     keeps_all_up_to = sizes.selected * sizes.span * (selection.rate or 1)
     run = _Run(forward, indexer, sizes)
-    indices, *others = compute_once(functools.partial(run.on_batch, inputs, selection, keeps_all_up_to, group))
+    # Dropout would blur the choice, and a recompute that skips the indexer would draw other numbers after it.
+    with override_attrs({(module, "training"): False for module in indexer.modules()}):
+        indices, *others = compute_once(functools.partial(run.on_batch, inputs, selection, keeps_all_up_to, group))
     selection.indices, selection.span = as_selected(indices), sizes.span
     return (indices, *(StoredMask(other) if other.numel() else None for other in others)) if others else indices
 

@@ -4,6 +4,7 @@ import os
 import re
 from pathlib import Path
 
+from moe_parallel.data.chat.conversations import ROLES
 from moe_parallel.data.sources.slices import without_slice
 from moe_parallel.errors import UsageError
 from moe_parallel.options.foreign.rules import (
@@ -121,7 +122,7 @@ def _type(key: Given, found: Translation) -> None:
         if key.name == "datasets.type" and "long_examples" not in found.given:
             found.imply(key, "long_examples", "split")
             found.tool_defaults["long_examples"] = "split"
-    elif not has_value(key, "chat_template", "sharegpt"):
+    elif not has_value(key, "chat_template", "chat_template.default", "sharegpt"):
         raise unsupported(key, "Use chat_template, alpaca or completion, and map other columns with --columns.")
 
 
@@ -131,6 +132,13 @@ def _message_keys(key: Given, found: Translation) -> None:
         if (name := part.name.rpartition(".")[2]) not in ("role", "content"):
             raise unsupported(part, "Only role and content can be mapped.")
         column(name).apply(part, found)
+
+
+@rule("Only a role's usual names, such as `human` for `user`.")
+def _roles(key: Given, found: Translation) -> None:
+    for part in parts_of(key):
+        if not set(as_texts(part)) <= set(ROLES.get(part.name.rpartition(".")[2], ())):
+            raise unsupported(part, "Rename those roles in the data.")
 
 
 @rule("Only the assistant.")
@@ -148,6 +156,9 @@ ENTRY = by_name(
         "field": column("text"),
         "field_messages": column("messages"),
         "field_tools": column("tools"),
+        "field_chosen": column("chosen"),
+        "field_rejected": column("rejected"),
+        "roles": _roles,
         "message_field_role": column("role"),
         "message_field_content": column("content"),
         "message_property_mappings": _message_keys,

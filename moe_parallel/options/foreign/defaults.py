@@ -37,7 +37,8 @@ def _of_axolotl(found: Translation) -> dict[str, Any]:
 
 
 def _of_trl(found: Translation) -> dict[str, Any]:
-    defaults: dict[str, Any] = {"learning_rate": "2e-5", "per_device_train_batch_size": "8", "weight_decay": "0"}
+    rate = "2e-5" if found.method == "sft" else "1e-6"
+    defaults: dict[str, Any] = {"learning_rate": rate, "per_device_train_batch_size": "8", "weight_decay": "0"}
     if found.value_of("max_steps") is None:
         defaults["num_epochs"] = "3"
     if found.value_of("max_seq_length"):
@@ -47,7 +48,8 @@ def _of_trl(found: Translation) -> dict[str, Any]:
     with contextlib.suppress(UsageError):  # the run says what is wrong with the model
         config = model_config(found)
         text = config.get_text_config()
-        if hasattr(text, "output_router_logits") and getattr(text, "router_aux_loss_coef", None):
+        adds_aux_loss = hasattr(text, "output_router_logits") and found.method != "distill"
+        if adds_aux_loss and getattr(text, "router_aux_loss_coef", None):
             defaults["router_aux_loss_coef"] = repr(text.router_aux_loss_coef)
         chooses = has_value(found.given.get("use_peft"), True) and found.value_of("lora_target_parameters") is None
         if makes_adapter and chooses and "use_lora" not in found.given and (targets := _pefts_targets(config)):

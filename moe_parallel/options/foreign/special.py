@@ -35,6 +35,7 @@ _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 _OPTIMIZERS = {
     **dict.fromkeys(["adamw", "adamw_torch", "adamw_torch_fused", "adamw_hf", "paged_adamw_32bit"], "adamw"),
     **dict.fromkeys(["adamw_8bit", "adamw_bnb_8bit", "adamw_torch_8bit", "paged_adamw_8bit"], "adamw_8bit"),
+    "adamw_torch_4bit": "adamw_8bit",
 }
 _EXACT_KERNELS = re.compile(r"flash_attention_\d|flex_attention|xformers|kernels-community/.*flash-attn.*")
 _PROJECTION = re.compile(r"(_proj|\bw[123])$")
@@ -142,8 +143,26 @@ def _is_left_to_the_trainer(name: str, section: Any) -> bool:
     return name == "optimizer" and section.get("type") == "AdamW" and all(each == "auto" for each in settings.values())
 
 
-@rule("`optim`. Every AdamW in 32 bits is `adamw`, and every one in 8 bits is `adamw_8bit`. Others are refused.")
+@rule("`quantize_experts fp8`, with a notice")
+def load_in_8bit(key: Given, found: Translation) -> None:
+    if not as_bool(key):
+        return found.ignore(key)
+    found.otherwise.append(f"{key.name}, since the experts are stored in FP8 and not in INT8, and the rest in 16 bits")
+    return found.imply(key, "quantize_experts", "fp8")
+
+
+@rule("`train_only`. A pattern has to match the start of a name, and a period in it is a period.")
+def unfrozen_parameters(key: Given, found: Translation) -> None:
+    if sliced := next((text for text in as_texts(key) if re.search(r"\[\d*:\d*\]\$?$", text)), None):
+        raise UsageError(f"{key.label} has {sliced}, and a part of a weight cannot be frozen. Name the whole weight.")
+    patterns = [re.sub(r"(?<!\\)\.(?![*+])", r"\\.", text.removeprefix("^")) for text in as_texts(key)]
+    found.set(key, "train_only", [f"^{pattern}" for pattern in patterns])
+
+
+@rule("`optim`. Every AdamW in 32 bits is `adamw`, and every one in 8 or 4 bits is `adamw_8bit`. Others are refused.")
 def optimizer(key: Given, found: Translation) -> None:
+    if has_value(key, "adamw_torch_4bit"):
+        found.otherwise.append(f"{key.name}, since AdamW's moments are kept in 8 bits and not in 4")
     if (ours := _OPTIMIZERS.get(as_text(key).lower())) is None:
         raise unsupported(key, "Use adamw or adamw_8bit. With offload: optimizer, its state takes no GPU memory.")
     found.set(key, "optim", ours)
@@ -312,9 +331,11 @@ def model_class(key: Given, found: Translation) -> None:
         found.otherwise.append(f"{key.name}, since the model's config decides its class")
 
 
-@rule("Changes nothing, since each epoch is shuffled. False beside `wrapped` packing gets a notice.")
+@rule("`shuffle` in `grpo` and `distill`. In `train` each epoch is shuffled, and false beside `wrapped` gets a notice.")
 def shuffle_dataset(key: Given, found: Translation) -> None:
-    if not as_bool(key) and has_value(found.given.get("packing_strategy"), "wrapped"):
+    if found.method != "sft":
+        found.set(key, "shuffle", key.value)
+    elif not as_bool(key) and has_value(found.given.get("packing_strategy"), "wrapped"):
         found.otherwise.append(f"{key.name}, since the examples are shuffled before they are wrapped")
     else:
         found.ignore(key)

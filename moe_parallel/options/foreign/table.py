@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from moe_parallel.options.foreign import datasets, special
+from moe_parallel.options.foreign import datasets, methods, special
 from moe_parallel.options.foreign.rules import (
     IDLE,
     NO_EQUIVALENT,
@@ -17,7 +17,6 @@ from moe_parallel.options.foreign.rules import (
     switch,
 )
 
-_ANOTHER_METHOD = refused("This script does supervised fine-tuning. Use a trainer of moe_parallel.integrations.")
 _NESTED_QUANTIZATION = differs("the scales of 4-bit weights are not quantized again")
 _PAD_TOKEN = differs("the padding takes no token, and the export keeps the tokenizer's own")
 
@@ -54,7 +53,7 @@ _MODEL = {
     "revision_of_model": same_as("model_revision"),
     "model_quantization_config": refused("Use quantize_experts.", "Mxfp4Config", "FineGrainedFP8Config"),
     "model_quantization_config_kwargs": nested({"dequantize": switch("quantize_experts", "none")}),
-    "load_in_8bit": refused("Use quantize_experts: fp8 for experts in 8 bits, or load_in_4bit."),
+    "load_in_8bit": special.load_in_8bit,
     "bnb_4bit_quant_type": refused("Use nf4.", "nf4"),
     "bnb_config_kwargs": nested(
         {
@@ -65,9 +64,7 @@ _MODEL = {
         }
     ),
     "gptq qat fp8 nvfp4_merge_aware": refused("Only frozen experts are quantized, by quantize_experts."),
-    "unfrozen_parameters": refused(
-        "Use LoRA with lora_modules_to_save, or give the others a rate of 0 in learning_rates."
-    ),
+    "unfrozen_parameters": special.unfrozen_parameters,
     "model_type type_of_model": special.model_class,
     "tokenizer_type": differs("the tokenizer's config decides its class", "AutoTokenizer"),
     "quantize_moe_experts": differs("4 bits are for the routed experts alone, and always for those", True),
@@ -193,7 +190,6 @@ _OPTIMIZER = {
     "auto_find_batch_size": refused("Ask moe-parallel plan what fits."),
     "average_tokens_across_devices": refused("The loss is the mean over the tokens of all ranks.", True),
     "loss_type": refused("The loss is the cross-entropy.", "nll", "chunked_nll"),
-    "rl beta reward_model process_reward_model kd_trainer": _ANOTHER_METHOD,
     "full_determinism": refused("A run repeats for one seed and layout, but not on every GPU kernel."),
     "loss_watchdog_threshold loss_watchdog_patience": differs("a high loss does not stop the run", "null"),
 }
@@ -208,6 +204,20 @@ _LORA = {
     "use_dora peft_use_dora lora_fan_in_fan_out relora relora_steps peft_layer_replication": refused(NO_EQUIVALENT),
     "peft_layers_to_transform": refused("Name the layers in a regular expression, as lora_target_modules."),
     "peft_trainable_token_indices": special.trainable_tokens,
+}
+
+_METHODS = {
+    "rl": methods.rl,
+    "beta rl_beta dpo_beta": methods.of_a_method("beta"),
+    "dpo_loss_type": methods.of_a_method("loss_type"),
+    "dpo_label_smoothing": methods.of_a_method("label_smoothing"),
+    "dpo_use_weighting": methods.of_a_method("use_weighting"),
+    "kto_desirable_weight": methods.of_a_method("desirable_weight"),
+    "kto_undesirable_weight": methods.of_a_method("undesirable_weight"),
+    "max_prompt_len max_prompt_length": differs("a prompt is limited only by max_seq_length"),
+    "reward_model process_reward_model": refused("Train a reward model with MoETrainerMixin and TRL's trainer."),
+    "kd_trainer": refused("Run moe-parallel distill, which asks the teacher itself."),
+    "vllm precompute_ref_log_probs precompute_ref_batch_size": IDLE,
 }
 
 _OUTPUT = {
@@ -247,7 +257,8 @@ _OUTPUT = {
     "hub_always_push hf_use_auth_token": IDLE,
 }
 
-_GROUPS = {"Model": _MODEL, "Data": _DATA, "Layout": _LAYOUT, "Optimizer": _OPTIMIZER, "LoRA": _LORA, "Output": _OUTPUT}
+_GROUPS = {"Model": _MODEL, "Data": _DATA, "Layout": _LAYOUT, "Optimizer": _OPTIMIZER, "LoRA": _LORA}
+_GROUPS |= {"Preferences and RL": _METHODS, "Output": _OUTPUT}
 RULES = {name: rule for group in _GROUPS.values() for name, rule in by_name(group).items()}
 SUGGESTED = [name for name, rule in RULES.items() if rule.kind == "read"]
 

@@ -5,11 +5,13 @@ from collections.abc import Collection, Sequence
 from moe_parallel.errors import UsageError
 from moe_parallel.options.flags import Trait
 from moe_parallel.options.foreign.defaults import take_their_defaults
+from moe_parallel.options.foreign.methods import flattened, pass_on
 from moe_parallel.options.foreign.rules import noting_problems
 from moe_parallel.options.foreign.special import uses_lora
 from moe_parallel.options.foreign.table import RULES
 from moe_parallel.options.foreign.translation import Translation, has_value
 from moe_parallel.options.lora import LoraOptions
+from moe_parallel.options.method import BATCH_SIZES
 from moe_parallel.options.run import Options
 from moe_parallel.options.values import Given
 
@@ -17,13 +19,14 @@ _OF_TRAIN = Options.flags()
 _ONLY_THEIR_VALUES = ("attn_implementation",)  # whose values are ours too, and so are read alike without other names
 
 
-def translate(given: Sequence[Given], known: Collection[str]) -> Translation:
+def translate(given: Sequence[Given], known: Collection[str], method: str = "sft") -> Translation:
     """Translate the given flags and keys, ours or another tool's, into our options.
 
     `known` names the command's own options.
     """
+    given = given if method == "sft" else flattened(given)
     last = {each.name: each for each in given if each.value != "" or each.is_flag}
-    found = Translation(given={name: each for name, each in last.items() if not each.is_unset})
+    found = Translation(given={name: each for name, each in last.items() if not each.is_unset}, method=method)
 
     def is_theirs(key: Given) -> bool:
         is_of_axolotl = key.name == "adapter" and found.is_axolotl and not key.is_flag
@@ -37,7 +40,7 @@ def translate(given: Sequence[Given], known: Collection[str]) -> Translation:
             to_translate += [key] if last.get(key.name) is key else []
         elif key.name in known:
             found.keep(key)
-        elif not (found.is_axolotl and key.is_unset):
+        elif not (found.is_axolotl and key.is_unset) and (method == "sft" or not pass_on(key, found, key.name)):
             found.unknown.append(key)
     for key in to_translate:
         if not key.is_unset or key.name == "max_length":
@@ -134,10 +137,17 @@ def _other_defaults(found: Translation) -> list[str]:
             "per_device_train_batch_size": "the batch size is 1, not 8",
             "learning_rate": f"the learning rate is {'1e-4' if uses_lora(found) else '1e-5'}, not 2e-5",
         }
-        if found.given.keys().isdisjoint({"assistant_only_loss", "train_on_prompt", "train_on_inputs"}):
+        if found.method != "sft":
+            differences["learning_rate"] = "the learning rate is 1e-5, not 1e-6"
+            differences["max_seq_length"] = "examples are not truncated to 1024 tokens"
+            differences["per_device_train_batch_size"] = f"the batch size is {BATCH_SIZES.get(found.method, 1)}, not 8"
+            agreeing = {"learning_rate": not uses_lora(found), "max_seq_length": found.method in ("grpo", "distill")}
+            agreeing["per_device_train_batch_size"] = found.method == "grpo"
+            differences = {name: text for name, text in differences.items() if not agreeing.get(name)}
+        elif found.given.keys().isdisjoint({"assistant_only_loss", "train_on_prompt", "train_on_inputs"}):
             found.differences.append("in a conversation only the assistant's turns are trained, not all tokens")
         if found.layer_of("max_seq_length") >= 0:  # as null, for no limit
-            del differences["max_seq_length"]
+            differences.pop("max_seq_length", None)
         if found.value_of("max_steps") is None:
             differences["num_epochs"] = "there is 1 epoch, not 3"
         if uses_lora(found):

@@ -13,6 +13,7 @@ from moe_parallel.redaction import quoted
 @dataclass
 class Translation:
     given: dict[str, Given] = field(default_factory=dict)  # by name, the last of each that has a value
+    method: str = "sft"
     unknown: list[Given] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)

@@ -304,10 +304,15 @@ def _together(device: torch.device | None) -> contextlib.AbstractContextManager[
     return raise_on_all_ranks() if device else contextlib.nullcontext()
 
 
+def draw_held_out(count: int, options: DataOptions) -> np.ndarray:
+    """Return a mask of the share of `count` examples that --eval_fraction holds out. Only the seed decides which."""
+    places = np.random.default_rng([options.seed, 2**32]).permutation(count)
+    return places < max(1, round(options.eval_fraction * count))
+
+
 def _held_out(examples: Examples, options: DataOptions, lengths: Lengths) -> np.ndarray:
-    """Return a mask of the examples that are held out for evaluation. Only the seed decides which are drawn."""
-    places = np.random.default_rng([options.seed, 2**32]).permutation(len(examples))
-    held = places < max(1, round(options.eval_fraction * len(examples)))
+    """Return a mask of the examples that are held out for evaluation."""
+    held = draw_held_out(len(examples), options)
     training, evaluation = (examples.select(np.flatnonzero(part)) for part in (~held, held))
     trained = training if options.packs == "wrapped" else lengths.fit(training)
     if not (trained.targets.any() and lengths.fit(evaluation).targets.any()):

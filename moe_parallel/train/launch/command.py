@@ -19,18 +19,18 @@ class Command:
     options: OutputOptions
 
     @classmethod
-    def of(cls, arguments: Sequence[str] | None, options: OutputOptions) -> "Command":
-        """Return the command that started this run, from the `arguments` of `train`.
+    def of(cls, arguments: Sequence[str] | None, options: OutputOptions, name: str = "train") -> "Command":
+        """Return the command that started this run, from the `arguments` of the command `name`.
 
         Under torchrun, that is torchrun's own command line.
         """
         if arguments is None or os.environ.get("GROUP_WORLD_SIZE", "1") != "1":
             return cls(None, options)
-        if sys.argv[1:] in ([*arguments], ["train", *arguments]):
+        if sys.argv[1:] in ([*arguments], [name, *arguments]):
             words = psutil.Process(os.getppid()).cmdline() if "TORCHELASTIC_RUN_ID" in os.environ else sys.orig_argv
             if words[len(words) - len(arguments) :] == [*arguments]:
                 return cls(words, options)
-        return cls(["moe-parallel", "train", *arguments], options)
+        return cls(["moe-parallel", name, *arguments], options)
 
     def how_to_resume(self, folder: Path, has_checkpoint: bool) -> str:
         """Return the end of a message: a line that says what to do, and the command on a line of its own."""

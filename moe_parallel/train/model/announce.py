@@ -20,7 +20,7 @@ from moe_parallel.train.launch.ranks import LESS_MEMORY
 from moe_parallel.train.model.sharding import ways_to_fit
 
 
-def announce(model: Model, loader: Loader, steps: int) -> None:
+def announce_model(model: Model) -> None:
     state, spec = get_state(model), spec_of(model)
     assert spec.source is not None and spec.dtype is not None
     stored, computed = (str(dtype).removeprefix("torch.") for dtype in (spec.dtype, state.compute_dtype))
@@ -56,6 +56,10 @@ def announce(model: Model, loader: Loader, steps: int) -> None:
     if (chunks := state.config.dispatch_chunks) != 1 and state.layout.expert != 1:
         logger.info(f"The experts' all-to-alls are pipelined in {chunks} chunks.")
     logger.info(f"Trained{' as LoRA adapters' if is_adapted(model) else ''}: {describe_trainable(model)}.")
+
+
+def announce(model: Model, loader: Loader, steps: int) -> None:
+    announce_model(model)
     logger.info(f"Training for {steps:,} steps at a global batch size of {loader.global_batch_size:,}.")
-    if loader.merge_up_to and loader.merge_up_to > (state.config.max_tokens or 0):
+    if loader.merge_up_to and loader.merge_up_to > (get_state(model).config.max_tokens or 0):
         logger.info(f"A step's micro-batches are merged into packed sequences of up to {loader.merge_up_to:,} tokens.")

@@ -32,7 +32,9 @@ def shard_for_run(trainable: Trainable, config: ParallelConfig, device: torch.de
 
 def _require_room(plan: MemoryPlan, trainable: Trainable, config: ParallelConfig, device: torch.device) -> None:
     if plan.least > plan.usable:
-        could_take_lora = not (trainable.lora.trains_adapters or trainable.routers.router_bias_update_rate)
+        could_take_lora = not (
+            trainable.lora.trains_adapters or trainable.routers.router_bias_update_rate or trainable.frozen.given()
+        )
         remedies = {
             "--load_model_dtype bfloat16": trainable.spec.dtype != torch.bfloat16,
             "--use_lora all": could_take_lora,

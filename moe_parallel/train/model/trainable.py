@@ -17,7 +17,7 @@ from moe_parallel.models.wrappers import Model
 from moe_parallel.options.data import TokenizerOptions
 from moe_parallel.options.lora import LoraOptions
 from moe_parallel.options.model import DEFAULT_MODEL, ModelOptions
-from moe_parallel.options.optim import RouterOptions
+from moe_parallel.options.optim import FreezeOptions, RouterOptions
 from moe_parallel.options.run import Options
 from moe_parallel.pretrained.adapter import open_adapter
 from moe_parallel.pretrained.build import build
@@ -28,6 +28,7 @@ from moe_parallel.train.data.images import require_layout_for_images
 from moe_parallel.train.data.reader import Data
 from moe_parallel.train.data.tokenizer import configured_tokenizer, tokenizer_source
 from moe_parallel.train.model.adapters import add_new_adapters, continue_adapter
+from moe_parallel.train.model.freezing import apply_freezing
 from moe_parallel.train.model.tokens import trainable_tokens
 from moe_parallel.train.model.towers import check_adapters_tower, freeze_towers
 from moe_parallel.train.router_bias import find_balancing_biases
@@ -40,6 +41,7 @@ class Trainable:
     spec: ModelSpec
     lora: LoraOptions
     routers: RouterOptions
+    frozen: FreezeOptions
     seed: int
     adapter_format: str  # a server's form leaves out the layers that the server would not adapt
     vision: str | None = None  # what trains of the tower, in a run that has images
@@ -58,14 +60,20 @@ def resolve_run(options: Options, wanted: ModelSpec | None = None) -> Trainable:
     lora, routers = options.lora, options.routers
     wanted = wanted or wanted_spec(options.model, lora.adapter_name_or_path, lora.allow_other_base)
     # Only the release's own class has a module of that name.
-    names_whole = any("language_model" in name for name in lora.lora_target_modules or ())
+    names = [*(lora.lora_target_modules or ()), *(options.frozen.freeze or ()), *(options.frozen.train_only or ())]
+    names_whole = any("language_model" in name for name in names)
     changes_experts = not wanted.adapter and (lora.adapts_experts or routers.router_bias_update_rate > 0)
     needs_our_experts = changes_experts or may_shard_experts(options.layout.expert_degree)
     spec = resolve(dataclasses.replace(wanted, with_towers=names_whole), needs_our_experts)
     with raise_on_all_ranks():
         spec = _with_new_tokens(spec, options.data.tokenizer)
     return Trainable(
-        spec=spec, lora=lora, routers=routers, seed=options.data.seed, adapter_format=options.export.adapter_format
+        spec=spec,
+        lora=lora,
+        routers=routers,
+        frozen=options.frozen,
+        seed=options.data.seed,
+        adapter_format=options.export.adapter_format,
     )
 
 
@@ -96,6 +104,7 @@ def build_trainable(trainable: Trainable) -> Model:
         for router in find_routers(model).values():
             router.requires_grad_(False)
     freeze_towers(model, vision, lora.trains_adapters)
+    apply_freezing(model, trainable.frozen)
     if trainable.spec.adapter:
         check_adapters_tower(model, vision)
     return model

@@ -1,0 +1,66 @@
+"""Other tools' keys for DPO, KTO, GRPO and distillation."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from moe_parallel.errors import UsageError, either
+from moe_parallel.options.foreign.rules import Rule, as_mapping, rule, unsupported
+from moe_parallel.options.foreign.translation import Translation, parts_of
+from moe_parallel.options.method import FLAGS_OF, MethodOptions, fields_of_trl
+from moe_parallel.options.values import Given, as_pairs
+
+_OF_AXOLOTL = {"dpo": "dpo", "ipo": "dpo", "kto": "kto", "grpo": "grpo"}
+
+
+def method_of(given: Sequence[Given], of_the_command: str | None) -> str:
+    """Return the command's own method, or else the one that `method` or Axolotl's `rl` names, or else "sft"."""
+    keys = [key for key in given if key.name in ("method", "rl") and not key.is_unset]
+    if not keys:
+        return of_the_command or "sft"
+    key, text = keys[-1], str(keys[-1].value).lower()
+    if (named := _OF_AXOLOTL.get(text, text)) not in FLAGS_OF:
+        raise unsupported(key, f"Use {either(FLAGS_OF)}.")
+    if of_the_command not in (None, named):
+        raise unsupported(key, f"Run moe-parallel {named.replace('sft', 'train')}.")
+    return named
+
+
+def flattened(given: Sequence[Given]) -> list[Given]:
+    """Return the keys with those of Axolotl's section `trl` among them, under TRL's own names."""
+    found = []
+    for key in given:
+        is_section = key.name == "trl" and not key.is_unset
+        parts = parts_of(replace(key, value=as_mapping(key))) if is_section else [key]
+        found += [replace(part, name=part.name.removeprefix("trl.")) for part in parts]
+    return found
+
+
+def pass_on(key: Given, found: Translation, name: str) -> bool:
+    """Keep a key as the setting `name` of TRL's config for the method. Return whether that has such a setting."""
+    if name in MethodOptions.flags():
+        found.set(key, name, key.value)
+    elif name not in fields_of_trl(found.method):
+        return False
+    elif not key.is_unset:
+        found.add(key, "trl_options", as_pairs({name: "true" if key.value is True else key.value}))
+    return True
+
+
+def of_a_method(name: str) -> Rule:
+    """Return the rule of a key that stands for TRL's setting `name`."""
+
+    def apply(key: Given, found: Translation) -> None:
+        if found.method == "sft":
+            raise unsupported(key, "It is not for supervised training. Run moe-parallel dpo, kto, grpo or distill.")
+        if not pass_on(key, found, name):
+            raise UsageError(f"{key.label} is no setting of {found.method}. Leave it out.")
+
+    return Rule(f"`{name}` in `dpo`, `kto` or `grpo`", apply)
+
+
+@rule("It must name the command: `dpo`, `kto` or `grpo`. `ipo` is `dpo` with `loss_type ipo`.")
+def rl(key: Given, found: Translation) -> None:
+    if found.method == "sft":
+        method_of([key], "sft")
+    if key.value == "ipo":
+        found.imply(key, "loss_type", "ipo")

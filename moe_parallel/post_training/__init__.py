@@ -1,0 +1,1 @@
+"""The commands `dpo`, `kto`, `grpo` and `distill`: our data, folder and export around TRL's trainers."""
