@@ -26,11 +26,6 @@ def images_see_ahead(config: PretrainedConfig) -> bool:
     return getattr(config.get_text_config(), "use_bidirectional_attention", None) == "vision"
 
 
-def needs_whole_sequences(config: Any) -> bool:
-    """Whether sequences with images cannot be sharded. Qwen3-VL adds images to the hidden states between layers."""
-    return images_see_ahead(config) or bool(getattr(config.vision_config, "deepstack_visual_indexes", None))
-
-
 def vision_modules(model: nn.Module) -> dict[str, nn.Module]:
     """Return the towers, except an audio tower, and all their submodules, by their names without adapters."""
     names = {module: base_name(name) for name, module in model.named_modules()}

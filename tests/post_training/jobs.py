@@ -7,6 +7,7 @@ from unittest import mock
 
 import torch.distributed as dist
 from datasets import Dataset
+from transformers import Trainer
 
 from tests.cli.commands import command
 from tests.data.reading import write
@@ -79,7 +80,8 @@ def stock(method, model, teacher, scratch):
     flags = f"{_flags(method, model, teacher, scratch / 'stock')} --dataset_name {scratch}/data --dtype float32"
     flags += " --use_cpu --bf16 False --save_steps 4" + (" --reward_funcs digits.last_digit" * (method == "grpo"))
     flags += "" if method == "distill" else " --router_aux_loss_coef 0"
-    with on_the_same_batches(method), contextlib.chdir(scratch):
+    # The script ends by destroying the process group, which the next test on these ranks needs.
+    with on_the_same_batches(method), contextlib.chdir(scratch), mock.patch.object(Trainer, "end"):
         script.main(*script.make_parser().parse_args_and_config(flags.split(), fail_with_unknown_args=False))
     return json.loads((scratch / "stock/checkpoint-4/trainer_state.json").read_text())["log_history"]
 

@@ -76,6 +76,8 @@ PACKED = "--packing --max_seq_length 400"
         slow(
             "qwen3_vl", on_ranks, 4, "--tensor_degree 2 --loss_parallel --train_vision all --merge_micro_batches False"
         ),
+        slow("qwen3_vl", on_ranks, 4, f"{PACKED} --context_degree 2 --train_vision all"),
+        slow("qwen3_vl", on_ranks, 2, f"{PACKED} --tensor_degree 2 --sequence_parallel --train_vision all"),
         slow("qwen3_5", on_ranks, 4, f"{PACKED} --context_degree 2 --train_vision all"),
         slow("gemma4", on_ranks, 2, f"{PACKED} --tensor_degree 2 --attn_implementation eager --train_vision all"),
         pytest.param("gemma4", on_gpus, 1, PACKED, marks=[pytest.mark.gpu, pytest.mark.slow]),

@@ -15,7 +15,7 @@ from moe_parallel.data.stored import Examples
 from moe_parallel.errors import UsageError
 from moe_parallel.models.vision import (
     image_token_of,
-    needs_whole_sequences,
+    images_see_ahead,
     packed_position_ids,
 )
 from moe_parallel.models.wrappers import Model, unwrap
@@ -61,9 +61,10 @@ def check_images(options: DataOptions, sets: Sequence[Examples]) -> None:
 
 
 def require_layout_for_images(parallel: ParallelConfig, config: PretrainedConfig) -> None:
-    if (parallel.layout.sequence_parallel or parallel.layout.context > 1) and needs_whole_sequences(config):
+    if (parallel.layout.sequence_parallel or parallel.layout.context > 1) and images_see_ahead(config):
         raise UsageError(
-            "This model needs whole sequences for its images. Leave --sequence_parallel and --context_degree out."
+            "In this model an image's tokens attend to each other in both directions, so a sequence with images cannot "
+            "be split over ranks. Leave out --sequence_parallel and --context_degree."
         )
     if parallel.uses_simple_fsdp:
         raise UsageError("--fsdp_mode graph takes no vision tower. Leave it out.")
