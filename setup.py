@@ -1,12 +1,16 @@
+import re
 from pathlib import Path
 
 from setuptools import find_packages, setup
 
+ROOT = Path(__file__).parent
+DOCS = ["mkdocs>=1.6,<2", "mkdocs-material", "mkdocstrings[python]"]
+
 setup(
     name="moe_parallel",
-    version="0.2.0",
+    version=re.findall('__version__ = "(.+)"', (ROOT / "moe_parallel/__init__.py").read_text(encoding="utf-8"))[0],
     description="Fine-tune Hugging Face mixture-of-experts models with expert parallelism and FSDP2",
-    long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
+    long_description=(ROOT / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
     license="MIT",
     python_requires=">=3.11",
@@ -48,7 +52,9 @@ setup(
         "trackio": ["trackio"],
         "trl": ["trl>=1.21"],
         "megablocks": ["stanford-stk"],
+        "docs": DOCS,
         "dev": [
+            *DOCS,
             "triton; sys_platform == 'linux'",
             "stanford-stk; sys_platform == 'linux'",
             "bitsandbytes>=0.50",

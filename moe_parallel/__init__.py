@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from moe_parallel.routing.record import record_routing
     from moe_parallel.routing.replay import replay_routing
 
+__version__ = "0.3.0"
+
 _HOMES = {
     "AdamW": "optim.adamw",
     "AdamW8bit": "optim.adamw_8bit",

@@ -41,12 +41,14 @@ from moe_parallel.pretrained.repo import HubFailure
 from moe_parallel.pretrained.source import find_origin, find_source
 from moe_parallel.pretrained.spec import ModelSpec, provenance_of, spec_of
 from moe_parallel.pretrained.weights import HFWeights
+from moe_parallel.progress import working_on
 from moe_parallel.resolve import Trained, resolve, source_for
 from moe_parallel.state import get_state
 
 _CPU = torch.device("cpu")
 
 
+@working_on("Exporting")
 def convert(options: ConvertOptions) -> None:
     folder, name, revision = (
         Path(str(options.output_dir)),

@@ -68,7 +68,7 @@ def is_main_process() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
-def _print_line(line: str) -> None:
+def print_line(line: str) -> None:
     """Print to the current `sys.stderr`, and ignore write errors.
 
     The terminal may have been closed by the same signal that stops the run.
@@ -79,7 +79,7 @@ def _print_line(line: str) -> None:
 
 class _StandardError(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        _print_line(record.getMessage())
+        print_line(record.getMessage())
 
 
 def _redacted_on_main_process(record: logging.LogRecord) -> bool:
@@ -146,16 +146,22 @@ def warn(message: str, every_rank: bool = False) -> None:
 
 @contextlib.contextmanager
 def printing_warnings() -> Iterator[None]:
-    """Print each of our warnings in this context once, as one line, regardless of Python's warning filters."""
+    """Print each of our warnings in this context once, as one line, regardless of Python's warning filters.
+
+    Another library's warning is printed once too, and only by rank 0.
+    """
     show_other = warnings.showwarning
     shown: set[str] = set()
 
     def show(message: Warning | str, category: type[Warning], *where: Any, **line: Any) -> None:
-        if not issubclass(category, MoeParallelWarning):
-            show_other(message, category, *where, **line)
-        elif str(message) not in shown:
-            shown.add(str(message))
-            _print_line(f"warning: {message}")
+        if str(message) in shown:
+            return
+        shown.add(str(message))
+        if issubclass(category, MoeParallelWarning):
+            print_line(f"warning: {message}")
+        elif is_main_process():
+            with tqdm.external_write_mode(sys.stderr):
+                show_other(message, category, *where, **line)
 
     with warnings.catch_warnings(action="always", category=MoeParallelWarning):
         warnings.showwarning = show

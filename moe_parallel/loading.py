@@ -17,9 +17,11 @@ from moe_parallel.pretrained.frozen_experts import fill_frozen_weights
 from moe_parallel.pretrained.load import LoadPlan, load_weights, plan_load
 from moe_parallel.pretrained.spec import spec_of
 from moe_parallel.pretrained.weights import HFWeights
+from moe_parallel.progress import working_on
 from moe_parallel.state import get_state
 
 
+@working_on("Loading the model")
 def load_pretrained(model: Model, adapter: Adapter | None = None) -> Model:
     """Check the source and the adapter against the sharded model, read this rank's slices, and return the model."""
     state = get_state(model)

@@ -13,9 +13,9 @@ PACKAGE = ROOT / "moe_parallel"
 MODULES = {path.relative_to(PACKAGE).with_suffix("").parts: path for path in PACKAGE.rglob("*.py")}
 # From the top down. A file or a folder imports only from those that come after it.
 ORDER = """
-    __main__ __init__ cli verify post_training inference report train convert integrations api options resolve apply
-    loading adapters checkpoint export lora pretrained loss routing planner optim parallel experts state models config
-    data files distributed _compat errors redaction
+    __main__ __init__ cli verify post_training inference report train answers convert integrations api options
+    resolve apply loading adapters checkpoint export lora pretrained loss routing planner optim parallel experts state
+    models config data files distributed _compat progress terminal errors redaction
 """.split()  # noqa: SIM905
 
 

@@ -29,6 +29,7 @@ from moe_parallel.distributed.process_group import barrier, gather_objects, get_
 from moe_parallel.distributed.shards import Box, local_pieces
 from moe_parallel.errors import UsageError, first_line
 from moe_parallel.files.partial import claimed, flush, partial_path
+from moe_parallel.progress import working_on
 
 FORMAT = 1
 
@@ -74,6 +75,7 @@ class CheckpointWriter:
     def busy(self) -> bool:
         return self.thread is not None and not self.thread.done()
 
+    @working_on("Waiting for the checkpoint to be written")
     def finish(self) -> None:
         if self.thread:
             self.thread.result()

@@ -32,6 +32,7 @@ from moe_parallel.pretrained.files import write_configs
 from moe_parallel.pretrained.overrides import has_overrides
 from moe_parallel.pretrained.source import source_of
 from moe_parallel.pretrained.spec import provenance_of, spec_of
+from moe_parallel.progress import working_on
 from moe_parallel.state import get_state, record_of
 
 WEIGHTS = "model."
@@ -105,6 +106,7 @@ def load_checkpoint(
     return decode(stored.state["extra"])
 
 
+@working_on("Saving a checkpoint")
 def start_saving(
     model: Model,
     path: Path,
@@ -173,6 +175,7 @@ def misfits(model: nn.Module, stored: CheckpointReader) -> dict[str, str]:
     return problems
 
 
+@working_on("Loading the checkpoint")
 def restore(
     model: nn.Module,
     stored: CheckpointReader,

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import importlib.metadata
 import logging
 import os
 import sys
@@ -11,9 +12,14 @@ from typing import Any
 
 from moe_parallel.cli import args
 from moe_parallel.cli.help import help_text, overview
+from moe_parallel.cli.library_logs import logging_warnings_once
 from moe_parallel.distributed.allocator import with_allocator_settings
 from moe_parallel.errors import UsageError, either, explain_os_error, logger, printing_warnings, spelled_as
 from moe_parallel.options.commands import COMMANDS, Command, ReportCommand, RunCommand
+from moe_parallel.progress import working_on
+from moe_parallel.terminal import ends_with_its_reader
+
+_OPENMP_SPINS = "1000"
 
 
 @spelled_as("flags")
@@ -21,19 +27,27 @@ from moe_parallel.options.commands import COMMANDS, Command, ReportCommand, RunC
 def main(argv: list[str] | None = None) -> None:
     argv = sys.argv[1:] if argv is None else argv
     os.environ.update(with_allocator_settings(os.environ))
-    # As it is imported, it reports that it lacks a CPU kernel for inference, which nothing here uses.
+    # By default an idle OpenMP thread spins for milliseconds. On a busy machine it then holds the core that the thread
+    # it waits for needs, and a CPU run is many times slower. libgomp reads this when torch is imported.
+    os.environ.setdefault("GOMP_SPINCOUNT", _OPENMP_SPINS)
+    # As it is imported, bitsandbytes reports that it lacks a CPU kernel for inference, which nothing here uses.
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     reports = os.environ.get("LOCAL_RANK", "0") == "0"
     try:
         if not argv or argv[0] in ("-h", "--help"):
             print(overview())
+        elif argv[0] == "--version":
+            print(_versions())
         elif argv[0] not in COMMANDS:
             raise UsageError(f"There is no command {argv[0]!r}. Use {either(COMMANDS)}.")
         elif not {"-h", "--help"} & set(argv):
             _run(*COMMANDS[argv[0]], argv)
         elif reports:
             print(help_text(COMMANDS[argv[0]][0], f"moe-parallel {argv[0]}"))
+        sys.stdout.flush()
     except (UsageError, OSError) as error:
+        if ends_with_its_reader(error):
+            return
         if isinstance(error, OSError) and not error.filename:
             raise
         if reports:
@@ -44,6 +58,12 @@ def main(argv: list[str] | None = None) -> None:
         sys.exit(2)
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def _versions() -> str:
+    """Return our version, and those of the libraries that a bug report needs."""
+    others = (f"{name} {importlib.metadata.version(name)}" for name in ("torch", "transformers", "peft"))
+    return f"moe-parallel {sys.modules['moe_parallel'].__version__} ({', '.join(others)})"
 
 
 def _run(cls: type[Command], module: str, argv: list[str]) -> None:
@@ -60,7 +80,10 @@ def _run(cls: type[Command], module: str, argv: list[str]) -> None:
         logger.info(notice)
 
     def run(*device: Any) -> None:
-        importlib.import_module(f"moe_parallel.cli.{module}").run(parsed, *device)
+        with working_on("Importing transformers"):
+            command = importlib.import_module(f"moe_parallel.cli.{module}")
+        with logging_warnings_once():
+            command.run(parsed, *device)
 
     if on_ranks:
         from moe_parallel.train.launch.ranks import run_rank
@@ -90,9 +113,10 @@ def _refusing_on_all_nodes() -> Iterator[None]:
 
 def _ranks_to_start(command: RunCommand) -> int:
     """Return how many ranks a lone process has to start, or 0 if it runs the command itself."""
-    from moe_parallel.distributed.layout import ranks_needed
-    from moe_parallel.options.parallel import layout_of
-    from moe_parallel.train.launch.ranks import is_lone_process
+    with working_on("Importing torch"):
+        from moe_parallel.distributed.layout import ranks_needed
+        from moe_parallel.options.parallel import layout_of
+        from moe_parallel.train.launch.ranks import is_lone_process
 
     needed = ranks_needed(layout_of(command.run.layout))
     return needed if is_lone_process() and needed > 1 else 0

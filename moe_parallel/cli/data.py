@@ -10,7 +10,6 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from moe_parallel.cli.args import Parsed
-from moe_parallel.cli.terminal import printable
 from moe_parallel.data.batching.packing import BestFit
 from moe_parallel.data.examples import IGNORE, Example
 from moe_parallel.errors import UsageError, some
@@ -21,6 +20,7 @@ from moe_parallel.options.parallel import parallel_config
 from moe_parallel.options.run import Options
 from moe_parallel.post_training.rows import read_rows, tokenizer_for
 from moe_parallel.pretrained.build import build
+from moe_parallel.terminal import printable
 from moe_parallel.train.data.batching import check_packing, describe_computed, describe_packing, wrapped
 from moe_parallel.train.data.images import require_layout_for_images
 from moe_parallel.train.data.reader import read_data
@@ -32,14 +32,10 @@ _MOST_CHARACTERS = 2000
 
 def run(parsed: Parsed[DataCommand]) -> None:
     command = parsed.options
-    try:
-        if command.loss.method == "sft":
-            show_data(command.run.with_default_data(), command.json, command.num_examples)
-        else:
-            show_rows(command.run.with_default_data(), command.loss, command.json, command.num_examples)
-        sys.stdout.flush()
-    except BrokenPipeError:  # as under `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    if command.loss.method == "sft":
+        show_data(command.run.with_default_data(), command.json, command.num_examples)
+    else:
+        show_rows(command.run.with_default_data(), command.loss, command.json, command.num_examples)
 
 
 def show_data(run_options: Options, as_json: bool, count: int) -> None:

@@ -1,6 +1,7 @@
 """A cell's or a key's value as text, as a list or as an object."""
 
 import ast
+import base64
 import contextlib
 import json
 from typing import Any
@@ -70,4 +71,8 @@ def _python_literal(text: str) -> Any:
 
 def as_plain(value: Any) -> Any:
     """Return a copy of a row's value with only the types that JSON has, for code that is not ours."""
-    return json.loads(json.dumps(value, default=str))
+
+    def as_text(other: Any) -> str:
+        return base64.b64encode(other).decode() if isinstance(other, bytes) else str(other)
+
+    return json.loads(json.dumps(value, default=as_text), parse_constant=lambda name: None)

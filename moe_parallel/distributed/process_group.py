@@ -16,6 +16,7 @@ from packaging.version import Version
 from moe_parallel import _compat
 from moe_parallel.distributed.devices import default_device_type, require_devices
 from moe_parallel.errors import UsageError, warn
+from moe_parallel.progress import working_on
 
 # Ranks wait for one that is downloading a model or writing it out, which can outlast NCCL's 10 minutes.
 TIMEOUT = timedelta(hours=2)
@@ -112,7 +113,8 @@ def gather_objects(value: Any) -> list[Any]:
     """Return every rank's value, in rank order. This also works with no process group."""
     values = [value] * (dist.get_world_size() if dist.is_initialized() else 1)
     if len(values) > 1:
-        dist.all_gather_object(values, value)
+        with working_on("Waiting for the other ranks"):
+            dist.all_gather_object(values, value)
     return values
 
 

@@ -45,6 +45,7 @@ from moe_parallel.pretrained.quantized.config import quantization_method_of
 from moe_parallel.pretrained.repo import PathLike, Repo
 from moe_parallel.pretrained.source import Source, find_origin, find_source, source_of
 from moe_parallel.pretrained.spec import spec_of
+from moe_parallel.progress import working_on
 from moe_parallel.state import get_state
 
 MAX_SHARD_BYTES = 5 * 10**8
@@ -224,6 +225,7 @@ def _facts_of(model: Model, source: Source | None, tensors: dict[str, Tensor]) -
     )
 
 
+@working_on("Writing the export")
 def _export_from_rank_zero(
     path: PathLike, parts: dict[str, _Part], lockstep: Lockstep, training: Mapping[str, object] | None
 ) -> Export:

@@ -21,6 +21,7 @@ from moe_parallel.export.untrained import (
 from moe_parallel.export.weights import DEFAULT_SEED, Weights, WeightsForm, sharded_weights
 from moe_parallel.pretrained.keys import Conversion
 from moe_parallel.pretrained.pieces import Piece
+from moe_parallel.progress import with_progress
 from moe_parallel.state import get_state
 
 Stream = Iterator[tuple[str, Tensor]]
@@ -72,7 +73,7 @@ def stream_weights(weights: Weights) -> Stream:
     """Yield `(key, tensor)` in key order, so that an export's files do not depend on the class that was trained."""
     reads = _reads_by_first_key(weights)
     cast_keys = _from_rank_zero(set(weights.source_dtypes), weights.lockstep)
-    for first in sorted(reads, key=dot_natural_key):
+    for first in with_progress(sorted(reads, key=dot_natural_key), "Exporting the weights", "tensors"):
         for key, tensor in reads[first]().items():
             if key in cast_keys:
                 tensor = _with_meta_elsewhere(_as_in_source(weights, key, tensor), weights.lockstep)

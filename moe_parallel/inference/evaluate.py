@@ -1,57 +1,78 @@
-"""A model's loss on data, as training reports it."""
+"""A model's loss on data, as training reports it, and the scores of its answers."""
 
 import dataclasses
 import gc
 import math
-from datetime import datetime
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
+from moe_parallel.answers.generate import Generator
+from moe_parallel.answers.scores import Metric
 from moe_parallel.config import ParallelConfig
 from moe_parallel.distributed.agreement import raise_on_all_ranks
-from moe_parallel.distributed.process_group import gather_objects
 from moe_parallel.errors import UsageError, logger
 from moe_parallel.export.serving.description import describe_losses
-from moe_parallel.inference.subject import Subject, find_subject, load_subject
-from moe_parallel.lora.fit import with_towers
-from moe_parallel.models.vocabulary import vocabulary_size
-from moe_parallel.options.commands import ConvertOptions, SubjectOptions
+from moe_parallel.inference.inputs import Inputs, sampling_of
+from moe_parallel.inference.subject import Subject, find_subject
+from moe_parallel.options.commands import AnswerOptions, ConvertOptions, SubjectOptions
 from moe_parallel.options.data import DataOptions
 from moe_parallel.options.lora import LoraOptions
 from moe_parallel.options.model import ModelOptions
 from moe_parallel.options.optim import BatchOptions
 from moe_parallel.options.parallel import inference_config
 from moe_parallel.options.run import Options
+from moe_parallel.train.answers import Scored, answer_and_score, mean_scores
 from moe_parallel.train.data.batching import evaluation_loaders
-from moe_parallel.train.data.images import check_images, images_of, require_layout_for_images
+from moe_parallel.train.data.images import check_images
 from moe_parallel.train.data.reader import DataReader
-from moe_parallel.train.data.tokenizer import unchanged_vocabulary
 from moe_parallel.train.evaluation import evaluate
 
 
+class Scoring(NamedTuple):
+    """How to generate and score answers."""
+
+    metrics: Sequence[Metric]
+    answers: AnswerOptions
+
+
+class Evaluation(NamedTuple):
+    figures: dict[str, float]
+    answers: list[Scored]
+
+
 def evaluate_subject(
-    subject: Subject, options: DataOptions, batches: BatchOptions, parallel: ParallelConfig, device: torch.device
-) -> dict[str, float]:
-    """Return the metrics on eval_data_path, or else on what eval_fraction holds out, or else on all of data_path."""
-    spec = subject.spec
-    with raise_on_all_ranks():
-        tokenizer = unchanged_vocabulary(options.tokenizer, subject.tokenizer, spec.trusts_code)
-        config = spec.read_config()
-        images = images_of(options.images, spec.source or spec.configs, config, tokenizer)
-    now, vocab_size = gather_objects(datetime.now())[0], vocabulary_size(config, spec.new_tokens)
-    sets = DataReader(options, vocab_size, tokenizer, now, device, images, config).read_evaluation()
+    subject: Subject,
+    options: DataOptions,
+    batches: BatchOptions,
+    parallel: ParallelConfig,
+    device: torch.device,
+    scoring: Scoring | None = None,
+) -> Evaluation:
+    """Evaluate on eval_data_path, or else on what eval_fraction holds out, or else on all of data_path."""
+    gc.collect()  # a model that was evaluated before is kept alive by its own hooks
+    inputs, questions, answers = Inputs.of(subject, options), [], []
+    reader = DataReader(options, inputs.vocab_size, inputs.tokenizer, inputs.now, device, inputs.images, inputs.config)
+    sets, held_out = reader.read_evaluation()
     with raise_on_all_ranks():
         check_images(options, list(sets.values()))
-    if any(examples.has_images for examples in sets.values()):
-        require_layout_for_images(parallel, config)
-        subject = dataclasses.replace(subject, spec=with_towers(spec))
+    if scoring:
+        asker = inputs.question_reader(options, scoring.answers.system_prompt, scoring.metrics)
+        questions = asker.read_evaluation(held_out)
 
-    model = load_subject(subject, parallel, device)
-    metrics = evaluate(model, evaluation_loaders(sets, options, batches, model, images), device)
-    if not (loss := metrics["eval_loss"]) < math.log(torch.finfo(torch.float64).max):
+    model = inputs.load(subject, any(examples.has_images for examples in sets.values()), parallel, device)
+    figures = evaluate(model, evaluation_loaders(sets, options, batches, model, inputs.images), device)
+    if not (loss := figures["eval_loss"]) < math.log(torch.finfo(torch.float64).max):
         raise UsageError(f"The loss is {loss}. Check the weights, and try --load_model_dtype float32.")
     targets = sum(int(examples.targets.sum()) for examples in sets.values())
-    return {**metrics, "perplexity": math.exp(loss), "examples": sum(map(len, sets.values())), "targets": targets}
+    figures |= {"perplexity": math.exp(loss), "examples": sum(map(len, sets.values())), "targets": targets}
+    if scoring:
+        assert inputs.tokenizer is not None
+        generator = Generator(model, inputs.tokenizer, inputs.images, sampling_of(scoring.answers, options, batches))
+        answers = answer_and_score(generator, questions, scoring.metrics)
+        figures |= mean_scores(answers)
+    return Evaluation(figures, answers)
 
 
 def report_export_losses(options: ConvertOptions, device: torch.device) -> None:
@@ -66,6 +87,5 @@ def report_export_losses(options: ConvertOptions, device: torch.device) -> None:
     losses = []
     for subject, method in ((base, as_trained), (trained, as_trained), (exported, "auto")):
         config = inference_config(Options.of(quantize_experts=method))
-        losses.append(evaluate_subject(subject, options.data, BatchOptions(), config, device)["eval_loss"])
-        gc.collect()  # a sharded model's hooks refer to it
+        losses.append(evaluate_subject(subject, options.data, BatchOptions(), config, device).figures["eval_loss"])
     logger.info(describe_losses(*losses))

@@ -1,99 +1,119 @@
-"""A model's answers to prompts, with no server."""
+"""A model's answers to prompts from the command line, to a file of data, or in a chat."""
 
-from collections.abc import Iterator
-from datetime import datetime
-from typing import NamedTuple
+import contextlib
+import importlib
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
 
-import torch
-from transformers import PreTrainedTokenizerBase
+from transformers import TextStreamer
 
-from moe_parallel.config import ParallelConfig
-from moe_parallel.data.chat.stop_tokens import find_stop_tokens
-from moe_parallel.data.chat.template import ChatTemplate
-from moe_parallel.data.rows import BrokenRow
+from moe_parallel.answers.generate import Answer, Generator, Prompt
+from moe_parallel.data.chat.conversations import Conversation
+from moe_parallel.data.chat.reasoning import Message, without_thought
+from moe_parallel.data.rows import BrokenRow, Row
 from moe_parallel.distributed.agreement import raise_on_all_ranks
-from moe_parallel.distributed.process_group import gather_objects
-from moe_parallel.errors import UsageError
-from moe_parallel.experts.module import sharded_experts
-from moe_parallel.export.configs import stop_tokens_of
-from moe_parallel.inference.subject import Subject, load_subject
-from moe_parallel.models.wrappers import Model, unwrap
-from moe_parallel.options.commands import PromptOptions
-from moe_parallel.options.data import TokenizerOptions
-from moe_parallel.parallel.fsdp import keep_unsharded
-from moe_parallel.planner.memory_plan import usable_bytes
-from moe_parallel.state import get_state
-from moe_parallel.train.data.tokenizer import unchanged_vocabulary
+from moe_parallel.distributed.process_group import from_rank_zero, get_rank
+from moe_parallel.errors import UsageError, logger, print_line
+from moe_parallel.inference.answer_file import warn_of_unfinished, with_answer, write_rows
+from moe_parallel.terminal import printable
+from moe_parallel.train.data.questions import Question, QuestionReader
 
 
-class Answer(NamedTuple):
-    text: str  # with its special tokens, which show its reasoning and its tool calls
-    length: int  # in tokens
-    stop: str | None  # the token that has ended it, or None if it was cut off
-
-
-def generate_answers(
-    subject: Subject,
-    options: PromptOptions,
-    tokenizer_options: TokenizerOptions,
-    seed: int,
-    config: ParallelConfig,
-    device: torch.device,
-) -> Iterator[Answer]:
-    """Yield the answer to each prompt. All ranks call it, and get the same answers."""
+def questions_of_prompts(reader: QuestionReader, texts: Sequence[str], use_chat_template: bool) -> list[Question]:
+    """Return the questions of --prompt. All ranks call it."""
+    as_chat, questions = use_chat_template and getattr(reader.tokenizer, "chat_template", None), []
     with raise_on_all_ranks():
-        if (tokenizer := unchanged_vocabulary(tokenizer_options, subject.tokenizer, subject.spec.trusts_code)) is None:
-            raise UsageError(f"{subject.tokenizer} has no tokenizer to read a prompt with. Add one to its folder.")
-        prompts = [_encode(prompt, tokenizer, options) for prompt in options.prompt or ()]
-    # A template may insert the time of day.
-    prompts = gather_objects(prompts)[0]
-    model = load_subject(subject, config, device)
-    _stay_gathered_if_there_is_room(model, device)
-
-    base = unwrap(model)
-    stops = list(
-        dict.fromkeys(
-            [*find_stop_tokens(tokenizer), *(stop_tokens_of(base.generation_config) or stop_tokens_of(base.config))]
-        )
-    )
-    sampling = {"do_sample": True, "temperature": options.temperature} if options.temperature else {"do_sample": False}
-    for prompt in prompts:
-        torch.manual_seed(seed)
-        ids = torch.tensor([prompt], device=device)
-        with torch.no_grad():
-            answer = model.generate(
-                input_ids=ids,
-                attention_mask=torch.ones_like(ids),
-                max_new_tokens=options.max_new_tokens,
-                eos_token_id=stops or None,
-                pad_token_id=next(iter(stops), 0),
-                use_cache=True,
-                **sampling,
-            )[0, len(prompt) :].tolist()
-        length = next((position for position, token in enumerate(answer) if token in stops), len(answer))
-        stop = tokenizer.decode(answer[length]) if length < len(answer) else None
-        yield Answer(tokenizer.decode(answer[:length]), length, stop)
+        for number, text in enumerate(texts, 1):
+            row = Row(f"Prompt {number}", {"prompt": text})
+            try:
+                prompt = reader.prompt_of(_conversation([_turn("user", text)]) if as_chat else text, row)
+            except BrokenRow as error:
+                raise UsageError(f"{row.place}: {error}") from error
+            questions.append(Question(prompt, text, None, row.value, row.place))
+    return questions
 
 
-def _encode(prompt: str, tokenizer: PreTrainedTokenizerBase, options: PromptOptions) -> list[int]:
-    if not (options.use_chat_template and tokenizer.chat_template):
-        if options.system_prompt:
-            raise UsageError("--system_prompt needs a chat template. Give --chat_template, or put it into the prompt.")
-        return tokenizer(prompt)["input_ids"]
-    turns = {"system": options.system_prompt, "user": prompt}
-    messages = [{"role": role, "content": content} for role, content in turns.items() if content]
-    template = ChatTemplate(tokenizer, datetime.now())
-    try:
-        text = template.apply(messages, {}, generation_prompt=True) + template.header
-    except BrokenRow as error:
-        raise UsageError(f"On this prompt, {error.cause} Try without --system_prompt.") from error
-    return tokenizer(text, add_special_tokens=False)["input_ids"]
+def print_answers(generator: Generator, questions: Sequence[Question]) -> None:
+    """Print each answer, and nothing else, to standard output."""
+    answers = list(generator.answer_all([question.prompt for question in questions]))
+    for answer in answers:
+        if get_rank() == 0:
+            print(printable(answer.text), flush=True)
+        if answer.stop is not None:
+            logger.info(f"Stopped at {answer.stop} after {answer.length:,} tokens.")
+    warn_of_unfinished(answers)
 
 
-def _stay_gathered_if_there_is_room(model: Model, device: torch.device) -> None:
-    """Keep the weights unsharded if they fit. Otherwise FSDP2 all-gathers every layer again for each token."""
-    state = get_state(model)
-    experts = {parameter for module in sharded_experts(model) for parameter in module.parameters()}
-    gathered = sum(p.numel() // (state.layout.expert or 1) if p in experts else p.numel() for p in model.parameters())
-    if gathered * state.compute_dtype.itemsize < usable_bytes(model, device) / 3:
-        keep_unsharded(model)
+def write_answers(generator: Generator, questions: Sequence[Question], output_file: str | None) -> None:
+    """Write each question's row with its answer as a line of JSON."""
+    answers: list[Answer] = []
+
+    def rows() -> Iterator[dict[str, Any]]:
+        for question, answer in zip(questions, generator.answer_all([q.prompt for q in questions]), strict=True):
+            answers.append(answer)
+            yield with_answer(question.row, answer)
+
+    write_rows(rows(), output_file)
+    warn_of_unfinished(answers)
+    if output_file:
+        logger.info(f"Wrote {len(answers):,} answers to {output_file}.")
+
+
+def chat(generator: Generator, reader: QuestionReader) -> None:
+    """Answer each line of standard input as the next turn of a conversation, until the input ends."""
+    if sys.stdin.isatty():
+        with contextlib.suppress(ImportError):
+            importlib.import_module("readline")  # which lets `input` edit a line and recall earlier ones
+    logger.info("Type a message and press Enter. /clear starts a new conversation, and /exit or Ctrl-D ends the chat.")
+    messages: list[Message] = []
+    turn = 0
+    while prompt := from_rank_zero(_next_prompt(reader, messages) if get_rank() == 0 else None):
+        printer = _Printer(generator.tokenizer, generator.stop_tokens()) if get_rank() == 0 else None
+        answer = generator.answer_live(prompt, turn := turn + 1, printer)
+        messages.append(_turn("assistant", without_thought(answer.text)))
+        warn_of_unfinished([answer])
+
+
+def _next_prompt(reader: QuestionReader, messages: list[Message]) -> Prompt | None:
+    """Read the user's next message, add it to the `messages`, and return their prompt. None ends the chat."""
+    while True:
+        try:
+            text = input("> " if sys.stdin.isatty() else "").strip()
+        except EOFError:
+            return None
+        if text == "/exit":
+            return None
+        if text == "/clear":
+            messages.clear()
+        elif text:
+            try:
+                prompt = reader.prompt_of(_conversation([*messages, _turn("user", text)]), Row("The chat", {}))
+            except BrokenRow as error:
+                print_line(f"That message is left out: {error} /clear starts a new conversation.")
+            else:
+                messages.append(_turn("user", text))
+                return prompt
+
+
+class _Printer(TextStreamer):
+    """Prints an answer word by word, without its stop token."""
+
+    def __init__(self, tokenizer: Any, stops: Sequence[int]) -> None:
+        super().__init__(tokenizer, skip_prompt=True)
+        self.stops = stops
+
+    def put(self, value: Any) -> None:
+        if self.next_tokens_are_prompt or int(value) not in self.stops:
+            super().put(value)
+
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        print(printable(text), end="\n" if stream_end else "", flush=True)
+
+
+def _turn(role: str, text: str) -> Message:
+    return {"role": role, "content": text}
+
+
+def _conversation(messages: list[Message]) -> Conversation:
+    return Conversation(messages, [False] * len(messages))

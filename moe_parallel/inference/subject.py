@@ -15,6 +15,7 @@ from moe_parallel.checkpoint.state import restore
 from moe_parallel.config import ParallelConfig
 from moe_parallel.distributed.agreement import raise_on_all_ranks
 from moe_parallel.distributed.layout import as_flags
+from moe_parallel.distributed.process_group import from_rank_zero, get_rank
 from moe_parallel.errors import UsageError, logger
 from moe_parallel.experts.storage import note_other_base
 from moe_parallel.files.names import SHARDED
@@ -28,10 +29,12 @@ from moe_parallel.pretrained.build import build
 from moe_parallel.pretrained.own_code import may_shard_experts
 from moe_parallel.pretrained.repo import Repo
 from moe_parallel.pretrained.spec import ModelSpec, provenance_of, spec_of, update_spec
+from moe_parallel.progress import working_on
 from moe_parallel.resolve import Trained, resolve
 from moe_parallel.state import get_state
 from moe_parallel.train.data.tokenizer import tokenizer_source
 from moe_parallel.train.model.trainable import wanted_spec
+from moe_parallel.train.output.record import read_record
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +47,7 @@ class Subject:
     trained: Trained | None = None
 
 
+@working_on("Finding the model's files")
 def find_subject(named: SubjectOptions, model: ModelOptions, lora: LoraOptions, expert_degree: int | None) -> Subject:
     """Resolve the model, adapter or checkpoint that the options name. All ranks call it.
 
@@ -70,6 +74,7 @@ def find_subject(named: SubjectOptions, model: ModelOptions, lora: LoraOptions, 
     return Subject(title=title, spec=spec, tokenizer=tokenizer)
 
 
+@working_on("Preparing the model")
 def load_subject(subject: Subject, config: ParallelConfig, device: torch.device) -> Model:
     """Return the model sharded, frozen and in evaluation mode."""
     trained = subject.trained
@@ -107,3 +112,17 @@ def _for_checkpoint(model: PreTrainedModel, trained: Trained) -> Model:
     if not trained.base:
         raise UsageError(f"{trained.stored.path} lacks the frozen weights. Give their model as --model_name_or_path.")
     return trained.add_adapters(model) if trained.has_adapter else model
+
+
+def base_of(subject: Subject) -> Subject | None:
+    """Return the model that the subject was trained from, or None if that is not known. All ranks call it."""
+    spec = subject.spec
+    if spec.source and (subject.trained or spec.adapter):
+        base = dataclasses.replace(spec, adapter=None)
+        return Subject(title=f"{spec.source}, with no adapter", spec=base, tokenizer=subject.tokenizer)
+    finish = read_record(Path(spec.configs.name)).finish if spec.configs.is_local and get_rank() == 0 else None
+    if not ((export := from_rank_zero(finish and finish.export)) and export.base):
+        return None
+    named = ModelOptions(model_name_or_path=export.base, model_revision=export.base_commit)
+    found = find_subject(SubjectOptions(), named, LoraOptions(), None)
+    return dataclasses.replace(found, spec=dataclasses.replace(found.spec, dtype=spec.dtype))

@@ -23,6 +23,7 @@ from moe_parallel.options.lora import LoraOptions
 from moe_parallel.options.method import FLAGS_OF, MethodOptions
 from moe_parallel.options.model import ModelOptions
 from moe_parallel.options.optim import BatchOptions, OptimOptions
+from moe_parallel.options.output import METRIC_HELP
 from moe_parallel.options.run import Options
 
 
@@ -39,6 +40,7 @@ _ONLY_FOR_SFT = (
     *("add_special_tokens", "add_tokens", "lora_trainable_tokens", "merge_micro_batches", "balance_experts"),
     *("image_folder", "max_image_pixels", "allow_image_urls", "train_vision", "projector_learning_rate"),
     *("fsdp_mode", "enable_overlap", "router_z_loss_coef", "router_bias_update_rate", "profile", "results_csv"),
+    *("eval_metric", "eval_samples", "eval_max_new_tokens"),
 )
 _TO_RUN_A_MODEL = (
     *_of(ModelOptions, MemoryOptions),
@@ -176,14 +178,15 @@ class VerifyCommand(RunCommand):
 
 @dataclass(frozen=True, kw_only=True)
 class PlanCommand(MethodCommand):
-    """List the layouts that fit, from the model's config alone."""
+    """List the layouts that fit, with their memory, their time and their commands. It loads no weights."""
 
     TITLE = "plan"
     EXAMPLE = "moe-parallel plan --model_name_or_path Qwen/Qwen3-30B-A3B --gpus 8 --gpu H100 --use_lora all"
     USES = (
         *_of(ModelOptions, LayoutOptions, KernelOptions, MemoryOptions, without="ddp_timeout inspect_graph tf32"),
         *_of(LoraOptions, without="lora_trainable_tokens lora_alpha use_rslora allow_other_base"),
-        *("max_seq_length", "packing", "per_device_train_batch_size", "gradient_accumulation_steps", "max_steps"),
+        *("data_path", "columns", "max_seq_length", "packing", "long_examples", "chat_template", "eval_fraction"),
+        *("per_device_train_batch_size", "gradient_accumulation_steps", "num_epochs", "max_steps"),
         *(
             "optim",
             "freeze",
@@ -193,7 +196,7 @@ class PlanCommand(MethodCommand):
             "add_tokens",
             "add_special_tokens",
         ),
-        *("save_model", "adapter_format", "text_only_adapter", "method"),
+        *("save_model", "merge_lora", "adapter_format", "text_only_adapter", "method"),
     )
     ON_RANKS = False
 
@@ -205,7 +208,9 @@ class PlanCommand(MethodCommand):
     host_memory_gb: float | None = flag(None, "Host memory of each node in GB, which limits --offload.", above=0)
     gpus_per_node: int = flag(8, "Number of GPUs in a node, which share fast links.", least=1)
     total_tokens: float | None = flag(
-        None, "Tokens to estimate the hours for. By default those of --max_steps, or else a billion.", least=1
+        None,
+        "Tokens to estimate the hours for. By default those of the run's data or steps, or else a billion.",
+        least=1,
     )
     top: int = flag(5, "How many layouts to list.", least=1)
     json: bool = flag(False, "Print one JSON object.")
@@ -299,53 +304,85 @@ class SubjectOptions(Group):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvalCommand(RunCommand):
-    """Print the loss of a model, an adapter or a checkpoint on data."""
+class AnswerOptions(Group):
+    TITLE = "answers"
 
-    EXAMPLE = "moe-parallel eval --adapter out --data_path test.jsonl"
+    system_prompt: str | None = flag(None, "A system message for each conversation that has none.")
+    max_new_tokens: int = flag(512, "The most tokens in an answer.", least=1)
+    temperature: float = flag(
+        0, "With 0, take the most likely token. Above 0, sample with the model's own top_k and top_p.", least=0
+    )
+    output_file: str | None = flag(
+        None, "Write each row of the data to this file as a line of JSON, with its answer as `generated`.", Trait.PATH
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalCommand(RunCommand):
+    """Print the loss of a model, an adapter or a checkpoint on data, and score its answers."""
+
+    TITLE = "eval"
+    EXAMPLE = "moe-parallel eval --adapter out --data_path test.jsonl --metric last_number"
     USES = (
-        *_of(SubjectOptions),
+        *_of(SubjectOptions, AnswerOptions),
         *_TO_RUN_A_MODEL,
         *_of(DataOptions, without=_ONLY_FOR_TRAINING_DATA),
         "per_device_eval_batch_size",
     )
 
-    subject: SubjectOptions = field(default_factory=SubjectOptions)
-
-
-@dataclass(frozen=True, kw_only=True)
-class PromptOptions(Group):
-    TITLE = "generate"
-
-    prompt: tuple[str, ...] | None = flag(None, "What the user says. Several are answered one by one.")
-    system_prompt: str | None = flag(None, "A system message before each prompt.")
-    use_chat_template: bool = flag(True, "With False, or where there is no template, a prompt is continued as it is.")
-    max_new_tokens: int = flag(512, "The most tokens in an answer.", least=1)
-    temperature: float = flag(
-        0, "0 takes the likeliest token. Above it, the model's own top_k and top_p apply.", least=0
+    metric: tuple[str, ...] | None = flag(
+        None, f"Answer every example, and score the answers against the data's own. {METRIC_HELP}"
+    )
+    compare_with: str | None = flag(
+        None,
+        "A second model or adapter to score beside the first, or none. By default, --metric also scores the base model "
+        "that the first was trained from.",
+        Trait.PATH,
     )
 
+    answers: AnswerOptions = field(default_factory=AnswerOptions)
+    subject: SubjectOptions = field(default_factory=SubjectOptions)
+
+    @property
+    def metrics(self) -> tuple[str, ...]:
+        """The metrics to score. Without --metric they are those of a run's config."""
+        return self.metric or self.run.evaluation.eval_metric or ()
+
     def problems(self) -> Iterator[str]:
-        if not self.prompt:
-            yield 'generate needs a prompt, as in: moe-parallel generate --adapter out --prompt "Hello"'
+        for name in () if self.metrics else self.answers.given():
+            yield f"--{name} has no effect without --metric, since nothing is generated. Add one, or leave it out."
 
 
 @dataclass(frozen=True, kw_only=True)
 class GenerateCommand(RunCommand):
-    """Print the answers of a model, an adapter or a checkpoint."""
+    """Answer prompts, a file of data or a chat, with a model, an adapter or a checkpoint."""
 
-    EXAMPLE = 'moe-parallel generate --adapter out --prompt "Hello"'
+    TITLE = "generate"
+    EXAMPLE = "moe-parallel generate --adapter out --data_path test.jsonl --output_file answers.jsonl"
     USES = (
-        *_of(PromptOptions, SubjectOptions),
+        *_of(AnswerOptions, SubjectOptions),
         *_TO_RUN_A_MODEL,
-        "chat_template",
-        "eos_token",
-        "seed",
-        "max_seq_length",
+        *("data_path", "columns", "data_encoding", "text_unit", "alpaca_prompt", "response_template", "skip_bad_rows"),
+        *("use_images", "image_folder", "max_image_pixels", "allow_image_urls"),
+        *("chat_template", "eos_token", "seed", "max_seq_length", "per_device_eval_batch_size"),
     )
 
-    prompts: PromptOptions = field(default_factory=PromptOptions)
+    prompt: tuple[str, ...] | None = flag(None, "One or more prompts to answer, in place of --data_path.")
+    chat: bool = flag(False, "Chat with the model in the terminal, in place of --data_path.")
+    use_chat_template: bool = flag(
+        True, "With False, or if the model has no chat template, each --prompt is continued as plain text."
+    )
+
+    answers: AnswerOptions = field(default_factory=AnswerOptions)
     subject: SubjectOptions = field(default_factory=SubjectOptions)
+
+    def problems(self) -> Iterator[str]:
+        if not (self.prompt or self.chat or self.run.data.data_path):
+            yield 'generate needs a prompt. Give --prompt "Hello", --data_path FILE or --chat.'
+        if self.chat and (self.prompt or self.answers.output_file):
+            yield "--chat reads the terminal and prints to it. Leave --prompt and --output_file out."
+        if not (self.use_chat_template or self.prompt):
+            yield "--use_chat_template is only for --prompt. Conversations need the template, and texts get none."
 
 
 # `moe-parallel NAME` calls `run` in the module of `cli/` that stands beside its options.

@@ -10,6 +10,8 @@ from moe_parallel.options.flags import NEVER, Group, Trait, flag
 
 TRACKERS = ("tensorboard", "wandb", "trackio")
 
+METRIC_HELP = "A metric is exact_match, last_number, json or your own file.py:function. You may give several."
+
 
 @dataclass(frozen=True, kw_only=True)
 class OutputOptions(Group):
@@ -123,6 +125,18 @@ class EvaluationOptions(Group):
         below=NEVER,
     )
     eval_on_start: bool = flag(False, "Also evaluate before the first step.", Trait.NEEDS_EVALUATION)
+    eval_metric: tuple[str, ...] | None = flag(
+        None,
+        f"At each evaluation, answer every evaluation example and score the answers. {METRIC_HELP}",
+        Trait.NEEDS_EVALUATION,
+    )
+    eval_samples: int = flag(
+        0,
+        "At each evaluation, log the model's answers to this many evaluation examples.",
+        Trait.NEEDS_EVALUATION,
+        least=0,
+    )
+    eval_max_new_tokens: int = flag(512, "The most tokens in an answer for --eval_metric or --eval_samples.", least=1)
     load_best_model_at_end: bool = flag(
         False,
         "Export the model of the best evaluation. Each best one so far gets a checkpoint, which pruning keeps.",
@@ -138,7 +152,8 @@ class EvaluationOptions(Group):
     )
     metric_for_best_model: str | None = flag(
         None,
-        "The evaluation's metric that says which is best, with or without eval_. By default eval_loss.",
+        "The metric that decides which evaluation is the best, with or without the prefix eval_. "
+        "By default the first --eval_metric, or else eval_loss.",
         Trait.RESULT,
     )
     greater_is_better: bool | None = flag(None, "Of that metric. By default True, unless it is a loss.", Trait.RESULT)

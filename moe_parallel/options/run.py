@@ -59,7 +59,9 @@ class Options(Group):
 
     def deciding_the_result(self) -> dict[str, Any]:
         """Return the values that decide what a run exports, beside those that make it the same run on a resume."""
-        when = ("eval_strategy", "eval_steps") if self.evaluation.tracks_best else ()
+        when = (
+            ("eval_strategy", "eval_steps", "eval_metric", "eval_max_new_tokens") if self.evaluation.tracks_best else ()
+        )
         return self.flat(Trait.FOLLOWED, Trait.RESULT) | {name: self.flat()[name] for name in when}
 
     @property

@@ -30,6 +30,7 @@ from moe_parallel.models.wrappers import ADAPTER
 from moe_parallel.parallel.activation_checkpoint import CONTEXTS, mode_of_each_layer, set_expert_recompute
 from moe_parallel.parallel.compile_check import mismatch_with_eager
 from moe_parallel.parallel.graph_pass import GraphPass
+from moe_parallel.progress import working_on
 from moe_parallel.state import holder_of
 
 _REASON_CHARACTERS = 400
@@ -195,7 +196,8 @@ class Compiler:
                     warn(f"{type(module).__name__} is compiled again, which takes time: {reason}", every_rank=True)
             try:
                 self.count += 1
-                return self.compiled(module, *arguments)
+                with working_on(f"Compiling {type(module).__name__}"):
+                    return self.compiled(module, *arguments)
             except Exception as error:
                 if not _compat.is_compile_error(error):  # the graph has begun to run, and its collectives with it
                     error.add_note(f"This happened in a compiled layer. Try {setting('torch_compile', False)}.")

@@ -75,7 +75,7 @@ def plan_run(
             savers=tuple(cheapest_savers(profile, [run], usable, not config.uses_simple_fsdp, of_host))
         )
     config = dataclasses.replace(config, layout=layout)
-    run = _as_it_will_run(plan.applied_to(run), config)
+    run = as_it_will_run(plan.applied_to(run), config)
     run = with_chunks(profile, run, gpu, config.dispatch_chunks) if gpu else run
 
     if config.torch_compile == "auto":
@@ -150,7 +150,7 @@ def compiling_gains(model: ModelProfile, run: Workload, gpu: Gpu, num_steps: int
     return num_steps * (eager - compiled) > _COMPILE_SECONDS * max(len(set(run.layer_modes)), 1)
 
 
-def _as_it_will_run(run: Workload, config: ParallelConfig) -> Workload:
+def as_it_will_run(run: Workload, config: ParallelConfig) -> Workload:
     """Return the workload with the micro-batches of an average step instead of the largest ones."""
     if not config.tokens_per_step:
         return run

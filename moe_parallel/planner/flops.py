@@ -17,6 +17,7 @@ from moe_parallel.models.moe.structure import top_k_of
 from moe_parallel.models.packing.apply import recurrent_sizes
 from moe_parallel.models.wrappers import Model, unwrap
 from moe_parallel.planner.gpus import find_gpu
+from moe_parallel.progress import working_on
 
 MEASURING_SECONDS = 0.5
 CPU_MATMUL_SIZE, GPU_MATMUL_SIZE = 1024, 8192
@@ -112,6 +113,7 @@ def _attention_layers(model_config: Any) -> Iterator[tuple[Any, Reach]]:
             yield config, reaches[kind]
 
 
+@working_on("Measuring the device's speed")
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     """Return the peak FLOP/s of all ranks together, from the data sheet for a known GPU, or else measured."""
     name = torch.cuda.get_device_name(device) if device.type == "cuda" and dtype.itemsize == 2 else ""

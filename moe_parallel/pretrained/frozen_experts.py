@@ -29,6 +29,7 @@ from moe_parallel.pretrained.origin import Origin
 from moe_parallel.pretrained.pieces import Piece
 from moe_parallel.pretrained.repo import Repo
 from moe_parallel.pretrained.weights import HFWeights
+from moe_parallel.progress import with_progress
 
 ReadExpert = Callable[[int], Tensor]  # one expert of a weight, as a stack of one
 
@@ -56,9 +57,9 @@ def released_formats(model: Model, source: Repo, from_config: bool) -> dict[nn.P
 
 def fill_frozen_weights(model: Model, origin: Origin | None, device: torch.device) -> None:
     """Fill each `FrozenWeight` from the parameter that it replaced, or from the checkpoint if that has no values."""
-    for name, weight in base_frozen_weights(model).items():
-        if weight.is_filled:
-            continue
+    empty = {name: weight for name, weight in base_frozen_weights(model).items() if not weight.is_filled}
+    title = "Quantizing the experts" if any(weight.method for weight in empty.values()) else "Loading the experts"
+    for name, weight in with_progress(empty.items(), title):
         allocate(weight, device)
         if weight.format and not weight.method:
             assert origin is not None

@@ -22,6 +22,7 @@ from moe_parallel.pretrained.origin import Origin
 from moe_parallel.pretrained.other_layouts import expert_specs
 from moe_parallel.pretrained.spec import provenance_of, spec_of
 from moe_parallel.pretrained.weights import HFWeights
+from moe_parallel.progress import working_on
 
 
 @dataclass(frozen=True)
@@ -94,11 +95,14 @@ def load_weights(model: Model, plan: LoadPlan, device: torch.device) -> None:
             else ""
         )
         logger.info(f"{plan.origin.checkpoint.name} is quantized. It is dequantized as it loads{but}.")
-    for name in (name for name in plan.names if name not in frozen):
-        if tensors[name].is_meta:
-            materialize(tensors[name], device)
-        for box, piece in local_pieces(tensors[name]).items():
-            read_box(model, plan.origin, name, box, piece)
+    names = [name for name in plan.names if name not in frozen]
+    with working_on("Loading the weights", sum(tensors[name].numel() for name in names)) as task:
+        for name in names:
+            if tensors[name].is_meta:
+                materialize(tensors[name], device)
+            for box, piece in local_pieces(tensors[name]).items():
+                read_box(model, plan.origin, name, box, piece)
+            task.done += tensors[name].numel()
     plan.origin.checkpoint.close()
     provenance_of(model).origin = plan.origin
 

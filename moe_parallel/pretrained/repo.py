@@ -26,6 +26,7 @@ from moe_parallel.distributed.process_group import gather_objects, get_rank
 from moe_parallel.errors import UsageError, first_line, setting
 from moe_parallel.files.names import cache_folder
 from moe_parallel.files.partial import claimed, partial_path
+from moe_parallel.progress import working_on
 
 PathLike = str | os.PathLike[str]
 
@@ -170,7 +171,8 @@ def _download(name: str, revision: str | None, file: str) -> str | None:
     A file counts as absent only if the hub answers 404 or has done so before, or if the user has set HF_HUB_OFFLINE.
     """
     try:
-        return hf_hub_download(name, file, revision=revision)
+        with working_on(f"Downloading {file}"):
+            return hf_hub_download(name, file, revision=revision)
     except RevisionNotFoundError:
         flag = setting("model_revision")
         raise UnknownRevision(

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from moe_parallel.errors import UsageError, warn
-from moe_parallel.files.names import LOAD, METRICS, RUN
+from moe_parallel.files.names import LOAD, METRICS, RUN, SAMPLES, score_names
 from moe_parallel.report.charts import COLORS, Series, as_svg, heat_map, line_chart, number
 
 _START = '<!doctype html><html lang=en><meta charset=utf-8><meta name=viewport content="width=device-width">'
@@ -16,6 +16,7 @@ _START = '<!doctype html><html lang=en><meta charset=utf-8><meta name=viewport c
 _CHARTS = (
     ("Loss", "loss", 1),
     ("Held-out loss", "eval_loss", 1),
+    ("Share of held-out answers that did not stop", "eval_unfinished", 1),
     ("Reward", "reward", 1),
     ("Held-out reward", "eval_reward", 1),
     ("Share of pairs in which the chosen answer is preferred", "rewards/accuracies", 1),
@@ -105,7 +106,8 @@ def _logged_by_a_trainer(folder: Path) -> list[str]:
 
 def render(runs: list[Recorded]) -> str:
     charts = []
-    for title, metric, unit in _CHARTS:
+    scores = [(f"Held-out {name}", f"eval_{name}", 1) for name in _score_names(runs)]
+    for title, metric, unit in (*_CHARTS[:2], *scores, *_CHARTS[2:]):
         series = [Series(_color(n), run.points(metric, unit)) for n, run in enumerate(runs)]
         if series := [each for each in series if each.points]:
             charts.append(f"<figure><figcaption>{escape(title)}</figcaption>{as_svg(line_chart(series))}</figure>")
@@ -124,7 +126,7 @@ def render(runs: list[Recorded]) -> str:
         f'<link rel=icon href="data:,"><title>{escape(", ".join(run.label for run in runs))}</title>'
         f"<style>{files('moe_parallel.report').joinpath('report.css').read_text()}</style>"
         f"<h1>Training report</h1><table>{''.join(_table(runs))}</table>"
-        f"<section>{''.join(charts)}</section>{loads if maps else ''}</html>\n"
+        f"<section>{''.join(charts)}</section>{''.join(map(_answers, runs))}{loads if maps else ''}</html>\n"
     )
 
 
@@ -139,6 +141,31 @@ def _table(runs: list[Recorded]) -> Iterator[str]:
         steps = f"{max(run.lines):,}, {skipped} skipped" if skipped else f"{max(run.lines):,}"
         name = f'<i style="background:{_color(place)}"></i><b>{escape(run.label)}</b><small>{escape(run.about)}</small>'
         yield f"<tr><td>{name}<td>{steps}<td>{'<td>'.join(cells)}"
+
+
+def _score_names(runs: list[Recorded]) -> list[str]:
+    """Return the names of the metrics that have scored generated answers in any of the runs."""
+    return list(dict.fromkeys(name for run in runs for line in run.lines.values() for name in score_names(line)))
+
+
+def _answers(run: Recorded) -> str:
+    """Return a table of the logged answers for each evaluation, as plain text. The last one is open."""
+    tables: list[str] = []
+    for step, line in sorted(run.lines.items(), reverse=True):
+        samples = line[SAMPLES] if isinstance(line.get(SAMPLES), list) else []
+        if rows := "".join(_answer_row(sample) for sample in samples if isinstance(sample, dict)):
+            tables.append(
+                f"<details{'' if tables else ' open'}><summary>After step {step:,}</summary><table class=answers>"
+                f"<tr><th>prompt<th>the data's answer<th>the model's answer{rows}</table></details>"
+            )
+    return f"<h2>Answers of {escape(run.label)}</h2>{''.join(tables)}" if tables else ""
+
+
+def _answer_row(sample: dict[str, Any]) -> str:
+    texts = (escape(str(sample.get(key) or "")) for key in ("prompt", "expected", "generated"))
+    notes = [f"{name} {number(value)}" for name, value in sample.items() if _is_number(value)]
+    notes += ["it did not stop"] if sample.get("finished") is False else []
+    return f"<tr><td>{'<td>'.join(texts)}<small>{escape(', '.join(notes))}</small>"
 
 
 def _color(place: int) -> str:

@@ -27,11 +27,16 @@ class BestTracker:
     """Tracks a run's best evaluation. All ranks call every method, with the same metrics."""
 
     def __init__(
-        self, options: EvaluationOptions, metrics: Collection[str] | None, data_digest: str, folder: Path
+        self,
+        options: EvaluationOptions,
+        metrics: Collection[str] | None,
+        data_digest: str,
+        folder: Path,
+        default: str = "loss",
     ) -> None:
         """Choose the metric to track among any known `metrics`. `data_digest` identifies its examples."""
         self.options, self.folder = options, folder
-        self.metric = "eval_" + (options.metric_for_best_model or "loss").removeprefix("eval_")
+        self.metric = "eval_" + (options.metric_for_best_model or default).removeprefix("eval_")
         if metrics is not None and self.metric not in metrics:
             raise UsageError(f"--metric_for_best_model {self.metric} is no metric of this run. Use {either(metrics)}.")
         is_greater_better = options.greater_is_better

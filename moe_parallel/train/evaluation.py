@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Collection, Iterator, Mapping
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,6 +15,8 @@ from moe_parallel.loss.cross_entropy import summed_cross_entropy
 from moe_parallel.loss.head import reduce_at_head
 from moe_parallel.models.wrappers import Model
 from moe_parallel.parallel.fsdp import reshard
+from moe_parallel.progress import working_on
+from moe_parallel.train.answers import AnswerEvaluator
 
 _METRICS = ("loss", "mean_token_accuracy")
 
@@ -24,17 +27,29 @@ def metric_names(sets: Collection[str]) -> list[str]:
     return [f"{prefix}_{metric}" for prefix in prefixes for metric in _METRICS]
 
 
+def evaluate_with_answers(
+    model: Model, loaders: Mapping[str, Loader], answers: AnswerEvaluator | None, device: torch.device
+) -> dict[str, Any]:
+    metrics: dict[str, Any] = evaluate(model, loaders, device)
+    if answers:
+        with evaluating(model, device):
+            metrics |= answers.evaluate()
+    return metrics
+
+
 def evaluate(model: Model, loaders: Mapping[str, Loader], device: torch.device) -> dict[str, float]:
     """Return the evaluation metrics, each a mean over target tokens. `loaders` has a loader for each set, by name."""
     sums = torch.zeros(len(loaders), len(_METRICS), dtype=torch.float64, device=device)
     targets = [0] * len(loaders)
-    with evaluating(model, device):
+    steps = sum(loader.steps_per_epoch for loader in loaders.values())
+    with evaluating(model, device), working_on("Evaluating", steps, "batches") as task:
         for number, loader in enumerate(loaders.values()):
             reducer = functools.partial(summed_cross_entropy, correct=sums[number, 1])
             for step in prefetched(itertools.islice(loader, loader.steps_per_epoch), device):
                 targets[number] += step.num_targets
                 for batch in step.batches:
                     sums[number, 0] += reduce_at_head(model, model_inputs(batch), reducer).value
+                task.done += 1
     dist.all_reduce(sums)
     sums = sums.cpu()
     means = [sums.sum(0) / sum(targets)]

@@ -7,13 +7,15 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from moe_parallel.apply import model_sizes, settle_dtypes
-from moe_parallel.config import FrozenModels
+from moe_parallel.config import FrozenModels, ParallelConfig
 from moe_parallel.distributed.devices import USABLE_HOST_SHARE
 from moe_parallel.distributed.layout import DEGREES, SWITCHES, Layout, possible_layouts
 from moe_parallel.errors import UsageError, either
 from moe_parallel.experts.storage import check_storage
+from moe_parallel.models.adapted import is_adapted
 from moe_parallel.models.layers import LayerStack
 from moe_parallel.models.moe.find import find_experts, require_shardable, unsupported_reason
+from moe_parallel.models.packing.adaptive_rope import context_length
 from moe_parallel.models.packing.apply import packing_unsupported_reason
 from moe_parallel.models.wrappers import unwrap
 from moe_parallel.options.method import MethodOptions
@@ -22,7 +24,7 @@ from moe_parallel.options.run import Options
 from moe_parallel.parallel.context import require_context_parallel
 from moe_parallel.parallel.sequence import shardable_stack
 from moe_parallel.parallel.tensor import require_splittable_head
-from moe_parallel.planner.defaults import compiling_gains, with_chunks
+from moe_parallel.planner.defaults import as_it_will_run, compiling_gains, with_chunks
 from moe_parallel.planner.flops import FlopCounter
 from moe_parallel.planner.gpus import CONTEXT_BYTES, GPUS, NCCL_BYTES, UNKNOWN_GPU, Gpu, find_gpu
 from moe_parallel.planner.memory import Memory
@@ -37,13 +39,13 @@ from moe_parallel.pretrained.frozen_experts import released_formats
 from moe_parallel.pretrained.load import plan_load
 from moe_parallel.pretrained.weights import HFWeights
 from moe_parallel.train.data.batching import check_packing
-from moe_parallel.train.data.reader import warn_of_context
 from moe_parallel.train.model.trainable import build_trainable, resolve_run
+from moe_parallel.train.output.disk import checkpoint_bytes
 from moe_parallel.train.output.export import adapter_bytes
+from moe_parallel.train.planned_data import PlannedData
 
 _NEAR_EQUAL = 0.05  # of the speed. The time model cannot tell such layouts apart.
 _FORWARD_SHARE = 1 / 3  # of a step's time, which a reference's or a teacher's forward adds
-_MOST_GPUS = 4096
 _LAYOUTS_TO_SHRINK = 4
 
 
@@ -82,6 +84,7 @@ class Candidate(NamedTuple):
     checkpointing: str  # in words
     step_tokens: int  # of all ranks
     step_seconds: float
+    steps: int | None  # of the run, if the data or --max_steps say how many
     rows: int  # the global batch size
     mfu: float
     host: dict[str, int]  # the bytes that a rank offloads, by kind
@@ -101,9 +104,18 @@ class Candidate(NamedTuple):
 
 
 class Planner:
-    def __init__(self, options: Options, loss: MethodOptions | None = None, frozen: FrozenModels | None = None) -> None:
-        """Plan a run of SFT, or of the method of `loss` with its `frozen` models."""
-        self.loss, self.frozen = loss or MethodOptions(), frozen or FrozenModels()
+    def __init__(
+        self,
+        options: Options,
+        loss: MethodOptions | None = None,
+        frozen: FrozenModels | None = None,
+        data: PlannedData | None = None,
+    ) -> None:
+        """Plan a run of SFT, or of the method of `loss` with its `frozen` models.
+
+        Without `data`, every sequence is full.
+        """
+        self.loss, self.frozen, self.data = loss or MethodOptions(), frozen or FrozenModels(), data
         self.options, config = options, parallel_config(options)  # which refuses what train would
         # Between a release's own code and transformers', choose as a run on several ranks does.
         trainable = resolve_run(options.changed(expert_degree=options.layout.expert_degree or 2))
@@ -120,21 +132,35 @@ class Planner:
         self.profile = ModelProfile(model, released)
         self.shards_experts = bool(experts) and not any(map(unsupported_reason, experts.values()))
         self.base, self.can_run = unwrap(model), functools.cache(self._can_run)
-        warn_of_context(options.data, self.base.config)
-        check_packing(options.data, packing_unsupported_reason(self.base))
+        self.model, self.context = model, context_length(self.base.config)
+        self.why_not_packed = packing_unsupported_reason(self.base)
+        check_packing(options.data, self.why_not_packed)
         if config.uses_simple_fsdp:
             LayerStack.of(model, "--fsdp_mode graph")
         if (config.layout.expert or 1) > 1 or config.layout.split_experts:
             require_shardable(experts, "Use --expert_degree 1 to train the model under plain FSDP2.")
         if config.experts_backend != "auto" and not config.backend_may_fall_back:
             require_shardable(experts, "Use --experts_backend auto.")
-        if options.export.save_model and (
-            options.export.adapter_format != "peft" or options.export.form.text_only_adapter
-        ):
-            adapter_bytes(options.export, model)  # which refuses an adapter that has no such form
+        # This refuses an adapter that has no such form.
+        self.adapter_in_all_forms = adapter_bytes(options.export, model) if options.export.save_model else 0
         self._require_axes(config.layout)
         if has_local_weights(name):  # their headers show any quantization
             plan_load(model, HFWeights(name))
+
+    @property
+    def length(self) -> int:
+        """The tokens of a full sequence, without any that are generated."""
+        data = self.options.data
+        return data.max_seq_length or min(data.sequence_length, self.context or data.sequence_length)
+
+    def bytes_on_disk(self) -> dict[str, int]:
+        """Return the sizes of the adapter, of one checkpoint and of the export, before any quantization of that."""
+        export, parameters = self.options.export, list(self.model.parameters())
+        adapter = sum(each.nbytes for each in parameters if each.requires_grad) if is_adapted(self.model) else 0
+        whole = sum(each.nbytes for each in parameters) - adapter
+        written = (whole + adapter if export.merge_lora else self.adapter_in_all_forms) if adapter else whole
+        checkpoint = checkpoint_bytes(self.model, self.options.optimizer.optim)
+        return {"adapter": adapter, "checkpoint": checkpoint, "export": written * export.save_model}
 
     def _require_axes(self, layout: Layout) -> None:
         """Refuse those of the layout's axes that the model cannot have, as `train` does."""
@@ -197,40 +223,72 @@ class Planner:
                 ):
                     yield layout
 
-    def _candidate(self, layout: Layout, cluster: Cluster) -> Candidate:
-        """Estimate a layout's memory, traffic and step time.
+    def _sized(self, layout: Layout, gpus: int) -> ParallelConfig:
+        """Return the run's config at this layout, with the sizes of its batches.
 
         If more ranks share a batch than under the user's own flags, gradient accumulation rises to keep the global
         batch size.
         """
-        options, gpu, ranks_per_batch = self.options, cluster.gpu, layout.tensor * layout.context
-        length = options.data.sequence_length + self.loss.generated_tokens
-        batch_size = options.batches.per_device_train_batch_size * self.loss.sequences_per_row
-        accumulation = options.batches.gradient_accumulation_steps * ranks_per_batch
+        options, batches = self.options, self.options.batches
+        accumulation = batches.gradient_accumulation_steps * layout.tensor * layout.context
         accumulation //= options.layout.tensor_degree * options.layout.context_degree
+        length = self.length + self.loss.generated_tokens
+        full = batches.per_device_train_batch_size * self.loss.sequences_per_row * length
         config = dataclasses.replace(
             parallel_config(options),
-            max_tokens=batch_size * length,
+            layout=layout,
+            max_tokens=full,
             max_seqlen=length,
+            num_steps=batches.max_steps,
             gradient_accumulation_steps=accumulation,
             frozen_models=self.frozen,
         )
-        run = Workload.of(dataclasses.replace(config, layout=layout), cluster.gpus, self.dtype, "cuda")
+        if self.data is None:
+            return config
+        config = self.data.sized(config, dataclasses.replace(batches, gradient_accumulation_steps=accumulation), gpus)
+        if not options.data.max_seq_length:
+            return config
+        # The data was read once, and a shorter length may be on trial.
+        limits = {
+            "max_tokens": full,
+            "merged_tokens": full,
+            "max_seqlen": length,
+            "tokens_per_step": full * accumulation,
+        }
+        cut: dict[str, Any] = {name: min(own, most) for name, most in limits.items() if (own := getattr(config, name))}
+        return dataclasses.replace(config, **cut)
+
+    def _usual_length(self) -> int:
+        """Return the length of the example that an average token is in, which decides the cost of attention."""
+        if self.data is None or self.options.data.packs == "wrapped":
+            return self.length + self.loss.generated_tokens
+        lengths = self.data.lengths.astype(float)
+        return math.ceil(lengths @ lengths / lengths.sum())
+
+    def _candidate(self, layout: Layout, cluster: Cluster) -> Candidate:
+        """Estimate a layout's memory, traffic and step time."""
+        options, gpu, ranks_per_batch = self.options, cluster.gpu, layout.tensor * layout.context
+        config = self._sized(layout, cluster.gpus)
+        run = Workload.of(config, cluster.gpus, self.dtype, "cuda")
         run = dataclasses.replace(
             run, has_slow_links=gpu.has_slow_links, ranks_per_node=min(cluster.per_node, cluster.gpus)
         )
-        plan = plan_memory(self.profile, run, cluster.usable, of_host=cluster.usable_host)
-        run = with_chunks(self.profile, plan.applied_to(run), gpu, config.dispatch_chunks)
-        flows = traffic(self.profile, run)
+        plan = plan_memory(self.profile, run, cluster.usable, config.merged_tokens, cluster.usable_host)
+        # The largest micro-batch decides the memory, and an average one the time.
+        usual = dataclasses.replace(as_it_will_run(plan.applied_to(run), config), max_seqlen=self._usual_length())
+        usual = with_chunks(self.profile, usual, gpu, config.dispatch_chunks)
+        run = dataclasses.replace(plan.applied_to(run), dispatch_chunks=usual.dispatch_chunks)
+        flows = traffic(self.profile, usual)
 
         compiled = config.torch_compile is True or config.uses_simple_fsdp
         if config.torch_compile == "auto" and self.loss.method == "sft":
-            compiled = compiled or compiling_gains(self.profile, run, gpu, options.batches.max_steps)
+            compiled = compiled or compiling_gains(self.profile, usual, gpu, config.num_steps)
         expert_ranks = 1 if layout.split_experts else layout.expert or 1  # with a slice of each, the load is even
         imbalance = expected_imbalance(self.sizes.experts, expert_ranks, placed=bool(options.layout.balance_experts))
-        time = step_time(count_step(self.profile, run, gpu), Setting(gpu, imbalance, compiled))
+        time = step_time(count_step(self.profile, usual, gpu), Setting(gpu, imbalance, compiled))
         seconds = time.seconds * (1 + _FORWARD_SHARE * any(self.frozen))
-        examples = batch_size * accumulation * cluster.gpus // ranks_per_batch
+        replicas, length = cluster.gpus // ranks_per_batch, usual.longest
+        tokens = usual.tokens * usual.accumulation * replicas
         between = sum(flow.between_nodes(cluster.per_node) for flow in flows)
         assert plan.memory is not None
         return Candidate(
@@ -239,10 +297,11 @@ class Planner:
             within=int(sum(flow.sent for flow in flows) - between),
             between=int(between),
             checkpointing=plan.describe(),
-            step_tokens=examples * length,
+            step_tokens=tokens,
             step_seconds=seconds,
-            rows=examples // self.loss.sequences_per_row,
-            mfu=examples * self.flops.count([length], length) / (seconds * cluster.gpus * gpu.teraflops * 1e12),
+            steps=config.num_steps,
+            rows=options.batches.per_device_train_batch_size * run.accumulation * replicas,
+            mfu=tokens / length * self.flops.count([length], length) / (seconds * cluster.gpus * gpu.teraflops * 1e12),
             host=plan.host or {},
         )
 
@@ -259,44 +318,3 @@ def _best_first(candidates: list[Candidate]) -> Iterator[Candidate]:
         best = min(near, key=lambda candidate: (candidate.complexity, -candidate.speed, candidate.memory.peak))
         left.remove(best)
         yield best
-
-
-def remedies_for(planner: Planner, cluster: Cluster) -> Iterator[str]:
-    """Yield changes that each make some layout fit: first the cheapest ways to save memory, then single flags."""
-    options = planner.options
-    yield from (way.describe() for way in planner.savers(cluster))
-    more = (cluster.gpus * 2**power for power in range(1, int(math.log2(max(_MOST_GPUS // cluster.gpus, 2))) + 1))
-    more = (gpus + (-gpus % cluster.per_node if gpus > cluster.per_node else 0) for gpus in more)
-    if gpus := next((gpus for gpus in more if planner.fits(cluster._replace(gpus=gpus))), None):
-        yield f"--gpus {gpus}"
-    larger = sorted(
-        (gpu.memory_gib, name)
-        for name, gpu in GPUS.items()
-        if gpu.memory_gib > cluster.gpu.memory_gib and gpu.is_rented_widely and " " not in name
-    )
-    if card := next((name for _, name in larger if planner.fits(cluster._replace(gpu=GPUS[name]))), None):
-        yield f"--gpu {card}" if cluster.gpu in GPUS.values() else f"--gpu {card}, and no --gpu_memory_gb"
-    lengths = [
-        options.data.sequence_length >> power for power in range(1, 8) if options.data.sequence_length >> power >= 256
-    ]
-    smaller: dict[str, list[Any]] = {"max_seq_length": lengths, "per_device_train_batch_size": [1]}
-    smaller["activation_checkpointing"] = ["full"]
-    for name, values in smaller.items():
-        for value in values:
-            planner.options = options.changed(**{name: value})
-            if planner.fits(cluster):
-                yield f"--{name} {value}"
-                break
-    changes: dict[str, Any] = {"use_lora": "all", "load_model_dtype": "bfloat16"}
-    if not planner.shards_experts and planner.sizes.experts:
-        changes["use_lora"] = "attn-only"
-    if options.routers.router_bias_update_rate or options.frozen.given():  # which take no adapters
-        del changes["use_lora"]
-    for name, value in changes.items():
-        if options.flat()[name] == value:
-            continue
-        changed = Planner(options.changed(**{name: value}), planner.loss, planner.frozen)
-        if changed.fits(cluster):
-            yield f"--{name} {value}"
-        elif name == "use_lora" and not options.lora.trains_adapters:
-            yield from (way.describe(use_lora=value) for way in changed.savers(cluster))

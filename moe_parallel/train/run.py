@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from moe_parallel.answers.scores import find_metrics
 from moe_parallel.checkpoint.state import restore
 from moe_parallel.data.batching.loader import Loader
 from moe_parallel.distributed.agreement import raise_on_all_ranks
@@ -29,7 +30,9 @@ from moe_parallel.planner.flops import FlopCounter, peak_flops
 from moe_parallel.planner.memory_plan import memory_plan_of
 from moe_parallel.pretrained.adapter import Adapter
 from moe_parallel.pretrained.spec import ModelSpec, provenance_of
+from moe_parallel.progress import working_on
 from moe_parallel.state import get_state
+from moe_parallel.train.answers import AnswerEvaluator
 from moe_parallel.train.best import BestTracker
 from moe_parallel.train.checkpointer import stop_requests
 from moe_parallel.train.data.batching import make_loaders, sized_for, training_sequences
@@ -105,9 +108,12 @@ def run(
             _train(options, job, prepared)
 
 
+@working_on("Reading the data and sharding the model")
 def _prepare(options: Options, job: Job) -> _Prepared:
     """Read the data, and shard the model for the sizes that the data has."""
     config, device, batches = parallel_config(options), job.device, options.batches
+    with raise_on_all_ranks():
+        metrics = find_metrics(options.evaluation.eval_metric or (), "--eval_metric")
     as_before = "long_examples" in job.inherited  # release 0.2.0 has begun the run
     data = read_data(options.data, job.trainable.spec, job.started, device, options.evaluates, as_before)
     trainable = for_data(job.trainable, data, config)
@@ -117,10 +123,12 @@ def _prepare(options: Options, job: Job) -> _Prepared:
         longest = longest_that_fits(trainable, config, device, data, batches.per_device_train_batch_size)
     data = without_too_long(data, longest)
     sequences = training_sequences(data)
-    config = as_resumed(sized_for(config, trainable.spec, data, sequences, batches), job.resume, data, batches, device)
+    config = sized_for(config, trainable.spec, data, sequences, batches, dist.get_world_size())
+    config = as_resumed(config, job.resume, data, batches, device)
     model = shard_for_run(trainable, config, device)
     loader, eval_loaders = make_loaders(data, sequences, batches, model, get_state(model).merge_up_to)
     trainer = Trainer(model, options)
+    trainer.answers = AnswerEvaluator.of(model, data, options.evaluation, metrics, job.started)
     if trainer.optimizer.offload:
         share_cores()
     return _Prepared(
@@ -148,8 +156,10 @@ def _train(options: Options, job: Job, prepared: _Prepared) -> None:
         check_output(job, progress.step, total_steps)
     announce_followed(resume, options.flat(Trait.FOLLOWED))
     if options.evaluation.tracks_best:
-        metrics = metric_names(prepared.eval_loaders)
-        trainer.best_tracker = BestTracker(options.evaluation, metrics, data.evaluation_digest, job.folder)
+        scores = trainer.answers.metric_names if trainer.answers else []
+        metrics, default = [*metric_names(prepared.eval_loaders), *scores], next(iter(scores), "loss")
+        digest = data.evaluation_digest + (f" {options.evaluation.eval_max_new_tokens}" if scores else "")
+        trainer.best_tracker = BestTracker(options.evaluation, metrics, digest, job.folder, default)
         trainer.best_tracker.resume(resume, has_other_weights=bool(unfit))
     adapter_size = check_export(export, model)
     repository = open_upload(

@@ -1,6 +1,7 @@
 """The trainer: one step, and the loop over steps. `train`, `verify` and the benchmarks all drive it."""
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Callable, Mapping
@@ -26,9 +27,10 @@ from moe_parallel.options.run import Options
 from moe_parallel.parallel.compile import compiler_of, count_compilations
 from moe_parallel.parallel.fsdp import reshard
 from moe_parallel.state import get_state
+from moe_parallel.train.answers import AnswerEvaluator
 from moe_parallel.train.best import BestTracker
 from moe_parallel.train.checkpointer import Checkpointer, Reason
-from moe_parallel.train.evaluation import evaluate
+from moe_parallel.train.evaluation import evaluate_with_answers
 from moe_parallel.train.expert_balancer import ExpertBalancer
 from moe_parallel.train.intervals import Intervals
 from moe_parallel.train.launch.ranks import Stopped
@@ -68,6 +70,7 @@ class Trainer:
         self.bias_updater = RouterBiasUpdater(model, rate) if rate else None
         self.progress = Progress()
         self.best_tracker: BestTracker | None = None
+        self.answers: AnswerEvaluator | None = None
 
     def train_step(self, step: Step) -> dict[str, Any]:
         """Update the weights, unless the step has no targets or its gradient is not finite. Return its metrics."""
@@ -121,6 +124,7 @@ class Trainer:
         """
         total_steps, progress, device, best = intervals.total_steps, self.progress, self.state.device, self.best_tracker
         set_learning_rates = self._schedule(intervals)
+        evaluate = functools.partial(evaluate_with_answers, self.model, eval_loaders, self.answers, device)
         remaining = 0 if self._is_out_of_patience() else max(total_steps - progress.step, 0)
         steps = itertools.islice(loader.steps(progress.epoch, progress.row), remaining)
         with (
@@ -129,7 +133,7 @@ class Trainer:
         ):
             if intervals.evaluation.eval_on_start and progress.step == 0:
                 with meters.paused():
-                    reports.log({"step": 0, "epoch": 0.0, **evaluate(self.model, eval_loaders, device)})
+                    reports.log({"step": 0, "epoch": 0.0, **evaluate()})
             for step in meters.timing(prefetched(steps, device)):
                 metrics = {"learning_rate": set_learning_rates(progress.step)}
                 metrics |= self.train_step(step)
@@ -141,7 +145,7 @@ class Trainer:
                 with meters.paused():
                     profiler_step()
                     if eval_loaders and intervals.evaluates(progress):
-                        metrics |= evaluate(self.model, eval_loaders, device)
+                        metrics |= evaluate()
                         if best:
                             best.record(progress.step, metrics)
                 saves = intervals.saves(progress) or (best is not None and best.kept_step == progress.step)

@@ -8,7 +8,7 @@ import torch
 from transformers import AutoTokenizer
 
 from moe_parallel import UsageError
-from moe_parallel.cli.terminal import printable
+from moe_parallel.terminal import printable
 from tests.cli.commands import command
 from tests.cli.processes import finish, in_scratch_on_cpu  # noqa: F401
 from tests.marks import slow

@@ -172,13 +172,8 @@ def test_a_run_is_estimated_for_the_tokens_that_attend_to_each_other(saved, tmp_
     rows = write(tmp_path / "rows.jsonl", [{"input_ids": [5] * length} for length in (4, 9, 6)])
     options = flags.parse(Options, f"--data_path {rows} --max_seq_length 64 {packing}".split())
     data = data_of(options, saved("mixtral"), NOW)
-    with mock.patch.object(dist, "get_world_size", return_value=1):
-        assert (
-            sized_for(
-                parallel_config(options), resolve_run(options).spec, data, training_sequences(data), options.batches
-            ).max_seqlen
-            == longest
-        )
+    sequences, spec = training_sequences(data), resolve_run(options).spec
+    assert sized_for(parallel_config(options), spec, data, sequences, options.batches, 1).max_seqlen == longest
 
 
 QWEN3_30B = {"hidden_size": 2048, "num_hidden_layers": 48, "num_attention_heads": 32, "num_key_value_heads": 4}

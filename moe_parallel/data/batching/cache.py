@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import xxhash
-from tqdm import tqdm
 
 from moe_parallel.data.batching import parts
 from moe_parallel.data.batching.parts import Part
@@ -27,6 +26,7 @@ from moe_parallel.errors import UsageError, logger
 from moe_parallel.files import digests
 from moe_parallel.files.names import cache_folder
 from moe_parallel.files.partial import remove_abandoned
+from moe_parallel.progress import Task, working_on
 
 TOKENIZING_CODE = Path(__file__).parents[1]  # all of data/
 BUNDLE_BYTES = 2**22  # of small files, on average
@@ -123,11 +123,9 @@ class Corpus:
             )
         start = time.monotonic()
         encoded = self.encoder.encode(self._missing_chunks(found, node, nodes), cores)
-        with tqdm(
-            desc="Tokenizing", unit=" rows", leave=False, mininterval=1, dynamic_ncols=True, disable=node > 0
-        ) as bar:
+        with working_on("Tokenizing", unit="rows") as task:
             for name, chunks in itertools.groupby(encoded, lambda chunk: chunk[0].part):
-                parts.write_part(name, (_counted(*chunk, bar) for chunk in chunks))
+                parts.write_part(name, (_counted(*chunk, task) for chunk in chunks))
                 self.written.add(name)
         if time.monotonic() - start > _LONG_PASS_SECONDS:
             time.sleep(digests.SETTLING_SECONDS)  # so that the digests are remembered now, and not by the next start
@@ -181,8 +179,8 @@ class Corpus:
         return Manifest(names, report, parts.digest_of_tokens(names), self.inputs)
 
 
-def _counted(label: _Label, encoded: Encoded | None, report: Report, bar: tqdm) -> tuple[Encoded | None, Report, bool]:
-    bar.update(label.rows)
+def _counted(label: _Label, encoded: Encoded | None, report: Report, task: Task) -> tuple[Encoded | None, Report, bool]:
+    task.done += label.rows
     report.remarks = label.remarks or []
     return encoded, report, label.remarks is not None
 

@@ -79,3 +79,14 @@ def with_think_tags(message: Message) -> Message:
         return message
     rest = {key: value for key, value in message.items() if key != REASONING}
     return rest | {"content": f"<think>\n{message[REASONING]}\n</think>\n\n{message['content']}"}
+
+
+def without_thought(answer: str) -> str:
+    """Return what follows the reasoning in a generated answer. Reasoning that never ends leaves nothing."""
+    closings = [*(end for _, end in _TAGS[:-1]), "<|channel|>final<|message|>"]
+    ends = [answer.rindex(closing) + len(closing) for closing in closings if closing in answer]
+    if ends:
+        return answer[max(ends) :].strip()
+    is_open = any(answer.lstrip().startswith(start) for start, _ in _TAGS[:-1])
+    before, call, after = answer.partition("<|end|><|start|>assistant")  # Harmony's tool call, after its analysis
+    return "" if is_open or (before.startswith(_TAGS[-1][0]) and not call) else (after or answer).strip()

@@ -20,7 +20,7 @@ from moe_parallel.data.chat.reasoning import (
     with_reasoning_key,
     with_think_tags,
 )
-from moe_parallel.data.chat.template import ChatTemplate, unsuited, with_text_arguments
+from moe_parallel.data.chat.template import ANSWER, ChatTemplate, unsuited, with_text_arguments
 from moe_parallel.data.chat.turns import Opening, Served, after_its_prompt, split_by_turn
 from moe_parallel.data.rows import BrokenRow
 
@@ -88,6 +88,25 @@ def render(
     paths = split_by_turn(Served(rendered.text, rendered.spans, set()), conversation.messages, as_served)
     of_all = rendered.notes - ({_JOINED_SYSTEM} if template.shows_system_in_prompts else set())
     return [Rendered(text, spans, of_all | notes) for text, spans, notes in paths]
+
+
+def served_prompt(template: ChatTemplate, conversation: Conversation) -> str:
+    """Return the text after which training puts the conversation's next answer. A server builds the same text."""
+    [rendered] = render(template, _with_answer(conversation, [ANSWER]))
+    if rendered.opening is None:
+        raise unsuited("has no place for an answer after these turns")
+    return rendered.opening().prompt + template.header
+
+
+def served_answer(template: ChatTemplate, conversation: Conversation, answer: list[Message]) -> str:
+    """Return the text of an answer to the conversation as the model is trained to write it, with its stop token."""
+    last = render(template, _with_answer(conversation, answer), split_turns=True)[-1]
+    return "".join(last.text[span.start : span.end] for span in last.spans)
+
+
+def _with_answer(conversation: Conversation, answer: list[Message]) -> Conversation:
+    trained = [False] * len(conversation.messages) + [True] * len(answer)
+    return dataclasses.replace(conversation, messages=[*conversation.messages, *answer], trained=trained)
 
 
 def _notes_of(losses: list[Dropped]) -> set[str]:

@@ -84,12 +84,7 @@ def render_with_images(
     The turns are rendered as plain texts, so that their trained spans can be found. Return each path, and how many of
     the images it has.
     """
-    if style.trims:
-        beside = re.compile(rf"\s*{IMAGE_SLOT}\s*")
-        messages = [
-            message | {"content": beside.sub(IMAGE_SLOT, message["content"])} for message in conversation.messages
-        ]
-        conversation = dataclasses.replace(conversation, messages=messages)
+    conversation = _trimmed(conversation, style)
     paths = chat.render(template, conversation, as_before, split_turns)
     counts = [path.text.count(IMAGE_SLOT) for path in paths]
     slots = list(itertools.accumulate(message["content"].count(IMAGE_SLOT) for message in conversation.messages))
@@ -99,6 +94,20 @@ def render_with_images(
         if count not in (len(conversation.images), *(slots[last : last + 1] if split_turns else ())):
             raise unsuited("leaves out an image, or repeats one")
     return [(_with_image_text(path, style), count) for path, count in zip(paths, counts, strict=True)]
+
+
+def prompt_with_images(template: ChatTemplate, conversation: Conversation, style: ImageStyle) -> str:
+    """Return the conversation's generation prompt, with what the template writes for each of its images."""
+    return chat.served_prompt(template, _trimmed(conversation, style)).replace(IMAGE_SLOT, style.text)
+
+
+def _trimmed(conversation: Conversation, style: ImageStyle) -> Conversation:
+    """Remove the white space beside each image, if the template would."""
+    if not style.trims:
+        return conversation
+    beside = re.compile(rf"\s*{IMAGE_SLOT}\s*")
+    messages = [message | {"content": beside.sub(IMAGE_SLOT, message["content"])} for message in conversation.messages]
+    return dataclasses.replace(conversation, messages=messages)
 
 
 def _with_image_text(path: chat.Rendered, style: ImageStyle) -> chat.Rendered:

@@ -247,7 +247,7 @@ _OUTPUT = {
     "hub_strategy": differs("only the export is uploaded, at the end", "end"),
     "save_only_model": differs("a checkpoint has the optimizer's state too"),
     "save_first_step": differs("no checkpoint is written after the first step"),
-    "eval_table_size eval_max_new_tokens": differs("an evaluation generates no text"),
+    "eval_table_size": differs("set eval_samples to log the model's answers at each evaluation"),
     "debug": differs("a step that is not finite is skipped, and does not abort the run", False, True),
     "do_train do_eval do_predict strict log_level log_level_replica log_on_each_node disable_tqdm": IDLE,
     "logging_dir logging_strategy logging_first_step logging_nan_inf_filter include_num_input_tokens_seen": IDLE,

@@ -31,12 +31,12 @@ _MARGIN = 1.25  # over the largest sampled micro-batch. A later step that needs 
 
 
 def sized_for(
-    config: ParallelConfig, spec: ModelSpec, data: Data, sequences: Sequences, batches: BatchOptions
+    config: ParallelConfig, spec: ModelSpec, data: Data, sequences: Sequences, batches: BatchOptions, world_size: int
 ) -> ParallelConfig:
     """Return the config with the fields that the data decide. They count the tokens that are computed."""
     options, examples, batch_size = data.options, data.training, batches.per_device_train_batch_size
     capacity, accumulation = options.sequence_length, batches.gradient_accumulation_steps
-    ranks, rows = config.layout.batch_share(0, dist.get_world_size())[1], batch_size * accumulation
+    ranks, rows = config.layout.batch_share(0, world_size)[1], batch_size * accumulation
     loads = loads_of(examples, options)
     most, per_step = most_tokens(loads, options, batch_size), rows * float(examples.sizes.sum()) / len(sequences)
     if options.share_prefixes:

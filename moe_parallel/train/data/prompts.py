@@ -6,8 +6,6 @@ from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime
 from typing import Any, TypeVar
 
-from tqdm import tqdm
-
 from moe_parallel.data.chat.reasoning import REASONING, Message
 from moe_parallel.data.chat.template import ChatTemplate
 from moe_parallel.data.encoding import NumberedRow, chat_template_of, in_chunks, one_thread_for_the_tokenizer
@@ -20,6 +18,7 @@ from moe_parallel.data.workers import map_on_cores
 from moe_parallel.distributed.devices import usable_cores
 from moe_parallel.errors import UsageError, some, warn
 from moe_parallel.options.data import DataOptions
+from moe_parallel.progress import working_on
 
 Item = TypeVar("Item")
 
@@ -33,8 +32,17 @@ class PromptReader:
     def template(self) -> ChatTemplate:
         return chat_template_of(self.tokenizer, self.now)
 
-    def read(self, paths: Sequence[str], splits: Sequence[str], items_of: Callable[[Row], list[Item]]) -> list[Item]:
-        """Return the items of all rows, in order. A broken row is refused, or skipped under --skip_bad_rows."""
+    def read(
+        self,
+        paths: Sequence[str],
+        splits: Sequence[str],
+        items_of: Callable[[Row], list[Item]],
+        select: Callable[[Iterator[NumberedRow]], Iterator[NumberedRow]] = iter,
+    ) -> list[Item]:
+        """Return the items of the rows that `select` keeps, in order.
+
+        A broken row is refused, or skipped under --skip_bad_rows.
+        """
 
         def of_chunk(chunk: list[NumberedRow]) -> tuple[list[Item], list[str]]:
             items, skipped = [], []
@@ -49,9 +57,11 @@ class PromptReader:
                     skipped.append(f"{row.place}: {error}")
             return items, skipped
 
-        rows = tqdm(self._rows(paths, splits), "Reading", unit=" rows", leave=False, delay=1, dynamic_ncols=True)
-        with one_thread_for_the_tokenizer():
-            found = list(map_on_cores(of_chunk, in_chunks(rows), usable_cores()))
+        found: list[tuple[list[Item], list[str]]] = []
+        with one_thread_for_the_tokenizer(), working_on("Reading the data", unit="examples") as task:
+            for each in map_on_cores(of_chunk, in_chunks(select(self._rows(paths, splits))), usable_cores()):
+                found.append(each)
+                task.done += len(each[0])
         items, skipped = (list(itertools.chain.from_iterable(each[n] for each in found)) for n in range(2))
         if not items:
             why = f"The first is broken: {skipped[0]}" if skipped else "Check that the file is whole."

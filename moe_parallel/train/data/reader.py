@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -19,7 +19,7 @@ from moe_parallel.data.batching.lengths import Lengths
 from moe_parallel.data.batching.mix import draw_mix
 from moe_parallel.data.batching.summary import report_data
 from moe_parallel.data.chat.stop_tokens import find_stop_tokens, plain_markers
-from moe_parallel.data.encoding import Encoder
+from moe_parallel.data.encoding import Encoder, NumberedRow
 from moe_parallel.data.images.processor import Images
 from moe_parallel.data.sources.find import EVALUATION_SPLITS, SAMPLE, TRAINING_SPLITS, find_sources, separate
 from moe_parallel.data.sources.slices import without_slice
@@ -38,14 +38,41 @@ from moe_parallel.train.data.tokenizer import configured_tokenizer, tokenizer_so
 
 
 @dataclass(frozen=True)
+class HeldOut:
+    """The examples of --data_path that --eval_fraction holds out."""
+
+    tokenized: cache.Tokenized
+    mask: np.ndarray
+
+    @property
+    def examples(self) -> Examples:
+        return self.tokenized.examples.select(np.flatnonzero(self.mask))
+
+    def among(self, rows: Iterable[NumberedRow]) -> Iterator[NumberedRow]:
+        """Yield those of the data's rows that these examples come from."""
+        counts = self.tokenized.report.examples
+        ends, indices = np.cumsum([counts[number] for number in range(max(counts) + 1)]), np.flatnonzero(self.mask)
+        places = (_within_its_file(self.tokenized.examples.place_of(index)) for index in indices)
+        held = set(zip(ends.searchsorted(indices, "right").tolist(), places, strict=True))
+        return ((source, row) for source, row in rows if (source, _within_its_file(row.place)) in held)
+
+
+def _within_its_file(place: str) -> str:
+    """Return a row's place without its file's name. The cache may have been made from a copy under another name."""
+    return re.findall(r"(?:, \w+ [\d,]*\d)*$", place)[0]
+
+
+@dataclass(frozen=True)
 class Data:
     options: DataOptions
     tokenizer: PreTrainedTokenizerBase | None
+    vocab_size: int
     whole: Examples  # all of --data_path, in its order
     lengths: Lengths
     training: Examples
     evaluation: dict[str, Examples]  # by the name of each set
     evaluation_digest: str
+    held_out: HeldOut | None
     rounds: int  # how often the training has its most frequent example
     digest: str  # of the examples
     inputs: str  # a digest of their sources and settings
@@ -118,14 +145,13 @@ class DataReader:
         read = self._read("Evaluation data", self.options.eval_data_path or (), EVALUATION_SPLITS, self.lengths)
         return _as_sets(read, self.lengths), read.tokenized.digest
 
-    def read_evaluation(self) -> dict[str, Examples]:
+    def read_evaluation(self) -> tuple[dict[str, Examples], HeldOut | None]:
         """Return the sets that a run with these options evaluates on, or all of its data if it has none."""
         if self.options.eval_data_path:
-            return self.read_eval_data_path()[0]
-        examples = self.read_data_path(is_wrapped=False).tokenized.examples
-        if self.options.eval_fraction:
-            examples = examples.select(np.flatnonzero(_held_out(examples, self.options, self.lengths)))
-        return {"": self.lengths.fit(examples)}
+            return self.read_eval_data_path()[0], None
+        main = self.read_data_path(is_wrapped=False).tokenized
+        held_out = _held_out(main, self.options, self.lengths) if self.options.eval_fraction else None
+        return {"": self.lengths.fit(held_out.examples if held_out else main.examples)}, held_out
 
     def _read(
         self,
@@ -195,16 +221,17 @@ def read_data(
     lengths, is_wrapped = reader.lengths, options.packs == "wrapped"
     read = reader.read_data_path(is_wrapped)
     main, evaluation, evaluation_digest = read.tokenized, dict[str, Examples](), ""
+    held_out = None
     is_trained = np.ones(len(main.examples), bool) if is_wrapped else lengths.keeps(main.examples)
     if options.eval_data_path and evaluates:
         evaluation, evaluation_digest = reader.read_eval_data_path()
         if evaluation_digest == main.digest:
             warn("The evaluation data is the training data.")
     elif options.eval_fraction:
-        is_held = _held_out(main.examples, options, lengths)
-        is_trained &= ~is_held
+        held_out = _held_out(main, options, lengths)
+        is_trained &= ~held_out.mask
         if evaluates:
-            held = main.examples.select(np.flatnonzero(is_held))
+            held = held_out.examples
             if is_wrapped:  # and so not yet checked
                 lengths.refuse_broken(held)
             evaluation = {"": lengths.fit(held)}
@@ -219,11 +246,13 @@ def read_data(
     return Data(
         options=options,
         tokenizer=tokenizer,
+        vocab_size=vocab_size,
         whole=main.examples,
         lengths=lengths,
         training=training,
         evaluation=evaluation,
         evaluation_digest=f"{evaluation_digest} {lengths.limit}{_rule_in_digest(options)}",
+        held_out=held_out,
         rounds=rounds,
         digest=main.digest,
         inputs=main.inputs,
@@ -310,8 +339,8 @@ def draw_held_out(count: int, options: DataOptions) -> np.ndarray:
     return places < max(1, round(options.eval_fraction * count))
 
 
-def _held_out(examples: Examples, options: DataOptions, lengths: Lengths) -> np.ndarray:
-    """Return a mask of the examples that are held out for evaluation."""
+def _held_out(tokenized: cache.Tokenized, options: DataOptions, lengths: Lengths) -> HeldOut:
+    examples = tokenized.examples
     held = draw_held_out(len(examples), options)
     training, evaluation = (examples.select(np.flatnonzero(part)) for part in (~held, held))
     trained = training if options.packs == "wrapped" else lengths.fit(training)
@@ -322,4 +351,4 @@ def _held_out(examples: Examples, options: DataOptions, lengths: Lengths) -> np.
             + (" A file is one example: --text_unit paragraph makes more." if options.text_unit == "file" else "")
         )
     logger.info(f"{len(evaluation):,} of the examples are held out for evaluation.")
-    return held
+    return HeldOut(tokenized, held)

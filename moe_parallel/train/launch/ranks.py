@@ -21,7 +21,9 @@ from moe_parallel import _compat
 from moe_parallel.distributed.devices import default_device_type, free_memory, require_devices, usable_cores
 from moe_parallel.distributed.process_group import join_process_group
 from moe_parallel.errors import UsageError, explain_os_error, first_line, logger
+from moe_parallel.progress import working_on
 from moe_parallel.state import get_state
+from moe_parallel.terminal import ends_with_its_reader
 from moe_parallel.train.launch.restarts import LAUNCH_VARIABLE, fresh_store, is_orphaned, launch_name
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
@@ -120,12 +122,15 @@ def run_rank(job: Callable[[torch.device], None]) -> None:
     """Run one rank's job. When it fails the process exits, upon which the launcher ends the other ranks."""
     store = None
     if not is_lone_process() and "MASTER_ADDR" in os.environ:
-        store = fresh_store(*next(dist.rendezvous("env://")))
+        with working_on("Waiting for the other ranks to start"):
+            store = fresh_store(*next(dist.rendezvous("env://")))
     try:
-        device = join_process_group(store=store)
+        with working_on("Connecting the ranks"):
+            device = join_process_group(store=store)
         if device.type == "cpu":
             share_cores()
         job(device)
+        sys.stdout.flush()
     except Stopped as stopped:
         logger.info(str(stopped))
         dist.barrier()
@@ -133,6 +138,9 @@ def run_rank(job: Callable[[torch.device], None]) -> None:
     except KeyboardInterrupt:
         _exit_now(128 + signal.SIGINT)
     except Exception as error:
+        if ends_with_its_reader(error):
+            _someone_failed_first(store, reports=True)  # so that the ranks that lose this one say nothing
+            _exit_now(128 + signal.SIGPIPE)
         message = explain(error)
         if _someone_failed_first(store, reports=message is not None):
             _exit_now(2)

@@ -17,9 +17,11 @@ from tqdm import tqdm
 
 from moe_parallel.data.batching.loader import Loader
 from moe_parallel.errors import UsageError, first_line, logger, warn
-from moe_parallel.files.names import LOAD, METRICS, OPTIONS, TRACE
+from moe_parallel.files.names import LOAD, METRICS, OPTIONS, SAMPLES, TRACE, score_names
 from moe_parallel.options.output import LogOptions
 from moe_parallel.planner.memory_plan import MemoryPlan
+from moe_parallel.progress import ticking
+from moe_parallel.terminal import printable
 from moe_parallel.train.metrics.expert_load import ExpertLoad
 from moe_parallel.train.metrics.meters import Meters
 from moe_parallel.train.metrics.results_table import append_result, check_results_table
@@ -90,7 +92,8 @@ class Reports:
     @contextlib.contextmanager
     def progress_bar(self, done: int, steps: int) -> Iterator[None]:
         total = max(steps, done)
-        with tqdm(initial=done, total=total, disable=not self.writes, unit="step", dynamic_ncols=True) as self.bar:
+        self.bar = tqdm(initial=done, total=total, disable=not self.writes, unit="step", dynamic_ncols=True)
+        with self.bar, ticking(self.bar):
             try:
                 yield
             finally:
@@ -102,8 +105,12 @@ class Reports:
         if "loss" in values:
             self.bar.set_postfix(loss=f"{values['loss']:.4f}", refresh=False)
         self._print(values)
+        for sample in values.get(SAMPLES, ()):
+            logger.info(describe_sample(sample))
         for tracker in self.trackers:
-            tracker.log({name: value for name, value in values.items() if name != "step"}, step=values["step"])
+            tracker.log(
+                {name: value for name, value in values.items() if name not in ("step", SAMPLES)}, step=values["step"]
+            )
 
     def log_load(self, load: ExpertLoad, force: bool) -> None:
         """Write the experts' load for the report's heat map, periodically or when `force` is set."""
@@ -165,11 +172,23 @@ def short_line(values: dict[str, Any]) -> str:
     if "step" not in values:
         return f"Trained for {values['train_runtime']:,.0f} s, at {values['train_tokens_per_second']:,.0f} tokens/s."
     parts = [f"{label} {values[key]:{form}}" for key, label, form in _ON_A_TERMINAL if key in values]
+    parts += [f"{name} {values[f'eval_{name}']:.3f}" for name in score_names(values)]
+    if unfinished := values.get("eval_unfinished"):
+        parts.append(f"did not stop {unfinished:.0%}")
     if shared := values.get("shared_token_share"):
         parts.append(f"shared {shared:.0%}")
     if "gpu_mem_used_peak" in values:
         parts.append(f"mem {values['gpu_mem_used_peak'] / 2**30:.1f} GiB")
     return "  ".join([*parts, "skipped"] if values.get("skipped") else parts)
+
+
+def describe_sample(sample: Mapping[str, Any]) -> str:
+    """Format a prompt, the data's answer and the model's answer for a terminal. Each is shortened to one line."""
+    lines = []
+    for key in (key for key in ("prompt", "expected", "generated") if sample[key] is not None):
+        text = " ".join(sample[key].split())
+        lines.append(f"  {key + ':':10} {printable(text if len(text) < 300 else f'{text[:140]} ... {text[-140:]}')}")
+    return "\n".join(lines) + ("" if sample["finished"] else " (it did not stop)")
 
 
 @contextlib.contextmanager

@@ -1,9 +1,13 @@
 """What a run says of itself before it loads its weights."""
 
+import socket
+
+import torch
 import torch.distributed as dist
 
 from moe_parallel.data.batching.loader import Loader
 from moe_parallel.distributed.layout import as_flags
+from moe_parallel.distributed.process_group import gather_objects
 from moe_parallel.distributed.shards import local
 from moe_parallel.errors import logger, warn
 from moe_parallel.experts.module import sharded_experts
@@ -35,6 +39,7 @@ def announce_model(model: Model) -> None:
         f"Layout: {dist.get_world_size()} {state.device.type} ranks, {as_flags(state.layout)}"
         + (f", experts on {experts[0].backend}." if experts else ", no sharded experts.")
     )
+    _say_if_gpus_are_idle(state.device)
     if kernels := chosen_kernels(unwrap(model), state.device, state.compute_dtype):
         logger.info(f"Packed attention runs on {' and '.join(kernel.title for kernel in kernels)}.")
     if frozen := frozen_weights(model).values():
@@ -56,6 +61,17 @@ def announce_model(model: Model) -> None:
     if (chunks := state.config.dispatch_chunks) != 1 and state.layout.expert != 1:
         logger.info(f"The experts' all-to-alls are pipelined in {chunks} chunks.")
     logger.info(f"Trained{' as LoRA adapters' if is_adapted(model) else ''}: {describe_trainable(model)}.")
+
+
+def _say_if_gpus_are_idle(device: torch.device) -> None:
+    if device.type == "cpu":
+        return
+    visible = torch.get_device_module(device.type).device_count()
+    if (used := gather_objects(host := socket.gethostname()).count(host)) < visible:
+        logger.info(
+            f"This run uses {used} of the {visible} GPUs that are visible on this node. To use them all, start it with "
+            f"torchrun --nproc_per_node {visible}."
+        )
 
 
 def announce(model: Model, loader: Loader, steps: int) -> None:

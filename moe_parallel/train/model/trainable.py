@@ -23,6 +23,7 @@ from moe_parallel.pretrained.adapter import open_adapter
 from moe_parallel.pretrained.build import build
 from moe_parallel.pretrained.own_code import may_shard_experts
 from moe_parallel.pretrained.spec import ModelSpec
+from moe_parallel.progress import working_on
 from moe_parallel.resolve import resolve, source_for
 from moe_parallel.train.data.images import require_layout_for_images
 from moe_parallel.train.data.reader import Data
@@ -55,6 +56,7 @@ def wanted_spec(model: ModelOptions, adapter_name: str | None, allow_other_base:
     return dataclasses.replace(model.as_spec(), source=source_for(name, model.model_revision, adapter), adapter=adapter)
 
 
+@working_on("Finding the model's files")
 def resolve_run(options: Options, wanted: ModelSpec | None = None) -> Trainable:
     """Resolve the run's model, which is by default the one that `wanted_spec` names. All ranks call it."""
     lora, routers = options.lora, options.routers

@@ -22,10 +22,12 @@ from moe_parallel.options.optim import OptimOptions
 from moe_parallel.pretrained.side_files import fetch_side_files
 from moe_parallel.pretrained.source import find_source
 from moe_parallel.pretrained.spec import ModelSpec, spec_of
+from moe_parallel.progress import working_on
 from moe_parallel.state import get_state
 from moe_parallel.train.data.reader import Data
 
 
+@working_on("Checking the export")
 def check_export(options: ExportOptions, model: Model) -> int:
     """Refuse now what the export would refuse. All ranks call it, and rank 0 gets the size of the adapter."""
     size = 0
@@ -53,6 +55,7 @@ def adapter_bytes(options: ExportOptions, model: Model) -> int:
     return count_bytes(folders)
 
 
+@working_on("Measuring the export")
 def model_bytes(options: ExportOptions, model: Model) -> int:
     """Return, on rank 0, the size of the export without its adapter. All ranks call it, once the weights are loaded."""
     if not options.save_model:

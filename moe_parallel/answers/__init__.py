@@ -1,0 +1,1 @@
+"""Generating answers to many prompts on a sharded model, and scoring them."""

@@ -1,0 +1,16 @@
+"""Up to which length a model generates the same from a prompt that is padded on the left."""
+
+import math
+
+from moe_parallel.models.packing.adaptive_rope import longest_unscaled_in
+from moe_parallel.models.wrappers import Model
+
+
+def longest_padded(model: Model) -> float:
+    """Return the longest sequence, with its padding and its answer, whose padding changes nothing.
+
+    Past it, LongRoPE and dynamic RoPE scale by the batch's longest sequence, and Llama 4's attention temperature counts
+    the padding as positions.
+    """
+    scales = [each.floor_scale - 1 for each in model.modules() if getattr(each, "attn_temperature_tuning", False)]
+    return min([longest_unscaled_in(model) or math.inf, *scales])
