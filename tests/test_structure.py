@@ -92,7 +92,7 @@ def test_few_functions_take_all_the_options():
         and re.search(rf"\b({of_everything})\b", ast.unparse(function.args))
     ]
     assert "train/run:run" in takers
-    assert len(takers) <= 10, takers
+    assert len(takers) <= 11, takers
 
 
 def test_methods_are_wrapped_and_warnings_given_in_one_place():

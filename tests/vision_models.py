@@ -107,7 +107,7 @@ def drawn_rows(folder, count=8):
     return rows
 
 
-def plain_inputs(model_folder, image_folder, row):
+def plain_inputs(model_folder, image_folder, row, **options):
     """Of one row, by the stock chat template on its parts, and by the family's processor on all of that."""
     cls = transformers.PROCESSOR_MAPPING[type(AutoConfig.from_pretrained(model_folder))]
     parts = dict.fromkeys(cls.get_attributes()) | {
@@ -119,7 +119,7 @@ def plain_inputs(model_folder, image_folder, row):
     images = [
         Image.open(Path(image_folder, part["image"])) for content in contents for part in content if "image" in part
     ]
-    text = parts["tokenizer"].apply_chat_template(row["messages"], tokenize=False)
+    text = parts["tokenizer"].apply_chat_template(row["messages"], tokenize=False, **options)
     return processor(text=[text], images=[images] if images else None, add_special_tokens=False, return_tensors="pt")
 
 

@@ -22,7 +22,7 @@ DYNAMIC_ROPE = {"rope_type": "dynamic", "factor": 50.0, "rope_theta": 10.0, "ori
 OWN_SETTINGS = {
     "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 16},  # transformers cannot generate with no attention
     "llama4_text": {"floor_scale": 16, "attn_scale": 5.0},
-    "mixtral": {"rope_parameters": DYNAMIC_ROPE, "max_position_embeddings": 16},
+    "mixtral": {"rope_parameters": DYNAMIC_ROPE, "max_position_embeddings": 16, "head_dim": 16},
 }
 LENGTHS = (41, 3, 17, 30, 17, 8, 22)
 

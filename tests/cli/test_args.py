@@ -148,20 +148,25 @@ def test_a_commands_help_starts_with_an_example_that_it_takes(capsys, command):
     cls = COMMANDS[command][0]
     args.parse(cls, app._runs_as_a_flag(words) if command == "report" else words)
     assert set(cls.USES) <= cls.flags().keys()
-    assert ("  --learning_rate\n" in text) == (command in ("train", "verify"))
+    assert ("  --learning_rate\n" in text) == (command in ("train", "verify", "dpo", "kto", "grpo", "distill"))
 
 
 @pytest.mark.parametrize("command", COMMANDS)
 def test_every_command_takes_a_whole_runs_config_and_flags(tmp_path, command):
-    run = Options.of(use_lora="all", packing=True, output_dir="run", overwrite_output_dir=True, save_steps=5)
+    run = Options.of(use_lora="all", shuffle=False, output_dir="run", overwrite_output_dir=True, save_steps=5)
     (config := tmp_path / "run.yaml").write_text(as_yaml(run, "a/b", "0" * 40) + "overwrite_output_dir: true\n")
     own = {"export": "--adapter run --output_dir out", "generate": "--prompt Hi", "report": "--runs run"}
+    own |= dict.fromkeys(("dpo", "kto"), "--data_path rows")
+    own |= {
+        "grpo": "--data_path rows --reward_funcs a.py:f",
+        "distill": "--data_path rows --teacher_model_name_or_path b",
+    }
     words = ["--config", str(config), "--learning_rate", "1e-3", *own.get(command, "").split()]
     parsed = args.read(COMMANDS[command][0], words)
     if command in ("export", "report"):
         assert parsed.notices == ["These flags of train change nothing here: --learning_rate."]
     else:
-        assert (parsed.options.run.optimizer.learning_rate, parsed.options.run.data.packing) == (1e-3, True)
+        assert (parsed.options.run.optimizer.learning_rate, parsed.options.run.data.shuffle) == (1e-3, False)
     if command == "export":  # it merges the adapter, as it does with no config, and replaces nothing
         model = {"model_name_or_path": "a/b", "model_revision": "0" * 40}
         assert parsed.options.given() == {"adapter": "run", "output_dir": "out", **model}

@@ -1,6 +1,7 @@
 """The script as users start it, through real launchers."""
 
 import json
+import os
 import random
 import re
 import signal
@@ -13,6 +14,7 @@ import psutil
 import pytest
 import torch
 
+import moe_parallel
 from tests.cli.processes import (
     LOCAL,
     PIPES,
@@ -23,6 +25,7 @@ from tests.cli.processes import (
     in_scratch_on_cpu,  # noqa: F401
 )
 from tests.data.reading import write
+from tests.marks import slow
 from tests.paths import ROOT
 from tests.quantized_releases import WIDE
 from tests.train.jobs import write_rows
@@ -234,3 +237,20 @@ def test_the_dpo_benchmarks_contenders_end_at_one_loss(saved, tmp_path):
     assert done.returncode == 0, done.stderr[-3000:]
     losses = [float(loss) for loss in re.findall(r", ([\d.]+) \|$", done.stdout, re.MULTILINE)]
     assert losses == pytest.approx([losses[0]] * 4, abs=0.01)
+
+
+def test_the_version_is_the_packages():
+    done = finish(sys.executable, "-m", "moe_parallel", "--version")
+    assert done.stdout.startswith(f"moe-parallel {moe_parallel.__version__} (torch {torch.__version__.split('+')[0]}")
+
+
+@pytest.mark.parametrize("words", ["train --help", slow("plan {}"), slow("generate {} --prompt a --expert_degree 2")])
+def test_a_closed_pipe_gives_no_traceback(saved, words):
+    reading, writing = os.pipe()
+    os.close(reading)
+    words = words.format(f"--model_name_or_path {saved('mixtral')}").split()
+    done = subprocess.run(
+        [sys.executable, "-m", "moe_parallel", *words], stdout=writing, stderr=subprocess.PIPE, text=True
+    )
+    os.close(writing)
+    assert not re.search("Traceback|Broken|error:", done.stderr), done.stderr

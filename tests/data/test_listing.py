@@ -70,14 +70,17 @@ IMAGE = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": 
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ({"prompt": "Q", **PAIR}, "preference data.*DPOTrainer"),
-        ({"text": "Q", **PAIR}, "preference data.*DPOTrainer"),
-        (chat("u:Q", "a:A", "u:R", **PAIR), "preference data.*DPOTrainer"),
-        ({"question": "Q", "response_chosen": "a", "response_rejected": "b"}, "preference data.*DPOTrainer"),
-        *((ROW | {"label": label}, "preference data.*KTOTrainer") for label in (False, "False", " FALSE", 0, "0")),
-        (chat("u:Q", "a:A", kto_tag=False), "preference data.*KTOTrainer"),
-        ({"text": "Q", "chosen": "a", "rejected": None}, "preference data.*DPOTrainer"),
-        ({"input": "Q", "preferred_output": "a", "non_preferred_output": "b"}, "preference data.*DPOTrainer"),
+        ({"prompt": "Q", **PAIR}, "preference data.*moe-parallel dpo"),
+        ({"text": "Q", **PAIR}, "preference data.*moe-parallel dpo"),
+        (chat("u:Q", "a:A", "u:R", **PAIR), "preference data.*moe-parallel dpo"),
+        ({"question": "Q", "response_chosen": "a", "response_rejected": "b"}, "preference data.*moe-parallel dpo"),
+        *(
+            (ROW | {"label": label}, "preference data.*moe-parallel kto")
+            for label in (False, "False", " FALSE", 0, "0")
+        ),
+        (chat("u:Q", "a:A", kto_tag=False), "preference data.*moe-parallel kto"),
+        ({"text": "Q", "chosen": "a", "rejected": None}, "preference data.*moe-parallel dpo"),
+        ({"input": "Q", "preferred_output": "a", "non_preferred_output": "b"}, "preference data.*moe-parallel dpo"),
         ({"image": "a.png", "caption": "A cat."}, "refers to images"),
         (chat(IMAGE, "a:A"), "refers to images"),
         (chat("u:<image>What is it?", "a:A", images=["a.png"]), "refers to images"),

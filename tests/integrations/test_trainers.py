@@ -151,6 +151,9 @@ def test_the_methods_that_we_override_still_exist():
         "_loss_of",
         "_finish_setup",
         "_shard_frozen_models",
+        "_keep_adapter_as_reference",
+        "_with_its_reference",
+        "_keeping_our_card",
     }
 
 

@@ -302,7 +302,7 @@ def killed_export(words):
 
 
 def killed_tokenizer(source, rows, out):
-    mock.patch.object(cache, "_checksum", lambda *file: os.kill(os.getpid(), signal.SIGKILL)).start()
+    mock.patch.object(cache, "_counted", lambda *chunk: os.kill(os.getpid(), signal.SIGKILL)).start()
     job(source, rows, out)
 
 

@@ -71,7 +71,7 @@ def resumed_with_more_memory(folder, data, scratch):
     flags = f"{EXACT} {ACCUMULATED} --max_steps 3 --learning_rate 1e-3 --resume_from_checkpoint True"
     plan = defaults.plan_memory
     with mock.patch.object(
-        defaults, "plan_memory", lambda model, run, usable, most: plan(model, run, usable, most // 2)
+        defaults, "plan_memory", lambda model, run, usable, most, host: plan(model, run, usable, most // 2, host)
     ):
         job(folder, data, scratch / "unbroken", flags)
         stopped_job(1, folder, data, scratch / "broken", flags)

@@ -131,6 +131,7 @@ def run_rank(job: Callable[[torch.device], None]) -> None:
             share_cores()
         job(device)
         sys.stdout.flush()
+        dist.barrier()
     except Stopped as stopped:
         logger.info(str(stopped))
         dist.barrier()
@@ -148,7 +149,6 @@ def run_rank(job: Callable[[torch.device], None]) -> None:
             raise
         print(f"error: {message}", file=sys.stderr)
         _exit_now(2)
-    dist.barrier()
     dist.destroy_process_group()
 
 
