@@ -74,7 +74,7 @@ def _cache_bytes(model: Model, length: int) -> int:
     result = model.generate(
         input_ids=ids, attention_mask=torch.ones_like(ids), return_dict_in_generate=True, **settings
     )
-    return _bytes_in(result.past_key_values, depth=5)
+    return _bytes_in(result, depth=6)
 
 
 def _bytes_in(value: Any, depth: int) -> int:

@@ -104,9 +104,12 @@ class Generator:
         answers = []
         for tokens in sequences[: len(prompts), inputs["input_ids"].size(1) :].tolist():
             length = next((position for position, token in enumerate(tokens) if token in stops), len(tokens))
-            stop = str(self.tokenizer.decode(tokens[length])) if length < len(tokens) else None
-            answers.append(Answer(str(self.tokenizer.decode(tokens[:length])), length, stop))
+            stop = self._decode(tokens[length : length + 1]) if length < len(tokens) else None
+            answers.append(Answer(self._decode(tokens[:length]), length, stop))
         return answers
+
+    def _decode(self, tokens: list[int]) -> str:
+        return str(self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
 
     def _inputs(self, prompts: Sequence[Prompt]) -> dict[str, Tensor]:
         """Pad the prompts on the left, and add their images' pixels."""

@@ -195,13 +195,13 @@ def _describe(
 def _print_table(rows: list[dict[str, Any]], cluster: Cluster, tokens: int) -> None:
     print(
         f"Memory and a step's traffic are in GiB for each GPU, which can use {cluster.usable / GIB:.1f}. The speed is "
-        f"that of one GPU.\nThe hours are for {tokens:,} tokens. All are estimates.\n"
+        f"that of one GPU.\nThe hours are for computing {tokens:,} tokens. All figures are estimates.\n"
     )
     titles = [*Memory._fields, "in node", "off node", "~tokens/s", "~hours"]
     print("  " + "".join(f"{title:>12}" for title in titles) + "  layout")
     for number, row in enumerate(rows, 1):
         cells = "".join(f"{size / GIB:12.1f}" for size in (*row["memory_bytes"].values(), *row["sent_bytes"].values()))
-        cells += f"{round(row['estimated_tokens_per_second_per_gpu'], -1):12,}{row['estimated_hours']:12.2f}"
+        cells += f"{round(row['estimated_tokens_per_second_per_gpu'], -1):12,}{max(row['estimated_hours'], 0.01):12.2f}"
         by_layer = f" ({row['activation_checkpointing_by_layer']})" if row["activation_checkpointing"] == "auto" else ""
         print(f"{number:<2}{cells}  {row['flags']}{by_layer}")
     if host := sum(rows[0]["host_memory_bytes"].values()):

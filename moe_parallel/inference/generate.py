@@ -100,7 +100,7 @@ class _Printer(TextStreamer):
     """Prints an answer word by word, without its stop token."""
 
     def __init__(self, tokenizer: Any, stops: Sequence[int]) -> None:
-        super().__init__(tokenizer, skip_prompt=True)
+        super().__init__(tokenizer, skip_prompt=True, clean_up_tokenization_spaces=False)
         self.stops = stops
 
     def put(self, value: Any) -> None:

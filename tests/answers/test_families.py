@@ -32,7 +32,7 @@ class Numbers:
 
     chat_template = eos_token_id = None
 
-    def decode(self, tokens):
+    def decode(self, tokens, **options):
         return str(tokens)
 
 
