@@ -124,7 +124,9 @@ class Checkpointer:
             warn(f"{error}{_GOES_ON[pending.reason]}")
         else:
             if pending.reason == "time" and not self._has_said_how_to_resume:
-                logger.info(f"If this run dies, it can be resumed. {self.how_to_resume()}")
+                logger.info(
+                    f"A checkpoint has been saved, so this run can be resumed if it fails. {self.how_to_resume()}"
+                )
                 self._has_said_how_to_resume = True
 
     def _add_files(self, folder: Path) -> None:

@@ -38,7 +38,7 @@ def test_a_lone_torchrun_starts_its_ranks_and_learns_the_sample(saved, tmp_path)
     assert done.returncode == 0, done.stderr
     *lines, _ = map(json.loads, done.stdout.splitlines())
     assert lines[-1]["loss"] < lines[0]["loss"] - 0.1
-    assert done.stderr.count("is a demonstration") == done.stderr.count("2 cpu ranks") == 1
+    assert done.stderr.count("is a demonstration") == done.stderr.count("2 CPU ranks") == 1
     assert len(list(tmp_path.glob("runs/*/model.safetensors"))) == 1
 
 

@@ -31,7 +31,7 @@ def test_a_folders_files_are_listed_with_their_examples_and_so_is_all_that_is_le
     for name in ("requirements.txt", "README.md", "config.json"):
         (tmp_path / name).write_text("{}")
     for notices in [said(f"{tmp_path}{pattern}", "--skip_bad_rows") for _ in ("tokenized", "from the cache")]:
-        assert "2 examples of prompt/completion (without id, source)" in notices
+        assert "2 examples in the prompt/completion format (unused columns: id, source)" in notices
         assert "a.jsonl: 2 examples\n" in notices
         assert "broken.csv: 0 examples, and 1 rows skipped" in notices
         assert f"no example in {tmp_path}/broken.csv, {tmp_path}/empty.jsonl." in notices
@@ -46,7 +46,7 @@ def test_split_names_still_count_and_a_file_of_an_unknown_kind_is_named(tmp_path
     notices = said(tmp_path)
     assert "the train split is used, without Test.jsonl, extra.jsonl." in notices
     assert "not read: more.jsonl.zst." in notices
-    assert "1 examples of prompt/completion" in notices
+    assert "1 examples in the prompt/completion format" in notices
 
 
 @pytest.mark.parametrize(
@@ -134,7 +134,7 @@ def test_parquet_gives_the_examples_and_the_report_of_json(tmp_path, said):
     assert (from_parquet.digest, from_parquet.report) == (from_json.digest, from_json.report)
     assert '"binary": "101"' in read(paths[1], as_before=True)[0]
     notices = said(write(paths[0], [row | {"tools": None}]), "--use_images", "False")
-    assert "(without images, made)" in notices
+    assert "(unused columns: images, made)" in notices
     assert "1 examples have a column of images" in notices
     with pytest.raises(UsageError, match=r"without which its answer would be trained.*--use_images False"):
         tokenize(paths[1])

@@ -92,6 +92,6 @@ def backends_of_a_run_and_its_resume(folder, data, out):
 def test_a_resumed_run_keeps_its_backend(saved, tmp_path):
     arguments = saved("mixtral", hidden_size=32), write_rows(tmp_path / "rows"), tmp_path / "out"
     first, resumed = on_simulated_gpus(Card(triton=False), 1, backends_of_a_run_and_its_resume, *arguments)[0]
-    assert "experts on grouped_mm" in first
-    assert "experts on grouped_mm" in resumed
+    assert "experts use the grouped_mm backend" in first
+    assert "experts use the grouped_mm backend" in resumed
     assert "Resumed from" in resumed

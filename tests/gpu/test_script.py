@@ -112,7 +112,7 @@ def test_a_lone_torchrun_starts_a_rank_on_each_card(saved, tmp_path):
     command = [*TORCHRUN, *LOCAL, ROOT / "scripts/train_moe.py", *flags]
     done = run_on_cards(Card(count=2, triton=False), command, timeout=600, **PIPES)
     assert done.returncode == 0, done.stderr
-    assert "2 cuda ranks, --expert_degree 2, experts on grouped_mm" in done.stderr
+    assert "2 CUDA ranks, with --expert_degree 2. The experts use the grouped_mm backend" in done.stderr
     losses = [loss for [loss] in history(tmp_path / "out", ["loss"])]
     assert losses[-1] < losses[0] - 0.1
     load_plain(tmp_path / "out")

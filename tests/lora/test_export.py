@@ -106,7 +106,7 @@ def test_the_script_trains_goes_on_from_its_adapter_and_merges(saved, tmp_path):
     common = "--load_model_dtype float32 --mixed_precision no --per_device_train_batch_size 20 --max_steps 4 "
     (first, *_), notices = on_ranks(2, job, folder, rows, tmp_path / "a", common + "--use_lora all --lora_r 2")[0]
     assert first["learning_rate"] == 1e-4
-    assert "Trained as LoRA adapters" in notices
+    assert "LoRA trains" in notices
     after = mean_loss(with_stock_peft(folder, tmp_path / "a"), EXAMPLES).item()
     assert after < first["loss"] - 1e-3
 

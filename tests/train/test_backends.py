@@ -41,7 +41,7 @@ def train(folder, extra):
 def test_each_backend_gives_the_same_lora_run_on_two_ranks(saved, backend, extra):
     require(backend)
     values, notices = train(saved("mixtral"), extra)
-    assert f"experts on {backend}" in notices
+    assert f"experts use the {backend} backend" in notices
     assert values == pytest.approx(train(saved("mixtral"), "")[0], rel=1e-4)
 
 

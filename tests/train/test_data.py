@@ -98,8 +98,8 @@ def test_the_data_command_shows_what_is_trained(saved, tmp_path, capsys):
     out, notices = capsys.readouterr()
     for expected in ("<s>Q\\x1b[[A</s>]]", "Targets: 20.0% of 10 tokens", "bfd: 2 sequences of 5 tokens, 100.0% full"):
         assert expected in out
-    assert "1 examples of prompt/completion and 1 examples of OpenAI messages" in notices
-    assert "1 have no target" in notices
+    assert "1 examples in the prompt/completion format and 1 examples in the OpenAI messages format" in notices
+    assert "Examples with no target: 1." in notices
     assert "1 examples are truncated to 5 tokens, which loses 2 of 4 targets (50.0%)" in notices
 
     cli.main([*command, "5", "--json"])

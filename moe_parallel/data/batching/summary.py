@@ -32,11 +32,13 @@ def report_data(title: str, name: str, files: list[str], tokenized: Tokenized, l
             f"Raise --max_seq_length above {lengths.limit}" if lengths and has_lost else "Check its labels and weights"
         )
         raise UsageError(f"No example of {name} has a token to train on. {fix}.")
-    shapes = " and ".join(f"{count:,} examples of {shape}" for shape, count in report.shapes.items())
-    unused = f" (without {some(sorted(report.unused_columns), 100)})" if report.unused_columns else ""
+    shapes = " and ".join(f"{count:,} examples in the {shape} format" for shape, count in report.shapes.items())
+    unused = f" (unused columns: {some(sorted(report.unused_columns), 100)})" if report.unused_columns else ""
+    untrained = np.count_nonzero(examples.targets == 0)
     logger.info(
-        f"{title}: {shapes}{unused} in {name}, with {examples.tokens.sum():,} tokens, of which "
-        f"{examples.targets.sum():,} are targets. {np.count_nonzero(examples.targets == 0):,} have no target."
+        f"{title}: {shapes}{unused}, from {name}. They have {examples.tokens.sum():,} tokens, of which "
+        f"{examples.targets.sum():,} are targets (they count in the loss)."
+        + (f" Examples with no target: {untrained:,}." if untrained else "")
     )
     if (is_tree := examples.is_tree).any():
         logger.info(

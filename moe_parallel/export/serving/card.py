@@ -16,9 +16,9 @@ from moe_parallel.files.model_folder import CARD, card_mark
 _LIBRARIES = {None: "transformers", "peft": "peft"}
 _FORMS = {
     "peft": "in PEFT's format",
-    "per-expert": "with a tensor for each expert",
-    "vllm": "in the form that vLLM loads",
-    "sglang": "in the form that SGLang loads",
+    "per-expert": "with separate tensors for each expert",
+    "vllm": "in the format that vLLM loads",
+    "sglang": "in the format that SGLang loads",
 }
 
 
@@ -41,20 +41,22 @@ def write_card(export: Export, training: Mapping[str, object], folder: Path) -> 
     else:
         title, summary = f"Fine-tune of {base}", "Trained with moe_parallel."
     if export.base_commit:
-        summary += f" Its base is at revision {_as_text(export.base_commit)}."
+        summary += f" The base model's revision is {_as_text(export.base_commit)}."
     summary += " The base model's licence and terms of use apply."
     paragraphs = [f"---\n{metadata.to_yaml()}\n---", card_mark(folder), f"# {title}", summary]
     if sentences := describe_rounding(export):
         paragraphs.append(" ".join(sentences))
     if stops := export.new_stop_tokens:
-        paragraphs.append(f"Generation has to stop at the tokens {stops}, as generation_config.json here says.")
+        paragraphs.append(
+            f"Generation has to stop at the token ids {stops}, which this folder's generation_config.json lists."
+        )
     if export.config_overrides:
         paragraphs.append("Make these changes to the base model's config.json before you load the adapter with PEFT:")
         paragraphs.append(textwrap.indent(json.dumps(export.config_overrides, indent=2), "    "))
     if export.grown_to:
         paragraphs.append(
-            "It has new tokens, so use the tokenizer here. Before PEFT loads it, call "
-            f"`resize_token_embeddings({export.grown_to})` on the base model."
+            "The adapter has new tokens, so use the tokenizer in this folder. Before you load the adapter with PEFT, "
+            f"call `resize_token_embeddings({export.grown_to})` on the base model."
         )
     if training:
         rows = [f"| {name} | {value} |" for name, value in training.items()]
@@ -62,9 +64,9 @@ def write_card(export: Export, training: Mapping[str, object], folder: Path) -> 
 
     names_base = export.adapter_format is not None and not is_on_hub
     places = (
-        "With this folder as `FOLDER`, and the base model's as `BASE`."
+        "In these commands, replace `FOLDER` with the path of this folder, and `BASE` with the path of the base model."
         if names_base
-        else "With this folder as `FOLDER`."
+        else "In these commands, replace `FOLDER` with the path of this folder."
     )
     paragraphs += ["## Use", places]
     for recipe in recipes(export, "FOLDER", export.base if is_on_hub else "BASE", names_base):

@@ -36,7 +36,7 @@ def recipes(export: Export, folder: str, base: str, names_base: bool = False) ->
         found += [Recipe("Serve it with vLLM or SGLang", servers)] if servers_read_it else []
         # Whether it reads another quantized format depends on the family. It runs Granite's NVFP4 wrongly.
         is_for_llama_cpp = export.quantization_method in (None, "mxfp4")
-        return found + ([Recipe("Or with llama.cpp", llama_cpp)] if is_for_llama_cpp else [])
+        return found + ([Recipe("Or serve it with llama.cpp", llama_cpp)] if is_for_llama_cpp else [])
 
     if names_base:
         ours += f" --model_name_or_path {shlex.quote(base)}"
@@ -61,7 +61,7 @@ def recipes(export: Export, folder: str, base: str, names_base: bool = False) ->
     found.append(Recipe("Merge it into a model that any server loads", [exported("merged")]))
     if export.quantization_method and servers_read_it:
         command = exported("quantized", " --export_quantization source")
-        found.append(Recipe("Or into one that is quantized like its base", [command]))
+        found.append(Recipe("Or merge it into a model in the base model's quantized format", [command]))
     return found
 
 
@@ -95,7 +95,7 @@ def _vllm(export: Export, folder: str, base: str) -> Recipe:
         words.append(f"--generation-config {folder}")
     if export.config_overrides:
         words.append(vllm_overrides(export.config_overrides))
-    return Recipe('Serve it with vLLM, and ask for "model": "tuned"', [" ".join(words)])
+    return Recipe('Serve it with vLLM, and in each request set "model": "tuned"', [" ".join(words)])
 
 
 def _sglang(export: Export, folder: str, base: str) -> Recipe:
@@ -107,7 +107,7 @@ def _sglang(export: Export, folder: str, base: str) -> Recipe:
     if export.config_overrides:
         words.append(f"--json-model-override-args {shlex.quote(json.dumps(export.config_overrides))}")
     stops = f' and "stop_token_ids": {export.new_stop_tokens}' if export.new_stop_tokens else ""
-    return Recipe(f'Serve it with SGLang, and ask with "lora_path": "tuned"{stops}', [" ".join(words)])
+    return Recipe(f'Serve it with SGLang, and in each request set "lora_path": "tuned"{stops}', [" ".join(words)])
 
 
 def _llama_cpp(export: Export, folder: str, base: str) -> Recipe:

@@ -47,7 +47,7 @@ def describe_losses(base: float, unrounded: float, exported: float) -> str:
         f"{exported:.4f} for the export."
     )
     return (
-        f"{sentence} It keeps {(base - exported) / (base - unrounded):.1%} of the gain."
+        f"{sentence} The export keeps {(base - exported) / (base - unrounded):.1%} of the gain over the base."
         if unrounded < base
         else sentence
     )

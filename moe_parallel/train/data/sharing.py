@@ -89,7 +89,7 @@ def tokenize_together(sources: Sequence[Source], encoder: Encoder, device: torch
 
 
 def _say_cached() -> None:
-    logger.info(f"The tokens are read from the cache {cache_folder()}.")
+    logger.info(f"Reading the tokenized data from the cache {cache_folder()}.")
 
 
 def _find_everywhere(corpus: Corpus | None) -> tuple[dict[str, Part], dict[str, int]]:

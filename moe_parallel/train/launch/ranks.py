@@ -29,8 +29,8 @@ from moe_parallel.train.launch.restarts import LAUNCH_VARIABLE, fresh_store, is_
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 LESS_MEMORY = (
     "Try --activation_checkpointing full, a lower --per_device_train_batch_size with more "
-    "--gradient_accumulation_steps, a lower --max_seq_length, --load_model_dtype bfloat16, --use_lora all, "
-    "with that --quantize_experts nf4, --offload activations, or more ranks."
+    "--gradient_accumulation_steps, a lower --max_seq_length, --load_model_dtype bfloat16, --use_lora all (alone or "
+    "with --quantize_experts nf4), --offload activations, or more ranks."
 )
 
 _SECONDS_TO_SAVE = 1800

@@ -1,4 +1,4 @@
-"""What a run says of itself before it loads its weights."""
+"""Logging a run's model, layout, memory plan and trainable parameters before it loads its weights."""
 
 import socket
 
@@ -31,36 +31,44 @@ def announce_model(model: Model) -> None:
     is_widened = state.compute_dtype.itemsize > spec.dtype.itemsize
     commit = f" at commit {spec.source.commit[:10]}" if spec.source.commit else ""
     logger.info(
-        f"Model: {spec.source}{commit} in {stored}, computed in {computed}"
+        f"Model: {spec.source}{commit}, with {stored} weights. Computation is in {computed}"
         + (f", because this device has no {stored} instructions." if is_widened else ".")
     )
     experts = sharded_experts(model)
+    ranks = dist.get_world_size()
     logger.info(
-        f"Layout: {dist.get_world_size()} {state.device.type} ranks, {as_flags(state.layout)}"
-        + (f", experts on {experts[0].backend}." if experts else ", no sharded experts.")
+        f"Layout: {ranks} {state.device.type.upper()} rank{'s' * (ranks != 1)}, with {as_flags(state.layout)}. "
+        + (f"The experts use the {experts[0].backend} backend." if experts else "No experts are sharded.")
     )
     _say_if_gpus_are_idle(state.device)
     if kernels := chosen_kernels(unwrap(model), state.device, state.compute_dtype):
-        logger.info(f"Packed attention runs on {' and '.join(kernel.title for kernel in kernels)}.")
+        logger.info(f"Attention over packed sequences uses {' and '.join(kernel.title for kernel in kernels)}.")
     if frozen := frozen_weights(model).values():
         formats = dict.fromkeys(weight.format.title if weight.format else stored for weight in frozen)
         size = sum(local(part).nbytes for weight in frozen for part in weight.parts().values())
         place = ", in host memory" if "experts" in state.config.offload else ""
-        logger.info(f"Frozen experts: {' and '.join(formats)}, {size / GIB:.1f} GiB a rank{place}.")
+        logger.info(f"Frozen experts: {' and '.join(formats)}, {size / GIB:.1f} GiB per rank{place}.")
     plan = memory_plan_of(model)
     assert plan is not None and plan.memory is not None
-    layers = "one graph" if state.config.uses_simple_fsdp else "compiled" if compiler_of(model) else "eager"
     logger.info(
-        f"Activation checkpointing: {plan.describe()}, so a rank needs about "
-        f"{plan.memory.peak / GIB:.1f} GiB of its {plan.usable / GIB:.1f}. Layers are {layers}"
-        + ("." if plan.reshard_after_forward else ", with reshard_after_forward=False and no_sync.")
+        f"Memory: each rank needs about {plan.memory.peak / GIB:.1f} GiB, and has {plan.usable / GIB:.1f} GiB "
+        f"available. Activation checkpointing: {plan.describe()}."
+    )
+    compiled = "compiled" if compiler_of(model) else "not compiled"
+    unsharded = " FSDP keeps the weights gathered and reduces the gradients once per step (no_sync)."
+    logger.info(
+        f"The layers are {'compiled as one graph' if state.config.uses_simple_fsdp else compiled}."
+        + ("" if plan.reshard_after_forward else unsharded)
     )
     if not plan.memory.fits(plan.usable):
         verdict = "will not" if plan.memory.peak > plan.usable else "may not"
-        warn(f"That {verdict} fit. {ways_to_fit(plan)}{LESS_MEMORY} moe-parallel plan lists the layouts that do.")
+        warn(
+            f"This run {verdict} fit in memory. {ways_to_fit(plan)}{LESS_MEMORY} To list the layouts that fit, run "
+            "moe-parallel plan."
+        )
     if (chunks := state.config.dispatch_chunks) != 1 and state.layout.expert != 1:
         logger.info(f"The experts' all-to-alls are pipelined in {chunks} chunks.")
-    logger.info(f"Trained{' as LoRA adapters' if is_adapted(model) else ''}: {describe_trainable(model)}.")
+    logger.info(f"{'LoRA' if is_adapted(model) else 'This run'} trains {describe_trainable(model)}.")
 
 
 def _say_if_gpus_are_idle(device: torch.device) -> None:
