@@ -31,8 +31,8 @@ _FLAG = re.compile("--|-[a-zA-Z]")
 @dataclass(frozen=True)
 class Parsed(Generic[T]):
     options: T
-    notices: list[str]  # on the names of other tools
-    environment: dict[str, str]  # what those set there, such as a token
+    notices: list[str]  # about other tools' keys
+    environment: dict[str, str]  # the variables that those keys set, such as HF_TOKEN
     tool_defaults: list[str]  # the options that have another tool's default
     words: list[str]  # the command line after the command's name
 
@@ -99,8 +99,8 @@ def read(cls: type[T], argv: list[str]) -> Parsed[T]:
 def _without_the_runs_own(cls: type[Command], given: list[Given]) -> tuple[list[Given], list[str]]:
     """Drop the options that only `train` uses. Return the rest, and notices that name what was dropped.
 
-    A file with any such option, and with none that only this command has, is a run's config. It names the model. What
-    it says about an output belongs to that run, so it is dropped too.
+    A file counts as a training run's config if it has such an option and none that is specific to this command. Only
+    its model options are kept. Its output options describe that run's output, so they are dropped too.
     """
     of_a_run = Options.flags()
     own = {name: option for name, option in cls.flags().items() if option.group is cls or name in cls.USES}
@@ -156,7 +156,7 @@ def config_files(argv: list[str]) -> list[str]:
 
 
 def unparse(values: Mapping[str, Any]) -> list[str]:
-    """Return the words of a command line that gives a run's flags these values."""
+    """Return the command-line arguments that set a run's flags to these values."""
     words = []
     for name, value in values.items():
         parts = [",".join(f"{k}={v}" for k, v in value.items())] if isinstance(value, dict) else [value]
@@ -246,4 +246,6 @@ def _read_flag(words: list[str]) -> tuple[str, str]:
 
 
 def _stray(word: str) -> UsageError:
-    return UsageError(f"{word!r} belongs to no flag. Write --name value, and quote a value with spaces.")
+    return UsageError(
+        f"{word!r} belongs to no flag. Write --name value, and put quotes around a value that has spaces."
+    )

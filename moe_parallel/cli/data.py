@@ -1,4 +1,4 @@
-"""`moe-parallel data`: what the model would learn from a file, with no weights loaded."""
+"""`moe-parallel data`: preview the tokenized examples and their trained tokens, without loading weights."""
 
 import itertools
 import json
@@ -68,7 +68,7 @@ def show_data(run_options: Options, as_json: bool, count: int) -> None:
 
 
 def show_rows(options: Options, loss: MethodOptions, as_json: bool, count: int) -> None:
-    """Show the data as TRL's trainer of a method gets it."""
+    """Show the rows as TRL's trainer for the method receives them."""
     if not options.data.data_path:
         raise UsageError(f"The bundled sample is for supervised training. Give --data_path for {loss.method}.")
     spec = resolve_run(options).spec
@@ -83,9 +83,8 @@ def show_rows(options: Options, loss: MethodOptions, as_json: bool, count: int) 
         for title, text in zip(titles, answered, strict=False):
             print(f"  {title}: [[{printable(text[len(os.path.commonprefix([prompt, text])) :])}]]")  # noqa: RUF071
         if loss.method == "grpo":
-            print(
-                f"  The rewards get the columns {printable(some((name for name in item.row if name != 'prompt'), 20))}."
-            )
+            columns = printable(some((name for name in item.row if name != "prompt"), 20))
+            print(f"  The reward functions get the columns {columns}.")
         print()
     _print_lengths(np.array([item.length - loss.generated_tokens for item in items]))
 
@@ -110,9 +109,9 @@ def _marked(example: Example, tokenizer: PreTrainedTokenizerBase | None, color: 
 
 
 def _print_lengths(lengths: np.ndarray) -> None:
-    points = {"least": 0, "median": 50, "90%": 90, "99%": 99, "most": 100}
+    points = {"min": 0, "median": 50, "90%": 90, "99%": 99, "max": 100}
     figures = (f"{name} {np.percentile(lengths, point, method='nearest'):,}" for name, point in points.items())
-    print(f"Lengths of {len(lengths):,} examples before any cut, in tokens: {', '.join(figures)}.")
+    print(f"Lengths of {len(lengths):,} examples before truncation or splitting, in tokens: {', '.join(figures)}.")
     powers = np.ceil(np.log2(lengths)).astype(int)
     counts = np.bincount(powers)
     for power in range(powers.min(), powers.max() + 1):

@@ -25,12 +25,13 @@ def show_verdicts(verdicts: list[Verdict]) -> None:
     dist.barrier()
     if all(verdict.word != "MISMATCH" for verdict in verdicts) and not all(verdict.passes for verdict in verdicts):
         raise UsageError(
-            "The reference itself is too noisy, or not finite, to judge this run by. Verify again with "
-            "--load_model_dtype float32 --mixed_precision no."
+            "The reference itself is too noisy, or not finite, so this run cannot be judged against it. Verify again "
+            "with --load_model_dtype float32 --mixed_precision no."
         )
     if wrong := [verdict.name for verdict in verdicts if verdict.word == "MISMATCH"]:
         raise UsageError(
-            f"This run does not match one process in {some(wrong, 5)}. Do not train with it. To find the cause, verify "
-            "again with --experts_backend grouped_mm, with no compilation, or with fewer axes."
+            f"This run does not match one process in {some(wrong, 5)}: it differs from plain transformers. Do not "
+            "train with these flags. To find the cause, verify again with --experts_backend grouped_mm, with "
+            "--torch_compile False, or with fewer kinds of parallelism."
         )
-    logger.info("This run matches one process.")
+    logger.info("This run matches one process of plain transformers.")

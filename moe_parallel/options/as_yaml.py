@@ -1,4 +1,4 @@
-"""A run's options as a YAML file for --config, which repeats the run from any folder and in any later release."""
+"""Writing a run's options as a YAML file for --config, to repeat the run from any folder and in any later release."""
 
 import glob
 import os

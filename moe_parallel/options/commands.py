@@ -1,7 +1,7 @@
 """Each command's own flags, its example, and the options of a run that it uses.
 
-A command's docstring is its summary in --help. Every command takes all of a run's options, so that one config serves
-them all, and its help lists only those that it `USES`.
+A command's docstring opens its --help, and the first line is its summary in the list of commands. Every command accepts
+all options of a training run, so that one config file serves them all. Its help lists only the options that it `USES`.
 """
 
 from collections.abc import Iterator
@@ -59,7 +59,7 @@ class Command(Group):
 
 @dataclass(frozen=True, kw_only=True)
 class RunCommand(Command):
-    """A command that works on the model or the data of a run, and so checks all its options as `train` does."""
+    """A command that works on the model or the data of a run. It validates the run's options as `train` does."""
 
     ON_RANKS: ClassVar[bool] = True
 
@@ -68,7 +68,12 @@ class RunCommand(Command):
 
 @dataclass(frozen=True, kw_only=True)
 class TrainCommand(RunCommand):
-    """Fine-tune a model, with its experts sharded over ranks and the rest under FSDP2."""
+    """Fine-tune a model on your data (SFT), in full or with LoRA.
+
+    The experts are sharded over the ranks, and the rest of the model uses FSDP2. A rank is one process, with one GPU.
+    Run the command under torchrun, or alone: it then starts as many local ranks as the layout flags need. Most runs
+    need only --model_name_or_path, --data_path, --output_dir, and --use_lora or --expert_degree.
+    """
 
     EXAMPLE = "moe-parallel train --model_name_or_path Qwen/Qwen3-30B-A3B --data_path train.jsonl --expert_degree 8"
     USES = _of(Options)
@@ -76,7 +81,7 @@ class TrainCommand(RunCommand):
 
 @dataclass(frozen=True, kw_only=True)
 class MethodCommand(RunCommand):
-    """A command that takes the flags of the methods after SFT. Unless it has a `METHOD`, --method names one."""
+    """A command that takes the flags of DPO, KTO, GRPO or distillation. `METHOD` or else --method selects which."""
 
     METHOD: ClassVar[str | None] = None
 
@@ -86,13 +91,16 @@ class MethodCommand(RunCommand):
         if (method := self.loss.method) == "sft":
             return
         for name in self.run.given().keys() & _ONLY_FOR_SFT:
-            yield f"--{name} is for supervised training, and {method} has nothing like it. Leave it out."
+            yield f"--{name} is for supervised training, and {method} does not support it. Leave it out."
         if self.run.data.long_examples == "split":
             yield f"{method} cannot split an example. Use --long_examples truncate or drop."
         if self.run.model.load_model_dtype == "float16":
             yield f"{method} has no loss scaling for float16. Use --load_model_dtype bfloat16 or float32."
         if self.loss.generates and self.run.layout.tensor_degree * self.run.layout.context_degree > 1:
-            yield f"{method} gives each rank prompts of its own. Leave --tensor_degree and --context_degree out."
+            yield (
+                f"{method} gives each rank prompts of its own, so it cannot use tensor or context parallelism. Leave "
+                "--tensor_degree and --context_degree out."
+            )
         if self.METHOD and not self.run.data.data_path:
             yield f"{method} needs its data. Give --data_path."
         if self.METHOD == "grpo" and not (self.loss.reward_funcs or self.loss.reward_model_name_or_path):
@@ -107,7 +115,10 @@ def _flags_of(method: str) -> tuple[str, ...]:
 
 @dataclass(frozen=True, kw_only=True)
 class DpoCommand(MethodCommand):
-    """Train on pairs of a chosen and a rejected answer, with TRL's DPO."""
+    """Train on pairs of a chosen and a rejected answer, with TRL's DPO.
+
+    It needs TRL and --data_path. To continue from a fine-tuned adapter, give --adapter_name_or_path.
+    """
 
     METHOD, USES = "dpo", _flags_of("dpo")
     EXAMPLE = "moe-parallel dpo --adapter_name_or_path sft --data_path pairs.jsonl --output_dir dpo"
@@ -115,7 +126,10 @@ class DpoCommand(MethodCommand):
 
 @dataclass(frozen=True, kw_only=True)
 class KtoCommand(MethodCommand):
-    """Train on answers that are each labelled good or bad, with TRL's KTO."""
+    """Train on answers that are each labelled good or bad, with TRL's KTO.
+
+    It needs TRL and --data_path. To continue from a fine-tuned adapter, give --adapter_name_or_path.
+    """
 
     METHOD, USES = "kto", _flags_of("kto")
     EXAMPLE = "moe-parallel kto --adapter_name_or_path sft --data_path labelled.jsonl --output_dir kto"
@@ -123,7 +137,11 @@ class KtoCommand(MethodCommand):
 
 @dataclass(frozen=True, kw_only=True)
 class GrpoCommand(MethodCommand):
-    """Train by reinforcement learning on the rewards of the model's own answers, with TRL's GRPO."""
+    """Train by reinforcement learning from rewards, with TRL's GRPO.
+
+    The model samples several completions for each prompt, and learns from their rewards. It needs TRL, prompts in
+    --data_path, and --reward_funcs or --reward_model_name_or_path.
+    """
 
     METHOD, USES = "grpo", _flags_of("grpo")
     EXAMPLE = "moe-parallel grpo --adapter_name_or_path sft --data_path prompts.jsonl --reward_funcs rewards.py:score"
@@ -131,7 +149,11 @@ class GrpoCommand(MethodCommand):
 
 @dataclass(frozen=True, kw_only=True)
 class DistillCommand(MethodCommand):
-    """Train on a teacher's probabilities for the model's own answers, with TRL's distillation."""
+    """Distill a teacher model into a student, with TRL's distillation trainer.
+
+    The student, --model_name_or_path, answers each prompt and learns the teacher's token probabilities for that answer.
+    It needs TRL, prompts in --data_path, and --teacher_model_name_or_path.
+    """
 
     METHOD, USES = "distill", _flags_of("distill")
     EXAMPLE = "moe-parallel distill --model_name_or_path small --teacher_model_name_or_path large --data_path in.jsonl"
@@ -139,7 +161,11 @@ class DistillCommand(MethodCommand):
 
 @dataclass(frozen=True, kw_only=True)
 class DataCommand(MethodCommand):
-    """Show what a model would learn from the data. It loads no weights."""
+    """Preview the tokenized data, and see which tokens would be trained.
+
+    It prints a few examples with the trained tokens in [[double brackets]], followed by statistics on lengths and
+    packing. It loads no weights.
+    """
 
     TITLE = "display"
     EXAMPLE = "moe-parallel data --model_name_or_path Qwen/Qwen3-30B-A3B --data_path train.jsonl"
@@ -151,14 +177,21 @@ class DataCommand(MethodCommand):
     ON_RANKS = False
 
     json: bool = flag(
-        False, "Print only the input_ids and labels of each example, or of each of its paths, as JSON lines."
+        False,
+        "Print only JSON lines, with the input_ids and labels of each example. A conversation that is trained as "
+        "several paths of a prefix tree gets one line for each path.",
     )
-    num_examples: int = flag(3, "How many examples to show.", least=0)
+    num_examples: int = flag(3, "The number of examples to show.", least=0)
 
 
 @dataclass(frozen=True, kw_only=True)
 class VerifyCommand(RunCommand):
-    """Compare real steps on these ranks with plain transformers on one process."""
+    """Check that a parallel layout trains the same as plain transformers.
+
+    It takes a few training steps with your flags, on the model's first layers, and repeats them with plain transformers
+    in one process. It compares the loss, the gradients, a checkpoint and an export, and exits with status 2 on a
+    mismatch. Without --data_path, it uses random examples.
+    """
 
     TITLE = "verify"
     EXAMPLE = "moe-parallel verify --model_name_or_path Qwen/Qwen3-30B-A3B --expert_degree 8"
@@ -172,13 +205,19 @@ class VerifyCommand(RunCommand):
         *("freeze", "train_only", "freeze_router", "merge_lora", "merge_base", "output_dir"),
     )
 
-    shrink: bool = flag(False, "Use a narrow model with random weights, so that only the config is read.")
-    steps: int = flag(3, "How many steps to compare.", least=1)
+    shrink: bool = flag(
+        False, "Use a narrower copy of the model with random weights, so that only its config is downloaded."
+    )
+    steps: int = flag(3, "The number of training steps to compare.", least=1)
 
 
 @dataclass(frozen=True, kw_only=True)
 class PlanCommand(MethodCommand):
-    """List the layouts that fit, with their memory, their time and their commands. It loads no weights."""
+    """Estimate memory and training time, and list the layouts that fit your GPUs.
+
+    A layout is a way to shard the model over the GPUs. Each one is listed with the command that runs it. With
+    --data_path, the estimates use the real lengths of your examples. It needs no GPU and loads no weights.
+    """
 
     TITLE = "plan"
     EXAMPLE = "moe-parallel plan --model_name_or_path Qwen/Qwen3-30B-A3B --gpus 8 --gpu H100 --use_lora all"
@@ -200,31 +239,42 @@ class PlanCommand(MethodCommand):
     )
     ON_RANKS = False
 
-    gpus: int = flag(8, "Total number of GPUs.", least=1, below=2**16)
+    gpus: int = flag(8, "The total number of GPUs, over all nodes.", least=1, below=2**16)
     gpu: str = flag(
-        "H100", "GPU model, such as H100, H200, B200, GB200, A100, A100-40GB, L40S, MI300X, 4090 or RTX-PRO-6000."
+        "H100", "The GPU model, such as H100, H200, B200, GB200, A100, A100-40GB, L40S, MI300X, 4090 or RTX-PRO-6000."
     )
-    gpu_memory_gb: float | None = flag(None, "Memory of each GPU in GiB, in place of that model's.", above=2)
-    host_memory_gb: float | None = flag(None, "Host memory of each node in GB, which limits --offload.", above=0)
-    gpus_per_node: int = flag(8, "Number of GPUs in a node, which share fast links.", least=1)
+    gpu_memory_gb: float | None = flag(
+        None, "The memory of each GPU in GiB. The default is the memory of the --gpu model.", above=2
+    )
+    host_memory_gb: float | None = flag(
+        None, "The CPU memory of each node in GB, which limits what --offload can hold.", above=0
+    )
+    gpus_per_node: int = flag(
+        8, "The number of GPUs in each node. They are assumed to share a fast interconnect.", least=1
+    )
     total_tokens: float | None = flag(
         None,
-        "Tokens to estimate the hours for. By default those of the run's data or steps, or else a billion.",
+        "The number of training tokens for the time estimate. By default it follows from --data_path or --max_steps, "
+        "or else it is one billion.",
         least=1,
     )
-    top: int = flag(5, "How many layouts to list.", least=1)
-    json: bool = flag(False, "Print one JSON object.")
+    top: int = flag(5, "The number of layouts to list.", least=1)
+    json: bool = flag(False, "Print the plan as one JSON object.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReportCommand(Command):
-    """Write one HTML page that compares runs."""
+    """Write an HTML page with the charts of one or more training runs."""
 
     TITLE = "report"
     EXAMPLE = "moe-parallel report runs/first runs/second --output report.html"
 
-    runs: tuple[str, ...] | None = flag(None, "The runs' output folders.", Trait.PATH)
-    output: str = flag("report.html", "The file to write.", Trait.PATH)
+    runs: tuple[str, ...] | None = flag(
+        None,
+        "The output folders of the runs to compare. You can also list them without the flag, as in the example.",
+        Trait.PATH,
+    )
+    output: str = flag("report.html", "The HTML file to write.", Trait.PATH)
 
     def problems(self) -> Iterator[str]:
         if not self.runs:
@@ -237,17 +287,24 @@ class ConvertOptions(Group):
 
     TITLE = "export"
 
-    checkpoint: str | None = flag(None, "A checkpoint's folder.", Trait.PATH)
+    checkpoint: str | None = flag(None, "The checkpoint folder to export.", Trait.PATH)
     adapter: str | None = flag(
-        None, "In place of a checkpoint: an adapter to merge or convert, as a folder or a hub name.", Trait.PATH
+        None,
+        "An adapter to export instead of a checkpoint, as a local folder or a Hub name. It is merged into its base "
+        "model, unless --adapter_format or --text_only_adapter is given.",
+        Trait.PATH,
     )
-    output_dir: str | None = flag(None, "Folder to write to.", Trait.PATH, Trait.ONE_ATTEMPT)
-    overwrite_output_dir: bool = flag(False, "Replace the model in a folder that is not empty.", Trait.ONE_ATTEMPT)
+    output_dir: str | None = flag(
+        None, "The folder to write the model or adapter to. It is required.", Trait.PATH, Trait.ONE_ATTEMPT
+    )
+    overwrite_output_dir: bool = flag(
+        False, "Allow an --output_dir that is not empty, and replace the model in it.", Trait.ONE_ATTEMPT
+    )
     merge_lora: bool = ExportOptions.like(
-        "merge_lora", "Of a LoRA checkpoint, write the merged model and not the adapter."
+        "merge_lora", "For a checkpoint of a LoRA run, write the merged model instead of the adapter."
     )
     adapter_format: AdapterFormat | None = flag(
-        None, f"Write the adapter in this form, and do not merge it. {ADAPTER_FORMAT_HELP}"
+        None, f"Write the adapter in this format instead of merging it. {ADAPTER_FORMAT_HELP}"
     )
     allow_other_base: bool = LoraOptions.like("allow_other_base")
 
@@ -265,16 +322,26 @@ class ConvertOptions(Group):
             yield "export needs --output_dir OUT, and either --checkpoint DIR or --adapter DIR, as flags."
         yield from adapter_form_problems(self.adapter_format, self.form.text_only_adapter)
         if self.merge_lora and self.writes_adapter:
-            yield "--merge_lora writes a model, and no adapter that could have a form. Leave one flag out."
+            yield (
+                "--merge_lora writes a model, but --adapter_format and --text_only_adapter write an adapter. Choose "
+                "one."
+            )
         if self.data.eval_data_path and self.writes_adapter:
-            yield "--eval_data_path is set, but an adapter is written. Run moe-parallel eval on it."
+            yield (
+                "--eval_data_path is set, but an adapter is written, and export evaluates only whole models. Run "
+                "moe-parallel eval on the adapter instead."
+            )
         for name in self.form.about_a_whole_model() if self.writes_adapter else ():
             yield f"--{name} is set, but an adapter is written, and nothing is merged. Leave it out."
 
 
 @dataclass(frozen=True, kw_only=True)
 class ExportCommand(Command):
-    """Make a model or an adapter from a checkpoint, or merge or convert an adapter, in one process."""
+    """Turn a checkpoint into a model or an adapter, or merge or convert an adapter.
+
+    Give --output_dir, and either --checkpoint or --adapter. It runs in one process. Add --eval_data_path to
+    measure the loss of the exported model. The other data flags, except --seed, apply only to that evaluation.
+    """
 
     EXAMPLE = "moe-parallel export --checkpoint out/checkpoint-500 --output_dir model"
     USES = _of(
@@ -291,10 +358,11 @@ class SubjectOptions(Group):
 
     TITLE = "what to run"
 
-    checkpoint: str | None = flag(None, "A checkpoint's folder, in place of a model or an adapter.", Trait.PATH)
+    checkpoint: str | None = flag(None, "A checkpoint folder to run, instead of a model or an adapter.", Trait.PATH)
     adapter: str | None = flag(
         None,
-        "An adapter in any form, as a folder or a hub name. Its base is model_name_or_path, or the one it names.",
+        "A LoRA adapter to run, as a local folder or a Hub name, in any adapter format. It is applied to "
+        "--model_name_or_path, or by default to the base model that its config names.",
         Trait.PATH,
     )
 
@@ -307,19 +375,28 @@ class SubjectOptions(Group):
 class AnswerOptions(Group):
     TITLE = "answers"
 
-    system_prompt: str | None = flag(None, "A system message for each conversation that has none.")
-    max_new_tokens: int = flag(512, "The most tokens in an answer.", least=1)
+    system_prompt: str | None = flag(None, "A system message to add to each conversation that has none.")
+    max_new_tokens: int = flag(512, "The maximum length of an answer in tokens.", least=1)
     temperature: float = flag(
-        0, "With 0, take the most likely token. Above 0, sample with the model's own top_k and top_p.", least=0
+        0,
+        "The sampling temperature. 0 is greedy decoding. Above 0, sampling uses the model's own top_k and top_p.",
+        least=0,
     )
     output_file: str | None = flag(
-        None, "Write each row of the data to this file as a line of JSON, with its answer as `generated`.", Trait.PATH
+        None,
+        "Write the answers to this file as JSON lines. Each line is a row of the data, with the model's answer under "
+        "the key `generated`.",
+        Trait.PATH,
     )
 
 
 @dataclass(frozen=True, kw_only=True)
 class EvalCommand(RunCommand):
-    """Print the loss of a model, an adapter or a checkpoint on data, and score its answers."""
+    """Measure the loss of a model, an adapter or a checkpoint, and score its answers.
+
+    Give the examples as --data_path or --eval_data_path. With --metric, it also generates answers and scores them, next
+    to those of the base model. It prints the results as one line of JSON.
+    """
 
     TITLE = "eval"
     EXAMPLE = "moe-parallel eval --adapter out --data_path test.jsonl --metric last_number"
@@ -331,12 +408,14 @@ class EvalCommand(RunCommand):
     )
 
     metric: tuple[str, ...] | None = flag(
-        None, f"Answer every example, and score the answers against the data's own. {METRIC_HELP}"
+        None,
+        "Generate an answer for every example, and score it against the answer in the data with these metrics. "
+        f"{METRIC_HELP}",
     )
     compare_with: str | None = flag(
         None,
-        "A second model or adapter to score beside the first, or none. By default, --metric also scores the base model "
-        "that the first was trained from.",
+        "A second model or adapter to evaluate for comparison. With --metric, the default is the base model from "
+        "which the first one was trained. none turns the comparison off.",
         Trait.PATH,
     )
 
@@ -350,12 +429,18 @@ class EvalCommand(RunCommand):
 
     def problems(self) -> Iterator[str]:
         for name in () if self.metrics else self.answers.given():
-            yield f"--{name} has no effect without --metric, since nothing is generated. Add one, or leave it out."
+            yield (
+                f"--{name} has no effect without --metric, since nothing is generated. Add --metric, or leave it out."
+            )
 
 
 @dataclass(frozen=True, kw_only=True)
 class GenerateCommand(RunCommand):
-    """Answer prompts, a file of data or a chat, with a model, an adapter or a checkpoint."""
+    """Generate answers with a model, an adapter or a checkpoint.
+
+    Give --prompt to answer a few prompts, --data_path to answer every row of a dataset, or --chat to chat in the
+    terminal.
+    """
 
     TITLE = "generate"
     EXAMPLE = "moe-parallel generate --adapter out --data_path test.jsonl --output_file answers.jsonl"
@@ -367,10 +452,14 @@ class GenerateCommand(RunCommand):
         *("chat_template", "eos_token", "seed", "max_seq_length", "per_device_eval_batch_size"),
     )
 
-    prompt: tuple[str, ...] | None = flag(None, "One or more prompts to answer, in place of --data_path.")
-    chat: bool = flag(False, "Chat with the model in the terminal, in place of --data_path.")
+    prompt: tuple[str, ...] | None = flag(
+        None, "One or more prompts to answer, instead of --data_path. Quote each prompt."
+    )
+    chat: bool = flag(False, "Chat with the model in the terminal, instead of answering --data_path.")
     use_chat_template: bool = flag(
-        True, "With False, or if the model has no chat template, each --prompt is continued as plain text."
+        True,
+        "Format each --prompt with the model's chat template. With False, or if the model has no chat template, the "
+        "prompt is continued as plain text.",
     )
 
     answers: AnswerOptions = field(default_factory=AnswerOptions)
@@ -380,12 +469,15 @@ class GenerateCommand(RunCommand):
         if not (self.prompt or self.chat or self.run.data.data_path):
             yield 'generate needs a prompt. Give --prompt "Hello", --data_path FILE or --chat.'
         if self.chat and (self.prompt or self.answers.output_file):
-            yield "--chat reads the terminal and prints to it. Leave --prompt and --output_file out."
+            yield "--chat reads its prompts from the terminal and prints there. Leave --prompt and --output_file out."
         if not (self.use_chat_template or self.prompt):
-            yield "--use_chat_template is only for --prompt. Conversations need the template, and texts get none."
+            yield (
+                "--use_chat_template is only for --prompt. With --data_path or --chat, conversations always use the "
+                "chat template and plain text never does. Leave it out."
+            )
 
 
-# `moe-parallel NAME` calls `run` in the module of `cli/` that stands beside its options.
+# `moe-parallel NAME` calls `run` in the module of `cli/` that is listed here with its options.
 COMMANDS: dict[str, tuple[type[Command], str]] = {
     "train": (TrainCommand, "train"),
     "dpo": (DpoCommand, "post_train"),

@@ -1,4 +1,4 @@
-"""The YAML file that --config names."""
+"""Reading the YAML file that --config names."""
 
 import itertools
 import os
@@ -40,7 +40,7 @@ def read_yaml(text: str | bytes) -> Any:
 
 
 def _check_nodes(node: yaml.Node, visited: Iterator[int]) -> None:
-    """Refuse a key that comes twice, and a small file whose anchors stand for a huge number of values."""
+    """Refuse a duplicate key, and a small file whose anchors expand to a huge number of values."""
     if next(visited) > _MOST_VALUES:
         raise UsageError("has too many values for a config. Check the path.")
     if isinstance(node, yaml.SequenceNode):

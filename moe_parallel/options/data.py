@@ -13,7 +13,7 @@ DEFAULT_LENGTH = 4096
 
 
 def default_data_path() -> tuple[str, ...] | None:
-    """Return the value that data_path has if none is given: data.json, where the working folder has one."""
+    """Return the default of `data_path`: data.json if the working directory has that file, or else None."""
     return (DEFAULT_DATA,) if Path(DEFAULT_DATA).exists() else None
 
 
@@ -22,15 +22,21 @@ class TokenizerOptions(Group):
     TITLE = "tokenizer"
 
     chat_template: str | None = flag(
-        None, "Chat template in place of the model's: a Jinja file or text, another model's name, alpaca or chatml."
+        None,
+        "Use this chat template instead of the model's own: a Jinja file, Jinja text, the name of another model, "
+        "alpaca or chatml.",
     )
-    eos_token: str | None = flag(None, "End-of-sequence token in place of the tokenizer's. It must be one token.")
+    eos_token: str | None = flag(
+        None, "Use this end-of-sequence token instead of the tokenizer's own. It must be a single token."
+    )
     add_special_tokens: tuple[str, ...] | bool = flag(
         False,
-        "Tokens to add to the vocabulary. The markers of chat_template that it lacks are added too, and with no value "
-        "only those.",
+        "Special tokens to add to the vocabulary. Any markers of --chat_template that the tokenizer lacks are added "
+        "too. Give the flag without a value to add only those markers.",
     )
-    add_tokens: tuple[str, ...] | None = flag(None, "Tokens to add that are not special, and so stay in decoded text.")
+    add_tokens: tuple[str, ...] | None = flag(
+        None, "Ordinary tokens to add to the vocabulary. Unlike special tokens, they stay in decoded text."
+    )
 
     @property
     def adds_tokens(self) -> bool:
@@ -38,7 +44,10 @@ class TokenizerOptions(Group):
 
     def problems(self) -> Iterator[str]:
         if self.add_special_tokens is True and not self.chat_template:
-            yield "--add_special_tokens names no token. Name some, or give a --chat_template whose markers to add."
+            yield (
+                "--add_special_tokens names no token. List the tokens to add, or give a --chat_template to add its "
+                "markers."
+            )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,24 +56,29 @@ class ImageOptions(Group):
 
     use_images: bool = flag(
         True,
-        "Give a model with a vision tower the data's images. With False, a column of them is left out, for any model.",
+        "Pass the data's images to a model that has a vision tower. With False, the data's image column is ignored, "
+        "whatever the model.",
     )
     image_folder: str | None = flag(
         None,
-        "Where the images' paths start. By default at the data file's folder, or else the working one.",
+        "The folder that image paths in the data are relative to. The default is the data file's folder, or else the "
+        "working directory.",
         Trait.PATH,
     )
     max_image_pixels: int = flag(
-        2**20, "Scale a larger image down to this, before the model's processor sees it.", least=1
+        2**20, "Scale larger images down to this many pixels before the model's processor sees them.", least=1
     )
-    allow_image_urls: bool = flag(False, "Download the images that the data gives as URLs, once, into the cache.")
+    allow_image_urls: bool = flag(
+        False, "Download images that the data gives as URLs. Each is downloaded once and cached."
+    )
     train_vision: Literal["projector", "all", "none"] = flag(
         "projector",
-        "What trains of the vision tower. Under LoRA the projector trains whole, and all adapts the rest.",
+        "Which part of the vision tower to train. With LoRA, the projector is still trained in full, and the value "
+        "all adds adapters to the rest of the tower.",
         Trait.RESULT,
     )
     projector_learning_rate: float | None = flag(
-        None, "The projector's own peak learning rate.", Trait.FOLLOWED, least=0
+        None, "A separate peak learning rate for the vision projector.", Trait.FOLLOWED, least=0
     )
 
     def problems(self) -> Iterator[str]:
@@ -78,77 +92,105 @@ class DataOptions(Group):
 
     data_path: tuple[str, ...] | None = flag(
         None,
-        "Files, globs, folders, or a data set on the hub as OWNER/NAME[:SUBSET][:SPLIT], each with a slice such as "
-        "[:1000] if wanted. By default data.json if it exists, or else the bundled sample.",
+        "The data: one or more files, globs, folders, or Hub datasets written as OWNER/NAME[:SUBSET][:SPLIT]. Each "
+        "may end in a slice of its rows, such as [:1000]. train and data default to data.json if that file exists, "
+        "or else to a small bundled sample.",
         Trait.PATH,
     )
     data_weights: tuple[float, ...] | None = flag(
-        None, "Each source's share of the examples that are drawn, in the order of data_path, as in 0.7 0.3.", least=0
+        None,
+        "Mix the sources of --data_path in these proportions, such as 0.7 0.3. Give one weight for each source, in "
+        "the same order. The proportions count examples, not tokens.",
+        least=0,
     )
     data_stopping_strategy: Literal["all_exhausted", "first_exhausted"] = flag(
         "all_exhausted",
-        "When an epoch of a weighted mix ends: once every example has been drawn, so that some repeat, or once one "
-        "source is used up, so that the others' last examples are left out.",
+        "When an epoch ends under --data_weights. all_exhausted continues until every example has been drawn, so "
+        "some examples repeat. first_exhausted stops when one source runs out, so the last examples of the other "
+        "sources are left out.",
     )
     eval_data_path: tuple[str, ...] | None = flag(
-        None, "Evaluation data, named like data_path. Several sets each get their own loss too.", Trait.PATH
+        None,
+        "The evaluation data, in the same forms as --data_path. With several sources, the loss is also reported for "
+        "each source.",
+        Trait.PATH,
     )
     data_encoding: str | None = flag(
-        None, "Encoding of a table or text file that is not in Unicode, such as cp1250 or shift_jis."
+        None, "The encoding of a CSV, TSV or text file that is not Unicode, such as cp1250 or shift_jis."
     )
     eval_fraction: float = flag(
         0, "Hold out this fraction of the examples for evaluation.", Trait.DATA_ORDER, least=0, below=1
     )
-    columns: dict[str, str] | None = flag(None, "Column mapping, as ours=yours: question=problem,answer=solution.")
-    skip_bad_rows: bool = flag(False, "Skip and count the broken rows of a data file.")
+    columns: dict[str, str] | None = flag(
+        None,
+        "Map the expected column names to those in your data, as EXPECTED=YOURS pairs, such as "
+        "question=problem,answer=solution.",
+    )
+    skip_bad_rows: bool = flag(
+        False, "Skip the malformed rows of a data file and report their number, instead of stopping with an error."
+    )
     train_on_prompt: bool | Literal["conversations", "completions"] = flag(
         False,
-        "Compute the loss on every token, and not only on the responses. completions does so only in rows of a prompt "
-        "and a completion, and conversations in all other rows that have turns.",
+        "Compute the loss on every token, not only on the responses. Give True for all rows, completions for "
+        "prompt-completion rows only, or conversations for all other rows that have turns.",
     )
     split_turns: bool = flag(
         True,
-        "Train each answer after the prompt that a server would build for it. With False, a conversation is rendered "
-        "once, and its earlier answers are trained in the form that the chat template gives to history.",
+        "Train each assistant turn on the prompt that an inference server would build for that turn. With False, "
+        "each conversation is rendered once, so earlier turns are trained as the chat template renders history, "
+        "which may leave out their reasoning.",
         Trait.DATA_ORDER,
     )
-    alpaca_prompt: bool = flag(False, "Put Alpaca rows into Stanford Alpaca's own prompt, with no chat template.")
+    alpaca_prompt: bool = flag(
+        False, "Format Alpaca rows with the original Stanford Alpaca prompt instead of the chat template."
+    )
     response_template: str | None = flag(
-        None, "The marker in an output or text column after which the loss counts. For output, ### Response by default."
+        None,
+        "The marker at which the response starts in an output or text column. Only the tokens after it count in the "
+        "loss. For an output column, the default is ### Response.",
     )
     max_seq_length: int | None = flag(
         None,
-        "Maximum sequence length in tokens, which packing fills. By default 4096, and a longer conversation then stays "
-        "whole, as a sequence of its own.",
+        "The maximum sequence length in tokens, and the length that --packing fills. If it is not set, the length is "
+        "4096, but a longer conversation is kept whole, as a sequence of its own.",
         Trait.DATA_ORDER,
         least=2,
         below=NEVER,
     )
     long_examples: Literal["split", "truncate", "drop"] | None = flag(
         None,
-        "What happens to an example that passes max_seq_length: split, truncate or drop. By default plain text is "
-        "split, and any other example is truncated if max_seq_length is set.",
+        "What to do with an example that is longer than --max_seq_length: split, truncate or drop. By default plain "
+        "text is split, and any other example is truncated if --max_seq_length is set.",
         Trait.DATA_ORDER,
     )
     text_unit: Literal["line", "paragraph", "file"] | None = flag(
         None,
-        "What one example of a plain text file is: a line, a paragraph or the file. By default a line, and a file "
-        "with wrapped lines is refused.",
+        "What counts as one example in a plain text file: line, paragraph or file. If it is not set, each line is an "
+        "example, and a file whose lines are wrapped in mid-sentence is refused.",
         Trait.DATA_ORDER,
     )
-    packing: bool = flag(False, "Pack several examples into each sequence.", Trait.DATA_ORDER)
+    packing: bool = flag(
+        False, "Pack several examples into each sequence, up to --max_seq_length tokens.", Trait.DATA_ORDER
+    )
     packing_strategy: Literal["bfd", "wrapped"] = flag(
         "bfd",
-        "bfd (best-fit decreasing) keeps examples whole, with no attention between them. wrapped cuts one stream "
-        "into sequences, with attention across its examples.",
+        "How --packing fills a sequence. bfd (best-fit decreasing) keeps examples whole, and they do not attend to "
+        "each other. wrapped joins all examples into one stream and cuts it into sequences, with attention across "
+        "examples.",
         Trait.DATA_ORDER,
     )
     share_prefixes: bool = flag(
-        True, "Compute a start that turns or examples have in common once in each micro-batch, with the same result."
+        True,
+        "When turns or examples in a micro-batch start with the same tokens, compute that prefix only once. The "
+        "result is the same.",
     )
-    shuffle: bool = flag(True, "Shuffle the data anew in each epoch.", Trait.DATA_ORDER)
+    shuffle: bool = flag(True, "Reshuffle the data in each epoch.", Trait.DATA_ORDER)
     seed: int = flag(
-        42, "Random seed, also for the data order and an export's rounding.", Trait.DATA_ORDER, least=0, below=2**32
+        42,
+        "The random seed. It also determines the data order and the stochastic rounding of an export.",
+        Trait.DATA_ORDER,
+        least=0,
+        below=2**32,
     )
 
     tokenizer: TokenizerOptions = field(default_factory=TokenizerOptions)
@@ -176,7 +218,9 @@ class DataOptions(Group):
         try:
             io.TextIOWrapper(io.BytesIO(), encoding := self.data_encoding or "utf-8")
         except (LookupError, ValueError):
-            yield f"--data_encoding {encoding} is no encoding. Use Python's name, such as cp1250 or shift_jis."
+            yield (
+                f"--data_encoding {encoding} is no encoding that Python knows. Use a name such as cp1250 or shift_jis."
+            )
         if self.packing_strategy != "bfd" and not self.packing:
             yield "--packing_strategy has no effect without packing. Add --packing, or leave it out."
         if self.data_weights and not any(self.data_weights):

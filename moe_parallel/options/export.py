@@ -1,4 +1,4 @@
-"""The options that say in which form a result is written, and where it is uploaded."""
+"""The options for the format of an exported model or adapter, and for its upload."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -14,8 +14,8 @@ MergeBase = Literal["trained", "original"]
 ExportQuantization = Literal["none", "source", "fp8", "mxfp4", "nvfp4", "int4"]
 
 ADAPTER_FORMAT_HELP = (
-    "peft loads in PEFT. per-expert has a tensor for each expert, and converts for llama.cpp. vllm and sglang are what "
-    "that server loads for this model."
+    "peft loads in PEFT. per-expert stores separate tensors for each expert, and can be converted for llama.cpp. "
+    "vllm and sglang are the formats in which those servers load an adapter for this model."
 )
 
 
@@ -24,14 +24,16 @@ class UploadOptions(Group):
     TITLE = "upload"
 
     push_to_hub: bool = flag(
-        False, "Upload the export and its model card to the hub, with the token of hf auth login or HF_TOKEN."
+        False,
+        "Upload the exported model or adapter and its model card to the Hugging Face Hub. The access token comes "
+        "from hf auth login or HF_TOKEN.",
     )
     hub_model_id: str | None = flag(
         None,
-        "The repository to upload to, as OWNER/NAME or NAME. By default the output folder's name.",
+        "The Hub repository to upload to, as OWNER/NAME or NAME. The default is the name of the output folder.",
         Trait.RANK_ZERO,
     )
-    hub_private_repo: bool = flag(True, "Upload only to a private repository.")
+    hub_private_repo: bool = flag(True, "Upload only to a private repository. Set it to False to allow a public one.")
 
     def problems(self) -> Iterator[str]:
         if not self.push_to_hub and (name := next(iter(self.given()), None)):
@@ -40,31 +42,32 @@ class UploadOptions(Group):
 
 @dataclass(frozen=True, kw_only=True)
 class FormOptions(Group):
-    """The flags of the written form that `train` and `export` have alike."""
+    """The export-format flags that `train` and `export` share."""
 
     TITLE = "export"
 
     merge_base: MergeBase = flag(
         "trained",
-        "Where a run has quantized the experts, merge into the dequantized weights that it saw (trained), or into the "
-        "source's (original).",
+        "Which base weights to merge into, if the run quantized the experts. trained uses the dequantized weights "
+        "that training saw. original uses the base model's own weights.",
         Trait.RESULT,
     )
     export_quantization: ExportQuantization = flag(
         "none",
-        "Write a merged or fully trained model in its source's own formats (source), or with its routed experts in "
-        "this format. The rounding keeps the fine-tune. none writes 16 bits.",
+        "Quantize a merged or fully fine-tuned model when it is written. none writes 16-bit weights. source uses the "
+        "formats in which the base model was released. Any other value is the format for the routed experts. The "
+        "rounding is chosen to preserve the fine-tune.",
         Trait.RESULT,
     )
     text_only_adapter: bool = flag(
         False,
-        "For a release with a vision tower, give a PEFT adapter the keys of the text-only class.",
+        "For a model with a vision tower, save a PEFT adapter with only the keys of the text-only model class.",
         Trait.RESULT,
         Trait.NEEDS_LORA,
     )
 
     def about_a_whole_model(self) -> Iterator[str]:
-        """Yield the names of the flags that are set, and that mean nothing for an adapter."""
+        """Yield the names of the flags that are set and that apply only to a whole model, not to an adapter."""
         if self.merge_base != "trained":
             yield "merge_base"
         if self.export_quantization != "none":
@@ -81,12 +84,18 @@ class FormOptions(Group):
 class ExportOptions(Group):
     TITLE = "export"
 
-    save_model: bool = flag(True, "Write the model to the output folder at the end.", Trait.RESULT)
+    save_model: bool = flag(
+        True, "Write the trained model or adapter to the output folder at the end of the run.", Trait.RESULT
+    )
     merge_lora: bool = flag(
-        False, "Save the merged model, with the adapter in its subfolder adapter.", Trait.RESULT, Trait.NEEDS_LORA
+        False,
+        "Merge the adapter into the base model and save the merged model. The adapter is saved too, in the subfolder "
+        "adapter.",
+        Trait.RESULT,
+        Trait.NEEDS_LORA,
     )
     adapter_format: AdapterFormat = flag(
-        "peft", f"The form of the saved adapter. {ADAPTER_FORMAT_HELP}", Trait.RESULT, Trait.NEEDS_LORA
+        "peft", f"The format of the saved adapter. {ADAPTER_FORMAT_HELP}", Trait.RESULT, Trait.NEEDS_LORA
     )
 
     form: FormOptions = field(default_factory=FormOptions)

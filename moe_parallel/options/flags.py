@@ -1,4 +1,4 @@
-"""A flag, and a group of flags. Groups nest, but the command line and YAML files know only the flat names."""
+"""Declaring flags and groups of flags. Groups nest, but the command line and YAML files use only the flat names."""
 
 import dataclasses
 import enum
@@ -18,10 +18,10 @@ class Trait(enum.Enum):
     PATH = "It may name local files. ~ stands for the home folder, and nodes are compared by the files' content."
     PAIRS = "It is a list of KEY=VALUE, which a config file may give as a mapping."
     RANK_ZERO = "Rank 0's value holds for all ranks."
-    ONE_ATTEMPT = "It says how one attempt begins, so the config that repeats the run leaves it out."
+    ONE_ATTEMPT = "It applies to one launch only, so resolved_options.yaml leaves it out."
     DATA_ORDER = "It decides the examples or their order, so a resume refuses a new value."
-    FOLLOWED = "A resumed run takes a new value, and says so."
-    RESULT = "It changes what a run exports, so a finished run with another value is another run."
+    FOLLOWED = "A resumed run accepts a new value, and logs the change."
+    RESULT = "It changes what a run exports, so a finished run with a different value does not count as the same run."
     NEEDS_LORA = "It has no effect without LoRA."
     NEEDS_EVALUATION = "It has no effect without evaluation data."
 
@@ -53,7 +53,7 @@ class Group:
 
     @classmethod
     def flags(cls) -> Mapping[str, Flag]:
-        """Return the flags of this group and of those in it, by name."""
+        """Return the flags of this group and of its nested groups, by name."""
         return _flags_of(cls)  # type: ignore[arg-type]
 
     @classmethod
@@ -76,7 +76,7 @@ class Group:
         return options
 
     def changed(self, **values: Any) -> Self:
-        """Return a copy with these flat values, which are checked as those of `of` are."""
+        """Return a copy with these flat values, validated in the same way as in `of`."""
         return self.of(**self.flat() | values)
 
     def problems(self) -> Iterator[str]:
@@ -84,7 +84,7 @@ class Group:
         return iter(())
 
     def groups(self) -> Iterator["Group"]:
-        """Yield the groups in this one, and then this one."""
+        """Yield the nested groups, and then this group."""
         for name in _inner_groups(type(self)):
             yield from getattr(self, name).groups()
         yield self
@@ -109,10 +109,10 @@ class Group:
                 self._set(name, int(steps))
 
     def _fractional_counts(self, *names: str) -> Iterator[str]:
-        """Check flags that take a number of steps, or a share of all steps."""
+        """Check flags that take a number of steps, or a fraction of all steps."""
         for name in names:
             if isinstance(steps := getattr(self, name), float) and steps > 1:
-                yield f"--{name} takes a whole number, or a share of all steps below 1, not {steps}."
+                yield f"--{name} takes a whole number, or a fraction of all steps below 1, not {steps}."
 
 
 def _inner_groups(cls: type[Group]) -> dict[str, type[Group]]:

@@ -1,4 +1,4 @@
-"""The options of LoRA: what is adapted, at which rank, and any adapter to go on from."""
+"""The options of LoRA: what is adapted, at which rank, and any existing adapter to continue training."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,65 +13,74 @@ class LoraOptions(Group):
 
     use_lora: Literal["none", "attn-only", "mlp-only", "all"] | bool | None = flag(
         None,
-        "Train adapters only: none, attn-only, mlp-only (routed and shared experts and dense MLPs) or all, which "
-        "True means too. By default none, or all in a demonstration that names neither data nor a model.",
+        "Train LoRA adapters instead of all weights. all (or True) adapts attention and the MLPs, attn-only adapts "
+        "attention, and mlp-only adapts the routed experts, shared experts and dense MLPs. The default is none, "
+        "which is full fine-tuning. The demonstration run, with neither data nor a model given, uses all.",
         Trait.RESULT,
     )
     lora_target_modules: tuple[str, ...] | None = flag(
         None,
-        "What to adapt, as in PEFT, in place of use_lora's choice: names with spaces or commas between them, one "
-        "regular expression, or all-linear.",
+        "The modules to adapt, like PEFT's target_modules: names separated by spaces or commas, one regular "
+        "expression, or all-linear. It replaces the targets that --use_lora would choose.",
         Trait.RESULT,
         Trait.NEEDS_LORA,
     )
     lora_target_parameters: tuple[str, ...] | None = flag(
         None,
-        "Weights to adapt, as in PEFT, such as experts.gate_up_proj. Also in place of use_lora's choice.",
+        "The weights to adapt, like PEFT's target_parameters, such as experts.gate_up_proj. It replaces the targets "
+        "that --use_lora would choose.",
         Trait.RESULT,
         Trait.NEEDS_LORA,
     )
     lora_modules_to_save: tuple[str, ...] | None = flag(
-        None, "Modules to train whole beside the adapters, as in PEFT.", Trait.RESULT, Trait.NEEDS_LORA
+        None,
+        "Modules to train in full and save with the adapter, like PEFT's modules_to_save.",
+        Trait.RESULT,
+        Trait.NEEDS_LORA,
     )
     lora_trainable_tokens: tuple[str, ...] | None = flag(
         None,
-        "Tokens or token ids whose rows of the embedding and the head train beside the adapters, or none. By default "
-        "the added tokens among the targets that the base model never trained.",
+        "Tokens or token ids whose rows in the embedding and the LM head are trained along with the adapters. The "
+        "default is the added tokens that occur in the training targets and that the base model never learned. none "
+        "turns this off.",
         Trait.RESULT,
         Trait.NEEDS_LORA,
     )
     lora_r: int = flag(
-        16, "LoRA rank. An expert's fused gate and up projection is one layer.", Trait.NEEDS_LORA, least=1
+        16,
+        "The LoRA rank. An expert's fused gate and up projection counts as one layer, with one adapter.",
+        Trait.NEEDS_LORA,
+        least=1,
     )
     lora_alpha: float = flag(
-        16, "LoRA alpha. An adapter's output is scaled by this over the rank.", Trait.NEEDS_LORA, above=0
+        16, "The LoRA alpha. An adapter's output is scaled by alpha / rank.", Trait.NEEDS_LORA, above=0
     )
     lora_dropout: float | None = flag(
         None,
-        "Dropout on the adapters' input. By default 0, or that of adapter_name_or_path.",
+        "The dropout probability on the adapters' input. The default is 0, or the value saved with "
+        "--adapter_name_or_path.",
         Trait.FOLLOWED,
         Trait.NEEDS_LORA,
         least=0,
         below=1,
     )
     use_rslora: bool = flag(
-        False, "Rank-stabilized LoRA: scale by alpha over the square root of the rank.", Trait.NEEDS_LORA
+        False, "Use rank-stabilized LoRA, which scales an adapter's output by alpha / sqrt(rank).", Trait.NEEDS_LORA
     )
     lora_dtype: Literal["float32", "bfloat16"] = flag(
         "float32",
-        "Dtype of the adapters and their optimizer state. bfloat16 uses stochastic rounding.",
+        "The dtype of the adapters and their optimizer state. With bfloat16, updates use stochastic rounding.",
         Trait.FOLLOWED,
         Trait.NEEDS_LORA,
     )
     adapter_name_or_path: str | None = flag(
         None,
-        "An adapter to go on training, in any adapter_format. Its config sets targets and ranks.",
+        "An existing adapter to load, for example to continue training it. It may be in any --adapter_format. The "
+        "targets and ranks come from its config.",
         Trait.PATH,
         Trait.RESULT,
     )
-    allow_other_base: bool = flag(
-        False, "Apply the adapter although it was trained on other weights than the base model's."
-    )
+    allow_other_base: bool = flag(False, "Apply the adapter even if it was trained on different base weights.")
 
     is_demonstration: bool = False  # the run names neither data nor a model
 
@@ -100,7 +109,10 @@ class LoraOptions(Group):
 
     def problems(self) -> Iterator[str]:
         if self.adapter_name_or_path and self.use_lora == "none":
-            yield "--adapter_name_or_path conflicts with --use_lora none. Merge it with moe-parallel export."
+            yield (
+                "--adapter_name_or_path conflicts with --use_lora none. To train all weights, first merge the "
+                "adapter with moe-parallel export."
+            )
         if self.names_targets and self.use_lora in ("attn-only", "mlp-only"):
             name = "lora_target_modules" if self.lora_target_modules else "lora_target_parameters"
-            yield f"--{name} and --use_lora {self.use_lora} both say what to adapt. Write --use_lora True beside it."
+            yield f"--{name} and --use_lora {self.use_lora} both say what to adapt. Write --use_lora True instead."

@@ -1,4 +1,4 @@
-"""The options of the methods after SFT: DPO, KTO, GRPO and distillation. Those that are not set have TRL's defaults."""
+"""The options of DPO, KTO, GRPO and distillation. An option that is not set has TRL's default."""
 
 import dataclasses
 import importlib.util
@@ -29,51 +29,92 @@ class MethodOptions(Group):
     TITLE = "method"
 
     method: Literal["sft", "dpo", "kto", "grpo", "distill"] = flag(
-        "sft", "The kind of training. With any but sft, the flags of that command are taken too."
+        "sft",
+        "The training method. With any method other than sft, the flags of the command of that name are accepted too.",
     )
     beta: float | None = flag(
         None,
-        "In DPO and KTO, how close the model stays to its reference, by default 0.1. In GRPO, the weight of the KL "
-        "term, by default 0. In distillation, 0 is the forward KL and the default of 1 is the reverse KL.",
+        "In DPO and KTO, how strongly the model is held to its reference model (default 0.1). In GRPO, the weight of "
+        "the KL penalty (default 0). In distillation, 0 gives the forward KL and 1 the reverse KL (default 1).",
         least=0,
     )
     loss_type: tuple[str, ...] | None = flag(
-        None, "TRL's name of the loss. By default sigmoid for DPO, kto for KTO and dapo for GRPO."
+        None,
+        "The loss, as TRL names it. The default is sigmoid for DPO, kto for KTO and dapo for GRPO. Only DPO takes "
+        "several.",
     )
-    label_smoothing: float | None = flag(None, "The share of the pairs that are assumed to be wrong.", least=0, most=1)
-    desirable_weight: float | None = flag(None, "Weight of the answers that are labelled true. By default 1.", least=0)
-    undesirable_weight: float | None = flag(None, "Weight of those that are labelled false. By default 1.", least=0)
+    label_smoothing: float | None = flag(
+        None, "The fraction of preference pairs that are assumed to be labelled wrongly.", least=0, most=1
+    )
+    desirable_weight: float | None = flag(
+        None, "The loss weight of the answers labelled true (good). The default is 1.", least=0
+    )
+    undesirable_weight: float | None = flag(
+        None, "The loss weight of the answers labelled false (bad). The default is 1.", least=0
+    )
 
     reward_funcs: tuple[str, ...] | None = flag(
         None,
-        "The rewards, each as file.py:function, as a module's dotted path, or as the name of one of TRL's, such as "
-        "accuracy_reward. A function takes completions and the data's columns, and returns a list of numbers.",
+        "The reward functions, each as file.py:function, as a dotted import path, or as the name of one of TRL's, "
+        "such as accuracy_reward. A function receives the completions and the data's columns, and returns a list of "
+        "numbers.",
     )
-    reward_model_name_or_path: str | None = flag(None, "A reward model, which each rank loads whole.", Trait.PATH)
-    reward_weights: tuple[float, ...] | None = flag(None, "A weight for each reward. By default they are summed.")
-    num_generations: int | None = flag(None, "How many completions a prompt gets. By default 8.", least=2)
-    num_iterations: int | None = flag(None, "How many steps train on one batch of completions. By default 1.", least=1)
-    replay_routing: bool = flag(False, "Train each token on the experts that were chosen when it was sampled.")
+    reward_model_name_or_path: str | None = flag(
+        None, "A reward model. It is not sharded: each rank loads a full copy.", Trait.PATH
+    )
+    reward_weights: tuple[float, ...] | None = flag(
+        None, "One weight for each reward. By default the rewards are summed with equal weights."
+    )
+    num_generations: int | None = flag(
+        None, "The number of completions to sample for each prompt. The default is 8.", least=2
+    )
+    num_iterations: int | None = flag(
+        None, "The number of training steps on each batch of completions. The default is 1.", least=1
+    )
+    replay_routing: bool = flag(
+        False, "Use router replay: in training, send each token to the experts that were chosen when it was sampled."
+    )
 
-    teacher_model_name_or_path: str | None = flag(None, "The teacher: a model on the hub, or its folder.", Trait.PATH)
-    quantize_teacher: Literal["auto", "none", "nf4", "fp8"] = flag("auto", "The teacher's quantize_experts.")
-    offload_teacher: bool = flag(False, "Stream the teacher's experts from host memory.")
+    teacher_model_name_or_path: str | None = flag(
+        None, "The teacher model: its name on the Hugging Face Hub, or a local folder.", Trait.PATH
+    )
+    quantize_teacher: Literal["auto", "none", "nf4", "fp8"] = flag(
+        "auto", "The format in which the teacher's experts are held, as in --quantize_experts."
+    )
+    offload_teacher: bool = flag(
+        False, "Keep the teacher's experts in CPU memory, and copy them to the GPU as they are needed."
+    )
 
-    max_completion_length: int | None = flag(None, "The most tokens in a completion. By default 512.", least=1)
-    temperature: float | None = flag(None, "The sampling temperature. By default 1.", above=0)
-    top_p: float | None = flag(None, "Sample among the likeliest tokens that have this probability.", above=0, most=1)
-    top_k: int | None = flag(None, "Sample among this many of the likeliest tokens. By default among all.", least=0)
+    max_completion_length: int | None = flag(
+        None, "The maximum length of a completion in tokens. The default is 512.", least=1
+    )
+    temperature: float | None = flag(None, "The sampling temperature. The default is 1.", above=0)
+    top_p: float | None = flag(
+        None,
+        "Nucleus sampling: sample only from the most likely tokens whose probabilities add up to this value.",
+        above=0,
+        most=1,
+    )
+    top_k: int | None = flag(
+        None, "Sample only from this many of the most likely tokens. By default there is no limit.", least=0
+    )
     log_completions: bool = flag(False, "Print some completions with each logged step.")
-    use_vllm: bool = flag(False, "Generate with vLLM, which gets the new weights after each step.")
-    vllm_mode: Literal["server", "colocate"] | None = flag(
-        None, "Whether vLLM is a server that you have started, or by default runs on the ranks' own GPUs."
+    use_vllm: bool = flag(
+        False, "Generate the completions with vLLM, which receives the updated weights after each step."
     )
-    vllm_server_base_url: str | None = flag(None, "The server's address. By default port 8000 of this machine.")
+    vllm_mode: Literal["server", "colocate"] | None = flag(
+        None,
+        "Where vLLM runs. server uses a vLLM server that you have started. colocate, the default, runs vLLM on the "
+        "training GPUs.",
+    )
+    vllm_server_base_url: str | None = flag(
+        None, "The URL of the vLLM server. The default is port 8000 on this machine."
+    )
 
     trl_options: tuple[str, ...] | None = flag(
         None,
-        "Other settings of TRL's config for this method, each as KEY=VALUE. Each also works as a flag of its own, as "
-        "in --epsilon_high 0.28.",
+        "Any other settings of TRL's config class for this method, each as KEY=VALUE. You can also give each one as "
+        "a flag of its own, such as --epsilon_high 0.28.",
         Trait.PAIRS,
     )
 
@@ -95,7 +136,7 @@ class MethodOptions(Group):
 
     def problems(self) -> Iterator[str]:
         for name in self.given().keys() - {"method", *FLAGS_OF[self.method].split()}:
-            yield f"--{name} is no flag of {self.method}. Leave it out."
+            yield f"--{name} is not a flag of {self.method}. Leave it out."
         if self.method != "dpo" and len(self.loss_type or ()) > 1:
             yield f"{self.method} takes one --loss_type. Leave the others out."
         if not all("=" in pair for pair in self.trl_options or ()):
@@ -110,7 +151,7 @@ def trl_config_class(method: str) -> Any:
 
 
 def fields_of_trl(method: str) -> dict[str, Any]:
-    """Return the types of the settings that TRL's config for a method adds to those of any trainer."""
+    """Return the types of the settings that TRL's config for a method adds to `TrainingArguments`."""
     fields = dataclasses.fields(trl_config_class(method))
     of_any = {field.name for field in dataclasses.fields(importlib.import_module("transformers").TrainingArguments)}
     return {field.name: field.type for field in fields if field.name not in of_any}

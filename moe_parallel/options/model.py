@@ -20,34 +20,44 @@ class ModelOptions(Group):
 
     model_name_or_path: str | None = flag(
         None,
-        "A model on the hub, or its folder. By default the base of the adapter or the checkpoint. With neither, "
-        f"train, data, verify and plan take {DEFAULT_MODEL}.",
+        "The model: its name on the Hugging Face Hub, or a local folder. With an adapter or a checkpoint, the "
+        "default is the base model that it names. Otherwise the training commands, data, verify and plan default to "
+        f"{DEFAULT_MODEL}.",
         Trait.PATH,
     )
     model_revision: str | None = flag(
         None,
-        "A branch, tag or commit of a model on the hub. By default the commit that the checkpoint or the adapter was "
-        "trained on, or else main.",
+        "The branch, tag or commit of a model on the Hub. The default is the commit that the checkpoint or the "
+        "adapter was trained on, or else main.",
     )
     load_model_dtype: Literal["bfloat16", "float16", "float32"] = flag(
         "bfloat16",
-        "Dtype of the weights and the optimizer state. bfloat16 uses stochastic rounding. float16 uses loss scaling, "
-        "and keeps the trained weights in float32.",
+        "The dtype of the weights and the optimizer state. With bfloat16, updates use stochastic rounding. With "
+        "float16, the loss is scaled and the trainable weights are kept in float32.",
     )
     attn_implementation: str | None = flag(
-        None, "Attention implementation, by transformers' name. By default sdpa, or what the model needs."
+        None,
+        "The attention implementation, as transformers names it. The default is sdpa, unless the model needs another.",
     )
     rope_scaling: Literal["yarn", "linear"] | None = flag(
-        None, "Scale the model's RoPE so that its context is max_seq_length. Exports and adapters record the scaling."
+        None,
+        "Extend the model's context to --max_seq_length by scaling its RoPE with this method: yarn or linear. The "
+        "scaling is saved with the exported model or adapter.",
     )
     config_overrides: tuple[str, ...] | None = flag(
         None,
-        "Change settings of the model's config.json, each as KEY=VALUE, such as rope_parameters.rope_theta=5e6. "
-        "Exports and adapters record the changes.",
+        "Override settings of the model's config.json, each as KEY=VALUE, such as rope_parameters.rope_theta=5e6. "
+        "The overrides are saved with the exported model or adapter.",
         Trait.PAIRS,
     )
-    trust_remote_code: bool = flag(False, "Run the code that the model or its tokenizer brings.")
-    truncate_model_for_debug: bool | int = flag(False, "Keep only the first layers: 2 with True, or N.", least=0)
+    trust_remote_code: bool = flag(
+        False, "Allow the custom Python code in the repository of the model or its tokenizer to run."
+    )
+    truncate_model_for_debug: bool | int = flag(
+        False,
+        "Keep only the model's first layers, for a quick test. Give the number of layers, or True for 2.",
+        least=0,
+    )
 
     scaled_length: int | None = None  # the run's max_seq_length
 
@@ -62,7 +72,7 @@ class ModelOptions(Group):
         return 2 if self.truncate_model_for_debug is True else self.truncate_model_for_debug or None
 
     def as_spec(self) -> "ModelSpec":
-        """Return the spec with these settings. `resolve` adds its source, and all that depends on that."""
+        """Return a `ModelSpec` with these settings. `resolve` later adds the source and what depends on it."""
         import torch  # which --help does without
 
         from moe_parallel.pretrained.overrides import RopeScaling

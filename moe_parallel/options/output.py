@@ -10,7 +10,7 @@ from moe_parallel.options.flags import NEVER, Group, Trait, flag
 
 TRACKERS = ("tensorboard", "wandb", "trackio")
 
-METRIC_HELP = "A metric is exact_match, last_number, json or your own file.py:function. You may give several."
+METRIC_HELP = "Give one or more of exact_match, last_number, json, or your own function as file.py:function."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,39 +19,48 @@ class OutputOptions(Group):
 
     output_dir: str | None = flag(
         None,
-        "Folder for the model, checkpoints and metrics. By default a new one under runs/.",
+        "The folder for the trained model, checkpoints and metrics. The default is a new folder under runs/.",
         Trait.PATH,
         Trait.RANK_ZERO,
     )
     overwrite_output_dir: bool = flag(
-        False, "Replace the model, checkpoints and metrics in a folder that is not empty.", Trait.ONE_ATTEMPT
+        False,
+        "Allow an --output_dir that is not empty, and replace the model, checkpoints and metrics in it.",
+        Trait.ONE_ATTEMPT,
     )
     save_strategy: Literal["steps", "epoch", "best", "no"] | None = flag(
         None,
-        "When to write a checkpoint: by save_steps (500 if it is not set), after each epoch, at each best evaluation, "
-        "or only when told to stop. By default by save_steps if it is set, and else by save_minutes.",
+        "When to write a checkpoint. steps writes one every --save_steps steps (500 if that is not set), epoch after "
+        "each epoch, best at each best evaluation so far, and no only when the run is told to stop. By default the "
+        "run follows --save_steps if that is set, or else --save_minutes.",
     )
     save_steps: int | float | None = flag(
-        None, "Write a checkpoint every this many steps. Below 1, a share of all steps.", above=0, below=NEVER
+        None, "Write a checkpoint every N steps. A value below 1 is a fraction of all steps.", above=0, below=NEVER
     )
     save_minutes: float = flag(
         30,
-        "With no save_strategy and no save_steps, write a checkpoint this often. Only the newest is kept, and it is "
-        "removed once the export is complete.",
+        "Write a checkpoint every N minutes, if neither --save_strategy nor --save_steps is set. By default only the "
+        "newest of these checkpoints is kept. They are deleted once the final model is saved.",
         above=0,
         below=NEVER,
     )
     save_total_limit: int | None = flag(
-        None, "Keep only this many checkpoints: the newest, and the best.", least=1, below=NEVER
+        None,
+        "Keep only this many checkpoints, and delete older ones. The newest and the best are always kept.",
+        least=1,
+        below=NEVER,
     )
     resume_from_checkpoint: bool | str = flag(
         False,
-        "A checkpoint's folder, or True for the newest whole one in output_dir, if there is any.",
+        "Resume from this checkpoint folder. True resumes from the newest complete checkpoint in --output_dir, and "
+        "starts from the beginning if there is none.",
         Trait.PATH,
         Trait.ONE_ATTEMPT,
     )
     resume_despite_changes: bool = flag(
-        False, "Resume although the model, data, LoRA shape or global batch has changed.", Trait.ONE_ATTEMPT
+        False,
+        "Resume even if the model, the data, the LoRA shape or the global batch size differs from the checkpoint's.",
+        Trait.ONE_ATTEMPT,
     )
 
     def __post_init__(self) -> None:
@@ -68,7 +77,10 @@ class OutputOptions(Group):
     def problems(self) -> Iterator[str]:
         yield from self._fractional_counts("save_steps")
         if self.resume_from_checkpoint is True and not self.output_dir:
-            yield "--resume_from_checkpoint True looks in --output_dir. Give that, or a checkpoint's folder."
+            yield (
+                "--resume_from_checkpoint True looks in --output_dir, which is not set. Give --output_dir, or name a "
+                "checkpoint's folder."
+            )
         if self.save_steps and self.save_strategy not in (None, "steps"):
             yield f"--save_steps conflicts with --save_strategy {self.save_strategy}. Leave one out."
         if "save_minutes" in self.given() and not self.saves_by_the_clock:
@@ -82,17 +94,23 @@ class LogOptions(Group):
 
     logging_steps: int | float = flag(
         1,
-        "Log the metrics every this many steps, and for the last. Below 1, a share of all steps.",
+        "Log the metrics every N steps, and at the last step. A value below 1 is a fraction of all steps.",
         above=0,
         below=NEVER,
     )
-    report_to: tuple[str, ...] | None = flag(None, "Also log to any of tensorboard, wandb and trackio.")
-    profile: bool = flag(False, "Write a profiler trace of a few warm steps to the output folder.")
+    report_to: tuple[str, ...] | None = flag(
+        None, "Also log the metrics to these trackers: one or more of tensorboard, wandb and trackio."
+    )
+    profile: bool = flag(
+        False, "Profile a few early steps, and write the trace to profile/trace.json in the output folder."
+    )
     results_csv: str | None = flag(
-        None, "Append the run's speed and memory to this table.", Trait.PATH, Trait.RANK_ZERO
+        None, "Append a row with the run's throughput and peak memory to this CSV file.", Trait.PATH, Trait.RANK_ZERO
     )
     label: str | None = flag(
-        None, "The run's name in reports, results_csv and trackers. By default the output folder's.", Trait.RANK_ZERO
+        None,
+        "The run's name in reports, in --results_csv and in trackers. The default is the name of the output folder.",
+        Trait.RANK_ZERO,
     )
 
     def __post_init__(self) -> None:
@@ -114,12 +132,13 @@ class EvaluationOptions(Group):
 
     eval_strategy: Literal["steps", "epoch", "no"] | None = flag(
         None,
-        "When to evaluate, as well as after the last step: by eval_steps (logging_steps if it is not set), after each "
-        "epoch, or not at all. By default by eval_steps, if it is set.",
+        "When to evaluate. steps evaluates every --eval_steps steps (--logging_steps if that is not set), epoch "
+        "after each epoch, and no never. By default the run follows --eval_steps if that is set. Except with no, a "
+        "run with evaluation data also evaluates after its last step.",
     )
     eval_steps: int | float | None = flag(
         None,
-        "Evaluate every this many steps. Below 1, a share of all steps.",
+        "Evaluate every N steps. A value below 1 is a fraction of all steps.",
         Trait.NEEDS_EVALUATION,
         above=0,
         below=NEVER,
@@ -127,7 +146,8 @@ class EvaluationOptions(Group):
     eval_on_start: bool = flag(False, "Also evaluate before the first step.", Trait.NEEDS_EVALUATION)
     eval_metric: tuple[str, ...] | None = flag(
         None,
-        f"At each evaluation, answer every evaluation example and score the answers. {METRIC_HELP}",
+        "At each evaluation, generate an answer for every evaluation example and score it with these metrics. "
+        f"{METRIC_HELP}",
         Trait.NEEDS_EVALUATION,
     )
     eval_samples: int = flag(
@@ -136,27 +156,35 @@ class EvaluationOptions(Group):
         Trait.NEEDS_EVALUATION,
         least=0,
     )
-    eval_max_new_tokens: int = flag(512, "The most tokens in an answer for --eval_metric or --eval_samples.", least=1)
+    eval_max_new_tokens: int = flag(
+        512, "The maximum length in tokens of an answer for --eval_metric or --eval_samples.", least=1
+    )
     load_best_model_at_end: bool = flag(
         False,
-        "Export the model of the best evaluation. Each best one so far gets a checkpoint, which pruning keeps.",
+        "Save the model from the best evaluation as the final model, instead of the one from the last step. Each new "
+        "best gets a checkpoint, which --save_total_limit does not delete.",
         Trait.RESULT,
         Trait.NEEDS_EVALUATION,
     )
     early_stopping_patience: int | None = flag(
         None,
-        "Stop after this many evaluations in a row that are no better than the best.",
+        "Stop training after this many evaluations in a row that do not improve on the best one.",
         Trait.RESULT,
         Trait.NEEDS_EVALUATION,
         least=1,
     )
     metric_for_best_model: str | None = flag(
         None,
-        "The metric that decides which evaluation is the best, with or without the prefix eval_. "
-        "By default the first --eval_metric, or else eval_loss.",
+        "The metric that decides which evaluation is the best, with or without the prefix eval_. The default is the "
+        "first --eval_metric, or else eval_loss.",
         Trait.RESULT,
     )
-    greater_is_better: bool | None = flag(None, "Of that metric. By default True, unless it is a loss.", Trait.RESULT)
+    greater_is_better: bool | None = flag(
+        None,
+        "Whether a higher value of --metric_for_best_model is better. The default is True, unless the metric is a "
+        "loss.",
+        Trait.RESULT,
+    )
 
     saves_best: bool = False  # the run has --save_strategy best
 

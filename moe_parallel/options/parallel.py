@@ -1,4 +1,4 @@
-"""From a run's options to its `Layout` and its `ParallelConfig`. Unlike the groups, this module imports torch."""
+"""Building a `Layout` and a `ParallelConfig` from a run's options. Unlike the groups, this module imports torch."""
 
 import torch
 
@@ -31,7 +31,7 @@ def parallel_config(options: Options) -> ParallelConfig:
 
 
 def inference_config(options: Options) -> ParallelConfig:
-    """Return the config for a model that is only run. Nothing is kept for a backward, and no layer is compiled."""
+    """Return the config for inference. Nothing is kept for a backward pass, and no layer is compiled."""
     eager = {"activation_checkpointing": "none", "torch_compile": False, "inspect_graph": False}
     return parallel_config(options.changed(**eager, fsdp_mode="hooks", enable_overlap=False))
 

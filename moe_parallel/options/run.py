@@ -48,7 +48,7 @@ class Options(Group):
         return self.changed(data_path=self.data.data_path or default_data_path())
 
     def with_inherited(self, inherited: Mapping[str, Any], tool_defaults: Collection[str]) -> Self:
-        """Fill in the settings that a resumed run began under, where the user has set none.
+        """Return a copy in which each option that the user has not set has its value from the run being resumed.
 
         `tool_defaults` names the flags that have another tool's default, and so were not set by the user.
         """
@@ -58,7 +58,7 @@ class Options(Group):
         return self.changed(**{name: value for name, value in inherited.items() if name not in kept})
 
     def deciding_the_result(self) -> dict[str, Any]:
-        """Return the values that decide what a run exports, beside those that make it the same run on a resume."""
+        """Return the values that affect what a run exports, other than those that a resume requires to match."""
         when = (
             ("eval_strategy", "eval_steps", "eval_metric", "eval_max_new_tokens") if self.evaluation.tracks_best else ()
         )
@@ -79,13 +79,16 @@ class Options(Group):
         for name in () if self.lora.trains_adapters else self.given(Trait.NEEDS_LORA):
             yield f"--{name} has no effect without LoRA. Add --use_lora all, or leave it out."
         for name in self.frozen.given() if self.lora.trains_adapters else ():
-            yield f"--{name} is for a run with no adapters. Under LoRA, choose what trains with --lora_target_modules."
+            yield (
+                f"--{name} is for a run with no adapters. With LoRA, choose the layers to train with "
+                "--lora_target_modules."
+            )
         if self.export.form.merge_base != "trained" and not (self.export.merge_lora or self.frozen.given()):
             yield "--merge_base has no effect without a merge. Add --merge_lora, or leave it out."
         if self.export.form.export_quantization != "none" and self.lora.trains_adapters and not self.export.merge_lora:
             yield "--export_quantization writes a whole model, and this run saves an adapter. Add --merge_lora."
         if self.evaluation.load_best_model_at_end and self.output.save_strategy == "no":
-            yield "--load_best_model_at_end needs a checkpoint of the best. Leave --save_strategy no out."
+            yield "--load_best_model_at_end needs a checkpoint of the best model. Leave --save_strategy no out."
         yield from self._problems_of_evaluating()
 
     def _problems_of_evaluating(self) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""From the text that a flag or a YAML key was given to a value of its option's type, which pydantic validates."""
+"""Converting the text of a flag or a YAML key to its option's type, with validation by pydantic."""
 
 import json
 import os
@@ -124,7 +124,7 @@ def _text(value: Any) -> str:
 
 
 def _in_parts(given: Any, kind: Any) -> Any:
-    """Take apart the text of a list or of pairs, as a command line spells them. Return None for broken pairs."""
+    """Split the command-line text of a list or of pairs into its parts. Return None for malformed pairs."""
     words = given if isinstance(given, list) else [given]
     if kind is bool:  # pydantic also takes t, f, y and n, which may be the names of folders
         return BOOLEANS.get(str(given).lower())

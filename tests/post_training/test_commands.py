@@ -130,7 +130,7 @@ def refusals(model, scratch):
     for name, flags, message in [
         ("train", "", "Train on it with moe-parallel dpo"),
         ("dpo", "--packing", "--packing is for supervised training"),
-        ("dpo", "--num_generations 2", "--num_generations is no flag of dpo"),
+        ("dpo", "--num_generations 2", "--num_generations is not a flag of dpo"),
         ("dpo", "--ld_alpha high", "--ld_alpha takes"),
         ("dpo", "--loss_type unknown", "TRL refuses this run"),
         ("dpo", "--columns chosen=absent --overwrite_output_dir", "line 1: the columns are"),

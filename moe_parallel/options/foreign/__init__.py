@@ -1,1 +1,1 @@
-"""The flags and keys of TRL, transformers, Axolotl and Megatron, read as ours."""
+"""Translating the flags and config keys of TRL, transformers, Axolotl and Megatron into our options."""

@@ -1,4 +1,4 @@
-"""TRL's `dataset_name`, and the `datasets` lists of TRL and Axolotl, as sources of `data_path`."""
+"""Translating TRL's `dataset_name`, and the `datasets` lists of TRL and Axolotl, into `data_path`."""
 
 import os
 import re
@@ -52,8 +52,8 @@ def _is_replaced(key: Given, found: Translation, *by: str) -> bool:
 
 
 @rule(
-    "`data_path`, with `dataset_config` and `dataset_train_split`. With an `eval_strategy`, `dataset_test_split` is "
-    "evaluated."
+    "`data_path`, together with `dataset_config` and `dataset_train_split`. If `eval_strategy` is set, "
+    "`dataset_test_split` is the evaluation data."
 )
 def dataset_name(key: Given, found: Translation) -> None:
     if "datasets" in found.given and found.given["datasets"].layer >= key.layer:
@@ -79,7 +79,8 @@ def of_dataset_name(key: Given, found: Translation) -> None:
         return
     if key.name == "dataset_config" or not has_value(key, "train", "test"):
         raise UsageError(
-            f"{key.label} is of dataset_name, which is not set. Write OWNER/NAME:SUBSET:SPLIT as the data."
+            f"{key.label} needs dataset_name, which is not set. Set it, or write OWNER/NAME:SUBSET:SPLIT as "
+            "--data_path."
         )
     found.ignore(key)
 
@@ -91,7 +92,7 @@ def column(ours: str) -> Rule:
         else:
             found.add(key, "columns", {ours: key.value})
 
-    return Rule(f"`columns {ours}=`", apply)
+    return Rule(f"`columns {ours}=NAME`", apply)
 
 
 def _require_one_mapping(key: Given, entries: list[dict[str, Given]]) -> None:
@@ -105,14 +106,14 @@ def _require_one_mapping(key: Given, entries: list[dict[str, Given]]) -> None:
 
     if any(mapping(parts) != mapping(entries[0]) for parts in entries):
         raise UsageError(
-            f"{key.label} has sources with different field, field_messages or type: completion, and all share one "
-            "--columns. Give those columns the names text and messages, by which they are known with no such key."
+            f"{key.label} has sources that differ in field, field_messages or type: completion, but all share one "
+            "--columns mapping. Rename those columns to text or messages, which need no mapping."
         )
 
 
 @rule(
-    "`chat_template` and `sharegpt` are known by their columns. "
-    "`completion` is `text`, with `long_examples split`. `alpaca` is `alpaca_prompt`."
+    "`chat_template` and `sharegpt` data is recognized by its columns. `completion` is read as plain text, with "
+    "`long_examples split`. `alpaca` sets `alpaca_prompt`."
 )
 def _type(key: Given, found: Translation) -> None:
     if has_value(key, "alpaca"):
@@ -126,7 +127,7 @@ def _type(key: Given, found: Translation) -> None:
         raise unsupported(key, "Use chat_template, alpaca or completion, and map other columns with --columns.")
 
 
-@rule("`columns role=` and `content=`")
+@rule("`columns role=NAME,content=NAME`")
 def _message_keys(key: Given, found: Translation) -> None:
     for part in parts_of(key):
         if (name := part.name.rpartition(".")[2]) not in ("role", "content"):
@@ -134,20 +135,20 @@ def _message_keys(key: Given, found: Translation) -> None:
         column(name).apply(part, found)
 
 
-@rule("Only a role's usual names, such as `human` for `user`.")
+@rule("Accepted only for a role's usual aliases, such as `human` for `user`.")
 def _roles(key: Given, found: Translation) -> None:
     for part in parts_of(key):
         if not set(as_texts(part)) <= set(ROLES.get(part.name.rpartition(".")[2], ())):
             raise unsupported(part, "Rename those roles in the data.")
 
 
-@rule("Only the assistant.")
+@rule("Accepted only if it names just the assistant.")
 def _roles_to_train(key: Given, found: Translation) -> None:
     if not set(as_texts(key)) <= {"assistant", "gpt", "model"}:
         raise unsupported(key, "Train the assistant's turns, or all tokens with --train_on_prompt.")
 
 
-_READ_TOGETHER = Rule("The source.", lambda key, found: None)
+_READ_TOGETHER = Rule("Together they name one source of `data_path`.", lambda key, found: None)
 ENTRY = by_name(
     {
         "path name split data_files": _READ_TOGETHER,
@@ -166,13 +167,15 @@ ENTRY = by_name(
         "ds_type": differs("a file's content decides its format", "json", "csv", "parquet", "arrow"),
         "chat_template": refused("Give one chat_template for all sources.", "tokenizer_default"),
         "field_thinking template_thinking_key": refused(
-            "Rename that key of the messages.", "thinking", "reasoning", "reasoning_content"
+            "Rename that key in the messages to reasoning_content.", "thinking", "reasoning", "reasoning_content"
         ),
-        "train_on_eos train_on_eot": refused("The end token of each trained turn is trained.", "turn"),
-        "drop_system_message split_thinking": refused("Change the data itself."),
-        "columns": refused("Say which columns count with --columns."),
+        "train_on_eos train_on_eot": refused("The end-of-turn token of every trained turn is always trained.", "turn"),
+        "drop_system_message split_thinking": refused("Make this change in the data before training."),
+        "columns": refused("Choose the columns with --columns."),
         "shards": refused("Take a slice, as in split: train[:10%].", 1),
-        "data_dir revision trust_remote_code": refused("Download the files, and name them.", False, "main"),
+        "data_dir revision trust_remote_code": refused(
+            "Download the files, and give their local paths.", False, "main"
+        ),
     }
 )
 
@@ -200,7 +203,8 @@ def dataset_list(option: str) -> Rule:
         found.set(key, option, sources)
         if fractions and (option != "data_path" or not len(fractions) == len(key.value) == len(sources)):
             raise UsageError(
-                f"{key.label} needs a fraction and one source in every entry of the training, or no fraction."
+                f"{key.label} has a fraction that cannot be used. Give a fraction and exactly one source in every "
+                "entry of the training data, or give no fraction at all."
             )
         if fractions:
             found.set(key, "data_weights", fractions)
@@ -212,17 +216,17 @@ def dataset_list(option: str) -> Rule:
 
 def _sources_of(entry: Given, parts: dict[str, Given], evaluates: bool) -> list[str]:
     if "path" not in parts:
-        raise UsageError(f"{entry.label} has no path. Name a file, a folder or a data set on the hub.")
+        raise UsageError(f"{entry.label} has no path. Name a file, a folder or a dataset on the Hub.")
     path = as_text(parts["path"])
     subset, split = (as_text(parts[name]) if name in parts else None for name in ("name", "split"))
     if "data_files" not in parts:
         split = split or ("test" if evaluates and not _is_local(path) else None)
         return [source_name(entry, path, subset, split, evaluates)]
     if path not in _BUILDERS and not os.path.isdir(os.path.expanduser(path)):  # noqa: PTH111, PTH112
-        raise unsupported(parts["data_files"], "Download those files of the data set, and name them.")
+        raise unsupported(parts["data_files"], "Download those files of the dataset, and give their local paths.")
     files = as_texts(parts["data_files"])
     if len(files) > 1 and "[" in (split or ""):
-        raise UsageError(f"{entry.label} slices several files as one. Name them with one glob, or slice each.")
+        raise UsageError(f"{entry.label} slices several files as one. Match them with one glob, or slice each file.")
     inside = [Path(path, file) for file in files]
     paths = [
         str(below) if path not in _BUILDERS and below.exists() else file

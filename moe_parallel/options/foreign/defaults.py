@@ -1,4 +1,4 @@
-"""What another tool does with the keys that its config omits."""
+"""The defaults of TRL and Axolotl, for the keys that a config file of theirs omits."""
 
 import contextlib
 from typing import Any
@@ -24,7 +24,7 @@ def take_their_defaults(key: Given, found: Translation) -> None:
     if found.tool_defaults:
         listed = (f"{name} {' '.join(v) if isinstance(v, list) else v}" for name, v in found.tool_defaults.items())
         tool = "Axolotl" if key.name == "base_model" else "TRL"
-        found.notices.append(f"These are not set, and have {tool}'s default: {', '.join(listed)}.")
+        found.notices.append(f"These options are not set, so they get {tool}'s default: {', '.join(listed)}.")
 
 
 def _of_axolotl(found: Translation) -> dict[str, Any]:

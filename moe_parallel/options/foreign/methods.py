@@ -26,7 +26,7 @@ def method_of(given: Sequence[Given], of_the_command: str | None) -> str:
 
 
 def flattened(given: Sequence[Given]) -> list[Given]:
-    """Return the keys with those of Axolotl's section `trl` among them, under TRL's own names."""
+    """Return the keys, with Axolotl's `trl` section expanded into top-level keys under TRL's own names."""
     found = []
     for key in given:
         is_section = key.name == "trl" and not key.is_unset
@@ -36,7 +36,7 @@ def flattened(given: Sequence[Given]) -> list[Given]:
 
 
 def pass_on(key: Given, found: Translation, name: str) -> bool:
-    """Keep a key as the setting `name` of TRL's config for the method. Return whether that has such a setting."""
+    """Pass a key to the method's TRL config as the setting `name`. Return whether the config has that setting."""
     if name in MethodOptions.flags():
         found.set(key, name, key.value)
     elif name not in fields_of_trl(found.method):
@@ -53,12 +53,15 @@ def of_a_method(name: str) -> Rule:
         if found.method == "sft":
             raise unsupported(key, "It is not for supervised training. Run moe-parallel dpo, kto, grpo or distill.")
         if not pass_on(key, found, name):
-            raise UsageError(f"{key.label} is no setting of {found.method}. Leave it out.")
+            raise UsageError(f"{key.label} is not a setting of {found.method}. Leave it out.")
 
-    return Rule(f"`{name}` in `dpo`, `kto` or `grpo`", apply)
+    return Rule(f"TRL's `{name}`, in the commands whose method has that setting. `train` refuses it.", apply)
 
 
-@rule("It must name the command: `dpo`, `kto` or `grpo`. `ipo` is `dpo` with `loss_type ipo`.")
+@rule(
+    "Must match the command that you run: `dpo`, `kto` or `grpo`. For `ipo`, run `dpo`, which then uses `loss_type "
+    "ipo`."
+)
 def rl(key: Given, found: Translation) -> None:
     if found.method == "sft":
         method_of([key], "sft")

@@ -1,4 +1,4 @@
-"""What to do with a key of another tool. Each rule also says that in words, for the docs."""
+"""Rules that translate another tool's keys. Each rule also carries its description for the docs."""
 
 import contextlib
 import re
@@ -16,8 +16,8 @@ from moe_parallel.redaction import quoted
 
 Apply = Callable[[Given, Translation], None]
 
-NO_EQUIVALENT = "It changes the result, and this script has nothing like it."
-UNKNOWN = "Check its spelling. It may change the result, so the run does not go on without it."
+NO_EQUIVALENT = "It would change the result, and moe-parallel has no equivalent."
+UNKNOWN = "Check its spelling. An unknown key could change the result, so it is not ignored."
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ def switch(option: str, on: str, off: str | None = None) -> Rule:
         else:
             found.ignore(key)
 
-    return Rule(f"`{option} {on}`" + (f", or `{off}` if false" if off else ""), apply)
+    return Rule(f"`{option} {on}`" + (f", or `{option} {off}` if false" if off else ""), apply)
 
 
 def adds(option: str, word: str) -> Rule:
@@ -81,7 +81,7 @@ def in_environment(variable: str) -> Rule:
             raise UsageError(f"{key.label} takes a text.")
         found.environment[variable] = key.value
 
-    return Rule(f"`{variable}` in the environment", apply)
+    return Rule(f"the environment variable `{variable}`", apply)
 
 
 def refused(advice: str, *harmless: object) -> Rule:
@@ -95,7 +95,7 @@ def refused(advice: str, *harmless: object) -> Rule:
             raise unsupported(key, advice)
         found.ignore(key)
 
-    allowed = f" It may be {either(f'`{value}`' for value in harmless)}." if harmless else ""
+    allowed = f" The key is accepted with the value {either(f'`{value}`' for value in harmless)}." if harmless else ""
     return Rule(advice + allowed, apply, "refused")
 
 
@@ -129,7 +129,9 @@ def nested(rules: Mapping[str, Rule], prefix: str = "", others: Rule | None = No
                     raise unsupported(part, UNKNOWN)
                 known.apply(part, found)
 
-    return Rule(f"Any key that is not listed here goes into {others.meaning}." if others else "", apply, parts=parts)
+    return Rule(
+        f"Any nested key that is not listed here goes into {others.meaning}." if others else "", apply, parts=parts
+    )
 
 
 def as_mapping(key: Given) -> Any:

@@ -1,4 +1,4 @@
-"""The rules of the keys whose meaning depends on their value, on other keys or on the model."""
+"""The rules for keys whose meaning depends on their value, on other keys or on the model."""
 
 import contextlib
 import math
@@ -53,7 +53,7 @@ _OWN_TEMPLATES = {
 _SPEED_PLUGINS = ("LigerPlugin", "CutCrossEntropyPlugin", "KernelsPlugin", "ExpertParallelPlugin")
 
 
-@rule("`load_model_dtype`. `auto` keeps the default.")
+@rule("`load_model_dtype`. With `auto`, the weights are loaded in bfloat16.")
 def dtype(key: Given, found: Translation) -> None:
     name = as_text(key).removeprefix("torch.")
     name = _DTYPES.get(name, name)
@@ -66,7 +66,10 @@ def dtype(key: Given, found: Translation) -> None:
         found.set(key, "load_model_dtype", name)
 
 
-@rule("`mixed_precision bf16`, `auto` or `no`. False also means float32 weights, unless a dtype is given.")
+@rule(
+    "`mixed_precision`: true becomes `bf16`, `auto` stays `auto`, and false becomes `no`. False also selects float32 "
+    "weights, unless a dtype is given."
+)
 def bf16(key: Given, found: Translation) -> None:
     if has_value(key, "auto") or as_bool(key):
         found.set(key, "mixed_precision", "auto" if has_value(key, "auto") else "bf16")
@@ -81,7 +84,7 @@ fp16 = replace(
 )
 
 
-@rule("`activation_checkpointing full`, or `none` if false. `offload` also sets `offload activations`.")
+@rule("`activation_checkpointing full`, or `none` if false. The value `offload` also sets `offload activations`.")
 def checkpointing(key: Given, found: Translation) -> None:
     if key.name == "activation_checkpointing" and not has_value(key, True, False):
         return found.keep(key)
@@ -94,7 +97,7 @@ def checkpointing(key: Given, found: Translation) -> None:
     return found.set(key, "activation_checkpointing", "none")
 
 
-@rule("`offload experts` with LoRA, and else `offload optimizer`")
+@rule("`offload experts` with LoRA, or `offload optimizer` without LoRA")
 def offload_parameters(key: Given, found: Translation) -> None:
     if as_bool(key):
         found.add(key, "offload", ["experts" if uses_lora(found) else "optimizer"])
@@ -112,7 +115,7 @@ def uses_lora(found: Translation) -> bool:
     )
 
 
-@rule("`offload` in it is read as `fsdp_config.offload_params`. The layout is ours.")
+@rule("The word `offload` is treated like `fsdp_config.offload_params`. The sharding settings are ignored.")
 def fsdp(key: Given, found: Translation) -> None:
     if key.value is not True and "offload" in " ".join(as_texts(key)).split():
         offload_parameters.apply(replace(key, value="true"), found)
@@ -120,12 +123,15 @@ def fsdp(key: Given, found: Translation) -> None:
         found.ignore(key)
 
 
-@rule("Its offloading becomes `offload`, and its clipping `max_grad_norm`. The layout is ours.")
+@rule(
+    "Its offload settings become `offload`, and its gradient clipping becomes `max_grad_norm`. The sharding settings "
+    "are ignored."
+)
 def deepspeed(key: Given, found: Translation) -> None:
     parts = {part.name.rpartition(".")[2]: part for part in parts_of(replace(key, value=as_mapping(key)))}
     for name in ("optimizer", "scheduler"):
         if name in parts and not _is_left_to_the_trainer(name, parts[name].value):
-            raise unsupported(parts[name], f"Remove it there, and set the {name} with flags.")
+            raise unsupported(parts[name], f"Remove it from the DeepSpeed config, and set the {name} with flags.")
     if "gradient_clipping" in parts and not has_value(parts["gradient_clipping"], "auto"):
         found.imply(key, "max_grad_norm", parts["gradient_clipping"].value)
     for part in parts_of(parts["zero_optimization"]) if "zero_optimization" in parts else []:
@@ -143,7 +149,9 @@ def _is_left_to_the_trainer(name: str, section: Any) -> bool:
     return name == "optimizer" and section.get("type") == "AdamW" and all(each == "auto" for each in settings.values())
 
 
-@rule("`quantize_experts fp8`, with a notice")
+@rule(
+    "`quantize_experts fp8`, with a notice. The experts are stored in FP8, not INT8, and the other weights in 16 bits."
+)
 def load_in_8bit(key: Given, found: Translation) -> None:
     if not as_bool(key):
         return found.ignore(key)
@@ -151,7 +159,10 @@ def load_in_8bit(key: Given, found: Translation) -> None:
     return found.imply(key, "quantize_experts", "fp8")
 
 
-@rule("`train_only`. A pattern has to match the start of a name, and a period in it is a period.")
+@rule(
+    "`train_only`. As in Axolotl, a pattern must match from the start of a parameter's name, and a period is "
+    "literal. A slice of a weight is refused."
+)
 def unfrozen_parameters(key: Given, found: Translation) -> None:
     if sliced := next((text for text in as_texts(key) if re.search(r"\[\d*:\d*\]\$?$", text)), None):
         raise UsageError(f"{key.label} has {sliced}, and a part of a weight cannot be frozen. Name the whole weight.")
@@ -159,12 +170,17 @@ def unfrozen_parameters(key: Given, found: Translation) -> None:
     found.set(key, "train_only", [f"^{pattern}" for pattern in patterns])
 
 
-@rule("`optim`. Every AdamW in 32 bits is `adamw`, and every one in 8 or 4 bits is `adamw_8bit`. Others are refused.")
+@rule(
+    "`optim`. The 32-bit AdamW variants become `adamw`, and the 8-bit ones `adamw_8bit`. `adamw_torch_4bit` also "
+    "becomes `adamw_8bit`, with a notice. Other optimizers are refused."
+)
 def optimizer(key: Given, found: Translation) -> None:
     if has_value(key, "adamw_torch_4bit"):
         found.otherwise.append(f"{key.name}, since AdamW's moments are kept in 8 bits and not in 4")
     if (ours := _OPTIMIZERS.get(as_text(key).lower())) is None:
-        raise unsupported(key, "Use adamw or adamw_8bit. With offload: optimizer, its state takes no GPU memory.")
+        raise unsupported(
+            key, "Use adamw or adamw_8bit. To keep the optimizer state out of GPU memory, add --offload optimizer."
+        )
     found.set(key, "optim", ours)
 
 
@@ -181,27 +197,27 @@ def cosine_floor(key: Given, found: Translation) -> None:
     found.add(key, "lr_scheduler_kwargs", {"min_lr_rate": as_text(key)})
 
 
-@rule("-1 leaves it unset.")
+@rule("`max_steps`. -1 leaves it unset.")
 def max_steps(key: Given, found: Translation) -> None:
     found.set(key, "max_steps", "null" if has_value(key, -1) else key.value)
 
 
-@rule("`max_seq_length`. Null, for no limit, leaves it unset.")
+@rule("`max_seq_length`. `null`, which means no limit, leaves it unset.")
 def max_length(key: Given, found: Translation) -> None:
     found.set(key, "max_seq_length", "null" if key.is_unset else key.value)
 
 
-@rule("`bfd_split` is `bfd` with `long_examples split`.")
+@rule("`packing_strategy`. `bfd_split` becomes `bfd` with `long_examples split`.")
 def packing_strategy(key: Given, found: Translation) -> None:
     found.set(key, key.name, "bfd" if has_value(key, "bfd_split") else key.value)
     if has_value(key, "bfd_split") and has_value(found.given.get("packing"), True):
         found.imply(key, "long_examples", "split")
 
 
-@rule("`long_examples`, for `drop` and `truncate`. A `completion` is split in any case.")
+@rule("`long_examples`, for the values `drop` and `truncate`. A dataset of type `completion` is always split.")
 def excess_length(key: Given, found: Translation) -> None:
     if not has_value(key, "drop", "truncate"):
-        raise unsupported(key, "Use drop or truncate. With no sequence_len, no example is cut.")
+        raise unsupported(key, "Use drop or truncate. To keep long conversations whole, do not set sequence_len.")
     entries = getattr(found.given.get("datasets"), "value", ())
     if not any(isinstance(entry, dict) and entry.get("type") == "completion" for entry in entries):
         found.set(key, "long_examples", key.value)
@@ -210,13 +226,15 @@ def excess_length(key: Given, found: Translation) -> None:
 @rule("`lora_trainable_tokens`")
 def trainable_tokens(key: Given, found: Translation) -> None:
     if isinstance(key.value, dict):
-        raise unsupported(key, "Give one list of ids, whose rows then train in the embedding and in the head.")
+        raise unsupported(
+            key, "Give one list of token ids. Their rows are trained in both the embedding and the LM head."
+        )
     found.set(key, "lora_trainable_tokens", as_texts(key))
 
 
 @rule(
-    "`train_on_prompt`. Set to false, `assistant_only_loss` is `conversations`, and `completion_only_loss` is "
-    "`completions`."
+    "`assistant_only_loss: false` becomes `train_on_prompt conversations`, and `completion_only_loss: false` becomes "
+    "`train_on_prompt completions`. If both are false, every token is trained."
 )
 def trained_tokens(key: Given, found: Translation) -> None:
     as_bool(key)
@@ -240,20 +258,22 @@ def per_epoch(kind: str) -> Rule:
         else:
             found.set(key, f"{kind}_steps", repr(1 / count))
 
-    return Rule(f"`{kind}_strategy epoch` for 1, and else `{kind}_steps` as a share of all steps", apply)
+    return Rule(
+        f"`{kind}_strategy epoch` if the value is 1. Otherwise `{kind}_steps`, as a fraction of all steps.", apply
+    )
 
 
-@rule("`eval_fraction`. A count of examples is refused.")
+@rule("`eval_fraction`. A number of examples is refused: give a fraction.")
 def held_out(key: Given, found: Translation) -> None:
     if as_number(key) >= 1:
-        raise unsupported(key, "Give a share below 1, or slices such as train[:-100] and train[-100:].")
+        raise unsupported(key, "Give a fraction below 1, or use slices such as train[:-100] and train[-100:].")
     found.set(key, "eval_fraction", key.value)
 
 
-@rule("`lora` is `use_lora`. `qlora` also sets `quantize_experts nf4`.")
+@rule("`lora` becomes `use_lora all`. `qlora` also sets `quantize_experts nf4`.")
 def adapter(key: Given, found: Translation) -> None:
     if not has_value(key, "lora", "qlora"):
-        raise unsupported(key, "Use lora or qlora. To go on training an adapter, give --adapter_name_or_path.")
+        raise unsupported(key, "Use lora or qlora. To continue training an adapter, give --adapter_name_or_path.")
     found.set(key, "use_lora", "all")
     if has_value(key, "qlora"):
         found.imply(key, "quantize_experts", "nf4")
@@ -271,7 +291,10 @@ def target_linear(key: Given, found: Translation) -> None:
     return found.set(key, "lora_target_modules", "all-linear")
 
 
-@rule("Beside other tools' names, a flash or flex kernel changes nothing: attention runs on a flash kernel anyway.")
+@rule(
+    "`attn_implementation`. When it comes with other keys of TRL or Axolotl, a flash or flex attention kernel is "
+    "ignored, because attention runs on a flash kernel anyway."
+)
 def attention(key: Given, found: Translation) -> None:
     if _EXACT_KERNELS.fullmatch(str(key.value)):
         found.ignore(key)
@@ -280,8 +303,9 @@ def attention(key: Given, found: Translation) -> None:
 
 
 @rule(
-    "In an Axolotl config, `tokenizer_default` is the model's own template. So is the name of the model's own family, "
-    "with a notice, since Axolotl's template of that name may differ from it."
+    "`chat_template`. In an Axolotl config, `tokenizer_default` selects the model's own template. The name of the "
+    "model's family, such as `qwen3`, also selects it, with a notice, because Axolotl's template of that name may "
+    "differ."
 )
 def chat_template(key: Given, found: Translation) -> None:
     name = str(key.value)
@@ -300,7 +324,7 @@ def chat_template(key: Given, found: Translation) -> None:
     raise unsupported(key, "Name a model that has this template, or a Jinja file.")
 
 
-@rule("`router_aux_loss_coef`, with the model's own weight, or 0 if false")
+@rule("`router_aux_loss_coef`: the coefficient in the model's config if true, or 0 if false")
 def router_logits(key: Given, found: Translation) -> None:
     """Turn the auxiliary loss on, with the model's own coefficient, if the key is true.
 
@@ -313,14 +337,14 @@ def router_logits(key: Given, found: Translation) -> None:
     return found.imply(key, "router_aux_loss_coef", repr(weight))
 
 
-@rule("Must be the tokenizer's own.")
+@rule("Accepted only if it equals the tokenizer's own token.")
 def own_token(key: Given, found: Translation) -> None:
     if as_text(key) != token_of(model_repo(found).pinned(), key.name.rpartition(".")[2]):
-        raise unsupported(key, "Only the end token can be replaced.")
+        raise unsupported(key, "Only eos_token can be replaced.")
     found.ignore(key)
 
 
-@rule("Changes nothing if it names the class that the model has anyway. Any other gets a notice.")
+@rule("Ignored, because the model's config decides its class. A different class gets a notice.")
 def model_class(key: Given, found: Translation) -> None:
     is_own = as_text(key).startswith("Auto")
     with contextlib.suppress(UsageError):  # the run says what is wrong with the model
@@ -331,7 +355,10 @@ def model_class(key: Given, found: Translation) -> None:
         found.otherwise.append(f"{key.name}, since the model's config decides its class")
 
 
-@rule("`shuffle` in `grpo` and `distill`. In `train` each epoch is shuffled, and false beside `wrapped` gets a notice.")
+@rule(
+    "`shuffle` in `dpo`, `kto`, `grpo` and `distill`. `train` ignores it and shuffles each epoch, with a notice if "
+    "it is false and the packing strategy is `wrapped`."
+)
 def shuffle_dataset(key: Given, found: Translation) -> None:
     if found.method != "sft":
         found.set(key, "shuffle", key.value)
@@ -346,7 +373,7 @@ def plain_tokens(key: Given, found: Translation) -> None:
     found.add(key, "add_tokens", as_texts(key))
 
 
-@rule("`auto` is true.")
+@rule("`tf32`. `auto` counts as true.")
 def tf32(key: Given, found: Translation) -> None:
     found.set(key, "tf32", "true" if has_value(key, "auto") else key.value)
 
@@ -364,13 +391,16 @@ def new_tokens(key: Given, found: Translation) -> None:
     found.add(key, "add_special_tokens", as_texts(key))
 
 
-@rule("`eos_token`, which is added if it is new")
+@rule("`eos_token`. A new token is also added to the vocabulary.")
 def eos_token(key: Given, found: Translation) -> None:
     found.set(key, "eos_token", key.value)
     new_tokens.apply(key, found)
 
 
-@rule("`chat_template`. Of another model, that one's end token is taken too, and the template's markers are added.")
+@rule(
+    "`chat_template`. If it names another model, that model's EOS token is used too, and the template's markers are "
+    "added to the vocabulary."
+)
 def chat_template_path(key: Given, found: Translation) -> None:
     found.set(key, "chat_template", key.value)
     if not as_text(key).endswith((".jinja", ".j2")):
@@ -380,7 +410,7 @@ def chat_template_path(key: Given, found: Translation) -> None:
             found.add(key, "add_special_tokens", [end])
 
 
-@rule("In an Axolotl config it also means `push_to_hub`.")
+@rule("`hub_model_id`. In an Axolotl config, it also turns on `push_to_hub`.")
 def hub_model_id(key: Given, found: Translation) -> None:
     found.keep(key)
     if found.is_axolotl:
@@ -397,15 +427,17 @@ def tracker_project(tracker: str) -> Rule:
     return Rule(f"`report_to {tracker}`, and {variable.meaning}", apply)
 
 
-@rule("Each is set in the environment.")
+@rule("Each entry is set as an environment variable.")
 def environment(key: Given, found: Translation) -> None:
     for part in parts_of(key):
         if not re.fullmatch(r"[\w.-]+", name := part.name.removeprefix(f"{key.name}.")):  # which may hold the value
-            raise UsageError(f"{key.label} has a key that is no name of a variable. Write each as `NAME: value`.")
+            raise UsageError(
+                f"{key.label} has a key that is not a valid variable name. Write each entry as `NAME: value`."
+            )
         in_environment(name).apply(part, found)
 
 
-@rule("Hides the GPUs.")
+@rule("Hides the GPUs, so that the run uses the CPU.")
 def use_cpu(key: Given, found: Translation) -> None:
     if as_bool(key):
         found.environment["CUDA_VISIBLE_DEVICES"] = ""
@@ -413,7 +445,7 @@ def use_cpu(key: Given, found: Translation) -> None:
         found.ignore(key)
 
 
-@rule("Those of kernels and of expert parallelism change nothing. Others are refused.")
+@rule("The Liger, Cut Cross Entropy, kernels and expert-parallel plugins are ignored. Other plugins are refused.")
 def plugins(key: Given, found: Translation) -> None:
     if others := [name for name in as_texts(key) if not name.endswith(_SPEED_PLUGINS)]:
         raise UsageError(f"{key.label} has {others[0]}, which is not supported. {NO_EQUIVALENT}")
@@ -429,17 +461,19 @@ def must_equal(option: str, *names: str) -> Rule:
             raise unsupported(key, f"It must be the same as {option}.")
         found.ignore(key)
 
-    return Rule(f"Must be the same as `{option}`.", apply)
+    return Rule(f"Accepted only if it equals `{option}`.", apply)
 
 
 @rule("`config_overrides`")
 def config_override(key: Given, found: Translation) -> None:
     if is_secret(name := key.name.rpartition(".")[2]):
-        raise UsageError(f"{key.label} is no setting of a model's config. Give a token in the environment.")
+        raise UsageError(
+            f"{key.label} is not a setting of a model's config. Give an access token as an environment variable."
+        )
     found.add(key, "config_overrides", as_pairs({name: key.value}))
 
 
-@rule("`rope_scaling`. Axolotl's mapping is `config_overrides`.")
+@rule("`rope_scaling`. A mapping, as Axolotl takes it, goes into `config_overrides`.")
 def rope_scaling(key: Given, found: Translation) -> None:
     if isinstance(key.value, dict):
         config_override.apply(key, found)

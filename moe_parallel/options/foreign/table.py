@@ -1,4 +1,4 @@
-"""The one table of other tools' names. It also makes their page in the docs."""
+"""The table of other tools' keys and their rules. `as_markdown` renders it for docs/other-tools.md."""
 
 from collections.abc import Iterator, Mapping
 
@@ -17,8 +17,8 @@ from moe_parallel.options.foreign.rules import (
     switch,
 )
 
-_NESTED_QUANTIZATION = differs("the scales of 4-bit weights are not quantized again")
-_PAD_TOKEN = differs("the padding takes no token, and the export keeps the tokenizer's own")
+_NESTED_QUANTIZATION = differs("the scales of 4-bit weights are not quantized a second time")
+_PAD_TOKEN = differs("padding needs no pad token, and the export keeps the tokenizer's own")
 
 _MODEL = {
     "base_model": same_as("model_name_or_path"),
@@ -51,23 +51,23 @@ _MODEL = {
     "rope_scaling": special.rope_scaling,
     "tokenizer_config base_model_config": special.must_equal("model_name_or_path", "base_model"),
     "revision_of_model": same_as("model_revision"),
-    "model_quantization_config": refused("Use quantize_experts.", "Mxfp4Config", "FineGrainedFP8Config"),
+    "model_quantization_config": refused("Use quantize_experts instead.", "Mxfp4Config", "FineGrainedFP8Config"),
     "model_quantization_config_kwargs": nested({"dequantize": switch("quantize_experts", "none")}),
     "load_in_8bit": special.load_in_8bit,
-    "bnb_4bit_quant_type": refused("Use nf4.", "nf4"),
+    "bnb_4bit_quant_type": refused("The only 4-bit type is nf4.", "nf4"),
     "bnb_config_kwargs": nested(
         {
-            "bnb_4bit_quant_type": refused("Use nf4.", "nf4"),
+            "bnb_4bit_quant_type": refused("The only 4-bit type is nf4.", "nf4"),
             "bnb_4bit_use_double_quant": _NESTED_QUANTIZATION,
             "bnb_4bit_compute_dtype": differs("the experts compute in the model's dtype", "bfloat16", "torch.bfloat16"),
             "bnb_4bit_quant_storage": IDLE,
         }
     ),
-    "gptq qat fp8 nvfp4_merge_aware": refused("Only frozen experts are quantized, by quantize_experts."),
+    "gptq qat fp8 nvfp4_merge_aware": refused("Only frozen experts can be quantized. Use quantize_experts."),
     "unfrozen_parameters": special.unfrozen_parameters,
     "model_type type_of_model": special.model_class,
     "tokenizer_type": differs("the tokenizer's config decides its class", "AutoTokenizer"),
-    "quantize_moe_experts": differs("4 bits are for the routed experts alone, and always for those", True),
+    "quantize_moe_experts": differs("4-bit quantization always applies to the routed experts, and only to them", True),
     "use_bnb_nested_quant": _NESTED_QUANTIZATION,
     "tokenizer_use_fast low_cpu_mem_usage use_cache experimental_skip_move_to_device bnb_4bit_quant_storage": IDLE,
 }
@@ -98,20 +98,26 @@ _DATA = {
         }
     ),
     "data_seed": special.must_equal("seed"),
-    "dataset_kwargs": nested({"skip_prepare_dataset": refused("Give rows of input_ids, which are used as they are.")}),
-    "truncation_mode": refused("A long example keeps its start.", "keep_start"),
+    "dataset_kwargs": nested(
+        {"skip_prepare_dataset": refused("Give rows that have input_ids, which are used without further processing.")}
+    ),
+    "truncation_mode": refused("Truncation always keeps the start of an example.", "keep_start"),
     "excess_length_strategy": special.excess_length,
     "packing_strategy": special.packing_strategy,
     "pad_token": _PAD_TOKEN,
-    "eot_tokens": differs("the token with which the chat template ends a turn is the one that is trained"),
+    "eot_tokens": differs("the trained end-of-turn token is always the one that the chat template writes"),
     "sample_packing_bin_size": differs("a packed sequence holds any number of examples"),
     "shuffle_dataset": special.shuffle_dataset,
-    "dataloader_drop_last": refused("Every example is seen, so an epoch's last step may be short."),
-    "group_by_length": refused("Nothing is padded, so the order needs no lengths."),
-    "train_sampling_strategy": refused("Use shuffle.", "random"),
-    "dataset_streaming streaming pretraining_dataset": refused("Take a slice, as in train[:100000], which is cached."),
-    "default_system_message dataset_exact_deduplication": refused("Change the data itself."),
-    "ignore_data_skip": refused("A resumed run goes on at its place in the data, with no wait."),
+    "dataloader_drop_last": refused("No example is dropped, so the last batch of an epoch may be smaller."),
+    "group_by_length": refused("Batches are not padded, so grouping by length would save nothing."),
+    "train_sampling_strategy": refused(
+        "The order is either random or that of the file. Choose it with shuffle.", "random"
+    ),
+    "dataset_streaming streaming pretraining_dataset": refused(
+        "Data is not streamed. Take a slice, as in train[:100000], which is cached."
+    ),
+    "default_system_message dataset_exact_deduplication": refused("Make this change in the data before training."),
+    "ignore_data_skip": refused("A resumed run always continues at its position in the data, which takes no time."),
     "dataset_num_proc dataset_processes dataset_prepared_path padding_free pad_to_multiple_of": IDLE,
     "pad_to_sequence_len eval_packing eval_sample_packing sample_packing_group_size": IDLE,
     "multipack_real_batches remove_unused_columns label_names length_column_name": IDLE,
@@ -124,7 +130,7 @@ _LAYOUT = {
     "tensor_parallel_size tensor_model_parallel_size tensor_parallel_degree": same_as("tensor_degree"),
     "context_parallel_size context_parallel_degree sequence_parallel_degree": same_as("context_degree"),
     "dp_replicate_size data_parallel_replicate_degree": same_as("replicate_degree"),
-    "expert_tensor_parallel_size": refused("Use use_tp_sharding, with that size as expert_degree.", 1),
+    "expert_tensor_parallel_size": refused("Set use_tp_sharding, and give this size as expert_degree.", 1),
     "pipeline_model_parallel_size pipeline_parallel_degree": refused("There is no pipeline parallelism.", 1),
     "parallelism_config": refused("Use expert_degree, tensor_degree, context_degree and replicate_degree."),
     "gradient_checkpointing activation_checkpointing": special.checkpointing,
@@ -147,7 +153,7 @@ _LAYOUT = {
     "dp_shard_size data_parallel_shard_degree fsdp_version local_rank ddp_backend": IDLE,
     "accelerator_config": nested(
         {
-            "split_batches": refused("The batch size is each rank's."),
+            "split_batches": refused("The batch size is always per rank."),
             "dispatch_batches even_batches use_seedable_sampler non_blocking": IDLE,
             "gradient_accumulation_kwargs": nested(
                 {
@@ -183,14 +189,18 @@ _OPTIMIZER = {
     "adam_beta1 adam_beta2": special.beta,
     "cosine_min_lr_ratio": special.cosine_floor,
     "batch_size global_batch_size": refused("Give micro_batch_size and gradient_accumulation_steps."),
-    "embedding_lr embedding_lr_scale lr_groups loraplus_lr_ratio": refused("Use learning_rates."),
+    "embedding_lr embedding_lr_scale lr_groups loraplus_lr_ratio": refused(
+        "Use learning_rates, which sets a learning rate for each pattern of parameter names."
+    ),
     "optim_args optim_target_modules adam_beta3": refused("AdamW takes only betas, adam_epsilon and weight_decay."),
-    "label_smoothing_factor": refused("Use MoESFTTrainer, which takes it."),
+    "label_smoothing_factor": refused("Use MoESFTTrainer in Python, which supports it."),
     "neftune_noise_alpha": refused(NO_EQUIVALENT),
-    "auto_find_batch_size": refused("Ask moe-parallel plan what fits."),
-    "average_tokens_across_devices": refused("The loss is the mean over the tokens of all ranks.", True),
-    "loss_type": refused("The loss is the cross-entropy.", "nll", "chunked_nll"),
-    "full_determinism": refused("A run repeats for one seed and layout, but not on every GPU kernel."),
+    "auto_find_batch_size": refused("Run moe-parallel plan to see what fits."),
+    "average_tokens_across_devices": refused("The loss is always the mean over the tokens of all ranks.", True),
+    "loss_type": refused("In supervised training, the loss is always the cross-entropy.", "nll", "chunked_nll"),
+    "full_determinism": refused(
+        "A run is reproducible for a given seed and layout, but some GPU kernels are not deterministic."
+    ),
     "loss_watchdog_threshold loss_watchdog_patience": differs("a high loss does not stop the run", "null"),
 }
 
@@ -200,9 +210,9 @@ _LORA = {
     "lora_target_linear": special.target_linear,
     "lora_model_dir": same_as("adapter_name_or_path"),
     "peft_use_rslora": same_as("use_rslora"),
-    "lora_task_type": refused("The model is a causal language model.", "CAUSAL_LM"),
+    "lora_task_type": refused("Only causal language models are supported.", "CAUSAL_LM"),
     "use_dora peft_use_dora lora_fan_in_fan_out relora relora_steps peft_layer_replication": refused(NO_EQUIVALENT),
-    "peft_layers_to_transform": refused("Name the layers in a regular expression, as lora_target_modules."),
+    "peft_layers_to_transform": refused("Select the layers with a regular expression in lora_target_modules."),
     "peft_trainable_token_indices": special.trainable_tokens,
 }
 
@@ -216,7 +226,7 @@ _METHODS = {
     "kto_undesirable_weight": methods.of_a_method("undesirable_weight"),
     "max_prompt_len max_prompt_length": differs("a prompt is limited only by max_seq_length"),
     "reward_model process_reward_model": refused("Train a reward model with MoETrainerMixin and TRL's trainer."),
-    "kd_trainer": refused("Run moe-parallel distill, which asks the teacher itself."),
+    "kd_trainer": refused("Run moe-parallel distill, which runs the teacher model itself."),
     "vllm precompute_ref_log_probs precompute_ref_batch_size": IDLE,
 }
 
@@ -237,18 +247,18 @@ _OUTPUT = {
     "hub_token": in_environment("HF_TOKEN"),
     "hub_model_id": special.hub_model_id,
     "env": special.environment,
-    "hub_revision": refused("The export goes to the main branch.", "main"),
+    "hub_revision": refused("The export is always uploaded to the main branch.", "main"),
     "eval_delay": refused(
-        "Every evaluation counts, also for the best model. To have the first later, raise eval_steps."
+        "Evaluations cannot be delayed, and each one counts for the best model. To start later, raise eval_steps."
     ),
     "use_mlflow use_comet": refused("Report to tensorboard, wandb or trackio."),
     "trackio_space_id trackio_bucket_id trackio_static_space_id": differs("trackio logs only to this machine"),
     "wandb_watch wandb_log_model": differs("wandb gets only the metrics"),
-    "hub_strategy": differs("only the export is uploaded, at the end", "end"),
-    "save_only_model": differs("a checkpoint has the optimizer's state too"),
+    "hub_strategy": differs("only the final export is uploaded, at the end of the run", "end"),
+    "save_only_model": differs("a checkpoint always includes the optimizer state"),
     "save_first_step": differs("no checkpoint is written after the first step"),
-    "eval_table_size": differs("set eval_samples to log the model's answers at each evaluation"),
-    "debug": differs("a step that is not finite is skipped, and does not abort the run", False, True),
+    "eval_table_size": differs("the number of answers to log at each evaluation is set by eval_samples"),
+    "debug": differs("a step with a non-finite gradient is skipped, and does not abort the run", False, True),
     "do_train do_eval do_predict strict log_level log_level_replica log_on_each_node disable_tqdm": IDLE,
     "logging_dir logging_strategy logging_first_step logging_nan_inf_filter include_num_input_tokens_seen": IDLE,
     "include_tokens_per_second include_for_metrics skip_memory_metrics prediction_loss_only bf16_full_eval": IDLE,
@@ -264,10 +274,11 @@ SUGGESTED = [name for name, rule in RULES.items() if rule.kind == "read"]
 
 
 def as_markdown() -> str:
+    """Return the tables of docs/other-tools.md."""
     lines = []
     for title, group in _GROUPS.items():
         rules = list(_flattened({tuple(names.split()): rule for names, rule in group.items()}))
-        lines += [f"### {title}", "", "| their key | here |", "|---|---|"]
+        lines += [f"### {title}", "", "| Key | What it becomes |", "|---|---|"]
         for kind, lead in (
             ("read", ""),
             ("differs", "**Not honoured,** with a notice. "),
@@ -275,7 +286,7 @@ def as_markdown() -> str:
         ):
             lines += [f"| {_listed(names)} | {lead}{rule.meaning} |" for names, rule in rules if rule.kind == kind]
         if idle := [name for names, rule in rules if rule.kind == "idle" for name in names]:
-            lines += ["", f"These change nothing: {_listed(idle)}."]
+            lines += ["", f"These keys are accepted and have no effect: {_listed(idle)}."]
         lines += [""]
     return "\n".join(lines)
 
@@ -286,7 +297,7 @@ def _flattened(rules: Mapping[tuple[str, ...], Rule]) -> Iterator[tuple[list[str
             yield list(names), rule
         parts = rule.parts or {}
         for part in {id(each): each for each in parts.values()}.values():
-            yield [f"{names[0]}.{name}" for name in parts if parts[name] is part], part
+            yield from _flattened({tuple(f"{names[0]}.{name}" for name in parts if parts[name] is part): part})
 
 
 def _listed(names: list[str]) -> str:

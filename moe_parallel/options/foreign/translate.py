@@ -1,4 +1,4 @@
-"""From the given flags and keys, whoever's names they have, to our options."""
+"""Translating the given flags and config keys, ours or another tool's, into our options."""
 
 from collections.abc import Collection, Sequence
 
@@ -58,7 +58,9 @@ def translate(given: Sequence[Given], known: Collection[str], method: str = "sft
             found.notices.append(f"These keys change nothing here: {', '.join(dict.fromkeys(found.idle))}.")
         if differences := _other_defaults(found):
             tool = "Axolotl" if found.is_axolotl else "TRL"
-            found.notices.append(f"What is not set has our default, and not {tool}'s: {'; '.join(differences)}.")
+            found.notices.append(
+                f"Some unset options keep moe-parallel's default, not {tool}'s: {'; '.join(differences)}."
+            )
     return found
 
 
@@ -128,10 +130,12 @@ def _other_defaults(found: Translation) -> list[str]:
             "lr_scheduler_type": "the schedule is linear, not cosine",
         }
         if found.value_of("warmup_ratio") is None:
-            differences["num_warmup_steps"] = "there is no warm-up, where Axolotl takes 3% of the steps, up to 100"
+            differences["num_warmup_steps"] = (
+                "there is no warm-up, while Axolotl warms up for 3% of the steps, up to 100"
+            )
     else:
         differences = {
-            "router_aux_loss_coef": "there is no auxiliary loss, where TRL adds the model's own",
+            "router_aux_loss_coef": "there is no auxiliary loss, while TRL adds the model's load-balancing loss",
             "max_seq_length": "max_seq_length is 4096, not 1024, and longer examples are not truncated",
             "load_model_dtype": "the weights are in bfloat16, not float32",
             "per_device_train_batch_size": "the batch size is 1, not 8",
@@ -153,7 +157,7 @@ def _other_defaults(found: Translation) -> list[str]:
         if uses_lora(found):
             differences |= {"lora_alpha": "lora_alpha is 16, not 32", "lora_dropout": "lora_dropout is 0, not 0.05"}
     if uses_lora(found) and found.value_of("lora_target_parameters") is None:
-        differences["lora_target_modules"] = "LoRA adapts attention, MLPs and experts, not PEFT's choice"
+        differences["lora_target_modules"] = "LoRA adapts attention, MLPs and experts, not PEFT's default targets"
     if not any(map(found.value_of, ("save_strategy", "save_steps"))):
         differences["save_strategy"] = "a checkpoint is written every 30 minutes, and none is kept at the end"
     listed = [text for option, text in (differences | of_both).items() if found.value_of(option) is None]

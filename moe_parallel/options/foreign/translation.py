@@ -1,4 +1,4 @@
-"""What the given keys come to: our options, notices and problems."""
+"""The result of translating the given keys: our options, with any notices and problems."""
 
 import re
 from collections.abc import Collection, Iterator, Sequence
