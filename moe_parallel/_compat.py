@@ -503,7 +503,9 @@ def float32_patterns(model: PreTrainedModel, dtype: torch.dtype) -> list[str]:
 def set_weights_for_vllm(generation: Any, weights: Callable[[], Iterator[tuple[str, Tensor]]]) -> None:
     """Have TRL's `VLLMGeneration` read its weights from `weights`. By default it would send this rank's shards."""
     if not hasattr(generation, "_iter_named_params") or getattr(generation, "lora_sync", False):
-        raise UsageError("This release of TRL reads the weights for vLLM in a way that we do not know. Use TRL 1.21.")
+        raise UsageError(
+            "This release of TRL reads the weights for vLLM in a way that moe_parallel does not support. Use TRL 1.21."
+        )
     generation._iter_named_params = weights
 
 

@@ -1,4 +1,4 @@
-"""`prepare_peft`: PEFT adapts the dense layers, and the experts get factored adapters of our own."""
+"""Adding LoRA adapters: PEFT adapts the dense layers, and the experts get our own low-rank adapters."""
 
 import dataclasses
 import os
@@ -40,24 +40,32 @@ def prepare_peft(
     bf16: bool = False,
     autocast_adapter_dtype: bool = True,
 ) -> PeftModel:
-    """Add the adapters of a stock `LoraConfig`, before or after `shard_moe`, and return a `PeftModel`.
+    """Add the LoRA adapters that a PEFT `LoraConfig` describes, including those of the experts.
 
-    The adapters' initial values depend on rank 0's `torch.manual_seed` alone.
+    Call this instead of PEFT's `get_peft_model`. It may come before or after `shard_moe`, but must come before
+    `fully_shard` or `parallelize`. The adapters' initial values depend only on rank 0's `torch.manual_seed`.
 
     Args:
-        gradient_checkpointing: turn on selective activation checkpointing.
-        bf16: the run computes in bf16, for the choice of a backend. It does not change the stored weights.
-        autocast_adapter_dtype: keep the adapters in fp32 over a 16-bit model. Otherwise they have its dtype.
+        model: The transformers model to adapt.
+        peft_config: An ordinary `peft.LoraConfig`.
+        gradient_checkpointing: Turn on selective activation checkpointing.
+        bf16: Whether the run computes in bf16. This only guides the choice of the experts' backend, and does not change
+            the stored weights.
+        autocast_adapter_dtype: Keep the adapters in fp32 when the model is in 16 bits. If this is False, the adapters
+            have the model's dtype.
+
+    Returns:
+        A `PeftModel` that wraps the model.
     """
     if any(isinstance(module, FSDPModule) for module in model.modules()):
         raise UsageError(
-            "FSDP2 would not reduce adapters that are added now. Call prepare_peft before fully_shard or parallelize, "
-            "or pass peft_config to load_model."
+            "FSDP2 has already been applied, so it would not reduce the gradients of adapters that are added now. "
+            "Call prepare_peft before fully_shard or parallelize, or pass peft_config to load_model."
         )
     adapted = add_adapters(model, peft_config, autocast_adapter_dtype, torch.bfloat16 if bf16 else None)
     if any(len({p.dtype for p in layer.parameters() if p.requires_grad}) > 1 for layer in find_layers(model)):
         warn(
-            "Some layers train 16-bit weights beside fp32 adapters, which your own fully_shard will refuse. "
+            "Some layers train 16-bit weights beside fp32 adapters, and fully_shard refuses such a mix of dtypes. "
             "Pass autocast_adapter_dtype=False, or use load_model or parallelize, which train both in fp32."
         )
     if get_state(model).meshes:  # the adapters may make another backend the fastest
@@ -85,7 +93,7 @@ def add_adapters(
     config = without_server_guards(config)
     targets = find_targets(model, config, as_stock)
     experts = {name: model.get_submodule(name) for name in (key.rpartition(".")[0] for key in targets.experts)}
-    require_shardable(experts, "So they take no adapters: target other layers, as the script's attn-only does.")
+    require_shardable(experts, "So they take no adapters. Target other layers, as --use_lora attn-only does.")
 
     weight = max(filter(torch.is_floating_point, model.parameters()), key=torch.numel)
     if any(parameter.is_meta for parameter in model.parameters()):
@@ -151,7 +159,10 @@ def _adapt_dense(model: Model, config: LoraConfig, targets: Targets, float32: bo
             layer: LoraLayer = model.get_submodule(name)
             layer.lora_dropout[ADAPTER] = nn.Dropout(config.lora_dropout).train(layer.training)
         if targets.parameters:
-            warn("The routers' adapters get no dropout: PEFT adds them to the weight, and has no input to drop.")
+            warn(
+                "The routers' adapters get no dropout: PEFT adds them to the weight, so they have no input to apply "
+                "dropout to."
+            )
     return adapted
 
 
@@ -207,7 +218,10 @@ class _Sharded:
         )
 
     def _refuse_merge(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise UsageError("A sharded model is not changed in place. Use save_pretrained(model, path, merge_lora=True).")
+        raise UsageError(
+            "An adapter cannot be merged into or removed from a sharded model in place. To write a merged model, use "
+            "save_pretrained(model, path, merge_lora=True)."
+        )
 
     add_adapter = load_adapter = add_weighted_adapter = _refuse_another
     merge_adapter = merge_and_unload = unload = _refuse_merge

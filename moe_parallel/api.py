@@ -1,4 +1,4 @@
-"""The public ways to shard a model. Each translates its keywords into a `ParallelConfig`."""
+"""The public functions that shard a model. Each translates its keyword arguments into a `ParallelConfig`."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
@@ -38,14 +38,21 @@ def get_moe_kwargs(
     mlp_impl: str = "auto",
     use_tensor_parallelism: bool = False,
 ) -> dict[str, Any]:
-    """Collect the settings of `shard_moe`'s experts.
+    """Collect the experts' settings into the dictionary that `shard_moe` takes as `moe_kwargs`.
 
     Args:
-        config: the model's config. Sizes are read from the experts themselves.
-        has_bias: refused if the experts have none. Biases are found without it.
-        fp16, bf16: what the run computes in, for the choice of a backend. Neither changes the stored weights.
-        mlp_impl: the backend. One that cannot run here gives way to "auto", with a warning.
-        use_tensor_parallelism: expert tensor parallelism, like `shard_moe`'s `parallize_tensor`.
+        config: The model's config. It is not used, because the sizes are read from the experts themselves.
+        has_bias: Whether the experts have biases. Biases are detected without this setting, but if it is set and the
+            experts have none, `shard_moe` raises an error.
+        fp16: Whether the run computes in fp16. This only guides the choice of the experts' backend, and does not change
+            the stored weights.
+        bf16: Whether the run computes in bf16. Like `fp16`, this only guides the choice of the backend.
+        mlp_impl: The backend that computes the experts: "auto", "grouped_mm", "triton", "scattermoe" or "megablocks"
+            (also called "sparse"). If that backend cannot run on this machine, "auto" is used, with a warning.
+        use_tensor_parallelism: Use expert tensor parallelism, as `shard_moe(parallize_tensor=True)` does.
+
+    Returns:
+        The dictionary to pass as `shard_moe(moe_kwargs=...)`.
     """
     if fp16 and bf16:
         raise UsageError("fp16 and bf16 are both set. Set one of them, or neither.")
@@ -79,19 +86,34 @@ def shard_moe(
     revision: str | None = None,
     dispatch_chunks: int | Literal["auto"] = "auto",
 ) -> DeviceMesh:
-    """Shard a model's experts in place, and return the `(key_dp, key_ep)` mesh to give to `fully_shard`.
+    """Shard a model's experts in place, and return the device mesh to pass to `fully_shard`.
+
+    Use this function if you apply FSDP2 to the rest of the model yourself. `load_model` and `parallelize` do both
+    steps.
 
     Args:
-        moe_cls: the class of the blocks whose experts to shard. By default all are, found by their interface.
-        checkpoint_name_or_path: fills in the weights that are on the meta device. A rank reads only its own experts.
-        rank, world_size: by default those of the process group, which is started if need be.
-        ep_size: the expert-parallel size. By default as many ranks as fit.
-        moe_kwargs: from `get_moe_kwargs`.
-        device_type: by default that of `torch.accelerator`, or else "cpu".
-        parallize_tensor: expert tensor parallelism: each of the `ep_size` ranks has a slice of
-            every expert's intermediate size, in place of whole experts.
-        quantize_experts, offload: as for `parallelize`. The experts must be frozen by now, as by `prepare_peft`.
-        revision, dispatch_chunks: as for `parallelize`.
+        model: A transformers model with routed experts.
+        moe_cls: The class of the MoE blocks whose experts are to be sharded. By default, every module with
+            transformers' experts interface is sharded.
+        checkpoint_name_or_path: The Hub name or the folder of a checkpoint, from which any weights on the meta device
+            are loaded. Each rank reads only its own experts.
+        rank: This process's rank. By default it is taken from the process group, which is started if necessary.
+        world_size: The number of ranks. By default it is taken from the process group too.
+        ep_size: The expert-parallel size. By default it is the largest that the ranks and the experts allow.
+        moe_kwargs: The result of `get_moe_kwargs`.
+        device_type: The type of device to train on. By default it is that of `torch.accelerator`, or else "cpu".
+        key_dp: The name of the mesh's data-parallel dimension.
+        key_ep: The name of the mesh's expert-parallel dimension.
+        parallize_tensor: Use expert tensor parallelism: each of the `ep_size` ranks holds a slice of every expert's
+            intermediate dimension, instead of whole experts.
+        quantize_experts: The same as in `parallelize`. The experts must already be frozen, for example by
+            `prepare_peft`.
+        offload: The same as in `parallelize`. To be offloaded, the experts must already be frozen.
+        revision: The same as in `parallelize`.
+        dispatch_chunks: The same as in `parallelize`.
+
+    Returns:
+        A 2-D mesh with the dimensions `(key_dp, key_ep)`.
     """
     settings = get_moe_kwargs(**(moe_kwargs or {}))
     tensor_parallel = bool(parallize_tensor or settings["use_tensor_parallelism"])
@@ -139,32 +161,41 @@ def parallelize(
     offload: str | Sequence[str] = (),
     device_type: str | None = None,
 ) -> Model:
-    """Shard a model that you built, in place, and return it ready to train.
-
-    It may be a module of your own around a language model, with a vision tower that some batches do not reach.
+    """Shard a model that you have built, in place, and return it ready to train.
 
     Args:
-        checkpoint_name_or_path: fills in the weights that are on the meta device, after they are sharded.
-        revision: that checkpoint's branch, tag or commit on the hub. For a model that `from_pretrained` has loaded
-            at a revision, pass the same one, so that an export takes its other files from there.
-        compute_dtype: what weights are cast to as they are used. By default their own dtype, or fp32 on a device
-            with no instructions for it.
-        experts_backend: the named backend runs, or the call is refused.
-        dispatch_chunks: in how many chunks of the tokens the experts' all-to-alls are pipelined. "auto" takes 1 where
-            that would not pay.
-        activation_checkpointing: "auto", "selective", "full" or "none".
-        max_tokens: the most in one rank's micro-batch. With it, "auto" is the fastest mode that fits, and FSDP2 keeps
-            the weights gathered until the backward if there is room. Without it, "auto" is "selective".
-        torch_compile: compile each layer as one graph. Do not compile the model yourself as well. "auto" does so on
-            a GPU, checks the first compiled layer against eager, and goes on eagerly if they differ.
-        fsdp_mode: "hooks" is FSDP2. "graph" compiles all layers as one graph, with FSDP's collectives in it.
-        enable_overlap: in graph mode, have the compiler bucket those collectives and move their waits.
-        inspect_graph: print the collectives of each compiled graph.
-        quantize_experts: of frozen experts. "auto" keeps a quantized release's own format, "none" dequantizes it, and
-            "nf4" and "fp8" quantize them.
-        offload: "experts" streams frozen experts from host memory, and "activations" keeps there what the backward
-            needs. For the optimizer's state, pass `offload=True` to `AdamW`.
-        device_type: by default that of `torch.accelerator`, or else "cpu".
+        model: A transformers language model, or a module of your own that wraps one. It may have a vision tower that
+            only some batches use.
+        layout: The degree of each kind of parallelism. The default is `Layout()`.
+        checkpoint_name_or_path: The Hub name or the folder of a checkpoint, from which any weights on the meta device
+            are loaded after they have been sharded.
+        revision: That checkpoint's branch, tag or commit on the Hub. If you loaded the model with `from_pretrained` at
+            a revision, pass the same revision, so that an export copies the model's other files from it.
+        compute_dtype: The dtype that the weights are cast to for computing. By default it is the weights' own dtype, or
+            fp32 on a device that has no hardware support for that dtype.
+        experts_backend: The backend that computes the experts: "auto", "grouped_mm", "triton", "scattermoe" or
+            "megablocks". If you name a backend that cannot run, the call raises an error instead of falling back.
+        dispatch_chunks: The number of chunks that the tokens are split into, so that the all-to-all of one chunk
+            overlaps with the experts' work on another. "auto" uses 1 where more chunks would not be faster.
+        activation_checkpointing: "auto", "selective", "full" or "none". With `max_tokens`, "auto" chooses the fastest
+            mode that fits in memory. Without `max_tokens`, "auto" means "selective".
+        max_tokens: The largest number of tokens in one rank's micro-batch, from which the memory is planned. If the
+            plan leaves room, FSDP2 keeps the weights gathered from the forward until the backward.
+        torch_compile: Compile each layer as one graph. Do not also compile the model yourself. "auto" compiles on a
+            GPU, compares the first compiled layer with eager mode, and falls back to eager mode if they differ.
+        fsdp_mode: "hooks" uses FSDP2. "graph" compiles all layers as one graph that contains FSDP's collectives.
+        enable_overlap: With `fsdp_mode="graph"`, let the compiler bucket FSDP's collectives and reorder their waits, so
+            that they overlap with computation.
+        inspect_graph: Print the collectives of each compiled graph.
+        quantize_experts: How frozen experts are stored. "auto" keeps a quantized checkpoint's own format, "none"
+            dequantizes it, and "nf4" and "fp8" quantize the experts to that format.
+        offload: What to keep in host memory: "experts", "activations" or both. Frozen experts are streamed to the GPU
+            as they are needed, and activations are brought back for the backward. To offload the optimizer's state,
+            pass `offload=True` to `AdamW`.
+        device_type: The type of device to train on. By default it is that of `torch.accelerator`, or else "cpu".
+
+    Returns:
+        The same model, sharded.
     """
     config = ParallelConfig(
         layout=layout or Layout(),
@@ -216,24 +247,37 @@ def load_model(
     offload: str | Sequence[str] = (),
     device_type: str | None = None,
 ) -> Model:
-    """Load a causal language model from the hub or a folder, sharded and ready to train. No rank holds all of it.
+    """Load a causal language model from the Hub or a folder, and return it sharded and ready to train.
+
+    Each rank reads only its own shards, so no rank ever holds the whole model. The arguments that are not listed below
+    are the same as in `parallelize`.
 
     Args:
-        revision: a branch, tag or commit on the hub. By default the commit that the adapter records, or else main.
-        dtype: what the weights are stored in. By default bfloat16, for which torch's own optimizers are refused, since
-            they would round most updates away. With float16, those that train are stored in fp32.
-        peft_config: a `LoraConfig`, as for `prepare_peft`. The result is a `PeftModel`.
-        adapter_name_or_path: an adapter to go on training, in PEFT's or the per-expert form, in place of `peft_config`.
-        allow_other_base: take that adapter although it was trained on other weights than those of `name`.
-        lora_dtype: what the adapters are stored in. Train bfloat16 ones with our `AdamW`, which rounds stochastically.
-        attn_implementation: transformers' name. By default "sdpa", or what the model needs.
-        config_overrides: settings that replace those of the model's config.json, such as `{"rope_theta": 5e6}`.
-        rope_scaling: "yarn" or "linear", which scales the model's RoPE so that its context is `max_seq_length`.
-        num_layers: keep only the first layers, for debugging.
-        trust_remote_code: run the code that the model brings, whose experts need `Layout(expert=1)`. At another layout,
-            transformers' own code runs if it has the architecture.
+        name: The model's name on the Hub, or its folder.
+        layout: The degree of each kind of parallelism. The default is `Layout()`.
+        revision: A branch, tag or commit on the Hub. By default it is the commit that the adapter in
+            `adapter_name_or_path` was trained on, or else main.
+        dtype: The dtype in which the weights are stored. If you leave it unset, it is bfloat16, and torch's own
+            optimizers raise an error on those weights, because they would round most updates away: use
+            `moe_parallel.AdamW`. With float16, the trainable weights are stored in fp32.
+        peft_config: A `LoraConfig` for new adapters, as in `prepare_peft`.
+        adapter_name_or_path: An existing adapter to continue training, in PEFT's format or the per-expert format. Pass
+            either this or `peft_config`.
+        allow_other_base: Accept that adapter even if it was trained on other base weights than those of `name`.
+        lora_dtype: The dtype in which the adapters are stored: float32 or bfloat16. Train bfloat16 adapters with
+            `moe_parallel.AdamW`, which rounds stochastically.
+        attn_implementation: The attention implementation, by its name in transformers. The default is "sdpa", unless
+            the model needs another.
+        config_overrides: Settings that replace those of the model's config.json, such as `{"rope_theta": 5e6}`.
+        rope_scaling: "yarn" or "linear", to extend the model's context to `max_seq_length` by scaling its RoPE.
+        max_seq_length: The context length that `rope_scaling` scales to. Pass both arguments, or neither.
+        num_layers: Load only this many of the model's first layers, for debugging.
+        trust_remote_code: Allow the custom code in the model's repository to run. That code's experts cannot be
+            sharded, so it needs `Layout(expert=1)`. With another layout, transformers' built-in class is used if
+            transformers has the architecture.
 
-    The other arguments are those of `parallelize`.
+    Returns:
+        The sharded model. It is a `PeftModel` if it has adapters.
     """
     config = ParallelConfig(
         layout=layout or Layout(),
@@ -250,7 +294,7 @@ def load_model(
         offload=_offloads_of_a_model(offload),
     )
     if peft_config is not None and adapter_name_or_path is not None:
-        raise UsageError("The adapter brings its own config. Pass peft_config or adapter_name_or_path, not both.")
+        raise UsageError("A stored adapter has its own config. Pass peft_config or adapter_name_or_path, not both.")
     if lora_dtype not in (torch.float32, torch.bfloat16):
         raise UsageError(f"lora_dtype takes torch.float32 or torch.bfloat16, not {lora_dtype!r}.")
     if lora_dtype != torch.float32 and peft_config is None and adapter_name_or_path is None:
@@ -287,6 +331,7 @@ def _offloads_of_a_model(offload: str | Sequence[str]) -> tuple[str, ...]:
     """Parse `offload`, and refuse "optimizer": the caller owns the optimizer, and might think it was offloaded."""
     if "optimizer" in (names := as_offloads(offload)):
         raise UsageError(
-            'A model cannot offload its optimizer. Leave "optimizer" out, and use moe_parallel.AdamW(offload=True).'
+            'A model cannot offload its optimizer. Remove "optimizer" from offload, and use '
+            "moe_parallel.AdamW(offload=True)."
         )
     return names

@@ -1,4 +1,4 @@
-"""Parallelizing a model: every technique, applied in one order. Every entry point comes through here.
+"""Parallelizing a model: every entry point applies the techniques through this module, in one order.
 
 The order decides how the hooks and the wrapped forwards nest. From the outside in, a call of a layer passes:
 
@@ -76,12 +76,11 @@ Experts = dict[str, nn.Module]  # by name
 def parallelize_model(
     model: nn.Module, config: ParallelConfig, device: torch.device, beside: Meshes | None = None
 ) -> None:
-    """Shard the model in place. Its weights on the meta device stay there, until `load_pretrained` reads its source.
+    """Shard the model in place. Weights on the meta device stay there until `load_pretrained` reads them.
 
-    Between the two calls a run can still be refused, before what may be a long download. Only a quantized release
-    with frozen experts is fetched here already, since its files say how those are stored.
-
-    A reference or a teacher takes the meshes of the model that it stands `beside`.
+    Between the two calls, a run can still be refused before a long download starts. The exception is a quantized
+    release with frozen experts, which is downloaded here because its files say how the experts are stored. For a
+    reference or a teacher, `beside` is the model whose meshes it shares.
     """
     experts, param_dtype = find_experts(model), main_dtype(model)
     sizes, compute_dtype = model_sizes(model, experts), config.dtypes.resolve(param_dtype, device)
@@ -109,7 +108,7 @@ def parallelize_model(
 def parallelize_experts(
     model: nn.Module, experts: Experts, config: ParallelConfig, device: torch.device, mesh_dim_names: tuple[str, str]
 ) -> Meshes:
-    """Take the steps of `parallelize_model` that EP alone needs, and load the weights. FSDP2 is left to the caller."""
+    """Apply only expert parallelism, and load the weights. The caller applies FSDP2."""
     config = dataclasses.replace(config, layout=_agree_on_layout(model, config, model_sizes(model, experts)))
     compute_dtype = config.dtypes.resolve(next(iter(experts.values())).get_parameter("down_proj").dtype, device)
     apply_kernels(model, config, device, compute_dtype)
@@ -142,11 +141,14 @@ def plan_model(model: nn.Module, config: ParallelConfig, device: torch.device) -
 
 
 def apply_to_sharded(model: nn.Module, config: ParallelConfig) -> None:
-    """Apply a trainer's settings to a sharded model. One from `parallelize_model` keeps its own checkpointing."""
+    """Apply a trainer's settings to a sharded model. A model from `parallelize_model` keeps its checkpointing."""
     state = get_state(model)
     config = dataclasses.replace(config, torch_compile=config.torch_compile and compiler_of(model) is None)
     if state.applies_fsdp and config.torch_compile:
-        raise UsageError("This model was sharded to run eagerly. Pass torch_compile=True to load_model too.")
+        raise UsageError(
+            "The trainer is set to compile, but this model was sharded to run eagerly. Pass torch_compile=True to "
+            "load_model too."
+        )
     mode = "none" if state.applies_fsdp else config.activation_checkpointing
     _apply_to_layers(model, config, MemoryPlan(mode, config.reshard_after_forward))
 
@@ -160,7 +162,7 @@ def apply_kernels(model: nn.Module, config: ParallelConfig, device: torch.device
 
 
 def apply_lockstep(model: nn.Module) -> None:
-    """Keep the ranks' collectives in step, whatever their batches reach and however long they generate."""
+    """Keep the ranks' collectives in step, whichever modules their batches use and however long they generate."""
     tie_unused_parameters(model)
     require_shared_inputs(unwrap(pretrained_in(model)), get_state(model).layout)
 
@@ -227,9 +229,9 @@ def _apply_to_layers(model: nn.Module, config: ParallelConfig, plan: MemoryPlan)
 
 
 def apply_ep(model: nn.Module, names: Collection[str], meshes: Meshes, released: Released) -> list[ShardedExperts]:
-    """Swap these experts' modules for ours, which dispatch their tokens by all-to-all.
+    """Replace these experts modules with ours, which dispatch their tokens by all-to-all.
 
-    Settle how their frozen weights are held, and choose their backend and the number of chunks.
+    Also decide how their frozen weights are stored, and choose their backend and the number of chunks.
     """
     state, plan = get_state(model), memory_plan_of(model)
     modules = [swap_experts(model, name, "grouped_mm") for name in names]
@@ -262,7 +264,7 @@ def _prepare_storage(
             has_weights = has_local_weights(source) if source.is_local else may_download
             released = released_formats(pretrained_in(model), source, from_config=not has_weights)
     if config.offload and device.type == "cpu":
-        warn(f"{setting('offload')} changes nothing on CPU ranks, where all is in host memory already.")
+        warn(f"{setting('offload')} changes nothing on CPU ranks, where everything is in host memory already.")
         config = dataclasses.replace(config, offload=())
     return config, released
 
@@ -299,7 +301,7 @@ def model_sizes(model: Model, experts: Experts) -> ModelSizes:
 
 
 def settle_dtypes(model: nn.Module, param_dtype: torch.dtype, compute_dtype: torch.dtype) -> set[nn.Parameter]:
-    """Widen what must train in fp32. Return the parameters that the model also computes with in fp32."""
+    """Cast the parameters that must train in fp32. Return those that the model also computes with in fp32."""
     tensors = base_tensors(model)
     float32 = {tensors[name] for name in float32_names(model, compute_dtype)}
     if param_dtype == torch.bfloat16:
@@ -327,7 +329,8 @@ def _agree_on_layout(model: nn.Module, config: ParallelConfig, sizes: ModelSizes
     base = unwrap(pretrained_in(model))
     require_same_versions()
     require_same(
-        {"the layout": config.layout, setting("dispatch_chunks"): config.dispatch_chunks}, "Give every rank the same."
+        {"the layout": config.layout, setting("dispatch_chunks"): config.dispatch_chunks},
+        "Give every rank the same settings.",
     )
     if hasattr(getattr(base, "config", None), "to_json_string"):
         require_same_config(base.config)

@@ -100,12 +100,12 @@ class ParallelConfig:
         object.__setattr__(self, "offload", as_offloads(self.offload))
         if "activations" in self.offload and self.uses_simple_fsdp:
             raise UsageError(
-                f"{setting('offload', 'activations')} moves them layer by layer, and {graph_mode} has all layers in "
-                "one graph. Leave one out."
+                f"{setting('offload', 'activations')} moves activations layer by layer, but {graph_mode} compiles all "
+                "layers as one graph. Leave one out."
             )
         if self.enable_overlap and not self.uses_simple_fsdp:
             raise UsageError(
-                f"{setting('enable_overlap')} works on the graph of {graph_mode}. Add that, or leave it out."
+                f"{setting('enable_overlap')} works only with {graph_mode}. Add that setting, or leave it out."
             )
         if self.inspect_graph and not (self.torch_compile is True or self.uses_simple_fsdp):
             raise UsageError(
@@ -119,7 +119,7 @@ class ParallelConfig:
 
 
 def keeps_projection(inputs: int, outputs: int) -> bool:
-    """Whether the mode "projections" keeps a matmul's output. One from few inputs, like LoRA's B, is cheap to redo."""
+    """Whether the mode "projections" keeps a matmul's output. A matmul with few inputs, like LoRA's B, is redone."""
     return 8 * inputs > outputs
 
 

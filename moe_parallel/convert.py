@@ -109,7 +109,10 @@ def _from_adapter(options: ConvertOptions, spec: ModelSpec, folder: Path) -> Exp
 def _from_checkpoint(options: ConvertOptions, trained: Trained, wanted: ModelSpec, folder: Path) -> Export:
     stored, model = trained.stored, build(trained.resolve(wanted))
     if wanted.num_layers and wanted.num_layers < count_layers(model.config):
-        raise UsageError("A checkpoint knows its number of layers. Leave --truncate_model_for_debug out.")
+        raise UsageError(
+            "A checkpoint records its own number of layers, and cannot be truncated. Leave --truncate_model_for_debug "
+            "out."
+        )
     tokenizer = read_tokenizer(repo, wanted.trusts_code) if (repo := trained.tokenizer_folder) else None
     if not trained.has_adapter:
         for name in ("merge_lora", "adapter_format", "text_only_adapter"):
@@ -139,7 +142,7 @@ def _from_checkpoint(options: ConvertOptions, trained: Trained, wanted: ModelSpe
 
 def _weights_of_the_base(model: PreTrainedModel) -> HFWeights:
     if (source := spec_of(model).source) is None:
-        raise UsageError("The checkpoint does not name it.")
+        raise UsageError("The checkpoint does not name its base model.")
     return HFWeights(source)
 
 
@@ -158,8 +161,8 @@ def _plan_base(model: PreTrainedModel, trained: Trained, required: bool) -> Load
         if required or not trained.has_all_weights(model):
             raise UsageError(f"The export needs the base model. Give --model_name_or_path. {error}") from error
         logger.info(
-            f"The base model {trained.base} cannot be used, so the export has transformers' keys and config, and only "
-            "the checkpoint's tensors."
+            f"The base model {trained.base} cannot be used, so the export has transformers' default tensor names and "
+            "config, and only the checkpoint's tensors."
         )
         return None
 
@@ -178,7 +181,9 @@ def _write_adapter(
         try:
             provenance_of(model).origin = trace_origin(model, _weights_of_the_base(model))
         except UsageError as error:
-            raise UsageError(f"This form needs the base model's names. Give --model_name_or_path. {error}") from error
+            raise UsageError(
+                f"This adapter format needs the base model's tensor names. Give --model_name_or_path. {error}"
+            ) from error
     # The adapter gets the fingerprint of these weights, so they have to be those that it was trained on.
     if trained and not options.allow_other_base and (origin := find_origin(model, find_source(model))):
         trained.require_same_base(origin.digest)
@@ -209,8 +214,11 @@ def _write_model(
     requantized = {}
     if origin and (quantization := get_state(model).quantization) and options.form.merge_base == "trained":
         if quantization.method == "nf4":
-            require_bitsandbytes("The base that was trained on, unlike that of --merge_base original,")
-        logger.info(f"The experts are quantized to {quantization.method} and back, as the training saw them.")
+            require_bitsandbytes("Merging into the NF4 base that was trained on (unlike --merge_base original)")
+        logger.info(
+            f"The experts are quantized to {quantization.method} and dequantized, to match the weights used in "
+            "training."
+        )
         requantized = requantizing_readers(model, origin, quantization)
     read_requantized = block_reader(requantized)
 

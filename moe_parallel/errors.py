@@ -1,4 +1,4 @@
-"""How the library speaks to its user: one error for bad input, a logger, and each caller's name for a setting."""
+"""How the library reports to its user: one error for bad input, a logger, and each interface's name for a setting."""
 
 import contextlib
 import errno
@@ -27,7 +27,10 @@ _spelling: Spelling = "keywords"  # of the process, since a backward runs in thr
 
 
 class UsageError(ValueError):
-    """An error for bad input. Its message names the cause and the fix, so the command line prints no traceback."""
+    """The error for an invalid setting or input. It is a subclass of `ValueError`.
+
+    Its message names the cause and the fix, so the command line prints the message without a traceback.
+    """
 
     cause = ""  # of an error that `of` has made
 
@@ -36,7 +39,7 @@ class UsageError(ValueError):
 
     @classmethod
     def of(cls, cause: str, fix: str) -> Self:
-        """Return an error that keeps its `cause` apart, for a caller that knows another fix."""
+        """Return an error that also stores its `cause` separately, so that a caller can suggest a different fix."""
         error = cls(f"{cause} {fix}")
         error.cause = redact(cause)
         return error
@@ -61,7 +64,7 @@ def refuse_all(problems: Iterable[str]) -> None:
 
 
 class MoeParallelWarning(UserWarning):
-    """A warning that a call continues, but not quite as it was asked to."""
+    """The category of this library's warnings: the call continues, but not exactly as it was asked to."""
 
 
 def is_main_process() -> bool:
@@ -131,7 +134,7 @@ def how_to_freeze() -> str:
     """Return advice on how to freeze the experts, in the terms of the caller's interface."""
     return {
         "flags": "Add --use_lora all or --freeze experts",
-        "keywords": "Pass a peft_config, or freeze them before they are sharded",
+        "keywords": "Pass a peft_config, or freeze the experts before they are sharded",
         "shard_moe": "Call prepare_peft before shard_moe",
     }[_spelling]
 

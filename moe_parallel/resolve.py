@@ -1,4 +1,4 @@
-"""From what a user names to a `ModelSpec`. The script, the API, the trainers and every command come through here.
+"""Turning the names that a user gives into a `ModelSpec`, for the API, the trainers and every command.
 
     spec = resolve(dataclasses.replace(wanted, source=source_for(name, revision, wanted.adapter)))
     model = build(spec)
@@ -50,14 +50,17 @@ def source_for(name: PathLike | None, revision: str | None, adapter: Adapter | N
     try:
         return pinned_on_all_ranks(base)
     except UnknownRevision:
-        warn(f"The adapter names the revision {base.revision}, which {base} does not have. Its main is used.")
+        warn(
+            f"The adapter names the revision {base.revision}, which {base} does not have. The main branch is used "
+            "instead."
+        )
         return Repo(base.name)
 
 
 def resolve(wanted: ModelSpec, needs_our_experts: bool = False) -> ModelSpec:
     """Pin the spec's source to one commit, choose its class, and fit its adapter to that class.
 
-    The run `needs_our_experts` if it shards or adapts them, which a release's own code may not allow.
+    Set `needs_our_experts` if the run shards or adapts the experts, which a release's remote code may not allow.
     """
     spec = dataclasses.replace(wanted, source=pinned_on_all_ranks(wanted.configs))
     with raise_on_all_ranks():
@@ -76,7 +79,10 @@ def resolve_built(model: nn.Module, checkpoint: PathLike | None, revision: str |
     inner = pretrained_in(model)
     inside = set(inner.parameters())
     if outside := [name for name, p in model.named_parameters() if p.is_meta and p not in inside]:
-        raise UsageError(f"{some(outside)} are on the meta device, and outside the language model. Fill them in.")
+        raise UsageError(
+            f"{some(outside)} are on the meta device, and outside the language model, so its checkpoint cannot supply "
+            "them. Load or initialize them first."
+        )
     model, base, tensors = inner, unwrap(inner), base_tensors(inner)
     empty = [name for name, tensor in tensors.items() if tensor.is_meta]
     if empty and checkpoint is None:
@@ -93,7 +99,7 @@ def resolve_built(model: nn.Module, checkpoint: PathLike | None, revision: str |
             raise UsageError(
                 f"The model's weights are not those of {checkpoint}, and none is on the meta device, so none would be "
                 "read from there. Load the model with from_pretrained, or build it on the meta device. To train the "
-                "weights that it has, leave checkpoint_name_or_path out."
+                "weights that the model has now, leave checkpoint_name_or_path out."
             )
         return
     source = pinned_on_all_ranks(source)
@@ -120,7 +126,10 @@ class Trained:
         """
         stored = CheckpointReader(path / SHARDED if (path / SHARDED).is_dir() else path)
         if not (stored.path / "run" / "config.json").exists():
-            raise UsageError(f"{path} is not of a transformers model. Open it with load_checkpoint.")
+            raise UsageError(
+                f"{path} is not of a transformers model. Load this checkpoint in Python, with "
+                "moe_parallel.load_checkpoint."
+            )
         if not (name := name or stored.state["source"]):
             return cls(stored, None)
         base = at_commit_of(stored, Repo(name, revision))

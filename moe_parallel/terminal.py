@@ -14,7 +14,7 @@ def printable(text: str) -> str:
 
 
 def ends_with_its_reader(error: BaseException) -> bool:
-    """Return whether the error says that standard output's reader has left, as `head` does. If so, discard the rest."""
+    """Return whether the reader of standard output has closed the pipe, as `head` does. If so, discard later output."""
     if not isinstance(error, BrokenPipeError):
         return False
     (poll := select.poll()).register(sys.stdout)

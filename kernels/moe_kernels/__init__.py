@@ -1,4 +1,4 @@
-"""The expert MLP of a mixture-of-experts layer on one device. It knows nothing of ranks or of transformers."""
+"""The expert MLP of a mixture-of-experts layer on one device. This package depends on no ranks and no transformers."""
 
 from moe_kernels.activations import ACTIVATIONS, name_activation
 from moe_kernels.choice import BACKEND_NAMES, BackendUnavailableError, choose_backend

@@ -22,7 +22,7 @@ class Activation:
 
     @property
     def fusable(self) -> bool:
-        """Whether the Triton kernels have it built in."""
+        """Whether the Triton kernels have this activation built in."""
         return self.gated
 
     def __call__(self, pre: Tensor) -> Tensor:
@@ -52,7 +52,7 @@ class Activation:
 
 @dataclass(frozen=True)
 class CustomActivation:
-    """A caller's own function of the whole pre-activation. Autograd finds its derivative."""
+    """An activation that the caller supplies, as a function of the whole pre-activation. Autograd differentiates it."""
 
     function: Callable[[Tensor], Tensor]
     gated: bool
@@ -92,10 +92,10 @@ ACTIVATIONS: dict[str, Activation | CustomActivation] = {
 
 
 def name_activation(function: Callable[[Tensor], Tensor], gated: bool, interleaved: bool = False) -> str | None:
-    """Return the name in `ACTIVATIONS` that computes `function`, which is added if it is new.
+    """Return the name in `ACTIVATIONS` of the activation that computes `function`, and register it if it is new.
 
-    It is recognized by its values, so that a clamp or a scale of its own cannot slip through. The result is None if a
-    unit's output depends on other units. With `interleaved`, each unit's gate and up values are neighbours.
+    The function is recognized by its output values, so that an extra clamp or scale is never overlooked. The result is
+    None if a unit's output depends on other units. With `interleaved`, each unit's gate and up values are adjacent.
     """
     points = torch.tensor([-1e3, -20, -2.7, -0.6, 0.3, 1.7, 20, 1e3], dtype=torch.float64)
     units = torch.cartesian_prod(points, points) if gated else points[:, None]

@@ -1,4 +1,4 @@
-"""What a backend is, which ones exist, and how one is loaded."""
+"""The interface of a backend, the list of backends, and loading a backend by name."""
 
 import importlib
 import sys
@@ -22,10 +22,13 @@ Named = dict[str, Tensor]
 
 
 class Backend(Protocol):
-    """A module with these three functions. They compute in the dtype of `x`, whose rows may lie apart."""
+    """A module with these three functions. They compute in the dtype of `x`, whose rows may be strided."""
 
     def forward(self, x: Tensor, pairs: Pairs, experts: Experts, saved: Saved | None, out: TokenSums | None) -> None:
-        """Give `out` the experts' weighted outputs, and fill in `saved`. With no `out` there is no down projection."""
+        """Write the experts' weighted outputs to `out`, and fill in `saved`.
+
+        With no `out`, the down projection is skipped.
+        """
 
     def backward(
         self,

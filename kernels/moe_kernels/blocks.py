@@ -1,4 +1,4 @@
-"""Cutting the pairs into blocks of bounded size, with no host sync. Skewed routing costs blocks, and not memory."""
+"""Splitting the pairs into blocks of bounded size, with no host sync, so that skewed routing takes no extra memory."""
 
 from collections.abc import Iterator
 from contextvars import ContextVar
@@ -22,9 +22,9 @@ SHARES_THE_CARD: ContextVar[bool] = ContextVar("shares_the_card", default=False)
 
 
 class TokenSums:
-    """Makes `out` [T, H] the sum of each token's rows, times `scale`, as the blocks bring them.
+    """An accumulator that sums each token's rows, times `scale`, into `out` [T, H] as the blocks produce them.
 
-    One block writes it once. Several add theirs up in fp32.
+    A single block writes `out` directly. The rows of several blocks are summed in fp32.
     """
 
     def __init__(self, out: Tensor, scale: float = 1.0) -> None:
@@ -32,13 +32,13 @@ class TokenSums:
         self.partial: Tensor | None = None
 
     def combine(self, rows: Tensor, position: Tensor, first: int, is_last: bool) -> None:
-        """Take the rows from `first` on, of which a token may have several."""
+        """Add the rows from `first` on to their tokens' sums. A token may have several of these rows."""
         target = self.out if is_last else self._new_partial() if self.partial is None else self.partial
         fused.combine(rows, position, first=first, scale=self.scale, base=self.partial, out=target)
         self.partial = target
 
     def index_add(self, rows: Tensor, token: Tensor) -> None:
-        """Take rows of distinct tokens."""
+        """Add rows that each belong to a different token to those tokens' sums."""
         if self.partial is None:
             self.partial = self._new_partial().zero_()
         self.partial.index_add_(0, token, rows.to(self.wide), alpha=self.scale)
@@ -55,7 +55,10 @@ class TokenSums:
 
 @dataclass(frozen=True)
 class MixedBlock:
-    """Pairs of any experts, whose counts stay on the device. A backend adds `outer`, and `product` or `matmul`."""
+    """A block with pairs of several experts, whose counts stay on the device.
+
+    A backend's subclass adds `outer`, and either `product` or `matmul`.
+    """
 
     span: slice
     ends: Tensor  # within the block. The last is its length, so no row is left to no expert, and unwritten.
@@ -76,7 +79,10 @@ class MixedBlock:
         return product if add_to is None else add_to.add_(product)
 
     def _dequantizing(self, rows: Tensor, matrices: QuantizedWeight) -> Tensor:
-        """A few experts at a time. Unless that is all of them, it takes a host sync to find their rows."""
+        """Multiply the rows by quantized matrices, dequantizing a few experts at a time.
+
+        Unless all experts are dequantized at once, finding their rows takes a host sync.
+        """
         chunks = list(matrices.chunks())
         if len(chunks) == 1:
             return self.product(rows, matrices.dequantize(rows.dtype))
@@ -128,12 +134,12 @@ def mixed_blocks(cls: type[B], pairs: Pairs, experts: Experts) -> Iterator[B]:
 
 
 def is_transposed(matrices: Tensor) -> bool:
-    """Whether a stack's memory has its last two dimensions the other way round."""
+    """Whether a stack of matrices is stored with its last two dimensions transposed."""
     return matrices.ndim == 3 and not matrices.is_contiguous() and matrices.mT.is_contiguous()
 
 
 def fill(target: Tensor, values: Tensor) -> None:
-    """Write `values`, which the caller is done with, to `target`: if possible by taking over their memory."""
+    """Write `values` to `target`, if possible by taking over their memory. The caller must not use `values` again."""
     alike = values.shape == target.shape and values.dtype == target.dtype and values.stride() == target.stride()
     # A bias's gradient comes as a view with one column, and has to be written through.
     is_all_of_its_memory = all(each.untyped_storage().nbytes() == each.nbytes for each in (target, values))

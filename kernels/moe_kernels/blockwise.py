@@ -18,7 +18,7 @@ from moe_kernels.sorting import merge_chunks
 
 
 class Block(Protocol):
-    """A run of consecutive pairs, short enough to bound the temporaries, and the products over its rows."""
+    """A run of consecutive pairs that is short enough to bound the temporaries, with the matmuls over its rows."""
 
     @property
     def span(self) -> slice:
@@ -26,13 +26,13 @@ class Block(Protocol):
 
     @property
     def own(self) -> slice:
-        """Those of the rows that count. Any others only round the number of rows up, and get a routing weight of 0."""
+        """The rows that belong to this block. Any others only pad the number of rows, and get a routing weight of 0."""
 
     def matmul(self, rows: Tensor, matrices: Weight, add_to: Tensor | None = None) -> Tensor:
         """Multiply each row by its expert's matrix: [n, in], [E, in, out] -> [n, out]. May reuse `add_to`."""
 
     def outer(self, left: Tensor, right: Tensor, total: Tensor) -> None:
-        """Sum `left.T @ right` over each expert's rows into `total[e]`, which is unwritten before e's first block."""
+        """Sum `left.T @ right` over each expert's rows into `total[e]`, which e's first block initializes."""
 
     def pick(self, vectors: Tensor) -> Tensor:
         """Give each row its expert's vector: [E, out] -> [n, out], or a shape that broadcasts to it."""
@@ -127,7 +127,10 @@ def _down_backward(
     grads: dict[str, Tensor],
     reaches_up: bool,
 ) -> Tensor | None:
-    """Through the down projection and the activation. Return the pre-activation's gradient if it `reaches_up`."""
+    """Run the backward of the down projection and the activation.
+
+    Return the pre-activation's gradient if `reaches_up` is set, and otherwise None.
+    """
     down, weight, pre = experts.down, _routing_weight(block, pairs), saved.pre[block.span]
     grad_rows, grad_pre = grad.index_select(0, pairs.token[block.span]), None
     mask = _mask(pre[:, : down.weight.shape[2]], down.lora, pairs, block, 1)

@@ -1,4 +1,4 @@
-"""Choosing a backend that works here, and is seen to."""
+"""Choosing a backend that can run on this device and passes a check of its results."""
 
 import os
 import warnings
@@ -39,7 +39,7 @@ def choose_backend(name: str, device: torch.device, dtype: torch.dtype, *, shape
 
 
 def time_backends(device: torch.device, dtype: torch.dtype, shapes: ExpertShapes, num_pairs: int) -> dict[str, float]:
-    """The seconds of a pass on each backend that "auto" may take. It is empty where there is nothing to decide.
+    """Return the seconds of a pass on each backend that "auto" may choose, or nothing if there is no choice to make.
 
     A backend that fails at these shapes is left out, with a warning. Running out of memory raises.
     """
@@ -62,9 +62,10 @@ def time_backends(device: torch.device, dtype: torch.dtype, shapes: ExpertShapes
 
 
 def _likely_fastest(device: torch.device, dtype: torch.dtype, shapes: ExpertShapes | None) -> str:
-    """Our kernels fuse LoRA and biases, for each of which grouped_mm takes more passes over the rows.
+    """Return the backend that is likely to be the fastest, without timing any.
 
-    They also take quantized weights with no host sync.
+    Our Triton kernels fuse LoRA and biases, each of which costs grouped_mm more passes over the rows. They also take
+    quantized weights with no host sync.
     """
     if device.type != "cuda":
         return "grouped_mm"

@@ -1,4 +1,4 @@
-"""From codes and scales to weights and back, in plain torch and in bitsandbytes.
+"""Decoding quantized codes and scales to weights, and encoding weights, in plain torch and in bitsandbytes.
 
 NF4 and FP4 are bitsandbytes' own. The other codes are looked up a byte at a time, in one table of 256 entries.
 """
@@ -22,16 +22,16 @@ _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def scale_values(scales: Tensor, dtype: torch.dtype) -> Tensor:
-    """From their bytes, in fp32."""
+    """Decode scales of type `dtype` from their bytes to fp32."""
     if dtype == E8M0:
         return torch.exp2(scales.float() - 127)
     return scales.flatten().view(dtype).float().view(*scales.shape[:-1], -1)
 
 
 def decode(codes: Tensor, code: str, scales: Tensor, dtype: torch.dtype, is_exact: bool = False) -> Tensor:
-    """A stack of matrices, of which each is cut evenly into a block for each of its fp32 `scales`.
+    """Dequantize a stack of matrices. Each matrix is divided evenly into one block for each of its fp32 `scales`.
 
-    With `is_exact`, `dtype` holds the scales as they are, and the products are formed in it.
+    With `is_exact`, `dtype` represents the scales exactly, and the products are computed in it.
     """
     shape = (*codes.shape[:-1], codes.shape[-1] * 8 // BITS[code])
     if code in TABLE_CODES:
@@ -47,7 +47,10 @@ def decode(codes: Tensor, code: str, scales: Tensor, dtype: torch.dtype, is_exac
 
 
 def encode_nf4(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """The codes and the scales. bitsandbytes' blocks run on from row to row, so a scale may stand several times."""
+    """Quantize a matrix to NF4, and return the codes and the scales.
+
+    bitsandbytes' blocks continue from one row into the next, so a scale may be repeated.
+    """
     from bitsandbytes.functional import quantize_4bit
 
     codes, state = quantize_4bit(matrix.contiguous(), blocksize=NF4_BLOCK, quant_type="nf4")
@@ -55,13 +58,16 @@ def encode_nf4(matrix: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def scales_by_row(absmax: Tensor, block: int, rows: int, columns: int) -> Tensor:
-    """bitsandbytes' scales, for the largest blocks that end with the rows."""
+    """Return bitsandbytes' scales by row, repeated for the largest block size that does not cross a row's end."""
     size = math.gcd(block, columns)
     return absmax.repeat_interleave(block // size)[: rows * columns // size].view(rows, -1)
 
 
 def encode_fp8(matrix: Tensor, block: tuple[int, int]) -> tuple[Tensor, Tensor]:
-    """The codes and the scales. A block's largest magnitude gets e4m3's largest value."""
+    """Quantize a matrix to FP8, and return the codes and the scales.
+
+    Each block's largest magnitude maps to e4m3's largest value.
+    """
     blocks, limits = (
         matrix.float().reshape(-1, block[0], matrix.shape[1] // block[1], block[1]),
         torch.finfo(FLOAT8["e4m3"]),
@@ -111,7 +117,10 @@ def _look_up(codes: Tensor, code: str, dtype: torch.dtype) -> Tensor:
 
 @functools.cache
 def _table(code: str, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Each byte's values as one integer. Of two, the first is in the byte's lower half."""
+    """Return a lookup table with each byte's decoded values, packed as one integer.
+
+    If a byte holds two codes, the first is in its lower half.
+    """
     every = torch.arange(256, device="cpu")
     if code in FLOAT8:
         values = every.to(torch.uint8).view(FLOAT8[code]).to(dtype)[:, None]

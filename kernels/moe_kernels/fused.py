@@ -1,4 +1,4 @@
-"""The steps between the matmuls: in one Triton pass each on a GPU, and in plain torch elsewhere."""
+"""The operations between the matmuls. Each is one Triton kernel on a GPU, and plain torch elsewhere."""
 
 import functools
 import warnings
@@ -12,7 +12,7 @@ from moe_kernels.rows import dense_rows, sum_rows, token_of_each_row
 
 @functools.cache
 def runs_triton(device: torch.device) -> bool:
-    """Whether Triton works here, which takes a compiler too. The small kernels are checked, once."""
+    """Whether Triton, which also needs a compiler, works on this device. The small kernels are checked once."""
     if device.type != "cuda":
         return False
     try:
@@ -21,18 +21,20 @@ def runs_triton(device: torch.device) -> bool:
         with torch.inference_mode(False), torch.autocast(device.type, enabled=False):
             check_small_kernels(device)
     except Exception as error:
-        warnings.warn(f"Triton does not work on {device}, so slower, unfused steps run: {error!r}", stacklevel=2)
+        warnings.warn(
+            f"Triton does not work on {device}, so slower, unfused operations are used instead: {error!r}", stacklevel=2
+        )
         return False
     return True
 
 
 def fuses(rows: Tensor) -> bool:
-    """Whether a step over these rows is one of our Triton kernels."""
+    """Whether an operation on these rows runs as one of our Triton kernels."""
     return len(rows) > 0 and rows.dtype != torch.float64 and runs_triton(rows.device)
 
 
 def activate(pre: Tensor, weight: Tensor | None, activation: str) -> Tensor:
-    """The activation, times each row's weight [P] if there is one."""
+    """Return the activation of `pre`, times each row's `weight` [P] if that is given."""
     if ACTIVATIONS[activation].fusable and fuses(pre):
         from moe_kernels.triton_kernels import rowwise
 
@@ -44,7 +46,10 @@ def activate(pre: Tensor, weight: Tensor | None, activation: str) -> Tensor:
 def activate_backward(
     pre: Tensor, unweighted: Tensor, weight: Tensor, activation: str
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """From `grad @ W_down`, which it may reuse: the weighted activation, and the gradients of `pre` and `weight`."""
+    """Return the weighted activation, and the gradients of `pre` and `weight`.
+
+    `unweighted` is `grad @ W_down`, and may be overwritten.
+    """
     if ACTIVATIONS[activation].fusable and fuses(pre):
         from moe_kernels.triton_kernels import rowwise
 
@@ -63,9 +68,10 @@ def combine(
     base: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """`base + scale * ` the sum of each token's rows, [T, H], in fp32 and in a fixed order.
+    """Return `base + scale * sums` as [T, H], where each token's rows are summed in fp32 and in a fixed order.
 
-    `position` [T, C] names a token's rows. `rows` has those from `first` on, and any other is left out.
+    `position` [T, C] lists each token's row numbers. `rows` holds the rows from number `first` on, and any other row is
+    skipped.
     """
     if fuses(rows):
         from moe_kernels.triton_kernels import rowwise
@@ -82,7 +88,7 @@ def combine(
 
 
 def spread(sources: list[Tensor], position: Tensor, targets: list[Tensor]) -> None:
-    """The combine's adjoint: copy each token's row of a source [T, *] to its places in that source's target."""
+    """Copy each token's row of each source [T, *] to its positions in that source's target: `combine`'s adjoint."""
     if fuses(sources[0]):
         from moe_kernels.triton_kernels import rowwise
 

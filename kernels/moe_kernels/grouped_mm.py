@@ -41,7 +41,7 @@ def weight_gradients(
 
 
 def _with_cast_adapters(experts: Experts, dtype: torch.dtype) -> Experts:
-    """Cast LoRA's small factors at once, and not for one expert at a time."""
+    """Cast LoRA's small factors for all experts at once, instead of one expert at a time."""
     up, down = (
         replace(part, lora=part.lora and replace(part.lora, a=part.lora.a.to(dtype), b=part.lora.b.to(dtype)))
         for part in (experts.up, experts.down)
@@ -56,16 +56,17 @@ def _blocks(pairs: Pairs, experts: Experts, dtype: torch.dtype, may_overlap: boo
 
 
 def has_native_kernel(device: torch.device, dtype: torch.dtype) -> bool:
-    """Without one, torch loops over the experts in each matmul, with a host sync each time.
+    """Whether torch has a grouped matmul kernel for this device and dtype.
 
-    One loop of our own syncs once, and on a CPU it keeps an expert's rows in cache from the gather to the scatter.
+    Without one, torch loops over the experts in every matmul, with a host sync each time. Our own loop syncs once, and
+    on a CPU it keeps an expert's rows in cache from the gather to the scatter.
     """
     nvidia = device.type == "cuda" and torch.version.hip is None
     return nvidia and dtype == torch.bfloat16 and torch.cuda.get_device_capability(device)[0] in (9, 10)
 
 
 def _expert_blocks(pairs: Pairs, size: int, rounds_up: bool) -> Iterator["ExpertBlock"]:
-    """Yield each expert's blocks. With `rounds_up`, a block takes its neighbours' rows to reach a usual number."""
+    """Yield each expert's blocks. With `rounds_up`, a block includes neighbouring rows to reach `_usual_number`."""
     begin, scratch, total = 0, _Scratch(), len(pairs.token)
     for expert, end in enumerate(pairs.ends.tolist()):
         # An idle expert gets one empty block, which writes its zero gradients.
@@ -79,7 +80,10 @@ def _expert_blocks(pairs: Pairs, size: int, rounds_up: bool) -> Iterator["Expert
 
 
 def _usual_number(rows: int) -> int:
-    """Round a number of rows up. On a CPU, oneDNN compiles a 16-bit matmul for each new shape, which takes longer."""
+    """Round a number of rows up, so that few distinct shapes occur.
+
+    On a CPU, oneDNN compiles a 16-bit matmul for each new shape, which takes longer than the extra rows.
+    """
     return rows if rows < _CPU_ROWS else rows + -rows % _CPU_ROWS
 
 
@@ -90,13 +94,13 @@ def _in_a_usual_number(rows: Tensor) -> Tensor:
 
 
 class _Scratch:
-    """Room for one matrix at a time. On a CPU, new memory for each would take longer to fault in than to fill."""
+    """A reusable buffer for one matrix. On a CPU, new memory would take longer to page in than to fill."""
 
     def __init__(self) -> None:
         self.memory: Tensor | None = None
 
     def shaped_like(self, matrix: Tensor, dtype: torch.dtype) -> Tensor:
-        """With the same dimension innermost."""
+        """Return a view of the buffer with the shape of `matrix` and the same innermost dimension."""
         if self.memory is None or len(self.memory) < matrix.numel():
             self.memory = matrix.new_empty(matrix.numel(), dtype=dtype)
         room = self.memory[: matrix.numel()]
@@ -105,7 +109,7 @@ class _Scratch:
 
 @dataclass(frozen=True)
 class ExpertBlock:
-    """Pairs of one expert. Weights are cast or dequantized one expert at a time."""
+    """A block with the pairs of one expert. Weights are cast or dequantized one expert at a time."""
 
     span: slice
     own: slice
@@ -144,7 +148,11 @@ class ExpertBlock:
 
 @dataclass(frozen=True)
 class GroupedBlock(MixedBlock):
-    """grouped_mm wants strides of 16 bytes, so odd sizes, such as most LoRA ranks, are padded to multiples of 8."""
+    """A block that runs on torch's `grouped_mm`.
+
+    That kernel needs strides that are multiples of 16 bytes, so other sizes, such as most LoRA ranks, are padded to
+    multiples of 8.
+    """
 
     def product(self, rows: Tensor, matrices: Tensor) -> Tensor:
         aligned = padded(matrices.to(rows.dtype), 8, dims=2)

@@ -1,4 +1,4 @@
-"""What callers and backends of the expert MLP hand to each other.
+"""The data structures that callers and backends of the expert MLP exchange.
 
 Shapes, here and in the rest of the package:
 
@@ -70,12 +70,12 @@ class Experts:
     activation: str = "swiglu"
 
     def tensors(self) -> dict[str, Tensor]:
-        """Every tensor under a name such as "up.weight" or "down.a"."""
+        """Return every tensor, keyed by a name such as "up.weight" or "down.a"."""
         return {**self.up.tensors("up"), **self.down.tensors("down")}
 
 
 class ExpertShapes(NamedTuple):
-    """All of one device's `Experts` but their values: enough to choose a backend, and to try it."""
+    """A description of one device's `Experts` without their values, which is enough to choose and test a backend."""
 
     num_experts: int
     hidden_size: int
@@ -100,7 +100,7 @@ class Pairs(NamedTuple):
 
 
 class Saved(NamedTuple):
-    """All that the backward gets from the forward beside its inputs, in the order of the pairs."""
+    """The tensors that the forward saves for the backward, other than its inputs, in the order of the pairs."""
 
     pre: Tensor  # [P, U] the pre-activation
     up_thin: Tensor  # [P, R] scale * dropout(x) @ a.T, with R = 0 if there is no adapter

@@ -82,7 +82,10 @@ class SparseBlock(MixedBlock):
         self.write_or_add(total, product[:, : total.shape[1], : total.shape[2]])
 
     def _sparse(self, rows: Tensor) -> Any:
-        """The block-diagonal matrix of padded rows. With int16 indices, stk is wrong from 32,768 rows."""
+        """Return the padded rows as a block-diagonal sparse matrix.
+
+        The indices are int32, because with int16 indices stk gives wrong results from 32,768 rows on.
+        """
         height, width = len(rows) // BLOCK, rows.shape[1] // BLOCK
         down = torch.arange(height + 1, device=self.ends.device, dtype=torch.int32)
         across = torch.arange(width, device=self.ends.device, dtype=torch.int32)

@@ -25,14 +25,15 @@ def expert_mlp(
     """Return, for each token, the weighted sum of its chosen experts' outputs, computed in the dtype of `x`.
 
     Args:
-        x: the tokens, [T, H].
-        expert_index: each token's experts, [T, K]. An index of E or more marks an expert that is elsewhere.
-        routing_weight: the weight of each choice, [T, K].
-        experts: the weights. Those that need no gradient get none computed.
-        backend: a name that `choose_backend` returned.
-        num_pairs: how many indices are below E, if not all. The caller counts them, to spare a host sync here.
-        gradient_scale: a factor on the gradients of `experts` alone.
-        recompute: keep only the inputs, and redo the up projection in the backward.
+        x: The tokens' hidden states, `[T, H]`.
+        expert_index: Each token's experts, `[T, K]`. An index of E or more marks an expert on another device.
+        routing_weight: The weight of each choice, `[T, K]`.
+        experts: The experts' weights. A gradient is computed only for those that require one.
+        backend: A name that `choose_backend` returned.
+        num_pairs: The number of indices that are below E, if not all are. The caller counts them, which avoids a host
+            sync here.
+        gradient_scale: A factor that is applied only to the gradients of `experts`.
+        recompute: Save only the inputs, and recompute the up projection in the backward.
     """
     tensors, settings = passes.unpack_experts(experts, backend, gradient_scale)
     weight = routing_weight.to(torch.promote_types(x.dtype, torch.float32))

@@ -1,7 +1,7 @@
-"""The passes of the expert MLP in front of every backend, with no autograd.
+"""The forward and backward passes of the expert MLP, for any backend and without autograd.
 
-`expert_mlp` joins them for one device. A caller that has transfers to hide schedules them itself. Both call them from
-custom operations, whose arguments are a list of tensors and the fields of `Settings`.
+`expert_mlp` joins the passes for one device. A caller that overlaps them with communication schedules them itself. Both
+call the passes from custom operations, whose arguments are a list of tensors and the fields of `Settings`.
 """
 
 from collections.abc import Sequence
@@ -97,7 +97,7 @@ def forward(work: Work, experts: Experts, backend: str, keep: bool, out: Tensor 
 
 
 def empty_kept(work: Work, experts: Experts) -> list[Tensor]:
-    """Return unwritten tensors with the shapes of those that `forward` keeps."""
+    """Return uninitialized tensors with the shapes of those that `forward` keeps."""
     return _kept(work, experts, True, empty_pairs)
 
 
@@ -135,7 +135,7 @@ def backward(
 
 
 def pairs_of(kept: list[Tensor]) -> Pairs:
-    """Return the pairs of what a forward has kept, which is all of it that `weight_gradients` needs."""
+    """Return the pairs from the tensors that a forward has kept. `weight_gradients` needs none of the others."""
     return _unpack_kept(kept)[0]
 
 
@@ -165,12 +165,12 @@ def weight_gradients(
 
 
 def empty_gradient(like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """Return room for a gradient in the layout of its tensor, so that autograd takes it without a copy."""
+    """Allocate a gradient in the memory layout of its tensor, so that autograd takes it without a copy."""
     return torch.empty_like(like, dtype=dtype) if is_transposed(like) else like.new_empty(like.shape, dtype=dtype)
 
 
 def empty_gradients(inputs: list[Tensor], needed: list[bool], settings: Settings) -> dict[str, Tensor]:
-    """Return room, by name, for the `needed` gradients of the tokens, the routing weights and the experts' tensors."""
+    """Allocate the `needed` gradients of the tokens, the routing weights and the experts' tensors, by name."""
     named = zip(["x", "routing", *settings.names.split(",")], inputs, needed, strict=True)
     return {name: empty_gradient(like) for name, like, need in named if need}
 
@@ -181,7 +181,7 @@ def _unpack_kept(kept: list[Tensor], seed: int = 0) -> tuple[Pairs, Saved]:
 
 
 def _kept(work: Work, experts: Experts, keep: bool, sort: Any) -> list[Tensor]:
-    """Return the pairs from `sort`, and unwritten room for what a backend saves."""
+    """Return the pairs from `sort`, and uninitialized tensors for what a backend saves."""
     pairs = sort(work.expert_index, work.routing_weight, experts.up.weight.shape[0], work.num_pairs)
     ranks = [part.lora.a.shape[1] if part.lora else 0 for part in (experts.up, experts.down)]
     saved = [work.x.new_empty(work.num_pairs if keep else 0, size) for size in (experts.up.weight.shape[1], *ranks)]

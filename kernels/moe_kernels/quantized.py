@@ -1,7 +1,7 @@
 """Frozen weights in 4 or 8 bits.
 
-Every format has one shape here: a code for each weight, a scale for each block of weights, and maybe one more for each
-row. A weight is its code's value times its scales, rounded to the format's dtype.
+Every format is represented in the same way: a code for each weight, a scale for each block of weights, and maybe one
+more for each row. A weight is its code's value times its scales, rounded to the format's dtype.
 """
 
 import dataclasses
@@ -45,17 +45,20 @@ class WeightFormat:
 
     @property
     def title(self) -> str:
-        """Its usual name."""
+        """The format's common name, such as "MXFP4"."""
         if self.code == "e2m1":
             return "NVFP4" if self.has_row_scales else "MXFP4"
         return "FP8" if self.codes_per_byte == 1 else self.code.upper()
 
     def dividing(self, rows: int, columns: int) -> "WeightFormat":
-        """With the largest block that divides this one and these sizes. Its scales are this one's, repeated."""
+        """Return the format with the largest block that divides both its own block and these sizes.
+
+        The new format's scales are this format's, repeated.
+        """
         return dataclasses.replace(self, block=(math.gcd(self.block[0], rows), math.gcd(self.block[1], columns)))
 
     def byte_shapes(self, outputs: int, inputs: int) -> dict[str, tuple[int, int]]:
-        """Of one matrix's parts."""
+        """Return the shapes, in bytes, of one matrix's codes and scales."""
         shapes = {
             "codes": (outputs, inputs // self.codes_per_byte),
             "scales": (outputs // self.block[0], inputs // self.block[1] * self.scale_dtype.itemsize),
@@ -65,7 +68,7 @@ class WeightFormat:
 
 @dataclass(frozen=True)
 class QuantizedWeight:
-    """Stands for a weight [E, out, in]. Its parts are bytes, which no mixed-precision policy casts."""
+    """A quantized weight [E, out, in]. Its parts are stored as bytes, so that no mixed-precision policy casts them."""
 
     format: WeightFormat
     codes: Tensor  # [E, out, in], or [E, out, in / 2]
@@ -97,21 +100,21 @@ class QuantizedWeight:
         return self._with({name: part.to(device) for name, part in self.parts().items()})
 
     def with_block(self, block: tuple[int, int]) -> "QuantizedWeight":
-        """The same weights, with a scale for each of these blocks, which divide the format's."""
+        """Return the same weights with a scale for each smaller `block`, which must divide the format's block."""
         form = self.format
         scales = self.scales.unflatten(2, (-1, form.scale_dtype.itemsize))
         scales = scales.repeat_interleave(form.block[0] // block[0], 1).repeat_interleave(form.block[1] // block[1], 2)
         return dataclasses.replace(self, format=dataclasses.replace(form, block=block), scales=scales.flatten(2))
 
     def chunks(self) -> Iterator[slice]:
-        """Runs of experts, of about one length, that may be dequantized at a time."""
+        """Return slices of the experts, of about equal length, that are small enough to dequantize at once."""
         experts, rows, columns = self.shape
         count = math.ceil(experts / max(MOST_DEQUANTIZED // (rows * columns), 1))
         size = math.ceil(experts / count)
         return (slice(first, min(first + size, experts)) for first in range(0, experts, size))
 
     def dequantize(self, dtype: torch.dtype, plainly: bool = False) -> Tensor:
-        """`plainly` leaves our Triton kernel out, as a reference for it must."""
+        """Return the weights in `dtype`. With `plainly`, use plain torch, as a reference for our Triton kernel must."""
         if not plainly and self.format.code in codecs.TABLE_CODES and fused.fuses(self.codes):
             from moe_kernels.triton_kernels.dequantize import dequantize
 
@@ -135,9 +138,9 @@ class QuantizedWeight:
 
 
 def format_of(method: str, outputs: int, inputs: int, dtype: torch.dtype) -> WeightFormat:
-    """What "nf4" or "fp8" makes of a matrix.
+    """Return the format that the method "nf4" or "fp8" gives a matrix of this size and dtype.
 
-    An NF4 scale is the magnitude of one of the weights, so their own dtype holds it exactly.
+    An NF4 scale is the magnitude of one of the weights, so the weights' dtype represents it exactly.
     """
     if method == "nf4":
         return WeightFormat("nf4", (1, codecs.NF4_BLOCK), dtype, dtype).dividing(outputs, inputs)
@@ -145,7 +148,7 @@ def format_of(method: str, outputs: int, inputs: int, dtype: torch.dtype) -> Wei
 
 
 def quantize(matrix: Tensor, method: str, transposed: bool = False) -> QuantizedWeight:
-    """One expert's weight, as a stack of one, on its device. It is [out, in] unless it is `transposed`."""
+    """Quantize one expert's weight on its device, as a stack of one. `matrix` is [out, in] unless `transposed`."""
     matrix = matrix.T if transposed else matrix
     form = format_of(method, matrix.shape[0], matrix.shape[1], matrix.dtype)
     codes, scales = codecs.encode_nf4(matrix) if method == "nf4" else codecs.encode_fp8(matrix, form.block)
@@ -153,6 +156,6 @@ def quantize(matrix: Tensor, method: str, transposed: bool = False) -> Quantized
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
-    """Through one dimension, since the strides of a dimension of size 1 are arbitrary."""
+    """Return a copy of the tensor as bytes. It is flattened first, as a dimension of size 1 has an arbitrary stride."""
     flat = tensor.clone(memory_format=torch.contiguous_format).view(-1)
     return flat.view(torch.uint8).view(*tensor.shape[:-1], tensor.shape[-1] * tensor.itemsize)

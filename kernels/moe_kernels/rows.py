@@ -1,4 +1,4 @@
-"""Rows of tokens in plain torch: whose they are, summing them with no atomics, and several side by side in a buffer."""
+"""Operations on tokens' rows in plain torch: finding their tokens, summing them, and packing them into buffers."""
 
 import itertools
 
@@ -10,7 +10,10 @@ ALIGNMENT = 16  # bytes, of each field of a buffer
 
 
 def sum_rows(rows: Tensor, token: Tensor, num_tokens: int) -> Tensor:
-    """Row t of the result is the sum of `rows[token == t]`, in a fixed order and in fp32, unlike `index_add_`'s."""
+    """Return, for each token t, the sum of `rows[token == t]`.
+
+    Unlike `index_add_`, this uses no atomics, and sums in a fixed order and in fp32.
+    """
     if not len(rows):
         return rows.new_zeros(num_tokens, rows.shape[1])
     ordered, order = token.sort(stable=True)
@@ -19,7 +22,7 @@ def sum_rows(rows: Tensor, token: Tensor, num_tokens: int) -> Tensor:
 
 
 def token_of_each_row(position: Tensor, first: int, num_rows: int) -> Tensor:
-    """`position` [T, C] names each token's rows. Return the token of each of `num_rows`, from row `first` on."""
+    """Return the token of each of `num_rows` rows, from row `first` on. `position` [T, C] lists each token's rows."""
     row = position.flatten().long() - first
     row.masked_fill_((row < 0) | (row >= num_rows), num_rows)
     token = torch.arange(len(row), device=row.device) // position.shape[1]
@@ -27,17 +30,17 @@ def token_of_each_row(position: Tensor, first: int, num_rows: int) -> Tensor:
 
 
 def dense_rows(tensor: Tensor) -> Tensor:
-    """With each row in one piece. The rows may lie apart, as those of a buffer's field do."""
+    """Return the tensor with each row contiguous. There may be gaps between rows, as in a field of a buffer."""
     return tensor if tensor.stride(1) == 1 and tensor.stride(0) >= tensor.shape[1] else tensor.contiguous()
 
 
 def empty_buffer(num_rows: int, like: list[Tensor]) -> Tensor:
-    """Each row has a field for a row of each of `like`. The buffer has the dtype of the first."""
+    """Allocate a buffer whose rows have one field for each tensor in `like`. It has the first tensor's dtype."""
     return like[0].new_empty(num_rows, field_starts(like)[-1])
 
 
 def field_starts(like: list[Tensor]) -> list[int]:
-    """The column of the buffer at which each field starts, and then the buffer's width."""
+    """Return the column of the buffer at which each field starts, followed by the buffer's width."""
     sizes = [-(-tensor.shape[1] * tensor.element_size() // ALIGNMENT) * ALIGNMENT for tensor in like]
     return [size // like[0].element_size() for size in itertools.accumulate([0, *sizes])]
 

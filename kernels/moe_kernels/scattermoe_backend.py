@@ -1,6 +1,7 @@
 """The `scattermoe` backend: every matmul, LoRA's included, runs on the scattermoe package.
 
-Its `parallel_linear` is called outside autograd, whose backward would compute a gradient for frozen weights too.
+Its `parallel_linear` is called outside autograd, because that function's backward would compute a gradient for frozen
+weights too.
 """
 
 from dataclasses import dataclass
@@ -42,7 +43,7 @@ def weight_gradients(
 class ScatterBlock(MixedBlock):
     @cached_property
     def routing(self) -> tuple[Tensor, Tensor, Tensor]:
-        """What `flatten_sort_count` would give for rows that are sorted already."""
+        """The result that `flatten_sort_count` would give for rows that are already sorted."""
         return self.expert_of_each_row(), torch.arange(len(self), device=self.ends.device), self.ends.long()
 
     def product(self, rows: Tensor, matrices: Tensor) -> Tensor:

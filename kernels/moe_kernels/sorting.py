@@ -16,7 +16,10 @@ def empty_pairs(expert_index: Tensor, routing_weight: Tensor, num_experts: int, 
 
 
 def sort_pairs(expert_index: Tensor, routing_weight: Tensor, num_experts: int, num_pairs: int) -> Pairs:
-    """By expert, and for one expert by token. An index below 0, or from `num_experts` up, makes no pair."""
+    """Sort the (token, expert) pairs by expert, and then by token.
+
+    An index that is negative, or is `num_experts` or more, makes no pair.
+    """
     pairs = empty_pairs(expert_index, routing_weight, num_experts, num_pairs)
     if num_pairs and fused.fuses(routing_weight):
         from moe_kernels.triton_kernels import counting_sort

@@ -1,7 +1,8 @@
-"""Frozen weights that lie in pinned host memory, and reach the GPU a layer ahead of their use.
+"""Streaming frozen weights from pinned host memory to the GPU, one layer ahead of their use.
 
-The passes of the expert MLP take the host's tensors as their weights, and ask here for the device's copies. So autograd
-and a compiler keep nothing on the device, and a layer that is called out of turn only waits for its own copy.
+The passes of the expert MLP take the host's tensors as their weights, and get the device's copies from this module. So
+neither autograd nor a compiler keeps a weight on the device, and a layer that is called out of order only has to wait
+for its own copy.
 """
 
 import weakref
@@ -21,17 +22,17 @@ class _Copies(NamedTuple):
 
 
 class WeightStream:
-    """Holds the device's copies of two layers: the one in use, and the next. It serves for as long as it is kept."""
+    """The device's copies of two layers: the one in use, and the next. Streaming lasts while this object is alive."""
 
     def __init__(self, layers: list[list[Tensor]], device: torch.device) -> None:
-        """`layers` has each layer's contiguous tensors, in the order of a forward."""
+        """Create the stream. `layers` has each layer's contiguous tensors, in the order of the forward pass."""
         self.layers, self.device, self.stream = layers, device, torch.cuda.Stream(device)
         self.layer_at = {tensor.data_ptr(): number for number, tensors in enumerate(layers) for tensor in tensors}
         self.copies: dict[int, _Copies] = {}
         _STREAMS.add(self)
 
     def fetch(self, layer: int, direction: int) -> dict[int, Tensor]:
-        """The layer's copies, ready for the current stream. Those of the next one in `direction` are set going."""
+        """Return the layer's copies, ready for the current stream, and start copying the next layer in `direction`."""
         wanted = [number for number in (layer, layer + direction) if 0 <= number < len(self.layers)]
         if len(wanted) > 1 or layer not in self.copies:  # at a turn, the layer before is the next one too
             for number in self.copies.keys() - set(wanted):
@@ -43,7 +44,7 @@ class WeightStream:
         return self.copies[layer].tensors
 
     def forget(self) -> None:
-        """Call it before the host's tensors change."""
+        """Discard the device's copies. Call this before the host's tensors change."""
         self.stream.synchronize()
         self.copies.clear()
 
@@ -58,12 +59,12 @@ class WeightStream:
         return _Copies(tensors, self.stream.record_event())
 
     def _drop(self, layer: int) -> None:
-        """A copy that was never used may still be under way."""
+        """Release a layer's copies after waiting for them, since a copy that was never used may still be in flight."""
         self.copies.pop(layer).done.wait(torch.cuda.current_stream(self.device))
 
 
 def on_device(tensors: list[Tensor], device: torch.device, direction: int) -> list[Tensor]:
-    """One layer's tensors, with the device's copies in the place of those that are streamed."""
+    """Return one layer's tensors, with each streamed tensor replaced by its copy on the device."""
     hosted = [tensor.data_ptr() for tensor in tensors if tensor.device != device]
     if not hosted:
         return tensors

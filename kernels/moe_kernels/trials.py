@@ -1,4 +1,4 @@
-"""Trying a backend on random experts: is it right here, and how fast is it?"""
+"""Running a backend on random experts, to check its results on this device and to time it."""
 
 import functools
 import statistics
@@ -21,9 +21,10 @@ _ROUNDS, _PASSES = 3, 4
 
 
 def check_itself(name: str, device: torch.device, dtype: torch.dtype, like: ExpertShapes | None = None) -> str | None:
-    """Say what is wrong, if a small case with odd sizes, LoRA and an idle expert does not match the reference.
+    """Compare a backend with the reference on a small case. Return a description of any mismatch, or None.
 
-    It has the biases, the layout and the formats of `like`, and its activation if the kernels have that built in.
+    The case has odd sizes, LoRA and an expert with no tokens. It takes its biases, layout and formats from `like`, and
+    also its activation if the kernels have that built in.
     """
     # torch has one kernel for groups with over 128 rows and columns, as real weights have, and one for LoRA's.
     tokens, hidden, width = (201, 136, 144) if name == "grouped_mm" else (21, 72, 40)
@@ -125,7 +126,7 @@ class _Random:
 
 
 def random_weight(form: WeightFormat, shape: tuple[int, int, int], generator: torch.Generator) -> QuantizedWeight:
-    """Any finite codes, under scales that give a row a norm near 1. It lies on the generator's device."""
+    """Return a weight with random finite codes, on the generator's device. Its scales give each row a norm near 1."""
     (experts, outputs, inputs), device = shape, generator.device
     form = form.dividing(outputs, inputs)
     sizes = experts, outputs, inputs // form.codes_per_byte

@@ -22,7 +22,10 @@ from moe_kernels.triton_kernels import launch
 
 @dataclass(frozen=True)
 class TritonBlock(MixedBlock):
-    """Where a method takes an index, row i of that operand is `operand[index[i]]`. At most one operand has one."""
+    """A block that runs on our Triton matmuls.
+
+    Where a method takes an index, row i of that operand is `operand[index[i]]`. At most one operand has an index.
+    """
 
     @property
     def token(self) -> Tensor:
@@ -50,7 +53,7 @@ class TritonBlock(MixedBlock):
         launch.run_outer(total, dense_rows(left), left_index, dense_rows(right), self.ends, add=self.span.start > 0)
 
     def project(self, source: Tensor, matrices: Weight, out: Tensor | None = None, **given: Any) -> Tensor:
-        """`given` are any of the kernel's index, thin, factors, bias, weight and scale."""
+        """Run the `project` kernel. `given` may hold its index, thin, factors, bias, weight and scale arguments."""
         out = source.new_empty(len(self), matrices.shape[2]) if out is None else out
         absent = dict.fromkeys(("bias", "weight", "scale"))
         self.run("project", out.shape[1], source, matrices, out=out, **absent | given)
@@ -116,7 +119,7 @@ def _is_fused(experts: Experts) -> bool:
 def _down_backward(
     block: TritonBlock, grad: Tensor, experts: Experts, saved: Saved, grads: dict[str, Tensor]
 ) -> Tensor:
-    """Through the down projection and the activation. Return the pre-activation's gradient."""
+    """Run the backward of the down projection and the activation, and return the pre-activation's gradient."""
     down, token, weight, width = experts.down, block.token, block.weight, experts.down.weight.shape[2]
     terms = _lora_gradient_terms(block, grad, token, down.lora)
     grad_pre = grads["pre"][block.span] if "pre" in grads else grad.new_empty(len(block), 2 * width)
@@ -169,7 +172,7 @@ def _up_backward(
 def _small_terms(
     block: TritonBlock, source: Tensor, index: Tensor | None, projection: Projection, kept: Tensor | None
 ) -> dict[str, Any]:
-    """The arguments that add a projection's bias and LoRA to its product. LoRA's thin product is written to `kept`."""
+    """Return the kernel arguments that add a projection's bias and LoRA. LoRA's first product is written to `kept`."""
     terms: dict[str, Any] = {"bias": None if projection.bias is None else projection.bias.contiguous()}
     if lora := projection.lora:
         terms["thin"] = block.project(source, lora.a.mT, kept, index=index, scale=float(lora.scale))
@@ -178,7 +181,7 @@ def _small_terms(
 
 
 def _lora_gradient_terms(block: TritonBlock, grad: Tensor, index: Tensor | None, lora: LoRA | None) -> dict[str, Any]:
-    """The arguments that add LoRA's share to the gradient of a projection's input."""
+    """Return the kernel arguments that add LoRA's share to the gradient of a projection's input."""
     if lora is None:
         return {}
     return {"thin": block.project(grad, lora.b, index=index, scale=float(lora.scale)), "factors": lora.a.to(grad.dtype)}

@@ -1,1 +1,1 @@
-"""Ranks, meshes, collectives and DTensor shards. It knows no model."""
+"""Ranks, meshes, collectives and DTensor shards. Nothing in this package depends on a model."""

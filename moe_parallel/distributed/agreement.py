@@ -84,7 +84,7 @@ def require_same_versions() -> None:
         "the version of torch": str(torch.__version__),
         "the version of transformers": transformers.__version__,
     }
-    require_same(versions, "Install the same on every node.")
+    require_same(versions, "Install the same versions on every node.")
 
 
 @functools.cache

@@ -25,6 +25,6 @@ def require_finite(tensors: dict[str, Tensor], what: str) -> None:
     if names := non_finite(tensors):
         raise UsageError(
             f"{what} is not written, because {some(names, 2)} has values that are not finite in "
-            f"{str(tensors[names[0]].dtype).removeprefix('torch.')}. Earlier checkpoints are kept. If the training has "
+            f"{str(tensors[names[0]].dtype).removeprefix('torch.')}. Earlier checkpoints are kept. If training has "
             "diverged, resume from one of them with a lower learning rate."
         )

@@ -1,4 +1,4 @@
-"""FSDP2's two collectives for gloo, as direct sends. gloo's own go through copies, and take four times as long."""
+"""FSDP2's two collectives for gloo, as direct sends. gloo's own versions make copies, and take four times as long."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -27,8 +27,8 @@ def pinned_empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     runtime, address = torch.cuda.cudart(), pages.ctypes.data
     if error := int(runtime.cudaHostRegister(address, size, 0)):
         raise UsageError(
-            f"CUDA cannot pin {size / _GIB:.2f} GiB more of host memory (its error {error}). Free some, or leave "
-            f"{setting('offload')} out."
+            f"CUDA cannot pin {size / _GIB:.2f} GiB more of host memory (CUDA error {error}). Free some host memory, "
+            f"or leave {setting('offload')} out."
         )
     weakref.finalize(pages, runtime.cudaHostUnregister, address).atexit = False
     return torch.from_numpy(pages).view(dtype).view(tuple(shape))
@@ -48,5 +48,6 @@ def require_host_memory(needed: Mapping[str, float]) -> None:
             parts = ", ".join(f"{kind} {size / _GIB:.1f}" for kind, size in by_kind.items() if size)
             raise UsageError(
                 f"{setting('offload')} needs {sum(by_kind.values()) / _GIB:.1f} GiB of host memory on node {node} "
-                f"({parts}), and {usable / _GIB:.1f} GiB are usable. Offload less, make it smaller, or free some."
+                f"({parts}), and {usable / _GIB:.1f} GiB are usable. Offload less, shrink what is offloaded, or free "
+                "some host memory."
             )

@@ -1,7 +1,7 @@
-"""From degrees of parallelism to device meshes: the only place that knows rank arithmetic.
+"""From the degrees of parallelism to device meshes. This is the only module that does arithmetic on ranks.
 
-Ranks are laid out as (replicate, shard, context, tensor), the last varying fastest, and the experts' mesh lies over the
-same ranks. So the ranks that talk most are neighbours. With 8 ranks and `Layout(expert=4, context=2, tensor=2)`:
+Ranks are laid out as (replicate, shard, context, tensor), the last varying fastest, and the experts' mesh covers the
+same ranks. So the ranks that communicate most are neighbours. With 8 ranks and `Layout(expert=4, context=2, tensor=2)`:
 
     rank                  0 1 2 3 4 5 6 7
     batch                 0 0 0 0 1 1 1 1
@@ -28,18 +28,21 @@ SWITCHES = {
 
 @dataclass(frozen=True)
 class Layout:
-    """The degree of each kind of parallelism. FSDP2 takes the ranks that are left.
+    """The degree of each kind of parallelism. FSDP2 shards the model over the ranks that these degrees leave.
 
     Args:
-        expert: the expert-parallel (EP) size. 1 is plain FSDP2. None takes as many of a node's ranks as the experts
-            allow, or of all ranks if the model does not fit so.
-        replicate: the number of whole replicas of the model (HSDP).
-        tensor: the tensor-parallel (TP) size, for attention, dense MLPs and the embedding. The group gets one batch.
-        context: the context-parallel (Ulysses) size, which shards each sequence. The group gets one batch too.
-        split_experts: expert tensor parallelism: each of the `expert` ranks has a slice of every expert's intermediate
-            size, in place of whole experts.
-        sequence_parallel: between blocks, the `tensor` ranks shard the sequence.
-        loss_parallel: the vocab-parallel loss: the `tensor` ranks shard the head's vocabulary.
+        expert: The expert-parallel (EP) size: how many ranks the experts are divided among. 1 means plain FSDP2. None
+            uses as many of one node's ranks as the number of experts allows, or ranks of all nodes if the model does
+            not fit in memory otherwise.
+        replicate: The number of whole replicas of the model (HSDP).
+        tensor: The tensor-parallel (TP) size, for attention, dense MLPs and the embedding. All ranks of a TP group must
+            get the same batch.
+        context: The context-parallel (Ulysses) size: how many ranks each sequence is split over. All ranks of a context
+            group must get the same batch.
+        split_experts: Use expert tensor parallelism: each of the `expert` ranks holds a slice of every expert's
+            intermediate dimension, instead of whole experts.
+        sequence_parallel: Shard the sequence over the `tensor` ranks between the blocks of a layer.
+        loss_parallel: Use the vocab-parallel loss, in which the `tensor` ranks shard the output head's vocabulary.
     """
 
     expert: int | None = None
@@ -63,7 +66,10 @@ class Layout:
                 )
 
     def batch_share(self, rank: int, world_size: int) -> tuple[int, int]:
-        """Return which batch `rank` takes and how many batches there are: a sampler's `rank` and `num_replicas`."""
+        """Return the `rank` and the `num_replicas` to give this rank's distributed sampler.
+
+        The ranks of a tensor or context group get the same pair of values, so that they read the same batches.
+        """
         return rank // (self.tensor * self.context), world_size // (self.tensor * self.context)
 
 

@@ -97,7 +97,7 @@ def _connect_to_rank_zero(device: torch.device) -> None:
 
 
 def inherit_timeout(groups: Iterable[dist.ProcessGroup]) -> None:
-    """Give these groups the default group's timeout. torch gives a new group its backend's, which for NCCL is short."""
+    """Give these groups the default group's timeout, instead of their backend's default, which for NCCL is short."""
     world = dist.group.WORLD
     if world is not None and any(name in dist.get_backend_config() for name in ("nccl", "gloo")):
         for group in groups:
@@ -119,7 +119,7 @@ def gather_objects(value: Any) -> list[Any]:
 
 
 def ranks_per_node() -> int:
-    """Return the largest number of ranks that divides every node's. All ranks call this."""
+    """Return the greatest common divisor of the nodes' numbers of ranks. All ranks call this."""
     return math.gcd(*gather_objects(int(os.environ.get("LOCAL_WORLD_SIZE", dist.get_world_size()))))
 
 

@@ -65,7 +65,7 @@ class Splits(NamedTuple):
 
     @property
     def back(self) -> "Splits":
-        """The splits of the all-to-all that answers this one."""
+        """The splits of the all-to-all in the opposite direction, which returns the results."""
         return Splits(self.received, self.sent)
 
 
@@ -84,6 +84,6 @@ class InFlight:
 
 
 def start_all_to_all(rows: Tensor, splits: Splits, group: ProcessGroup, room: Tensor | None = None) -> InFlight:
-    """Start sending the `rows`. Those that arrive are written to `room`, or else to a new tensor."""
+    """Start sending the `rows`. The received rows are written to the buffer `room`, or else to a new tensor."""
     room = rows.new_empty(sum(splits.received), rows.shape[1]) if room is None else room
     return InFlight(dist.all_to_all_single(room, rows, splits.received, splits.sent, group, async_op=True), room)

@@ -1,4 +1,4 @@
-"""Which backend the experts run on: the one that is named, or under "auto" the fastest on this card."""
+"""Choosing the experts' backend: the one that the user names, or under "auto" the fastest on this GPU."""
 
 import functools
 

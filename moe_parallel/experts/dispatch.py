@@ -222,7 +222,7 @@ def _(grad: Tensor, inputs: list[Tensor], needed: list[bool], *others: Any) -> l
 class _ParameterGradients:
     """The gradients of the experts' tensors, as the chunks contribute to them.
 
-    A weight's gradient is `deferred`: it is formed once from the `terms` of all chunks, while the last answers are in
+    A weight's gradient is `deferred`: it is formed once from the `terms` of all chunks, while the last all-to-all is in
     flight. The gradients of adapters and biases are small, so each chunk forms its own, and they are summed in fp32.
     """
 
@@ -239,7 +239,7 @@ class _ParameterGradients:
         self.terms = {TERMS[name]: like.new_empty(self.first_pairs[-1], widths[name]) for name in self.deferred}
 
     def wanted_of(self, chunk: int) -> dict[str, Tensor]:
-        """Return the room for what this chunk's backward has to write."""
+        """Return the buffers that this chunk's backward writes its results to."""
         direct = {name: grad for name, grad in self.grads.items() if name not in self.deferred}
         if self.has_one_part:
             return direct | self.terms

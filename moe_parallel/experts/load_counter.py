@@ -1,4 +1,4 @@
-"""Reading how often the experts have been chosen. They count on the device, and several readers may each keep up."""
+"""Reading how often each expert has been chosen. The counts stay on the device, and can have several readers."""
 
 import torch
 import torch.distributed as dist

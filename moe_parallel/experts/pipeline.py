@@ -33,13 +33,16 @@ class RoundTrip:
     """One pass of a layer's tokens through the experts of the group, chunk by chunk. All ranks run it together."""
 
     def __init__(self, plan: DispatchPlan, route: Route, relay_positions: list[Tensor] | None = None) -> None:
-        """Without `relay_positions`, they are found from the experts' indices, which must be the last field sent."""
+        """Set up the trip. If `relay_positions` is not given, the last field sent must be the experts' indices.
+
+        The positions are then computed from those indices.
+        """
         self.position, self.route, self.chunks = plan.position, route, plan.chunks(route)
         self.whole, self.first, self.relay = route.hops()
         self.relay_positions = list(relay_positions or [])
 
     def room_for(self, by_token: list[Tensor]) -> Tensor:
-        """Return a buffer for what all chunks bring to this rank's experts."""
+        """Return a buffer for the rows of all chunks that this rank's experts receive."""
         return empty_buffer(sum(chunk.num_rows for chunk in self.chunks), by_token)
 
     def run(
@@ -50,9 +53,9 @@ class RoundTrip:
         results: list[Tensor],
         meanwhile: Callable[[], None] = lambda: None,
     ) -> None:
-        """Send each token's rows of `by_token`, and write the sum of its answers to its rows of `results`.
+        """Send each token's rows of `by_token`, and write the sum of the returned rows to its rows of `results`.
 
-        The rows arrive in `received`. `meanwhile` runs while the last answers are in flight.
+        The rows from other ranks arrive in `received`. `meanwhile` runs while the last results are in flight.
         """
         rooms = received.split([chunk.num_rows for chunk in self.chunks])
         sizes = [sum(chunk.first.sent) for chunk in self.chunks]
@@ -85,7 +88,7 @@ class RoundTrip:
     def _answer(
         self, number: int, arrived: Tensor, room: Tensor, like: list[Tensor], compute: Compute, results: list[Tensor]
     ) -> Tensor | None:
-        """Return a buffer with the answer to each row that has `arrived`, or None if there are no `results`."""
+        """Return a buffer with the result for each row that has `arrived`, or None if there are no `results`."""
         splits = self.chunks[number].relay
         if self.relay and splits:
             if len(self.relay_positions) == number:

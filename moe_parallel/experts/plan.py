@@ -46,7 +46,7 @@ class Route(NamedTuple):
         return (whole, hops[0], hops[1]) if hops else (whole, whole, None)
 
     def targets(self, expert_index: Tensor, ranks: int, ranks_in_each: int) -> tuple[Tensor, int]:
-        """Return what each token needs among `ranks` ranks, and how many of those ids `ranks_in_each` ranks share."""
+        """Return the ids that each token needs among `ranks` ranks, and how many ids `ranks_in_each` ranks share."""
         if self.experts_per_rank is not None:
             return expert_index, self.experts_per_rank * ranks_in_each
         every_one = torch.arange(ranks // ranks_in_each, device=expert_index.device)

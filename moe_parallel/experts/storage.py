@@ -1,4 +1,4 @@
-"""How a run holds its frozen experts: in which format, and whether in host memory."""
+"""How a run stores its frozen experts: in which format, and whether in host memory."""
 
 from collections.abc import Collection, Mapping
 
@@ -27,10 +27,13 @@ def check_storage(model: nn.Module, config: ParallelConfig) -> None:
     asked += [setting("offload", "experts")] if "experts" in config.offload else []
     if asked and not weights:
         raise UsageError(
-            f"{asked[0]} is for routed experts that run on our kernels, and this model has none. Leave it out."
+            f"{asked[0]} is for routed experts that run on moe_parallel's kernels, and this model has none. Leave it "
+            "out."
         )
     if asked and not any(weight.is_frozen for weight in weights):
-        raise UsageError(f"{asked[0]} needs frozen experts, and these train. {how_to_freeze()}, or leave it out.")
+        raise UsageError(
+            f"{asked[0]} needs frozen experts, and this run trains them. {how_to_freeze()}, or leave it out."
+        )
 
 
 def choose_formats(
@@ -54,7 +57,7 @@ def choose_formats(
             continue
         dequantized = f"a rank's rows of {columns} weights end within a byte"
         if method != "auto":
-            remedy = f"Leave that or {setting('use_tp_sharding')} out" if layout.split_experts else "Leave it out"
+            remedy = f"Leave it or {setting('use_tp_sharding')} out" if layout.split_experts else "Leave it out"
             raise UsageError(f"{setting('quantize_experts', method)} cannot be used: {dequantized}. {remedy}.")
     if dequantized:
         warn(f"The experts cannot stay quantized, because {dequantized}. They are dequantized, and take more memory.")
@@ -96,8 +99,8 @@ def note_other_base(what: str, trained_over: Quantization | None, now: Quantizat
     """
     if trained_over and trained_over.method != method_of(now):
         warn(
-            f"{what} was trained over experts in {trained_over.method}, and runs on others here. "
-            f"{setting('quantize_experts', trained_over.method)} gives it those."
+            f"{what} was trained over experts in {trained_over.method}, but this run does not quantize them that way. "
+            f"To use the same expert weights, set {setting('quantize_experts', trained_over.method)}."
         )
 
 

@@ -28,5 +28,7 @@ def __getattr__(name: str) -> Any:
     if importlib.util.find_spec("trl") is None:
         raise ImportError(f"{name} needs TRL. Run pip install trl.")
     if name != "MoESFTTrainer" and Version(found := importlib.metadata.version("trl")) < Version(_OLDEST_TRL):
-        raise ImportError(f"{name} needs TRL {_OLDEST_TRL} or later, and this is {found}. Run pip install -U trl.")
+        raise ImportError(
+            f"{name} needs TRL {_OLDEST_TRL} or later, and the installed version is {found}. Run pip install -U trl."
+        )
     return getattr(importlib.import_module(f"{__name__}.{_ON_TRL[name]}"), name)

@@ -1,4 +1,4 @@
-"""An `Accelerator` around a model that is sharded already."""
+"""Adapting an `Accelerator` to a model that is already sharded."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -19,9 +19,18 @@ from moe_parallel.state import get_state
 
 
 def prepare_model(accelerator: Accelerator, model: nn.Module) -> Any:
-    """Prepare a model from `shard_moe`, `load_model` or `parallelize`, before the loader, optimizer and scheduler.
+    """Prepare a sharded model for a training loop that uses accelerate.
 
-    The model gets the accelerator's mixed precision and no wrapper. This one accelerator learns the model's layout.
+    Call this before you prepare the data loader, the optimizer and the scheduler. The model gets the accelerator's
+    mixed precision, and is not wrapped in DDP or FSDP. The accelerator is adapted to the model's layout, so that ranks
+    which share a batch count as one process. Other `Accelerator` objects are not changed.
+
+    Args:
+        accelerator: The loop's `Accelerator`.
+        model: A model that `shard_moe`, `load_model` or `parallelize` has sharded.
+
+    Returns:
+        The prepared model.
     """
     if not is_sharded(model):
         raise UsageError("The model is not sharded. Call shard_moe, load_model or parallelize first.")
@@ -69,14 +78,18 @@ class _Sharded:
     def prepare_data_loader(self, *args: Any, **kwargs: Any) -> Any:
         loader = super().prepare_data_loader(*args, **kwargs)  # type: ignore[misc]
         if self._sharing > 1 and isinstance(loader, DataLoaderDispatcher):
-            raise UsageError("Dispatched batches differ within a tensor or context group. Set dispatch_batches=False.")
+            raise UsageError(
+                "accelerate would dispatch different batches to the ranks of a tensor or context group, which need "
+                "the same batch. Set dispatch_batches=False."
+            )
         return loader
 
     def prepare_scheduler(self: Any, scheduler: Any) -> Any:
         if self._sharing > 1 and self.step_scheduler_with_optimizer and not self.split_batches:
             raise UsageError(
-                "accelerate would step this scheduler once for every rank, and ranks share their batches. "
-                "Pass step_scheduler_with_optimizer=False, and step it when accelerator.sync_gradients is set."
+                "accelerate would step this scheduler once for every rank, which is too often when ranks share a "
+                "batch. Pass step_scheduler_with_optimizer=False, and step the scheduler when "
+                "accelerator.sync_gradients is set."
             )
         return super().prepare_scheduler(scheduler)  # type: ignore[misc]
 
@@ -85,7 +98,8 @@ class _Sharded:
 
     def save_state(self, *args: Any, **kwargs: Any) -> None:
         raise UsageError(
-            "accelerate would keep one rank's experts. Use save_checkpoint, load_checkpoint or save_pretrained."
+            "accelerate would save or load only one rank's experts. Use moe_parallel's save_checkpoint, "
+            "load_checkpoint or save_pretrained."
         )
 
     load_state = save_model = save_state

@@ -1,4 +1,4 @@
-"""The reference of a model that goes on from a trained adapter: a frozen copy of that adapter on the same base."""
+"""The reference for a model that continues from a trained adapter: a frozen copy of that adapter on the same base."""
 
 import contextlib
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from moe_parallel.parallel.fsdp import reshard
 
 
 class AdapterReference:
-    """Holds this rank's shard of all that trains, as it is now."""
+    """A copy of this rank's shard of every trainable parameter, taken when the reference is created."""
 
     def __init__(self, model: Model) -> None:
         reshard(model)
@@ -33,7 +33,7 @@ class AdapterReference:
 
     @torch.no_grad()
     def _swap(self) -> None:
-        """Exchange the values in place. A forward that awaits its backward has its own again by then."""
+        """Swap the model's values with the reference's, in place. They are swapped back before any backward runs."""
         reshard(self.model)  # or a unit that is still gathered would keep the other weights
         for parameter, other in self.weights.items():
             own = local(parameter).data  # whose changes autograd does not count
@@ -43,7 +43,7 @@ class AdapterReference:
 
 
 def changes_nothing_yet(model: Model) -> bool:
-    """Whether the model with its adapters off is the model as it is. All ranks call it."""
+    """Whether disabling the adapters would leave the model's outputs unchanged. All ranks call it."""
     reshard(model)
     trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     is_idle = all(".lora_A." in name or (".lora_B." in name and not local(p).any()) for name, p in trained.items())

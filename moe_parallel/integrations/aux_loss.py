@@ -1,4 +1,4 @@
-"""The auxiliary loss under a trainer: over one micro-batch of all ranks, as on one process."""
+"""Computing the auxiliary loss under a trainer over all ranks' micro-batches together, as one process would."""
 
 import contextlib
 from collections.abc import Iterator

@@ -1,7 +1,8 @@
 """How a trainer saves and resumes a sharded model.
 
-Beside what any Trainer checkpoint has, and the model as plain transformers or PEFT loads it, a folder `sharded` holds a
-checkpoint of ours, with the optimizer and the schedule, which resumes at any layout.
+A checkpoint has the usual files of a Trainer checkpoint, and the model in the form that plain transformers or PEFT
+loads. Its subfolder `sharded` holds one of our own checkpoints, with the optimizer and the schedule, which can be
+resumed at any layout.
 """
 
 import contextlib
@@ -126,8 +127,8 @@ class Checkpoints:
         before = load_checkpoint(self.model, Path(checkpoint, SHARDED), **self._stepped())["global_batch"]
         if before != (now := self.get_total_train_batch_size(self.args)) and not self.args.ignore_data_skip:
             raise UsageError(
-                f"The global batch was {before} and is {now}, so the run would go on at the wrong examples. Change the "
-                "batch size or the accumulation to match, or set ignore_data_skip."
+                f"The global batch was {before} and is {now}, so the run would resume at the wrong examples. Change "
+                "the batch size or the gradient accumulation to match, or set ignore_data_skip."
             )
 
     def _load_best_model(self: Any) -> None:

@@ -11,13 +11,14 @@ from moe_parallel.integrations.trainer import MoETrainerMixin
 
 
 class MoEDistillationTrainer(MoETrainerMixin, DistillationTrainer):
-    """`trl.DistillationTrainer`, with its arguments and a `layout`.
+    """`trl.DistillationTrainer` for a sharded student and a sharded teacher.
 
-    A teacher that is given by name is never loaded whole on any rank.
+    It takes the arguments of `DistillationTrainer` and those of `MoETrainerMixin`, such as `layout`. If you pass the
+    teacher by name, no rank ever holds the whole teacher.
 
     Args:
-        quantize_teacher: `quantize_experts` for the teacher.
-        offload_teacher: stream the teacher's experts from host memory.
+        quantize_teacher: How the teacher's experts are stored. It takes the same values as `quantize_experts`.
+        offload_teacher: Keep the teacher's experts in host memory, and stream them to the GPU as they are needed.
     """
 
     def __init__(
@@ -33,7 +34,10 @@ class MoEDistillationTrainer(MoETrainerMixin, DistillationTrainer):
         if args is None or teacher_model is None:
             raise UsageError("This trainer needs its args, and a teacher_model or its name.")
         if isinstance(teacher_model, dict):
-            raise UsageError("With several teachers, a rank may skip one whose shards the others need. Give one.")
+            raise UsageError(
+                "With several teachers, one rank may skip a teacher whose shards the other ranks need. Pass a single "
+                "teacher_model."
+            )
         self._teacher = teacher_model
         if is_named := isinstance(teacher_model, str):
             revision = args.teacher_model_revision

@@ -1,4 +1,4 @@
-"""`token_logprobs` in the place where TRL asks a model for each token's log-probability."""
+"""Substituting `token_logprobs` where TRL asks a model for each token's log-probability."""
 
 import functools
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""What changes for a trainer that generates: with the sharded model itself, or with a vLLM that gets its weights."""
+"""Adapting a trainer that generates, either with the sharded model itself or with a vLLM that gets its weights."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -28,8 +28,8 @@ from moe_parallel.state import get_state
 def require_generation_works(args: TrainingArguments, layout: Layout) -> None:
     if layout.tensor * layout.context > 1:
         raise UsageError(
-            "TRL gives each rank prompts and rewards of its own, and the ranks of a tensor or context group need the "
-            "same. Leave those degrees out of the layout."
+            "TRL gives each rank prompts and rewards of its own, but the ranks of a tensor or context group need the "
+            "same batch. Leave the tensor and context degrees out of the layout."
         )
     for name in ("use_transformers_continuous_batching", "cast_lm_head_to_fp32"):
         if getattr(args, name, False):
@@ -39,15 +39,15 @@ def require_generation_works(args: TrainingArguments, layout: Layout) -> None:
 def adapt_generation(trainer: Any, quantization: str | None) -> None:
     """Adapt a trainer's generation to the sharded model. Call this after TRL has constructed the trainer.
 
-    vLLM gets the weights in the format `quantization`. By default a vLLM that TRL starts gets the source's, which it
-    has loaded, and a server gets 16 bits.
+    vLLM gets the weights in the format `quantization`. By default, a vLLM that TRL starts gets the format of the source
+    checkpoint, which it has loaded, and a server gets 16-bit weights.
     """
     model, base = trainer.model, unwrap(trainer.model)
     asks_a_server = getattr(trainer, "use_vllm", False)
     if getattr(trainer, "tools", None) and not asks_a_server and dist.get_world_size() > 1:
         raise UsageError(
-            "With tools, TRL has some ranks generate more often than others, and a sharded model needs them all. Set "
-            "use_vllm."
+            "With tools, TRL makes some ranks generate more often than others, but a sharded model needs all ranks "
+            "for every generation. Set use_vllm."
         )
     if getattr(trainer.args, "ds3_gather_for_generation", True):
         wrap_method(base, "generate", _generate_gathered, model)
@@ -71,7 +71,10 @@ def _require_same_config_in_vllm(model: Model, mode: str) -> None:
             f'TRL starts its own vLLM without the model\'s config overrides. Use vllm_mode="server", and start that '
             f"server with {flag}."
         )
-    warn(f"vLLM gets only the weights, so it samples from another model unless it was started with {flag}.")
+    warn(
+        "vLLM gets only the weights, not the config overrides, so it samples from another model unless it was started "
+        f"with {flag}."
+    )
 
 
 def _logging_images_together(trainer: Any, generate: Callable[..., Any], rows: list[Any]) -> Any:

@@ -27,12 +27,15 @@ Tokens = tuple[int, ...]
 
 
 class MoEGRPOTrainer(MoETrainerMixin, GRPOTrainer):
-    """`trl.GRPOTrainer`, with its arguments and a `layout`. The reference is sharded too.
+    """`trl.GRPOTrainer` for a sharded model.
+
+    It takes the arguments of `GRPOTrainer` and those of `MoETrainerMixin`, such as `layout`. The reference model is
+    sharded too.
 
     Args:
-        replay_routing: train each token on the experts that the sampler chose for it, and log as `routing/differed`
-            the share of those that the routers would not choose now. A vLLM server must run with
-            `--enable-return-routed-experts`, and a `rollout_func` must return `routed_experts`.
+        replay_routing: Train each token on the experts that it was routed to when it was sampled. The metric
+            `routing/differed` logs the fraction of those choices that the routers would not make now. A vLLM server
+            must run with `--enable-return-routed-experts`, and a `rollout_func` must return `routed_experts`.
     """
 
     def __init__(
@@ -45,9 +48,12 @@ class MoEGRPOTrainer(MoETrainerMixin, GRPOTrainer):
         **kwargs: Any,
     ) -> None:
         if args is None:
-            raise UsageError("This trainer needs its args.")
+            raise UsageError("This trainer needs its args. Pass a GRPOConfig as args.")
         if replay_routing and args.use_vllm and args.vllm_mode != "server" and not kwargs.get("rollout_func"):
-            raise UsageError('TRL starts its own vLLM with no record of the routing. Use vllm_mode="server".')
+            raise UsageError(
+                "replay_routing is set, but the vLLM that TRL starts itself keeps no record of the routing. Use "
+                'vllm_mode="server".'
+            )
         self.replays_routing = replay_routing
         self._sampled: list[tuple[Tokens, Any]] = []  # each sequence of a generation, and its choices
         self._has_images = False  # in this rank's part of a generation
@@ -61,7 +67,9 @@ class MoEGRPOTrainer(MoETrainerMixin, GRPOTrainer):
         if self.beta and not is_adapted(self.model):
             self._add_reference()
         elif args.sync_ref_model:
-            raise UsageError("sync_ref_model needs a reference of its own. Give a beta above 0, and no peft_config.")
+            raise UsageError(
+                "sync_ref_model needs a separate reference model. Set beta above 0, and pass no peft_config."
+            )
         if not (args.entropy_coef or args.use_adaptive_entropy):  # which need the entropy's gradient
             use_token_logprobs(self, self.temperature)
         if replay_routing and args.use_vllm and args.vllm_mode == "server" and get_rank() == 0:
@@ -114,8 +122,8 @@ class MoEGRPOTrainer(MoETrainerMixin, GRPOTrainer):
                 choices = [own for _, own in sampled]
             elif self._has_images:
                 raise UsageError(
-                    "With vLLM or tools, replay_routing knows a sample by its tokens, and those do not tell images "
-                    "apart. Generate with neither, or return routed_experts from a rollout_func."
+                    "With vLLM or tools, replay_routing identifies a sample by its tokens, and tokens do not tell "
+                    "images apart. Generate without vLLM and tools, or return routed_experts from a rollout_func."
                 )
             else:
                 choices = [_of_longest_start(sampled, each) for each in sequences]
@@ -129,7 +137,8 @@ class MoEGRPOTrainer(MoETrainerMixin, GRPOTrainer):
                 if self.rollout_func and len(sequence) - len(own) not in (0, 1):
                     raise UsageError(
                         f"The rollout_func gave routed_experts of {len(own)} tokens for a prompt and a completion of "
-                        f"{len(sequence)}. Give those of both, with or without the last token's."
+                        f"{len(sequence)}. Return the experts of both the prompt and the completion. The last token's "
+                        "may be left out."
                     )
         return checked
 

@@ -37,7 +37,10 @@ _CHECKPOINTING = ("activation_checkpointing", "gradient_checkpointing")
 def build_named(name: str, args: TrainingArguments, needs_our_experts: bool = False, **others: Any) -> PreTrainedModel:
     """Build a reference or a teacher on the meta device, so that no rank ever holds all of its weights."""
     if (spec := spec_of_name(name, args, needs_our_experts, **others)).adapter:
-        raise UsageError(f"{name} is an adapter, and cannot be a frozen model. Merge it with moe-parallel export.")
+        raise UsageError(
+            f"{name} is an adapter, and cannot be a frozen model (a reference or a teacher). Merge it with "
+            "moe-parallel export."
+        )
     return build(spec)
 
 
@@ -60,10 +63,11 @@ def spec_of_name(
     attention = options.pop("attn_implementation", None)
     revision = options.pop("revision", None) or revision
     if options.pop("token", None):
-        raise UsageError(f"{settings} has a token. Leave that out, and run hf auth login or set HF_TOKEN.")
+        raise UsageError(f"{settings} has a token. Remove the token, and run hf auth login or set HF_TOKEN.")
     if not (getattr(args, "chat_template_path", None) or ".jinja").endswith((".jinja", ".j2")):
         raise UsageError(
-            "Another model's chat template may add tokens. Give a .jinja file, or load the model and pass it."
+            "chat_template_path names another model, whose chat template may add tokens. Give a .jinja file, or load "
+            "the model yourself and pass it instead of its name."
         )
     is_adapter = Path(name, CONFIG_NAME).is_file() and not Path(name, "config.json").exists()
     adapter = open_adapter(name) if is_adapter else None
@@ -98,7 +102,10 @@ def shard_for(
         if layout is not None or peft_config is not None:
             raise UsageError("The model is sharded already, so it takes no layout or peft_config. Leave them out.")
         if config.quantize_experts != "auto" or set(config.offload) - {"optimizer"}:
-            raise UsageError("The model is sharded already. Pass quantize_experts and offload where it is loaded.")
+            raise UsageError(
+                "The model is sharded already. Pass quantize_experts and offload to the call that loads it, not to "
+                "the trainer."
+            )
         apply_to_sharded(model, config)
     else:
         if selective and config.activation_checkpointing == "full":

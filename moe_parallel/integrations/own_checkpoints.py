@@ -1,4 +1,4 @@
-"""Running a trainer inside a run of ours, whose checkpoints take the place of the trainer's own."""
+"""Running a trainer under one of our commands, whose checkpoints replace the trainer's own."""
 
 import tempfile
 import warnings
@@ -21,7 +21,7 @@ _OF_ADAPTIVE_ENTROPY = ("entropy_coef", "_last_world_entropy")  # GRPO's
 
 
 def take_over(trainer: Any, after_step: Callable[[], None], warmup_steps: Callable[[int], int]) -> None:
-    """Have the trainer call `after_step` where it would save, and ask `warmup_steps` once it knows all its steps."""
+    """Make the trainer call `after_step` instead of saving, and get its warmup from `warmup_steps(total_steps)`."""
 
     def create_scheduler(own: Callable[..., Any], num_training_steps: int, *args: Any, **kwargs: Any) -> Any:
         trainer.args.warmup_steps = warmup_steps(num_training_steps)
@@ -45,7 +45,7 @@ def method_state(trainer: Any) -> tuple[dict[str, Any], dict[str, Tensor]]:
 
 
 def train_from(trainer: Any, stored: CheckpointReader, step: int, values: dict[str, Any], skipped: set[str]) -> None:
-    """Train on from a checkpoint of ours, without its `skipped` weights. The learning rate is this run's own."""
+    """Resume from one of our checkpoints, without its `skipped` weights. This run's learning rate is used."""
 
     def load(*args: Any) -> None:
         restore(trainer.model, stored, optimizer, hyperparameters=False, skipped=skipped)

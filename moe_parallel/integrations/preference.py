@@ -14,8 +14,16 @@ class _OnTokenLogprobs(MoETrainerMixin):
 
 
 class MoEDPOTrainer(_OnTokenLogprobs, DPOTrainer):
-    """`trl.DPOTrainer`, with its arguments and a `layout`. The reference is sharded too, and may be given by name."""
+    """`trl.DPOTrainer` for a sharded model.
+
+    It takes the arguments of `DPOTrainer` and those of `MoETrainerMixin`, such as `layout`. The reference model is
+    sharded too, and may be passed by name.
+    """
 
 
 class MoEKTOTrainer(_OnTokenLogprobs, KTOTrainer):
-    """`trl.KTOTrainer`, with its arguments and a `layout`. The reference is sharded too, and may be given by name."""
+    """`trl.KTOTrainer` for a sharded model.
+
+    It takes the arguments of `KTOTrainer` and those of `MoETrainerMixin`, such as `layout`. The reference model is
+    sharded too, and may be passed by name.
+    """

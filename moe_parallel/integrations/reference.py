@@ -72,4 +72,7 @@ def load_reference(reference: PreTrainedModel, checkpoint: str) -> None:
     if (path := Path(checkpoint, _FOLDER)).exists():
         load_checkpoint(reference, path)
     else:
-        warn(f"{checkpoint} was saved without a reference that follows the model, so that starts from the base again.")
+        warn(
+            f"{checkpoint} was saved without a reference that follows the model (sync_ref_model), so the reference "
+            "starts from the base model again."
+        )

@@ -1,4 +1,4 @@
-"""What accelerate has been told about sharding: each setting is honored or refused, and accelerate shards nothing."""
+"""Reading accelerate's sharding settings. Each is either applied or refused, and accelerate itself shards nothing."""
 
 import contextlib
 import dataclasses
@@ -20,7 +20,7 @@ from moe_parallel.pretrained.spec import provenance_of
 
 _LOADED_ON_RANK_ZERO = (
     "With fsdp_cpu_ram_efficient_loading, from_pretrained gives weights to one rank alone. Set it to false, or give "
-    "the model's name to the trainer or to load_model, and each rank reads its own share."
+    "the model's name to the trainer or to load_model, so that each rank reads its own shards."
 )
 
 

@@ -7,7 +7,10 @@ from moe_parallel.integrations.trainer import MoETrainerMixin
 
 
 class MoESFTTrainer(MoETrainerMixin, SFTTrainer):
-    """`trl.SFTTrainer`, with its arguments and a `layout`."""
+    """`trl.SFTTrainer` for a sharded model.
+
+    It takes the arguments of `SFTTrainer` and those of `MoETrainerMixin`, such as `layout`.
+    """
 
     _uses_token_logprobs = True
 

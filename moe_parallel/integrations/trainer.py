@@ -1,4 +1,4 @@
-"""transformers' Trainer, and any trainer that is built on it, over a sharded model."""
+"""Running transformers' Trainer, and any trainer that is built on it, with a sharded model."""
 
 import contextlib
 import copy
@@ -63,18 +63,26 @@ _LOSSES_THAT_TAKE_A_COUNT = ("Trainer.compute_loss", "SFTTrainer.compute_loss")
 _REFUSED = {
     "auto_find_batch_size": "a rank that runs out of memory cannot retry alone",
     "use_liger_kernel": "it replaces the model's modules",
-    "precompute_ref_log_probs": "TRL would hash the whole model",
+    "precompute_ref_log_probs": "TRL would hash the whole model, which no rank holds",
     "save_on_each_node": "all ranks write one checkpoint, to a shared disk",
 }
 
 
 class MoETrainerMixin(Checkpoints):
-    """A mixin that makes a trainer shard its model.
+    """A mixin that makes `transformers.Trainer`, or a trainer that is built on it, shard its model.
 
-    List it before the trainer, as in `class MoERLOOTrainer(MoETrainerMixin, RLOOTrainer)`. The trainer takes its
-    parent's arguments, a `layout`, a `peft_config`, and `quantize_experts`, `offload` and `share_prefixes` as
-    `moe-parallel train` does. A model that is given by name is never whole on any rank. The name may be an
-    adapter's, which is then trained further. A model that is already sharded is used as it is.
+    List the mixin before the trainer, as in `class MoERLOOTrainer(MoETrainerMixin, RLOOTrainer)`. The new class takes
+    the parent trainer's arguments, a `peft_config`, and the arguments below.
+
+    If you pass the model by name, no rank ever holds the whole model. If the name is that of an adapter, the trainer
+    continues training that adapter. A model that is already sharded is used as it is.
+
+    Args:
+        layout: The degree of each kind of parallelism. The default is `Layout()`.
+        quantize_experts: How frozen experts are stored: "auto", "none", "nf4" or "fp8", as in `parallelize`.
+        offload: What to keep in host memory: any of "experts", "activations" and "optimizer".
+        share_prefixes: If several examples of a batch start with the same tokens, compute that prefix only once.
+        export_quantization: The format of the weights that the trainer sends to vLLM. It needs `use_vllm`.
     """
 
     accelerator: Accelerator
@@ -108,7 +116,7 @@ class MoETrainerMixin(Checkpoints):
         if export_quantization and not getattr(settings, "use_vllm", False):
             raise UsageError(
                 "A trainer's export_quantization is the format of the weights that it sends to vLLM. Set use_vllm, or "
-                "pass it to moe_parallel.save_pretrained."
+                "pass export_quantization to moe_parallel.save_pretrained instead."
             )
         checkpointing = getattr(settings, "gradient_checkpointing_kwargs", None) or {}
         selective = checkpointing.get("selective", False)
@@ -118,13 +126,19 @@ class MoETrainerMixin(Checkpoints):
         adapter = None
         if isinstance(given["model"], str):
             if any(cls.__name__ in ("RewardTrainer", "PRMTrainer") for cls in type(self).__mro__):
-                raise UsageError("This trainer puts another head on a model. Load it with that head, and pass it.")
+                raise UsageError(
+                    "This trainer puts another head on a model, so it cannot load the model by name. Load the model "
+                    "with that head yourself, and pass it."
+                )
             has_expert_adapters = bool(peft_config and peft_config.target_parameters)
             needs_our_experts = has_expert_adapters or may_shard_experts(layout.expert if layout else None)
             spec = spec_of_name(given["model"], settings, needs_our_experts)
             given["model"], adapter = build(spec), spec.adapter
             if adapter and peft_config:
-                raise UsageError("The adapter brings its own config. Leave peft_config out, or name its base model.")
+                raise UsageError(
+                    "The model's name is that of an adapter, and an adapter brings its own config. Leave peft_config "
+                    "out, or name the adapter's base model."
+                )
             if adapter and given.get("processing_class") is None and has_tokenizer(adapter.weights.repo):
                 given["processing_class"] = _processor_of(adapter.weights.repo, given["model"], spec.trusts_code)
         # A model with no weights yet is about to get its source's, which a reference can read too.
@@ -157,7 +171,7 @@ class MoETrainerMixin(Checkpoints):
         self._finish_setup()
 
     def _keep_adapter_as_reference(self) -> None:
-        """Keep a copy of an adapter that has been trained before. A new one is turned off to give the reference."""
+        """Keep a copy of an already trained adapter as the reference. A new adapter is just disabled instead."""
         if not (self._wanted["peft_config"] or changes_nothing_yet(self.model)):
             self._adapter_reference = AdapterReference(self.model)
 
@@ -196,7 +210,10 @@ class MoETrainerMixin(Checkpoints):
             _compat.use_one_gpu(self.args)
         peft_config = self._wanted["peft_config"]
         if peft_config and not peft_config.modules_to_save and _vocabulary(self._given) != self._vocabulary:
-            raise UsageError("The chat template adds tokens. Put the embedding and the head in modules_to_save.")
+            raise UsageError(
+                "The chat template adds tokens, which LoRA alone cannot train. Put the embedding and the head in "
+                "modules_to_save."
+            )
         config = take_settings(self.accelerator, self._given, getattr(self.args, "fsdp_plugin_args", None))
         optim = "adamw_8bit" if self.args.optim in _OPTIMS_IN_8_BITS else "adamw"
         config = dataclasses.replace(config, optim=optim, **self._storage)
@@ -222,16 +239,21 @@ class MoETrainerMixin(Checkpoints):
         optimizer = super().create_optimizer(*args, **kwargs)  # type: ignore[misc]
         parameters = set(self.model.parameters())
         if any(parameter not in parameters for group in optimizer.param_groups for parameter in group["params"]):
-            raise UsageError("The optimizer is from before the sharding. Pass optimizer_cls_and_kwargs in its place.")
+            raise UsageError(
+                "The optimizer holds parameters from before the sharding. Pass optimizer_cls_and_kwargs instead of an "
+                "optimizer."
+            )
         in_8_bits = self.args.optim in _OPTIMS_IN_8_BITS and type(optimizer).__module__.startswith("bitsandbytes.")
         if created and not (in_8_bits or isinstance(optimizer, _OPTIMIZERS)):
             raise UsageError(
-                f"{type(optimizer).__name__} does not work on shards. Use optim adamw_torch or adamw_8bit."
+                f"{type(optimizer).__name__} does not work on shards. Set optim to adamw_torch or adamw_8bit."
             )
         is_adamw = in_8_bits or (type(optimizer) is torch.optim.AdamW and not optimizer.defaults["amsgrad"])
         offloads = "optimizer" in self._storage["offload"]
         if offloads and not (created and is_adamw) and not getattr(optimizer, "offload", False):
-            raise UsageError("Only AdamW can be offloaded. Use optim adamw_torch or adamw_8bit, and pass no optimizer.")
+            raise UsageError(
+                "Only AdamW can be offloaded. Set optim to adamw_torch or adamw_8bit, and pass no optimizer."
+            )
         if created and is_adamw:
             # Ours takes any meshes, and does not round small updates to bf16 weights away.
             keys = ("params", "lr", "betas", "eps", "weight_decay")
@@ -256,7 +278,7 @@ class MoETrainerMixin(Checkpoints):
             return super().prediction_step(*args, **kwargs)  # type: ignore[misc]
 
     def _with_its_reference(self) -> contextlib.AbstractContextManager[None]:
-        """Return a context in which TRL gets the initial adapter where it turns the adapters off for a reference."""
+        """Return a context in which TRL gets the initial adapter when it disables the adapters for a reference."""
         if (reference := self._adapter_reference) is None:
             return contextlib.nullcontext()
         return wrapping_method(self.model, "disable_adapter", lambda own: reference.in_use())
@@ -318,7 +340,10 @@ class MoETrainerMixin(Checkpoints):
 
 
 class MoETrainer(MoETrainerMixin, Trainer):
-    """`transformers.Trainer`, with its arguments, a `layout` and a `peft_config`. It trains with no full logits."""
+    """`transformers.Trainer` for a sharded model. It trains without storing the full logits.
+
+    It takes the arguments of `Trainer`, a `peft_config`, and those of `MoETrainerMixin`, such as `layout`.
+    """
 
     def _loss_of(
         self, model: Model, inputs: Any, return_outputs: bool, num_items_in_batch: Any, aux_divisor: int
@@ -353,7 +378,7 @@ def _reference(given: dict[str, Any], gets_adapters: bool, layout: Layout | None
     """Return the `ref_model` to give the parent trainer, which would otherwise load a whole one on every rank."""
     model, settings, reference = given["model"], given.get("args"), given.get("ref_model")
     if settings is None:
-        raise UsageError("This trainer needs its args.")
+        raise UsageError("This trainer needs its args. Pass the trainer's config as args.")
     require_no_stock_peft(model)
     if isinstance(reference, str) and is_source_of(model, reference):
         return build_reference(model)

@@ -1,4 +1,4 @@
-"""Reading an adapter of any form as one in PEFT's layout, with the names of the class that we train."""
+"""Converting an adapter of any format, as it is read, to PEFT's layout and the names of the class that we train."""
 
 import dataclasses
 import functools
@@ -135,7 +135,7 @@ def _in_pefts_layout(adapter: Adapter, model: PreTrainedModel) -> Adapter:
     gaps = [name for name, pair in factors.items() if not EXPERT.fullmatch(name) and _is_zero(adapter, pair)]
     if not experts.keys().isdisjoint(factors):
         if gaps:
-            warn(f"The adapter has only zeros for {some(gaps)}, so a training leaves that as it is.")
+            warn(f"Both LoRA factors of {some(gaps)} are only zeros in this adapter, so training cannot change them.")
         return adapter
     if not gaps and all(name.removesuffix(".base_layer") in modules for name in factors):
         return adapter
@@ -282,7 +282,10 @@ def _as_views(
             if factors.a.ndim == 3 and not (factors.a.flatten(1).any(1) | factors.b.flatten(1).any(1)).all():
                 idle.append(weight)
     if idle:
-        warn(f"The adapter has nothing for some of the experts of {some(idle)}. They stay as they are in training too.")
+        warn(
+            f"The adapter has nothing for some of the experts of {some(idle)}. Training will not change those experts "
+            "either."
+        )
 
     @functools.lru_cache(maxsize=1)
     def read_weight(weight: str) -> Factors:

@@ -85,9 +85,9 @@ def _warn_if_from_truncated_model(model: Model, adapter: Adapter) -> None:
     adapted = set().union(*modules)
     if any(without_wrappers(name) in adapted for layer in layers[depth:] for name, _ in layer.named_modules()):
         warn(
-            f"The adapter {adapter.weights.name} has only the first {depth} of the model's {len(layers)} layers. If it "
-            f"was trained on a truncated model, the whole model with it is not what was trained: add "
-            f"{setting('truncate_model_for_debug', depth)}."
+            f"The adapter {adapter.weights.name} has only the first {depth} of the model's {len(layers)} layers. If "
+            f"it was trained on a truncated model, add {setting('truncate_model_for_debug', depth)} to get the model "
+            "that was trained."
         )
 
 

@@ -1,4 +1,4 @@
-"""The adapters' starting values: PEFT's distributions, drawn from the seed and each tensor's name, on any layout."""
+"""Initializing adapters from PEFT's distributions, seeded by each tensor's name so that every layout agrees."""
 
 import random
 

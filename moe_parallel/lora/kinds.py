@@ -39,7 +39,9 @@ def targets_of(model: nn.Module, use_lora: str) -> dict[str, list[str]]:
     # A block-diagonal layer's weight is not the matrix that it multiplies by.
     bypassed |= {module for _, module in linear if hasattr(module, "n_groups")}
     if lost := _renamed_on_load(model, {name: module for name, module in linear if kinds[module] in wanted}):
-        warn(f"PEFT would not find an adapter of {some(lost)} when it loads one, so they get none.")
+        warn(
+            f"PEFT would not find an adapter of {some(lost)} when it loads the saved adapter, so these layers get none."
+        )
     bypassed |= set(lost.values())
     experts = find_experts(model) if MLP in wanted else {}
     return {

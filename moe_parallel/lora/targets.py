@@ -1,4 +1,4 @@
-"""What a `LoraConfig` names in a model, written out as one entry for each adapted weight."""
+"""Resolving the targets of a `LoraConfig` in a model to one entry for each adapted weight."""
 
 import copy
 import dataclasses
@@ -99,7 +99,9 @@ def find_targets(model: PreTrainedModel, config: LoraConfig, as_stock: bool = Fa
     inside_experts = tuple(f"{name}." for name in experts)
     saved = [key for key in config.modules_to_save or () if any(f".{key}." in f".{name}" for name in inside_experts)]
     if saved:
-        raise UsageError(f"modules_to_save names {some(saved)}, which holds sharded experts. Adapt them instead.")
+        raise UsageError(
+            f"modules_to_save names {some(saved)}, which holds sharded experts. Make the experts LoRA targets instead."
+        )
 
     found = Targets({}, {}, {})
     for name, module in model.named_modules():
@@ -251,7 +253,9 @@ def _named(config: LoraConfig, experts: str, aliases: tuple[str, ...], count: in
         if all(each):
             return alias
         if any(each):
-            raise UsageError(f"The LoRA targets name only some experts of {experts}. Name all of a layer's, or none.")
+            raise UsageError(
+                f"The LoRA targets name only some experts of {experts}. Name all of a layer's experts, or none."
+            )
     return None
 
 

@@ -60,8 +60,8 @@ def checked_indices(model: PreTrainedModel, config: LoraConfig, adapted: Sequenc
     for ids in by_layer.values():
         if not ids or len(set(ids)) < len(ids) or not all(0 <= token < size for token in ids):
             raise UsageError(
-                f"trainable_token_indices has {some(map(str, ids)) or 'no id'}. Give each once, from 0 to {size - 1}. "
-                "For a higher one, resize the embedding first."
+                f"trainable_token_indices has {some(map(str, ids)) or 'no id'}. Give each token id once, from 0 to "
+                f"{size - 1}. For a higher id, resize the embedding first."
             )
     wrapped = [layers[leaf] for leaf in by_layer]
     if _is_tied(model) and {embedding, head} & set(wrapped):
@@ -76,8 +76,9 @@ def checked_indices(model: PreTrainedModel, config: LoraConfig, adapted: Sequenc
             )
     if both := [name for name in wrapped if name in adapted or is_named(name, config.modules_to_save or ())]:
         raise UsageError(
-            f"Some tokens' rows of {both[0]} train, so it can be no LoRA target and no module to save as well. Leave "
-            f"it out of those, or train both {_leaf(embedding)} and {_leaf(head)} whole, as modules_to_save."
+            f"Some tokens' rows of {both[0]} are trainable, so that layer can be no LoRA target and no module to save "
+            f"as well. Remove it from target_modules and modules_to_save, or train both {_leaf(embedding)} and "
+            f"{_leaf(head)} whole, as modules_to_save."
         )
     return by_layer
 

@@ -1,4 +1,4 @@
-"""A causal language model's loss: the cross-entropy of the hidden states at its head."""
+"""A causal language model's loss, computed from the hidden states at its output head."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,17 +10,22 @@ from moe_parallel.loss.head import reduce_at_head
 
 
 def causal_lm_loss(model: nn.Module, batch: Mapping[str, Any], *, share_prefixes: bool = True) -> tuple[Tensor, Tensor]:
-    """Return the summed cross-entropy of this rank's targets, and their count.
+    """Run the model on a batch, and return the summed cross-entropy of this rank's targets and their count.
 
-    `batch` holds unshifted `labels`, with -100 where there is no loss, and the model's inputs. It is moved to the
-    model's device. Leave it on the CPU, and finding the targets costs no host sync.
-
-    Where `position_ids` start anew within a sequence, a new example starts, which does not see the one before it.
-
-    Under a tensor or context degree, the ranks that have the same batch each return a part of its loss and its count.
+    The loss is computed in chunks, so the full logits are never stored. Under tensor or context parallelism, each of
+    the ranks that share a batch returns a part of that batch's loss and a part of its count.
 
     Args:
-        share_prefixes: compute a start that several examples have in common once, with the same result.
+        model: A causal language model.
+        batch: The model's inputs, and `labels` that are not shifted and hold -100 where there is to be no loss. The
+            batch is moved to the model's device. If you leave it on the CPU, finding the targets needs no host sync. To
+            pack several examples into one sequence, restart `position_ids` at each example. An example then does not
+            attend to the examples before it.
+        share_prefixes: If several examples start with the same tokens, compute that prefix only once. The result is the
+            same.
+
+    Returns:
+        The sum of the targets' losses, and the number of targets.
     """
     reduced = reduce_at_head(model, batch, summed_cross_entropy, share_prefixes=share_prefixes)
     return reduced.value, reduced.num_targets

@@ -1,4 +1,4 @@
-"""The two ways to a head's logits, a chunk of tokens at a time: as one matmul, or through its own forward."""
+"""Computing a head's logits for one chunk of tokens at a time, either as a matmul or through the head's forward."""
 
 from collections.abc import Callable, Iterable
 from typing import TypeVar

@@ -80,7 +80,9 @@ class _FusedLinearCrossEntropy(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grad_loss: Tensor) -> tuple[Tensor | None, ...]:
         if ctx.grads is None:
-            raise RuntimeError("causal_lm_loss takes one backward for each forward.")
+            raise RuntimeError(
+                "causal_lm_loss takes one backward for each forward. Call it again before another backward."
+            )
         grads, ctx.grads = ctx.grads, None
         factor = grad_loss[0] * ctx.scale
         return *(None if grad is None else _scaled(grad, factor, ctx.dtype) for grad in grads), None, None, None

@@ -1,7 +1,8 @@
-"""The hidden states at a causal language model's head, for a reducer that needs no full logits.
+"""Capturing the hidden states at a causal language model's head, for a reducer that needs no full logits.
 
-The model runs as it is, but its head only notes its input and returns a few probe logits, which show what the model
-does to logits. The reducer then runs in a hook on the root module, before FSDP2 lets go of the head's weight.
+The model runs unchanged, except that its head only records its input and returns a few probe logits, which reveal how
+the model transforms its logits. The reducer then runs in a hook on the root module, before FSDP2 reshards the head's
+weight.
 """
 
 from collections.abc import Callable, Mapping
@@ -90,7 +91,9 @@ def reduce_at_head(
     the batch is searched for prefixes that can be computed once. A loader's batch brings its own.
     """
     if "labels" not in batch:
-        raise UsageError("The batch has no labels. Give a copy of input_ids, with -100 where there is to be no loss.")
+        raise UsageError(
+            "The batch has no labels. Add labels as a copy of input_ids, with -100 where there is to be no loss."
+        )
     state, head = get_state(model), model.get_output_embeddings()
     weight = without_token_rows(head).weight
     device, vocab_size = state.device if state.meshes else weight.device, len(weight)
@@ -119,7 +122,10 @@ def reduce_at_head(
 
     def reduce(module: nn.Module, args: Any, output: Any) -> tuple[Tensor, Any]:
         if len(noted) != 1 or noted[0].shape[:-1].numel() != num_tokens:
-            raise UsageError("The labels do not line up with the positions that the model predicts. Give one for each.")
+            raise UsageError(
+                "The labels do not line up with the positions that the model predicts. Give one label for each "
+                "position."
+            )
         if model not in TRANSFORMS:
             TRANSFORMS[model] = fit_transform(output.logits, vocab_size)
         whole = Head(

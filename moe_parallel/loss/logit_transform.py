@@ -1,4 +1,4 @@
-"""What a model does to its logits after the head, learned from the model and not from a table of families."""
+"""How a model transforms its logits after the head. This is inferred from the model, not listed by family."""
 
 from dataclasses import dataclass
 

@@ -51,14 +51,21 @@ class Scores(NamedTuple):
 def token_logprobs(
     model: nn.Module, batch: Mapping[str, Any], *, temperature: float = 1.0, share_prefixes: bool = True
 ) -> Tensor:
-    """Return the log-probability of each of `labels[:, 1:]` in fp32, with gradients, and 0 where that is -100.
+    """Run the model on a batch, and return the log-probability of each target token, with gradients.
 
-    `batch` is as for `causal_lm_loss`. It may be packed, and then an example's first token has 0. Where it is padded,
-    on either side, the padding is not computed. The ranks of a tensor or context group each get the whole result.
+    Every rank of a tensor or context group gets the whole result.
 
     Args:
-        temperature: what the logits are divided by.
-        share_prefixes: compute a start that several examples have in common once, such as a pair's prompt.
+        model: A causal language model.
+        batch: The model's inputs and `labels`, as in `causal_lm_loss`. The batch may be packed, or padded on either
+            side. Padding is not computed.
+        temperature: The number that the logits are divided by.
+        share_prefixes: If several examples start with the same tokens, such as the prompt of a preference pair, compute
+            that prefix only once.
+
+    Returns:
+        An fp32 tensor with the log-probability of each token of `labels[:, 1:]`. It is 0 where the label is -100, and
+        at the first token of each packed example.
     """
     return score_tokens(model, batch, temperature, share_prefixes=share_prefixes).logprobs
 

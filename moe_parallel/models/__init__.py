@@ -1,1 +1,1 @@
-"""What is particular to transformers' models: their wrappers, layers and attention, and building them on meta."""
+"""Code that is specific to transformers' models: their wrappers, layers and attention, and building them on meta."""

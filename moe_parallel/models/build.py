@@ -152,7 +152,10 @@ def rebuild_buffers(model: nn.Module) -> None:
             setattr(model.get_submodule(owner), leaf, fresh[name])
         lost = [name for name in lost if name not in fresh]
     if lost:
-        raise UsageError(f"The buffers {some(lost)} are on the meta device, and no checkpoint has them. Fill them in.")
+        raise UsageError(
+            f"The buffers {some(lost)} are on the meta device, and no checkpoint has them. Initialize them before you "
+            "shard the model."
+        )
 
 
 def _replace(tensor: Tensor, value: Tensor) -> None:

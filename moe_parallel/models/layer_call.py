@@ -1,7 +1,7 @@
 """What a layer's blocks learn about the current call: where its examples start, and how its sequence is sharded.
 
 The examples' boundaries come to a layer as a keyword argument, so that a recompute has them too. Not every layer passes
-its keywords on, so it leaves them where its blocks look.
+its keyword arguments on, so the layer stores the boundaries in a record that its blocks read.
 """
 
 import functools

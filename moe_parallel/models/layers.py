@@ -1,4 +1,4 @@
-"""Finding a model's layers, the units of FSDP2, of recompute and of compilation, and getting between them."""
+"""Finding a model's layers, which are the units of FSDP2, recompute and compilation, and intercepting their calls."""
 
 import contextlib
 import functools
@@ -79,7 +79,9 @@ class LayerStack(NamedTuple):
             for name, child in decoder.named_children():
                 if layers and isinstance(child, nn.ModuleList) and list(child) == layers:
                     return cls(decoder, name)
-        raise UsageError(f"{flag} needs a text model with one stack of layers, and this is none. Leave it out.")
+        raise UsageError(
+            f"{flag} needs a text model with one stack of layers, which this model does not have. Leave it out."
+        )
 
     @property
     def layers(self) -> list[nn.Module]:

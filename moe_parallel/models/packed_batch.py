@@ -1,4 +1,4 @@
-"""A packed batch: where its examples start, and each way in which a caller's inputs can say so."""
+"""The boundaries of a packed batch's examples, and reading them from each form of input that a caller may give."""
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,7 +21,7 @@ HALO = 7  # how many of a branch's ancestors a convolution may reach
 
 
 class Halos(NamedTuple):
-    """The branches, each after its last few ancestors, as a sequence of examples for a convolution."""
+    """The input of a convolution over a prefix tree: each branch as an example, preceded by its last few ancestors."""
 
     tokens: Tensor  # where each of that sequence's tokens is in the batch
     seq_idx: Tensor

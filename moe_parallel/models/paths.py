@@ -1,7 +1,7 @@
 """The paths of a packed sequence's branches, in the form that the operations which mix tokens take.
 
-A branch is computed like a packed example, but it also sees its ancestors, which lie elsewhere in the sequence. An
-operation gathers them for a few branches at a time, and again in its backward, so that its memory stays linear.
+A branch is computed like a packed example, but it also sees its ancestors, which are stored elsewhere in the sequence.
+An operation gathers them for a few branches at a time, and again in its backward, so that its memory stays linear.
 
 Shapes: T tokens, N branches, P tokens in all paths.
 """

@@ -1,4 +1,4 @@
-"""The layers that have a row for each token, a vocabulary that grows, and the rows that train beside a frozen layer."""
+"""Finding the layers that have a row for each token, growing the vocabulary, and reading trainable token rows."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -36,8 +36,8 @@ def require_growable(model: PreTrainedModel) -> None:
     size, tensors = vocabulary_size(model.config), model.state_dict().items()
     if tables := [name for name, tensor in tensors if tensor.shape[:1] == (size,) and not tensor.is_floating_point()]:
         raise UsageError(
-            f"The model's vocabulary cannot grow, since nothing says what {some(tables, 1)} holds for a new token. Add "
-            "fewer tokens, or use some that the tokenizer has reserved."
+            f"The model's vocabulary cannot grow, since the table {some(tables, 1)} has an entry for each token, and "
+            "a new token's entry cannot be derived. Add fewer tokens, or use tokens that the tokenizer has reserved."
         )
 
 

@@ -1,4 +1,4 @@
-"""Seeing through the wrappers of PEFT, FSDP2 and the compiler, which rename a model's tensors."""
+"""Finding a model and its tensors inside the wrappers of PEFT, FSDP2 and the compiler, which rename the tensors."""
 
 import re
 from typing import Any, TypeAlias

@@ -36,11 +36,24 @@ class Update(NamedTuple):
 
 
 class AdamW(torch.optim.Optimizer):
-    """torch's fused AdamW, for parameters on any meshes. The moments have their parameter's dtype and placement.
+    """AdamW for sharded parameters, with stochastic rounding for weights that are stored in bf16.
 
-    Rounded to the nearest bf16, an update of 1e-5 is lost and the second moment never decays. So bf16 values are
-    updated in fp32 and rounded up or down at random, which is right on average. The random bits depend on the seed, the
-    step and the parameter alone, so replicas stay equal.
+    It works like torch's fused AdamW, and also takes parameters that are on different device meshes. The moments have
+    their parameter's dtype and placement.
+
+    With rounding to the nearest bf16 value, an update of 1e-5 is lost and the second moment never decays. This
+    optimizer therefore computes bf16 updates in fp32 and rounds the results up or down at random, so that they are
+    correct on average. The random bits depend only on the seed, the step and the parameter, so replicas stay equal.
+
+    Args:
+        params: The parameters, or the parameter groups, to optimize.
+        lr: The learning rate.
+        betas: The decay rates of the first and the second moment.
+        eps: The term that is added to the denominator for numerical stability.
+        weight_decay: The coefficient of the decoupled weight decay.
+        seed: The seed of the stochastic rounding. It must be the same on all ranks.
+        offload: Store the moments in host memory, and compute the step on the CPU. All ranks must then create the
+            optimizer together.
     """
 
     def __init__(
@@ -54,11 +67,7 @@ class AdamW(torch.optim.Optimizer):
         seed: int = 0,
         offload: bool = False,
     ) -> None:
-        """Create the optimizer. The first five arguments are those of torch's AdamW, with the same defaults.
-
-        `seed` seeds the stochastic rounding, and must be the same on all ranks. With `offload`, the moments are stored
-        in host memory and the CPU computes the step. All ranks must then create the optimizer together.
-        """
+        """Create the optimizer. The first five arguments are those of torch's AdamW, with the same defaults."""
         if not (min(lr, eps, weight_decay, *betas) >= 0 and max(betas) < 1):
             raise UsageError("AdamW needs lr, eps and weight_decay from 0 up, and betas from 0 up to less than 1.")
         super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay})
@@ -96,7 +105,10 @@ class AdamW(torch.optim.Optimizer):
             if saved := state_dict["state"].get(number):
                 like, device = self.new_moments(parameter, "meta"), self.state_device(parameter)
                 if saved.keys() - {"step"} != like.keys():
-                    raise UsageError(f"The state is not that of an {type(self).__name__}. Load it into its own kind.")
+                    raise UsageError(
+                        f"The state is not that of an {type(self).__name__}. Load it into the class of optimizer that "
+                        "saved it."
+                    )
                 moments = {name: saved[name].to(device=device, dtype=like[name].dtype) for name in like}
                 self.state[parameter] = {"step": int(saved["step"]), **moments}
 
@@ -111,9 +123,13 @@ class AdamW(torch.optim.Optimizer):
         return sum(local(moment).nbytes for moment in self.new_moments(parameter, "meta").values())
 
     def step(self, closure: Callable[[], Any] | None = None, *, gradient_factor: Tensor | None = None) -> Any:
-        """Update the weights from the gradients times `gradient_factor`, so that clipping needs no pass of its own.
+        """Update the weights.
 
-        A factor of NaN changes no tensor. Call `uncount_step` once the host knows that the factor was NaN.
+        Args:
+            closure: A function that evaluates the model again and returns the loss, as in torch's optimizers.
+            gradient_factor: A scalar by which the gradients are multiplied during the update, so that gradient clipping
+                needs no separate pass. If it is NaN, no tensor is changed. Call `uncount_step` once the host has
+                learned that it was NaN, so that the skipped step is not counted.
         """
         with torch.enable_grad():
             loss = closure() if closure else None
@@ -206,9 +222,11 @@ class AdamW(torch.optim.Optimizer):
         """Refuse non-contiguous parameters, and torch's other options, which a group or a loaded state may bring."""
         for group in self.param_groups:
             if options := [name for name in ("maximize", "amsgrad") if group.get(name)]:
-                raise UsageError(f"This AdamW has no {options[0]}. Leave it out, or use torch's.")
+                raise UsageError(f"This AdamW has no {options[0]} option. Leave it out, or use torch.optim.AdamW.")
             if not all(parameter.is_contiguous() for parameter in group["params"] if parameter.grad is not None):
-                raise UsageError("This AdamW takes contiguous parameters. Leave channels_last out, or use torch's.")
+                raise UsageError(
+                    "This AdamW takes contiguous parameters. Leave channels_last out, or use torch.optim.AdamW."
+                )
 
     def uncount_step(self) -> None:
         for parameter, state in self.state.items():

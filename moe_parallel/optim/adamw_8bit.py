@@ -23,11 +23,16 @@ SCALES = "_scales"  # what the state's name for a moment's scales adds to that f
 
 
 class AdamW8bit(AdamW):
-    """AdamW with 8-bit moments.
+    """`AdamW` with its moments quantized to 8 bits, which saves memory. It needs the bitsandbytes package.
 
-    A moment is one byte for each weight, placed like the parameter, and one scale for each block of this rank's shard.
-    No block spans two experts' matrices, so that experts can move between ranks. bf16 weights are rounded
-    stochastically.
+    Each moment takes one byte per weight, sharded like the parameter, plus one scale per block of this rank's shard. No
+    block spans two experts' matrices, so that experts can move between ranks. bf16 weights are rounded stochastically.
+    The arguments that are not listed below are the same as in `AdamW`.
+
+    Args:
+        params: The parameters, or the parameter groups, to optimize.
+        unquantized: Parameters whose moments are to stay unquantized. The moments of a parameter with fewer than 4,096
+            elements always stay unquantized.
     """
 
     def __init__(self, params: Iterable[Any], *args: Any, unquantized: Iterable[Tensor] = (), **options: Any) -> None:

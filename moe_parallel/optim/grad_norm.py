@@ -23,9 +23,19 @@ def clip_grad_norm_(
     error_if_nonfinite: bool = False,
     foreach: bool | None = None,
 ) -> Tensor:
-    """Clip gradients like `torch.nn.utils.clip_grad_norm_`, for parameters on any meshes.
+    """Clip gradients in place like `torch.nn.utils.clip_grad_norm_`, for parameters on different device meshes.
 
-    All ranks call this, and get the same norm.
+    All ranks must call this function.
+
+    Args:
+        parameters: The parameters whose gradients are clipped.
+        max_norm: The largest norm that the gradients may have, taken together as one vector.
+        norm_type: The order of the norm. It may be `inf`.
+        error_if_nonfinite: Raise a `RuntimeError` if the norm is NaN or infinite.
+        foreach: Not used. It is accepted for compatibility with torch's function.
+
+    Returns:
+        The norm before clipping, which is the same on all ranks.
     """
     grads = [p.grad for p in ([parameters] if isinstance(parameters, Tensor) else parameters) if p.grad is not None]
     norm = total_norm(grads, float(norm_type))

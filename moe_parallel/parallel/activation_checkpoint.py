@@ -1,14 +1,15 @@
 """Activation checkpointing that keeps what is costly or unsafe to repeat.
 
-Every mode keeps the routing, so that a recompute cannot choose other experts and needs no host sync. None adds an
+Every mode keeps the routing, so that a recompute cannot choose other experts and needs no host sync. No mode adds an
 all-to-all, a down projection or a combine. In `full` the experts keep nothing: their own backward sends the tokens
-again in its first all-to-all, and redoes the up projection. `attention` is that with the attention output kept.
+again in its first all-to-all, and redoes the up projection. `attention` is like `full`, but keeps the attention output.
 `selective` also keeps the received tokens and the experts' pre-activations. `projections` repeats no costly matmul: it
 keeps the pre-activations and the outputs of the dense projections, repeats norms and RoPE, and sends the tokens again.
 Every mode but `full` keeps an indexer's choice of keys. Each layer may have a mode of its own.
 
-A compiled layer gets torch's selective policy. An eager one gets the tape below, because there torch's policy would
-also hold outputs that no backward reads, and it refuses a router that normalizes its top-k values in place.
+A compiled layer gets torch's selective policy. An eager layer gets this module's tape, which records outputs for the
+recompute, because in eager mode torch's policy would also hold outputs that no backward reads, and would refuse a
+router that normalizes its top-k values in place.
 """
 
 import functools
@@ -266,8 +267,9 @@ class _Replay(_TapeMode):
     def _next(self, name: str) -> Any:
         if not self.tape or self.tape[0].name != name:
             raise RuntimeError(
-                f"The recompute of a layer reached {name}, which its forward did not leave for it. A checkpointed "
-                'layer takes one backward for each forward. Use activation_checkpointing="none" for more.'
+                f"The recompute of a layer reached {name}, whose result its forward did not save. A checkpointed "
+                "layer takes one backward for each forward. To run several backwards, use "
+                'activation_checkpointing="none".'
             )
         entry = self.tape.popleft()
         outputs = [

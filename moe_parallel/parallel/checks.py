@@ -46,14 +46,14 @@ def _check(model: nn.Module) -> None:
     if loose and managed:
         raise UsageError(
             f"Nothing reduces the gradients of {some(loose)} over the ranks, so each rank would train its own copy. "
-            "Add adapters and new modules before fully_shard, call it on the whole model after its layers, and hide "
-            "nothing from it: it leaves the experts alone by itself."
+            "Add adapters and new modules before fully_shard, call fully_shard on the whole model after its layers, "
+            "and exclude no parameters from it: it skips the sharded experts by itself."
         )
     if loose:
         warn(
-            "fully_shard was not applied, so every rank holds all but the experts whole, starting from rank 0's "
-            "values, and their gradients are averaged one by one. Apply fully_shard to save memory and time, and "
-            "for torch's own clip_grad_norm_ and foreach optimizers to work."
+            "fully_shard was not applied, so every rank holds a full copy of all weights except the experts. The "
+            "copies start from rank 0's values, and their gradients are averaged one by one. Apply fully_shard to "
+            "save memory and time, and for torch's own clip_grad_norm_ and foreach optimizers to work."
         )
     for parameter in loose.values():
         dist.broadcast(parameter.detach(), src=0)

@@ -218,7 +218,10 @@ class Compiler:
             ) from error
         self.failure = reason
         if not self.is_checking:  # after a check, one warning speaks for all ranks
-            warn(f"{setting('torch_compile')} failed, so the layers run eagerly, and slower: {reason}", every_rank=True)
+            warn(
+                f"{setting('torch_compile')} failed, so the layers run eagerly, which is slower: {reason}",
+                every_rank=True,
+            )
 
 
 def mark_lengths_dynamic(args: Any, kwargs: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""Context parallelism, as in DeepSpeed's Ulysses: around attention, all-to-alls trade heads for positions and back.
+"""Context parallelism as in DeepSpeed's Ulysses: all-to-alls around attention trade positions for heads and back.
 
     before and after    rank 0: heads 0 1 2 3, first half     rank 1: heads 0 1 2 3, second half
     in attention        rank 0: heads 0 1, whole sequence     rank 1: heads 2 3, whole sequence
@@ -42,7 +42,7 @@ def require_context_parallel(model: PreTrainedModel, degree: int) -> None:
         if heads % degree:
             raise UsageError(
                 f"{setting('context_degree', degree)} does not divide the {heads} heads of the model's linear "
-                "attention. Use a degree that does."
+                f"attention. Use a degree that divides {heads}."
             )
     require_wrapped_attention(model)
 

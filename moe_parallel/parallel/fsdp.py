@@ -1,4 +1,4 @@
-"""FSDP2 over a model: one unit a layer, in which the parameters that an axis splits have a mesh of their own."""
+"""Applying FSDP2 with one unit per layer. Parameters that EP or TP has split are sharded over a separate mesh."""
 
 import contextlib
 import itertools
@@ -125,11 +125,17 @@ def keep_unsharded(model: nn.Module) -> None:
 
 @contextlib.contextmanager
 def no_sync(model: nn.Module) -> Iterator[None]:
-    """Accumulate gradients on this rank, with no reduce-scatter. The next backward outside the context reduces them.
+    """Return a context in which gradients accumulate on each rank, without a reduce-scatter.
 
-    Put the forward and the backward of every micro-batch but a step's last into it, on all ranks. Until that last one,
-    each rank holds whole fp32 gradients of what FSDP2 manages. Where `max_tokens` has shown that there is room, the
-    weights stay gathered too. With `fsdp_mode="graph"` it changes nothing, since the reductions are in the graph.
+    On all ranks, run the forward and the backward of every micro-batch except a step's last inside this context. The
+    next backward outside the context reduces the accumulated gradients.
+
+    This saves communication but takes memory: until that last backward, each rank holds unsharded fp32 gradients of the
+    parameters that FSDP2 manages. If the memory plan for `max_tokens` leaves room, the weights stay gathered too. With
+    `fsdp_mode="graph"` the context has no effect, because the reductions are part of the compiled graph.
+
+    Args:
+        model: The sharded model.
     """
     keeps_weights = not get_state(model).reshards_after_forward
     held: set[FSDPModule] = set()

@@ -1,4 +1,4 @@
-"""Our pass over each compiled graph: it has the collectives overlapped, checks their order, and lists them."""
+"""Our pass over each compiled graph, which overlaps the collectives, checks their order, and lists them."""
 
 import contextlib
 import itertools
@@ -45,7 +45,8 @@ class GraphPass:
     def __post_init__(self) -> None:
         if self.overlaps and _compat.overlap_pass() is None:
             raise UsageError(
-                f"torch {torch.__version__} has no pass for {setting('enable_overlap')}. Upgrade it, or leave that out."
+                f"torch {torch.__version__} has no pass for {setting('enable_overlap')}. Upgrade torch, or leave that "
+                "setting out."
             )
 
     def __call__(self, graph: Graph) -> None:
@@ -76,8 +77,8 @@ class GraphPass:
             orders = [store.get(f"collectives {check} {rank}").decode() for rank in range(dist.get_world_size())]
         if len(set(orders)) > 1:
             raise RuntimeError(
-                "The ranks' graphs could have their collectives in different orders, and hang. In graph mode, "
-                "every rank must freeze the same parameters, and before its first step."
+                "The ranks' graphs could have their collectives in different orders, and hang. In graph mode, every "
+                "rank must freeze the same parameters, and must do so before its first step."
             )
 
 

@@ -1,4 +1,4 @@
-"""What ranks must do alike: generate until the last has finished, and give a tensor or context group one batch."""
+"""Keeping ranks in step: all generate until the last has finished, and a tensor or context group gets one batch."""
 
 from typing import Any
 
@@ -56,6 +56,6 @@ def _require_same(ids: Any, layout: Layout) -> None:
     batches = [layout.batch_share(rank, len(digests))[0] for rank in range(len(digests))]
     if len(set(zip(batches, digests, strict=True))) > len(set(batches)):
         raise UsageError(
-            "The ranks of a tensor or context group got different tokens. Give them one batch: "
-            "layout.batch_share(rank, world_size) is the rank and the number of replicas for a sampler."
+            "The ranks of a tensor or context group got different tokens. Give them the same batch: "
+            "layout.batch_share(rank, world_size) returns the rank and num_replicas to give the sampler."
         )

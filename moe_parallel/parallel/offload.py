@@ -1,4 +1,4 @@
-"""Activation offloading: what a layer keeps for its backward waits in pinned host memory.
+"""Activation offloading: the tensors that a layer saves for its backward are kept in pinned host memory.
 
     forward     while layer n + 1 runs, layer n's tensors go to the host. Then the device lets go of them.
     backward    while layer n + 1 runs, layer n's come back.
@@ -141,8 +141,8 @@ def _require_room(size: int) -> None:
     """
     if size and (free := free_memory(torch.device("cpu"))) < size + _SPARE_HOST_BYTES:
         raise UsageError(
-            f"{setting('offload', 'activations')} has left {free / 2**30:.1f} GiB of host memory. Use fewer tokens in "
-            f"a micro-batch, or {setting('activation_checkpointing', 'full')}."
+            f"{setting('offload', 'activations')} has left only {free / 2**30:.1f} GiB of host memory free. Use fewer "
+            f"tokens in a micro-batch, or {setting('activation_checkpointing', 'full')}."
         )
 
 

@@ -1,7 +1,7 @@
 """A model on one rank, where FSDP2 has nothing to gather or to reduce, and would only copy.
 
-The parameters are DTensors, as at any layout. While a unit's forward or backward runs, its modules have views of them
-in their place. Only adapters and weights that train in fp32 are cast.
+The parameters are DTensors, as at any layout. While a unit's forward or backward runs, its modules hold plain views of
+the parameters instead. Only adapters and weights that train in fp32 are cast.
 """
 
 import contextlib

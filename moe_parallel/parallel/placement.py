@@ -1,4 +1,4 @@
-"""The parameters that an axis splits, and the dimension along which their replicas are sharded."""
+"""The parameters that EP or TP splits, and the dimension along which FSDP2 shards their replicas."""
 
 from typing import NamedTuple
 

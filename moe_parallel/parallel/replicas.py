@@ -1,4 +1,4 @@
-"""The hooks that have the gradients of a layer's whole replicas reduced behind the next layer's backward."""
+"""Hooks that overlap the gradient reduction of a layer's unsharded replicas with the next layer's backward."""
 
 import functools
 from collections.abc import Callable

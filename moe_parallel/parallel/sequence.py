@@ -131,8 +131,8 @@ def _layer_input(name: str, value: Any, found: LayerInput | None, length: int, s
     if found is None:  # the model's tiny copy got no such input
         if length in (value.shape[1:] if sharding.context else value.shape[1:2]):
             raise UsageError(
-                f"The model hands its layers {name} for each token, and we cannot tell how they use it. "
-                f"Leave {setting('sequence_parallel')} and {setting('context_degree')} out."
+                f"The model hands its layers {name} for each token, and moe_parallel cannot tell how to shard that "
+                f"input. Leave {setting('sequence_parallel')} and {setting('context_degree')} out."
             )
         return value
     if found.is_carried or len(found.token_dims) > 1:  # a layer has made it to fit, or it is like a mask
@@ -232,7 +232,10 @@ def _padded_mask(mask: Any, shape: tuple[int, int]) -> Any:
     if isinstance(mask, dict):
         if packed := next((each for each in mask.values() if isinstance(each, PackedMask)), None):
             if not all(getattr(each, "is_causal", True) for each in mask.values()):
-                raise UsageError("A packed batch whose images see their later tokens cannot be sharded. Pad it.")
+                raise UsageError(
+                    "In this model an image's tokens attend to later tokens, so a packed batch with images cannot be "
+                    "sharded over ranks. Pad the examples instead of packing them."
+                )
             return torch.ones(shape, dtype=torch.bool, device=packed.cu_seqlens.device)  # the decoder makes them anew
         return {name: None if each is None else _padded_mask(each, shape) for name, each in mask.items()}
     length = shape[1]
@@ -240,7 +243,8 @@ def _padded_mask(mask: Any, shape: tuple[int, int]) -> Any:
         return _with_last_repeated(mask, length)
     if not isinstance(mask, Tensor):
         raise UsageError(
-            f"A sequence that is sharded over ranks takes no {type(mask).__name__}. Pass a mask of its tokens."
+            f"A sequence that is sharded over ranks takes no {type(mask).__name__} as its mask. Pass a 2D "
+            "attention_mask."
         )
     seen, unseen = (True, False) if mask.dtype == torch.bool else (0, torch.finfo(mask.dtype).min)
     return pad_to(pad_to(mask, 3, length, value=unseen), 2, length, value=seen)

@@ -1,4 +1,4 @@
-"""Running what works token by token in tiles, so that only one tile's temporaries exist at a time.
+"""Running token-wise operations in tiles of tokens, so that only one tile's temporaries exist at a time.
 
 The memory plan asks for this where a layer's own backward would not fit. Tiles are for layers that recompute their
 experts. A tile of the experts is one dispatch, whose backward repeats its up projection. A tile of a dense MLP or of a

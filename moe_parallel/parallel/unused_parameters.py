@@ -1,7 +1,8 @@
-"""Parameters that one rank's batch may not reach: a vision tower's, or those of experts that are modules of their own.
+"""Giving zero gradients to parameters that a rank's batch does not use, such as a vision tower's.
 
-FSDP2 reduces the gradients that exist, so ranks with different ones would hang or mix them up. Here each such parameter
-is tied to a tensor that every rank computes, and gets a gradient of zero from there.
+Experts that are separate modules can be unused too. FSDP2 reduces only the gradients that exist, so ranks with
+different sets of gradients would hang or mix them up. Each such parameter is therefore tied to a tensor that every rank
+computes, from which it gets a gradient of zero.
 """
 
 import functools

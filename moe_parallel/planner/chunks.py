@@ -22,7 +22,7 @@ _PROBE_BYTES = 2**21
 
 
 class Speeds(NamedTuple):
-    """What a rank gets done in a second, and what a chunk costs it."""
+    """The rates at which a rank computes and communicates, and the overhead of each chunk."""
 
     flops: float
     memory_bytes: float

@@ -1,4 +1,4 @@
-"""Settling what a `ParallelConfig` leaves open: the expert degree, the use of the memory, and whether to compile."""
+"""Deciding what a `ParallelConfig` leaves open: the expert degree, the memory plan, and whether to compile."""
 
 import dataclasses
 import math
@@ -176,7 +176,7 @@ def _say_if_idle(model: ModelProfile, run: Workload, gpu: Gpu, compiled: bool) -
     if enough <= run.tokens:
         return
     logger.info(
-        f"A micro-batch has about {run.tokens:,} tokens, too few to keep a GPU busy: by the estimate it waits for the "
-        f"host or for weights {idle:.0%} of the time. About {enough:,} would do. "
-        f"Raise {setting('per_device_train_batch_size')}."
+        f"A micro-batch has about {run.tokens:,} tokens, too few to keep a GPU busy: the GPU is estimated to wait for "
+        f"the host or for weights {idle:.0%} of the time. About {enough:,} tokens would be enough. Raise "
+        f"{setting('per_device_train_batch_size')}."
     )

@@ -1,4 +1,4 @@
-"""The useful arithmetic of a step, and the most that a device can do: the two halves of MFU."""
+"""The two terms of MFU: the useful FLOPs of a step, and a device's peak FLOP/s."""
 
 import time
 from collections import Counter

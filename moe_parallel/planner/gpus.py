@@ -1,4 +1,4 @@
-"""What the GPUs offer, by their makers' data sheets."""
+"""The specifications of known GPUs, from their makers' data sheets."""
 
 import re
 from typing import NamedTuple

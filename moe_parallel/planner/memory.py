@@ -1,8 +1,8 @@
 """A rank's peak memory in a training step, from a model's sizes, with even routing and eager layers.
 
-The peak is what stays through the step, plus the most of three kinds of moment: the loss, when all layers keep their
-activations; a layer's backward, as gradients take the activations' place; and the reduction of the embedding's and the
-head's gradients. All sizes are bytes, but for those that are named as elements or tokens.
+The peak is the memory that is held throughout the step, plus the largest extra memory at three points: the loss, when
+all layers keep their activations; a layer's backward, as gradients take the activations' place; and the reduction of
+the embedding's and the head's gradients. All sizes are bytes, except those that are named as elements or tokens.
 """
 
 from collections.abc import Iterator

@@ -126,9 +126,10 @@ def _plan(model: ModelProfile, workload: Workload, usable: int, of_host: float) 
 
 
 def _useful_modes(model: ModelProfile, workload: Workload) -> list[str]:
-    """Return the layers' modes from the fastest to the leanest, less those that another beats in both ways.
+    """Return the checkpointing modes from the fastest to the smallest, without any that is both slower and larger.
 
-    "projections" sends the tokens again where "selective" repeats the dense matmuls. That is faster only on fast links.
+    "projections" sends the tokens again, whereas "selective" repeats the dense matmuls. So "projections" is faster only
+    on fast links.
     """
     modes = list(reversed(LAYER_MODES))
     if workload.layout.expert != 1 and (workload.has_slow_links or workload.spans_nodes):

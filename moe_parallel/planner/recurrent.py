@@ -1,4 +1,4 @@
-"""What a layer's recurrent blocks keep and compute, for a token."""
+"""The memory and the computation per token of a layer's recurrent blocks."""
 
 from collections.abc import Mapping
 from typing import NamedTuple

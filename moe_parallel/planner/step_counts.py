@@ -1,4 +1,4 @@
-"""The counts of a step on a GPU, worked out from a model's sizes. A test holds them to those of a traced step.
+"""Counting the work of a step on a GPU from a model's sizes. A test compares the counts with a traced step's.
 
 Sizes of tensors are in elements until they are multiplied by the compute dtype's size.
 """

@@ -1,7 +1,7 @@
 """A model of a step's time on a GPU, from counts of its work.
 
-The rates that are marked so are fitted to steps on an H200, by benchmarks/counts.py --fit. The others are assumptions.
-`plan` and the fast defaults work the counts out from a model's sizes. benchmarks/counts.py traces them.
+The rates that are marked as fitted were fitted to steps on an H200, by benchmarks/counts.py --fit. The others are
+assumptions. `plan` and the fast defaults work the counts out from a model's sizes. benchmarks/counts.py traces them.
 """
 
 import itertools

@@ -1,4 +1,4 @@
-"""The bytes that a rank sends in a training step, from a model's sizes. It takes the routing to be even.
+"""The bytes that a rank sends in a training step, estimated from a model's sizes and assuming even routing.
 
 An all-gather or a reduce-scatter over n ranks sends (n - 1) / n of the whole tensor, and an all-reduce twice that.
 """

@@ -79,8 +79,8 @@ class Adapter:
             return Repo(str(found))
         if name.startswith((".", "/")) or name.count("/") > 1:
             raise UsageError(
-                f"The adapter {self.weights.name} was trained on {name}, which is not there. "
-                "Give that model's folder as --model_name_or_path."
+                f"The adapter {self.weights.name} was trained on {name}, which is not there. Give that model's folder "
+                "as --model_name_or_path."
             )
         return Repo(name, self.config.revision)
 
@@ -102,7 +102,9 @@ def _read_facts(weights: HFWeights) -> Facts:
             weights.metadata.get(FACTS_KEY, "{}")
         )
     except (ValueError, TypeError) as error:
-        raise UsageError(f"The metadata of the adapter {weights.name} is damaged. Fetch it again.") from error
+        raise UsageError(
+            f"The metadata of the adapter {weights.name} is damaged. Download or copy the adapter again."
+        ) from error
     return Facts(**{field.name: stored.get(field.name) for field in dataclasses.fields(Facts)})
 
 
@@ -121,7 +123,9 @@ def read_adapter_config(repo: Repo) -> LoraConfig:
         # A newer PEFT writes each feature that it has, and leaves those that are off empty.
         config = LoraConfig(**{key: value for key, value in settings.items() if key in known or value})
     except (ValueError, TypeError, AttributeError) as error:
-        raise UsageError(f"{path} is not a LoRA config that this PEFT reads ({first_line(error)}).") from error
+        raise UsageError(
+            f"{path} is not a LoRA config that the installed PEFT can read ({first_line(error)})."
+        ) from error
     if settings.get("peft_type") != "LORA":
         raise UsageError(f"{repo} is an adapter of type {settings.get('peft_type')}. Use a LoRA adapter.")
     config.inference_mode = False

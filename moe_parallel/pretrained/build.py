@@ -1,4 +1,4 @@
-"""Building the model of a spec, with its weights still on the meta device."""
+"""Building the model that a `ModelSpec` describes, with its weights still on the meta device."""
 
 import dataclasses
 

@@ -54,8 +54,8 @@ def read_config(repo: Repo, trust_remote_code: bool = False) -> PretrainedConfig
                 "plain FSDP2."
             ) from error
         raise UsageError(
-            f"{repo} is not a model that this transformers has built in. Upgrade transformers, or pick another model. "
-            f"({first_line(error)})"
+            f"{repo} is not a model that the installed transformers has built in. Upgrade transformers, or pick "
+            f"another model. ({first_line(error)})"
         ) from error
     except Exception as error:
         raise _unreadable(repo, first_line(error)) from error
@@ -66,7 +66,7 @@ def read_config(repo: Repo, trust_remote_code: bool = False) -> PretrainedConfig
 
 def _unreadable(repo: Repo, cause: str) -> UsageError:
     return UsageError(
-        f"The model {repo} cannot be read. Check its name, its config.json and that you may access it. ({cause})"
+        f"The model {repo} cannot be read. Check its name, its config.json and that you have access to it. ({cause})"
     )
 
 
@@ -189,7 +189,9 @@ def read_tokenizer(repo: Repo, trust_remote_code: bool = False) -> PreTrainedTok
     except Exception as error:
         if not trust_remote_code and has_own_tokenizer_code(repo):
             flag = setting("trust_remote_code", True)
-            raise UsageError(f"The tokenizer of {repo} is code of its own. If you trust that, add {flag}.") from error
+            raise UsageError(
+                f"The tokenizer of {repo} is code of its own (remote code). If you trust that code, add {flag}."
+            ) from error
         raise UsageError(f"The tokenizer of {repo} cannot be read ({first_line(error)}). Fetch it again.") from error
 
 

@@ -162,7 +162,7 @@ def _require_known_layout(model: Model, checkpoint: HFWeights, matches: Matches)
         if unknown := [key for key in unused if layer in key and "experts" in key and not is_draft_layer(key, model)]:
             raise UsageError(
                 f"moe_parallel cannot read the layout in which {checkpoint.name} stores {name}: it has keys like "
-                f"{some(unknown, 2)}. Use another release of the model, such as its makers' own."
+                f"{some(unknown, 2)}. Use another release of the model, such as the original one."
             )
 
 
@@ -177,7 +177,7 @@ def _require_same_architecture(model: Model, checkpoint: HFWeights, unused: list
         flags = settings({"trust_remote_code": True, "expert_degree": 1})
         raise UsageError(
             f"{checkpoint.name} has weights that transformers' {model.config.model_type} lacks: {some(extra)}. So it "
-            f"is another architecture. If you trust its own code, {flags} runs that."
+            f"is another architecture. If you trust the custom code in its repository, run that code with {flags}."
         )
 
 

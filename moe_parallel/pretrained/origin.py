@@ -1,4 +1,4 @@
-"""What a model remembers of the checkpoint that it was loaded from, for its export."""
+"""The record of the checkpoint that a model was loaded from, which its export needs."""
 
 import functools
 from dataclasses import dataclass, field

@@ -38,8 +38,8 @@ class RopeScaling(NamedTuple):
 def overridden(config: PretrainedConfig, repo: Repo, overrides: Overrides, is_new: bool = False) -> PretrainedConfig:
     """Return the `config` of `repo` with these overrides, and with all that transformers derives from them.
 
-    A key that the config lacks is refused if the overrides are new. Otherwise it is one of a part that this class of
-    the model does not have, and is skipped.
+    If the overrides are new, a key that the config lacks is refused. In recorded overrides, such a key belongs to a
+    part that this class of the model does not have, and is skipped.
     """
     if not overrides:
         return config
@@ -61,11 +61,15 @@ def overridden(config: PretrainedConfig, repo: Repo, overrides: Overrides, is_ne
     except Exception as error:  # each family validates in its own way
         names = ", ".join(".".join(name) for name in values)
         cause = first_line(error.__cause__ or error)
-        raise UsageError(f"transformers refuses the config with the new {names} ({cause}). Correct that.") from error
+        raise UsageError(
+            f"transformers refuses the config with the new {names} ({cause}). Correct the overrides."
+        ) from error
     for name, value in values.items():
         now = functools.reduce(getattr, name, changed)
         if not dict(_leaves({"": value})).items() <= dict(_leaves({"": now})).items():
-            raise UsageError(f"transformers works out {'.'.join(name)} from other settings. Override those instead.")
+            raise UsageError(
+                f"transformers works out {'.'.join(name)} from other settings. Override those settings instead."
+            )
     drop_quantization(changed)
     changed.name_or_path = config.name_or_path
     if not hasattr(config, "auto_map"):

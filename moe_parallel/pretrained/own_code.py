@@ -1,7 +1,7 @@
-"""Choosing between the code that a release brings and transformers' own for the same architecture.
+"""Choosing between a release's remote code and transformers' built-in class for the same architecture.
 
-Such code holds each expert in a module of its own, which cannot be sharded. Kimi-K2's is DeepSeek-V3's under another
-name. The user may still have to trust it, for its tokenizer.
+Remote code holds each expert in a separate module, which cannot be sharded. Kimi-K2's code, for example, is
+DeepSeek-V3's under another name. The user may still have to trust the remote code for the sake of the tokenizer.
 """
 
 import functools

@@ -1,4 +1,4 @@
-"""A model's own processor, with only its parts for text and images. Those for videos would need torchvision."""
+"""Loading a model's processor with only its text and image parts. The video parts would need torchvision."""
 
 import copy
 import inspect
@@ -38,6 +38,6 @@ def read_processor(repo: Repo, config: PretrainedConfig, tokenizer: PreTrainedTo
         return lenient(**own | parts)
     except (ImportError, KeyError, OSError, ValueError, AttributeError) as error:
         raise UsageError(
-            f"The processor of {repo} cannot be made ({first_line(error)}). Install torchvision if it asks for that, "
-            "or fetch the model's files again."
+            f"The processor of {repo} cannot be loaded ({first_line(error)}). Install torchvision if that error asks "
+            "for it, or download the model's files again."
         ) from error

@@ -64,7 +64,7 @@ class Repo:
         return type(self)(str(Path(self.name).resolve())) if Path(self.name).exists() else self
 
     def pinned(self, entry: str = CONFIG_NAME) -> Self:
-        """Return the repository at the commit that its revision names now. `entry` is a small file that it has."""
+        """Return the repository at the commit that its revision names now. `entry` names one of its small files."""
         if self.is_local:
             if self.revision not in (None, "main"):
                 flag = setting("model_revision")
@@ -180,7 +180,7 @@ def _download(name: str, revision: str | None, file: str) -> str | None:
         ) from None
     except (RepositoryNotFoundError, HFValidationError) as error:
         raise UsageError(
-            f"{name} cannot be read. Check its name or path, and that you may access it. ({first_line(error)})"
+            f"{name} cannot be read. Check its name or path, and that you have access to it. ({first_line(error)})"
         ) from None
     except Exception as error:  # the HTTP library's own are no OSError
         # A mirror's 404 lacks the hub's own error code, and then comes as the cause of another error.

@@ -82,7 +82,8 @@ def find_source(model: PreTrainedModel) -> Source | None:
         raise
     except UsageError as error:
         warn(
-            f"The export cannot take its class, config and tokenizer from {repo}, and has only the model's own. {error}"
+            f"The export cannot take its class, config and tokenizer from {repo}, and has only those of the model in "
+            f"memory. {error}"
         )
         return None
     return Source(repo, config, _is_same_kind(model, config))
@@ -102,7 +103,9 @@ def find_origin(model: PreTrainedModel, source: Source | None) -> Origin | None:
     except HubFailure:
         raise
     except UsageError as error:
-        warn(f"The export cannot have the keys of {source.repo}, and has transformers' own. {error}")
+        warn(
+            f"The export cannot have the keys of {source.repo}, so its tensors get transformers' default names. {error}"
+        )
         return None
 
 

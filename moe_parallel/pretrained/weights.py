@@ -1,4 +1,4 @@
-"""A pretrained model's files, in a local folder or on the hub."""
+"""Reading a pretrained model's safetensors files, in a local folder or on the hub."""
 
 import functools
 import itertools

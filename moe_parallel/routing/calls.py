@@ -1,4 +1,4 @@
-"""Where the examples lie in a call of a model, whether it is padded, packed or a step of a generation."""
+"""Finding the examples in a call of a model, whether the call is padded, packed or a step of generation."""
 
 import inspect
 from dataclasses import dataclass
@@ -38,7 +38,7 @@ class Call:
             is_real = torch.ones(shape, dtype=torch.bool)
         else:
             raise UsageError(
-                "Router replay cannot tell the padding from this mask. Use a 2-D one, and a dynamic cache."
+                "Router replay cannot tell the padding from this mask. Use a 2-D attention_mask, and a dynamic cache."
             )
         # As in transformers, only the positions tell the examples apart, and only with no mask.
         said = {"position_ids": positions, "attention_mask": mask}

@@ -1,4 +1,4 @@
-"""Recorded choices in each form that we take: ours, and vLLM's `routed_experts`."""
+"""Reading recorded expert choices, either from `record_routing` or from vLLM's `routed_experts`."""
 
 import base64
 import io
@@ -31,17 +31,21 @@ def read_choices(model: Any, choices: Iterable[Any]) -> list[Tensor]:
         if chosen.ndim != 3 or chosen.shape[1:] != (len(experts), top_k) or chosen.is_floating_point():
             raise UsageError(
                 f"The choices of example {number} are {list(chosen.shape)} of {chosen.dtype}. Give each example whole "
-                f"numbers of [tokens, {len(experts)}, {top_k}], for its tokens, MoE layers and experts."
+                f"numbers of [tokens, {len(experts)}, {top_k}]: one expert id for each token, MoE layer and top-k "
+                "choice."
             )
         ordered = chosen.sort(-1).values
         if (ordered.diff() == 0).any() or (ordered < 0).any() or (ordered >= num_experts).any():
             raise UsageError(
                 f"In the choices of example {number}, a token lacks {top_k} different experts from 0 to "
-                f"{num_experts - 1}. Check that they are this model's, and that the sampler noted every token."
+                f"{num_experts - 1}. Check that the choices come from this model, and that the sampler recorded every "
+                "token."
             )
         found.append(chosen)
     if not found:
-        raise UsageError("There are no choices to replay. Give those of each example, as record_routing notes them.")
+        raise UsageError(
+            "There are no choices to replay. Pass one entry for each example, as record_routing records them."
+        )
     return found
 
 

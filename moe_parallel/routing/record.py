@@ -48,9 +48,15 @@ class Recording:
 
 @contextlib.contextmanager
 def record_routing(model: nn.Module) -> Iterator[Recording]:
-    """Within this context, record the experts that a sharded model's forwards and generations choose.
+    """Return a context that records which experts each token is routed to, in forward passes and in generation.
 
-    Pass the `choices` of the yielded `Recording` to `replay_routing`. All ranks call this. A beam search is refused.
+    All ranks must call this function. Beam search is not supported inside the context.
+
+    Args:
+        model: A model whose experts are sharded.
+
+    Yields:
+        A `Recording`, whose `choices` you can pass to `replay_routing`.
     """
     backbone, meshes, recording = find_backbone(model), get_state(model).meshes, Recording()
     layers: list[Any] = list(find_experts(backbone).values())

@@ -1,7 +1,8 @@
-"""Having a forward choose recorded experts, with the weights and the gradients of the live routers.
+"""Making a forward pass use recorded experts, while the live routers supply the routing weights and get gradients.
 
-Every family takes a top-k of its scores, and derives the weights from the indices or the values. So that one operation
-gets other results, below autograd, and no family needs code of its own. Our recompute keeps those results.
+Every family takes a top-k of its scores, and derives the weights from the indices or the values. We therefore replace
+the results of that one operation, below autograd, and no family needs code of its own. Our recompute keeps those
+results.
 
 Shapes: N tokens of a block, E experts in G groups, K choices.
 """
@@ -61,14 +62,21 @@ class Replay:
 
 @contextlib.contextmanager
 def replay_routing(model: nn.Module, choices: Iterable[Any]) -> Iterator[Replay]:
-    """Within this context, route tokens to the experts in `choices`. The routers still give the weights, and train.
+    """Return a context in which tokens are routed to recorded experts, instead of those that the routers choose.
 
-    All ranks call it. Forwards take the examples in their order, and start again after the last. The backward may come
-    after the context. Compiled layers run eagerly within it.
+    The routers still compute the routing weights, and still train. All ranks must call this function. The forward
+    passes use the examples of `choices` in order, and start again at the first after the last. The backward pass may
+    run after the context has ended. Compiled layers run eagerly inside the context.
 
     Args:
-        choices: for each example, the experts of its real tokens as [tokens, layers, top k]: from `record_routing`, or
-            vLLM's `routed_experts`, as an array or in base64. Tokens beyond those go where the routers send them.
+        model: The model whose routing is replaced.
+        choices: One entry for each example, with the experts of its non-padding tokens as `[tokens, layers, top k]`.
+            Pass the `choices` from `record_routing`, or vLLM's `routed_experts` as arrays or in base64. If an example
+            has more tokens than its entry covers, the routers choose the experts of the remaining tokens.
+
+    Yields:
+        A `Replay`, whose `differed` is the fraction of this rank's replayed choices that the routers would not have
+        made.
     """
     with raise_on_all_ranks():
         require_shardable(find_experts(model), "So their routing cannot be replayed.")
@@ -86,8 +94,8 @@ def replaying(model: nn.Module, examples: list[Tensor]) -> Iterator[Replay]:
         raise UsageError(f"Router replay runs the layers eagerly. Leave {setting('fsdp_mode', 'graph')} out.")
     if not keeps_routing(model):
         raise UsageError(
-            "This model's activation checkpointing would choose the experts anew in the backward. Use that of "
-            "load_model, parallelize or prepare_peft, which keeps them."
+            "This model's activation checkpointing would choose the experts anew in the backward. Turn checkpointing "
+            "on through load_model, parallelize or prepare_peft instead, which keep the forward's choices."
         )
     replay = Replay(state.device if state.meshes else next(backbone.parameters()).device)
     mode = _ForcedTopK(
@@ -123,7 +131,10 @@ class _ForcedTopK(_compat.PassiveDispatchMode):
     def start_call(self, backbone: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         call = Call.of(backbone, args, kwargs)
         if call.continues:
-            raise UsageError("Routing is replayed in a forward over whole examples. Generate outside replay_routing.")
+            raise UsageError(
+                "Routing can be replayed only in a forward over whole examples, not while generating. Generate "
+                "outside replay_routing."
+            )
         real = self._next_choices(call.lengths)
         self.taken += len(call.lengths)
         placed = real.new_full((*call.is_real.shape, *real.shape[1:]), _LIVE)
@@ -143,7 +154,7 @@ class _ForcedTopK(_compat.PassiveDispatchMode):
         if first + len(lengths) > len(self.examples):
             raise UsageError(
                 f"The batch has {len(lengths)} examples, and the choices of {len(self.examples) - first} are left. "
-                "Give replay_routing those of every example, in the order of the forwards."
+                "Give replay_routing the choices of every example, in the order in which the model runs them."
             )
         real = torch.full((sum(lengths), *self.examples[0].shape[1:]), _LIVE, dtype=torch.int32)
         for own, given in zip(real.split(lengths), itertools.islice(self.examples, first, None), strict=False):

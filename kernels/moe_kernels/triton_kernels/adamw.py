@@ -19,9 +19,10 @@ def adamw_step(
     weight_decay: float,
     divisor: Tensor | None,
 ) -> None:
-    """An update is the flat weight, first moment, second moment and gradient, and the seed of their rounding.
+    """Apply one AdamW step to many tensors.
 
-    The gradient is divided by `divisor`. If that is NaN, nothing is written.
+    Each of the `updates` holds a flat weight, its first moment, second moment and gradient, and the seed for rounding
+    them. The gradient is divided by `divisor`. If `divisor` is NaN, nothing is written.
     """
     scalars = {
         "decay": lr * weight_decay,
@@ -47,7 +48,7 @@ def _widen(bits):
 
 @triton.jit
 def _round(value, noise):
-    """bf16 is the upper half of fp32: add random lower bits, and cut them off."""
+    """Round fp32 stochastically to bf16, which is its upper half: add random lower bits, and then drop that half."""
     rounded = (value.to(tl.int32, bitcast=True) + (noise & 0xFFFF).to(tl.int32)) >> 16
     # A GPU's NaN has all bits set, and would carry over into -0.
     return tl.where(value == value, rounded, 0x7FC0).to(tl.int16)

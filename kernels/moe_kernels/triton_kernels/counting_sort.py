@@ -19,7 +19,7 @@ _PROGRAMS = 256
 
 
 def sort_pairs(pairs: Pairs, expert_index: Tensor, routing_weight: Tensor) -> None:
-    """Fill in `pairs`."""
+    """Sort the routing by expert, and write the result to `pairs`."""
     results = {"position": pairs.position, "ends": pairs.ends, "token": pairs.token, "sorted_weight": pairs.weight}
     inputs = {"weight": routing_weight.contiguous(), "num_rows": len(pairs.token)}
     _run(expert_index, len(pairs.ends), **results, **inputs, counts=None, SHARE=1, DISTINCT=False)
@@ -122,7 +122,10 @@ def _counting_sort(
     BK: tl.constexpr,
     BT: tl.constexpr,
 ):
-    """A bucket is `SHARE` neighbouring ids. With `DISTINCT`, a token gets at most one row in each."""
+    """Sort the entries into buckets of `SHARE` consecutive ids.
+
+    With `DISTINCT`, a token gets at most one row in each bucket.
+    """
     own, buckets = tl.program_id(0), tl.arange(0, BB)
     sizes, ahead, choices = tl.zeros((BB,), tl.int32), tl.zeros((BB,), tl.int32), tl.zeros((BB,), tl.int32)
     for start in range(0, tl.num_programs(0), BT * BK):

@@ -1,7 +1,7 @@
-"""Cross-entropy on logits in their own dtype: one pass for each row's logsumexp, and one that leaves their gradient.
+"""Cross-entropy on logits in their own dtype: one pass for the logsumexp, and one to write the gradient in place.
 
-Both see `cap * tanh(scale * logits / cap)`, or `scale * logits` with no cap. A target outside the columns is another
-shard's. Shapes: N tokens, V columns.
+Both passes use `cap * tanh(scale * logits / cap)`, or `scale * logits` with no cap. A target outside the columns
+belongs to another shard of the vocabulary. Shapes: N tokens, V columns.
 """
 
 from typing import Any
@@ -25,7 +25,7 @@ def logit_statistics(logits: Tensor, targets: Tensor, scale: float, cap: float |
 
 
 def logit_moments(logits: Tensor, largest: Tensor, scale: float, cap: float | None) -> Tensor:
-    """With x a row's logits less its `largest`, return the sums of x * exp(x), of exp(2 x) and of the logits [3, N]."""
+    """Return each row's sums of x * exp(x), of exp(2 x) and of the logits as [3, N], where x = logits - `largest`."""
     weighted, squared, total = moments = logits.new_empty(3, len(logits), dtype=torch.float32)
     arguments = _arguments(logits, scale, cap) | {"weighted": weighted, "squared": squared, "total": total}
     launch.launch(_moments, (len(logits),), largest=largest, **arguments)
@@ -35,7 +35,10 @@ def logit_moments(logits: Tensor, largest: Tensor, scale: float, cap: float | No
 def overwrite_with_gradient(
     logits: Tensor, targets: Tensor, logsumexp: Tensor, scale: float, cap: float | None
 ) -> None:
-    """With that of the summed loss, short of `scale`. `logsumexp` is that of all shards."""
+    """Overwrite the logits with the gradient of the summed loss, without the factor `scale`.
+
+    `logsumexp` is taken over all shards of the vocabulary.
+    """
     arguments = _arguments(logits, scale, cap) | {"targets": targets.contiguous()}
     grid = (len(logits), triton.cdiv(logits.shape[1], arguments["BLOCK"]))
     launch.launch(_logit_gradient, grid, logsumexp=logsumexp, **arguments)

@@ -18,7 +18,10 @@ _TILE_ROWS, _TILE_COLUMNS = 32, 128
 
 @triton.jit
 def _shifted(bits, SIGN: tl.constexpr, SHIFT: tl.constexpr):
-    """The fp16 that has a narrow float's sign, and its other bits SHIFT places up. Subnormal values come out right."""
+    """Decode a narrow float as the fp16 value that has its sign, and its other bits shifted up by SHIFT.
+
+    This is also correct for subnormal values.
+    """
     bits = bits.to(tl.int32)
     half = ((bits >> SIGN) << 15) | ((bits & ((1 << SIGN) - 1)) << SHIFT)
     return half.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
@@ -26,7 +29,7 @@ def _shifted(bits, SIGN: tl.constexpr, SHIFT: tl.constexpr):
 
 @triton.jit
 def _values(codes, CODE: tl.constexpr):
-    """The factors make up for the exponents' biases."""
+    """Return the fp32 values of the codes. The constant factors correct for the formats' different exponent biases."""
     if CODE == "e4m3":
         values = _shifted(codes, 7, 7) * 256.0
     elif CODE == "e5m2":
@@ -53,7 +56,10 @@ def load_tile(
     BC: tl.constexpr,
     FORMAT: tl.constexpr,
 ):
-    """A [BR, BC] tile of an expert's [ROWS, COLUMNS] weight, in its own dtype. `column` is a multiple of BC."""
+    """Load and decode a [BR, BC] tile of an expert's [ROWS, COLUMNS] weight, in the weight's own dtype.
+
+    `column` is a multiple of BC.
+    """
     CODE: tl.constexpr = FORMAT[0]
     BLOCK_ROWS: tl.constexpr = FORMAT[1]
     BLOCK_COLUMNS: tl.constexpr = FORMAT[2]
@@ -110,7 +116,7 @@ def _dequantize(
 
 
 def format_arguments(weight: QuantizedWeight) -> dict[str, Any]:
-    """What a kernel needs of a weight beside its codes. Scales of one byte are decoded there."""
+    """Return a weight's kernel arguments other than its codes. The kernel itself decodes one-byte scales."""
     form = weight.format
     scales = weight.scales.contiguous().flatten()
     dtypes = (str(dtype).removeprefix("torch.") for dtype in (form.scale_dtype, form.dtype))
@@ -122,7 +128,7 @@ def format_arguments(weight: QuantizedWeight) -> dict[str, Any]:
 
 
 def dequantize(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
-    """[E, out, in], whichever way round `weight` stands."""
+    """Return the dequantized weight as [E, out, in], whether or not `weight` is transposed."""
     from moe_kernels.triton_kernels import launch
 
     experts, rows, columns = (weight.mT if weight.transposed else weight).shape

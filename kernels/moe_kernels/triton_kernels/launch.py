@@ -51,15 +51,15 @@ def activation_constants(name: str) -> dict[str, Any]:
 
 
 def row_stride(rows: Tensor) -> int:
-    """torch's own is arbitrary where there is one row, and each value compiles a kernel."""
+    """Return the stride between rows. For one row, torch's stride is arbitrary, and each value compiles a kernel."""
     return rows.stride(0) if len(rows) > 1 else rows.shape[1]
 
 
 def run_over_rows(name: str, num_rows: int, columns: int, matrices: Weight, **arguments: Any) -> None:
     """Launch a kernel that multiplies rows by their expert's matrix in `matrices` [E, in, out].
 
-    That, and `factors` [E, R, out], are read as they are stored, either way round. A quantized weight is decoded within
-    the matmul or dequantized first, whichever is faster. bitsandbytes' formats are always dequantized first.
+    `matrices` and `factors` [E, R, out] are read as they are stored, transposed or not. A quantized weight is decoded
+    within the matmul or dequantized first, whichever is faster. bitsandbytes' formats are always dequantized first.
     """
     if isinstance(matrices, Tensor):
         _run_over_rows(name, num_rows, columns, matrices.to(arguments["source"].dtype), arguments)
@@ -72,7 +72,7 @@ def run_over_rows(name: str, num_rows: int, columns: int, matrices: Weight, **ar
 def _dequantize_first(
     name: str, num_rows: int, columns: int, matrices: QuantizedWeight, arguments: dict[str, Any]
 ) -> None:
-    """Dequantize a few experts at a time, and give each of those runs a launch."""
+    """Dequantize a few experts at a time, and launch the kernel once for each such group."""
     for experts in matrices.chunks():
         own = {key: arguments[key][experts] for key in _BY_EXPERT if arguments.get(key) is not None}
         weights = matrices.select(experts).dequantize(arguments["source"].dtype)
@@ -136,7 +136,7 @@ def _run_over_rows(
 def run_outer(out: Tensor, left: Tensor, index: Tensor | None, right: Tensor, ends: Tensor, add: bool) -> None:
     """Write `left[index].T @ right` over each expert's rows to `out` [E, M, N], or add it.
 
-    `out` is stored either way round. `ends` has E entries for each chunk of the rows.
+    `out` may be stored transposed. `ends` has E entries for each chunk of the rows.
     """
     experts, height, width = out.shape
     arguments: dict[str, Any] = {"out": out, "left": left, "index": index, "right": right, "ends": ends}
@@ -162,14 +162,14 @@ def run_outer(out: Tensor, left: Tensor, index: Tensor | None, right: Tensor, en
 
 
 def launch(kernel: Any, grid: tuple[int, ...], **arguments: Any) -> None:
-    """Every launch of ours goes through here."""
+    """Launch a kernel on its tensors' device. All of our kernels are launched through this function."""
     device = next(value.device for value in arguments.values() if isinstance(value, Tensor))
     with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
         kernel[grid](**arguments)
 
 
 def _as_stored(matrices: Tensor) -> tuple[Tensor, bool]:
-    """A contiguous stack, and whether that is the transpose."""
+    """Return the matrices as a contiguous stack, and whether that stack is their transpose."""
     return (matrices.mT, True) if matrices.mT.is_contiguous() else (matrices.contiguous(), False)
 
 
@@ -196,7 +196,10 @@ def _takes_descriptor(tensor: Tensor, row_stride: int) -> bool:
 
 
 def _describe(tensor: Tensor, block: list[int]) -> TensorDescriptor:
-    """`tensor` is rows, or a contiguous stack. torch's own strides are arbitrary for a dimension of size 1."""
+    """Return a tensor descriptor for a matrix of rows, or for a contiguous stack.
+
+    The strides are computed here, because torch's are arbitrary for a dimension of size 1.
+    """
     shape = list(tensor.shape)
     strides = [row_stride(tensor), 1] if tensor.ndim == 2 else [shape[1] * shape[2], shape[2], 1]
     return TensorDescriptor(tensor, shape, strides, block)
@@ -207,7 +210,7 @@ def _with_each_config(name: str, run: Callable[[Config], None]) -> dict[Hashable
 
 
 def _key(name: str, like: Tensor, arguments: dict[str, Any]) -> tuple[Hashable, ...]:
-    """What a choice of config holds for: the kernel, the dtypes and the model's sizes, but not the number of rows."""
+    """Return the key of a tuned config: the kernel, the dtypes and the model's sizes, but not the number of rows."""
     constants = ((key, getattr(value, "dtype", value)) for key, value in arguments.items())
     return name, like.device, *constants
 

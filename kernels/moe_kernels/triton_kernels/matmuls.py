@@ -1,4 +1,4 @@
-"""The grouped matmuls. Rows are sorted by expert, and `ends` says where each expert's stop.
+"""The grouped matmuls. Rows are sorted by expert, and `ends` says where each expert's rows end.
 
 A program loops over tiles with the grid's stride, so one kernel serves a persistent grid and one program a tile. Where
 `index` is given, row i of the input is `source[index[i]]`: the gather is part of the load. Where `thin` is given,
@@ -44,7 +44,7 @@ def project(
     BN: tl.constexpr,
     BK: tl.constexpr,
 ):
-    """out = scale * weight * (source @ stack[e] + thin @ factors[e] + bias[e])"""
+    """Compute `out = scale * weight * (source @ stack[e] + thin @ factors[e] + bias[e])`."""
     COLUMN_TILES: tl.constexpr = (N + BN - 1) // BN
     start, stop, counts = tiles.count_row_tiles(ends, E, E_PADDED, BM, CONTINUES)
     for tile in tl.range(tl.program_id(0), tl.sum(counts) * COLUMN_TILES, tl.num_programs(0), flatten=FLATTEN):
@@ -121,7 +121,7 @@ def project_up(
     BN: tl.constexpr,
     BK: tl.constexpr,
 ):
-    """A tile of the gate and the matching tile of up, from one pass over the rows, and the activation of the two."""
+    """Compute a tile of the gate and the matching tile of up in one pass over the rows, and then their activation."""
     COLUMN_TILES: tl.constexpr = (N + BN - 1) // BN
     start, stop, counts = tiles.count_row_tiles(ends, E, E_PADDED, BM, CONTINUES)
     for tile in range(tl.program_id(0), tl.sum(counts) * COLUMN_TILES, tl.num_programs(0)):
@@ -222,7 +222,7 @@ def project_down_backward(
     BN: tl.constexpr,
     BK: tl.constexpr,
 ):
-    """`grad @ W_down`, which is never stored: one epilogue turns it into both gradients.
+    """Compute `grad @ W_down` without storing it: the epilogue turns it into both gradients.
 
     `grad_weight` gets a column for each PART columns, for the caller to sum.
     """
@@ -281,10 +281,11 @@ def outer(
     BN: tl.constexpr,
     BK: tl.constexpr,
 ):
-    """out[e] = left.T @ right over expert e's rows, which is zero if it has none: a weight's gradient.
+    """Compute a weight's gradient, `out[e] = left.T @ right` over expert e's rows. It is zero if e has no rows.
 
-    `index` gathers the rows of `left`. With TRANSPOSED, `out` is stored as [E, N, M]. `ends` has E entries for each
-    of the `chunks`, and an expert has rows in each chunk. None stands for one, which compiles without that loop.
+    `index` gathers the rows of `left`. With TRANSPOSED, `out` is stored as [E, N, M]. `ends` has E entries for each of
+    the `chunks`, and an expert has rows in each chunk. `chunks=None` means one chunk, and compiles without the loop
+    over chunks.
     """
     COLUMN_TILES: tl.constexpr = (N + BN - 1) // BN
     expert, m, n = tl.program_id(1), tl.program_id(0) // COLUMN_TILES * BM, tl.program_id(0) % COLUMN_TILES * BN

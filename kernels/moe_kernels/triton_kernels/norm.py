@@ -12,7 +12,10 @@ DTYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32:
 
 
 def sum_of_squares(tensors: list[Tensor]) -> Tensor:
-    """In fp64, over chunks that are summed in fp32. The tensors are contiguous, not empty, and of `DTYPES`."""
+    """Return the sum of the squares of all the tensors' elements. Chunks are summed in fp32, and their sums in fp64.
+
+    The tensors must be contiguous, not empty, and have a dtype in `DTYPES`.
+    """
     sums = []
     for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
         for grid, table in tensor_table.tables([Entry([tensor]) for tensor in tensors if tensor.dtype == dtype]):

@@ -13,7 +13,7 @@ _ROWS, _COLUMNS = 4, 256
 
 
 def activate(pre: Tensor, weight: Tensor | None, activation: str) -> Tensor:
-    """The gated activation of `pre` [P, 2I], times each row's weight if there is one."""
+    """Return the gated activation of `pre` [P, 2I], times each row's `weight` if that is given."""
     hidden = pre.new_empty(len(pre), pre.shape[1] // 2)
     grid = (triton.cdiv(len(pre), _ROWS), triton.cdiv(hidden.shape[1], _COLUMNS))
     arguments = {"hidden": hidden, "pre": pre.contiguous(), "weight": weight, "num_rows": len(pre)}
@@ -34,7 +34,7 @@ def activate_backward(
 
 
 def combine(total: Tensor, rows: Tensor, position: Tensor, first: int, scale: float, base: Tensor | None) -> None:
-    """Write `base + scale *` the sum of each token's rows to `total` [T, H]."""
+    """Write `base + scale * sums` to `total` [T, H], where `sums` is the sum of each token's rows."""
     grid, sizes = _by_token(total, position)
     arguments = {"total": total, "source": rows, "base": base, "first": first, "num_rows": len(rows)}
     strides = {"TOTAL_STRIDE": launch.row_stride(total), "STRIDE": launch.row_stride(rows)}
@@ -54,7 +54,7 @@ def _activation_sizes(hidden: Tensor, activation: str) -> dict[str, Any]:
 
 
 def _by_token(tokens: Tensor, position: Tensor) -> tuple[tuple[int, int], dict[str, Any]]:
-    """The grid and the arguments that the combine and its adjoint share."""
+    """Return the grid and the kernel arguments that `combine` and its adjoint share."""
     num_tokens, width = tokens.shape
     columns = min(_COLUMNS, triton.next_power_of_2(width))
     sizes = {"WIDTH": width, "PLACES": position.shape[1], "BM": _ROWS, "BN": columns}

@@ -1,4 +1,4 @@
-"""Each small kernel on a small input, against what plain torch gives. A run checks this before it uses them."""
+"""Comparing each small kernel with plain torch on a small input. A run does this before it uses the kernels."""
 
 from dataclasses import replace
 
@@ -14,7 +14,7 @@ from moe_kernels.triton_kernels.dequantize import dequantize
 
 
 def check_small_kernels(device: torch.device) -> None:
-    """Raise if one cannot be compiled, or is wrong. The backends check the experts' own."""
+    """Raise if a small kernel does not compile or gives a wrong result. The backends check the experts' matmuls."""
     rows = torch.linspace(-3, 3, 48, device=device, dtype=torch.float32).view(3, 16)
     assert_close(rowwise.activate(rows, None, "swiglu"), ACTIVATIONS["swiglu"](rows))
     assert_close(norm.sum_of_squares([rows, rows[1, 1:]]).float(), rows.square().sum() + rows[1, 1:].square().sum())

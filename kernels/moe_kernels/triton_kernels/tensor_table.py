@@ -55,7 +55,7 @@ def find_chunk(table, num_lines, COLUMNS: tl.constexpr, CHUNK: tl.constexpr, ALI
 
 @triton.jit
 def address(line, number: tl.constexpr, start, DTYPE: tl.constexpr, ALIGNED: tl.constexpr):
-    """A pointer to the chunk in one of the line's tensors."""
+    """Return a pointer to the chunk in one of the line's tensors."""
     pointer = tl.load(line + 3 + number).to(tl.pointer_type(DTYPE)) + start
     if ALIGNED:
         pointer = tl.multiple_of(pointer, 16)

@@ -8,7 +8,7 @@ from moe_kernels.triton_kernels.dequantize import load_tile
 
 @triton.jit
 def count_row_tiles(ends, E: tl.constexpr, E_PADDED: tl.constexpr, BM: tl.constexpr, CONTINUES: tl.constexpr):
-    """Each expert's first row, its end and its number of row tiles. A tile never spans two experts.
+    """Return each expert's first row, its end and its number of row tiles. A tile never spans two experts.
 
     With CONTINUES, these experts are not the first, and the entry before `ends` says where they start.
     """
@@ -70,7 +70,7 @@ def load_rows(source, rows, mask, first, STRIDE: tl.constexpr, WIDTH: tl.constex
 
 @triton.jit
 def load_operand(source, first_row, rows, mask, first, STRIDE: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
-    """`load_rows`, or for a descriptor the consecutive rows from `first_row` on, including those outside the mask."""
+    """Load a tile as `load_rows` does. From a descriptor, load consecutive rows from `first_row` on, unmasked."""
     if isinstance(source, tl.tensor_descriptor):
         tile = source.load([first_row, first])
     else:
@@ -111,7 +111,7 @@ def load_matrix(
     DESCRIPTOR: tl.constexpr,
     FORMAT: tl.constexpr,
 ):
-    """A [BK, BN] tile of an expert's [K, N] matrix. The stack is stored as [E, N, K] if TRANSPOSED.
+    """Load a [BK, BN] tile of an expert's [K, N] matrix. The stack is stored as [E, N, K] if TRANSPOSED.
 
     With `scales`, the stack has the codes of a quantized weight.
     """
@@ -209,7 +209,7 @@ def add_small_terms(
 
 @triton.jit
 def load_gate_and_up(pre, rows, mask, n, WIDTH: tl.constexpr, BN: tl.constexpr, INTERLEAVED: tl.constexpr):
-    """Of the units from `n` on, in fp32."""
+    """Load the gate and up values of the units from `n` on, in fp32."""
     if INTERLEAVED:
         both = load_rows(pre, rows, mask, 2 * n, 2 * WIDTH, 2 * WIDTH, 2 * BN)
         gate, up = tl.split(both.reshape(both.shape[0], BN, 2))
@@ -231,7 +231,7 @@ def store_gate_and_up(pre, gate, up, rows, mask, n, WIDTH: tl.constexpr, BN: tl.
 
 @triton.jit
 def gate_factors(gate, up, ACTIVATION: tl.constexpr):
-    """The activation is the product of two factors. Return the gate's and its derivative, and then up's, in fp32."""
+    """Return the activation's two factors in fp32, the gate's and then up's, each followed by its derivative."""
     up_slope = 1.0
     if ACTIVATION == "swiglu":
         share = tl.sigmoid(gate)

@@ -57,9 +57,10 @@ def run_fastest(
 ) -> None:
     """Run the fastest of the candidates, which all write the same values to `outputs`. The first is the default.
 
-    They are timed once for each key, in a call that has enough rows and may overwrite its `outputs`. A launch that may
-    not passes none. Zeros would hide a wrong candidate, and LoRA's B starts at zero. So tuning waits for a call in
-    which neither an output nor any of `small_inputs` is all zeros, and looks for one at growing intervals.
+    They are timed once for each key, in a call that has enough rows and may overwrite its `outputs`. A launch that must
+    not overwrite its outputs passes none. Zeros would hide a wrong candidate, and LoRA's B starts at zero. So tuning
+    waits for a call in which neither an output nor any of `small_inputs` is all zeros, and looks for one at growing
+    intervals.
     """
     has_enough_rows = num_rows >= FEWEST_ROWS_TO_TUNE
     if has_enough_rows and key not in TUNED and outputs and can_time(outputs[0].device):
@@ -79,7 +80,7 @@ def _time_all(
 ) -> dict[Hashable, float] | None:
     """Time each candidate whose outputs match the default's. Triton has had miscompilations that depend on the tile.
 
-    Return None if the default's outputs are no test of that.
+    Return None if the default's outputs could not reveal a wrong candidate.
     """
     milliseconds, expected = dict.fromkeys(runs, math.inf), None
     for name, run in runs.items():
@@ -94,7 +95,7 @@ def _time_all(
             if all(map(_matches, found, expected)):
                 milliseconds[name] = float(do_bench(run, warmup=3, rep=15))
             else:
-                message = f"The {kernel} kernel gives a wrong result with {name}, so that is not used."
+                message = f"The {kernel} kernel gives a wrong result with {name}, so that config is not used."
                 warnings.warn(message, stacklevel=2)
         except (TritonError, torch.OutOfMemoryError):  # too large for this card, or no room to time it
             if expected is None:
@@ -112,7 +113,10 @@ def _summarize_rows(output: Tensor) -> Tensor:
 
 
 def _matches(found: Tensor, expected: Tensor) -> bool:
-    """Rows that the default leaves unwritten, or in which it overflows, are not compared."""
+    """Whether a candidate's row summaries match the default's. Rows that are not finite in the default are skipped.
+
+    Those are the rows that the default leaves unwritten, or in which it overflows.
+    """
     norms = expected[0]
     allowed = _TOLERANCE * (norms + 0.1 * norms.nan_to_num(0, 0).mean())
     return bool((((found - expected).abs() <= allowed) | ~expected.isfinite().all(dim=0)).all())

@@ -1,9 +1,9 @@
-"""Causal attention within each example of a packed sequence, for what CUDA's flash kernel cannot do.
+"""Causal attention within each example of a packed sequence, for the cases that CUDA's flash kernel cannot run.
 
 It is one operation whatever the examples' lengths. It takes a block of queries at a time, and like the flash kernel it
-keeps only its output and the logsumexp. A CPU runs each block on its own flash kernel. A soft cap takes matmuls, and so
-does a GPU. A branch of a prefix tree attends to its ancestors in blocks of their own, which the logsumexp joins to its
-other blocks.
+keeps only its output and the logsumexp. A CPU runs each block on its own flash kernel. On a GPU, or with a soft cap,
+plain matmuls are used instead. A branch of a prefix tree attends to its ancestors in blocks of their own, which the
+logsumexp joins to its other blocks.
 
 Shapes: T tokens, H query heads, G key-value heads, D head size, and in a block Q queries and K keys.
 """

@@ -1,4 +1,4 @@
-"""Packed attention that none of our kernels can do: the model's own, on one block of one example at a time."""
+"""A fallback for packed attention that our kernels cannot run: the model's own attention, one block at a time."""
 
 import functools
 import itertools

@@ -1,4 +1,4 @@
-"""Choosing the attention kernel: each candidate must match FlashAttention-2, and the fastest on this card runs."""
+"""Choosing the attention kernel: each candidate must match FlashAttention-2, and the fastest on this GPU runs."""
 
 import functools
 import itertools

@@ -119,7 +119,10 @@ def _mask(name: str, **settings: Any) -> Any:
         return _MASKS[wrapped](**settings)
     is_causal = bool(settings.get("allow_is_causal_skip"))
     if not (is_causal or images_see_ahead(settings["config"])):
-        raise UsageError("This model's mask is not plainly causal, so it cannot take a packed batch. Pad the examples.")
+        raise UsageError(
+            "This model's mask is not plainly causal, so it cannot take a packed batch. Pad the examples instead of "
+            "packing them."
+        )
     cu_seqlens, window, device = packed.cu_seqlens, settings.get("local_size"), settings["device"]
     is_chunked = bool(window) and window == getattr(settings["config"], "attention_chunk_size", None)
     branches = packed.branches if packed.forest or is_chunked else []

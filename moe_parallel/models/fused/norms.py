@@ -1,6 +1,6 @@
 """A family's RMSNorm on torch's fused kernel, which reads its input once and keeps no fp32 copy of it.
 
-A norm is recognized by its values, so one that does anything more stays as it is.
+A norm is recognized by the values that it computes, so a norm that does more than RMSNorm is left unchanged.
 """
 
 from collections.abc import Callable

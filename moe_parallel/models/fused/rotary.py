@@ -1,6 +1,7 @@
-"""A family's rotary position embedding (RoPE) with no rotated copy of its input, and the same in the backward.
+"""A family's rotary position embedding (RoPE), computed without a rotated copy in the forward or the backward.
 
-The family's function is recognized by its values. Shapes: B batch, H heads, T tokens, D head size, R rotated columns.
+The family's function is recognized by the values that it computes. Shapes: B batch, H heads, T tokens, D head size, R
+rotated columns.
 """
 
 import functools

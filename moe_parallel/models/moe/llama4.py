@@ -1,7 +1,8 @@
-"""The two things that Llama 4 does otherwise than every other family.
+"""The two things that Llama 4 does differently from every other family.
 
 Its MoE block gives every token to every expert, scaled by a routing weight that is mostly zero. And its layers without
-RoPE scale each query by its place in the tensor, which in a packed or sharded sequence is not its place in its example.
+RoPE scale each query by its position in the tensor, which in a packed or sharded sequence is not its position in its
+example.
 """
 
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""The forms that transformers' experts take, and how each one's tensors are laid over ranks."""
+"""The forms of transformers' experts modules, and how each form's tensors are sharded over ranks."""
 
 import copy
 import functools

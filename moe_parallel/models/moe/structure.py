@@ -1,4 +1,4 @@
-"""The parts around the experts, known by their structure and not by their names."""
+"""Finding the modules around the experts, such as routers and attention, by their structure instead of their names."""
 
 import functools
 import inspect

@@ -105,7 +105,7 @@ def _reason_in_its_structure(model: PreTrainedModel) -> str | None:
     if not _has_attention_interface(model) or "position_ids" not in inspect.signature(model.forward).parameters:
         return "does not use transformers' attention interface"
     if any(type(module).__name__.endswith("NgramEmbedding") for module in model.modules()):
-        return "looks at other tokens outside its attention"
+        return "mixes tokens outside its attention"
     mixers = Mixers.of(model)
     if mixers.own_masks and not can_wrap_attention(model):
         return f"runs its {'sparse' if mixers.sparse else 'biased'} attention on {implementation}"
@@ -118,7 +118,7 @@ def _reason_in_its_structure(model: PreTrainedModel) -> str | None:
         return f"has layers of type {min(map(str, others))}"
     modules = (module for layer in layers for module in layer.modules() if module not in recurrent)
     if any(isinstance(module, nn.Conv1d) or hasattr(module, "dt_proj") for module in modules):
-        return "looks at other tokens outside its attention"
+        return "mixes tokens outside its attention"
     if can_wrap_attention(model):
         return None
     if getattr(config, "attn_temperature_tuning", False):
@@ -147,7 +147,7 @@ def apply_linear_memory_kernels(model: PreTrainedModel, device: torch.device, dt
         if device.type == "cuda" and (others := {type(block).__name__ for block in blocks if blocks[block] is None}):
             warn(
                 f"{some(sorted(others))} runs on transformers' own code, one example at a time, and cannot be "
-                "compiled. transformers says which kernels it wants installed."
+                "compiled. transformers' own warnings say which kernels to install for it."
             )
     if is_sparse := bool(sparse_blocks(model)) and cached_unsupported_reason(model) is None:
         wrap_sparse(model)

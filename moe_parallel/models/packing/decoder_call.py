@@ -1,7 +1,7 @@
-"""The call of a decoder, from our loss or from a loop of the user's own.
+"""Passing a packed batch's boundaries to every block, whether our loss or the user's own loop calls the decoder.
 
-transformers' attention knows a packed batch by its position ids, and its recurrent blocks by `cu_seq_lens_q` or
-`seq_idx`, or not at all. Here any of these reaches all of them.
+transformers' attention recognizes a packed batch by its position ids, and its recurrent blocks by `cu_seq_lens_q` or
+`seq_idx`, or not at all. With this module, any one of those inputs is enough for all blocks.
 """
 
 import contextlib
@@ -83,7 +83,10 @@ def call_decoder(
         with unpacked():
             return forward(**kwargs)
     if has_cache(kwargs):
-        raise UsageError("A packed batch takes no cache, through which its examples would mix. Leave it out.")
+        raise UsageError(
+            "A packed batch takes no cache, because its examples would mix through the cache. Leave the cache, such "
+            "as past_key_values, out of the call."
+        )
     if any(mixers):
         kwargs[KEYWORD] = packed.boundaries(tokens.device)
     if mixers.sparse:  # its decoder would make masks of its own from these
@@ -114,7 +117,10 @@ def _distances_by_example(decoder: nn.Module) -> Iterator[None]:
 
 
 def unpackable(reason: str) -> UsageError:
-    return UsageError(f"The batch is packed, and the model {reason}, which would mix its examples. Pad them.")
+    return UsageError(
+        f"The batch is packed, and the model {reason}, which would mix its examples. Pad the examples instead of "
+        "packing them."
+    )
 
 
 def tokens_in(inputs: dict[str, Any]) -> Tensor | None:

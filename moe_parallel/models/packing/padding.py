@@ -1,4 +1,4 @@
-"""Up to which length a model generates the same from a prompt that is padded on the left."""
+"""The length up to which left padding does not change what a model generates."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""What a tiny copy of a model shows: above all, whether its examples stay apart when they are packed.
+"""Testing a tiny copy of a model, mainly to learn whether its examples stay independent when they are packed.
 
 The copy has the model's own code and settings, small sizes and random weights, and runs on the CPU. So the answer is
 the same on every rank, and is known before any weight is read.
@@ -158,7 +158,7 @@ def _as_tuple(output: Any) -> tuple[Any, ...]:
 
 
 def _drops_keys(indices: Tensor) -> bool:
-    """Whether an indexer has passed over a key for some query: it has chosen fewer places than its last one implies."""
+    """Whether an indexer has dropped a key for some query: it has chosen fewer positions than its last one implies."""
     return bool(indices.numel() and (indices.amax(-1) >= (indices >= 0).sum(-1)).any())
 
 

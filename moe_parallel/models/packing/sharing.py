@@ -1,4 +1,4 @@
-"""Which models and batches can share their prefixes, and a batch as the tokens that are then computed."""
+"""Deciding which models and batches can share prefixes, and reducing a batch to the tokens that are then computed."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
@@ -59,11 +59,11 @@ def why_not_shared(model: PreTrainedModel, has_images: bool = False) -> str | No
 
 
 def say_why_not_shared(model: nn.Module, reason: str) -> None:
-    """Log once that paths run apart. `reason` completes the sentence "The model ..."."""
+    """Log once that shared prefixes are computed repeatedly. `reason` completes the sentence "The model ..."."""
     if not (state := _state_of(model)).has_said_why_not:
         state.has_said_why_not = True
         logger.info(
-            f"The model {reason}, so a prefix that examples share is computed for each. The result is the same."
+            f"The model {reason}, so a prefix that examples share is computed for each of them. The result is the same."
         )
 
 

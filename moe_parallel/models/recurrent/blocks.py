@@ -1,6 +1,7 @@
 """Finding a model's recurrent blocks, and keeping a packed batch's examples apart in them.
 
-A block runs on our operations where its code allows, and else example by example, with the rest of its layer packed.
+A block runs on our operations if its code allows that. Otherwise it runs one example at a time, while the rest of its
+layer stays packed.
 """
 
 import inspect

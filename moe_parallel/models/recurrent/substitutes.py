@@ -1,7 +1,8 @@
-"""A family's recurrent block on our operations.
+"""Running a family's recurrent block on our operations.
 
-transformers' blocks call a few functions that stand for the libraries' kernels, and hand them their own keyword
-arguments. A block's code runs unchanged, with those names bound to the functions here. Other models stay as they are.
+transformers' blocks call a few functions that stand for the libraries' kernels, and pass their own keyword arguments on
+to them. The block's code runs unchanged, with those names bound to the functions in this module. Other models are not
+affected.
 """
 
 import functools

@@ -1,7 +1,8 @@
 """Getting a selector's keys out of its family's own code, and putting them back in.
 
 A selector stores its keys in the cache before it scores any query against them. A stand-in for the cache can therefore
-stop it there and take the keys, or give it an example's keys while it runs on a few queries, as in chunked prefill.
+stop the selector at that point and take the keys, or give the selector an example's keys while it runs on a few
+queries, as in chunked prefill.
 """
 
 from collections.abc import Callable

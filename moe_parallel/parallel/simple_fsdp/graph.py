@@ -66,14 +66,18 @@ def _run_decoder(
         others = (_compat.OUTPUT_COLLECTOR.get() or {}).keys() - {"router_logits"}
         trains = torch.is_grad_enabled() and layer.training
         if trains and others:
-            warn(f"The graph cannot return {min(others)}, so this call runs eagerly, with no recompute.")
+            warn(
+                f"The compiled graph cannot return {min(others)}, so this call runs eagerly, with no activation "
+                "checkpointing."
+            )
         if others or not trains:
             with weights.gathered(distributed_parameters(layer)):
                 return layer(hidden, *args, **kwargs)
         first.append(hidden)
         if hidden is not first[0] or number != len(calls):
             raise UsageError(
-                f"This model does work of its own between its layers. Leave {setting('fsdp_mode', 'graph')} out."
+                "This model does work of its own between its layers, so they cannot be compiled as one graph. Leave "
+                f"{setting('fsdp_mode', 'graph')} out."
             )
         mark_lengths_dynamic((hidden, *args), kwargs)
         calls.append((args, kwargs))
@@ -88,7 +92,10 @@ def _run_decoder(
     with stack.through(call):
         output = forward(*args, **kwargs)
     if 0 < len(calls) < len(layers):
-        raise UsageError(f"This model skips some of its layers. Leave {setting('fsdp_mode', 'graph')} out.")
+        raise UsageError(
+            "This model skips some of its layers, so they cannot be compiled as one graph. Leave "
+            f"{setting('fsdp_mode', 'graph')} out."
+        )
     return output
 
 

@@ -1,4 +1,4 @@
-"""What a release's config says of its quantization: enough to refuse it early, and to plan with no weights at hand."""
+"""Reading a release's quantization config, to refuse an unsupported format early and to plan without the weights."""
 
 import re
 from collections.abc import Mapping

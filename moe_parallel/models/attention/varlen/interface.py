@@ -1,4 +1,4 @@
-"""What an attention kernel takes and gives. All have one form of logsumexp, so sinks work alike on each."""
+"""The interface of an attention kernel. All kernels return the logsumexp in one form, so sinks work with each."""
 
 import itertools
 from collections.abc import Callable, Sequence
