@@ -127,7 +127,7 @@ class Trained:
         stored = CheckpointReader(path / SHARDED if (path / SHARDED).is_dir() else path)
         if not (stored.path / "run" / "config.json").exists():
             raise UsageError(
-                f"{path} is not of a transformers model. Load this checkpoint in Python, with "
+                f"{path} is not the checkpoint of a transformers model. Load it in Python, with "
                 "moe_parallel.load_checkpoint."
             )
         if not (name := name or stored.state["source"]):
@@ -187,7 +187,8 @@ class Trained:
         adapter_state(adapted).keys = self.stored.state["adapter_keys"]
         if problems := misfits(adapted, self.stored):
             raise UsageError(
-                f"{self.stored.path} does not fit its own config: {some(problems.values(), 2)}. Use load_checkpoint."
+                f"{self.stored.path} does not fit its own config: {some(problems.values(), 2)}. Build the model in "
+                "Python, and load the checkpoint with moe_parallel.load_checkpoint."
             )
         return adapted
 

@@ -76,8 +76,8 @@ def checked_indices(model: PreTrainedModel, config: LoraConfig, adapted: Sequenc
             )
     if both := [name for name in wrapped if name in adapted or is_named(name, config.modules_to_save or ())]:
         raise UsageError(
-            f"Some tokens' rows of {both[0]} are trainable, so that layer can be no LoRA target and no module to save "
-            f"as well. Remove it from target_modules and modules_to_save, or train both {_leaf(embedding)} and "
+            f"Some tokens' rows of {both[0]} are trainable, so that layer cannot also be a LoRA target or a module to "
+            f"save. Remove it from target_modules and modules_to_save, or train both {_leaf(embedding)} and "
             f"{_leaf(head)} whole, as modules_to_save."
         )
     return by_layer

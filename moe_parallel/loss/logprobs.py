@@ -65,7 +65,7 @@ def token_logprobs(
 
     Returns:
         An fp32 tensor with the log-probability of each token of `labels[:, 1:]`. It is 0 where the label is -100, and
-        at the first token of each packed example.
+            at the first token of each packed example.
     """
     return score_tokens(model, batch, temperature, share_prefixes=share_prefixes).logprobs
 

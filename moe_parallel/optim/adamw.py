@@ -67,7 +67,7 @@ class AdamW(torch.optim.Optimizer):
         seed: int = 0,
         offload: bool = False,
     ) -> None:
-        """Create the optimizer. The first five arguments are those of torch's AdamW, with the same defaults."""
+        """The first five arguments are those of torch's AdamW, with the same defaults."""
         if not (min(lr, eps, weight_decay, *betas) >= 0 and max(betas) < 1):
             raise UsageError("AdamW needs lr, eps and weight_decay from 0 up, and betas from 0 up to less than 1.")
         super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay})

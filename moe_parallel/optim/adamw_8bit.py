@@ -36,10 +36,6 @@ class AdamW8bit(AdamW):
     """
 
     def __init__(self, params: Iterable[Any], *args: Any, unquantized: Iterable[Tensor] = (), **options: Any) -> None:
-        """Create the optimizer. Small parameters and those in `unquantized` keep unquantized moments.
-
-        The other arguments are those of `AdamW`.
-        """
         require_bitsandbytes("AdamW in 8 bits")
         self.unquantized = set(unquantized)
         super().__init__(params, *args, **options)

@@ -190,7 +190,7 @@ def read_tokenizer(repo: Repo, trust_remote_code: bool = False) -> PreTrainedTok
         if not trust_remote_code and has_own_tokenizer_code(repo):
             flag = setting("trust_remote_code", True)
             raise UsageError(
-                f"The tokenizer of {repo} is code of its own (remote code). If you trust that code, add {flag}."
+                f"The tokenizer of {repo} is custom code from its repository. If you trust that code, add {flag}."
             ) from error
         raise UsageError(f"The tokenizer of {repo} cannot be read ({first_line(error)}). Fetch it again.") from error
 

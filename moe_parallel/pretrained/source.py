@@ -104,7 +104,8 @@ def find_origin(model: PreTrainedModel, source: Source | None) -> Origin | None:
         raise
     except UsageError as error:
         warn(
-            f"The export cannot have the keys of {source.repo}, so its tensors get transformers' default names. {error}"
+            f"The export cannot use the tensor names of {source.repo}, so its tensors get transformers' default "
+            f"names. {error}"
         )
         return None
 

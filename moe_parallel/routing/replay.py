@@ -76,7 +76,7 @@ def replay_routing(model: nn.Module, choices: Iterable[Any]) -> Iterator[Replay]
 
     Yields:
         A `Replay`, whose `differed` is the fraction of this rank's replayed choices that the routers would not have
-        made.
+            made.
     """
     with raise_on_all_ranks():
         require_shardable(find_experts(model), "So their routing cannot be replayed.")

@@ -162,7 +162,7 @@ def train_kimi(folder, scratch, trust):
     extra = f"{EXACT} {trust} --max_steps 2 --save_steps 2"
     _, notices = job(folder, scratch / "rows", scratch / "out", extra)
     if trust:
-        with pytest.raises(UsageError, match=r"tokenizer of .* is code of its own.*--trust_remote_code"):
+        with pytest.raises(UsageError, match=r"tokenizer of .* is custom code.*--trust_remote_code"):
             job(folder, scratch / "rows", scratch / "refused", EXACT)
     job(folder, scratch / "rows", scratch / "lora", f"{extra} --use_lora all")
     options = args.parse(Options, f"{EXACT} {trust} --model_name_or_path {folder} --max_seq_length 12".split())
