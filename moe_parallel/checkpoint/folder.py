@@ -90,8 +90,8 @@ class CheckpointWriter:
             is_full = "No space left" in failure or "quota" in failure
             cause, fix = (", because the disk is full", "Free some space") if is_full else ("", "Check the folder")
             raise UsageError(
-                f"The checkpoint {self.path} cannot be written{cause} ({failure}). "
-                f"Earlier checkpoints are whole. {fix}."
+                f"The checkpoint {self.path} cannot be written{cause} ({failure}). Earlier checkpoints are intact. "
+                f"{fix}."
             )
 
     def _attempt(self, action: Callable[..., None], *args: Any) -> None:
@@ -163,7 +163,7 @@ class CheckpointReader:
             problem = error
         if problem := next(filter(None, gather_objects(problem)), None):
             raise problem
-        require_same({"the checkpoint": f"fingerprint {self.checksum[:16]}"}, "Give every node the same one.")
+        require_same({"the checkpoint": f"fingerprint {self.checksum[:16]}"}, "Give every node the same checkpoint.")
         self.state: dict[str, Any] = upgrade(self.state, self.path)
 
     def _open(self) -> None:
@@ -189,7 +189,7 @@ class CheckpointReader:
         self.tensors, self.state, files = manifest["tensors"], manifest["state"], manifest["files"]
         named = {*files, *(shard["file"] for entry in self.tensors.values() for shard in entry["shards"])}
         if outside := [name for name in named if name not in files or Path(name).is_absolute() or ".." in name]:
-            raise self._damaged(MANIFEST, f"names {outside[0]}, which is none of its files")
+            raise self._damaged(MANIFEST, f"names {outside[0]}, which is not one of its files")
         for name in sorted(files)[get_rank() :: dist.get_world_size() if dist.is_initialized() else 1]:
             if not (file := self.path / name).is_file():
                 raise self._damaged(name, "is missing")

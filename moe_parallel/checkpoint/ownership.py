@@ -1,4 +1,4 @@
-"""Which files of a checkpoint's folder we wrote. Only those are ever deleted."""
+"""Finding the files in a checkpoint's folder that moe_parallel wrote. Only those files are ever deleted."""
 
 import contextlib
 import json

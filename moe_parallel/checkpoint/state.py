@@ -1,4 +1,4 @@
-"""What a checkpoint holds of a model, an optimizer and the random generators, under names that no layout changes."""
+"""Saving and restoring a model, an optimizer and the random generators, under names that are the same at any layout."""
 
 import contextlib
 import os
@@ -83,14 +83,18 @@ def load_checkpoint(
     """
     stored = CheckpointReader(Path(path).expanduser())
     if problems := misfits(model, stored):
-        raise UsageError(f"{stored.path} does not fit the model: {some(problems.values(), 2)}. Build it as before.")
+        raise UsageError(
+            f"{stored.path} does not fit the model: {some(problems.values(), 2)}. Build the model as it was when the "
+            "checkpoint was saved."
+        )
     digests = {gather_objects(_source_digest(model))[0], stored.state["source_digest"]} - {None}
     if len(digests) > 1 and not all(parameter.requires_grad for parameter in model.parameters()):
-        raise UsageError(f"{stored.path} was trained over other frozen weights. Load {stored.state['source']}.")
+        raise UsageError(f"{stored.path} was trained with different frozen weights. Load {stored.state['source']}.")
     before, now = method_of(stored_quantization(stored)), method_of(get_state(model).quantization)
     if before != now:
         raise UsageError(
-            f"{stored.path} was trained over other experts. Load the model with quantize_experts={before!r}."
+            f"{stored.path} was trained with a different quantization of the experts. Load the model with "
+            f"quantize_experts={before!r}."
         )
     saved, asked = stored.state["config_overrides"], spec_of(model).config_overrides
     if asked != saved and (asked or not has_overrides(unwrap(pretrained_in(model)).config, saved)):
@@ -186,7 +190,10 @@ def restore(
     named = {WEIGHTS + name: tensor for name, tensor in _tensors(model).items() if name not in skipped}
     stored_weights = {key.removeprefix(WEIGHTS) for key in stored.tensors if key.startswith(WEIGHTS)}
     if lost := sorted(name for name in stored_weights if WEIGHTS + name not in named and name not in skipped):
-        raise UsageError(f"{stored.path} has {some(lost)}, for which the model has no place. Build it as before.")
+        raise UsageError(
+            f"{stored.path} has {some(lost)}, for which the model has no place. Build the model as it was when the "
+            "checkpoint was saved."
+        )
     state = _empty_optimizer_state(model, optimizer, stored, hyperparameters, skipped) if optimizer else None
     stored.load({key: t.detach() for key, t in named.items() if key in stored.tensors} | (state[1] if state else {}))
     if optimizer and state:
@@ -288,7 +295,10 @@ def _empty_optimizer_state(
     """Return the optimizer's state dict, and the tensors in it that are still to be read."""
     saved = stored.state["optimizer"]
     if saved["class"] != type(optimizer).__name__:
-        raise UsageError(f"{stored.path} has the state of {saved['class']}. Use that optimizer, or load none.")
+        raise UsageError(
+            f"{stored.path} has the state of {saved['class']}. Use that optimizer, or load the checkpoint without an "
+            "optimizer."
+        )
     state_dict, tensors = {"state": {}, "param_groups": optimizer.state_dict()["param_groups"]}, {}
     parts = moments_8bit.saved_parts(stored)
     for group, named in zip(state_dict["param_groups"], _groups(model, optimizer), strict=True):
@@ -308,7 +318,8 @@ def _empty_optimizer_state(
                     state[key] = torch.empty_like(parameter.detach())
                 if (stored_key in parts) != (key + SCALES in state):
                     raise UsageError(
-                        f"{stored.path} has {name}'s moments in other bits. Create the optimizer as before."
+                        f"{stored.path} stores the optimizer moments of {name} with a different number of bits. Create "
+                        "the optimizer as it was when the checkpoint was saved."
                     )
                 if stored_key not in parts:
                     tensors[stored_key] = state[key]

@@ -1,1 +1,1 @@
-"""From files to batches: reading examples, chat masks, tokenizing and its cache, packing, and the loader."""
+"""Turning data files into batches: reading, chat masks, tokenization and its cache, packing, and the loader."""

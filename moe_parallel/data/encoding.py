@@ -1,4 +1,4 @@
-"""From rows to tokens and labels."""
+"""Converting rows to tokens and labels."""
 
 import contextlib
 import functools
@@ -251,12 +251,12 @@ class Encoder:
         why = "the model has no vision tower"
         if self.images:
             why = (
-                "only a conversation takes images, from one column. To read a prompt and its completion as one, pass "
-                "--columns question=prompt,answer=completion"
+                "only a conversation takes images, from one column. To read a prompt and its completion as a "
+                "conversation, pass --columns question=prompt,answer=completion"
             )
         raise UnsupportedRow(
-            f"the row has a column of images or other media, without which its answer would be trained: {why}. To "
-            "train on the text alone, pass --use_images False."
+            "the row has a column of images or other media, and its answer would be trained without that column: "
+            f"{why}. To train on the text alone, pass --use_images False."
         )
 
     @functools.cached_property
@@ -307,15 +307,17 @@ class Encoder:
         targets = set(tokens.labels) - {IGNORE}
         for token in (min(tokens.input_ids), max(tokens.input_ids), min(targets, default=0), max(targets, default=0)):
             if not 0 <= token < self.vocab_size:
-                raise BrokenRow(f"token {token} is not among the model's {self.vocab_size}. Use the model's tokenizer.")
+                raise BrokenRow(
+                    f"token {token} is not among the model's {self.vocab_size} tokens. Use the model's tokenizer."
+                )
         return Example(np.array(tokens.input_ids, np.int32), np.array(tokens.labels, np.int32), tokens.images)
 
 
 def chat_template_of(tokenizer: Any, now: datetime) -> ChatTemplate:
     if not tokenizer.chat_template:
         raise UsageError(
-            "The rows are conversations, and the model has no chat template. Give --chat_template a Jinja file, "
-            f"a model that has one, {either(BUILT_IN_TEMPLATES)}."
+            "The rows are conversations, and the model has no chat template. Give --chat_template a Jinja file, a "
+            f"model that has a template, {either(BUILT_IN_TEMPLATES)}."
         )
     return ChatTemplate(tokenizer, now)
 

@@ -1,4 +1,4 @@
-"""A forest of prefix trees: which tokens of some paths are the same tokens, and so are computed once.
+"""A forest of prefix trees, which records the tokens that several paths share, so that those are computed once.
 
 A path is one plain example. Two tokens are the same if they and all tokens before them in their paths are equal.
 
@@ -6,7 +6,7 @@ A path is one plain example. Two tokens are the same if they and all tokens befo
     path 1    S S S S r b b                         `-------------' `---' `---'
     path 2    x x x                     branches           0          1     2
 
-The paths are sorted, so each one shares its longest prefix with the path before it. The rest of it is its branch.
+The paths are sorted, so each one shares its longest prefix with the path before it. The rest of a path is its branch.
 """
 
 import functools

@@ -79,8 +79,8 @@ def read_pair(shapes: Shapes, row: Fields) -> Asked:
     fields = shapes.fields_of(row)
     if not (columns := preference_columns(fields)):
         raise UnsupportedRow(
-            f"the columns are {some(map(printable, fields), 12)}, with no chosen and rejected answer. Name them so, or "
-            "map them, as in --columns chosen=YOURS,rejected=YOURS."
+            f"the columns are {some(map(printable, fields), 12)}, with no chosen and rejected answer. Name two columns "
+            "chosen and rejected, or map yours, as in --columns chosen=YOURS,rejected=YOURS."
         )
     for column in (column for column in columns if fields[column] is None):
         raise BrokenRow(f"{printable(column)} is empty. Fill it in, or remove the row.")
@@ -90,7 +90,7 @@ def read_pair(shapes: Shapes, row: Fields) -> Asked:
 
 
 def _with_answer(fields: Fields, answer: Any, column: str) -> Fields:
-    """Return a row in a shape that training takes, with this one of the pair's answers."""
+    """Return a row in a format that training accepts, with the given one of the pair's two answers."""
     kept = {
         name: value for name, value in fields.items() if name in (*BESIDE_TURNS, "history", "input", "image", "images")
     }
@@ -123,13 +123,16 @@ def _apart(chosen: Content, rejected: Content) -> Asked:
         most = min(map(len, both)) - 1
         shared = next((number for number in range(most) if both[0][number] != both[1][number]), most)
         if any(turns[shared]["role"] != "assistant" for turns in both):
-            raise BrokenRow(f"the two exchanges part at turn {shared + 1}, which is no answer. Give both one prompt.")
+            raise BrokenRow(
+                f"the chosen and rejected conversations first differ at turn {shared + 1}, which is not an answer. "
+                "Give both the same prompt."
+            )
         return Asked(_first_turns(chosen, shared), [turns[shared:] for turns in both])
     if not (isinstance(chosen, Text) and isinstance(rejected, Text)):
-        raise BrokenRow("one answer is a text, and the other a list of turns. Write both in one way.")
+        raise BrokenRow("one answer is a text, and the other a list of turns. Write both in the same form.")
     prompt = chosen.text[: chosen.start] or os.path.commonprefix([chosen.text, rejected.text]).removesuffix(" ")  # noqa: RUF071
     if not prompt:
-        raise BrokenRow("the row has no prompt, and its answers have no common start. Add a column named prompt.")
+        raise BrokenRow("the row has no prompt, and its answers have no common prefix. Add a column named prompt.")
     return Asked(prompt, [each.text[len(prompt) :] for each in (chosen, rejected)])
 
 

@@ -1,4 +1,4 @@
-"""What reading some data has found, beside its examples."""
+"""The counts and notes that are collected while data is read."""
 
 from collections import Counter
 from dataclasses import dataclass, field

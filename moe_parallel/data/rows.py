@@ -1,4 +1,4 @@
-"""A row of a data file, and the limits on one."""
+"""A row of a data file, and the limits on a row's size and nesting."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +15,7 @@ TOO_DEEP = f"the row is nested more than {MAX_NESTING} levels deep. Flatten it."
 
 
 class BrokenRow(UsageError):
-    """An error in one row, which --skip_bad_rows may skip. The caller that knows the row's place adds it."""
+    """An error in one row, which --skip_bad_rows may skip. A caller adds the row's place to the message."""
 
 
 class UnsupportedRow(BrokenRow):
@@ -31,7 +31,7 @@ class Row:
 
 def row_error(row: Row, error: BrokenRow) -> UsageError:
     """Return the error that ends a run at a broken row."""
-    hint = "" if isinstance(error, UnsupportedRow) else " (--skip_bad_rows goes on without such rows.)"
+    hint = "" if isinstance(error, UnsupportedRow) else " (--skip_bad_rows skips such rows.)"
     return UsageError(f"{row.place}: {error}{hint}")
 
 

@@ -1,4 +1,4 @@
-"""Recognizing a row's shape by its columns, and reading it as a conversation, a text or tokens."""
+"""Recognizing a row's shape (its data format) by its columns, and reading it as a conversation, a text or tokens."""
 
 import contextlib
 import itertools
@@ -59,7 +59,10 @@ class Shapes:
         for ours, theirs in (map(plain_name, pair) for pair in (columns or {}).items()):
             ours, theirs = (ours, theirs) if ours in _KNOWN else (theirs, ours)
             if ours not in _KNOWN:
-                raise UsageError(f"--columns {theirs}={ours} names nothing that is read. Map {either(sorted(_KNOWN))}.")
+                raise UsageError(
+                    f"--columns {theirs}={ours} names no column that moe-parallel reads. Map your column to "
+                    f"{either(sorted(_KNOWN))}."
+                )
             if ours in ("role", "content"):
                 self.keys[theirs] = ours
             else:
@@ -114,7 +117,7 @@ class Shapes:
             raise _preference_data(preferences, fields)
         media = [column for column in _MEDIA_COLUMNS if not is_empty(fields.get(column))]
         if media and not fitting and not self.takes_images:
-            raise refers_to_media(f"the row has {media[0]} and no columns of text that we know")
+            raise refers_to_media(f"the row has {media[0]} and no recognized text columns")
         if not shapes:
             self._refuse_empty_columns(fields, fitting)
         shapes = ["input_ids"] if "input_ids" in shapes else shapes or fitting
@@ -131,7 +134,7 @@ class Shapes:
                 content = with_column(content, _listed_images(fields[column], column) if column else [])
                 media, optional = [other for other in media if other != column], (*optional, column or "")
         elif isinstance(content, Conversation) and content.images:
-            raise refers_to_media("a turn has an image, and this run takes none")
+            raise refers_to_media("a turn has an image, and this run takes no images")
         if media and (placeholder := _MEDIA_PLACEHOLDER.search(_all_text(content))):
             raise refers_to_media(f"the row has {media[0]} and the text has {placeholder[0]}")
         has_objects = not (self.as_before or is_empty(fields.get("objects")))
@@ -144,7 +147,7 @@ class Shapes:
         return Shaped(shapes[0], content, unused, bool(media))
 
     def _refuse_empty_columns(self, fields: Fields, fitting: list[str]) -> None:
-        """Refuse, by name, an empty column that leaves the row with no shape, or only with that of a lone text."""
+        """Refuse, by name, an empty column that leaves the row with no shape, or only with a lone text."""
         for shape in self._fitting(fields):
             empty = [column for column in _SHAPES[shape][0] if fields[column] is None]
             if empty and (not fitting or (len(empty) == 1 < len(_SHAPES[shape][0]) and "output" not in fitting)):
@@ -180,9 +183,15 @@ class Shapes:
             choices = (f"--columns {_SHAPES[shape][0][0]}={_SHAPES[shape][0][0]}" for shape in shapes)
             return f"{found}, which could be read as {either(shapes)}. Choose with {either(choices)}."
         if absent := [theirs for theirs in self.columns.values() if theirs not in named]:
-            return f"{found}, without the {some(absent)} that --columns names. Write it as OURS=YOURS."
+            return (
+                f"{found}, without the {some(absent)} that --columns names. Write each mapping as OURS=YOURS, with "
+                "your file's column on the right."
+            )
         known = either("/".join(needed) for needed, *_ in _SHAPES.values())
-        return f"{found}. Name them {known}, or map them, as in --columns question=YOURS,answer=YOURS."
+        return (
+            f"{found}, which match no known data format. Name them {known}, or map them, as in --columns "
+            "question=YOURS,answer=YOURS."
+        )
 
 
 def _named(row: Fields) -> Fields:

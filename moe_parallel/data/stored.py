@@ -40,7 +40,7 @@ def as_stored(example: Example) -> tuple[Example, list[StoredPath]]:
 
 
 def _shared_context(before: Example, path: Example) -> int:
-    """Return how many tokens at the start of a path are no targets, and are the same in the path before it."""
+    """Return how many tokens at the start of a path are not targets, and are the same in the path before it."""
     shared = min([common_prefix(before.input_ids, path.input_ids), *np.flatnonzero(path.labels != IGNORE)[:1].tolist()])
     own = {(image.start, image.checksum) for image in before.images}
     others = (image for image in path.images if image.stop > shared or (image.start, image.checksum) not in own)
@@ -49,7 +49,7 @@ def _shared_context(before: Example, path: Example) -> int:
 
 
 def _from_stored(tokens: Example, stored: list[list[int]]) -> list[Example]:
-    """Return the paths that `as_stored` was given."""
+    """Rebuild an example's paths from their stored form. This is the inverse of `as_stored`."""
     paths, done = [tokens.cut(0, 0)], 0
     for shared, length, _ in stored:
         before, added = paths[-1], tokens.cut(done, stop := done + length - shared)
@@ -258,7 +258,7 @@ class Examples(Sequence[Example]):
 
     @functools.cached_property
     def _of_trees(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """`num_paths`, `tokens` and `sizes`, after any cut."""
+        """Each example's `num_paths`, `tokens` and `sizes`, after any cut."""
         counts = np.where(self.is_tree, np.diff(self.stored_paths.bounds)[self.rows], 1)
         if not self.is_tree.any():
             return counts, self.lengths, self.lengths

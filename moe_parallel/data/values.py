@@ -1,4 +1,4 @@
-"""A cell's or a key's value as text, as a list or as an object."""
+"""Reading a cell's or a key's value as text, as a list or as an object."""
 
 import ast
 import base64
@@ -21,6 +21,14 @@ class TypedNumber(float):
         typed = cls(number)
         typed.text = text
         return typed
+
+
+class NotText(bytes):
+    """The placeholder for a table's binary value, which is not read."""
+
+
+class Time(bytes):
+    """A table's date or time, in ISO format. It is bytes so that it is never trained as text."""
 
 
 # Not strict, so that a string may hold a tab or a line break as it is.
@@ -48,7 +56,7 @@ def structure(value: Any, name: str, kind: type) -> Any:
         return [value]
     if not isinstance(value, kind):
         wanted = "list" if kind is list else "object"
-        raise BrokenRow(f"{name} is not a JSON {wanted}, but {str(value)[:30]!r}. Give it as one.")
+        raise BrokenRow(f"{name} is not a JSON {wanted}, but {str(value)[:30]!r}. Write it as a JSON {wanted}.")
     return value
 
 
@@ -72,7 +80,9 @@ def _python_literal(text: str) -> Any:
 def as_plain(value: Any) -> Any:
     """Return a copy of a row's value with only the types that JSON has, for code that is not ours."""
 
-    def as_text(other: Any) -> str:
+    def as_text(other: Any) -> str | None:
+        if isinstance(other, Time | NotText):
+            return other.decode() if isinstance(other, Time) else None
         return base64.b64encode(other).decode() if isinstance(other, bytes) else str(other)
 
     return json.loads(json.dumps(value, default=as_text), parse_constant=lambda name: None)

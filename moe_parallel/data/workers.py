@@ -1,4 +1,4 @@
-"""Mapping a function over a stream on all cores, in order and in flat memory."""
+"""Mapping a function over a stream on all cores, in order and with bounded memory."""
 
 import itertools
 import multiprocessing
@@ -46,8 +46,8 @@ def map_on_cores(function: Callable[[Item], Result], items: Iterable[Item], core
             yield pending.popleft().result()
     except BrokenProcessPool as error:
         raise UsageError(
-            "A process that tokenizes the data was killed, most likely for lack of memory. Free some, or allow fewer "
-            "cores, as with taskset."
+            "A process that tokenizes the data was killed, most likely for lack of memory. Free some memory, or limit "
+            "the run to fewer cores, for example with taskset."
         ) from error
     finally:
         pool.shutdown(cancel_futures=True)

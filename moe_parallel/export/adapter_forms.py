@@ -121,7 +121,9 @@ def _require_servable(
         f"{setting('merge_lora', True)}."
     )
     if source is None:
-        raise UsageError(f"What {name} loads depends on the base model, which cannot be read. Name its folder.")
+        raise UsageError(
+            f"What {name} loads depends on the base model, which cannot be read. Name the base model's folder."
+        )
     if others:
         whole = some(base_name(key.removeprefix(PREFIX)) for key in others)
         raise UsageError(

@@ -135,7 +135,7 @@ def write_source_config(
 ) -> None:
     """Write the source's config.json, updated with the changes in `config`, which is the model's config.
 
-    Without a `dtype`, the weights have the source's own formats, and the source's account of its quantization stays.
+    Without a `dtype`, the weights have the source's own formats, and the source's quantization settings are kept.
     """
     if dtype is None and (separate := source.repo.file(MODELOPT_CONFIG)):
         shutil.copyfile(separate, folder / MODELOPT_CONFIG)
@@ -182,9 +182,15 @@ def _with_changes(original: Settings, released: PretrainedConfig, wanted: Settin
         return settings
     respelled = put(json.loads(released.to_json_string()), changed)
     if misread(respelled):
-        warn(f"transformers will read the export's {names} otherwise than the model has it. Check its config.json.")
+        warn(
+            f"transformers will read the export's {names} differently from the trained model's value. Check the "
+            "export's config.json."
+        )
         return settings
-    warn(f"The source's config.json cannot hold the new {names}, so the export's has transformers' spelling.")
+    warn(
+        f"The source's config.json cannot hold the new {names}, so the export's config.json uses transformers' current "
+        "key names."
+    )
     return respelled
 
 

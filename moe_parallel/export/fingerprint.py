@@ -1,4 +1,4 @@
-"""The fingerprint of an adapter's base model, which tells other weights from the same weights in another precision.
+"""The fingerprint of an adapter's base model, which tells different weights apart but ignores their precision.
 
 Samples of the base's tensors show any change that is larger than their precision. An adapter that has been merged into
 the base may change them by less than quantizing does. So the fingerprint also has the inner product of some of the
@@ -103,7 +103,7 @@ def require_same_base(model: Model, adapter: Adapter, origin: Origin) -> None:
         )
     if (depth := fingerprint["layers"]) < count_layers(model.config):
         raise UsageError(
-            f"Only the first {depth} layers of {base} were there when {title} was trained. Add "
+            f"Only the first {depth} layers of {base} were loaded when {title} was trained. Add "
             f"{setting('truncate_model_for_debug', depth)}. {anyway}"
         )
 

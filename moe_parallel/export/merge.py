@@ -1,4 +1,4 @@
-"""Adding the adapters' deltas to blocks of the base weights, as those pass on their way to disk."""
+"""Adding the adapters' deltas to blocks of the base weights, while the blocks are streamed to disk."""
 
 import functools
 from collections.abc import Callable

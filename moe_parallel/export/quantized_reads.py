@@ -22,7 +22,10 @@ Pair = tuple[Tensor, Tensor]  # a matrix's base and its fine-tuned weights, in f
 
 
 class QuantizedReads:
-    """All ranks make the same calls. Rank 0 gets the stored tensors, and the other ranks get meta tensors."""
+    """Produces an export's quantized tensors.
+
+    All ranks make the same calls. Rank 0 gets the stored tensors, and the other ranks get meta tensors.
+    """
 
     def __init__(self, weights: Weights, form: QuantizedForm) -> None:
         self.weights, self.form = weights, form

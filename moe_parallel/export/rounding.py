@@ -27,7 +27,7 @@ _EXPONENT_MASK = 0x7F800000
 
 
 class Place(NamedTuple):
-    """Which weights are rounded. It decides their random numbers, together with the seed."""
+    """Identifies the weights that are being rounded. Together with the seed, it decides their random numbers."""
 
     matrix: str
     row: int = 0  # the first
@@ -86,12 +86,12 @@ def grid_of(code: str | torch.dtype) -> Grid:
 
 
 def in_units(values: Tensor, scales: Tensor | float, grid: Grid) -> Tensor:
-    """Return the values over their scales, clipped to the grid."""
+    """Return the values divided by their scales, clipped to the grid."""
     return (values / scales).nan_to_num_(0).clamp_(grid.lowest, grid.highest)
 
 
 def keep_update(tuned: Tensor, update: Tensor, scales: Tensor | float, grid: Grid, uniform: Tensor) -> Tensor:
-    """Round a matrix over its `scales` to the grid, so that each row keeps its `update` on average.
+    """Round a matrix, divided by its `scales`, to the grid, so that each row keeps its `update` on average.
 
     `uniform` has a random number below 1 for each weight.
     """
@@ -127,7 +127,10 @@ class Rounder:
         return [slice(start, min(start + height, rows)) for start in range(0, rows, height)]
 
     def round(self, place: Place, base: Tensor, tuned: Tensor, grid: Grid, scales: Tensor | None = None) -> Tensor:
-        """Return the grid's value for each `tuned` weight over its scale. The matrices are in fp32 on the device."""
+        """Return the grid's value for each `tuned` weight divided by its scale.
+
+        The matrices are in fp32 on the device.
+        """
         start, rounded = random.Random(f"{self.seed} {place.matrix}").randrange(_PERIOD), []
         for rows in self.strips(*tuned.shape):
             new, scale = tuned[rows], 1.0 if scales is None else scales[rows]
@@ -149,7 +152,7 @@ class Rounder:
 
     @functools.cached_property
     def _uniform(self) -> Tensor:
-        """Random numbers that are the same on any device, and of which each matrix reads a run from its own start."""
+        """Random numbers that are the same on any device. Each matrix reads them from an offset of its own."""
         period = torch.rand(
             _PERIOD, generator=torch.Generator().manual_seed(self.seed), dtype=torch.float32, device="cpu"
         )

@@ -112,7 +112,7 @@ def save_pretrained(
         return
     if adapter_format != "peft" or text_only_adapter:
         given = setting("text_only_adapter" if text_only_adapter else "adapter_format")
-        raise UsageError(f"{given} is set, but a whole model is written, and no adapter. Leave it out.")
+        raise UsageError(f"{given} is set, but the export is a whole model, not an adapter. Leave it out.")
     of_weights = WeightsForm(dtype=dtype, merge_base=merge_base, quantization=export_quantization, seed=seed)
     export = export_model(sharded_weights(model, merge_lora, of_weights), path, tokenizer, form)
     for sentence in describe_rounding(export):

@@ -1,4 +1,4 @@
-"""A model's weights as its source checkpoint stores them, one tensor at a time."""
+"""Streaming a model's weights as its source checkpoint stores them, one tensor at a time."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -40,7 +40,7 @@ def iter_hf_weights(
     """Yield `(key, whole tensor)` for each tensor that `save_pretrained` would write as a model.
 
     The keys and shapes are the source checkpoint's, and each tensor is a copy that is gathered when it is asked for.
-    All ranks iterate, and equally far.
+    All ranks must iterate over the same number of tensors.
 
     Args:
         merge_lora: add the adapter to the weights. Without it, a model with an adapter yields its base weights.

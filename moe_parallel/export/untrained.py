@@ -1,7 +1,7 @@
 """What an export takes from its source: the tensors that training has not changed, and those that it never loaded.
 
-Whether a tensor has changed is decided by its values. `requires_grad` would not tell: a rate of 0 leaves a trainable
-tensor as it was, and a user's loop may write to a frozen one.
+Whether a tensor has changed is decided by its values. `requires_grad` is not enough: a learning rate of 0 leaves a
+trainable tensor unchanged, and a user's loop may write to a frozen one.
 """
 
 import functools
@@ -44,7 +44,8 @@ def source_if_unchanged(checkpoint: HFWeights, key: str, tensor: Tensor) -> Tens
 def with_change(source: Tensor, current: Tensor, *dtypes: torch.dtype) -> Tensor:
     """Return the `source` plus the change that has led to the `current` weights since loading. Both are in fp32.
 
-    The `dtypes` are those that the weights have been cast to since. Their rounding is no part of the change.
+    The `dtypes` are those that the weights have been cast to since. Their rounding does not count as part of the
+    change.
     """
     return source + (current - functools.reduce(Tensor.to, dtypes, source))
 

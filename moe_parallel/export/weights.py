@@ -40,7 +40,7 @@ EXPORT_QUANTIZATIONS = ("none", "source", "fp8", "mxfp4", "nvfp4", "int4")
 
 @dataclass(frozen=True, kw_only=True)
 class WeightsForm:
-    """What an export makes of a model's weights."""
+    """The options that decide how an export writes a model's weights."""
 
     dtype: torch.dtype | None = None
     merge_base: str = "trained"
@@ -149,7 +149,10 @@ def exportable_base(model: nn.Module, merge_lora: bool) -> PreTrainedModel:
         raise UsageError(f"{setting('merge_lora')} is set, but the model has no adapter. Leave it out.")
     reshard(model)
     if not isinstance(base := unwrap(model), PreTrainedModel):
-        raise UsageError(f"{type(base).__name__} is no transformers model. Save the one in it, or use save_checkpoint.")
+        raise UsageError(
+            f"{type(base).__name__} is not a transformers model. Save the transformers model inside it, or use "
+            "save_checkpoint."
+        )
     return base
 
 
@@ -171,7 +174,7 @@ def sharded_weights(model: nn.Module, merge_lora: bool, form: WeightsForm, onto:
             if from_source and not (origin and from_source <= origin.keys.targets()):
                 raise UsageError(
                     f"{setting('merge_base', 'original')} reads the experts from the files that the model came from, "
-                    "and there are none. Leave it out."
+                    "but the model has no such files. Leave it out."
                 )
     keys, quantized = gather_objects(stored)[0]
 

@@ -57,14 +57,17 @@ def spare_users_files(staging: Path, folder: Path) -> None:
     """Remove from a staged export any file that would replace the user's own README.md or licence."""
     for file in list(staging.iterdir()):
         if is_users_own(folder / file.name) and not filecmp.cmp(file, folder / file.name, shallow=False):
-            logger.info(f"{folder} has a {file.name} that is not from an export. It stays, and the export has none.")
+            logger.info(
+                f"{folder} has a {file.name} that is not from an export. That file is kept, and the export does not "
+                "write its own."
+            )
             file.unlink()
 
 
 def publish(staging: Path, folder: Path) -> list[str]:
     """Move a finished export into place once it is on disk, and return its files' names.
 
-    The model card moves first, because it marks the other files as ours. The file that loaders start from moves last.
+    The model card moves first, because it marks the other files as ours. The file that loaders read first moves last.
     """
     files = sorted(
         (file for file in staging.rglob("*") if file.is_file()),

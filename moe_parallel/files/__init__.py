@@ -1,1 +1,1 @@
-"""The files that moe_parallel writes: their names, their folders, and writing them whole or not at all."""
+"""The files that moe_parallel writes: their names, their folders, and writing them atomically."""

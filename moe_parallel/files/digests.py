@@ -1,4 +1,4 @@
-"""Digests of files that are remembered, so that a large file is read again only after it has changed."""
+"""Caching the digests of files, so that a large file is read again only after it has changed."""
 
 import contextlib
 import time
@@ -15,9 +15,10 @@ SETTLING_SECONDS = 2.0
 
 
 def remembered(kind: str, paths: Sequence[Path], compute: Callable[[], str]) -> str:
-    """Return `compute()`, a 128-bit hexadecimal digest of these files. Each `kind` of digest is remembered apart.
+    """Return `compute()`, a 128-bit hexadecimal digest of these files. Each `kind` of digest is cached separately.
 
-    A file counts as unchanged while it keeps its path, inode, size and times. No program can set the time of a change.
+    A file counts as unchanged while it keeps its path, inode, size and times. One of those times is the ctime, which no
+    program can set.
     """
     stats = [path.stat() for path in paths]
     is_settled = all(time.time() - stat.st_ctime >= SETTLING_SECONDS for stat in stats)

@@ -1,4 +1,4 @@
-"""A folder that a model is written to: whether it may be, and which of its files are an earlier model's."""
+"""Checking that a model may be written to a folder, and finding the files that an earlier model left there."""
 
 import contextlib
 import fnmatch
@@ -123,8 +123,8 @@ def require_no_files_of_the_user(folder: Path, writes_whole_model: bool) -> None
         return
     if names:
         raise UsageError(
-            f"--output_dir {folder} has {some(names)}, which belongs to no model there, and which the export may "
-            "replace. Move that away, or choose another folder."
+            f"--output_dir {folder} has {some(names)}, which is not part of a model in that folder, and which the "
+            "export may replace. Move it away, or choose another folder."
         )
 
 
@@ -162,8 +162,8 @@ def check_output_dir(
             raise UsageError(f"--output_dir {folder} is the folder that the run reads from. Choose another.")
         if doomed := sorted(filter(replaces, _entries_read(folder, [source]))):
             raise UsageError(
-                f"The run reads {source}, and would replace or delete {folder / doomed[0]}. "
-                "Choose another --output_dir, or move that out of it."
+                f"The run reads {source}, and would replace or delete {folder / doomed[0]}. Choose another "
+                "--output_dir, or move the input out of that folder."
             )
     remove_abandoned(folder)
     if folder.is_dir() and any(file.name != LOCK for file in folder.iterdir()) and not overwrite:

@@ -1,4 +1,4 @@
-"""Remembering how long alternative kernels took on a card, so that only the first run times them."""
+"""Caching how long alternative kernels took on a GPU, so that only the first run times them."""
 
 import contextlib
 import importlib.metadata
@@ -35,11 +35,11 @@ def remembered_seconds(
     try:
         measured = measure()
     except Exception as error:  # such as running out of memory
-        warn(f"The {what} could not be timed, so a default runs: {first_line(error)}")
+        warn(f"The {what} could not be timed, so a default is used: {first_line(error)}")
         return {}
     if measured:
         times = ", ".join(f"{name} {1000 * seconds:.2f} ms" for name, seconds in measured.items())
-        logger.info(f"The {what} were timed on this card: {times}. Delete {path} to time them anew.")
+        logger.info(f"The {what} were timed on this GPU: {times}. Delete {path} to time them again.")
         with contextlib.suppress(OSError):  # with no cache, the next run times them again
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(json.dumps(measured))

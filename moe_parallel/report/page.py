@@ -1,4 +1,4 @@
-"""One HTML page about some runs. It has no script and loads nothing."""
+"""Building one HTML page that compares runs. The page has no scripts and loads no other files."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -20,7 +20,7 @@ _CHARTS = (
     ("Reward", "reward", 1),
     ("Held-out reward", "eval_reward", 1),
     ("Share of pairs in which the chosen answer is preferred", "rewards/accuracies", 1),
-    ("Share of held-out pairs in which it is preferred", "eval_rewards/accuracies", 1),
+    ("Share of held-out pairs in which the chosen answer is preferred", "eval_rewards/accuracies", 1),
     ("Reward margin", "rewards/margins", 1),
     ("KL divergence from the reference", "kl", 1),
     ("Tokens in a completion", "completions/mean_length", 1),
@@ -64,7 +64,7 @@ def _refuse_to_replace(output: Path) -> None:
         with output.open(encoding="utf-8", errors="replace") as file:
             start = file.read(len(_START))
         if start not in ("", _START):
-            raise UsageError(f"{output} exists, and is no earlier report. Choose another --output.")
+            raise UsageError(f"{output} exists, and is not an earlier report. Choose another --output.")
 
 
 def read_run(path: Path) -> Recorded:
@@ -80,7 +80,7 @@ def read_run(path: Path) -> Recorded:
     for line in (line for line in parsed if type(line.get("step")) is int and abs(line["step"]) < 2**53):
         lines[line["step"]] = lines.get(line["step"], {}) | line  # a trainer logs its evaluation apart
     if not lines:
-        raise UsageError(f"{file} has no steps. Name the output folder of a run that has taken some.")
+        raise UsageError(f"{file} has no steps. Name the output folder of a run that has logged at least one step.")
     if len(parsed) < len(texts):
         warn(f"{len(texts) - len(parsed)} lines of {file} are not JSON objects, and are left out.")
     run, load = (
@@ -131,7 +131,7 @@ def render(runs: list[Recorded]) -> str:
 
 
 def _table(runs: list[Recorded]) -> Iterator[str]:
-    yield "<tr><th>run<th>steps<th>last loss<th>held-out loss<th>tokens a second<th>peak GiB"
+    yield "<tr><th>run<th>steps<th>last loss<th>held-out loss<th>tokens per second<th>peak GiB"
     for place, run in enumerate(runs):
         metrics = (("loss", 1), ("eval_loss", 1), ("tokens_per_second", 1), ("gpu_mem_used_peak", 2**30))
         cells = [number(points[-1][1]) if (points := run.points(*each)) else "" for each in metrics]

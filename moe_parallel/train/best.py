@@ -38,7 +38,9 @@ class BestTracker:
         self.options, self.folder = options, folder
         self.metric = "eval_" + (options.metric_for_best_model or default).removeprefix("eval_")
         if metrics is not None and self.metric not in metrics:
-            raise UsageError(f"--metric_for_best_model {self.metric} is no metric of this run. Use {either(metrics)}.")
+            raise UsageError(
+                f"--metric_for_best_model {self.metric} is not a metric of this run. Use {either(metrics)}."
+            )
         is_greater_better = options.greater_is_better
         self.sign = -1 if (not self.metric.endswith("loss") if is_greater_better is None else is_greater_better) else 1
         self.measure = [self.metric, self.sign, data_digest]  # values of another measure cannot be compared
@@ -75,13 +77,13 @@ class BestTracker:
             return
         best = saved["best"] and Best(**saved["best"])
         if saved["measure"] != self.measure or has_other_weights:
-            reason = "was of another metric, other evaluation data or other weights"
+            reason = "used another metric, other evaluation data or other weights"
         elif best and self.options.keeps_best and not (best := _with_checkpoint(best, resume.path.parent)):
-            reason = "has no whole checkpoint"
+            reason = "has no complete checkpoint"
         else:
             self.best, self.no_better = best, saved["no_better"]
             return
-        warn(f"The best evaluation up to {resume.path.name} {reason}, so only those from here on count.")
+        warn(f"The best evaluation up to {resume.path.name} {reason}, so only the evaluations from here on count.")
 
 
 def _with_checkpoint(best: Best, folder: Path) -> Best | None:

@@ -1,4 +1,4 @@
-"""When a run saves: every so many minutes or steps, and when it is told to stop."""
+"""Saving a run's checkpoints: at an interval of minutes or steps, and when a signal tells the run to stop."""
 
 import contextlib
 import os
@@ -30,7 +30,7 @@ from moe_parallel.train.output.folder import TEMPORARY, OutputFolder
 # Why a checkpoint is written: the user asks for it by a flag or a signal, the default interval has passed, or the
 # export needs a way back to the last step. Only the first kind stays, and only its failure ends the run.
 Reason = Literal["request", "time", "export"]
-_GOES_ON = {"time": " The training goes on.", "export": ""}
+_GOES_ON = {"time": " Training continues.", "export": ""}
 
 
 class _Pending(NamedTuple):

@@ -1,11 +1,11 @@
 """`--balance_experts`: expert load balancing, as in EPLB. It moves experts so that a layer's ranks have an even load.
 
-Only where an expert is stored changes. Whatever reads the weights does so in their original order, so checkpoints and
-exports know nothing of it.
+Only where an expert is stored changes. All code that reads the weights sees the experts in their original order, so
+checkpoints and exports are not affected.
 
-`True` places them once, by their load in the first batches. `auto` goes by the counts of the steps, at steps that
-depend on nothing but their number. The counts since its last look are part of a checkpoint, so a resumed run decides
-alike.
+`True` places the experts once, by their load in the first batches. `auto` uses the token counts of the training steps,
+and checks them at steps that depend only on the step number. A checkpoint holds the counts since the last check, so a
+resumed run makes the same decisions.
 """
 
 import contextlib
@@ -80,11 +80,11 @@ class ExpertBalancer:
             self._place_by(loads, _LEAST_GAIN, f"After step {steps_done:,}")
 
     def measure(self, steps: Iterable[Step]) -> None:
-        """Place the experts by their load in extra forwards over the first steps, which train nothing here."""
+        """Place the experts by their load, measured in extra forward passes over the first steps' batches."""
         self._place_by(self._count_in_forwards(steps), 0.0, "Before the training")
 
     def _place_by(self, counts: list[Tensor], least_gain: float, when: str) -> None:
-        """Move the experts of each layer whose busiest rank would lose `least_gain` of the mean load."""
+        """Move the experts of each layer where that lowers the busiest rank's load by `least_gain` of the mean."""
         loads, before = [each.double() for each in counts], self._owners_now()
         after = self._for_each_layer(lambda n: rebalanced(torch.tensor(before[n]), loads[n], self.ranks, least_gain))
         if after == before and least_gain:
@@ -96,7 +96,7 @@ class ExpertBalancer:
             return sum(imbalance(load, torch.tensor(owners), self.ranks) for load, owners in pairs) / len(loads)
 
         logger.info(
-            f"{when} the experts are placed by their load: the busiest rank goes from {busiest(before):.2f} to "
+            f"{when} the experts are placed by their load: the busiest rank's load goes from {busiest(before):.2f} to "
             f"{busiest(after):.2f} times the mean."
         )
 

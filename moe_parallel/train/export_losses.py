@@ -26,9 +26,10 @@ def report_losses(
 ) -> None:
     """Log the three losses. All ranks call it, and the trainer's model has no weights afterwards.
 
-    The base and the export in `folder` are loaded in turn with `config`, into the memory that the training has used.
+    The base and the export in `folder` are loaded in turn with `config`, into the memory that the trainer's model has
+    released.
     """
-    state, advice = trainer.state, "Compare it with its base by moe-parallel eval."
+    state, advice = trainer.state, "To compare the export with its base model, run moe-parallel eval."
     if state.quantization or "experts" in state.config.offload:
         logger.info(f"The export is not evaluated, because it may need more memory than this run has. {advice}")
         return

@@ -61,7 +61,9 @@ def export_or_keep(
         if (kept := checkpointer.newest_step) == last:
             state = "The last step is in a checkpoint, so nothing has to be trained again."
         else:
-            state = f"There is no checkpoint of the last step, so the steps after {kept or 0:,} are trained again."
+            state = (
+                f"There is no checkpoint of the last step, so a resumed run repeats the steps after step {kept or 0:,}."
+            )
         raise UsageError(f"{error} {state} {checkpointer.how_to_resume()}") from error
 
 

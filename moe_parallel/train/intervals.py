@@ -1,4 +1,7 @@
-"""After which steps a run logs, evaluates and saves. A count below 1 is a share of all steps, as in transformers."""
+"""The intervals at which a run logs, evaluates and saves.
+
+An interval below 1 is a fraction of the total steps, as in transformers.
+"""
 
 import math
 from dataclasses import dataclass

@@ -31,7 +31,10 @@ from moe_parallel.state import get_state
 from moe_parallel.train.data.reader import Data
 
 _OF_A_MIX = ("data_weights", "data_stopping_strategy")
-_GLOBAL_BATCH = "The global batch is batch size times accumulation times ranks, over the tensor and context degrees."
+_GLOBAL_BATCH = (
+    "The global batch size is --per_device_train_batch_size times --gradient_accumulation_steps times the number of "
+    "ranks, divided by the tensor and context degrees."
+)
 _DIGESTS = {
     "images": "its images, or the size to which they are scaled, differ",
     "tokens": "its tokens differ",
@@ -71,7 +74,7 @@ class Resume:
 
 
 def find_checkpoint(candidates: list[Path], named: Path | None) -> Resume:
-    """Open the first of `candidates` that is whole, or else the `named` one. All ranks call this."""
+    """Open the first of `candidates` that is intact, or else the `named` one. All ranks call this."""
     problems: dict[Path, DamagedCheckpoint] = {}
     for path in [*candidates, *filter(None, [named])]:
         try:
@@ -82,12 +85,15 @@ def find_checkpoint(candidates: list[Path], named: Path | None) -> Resume:
             problems[path] = error
             continue
         if not is_of_a_run(resume.saved):
-            raise UsageError(f"{path} is from a loop of your own. Make a model of it with moe-parallel export.")
+            raise UsageError(
+                f"{path} was saved by a loop of your own, so this command cannot resume it. Convert it to a model with "
+                "moe-parallel export."
+            )
         for problem in problems.values():
             warn(f"{problem.cause} The run falls back to {path.name}.")
         return resume
     if problems:
-        raise UsageError(f"No checkpoint is whole. {problems[candidates[0]].cause} Move them away.")
+        raise UsageError(f"No checkpoint is intact. {problems[candidates[0]].cause} Move the damaged checkpoints away.")
     return Resume()
 
 
@@ -99,7 +105,7 @@ def identity(model: Model, data: Data, global_batch: int) -> Identity:
 
 
 def identity_of(model: Model, data: dict[str, Any], global_batch: int) -> Identity:
-    """Return what makes a run the same run, by topic. These names are part of the stored format."""
+    """Return the settings that must match on resume, by topic. The topics' names are part of the stored format."""
     base = unwrap(model)
     config = json.loads(base.config.to_json_string())
     shape = {k: v for k, v in config.items() if k not in ("transformers_version", "architectures") and k[0] != "_"}
@@ -119,7 +125,7 @@ def identity_of(model: Model, data: dict[str, Any], global_batch: int) -> Identi
 def check_same_run(
     resume: Resume, now: Identity, model: Model, data: Data, loader: Loader, optim: str, despite_changes: bool
 ) -> tuple[Progress, set[str]]:
-    """Return where the run goes on, and the weights that cannot be taken from the checkpoint."""
+    """Return the position from which the run continues, and the weights that cannot be taken from the checkpoint."""
     if resume.stored is None:
         return Progress(), set()
     saved, changes = resume.saved, changes_since(resume, now, model, optim)
@@ -131,7 +137,7 @@ def check_same_run(
     only_tokens_differ = {"images": None} | saved["identity"]["data"] | {"tokens": data.digest} == now["data"]
     if "data" in changes and only_tokens_differ and (reason := _retokenized(resume, data, same_order, despite_changes)):
         del changes["data"]
-        warn(f"{reason} The run goes on at its place in the data, with the corrected masks.")
+        warn(f"{reason} The run continues from its position in the data, with the corrected masks.")
         if progress.row >= len(loader.sequences):  # corrected examples may pack into fewer sequences
             progress = dataclasses.replace(progress, epoch=progress.epoch + 1, row=0)
     elif "data" not in changes and not same_order:
@@ -163,9 +169,9 @@ def accept_changes(resume: Resume, changes: dict[str, str], model: Model, despit
         listed = "; ".join(f"the {topic} has changed ({how})" for topic, how in changes.items())
         message = f"Since {resume.stored.path} was saved, {listed}."
         if not despite_changes:
-            message += " Undo that, or pass --resume_despite_changes."
+            message += " Undo the change, or pass --resume_despite_changes."
             raise UsageError(f"{message} {_GLOBAL_BATCH}" if "global batch" in changes else message)
-        warn(f"{message} These weights start anew: {some(unfit)}." if unfit else message)
+        warn(f"{message} These weights are not restored from the checkpoint: {some(unfit)}." if unfit else message)
     return set(unfit)
 
 
@@ -185,7 +191,7 @@ def announce_followed(resume: Resume, followed: Mapping[str, Any]) -> None:
 def as_resumed(
     config: ParallelConfig, resume: Resume, data: Data, batches: BatchOptions, device: torch.device
 ) -> ParallelConfig:
-    """Return the config with the choices that the run has made before, so that it goes on bit for bit."""
+    """Return the config with the choices that the run has made before, so that it continues bit for bit."""
     if not resume.stored:
         return config
     # Timing the backends anew might pick another, whose rounding differs.
@@ -223,7 +229,7 @@ def _retokenized(resume: Resume, data: Data, same_order: bool, despite_changes: 
         # The count of the sequences and the next few of them are all there is to go by.
         reason = "The checkpoint is from a release that masked some examples differently, and it cannot show whether "
         return f"{reason}the data has also changed." if same_order or despite_changes else None
-    reason = "The data is unchanged, but an earlier release tokenized or masked it otherwise."
+    reason = "The data is unchanged, but an earlier release tokenized or masked it differently."
     if resume.flags["skip_bad_rows"] and not same_order:
         reason += " If it skipped rows that are now read, the order and the held-out examples change."
     return reason if inputs == data.inputs else None

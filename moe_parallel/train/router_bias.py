@@ -1,7 +1,7 @@
 """Auxiliary-loss-free balancing, as in DeepSeek-V3: a router's bias moves toward the experts that get too few tokens.
 
-The bias only takes part in choosing experts, so it has no gradient. After each step, that of an expert with less than
-the mean load rises by the rate, and that of one with more falls by it.
+The bias only takes part in choosing experts, so it has no gradient. After each step, an expert's bias rises by the
+update rate if its load is below the mean, and falls by that rate if its load is above the mean.
 """
 
 import re

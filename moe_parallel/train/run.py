@@ -83,7 +83,7 @@ class _Prepared:
     evaluation_digest: str | None  # where the evaluation chooses the best model
 
     def settings(self, source: str | None) -> Identity:
-        """Return all that decides the result, given a digest of the pretrained weights."""
+        """Return all settings that decide the result, given a digest of the pretrained weights."""
         return settings_of(self.identity, self.deciding_flags, source, self.evaluation_digest)
 
 
@@ -97,7 +97,7 @@ def run(
 ) -> None:
     """Train and export. The options were read from the `config_files` and from the command line's `arguments`.
 
-    `tool_defaults` names those that have another tool's default.
+    `tool_defaults` names the options that have another tool's default.
     """
     with start_job(agree_on_options(options), device, config_files, arguments, tool_defaults) as (options, job):
         prepared = _prepare(options, job)
@@ -231,7 +231,7 @@ def _load_weights(job: Job, trainer: Trainer, adapter: Adapter | None, unfit: se
         restore(model, stored, trainer.optimizer, hyperparameters=False, skipped=unfit)
         with raise_on_all_ranks():
             if non_finite({name: weight for name, weight in model.named_parameters() if weight.requires_grad}):
-                raise UsageError(f"{stored.path} has weights that are not finite. Name an earlier checkpoint.")
+                raise UsageError(f"{stored.path} has weights that are not finite. Resume from an earlier checkpoint.")
         logger.info(f"Resumed from {stored.path}, after step {trainer.progress.step:,}.")
 
 

@@ -1,4 +1,4 @@
-"""The stages that every kind of run passes: taking its folder over, starting its reports and its checkpoints."""
+"""The stages that all kinds of run share: taking over the output folder, and starting the reports and checkpoints."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -38,9 +38,9 @@ def close_if_finished(job: Job, settings: Callable[[], Identity], output: Output
     differences = gather_objects(finish.differences(own, job.folder) if job.output else None)[0]
     if differences and not (job.resume.stored or output.overwrite_output_dir):
         raise UsageError(
-            f"The run in {job.folder} has finished and has no checkpoint, so it cannot go on with a change "
-            f"({'; '.join(differences)}). Train on from its export in another --output_dir, or pass "
-            "--overwrite_output_dir to start over. --save_strategy epoch keeps a checkpoint of a run's end."
+            f"The run in {job.folder} has finished and has no checkpoint, so it cannot continue with changed settings "
+            f"({'; '.join(differences)}). Start a new run from its export with another --output_dir, or pass "
+            "--overwrite_output_dir to start over. --save_strategy epoch keeps a checkpoint at the end of a run."
         )
     if differences or job.resume.damaged:
         return False

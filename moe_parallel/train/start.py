@@ -59,7 +59,7 @@ def start_job(
     tool_defaults: Collection[str],
     name: str = "train",
 ) -> Iterator[tuple[Options, Job]]:
-    """Make the checks that need no data and no weights, and hold the output folder.
+    """Make the checks that need no data and no weights, and lock the output folder.
 
     `name` is the command's. Yield the options with what a resumed run inherits, and the job.
     """
@@ -107,7 +107,10 @@ def start_job(
 
 
 def _inherited(resume: Resume, tool_defaults: Collection[str]) -> dict[str, Any]:
-    """Return the settings that the run began under. `tool_defaults` names those that have another tool's default."""
+    """Return the settings that the run began under.
+
+    `tool_defaults` names the options that have another tool's default.
+    """
     if not resume.stored:
         return {}
     saved, flags = resume.saved, resume.flags

@@ -1,4 +1,4 @@
-"""The forward and the backward of a step's micro-batches."""
+"""The forward and backward passes of a step's micro-batches."""
 
 import contextlib
 import functools

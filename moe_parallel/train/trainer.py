@@ -64,7 +64,9 @@ class Trainer:
         self.optimizer = new_optimizer(model, options.optimizer, options.lora, options.data)
         self.loss_scaler = LossScaler(scales_loss=self.state.compute_dtype == torch.float16)
         if options.layout.balance_experts is True and self.state.layout.expert == 1:
-            raise UsageError("--balance_experts moves experts between ranks, and the expert degree is 1. Leave it out.")
+            raise UsageError(
+                "--balance_experts moves experts between ranks, but the expert degree is 1. Leave the flag out."
+            )
         self.balancer = ExpertBalancer(model, self.optimizer, follows_load=options.layout.balance_experts == "auto")
         rate = self.routers.router_bias_update_rate
         self.bias_updater = RouterBiasUpdater(model, rate) if rate else None
@@ -204,7 +206,7 @@ class Trainer:
         groups = self.optimizer.param_groups
         named = [pair for group in groups for pair in zip(group["param_names"], group["params"], strict=True)]
         if unused := [name for name, parameter in named if parameter.grad is None]:
-            warn(f"The loss does not depend on {some(unused)}, so they are not trained.")
+            warn(f"The loss does not depend on {some(unused)}, so those parameters are not trained.")
         return [parameter.grad for _, parameter in named if parameter.grad is not None]
 
     def save(self, checkpointer: Checkpointer, loader: Loader, reason: Reason, healthy: bool = True) -> None:

@@ -1,8 +1,9 @@
 """The reference of `moe-parallel verify`, and the error that it allows.
 
-It runs in fp32, on the experts that our run chose. Where the run computes in 16 bits it also runs in those, and the
-difference is its own rounding error, of which we may be off by a multiple. Our choices must be the reference's own, but
-for near-ties. Where they cannot be replayed, it runs once more with every near-tie decided the other way.
+The reference runs in fp32, with the experts that our run chose. If our run computes in 16 bits, the reference also runs
+in 16 bits. The difference between its two results is its own rounding error, and our error may be a multiple of that.
+Our choices of experts must match the reference's, except in near-ties. If our choices cannot be replayed, the reference
+runs once more with every near-tie decided the other way.
 """
 
 import contextlib
@@ -101,8 +102,8 @@ class Judge:
             free := free_memory(self.state.device) - 4 * sum(local(p).nbytes for p in self.sharded.parameters())
         ):
             raise UsageError(
-                f"The reference needs {needed / GIB:.1f} GiB on rank 0, and {free / GIB:.1f} are left. "
-                "Pass --shrink or fewer layers as --truncate_model_for_debug, and no trained adapter."
+                f"The reference needs {needed / GIB:.1f} GiB on rank 0, but only {free / GIB:.1f} GiB are free. Pass "
+                "--shrink, or keep fewer layers with --truncate_model_for_debug, and leave out any trained adapter."
             )
         self.source = as_floats(sharded, self.spec.configs, adapter_folder.with_name("dequantized"))
         self.changed: dict[int, Tensor] = {}  # which values a step has changed, by the reference's tensor's address
@@ -137,7 +138,10 @@ class Judge:
         try:
             exact, noises = self._with_our_routing(run, choices) if choices else self._with_flipped_ties(run)
         except NotReplayable:
-            logger.info("This model's routing cannot be replayed, so every near-tie in it widens what is allowed.")
+            logger.info(
+                "This model's routing cannot be replayed, so every near-tie between two experts' scores widens the "
+                "allowed error."
+            )
             exact, noises = self._with_flipped_ties(run)
         allowed: dict[str, float] = defaultdict(float)
         for factor, errors in noises:

@@ -46,7 +46,9 @@ def as_floats(sharded: Model, repo: Repo, folder: Path) -> Repo:
     has_whole_blocks = all(each.format == each.format.dividing(each.rows, each.columns) for each in tensors)
     if has_whole_blocks and read_quantization(repo).get("quant_method") in _DEQUANTIZED_BY_TRANSFORMERS:
         return repo
-    logger.info("transformers cannot dequantize this release, so the reference gets its weights from our decoder.")
+    logger.info(
+        "transformers cannot dequantize this release, so the reference uses weights that moe_parallel has dequantized."
+    )
     folder.mkdir()
     write_shards(((key, checkpoint.read(key).clone()) for key in keys), folder, MAX_SHARD_BYTES)
     unwrap(sharded).config.save_pretrained(folder)

@@ -1,6 +1,6 @@
-"""Plain transformers and PEFT on one process, and how far a sharded model is from them.
+"""Running plain transformers and PEFT in one process, and measuring a sharded model's error against them.
 
-`moe-parallel verify` and the test suite both judge by this file.
+`moe-parallel verify` and the test suite both use this file as their reference.
 """
 
 import re

@@ -115,9 +115,12 @@ def _make_scratch(parent: Path) -> Path:
 def _verify(options: Options, device: torch.device, shrink: bool, steps: int, scratch: Path) -> list[Verdict]:
     routers = options.routers
     if options.lora.lora_dropout or routers.router_aux_loss_coef:
-        logger.info("Dropout and the auxiliary loss depend on how a step is split, so they are off for the comparison.")
+        logger.info(
+            "Dropout and the auxiliary loss depend on how a step is split into micro-batches, so they are off for the "
+            "comparison."
+        )
     if routers.router_z_loss_coef or routers.router_bias_update_rate:
-        logger.info("transformers has no z-loss and no bias update, so they are off for the comparison.")
+        logger.info("transformers has no z-loss and no router bias update, so they are off for the comparison.")
     trainable = resolve_run(options)  # on the class that the training would have
     options = options.changed(router_aux_loss_coef=0, router_z_loss_coef=0, router_bias_update_rate=0)
     if shrink and (trainable.spec.adapter or options.data.data_path or options.data.tokenizer.adds_tokens):
@@ -178,7 +181,7 @@ def _with_few_layers(spec: ModelSpec) -> ModelSpec:
 
 
 def _compare_steps(trainer: Trainer, judge: Judge | None, loader: Loader, steps: int, tf32: bool) -> None:
-    """Take the trainer's own steps, and show the judge, who is on rank 0, their gradients and the new weights."""
+    """Run the trainer's own steps, and pass their gradients and the updated weights to the judge on rank 0."""
     model, balancer = trainer.model, trainer.balancer
     if trainer.loss_scaler.scales_loss:
         trainer.loss_scaler.scale = _FLOAT16_SCALE
@@ -240,7 +243,7 @@ def _without_noise(model: Model) -> Model:
 def _make_loader(
     options: DataOptions, batches: BatchOptions, model: Model, data: Data | None, steps: int, merges: bool
 ) -> Loader:
-    """Return the training's loader of the user's data, or with none a loader of random examples and trees."""
+    """Return the training's loader of the user's data, or without data a loader of random examples and trees."""
     batch_size, accumulation = batches.per_device_train_batch_size, batches.gradient_accumulation_steps
     unpackable = packing_unsupported_reason(unwrap(model))
     merge_up_to = batch_size * options.sequence_length if merges else None

@@ -106,7 +106,7 @@ def test_a_run_that_has_diverged_says_so(tmp_path):
 def test_only_an_earlier_report_is_replaced(tmp_path, capsys):
     run, metrics = write_run(tmp_path / "run"), tmp_path / "run/metrics.jsonl"
     before = metrics.read_bytes()
-    for output, message in [(metrics, "is no earlier report"), (run, "cannot be written")]:
+    for output, message in [(metrics, "is not an earlier report"), (run, "cannot be written")]:
         with pytest.raises(SystemExit, match="2"):
             cli.main(["report", run, "--output", str(output)])
         assert message in capsys.readouterr().err

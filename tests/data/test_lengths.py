@@ -89,7 +89,7 @@ def test_a_scaled_rope_has_a_longer_context():
 def test_a_length_that_passes_the_context_is_said(saved, capsys, command):
     model = saved("mixtral", max_position_embeddings=64)
     cli.main([*command.split(), "--model_name_or_path", model, "--max_seq_length", "128"])
-    assert capsys.readouterr().err.count("--max_seq_length 128 passes the model's context of 64 tokens") == 1
+    assert capsys.readouterr().err.count("--max_seq_length 128 exceeds the model's context of 64 tokens") == 1
 
 
 SENTENCE = "When the tide had gone out, the two of them walked {} miles along the shore and said very little."

@@ -44,7 +44,7 @@ def test_split_names_still_count_and_a_file_of_an_unknown_kind_is_named(tmp_path
     for name in ("Train.jsonl", "Test.jsonl", "extra.jsonl", "more.jsonl.zst"):
         write(tmp_path / name, [ROW])
     notices = said(tmp_path)
-    assert "the train split is used, without Test.jsonl, extra.jsonl." in notices
+    assert "and leaving out Test.jsonl, extra.jsonl." in notices
     assert "not read: more.jsonl.zst." in notices
     assert "1 examples in the prompt/completion format" in notices
 
@@ -136,7 +136,7 @@ def test_parquet_gives_the_examples_and_the_report_of_json(tmp_path, said):
     notices = said(write(paths[0], [row | {"tools": None}]), "--use_images", "False")
     assert "(unused columns: images, made)" in notices
     assert "1 examples have a column of images" in notices
-    with pytest.raises(UsageError, match=r"without which its answer would be trained.*--use_images False"):
+    with pytest.raises(UsageError, match=r"its answer would be trained without that column.*--use_images False"):
         tokenize(paths[1])
 
 

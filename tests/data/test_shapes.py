@@ -91,7 +91,10 @@ def test_a_row_that_is_packed_already_comes_apart(tmp_path, column):
         (json.dumps(chat("u:Q", {"role": "assistant", "content": None})).encode(), "turn 2 has no content"),
         (json.dumps(chat({"role": "assistant", "content": "a", "weight": 0.5})).encode(), "the weight 0.5"),
         (json.dumps(chat({"role": "user", "content": [{"type": "image_url"}]})).encode(), "a turn has an image"),
-        (json.dumps(chat("u:Q", "a:A", chat_template_kwargs={"chat_template": "x"})).encode(), "no variable"),
+        (
+            json.dumps(chat("u:Q", "a:A", chat_template_kwargs={"chat_template": "x"})).encode(),
+            "not a template variable",
+        ),
         (b'{"input_ids": [1, 2], "labels": [2]}', "2 input_ids and 1 labels"),
         (b'{"input_ids": [1, 999]}', "token 999"),
         (b'{"input_ids": [1, 2], "labels": [-1, 2]}', "token -1"),
@@ -110,7 +113,7 @@ def test_a_broken_row_is_named_by_its_line_or_skipped_and_counted(tmp_path, line
 
 def test_columns_that_map_nothing_are_refused(tmp_path):
     path = write(tmp_path / "rows", [GOOD])
-    with pytest.raises(UsageError, match="names nothing that is read"):
+    with pytest.raises(UsageError, match="names no column that"):
         read(path, columns={"x": "y"})
     with pytest.raises(UsageError, match="without the body that --columns names"):
         read(path, columns={"text": "body"})

@@ -223,7 +223,8 @@ def leaving_during_the_export(source, data, out, how):
 
 
 @pytest.mark.parametrize(
-    ("how", "message"), [("gone", "lost another rank"), pytest.param("stuck", "timed out", marks=pytest.mark.slow)]
+    ("how", "message"),
+    [("gone", "lost its connection to another rank"), pytest.param("stuck", "timed out", marks=pytest.mark.slow)],
 )
 def test_a_rank_that_stops_during_the_export_ends_the_others(saved, tmp_path, how, message):
     arguments = saved("mixtral"), write_rows(tmp_path / "rows"), tmp_path / "out", how

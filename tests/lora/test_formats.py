@@ -157,8 +157,8 @@ def test_a_form_that_is_not_for_this_export_is_refused(release, tmp_path):
     plain = load_plain(release("mixtral"))
     adapted = prepare_peft(load_plain(release("mixtral")), LoraConfig(**USUAL))
     for model, options, message in [
-        (plain, {"adapter_format": "vllm"}, "a whole model is written"),
-        (adapted, {"adapter_format": "vllm", "merge_lora": True}, "a whole model is written"),
+        (plain, {"adapter_format": "vllm"}, "the export is a whole model"),
+        (adapted, {"adapter_format": "vllm", "merge_lora": True}, "the export is a whole model"),
         (adapted, {"adapter_format": "gguf"}, "Use peft, per-expert, vllm or sglang"),
         (adapted, {"adapter_format": "vllm", "text_only_adapter": True}, "conflicts"),
     ]:

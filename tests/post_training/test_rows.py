@@ -8,8 +8,9 @@ from moe_parallel import UsageError
 from moe_parallel.cli import args
 from moe_parallel.cli.app import main
 from moe_parallel.options.commands import DataCommand, DpoCommand, GrpoCommand, TrainCommand
-from moe_parallel.post_training.rows import read_rows, tokenizer_for
-from moe_parallel.post_training.trainers import _as_dataset
+from moe_parallel.options.method import MethodOptions
+from moe_parallel.post_training.rows import Item, read_rows, tokenizer_for
+from moe_parallel.post_training.trainers import _as_dataset, load_rewards
 from moe_parallel.train.model.trainable import resolve_run
 from tests.data.reading import write
 from tests.post_training.jobs import turn
@@ -98,7 +99,7 @@ def test_messages_keep_their_own_keys(read):
     [
         ("dpo", [PAIR, PAIR | {"rejected": None}], "line 2: rejected is empty"),
         ("dpo", [{"messages": ASKED + GOOD}], "no chosen and rejected answer"),
-        ("dpo", [{"chosen": ASKED + GOOD, "rejected": turn("user", "R") + BAD}], "Give both one prompt"),
+        ("dpo", [{"chosen": ASKED + GOOD, "rejected": turn("user", "R") + BAD}], "Give both the same prompt"),
         ("dpo", [PAIR, TEXTS], "both conversations and plain texts"),
         ("dpo", [PAIR | {"images": ["a.png"]}], "--use_images False"),
         ("kto", [{"prompt": "Q", "completion": "A", "label": "maybe"}], "its label is maybe"),
@@ -145,3 +146,22 @@ def test_axolotls_and_trls_keys(tmp_path, saved):
         args.parse(TrainCommand, ["--config", str(config)])
     config.write_text("data_path: a\ntrl: {num_generations: 4, scale_rewards: false, reward_funcs: [rewards.f]}")
     assert args.parse(GrpoCommand, ["--config", str(config)]).loss.num_generations == 4
+
+
+@pytest.mark.parametrize("is_only_read", [True, False])
+def test_values_of_mixed_types_reach_trl_unchanged(is_only_read):
+    values = [7, "1.50", "12", {"a": 1}, 10**20 if is_only_read else 2.5]
+    rows = [
+        {"prompt": [{"role": "user", "content": "a", "x": v}]} | ({"answer": v} if is_only_read else {}) for v in values
+    ]
+    dataset = _as_dataset([Item(row, [], 1, 1) for row in rows], is_only_read)
+    assert json.dumps([dataset[index] for index in range(len(rows))]) == json.dumps(rows)
+
+
+def test_a_reward_of_the_wrong_form_is_named(tmp_path):
+    (file := tmp_path / "own.py").write_text("def strict(completions): ...\ndef one(completions, **others): return 1.0")
+    with pytest.raises(UsageError, match=r"has to take \*\*kwargs"):
+        load_rewards(MethodOptions(method="grpo", reward_funcs=(f"{file}:strict",)))
+    [reward] = load_rewards(MethodOptions(method="grpo", reward_funcs=(f"{file}:one",)))
+    with pytest.raises(UsageError, match="a number for each completion"):
+        reward(completions=["a", "b"])

@@ -62,11 +62,11 @@ def test_only_the_export_and_its_card_go_to_a_private_repository(hub, release, t
 def refusals(url, source, rows, out):
     mock.patch.object(load, "read_box", None).start()  # each comes before a weight is read
     for token, flags, message in [
-        ("", "", "needs a token that may write"),
+        ("", "", "needs a token with write access"),
         ("hf_wrong", "", "cannot be written: .*Check the network"),
         (TOKEN, "--hub_model_id them/model", "them/model cannot be written"),
         (TOKEN, "--hub_model_id me/open", "exists and is public"),
-        (TOKEN, "--hub_model_id a/b/c", "no name for a repository"),
+        (TOKEN, "--hub_model_id a/b/c", "not a valid repository name"),
         (TOKEN, "--save_model False", "conflicts"),
     ]:
         with talking_to(url, token), pytest.raises(UsageError, match=message) as refusal:

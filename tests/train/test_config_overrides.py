@@ -191,5 +191,5 @@ def test_verify_and_plan_take_them(saved, shrink):
     words += ["--rope_scaling", "linear", "--config_overrides", "num_experts_per_tok=3"]
     printed, notices = on_ranks(2, command, "verify", [*words, "--shrink", shrink])[0]
     assert printed
-    assert "passes the model's context" not in notices
+    assert "exceeds the model's context" not in notices
     cli.main(["plan", *map(str, words), "--gpus", "2"])

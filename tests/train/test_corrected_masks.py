@@ -52,5 +52,5 @@ def resumed_after_a_correction(scratch):
 
 def test_a_checkpoint_that_knows_its_files_tells_a_correction_from_other_data(tmp_path):
     [(lines, notices)] = on_ranks(1, resumed_after_a_correction, tmp_path)
-    assert "The data is unchanged, but an earlier release tokenized or masked it otherwise" in notices
+    assert "The data is unchanged, but an earlier release tokenized or masked it differently" in notices
     assert [line["epoch"] for line in lines[:-1]] == [0.75, 1]

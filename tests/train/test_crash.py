@@ -269,7 +269,7 @@ def with_metrics_that_cannot_be_written(source, rows, out):
 
 def test_metrics_wait_while_the_disk_is_full(unbroken, tmp_path):
     lines, notices = on_ranks(1, with_metrics_that_cannot_be_written, *unbroken[:2], tmp_path)[0]
-    assert notices.count("Its lines wait") == 1
+    assert notices.count("The metrics are kept in memory") == 1
     assert list(map(json.loads, (tmp_path / "metrics.jsonl").read_text().splitlines())) == lines
 
 
@@ -327,8 +327,8 @@ def test_what_a_killed_export_or_tokenizer_has_left_is_removed(unbroken, tmp_pat
         (mine / name).write_text("{}")
     with pytest.raises(SystemExit):
         cli.main(export_words(tmp_path / "adapter", mine, "--overwrite_output_dir"))
-    assert "has config.json, vocab.json, which belongs to no model" in capsys.readouterr().err
-    with pytest.raises(AssertionError, match="belongs to no model"):
+    assert "has config.json, vocab.json, which is not part of a model" in capsys.readouterr().err
+    with pytest.raises(AssertionError, match="is not part of a model"):
         on_ranks(1, job, source, rows, mine, "--overwrite_output_dir")
     assert exported(mine) == {"config.json": b"{}", "vocab.json": b"{}"}
     shutil.copy(mine / "config.json", tmp_path / "adapter")
@@ -389,7 +389,7 @@ def test_torchrun_that_is_killed_at_a_random_moment_ends_with_the_same_bits(save
     again = subprocess.run(command, capture_output=True, text=True, env=environment, check=False)
     assert again.returncode
     if "holds an unfinished run" in again.stderr:
-        advised = again.stderr.partition("Go on with this command:\n")[2].splitlines()[0]
+        advised = again.stderr.partition("To resume, run this command:\n")[2].splitlines()[0]
         subprocess.run(advised, shell=True, check=True, capture_output=True, env=environment)
     left = {name: content for name, content in exported(out).items() if name != ".lock"}
     assert left == exported(tmp_path / "unbroken")

@@ -69,7 +69,10 @@ def test_quantized_frozen_experts_resume_and_are_exported(saved, tmp_path):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--freeze experts absent", "--freeze absent matches no parameter. Names are like model.embed_tokens"),
+        (
+            "--freeze experts absent",
+            "--freeze absent matches no parameter. This model's parameters have names such as model.embed_tokens",
+        ),
         ("--train_only norm --freeze norm", "nothing to train"),
         ("--freeze experts --use_lora all", "for a run with no adapters"),
         ("--unfrozen_parameters layers.0", "matches no parameter"),

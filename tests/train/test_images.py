@@ -87,7 +87,7 @@ PACKED = "--packing --max_seq_length 400"
 def test_a_step_has_the_gradients_of_one_process(vision_model, data, tmp_path, family, launch, ranks, flags):
     folder = vision_model(family)
     [line], grads, notices = launch(ranks, first_gradients, folder, data, tmp_path / "out", flags)[0]
-    assert "6 of them have images, 8 in all" in notices
+    assert "6 examples have images, 8 in all" in notices
     plain = load_release(folder)
     (loss := plain_loss(plain, folder, data)).backward()
     assert line["loss"] == pytest.approx(loss.item(), rel=1e-5)
@@ -149,7 +149,7 @@ def from_a_text_adapter(folder, data, out):
         ("--packing --packing_strategy wrapped", "would cut images apart"),
         ("--train_vision all", "the adapter has nothing in the vision tower"),
         ("--projector_learning_rate 0.1", "no projector trains"),
-        ("--use_images False", "a turn has an image, and this run takes none"),
+        ("--use_images False", "a turn has an image, and this run takes no images"),
     ]:
         with pytest.raises(UsageError, match=message):
             job(folder, data, out / "never", f"{flags} {refused}")

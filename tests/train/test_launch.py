@@ -23,10 +23,10 @@ KILL, TERM, ABORT = -signal.SIGKILL, -signal.SIGTERM, -signal.SIGABRT
         ([(1, 2, 0), (0, TERM, 0)], None),
         ([(1, 1, 0), (0, KILL, 30)], None),
         ([(1, 2, 0), (0, ABORT, 1)], None),
-        ([(1, KILL, 0), (0, TERM, 0)], "rank 1 was ended by SIGKILL. That is how the system"),
-        ([(0, 2, 0), (1, KILL, 0)], "rank 1 was ended by SIGKILL. That is how the system"),
+        ([(1, KILL, 0), (0, TERM, 0)], "rank 1 was ended by SIGKILL. The operating system"),
+        ([(0, 2, 0), (1, KILL, 0)], "rank 1 was ended by SIGKILL. The operating system"),
         ([(0, 2, 0), (1, -signal.SIGSEGV, 0)], "rank 1 was ended by SIGSEGV."),
-        ([(1, ABORT, 0), (0, KILL, 30)], "rank 1 was ended by SIGABRT. That is how NCCL"),
+        ([(1, ABORT, 0), (0, KILL, 30)], "rank 1 was ended by SIGABRT. NCCL ends a rank"),
         ([(1, TERM, 0), (0, KILL, 30)], "rank 1 was ended by SIGTERM."),
     ],
 )

@@ -81,10 +81,10 @@ def train_and_resume(model, data, out):
         f"--model_name_or_path {out}/whole",
     ]
     shown = [command("eval", [*words.split(), "--data_path", data])[0] for words in subjects]
-    with pytest.raises(UsageError, match="no rows for <e>"):
+    with pytest.raises(UsageError, match="no embedding rows for <e>"):
         job(model, data, out / "never", f"--adapter_name_or_path {out}/whole/adapter --add_special_tokens <e>")
     for refused in ("--lora_modules_to_save lm_head", "--lora_target_modules embed_tokens"):
-        with pytest.raises(UsageError, match="no LoRA target and no module to save"):
+        with pytest.raises(UsageError, match="cannot also be a LoRA target"):
             job(model, data, out / "never", f"{flags} {refused}")
     return lines and lines[-2]["eval_loss"], shown, notices
 

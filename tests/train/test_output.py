@@ -100,12 +100,12 @@ def beside_foreign_files(source, data, out):
     (out / "checkpoint-30").mkdir()
     (out / "checkpoint-30/optimizer.pt").write_text("another trainer's")
     resume = "--resume_from_checkpoint True --save_steps 2 --save_total_limit 1 --save_model False"
-    with pytest.raises(UsageError, match="checkpoint-12 is or holds something that is no part of a checkpoint"):
+    with pytest.raises(UsageError, match="checkpoint-12 is not a moe_parallel checkpoint, or holds other files"):
         job(source, data, out, f"{resume} --max_steps 12")
 
     notices = job(source, data, out, f"{resume} --max_steps 6")[1]
     assert f"Resumed from {out}/checkpoint-4" in notices
-    assert f"{out}/checkpoint-30, {out}/checkpoint-12 is no checkpoint of moe_parallel, and is left alone" in notices
+    assert f"{out}/checkpoint-30, {out}/checkpoint-12 is not a moe_parallel checkpoint, and is left alone" in notices
     job(source, data, out, f"{resume} --max_steps 8 --save_total_limit 2")
     (out / "checkpoint-8/scores.json").write_text("{}")
     next((out / "checkpoint-8").glob("rank*")).write_text("cut")

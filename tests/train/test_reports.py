@@ -86,7 +86,7 @@ def reported_jobs(source, data, scratch):
     table = f"--results_csv {scratch}/tables/results.csv --max_steps 4 --per_device_train_batch_size 2"
     job(source, data, scratch / "out", f"{table} --profile --report_to tensorboard --gradient_accumulation_steps 3")
     job(source, data, scratch / "other", f'{table} --label =1,"a" --activation_checkpointing full')
-    with pytest.raises(UsageError, match="has other columns"):
+    with pytest.raises(UsageError, match="does not have the columns"):
         job(source, data, scratch / "third", f"--results_csv {data}")
 
 

@@ -135,12 +135,12 @@ def changed_runs(source, other, scratch):
     assert job(*moved, out, f"{extra} 6")[0] == []  # it has finished
     more = "None --num_epochs 2 --lora_r 4 --gradient_accumulation_steps 2 --resume_despite_changes"
     lines, notices = job(*moved, out, f"{extra} {more}")
-    assert "These weights start anew" in notices
+    assert "These weights are not restored" in notices
     assert [(line["step"], line["epoch"]) for line in lines[:-1]] == [(7, pytest.approx(5 / 3)), (8, 2)]
 
     for checkpoint in output.checkpoints(out):
         (checkpoint / folder.MANIFEST).unlink()
-    with pytest.raises(UsageError, match="No checkpoint is whole"):
+    with pytest.raises(UsageError, match="No checkpoint is intact"):
         job(*moved, out, f"{extra} 9")
     job(*moved, out, "--overwrite_output_dir --max_steps 1")
     assert names(out) == ["damaged-checkpoint-4"]

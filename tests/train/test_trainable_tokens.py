@@ -47,7 +47,7 @@ def rows_of_runs(scratch):
     found["again"] = trained_rows(source, "again", f"--adapter_name_or_path {scratch / 'again.link'}")
     with pytest.raises(UsageError, match="'twowords', which is not one token"):
         trained_rows(source, "bad", "--use_lora all --lora_trainable_tokens twowords")
-    with pytest.raises(UsageError, match=r"trains <end>, which the model has never learned.*has no rows"):
+    with pytest.raises(UsageError, match=r"trains <end>, which the model has never learned.*has no embedding rows"):
         trained_rows(source, "bad", f"--adapter_name_or_path {scratch / 'off'}")
     return found
 
@@ -61,7 +61,7 @@ def test_only_the_rows_of_untrained_targets_train_unless_others_are_named(tmp_pa
     for name, ids in {"zero": [END], "mean": [END], "like another": [END], "again": [END], "named": [2, 40]}.items():
         assert found[name][0] == {"embed_tokens": ids, "lm_head": ids}
     assert found["trained"][0] is found["off"][0] is None
-    assert re.search("rows of <end> train too, since the base model has never.*serve the merged", found["zero"][1])
+    assert re.search("rows of <end> train too, because the base model has never.*serve the merged", found["zero"][1])
     merged = PeftModel.from_pretrained(load_plain(tmp_path / "base zero"), tmp_path / "zero").merge_and_unload()
     assert merged.lm_head.weight[END].abs().max() > 10 * 1e-4  # further than the adapters' rate would take it
 

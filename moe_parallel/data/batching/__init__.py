@@ -1,1 +1,1 @@
-"""From tokenized examples to batches: the cache, length limits, mixing, packing and the loader."""
+"""Turning tokenized examples into batches: the cache, length limits, mixing, packing and the loader."""

@@ -1,7 +1,7 @@
 """Tokenizing sources into the cache, part by part, so that only the parts that are missing cost any time.
 
 A bundle is one large source, or several small ones in a row. Its parts are named after its content and the settings,
-and numbered. Where bundles and parts end depends on the data alone, so every process finds the same.
+and numbered. Where bundles and parts end depends on the data alone, so every process finds the same boundaries.
 """
 
 import contextlib
@@ -43,7 +43,7 @@ class Tokenized:
 
 
 class Manifest(NamedTuple):
-    """All that a process needs to open a corpus whose parts are in its cache."""
+    """The information that a process needs to open a corpus whose parts are in its cache."""
 
     names: list[str]  # of the parts, in order
     report: Report
@@ -77,7 +77,7 @@ class Bundle(NamedTuple):
 
 
 class _Label(NamedTuple):
-    """What travels with a chunk of rows."""
+    """The information that is passed along with a chunk of rows while it is tokenized."""
 
     part: str
     rows: int
@@ -85,7 +85,7 @@ class _Label(NamedTuple):
 
 
 class Corpus:
-    """Some sources with the encoder that tokenizes them."""
+    """A set of sources, with the encoder that tokenizes them."""
 
     def __init__(self, sources: Sequence[Source], encoder: Encoder) -> None:
         self.encoder, described = encoder, encoder.describe()
@@ -119,7 +119,8 @@ class Corpus:
         """Write this node's share of the parts that are not among those `found`."""
         if found:
             logger.info(
-                f"{len(found):,} parts of the tokens are in the cache {cache_folder()}. The others are made now."
+                f"{len(found):,} parts of the tokenized data are in the cache {cache_folder()}. The other parts are "
+                "being tokenized."
             )
         start = time.monotonic()
         encoded = self.encoder.encode(self._missing_chunks(found, node, nodes), cores)

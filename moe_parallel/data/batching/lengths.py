@@ -1,4 +1,4 @@
-"""What becomes of an example that is longer than a sequence: it is split, truncated, dropped or kept whole.
+"""Handling an example that is longer than a sequence: it is split, truncated, dropped or kept whole.
 
 In a conversation that is split by turn, the length limits each path.
 """
@@ -55,9 +55,11 @@ class Lengths:
         return (examples.whole_lengths > self.limit) & may_split
 
     def refuse_broken(self, examples: Examples) -> None:
-        why = f"the model's context has {self.context or 0:,}, unless --rope_scaling extends it"
+        why = f"the model's context has only {self.context or 0:,}, unless --rope_scaling extends it"
         refuse_too_long(examples, self._passes_context(examples), why, self.skips_bad_rows)
-        cause = "one with images cannot be split" if self.rule == "split" else "truncation would cut an image off"
+        cause = (
+            "an example with images cannot be split" if self.rule == "split" else "truncation would cut an image off"
+        )
         problem = (
             f"and {cause}. Raise --max_seq_length above {self.limit}, lower --max_image_pixels, or leave such examples "
             "out with --long_examples drop."
@@ -85,7 +87,7 @@ def refuse_too_long(examples: Examples, is_too_long: np.ndarray, why: str, skips
     """
     problem = (
         f"and {why}. Shorten it, or give --long_examples drop to leave long examples out, or --long_examples truncate "
-        "to keep their starts. --max_seq_length sets what is long."
+        "to keep their first tokens. --max_seq_length sets the length limit."
     )
     _refuse(examples, is_too_long, problem, skips_bad_rows)
 
@@ -95,9 +97,9 @@ def _refuse(examples: Examples, is_broken: np.ndarray, problem: str, skips_bad_r
         return
     message = f"{examples.place_of(broken[0])}: the example has {examples.whole_lengths[broken[0]]:,} tokens, {problem}"
     if not skips_bad_rows:
-        raise UsageError(f"{message} (--skip_bad_rows goes on without such rows, which are {len(broken):,}.)")
+        raise UsageError(f"{message} (--skip_bad_rows skips such rows. The data has {len(broken):,}.)")
     lost = describe_lost(int(examples.whole_targets[broken].sum()), int(examples.whole_targets.sum()))
-    warn(f"{len(broken):,} long examples are skipped as broken rows, with {lost}. The first: {message}")
+    warn(f"{len(broken):,} long examples are skipped as broken rows, which loses {lost}. The first: {message}")
 
 
 def describe_lost(lost: int, whole: int) -> str:

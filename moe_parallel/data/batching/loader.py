@@ -1,4 +1,4 @@
-"""Which sequences make each step, and which of them each rank takes."""
+"""The loader, which chooses the sequences of each step and assigns them to the ranks."""
 
 import itertools
 import math
@@ -152,7 +152,10 @@ class Loader:
         return paths, shares
 
     def _dealt_whole(self, forest: Forest, sequences: list[range]) -> list[list[int]]:
-        """Deal whole sequences out by the batch size. Each is given as the numbers of its paths."""
+        """Split whole sequences into micro-batches of the batch size.
+
+        A sequence is given as the numbers of its paths.
+        """
         shares_any = forest.shared.any()
         sizes = [
             forest.select(own)[1].size
@@ -172,7 +175,10 @@ class Loader:
 
 
 def _share_of(forest: Forest, numbers: list[int], most_tokens: int) -> Share:
-    """Return a micro-batch of these paths. They share their prefixes if that pays, or if they would not fit apart."""
+    """Return a micro-batch of these paths.
+
+    The paths share their prefixes if that saves enough work, or if they would not fit otherwise.
+    """
     if forest.shared.any():
         ordered, own = forest.select(numbers)
         if own.pays or own.lengths.sum() > most_tokens >= own.size:

@@ -1,4 +1,4 @@
-"""An epoch of several sources, each drawn from by its weight. It depends on their sizes and the seed alone."""
+"""Drawing an epoch from several sources by their weights. Beyond those, only the sizes and the seed affect it."""
 
 import math
 from collections.abc import Sequence

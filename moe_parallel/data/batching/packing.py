@@ -1,6 +1,6 @@
-"""Sequences of the batch: one example each, whole examples packed together, or a stream cut to length.
+"""Building a batch's sequences: one example each, whole examples packed together, or a stream cut to length.
 
-A sequence is a list of examples that do not see each other.
+A sequence is a list of examples that do not attend to each other.
 """
 
 import bisect

@@ -1,4 +1,7 @@
-"""Dealing the sequences of a step, or their paths, out into micro-batches, so that no rank waits long for another."""
+"""Splitting a step's sequences, or their paths, into micro-batches, so that no rank waits long for another.
+
+A share is one micro-batch of one rank.
+"""
 
 import bisect
 import heapq
@@ -11,7 +14,9 @@ from moe_parallel.data.prefixes import Forest
 
 
 def balance_micro_batches(lengths: list[int], batch_size: int, ranks: int) -> list[list[int]]:
-    """Split a step's sequences into shares of at most `batch_size`, of which each `ranks` in turn run at the same time.
+    """Split a step's sequences into shares of at most `batch_size`.
+
+    Each group of `ranks` consecutive shares runs at the same time.
 
     Every layer waits for the slowest rank, so shares that run together get token counts that are close.
     """
@@ -32,7 +37,7 @@ def merge_micro_batches(lengths: list[int], most_tokens: int, ranks: int, fewer_
 
 
 def cut_forest(forest: Forest, most_tokens: int, ranks: int, fewest: int) -> list[list[int]]:
-    """Split a step's paths into shares that each compute at most `most_tokens`, which no path may pass.
+    """Split a step's paths into shares that each compute at most `most_tokens`, which no path may exceed.
 
     The shares are as few as that allows, but at least `fewest`, and equally many for each rank. Each is a run of the
     sorted paths, so paths that share much stay together, and a tree that is too large is cut into subtrees.

@@ -1,4 +1,4 @@
-"""Telling the user what was read: the files, the shapes, and all that is left out."""
+"""Telling the user what was read: the files, their formats, and everything that is left out."""
 
 import numpy as np
 
@@ -21,7 +21,11 @@ def report_data(title: str, name: str, files: list[str], tokenized: Tokenized, l
     if not len(whole):
         if skipped:
             raise UsageError(f"All {skipped:,} rows of {name} are broken. The first: {report.first_skipped}")
-        advice = "Check that the slice lies within its rows" if name.endswith("]") else "Check that the file is whole"
+        advice = (
+            "Check that the slice is within the number of rows"
+            if name.endswith("]")
+            else "Check that the file is complete"
+        )
         raise UsageError(f"{name} has no rows. {advice}.")
     if lengths:
         lengths.refuse_broken(whole)
@@ -51,10 +55,10 @@ def report_data(title: str, name: str, files: list[str], tokenized: Tokenized, l
     if images := examples.images:
         if place := report.first_stray_image_token:
             raise UsageError(
-                f"{place}: the text has an image's token or placeholder, and the row has no image. Give it one, or "
-                "remove that."
+                f"{place}: the text has an image's token or placeholder, but the row has no image. Add the image, or "
+                "remove the placeholder."
             )
-        logger.info(f"  {np.count_nonzero(images.counts):,} of them have images, {images.counts.sum():,} in all.")
+        logger.info(f"  {np.count_nonzero(images.counts):,} examples have images, {images.counts.sum():,} in all.")
     if files:
         _list_files(files, report)
     for note, count in report.notes.items():
@@ -67,11 +71,13 @@ def _report_long_examples(whole: Examples, fitted: Examples, lengths: Lengths) -
     limit, is_kept = lengths.limit, lengths.keeps(whole)
     if split := np.count_nonzero(lengths.splits(whole) & is_kept):
         pieces = len(fitted) - np.count_nonzero(is_kept) + split
-        logger.info(f"  {split:,} examples are split into {pieces:,} pieces of up to {limit:,} tokens, with no loss.")
+        logger.info(
+            f"  {split:,} examples are split into {pieces:,} pieces of up to {limit:,} tokens. No target is lost."
+        )
     if longer := np.count_nonzero(fitted.lengths > limit):
         logger.info(
-            f"  {longer:,} examples have more than {limit:,} tokens, up to {fitted.lengths.max():,}. Each stays whole, "
-            "as a sequence of its own."
+            f"  {longer:,} examples have more than {limit:,} tokens, up to {fitted.lengths.max():,}. Each is kept "
+            "whole, in a sequence of its own."
         )
     if cut := np.count_nonzero(fitted.lengths < fitted.whole_lengths):
         lost = describe_lost(int((fitted.whole_targets - fitted.targets).sum()), int(whole.targets.sum()))

@@ -1,1 +1,1 @@
-"""From a conversation to its text under a chat template, and the spans of it that the assistant writes."""
+"""Rendering a conversation with a chat template, and finding the spans of the text that the assistant writes."""

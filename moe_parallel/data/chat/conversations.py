@@ -99,7 +99,9 @@ def conversation(turns: list[Any], fields: dict[str, Any], keys: dict[str, str],
             messages[-1]["tool_calls"] = [*messages[-1].get("tool_calls", ()), *turn.message["tool_calls"]]
         elif messages and _is_thought_of(messages[-1], turn.message):
             if trained[-1] and not is_trained:
-                raise BrokenRow(f"turn {number} is not trained, and its reasoning before it is. Train both or neither.")
+                raise BrokenRow(
+                    f"turn {number} is not trained, but its reasoning in the turn before it is. Train both or neither."
+                )
             is_context = {REASONING_IS_CONTEXT: True} if is_trained and not trained[-1] else {}
             messages[-1], trained[-1] = with_thought(messages[-1], turn.message) | is_context, is_trained
         else:
@@ -195,7 +197,9 @@ def _read_turn(turn: dict[str, Any], number: int, keys: dict[str, str]) -> _Turn
     if (alias := plain_name(given["role"])) not in _ROLE_OF:
         raise BrokenRow(f"turn {number} has the role {str(given['role'])[:30]!r}. Use {either(ROLES)}.")
     if given.get("train_detail"):
-        raise BrokenRow(f"turn {number} has train_detail, and a turn is trained whole or not at all. Use weight.")
+        raise BrokenRow(
+            f"turn {number} has train_detail, but a turn is trained whole or not at all. Use the key weight instead."
+        )
     role = _ROLE_OF[alias]
     leading = (given.pop("images", None) or given.pop("image", None) or []) if role != "assistant" else []
     leading = leading if isinstance(leading, list) else [leading]
@@ -271,7 +275,9 @@ def _switched_off_by(given: dict[str, Any], name: str) -> set[str]:
         if (value := given.get(key)) in (None, ""):
             continue
         if str(value).lower() not in ("0", "0.0", "false", "1", "1.0", "true"):
-            raise BrokenRow(f"{name} has the {key} {str(value)[:30]}. A turn is trained whole or not: use 1 or 0.")
+            raise BrokenRow(
+                f"{name} has the {key} {str(value)[:30]}. A turn is trained whole or not at all, so use 1 or 0."
+            )
         if (str(value).lower()[0] in "1t") == (key == "masked"):
             keys.add(key)
     return keys
@@ -301,7 +307,9 @@ def _content(content: Any, number: int, role: str) -> _Content:
             images.append(next((part[key] for key in _IMAGE_KEYS if part.get(key)), None))
             continue
         if role == "assistant" and _switched_off_by(part, name):
-            raise BrokenRow(f"{name} is not to be trained, and a turn is trained whole. Split it.")
+            raise BrokenRow(
+                f"{name} is marked as not to be trained, but a turn is trained whole or not at all. Split the turn."
+            )
         value = next((part[key] for key in ("text", kind, "value", "content") if part.get(key) is not None), None)
         if kind not in _CALL_PARTS:
             ignored |= {f"a part's {key}" for key in _unread_keys(part, {kind, *_READ_ON_PARTS})}
@@ -329,7 +337,9 @@ def _call(call: dict[str, Any], number: int) -> dict[str, Any]:
     if not isinstance(function.get("name"), str):
         raise BrokenRow(f"a tool call of turn {number} has no name. Give its function's name and arguments.")
     if _switched_off_by(call, name := f"a tool call of turn {number}"):
-        raise BrokenRow(f"{name} is not to be trained, and a turn is trained whole. Split it.")
+        raise BrokenRow(
+            f"{name} is marked as not to be trained, but a turn is trained whole or not at all. Split the turn."
+        )
     given = [function[key] for key in _ARGUMENT_KEYS if function.get(key)]
     arguments = structure(given[0] if given else {}, f"the arguments value of a tool call in turn {number}", dict)
     identity = {"id": call["id"]} if call.get("id") else {}
@@ -338,7 +348,7 @@ def _call(call: dict[str, Any], number: int) -> dict[str, Any]:
 
 def refers_to_media(evidence: str) -> UnsupportedRow:
     return UnsupportedRow(
-        f"{evidence}, so the data refers to images or other media in a way that this script cannot train on. It takes "
-        "images in a conversation's requests and tool results, for a model with a vision tower. For more, see "
-        "examples/vision.py."
+        f"{evidence}, so the data refers to images or other media in a way that this script cannot train on. Images "
+        "are supported in a conversation's user turns and tool results, for a model with a vision tower. For other "
+        "cases, see examples/vision.py."
     )

@@ -1,4 +1,4 @@
-"""What a chat template has left out of a conversation, as its markers show."""
+"""Using the markers in a rendered conversation to find what the chat template has left out."""
 
 import re
 from collections import Counter, defaultdict
@@ -69,7 +69,7 @@ def dropped_calls(messages: list[Message], text: str, spans: list[Span], marks: 
 
 
 def _occurrences(name: str, text: str) -> int:
-    """Count a name where it is no part of a longer word."""
+    """Count the occurrences of a name that are not part of a longer word."""
     return len(re.findall(rf"(?<![a-zA-Z]){re.escape(name)}(?![a-zA-Z])", text))
 
 

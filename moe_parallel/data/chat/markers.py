@@ -25,7 +25,10 @@ class Part(StrEnum):
 
 
 class Detail(Enum):
-    """How much is marked. A template may render an empty turn or a name differently once it has a marker."""
+    """How many of a conversation's texts get markers.
+
+    A template may render an empty turn or a name differently once it has a marker.
+    """
 
     EVERYTHING = auto()
     NO_EMPTY_TURNS = auto()

@@ -1,4 +1,4 @@
-"""Which spans of a rendered conversation the assistant writes.
+"""Finding the spans of a rendered conversation that the assistant writes.
 
 A template may have no generation markers, and may render a turn differently once another follows it. So the
 conversation is rendered whole, and once more with markers in every text:

@@ -1,4 +1,4 @@
-"""A text's tokens, and the characters that each of them stands for."""
+"""Tokenizing a text, with the character offsets of each token."""
 
 from typing import Any
 
@@ -29,8 +29,8 @@ def tokenize_with_offsets(tokenizer: Any, text: str) -> tuple[list[int], list[tu
             break
     if len(offsets) < len(ids) or start < len(text):
         raise BrokenRow(
-            f"the tokenizer does not give back the text from {text[start : start + 20]!r} on, so its targets cannot be "
-            "found. Add a tokenizer.json to the model's folder, or give rows of input_ids and labels."
+            f"decoding the tokens does not reproduce the text from {text[start : start + 20]!r} on, so its targets "
+            "cannot be found. Add a tokenizer.json to the model's folder, or give rows of input_ids and labels."
         )
     return ids, offsets
 

@@ -1,4 +1,7 @@
-"""The ways in which data spells an assistant's reasoning, and turning them into the one that a template reads."""
+"""Converting an assistant's reasoning from the forms that data sets use to the form that a chat template reads.
+
+A "thought" is the reasoning of one turn.
+"""
 
 import re
 from typing import Any
@@ -66,7 +69,9 @@ def with_reasoning_key(message: Message, keeps_think_tags: bool) -> Message:
     thought, answer = parts
     if REASONING in message:
         if thought not in ("", message[REASONING].strip()):
-            raise BrokenRow("a turn has one reasoning under its key, and another in tags. Keep one.")
+            raise BrokenRow(
+                "a turn has reasoning under a key of its own, and different reasoning in tags in its content. Keep one."
+            )
         return message | {"content": answer}
     if keeps_think_tags and "</think>" in content.removesuffix(answer):
         return message
@@ -82,7 +87,7 @@ def with_think_tags(message: Message) -> Message:
 
 
 def without_thought(answer: str) -> str:
-    """Return what follows the reasoning in a generated answer. Reasoning that never ends leaves nothing."""
+    """Return what follows the reasoning in a generated answer. The result is empty if the reasoning never ends."""
     closings = [*(end for _, end in _TAGS[:-1]), "<|channel|>final<|message|>"]
     ends = [answer.rindex(closing) + len(closing) for closing in closings if closing in answer]
     if ends:

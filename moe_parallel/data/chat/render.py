@@ -1,4 +1,4 @@
-"""Rendering a conversation with a stock chat template, in a form of which the template leaves nothing out."""
+"""Rendering a conversation with a stock chat template, in a form that the template renders completely."""
 
 import contextlib
 import dataclasses
@@ -52,7 +52,9 @@ def render(
     form, and trained without the ones that the template left out.
     """
     if clash := template.reserved & conversation.variables.keys():
-        raise BrokenRow(f"chat_template_kwargs sets {min(clash)}, which is no variable of a template. Remove it.")
+        raise BrokenRow(
+            f"chat_template_kwargs sets {min(clash)}, which is not a template variable that a row may set. Remove it."
+        )
     conversation = _with_results(template, conversation)
     conversation = conversation if as_before else _with_reasoning(template, conversation)
     rendered = _render(template, conversation)
@@ -183,7 +185,10 @@ def _in_order_of(results: list[Message], calls: list[Message]) -> list[Message] 
 
 
 def _render(template: ChatTemplate, conversation: Conversation, asked: list[Message] | None = None) -> Rendered:
-    """Render in the first form that the template takes. `asked` are the messages that a server gets, if others."""
+    """Render in the first form that the template takes.
+
+    `asked` are the messages that a server gets, if those differ.
+    """
     messages, errors = conversation.messages, []
     for respell in _spellings(template, messages):
         try:

@@ -1,4 +1,4 @@
-"""The tokens at which a tuned model has finished: those that end its last turn or a tool call."""
+"""Finding a fine-tuned model's stop tokens: the tokens that end its last turn or a tool call."""
 
 import contextlib
 import re

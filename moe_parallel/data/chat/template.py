@@ -1,4 +1,4 @@
-"""A tokenizer's chat template, and what a few probe conversations show of its habits."""
+"""A tokenizer's chat template, and its behaviour as found by rendering a few probe conversations."""
 
 import contextlib
 import functools
@@ -111,7 +111,10 @@ class ChatTemplate:
 
     @functools.cached_property
     def shows_system_in_prompts(self) -> bool:
-        """Whether a generation prompt has the system message. Mistral's drop it once the question has an answer."""
+        """Whether a generation prompt has the system message.
+
+        Mistral's templates drop it once the question has an answer.
+        """
         with contextlib.suppress(BrokenRow):
             return "Qx5system" in self.apply([{"role": "system", "content": "Qx5system"}, QUESTION], {}, True)
         return False

@@ -50,8 +50,8 @@ def set_chat_template(
         tokenizer.chat_template = getattr(lender, "chat_template", None)
     if not tokenizer.chat_template:
         raise UsageError(
-            f"--chat_template {template} gives no template. Give a Jinja file or text, a model that has one, "
-            f"{either(BUILT_IN_TEMPLATES)}."
+            f"--chat_template {template} gives no template. Give a Jinja file, Jinja text, a model that has a "
+            f"template, {either(BUILT_IN_TEMPLATES)}."
         )
     return [] if lender is None else list(lender.get_added_vocab())
 
@@ -62,7 +62,9 @@ def add_tokens(tokenizer: PreTrainedTokenizerBase, tokens: Sequence[str], specia
     if blank := [token for token in tokens if not token.strip()]:
         raise UsageError(f"{flag} has {blank[0]!r}, which is only white space. Leave it out.")
     if joined := [token for token in tokens if re.search(r"[>\]], ?[<\[]", token)]:
-        raise UsageError(f"{flag} has {joined[0]!r}, which would be one token. Put spaces between them, and no commas.")
+        raise UsageError(
+            f"{flag} has {joined[0]!r}, which would be one token. Separate tokens with spaces, not with commas."
+        )
     new = [token for token in dict.fromkeys(tokens) if token not in known]
     if new and special:
         tokenizer.add_special_tokens({"extra_special_tokens": new}, replace_extra_special_tokens=False)
@@ -75,8 +77,8 @@ def set_eos_token(tokenizer: PreTrainedTokenizerBase, token: str) -> None:
     count = len(tokenizer.encode(token, add_special_tokens=False))
     if token not in tokenizer.get_vocab():
         raise UsageError(
-            f"--eos_token {token!r} is not one token of the model's vocabulary: it comes apart into {count}. "
-            f"Use one that is, such as {either(map(repr, tokenizer.all_special_tokens[:4] or ['.']))}, or name it in "
+            f"--eos_token {token!r} is not one token of the model's vocabulary: it is split into {count}. Use a single "
+            f"token, such as {either(map(repr, tokenizer.all_special_tokens[:4] or ['.']))}, or name it in "
             "--add_special_tokens too."
         )
     tokenizer.eos_token = token

@@ -39,7 +39,7 @@ class Opening(NamedTuple):
 
 
 def after_its_prompt(turn: Served, opening: Opening, message: Message) -> Served:
-    """Return a conversation's last turn after the server's prompt, where the rendered one starts differently.
+    """Return a conversation's last turn placed after the server's prompt, where the rendered text starts differently.
 
     A generation prompt may open a thought, or hold an empty one. And some templates put the system message and the
     tools only before a question that has no answer yet.
@@ -67,7 +67,7 @@ def after_its_prompt(turn: Served, opening: Opening, message: Message) -> Served
 def split_by_turn(whole: Served, messages: list[Message], as_served: Callable[[int], Served | None]) -> list[Served]:
     """Return the paths that train each of the whole conversation's trained turns once.
 
-    `as_served` renders one turn after its prompt. Where it gives None, the turn is trained as `whole` has it.
+    `as_served` renders one turn after its prompt. If it returns None, the turn is trained as it is rendered in `whole`.
     """
     as_served = functools.cache(as_served)
     spans_of = {

@@ -1,1 +1,1 @@
-"""From the images that a row names to their tokens and pixels."""
+"""Converting the images that a row names to tokens and pixels."""

@@ -65,7 +65,7 @@ def _download(url: str, name: str) -> bytes:
             if response.length and len(data) <= MOST_BYTES:
                 raise IncompleteRead(data, response.length)
     except (ValueError, InvalidURL):  # whose message may quote a part of the password
-        raise BrokenRow(f"{name} is no valid URL. Percent-encode any /, ? or # in its password.") from None
+        raise BrokenRow(f"{name} is not a valid URL. Percent-encode any /, ? or # in its password.") from None
     except (OSError, HTTPException) as error:
         raise BrokenRow(f"{name} cannot be fetched ({first_line(error)[:200]}). Check the address.") from None
     return data

@@ -1,4 +1,4 @@
-"""From what a row says of an image to its bytes, and from those to pixels."""
+"""Finding the bytes of an image that a row refers to, and decoding them to pixels."""
 
 import base64
 import binascii
@@ -49,7 +49,7 @@ def find_image(given: Any, folders: list[Path], downloads: Downloads | None) -> 
         try:
             return ImageFile("", base64.b64decode(given.rpartition(",")[2]), "an image")
         except (binascii.Error, ValueError) as error:
-            raise BrokenRow("an image is no valid base64. Encode it again.") from error
+            raise BrokenRow("an image is not valid base64. Encode it again.") from error
     name = f"the image {redact((url := url_of(given)) or given)[:200]!r}"
     if url:
         if downloads is None:
@@ -136,11 +136,13 @@ def _in_rgb(image: Image.Image, name: str) -> Image.Image:
     conversion would clip them.
     """
     if image.mode in ("I", "F"):
-        raise BrokenRow(f"{name} has 32 bits a pixel, whose range is unknown. Save it with 8 or 16.")
+        raise BrokenRow(
+            f"{name} has 32 bits per pixel, so the range of its values is unknown. Save it with 8 or 16 bits."
+        )
     if image.mode.startswith("I;16"):
         if 0 < (brightest := int(np.asarray(image).max())) <= _MOST_OF_14_BITS:
             raise BrokenRow(
-                f"{name} has 16 bits a pixel and no value above {brightest:,}, as if it used only "
+                f"{name} has 16 bits per pixel and no value above {brightest:,}, as if it used only "
                 f"{brightest.bit_length()} of them, so it would be nearly black. Scale it to 8 or 16 bits."
             )
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))

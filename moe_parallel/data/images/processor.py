@@ -1,4 +1,4 @@
-"""A model's own processor, for the tokens that an image takes and for a batch's pixels."""
+"""Using a model's own processor to compute each image's tokens and each batch's pixels."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -70,8 +70,8 @@ class Images:
         places = [place for place, token in enumerate(tokens.input_ids) if token == self.image_token_id]
         if len(places) != count:
             raise BrokenRow(
-                f"the row has {count} images, and its text {len(places)} times the model's image token. Write "
-                "<image> for each, or give them as parts of the turns."
+                f"the row has {count} images, but the model's image token occurs {len(places)} times in its text. "
+                "Write <image> once for each image, or give the images as parts of the turns."
             )
         input_ids, labels, images, done = list[int](), list[int](), [], 0
         for number, place in enumerate(places):

@@ -1,4 +1,4 @@
-"""Where a conversation's images stand: as parts of its turns, or as placeholders for a column of them."""
+"""Placing a conversation's images, which are either parts of its turns or placeholders for a column of images."""
 
 import dataclasses
 import itertools
@@ -51,21 +51,23 @@ def with_column(conversation: Conversation, of_column: list[Any]) -> Conversatio
         raise refers_to_media("an assistant's turn has an image's placeholder")
     if not images:
         if (first := next((n for n, message in enumerate(messages) if message["role"] == "user"), None)) is None:
-            raise BrokenRow("the row has images, and no turn of the user's for them. Add one.")
+            raise BrokenRow("the row has images, but no user turn to put them in. Add one.")
         messages[first] = messages[first] | {"content": IMAGE_SLOT * len(of_column) + messages[first]["content"]}
         images = [None] * len(of_column)
     if of_column and None not in images:
-        raise BrokenRow("the turns name their images, and a column has images too. Remove one of the two.")
+        raise BrokenRow("the turns contain their own images, and a column has images too. Remove one of the two.")
     if (empty := sum(image is None for image in images)) != len(of_column):
         raise BrokenRow(
-            f"the turns have {empty} places for an image, and the images column has {len(of_column)}. "
-            "Give one for each."
+            f"the turns have {empty} places for an image, and the images column has {len(of_column)}. Give one image "
+            "for each place."
         )
     given = iter(of_column)
     filled = tuple(next(given) if image is None else image for image in images)
     conversation = dataclasses.replace(conversation, messages=messages, images=filled)
     if left := placeholder_in(conversation):
-        raise BrokenRow(f"no image of the row goes where it has {left}. Write <image> once for each image of a column.")
+        raise BrokenRow(
+            f"the row has the placeholder {left}, but no image for it. Write <image> once for each image of a column."
+        )
     return conversation
 
 

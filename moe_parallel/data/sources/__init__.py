@@ -1,1 +1,1 @@
-"""From the files, folders and hub data sets that a user names to their rows."""
+"""Reading rows from the files, folders and hub data sets that a user names."""

@@ -1,4 +1,4 @@
-"""The rows of Parquet and Arrow files, as JSON would have them."""
+"""Reading the rows of Parquet and Arrow files as JSON values."""
 
 from collections.abc import Iterable, Iterator
 from typing import IO, Any
@@ -8,12 +8,13 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from moe_parallel.data.rows import Row, plain_name
+from moe_parallel.data.values import NotText, Time
 from moe_parallel.errors import UsageError, first_line
 
 ROWS_AT_A_TIME = 256
 
-# Only an image is bytes, and Python may fail to convert a time. This shows that such a value was there.
-_NOT_TEXT = b"not text"
+# Bytes that are not an image's are dropped. This shows that a value was there.
+_NOT_TEXT = NotText(b"not text")
 
 
 def read_arrow_file(stream: IO[bytes], name: str) -> Iterator[Row] | None:
@@ -43,7 +44,9 @@ def read_batches(batches: Iterable[Any], name: str) -> Iterator[Row]:
 def _values(column: Any, column_name: str, name: str) -> list[Any]:
     is_of_images = plain_name(column_name) in ("image", "images")
     is_binary = pa.types.is_binary(column.type) or pa.types.is_large_binary(column.type)
-    if pa.types.is_temporal(column.type) or (is_binary and not is_of_images):
+    if pa.types.is_temporal(column.type) and not pa.types.is_interval(column.type):  # Python may fail to convert a time
+        return [None if text is None else Time(text.encode()) for text in _as_texts(column)]
+    if pa.types.is_interval(column.type) or (is_binary and not is_of_images):
         return [_NOT_TEXT if valid else None for valid in pc.is_valid(column).to_pylist()]
     try:
         return [_as_in_json(value, is_of_images) for value in column.to_pylist()]
@@ -51,6 +54,13 @@ def _values(column: Any, column_name: str, name: str) -> list[Any]:
         raise UsageError(
             f"{name}: the column {column_name} cannot be read ({first_line(error)}). Remove it."
         ) from error
+
+
+def _as_texts(times: Any) -> list[str | None]:
+    """Format a column of times. One with a time zone is given in UTC, which needs no database of zones."""
+    if getattr(times.type, "tz", None):
+        return [text and f"{text}Z" for text in times.cast(pa.timestamp(times.type.unit)).cast(pa.string()).to_pylist()]
+    return times.cast(pa.string()).to_pylist()
 
 
 def _as_in_json(value: Any, is_image: bool) -> Any:

@@ -1,4 +1,4 @@
-"""What --data_path names: files, globs, folders and data sets on the hub, each as a stream of rows."""
+"""Finding the sources that --data_path names (files, globs, folders and hub data sets), each as a stream of rows."""
 
 import contextlib
 import dataclasses
@@ -57,7 +57,7 @@ class Source:
 
     @functools.cached_property
     def size(self) -> int:
-        """The bytes of the files."""
+        """The total size of the files in bytes."""
         with _reading(self.name):
             return sum(path.stat().st_size for path in self.files)
 
@@ -128,7 +128,7 @@ def _find(name: str, splits: Sequence[str], local_only: bool) -> list[Source]:
     if os.path.isdir(path):  # noqa: PTH112 - Path's raises for a list of names that is too long for one
         return _folder(path, None, splits)
     if os.path.exists(path):  # noqa: PTH110
-        raise UsageError(f"{name} is a pipe or a device, and the data is read twice. Save it as a file.")
+        raise UsageError(f"{name} is a pipe or a device, but the data has to be read twice. Save it as a file.")
     whole, rows_taken = split_slice(name)
     # datasets slices a split on the hub by itself.
     if rows_taken and not (":" in whole and _find(whole, splits, local_only=True)[0].hub_name):
@@ -137,7 +137,7 @@ def _find(name: str, splits: Sequence[str], local_only: bool) -> list[Source]:
     if matches := sorted(filter(os.path.exists, glob.glob(str(path), recursive=True))):  # noqa: PTH207
         return find_sources(files_of_glob(name, matches), splits, local_only)
     if name.endswith("]") and os.path.exists(name.rpartition("[")[0]):  # noqa: PTH110
-        raise UsageError(f"{name} has no slice that can be read. Write one like [:1000], [-50:] or [10%:20%].")
+        raise UsageError(f"{name} has a slice that cannot be parsed. Write one like [:1000], [-50:] or [10%:20%].")
     base, *parts = re.split(r":(?![^\[]*\])", name)  # not at the colon of train[:100]
     if len(parts) == 1 and (folder := Path(os.path.expanduser(base))).is_dir():  # noqa: PTH111
         return _folder(folder, parts[0], splits)
@@ -183,7 +183,7 @@ def _one_split(name: str, dataset: Any, split: str | None, splits: Sequence[str]
         if chosen not in dataset:
             raise UsageError(f"{name} has no split {split or either(splits)}. Add :SPLIT with {either(dataset)}.")
         if not split and len(dataset) > 1:
-            logger.info(f"Of the splits of {name}, {chosen} is used. Write {name}:SPLIT for another.")
+            logger.info(f"Using the {chosen} split of {name}. To use another split, write {name}:SPLIT.")
         name, dataset, split = f"{name}:{chosen}", dataset[chosen], chosen
     elif split:
         raise UsageError(f"{name} has no splits. Leave :{split} out.")

@@ -1,4 +1,4 @@
-"""Which of a folder's files are data."""
+"""Choosing the data files among a folder's files."""
 
 import os
 import re
@@ -51,9 +51,12 @@ def files_of_folder(folder: Path, split: str | None, splits: Sequence[str]) -> l
         return files
     chosen = (_split_of(split) or split) if split else next((s for s in splits if s in named.values()), splits[0])
     if chosen not in named.values():
-        raise UsageError(f"{folder} has files that are named after splits, and none after {chosen}. Name the files.")
+        raise UsageError(
+            f"{folder} has files that are named after splits, but none for the {chosen} split. Name the data files "
+            "themselves."
+        )
     if left_out := [str(file.relative_to(folder)) for file in files if named[file] != chosen]:
-        logger.info(f"Of {folder}, the {chosen} split is used, without {some(left_out, _NAMES_SHOWN)}.")
+        logger.info(f"Using the {chosen} split of {folder}, and leaving out {some(left_out, _NAMES_SHOWN)}.")
     return [file for file in files if named[file] == chosen]
 
 
@@ -73,7 +76,10 @@ def _may_be_data(path: Path) -> bool:
 
 def _say_left_out(source: str, names: list[str]) -> None:
     if names:
-        logger.info(f"Of {source}, these are not read: {some(names, _NAMES_SHOWN)}. Name any that is data by itself.")
+        logger.info(
+            f"In {source}, these are not read: {some(names, _NAMES_SHOWN)}. If one of them is data, give its path "
+            "separately."
+        )
 
 
 def _split_of(name: str) -> str | None:

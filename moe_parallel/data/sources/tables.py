@@ -1,4 +1,4 @@
-"""The rows of a CSV or TSV file, whose header may stand under a title."""
+"""The rows of a CSV or TSV file, which may have a title above its header."""
 
 import csv
 import itertools
@@ -104,7 +104,10 @@ def _records(lines: Iterator[str], name: str, header: Header) -> Iterator[tuple[
         except StopIteration:
             return
         except csv.Error as error:
-            problem = f"the quoting is broken ({error}). Put a cell that has quotes in quotes, and double its own."
+            problem = (
+                f"the quoting is broken ({error}). If a cell contains quotes, put the cell in quotes and double each "
+                "quote inside it."
+            )
             problem = TOO_LONG if "limit" in str(error) else problem
             # A quote that ran on has swallowed other rows, which skipping would lose uncounted.
             if first == 1 or reader.line_num > first:

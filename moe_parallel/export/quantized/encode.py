@@ -52,7 +52,7 @@ def write_matrix(
 
 
 def fit_scales(weights: Tensor, scales: Tensor, form: WeightFormat) -> Tensor:
-    """Return the blocks' `scales`, with a new one wherever that errs less than clipping the block's weights.
+    """Return the blocks' `scales`, with a new scale wherever that causes less error than clipping the weights.
 
     A new scale moves every weight of its block off its value, so a small excess is cheaper to clip.
     """
@@ -99,7 +99,7 @@ def _by_block(values: Tensor, block: Block, reduce: Callable[..., Tensor]) -> Te
 
 
 def _spread(by_block: Tensor, block: Block, like: Tensor) -> Tensor:
-    """Return each block's value at each of its weights."""
+    """Broadcast each block's value to all of the block's weights."""
     down, across = by_block.shape
     height, width = (min(size, most) for size, most in zip(block, like.shape, strict=True))
     spread = by_block[:, None, :, None].expand(down, height, across, width).reshape(down * height, across * width)

@@ -1,4 +1,4 @@
-"""What a quantized export stores, and that form for an export in its source's own format."""
+"""Describing the tensors that a quantized export stores, and deriving that description from a quantized source."""
 
 import dataclasses
 import math
@@ -64,8 +64,8 @@ def source_form(
     name = setting("export_quantization", "source")
     if source is None or origin is None or not source.is_same_kind:
         raise UsageError(
-            f"{name} needs the files of the release that the model came from, in the same class, and they are not at "
-            "hand. Load the model by its name, or name a format."
+            f"{name} needs the files of the release that the model came from, in the same class, and those files are "
+            "not available. Load the model by its name, or name a specific quantization format."
         )
     checkpoint = origin.checkpoint
     carried = [key for key in origin.carried if key not in checkpoint.quantized]
@@ -74,8 +74,8 @@ def source_form(
     shapes = {key: shape for key, shape in keys.shapes().items() if key in checkpoint.quantized}
     if resized := [key for key, shape in shapes.items() if checkpoint.shape(key) != shape]:
         raise UsageError(
-            f"{name} cannot be used, because the vocabulary has grown and {some(resized)} is quantized. Name a format, "
-            "which leaves that tensor in 16 bits."
+            f"{name} cannot be used, because the vocabulary has grown and {some(resized)} is quantized. Name a "
+            "specific quantization format, which leaves that tensor in 16 bits."
         )
     described = {key: checkpoint.describe(key) for key in shapes}
     copied = [part for key in origin.carried if key in checkpoint.quantized for part in checkpoint.quantized[key].all]

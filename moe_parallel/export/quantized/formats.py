@@ -55,7 +55,7 @@ class _Experts(NamedTuple):
 
     @property
     def matrix(self) -> tuple[int, int]:
-        """The outputs and the inputs of one projection: of the gate alone, in a fused one."""
+        """The output and input sizes of one projection. For a fused gate/up weight, those of the gate alone."""
         outputs, inputs = self.shape[:0:-1] if self.spec.transposed else self.shape[1:]
         return outputs // (2 if self.name.endswith("gate_up_proj") else 1), inputs
 
@@ -121,7 +121,9 @@ def blank_parts(tensor: QuantizedTensor, headers: dict[str, Header], largest: Ca
 def _require_quantizable(method: str, weights: list[_Experts]) -> None:
     name = setting("export_quantization", method)
     if not weights:
-        raise UsageError(f"{name} quantizes routed experts that run on our kernels, and this model has none.")
+        raise UsageError(
+            f"{name} quantizes only routed experts that run on moe_parallel's kernels, and this model has none."
+        )
     for weight in weights:
         is_like_gpt_oss = weight.spec.has_bias and weight.spec.transposed and not weight.spec.halves
         if weight.spec.has_bias and not (is_like_gpt_oss and method == "mxfp4"):
@@ -198,7 +200,7 @@ def _describe(
 
 
 def _modules_of(shapes: dict[str, Shape]) -> list[str]:
-    """Return the modules whose matrices these are, which a loader must not take for quantized ones."""
+    """Return the modules whose matrices these are, which a loader must not treat as quantized."""
     matrices = [key for key, shape in shapes.items() if len(shape) > 1]
     modules = {module_of(key) for key in matrices if key.endswith(".weight")}
     modules |= {experts_of(key) for key in matrices if len(shapes[key]) == 3 and ".experts." in key}

@@ -1,4 +1,4 @@
-"""What a command does last with its export: upload it, and say how to serve it."""
+"""The last stage of an export: uploading it, and printing the commands that serve it."""
 
 from pathlib import Path
 

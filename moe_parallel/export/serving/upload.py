@@ -31,7 +31,7 @@ class Repository:
 def open_repository(
     given: str | None, folder: Path, private: bool, sources: Iterable[str], uploaded_to: str | None = None
 ) -> Repository:
-    """Create the repository if need be, and refuse now what would fail after the training. One rank calls it.
+    """Create the repository if needed, and raise early any error that the upload would raise. One rank calls it.
 
     The upload replaces a model only in a repository that is `given`, or that this run has `uploaded_to` before.
     """
@@ -39,9 +39,9 @@ def open_repository(
     try:
         validate_repo_id(name)
     except ValueError as error:
-        raise UsageError(f"{name!r} is no name for a repository. Give --hub_model_id OWNER/NAME.") from error
+        raise UsageError(f"{name!r} is not a valid repository name. Give --hub_model_id OWNER/NAME.") from error
     if not (token := get_token()):
-        raise UsageError("--push_to_hub needs a token that may write. Run hf auth login, or set HF_TOKEN.")
+        raise UsageError("--push_to_hub needs a token with write access. Run hf auth login, or set HF_TOKEN.")
     remember_secret(token)
     api = HfApi()
     try:
@@ -56,7 +56,7 @@ def open_repository(
     except Exception as error:
         raise UsageError(
             f"The hub repository {name} cannot be written: {first_line(error).rstrip('.')}. Check the network, "
-            "--hub_model_id, and that the token may write there."
+            "--hub_model_id, and that the token has write access to the repository."
         ) from None
     if is_source:
         raise UsageError(f"The run reads {name}, which the upload would replace. Choose another --hub_model_id.")
@@ -71,7 +71,7 @@ def open_repository(
             "--hub_private_repo False."
         )
     if is_private and not private:
-        warn(f"The hub repository {name} exists and is private, and stays so.")
+        warn(f"The hub repository {name} exists and is private, so it stays private.")
     return Repository(name, is_private)
 
 
@@ -113,8 +113,8 @@ def _upload(repository: Repository, folder: Path, files: Sequence[str]) -> None:
         words = ["hf", "upload", repository.name, str(public), ".", *(["--private"] if repository.private else [])]
         words += [*(f"--include={pattern}" for pattern in patterns), *(f"--delete={pattern}" for pattern in earlier)]
         raise UsageError(
-            f"The upload to {repository.name} failed: {first_line(error).rstrip('.')}. The export in {folder} "
-            f"is whole. To try again, run:\n  {shlex.join(words)}"
+            f"The upload to {repository.name} failed: {first_line(error).rstrip('.')}. The export in {folder} is "
+            f"complete. To try again, run:\n  {shlex.join(words)}"
         ) from None
     remove_abandoned(folder)
     logger.info(f"Uploaded to the {'private' if repository.private else 'public'} hub repository {repository.name}.")

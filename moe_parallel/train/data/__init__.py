@@ -1,1 +1,1 @@
-"""From a run's data options to its tokenizer, examples and loaders."""
+"""Building a run's tokenizer, examples and loaders from its data options."""

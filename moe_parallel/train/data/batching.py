@@ -1,4 +1,4 @@
-"""From a run's examples to its sequences and its loaders, and the sizes that those give the memory plan."""
+"""Building a run's sequences and loaders from its examples, and finding the batch sizes for the memory plan."""
 
 import dataclasses
 import math
@@ -33,7 +33,7 @@ _MARGIN = 1.25  # over the largest sampled micro-batch. A later step that needs 
 def sized_for(
     config: ParallelConfig, spec: ModelSpec, data: Data, sequences: Sequences, batches: BatchOptions, world_size: int
 ) -> ParallelConfig:
-    """Return the config with the fields that the data decide. They count the tokens that are computed."""
+    """Return the config with the fields that depend on the data. Those fields count computed tokens."""
     options, examples, batch_size = data.options, data.training, batches.per_device_train_batch_size
     capacity, accumulation = options.sequence_length, batches.gradient_accumulation_steps
     ranks, rows = config.layout.batch_share(0, world_size)[1], batch_size * accumulation
@@ -79,7 +79,10 @@ def _sampling_loader(sequences: Sequences, data: Data, batches: BatchOptions, ra
 
 
 def loads_of(examples: Examples, options: DataOptions) -> np.ndarray:
-    """Return the room that each example needs in a micro-batch. A tree that passes a sequence's length can be cut."""
+    """Return how many tokens each example needs in a micro-batch.
+
+    A prefix tree that is longer than a sequence can be cut into subtrees.
+    """
     return np.maximum(examples.lengths, np.minimum(examples.sizes, options.sequence_length))
 
 
@@ -105,7 +108,7 @@ def check_packing(options: DataOptions, unpackable: str | None) -> None:
 def make_loaders(
     data: Data, sequences: Sequences, batches: BatchOptions, model: Model, merge_up_to: int | None
 ) -> tuple[Loader, dict[str, Loader]]:
-    """Return the loader of the training, and those of the evaluation by the name of each set."""
+    """Return the training loader, and the evaluation loaders keyed by the name of each set."""
     options, unpackable = data.options, packing_unsupported_reason(unwrap(model))
     check_packing(options, unpackable)
     if unpackable and batches.per_device_train_batch_size > 1 and not options.packing:
@@ -129,13 +132,13 @@ def describe_computed(spec: ModelSpec, data: Data, batches: BatchOptions) -> str
     """Say how many of an epoch's tokens one rank would compute, with no micro-batches merged."""
     options, examples, batch_size = data.options, data.training, batches.per_device_train_batch_size
     tokens = int(examples.tokens.sum())
-    all_of_them = f"Computed in training: all {tokens:,} tokens, since"
+    all_of_them = f"Computed in training: all {tokens:,} tokens, because"
     if not options.share_prefixes:
         return f"{all_of_them} --share_prefixes is False."
     loader = _sampling_loader(training_sequences(data), data, batches, ranks=1)
     forests = loader.forests(_DESCRIBED_STEPS)
     if not any(forest.shared.any() for forest in forests):
-        return f"{all_of_them} a micro-batch has too little to share."
+        return f"{all_of_them} the examples in a micro-batch have too few prefix tokens in common."
     if reason := why_not_shared(build(spec), examples.has_images):
         return f"{all_of_them} the model {reason}."
     share = sum(forest.size for forest in forests) / sum(int(forest.lengths.sum()) for forest in forests)
@@ -154,7 +157,7 @@ def describe_packing(examples: Examples, sequences: Sequences, capacity: int) ->
     lost = describe_lost(sequences.count_lost_targets(), int(examples.targets.sum()))
     return (
         f"Packing with wrapped: {len(sequences):,} sequences of {sequences.capacity:,} tokens, {share:.1%} full. "
-        f"Its cuts lose {lost}."
+        f"Cutting examples at the ends of sequences loses {lost}."
     )
 
 
@@ -180,7 +183,10 @@ def evaluation_loaders(
 
 
 def _sharing_if_it_can(loader: Loader, options: DataOptions, model: Model, has_images: bool) -> Loader:
-    """Return the loader with the model's rules for sharing prefixes, or else say that there would be some to share."""
+    """Return the loader with prefix sharing turned on, if the model supports it.
+
+    If the model does not, and sharing would have paid on this data, tell the user why prefixes are not shared.
+    """
     if not options.share_prefixes:
         return loader
     sharing = dataclasses.replace(loader, sharing=sharing_of(unwrap(model)))

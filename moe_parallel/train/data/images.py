@@ -1,4 +1,4 @@
-"""A run on images: its processor, the checks of its options, and the pixels of its batches."""
+"""Training on images: loading the processor, checking the image options, and adding pixels to the batches."""
 
 import functools
 import os
@@ -49,7 +49,9 @@ def check_images(options: DataOptions, sets: Sequence[Examples]) -> None:
     idle = [] if stored else ["image_folder"]
     idle += [] if sets[0].images else ["train_vision", "projector_learning_rate"]
     if given := [name for name in idle if name in options.images.given()]:
-        raise UsageError(f"--{given[0]} is set, but the run trains on no images. Check the data, or leave it out.")
+        raise UsageError(
+            f"--{given[0]} is set, but the run trains on no images. Check the data, or leave the flag out."
+        )
     if not stored:
         return
     if options.packs == "wrapped":
@@ -57,7 +59,7 @@ def check_images(options: DataOptions, sets: Sequence[Examples]) -> None:
     if os.environ.get("LOCAL_RANK", "0") == "0":
         for path, _, place in (each for images in stored for each in images.files()):
             if not stamp_of(path):
-                raise UsageError(f"{place}: this node lacks the image {path}. Every node needs the images' files.")
+                raise UsageError(f"{place}: this node lacks the image {path}. Copy the image files to every node.")
 
 
 def require_layout_for_images(parallel: ParallelConfig, config: PretrainedConfig) -> None:
@@ -67,7 +69,7 @@ def require_layout_for_images(parallel: ParallelConfig, config: PretrainedConfig
             "be split over ranks. Leave out --sequence_parallel and --context_degree."
         )
     if parallel.uses_simple_fsdp:
-        raise UsageError("--fsdp_mode graph takes no vision tower. Leave it out.")
+        raise UsageError("--fsdp_mode graph does not support a vision tower. Leave the flag out.")
 
 
 def collator(images: Images | None, model: Model) -> Callable[[Batch, Sequence[Example]], Batch] | None:

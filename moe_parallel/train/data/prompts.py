@@ -64,7 +64,7 @@ class PromptReader:
                 task.done += len(each[0])
         items, skipped = (list(itertools.chain.from_iterable(each[n] for each in found)) for n in range(2))
         if not items:
-            why = f"The first is broken: {skipped[0]}" if skipped else "Check that the file is whole."
+            why = f"The first row is broken: {skipped[0]}" if skipped else "Check that the file is complete."
             raise UsageError(f"{some(paths)} has no rows that can be used. {why}")
         if skipped:
             warn(f"{len(skipped):,} broken rows are skipped. The first: {skipped[0]}")

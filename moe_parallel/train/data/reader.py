@@ -1,10 +1,14 @@
-"""From a run's options to its examples. All ranks get the same, whichever of their nodes see the data."""
+"""Reading a run's examples as its options describe them.
+
+All ranks get the same examples, even if only some of the nodes can see the data files.
+"""
 
 import contextlib
 import itertools
 import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -49,17 +53,29 @@ class HeldOut:
         return self.tokenized.examples.select(np.flatnonzero(self.mask))
 
     def among(self, rows: Iterable[NumberedRow]) -> Iterator[NumberedRow]:
-        """Yield those of the data's rows that these examples come from."""
-        counts = self.tokenized.report.examples
-        ends, indices = np.cumsum([counts[number] for number in range(max(counts) + 1)]), np.flatnonzero(self.mask)
-        places = (_within_its_file(self.tokenized.examples.place_of(index)) for index in indices)
-        held = set(zip(ends.searchsorted(indices, "right").tolist(), places, strict=True))
-        return ((source, row) for source, row in rows if (source, _within_its_file(row.place)) in held)
+        """Yield the rows of the data that the held-out examples come from."""
+        counts, examples = self.tokenized.report.examples, self.tokenized.examples
+        sources = (number for number in sorted(counts) for _ in range(counts[number]))
+        held = set(
+            itertools.compress(map(_row_finder(), sources, map(examples.place_of, range(len(examples)))), self.mask)
+        )
+        find = _row_finder()
+        return ((source, row) for source, row in rows if find(source, row.place) in held)
 
 
-def _within_its_file(place: str) -> str:
-    """Return a row's place without its file's name. The cache may have been made from a copy under another name."""
-    return re.findall(r"(?:, \w+ [\d,]*\d)*$", place)[0]
+def _row_finder() -> Callable[[int, str], tuple[int, int, str]]:
+    """Return a function that identifies a row by its source, its file's number in that source and its line.
+
+    The function has to see the rows in order. It leaves the file's name out, because the token cache may have been made
+    from a copy with another name.
+    """
+    files: dict[int, dict[str, int]] = defaultdict(dict)
+
+    def find(source: int, place: str) -> tuple[int, int, str]:
+        within = re.findall(r"(?:, \w+ [\d,]*\d)*$", place)[0]
+        return source, files[source].setdefault(place.removesuffix(within), len(files[source])), within
+
+    return find
 
 
 @dataclass(frozen=True)
@@ -168,7 +184,8 @@ class DataReader:
             if is_first and weights and len(weights) != len(found):
                 raise UsageError(
                     f"--data_weights has {len(weights)} numbers, and --data_path names {len(found)} sources: "
-                    f"{some(name for name, _ in found)}. Give one for each. A quoted glob is one source."
+                    f"{some(name for name, _ in found)}. Give one weight for each source. A quoted glob counts as one "
+                    "source."
                 )
         sources = [source for _, of_name in found for source in of_name]
         if device:
@@ -187,7 +204,7 @@ class DataReader:
 def warn_of_context(options: DataOptions, config: PretrainedConfig) -> None:
     if options.max_seq_length and options.max_seq_length > (context := context_length(config) or math.inf):
         warn(
-            f"--max_seq_length {options.max_seq_length} passes the model's context of {context:,} tokens, so a longer "
+            f"--max_seq_length {options.max_seq_length} exceeds the model's context of {context:,} tokens, so a longer "
             "example is trained at positions that a server refuses. Lower it, or add --rope_scaling yarn."
         )
 
@@ -212,7 +229,7 @@ def read_data(
         images = images_of(options.images, spec.configs, config, tokenizer)
     if new_tokens:
         size = vocabulary_size(config, list(new_tokens))
-        rows = f"grows to {size:,} rows" if size > vocabulary_size(config) else "has spare rows for them"
+        rows = f"grows to {size:,} rows" if size > vocabulary_size(config) else "already has unused rows for them"
         logger.info(f"New tokens: {some(new_tokens.values(), 8)}. The embedding {rows}.")
     if options.tokenizer.chat_template and tokenizer is not None:
         _warn_of_plain_markers(tokenizer)
@@ -265,8 +282,8 @@ def _warn_of_end_token(eos_token: str, tokenizer: PreTrainedTokenizerBase | None
     end_token = getattr(tokenizer, "eos_token_id", None)
     if tokenizer is not None and end_token not in find_stop_tokens(tokenizer):
         warn(
-            f"--eos_token {eos_token} also stands inside the chat template's turns, so it does not become a "
-            "stop token, and a server that stops at it cuts answers short. Give a token that only ends a turn."
+            f"--eos_token {eos_token} also occurs inside the chat template's turns, so it does not become a stop "
+            "token, and a server that stops at it cuts answers short. Give a token that only ends a turn."
         )
     if not any(end_token in e.labels for e in itertools.islice(training, 1000)):
         warn(f"--eos_token {eos_token} is not trained, as the examples end with another token.")
@@ -296,8 +313,8 @@ def _training_examples(read: _Read, is_trained: np.ndarray, options: DataOptions
     ]
     for name, own, count, own_targets in zip(names, sources, mix.counts, targets, strict=True):
         logger.info(
-            f"  {name}: {count / len(mix.draws):.1%}, which is {count / max(len(own), 1):.2f} passes over it, and "
-            f"{own_targets / max(sum(targets), 1):.1%} of the targets"
+            f"  {name}: {count / len(mix.draws):.1%} of the examples ({count / max(len(own), 1):.2f} passes over this "
+            f"source), and {own_targets / max(sum(targets), 1):.1%} of the targets"
         )
     return examples.select(mix.draws), mix.rounds
 
@@ -316,16 +333,17 @@ def _as_sets(read: _Read, lengths: Lengths) -> dict[str, Examples]:
         if examples.targets.any():
             sets[name] = examples
         elif len(own):
-            warn(f"No example of {source} has a target, so it gets no loss.")
+            warn(f"No example of {source} has a target, so no evaluation loss is reported for that set.")
     return sets
 
 
 def _warn_of_plain_markers(tokenizer: PreTrainedTokenizerBase) -> None:
     if markers := plain_markers(tokenizer):
         warn(
-            f"The tokenizer has no token for the chat template's {some(markers)}, so the model learns to spell that "
-            f"out, and stops only at the {tokenizer.eos_token} after its last turn. Pass --add_special_tokens, or give "
-            "--chat_template one that uses the model's own tokens, or alpaca, which needs none."
+            f"The tokenizer has no token for the chat template's {some(markers)}, so the model learns to write that as "
+            f"plain text, and stops only at the {tokenizer.eos_token} after its last turn. Pass --add_special_tokens, "
+            "or set --chat_template to a template that uses the model's own tokens, or to alpaca, which needs no "
+            "special tokens."
         )
 
 
@@ -347,8 +365,13 @@ def _held_out(tokenized: cache.Tokenized, options: DataOptions, lengths: Lengths
     if not (trained.targets.any() and lengths.fit(evaluation).targets.any()):
         raise UsageError(
             f"--eval_fraction {options.eval_fraction} leaves {len(training):,} examples to train on and "
-            f"{len(evaluation):,} to evaluate on, and both need a target. Change it, or give --eval_data_path."
-            + (" A file is one example: --text_unit paragraph makes more." if options.text_unit == "file" else "")
+            f"{len(evaluation):,} to evaluate on, and both sets need an example with a target. Change the fraction, or "
+            "give --eval_data_path."
+            + (
+                " Each file is read as one example. For more examples, pass --text_unit paragraph."
+                if options.text_unit == "file"
+                else ""
+            )
         )
     logger.info(f"{len(evaluation):,} of the examples are held out for evaluation.")
     return HeldOut(tokenized, held)

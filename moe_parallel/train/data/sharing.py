@@ -53,7 +53,7 @@ def _leads_its_node() -> bool:
 
 
 def tokenize_alone(sources: Sequence[Source], encoder: Encoder, cores: int) -> Tokenized:
-    """Return the sources' tokens in a single process, from the cache as far as it has them."""
+    """Return the sources' tokens in a single process, reusing any parts that the cache has."""
     corpus = Corpus(sources, encoder)
     if corpus.is_complete(found := corpus.find_parts()):
         _say_cached()

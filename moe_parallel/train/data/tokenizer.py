@@ -41,7 +41,7 @@ def configured_tokenizer(
 
 
 def unchanged_vocabulary(options: TokenizerOptions, repo: Repo, trusts_code: bool) -> PreTrainedTokenizerBase | None:
-    """Return the configured tokenizer of a model that is only run, and so can learn no token."""
+    """Return the configured tokenizer of a model that is only run, and so cannot learn new tokens."""
     tokenizer, new_tokens = configured_tokenizer(options, repo, trusts_code)
     if new_tokens:
         raise UsageError(

@@ -40,7 +40,9 @@ class Command:
         elif self.options.resume_from_checkpoint is not True:
             added += ["--resume_from_checkpoint", "True"]
         if self.words is None:
-            return "Go on with the same command on every node" + (f", adding:\n  {shlex.join(added)}" if added else ".")
+            return "To resume, run the same command on every node" + (
+                f", adding:\n  {shlex.join(added)}" if added else "."
+            )
         words = redact_command(self.words)
         note = "" if words == self.words else ", with your secrets in the place of the asterisks"
-        return f"Go on with this command{note}:\n  {shlex.join([*words, *added])}"
+        return f"To resume, run this command{note}:\n  {shlex.join([*words, *added])}"

@@ -48,8 +48,8 @@ _LAUNCHER_VARIABLES = (
 )
 _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
 _CAUSES = {
-    "SIGKILL": f" That is how the system ends a process when memory runs out. {LESS_MEMORY}",
-    "SIGABRT": " That is how NCCL ends a rank that has waited for longer than --ddp_timeout.",
+    "SIGKILL": f" The operating system sends that signal when memory runs out. {LESS_MEMORY}",
+    "SIGABRT": " NCCL ends a rank with that signal when it has waited for longer than --ddp_timeout.",
 }
 
 
@@ -74,8 +74,8 @@ def start_local_ranks(count: int, argv: list[str]) -> NoReturn:
     require_devices(default_device_type(), count)
     if count > (most := free_memory(torch.device("cpu")) // _BYTES_TO_START_A_RANK):
         raise UsageError(
-            f"The layout needs {count} ranks, and this machine has the memory to start {most}. "
-            "--expert_degree counts ranks, not experts: lower the degrees."
+            f"The layout needs {count} ranks, but this machine only has the memory to start {most}. Lower the degrees. "
+            "(--expert_degree counts ranks, not experts.)"
         )
     os.environ[LAUNCH_VARIABLE] = launch_name()
     threading.Thread(target=_stop_when_orphaned, daemon=True).start()
@@ -104,8 +104,8 @@ def start_local_ranks(count: int, argv: list[str]) -> NoReturn:
 def explain_killed_rank(failures: Mapping[int, Any]) -> str | None:
     """Name the rank that a signal has ended, if that is why the run failed. A rank that exited has said why itself.
 
-    `failures` are torchrun's, in the order in which it saw them. Once one rank has failed, it sends the others SIGTERM,
-    and later SIGKILL to those that are stuck in a collective. Neither is a cause.
+    `failures` are the failures that torchrun saw, in order. Once one rank has failed, torchrun sends the others
+    SIGTERM, and later SIGKILL to those that are stuck in a collective. Neither signal is the cause of the failure.
     """
     first = next(iter(failures.values()))
     for rank, failure in failures.items():
@@ -167,7 +167,10 @@ def explain(error: Exception) -> str | None:
             "last checkpoint, with a higher --ddp_timeout if a step can take that long."
         )
     if isinstance(error, RuntimeError) and re.search("Connection (closed|reset) by peer|remote process exited", text):
-        return f"Rank {rank} lost another rank, which has failed or was killed. Resume from the last checkpoint."
+        return (
+            f"Rank {rank} lost its connection to another rank, which has failed or was killed. Resume from the last "
+            "checkpoint."
+        )
     return None
 
 

@@ -1,4 +1,4 @@
-"""What a rank needs to know when torchrun may start it again after a failure."""
+"""Support for ranks that torchrun may restart after a failure."""
 
 import os
 import socket

@@ -1,1 +1,1 @@
-"""What a run measures, and where that is logged."""
+"""Measuring a run's metrics, and logging them."""

@@ -1,4 +1,4 @@
-"""How the routers spread their tokens over the experts and the ranks."""
+"""Measuring how the routers spread their tokens over the experts and the ranks."""
 
 import math
 

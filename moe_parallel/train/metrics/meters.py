@@ -1,4 +1,4 @@
-"""Speed, waiting and memory, over a moving window of steps."""
+"""Measuring speed, waiting time and memory over a moving window of steps."""
 
 import contextlib
 import resource
@@ -96,7 +96,8 @@ class Meters:
     def read(self, owners: list[list[int]] | None = None) -> dict[str, float]:
         """Return the metrics over the window of recent steps.
 
-        The memory is the fullest rank's, and each wait share is that of the rank that waits the longest.
+        The memory is that of the rank that uses the most, and each share of waiting time is that of the rank that waits
+        the longest.
         """
         total = _Reading(*map(sum, zip(*self.window, strict=True)))
         mine = {

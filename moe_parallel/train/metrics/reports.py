@@ -1,4 +1,4 @@
-"""Where a run's figures go: JSON lines, a progress bar, trackers, a table of results and a profile."""
+"""Writing a run's metrics to JSON lines, a progress bar, trackers, a table of results and a profile."""
 
 import contextlib
 import importlib.util
@@ -46,10 +46,10 @@ _ON_A_TERMINAL = (
 
 
 def check_reports(options: LogOptions) -> None:
-    """Refuse now what would fail after the model has loaded, or after the training."""
+    """Refuse, at the start, logging options that would fail after the model has loaded or after the training."""
     for name in options.trackers:
         if importlib.util.find_spec(name) is None:
-            raise UsageError(f"--report_to {name} needs that package. Run pip install {name}.")
+            raise UsageError(f"--report_to {name} needs the {name} package. Run pip install {name}.")
     if options.results_csv and dist.get_rank() == 0:
         check_results_table(Path(options.results_csv).expanduser())
 
@@ -164,7 +164,10 @@ class Reports:
                 with contextlib.suppress(OSError):
                     os.truncate(self.path, size)
             if len(self.unwritten) == 1:
-                warn(f"{self.path} cannot be written: {error.strerror}. Its lines wait until it can be.")
+                warn(
+                    f"{self.path} cannot be written: {error.strerror}. The metrics are kept in memory until the file "
+                    "can be written again."
+                )
 
 
 def short_line(values: dict[str, Any]) -> str:
@@ -188,7 +191,7 @@ def describe_sample(sample: Mapping[str, Any]) -> str:
     for key in (key for key in ("prompt", "expected", "generated") if sample[key] is not None):
         text = " ".join(sample[key].split())
         lines.append(f"  {key + ':':10} {printable(text if len(text) < 300 else f'{text[:140]} ... {text[-140:]}')}")
-    return "\n".join(lines) + ("" if sample["finished"] else " (it did not stop)")
+    return "\n".join(lines) + ("" if sample["finished"] else " (the answer did not stop)")
 
 
 @contextlib.contextmanager

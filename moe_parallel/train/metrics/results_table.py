@@ -23,7 +23,7 @@ def check_results_table(path: Path) -> None:
         with path.open(encoding="utf-8-sig", errors="replace") as file:
             header = next(csv.reader([file.readline(2**12)]))
         if header not in ([], COLUMNS.split(",")):
-            raise UsageError(f"--results_csv {path} has other columns than {COLUMNS}. Choose another file.")
+            raise UsageError(f"--results_csv {path} does not have the columns {COLUMNS}. Choose another file.")
 
 
 def append_result(path: Path, label: str, figures: dict[str, Any]) -> None:
@@ -42,7 +42,7 @@ def append_result(path: Path, label: str, figures: dict[str, Any]) -> None:
                 writer.writerow([] if before else COLUMNS.split(","))
             writer.writerow(row)
     except OSError as error:
-        warn(f"{path} cannot be written: {error.strerror}. The row is {','.join(map(str, row))}")
+        warn(f"{path} cannot be written: {error.strerror}. This run's row is {','.join(map(str, row))}")
 
 
 def _is_converted(label: str) -> bool:

@@ -1,1 +1,1 @@
-"""From a model's spec to the model that a run trains: its adapters, what is frozen, and whether it fits."""
+"""Building the model that a run trains: adding adapters, freezing parameters, and checking that it fits in memory."""

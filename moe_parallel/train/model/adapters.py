@@ -1,4 +1,4 @@
-"""From a run's LoRA options to its adapters."""
+"""Adding the adapters that a run's LoRA options describe."""
 
 import dataclasses
 import re
@@ -61,7 +61,9 @@ def continue_adapter(model: Model, options: LoraOptions, adapter: Adapter) -> Mo
     given = [f"--use_lora {options.use_lora}"] if options.use_lora else []
     given += [f"--lora_{name}" for name in _NAMING_FIELDS if getattr(options, f"lora_{name}")]
     ignored = f", not {either(given)}," if given else ""
-    logger.info(f"The adapter's own config{ignored} sets what is adapted. Its rank is {adapter.config.r}.")
+    logger.info(
+        f"The adapter's own config{ignored} sets which modules are adapted. The adapter's rank is {adapter.config.r}."
+    )
     dropout = adapter.config.lora_dropout if options.lora_dropout is None else options.lora_dropout
     config = dataclasses.replace(adapter.config, lora_dropout=dropout)
     return add_adapters(model, config, as_stock=True)
@@ -78,9 +80,12 @@ def _named_targets(options: LoraOptions) -> dict[str, Any]:
         try:
             re.compile(modules := words[0])
         except re.error as error:
-            raise UsageError(f"--lora_target_modules {words[0]} is no regular expression: {error}.") from error
+            raise UsageError(f"--lora_target_modules {words[0]} is not a valid regular expression: {error}.") from error
     elif "all-linear" in modules:
-        raise UsageError("--lora_target_modules has all-linear beside other names. Give it alone, or only names.")
+        raise UsageError(
+            "--lora_target_modules has all-linear together with module names. Give either all-linear alone, or only "
+            "module names."
+        )
     return {"target_modules": modules, "target_parameters": split_names(options.lora_target_parameters or ()) or None}
 
 
@@ -107,5 +112,5 @@ def _servable(model: Model, targets: dict[str, list[str]], adapter_format: str) 
     kept = [name for name in targets["target_modules"] if f"{name}.weight" not in refused]
     if refused:
         kinds = some(dict.fromkeys(".".join(weight.split(".")[-3:-1]) for weight in refused), 10)
-        warn(f"{SERVERS[adapter_format]} would not apply an adapter of {kinds}, so they get none.")
+        warn(f"{SERVERS[adapter_format]} would not apply an adapter of {kinds}, so those layers get no adapter.")
     return targets | {"target_modules": kept}

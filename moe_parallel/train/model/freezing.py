@@ -16,7 +16,10 @@ def apply_freezing(model: nn.Module, options: FreezeOptions) -> None:
     def matching(flag: str, patterns: Sequence[str]) -> set[nn.Parameter]:
         if idle := [pattern for pattern in patterns if not any(matches(pattern, name) for name in named)]:
             examples = [name for name in named if ".layers.0." in name or ".layers." not in name]
-            raise UsageError(f"--{flag} {some(idle)} matches no parameter. Names are like {some(examples, 14)}.")
+            raise UsageError(
+                f"--{flag} {some(idle)} matches no parameter. This model's parameters have names such as "
+                f"{some(examples, 14)}."
+            )
         return {parameter for name, parameter in named.items() if any(matches(each, name) for each in patterns)}
 
     frozen = matching("freeze", options.freeze or ())

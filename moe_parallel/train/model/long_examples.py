@@ -1,4 +1,4 @@
-"""The examples that pass the default length and stay whole: whether a rank's memory holds them."""
+"""Checking that examples which exceed the default length, and are kept whole, fit in a rank's memory."""
 
 import bisect
 import dataclasses
@@ -20,9 +20,10 @@ from moe_parallel.train.model.trainable import Trainable, build_trainable
 def longest_that_fits(
     trainable: Trainable, config: ParallelConfig, device: torch.device, data: Data, batch_size: int
 ) -> int | None:
-    """Return a length that fits by the estimate, if some longer example does not. All ranks call it.
+    """Return a length that is estimated to fit in memory, if some longer example does not fit. All ranks call it.
 
-    Where even the default length does not fit, no example is to blame, and the plan of the run says so.
+    If even the default length does not fit, the long examples are not the cause, and the run's memory plan reports the
+    problem.
     """
     lengths = np.unique(np.concatenate([each.lengths for each in (data.training, *data.evaluation.values())]))
     default = data.options.sequence_length
@@ -49,11 +50,14 @@ def without_too_long(data: Data, most: int | None) -> Data:
         return data
 
     def shorter(examples: Examples) -> Examples:
-        why = f"by the estimate the memory holds only those of up to {most:,}, or more with a higher --context_degree"
+        why = (
+            f"by the estimate only examples of up to {most:,} tokens fit in memory (a higher --context_degree raises "
+            "that limit)"
+        )
         refuse_too_long(examples, examples.lengths > most, why, data.options.skip_bad_rows)
         return examples.select(np.flatnonzero(examples.lengths <= most))
 
     training, sets = shorter(data.training), {name: shorter(each) for name, each in data.evaluation.items()}
     if not (training.targets.any() and all(each.targets.any() for each in sets.values())):
-        raise UsageError("No example that fits the memory has a token to train on. Give --long_examples truncate.")
+        raise UsageError("No example that fits in memory has a token to train on. Give --long_examples truncate.")
     return dataclasses.replace(data, training=training, evaluation=sets)

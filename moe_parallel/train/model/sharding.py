@@ -1,4 +1,4 @@
-"""Sharding a run's model, and refusing one that does not fit with the flags that would make it fit."""
+"""Sharding a run's model. A model that does not fit in memory is refused, and the error names flags that would help."""
 
 import contextlib
 import dataclasses

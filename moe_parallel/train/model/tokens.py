@@ -1,4 +1,4 @@
-"""Which existing tokens' rows train beside a run's adapters."""
+"""Choosing the existing tokens whose embedding and output head rows train together with a run's adapters."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -33,8 +33,8 @@ def trainable_tokens(options: LoraOptions, spec: ModelSpec, data: Data) -> list[
     with raise_on_all_ranks():
         if named and adapter:
             raise UsageError(
-                "--lora_trainable_tokens is set, but the adapter's own config sets what trains. Merge it with "
-                "moe-parallel export, and train the merged model."
+                "--lora_trainable_tokens is set, but the adapter's own config sets which parameters train. Merge the "
+                "adapter with moe-parallel export, and train the merged model."
             )
         found = sorted({_token_id(token, tokenizer) for token in named or ()})
         if not named and get_rank() == 0:
@@ -42,15 +42,15 @@ def trainable_tokens(options: LoraOptions, spec: ModelSpec, data: Data) -> list[
         if adapter and found:
             raise UsageError(
                 f"The data trains {_listed(found, tokenizer)}, which the model has never learned to write, and the "
-                "adapter has no rows for that. Merge it with moe-parallel export, and train the merged model. To go on "
-                "without those rows, pass --lora_trainable_tokens none."
+                "adapter has no embedding rows for such tokens. Merge the adapter with moe-parallel export, and train "
+                "the merged model. To continue without those rows, pass --lora_trainable_tokens none."
             )
     if found:
-        why = "" if named else ", since the base model has never learned to write that"
+        why = "" if named else ", because the base model has never learned to write them"
         logger.info(
-            f"The embedding's and the head's rows of {_listed(found, tokenizer)} train too{why}. vLLM and SGLang load "
-            "no adapter with such rows, so serve the merged model (--merge_lora). --lora_trainable_tokens none turns "
-            "this off."
+            f"The embedding and output head rows of {_listed(found, tokenizer)} train too{why}. vLLM and SGLang cannot "
+            "load an adapter with such rows, so serve the merged model (--merge_lora). --lora_trainable_tokens none "
+            "turns this off."
         )
     return gather_objects(found)[0]
 

@@ -1,4 +1,4 @@
-"""What a run trains of a model's vision tower and of its projectors."""
+"""Choosing which parts of a model's vision tower and projectors a run trains."""
 
 import re
 from collections.abc import Sequence
@@ -17,7 +17,9 @@ def trained_projectors(model: Model, train_vision: str) -> dict[str, nn.Module]:
     if train_vision == "none":
         return {}
     if not (projectors := find_projectors(unwrap(model))) and train_vision == "projector":
-        raise UsageError("No module of this model's tower is named like a projector. Pass --train_vision none or all.")
+        raise UsageError(
+            "No module of this model's vision tower is named like a projector. Pass --train_vision none or all."
+        )
     return projectors
 
 
@@ -63,8 +65,8 @@ def check_adapters_tower(model: Model, train_vision: str) -> None:
         return
     if train_vision == "all":
         raise UsageError(
-            "--train_vision all is set, but the adapter has nothing in the vision tower. Merge it with moe-parallel "
-            "export, and train the merged model."
+            "--train_vision all is set, but the adapter has nothing in the vision tower. Merge the adapter with "
+            "moe-parallel export, and train the merged model."
         )
     warn("The adapter has nothing in the vision tower, so the projector stays frozen.")
 

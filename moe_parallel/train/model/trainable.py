@@ -1,4 +1,4 @@
-"""From a run's options to the model that it trains, with its adapters and with no weights."""
+"""Building the model that a run trains from its options, with adapters added and no weights loaded."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -37,7 +37,7 @@ from moe_parallel.train.router_bias import find_balancing_biases
 
 @dataclass(frozen=True, kw_only=True)
 class Trainable:
-    """A model's spec, and what a run trains of that model."""
+    """A model's spec, and the settings that decide which of its parameters a run trains."""
 
     spec: ModelSpec
     lora: LoraOptions
@@ -80,7 +80,10 @@ def resolve_run(options: Options, wanted: ModelSpec | None = None) -> Trainable:
 
 
 def for_data(trainable: Trainable, data: Data, config: ParallelConfig) -> Trainable:
-    """Add what the data decides: the vision tower, and the tokens whose rows train. All ranks call it."""
+    """Add the settings that depend on the data: the vision tower, and the tokens whose rows train.
+
+    All ranks call it.
+    """
     spec, vision, images = trainable.spec, None, data.options.images
     if data.images:
         require_layout_for_images(config, spec.read_config())
@@ -116,8 +119,8 @@ def _with_new_tokens(spec: ModelSpec, options: TokenizerOptions) -> ModelSpec:
     added = configured_tokenizer(options, tokenizer_source(spec), spec.trusts_code)[1] if options.adds_tokens else {}
     if spec.adapter and added:
         raise UsageError(
-            f"The adapter has no rows for {some(added.values())}, and its own config sets what trains. Merge it with "
-            "moe-parallel export, and add the tokens to the merged model."
+            f"The adapter has no embedding rows for {some(added.values())}, and its own config sets which parameters "
+            "train. Merge the adapter with moe-parallel export, and add the tokens to the merged model."
         )
     return dataclasses.replace(spec, new_tokens=tuple(added)) if added else spec
 
@@ -134,5 +137,5 @@ def _check_router_flags(options: RouterOptions, model: Model, has_adapters: bool
         if has_adapters:
             raise UsageError(
                 "--router_bias_update_rate changes the routers' biases, which an adapter cannot hold, so the served "
-                "model would route otherwise. Leave it out, or train with --use_lora none."
+                "model would route tokens differently. Leave the flag out, or train with --use_lora none."
             )

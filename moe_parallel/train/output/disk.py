@@ -1,4 +1,4 @@
-"""Whether the output folder's disk has room for a run's export and for its checkpoints."""
+"""Checking that the output folder's disk has room for a run's export and for its checkpoints."""
 
 import math
 import shutil
@@ -41,7 +41,10 @@ class DiskNeeds:
         free, needed = free_bytes(self.folder), self.checkpoint + max(self.export - replaced, 0)
         if free >= needed:
             return None
-        return f"The disk of {self.folder} has {as_size(free)} free, and it and the export need {as_size(needed)}."
+        return (
+            f"The disk of {self.folder} has {as_size(free)} free, and the checkpoint and the export need "
+            f"{as_size(needed)}."
+        )
 
 
 def checkpoint_bytes(model: Model, optim: str) -> int:

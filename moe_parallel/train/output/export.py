@@ -29,7 +29,10 @@ from moe_parallel.train.data.reader import Data
 
 @working_on("Checking the export")
 def check_export(options: ExportOptions, model: Model) -> int:
-    """Refuse now what the export would refuse. All ranks call it, and rank 0 gets the size of the adapter."""
+    """Raise, before training, any error that the export would raise.
+
+    All ranks call it, and rank 0 gets the size of the adapter.
+    """
     size = 0
     with raise_on_all_ranks():
         if options.save_model and get_rank() == 0:

@@ -1,4 +1,4 @@
-"""A run's output folder: holding it against other runs, and the checkpoints in it."""
+"""A run's output folder: locking it against other runs, and managing the checkpoints in it."""
 
 import contextlib
 import errno
@@ -110,19 +110,19 @@ class OutputFolder:
         for path in _named_like_checkpoints(self.path):
             if step < _step(path) <= last_step and path not in damaged and (path in foreign or foreign_files(path)):
                 raise UsageError(
-                    f"{path} is or holds something that is no part of a checkpoint of moe_parallel, and this run may "
-                    "save under that name. Move it away, or choose another --output_dir."
+                    f"{path} is not a moe_parallel checkpoint, or holds other files too, and this run may save a "
+                    "checkpoint under that name. Move it away, or choose another --output_dir."
                 )
         if foreign:
-            warn(f"{some(map(str, foreign))} is no checkpoint of moe_parallel, and is left alone.")
+            warn(f"{some(map(str, foreign))} is not a moe_parallel checkpoint, and is left alone.")
 
     def superseded(self, resumed: Path | None, step: int) -> list[Path]:
-        """Return the checkpoints that come after `step`, or all of another run."""
+        """Return the checkpoints that come after `step`, or all checkpoints if they are from another run."""
         others = [path for path in checkpoints(self.path) if resumed is None or path.resolve() != resumed.resolve()]
         return [path for path in others if _step(path) > step or not self._holds(resumed)]
 
     def start(self, resumed: Path | None, step: int, damaged: list[Path]) -> None:
-        """Clear away what this run supersedes, now that nothing can refuse it."""
+        """Clear away the files that this run supersedes. Call it once the run has passed all its checks."""
         with writing_to(self.path):
             for path in damaged:
                 names = (f"damaged-{path.name}{f'.{number}' if number else ''}" for number in itertools.count())
@@ -139,7 +139,7 @@ class OutputFolder:
         self.started = True
 
     def has_resumed(self, checkpoint: Path | None) -> bool:
-        """Whether the last attempt was told to go on from this checkpoint of the folder too."""
+        """Whether the previous attempt was also told to resume from this checkpoint of the folder."""
         before = self.record.options.get("resume_from_checkpoint")
         return self._holds(checkpoint) and before == self.options.resume_from_checkpoint
 

@@ -45,7 +45,7 @@ class Record:
 
 
 def settings_of(identity: Identity, flags: Mapping[str, Any], source: str | None, evaluation: str | None) -> Identity:
-    """Return all that decides a run's result, as JSON holds it.
+    """Return all settings that decide a run's result, as JSON values.
 
     `flags` are the options that decide it. `source` is a digest of the pretrained weights, and `evaluation` one of the
     evaluation data, if that chooses the best model.
