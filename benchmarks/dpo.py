@@ -2,14 +2,17 @@
 
     python benchmarks/dpo.py --data_path gsm8k.jsonl [--help]
 
-The data has questions and answers. A pair's rejected answer is that of the next question. TRL runs under DDP, with
-its defaults and with its fastest and its leanest settings. Each run has fresh processes, and rounds interleave them.
+The data has questions and answers, as GSM8K's. A pair's rejected answer is that of the next question, without its
+calculations in `<<...>>`, which a model learns to disfavor within a few steps. TRL runs under DDP, with its defaults
+and with its fastest and its leanest settings. Its weights are in fp32, since torch's AdamW would round DPO's small
+updates to bf16 weights away. Each run has fresh processes, and rounds interleave them.
 """
 
 import dataclasses
 import itertools
 import json
 import os
+import re
 import shutil
 import statistics
 import subprocess
@@ -30,8 +33,8 @@ from trl import DPOConfig, DPOTrainer
 
 from moe_parallel.cli import args
 from moe_parallel.cli.help import help_text
-from moe_parallel.config import DtypePolicy
 from moe_parallel.distributed.allocator import with_allocator_settings
+from moe_parallel.distributed.devices import has_instructions
 from moe_parallel.errors import UsageError, logger
 from moe_parallel.integrations import MoEDPOTrainer
 from moe_parallel.models.build import truncate
@@ -47,6 +50,7 @@ CONTENDERS: dict[str, dict[str, Any]] = {
     "TRL, reference precomputed, no checkpointing": _PRECOMPUTED | _UNCHECKPOINTED,
     "TRL, reference precomputed": _PRECOMPUTED,
     "TRL": {},
+    f"{OURS}, fp32 weights": {},
     OURS: {},
 }
 
@@ -63,7 +67,7 @@ class Settings(Group):
     ranks: int = flag(2, "Processes.", least=1)
     pairs: int = flag(4, "In a rank's batch.", least=1)
     warmup_steps: int = flag(1, "Steps that are not timed.", least=1)
-    steps: int = flag(3, "Timed steps in each round.", least=1)
+    steps: int = flag(5, "Timed steps in each round.", least=1)
     rounds: int = flag(3, "How often each contender runs.", least=1)
 
 
@@ -92,7 +96,7 @@ def make_pairs(settings: Settings) -> Dataset:
             {
                 "prompt": [{"role": "user", "content": row["question"]}],
                 "chosen": [{"role": "assistant", "content": row["answer"]}],
-                "rejected": [{"role": "assistant", "content": following["answer"]}],
+                "rejected": [{"role": "assistant", "content": re.sub("<<.*?>>", "", following["answer"])}],
             }
             for row, following in itertools.pairwise(rows)
         ]
@@ -107,16 +111,17 @@ def work(name: str, folder: Path) -> None:
         settings.warmup_steps + settings.steps,
     )
     is_ours = name.startswith(OURS)
-    # TRL's weights are in the dtype that we compute in, so it casts nothing and keeps no copy in fp32.
-    stock = {"dtype": DtypePolicy().resolve(torch.bfloat16, device), "experts_implementation": "grouped_mm"}
+    stock = {"dtype": torch.float32, "experts_implementation": "grouped_mm"}
+    ours = {"dtype": torch.bfloat16 if name == OURS else torch.float32}
     config = DPOConfig(
         str(folder / "out"),
-        model_init_kwargs={"dtype": torch.bfloat16} if is_ours else stock,
+        model_init_kwargs=ours if is_ours else stock,
         per_device_train_batch_size=settings.pairs,
         max_steps=steps,
-        learning_rate=1e-5,
+        learning_rate=1e-6,
+        lr_scheduler_type="constant",
         optim="adamw_torch_fused",
-        bf16=False,
+        bf16=has_instructions(device, torch.bfloat16),
         use_cpu=device.type == "cpu",
         ddp_find_unused_parameters=False,
         logging_steps=1,
@@ -179,11 +184,11 @@ def compare(settings: Settings, folder: Path) -> None:
         for name, runs in results.items():
             runs.append(measure(name, settings, folder))
             logger.info(f"Round {number + 1} of {settings.rounds}: {name} takes {runs[-1]['seconds']:.1f} s a step.")
-    print("| | seconds a step | peak GiB a rank | first, last loss |\n|---|---|---|---|")
+    print("| | seconds a step | peak GiB a rank | each step's loss |\n|---|---|---|---|")
     for name, runs in results.items():
         seconds, peak = statistics.median(run["seconds"] for run in runs), max(run["peak_bytes"] for run in runs)
-        losses = runs[0]["losses"]
-        print(f"| {name} | {seconds:.2f} | {peak / 2**30:.2f} | {losses[0]:.4f}, {losses[-1]:.4f} |")
+        losses = ", ".join(f"{loss:.3f}" for loss in runs[0]["losses"])
+        print(f"| {name} | {seconds:.2f} | {peak / 2**30:.2f} | {losses} |")
 
 
 def main() -> None:

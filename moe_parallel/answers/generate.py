@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from moe_parallel.answers.batches import Limits, deal_batches, limits_of
+from moe_parallel.data.chat.reasoning import opened_thought, without_thought
 from moe_parallel.data.chat.stop_tokens import find_stop_tokens
 from moe_parallel.data.examples import ImageRef
 from moe_parallel.data.images.processor import Images
@@ -26,6 +27,7 @@ from moe_parallel.progress import working_on
 from moe_parallel.state import get_state
 
 _ROUNDS_IN_A_WINDOW = 8  # whose prompts are sorted by length together
+_TOKENS_OF_A_TAG = 32
 _MEMORY_SHARE = 1 / 3  # of what is free, which the gathered weights may take
 
 
@@ -38,6 +40,7 @@ class Answer(NamedTuple):
     text: str  # with its special tokens, which show its reasoning and its tool calls
     length: int  # in tokens
     stop: str | None  # the token that ended it, or None if it reached the limit
+    final: str  # without its reasoning, and so empty if it reached the limit while reasoning
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,12 +104,15 @@ class Generator:
             use_cache=True,
             streamer=streamer,
         )
-        answers = []
-        for tokens in sequences[: len(prompts), inputs["input_ids"].size(1) :].tolist():
-            length = next((position for position, token in enumerate(tokens) if token in stops), len(tokens))
-            stop = self._decode(tokens[length : length + 1]) if length < len(tokens) else None
-            answers.append(Answer(self._decode(tokens[:length]), length, stop))
-        return answers
+        generated = sequences[:, inputs["input_ids"].size(1) :].tolist()
+        return [self._as_answer(prompt, tokens, stops) for prompt, tokens in zip(prompts, generated, strict=False)]
+
+    def _as_answer(self, prompt: Prompt, tokens: list[int], stops: list[int]) -> Answer:
+        length = next((position for position, token in enumerate(tokens) if token in stops), len(tokens))
+        text, stop = self._decode(tokens[:length]), self._decode([tokens[length]]) if length < len(tokens) else None
+        # A chat template may end the prompt with the tag that opens the reasoning.
+        opened = None if stop else opened_thought(self._decode(prompt.input_ids[-_TOKENS_OF_A_TAG:].tolist()))
+        return Answer(text, length, stop, without_thought(opened[0] + text if opened else text))
 
     def _decode(self, tokens: list[int]) -> str:
         return str(self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False))

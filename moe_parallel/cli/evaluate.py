@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -74,12 +75,12 @@ def _evaluate_base(subject: Subject, evaluate: Callable[[Subject], Evaluation]) 
 
 
 def _rows(own: Evaluation, base: Evaluation | None) -> Iterator[dict[str, Any]]:
-    of_base = {each.question.place: each for each in (base.answers if base else ())}
+    of_base: dict[str, list[dict[str, Any]]] = defaultdict(list)  # a row may have several questions
+    for each in base.answers if base else ():
+        of_base[each.question.place].append(with_answer({}, each.answer, scores=each.scores))
     for each in own.answers:
-        row = with_answer(each.question.row, each.answer) | {"scores": each.scores}
-        if other := of_base.get(each.question.place):
-            row["base"] = with_answer({}, other.answer) | {"scores": other.scores}
-        yield row
+        beside = {"base": others.pop(0)} if (others := of_base[each.question.place]) else {}
+        yield with_answer(each.question.row, each.answer, scores=each.scores, **beside)
 
 
 def _table(columns: dict[str, Evaluation]) -> str:

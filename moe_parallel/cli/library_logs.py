@@ -6,6 +6,9 @@ from collections.abc import Iterator
 
 from moe_parallel.errors import is_main_process, logger
 
+# transformers advises a launcher when one process has a process group, which each of our runs has.
+_MISLEADING = ("torch.distributed process group is initialized, but parallel_mode",)
+
 
 @contextlib.contextmanager
 def logging_warnings_once() -> Iterator[None]:
@@ -30,6 +33,6 @@ class _FirstWarnings(logging.Filter):
     def filter(self, record: logging.LogRecord) -> bool:
         if record.levelno != logging.WARNING:
             return True
-        is_new = (text := str(record.msg)) not in self.seen
+        is_new = (text := str(record.msg)) not in self.seen and not text.startswith(_MISLEADING)
         self.seen.add(text)
         return is_new and is_main_process()

@@ -1,6 +1,7 @@
 """The file of JSON lines to which `generate` and `eval` write each row with its answer."""
 
 import contextlib
+import itertools
 import json
 import sys
 from collections.abc import Iterable, Mapping
@@ -39,8 +40,14 @@ def _holds_answers(path: Path) -> bool:
     return False
 
 
-def with_answer(row: Mapping[str, Any], answer: Answer) -> dict[str, Any]:
-    return {**row, "generated": answer.text, "finished": answer.stop is not None}
+def with_answer(row: Mapping[str, Any], answer: Answer, **more: Any) -> dict[str, Any]:
+    """Return the row with its answer. A column of the row that has one of the new names gets the prefix `original_`."""
+    added = {"generated": answer.text, "finished": answer.stop is not None, **more}
+
+    def renamed(name: str) -> str:
+        return next(new for count in itertools.count(1) if (new := "original_" * count + name) not in row)
+
+    return {renamed(name) if name in added else name: value for name, value in row.items()} | added
 
 
 def write_rows(rows: Iterable[Mapping[str, Any]], name: str | None) -> None:

@@ -11,6 +11,7 @@ import torch
 from moe_parallel.answers.generate import Generator
 from moe_parallel.answers.scores import Metric
 from moe_parallel.config import ParallelConfig
+from moe_parallel.data.stored import Examples
 from moe_parallel.distributed.agreement import raise_on_all_ranks
 from moe_parallel.errors import UsageError, logger
 from moe_parallel.export.serving.description import describe_losses
@@ -54,19 +55,32 @@ def evaluate_subject(
     gc.collect()  # a model that was evaluated before is kept alive by its own hooks
     inputs, questions, answers = Inputs.of(subject, options), [], []
     reader = DataReader(options, inputs.vocab_size, inputs.tokenizer, inputs.now, device, inputs.images, inputs.config)
-    sets, held_out = reader.read_evaluation()
-    with raise_on_all_ranks():
-        check_images(options, list(sets.values()))
+    sets, held_out, why_no_loss = dict[str, Examples](), None, None
+    try:
+        sets, held_out = reader.read_evaluation()
+    except UsageError as error:
+        # Preference pairs and prompts with no answer have no loss, but the answers to them can be scored.
+        if scoring is None or (options.eval_fraction and not options.eval_data_path):
+            raise
+        why_no_loss = error
     if scoring:
         asker = inputs.question_reader(options, scoring.answers.system_prompt, scoring.metrics)
         questions = asker.read_evaluation(held_out)
+    if why_no_loss:
+        logger.info(f"Only the answers are scored. There is no loss, because train refuses this data: {why_no_loss}")
+    else:
+        with raise_on_all_ranks():
+            check_images(options, list(sets.values()))
 
-    model = inputs.load(subject, any(examples.has_images for examples in sets.values()), parallel, device)
-    figures = evaluate(model, evaluation_loaders(sets, options, batches, model, inputs.images), device)
-    if not (loss := figures["eval_loss"]) < math.log(torch.finfo(torch.float64).max):
-        raise UsageError(f"The loss is {loss}. Check the weights, and try --load_model_dtype float32.")
-    targets = sum(int(examples.targets.sum()) for examples in sets.values())
-    figures |= {"perplexity": math.exp(loss), "examples": sum(map(len, sets.values())), "targets": targets}
+    has_images = any(each.has_images for each in sets.values()) or any(each.prompt.images for each in questions)
+    model = inputs.load(subject, has_images, parallel, device)
+    figures: dict[str, float] = {"examples": len(questions)}
+    if sets:
+        figures = evaluate(model, evaluation_loaders(sets, options, batches, model, inputs.images), device)
+        if not (loss := figures["eval_loss"]) < math.log(torch.finfo(torch.float64).max):
+            raise UsageError(f"The loss is {loss}. Check the weights, and try --load_model_dtype float32.")
+        targets = sum(int(examples.targets.sum()) for examples in sets.values())
+        figures |= {"perplexity": math.exp(loss), "examples": sum(map(len, sets.values())), "targets": targets}
     if scoring:
         assert inputs.tokenizer is not None
         generator = Generator(model, inputs.tokenizer, inputs.images, sampling_of(scoring.answers, options, batches))

@@ -10,7 +10,7 @@ from transformers import TextStreamer
 
 from moe_parallel.answers.generate import Answer, Generator, Prompt
 from moe_parallel.data.chat.conversations import Conversation
-from moe_parallel.data.chat.reasoning import Message, without_thought
+from moe_parallel.data.chat.reasoning import Message
 from moe_parallel.data.rows import BrokenRow, Row
 from moe_parallel.distributed.agreement import raise_on_all_ranks
 from moe_parallel.distributed.process_group import from_rank_zero, get_rank
@@ -18,6 +18,9 @@ from moe_parallel.errors import UsageError, logger, print_line
 from moe_parallel.inference.answer_file import warn_of_unfinished, with_answer, write_rows
 from moe_parallel.terminal import printable
 from moe_parallel.train.data.questions import Question, QuestionReader
+from moe_parallel.train.launch.ranks import set_timeout
+
+_LONGEST_PAUSE_SECONDS = 7 * 24 * 3600
 
 
 def questions_of_prompts(reader: QuestionReader, texts: Sequence[str], use_chat_template: bool) -> list[Question]:
@@ -66,12 +69,13 @@ def chat(generator: Generator, reader: QuestionReader) -> None:
         with contextlib.suppress(ImportError):
             importlib.import_module("readline")  # which lets `input` edit a line and recall earlier ones
     logger.info("Type a message and press Enter. /clear starts a new conversation, and /exit or Ctrl-D ends the chat.")
+    set_timeout(generator.model, _LONGEST_PAUSE_SECONDS)  # the other ranks wait in a collective while the user types
     messages: list[Message] = []
     turn = 0
     while prompt := from_rank_zero(_next_prompt(reader, messages) if get_rank() == 0 else None):
         printer = _Printer(generator.tokenizer, generator.stop_tokens()) if get_rank() == 0 else None
         answer = generator.answer_live(prompt, turn := turn + 1, printer)
-        messages.append(_turn("assistant", without_thought(answer.text)))
+        messages.append(_turn("assistant", answer.final))
         warn_of_unfinished([answer])
 
 

@@ -3,14 +3,17 @@
 import contextlib
 import copy
 import dataclasses
+import functools
+import inspect
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pydantic
 import torch
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase, TrainingArguments
 
 from moe_parallel import integrations
 from moe_parallel.config import FrozenModels
@@ -36,6 +39,7 @@ _MAKERS: dict[str, Callable[[MethodOptions], dict[str, int]]] = {
     "get_repetition_penalty_reward": lambda loss: {},
     "get_cosine_scaled_reward": lambda loss: {"max_len": loss.generated_tokens},
 }
+_CHECKPOINTING = ("activation_checkpointing", "gradient_checkpointing")  # the second is its name in transformers 5.17
 
 
 def trl_config(options: Options, loss: MethodOptions, folder: Path, device: torch.device) -> Any:
@@ -53,7 +57,7 @@ def trl_config(options: Options, loss: MethodOptions, folder: Path, device: torc
         "seed": options.data.seed,
         "use_cpu": device.type == "cpu",
         "bf16": False,  # the model casts its own weights, and has its own activation checkpointing
-        "gradient_checkpointing": False,
+        next(name for name in _CHECKPOINTING if hasattr(TrainingArguments, name)): False,
         **dict.fromkeys(("logging_strategy", "eval_strategy", "save_strategy"), "no"),
         "logging_nan_inf_filter": False,
         "disable_tqdm": True,
@@ -110,10 +114,32 @@ def load_rewards(loss: MethodOptions) -> list[Any]:
             function = getattr(rewards, name)
             found.append(function(**_MAKERS[name](loss)) if name in _MAKERS else function)
         elif "." in name:
-            found.append(load_function(name, "--reward_funcs"))
+            found.append(_checked_reward(load_function(name, "--reward_funcs"), name))
         else:
             raise UsageError(f"--reward_funcs {name} is not known. Write file.py:function, or use {either(built_in)}.")
     return found
+
+
+def _checked_reward(function: Callable[..., Any], name: str) -> Callable[..., Any]:
+    """Refuse a reward that TRL cannot call, and wrap one so that a result of the wrong form gets a message."""
+    if not any(each.kind is each.VAR_KEYWORD for each in inspect.signature(function).parameters.values()):
+        raise UsageError(
+            f"--reward_funcs {name} has to take **kwargs, because TRL passes every column of the data and more. Write "
+            "it as in def reward(completions, **kwargs)."
+        )
+    if inspect.iscoroutinefunction(function) or not inspect.isfunction(function):
+        return function
+
+    @functools.wraps(function)
+    def checked(**columns: Any) -> Any:
+        rewards = function(**columns)
+        if np.shape(rewards) != (len(columns["completions"]),):
+            raise UsageError(
+                f"--reward_funcs {name} returns {rewards!r:.60}. Return a list with a number for each completion."
+            )
+        return rewards
+
+    return checked
 
 
 def frozen_models_of(loss: MethodOptions, dtype: torch.dtype) -> FrozenModels:
@@ -148,8 +174,8 @@ def new_trainer(
     return getattr(integrations, f"MoE{TRL_NAMES[loss.method]}Trainer")(
         model=model,
         args=config,
-        train_dataset=_as_dataset(rows.training),
-        eval_dataset=_as_dataset(rows.evaluation) if rows.evaluation else None,
+        train_dataset=_as_dataset(rows.training, loss.generates),
+        eval_dataset=_as_dataset(rows.evaluation, loss.generates) if rows.evaluation else None,
         processing_class=copy.deepcopy(tokenizer),  # TRL changes its padding, and the export has the original
         optimizers=(optimizer, None),
         offload=[kind for kind in get_state(model).config.offload if kind == "optimizer"],
@@ -158,10 +184,20 @@ def new_trainer(
     )
 
 
-def _as_dataset(items: list[Item]) -> Any:
-    """Return the rows as a data set. Where they differ in their keys or types, they are kept as JSON."""
-    from datasets import Dataset
+def _as_dataset(items: list[Item], is_only_read: bool) -> Any:
+    """Return the rows as a data set, with each value unchanged. Arrow would convert values of mixed types.
+
+    The trainers that generate only read their rows, which can then stay in Python. The others map them to tokens.
+    """
+    from datasets import Dataset, Features, Json, List, Value
 
     names = dict.fromkeys(name for item in items for name in item.row)
-    columns = {name: [item.row.get(name) for item in items] for name in names}
-    return Dataset.from_dict(columns, on_mixed_types="use_json")
+
+    def columns_of(indices: Iterable[int]) -> dict[str, list[Any]]:
+        return {name: [copy.deepcopy(items[index].row.get(name)) for index in indices] for name in names}
+
+    if is_only_read:
+        return Dataset.from_dict({"index": range(len(items))}).with_transform(lambda batch: columns_of(batch["index"]))
+    kinds = {list: List(Json()), dict: Json(), str: Value("string"), bool: Value("bool")}
+    features = Features({name: kinds[type(value)] for name, value in items[0].row.items()})
+    return Dataset.from_dict(columns_of(range(len(items))), features)

@@ -37,6 +37,8 @@ TOKENIZER_PATTERNS = (
 def read_config(repo: Repo, trust_remote_code: bool = False) -> PretrainedConfig:
     """Return the config of the model as it will be once it is loaded, which is not quantized."""
     if not repo.file(CONFIG_NAME):
+        if repo.is_local and repo.file("adapter_config.json"):
+            raise UsageError(f"{repo} holds an adapter, and no model. Give it as {setting('adapter_name_or_path')}.")
         if repo.is_local:
             raise UsageError(
                 f"{repo} is not a folder with a config.json. Name a model's folder, or a model on the hub."

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from moe_parallel.answers.generate import Answer, Generator, Sampling
 from moe_parallel.answers.scores import Metric
-from moe_parallel.data.chat.reasoning import without_thought
 from moe_parallel.distributed.agreement import raise_on_all_ranks
 from moe_parallel.distributed.process_group import from_rank_zero, get_rank
 from moe_parallel.files.names import SAMPLES
@@ -42,7 +41,7 @@ def answer_and_score(generator: Generator, questions: Sequence[Question], metric
 
 
 def _scores_of(scored: Scored, metrics: Sequence[Metric]) -> dict[str, float]:
-    question, final = scored.question, without_thought(scored.answer.text)
+    question, final = scored.question, scored.answer.final
     return {metric.name: metric.score(final, question.expected, question.row, question.place) for metric in metrics}
 
 

@@ -1,19 +1,25 @@
 """`generate` on a file, `eval --metric`, and the answers of `train`, against plain transformers prompt by prompt."""
 
+import datetime
 import io
 import json
 import shutil
 import sys
 from unittest import mock
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 from peft import PeftModel
 from transformers import AutoTokenizer
 
 from moe_parallel import UsageError
+from moe_parallel.answers.generate import Generator, Prompt
 from moe_parallel.report.page import read_run, render
 from moe_parallel.terminal import printable
+from tests import tiny_models
 from tests.cli.commands import command
 from tests.data.reading import chat, write
 from tests.marks import slow
@@ -188,3 +194,42 @@ def test_bad_input_is_named_and_no_file_of_the_users_is_lost(saved, tmp_path):
     on_ranks(2, refuse, saved("mixtral"), tmp_path)
     assert (tmp_path / "rows.jsonl").read_text() == before
     assert [line["prompt"] for line in lines_of(tmp_path / "answers.jsonl")] == ["b"]
+
+
+def scored_rows(folder, scratch, flags):
+    printed, _ = run("eval", f"--model_name_or_path {folder} --output_file {scratch}/scored.jsonl {flags}")
+    return json.loads(printed), lines_of(scratch / "scored.jsonl")
+
+
+def test_only_held_out_rows_are_scored_in_a_slice_of_several_files(saved, tmp_path):
+    (shards := tmp_path / "shards").mkdir()
+    for shard in range(4):
+        write(
+            shards / f"{shard}.jsonl",
+            [chat(f"u:{n}", "a:b" + "c" * n, id=n) for n in range(10 * shard, 10 * shard + 10)],
+        )
+    flags = f"--data_path {shards}[:36] --eval_fraction 0.1 --metric exact_match"
+    figures, rows = on_ranks(1, scored_rows, saved("mixtral"), tmp_path, flags)[0]
+    assert (len(rows), sum(row["id"] + 2 for row in rows)) == (figures["examples"], figures["targets"])
+
+
+def test_pairs_in_a_table_are_scored_with_no_loss_and_keep_their_columns(saved, tmp_path):
+    day = datetime.datetime(2026, 5, 4, 3, 2, 1, tzinfo=datetime.UTC)
+    rows = [
+        {"question": f"{n}?", "chosen": "a", "rejected": "b", "scores": n, "day": day, "blob": b"x"} for n in range(3)
+    ]
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "pairs.parquet")
+    flags = f"--data_path {tmp_path}/pairs.parquet --metric exact_match --compare_with {saved('mixtral')}"
+    figures, written = on_ranks(1, scored_rows, saved("mixtral"), tmp_path, flags)[0]
+    assert "eval_loss" not in figures and figures["examples"] == 3
+    for number, row in enumerate(written):
+        assert (row["original_scores"], datetime.datetime.fromisoformat(row["day"]), row["blob"]) == (number, day, None)
+        assert (row["base"]["generated"], row["base"]["scores"]) == (row["generated"], row["scores"])
+
+
+@pytest.mark.parametrize(("ending", "final"), [("", ""), ("</think>5", "5")])
+def test_reasoning_that_the_prompt_has_opened_is_not_the_answer(ending, final):
+    tokenizer = tiny_models.tokenizer()
+    prompt = Prompt(np.array(tokenizer.encode("<turn>assistant\n<think>\n")))
+    tokens = tokenizer.encode(f"maybe 4 or{ending}", add_special_tokens=False)
+    assert Generator(None, tokenizer, None, None)._as_answer(prompt, tokens, [3]).final == final

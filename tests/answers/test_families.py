@@ -44,6 +44,7 @@ def answers_of(folder):
     expected = []
     for prompt in prompts:
         ids = torch.tensor(prompt)[None]
+        plain(ids[:, :2], use_cache=False)  # dynamic RoPE would keep the scale of an earlier, longer prompt
         settings = {"max_new_tokens": 5, "do_sample": False, "use_cache": True, "eos_token_id": None}
         expected.append(plain.generate(ids, attention_mask=torch.ones_like(ids), **settings)[0, len(prompt) :].tolist())
     layout = Layout(expert=1 if any(map(unsupported_reason, find_experts(plain).values())) else 2)

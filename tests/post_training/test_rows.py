@@ -29,7 +29,8 @@ def read(saved, tmp_path):
         spec, data = resolve_run(command.run).spec, command.run.data
         items = read_rows(data, command.loss, spec, tokenizer_for(data, spec), True).training
         return [
-            {k: v for k, v in row.items() if k not in ("tools", "chat_template_kwargs")} for row in _as_dataset(items)
+            {k: v for k, v in row.items() if k not in ("tools", "chat_template_kwargs")}
+            for row in _as_dataset(items, command.loss.generates)
         ]
 
     return read

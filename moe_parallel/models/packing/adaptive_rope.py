@@ -81,10 +81,11 @@ def _embed(
     forward: Callable[..., Any], call: _Call, unscaled: int, x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any
 ) -> Any:
     """Run the model's own rotary embedding once for the short examples, and once for each greater length."""
+    if call.lengths is not None or position_ids.shape[-1] > 1:
+        forward(x, torch.zeros_like(position_ids[..., :1]), *args, **kwargs)  # dynamic NTK forgets its last length
     if call.lengths is None:
         return forward(x, position_ids, *args, **kwargs)
     lengths = F.pad(call.lengths, (0, position_ids.shape[-1] - call.lengths.shape[1])).clamp(min=unscaled)
-    forward(x, torch.zeros_like(position_ids[..., :1]), *args, **kwargs)  # dynamic NTK forgets its last length
     tables: list[Tensor] = []
     for length in lengths.unique().tolist():
         is_own = (lengths == length).to(position_ids.device)

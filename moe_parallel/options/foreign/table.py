@@ -70,6 +70,7 @@ _MODEL = {
     "quantize_moe_experts": differs("4-bit quantization always applies to the routed experts, and only to them", True),
     "use_bnb_nested_quant": _NESTED_QUANTIZATION,
     "tokenizer_use_fast low_cpu_mem_usage use_cache experimental_skip_move_to_device bnb_4bit_quant_storage": IDLE,
+    "processor_type skip_prepare_dataset": IDLE,
 }
 
 _DATA = {
@@ -172,6 +173,8 @@ _LAYOUT = {
     "liger_fused_linear_cross_entropy chunked_cross_entropy tiled_mlp flash_attention sdp_attention": IDLE,
     "flex_attention xformers_attention eager_attention flex_attn_compile_kwargs fused_attn_kernel": IDLE,
     "gemma4_hybrid_attn_impl use_kernels use_sonicmoe use_dsv4_kernels": IDLE,
+    "expert_parallel_num_nvl_bytes use_glm_dsa_kernels": IDLE,
+    "expert_parallel_token_capacity": differs("the all-to-all has no capacity limit, and no token is dropped"),
     "dsv4_fp4_grouped_mode": differs("the activations are never quantized"),
     "llama4_linearized_experts": differs("the experts stay stacked, and LoRA adapts them as they are"),
     "experts_implementation lora_mlp_kernel lora_qkv_kernel lora_o_kernel": IDLE,
