@@ -74,9 +74,8 @@ plugins:
           paths: [.]
           options:
             allow_inspection: false  # read the source, and never import it or torch
-            docstring_options:  # a docstring may describe several arguments in one entry
+            docstring_options:
               warn_missing_types: false
-              warn_unknown_params: false
             heading_level: 3
             members: false
             merge_init_into_class: true

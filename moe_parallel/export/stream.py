@@ -47,7 +47,10 @@ def iter_hf_weights(
         dtype: what to cast the weights to. By default a trained tensor has the model's, and any other the source's.
         rank0_only: rank 0 gets the tensors on the CPU, and the others get meta tensors. By default every rank gets
             them on its device.
-        merge_base, export_quantization, seed: as for `save_pretrained`. By default quantized experts come dequantized.
+        merge_base: which experts an adapter is merged into, as in `save_pretrained`.
+        export_quantization: the format of the weights, as in `save_pretrained`. By default, quantized experts are
+            dequantized.
+        seed: the seed of the rounding, as in `save_pretrained`.
     """
     onto = torch.device("cpu") if rank0_only else get_state(model).device
     form = WeightsForm(dtype=dtype, merge_base=merge_base, quantization=export_quantization, seed=seed)
