@@ -1,12 +1,17 @@
 """The docs' links lead somewhere, their flags exist, and their commands and code run on a tiny model."""
 
+import contextlib
+import io
+import json
 import os
 import re
 import shlex
 import sys
+from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 from datasets import Dataset
 from torch.distributed.fsdp import fully_shard
 
@@ -15,12 +20,14 @@ from moe_parallel import load_model
 from moe_parallel.cli import app, args
 from moe_parallel.data.sources.find import SAMPLE
 from moe_parallel.options.commands import COMMANDS
+from tests import tiny_models
 from tests.cli.processes import LOCAL, SCRIPT, TORCHRUN, finish, in_scratch_on_cpu  # noqa: F401
 from tests.paths import ROOT
 from tests.ranks import on_ranks
 from tests.reference import load_plain
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+TUTORIAL = ROOT / "docs/tutorial.md"
 
 
 def pages_with(found):
@@ -53,7 +60,7 @@ def test_links_and_flags(page):
         args.parse(COMMANDS[command][0], app._runs_as_a_flag(words) if command == "report" else words)
 
 
-@pytest.mark.parametrize("page", pages_with(lambda page: any(commands(page))))
+@pytest.mark.parametrize("page", pages_with(lambda page: page != TUTORIAL and any(commands(page))))
 def test_the_commands_run(page, saved):
     smaller = {
         "--expert_degree": "2",
@@ -113,3 +120,32 @@ def test_the_readmes_loop_runs_as_it_is_pasted(saved, tmp_path):
 @pytest.mark.parametrize("page", pages_with(lambda page: page != PAGES[0] and blocks(page, "python")))
 def test_the_code_runs(page, saved, tmp_path):
     on_ranks(2, run_blocks, blocks(page, "python"), saved("granite"), tmp_path)
+
+
+def test_the_tutorial_runs_and_its_held_out_loss_falls(saved, tmp_path):
+    """The model's name leads to a tiny model, in a folder of that name."""
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    (model := tmp_path / tiny_models.GRANITE).parent.mkdir()
+    model.symlink_to(saved("granite", max_position_embeddings=512))
+    printed = on_ranks(1, run_in_order, [words for _, words in commands(TUTORIAL)], tmp_path)[0]
+    assert list(printed) == ["data", "plan", "train", "eval", "generate", "report", "export"]
+    figures = json.loads(printed["eval"])
+    assert figures["eval_loss"] < figures["base"]["eval_loss"] and "eval_json" in figures["base"]
+    assert "Answers of bookings" in (tmp_path / "report.html").read_text()
+    assert load_plain(tmp_path / "bookings-merged").config.model_type == "granitemoe"
+
+
+def run_in_order(lines, folder):
+    os.chdir(folder)
+    printed = {}
+    for name, *words in lines:
+        with contextlib.redirect_stdout(io.StringIO()) as out, mock.patch.object(dist, "destroy_process_group"):
+            app.main(
+                [
+                    name,
+                    *words,
+                    *{"train": ["--eval_max_new_tokens=8"], "generate": ["--max_new_tokens=8"]}.get(name, []),
+                ]
+            )
+        printed[name] = out.getvalue()
+    return printed

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 
 from moe_parallel.errors import is_main_process, logger
 
-# transformers advises a launcher when one process has a process group, which each of our runs has.
-_MISLEADING = ("torch.distributed process group is initialized, but parallel_mode",)
+# Warnings of transformers that a user cannot act on: that a lone process has a process group, which each of our runs
+# has, and that TRL decodes with a setting which the tokenizer ignores.
+_MISLEADING = ("torch.distributed process group is initialized, but parallel_mode", "Ignoring clean_up_tokenization")
 
 
 @contextlib.contextmanager

@@ -30,6 +30,7 @@ from moe_parallel.post_training.rows import Item, Rows
 from moe_parallel.pretrained.build import build
 from moe_parallel.pretrained.repo import Repo
 from moe_parallel.pretrained.spec import ModelSpec
+from moe_parallel.progress import working_on
 from moe_parallel.resolve import resolve
 from moe_parallel.state import get_state
 
@@ -42,6 +43,7 @@ _MAKERS: dict[str, Callable[[MethodOptions], dict[str, int]]] = {
 _CHECKPOINTING = ("activation_checkpointing", "gradient_checkpointing")  # the second is its name in transformers 5.17
 
 
+@working_on("Importing TRL")
 def trl_config(options: Options, loss: MethodOptions, folder: Path, device: torch.device) -> Any:
     """Return TRL's config for the run. It neither logs, evaluates nor saves by itself, since the run says when."""
     batches, optimizer, fields = options.batches, options.optimizer, fields_of_trl(loss.method)
@@ -154,6 +156,7 @@ def frozen_models_of(loss: MethodOptions, dtype: torch.dtype) -> FrozenModels:
     )
 
 
+@working_on("Preparing the trainer")
 def new_trainer(
     model: Model,
     optimizer: torch.optim.Optimizer,

@@ -108,7 +108,7 @@ def run(
             _train(options, job, prepared)
 
 
-@working_on("Reading the data and sharding the model")
+@working_on("Preparing the run")
 def _prepare(options: Options, job: Job) -> _Prepared:
     """Read the data, and shard the model for the sizes that the data has."""
     config, device, batches = parallel_config(options), job.device, options.batches

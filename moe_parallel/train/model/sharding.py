@@ -14,9 +14,11 @@ from moe_parallel.models.wrappers import Model, unwrap
 from moe_parallel.options.optim import RouterOptions
 from moe_parallel.planner.memory_plan import GIB, MemoryPlan, memory_plan_of
 from moe_parallel.pretrained.files import read_stated_format
+from moe_parallel.progress import working_on
 from moe_parallel.train.model.trainable import Trainable, build_trainable
 
 
+@working_on("Sharding the model")
 def shard_for_run(trainable: Trainable, config: ParallelConfig, device: torch.device) -> Model:
     """Return the parallelized model, with its weights still on the meta device."""
     model, source = build_trainable(trainable), trainable.spec.configs
