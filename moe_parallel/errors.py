@@ -8,7 +8,7 @@ import os
 import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, SupportsInt
 
 from tqdm import tqdm
 
@@ -180,6 +180,11 @@ def either(choices: Iterable[object]) -> str:
     """Join the choices as in "1, 2 or 4"."""
     *most, last = map(str, choices)
     return f"{', '.join(most)} or {last}" if most else last
+
+
+def counted(count: SupportsInt, one: str, many: str | None = None) -> str:
+    """Put a count before the words for one thing or for many, as in "1 row is" and "1,200 rows are"."""
+    return f"{int(count):,} {one if count == 1 else many or one + 's'}"
 
 
 def some(names: Iterable[str], shown: int = 3) -> str:

@@ -195,7 +195,7 @@ class Encoder:
         content = shaped.content
         if shaped.has_media:
             self._refuse_blind_answer(shaped)
-            notes.add("have a column of images or other media, which is left out")
+            notes.add("a column of images or other media, which is left out")
         if isinstance(content, list):
             return [[tokens] for tokens in content]
         if self.tokenizer is None:
@@ -222,7 +222,7 @@ class Encoder:
         else:
             rendered = [(path, 0) for path in chat.render(self._template, content, self.as_before, splits)]
         notes.update(*(path.notes for path, _ in rendered))
-        notes.update(f"have {key} on a turn, which is ignored" for key in content.ignored_keys)
+        notes.update(f"{key} on a turn, which is ignored" for key in content.ignored_keys)
         paths = [
             (self._tokens_of(_Draft(path.text, path.spans, plain=False), trains_prompt), images)
             for path, images in rendered

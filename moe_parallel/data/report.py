@@ -12,7 +12,7 @@ _MOST_KINDS = 100
 class Report:
     shapes: Counter[str] = field(default_factory=Counter)
     unused_columns: Counter[str] = field(default_factory=Counter)
-    notes: Counter[str] = field(default_factory=Counter)  # each completes "3 examples ..."
+    notes: Counter[str] = field(default_factory=Counter)  # each completes "3 examples have ..."
     added_targets: Counter[int] = field(default_factory=Counter)  # the examples that train each added token
     # These three go by the number of the source.
     examples: Counter[int] = field(default_factory=Counter)

@@ -17,7 +17,7 @@ from moe_parallel.data.rows import BrokenRow, UnsupportedRow, is_blank
 from moe_parallel.data.shapes import Fields
 from moe_parallel.data.sources.find import EVALUATION_SPLITS, TRAINING_SPLITS
 from moe_parallel.data.values import as_plain
-from moe_parallel.errors import UsageError, logger, some, warn
+from moe_parallel.errors import UsageError, counted, logger, some, warn
 from moe_parallel.models.packing.adaptive_rope import context_length
 from moe_parallel.options.data import DataOptions
 from moe_parallel.options.method import MethodOptions
@@ -102,11 +102,12 @@ def _within_length(items: list[Item], options: DataOptions, loss: MethodOptions)
         raise UsageError(f"No example fits into --max_seq_length {limit}. Raise it.")
     if dropped := len(items) - len(kept):
         why = "they pass" if drops else "their prompts fill"
-        warn(f"{dropped:,} examples are dropped, since {why} {limit:,} tokens.")
+        warn(f"{counted(dropped, 'example is', 'examples are')} dropped, since {why} {limit:,} tokens.")
     if loss.generates:
         return kept
     if cut := sum(item.length > limit for item in kept):
-        warn(f"{cut:,} examples are truncated to {limit:,} tokens, and lose the end of an answer.")
+        truncated = counted(cut, "example is", "examples are")
+        warn(f"{truncated} truncated to {limit:,} tokens, which cuts off the end of an answer.")
     return [item._replace(length=min(item.length, limit)) for item in kept]
 
 

@@ -236,7 +236,7 @@ def test_the_dpo_benchmarks_contenders_end_at_one_loss(saved, tmp_path):
     done = finish(sys.executable, str(ROOT / "benchmarks/dpo.py"), "--model_name_or_path", model, *small)
     assert done.returncode == 0, done.stderr[-3000:]
     losses = [float(loss) for loss in re.findall(r", ([\d.]+) \|$", done.stdout, re.MULTILINE)]
-    assert losses == pytest.approx([losses[0]] * 4, abs=0.01)
+    assert losses == pytest.approx([losses[0]] * 5, abs=0.01)
 
 
 def test_the_version_is_the_packages():

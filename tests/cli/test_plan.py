@@ -129,7 +129,7 @@ def test_the_layouts_that_fit_come_best_first_with_commands_that_parse(plan, mon
 def test_the_hours_are_those_of_the_runs_tokens_and_are_marked_as_estimates(plan):
     assert plan("--max_steps 100 --max_seq_length 1024 --json")["total_tokens"] == 100 * 8 * 1024
     table = plan("--total_tokens 2e6 --top 1")
-    assert "the hours for 2,000,000 tokens, are estimates" in table
+    assert "The hours are for computing 2,000,000 tokens. All figures are estimates." in table
     assert "~tokens/s" in table
 
 

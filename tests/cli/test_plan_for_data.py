@@ -27,7 +27,7 @@ def plan(capsys):
     return plan
 
 
-@pytest.mark.parametrize("extra", ["--use_lora all", "--packing --max_seq_length 64"])
+@pytest.mark.parametrize("extra", ["--use_lora all", "--packing --max_seq_length 64 --load_model_dtype float32"])
 def test_the_steps_the_tokens_and_the_files_are_those_of_the_run(plan, saved, tmp_path, extra):
     lengths = [5 + n % 17 for n in range(48)]
     data = write(tmp_path / "rows.jsonl", [{"input_ids": [n + 4] * length} for n, length in enumerate(lengths)])

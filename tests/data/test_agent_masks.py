@@ -178,12 +178,12 @@ def test_what_a_template_cannot_show_breaks_the_row(shown, template, turn, what,
 @pytest.mark.parametrize(
     ("template", "turn", "note"),
     [
-        (FIRST_CALL_ONLY, {"role": "assistant", "content": "A", "Channel": "email"}, "have channel on a turn"),
-        (FIRST_CALL_ONLY, {"role": "assistant", "content": "A", "value": "B"}, "have a second content on a turn"),
-        (RESULTS_INSIDE, {"role": "assistant", "content": "A", "name": "Ada"}, "have a name on a turn"),
-        (RESULTS_INSIDE, calling(call() | {"result": "six"}), "have a tool call's result on a turn"),
-        (RESULTS_INSIDE, calling(function_call={"name": "wind"}), "have a function_call beside tool_calls"),
-        (RESULTS_INSIDE, {"role": "assistant", "content": [{"text": "A", "lang": "en"}]}, "have a part's lang"),
+        (FIRST_CALL_ONLY, {"role": "assistant", "content": "A", "Channel": "email"}, "channel on a turn"),
+        (FIRST_CALL_ONLY, {"role": "assistant", "content": "A", "value": "B"}, "a second content on a turn"),
+        (RESULTS_INSIDE, {"role": "assistant", "content": "A", "name": "Ada"}, "a name on a turn"),
+        (RESULTS_INSIDE, calling(call() | {"result": "six"}), "a tool call's result on a turn"),
+        (RESULTS_INSIDE, calling(function_call={"name": "wind"}), "a function_call beside tool_calls"),
+        (RESULTS_INSIDE, {"role": "assistant", "content": [{"text": "A", "lang": "en"}]}, "a part's lang"),
     ],
     ids=range(6),
 )
@@ -248,7 +248,7 @@ def test_the_date_is_the_runs_however_the_template_asks_for_it(shown):
 
 
 # What a note says that accounts for a word that history leaves out. Any other missing word has to be refused.
-REPORTED_AS = {"text": "have text", "reasoning": "reasoning"}
+REPORTED_AS = {"text": "text that", "reasoning": "reasoning"}
 SAMPLE = ("gemma4", "gemma4_v9", "gemma4_v10", "glm4_7", "gptoss", "qwen3", "qwen3_5_think", "deepseekv3", "mistral")
 
 

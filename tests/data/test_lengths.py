@@ -69,13 +69,15 @@ def test_by_default_a_text_is_split_and_a_conversation_stays_whole(trained, tmp_
     sequences, notices = trained(write(tmp_path / "rows", rows), "--packing", max_position_embeddings=8192)
     assert [list(map(len, each)) for each in sequences] == [[4096], [4096], [812, 30], [5029]]
     assert "split into 3 pieces" in notices
-    assert "1 examples have more than 4,096 tokens, up to 5,029" in notices
-    assert " targets (" not in notices
+    assert "1 example has more than 4,096 tokens, up to 5,029" in notices
+    assert "which loses" not in notices
 
 
 def test_a_conversation_that_passes_the_context_is_a_broken_row(trained, tmp_path):
     path = write(tmp_path / "rows", [chat("u:Q", "a:A"), chat("u:Q", "a:" + "b" * 100)])
-    with pytest.raises(UsageError, match=r"line 2: the example has 129 tokens.* context has 64.*--long_examples drop"):
+    with pytest.raises(
+        UsageError, match=r"line 2: the example has 129 tokens.* context has only 64.*--long_examples drop"
+    ):
         trained(path, max_position_embeddings=64)
     assert len(trained(path, "--skip_bad_rows", max_position_embeddings=64)[0]) == 1
 
@@ -85,11 +87,17 @@ def test_a_scaled_rope_has_a_longer_context():
     assert context_length(tiny_models.build("dense", max_position_embeddings=80, rope_parameters=yarn).config) == 256
 
 
-@pytest.mark.parametrize("command", ["data", "plan --gpus 2 --gpu H100"])
-def test_a_length_that_passes_the_context_is_said(saved, capsys, command):
+@pytest.mark.parametrize(
+    ("command", "notice"),
+    [
+        ("data", "--max_seq_length 128 exceeds the model's context of 64 tokens"),
+        ("plan --gpus 2 --gpu H100", "context has 64 tokens, so the commands add --rope_scaling yarn"),
+    ],
+)
+def test_a_length_that_passes_the_context_is_said(saved, capsys, command, notice):
     model = saved("mixtral", max_position_embeddings=64)
     cli.main([*command.split(), "--model_name_or_path", model, "--max_seq_length", "128"])
-    assert capsys.readouterr().err.count("--max_seq_length 128 exceeds the model's context of 64 tokens") == 1
+    assert capsys.readouterr().err.count(notice) == 1
 
 
 SENTENCE = "When the tide had gone out, the two of them walked {} miles along the shore and said very little."

@@ -33,7 +33,7 @@ def test_a_folders_files_are_listed_with_their_examples_and_so_is_all_that_is_le
     for notices in [said(f"{tmp_path}{pattern}", "--skip_bad_rows") for _ in ("tokenized", "from the cache")]:
         assert "2 examples in the prompt/completion format (unused columns: id, source)" in notices
         assert "a.jsonl: 2 examples\n" in notices
-        assert "broken.csv: 0 examples, and 1 rows skipped" in notices
+        assert "broken.csv: 0 examples, and 1 row skipped" in notices
         assert f"no example in {tmp_path}/broken.csv, {tmp_path}/empty.jsonl." in notices
         [left_out] = [line for line in notices.splitlines() if "are not read" in line]
         assert all(name in left_out for name in ("requirements.txt", "README.md", "config.json"))
@@ -46,7 +46,7 @@ def test_split_names_still_count_and_a_file_of_an_unknown_kind_is_named(tmp_path
     notices = said(tmp_path)
     assert "and leaving out Test.jsonl, extra.jsonl." in notices
     assert "not read: more.jsonl.zst." in notices
-    assert "1 examples in the prompt/completion format" in notices
+    assert "1 example in the prompt/completion format" in notices
 
 
 @pytest.mark.parametrize(
@@ -135,14 +135,14 @@ def test_parquet_gives_the_examples_and_the_report_of_json(tmp_path, said):
     assert '"binary": "101"' in read(paths[1], as_before=True)[0]
     notices = said(write(paths[0], [row | {"tools": None}]), "--use_images", "False")
     assert "(unused columns: images, made)" in notices
-    assert "1 examples have a column of images" in notices
+    assert "1 example has a column of images" in notices
     with pytest.raises(UsageError, match=r"its answer would be trained without that column.*--use_images False"):
         tokenize(paths[1])
 
 
 def test_data_refuses_the_packing_that_train_refuses(tmp_path, said, capsys):
     path = write(tmp_path / "rows", [ROW])
-    assert "1 examples" in said(path, "--packing")
+    assert "1 example" in said(path, "--packing")
     with pytest.raises(SystemExit, match="2"):
         said(path, "--packing", family="unpackable")
     assert "cannot isolate the examples of a packed sequence" in capsys.readouterr().err

@@ -98,9 +98,9 @@ def test_the_data_command_shows_what_is_trained(saved, tmp_path, capsys):
     out, notices = capsys.readouterr()
     for expected in ("<s>Q\\x1b[[A</s>]]", "Targets: 20.0% of 10 tokens", "bfd: 2 sequences of 5 tokens, 100.0% full"):
         assert expected in out
-    assert "1 examples in the prompt/completion format and 1 examples in the OpenAI messages format" in notices
+    assert "1 example in the prompt/completion format and 1 example in the OpenAI messages format" in notices
     assert "Examples with no target: 1." in notices
-    assert "1 examples are truncated to 5 tokens, which loses 2 of 4 targets (50.0%)" in notices
+    assert "1 example is truncated to 5 tokens, which loses 2 of 4 targets (50.0%)" in notices
 
     cli.main([*command, "5", "--json"])
     first, second = map(json.loads, capsys.readouterr().out.splitlines())

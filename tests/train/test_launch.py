@@ -83,7 +83,7 @@ def test_segments_are_expandable_unless_the_user_has_decided(given, expected):
     assert with_allocator_settings(settings) == settings  # a launcher's ranks add nothing more
 
 
-def test_the_command_sets_the_allocators_up(capsys):
+def test_the_command_sets_the_allocators_and_openmp_up(capsys):
     with mock.patch.dict(os.environ, clear=True):
         cli.main(["--help"])
-        assert dict(os.environ) == with_allocator_settings({})
+        assert dict(os.environ) == with_allocator_settings({}) | {"GOMP_SPINCOUNT": "1000"}

@@ -9,7 +9,7 @@ from typing import Literal
 import numpy as np
 
 from moe_parallel.data.stored import Examples
-from moe_parallel.errors import UsageError, warn
+from moe_parallel.errors import UsageError, counted, warn
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,8 @@ def _refuse(examples: Examples, is_broken: np.ndarray, problem: str, skips_bad_r
     if not skips_bad_rows:
         raise UsageError(f"{message} (--skip_bad_rows skips such rows. The data has {len(broken):,}.)")
     lost = describe_lost(int(examples.whole_targets[broken].sum()), int(examples.whole_targets.sum()))
-    warn(f"{len(broken):,} long examples are skipped as broken rows, which loses {lost}. The first: {message}")
+    skipped = counted(len(broken), "long example is", "long examples are")
+    warn(f"{skipped} skipped as broken, which loses {lost}. The first: {message}")
 
 
 def describe_lost(lost: int, whole: int) -> str:

@@ -6,7 +6,7 @@ from moe_parallel.data.batching.cache import Tokenized
 from moe_parallel.data.batching.lengths import Lengths, describe_lost
 from moe_parallel.data.report import Report
 from moe_parallel.data.stored import Examples
-from moe_parallel.errors import UsageError, logger, some, warn
+from moe_parallel.errors import UsageError, counted, logger, some, warn
 
 _MOST_FILES_LISTED = 50
 
@@ -36,7 +36,9 @@ def report_data(title: str, name: str, files: list[str], tokenized: Tokenized, l
             f"Raise --max_seq_length above {lengths.limit}" if lengths and has_lost else "Check its labels and weights"
         )
         raise UsageError(f"No example of {name} has a token to train on. {fix}.")
-    shapes = " and ".join(f"{count:,} examples in the {shape} format" for shape, count in report.shapes.items())
+    shapes = " and ".join(
+        f"{counted(count, 'example')} in the {shape} format" for shape, count in report.shapes.items()
+    )
     unused = f" (unused columns: {some(sorted(report.unused_columns), 100)})" if report.unused_columns else ""
     untrained = np.count_nonzero(examples.targets == 0)
     logger.info(
@@ -58,13 +60,14 @@ def report_data(title: str, name: str, files: list[str], tokenized: Tokenized, l
                 f"{place}: the text has an image's token or placeholder, but the row has no image. Add the image, or "
                 "remove the placeholder."
             )
-        logger.info(f"  {np.count_nonzero(images.counts):,} examples have images, {images.counts.sum():,} in all.")
+        with_images = counted(np.count_nonzero(images.counts), "example has", "examples have")
+        logger.info(f"  {with_images} images, {images.counts.sum():,} in all.")
     if files:
         _list_files(files, report)
     for note, count in report.notes.items():
-        warn(f"{count:,} examples {note}.")
+        warn(f"{counted(count, 'example has', 'examples have')} {note}.")
     if skipped:
-        warn(f"{skipped:,} broken rows are skipped. The first: {report.first_skipped}")
+        warn(f"{counted(skipped, 'broken row is', 'broken rows are')} skipped. The first: {report.first_skipped}")
 
 
 def _report_long_examples(whole: Examples, fitted: Examples, lengths: Lengths) -> None:
@@ -72,30 +75,32 @@ def _report_long_examples(whole: Examples, fitted: Examples, lengths: Lengths) -
     if split := np.count_nonzero(lengths.splits(whole) & is_kept):
         pieces = len(fitted) - np.count_nonzero(is_kept) + split
         logger.info(
-            f"  {split:,} examples are split into {pieces:,} pieces of up to {limit:,} tokens. No target is lost."
+            f"  {counted(split, 'example is', 'examples are')} split into {pieces:,} pieces of up to {limit:,} tokens. "
+            "No target is lost."
         )
     if longer := np.count_nonzero(fitted.lengths > limit):
         logger.info(
-            f"  {longer:,} examples have more than {limit:,} tokens, up to {fitted.lengths.max():,}. Each is kept "
-            "whole, in a sequence of its own."
+            f"  {counted(longer, 'example has', 'examples have')} more than {limit:,} tokens, up to "
+            f"{fitted.lengths.max():,}. Each is kept whole, in a sequence of its own."
         )
     if cut := np.count_nonzero(fitted.lengths < fitted.whole_lengths):
         lost = describe_lost(int((fitted.whole_targets - fitted.targets).sum()), int(whole.targets.sum()))
         what = (
-            f"lose their turns past {limit:,} tokens, with"
+            f"{counted(cut, 'example loses its', 'examples lose their')} turns past {limit:,} tokens, with"
             if fitted.drops_paths
-            else f"are truncated to {limit:,} tokens, which loses"
+            else f"{counted(cut, 'example is', 'examples are')} truncated to {limit:,} tokens, which loses"
         )
-        warn(f"{cut:,} examples {what} {lost}.")
+        warn(f"{what} {lost}.")
     if lengths.rule == "drop" and not is_kept.all():
         lost = describe_lost(int(whole.targets[~is_kept].sum()), int(whole.targets.sum()))
-        warn(f"{np.count_nonzero(~is_kept):,} examples of over {limit:,} tokens are dropped, with {lost}.")
+        dropped = counted(np.count_nonzero(~is_kept), "example is", "examples are")
+        warn(f"{dropped} dropped for having over {limit:,} tokens, with {lost}.")
 
 
 def _list_files(files: list[str], report: Report) -> None:
     for number, file in enumerate(files[:_MOST_FILES_LISTED]):
-        skipped = f", and {report.skipped[number]:,} rows skipped" if report.skipped[number] else ""
-        logger.info(f"  {file}: {report.examples[number]:,} examples{skipped}")
+        skipped = f", and {counted(report.skipped[number], 'row')} skipped" if report.skipped[number] else ""
+        logger.info(f"  {file}: {counted(report.examples[number], 'example')}{skipped}")
     if others := range(_MOST_FILES_LISTED, len(files)):
         logger.info(f"  {len(others):,} more files: {sum(report.examples[number] for number in others):,} examples")
     if empty := [file for number, file in enumerate(files) if not report.examples[number]]:

@@ -26,14 +26,14 @@ from moe_parallel.data.rows import BrokenRow
 
 # A template may leave these out of a turn once it is history, as it does for a served model.
 _OF_HISTORY = (dropped.REASONING, dropped.WORDS, dropped.PART_OF_A_TURN)
-_JOINED_SYSTEM = "have a system message that the chat template lacks, so it leads the user's first turn"
+_JOINED_SYSTEM = "a system message that the chat template lacks, so it leads the user's first turn"
 _END_OF_THOUGHT = re.compile(r"\s*(</think>\s*)?")
 
 
 class Rendered(NamedTuple):
     text: str
     spans: list[Span]  # that are trained
-    notes: set[str]  # what the template changes. Each completes "3 examples ...".
+    notes: set[str]  # what the template changes. Each completes "3 examples have ...".
     dropped: frozenset[Dropped] = frozenset()
     opening: Callable[[], Opening] | None = None  # of its last turn, if that is the assistant's
 
@@ -112,7 +112,7 @@ def _with_answer(conversation: Conversation, answer: list[Message]) -> Conversat
 
 
 def _notes_of(losses: list[Dropped]) -> set[str]:
-    return {f"have {what} that the chat template leaves out, and that is not learned" for what, _ in losses}
+    return {f"{what} that the chat template leaves out, and that is not learned" for what, _ in losses}
 
 
 def _with_results(template: ChatTemplate, conversation: Conversation) -> Conversation:
@@ -199,7 +199,7 @@ def _render(template: ChatTemplate, conversation: Conversation, asked: list[Mess
     if _any_has(messages, "tool_calls") and not template.mentions("tool_calls", "tools" in conversation.variables):
         as_list = template.mentions("<|tool_call|>", with_tools=True)
         as_text = dataclasses.replace(conversation, messages=[_with_text_calls(m, as_list) for m in messages])
-        note = "have tool calls, which the chat template lacks, so they are trained as JSON text"
+        note = "tool calls, which the chat template lacks, so they are trained as JSON text"
         return _render(template, as_text).noting(note)
     if (roles := [message["role"] for message in messages[:2]]) in (["system", "user"], ["system", "system"]):
         system, following, *others = messages
@@ -264,7 +264,7 @@ def _render_as(
         losses.discard(Dropped("the list of tools", len(messages)))
     notes = set()
     if any(str(message.get("name", "")) not in text for message in messages if message["role"] != "tool"):
-        notes.add("have a name on a turn that the chat template leaves out")
+        notes.add("a name on a turn that the chat template leaves out")
     finder = SpanFinder(template, marked, text, marks)
     spans = finder.find()
     losses |= dropped_calls(messages, finder.text, spans, marks)

@@ -20,7 +20,7 @@ from moe_parallel.data.chat.masks import Span
 from moe_parallel.data.chat.reasoning import Message, ends_a_thought, has_thought, opened_thought
 
 _THINKING_IS_OFF = (
-    "have reasoning, though the chat template's generation prompt turns thinking off. Turn it on in their "
+    "reasoning, though the chat template's generation prompt turns thinking off. Turn it on in the "
     "chat_template_kwargs, as a request to the server would"
 )
 
@@ -28,7 +28,7 @@ _THINKING_IS_OFF = (
 class Served(NamedTuple):
     text: str
     spans: list[Span]  # that are trained
-    notes: set[str]  # each completes "3 examples ..."
+    notes: set[str]  # each completes "3 examples have ..."
 
 
 class Opening(NamedTuple):

@@ -16,7 +16,7 @@ from moe_parallel.data.sources.find import find_sources
 from moe_parallel.data.sources.text_files import ReadOptions
 from moe_parallel.data.workers import map_on_cores
 from moe_parallel.distributed.devices import usable_cores
-from moe_parallel.errors import UsageError, some, warn
+from moe_parallel.errors import UsageError, counted, some, warn
 from moe_parallel.options.data import DataOptions
 from moe_parallel.progress import working_on
 
@@ -67,7 +67,7 @@ class PromptReader:
             why = f"The first row is broken: {skipped[0]}" if skipped else "Check that the file is complete."
             raise UsageError(f"{some(paths)} has no rows that can be used. {why}")
         if skipped:
-            warn(f"{len(skipped):,} broken rows are skipped. The first: {skipped[0]}")
+            warn(f"{counted(len(skipped), 'broken row is', 'broken rows are')} skipped. The first: {skipped[0]}")
         return items  # type: ignore[return-value]
 
     def _rows(self, paths: Sequence[str], splits: Sequence[str]) -> Iterator[NumberedRow]:
