@@ -42,6 +42,7 @@ from moe_parallel.models.attention.choice import choose_attention
 from moe_parallel.models.build import float32_names, main_dtype, retype
 from moe_parallel.models.fused.norms import fuse_norms
 from moe_parallel.models.fused.rotary import fuse_rotary
+from moe_parallel.models.generation_head import apply_contiguous_head_input
 from moe_parallel.models.layers import LayerStack, layer_configs
 from moe_parallel.models.moe.find import count_experts, find_experts, require_shardable, unsupported_reason
 from moe_parallel.models.moe.frozen import frozen_weights
@@ -159,6 +160,7 @@ def apply_kernels(model: nn.Module, config: ParallelConfig, device: torch.device
     require_backend(config, device, compute_dtype)
     choose_attention(base, config, device, compute_dtype)
     apply_linear_memory_kernels(base, device, compute_dtype)
+    apply_contiguous_head_input(base)
 
 
 def apply_lockstep(model: nn.Module) -> None:

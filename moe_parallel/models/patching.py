@@ -9,6 +9,7 @@ lists the wrappers of a layer's forward in their order. From the outside in, a c
     parallel/activation_checkpoint.py    checkpointing is paused, so that the layers keep their cache
     parallel/one_rank.py                 on one rank, a model with no such wrapper gets its weights here
     parallel/group_inputs.py             all ranks generate until the last one has finished
+    models/generation_head.py            the head gets a contiguous input
 """
 
 import contextlib

@@ -6,6 +6,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 from transformers import CONFIG_MAPPING
 
 from moe_parallel import Layout, load_model
@@ -62,3 +63,17 @@ def test_a_batch_gets_the_answers_of_its_prompts_alone(name, tmp_path):
     save_random_model(config, tmp_path, torch.float32)
     for actual, expected in on_ranks(2, answers_of, tmp_path):
         assert actual == expected
+
+
+def operations_of_the_head(folder):
+    model = load_model(folder).eval().requires_grad_(False)
+    ids = torch.arange(4, 28).view(3, 8)
+    with FlopCounterMode(display=False) as counter:
+        model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=1)
+    [counts] = [counts for name, counts in counter.get_flop_counts().items() if name.endswith("lm_head")]
+    return sorted(map(str, counts))
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_the_head_takes_all_prompts_in_one_matmul(saved, ranks):
+    assert on_ranks(ranks, operations_of_the_head, saved("mixtral"))[0] == ["aten.mm"]
