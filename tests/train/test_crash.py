@@ -31,6 +31,7 @@ from moe_parallel.files.partial import claimed, partial_path, remove_abandoned
 from moe_parallel.options.run import Options
 from moe_parallel.planner import flops
 from moe_parallel.train import checkpointer, trainer
+from moe_parallel.train.launch.ranks import Stopped
 from moe_parallel.train.output import disk
 from moe_parallel.train.run import run
 from tests.paths import ROOT
@@ -140,6 +141,26 @@ def test_a_repeated_command_keeps_its_checkpoint_whatever_it_overwrites_or_names
     assert saved_steps(tmp_path) == [4]
     assert "after step 4." in on_ranks(2, train, words)[0]
     assert exported(tmp_path) == expected
+
+
+def stopped_by_a_signal(words):
+    take = trainer.Trainer.train_step
+
+    def signalled(self, batch):
+        signal.raise_signal(signal.SIGTERM)
+        return take(self, batch)
+
+    with mock.patch.object(trainer.Trainer, "train_step", signalled), pytest.raises(Stopped):
+        train(words)
+
+
+@pytest.mark.parametrize("saving", ["", "--save_steps 1"])
+def test_a_requeued_job_keeps_the_checkpoint_that_its_signal_saved(unbroken, tmp_path, saving):
+    source, rows, _ = unbroken
+    words = words_for(source, rows, tmp_path, f"{FLAGS} {saving} --overwrite_output_dir")
+    on_ranks(1, stopped_by_a_signal, words)
+    assert on_ranks(1, advised_words, words, "of this same command")[0][-2:] == ["--resume_from_checkpoint", "True"]
+    assert saved_steps(tmp_path) == [1]
 
 
 def with_one_fast_clock(source, rows, out):

@@ -78,11 +78,12 @@ class OutputFolder:
             has_only_ours = all(file.name in ours or file.name.startswith(PARTIAL) for file in self.path.iterdir())
             goes_on |= bool(found or record.is_unfinished or record.finish) or has_only_ours
         # A job that is queued again repeats its --overwrite_output_dir, which was meant for the run before it.
-        is_repeated = record.is_unfinished and record.has_options(flags) and any(map(_is_temporary, found))
+        is_repeated = record.is_unfinished and record.has_options(flags) and bool(found)
         if is_repeated and options.overwrite_output_dir and not goes_on:
             raise UsageError(
                 f"--output_dir {self.path} holds an unfinished run of this same command, with a checkpoint after step "
-                f"{_step(found[0]):,}. To start over, delete {found[0]}. {command.how_to_resume(self.path, True)}"
+                f"{_step(found[0]):,}. To start over, delete {some(map(str, found))}. "
+                f"{command.how_to_resume(self.path, True)}"
             )
         if not (goes_on or options.overwrite_output_dir):
             has_no_result = not (record.finish or holds_model(self.path))
