@@ -7,6 +7,7 @@ import numbers
 import re
 from collections.abc import Callable, Sequence
 from decimal import Decimal
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 from moe_parallel.data.rows import BrokenRow
@@ -14,14 +15,19 @@ from moe_parallel.errors import UsageError, either, first_line
 from moe_parallel.files.functions import load_function
 
 # A minus counts only where it cannot be a hyphen or a subtraction, and a comma only between groups of three digits.
-_NUMBER = re.compile(r"((?<![\w)])[-\u2212])?[$\u20ac\u00a3]?(\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d*\.?\d+)", re.ASCII)
+_DIGITS = r"\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d*\.?\d+"
+_NUMBER = re.compile(rf"((?<![\w)])[-\u2212])?[$\u20ac\u00a3]?({_DIGITS})(?:/(?=[1-9])({_DIGITS}))?", re.ASCII)
+_LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
 _FENCED = re.compile(r"(?s)```(?:json)?(.*?)```")
 _NOTHING = object()
 
 
 def _last_number(text: str) -> Any:
-    found = _NUMBER.findall(text)
-    return Decimal("-" * bool(found[-1][0]) + found[-1][1].replace(",", "")) if found else _NOTHING
+    if not (found := _NUMBER.findall(_LATEX_FRACTION.sub(r"\1/\2", text))):
+        return _NOTHING
+    minus, *parts = found[-1]
+    numerator, denominator = (Fraction(Decimal(part.replace(",", "") or 1)) for part in parts)
+    return (-numerator if minus else numerator) / denominator
 
 
 def _json(text: str) -> Any:

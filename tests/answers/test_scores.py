@@ -20,13 +20,16 @@ from moe_parallel.data.chat.reasoning import without_thought
         ("last_number", "1,2,3", "3", 1),
         ("last_number", "about .5", "0.50", 1),
         ("last_number", "12345678901234567891", "12345678901234567892", 0),
+        ("last_number", "It is 3/2.", r"\frac{1}{2}", 0),
+        ("last_number", r"\boxed{-\dfrac{2}{4}}", "-0.5", 1),
+        ("last_number", "1/0", "0", 1),
         ("last_number", "I cannot say.", "0", 0),
         ("json", 'Here:\n```json\n{"b": [1.0], "a": null}\n```', '{"a": null, "b": [1]}', 1),
         ("json", '{"a": true}', '{"a": 1}', 0),
         ("json", '{"a": 1', '{"a": 1}', 0),
         ("json", "[" * 10**5, "null", 0),
     ],
-    ids=range(15),
+    ids=range(18),
 )
 def test_a_built_in_metric(name, generated, expected, score):
     [metric] = find_metrics([name], "--metric")
