@@ -110,6 +110,14 @@ def test_export_uploads_too_and_in_public_only_when_told_to(hub, release, tmp_pa
     assert hub.files["me/b"].keys() == {file.name for file in (tmp_path / "b").iterdir()}
 
 
+@pytest.mark.parametrize("form", [None, "vllm", "sglang"])
+def test_the_servers_commands_trust_a_models_own_code(tmp_path, form):
+    write_card(Export(base="me/base", adapter_format=form, rank=8, runs_own_code=True), {}, tmp_path)
+    servers = ("vllm serve", "python -m sglang")
+    commands = [line for line in (tmp_path / "README.md").read_text().splitlines() if line.startswith(servers)]
+    assert commands and all("--trust-remote-code" in line for line in commands)
+
+
 @pytest.mark.parametrize(("base", "named"), [("Qwen/Qwen3-30B-A3B", "Qwen/Qwen3-30B-A3B"), ("/home/a/base", None)])
 def test_the_card_names_a_base_on_the_hub_and_no_local_path(tmp_path, base, named):
     write_card(Export(base=base, adapter_format="vllm", rank=8, new_stop_tokens=[5, 1]), {}, tmp_path)

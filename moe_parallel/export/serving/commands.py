@@ -29,7 +29,7 @@ def recipes(export: Export, folder: str, base: str, names_base: bool = False) ->
     ours = " --trust_remote_code" if export.runs_own_code else ""
     servers_read_it = export.quantization_method != "bitsandbytes"  # for which vLLM has no built-in method
     if export.adapter_format is None:
-        theirs = " --trust-remote-code" if export.runs_own_code else ""
+        theirs = _own_code(export)
         servers = [f"vllm serve {here}{theirs}", f"python -m sglang.launch_server --model-path {here}{theirs}"]
         llama_cpp = [f"python convert_hf_to_gguf.py {here} --outfile model.gguf", "llama-server -m model.gguf --jinja"]
         found = [Recipe("Try it", [f"moe-parallel generate --model_name_or_path {here}{ours} --prompt Hello"])]
@@ -79,6 +79,10 @@ def _folder_for(server: str, export: Export, folder: str) -> str:
     return shlex.quote(f"{folder}/{subfolder}" if subfolder else folder)
 
 
+def _own_code(export: Export) -> str:
+    return " --trust-remote-code" if export.runs_own_code else ""
+
+
 def _revision(export: Export) -> str:
     """Return the flag with which vLLM and SGLang load the commit that the adapter was trained on."""
     return f" --revision {shlex.quote(export.base_commit)}" if export.base_commit else ""
@@ -86,7 +90,7 @@ def _revision(export: Export) -> str:
 
 def _vllm(export: Export, folder: str, base: str) -> Recipe:
     adapter, folder = _folder_for("vllm", export, folder), shlex.quote(folder)
-    words = [f"vllm serve {base}{_revision(export)} --enable-lora --lora-modules tuned={adapter}"]
+    words = [f"vllm serve {base}{_revision(export)}{_own_code(export)} --enable-lora --lora-modules tuned={adapter}"]
     if export.rank > _VLLM_RANKS[0]:
         words.append(f"--max-lora-rank {next((rank for rank in _VLLM_RANKS if rank >= export.rank), export.rank)}")
     if export.has_new_tokenizer:
@@ -100,7 +104,7 @@ def _vllm(export: Export, folder: str, base: str) -> Recipe:
 
 def _sglang(export: Export, folder: str, base: str) -> Recipe:
     adapter, folder = _folder_for("sglang", export, folder), shlex.quote(folder)
-    words = [f"python -m sglang.launch_server --model-path {base}{_revision(export)}"]
+    words = [f"python -m sglang.launch_server --model-path {base}{_revision(export)}{_own_code(export)}"]
     words.append(f"--enable-lora --lora-paths tuned={adapter}")
     if export.has_new_tokenizer:
         words.append(f"--tokenizer-path {folder}")
