@@ -189,7 +189,7 @@ def test_what_a_template_cannot_show_breaks_the_row(shown, template, turn, what,
 )
 def test_what_is_ignored_is_reported(shown, template, turn, note):
     notes = shown(template, "u:Q", turn)[1]
-    assert (note in notes, len(re.findall(r"\bhave\b", notes))) == (True, 1)
+    assert (note in notes, notes.count("1 example has")) == (True, 1)
 
 
 @pytest.mark.parametrize("switch", [{"loss_weight": 0.0}, {"loss_mask": 0}, {"masked": True}, {"train": 1, "loss": 0}])
@@ -248,7 +248,7 @@ def test_the_date_is_the_runs_however_the_template_asks_for_it(shown):
 
 
 # What a note says that accounts for a word that history leaves out. Any other missing word has to be refused.
-REPORTED_AS = {"text": "text that", "reasoning": "reasoning"}
+REPORTED_AS = {"text": r"\btext (that|beside)", "reasoning": "reasoning"}
 SAMPLE = ("gemma4", "gemma4_v9", "gemma4_v10", "glm4_7", "gptoss", "qwen3", "qwen3_5_think", "deepseekv3", "mistral")
 
 
