@@ -63,7 +63,7 @@ class Settings(Group):
 
     data_path: str | None = flag(None, "JSON lines with a question and an answer.")
     model_name_or_path: str = flag(DEFAULT_MODEL, "A model on the hub, or its folder.")
-    layers: int = flag(6, "Keep the model's first layers.", least=1)
+    layers: int = flag(3, "Keep the model's first layers.", least=1)
     ranks: int = flag(2, "Processes.", least=1)
     pairs: int = flag(4, "In a rank's batch.", least=1)
     warmup_steps: int = flag(1, "Steps that are not timed.", least=1)

@@ -22,7 +22,7 @@ def shown(tmp_path):
     def shown(template, *turns):
         """The text with its targets in «», and the notes."""
         path, tokenizer = write(tmp_path / "rows", [chat(*turns)]), tokenizer_for(template)
-        return read(path, tokenizer=tokenizer)[0], " ".join(tokenize(path, tokenizer=tokenizer).report.notes)
+        return read(path, tokenizer=tokenizer)[0], "\n".join(tokenize(path, tokenizer=tokenizer).report.notes)
 
     return shown
 
@@ -188,8 +188,8 @@ def test_what_a_template_cannot_show_breaks_the_row(shown, template, turn, what,
     ids=range(6),
 )
 def test_what_is_ignored_is_reported(shown, template, turn, note):
-    notes = shown(template, "u:Q", turn)[1]
-    assert (note in notes, notes.count("1 example has")) == (True, 1)
+    [reported] = shown(template, "u:Q", turn)[1].splitlines()
+    assert note in reported
 
 
 @pytest.mark.parametrize("switch", [{"loss_weight": 0.0}, {"loss_mask": 0}, {"masked": True}, {"train": 1, "loss": 0}])
