@@ -3,9 +3,10 @@
     python benchmarks/dpo.py --data_path gsm8k.jsonl [--help]
 
 The data has questions and answers, as GSM8K's. A pair's rejected answer is that of the next question, without its
-calculations in `<<...>>`, which a model learns to disfavor within a few steps. TRL runs under DDP, with its defaults
-and with its fastest and its leanest settings. Its weights are in fp32, since torch's AdamW would round DPO's small
-updates to bf16 weights away. Each run has fresh processes, and rounds interleave them.
+calculations in `<<...>>`, which a model learns to disfavor within a few steps. TRL runs under DDP, with the
+reference's log-probabilities precomputed, which is its fastest and leanest way. Each side runs with weights in fp32
+and in bf16. In bf16, torch's AdamW rounds most of DPO's small updates to zero, so TRL learns more slowly there. Each
+run has fresh processes, and rounds interleave them.
 """
 
 import dataclasses
@@ -44,14 +45,14 @@ from moe_parallel.pretrained.files import read_config
 from moe_parallel.pretrained.repo import Repo
 
 OURS = "moe_parallel"
-_UNCHECKPOINTED = {"gradient_checkpointing": False}
 _PRECOMPUTED = {"precompute_ref_log_probs": True}
-CONTENDERS: dict[str, dict[str, Any]] = {
-    "TRL, reference precomputed, no checkpointing": _PRECOMPUTED | _UNCHECKPOINTED,
-    "TRL, reference precomputed": _PRECOMPUTED,
-    "TRL": {},
-    f"{OURS}, fp32 weights": {},
-    OURS: {},
+_FASTEST = _PRECOMPUTED | {"gradient_checkpointing": False}
+CONTENDERS: dict[str, tuple[torch.dtype, dict[str, Any]]] = {
+    "TRL, fp32 weights": (torch.float32, _PRECOMPUTED),
+    "TRL, fp32 weights, no checkpointing": (torch.float32, _FASTEST),
+    "TRL, bf16 weights, no checkpointing": (torch.bfloat16, _FASTEST),
+    f"{OURS}, fp32 weights": (torch.float32, {}),
+    f"{OURS}, bf16 weights": (torch.bfloat16, {}),
 }
 
 
@@ -110,12 +111,10 @@ def work(name: str, folder: Path) -> None:
         torch.accelerator.current_accelerator() or torch.device("cpu"),
         settings.warmup_steps + settings.steps,
     )
-    is_ours = name.startswith(OURS)
-    stock = {"dtype": torch.float32, "experts_implementation": "grouped_mm"}
-    ours = {"dtype": torch.bfloat16 if name == OURS else torch.float32}
+    is_ours, (dtype, arguments) = name.startswith(OURS), CONTENDERS[name]
     config = DPOConfig(
         str(folder / "out"),
-        model_init_kwargs=ours if is_ours else stock,
+        model_init_kwargs={"dtype": dtype} | ({} if is_ours else {"experts_implementation": "grouped_mm"}),
         per_device_train_batch_size=settings.pairs,
         max_steps=steps,
         learning_rate=1e-6,
@@ -127,12 +126,12 @@ def work(name: str, folder: Path) -> None:
         logging_steps=1,
         save_strategy="no",
         report_to=[],
-        **CONTENDERS[name],
+        **arguments,
     )
     clock, precompute, precompute_seconds = Clock(settings.warmup_steps), DPOTrainer._precompute_ref_logps, []
 
-    def timed_precompute(*arguments: Any) -> Any:
-        start, result = time.perf_counter(), precompute(*arguments)
+    def timed_precompute(*given: Any) -> Any:
+        start, result = time.perf_counter(), precompute(*given)
         precompute_seconds.append(time.perf_counter() - start)
         return result
 
