@@ -4,9 +4,9 @@
 
 The data has questions and answers, as GSM8K's. A pair's rejected answer is that of the next question, without its
 calculations in `<<...>>`, which a model learns to disfavor within a few steps. TRL runs under DDP, with the
-reference's log-probabilities precomputed, which is its fastest and leanest way. Each side runs with weights in fp32
-and in bf16. In bf16, torch's AdamW rounds most of DPO's small updates to zero, so TRL learns more slowly there. Each
-run has fresh processes, and rounds interleave them.
+reference's log-probabilities precomputed, which is its fastest and leanest way. Each side runs in fp32, where the
+losses are the same, and in bf16, where TRL learns more slowly because torch's AdamW rounds most of DPO's small updates
+to zero. Each run has fresh processes, and rounds interleave them.
 """
 
 import dataclasses
@@ -35,7 +35,6 @@ from trl import DPOConfig, DPOTrainer
 from moe_parallel.cli import args
 from moe_parallel.cli.help import help_text
 from moe_parallel.distributed.allocator import with_allocator_settings
-from moe_parallel.distributed.devices import has_instructions
 from moe_parallel.errors import UsageError, logger
 from moe_parallel.integrations import MoEDPOTrainer
 from moe_parallel.models.build import truncate
@@ -48,11 +47,11 @@ OURS = "moe_parallel"
 _PRECOMPUTED = {"precompute_ref_log_probs": True}
 _FASTEST = _PRECOMPUTED | {"gradient_checkpointing": False}
 CONTENDERS: dict[str, tuple[torch.dtype, dict[str, Any]]] = {
-    "TRL, fp32 weights": (torch.float32, _PRECOMPUTED),
-    "TRL, fp32 weights, no checkpointing": (torch.float32, _FASTEST),
-    "TRL, bf16 weights, no checkpointing": (torch.bfloat16, _FASTEST),
-    f"{OURS}, fp32 weights": (torch.float32, {}),
-    f"{OURS}, bf16 weights": (torch.bfloat16, {}),
+    "TRL, fp32": (torch.float32, _PRECOMPUTED),
+    "TRL, fp32, no checkpointing": (torch.float32, _FASTEST),
+    "TRL, bf16, no checkpointing": (torch.bfloat16, _FASTEST),
+    f"{OURS}, fp32": (torch.float32, {}),
+    f"{OURS}, bf16": (torch.bfloat16, {}),
 }
 
 
@@ -120,7 +119,7 @@ def work(name: str, folder: Path) -> None:
         learning_rate=1e-6,
         lr_scheduler_type="constant",
         optim="adamw_torch_fused",
-        bf16=has_instructions(device, torch.bfloat16),
+        bf16=dtype == torch.bfloat16,
         use_cpu=device.type == "cpu",
         ddp_find_unused_parameters=False,
         logging_steps=1,
