@@ -2,6 +2,7 @@
 
 import os
 import random
+import resource
 from unittest import mock
 
 import numpy as np
@@ -104,6 +105,22 @@ def on_a_node_of_its_own(files, scratch):
     with count_rows() as rows:
         encoder = Encoder(TOKENIZER, len(TOKENIZER), NOW)
         return content(tokenize_together(sources if rank < 2 else [], encoder, torch.device("cpu"))), rows.call_count
+
+
+def test_opening_a_part_leaves_its_tokens_on_the_disk(tmp_path, monkeypatch):
+    monkeypatch.setenv("MOE_PARALLEL_CACHE", str(tmp_path / "cache"))
+    tokenize(write(tmp_path / "rows", [{"input_ids": [5 + n] * 20_000} for n in range(50)]))
+    [path] = (tmp_path / "cache").glob("*.arrow")
+    cold = path.with_stem("cold")  # a copy, because the kernel keeps the pages of a file that is still mapped
+    with cold.open("wb") as file:
+        file.write(path.read_bytes())
+        file.flush()
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    before = resource.getrusage(resource.RUSAGE_THREAD).ru_inblock
+    examples = parts.open_examples(["cold"])
+    assert (resource.getrusage(resource.RUSAGE_THREAD).ru_inblock - before) * 512 < cold.stat().st_size / 10
+    assert examples[49].input_ids.tolist() == [54] * 20_000
 
 
 def test_the_nodes_that_see_the_data_share_the_work(in_one_part, tmp_path):

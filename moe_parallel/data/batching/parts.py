@@ -1,8 +1,10 @@
 """One part of the token cache: an Arrow file of examples, followed by its checksum."""
 
 import contextlib
+import ctypes
 import itertools
 import json
+import mmap
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -118,9 +120,15 @@ def _checksum(path: Path, size: int) -> str:
     return digest.hexdigest()
 
 
-def _open(name: str) -> pa.ipc.RecordBatchFileReader:
+def _open(name: str, read_ahead: bool = False) -> pa.ipc.RecordBatchFileReader:
     with pa.memory_map(str(part_path(name))) as mapped:
-        return pa.ipc.open_file(mapped.read_buffer(mapped.size() - _CHECKSUM_BYTES))
+        start = mapped.read_buffer(1)  # Arrow has the kernel prefetch all that it is asked for
+        content = pa.foreign_buffer(start.address, mapped.size() - _CHECKSUM_BYTES, base=start)
+    if not read_ahead:
+        # A start touches a few pages of each batch, and training reads shuffled examples. Around each such page the
+        # kernel would read up to megabytes. Python's own mmap could advise it too, but keeps every file open.
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(content.address), ctypes.c_size_t(content.size), mmap.MADV_RANDOM)
+    return pa.ipc.open_file(content)
 
 
 def _summary(file: pa.ipc.RecordBatchFileReader) -> pa.KeyValueMetadata:
@@ -131,8 +139,8 @@ def report_of(name: str) -> Report:
     return Report.from_json(json.loads(_summary(_open(name))["report"]))
 
 
-def _batches(names: Sequence[str]) -> Iterator[pa.RecordBatch]:
-    for file in map(_open, names):
+def _batches(names: Sequence[str], read_ahead: bool = False) -> Iterator[pa.RecordBatch]:
+    for file in (_open(name, read_ahead) for name in names):
         yield from map(file.get_batch, range(file.num_record_batches))
 
 
@@ -179,7 +187,7 @@ def digest_of_tokens(names: Sequence[str]) -> str:
 
     def read() -> str:
         digest = xxhash.xxh3_128()
-        for batch in _batches(names):
+        for batch in _batches(names, read_ahead=True):
             block, paths, images = _block(batch), batch["paths"], batch["images"]
             facts = zip(paths.value_lengths().to_pylist(), images.value_lengths().to_pylist(), strict=True)
             for number, (num_paths, num_images) in enumerate(facts):
