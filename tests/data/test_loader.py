@@ -72,13 +72,25 @@ def test_packing_keeps_every_token_and_overfills_no_row():
         assert loads[-1] <= capacity
         assert len(rows) == 1 or loads[0] + loads[1] > capacity
 
-        pieces = [piece for [piece] in Wrapped(examples, lengths, capacity)]
+        pieces = [piece for [piece] in Wrapped(examples, lengths, lengths - 1, capacity)]
         assert {len(piece) for piece in pieces[:-1]} <= {capacity}
         assert (
             np.concatenate([p.input_ids for p in pieces]).tolist() == np.repeat(range(len(lengths)), lengths).tolist()
         )
         for piece in pieces:
             assert ((piece.labels[1:] == -100) == (np.diff(piece.input_ids) != 0)).all()
+
+
+def test_the_lost_targets_are_counted_without_reading_an_example_that_is_trained_throughout():
+    generator = np.random.default_rng(0)
+    for _ in range(100):
+        examples = numbered(lengths := generator.integers(2, 30, 20))
+        for example in examples[::2]:
+            example.labels[generator.random(len(example)) < 0.5] = -100
+        targets, capacity = np.array([each.num_targets for each in examples]), int(generator.integers(2, 50))
+        kept = sum(piece.num_targets for [piece] in Wrapped(examples, lengths, targets, capacity))
+        examples[1::2] = [None] * 10
+        assert Wrapped(examples, lengths, targets, capacity).count_lost_targets() == targets.sum() - kept
 
 
 def test_best_fit_takes_the_fullest_row_with_room():

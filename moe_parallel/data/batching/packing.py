@@ -52,8 +52,9 @@ class BestFit(Sequence[list[Example]]):
 class Wrapped(Sequence[list[Example]]):
     """The examples as one token stream, cut into sequences within which attention crosses between examples."""
 
-    def __init__(self, examples: Sequence[Example], lengths: np.ndarray, capacity: int) -> None:
-        self.examples, self.capacity, self.bounds = examples, capacity, np.cumsum(np.r_[0, lengths])
+    def __init__(self, examples: Sequence[Example], lengths: np.ndarray, targets: np.ndarray, capacity: int) -> None:
+        self.examples, self.targets, self.capacity = examples, targets, capacity
+        self.bounds = np.cumsum(np.r_[0, lengths])
 
     def __len__(self) -> int:
         return -(-int(self.bounds[-1]) // self.capacity)
@@ -61,12 +62,17 @@ class Wrapped(Sequence[list[Example]]):
     def count_lost_targets(self) -> int:
         """Count the targets that are lost where the stream is cut within an example.
 
-        Such a cut makes a target the first token of a sequence, which nothing predicts.
+        Such a cut makes a target the first token of a sequence, which nothing predicts. An example that is trained
+        throughout, as plain text is, need not be read for this.
         """
         cuts = np.arange(self.capacity, self.bounds[-1], self.capacity)
         members = self.bounds.searchsorted(cuts, "right") - 1
-        places = zip(members.tolist(), (cuts - self.bounds[members]).tolist(), strict=True)
-        return sum(bool(place and self.examples[member].labels[place] != IGNORE) for member, place in places)
+        places = cuts - self.bounds[members]
+        members, places = members[places > 0], places[places > 0]
+        is_all_trained = self.targets[members] == np.diff(self.bounds)[members] - 1
+        others = zip(members[~is_all_trained].tolist(), places[~is_all_trained].tolist(), strict=True)
+        lost_in_others = sum(self.examples[member].labels[place] != IGNORE for member, place in others)
+        return int(is_all_trained.sum() + lost_in_others)
 
     def __getitem__(self, index: Any) -> Any:
         start = range(0, self.bounds[-1], self.capacity)[index]

@@ -220,7 +220,7 @@ def training_sequences(data: Data) -> Sequences:
 def wrapped(examples: Examples, capacity: int) -> Wrapped:
     """Return the examples as one stream, in which the paths of a tree follow each other."""
     paths = examples.as_paths()
-    return Wrapped(paths, paths.lengths, capacity)
+    return Wrapped(paths, paths.lengths, paths.targets, capacity)
 
 
 def _whole_sequences(examples: Examples, capacity: int | None, rounds: int = 1) -> Sequences:
