@@ -123,6 +123,7 @@ def train_and_score(folder, scratch):
     return quiet, lines, notices, run("eval", f"{words} --output_file {scratch}/scored.jsonl")
 
 
+@pytest.mark.slow
 def test_training_and_eval_score_the_held_out_rows_alike(saved, tmp_path):
     folder = saved("mixtral", initializer_range=0.3)
     rows = [chat(f"u:<b>{n**3} is", "a:7", id=n) for n in range(20)]

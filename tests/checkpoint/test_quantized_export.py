@@ -188,7 +188,7 @@ def export_at(release, out, layout, method, seed):
     ("kind", "method", "launch", "layout"),
     [
         ("modelopt", "source", on_ranks, Layout(expert=2)),
-        ("gpt-oss", "source", on_gpus, Layout(expert=2)),
+        slow("gpt-oss", "source", on_gpus, Layout(expert=2)),
         slow("to fp8", "nvfp4", on_ranks, Layout(expert=2, tensor=2)),
         slow("compressed int4", "source", on_gpus, Layout(expert=2, split_experts=True)),
         slow("bitsandbytes nf4", "source", on_gpus, Layout(expert=1)),
@@ -219,7 +219,8 @@ def train_and_compare(release, rows, out, flags):
     return notices, [losses[0], next(line["eval_loss"] for line in reversed(lines) if "eval_loss" in line), losses[1]]
 
 
-@pytest.mark.parametrize("flags", ["--use_lora all --merge_lora --learning_rate 1e-2", slow("--learning_rate 1e-3")])
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", ["--use_lora all --merge_lora --learning_rate 1e-2", "--learning_rate 1e-3"])
 def test_a_run_and_the_export_command_report_the_three_losses(quantized_release, tmp_path, capfd, flags):
     release, rows, out = quantized_release("compressed nvfp4").release, write_rows(tmp_path / "rows"), tmp_path / "out"
     notices, losses = on_ranks(2, train_and_compare, release, rows, out, flags)[0]

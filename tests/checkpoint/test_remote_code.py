@@ -88,6 +88,7 @@ def export_again(scratch):
     return type(AutoModelForCausalLM.from_pretrained(scratch / "again", trust_remote_code=True)).__name__
 
 
+@pytest.mark.slow
 def test_remote_code_is_refused_with_the_flags_that_train_it(saved, tmp_path):
     write_rows(tmp_path / "rows")
     folder = shutil.copytree(saved("dense"), tmp_path / "model")

@@ -133,6 +133,7 @@ def test_the_hours_are_those_of_the_runs_tokens_and_are_marked_as_estimates(plan
     assert "~tokens/s" in table
 
 
+@pytest.mark.slow
 def test_sequences_of_4k_get_expert_parallelism_alone(tmp_path, capsys):
     released_config("qwen3").save_pretrained(tmp_path)
     for extra in ("--gpus 8", "--gpus 16 --per_device_train_batch_size 4"):

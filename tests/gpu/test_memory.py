@@ -104,7 +104,8 @@ def kept_by_layers(options):
     return estimates.measure_kept(options, join_process_group())["kept"][1]
 
 
-@pytest.mark.parametrize("mode", ["selective", slow("full"), slow("none")])
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["selective", "full", "none"])
 def test_compiled_layers_keep_no_more_than_eager_ones(saved, mode):
     settings = {"activation_checkpointing": mode, "max_seq_length": 512, "experts_backend": "grouped_mm"}
     settings["model_name_or_path"] = saved("mixtral", **NARROW)

@@ -191,6 +191,7 @@ def with_a_server(folder, out):
     return server.updates, [line for line in trainer.state.log_history if "loss" in line]
 
 
+@pytest.mark.slow
 def test_a_rollout_server_gets_whole_merged_tensors_and_its_routing_is_replayed(saved, tmp_path):
     (first, second, last), lines = on_ranks(2, with_a_server, saved("qwen3"), tmp_path)[0]
     torch.testing.assert_close(last, load_file(tmp_path / "merged/model.safetensors"), rtol=0, atol=0)

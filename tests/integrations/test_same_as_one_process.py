@@ -199,6 +199,7 @@ def with_a_reference_that_follows(folder, out, layout, resume=None):
     return [line["loss"] for line in trainer.state.log_history if "loss" in line]
 
 
+@pytest.mark.slow
 def test_a_reference_that_follows_the_policy_is_resumed_too(saved, tmp_path):
     folder, checkpoint = saved("qwen2"), str(tmp_path / "first/checkpoint-2")
     expected = on_ranks(2, with_a_reference_that_follows, folder, tmp_path / "first", None)[0]

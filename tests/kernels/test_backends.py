@@ -127,6 +127,7 @@ def tiles_of_the_self_check():
     return launched_tiles
 
 
+@pytest.mark.slow
 def test_the_self_check_runs_the_kernels_of_real_weights_and_of_lora():
     [tiles] = on_simulated_gpus(Card(), 1, tiles_of_the_self_check)
     assert tiles == {(dimensions, size) for dimensions in (2, 3) for size in ("small", "large")}

@@ -12,9 +12,8 @@ STREAMING = {"_activate", "_activate_backward", "_combine", "_spread", "_logsume
 STREAMING |= {"_moments", "_adamw", "_sum_of_squares"}
 
 
-@pytest.mark.parametrize(
-    ("capability", "configs"), [(90, "default"), *(pytest.param(c, "all", marks=pytest.mark.slow) for c in SHARED_KIB)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("capability", "configs"), [(90, "default"), *((c, "all") for c in SHARED_KIB)])
 def test_kernels_compile_for_each_card_and_fit_it(capability, configs):
     pytest.importorskip("triton")
     command = [sys.executable, "-m", "tests.kernels.compile_for_gpus", str(capability), configs]

@@ -81,6 +81,7 @@ def evaluating(words):
         command("eval", words, exact=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["mixtral", "qwen3_vl"])
 def test_a_base_that_the_merged_model_was_copied_over_is_refused(release, tmp_path, capsys, family):
     base, _ = rewritten(release(family), tmp_path / "base", in_dtype(torch.bfloat16))

@@ -203,7 +203,8 @@ def with_a_float32_router(folder, setting):
     return count_compilations(model)
 
 
-@pytest.mark.parametrize("setting", ["auto", slow(True)])
+@pytest.mark.slow
+@pytest.mark.parametrize("setting", ["auto", True])
 def test_a_router_that_trains_in_fp32_is_compiled_with_its_layer(saved, setting):
     folder = saved("deepseek", num_experts_per_tok=4, topk_group=2, first_k_dense_replace=0, v_head_dim=8)
     if "gate.weight" not in load_plain(folder)._keep_in_fp32_modules_strict:

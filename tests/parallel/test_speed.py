@@ -80,6 +80,7 @@ def test_with_room_a_step_gathers_and_reduces_each_layer_once(saved, ranks):
     assert counts == {"gather": STEPS * units, "reduce": STEPS * units}
 
 
+@pytest.mark.slow
 def test_with_room_frozen_weights_are_never_gathered(case):
     (folder, adapter, _), expected = case("mixtral+")
     steps, counts = on_ranks(2, accumulate, folder, 64, adapter_name_or_path=adapter)[0]

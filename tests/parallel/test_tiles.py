@@ -53,6 +53,7 @@ def test_tiles_have_the_gradients_of_one_process(case, ranks, layout, names, mod
     check([case(name) for name in names.split()], ranks, layout, train_in_tiles, mode=mode)
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 def test_tiles_with_offloaded_activations_on_cuda(case):
     job, expected = case("deepseek+")

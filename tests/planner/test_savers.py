@@ -54,6 +54,7 @@ def test_the_flags_that_plan_names_fit_and_none_of_them_is_spare(tmp_path, capsy
         assert not planner(folder, f"{way.replace(flag, '')} --max_seq_length {SMALL_CARD_TOKENS}").fits(cluster)
 
 
+@pytest.mark.slow
 def test_a_small_card_is_first_offered_experts_that_are_quantized_as_well_as_offloaded(tmp_path):
     cluster, planned = Cluster.of(1, 8, "4090", 11.6), planner(config_of("qwen3", tmp_path), LORA)
     quantized, exact = planned.savers(cluster)

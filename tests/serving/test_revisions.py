@@ -109,6 +109,7 @@ def after_main_has_moved(rows, scratch):
     assert "Resumed from" in job(NAME, rows, adapter, f"{lora} --max_steps 3")[1]
 
 
+@pytest.mark.slow
 def test_what_a_run_has_stored_keeps_to_its_commit(hub, versions, tmp_path):
     commit, rows = publish(hub, versions[0]), write_rows(tmp_path / "rows")
     for name, extra in (("lora", "--save_steps 2"), ("finished", ""), ("named", "--model_revision main")):
@@ -174,6 +175,7 @@ def test_a_revision_can_be_named(hub, versions, tmp_path):
         torch.testing.assert_close(stored(tmp_path / name), stored(versions[0]), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_a_cached_model_takes_one_request_at_any_number_of_ranks_and_runs_without_the_hub(hub, release, tmp_path):
     publish(hub, release("mixtral"))
     (rows := tmp_path / "rows.jsonl").write_text('{"question": "Six?", "answer": "It is 6."}\n' * 8)

@@ -35,7 +35,7 @@ def train(folder, extra):
     [
         slow("triton", "--experts_backend triton"),
         ("scattermoe", "--use_scattermoe --use_megablocks_sharding"),
-        ("megablocks", "--use_megablocks_sharding"),
+        slow("megablocks", "--use_megablocks_sharding"),
     ],
 )
 def test_each_backend_gives_the_same_lora_run_on_two_ranks(saved, backend, extra):

@@ -79,6 +79,7 @@ def four_runs(source, data, scratch):
     return notices
 
 
+@pytest.mark.slow
 def test_a_placed_run_is_the_same_run_and_resumes_under_any_placement(saved, tmp_path):
     notices = on_ranks(2, four_runs, saved("granite"), write_rows(tmp_path / "rows"), tmp_path)[0]
     assert "Before the training the experts are placed by" in notices

@@ -74,6 +74,7 @@ def by_epoch_and_again(model, rows, scratch, flags):
     return first, job(model, rows, scratch / "again", argv)[0]
 
 
+@pytest.mark.slow
 def test_epochs_shares_several_sets_and_a_repeat(saved, tmp_path):
     sets = {"a": EXAMPLES[:7], "b": HELD_OUT}
     flags = (

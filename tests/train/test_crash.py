@@ -265,6 +265,7 @@ def on_small_disks(source, rows, scratch, size):
     return notices
 
 
+@pytest.mark.slow
 def test_only_a_lack_of_room_for_the_export_refuses_a_run(unbroken, tmp_path):
     source, rows, expected = unbroken
     tight, quota = on_ranks(2, on_small_disks, source, rows, tmp_path, sum(map(len, expected.values())))[0]

@@ -89,6 +89,7 @@ def train_and_resume(model, data, out):
     return lines and lines[-2]["eval_loss"], shown, notices
 
 
+@pytest.mark.slow
 def test_every_way_to_a_result_has_the_new_rows(saved, tmp_path):
     model, whole = saved("granite"), tmp_path / "whole"
     loss, shown, notices = on_ranks(2, train_and_resume, model, write(tmp_path / "rows.jsonl", ROWS), tmp_path)[0]

@@ -143,6 +143,7 @@ def test_a_run_that_diverges_keeps_its_last_finite_checkpoint_and_exports_nothin
     assert all(tensor.isfinite().all() for tensor in stored)
 
 
+@pytest.mark.slow
 def test_in_fp16_steps_that_overflow_prune_no_checkpoint(saved, tmp_path):
     extra = "--load_model_dtype float16 --learning_rate 1000 --save_steps 1 --save_total_limit 1 --save_model False"
     on_ranks(1, diverging_in_fp16, saved("mixtral"), write_rows(tmp_path / "rows"), tmp_path / "out", extra)

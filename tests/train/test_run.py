@@ -64,6 +64,7 @@ def job_in_fp16(*args):
     return job(*args)
 
 
+@pytest.mark.slow
 def test_fp16_backs_its_loss_scale_off_and_learns(saved, tmp_path):
     extra = "--load_model_dtype float16 --per_device_train_batch_size 10 --max_steps 14 --learning_rate 1e-2"
     (*lines, _), notices = on_ranks(
