@@ -132,7 +132,9 @@ def _rank_main(rank, job, folder, end):
         if end:
             dist.barrier(device_ids=None if job.backend == "gloo" else [rank])
     except BaseException:
-        Path(folder, f"error{rank}").write_text(f"rank {rank}: {traceback.format_exc()}")
+        # The parent may look at any moment, and must not find a file that is still empty.
+        (partial := Path(folder, f"partial{rank}")).write_text(f"rank {rank}: {traceback.format_exc()}")
+        partial.rename(Path(folder, f"error{rank}"))
         os._exit(1)
     Path(folder, f"result{rank}").write_bytes(pickle.dumps(result))
     os._exit(0)

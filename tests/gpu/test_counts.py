@@ -36,6 +36,7 @@ def all_counts():
     return found, counts.repeated_attentions(), planned_beside_traced(counts.LORA, "none")
 
 
+@pytest.mark.slow
 def test_every_count_is_within_its_budget():
     found, repeated_attentions, comparison = traced(all_counts)
     assert {title: count for title, count in found.items() if not 0 < count <= counts.BUDGETS[title].most} == {}

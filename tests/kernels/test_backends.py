@@ -175,6 +175,7 @@ def test_a_new_token_count_is_not_tuned_again(timed):
     assert 0 == counts[0] < counts[1] == counts[2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("activation", ["swiglu", "swiglu_oai_interleaved"])
 def test_every_config_matches_the_reference_on_sizes_that_fill_its_tiles(timed, activation):
     with warnings.catch_warnings(action="error"):

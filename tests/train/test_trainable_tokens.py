@@ -52,6 +52,7 @@ def rows_of_runs(scratch):
     return found
 
 
+@pytest.mark.slow
 def test_only_the_rows_of_untrained_targets_train_unless_others_are_named(tmp_path):
     for how in ("trained", "zero", "mean", "like another"):
         with_end_row(tmp_path / f"base {how}", how)
