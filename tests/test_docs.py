@@ -104,11 +104,16 @@ def run_blocks(codes, folder, scratch):
         exec(code.replace("expert=8", "expert=2"), given)
 
 
+def under_the_name(name, tiny_model, scratch):
+    """Make a model's name on the hub lead to a tiny model, in a folder of that name."""
+    (folder := scratch / name).parent.mkdir()
+    folder.symlink_to(tiny_model)
+    return folder
+
+
 def test_the_readmes_loop_runs_as_it_is_pasted(saved, tmp_path):
-    """The model's name leads to a tiny model, in a folder of that name."""
     [code] = blocks(PAGES[0], "python")
-    (model := tmp_path / re.search('name = "(.*)"', code)[1]).parent.mkdir()
-    model.symlink_to(saved("granite"))
+    model = under_the_name(re.search('name = "(.*)"', code)[1], saved("granite"), tmp_path)
     (tmp_path / "loop.py").write_text(code)
     done = finish(*TORCHRUN, *LOCAL, "--nproc_per_node", "2", "loop.py")
     assert done.returncode == 0, done.stderr[-2000:]
@@ -123,10 +128,8 @@ def test_the_code_runs(page, saved, tmp_path):
 
 
 def test_the_tutorial_runs_and_its_held_out_loss_falls(saved, tmp_path):
-    """The model's name leads to a tiny model, in a folder of that name."""
     (tmp_path / "examples").symlink_to(ROOT / "examples")
-    (model := tmp_path / tiny_models.GRANITE).parent.mkdir()
-    model.symlink_to(saved("granite", max_position_embeddings=512))
+    under_the_name(tiny_models.GRANITE, saved("granite", max_position_embeddings=512), tmp_path)
     printed = on_ranks(1, run_in_order, [words for _, words in commands(TUTORIAL)], tmp_path)[0]
     assert list(printed) == ["data", "plan", "train", "eval", "generate", "report", "export"]
     figures = json.loads(printed["eval"])
@@ -137,15 +140,9 @@ def test_the_tutorial_runs_and_its_held_out_loss_falls(saved, tmp_path):
 
 def run_in_order(lines, folder):
     os.chdir(folder)
-    printed = {}
+    printed, shorter = {}, {"train": ["--eval_max_new_tokens=8"], "generate": ["--max_new_tokens=8"]}
     for name, *words in lines:
         with contextlib.redirect_stdout(io.StringIO()) as out, mock.patch.object(dist, "destroy_process_group"):
-            app.main(
-                [
-                    name,
-                    *words,
-                    *{"train": ["--eval_max_new_tokens=8"], "generate": ["--max_new_tokens=8"]}.get(name, []),
-                ]
-            )
+            app.main([name, *words, *shorter.get(name, [])])
         printed[name] = out.getvalue()
     return printed

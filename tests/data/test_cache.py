@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from corpus import drop_from_page_cache
 
 from moe_parallel.data import encoding
 from moe_parallel.data.batching import cache, parts
@@ -112,11 +113,8 @@ def test_opening_a_part_leaves_its_tokens_on_the_disk(tmp_path, monkeypatch):
     tokenize(write(tmp_path / "rows", [{"input_ids": [5 + n] * 20_000} for n in range(50)]))
     [path] = (tmp_path / "cache").glob("*.arrow")
     cold = path.with_stem("cold")  # a copy, because the kernel keeps the pages of a file that is still mapped
-    with cold.open("wb") as file:
-        file.write(path.read_bytes())
-        file.flush()
-        os.fsync(file.fileno())
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    cold.write_bytes(path.read_bytes())
+    drop_from_page_cache([cold])
     before = resource.getrusage(resource.RUSAGE_THREAD).ru_inblock
     examples = parts.open_examples(["cold"])
     assert (resource.getrusage(resource.RUSAGE_THREAD).ru_inblock - before) * 512 < cold.stat().st_size / 10

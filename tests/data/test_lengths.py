@@ -70,7 +70,7 @@ def test_by_default_a_text_is_split_and_a_conversation_stays_whole(trained, tmp_
     assert [list(map(len, each)) for each in sequences] == [[4096], [4096], [812, 30], [5029]]
     assert "split into 3 pieces" in notices
     assert "1 example has more than 4,096 tokens, up to 5,029" in notices
-    assert "which loses" not in notices
+    assert not re.search(r"\d targets \(", notices)  # as any notice of lost targets has
 
 
 def test_a_conversation_that_passes_the_context_is_a_broken_row(trained, tmp_path):

@@ -142,7 +142,7 @@ def test_parquet_gives_the_examples_and_the_report_of_json(tmp_path, said):
 
 def test_data_refuses_the_packing_that_train_refuses(tmp_path, said, capsys):
     path = write(tmp_path / "rows", [ROW])
-    assert "1 example" in said(path, "--packing")
+    assert "1 example in the" in said(path, "--packing")
     with pytest.raises(SystemExit, match="2"):
         said(path, "--packing", family="unpackable")
     assert "cannot isolate the examples of a packed sequence" in capsys.readouterr().err
