@@ -1,12 +1,9 @@
-"""With default flags a run survives a crash, a full disk and a failed export, and a finished run stays finished."""
+"""With default flags a run survives a crash, and a finished run stays finished."""
 
 import contextlib
-import errno
-import io
 import json
 import os
 import random
-import shlex
 import shutil
 import signal
 import subprocess
@@ -25,54 +22,16 @@ from moe_parallel import UsageError, cli
 from moe_parallel.checkpoint import folder
 from moe_parallel.cli import args
 from moe_parallel.data.batching import cache
-from moe_parallel.distributed.process_group import join_process_group
 from moe_parallel.export import save as export
 from moe_parallel.files.partial import claimed, partial_path, remove_abandoned
 from moe_parallel.options.run import Options
-from moe_parallel.planner import flops
 from moe_parallel.train import checkpointer, trainer
 from moe_parallel.train.launch.ranks import Stopped
-from moe_parallel.train.output import disk
-from moe_parallel.train.run import run
 from tests.paths import ROOT
 from tests.ranks import on_ranks
 from tests.reference import load_plain, make_examples, mean_loss
+from tests.train.interrupted import ALWAYS, FLAGS, advised_words, exported, saved_steps, train, words_for
 from tests.train.jobs import EXACT, job, write_rows
-
-ALWAYS = "--save_minutes 1e-9"
-FLAGS = "--max_steps 5 --learning_rate 1e-2"
-
-
-def exported(out):
-    """The bytes of all that is no record of the run."""
-    records = ("metrics.jsonl", "run.json", "resolved_options.yaml", "expert_load.json")
-    files = (file for file in out.rglob("*") if file.is_file() and file.name not in records)
-    return {str(file.relative_to(out)): file.read_bytes() for file in files}
-
-
-def saved_steps(out):
-    return sorted(int(path.name.partition("-")[2]) for path in out.glob("checkpoint-*"))
-
-
-def train(words):
-    """Return the run's notices."""
-    mock.patch.object(flops, "MEASURING_SECONDS", 0.01).start()
-    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()) as notices:
-        run(args.parse(Options, words), join_process_group(), arguments=words)
-    return notices.getvalue()
-
-
-def words_for(source, rows, out, flags):
-    return ["--model_name_or_path", source, "--data_path", str(rows), "--output_dir", str(out), *flags.split()]
-
-
-def advised_words(words, match):
-    """The flags of the command with which the run's refusal ends."""
-    with pytest.raises(UsageError, match=match) as refusal:
-        train(words)
-    program, command, *advised = shlex.split(str(refusal.value).splitlines()[-1])
-    assert (program, command) == ("moe-parallel", "train")
-    return advised
 
 
 def killed_in(owner, name, call, words):
@@ -102,14 +61,6 @@ def killed_at(moment, words):
 
 def follow_the_advice(words):
     return train(advised_words(words, "holds an unfinished run"))
-
-
-@pytest.fixture(scope="module")
-def unbroken(saved, tmp_path_factory):
-    scratch = tmp_path_factory.mktemp("unbroken")
-    source, rows = saved("mixtral", attention_dropout=0.1), write_rows(scratch / "rows")
-    on_ranks(2, train, words_for(source, rows, scratch / "out", f"{FLAGS} --save_strategy no"))
-    return source, rows, exported(scratch / "out")
 
 
 @pytest.mark.parametrize(
@@ -240,78 +191,6 @@ def test_the_best_model_has_its_own_bias_and_its_run_is_not_trained_on(saved, tm
     biases = [key for key in before if "correction_bias" in key]
     assert biases
     assert all(torch.equal(before[key], after[key]) for key in biases)
-
-
-def on_small_disks(source, rows, scratch, size):
-    with mock.patch.object(disk, "free_bytes", return_value=0.8 * size):
-        with pytest.raises(UsageError, match=r"The export needs .* KiB, and the disk of .* has .* KiB free"):
-            job(source, rows, scratch / "refused", FLAGS)
-        job(source, rows, scratch / "no export", f"{FLAGS} --save_model False")
-    with mock.patch.object(disk, "free_bytes", return_value=1.1 * size):
-        notices = [job(source, rows, scratch / "tight", f"{FLAGS} {ALWAYS}")[1]]
-        best = f"--eval_data_path {rows} --eval_steps 1 --load_best_model_at_end --greater_is_better"
-        job(source, rows, scratch / "best", f"{FLAGS} {best}")
-
-    def full(tensors, path):
-        if dist.get_rank() == 1:
-            raise OSError(errno.ENOSPC, "No space left on device")
-        real(tensors, path)
-
-    real = folder.save_file
-    with mock.patch.object(folder, "save_file", full):  # as under a quota, which the disk's size does not show
-        notices.append(job(source, rows, scratch / "quota", f"{FLAGS} {ALWAYS}")[1])
-        with pytest.raises(UsageError, match="because the disk is full"):
-            job(source, rows, scratch / "asked for", f"{FLAGS} --save_steps 1")
-    return notices
-
-
-@pytest.mark.slow
-def test_only_a_lack_of_room_for_the_export_refuses_a_run(unbroken, tmp_path):
-    source, rows, expected = unbroken
-    tight, quota = on_ranks(2, on_small_disks, source, rows, tmp_path, sum(map(len, expected.values())))[0]
-    assert not (tmp_path / "refused").exists()
-    assert saved_steps(tmp_path / "best") == [1]
-    assert "a crash loses the steps since the last one" in tight
-    assert "No checkpoint is written after step 4" in tight
-    assert "because the disk is full" in quota
-    assert exported(tmp_path / "tight") == exported(tmp_path / "quota") == expected
-
-
-def with_metrics_that_cannot_be_written(source, rows, out):
-    real, calls = Path.open, []
-
-    def failing(path, mode="r", *arguments, **keywords):
-        if mode == "a" and path.name == "metrics.jsonl" and (calls.append(1) or len(calls) in (2, 3)):
-            raise OSError(errno.EDQUOT, "Disk quota exceeded")
-        return real(path, mode, *arguments, **keywords)
-
-    with mock.patch.object(Path, "open", failing):
-        return job(source, rows, out, FLAGS)
-
-
-def test_metrics_wait_while_the_disk_is_full(unbroken, tmp_path):
-    lines, notices = on_ranks(1, with_metrics_that_cannot_be_written, *unbroken[:2], tmp_path)[0]
-    assert notices.count("The metrics are kept in memory") == 1
-    assert list(map(json.loads, (tmp_path / "metrics.jsonl").read_text().splitlines())) == lines
-
-
-def failing_merge(source, rows, scratch):
-    out, flags = scratch / "out", f"{FLAGS} --use_lora all --merge_lora --overwrite_output_dir"
-    train(words_for(source, rows, scratch / "expected", flags))
-    train(words_for(source, rows, out, f"{flags} --seed 1"))
-    earlier = exported(out)
-    with mock.patch.object(export, "write_shards", side_effect=OSError(errno.ENOSPC, "No space left on device")):
-        advised = advised_words(words_for(source, rows, out, flags), "No space left.*nothing has to be trained again")
-    assert {name: content for name, content in exported(out).items() if "checkpoint-5" not in name} == earlier
-    dist.barrier()
-    with mock.patch.object(trainer.Trainer, "train_step", None):
-        train(advised)
-
-
-def test_a_failed_export_mixes_no_files_and_its_command_finishes_it(unbroken, tmp_path):
-    on_ranks(1, failing_merge, *unbroken[:2], tmp_path)
-    assert exported(tmp_path / "out") == exported(tmp_path / "expected")
-    assert (tmp_path / "out/metrics.jsonl").read_text().count("train_runtime") == 1
 
 
 def export_words(adapter, out, *more):
