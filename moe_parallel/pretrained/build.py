@@ -6,7 +6,9 @@ from transformers import PretrainedConfig, PreTrainedModel
 
 from moe_parallel.errors import UsageError, first_line, setting, some
 from moe_parallel.models.build import build_empty, can_load_truncated, truncate
-from moe_parallel.models.layers import count_layers
+from moe_parallel.models.layers import count_layers, layer_configs
+from moe_parallel.models.moe.find import count_experts, find_experts
+from moe_parallel.models.moe.structure import top_k_of
 from moe_parallel.models.vocabulary import grow_vocabulary, require_growable, vocabulary_size
 from moe_parallel.pretrained.files import read_generation_config, read_stated_format, stated_dtype
 from moe_parallel.pretrained.spec import ModelSpec, provenance_of
@@ -42,6 +44,8 @@ def build(spec: ModelSpec) -> PreTrainedModel:
             f"transformers cannot build the model with the new {some(spec.config_overrides)} "
             f"({type(error).__name__}: {first_line(error)}). Correct the overrides."
         ) from error
+    if spec.config_overrides:
+        _require_enough_experts(model)
     if grows:
         require_growable(model)
     # The adapter's open files are not kept.
@@ -51,3 +55,13 @@ def build(spec: ModelSpec) -> PreTrainedModel:
     if spec.adapter:
         read_generation_config(model, spec.adapter.weights.repo)
     return model
+
+
+def _require_enough_experts(model: PreTrainedModel) -> None:
+    """Refuse overrides that route a token to more experts than a layer has, which would fail only in the forward."""
+    count, top_k = count_experts(find_experts(model)), max(map(top_k_of, layer_configs(model.config)))
+    if 0 < count < top_k:
+        raise UsageError(
+            f"The config overrides route each token to {top_k} experts, but a layer has only {count}. Use a top-k of "
+            f"at most {count}."
+        )

@@ -132,6 +132,8 @@ def resume_in_own_loop(source, out):
         load_checkpoint(load_model(source), out)
     with pytest.raises(UsageError, match="cannot build the model with the new hidden_act"):
         load_model(source, config_overrides={"hidden_act": "nope"})
+    with pytest.raises(UsageError, match=r"each token to 99 experts, but a layer has only \d+\. Use a top-k"):
+        load_model(source, config_overrides={"num_experts_per_tok": 99})
 
 
 def test_a_checkpoint_is_refused_by_a_model_without_its_overrides(saved, tmp_path):
