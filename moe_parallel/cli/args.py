@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from moe_parallel.errors import Problems, UsageError, refuse_all
-from moe_parallel.options.commands import Command, MethodCommand
+from moe_parallel.options.commands import Command, MethodCommand, TrainCommand, VerifyCommand
 from moe_parallel.options.config_file import read_config_file
 from moe_parallel.options.data import DataOptions
 from moe_parallel.options.flags import Flag, Group, Trait
@@ -59,6 +59,7 @@ def read(cls: type[T], argv: list[str]) -> Parsed[T]:
     ]
     given += [Given(name, value, f"--{name}", len(paths)) for name, value in flags if name != "config"]
     given = _without_an_earlier_models_revision(given)
+    given, of_a_method = (given, []) if issubclass(cls, MethodCommand) else _without_a_methods_own(cls, given)
     takes_foreign = known.keys() >= Options.flags().keys()
     method = method_of(given, cls.METHOD) if issubclass(cls, MethodCommand) else "sft"
     if takes_foreign:
@@ -93,7 +94,23 @@ def read(cls: type[T], argv: list[str]) -> Parsed[T]:
             found.with_spellings(each) for each in conflicts if failed.isdisjoint(re.findall(r"--(\w+)", each))
         ]
     refuse_all(problems)
-    return Parsed(options, found.notices, found.environment, list(found.tool_defaults), argv)
+    return Parsed(options, of_a_method + found.notices, found.environment, list(found.tool_defaults), argv)
+
+
+def _without_a_methods_own(cls: type[Group], given: list[Given]) -> tuple[list[Given], list[str]]:
+    """Drop the keys of DPO, KTO, GRPO or distillation from that run's config. Return the rest, and a notice.
+
+    A command that trains by SFT refuses such a config instead, since it would compute another loss than the config's.
+    """
+    named = [each for each in given if each.name == "method"]
+    if issubclass(cls, TrainCommand | VerifyCommand):
+        method_of(named, "sft")
+        return [each for each in given if each not in named], []
+    layers = {each.layer for each in named if not each.is_flag}
+    dropped = [each for each in given if each.layer in layers and each.name in MethodOptions.flags()]
+    keys = ", ".join(each.name for each in dropped if each not in named)
+    notices = [f"These keys of the run's config apply to training alone: {keys}."] if keys else []
+    return [each for each in given if each not in dropped], notices
 
 
 def _without_the_runs_own(cls: type[Command], given: list[Given]) -> tuple[list[Given], list[str]]:

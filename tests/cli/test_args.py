@@ -10,6 +10,7 @@ from moe_parallel.cli import app, args, main
 from moe_parallel.cli.help import describe
 from moe_parallel.options.as_yaml import as_yaml
 from moe_parallel.options.commands import COMMANDS
+from moe_parallel.options.method import MethodOptions
 from moe_parallel.options.run import Options
 from tests.paths import ROOT
 
@@ -149,6 +150,23 @@ def test_a_commands_help_starts_with_an_example_that_it_takes(capsys, command):
     args.parse(cls, app._runs_as_a_flag(words) if command == "report" else words)
     assert set(cls.USES) <= cls.flags().keys()
     assert ("  --learning_rate\n" in text) == (command in ("train", "verify", "dpo", "kto", "grpo", "distill"))
+
+
+@pytest.mark.parametrize("command", ["eval", "generate", "export", "report", "train", "verify"])
+def test_a_grpo_runs_config_serves_every_command_that_computes_no_other_loss(tmp_path, command):
+    loss = MethodOptions.of(method="grpo", reward_funcs=("a.py:f",), temperature=0.7, beta=0.1)
+    (config := tmp_path / "run.yaml").write_text(as_yaml(Options.of(use_lora="all"), "a/b", loss=loss))
+    own = {"export": "--adapter run --output_dir out", "generate": "--prompt Hi", "report": "--runs run"}
+    words = ["--config", str(config), *own.get(command, "").split()]
+    if command in ("train", "verify"):
+        with pytest.raises(UsageError, match=r"^\S+ method grpo is not supported\. Run moe-parallel grpo\.$"):
+            args.read(COMMANDS[command][0], words)
+        return
+    parsed = args.read(COMMANDS[command][0], words)
+    assert parsed.notices == [
+        "These keys of the run's config apply to training alone: beta, reward_funcs, temperature."
+    ]
+    assert "temperature" not in parsed.options.given()  # which is that of the rollouts
 
 
 @pytest.mark.parametrize("command", COMMANDS)
