@@ -9,7 +9,7 @@ from moe_parallel.data.batching.loader import Loader
 from moe_parallel.distributed.layout import as_flags
 from moe_parallel.distributed.process_group import gather_objects
 from moe_parallel.distributed.shards import local
-from moe_parallel.errors import logger, warn
+from moe_parallel.errors import counted, logger, warn
 from moe_parallel.experts.module import sharded_experts
 from moe_parallel.lora.kinds import describe_trainable
 from moe_parallel.models.adapted import is_adapted
@@ -35,9 +35,9 @@ def announce_model(model: Model) -> None:
         + (f", because this device has no {stored} instructions." if is_widened else ".")
     )
     experts = sharded_experts(model)
-    ranks = dist.get_world_size()
+    ranks = counted(dist.get_world_size(), f"{state.device.type.upper()} rank")
     logger.info(
-        f"Layout: {ranks} {state.device.type.upper()} rank{'s' * (ranks != 1)}, with {as_flags(state.layout)}. "
+        f"Layout: {ranks}, with {as_flags(state.layout)}. "
         + (f"The experts use the {experts[0].backend} backend." if experts else "No experts are sharded.")
     )
     _say_if_gpus_are_idle(state.device)
