@@ -12,6 +12,7 @@ from moe_parallel import load_model, loading, save_checkpoint, save_pretrained, 
 from moe_parallel.distributed.process_group import join_process_group
 from moe_parallel.models.attention import by_example
 from moe_parallel.options.run import Options
+from moe_parallel.planner import activations
 from moe_parallel.planner.gpus import NCCL_BYTES
 from moe_parallel.planner.memory_plan import usable_bytes
 from tests.checkpoint.quantized_sources import release
@@ -56,6 +57,8 @@ def test_several_ranks_leave_room_for_nccl(ranks, reserve):
 
 def kept_and_peak(options):
     mock.patch.object(by_example, "_QUERY_BLOCK", 128).start()
+    # The estimate allows for a real attention kernel's workspace, but a simulated kernel allocates only its results.
+    mock.patch.object(activations, "_ATTENTION_TEMPORARIES", 4).start()
     device = join_process_group()
     return estimates.measure_kept(options, device) | estimates.measure(options, device, counts_sent=False)
 
