@@ -120,6 +120,7 @@ def _text(value: Any) -> str:
     """Validate a text. pydantic's own check would refuse a file name that is not UTF-8."""
     if not isinstance(value, str) or not value or "\0" in value:
         raise ValueError
+    value.encode(errors="surrogateescape")  # raises a ValueError for half a surrogate pair, which YAML can spell
     return value
 
 

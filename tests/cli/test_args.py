@@ -152,6 +152,14 @@ def test_a_commands_help_starts_with_an_example_that_it_takes(capsys, command):
     assert ("  --learning_rate\n" in text) == (command in ("train", "verify", "dpo", "kto", "grpo", "distill"))
 
 
+def test_a_path_with_half_a_surrogate_pair_is_refused(tmp_path):
+    (config := tmp_path / "run.yaml").write_text('output_dir: "\\ud800"')
+    with pytest.raises(UsageError, match="output_dir takes") as refusal:
+        args.parse(Options, ["--config", str(config)])
+    assert "ud800" in str(refusal.value)
+    assert args.parse(Options, ["--output_dir", "\udcff"]).output.output_dir == "\udcff"  # a name that is not UTF-8
+
+
 @pytest.mark.parametrize("command", ["eval", "generate", "export", "report", "train", "verify"])
 def test_a_grpo_runs_config_serves_every_command_that_computes_no_other_loss(tmp_path, command):
     loss = MethodOptions.of(method="grpo", reward_funcs=("a.py:f",), temperature=0.7, beta=0.1)

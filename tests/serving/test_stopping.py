@@ -122,7 +122,7 @@ def test_a_released_template_stops_at_the_end_of_an_answer_and_nowhere_before(na
     tokenizer = tokenizer_for(trl_templates()[name].read_text())
     reply = {"role": "assistant", "content": "Four.", "reasoning_content": "Two and two."}
     try:
-        rendered = render(ChatTemplate(tokenizer, datetime.now()), Conversation([EXCHANGE[0], reply], [False, True]))
+        [rendered] = render(ChatTemplate(tokenizer, datetime.now()), Conversation([EXCHANGE[0], reply], [False, True]))
     except (UsageError, BrokenRow) as error:
         pytest.skip(f"no run takes this template: {error}")
     *inside, last = tokenizer("".join(rendered.text[span.start : span.end] for span in rendered.spans))["input_ids"]
