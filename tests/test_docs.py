@@ -67,6 +67,7 @@ def test_the_commands_run(page, saved):
         "--save_steps": "1",
         "--checkpoint": "out/checkpoint-2",
         "--data_path": str(SAMPLE),
+        "--eval_data_path": str(SAMPLE),
         "--dataset_name": str(SAMPLE),
         "--model_name_or_path": saved("granite"),
     }

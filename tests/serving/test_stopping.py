@@ -117,14 +117,15 @@ def test_a_token_inside_a_turn_is_no_stop_token_even_as_the_end_token():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("reasoning", [{}, {"reasoning_content": "Two and two."}], ids=["plain", "reasoning"])
 @pytest.mark.parametrize("name", trl_templates())
-def test_a_released_template_stops_at_the_end_of_an_answer_and_nowhere_before(name):
+def test_a_released_template_stops_at_the_end_of_an_answer_and_nowhere_before(name, reasoning):
     tokenizer = tokenizer_for(trl_templates()[name].read_text())
-    reply = {"role": "assistant", "content": "Four.", "reasoning_content": "Two and two."}
+    reply = {"role": "assistant", "content": "Four.", **reasoning}
     try:
         [rendered] = render(ChatTemplate(tokenizer, datetime.now()), Conversation([EXCHANGE[0], reply], [False, True]))
     except (UsageError, BrokenRow) as error:
-        pytest.skip(f"no run takes this template: {error}")
+        pytest.skip(f"no run takes this answer in this template: {error}")
     *inside, last = tokenizer("".join(rendered.text[span.start : span.end] for span in rendered.spans))["input_ids"]
     assert last in find_stop_tokens(tokenizer)
     assert not set(inside) & set(find_stop_tokens(tokenizer))
