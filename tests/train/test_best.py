@@ -41,7 +41,7 @@ def killed_before(step, *arguments):
     job(*arguments)
 
 
-@pytest.mark.parametrize("patience", [slow(""), "--early_stopping_patience 3"])
+@pytest.mark.parametrize("patience", ["", slow("--early_stopping_patience 3")])
 def test_the_best_is_exported_also_across_a_kill(saved, tmp_path, patience):
     model, rows = saved("mixtral"), write_rows(tmp_path / "rows")
     flags = f"{BEST} {patience} --eval_data_path {write_rows(tmp_path / 'held', HELD_OUT)}"

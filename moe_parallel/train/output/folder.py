@@ -156,7 +156,7 @@ class OutputFolder:
             for path in self.temporary_checkpoints():
                 remove(path)
 
-    def prune(self, best_step: int | None) -> None:
+    def prune(self, best_step: int | None, only_temporary: bool) -> None:
         """Delete the oldest checkpoints beyond --save_total_limit, or without a limit the superseded temporary ones.
 
         The best checkpoint counts towards the limit, as in transformers, but never displaces the newest.
@@ -164,7 +164,7 @@ class OutputFolder:
         with writing_to(self.path):
             for path in filter(_is_temporary, checkpoints(self.path)[self.options.save_total_limit or 1 :]):
                 remove(path)
-            if limit := self.options.save_total_limit:
+            if (limit := self.options.save_total_limit) and not only_temporary:
                 older = sorted(checkpoints(self.path)[1:], key=lambda path: _step(path) != best_step)
                 for path in older[limit - 1 :]:
                     if _step(path) != best_step:
