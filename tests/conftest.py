@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 import tempfile
 
@@ -26,6 +27,11 @@ def pytest_configure(config):
     config.add_cleanup(caches.cleanup)
     os.environ.update(MOE_PARALLEL_CACHE=caches.name, HF_DATASETS_CACHE=caches.name, HF_MODULES_CACHE=caches.name)
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+
+def pytest_collection_finish():
+    # Otherwise each full garbage collection would visit the million objects of the imported libraries.
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
