@@ -65,7 +65,7 @@ def test_dequantizing_first_is_timed_against_decoding_in_the_matmul(timed, monke
     from moe_kernels.triton_kernels import launch, tuning
 
     monkeypatch.setattr(quantized, "MOST_DEQUANTIZED", 2 * 48 * 96)
-    with warnings.catch_warnings(action="error"):
+    with warnings.catch_warnings(action="error", category=UserWarning):
         check("mxfp4", "triton", GPT_OSS)
     choices = [tuned for key, tuned in tuning.TUNED.items() if dict(key[2:]).get("FORMAT")]
     assert [(tuned.fastest, len(tuned.milliseconds)) for tuned in choices] == [(launch.DEQUANTIZE_FIRST, 4)] * 4

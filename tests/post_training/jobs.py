@@ -80,8 +80,8 @@ def stock(method, model, teacher, scratch):
     flags = f"{_flags(method, model, teacher, scratch / 'stock')} --dataset_name {scratch}/data --dtype float32"
     flags += " --use_cpu --bf16 False --save_steps 4" + (" --reward_funcs digits.last_digit" * (method == "grpo"))
     flags += "" if method == "distill" else " --router_aux_loss_coef 0"
-    # The script ends by destroying the process group, which the next test on these ranks needs.
-    with on_the_same_batches(method), contextlib.chdir(scratch), mock.patch.object(Trainer, "end"):
+    # From transformers 5.18 on, the script ends by destroying the process group, which the next test needs.
+    with on_the_same_batches(method), contextlib.chdir(scratch), mock.patch.object(Trainer, "end", create=True):
         script.main(*script.make_parser().parse_args_and_config(flags.split(), fail_with_unknown_args=False))
     return json.loads((scratch / "stock/checkpoint-4/trainer_state.json").read_text())["log_history"]
 
