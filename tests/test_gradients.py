@@ -70,11 +70,11 @@ def train_on_nodes(per_node, *args, **options):
 
 
 PIPELINES = [
-    ("qwen2", 4, 4, 2, "selective", {}, False),
+    slow("qwen2", 4, 4, 2, "selective", {}, False),
     ("qwen3", 2, 2, 4, "full", {}, True),
     ("qwen3", 4, 2, 1, "none", {}, False),
     ("mixtral", 4, 2, 2, "full", {}, True),
-    ("qwen3", 4, 2, 4, "selective", {}, False),
+    slow("qwen3", 4, 2, 4, "selective", {}, False),
     ("mixtral", 4, 2, 4, "none", {"split_experts": True}, False),
     slow("mixtral", 4, 2, 2, "full", {"split_experts": True}, False),
     slow("qwen2", 4, 2, 4, "selective", {"tensor": 2, "sequence_parallel": True}, False),
@@ -95,7 +95,7 @@ def test_chunks_and_relays_match(saved, on, family, ranks, per_node, chunks, mod
 
 
 @pytest.mark.parametrize("mode", ["full", "none"])
-@pytest.mark.parametrize(("family", "ranks", "degree"), [("mixtral", 1, 1), ("qwen2", 4, 4), ("qwen3", 4, 2)])
+@pytest.mark.parametrize(("family", "ranks", "degree"), [("mixtral", 1, 1), slow("qwen2", 4, 4), ("qwen3", 4, 2)])
 def test_every_recompute_mode_matches(saved, family, ranks, degree, mode):
     check(ranks, saved(family), Layout(expert=degree), activation_checkpointing=mode)
 
@@ -109,7 +109,7 @@ def test_experts_of_another_form_train_under_plain_fsdp(saved):
     check(2, saved("jetmoe"), Layout(expert=1))
 
 
-@pytest.mark.parametrize(("ranks", "degree"), [(2, 2), (4, 2), (4, 4)])
+@pytest.mark.parametrize(("ranks", "degree"), [(2, 2), (4, 2), slow(4, 4)])
 @pytest.mark.parametrize("family", ["mixtral", "qwen3"])
 def test_all_tokens_may_go_to_one_rank(saved, family, ranks, degree):
     check(ranks, saved(family), Layout(expert=degree), route_to_the_first_experts)
@@ -123,7 +123,7 @@ def test_replicas_that_own_no_expert_keep_in_step(saved):
         assert_same_steps(actual, expected)
 
 
-@pytest.mark.parametrize("layout", [Layout(expert=8), Layout(expert=2, replicate=2)], ids=layout_id)
+@pytest.mark.parametrize("layout", [Layout(expert=8), slow(Layout(expert=2, replicate=2))], ids=layout_id)
 def test_sixty_experts_on_eight_ranks(saved, layout):
     examples = make_examples(20)
     expected = reference_steps(load_plain(saved("sixty")), examples, 8)

@@ -12,6 +12,7 @@ from moe_parallel import UsageError, causal_lm_loss, clip_grad_norm_, get_moe_kw
 from moe_parallel.data.batching.loader import collate
 from moe_parallel.errors import MoeParallelWarning
 from tests import tiny_models
+from tests.marks import slow
 from tests.own_loop import stock_steps
 from tests.ranks import on_ranks
 from tests.reference import assert_same_steps, finish_step, load_plain, mean_loss, reference_steps, whole
@@ -61,7 +62,9 @@ def train_with_adamw(folder, degree, options):
     return {name: whole(parameter) for name, parameter in model.named_parameters()}
 
 
-@pytest.mark.parametrize(("degree", "options"), [(4, {"foreach": True}), (2, {"fused": True}), (4, {"fused": True})])
+@pytest.mark.parametrize(
+    ("degree", "options"), [(4, {"foreach": True}), (2, {"fused": True}), slow(4, {"fused": True})]
+)
 def test_stock_adamw_is_right(saved, degree, options):
     plain = load_plain(saved("qwen2"))
     optimizer = torch.optim.AdamW(plain.parameters(), lr=1e-2, eps=1e-3)

@@ -53,7 +53,7 @@ def export_every_way(source, rows, out):
     trainer.save_model(out / "trainer")
 
 
-@pytest.mark.parametrize("name", ["qwen3_5", "old_qwen3", slow("qwen3_vl"), slow("granite"), slow("gpt_oss")])
+@pytest.mark.parametrize("name", ["qwen3_5", slow("old_qwen3"), slow("qwen3_vl"), slow("granite"), slow("gpt_oss")])
 def test_every_way_gives_the_sources_files(release, tmp_path, name):
     source = release(name)
     on_ranks(2, export_every_way, source, write_rows(tmp_path / "rows"), tmp_path)

@@ -138,10 +138,10 @@ def assert_trains_and_exports(release, out, layout):
 @pytest.mark.parametrize(
     ("name", "layout"),
     [
-        ("gemma 4 apart", Layout(expert=2)),
+        slow("gemma 4 apart", Layout(expert=2)),
         ("gpt-oss apart", Layout(expert=2, split_experts=True)),
-        ("gpt-oss by unsloth", Layout(expert=2)),
-        ("gpt-oss by modelopt", Layout(expert=2)),
+        slow("gpt-oss by unsloth", Layout(expert=2)),
+        slow("gpt-oss by modelopt", Layout(expert=2)),
         ("qwen3.5 packed", Layout(expert=2)),
         slow("llama 4 apart", Layout(expert=2, split_experts=True)),
         slow("gemma 4 stacked", Layout(expert=1)),

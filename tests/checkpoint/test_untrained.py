@@ -13,6 +13,7 @@ from moe_parallel.integrations.models import build_named
 from tests import tiny_models
 from tests.checkpoint.rewriting import rewritten
 from tests.data.reading import chat, write
+from tests.marks import slow
 from tests.ranks import on_ranks
 from tests.reference import load_plain
 from tests.releases import export_checkpoint, stored
@@ -43,7 +44,7 @@ def merged_in_a_loop(source, out):
     torch.testing.assert_close(dict(iter_hf_weights(model, True)), stored(out / "default"), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float32", "float16"])
+@pytest.mark.parametrize("dtype", ["bfloat16", slow("float32"), slow("float16")])
 def test_untrained_tensors_keep_their_dtype_and_bytes(release, tmp_path, dtype):
     def cast(tensors):
         return {key: t.to(getattr(torch, dtype)) for key, t in tensors.items()}

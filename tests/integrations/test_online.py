@@ -216,7 +216,7 @@ def sync_once(kind, folder, out):
     return server.updates
 
 
-@pytest.mark.parametrize("kind", ["grpo", "distillation"])
+@pytest.mark.parametrize("kind", ["grpo", slow("distillation")])
 def test_a_server_that_takes_adapters_gets_merged_tensors_too(saved, tmp_path, kind):
     """With no adapter on the experts, TRL by itself would have rank 0 save the adapter for it."""
     (sent,) = on_ranks(2, sync_once, kind, saved("qwen3"), tmp_path)[0]

@@ -88,7 +88,7 @@ def assert_is_the_mean_over_all_targets(folder, result, smoothing=0.0):
     ("family", "kind", "changes"),
     [
         ("qwen3_5", "sft", {}),
-        ("gemma4", "plain", {}),
+        slow("gemma4", "plain", {}),
         ("qwen3_vl", "plain", {"shifts": True}),
         slow("gemma4", "sft", {}),
         slow("qwen3_vl", "sft", {}),
@@ -186,6 +186,7 @@ def first_losses(folder, out):
     return same, first_loss(tuned(), ref_model=folder), grpo.state.log_history[0]["kl"]
 
 
+@pytest.mark.slow
 def test_the_reference_is_the_policy_as_it_starts_unless_another_is_given(saved, tmp_path):
     same, other, divergence = on_ranks(2, first_losses, saved("mixtral", **WIDE), tmp_path)[0]
     assert same == pytest.approx([math.log(2)] * 6, abs=1e-5)

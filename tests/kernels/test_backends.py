@@ -57,6 +57,7 @@ def test_fp16(backend):
     check(Case(tokens=13, ranks=(3, 8)), backend, dtype=torch.float16, tolerance=3e-3)
 
 
+@pytest.mark.slow
 def test_triton_without_descriptors_or_a_persistent_grid(monkeypatch):
     require("triton")
     from moe_kernels.triton_kernels import launch

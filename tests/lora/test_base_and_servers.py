@@ -138,6 +138,7 @@ def on_a_quantized_release(release, out):
     save_pretrained(model, out)
 
 
+@pytest.mark.slow
 def test_an_adapter_of_a_quantized_release_takes_its_twin_in_floats_and_not_its_merge(
     quantized_release, tmp_path, capsys
 ):

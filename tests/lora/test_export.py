@@ -11,6 +11,7 @@ from moe_parallel import Layout, UsageError, cli, load_model, prepare_peft, save
 from moe_parallel.pretrained import load
 from tests.checkpoint.reading import load_strictly
 from tests.lora.stock import stock_config, stock_model
+from tests.marks import slow
 from tests.ranks import on_ranks
 from tests.reference import load_plain, mean_loss
 from tests.releases import stored
@@ -51,9 +52,9 @@ def train_and_save(folder, config, layout, out):
     ("family", "ranks", "layout", "settings"),
     [
         ("mixtral", 4, Layout(2), {"target_modules": "all-linear", "lora_dropout": 0.1, "use_rslora": True}),
-        ("qwen2", 4, Layout(4), {"target_modules": ["gate_proj", "up_proj", "down_proj", "q_proj"], "bias": "all"}),
+        slow("qwen2", 4, Layout(4), {"target_modules": ["gate_proj", "up_proj", "down_proj", "q_proj"], "bias": "all"}),
         ("qwen3", 2, Layout(1), {"target_parameters": ["gate_up_proj"], "modules_to_save": ["lm_head", "norm"]}),
-        ("granite", 3, Layout(3), {"target_modules": ["experts", "lm_head", "embed_tokens"]}),
+        slow("granite", 3, Layout(3), {"target_modules": ["experts", "lm_head", "embed_tokens"]}),
         ("deepseek", 2, Layout(2), {"target_modules": ["o_proj"], "modules_to_save": ["gate"]}),
         ("granite", 2, Layout(2), {"target_modules": ["w2"], "modules_to_save": ["lm_head"]}),
     ],
@@ -101,6 +102,7 @@ def test_a_stock_adapter_goes_in_and_comes_out_unchanged(saved, tmp_path, family
     assert torch.equal(logits(with_stock_peft(saved(family), tmp_path / "out")), logits(stock))
 
 
+@pytest.mark.slow
 def test_the_script_trains_goes_on_from_its_adapter_and_merges(saved, tmp_path):
     folder, rows = saved("qwen2"), write_rows(tmp_path / "rows")
     common = "--load_model_dtype float32 --mixed_precision no --per_device_train_batch_size 20 --max_steps 4 "

@@ -175,7 +175,7 @@ def step_with_dropout(folder, mode, targets):
     return [finish_step(model, loss, clip_grad_norm_)]
 
 
-@pytest.mark.parametrize("targets", [["experts"], ["q_proj"], "all-linear"], ids=str)
+@pytest.mark.parametrize("targets", [slow(["experts"]), slow(["q_proj"]), "all-linear"], ids=str)
 def test_dropout_acts_in_training_alone_and_repeats_in_a_recompute(saved, targets):
     none, *others = (
         on_ranks(2, step_with_dropout, saved("qwen2"), m, targets)[0] for m in ("none", "selective", "full")

@@ -40,11 +40,11 @@ TABLE = [
     (2, Layout(expert=2, tensor=2), "qwen2 qwen3+"),
     (2, Layout(tensor=2, **SEQUENCE, **LOSS), "granite dense+* capped"),
     (2, Layout(context=2), "qwen3* dense+ gpt_oss"),
-    (4, Layout(expert=2, tensor=2, **WIDTH, **SEQUENCE), "qwen2 granite+"),
     (4, Layout(expert=2, tensor=2, context=2, **LOSS), "mixtral+ qwen3"),
     (4, Layout(expert=2, context=4, **WIDTH), "granite"),
 ]
 SLOW_TABLE = [
+    (4, Layout(expert=2, tensor=2, **WIDTH, **SEQUENCE), "qwen2 granite+"),
     (4, Layout(tensor=4, **SEQUENCE), "qwen3+ dense"),
     (2, Layout(expert=1, tensor=2, **LOSS), "deepseek granite+ dense"),
     (2, Layout(tensor=2, **SEQUENCE), "deepseek gpt_oss+ hybrid qwen2*"),

@@ -41,6 +41,7 @@ def choices(folder):
     return chosen
 
 
+@pytest.mark.slow
 def test_auto_takes_the_fastest_mode_that_fits(saved):
     [chosen] = on_ranks(1, choices, saved("granite", num_hidden_layers=8))
     first_layers = [description.split()[0] for description, _ in chosen]

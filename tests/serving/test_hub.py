@@ -153,6 +153,7 @@ def test_a_repository_of_the_folders_name_is_replaced_only_by_the_run_that_made_
     assert "error: The hub repository me/new has" in another
 
 
+@pytest.mark.slow
 def test_resuming_a_finished_run_repeats_only_an_upload_that_failed(hub, release, tmp_path):
     run = push, hub.url, release("mixtral"), write_rows(tmp_path / "rows"), tmp_path / "out"
     hub.refuses_commits = True

@@ -21,6 +21,7 @@ from moe_parallel.loading import load_pretrained
 from moe_parallel.pretrained.repo import Repo
 from tests import tiny_models
 from tests.cli.commands import command
+from tests.marks import slow
 from tests.ranks import on_ranks
 from tests.releases import edit_json, other_files, read_json, stored
 from tests.serving.mock_hub import talking_to
@@ -77,7 +78,7 @@ def job_while_main_moves(url, second, *args):
         return job(*args)
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [slow(1), 2])
 def test_an_export_has_the_files_of_the_commit_that_was_loaded(hub, versions, tmp_path, ranks):
     commit, out, rows = publish(hub, versions[0]), tmp_path / "out", write_rows(tmp_path / "rows")
     run = job_while_main_moves, hub.url, versions[1], NAME, rows, out, f"{FLAGS} --learning_rate 0 --save_steps 2"
@@ -128,6 +129,7 @@ def with_an_unknown_revision(adapter):
         return type(load_model(NAME, adapter_name_or_path=adapter)).__name__
 
 
+@pytest.mark.slow
 def test_an_adapter_opens_though_its_base_lacks_the_revision_that_it_names(hub, versions, tmp_path):
     publish(hub, versions[0])
     run = job, NAME, write_rows(tmp_path / "rows"), tmp_path / "out", f"{FLAGS} --use_lora all"
@@ -166,6 +168,7 @@ def by_every_entry_point(rows, scratch):
         load_model(scratch / "script", revision="v1")
 
 
+@pytest.mark.slow
 def test_a_revision_can_be_named(hub, versions, tmp_path):
     hub.tags["v1"] = publish(hub, versions[0])
     publish(hub, versions[1])

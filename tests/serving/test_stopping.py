@@ -49,6 +49,7 @@ def answer(model, folder, **options):
     )
 
 
+@pytest.mark.slow
 def test_a_base_model_that_is_tuned_with_chatml_stops_in_plain_transformers(tmp_path):
     end = save_base_model(base := tmp_path / "base")
     (rows := tmp_path / "rows.jsonl").write_text(json.dumps({"messages": EXCHANGE}))

@@ -109,6 +109,7 @@ def automatic_runs(source, data, scratch):
     return notices, job(source, data, scratch / "resumed", extra)[1]
 
 
+@pytest.mark.slow
 def test_auto_follows_the_load_and_resumes_bit_for_bit(saved, tmp_path):
     notices, resumed = on_ranks(2, automatic_runs, saved("granite"), write_rows(tmp_path / "rows"), tmp_path)[0]
     *earlier, last = (line for line in notices.splitlines() if "placed by their load" in line)

@@ -27,6 +27,7 @@ from moe_parallel.files.partial import claimed, partial_path, remove_abandoned
 from moe_parallel.options.run import Options
 from moe_parallel.train import checkpointer, trainer
 from moe_parallel.train.launch.ranks import Stopped
+from tests.marks import slow
 from tests.paths import ROOT
 from tests.ranks import on_ranks
 from tests.reference import load_plain, make_examples, mean_loss
@@ -65,7 +66,7 @@ def follow_the_advice(words):
 
 @pytest.mark.parametrize(
     ("moment", "resumed"),
-    [("the first step", None), ("a save", 2), ("the export", 4), ("the last removal", None)],
+    [slow("the first step", None), ("a save", 2), ("the export", 4), slow("the last removal", None)],
 )
 def test_after_a_kill_the_same_command_says_how_to_reach_the_same_bits(unbroken, tmp_path, moment, resumed):
     (source, rows, expected), out = unbroken, tmp_path / "my out; 1"

@@ -33,6 +33,7 @@ def with_little_memory(source, rows, scratch):
     return len(expected)
 
 
+@pytest.mark.slow
 def test_an_example_that_does_not_fit_the_memory_is_a_broken_row(saved, tmp_path):
     assert on_ranks(2, with_little_memory, saved("mixtral"), write(tmp_path / "rows", ROWS), tmp_path)[0] == 4
 

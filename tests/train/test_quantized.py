@@ -44,6 +44,7 @@ def straight_and_resumed(source, data, scratch, extra):
     return notices
 
 
+@pytest.mark.slow
 def test_the_leanest_run_moves_its_experts_and_resumes_bit_for_bit(quantized_case, tmp_path):
     extra = "--use_lora all --load_in_4bit --lora_dtype bfloat16 --optim adamw_8bit --packing --max_seq_length 32 "
     extra += "--max_steps 5 --learning_rate 1e-2"

@@ -25,6 +25,7 @@ from moe_parallel.train.output import folder as output
 from tests import tiny_models
 from tests.compiling import use_backend
 from tests.data.reading import chat, write
+from tests.marks import slow
 from tests.ranks import on_ranks
 from tests.reference import load_plain, mean_loss
 from tests.releases import export_checkpoint
@@ -46,10 +47,10 @@ def unbroken_and_broken(source, data, scratch, extra):
 @pytest.mark.parametrize(
     "extra",
     [
-        EXACT,
+        slow(EXACT),
         "--load_model_dtype bfloat16 --freeze_router",
-        f"{EXACT} --use_lora all --lora_dropout 0.2 --merge_lora",
-        "--load_model_dtype bfloat16 --use_lora all",
+        slow(f"{EXACT} --use_lora all --lora_dropout 0.2 --merge_lora"),
+        slow("--load_model_dtype bfloat16 --use_lora all"),
         f"{EXACT} --use_lora all --lora_dropout 0.2 --dispatch_chunks 4",
         pytest.param("--load_model_dtype bfloat16 --dispatch_chunks 2", marks=pytest.mark.slow),
         pytest.param("--load_model_dtype bfloat16", marks=pytest.mark.slow),
