@@ -25,7 +25,12 @@ TOLERANCE = 0.03  # fp16 against fp32. A leak between these short examples is of
 RULES = {"qwen3_5": "gated_delta", "nemotron": "mamba2", "kimi_linear": "kda"}
 # With every expert chosen, rounding changes no choice. causal-conv1d takes multiples of 8.
 ALL_EXPERTS = {"num_experts_per_tok": 4}
-SIZES = {"qwen3_5": ALL_EXPERTS | {"linear_value_head_dim": 8}, "nemotron": ALL_EXPERTS, "kimi_linear": ALL_EXPERTS}
+SIZES = {
+    "qwen3_5": ALL_EXPERTS | {"linear_value_head_dim": 8},
+    "nemotron": ALL_EXPERTS,
+    # The values are a view behind the keys, which FlashAttention needs aligned, as it is in the real model.
+    "kimi_linear": ALL_EXPERTS | {"qk_nope_head_dim": 8, "qk_rope_head_dim": 8, "v_head_dim": 16},
+}
 
 
 def load(folder, layout=None, **options):
