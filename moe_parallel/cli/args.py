@@ -59,9 +59,12 @@ def read(cls: type[T], argv: list[str]) -> Parsed[T]:
     ]
     given += [Given(name, value, f"--{name}", len(paths)) for name, value in flags if name != "config"]
     given = _without_an_earlier_models_revision(given)
-    given, of_a_method = (given, []) if issubclass(cls, MethodCommand) else _without_a_methods_own(cls, given)
+    if issubclass(cls, MethodCommand):
+        method, method_notices = method_of(given, cls.METHOD), list[str]()
+    else:
+        method = "sft"
+        given, method_notices = _without_a_methods_own(cls, given)
     takes_foreign = known.keys() >= Options.flags().keys()
-    method = method_of(given, cls.METHOD) if issubclass(cls, MethodCommand) else "sft"
     if takes_foreign:
         # In SFT, a name such as loss_type is that of TRL's SFT script.
         of_others = MethodOptions.flags().keys() - {"method"} if method == "sft" and "method" in known else ()
@@ -94,7 +97,7 @@ def read(cls: type[T], argv: list[str]) -> Parsed[T]:
             found.with_spellings(each) for each in conflicts if failed.isdisjoint(re.findall(r"--(\w+)", each))
         ]
     refuse_all(problems)
-    return Parsed(options, of_a_method + found.notices, found.environment, list(found.tool_defaults), argv)
+    return Parsed(options, method_notices + found.notices, found.environment, list(found.tool_defaults), argv)
 
 
 def _without_a_methods_own(cls: type[Group], given: list[Given]) -> tuple[list[Given], list[str]]:
@@ -104,7 +107,7 @@ def _without_a_methods_own(cls: type[Group], given: list[Given]) -> tuple[list[G
     """
     named = [each for each in given if each.name == "method"]
     if issubclass(cls, TrainCommand | VerifyCommand):
-        method_of(named, "sft")
+        method_of(named, "sft")  # which refuses any other method
         return [each for each in given if each not in named], []
     layers = {each.layer for each in named if not each.is_flag}
     dropped = [each for each in given if each.layer in layers and each.name in MethodOptions.flags()]

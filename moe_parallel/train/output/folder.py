@@ -159,7 +159,8 @@ class OutputFolder:
     def prune(self, best_step: int | None, only_temporary: bool) -> None:
         """Delete the oldest checkpoints beyond --save_total_limit, or without a limit the superseded temporary ones.
 
-        The best checkpoint counts towards the limit, as in transformers, but never displaces the newest.
+        The best checkpoint counts towards the limit, as in transformers, but never displaces the newest. With
+        `only_temporary`, every checkpoint that the user has asked for stays.
         """
         with writing_to(self.path):
             for path in filter(_is_temporary, checkpoints(self.path)[self.options.save_total_limit or 1 :]):
