@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch.distributed as dist
+import transformers
 from torch import Tensor
 from transformers import TrainingArguments
 
@@ -16,6 +17,7 @@ from moe_parallel.export.serving.commands import vllm_overrides
 from moe_parallel.export.stream import whole_weights
 from moe_parallel.export.weights import WeightsForm, sharded_weights
 from moe_parallel.models.adapted import is_adapted
+from moe_parallel.models.packing.padding import longest_padded
 from moe_parallel.models.patching import wrap_method
 from moe_parallel.models.wrappers import Model, pretrained_in, unwrap
 from moe_parallel.parallel.fsdp import staying_gathered
@@ -48,6 +50,11 @@ def adapt_generation(trainer: Any, quantization: str | None) -> None:
         raise UsageError(
             "With tools, TRL makes some ranks generate more often than others, but a sharded model needs all ranks "
             "for every generation. Set use_vllm."
+        )
+    if not asks_a_server and not longest_padded(base):
+        raise UsageError(
+            f"TRL pads the prompts of a batch, but transformers {transformers.__version__} pools that padding into "
+            "this model's compressed keys, which would change the completions. Upgrade transformers, or set use_vllm."
         )
     if getattr(trainer.args, "ds3_gather_for_generation", True):
         wrap_method(base, "generate", _generate_gathered, model)

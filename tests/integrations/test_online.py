@@ -14,6 +14,7 @@ from transformers import AutoConfig, AutoTokenizer
 from moe_parallel import Layout, UsageError, record_routing, save_pretrained
 from moe_parallel.distributed.shards import local
 from moe_parallel.models.moe.frozen import frozen_weights
+from moe_parallel.models.packing import padding
 from moe_parallel.pretrained.processor import read_processor
 from moe_parallel.pretrained.repo import Repo
 from moe_parallel.state import get_state
@@ -294,3 +295,15 @@ def refusals(folder, out):
 
 def test_settings_are_honored_or_refused(saved, tmp_path):
     on_ranks(2, refusals, saved("mixtral"), tmp_path)
+
+
+def with_a_compressor_that_takes_no_mask(folder, out):
+    mock.patch.object(padding, "argument_names", return_value=["hidden_states"]).start()
+    for kind in ("grpo", "distillation"):
+        with pytest.raises(UsageError, match="pools that padding"):
+            make(kind, folder, out, teacher=folder)
+
+
+@pytest.mark.slow
+def test_a_model_whose_completions_would_depend_on_padding_is_refused(saved, tmp_path):
+    on_ranks(1, with_a_compressor_that_takes_no_mask, saved("deepseek4"), tmp_path)
