@@ -33,11 +33,12 @@ def train_in_small_blocks(jobs, layout, **options):
     return train_jobs(jobs, layout, **options)
 
 
-def check(cases, ranks, layout, function=train_jobs, tolerance=1e-5, **options):
+def check(cases, ranks, layout, function=train_jobs, tolerance=1e-5, later_tolerance=None, **options):
     jobs, expected = zip(*cases, strict=True)
     for results in on_ranks(ranks, function, jobs, layout, **options):
         for actual, steps in zip(results, expected, strict=True):
-            assert_same_steps(actual, steps, tolerance)
+            assert_same_steps(actual[:1], steps[:1], tolerance)
+            assert_same_steps(actual, steps, later_tolerance or tolerance)
 
 
 def padded_batch(length):

@@ -47,8 +47,10 @@ def each(names, suffix):
 )
 def test_every_axis_matches_one_process(case, ranks, layout, names, options):
     # The second step magnifies the first one's rounding, in Inkling 2 from 1e-6 to 4e-5, also on one rank.
-    tolerance = 1e-4 if "inkling2" in names else 1e-5
-    check([case(name) for name in names.split()], ranks, layout, train_in_small_blocks, tolerance, **options)
+    later = 1e-4 if "inkling2" in names else None
+    check(
+        [case(name) for name in names.split()], ranks, layout, train_in_small_blocks, later_tolerance=later, **options
+    )
 
 
 @pytest.mark.parametrize(
