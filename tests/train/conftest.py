@@ -1,8 +1,8 @@
 import pytest
 
 from tests.ranks import on_ranks
-from tests.train.interrupted import FLAGS, exported, train, words_for
-from tests.train.jobs import write_rows
+from tests.train.interrupted import FLAGS, exported
+from tests.train.jobs import train, words_for, write_rows
 
 
 @pytest.fixture(scope="session")

@@ -1,18 +1,11 @@
 """Running a job that gets interrupted, and reading what it has left."""
 
-import contextlib
-import io
 import shlex
-from unittest import mock
 
 import pytest
 
 from moe_parallel import UsageError
-from moe_parallel.cli import args
-from moe_parallel.distributed.process_group import join_process_group
-from moe_parallel.options.run import Options
-from moe_parallel.planner import flops
-from moe_parallel.train.run import run
+from tests.train.jobs import train
 
 ALWAYS = "--save_minutes 1e-9"
 FLAGS = "--max_steps 5 --learning_rate 1e-2"
@@ -27,18 +20,6 @@ def exported(out):
 
 def saved_steps(out):
     return sorted(int(path.name.partition("-")[2]) for path in out.glob("checkpoint-*"))
-
-
-def train(words):
-    """Return the run's notices."""
-    mock.patch.object(flops, "MEASURING_SECONDS", 0.01).start()
-    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()) as notices:
-        run(args.parse(Options, words), join_process_group(), arguments=words)
-    return notices.getvalue()
-
-
-def words_for(source, rows, out, flags):
-    return ["--model_name_or_path", source, "--data_path", str(rows), "--output_dir", str(out), *flags.split()]
 
 
 def advised_words(words, match):

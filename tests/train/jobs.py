@@ -22,10 +22,17 @@ def write_rows(path, examples=EXAMPLES):
     return path
 
 
+def words_for(folder, data, out, extra):
+    return ["--model_name_or_path", str(folder), "--data_path", str(data), "--output_dir", str(out), *extra.split()]
+
+
 def job(folder, data, out, extra=""):
+    return train(words_for(folder, data, out, extra))
+
+
+def train(argv):
     """Return the JSON lines and the notices."""
     mock.patch.object(flops, "MEASURING_SECONDS", 0.01).start()
-    argv = ["--model_name_or_path", str(folder), "--data_path", str(data), "--output_dir", str(out), *extra.split()]
     with contextlib.redirect_stdout(io.StringIO()) as lines, contextlib.redirect_stderr(io.StringIO()) as notices:
-        run(args.parse(Options, argv), join_process_group(), args.config_files(argv))
+        run(args.parse(Options, argv), join_process_group(), args.config_files(argv), argv)
     return [json.loads(line) for line in lines.getvalue().splitlines()], notices.getvalue()

@@ -31,8 +31,8 @@ from tests.marks import slow
 from tests.paths import ROOT
 from tests.ranks import on_ranks
 from tests.reference import load_plain, make_examples, mean_loss
-from tests.train.interrupted import ALWAYS, FLAGS, advised_words, exported, saved_steps, train, words_for
-from tests.train.jobs import EXACT, job, write_rows
+from tests.train.interrupted import ALWAYS, FLAGS, advised_words, exported, saved_steps
+from tests.train.jobs import EXACT, job, train, words_for, write_rows
 
 
 def killed_in(owner, name, call, words):
@@ -61,7 +61,7 @@ def killed_at(moment, words):
 
 
 def follow_the_advice(words):
-    return train(advised_words(words, "holds an unfinished run"))
+    return train(advised_words(words, "holds an unfinished run"))[1]
 
 
 @pytest.mark.parametrize(
@@ -91,7 +91,7 @@ def test_a_repeated_command_keeps_its_checkpoint_whatever_it_overwrites_or_names
     with pytest.raises(AssertionError, match=r"exit -9|Connection"):
         on_ranks(2, killed_at, "the export", words)
     assert saved_steps(tmp_path) == [4]
-    assert "after step 4." in on_ranks(2, train, words)[0]
+    assert "after step 4." in on_ranks(2, train, words)[0][1]
     assert exported(tmp_path) == expected
 
 

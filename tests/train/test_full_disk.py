@@ -14,8 +14,8 @@ from moe_parallel.export import save as export
 from moe_parallel.train import trainer
 from moe_parallel.train.output import disk
 from tests.ranks import on_ranks
-from tests.train.interrupted import ALWAYS, FLAGS, advised_words, exported, saved_steps, train, words_for
-from tests.train.jobs import job
+from tests.train.interrupted import ALWAYS, FLAGS, advised_words, exported, saved_steps
+from tests.train.jobs import job, train, words_for
 
 
 def on_small_disks(source, rows, scratch, size):
