@@ -117,8 +117,7 @@ class Checkpointer:
             logger.info(f"Saved {pending.writer.path}.")
             with raise_on_all_ranks():
                 if self.held and pending.prunes:
-                    # The export's checkpoint is about to be removed, so it must not displace one that is to stay.
-                    self.held.prune(pending.best_step, only_temporary=pending.reason == "export")
+                    self.held.prune(pending.best_step, only_temporary=pending.reason != "request")
         except UsageError as error:
             if pending.reason == "request":
                 raise UsageError(f"{error} {self.how_to_resume()}") from error

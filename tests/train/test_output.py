@@ -17,6 +17,7 @@ from moe_parallel.optim import loss_scaler
 from moe_parallel.train.output import folder as output
 from tests.ranks import on_ranks
 from tests.reference import load_plain
+from tests.train.interrupted import ALWAYS, saved_steps
 from tests.train.jobs import EXACT, job, write_rows
 from tests.train.resuming import history, names, weights
 
@@ -91,6 +92,17 @@ def beside_other_adapters(source, data, scratch):
 
 def test_an_adapter_of_the_users_own_and_the_resumed_checkpoint_stay(saved, tmp_path):
     on_ranks(1, beside_other_adapters, saved("mixtral"), write_rows(tmp_path / "rows"), tmp_path)
+
+
+def by_request_and_by_the_clock(source, data, out):
+    resume = "--resume_from_checkpoint True --save_total_limit 2"
+    job(source, data, out, "--max_steps 2 --save_steps 1 --save_model False")
+    job(source, data, out, f"{resume} --max_steps 5 {ALWAYS}")
+    assert saved_steps(out) == [1, 2]
+
+
+def test_temporary_checkpoints_displace_no_requested_one(saved, tmp_path):
+    on_ranks(1, by_request_and_by_the_clock, saved("mixtral"), write_rows(tmp_path / "rows"), tmp_path / "out")
 
 
 def beside_foreign_files(source, data, out):

@@ -159,14 +159,15 @@ class OutputFolder:
     def prune(self, best_step: int | None, only_temporary: bool) -> None:
         """Delete the oldest checkpoints beyond --save_total_limit, or without a limit the superseded temporary ones.
 
-        The best checkpoint counts towards the limit, as in transformers, but never displaces the newest. With
-        `only_temporary`, every checkpoint that the user has asked for stays.
+        The best checkpoint counts towards the limit, as in transformers, but never displaces the newest. A temporary
+        checkpoint is removed after the export, so it never displaces one that the user has asked for.
         """
         with writing_to(self.path):
             for path in filter(_is_temporary, checkpoints(self.path)[self.options.save_total_limit or 1 :]):
                 remove(path)
             if (limit := self.options.save_total_limit) and not only_temporary:
-                older = sorted(checkpoints(self.path)[1:], key=lambda path: _step(path) != best_step)
+                requested = [path for path in checkpoints(self.path) if not _is_temporary(path)]
+                older = sorted(requested[1:], key=lambda path: _step(path) != best_step)
                 for path in older[limit - 1 :]:
                     if _step(path) != best_step:
                         remove(path)
