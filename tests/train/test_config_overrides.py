@@ -132,8 +132,6 @@ def resume_in_own_loop(source, out):
         load_checkpoint(load_model(source), out)
     with pytest.raises(UsageError, match="cannot build the model with the new hidden_act"):
         load_model(source, config_overrides={"hidden_act": "nope"})
-    with pytest.raises(UsageError, match=r"each token to 99 experts, but a layer has only \d+\. Use a top-k"):
-        load_model(source, config_overrides={"num_experts_per_tok": 99})
 
 
 def test_a_checkpoint_is_refused_by_a_model_without_its_overrides(saved, tmp_path):
@@ -195,3 +193,17 @@ def test_verify_and_plan_take_them(saved, shrink):
     assert printed
     assert "exceeds the model's context" not in notices
     cli.main(["plan", *map(str, words), "--gpus", "2"])
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ({"num_experts_per_tok": 99}, r"to 99 of a layer's \d+ experts\. Set num_experts_per_tok"),
+        ({"num_experts_per_tok": 0}, r"to 0 of a layer's \d+ experts"),
+        ({"topk_group": 3}, r"to 3 of a layer's 2 groups of experts\. Set topk_group to a number from 1 to 2\.$"),
+        ({"topk_group": 0}, "to 0 of a layer's 2 groups"),
+    ],
+)
+def test_overrides_that_no_router_could_follow_are_refused(saved, overrides, message):
+    with pytest.raises(UsageError, match=message):
+        build(ModelSpec(source=Repo(saved("deepseek")), config_overrides=overrides))

@@ -28,16 +28,16 @@ def find_routers(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def top_k_of(config: PretrainedConfig) -> int:
-    """Return how many experts each token is routed to. The families' configs have several names for this setting."""
+    """Return how many experts each token is routed to. The families have several names for this setting."""
+    return next(filter(None, top_k_settings(config).values()), 1)
+
+
+def top_k_settings(config: PretrainedConfig) -> dict[str, int]:
+    """Return the config's keys that set the top-k, with their values. Of a list by layer, the largest counts."""
     names = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k", "moe_top_k")
-    found = next(
-        filter(
-            None,
-            (getattr(part, name, None) for part in (config, getattr(config, "ffn_config", None)) for name in names),
-        ),
-        1,
-    )
-    return max(found) if isinstance(found, list | tuple) else found
+    parts = (config, getattr(config, "ffn_config", None))
+    found = {name: value for part in parts for name in names if (value := getattr(part, name, None)) is not None}
+    return {name: max(value, default=0) if isinstance(value, list | tuple) else value for name, value in found.items()}
 
 
 def is_attention(block: nn.Module) -> bool:
