@@ -27,6 +27,10 @@ class _Loader(yaml.BaseLoader):
         _check_nodes(node, itertools.count())
         return super().construct_document(node)
 
+    def construct_scalar(self, node: Any) -> str:
+        # JSON spells a character such as an emoji as a surrogate pair, whose halves PyYAML leaves apart.
+        return str(super().construct_scalar(node)).encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         self.flatten_mapping(node)  # type: ignore[misc]
         return super().construct_mapping(node, deep)
