@@ -101,8 +101,8 @@ def _within_length(items: list[Item], options: DataOptions, loss: MethodOptions)
     if not kept:
         raise UsageError(f"No example fits into --max_seq_length {limit}. Raise it.")
     if dropped := len(items) - len(kept):
-        why = "having over" if drops else "having a prompt of at least"
-        warn(f"{counted(dropped, 'example is', 'examples are')} dropped for {why} {limit:,} tokens.")
+        why = "for exceeding" if drops else "because the prompt alone fills"
+        warn(f"{counted(dropped, 'example is', 'examples are')} dropped {why} --max_seq_length {limit}.")
     if loss.generates:
         return kept
     if cut := sum(item.length > limit for item in kept):
