@@ -10,7 +10,6 @@ from unittest import mock
 
 import pytest
 import torch
-from datasets import load_dataset
 from peft import PeftModel
 
 from moe_parallel import UsageError, integrations
@@ -25,6 +24,8 @@ from tests.post_training.jobs import figures, on_the_same_batches, ours, stock, 
 from tests.quantized_releases import WIDE
 from tests.ranks import on_gpus, on_ranks
 from tests.reference import load_plain
+
+datasets = pytest.importorskip("datasets")
 
 
 class Killed(Exception):
@@ -74,7 +75,10 @@ def from_an_adapter(method, base, adapter, scratch, is_stock):
     name = f"{method.upper()}Trainer"
     model = PeftModel.from_pretrained(load_plain(base), adapter, is_trainable=True) if is_stock else adapter
     config = trl_config(method, str(scratch / f"python-{is_stock}"), 8 // torch.distributed.get_world_size())
-    parts = {"train_dataset": load_dataset(str(scratch / "data"))["train"], "processing_class": tiny_models.tokenizer()}
+    parts = {
+        "train_dataset": datasets.load_dataset(str(scratch / "data"))["train"],
+        "processing_class": tiny_models.tokenizer(),
+    }
     if method == "grpo":
         exec((scratch / "digits.py").read_text(), found := {})
         parts["reward_funcs"] = found["last_digit"]
@@ -134,7 +138,7 @@ def refusals(model, scratch):
         ("dpo", "--ld_alpha high", "--ld_alpha takes"),
         ("dpo", "--loss_type unknown", "TRL refuses this run"),
         ("dpo", "--columns chosen=absent --overwrite_output_dir", "line 1: the columns are"),
-        ("dpo", "--rl kto", "Run moe-parallel kto"),
+        ("dpo", "--rl kto", "run moe-parallel kto"),
         ("grpo", "", "grpo needs a reward"),
         ("grpo", "--reward_funcs absent.py:f --overwrite_output_dir", "cannot be loaded"),
         ("grpo", f"--reward_funcs {scratch}/digits.py:f --overwrite_output_dir", "has no f"),
