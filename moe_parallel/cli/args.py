@@ -13,7 +13,7 @@ from moe_parallel.options.commands import Command, MethodCommand, TrainCommand, 
 from moe_parallel.options.config_file import read_config_file
 from moe_parallel.options.data import DataOptions
 from moe_parallel.options.flags import Flag, Group, Trait
-from moe_parallel.options.foreign.methods import method_of
+from moe_parallel.options.foreign.methods import keys_of_methods, method_of
 from moe_parallel.options.foreign.table import RULES, SUGGESTED
 from moe_parallel.options.foreign.translate import translate
 from moe_parallel.options.foreign.translation import Translation, has_value
@@ -109,10 +109,10 @@ def _without_a_methods_own(cls: type[Group], given: list[Given]) -> tuple[list[G
     if issubclass(cls, TrainCommand | VerifyCommand):
         method_of(named, "sft")  # which refuses any other method
         return [each for each in given if each not in named], []
-    layers = {each.layer for each in named if not each.is_flag}
-    dropped = [each for each in given if each.layer in layers and each.name in MethodOptions.flags()]
-    keys = ", ".join(each.name for each in dropped if each not in named)
-    notices = [f"These keys of the run's config apply to training alone: {keys}."] if keys else []
+    dropped = keys_of_methods(given, known=cls.flags().keys() | Options.flags().keys() | RULES.keys())
+    keys = [each.name for each in dropped if each.name not in ("method", "rl")]
+    advice = "".join(f" To use {name} here, give it as a flag." for name in keys if name in cls.flags())
+    notices = [f"These keys of the run's config apply to training alone: {', '.join(keys)}.{advice}"] if keys else []
     return [each for each in given if each not in dropped], notices
 
 

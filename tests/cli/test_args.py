@@ -1,3 +1,4 @@
+import json
 import re
 import shlex
 import subprocess
@@ -167,14 +168,55 @@ def test_a_grpo_runs_config_serves_every_command_that_computes_no_other_loss(tmp
     own = {"export": "--adapter run --output_dir out", "generate": "--prompt Hi", "report": "--runs run"}
     words = ["--config", str(config), *own.get(command, "").split()]
     if command in ("train", "verify"):
-        with pytest.raises(UsageError, match=r"^\S+ method grpo is not supported\. Run moe-parallel grpo\.$"):
+        with pytest.raises(UsageError, match=r"^\S+ method grpo .* for sft alone\. To train, run moe-parallel grpo\.$"):
             args.read(COMMANDS[command][0], words)
         return
     parsed = args.read(COMMANDS[command][0], words)
+    advice = " To use temperature here, give it as a flag." if command in ("eval", "generate") else ""
     assert parsed.notices == [
-        "These keys of the run's config apply to training alone: beta, reward_funcs, temperature."
+        f"These keys of the run's config apply to training alone: beta, reward_funcs, temperature.{advice}"
     ]
     assert "temperature" not in parsed.options.given()  # which is that of the rollouts
+
+
+def read_with_config(tmp_path, command, text):
+    (config := tmp_path / "run.yaml").write_text(f"model_name_or_path: a/b\ndata_path: rows.jsonl\n{text}")
+    own = {"export": "--adapter run --output_dir out", "report": "--runs run"}
+    return args.read(COMMANDS[command][0], ["--config", str(config), *own.get(command, "").split()])
+
+
+@pytest.mark.parametrize("command", ["eval", "generate", "export", "report"])
+@pytest.mark.parametrize(
+    ("method", "text", "dropped"),
+    [
+        ("dpo", "beta: 0.3\nloss_type: sigmoid", "beta, loss_type"),
+        ("dpo", "rl: dpo\nrl_beta: 0.3", "rl_beta"),
+        ("grpo", "reward_funcs: a.py:f\nepsilon_high: 0.28", "reward_funcs, epsilon_high"),
+        ("grpo", "rl: grpo\ntrl: {reward_funcs: [a.f], beta: 0.1}", "trl"),
+        ("distill", "teacher_model_name_or_path: c/d\ntop_p: 0.9", "teacher_model_name_or_path, top_p"),
+    ],
+)
+def test_a_config_that_a_user_wrote_for_a_method_serves_the_other_commands(tmp_path, command, method, text, dropped):
+    pytest.importorskip("trl")
+    read_with_config(tmp_path, method, text)
+    notice = read_with_config(tmp_path, command, text).notices[0]
+    assert notice == f"These keys of the run's config apply to training alone: {dropped}."
+
+
+def test_a_config_for_generate_keeps_its_temperature_and_typos_are_refused(tmp_path):
+    assert read_with_config(tmp_path, "generate", "method: sft\ntemperature: 0.7").options.answers.temperature == 0.7
+    for text, message in [
+        ("method: dpoo", "method dpoo is not supported"),
+        ("temperature: 0.7\ntop_p: 0.9", "top_p is not a known option"),
+        ("beta: 0.1\nmax_new_token: 5", "Did you mean --max_new_tokens"),
+    ]:
+        with pytest.raises(UsageError, match=message):
+            read_with_config(tmp_path, "generate", text)
+
+
+def test_a_json_config_may_spell_a_character_as_a_surrogate_pair(tmp_path):
+    (config := tmp_path / "run.json").write_text(json.dumps({"output_dir": "run \N{ROCKET}"}))
+    assert args.parse(Options, ["--config", str(config)]).output.output_dir == "run \N{ROCKET}"
 
 
 @pytest.mark.parametrize("command", COMMANDS)

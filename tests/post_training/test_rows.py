@@ -143,7 +143,7 @@ def test_axolotls_and_trls_keys(tmp_path, saved):
         "trl_options": ("use_weighting=true",),
     }
     assert command.run.data.columns == {"messages": "conversation", "chosen": "good"}
-    with pytest.raises(UsageError, match="Run moe-parallel dpo"):
+    with pytest.raises(UsageError, match="run moe-parallel dpo"):
         args.parse(TrainCommand, ["--config", str(config)])
     config.write_text("data_path: a\ntrl: {num_generations: 4, scale_rewards: false, reward_funcs: [rewards.f]}")
     assert args.parse(GrpoCommand, ["--config", str(config)]).loss.num_generations == 4

@@ -1,15 +1,24 @@
 """Other tools' keys for DPO, KTO, GRPO and distillation."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from moe_parallel.errors import UsageError, either
 from moe_parallel.options.foreign.rules import Rule, as_mapping, rule, unsupported
 from moe_parallel.options.foreign.translation import Translation, parts_of
-from moe_parallel.options.method import FLAGS_OF, MethodOptions, fields_of_trl
+from moe_parallel.options.method import FLAGS_OF, GENERATION_FLAGS, TRL_NAMES, MethodOptions, fields_of_trl
 from moe_parallel.options.values import Given, as_pairs
 
 _OF_AXOLOTL = {"dpo": "dpo", "ipo": "dpo", "kto": "kto", "grpo": "grpo"}
+# Other tools' keys, and the settings of TRL that they stand for.
+SETTING_OF = {
+    "beta rl_beta dpo_beta": "beta",
+    "dpo_loss_type": "loss_type",
+    "dpo_label_smoothing": "label_smoothing",
+    "dpo_use_weighting": "use_weighting",
+    "kto_desirable_weight": "desirable_weight",
+    "kto_undesirable_weight": "undesirable_weight",
+}
 
 
 def method_of(given: Sequence[Given], of_the_command: str | None) -> str:
@@ -21,8 +30,26 @@ def method_of(given: Sequence[Given], of_the_command: str | None) -> str:
     if (named := _OF_AXOLOTL.get(text, text)) not in FLAGS_OF:
         raise unsupported(key, f"Use {either(FLAGS_OF)}.")
     if of_the_command not in (None, named):
-        raise unsupported(key, f"Run moe-parallel {named.replace('sft', 'train')}.")
+        command = named.replace("sft", "train")
+        raise unsupported(key, f"This command is for {of_the_command} alone. To train, run moe-parallel {command}.")
     return named
+
+
+def keys_of_methods(given: Sequence[Given], known: Collection[str]) -> list[Given]:
+    """Return the keys of config files that only DPO, KTO, GRPO or distillation use.
+
+    A file is such a run's config if it names the method, or has a key that means nothing in SFT or in `generate`. TRL
+    is imported only if the file has a key that is not `known`.
+    """
+    names = {*MethodOptions.flags(), *" ".join(SETTING_OF).split(), "trl"} - {"method"}
+    telling = names - {"loss_type", *GENERATION_FLAGS.split()}
+    of_files = [key for key in given if not key.is_flag]
+    layers = {
+        key.layer for key in of_files if method_of([key], None) != "sft" or (key.name in telling and not key.is_unset)
+    }
+    if any(key.layer in layers and key.name not in {*known, *names, "method"} for key in of_files):
+        names |= {name for method in TRL_NAMES for name in fields_of_trl(method) if name not in known}
+    return [key for key in of_files if key.name in ("method", "rl") or (key.layer in layers and key.name in names)]
 
 
 def flattened(given: Sequence[Given]) -> list[Given]:

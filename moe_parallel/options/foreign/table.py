@@ -221,12 +221,7 @@ _LORA = {
 
 _METHODS = {
     "rl": methods.rl,
-    "beta rl_beta dpo_beta": methods.of_a_method("beta"),
-    "dpo_loss_type": methods.of_a_method("loss_type"),
-    "dpo_label_smoothing": methods.of_a_method("label_smoothing"),
-    "dpo_use_weighting": methods.of_a_method("use_weighting"),
-    "kto_desirable_weight": methods.of_a_method("desirable_weight"),
-    "kto_undesirable_weight": methods.of_a_method("undesirable_weight"),
+    **{keys: methods.of_a_method(name) for keys, name in methods.SETTING_OF.items()},
     "max_prompt_len max_prompt_length": differs("a prompt is limited only by max_seq_length"),
     "reward_model process_reward_model": refused("Train a reward model with MoETrainerMixin and TRL's trainer."),
     "kd_trainer": refused("Run moe-parallel distill, which runs the teacher model itself."),
