@@ -15,6 +15,7 @@ from moe_parallel.distributed import devices
 from moe_parallel.errors import printing_warnings
 from moe_parallel.optim import loss_scaler
 from moe_parallel.train.output import folder as output
+from moe_parallel.train.output.folder import OutputFolder
 from tests.ranks import on_ranks
 from tests.reference import load_plain
 from tests.train.interrupted import ALWAYS, saved_steps
@@ -99,6 +100,11 @@ def by_request_and_by_the_clock(source, data, out):
     job(source, data, out, "--max_steps 2 --save_steps 1 --save_model False")
     job(source, data, out, f"{resume} --max_steps 5 {ALWAYS}")
     assert saved_steps(out) == [1, 2]
+    with mock.patch.object(OutputFolder, "remove_temporary"):  # as if the run were killed
+        job(source, data, out, f"{resume} --max_steps 6 {ALWAYS}")
+        assert saved_steps(out) == [1, 2, 5]
+        job(source, data, out, f"{resume} --max_steps 7 --save_steps 7")
+        assert saved_steps(out) == [2, 7]
 
 
 def test_temporary_checkpoints_displace_no_requested_one(saved, tmp_path):

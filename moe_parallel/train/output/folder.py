@@ -160,17 +160,21 @@ class OutputFolder:
         """Delete the oldest checkpoints beyond --save_total_limit, or without a limit the superseded temporary ones.
 
         The best checkpoint counts towards the limit, as in transformers, but never displaces the newest. A temporary
-        checkpoint is removed after the export, so it never displaces one that the user has asked for.
+        checkpoint is removed after the export, so it never displaces one that the user has asked for. The newest may
+        therefore be one more than the limit.
         """
+        limit = self.options.save_total_limit
         with writing_to(self.path):
-            for path in filter(_is_temporary, checkpoints(self.path)[self.options.save_total_limit or 1 :]):
-                remove(path)
-            if (limit := self.options.save_total_limit) and not only_temporary:
+            if limit and not only_temporary:
                 requested = [path for path in checkpoints(self.path) if not _is_temporary(path)]
-                older = sorted(requested[1:], key=lambda path: _step(path) != best_step)
-                for path in older[limit - 1 :]:
+                for path in sorted(requested[1:], key=lambda path: _step(path) != best_step)[limit - 1 :]:
                     if _step(path) != best_step:
                         remove(path)
+            left, temporary = checkpoints(self.path), self.temporary_checkpoints()
+            room = max((limit or 1) - (len(left) - len(temporary)), 0)
+            for path in temporary[room:]:
+                if path != left[0]:
+                    remove(path)
 
     def release(self) -> None:
         """Release the lock, and remove the folders that were created for a run that never started.
