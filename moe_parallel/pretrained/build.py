@@ -6,11 +6,11 @@ from transformers import PretrainedConfig, PreTrainedModel
 
 from moe_parallel.errors import UsageError, first_line, setting, some
 from moe_parallel.models.build import build_empty, can_load_truncated, truncate
-from moe_parallel.models.layers import count_layers, layer_configs
+from moe_parallel.models.layers import count_layers
 from moe_parallel.models.moe.find import count_experts, find_experts
-from moe_parallel.models.moe.structure import top_k_of, top_k_settings
 from moe_parallel.models.vocabulary import grow_vocabulary, require_growable, vocabulary_size
 from moe_parallel.pretrained.files import read_generation_config, read_stated_format, stated_dtype
+from moe_parallel.pretrained.overrides import require_possible_routing
 from moe_parallel.pretrained.spec import ModelSpec, provenance_of
 from moe_parallel.pretrained.weights import HFWeights
 
@@ -45,7 +45,7 @@ def build(spec: ModelSpec) -> PreTrainedModel:
             f"({type(error).__name__}: {first_line(error)}). Correct the overrides."
         ) from error
     if spec.config_overrides:
-        _require_possible_routing(model)
+        require_possible_routing(spec.config_overrides, model.config, count_experts(find_experts(model)))
     if grows:
         require_growable(model)
     # The adapter's open files are not kept.
@@ -55,20 +55,3 @@ def build(spec: ModelSpec) -> PreTrainedModel:
     if spec.adapter:
         read_generation_config(model, spec.adapter.weights.repo)
     return model
-
-
-def _require_possible_routing(model: PreTrainedModel) -> None:
-    """Refuse overrides that choose no expert, or more experts or groups of experts than a layer has."""
-    if not (experts := count_experts(find_experts(model))):
-        return
-    config = max(layer_configs(model.config), key=top_k_of)
-    choices = [(name, chosen, experts, "experts") for name, chosen in top_k_settings(config).items()]
-    groups, chosen_groups = getattr(config, "n_group", None), getattr(config, "topk_group", None)
-    if groups and chosen_groups is not None:
-        choices.append(("topk_group", chosen_groups, groups, "groups of experts"))
-    for name, chosen, count, what in choices:
-        if not 1 <= chosen <= count:
-            raise UsageError(
-                f"With the config overrides, each token is routed to {chosen} of a layer's {count} {what}. Set {name} "
-                f"to a number from 1 to {count}."
-            )

@@ -6,13 +6,15 @@ setting that it names, and a setting of the text model needs no `text_config` be
 
 import copy
 import functools
-from collections.abc import Iterator, Mapping
+import json
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from transformers import PretrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS, RopeParameters
 
 from moe_parallel.errors import UsageError, either, first_line, setting, some
+from moe_parallel.models.moe.structure import TOP_K_NAMES
 from moe_parallel.models.packing.adaptive_rope import context_length
 from moe_parallel.pretrained.files import drop_quantization
 from moe_parallel.pretrained.repo import Repo
@@ -112,6 +114,25 @@ def has_overrides(config: PretrainedConfig, overrides: Overrides) -> bool:
     """Whether the config has the values of these resolved overrides, as far as it has their settings."""
     located = ((_locate(config, path), value) for path, value in _leaves(overrides))
     return all(functools.reduce(dict.get, found[1], found[2]) == value for found, value in located if found)
+
+
+def require_possible_routing(overrides: Overrides, config: PretrainedConfig, experts: int) -> None:
+    """Refuse overrides with which a router could not choose among a layer's `experts`. `config` has the overrides."""
+    given, text = {path[-1]: value for path, value in _leaves(overrides)}, config.get_text_config()
+    if "n_group" in given and hasattr(text, "topk_group"):
+        given["topk_group"] = text.topk_group
+    groups = getattr(text, "n_group", None) or 1
+    # DeepSeek-V3 scores a group by its two best experts.
+    allowed: dict[str, Sequence[int]] = {"n_group": [n for n in range(1, experts // 2 + 1) if experts % n == 0]}
+    allowed |= dict.fromkeys(TOP_K_NAMES, range(1, experts + 1)) | {"topk_group": range(1, groups + 1)}
+    for name, values in allowed.items() if experts > 1 else ():
+        found = given.get(name, [])
+        if any(each not in values for each in (found if isinstance(found, list | tuple) else [found])):
+            choices = f"a number from 1 to {len(values)}" if isinstance(values, range) else either(map(str, values))
+            raise UsageError(
+                f"With the config overrides, {name} is {json.dumps(found)}, so a router could not choose among its "
+                f"{experts} experts. Set {name} to {choices}."
+            )
 
 
 def _unknown(config: PretrainedConfig, repo: Repo, path: KeyPath) -> UsageError:

@@ -198,12 +198,17 @@ def test_verify_and_plan_take_them(saved, shrink):
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        ({"num_experts_per_tok": 99}, r"to 99 of a layer's \d+ experts\. Set num_experts_per_tok"),
-        ({"num_experts_per_tok": 0}, r"to 0 of a layer's \d+ experts"),
-        ({"topk_group": 3}, r"to 3 of a layer's 2 groups of experts\. Set topk_group to a number from 1 to 2\.$"),
-        ({"topk_group": 0}, "to 0 of a layer's 2 groups"),
+        *(({"num_experts_per_tok": k}, "Set num_experts_per_tok to a number from 1 to 4") for k in (0, 5, None)),
+        *(({"topk_group": k}, "Set topk_group to a number from 1 to 2") for k in (0, 3, None)),
+        *(({"n_group": n}, "Set n_group to 1 or 2") for n in (0, 3, 4, 8, None)),
     ],
 )
 def test_overrides_that_no_router_could_follow_are_refused(saved, overrides, message):
     with pytest.raises(UsageError, match=message):
         build(ModelSpec(source=Repo(saved("deepseek")), config_overrides=overrides))
+
+
+def test_a_router_follows_overrides_at_the_limits(saved):
+    overrides = {"n_group": 1, "topk_group": 1, "num_experts_per_tok": 4}
+    config = build(ModelSpec(source=Repo(saved("deepseek")), config_overrides=overrides)).config
+    assert load_plain(saved("deepseek"), config=config)(torch.tensor([[2, 3]])).logits.isfinite().all()

@@ -11,6 +11,7 @@ from transformers import PretrainedConfig
 from moe_parallel.models.moe.find import count_experts, find_experts
 
 # A block that takes any of these looks at other tokens.
+TOP_K_NAMES = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k", "moe_top_k")
 _MIXER_ARGUMENTS = {"attention_mask", "position_embeddings", "cache", "past_key_values", "cache_params", "layer_past"}
 
 
@@ -28,16 +29,10 @@ def find_routers(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def top_k_of(config: PretrainedConfig) -> int:
-    """Return how many experts each token is routed to. The families have several names for this setting."""
-    return next(filter(None, top_k_settings(config).values()), 1)
-
-
-def top_k_settings(config: PretrainedConfig) -> dict[str, int]:
-    """Return the config's keys that set the top-k, with their values. Of a list by layer, the largest counts."""
-    names = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k", "moe_top_k")
+    """Return how many experts each token is routed to. The families' configs have several names for this setting."""
     parts = (config, getattr(config, "ffn_config", None))
-    found = {name: value for part in parts for name in names if (value := getattr(part, name, None)) is not None}
-    return {name: max(value, default=0) if isinstance(value, list | tuple) else value for name, value in found.items()}
+    found = next(filter(None, (getattr(part, name, None) for part in parts for name in TOP_K_NAMES)), 1)
+    return max(found) if isinstance(found, list | tuple) else found
 
 
 def is_attention(block: nn.Module) -> bool:
