@@ -64,7 +64,7 @@ def gpu_tests(report: Report, folder: Path, *, tiny: bool, deadline: float, pass
     """
     import pytest
 
-    files = sorted(str(path) for path in TESTS.rglob("test_*.py") if "@pytest.mark.gpu" in path.read_text())
+    files = sorted(str(path) for path in TESTS.rglob("test_*.py") if "pytest.mark.gpu" in path.read_text())
     selection = ["-k", "test_it_follows_torchs_adamw_on_a_gpu and float32"] if tiny else []
     report(passed=passed)
     progress = _Progress(report, deadline, passed)

@@ -8,10 +8,8 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from datasets import Dataset
 from peft import LoraConfig
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
-from trl import SFTConfig
 
 from moe_parallel import (
     Layout,
@@ -24,7 +22,6 @@ from moe_parallel import (
     save_pretrained,
 )
 from moe_parallel.export import configs
-from moe_parallel.integrations import MoESFTTrainer
 from moe_parallel.models.build import truncate
 from moe_parallel.pretrained import side_files
 from moe_parallel.pretrained.files import read_config
@@ -42,6 +39,11 @@ from tests.train.jobs import EXACT, job, write_rows
 
 def export_every_way(source, rows, out):
     """With a rate of zero, so that each is an export after no update."""
+    from datasets import Dataset
+    from trl import SFTConfig
+
+    from moe_parallel.integrations import MoESFTTrainer
+
     job(source, rows, out / "script", f"{EXACT} --max_steps 1 --learning_rate 0 --save_steps 1")
     job(source, rows, out / "merged", f"{EXACT} --max_steps 1 --learning_rate 0 --use_lora all --merge_lora")
     save_pretrained(load_model(source, dtype=torch.float32), out / "load_model")

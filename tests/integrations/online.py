@@ -2,13 +2,12 @@
 
 import torch
 import torch.distributed as dist
-from datasets import Dataset
 
 from moe_parallel import integrations
 from tests import tiny_models
-from tests.integrations.trainers import GLOBAL_BATCH, trl
+from tests.integrations.trainers import GLOBAL_BATCH, datasets, trl
 
-ROWS = Dataset.from_list([{"prompt": f"{n**3} is"} for n in range(32)])
+ROWS = datasets.Dataset.from_list([{"prompt": f"{n**3} is"} for n in range(32)])
 
 
 def reward(completion_ids, **others):

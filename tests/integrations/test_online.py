@@ -6,7 +6,6 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from datasets import Dataset
 from peft import LoraConfig, PeftModel
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoTokenizer
@@ -19,7 +18,7 @@ from moe_parallel.pretrained.processor import read_processor
 from moe_parallel.pretrained.repo import Repo
 from moe_parallel.state import get_state
 from tests.integrations.online import make
-from tests.integrations.trainers import LORA, build, saved_weights, trl
+from tests.integrations.trainers import LORA, build, datasets, saved_weights, trl
 from tests.marks import slow
 from tests.quantized_releases import WIDE
 from tests.ranks import on_gpus, on_ranks
@@ -131,7 +130,7 @@ def replay_with_images(folder, out, lora):
     processor = read_processor(Repo(folder), AutoConfig.from_pretrained(folder), tokenizer)
     processor.chat_template = tokenizer.chat_template
     rows = [{"prompt": [{"role": "user", "content": "Colour?"}], "image": draw(n, (32, 32))} for n in range(8)]
-    parts = {"replay_routing": True, "train_dataset": Dataset.from_list(rows), "processing_class": processor}
+    parts = {"replay_routing": True, "train_dataset": datasets.Dataset.from_list(rows), "processing_class": processor}
     parts["peft_config"] = LoraConfig(**LORA) if lora else None
     settings = {"max_steps": 1, "max_completion_length": 2, "save_strategy": "no"}
     settings["generation_kwargs"] = {"suppress_tokens": [token for token in range(VOCAB) if token != 40]}

@@ -5,7 +5,6 @@ from unittest import mock
 
 import pytest
 import torch.distributed as dist
-from datasets import Dataset
 from peft import PeftModel
 from transformers import DataCollatorForSeq2Seq, Trainer, TrainingArguments
 
@@ -14,7 +13,7 @@ from moe_parallel.integrations import MoETrainer, MoETrainerMixin
 from tests import tiny_models
 from tests.reference import load_plain, make_examples
 
-trl = pytest.importorskip("trl")
+datasets, trl = pytest.importorskip("datasets"), pytest.importorskip("trl")
 GLOBAL_BATCH = 8
 LORA = {
     "r": 3,
@@ -40,15 +39,17 @@ METRICS = ("loss", "grad_norm", "entropy", "mean_token_accuracy", "logits/chosen
 def rows_for(kind):
     if kind == "plain":
         examples = [example for example in make_examples(33) if example.num_targets]
-        return Dataset.from_list([{"input_ids": e.input_ids.tolist(), "labels": e.labels.tolist()} for e in examples])
+        return datasets.Dataset.from_list(
+            [{"input_ids": e.input_ids.tolist(), "labels": e.labels.tolist()} for e in examples]
+        )
     answers = ("chosen", "rejected") if kind in ("dpo", "mixin") else ("completion",)
     rows = [{"prompt": f"{n * n} is", **{key: f" {key[0]}{'!' * (n % 5)}" for key in answers}} for n in range(32)]
     if kind == "kto":
         rows = [row | {"label": n % 3 > 0} for n, row in enumerate(rows)]
-    return Dataset.from_list(rows)
+    return datasets.Dataset.from_list(rows)
 
 
-def map_in_twos(rows, function, *others, real=Dataset.map, **options):
+def map_in_twos(rows, function, *others, real=datasets.Dataset.map, **options):
     """KTO's KL term pairs each row with another of its own rank's batch. This fixes the pairs at any size of that."""
     return real(rows, function, *others, **options | ({"batch_size": 2} if "batch_size" in options else {}))
 
@@ -76,7 +77,7 @@ def build(kind, model, out, layout=None, stock=False, trainer=None, **changes):
     }
     parts |= {"data_collator": DataCollatorForSeq2Seq(tokenizer)} if kind == "plain" else {}
     parts |= {"args": KINDS[kind][2](str(out), **settings | changes), **({} if stock else {"layout": layout})}
-    with mock.patch.object(Dataset, "map", map_in_twos) if kind == "kto" else contextlib.nullcontext():
+    with mock.patch.object(datasets.Dataset, "map", map_in_twos) if kind == "kto" else contextlib.nullcontext():
         return KINDS[kind][not stock](model, **parts | (trainer or {}))
 
 

@@ -18,14 +18,12 @@ from moe_parallel.report.page import read_run, render
 from tests import tiny_models
 from tests.cli.commands import command
 from tests.cli.processes import PIPES, finish, in_scratch_on_cpu  # noqa: F401
-from tests.integrations.trainers import saved_weights, trl
+from tests.integrations.trainers import datasets, saved_weights, trl
 from tests.marks import slow
 from tests.post_training.jobs import figures, on_the_same_batches, ours, stock, write_data
 from tests.quantized_releases import WIDE
 from tests.ranks import on_gpus, on_ranks
 from tests.reference import load_plain
-
-datasets = pytest.importorskip("datasets")
 
 
 class Killed(Exception):
