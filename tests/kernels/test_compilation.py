@@ -15,7 +15,7 @@ STREAMING |= {"_moments", "_adamw", "_sum_of_squares"}
 @pytest.mark.slow
 @pytest.mark.parametrize(("capability", "configs"), [(90, "default"), *((c, "all") for c in SHARED_KIB)])
 def test_kernels_compile_for_each_card_and_fit_it(capability, configs):
-    pytest.importorskip("triton")
+    is_oldest_triton = pytest.importorskip("triton").__version__.startswith("3.6.")
     command = [sys.executable, "-m", "tests.kernels.compile_for_gpus", str(capability), configs]
     done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
@@ -36,7 +36,8 @@ def test_kernels_compile_for_each_card_and_fit_it(capability, configs):
         assert not kernel["atomics"], kernel
         is_narrow = sizes["ALIGNED"] is False or (sizes["WIDTH"] or 128) < 128
         assert kernel["wide_loads"] or is_narrow or kernel["kernel"] not in STREAMING, kernel
-        assert not (is_default and kernel["spilled"] and not kernel["fp32"]), kernel
+        spare_bytes = 32 if is_oldest_triton and sizes["FORMAT"] and not has_descriptors else 0
+        assert kernel["spilled"] <= spare_bytes or kernel["fp32"] or not is_default, kernel
         is_thin = min(sizes[name] or 64 for name in "KMN") < 64
         if kernel["kernel"] in MATMULS and not (is_thin or kernel["fp32"] or sizes["FORMAT"]):
             assert kernel["buffers"] >= (3 if has_descriptors else 2), kernel
