@@ -13,7 +13,7 @@ from moe_parallel.options.commands import Command, MethodCommand, TrainCommand, 
 from moe_parallel.options.config_file import read_config_file
 from moe_parallel.options.data import DataOptions
 from moe_parallel.options.flags import Flag, Group, Trait
-from moe_parallel.options.foreign.methods import keys_of_methods, method_of
+from moe_parallel.options.foreign.methods import flattened, keys_of_methods, method_of
 from moe_parallel.options.foreign.table import RULES, SUGGESTED
 from moe_parallel.options.foreign.translate import translate
 from moe_parallel.options.foreign.translation import Translation, has_value
@@ -26,6 +26,7 @@ from moe_parallel.redaction import is_secret, remember_secrets_in
 T = TypeVar("T", bound=Group)
 
 _FLAG = re.compile("--|-[a-zA-Z]")
+_FLAGS_FOR_ANSWERS = {"temperature": "--temperature", "max_completion_length": "--max_new_tokens"}
 
 
 @dataclass(frozen=True)
@@ -109,10 +110,15 @@ def _without_a_methods_own(cls: type[Group], given: list[Given]) -> tuple[list[G
     if issubclass(cls, TrainCommand | VerifyCommand):
         method_of(named, "sft")  # which refuses any other method
         return [each for each in given if each not in named], []
+    method_of(named, None)  # which refuses an unknown method
     dropped = keys_of_methods(given, known=cls.flags().keys() | Options.flags().keys() | RULES.keys())
-    keys = [each.name for each in dropped if each.name not in ("method", "rl")]
-    advice = "".join(f" To use {name} here, give it as a flag." for name in keys if name in cls.flags())
-    notices = [f"These keys of the run's config apply to training alone: {', '.join(keys)}.{advice}"] if keys else []
+    keys = [each.name for each in flattened(dropped) if each.name not in ("method", "rl") and not each.is_unset]
+    notices = [f"These keys of the run's config apply to training alone: {', '.join(keys)}."] if keys else []
+    if "max_new_tokens" in cls.flags():
+        if flags := [flag for key, flag in _FLAGS_FOR_ANSWERS.items() if key in keys]:
+            notices.append(f"To generate as that run did, give {' and '.join(flags)}.")
+        if any("chat_template_kwargs" in f"{each.name} {each.value}" for each in dropped):
+            notices.append("To get that run's prompts, put its chat_template_kwargs into each row of the data.")
     return [each for each in given if each not in dropped], notices
 
 
@@ -196,6 +202,9 @@ def _hint(name: str, ours: Collection[str], others: Iterable[str]) -> str:
     A known name is suggested only for a typo, or for a part of exactly one name. A name that merely looks similar may
     mean something else.
     """
+
+    if name in ours:  # which only a method's flag can be, while the method is SFT
+        return "Name its method, as in --method grpo."
 
     def changed_letters(other: str) -> int:
         blocks = difflib.SequenceMatcher(None, name[:100], other).get_matching_blocks()

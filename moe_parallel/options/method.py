@@ -9,16 +9,14 @@ from typing import Any, Literal
 from moe_parallel.errors import UsageError
 from moe_parallel.options.flags import Group, Trait, flag
 
-GENERATION_FLAGS = (
-    "max_completion_length temperature top_p top_k log_completions use_vllm vllm_mode vllm_server_base_url"
-)
+_GENERATION = "max_completion_length temperature top_p top_k log_completions use_vllm vllm_mode vllm_server_base_url"
 _REWARDS = "reward_funcs reward_model_name_or_path reward_weights"
 FLAGS_OF = {
     "sft": "",
     "dpo": "beta loss_type label_smoothing trl_options",
     "kto": "beta loss_type desirable_weight undesirable_weight trl_options",
-    "grpo": f"{_REWARDS} num_generations num_iterations beta loss_type replay_routing {GENERATION_FLAGS} trl_options",
-    "distill": f"teacher_model_name_or_path quantize_teacher offload_teacher beta {GENERATION_FLAGS} trl_options",
+    "grpo": f"{_REWARDS} num_generations num_iterations beta loss_type replay_routing {_GENERATION} trl_options",
+    "distill": f"teacher_model_name_or_path quantize_teacher offload_teacher beta {_GENERATION} trl_options",
 }
 # KTO estimates its KL term within a batch, and a GRPO batch has to hold whole groups of completions.
 BATCH_SIZES = {"kto": 4, "grpo": 8}

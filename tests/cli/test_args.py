@@ -168,13 +168,16 @@ def test_a_grpo_runs_config_serves_every_command_that_computes_no_other_loss(tmp
     own = {"export": "--adapter run --output_dir out", "generate": "--prompt Hi", "report": "--runs run"}
     words = ["--config", str(config), *own.get(command, "").split()]
     if command in ("train", "verify"):
-        with pytest.raises(UsageError, match=r"^\S+ method grpo .* for sft alone\. To train, run moe-parallel grpo\.$"):
+        with pytest.raises(
+            UsageError, match=r"^\S+ method grpo .* for sft alone\. To train with grpo, run moe-parallel grpo\.$"
+        ):
             args.read(COMMANDS[command][0], words)
         return
     parsed = args.read(COMMANDS[command][0], words)
-    advice = " To use temperature here, give it as a flag." if command in ("eval", "generate") else ""
+    advice = ["To generate as that run did, give --temperature."] if command in ("eval", "generate") else []
     assert parsed.notices == [
-        f"These keys of the run's config apply to training alone: beta, reward_funcs, temperature.{advice}"
+        "These keys of the run's config apply to training alone: beta, reward_funcs, temperature.",
+        *advice,
     ]
     assert "temperature" not in parsed.options.given()  # which is that of the rollouts
 
@@ -192,7 +195,9 @@ def read_with_config(tmp_path, command, text):
         ("dpo", "beta: 0.3\nloss_type: sigmoid", "beta, loss_type"),
         ("dpo", "rl: dpo\nrl_beta: 0.3", "rl_beta"),
         ("grpo", "reward_funcs: a.py:f\nepsilon_high: 0.28", "reward_funcs, epsilon_high"),
-        ("grpo", "rl: grpo\ntrl: {reward_funcs: [a.f], beta: 0.1}", "trl"),
+        ("grpo", "rl: grpo\ntrl: {reward_funcs: [a.f], beta: 0.1}", "reward_funcs, beta"),
+        ("dpo", "loss_type: ipo", "loss_type"),
+        ("dpo", "ld_alpha: 0.5", "ld_alpha"),
         ("distill", "teacher_model_name_or_path: c/d\ntop_p: 0.9", "teacher_model_name_or_path, top_p"),
     ],
 )
@@ -201,6 +206,25 @@ def test_a_config_that_a_user_wrote_for_a_method_serves_the_other_commands(tmp_p
     read_with_config(tmp_path, method, text)
     notice = read_with_config(tmp_path, command, text).notices[0]
     assert notice == f"These keys of the run's config apply to training alone: {dropped}."
+
+
+@pytest.mark.parametrize("command", ["train", "eval", "generate", "export", "report"])
+def test_an_sft_config_may_turn_the_other_methods_off(tmp_path, command):
+    read_with_config(tmp_path, command, "rl: false\nbeta: 0\nrl_beta:\nloss_type: nll")
+    if command != "train":  # an adapter may come from a method that only another tool has
+        assert (
+            read_with_config(tmp_path, command, "rl: orpo").options == read_with_config(tmp_path, command, "").options
+        )
+
+
+def test_generate_says_how_to_repeat_a_runs_prompts_and_plan_asks_for_the_method(tmp_path):
+    text = "rl: grpo\ntrl: {max_completion_length: 9, chat_template_kwargs: {enable_thinking: false}}"
+    assert read_with_config(tmp_path, "generate", text).notices[1:] == [
+        "To generate as that run did, give --max_new_tokens.",
+        "To get that run's prompts, put its chat_template_kwargs into each row of the data.",
+    ]
+    with pytest.raises(UsageError, match=r"reward_funcs is not a known option\. Name its method"):
+        read_with_config(tmp_path, "plan", "reward_funcs: a.py:f")
 
 
 def test_a_config_for_generate_keeps_its_temperature_and_typos_are_refused(tmp_path):

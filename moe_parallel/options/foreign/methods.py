@@ -1,12 +1,13 @@
 """Other tools' keys for DPO, KTO, GRPO and distillation."""
 
+import importlib.util
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from moe_parallel.errors import UsageError, either
 from moe_parallel.options.foreign.rules import Rule, as_mapping, rule, unsupported
-from moe_parallel.options.foreign.translation import Translation, parts_of
-from moe_parallel.options.method import FLAGS_OF, GENERATION_FLAGS, TRL_NAMES, MethodOptions, fields_of_trl
+from moe_parallel.options.foreign.translation import Translation, has_value, parts_of
+from moe_parallel.options.method import FLAGS_OF, TRL_NAMES, MethodOptions, fields_of_trl
 from moe_parallel.options.values import Given, as_pairs
 
 _OF_AXOLOTL = {"dpo": "dpo", "ipo": "dpo", "kto": "kto", "grpo": "grpo"}
@@ -19,11 +20,20 @@ SETTING_OF = {
     "kto_desirable_weight": "desirable_weight",
     "kto_undesirable_weight": "undesirable_weight",
 }
+_SAMPLING = (
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "repetition_penalty",
+    "generation_kwargs",
+    "chat_template_kwargs",
+)
 
 
 def method_of(given: Sequence[Given], of_the_command: str | None) -> str:
     """Return the command's own method, or else the one that `method` or Axolotl's `rl` names, or else "sft"."""
-    keys = [key for key in given if key.name in ("method", "rl") and not key.is_unset]
+    keys = [key for key in given if key.name in ("method", "rl") and not (key.is_unset or has_value(key, False))]
     if not keys:
         return of_the_command or "sft"
     key, text = keys[-1], str(keys[-1].value).lower()
@@ -31,25 +41,29 @@ def method_of(given: Sequence[Given], of_the_command: str | None) -> str:
         raise unsupported(key, f"Use {either(FLAGS_OF)}.")
     if of_the_command not in (None, named):
         command = named.replace("sft", "train")
-        raise unsupported(key, f"This command is for {of_the_command} alone. To train, run moe-parallel {command}.")
+        raise unsupported(
+            key, f"This command is for {of_the_command} alone. To train with {named}, run moe-parallel {command}."
+        )
     return named
 
 
 def keys_of_methods(given: Sequence[Given], known: Collection[str]) -> list[Given]:
     """Return the keys of config files that only DPO, KTO, GRPO or distillation use.
 
-    A file is such a run's config if it names the method, or has a key that means nothing in SFT or in `generate`. TRL
-    is imported only if the file has a key that is not `known`.
+    Sampling settings count only in a file with another such key, since a config for `generate` may have them too. TRL
+    is imported only if a file has a key that is not `known`.
     """
-    names = {*MethodOptions.flags(), *" ".join(SETTING_OF).split(), "trl"} - {"method"}
-    telling = names - {"loss_type", *GENERATION_FLAGS.split()}
-    of_files = [key for key in given if not key.is_flag]
-    layers = {
-        key.layer for key in of_files if method_of([key], None) != "sft" or (key.name in telling and not key.is_unset)
-    }
-    if any(key.layer in layers and key.name not in {*known, *names, "method"} for key in of_files):
+    keys = [key for key in given if not key.is_flag]
+    names = {*MethodOptions.flags(), *" ".join(SETTING_OF).split(), "rl", "trl"}
+    if {key.name for key in keys} - names - set(known) and importlib.util.find_spec("trl"):
         names |= {name for method in TRL_NAMES for name in fields_of_trl(method) if name not in known}
-    return [key for key in of_files if key.name in ("method", "rl") or (key.layer in layers and key.name in names)]
+    keys = [key for key in keys if key.name in names]
+    layers = {key.layer for key in keys if key.name not in _SAMPLING and not _is_as_in_sft(key)}
+    return [key for key in keys if key.layer in layers or key.name not in _SAMPLING]
+
+
+def _is_as_in_sft(key: Given) -> bool:
+    return key.is_unset or has_value(key, False, "sft", "nll", "chunked_nll")
 
 
 def flattened(given: Sequence[Given]) -> list[Given]:
@@ -78,11 +92,15 @@ def of_a_method(name: str) -> Rule:
 
     def apply(key: Given, found: Translation) -> None:
         if found.method == "sft":
-            raise unsupported(key, "It is not for supervised training. Run moe-parallel dpo, kto, grpo or distill.")
-        if not pass_on(key, found, name):
+            if not has_value(key, False):
+                raise unsupported(key, "It is not for supervised training. Run moe-parallel dpo, kto, grpo or distill.")
+            found.ignore(key)
+        elif not pass_on(key, found, name):
             raise UsageError(f"{key.label} is not a setting of {found.method}. Leave it out.")
 
-    return Rule(f"TRL's `{name}`, in the commands whose method has that setting. `train` refuses it.", apply)
+    return Rule(
+        f"TRL's `{name}`, in the commands whose method has that setting. `train` refuses it, unless it is 0.", apply
+    )
 
 
 @rule(
