@@ -107,10 +107,10 @@ def _without_a_methods_own(cls: type[Group], given: list[Given]) -> tuple[list[G
     A command that trains by SFT refuses such a config instead, since it would compute another loss than the config's.
     """
     named = [each for each in given if each.name == "method"]
-    if issubclass(cls, TrainCommand | VerifyCommand):
-        method_of(named, "sft")  # which refuses any other method
+    trains = issubclass(cls, TrainCommand | VerifyCommand)
+    method_of(named, "sft" if trains else None)  # which refuses a method that is unknown, or not the command's
+    if trains:
         return [each for each in given if each not in named], []
-    method_of(named, None)  # which refuses an unknown method
     dropped = keys_of_methods(given, known=cls.flags().keys() | Options.flags().keys() | RULES.keys())
     keys = [each.name for each in flattened(dropped) if each.name not in ("method", "rl") and not each.is_unset]
     notices = [f"These keys of the run's config apply to training alone: {', '.join(keys)}."] if keys else []

@@ -169,7 +169,9 @@ def test_a_grpo_runs_config_serves_every_command_that_computes_no_other_loss(tmp
     words = ["--config", str(config), *own.get(command, "").split()]
     if command in ("train", "verify"):
         with pytest.raises(
-            UsageError, match=r"^\S+ method grpo .* for sft alone\. To train with grpo, run moe-parallel grpo\.$"
+            UsageError,
+            match=r"^\S+ method grpo is not supported\. This command is for sft alone\. "
+            r"To train with grpo, run moe-parallel grpo\.$",
         ):
             args.read(COMMANDS[command][0], words)
         return

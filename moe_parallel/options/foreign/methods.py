@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from moe_parallel.errors import UsageError, either
-from moe_parallel.options.foreign.rules import Rule, as_mapping, rule, unsupported
+from moe_parallel.options.foreign.rules import Rule, as_mapping, refused, rule, unsupported
 from moe_parallel.options.foreign.translation import Translation, has_value, parts_of
 from moe_parallel.options.method import FLAGS_OF, TRL_NAMES, MethodOptions, fields_of_trl
 from moe_parallel.options.values import Given, as_pairs
@@ -20,6 +20,8 @@ SETTING_OF = {
     "kto_desirable_weight": "desirable_weight",
     "kto_undesirable_weight": "undesirable_weight",
 }
+SFT_LOSSES = ("nll", "chunked_nll")  # TRL's names for the cross-entropy
+_NOT_FOR_SFT = refused("It is not for supervised training. Run moe-parallel dpo, kto, grpo or distill.")
 _SAMPLING = (
     "temperature",
     "top_p",
@@ -63,7 +65,7 @@ def keys_of_methods(given: Sequence[Given], known: Collection[str]) -> list[Give
 
 
 def _is_as_in_sft(key: Given) -> bool:
-    return key.is_unset or has_value(key, False, "sft", "nll", "chunked_nll")
+    return key.is_unset or has_value(key, False, "sft", *SFT_LOSSES)
 
 
 def flattened(given: Sequence[Given]) -> list[Given]:
@@ -92,9 +94,7 @@ def of_a_method(name: str) -> Rule:
 
     def apply(key: Given, found: Translation) -> None:
         if found.method == "sft":
-            if not has_value(key, False):
-                raise unsupported(key, "It is not for supervised training. Run moe-parallel dpo, kto, grpo or distill.")
-            found.ignore(key)
+            _NOT_FOR_SFT.apply(key, found)
         elif not pass_on(key, found, name):
             raise UsageError(f"{key.label} is not a setting of {found.method}. Leave it out.")
 

@@ -200,7 +200,7 @@ _OPTIMIZER = {
     "neftune_noise_alpha": refused(NO_EQUIVALENT),
     "auto_find_batch_size": refused("Run moe-parallel plan to see what fits."),
     "average_tokens_across_devices": refused("The loss is always the mean over the tokens of all ranks.", True),
-    "loss_type": refused("In supervised training, the loss is always the cross-entropy.", "nll", "chunked_nll"),
+    "loss_type": refused("In supervised training, the loss is always the cross-entropy.", *methods.SFT_LOSSES),
     "full_determinism": refused(
         "A run is reproducible for a given seed and layout, but some GPU kernels are not deterministic."
     ),
