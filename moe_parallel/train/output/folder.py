@@ -160,8 +160,8 @@ class OutputFolder:
         """Delete the oldest checkpoints beyond --save_total_limit, or without a limit the superseded temporary ones.
 
         The best checkpoint counts towards the limit, as in transformers, but never displaces the newest. A temporary
-        checkpoint is removed after the export, so it never displaces one that the user has asked for. The newest may
-        therefore be one more than the limit.
+        checkpoint is removed after the export, so it never displaces one that the user has asked for. The folder may
+        therefore hold one checkpoint more than the limit.
         """
         limit = self.options.save_total_limit
         with writing_to(self.path):
@@ -170,7 +170,8 @@ class OutputFolder:
                 for path in sorted(requested[1:], key=lambda path: _step(path) != best_step)[limit - 1 :]:
                     if _step(path) != best_step:
                         remove(path)
-            left, temporary = checkpoints(self.path), self.temporary_checkpoints()
+            left = checkpoints(self.path)
+            temporary = list(filter(_is_temporary, left))
             room = max((limit or 1) - (len(left) - len(temporary)), 0)
             for path in temporary[room:]:
                 if path != left[0]:
